@@ -1,0 +1,95 @@
+import os
+import shutil
+from functools import cache
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests import tiny
+from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip
+from vlmdemo.checkpoints import hub, resolve
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
+)
+settings.load_profile("seeded")
+
+for name in [name for name in os.environ if name.startswith(("VLMDEMO_", "GRADIO_SERVER"))]:
+    del os.environ[name]
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
+
+
+@cache
+def missing_weights():
+    for model in (SMOLVLM, SMOLVLM2, SMOLVLM_500M):
+        try:
+            checkpoint = resolve(model)
+            if not checkpoint.downloaded:
+                hub.download(model, checkpoint.folder, lambda done, due: None)
+        except UserError as error:
+            return f"needs the network: {error}"
+    return None
+
+
+def find_chromium():
+    names = (os.environ.get("CHROMIUM", "chromium"), "chromium-browser", "google-chrome")
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("browser") and not find_chromium():
+        unavailable("needs Chromium on PATH, or its path in CHROMIUM")
+    if item.get_closest_marker("weights") and (reason := missing_weights()):
+        unavailable(reason)
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    """Name to the folder of a tiny checkpoint, built on first use."""
+    root = tmp_path_factory.mktemp("tiny")
+    return cache(lambda name: str(tiny.build(name, root / name)))
+
+
+@pytest.fixture(scope="session")
+def engine():
+    from vlmdemo.engine.local import Engine
+
+    return Engine(Settings(device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def clip_path(tmp_path_factory):
+    """2.5 s at 10 fps, which gives Qwen3-VL an odd number of frames."""
+    return write_clip(tmp_path_factory.mktemp("media") / "clip.mp4", 25)
+
+
+@pytest.fixture
+def logits(monkeypatch):
+    """Collects the logits of every token that the engine chooses; calling it takes them."""
+    import torch
+
+    from vlmdemo.engine.sampling import Sampler
+
+    seen, choose = [], Sampler.__call__
+
+    def recording(self, values):
+        seen.append(values.float().cpu().clone())
+        return choose(self, values)
+
+    def take():
+        taken = torch.stack(seen)
+        seen.clear()
+        return taken
+
+    monkeypatch.setattr(Sampler, "__call__", recording)
+    return take

@@ -1,0 +1,75 @@
+from pathlib import Path
+
+import av
+import numpy as np
+from PIL import Image
+
+from vlmdemo.answer import Answer
+from vlmdemo.conversation import Options, Request, Turn
+from vlmdemo.media import Clip, Picture, Timeline, open_media
+
+ROOT = Path(__file__).parents[1]
+DATA, EXAMPLES = ROOT / "tests" / "data", ROOT / "assets" / "examples"
+CAT, COFFEE = EXAMPLES / "chelsea.png", EXAMPLES / "coffee.png"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SMOLVLM_500M = "HuggingFaceTB/SmolVLM-500M-Instruct"
+SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
+
+
+def user(text, *paths):
+    return Turn("user", text, tuple(item for path in paths for item in open_media(path)))
+
+
+def assistant(text):
+    return Turn("assistant", text)
+
+
+def request(model, *turns, four_bit=False, **options):
+    return Request(str(model), turns, Options(**{"max_new_tokens": 8} | options), four_bit)
+
+
+def ask(engine, model, *turns, **options):
+    answer = Answer()
+    for event in engine.answer(request(model, *turns, **options)):
+        answer.add(event)
+    return answer
+
+
+def token_ids(answer):
+    return [token.id for token in answer.tokens]
+
+
+def picture_of(size):
+    """A description alone, for tests of arithmetic."""
+    return Picture(Path("picture.png"), "", size, (), None)
+
+
+def clip_of(size, fps, count):
+    return Clip(Path("clip.mp4"), "", size, (), Timeline(fps, count), None)
+
+
+def noise(size, seed=0):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (size[1], size[0], 3), dtype=np.uint8))
+
+
+def numbered_frame(number, size=(160, 96)):
+    """Ten black or white bars spell the number, so that it survives any codec."""
+    bars = np.array([[255 * (number >> bit & 1) for bit in range(10)]], dtype=np.uint8)
+    return Image.fromarray(bars).resize(size, Image.Resampling.NEAREST).convert("RGB")
+
+
+def frame_number(image):
+    row = np.asarray(image.convert("L"))[image.height // 2]
+    return sum(int(row[int((bit + 0.5) * image.width / 10)] > 127) << bit for bit in range(10))
+
+
+def write_clip(path, count, fps=10, codec="libx264", stamps=None, size=(160, 96), **options):
+    """Numbered frames; `stamps` are in units of 1 / fps."""
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, fps, options, width=size[0], height=size[1], pix_fmt="yuv420p")
+        for number in range(count):
+            frame = av.VideoFrame.from_image(numbered_frame(number, size))
+            frame.pts = stamps[number] if stamps else number
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path

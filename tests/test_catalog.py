@@ -1,0 +1,40 @@
+import json
+
+import pytest
+import torch
+
+from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M
+from vlmdemo.catalog import RELEASES, default_model, find_release
+from vlmdemo.checkpoints import hub, resolve
+
+
+@pytest.mark.parametrize("release", [each for each in RELEASES if "Thinking" not in each.id], ids=lambda each: each.id)
+def test_parameter_counts_follow_from_the_shapes(release, tmp_path):
+    stand_in = release.family.stand_in(release.geometry, release.tower, release.decoder)
+    (tmp_path / "config.json").write_text(json.dumps(stand_in.settings()["config.json"]))
+    with torch.device("meta"):
+        model = release.family.network.from_config(tmp_path)
+    assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(release.parameters, rel=5e-4)
+    modules = model.get_submodule(release.family.network.language_model_path).modules()
+    linear = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))
+    assert linear == release.decoder.linear_parameters
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM_500M, SMOLVLM2])
+def test_rows_agree_with_the_real_files(model):
+    checkpoint, release = resolve(model), find_release(model)
+    assert checkpoint.downloaded
+    assert checkpoint.geometry == release.geometry
+    assert hub.download_bytes(model) == pytest.approx(release.download_bytes, rel=0.02)
+
+
+def test_the_default_suits_the_hardware():
+    assert default_model("cpu", 10**12) == SMOLVLM
+    assert default_model("cuda", 24 * 10**9) == "Qwen/Qwen3-VL-4B-Instruct"
+    assert default_model("cuda", 8 * 10**9) == default_model("mps", 11 * 10**9) == "Qwen/Qwen3-VL-2B-Instruct"
+
+
+def test_only_isaac_is_non_commercial():
+    assert {release.family.name for release in RELEASES if not release.commercial} == {"Isaac"}
+    assert all(not release.commercial for release in RELEASES if release.family.name == "Isaac")

@@ -1,0 +1,3 @@
+from vlmdemo.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,91 @@
+"""The events that make up an answer, and the answer they add up to. All of it is picklable."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+Finish = Literal["stop", "length", "context", "stopped", "error"]
+
+_OPEN, _CLOSE = "<think>", "</think>"
+
+
+@dataclass(frozen=True)
+class Progress:
+    message: str
+    fraction: float | None = None
+
+
+@dataclass(frozen=True)
+class Started:
+    """What is known once the model is loaded and the prompt is built."""
+
+    model: str
+    precision: str
+    weights_bytes: int
+    prompt_tokens: int
+    visual_tokens: int
+    budget: int | None  # None: the released setting
+    seed: int | None  # None: greedy
+    reasoning_open: bool  # the prompt ends inside a reasoning block
+    notes: tuple[str, ...] = ()
+    reused_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Token:
+    id: int
+    text: str  # empty while a character that spans several tokens is incomplete
+    seconds: float  # since the request began, waiting and loading excluded
+
+
+@dataclass(frozen=True)
+class Finished:
+    reason: Finish
+
+
+Event = Progress | Started | Token | Finished
+
+
+@dataclass
+class Answer:
+    """The sum of the events so far, so that an answer stopped halfway still has its text and figures."""
+
+    progress: Progress | None = None
+    started: Started | None = None
+    tokens: list[Token] = field(default_factory=list)
+    finish: Finish | None = None
+
+    def add(self, event: Event) -> None:
+        self.progress = event if isinstance(event, Progress) else None
+        match event:
+            case Started():
+                self.started = event
+            case Token():
+                self.tokens.append(event)
+            case Finished():
+                self.finish = event.reason
+
+    @property
+    def reasoning(self) -> str:
+        return self._split()[0]
+
+    @property
+    def text(self) -> str:
+        return self._split()[1]
+
+    @property
+    def first_token_s(self) -> float | None:
+        return self.tokens[0].seconds if self.tokens else None
+
+    @property
+    def tokens_per_s(self) -> float | None:
+        """Decoding speed after the first token."""
+        if len(self.tokens) < 2:
+            return None
+        return (len(self.tokens) - 1) / (self.tokens[-1].seconds - self.tokens[0].seconds)
+
+    def _split(self) -> tuple[str, str]:
+        raw = "".join(token.text for token in self.tokens).strip()
+        if raw.startswith(_OPEN) or (self.started and self.started.reasoning_open):
+            reasoning, _, text = raw.removeprefix(_OPEN).partition(_CLOSE)
+            return reasoning.strip(), text.strip()
+        return "", raw

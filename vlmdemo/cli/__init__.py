@@ -1,0 +1,25 @@
+"""The command line. Exit status: 0 all went well, 1 an input or a model failed, 2 a wrong call."""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from vlmdemo.cli.arguments import parse
+from vlmdemo.errors import UserError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    arguments, settings = parse(sys.argv[1:] if argv is None else argv)
+    try:
+        # Each command imports only what it needs: `inspect` must never pay for torch.
+        return import_module(f"vlmdemo.cli.{arguments.command}").run(arguments, settings)
+    except UserError as error:
+        print(f"vlmdemo: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

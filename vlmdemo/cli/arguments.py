@@ -1,0 +1,100 @@
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+
+from vlmdemo import __version__
+from vlmdemo.conversation import Options, parse_budget
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings, load_settings, parse_setting
+
+_SHARED = {
+    "--model": {
+        "action": "append",
+        "default": [],
+        "dest": "models",
+        "metavar": "ID",
+        "help": "a hub id or a local folder; may be repeated",
+    },
+    "--4bit": {"action": "store_true", "dest": "four_bit", "help": "quantize the language model to 4 bits"},
+    "--device": {"metavar": "D", "help": "auto (the default), cpu, mps, cuda or cuda:N"},
+    "--budget": {
+        "default": "auto",
+        "metavar": "N|auto|released",
+        "help": "most visual tokens for one image or video (default: auto)",
+    },
+    "--out": {"type": Path, "metavar": "DIR", "help": "write the drawn tiles to this folder"},
+    "--json": {"action": "store_true", "help": "print one JSON object a line"},
+}
+
+
+def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
+    """Exits with status 2 on a wrong call."""
+    parser = argparse.ArgumentParser(
+        prog="vlmdemo",
+        description="Chat with vision-language models and see how each one cuts up its input.",
+        epilog="With no command, vlmdemo serves the page.",
+    )
+    parser.add_argument("--version", action="version", version=f"vlmdemo {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    _add_commands(commands)
+    if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):
+        argv = ["serve", *argv]
+    if argv[0] not in commands.choices:
+        parser.parse_args(argv)  # prints the help, the version or the error, and exits
+    command = commands.choices[argv[0]]
+    arguments = command.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    try:
+        return arguments, _checked(arguments)
+    except UserError as error:
+        command.error(str(error))
+
+
+def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
+    def command(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
+        # No abbreviations: a later flag could make one ambiguous and break a script.
+        parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        for flag in shared:
+            parser.add_argument(flag, **_SHARED[flag])  # type: ignore[arg-type]
+        return parser
+
+    serve = command("serve", "Serve the page.", "--model", "--4bit", "--device")
+    serve.add_argument("--host", metavar="H", help="default: GRADIO_SERVER_NAME, or else 127.0.0.1")
+    serve.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
+
+    command("models", "List the models on offer and whether they fit this machine.", "--model", "--device", "--json")
+
+    summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
+    inspect = command("inspect", summary, "--model", "--budget", "--device", "--out", "--json")
+    inspect.add_argument("files", nargs="+", metavar="FILE")
+
+    ask = command("ask", "Ask models about files.", *_SHARED)
+    ask.add_argument("prompt", metavar="PROMPT", help="an empty one sends the files alone")
+    ask.add_argument("files", nargs="*", default=[], metavar="FILE")
+    ask.add_argument("--then", action="append", default=[], metavar="PROMPT", help="a follow-up; may be repeated")
+    ask.add_argument(
+        "--max-new-tokens", type=int, default=Options.max_new_tokens, metavar="N", help="default: %(default)s"
+    )
+    ask.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
+    ask.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
+    ask.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    ask.add_argument("--seed", type=int, metavar="N", help="default: drawn at random, and reported")
+
+
+def _checked(arguments: argparse.Namespace) -> Settings:
+    given = vars(arguments)
+    if "budget" in given:
+        arguments.budget = parse_budget(arguments.budget)
+    if arguments.command == "ask":
+        if not (arguments.prompt.strip() or arguments.files) or not all(map(str.strip, arguments.then)):
+            raise UserError("There is nothing to ask: a prompt is empty and has no file.")
+        names = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens")
+        arguments.options = Options(**{name: given[name] for name in names})
+    if given.get("port") is not None and not 0 < arguments.port < 65536:
+        raise UserError(f"--port is {arguments.port}; it must be from 1 to 65535.")
+    return load_settings(
+        host=given.get("host"),
+        port=given.get("port"),
+        models=tuple(arguments.models),
+        four_bit=given.get("four_bit"),
+        device=None if arguments.device is None else parse_setting("device", arguments.device, "--device"),
+    )

@@ -1,0 +1,71 @@
+"""`vlmdemo inspect`: layouts without weights, and without importing torch."""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from vlmdemo.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.cli.output import Output, save_picture
+from vlmdemo.engine.device_kind import guess_device_kind
+from vlmdemo.errors import UserError
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Media, open_media
+from vlmdemo.settings import Settings
+from vlmdemo.units import plural
+from vlmdemo.views.sheet import draw_sheet
+from vlmdemo.views.summary import layout_facts
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    output, device_kind = Output(arguments.json), guess_device_kind(settings.device)
+    checkpoints = []
+    for model in settings.models or ONE_OF_EACH_FAMILY:
+        try:
+            checkpoints.append(resolve(model))
+        except UserError as error:
+            output.failure(error, model=model)
+    for file in arguments.files:
+        try:
+            for media in open_media(file, settings):
+                saved = {"decoded": save_picture(media.load(), arguments.out, media.name)} if arguments.out else {}
+                for checkpoint in checkpoints:
+                    budget = checkpoint.budget(arguments.budget, device_kind)
+                    record, text = _inspect(media, checkpoint, budget, arguments.out)
+                    output.result({"file": file} | record | saved, text)
+        except UserError as error:
+            output.failure(error, file=file)
+    return int(output.failed)
+
+
+def save_tiles(visual: Visual, model: str, folder: Path) -> str:
+    return save_picture(draw_sheet(visual, short_name(model)), folder, visual.media.name, short_name(model))
+
+
+def _inspect(media: Media, checkpoint: Checkpoint, budget: int | None, out: Path | None) -> tuple[dict[str, Any], str]:
+    (visual,) = plan(checkpoint.geometry, [media], budget)
+    layout = visual.layout
+    record: dict[str, Any] = {
+        "page": getattr(media, "page", None),
+        "model": checkpoint.id,
+        "kind": "video" if layout.frames else "image",
+        "width": media.size[0],
+        "height": media.size[1],
+        "resized": layout.resized,
+        "crops": len(layout.crops),
+        "visual_tokens": layout.visual_tokens,
+        "released_visual_tokens": visual.released_tokens,
+        "budget": budget or "released",
+        "notes": visual.notes,
+    }
+    facts = layout_facts(visual)
+    if layout.frames:
+        record |= {"duration": round(layout.timeline.duration, 4), "timestamps": [round(t, 4) for t in layout.times]}
+        times = [f"{time:.1f}" for time in layout.times]
+        facts["Times"] = ", ".join(times if len(times) <= 12 else [*times[:9], "…", *times[-2:]]) + " s"
+    if out:
+        record["picture"] = facts["Picture"] = save_tiles(visual, checkpoint.id, out)
+    lines = [f"{media.name} in {checkpoint.id}: {plural(layout.visual_tokens, 'visual token')}"]
+    lines += [f"  {name:<9} {value}" for name, value in facts.items()] + [f"  {note}" for note in visual.notes]
+    return record, "\n".join(lines) + "\n"

@@ -1,0 +1,44 @@
+"""`vlmdemo models`: the selector as a table."""
+
+from argparse import Namespace
+from dataclasses import asdict
+
+from vlmdemo.checkpoints import resolve
+from vlmdemo.cli.output import Output
+from vlmdemo.engine.devices import find_device
+from vlmdemo.engine.offers import Offer, catalog_ids, offer
+from vlmdemo.engine.pool import Pool
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+from vlmdemo.units import show_bytes
+
+_ROW = "{:<47} {:>8} {:>8} {:>8}  {:<9} {:<11} {}"
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    output, pool = Output(arguments.json), Pool(find_device(settings), settings.memory_gb)
+    if not output.as_json:
+        print(f"{pool.device.name}, {show_bytes(pool.capacity_bytes())} of memory available. * is the default.\n")
+        print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
+    family = None
+    for model in settings.models or catalog_ids():
+        try:
+            each = offer(resolve(model), pool)
+        except UserError as error:
+            output.failure(error, model=model)
+            continue
+        heading, family = "" if each.family == family else f"{each.family}\n", each.family
+        output.result(asdict(each), heading + _row(each))
+    return int(output.failed)
+
+
+def _row(each: Offer) -> str:
+    return _ROW.format(
+        f"{'*' if each.default else ' '} {each.model}",
+        show_bytes(each.download_bytes) if each.download_bytes else "unknown",
+        show_bytes(each.memory_bytes),
+        show_bytes(each.memory_4bit_bytes),
+        "yes" if each.fits else "in 4-bit" if each.fits_4bit else "no",
+        "yes" if each.downloaded else "no",
+        each.terms,
+    )

@@ -1,0 +1,71 @@
+"""Results go to standard output; progress, notes and errors to standard error."""
+
+import hashlib
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+from typing import Any
+
+from PIL import Image
+
+from vlmdemo.answer import Progress
+from vlmdemo.errors import UserError
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """A model's or a file name's escape codes must not steer the terminal."""
+    return _CONTROL.sub("\ufffd", text)
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self.as_json = as_json
+        self.failed = False
+        self._progress = ""
+
+    def result(self, record: dict[str, Any], text: str) -> None:
+        self.end_progress()
+        print(json.dumps(record) if self.as_json else printable(text), flush=True)
+
+    def note(self, text: str) -> None:
+        self.end_progress()
+        print(printable(text), file=sys.stderr)
+
+    def failure(self, error: UserError, **about: Any) -> None:
+        self.failed = True
+        self.note(f"vlmdemo: {error}")
+        if self.as_json:
+            self.result(about | {"error": str(error)}, "")
+
+    def progress(self, progress: Progress) -> None:
+        """One line redrawn on a terminal; in a log, a line for each stage."""
+        stage = progress.message.partition(":")[0]
+        if sys.stderr.isatty():
+            share = "" if progress.fraction is None else f" ({progress.fraction:.0%})"
+            line = printable(progress.message + share)[: shutil.get_terminal_size().columns - 1]
+            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
+        elif stage != self._progress:
+            print(printable(progress.message), file=sys.stderr)
+        self._progress = stage
+
+    def end_progress(self) -> None:
+        if self._progress and sys.stderr.isatty():
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+        self._progress = ""
+
+
+def save_picture(image: Image.Image, folder: Path, *name: str) -> str:
+    """Named after its pixels too, so that no other picture ever overwrites it."""
+    stem = "-".join(re.sub(r"[^\w.-]+", "_", part)[:24] for part in name)
+    digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10]
+    path = (folder / f"{stem}-{digest}.png").absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        image.save(path, compress_level=1, icc_profile=None)
+    except OSError as error:
+        raise UserError(f"--out {folder} cannot be written to ({error.strerror}). Name another folder.") from error
+    return str(path)

@@ -1,0 +1,1 @@
+"""Running models: devices, memory, loading and the decode loop."""

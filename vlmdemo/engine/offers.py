@@ -1,0 +1,81 @@
+"""What the selector and `vlmdemo models` say of each model."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+
+from vlmdemo.catalog import RELEASES, default_model
+from vlmdemo.checkpoints import Checkpoint, hub, resolve
+from vlmdemo.engine.pool import Pool
+from vlmdemo.errors import UserError
+from vlmdemo.families import FAMILIES
+from vlmdemo.families.files import weight_files
+
+
+@dataclass(frozen=True)
+class Offer:
+    model: str
+    family: str
+    download_bytes: int | None  # None where the hub cannot be asked
+    memory_bytes: int  # the weights alone
+    memory_4bit_bytes: int
+    fits: bool  # with room to work
+    fits_4bit: bool
+    downloaded: bool
+    licence: str | None  # None outside the catalog
+    commercial: bool | None
+    video: bool
+    default: bool
+
+    @property
+    def terms(self) -> str:
+        if self.licence is None:
+            return "see its card"
+        return self.licence if self.commercial else f"{self.licence}, non-commercial"
+
+
+def offer(checkpoint: Checkpoint, pool: Pool) -> Offer:
+    release = checkpoint.release
+    return Offer(
+        model=checkpoint.id,
+        family=checkpoint.family.name,
+        download_bytes=_download_bytes(checkpoint),
+        memory_bytes=pool.weights_bytes(checkpoint, False),
+        memory_4bit_bytes=pool.weights_bytes(checkpoint, True),
+        fits=pool.fits(checkpoint, False),
+        fits_4bit=pool.fits(checkpoint, True),
+        downloaded=checkpoint.downloaded,
+        licence=release.licence if release else None,
+        commercial=release.commercial if release else None,
+        video=checkpoint.geometry.has_video,
+        default=checkpoint.id == default_for(pool),
+    )
+
+
+def offers(models: Sequence[str], pool: Pool) -> list[Offer]:
+    """In the order of the families. A model that can no longer be resolved is left out."""
+    found = {}
+    for model in models:
+        with suppress(UserError):
+            checkpoint = resolve(model)
+            found[checkpoint.id] = offer(checkpoint, pool)
+    order = [family.name for family in FAMILIES]
+    return sorted(found.values(), key=lambda each: order.index(each.family))
+
+
+def catalog_ids() -> list[str]:
+    return [release.id for release in RELEASES]
+
+
+def default_for(pool: Pool) -> str:
+    return default_model(pool.device.kind, pool.device.total_bytes())
+
+
+def _download_bytes(checkpoint: Checkpoint) -> int | None:
+    if checkpoint.release:
+        return checkpoint.release.download_bytes
+    if checkpoint.downloaded and checkpoint.folder:
+        return sum(path.stat().st_size for path in weight_files(checkpoint.folder) if path.exists())
+    with suppress(UserError):
+        return hub.download_bytes(checkpoint.id)
+    return None

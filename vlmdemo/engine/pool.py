@@ -1,0 +1,76 @@
+"""The loaded models. They stay while they fit, and the least recently used leaves first.
+
+Only work that holds the scheduler's turn may change the pool, so a model in use is never unloaded.
+"""
+
+from collections.abc import Generator
+from functools import partial
+
+from vlmdemo.answer import Progress
+from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.devices import Device
+from vlmdemo.engine.loading import LoadedModel, load, precision_of
+from vlmdemo.engine.sizes import foreseen_bytes, with_working_room
+from vlmdemo.errors import UserError
+from vlmdemo.units import show_bytes
+
+
+class Pool:
+    def __init__(self, device: Device, limit_gb: float | None) -> None:
+        self.device = device
+        self._limit = limit_gb * 1e9 if limit_gb else float("inf")
+        self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
+
+    def held_bytes(self) -> int:
+        return sum(model.weights_bytes for model in self.models)
+
+    def capacity_bytes(self) -> int:
+        """What there would be room for with nothing loaded."""
+        return int(min(self.device.free_bytes() + self.held_bytes(), self.device.total_bytes(), self._limit))
+
+    def weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return foreseen_bytes(checkpoint, self.device.dtype(checkpoint.family), four_bit)
+
+    def fits(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        loaded = self.find(checkpoint, four_bit) is not None
+        return loaded or self._needed(checkpoint, four_bit) <= self.capacity_bytes()
+
+    def check_fits(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+        if self.fits(checkpoint, four_bit):
+            return
+        ways = "Choose a smaller model, or close other programs."
+        if self.capacity_bytes() == int(min(self._limit, 2**63)):
+            ways = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
+        if self.fits(checkpoint, True):
+            ways = f"Switch on 4-bit (--4bit), which needs {show_bytes(self._needed(checkpoint, True))}."
+        raise UserError(
+            f"{checkpoint.id} needs about {show_bytes(self._needed(checkpoint, four_bit))} of memory to run, and "
+            f"{show_bytes(self.capacity_bytes())} is available on this {self.device.name}. {ways}"
+        )
+
+    def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
+        wanted = checkpoint.folder, precision_of(checkpoint, self.device, four_bit)
+        return next((model for model in self.models if (model.checkpoint.folder, model.precision) == wanted), None)
+
+    def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Progress, None, LoadedModel]:
+        model = self.find(checkpoint, four_bit)
+        if model is None:
+            self.check_fits(checkpoint, four_bit)
+            while self.models and self.held_bytes() + self._needed(checkpoint, four_bit) > self.capacity_bytes():
+                self.keep_last(len(self.models) - 1)
+            work = partial(load, checkpoint, self.device, four_bit)
+            try:
+                model = yield from with_progress(work, Progress(f"Loading {short_name(checkpoint.id)}"), join=True)
+            finally:
+                self.device.release_memory()  # converting weights leaves much behind
+        self.models = (*(other for other in self.models if other is not model), model)
+        return model
+
+    def keep_last(self, count: int) -> None:
+        """Unload all but the most recently used."""
+        self.models = self.models[max(len(self.models) - count, 0) :]
+        self.device.release_memory()
+
+    def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return with_working_room(self.weights_bytes(checkpoint, four_bit))

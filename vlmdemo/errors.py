@@ -1,0 +1,8 @@
+class UserError(Exception):
+    """Something the user can mend. The message names the file or setting, the cause and the way out."""
+
+
+def first_line(error: BaseException) -> str:
+    """A library's error, short enough to quote in a message."""
+    lines = str(error).strip().splitlines()
+    return lines[0].rstrip(".") if lines else type(error).__name__

@@ -1,0 +1,36 @@
+"""What a family states about itself, as data."""
+
+from dataclasses import dataclass
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from vlmdemo.families.geometry import Geometry
+
+if TYPE_CHECKING:
+    from vlmdemo.families.network import Network
+    from vlmdemo.families.prompt import Prompter
+    from vlmdemo.families.standin import StandIn
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str
+    package: str
+    model_types: tuple[str, ...]
+    geometry: type[Geometry]
+    kept_out_of_4bit: tuple[str, ...]  # full module paths; any list replaces the default one, so name the head too
+    float16_safe: bool = True
+
+    # The parts below import torch, so they are fetched only when a model is to run.
+
+    @property
+    def prompter(self) -> "type[Prompter]":
+        return import_module(f"{self.package}.prompt").PROMPTER
+
+    @property
+    def network(self) -> "type[Network]":
+        return import_module(f"{self.package}.network").NETWORK
+
+    @property
+    def stand_in(self) -> "type[StandIn]":
+        return import_module(f"{self.package}.standin").STAND_IN

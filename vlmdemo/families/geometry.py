@@ -1,0 +1,72 @@
+"""A checkpoint's preprocessing as pure arithmetic, and the search that fits it to a budget."""
+
+from abc import ABC, abstractmethod
+from bisect import bisect_right
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.layout import Layout
+from vlmdemo.media import Size, Timeline
+
+# Where a family can trade detail for frames, frames are dropped before one falls below this many tokens.
+FRAME_TOKENS_FLOOR = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Geometry(ABC):
+    """Field defaults are the released values. A budget of None means the released setting."""
+
+    context: int
+
+    mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
+
+    @classmethod
+    @abstractmethod
+    def from_files(cls, files: SettingsFiles) -> Self: ...
+
+    @abstractmethod
+    def image(self, size: Size, budget: int | None) -> Layout: ...
+
+    @property
+    def has_video(self) -> bool:
+        return False
+
+    def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
+        """None where the model's video path cannot take this clip."""
+        return None
+
+    def still(self, size: Size, budget: int) -> Layout:
+        """One frame of a clip that goes in as images."""
+        return self.image(size, budget)
+
+
+def largest(settings: Sequence[int], build: Callable[[int], Layout], budget: int | None) -> Layout:
+    """The largest layout within the budget, or else the smallest. The last setting is the released one."""
+    released = build(settings[-1])
+    if budget is None or released.visual_tokens <= budget:
+        return released
+    if len(settings) > 32:  # a range of pixels or frames, over which the cost only grows
+        fitting = bisect_right(settings, budget, key=lambda setting: build(setting).visual_tokens)
+        return build(settings[max(fitting - 1, 0)])
+    layouts = sorted(map(build, settings), key=_cost)
+    return max((each for each in layouts if each.visual_tokens <= budget), key=_cost, default=layouts[0])
+
+
+def _cost(layout: Layout) -> int:
+    return layout.visual_tokens
+
+
+def spread(first: int, last: int, count: int) -> list[float]:
+    """numpy.linspace to the last bit, since samplers truncate its values."""
+    if count == 1:
+        return [first]
+    step = (last - first) / (count - 1)
+    return [index * step + first for index in range(count - 1)] + [last]
+
+
+def at_rate(timeline: Timeline, fps: float) -> list[int]:
+    """Frames at a steady rate from the first, and always the last."""
+    step, last = timeline.fps / fps, timeline.count - 1
+    return sorted({round(index * step) for index in range(int(last / step) + 1)} | {last})

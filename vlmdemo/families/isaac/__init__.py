@@ -1,0 +1,12 @@
+from vlmdemo.families.family import Family
+from vlmdemo.families.isaac.layout import IsaacGeometry
+
+__all__ = ["FAMILY", "IsaacGeometry"]
+
+FAMILY = Family(
+    name="Isaac",
+    package=__name__,
+    model_types=("isaac",),
+    geometry=IsaacGeometry,
+    kept_out_of_4bit=("model.vision_embedding", "lm_head"),
+)

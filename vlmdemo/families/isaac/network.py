@@ -1,0 +1,60 @@
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
+
+from vlmdemo.families.files import read_json
+from vlmdemo.families.isaac.layout import IsaacGeometry
+from vlmdemo.families.isaac.model import Isaac, read_config
+from vlmdemo.families.isaac.weights import load_isaac
+from vlmdemo.families.layout import Layout
+from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.prompt import Prompt
+
+
+class IsaacNetwork(Network):
+    geometry: IsaacGeometry
+    language_model_path = "model.text_model"
+
+    @classmethod
+    def from_config(cls, folder: Path, **options: Any) -> Any:
+        return Isaac._from_config(read_config(read_json(folder / "config.json"), tied=False), **options)
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, **options: Any) -> Any:
+        return load_isaac(folder, **options)
+
+    def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
+        yield self.model.model.vision_embedding(self.on_device(self.patches(image, layout)))
+
+    def patches(self, image: Image.Image, layout: Layout) -> Tensor:
+        """[rows, columns, pixels], each patch channel-last."""
+        (width, height), side = layout.resized, self.geometry.patch
+        # As in training: on the bytes themselves, and without antialiasing.
+        pixels = torch.nn.functional.interpolate(pil_to_tensor(image)[None], (height, width), mode="bilinear")[0]
+        pixels = (pixels.float() / 255 - 0.5) / 0.5
+        return pixels.reshape(3, height // side, side, width // side, side).permute(1, 3, 2, 4, 0).flatten(2)
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        """A whole image takes one step of the counter, and its rows and columns count from 0."""
+        steps = torch.ones(len(prompt.ids), dtype=torch.long)
+        images, done = [], 0
+        for layout in (visual.layout for visual in prompt.visuals for _ in range(visual.layout.groups)):
+            start, grid = prompt.slots[done], layout.grids[0]
+            steps[start + 1 : start + grid.tokens] = 0
+            images.append((start, grid))
+            done += grid.tokens
+        positions = (steps.cumsum(0) - 1).repeat(3, 1)
+        for start, grid in images:
+            cells = torch.cartesian_prod(torch.arange(grid.rows), torch.arange(grid.columns))
+            positions[1:, start : start + grid.tokens] = cells.T
+        return positions
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        return positions.T[None]
+
+
+NETWORK = IsaacNetwork

@@ -1,0 +1,57 @@
+"""Load either released layout of Isaac's weights, after checking every tensor's name and shape."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+
+from vlmdemo.families.files import read_json, weight_files
+from vlmdemo.families.isaac.model import Isaac, read_config
+from vlmdemo.families.network import refuse_tensors
+
+_HEAD = "lm_head.weight"
+_TEXT = "model.text_model."
+_RENAMES = {
+    r"^model\.embed_tokens\.": _TEXT + "embed_tokens.",  # 0.1 keeps the decoder directly under "model."
+    r"^model\.layers\.": _TEXT + "layers.",
+    r"^model\.norm\.": _TEXT + "norm.",
+    r"^model\.lm_head\.": "lm_head.",
+    r"^model\.text_model\.lm_head\.": "lm_head.",
+}
+_QUANTIZER_STATE = re.compile(r"\.weight\.(nested_)?(absmax|quant_map|quant_state\.\w+)$|\.(SCB|weight_format)$")
+
+
+def load_isaac(folder: Path, **options: Any) -> Isaac:
+    raw, stored = read_json(folder / "config.json"), _stored_shapes(folder)
+    names = {_renamed(name): name for name in stored if "rotary_emb" not in name and not _QUANTIZER_STATE.search(name)}
+    tied = _HEAD not in names  # the config's own flag is not to be trusted
+    with torch.device("meta"):
+        expected = {name: list(tensor.shape) for name, tensor in Isaac(read_config(raw, tied)).named_parameters()}
+    prefix = _TEXT if any(name.startswith(_TEXT) for name in stored) else "model."
+    packed = "quantization_config" in raw
+    refuse_tensors(
+        missing=[name.replace(_TEXT, prefix) for name in expected if name not in names],
+        unknown=[original for name, original in names.items() if name not in expected],
+        misshapen=[
+            f"{original} ({stored[original]}, not {expected[name]})"
+            for name, original in names.items()
+            if not packed and name in expected and stored[original] != expected[name]
+        ],
+    )
+    return Isaac.from_pretrained(folder, config=read_config(raw, tied), key_mapping=_RENAMES, **options)
+
+
+def _renamed(name: str) -> str:
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def _stored_shapes(folder: Path) -> dict[str, list[int]]:
+    shapes: dict[str, list[int]] = {}
+    for path in weight_files(folder):
+        with safe_open(path, "pt") as file:
+            shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
+    return shapes

@@ -1,0 +1,13 @@
+from vlmdemo.families.family import Family
+from vlmdemo.families.molmo2.layout import Molmo2Geometry
+
+__all__ = ["FAMILY", "Molmo2Geometry"]
+
+FAMILY = Family(
+    name="Molmo2",
+    package=__name__,
+    model_types=("molmo2",),
+    geometry=Molmo2Geometry,
+    kept_out_of_4bit=("model.vision_tower", "model.multi_modal_projector", "lm_head"),
+    float16_safe=False,  # its activations overflow
+)

@@ -1,0 +1,64 @@
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import Molmo2ForConditionalGeneration
+from transformers.masking_utils import create_causal_mask
+
+from vlmdemo.families.files import read_json
+from vlmdemo.families.layout import Layout
+from vlmdemo.families.molmo2.layout import Molmo2Geometry
+from vlmdemo.families.molmo2.prequantized import unfused_checkpoint
+from vlmdemo.families.network import Network, Steps, load_whole
+
+
+class Molmo2Network(Network):
+    geometry: Molmo2Geometry
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, **options: Any) -> Any:
+        if (read_json(folder / "config.json").get("quantization_config") or {}).get("load_in_4bit"):
+            return load_whole(Molmo2ForConditionalGeneration, None, **unfused_checkpoint(folder), **options)
+        return super().from_pretrained(folder, **options)
+
+    def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
+        inputs = self.processor.image_processor(images=[image], max_crops=layout.setting, return_tensors="pt")
+        patches: list[Tensor] = []
+        for crop in inputs["pixel_values"]:
+            if patches:
+                yield None  # tokens are pooled across the crops' borders, so none is complete before the last
+            patches.append(self._patches(crop))
+        yield self._pooled(patches, inputs["image_token_pooling"])
+
+    def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
+        inputs = self.processor.video_processor(
+            videos=[frames], do_sample_frames=False, pooling_size=list(self.geometry.video_pooling), return_tensors="pt"
+        )
+        return self._pooled([self._patches(inputs["pixel_values_videos"][0])], inputs["video_token_pooling"])
+
+    def _patches(self, crop: Tensor) -> Tensor:
+        states = self.model.model.vision_tower(self.on_device(crop[None]), output_hidden_states=True).hidden_states
+        layers = self.model.config.adapter_config.vision_feature_layer
+        return torch.cat([self.on_device(states[layer + 1 if layer >= 0 else layer]) for layer in layers], dim=-1)
+
+    def _pooled(self, patches: list[Tensor], pooling: Tensor) -> Tensor:
+        return self.model.model.multi_modal_projector(torch.cat(patches), self.on_device(pooling)).last_hidden_state
+
+    def insert(self, embeddings: Tensor, ids: Tensor, slots: Tensor, features: Tensor, cache: Any) -> dict[str, Any]:
+        embeddings[slots] += features
+        # All media tokens, delimiters too, see each other in both directions; labels and times stay causal.
+        media_ids = torch.tensor([id for id in self.processor.image_token_ids if id is not None], device=ids.device)
+        blocks = torch.where(torch.isin(ids, media_ids), 0, -1).to(embeddings.device)
+        mask = create_causal_mask(
+            config=self.language_model.config,
+            inputs_embeds=embeddings[None],
+            attention_mask=None,
+            cache=cache,
+            block_sequence_ids=blocks[None],
+        )
+        return {"attention_mask": mask}
+
+
+NETWORK = Molmo2Network

@@ -1,0 +1,124 @@
+"""A loaded model as the engine drives it: encode the media, then run the language model on embeddings.
+
+Positions are always passed in, so no state of one conversation is left on the model for the next.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, ClassVar
+
+import torch
+from PIL import Image
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForImageTextToText
+
+from vlmdemo.errors import UserError
+from vlmdemo.families.geometry import Geometry
+from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.families.prompt import Prompt, Prompter
+from vlmdemo.media import Clip, Picture
+
+# One item for each run of the vision tower: the visual tokens that it completed, if any, as [tokens, width].
+Steps = Iterator[Tensor | None]
+
+
+class Network(ABC):
+    language_model_path: ClassVar[str] = "model.language_model"
+
+    def __init__(self, model: Any, prompter: Prompter, geometry: Geometry) -> None:
+        self.model, self.processor, self.geometry = model, prompter.processor, geometry
+        self.prompter = prompter
+        self.language_model = model.get_submodule(self.language_model_path)
+
+    @classmethod
+    def from_config(cls, folder: Path, **options: Any) -> Any:
+        """The architecture with random weights, on torch's default device."""
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        return AutoModelForImageTextToText.from_config(config, trust_remote_code=False, **options)
+
+    @classmethod
+    def from_pretrained(cls, folder: Path, **options: Any) -> Any:
+        return load_whole(AutoModelForImageTextToText, folder, **options)
+
+    def encode(self, visual: Visual) -> Steps:
+        """Takes `len(layout.crops) * layout.groups` steps."""
+        media, layout = visual.media, visual.layout
+        if isinstance(media, Picture):
+            yield from self.encode_image(_padded(media.load(), layout), layout)
+            return
+        assert isinstance(media, Clip)
+        group = []
+        for count, frame in enumerate(media.frames(layout.frames), 1):
+            group.append(_padded(frame, layout))
+            if layout.stills:
+                yield from self.encode_image(group.pop(), layout)
+            elif len(group) == layout.frames_per_group or count == len(layout.frames):
+                yield self.encode_frames(group, layout)
+                group = []
+
+    @abstractmethod
+    def encode_image(self, image: Image.Image, layout: Layout) -> Steps: ...
+
+    def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
+        """One group of a video's frames. Only families with a video path are asked."""
+        raise NotImplementedError
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        """[axes, tokens]. Generated tokens go on from one past the largest value, on every axis."""
+        return torch.arange(len(prompt.ids))[None]
+
+    def forward(self, ids: Tensor, slots: Tensor, features: Tensor | None, positions: Tensor, cache: Any) -> Tensor:
+        """Extend the cache by `ids` [tokens], of which the mask `slots` marks those that `features` belong to.
+
+        Returns the last token's hidden state.
+        """
+        embeddings = self.language_model.embed_tokens(ids)
+        extra: dict[str, Any] = {}
+        if features is not None:
+            extra = self.insert(embeddings, ids, slots.to(embeddings.device), features.to(embeddings), cache)
+        position_ids = self.position_ids(positions.to(embeddings.device))
+        output = self.language_model(
+            inputs_embeds=embeddings[None], position_ids=position_ids, cache=cache, use_cache=True, **extra
+        )
+        return output.last_hidden_state[0, -1]
+
+    def insert(self, embeddings: Tensor, ids: Tensor, slots: Tensor, features: Tensor, cache: Any) -> dict[str, Any]:
+        """Write the features into `embeddings`. Returns further arguments for the language model."""
+        embeddings[slots] = features
+        return {}
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        """[axes, tokens] in the shape that the language model takes."""
+        return positions
+
+    def on_device(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.model.device, self.model.dtype if tensor.is_floating_point() else None)
+
+
+def load_whole(kind: Any, folder: Path | None, **options: Any) -> Any:
+    model, report = kind.from_pretrained(folder, trust_remote_code=False, output_loading_info=True, **options)
+    refuse_tensors(missing=report["missing_keys"])  # transformers has filled them with random numbers
+    return model
+
+
+def refuse_tensors(**problems: Any) -> None:
+    """Raise if any kind of problem (missing, unknown, ...) has tensor names."""
+    found = []
+    for kind, names in problems.items():
+        if names:
+            more = f" and {len(names) - 12} more" if len(names) > 12 else ""
+            found.append(f"{kind} tensors: {', '.join(sorted(names)[:12])}{more}")
+    if found:
+        raise UserError(
+            f"The weights do not match the model's architecture. It has {'; '.join(found)}. "
+            "Download the checkpoint again, or use a released one."
+        )
+
+
+def _padded(image: Image.Image, layout: Layout) -> Image.Image:
+    if image.size == layout.canvas:
+        return image
+    canvas = Image.new("RGB", layout.canvas, "white")
+    canvas.paste(image)
+    return canvas

@@ -1,0 +1,51 @@
+"""Lay out all the media of a conversation for one model and one budget."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, spread
+from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.media import Clip, Media
+from vlmdemo.units import plural, show_size
+
+
+def plan(geometry: Geometry, media: Sequence[Media], budget: int | None) -> list[Visual]:
+    """The budget holds for each image or video on its own."""
+    alone = len(media) == 1 or geometry.mixes_media
+    visuals = []
+    for item in media:
+        layout = _layout(geometry, item, budget, alone)
+        released = _layout(geometry, item, None, alone).visual_tokens
+        notes = [*layout.notes]
+        if layout.canvas != item.size:
+            notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
+        if layout.visual_tokens < released:
+            notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
+        if budget is not None and layout.visual_tokens > budget:
+            notes.append(f"Over the budget of {budget:,}: this is the model's smallest layout.")
+        visuals.append(Visual(item, replace(layout, notes=tuple(notes)), released))
+    return visuals
+
+
+def _layout(geometry: Geometry, item: Media, budget: int | None, alone: bool) -> Layout:
+    if not isinstance(item, Clip):
+        return geometry.image(item.size, budget)
+    if not geometry.has_video:
+        return _stills(geometry, item, budget, "This model has no video input")
+    if not alone:
+        return _stills(geometry, item, budget, "This model cannot mix a video with other media")
+    return geometry.video(item.size, item.timeline, budget) or _stills(
+        geometry, item, budget, "The clip is too short for this model's video input"
+    )
+
+
+def _stills(geometry: Geometry, clip: Clip, budget: int | None, reason: str) -> Layout:
+    # No release has a setting for this. Half the context leaves room for labels, questions and answers.
+    room = min(budget or geometry.context, geometry.context // 2)
+    frames = at_rate(clip.timeline, 1)
+    most = max(1, room // geometry.still(clip.size, FRAME_TOKENS_FLOOR).visual_tokens)
+    if len(frames) > most:
+        frames = [frames[round(at)] for at in spread(0, len(frames) - 1, most)]
+    layout = geometry.still(clip.size, room // len(frames))
+    note = f"{reason}, so it gets {plural(len(frames), 'timed still')}."
+    return replace(layout, frames=tuple(frames), timeline=clip.timeline, stills=True, notes=(note,))

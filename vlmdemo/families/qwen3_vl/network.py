@@ -1,0 +1,65 @@
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import pil_to_tensor
+from transformers import BaseVideoProcessor
+from transformers.image_utils import SizeDict
+
+from vlmdemo.families.layout import Layout
+from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.prompt import Prompt
+from vlmdemo.families.qwen3_vl.layout import Qwen3VLGeometry
+
+
+class Qwen3VLNetwork(Network):
+    """A token's features are its embedding followed by its DeepStack rows, which the first layers add in."""
+
+    geometry: Qwen3VLGeometry
+
+    def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
+        area = {"shortest_edge": min(self.geometry.image_area[0], layout.setting), "longest_edge": layout.setting}
+        inputs = self.processor.image_processor(images=[image], size=area, return_tensors="pt")
+        yield self._features(inputs["pixel_values"], inputs["image_grid_thw"])
+
+    def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
+        # The tower never looks across pairs, but the size depends on the whole clip, so it is set from the layout.
+        processor, (width, height) = self.processor.video_processor, layout.resized
+        pair = torch.stack([pil_to_tensor(frame) for frame in frames])
+        pair = BaseVideoProcessor.resize(processor, pair, SizeDict(height=height, width=width), processor.resample)
+        inputs = processor(
+            videos=[pair],
+            do_resize=False,
+            do_sample_frames=False,
+            cap_pixels_per_frame=False,
+            input_data_format="channels_first",
+            return_tensors="pt",
+        )
+        return self._features(inputs["pixel_values_videos"], inputs["video_grid_thw"])
+
+    def _features(self, patches: Tensor, grid: Tensor) -> Tensor:
+        output = self.model.model.get_image_features(self.on_device(patches), self.on_device(grid), return_dict=True)
+        parts = [output.pooler_output[0], *(layer[0] for layer in output.deepstack_features)]
+        return torch.cat([part.to(parts[0].device) for part in parts], dim=-1)
+
+    def positions(self, prompt: Prompt) -> Tensor:
+        # A frame pair is placed exactly like an image.
+        patch, layouts = self.geometry.patch, [visual.layout for visual in prompt.visuals]
+        grids = [
+            (1, each.resized[1] // patch, each.resized[0] // patch) for each in layouts for _ in range(each.groups)
+        ]
+        ids = torch.tensor([prompt.ids])
+        kinds = torch.zeros_like(ids)
+        kinds[0, prompt.slots] = 1
+        return self.model.model.get_rope_index(ids, kinds, image_grid_thw=torch.tensor(grids))[0][:, 0]
+
+    def insert(self, embeddings: Tensor, ids: Tensor, slots: Tensor, features: Tensor, cache: Any) -> dict[str, Any]:
+        embeddings[slots], *deepstack = features.split(embeddings.shape[-1], dim=-1)
+        return {"visual_pos_masks": slots[None], "deepstack_visual_embeds": deepstack}
+
+    def position_ids(self, positions: Tensor) -> Tensor:
+        return positions[:, None]
+
+
+NETWORK = Qwen3VLNetwork

@@ -1,0 +1,19 @@
+"""Quantities as people read them."""
+
+from collections.abc import Sequence
+
+
+def show_bytes(count: float) -> str:
+    if count < 1e6:
+        return f"{count / 1e3:.0f} kB"
+    if count < 0.9995e9:
+        return f"{count / 1e6:.0f} MB"
+    return f"{count / 1e9:.1f} GB" if count < 1e11 else f"{count / 1e9:.0f} GB"
+
+
+def show_size(size: Sequence[int]) -> str:
+    return f"{size[0]} × {size[1]}"
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""Layouts to pictures and words: pure functions."""

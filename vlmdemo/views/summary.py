@@ -1,0 +1,55 @@
+"""A layout and an answer's figures in words."""
+
+from vlmdemo.answer import Answer
+from vlmdemo.checkpoints import short_name
+from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.units import plural, show_size
+
+_ENDINGS = {
+    "stop": "finished",
+    "length": "cut off at the answer length",
+    "context": "cut off: the context is full",
+    "stopped": "stopped by you",
+    "error": "failed",
+}
+
+
+def layout_facts(visual: Visual) -> dict[str, str]:
+    layout, timeline = visual.layout, visual.layout.timeline
+    facts = {"Original": show_size(visual.media.size), "Resized": show_size(layout.resized)}
+    if not layout.frames:
+        return facts | {"Cut into": _cut(layout)}
+    group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
+    return facts | {
+        "Sampled": f"{plural(len(layout.frames), 'frame')} from {timeline.duration:.1f} s",
+        "Cost": f"{plural(layout.group_tokens, 'token')} per {group}",
+    }
+
+
+def _cut(layout: Layout) -> str:
+    if len(layout.crops) == 1:
+        return f"one grid of {layout.grids[0].columns} × {layout.grids[0].rows} tokens"
+    rows, columns = layout.tiling
+    crop = layout.crops[0].pixels[0]
+    overlapping = " overlapping" if columns * crop > layout.resized[0] or rows * crop > layout.resized[1] else ""
+    crops = "1 crop" if rows * columns == 1 else f"{columns} × {rows}{overlapping} crops"
+    return f"{crops} of {crop} px and a global view"
+
+
+def show_precision(precision: str) -> str:
+    bits, dash, method = precision.partition("bit-")
+    return f"{bits}-bit {method.upper() if method in ('nf4', 'fp4', 'fp8') else method}" if dash else precision
+
+
+def answer_facts(answer: Answer) -> list[str]:
+    facts = []
+    if started := answer.started:
+        facts += [short_name(started.model), show_precision(started.precision)]
+        facts.append(f"{started.visual_tokens:,} visual of {plural(started.prompt_tokens, 'prompt token')}")
+        if started.seed is not None:
+            facts.append(f"seed {started.seed}")
+    if answer.first_token_s is not None:
+        facts.append(f"first token {answer.first_token_s:.{2 if answer.first_token_s < 1 else 1}f} s")
+    if answer.tokens_per_s is not None:
+        facts.append(f"{answer.tokens_per_s:.1f} tokens/s")
+    return facts + ([_ENDINGS[answer.finish]] if answer.finish else [])
