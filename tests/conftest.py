@@ -6,6 +6,7 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 from tests import tiny
+from tests.fake_hub import FakeHub
 from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip
 from vlmdemo.checkpoints import hub, resolve
 from vlmdemo.errors import UserError
@@ -93,3 +94,23 @@ def logits(monkeypatch):
 
     monkeypatch.setattr(Sampler, "__call__", recording)
     return take
+
+
+@pytest.fixture
+def fake_hub(monkeypatch, tmp_path):
+    """A hub on loopback and an empty cache, for this process and its children."""
+    from huggingface_hub import constants, hf_api
+
+    server = FakeHub()
+    monkeypatch.setenv("HF_ENDPOINT", server.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.delenv("HF_HUB_OFFLINE", raising=False)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "ENDPOINT", server.url)
+    monkeypatch.setattr(
+        constants, "HUGGINGFACE_CO_URL_TEMPLATE", server.url + "/{repo_id}/resolve/{revision}/{filename}"
+    )
+    monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+    yield server
+    server.close()

@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import lru_cache, partial
 from itertools import accumulate
 from pathlib import Path
 
@@ -34,8 +34,8 @@ def open_pictures(path: Path, digest: str, max_pages: int) -> list[Media]:
         pages: Sequence[int | None] = page_numbers(path, count, max_pages) if image.format == "TIFF" else [None]
     pictures: list[Media] = []
     for page in pages:
-        upright, notes = _decode(path, page)  # now, so that a damaged file is refused when it is attached
-        pictures.append(Picture(path, digest, upright.size, notes, partial(_load, path, page), page))
+        upright, notes = _decode(path, digest, page)  # now, so that a damaged file is refused when it is attached
+        pictures.append(Picture(path, digest, upright.size, notes, partial(_load, path, digest, page), page))
     return pictures
 
 
@@ -48,11 +48,12 @@ def page_numbers(path: Path, count: int, max_pages: int) -> Sequence[int | None]
     return range(1, count + 1) if count > 1 else [None]
 
 
-def _load(path: Path, page: int | None) -> Image.Image:
-    return _decode(path, page)[0]
+def _load(path: Path, digest: str, page: int | None) -> Image.Image:
+    return _decode(path, digest, page)[0]
 
 
-def _decode(path: Path, page: int | None) -> tuple[Image.Image, tuple[str, ...]]:
+@lru_cache(maxsize=1)  # opening a picture is nearly always followed by loading it
+def _decode(path: Path, _digest: str, page: int | None) -> tuple[Image.Image, tuple[str, ...]]:
     with Image.open(path, formats=_FORMATS) as image:
         if page:
             image.seek(page - 1)

@@ -3,7 +3,6 @@
 from PIL import Image, ImageDraw, ImageFont
 
 from vlmdemo.families.layout import Visual
-from vlmdemo.media import Clip, Picture
 from vlmdemo.units import plural
 from vlmdemo.views.drawing import badge
 from vlmdemo.views.frames import draw_frames
@@ -33,13 +32,11 @@ def draw_sheet(visual: Visual, title: str) -> Image.Image:
 
 
 def _views(visual: Visual) -> list[Image.Image]:
-    media, layout = visual.media, visual.layout
-    if isinstance(media, Picture):
-        image = media.load()
-        return [view for view in (draw_tiles(image, layout), draw_overview(image, layout)) if view]
-    assert isinstance(media, Clip)
+    if not visual.layout.frames:
+        image = visual.media.load()
+        return [view for view in (draw_tiles(image, visual), draw_overview(image, visual)) if view]
     views = []
-    for time, view in draw_frames(media, layout, 316):
+    for time, view in draw_frames(visual, 316):
         badge(ImageDraw.Draw(view), (0, 0), f"{time:.2f} s", (255, 255, 255), 16)
         views.append(view)
     return views

@@ -2,16 +2,20 @@
 
 from PIL import Image, ImageDraw
 
-from vlmdemo.families.layout import Box, Crop, Grid, Layout
+from vlmdemo.families.layout import Box, Crop, Grid, Visual
 from vlmdemo.views.drawing import PALETTE, badge, fit
 
 _FINEST_CELL = 7  # pixels; denser token lines would hide the picture
 _TALLEST = 1.5  # times the width
 
 
-def draw_tiles(image: Image.Image, layout: Layout, width: int = 960) -> Image.Image:
-    """The crops numbered in feeding order, over the grid of visual tokens. The global view is drawn apart."""
-    view = _backdrop(image, layout, fit(layout.canvas, (width, round(width * _TALLEST))))
+def draw_tiles(image: Image.Image, visual: Visual, width: int = 960) -> Image.Image:
+    """The crops numbered in feeding order, over the grid of visual tokens. The global view is drawn apart.
+
+    `image` is the picture or a frame, at any scale.
+    """
+    layout = visual.layout
+    view = _backdrop(image, visual, fit(layout.canvas, (width, round(width * _TALLEST))))
     draw = ImageDraw.Draw(view, "RGBA")
     across, down = view.width / layout.canvas[0], view.height / layout.canvas[1]
     for grid in layout.grids:
@@ -36,12 +40,13 @@ def draw_tiles(image: Image.Image, layout: Layout, width: int = 960) -> Image.Im
     return view
 
 
-def draw_overview(image: Image.Image, layout: Layout, side: int = 288) -> Image.Image | None:
+def draw_overview(image: Image.Image, visual: Visual, side: int = 288) -> Image.Image | None:
     """The global view, squashed to a square as the model gets it."""
+    layout = visual.layout
     number = next((number for number, crop in enumerate(layout.crops, 1) if crop.overview), None)
     if number is None:
         return None
-    view = _backdrop(image, layout, (side, side))
+    view = _backdrop(image, visual, (side, side))
     draw = ImageDraw.Draw(view, "RGBA")
     grid = next(grid for grid in layout.grids if grid.overview)
     _draw_grid(draw, grid, side / layout.canvas[0], side / layout.canvas[1])
@@ -49,8 +54,9 @@ def draw_overview(image: Image.Image, layout: Layout, side: int = 288) -> Image.
     return view
 
 
-def _backdrop(image: Image.Image, layout: Layout, size: tuple[int, int]) -> Image.Image:
-    shown = max(1, size[0] * image.width // layout.canvas[0]), max(1, size[1] * image.height // layout.canvas[1])
+def _backdrop(image: Image.Image, visual: Visual, size: tuple[int, int]) -> Image.Image:
+    original, canvas = visual.media.size, visual.layout.canvas
+    shown = max(1, size[0] * original[0] // canvas[0]), max(1, size[1] * original[1] // canvas[1])
     view = Image.new("RGB", size, "white")
     view.paste(image.resize(shown, Image.Resampling.BICUBIC, reducing_gap=1.5))
     return view

@@ -1,0 +1,144 @@
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+from tests.support import CAT, COFFEE, DATA, EXAMPLES, ROOT, SMOLVLM, ask, assistant, token_ids, user
+from vlmdemo.catalog import RELEASES
+from vlmdemo.cli import main
+from vlmdemo.cli.arguments import parse
+from vlmdemo.cli.output import printable
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        status = main([*map(str, arguments), "--device", "cpu", "--json"])
+        return status, [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def test_inspect_covers_the_catalog_with_nothing_downloaded_and_without_torch(fake_hub):
+    models = [word for release in RELEASES for word in ("--model", release.id)]
+    command = [sys.executable, "-X", "importtime", ROOT / "app.py", "inspect", CAT, EXAMPLES / "ball.mp4", "--json"]
+    done = subprocess.run([*command, *models], capture_output=True, text=True, check=True)
+    lines = [json.loads(line) for line in done.stdout.splitlines()]
+    assert [line["model"] for line in lines] == [release.id for release in RELEASES] * 2
+    assert all(line["visual_tokens"] > 0 for line in lines)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "PIL" in imported
+    assert not imported & {"torch", "transformers", "gradio"}
+
+
+def test_inspect_an_image(run):
+    status, (line,) = run("inspect", CAT, "--model", SMOLVLM, "--budget", "released")
+    expected = {"file": str(CAT), "kind": "image", "width": 451, "height": 300, "resized": [2048, 1536], "notes": []}
+    assert (status, line["visual_tokens"]) == (0, 832)
+    assert line.items() >= expected.items()
+    _, (line,) = run("inspect", CAT, "--model", SMOLVLM)
+    assert (line["budget"], line["notes"]) == (320, ["Below the released setting: 320 of 832 visual tokens."])
+
+
+def test_inspect_a_clip_with_each_familys_own_rate(run):
+    _, lines = run("inspect", EXAMPLES / "ball.mp4", "--budget", "released")
+    assert {(line["kind"], line["duration"]) for line in lines} == {("video", 5.0)}
+    assert [len(line["timestamps"]) for line in lines] == [10, 11, 6, 6]
+    assert lines[2]["timestamps"] == lines[3]["timestamps"] == [0, 1, 2, 3, 4, 4.9583]
+
+
+def test_inspect_goes_on_after_a_bad_file_or_model(run):
+    status, lines = run("inspect", DATA / "inputs/empty.png", CAT, "--model", "no such", "--model", SMOLVLM)
+    assert status == 1
+    assert [sorted(line) for line in lines[:2]] == [["error", "model"], ["error", "file"]]
+    assert lines[2]["visual_tokens"] == 320
+
+
+def test_inspect_writes_pictures_that_never_overwrite_each_other(run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for folder, source in {"a": CAT, "b": COFFEE}.items():
+        Path(folder).mkdir()
+        Path(folder, "same.png").write_bytes(source.read_bytes())
+    others = [DATA / "inputs" / name for name in ("two_pages.pdf", "thin.png", "one_pixel.png", "webcam.webm")]
+    status, lines = run("inspect", "a/same.png", "b/same.png", *others, "--out", "new/out")
+    assert (status, len({line["picture"] for line in lines}), len({line["decoded"] for line in lines})) == (0, 28, 7)
+    assert all(Path(line["picture"]).is_absolute() and Image.open(line["picture"]).width > 900 for line in lines)
+    assert Image.open(lines[0]["decoded"]).tobytes() == Image.open(CAT).convert("RGB").tobytes()
+
+
+def test_models(run, fake_hub):
+    status, lines = run("models")
+    assert (status, [line["model"] for line in lines]) == (0, [release.id for release in RELEASES])
+    assert [line["model"] for line in lines if line["default"]] == [SMOLVLM]
+    assert not any(line["downloaded"] for line in lines)
+    assert all(line["download_bytes"] <= line["memory_bytes"] > line["memory_4bit_bytes"] for line in lines)
+    assert not next(line for line in lines if "235B" in line["model"])["fits_4bit"]
+
+
+def test_ask_holds_one_conversation_with_each_model(run, engine, tiny_model, tmp_path):
+    one, other = tiny_model("molmo2"), tiny_model("isaac")
+    models = ["--model", one, "--model", "no such", "--model", other]
+    status, lines = run("ask", "What?", *models, CAT, "--then", "More?", "--max-new-tokens", 8, "--out", tmp_path)
+    assert (status, [line["model"] for line in lines]) == (1, [one, one, "no such", other, other])
+    first, second = lines[:2]
+    follow_up = ask(engine, one, user("What?", CAT), assistant(first["text"]), user("More?"))
+    assert (second["token_ids"], second["text"]) == (token_ids(follow_up), follow_up.text)
+    assert (first["visual_tokens"], first["precision"], first["finish"]) == (392, "float32", "length")
+    assert min(first["first_token_s"], first["tokens_per_s"], first["weights_bytes"]) > 0
+    assert Path(first["pictures"][0]).exists()
+
+
+def test_ask_with_media_alone_in_4bit(run, tiny_model):
+    status, (line,) = run("ask", "", CAT, "--model", tiny_model("qwen3_vl"), "--4bit", "--max-new-tokens", 2)
+    assert (status, line["precision"][:4], len(line["token_ids"])) == (0, "4bit", 2)
+
+
+def test_ask_prints_only_the_answer_on_standard_output(capsys, engine, tiny_model):
+    assert main(["ask", "Hi", "--model", tiny_model("isaac"), "--max-new-tokens", "8", "--device", "cpu"]) == 0
+    out, err = capsys.readouterr()
+    assert out == printable(ask(engine, tiny_model("isaac"), user("Hi")).text) + "\n"
+    assert "tokens/s" in err
+
+
+def test_ask_gives_no_answer_when_no_file_could_be_read(run):
+    status, (line,) = run("ask", "What?", DATA / "inputs/empty.png")
+    assert (status, "empty" in line["error"]) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named"),
+    [
+        (["inspect"], "FILE"),
+        (["inspect", "a.png", "--budget", "0"], "budget"),
+        (["inspect", "a.png", "--budget", "lots"], "budget"),
+        (["inspect", "a.png", "--device", "tpu"], "--device"),
+        (["ask", " "], "nothing to ask"),
+        (["ask", "Hi", "--max-new-tokens", "0"], "answer length"),
+        (["ask", "Hi", "--top-p", "2"], "Top-p"),
+        (["ask", "Hi", "--temperature", "nan"], "temperature"),
+        (["--port", "70000"], "--port"),
+        (["frobnicate"], "invalid choice"),
+    ],
+)
+def test_a_wrong_call_exits_with_2(capsys, arguments, named):
+    with pytest.raises(SystemExit) as raised:
+        main(arguments)
+    assert raised.value.code == 2
+    assert named in capsys.readouterr().err.splitlines()[-1]
+
+
+def test_settings_from_flags_then_environment_then_defaults(monkeypatch, capsys):
+    arguments, settings = parse([])
+    assert (arguments.command, settings.host, settings.on_loopback) == ("serve", "127.0.0.1", True)
+    monkeypatch.setenv("GRADIO_SERVER_NAME", "0.0.0.0")
+    monkeypatch.setenv("VLMDEMO_VIDEO_READER", "decord")
+    settings = parse(["--4bit"])[1]
+    assert (settings.on_loopback, settings.four_bit, settings.video_reader) == (False, True, "decord")
+    assert parse(["serve", "--host", "localhost"])[1].on_loopback
+    monkeypatch.setenv("VLMDEMO_MEMORY_GB", "plenty")
+    with pytest.raises(SystemExit):
+        parse([])
+    assert "VLMDEMO_MEMORY_GB is 'plenty'" in capsys.readouterr().err
