@@ -1,0 +1,200 @@
+"""What can be done to a conversation. Tiny models answer, so only the page is under test."""
+
+import base64
+import re
+import shutil
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.browser.visitor import serving
+from tests.support import CAT, COFFEE, EXAMPLES
+
+pytestmark = pytest.mark.browser
+
+SEND_FILE = """([kind, selector, name, content]) => {
+  const data = new DataTransfer();
+  data.items.add(new File([Uint8Array.from(atob(content), (c) => c.charCodeAt(0))], name, { type: "image/png" }));
+  const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
+  document.querySelector(selector).dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
+}"""
+
+
+@pytest.fixture(scope="module")
+def url(tmp_path_factory, tiny_model):
+    folder = tmp_path_factory.mktemp("app")
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
+    with serving(folder / "log", "--model", tiny_model("qwen3_vl"), **offline) as address:
+        yield address
+
+
+@pytest.fixture
+def me(visit, url):
+    visitor = visit(url)
+    visitor.setting("Answer length", 12)
+    return visitor
+
+
+def prompt_tokens(me):
+    return int(re.search(r"of ([\d,]+) prompt", me.part("facts").inner_text())[1].replace(",", ""))
+
+
+def test_retry_edit_undo_and_clear(me, tiny_model):
+    me.attach(CAT)
+    first = me.ask("One")
+    alone = prompt_tokens(me)
+    me.ask("Two")
+    assert prompt_tokens(me) > alone
+
+    me.choose(tiny_model("molmo2"))
+    me.press("Retry")
+    expect(me.part("facts")).to_contain_text(re.compile("molmo2.*cut off at the answer length"))
+    expect(me.exchanges).to_have_count(2)
+    assert me.part("answer", 0).inner_text() == first
+    expect(me.tiles).to_contain_text("global view")
+
+    me.exchanges.first.get_by_role("button", name="Edit").click()
+    me.exchanges.first.get_by_label("Edited message").fill("Changed")
+    me.press("Send")
+    expect(me.exchanges).to_have_count(1)
+    me.wait()
+    expect(me.part("question")).to_have_text("Changed")
+    expect(me.part("media").locator("img")).to_have_count(1)
+
+    me.press("Undo")
+    expect(me.exchanges).to_have_count(0)
+    expect(me.box).to_have_value("Changed")
+    me.ask("Again")
+    expect(me.part("media").locator("img")).to_have_count(1)
+
+    me.press("Clear")
+    expect(me.exchanges).to_have_count(0)
+    expect(me.tiles).to_contain_text("Attach an image")
+
+
+@pytest.mark.parametrize("kind", ["drop", "paste"])
+@pytest.mark.parametrize("target", ["#masthead", "#message textarea"])
+def test_a_file_dropped_or_pasted_is_attached_once(me, kind, target):
+    me.page.evaluate(SEND_FILE, [kind, target, "mine.png", base64.b64encode(CAT.read_bytes()).decode()])
+    expect(me.tiles).to_contain_text("mine.png")
+    me.ask("")
+    expect(me.part("media").locator("img")).to_have_count(1)
+
+
+def test_tiles_follow_the_files_the_model_and_the_budget(me):
+    me.attach(CAT, COFFEE)
+    expect(me.tiles.locator("article")).to_have_count(2)
+    me.page.get_by_label("Remove file").last.dispatch_event("click")
+    expect(me.tiles.locator("article")).to_have_count(1)
+    me.choose("HuggingFaceM4/Idefics3-8B-Llama3")
+    expect(me.tiles).to_contain_text("Below the released setting")
+    me.budget("released")
+    expect(me.tiles.locator(".cost")).to_have_text("2,197 visual tokens")
+    expect(me.tiles).not_to_contain_text("Below the released setting")
+    me.budget("lots")
+    expect(me.tiles).to_contain_text("it must be auto, released or a whole number")
+
+
+def test_a_model_that_cannot_be_had_leaves_the_conversation(me, tiny_model):
+    first = me.ask("One")
+    me.choose("HuggingFaceTB/SmolVLM-500M-Instruct")
+    me.send("Two")
+    expect(me.part("error")).to_contain_text("choose a model that is already downloaded")
+    me.wait()
+    me.choose(tiny_model("qwen3_vl"))
+    me.press("Retry")
+    expect(me.part("facts")).to_contain_text("cut off")
+    expect(me.part("error")).to_be_hidden()
+    assert me.part("answer", 0).inner_text() == first
+
+
+def test_the_selector_names_what_is_wrong_with_a_typed_model(me, tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "llava"}')
+    me.page.locator("#selector .current").click()
+    expect(me.page.locator('tr[data-model="PerceptronAI/Isaac-0.1"]')).to_contain_text("non-commercial")
+    me.page.get_by_label("Another model").fill(str(tmp_path))
+    me.press("Use it")
+    expect(me.page.locator("#selector .problem")).to_contain_text("'llava'")
+    expect(me.page.locator("#selector .name")).to_have_text("qwen3_vl")
+
+
+def test_a_bad_file_is_named_and_the_draft_stays(me, tmp_path):
+    (tmp_path / "broken.png").write_bytes(CAT.read_bytes()[:2000])
+    me.attach(COFFEE, tmp_path / "broken.png")
+    me.box.fill("My question")
+    me.box.press("Enter")
+    expect(me.page.locator(".toast-wrap")).to_contain_text("broken.png is damaged")
+    expect(me.box).to_have_value("My question")
+    expect(me.page.get_by_label("Remove file")).to_have_count(2)
+    expect(me.exchanges).to_have_count(0)
+
+
+def test_what_is_typed_during_an_answer_stays_and_stop_keeps_the_text(me):
+    me.setting("Answer length", 16_000)
+    me.send("Go on")
+    expect(me.part("answer")).not_to_be_empty()
+    me.box.press_sequentially("My next question")
+    me.stop()
+    assert me.wait()
+    expect(me.part("facts")).to_contain_text("stopped by you")
+    expect(me.box).to_have_value("My next question")
+
+
+def test_closing_the_tab_frees_the_device(me, visit, url):
+    me.setting("Answer length", 16_000)
+    me.send("Go on")
+    expect(me.part("answer")).not_to_be_empty()
+    other = visit(url)
+    other.setting("Answer length", 4)
+    other.send("Hi")
+    expect(other.part("progress")).to_contain_text("Waiting for 1 earlier request")
+    me.page.close()
+    expect(other.part("facts")).to_contain_text("cut off at the answer length")
+    expect(other.exchanges).to_have_count(1)
+
+
+def test_a_seed_repeats_an_answer_and_the_system_prompt_is_sent(me):
+    me.setting("Temperature", 1.5)
+    me.setting("Seed", 7)
+    first, without = me.ask("Hi"), prompt_tokens(me)
+    expect(me.part("facts")).to_contain_text("seed 7")
+    me.press("Clear")
+    expect(me.exchanges).to_have_count(0)
+    assert me.ask("Hi") == first
+    me.setting("System prompt", "Be brief.")
+    me.press("Retry")
+    expect(me.part("facts")).to_contain_text(re.compile(f"of (?!{without} )\\d+ prompt"))
+
+
+def test_reasoning_is_folded_away(me, tiny_model, tmp_path):
+    template = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "thinking") / "chat_template.jinja"
+    template.write_text(template.read_text().replace("assistant\n", "assistant\n<think>\n"))
+    me.choose(template.parent)
+    me.ask("Hi")
+    expect(me.part("reasoning")).to_be_hidden()
+    me.exchanges.last.get_by_text("Reasoning").first.click()
+    expect(me.part("reasoning")).to_be_visible()
+
+
+def test_an_example_runs_and_stills_are_announced(me, tiny_model):
+    me.choose(tiny_model("isaac"))
+    me.page.get_by_role("button", name="What happens in this video?").click()
+    expect(me.part("notes")).to_contain_text("timed stills")
+    expect(me.tiles).to_contain_text("ball.mp4")
+    source = me.part("media").locator("video").evaluate("video => video.src")
+    assert me.page.request.get(source).body() == (EXAMPLES / "ball.mp4").read_bytes()
+
+
+def test_markup_in_a_prompt_shows_as_typed(me):
+    typed = '<img src="x" onerror="throw 1"> **not bold** ${1 + 1} {{value}} <|im_end|>'
+    me.ask(typed)
+    expect(me.part("question")).to_have_text(typed)
+    expect(me.part("question").locator("*")).to_have_count(0)
+
+
+def test_nothing_sticks_out_at_phone_width(visit, url):
+    me = visit(url, 360, 740)
+    me.setting("Answer length", 12)
+    me.attach(CAT)
+    me.ask("x" * 200)
+    assert me.page.evaluate("document.documentElement.scrollWidth") == 360

@@ -1,0 +1,103 @@
+"""The app as a process of its own, and a person using its page."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+from playwright.sync_api import expect
+
+from tests.support import ROOT
+
+SLOW_MS = 180_000  # a ceiling against hangs, not a measure of speed
+
+
+@contextmanager
+def serving(log, *arguments, **environment):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command = [sys.executable, str(ROOT / "app.py"), "--port", str(port), "--device", "cpu", *arguments]
+    environment = os.environ | {"GRADIO_TEMP_DIR": str(log.parent / "uploads")} | environment
+    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
+        try:
+            _wait_for(port, process, log)
+            yield f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def _wait_for(port, process, log):
+    deadline = time.monotonic() + SLOW_MS / 1000
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.2)
+    raise AssertionError(f"The app did not start:\n{log.read_text()}")
+
+
+class Visitor:
+    def __init__(self, page, url):
+        self.page, self.errors, self.elsewhere = page, [], []
+        page.on("pageerror", lambda error: self.errors.append(str(error)))
+        page.route(lambda address: not address.startswith(url), self._block)
+        page.goto(url)
+        self.box, self.tiles = page.locator("#message textarea"), page.locator("#tiles")
+        self.exchanges = page.locator("#transcript .exchanges > li")
+        expect(page.locator("#transcript .examples button").first).to_be_visible(timeout=SLOW_MS)
+
+    def _block(self, route):
+        self.elsewhere.append(route.request.url)
+        route.abort()
+
+    def attach(self, *paths):
+        self.page.locator("#message input[type=file]").set_input_files(paths)
+        expect(self.tiles).to_contain_text(paths[-1].name)
+
+    def send(self, text):
+        count = self.exchanges.count()
+        self.box.fill(text)
+        self.box.press("Enter")
+        expect(self.exchanges).to_have_count(count + 1)
+
+    def ask(self, text):
+        self.send(text)
+        return self.wait()
+
+    def wait(self):
+        expect(self.page.locator("#transcript .chat.busy")).to_have_count(0, timeout=SLOW_MS)
+        return self.part("answer").inner_text()
+
+    def part(self, name, at=-1):
+        return self.exchanges.nth(at).locator(f"[data-html={name}], [data-text={name}]")
+
+    def press(self, name):
+        self.page.get_by_role("button", name=name, exact=True).last.click()
+
+    def stop(self):
+        self.page.locator("#message .stop-button").click()
+
+    def choose(self, model):
+        self.page.locator("#selector .current").click()
+        row = self.page.locator(f'#selector tr[data-model="{model}"]')
+        if row.count():
+            row.click()
+        else:
+            self.page.get_by_label("Another model").fill(str(model))
+            self.press("Use it")
+        expect(self.page.locator("#selector dialog")).to_be_hidden()
+
+    def budget(self, value):
+        if value in ("auto", "released"):
+            self.press(value)
+        else:
+            self.page.get_by_label("Budget", exact=True).fill(str(value))
+
+    def setting(self, label, value):
+        control = self.page.get_by_label(label).first
+        if not control.is_visible():
+            self.page.get_by_text("Answer settings").click()
+        control.fill(str(value))
+        control.blur()

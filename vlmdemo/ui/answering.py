@@ -1,0 +1,40 @@
+"""Feed an engine's events into a session, at the pace the page can show them."""
+
+import logging
+import time
+from collections.abc import Generator
+from contextlib import closing
+
+from vlmdemo.answer import Event, Finished, Token
+from vlmdemo.conversation import Request
+from vlmdemo.engine.local import Engine
+from vlmdemo.errors import UserError, first_line
+from vlmdemo.ui.session import Session
+
+_REDRAW_S = 0.12
+
+log = logging.getLogger(__name__)
+
+
+def answer_last(session: Session, engine: Engine, request: Request) -> Generator[Event, None, None]:
+    """Fill in the last exchange, yielding whenever it is worth redrawing. Whatever ends it, what came so far stays."""
+    exchange, drawn = session.exchanges[-1], 0.0
+    try:
+        with closing(engine.answer(request)) as events:
+            for event in events:
+                exchange.answer.add(event)
+                if session.stop_asked:
+                    break
+                if isinstance(event, Token):
+                    if time.monotonic() - drawn < _REDRAW_S:
+                        continue
+                    drawn = time.monotonic()
+                yield event
+    except UserError as error:
+        exchange.error = str(error)
+    except Exception as error:
+        log.exception("An answer from %s failed", request.model)
+        exchange.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."
+    finally:
+        if not exchange.answer.finish:
+            exchange.answer.add(Finished("error" if exchange.error else "stopped"))

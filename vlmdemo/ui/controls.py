@@ -1,0 +1,40 @@
+"""The controls that make up a request's options."""
+
+from typing import Any
+
+import gradio as gr
+
+from vlmdemo.conversation import Options, parse_budget
+from vlmdemo.errors import UserError
+
+
+class AnswerControls:
+    def __init__(self, budget: gr.HTML) -> None:
+        self.budget = budget
+        with gr.Accordion("Answer settings", open=False):
+            self.system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
+            with gr.Row():
+                self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy")
+                self.top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="Applies above temperature 0")
+            with gr.Row():
+                self.length = gr.Slider(
+                    1, 16_384, Options.max_new_tokens, step=1, label="Answer length", info="In tokens"
+                )
+                self.seed = gr.Textbox(label="Seed", info="Repeats a sampled answer", placeholder="Random", max_lines=1)
+
+    @property
+    def components(self) -> set[Any]:
+        return {self.budget, self.system, self.temperature, self.top_p, self.length, self.seed}
+
+    def options(self, values: dict[Any, Any]) -> Options:
+        seed = (values[self.seed] or "").strip()
+        if seed and not (seed.isdecimal() and len(seed) < 20):
+            raise UserError(f"The seed is {seed!r}; it must be a whole number, or empty for a random one.")
+        return Options(
+            budget=parse_budget(values[self.budget]),
+            system=values[self.system] or "",
+            temperature=values[self.temperature],
+            top_p=values[self.top_p],
+            seed=int(seed) if seed else None,
+            max_new_tokens=int(values[self.length]),
+        )

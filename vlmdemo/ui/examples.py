@@ -1,0 +1,42 @@
+"""The examples on the empty page."""
+
+from html import escape
+from pathlib import Path
+from typing import NamedTuple
+
+from vlmdemo.media import open_media
+from vlmdemo.ui.widgets import thumbnail
+
+_IN_WHEEL = Path(__file__).parent / "examples_media"
+FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "assets" / "examples"
+
+
+class Example(NamedTuple):
+    kind: str
+    prompt: str
+    files: tuple[str, ...]
+
+    @property
+    def paths(self) -> list[str]:
+        return [str(FOLDER / name) for name in self.files]
+
+
+EXAMPLES = (
+    Example("Photo", "Describe this animal in one sentence.", ("chelsea.png",)),
+    Example("Document", "What is the total due?", ("invoice.png",)),
+    Example("Chart", "Which fruit sold the most?", ("chart.png",)),
+    Example("Video", "What happens in this video?", ("ball.mp4",)),
+    Example("Counting", "How many coins are there?", ("coins.png",)),
+    Example("Two photos", "What does each photo show?", ("rocket.jpg", "coffee.png")),
+)
+
+
+def example_cards() -> str:
+    cards = []
+    for at, example in enumerate(EXAMPLES):
+        pictures = "".join(f'<img src="{thumbnail(open_media(path)[0])}" alt="">' for path in example.paths)
+        cards.append(
+            f'<button type="button" data-do="example" data-at="{at}"><span class="pictures">{pictures}</span>'
+            f"<small>{example.kind}</small><span>{escape(example.prompt)}</span></button>"
+        )
+    return "".join(cards)

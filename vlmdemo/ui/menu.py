@@ -1,0 +1,93 @@
+"""Which models a visitor may choose, and the selector's content."""
+
+from html import escape
+from itertools import groupby
+from typing import Any
+
+from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.engine.offers import Offer, catalog_ids, default_for, offer, offers
+from vlmdemo.engine.pool import Pool
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+from vlmdemo.ui.session import Session
+from vlmdemo.units import show_bytes
+from vlmdemo.views.summary import show_precision
+
+_COLUMNS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
+
+
+class Menu:
+    def __init__(self, settings: Settings, pool: Pool) -> None:
+        self._pool, self._open = pool, settings.on_loopback
+        named = [resolve(model).id for model in settings.models]
+        self.default = named[0] if named else default_for(pool)
+        self._listed = named + catalog_ids() if self._open or not named else named
+
+    def choose(self, session: Session, model: str) -> None:
+        if not self._open and model not in self._listed:
+            raise UserError("This server offers only the models in the list.")
+        session.model = offer(resolve(model), self._pool).model
+        if session.model not in self._listed + session.own_models:
+            session.own_models.append(session.model)
+
+    def view(self, session: Session, four_bit: bool) -> dict[str, Any]:
+        every = offers(self._listed + session.own_models, self._pool)
+        current = next((each for each in every if each.model == session.model), None)
+        return {
+            "name": short_name(session.model),
+            "summary": _summary(current, four_bit) if current else "",
+            "table": _table(every, session.model),
+            "memory": self._memory(),
+            "open": self._open,
+        }
+
+    def _memory(self) -> str:
+        pool = self._pool
+        loaded = [
+            f"<b>{escape(short_name(model.checkpoint.id))}</b> {escape(show_precision(model.precision))}, "
+            f"{show_bytes(model.weights_bytes)}"
+            for model in reversed(pool.models)
+        ]
+        free = show_bytes(max(pool.capacity_bytes() - pool.held_bytes(), 0))
+        held = f"Loaded: {' · '.join(loaded)}" if loaded else "No model is loaded yet"
+        return f"<span>{escape(pool.device.name)}, {free} free</span><span>{held}</span>"
+
+
+def _summary(each: Offer, four_bit: bool) -> str:
+    download = f"{show_bytes(each.download_bytes)} to download" if each.download_bytes else "to be downloaded"
+    facts = ["downloaded" if each.downloaded else download]
+    facts.append(f"{show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} in memory")
+    if not (each.fits_4bit if four_bit else each.fits):
+        facts.append(f'<span class="warn">{"fits only in 4-bit" if each.fits_4bit else "too large for here"}</span>')
+    if each.commercial is False:
+        facts.append('<span class="warn">non-commercial</span>')
+    return " · ".join(facts)
+
+
+def _table(every: list[Offer], current: str) -> str:
+    head = "".join(f'<th scope="col">{name}</th>' for name in ("Model", *_COLUMNS))
+    groups = "".join(
+        f'<tbody><tr class="family"><th colspan="6" scope="rowgroup">{escape(family)}</th></tr>'
+        f"{''.join(_row(each, each.model == current) for each in members)}</tbody>"
+        for family, members in groupby(every, lambda each: each.family)
+    )
+    return f"<table><thead><tr>{head}</tr></thead>{groups}</table>"
+
+
+def _row(each: Offer, chosen: bool) -> str:
+    download = show_bytes(each.download_bytes) if each.download_bytes else "unknown"
+    fits = "yes" if each.fits else f'<span class="warn">{"in 4-bit" if each.fits_4bit else "no"}</span>'
+    cells = (
+        download + (' <span class="good">✓ downloaded</span>' if each.downloaded else ""),
+        show_bytes(each.memory_bytes),
+        show_bytes(each.memory_4bit_bytes),
+        fits,
+        f'<span class="warn">{each.terms}</span>' if each.commercial is False else each.terms,
+    )
+    model = escape(each.model)
+    return (
+        f'<tr data-model="{model}" aria-current="{str(chosen).lower()}">'
+        f'<th scope="row"><button type="button" title="{model}">{escape(short_name(each.model))}</button></th>'
+        + "".join(f'<td data-label="{label}">{cell}</td>' for label, cell in zip(_COLUMNS, cells, strict=True))
+        + "</tr>"
+    )

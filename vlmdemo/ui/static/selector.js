@@ -1,0 +1,42 @@
+// Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
+const { fill } = window.vlmdemo;
+const find = (selector) => element.querySelector(selector);
+let request = 0;
+
+function choose(model) {
+  find(".problem").textContent = "";
+  find("dialog").ariaBusy = true;
+  trigger("choose", { model, request: ++request });
+}
+
+function render() {
+  const view = props.value;
+  const focused = document.activeElement?.closest("tr[data-model]")?.dataset.model;
+  fill(find(".name"), view.name, "textContent");
+  for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
+  find("form").hidden = !view.open;
+  if (focused) find(`tr[data-model="${CSS.escape(focused)}"] button`)?.focus();
+  if (view.reply?.request !== request) return;
+  find("dialog").ariaBusy = false;
+  find(".problem").textContent = view.reply.problem;
+  if (!view.reply.problem) find("dialog").close();
+}
+
+element.addEventListener("click", ({ target }) => {
+  const row = target.closest("tr[data-model]");
+  if (row) {
+    choose(row.dataset.model);
+  } else if (target.closest(".current")) {
+    find("dialog").showModal();
+    find("tr[aria-current=true] button")?.focus();
+    trigger("refresh");
+  } else if (target.matches(".close, dialog")) {
+    find("dialog").close();
+  }
+});
+element.addEventListener("submit", (event) => {
+  event.preventDefault();
+  choose(find("input").value);
+});
+watch("value", render);
+render();

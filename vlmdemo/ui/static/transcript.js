@@ -1,0 +1,68 @@
+// Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
+const { fill } = window.vlmdemo;
+const find = (selector) => element.querySelector(selector);
+const exchanges = () => props.value.exchanges ?? [];
+const act = (action, at, text = "") => trigger("act", { do: action, at, text });
+const numberOf = (item) => [...item.parentNode.children].indexOf(item);
+
+function render() {
+  const { examples, busy = false } = props.value;
+  const [chat, scroller, list] = [".chat", ".scroller", ".exchanges"].map(find);
+  const begins = busy && !chat.classList.contains("busy");
+  const following = begins || scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
+
+  if (examples) fill(find(".examples"), examples);
+  chat.classList.toggle("empty", !exchanges().length);
+  chat.classList.toggle("busy", busy);
+  if (!busy) chat.classList.remove("stopping");
+  while (list.children.length > exchanges().length) list.lastElementChild.remove();
+  exchanges().forEach((parts, at) => {
+    const item = list.children[at] ?? list.appendChild(find(".blank > li").cloneNode(true));
+    for (const node of item.querySelectorAll("[data-html]")) fill(node, parts[node.dataset.html]);
+    for (const node of item.querySelectorAll("[data-text]")) fill(node, parts[node.dataset.text], "textContent");
+    item.querySelector("details").hidden = !parts.reasoning;
+    item.querySelector("[data-do=copy]").hidden = !parts.raw;
+    if (begins) edit(item, false);
+  });
+  for (const button of element.querySelectorAll("footer button, [data-do=write]")) button.disabled = busy;
+  if (following && exchanges().length) requestAnimationFrame(() => (scroller.scrollTop = scroller.scrollHeight));
+}
+
+function edit(item, open) {
+  item.classList.toggle("editing", open);
+  item.querySelector("form").hidden = !open;
+  if (!open) return;
+  item.querySelector("textarea").value = exchanges()[numberOf(item)].question;
+  item.querySelector("textarea").focus();
+}
+
+async function copy(button, item) {
+  // The clipboard exists only on https and localhost; elsewhere, select the answer for the user to copy.
+  if (!navigator.clipboard) return getSelection().selectAllChildren(item.querySelector("[data-html=answer]"));
+  await navigator.clipboard.writeText(exchanges()[numberOf(item)].raw);
+  button.textContent = "Copied";
+  setTimeout(() => (button.textContent = "Copy"), 1200);
+}
+
+element.addEventListener("click", ({ target }) => {
+  const button = target.closest("[data-do]");
+  if (!button) return;
+  const [action, item] = [button.dataset.do, button.closest(".exchange")];
+  if (action === "write" || action === "cancel") edit(item, action === "write");
+  else if (action === "copy") copy(button, item);
+  else act(action, Number(button.dataset.at ?? exchanges().length - 1));
+});
+element.addEventListener("submit", (event) => {
+  event.preventDefault();
+  act("edit", numberOf(event.target.closest(".exchange")), event.target.querySelector("textarea").value);
+});
+element.addEventListener("keydown", (event) => {
+  if (!event.target.matches("textarea") || event.isComposing) return;
+  if (event.key === "Escape") edit(event.target.closest(".exchange"), false);
+  if (event.key === "Enter" && !event.shiftKey) {
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
+});
+watch("value", render);
+render();
