@@ -82,7 +82,7 @@ def test_a_model_that_accelerate_has_split_gives_the_same_tokens(engine, tiny_mo
 def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "_CGROUP", tmp_path)
     (tmp_path / "memory.max").write_text("3000000\n")
-    (tmp_path / "memory.stat").write_text("anon 1000000\nfile 1500000\n")
+    (tmp_path / "memory.stat").write_text("anon 600000\nfile 1500000\nfile_mapped 400000\n")
     assert (Device("cpu").free_bytes(), Device("cpu").total_bytes()) == (2_000_000, 3_000_000)
 
 

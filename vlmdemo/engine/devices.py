@@ -101,10 +101,11 @@ def _host_memory() -> tuple[int, int]:
     """Free and total. In a container the kernel's figures are the host's, and the limit is the cgroup's."""
     memory = psutil.virtual_memory()
     # Weights mapped straight from their files count as available, though they are in use.
-    mapped = getattr(psutil.Process().memory_info(), "shared", 0)
+    free = memory.available - getattr(psutil.Process().memory_info(), "shared", 0)
     try:
         limit = int((_CGROUP / "memory.max").read_text())
-        used = int(dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())["anon"])
+        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        used = int(stat["anon"]) + int(stat["file_mapped"])
     except (OSError, ValueError, KeyError):
-        return memory.available - mapped, memory.total
-    return min(memory.available, limit - used) - mapped, min(memory.total, limit)
+        return free, memory.total
+    return min(free, limit - used), min(memory.total, limit)

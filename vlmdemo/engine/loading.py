@@ -1,5 +1,6 @@
 """A downloaded checkpoint to a model on the device."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,9 @@ from vlmdemo.engine.sizes import foreseen_bytes, measured_bytes, with_working_ro
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.files import weight_files
 from vlmdemo.families.network import Network
+
+# On some processors it warns that it may not fetch an optional kernel, and advises trusting remote code.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @dataclass(eq=False)
