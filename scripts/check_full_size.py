@@ -12,22 +12,20 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.catalog import find_release
+from vlmdemo.settings import load_settings
 
 MODELS = ("Qwen/Qwen3-VL-2B-Instruct", "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B")
 PHOTO = str(Path(__file__).parents[1] / "assets" / "examples" / "chelsea.png")
 
 
 def write_checkpoint(model_id: str, folder: Path) -> None:
-    import torch
     from safetensors.torch import load_file, save_file
 
+    from vlmdemo.bench import random_weights
+
+    random_weights.write_checkpoint(model_id, folder, load_settings())
     release = find_release(model_id)
-    assert release is not None, f"{model_id} is not in the catalog"
-    stand_in = release.family.stand_in(release.geometry, release.tower, release.decoder)
-    stand_in.write(folder)
-    release.family.network.from_config(folder, dtype=torch.bfloat16).save_pretrained(folder, max_shard_size="1GB")
-    stand_in.write(folder)
-    if release.stored_bytes == 4:  # widened shard by shard, since the whole may not fit in memory twice
+    if release and release.stored_bytes == 4:  # widened shard by shard, since the whole may not fit in memory twice
         for shard in folder.glob("*.safetensors"):
             tensors = {name: tensor.float() for name, tensor in load_file(shard).items()}
             shard.unlink()

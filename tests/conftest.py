@@ -97,6 +97,22 @@ def logits(monkeypatch):
 
 
 @pytest.fixture
+def encoder_runs(monkeypatch):
+    """Gains an item for each run of a vision tower."""
+    from vlmdemo.families.network import Network
+
+    runs, encode = [], Network.encode
+
+    def counting(self, visual):
+        for step in encode(self, visual):
+            runs.append(visual)
+            yield step
+
+    monkeypatch.setattr(Network, "encode", counting)
+    return runs
+
+
+@pytest.fixture
 def fake_hub(monkeypatch, tmp_path):
     """A hub on loopback and an empty cache, for this process and its children."""
     from huggingface_hub import constants, hf_api

@@ -28,11 +28,15 @@ def request(model, *turns, four_bit=False, **options):
     return Request(str(model), turns, Options(**{"max_new_tokens": 8} | options), four_bit)
 
 
-def ask(engine, model, *turns, **options):
+def collect(events):
     answer = Answer()
-    for event in engine.answer(request(model, *turns, **options)):
+    for event in events:
         answer.add(event)
     return answer
+
+
+def ask(engine, model, *turns, **options):
+    return collect(engine.answer(request(model, *turns, **options)))
 
 
 def token_ids(answer):

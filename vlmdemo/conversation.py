@@ -57,6 +57,7 @@ class Request:
     turns: tuple[Turn, ...]
     options: Options = Options()
     four_bit: bool = False
+    visitor: str = ""  # whose caches it may use
 
     @property
     def media(self) -> list[Media]:

@@ -198,3 +198,75 @@ def test_nothing_sticks_out_at_phone_width(visit, url):
     me.attach(CAT)
     me.ask("x" * 200)
     assert me.page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_a_retry_or_an_edit_that_fails_loses_nothing(me):
+    answers = [me.ask("One"), me.ask("Two")]
+    me.choose("HuggingFaceTB/SmolVLM-500M-Instruct")
+    me.press("Retry")
+    expect(me.part("error")).to_contain_text("The retry failed")
+    assert me.wait() == answers[1]
+    me.exchanges.first.get_by_role("button", name="Edit").click()
+    me.exchanges.first.get_by_label("Edited message").fill("Changed")
+    me.press("Send")
+    expect(me.part("error")).to_contain_text("Undo brings back")
+    me.press("Undo")
+    expect(me.box).to_have_value("Changed")
+    assert [me.part("answer", at).inner_text() for at in (0, 1)] == answers
+
+
+def test_a_reload_keeps_the_chat_the_settings_and_the_draft(me, tiny_model):
+    me.choose(tiny_model("isaac"))
+    me.budget(100)
+    answer = me.ask("One")
+    me.attach(CAT)
+    expect(me.page.locator("#ready")).to_contain_text("Ready")
+    me.box.fill("Half a thought")
+    me.page.wait_for_function("sessionStorage['vlmdemo-draft']")
+    me.page.reload()
+    expect(me.exchanges).to_have_count(1)
+    assert me.part("answer").inner_text() == answer
+    expect(me.box).to_have_value("Half a thought")
+    expect(me.tiles).to_contain_text(re.compile("isaac on a budget of 100.*chelsea.png"))
+    me.ask("Two")
+    expect(me.part("media").locator("img")).to_have_count(1)
+
+
+def test_a_double_click_counts_once(me):
+    me.ask("One")
+    me.ask("Two")
+    me.page.get_by_role("button", name="Undo").dblclick(delay=80)
+    expect(me.box).to_have_value("Two")
+    expect(me.box).to_be_focused()
+    me.page.locator("#message .submit-button").dblclick(delay=80)
+    expect(me.exchanges).to_have_count(2)
+    expect(me.part("facts")).to_contain_text("cut off")
+
+
+def test_keys_typed_straight_after_enter_stay(me):
+    me.box.fill("One")
+    me.box.press("Enter")
+    me.box.press_sequentially("abc")
+    expect(me.part("facts")).to_contain_text("cut off")
+    expect(me.part("question")).to_have_text("One")
+    expect(me.box).to_have_value("abc")
+
+
+def test_work_starts_on_attaching_and_pictures_are_not_sent_with_each_token(visit, url, tiny_model):
+    me = visit(url)
+    me.choose(tiny_model("molmo2_olmo"))
+    me.setting("Answer length", 1500)
+    me.attach(COFFEE)
+    expect(me.page.locator("#ready")).to_contain_text("Ready for your question")
+    expect(me.page.locator("#selector .memory")).to_contain_text("molmo2_olmo")
+    me.page.evaluate("""() => {
+      const parse = JSON.parse;
+      window.updates = [];
+      JSON.parse = (text, ...rest) => (/process_generating/.test(text) && updates.push(text), parse(text, ...rest));
+    }""")
+    me.ask("Go on")
+    prompt, reused = re.search(r"of (\d+) prompt tokens, (\d+) reused", me.part("facts").inner_text()).groups()
+    assert int(prompt) - int(reused) < 20
+    updates = me.page.evaluate("updates")
+    assert sum("data:image" in update for update in updates) == 1
+    assert 2 < len(updates) < 500

@@ -110,7 +110,7 @@ def test_no_disk(engine, fake_hub, copy, monkeypatch):
 
 
 def test_no_memory_is_said_before_downloading(fake_hub):
-    engine = Engine(Settings(device="cpu", memory_gb=5))
+    engine = Engine(Settings(device="cpu", memory_gb=6))
     with pytest.raises(UserError, match=r"needs about 9\.9 GB.*Switch on 4-bit"):
         ask(engine, "Qwen/Qwen3-VL-2B-Instruct", user("Hi"))
     with pytest.raises(UserError, match="Choose a smaller model"):

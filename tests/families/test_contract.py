@@ -26,6 +26,11 @@ AS_IN_TRANSFORMERS = [(name, case) for name in tiny.NATIVE for case in CONVERSAT
 AS_IN_TRANSFORMERS.remove(("idefics3", "video"))  # its processor ignores video
 
 
+@pytest.fixture(scope="module")
+def nf4():
+    return Engine(Settings(device="cpu", four_bit_method="nf4"))
+
+
 def loaded(engine):
     return engine.pool.models[-1]
 
@@ -122,21 +127,22 @@ def test_special_strings_stay_text(engine, tiny_model, name):
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
-def test_4bit_quantizes_the_language_model_and_nothing_else(engine, tiny_model, clip_path, name):
-    full = ask(engine, tiny_model(name), user("What?", CAT))
-    small = ask(engine, tiny_model(name), user("What?", CAT), four_bit=True)
-    network = loaded(engine).network
+def test_nf4_quantizes_the_language_model_and_nothing_else(nf4, tiny_model, clip_path, name):
+    full = ask(nf4, tiny_model(name), user("What?", CAT))
+    small = ask(nf4, tiny_model(name), user("What?", CAT), four_bit=True)
+    network = loaded(nf4).network
     quantized = {module for module in network.model.modules() if isinstance(module, Linear4bit)}
     assert quantized == {module for module in network.language_model.modules() if isinstance(module, torch.nn.Linear)}
     assert len(quantized) >= 8
     assert (full.started.precision, small.started.precision) == ("float32", "4bit-nf4")
     assert small.started.weights_bytes < full.started.weights_bytes
-    assert len(small.tokens) == len(ask(engine, tiny_model(name), user("What?", clip_path), four_bit=True).tokens) == 8
+    assert len(small.tokens) == len(ask(nf4, tiny_model(name), user("What?", clip_path), four_bit=True).tokens) == 8
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
-@pytest.mark.parametrize("four_bit", [False, True])
-def test_foreseen_memory_is_what_the_weights_take(engine, tiny_model, name, four_bit):
+@pytest.mark.parametrize("four_bit", [False, "int4", "nf4"])
+def test_foreseen_memory_is_what_the_weights_take(engine, nf4, tiny_model, name, four_bit):
+    engine, four_bit = nf4 if four_bit == "nf4" else engine, bool(four_bit)
     answer = ask(engine, tiny_model(name), user("Hi"), four_bit=four_bit, max_new_tokens=1)
     foreseen = engine.pool.weights_bytes(resolve(tiny_model(name)), four_bit)
     assert foreseen == pytest.approx(answer.started.weights_bytes, rel=0.01)
@@ -144,10 +150,10 @@ def test_foreseen_memory_is_what_the_weights_take(engine, tiny_model, name, four
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 @pytest.mark.parametrize("switch", [False, True])
-def test_a_checkpoint_saved_in_4bit_loads_as_it_is(engine, tiny_model, tmp_path, name, switch):
-    expected = ask(engine, tiny_model(name), user("What?", CAT), four_bit=True)
-    folder = tiny.save_quantized(loaded(engine).network.model, tiny_model(name), tmp_path / "nf4")
-    answer = ask(engine, folder, user("What?", CAT), four_bit=switch)
+def test_a_checkpoint_saved_in_4bit_loads_as_it_is(nf4, tiny_model, tmp_path, name, switch):
+    expected = ask(nf4, tiny_model(name), user("What?", CAT), four_bit=True)
+    folder = tiny.save_quantized(loaded(nf4).network.model, tiny_model(name), tmp_path / "nf4")
+    answer = ask(nf4, folder, user("What?", CAT), four_bit=switch)
     assert answer.started.precision == "4bit-nf4"
     assert token_ids(answer) == token_ids(expected)
 
@@ -174,9 +180,9 @@ def test_runs_in_bfloat16(tiny_model, engine, logits, name):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", tiny.ALL)
 @pytest.mark.parametrize("four_bit", [False, True])
-def test_runs_on_cuda(tiny_model, engine, clip_path, logits, name, four_bit):
+def test_runs_on_cuda(tiny_model, nf4, clip_path, logits, name, four_bit):
     turn = user("What?", CAT, clip_path)
-    ask(engine, tiny_model(name), turn, budget=400, four_bit=four_bit, max_new_tokens=1)
+    ask(nf4, tiny_model(name), turn, budget=400, four_bit=four_bit, max_new_tokens=1)
     answer = ask(Engine(Settings(device="cuda")), tiny_model(name), turn, budget=400, four_bit=four_bit)
     on_cpu, on_gpu = logits()[:2]
     assert len(answer.tokens) == 8

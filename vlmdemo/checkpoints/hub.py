@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from vlmdemo.errors import UserError, first_line
-from vlmdemo.families.files import SETTINGS_FILES, weight_files
+from vlmdemo.families.files import SETTINGS_FILES
 from vlmdemo.units import show_bytes
 
 # Top-level data only: no code, no pickles, no ONNX copies.
@@ -34,7 +34,7 @@ def cached_settings(model_id: str) -> Path | None:
 def is_complete(model_id: str, folder: Path) -> bool:
     # A download made by transformers itself leaves no listing, and only the files that it needed.
     names = _cached_listing(model_id) or ["tokenizer_config.json"]
-    return all(path.exists() for path in weight_files(folder)) and all((folder / name).exists() for name in names)
+    return all((folder / name).exists() for name in names)
 
 
 def fetch_settings(model_id: str) -> Path:

@@ -8,7 +8,7 @@ from vlmdemo.conversation import Budget
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
-from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.files import SettingsFiles, weight_files
 from vlmdemo.families.geometry import Geometry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -27,7 +27,9 @@ class Checkpoint:
 
     @property
     def downloaded(self) -> bool:
-        return self.local or (self.folder is not None and hub.is_complete(self.id, self.folder))
+        if self.folder is None or not all(path.exists() for path in weight_files(self.folder)):
+            return False
+        return self.local or hub.is_complete(self.id, self.folder)
 
     def budget(self, budget: Budget, device_kind: str) -> int | None:
         """The number that a budget stands for; None for the released setting."""
@@ -48,7 +50,8 @@ def resolve(model_id: str) -> Checkpoint:
     if _is_folder(model_id):
         return _read(model_id, Path(model_id).expanduser().resolve(), None, local=True)
     if not _HUB_ID.fullmatch(model_id):
-        raise UserError(f"{model_id} is neither a folder here nor a hub id of the form owner/name.")
+        meant = [f" Did you mean {each.id}?" for each in RELEASES if short_name(each.id).lower() == model_id.lower()]
+        raise UserError(f"{model_id} is neither a folder here nor a hub id of the form owner/name.{''.join(meant)}")
     release = find_release(model_id)
     model_id = release.id if release else model_id
     if folder := hub.cached_settings(model_id):

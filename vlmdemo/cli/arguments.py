@@ -1,8 +1,10 @@
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
 from vlmdemo import __version__
+from vlmdemo.bench.measures import MEASURES
 from vlmdemo.conversation import Options, parse_budget
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings, load_settings, parse_setting
@@ -16,6 +18,11 @@ _SHARED = {
         "help": "a hub id or a local folder; may be repeated",
     },
     "--4bit": {"action": "store_true", "dest": "four_bit", "help": "quantize the language model to 4 bits"},
+    "--4bit-method": {
+        "choices": ["auto", "int4", "nf4"],
+        "dest": "four_bit_method",
+        "help": "what 4-bit means (default: int4 on a CPU, nf4 on a GPU)",
+    },
     "--device": {"metavar": "D", "help": "auto (the default), cpu, mps, cuda or cuda:N"},
     "--budget": {
         "default": "auto",
@@ -57,7 +64,7 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
             parser.add_argument(flag, **_SHARED[flag])  # type: ignore[arg-type]
         return parser
 
-    serve = command("serve", "Serve the page.", "--model", "--4bit", "--device")
+    serve = command("serve", "Serve the page.", "--model", "--4bit", "--4bit-method", "--device")
     serve.add_argument("--host", metavar="H", help="default: GRADIO_SERVER_NAME, or else 127.0.0.1")
     serve.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
 
@@ -79,6 +86,14 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     ask.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
     ask.add_argument("--seed", type=int, metavar="N", help="default: drawn at random, and reported")
 
+    summary = "Time vlmdemo against transformers' generate, and its video reader against decord."
+    bench = command("bench", summary, "--model", "--4bit-method", "--device", "--json")
+    bench.add_argument("--runs", type=int, default=1, metavar="N", help="repeat, and report medians (default: 1)")
+    bench.add_argument("--only", action="append", choices=MEASURES, metavar="MEASURE", help="may be repeated")
+    bench.add_argument(
+        "--random-weights", action="store_true", help="the default for a catalog model that is not downloaded"
+    )
+
 
 def _checked(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
@@ -87,8 +102,12 @@ def _checked(arguments: argparse.Namespace) -> Settings:
     if arguments.command == "ask":
         if not (arguments.prompt.strip() or arguments.files) or not all(map(str.strip, arguments.then)):
             raise UserError("There is nothing to ask: a prompt is empty and has no file.")
+        if os.path.splitext(arguments.prompt)[1] and os.path.isfile(arguments.prompt):  # noqa: PTH113, PTH122 (never raise)
+            raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
         names = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens")
         arguments.options = Options(**{name: given[name] for name in names})
+    if given.get("runs", 1) < 1:
+        raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")
     if given.get("port") is not None and not 0 < arguments.port < 65536:
         raise UserError(f"--port is {arguments.port}; it must be from 1 to 65535.")
     return load_settings(
@@ -96,5 +115,6 @@ def _checked(arguments: argparse.Namespace) -> Settings:
         port=given.get("port"),
         models=tuple(arguments.models),
         four_bit=given.get("four_bit"),
+        four_bit_method=given.get("four_bit_method"),
         device=None if arguments.device is None else parse_setting("device", arguments.device, "--device"),
     )

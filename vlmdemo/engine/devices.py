@@ -24,6 +24,8 @@ class Device:
     name: str = "CPU"
     preferred_dtype: torch.dtype = torch.float32
     gpus: tuple[int, ...] = ()
+    four_bit_method: str = "nf4"
+    graphs: bool = False  # whether the decode step is replayed as a CUDA graph
 
     def dtype(self, family: Family) -> torch.dtype:
         unsafe = self.preferred_dtype == torch.float16 and not family.float16_safe
@@ -82,7 +84,11 @@ def find_device(settings: Settings) -> Device:
         name, dtype = "Apple GPU", "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float16"
     else:
         name, dtype = "CPU", "float32"  # bfloat16 is three times slower on most processors
-    return Device(kind, name, getattr(torch, dtype if settings.dtype == "auto" else settings.dtype), gpus)
+    if settings.four_bit_method == "int4" and kind != "cpu":
+        raise UserError(f"The 4-bit method int4 runs only on a CPU. Choose nf4 for this {name}, or --device cpu.")
+    method = "int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4"
+    preferred = getattr(torch, dtype if settings.dtype == "auto" else settings.dtype)
+    return Device(kind, name, preferred, gpus, method, graphs=kind == "cuda" and settings.cuda_graphs)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

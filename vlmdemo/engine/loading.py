@@ -1,25 +1,25 @@
 """A downloaded checkpoint to a model on the device."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import BitsAndBytesConfig
 from transformers.utils import logging as transformers_logging
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.background import Report
+from vlmdemo.engine.decode import Decoder
+from vlmdemo.engine.decode.graph import record_cuda
 from vlmdemo.engine.devices import Device, is_out_of_memory
+from vlmdemo.engine.linear import nf4, onednn
+from vlmdemo.engine.linear.quantizer import Int4Config
+from vlmdemo.engine.reuse import Caches
 from vlmdemo.engine.sizes import foreseen_bytes, measured_bytes, with_working_room
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.files import weight_files
 from vlmdemo.families.network import Network
-
-# On some processors it warns that it may not fetch an optional kernel, and advises trusting remote code.
-logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 @dataclass(eq=False)
@@ -28,12 +28,14 @@ class LoadedModel:
     precision: str
     network: Network
     weights_bytes: int
+    caches: Caches
+    decoder: Decoder
 
 
 def precision_of(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
     if checkpoint.stored_precision:
         return checkpoint.stored_precision
-    return "4bit-nf4" if four_bit else str(device.dtype(checkpoint.family)).removeprefix("torch.")
+    return f"4bit-{device.four_bit_method}" if four_bit else str(device.dtype(checkpoint.family)).removeprefix("torch.")
 
 
 def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
@@ -42,14 +44,14 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     if absent := [path.name for path in weight_files(folder) if not path.exists()]:
         raise UserError(f"{checkpoint.id} lacks its weights ({', '.join(absent)}). Download the checkpoint again.")
     dtype = device.dtype(family)
-    options = device.placement(with_working_room(foreseen_bytes(checkpoint, dtype, four_bit)))
-    if four_bit and not checkpoint.stored_precision:
-        options["quantization_config"] = BitsAndBytesConfig(
-            load_in_4bit=True,
-            bnb_4bit_quant_type="nf4",
-            bnb_4bit_compute_dtype=dtype,
-            llm_int8_skip_modules=list(family.kept_out_of_4bit),
-        )
+    options = device.placement(with_working_room(foreseen_bytes(checkpoint, device, four_bit)))
+    if checkpoint.stored_precision:
+        nf4.import_bitsandbytes()
+    elif four_bit and device.four_bit_method == "nf4":
+        nf4.import_bitsandbytes()
+        options["quantization_config"] = nf4.nf4_config(family, dtype)
+    elif four_bit:
+        options["quantization_config"] = Int4Config(family.kept_out_of_4bit)
     try:
         prompter = family.prompter(folder)
         with _reporting(f"Loading {short_name(checkpoint.id)}", report):
@@ -63,12 +65,14 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
             f"{checkpoint.id} cannot be loaded ({first_line(error)}). "
             f"If its files in {folder} are damaged, delete them and download it again."
         ) from error
-    for module in model.modules():
-        # A checkpoint quantized elsewhere states a compute dtype that may be slow or unsafe here.
-        if hasattr(module, "compute_dtype"):
-            module.compute_dtype = dtype
+    nf4.settle(model, dtype)
     network = family.network(model.eval().requires_grad_(False), prompter, checkpoint.geometry)
-    return LoadedModel(checkpoint, precision_of(checkpoint, device, four_bit), network, measured_bytes(model))
+    if onednn.is_faster():
+        onednn.use_onednn(model)
+    caches = Caches(len(network.language_model.layers), device.kind)
+    decoder = Decoder(network, caches.kv, record_cuda if device.graphs else None)
+    precision = precision_of(checkpoint, device, four_bit)
+    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder)
 
 
 @contextmanager

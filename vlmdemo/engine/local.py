@@ -1,77 +1,136 @@
 """Answers from models hosted in this process."""
 
 import time
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from typing import TypeVar
 
 from vlmdemo.answer import Event, Progress, Started
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
-from vlmdemo.conversation import Request
+from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.background import Report, with_progress
 from vlmdemo.engine.devices import find_device, is_out_of_memory
-from vlmdemo.engine.generate import generate
+from vlmdemo.engine.generate import Generation
+from vlmdemo.engine.loading import LoadedModel
 from vlmdemo.engine.pool import Pool
-from vlmdemo.engine.sampling import Sampler
+from vlmdemo.engine.reuse.prefixes import common_length
+from vlmdemo.engine.sampling import Overflow, Sampler
 from vlmdemo.engine.scheduler import Scheduler
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
+from vlmdemo.families.prompt import Prompt
 from vlmdemo.settings import Settings
 from vlmdemo.units import show_bytes
+
+E = TypeVar("E")
 
 
 class Engine:
     def __init__(self, settings: Settings) -> None:
         self.device = find_device(settings)
-        self.pool = Pool(self.device, settings.memory_gb)
-        self._scheduler = Scheduler()
+        self.pool = Pool(self.device, settings.memory_gb, settings.cache_gb)
+        self._scheduler, self._work_ahead = Scheduler(), settings.work_ahead
 
     def answer(self, request: Request) -> Generator[Event, None, None]:
         """Closing the generator stops the work. What the user can mend raises UserError."""
         checkpoint = resolve(request.model)
-        if not checkpoint.downloaded:
+        if not (checkpoint.local or checkpoint.downloaded):
             self.pool.check_fits(checkpoint, request.four_bit)  # before gigabytes are fetched in vain
             yield from _download(checkpoint)  # outside the scheduler, so that others go on chatting
             checkpoint = resolve(request.model)
-        yield from self._scheduler.run(self._recovering(self._answer(checkpoint, request), request))
+        yield from self._scheduler.run(request, self._guarded(self._answer(checkpoint, request), request))
+
+    def prepare(self, request: Request) -> Generator[Progress, None, bool]:
+        """Do all that does not depend on the last turn's text, and return whether that is done.
+
+        On a mere guess, nothing is downloaded and no other model is unloaded.
+        """
+        checkpoint = resolve(request.model)
+        if not (self._work_ahead and checkpoint.downloaded):
+            self.drop_prepared(request.visitor)
+            return False
+
+        def loading() -> bool:
+            return self.pool.find(checkpoint, request.four_bit) is None
+
+        def start() -> Generator[Progress, None, None]:
+            return self._guarded(self._prepare(checkpoint, request), request)
+
+        return (yield from self._scheduler.run_ahead(request, start, loading)) and not loading()
+
+    def drop_prepared(self, visitor: str) -> None:
+        self._scheduler.drop_ahead(visitor)
 
     def _answer(self, checkpoint: Checkpoint, request: Request) -> Iterator[Event]:
         options = request.options
-        budget = checkpoint.budget(options.budget, self.device.kind)
-        visuals = plan(checkpoint.geometry, request.media, budget)
-        visual_tokens = sum(visual.layout.visual_tokens for visual in visuals)
-        _check_length(checkpoint, visual_tokens, visual_tokens)
+        visuals = self._visuals(checkpoint, request)
         model = yield from self.pool.get(checkpoint, request.four_bit)
 
         began = time.perf_counter()
-        prompt = model.network.prompter.build(request.turns, visuals, options.system)
-        _check_length(checkpoint, len(prompt.ids), visual_tokens)
-        sampler = Sampler(options)
+        prompt = _prompt(model, request.turns, visuals, options.system)
+        generation, sampler = Generation(model, prompt, request, self.pool.cache_limit), Sampler(options)
         yield Started(
             model=checkpoint.id,
             precision=model.precision,
             weights_bytes=model.weights_bytes,
             prompt_tokens=len(prompt.ids),
-            visual_tokens=visual_tokens,
-            budget=budget,
+            visual_tokens=len(prompt.slots),
+            budget=checkpoint.budget(options.budget, self.device.kind),
             seed=sampler.seed,
             reasoning_open=prompt.reasoning_open,
             notes=_notes(visuals),
+            reused_tokens=generation.reused,
         )
-        yield from generate(model.network, prompt, sampler, options.max_new_tokens, began)
+        yield from generation.answer(sampler, began)
 
-    def _recovering(self, events: Iterator[Event], request: Request) -> Iterator[Event]:
+    def _prepare(self, checkpoint: Checkpoint, request: Request) -> Iterator[Progress]:
+        visuals = self._visuals(checkpoint, request)
+        if not self.pool.fits_beside_others(checkpoint, request.four_bit):
+            return
+        model = yield from self.pool.get(checkpoint, request.four_bit)
+        if not self.pool.cache_limit:
+            return
+        # What two different questions have in common is what is known already.
+        *history, last = request.turns
+        prompt, other = (
+            _prompt(model, (*history, replace(last, text=text)), visuals, request.options.system) for text in "A1"
+        )
+        # With room for the question too, so that sending it moves no buffer from under a graph.
+        generation = Generation(model, prompt, request, self.pool.cache_limit, room=256)
+        yield from generation.prefill(common_length(prompt.ids, other.ids))
+        model.decoder.warm()
+
+    def _visuals(self, checkpoint: Checkpoint, request: Request) -> list[Visual]:
+        visuals = plan(checkpoint.geometry, request.media, checkpoint.budget(request.options.budget, self.device.kind))
+        visual_tokens = sum(visual.layout.visual_tokens for visual in visuals)
+        _check_length(checkpoint, visual_tokens, visual_tokens)
+        return visuals
+
+    def _guarded(self, events: Iterator[E], request: Request) -> Generator[E, None, None]:
+        """However the work ends, the caches are left sound and within their limit."""
         try:
             yield from events
             return
         except Exception as error:
+            if isinstance(error, Overflow) or not isinstance(error, UserError):
+                self.pool.trim_caches(0)  # they may hold half a step, or numbers that are none
             if not is_out_of_memory(error):
                 raise
+        finally:
+            self.pool.trim_caches(self.pool.cache_limit)
         # Out here the traceback, and with it the failed step's tensors, is gone.
         self.pool.keep_last(1)
         raise UserError(
             f"{request.model} ran out of memory on this {self.device.name}. Lower the budget, send fewer images, "
             f"{'' if request.four_bit else 'switch on 4-bit, '}or choose a smaller model."
         )
+
+
+def _prompt(model: LoadedModel, turns: Sequence[Turn], visuals: list[Visual], system: str) -> Prompt:
+    prompt = model.network.prompter.build(turns, visuals, system)
+    _check_length(model.checkpoint, len(prompt.ids), len(prompt.slots))
+    return prompt
 
 
 def _download(checkpoint: Checkpoint) -> Generator[Progress, None, None]:
@@ -89,7 +148,11 @@ def _download(checkpoint: Checkpoint) -> Generator[Progress, None, None]:
 def _check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> None:
     context = checkpoint.geometry.context
     if tokens >= context:
-        ways = "Lower the budget, remove some attachments" if visual_tokens > context // 10 else "Shorten the text"
+        ways = (
+            "Lower the budget, remove some attachments"
+            if visual_tokens > context // 10
+            else "Shorten the text, or undo it"
+        )
         raise UserError(
             f"This conversation takes at least {tokens:,} tokens ({visual_tokens:,} of them visual), and "
             f"{short_name(checkpoint.id)} has room for {context:,}. {ways}, or start a new conversation."

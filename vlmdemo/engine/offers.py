@@ -74,6 +74,8 @@ def default_for(pool: Pool) -> str:
 def _download_bytes(checkpoint: Checkpoint) -> int | None:
     if checkpoint.release:
         return checkpoint.release.download_bytes
+    if checkpoint.local and not checkpoint.downloaded:
+        return None
     if checkpoint.downloaded and checkpoint.folder:
         return sum(path.stat().st_size for path in weight_files(checkpoint.folder) if path.exists())
     with suppress(UserError):

@@ -17,24 +17,32 @@ from vlmdemo.units import show_bytes
 
 
 class Pool:
-    def __init__(self, device: Device, limit_gb: float | None) -> None:
+    def __init__(self, device: Device, limit_gb: float | None, cache_gb: float | None = None) -> None:
         self.device = device
         self._limit = limit_gb * 1e9 if limit_gb else float("inf")
+        self.cache_limit = int(min(device.total_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9)
         self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
 
     def held_bytes(self) -> int:
         return sum(model.weights_bytes for model in self.models)
 
+    def cached_bytes(self) -> int:
+        return sum(model.caches.nbytes for model in self.models)
+
     def capacity_bytes(self) -> int:
         """What there would be room for with nothing loaded."""
-        return int(min(self.device.free_bytes() + self.held_bytes(), self.device.total_bytes(), self._limit))
+        ours = self.held_bytes() + self.cached_bytes()
+        return int(min(self.device.free_bytes() + ours, self.device.total_bytes(), self._limit))
 
     def weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        return foreseen_bytes(checkpoint, self.device.dtype(checkpoint.family), four_bit)
+        return foreseen_bytes(checkpoint, self.device, four_bit)
 
     def fits(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
         loaded = self.find(checkpoint, four_bit) is not None
         return loaded or self._needed(checkpoint, four_bit) <= self.capacity_bytes()
+
+    def fits_beside_others(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        return self.find(checkpoint, four_bit) is not None or self._spare(checkpoint, four_bit) >= 0
 
     def check_fits(self, checkpoint: Checkpoint, four_bit: bool) -> None:
         if self.fits(checkpoint, four_bit):
@@ -57,8 +65,9 @@ class Pool:
         model = self.find(checkpoint, four_bit)
         if model is None:
             self.check_fits(checkpoint, four_bit)
-            while self.models and self.held_bytes() + self._needed(checkpoint, four_bit) > self.capacity_bytes():
+            while self.models and self._spare(checkpoint, four_bit) < 0:
                 self.keep_last(len(self.models) - 1)
+            self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
             work = partial(load, checkpoint, self.device, four_bit)
             try:
                 model = yield from with_progress(work, Progress(f"Loading {short_name(checkpoint.id)}"), join=True)
@@ -71,6 +80,15 @@ class Pool:
         """Unload all but the most recently used."""
         self.models = self.models[max(len(self.models) - count, 0) :]
         self.device.release_memory()
+
+    def trim_caches(self, limit: int) -> None:
+        """The most recently used model has the first claim."""
+        for model in reversed(self.models):
+            model.caches.trim(limit)
+            limit -= model.caches.nbytes
+
+    def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return self.capacity_bytes() - self.held_bytes() - self._needed(checkpoint, four_bit)
 
     def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
         return with_working_room(self.weights_bytes(checkpoint, four_bit))

@@ -11,6 +11,10 @@ from vlmdemo.conversation import Options
 from vlmdemo.errors import UserError
 
 
+class Overflow(UserError):
+    pass
+
+
 class Sampler:
     def __init__(self, options: Options) -> None:
         self._temperature, self._top_p = options.temperature, TopPLogitsWarper(options.top_p)
@@ -22,7 +26,7 @@ class Sampler:
     def __call__(self, logits: Tensor) -> int:
         best, token = logits.max(dim=-1)
         if not best.isfinite():
-            raise UserError(f"The model overflowed in {logits.dtype}. Set VLMDEMO_DTYPE=float32 and start again.")
+            raise Overflow(f"The model overflowed in {logits.dtype}. Set VLMDEMO_DTYPE=float32 and start again.")
         if not self._temperature:
             return int(token)
         scaled = self._top_p(None, (logits - best)[None].cpu().double() / self._temperature)

@@ -1,23 +1,35 @@
 """How much memory a model's weights take: foreseen before loading, and measured after."""
 
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.engine.devices import Device
 from vlmdemo.errors import UserError, first_line
 
-_FOUR_BIT_BYTES = 0.5 + 4 / 64  # and a float32 scale for each block of 64
+# For each weight: NF4 has a float32 scale for 64 of them, int4 a bfloat16 scale and zero for 32.
+_FOUR_BIT_BYTES = {"nf4": 0.5 + 4 / 64, "int4": 0.5 + 4 / 32}
 
 
-def foreseen_bytes(checkpoint: Checkpoint, dtype: torch.dtype, four_bit: bool) -> int:
-    parameters, quantizable = _counts(checkpoint)
-    stored = checkpoint.stored_precision
-    each: float = dtype.itemsize
-    if stored or four_bit:
-        each = 1 if stored and stored.startswith("8") else _FOUR_BIT_BYTES
-    return round((parameters - quantizable) * dtype.itemsize + quantizable * each)
+class _Counts(NamedTuple):
+    parameters: int
+    quantizable: int  # those that 4-bit shrinks
+    head: int
+    tied: bool
+
+
+def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> int:
+    counts, size, stored = _counts(checkpoint), device.dtype(checkpoint.family).itemsize, checkpoint.stored_precision
+    total = counts.parameters * size
+    if not (stored or four_bit):
+        return total
+    method = "nf4" if stored else device.four_bit_method
+    if method == "int4":  # with an int8 head, which for tied embeddings is a copy
+        total += counts.head * (1 if counts.tied else 1 - size)
+    each = 1 if stored and stored.startswith("8") else _FOUR_BIT_BYTES[method]
+    return round(total - counts.quantizable * (size - each))
 
 
 def with_working_room(weights_bytes: int) -> int:
@@ -33,10 +45,11 @@ def measured_bytes(model: Any) -> int:
 
 
 @lru_cache(maxsize=64)
-def _counts(checkpoint: Checkpoint) -> tuple[int, int]:
-    """All parameters, and those that 4-bit shrinks."""
+def _counts(checkpoint: Checkpoint) -> _Counts:
     if checkpoint.release:
-        return checkpoint.release.parameters, checkpoint.release.decoder.linear_parameters
+        decoder = checkpoint.release.decoder
+        head = decoder.vocab * decoder.width
+        return _Counts(checkpoint.release.parameters, decoder.linear_parameters, head, decoder.tied)
     assert checkpoint.folder is not None
     network = checkpoint.family.network
     try:
@@ -49,4 +62,6 @@ def _counts(checkpoint: Checkpoint) -> tuple[int, int]:
         ) from error
     modules = model.get_submodule(network.language_model_path).modules()
     linear = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))
-    return sum(parameter.numel() for parameter in model.parameters()), linear
+    head = model.lm_head.weight
+    tied = head is model.get_input_embeddings().weight
+    return _Counts(sum(parameter.numel() for parameter in model.parameters()), linear, head.numel(), tied)

@@ -25,6 +25,8 @@ Steps = Iterator[Tensor | None]
 
 class Network(ABC):
     language_model_path: ClassVar[str] = "model.language_model"
+    axes: ClassVar[int] = 1  # of a position
+    usual_layers: ClassVar[tuple[str, ...]]  # decoder layers, by class name, that the lean decode step can stand in for
 
     def __init__(self, model: Any, prompter: Prompter, geometry: Geometry) -> None:
         self.model, self.processor, self.geometry = model, prompter.processor, geometry
@@ -91,6 +93,13 @@ class Network(ABC):
     def position_ids(self, positions: Tensor) -> Tensor:
         """[axes, tokens] in the shape that the language model takes."""
         return positions
+
+    def text_position_ids(self, position: int) -> Tensor:
+        return self.position_ids(torch.full((self.axes, 1), position, device=self.model.device))
+
+    def rotaries(self) -> list[Any]:
+        """Each decoder layer's rotary embedding."""
+        return [self.language_model.rotary_emb] * len(self.language_model.layers)
 
     def on_device(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.model.device, self.model.dtype if tensor.is_floating_point() else None)

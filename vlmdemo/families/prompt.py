@@ -4,6 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -31,6 +32,11 @@ class Prompt:
     slots: list[int]  # where the visual tokens stand, in the order of `visuals`
     reasoning_open: bool
     two_way_end: int = 0  # tokens before this one see later ones, so they can only be computed together
+
+    @property
+    def first_slots(self) -> list[int]:
+        """Where in `slots` each visual begins."""
+        return [0, *accumulate(visual.layout.visual_tokens for visual in self.visuals)][:-1]
 
 
 class Prompter(ABC):

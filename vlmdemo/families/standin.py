@@ -15,6 +15,7 @@ from vlmdemo.families.files import Json
 from vlmdemo.families.shape import Decoder, Tower
 
 NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+_LETTERS = str.maketrans("0123456789", "abcdefghij")
 
 
 @dataclass
@@ -74,8 +75,9 @@ class StandIn(ABC):
 
     def _tokenizer(self) -> Any:
         words = sorted(pre_tokenizers.ByteLevel.alphabet())
-        words += [f"Ġw{id}" for id in range(len(words), self.id(self.special_tokens[0]))]
-        tokenizer = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, []))
+        # Words of letters alone are not split, so an answer reads back as the tokens that wrote it.
+        words += [f"Ġz{id}".translate(_LETTERS) for id in range(len(words), self.id(self.special_tokens[0]))]
+        tokenizer = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, [], ignore_merges=True))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()
         tokenizer.add_special_tokens([*self.special_tokens, *self.tokens_past_vocabulary])

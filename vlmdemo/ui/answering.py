@@ -2,10 +2,10 @@
 
 import logging
 import time
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
-from vlmdemo.answer import Event, Finished, Token
+from vlmdemo.answer import Event, Finished, Progress, Token
 from vlmdemo.conversation import Request
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError, first_line
@@ -38,3 +38,28 @@ def answer_last(session: Session, engine: Engine, request: Request) -> Generator
     finally:
         if not exchange.answer.finish:
             exchange.answer.add(Finished("error" if exchange.error else "stopped"))
+        session.settle()
+
+
+def readiness(session: Session, engine: Engine, next_request: Callable[[], Request]) -> Iterator[str]:
+    """Work ahead, if there are media to work on, and yield how far that is."""
+    ready = False
+    try:
+        if not session.busy.locked() and (request := next_request()).media:
+            ready = yield from _messages(engine.prepare(request))
+        else:
+            engine.drop_prepared(session.id)
+    except UserError:
+        engine.drop_prepared(session.id)  # the tile view or the answer will say what is wrong
+    except Exception:
+        log.exception("Working ahead for %s failed", session.model)
+    yield "Ready for your question" if ready else ""
+
+
+def _messages(steps: Generator[Progress, None, bool]) -> Generator[str, None, bool]:
+    with closing(steps):
+        while True:
+            try:
+                yield next(steps).message
+            except StopIteration as end:
+                return end.value

@@ -2,13 +2,13 @@
 
 import gradio as gr
 
+from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.chat_tab import ChatTab
-from vlmdemo.ui.examples import FOLDER
 from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.widgets import STATIC
+from vlmdemo.ui.widgets import STATIC, fixed
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
 <p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p></header>"""
@@ -19,7 +19,7 @@ def build(settings: Settings) -> gr.Blocks:
     engine = Engine(settings)
     menu = Menu(settings, engine.pool)
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _DAY)) as page:
-        gr.HTML(_HEADER, js_on_load=None, apply_default_css=False)
+        fixed(_HEADER)
         ChatTab(page, engine, menu, settings)
     # No limit here: the engine's scheduler decides who uses the device.
     return page.queue(default_concurrency_limit=None)
@@ -27,7 +27,7 @@ def build(settings: Settings) -> gr.Blocks:
 
 def _theme() -> gr.Theme:
     # A font that Gradio ships, so that the page asks no other host for anything. Its 600 weight lacks most letters.
-    font = [gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"]
+    font = gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"
     return gr.themes.Default(primary_hue="sky", neutral_hue="slate", radius_size="lg", font=font).set(
         checkbox_background_color_selected="*primary_700",
         block_info_text_color="var(--muted)",

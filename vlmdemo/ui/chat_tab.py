@@ -1,9 +1,10 @@
 """The chat's components and what each event does."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing
-from dataclasses import replace
 from html import escape
+from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -13,70 +14,79 @@ from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
-from vlmdemo.ui.answering import answer_last
+from vlmdemo.ui.answering import answer_last, readiness
 from vlmdemo.ui.controls import AnswerControls
 from vlmdemo.ui.examples import EXAMPLES, example_cards
 from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.session import Exchange, Session
+from vlmdemo.ui.message_box import Draft, MessageBox
+from vlmdemo.ui.session import Session, Sessions
 from vlmdemo.ui.tiles_panel import EMPTY, tiles_panel
 from vlmdemo.ui.transcript import transcript
-from vlmdemo.ui.widgets import on, widget
+from vlmdemo.ui.widgets import fixed, on, widget
 
 Values = dict[Any, Any]  # by component
-# What an action does to the conversation. It returns the message box's new content, or None to leave it.
-Change = Callable[[Session], dict[str, Any] | None]
 
 
 class ChatTab:
     def __init__(self, page: gr.Blocks, engine: Engine, menu: Menu, settings: Settings) -> None:
         self.engine, self.menu, self.settings = engine, menu, settings
-        self.session = gr.State(Session(menu.default))
+        self.session, self._sessions = gr.State(Session(menu.default)), Sessions()
         with gr.Row(elem_id="toolbar"):
             self.selector = widget("selector", menu.view(Session(menu.default), settings.four_bit))
             self.four_bit = gr.Checkbox(settings.four_bit, label="4-bit", container=False, elem_id="four-bit")
         with gr.Row(elem_id="workspace"):
-            chat = gr.Column(scale=3, min_width=340)
+            chat = gr.Column(scale=3, min_width=340, elem_id="talking")
             with gr.Column(scale=2, min_width=320, elem_id="seeing"):
-                gr.HTML("<h2>What the model sees</h2>", js_on_load=None, apply_default_css=False)
+                with gr.Row(elem_id="seeing-head"):
+                    fixed("<h2>What the model sees</h2>")
+                    self.ready = fixed("", "ready")
                 budget = widget("budget", "auto")
-                self.tiles = gr.HTML(EMPTY, js_on_load=None, apply_default_css=False, elem_id="tiles")
+                self.tiles = fixed(EMPTY, "tiles")
         with chat:
             self.transcript = widget("transcript", {"examples": example_cards()})
-            self.box = gr.MultimodalTextbox(
-                label="Message",
-                show_label=False,
-                placeholder="Ask, or drop or paste a file",
-                file_count="multiple",
-                max_lines=8,
-                max_plain_text_length=10**7,  # or a long pasted prompt turns into a file
-                autofocus=True,
-                elem_id="message",
-            )
+            self.message = MessageBox()
+            self.box = self.message.box
             self.controls = AnswerControls(budget)
         self._wire(page)
 
     def _wire(self, page: gr.Blocks) -> None:
         everything = {self.session, self.box, self.four_bit, *self.controls.components}
-        redrawn = {self.transcript, self.box, self.selector, self.tiles}
-        on(self.box.submit, self.send, everything, redrawn, trigger_mode="multiple")
-        on(self.transcript.act, self.act, everything, redrawn, trigger_mode="multiple")
+        redrawn = {self.transcript, self.box, self.message.sent, self.selector, self.tiles}
+        latest = {"trigger_mode": "always_last"}
         on(self.box.stop, self.stop, self.session, queue=False)
         on(self.box.stop, None, js="() => window.vlmdemo.stopping()")
+        on(self.selector.refresh, self.refresh, everything, self.selector, **latest)
 
-        # The box changes with every key. The browser boils that down to its files, and only then calls the server.
-        attached = gr.Textbox(visible="hidden")
-        on(self.box.change, None, self.box, attached, js="box => (box?.files ?? []).map(file => file.path).join()")
-        shown = {self.session, self.box, self.controls.budget}
-        for event in (attached.change, self.controls.budget.set):
-            on(event, self.draw, shown, self.tiles, trigger_mode="always_last")
+        self._resumed = gr.Textbox(visible="hidden")  # from the browser, the earlier chat's id; to it, this one's
+        recalled = on(page.load, None, None, [self._resumed, self.box], js="() => window.vlmdemo.recall()")
+        resumed = on(recalled.then, self.resume, {*everything, self._resumed}, {*everything, *redrawn, self._resumed})
+        on(resumed.then, None, self._resumed, js="id => window.vlmdemo.keep('chat', id)")
 
-        chosen = {*shown, self.four_bit}
-        on(self.selector.choose, self.choose, chosen, {self.selector, self.tiles}, trigger_mode="always_last")
-        for event in (page.load, self.selector.refresh, self.four_bit.change):
-            on(event, self.refresh, chosen, self.selector, trigger_mode="always_last")
+        changes = (
+            resumed,
+            on(self.box.submit, self.send, everything, redrawn, trigger_mode="multiple"),
+            on(self.transcript.act, self.act, everything, redrawn, trigger_mode="multiple"),
+            on(self.message.attached.change, self.draw, everything, self.tiles, **latest),
+            on(self.controls.budget.set, self.draw, everything, self.tiles, **latest),
+            on(self.selector.choose, self.choose, everything, {self.selector, self.tiles}, **latest),
+            on(self.four_bit.change, self.refresh, everything, self.selector, **latest),
+        )
+        for event in (self.controls.system.blur, *(change.then for change in changes)):
+            on(event, self.prepare, everything, {self.ready, self.selector}, trigger_mode="multiple")
+
+    def resume(self, values: Values) -> Values:
+        session = self._sessions.resume(values[self._resumed], values[self.session])
+        session.stop_asked = True  # an answer that the earlier page left running
+        with session.busy:
+            files = [file for file in Draft.of(session.controls.get(self.box)).files if Path(file).exists()]
+            draft = Draft(Draft.of(values[self.box]).text, files)
+            restored = {key: value for key, value in session.controls.items() if key is not self.box}
+            restored |= {self.session: session} | ({self.box: draft._asdict()} if files else {})
+            shown = {self.tiles: self.draw(values | restored), self.selector: self.refresh(values | restored)}
+            return restored | shown | {self._resumed: session.id, self.transcript: transcript(session, busy=False)}
 
     def draw(self, values: Values) -> str:
-        files, budget = _draft(values[self.box])["files"], values[self.controls.budget]
+        files, budget = Draft.of(values[self.box]).files, values[self.controls.budget]
         return tiles_panel(values[self.session], files, budget, self.settings, self.engine.device.kind)
 
     def refresh(self, values: Values) -> dict[str, Any]:
@@ -91,15 +101,32 @@ class ChatTab:
         reply = {"request": event.request, "problem": problem}
         return {self.selector: self.refresh(values) | {"reply": reply}, self.tiles: self.draw(values)}
 
+    def prepare(self, values: Values) -> Iterator[Values]:
+        """Follows every change, and works ahead on the message being written."""
+        session: Session = values[self.session]
+        session.seen = time.monotonic()
+        session.controls = {key: value for key, value in values.items() if key is not self.session}
+
+        def next_request() -> Request:
+            media = session.media(Draft.of(values[self.box]).files, self.settings)
+            return self._request(values, *session.turns(), Turn("user", "", media))
+
+        loaded = set(self.engine.pool.models)
+        for status in readiness(session, self.engine, next_request):
+            update = {self.ready: escape(status)}
+            if loaded != (loaded := set(self.engine.pool.models)):
+                update[self.selector] = self.refresh(values)
+            yield update
+
     def stop(self, session: Session) -> None:
         session.stop_asked = True
 
     def send(self, values: Values) -> Iterator[Values]:
-        draft = _draft(values[self.box])
+        draft = Draft.of(values[self.box])
 
-        def change(session: Session) -> dict[str, Any]:
-            session.exchanges.append(self._exchange(session, draft["text"], draft["files"]))
-            return _draft(None)
+        def change(session: Session) -> Values:
+            session.ask(Turn("user", draft.text, session.media(draft.files, self.settings)))
+            return self.message.accept(draft) | {self.tiles: self.draw(values | {self.box: None})}
 
         yield from self._apply(values, change, answer=True)
 
@@ -107,76 +134,57 @@ class ChatTab:
         """A button in the transcript. `at` is the number of an exchange, or of an example."""
         action, at = event.do, int(event.at)
 
-        def change(session: Session) -> dict[str, Any] | None:
-            exchanges = session.exchanges
+        def change(session: Session) -> Values:
+            if action == "undo":
+                draft = _returned(session.undo(at), Draft.of(values[self.box]))
+                tiles = self.draw(values | {self.box: draft._asdict()})
+                return self.message.update(False, draft) | {self.tiles: tiles}
             if action == "example":
-                exchanges.append(self._exchange(session, EXAMPLES[at].prompt, EXAMPLES[at].paths))
+                session.ask(Turn("user", EXAMPLES[at].prompt, session.media(EXAMPLES[at].paths, self.settings)))
             elif action == "clear":
-                exchanges.clear()
-            elif not 0 <= at < len(exchanges):
-                raise UserError("That message is no longer in the conversation. Reload the page.")
-            elif action == "undo":
-                return _returned(exchanges.pop().question, _draft(values[self.box]))
+                session.exchanges.clear()
             else:
-                question = exchanges[at].question
-                exchanges[at:] = [
-                    Exchange(_checked(replace(question, text=event.text)) if action == "edit" else question)
-                ]
-            return None
+                session.ask_again(at, event.text if action == "edit" else None)
+            return {self.tiles: self.draw(values)}
 
         yield from self._apply(values, change, answer=action not in ("clear", "undo"))
 
-    def _exchange(self, session: Session, text: str, files: list[str]) -> Exchange:
-        media = tuple(item for file in files for item in session.open(file, self.settings))
-        return Exchange(_checked(Turn("user", text, media)))
-
-    def _apply(self, values: Values, change: Change, answer: bool) -> Iterator[Values]:
+    def _apply(self, values: Values, change: Callable[[Session], Values], answer: bool) -> Iterator[Values]:
+        """Change the conversation, and then answer its last message if that is called for."""
         session: Session = values[self.session]
         if not session.busy.acquire(blocking=False):
             yield self._refuse("Wait for the answer to end, or stop it first.")
             return
         try:
             try:
-                options = self.controls.options(values) if answer else None
-                draft = change(session)
+                if answer:
+                    self.controls.options(values)  # a bad setting must leave the conversation as it is
+                changed = change(session)
             except UserError as error:
                 yield self._refuse(str(error))
                 return
             session.stop_asked = False
-            box = _buttons(busy=answer) | ({} if draft is None else {"value": draft})
-            tiles = self.draw(values if draft is None else values | {self.box: draft})
-            yield {self.transcript: transcript(session, answer), self.box: box, self.tiles: tiles}
-            if options is None:
+            yield {self.transcript: transcript(session, answer)} | self.message.update(answer) | changed
+            if not answer:
                 return
-            request = Request(session.model, session.turns(), options, values[self.four_bit])
-            with closing(answer_last(session, self.engine, request)) as events:
+            with closing(answer_last(session, self.engine, self._request(values, *session.turns()))) as events:
                 for event in events:
                     update = {self.transcript: transcript(session, busy=True)}
                     yield update | ({self.selector: self.refresh(values)} if isinstance(event, Started) else {})
         finally:
             session.busy.release()
-        yield {self.transcript: transcript(session, busy=False), self.box: _buttons(busy=False)}
+        yield {self.transcript: transcript(session, busy=False)} | self.message.update(busy=False)
+
+    def _request(self, values: Values, *turns: Turn) -> Request:
+        session = values[self.session]
+        return Request(session.model, turns, self.controls.options(values), values[self.four_bit], session.id)
 
     def _refuse(self, message: str) -> Values:
-        gr.Warning(escape(message), title="Not sent", duration=12)
+        gr.Warning(escape(message), duration=12)
         return {self.box: gr.skip()}
 
 
-def _draft(box: dict[str, Any] | None) -> dict[str, Any]:
-    return {"text": (box or {}).get("text") or "", "files": (box or {}).get("files") or []}
-
-
-def _checked(question: Turn) -> Turn:
-    if not question.text.strip() and not question.media:
-        raise UserError("Type a message or attach a file first.")
-    return replace(question, text=question.text.strip())
-
-
-def _returned(question: Turn, draft: dict[str, Any]) -> dict[str, Any]:
+def _returned(question: Turn, draft: Draft) -> Draft:
     """An undone question goes back in the box, ahead of anything typed since."""
-    files = dict.fromkeys([*(str(item.path) for item in question.media), *draft["files"]])
-    return {"text": "\n".join(filter(None, [question.text, draft["text"]])), "files": list(files)}
-
-
-def _buttons(busy: bool) -> dict[str, Any]:
-    return gr.update(submit_btn=not busy, stop_btn=busy)
+    files = dict.fromkeys([*(str(item.path) for item in question.media), *draft.files])
+    return Draft("\n".join(filter(None, [question.text, draft.text])), list(files))

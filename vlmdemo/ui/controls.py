@@ -11,7 +11,7 @@ from vlmdemo.errors import UserError
 class AnswerControls:
     def __init__(self, budget: gr.HTML) -> None:
         self.budget = budget
-        with gr.Accordion("Answer settings", open=False):
+        with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
             self.system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
             with gr.Row():
                 self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy")

@@ -1,14 +1,11 @@
 """The examples on the empty page."""
 
 from html import escape
-from pathlib import Path
 from typing import NamedTuple
 
+from vlmdemo.bundled import FOLDER
 from vlmdemo.media import open_media
 from vlmdemo.ui.widgets import thumbnail
-
-_IN_WHEEL = Path(__file__).parent / "examples_media"
-FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[2] / "assets" / "examples"
 
 
 class Example(NamedTuple):

@@ -54,9 +54,9 @@ class Menu:
 
 
 def _summary(each: Offer, four_bit: bool) -> str:
-    download = f"{show_bytes(each.download_bytes)} to download" if each.download_bytes else "to be downloaded"
+    download = f"{show_bytes(each.download_bytes)} to download" if each.download_bytes else "its weights are not here"
     facts = ["downloaded" if each.downloaded else download]
-    facts.append(f"{show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} in memory")
+    facts.append(f"needs {show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} of memory")
     if not (each.fits_4bit if four_bit else each.fits):
         facts.append(f'<span class="warn">{"fits only in 4-bit" if each.fits_4bit else "too large for here"}</span>')
     if each.commercial is False:

@@ -1,12 +1,18 @@
 """One visitor's chat. This, and never what the page displays, is what models are sent."""
 
+import secrets
 import threading
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from vlmdemo.answer import Answer
 from vlmdemo.conversation import Turn
+from vlmdemo.errors import UserError
 from vlmdemo.media import Media, open_media
 from vlmdemo.settings import Settings
+
+_KEPT_S, _MOST_KEPT = 86_400, 1000
 
 
 @dataclass
@@ -14,15 +20,18 @@ class Exchange:
     question: Turn
     answer: Answer = field(default_factory=Answer)
     error: str = ""
+    replaced: list["Exchange"] = field(default_factory=list)  # by a retry or an edit; kept until this has an answer
 
 
 class Session:
     def __init__(self, model: str) -> None:
-        self.model = model
+        self.id, self.model = secrets.token_urlsafe(24), model
         self.exchanges: list[Exchange] = []
         self.own_models: list[str] = []  # ids that this visitor typed
+        self.controls: dict[Any, Any] = {}  # as last seen, by component, for a reloaded page
         self.stop_asked = False
         self.busy = threading.Lock()  # held while an answer is under way
+        self.seen = time.monotonic()
         self._opened: dict[str, list[Media]] = {}
 
     def __deepcopy__(self, memo: object) -> "Session":
@@ -34,6 +43,15 @@ class Session:
             self._opened[path] = open_media(path, settings)
         return self._opened[path]
 
+    def media(self, paths: list[str], settings: Settings) -> tuple[Media, ...]:
+        found: list[Media] = []
+        for number, path in enumerate(paths, 1):
+            try:
+                found += self.open(path, settings)
+            except UserError as error:
+                raise UserError(f"{error} To send without it, remove attachment {number} of {len(paths)}.") from error
+        return tuple(found)
+
     def turns(self) -> tuple[Turn, ...]:
         """Reasoning stays out, and a question that got no answer stays in."""
         turns = []
@@ -42,3 +60,52 @@ class Session:
             if exchange.answer.text:
                 turns.append(Turn("assistant", exchange.answer.text))
         return tuple(turns)
+
+    def ask(self, question: Turn) -> None:
+        self.exchanges.append(Exchange(_checked(question)))
+
+    def ask_again(self, at: int, text: str | None = None) -> None:
+        """Replace an exchange and all that follow it."""
+        old = self._at(at)
+        question = old.question if text is None else _checked(replace(old.question, text=text))
+        self.exchanges[at:] = [Exchange(question, replaced=old.replaced or self.exchanges[at:])]
+
+    def settle(self) -> None:
+        """After an answer has ended. A retry that brought nothing gives the earlier answer back."""
+        last = self.exchanges[-1]
+        if last.answer.tokens:
+            last.replaced = []
+        elif len(last.replaced) == 1 and last.replaced[0].question == last.question and last.replaced[0].answer.tokens:
+            self.exchanges[-1] = replace(last.replaced[0], error=last.error and f"The retry failed. {last.error}")
+        elif last.error and any(each.answer.tokens for each in last.replaced):
+            last.error += " Undo brings back what this edit replaced."
+
+    def undo(self, at: int) -> Turn:
+        undone = self._at(at)
+        self.exchanges[at:] = undone.replaced if any(each.answer.tokens for each in undone.replaced) else []
+        return undone.question
+
+    def _at(self, at: int) -> Exchange:
+        if not 0 <= at < len(self.exchanges):
+            raise UserError("That message is no longer in the conversation.")
+        return self.exchanges[at]
+
+
+class Sessions:
+    """Chats outlive their page, which Gradio reloads whenever the connection drops."""
+
+    def __init__(self) -> None:
+        self._kept: dict[str, Session] = {}
+        self._lock = threading.Lock()
+
+    def resume(self, id: str, new: Session) -> Session:
+        with self._lock:
+            recent = sorted(self._kept.values(), key=lambda each: each.seen)[-_MOST_KEPT:]
+            self._kept = {each.id: each for each in recent if time.monotonic() - each.seen < _KEPT_S}
+            return self._kept.get(id) or self._kept.setdefault(new.id, new)
+
+
+def _checked(question: Turn) -> Turn:
+    if not question.text.strip() and not question.media:
+        raise UserError("Type a message or attach a file first.")
+    return replace(question, text=question.text.strip())

@@ -47,7 +47,7 @@ def tiles_panel(session: Session, files: Sequence[str], budget: str, settings: S
     total, context = sum(visual.layout.visual_tokens for visual in visuals), checkpoint.geometry.context
     if total >= context:
         problems.append(_problem(f"{total:,} visual tokens do not fit this model's {context:,}. Lower the budget."))
-    setting = "at its released setting" if resolved is None else f"within {plural(resolved, 'token')} a file"
+    setting = "at its released setting" if resolved is None else f"on a budget of {resolved:,}"
     head = f"<b>{escape(short_name(session.model))}</b> {setting}"
     if len(visuals) > 1:
         head += f": {total:,} visual tokens in all"

@@ -24,9 +24,14 @@ def widget(name: str, value: Any = None) -> gr.HTML:
     return gr.HTML(value, html_template=frame, js_on_load=script, elem_id=name, apply_default_css=False)
 
 
-def on(event: Any, *arguments: Any, **options: Any) -> None:
+def fixed(html: str, name: str | None = None) -> gr.HTML:
+    """A component with no script."""
+    return gr.HTML(html, js_on_load=None, elem_id=name, apply_default_css=False)
+
+
+def on(event: Any, *arguments: Any, **options: Any) -> Any:
     """Listen as page plumbing: no part of the API, and with no spinner of Gradio's."""
-    event(*arguments, api_visibility="private", show_progress="hidden", **options)
+    return event(*arguments, api_visibility="private", show_progress="hidden", **options)
 
 
 def markdown(text: str) -> str:

@@ -21,7 +21,7 @@ def layout_facts(visual: Visual) -> dict[str, str]:
         return facts | {"Cut into": _cut(layout)}
     group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
     return facts | {
-        "Sampled": f"{plural(len(layout.frames), 'frame')} from {timeline.duration:.1f} s",
+        "Sampled": f"{plural(len(layout.frames), 'frame')} of a {timeline.duration:.1f} s clip",
         "Cost": f"{plural(layout.group_tokens, 'token')} per {group}",
     }
 
@@ -46,6 +46,8 @@ def answer_facts(answer: Answer) -> list[str]:
     if started := answer.started:
         facts += [short_name(started.model), show_precision(started.precision)]
         facts.append(f"{started.visual_tokens:,} visual of {plural(started.prompt_tokens, 'prompt token')}")
+        if started.reused_tokens:
+            facts[-1] += f", {started.reused_tokens:,} reused"
         if started.seed is not None:
             facts.append(f"seed {started.seed}")
     if answer.first_token_s is not None:

@@ -7,6 +7,7 @@ from vlmdemo.families.network import Network, Steps
 
 class Idefics3Network(Network):
     language_model_path = "model.text_model"
+    usual_layers = ("LlamaDecoderLayer",)
 
     def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
         size = {"longest_edge": layout.setting}

@@ -18,6 +18,8 @@ from vlmdemo.families.prompt import Prompt
 class IsaacNetwork(Network):
     geometry: IsaacGeometry
     language_model_path = "model.text_model"
+    axes = 3
+    usual_layers = ("Qwen3DecoderLayer",)
 
     @classmethod
     def from_config(cls, folder: Path, **options: Any) -> Any:

@@ -16,6 +16,7 @@ from vlmdemo.families.network import Network, Steps, load_whole
 
 class Molmo2Network(Network):
     geometry: Molmo2Geometry
+    usual_layers = ("Molmo2DecoderLayer",)
 
     @classmethod
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
@@ -45,6 +46,10 @@ class Molmo2Network(Network):
 
     def _pooled(self, patches: list[Tensor], pooling: Tensor) -> Tensor:
         return self.model.model.multi_modal_projector(torch.cat(patches), self.on_device(pooling)).last_hidden_state
+
+    def rotaries(self) -> list[Any]:
+        model = self.language_model
+        return [model.rotary_emb if kind == "scaled" else model.rotary_emb_unscaled for kind in model.rope_types]
 
     def insert(self, embeddings: Tensor, ids: Tensor, slots: Tensor, features: Tensor, cache: Any) -> dict[str, Any]:
         embeddings[slots] += features

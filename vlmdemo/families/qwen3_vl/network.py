@@ -17,6 +17,8 @@ class Qwen3VLNetwork(Network):
     """A token's features are its embedding followed by its DeepStack rows, which the first layers add in."""
 
     geometry: Qwen3VLGeometry
+    axes = 3
+    usual_layers = ("Qwen3VLTextDecoderLayer",)
 
     def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
         area = {"shortest_edge": min(self.geometry.image_area[0], layout.setting), "longest_edge": layout.setting}

@@ -8,8 +8,52 @@ window.vlmdemo = {
   },
   stopping() {
     document.querySelector("#transcript .chat.busy")?.classList.add("stopping");
+    this.refocus();
+  },
+  // The button that had the focus is about to go. Not on a touch screen, where a keyboard would spring up.
+  refocus() {
+    if (matchMedia("(pointer: fine)").matches) document.querySelector("#message textarea")?.focus({ preventScroll: true });
+  },
+
+  // What a reload must not lose. Storage may be full, or barred in a frame.
+  keep(name, value) {
+    try { sessionStorage.setItem(`vlmdemo-${name}`, value); } catch {}
+  },
+  recall() {
+    const reloaded = performance.getEntriesByType("navigation")[0]?.type === "reload"; // a duplicated tab starts afresh
+    const kept = (name) => { try { return (reloaded && sessionStorage.getItem(`vlmdemo-${name}`)) || ""; } catch { return ""; } };
+    const typed = document.querySelector("#message textarea")?.value;
+    this.recalled = true;
+    return [kept("chat"), { text: typed || kept("draft"), files: [] }];
+  },
+  drafted(box) {
+    if (this.recalled) this.keep("draft", box?.text ?? "");
+    return (box?.files ?? []).map((file) => file.path).join();
+  },
+  // The message box less what was sent from it.
+  less(box, sent) {
+    const { text, files } = JSON.parse(sent);
+    const typed = document.querySelector("#message textarea").value;
+    return { text: typed.startsWith(text) ? typed.slice(text.length) : typed, files: box.files.slice(files) };
   },
 };
+
+// The second half of a double click would land on Stop in place of Send, or undo a second message.
+(() => {
+  let last = {};
+  addEventListener("click", (event) => {
+    const button = event.target.closest?.("#message :is(.submit-button, .stop-button), #transcript footer button");
+    if (!button) return;
+    const click = { kind: button.dataset.do ?? "send", at: event.timeStamp };
+    if (click.kind === last.kind && click.at - last.at < 500) event.stopPropagation();
+    else last = click;
+  }, true);
+})();
+
+// An attachment that the browser cannot show, such as HEIC, shows its name.
+addEventListener("error", ({ target }) => {
+  if (target.matches?.("#message img")) target.alt = target.title = decodeURIComponent(target.src.split("/").pop());
+}, true);
 
 // Files may be dropped or pasted anywhere on the page, not only on the message box.
 (() => {

@@ -27,6 +27,7 @@ element.addEventListener("click", ({ target }) => {
   if (row) {
     choose(row.dataset.model);
   } else if (target.closest(".current")) {
+    find(".problem").textContent = "";
     find("dialog").showModal();
     find("tr[aria-current=true] button")?.focus();
     trigger("refresh");

@@ -1,9 +1,13 @@
 // Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
-const { fill } = window.vlmdemo;
+const { fill, refocus } = window.vlmdemo;
 const find = (selector) => element.querySelector(selector);
 const exchanges = () => props.value.exchanges ?? [];
-const act = (action, at, text = "") => trigger("act", { do: action, at, text });
 const numberOf = (item) => [...item.parentNode.children].indexOf(item);
+
+function act(action, at, text = "") {
+  trigger("act", { do: action, at, text });
+  refocus();
+}
 
 function render() {
   const { examples, busy = false } = props.value;

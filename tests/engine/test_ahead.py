@@ -1,0 +1,117 @@
+"""Work done while the user types."""
+
+import threading
+from dataclasses import replace
+
+import pytest
+
+from tests import tiny
+from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
+from vlmdemo.answer import Progress, Token
+from vlmdemo.engine import pool
+from vlmdemo.engine.local import Engine
+from vlmdemo.settings import Settings, load_settings
+
+
+@pytest.fixture
+def fresh():
+    return Engine(Settings(device="cpu"))
+
+
+@pytest.fixture
+def draft(tiny_model):
+    return replace(request(tiny_model("idefics3"), user("", CAT), budget="released"), visitor="typist")
+
+
+def outcome(steps):
+    try:
+        while True:
+            next(steps)
+    except StopIteration as end:
+        return end.value
+
+
+def until(steps, words):
+    next(step for step in steps if words in step.message)
+    return steps
+
+
+@pytest.mark.parametrize("name", tiny.ALL)
+@pytest.mark.parametrize("later_turn", [False, True])
+def test_only_the_question_is_left_to_compute(fresh, engine, tiny_model, encoder_runs, name, later_turn):
+    history = [user("What?", COFFEE), assistant("Coffee.")] * later_turn
+    assert outcome(fresh.prepare(request(tiny_model(name), *history, user("", CAT), system="Be brief.")))
+    encoder_runs.clear()
+    asked = request(tiny_model(name), *history, user("Who?", CAT), system="Be brief.")
+    answer = collect(fresh.answer(asked))
+    assert not encoder_runs
+    assert answer.started.prompt_tokens - answer.started.reused_tokens < 20
+    assert token_ids(answer) == token_ids(collect(engine.answer(asked)))
+
+
+def test_sending_halfway_goes_on_from_the_same_crop(fresh, draft, encoder_runs):
+    ahead = until(fresh.prepare(draft), "crop 5 of 13")
+    events = fresh.answer(replace(draft, turns=(user("What?", CAT),)))
+    assert next(events).message.endswith("crop 5 of 13")
+    assert outcome(ahead) is False
+    assert collect(events).finish == "length"
+    assert len(encoder_runs) == 13
+
+
+def test_gives_way_to_another_visitor_within_a_step_and_then_goes_on(fresh, draft, encoder_runs):
+    ahead = until(fresh.prepare(draft), "crop 5 of 13")
+    events = fresh.answer(request(draft.model, user("Hi")))
+    assert next(events) == Progress("Starting")  # and no word of the other's file
+    assert next(ahead) == Progress("Waiting for the device")
+    assert len(encoder_runs) == 5
+    assert collect(events).finish == "length"
+    assert outcome(ahead) is True
+    assert len(encoder_runs) == 13
+
+
+def test_a_request_goes_before_work_that_was_waiting_longer(fresh, draft):
+    first, second = (fresh.answer(request(draft.model, user("Hi"))) for _ in range(2))
+    next(event for event in first if isinstance(event, Token))
+    ahead = until(fresh.prepare(draft), "Waiting")
+    assert next(second) == Progress("Waiting for 1 earlier request")
+    first.close()
+    assert collect(second).finish == "length"
+    assert outcome(ahead) is True
+
+
+def test_is_dropped_with_its_file(fresh, draft, encoder_runs):
+    ahead = until(fresh.prepare(draft), "crop 2 of 13")
+    fresh.drop_prepared("someone else")
+    next(ahead)
+    fresh.drop_prepared(draft.visitor)
+    assert outcome(ahead) is False
+    assert len(encoder_runs) == 3
+
+
+def test_a_load_under_way_is_finished_for_the_request_that_wants_it(fresh, draft, monkeypatch):
+    loads, may_finish, load = [], threading.Event(), pool.load
+    monkeypatch.setattr(pool, "load", lambda *arguments: (loads.append(may_finish.wait(60)), load(*arguments))[1])
+    ahead = until(until(fresh.prepare(draft), "Loading"), "Loading")
+    events = fresh.answer(replace(draft, turns=(user("Hi"),)))
+    assert next(events).message.startswith("Loading")
+    assert next(ahead).message.startswith("Loading")
+    may_finish.set()
+    outcome(ahead)
+    assert collect(events).finish == "length"
+    assert loads == [True]
+
+
+def test_nothing_is_downloaded_or_unloaded_on_a_guess(fresh, draft, tiny_model, fake_hub):
+    assert outcome(fresh.prepare(replace(draft, model="allenai/Molmo2-4B"))) is False
+    size = collect(fresh.answer(request(draft.model, user("Hi")))).started.weights_bytes
+    small = Engine(Settings(device="cpu", memory_gb=2 * size / 1e9))
+    collect(small.answer(request(draft.model, user("Hi"))))
+    assert outcome(small.prepare(replace(draft, model=tiny_model("smolvlm2")))) is False
+    assert [model.checkpoint.id for model in small.pool.models] == [draft.model]
+
+
+def test_is_off_on_zerogpu_as_graphs_are(draft, monkeypatch):
+    monkeypatch.setenv("SPACES_ZERO_GPU", "true")
+    settings = load_settings(device="cpu")
+    engine = Engine(settings)
+    assert (list(engine.prepare(draft)), engine.pool.models, settings.cuda_graphs) == ([], (), False)

@@ -1,0 +1,72 @@
+import shutil
+
+import pytest
+import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from safetensors.torch import load_file, save_file
+
+from tests import tiny
+from tests.support import CAT, ask, user
+from vlmdemo.engine.linear.fusing import fuse
+from vlmdemo.engine.linear.integer import Int4Linear, Int8Head
+from vlmdemo.errors import UserError
+
+
+def weights(*shape, seed=0):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed)) * 0.05
+
+
+def error(got, expected):
+    return (got - expected).norm() / expected.norm()
+
+
+@pytest.mark.parametrize("shape", [(16, 32), (80, 64), (1104, 1024)])
+def test_int4_is_closer_to_the_weights_than_nf4(shape):
+    weight = weights(*shape)
+    int4 = Int4Linear.of(weight)(torch.eye(shape[1])).T
+    assert error(int4, weight) < error(dequantize_4bit(*quantize_4bit(weight, quant_type="nf4")), weight)
+
+
+def test_groups_of_one_value_survive():
+    weight = torch.tensor([0.0, 0.5]).repeat_interleave(32).repeat(16, 1)
+    assert torch.equal(Int4Linear.of(weight)(torch.eye(64)).T, weight)
+
+
+@pytest.mark.parametrize("rows", [(128, 64, 64), (64, 32, 32)])
+def test_fused_layers_and_their_parts_compute_what_they_did(rows):
+    parts, states = [Int4Linear.of(weights(count, 96, seed=at)) for at, count in enumerate(rows)], weights(3, 96)
+    expected = torch.cat([part(states) for part in parts], dim=-1)
+    assert torch.equal(fuse(parts)(states), expected)
+    assert torch.equal(torch.cat([part(states) for part in parts], dim=-1), expected)
+
+
+def test_the_head_tells_close_leaders_apart():
+    weight, state = weights(1000, 64), torch.ones(64)
+    weight[[3, 7]] = 0.5
+    weight[3, 0] = 0.496  # 31.996 against 32, which are one number in bfloat16
+    logits = Int8Head(weight)(state)
+    assert logits.argmax() == 7
+    assert error(logits, weight @ state) < 0.01
+
+
+@pytest.mark.parametrize("name", tiny.ALL)
+def test_quantizes_the_language_model_and_its_head(engine, tiny_model, logits, name):
+    ask(engine, tiny_model(name), user("What?", CAT), max_new_tokens=1)
+    full = engine.pool.models[-1].network
+    answer = ask(engine, tiny_model(name), user("What?", CAT), four_bit=True, max_new_tokens=1)
+    model = engine.pool.models[-1].network.model
+    linear = full.language_model.named_modules(prefix=full.language_model_path)
+    assert {path for path, module in model.named_modules() if isinstance(module, Int4Linear)} == {
+        path for path, module in linear if isinstance(module, torch.nn.Linear)
+    }
+    assert (answer.started.precision, type(model.lm_head)) == ("4bit-int4", Int8Head)
+    assert torch.cosine_similarity(*logits(), dim=0) > 0.8
+
+
+def test_a_misshapen_tensor_is_refused(engine, tiny_model, tmp_path):
+    path = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "bad") / "model.safetensors"
+    tensors = {key: value[:64] if "up_proj" in key else value for key, value in load_file(path).items()}
+    path.unlink()
+    save_file(tensors, path)
+    with pytest.raises(UserError, match="cannot be loaded"):
+        ask(engine, path.parent, user("Hi"), four_bit=True)

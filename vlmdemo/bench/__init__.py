@@ -1,0 +1,1 @@
+"""vlmdemo against plain `generate`."""

@@ -1,0 +1,72 @@
+"""Each side runs in a process of its own, so that peak memory is its own too."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from importlib import import_module
+from multiprocessing import get_context
+from pathlib import Path
+from typing import Any
+
+from vlmdemo.bench.measures import Case, Line, Samples, Skipped, line
+from vlmdemo.catalog import default_model
+from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.device_kind import guess_device_kind
+from vlmdemo.errors import UserError
+
+
+def benchmark(case: Case, measures: list[str], random_weights: bool, say: Callable[[str], None]) -> Iterator[Line]:
+    """`measures` are in the order of MEASURES."""
+    with tempfile.TemporaryDirectory() as folder:
+        if of_model := [name for name in measures if name != "video_read"]:
+            yield from _model_lines(case, of_model, random_weights, Path(folder), say)
+        if "video_read" in measures:
+            say("Making a two-minute clip, and reading it")
+            yield line("video_read", *_apart("video", "measure", Path(folder) / "clip.mp4", case.runs), {})
+
+
+def _model_lines(
+    case: Case, measures: list[str], random_weights: bool, folder: Path, say: Callable[[str], None]
+) -> Iterator[Line]:
+    checkpoint = resolve(case.model or default_model(guess_device_kind(case.settings.device)))
+    random_weights = random_weights or (checkpoint.release is not None and not checkpoint.downloaded)
+    case = replace(case, model=str(folder) if random_weights else checkpoint.id)
+    if random_weights:
+        say(f"Building {checkpoint.id} with random weights")
+        _apart("random_weights", "write_checkpoint", checkpoint.id, folder, case.settings)
+    ours: Samples = {}
+    if measures != ["decode_4bit"]:
+        say("Measuring vlmdemo")
+        ours |= _apart("ours", "measure", case)
+    if "decode_4bit" in measures:
+        say("Measuring vlmdemo in 4-bit")
+        ours |= _apart("ours", "measure_4bit", case)
+    say("Measuring generate")
+    try:
+        baseline: Samples | Skipped = _apart("baseline", "measure", replace(case, model=resolve(case.model).id))
+    except UserError as error:
+        baseline = Skipped(str(error))
+    about = {"model": checkpoint.id, "weights": "random" if random_weights else "real", "device": ours["device"][0]}
+    for name in measures:
+        four_bit = name == "decode_4bit"
+        facts = about | {"precision": ours["precision_4bit" if four_bit else "precision"][0]}
+        if name == "decode" and not isinstance(baseline, Skipped):
+            facts["same_tokens"] = ours["token_ids"][0] == baseline["token_ids"][0]
+        if name.startswith("decode"):
+            facts["step"] = ours["step_4bit" if four_bit else "step"][-1]
+        yield line(name, ours, baseline, facts)
+
+
+def _apart(module: str, function: str, *arguments: Any) -> Any:
+    """By name, so that this process never imports torch."""
+    with ProcessPoolExecutor(1, get_context("spawn")) as process:
+        try:
+            return process.submit(_call, module, function, arguments).result()
+        except BrokenProcessPool:
+            raise UserError(f"A process of the benchmark ({module}) was killed, probably for want of memory.") from None
+
+
+def _call(module: str, function: str, arguments: tuple[Any, ...]) -> Any:
+    return getattr(import_module(f"{__package__}.{module}"), function)(*arguments)

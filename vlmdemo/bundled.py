@@ -1,0 +1,13 @@
+"""The example media that ship with the package."""
+
+import hashlib
+from functools import cache
+from pathlib import Path
+
+_IN_WHEEL = Path(__file__).parent / "examples"
+FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "assets" / "examples"
+
+
+@cache
+def bundled_digests() -> frozenset[str]:
+    return frozenset(hashlib.sha256(path.read_bytes()).hexdigest() for path in FOLDER.iterdir())

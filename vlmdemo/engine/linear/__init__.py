@@ -1,0 +1,1 @@
+"""Linear layers in place of torch's own: smaller, faster, or both."""

@@ -1,0 +1,80 @@
+"""The language model's keys and values, in buffers that are written in place and stay where they are."""
+
+from typing import Any
+
+from torch import Tensor
+from transformers.cache_utils import Cache, CacheLayerMixin
+
+
+class _Layer(CacheLayerMixin):
+    is_sliding = False
+    buffer: Tensor  # [keys and values, heads, capacity, width], on the layer's own device
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.length = self.capacity = 0
+        self.is_initialized = False
+
+    def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
+        # Zeros, since a graph attends over the whole buffer and no mask hides a NaN.
+        self.buffer = keys.new_zeros(2, keys.shape[1], self.capacity, keys.shape[3])
+        self.is_initialized = True
+
+    def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        if not self.is_initialized:
+            self.lazy_initialization(keys, values)
+        start, self.length = self.length, self.length + keys.shape[2]
+        self.buffer[:1, :, start : self.length], self.buffer[1:, :, start : self.length] = keys, values
+        return self.buffer[:1, :, : self.length], self.buffer[1:, :, : self.length]
+
+    def resize(self, capacity: int) -> None:
+        self.capacity = capacity
+        if self.is_initialized:
+            kept = self.buffer[:, :, : self.length]
+            self.lazy_initialization(kept, kept)
+            self.buffer[:, :, : self.length] = kept
+
+    def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        return self.length + query_length, 0
+
+    def get_seq_length(self) -> int:
+        return self.length
+
+    def get_max_length(self) -> int:
+        return -1
+
+
+class KVCache(Cache):
+    def __init__(self, layers: int, block: int) -> None:
+        super().__init__(layers=[_Layer() for _ in range(layers)])
+        self.block = block  # buffers grow by whole blocks of tokens
+        self.capacity = 0
+        self.moves = 0  # how often the buffers were replaced; a captured graph holds their addresses
+
+    @property
+    def buffers(self) -> list[Tensor]:
+        return [layer.buffer for layer in self.layers if layer.is_initialized]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    @property
+    def length(self) -> int:
+        return self.layers[0].length
+
+    @length.setter
+    def length(self, length: int) -> None:
+        for layer in self.layers:
+            layer.length = length
+
+    def reserve(self, tokens: int) -> None:
+        """Make room for so many tokens in all, and give back what a far longer conversation left."""
+        wanted = -(-tokens // self.block) * self.block
+        if not tokens <= self.capacity <= 4 * wanted:
+            self.resize(wanted)
+
+    def resize(self, capacity: int) -> None:
+        for layer in self.layers:
+            layer.resize(capacity)
+        self.capacity, self.moves = capacity, self.moves + 1

@@ -1,0 +1,45 @@
+"""The message box. Only the browser knows what has been typed since an event left it, so only it rewrites the box."""
+
+import json
+import secrets
+from typing import Any, NamedTuple
+
+import gradio as gr
+
+from vlmdemo.ui.widgets import on
+
+
+class Draft(NamedTuple):
+    text: str
+    files: list[str]
+
+    @classmethod
+    def of(cls, value: dict[str, Any] | None) -> "Draft":
+        return cls((value or {}).get("text") or "", (value or {}).get("files") or [])
+
+
+class MessageBox:
+    def __init__(self) -> None:
+        self.box = gr.MultimodalTextbox(
+            label="Message",
+            show_label=False,
+            placeholder="Ask, or drop or paste a file",
+            file_count="multiple",
+            max_lines=8,
+            max_plain_text_length=10**7,  # or a long pasted prompt turns into a file
+            autofocus=True,
+            elem_id="message",
+        )
+        # The box changes with every key. The browser boils that down to its files, and only then calls the server.
+        self.attached = gr.Textbox(visible="hidden")
+        on(self.box.change, None, self.box, self.attached, js="box => window.vlmdemo.drafted(box)")
+        self.sent = gr.Textbox(visible="hidden")
+        on(self.sent.change, None, [self.box, self.sent], self.box, js="(box, sent) => window.vlmdemo.less(box, sent)")
+
+    def accept(self, draft: Draft) -> dict[Any, Any]:
+        """The update that takes what was sent out of the box."""
+        return {self.sent: json.dumps({"text": draft.text, "files": len(draft.files), "once": secrets.token_hex(4)})}
+
+    def update(self, busy: bool, draft: Draft | None = None) -> dict[Any, Any]:
+        content = {} if draft is None else {"value": draft._asdict()}
+        return {self.box: gr.update(submit_btn=not busy, stop_btn=busy) | content}
