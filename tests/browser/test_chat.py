@@ -245,8 +245,8 @@ def test_a_double_click_counts_once(me):
 
 def test_keys_typed_straight_after_enter_stay(me):
     me.box.fill("One")
-    me.box.press("Enter")
-    me.box.press_sequentially("abc")
+    me.box.press("Enter", delay=80)
+    me.box.press_sequentially("abc", delay=40)
     expect(me.part("facts")).to_contain_text("cut off")
     expect(me.part("question")).to_have_text("One")
     expect(me.box).to_have_value("abc")

@@ -53,7 +53,9 @@ class Visitor:
         route.abort()
 
     def attach(self, *paths):
-        self.page.locator("#message input[type=file]").set_input_files(paths)
+        with self.page.expect_file_chooser() as chooser:
+            self.page.get_by_label("Upload a file").click()
+        chooser.value.set_files(paths)
         expect(self.tiles).to_contain_text(paths[-1].name)
 
     def send(self, text):

@@ -24,7 +24,8 @@ def benchmark(case: Case, measures: list[str], random_weights: bool, say: Callab
             yield from _model_lines(case, of_model, random_weights, Path(folder), say)
         if "video_read" in measures:
             say("Making a two-minute clip, and reading it")
-            yield line("video_read", *_apart("video", "measure", Path(folder) / "clip.mp4", case.runs), {})
+            ours, baseline = _apart("video", "measure", Path(folder) / "clip.mp4", case.runs)
+            yield line("video_read", ours, baseline, {})
 
 
 def _model_lines(
@@ -45,7 +46,7 @@ def _model_lines(
         ours |= _apart("ours", "measure_4bit", case)
     say("Measuring generate")
     try:
-        baseline: Samples | Skipped = _apart("baseline", "measure", replace(case, model=resolve(case.model).id))
+        baseline: Samples | Skipped = _apart("baseline", "measure", case)
     except UserError as error:
         baseline = Skipped(str(error))
     about = {"model": checkpoint.id, "weights": "random" if random_weights else "real", "device": ours["device"][0]}

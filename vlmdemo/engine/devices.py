@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import os
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -30,6 +31,11 @@ class Device:
     def dtype(self, family: Family) -> torch.dtype:
         unsafe = self.preferred_dtype == torch.float16 and not family.float16_safe
         return torch.float32 if unsafe else self.preferred_dtype
+
+    @property
+    def has_spare_core(self) -> bool:
+        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return self.kind != "cpu" or usable > torch.get_num_threads()
 
     def total_bytes(self) -> int:
         if self.kind == "cuda":

@@ -9,6 +9,7 @@ from vlmdemo.answer import Event, Progress, Started
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
 from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.background import Report, with_progress
+from vlmdemo.engine.device_thread import on_device_thread
 from vlmdemo.engine.devices import find_device, is_out_of_memory
 from vlmdemo.engine.generate import Generation
 from vlmdemo.engine.loading import LoadedModel
@@ -39,7 +40,8 @@ class Engine:
             self.pool.check_fits(checkpoint, request.four_bit)  # before gigabytes are fetched in vain
             yield from _download(checkpoint)  # outside the scheduler, so that others go on chatting
             checkpoint = resolve(request.model)
-        yield from self._scheduler.run(request, self._guarded(self._answer(checkpoint, request), request))
+        work = on_device_thread(self._guarded(self._answer(checkpoint, request), request))
+        yield from self._scheduler.run(request, work)
 
     def prepare(self, request: Request) -> Generator[Progress, None, bool]:
         """Do all that does not depend on the last turn's text, and return whether that is done.
@@ -55,7 +57,7 @@ class Engine:
             return self.pool.find(checkpoint, request.four_bit) is None
 
         def start() -> Generator[Progress, None, None]:
-            return self._guarded(self._prepare(checkpoint, request), request)
+            return on_device_thread(self._guarded(self._prepare(checkpoint, request), request))
 
         return (yield from self._scheduler.run_ahead(request, start, loading)) and not loading()
 
@@ -148,11 +150,9 @@ def _download(checkpoint: Checkpoint) -> Generator[Progress, None, None]:
 def _check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> None:
     context = checkpoint.geometry.context
     if tokens >= context:
-        ways = (
-            "Lower the budget, remove some attachments"
-            if visual_tokens > context // 10
-            else "Shorten the text, or undo it"
-        )
+        ways = "Shorten the text, undo the long message"
+        if visual_tokens > context // 10:
+            ways = "Lower the budget, remove some attachments"
         raise UserError(
             f"This conversation takes at least {tokens:,} tokens ({visual_tokens:,} of them visual), and "
             f"{short_name(checkpoint.id)} has room for {context:,}. {ways}, or start a new conversation."

@@ -11,7 +11,8 @@ from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.ui.session import Session
 
-_REDRAW_S = 0.12
+# Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
+_REDRAW_S, _CROWDED_REDRAW_S = 0.08, 0.4
 
 log = logging.getLogger(__name__)
 
@@ -19,17 +20,18 @@ log = logging.getLogger(__name__)
 def answer_last(session: Session, engine: Engine, request: Request) -> Generator[Event, None, None]:
     """Fill in the last exchange, yielding whenever it is worth redrawing. Whatever ends it, what came so far stays."""
     exchange, drawn = session.exchanges[-1], 0.0
+    pause = _REDRAW_S if engine.device.has_spare_core else _CROWDED_REDRAW_S
     try:
         with closing(engine.answer(request)) as events:
             for event in events:
                 exchange.answer.add(event)
                 if session.stop_asked:
                     break
-                if isinstance(event, Token):
-                    if time.monotonic() - drawn < _REDRAW_S:
-                        continue
+                if isinstance(event, Progress):
+                    yield event
+                elif isinstance(event, Token) and time.monotonic() - drawn >= pause:
                     drawn = time.monotonic()
-                yield event
+                    yield event
     except UserError as error:
         exchange.error = str(error)
     except Exception as error:

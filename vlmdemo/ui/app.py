@@ -6,6 +6,7 @@ from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
+from vlmdemo.ui.calming import calm
 from vlmdemo.ui.chat_tab import ChatTab
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.widgets import STATIC, fixed
@@ -22,7 +23,9 @@ def build(settings: Settings) -> gr.Blocks:
         fixed(_HEADER)
         ChatTab(page, engine, menu, settings)
     # No limit here: the engine's scheduler decides who uses the device.
-    return page.queue(default_concurrency_limit=None)
+    page.queue(default_concurrency_limit=None)
+    calm(page)
+    return page
 
 
 def _theme() -> gr.Theme:

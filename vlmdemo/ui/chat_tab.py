@@ -9,7 +9,6 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.answer import Started
 from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
@@ -111,12 +110,8 @@ class ChatTab:
             media = session.media(Draft.of(values[self.box]).files, self.settings)
             return self._request(values, *session.turns(), Turn("user", "", media))
 
-        loaded = set(self.engine.pool.models)
         for status in readiness(session, self.engine, next_request):
-            update = {self.ready: escape(status)}
-            if loaded != (loaded := set(self.engine.pool.models)):
-                update[self.selector] = self.refresh(values)
-            yield update
+            yield {self.ready: escape(status)} | self._loaded(values)
 
     def stop(self, session: Session) -> None:
         session.stop_asked = True
@@ -126,7 +121,7 @@ class ChatTab:
 
         def change(session: Session) -> Values:
             session.ask(Turn("user", draft.text, session.media(draft.files, self.settings)))
-            return self.message.accept(draft) | {self.tiles: self.draw(values | {self.box: None})}
+            return self.message.accept(draft)  # the tiles show the same files as before
 
         yield from self._apply(values, change, answer=True)
 
@@ -143,8 +138,11 @@ class ChatTab:
                 session.ask(Turn("user", EXAMPLES[at].prompt, session.media(EXAMPLES[at].paths, self.settings)))
             elif action == "clear":
                 session.exchanges.clear()
+            elif action == "retry":
+                session.ask_again(at)
+                return {}
             else:
-                session.ask_again(at, event.text if action == "edit" else None)
+                session.ask_again(at, event.text)
             return {self.tiles: self.draw(values)}
 
         yield from self._apply(values, change, answer=action not in ("clear", "undo"))
@@ -168,12 +166,15 @@ class ChatTab:
             if not answer:
                 return
             with closing(answer_last(session, self.engine, self._request(values, *session.turns()))) as events:
-                for event in events:
-                    update = {self.transcript: transcript(session, busy=True)}
-                    yield update | ({self.selector: self.refresh(values)} if isinstance(event, Started) else {})
+                for _ in events:
+                    yield {self.transcript: transcript(session, busy=True)} | self._loaded(values)
         finally:
             session.busy.release()
         yield {self.transcript: transcript(session, busy=False)} | self.message.update(busy=False)
+
+    def _loaded(self, values: Values) -> Values:
+        """The selector's update, if other models are loaded than this page shows."""
+        return {self.selector: self.refresh(values)} if self.menu.is_stale(values[self.session]) else {}
 
     def _request(self, values: Values, *turns: Turn) -> Request:
         session = values[self.session]

@@ -31,6 +31,7 @@ class Menu:
             session.own_models.append(session.model)
 
     def view(self, session: Session, four_bit: bool) -> dict[str, Any]:
+        session.shown_loaded = self._loaded()
         every = offers(self._listed + session.own_models, self._pool)
         current = next((each for each in every if each.model == session.model), None)
         return {
@@ -40,6 +41,12 @@ class Menu:
             "memory": self._memory(),
             "open": self._open,
         }
+
+    def is_stale(self, session: Session) -> bool:
+        return session.shown_loaded != self._loaded()
+
+    def _loaded(self) -> set[tuple[str, str]]:
+        return {(model.checkpoint.id, model.precision) for model in self._pool.models}
 
     def _memory(self) -> str:
         pool = self._pool

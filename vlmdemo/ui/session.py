@@ -29,6 +29,7 @@ class Session:
         self.exchanges: list[Exchange] = []
         self.own_models: list[str] = []  # ids that this visitor typed
         self.controls: dict[Any, Any] = {}  # as last seen, by component, for a reloaded page
+        self.shown_loaded: set[tuple[str, str]] = set()  # the models that the page lists as loaded
         self.stop_asked = False
         self.busy = threading.Lock()  # held while an answer is under way
         self.seen = time.monotonic()

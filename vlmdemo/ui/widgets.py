@@ -31,7 +31,8 @@ def fixed(html: str, name: str | None = None) -> gr.HTML:
 
 def on(event: Any, *arguments: Any, **options: Any) -> Any:
     """Listen as page plumbing: no part of the API, and with no spinner of Gradio's."""
-    return event(*arguments, api_visibility="private", show_progress="hidden", **options)
+    # Even a hidden spinner has the browser draw sixty frames a second, unless it is shown on nothing.
+    return event(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
 
 
 def markdown(text: str) -> str:

@@ -10,10 +10,12 @@ class Idefics3Network(Network):
     usual_layers = ("LlamaDecoderLayer",)
 
     def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
-        size = {"longest_edge": layout.setting}
-        inputs = self.processor.image_processor(images=[[image]], size=size, return_tensors="pt")
+        # The crops stay bytes until their turn comes.
+        processor, later = self.processor.image_processor, {"do_rescale": False, "do_normalize": False, "do_pad": False}
+        inputs = processor(images=[[image]], size={"longest_edge": layout.setting}, return_tensors="pt", **later)
+        names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
         for crop in inputs["pixel_values"][0]:
-            yield self._features(crop)
+            yield self._features(processor.rescale_and_normalize(crop, *(getattr(processor, name) for name in names)))
 
     def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
         inputs = self.processor.video_processor(videos=[frames], do_sample_frames=False, return_tensors="pt")

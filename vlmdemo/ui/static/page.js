@@ -45,8 +45,9 @@ window.vlmdemo = {
     const button = event.target.closest?.("#message :is(.submit-button, .stop-button), #transcript footer button");
     if (!button) return;
     const click = { kind: button.dataset.do ?? "send", at: event.timeStamp };
-    if (click.kind === last.kind && click.at - last.at < 500) event.stopPropagation();
-    else last = click;
+    if (click.kind !== last.kind || click.at - last.at >= 500) return (last = click);
+    event.stopPropagation();
+    window.vlmdemo.refocus();
   }, true);
 })();
 
