@@ -1,3 +1,5 @@
+import shutil
+
 import pytest
 
 from vlmdemo.catalog import RELEASES
@@ -26,3 +28,9 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
             menu.choose(session, model)
     view = menu.view(session, False)
     assert (session.model, view["open"], view["table"].count("data-model")) == (tiny_model("isaac"), False, 1)
+
+
+def test_a_folder_without_weights_is_not_called_downloaded(engine, tiny_model, tmp_path):
+    shutil.copytree(tiny_model("isaac"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    menu = Menu(Settings(models=(str(tmp_path / "bare"),)), engine.pool)
+    assert menu.view(Session(menu.default), False)["summary"].startswith("its weights are not here")

@@ -1,0 +1,75 @@
+"""That the benchmark runs and reports soundly. No figure is held to a bound here."""
+
+import json
+from dataclasses import replace
+
+import av
+import pytest
+
+from tests import tiny
+from tests.support import CAT, ask, assistant, user
+from vlmdemo.bench import baseline, ours, random_weights, video
+from vlmdemo.bench.measures import MEASURES, Case, Skipped, line
+from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.cli import main
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+
+OF_MODEL = [name for name in MEASURES if name != "video_read"]
+CPU = Settings(device="cpu")
+
+
+def test_prints_a_line_for_each_measure(tiny_model, capsys):
+    only = [word for name in OF_MODEL for word in ("--only", name)]
+    assert main(["bench", "--model", tiny_model("qwen3_vl"), "--device", "cpu", "--json", *only]) == 0
+    lines = {each["measure"]: each for each in map(json.loads, capsys.readouterr().out.splitlines())}
+    assert list(lines) == OF_MODEL
+    for name, each in lines.items():
+        ratio = each["ours"] / each["baseline"]
+        assert each["gain"] == pytest.approx(ratio if name.startswith("decode") else 1 / ratio)
+    assert lines["decode"]["same_tokens"] is True
+    assert lines["decode_4bit"]["precision"] == "4bit-int4"
+    assert lines["decode_4bit"]["baseline"] == lines["decode"]["baseline"]
+
+
+@pytest.mark.parametrize("name", ["molmo2", "idefics3", "smolvlm2"])
+def test_both_sides_do_the_same_task(tiny_model, name):
+    case = Case(tiny_model(name), CPU, 1)
+    assert ours.measure(case)["token_ids"] == baseline.measure(case)["token_ids"]
+
+
+def test_a_missing_baseline_is_skipped(tiny_model):
+    skipped = baseline.measure(Case(tiny_model("isaac"), CPU, 1))
+    record = line("decode", {"decode": [1.0, None, 3.0]}, skipped, {})
+    assert (record["ours"], record["baseline"], record["gain"]) == (2.0, None, None)
+    assert "Isaac" in record["skipped"]
+
+
+def test_makes_its_own_clip_and_does_without_decord(tmp_path, monkeypatch):
+    monkeypatch.setattr(video, "find_spec", lambda name: None)
+    samples, skipped = video.measure(tmp_path / "clip.mp4", 1, seconds=2)
+    assert (len(samples["video_read"]), skipped) == (3, Skipped("decord is not installed."))
+    with av.open(tmp_path / "clip.mp4") as container:
+        stream = container.streams.video[0]
+        assert (stream.codec.name, stream.height, stream.frames) == ("h264", 720, 60)
+
+
+@pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)
+def test_builds_a_catalog_model_with_random_weights(engine, model, tmp_path, monkeypatch):
+    release = find_release(model)
+    decoder = replace(tiny.DECODER, vocab=20_000, tied=release.decoder.tied)
+    shrunk = replace(release, tower=tiny.TOWER, decoder=decoder, millions=3)
+    monkeypatch.setattr(random_weights, "find_release", lambda _: shrunk)
+    monkeypatch.setattr(random_weights.Pool, "check_fits", lambda *_, **__: None)
+    random_weights.write_checkpoint(model, tmp_path, CPU)
+    first = ask(engine, tmp_path, user("What?", CAT))
+    second = ask(engine, tmp_path, user("What?", CAT), assistant(first.text), user("Why?"))
+    assert len(first.tokens) == 8
+    assert second.started.prompt_tokens - first.started.prompt_tokens < 50  # the answer reads back as a few tokens
+
+
+def test_random_weights_need_a_catalog_model_that_fits(tmp_path):
+    with pytest.raises(UserError, match="not in the catalog"):
+        random_weights.write_checkpoint("someone/tuned", tmp_path, CPU)
+    with pytest.raises(UserError, match="needs about"):
+        random_weights.write_checkpoint("allenai/Molmo2-8B", tmp_path, replace(CPU, memory_gb=1))
