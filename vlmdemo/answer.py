@@ -28,6 +28,8 @@ class Started:
     reasoning_open: bool  # the prompt ends inside a reasoning block
     notes: tuple[str, ...] = ()
     reused_tokens: int = 0
+    prompt: str = ""  # as sent, with runs of visual tokens collapsed
+    kept: tuple[bytes | None, ...] = ()  # for each input that was pruned, a byte for each token: 1 if it stayed
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,20 @@ class Token:
     id: int
     text: str  # empty while a character that spans several tokens is incomplete
     seconds: float  # since the request began, waiting and loading excluded
+    probability: float = 1.0  # as the model gave it, before any temperature
+    runners_up: tuple[tuple[str, float], ...] = ()
 
 
 @dataclass(frozen=True)
 class Finished:
     reason: Finish
+
+
+@dataclass(frozen=True)
+class Attention:
+    """The share of one position's attention on each visual token of each input. The rest is on text."""
+
+    weights: tuple[tuple[float, ...], ...]
 
 
 Event = Progress | Started | Token | Finished

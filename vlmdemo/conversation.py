@@ -9,6 +9,17 @@ from vlmdemo.media import Media
 
 Budget = int | Literal["auto", "released"]
 
+TASKS = {
+    "describe": "Describe",
+    "read": "Read text",
+    "point": "Point",
+    "detect": "Detect",
+    "outline": "Outline",
+    "count": "Count",
+    "track": "Track",
+}
+TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track")
+
 
 def parse_budget(value: object) -> Budget:
     text = str(value).strip().lower()
@@ -27,6 +38,7 @@ class Turn:
     role: Literal["user", "assistant"]
     text: str = ""
     media: tuple[Media, ...] = ()
+    task: str | None = None  # with one, the text names its object, and each family is asked in its own words
 
 
 @dataclass(frozen=True)
@@ -37,6 +49,7 @@ class Options:
     top_p: float = 1.0
     seed: int | None = None  # None draws one, which the answer records
     max_new_tokens: int = 1024
+    pruning: float = 0.0  # the share of a video's tokens to drop, where the model allows
 
     def __post_init__(self) -> None:
         if not 0 <= self.temperature < math.inf:
@@ -47,6 +60,8 @@ class Options:
             raise UserError(f"The seed is {self.seed}; it must be a whole number from 0 to 2^63 - 1.")
         if self.max_new_tokens < 1:
             raise UserError(f"The answer length is {self.max_new_tokens}; it must be at least 1 token.")
+        if not 0 <= self.pruning < 1:
+            raise UserError(f"The pruning rate is {self.pruning}; it must be at least 0 and below 1.")
 
 
 @dataclass(frozen=True)

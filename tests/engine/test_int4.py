@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tests import tiny
 from tests.support import CAT, ask, user
 from vlmdemo.engine.linear.fusing import fuse
-from vlmdemo.engine.linear.integer import Int4Linear, Int8Head
+from vlmdemo.engine.linear.integer import Int4Linear, Int8Head, Int8Linear
 from vlmdemo.errors import UserError
 
 
@@ -33,8 +33,12 @@ def test_groups_of_one_value_survive():
 
 
 @pytest.mark.parametrize("rows", [(128, 64, 64), (64, 32, 32)])
-def test_fused_layers_and_their_parts_compute_what_they_did(rows):
-    parts, states = [Int4Linear.of(weights(count, 96, seed=at)) for at, count in enumerate(rows)], weights(3, 96)
+@pytest.mark.parametrize("later", [Int4Linear, Int8Linear])
+def test_fused_layers_and_their_parts_compute_what_they_did(rows, later):
+    parts, states = (
+        [(later if at else Int4Linear).of(weights(count, 96, seed=at)) for at, count in enumerate(rows)],
+        weights(3, 96),
+    )
     expected = torch.cat([part(states) for part in parts], dim=-1)
     assert torch.equal(fuse(parts)(states), expected)
     assert torch.equal(torch.cat([part(states) for part in parts], dim=-1), expected)
@@ -44,7 +48,7 @@ def test_the_head_tells_close_leaders_apart():
     weight, state = weights(1000, 64), torch.ones(64)
     weight[[3, 7]] = 0.5
     weight[3, 0] = 0.496  # 31.996 against 32, which are one number in bfloat16
-    logits = Int8Head(weight)(state)
+    logits = Int8Head.of(weight)(state)
     assert logits.argmax() == 7
     assert error(logits, weight @ state) < 0.01
 
@@ -56,10 +60,12 @@ def test_quantizes_the_language_model_and_its_head(engine, tiny_model, logits, n
     answer = ask(engine, tiny_model(name), user("What?", CAT), four_bit=True, max_new_tokens=1)
     model = engine.pool.models[-1].network.model
     linear = full.language_model.named_modules(prefix=full.language_model_path)
-    assert {path for path, module in model.named_modules() if isinstance(module, Int4Linear)} == {
-        path for path, module in linear if isinstance(module, torch.nn.Linear)
-    }
-    assert (answer.started.precision, type(model.lm_head)) == ("4bit-int4", Int8Head)
+    assert {path: type(module) for path, module in model.named_modules() if hasattr(module, "packed")} == {
+        path: Int8Linear if path.endswith(("k_proj", "v_proj")) else Int4Linear
+        for path, module in linear
+        if isinstance(module, torch.nn.Linear)
+    } | {"lm_head": Int8Head}
+    assert answer.started.precision == "4bit-int4"
     assert torch.cosine_similarity(*logits(), dim=0) > 0.8
 
 

@@ -61,7 +61,8 @@ def test_each_stage_of_the_tower(engine, image):
     turn = user("", FOLDER / f"{image}.png")
     ask(engine, FOLDER, turn, max_new_tokens=1)
     network = engine.pool.models[-1].network
-    patches = network.patches(turn.media[0].load(), network.geometry.image(turn.media[0].size, None))
+    (run,) = network.pixels.of_image(turn.media[0].load(), network.geometry.image(turn.media[0].size, None))
+    patches = run["pixels"]
     tower = network.model.model.vision_embedding[0]
     close(patches.flatten(0, 1).mean(-1), f"{image}.patch_means")
     close(patches.flatten(0, 1)[[0, 1, -1]], f"{image}.patches_0_1_last")

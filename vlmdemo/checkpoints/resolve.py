@@ -1,15 +1,19 @@
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from vlmdemo.catalog import RELEASES, AutoBudget, Release, find_release
 from vlmdemo.checkpoints import hub
-from vlmdemo.conversation import Budget
+from vlmdemo.conversation import Budget, Options
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.files import SettingsFiles, weight_files
 from vlmdemo.families.geometry import Geometry
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Media
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
@@ -30,6 +34,16 @@ class Checkpoint:
         if self.folder is None or not all(path.exists() for path in weight_files(self.folder)):
             return False
         return self.local or hub.is_complete(self.id, self.folder)
+
+    def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
+        return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning)
+
+    def why_not(self, task: str) -> str | None:
+        """Why the model cannot do a task, and which can."""
+        if self.family.grounding.can(task):
+            return None
+        able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can(task)).rsplit(", ", 1))
+        return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limit}. {able} can."
 
     def budget(self, budget: Budget, device_kind: str) -> int | None:
         """The number that a budget stands for; None for the released setting."""

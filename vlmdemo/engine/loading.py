@@ -66,7 +66,8 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
             f"If its files in {folder} are damaged, delete them and download it again."
         ) from error
     nf4.settle(model, dtype)
-    network = family.network(model.eval().requires_grad_(False), prompter, checkpoint.geometry)
+    pixels = family.pixels(prompter.processor, checkpoint.geometry)
+    network = family.network(model.eval().requires_grad_(False), prompter, pixels)
     if onednn.is_faster():
         onednn.use_onednn(model)
     caches = Caches(len(network.language_model.layers), device.kind)

@@ -1,14 +1,16 @@
 """Answers from models hosted in this process."""
 
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TypeVar
 
-from vlmdemo.answer import Event, Progress, Started
+from vlmdemo.answer import Attention, Event, Progress, Started
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
 from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.background import Report, with_progress
+from vlmdemo.engine.checks import check_length, check_task
 from vlmdemo.engine.device_thread import on_device_thread
 from vlmdemo.engine.devices import find_device, is_out_of_memory
 from vlmdemo.engine.generate import Generation
@@ -19,7 +21,6 @@ from vlmdemo.engine.sampling import Overflow, Sampler
 from vlmdemo.engine.scheduler import Scheduler
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.plan import plan
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.settings import Settings
 from vlmdemo.units import show_bytes
@@ -35,12 +36,22 @@ class Engine:
 
     def answer(self, request: Request) -> Generator[Event, None, None]:
         """Closing the generator stops the work. What the user can mend raises UserError."""
+        return self._run(request, self._answer)
+
+    def attention(self, request: Request, said: Sequence[int]) -> Generator[Progress | Attention, None, None]:
+        """Where the model looked as it chose the token that follows `said` in its answer."""
+        return self._run(request, partial(self._attention, said=said))
+
+    def _run(
+        self, request: Request, steps: Callable[[Checkpoint, Request], Iterator[E]]
+    ) -> Generator[E | Progress, None, None]:
         checkpoint = resolve(request.model)
+        check_task(checkpoint, request.turns)
         if not (checkpoint.local or checkpoint.downloaded):
             self.pool.check_fits(checkpoint, request.four_bit)  # before gigabytes are fetched in vain
             yield from _download(checkpoint)  # outside the scheduler, so that others go on chatting
             checkpoint = resolve(request.model)
-        work = on_device_thread(self._guarded(self._answer(checkpoint, request), request))
+        work = on_device_thread(self._guarded(steps(checkpoint, request), request))
         yield from self._scheduler.run(request, work)
 
     def prepare(self, request: Request) -> Generator[Progress, None, bool]:
@@ -71,7 +82,9 @@ class Engine:
 
         began = time.perf_counter()
         prompt = _prompt(model, request.turns, visuals, options.system)
-        generation, sampler = Generation(model, prompt, request, self.pool.cache_limit), Sampler(options)
+        generation, sampler = Generation(model, prompt, request), Sampler(options)
+        yield from generation.begin(self.pool.cache_limit)
+        prompt = generation.prompt
         yield Started(
             model=checkpoint.id,
             precision=model.precision,
@@ -83,8 +96,19 @@ class Engine:
             reasoning_open=prompt.reasoning_open,
             notes=_notes(visuals),
             reused_tokens=generation.reused,
+            prompt=model.network.prompter.spelled(prompt.ids),
+            kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in generation.kept),
         )
         yield from generation.answer(sampler, began)
+
+    def _attention(
+        self, checkpoint: Checkpoint, request: Request, said: Sequence[int]
+    ) -> Iterator[Progress | Attention]:
+        visuals = self._visuals(checkpoint, request)
+        model = yield from self.pool.get(checkpoint, request.four_bit)
+        generation = Generation(model, _prompt(model, request.turns, visuals, request.options.system), request)
+        yield from generation.begin(self.pool.cache_limit, said=said)
+        yield from generation.attention()
 
     def _prepare(self, checkpoint: Checkpoint, request: Request) -> Iterator[Progress]:
         visuals = self._visuals(checkpoint, request)
@@ -98,15 +122,17 @@ class Engine:
         prompt, other = (
             _prompt(model, (*history, replace(last, text=text)), visuals, request.options.system) for text in "A1"
         )
+        generation, known = Generation(model, prompt, request), common_length(prompt.ids, other.ids)
         # With room for the question too, so that sending it moves no buffer from under a graph.
-        generation = Generation(model, prompt, request, self.pool.cache_limit, room=256)
-        yield from generation.prefill(common_length(prompt.ids, other.ids))
+        yield from generation.begin(self.pool.cache_limit, room=256)
+        pruned = len(prompt.ids) - len(generation.prompt.ids)
+        yield from generation.prefill(known - pruned)
         model.decoder.warm()
 
     def _visuals(self, checkpoint: Checkpoint, request: Request) -> list[Visual]:
-        visuals = plan(checkpoint.geometry, request.media, checkpoint.budget(request.options.budget, self.device.kind))
-        visual_tokens = sum(visual.layout.visual_tokens for visual in visuals)
-        _check_length(checkpoint, visual_tokens, visual_tokens)
+        visuals = checkpoint.plan(request.media, request.options, self.device.kind)
+        visual_tokens = sum(visual.tokens for visual in visuals)
+        check_length(checkpoint, visual_tokens, visual_tokens)
         return visuals
 
     def _guarded(self, events: Iterator[E], request: Request) -> Generator[E, None, None]:
@@ -130,8 +156,9 @@ class Engine:
 
 
 def _prompt(model: LoadedModel, turns: Sequence[Turn], visuals: list[Visual], system: str) -> Prompt:
-    prompt = model.network.prompter.build(turns, visuals, system)
-    _check_length(model.checkpoint, len(prompt.ids), len(prompt.slots))
+    worded, system = model.checkpoint.family.grounding.worded(turns, system)
+    prompt, kept = model.network.prompter.build(worded, visuals, system), sum(visual.tokens for visual in visuals)
+    check_length(model.checkpoint, len(prompt.ids) - len(prompt.slots) + kept, kept)
     return prompt
 
 
@@ -145,18 +172,6 @@ def _download(checkpoint: Checkpoint) -> Generator[Progress, None, None]:
         hub.download(checkpoint.id, checkpoint.folder, report_bytes)
 
     yield from with_progress(work, Progress(message), join=False)
-
-
-def _check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> None:
-    context = checkpoint.geometry.context
-    if tokens >= context:
-        ways = "Shorten the text, undo the long message"
-        if visual_tokens > context // 10:
-            ways = "Lower the budget, remove some attachments"
-        raise UserError(
-            f"This conversation takes at least {tokens:,} tokens ({visual_tokens:,} of them visual), and "
-            f"{short_name(checkpoint.id)} has room for {context:,}. {ways}, or start a new conversation."
-        )
 
 
 def _notes(visuals: list[Visual]) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Logits to a token, and tokens to text."""
 
 import secrets
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from transformers import TopPLogitsWarper
 
 from vlmdemo.conversation import Options
 from vlmdemo.errors import UserError
+
+_RUNNERS_UP = 4
 
 
 class Overflow(UserError):
@@ -33,6 +36,14 @@ class Sampler:
         return int(torch.multinomial(scaled.softmax(-1), 1, generator=self._generator))
 
 
+def odds(logits: Tensor, token: int, spell: Callable[[int], str]) -> tuple[float, tuple[tuple[str, float], ...]]:
+    """The token's probability, and the likeliest others with theirs."""
+    chances = logits.softmax(-1, dtype=torch.float32)
+    best, ids = chances.topk(_RUNNERS_UP + 1)
+    others = [(spell(id), chance) for id, chance in zip(ids.tolist(), best.tolist(), strict=True) if id != token]
+    return float(chances[token]), tuple(others[:_RUNNERS_UP])
+
+
 class TextStream:
     """Holds back the bytes of a character until it is whole. Every family's tokenizer works on bytes."""
 
@@ -47,6 +58,9 @@ class TextStream:
     def flush(self) -> str:
         text, self._pending = self._text(), []
         return text
+
+    def spell(self, token: int) -> str:
+        return self._tokenizer.decode([token], skip_special_tokens=False)
 
     def _text(self) -> str:
         return self._tokenizer.decode(self._pending, skip_special_tokens=False)

@@ -7,6 +7,7 @@ import torch
 
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.engine.devices import Device
+from vlmdemo.engine.linear.quantizer import IN_8_BITS
 from vlmdemo.errors import UserError, first_line
 
 # For each weight: NF4 has a float32 scale for 64 of them, int4 a bfloat16 scale and zero for 32.
@@ -16,6 +17,7 @@ _FOUR_BIT_BYTES = {"nf4": 0.5 + 4 / 64, "int4": 0.5 + 4 / 32}
 class _Counts(NamedTuple):
     parameters: int
     quantizable: int  # those that 4-bit shrinks
+    keys_and_values: int  # of those
     head: int
     tied: bool
 
@@ -26,7 +28,8 @@ def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> in
     if not (stored or four_bit):
         return total
     method = "nf4" if stored else device.four_bit_method
-    if method == "int4":  # with an int8 head, which for tied embeddings is a copy
+    if method == "int4":  # with some layers in int8, and the head, which for tied embeddings is a copy
+        total += round(counts.keys_and_values * (1 - _FOUR_BIT_BYTES[method]))
         total += counts.head * (1 if counts.tied else 1 - size)
     each = 1 if stored and stored.startswith("8") else _FOUR_BIT_BYTES[method]
     return round(total - counts.quantizable * (size - each))
@@ -48,8 +51,11 @@ def measured_bytes(model: Any) -> int:
 def _counts(checkpoint: Checkpoint) -> _Counts:
     if checkpoint.release:
         decoder = checkpoint.release.decoder
-        head = decoder.vocab * decoder.width
-        return _Counts(checkpoint.release.parameters, decoder.linear_parameters, head, decoder.tied)
+        head, narrow = (
+            decoder.vocab * decoder.width,
+            2 * decoder.layers * decoder.width * decoder.head_dim * decoder.kv_heads,
+        )
+        return _Counts(checkpoint.release.parameters, decoder.linear_parameters, narrow, head, decoder.tied)
     assert checkpoint.folder is not None
     network = checkpoint.family.network
     try:
@@ -60,8 +66,11 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
             f"The config.json of {checkpoint.id} does not describe a {checkpoint.family.name} model "
             f"({first_line(error)}). Download the checkpoint again."
         ) from error
-    modules = model.get_submodule(network.language_model_path).modules()
-    linear = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))
+    modules = model.get_submodule(network.language_model_path).named_modules()
+    linear = {path: module.weight.numel() for path, module in modules if isinstance(module, torch.nn.Linear)}
+    narrow = sum(count for path, count in linear.items() if path.endswith(IN_8_BITS))
     head = model.lm_head.weight
     tied = head is model.get_input_embeddings().weight
-    return _Counts(sum(parameter.numel() for parameter in model.parameters()), linear, head.numel(), tied)
+    return _Counts(
+        sum(parameter.numel() for parameter in model.parameters()), sum(linear.values()), narrow, head.numel(), tied
+    )

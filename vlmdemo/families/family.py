@@ -1,13 +1,15 @@
 """What a family states about itself, as data."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING
 
 from vlmdemo.families.geometry import Geometry
+from vlmdemo.families.grounding import Grounding
 
 if TYPE_CHECKING:
     from vlmdemo.families.network import Network
+    from vlmdemo.families.pixels import Pixels
     from vlmdemo.families.prompt import Prompter
     from vlmdemo.families.standin import StandIn
 
@@ -19,6 +21,7 @@ class Family:
     model_types: tuple[str, ...]
     geometry: type[Geometry]
     kept_out_of_4bit: tuple[str, ...]  # full module paths; any list replaces the default one, so name the head too
+    grounding: Grounding = field(default_factory=Grounding, compare=False)
     float16_safe: bool = True
 
     # The parts below import torch, so they are fetched only when a model is to run.
@@ -26,6 +29,10 @@ class Family:
     @property
     def prompter(self) -> "type[Prompter]":
         return import_module(f"{self.package}.prompt").PROMPTER
+
+    @property
+    def pixels(self) -> "type[Pixels]":
+        return import_module(f"{self.package}.pixels").PIXELS
 
     @property
     def network(self) -> "type[Network]":

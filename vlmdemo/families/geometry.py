@@ -21,6 +21,7 @@ class Geometry(ABC):
     context: int
 
     mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
+    prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
 
     @classmethod
     @abstractmethod
@@ -36,6 +37,10 @@ class Geometry(ABC):
     def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
         """None where the model's video path cannot take this clip."""
         return None
+
+    def framing_tokens(self, layout: Layout) -> int:
+        """About how many tokens of markers and times surround the visual ones, for when no tokenizer is at hand."""
+        return layout.groups * (5 + 13 * layout.stills)
 
     def still(self, size: Size, budget: int) -> Layout:
         """One frame of a clip that goes in as images."""

@@ -42,6 +42,7 @@ class Crop:
     box: Box
     pixels: Size
     overview: bool = False  # the global view of the whole image
+    kept: Box | None = None  # the part that becomes tokens, where margins are seen and then discarded
 
 
 @dataclass(frozen=True)
@@ -102,6 +103,12 @@ class Visual:
     media: Media
     layout: Layout
     released_tokens: int
+    pruning: float = 0.0
+
+    @property
+    def tokens(self) -> int:
+        """What reaches the language model."""
+        return max(self.layout.group_tokens, int(self.layout.visual_tokens * (1 - self.pruning)))
 
     @property
     def notes(self) -> tuple[str, ...]:

@@ -9,28 +9,28 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
-from PIL import Image
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import Geometry
-from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.pixels import Pixels, Run
 from vlmdemo.families.prompt import Prompt, Prompter
-from vlmdemo.media import Clip, Picture
 
 # One item for each run of the vision tower: the visual tokens that it completed, if any, as [tokens, width].
 Steps = Iterator[Tensor | None]
 
 
 class Network(ABC):
+    geometry: Geometry
     language_model_path: ClassVar[str] = "model.language_model"
     axes: ClassVar[int] = 1  # of a position
     usual_layers: ClassVar[tuple[str, ...]]  # decoder layers, by class name, that the lean decode step can stand in for
 
-    def __init__(self, model: Any, prompter: Prompter, geometry: Geometry) -> None:
-        self.model, self.processor, self.geometry = model, prompter.processor, geometry
-        self.prompter = prompter
+    def __init__(self, model: Any, prompter: Prompter, pixels: Pixels) -> None:
+        self.model, self.processor, self.geometry = model, prompter.processor, pixels.geometry
+        self.prompter, self.pixels = prompter, pixels
         self.language_model = model.get_submodule(self.language_model_path)
 
     @classmethod
@@ -45,26 +45,10 @@ class Network(ABC):
 
     def encode(self, visual: Visual) -> Steps:
         """Takes `len(layout.crops) * layout.groups` steps."""
-        media, layout = visual.media, visual.layout
-        if isinstance(media, Picture):
-            yield from self.encode_image(_padded(media.load(), layout), layout)
-            return
-        assert isinstance(media, Clip)
-        group = []
-        for count, frame in enumerate(media.frames(layout.frames), 1):
-            group.append(_padded(frame, layout))
-            if layout.stills:
-                yield from self.encode_image(group.pop(), layout)
-            elif len(group) == layout.frames_per_group or count == len(layout.frames):
-                yield self.encode_frames(group, layout)
-                group = []
+        return self.features(self.pixels.runs(visual))
 
     @abstractmethod
-    def encode_image(self, image: Image.Image, layout: Layout) -> Steps: ...
-
-    def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
-        """One group of a video's frames. Only families with a video path are asked."""
-        raise NotImplementedError
+    def features(self, runs: Iterator[Run]) -> Steps: ...
 
     def positions(self, prompt: Prompt) -> Tensor:
         """[axes, tokens]. Generated tokens go on from one past the largest value, on every axis."""
@@ -123,11 +107,3 @@ def refuse_tensors(**problems: Any) -> None:
             f"The weights do not match the model's architecture. It has {'; '.join(found)}. "
             "Download the checkpoint again, or use a released one."
         )
-
-
-def _padded(image: Image.Image, layout: Layout) -> Image.Image:
-    if image.size == layout.canvas:
-        return image
-    canvas = Image.new("RGB", layout.canvas, "white")
-    canvas.paste(image)
-    return canvas

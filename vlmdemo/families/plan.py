@@ -9,8 +9,8 @@ from vlmdemo.media import Clip, Media
 from vlmdemo.units import plural, show_size
 
 
-def plan(geometry: Geometry, media: Sequence[Media], budget: int | None) -> list[Visual]:
-    """The budget holds for each image or video on its own."""
+def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0) -> list[Visual]:
+    """The budget holds for each image or video on its own, before any pruning."""
     alone = len(media) == 1 or geometry.mixes_media
     visuals = []
     for item in media:
@@ -23,7 +23,12 @@ def plan(geometry: Geometry, media: Sequence[Media], budget: int | None) -> list
             notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
         if budget is not None and layout.visual_tokens > budget:
             notes.append(f"Over the budget of {budget:,}: this is the model's smallest layout.")
-        visuals.append(Visual(item, replace(layout, notes=tuple(notes)), released))
+        visual = Visual(item, layout, released, pruning if layout.is_video and geometry.prunes else 0.0)
+        if visual.pruning:
+            notes.append(f"Pruned to {visual.tokens:,} of its {layout.visual_tokens:,} visual tokens.")
+        elif pruning and layout.frames:
+            notes.append("Not pruned: this model keeps every token of this clip.")
+        visuals.append(replace(visual, layout=replace(layout, notes=tuple(notes))))
     return visuals
 
 

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -32,11 +32,12 @@ class Prompt:
     slots: list[int]  # where the visual tokens stand, in the order of `visuals`
     reasoning_open: bool
     two_way_end: int = 0  # tokens before this one see later ones, so they can only be computed together
+    system: str = ""
 
     @property
     def first_slots(self) -> list[int]:
-        """Where in `slots` each visual begins."""
-        return [0, *accumulate(visual.layout.visual_tokens for visual in self.visuals)][:-1]
+        """Where in `slots` each visual begins, once the prompt is pruned."""
+        return [0, *accumulate(visual.tokens for visual in self.visuals)][:-1]
 
 
 class Prompter(ABC):
@@ -78,7 +79,17 @@ class Prompter(ABC):
                 f"This checkpoint's tokenizer gave {len(slots)} visual tokens where its settings call for {expected}. "
                 "Copy the base model's tokenizer and processor files into it."
             )
-        return Prompt(ids, tuple(visuals), slots, text.rstrip().endswith("<think>"), self.two_way_end(ids))
+        return Prompt(ids, tuple(visuals), slots, text.rstrip().endswith("<think>"), self.two_way_end(ids), system)
+
+    def spelled(self, ids: Sequence[int]) -> str:
+        """The prompt as text, with each run of visual tokens, and each run of equal rows of them, written once."""
+        pieces = []
+        for visual, run in groupby(ids, self.slot_ids.__contains__):
+            tokens = list(run)
+            text = self.tokenizer.backend_tokenizer.decode(tokens[:1] if visual else tokens, skip_special_tokens=False)
+            pieces.append(f"⟨{text} × {len(tokens):,}⟩" if visual else text)
+        rows = r"(⟨[^⟩]{1,40}⟩<\w{1,20}>)\1+"
+        return re.sub(rows, lambda found: f"⟨{found[1]} × {len(found[0]) // len(found[1])}⟩", "".join(pieces))
 
     def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
         messages = [Message("system", (self.tokens.plain(system),))] if system.strip() else []

@@ -10,7 +10,7 @@ from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 from vlmdemo.engine.linear.fusing import fuse
 from vlmdemo.families.network import Network
 
-_LINEAR = {"Linear", "OneDnnLinear", "Int4Linear", "Linear4bit"}
+_LINEAR = {"Linear", "OneDnnLinear", "Int4Linear", "Int8Linear", "Linear4bit"}
 
 
 def why_not_lean(network: Network) -> str | None:

@@ -1,26 +1,30 @@
 """Several projections of one input as a single product."""
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from vlmdemo.engine.linear.integer import BLOCK, Int4Linear
+from vlmdemo.engine.linear.integer import BLOCK, Int4Linear, Int8Linear
 from vlmdemo.engine.linear.onednn import OneDnnLinear
 
 
 def fuse(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     """The parts go on working, as views of the whole, so no weight is held twice."""
-    kinds = {type(part) for part in parts}
-    if len(parts) == 1:
-        return parts[0].forward
-    if all(part.bias is None for part in parts):
-        if kinds in ({nn.Linear}, {OneDnnLinear}):
-            return _dense(parts)
-        if kinds == {Int4Linear} and not any(len(part.packed) % BLOCK for part in parts):
-            return _packed(parts)
-    return lambda states: torch.cat([part(states) for part in parts], dim=-1)
+    products = [product for _, alike in groupby(parts, type) for product in _products(list(alike))]
+    return products[0] if len(products) == 1 else lambda states: torch.cat([each(states) for each in products], dim=-1)
+
+
+def _products(alike: Sequence[Any]) -> list[Callable[[Tensor], Tensor]]:
+    kind = type(alike[0])
+    if len(alike) > 1 and all(part.bias is None for part in alike):
+        if kind in (nn.Linear, OneDnnLinear):
+            return [_dense(alike)]
+        if kind in (Int4Linear, Int8Linear) and not any(len(part.packed) % BLOCK for part in alike):
+            return [_packed(alike)]
+    return [part.forward for part in alike]
 
 
 def _dense(parts: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor]:
@@ -32,8 +36,10 @@ def _dense(parts: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor]:
     return whole.forward
 
 
-def _packed(parts: Sequence[Int4Linear]) -> Callable[[Tensor], Tensor]:
-    whole, rows = Int4Linear.stacked(parts), [len(part.packed) for part in parts]
-    for part, packed, scales in zip(parts, whole.packed.split(rows), whole.scales.split(rows, dim=1), strict=True):
+def _packed(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+    whole, rows = parts[0].stacked(parts), [len(part.packed) for part in parts]
+    for part, packed, scales in zip(
+        parts, whole.packed.split(rows), whole.scales.split(rows, whole.scales_axis), strict=True
+    ):
         part.packed, part.scales = packed, scales
     return whole.forward

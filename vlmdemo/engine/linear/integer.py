@@ -1,6 +1,7 @@
 """Weights as small integers, on torch's packed CPU kernels. Both kernels are fast only for bfloat16 inputs."""
 
 from collections.abc import Sequence
+from typing import ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -11,9 +12,10 @@ _CHUNK = 2**19  # weights quantized at a time, so that the work stays in the pro
 _REFINEMENTS = 3
 
 
-class Int4Linear(nn.Module):
-    packed: Tensor  # [rows, columns / 2]
-    scales: Tensor  # [columns / GROUP, rows, 2]: a weight is (its integer - 8) * the first + the second
+class _Packed(nn.Module):
+    packed: Tensor  # one row for each output
+    scales: Tensor
+    scales_axis: ClassVar[int] = 0  # the one that runs over the outputs
 
     def __init__(self, packed: Tensor, scales: Tensor) -> None:
         super().__init__()
@@ -21,25 +23,38 @@ class Int4Linear(nn.Module):
         self.register_buffer("scales", scales)
         self.bias: Tensor | None = None
 
+    @classmethod
+    def stacked(cls, parts: Sequence[Self]) -> Self:
+        """All but the last must have whole blocks of rows."""
+        return cls(
+            torch.cat([part.packed for part in parts]), torch.cat([part.scales for part in parts], cls.scales_axis)
+        )
+
+    def product(self, rows: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def forward(self, states: Tensor) -> Tensor:
+        product = self.product(states.reshape(-1, states.shape[-1]).bfloat16().contiguous())
+        product = product.to(states.dtype).view(*states.shape[:-1], -1)
+        return product if self.bias is None else product + self.bias
+
+
+class Int4Linear(_Packed):
+    """The scales are [columns / GROUP, rows, 2]: a weight is (its integer - 8) * the first + the second."""
+
+    scales_axis = 1
+
     @staticmethod
     def takes(linear: nn.Linear) -> bool:
         return linear.in_features % GROUP == 0 and linear.out_features % 16 == 0
 
     @classmethod
-    def of(cls, weight: Tensor) -> "Int4Linear":
+    def of(cls, weight: Tensor) -> Self:
         rows = max(1, _CHUNK // weight.shape[1] // BLOCK) * BLOCK
         return cls.stacked([cls(*_pack(part.float())) for part in weight.split(rows)])
 
-    @classmethod
-    def stacked(cls, parts: Sequence["Int4Linear"]) -> "Int4Linear":
-        """All but the last must have whole blocks of rows."""
-        return cls(torch.cat([part.packed for part in parts]), torch.cat([part.scales for part in parts], dim=1))
-
-    def forward(self, states: Tensor) -> Tensor:
-        rows = states.reshape(-1, states.shape[-1]).bfloat16().contiguous()
-        product = torch._weight_int4pack_mm_for_cpu(rows, self.packed, GROUP, self.scales.contiguous())
-        product = product.to(states.dtype).view(*states.shape[:-1], -1)
-        return product if self.bias is None else product + self.bias
+    def product(self, rows: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm_for_cpu(rows, self.packed, GROUP, self.scales.contiguous())
 
 
 def _pack(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -62,23 +77,27 @@ def _pack(weight: Tensor) -> tuple[Tensor, Tensor]:
     return torch._convert_weight_to_int4pack_for_cpu(integers, 1), torch.cat([scale, zero], dim=-1).transpose(0, 1)
 
 
-class Int8Head(nn.Module):
-    integers: Tensor
-    scales: Tensor
+class Int8Linear(_Packed):
+    """With one scale for each row."""
 
-    def __init__(self, weight: Tensor) -> None:
-        super().__init__()
-        self.register_buffer("integers", torch.empty(weight.shape, dtype=torch.int8))
-        self.register_buffer("scales", torch.empty(len(weight), dtype=torch.bfloat16))
+    @classmethod
+    def of(cls, weight: Tensor) -> Self:
+        whole = cls(torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), dtype=torch.bfloat16))
         rows = max(1, _CHUNK // weight.shape[1])
-        for part, integers, scales in zip(*(each.split(rows) for each in (weight, *self.buffers())), strict=True):
+        for part, integers, scales in zip(*(each.split(rows) for each in (weight, *whole.buffers())), strict=True):
             scales[:] = part.abs().amax(-1).float().clamp(min=1e-30) / 127
             integers[:] = (part.float() / scales[:, None]).round_().clamp_(-127, 127)
+        return whole
 
+    def product(self, rows: Tensor) -> Tensor:
+        return torch._weight_int8pack_mm(rows, self.packed, self.scales)
+
+
+class Int8Head(Int8Linear):
     def forward(self, state: Tensor) -> Tensor:
         """One hidden state to its logits."""
-        logits = torch._weight_int8pack_mm(state.bfloat16().view(1, -1), self.integers, self.scales)[0].float()
+        logits = super().forward(state.view(-1)).float()
         # bfloat16 would round the leaders into ties, so those are worked out again.
         leaders = logits.topk(16, sorted=False).indices
-        logits[leaders] = self.integers[leaders].float() @ state.float().view(-1) * self.scales[leaders]
+        logits[leaders] = self.packed[leaders].float() @ state.float().view(-1) * self.scales[leaders]
         return logits

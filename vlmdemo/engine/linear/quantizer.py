@@ -7,9 +7,10 @@ from torch import Tensor, nn
 from transformers.quantizers import HfQuantizer, register_quantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from vlmdemo.engine.linear.integer import GROUP, Int4Linear, Int8Head
+from vlmdemo.engine.linear.integer import GROUP, Int4Linear, Int8Head, Int8Linear
 
 _METHOD, _HEAD = "vlmdemo_int4", "lm_head"
+IN_8_BITS = ("k_proj", "v_proj")  # a small share of the weights, and up to half of the error that 4 bits would make
 
 
 class Int4Config(QuantizationConfigMixin):
@@ -51,14 +52,16 @@ class _Quantizer(HfQuantizer):
             if name in self._shapes:
                 if weight.shape != self._shapes[name]:
                     raise ValueError(f"{name} has the shape {list(weight.shape)}, not {list(self._shapes[name])}")
-                self._shrunk[path] = Int8Head(weight) if path == _HEAD else Int4Linear.of(weight)
+                self._shrunk[path] = (
+                    Int8Head if path == _HEAD else Int8Linear if path.endswith(IN_8_BITS) else Int4Linear
+                ).of(weight)
                 weight = weight.new_empty(0)
             emptied[name] = weight
         return emptied
 
     def _process_model_after_weight_loading(self, model: Any, **options: Any) -> Any:
         if self._shrinks_head and _HEAD not in self._shrunk:  # tied: the embeddings keep their precision
-            self._shrunk[_HEAD] = Int8Head(model.lm_head.weight.detach())
+            self._shrunk[_HEAD] = Int8Head.of(model.lm_head.weight.detach())
         while self._shrunk:
             path, module = self._shrunk.popitem()
             module.bias = model.get_submodule(path).bias

@@ -45,11 +45,11 @@ def next_key(key: bytes, token: int, position: Sequence[int]) -> bytes:
 def _common_tokens(prompt: Prompt, request: Request) -> int:
     """How much of the prompt holds nothing but the template and bundled examples."""
     opening = request.turns[0].media
-    if request.options.system.strip() or not opening or any(item.digest not in bundled_digests() for item in opening):
+    if prompt.system.strip() or not opening or any(item.digest not in bundled_digests() for item in opening):
         return 0
     if prompt.two_way_end:
         return prompt.two_way_end if len(opening) == len(prompt.visuals) else 0
-    return prompt.slots[sum(visual.layout.visual_tokens for visual in prompt.visuals[: len(opening)]) - 1] + 1
+    return prompt.slots[sum(visual.tokens for visual in prompt.visuals[: len(opening)]) - 1] + 1
 
 
 def _digest(*parts: object) -> bytes:

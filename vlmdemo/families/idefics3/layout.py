@@ -66,6 +66,9 @@ class Idefics3Geometry(Geometry):
 
         return largest(range(1, self.max_frames + 1), build, budget)
 
+    def framing_tokens(self, layout: Layout) -> int:
+        return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + 9 * bool(layout.frames))
+
     def _image(self, size: Size, longest_edge: int) -> Layout:
         rows, columns = self._tiling(size, longest_edge)
         side, view, whole = math.isqrt(self.tile_tokens), (self.tile, self.tile), (0, 0, *size)

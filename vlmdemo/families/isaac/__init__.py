@@ -1,4 +1,5 @@
 from vlmdemo.families.family import Family
+from vlmdemo.families.isaac.grounding import IsaacGrounding
 from vlmdemo.families.isaac.layout import IsaacGeometry
 
 __all__ = ["FAMILY", "IsaacGeometry"]
@@ -9,4 +10,5 @@ FAMILY = Family(
     model_types=("isaac",),
     geometry=IsaacGeometry,
     kept_out_of_4bit=("model.vision_embedding", "lm_head"),
+    grounding=IsaacGrounding(),
 )

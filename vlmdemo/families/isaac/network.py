@@ -1,17 +1,16 @@
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
 
 from vlmdemo.families.files import read_json
 from vlmdemo.families.isaac.layout import IsaacGeometry
 from vlmdemo.families.isaac.model import Isaac, read_config
 from vlmdemo.families.isaac.weights import load_isaac
-from vlmdemo.families.layout import Layout
 from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.pixels import Run
 from vlmdemo.families.prompt import Prompt
 
 
@@ -29,16 +28,9 @@ class IsaacNetwork(Network):
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
         return load_isaac(folder, **options)
 
-    def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
-        yield self.model.model.vision_embedding(self.on_device(self.patches(image, layout)))
-
-    def patches(self, image: Image.Image, layout: Layout) -> Tensor:
-        """[rows, columns, pixels], each patch channel-last."""
-        (width, height), side = layout.resized, self.geometry.patch
-        # As in training: on the bytes themselves, and without antialiasing.
-        pixels = torch.nn.functional.interpolate(pil_to_tensor(image)[None], (height, width), mode="bilinear")[0]
-        pixels = (pixels.float() / 255 - 0.5) / 0.5
-        return pixels.reshape(3, height // side, side, width // side, side).permute(1, 3, 2, 4, 0).flatten(2)
+    def features(self, runs: Iterator[Run]) -> Steps:
+        for run in runs:
+            yield self.model.model.vision_embedding(self.on_device(run["pixels"]))
 
     def positions(self, prompt: Prompt) -> Tensor:
         """A whole image takes one step of the counter, and its rows and columns count from 0."""

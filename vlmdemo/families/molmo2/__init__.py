@@ -1,4 +1,5 @@
 from vlmdemo.families.family import Family
+from vlmdemo.families.molmo2.grounding import Molmo2Grounding
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
 
 __all__ = ["FAMILY", "Molmo2Geometry"]
@@ -9,5 +10,6 @@ FAMILY = Family(
     model_types=("molmo2",),
     geometry=Molmo2Geometry,
     kept_out_of_4bit=("model.vision_tower", "model.multi_modal_projector", "lm_head"),
+    grounding=Molmo2Grounding(),
     float16_safe=False,  # its activations overflow
 )

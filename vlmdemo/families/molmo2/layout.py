@@ -75,9 +75,20 @@ class Molmo2Geometry(Geometry):
         for top in range(0, rows * stride, stride):
             for left in range(0, columns * stride, stride):
                 box = left * across, top * down, (left + self.crop) * across, (top + self.crop) * down
-                crops.append(Crop(box, view))
+                kept_left, kept_right = self._kept(left, resized[0])
+                kept_top, kept_bottom = self._kept(top, resized[1])
+                kept = kept_left * across, kept_top * down, kept_right * across, kept_bottom * down
+                crops.append(Crop(box, view, kept=kept))
         grids = self._grid(size, view, self.pooling, overview=True), self._grid(size, resized, self.pooling)
         return Layout(size, resized, tuple(crops), grids, max_crops, (rows, columns))
+
+    def _kept(self, start: int, length: int) -> tuple[int, int]:
+        """Along one axis. No margin is discarded at the picture's own edge."""
+        before, after, end = *(margin * self.patch for margin in self.margins), start + self.crop
+        return start + before * (start > 0), end - after * (end < length)
+
+    def framing_tokens(self, layout: Layout) -> int:
+        return layout.groups * (7 if layout.is_video else 4 + sum(grid.rows for grid in layout.grids[1:]))
 
     def _grid(self, size: Size, resized: Size, pooling: tuple[int, int], overview: bool = False) -> Grid:
         def edges(length: int, patches: int, pool: int) -> tuple[float, ...]:

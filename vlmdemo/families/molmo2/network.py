@@ -1,17 +1,17 @@
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
 from transformers import Molmo2ForConditionalGeneration
 from transformers.masking_utils import create_causal_mask
 
 from vlmdemo.families.files import read_json
-from vlmdemo.families.layout import Layout
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
 from vlmdemo.families.molmo2.prequantized import unfused_checkpoint
 from vlmdemo.families.network import Network, Steps, load_whole
+from vlmdemo.families.pixels import Run
 
 
 class Molmo2Network(Network):
@@ -24,20 +24,15 @@ class Molmo2Network(Network):
             return load_whole(Molmo2ForConditionalGeneration, None, **unfused_checkpoint(folder), **options)
         return super().from_pretrained(folder, **options)
 
-    def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
-        inputs = self.processor.image_processor(images=[image], max_crops=layout.setting, return_tensors="pt")
-        patches: list[Tensor] = []
-        for crop in inputs["pixel_values"]:
-            if patches:
+    def features(self, runs: Iterator[Run]) -> Steps:
+        patches = []
+        for run in runs:
+            patches.append(self._patches(run["pixels"]))
+            if "pooling" in run:
+                yield self._pooled(patches, run["pooling"])
+                patches = []
+            else:
                 yield None  # tokens are pooled across the crops' borders, so none is complete before the last
-            patches.append(self._patches(crop))
-        yield self._pooled(patches, inputs["image_token_pooling"])
-
-    def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
-        inputs = self.processor.video_processor(
-            videos=[frames], do_sample_frames=False, pooling_size=list(self.geometry.video_pooling), return_tensors="pt"
-        )
-        return self._pooled([self._patches(inputs["pixel_values_videos"][0])], inputs["video_token_pooling"])
 
     def _patches(self, crop: Tensor) -> Tensor:
         states = self.model.model.vision_tower(self.on_device(crop[None]), output_hidden_states=True).hidden_states

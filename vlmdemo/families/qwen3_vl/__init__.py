@@ -1,4 +1,5 @@
 from vlmdemo.families.family import Family
+from vlmdemo.families.qwen3_vl.grounding import Qwen3VLGrounding
 from vlmdemo.families.qwen3_vl.layout import Qwen3VLGeometry
 
 __all__ = ["FAMILY", "Qwen3VLGeometry"]
@@ -9,4 +10,5 @@ FAMILY = Family(
     model_types=("qwen3_vl", "qwen3_vl_moe"),
     geometry=Qwen3VLGeometry,
     kept_out_of_4bit=("model.visual", "lm_head"),
+    grounding=Qwen3VLGrounding(),
 )

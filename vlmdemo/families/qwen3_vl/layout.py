@@ -26,6 +26,7 @@ class Qwen3VLGeometry(Geometry):
     frame_token_cap: int | None = None
 
     mixes_media = True
+    prunes = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
@@ -68,6 +69,9 @@ class Qwen3VLGeometry(Geometry):
             return released
         groups = max(1, budget // min(released.group_tokens, FRAME_TOKENS_FLOOR))
         return self._video(size, timeline, min(count, groups * self.frames_per_group), budget)
+
+    def framing_tokens(self, layout: Layout) -> int:
+        return layout.groups * (8 if layout.is_video else 2)
 
     def _video(self, size: Size, timeline: Timeline, count: int, budget: int | None) -> Layout:
         frames = tuple(round(at) for at in spread(0, timeline.count - 1, count))

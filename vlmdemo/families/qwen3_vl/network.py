@@ -1,14 +1,11 @@
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from PIL import Image
 from torch import Tensor
-from torchvision.transforms.v2.functional import pil_to_tensor
-from transformers import BaseVideoProcessor
-from transformers.image_utils import SizeDict
 
-from vlmdemo.families.layout import Layout
 from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.pixels import Run
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.families.qwen3_vl.layout import Qwen3VLGeometry
 
@@ -20,25 +17,9 @@ class Qwen3VLNetwork(Network):
     axes = 3
     usual_layers = ("Qwen3VLTextDecoderLayer",)
 
-    def encode_image(self, image: Image.Image, layout: Layout) -> Steps:
-        area = {"shortest_edge": min(self.geometry.image_area[0], layout.setting), "longest_edge": layout.setting}
-        inputs = self.processor.image_processor(images=[image], size=area, return_tensors="pt")
-        yield self._features(inputs["pixel_values"], inputs["image_grid_thw"])
-
-    def encode_frames(self, frames: list[Image.Image], layout: Layout) -> Tensor:
-        # The tower never looks across pairs, but the size depends on the whole clip, so it is set from the layout.
-        processor, (width, height) = self.processor.video_processor, layout.resized
-        pair = torch.stack([pil_to_tensor(frame) for frame in frames])
-        pair = BaseVideoProcessor.resize(processor, pair, SizeDict(height=height, width=width), processor.resample)
-        inputs = processor(
-            videos=[pair],
-            do_resize=False,
-            do_sample_frames=False,
-            cap_pixels_per_frame=False,
-            input_data_format="channels_first",
-            return_tensors="pt",
-        )
-        return self._features(inputs["pixel_values_videos"], inputs["video_grid_thw"])
+    def features(self, runs: Iterator[Run]) -> Steps:
+        for run in runs:
+            yield self._features(run["pixels"], run["grid"])
 
     def _features(self, patches: Tensor, grid: Tensor) -> Tensor:
         output = self.model.model.get_image_features(self.on_device(patches), self.on_device(grid), return_dict=True)

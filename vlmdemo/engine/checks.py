@@ -1,0 +1,34 @@
+"""Requests that a model cannot take are refused before any work."""
+
+from collections.abc import Sequence
+
+from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Turn
+from vlmdemo.errors import UserError
+from vlmdemo.families.grounding import has_clip
+
+
+def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
+    last, media = turns[-1], [item for turn in turns for item in turn.media]
+    if last.task is None:
+        return
+    if reason := checkpoint.why_not(last.task):
+        raise UserError(reason)
+    if last.task == "track" and not has_clip(media):
+        raise UserError("Track needs a video. Attach one, or choose Point.")
+    if not media:
+        raise UserError(f"{TASKS[last.task]} needs an image or a video. Attach one first.")
+    if last.task in TASKS_WITH_OBJECT and not last.text.strip():
+        raise UserError(f"{TASKS[last.task]} needs an object. Name it, such as: red cars")
+
+
+def check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> None:
+    context = checkpoint.geometry.context
+    if tokens >= context:
+        ways = "Shorten the text, undo the long message"
+        if visual_tokens > context // 10:
+            ways = "Lower the budget, remove some attachments"
+        raise UserError(
+            f"This conversation takes at least {tokens:,} tokens ({visual_tokens:,} of them visual), and "
+            f"{short_name(checkpoint.id)} has room for {context:,}. {ways}, or start a new conversation."
+        )

@@ -1,0 +1,93 @@
+"""How a family is asked to do a task, and how its answer is read. The base class is a model that cannot point."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Turn
+from vlmdemo.families.layout import Visual
+from vlmdemo.marks import Grounded, Point
+from vlmdemo.media import Clip, Media
+
+SCALE = 1000  # every family gives coordinates in thousandths of the picture
+
+_PLAIN = {
+    "describe": "Describe this {medium} in detail.",
+    "read": "Read all the text in this {medium}.",
+    "count": "How many {object} are there?",
+}
+
+
+class Grounding:
+    wordings: ClassVar[dict[str, str]] = {}  # by task, in place of the plain ones or beyond them
+    limit: ClassVar[str] = "it answers in words only"  # why it cannot do the others
+
+    def can(self, task: str) -> bool:
+        return task in self.wordings or task in _PLAIN
+
+    def worded(self, turns: Sequence[Turn], system: str) -> tuple[list[Turn], str]:
+        """The conversation with each task put in this family's words."""
+        worded, media = list[Turn](), tuple[Media, ...]()
+        for turn in turns:
+            media = turn.media or media
+            worded.append(replace(turn, text=self._text(turn.task, turn.text, media), task=None) if turn.task else turn)
+        last = turns[-1]
+        return worded, self.system(last.task, _bare(last.text), system) if last.task else system
+
+    def wording(self, task: str, media: Sequence[Media]) -> str:
+        # A task that only an earlier model could do stays in the history in everyday words.
+        return self.wordings.get(task) or _PLAIN.get(task) or TASKS[task] + ": {object}."
+
+    def system(self, task: str, target: str, system: str) -> str:
+        return system
+
+    def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+        """Takes any text, cut off anywhere, and never raises."""
+        return Grounded([text])
+
+    def _text(self, task: str, text: str, media: Sequence[Media]) -> str:
+        medium = "video" if has_clip(media) else "image"
+        words = self.wording(task, media).format(object=_bare(text), medium=medium)
+        return words if task in TASKS_WITH_OBJECT else f"{words} {text}".strip()
+
+
+def has_clip(media: Sequence[Media]) -> bool:
+    return any(isinstance(item, Clip) for item in media)
+
+
+def in_pixels(x: float, y: float, visual: Visual) -> Point:
+    """The model measures the padded canvas; the result lies within the original."""
+    (width, height), (right, bottom) = visual.layout.canvas, visual.media.size
+    return round(min(max(x * width / SCALE, 0), right), 2), round(min(max(y * height / SCALE, 0), bottom), 2)
+
+
+def corners(one: Point, other: Point) -> tuple[Point, Point]:
+    (left, right), (top, bottom) = sorted((one[0], other[0])), sorted((one[1], other[1]))
+    return (left, top), (right, bottom)
+
+
+def number(text: object) -> float | None:
+    found = re.fullmatch(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*(?:s|seconds?)?[\s"']*""", str(text), re.ASCII)
+    return float(found[1]) if found else None
+
+
+def within(time: float, visual: Visual) -> bool:
+    """Prompts round their times, so a model may name one a little past the end."""
+    return 0 <= time <= visual.layout.timeline.duration + 0.5
+
+
+def unnumbered(visuals: Sequence[Visual], timed: bool) -> int:
+    """The input meant by a format that names none: the last clip if there is a time, or else the last input."""
+    clips = [at for at, visual in enumerate(visuals) if visual.layout.frames]
+    return clips[-1] if timed and clips else len(visuals) - 1
+
+
+def note_guess(grounded: Grounded, visuals: Sequence[Visual]) -> Grounded:
+    if grounded.marks and len(visuals) > 1:
+        grounded.note = "This model does not say which input it means, so its marks are drawn on the last."
+    return grounded
+
+
+def _bare(target: str) -> str:
+    return re.sub(r"^(all |every )?(the )?(?=\S)", "", target.strip().rstrip(".?"), flags=re.IGNORECASE)

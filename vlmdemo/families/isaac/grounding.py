@@ -1,0 +1,76 @@
+"""Isaac answers with `<point>`, `<point_box>` and `<polygon>`, alone or in a `<collection>`, when a hint asks it to."""
+
+import html
+import re
+from collections.abc import Sequence
+from typing import ClassVar
+
+from vlmdemo.families import grounding
+from vlmdemo.families.grounding import Grounding, corners, in_pixels, number
+from vlmdemo.families.layout import Visual
+from vlmdemo.marks import Grounded, Kind, Mark
+
+_ATTRIBUTES = r"""((?:[^"'<>]|"[^"]*+"|'[^']*+')*+)"""
+_SHAPE = rf"<(point_box|point|polygon)\b{_ATTRIBUTES}>([^<]*+)</\s*(?:point_box|point|polygon)\s*>"
+_COLLECTION = rf"<collection\b{_ATTRIBUTES}>((?:(?!</?collection\b).)*+)</collection\s*>"
+_SHAPES, _TAGS = (re.compile(each, re.IGNORECASE | re.DOTALL) for each in (_SHAPE, f"{_COLLECTION}|{_SHAPE}"))
+_OPEN_COLLECTION = re.compile(rf"<collection\b{_ATTRIBUTES}>\s*\Z", re.IGNORECASE)
+_ATTRIBUTE = re.compile(r"""(\w++)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""")
+_PAIR = re.compile(r"\(\s*(\d{1,9})\s*,\s*(\d{1,9})\s*\)", re.ASCII)
+_HINT = re.compile(r"<hint>([A-Z ]*)</hint>")
+
+_HINTS = {"point": "POINT", "count": "POINT", "detect": "BOX", "outline": "POLYGON"}
+_GOAL = "Your goal is to segment out the following categories: "  # word for word as in training
+
+
+class IsaacGrounding(Grounding):
+    wordings: ClassVar = {
+        "point": "Point to the {object}.",
+        "detect": "Find the {object}.",
+        "outline": "Outline the {object}.",
+    }
+    limit = "it sees only stills"
+
+    def system(self, task: str, target: str, system: str) -> str:
+        if task not in _HINTS:
+            return system
+        hints = sorted({_HINTS[task], *" ".join(_HINT.findall(system)).split()})  # all share one tag
+        lines = f"<hint>{' '.join(hints)}</hint>", "" if task == "count" else _GOAL + target, _HINT.sub("", system)
+        return "\n\n".join(line.strip() for line in lines if line.strip())
+
+    def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+        grounded, done = Grounded(), 0
+        for tag in _TAGS.finditer(text) if visuals else ():
+            shared, members, *alone = tag.groups()
+            inherited = _attributes(shared or "")
+            shapes = [alone] if members is None else _SHAPES.findall(members)
+            marks = [
+                mark
+                for name, own, body in shapes
+                if (mark := _mark(name.lower(), inherited | _attributes(own), body, visuals))
+            ]
+            if marks:
+                grounded.parts.append(_OPEN_COLLECTION.sub("", text[done : tag.start()]))
+                grounded.mention(inherited.get("mention") or marks[0].label, marks)
+                done = tag.end()
+        grounded.parts.append(text[done:])
+        return grounding.note_guess(grounded, visuals)
+
+
+def _attributes(text: str) -> dict[str, str]:
+    # The length is bounded because Python refuses to read a character reference of thousands of digits.
+    return {name.lower(): html.unescape("".join(values)[:1000]) for name, *values in _ATTRIBUTE.findall(text)}
+
+
+def _mark(name: str, attributes: dict[str, str], body: str, visuals: Sequence[Visual]) -> Mark | None:
+    time = number(attributes.get("t"))
+    at = grounding.unnumbered(visuals, timed=time is not None)
+    width, height = visuals[at].media.size
+    exact = (in_pixels(int(x), int(y), visuals[at]) for x, y in _PAIR.findall(body))
+    points = tuple((min(round(x), width - 1), min(round(y), height - 1)) for x, y in exact)
+    label = attributes.get("mention", "")
+    times = (time,) if time is not None and visuals[at].layout.frames and grounding.within(time, visuals[at]) else ()
+    if name == "point_box":
+        return Mark("box", corners(*points), label, at, times) if len(points) == 2 else None
+    kind: Kind = "point" if name == "point" else "polygon"
+    return Mark(kind, points, label, at, times) if (len(points) == 1 if kind == "point" else len(points) > 2) else None

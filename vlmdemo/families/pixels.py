@@ -1,0 +1,68 @@
+"""Pictures to the tensors that a vision tower gets, and those tensors back to pictures. No weights are needed."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+from torchvision.transforms.v2.functional import to_pil_image
+
+from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.media import Clip
+
+Run = dict[str, Tensor]  # what one run of the tower takes: "pixels", and whatever else the family needs
+
+
+class Pixels(ABC):
+    def __init__(self, processor: Any, geometry: Any) -> None:
+        self.processor, self.geometry = processor, geometry
+
+    def runs(self, visual: Visual, group: int | None = None) -> Iterator[Run]:
+        """One for each crop of each group of frames, or of the one group named."""
+        media, layout = visual.media, visual.layout
+        if not isinstance(media, Clip):
+            yield from self.of_image(_padded(media.load(), layout), layout)
+            return
+        size, frames = layout.frames_per_group, list[Image.Image]()
+        wanted = layout.frames if group is None else layout.frames[group * size : (group + 1) * size]
+        for count, frame in enumerate(media.frames(wanted), 1):
+            frames.append(_padded(frame, layout))
+            if layout.stills:
+                yield from self.of_image(frames.pop(), layout)
+            elif len(frames) == size or count == len(wanted):
+                yield self.of_frames(frames, layout)
+                frames = []
+
+    def pictures(self, visual: Visual, group: int) -> list[Image.Image]:
+        """The crops of one group in feeding order, or its frames where they share a run."""
+        layout, pictures = visual.layout, []
+        mean, deviation = (torch.tensor(values).view(-1, 1, 1) for values in self.normalization(layout))
+        for run in self.runs(visual, group):
+            for view in self.unpatched(run["pixels"], layout):
+                pictures.append(to_pil_image(((view * deviation + mean) * 255).round().clamp(0, 255).byte()))
+        return pictures
+
+    @abstractmethod
+    def of_image(self, image: Image.Image, layout: Layout) -> Iterator[Run]: ...
+
+    def of_frames(self, frames: list[Image.Image], layout: Layout) -> Run:
+        """Only families with a video path are asked."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def unpatched(self, pixels: Tensor, layout: Layout) -> Tensor:
+        """A run's pixels as [pictures, channels, height, width]."""
+
+    def normalization(self, layout: Layout) -> tuple[Any, Any]:
+        processor = self.processor.video_processor if layout.is_video else self.processor.image_processor
+        return processor.image_mean, processor.image_std
+
+
+def _padded(image: Image.Image, layout: Layout) -> Image.Image:
+    if image.size == layout.canvas:
+        return image
+    canvas = Image.new("RGB", layout.canvas, "white")
+    canvas.paste(image)
+    return canvas
