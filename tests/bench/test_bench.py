@@ -27,6 +27,7 @@ def test_prints_a_line_for_each_measure(tiny_model, capsys):
     for name, each in lines.items():
         ratio = each["ours"] / each["baseline"]
         assert each["gain"] == pytest.approx(ratio if name.startswith("decode") else 1 / ratio)
+    assert lines["prefill_pruned"]["tokens"] == [275, 1100]
     assert lines["decode"]["same_tokens"] is True
     assert lines["decode_4bit"]["precision"] == "4bit-int4"
     assert lines["decode_4bit"]["baseline"] == lines["decode"]["baseline"]
@@ -43,6 +44,11 @@ def test_a_missing_baseline_is_skipped(tiny_model):
     record = line("decode", {"decode": [1.0, None, 3.0]}, skipped, {})
     assert (record["ours"], record["baseline"], record["gain"]) == (2.0, None, None)
     assert "Isaac" in record["skipped"]
+
+
+def test_pruning_is_skipped_where_the_model_has_none(tiny_model, capsys):
+    assert main(["bench", "--model", tiny_model("isaac"), "--json", "--only", "prefill_pruned"]) == 0
+    assert "does not prune" in json.loads(capsys.readouterr().out)["skipped"]
 
 
 def test_makes_its_own_clip_and_does_without_decord(tmp_path, monkeypatch):

@@ -268,5 +268,6 @@ def test_work_starts_on_attaching_and_pictures_are_not_sent_with_each_token(visi
     prompt, reused = re.search(r"of (\d+) prompt tokens, (\d+) reused", me.part("facts").inner_text()).groups()
     assert int(prompt) - int(reused) < 20
     updates = me.page.evaluate("updates")
-    assert sum("data:image" in update for update in updates) == 1
+    assert not any("data:image" in update for update in updates)
+    assert sum("pictures/" in update for update in updates) == 1
     assert 2 < len(updates) < 500

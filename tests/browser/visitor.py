@@ -15,11 +15,11 @@ SLOW_MS = 180_000  # a ceiling against hangs, not a measure of speed
 
 
 @contextmanager
-def serving(log, *arguments, **environment):
+def serving(log, *arguments, program=ROOT / "app.py", **environment):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    command = [sys.executable, str(ROOT / "app.py"), "--port", str(port), "--device", "cpu", *arguments]
+    command = [sys.executable, str(program), "--port", str(port), "--device", "cpu", *arguments]
     environment = os.environ | {"GRADIO_TEMP_DIR": str(log.parent / "uploads")} | environment
     with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
         try:
@@ -95,7 +95,10 @@ class Visitor:
         if value in ("auto", "released"):
             self.press(value)
         else:
-            self.page.get_by_label("Budget", exact=True).fill(str(value))
+            self.page.get_by_role("textbox", name="Budget", exact=True).fill(str(value))
+
+    def open_tab(self, name):
+        self.page.get_by_role("tab", name=name).click()
 
     def setting(self, label, value):
         control = self.page.get_by_label(label).first

@@ -2,15 +2,18 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 from PIL import Image
 
+from tests.browser import scripted
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, ROOT, SMOLVLM, ask, assistant, token_ids, user
 from vlmdemo.catalog import RELEASES
 from vlmdemo.cli import main
 from vlmdemo.cli.arguments import parse
 from vlmdemo.cli.output import printable
+from vlmdemo.engine.generate import Generation
 
 
 @pytest.fixture
@@ -89,6 +92,31 @@ def test_ask_holds_one_conversation_with_each_model(run, engine, tiny_model, tmp
     assert (first["visual_tokens"], first["precision"], first["finish"]) == (392, "float32", "length")
     assert min(first["first_token_s"], first["tokens_per_s"], first["weights_bytes"]) > 0
     assert Path(first["pictures"][0]).exists()
+
+
+def test_ask_gives_marks_and_writes_every_picture(run, tiny_model, tmp_path, monkeypatch):
+    (tmp_path / "script").write_text('The <tracks coords="0.0 1 100 500;0.5 1 150 500">ball</tracks> rolls.')
+    monkeypatch.setenv("SCRIPT", str(tmp_path / "script"))
+    monkeypatch.setattr(Generation, "answer", scripted.answer)
+    flags = "--task", "track", "--attention", "rolls", "--attention", "absent", "--out", tmp_path
+    status, (line,) = run("ask", "ball", EXAMPLES / "ball.mp4", "--model", tiny_model("molmo2"), *flags)
+    track = {"kind": "track", "label": "ball", "input": 0, "points": [[64, 180], [96, 180]], "times": [0, 0.5]}
+    assert (status, line["marks"], list(line["attention"])) == (0, [track], ["rolls"])
+    assert "Track the ball." in line["sent"]
+    files = *line["pictures"], *line["marked"], *line["attention"]["rolls"], *line["crops"][0]
+    assert [Image.open(file).width for file in files] == [1320, 1320, 1320, 378]
+
+
+def test_ask_names_a_task_that_the_model_cannot_do(run, fake_hub):
+    status, (line,) = run("ask", "cats", CAT, "--task", "point")
+    assert (status, line["error"].split(":")[0]) == (1, "SmolVLM-256M-Instruct cannot point")
+
+
+def test_inspect_warns_prunes_and_charts(run, tmp_path):
+    status, lines = run("inspect", EXAMPLES / "ball.mp4", "--budget", "released", "--pruning", 0.5, "--out", tmp_path)
+    assert (status, [line["visual_tokens"] for line in lines[:2]]) == (0, [550, 891])
+    assert (lines[1]["scale"], lines[1]["warnings"][0]) == (0.5906, "Shrunk 1.7 times: small text may be lost.")
+    assert "Molmo2-4B" in "".join(ElementTree.parse(lines[0]["chart"]).getroot().itertext())
 
 
 def test_ask_with_media_alone_in_4bit(run, tiny_model):

@@ -6,7 +6,7 @@ import pytest
 from tests.support import CAT, assistant, user
 from vlmdemo.answer import Answer, Token
 from vlmdemo.settings import Settings
-from vlmdemo.ui.session import Exchange, Session
+from vlmdemo.ui.session import Entry, Session
 from vlmdemo.ui.tiles_panel import tiles_panel
 from vlmdemo.ui.transcript import transcript
 
@@ -20,7 +20,7 @@ def tags(html):
 
 def session_with(*exchanges):
     session = Session("allenai/Molmo2-4B")
-    session.exchanges = [Exchange(question, Answer(tokens=[Token(0, raw, 1.0)])) for question, raw in exchanges]
+    session.exchanges = [Entry(question, Answer(tokens=[Token(0, raw, 1.0)])) for question, raw in exchanges]
     return session
 
 

@@ -42,6 +42,7 @@ MEASURES = {
     "decode_4bit": Measure("tokens/s", "decode"),
     "peak_memory": Measure("GB", "peak_memory"),
     "video_read": Measure("s", "video_read"),
+    "prefill_pruned": Measure("s", "prefill_whole"),
 }
 
 

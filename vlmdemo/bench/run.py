@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.bench.measures import Case, Line, Samples, Skipped, line
-from vlmdemo.catalog import default_model
-from vlmdemo.checkpoints import resolve
+from vlmdemo.catalog import RELEASES, default_model
+from vlmdemo.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 
@@ -20,23 +20,48 @@ from vlmdemo.errors import UserError
 def benchmark(case: Case, measures: list[str], random_weights: bool, say: Callable[[str], None]) -> Iterator[Line]:
     """`measures` are in the order of MEASURES."""
     with tempfile.TemporaryDirectory() as folder:
-        if of_model := [name for name in measures if name != "video_read"]:
+        if of_model := [name for name in measures if name not in ("video_read", "prefill_pruned")]:
             yield from _model_lines(case, of_model, random_weights, Path(folder), say)
         if "video_read" in measures:
             say("Making a two-minute clip, and reading it")
             ours, baseline = _apart("video", "measure", Path(folder) / "clip.mp4", case.runs)
             yield line("video_read", ours, baseline, {})
+        if "prefill_pruned" in measures:
+            yield _pruning_line(case, random_weights, Path(folder), say)
+
+
+def _pruning_line(case: Case, random_weights: bool, folder: Path, say: Callable[[str], None]) -> Line:
+    checkpoint = _checkpoint(case)
+    if not checkpoint.geometry.prunes:
+        able = next(release.id for release in RELEASES if release.geometry.prunes)
+        reason = f"This model does not prune video. Try --model {able} --only prefill_pruned"
+        return line("prefill_pruned", {"prefill_pruned": []}, Skipped(reason), {})
+    case, about = _with_weights(case, checkpoint, random_weights, folder, say)
+    say("Measuring the prefill of a clip, whole and pruned")
+    samples = _apart("pruning", "measure", case)
+    return line("prefill_pruned", samples, samples, about | {key: samples[key][0] for key in ("device", "tokens")})
+
+
+def _checkpoint(case: Case) -> Checkpoint:
+    return resolve(case.model or default_model(guess_device_kind(case.settings.device)))
+
+
+def _with_weights(
+    case: Case, checkpoint: Checkpoint, random_weights: bool, folder: Path, say: Callable[[str], None]
+) -> tuple[Case, dict[str, Any]]:
+    """The case with a model that can be loaded here, and what its lines say of that model."""
+    random_weights = random_weights or (checkpoint.release is not None and not checkpoint.downloaded)
+    if random_weights and not (folder / "config.json").exists():
+        say(f"Building {checkpoint.id} with random weights")
+        _apart("random_weights", "write_checkpoint", checkpoint.id, folder, case.settings)
+    about = {"model": checkpoint.id, "weights": "random" if random_weights else "real"}
+    return replace(case, model=str(folder) if random_weights else checkpoint.id), about
 
 
 def _model_lines(
     case: Case, measures: list[str], random_weights: bool, folder: Path, say: Callable[[str], None]
 ) -> Iterator[Line]:
-    checkpoint = resolve(case.model or default_model(guess_device_kind(case.settings.device)))
-    random_weights = random_weights or (checkpoint.release is not None and not checkpoint.downloaded)
-    case = replace(case, model=str(folder) if random_weights else checkpoint.id)
-    if random_weights:
-        say(f"Building {checkpoint.id} with random weights")
-        _apart("random_weights", "write_checkpoint", checkpoint.id, folder, case.settings)
+    case, about = _with_weights(case, _checkpoint(case), random_weights, folder, say)
     ours: Samples = {}
     if measures != ["decode_4bit"]:
         say("Measuring vlmdemo")
@@ -49,7 +74,7 @@ def _model_lines(
         baseline: Samples | Skipped = _apart("baseline", "measure", case)
     except UserError as error:
         baseline = Skipped(str(error))
-    about = {"model": checkpoint.id, "weights": "random" if random_weights else "real", "device": ours["device"][0]}
+    about["device"] = ours["device"][0]
     for name in measures:
         four_bit = name == "decode_4bit"
         facts = about | {"precision": ours["precision_4bit" if four_bit else "precision"][0]}

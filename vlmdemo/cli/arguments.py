@@ -1,11 +1,12 @@
 import argparse
 import os
 from collections.abc import Sequence
+from dataclasses import fields
 from pathlib import Path
 
 from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
-from vlmdemo.conversation import Options, parse_budget
+from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings, load_settings, parse_setting
 
@@ -29,7 +30,13 @@ _SHARED = {
         "metavar": "N|auto|released",
         "help": "most visual tokens for one image or video (default: auto)",
     },
-    "--out": {"type": Path, "metavar": "DIR", "help": "write the drawn tiles to this folder"},
+    "--pruning": {
+        "type": float,
+        "default": 0.0,
+        "metavar": "RATE",
+        "help": "the share of a video's tokens to drop, where the model allows (default: 0)",
+    },
+    "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
 }
 
@@ -71,7 +78,7 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     command("models", "List the models on offer and whether they fit this machine.", "--model", "--device", "--json")
 
     summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
-    inspect = command("inspect", summary, "--model", "--budget", "--device", "--out", "--json")
+    inspect = command("inspect", summary, "--model", "--budget", "--pruning", "--device", "--out", "--json")
     inspect.add_argument("files", nargs="+", metavar="FILE")
 
     ask = command("ask", "Ask models about files.", *_SHARED)
@@ -81,6 +88,8 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     ask.add_argument(
         "--max-new-tokens", type=int, default=Options.max_new_tokens, metavar="N", help="default: %(default)s"
     )
+    ask.add_argument("--task", choices=TASKS, help="ask in each family's own words; PROMPT then names the object")
+    ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
     ask.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
     ask.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     ask.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
@@ -104,8 +113,11 @@ def _checked(arguments: argparse.Namespace) -> Settings:
             raise UserError("There is nothing to ask: a prompt is empty and has no file.")
         if os.path.splitext(arguments.prompt)[1] and os.path.isfile(arguments.prompt):  # noqa: PTH113, PTH122 (never raise)
             raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
-        names = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens")
-        arguments.options = Options(**{name: given[name] for name in names})
+        if arguments.attention and not (arguments.out and arguments.files):
+            raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
+        if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
+            raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
+    arguments.options = Options(**{each.name: given[each.name] for each in fields(Options) if each.name in given})
     if given.get("runs", 1) < 1:
         raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")
     if given.get("port") is not None and not 0 < arguments.port < 65536:

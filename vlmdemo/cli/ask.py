@@ -5,14 +5,13 @@ from contextlib import closing
 from typing import Any
 
 from vlmdemo.answer import Answer, Progress, Started
-from vlmdemo.checkpoints import resolve
-from vlmdemo.cli.inspect import save_tiles
+from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.local import Engine
 from vlmdemo.engine.offers import default_for
 from vlmdemo.errors import UserError
-from vlmdemo.families.plan import plan
+from vlmdemo.exchange import Exchange
 from vlmdemo.media import Media, open_media
 from vlmdemo.settings import Settings
 from vlmdemo.views.summary import answer_facts
@@ -39,25 +38,27 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 def _converse(engine: Engine, model: str, media: tuple[Media, ...], arguments: Namespace, output: Output) -> None:
     turns: tuple[Turn, ...] = ()
-    saved: dict[str, Any] = {}
     for prompt in [arguments.prompt, *arguments.then]:
-        turns += (Turn("user", prompt, () if turns else media),)
-        answer = _stream(engine, Request(model, turns, arguments.options, arguments.four_bit), output)
+        turns += (Turn("user", prompt) if turns else Turn("user", prompt, media, arguments.task),)
+        exchange = _stream(engine, Request(model, turns, arguments.options, arguments.four_bit), output)
+        answer = exchange.answer
         assert answer.started is not None
         turns += (Turn("assistant", answer.text),)
-        if arguments.out and not saved:
-            visuals = plan(resolve(model).geometry, media, answer.started.budget)
-            saved = {"pictures": [save_tiles(visual, model, arguments.out) for visual in visuals]}
-        output.result({"prompt": prompt} | _record(answer, answer.started) | saved, "")
+        saved = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
+        marks = [mark.record() for mark in exchange.grounded.marks]
+        output.result({"prompt": prompt} | _record(answer, answer.started) | {"marks": marks} | saved, "")
         if not output.as_json:
             output.note(f"[{', '.join(answer_facts(answer))}]")
+            for note in filter(None, [exchange.grounded.note, saved and f"The pictures are in {arguments.out}."]):
+                output.note(str(note))
 
 
-def _stream(engine: Engine, request: Request, output: Output) -> Answer:
-    answer, shown = Answer(), ""
+def _stream(engine: Engine, request: Request, output: Output) -> Exchange:
+    exchange, shown = Exchange(request.turns[-1], request=request), ""
+    answer = exchange.answer
     with closing(engine.answer(request)) as events:
         for event in events:
-            answer.add(event)
+            exchange.add(event)
             if isinstance(event, Progress):
                 output.progress(event)
             elif output.as_json:
@@ -71,7 +72,7 @@ def _stream(engine: Engine, request: Request, output: Output) -> Answer:
                 shown = answer.text
             elif answer.reasoning:
                 output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
-    return answer
+    return exchange
 
 
 def _record(answer: Answer, started: Started) -> dict[str, Any]:
@@ -91,4 +92,6 @@ def _record(answer: Answer, started: Started) -> dict[str, Any]:
         "seed": started.seed,
         "finish": answer.finish,
         "notes": started.notes,
+        "probabilities": [round(token.probability, 5) for token in answer.tokens],
+        "sent": started.prompt,
     }

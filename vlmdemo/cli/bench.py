@@ -34,6 +34,8 @@ def _row(line: Line) -> str:
         "skipped" if line[side] is None else f"{line[side]:.2f} {line['unit']}" for side in ("ours", "baseline")
     )
     notes = [f"{line['precision']}, {line['step']} step."] if "step" in line else []
+    if "tokens" in line:
+        notes.append("{:,} of {:,} visual tokens kept.".format(*line["tokens"]))
     if "same_tokens" in line:
         notes.append("The same tokens." if line["same_tokens"] else "The tokens differ.")
     gain = "" if line["gain"] is None else f"{line['gain']:.2f}"

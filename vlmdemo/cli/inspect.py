@@ -6,15 +6,15 @@ from typing import Any
 
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.cli.output import Output, save_picture
+from vlmdemo.cli.output import Output, save_file, save_picture
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.plan import plan
-from vlmdemo.media import Media, open_media
+from vlmdemo.media import open_media
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
-from vlmdemo.views.sheet import draw_sheet
+from vlmdemo.views.detail import detail_chart, scale, stretch, warnings
+from vlmdemo.views.sheet import tiles_sheet
 from vlmdemo.views.summary import layout_facts
 
 
@@ -30,22 +30,26 @@ def run(arguments: Namespace, settings: Settings) -> int:
         try:
             for media in open_media(file, settings):
                 saved = {"decoded": save_picture(media.load(), arguments.out, media.name)} if arguments.out else {}
-                for checkpoint in checkpoints:
+                seen = [(each, each.plan([media], arguments.options, device_kind)[0]) for each in checkpoints]
+                if arguments.out and seen:
+                    saved["chart"] = save_file(detail_chart(seen).encode(), arguments.out, ".svg", media.name, "detail")
+                for checkpoint, visual in seen:
                     budget = checkpoint.budget(arguments.budget, device_kind)
-                    record, text = _inspect(media, checkpoint, budget, arguments.out)
+                    record, text = _inspect(visual, checkpoint, budget, arguments.out)
                     output.result({"file": file} | record | saved, text)
         except UserError as error:
             output.failure(error, file=file)
     return int(output.failed)
 
 
-def save_tiles(visual: Visual, model: str, folder: Path) -> str:
-    return save_picture(draw_sheet(visual, short_name(model)), folder, visual.media.name, short_name(model))
+def save_tiles(visual: Visual, model: str, folder: Path, kept: bytes | None = None) -> str:
+    return save_picture(tiles_sheet(visual, short_name(model), kept), folder, visual.media.name, short_name(model))
 
 
-def _inspect(media: Media, checkpoint: Checkpoint, budget: int | None, out: Path | None) -> tuple[dict[str, Any], str]:
-    (visual,) = plan(checkpoint.geometry, [media], budget)
-    layout = visual.layout
+def _inspect(
+    visual: Visual, checkpoint: Checkpoint, budget: int | None, out: Path | None
+) -> tuple[dict[str, Any], str]:
+    media, layout = visual.media, visual.layout
     record: dict[str, Any] = {
         "page": getattr(media, "page", None),
         "model": checkpoint.id,
@@ -54,10 +58,13 @@ def _inspect(media: Media, checkpoint: Checkpoint, budget: int | None, out: Path
         "height": media.size[1],
         "resized": layout.resized,
         "crops": len(layout.crops),
-        "visual_tokens": layout.visual_tokens,
+        "scale": round(scale(layout), 4),
+        "stretch": round(stretch(layout), 4),
+        "visual_tokens": visual.tokens,
         "released_visual_tokens": visual.released_tokens,
         "budget": budget or "released",
         "notes": visual.notes,
+        "warnings": warnings(visual),
     }
     facts = layout_facts(visual)
     if layout.frames:
@@ -66,6 +73,8 @@ def _inspect(media: Media, checkpoint: Checkpoint, budget: int | None, out: Path
         facts["Times"] = ", ".join(times if len(times) <= 12 else [*times[:9], "…", *times[-2:]]) + " s"
     if out:
         record["picture"] = facts["Picture"] = save_tiles(visual, checkpoint.id, out)
-    lines = [f"{media.name} in {checkpoint.id}: {plural(layout.visual_tokens, 'visual token')}"]
-    lines += [f"  {name:<9} {value}" for name, value in facts.items()] + [f"  {note}" for note in visual.notes]
+    lines = [f"{media.name} in {checkpoint.id}: {plural(visual.tokens, 'visual token')}"]
+    lines += [f"  {name:<9} {value}" for name, value in facts.items()] + [
+        f"  {note}" for note in (*visual.notes, *record["warnings"])
+    ]
     return record, "\n".join(lines) + "\n"

@@ -1,6 +1,7 @@
 """Results go to standard output; progress, notes and errors to standard error."""
 
 import hashlib
+import io
 import json
 import re
 import shutil
@@ -59,13 +60,18 @@ class Output:
 
 
 def save_picture(image: Image.Image, folder: Path, *name: str) -> str:
-    """Named after its pixels too, so that no other picture ever overwrites it."""
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1, icc_profile=None)
+    return save_file(buffer.getvalue(), folder, ".png", *name)
+
+
+def save_file(content: bytes, folder: Path, suffix: str, *name: str) -> str:
+    """Named after its content too, so that no other file ever overwrites it."""
     stem = "-".join(re.sub(r"[^\w.-]+", "_", part)[:24] for part in name)
-    digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:10]
-    path = (folder / f"{stem}-{digest}.png").absolute()
+    path = (folder / f"{stem}-{hashlib.sha256(content).hexdigest()[:10]}{suffix}").absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        image.save(path, compress_level=1, icc_profile=None)
+        path.write_bytes(content)
     except OSError as error:
         raise UserError(f"--out {folder} cannot be written to ({error.strerror}). Name another folder.") from error
     return str(path)

@@ -12,6 +12,8 @@ def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
     last, media = turns[-1], [item for turn in turns for item in turn.media]
     if last.task is None:
         return
+    if last.task not in TASKS:
+        raise UserError(f"The task is {last.task!r}; it must be one of {', '.join(TASKS)}.")
     if reason := checkpoint.why_not(last.task):
         raise UserError(reason)
     if last.task == "track" and not has_clip(media):

@@ -5,11 +5,11 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
-from vlmdemo.answer import Event, Finished, Progress, Token
+from vlmdemo.answer import Attention, Event, Finished, Progress, Token
 from vlmdemo.conversation import Request
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError, first_line
-from vlmdemo.ui.session import Session
+from vlmdemo.ui.session import Entry, Look, Session
 
 # Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
 _REDRAW_S, _CROWDED_REDRAW_S = 0.08, 0.4
@@ -20,11 +20,12 @@ log = logging.getLogger(__name__)
 def answer_last(session: Session, engine: Engine, request: Request) -> Generator[Event, None, None]:
     """Fill in the last exchange, yielding whenever it is worth redrawing. Whatever ends it, what came so far stays."""
     exchange, drawn = session.exchanges[-1], 0.0
+    exchange.request = request
     pause = _REDRAW_S if engine.device.has_spare_core else _CROWDED_REDRAW_S
     try:
         with closing(engine.answer(request)) as events:
             for event in events:
-                exchange.answer.add(event)
+                exchange.add(event)
                 if session.stop_asked:
                     break
                 if isinstance(event, Progress):
@@ -41,6 +42,32 @@ def answer_last(session: Session, engine: Engine, request: Request) -> Generator
         if not exchange.answer.finish:
             exchange.answer.add(Finished("error" if exchange.error else "stopped"))
         session.settle()
+
+
+def show(entry: Entry, engine: Engine, view: str, token: int | None) -> Iterator[None]:
+    """Change how an answer is shown, yielding for each redraw. With a token, work out its attention."""
+    entry.view, entry.look = view, None
+    if token is None or entry.request is None or not 0 <= token < len(entry.answer.tokens):
+        yield
+        return
+    look = entry.look = Look(token)
+    yield
+    try:
+        with closing(engine.attention(entry.request, [each.id for each in entry.answer.tokens[:token]])) as events:
+            for event in events:
+                if entry.look is not look:  # another word has been chosen since
+                    return
+                if isinstance(event, Attention):
+                    look.attention = event
+                else:
+                    look.progress = event
+                    yield
+    except UserError as error:
+        look.error = str(error)
+    except Exception as error:
+        log.exception("Attention in %s failed", entry.request.model)
+        look.error = f"The attention could not be worked out ({first_line(error)})."
+    yield
 
 
 def readiness(session: Session, engine: Engine, next_request: Callable[[], Request]) -> Iterator[str]:

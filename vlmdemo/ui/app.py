@@ -6,10 +6,13 @@ from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
+from vlmdemo.ui import pictures
 from vlmdemo.ui.calming import calm
 from vlmdemo.ui.chat_tab import ChatTab
 from vlmdemo.ui.menu import Menu
+from vlmdemo.ui.tiles_tab import TilesTab
 from vlmdemo.ui.widgets import STATIC, fixed
+from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
 <p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p></header>"""
@@ -21,7 +24,11 @@ def build(settings: Settings) -> gr.Blocks:
     menu = Menu(settings, engine.pool)
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _DAY)) as page:
         fixed(_HEADER)
-        ChatTab(page, engine, menu, settings)
+        with gr.Tabs(elem_id="tabs"):
+            with gr.Tab("Chat"):
+                chat = ChatTab(page, engine, menu, settings)
+            with gr.Tab("Tiles") as tab:
+                TilesTab(tab, chat.session, menu, settings, engine.device.kind)
     # No limit here: the engine's scheduler decides who uses the device.
     page.queue(default_concurrency_limit=None)
     calm(page)
@@ -48,8 +55,9 @@ def launch(settings: Settings) -> gr.Blocks:
             server_port=settings.port,
             prevent_thread_lock=True,
             theme=_theme(),
-            css_paths=sorted(STATIC.glob("*.css")),
-            head=f"<script>{(STATIC / 'page.js').read_text(encoding='utf-8')}</script>",
+            css=markup.joined(markup.STATIC, "css") + markup.joined(STATIC, "css"),
+            head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(STATIC / 'shared', 'js')}</script>",
+            app_kwargs={"routes": [pictures.ROUTE]},
             favicon_path=STATIC / "icon.svg",
             allowed_paths=[str(FOLDER)],
             footer_links=[],

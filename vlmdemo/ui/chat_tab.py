@@ -2,26 +2,28 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from html import escape
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from vlmdemo.checkpoints import resolve
 from vlmdemo.conversation import Request, Turn
+from vlmdemo.engine.checks import check_task
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
-from vlmdemo.ui.answering import answer_last, readiness
-from vlmdemo.ui.controls import AnswerControls
+from vlmdemo.ui.answering import answer_last, readiness, show
+from vlmdemo.ui.controls import AnswerControls, pruning_slider
 from vlmdemo.ui.examples import EXAMPLES, example_cards
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.message_box import Draft, MessageBox
 from vlmdemo.ui.session import Session, Sessions
 from vlmdemo.ui.tiles_panel import EMPTY, tiles_panel
 from vlmdemo.ui.transcript import transcript
-from vlmdemo.ui.widgets import fixed, on, widget
+from vlmdemo.ui.widgets import fixed, on, panel, widget
 
 Values = dict[Any, Any]  # by component
 
@@ -40,21 +42,24 @@ class ChatTab:
                     fixed("<h2>What the model sees</h2>")
                     self.ready = fixed("", "ready")
                 budget = widget("budget", "auto")
-                self.tiles = fixed(EMPTY, "tiles")
+                pruning = pruning_slider()
+                self.tiles = panel(EMPTY, "tiles")
         with chat:
             self.transcript = widget("transcript", {"examples": example_cards()})
+            self.task = widget("tasks", "")
             self.message = MessageBox()
             self.box = self.message.box
-            self.controls = AnswerControls(budget)
+            self.controls = AnswerControls(budget, pruning)
         self._wire(page)
 
     def _wire(self, page: gr.Blocks) -> None:
-        everything = {self.session, self.box, self.four_bit, *self.controls.components}
-        redrawn = {self.transcript, self.box, self.message.sent, self.selector, self.tiles}
+        everything = {self.session, self.box, self.task, self.four_bit, *self.controls.components}
+        redrawn = {self.transcript, self.box, self.task, self.message.sent, self.selector, self.tiles}
         latest = {"trigger_mode": "always_last"}
         on(self.box.stop, self.stop, self.session, queue=False)
         on(self.box.stop, None, js="() => window.vlmdemo.stopping()")
         on(self.selector.refresh, self.refresh, everything, self.selector, **latest)
+        on(self.transcript.show, self.show, self.session, self.transcript, trigger_mode="multiple")
 
         self._resumed = gr.Textbox(visible="hidden")  # from the browser, the earlier chat's id; to it, this one's
         recalled = on(page.load, None, None, [self._resumed, self.box], js="() => window.vlmdemo.recall()")
@@ -67,10 +72,11 @@ class ChatTab:
             on(self.transcript.act, self.act, everything, redrawn, trigger_mode="multiple"),
             on(self.message.attached.change, self.draw, everything, self.tiles, **latest),
             on(self.controls.budget.set, self.draw, everything, self.tiles, **latest),
+            on(self.controls.pruning.input, self.draw, everything, self.tiles, **latest),
             on(self.selector.choose, self.choose, everything, {self.selector, self.tiles}, **latest),
             on(self.four_bit.change, self.refresh, everything, self.selector, **latest),
         )
-        for event in (self.controls.system.blur, *(change.then for change in changes)):
+        for event in (self.controls.system.blur, self.task.set, *(change.then for change in changes)):
             on(event, self.prepare, everything, {self.ready, self.selector}, trigger_mode="multiple")
 
     def resume(self, values: Values) -> Values:
@@ -86,7 +92,8 @@ class ChatTab:
 
     def draw(self, values: Values) -> str:
         files, budget = Draft.of(values[self.box]).files, values[self.controls.budget]
-        return tiles_panel(values[self.session], files, budget, self.settings, self.engine.device.kind)
+        pruning = min(max(values[self.controls.pruning] or 0.0, 0.0), 0.99)
+        return tiles_panel(values[self.session], files, budget, self.settings, self.engine.device.kind, pruning)
 
     def refresh(self, values: Values) -> dict[str, Any]:
         return self.menu.view(values[self.session], values[self.four_bit])
@@ -108,7 +115,7 @@ class ChatTab:
 
         def next_request() -> Request:
             media = session.media(Draft.of(values[self.box]).files, self.settings)
-            return self._request(values, *session.turns(), Turn("user", "", media))
+            return self._request(values, *session.turns(), Turn("user", "", media, values[self.task] or None))
 
         for status in readiness(session, self.engine, next_request):
             yield {self.ready: escape(status)} | self._loaded(values)
@@ -116,12 +123,21 @@ class ChatTab:
     def stop(self, session: Session) -> None:
         session.stop_asked = True
 
+    def show(self, session: Session, event: gr.EventData) -> Iterator[Any]:
+        """Another view of an answer. While one streams, its next redraw brings that along."""
+        with suppress(UserError):  # the answer has just been taken back
+            for _ in show(session.entry(int(event.at)), self.engine, str(event.view), event.token):
+                yield gr.skip() if session.busy.locked() else transcript(session, busy=False)
+
     def send(self, values: Values) -> Iterator[Values]:
         draft = Draft.of(values[self.box])
 
         def change(session: Session) -> Values:
-            session.ask(Turn("user", draft.text, session.media(draft.files, self.settings)))
-            return self.message.accept(draft)  # the tiles show the same files as before
+            question = Turn("user", draft.text, session.media(draft.files, self.settings), values[self.task] or None)
+            if question.task:
+                check_task(resolve(session.model), (*session.turns(), question))
+            session.ask(question)
+            return self.message.accept(draft) | {self.task: ""}  # the tiles show the same files as before
 
         yield from self._apply(values, change, answer=True)
 
@@ -131,9 +147,10 @@ class ChatTab:
 
         def change(session: Session) -> Values:
             if action == "undo":
-                draft = _returned(session.undo(at), Draft.of(values[self.box]))
+                undone = session.undo(at)
+                draft = _returned(undone, Draft.of(values[self.box]))
                 tiles = self.draw(values | {self.box: draft._asdict()})
-                return self.message.update(False, draft) | {self.tiles: tiles}
+                return self.message.update(False, draft) | {self.tiles: tiles, self.task: undone.task or ""}
             if action == "example":
                 session.ask(Turn("user", EXAMPLES[at].prompt, session.media(EXAMPLES[at].paths, self.settings)))
             elif action == "clear":
@@ -170,7 +187,10 @@ class ChatTab:
                     yield {self.transcript: transcript(session, busy=True)} | self._loaded(values)
         finally:
             session.busy.release()
-        yield {self.transcript: transcript(session, busy=False)} | self.message.update(busy=False)
+        pruned = any(visual.pruning for visual in session.exchanges[-1].visuals) if session.exchanges else False
+        # Only now is it known which tokens were dropped. The controls may have moved since the message was sent.
+        tiles = {self.tiles: self.draw(values | {self.box: None} | session.controls)} if pruned else {}
+        yield {self.transcript: transcript(session, busy=False)} | self.message.update(busy=False) | tiles
 
     def _loaded(self, values: Values) -> Values:
         """The selector's update, if other models are loaded than this page shows."""

@@ -8,9 +8,14 @@ from vlmdemo.conversation import Options, parse_budget
 from vlmdemo.errors import UserError
 
 
+def pruning_slider() -> gr.Slider:
+    info = "The share of a video's tokens to drop, those that change least first"
+    return gr.Slider(0, 0.95, 0, step=0.05, label="Video pruning", info=info, container=False, elem_id="pruning")
+
+
 class AnswerControls:
-    def __init__(self, budget: gr.HTML) -> None:
-        self.budget = budget
+    def __init__(self, budget: gr.HTML, pruning: gr.Slider) -> None:
+        self.budget, self.pruning = budget, pruning
         with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
             self.system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
             with gr.Row():
@@ -24,7 +29,7 @@ class AnswerControls:
 
     @property
     def components(self) -> set[Any]:
-        return {self.budget, self.system, self.temperature, self.top_p, self.length, self.seed}
+        return {self.budget, self.pruning, self.system, self.temperature, self.top_p, self.length, self.seed}
 
     def options(self, values: dict[Any, Any]) -> Options:
         seed = (values[self.seed] or "").strip()
@@ -37,4 +42,5 @@ class AnswerControls:
             top_p=values[self.top_p],
             seed=int(seed) if seed else None,
             max_new_tokens=int(values[self.length]),
+            pruning=values[self.pruning] or 0.0,
         )

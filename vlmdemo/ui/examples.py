@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from vlmdemo.bundled import FOLDER
 from vlmdemo.media import open_media
-from vlmdemo.ui.widgets import thumbnail
+from vlmdemo.views.markup import data_url, shrunk
 
 
 class Example(NamedTuple):
@@ -31,7 +31,8 @@ EXAMPLES = (
 def example_cards() -> str:
     cards = []
     for at, example in enumerate(EXAMPLES):
-        pictures = "".join(f'<img src="{thumbnail(open_media(path)[0])}" alt="">' for path in example.paths)
+        images = (shrunk(open_media(path)[0].load(), 360) for path in example.paths)
+        pictures = "".join(f'<img src="{data_url(image)}" alt="">' for image in images)
         cards.append(
             f'<button type="button" data-do="example" data-at="{at}"><span class="pictures">{pictures}</span>'
             f"<small>{example.kind}</small><span>{escape(example.prompt)}</span></button>"

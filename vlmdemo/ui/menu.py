@@ -1,10 +1,13 @@
 """Which models a visitor may choose, and the selector's content."""
 
+from contextlib import suppress
 from html import escape
 from itertools import groupby
 from typing import Any
 
+from vlmdemo.catalog import RELEASES, find_release
 from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.conversation import TASKS
 from vlmdemo.engine.offers import Offer, catalog_ids, default_for, offer, offers
 from vlmdemo.engine.pool import Pool
 from vlmdemo.errors import UserError
@@ -40,7 +43,17 @@ class Menu:
             "table": _table(every, session.model),
             "memory": self._memory(),
             "open": self._open,
+            "cannot": _cannot(session.model) if current else {},
         }
+
+    def of_family(self, family: str, session: Session) -> list[str]:
+        """For the tile view, which needs no weights and so may show the whole catalog anywhere."""
+        found = [release.id for release in RELEASES if release.family.name == family]
+        for model in self._listed + session.own_models:
+            with suppress(UserError):
+                if not find_release(model) and resolve(model).family.name == family:
+                    found.append(model)
+        return found
 
     def is_stale(self, session: Session) -> bool:
         return session.shown_loaded != self._loaded()
@@ -58,6 +71,11 @@ class Menu:
         free = show_bytes(max(pool.capacity_bytes() - pool.held_bytes(), 0))
         held = f"Loaded: {' · '.join(loaded)}" if loaded else "No model is loaded yet"
         return f"<span>{escape(pool.device.name)}, {free} free</span><span>{held}</span>"
+
+
+def _cannot(model: str) -> dict[str, str]:
+    checkpoint = resolve(model)
+    return {task: reason for task in TASKS if (reason := checkpoint.why_not(task))}
 
 
 def _summary(each: Offer, four_bit: bool) -> str:

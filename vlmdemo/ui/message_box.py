@@ -29,6 +29,7 @@ class MessageBox:
             max_plain_text_length=10**7,  # or a long pasted prompt turns into a file
             autofocus=True,
             elem_id="message",
+            elem_classes="message-box",
         )
         # The box changes with every key. The browser boils that down to its files, and only then calls the server.
         self.attached = gr.Textbox(visible="hidden")

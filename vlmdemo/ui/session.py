@@ -6,9 +6,10 @@ import time
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from vlmdemo.answer import Answer
+from vlmdemo.answer import Attention, Progress
 from vlmdemo.conversation import Turn
 from vlmdemo.errors import UserError
+from vlmdemo.exchange import Exchange
 from vlmdemo.media import Media, open_media
 from vlmdemo.settings import Settings
 
@@ -16,17 +17,29 @@ _KEPT_S, _MOST_KEPT = 86_400, 1000
 
 
 @dataclass
-class Exchange:
-    question: Turn
-    answer: Answer = field(default_factory=Answer)
+class Look:
+    """The attention for one token of an answer, or how far it is."""
+
+    token: int
+    progress: Progress = field(default_factory=lambda: Progress("Starting"))
+    attention: Attention | None = None
     error: str = ""
-    replaced: list["Exchange"] = field(default_factory=list)  # by a retry or an edit; kept until this has an answer
+
+
+@dataclass(eq=False)
+class Entry(Exchange):
+    """An exchange, with how the page shows it."""
+
+    view: str = ""  # the prose, or one of `reply.VIEWS`
+    look: Look | None = None
+    drawn: tuple[Any, ...] = (None, "")  # its viewers, after what they were drawn from
+    replaced: list["Entry"] = field(default_factory=list)  # by a retry or an edit; kept until this has an answer
 
 
 class Session:
     def __init__(self, model: str) -> None:
         self.id, self.model = secrets.token_urlsafe(24), model
-        self.exchanges: list[Exchange] = []
+        self.exchanges: list[Entry] = []
         self.own_models: list[str] = []  # ids that this visitor typed
         self.controls: dict[Any, Any] = {}  # as last seen, by component, for a reloaded page
         self.shown_loaded: set[tuple[str, str]] = set()  # the models that the page lists as loaded
@@ -43,6 +56,10 @@ class Session:
         if path not in self._opened:
             self._opened[path] = open_media(path, settings)
         return self._opened[path]
+
+    def opened(self) -> list[Media]:
+        """All that was ever attached, latest first."""
+        return [item for media in reversed(self._opened.values()) for item in media]
 
     def media(self, paths: list[str], settings: Settings) -> tuple[Media, ...]:
         found: list[Media] = []
@@ -63,13 +80,13 @@ class Session:
         return tuple(turns)
 
     def ask(self, question: Turn) -> None:
-        self.exchanges.append(Exchange(_checked(question)))
+        self.exchanges.append(Entry(_checked(question)))
 
     def ask_again(self, at: int, text: str | None = None) -> None:
         """Replace an exchange and all that follow it."""
-        old = self._at(at)
+        old = self.entry(at)
         question = old.question if text is None else _checked(replace(old.question, text=text))
-        self.exchanges[at:] = [Exchange(question, replaced=old.replaced or self.exchanges[at:])]
+        self.exchanges[at:] = [Entry(question, replaced=old.replaced or self.exchanges[at:])]
 
     def settle(self) -> None:
         """After an answer has ended. A retry that brought nothing gives the earlier answer back."""
@@ -82,11 +99,11 @@ class Session:
             last.error += " Undo brings back what this edit replaced."
 
     def undo(self, at: int) -> Turn:
-        undone = self._at(at)
+        undone = self.entry(at)
         self.exchanges[at:] = undone.replaced if any(each.answer.tokens for each in undone.replaced) else []
         return undone.question
 
-    def _at(self, at: int) -> Exchange:
+    def entry(self, at: int) -> Entry:
         if not 0 <= at < len(self.exchanges):
             raise UserError("That message is no longer in the conversation.")
         return self.exchanges[at]
@@ -107,6 +124,6 @@ class Sessions:
 
 
 def _checked(question: Turn) -> Turn:
-    if not question.text.strip() and not question.media:
+    if not question.text.strip() and not question.media and not question.task:
         raise UserError("Type a message or attach a file first.")
     return replace(question, text=question.text.strip())

@@ -1,27 +1,23 @@
-"""What the page's own components share. Every text that reaches HTML goes through `escape` or `markdown`."""
+"""What the page's own components share."""
 
-import base64
-import io
-from functools import lru_cache
+from html import escape
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
-from markdown_it import MarkdownIt
-from PIL import Image
-
-from vlmdemo.media import Media
 
 STATIC = Path(__file__).parent / "static"
 
-# No raw HTML, and no images, which would make the browser fetch whatever a model names.
-_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference"])
+
+def widget(kind: str, value: Any = None, name: str | None = None) -> gr.HTML:
+    """A component with a fixed frame, `kind`.html, which `kind`.js fills in from its value."""
+    frame, script = ((STATIC / f"{kind}.{part}").read_text(encoding="utf-8") for part in ("html", "js"))
+    return gr.HTML(value, html_template=frame, js_on_load=script, elem_id=name or kind, apply_default_css=False)
 
 
-def widget(name: str, value: Any = None) -> gr.HTML:
-    """A component with a fixed frame, `name`.html, which `name`.js fills in from its value."""
-    frame, script = ((STATIC / f"{name}.{kind}").read_text(encoding="utf-8") for kind in ("html", "js"))
-    return gr.HTML(value, html_template=frame, js_on_load=script, elem_id=name, apply_default_css=False)
+def panel(html: str, name: str) -> gr.HTML:
+    """HTML that is changed in place, so that its viewers keep their zoom. Its selects and buttons trigger `pick`."""
+    return widget("panel", html, name)
 
 
 def fixed(html: str, name: str | None = None) -> gr.HTML:
@@ -35,27 +31,14 @@ def on(event: Any, *arguments: Any, **options: Any) -> Any:
     return event(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
 
 
-def markdown(text: str) -> str:
-    # Text has its "<" escaped by now, so this finds only links. In a new tab, or a click would lose the chat.
-    return _MARKDOWN.render(text).replace("<a href=", '<a target="_blank" rel="noopener noreferrer" href=')
+def problem(message: object) -> str:
+    return f'<p class="problem" role="alert">{escape(str(message))}</p>'
 
 
-def data_url(image: Image.Image) -> str:
-    """Inline, so that no file of one visitor's is left on the server for another."""
-    buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=86, subsampling=0)
-    return "data:image/jpeg;base64," + base64.b64encode(buffer.getvalue()).decode()
-
-
-@lru_cache(maxsize=16)
-def preview(media: Media) -> Image.Image:
-    """Small enough to keep, so that moving the budget never decodes a photo again."""
-    image = media.load()
-    return image.reduce(max(1, max(image.size) // 1300))
-
-
-@lru_cache(maxsize=256)
-def thumbnail(media: Media) -> str:
-    image = preview(media).copy()
-    image.thumbnail((360, 280))
-    return data_url(image)
+def choice(name: str, label: str, options: dict[str, str], chosen: str) -> str:
+    """A select for a panel. `options` are captions by value."""
+    items = "".join(
+        f'<option value="{escape(value)}"{" selected" * (value == chosen)}>{escape(caption)}</option>'
+        for value, caption in options.items()
+    )
+    return f'<select data-pick="{escape(name)}" aria-label="{escape(label)}">{items}</select>'

@@ -1,1 +1,1 @@
-"""Layouts to pictures and words: pure functions."""
+"""Layouts, marks and attention to pictures and words: pure functions."""

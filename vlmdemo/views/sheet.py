@@ -1,42 +1,80 @@
-"""One input's tile view as a single picture, to be saved."""
+"""One input with its layers as a single picture, to be saved."""
+
+from collections.abc import Iterator, Sequence
+from textwrap import wrap
 
 from PIL import Image, ImageDraw, ImageFont
 
+from vlmdemo.families.geometry import spread
 from vlmdemo.families.layout import Visual
+from vlmdemo.media import Clip
 from vlmdemo.units import plural
-from vlmdemo.views.drawing import badge
-from vlmdemo.views.frames import draw_frames
+from vlmdemo.views.detail import warnings
+from vlmdemo.views.painting import badge, paint, paint_at
+from vlmdemo.views.scene import Layer, Scene, scene
 from vlmdemo.views.summary import layout_facts
-from vlmdemo.views.tiles import draw_overview, draw_tiles
+from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.views.token_layers import pruning_layer
 
 _WIDTH, _GAP, _LINE = 1320, 16, 30
+_MOST_FRAMES, _FRAME_WIDTH, _OVERVIEW_SIDE = 32, 316, 288
 
 
-def draw_sheet(visual: Visual, title: str) -> Image.Image:
+def tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
     facts = "    ".join(f"{name}: {value}" for name, value in layout_facts(visual).items())
-    lines = [f"{title}: {plural(visual.layout.visual_tokens, 'visual token')}", facts, *visual.notes]
-    left, top, bottom, placed = _GAP, 2 * _GAP + _LINE * len(lines), 0, []
-    for view in _views(visual):
+    lines = [f"{title}: {plural(visual.tokens, 'visual token')}", facts, *visual.notes, *warnings(visual)]
+    return sheet(visual, [pruning_layer(visual.layout, kept), *tile_layers(visual.layout)], lines)
+
+
+def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: Sequence[float] = ()) -> Image.Image:
+    """A clip is shown at `times`, or else at its sampled frames; of very many, an even selection."""
+    drawn = scene(visual, layers)
+    lines = [part for line in lines for part in wrap(line, 130)]
+    left, top, bottom, placed = _GAP, 2 * _GAP + _LINE * (len(lines) + 1), 0, []
+    for view in _frames(visual, drawn, times) if visual.layout.frames else _views(visual, drawn):
         if left + view.width > _WIDTH:
             left, top = _GAP, bottom + _GAP // 2
         placed.append((view, (left, top)))
         left, bottom = left + view.width + _GAP // 2, max(bottom, top + view.height)
-    sheet = Image.new("RGB", (_WIDTH, bottom + _GAP), "white")
-    draw = ImageDraw.Draw(sheet)
+    page = Image.new("RGB", (_WIDTH, bottom + _GAP), "white")
+    draw = ImageDraw.Draw(page)
     for at, line in enumerate(lines):
         font = ImageFont.load_default(19 if at else 24)
         draw.text((_GAP, _GAP + at * _LINE), line.replace("×", "x"), fill="black", font=font)  # the font has no ×
+    _legend(page, drawn, _GAP + _LINE * len(lines))
     for view, corner in placed:
-        sheet.paste(view, corner)
-    return sheet
+        page.paste(view, corner)
+    return page
 
 
-def _views(visual: Visual) -> list[Image.Image]:
-    if not visual.layout.frames:
-        image = visual.media.load()
-        return [view for view in (draw_tiles(image, visual), draw_overview(image, visual)) if view]
-    views = []
-    for time, view in draw_frames(visual, 316):
-        badge(ImageDraw.Draw(view), (0, 0), f"{time:.2f} s", (255, 255, 255), 16)
-        views.append(view)
-    return views
+def _views(visual: Visual, drawn: Scene) -> Iterator[Image.Image]:
+    image = visual.media.load()
+    yield paint(drawn, image)
+    overviews = (number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
+    if grids := [layer | {"on": True} for layer in drawn["layers"] if layer["name"] == "Global view"]:
+        view = paint_at(drawn | {"layers": grids}, image, (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
+        badge(view, (0, 0), f"{next(overviews)}: global view", "white", 20)
+        yield view
+
+
+def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Image.Image]:
+    clip, times = visual.media, sorted(set(times)) or visual.layout.times
+    assert isinstance(clip, Clip)
+    shown = [times[round(at)] for at in spread(0, len(times) - 1, min(len(times), _MOST_FRAMES))]
+    indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]
+    for time, frame in zip(shown, clip.frames(indices), strict=True):
+        view = paint(drawn, frame, _FRAME_WIDTH, time)
+        badge(view, (0, view.height), f"{time:.2f} s", "white", 16)
+        yield view
+
+
+def _legend(page: Image.Image, drawn: Scene, top: int) -> None:
+    draw, font, left = ImageDraw.Draw(page, "RGBA"), ImageFont.load_default(17), float(_GAP)
+    for layer in (layer for layer in drawn["layers"] if layer["on"]):
+        colours = layer["ramp"] if layer["swatch"] == "ramp" else [layer["colour"]] * 9
+        for at, colour in enumerate(colours):
+            draw.rectangle((left + 2 * at, top + 4, left + 2 * at + 1, top + 22), colour)
+        draw.rectangle((left, top + 4, left + 2 * len(colours), top + 22), outline="#555555")
+        name = " ".join(layer["name"].split())[:40]
+        draw.text((left + 2 * len(colours) + 8, top + 3), name, fill="black", font=font)
+        left += 2 * len(colours) + font.getlength(name) + 32

@@ -1,5 +1,4 @@
 // Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
-const { fill } = window.vlmdemo;
 const find = (selector) => element.querySelector(selector);
 let request = 0;
 
@@ -15,6 +14,7 @@ function render() {
   fill(find(".name"), view.name, "textContent");
   for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
   find("form").hidden = !view.open;
+  Object.assign(element.closest("[role=tabpanel]"), { cannot: view.cannot }).dispatchEvent(new Event("abilities"));
   if (focused) find(`tr[data-model="${CSS.escape(focused)}"] button`)?.focus();
   if (view.reply?.request !== request) return;
   find("dialog").ariaBusy = false;

@@ -1,5 +1,5 @@
 // Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
-const { fill, refocus } = window.vlmdemo;
+const { refocus } = window.vlmdemo;
 const find = (selector) => element.querySelector(selector);
 const exchanges = () => props.value.exchanges ?? [];
 const numberOf = (item) => [...item.parentNode.children].indexOf(item);
@@ -22,10 +22,8 @@ function render() {
   while (list.children.length > exchanges().length) list.lastElementChild.remove();
   exchanges().forEach((parts, at) => {
     const item = list.children[at] ?? list.appendChild(find(".blank > li").cloneNode(true));
-    for (const node of item.querySelectorAll("[data-html]")) fill(node, parts[node.dataset.html]);
-    for (const node of item.querySelectorAll("[data-text]")) fill(node, parts[node.dataset.text], "textContent");
-    item.querySelector("details").hidden = !parts.reasoning;
-    item.querySelector("[data-do=copy]").hidden = !parts.raw;
+    Reply.fillParts(item.querySelector(".user"), parts);
+    Reply.render(item.querySelector(".reply"), parts);
     if (begins) edit(item, false);
   });
   for (const button of element.querySelectorAll("footer button, [data-do=write]")) button.disabled = busy;
@@ -40,20 +38,11 @@ function edit(item, open) {
   item.querySelector("textarea").focus();
 }
 
-async function copy(button, item) {
-  // The clipboard exists only on https and localhost; elsewhere, select the answer for the user to copy.
-  if (!navigator.clipboard) return getSelection().selectAllChildren(item.querySelector("[data-html=answer]"));
-  await navigator.clipboard.writeText(exchanges()[numberOf(item)].raw);
-  button.textContent = "Copied";
-  setTimeout(() => (button.textContent = "Copy"), 1200);
-}
-
 element.addEventListener("click", ({ target }) => {
   const button = target.closest("[data-do]");
   if (!button) return;
   const [action, item] = [button.dataset.do, button.closest(".exchange")];
   if (action === "write" || action === "cancel") edit(item, action === "write");
-  else if (action === "copy") copy(button, item);
   else act(action, Number(button.dataset.at ?? exchanges().length - 1));
 });
 element.addEventListener("submit", (event) => {
@@ -68,5 +57,6 @@ element.addEventListener("keydown", (event) => {
     event.target.form.requestSubmit();
   }
 });
+Reply.listen(element, (reply, request) => trigger("show", { at: numberOf(reply.closest(".exchange")), ...request }));
 watch("value", render);
 render();

@@ -1,18 +1,14 @@
 // What the whole page shares.
+const shownTab = () => [...document.querySelectorAll("[role=tabpanel]")].find((tab) => tab.offsetParent);
+
 window.vlmdemo = {
-  // Fill a node only when its content has changed, so that selections, focus and playing videos survive a stream.
-  fill(node, content, property = "innerHTML") {
-    if (node.filledWith === content) return;
-    node.filledWith = content;
-    node[property] = content;
-  },
   stopping() {
     document.querySelector("#transcript .chat.busy")?.classList.add("stopping");
     this.refocus();
   },
   // The button that had the focus is about to go. Not on a touch screen, where a keyboard would spring up.
   refocus() {
-    if (matchMedia("(pointer: fine)").matches) document.querySelector("#message textarea")?.focus({ preventScroll: true });
+    if (matchMedia("(pointer: fine)").matches) shownTab()?.querySelector(".message-box textarea")?.focus({ preventScroll: true });
   },
 
   // What a reload must not lose. Storage may be full, or barred in a frame.
@@ -59,7 +55,7 @@ addEventListener("error", ({ target }) => {
 // Files may be dropped or pasted anywhere on the page, not only on the message box.
 (() => {
   const attach = (event, files) => {
-    const input = document.querySelector("#message input[type=file]");
+    const input = shownTab()?.querySelector("input[type=file]");
     if (!input || !files?.length) return;
     event.preventDefault();
     event.stopPropagation();

@@ -1,0 +1,58 @@
+"""A checkpoint's processors without its weights. Building one imports torch, so they are built on first use."""
+
+import tempfile
+import threading
+from dataclasses import replace
+from functools import lru_cache
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from vlmdemo.catalog import RELEASES
+from vlmdemo.checkpoints.resolve import Checkpoint
+from vlmdemo.errors import UserError, first_line
+
+if TYPE_CHECKING:
+    from vlmdemo.families.pixels import Pixels
+    from vlmdemo.families.prompt import Prompter
+
+_BUILDING = threading.RLock()  # transformers' lazy imports are not safe on two threads at once
+
+
+def has_tokenizer(checkpoint: Checkpoint) -> bool:
+    folder = checkpoint.folder
+    return checkpoint.downloaded or bool(checkpoint.local and folder and (folder / "tokenizer.json").exists())
+
+
+def prompter_of(checkpoint: Checkpoint) -> "Prompter":
+    """Only where it `has_tokenizer`."""
+    with _BUILDING:
+        return _own_prompter(checkpoint)
+
+
+def pixels_of(checkpoint: Checkpoint) -> "Pixels":
+    """Through its own processor if that is here, or else through one built from its settings."""
+    with _BUILDING:
+        prompter = _own_prompter(checkpoint) if has_tokenizer(checkpoint) else _stand_in_prompter(checkpoint)
+        return checkpoint.family.pixels(prompter.processor, checkpoint.geometry)
+
+
+@lru_cache(maxsize=6)
+def _own_prompter(checkpoint: Checkpoint) -> "Prompter":
+    assert checkpoint.folder is not None
+    try:
+        return checkpoint.family.prompter(checkpoint.folder)
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(
+            f"The tokenizer or processor of {checkpoint.id} cannot be read ({first_line(error)}). Download it again."
+        ) from error
+
+
+@lru_cache(maxsize=16)
+def _stand_in_prompter(checkpoint: Checkpoint) -> "Prompter":
+    family = checkpoint.family
+    release = checkpoint.release or next(each for each in RELEASES if each.family is family)
+    with tempfile.TemporaryDirectory() as folder:
+        family.stand_in(checkpoint.geometry, release.tower, replace(release.decoder, vocab=512)).write(Path(folder))
+        return family.prompter(Path(folder))

@@ -1,0 +1,107 @@
+"""Pictures that the browser fetches when it comes to show them.
+
+An address is a keyed hash, so only the visitor who was shown it can know it. Nothing is written to disk.
+"""
+
+import io
+import secrets
+import threading
+from collections.abc import Callable
+from functools import lru_cache, partial
+from hashlib import blake2b
+
+from PIL import Image
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.checkpoints.preprocessing import pixels_of
+from vlmdemo.errors import UserError
+from vlmdemo.families.layout import Visual
+from vlmdemo.media import Clip, Media
+from vlmdemo.views.markup import jpeg, shrunk
+
+SMALL, VIEW, FULL = 360, 1400, 10_000  # longest sides
+_LOSSLESS_PIXELS = 5e6  # above this, a PNG takes too long to write
+_MOST_KEPT = 20_000
+_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
+
+_key, _lock, _rebuilding = secrets.token_bytes(32), threading.Lock(), threading.Lock()
+_sources: dict[str, Callable[[int], Response]] = {}  # least recently shown first
+
+
+def source(media: Media, side: int) -> str:
+    """The address of a picture. Its `{}` is to be replaced by 0, or by a frame's index in a clip."""
+    return _offer(partial(_picture, media, side), media, side)
+
+
+def video_source(clip: Clip) -> str:
+    # Browsers go by the content, whatever video type is stated.
+    return _offer(lambda _: FileResponse(clip.path, media_type="video/mp4"), clip).format(0)
+
+
+def received_source(checkpoint: Checkpoint, visual: Visual) -> str:
+    """The address of the crops as the model gets them, numbered frame after frame."""
+    layout = visual.layout
+    cut = layout.setting, layout.resized, layout.frames, layout.stills
+    return _offer(partial(_received, checkpoint, visual), checkpoint.id, checkpoint.folder, visual.media, cut)
+
+
+def _offer(respond: Callable[[int], Response], *identity: object) -> str:
+    name = blake2b(repr(identity).encode(), key=_key, digest_size=16).hexdigest()
+    with _lock:
+        _sources.pop(name, None)
+        _sources[name] = respond
+        if len(_sources) > _MOST_KEPT:
+            del _sources[next(iter(_sources))]
+    return f"pictures/{name}/{{}}"
+
+
+def _serve(request: Request) -> Response:
+    try:
+        response = _sources[request.path_params["name"]](request.path_params["number"])
+    except LookupError:
+        return PlainTextResponse("This picture is no longer here. Reload the page.", 404)
+    except UserError as error:
+        return PlainTextResponse(str(error), 422)
+    response.headers.update(_HEADERS)
+    return response
+
+
+ROUTE = Route("/pictures/{name}/{number:int}", _serve)
+
+
+def _picture(media: Media, side: int, number: int) -> Response:
+    if isinstance(media, Clip):
+        (image,) = media.frames([range(media.timeline.count)[number]])
+    else:
+        image = media.load() if side == FULL else _preview(media)
+    if side == FULL and image.width * image.height <= _LOSSLESS_PIXELS:
+        return _png(image)
+    return Response(jpeg(shrunk(image, side), 95 if side == FULL else 88), media_type="image/jpeg")
+
+
+@lru_cache(maxsize=16)
+def _preview(media: Media) -> Image.Image:
+    image = media.load()
+    return image.reduce(max(1, max(image.size) // (VIEW * 2 // 3)))
+
+
+def _received(checkpoint: Checkpoint, visual: Visual, number: int) -> Response:
+    layout = visual.layout
+    group, within = divmod(number, len(layout.crops) * layout.frames_per_group)
+    with _rebuilding:  # the browser asks for all of a picture's crops at once, and one run makes them all
+        crops = _crops(checkpoint, visual, group)
+    return _png(crops[within])
+
+
+@lru_cache(maxsize=4)
+def _crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Image]:
+    return pixels_of(checkpoint).pictures(visual, group)
+
+
+def _png(image: Image.Image) -> Response:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1, icc_profile=None)
+    return Response(buffer.getvalue(), media_type="image/png")

@@ -1,0 +1,117 @@
+"""One answer as the page shows it.
+
+It is a set of separate parts, so that Gradio streams, and the browser redraws, only those that changed.
+"""
+
+import json
+from html import escape
+from typing import Any
+
+from vlmdemo.answer import Progress
+from vlmdemo.checkpoints import short_name
+from vlmdemo.ui.session import Entry
+from vlmdemo.ui.viewers import viewer
+from vlmdemo.views.answer_layers import answer_layers, marks_file
+from vlmdemo.views.markup import prose, token_spans
+from vlmdemo.views.summary import answer_facts
+
+VIEWS = {
+    "raw": ("Raw", "The text as the model wrote it"),
+    "confidence": ("Confidence", "Shade each token by its probability"),
+    "attention": ("Attention", "See where the model looked for a word"),
+    "prompt": ("Prompt", "The exact prompt that was sent"),
+}
+_GUIDES = {
+    "confidence": 'Probability: <span class="shades">sure<i></i>unsure</span> Point at a token for its runners-up.',
+    "attention": "Choose a word to see the model's attention as it began that word.",
+    "prompt": "Exactly what was sent. Runs of visual tokens are written once, with their count, inside ⟨ ⟩.",
+}
+_MOST_VIEWERS = 12
+
+
+def reply(entry: Entry) -> dict[str, str]:
+    answer, grounded = entry.answer, entry.grounded
+    notes = [note for note in answer.started.notes if "timed still" in note] if answer.started else []
+    waiting = not answer.finish and not answer.text and not answer.reasoning
+    facts = answer_facts(answer) if answer.started or not entry.error else []
+    return {
+        "progress": progress_bar(answer.progress or Progress("Starting")) if waiting else "",
+        "reasoning": answer.reasoning,  # set as text in the browser, as is `error`
+        "answer": _body(entry),
+        "guide": _guide(entry),
+        "viewers": _viewers(entry),
+        "error": entry.error,
+        "notes": "".join(f"<p>{escape(note)}</p>" for note in (*notes, grounded.note) if note),
+        "facts": "".join(f"<li>{escape(fact)}</li>" for fact in facts),
+        "views": _buttons(entry) if answer.tokens else "",
+        "raw": answer.text,
+        "marks": json.dumps(marks_file(entry)) if grounded.marks and answer.finish else "",
+    }
+
+
+def progress_bar(progress: Progress) -> str:
+    value = "" if progress.fraction is None else f' value="{progress.fraction:.3f}"'
+    return f"<progress{value}></progress><span>{escape(progress.message)}</span>"
+
+
+def _body(entry: Entry) -> str:
+    answer = entry.answer
+    if entry.view in ("confidence", "attention"):
+        spans = token_spans(answer.tokens, entry.look.token if entry.look else None)
+        return f'<p class="tokens {entry.view}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
+    if entry.view == "prompt" and answer.started:
+        return f'<pre class="verbatim">{escape(answer.started.prompt)}</pre>'
+    if entry.view == "raw":
+        return f'<pre class="verbatim">{escape("".join(token.text for token in answer.tokens).strip())}</pre>'
+    return prose(entry.grounded)
+
+
+def _guide(entry: Entry) -> str:
+    look = entry.look
+    if look is None:
+        return _GUIDES.get(entry.view, "")
+    if look.error:
+        return f'<span class="warn">{escape(look.error)}</span>'
+    if look.attention is None:
+        return progress_bar(look.progress)
+    share = sum(map(sum, look.attention.weights))
+    return (
+        f"Attention, averaged over heads and layers: {share:.1%} of it is on visual tokens, as drawn. "
+        "It shows where the model looked, and does not explain its answer."
+    )
+
+
+def _viewers(entry: Entry) -> str:
+    attention = entry.look.attention if entry.look else None
+    key = len(entry.grounded.marks), entry.grounded.marks[-1:], id(attention)
+    if entry.drawn[0] == key:
+        return entry.drawn[1]
+    layers, figures = answer_layers(entry, attention), []
+    shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(entry.visuals)
+    for at in sorted(sorted(layers, key=lambda at: -shares[at])[:_MOST_VIEWERS]):
+        visual, more = entry.visuals[at], dict[str, Any]()
+        if attention and (times := visual.layout.times):  # open on the frame that got most
+            size, weights = visual.layout.group_tokens, attention.weights[at]
+            best = max(range(visual.layout.groups), key=lambda group: sum(weights[group * size : (group + 1) * size]))
+            more["moment"] = times[best * visual.layout.frames_per_group]
+        caption = escape(visual.media.name) + (f": {shares[at]:.1%}" if attention else "")
+        drawn = viewer(
+            visual, layers[at], brief=True, title=short_name(entry.request.model if entry.request else ""), **more
+        )
+        figures.append(f"<figure>{drawn}<figcaption>{caption * (len(entry.visuals) > 1)}</figcaption></figure>")
+    if len(layers) > len(figures):
+        figures.append(f'<p class="hint">Showing {len(figures)} of {len(layers)} inputs.</p>')
+    entry.drawn = key, "".join(figures), attention
+    return entry.drawn[1]
+
+
+def _buttons(entry: Entry) -> str:
+    buttons = [
+        f'<button type="button" class="quiet" data-view="{view}" title="{hint}" '
+        f'aria-pressed="{str(view == entry.view).lower()}">{label}</button>'
+        for view, (label, hint) in VIEWS.items()
+        if view != "attention" or entry.visuals
+    ]
+    if entry.grounded.marks and entry.answer.finish:
+        buttons.append('<button type="button" class="quiet" data-keep="marks" title="Download as JSON">Marks</button>')
+    return "".join(buttons) + '<button type="button" class="quiet" data-keep="copy">Copy</button>'

@@ -1,0 +1,37 @@
+"""What an answer draws on each of its inputs."""
+
+from typing import Any
+
+from vlmdemo.answer import Attention
+from vlmdemo.exchange import Exchange
+from vlmdemo.views.mark_layers import mark_layers
+from vlmdemo.views.scene import Layer
+from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.views.token_layers import attention_layers, pruning_layer
+
+MARKS_VERSION = 1
+
+
+def answer_layers(exchange: Exchange, attention: Attention | None = None) -> dict[int, list[Layer]]:
+    """By the input's number, for those that have marks or attention. The tiles are there too, switched off."""
+    heat = attention_layers(exchange.visuals, attention) if attention else []
+    marks, layers = exchange.grounded.marks, {}
+    for at, visual in enumerate(exchange.visuals):
+        if heat or any(mark.input == at for mark in marks):
+            dropped = pruning_layer(visual.layout, exchange.kept(visual))
+            layers[at] = [*heat[at : at + 1], dropped, *tile_layers(visual.layout, on=False), *mark_layers(marks, at)]
+    return layers
+
+
+def marks_file(exchange: Exchange) -> dict[str, Any]:
+    started = exchange.answer.started
+    return {
+        "version": MARKS_VERSION,
+        "model": started.model if started else None,
+        "text": exchange.answer.text,
+        "inputs": [
+            {"name": visual.media.name, "width": visual.media.size[0], "height": visual.media.size[1]}
+            for visual in exchange.visuals
+        ],
+        "marks": [mark.record() for mark in exchange.grounded.marks],
+    }

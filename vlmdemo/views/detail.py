@@ -1,0 +1,86 @@
+"""How much of an input reaches a model: scale, stretch, plain warnings, and detail against tokens."""
+
+import math
+from collections.abc import Sequence
+from functools import lru_cache
+from itertools import pairwise
+
+from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.families.geometry import Geometry
+from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Media
+from vlmdemo.views.chart import Axis, Series, chart
+
+_BUDGETS_TRIED = 40
+
+
+def scale(layout: Layout) -> float:
+    """Model pixels to an original pixel, along the side that fares worse."""
+    return min(_scales(layout))
+
+
+def stretch(layout: Layout) -> float:
+    """Above 1, the picture is made wider; below, taller."""
+    across, down = _scales(layout)
+    return across / down
+
+
+def show_scale(layout: Layout) -> str:
+    factor = scale(layout)
+    if 0.95 <= factor < 1.05:
+        return "about 1 to 1"
+    return f"enlarged {factor:,.1f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
+
+
+def show_stretch(layout: Layout) -> str:
+    factor = stretch(layout)
+    if abs(factor - 1) < 0.005:
+        return "none"
+    return f"{factor - 1:,.0%} wider" if factor > 1 else f"{1 / factor - 1:,.0%} taller"
+
+
+def warnings(visual: Visual) -> list[str]:
+    layout, found = visual.layout, []
+    factor, distortion = scale(layout), stretch(layout)
+    if factor <= 1 / 1.3:
+        found.append(f"Shrunk {1 / factor:,.1f} times: small text {'will' if factor <= 0.4 else 'may'} be lost.")
+    elif factor >= 2:
+        found.append(f"Enlarged {factor:,.1f} times: the extra tokens carry no new detail.")
+    if max(distortion, 1 / distortion) >= 1.2:
+        found.append(f"Stretched {show_stretch(layout)}: shapes are distorted.")
+    moments = [0, *layout.times, layout.timeline.duration] if layout.frames else []
+    if (gap := max((later - time for time, later in pairwise(moments)), default=0)) > 1.5:
+        found.append(f"Up to {gap:,.1f} s without a frame: anything briefer may be missed.")
+    return found
+
+
+def detail_chart(seen: Sequence[tuple[Checkpoint, Visual]]) -> str:
+    """As SVG: for each model, every layout that a budget can give this input, with the present one marked."""
+    media, clip = seen[0][1].media, bool(seen[0][1].layout.frames)
+    series = [
+        Series(short_name(checkpoint.id), _curve(checkpoint.geometry, media), _point(visual.layout))
+        for checkpoint, visual in seen
+    ]
+    kept = Axis("Megapixels kept, over all frames", log=True) if clip else Axis("Resolution kept", "%", most=100)
+    return chart(series, Axis("Visual tokens", log=True), kept)
+
+
+def _scales(layout: Layout) -> tuple[float, float]:
+    return layout.resized[0] / layout.canvas[0], layout.resized[1] / layout.canvas[1]
+
+
+def _point(layout: Layout) -> tuple[float, float]:
+    """Enlarging adds no detail, so each side counts up to the original's."""
+    share = math.prod(min(side, 1) for side in _scales(layout))
+    if layout.frames:
+        return layout.visual_tokens, share * math.prod(layout.canvas) * len(layout.frames) / 1e6
+    return layout.visual_tokens, 100 * math.sqrt(share)
+
+
+@lru_cache(maxsize=32)
+def _curve(geometry: Geometry, media: Media) -> tuple[tuple[float, float], ...]:
+    most = plan(geometry, [media], None)[0].layout.visual_tokens
+    least = min(32, most)
+    budgets = {round(least * (most / least) ** (step / _BUDGETS_TRIED)) for step in range(_BUDGETS_TRIED + 1)}
+    return tuple(sorted({_point(plan(geometry, [media], budget)[0].layout) for budget in budgets}))

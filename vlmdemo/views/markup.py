@@ -1,0 +1,100 @@
+"""Text and scenes as HTML. Every text that reaches HTML goes through `escape` or `markdown`."""
+
+import base64
+import io
+import json
+import re
+from collections.abc import Sequence
+from functools import lru_cache
+from html import escape
+from pathlib import Path
+
+from markdown_it import MarkdownIt
+from PIL import Image
+
+from vlmdemo.answer import Token
+from vlmdemo.marks import Grounded, Mention
+from vlmdemo.views.mark_layers import mark_colours
+from vlmdemo.views.scene import Scene
+
+STATIC = Path(__file__).parent / "static"
+
+# No raw HTML, and no images, which would make the browser fetch whatever a model names.
+_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference"])
+_OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
+
+
+@lru_cache(maxsize=128)
+def markdown(text: str) -> str:
+    # Text has its "<" escaped by now, so this finds only links. In a new tab, or a click would lose the chat.
+    return _MARKDOWN.render(text).replace("<a href=", '<a target="_blank" rel="noopener noreferrer" href=')
+
+
+def prose(grounded: Grounded) -> str:
+    """The answer as Markdown, with each mention a button that names its marks."""
+    if not grounded.marks:
+        return markdown(grounded.prose)
+    colours = mark_colours(grounded.marks)
+    text = "".join(
+        part.replace(_OPEN, "\ufffd") if isinstance(part, str) else f"{_OPEN}{at}{_CLOSE}"
+        for at, part in enumerate(grounded.parts)
+    )
+
+    def button(found: re.Match[str]) -> str:
+        part = grounded.parts[int(found[1])] if found[1] and int(found[1]) < len(grounded.parts) else None
+        if not isinstance(part, Mention):
+            return found[0]
+        count = f"<small>{len(part.marks)}</small>" if len(part.marks) > 1 else ""
+        return (
+            f'<button type="button" class="mention" data-marks="{" ".join(map(str, part.marks))}" '
+            f'style="--paint:{colours[part.marks[0]]}">{escape(part.label)}{count}</button>'
+        )
+
+    return re.sub(rf"<[^>]*>|{_OPEN}(\d{{1,6}}){_CLOSE}", button, markdown(text))  # never inside a tag
+
+
+def token_spans(tokens: Sequence[Token], chosen: int | None = None) -> str:
+    """Each with its probability, its runners-up, and the first token of its word."""
+    spans, word, first, before, doubt = [], 0, 0, "", None
+    for at, token in enumerate(tokens):
+        # A character of several tokens shows once, with the least sure of them.
+        doubt = min(doubt or token, token, key=lambda each: each.probability)
+        if not token.text:
+            continue
+        goes_on = re.fullmatch(r"[\w'’]{2}", before[-1:] + token.text[0]) and token.text[0] < "\u2e80"  # not CJK
+        word = word if goes_on else first
+        odds = json.dumps([[text, round(chance, 4)] for text, chance in doubt.runners_up], ensure_ascii=False)
+        spans.append(
+            f'<span data-word="{word}" data-odds="{escape(odds)}" style="--p:{doubt.probability:.4f}"'
+            f"{' aria-current=true' if word == chosen else ''}>{escape(token.text)}</span>"
+        )
+        first, before, doubt = at + 1, token.text, None
+    return "".join(spans)
+
+
+def viewer_tag(scene: Scene, link: str = "", brief: bool = False) -> str:
+    """A `brief` one has no line for the token under the pointer."""
+    content = json.dumps(scene, separators=(",", ":")).replace("&", "&amp;").replace("'", "&#39;").replace("<", "&lt;")
+    return f"<vlm-viewer scene='{content}' link=\"{escape(link)}\"{' brief' if brief else ''}></vlm-viewer>"
+
+
+def jpeg(image: Image.Image, quality: int = 88) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "JPEG", quality=quality, subsampling=0)
+    return buffer.getvalue()
+
+
+def data_url(image: Image.Image) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg(image)).decode()
+
+
+def shrunk(image: Image.Image, side: int) -> Image.Image:
+    """A copy that is at most this long."""
+    scale = min(1, side / max(image.size))
+    size = max(1, round(image.width * scale)), max(1, round(image.height * scale))
+    return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=1.5)
+
+
+def joined(folder: Path, kind: str) -> str:
+    """All of a folder's scripts, or all its styles."""
+    return "\n".join(path.read_text(encoding="utf-8") for path in sorted(folder.glob(f"*.{kind}")))

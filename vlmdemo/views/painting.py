@@ -1,0 +1,127 @@
+"""A scene drawn with Pillow, as the viewer draws it in a browser."""
+
+from bisect import bisect_right
+from itertools import pairwise, product
+
+from PIL import Image, ImageDraw, ImageFont
+
+from vlmdemo.media import Size
+from vlmdemo.views.scene import Layer, Scene, Shape
+
+_FINEST_CELL = 7  # pixels; denser token lines would hide the picture
+_TALLEST = 1.5  # times the width
+_LONGEST_LABEL = 40
+
+Spot = tuple[float, float]
+
+
+def paint(scene: Scene, image: Image.Image, width: int = 960, time: float = 0.0) -> Image.Image:
+    """The layers that are on. `image` is the picture, or the frame at `time`, at any scale."""
+    return paint_at(scene, image, _fit(scene["canvas"], (width, round(width * _TALLEST))), time)
+
+
+def paint_at(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) -> Image.Image:
+    painter = _Painter(scene, image, size, time)
+    for layer in scene["layers"]:
+        for shape in layer["shapes"] if layer["on"] else ():
+            if shape["kind"] == "track" or painter.shows(shape):
+                getattr(painter, shape["kind"])(shape, shape.get("colour", layer["colour"]), layer)
+    for spot, text, colour in painter.labels:
+        badge(painter.view, spot, text, colour, max(12, size[0] // 48))
+    return painter.view
+
+
+def badge(view: Image.Image, corner: Spot, text: str, colour: str, height: int) -> None:
+    font, draw, text = ImageFont.load_default(height), ImageDraw.Draw(view), " ".join(text.split())
+    text = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+    width, tall = font.getlength(text) + height * 0.7, height * 1.35
+    left, top = max(0, min(corner[0], view.width - width)), max(0, min(corner[1], view.height - tall))
+    draw.rectangle((left, top, left + width, top + tall), fill=colour)
+    draw.text((left + width / 2, top + tall / 2), text, fill="black", font=font, anchor="mm")
+
+
+def _fit(size: Size, room: Size) -> Size:
+    """Scale to fill the room. A sliver is thickened, so that there is something to see."""
+    scale, thinnest = min(room[0] / size[0], room[1] / size[1]), max(1, min(room) // 30)
+    return max(thinnest, round(size[0] * scale)), max(thinnest, round(size[1] * scale))
+
+
+class _Painter:
+    """Has a method for each kind of shape."""
+
+    def __init__(self, scene: Scene, image: Image.Image, size: Size, time: float) -> None:
+        self.across, self.down = size[0] / scene["canvas"][0], size[1] / scene["canvas"][1]
+        width, height = self.spot(scene["size"])
+        self.view = Image.new("RGB", size, "white")
+        self.view.paste(image.resize((max(1, width), max(1, height)), Image.Resampling.BICUBIC, reducing_gap=1.5))
+        self.draw, self.line = ImageDraw.Draw(self.view, "RGBA"), max(2, size[0] // 240)
+        self.labels: list[tuple[Spot, str, str]] = []  # drawn last, over everything
+        frames = scene.get("frames", [0])
+        nearest = min(range(len(frames)), key=lambda at: abs(frames[at] - time * scene.get("fps", 1)))
+        self.time, self.group = time, nearest // scene.get("perGroup", 1)
+
+    def spot(self, point: Spot) -> tuple[int, int]:
+        return round(point[0] * self.across), round(point[1] * self.down)
+
+    def shows(self, shape: Shape) -> bool:
+        return "span" not in shape or shape["span"][0] <= self.time < shape["span"][1]
+
+    def grid(self, shape: Shape, colour: str, layer: Layer) -> None:
+        xs, ys = self._edges(shape)
+        strong = min((xs[-1] - xs[0]) / (len(xs) - 1), (ys[-1] - ys[0]) / (len(ys) - 1)) >= _FINEST_CELL
+        # A light line beside a dark one shows on any background.
+        for shift, ink in ((1, "#00000046" if strong else "#00000019"), (0, colour + ("82" if strong else "2d"))):
+            for x in xs[1:-1]:
+                self.draw.line((x + shift, ys[0], x + shift, ys[-1]), ink)
+            for y in ys[1:-1]:
+                self.draw.line((xs[0], y + shift, xs[-1], y + shift), ink)
+
+    def cells(self, shape: Shape, colour: str, layer: Layer) -> None:
+        xs, ys = self._edges(shape)
+        places = product(pairwise(ys), pairwise(xs))
+        for digit, ((top, bottom), (left, right)) in zip(shape["values"][self.group], places, strict=True):
+            if left < right and top < bottom:
+                self.draw.rectangle((left, top, right - 1, bottom - 1), layer["ramp"][int(digit, 36)])
+
+    def area(self, shape: Shape, colour: str, layer: Layer) -> None:
+        self.draw.rectangle(list(map(self.spot, shape["points"])), colour + "38")
+
+    def hatch(self, shape: Shape, colour: str, layer: Layer) -> None:
+        (left, top), (right, bottom) = map(self.spot, shape["points"])
+        step = 3 * self.line
+        for total in range((left + top) // step * step + step, right + bottom, step):  # the lines x + y = total
+            start, end = max(left, total - bottom), min(right, total - top)
+            self.draw.line((start, total - start, end, total - end), colour + "b0")
+
+    def box(self, shape: Shape, colour: str, layer: Layer) -> None:
+        (left, top), (right, bottom) = map(self.spot, shape["points"])
+        inset = round((shape.get("inset", 0) - 0.5) * self.line)
+        left, top = left + inset, top + inset
+        box = left, top, max(left, right - inset - 1), max(top, bottom - inset - 1)
+        self.draw.rectangle(box, outline=colour, width=self.line)
+        self._label(shape, (left, top if "inset" in shape else top - 6.5 * self.line), colour)
+
+    def polygon(self, shape: Shape, colour: str, layer: Layer) -> None:
+        spots = list(map(self.spot, shape["points"]))
+        self.draw.polygon(spots, colour + "30")
+        self.draw.line([*spots, spots[0]], colour, self.line, "curve")
+        self._label(shape, min(spots, key=lambda spot: spot[1]), colour)
+
+    def point(self, shape: Shape, colour: str, layer: Layer) -> None:
+        (x, y), radius = self.spot(shape["points"][-1]), 2.5 * self.line
+        self.draw.circle((x, y), radius, colour, "black", max(1, self.line // 2))
+        self._label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour)
+
+    def track(self, shape: Shape, colour: str, layer: Layer) -> None:
+        """Frames are painted at the marks' own times, so nothing lies between two points."""
+        passed = shape["points"][: bisect_right(shape["times"], self.time + 0.05)]
+        self.draw.line(list(map(self.spot, passed)), colour, self.line, "curve")
+        if self.shows(shape):
+            self.point(shape | {"points": passed or shape["points"][:1]}, colour, layer)
+
+    def _edges(self, shape: Shape) -> tuple[list[int], list[int]]:
+        return [round(x * self.across) for x in shape["xs"]], [round(y * self.down) for y in shape["ys"]]
+
+    def _label(self, shape: Shape, spot: Spot, colour: str) -> None:
+        if shape["label"]:
+            self.labels.append((spot, shape["label"], colour))

@@ -1,0 +1,169 @@
+// Draws a scene (see scene.py) on a canvas. `view` says where and when:
+// { x(), y(): original to canvas; unit: a line's width; time, frame, group; isOn(layer); lit: a set of marks; load(url) }
+const Paint = (() => {
+  const FINEST_CELL = 7; // pixels; denser token lines would hide the picture
+  const LONGEST_LABEL = 40;
+
+  const address = (source, number) => (typeof source === "string" ? source.replace("{}", number) : source?.[number]);
+  const shows = (shape, time) => !shape.span || (shape.span[0] <= time && time < shape.span[1]);
+  const spots = (points, view) => points.map(([x, y]) => [view.x(x), view.y(y)]);
+
+  function rectangle(shape, view, inset = 0) {
+    const [[left, top], [right, bottom]] = spots(shape.points, view);
+    return [left + inset, top + inset, Math.max(0, right - left - 2 * inset), Math.max(0, bottom - top - 2 * inset)];
+  }
+
+  // A dark edge keeps a light colour visible on any picture.
+  function stroke(pen, colour, width, edged = true) {
+    if (edged) Object.assign(pen, { strokeStyle: "#000000a0", lineWidth: width * 1.7 }).stroke();
+    Object.assign(pen, { strokeStyle: colour, lineWidth: width }).stroke();
+  }
+
+  function image(pen, picture, place, view) {
+    const magnified = (place[2] * pen.getTransform().a) / (picture.naturalWidth || picture.videoWidth);
+    // Pixels stay pixels once zoomed in: smoothing would hide what was lost.
+    Object.assign(pen, { imageSmoothingEnabled: !view.zoomed || magnified < 2, imageSmoothingQuality: "high" });
+    pen.drawImage(picture, ...place);
+  }
+
+  // The points of a track up to a time, ending where its object is then.
+  function passed({ points, times }, time) {
+    const next = times.findIndex((each) => each > time);
+    if (next <= 0) return next ? points : [];
+    const part = (time - times[next - 1]) / (times[next] - times[next - 1]);
+    return [...points.slice(0, next), points[next].map((end, axis) => end * part + points[next - 1][axis] * (1 - part))];
+  }
+
+  // Each returns where its label goes, if it has a place for one.
+  const kinds = {
+    picture(pen, shape, view) {
+      const picture = view.load(address(shape.source, shape.offset + shape.stride * view.frame));
+      if (picture) image(pen, picture, rectangle(shape, view), view);
+      else Object.assign(pen, { fillStyle: "#8793a5" }).fillRect(...rectangle(shape, view)); // never pass for it
+    },
+    grid(pen, shape, view, colour) {
+      const [xs, ys] = [shape.xs.map(view.x), shape.ys.map(view.y)];
+      const strong = Math.min((xs.at(-1) - xs[0]) / (xs.length - 1), (ys.at(-1) - ys[0]) / (ys.length - 1)) >= FINEST_CELL;
+      for (const x of xs.slice(1, -1)) pen.moveTo(x, ys[0]), pen.lineTo(x, ys.at(-1));
+      for (const y of ys.slice(1, -1)) pen.moveTo(xs[0], y), pen.lineTo(xs.at(-1), y);
+      const width = view.unit * (shape.name === "global view" ? 0.8 : 0.4);
+      stroke(pen, strong ? "#00000038" : "#00000014", width * 2, false);
+      stroke(pen, colour + (strong ? "a0" : "38"), width, false);
+    },
+    cells(pen, shape, view, colour, layer) {
+      const fine = pen.getTransform().a; // on whole device pixels, or seams would show
+      const [xs, ys] = [shape.xs.map(view.x), shape.ys.map(view.y)].map((edges) => edges.map((at) => Math.round(at * fine) / fine));
+      [...shape.values[view.group]].forEach((digit, at) => {
+        const [row, column] = [Math.floor(at / (xs.length - 1)), at % (xs.length - 1)];
+        pen.fillStyle = layer.ramp[parseInt(digit, 36)];
+        pen.fillRect(xs[column], ys[row], xs[column + 1] - xs[column], ys[row + 1] - ys[row]);
+      });
+    },
+    area(pen, shape, view, colour) {
+      Object.assign(pen, { fillStyle: colour + "38" }).fillRect(...rectangle(shape, view));
+    },
+    hatch(pen, shape, view, colour) {
+      const [left, top, width, height] = rectangle(shape, view);
+      const [right, bottom, step] = [Math.min(left + width, pen.canvas.width), Math.min(top + height, pen.canvas.height), 4 * view.unit];
+      for (let total = Math.ceil((Math.max(left, 0) + Math.max(top, 0)) / step) * step; total < right + bottom; total += step) {
+        const [start, end] = [Math.max(left, total - bottom), Math.min(right, total - top)]; // the line x + y = total
+        if (start < end) pen.moveTo(start, total - start), pen.lineTo(end, total - end);
+      }
+      stroke(pen, colour + "b0", view.unit / 2, false);
+    },
+    box(pen, shape, view, colour, layer, width) {
+      const place = rectangle(shape, view, (shape.inset ?? 0) * view.unit);
+      pen.rect(...place);
+      stroke(pen, colour, width, !shape.inset);
+      return [place[0] - width / 2, place[1] - (shape.inset ? width / 2 : 8.5 * view.unit)];
+    },
+    polygon(pen, shape, view, colour, layer, width) {
+      const corners = spots(shape.points, view);
+      for (const corner of corners) pen.lineTo(...corner);
+      pen.closePath();
+      Object.assign(pen, { fillStyle: colour + "30" }).fill();
+      stroke(pen, colour, width);
+      return corners.reduce((highest, corner) => (corner[1] < highest[1] ? corner : highest));
+    },
+    point(pen, shape, view, colour, layer, width) {
+      const [[x, y], radius] = [spots(shape.points, view).at(-1), 1.3 * width + 1.2 * view.unit];
+      pen.arc(x, y, radius, 0, 2 * Math.PI);
+      Object.assign(pen, { fillStyle: colour }).fill();
+      stroke(pen, "#000000", view.unit * 0.7, false);
+      return [x + radius + view.unit, y - 4.25 * view.unit];
+    },
+    track(pen, shape, view, colour, layer, width) {
+      const points = passed(shape, view.time);
+      for (const spot of spots(points, view)) pen.lineTo(...spot);
+      stroke(pen, colour, width);
+      pen.beginPath();
+      if (shows(shape, view.time)) return kinds.point(pen, { points: [shape.points[0], ...points] }, view, colour, layer, width);
+    },
+  };
+
+  function badge(pen, text, [left, top], colour, view) {
+    const size = 6 * view.unit;
+    const letters = [...text];
+    if (letters.length > LONGEST_LABEL) text = letters.slice(0, LONGEST_LABEL - 1).join("") + "…";
+    Object.assign(pen, { font: `600 ${size}px system-ui, sans-serif`, textBaseline: "middle" });
+    const [width, height] = [pen.measureText(text).width + size * 0.7, size * 1.42];
+    left = Math.max(view.x(0), Math.min(left, view.x(view.canvas[0]) - width));
+    top = Math.max(view.y(0), Math.min(top, view.y(view.canvas[1]) - height));
+    Object.assign(pen, { fillStyle: colour }).fillRect(left, top, width, height);
+    Object.assign(pen, { fillStyle: "#000000" }).fillText(text, left + size * 0.35, top + height * 0.54);
+  }
+
+  function scene(pen, drawn, picture, view) {
+    view = { ...view, canvas: drawn.canvas };
+    const whole = (size) => rectangle({ points: [[0, 0], size] }, view);
+    Object.assign(pen, { fillStyle: picture ? "#ffffff" : "#8793a530", lineJoin: "round" }).fillRect(...whole(drawn.canvas));
+    if (picture) image(pen, picture, whole(drawn.size), view);
+    const labels = [];
+    for (const layer of drawn.layers.filter(view.isOn)) {
+      for (const shape of layer.shapes.filter((each) => each.kind === "track" || shows(each, view.time))) {
+        const [colour, lit] = [shape.colour ?? layer.colour, view.lit.has(shape.mark)];
+        const opacity = view.lit.size && shape.mark !== undefined && !lit ? 0.25 : 1;
+        Object.assign(pen, { globalAlpha: opacity }).beginPath();
+        const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.marks ? 1.4 : 1));
+        if (spot && shape.label && opacity === 1 && !view.bare) labels.push([shape.label, spot, colour]);
+      }
+    }
+    pen.globalAlpha = 1;
+    for (const label of labels) badge(pen, ...label, view);
+  }
+
+  // The visual tokens that cover a spot, the crops' first.
+  function tokensAt(drawn, [x, y], group) {
+    const grids = drawn.layers.flatMap((layer) => layer.shapes.filter((shape) => shape.kind === "grid"));
+    return grids.flatMap(({ xs, ys, first, name }) => {
+      const [column, row] = [xs.findIndex((edge) => edge > x) - 1, ys.findIndex((edge) => edge > y) - 1];
+      if (column < 0 || row < 0) return [];
+      const number = group * drawn.groupTokens + first + row * (xs.length - 1) + column + 1;
+      return [{ name, number, points: [[xs[column], ys[row]], [xs[column + 1], ys[row + 1]]] }];
+    });
+  }
+
+  function outlineTokens(pen, tokens, view) {
+    tokens.forEach((token, at) => {
+      pen.beginPath();
+      pen.rect(...rectangle(token, view));
+      pen.setLineDash(at ? [2 * view.unit, 2 * view.unit] : []);
+      stroke(pen, "#ffffff", view.unit * (at ? 0.6 : 1));
+    });
+    pen.setLineDash([]);
+  }
+
+  // The smallest mark under a spot, with `slack` original pixels around it.
+  function markAt(drawn, [x, y], slack, view) {
+    const hits = drawn.layers.filter(view.isOn).flatMap((layer) => layer.shapes).flatMap((shape) => {
+      if (shape.mark === undefined || !shows(shape, view.time)) return [];
+      const points = shape.kind === "track" ? [[shape.points[0], ...passed(shape, view.time)].at(-1)] : shape.points;
+      const [[left, right], [top, bottom]] = [0, 1].map((axis) => [Math.min, Math.max].map((end) => end(...points.map((point) => point[axis]))));
+      const inside = left - slack <= x && x <= right + slack && top - slack <= y && y <= bottom + slack;
+      return inside ? [{ mark: shape.mark, area: (right - left) * (bottom - top) }] : [];
+    });
+    return hits.sort((one, other) => one.area - other.area)[0]?.mark;
+  }
+
+  return { address, scene, tokensAt, outlineTokens, markAt };
+})();

@@ -1,0 +1,292 @@
+// <vlm-viewer scene="{JSON}" link="name">: a picture or clip with its layers, to zoom, pan and save.
+// Viewers with the same `link` share their zoom, pointer, time and layers. Setting `scene` again keeps all of those.
+class Viewer extends HTMLElement {
+  static observedAttributes = ["scene"];
+  static #FRAME = `
+    <div class="stage" tabindex="0" role="img"><canvas></canvas><p class="status" role="status"></p></div>
+    <div class="player" hidden>
+      <button type="button"></button><input type="range" min="0" step="any" aria-label="Time"><output></output>
+      <ol tabindex="0" aria-label="The frames that the model gets"></ol>
+    </div>
+    <p class="readout"></p>
+    <div class="bar">
+      <div class="legend" role="group" aria-label="Layers"></div>
+      <div class="tools">
+        <button type="button" data-tool="out" aria-label="Zoom out" title="Zoom out (-)">−</button>
+        <button type="button" data-tool="in" aria-label="Zoom in" title="Zoom in (+, a double click, or Ctrl and the wheel)">+</button>
+        <button type="button" data-tool="fit" title="Show the whole picture (0)">Fit</button>
+        <button type="button" data-tool="full" aria-label="Full screen" title="Full screen">⤢</button>
+        <button type="button" data-tool="save" aria-label="Download PNG" title="Download this view as a PNG">PNG</button>
+      </div>
+    </div>`;
+
+  #zoom = 1;
+  #centre = [0.5, 0.5]; // in shares of the picture
+  #probe = null; // in original pixels
+  #switched = new Map(); // layers that the user has turned on or off, by name
+  #lit = new Set();
+  #pointers = new Map();
+  #due = false;
+  #last = null; // the picture last drawn, which stays until the next has come
+
+  connectedCallback() {
+    if (!this.stage) this.#build();
+    this.attributeChangedCallback();
+  }
+
+  disconnectedCallback() {
+    if (!this.isConnected) this.player?.reset();
+  }
+
+  attributeChangedCallback() {
+    if (!this.stage || !this.hasAttribute("scene")) return;
+    const [before, scene] = [this.scene, (this.scene = JSON.parse(this.getAttribute("scene")))];
+    const fresh = before?.input !== scene.input;
+    if (fresh) [this.#zoom, this.#centre, this.#probe, this.#last] = [1, [0.5, 0.5], null, null];
+    this.stage.style.aspectRatio = Math.max(0.62, Math.min(scene.canvas[0] / scene.canvas[1], 3));
+    this.stage.ariaLabel = `${scene.name}, with ${scene.layers.map((layer) => layer.name).join(", ")}`;
+    this.player.show(scene);
+    // Open on the first mark of a clip, or on the moment that the scene asks for.
+    const moment = (drawn) => drawn?.moment ?? drawn?.layers.flatMap((layer) => layer.shapes).find((shape) => shape.span && "mark" in shape);
+    const [was, is] = [moment(fresh ? null : before), moment(scene)];
+    if (typeof is === "number" ? is !== was : is && !was) this.player.seek(is.span ? Viewer.#timeOf(is) : is);
+    this.#fillLegend();
+  }
+
+  isOn = (layer) => this.#switched.get(layer.name) ?? layer.on;
+
+  // Apply a change here and in every linked viewer.
+  share(change) {
+    const link = this.getAttribute("link");
+    const linked = link ? [...document.querySelectorAll("vlm-viewer")].filter((each) => each.getAttribute("link") === link) : [this];
+    for (const viewer of linked.filter((each) => each === this || each.scene?.input === this.scene.input)) viewer.#apply(change);
+  }
+
+  // Bring some marks forward; with `visit`, go to where and when they are.
+  light(marks, visit = false) {
+    const shapes = this.scene.layers.flatMap((layer) => layer.shapes).filter((shape) => marks.includes(shape.mark));
+    this.#lit = new Set(shapes.length ? marks : []);
+    if (visit && shapes.length) {
+      const times = shapes.filter((shape) => shape.span).map(Viewer.#timeOf).sort((one, other) => one - other);
+      this.#apply({ zoom: 1, time: times.find((time) => time > this.player.time + 0.01) ?? times[0] });
+      this.scrollIntoView({ block: "nearest", behavior: "smooth" });
+    }
+    this.redraw();
+  }
+
+  redraw = () => {
+    if (this.#due) return;
+    this.#due = true;
+    requestAnimationFrame(() => ((this.#due = false), this.scene && this.#draw()));
+  };
+
+  static #timeOf = (shape) => shape.times?.[0] ?? (shape.span[0] + shape.span[1]) / 2;
+
+  #apply({ zoom, centre, probe, time, layer }) {
+    if (zoom) this.#zoom = zoom;
+    if (centre) this.#centre = centre;
+    if (probe !== undefined) this.#probe = probe;
+    if (time !== undefined && this.scene.frames) this.player.seek(time);
+    if (layer) this.#switched.set(...layer), this.#fillLegend();
+    this.redraw();
+  }
+
+  #build() {
+    this.innerHTML = Viewer.#FRAME;
+    [this.stage, this.canvas, this.legend] = [".stage", "canvas", ".legend"].map((name) => this.querySelector(name));
+    this.player = new Player(this, this.querySelector(".player"));
+    this.querySelector("[data-tool=full]").hidden = !document.fullscreenEnabled;
+    new ResizeObserver(this.redraw).observe(this.stage);
+    const tools = {
+      in: () => this.#zoomBy(2),
+      out: () => this.#zoomBy(0.5),
+      fit: () => this.share({ zoom: 1 }),
+      full: () => (document.fullscreenElement ? document.exitFullscreen() : this.requestFullscreen()),
+      save: () => this.#save(),
+    };
+    this.addEventListener("click", ({ target }) => {
+      const { tool, layer } = target.closest("button")?.dataset ?? {};
+      if (tool) tools[tool]();
+      if (layer) this.share({ layer: [this.scene.layers[layer].name, !this.isOn(this.scene.layers[layer])] });
+    });
+    const on = (name, handle) => this.stage.addEventListener(name, handle, { passive: false });
+    on("dblclick", (event) => this.#zoomBy(event.shiftKey ? 0.5 : 2, this.#within(event)));
+    on("wheel", (event) => {
+      // The wheel scrolls the page, unless the user has turned to this viewer.
+      if (!(event.ctrlKey || event.metaKey || document.fullscreenElement || this.stage.matches(":focus"))) return;
+      event.preventDefault();
+      this.#zoomBy(2 ** Math.max(-0.5, Math.min(-event.deltaY / (event.ctrlKey ? 60 : 240), 0.5)), this.#within(event));
+    });
+    on("pointerdown", (event) => {
+      this.stage.setPointerCapture(event.pointerId);
+      this.#pointers.set(event.pointerId, this.#within(event));
+      this.#point(this.#within(event));
+    });
+    on("pointermove", (event) => this.#move(event));
+    for (const name of ["pointerup", "pointercancel"]) on(name, (event) => this.#pointers.delete(event.pointerId));
+    on("pointerleave", (event) => event.pointerType === "mouse" && (this.#point(null), this.stage.blur()));
+    on("keydown", (event) => {
+      const tool = { "+": "in", "=": "in", "-": "out", 0: "fit" }[event.key];
+      const step = { ArrowLeft: [40, 0], ArrowRight: [-40, 0], ArrowUp: [0, 40], ArrowDown: [0, -40] }[event.key];
+      if (event.ctrlKey || event.metaKey || !(tool || step)) return;
+      event.preventDefault();
+      tool ? tools[tool]() : this.#pan(step);
+      this.#point(this.#room.map((side) => side / 2));
+    });
+  }
+
+  get #room() {
+    return [this.stage.clientWidth, this.stage.clientHeight];
+  }
+
+  // The picture's size on screen, and its top left corner. A sliver is thickened, so that there is something to see.
+  #place(zoom = this.#zoom) {
+    const [room, { canvas }] = [this.#room, this.scene];
+    const fit = Math.min(room[0] / canvas[0], room[1] / canvas[1]);
+    const size = canvas.map((side) => Math.max(side * fit * zoom, 12));
+    const corner = size.map((side, axis) =>
+      side <= room[axis] ? (room[axis] - side) / 2 : Math.min(0, Math.max(room[axis] / 2 - this.#centre[axis] * side, room[axis] - side)),
+    );
+    return { size, corner, fit };
+  }
+
+  #within(event) {
+    const { left, top } = this.canvas.getBoundingClientRect();
+    return [event.clientX - left, event.clientY - top];
+  }
+
+  #zoomBy(factor, about = this.#room.map((side) => side / 2)) {
+    const { size, corner, fit } = this.#place();
+    const zoom = Math.max(1, Math.min(this.#zoom * factor, Math.max(8, 24 / fit)));
+    const after = this.#place(zoom).size;
+    const centre = about.map((at, axis) => (at - corner[axis]) / size[axis] + (this.#room[axis] / 2 - at) / after[axis]);
+    this.share({ zoom, centre });
+  }
+
+  #pan(step) {
+    const { size, corner } = this.#place();
+    this.share({ centre: step.map((by, axis) => (this.#room[axis] / 2 - corner[axis] - by) / size[axis]) });
+  }
+
+  #move(event) {
+    const [at, before] = [this.#within(event), this.#pointers.get(event.pointerId)];
+    if (!before) return this.#point(at);
+    const other = [...this.#pointers].find(([id]) => id !== event.pointerId)?.[1];
+    const apart = (spot) => Math.hypot(spot[0] - other[0], spot[1] - other[1]) || 1;
+    if (other) this.#zoomBy(apart(at) / apart(before), other);
+    else this.#pan([at[0] - before[0], at[1] - before[1]]);
+    this.#pointers.set(event.pointerId, at);
+  }
+
+  #point(spot) {
+    const [{ size, corner }, { canvas }] = [this.#place(), this.scene];
+    const probe = spot?.map((at, axis) => ((at - corner[axis]) / size[axis]) * canvas[axis]) ?? null;
+    this.share({ probe });
+    const mark = probe ? Paint.markAt(this.scene, probe, (8 * canvas[0]) / size[0], { isOn: this.isOn, time: this.player.time }) : undefined;
+    this.dispatchEvent(new CustomEvent("mark", { bubbles: true, detail: mark }));
+  }
+
+  // Returns the pictures that it still waits for, or that failed.
+  #paint(pen, corner, size, unit, whole = this.#zoom > 1) {
+    const [{ scene, player }, missing] = [this, []];
+    const load = (url) => {
+      const entry = Pictures.get(url);
+      return entry.ready ? entry.image : void missing.push(entry);
+    };
+    const view = {
+      x: (x) => corner[0] + (x * size[0]) / scene.canvas[0],
+      y: (y) => corner[1] + (y * size[1]) / scene.canvas[1],
+      time: player.time,
+      frame: player.frame,
+      group: Math.floor(player.frame / (scene.perGroup ?? 1)),
+      zoomed: this.#zoom > 1,
+      ...{ unit, load, isOn: this.isOn, lit: this.#lit },
+    };
+    const still = (source) => source && load(Paint.address(source, scene.frames?.[player.frame] ?? 0));
+    const picture = player.picture || (whole && !player.playing && still(scene.full)) || still(scene.view) || this.#last;
+    Paint.scene(pen, scene, (this.#last = picture), view);
+    return { view, missing };
+  }
+
+  #draw() {
+    const [room, { size, corner }] = [this.#room, this.#place()];
+    // Out of sight, nothing is drawn or fetched.
+    if (!room[0]) return;
+    Object.assign(this.canvas, { width: room[0] * devicePixelRatio, height: room[1] * devicePixelRatio });
+    const pen = this.canvas.getContext("2d");
+    pen.scale(devicePixelRatio, devicePixelRatio);
+    const { view, missing } = this.#paint(pen, corner, size, 2, this.#zoom > 1 || Boolean(document.fullscreenElement));
+    for (const entry of missing.filter((each) => !each.problem)) entry.settled.then(this.redraw);
+    this.querySelector(".status").textContent = missing.find((each) => each.problem)?.problem ?? (missing.length ? "Loading…" : "");
+    this.ariaBusy = this.player.waiting || missing.some((each) => !each.problem);
+    this.classList.toggle("zoomed", this.#zoom > 1);
+    const tokens = this.#probe ? Paint.tokensAt(this.scene, this.#probe, view.group) : [];
+    const gridShows = this.scene.layers.some((layer) => layer.swatch === "grid" && (layer.on || this.isOn(layer)));
+    if (gridShows) Paint.outlineTokens(pen, tokens, view);
+    this.#read(tokens);
+    this.player.draw();
+  }
+
+  #read(tokens) {
+    const show = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+    const lines = tokens.map(({ name, number, points: [[left, top], [right, bottom]] }) => {
+      const [width, height] = [right - left, bottom - top];
+      return `Token ${show(number)}${name && ` (${name})`}: ${show(width)} × ${show(height)} ≈ ${show(width * height)} pixels`;
+    });
+    const readout = this.querySelector(".readout");
+    readout.textContent = lines.join("\n") || "Point at the picture to see which token covers a spot.";
+    readout.classList.toggle("idle", !lines.length);
+  }
+
+  #fillLegend() {
+    const { layers } = this.scene;
+    while (this.legend.children.length > layers.length) this.legend.lastChild.remove();
+    layers.forEach((layer, at) => {
+      if (!this.legend.children[at]) this.legend.insertAdjacentHTML("beforeend", `<button type="button" data-layer="${at}"><i></i><span></span></button>`);
+      const button = Object.assign(this.legend.children[at], { ariaPressed: this.isOn(layer), title: layer.hint ?? layer.name });
+      button.firstChild.className = layer.swatch;
+      button.firstChild.style.setProperty("--paint", layer.swatch === "ramp" ? `linear-gradient(90deg, ${layer.ramp})` : layer.colour);
+      button.lastChild.textContent = Viewer.#caption(layer);
+    });
+    this.player.drawStrip();
+    this.redraw();
+  }
+
+  static #caption = (layer) => layer.name + (layer.count > 1 ? ` (${layer.count})` : layer.swatch === "ramp" ? ": less to more" : "");
+
+  // What is in view, at the original's resolution where that is sensible, over a legend.
+  async #save() {
+    const [room, { size, corner }, { scene }] = [this.#room, this.#place(), this];
+    const shown = size.map((side, axis) => Math.min(side, room[axis]));
+    const longest = Math.max(1200, Math.min((Math.max(...shown) * scene.canvas[0]) / size[0], 4096));
+    const grow = longest / Math.max(...shown);
+    const [[width, height], unit] = [shown.map((side) => Math.round(side * grow)), Math.max(2, longest / 400)];
+    const picture = Object.assign(document.createElement("canvas"), { width, height });
+    const paint = () => this.#paint(picture.getContext("2d"), corner.map((at) => Math.min(at, 0) * grow), size.map((side) => side * grow), unit, true);
+    await Promise.all(paint().missing.map((entry) => entry.settled));
+    paint();
+
+    const [layers, line] = [scene.layers.filter(this.isOn), 10 * unit];
+    const sheet = Object.assign(document.createElement("canvas"), { width: Math.max(width, 120 * unit), height: height + line * (layers.length + 1.6) });
+    const pen = Object.assign(sheet.getContext("2d"), { fillStyle: "#ffffff", font: `${6 * unit}px system-ui, sans-serif`, textBaseline: "middle" });
+    pen.fillRect(0, 0, sheet.width, sheet.height);
+    pen.drawImage(picture, 0, 0);
+    const title = [scene.name, scene.title, scene.frames && `${this.player.time.toFixed(2)} s`].filter(Boolean);
+    Object.assign(pen, { fillStyle: "#000000" }).fillText(title.join(" · "), line / 2, height + 0.8 * line);
+    layers.forEach((layer, at) => {
+      const [top, colours] = [height + line * (at + 1.5), layer.swatch === "ramp" ? layer.ramp : [layer.colour]];
+      colours.forEach((fillStyle, step) => Object.assign(pen, { fillStyle }).fillRect(line / 2 + (line * step) / colours.length, top, line / colours.length, 0.6 * line));
+      Object.assign(pen, { fillStyle: "#000000", strokeStyle: "#555555" }).strokeRect(line / 2, top, line, 0.6 * line);
+      pen.fillText(Viewer.#caption(layer), 1.9 * line, top + 0.3 * line);
+    });
+    sheet.toBlob((blob) => saveFile(blob, `${title.join(" ")}.png`));
+  }
+}
+
+function saveFile(blob, name) {
+  const link = Object.assign(document.createElement("a"), { href: URL.createObjectURL(blob), download: name });
+  link.click();
+  setTimeout(() => URL.revokeObjectURL(link.href), 60_000);
+}
+
+customElements.define("vlm-viewer", Viewer);
