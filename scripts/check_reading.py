@@ -20,11 +20,11 @@ from vlmdemo.settings import Settings
 
 MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct")
 WORDS = "harbour velvet copper meadow lantern orchard falcon marble thistle quarry saffron glacier walnut ember"
-PAGES = 20  # of each kind
+PAGES = 50  # of each kind
 
 
 def questions(folder: Path) -> Iterator[tuple[Turn, str]]:
-    """Each with the text that a right answer holds."""
+    """Each with the words that a right answer holds."""
     draws = random.Random(0)
 
     def page(lines: list[str], size: int) -> Path:
@@ -52,7 +52,7 @@ def right_answers(model: str, method: str | None, asked: list[tuple[Turn, str]])
         answer = Answer()
         for event in engine.answer(Request(model, (turn,), Options(budget=64, max_new_tokens=24), bool(method))):
             answer.add(event)
-        right += _letters(expected) in _letters(answer.text)
+        right += all(_letters(word) in _letters(answer.text) for word in expected.split())
     return right
 
 

@@ -136,11 +136,11 @@ def test_a_track_plays_at_the_right_time_and_leaves_a_trail(me, answered, tiny_m
     assert at(2.25) == pytest.approx([0.2, 0.31], abs=0.015)
     assert at(2.75) == pytest.approx([0.2, 0.61], abs=0.015)
     viewer.get_by_label("Play").click()
-    expect(viewer.locator("output")).to_have_text(re.compile(r"[45]\.\d\d s"))
-    expect(viewer.get_by_label("Play")).to_be_visible()
+    expect(viewer.locator("output")).to_have_text("5.00 s")
+    assert frame_number(picture(viewer)) == 49
 
 
-def test_a_clip_that_the_browser_cannot_play_runs_through_its_frames(me, tmp_path):
+def test_a_clip_that_the_browser_cannot_play_plays_as_pictures(me, tmp_path):
     with av.open(tmp_path / "old.avi", "w") as container:
         stream = container.add_stream("mjpeg", 10, width=160, height=96, pix_fmt="yuvj420p")
         for number in range(20):
@@ -221,8 +221,8 @@ def test_dropped_tokens_are_greyed_out(me, script):
     frames = me.tiles.locator(".player canvas")
 
     def greyness(at):
-        shot = Image.open(io.BytesIO(frames.nth(at).screenshot())).convert("HSV")
-        return (np.asarray(shot)[..., 2] < 140).mean()
+        shot = Image.open(io.BytesIO(frames.nth(at).screenshot())).convert("RGB")
+        return (np.abs(np.asarray(shot, int) - (107, 114, 128)).max(-1) < 24).mean()
 
     picture(me.tiles.locator("vlm-viewer"))
     assert greyness(1) < 0.2 < 0.7 < greyness(4)
@@ -246,21 +246,21 @@ def test_the_tiles_tab_needs_no_model(me):
     expect(viewers.locator(".readout")).to_have_text(
         [
             "Token 1: 32 × 33 ≈ 1,074 pixels",
-            re.compile(r"Token 197: 20 × 11 ≈ 218 pixels\s+Token 1 \(global view\)"),
+            re.compile(r"Token 197: 20 × 22 ≈ 436 pixels\s+Token 1 \(global view\)"),
             re.compile(r"Token 1 \(crop 1\): 14 × 13 ≈ 176 pixels\s+Token 769 \(global view\)"),
             "Token 1: 30 × 30 ≈ 902 pixels",
         ]
     )
     viewers.first.get_by_label("Zoom in").click()
     me.budget(64)
-    expect(costs).to_have_text(["54 tokens", "392 tokens", "64 tokens", "54 tokens"])
+    expect(costs).to_have_text(["60 tokens", "392 tokens", "64 tokens", "60 tokens"])
     expect(lineup.locator("vlm-viewer.zoomed")).to_have_count(4)
     expect(lineup).to_contain_text("Shrunk 1.6 times")
 
     crop = lineup.locator(".gallery img").first
     assert crop.evaluate("image => image.src") not in fetched
     lineup.locator("summary").first.click()
-    expect(crop).to_have_js_property("naturalWidth", 288)
+    expect(crop).to_have_js_property("naturalWidth", 320)
     originals = [picture(viewer) for viewer in viewers.all()]
     viewers.first.get_by_role("button", name="As received").click()
     for viewer, original in zip(viewers.all(), originals, strict=True):

@@ -1,10 +1,10 @@
 // The part of a viewer that belongs to a clip: the clock, and the filmstrip of the frames that the model gets.
-// A clip that the browser cannot play runs through those frames instead.
+// The browser's own video serves only while it plays, and only if its clock is sound. Other frames come as pictures.
 class Player {
   time = 0;
   playing = false;
   #video = null;
-  #start = 0; // of the video's own clock
+  #wanted = 0; // the frame being fetched
   #seen = new Set();
 
   constructor(viewer, element) {
@@ -30,7 +30,7 @@ class Player {
 
   show(scene) {
     const same = this.scene && String([this.scene.frames, this.scene.groupTokens, this.scene.small]) === String([scene.frames, scene.groupTokens, scene.small]);
-    if (this.scene?.video !== scene.video) this.reset();
+    if (this.scene?.input !== scene.input) this.reset();
     this.scene = scene;
     this.element.hidden = !scene.frames;
     this.times = (scene.frames ?? [0]).map((index) => index / (scene.fps ?? 1));
@@ -41,7 +41,7 @@ class Player {
     this.pause();
     this.#video?.removeAttribute("src");
     this.#video = null;
-    this.time = 0;
+    this.time = this.#wanted = 0;
   }
 
   get frame() {
@@ -49,37 +49,41 @@ class Player {
     return away.indexOf(Math.min(...away));
   }
 
-  // The video where it has this moment; on a sampled frame, null, since the server's own decoding is exact.
   get picture() {
-    const exact = !this.playing && Math.abs(this.times[this.frame] - this.time) < 1e-3;
-    return !exact && this.#video?.readyState >= 2 && this.#video.videoWidth ? this.#video : null;
+    return this.playing && this.#video?.usable && !this.#video.seeking ? this.#video : null;
   }
 
-  get waiting() {
-    const video = this.#video;
-    return Boolean(video && !video.error && (video.seeking || video.readyState < 2));
+  // The index in the clip of the frame to show. The next is asked for only once the last has come.
+  get index() {
+    const { view, frames, fps, duration } = this.scene;
+    if (!frames || typeof view !== "string") return frames?.[this.frame] ?? 0; // only the sampled ones are at hand
+    const last = Pictures.get(Paint.address(view, this.#wanted));
+    const now = Math.min(Math.floor(this.time * fps + 1e-3), Math.round(duration * fps) - 1);
+    if (now === this.#wanted || !(last.ready || last.problem)) return this.#wanted;
+    this.viewer.keep(last);
+    return (this.#wanted = now);
   }
 
   seek(time) {
     this.time = Math.max(0, Math.min(time, this.scene.duration));
-    if (this.playing || Math.abs(this.times[this.frame] - this.time) >= 1e-3) this.#open();
-    this.#place();
+    if (this.playing && this.#video?.usable) this.#video.currentTime = this.time;
   }
 
   play() {
-    if (this.time >= this.scene.duration - 0.1) this.time = 0;
     this.playing = true;
-    this.seek(this.time);
+    this.#open();
+    this.seek(this.time >= this.scene.duration - 0.1 ? 0 : this.time);
     let before = performance.now();
+    const run = (this.run = {});
     const tick = () => {
-      if (!this.playing) return;
+      if (!this.playing || this.run !== run) return;
       const [video, now] = [this.#video, performance.now()];
-      const plays = video && !video.error && (video.readyState < 2 || video.videoWidth);
-      if (!plays) this.time += (now - before) / 1000;
-      else if (video.readyState >= 2 && video.paused && !video.ended) video.play().catch(() => {});
-      else if (video.readyState >= 2) this.time = video.currentTime - this.#start;
+      if (!video?.usable) this.time += (now - before) / 1000;
+      else if (video.ended) this.time = this.scene.duration;
+      else if (video.paused) video.play().catch(() => {});
+      else this.time = video.currentTime;
       before = now;
-      if (this.time >= this.scene.duration || (plays && video.ended) || !this.viewer.offsetParent && !document.fullscreenElement) this.pause();
+      if (this.time >= this.scene.duration || !this.viewer.clientWidth) this.pause();
       this.viewer.redraw();
       requestAnimationFrame(tick);
     };
@@ -148,12 +152,12 @@ class Player {
   #open() {
     if (this.#video || !this.scene.video) return;
     const video = (this.#video = Object.assign(document.createElement("video"), { muted: true, playsInline: true, src: this.scene.video }));
-    video.addEventListener("loadeddata", () => ((this.#start = video.currentTime), this.#place()), { once: true });
-    video.onseeked = video.onerror = () => this.viewer.redraw();
-  }
-
-  #place() {
-    // A little into the frame, since its very first instant may round to the one before.
-    if (this.#video?.readyState >= 1) this.#video.currentTime = this.#start + this.time + 0.002;
+    video.onerror = () => (video.usable = false);
+    video.onloadeddata = () => {
+      // Browsers disagree about a clip whose clock does not start at zero, and marks would come at the wrong time.
+      const agrees = video.currentTime < 0.2 && (video.duration === Infinity || Math.abs(video.duration - this.scene.duration) < 0.5);
+      video.usable = video.videoWidth > 0 && agrees;
+      this.seek(this.time);
+    };
   }
 }

@@ -74,6 +74,10 @@ class Viewer extends HTMLElement {
     this.redraw();
   }
 
+  keep(entry) {
+    if (entry.ready) this.#last = entry.image;
+  }
+
   redraw = () => {
     if (this.#due) return;
     this.#due = true;
@@ -202,8 +206,10 @@ class Viewer extends HTMLElement {
       zoomed: this.#zoom > 1,
       ...{ unit, load, isOn: this.isOn, lit: this.#lit },
     };
-    const still = (source) => source && load(Paint.address(source, scene.frames?.[player.frame] ?? 0));
-    const picture = player.picture || (whole && !player.playing && still(scene.full)) || still(scene.view) || this.#last;
+    const index = player.picture ? null : player.index;
+    const still = (source) => source && load(Paint.address(source, index));
+    const usual = player.picture || still(scene.view);
+    const picture = (usual && whole && !player.playing && still(scene.full)) || usual || this.#last;
     Paint.scene(pen, scene, (this.#last = picture), view);
     return { view, missing };
   }
@@ -217,8 +223,8 @@ class Viewer extends HTMLElement {
     pen.scale(devicePixelRatio, devicePixelRatio);
     const { view, missing } = this.#paint(pen, corner, size, 2, this.#zoom > 1 || Boolean(document.fullscreenElement));
     for (const entry of missing.filter((each) => !each.problem)) entry.settled.then(this.redraw);
-    this.querySelector(".status").textContent = missing.find((each) => each.problem)?.problem ?? (missing.length ? "Loading…" : "");
-    this.ariaBusy = this.player.waiting || missing.some((each) => !each.problem);
+    this.querySelector(".status").textContent = missing.find((each) => each.problem)?.problem ?? (missing.length && !this.player.playing ? "Loading…" : "");
+    this.ariaBusy = missing.some((each) => !each.problem);
     this.classList.toggle("zoomed", this.#zoom > 1);
     const tokens = this.#probe ? Paint.tokensAt(this.scene, this.#probe, view.group) : [];
     const gridShows = this.scene.layers.some((layer) => layer.swatch === "grid" && (layer.on || this.isOn(layer)));
