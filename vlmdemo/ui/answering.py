@@ -12,7 +12,9 @@ from vlmdemo.errors import UserError, first_line
 from vlmdemo.ui.session import Entry, Look, Session
 
 # Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
-_REDRAW_S, _CROWDED_REDRAW_S = 0.08, 0.4
+_REDRAW_S, _CROWDED_REDRAW_S = 0.06, 0.5
+_TILES_FIRST_S = 0.2  # for the browser to fetch and draw the tile view
+_BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +31,9 @@ def answer_last(session: Session, engine: Engine, request: Request) -> Generator
                 if session.stop_asked:
                     break
                 if isinstance(event, Progress):
-                    yield event
+                    started = exchange.answer.started
+                    if not started or started.prompt_tokens - started.reused_tokens > _BRIEF_PREFILL:
+                        yield event
                 elif isinstance(event, Token) and time.monotonic() - drawn >= pause:
                     drawn = time.monotonic()
                     yield event
@@ -73,6 +77,7 @@ def show(entry: Entry, engine: Engine, view: str, token: int | None) -> Iterator
 def readiness(session: Session, engine: Engine, next_request: Callable[[], Request]) -> Iterator[str]:
     """Work ahead, if there are media to work on, and yield how far that is."""
     ready = False
+    time.sleep(0 if engine.device.has_spare_core else _TILES_FIRST_S)
     try:
         if not session.busy.locked() and (request := next_request()).media:
             ready = yield from _messages(engine.prepare(request))

@@ -1,0 +1,83 @@
+"""What the page costs: tokens a second against the command line, and the tile view's delay after a 12 MP upload.
+
+Usage: python -m scripts.check_page    It needs the test extra and Chromium.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from statistics import median
+
+from PIL import Image
+from playwright.sync_api import sync_playwright
+
+from tests.browser.visitor import Visitor, serving
+from tests.conftest import find_chromium
+from tests.support import CAT
+
+QUESTION, TOKENS, RUNS = "Describe this image in detail.", 200, 5
+DRAWN = """() => new Promise((done) => {
+  const look = () => document.querySelector("#tiles vlm-viewer[aria-busy=false]") ? done() : setTimeout(look, 10);
+  look();
+})"""
+
+
+def vlmdemo(*arguments: object) -> str:
+    command = [sys.executable, "-m", "vlmdemo", *map(str, arguments), "--json"]
+    return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+
+def speeds(me: Visitor, four_bit: bool) -> tuple[float, float]:
+    flags = ["--budget", 64, "--max-new-tokens", TOKENS, *["--4bit"] * four_bit]
+    me.page.get_by_label("4-bit").first.set_checked(four_bit)
+    me.budget(64)
+    me.setting("Answer length", TOKENS)
+    me.attach(CAT)
+    me.ask(QUESTION)
+    page, terminal = list[float](), list[float]()
+    for _ in range(RUNS):  # in turn, since a machine's speed drifts
+        terminal.append(json.loads(vlmdemo("ask", QUESTION, CAT, *flags))["tokens_per_s"])
+        me.press("Retry")
+        me.page.wait_for_timeout(1300 * TOKENS / terminal[-1])  # not polled, which would take from the model's cores
+        me.wait()
+        page += map(float, re.findall(r"([\d.]+) tokens/s", me.part("facts").inner_text()))
+    return median(page), median(terminal)
+
+
+def tile_delay(me: Visitor, photo: Path) -> float:
+    began = time.perf_counter()
+    me.page.locator("#message input[type=file]").set_input_files(photo)
+    me.page.evaluate(DRAWN)
+    return time.perf_counter() - began
+
+
+def main(folder: Path) -> None:
+    photos = [folder / f"{run}.jpg" for run in range(RUNS)]
+    for run, photo in enumerate(photos):
+        Image.open(CAT).convert("RGB").resize((4032, 3024)).save(photo, quality=90 + run)
+    began = time.perf_counter()
+    vlmdemo("inspect", photos[0])
+    print(f"inspect: {time.perf_counter() - began:.2f} s")
+    with serving(folder / "log") as url, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium())
+
+        def visit() -> Visitor:
+            for context in browser.contexts:
+                context.close()
+            me = Visitor(browser.new_page(), url)
+            me.page.wait_for_timeout(4000)
+            return me
+
+        for four_bit in (False, True):
+            page, terminal = speeds(visit(), four_bit)
+            print(f"4-bit {four_bit}: page {page:.1f}, command line {terminal:.1f} tokens/s ({page / terminal:.2f})")
+        print("tile view:", ", ".join(f"{tile_delay(visit(), photo):.2f} s" for photo in photos))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as temporary:
+        main(Path(temporary))
