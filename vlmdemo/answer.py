@@ -30,6 +30,9 @@ class Started:
     reused_tokens: int = 0
     prompt: str = ""  # as sent, with runs of visual tokens collapsed
     kept: tuple[bytes | None, ...] = ()  # for each input that was pruned, a byte for each token: 1 if it stayed
+    revision: str | None = None
+    device: str = ""
+    versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
 
 
 @dataclass(frozen=True)

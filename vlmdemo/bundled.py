@@ -10,4 +10,4 @@ FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "asset
 
 @cache
 def bundled_digests() -> frozenset[str]:
-    return frozenset(hashlib.sha256(path.read_bytes()).hexdigest() for path in FOLDER.iterdir())
+    return frozenset(hashlib.sha256(path.read_bytes()).hexdigest() for path in FOLDER.iterdir() if path.is_file())

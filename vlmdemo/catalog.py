@@ -123,6 +123,11 @@ def find_release(model_id: str) -> Release | None:
     return next((release for release in RELEASES if release.id.lower() == model_id.lower()), None)
 
 
+def rivals_of(default: str) -> tuple[str, ...]:
+    """What a comparison starts with, best first."""
+    return ("HuggingFaceTB/SmolVLM-500M-Instruct",) if default == _CPU_DEFAULT else ("allenai/Molmo2-4B", _CPU_DEFAULT)
+
+
 def default_model(device_kind: str, memory_bytes: int = 0) -> str:
     if device_kind == "cpu":
         return _CPU_DEFAULT

@@ -73,6 +73,7 @@ class Request:
     options: Options = Options()
     four_bit: bool = False
     visitor: str = ""  # whose caches it may use
+    fleeting: bool = False  # what it caches makes way for the next such request, so that a batch's memory stays flat
 
     @property
     def media(self) -> list[Media]:

@@ -15,6 +15,11 @@ class Mark:
     input: int  # which of the conversation's pictures and clips, from 0
     times: tuple[float, ...] = ()  # seconds: one for each point of a track, or one for any other mark on a clip
 
+    @property
+    def bounds(self) -> tuple[float, float, float, float]:
+        xs, ys = zip(*self.points, strict=True)
+        return min(xs), min(ys), max(xs), max(ys)
+
     def record(self) -> dict[str, Any]:
         record = {"kind": self.kind, "label": self.label, "input": self.input, "points": list(map(list, self.points))}
         return record | (

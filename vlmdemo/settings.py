@@ -25,6 +25,8 @@ class Settings:
     cuda_graphs: bool = True
     video_reader: str = "pyav"
     max_pages: int = 50
+    data_dir: str = ""  # for votes; empty: the user's data folder
+    keep_prompts: bool = False  # whether a vote also stores its conversation, media included
 
     @property
     def on_loopback(self) -> bool:
@@ -70,6 +72,8 @@ _PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
     "cuda_graphs": (_switch, "on or off"),
     "video_reader": (_matching("pyav|decord"), "pyav or decord"),
     "max_pages": (_positive(int), "a whole number above 0"),
+    "data_dir": (str, "a folder"),
+    "keep_prompts": (_switch, "on or off"),
 }
 
 

@@ -15,5 +15,11 @@ def show_size(size: Sequence[int]) -> str:
     return f"{size[0]} × {size[1]}"
 
 
+def show_duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{max(seconds, 1):.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"
+
+
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

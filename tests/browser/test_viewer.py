@@ -158,7 +158,7 @@ def test_a_label_is_text_and_is_linked_to_its_mark(me, answered):
     raw = f"See {json.dumps([{'point_2d': [500, 500], 'label': label}, {'point_2d': [100, 900], 'label': 'b'}])} here."
     viewer = answered(CAT, raw)
     expect(me.part("answer")).to_have_text(f"See {label}, b here.")
-    expect(viewer.locator(".legend button").nth(-2)).to_have_text(label)
+    expect(viewer.locator(".legend button").nth(-3)).to_have_text(label)
     expect(me.exchanges.locator(".reply img")).to_have_count(0)
     viewer.locator(".stage").hover()
     expect(me.part("answer").locator(".lit")).to_have_text(label)
@@ -206,7 +206,7 @@ def test_confidence_and_attention(me, answered):
     expect(me.part("answer").locator("[aria-current]")).to_have_text(["c", "a", "t"])
     expect(me.part("guide")).to_contain_text("does not explain")
     heated = picture(viewer)
-    viewer.get_by_role("button", name="Attention").click()
+    viewer.get_by_role("button", name="Attention for “cat”").click()
     assert np.abs(np.asarray(heated, int) - np.asarray(picture(viewer), int)).mean() > 10
 
 
@@ -245,10 +245,10 @@ def test_the_tiles_tab_needs_no_model(me):
     viewers.first.locator(".stage").hover(position={"x": 8, "y": 8})
     expect(viewers.locator(".readout")).to_have_text(
         [
-            "Token 1: 32 × 33 ≈ 1,074 pixels",
-            re.compile(r"Token 197: 20 × 22 ≈ 436 pixels\s+Token 1 \(global view\)"),
-            re.compile(r"Token 1 \(crop 1\): 14 × 13 ≈ 176 pixels\s+Token 769 \(global view\)"),
-            "Token 1: 30 × 30 ≈ 902 pixels",
+            "Token 1: 32.2 × 33.3 ≈ 1,074 pixels",
+            re.compile(r"Token 197: 19.6 × 22.2 ≈ 436 pixels\s+Token 1 \(global view\)"),
+            re.compile(r"Token 1 \(crop 1\): 14.1 × 12.5 ≈ 176 pixels\s+Token 769 \(global view\)"),
+            "Token 1: 30.1 × 30 ≈ 902 pixels",
         ]
     )
     viewers.first.get_by_label("Zoom in").click()

@@ -155,6 +155,8 @@ def test_examples(model, text, media, expected):
         ),
         (MOLMO, 'Counting the <points coords="1 1 100 200">bolts</points> gives 1.', "Counting the bolts gives 1."),
         (ISAAC, 'A <point mention="blue mug"> (120,340) </point> sits there.', "A blue mug sits there."),
+        (QWEN, '[{"point_2d": [1, 2], "label": "a", "age": "9"}, {"point_2d": [1200, 4]}]', "a (age: 9)"),
+        (QWEN, "```json\n[]\n```", "Nothing found."),
         (IDEFICS, "<point> (1,2) </point>", "<point> (1,2) </point>"),
     ],
 )
@@ -204,8 +206,20 @@ def test_no_prefix_of_a_damaged_answer_raises(case, other, slips):
 @pytest.mark.parametrize(
     ("release", "task", "media", "text", "system"),
     [
-        (QWEN, "detect", [WIDE], "Locate every mugs in the image and give the bbox coordinates as JSON.", ""),
-        (QWEN, "point", [WIDE], "Locate every mugs in the image and give the point coordinates as JSON.", ""),
+        (
+            QWEN,
+            "detect",
+            [WIDE],
+            "Locate every instance of mugs in the image and give the bbox coordinates as JSON.",
+            "",
+        ),
+        (
+            QWEN,
+            "point",
+            [WIDE],
+            "Locate every instance of mugs in the image and give the point coordinates as JSON.",
+            "",
+        ),
         (MOLMO, "point", [WIDE], "Point to the mugs.", ""),
         (MOLMO, "point", [WIDE, WIDE], "Point to the mugs in all images.", ""),
         (MOLMO, "count", [WIDE], "How many mugs are there?", ""),

@@ -6,7 +6,8 @@ import pytest
 from tests.support import CAT, assistant, user
 from vlmdemo.answer import Answer, Token
 from vlmdemo.settings import Settings
-from vlmdemo.ui.session import Entry, Session
+from vlmdemo.ui.session import Session
+from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.tiles_panel import tiles_panel
 from vlmdemo.ui.transcript import transcript
 

@@ -51,8 +51,15 @@ def test_no_trail_bridges_the_time_that_an_object_is_hidden():
 
 
 def test_many_labels_share_one_layer():
-    marks = [Mark("point", ((at, at),), str(at), 0) for at in range(30)]
-    assert [(layer["name"], layer["count"]) for layer in mark_layers(marks, 0)] == [("Marks", 30)]
+    marks = [Mark("point", ((at, at),), str(at), 0) for at in range(50)]
+    assert [(layer["name"], layer["on"]) for layer in mark_layers(marks, 0)] == [("Marks", True), ("Labels", False)]
+
+
+def test_points_are_counted_across_inputs_and_each_track_has_a_colour():
+    points = [Mark("point", ((at, at),), "kite", at // 2) for at in range(3)]
+    assert [shape["label"] for shape in mark_layers(points, 1)[0]["shapes"]] == ["kite 3"]
+    tracks = [Mark("track", ((at, at),), "duck", 0, (0.0,)) for at in range(2)]
+    assert [shape["colour"] for shape in mark_layers(tracks, 0)[0]["shapes"]] == list(PALETTE[:2])
 
 
 @pytest.mark.parametrize(("before", "after"), [("", ""), ("\ue0000\ue001 **", "**"), ('[a](http://a.invalid "', '")')])

@@ -15,7 +15,7 @@ from vlmdemo.families.files import SETTINGS_FILES
 from vlmdemo.units import show_bytes
 
 # Top-level data only: no code, no pickles, no ONNX copies.
-_WANTED = (".json", ".jinja", ".txt", ".safetensors")
+WANTED = (".json", ".jinja", ".txt", ".safetensors")
 
 
 def cached_settings(model_id: str) -> Path | None:
@@ -85,7 +85,7 @@ def download(model_id: str, folder: Path | None, report: Callable[[int, int], No
 
 
 def _wanted(files: Any) -> dict[str, int]:
-    return {file.path: file.size for file in files if "/" not in file.path and file.path.endswith(_WANTED)}
+    return {file.path: file.size for file in files if "/" not in file.path and file.path.endswith(WANTED)}
 
 
 def _listing(model_id: str) -> dict[str, int]:

@@ -1,6 +1,8 @@
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from hashlib import sha256
 from pathlib import Path
 
 from vlmdemo.catalog import RELEASES, AutoBudget, Release, find_release
@@ -29,11 +31,25 @@ class Checkpoint:
     local: bool = False
     stored_precision: str | None = None  # of a checkpoint that is already quantized
 
+    @classmethod
+    def of(cls, release: Release) -> "Checkpoint":
+        """As the catalog has it."""
+        return cls(release.id, release.family, release.geometry, release.auto, release)
+
     @property
     def downloaded(self) -> bool:
         if self.folder is None or not all(path.exists() for path in weight_files(self.folder)):
             return False
         return self.local or hub.is_complete(self.id, self.folder)
+
+    @property
+    def revision(self) -> str | None:
+        """The hub's commit; for a local folder, a stamp of its files' names, sizes and times."""
+        if self.folder is None or not self.local:
+            return self.folder.name if self.folder else None
+        paths = sorted(path for path in self.folder.iterdir() if path.suffix in hub.WANTED and path.exists())
+        stamp = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return "local-" + sha256(repr(stamp).encode()).hexdigest()[:12]
 
     def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
         return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning)
@@ -71,8 +87,16 @@ def resolve(model_id: str) -> Checkpoint:
     if folder := hub.cached_settings(model_id):
         return _read(model_id, folder, release)
     if release:
-        return Checkpoint(model_id, release.family, release.geometry, release.auto, release)
+        return Checkpoint.of(release)
     return _read(model_id, hub.fetch_settings(model_id), None)
+
+
+def find_nearby(model_id: str) -> Checkpoint | None:
+    """What can be told of a model without the network, or None."""
+    with suppress(UserError):
+        if find_release(model_id) or _is_folder(model_id) or hub.cached_settings(model_id):
+            return resolve(model_id)
+    return None
 
 
 def _is_folder(text: str) -> bool:

@@ -29,7 +29,7 @@ def save_answer(exchange: Exchange, engine: Engine, words: list[str], folder: Pa
         for at, layers in answer_layers(exchange, attention).items():
             visual, marks = exchange.visuals[at], () if attention else exchange.grounded.marks
             times = [time for mark in marks if mark.input == at for time in mark.times]
-            picture = sheet(visual, layers, [f"{model}: {subject}"], times)
+            picture = sheet(visual, layers, [f"{model}: {subject}", f"Asked: {exchange.question.text[:200]}"], times)
             paths.append(save_picture(picture, folder, visual.media.name, model, subject))
         return paths
 

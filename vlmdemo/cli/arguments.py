@@ -6,8 +6,10 @@ from pathlib import Path
 
 from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
+from vlmdemo.compare.column import Column
 from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
 from vlmdemo.errors import UserError
+from vlmdemo.media import parse_pages
 from vlmdemo.settings import Settings, load_settings, parse_setting
 
 _SHARED = {
@@ -37,6 +39,14 @@ _SHARED = {
         "help": "the share of a video's tokens to drop, where the model allows (default: 0)",
     },
     "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
+    "--max-new-tokens": {
+        "type": int,
+        "default": Options.max_new_tokens,
+        "metavar": "N",
+        "help": "default: %(default)s",
+    },
+    "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
+    "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
 }
 
@@ -56,7 +66,9 @@ def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     if argv[0] not in commands.choices:
         parser.parse_args(argv)  # prints the help, the version or the error, and exits
     command = commands.choices[argv[0]]
-    arguments = command.parse_intermixed_args(argv[1:], argparse.Namespace(command=argv[0]))
+    # parse_intermixed_args mishandles "--".
+    read = command.parse_args if "--" in argv else command.parse_intermixed_args
+    arguments = read(argv[1:], argparse.Namespace(command=argv[0]))
     try:
         return arguments, _checked(arguments)
     except UserError as error:
@@ -78,22 +90,38 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     command("models", "List the models on offer and whether they fit this machine.", "--model", "--device", "--json")
 
     summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
-    inspect = command("inspect", summary, "--model", "--budget", "--pruning", "--device", "--out", "--json")
+    inspect = command("inspect", summary, "--model", "--budget", "--pruning", "--pages", "--device", "--out", "--json")
     inspect.add_argument("files", nargs="+", metavar="FILE")
 
     ask = command("ask", "Ask models about files.", *_SHARED)
-    ask.add_argument("prompt", metavar="PROMPT", help="an empty one sends the files alone")
+    ask.add_argument("prompt", nargs="?", metavar="PROMPT", help="an empty one sends the files alone")
     ask.add_argument("files", nargs="*", default=[], metavar="FILE")
     ask.add_argument("--then", action="append", default=[], metavar="PROMPT", help="a follow-up; may be repeated")
-    ask.add_argument(
-        "--max-new-tokens", type=int, default=Options.max_new_tokens, metavar="N", help="default: %(default)s"
-    )
     ask.add_argument("--task", choices=TASKS, help="ask in each family's own words; PROMPT then names the object")
     ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
-    ask.add_argument("--system", default="", metavar="TEXT", help="a system prompt")
     ask.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
     ask.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
     ask.add_argument("--seed", type=int, metavar="N", help="default: drawn at random, and reported")
+    ask.add_argument("--repeat", type=Path, metavar="SAVED", help="answer a saved conversation's question again")
+    ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
+    ask.add_argument("--column", type=int, metavar="N", help="with --repeat: which column, from 1 (default: each)")
+
+    summary = (
+        "Put prompts to every file of a folder, or a table's questions, in several models. Run it again to resume."
+    )
+    shared = "--model", "--4bit", "--4bit-method", "--budget", "--max-new-tokens", "--system", "--device", "--json"
+    batch = command("batch", summary, *shared)
+    batch.add_argument("source", type=Path, metavar="FOLDER|TABLE", help="CSV, XLSX or JSONL: file, prompt, expected")
+    batch.add_argument(
+        "--column",
+        action="append",
+        default=[],
+        dest="columns",
+        metavar="'ID,4bit,budget=N'",
+        help="a model with settings of its own, also temperature=, top_p=, seed= and pruning=; may be repeated",
+    )
+    batch.add_argument("--prompt", action="append", default=[], dest="prompts", metavar="TEXT", help="may be repeated")
+    batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
     summary = "Time vlmdemo against transformers' generate, and its video reader against decord."
     bench = command("bench", summary, "--model", "--4bit-method", "--device", "--json")
@@ -104,19 +132,35 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     )
 
 
+def _check_ask(arguments: argparse.Namespace) -> None:
+    if arguments.repeat:
+        if arguments.prompt is not None or arguments.then or arguments.models or arguments.task:
+            raise UserError("--repeat takes the question, the model and its settings from the saved file.")
+        return
+    if arguments.turn is not None or arguments.column is not None:
+        raise UserError("--turn and --column go with --repeat.")
+    if arguments.prompt is None:
+        raise UserError("PROMPT is missing.")
+    if not (arguments.prompt.strip() or arguments.files) or not all(map(str.strip, arguments.then)):
+        raise UserError("There is nothing to ask: a prompt is empty and has no file.")
+    if os.path.splitext(arguments.prompt)[1] and os.path.isfile(arguments.prompt):  # noqa: PTH113, PTH122 (never raise)
+        raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
+    if arguments.attention and not (arguments.out and arguments.files):
+        raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
+    if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
+        raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
+
+
 def _checked(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
     if "budget" in given:
         arguments.budget = parse_budget(arguments.budget)
     if arguments.command == "ask":
-        if not (arguments.prompt.strip() or arguments.files) or not all(map(str.strip, arguments.then)):
-            raise UserError("There is nothing to ask: a prompt is empty and has no file.")
-        if os.path.splitext(arguments.prompt)[1] and os.path.isfile(arguments.prompt):  # noqa: PTH113, PTH122 (never raise)
-            raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
-        if arguments.attention and not (arguments.out and arguments.files):
-            raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
-        if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
-            raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
+        _check_ask(arguments)
+    if arguments.command == "batch":
+        arguments.columns = [Column.parse(spec) for spec in arguments.columns]
+    if given.get("pages") is not None:
+        arguments.pages = parse_pages(arguments.pages)
     arguments.options = Options(**{each.name: given[each.name] for each in fields(Options) if each.name in given})
     if given.get("runs", 1) < 1:
         raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")

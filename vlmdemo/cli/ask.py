@@ -1,17 +1,23 @@
 """`vlmdemo ask`: one conversation, held with each model in turn."""
 
+import tempfile
 from argparse import Namespace
 from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from vlmdemo.answer import Answer, Progress, Started
+from vlmdemo.answer import Progress, Started
+from vlmdemo.checkpoints import find_nearby
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
+from vlmdemo.compare import saved
+from vlmdemo.compare.provenance import answer_record, command, provenance
 from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.local import Engine
 from vlmdemo.engine.offers import default_for
 from vlmdemo.errors import UserError
-from vlmdemo.exchange import Exchange
+from vlmdemo.exchange import Exchange, history
 from vlmdemo.media import Media, open_media
 from vlmdemo.settings import Settings
 from vlmdemo.views.summary import answer_facts
@@ -19,38 +25,75 @@ from vlmdemo.views.summary import answer_facts
 
 def run(arguments: Namespace, settings: Settings) -> int:
     output = Output(arguments.json)
+    if arguments.repeat:
+        _repeat(arguments, settings, output)
+        return int(output.failed)
+    files: list[str] = []
     media: list[Media] = []
     for file in arguments.files:
         try:
-            media += open_media(file, settings)
+            media += open_media(file, settings, arguments.pages)
+            files.append(file)
         except UserError as error:
             output.failure(error, file=file)
     if arguments.files and not media:
         return 1  # an answer about no file at all would pass for one about the files
     engine = Engine(settings)
     for model in settings.models or [default_for(engine.pool)]:
+        thread: list[Exchange] = []
         try:
-            _converse(engine, model, tuple(media), arguments, output)
+            for prompt in [arguments.prompt, *arguments.then]:
+                question = Turn("user", prompt) if thread else Turn("user", prompt, tuple(media), arguments.task)
+                request = Request(model, (*history(thread), question), arguments.options, arguments.four_bit)
+                thread.append(_stream(engine, request, output))
+                _report(thread[-1], engine, arguments, output, command=command(thread, files))
         except UserError as error:
             output.failure(error, model=model)
     return int(output.failed)
 
 
-def _converse(engine: Engine, model: str, media: tuple[Media, ...], arguments: Namespace, output: Output) -> None:
-    turns: tuple[Turn, ...] = ()
-    for prompt in [arguments.prompt, *arguments.then]:
-        turns += (Turn("user", prompt) if turns else Turn("user", prompt, media, arguments.task),)
-        exchange = _stream(engine, Request(model, turns, arguments.options, arguments.four_bit), output)
-        answer = exchange.answer
-        assert answer.started is not None
-        turns += (Turn("assistant", answer.text),)
-        saved = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
-        marks = [mark.record() for mark in exchange.grounded.marks]
-        output.result({"prompt": prompt} | _record(answer, answer.started) | {"marks": marks} | saved, "")
-        if not output.as_json:
-            output.note(f"[{', '.join(answer_facts(answer))}]")
-            for note in filter(None, [exchange.grounded.note, saved and f"The pictures are in {arguments.out}."]):
-                output.note(str(note))
+def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        threads = saved.read(arguments.repeat, Path(folder), settings, find_nearby).threads
+        for name, count in (("column", len(threads)), ("turn", len(threads[0]))):
+            if not 1 <= (number := count if vars(arguments)[name] is None else vars(arguments)[name]) <= count:
+                raise UserError(f"{arguments.repeat.name} has no {name} {number}; it has {count}.")
+        for thread in threads[arguments.column - 1 : arguments.column] if arguments.column else threads:
+            before = thread[(arguments.turn or 0) - 1]
+            request, started = before.request, before.answer.started
+            try:
+                if not (request and started):
+                    raise UserError("That question was saved with no answer, so there is none to repeat.")
+                method = started.precision.removeprefix("4bit-")
+                engine = Engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
+                options = replace(request.options, budget=started.budget or "released", seed=started.seed)
+                exchange = _stream(engine, replace(request, options=options), output)
+                was, now = provenance(before), provenance(exchange)
+                same = exchange.answer.text == before.answer.text
+                _report(exchange, engine, arguments, output, same_text=same)
+                changes = [f"{name} was {was[name]} and is {now[name]}" for name in was if was[name] != now[name]]
+                output.note("; ".join(["The same text as was saved" if same else "Not the saved text", *changes]) + ".")
+            except UserError as error:
+                output.failure(error, model=request and request.model)
+
+
+def _report(exchange: Exchange, engine: Engine, arguments: Namespace, output: Output, **more: Any) -> None:
+    answer = exchange.answer
+    assert answer.started is not None
+    if not output.as_json:
+        output.result({}, "")  # ends the streamed line
+    pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
+    detail = {
+        "token_ids": [token.id for token in answer.tokens],
+        "probabilities": [round(token.probability, 5) for token in answer.tokens],
+        "sent": answer.started.prompt,
+    }
+    if output.as_json:
+        output.result({"prompt": exchange.question.text} | answer_record(exchange) | detail | more | pictures, "")
+    else:
+        output.note(f"[{', '.join(answer_facts(answer))}]")
+        for note in filter(None, [exchange.grounded.note, pictures and f"The pictures are in {arguments.out}."]):
+            output.note(str(note))
 
 
 def _stream(engine: Engine, request: Request, output: Output) -> Exchange:
@@ -73,25 +116,3 @@ def _stream(engine: Engine, request: Request, output: Output) -> Exchange:
             elif answer.reasoning:
                 output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
     return exchange
-
-
-def _record(answer: Answer, started: Started) -> dict[str, Any]:
-    return {
-        "model": started.model,
-        "text": answer.text,
-        "reasoning": answer.reasoning,
-        "token_ids": [token.id for token in answer.tokens],
-        "prompt_tokens": started.prompt_tokens,
-        "visual_tokens": started.visual_tokens,
-        "reused_tokens": started.reused_tokens,
-        "first_token_s": answer.first_token_s,
-        "tokens_per_s": answer.tokens_per_s,
-        "precision": started.precision,
-        "weights_bytes": started.weights_bytes,
-        "budget": started.budget or "released",
-        "seed": started.seed,
-        "finish": answer.finish,
-        "notes": started.notes,
-        "probabilities": [round(token.probability, 5) for token in answer.tokens],
-        "sent": started.prompt,
-    }

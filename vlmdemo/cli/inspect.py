@@ -28,7 +28,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
             output.failure(error, model=model)
     for file in arguments.files:
         try:
-            for media in open_media(file, settings):
+            for media in open_media(file, settings, arguments.pages):
                 saved = {"decoded": save_picture(media.load(), arguments.out, media.name)} if arguments.out else {}
                 seen = [(each, each.plan([media], arguments.options, device_kind)[0]) for each in checkpoints]
                 if arguments.out and seen:

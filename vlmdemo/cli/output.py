@@ -42,12 +42,13 @@ class Output:
         if self.as_json:
             self.result(about | {"error": str(error)}, "")
 
-    def progress(self, progress: Progress) -> None:
+    def progress(self, progress: Progress, bar: bool = False) -> None:
         """One line redrawn on a terminal; in a log, a line for each stage."""
         stage = progress.message.partition(":")[0]
         if sys.stderr.isatty():
             share = "" if progress.fraction is None else f" ({progress.fraction:.0%})"
-            line = printable(progress.message + share)[: shutil.get_terminal_size().columns - 1]
+            drawn = f"[{'#' * round(20 * (progress.fraction or 0)):<20}] {progress.message}"
+            line = printable(drawn if bar else progress.message + share)[: shutil.get_terminal_size().columns - 1]
             print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
         elif stage != self._progress:
             print(printable(progress.message), file=sys.stderr)

@@ -37,12 +37,15 @@ class Generation:
     def begin(self, cache_bytes: int, room: int = 64, said: Sequence[int] = ()) -> Generator[Progress, None, None]:
         """Prune the prompt and find it in the cache. `said` is the part of an answer to go on from."""
         network, prefixes = self._model.network, self._model.caches.prefixes
+        if fleeting := self._request.fleeting:
+            wanted = {visual_key(visual, self._request.visitor) for visual in self.prompt.visuals}
+            self._model.caches.features.hold_only(wanted)
         positions = yield from self._prune(network.positions(self.prompt))
         following = torch.arange(len(said)) + positions.max() + 1
         self._positions = torch.cat([positions, following.expand(network.axes, -1)], dim=1)
         prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *said])
         self._keys = token_keys(prompt, self._positions, self._request)
-        known = prefixes.restore(self._keys, cache_bytes, room)
+        known = prefixes.restore(self._keys, cache_bytes, room, fleeting)
         # The last token is always computed, for its logits.
         self.reused = min(known, len(prompt.ids) - 1) if known >= prompt.two_way_end else 0
         prefixes.cut(self.reused)

@@ -30,6 +30,7 @@ class LoadedModel:
     weights_bytes: int
     caches: Caches
     decoder: Decoder
+    revision: str | None
 
 
 def precision_of(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
@@ -73,7 +74,7 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     caches = Caches(len(network.language_model.layers), device.kind)
     decoder = Decoder(network, caches.kv, record_cuda if device.graphs else None)
     precision = precision_of(checkpoint, device, four_bit)
-    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder)
+    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, checkpoint.revision)
 
 
 @contextmanager

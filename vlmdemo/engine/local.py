@@ -2,10 +2,13 @@
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from importlib.metadata import version
 from typing import TypeVar
 
+from vlmdemo import __version__
 from vlmdemo.answer import Attention, Event, Progress, Started
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
 from vlmdemo.conversation import Request, Turn
@@ -41,6 +44,19 @@ class Engine:
     def attention(self, request: Request, said: Sequence[int]) -> Generator[Progress | Attention, None, None]:
         """Where the model looked as it chose the token that follows `said` in its answer."""
         return self._run(request, partial(self._attention, said=said))
+
+    def load(self, request: Request) -> Generator[Progress, None, None]:
+        """Only download and load the request's model."""
+
+        def steps(checkpoint: Checkpoint, request: Request) -> Iterator[Progress]:
+            yield from self.pool.get(checkpoint, request.four_bit)
+
+        return self._run(request, steps)
+
+    def is_loaded(self, model: str, four_bit: bool) -> bool:
+        with suppress(UserError):
+            return self.pool.find(resolve(model), four_bit) is not None
+        return False
 
     def _run(
         self, request: Request, steps: Callable[[Checkpoint, Request], Iterator[E]]
@@ -98,6 +114,9 @@ class Engine:
             reused_tokens=generation.reused,
             prompt=model.network.prompter.spelled(prompt.ids),
             kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in generation.kept),
+            revision=model.revision,
+            device=self.device.name,
+            versions=_versions(model.precision),
         )
         yield from generation.answer(sampler, began)
 
@@ -172,6 +191,12 @@ def _download(checkpoint: Checkpoint) -> Generator[Progress, None, None]:
         hub.download(checkpoint.id, checkpoint.folder, report_bytes)
 
     yield from with_progress(work, Progress(message), join=False)
+
+
+@cache
+def _versions(precision: str) -> tuple[tuple[str, str], ...]:
+    names = "torch", "torchvision", "transformers", "pillow", "av", *["bitsandbytes"] * precision.endswith("f4")
+    return ("vlmdemo", __version__), *((name, version(name)) for name in names)
 
 
 def _notes(visuals: list[Visual]) -> tuple[str, ...]:

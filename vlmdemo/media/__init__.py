@@ -2,5 +2,6 @@
 
 from vlmdemo.media.files import open_media
 from vlmdemo.media.items import Clip, Media, Picture, Size, Timeline
+from vlmdemo.media.pages import Pages, parse_pages
 
-__all__ = ["Clip", "Media", "Picture", "Size", "Timeline", "open_media"]
+__all__ = ["Clip", "Media", "Pages", "Picture", "Size", "Timeline", "open_media", "parse_pages"]

@@ -11,17 +11,17 @@ from PIL import Image
 
 from vlmdemo.errors import UserError
 from vlmdemo.media.items import Media, Picture
-from vlmdemo.media.pictures import page_numbers
+from vlmdemo.media.pages import Pages, page_numbers
 
 _DPI = 200
 _LONGEST_SIDE = 8000  # a poster at full resolution would take gigabytes
 _PDFIUM = threading.Lock()  # PDFium is not thread-safe
 
 
-def open_pdf(path: Path, digest: str, max_pages: int) -> list[Media]:
+def open_pdf(path: Path, digest: str, wanted: Pages, max_pages: int) -> list[Media]:
     pictures: list[Media] = []
     with _PDFIUM, closing(_open(path)) as document:
-        for page in page_numbers(path, len(document), max_pages):
+        for page in page_numbers(path, len(document), wanted, max_pages):
             index = (page or 1) - 1
             width, height = document.get_page_size(index)
             scale = min(_DPI / 72, _LONGEST_SIDE / max(width, height))

@@ -11,6 +11,7 @@ from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence, Unidentified
 
 from vlmdemo.errors import UserError
 from vlmdemo.media.items import Clip, Media, Picture, Timeline
+from vlmdemo.media.pages import Pages, page_numbers
 
 pillow_heif.register_heif_opener()
 
@@ -19,7 +20,7 @@ _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG20
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
 
 
-def open_pictures(path: Path, digest: str, max_pages: int) -> list[Media]:
+def open_pictures(path: Path, digest: str, wanted: Pages, max_pages: int) -> list[Media]:
     """Nothing if the file is not an image."""
     try:
         image = Image.open(path, formats=_FORMATS)
@@ -31,21 +32,12 @@ def open_pictures(path: Path, digest: str, max_pages: int) -> list[Media]:
         count = getattr(image, "n_frames", 1)
         if count > 1 and image.format in _ANIMATED:
             return [_animation(image, path, digest)]
-        pages: Sequence[int | None] = page_numbers(path, count, max_pages) if image.format == "TIFF" else [None]
+        pages: Sequence[int | None] = page_numbers(path, count, wanted, max_pages) if image.format == "TIFF" else [None]
     pictures: list[Media] = []
     for page in pages:
         upright, notes = _decode(path, digest, page)  # now, so that a damaged file is refused when it is attached
         pictures.append(Picture(path, digest, upright.size, notes, partial(_load, path, digest, page), page))
     return pictures
-
-
-def page_numbers(path: Path, count: int, max_pages: int) -> Sequence[int | None]:
-    if count > max_pages:
-        raise UserError(
-            f"{path.name} has {count} pages; the limit is {max_pages}. "
-            "Export the pages you need, or raise VLMDEMO_MAX_PAGES."
-        )
-    return range(1, count + 1) if count > 1 else [None]
 
 
 def _load(path: Path, digest: str, page: int | None) -> Image.Image:

@@ -5,11 +5,12 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
-from vlmdemo.answer import Attention, Event, Finished, Progress, Token
+from vlmdemo.answer import Attention, Progress, Token
 from vlmdemo.conversation import Request
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError, first_line
-from vlmdemo.ui.session import Entry, Look, Session
+from vlmdemo.ui.session import Session
+from vlmdemo.ui.thread import Entry, Look
 
 # Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
 _REDRAW_S, _CROWDED_REDRAW_S = 0.06, 0.5
@@ -19,39 +20,28 @@ _BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
 log = logging.getLogger(__name__)
 
 
-def answer_last(session: Session, engine: Engine, request: Request) -> Generator[Event, None, None]:
-    """Fill in the last exchange, yielding whenever it is worth redrawing. Whatever ends it, what came so far stays."""
-    exchange, drawn = session.exchanges[-1], 0.0
-    exchange.request = request
+def answer(entry: Entry, engine: Engine, request: Request, stopped: Callable[[], bool]) -> Generator[None, None, None]:
+    """Fill in an exchange, yielding whenever it is worth redrawing."""
+    entry.request, drawn = request, 0.0
     pause = _REDRAW_S if engine.device.has_spare_core else _CROWDED_REDRAW_S
-    try:
-        with closing(engine.answer(request)) as events:
-            for event in events:
-                exchange.add(event)
-                if session.stop_asked:
-                    break
-                if isinstance(event, Progress):
-                    started = exchange.answer.started
-                    if not started or started.prompt_tokens - started.reused_tokens > _BRIEF_PREFILL:
-                        yield event
-                elif isinstance(event, Token) and time.monotonic() - drawn >= pause:
-                    drawn = time.monotonic()
-                    yield event
-    except UserError as error:
-        exchange.error = str(error)
-    except Exception as error:
-        log.exception("An answer from %s failed", request.model)
-        exchange.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."
-    finally:
-        if not exchange.answer.finish:
-            exchange.answer.add(Finished("error" if exchange.error else "stopped"))
-        session.settle()
+    with entry.ending(), closing(engine.answer(request)) as events:
+        for event in events:
+            entry.add(event)
+            if stopped():
+                break
+            if isinstance(event, Progress):
+                started = entry.answer.started
+                if not started or started.prompt_tokens - started.reused_tokens > _BRIEF_PREFILL:
+                    yield
+            elif isinstance(event, Token) and time.monotonic() - drawn >= pause:
+                drawn = time.monotonic()
+                yield
 
 
 def show(entry: Entry, engine: Engine, view: str, token: int | None) -> Iterator[None]:
     """Change how an answer is shown, yielding for each redraw. With a token, work out its attention."""
     entry.view, entry.look = view, None
-    if token is None or entry.request is None or not 0 <= token < len(entry.answer.tokens):
+    if token is None or entry.request is None or entry.foreign or not 0 <= token < len(entry.answer.tokens):
         yield
         return
     look = entry.look = Look(token)
@@ -79,7 +69,9 @@ def readiness(session: Session, engine: Engine, next_request: Callable[[], Reque
     ready = False
     time.sleep(0 if engine.device.has_spare_core else _TILES_FIRST_S)
     try:
-        if not session.busy.locked() and (request := next_request()).media:
+        request = next_request()
+        # After Stop, only a new file starts the work again.
+        if not session.busy.locked() and (request.turns[-1].media if session.stop_asked else request.media):
             ready = yield from _messages(engine.prepare(request))
         else:
             engine.drop_prepared(session.id)

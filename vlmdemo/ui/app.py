@@ -7,9 +7,12 @@ from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui import pictures
+from vlmdemo.ui.batch_tab import BatchTab
 from vlmdemo.ui.calming import calm
 from vlmdemo.ui.chat_tab import ChatTab
+from vlmdemo.ui.compare_tab import CompareTab
 from vlmdemo.ui.menu import Menu
+from vlmdemo.ui.opener import Opener
 from vlmdemo.ui.tiles_tab import TilesTab
 from vlmdemo.ui.widgets import STATIC, fixed
 from vlmdemo.views import markup
@@ -24,11 +27,16 @@ def build(settings: Settings) -> gr.Blocks:
     menu = Menu(settings, engine.pool)
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _DAY)) as page:
         fixed(_HEADER)
-        with gr.Tabs(elem_id="tabs"):
-            with gr.Tab("Chat"):
+        with gr.Tabs(elem_id="tabs") as tabs:
+            with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(page, engine, menu, settings)
-            with gr.Tab("Tiles") as tab:
+            with gr.Tab("Tiles", id="tiles") as tab:
                 TilesTab(tab, chat.session, menu, settings, engine.device.kind)
+            with gr.Tab("Compare", id="comparison") as tab:
+                compare = CompareTab(tab, chat.session, engine, menu, settings)
+            with gr.Tab("Batch", id="batch") as tab:
+                BatchTab(tab, chat.session, engine, menu, settings)
+        Opener(tabs, chat, compare, menu, settings)
     # No limit here: the engine's scheduler decides who uses the device.
     page.queue(default_concurrency_limit=None)
     calm(page)

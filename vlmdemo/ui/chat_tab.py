@@ -10,20 +10,24 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.checkpoints import resolve
-from vlmdemo.conversation import Request, Turn
+from vlmdemo.compare.column import Column
+from vlmdemo.compare.saved import Saved
+from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.checks import check_task
 from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
-from vlmdemo.ui.answering import answer_last, readiness, show
+from vlmdemo.ui.answering import answer, readiness, show
 from vlmdemo.ui.controls import AnswerControls, pruning_slider
 from vlmdemo.ui.examples import EXAMPLES, example_cards
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.message_box import Draft, MessageBox
+from vlmdemo.ui.saving import save_link
 from vlmdemo.ui.session import Session, Sessions
+from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.tiles_panel import EMPTY, tiles_panel
 from vlmdemo.ui.transcript import transcript
-from vlmdemo.ui.widgets import fixed, on, panel, widget
+from vlmdemo.ui.widgets import fixed, on, panel, warn, widget
 
 Values = dict[Any, Any]  # by component
 
@@ -53,8 +57,9 @@ class ChatTab:
         self._wire(page)
 
     def _wire(self, page: gr.Blocks) -> None:
-        everything = {self.session, self.box, self.task, self.four_bit, *self.controls.components}
+        everything = self.inputs = {self.session, self.box, self.task, self.four_bit, *self.controls.components}
         redrawn = {self.transcript, self.box, self.task, self.message.sent, self.selector, self.tiles}
+        self.outputs = {*everything, *redrawn}
         latest = {"trigger_mode": "always_last"}
         on(self.box.stop, self.stop, self.session, queue=False)
         on(self.box.stop, None, js="() => window.vlmdemo.stopping()")
@@ -82,6 +87,7 @@ class ChatTab:
     def resume(self, values: Values) -> Values:
         session = self._sessions.resume(values[self._resumed], values[self.session])
         session.stop_asked = True  # an answer that the earlier page left running
+        session.tabs["save"] = save_link("chat", session, self._saved)
         with session.busy:
             files = [file for file in Draft.of(session.controls.get(self.box)).files if Path(file).exists()]
             draft = Draft(Draft.of(values[self.box]).text, files)
@@ -89,6 +95,26 @@ class ChatTab:
             restored |= {self.session: session} | ({self.box: draft._asdict()} if files else {})
             shown = {self.tiles: self.draw(values | restored), self.selector: self.refresh(values | restored)}
             return restored | shown | {self._resumed: session.id, self.transcript: transcript(session, busy=False)}
+
+    def adopt(self, values: Values, saved: Saved, thread: list[Entry]) -> Values:
+        """Take a saved chat's place, with its model and settings."""
+        session: Session = values[self.session]
+        if session.busy.locked():
+            raise UserError("Wait for the answer to end, or stop it first.")
+        session.exchanges, (column,) = thread, saved.columns[:1]
+        with suppress(UserError):
+            self.menu.choose(session, column.model)
+        restored = self.controls.showing(saved.shared) | {self.four_bit: column.four_bit}
+        session.controls |= restored
+        shown = {self.tiles: self.draw(values | restored), self.selector: self.refresh(values | restored)}
+        return restored | shown | {self.transcript: transcript(session, busy=False)}
+
+    def _saved(self, session: Session) -> Saved:
+        options = Options()
+        with suppress(UserError, KeyError):  # a control that is half typed must not stand in the way
+            options = self.controls.options(session.controls)
+        column = Column(session.model, bool(session.controls.get(self.four_bit)))
+        return Saved("chat", [column], [list(session.exchanges)], options)
 
     def draw(self, values: Values) -> str:
         files, budget = Draft.of(values[self.box]).files, values[self.controls.budget]
@@ -139,7 +165,7 @@ class ChatTab:
             session.ask(question)
             return self.message.accept(draft) | {self.task: ""}  # the tiles show the same files as before
 
-        yield from self._apply(values, change, answer=True)
+        yield from self._apply(values, change, asks=True)
 
     def act(self, values: Values, event: gr.EventData) -> Iterator[Values]:
         """A button in the transcript. `at` is the number of an exchange, or of an example."""
@@ -148,7 +174,7 @@ class ChatTab:
         def change(session: Session) -> Values:
             if action == "undo":
                 undone = session.undo(at)
-                draft = _returned(undone, Draft.of(values[self.box]))
+                draft = Draft.of(values[self.box]).with_undone(undone)
                 tiles = self.draw(values | {self.box: draft._asdict()})
                 return self.message.update(False, draft) | {self.tiles: tiles, self.task: undone.task or ""}
             if action == "example":
@@ -162,9 +188,9 @@ class ChatTab:
                 session.ask_again(at, event.text)
             return {self.tiles: self.draw(values)}
 
-        yield from self._apply(values, change, answer=action not in ("clear", "undo"))
+        yield from self._apply(values, change, asks=action not in ("clear", "undo"))
 
-    def _apply(self, values: Values, change: Callable[[Session], Values], answer: bool) -> Iterator[Values]:
+    def _apply(self, values: Values, change: Callable[[Session], Values], asks: bool) -> Iterator[Values]:
         """Change the conversation, and then answer its last message if that is called for."""
         session: Session = values[self.session]
         if not session.busy.acquire(blocking=False):
@@ -172,19 +198,23 @@ class ChatTab:
             return
         try:
             try:
-                if answer:
+                if asks:
                     self.controls.options(values)  # a bad setting must leave the conversation as it is
                 changed = change(session)
             except UserError as error:
                 yield self._refuse(str(error))
                 return
             session.stop_asked = False
-            yield {self.transcript: transcript(session, answer)} | self.message.update(answer) | changed
-            if not answer:
+            yield {self.transcript: transcript(session, asks)} | self.message.update(asks) | changed
+            if not asks:
                 return
-            with closing(answer_last(session, self.engine, self._request(values, *session.turns()))) as events:
-                for _ in events:
-                    yield {self.transcript: transcript(session, busy=True)} | self._loaded(values)
+            request = self._request(values, *session.turns())
+            try:
+                with closing(answer(session.exchanges[-1], self.engine, request, lambda: session.stop_asked)) as steps:
+                    for _ in steps:
+                        yield {self.transcript: transcript(session, busy=True)} | self._loaded(values)
+            finally:
+                session.settle()
         finally:
             session.busy.release()
         pruned = any(visual.pruning for visual in session.exchanges[-1].visuals) if session.exchanges else False
@@ -201,11 +231,5 @@ class ChatTab:
         return Request(session.model, turns, self.controls.options(values), values[self.four_bit], session.id)
 
     def _refuse(self, message: str) -> Values:
-        gr.Warning(escape(message), duration=12)
+        warn(message)
         return {self.box: gr.skip()}
-
-
-def _returned(question: Turn, draft: Draft) -> Draft:
-    """An undone question goes back in the box, ahead of anything typed since."""
-    files = dict.fromkeys([*(str(item.path) for item in question.media), *draft.files])
-    return Draft("\n".join(filter(None, [question.text, draft.text])), list(files))

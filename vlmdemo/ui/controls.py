@@ -7,6 +7,12 @@ import gradio as gr
 from vlmdemo.conversation import Options, parse_budget
 from vlmdemo.errors import UserError
 
+LONGEST_ANSWER = 16_384
+
+
+def length_slider(value: int = Options.max_new_tokens) -> gr.Slider:
+    return gr.Slider(1, LONGEST_ANSWER, value, step=1, label="Answer length", info="In tokens")
+
 
 def pruning_slider() -> gr.Slider:
     info = "The share of a video's tokens to drop, those that change least first"
@@ -22,14 +28,24 @@ class AnswerControls:
                 self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy")
                 self.top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="Applies above temperature 0")
             with gr.Row():
-                self.length = gr.Slider(
-                    1, 16_384, Options.max_new_tokens, step=1, label="Answer length", info="In tokens"
-                )
+                self.length = length_slider()
                 self.seed = gr.Textbox(label="Seed", info="Repeats a sampled answer", placeholder="Random", max_lines=1)
 
     @property
     def components(self) -> set[Any]:
         return {self.budget, self.pruning, self.system, self.temperature, self.top_p, self.length, self.seed}
+
+    def showing(self, options: Options) -> dict[Any, Any]:
+        """The values that stand for these options."""
+        return {
+            self.budget: str(options.budget),
+            self.pruning: min(options.pruning, 0.95),
+            self.system: options.system,
+            self.temperature: min(options.temperature, 2),
+            self.top_p: max(options.top_p, 0.05),
+            self.length: min(options.max_new_tokens, LONGEST_ANSWER),
+            self.seed: "" if options.seed is None else str(options.seed),
+        }
 
     def options(self, values: dict[Any, Any]) -> Options:
         seed = (values[self.seed] or "").strip()

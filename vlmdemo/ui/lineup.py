@@ -96,5 +96,5 @@ def _cells(column: _Column) -> dict[str, str]:
     return cells | {
         "Visual tokens": f"{layout.visual_tokens:,}",
         "Prompt tokens": f"{column.prompt_tokens:,}{estimate}",
-        "Share of the context": f"{column.prompt_tokens / context:.1%} of {context:,}{estimate}",
+        "Share of the context": f"{max(column.prompt_tokens / context, 0.001):.1%} of {context:,}{estimate}",
     }

@@ -5,8 +5,9 @@ from html import escape
 from itertools import groupby
 from typing import Any
 
-from vlmdemo.catalog import RELEASES, find_release
+from vlmdemo.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.compare.column import Column
 from vlmdemo.conversation import TASKS
 from vlmdemo.engine.offers import Offer, catalog_ids, default_for, offer, offers
 from vlmdemo.engine.pool import Pool
@@ -25,17 +26,32 @@ class Menu:
         named = [resolve(model).id for model in settings.models]
         self.default = named[0] if named else default_for(pool)
         self._listed = named + catalog_ids() if self._open or not named else named
+        # Two that are worth comparing: the owner's first, or the default and a second that fits, or it in 4-bit.
+        rivals = named[1:] if named else [each for each in rivals_of(self.default) if pool.fits(resolve(each), False)]
+        self.pair = [Column(self.default, settings.four_bit)]
+        self.pair.append(
+            Column(rivals[0], settings.four_bit) if rivals else Column(self.default, not settings.four_bit)
+        )
+
+    def allows(self, model: str) -> bool:
+        return self._open or model in self._listed
+
+    def check(self, model: str) -> None:
+        if not self.allows(model):
+            raise UserError(f"This server does not offer {short_name(model)}. Choose a model from the list.")
+
+    def offers(self, session: Session) -> list[Offer]:
+        return offers(self._listed + session.own_models, self._pool)
 
     def choose(self, session: Session, model: str) -> None:
-        if not self._open and model not in self._listed:
-            raise UserError("This server offers only the models in the list.")
+        self.check(model)
         session.model = offer(resolve(model), self._pool).model
         if session.model not in self._listed + session.own_models:
             session.own_models.append(session.model)
 
     def view(self, session: Session, four_bit: bool) -> dict[str, Any]:
         session.shown_loaded = self._loaded()
-        every = offers(self._listed + session.own_models, self._pool)
+        every = self.offers(session)
         current = next((each for each in every if each.model == session.model), None)
         return {
             "name": short_name(session.model),

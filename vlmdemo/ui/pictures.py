@@ -1,18 +1,21 @@
-"""Pictures that the browser fetches when it comes to show them.
+"""Pictures and downloads, made when the browser asks for them.
 
-An address is a keyed hash, so only the visitor who was shown it can know it. Nothing is written to disk.
+An address is a keyed hash, so only the visitor who was shown it can know it. Nothing is left on disk.
 """
 
 import io
 import secrets
+import tempfile
 import threading
 from collections.abc import Callable
 from functools import lru_cache, partial
 from hashlib import blake2b
+from typing import IO
 
 from PIL import Image
+from starlette.background import BackgroundTask
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from vlmdemo.checkpoints import Checkpoint
@@ -23,6 +26,7 @@ from vlmdemo.media import Clip, Media
 from vlmdemo.views.markup import jpeg, shrunk
 
 SMALL, VIEW, FULL = 360, 1400, 10_000  # longest sides
+SQUARE = 160  # squashed, as a global view is
 _LOSSLESS_PIXELS = 5e6  # above this, a PNG takes too long to write
 _MOST_KEPT = 20_000
 _HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
@@ -48,6 +52,21 @@ def received_source(checkpoint: Checkpoint, visual: Visual) -> str:
     return _offer(partial(_received, checkpoint, visual), checkpoint.id, checkpoint.folder, visual.media, cut)
 
 
+def download(name: str, kind: str, write: Callable[[IO[bytes]], object], owner: str) -> str:
+    """The address of a file that is written when it is asked for."""
+
+    def respond(_: int) -> Response:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (closed once it is sent)
+        write(file)
+        file.seek(0)
+        headers = {"Content-Disposition": f'attachment; filename="{name}"', "Cache-Control": "no-store"}
+        if kind == "text/html":  # shown in a frame, with no access to the page
+            headers = {"Content-Security-Policy": "sandbox allow-scripts allow-downloads", "Cache-Control": "no-store"}
+        return StreamingResponse(iter(partial(file.read, 2**20), b""), 200, headers, kind, BackgroundTask(file.close))
+
+    return _offer(respond, name, owner).format(0)
+
+
 def _offer(respond: Callable[[int], Response], *identity: object) -> str:
     name = blake2b(repr(identity).encode(), key=_key, digest_size=16).hexdigest()
     with _lock:
@@ -61,11 +80,12 @@ def _offer(respond: Callable[[int], Response], *identity: object) -> str:
 def _serve(request: Request) -> Response:
     try:
         response = _sources[request.path_params["name"]](request.path_params["number"])
-    except LookupError:
-        return PlainTextResponse("This picture is no longer here. Reload the page.", 404)
+    except (LookupError, ReferenceError, FileNotFoundError):
+        return PlainTextResponse("This is no longer here. Reload the page.", 404)
     except UserError as error:
         return PlainTextResponse(str(error), 422)
-    response.headers.update(_HEADERS)
+    for name, value in _HEADERS.items():
+        response.headers.setdefault(name, value)
     return response
 
 
@@ -77,6 +97,8 @@ def _picture(media: Media, side: int, number: int) -> Response:
         (image,) = media.frames([range(media.timeline.count)[number]])
     else:
         image = media.load() if side == FULL else _preview(media)
+    if side == SQUARE:
+        image = image.resize((side, side), Image.Resampling.BICUBIC)
     if side == FULL and image.width * image.height <= _LOSSLESS_PIXELS:
         return _png(image)
     return Response(jpeg(shrunk(image, side), 95 if side == FULL else 88), media_type="image/jpeg")

@@ -4,14 +4,19 @@ It is a set of separate parts, so that Gradio streams, and the browser redraws, 
 """
 
 import json
+import re
+from collections.abc import Sequence
 from html import escape
 from typing import Any
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import short_name
-from vlmdemo.ui.session import Entry
+from vlmdemo.compare.provenance import command, provenance
+from vlmdemo.compare.saved import SUFFIX
+from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.viewers import viewer
 from vlmdemo.views.answer_layers import answer_layers, marks_file
+from vlmdemo.views.detail import warnings
 from vlmdemo.views.markup import prose, token_spans
 from vlmdemo.views.summary import answer_facts
 
@@ -20,6 +25,7 @@ VIEWS = {
     "confidence": ("Confidence", "Shade each token by its probability"),
     "attention": ("Attention", "See where the model looked for a word"),
     "prompt": ("Prompt", "The exact prompt that was sent"),
+    "repeat": ("Repeat", "The settings that made this answer, and the command that repeats it"),
 }
 _GUIDES = {
     "confidence": 'Probability: <span class="shades">sure<i></i>unsure</span> Point at a token for its runners-up.',
@@ -29,15 +35,18 @@ _GUIDES = {
 _MOST_VIEWERS = 12
 
 
-def reply(entry: Entry) -> dict[str, str]:
+def reply(thread: Sequence[Entry], column: int | None = None) -> dict[str, str]:
+    """Of the last exchange. `column` is its number in a comparison."""
+    entry = thread[-1]
     answer, grounded = entry.answer, entry.grounded
     notes = [note for note in answer.started.notes if "timed still" in note] if answer.started else []
+    notes += [each for visual in entry.visuals if visual.pruning for each in warnings(visual) if "Pruning" in each]
     waiting = not answer.finish and not answer.text and not answer.reasoning
     facts = answer_facts(answer) if answer.started or not entry.error else []
     return {
         "progress": progress_bar(answer.progress or Progress("Starting")) if waiting else "",
         "reasoning": answer.reasoning,  # set as text in the browser, as is `error`
-        "answer": _body(entry),
+        "answer": _recipe(thread, column) if entry.view == "repeat" and answer.started else _body(entry),
         "guide": _guide(entry),
         "viewers": _viewers(entry),
         "error": entry.error,
@@ -66,6 +75,21 @@ def _body(entry: Entry) -> str:
     return prose(entry.grounded)
 
 
+def _recipe(thread: Sequence[Entry], column: int | None) -> str:
+    made = provenance(thread[-1])
+    made["versions"] = ", ".join(map(" ".join, made["versions"].items()))
+    shown = {name: value for name, value in made.items() if value not in (None, "")}
+    rows = "".join(f"<dt>{name.replace('_', ' ')}</dt><dd>{escape(str(value))}</dd>" for name, value in shown.items())
+    line, hint = command(thread), "Run this in the folder that holds the files."
+    if line is None:
+        kind, which = ("chat", "") if column is None else ("comparison", f" --column {column + 1}")
+        line, hint = (
+            f"vlmdemo ask --repeat {kind}{SUFFIX} --turn {len(thread)}{which}",
+            f"Save the {kind}, then run this.",
+        )
+    return f'<p class="hint">{hint}</p><pre class="verbatim">{escape(line)}</pre><dl class="made">{rows}</dl>'
+
+
 def _guide(entry: Entry) -> str:
     look = entry.look
     if look is None:
@@ -86,7 +110,7 @@ def _viewers(entry: Entry) -> str:
     key = len(entry.grounded.marks), entry.grounded.marks[-1:], id(attention)
     if entry.drawn[0] == key:
         return entry.drawn[1]
-    layers, figures = answer_layers(entry, attention), []
+    layers, figures = answer_layers(entry, attention, _word(entry)), []
     shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(entry.visuals)
     for at in sorted(sorted(layers, key=lambda at: -shares[at])[:_MOST_VIEWERS]):
         visual, more = entry.visuals[at], dict[str, Any]()
@@ -105,12 +129,18 @@ def _viewers(entry: Entry) -> str:
     return entry.drawn[1]
 
 
+def _word(entry: Entry) -> str:
+    tokens = entry.answer.tokens[entry.look.token :][:8] if entry.look else []
+    found = re.match(r"\s*([\w'’]{1,20}|\S)", "".join(token.text for token in tokens))
+    return found[1] if found else ""
+
+
 def _buttons(entry: Entry) -> str:
     buttons = [
         f'<button type="button" class="quiet" data-view="{view}" title="{hint}" '
         f'aria-pressed="{str(view == entry.view).lower()}">{label}</button>'
         for view, (label, hint) in VIEWS.items()
-        if view != "attention" or entry.visuals
+        if view != "attention" or (entry.visuals and not entry.foreign)
     ]
     if entry.grounded.marks and entry.answer.finish:
         buttons.append('<button type="button" class="quiet" data-keep="marks" title="Download as JSON">Marks</button>')

@@ -51,7 +51,7 @@ def tiles_panel(
     head = f"<b>{escape(short_name(session.model))}</b> {setting}"
     if len(visuals) > 1:
         head += f": {total:,} visual tokens in all"
-    prunable = checkpoint.geometry.prunes and any(visual.layout.is_video for visual in visuals)
+    prunable = (checkpoint.geometry.prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
     cards = [_card(session, checkpoint, visual, drawn=at < _MOST_DRAWN) for at, visual in enumerate(visuals)]
     return f'<div>{"".join(problems)}</div><p class="lead{" prunable" * prunable}">{head}</p>{"".join(cards)}'
 

@@ -9,7 +9,7 @@ import gradio as gr
 from vlmdemo.bundled import FOLDER
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.checkpoints import resolve, short_name
-from vlmdemo.conversation import parse_budget
+from vlmdemo.conversation import Budget, parse_budget
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.media import Media, open_media
@@ -28,6 +28,7 @@ class _Choices:
     inputs: list[Media] = field(default_factory=list)  # latest first
     chosen: Media | None = None
     models: dict[str, str] = field(default_factory=dict)  # by family
+    budget: Budget = "released"  # the last that could be read
     error: str = ""
 
     def add(self, media: list[Media]) -> None:
@@ -90,13 +91,17 @@ class TilesTab:
             return "", ""
         names = {str(at): item.name for at, item in enumerate(choices.inputs)}
         picker = choice("input", "Input", names, str(choices.inputs.index(choices.chosen)))
+        errors = [choices.error] * bool(choices.error)
+        try:
+            choices.budget = parse_budget(values[self._budget])
+        except UserError as error:
+            errors.append(str(error))
         try:
             columns = [self._column(family.name, choices, values[self._chat]) for family in FAMILIES]
-            budget = parse_budget(values[self._budget])
-            content = lineup(columns, choices.chosen, budget, self._device_kind, values[self._question])
+            content = lineup(columns, choices.chosen, choices.budget, self._device_kind, values[self._question])
         except UserError as error:
             content = problem(error)
-        return picker, f"<div>{problem(choices.error) if choices.error else ''}</div>{content}"
+        return picker, f"<div>{''.join(map(problem, errors))}</div>{content}"
 
     def _column(self, family: str, choices: _Choices, session: Session) -> tuple[Any, str]:
         """The family's checkpoint, and the select that chooses it."""

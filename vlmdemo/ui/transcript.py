@@ -11,7 +11,9 @@ from vlmdemo.ui.session import Session
 
 
 def transcript(session: Session, busy: bool) -> dict[str, Any]:
-    return {"busy": busy, "exchanges": [question(entry.question) | reply(entry) for entry in session.exchanges]}
+    entries = session.exchanges
+    exchanges = [question(entry.question) | reply(entries[: at + 1]) for at, entry in enumerate(entries)]
+    return {"busy": busy, "exchanges": exchanges, "save": session.tabs.get("save", "")}
 
 
 def question(turn: Turn) -> dict[str, str]:

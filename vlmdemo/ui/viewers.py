@@ -7,7 +7,7 @@ from typing import Any
 from vlmdemo.checkpoints import Checkpoint, short_name
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip
-from vlmdemo.ui.pictures import FULL, SMALL, VIEW, received_source, source, video_source
+from vlmdemo.ui.pictures import FULL, SMALL, SQUARE, VIEW, received_source, source, video_source
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.markup import viewer_tag
 from vlmdemo.views.scene import Layer, scene
@@ -36,7 +36,7 @@ def tiles_viewer(checkpoint: Checkpoint, visual: Visual, kept: bytes | None = No
 def with_overview(visual: Visual, facts: str) -> str:
     """Some HTML, beside the global view if there is one, squashed to a square as the model gets it."""
     figures = (
-        f'<figure><img src="{source(visual.media, SMALL).format(0)}" alt="">'
+        f'<figure><img src="{source(visual.media, SQUARE).format(0)}" alt="">'
         f"<figcaption>{number}: global view</figcaption></figure>"
         for number, crop in enumerate(visual.layout.crops, 1)
         if crop.overview and not visual.layout.frames

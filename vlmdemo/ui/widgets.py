@@ -31,6 +31,10 @@ def on(event: Any, *arguments: Any, **options: Any) -> Any:
     return event(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
 
 
+def warn(message: object) -> None:
+    gr.Warning(escape(str(message)), duration=12)
+
+
 def problem(message: object) -> str:
     return f'<p class="problem" role="alert">{escape(str(message))}</p>'
 

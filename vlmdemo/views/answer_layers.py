@@ -12,9 +12,9 @@ from vlmdemo.views.token_layers import attention_layers, pruning_layer
 MARKS_VERSION = 1
 
 
-def answer_layers(exchange: Exchange, attention: Attention | None = None) -> dict[int, list[Layer]]:
+def answer_layers(exchange: Exchange, attention: Attention | None = None, word: str = "") -> dict[int, list[Layer]]:
     """By the input's number, for those that have marks or attention. The tiles are there too, switched off."""
-    heat = attention_layers(exchange.visuals, attention) if attention else []
+    heat = attention_layers(exchange.visuals, attention, word) if attention else []
     marks, layers = exchange.grounded.marks, {}
     for at, visual in enumerate(exchange.visuals):
         if heat or any(mark.input == at for mark in marks):

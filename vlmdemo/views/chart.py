@@ -68,11 +68,12 @@ def chart(series: Sequence[Series], across: Axis, up: Axis) -> str:
     columns, marks = 2 if max(len(each.name) for each in series) < 32 else 1, []
     for at, each in enumerate(series):
         steps = "".join(f"H{x(a)}V{y(b)}" if step else f"M{x(a)} {y(b)}" for step, (a, b) in enumerate(each.line))
+        width = max(4 - 0.8 * at, 1.5) if each.line else 2  # so that a line under another still shows
         if each.interval:
             steps += f"M{x(each.marked[0])} {y(each.interval[0])}V{y(each.interval[1])}"
-        parts.append(f'<path d="{steps}" fill="none" stroke="{_COLOURS[at % len(_COLOURS)]}" stroke-width="2"/>')
+        parts.append(f'<path d="{steps}" fill="none" stroke="{_COLOURS[at % len(_COLOURS)]}" stroke-width="{width}"/>')
         hint = f"{each.name}: {x.show(each.marked[0])}, {y.show(each.marked[1])}"
-        marks.append(_marker(at, x(each.marked[0]), y(each.marked[1]), hint))
+        marks.append(_marker(at, x(each.marked[0]), y(each.marked[1]), hint, max(8.5 - at, 5.5)))
         left, top = _LEFT + 210 * (at % columns), _HEIGHT + 12 + 19 * (at // columns)
         parts += [_marker(at, left, top, hint), _text(left + 13, top + 4, each.name, "start")]
     height = _HEIGHT + 6 + 19 * math.ceil(len(series) / columns)
@@ -87,8 +88,8 @@ def _text(x: float, y: float, text: str, anchor: str) -> str:
     return f'<text x="{x}" y="{y}" text-anchor="{anchor}">{escape(text)}</text>'
 
 
-def _marker(at: int, x: float, y: float, hint: str) -> str:
+def _marker(at: int, x: float, y: float, hint: str, size: float = 6) -> str:
     return (
-        f'<path d="{_SHAPES[at % len(_SHAPES)]}" transform="translate({x} {y}) scale(6)" stroke="currentColor" '
+        f'<path d="{_SHAPES[at % len(_SHAPES)]}" transform="translate({x} {y}) scale({size})" stroke="currentColor" '
         f'stroke-width=".15" fill="{_COLOURS[at % len(_COLOURS)]}"><title>{escape(hint)}</title></path>'
     )

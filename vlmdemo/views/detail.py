@@ -30,14 +30,15 @@ def show_scale(layout: Layout) -> str:
     factor = scale(layout)
     if 0.95 <= factor < 1.05:
         return "about 1 to 1"
-    return f"enlarged {factor:,.1f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
+    return f"enlarged {factor:,.{int(factor < 20)}f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
 
 
 def show_stretch(layout: Layout) -> str:
     factor = stretch(layout)
     if abs(factor - 1) < 0.005:
         return "none"
-    return f"{factor - 1:,.0%} wider" if factor > 1 else f"{1 / factor - 1:,.0%} taller"
+    times, way = (factor, "wider") if factor > 1 else (1 / factor, "taller")
+    return f"{times - 1:.0%} {way}" if times < 3 else f"{times:,.0f} times {way}"
 
 
 def warnings(visual: Visual) -> list[str]:
@@ -52,6 +53,10 @@ def warnings(visual: Visual) -> list[str]:
     moments = [0, *layout.times, layout.timeline.duration] if layout.frames else []
     if (gap := max((later - time for time, later in pairwise(moments)), default=0)) > 1.5:
         found.append(f"Up to {gap:,.1f} s without a frame: anything briefer may be missed.")
+    if layout.groups > 1 and visual.tokens == layout.group_tokens:
+        found.append(
+            f"Pruning leaves only the first {layout.times[layout.frames_per_group - 1]:.1f} s: lower the rate."
+        )
     return found
 
 

@@ -7,39 +7,54 @@ from vlmdemo.marks import Mark, Point
 from vlmdemo.views.scene import Layer, Shape, colour, layer
 
 _MOST_LAYERS = 8  # a page of text read with boxes has a label for every word
+_MOST_LABELS = 40
 _LONGEST_STAY_S = 0.5  # on either side of a mark's time
 
 Numbered = list[tuple[int, Mark]]
 
 
 def mark_colours(marks: Sequence[Mark]) -> list[str]:
-    """By label, in order of appearance, so that no colour changes while an answer streams."""
-    order = {label: at for at, label in enumerate(dict.fromkeys(mark.label for mark in marks))}
-    return [colour(order[mark.label]) for mark in marks]
+    """One for each label and for each track, in order of appearance, so that none changes while an answer streams."""
+    keys = [at if mark.kind == "track" else mark.label for at, mark in enumerate(marks)]
+    order = {key: at for at, key in enumerate(dict.fromkeys(keys))}
+    return [colour(order[key]) for key in keys]
 
 
 def mark_layers(marks: Sequence[Mark], input: int) -> list[Layer]:
-    colours, by_label = mark_colours(marks), dict[str, Numbered]()
+    colours, layers = mark_colours(marks), []
+    for label, alike in by_label(marks).items():
+        if here := [number for number, mark in alike if mark.input == input]:
+            shapes = (shape | {"colour": colours[shape.get("mark", here[0])]} for shape in mark_shapes(alike, input))
+            kind = marks[here[0]].kind
+            layers.append(layer(label or kind, kind, colours[here[0]], shapes, count=len(here), marks=True))
+    if len(layers) > _MOST_LAYERS:
+        every, count = [shape for each in layers for shape in each["shapes"]], sum(each["count"] for each in layers)
+        layers = [layer("Marks", layers[0]["swatch"], colour(0), every, count=count, marks=True)]
+    return with_labels(layers)
+
+
+def with_labels(layers: list[Layer]) -> list[Layer]:
+    """Adds the switch for the marks' labels, which is off where they would hide the picture."""
+    labelled = [shape for each in layers for shape in each["shapes"] if shape["label"]]
+    on = sum("span" not in shape for shape in labelled) <= _MOST_LABELS
+    return layers + [layer("Labels", "labels", "#8793a5", [{"kind": "labels"}], on)] * bool(labelled)
+
+
+def by_label(marks: Sequence[Mark]) -> dict[str, Numbered]:
+    found: dict[str, Numbered] = {}
     for number, mark in enumerate(marks):
-        if mark.input == input:
-            by_label.setdefault(mark.label, []).append((number, mark))
-    layers = []
-    for label, alike in by_label.items():
-        (number, first), count = alike[0], len(alike)
-        shapes = (shape | {"colour": colours[number]} for shape in mark_shapes(alike))
-        layers.append(layer(label or first.kind, first.kind, colours[number], shapes, count=count, marks=True))
-    if len(layers) <= _MOST_LAYERS:
-        return layers
-    every, count = [shape for each in layers for shape in each["shapes"]], sum(each["count"] for each in layers)
-    return [layer("Marks", layers[0]["swatch"], colour(0), every, count=count, marks=True)]
+        found.setdefault(mark.label, []).append((number, mark))
+    return found
 
 
-def mark_shapes(alike: Numbered) -> Iterator[Shape]:
+def mark_shapes(alike: Numbered, input: int) -> Iterator[Shape]:
     """For marks with one label. Several points or tracks are numbered, so that they can be counted and followed."""
     times = sorted({time for _, mark in alike for time in mark.times})
     step = min((later - time for time, later in pairwise(times)), default=2 * _LONGEST_STAY_S)
     stay = min(step / 2, _LONGEST_STAY_S)
     for ordinal, (number, mark) in enumerate(alike, 1):
+        if mark.input != input:
+            continue
         counted = len(alike) > 1 and mark.kind in ("point", "track")
         label = mark.label if not counted else f"{mark.label} {ordinal}" if len(alike) <= 6 else str(ordinal)
         shape: Shape = {"kind": mark.kind, "points": mark.points, "label": label.strip(), "mark": number}
@@ -49,7 +64,9 @@ def mark_shapes(alike: Numbered) -> Iterator[Shape]:
         for run in _in_view(mark, step):
             run_times, points = zip(*run, strict=True)
             yield shape | {"points": points, "times": run_times, "span": [run_times[0] - stay, run_times[-1] + stay]}
-    boxes = sorted((mark.times[0], mark.points) for _, mark in alike if mark.kind == "box" and mark.times)
+    boxes = sorted(
+        (mark.times[0], mark.points) for _, mark in alike if mark.kind == "box" and mark.times and mark.input == input
+    )
     if len(boxes) == len(times) == len(alike) > 1:  # boxes have no ids, but one at a time can only be one object
         middles = [((left + right) / 2, (top + bottom) / 2) for _, ((left, top), (right, bottom)) in boxes]
         yield {"kind": "track", "points": middles, "times": times, "label": "", "span": [0, 0]}

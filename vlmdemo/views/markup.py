@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from html import escape
+from html import escape, unescape
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -28,6 +28,12 @@ _OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's
 def markdown(text: str) -> str:
     # Text has its "<" escaped by now, so this finds only links. In a new tab, or a click would lose the chat.
     return _MARKDOWN.render(text).replace("<a href=", '<a target="_blank" rel="noopener noreferrer" href=')
+
+
+def plain_text(text: str) -> str:
+    """Markdown with its styling taken out."""
+    lines = unescape(re.sub(r"<[^>]*>", "", markdown(text).replace("<li>", "• "))).splitlines()
+    return "\n".join(filter(str.strip, lines))
 
 
 def prose(grounded: Grounded) -> str:
@@ -80,12 +86,12 @@ def viewer_tag(scene: Scene, link: str = "", brief: bool = False) -> str:
 
 def jpeg(image: Image.Image, quality: int = 88) -> bytes:
     buffer = io.BytesIO()
-    image.save(buffer, "JPEG", quality=quality, subsampling=0)
+    image.save(buffer, "JPEG", quality=quality, subsampling=0 if quality > 80 else 2)
     return buffer.getvalue()
 
 
-def data_url(image: Image.Image) -> str:
-    return "data:image/jpeg;base64," + base64.b64encode(jpeg(image)).decode()
+def data_url(image: Image.Image, quality: int = 88) -> str:
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg(image, quality)).decode()
 
 
 def shrunk(image: Image.Image, side: int) -> Image.Image:

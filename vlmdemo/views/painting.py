@@ -3,9 +3,10 @@
 from bisect import bisect_right
 from itertools import pairwise, product
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from vlmdemo.media import Size
+from vlmdemo.views.fonts import legible
 from vlmdemo.views.scene import Layer, Scene, Shape
 
 _FINEST_CELL = 7  # pixels; denser token lines would hide the picture
@@ -24,18 +25,23 @@ def paint_at(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) ->
     painter = _Painter(scene, image, size, time)
     for layer in scene["layers"]:
         for shape in layer["shapes"] if layer["on"] else ():
-            if shape["kind"] == "track" or painter.shows(shape):
+            if shape["kind"] == "track" or (painter.shows(shape) and shape["kind"] != "labels"):
                 getattr(painter, shape["kind"])(shape, shape.get("colour", layer["colour"]), layer)
-    for spot, text, colour in painter.labels:
-        badge(painter.view, spot, text, colour, max(12, size[0] // 48))
+    unlabelled = any(layer["swatch"] == "labels" and not layer["on"] for layer in scene["layers"])
+    for spot, shape, colour, flip in painter.badges:
+        if not (unlabelled and "inset" not in shape):
+            badge(painter.view, spot, shape["label"], colour, max(12, size[0] // 48), flip)
     return painter.view
 
 
-def badge(view: Image.Image, corner: Spot, text: str, colour: str, height: int) -> None:
-    font, draw, text = ImageFont.load_default(height), ImageDraw.Draw(view), " ".join(text.split())
-    text = text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "..."
+def badge(view: Image.Image, corner: Spot, text: str, colour: str, height: int, flip: float = 0) -> None:
+    """With `flip`, a badge that has no room on the right ends that far left of `corner`."""
+    text, font = legible(text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "...", height)
+    draw, (left, top) = ImageDraw.Draw(view), corner
     width, tall = font.getlength(text) + height * 0.7, height * 1.35
-    left, top = max(0, min(corner[0], view.width - width)), max(0, min(corner[1], view.height - tall))
+    if flip and left + width > view.width:
+        left -= flip + width
+    left, top = max(0, min(left, view.width - width)), max(0, min(top, view.height - tall))
     draw.rectangle((left, top, left + width, top + tall), fill=colour)
     draw.text((left + width / 2, top + tall / 2), text, fill="black", font=font, anchor="mm")
 
@@ -55,7 +61,7 @@ class _Painter:
         self.view = Image.new("RGB", size, "white")
         self.view.paste(image.resize((max(1, width), max(1, height)), Image.Resampling.BICUBIC, reducing_gap=1.5))
         self.draw, self.line = ImageDraw.Draw(self.view, "RGBA"), max(2, size[0] // 240)
-        self.labels: list[tuple[Spot, str, str]] = []  # drawn last, over everything
+        self.badges: list[tuple[Spot, Shape, str, float]] = []  # drawn last, over everything
         frames = scene.get("frames", [0])
         nearest = min(range(len(frames)), key=lambda at: abs(frames[at] - time * scene.get("fps", 1)))
         self.time, self.group = time, nearest // scene.get("perGroup", 1)
@@ -88,10 +94,10 @@ class _Painter:
 
     def hatch(self, shape: Shape, colour: str, layer: Layer) -> None:
         (left, top), (right, bottom) = map(self.spot, shape["points"])
-        step = 3 * self.line
+        step = 4 * self.line
         for total in range((left + top) // step * step + step, right + bottom, step):  # the lines x + y = total
             start, end = max(left, total - bottom), min(right, total - top)
-            self.draw.line((start, total - start, end, total - end), colour + "b0")
+            self.draw.line((start, total - start, end, total - end), colour, max(1, self.line // 2))
 
     def box(self, shape: Shape, colour: str, layer: Layer) -> None:
         (left, top), (right, bottom) = map(self.spot, shape["points"])
@@ -110,7 +116,7 @@ class _Painter:
     def point(self, shape: Shape, colour: str, layer: Layer) -> None:
         (x, y), radius = self.spot(shape["points"][-1]), 2.5 * self.line
         self.draw.circle((x, y), radius, colour, "black", max(1, self.line // 2))
-        self._label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour)
+        self._label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour, 3 * radius)
 
     def track(self, shape: Shape, colour: str, layer: Layer) -> None:
         """Frames are painted at the marks' own times, so nothing lies between two points."""
@@ -122,6 +128,6 @@ class _Painter:
     def _edges(self, shape: Shape) -> tuple[list[int], list[int]]:
         return [round(x * self.across) for x in shape["xs"]], [round(y * self.down) for y in shape["ys"]]
 
-    def _label(self, shape: Shape, spot: Spot, colour: str) -> None:
+    def _label(self, shape: Shape, spot: Spot, colour: str, flip: float = 0) -> None:
         if shape["label"]:
-            self.labels.append((spot, shape["label"], colour))
+            self.badges.append((spot, shape, colour, flip))

@@ -9,6 +9,7 @@ The browser's viewer (`static/`) and Pillow (`painting`) both draw it, and decid
 | track               | `points` and `times`; its trail is always drawn, its head only in its `span` |
 | cells               | `xs`, `ys`, and `values`: for each group of frames, a base-36 digit a cell   |
 | picture             | `points`, `source`, and its number as `offset` + `stride` × the frame        |
+| labels              | nothing: its layer is the switch for the labels of marks                     |
 
 A shape with a `span` shows only between those two times. One with a `mark` is that mark of the answer.
 """

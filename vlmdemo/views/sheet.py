@@ -3,13 +3,14 @@
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
 
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw
 
 from vlmdemo.families.geometry import spread
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip
 from vlmdemo.units import plural
 from vlmdemo.views.detail import warnings
+from vlmdemo.views.fonts import legible
 from vlmdemo.views.painting import badge, paint, paint_at
 from vlmdemo.views.scene import Layer, Scene, scene
 from vlmdemo.views.summary import layout_facts
@@ -29,7 +30,7 @@ def tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.
 def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: Sequence[float] = ()) -> Image.Image:
     """A clip is shown at `times`, or else at its sampled frames; of very many, an even selection."""
     drawn = scene(visual, layers)
-    lines = [part for line in lines for part in wrap(line, 130)]
+    lines = [part for line in lines for part in wrap(line, 115)]
     left, top, bottom, placed = _GAP, 2 * _GAP + _LINE * (len(lines) + 1), 0, []
     for view in _frames(visual, drawn, times) if visual.layout.frames else _views(visual, drawn):
         if left + view.width > _WIDTH:
@@ -39,8 +40,8 @@ def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: 
     page = Image.new("RGB", (_WIDTH, bottom + _GAP), "white")
     draw = ImageDraw.Draw(page)
     for at, line in enumerate(lines):
-        font = ImageFont.load_default(19 if at else 24)
-        draw.text((_GAP, _GAP + at * _LINE), line.replace("×", "x"), fill="black", font=font)  # the font has no ×
+        text, font = legible(line, 18 if at else 24)
+        draw.text((_GAP, _GAP + at * _LINE), text, fill="black", font=font)
     _legend(page, drawn, _GAP + _LINE * len(lines))
     for view, corner in placed:
         page.paste(view, corner)
@@ -53,7 +54,7 @@ def _views(visual: Visual, drawn: Scene) -> Iterator[Image.Image]:
     overviews = (number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
     if grids := [layer | {"on": True} for layer in drawn["layers"] if layer["name"] == "Global view"]:
         view = paint_at(drawn | {"layers": grids}, image, (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
-        badge(view, (0, 0), f"{next(overviews)}: global view", "white", 20)
+        badge(view, (0, _OVERVIEW_SIDE), f"{next(overviews)}: global view", "white", 14)
         yield view
 
 
@@ -64,17 +65,25 @@ def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Im
     indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]
     for time, frame in zip(shown, clip.frames(indices), strict=True):
         view = paint(drawn, frame, _FRAME_WIDTH, time)
-        badge(view, (0, view.height), f"{time:.2f} s", "white", 16)
+        layout = visual.layout
+        paired = layout.frames_per_group > 1 and time in layout.times
+        pair = f", pair {layout.times.index(time) // layout.frames_per_group + 1}" if paired else ""
+        badge(view, (0, view.height), f"{time:.2f} s{pair}", "white", 16)
         yield view
 
 
+def _swatch(layer: Layer) -> list[str]:
+    colours = list(dict.fromkeys(shape.get("colour", layer["colour"]) for shape in layer["shapes"]))[:3]
+    return [colours[at * len(colours) // 9] for at in range(9)]
+
+
 def _legend(page: Image.Image, drawn: Scene, top: int) -> None:
-    draw, font, left = ImageDraw.Draw(page, "RGBA"), ImageFont.load_default(17), float(_GAP)
-    for layer in (layer for layer in drawn["layers"] if layer["on"]):
-        colours = layer["ramp"] if layer["swatch"] == "ramp" else [layer["colour"]] * 9
+    draw, left = ImageDraw.Draw(page, "RGBA"), float(_GAP)
+    for layer in (layer for layer in drawn["layers"] if layer["on"] and layer["swatch"] != "labels"):
+        colours = layer["ramp"] if layer["swatch"] == "ramp" else _swatch(layer)
         for at, colour in enumerate(colours):
             draw.rectangle((left + 2 * at, top + 4, left + 2 * at + 1, top + 22), colour)
         draw.rectangle((left, top + 4, left + 2 * len(colours), top + 22), outline="#555555")
-        name = " ".join(layer["name"].split())[:40]
+        name, font = legible(layer["name"][:40], 17)
         draw.text((left + 2 * len(colours) + 8, top + 3), name, fill="black", font=font)
         left += 2 * len(colours) + font.getlength(name) + 32

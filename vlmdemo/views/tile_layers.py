@@ -23,7 +23,7 @@ def tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
         boxes.append(box | {"colour": colour(number - 1)})
     grids = list(_grids(layout))
     return [
-        layer("Overlap", "area", "#0072b2", overlaps, on),
+        layer("Overlap", "area", "#ffffff", overlaps, on),
         layer("Discarded margins", "hatch", colour(1), margins, on),
         layer("Tokens", "grid", "#ffffff", (grid for overview, grid in grids if not overview), on),
         layer("Global view", "grid", colour(2), (grid for overview, grid in grids if overview), on=False),

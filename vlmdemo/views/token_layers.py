@@ -19,10 +19,10 @@ def pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
     groups = _groups(kept or b"", layout)
     values = ["".join("0" if stayed else "1" for stayed in group) for group in groups]
     shapes = [{"kind": "cells", **edges(layout.grids[0]), "values": values}] if kept else []
-    return layer("Dropped tokens", "area", "#6b7280", shapes, ramp=["#00000000", "#6b7280e6"])
+    return layer("Dropped tokens", "area", "#6b7280", shapes, ramp=["#00000000", "#6b7280e6"], dropped=True)
 
 
-def attention_layers(visuals: Sequence[Visual], attention: Attention) -> list[Layer]:
+def attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
     """One for each input, all on the same scale."""
     maps = [
         [spread_out(visual.layout, group) for group in _groups(weights, visual.layout)]
@@ -31,7 +31,7 @@ def attention_layers(visuals: Sequence[Visual], attention: Attention) -> list[La
     ranked = sorted(value for groups in maps for grids in groups for values in grids for value in values)
     top = ranked[int((len(ranked) - 1) * (1 - _TOP_SHARE) + 0.5)] or ranked[-1] or 1.0
     return [
-        layer("Attention", "ramp", "#f98e09", _cells(visual.layout, groups, top), ramp=_ramp())
+        layer("Attention", "ramp", "#f98e09", _cells(visual.layout, groups, top), ramp=_ramp(), word=word)
         for visual, groups in zip(visuals, maps, strict=True)
     ]
 

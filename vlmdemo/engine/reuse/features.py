@@ -23,6 +23,7 @@ class Features:
         self._done: dict[bytes, Tensor] = {}  # least recently used first
         # The encoding that was last interrupted, to go on from there. Only one, as it holds a decoded picture.
         self._paused: _Encoding | None = None
+        self._fleeting: set[bytes] = set()
 
     @property
     def nbytes(self) -> int:
@@ -34,6 +35,12 @@ class Features:
             features = yield from self._encode(key, network, visual)
         self._done[key] = features
         return features
+
+    def hold_only(self, keys: set[bytes]) -> None:
+        """Let go of what was held for the last such call, unless it is wanted again."""
+        for key in self._fleeting - keys:
+            self._done.pop(key, None)
+        self._fleeting = {key for key in keys if key in self._fleeting or key not in self._done}
 
     def trim(self, limit: int) -> None:
         held = self.nbytes

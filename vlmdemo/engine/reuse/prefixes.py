@@ -32,17 +32,19 @@ class Prefixes:
         self._kv = kv
         self.live: list[bytes] = []  # the keys of the tokens in `kv`; whoever extends one extends the other
         self._shelf: dict[bytes, _Run] = {}  # oldest first, which puts every run before the one it continues
+        self._fleeting = False  # whether the live conversation is not worth shelving
 
     @property
     def shelved_bytes(self) -> int:
         return sum(run.nbytes for run in self._shelf.values())
 
-    def restore(self, keys: Sequence[bytes], limit: int, room: int) -> int:
+    def restore(self, keys: Sequence[bytes], limit: int, room: int, fleeting: bool = False) -> int:
         """Make the live cache the longest known beginning of `keys`, with `room` for more, and return its length."""
         length = common_length(self.live, keys)
-        if length < len(self.live):
+        if length < len(self.live) and not self._fleeting:
             most = limit * self._kv.capacity // self._kv.nbytes
             self._shelve(_Run(self.live, self._kv.buffers), length, min(len(self.live), length + most))
+        self._fleeting = fleeting
         self.cut(length)
         self._kv.reserve(len(keys) + room)
         while length < len(keys) and (run := self._shelf.pop(keys[length], None)):

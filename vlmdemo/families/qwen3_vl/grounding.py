@@ -4,7 +4,6 @@ import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
 from typing import ClassVar
 
 from vlmdemo.families import grounding
@@ -12,6 +11,7 @@ from vlmdemo.families.grounding import SCALE, Grounding, corners, in_pixels, num
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Mark
 from vlmdemo.media import Media
+from vlmdemo.units import plural
 
 # Entry by entry and not with a JSON parser, so that a cut or a slip in one spares the others.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
@@ -19,10 +19,12 @@ _ENTRY = re.compile(rf'\{{(?:[^{{}}"]|{_STRING})*+\}}')
 _FIELD = re.compile(rf"""["']?(\w++)["']?\s*+:\s*+({_STRING}|'[^'\n]*+'|\[[^\[\]]*+\]|[^,}}\s]++)""")
 _OPENING = re.compile(r"(```\w*\s*)?(\[\s*)?\Z")
 _CLOSING = re.compile(r"(\s*,)?(\s*\{[^}]*\Z|\s*\])?(\s*(```|`{1,2}\Z))?")
+_EMPTY = re.compile(r"\s*+(```\w*+\s*+)?\[\s*+\]\s*+`{0,3}\s*+")
+_DRAWN = "bbox_2d", "point_2d", "time"
 
-_POINTS = "Locate every {object} in the image and give the point coordinates as JSON"
+_POINTS = "Locate every instance of {object} in the image and give the point coordinates as JSON"
 _TIMED = (
-    "Locate every {object} in the video. Answer with a JSON list with the keys time, %s and label, "
+    "Locate every instance of {object} in the video. Answer with a JSON list with the keys time, %s and label, "
     "one entry per frame where it shows."
 )
 
@@ -30,7 +32,7 @@ _TIMED = (
 class Qwen3VLGrounding(Grounding):
     wordings: ClassVar = {
         "point": _POINTS + ".",
-        "detect": "Locate every {object} in the image and give the bbox coordinates as JSON.",
+        "detect": "Locate every instance of {object} in the image and give the bbox coordinates as JSON.",
         "count": _POINTS + ", then say how many there are.",
         "track": _TIMED % "bbox_2d",
     }
@@ -41,31 +43,42 @@ class Qwen3VLGrounding(Grounding):
         return (grounding.has_clip(media) and on_video.get(task)) or super().wording(task, media)
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
-        grounded, done = Grounded(), 0
-        for start, end, marks in _lists(text, visuals) if visuals else ():
+        if visuals and _EMPTY.fullmatch(text):
+            return Grounded(["Nothing found."])
+        grounded, done, unread = Grounded(), 0, 0
+        for start, end, entries in _lists(text, visuals) if visuals else ():
             opening = _OPENING.search(text, max(done, start - 40), start)
             closing = _CLOSING.match(text, end)
             assert opening and closing  # both may be empty
             grounded.parts.append(text[done : opening.start()])
-            labels = list(dict.fromkeys(mark.label for mark in marks))
-            ordered = sorted(dict.fromkeys(marks), key=lambda mark: labels.index(mark.label))
-            for at, (label, alike) in enumerate(groupby(ordered, lambda mark: mark.label)):
+            alike: dict[tuple[str, str], dict[Mark, None]] = {}
+            for mark, more in entries:
+                if mark:
+                    alike.setdefault((mark.label, more), {})[mark] = None
+            for at, ((label, more), marks) in enumerate(alike.items()):
                 grounded.parts += [", "] * bool(at)
-                grounded.mention(label, list(alike))
-            done = closing.end()
+                grounded.mention(label, list(marks))
+                grounded.parts += [f" ({more})"] * bool(more)
+            done, unread = closing.end(), unread + sum(mark is None for mark, _ in entries)
         grounded.parts.append(text[done:])
-        return grounding.note_guess(grounded, visuals)
+        grounding.note_guess(grounded, visuals)
+        if unread:
+            grounded.note += f" Left out as malformed or out of range: {plural(unread, 'mark')}."
+        return grounded
 
 
-def _lists(text: str, visuals: Sequence[Visual]) -> list[tuple[int, int, list[Mark]]]:
-    """Each run of readable entries: where it starts and ends, and its marks."""
-    runs: list[tuple[int, int, list[Mark]]] = []
+def _lists(text: str, visuals: Sequence[Visual]) -> list[tuple[int, int, list[tuple[Mark | None, str]]]]:
+    """Each run of entries that has a readable one: where it starts and ends, and each one's mark and other fields."""
+    runs: list[tuple[int, int, list[tuple[Mark | None, str]]]] = []
     for entry in _ENTRY.finditer(text):
-        if mark := _mark(dict(_FIELD.findall(entry[0])), visuals):
+        fields = dict(_FIELD.findall(entry[0]))
+        if "bbox_2d" in fields or "point_2d" in fields:
             joined = runs and not text[runs[-1][1] : entry.start()].strip(", \t\r\n")
-            start, _, marks = runs.pop() if joined else (entry.start(), 0, [])
-            runs.append((start, entry.end(), [*marks, mark]))
-    return runs
+            start, _, entries = runs.pop() if joined else (entry.start(), 0, [])
+            said = {*_DRAWN, "label" if "label" in fields else "text_content"}
+            more = ", ".join(f"{name}: {_text(value)}" for name, value in fields.items() if name not in said)
+            runs.append((start, entry.end(), [*entries, (_mark(fields, visuals), more)]))
+    return [run for run in runs if any(mark for mark, _ in run[2])]
 
 
 def _mark(fields: dict[str, str], visuals: Sequence[Visual]) -> Mark | None:

@@ -18,14 +18,14 @@ function render() {
     button.classList.toggle("unable", button.value in cannot);
   }
   element.querySelector("p").textContent = cannot[props.value] ?? "";
-  if (box) box.placeholder = PLACEHOLDERS[props.value] ?? (box.usual ??= box.placeholder);
+  if (!box) return;
+  box.usual ??= box.placeholder;
+  box.placeholder = PLACEHOLDERS[props.value] ?? box.usual;
 }
 
 element.addEventListener("click", ({ target }) => {
   if (!target.matches("button")) return;
   props.value = target.value === props.value ? "" : target.value;
-  const box = tab.querySelector(".message-box textarea");
-  box.usual ??= box.placeholder;
   render();
   trigger("set");
   window.vlmdemo.refocus();

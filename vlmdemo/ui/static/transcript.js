@@ -13,8 +13,10 @@ function render() {
   const { examples, busy = false } = props.value;
   const [chat, scroller, list] = [".chat", ".scroller", ".exchanges"].map(find);
   const begins = busy && !chat.classList.contains("busy");
-  const following = begins || scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60;
+  const streams = busy || chat.classList.contains("busy") || !list.children.length;
+  const following = begins || (streams && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60);
 
+  find("footer a").href = props.value.save ?? "";
   if (examples) fill(find(".examples"), examples);
   chat.classList.toggle("empty", !exchanges().length);
   chat.classList.toggle("busy", busy);

@@ -59,23 +59,26 @@ const Paint = (() => {
         pen.fillRect(xs[column], ys[row], xs[column + 1] - xs[column], ys[row + 1] - ys[row]);
       });
     },
+    labels() {},
     area(pen, shape, view, colour) {
       Object.assign(pen, { fillStyle: colour + "38" }).fillRect(...rectangle(shape, view));
     },
     hatch(pen, shape, view, colour) {
       const [left, top, width, height] = rectangle(shape, view);
-      const [right, bottom, step] = [Math.min(left + width, pen.canvas.width), Math.min(top + height, pen.canvas.height), 4 * view.unit];
+      const [right, bottom, step] = [Math.min(left + width, pen.canvas.width), Math.min(top + height, pen.canvas.height), 5 * view.unit];
       for (let total = Math.ceil((Math.max(left, 0) + Math.max(top, 0)) / step) * step; total < right + bottom; total += step) {
         const [start, end] = [Math.max(left, total - bottom), Math.min(right, total - top)]; // the line x + y = total
         if (start < end) pen.moveTo(start, total - start), pen.lineTo(end, total - end);
       }
-      stroke(pen, colour + "b0", view.unit / 2, false);
+      stroke(pen, colour, view.unit * 0.7, false);
     },
     box(pen, shape, view, colour, layer, width) {
       const place = rectangle(shape, view, (shape.inset ?? 0) * view.unit);
       pen.rect(...place);
       stroke(pen, colour, width, !shape.inset);
-      return [place[0] - width / 2, place[1] - (shape.inset ? width / 2 : 8.5 * view.unit)];
+      if (!shape.inset) return [place[0] - width / 2, place[1] - 8.5 * view.unit];
+      // A crop's number stays in view for as long as the crop does.
+      if (place[0] + place[2] > 20 && place[1] + place[3] > 20) return [Math.max(place[0] - width / 2, 0), Math.max(place[1] - width / 2, 0)];
     },
     polygon(pen, shape, view, colour, layer, width) {
       const corners = spots(shape.points, view);
@@ -90,7 +93,7 @@ const Paint = (() => {
       pen.arc(x, y, radius, 0, 2 * Math.PI);
       Object.assign(pen, { fillStyle: colour }).fill();
       stroke(pen, "#000000", view.unit * 0.7, false);
-      return [x + radius + view.unit, y - 4.25 * view.unit];
+      return [x + radius + view.unit, y - 4.25 * view.unit, 2 * (radius + view.unit)];
     },
     track(pen, shape, view, colour, layer, width) {
       const points = passed(shape, view.time);
@@ -101,12 +104,13 @@ const Paint = (() => {
     },
   };
 
-  function badge(pen, text, [left, top], colour, view) {
+  function badge(pen, text, [left, top, flip], colour, view) {
     const size = 6 * view.unit;
     const letters = [...text];
     if (letters.length > LONGEST_LABEL) text = letters.slice(0, LONGEST_LABEL - 1).join("") + "…";
     Object.assign(pen, { font: `600 ${size}px system-ui, sans-serif`, textBaseline: "middle" });
     const [width, height] = [pen.measureText(text).width + size * 0.7, size * 1.42];
+    if (flip && left + width > view.x(view.canvas[0])) left -= flip + width; // or it would hide its point
     left = Math.max(view.x(0), Math.min(left, view.x(view.canvas[0]) - width));
     top = Math.max(view.y(0), Math.min(top, view.y(view.canvas[1]) - height));
     Object.assign(pen, { fillStyle: colour }).fillRect(left, top, width, height);
@@ -118,27 +122,34 @@ const Paint = (() => {
     const whole = (size) => rectangle({ points: [[0, 0], size] }, view);
     Object.assign(pen, { fillStyle: picture ? "#ffffff" : "#8793a530", lineJoin: "round" }).fillRect(...whole(drawn.canvas));
     if (picture) image(pen, picture, whole(drawn.size), view);
-    const labels = [];
+    const [labels, labelled] = [[], !drawn.layers.some((layer) => layer.swatch === "labels" && !view.isOn(layer))];
     for (const layer of drawn.layers.filter(view.isOn)) {
       for (const shape of layer.shapes.filter((each) => each.kind === "track" || shows(each, view.time))) {
         const [colour, lit] = [shape.colour ?? layer.colour, view.lit.has(shape.mark)];
         const opacity = view.lit.size && shape.mark !== undefined && !lit ? 0.25 : 1;
         Object.assign(pen, { globalAlpha: opacity }).beginPath();
         const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.marks ? 1.4 : 1));
-        if (spot && shape.label && opacity === 1 && !view.bare) labels.push([shape.label, spot, colour]);
+        if (spot && shape.label && opacity === 1 && !view.bare && (labelled || lit || !layer.marks)) labels.push([shape.label, spot, colour]);
       }
     }
     pen.globalAlpha = 1;
     for (const label of labels) badge(pen, ...label, view);
   }
 
-  // The visual tokens that cover a spot, the crops' first.
+  const droppedOf = (drawn) => drawn.layers.find((layer) => layer.dropped)?.shapes[0].values;
+  const kept = (digits) => digits.replaceAll("1", "").length;
+  const groupCost = (drawn, group) => (droppedOf(drawn) ? kept(droppedOf(drawn)[group]) : drawn.groupTokens);
+
+  // The visual tokens that cover a spot, the crops' first. One that was pruned has no number.
   function tokensAt(drawn, [x, y], group) {
+    const dropped = droppedOf(drawn);
     const grids = drawn.layers.flatMap((layer) => layer.shapes.filter((shape) => shape.kind === "grid"));
     return grids.flatMap(({ xs, ys, first, name }) => {
       const [column, row] = [xs.findIndex((edge) => edge > x) - 1, ys.findIndex((edge) => edge > y) - 1];
       if (column < 0 || row < 0) return [];
-      const number = group * drawn.groupTokens + first + row * (xs.length - 1) + column + 1;
+      const within = first + row * (xs.length - 1) + column;
+      const before = dropped ? kept(dropped.slice(0, group).join("") + dropped[group].slice(0, within)) : group * drawn.groupTokens + within;
+      const number = dropped?.[group][within] === "1" ? null : before + 1;
       return [{ name, number, points: [[xs[column], ys[row]], [xs[column + 1], ys[row + 1]]] }];
     });
   }
@@ -148,7 +159,8 @@ const Paint = (() => {
       pen.beginPath();
       pen.rect(...rectangle(token, view));
       pen.setLineDash(at ? [2 * view.unit, 2 * view.unit] : []);
-      stroke(pen, "#ffffff", view.unit * (at ? 0.6 : 1));
+      stroke(pen, "#000000", view.unit * (at ? 1.3 : 2), false);
+      stroke(pen, "#ffffff", view.unit * (at ? 0.6 : 0.9), false);
     });
     pen.setLineDash([]);
   }
@@ -165,5 +177,5 @@ const Paint = (() => {
     return hits.sort((one, other) => one.area - other.area)[0]?.mark;
   }
 
-  return { address, scene, tokensAt, outlineTokens, markAt };
+  return { address, scene, groupCost, tokensAt, outlineTokens, markAt };
 })();

@@ -22,6 +22,7 @@ class Player {
       event.preventDefault();
       viewer.share({ time: this.times[this.frame + step] ?? this.time });
     };
+    this.strip.onscroll = () => this.#cue();
     this.sight = new IntersectionObserver((changes) => {
       for (const { target, isIntersecting } of changes) this.#seen[isIntersecting ? "add" : "delete"](target);
       this.drawStrip();
@@ -29,7 +30,8 @@ class Player {
   }
 
   show(scene) {
-    const same = this.scene && String([this.scene.frames, this.scene.groupTokens, this.scene.small]) === String([scene.frames, scene.groupTokens, scene.small]);
+    const strip = (drawn) => String([drawn.frames, drawn.input, drawn.groupTokens, drawn.layers.find((layer) => layer.dropped)?.shapes[0].values]);
+    const same = this.scene && strip(this.scene) === strip(scene);
     if (this.scene?.input !== scene.input) this.reset();
     this.scene = scene;
     this.element.hidden = !scene.frames;
@@ -102,6 +104,7 @@ class Player {
     Object.assign(this.button, { textContent: this.playing ? "❚❚" : "▶", ariaLabel: this.playing ? "Pause" : "Play" });
     Object.assign(this.slider, { max: duration, value: this.time });
     this.clock.textContent = `${Math.min(this.time, duration).toFixed(2)} s`;
+    this.#cue();
     const [was, current] = [this.strip.querySelector("[aria-current]"), this.strip.querySelector(`[data-frame="${this.frame}"]`)];
     if (was === current) return;
     was?.removeAttribute("aria-current");
@@ -133,20 +136,25 @@ class Player {
   }
 
   #fillStrip() {
-    const { frames = [], perGroup, groupTokens, canvas } = this.scene;
+    const { frames = [], perGroup, canvas } = this.scene;
     const ratio = Math.max(0.6, Math.min(canvas[0] / canvas[1], 2.4));
     const groups = [];
     for (let first = 0; first < frames.length; first += perGroup) {
       const cells = this.times.slice(first, first + perGroup).map(
         (time, at) => `<span data-frame="${first + at}"><canvas style="aspect-ratio:${ratio}"></canvas><time>${time.toFixed(2)} s</time></span>`,
       );
-      const cost = `${Number(groupTokens).toLocaleString("en")} tokens`;
-      groups.push(`<li title="${cost}">${cells.join("")}${perGroup > 1 ? `<small>${cost}</small>` : ""}</li>`);
+      const cost = `${Number(Paint.groupCost(this.scene, first / perGroup)).toLocaleString("en")} tokens`;
+      groups.push(`<li title="${this.scene.groupTokens ? cost : ""}">${cells.join("")}${perGroup > 1 ? `<small>${cost}</small>` : ""}</li>`);
     }
     this.sight.disconnect();
     this.#seen.clear();
     this.strip.innerHTML = groups.join("");
     for (const each of this.strip.querySelectorAll("canvas")) this.sight.observe(each);
+  }
+
+  #cue() {
+    const { scrollHeight, scrollTop, clientHeight } = this.strip;
+    this.strip.classList.toggle("more", scrollHeight - scrollTop - clientHeight > 4);
   }
 
   #open() {

@@ -234,10 +234,11 @@ class Viewer extends HTMLElement {
   }
 
   #read(tokens) {
-    const show = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 10 ? 1 : 0 });
+    const show = (value) => value.toLocaleString("en", { maximumFractionDigits: value < 100 ? 1 : 0 });
     const lines = tokens.map(({ name, number, points: [[left, top], [right, bottom]] }) => {
       const [width, height] = [right - left, bottom - top];
-      return `Token ${show(number)}${name && ` (${name})`}: ${show(width)} × ${show(height)} ≈ ${show(width * height)} pixels`;
+      const token = number ? `Token ${show(number)}${name && ` (${name})`}` : "A dropped token";
+      return `${token}: ${show(width)} × ${show(height)} ≈ ${show(width * height)} pixels`;
     });
     const readout = this.querySelector(".readout");
     readout.textContent = lines.join("\n") || "Point at the picture to see which token covers a spot.";
@@ -252,13 +253,17 @@ class Viewer extends HTMLElement {
       const button = Object.assign(this.legend.children[at], { ariaPressed: this.isOn(layer), title: layer.hint ?? layer.name });
       button.firstChild.className = layer.swatch;
       button.firstChild.style.setProperty("--paint", layer.swatch === "ramp" ? `linear-gradient(90deg, ${layer.ramp})` : layer.colour);
+      // A layer of several colours shows up to four.
+      const colours = [...new Set(layer.shapes.map((shape) => shape.colour ?? layer.colour))].slice(0, 4);
+      button.firstChild.style.borderColor = ["box", "polygon"].includes(layer.swatch) ? colours.join(" ") : "";
+      if (["point", "track"].includes(layer.swatch)) button.firstChild.style.setProperty("--paint", `conic-gradient(${colours.map((each, at) => `${each} 0 ${(100 * (at + 1)) / colours.length}%`)})`);
       button.lastChild.textContent = Viewer.#caption(layer);
     });
     this.player.drawStrip();
     this.redraw();
   }
 
-  static #caption = (layer) => layer.name + (layer.count > 1 ? ` (${layer.count})` : layer.swatch === "ramp" ? ": less to more" : "");
+  static #caption = (layer) => layer.name + (layer.count > 1 ? ` (${layer.count})` : layer.swatch === "ramp" ? `${layer.word && ` for “${layer.word}”`}: less to more` : "");
 
   // What is in view, at the original's resolution where that is sensible, over a legend.
   async #save() {
@@ -272,7 +277,7 @@ class Viewer extends HTMLElement {
     await Promise.all(paint().missing.map((entry) => entry.settled));
     paint();
 
-    const [layers, line] = [scene.layers.filter(this.isOn), 10 * unit];
+    const [layers, line] = [scene.layers.filter((layer) => this.isOn(layer) && layer.swatch !== "labels"), 10 * unit];
     const sheet = Object.assign(document.createElement("canvas"), { width: Math.max(width, 120 * unit), height: height + line * (layers.length + 1.6) });
     const pen = Object.assign(sheet.getContext("2d"), { fillStyle: "#ffffff", font: `${6 * unit}px system-ui, sans-serif`, textBaseline: "middle" });
     pen.fillRect(0, 0, sheet.width, sheet.height);

@@ -20,5 +20,7 @@ function morph(node, wanted) {
     for (const { name, value } of child.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
     if (!viewer) morph(old, child);
     if (old.nodeName === "SELECT") old.value = old.querySelector("[selected]")?.value;
+    if (old.nodeName === "INPUT") old.checked = old.defaultChecked;
+    if (old.nodeName === "INPUT" && old.type === "text" && old !== document.activeElement) old.value = old.defaultValue;
   });
 }

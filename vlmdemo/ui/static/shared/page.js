@@ -3,7 +3,7 @@ const shownTab = () => [...document.querySelectorAll("[role=tabpanel]")].find((t
 
 window.vlmdemo = {
   stopping() {
-    document.querySelector("#transcript .chat.busy")?.classList.add("stopping");
+    shownTab().querySelector(".chat.busy")?.classList.add("stopping");
     this.refocus();
   },
   // The button that had the focus is about to go. Not on a touch screen, where a keyboard would spring up.
@@ -22,14 +22,14 @@ window.vlmdemo = {
     this.recalled = true;
     return [kept("chat"), { text: typed || kept("draft"), files: [] }];
   },
-  drafted(box) {
-    if (this.recalled) this.keep("draft", box?.text ?? "");
+  drafted(box, name) {
+    if (this.recalled && name === "message") this.keep("draft", box?.text ?? "");
     return (box?.files ?? []).map((file) => file.path).join();
   },
   // The message box less what was sent from it.
   less(box, sent) {
-    const { text, files } = JSON.parse(sent);
-    const typed = document.querySelector("#message textarea").value;
+    const { text, files, name } = JSON.parse(sent);
+    const typed = document.querySelector(`#${name} textarea`).value;
     return { text: typed.startsWith(text) ? typed.slice(text.length) : typed, files: box.files.slice(files) };
   },
 };
@@ -38,7 +38,7 @@ window.vlmdemo = {
 (() => {
   let last = {};
   addEventListener("click", (event) => {
-    const button = event.target.closest?.("#message :is(.submit-button, .stop-button), #transcript footer button");
+    const button = event.target.closest?.(".message-box :is(.submit-button, .stop-button), .chat > footer [data-do]");
     if (!button) return;
     const click = { kind: button.dataset.do ?? "send", at: event.timeStamp };
     if (click.kind !== last.kind || click.at - last.at >= 500) return (last = click);
@@ -47,18 +47,24 @@ window.vlmdemo = {
   }, true);
 })();
 
+const mayReplace = () =>
+  !document.querySelector(".chat:not(.empty)") || confirm("A saved chat replaces the present chat, and a saved comparison the present comparison. Go on?");
+addEventListener("click", ({ target }) => target.matches?.("[data-open]") && mayReplace() && document.querySelector("#opener input").click());
+
 // An attachment that the browser cannot show, such as HEIC, shows its name.
 addEventListener("error", ({ target }) => {
-  if (target.matches?.("#message img")) target.alt = target.title = decodeURIComponent(target.src.split("/").pop());
+  if (target.matches?.(".message-box img")) target.alt = target.title = decodeURIComponent(target.src.split("/").pop());
 }, true);
 
 // Files may be dropped or pasted anywhere on the page, not only on the message box.
 (() => {
   const attach = (event, files) => {
-    const input = shownTab()?.querySelector("input[type=file]");
+    const saved = files?.[0]?.name.endsWith(".vlmdemo");
+    const input = (saved ? document.querySelector("#opener") : shownTab())?.querySelector("input[type=file]");
     if (!input || !files?.length) return;
     event.preventDefault();
     event.stopPropagation();
+    if (saved && !mayReplace()) return;
     input.files = files;
     input.dispatchEvent(new Event("change", { bubbles: true }));
   };

@@ -12,8 +12,10 @@ const Reply = (() => {
 
   function render(node, parts) {
     if (!node.firstElementChild) node.innerHTML = FRAME;
+    const heated = node.parts && node.parts.viewers !== parts.viewers && parts.answer?.includes("aria-current");
     node.parts = parts;
     fillParts(node, parts);
+    for (const part of heated ? ["viewers", "answer"] : []) node.querySelector(`[data-html=${part}]`).scrollIntoView({ block: "nearest" });
     node.querySelector("details").hidden = !parts.reasoning;
   }
 
@@ -25,7 +27,7 @@ const Reply = (() => {
   async function copy(button, reply) {
     // The clipboard exists only on https and localhost; elsewhere, select the answer for the user to copy.
     if (!navigator.clipboard) return getSelection().selectAllChildren(reply.querySelector("[data-html=answer]"));
-    await navigator.clipboard.writeText(reply.parts.raw);
+    await navigator.clipboard.writeText(reply.querySelector("[data-html=answer] > .verbatim")?.textContent ?? reply.parts.raw);
     button.textContent = "Copied";
     setTimeout(() => (button.textContent = "Copy"), 1200);
   }

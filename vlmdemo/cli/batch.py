@@ -1,0 +1,60 @@
+"""`vlmdemo batch`."""
+
+import sys
+import time
+from argparse import Namespace
+from contextlib import closing
+
+from vlmdemo.answer import Progress
+from vlmdemo.cli.output import Output, printable
+from vlmdemo.compare import questions, results
+from vlmdemo.compare.batch import Batch
+from vlmdemo.compare.column import Column
+from vlmdemo.compare.scores import verdict
+from vlmdemo.compare.standings import figures
+from vlmdemo.engine.local import Engine
+from vlmdemo.engine.offers import default_for
+from vlmdemo.settings import Settings
+from vlmdemo.units import plural
+
+_REDRAW_S = 0.2
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    output, source = Output(arguments.json), arguments.source
+    if source.is_dir():
+        asked = questions.of_folder(source, arguments.prompts, arguments.out)
+    else:
+        asked = questions.of_table(source, arguments.prompts)
+    engine = Engine(settings)
+    models = settings.models or ([] if arguments.columns else [default_for(engine.pool)])
+    columns = [*(Column(model, arguments.four_bit) for model in models), *arguments.columns]
+    batch, drawn, said = Batch(asked, columns, arguments.options, arguments.out), 0.0, set[str]()
+    try:
+        with closing(batch.run(engine, settings)) as events:
+            for event in events:
+                if isinstance(event, Progress):
+                    if time.monotonic() - drawn > _REDRAW_S:
+                        drawn = time.monotonic()
+                        output.progress(event, bar=True)
+                    continue
+                if "error" in event and event["error"] not in said:
+                    said.add(event["error"])
+                    output.note(f"vlmdemo: {event['error']}")
+                if output.as_json:
+                    output.result(event, "")
+    except KeyboardInterrupt:
+        output.note(f"Stopped with {len(batch.lines):,} of {batch.total:,} cells done. The same command goes on.")
+        raise
+    _sum_up(batch, output)
+    return int(any("error" in line for line in batch.lines))
+
+
+def _sum_up(batch: Batch, output: Output) -> None:
+    lines = []
+    for each in batch.standings:
+        lines += [each.title, *(f"  {name:<15} {value}" for name, value in figures(each).items() if value)]
+    output.end_progress()
+    print(printable("\n".join([*lines, verdict(batch.standings)]).strip()), file=sys.stderr if output.as_json else None)
+    kept = f", {batch.resumed:,} of them from an earlier run" if batch.resumed else ""
+    output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT}")

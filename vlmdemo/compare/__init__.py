@@ -1,0 +1,1 @@
+"""Several models on the same questions: columns, votes, batches, scores, reports, and saved conversations."""

@@ -1,0 +1,200 @@
+"""Many files, several prompts, several columns. What is finished on disk is never done again."""
+
+import hashlib
+import json
+import secrets
+import time
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+from vlmdemo.answer import Progress
+from vlmdemo.checkpoints import Checkpoint, resolve
+from vlmdemo.compare import results
+from vlmdemo.compare.clock import Clock
+from vlmdemo.compare.column import Column, by_model, titles
+from vlmdemo.compare.provenance import answer_record, command
+from vlmdemo.compare.questions import Question
+from vlmdemo.compare.report import write_report
+from vlmdemo.compare.results import Line, Results
+from vlmdemo.compare.scores import METRICS, Standing, score, standing
+from vlmdemo.conversation import Options, Turn
+from vlmdemo.engine.loading import precision_of
+from vlmdemo.engine.local import Engine
+from vlmdemo.errors import UserError
+from vlmdemo.exchange import Exchange
+from vlmdemo.media import Media, open_media, parse_pages
+from vlmdemo.settings import Settings
+
+
+@dataclass(eq=False)
+class _Cell:
+    question: Question
+    media: Media | None
+    column: Column
+    problem: str  # known before any work
+    key: str = ""  # stands for all that its answer depends on
+    line: Line | None = None
+
+
+@dataclass
+class Batch:
+    questions: Sequence[Question]
+    columns: Sequence[Column]
+    options: Options
+    out: Path
+    show_path: Callable[[Question], str] = lambda question: str(question.path)  # for the command that repeats a cell
+    resumed: int = 0  # cells that an earlier run had finished
+    _cells: list[_Cell] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.columns, self._visitor = list(dict.fromkeys(self.columns)), secrets.token_hex(8)
+
+    @property
+    def lines(self) -> list[Line]:
+        return [cell.line for cell in self._cells if cell.line]
+
+    @property
+    def total(self) -> int:
+        return len(self._cells)
+
+    @property
+    def standings(self) -> list[Standing]:
+        return [
+            standing(title, column.spec, [line for line in self.lines if line["column"] == column.spec])
+            for title, column in zip(titles(self.columns), self.columns, strict=True)
+        ]
+
+    def run(self, engine: Engine, settings: Settings) -> Generator[Progress | Line, None, None]:
+        """Yields each new line once it is on disk. Closing it stops the work, and still writes the report."""
+        folder, checkpoint = Results(self.out), cache(_checkpoint)
+        with folder.held():
+            finished = folder.finished()
+            self._cells = yield from self._plan(settings)
+            self._resume(folder, finished, engine, checkpoint)
+            try:
+                yield from self._answer_all(engine, folder)
+                yield Progress("Writing the report", 1)
+            finally:
+                folder.rewrite(results.RESULTS, self.lines)
+                folder.write_table(self.lines)
+                done = [(cell.line, cell.media) for cell in self._cells if cell.line]
+                with folder.replacing(results.REPORT) as file:
+                    write_report(file, done, self.standings, self.total, cache(_checkpoint))
+
+    def _plan(self, settings: Settings) -> Generator[Progress, None, list[_Cell]]:
+        """File by file, so that all the questions on one follow each other and it is encoded once."""
+        by_file: dict[str, list[Question]] = {}
+        for question in self.questions:
+            by_file.setdefault(question.file, []).append(question)
+        cells: list[_Cell] = []
+        for at, questions in enumerate(by_file.values()):
+            yield Progress(f"Checking the files: {at + 1:,} of {len(by_file):,}", at / len(by_file))
+            asked = sorted(_with_media(questions, settings), key=lambda each: getattr(each[1], "page", None) or 0)
+            cells += [
+                _Cell(question, media, column, problem) for question, media, problem in asked for column in self.columns
+            ]
+        return cells
+
+    def _resume(
+        self, folder: Results, finished: list[Line], engine: Engine, find: Callable[[str], Checkpoint | None]
+    ) -> None:
+        known = {(line["key"], line["revision"]): line for line in finished}
+        any_revision, settings = {line["key"]: line for line in finished}, {}
+        for column in self.columns:
+            options, checkpoint = column.options(self.options), find(column.model)
+            made = [column.model, asdict(options)]
+            if checkpoint:
+                budget = checkpoint.budget(options.budget, engine.device.kind)
+                made = [checkpoint.id, asdict(options) | {"budget": budget}]
+                made.append(precision_of(checkpoint, engine.device, column.four_bit))
+            settings[column] = made, checkpoint.revision if checkpoint else None
+        used = set()
+        for cell in self._cells:
+            made, revision = settings[cell.column]
+            asked = cell.question.file, cell.media and cell.media.digest, _page(cell), cell.question.prompt
+            cell.key = hashlib.sha256(json.dumps([asked, made], sort_keys=True).encode()).hexdigest()[:24]
+            if line := known.get((cell.key, revision)) if revision else any_revision.get(cell.key):
+                cell.line = self._line(cell, line)
+                used.add(id(line))
+        self.resumed = len(self.lines)
+        # Answers that this run does not ask for are set aside, and first, so that a crash here loses none.
+        if len(used) < len(known) or (self.out / results.EARLIER).exists():
+            folder.rewrite(results.EARLIER, known.values())
+        folder.rewrite(results.RESULTS, self.lines)
+        if (self.out / results.EARLIER).exists():
+            folder.rewrite(results.EARLIER, (line for line in known.values() if id(line) not in used))
+
+    def _answer_all(self, engine: Engine, folder: Results) -> Iterator[Progress | Line]:
+        clock = Clock(self.total, (cell.column for cell in self._cells if cell.line is None))
+        for group in by_model(self.columns, engine.is_loaded):
+            columns = [self.columns[at] for at in group]
+            due = [cell for cell in self._cells if cell.line is None and cell.column in columns]
+            loading = Exchange(Turn("user"))
+            if any(not cell.problem for cell in due):  # apart, so that a model that cannot be had fails once
+                with loading.ending():
+                    for step in engine.load(columns[0].request([loading.question], self.options, self._visitor)):
+                        yield clock.progress(step.message)
+            for _, together in groupby(due, lambda cell: cell.media):
+                for cell in sorted(together, key=lambda cell: str(cell.column.budget or self.options.budget)):
+                    began, made = time.monotonic(), {"error": cell.problem or loading.error}
+                    if not made["error"]:
+                        made = yield from self._answer(cell, engine, clock)
+                    cell.line = self._line(cell, made)
+                    folder.append(cell.line)
+                    clock.tick(cell.column, time.monotonic() - began if "text" in made else None)
+                    yield cell.line
+
+    def _answer(self, cell: _Cell, engine: Engine, clock: Clock) -> Generator[Progress, None, Line]:
+        assert cell.media
+        question = Turn("user", cell.question.prompt, (cell.media,))
+        request = replace(cell.column.request([question], self.options, self._visitor), fleeting=True)
+        exchange, message = Exchange(question, request=request), f"{cell.media.name} in {cell.column.title}"
+        with exchange.ending(), closing(engine.answer(request)) as events:
+            for event in events:
+                exchange.add(event)
+                yield clock.progress(message)
+        if exchange.error:
+            return {"error": exchange.error}
+        repeat = command([exchange], [self.show_path(cell.question)])
+        return answer_record(exchange) | {"seconds": round(exchange.answer.tokens[-1].seconds, 3), "command": repeat}
+
+    def _line(self, cell: _Cell, made: Line) -> Line:
+        """Scored afresh, so that a mended `expected` needs no new answer."""
+        question = cell.question
+        about = {"version": results.VERSION, "file": question.file, "page": _page(cell), "prompt": question.prompt}
+        about |= {"column": cell.column.spec, "model": made.get("model", cell.column.model)}
+        asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
+        scores = score(made["text"], question.expected) if question.expected and "text" in made else {}
+        return about | {name: value for name, value in made.items() if name not in {*about, *METRICS}} | asked | scores
+
+
+def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:
+    """For questions on one file."""
+    opened: dict[int | None, list[Media]] = {}
+    for question in questions:
+        page = question.page
+        try:
+            if question.path is None:
+                raise UserError(question.problem)
+            if page not in opened:
+                opened[page] = open_media(question.path, settings, parse_pages(str(page or "")))
+            if page and (getattr(opened[page][0], "page", None) or 1) != page:
+                raise UserError(f"{question.file} has no page {page}.")
+            yield from ((question, media, "") for media in opened[page])
+        except UserError as error:
+            yield question, None, str(error)
+
+
+def _page(cell: _Cell) -> int | None:
+    return getattr(cell.media, "page", None) if cell.media else cell.question.page
+
+
+def _checkpoint(model: str) -> Checkpoint | None:
+    try:
+        return resolve(model)
+    except UserError:
+        return None  # loading it will say why

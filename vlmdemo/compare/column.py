@@ -1,0 +1,97 @@
+"""A model with its own precision, budget and sampling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+from vlmdemo.checkpoints import short_name
+from vlmdemo.conversation import Budget, Options, Request, Turn, parse_budget
+from vlmdemo.errors import UserError
+
+_PARSERS: dict[str, Callable[[str], Any]] = {
+    "budget": parse_budget,
+    "temperature": float,
+    "top_p": float,
+    "seed": int,
+    "pruning": float,
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """What is None is left to the options that all columns share."""
+
+    model: str
+    four_bit: bool = False
+    budget: Budget | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    pruning: float | None = None
+
+    def __post_init__(self) -> None:
+        self.options(Options())  # which checks the values
+
+    @classmethod
+    def parse(cls, spec: str) -> "Column":
+        """From `ID,4bit,budget=N`."""
+        model, *words = (word.strip() for word in spec.split(","))
+        column = cls(model)
+        try:
+            if not model or "=" in model or model.lower() == "4bit":
+                raise UserError("It must begin with a model id.")
+            for word in filter(None, words):
+                name, equals, value = word.lower().replace("-", "_").partition("=")
+                if name in ("4bit", "4_bit") and not equals:
+                    column = replace(column, four_bit=True)
+                elif name.strip() in _PARSERS and value:
+                    column = column.with_setting(name.strip(), word.partition("=")[2])
+                else:
+                    raise UserError(
+                        f"{word!r} is neither 4bit nor one of {', '.join(f'{each}=' for each in _PARSERS)}."
+                    )
+        except UserError as error:
+            raise UserError(f"The column {spec!r} cannot be used. {error}") from None
+        return column
+
+    def with_setting(self, name: str, text: str) -> "Column":
+        """An empty text takes the setting away."""
+        try:
+            value: Any = _PARSERS[name](text) if text.strip() else None
+        except ValueError:
+            kind = "a whole number" if name == "seed" else "a number"
+            raise UserError(f"The {name.replace('_', '-')} is {text!r}; it must be {kind}.") from None
+        return replace(self, **{name: value})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {each.name: value for each in fields(self)[2:] if (value := getattr(self, each.name)) is not None}
+
+    @property
+    def spec(self) -> str:
+        return ",".join([self.model, *["4bit"] * self.four_bit, *(f"{k}={v}" for k, v in self.settings.items())])
+
+    @property
+    def title(self) -> str:
+        settings = (f"{name.replace('_', '-')} {value}" for name, value in self.settings.items())
+        return ", ".join([short_name(self.model), *["4-bit"] * self.four_bit, *settings])
+
+    def options(self, shared: Options) -> Options:
+        return replace(shared, **self.settings)
+
+    def request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
+        return Request(self.model, tuple(turns), self.options(shared), self.four_bit, visitor)
+
+
+def by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
+    """The columns' numbers, in groups that need one load each. Those that need none come first."""
+    groups: dict[tuple[str, bool], list[int]] = {}
+    for at, column in enumerate(columns):
+        groups.setdefault((column.model, column.four_bit), []).append(at)
+    return [groups[model] for model in sorted(groups, key=lambda model: not is_loaded(*model))]
+
+
+def titles(columns: Sequence[Column]) -> list[str]:
+    """Short, unless two models share a name."""
+    short = [column.title for column in columns]
+    return [title if short.count(title) == 1 else each.spec for title, each in zip(short, columns, strict=True)]

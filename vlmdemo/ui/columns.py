@@ -1,0 +1,98 @@
+"""The editor of columns, which the Compare and Batch tabs share."""
+
+import secrets
+from collections.abc import Sequence
+from dataclasses import replace
+from html import escape
+from itertools import groupby
+from string import ascii_uppercase as LETTERS
+
+from vlmdemo.checkpoints import short_name
+from vlmdemo.compare.column import Column
+from vlmdemo.engine.offers import Offer
+from vlmdemo.units import show_bytes
+from vlmdemo.views.scene import colour
+
+_SAMPLING = {
+    "temperature": ("Temperature", "0: greedy"),
+    "top_p": ("Top-p", "1"),
+    "seed": ("Seed", "random"),
+    "pruning": ("Video pruning", "0"),
+}
+
+
+def letter(at: int) -> str:
+    return f'<span class="letter" style="background:{colour(at)}">{LETTERS[at]}</span>'
+
+
+def editor(columns: Sequence[Column], offers: Sequence[Offer], counts: range, locked: bool, lettered: bool) -> str:
+    """Its controls are named by what they change and their column's number."""
+    cards = "".join(_card(at, each, offers, len(columns) - 1 in counts, lettered) for at, each in enumerate(columns))
+    add = '<button type="button" class="plain" data-pick="add 0">Add a column</button>' * (len(columns) + 1 in counts)
+    # Never the same twice, so that a refused value is put back.
+    return f'<fieldset class="editor" data-once="{secrets.token_hex(3)}"{" disabled" * locked}>{cards}{add}</fieldset>'
+
+
+def edit(columns: list[Column], name: str, value: str | bool, counts: range) -> tuple[str, int]:
+    """Apply what a control says, and return what it was and its column."""
+    what, _, number = name.partition(" ")
+    at = min(int(number), len(columns) - 1)
+    if what == "add" and len(columns) + 1 in counts:
+        last = columns[-1]
+        columns.append(replace(last, four_bit=not last.four_bit))
+    elif what == "remove" and len(columns) - 1 in counts:
+        del columns[at]
+    elif what == "model":
+        columns[at] = replace(columns[at], model=str(value))
+    elif what == "four_bit":
+        columns[at] = replace(columns[at], four_bit=bool(value))
+    elif what in ("budget", *_SAMPLING):
+        columns[at] = columns[at].with_setting(what, str(value))
+    else:
+        what = ""
+    return what, at
+
+
+def _card(at: int, column: Column, offers: Sequence[Offer], removable: bool, lettered: bool) -> str:
+    name = f"column {at + 1}"
+
+    def field(setting: str, label: str, usual: str) -> str:
+        value = escape(str(column.settings.get(setting, "")))
+        return (
+            f'<label>{label}<input type="text" data-pick="{setting} {at}" value="{value}" placeholder="{usual}" '
+            f'aria-label="{label} of {name}"></label>'
+        )
+
+    remove = f'<button type="button" class="quiet" data-pick="remove {at}" aria-label="Remove {name}">✕</button>'
+    offer = next((each for each in offers if each.model == column.model), None)
+    return (
+        f'<div class="card"><header>{letter(at) if lettered else "<span></span>"}'
+        f'<select data-pick="model {at}" aria-label="Model of {name}">{_options(column.model, offers)}</select>'
+        f'{remove * removable}</header><div class="fields">{field("budget", "Budget", "auto")}<label>'
+        f'<input type="checkbox" data-pick="four_bit {at}" aria-label="4-bit in {name}"{" checked" * column.four_bit}>'
+        f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"
+        f"<details><summary>Sampling and pruning{' (set)' * bool(column.settings.keys() & _SAMPLING)}</summary>"
+        f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
+        "</details></div>"
+    )
+
+
+def _options(chosen: str, offers: Sequence[Offer]) -> str:
+    def option(model: str, tail: str = "") -> str:
+        selected = " selected" * (model == chosen)
+        return f'<option value="{escape(model)}"{selected}>{escape(short_name(model))}{tail}</option>'
+
+    groups = (
+        f'<optgroup label="{escape(family)}">{"".join(option(each.model, " ✓" * each.downloaded) for each in members)}'
+        "</optgroup>"
+        for family, members in groupby(offers, lambda each: each.family)
+    )
+    return "".join(groups) + option(chosen, " (not here)") * all(each.model != chosen for each in offers)
+
+
+def _needs(offer: Offer, four_bit: bool) -> str:
+    if not (offer.fits_4bit if four_bit else offer.fits):
+        return f'<span class="warn">{"fits only in 4-bit" if offer.fits_4bit else "too large for here"}</span>'
+    facts = [f"{show_bytes(offer.download_bytes)} to download"] if offer.download_bytes and not offer.downloaded else []
+    facts += ['<span class="warn">non-commercial</span>'] * (offer.commercial is False)
+    return ", ".join(facts) or f"{show_bytes(offer.memory_4bit_bytes if four_bit else offer.memory_bytes)} of memory"
