@@ -61,7 +61,7 @@ def test_quantizes_the_language_model_and_its_head(engine, tiny_model, logits, n
     model = engine.pool.models[-1].network.model
     linear = full.language_model.named_modules(prefix=full.language_model_path)
     assert {path: type(module) for path, module in model.named_modules() if hasattr(module, "packed")} == {
-        path: Int8Linear if path.endswith(("k_proj", "v_proj")) else Int4Linear
+        path: Int8Linear if "self_attn" in path else Int4Linear
         for path, module in linear
         if isinstance(module, torch.nn.Linear)
     } | {"lm_head": Int8Head}

@@ -59,7 +59,7 @@ def _decoded(content: bytes) -> str:
     except UnicodeDecodeError as error:
         # Excel's plain CSV is in Windows-1252 in the West. Where that gives no words, it was another alphabet's.
         text = content.decode("cp1252", errors="replace")
-        if re.search(r"[^\x00-\x7f]{4}|\ufffd|[ÃÂ][\x80-\xbf]", text):
+        if re.search(r"[^\x00-\x7f]{3}|\ufffd|[ÃÂ][\x80-\xbf]", text):
             row = content.count(b"\n", 0, error.start) + 1
             raise UserError(f"row {row}: the text is not UTF-8. Save the table as CSV UTF-8, or as XLSX.") from None
     if "\0" in text.rstrip("\0"):

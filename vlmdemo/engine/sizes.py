@@ -17,7 +17,7 @@ _FOUR_BIT_BYTES = {"nf4": 0.5 + 4 / 64, "int4": 0.5 + 4 / 32}
 class _Counts(NamedTuple):
     parameters: int
     quantizable: int  # those that 4-bit shrinks
-    keys_and_values: int  # of those
+    in_8_bits: int  # of those
     head: int
     tied: bool
 
@@ -29,7 +29,7 @@ def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> in
         return total
     method = "nf4" if stored else device.four_bit_method
     if method == "int4":  # with some layers in int8, and the head, which for tied embeddings is a copy
-        total += round(counts.keys_and_values * (1 - _FOUR_BIT_BYTES[method]))
+        total += round(counts.in_8_bits * (1 - _FOUR_BIT_BYTES[method]))
         total += counts.head * (1 if counts.tied else 1 - size)
     each = 1 if stored and stored.startswith("8") else _FOUR_BIT_BYTES[method]
     return round(total - counts.quantizable * (size - each))
@@ -51,10 +51,8 @@ def measured_bytes(model: Any) -> int:
 def _counts(checkpoint: Checkpoint) -> _Counts:
     if checkpoint.release:
         decoder = checkpoint.release.decoder
-        head, narrow = (
-            decoder.vocab * decoder.width,
-            2 * decoder.layers * decoder.width * decoder.head_dim * decoder.kv_heads,
-        )
+        head = decoder.vocab * decoder.width
+        narrow = decoder.layers * decoder.width * decoder.head_dim * 2 * (decoder.heads + decoder.kv_heads)
         return _Counts(checkpoint.release.parameters, decoder.linear_parameters, narrow, head, decoder.tied)
     assert checkpoint.folder is not None
     network = checkpoint.family.network

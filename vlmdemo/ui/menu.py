@@ -38,7 +38,7 @@ class Menu:
 
     def check(self, model: str) -> None:
         if not self.allows(model):
-            raise UserError(f"This server does not offer {short_name(model)}. Choose a model from the list.")
+            raise UserError(f"This server offers only the models in the list, and not {short_name(model)}.")
 
     def offers(self, session: Session) -> list[Offer]:
         return offers(self._listed + session.own_models, self._pool)

@@ -10,7 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from vlmdemo.engine.linear.integer import GROUP, Int4Linear, Int8Head, Int8Linear
 
 _METHOD, _HEAD = "vlmdemo_int4", "lm_head"
-IN_8_BITS = ("k_proj", "v_proj")  # a small share of the weights, and up to half of the error that 4 bits would make
+IN_8_BITS = ("q_proj", "k_proj", "v_proj", "o_proj")  # a quarter of the weights, and most of 4-bit's error
 
 
 class Int4Config(QuantizationConfigMixin):
