@@ -130,7 +130,7 @@ def test_a_blind_vote(visit, url, script, tmp_path):
         [re.compile(rf"^\s*{letter}\s*Reasoning\s*I am \[name\]\.\s*$") for letter in "AB"]
     )
     assert not re.search("(?i)qwen|molmo|float32", comparing.view.inner_html())
-    expect(me.page.get_by_label("Budget of column 1")).to_be_disabled()
+    expect(me.page.get_by_label("Budget of column 1")).to_have_count(0)
     me.press("B is better")
     expect(comparing.view).to_contain_text("Your vote is in: B is better.")
     winner = comparing.cells.last.locator("header b").inner_text()

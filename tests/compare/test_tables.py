@@ -56,6 +56,7 @@ def workbook(*rows, formats=()):
         "Invoices, March\n\n,,\n" + CLEAN.replace("\nb", "\n,,\n\nb") + "\n\n",
         CLEAN.replace("scans/", ".\\scans\\"),
         CLEAN + CLEAN,
+        CLEAN.replace(" ", "\xa0"),
         'Notes,Expected,Prompt,File\nx,1.50,"Total, in all?",scans/größe.png\n,,Who?,b.png',
         "\ufeff" + "\r\n\r\n".join(map(json.dumps, JSON)).replace('"X"', "1.50"),
         json.dumps(JSON, indent=1).replace("X", "1.50"),

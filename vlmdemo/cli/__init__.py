@@ -1,5 +1,6 @@
 """The command line. Exit status: 0 all went well, 1 an input or a model failed, 2 a wrong call."""
 
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -11,6 +12,8 @@ from vlmdemo.errors import UserError
 
 def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
     arguments, settings = parse(sys.argv[1:] if argv is None else argv)
     try:
         # Each command imports only what it needs: `inspect` must never pay for torch.

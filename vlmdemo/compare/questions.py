@@ -104,7 +104,8 @@ def _text(record: Record, name: str, where: str) -> str:
 
 def _tidy(text: str) -> str:
     text = unicodedata.normalize("NFC", text.encode(errors="replace").decode())
-    return text.replace("\r\n", "\n").replace("_x000D_", "").strip().strip("\u200b").strip()
+    text = text.replace("\r\n", "\n").replace("_x000D_", "").replace("\xa0", " ")
+    return text.strip().strip("\u200b\0").strip()
 
 
 def _beside(folder: Path, file: str) -> Path | None:
@@ -129,7 +130,7 @@ def _listing(folder: Path) -> dict[str, list[str]]:
 
 
 def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return unicodedata.normalize("NFKC", name).casefold()
 
 
 def _letters(name: str) -> str:

@@ -105,10 +105,12 @@ def verdict(standings: Sequence[Standing]) -> str:
     close = [each for each in scored if each is not best and not _differ(best, each)]
     if not close:
         return words + " Its lead is more than chance." * (len(scored) > 1)
-    rival = close[0]
-    if (gain := (best.seconds or 0) / (rival.seconds or 1)) >= 1.3:
+    faster = [each for each in close if (best.seconds or 0) >= 1.3 * (each.seconds or 0)]
+    rival = max(faster or close, key=lambda each: each.scores["contains"].mean)
+    if faster:
+        gain = (best.seconds or 0) / (rival.seconds or 1)
         return f"{words} {rival.title} got {_tally(rival)} and is {gain:.1f} times as fast; the gap may be chance."
-    return f"{words} Its lead over {len(close)} of the other {len(scored) - 1} may be chance: add more questions."
+    return f"{words} This set is too small to tell it from {rival.title}, which got {_tally(rival)}."
 
 
 def _tally(each: Standing) -> str:

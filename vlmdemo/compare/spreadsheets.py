@@ -43,7 +43,7 @@ def read_records(path: Path) -> list[Record]:
         if content.startswith(b"PK"):
             return _workbook(content)
         text = _decoded(content)
-        return list(_json_lines(text)) if re.match(r"\s*(\[\s*)?\{", text) else _delimited(text)
+        return list(_json_lines(text)) if re.match(r'\s*(.*\n)?\s*(\[\s*)?\{\s*["\']', text) else _delimited(text)
     except OSError as error:
         raise UserError(f"{path.name} cannot be read ({error.strerror}). Check the path.") from error
     except UserError as error:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
+from html import escape
 from typing import Any
 
 import gradio as gr
@@ -167,7 +168,10 @@ class CompareTab:
         comparison = self._state(session)
         begun, secret = bool(comparison.questions), bool(comparison.order)
         hidden = secret or (comparison.blind and not begun)
-        columns = editor(comparison.columns, self._menu.offers(session), COUNTS, busy or secret, lettered=not hidden)
+        columns = editor(comparison.columns, self._menu.offers(session), COUNTS, busy, lettered=not hidden)
+        if secret:  # cards above the answers would seem to name them
+            names = "; ".join(sorted(column.title for column in comparison.columns))
+            columns = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
         note = "The columns are shuffled, and stay nameless until you vote."
         if self._settings.keep_prompts:
             note += " <b>With a vote, this server stores the conversation and its files.</b>"

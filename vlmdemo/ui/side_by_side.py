@@ -62,7 +62,12 @@ def _cell(at: int, thread: Sequence[Entry], column: Column, busy: bool) -> dict[
     own = [visual for visual in entry.visuals if visual.media in entry.question.media][:_MOST_DRAWN]
     tiles = "".join(_tiles(visual, entry.kept(visual), title) for visual in own)
     return (
-        cell | reply(thread, at) | {"tiles": tiles and f"<details open><summary>What it saw</summary>{tiles}</details>"}
+        cell
+        | reply(thread, at)
+        | {
+            "tiles": tiles
+            and f"<details{' open' * (not entry.grounded.marks)}><summary>What it saw</summary>{tiles}</details>"
+        }
     )
 
 
@@ -101,8 +106,19 @@ def _overlay(entries: Sequence[Entry]) -> str:
         for at, found in marks.items():
             shapes = [shape for alike in by_label(found).values() for shape in mark_shapes(alike, input)]
             shapes = [shape | {"label": f"{LETTERS[at]} {shape['label']}" * ("mark" in shape)} for shape in shapes]
+            # Each is drawn thinner than the last, so that marks in the same place all show.
             count = sum(mark.input == input for mark in found)
-            layers.append(layer(LETTERS[at], found[0].kind, colour(at), shapes, count=count, marks=True))
+            layers.append(
+                layer(
+                    LETTERS[at],
+                    found[0].kind,
+                    colour(at),
+                    shapes,
+                    count=count,
+                    marks=True,
+                    weight=2.2 - 0.45 * len(layers),
+                )
+            )
         viewers.append(viewer(visuals[input], with_labels(layers), brief=True))
     lines = []
     for one, other in combinations(marks, 2):

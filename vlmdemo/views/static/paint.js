@@ -128,7 +128,7 @@ const Paint = (() => {
         const [colour, lit] = [shape.colour ?? layer.colour, view.lit.has(shape.mark)];
         const opacity = view.lit.size && shape.mark !== undefined && !lit ? 0.25 : 1;
         Object.assign(pen, { globalAlpha: opacity }).beginPath();
-        const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.marks ? 1.4 : 1));
+        const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.weight ?? (layer.marks ? 1.4 : 1)));
         if (spot && shape.label && opacity === 1 && !view.bare && (labelled || lit || !layer.marks)) labels.push([shape.label, spot, colour]);
       }
     }
