@@ -18,7 +18,7 @@ from vlmdemo.engine.local import Engine
 from vlmdemo.media import open_media
 from vlmdemo.settings import Settings
 
-MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct", "HuggingFaceTB/SmolVLM-500M-Instruct")
+MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
 WORDS = "harbour velvet copper meadow lantern orchard falcon marble thistle quarry saffron glacier walnut ember"
 PAGES = 50  # of each kind
 

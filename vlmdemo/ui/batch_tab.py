@@ -1,5 +1,6 @@
 """The Batch tab's components and what each event does."""
 
+import logging
 import shutil
 import tempfile
 import threading
@@ -21,7 +22,7 @@ from vlmdemo.compare.batch import Batch
 from vlmdemo.compare.column import Column
 from vlmdemo.conversation import Options
 from vlmdemo.engine.local import Engine
-from vlmdemo.errors import UserError
+from vlmdemo.errors import UserError, first_line
 from vlmdemo.settings import Settings
 from vlmdemo.ui.columns import edit, editor
 from vlmdemo.ui.controls import length_slider
@@ -37,6 +38,8 @@ Values = dict[Any, Any]  # by component
 _COUNTS, _REDRAW_S = range(1, 9), 0.7
 _EXAMPLE = FOLDER / "batch"
 _DOWNLOADS = {results.REPORT: "text/html", results.TABLE: "text/csv", results.RESULTS: "application/jsonl"}
+
+log = logging.getLogger(__name__)
 
 
 class _Job:
@@ -132,6 +135,9 @@ class BatchTab:
             outcome = job.shown = _outcome(batch, session.id) if batch.total else job.shown
         except UserError as error:
             outcome = problem(error) + job.shown
+        except Exception as error:
+            log.exception("A batch failed")
+            outcome = problem(f"The batch failed ({first_line(error)}). What was done is kept: run it again.")
         finally:
             job.busy.release()
         yield self._buttons(running=False) | {self._outcome: outcome}

@@ -21,7 +21,7 @@ from vlmdemo.ui.viewers import remarks, viewer
 from vlmdemo.ui.widgets import choice
 from vlmdemo.units import plural
 from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
-from vlmdemo.views.scene import colour, layer
+from vlmdemo.views.scene import Layer, colour, layer
 from vlmdemo.views.summary import show_precision
 from vlmdemo.views.tile_layers import tile_layers
 from vlmdemo.views.token_layers import pruning_layer
@@ -102,7 +102,7 @@ def _overlay(entries: Sequence[Entry]) -> str:
         return ""
     visuals, viewers = entries[next(iter(marks))].visuals, []
     for input in sorted({mark.input for found in marks.values() for mark in found})[:12]:
-        layers = []
+        layers: list[Layer] = []
         for at, found in marks.items():
             shapes = [shape for alike in by_label(found).values() for shape in mark_shapes(alike, input)]
             shapes = [shape | {"label": f"{LETTERS[at]} {shape['label']}" * ("mark" in shape)} for shape in shapes]
