@@ -104,7 +104,6 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
     if "text" not in line:
         return {"error": line["error"], "right": False if line["expected"] else None}
     facts = [f"{line['seconds']:.1f} s", plural(line["visual_tokens"], "visual token")]
-    facts += [f"ANLS {line['anls']:.2f}"] if "anls" in line else []
     facts += ["cut off"] * (line["finish"] != "stop")
     made = [f"{name} {line[name]}" for name in ("revision", "precision", "device", "budget", "seed") if line[name]]
     cell = {"html": markdown(line["text"]), "facts": facts, "seconds": line["seconds"], "command": line["command"]}
