@@ -158,11 +158,21 @@ def test_the_csv_is_safe_in_a_spreadsheet(tmp_path):
     assert rows[0]["seconds"] == "-1"
 
 
-@pytest.mark.parametrize("line", ['{"mine": 1}', '{"version": 99, "key": ""}'])
-def test_results_of_another_program_or_version_are_left_alone(run, tmp_path, line):
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("results.jsonl", '{"mine": 1}'), ("results.jsonl", '{"version": 99, "key": ""}'), ("results.csv", "mine")],
+)
+def test_results_of_another_program_or_version_are_left_alone(run, tmp_path, name, line):
     (tmp_path / "out").mkdir()
-    (tmp_path / "out/results.jsonl").write_text(line)
-    assert (run(), (tmp_path / "out/results.jsonl").read_text()) == ((1, []), line)
+    (tmp_path / "out" / name).write_text(line)
+    assert (run(), (tmp_path / "out" / name).read_text()) == ((1, []), line)
+
+
+def test_columns_that_share_an_encoding_are_each_charged_for_it(run, tiny_model):
+    first, second = run("--column", f"{tiny_model('isaac')},seed=1", source="in/chelsea.png")[1]
+    assert second["reused_tokens"] > first["reused_tokens"]
+    decoding = (second["answer_tokens"] - 1) / second["tokens_per_s"]
+    assert second["seconds"] == pytest.approx(first["first_token_s"] + decoding, abs=0.002)
 
 
 def test_two_batches_cannot_share_a_folder(run, tmp_path):

@@ -88,6 +88,7 @@ def test_each_way_of_saving_gives_the_same(read, tmp_path, content):
         ("file,prompt\nb.png,Who?\n,Why?", "row 3: it names no file"),
         ("file,prompt\nb.png,", "row 2: it has no prompt"),
         ("file,prompt,page\nb.png,Who?,two", "row 2: the page is 'two'"),
+        ("file,prompt,expceted\nb.png,Who?,a", "row 1: there is a column 'expceted'"),
         ("file,prompt,Prompt\nb.png,Who?,Why?", "two columns mean 'prompt'"),
         ("file,prompt\nb.png,Кто это?".encode("cp1251"), "row 2: the text is not UTF-8"),
         ('{"file": "b.png", "prompt": "Who?"}\n\n{"file": "b.png",', "row 3: it is not valid JSON"),

@@ -88,6 +88,17 @@ def test_a_blind_round_gives_nothing_away_until_the_vote(engine, tiny_model, tmp
         comparison.vote(votes, "tie", None)
 
 
+def test_a_stopped_blind_round_shows_no_text_and_takes_no_vote(engine, tiny_model):
+    comparison = compared(Column(tiny_model("isaac")), Column(tiny_model("molmo2")), blind=True)
+    comparison.ask(user("One"), "cpu")
+    for _ in comparison.run(engine, ""):
+        comparison.stop_asked = any(thread.exchanges[0].answer.finish for thread in comparison.threads)
+    comparison.stop_asked = False
+    send(comparison, engine, user("Two"))
+    assert [list(cell) for cell in side_by_side(comparison, False)["turns"][0]["cells"]] == [["head"]] * 2
+    assert not comparison.can_vote
+
+
 def test_a_blind_round_is_shuffled_and_hides_who_failed(engine, tiny_model):
     comparison, orders = compared(Column(tiny_model("isaac")), Column("allenai/Molmo2-8B"), blind=True), set()
     for _ in range(60):

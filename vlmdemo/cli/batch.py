@@ -24,12 +24,17 @@ def run(arguments: Namespace, settings: Settings) -> int:
     output, source = Output(arguments.json), arguments.source
     if source.is_dir():
         asked = questions.of_folder(source, arguments.prompts, arguments.out)
+    elif source.is_file() and questions.is_media(source.name):
+        asked = questions.of_files([(source.name, source)], arguments.prompts)
     else:
         asked = questions.of_table(source, arguments.prompts)
+    if unused := set(arguments.prompts) - {each.prompt for each in asked}:
+        output.note(f"Every row has a prompt of its own, so {plural(len(unused), '--prompt')} will not be asked.")
     engine = Engine(settings)
     models = settings.models or ([] if arguments.columns else [default_for(engine.pool)])
     columns = [*(Column(model, arguments.four_bit) for model in models), *arguments.columns]
-    batch, drawn, said = Batch(asked, columns, arguments.options, arguments.out), 0.0, set[str]()
+    words = [str(source), *(f"--prompt={prompt}" for prompt in arguments.prompts)]
+    batch, drawn, said = Batch(asked, columns, arguments.options, arguments.out, words), 0.0, set[str]()
     try:
         with closing(batch.run(engine, settings)) as events:
             for event in events:

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import secrets
+import shlex
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
@@ -46,6 +47,7 @@ class Batch:
     columns: Sequence[Column]
     options: Options
     out: Path
+    source: Sequence[str] = ()  # the folder or table and any prompts, as a command gives them
     show_path: Callable[[Question], str] = lambda question: str(question.path)  # for the command that repeats a cell
     resumed: int = 0  # cells that an earlier run had finished
     _cells: list[_Cell] = field(default_factory=list)
@@ -83,7 +85,19 @@ class Batch:
                 folder.write_table(self.lines)
                 done = [(cell.line, cell.media) for cell in self._cells if cell.line]
                 with folder.replacing(results.REPORT) as file:
-                    write_report(file, done, self.standings, self.total, cache(_checkpoint))
+                    write_report(file, done, self.standings, self.total, self._command(), cache(_checkpoint))
+
+    def _command(self) -> str:
+        """The whole batch, with each budget as the number that it came to."""
+        budgets = {line["column"]: line["budget"] for line in self.lines if "text" in line}
+        columns = [replace(each, budget=budgets.get(each.spec, each.budget)).spec for each in self.columns]
+        flags = [
+            f"--max-new-tokens={self.options.max_new_tokens}",
+            *[f"--system={self.options.system}"] * bool(self.options.system),
+        ]
+        return shlex.join(
+            ["vlmdemo", "batch", *self.source, *(f"--column={each}" for each in columns), *flags, "--out=again"]
+        )
 
     def _plan(self, settings: Settings) -> Generator[Progress, None, list[_Cell]]:
         """File by file, so that all the questions on one follow each other and it is encoded once."""
@@ -139,10 +153,18 @@ class Batch:
                     for step in engine.load(columns[0].request([loading.question], self.options, self._visitor)):
                         yield clock.progress(step.message)
             for _, together in groupby(due, lambda cell: cell.media):
+                waits: dict[tuple[object, ...], float] = {}
                 for cell in sorted(together, key=lambda cell: str(cell.column.budget or self.options.budget)):
-                    began, made = time.monotonic(), {"error": cell.problem or loading.error}
+                    began = time.monotonic()
+                    made: Line = {"error": cell.problem or loading.error}
                     if not made["error"]:
                         made = yield from self._answer(cell, engine, clock)
+                    if "text" in made:
+                        # A column that found the file encoded by another is charged the same wait, or it would win.
+                        wait = waits.setdefault(
+                            (made["budget"], made["pruning"], cell.question.prompt), made["first_token_s"]
+                        )
+                        made["seconds"] = round(made["seconds"] - made["first_token_s"] + wait, 3)
                     cell.line = self._line(cell, made)
                     folder.append(cell.line)
                     clock.tick(cell.column, time.monotonic() - began if "text" in made else None)

@@ -27,6 +27,11 @@ class Question:
     problem: str = ""
 
 
+def is_media(name: str) -> bool:
+    """As far as its name tells."""
+    return not name.lower().endswith(_NOT_MEDIA)
+
+
 def of_files(files: Iterable[tuple[str, Path]], prompts: Sequence[str]) -> list[Question]:
     return [Question(name, path, prompt) for name, path in files for prompt in prompts or [DEFAULT_PROMPT]]
 
@@ -36,7 +41,7 @@ def of_folder(folder: Path, prompts: Sequence[str], out: Path) -> list[Question]
     files = []
     for root, folders, names in os.walk(folder):
         folders[:] = [name for name in folders if name[0] != "." and Path(root, name).resolve() != out.resolve()]
-        paths = (Path(root, name) for name in names if name[0] != "." and not name.lower().endswith(_NOT_MEDIA))
+        paths = (Path(root, name) for name in names if name[0] != "." and is_media(name))
         files += [(path.relative_to(folder).as_posix(), path) for path in paths]
     if not files:
         raise UserError(f"{folder} holds no images, documents or videos. Name another folder, or a table.")
@@ -47,6 +52,7 @@ def of_table(table: Path, prompts: Sequence[str], find: Finder | None = None) ->
     """`prompts` are for the rows that have none. Without `find`, paths are relative to the table's folder."""
     _listing.cache_clear()
     questions: dict[tuple[str, str, int | None], Question] = {}
+    spellings: dict[Path, str] = {}
     for record in read_records(table):
         where = f"{table.name}, row {record.number}"
         file, prompt, page = (_text(record, name, where) for name in ("file", "prompt", "page"))
@@ -65,6 +71,7 @@ def of_table(table: Path, prompts: Sequence[str], find: Finder | None = None) ->
             path, problem = None, f"{where}: {error}"
         if not (path or problem):
             problem = f"{where}: there is no file {file}. Paths are relative to the table's folder."
+        file = spellings.setdefault(path, file) if path else file
         expected = tuple(filter(None, given))
         for text in [prompt] if prompt else prompts:
             key = file, text, int(page) if page else None

@@ -39,7 +39,9 @@ Cell = tuple[Line, Media | None]
 Find = Callable[[str], Checkpoint | None]
 
 
-def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], total: int, find: Find) -> None:
+def write_report(
+    file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], total: int, command: str, find: Find
+) -> None:
     """`cells` come input by input."""
     count = len({(line["file"], line["page"]) for line, _ in cells})
     side = min(max(round((_PIXELS / max(count, 1)) ** 0.5), _SIDES[0]), _SIDES[1])
@@ -52,6 +54,7 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
             version=VERSION,
             style=joined(markup.STATIC, "css") + joined(_STATIC, "css"),
             state=escape(state),
+            command=escape(command),
             standings=standings_html(standings),
         )
     )

@@ -45,6 +45,9 @@ class Results:
 
     def finished(self) -> list[Line]:
         """Every answer ever written here, oldest first. A line that a crash cut short is passed over."""
+        for name in () if (self.folder / RESULTS).exists() or (self.folder / EARLIER).exists() else (TABLE, REPORT):
+            if (self.folder / name).exists():
+                raise UserError(f"{self.folder / name} would be overwritten. Move it, or name another folder.")
         lines = []
         for path in (self.folder / EARLIER, self.folder / RESULTS):
             for text in path.read_bytes().splitlines() if path.exists() else ():

@@ -90,7 +90,7 @@ class _Exchange(BaseModel):
     made: _Made | None
     text: str  # for other readers; the tokens hold it too
     tokens: list[tuple[Annotated[int, Field(ge=0)], str, float, float, tuple[tuple[str, float], ...]]]
-    finish: Finish
+    finish: Finish | None  # None: not asked yet, in a column that was added later
     error: str
 
 
@@ -146,7 +146,7 @@ def _exchange(exchange: Exchange) -> dict[str, Any]:
         "made": made,
         "text": answer.text,
         "tokens": [(each.id, each.text, each.seconds, each.probability, each.runners_up) for each in answer.tokens],
-        "finish": answer.finish or "stopped",
+        "finish": answer.finish or (request and "stopped"),
         "error": exchange.error,
     }
 

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from decimal import Decimal
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,7 +12,11 @@ from rapidfuzz.distance import Levenshtein
 
 from vlmdemo.compare.results import Line
 
-METRICS = {"exact": "Exact match", "contains": "Contains", "anls": "ANLS"}
+METRICS = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
+# One that stands alone: no part of a word, a time, a date or a longer number. A leading zero makes a code.
+_NUMBER = re.compile(
+    r"(?<![a-z\d])(?<!\d[.,:/])-?(?:[1-9]\d{0,2}(?:,\d{3})+|[1-9]\d*|0)(?:\.\d+)?(?![.,:/]?\d)", re.ASCII
+)
 
 
 class Score(NamedTuple):
@@ -51,10 +56,16 @@ def score(text: str, expected: Sequence[str]) -> dict[str, float]:
 
 def _holds(answer: str, wanted: str) -> bool:
     """As whole words: 5 is neither in 15 nor in 5.2. Scripts that have no spaces are matched anywhere."""
+    if _NUMBER.fullmatch(wanted):  # by value, so that 1,234.50 is 1234.5
+        return _value(wanted) in map(_value, _NUMBER.findall(re.sub(r"-[$€£]", "-", answer)))
     letter = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
     before = rf"(?<!{letter})" * bool(re.match(letter, wanted)) + r"(?<!\d[.,])" * wanted[:1].isdigit()
     after = rf"(?!{letter})" * bool(re.match(letter, wanted[-1:])) + r"(?![.,]\d)" * wanted[-1:].isdigit()
     return bool(re.search(before + re.escape(wanted) + after, answer))
+
+
+def _value(number: str) -> Decimal:
+    return Decimal(number.replace(",", ""))
 
 
 def wilson(values: Sequence[float]) -> Score:

@@ -9,6 +9,7 @@ import warnings
 import zipfile
 from collections.abc import Iterable, Iterator
 from datetime import date, time
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -75,9 +76,14 @@ def _name(heading: object) -> str | None:
 def _columns(headings: Iterable[object], number: int) -> dict[str, int]:
     """A column's own name wins over another word for it."""
     found: dict[str, list[tuple[bool, int]]] = {}
+    misspelt = None
     for at, heading in enumerate(headings):
         if name := _name(heading):
             found.setdefault(name, []).append((str(heading).strip().lower() != name, at))
+        elif get_close_matches(str(heading).strip().lower(), ["expected"], cutoff=0.75):
+            misspelt = heading
+    if misspelt and "expected" not in found:
+        raise UserError(f"row {number}: there is a column {misspelt!r}, and none named expected. Rename it.")
     for name, places in found.items():
         if len(places) > 1 and sorted(places)[0][0] == sorted(places)[1][0]:
             raise UserError(f"row {number}: two columns mean {name!r}. Remove or rename one.")

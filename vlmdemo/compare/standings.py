@@ -33,7 +33,7 @@ def standings_html(standings: Sequence[Standing]) -> str:
     )
     scored = [each for each in standings if each.scores and each.seconds and each.visual_tokens]
     note = "Scores come with 95% intervals, and a failed cell scores 0. " * bool(scored)
-    note += "Time and tokens are means. Loading is not timed, and a file is encoded once for all its prompts."
+    note += "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
     charts = (
         (_chart(scored, "seconds", "Seconds an answer") + _chart(scored, "visual_tokens", "Visual tokens"))
         if scored

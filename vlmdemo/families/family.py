@@ -22,6 +22,7 @@ class Family:
     geometry: type[Geometry]
     kept_out_of_4bit: tuple[str, ...]  # full module paths; any list replaces the default one, so name the head too
     grounding: Grounding = field(default_factory=Grounding, compare=False)
+    aliases: tuple[str, ...] = ()  # what its models call themselves and their makers, the longest first
     float16_safe: bool = True
 
     # The parts below import torch, so they are fetched only when a model is to run.

@@ -46,6 +46,7 @@ class _Job:
     def __init__(self, columns: list[Column]) -> None:
         self.columns, self.files = list(columns), list[Path]()
         self.folder = tempfile.TemporaryDirectory(prefix="vlmdemo-batch-")  # it goes when the visitor does
+        self.typed: Values = {}  # the prompts and settings of the last run
         self.shown = ""  # the last run's outcome
         self.stop_asked, self.busy = False, threading.Lock()
 
@@ -74,7 +75,12 @@ class BatchTab:
         self._outcome = panel("", "batch-outcome")
 
         setup = [self._files, self._editor]
-        on(tab.select, self.enter, session, [*setup, self._outcome])
+        on(
+            tab.select,
+            self.enter,
+            [session, self._prompts],
+            {*setup, self._outcome, self._prompts, self._system, self._length},
+        )
         on(self._upload.upload, self.add, [session, self._upload], setup, trigger_mode="multiple")
         for event in (self._files.pick, self._editor.pick):
             on(event, self.pick, session, setup, trigger_mode="multiple")
@@ -87,9 +93,16 @@ class BatchTab:
             session.tabs["batch"] = _Job(self._menu.pair)
         return session.tabs["batch"]
 
-    def enter(self, session: Session) -> tuple[Any, ...]:
+    def enter(self, session: Session, prompts: str) -> Values:
         job = self._job(session)
-        return *self._setup(session), gr.skip() if job.busy.locked() else job.shown
+        if job.busy.acquire(timeout=0.5):  # a run that a reload cut off ends at its next step
+            job.busy.release()
+        shown = {} if job.busy.locked() else {self._outcome: job.shown}
+        return (
+            dict(zip((self._files, self._editor), self._setup(session), strict=True))
+            | shown
+            | ({} if prompts else job.typed)
+        )
 
     def add(self, session: Session, paths: list[str] | None) -> tuple[str, str]:
         """A file takes the place of an earlier one of its name, and a table that of any earlier table."""
@@ -121,7 +134,8 @@ class BatchTab:
             warn("A batch of yours is still running.")
             yield {self._outcome: gr.skip()}
             return
-        job.stop_asked, drawn = False, 0.0
+        job.stop_asked, drawn, batch, failure = False, 0.0, None, ""
+        job.typed = {key: value for key, value in values.items() if key is not self._session}
         try:
             batch = self._batch(job, values)
             yield self._buttons(running=True) | {self._outcome: _waiting(Progress("Starting"))}
@@ -132,15 +146,16 @@ class BatchTab:
                     if isinstance(event, Progress) and time.monotonic() - drawn > _REDRAW_S:
                         drawn = session.seen = time.monotonic()
                         yield {self._outcome: _waiting(event)}
-            outcome = job.shown = _outcome(batch, session.id) if batch.total else job.shown
         except UserError as error:
-            outcome = problem(error) + job.shown
+            failure = problem(error)
         except Exception as error:
             log.exception("A batch failed")
-            outcome = problem(f"The batch failed ({first_line(error)}). What was done is kept: run it again.")
-        finally:
+            failure = problem(f"The batch failed ({first_line(error)}). What was done is kept: run it again.")
+        finally:  # also when the page has gone, so that it finds this on its return
+            if batch and batch.total:
+                job.shown = _outcome(batch, session.id)
             job.busy.release()
-        yield self._buttons(running=False) | {self._outcome: outcome}
+        yield self._buttons(running=False) | {self._outcome: failure + job.shown}
 
     def _batch(self, job: _Job, values: Values) -> Batch:
         prompts = list(dict.fromkeys(filter(None, map(str.strip, (values[self._prompts] or "").splitlines()))))
@@ -156,7 +171,8 @@ class BatchTab:
         else:
             asked = questions.of_files(_named(media), prompts)
         options = Options(system=values[self._system] or "", max_new_tokens=int(values[self._length]))
-        return Batch(asked, list(job.columns), options, Path(job.folder.name), lambda question: question.file)
+        words = [tables[0].name if tables else ".", *(f"--prompt={prompt}" for prompt in prompts)]
+        return Batch(asked, list(job.columns), options, Path(job.folder.name), words, lambda question: question.file)
 
     def _setup(self, session: Session) -> tuple[str, str]:
         job = self._job(session)

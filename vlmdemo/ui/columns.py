@@ -38,8 +38,9 @@ def edit(columns: list[Column], name: str, value: str | bool, counts: range) -> 
     what, _, number = name.partition(" ")
     at = min(int(number), len(columns) - 1)
     if what == "add" and len(columns) + 1 in counts:
-        last = columns[-1]
-        columns.append(replace(last, four_bit=not last.four_bit))
+        others = [replace(each, four_bit=not each.four_bit) for each in reversed(columns)]
+        others += [replace(each, budget="released") for each in columns]
+        columns.append(next((each for each in others if each not in columns), columns[-1]))
     elif what == "remove" and len(columns) - 1 in counts:
         del columns[at]
     elif what == "model":

@@ -175,7 +175,7 @@ class CompareTab:
         note = "The columns are shuffled, and stay nameless until you vote."
         if self._settings.keep_prompts:
             note += " <b>With a vote, this server stores the conversation and its files.</b>"
-        if begun and comparison.blind != secret:
+        if begun and comparison.blind != secret and not comparison.result:
             note = "This applies from the next conversation."
         switch = f'<input type="checkbox" data-pick="blind"{" checked" * comparison.blind}{" disabled" * busy}>'
         blind = f'<p class="blind"><label>{switch} Blind</label> <span class="hint">{note}</span></p>'

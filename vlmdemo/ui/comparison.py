@@ -44,9 +44,9 @@ class Comparison:
 
     @property
     def can_vote(self) -> bool:
-        last = [thread.exchanges[-1] for thread in self.threads if thread.exchanges]
-        whole = all(each.answer.finish in ("stop", "length", "context") and not each.error for each in last)
-        return bool(self.order and last) and whole
+        entries = [entry for thread in self.threads for entry in thread.exchanges]
+        whole = all(each.answer.finish in ("stop", "length", "context") and not each.error for each in entries)
+        return bool(self.order and entries) and whole
 
     def edit(self, name: str, value: str | bool) -> None:
         """A new column is asked all the questions so far, with the next message or Retry."""

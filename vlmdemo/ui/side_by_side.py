@@ -27,6 +27,7 @@ from vlmdemo.views.tile_layers import tile_layers
 from vlmdemo.views.token_layers import pruning_layer
 
 _MOST_DRAWN = 3
+_STOPPED = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
 
 
 def side_by_side(comparison: Comparison, busy: bool) -> dict[str, Any]:
@@ -35,9 +36,15 @@ def side_by_side(comparison: Comparison, busy: bool) -> dict[str, Any]:
         entries = [thread[number] for thread in threads]
         done = all(entry.answer.finish for entry in entries)
         if comparison.order:
-            models, ready = [column.model for column in comparison.columns], not busy or number < len(threads[0]) - 1
-            cells = [{"head": letter(at)} | blind_reply(entry, models, ready) for at, entry in enumerate(entries)]
-            together = "" if ready else f'<p class="waiting">{progress_bar(_hidden_progress(entries))}</p>'
+            # After a Stop, only the column that ran first would have text, and which one that is can be guessed.
+            stopped = any(entry.answer.finish == "stopped" for entry in entries)
+            ready = not busy or number < len(threads[0]) - 1
+            cells = [{"head": letter(at)} for at in range(len(entries))]
+            if ready and not stopped:
+                cells = [cell | blind_reply(entry, entries) for cell, entry in zip(cells, entries, strict=True)]
+            together = (
+                _STOPPED * stopped if ready else f'<p class="waiting">{progress_bar(_hidden_progress(entries))}</p>'
+            )
         else:
             cells = [_cell(at, thread[: number + 1], comparison.columns[at], busy) for at, thread in enumerate(threads)]
             together = _together(tuple(entries), tuple(comparison.pair)) if done else ""
@@ -87,12 +94,12 @@ def _together(entries: tuple[Entry, ...], pair: tuple[int, ...]) -> str:
 def _diff(entries: Sequence[Entry], pair: Sequence[int]) -> str:
     if sum(bool(entry.answer.text) for entry in entries) < 2:
         return ""
-    html, alike = word_diff(*(entries[at].grounded.prose for at in pair))
+    html, alike = word_diff(*(entries[at].grounded.prose.replace("**", "") for at in pair))
     letters = {str(at): LETTERS[at] for at in range(len(entries))}
     one, other = (choice(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To")))
     return (
-        f"<details><summary>Word diff</summary><p><del>Only in</del> {one} <ins>only in</ins> {other} "
-        f'<span class="hint">{alike:.0%} of the words are shared</span></p><p class="diff">{html}</p></details>'
+        f"<details><summary>Word diff</summary><p>From {one} to {other} <del>removed</del> <ins>added</ins> "
+        f'<span class="hint">· {alike:.0%} of the words are shared</span></p><p class="diff">{html}</p></details>'
     )
 
 
@@ -139,7 +146,9 @@ def _vote(comparison: Comparison) -> str:
         return f'<button type="button" class="{kind}" data-pick="vote" value="{value}">{label}</button>'
 
     if not comparison.order:
-        return comparison.result and f'{comparison.result} <button class="plain" data-do="clear">Next round</button>'
+        names = (f"{letter(at)}{escape(column.title)}" for at, column in enumerate(comparison.columns))
+        said = f"<b>{comparison.result}</b>{''.join(f'<span>{name}</span>' for name in names)}"
+        return comparison.result and f'{said}<button class="plain" data-do="clear">Next round</button>'
     better = "".join(button(at, f"{LETTERS[at]} is better") for at in range(len(comparison.order)))
     choices = better + button("tie", "Tie") + button("all_bad", "All are bad")
     return choices * comparison.can_vote + button("reveal", "Reveal without voting", "quiet")

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from html import escape, unescape
+from html import escape
 from pathlib import Path
 
 from markdown_it import MarkdownIt
@@ -21,6 +21,7 @@ STATIC = Path(__file__).parent / "static"
 
 # No raw HTML, and no images, which would make the browser fetch whatever a model names.
 _MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference"])
+_UNSTYLED = MarkdownIt("zero", {"breaks": True}).enable(["table", "list", "fence", "backticks", "newline"])
 _OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
 
 
@@ -30,10 +31,10 @@ def markdown(text: str) -> str:
     return _MARKDOWN.render(text).replace("<a href=", '<a target="_blank" rel="noopener noreferrer" href=')
 
 
-def plain_text(text: str) -> str:
-    """Markdown with its styling taken out."""
-    lines = unescape(re.sub(r"<[^>]*>", "", markdown(text).replace("<li>", "• "))).splitlines()
-    return "\n".join(filter(str.strip, lines))
+def unstyled(text: str) -> str:
+    """Markdown with its tables, lists and code, and with no bold, italics or headings."""
+    text = re.sub(r"\*\*(\S.*?)\*\*", r"\1", re.sub(r"^#{1,6} +", "", text, flags=re.MULTILINE))
+    return _UNSTYLED.render(text)
 
 
 def prose(grounded: Grounded) -> str:

@@ -71,7 +71,12 @@
     add(head, "p", { textContent: row.prompt });
     if (row.expected) add(head, "p", { className: "hint", textContent: `Expected: ${row.expected}` });
     const button = add(head, "button", { type: "button", textContent: open ? "Close" : "Tiles, marks and command", ariaExpanded: open });
-    row.cells.forEach((cell, at) => fillCell(add(line, "td"), row, cell, at, open));
+    button.hidden = !count(row, (cell) => !cell.error);
+    row.cells.forEach((cell, at) => {
+      const place = add(line, "td");
+      place.dataset.column = columns[at];
+      fillCell(place, row, cell, at, open);
+    });
     line.onclick = ({ target }) => {
       if (target === button || target.matches(".sketch, th img")) fillRow(line, row, !open).focus({ preventScroll: true });
     };

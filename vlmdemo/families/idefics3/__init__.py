@@ -8,5 +8,6 @@ FAMILY = Family(
     package=__name__,
     model_types=("idefics3", "smolvlm"),
     geometry=Idefics3Geometry,
+    aliases=("Idefics", "IDEFICS", "SmolVLM", "SmolLM", "Hugging Face", "HuggingFace"),
     kept_out_of_4bit=("model.vision_model", "model.connector", "lm_head"),
 )

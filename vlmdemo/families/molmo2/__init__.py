@@ -9,6 +9,7 @@ FAMILY = Family(
     package=__name__,
     model_types=("molmo2",),
     geometry=Molmo2Geometry,
+    aliases=("Molmo", "OLMo", "Ai2", "AI2", "Allen Institute for AI", "Allen Institute", "AllenAI"),
     kept_out_of_4bit=("model.vision_tower", "model.multi_modal_projector", "lm_head"),
     grounding=Molmo2Grounding(),
     float16_safe=False,  # its activations overflow

@@ -9,6 +9,7 @@ FAMILY = Family(
     package=__name__,
     model_types=("qwen3_vl", "qwen3_vl_moe"),
     geometry=Qwen3VLGeometry,
+    aliases=("Qwen", "Tongyi", "Alibaba Cloud", "Alibaba", "通义千问", "阿里云"),
     kept_out_of_4bit=("model.visual", "lm_head"),
     grounding=Qwen3VLGrounding(),
 )

@@ -47,9 +47,13 @@ window.vlmdemo = {
   }, true);
 })();
 
-const mayReplace = () =>
-  !document.querySelector(".chat:not(.empty)") || confirm("A saved chat replaces the present chat, and a saved comparison the present comparison. Go on?");
-addEventListener("click", ({ target }) => target.matches?.("[data-open]") && mayReplace() && document.querySelector("#opener input").click());
+addEventListener("click", ({ target }) => target.matches?.("[data-open]") && document.querySelector("#opener input").click());
+addEventListener("change", (event) => {
+  if (!event.target.matches("#opener input") || !document.querySelector(".chat:not(.empty)")) return;
+  if (confirm("A saved chat replaces the one in the Chat tab, and a saved comparison the one in Compare. Go on?")) return;
+  event.stopPropagation();
+  event.target.value = "";
+}, true);
 
 // An attachment that the browser cannot show, such as HEIC, shows its name.
 addEventListener("error", ({ target }) => {
@@ -64,7 +68,6 @@ addEventListener("error", ({ target }) => {
     if (!input || !files?.length) return;
     event.preventDefault();
     event.stopPropagation();
-    if (saved && !mayReplace()) return;
     input.files = files;
     input.dispatchEvent(new Event("change", { bubbles: true }));
   };
