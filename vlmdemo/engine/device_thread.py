@@ -16,7 +16,7 @@ E = TypeVar("E")
 
 _NAME = "vlmdemo-device"
 _THREAD = ThreadPoolExecutor(1, _NAME)
-_TOGETHER_S = 0.07  # tokens are handed over in bunches, since each handover takes a core from the model
+_TOGETHER_S = 0.1  # tokens are handed over in bunches, since each handover takes a core from the model
 
 
 def on_device_thread(steps: Generator[E, None, None]) -> Generator[E, None, None]:

@@ -13,8 +13,8 @@ from vlmdemo.ui.session import Session
 from vlmdemo.ui.thread import Entry, Look
 
 # Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
-_REDRAW_S, _CROWDED_REDRAW_S = 0.06, 0.5
-_TILES_FIRST_S = 0.2  # for the browser to fetch and draw the tile view
+_REDRAW_S, _CROWDED_REDRAW_S = 0.06, 0.9
+_TILES_FIRST_S = 0.4  # for the browser to fetch and draw the tile view
 _BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
 
 log = logging.getLogger(__name__)
