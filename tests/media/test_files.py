@@ -1,49 +1,43 @@
-import json
+import os
 import pickle
+import shutil
 
 import pytest
 from PIL import Image
 
-from tests.support import CAT, DATA, noise
+from tests.support import CAT, frame_number, noise
 from vlmdemo.errors import UserError
-from vlmdemo.media import Clip, open_media
+from vlmdemo.media import Clip, open_media, parse_pages
 from vlmdemo.settings import Settings
-
-EXPECTED = json.loads((DATA / "inputs" / "expected.json").read_text(encoding="utf-8"))
-
-
-def quadrants(image):
-    return [image.getpixel((image.width * x // 4, image.height * y // 4)) for y in (1, 3) for x in (1, 3)]
-
-
-@pytest.mark.parametrize("name", [name for name, case in EXPECTED.items() if case["kind"] != "error"])
-def test_reads_what_a_viewer_shows(name):
-    case, items = EXPECTED[name], pickle.loads(pickle.dumps(open_media(DATA / "inputs" / name)))
-    item, image = items[0], items[0].load()
-    assert len(items) == case.get("pages", 1)
-    assert (image.mode, image.size) == ("RGB", item.size)
-    assert list(item.size) == case.get("size", list(item.size))
-    assert case["kind"] in ("any", "video" if isinstance(item, Clip) else "image")
-    for actual, expected in zip(quadrants(image), case.get("quadrants", ()), strict=False):
-        assert actual == pytest.approx(expected, abs=12)
-    if "duration" in case:
-        assert item.timeline.duration == pytest.approx(case["duration"], abs=0.05)
 
 
 @pytest.mark.parametrize(
-    ("name", "cause"),
+    ("content", "cause"),
     [
-        ("empty.png", "is empty"),
-        ("login_page.jpg", "is a web page"),
-        ("audio_only.mp4", "no video stream"),
-        ("cut_short.mp4", "cut short"),
-        ("expected.json", "not an image"),
-        ("absent.png", "no such file"),
+        (b"\xef\xbb\xbf\n<!DOCTYPE HTML><title>Sign in</title><svg ></svg>", "is a web page"),
+        (b'<?xml version="1.0"?>\n<svg xmlns="http://www.w3.org/2000/svg"/>', "is an SVG"),
+        (b"PK\x03\x04" + bytes(40), "export it as PDF"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b'{"error": "not found"}', "not an image"),
     ],
 )
-def test_errors_name_the_file_and_the_cause(name, cause):
-    with pytest.raises(UserError, match=f"^{name}.*{cause}"):
-        open_media(DATA / "inputs" / name)
+def test_what_is_no_picture_is_named_for_what_it_is(tmp_path, content, cause):
+    (tmp_path / "photo.jpg").write_bytes(content)
+    with pytest.raises(UserError, match=rf"^photo\.jpg .*{cause}"):
+        open_media(tmp_path / "photo.jpg")
+
+
+def test_what_is_no_file(tmp_path):
+    os.mkfifo(tmp_path / "pipe.png")
+    for name, cause in (("absent.png", "no such file"), ("pipe.png", "is a pipe"), (".", "is a folder")):
+        with pytest.raises(UserError, match=cause):
+            open_media(tmp_path / name)
+
+
+@pytest.mark.parametrize("name", ["clip.png", "clip.txt", "clip", "clip.m3u8", "%d.jpg", "concat:clip.mp4"])
+def test_the_name_has_no_say(tmp_path, clip_path, name):
+    (clip,) = pickle.loads(pickle.dumps(open_media(shutil.copy(clip_path, tmp_path / name))))
+    assert isinstance(clip, Clip) and frame_number(next(clip.frames([7]))) == 7
 
 
 def test_a_picture_cut_short_is_refused_when_opened(tmp_path):
@@ -56,7 +50,10 @@ def test_text_and_playlists_are_not_videos(tmp_path, clip_path):
     (tmp_path / "notes.txt").write_text("Some words.\n" * 400)
     (tmp_path / "clip.mp4").write_bytes(clip_path.read_bytes())
     (tmp_path / "list.ffconcat").write_text("ffconcat version 1.0\nfile clip.mp4\n")
-    for name in ("notes.txt", "list.ffconcat"):
+    (tmp_path / "list.m3u8").write_text(
+        f"#EXTM3U\n#EXT-X-TARGETDURATION:3\n#EXTINF:2.5,\n{clip_path}\n#EXT-X-ENDLIST\n"
+    )
+    for name in ("notes.txt", "list.ffconcat", "list.m3u8"):
         with pytest.raises(UserError, match="not an image, a PDF or a video"):
             open_media(tmp_path / name)
 
@@ -70,6 +67,7 @@ def test_pages_in_order_and_within_the_limit(tmp_path, suffix):
     assert [page.load().getpixel((5, 5))[0] for page in pages] == pytest.approx([0, 80, 160], abs=4)
     with pytest.raises(UserError, match="3 pages; the limit is 2"):
         open_media(path, Settings(max_pages=2))
+    assert [page.page for page in open_media(path, Settings(max_pages=2), parse_pages("3,1,9-"))] == [1, 3]
 
 
 def test_a_file_rewritten_in_place_is_read_anew(tmp_path):

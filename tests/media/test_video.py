@@ -85,6 +85,14 @@ def test_choosing_decord_without_it_says_how_to_install_it(monkeypatch, clip_pat
         open_media(clip_path, DECORD)
 
 
-def test_decord_is_imported_only_when_chosen(clip_path):
-    code = "import sys, vlmdemo.media as m; m.open_media(sys.argv[1])[0].load(); print('decord' in sys.modules)"
-    assert subprocess.check_output([sys.executable, "-c", code, clip_path], text=True).strip() == "False"
+@pytest.mark.parametrize("reader", ["pyav", "decord"])
+def test_decord_is_imported_only_when_chosen(clip_path, reader):
+    if reader == "decord":
+        pytest.importorskip("decord")
+    code = (
+        "import sys, pathlib; from vlmdemo.media.kinds import find; from vlmdemo.settings import Settings;"
+        "(clip,) = find(pathlib.Path(sys.argv[1]), None, Settings(video_reader=sys.argv[2])); list(clip.read([0]));"
+        "print('decord' in sys.modules)"
+    )
+    said = subprocess.check_output([sys.executable, "-c", code, clip_path, reader], text=True)
+    assert said.strip() == str(reader == "decord")

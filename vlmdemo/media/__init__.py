@@ -2,6 +2,17 @@
 
 from vlmdemo.media.files import open_media
 from vlmdemo.media.items import Clip, Media, Picture, Size, Timeline
-from vlmdemo.media.pages import Pages, parse_pages
+from vlmdemo.media.pages import Pages, TooManyPages, parse_pages, show_pages
 
-__all__ = ["Clip", "Media", "Pages", "Picture", "Size", "Timeline", "open_media", "parse_pages"]
+__all__ = [
+    "Clip",
+    "Media",
+    "Pages",
+    "Picture",
+    "Size",
+    "Timeline",
+    "TooManyPages",
+    "open_media",
+    "parse_pages",
+    "show_pages",
+]

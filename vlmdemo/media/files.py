@@ -1,37 +1,85 @@
-"""Decide by content what a file is."""
+"""A path to pictures and clips, whose decoding is left to a worker."""
 
 import hashlib
+import pickle
+import stat
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from functools import partial
 from pathlib import Path
+from typing import Any
+
+from PIL import Image
 
 from vlmdemo.errors import UserError
-from vlmdemo.media.items import Media, reading
+from vlmdemo.media.isolation import isolated
+from vlmdemo.media.items import Clip, Media, Picture
 from vlmdemo.media.pages import Pages
-from vlmdemo.media.pictures import open_pictures
+from vlmdemo.media.protocol import Job
+from vlmdemo.media.reading import explained
+from vlmdemo.media.video_decord import check_installed
 from vlmdemo.settings import Settings
+from vlmdemo.units import show_bytes
 
 
 def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages = None) -> list[Media]:
     """One picture or clip, or a picture for each page."""
     path = Path(path).absolute()
-    with reading(path.name):
-        if path.is_dir():
-            raise UserError(f"{path.name} is a folder. Name the files in it.")
-        with path.open("rb") as file:
-            head = file.read(1024)
-            file.seek(0)
-            digest = hashlib.file_digest(file, "sha256").hexdigest()
-        if not head:
-            raise UserError(f"{path.name} is empty (0 bytes). Copy or download it again.")
-        if head.lstrip().lower().startswith((b"<!doctype html", b"<html")):
-            raise UserError(f"{path.name} is a web page, not an image or a video. Save the picture itself.")
-        if pictures := open_pictures(path, digest, pages, settings.max_pages):
-            return pictures
+    with explained(path.name):
+        _check_file(path, settings)
+    if settings.video_reader == "decord":
+        check_installed()
+    job = Job(path.name, pickle.dumps(_find), settings.decode_seconds, round(settings.max_megapixels * 1e6))
+    found = list(isolated(job._replace(arguments=(path, pages, settings))))
+    with explained(path.name), path.open("rb") as file:  # last, so that no refusal waits for it
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return [
+        Clip(path, digest, size, notes, timeline, partial(_frames, job._replace(work=work)))
+        if timeline
+        else Picture(path, digest, size, notes, partial(_picture, job._replace(work=work)), page)
+        for size, notes, work, page, timeline in found
+    ]
 
-        # These two load large native libraries, which a photo does not need.
-        if b"%PDF-" in head:
-            from vlmdemo.media.pdf import open_pdf
 
-            return open_pdf(path, digest, pages, settings.max_pages)
-        from vlmdemo.media.video import open_video
+def _check_file(path: Path, settings: Settings) -> None:
+    status = path.stat()
+    if stat.S_ISDIR(status.st_mode):
+        raise UserError(f"{path.name} is a folder. Name the files in it.")
+    if not stat.S_ISREG(status.st_mode):
+        raise UserError(f"{path.name} is a pipe or a device, which can be read only once. Save it to a file first.")
+    if not status.st_size:
+        raise UserError(f"{path.name} is empty (0 bytes). Copy or download it again.")
+    if status.st_size > settings.max_file_mb * 1e6:
+        raise UserError(
+            f"{path.name} is {show_bytes(status.st_size)}; the limit is {show_bytes(settings.max_file_mb * 1e6)}. "
+            "Make it smaller, or raise VLMDEMO_MAX_FILE_MB."
+        )
 
-        return [open_video(path, digest, settings.video_reader)]
+
+def _picture(job: Job, side: int | None) -> Image.Image:
+    (image,) = isolated(job._replace(arguments=(side,)))
+    return image
+
+
+def _frames(job: Job, numbers: Sequence[int]) -> Iterator[Image.Image]:
+    with closing(isolated(job._replace(arguments=(numbers,)))) as frames:
+        for count, frame in enumerate(frames, 1):
+            if count == len(numbers):
+                next(frames, None)  # a caller who has all it wants may never come back to free the worker
+            yield frame
+
+
+# What follows runs in the worker.
+
+
+def _find(path: Path, pages: Pages, settings: Settings) -> Iterator[tuple[object, ...]]:
+    from vlmdemo.media.kinds import find
+
+    for found in find(path, pages, settings):
+        work = found.read if found.timeline else partial(_reduced, found.read)
+        yield found.size, found.notes, pickle.dumps(work), found.page, found.timeline
+
+
+def _reduced(read: Any, side: int | None) -> Iterator[Image.Image]:
+    image = read()
+    yield image.reduce(max(1, max(image.size) // side)) if side else image

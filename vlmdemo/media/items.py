@@ -2,34 +2,15 @@
 
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
 from PIL import Image
 
-from vlmdemo.errors import UserError, first_line
-
 Size = tuple[int, int]  # width, height
 
 _RESAMPLED_FPS = 30.0
-
-
-@contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Report whatever a decoder raises as a fault of this file."""
-    try:
-        yield
-    except (UserError, MemoryError):
-        raise
-    except FileNotFoundError:
-        raise UserError(f"{name}: no such file. Check the path, or attach it again.") from None
-    except PermissionError:
-        raise UserError(f"{name}: no permission to read it. Check the file's permissions.") from None
-    except Exception as error:
-        cause = getattr(error, "strerror", None) or first_line(error)
-        raise UserError(f"{name} is damaged or cut short ({cause}). Copy or export it again.") from error
 
 
 @dataclass(frozen=True)
@@ -43,23 +24,22 @@ class Media:
     def name(self) -> str:
         return self.path.name
 
-    def load(self) -> Image.Image:
-        """The picture, or a clip's first frame."""
+    def load(self, side: int | None = None) -> Image.Image:
+        """The picture, or a clip's first frame. With `side`, it may come smaller, but not below that."""
         raise NotImplementedError
 
 
 @dataclass(frozen=True)
 class Picture(Media):
-    decode: Callable[[], Image.Image] = field(compare=False, repr=False)
+    decode: Callable[[int | None], Image.Image] = field(compare=False, repr=False)
     page: int | None = None  # from 1, in a file that has pages
 
     @property
     def name(self) -> str:
         return self.path.name if self.page is None else f"{self.path.name}, page {self.page}"
 
-    def load(self) -> Image.Image:
-        with reading(self.name):
-            return self.decode()
+    def load(self, side: int | None = None) -> Image.Image:
+        return self.decode(side)
 
 
 @dataclass(frozen=True)
@@ -98,13 +78,12 @@ class Clip(Media):
     timeline: Timeline
     decode: Callable[[Sequence[int]], Iterator[Image.Image]] = field(compare=False, repr=False)
 
-    def load(self) -> Image.Image:
+    def load(self, side: int | None = None) -> Image.Image:
         (frame,) = self.frames([0])
         return frame
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """The frames at these ascending timeline indices, one at a time."""
         runs = [(stored, len(list(run))) for stored, run in groupby(map(self.timeline.stored_frame, indices))]
-        with reading(self.name):
-            for (_, repeats), frame in zip(runs, self.decode([stored for stored, _ in runs]), strict=True):
-                yield from [frame] * repeats
+        for (_, repeats), frame in zip(runs, self.decode([stored for stored, _ in runs]), strict=True):
+            yield from [frame] * repeats

@@ -1,7 +1,7 @@
 """PDF pages as pictures."""
 
 import math
-import threading
+from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -10,25 +10,23 @@ import pypdfium2
 from PIL import Image
 
 from vlmdemo.errors import UserError
-from vlmdemo.media.items import Media, Picture
 from vlmdemo.media.pages import Pages, page_numbers
+from vlmdemo.media.reading import Found
+from vlmdemo.settings import Settings
 
 _DPI = 200
-_LONGEST_SIDE = 8000  # a poster at full resolution would take gigabytes
-_PDFIUM = threading.Lock()  # PDFium is not thread-safe
+_MOST_PIXELS = 40e6  # a poster at full resolution would take gigabytes
 
 
-def open_pdf(path: Path, digest: str, wanted: Pages, max_pages: int) -> list[Media]:
-    pictures: list[Media] = []
-    with _PDFIUM, closing(_open(path)) as document:
-        for page in page_numbers(path, len(document), wanted, max_pages):
+def open_pdf(path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
+    most = min(_MOST_PIXELS, settings.max_megapixels * 1e6)
+    with closing(_open(path)) as document:
+        for page in page_numbers(path, len(document), wanted, settings.max_pages):
             index = (page or 1) - 1
             width, height = document.get_page_size(index)
-            scale = min(_DPI / 72, _LONGEST_SIDE / max(width, height))
+            scale = min(_DPI / 72, math.sqrt(most / (width * height)), 30_000 / max(width, height))
             size = math.ceil(width * scale), math.ceil(height * scale)
-            notes = (f"Rendered at {scale * 72:.0f} dpi.",)
-            pictures.append(Picture(path, digest, size, notes, partial(_render, path, index, scale), page))
-    return pictures
+            yield Found(size, (f"Rendered at {scale * 72:.0f} dpi.",), partial(_render, path, index, scale, size), page)
 
 
 def _open(path: Path) -> pypdfium2.PdfDocument:
@@ -42,6 +40,7 @@ def _open(path: Path) -> pypdfium2.PdfDocument:
     return document
 
 
-def _render(path: Path, index: int, scale: float) -> Image.Image:
-    with _PDFIUM, closing(_open(path)) as document, closing(document[index].render(scale=scale)) as bitmap:
-        return bitmap.to_pil().convert("RGB")
+def _render(path: Path, index: int, scale: float, size: tuple[int, int]) -> Image.Image:
+    with closing(_open(path)) as document, closing(document[index].render(scale=scale)) as bitmap:
+        image = bitmap.to_pil().convert("RGB")
+    return image if image.size == size else image.resize(size)  # a rounding apart

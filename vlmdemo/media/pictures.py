@@ -1,103 +1,140 @@
-"""Whatever Pillow reads: photos, scans with pages, and animations."""
+"""Whatever Pillow reads: photos, and scans with pages."""
 
-import io
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache, partial
-from itertools import accumulate
 from pathlib import Path
 
 import pillow_heif
-from PIL import ExifTags, Image, ImageCms, ImageOps, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
 
 from vlmdemo.errors import UserError
-from vlmdemo.media.items import Clip, Media, Picture, Timeline
+from vlmdemo.media.colours import to_rgb
 from vlmdemo.media.pages import Pages, page_numbers
+from vlmdemo.media.reading import Found, check_pixels, still_alive
+from vlmdemo.settings import Settings
 
-pillow_heif.register_heif_opener()
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 
 # Named, because Pillow also claims MPEG video and hands EPS to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "PSD", "QOI")
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
+_TAG, _FLIP = ExifTags.Base, Image.Transpose
+_TURNS = dict(
+    enumerate(
+        (
+            _FLIP.FLIP_LEFT_RIGHT,
+            _FLIP.ROTATE_180,
+            _FLIP.FLIP_TOP_BOTTOM,
+            _FLIP.TRANSPOSE,
+            _FLIP.ROTATE_270,
+            _FLIP.TRANSVERSE,
+            _FLIP.ROTATE_90,
+        ),
+        start=2,
+    )
+)
 
 
-def open_pictures(path: Path, digest: str, wanted: Pages, max_pages: int) -> list[Media]:
-    """Nothing if the file is not an image."""
+def limit_pixels(most: int) -> None:
+    """Pillow checks each header, page and frame before it decodes, and refuses twice its setting."""
+    Image.MAX_IMAGE_PIXELS = -(-most // 2)
+
+
+def identify(path: Path) -> ImageFile.ImageFile | None:
+    with suppress(UnidentifiedImageError):
+        return open_image(path)
+    return None
+
+
+def open_image(path: Path) -> ImageFile.ImageFile:
+    image = Image.open(path, formats=_FORMATS)
+    if image.format == "WEBP" and getattr(image, "is_animated", False):
+        # What no frame covers is transparent, even where the header says that nothing is.
+        vars(image).update(_mode="RGBA", rawmode="RGBA")
+    return image
+
+
+def open_pictures(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
+    if image.format in _ANIMATED and getattr(image, "is_animated", False):
+        from vlmdemo.media.animation import open_animation
+
+        yield open_animation(image, path, settings)
+        return
+    frames: list[int | None] = [*_tiff_pages(image, path, wanted, settings)] if image.format == "TIFF" else [None]
+    for page in page_numbers(path, len(frames), wanted, settings.max_pages):
+        source = path, frames[(page or 1) - 1], secrets.token_hex(8)
+        picture, notes = _decode(*source)  # now, so that a damaged file is refused when it is attached
+        yield Found(picture.size, notes, partial(_load, *source), page)
+
+
+def _tiff_pages(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> list[int]:
+    """The frames that are pages, and not thumbnails or masks."""
+    first, pages = image.getexif(), []
+    for number, frame in enumerate(ImageSequence.Iterator(image)):
+        still_alive()
+        if not frame.getexif().get(_TAG.NewSubfileType, 0) & 0b101:
+            pages.append(number)
+            if wanted is None or any(len(pages) in span for span in wanted):
+                check_pixels(path.name, frame.size, settings)
+    with path.open("rb") as file:
+        canon = file.read(10)[8:] == b"CR"
+    if canon or not pages or _TAG.DNGVersion in first:
+        raise UserError(
+            f"{path.name} is a camera's raw file, of which only a preview could be read. Export it as JPEG."
+        )
+    return pages
+
+
+def _load(path: Path, frame: int | None, opening: str) -> Image.Image:
+    return _decode(path, frame, opening)[0]
+
+
+@lru_cache(maxsize=1)
+def _decode(path: Path, frame: int | None, _opening: str) -> tuple[Image.Image, tuple[str, ...]]:
+    forget_last()  # or two large pictures would be held at once
+    with open_image(path) as image:
+        if frame:
+            image.seek(frame)
+        notes = ["Reduced to 8 bits a colour."] * _is_deep(image)
+        if image.format in ("MPO", "HEIF") and getattr(image, "n_frames", 1) > 1:
+            notes.append("It holds further pictures; only the main one is used.")
+        picture, more = upright(image)
+        return picture, (*more, *notes)
+
+
+forget_last = _decode.cache_clear
+
+
+def upright(image: ImageFile.ImageFile) -> tuple[Image.Image, tuple[str, ...]]:
+    """The current frame in RGB, with a note for each thing that was done to it."""
+    asked = _orientation(image) if image.format == "TIFF" else image.info.get("original_orientation")
+    image.load()  # which turns TIFF and HEIF, and no other kind
+    turn = _TURNS.get(_orientation(image))
+    picture, notes = to_rgb(image)
+    picture = picture.copy() if picture is image and turn is None else picture  # the file is about to be closed
+    if turn is not None:
+        picture = picture.transpose(turn)
+    if turn is not None or asked in _TURNS:
+        notes = ("Turned upright, as its EXIF orientation asks.", *notes)
+    across, down = map(float, image.info.get("dpi", (1, 1))) if image.format == "TIFF" else (1, 1)
+    if across > 0 and down > 0 and 1.2 < max(across / down, down / across) < 4.5:  # as in a fax
+        across, down = (down, across) if asked in (5, 6, 7, 8) else (across, down)
+        size = round(picture.width * max(down / across, 1)), round(picture.height * max(across / down, 1))
+        picture, notes = picture.resize(size, Image.Resampling.BICUBIC), (*notes, "Stretched to square pixels.")
+    picture.info = {}  # no profile or orientation may be applied twice, and no location travel on
+    return picture, notes
+
+
+def _orientation(image: Image.Image) -> int:
     try:
-        image = Image.open(path, formats=_FORMATS)
-    except UnidentifiedImageError:
-        return []
-    except Image.DecompressionBombError:
-        raise UserError(f"{path.name} has too many pixels to decode safely. Scale it down first.") from None
-    with image:
-        count = getattr(image, "n_frames", 1)
-        if count > 1 and image.format in _ANIMATED:
-            return [_animation(image, path, digest)]
-        pages: Sequence[int | None] = page_numbers(path, count, wanted, max_pages) if image.format == "TIFF" else [None]
-    pictures: list[Media] = []
-    for page in pages:
-        upright, notes = _decode(path, digest, page)  # now, so that a damaged file is refused when it is attached
-        pictures.append(Picture(path, digest, upright.size, notes, partial(_load, path, digest, page), page))
-    return pictures
+        return int(image.getexif().get(_TAG.Orientation, 1))
+    except Exception:
+        return 1  # viewers show a picture whose EXIF is broken
 
 
-def _load(path: Path, digest: str, page: int | None) -> Image.Image:
-    return _decode(path, digest, page)[0]
-
-
-@lru_cache(maxsize=1)  # opening a picture is nearly always followed by loading it
-def _decode(path: Path, _digest: str, page: int | None) -> tuple[Image.Image, tuple[str, ...]]:
-    with Image.open(path, formats=_FORMATS) as image:
-        if page:
-            image.seek(page - 1)
-        turned = image.getexif().get(ExifTags.Base.Orientation, 1) in range(2, 9)
-        ImageOps.exif_transpose(image, in_place=True)
-        rgb, notes = _to_rgb(image)
-    return rgb, ("Turned upright, as its EXIF orientation asks.",) * turned + notes
-
-
-def _to_rgb(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
-    notes = []
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith("I"):  # a plain conversion would clip at 255
-        image = image.convert("I").point(lambda value: value / 257 + 0.5).convert("L")
-        notes.append("Reduced from 16 to 8 bits.")
-    if image.has_transparency_data:
-        image = image.convert("RGBA")
-        if image.getchannel("A").getextrema() != (255, 255):
-            image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image)
-            notes.append("Transparent parts were put on white.")
-    if image.mode == "CMYK":
-        notes.append("Converted from CMYK to RGB.")
-    else:
-        image = image.convert("RGB")
-    if profile and (managed := _to_srgb(image, profile)):
-        return managed, (*notes, "Colours converted from its own profile to sRGB.")
-    return image if image.mode == "RGB" else image.convert("RGB"), tuple(notes)
-
-
-def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image | None:
-    try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if "srgb" in ImageCms.getProfileDescription(source).lower():
-            return None
-        return ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
-    except (OSError, ImageCms.PyCMSError):
-        return None  # viewers also ignore a profile that is broken or meant for another mode
-
-
-def _animation(image: Image.Image, path: Path, digest: str) -> Clip:
-    delays = []
-    for frame in ImageSequence.Iterator(image):
-        frame.load()  # WebP and AVIF state a frame's delay only once it is decoded
-        delay = frame.info.get("duration", 0)
-        delays.append((delay if delay > 10 else 100) / 1000)  # as browsers play it
-    *times, duration = accumulate(delays, initial=0.0)
-    notes = ("An animation, read as a video.",)
-    return Clip(path, digest, image.size, notes, Timeline.of(times, duration), partial(_animation_frames, path))
-
-
-def _animation_frames(path: Path, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    with Image.open(path, formats=_FORMATS) as image:
-        for number in numbers:
-            image.seek(number)
-            yield _to_rgb(image)[0]
+def _is_deep(image: ImageFile.ImageFile) -> bool:
+    """Whether the decoder itself drops bits."""
+    raw = str(image.tile[0].args) if image.tile else ""
+    return not image.mode.startswith(("I", "F")) and (";16" in raw or image.info.get("bit_depth", 8) > 8)

@@ -11,12 +11,15 @@ from vlmdemo.errors import UserError
 from vlmdemo.media.items import Size
 
 
-def decord_reader(path: Path, size: Size) -> Callable[[Sequence[int]], Iterator[Image.Image]]:
+def check_installed() -> None:
     if find_spec("decord") is None:
         raise UserError(
             "VLMDEMO_VIDEO_READER is decord, which is not installed. "
             "Run pip install '.[decord]' in the project's folder (x86-64 only), or unset the variable."
         )
+
+
+def decord_reader(path: Path, size: Size) -> Callable[[Sequence[int]], Iterator[Image.Image]]:
     next(_read(path, size, [0]))  # so that a clip it cannot read is refused when it is attached
     return partial(_read, path, size)
 
