@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: run test lint
+.PHONY: run test lint deploy
 
 run: .venv/.run
 	$(BIN)/vlmdemo serve $(ARGS)
@@ -14,6 +14,10 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+deploy: .venv/.run
+	$(BIN)/python scripts/deploy.py --space '$(SPACE)' $(if $(HARDWARE),--hardware '$(HARDWARE)') \
+		$(if $(SETTINGS),--settings '$(SETTINGS)') $(if $(DRY_RUN),--dry-run '$(DRY_RUN)')
 
 $(BIN)/pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlmdemo needs Python 3.11 or newer. Name one: make PYTHON=python3.12")'
