@@ -15,8 +15,9 @@ from statistics import median
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
-from tests.browser.visitor import Visitor, serving
+from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
+from tests.serving import serving
 from tests.support import CAT
 
 QUESTION, TOKENS, RUNS = "Describe this image in detail.", 200, 5

@@ -14,7 +14,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from vlmdemo.answer import Answer
 from vlmdemo.conversation import Options, Request, Turn
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
 from vlmdemo.settings import Settings
 

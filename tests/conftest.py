@@ -7,10 +7,10 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 from tests.fake_hub import FakeHub
-from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip
-from vlmdemo.checkpoints import hub, resolve
+from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip, write_settings
+from vlmdemo.checkpoints import hub, resolve, use_entries
 from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
+from vlmdemo.settings import Settings, load_settings
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]
@@ -31,7 +31,7 @@ def missing_weights():
         try:
             checkpoint = resolve(model)
             if not checkpoint.downloaded:
-                hub.download(model, checkpoint.folder, lambda done, due: None)
+                hub.download(checkpoint.repo, checkpoint.folder, lambda done, due: None)
         except UserError as error:
             return f"needs the network: {error}"
     return None
@@ -54,6 +54,24 @@ def pytest_runtest_setup(item):
             pytest.skip("needs a CUDA GPU")
 
 
+@pytest.fixture(autouse=True)
+def _no_entries_left():
+    yield
+    use_entries(())
+
+
+@pytest.fixture
+def listing(tmp_path):
+    """Writes a settings file with these models, and puts it in force."""
+
+    def listing(*models, **others):
+        settings = load_settings(write_settings(tmp_path / "listed.toml", *models, **others), device="cpu")
+        use_entries(settings.entries)
+        return settings
+
+    return listing
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """Name to the folder of a tiny checkpoint, built on first use."""
@@ -63,7 +81,7 @@ def tiny_model(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def engine():
-    from vlmdemo.engine.local import Engine
+    from vlmdemo.engine.engine import Engine
 
     return Engine(Settings(device="cpu"))
 

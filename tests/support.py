@@ -1,3 +1,4 @@
+import json
 from pathlib import Path
 
 import av
@@ -43,6 +44,14 @@ def token_ids(answer):
     return [token.id for token in answer.tokens]
 
 
+def write_settings(path, *models, **others):
+    def lines(table):
+        return "".join(f"{name} = {json.dumps(value, default=str)}\n" for name, value in table.items())
+
+    path.write_text(lines(others) + "".join(f"[[models]]\n{lines(model)}" for model in models))
+    return path
+
+
 def picture_of(size):
     """A description alone, for tests of arithmetic."""
     return Picture(Path("picture.png"), "", size, (), None)
@@ -77,3 +86,20 @@ def write_clip(path, count, fps=10, codec="libx264", stamps=None, size=(160, 96)
             container.mux(stream.encode(frame))
         container.mux(stream.encode())
     return path
+
+
+COLOURS = [(220, 30, 30), (30, 180, 30), (30, 30, 220), (230, 220, 30)]
+
+
+def quartered(colours=COLOURS, size=(96, 64), mode="RGB"):
+    image = Image.new(mode, (2, 2))
+    image.putdata(colours)
+    return image.resize(size, Image.Resampling.NEAREST)
+
+
+def quadrants(image):
+    return [image.getpixel((image.width * x // 4, image.height * y // 4)) for y in (1, 3) for x in (1, 3)]
+
+
+def assert_quadrants(image, colours=COLOURS, within=12):
+    assert np.abs(np.subtract(quadrants(image), colours)).max() <= within, quadrants(image)

@@ -26,7 +26,7 @@ def test_rows_agree_with_the_real_files(model):
     checkpoint, release = resolve(model), find_release(model)
     assert checkpoint.downloaded
     assert checkpoint.geometry == release.geometry
-    assert hub.download_bytes(model) == pytest.approx(release.download_bytes, rel=0.02)
+    assert hub.download_bytes(hub.Repo(model)) == pytest.approx(release.download_bytes, rel=0.02)
 
 
 def test_the_default_suits_the_hardware():

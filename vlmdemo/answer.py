@@ -3,9 +3,11 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Finish = Literal["stop", "length", "context", "stopped", "error"]
+Finish = Literal["stop", "length", "context", "time", "stopped", "error"]
 
-_OPEN, _CLOSE = "<think>", "</think>"
+REMOTE = "remote"  # in place of a precision, which a server does not tell
+CUT_OTHERWISE = "The server cut the input differently"
+OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
 
 
 @dataclass(frozen=True)
@@ -33,11 +35,16 @@ class Started:
     revision: str | None = None
     device: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
+    answer_tokens: int | None = None  # a server's count, with which it sends this event again at the end
+
+    @property
+    def remote(self) -> bool:
+        return self.precision == REMOTE
 
 
 @dataclass(frozen=True)
 class Token:
-    id: int
+    id: int | None  # None from a server, which sends pieces of text
     text: str  # empty while a character that spans several tokens is incomplete
     seconds: float  # since the request began, waiting and loading excluded
     probability: float = 1.0  # as the model gave it, before any temperature
@@ -87,19 +94,27 @@ class Answer:
         return self._split()[1]
 
     @property
+    def length(self) -> int:
+        return (self.started and self.started.answer_tokens) or len(self.tokens)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token.id for token in self.tokens if token.id is not None]
+
+    @property
     def first_token_s(self) -> float | None:
         return self.tokens[0].seconds if self.tokens else None
 
     @property
     def tokens_per_s(self) -> float | None:
         """Decoding speed after the first token."""
-        if len(self.tokens) < 2:
+        if len(self.tokens) < 2 or self.tokens[-1].seconds <= self.tokens[0].seconds:
             return None
-        return (len(self.tokens) - 1) / (self.tokens[-1].seconds - self.tokens[0].seconds)
+        return (self.length - 1) / (self.tokens[-1].seconds - self.tokens[0].seconds)
 
     def _split(self) -> tuple[str, str]:
         raw = "".join(token.text for token in self.tokens).strip()
-        if raw.startswith(_OPEN) or (self.started and self.started.reasoning_open):
-            reasoning, _, text = raw.removeprefix(_OPEN).partition(_CLOSE)
+        if raw.startswith(OPEN_REASONING) or (self.started and self.started.reasoning_open):
+            reasoning, _, text = raw.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
             return reasoning.strip(), text.strip()
         return "", raw

@@ -7,7 +7,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.visitor import serving
+from tests.serving import serving
 from tests.support import CAT, COFFEE, EXAMPLES
 
 pytestmark = pytest.mark.browser

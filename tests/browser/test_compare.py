@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.visitor import SLOW_MS, serving
+from tests.browser.scripted import SLOWLY
+from tests.serving import SLOW_MS, serving
 from tests.support import CAT, COFFEE, DATA, EXAMPLES
 
 pytestmark = pytest.mark.browser
@@ -26,7 +27,7 @@ def url(script, tiny_model):
     folder, program = script.parent, Path(__file__).with_name("scripted.py")
     environment = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub"), "VLMDEMO_DATA_DIR": str(folder / "data")}
     models = "--model", tiny_model("qwen3_vl"), "--model", tiny_model("molmo2")
-    with serving(folder / "log", *models, program=program, SCRIPT=str(script), **environment) as address:
+    with serving(folder / "log", *models, program=(program,), SCRIPT=str(script), **environment) as address:
         yield address
 
 
@@ -187,7 +188,7 @@ def test_a_batch_with_its_report(visit, url, script, browser, tmp_path):
 
 
 def test_a_stopped_batch_goes_on(visit, url, script):
-    script.write_text("x" * 250)
+    script.write_text("x" + SLOWLY)
     me = visit(url)
     me.open_tab("Batch")
     me.press("Use an example with known answers")

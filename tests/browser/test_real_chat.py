@@ -5,7 +5,7 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from tests.browser.visitor import SLOW_MS, serving
+from tests.serving import SLOW_MS, serving
 from tests.support import CAT, EXAMPLES, SMOLVLM2
 
 pytestmark = [pytest.mark.browser, pytest.mark.weights]

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
-from tests.browser.visitor import serving
+from tests.serving import serving
 from tests.support import CAT, DATA, EXAMPLES, frame_number, numbered_frame, write_clip
 from vlmdemo.views.scene import PALETTE
 
@@ -29,7 +29,7 @@ def script(tmp_path_factory):
 def url(script, tiny_model):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(script.parent / "hub"), "SCRIPT": str(script)}
     program = Path(__file__).with_name("scripted.py")
-    with serving(script.parent / "log", "--model", tiny_model("qwen3_vl"), program=program, **offline) as address:
+    with serving(script.parent / "log", "--model", tiny_model("qwen3_vl"), program=(program,), **offline) as address:
         yield address
 
 

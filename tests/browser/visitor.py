@@ -1,41 +1,8 @@
-"""The app as a process of its own, and a person using its page."""
-
-import os
-import socket
-import subprocess
-import sys
-import time
-from contextlib import contextmanager, suppress
+"""A person using the page."""
 
 from playwright.sync_api import expect
 
-from tests.support import ROOT
-
-SLOW_MS = 180_000  # a ceiling against hangs, not a measure of speed
-
-
-@contextmanager
-def serving(log, *arguments, program=ROOT / "app.py", **environment):
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    command = [sys.executable, str(program), "--port", str(port), "--device", "cpu", *arguments]
-    environment = os.environ | {"GRADIO_TEMP_DIR": str(log.parent / "uploads")} | environment
-    with log.open("w") as output, subprocess.Popen(command, stdout=output, stderr=output, env=environment) as process:
-        try:
-            _wait_for(port, process, log)
-            yield f"http://127.0.0.1:{port}"
-        finally:
-            process.kill()
-
-
-def _wait_for(port, process, log):
-    deadline = time.monotonic() + SLOW_MS / 1000
-    while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
-            return
-        time.sleep(0.2)
-    raise AssertionError(f"The app did not start:\n{log.read_text()}")
+from tests.serving import SLOW_MS
 
 
 class Visitor:

@@ -17,7 +17,7 @@ from vlmdemo.compare.questions import of_folder
 from vlmdemo.compare.results import Results
 from vlmdemo.conversation import Options
 from vlmdemo.engine import pool
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 
 

@@ -9,7 +9,7 @@ from tests import tiny
 from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
 from vlmdemo.answer import Progress, Token
 from vlmdemo.engine import pool
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings, load_settings
 
 
@@ -112,6 +112,6 @@ def test_nothing_is_downloaded_or_unloaded_on_a_guess(fresh, draft, tiny_model, 
 
 def test_is_off_on_zerogpu_as_graphs_are(draft, monkeypatch):
     monkeypatch.setenv("SPACES_ZERO_GPU", "true")
-    settings = load_settings(device="cpu")
+    settings = load_settings(device="cpu", zero_gpu=False)  # all else as there; test_zerogpu.py has the platform
     engine = Engine(settings)
     assert (list(engine.prepare(draft)), engine.pool.models, settings.cuda_graphs) == ([], (), False)

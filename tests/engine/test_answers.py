@@ -10,7 +10,7 @@ from tests import reference, tiny
 from tests.support import CAT, ask, request, token_ids, user
 from vlmdemo.answer import Answer, Progress, Started, Token
 from vlmdemo.conversation import Options
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.sampling import Sampler, TextStream
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings

@@ -10,8 +10,8 @@ from tests.support import CAT, ask, request, token_ids, user
 from vlmdemo.engine import loading
 from vlmdemo.engine.decode import Decoder
 from vlmdemo.engine.decode.lean import why_not_lean
+from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.linear import onednn
-from vlmdemo.engine.local import Engine
 from vlmdemo.settings import Settings
 
 DENSE = [name for name in tiny.ALL if name != "qwen3_vl_moe"]

@@ -7,7 +7,7 @@ from tests import tiny
 from tests.support import CAT, ask, token_ids, user
 from vlmdemo.engine import device_kind, devices
 from vlmdemo.engine.devices import Device, find_device
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.families import molmo2, qwen3_vl
 from vlmdemo.settings import Settings

@@ -13,7 +13,7 @@ from tests.support import CAT, SMOLVLM, ask, request, token_ids, user
 from vlmdemo.answer import Progress
 from vlmdemo.catalog import RELEASES
 from vlmdemo.checkpoints import hub, resolve
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.offers import offer
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -28,7 +28,7 @@ def copy(tiny_model, tmp_path):
 def test_any_hub_id_of_a_family_downloads_with_progress_and_runs(engine, fake_hub, copy, name):
     folder = fake_hub.folders["someone/tuned"] = copy(name)
     (folder / "modeling_remote.py").write_text("raise SystemExit")
-    before = offer(resolve("someone/tuned"), engine.pool)
+    before = offer(resolve("someone/tuned"), engine.pool, Settings())
     assert not before.downloaded
     assert before.download_bytes > (folder / "model.safetensors").stat().st_size
     assert "model.safetensors" not in fake_hub.fetched
@@ -56,7 +56,7 @@ def test_a_checkpoints_own_settings_win_once_it_is_here(engine, fake_hub, copy):
     fake_hub.folders[model] = folder = copy("molmo2")
     tiny.edit_json(folder / "preprocessor_config.json", max_crops=2)
     assert resolve(model).geometry.max_crops == 8
-    hub.download(model, None, lambda done, due: None)
+    hub.download(hub.Repo(model), None, lambda done, due: None)
     assert resolve(model).geometry.max_crops == 2
 
 

@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from tests.support import CAT, SMOLVLM, SMOLVLM_500M, ask, user
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 
 

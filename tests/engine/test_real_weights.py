@@ -2,7 +2,7 @@ import pytest
 
 from tests import reference
 from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, SMOLVLM2, SMOLVLM_500M, ask, assistant, token_ids, user
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 
 pytestmark = pytest.mark.weights
@@ -40,4 +40,4 @@ def test_smolvlm2_watches_a_clip_with_the_tokens_of_generate(engine):
 
 def test_the_500m_reads_an_invoice_in_4bit(engine):
     turn = user("What is the total due?", EXAMPLES / "invoice.png")
-    assert "368" in ask(engine, SMOLVLM_500M, turn, budget=64, four_bit=True, max_new_tokens=16).text
+    assert "368" in ask(engine, SMOLVLM_500M, turn, budget=320, four_bit=True, max_new_tokens=16).text

@@ -13,7 +13,7 @@ from PIL import Image
 from tests import tiny
 from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
 from vlmdemo.answer import Token
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 
 BUDGET = 900

@@ -10,7 +10,7 @@ from PIL import Image
 from tests import reference, tiny
 from tests.support import CAT, COFFEE, DATA, ask, assistant, request, token_ids, user
 from vlmdemo.checkpoints import resolve
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.families.plan import plan
 from vlmdemo.settings import Settings
 

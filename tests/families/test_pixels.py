@@ -7,7 +7,7 @@ import torch
 from tests.support import frame_number, noise, user
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.checkpoints import resolve
-from vlmdemo.checkpoints.preprocessing import has_tokenizer, pixels_of, prompter_of
+from vlmdemo.checkpoints.preprocessing import pixels_of, prompter_of
 from vlmdemo.conversation import Options
 
 MODELS = (*ONE_OF_EACH_FAMILY, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "HuggingFaceM4/Idefics3-8B-Llama3")
@@ -55,7 +55,7 @@ def test_frames_are_those_of_the_layout(model, clip_path):
 def test_the_spelled_prompt_is_short_and_counts_every_visual_token(tiny_model, name, tmp_path):
     noise((900, 700)).save(tmp_path / "a.png")
     checkpoint, question = resolve(tiny_model(name)), user("Why?", tmp_path / "a.png")
-    assert has_tokenizer(checkpoint)
+    assert checkpoint.has_tokenizer
     visuals, prompter = checkpoint.plan(question.media, Options("released"), "cpu"), prompter_of(checkpoint)
     ids = prompter.build([question], visuals).ids
     short = spelled = prompter.spelled(ids)

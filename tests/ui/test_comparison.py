@@ -9,8 +9,8 @@ from tests.support import CAT, ask, assistant, token_ids, user
 from vlmdemo.compare.column import Column
 from vlmdemo.compare.votes import Votes
 from vlmdemo.conversation import Options
+from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.generate import Generation
-from vlmdemo.engine.local import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.comparison import Comparison

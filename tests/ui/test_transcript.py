@@ -6,6 +6,7 @@ import pytest
 from tests.support import CAT, assistant, user
 from vlmdemo.answer import Answer, Token
 from vlmdemo.settings import Settings
+from vlmdemo.ui.draft import Draft
 from vlmdemo.ui.session import Session
 from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.tiles_panel import tiles_panel
@@ -44,7 +45,9 @@ def test_an_answer_can_neither_run_nor_fetch_anything(raw):
 def test_a_file_name_stays_text(tmp_path):
     path = shutil.copy(CAT, tmp_path / '"><marquee>.png')
     session = session_with((user("Hi", path), "Yes."))
-    html = transcript(session, False)["exchanges"][0]["media"] + tiles_panel(session, [], "auto", Settings(), "cpu")
+    html = transcript(session, False)["exchanges"][0]["media"] + tiles_panel(
+        session, Draft("", []), "auto", Settings(), "cpu"
+    )
     assert "marquee" not in [tag for tag, _ in tags(html)]
     assert tags(html)[0][1]["alt"] == path.name
 

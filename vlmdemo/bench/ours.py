@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from vlmdemo.answer import Answer, Token
 from vlmdemo.bench.measures import FOLLOW_UP, NEW_TOKENS, PHOTO, QUESTION, Case, Samples, peak_gb
 from vlmdemo.conversation import Options, Request, Turn
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
 
 _OPTIONS = Options(budget="released", max_new_tokens=NEW_TOKENS)
@@ -52,7 +52,7 @@ def measure(case: Case) -> Samples:
         subject.forget()
         answer, seconds = subject.ask(subject.question)
         samples["first_token_cold"].append(seconds)
-        samples["token_ids"].append([token.id for token in answer.tokens])
+        samples["token_ids"].append(answer.token_ids)
         subject.forget()
         subject.prepare()
         answer, seconds = subject.ask(subject.question)

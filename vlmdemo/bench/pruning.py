@@ -7,7 +7,7 @@ from vlmdemo.answer import Answer
 from vlmdemo.bench.measures import Case, Samples
 from vlmdemo.bundled import FOLDER
 from vlmdemo.conversation import Options, Request, Turn
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
 
 RATE = 0.75

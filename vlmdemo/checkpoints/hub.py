@@ -2,10 +2,10 @@
 
 import errno
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import huggingface_hub
 from huggingface_hub import constants, errors
@@ -15,54 +15,67 @@ from vlmdemo.families.files import SETTINGS_FILES
 from vlmdemo.units import show_bytes
 
 # Top-level data only: no code, no pickles, no ONNX copies.
-WANTED = (".json", ".jinja", ".txt", ".safetensors")
+_WEIGHTS = ".safetensors"
+WANTED = (".json", ".jinja", ".txt", _WEIGHTS)
 
 
-def cached_settings(model_id: str) -> Path | None:
+class Repo(NamedTuple):
+    id: str
+    revision: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.id} at revision {self.revision}" if self.revision else self.id
+
+
+def cached_folder(repo: Repo, names: Sequence[str]) -> Path | None:
+    """The cached snapshot, if it has these files."""
+    with _explained(repo):
+        first = huggingface_hub.try_to_load_from_cache(repo.id, names[0], revision=repo.revision)
+    folder = Path(first).parent if isinstance(first, str) else None
+    return folder if folder and all((folder / name).exists() for name in names) else None
+
+
+def cached_settings(repo: Repo) -> Path | None:
     """The cached snapshot, if enough of it is there to tell the model's own settings."""
-    with _explained(model_id):
-        config = huggingface_hub.try_to_load_from_cache(model_id, "config.json")
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
-    if (folder / "preprocessor_config.json").exists():
+    folder = cached_folder(repo, ["config.json"])
+    if folder is None or (folder / "preprocessor_config.json").exists():
         return folder
-    listed = _cached_listing(model_id)
+    listed = _cached_listing(repo)
     return folder if listed and all((folder / name).exists() for name in SETTINGS_FILES if name in listed) else None
 
 
-def is_complete(model_id: str, folder: Path) -> bool:
+def is_complete(repo: Repo, folder: Path, weights: bool = True) -> bool:
     # A download made by transformers itself leaves no listing, and only the files that it needed.
-    names = _cached_listing(model_id) or ["tokenizer_config.json"]
-    return all((folder / name).exists() for name in names)
+    names = _cached_listing(repo) or ["tokenizer_config.json"]
+    return all((folder / name).exists() for name in names if weights or not name.endswith(_WEIGHTS))
 
 
-def fetch_settings(model_id: str) -> Path:
+def fetch_settings(repo: Repo) -> Path:
     from huggingface_hub.utils.tqdm import silent_tqdm
 
-    listed = _listing(model_id)
+    listed = _listing(repo)
     if "config.json" not in listed:
-        raise UserError(f"{model_id} has no config.json, so it is not a transformers checkpoint.")
-    with _explained(model_id):
+        raise UserError(f"{repo} has no config.json, so it is not a transformers checkpoint.")
+    with _explained(repo):
         paths = [
-            huggingface_hub.hf_hub_download(model_id, name, tqdm_class=silent_tqdm)
+            huggingface_hub.hf_hub_download(repo.id, name, revision=repo.revision, tqdm_class=silent_tqdm)
             for name in SETTINGS_FILES
             if name in listed
         ]
     return Path(paths[0]).parent
 
 
-def download_bytes(model_id: str) -> int:
-    return sum((_cached_listing(model_id) or _listing(model_id)).values())
+def download_bytes(repo: Repo) -> int:
+    return sum((_cached_listing(repo) or _listing(repo)).values())
 
 
-def download(model_id: str, folder: Path | None, report: Callable[[int, int], None]) -> None:
+def download(repo: Repo, folder: Path | None, report: Callable[[int, int], None], weights: bool = True) -> None:
     """Fetch what `folder`, the cached snapshot, lacks. `report` gets bytes done and due, and may raise to give up."""
     from tqdm import tqdm
 
-    listed = _listing(model_id)
-    if not any(name.endswith(".safetensors") for name in listed):
-        raise UserError(f"{model_id} has no safetensors weights, and other formats are not loaded. Convert it first.")
+    listed = {name: size for name, size in _listing(repo).items() if weights or not name.endswith(_WEIGHTS)}
+    if weights and not any(name.endswith(_WEIGHTS) for name in listed):
+        raise UserError(f"{repo} has no safetensors weights, and other formats are not loaded. Convert it first.")
     due = sum(size for name, size in listed.items() if not (folder and (folder / name).exists()))
 
     class Bar(tqdm):
@@ -75,27 +88,27 @@ def download(model_id: str, folder: Path | None, report: Callable[[int, int], No
                 self.done += n
                 report(min(self.done, due), due)
 
-    with _explained(model_id):
+    with _explained(repo):
         cache = Path(constants.HF_HUB_CACHE)
         cache.mkdir(parents=True, exist_ok=True)
         if (free := shutil.disk_usage(cache).free) < due:
-            raise UserError(f"{model_id} needs {show_bytes(due)} of disk and has {show_bytes(free)}. {_more_disk()}")
+            raise UserError(f"{repo} needs {show_bytes(due)} of disk and has {show_bytes(free)}. {_more_disk()}")
         report(0, due)
-        huggingface_hub.snapshot_download(model_id, allow_patterns=list(listed), tqdm_class=Bar)
+        huggingface_hub.snapshot_download(repo.id, revision=repo.revision, allow_patterns=list(listed), tqdm_class=Bar)
 
 
 def _wanted(files: Any) -> dict[str, int]:
     return {file.path: file.size for file in files if "/" not in file.path and file.path.endswith(WANTED)}
 
 
-def _listing(model_id: str) -> dict[str, int]:
-    with _explained(model_id):
-        return _wanted(huggingface_hub.list_repo_tree(model_id))
+def _listing(repo: Repo) -> dict[str, int]:
+    with _explained(repo):
+        return _wanted(huggingface_hub.list_repo_tree(repo.id, revision=repo.revision))
 
 
-def _cached_listing(model_id: str) -> dict[str, int]:
+def _cached_listing(repo: Repo) -> dict[str, int]:
     try:
-        return _wanted(huggingface_hub.get_cached_repo_tree(model_id))
+        return _wanted(huggingface_hub.get_cached_repo_tree(repo.id, revision=repo.revision))
     except errors.CachedRepoTreeNotFoundError:
         return {}
 
@@ -105,44 +118,46 @@ def _more_disk() -> str:
 
 
 @contextmanager
-def _explained(model_id: str) -> Iterator[None]:
+def _explained(repo: Repo) -> Iterator[None]:
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        raise UserError(_explain(model_id, error)) from error
+        raise UserError(_explain(repo, error)) from error
 
 
-def _explain(model_id: str, error: BaseException) -> str:
+def _explain(repo: Repo, error: BaseException) -> str:
     instead = "choose a model that is already downloaded, or name a local folder."
     if isinstance(error, errors.LocalEntryNotFoundError):
         error = error.__cause__ or error
     match error:
         case errors.HFValidationError():
-            return f"{model_id} is neither a folder here nor a valid hub id."
+            return f"{repo} is neither a folder here nor a valid hub id."
         case errors.GatedRepoError():
             return (
-                f"{model_id} is gated. Accept its terms at https://huggingface.co/{model_id}, "
+                f"{repo} is gated. Accept its terms at https://huggingface.co/{repo.id}, "
                 "then sign in with `hf auth login` or set HF_TOKEN."
             )
+        case errors.RevisionNotFoundError():
+            return f"{repo.id} has no revision {repo.revision}. Name a branch, a tag or a commit of it."
         case errors.RepositoryNotFoundError():
             return (
-                f"{model_id} is not on the hub, and is not a folder here. Check the spelling; "
+                f"{repo} is not on the hub, and is not a folder here. Check the spelling; "
                 "for a private model, sign in with `hf auth login` or set HF_TOKEN."
             )
         case errors.OfflineModeIsEnabled():
-            return f"{model_id} is not downloaded and HF_HUB_OFFLINE is set. Unset it, {instead}"
+            return f"{repo} is not downloaded and HF_HUB_OFFLINE is set. Unset it, {instead}"
         case errors.HfHubHTTPError():
             return (
-                f"The hub refused to serve {model_id} (HTTP {error.response.status_code}). "
+                f"The hub refused to serve {repo} (HTTP {error.response.status_code}). "
                 f"Check the name, your token and any proxy, {instead}"
             )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return f"The disk filled up while {model_id} was downloading. {_more_disk()}"
+            return f"The disk filled up while {repo} was downloading. {_more_disk()}"
         case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOTDIR):
-            return f"{model_id} cannot be saved in {constants.HF_HUB_CACHE}. Set HF_HOME to a folder you can write to."
+            return f"{repo} cannot be saved in {constants.HF_HUB_CACHE}. Set HF_HOME to a folder you can write to."
     return (
-        f"{model_id} could not be downloaded ({first_line(error)}). "
+        f"{repo} could not be downloaded ({first_line(error)}). "
         f"If this machine is offline, connect it and try again, {instead}"
     )

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from vlmdemo.catalog import RELEASES
-from vlmdemo.checkpoints.resolve import Checkpoint
+from vlmdemo.checkpoints.checkpoint import Checkpoint
 from vlmdemo.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -18,22 +18,15 @@ if TYPE_CHECKING:
 _BUILDING = threading.RLock()  # transformers' lazy imports are not safe on two threads at once
 
 
-def has_tokenizer(checkpoint: Checkpoint) -> bool:
-    folder = checkpoint.folder
-    return checkpoint.downloaded or bool(checkpoint.local and folder and (folder / "tokenizer.json").exists())
-
-
 def prompter_of(checkpoint: Checkpoint) -> "Prompter":
-    """Only where it `has_tokenizer`."""
+    """Its own if its tokenizer is here, or else one built from its settings, which counts text wrongly."""
     with _BUILDING:
-        return _own_prompter(checkpoint)
+        return _own_prompter(checkpoint) if checkpoint.has_tokenizer else _stand_in_prompter(checkpoint)
 
 
 def pixels_of(checkpoint: Checkpoint) -> "Pixels":
-    """Through its own processor if that is here, or else through one built from its settings."""
     with _BUILDING:
-        prompter = _own_prompter(checkpoint) if has_tokenizer(checkpoint) else _stand_in_prompter(checkpoint)
-        return checkpoint.family.pixels(prompter.processor, checkpoint.geometry)
+        return checkpoint.family.pixels(prompter_of(checkpoint).processor, checkpoint.geometry)
 
 
 @lru_cache(maxsize=6)

@@ -1,80 +1,48 @@
+"""A model's name to its checkpoint."""
+
 import re
-from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from hashlib import sha256
+from dataclasses import replace
 from pathlib import Path
 
-from vlmdemo.catalog import RELEASES, AutoBudget, Release, find_release
+from vlmdemo.catalog import RELEASES, Release, find_release
 from vlmdemo.checkpoints import hub
-from vlmdemo.conversation import Budget, Options
+from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name
+from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
-from vlmdemo.families.family import Family
-from vlmdemo.families.files import SettingsFiles, weight_files
-from vlmdemo.families.geometry import Geometry
-from vlmdemo.families.layout import Visual
-from vlmdemo.families.plan import plan
-from vlmdemo.media import Media
+from vlmdemo.families.files import SettingsFiles
+from vlmdemo.settings import ModelEntry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    id: str
-    family: Family
-    geometry: Geometry
-    auto: AutoBudget
-    release: Release | None
-    folder: Path | None = None  # where its settings files are, once they are here
-    local: bool = False
-    stored_precision: str | None = None  # of a checkpoint that is already quantized
-
-    @classmethod
-    def of(cls, release: Release) -> "Checkpoint":
-        """As the catalog has it."""
-        return cls(release.id, release.family, release.geometry, release.auto, release)
-
-    @property
-    def downloaded(self) -> bool:
-        if self.folder is None or not all(path.exists() for path in weight_files(self.folder)):
-            return False
-        return self.local or hub.is_complete(self.id, self.folder)
-
-    @property
-    def revision(self) -> str | None:
-        """The hub's commit; for a local folder, a stamp of its files' names, sizes and times."""
-        if self.folder is None or not self.local:
-            return self.folder.name if self.folder else None
-        paths = sorted(path for path in self.folder.iterdir() if path.suffix in hub.WANTED and path.exists())
-        stamp = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        return "local-" + sha256(repr(stamp).encode()).hexdigest()[:12]
-
-    def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
-        return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning)
-
-    def why_not(self, task: str) -> str | None:
-        """Why the model cannot do a task, and which can."""
-        if self.family.grounding.can(task):
-            return None
-        able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can(task)).rsplit(", ", 1))
-        return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limit}. {able} can."
-
-    def budget(self, budget: Budget, device_kind: str) -> int | None:
-        """The number that a budget stands for; None for the released setting."""
-        if budget == "auto":
-            return getattr(self.auto, device_kind)
-        return None if budget == "released" else budget
-
-
-def short_name(model_id: str) -> str:
-    return Path(model_id).name or model_id
-
-
 def resolve(model_id: str) -> Checkpoint:
     """Touches the network only for a hub id that is neither in the catalog nor in the cache, and then for a few kB."""
-    model_id = model_id.strip()
+    entry = entry_of(model_id := model_id.strip())
+    if entry is None:
+        return _resolve(model_id, None)
+    base = _resolve(entry.id, entry.revision)
+    geometry = base.geometry
+    if entry.server:
+        geometry = replace(geometry, server_videos=int(entry.server.api == "vllm" and geometry.video_in_vllm))
+    entry = replace(entry, id=base.id)
+    return replace(base, id=entry.name, geometry=geometry, entry=entry, adapter_folder=_adapter_folder(entry))
+
+
+def _adapter_folder(entry: ModelEntry) -> Path | None:
+    if entry.adapter is None:
+        return None
+    if not _is_folder(entry.adapter):
+        if not _HUB_ID.fullmatch(entry.adapter):
+            raise UserError(f"The adapter {entry.adapter} is neither a folder here nor a hub id. Check the settings.")
+        return hub.cached_folder(hub.Repo(entry.adapter, entry.adapter_revision), ADAPTER_FILES)
+    if absent := [name for name in ADAPTER_FILES if not (Path(entry.adapter) / name).exists()]:
+        raise UserError(f"The adapter {entry.adapter} has no {absent[0]}. Save it with peft's save_pretrained.")
+    return Path(entry.adapter)
+
+
+def _resolve(model_id: str, revision: str | None) -> Checkpoint:
     if not model_id:
         raise UserError("No model was named. Give a hub id such as owner/name, or a local folder.")
     if _is_folder(model_id):
@@ -84,17 +52,19 @@ def resolve(model_id: str) -> Checkpoint:
         raise UserError(f"{model_id} is neither a folder here nor a hub id of the form owner/name.{''.join(meant)}")
     release = find_release(model_id)
     model_id = release.id if release else model_id
-    if folder := hub.cached_settings(model_id):
+    repo = hub.Repo(model_id, revision)
+    if folder := hub.cached_settings(repo):
         return _read(model_id, folder, release)
     if release:
         return Checkpoint.of(release)
-    return _read(model_id, hub.fetch_settings(model_id), None)
+    return _read(model_id, hub.fetch_settings(repo), None)
 
 
 def find_nearby(model_id: str) -> Checkpoint | None:
     """What can be told of a model without the network, or None."""
     with suppress(UserError):
-        if find_release(model_id) or _is_folder(model_id) or hub.cached_settings(model_id):
+        known = entry_of(model_id) or find_release(model_id) or _is_folder(model_id)
+        if known or hub.cached_settings(hub.Repo(model_id)):
             return resolve(model_id)
     return None
 

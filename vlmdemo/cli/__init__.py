@@ -6,6 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
+from vlmdemo.checkpoints import use_entries
 from vlmdemo.cli.arguments import parse
 from vlmdemo.errors import UserError
 
@@ -15,6 +16,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
     arguments, settings = parse(sys.argv[1:] if argv is None else argv)
+    use_entries(settings.entries)
     try:
         # Each command imports only what it needs: `inspect` must never pay for torch.
         return import_module(f"vlmdemo.cli.{arguments.command}").run(arguments, settings)

@@ -5,20 +5,22 @@ from bisect import bisect_right
 from contextlib import closing
 from itertools import accumulate
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from vlmdemo.answer import Attention, Progress
 from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.checkpoints.preprocessing import pixels_of
 from vlmdemo.cli.inspect import save_tiles
 from vlmdemo.cli.output import Output, save_picture
-from vlmdemo.engine.local import Engine
 from vlmdemo.exchange import Exchange
 from vlmdemo.views.answer_layers import answer_layers
 from vlmdemo.views.sheet import sheet
 
+if TYPE_CHECKING:
+    from vlmdemo.engine.engine import Engine
 
-def save_answer(exchange: Exchange, engine: Engine, words: list[str], folder: Path, output: Output) -> dict[str, Any]:
+
+def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: Path, output: Output) -> dict[str, Any]:
     """Returns the record's fields that name the files."""
     request = exchange.request
     assert request is not None
@@ -49,7 +51,7 @@ def save_answer(exchange: Exchange, engine: Engine, words: list[str], folder: Pa
         if (at := _token_of(word, exchange)) is None:
             output.note(f"The answer does not hold {word!r}, so there is no attention to draw for it.")
             continue
-        with closing(engine.attention(request, [token.id for token in exchange.answer.tokens[:at]])) as events:
+        with closing(engine.attention(request, exchange.answer.token_ids[:at])) as events:
             for event in events:
                 if isinstance(event, Progress):
                     output.progress(event)

@@ -8,9 +8,10 @@ from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
 from vlmdemo.compare.column import Column
 from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
+from vlmdemo.engine.checks import check_options, usual_answer_length
 from vlmdemo.errors import UserError
 from vlmdemo.media import parse_pages
-from vlmdemo.settings import Settings, load_settings, parse_setting
+from vlmdemo.settings import FILE_NAME, Settings, load_settings, parse_setting
 
 _SHARED = {
     "--model": {
@@ -18,9 +19,14 @@ _SHARED = {
         "default": [],
         "dest": "models",
         "metavar": "ID",
-        "help": "a hub id or a local folder; may be repeated",
+        "help": "a hub id, a local folder or a name in the settings file; may be repeated",
     },
-    "--4bit": {"action": "store_true", "dest": "four_bit", "help": "quantize the language model to 4 bits"},
+    "--4bit": {
+        "action": "store_true",
+        "default": None,
+        "dest": "four_bit",
+        "help": "quantize the language model to 4 bits",
+    },
     "--4bit-method": {
         "choices": ["auto", "int4", "nf4"],
         "dest": "four_bit_method",
@@ -39,12 +45,7 @@ _SHARED = {
         "help": "the share of a video's tokens to drop, where the model allows (default: 0)",
     },
     "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
-    "--max-new-tokens": {
-        "type": int,
-        "default": Options.max_new_tokens,
-        "metavar": "N",
-        "help": "default: %(default)s",
-    },
+    "--max-new-tokens": {"type": int, "metavar": "N", "help": f"default: {Options.max_new_tokens}"},
     "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
     "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
@@ -81,6 +82,7 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
         parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         for flag in shared:
             parser.add_argument(flag, **_SHARED[flag])  # type: ignore[arg-type]
+        parser.add_argument("--settings", type=Path, metavar="FILE", help=f"default: {FILE_NAME}, if it is here")
         return parser
 
     serve = command("serve", "Serve the page.", "--model", "--4bit", "--4bit-method", "--device")
@@ -161,12 +163,12 @@ def _checked(arguments: argparse.Namespace) -> Settings:
         arguments.columns = [Column.parse(spec) for spec in arguments.columns]
     if given.get("pages") is not None:
         arguments.pages = parse_pages(arguments.pages)
-    arguments.options = Options(**{each.name: given[each.name] for each in fields(Options) if each.name in given})
     if given.get("runs", 1) < 1:
         raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")
     if given.get("port") is not None and not 0 < arguments.port < 65536:
         raise UserError(f"--port is {arguments.port}; it must be from 1 to 65535.")
-    return load_settings(
+    settings = load_settings(
+        arguments.settings,
         host=given.get("host"),
         port=given.get("port"),
         models=tuple(arguments.models),
@@ -174,3 +176,8 @@ def _checked(arguments: argparse.Namespace) -> Settings:
         four_bit_method=given.get("four_bit_method"),
         device=None if arguments.device is None else parse_setting("device", arguments.device, "--device"),
     )
+    if given.get("max_new_tokens") is None:
+        arguments.max_new_tokens = usual_answer_length(settings)
+    arguments.options = Options(**{each.name: given[each.name] for each in fields(Options) if each.name in given})
+    check_options(arguments.options, settings)
+    return settings

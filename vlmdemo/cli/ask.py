@@ -5,22 +5,25 @@ from argparse import Namespace
 from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from vlmdemo.answer import Progress, Started
+from vlmdemo.answer import CUT_OTHERWISE, Progress, Started
+from vlmdemo.api.lines import answer_line
 from vlmdemo.checkpoints import find_nearby
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.compare import saved
-from vlmdemo.compare.provenance import answer_record, command, provenance
+from vlmdemo.compare.provenance import command, provenance
 from vlmdemo.conversation import Request, Turn
-from vlmdemo.engine.local import Engine
-from vlmdemo.engine.offers import default_for
+from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import Exchange, history
 from vlmdemo.media import Media, open_media
 from vlmdemo.settings import Settings
 from vlmdemo.views.summary import answer_facts
+
+if TYPE_CHECKING:
+    from vlmdemo.engine.engine import Engine
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
@@ -28,6 +31,11 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if arguments.repeat:
         _repeat(arguments, settings, output)
         return int(output.failed)
+    try:
+        check_message(max([arguments.prompt, *arguments.then], key=len), len(arguments.files), settings)
+    except UserError as error:
+        output.failure(error)
+        return 1
     files: list[str] = []
     media: list[Media] = []
     for file in arguments.files:
@@ -38,18 +46,24 @@ def run(arguments: Namespace, settings: Settings) -> int:
             output.failure(error, file=file)
     if arguments.files and not media:
         return 1  # an answer about no file at all would pass for one about the files
-    engine = Engine(settings)
-    for model in settings.models or [default_for(engine.pool)]:
+    engine = _engine(settings)
+    for model in settings.models or [engine.default_model]:
         thread: list[Exchange] = []
         try:
             for prompt in [arguments.prompt, *arguments.then]:
                 question = Turn("user", prompt) if thread else Turn("user", prompt, tuple(media), arguments.task)
-                request = Request(model, (*history(thread), question), arguments.options, arguments.four_bit)
+                request = Request(model, (*history(thread), question), arguments.options, settings.four_bit)
                 thread.append(_stream(engine, request, output))
                 _report(thread[-1], engine, arguments, output, command=command(thread, files))
         except UserError as error:
             output.failure(error, model=model)
     return int(output.failed)
+
+
+def _engine(settings: Settings) -> "Engine":
+    from vlmdemo.engine.engine import Engine  # only now, so that no refusal waits for torch
+
+    return Engine(settings)
 
 
 def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
@@ -65,7 +79,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                 if not (request and started):
                     raise UserError("That question was saved with no answer, so there is none to repeat.")
                 method = started.precision.removeprefix("4bit-")
-                engine = Engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
+                engine = _engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
                 options = replace(request.options, budget=started.budget or "released", seed=started.seed)
                 exchange = _stream(engine, replace(request, options=options), output)
                 was, now = provenance(before), provenance(exchange)
@@ -77,26 +91,24 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                 output.failure(error, model=request and request.model)
 
 
-def _report(exchange: Exchange, engine: Engine, arguments: Namespace, output: Output, **more: Any) -> None:
+def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: Output, **more: Any) -> None:
     answer = exchange.answer
     assert answer.started is not None
     if not output.as_json:
         output.result({}, "")  # ends the streamed line
     pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
-    detail = {
-        "token_ids": [token.id for token in answer.tokens],
-        "probabilities": [round(token.probability, 5) for token in answer.tokens],
-        "sent": answer.started.prompt,
-    }
     if output.as_json:
-        output.result({"prompt": exchange.question.text} | answer_record(exchange) | detail | more | pictures, "")
+        output.result(answer_line(exchange) | more | pictures, "")
     else:
         output.note(f"[{', '.join(answer_facts(answer))}]")
-        for note in filter(None, [exchange.grounded.note, pictures and f"The pictures are in {arguments.out}."]):
+        doubts = [note for note in answer.started.notes if note.startswith(CUT_OTHERWISE)]
+        for note in filter(
+            None, [*doubts, exchange.grounded.note, pictures and f"The pictures are in {arguments.out}."]
+        ):
             output.note(str(note))
 
 
-def _stream(engine: Engine, request: Request, output: Output) -> Exchange:
+def _stream(engine: "Engine", request: Request, output: Output) -> Exchange:
     exchange, shown = Exchange(request.turns[-1], request=request), ""
     answer = exchange.answer
     with closing(engine.answer(request)) as events:
@@ -107,7 +119,7 @@ def _stream(engine: Engine, request: Request, output: Output) -> Exchange:
             elif output.as_json:
                 continue
             elif isinstance(event, Started):
-                for note in event.notes if len(request.turns) == 1 else ():
+                for note in event.notes if len(request.turns) == 1 and not answer.tokens else ():
                     output.note(note)
             elif answer.text:
                 output.end_progress()

@@ -12,8 +12,7 @@ from vlmdemo.compare.batch import Batch
 from vlmdemo.compare.column import Column
 from vlmdemo.compare.scores import verdict
 from vlmdemo.compare.standings import figures
-from vlmdemo.engine.local import Engine
-from vlmdemo.engine.offers import default_for
+from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
 
@@ -31,8 +30,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if unused := set(arguments.prompts) - {each.prompt for each in asked}:
         output.note(f"Every row has a prompt of its own, so {plural(len(unused), '--prompt')} will not be asked.")
     engine = Engine(settings)
-    models = settings.models or ([] if arguments.columns else [default_for(engine.pool)])
-    columns = [*(Column(model, arguments.four_bit) for model in models), *arguments.columns]
+    models = settings.models or ([] if arguments.columns else [engine.default_model])
+    columns = [*(Column(model, settings.four_bit) for model in models), *arguments.columns]
     words = [str(source), *(f"--prompt={prompt}" for prompt in arguments.prompts)]
     batch, drawn, said = Batch(asked, columns, arguments.options, arguments.out, words), 0.0, set[str]()
     try:

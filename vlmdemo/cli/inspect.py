@@ -4,6 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from vlmdemo.api.lines import layout_line
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.cli.output import Output, save_file, save_picture
@@ -13,7 +14,7 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.media import open_media
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
-from vlmdemo.views.detail import detail_chart, scale, stretch, warnings
+from vlmdemo.views.detail import detail_chart
 from vlmdemo.views.sheet import tiles_sheet
 from vlmdemo.views.summary import layout_facts
 
@@ -50,25 +51,9 @@ def _inspect(
     visual: Visual, checkpoint: Checkpoint, budget: int | None, out: Path | None
 ) -> tuple[dict[str, Any], str]:
     media, layout = visual.media, visual.layout
-    record: dict[str, Any] = {
-        "page": getattr(media, "page", None),
-        "model": checkpoint.id,
-        "kind": "video" if layout.frames else "image",
-        "width": media.size[0],
-        "height": media.size[1],
-        "resized": layout.resized,
-        "crops": len(layout.crops),
-        "scale": round(scale(layout), 4),
-        "stretch": round(stretch(layout), 4),
-        "visual_tokens": visual.tokens,
-        "released_visual_tokens": visual.released_tokens,
-        "budget": budget or "released",
-        "notes": visual.notes,
-        "warnings": warnings(visual),
-    }
+    record = layout_line(visual, checkpoint, budget)
     facts = layout_facts(visual)
     if layout.frames:
-        record |= {"duration": round(layout.timeline.duration, 4), "timestamps": [round(t, 4) for t in layout.times]}
         times = [f"{time:.1f}" for time in layout.times]
         facts["Times"] = ", ".join(times if len(times) <= 12 else [*times[:9], "…", *times[-2:]]) + " s"
     if out:

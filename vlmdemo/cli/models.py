@@ -1,12 +1,12 @@
 """`vlmdemo models`: the selector as a table."""
 
 from argparse import Namespace
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 from vlmdemo.checkpoints import resolve
 from vlmdemo.cli.output import Output
 from vlmdemo.engine.devices import find_device
-from vlmdemo.engine.offers import Offer, catalog_ids, offer
+from vlmdemo.engine.offers import Offer, offer, on_offer
 from vlmdemo.engine.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -21,9 +21,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
         print(f"{pool.device.name}, {show_bytes(pool.capacity_bytes())} of memory available. * is the default.\n")
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
     family = None
-    for model in settings.models or catalog_ids():
+    for model in settings.models or on_offer(settings):
         try:
-            each = offer(resolve(model), pool)
+            each = offer(resolve(model), pool, replace(settings, models=()))
         except UserError as error:
             output.failure(error, model=model)
             continue
@@ -33,8 +33,11 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def _row(each: Offer) -> str:
+    name = f"{'*' if each.default else ' '} {each.model}"
+    if each.remote:
+        return _ROW.format(name, "", "", "", "", "on a server", each.terms)
     return _ROW.format(
-        f"{'*' if each.default else ' '} {each.model}",
+        name,
         show_bytes(each.download_bytes) if each.download_bytes else "unknown",
         show_bytes(each.memory_bytes),
         show_bytes(each.memory_4bit_bytes),

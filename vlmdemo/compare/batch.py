@@ -4,8 +4,10 @@ import hashlib
 import json
 import secrets
 import shlex
+import threading
 import time
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
@@ -22,9 +24,10 @@ from vlmdemo.compare.questions import Question
 from vlmdemo.compare.report import write_report
 from vlmdemo.compare.results import Line, Results
 from vlmdemo.compare.scores import METRICS, Standing, score, standing
-from vlmdemo.conversation import Options, Turn
-from vlmdemo.engine.loading import precision_of
-from vlmdemo.engine.local import Engine
+from vlmdemo.conversation import Options, Request, Turn
+from vlmdemo.engine.background import together
+from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.sizes import precision_of
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import Exchange
 from vlmdemo.media import Media, open_media, parse_pages
@@ -125,6 +128,8 @@ class Batch:
                 budget = checkpoint.budget(options.budget, engine.device.kind)
                 made = [checkpoint.id, asdict(options) | {"budget": budget}]
                 made.append(precision_of(checkpoint, engine.device, column.four_bit))
+                if server := checkpoint.server:  # which tells no revision
+                    made.append([server.url, server.served_as, server.api])
             settings[column] = made, checkpoint.revision if checkpoint else None
         used = set()
         for cell in self._cells:
@@ -143,37 +148,71 @@ class Batch:
             folder.rewrite(results.EARLIER, (line for line in known.values() if id(line) not in used))
 
     def _answer_all(self, engine: Engine, folder: Results) -> Iterator[Progress | Line]:
-        clock = Clock(self.total, (cell.column for cell in self._cells if cell.line is None))
+        """This machine's models in turn, and beside them each server's, on several files at once."""
+        clock, writing = Clock(self.total, (cell.column for cell in self._cells if cell.line is None)), threading.Lock()
+
+        def record(cell: _Cell, made: Line, seconds: float) -> Line:
+            with writing:
+                cell.line = self._line(cell, made)
+                folder.append(cell.line)
+                clock.tick(cell.column, seconds if "text" in made else None)
+            return cell.line
+
+        def lane(queues: list[deque[list[_Cell]]]) -> Generator[Progress | Line, None, None]:
+            for files in queues:
+                problem = yield from self._load(files.copy(), engine, clock)
+                while cells := _next_of(files):
+                    yield from self._answer_file(cells, problem, engine, clock, record)
+
+        local, lanes = [], []
         for group in by_model(self.columns, engine.is_loaded):
             columns = [self.columns[at] for at in group]
-            due = [cell for cell in self._cells if cell.line is None and cell.column in columns]
-            loading = Exchange(Turn("user"))
-            if any(not cell.problem for cell in due):  # apart, so that a model that cannot be had fails once
-                with loading.ending():
-                    for step in engine.load(columns[0].request([loading.question], self.options, self._visitor)):
-                        yield clock.progress(step.message)
-            for _, together in groupby(due, lambda cell: cell.media):
-                waits: dict[tuple[object, ...], float] = {}
-                for cell in sorted(together, key=lambda cell: str(cell.column.budget or self.options.budget)):
-                    began = time.monotonic()
-                    made: Line = {"error": cell.problem or loading.error}
-                    if not made["error"]:
-                        made = yield from self._answer(cell, engine, clock)
-                    if "text" in made:
-                        # A column that found the file encoded by another is charged the same wait, or it would win.
-                        wait = waits.setdefault(
-                            (made["budget"], made["pruning"], cell.question.prompt), made["first_token_s"]
-                        )
-                        made["seconds"] = round(made["seconds"] - made["first_token_s"] + wait, 3)
-                    cell.line = self._line(cell, made)
-                    folder.append(cell.line)
-                    clock.tick(cell.column, time.monotonic() - began if "text" in made else None)
-                    yield cell.line
+            due = (cell for cell in self._cells if cell.line is None and cell.column in columns)
+            files = deque(list(cells) for _, cells in groupby(due, lambda cell: cell.media))
+            if server := columns[0].server:
+                lanes += [lane([files]) for _ in range(min(server.concurrency, len(files)))]
+            else:
+                local.append(files)
+        with closing(together([*lanes, lane(local)])) as bunches:
+            for bunch in bunches:
+                yield from bunch
+
+    def _load(self, files: Iterable[list[_Cell]], engine: Engine, clock: Clock) -> Generator[Progress, None, str]:
+        """Apart, so that a model that cannot be had fails once. Returns why, if so."""
+        loading = Exchange(Turn("user"))
+        if first := next((cell for cells in files for cell in cells if not cell.problem), None):
+            with loading.ending(), closing(engine.load(self._request(first, loading.question))) as steps:
+                for step in steps:
+                    yield clock.progress(step.message)
+        return loading.error
+
+    def _answer_file(
+        self,
+        cells: list[_Cell],
+        problem: str,
+        engine: Engine,
+        clock: Clock,
+        record: Callable[[_Cell, Line, float], Line],
+    ) -> Iterator[Progress | Line]:
+        waits: dict[tuple[object, ...], float] = {}
+        for cell in sorted(cells, key=lambda cell: str(cell.column.budget or self.options.budget)):
+            began = time.monotonic()
+            made: Line = {"error": cell.problem or problem}
+            if not made["error"]:
+                made = yield from self._answer(cell, engine, clock)
+            if "text" in made:
+                # A column that found the file encoded by another is charged the same wait, or it would win.
+                wait = waits.setdefault((made["budget"], made["pruning"], cell.question.prompt), made["first_token_s"])
+                made["seconds"] = round(made["seconds"] - made["first_token_s"] + wait, 3)
+            yield record(cell, made, time.monotonic() - began)
+
+    def _request(self, cell: _Cell, question: Turn) -> Request:
+        return replace(cell.column.request([question], self.options, self._visitor), fleeting=True)
 
     def _answer(self, cell: _Cell, engine: Engine, clock: Clock) -> Generator[Progress, None, Line]:
         assert cell.media
         question = Turn("user", cell.question.prompt, (cell.media,))
-        request = replace(cell.column.request([question], self.options, self._visitor), fleeting=True)
+        request = self._request(cell, question)
         exchange, message = Exchange(question, request=request), f"{cell.media.name} in {cell.column.title}"
         with exchange.ending(), closing(engine.answer(request)) as events:
             for event in events:
@@ -192,6 +231,13 @@ class Batch:
         asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
         scores = score(made["text"], question.expected) if question.expected and "text" in made else {}
         return about | {name: value for name, value in made.items() if name not in {*about, *METRICS}} | asked | scores
+
+
+def _next_of(files: deque[list[_Cell]]) -> list[_Cell]:
+    try:
+        return files.popleft()
+    except IndexError:
+        return []
 
 
 def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:

@@ -1,10 +1,11 @@
 """How far a batch is, and the time left."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 
 from vlmdemo.answer import Progress
 from vlmdemo.compare.column import Column
+from vlmdemo.settings import Server
 from vlmdemo.units import show_duration
 
 
@@ -23,7 +24,12 @@ class Clock:
 
     def progress(self, doing: str) -> Progress:
         done, left = self._total - sum(self._due.values()), ""
-        if paces := {column: spent / count for column, (spent, count) in self._spent.items()}:
+        if paces := {column: spent / count for column, (spent, count) in self._spent.copy().items()}:
             usual = sum(paces.values()) / len(paces)
-            left = f", about {show_duration(sum(due * paces.get(each, usual) for each, due in self._due.items()))} left"
+            lanes = defaultdict[Server | None, float](float)  # each server works beside this machine
+            for column, due in self._due.items():
+                lanes[column.server] += (
+                    due * paces.get(column, usual) / (column.server.concurrency if column.server else 1)
+                )
+            left = f", about {show_duration(max(lanes.values()))} left"
         return Progress(f"{done:,} of {self._total:,} done{left}: {doing}", done / self._total)

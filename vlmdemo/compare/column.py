@@ -5,8 +5,10 @@ from dataclasses import dataclass, fields, replace
 from typing import Any
 
 from vlmdemo.checkpoints import short_name
+from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.conversation import Budget, Options, Request, Turn, parse_budget
 from vlmdemo.errors import UserError
+from vlmdemo.settings import Server
 
 _PARSERS: dict[str, Callable[[str], Any]] = {
     "budget": parse_budget,
@@ -68,6 +70,11 @@ class Column:
         return {each.name: value for each in fields(self)[2:] if (value := getattr(self, each.name)) is not None}
 
     @property
+    def server(self) -> Server | None:
+        entry = entry_of(self.model)
+        return entry.server if entry else None
+
+    @property
     def spec(self) -> str:
         return ",".join([self.model, *["4bit"] * self.four_bit, *(f"{k}={v}" for k, v in self.settings.items())])
 
@@ -89,6 +96,13 @@ def by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) 
     for at, column in enumerate(columns):
         groups.setdefault((column.model, column.four_bit), []).append(at)
     return [groups[model] for model in sorted(groups, key=lambda model: not is_loaded(*model))]
+
+
+def lanes(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
+    """The columns' numbers, in lists that can run at once: one for all that need the device, and one for each other."""
+    ordered = [at for group in by_model(columns, is_loaded) for at in group]
+    local = [at for at in ordered if not columns[at].server]
+    return [*([at] for at in ordered if columns[at].server), *[local] * bool(local)]
 
 
 def titles(columns: Sequence[Column]) -> list[str]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from vlmdemo.conversation import Request
 from vlmdemo.exchange import Exchange
+from vlmdemo.media import show_pages
 
 
 def provenance(exchange: Exchange) -> dict[str, Any]:
@@ -35,11 +36,11 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
         "reasoning": answer.reasoning,
         "marks": [mark.record() for mark in exchange.grounded.marks],
         "finish": answer.finish,
-        "notes": started.notes,
+        "notes": list(started.notes),
         "prompt_tokens": started.prompt_tokens,
         "visual_tokens": started.visual_tokens,
         "reused_tokens": started.reused_tokens,
-        "answer_tokens": len(answer.tokens),
+        "answer_tokens": answer.length,
         "first_token_s": answer.first_token_s,
         "tokens_per_s": answer.tokens_per_s,
         "weights_bytes": started.weights_bytes,
@@ -62,9 +63,8 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     names = list(dict.fromkeys(item.path.name for item in media))
     if len(names) != len({item.path for item in media}):
         return None
-    if pages := sorted({page for item in media if (page := getattr(item, "page", None))}):
-        unbroken = len(pages) > 1 and pages[-1] - pages[0] + 1 == len(pages)
-        flags.append(f"--pages={pages[0]}-{pages[-1]}" if unbroken else f"--pages={','.join(map(str, pages))}")
+    if pages := show_pages(page for item in media if (page := getattr(item, "page", None))):
+        flags.append(f"--pages={pages}")
     flags += [f"--task={first.question.task}"] * bool(first.question.task)
     flags += [f"--then={each.question.text}" for each in thread[1:]]
     words = [first.question.text, *(names if files is None else files)]

@@ -142,7 +142,7 @@ def _picture(media: Media, frames: set[int], side: int) -> dict[int, str] | None
     """By frame index; a picture is frame 0."""
     try:
         if not isinstance(media, Clip):
-            return {0: data_url(shrunk(media.load(), side), 75)}
+            return {0: data_url(shrunk(media.load(2 * side), side), 75)}
         indices = sorted(frames | {0})
         views = (data_url(shrunk(frame, min(side, _FRAME_SIDE)), 75) for frame in media.frames(indices))
         return dict(zip(indices, views, strict=True))

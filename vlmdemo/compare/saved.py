@@ -6,7 +6,9 @@ The classes here are the format. They must go on reading every released version.
 import base64
 import json
 import shutil
+import sys
 import zipfile
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path, PureWindowsPath
@@ -22,7 +24,7 @@ from vlmdemo.compare.provenance import provenance
 from vlmdemo.conversation import TASKS, Budget, Options, Request, Turn
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.exchange import Exchange, history
-from vlmdemo.media import Media, open_media
+from vlmdemo.media import Media, open_media, parse_pages, show_pages
 from vlmdemo.settings import Settings
 
 VERSION, SUFFIX = 1, ".vlmdemo"
@@ -74,6 +76,7 @@ class _Made(BaseModel):
     notes: tuple[str, ...]
     prompt: str
     kept: list[str | None]  # base64
+    answer_tokens: int | None = None
 
 
 class _Asked(BaseModel):
@@ -89,7 +92,7 @@ class _Exchange(BaseModel):
     asked: _Asked | None
     made: _Made | None
     text: str  # for other readers; the tokens hold it too
-    tokens: list[tuple[Annotated[int, Field(ge=0)], str, float, float, tuple[tuple[str, float], ...]]]
+    tokens: list[tuple[Annotated[int, Field(ge=0)] | None, str, float, float, tuple[tuple[str, float], ...]]]
     finish: Finish | None  # None: not asked yet, in a column that was added later
     error: str
 
@@ -160,7 +163,8 @@ def read(path: Path, folder: Path, settings: Settings, find: Callable[[str], Che
             content = json.loads(archive.read(_INDEX))
             if content["version"] > VERSION:
                 raise UserError(f"{path.name} was saved by a newer vlmdemo (format {content['version']}). Upgrade.")
-            stored, unpacker = _Conversation.model_validate(content), _Unpacker(archive, folder, settings)
+            stored = _Conversation.model_validate(content)
+            unpacker = _Unpacker(archive, stored, folder, settings)
             threads = [_thread(column.exchanges, unpacker, find) for column in stored.columns]
             if len({len(thread) for thread in threads}) > 1:
                 raise ValueError("its columns differ in length")
@@ -178,19 +182,26 @@ def read(path: Path, folder: Path, settings: Settings, find: Callable[[str], Che
 
 
 class _Unpacker:
-    def __init__(self, archive: zipfile.ZipFile, folder: Path, settings: Settings) -> None:
+    def __init__(self, archive: zipfile.ZipFile, stored: _Conversation, folder: Path, settings: Settings) -> None:
         self._archive, self._folder, self._settings = archive, folder, settings
-        self._opened: dict[Path, list[Media]] = {}
+        self._unpacked: dict[Path, list[Media]] = {}
+        self._pages: defaultdict[str, list[int]] = defaultdict(list)
+        for file in (file for column in stored.columns for each in column.exchanges for file in each.media):
+            self._pages[file.sha256] += [file.page] if file.page else []
 
     def __call__(self, file: _File) -> Media:
         name = PureWindowsPath(file.name).name  # which knows both kinds of slash
         path = self._folder / file.sha256[:16] / (name if name.strip(".") else "file")
-        if path not in self._opened:
+        if path not in self._unpacked:
             path.parent.mkdir(parents=True, exist_ok=True)
+            if self._archive.getinfo(f"media/{file.sha256}").file_size > self._settings.max_file_mb * 1e6:
+                raise UserError(f"{name}, in this conversation, is over the limit on files. Raise VLMDEMO_MAX_FILE_MB.")
             with self._archive.open(f"media/{file.sha256}") as source, path.open("wb") as copy:
                 shutil.copyfileobj(source, copy)
-            self._opened[path] = open_media(path, self._settings)
-        (item,) = (each for each in self._opened[path] if getattr(each, "page", None) == file.page)
+            # Only the pages that were asked about: the document may have more than the limit.
+            pages = parse_pages(show_pages(self._pages[file.sha256]))
+            self._unpacked[path] = open_media(path, replace(self._settings, max_pages=sys.maxsize), pages)
+        (item,) = (each for each in self._unpacked[path] if getattr(each, "page", None) == file.page)
         if item.digest != file.sha256:
             raise ValueError(f"{name} has changed")
         return item

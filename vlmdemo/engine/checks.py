@@ -3,9 +3,42 @@
 from collections.abc import Sequence
 
 from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Turn
+from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
 from vlmdemo.errors import UserError
 from vlmdemo.families.grounding import has_clip
+from vlmdemo.settings import Settings
+
+
+def check_message(text: str, files: int, settings: Settings) -> None:
+    if len(text) > settings.max_prompt_chars:
+        raise UserError(
+            f"The prompt has {len(text):,} characters; the limit is {settings.max_prompt_chars:,}. "
+            "Shorten it, or raise VLMDEMO_MAX_PROMPT_CHARS."
+        )
+    if files > settings.max_attachments:
+        raise UserError(
+            f"The message has {files:,} attachments; the limit is {settings.max_attachments:,}. "
+            "Remove some, use a batch, or raise VLMDEMO_MAX_ATTACHMENTS."
+        )
+
+
+def check_options(options: Options, settings: Settings) -> None:
+    check_message(options.system, 0, settings)
+    if options.max_new_tokens > settings.max_answer_tokens:
+        raise UserError(
+            f"The answer length is {options.max_new_tokens:,} tokens; the limit is {settings.max_answer_tokens:,}. "
+            "Lower it, or raise VLMDEMO_MAX_ANSWER_TOKENS."
+        )
+
+
+def check_limits(request: Request, settings: Settings) -> None:
+    check_options(request.options, settings)
+    for turn in request.turns:
+        check_message(turn.text, len({item.path for item in turn.media}), settings)
+
+
+def usual_answer_length(settings: Settings) -> int:
+    return min(Options.max_new_tokens, settings.max_answer_tokens)
 
 
 def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:

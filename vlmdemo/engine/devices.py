@@ -27,6 +27,7 @@ class Device:
     gpus: tuple[int, ...] = ()
     four_bit_method: str = "nf4"
     graphs: bool = False  # whether the decode step is replayed as a CUDA graph
+    lent: bool = False  # for one call at a time, as on ZeroGPU; until then it is only imitated
 
     def dtype(self, family: Family) -> torch.dtype:
         unsafe = self.preferred_dtype == torch.float16 and not family.float16_safe
@@ -53,7 +54,7 @@ class Device:
 
     def placement(self, needed_bytes: int) -> dict[str, Any]:
         """Arguments for `from_pretrained`: one GPU where that is enough, as it is faster, or else all of them."""
-        if self.kind != "cuda":
+        if self.kind != "cuda" or self.lent:
             return {"device_map": self.kind}
         free = {gpu: _gpu_free(gpu) for gpu in self.gpus}
         roomiest = max(free, key=free.__getitem__)
@@ -94,7 +95,7 @@ def find_device(settings: Settings) -> Device:
         raise UserError(f"The 4-bit method int4 runs only on a CPU. Choose nf4 for this {name}, or --device cpu.")
     method = "int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4"
     preferred = getattr(torch, dtype if settings.dtype == "auto" else settings.dtype)
-    return Device(kind, name, preferred, gpus, method, graphs=kind == "cuda" and settings.cuda_graphs)
+    return Device(kind, name, preferred, gpus, method, kind == "cuda" and settings.cuda_graphs, settings.zero_gpu)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

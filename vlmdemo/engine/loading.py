@@ -9,6 +9,7 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.adapter import attach_adapter
 from vlmdemo.engine.background import Report
 from vlmdemo.engine.decode import Decoder
 from vlmdemo.engine.decode.graph import record_cuda
@@ -16,7 +17,7 @@ from vlmdemo.engine.devices import Device, is_out_of_memory
 from vlmdemo.engine.linear import nf4, onednn
 from vlmdemo.engine.linear.quantizer import Int4Config
 from vlmdemo.engine.reuse import Caches
-from vlmdemo.engine.sizes import foreseen_bytes, measured_bytes, with_working_room
+from vlmdemo.engine.sizes import foreseen_bytes, four_bit_method, measured_bytes, precision_of, with_working_room
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.files import weight_files
 from vlmdemo.families.network import Network
@@ -33,26 +34,23 @@ class LoadedModel:
     revision: str | None
 
 
-def precision_of(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
-    if checkpoint.stored_precision:
-        return checkpoint.stored_precision
-    return f"4bit-{device.four_bit_method}" if four_bit else str(device.dtype(checkpoint.family)).removeprefix("torch.")
-
-
 def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
     family, folder = checkpoint.family, checkpoint.folder
     assert folder is not None
     if absent := [path.name for path in weight_files(folder) if not path.exists()]:
         raise UserError(f"{checkpoint.id} lacks its weights ({', '.join(absent)}). Download the checkpoint again.")
     dtype = device.dtype(family)
+    method = four_bit_method(checkpoint, device, four_bit)
     options = device.placement(with_working_room(foreseen_bytes(checkpoint, device, four_bit)))
     if checkpoint.stored_precision:
         nf4.import_bitsandbytes()
-    elif four_bit and device.four_bit_method == "nf4":
+    elif method == "nf4":
         nf4.import_bitsandbytes()
         options["quantization_config"] = nf4.nf4_config(family, dtype)
-    elif four_bit:
+    elif method:
         options["quantization_config"] = Int4Config(family.kept_out_of_4bit)
+    elif device.lent:
+        options = {}  # there, only a quantizer may load straight onto the device
     try:
         prompter = family.prompter(folder)
         with _reporting(f"Loading {short_name(checkpoint.id)}", report):
@@ -67,6 +65,10 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
             f"If its files in {folder} are damaged, delete them and download it again."
         ) from error
     nf4.settle(model, dtype)
+    if checkpoint.adapter:
+        attach_adapter(model, checkpoint)
+    if not options:
+        model.to(device.kind)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
     if onednn.is_faster():

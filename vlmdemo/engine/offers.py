@@ -10,6 +10,7 @@ from vlmdemo.engine.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.files import weight_files
+from vlmdemo.settings import Settings
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Offer:
     commercial: bool | None
     video: bool
     default: bool
+    remote: bool  # it runs on a server, and takes nothing here
+    fixed_precision: str | None  # full or 4bit, where the owner has chosen
 
     @property
     def terms(self) -> str:
@@ -34,7 +37,7 @@ class Offer:
         return self.licence if self.commercial else f"{self.licence}, non-commercial"
 
 
-def offer(checkpoint: Checkpoint, pool: Pool) -> Offer:
+def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Offer:
     release = checkpoint.release
     return Offer(
         model=checkpoint.id,
@@ -44,34 +47,41 @@ def offer(checkpoint: Checkpoint, pool: Pool) -> Offer:
         memory_4bit_bytes=pool.weights_bytes(checkpoint, True),
         fits=pool.fits(checkpoint, False),
         fits_4bit=pool.fits(checkpoint, True),
-        downloaded=checkpoint.downloaded,
+        downloaded=checkpoint.downloaded or pool.find(checkpoint, False) is not None,
         licence=release.licence if release else None,
         commercial=release.commercial if release else None,
-        video=checkpoint.geometry.has_video,
-        default=checkpoint.id == default_for(pool),
+        video=checkpoint.geometry.has_video and checkpoint.geometry.server_videos != 0,
+        default=checkpoint.id == default_for(pool, settings),
+        remote=checkpoint.server is not None,
+        fixed_precision=checkpoint.entry.precision if checkpoint.entry else None,
     )
 
 
-def offers(models: Sequence[str], pool: Pool) -> list[Offer]:
+def offers(models: Sequence[str], pool: Pool, settings: Settings) -> list[Offer]:
     """In the order of the families. A model that can no longer be resolved is left out."""
     found = {}
     for model in models:
         with suppress(UserError):
             checkpoint = resolve(model)
-            found[checkpoint.id] = offer(checkpoint, pool)
+            found[checkpoint.id] = offer(checkpoint, pool, settings)
     order = [family.name for family in FAMILIES]
     return sorted(found.values(), key=lambda each: order.index(each.family))
 
 
-def catalog_ids() -> list[str]:
-    return [release.id for release in RELEASES]
+def on_offer(settings: Settings) -> list[str]:
+    """To someone on this machine: the owner's list, then the catalog."""
+    return list(
+        dict.fromkeys([*settings.listed, *(each.name for each in settings.entries), *(each.id for each in RELEASES)])
+    )
 
 
-def default_for(pool: Pool) -> str:
-    return default_model(pool.device.kind, pool.device.total_bytes())
+def default_for(pool: Pool, settings: Settings) -> str:
+    return settings.listed[0] if settings.listed else default_model(pool.device.kind, pool.device.total_bytes())
 
 
 def _download_bytes(checkpoint: Checkpoint) -> int | None:
+    if checkpoint.server:
+        return None
     if checkpoint.release:
         return checkpoint.release.download_bytes
     if checkpoint.local and not checkpoint.downloaded:
@@ -79,5 +89,5 @@ def _download_bytes(checkpoint: Checkpoint) -> int | None:
     if checkpoint.downloaded and checkpoint.folder:
         return sum(path.stat().st_size for path in weight_files(checkpoint.folder) if path.exists())
     with suppress(UserError):
-        return hub.download_bytes(checkpoint.id)
+        return hub.download_bytes(checkpoint.repo)
     return None

@@ -10,8 +10,8 @@ from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.background import with_progress
 from vlmdemo.engine.devices import Device
-from vlmdemo.engine.loading import LoadedModel, load, precision_of
-from vlmdemo.engine.sizes import foreseen_bytes, with_working_room
+from vlmdemo.engine.loading import LoadedModel, load
+from vlmdemo.engine.sizes import foreseen_bytes, precision_of, with_working_room
 from vlmdemo.errors import UserError
 from vlmdemo.units import show_bytes
 
@@ -58,8 +58,9 @@ class Pool:
         )
 
     def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
-        wanted = checkpoint.folder, precision_of(checkpoint, self.device, four_bit)
-        return next((model for model in self.models if (model.checkpoint.folder, model.precision) == wanted), None)
+        precision = precision_of(checkpoint, self.device, four_bit)
+        same = (model for model in self.models if _weights(model.checkpoint) == _weights(checkpoint))
+        return next((model for model in same if model.precision == precision), None)
 
     def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Progress, None, LoadedModel]:
         model = self.find(checkpoint, four_bit)
@@ -75,6 +76,11 @@ class Pool:
                 self.device.release_memory()  # converting weights leaves much behind
         self.models = (*(other for other in self.models if other is not model), model)
         return model
+
+    def place(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+        """Load on this very thread, beside all the others."""
+        if self.find(checkpoint, four_bit) is None:
+            self.models = (*self.models, load(checkpoint, self.device, four_bit, lambda progress: None))
 
     def keep_last(self, count: int) -> None:
         """Unload all but the most recently used."""
@@ -92,3 +98,7 @@ class Pool:
 
     def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
         return with_working_room(self.weights_bytes(checkpoint, four_bit))
+
+
+def _weights(checkpoint: Checkpoint) -> tuple[object, ...]:
+    return checkpoint.folder, checkpoint.adapter, checkpoint.server

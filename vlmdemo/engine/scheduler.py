@@ -9,6 +9,7 @@ from typing import TypeVar
 from vlmdemo.answer import Progress
 from vlmdemo.conversation import Request
 from vlmdemo.engine.background import POLL_S
+from vlmdemo.errors import UserError
 from vlmdemo.units import plural
 
 E = TypeVar("E")
@@ -22,12 +23,17 @@ class _Ticket:
     progress: Progress | None = None
 
     @property
+    def counts(self) -> bool:
+        return not (self.ahead or self.request.fleeting)
+
+    @property
     def model(self) -> tuple[str, bool]:
         return self.request.model, self.request.four_bit
 
 
 class Scheduler:
-    def __init__(self) -> None:
+    def __init__(self, most_waiting: int) -> None:
+        self._most_waiting = most_waiting
         self._queue: list[_Ticket] = []  # the first holds the device
         self._changed = threading.Condition()
 
@@ -67,6 +73,11 @@ class Scheduler:
     @contextmanager
     def _queued(self, ticket: _Ticket) -> Iterator[_Ticket]:
         with self._changed:
+            # A batch holds one place at a time and goes to the back for each cell, so it is never refused.
+            if ticket.counts and sum(each.counts for each in self._queue[1:]) >= self._most_waiting:
+                raise UserError(
+                    f"The server is busy, with {plural(self._most_waiting, 'request')} waiting. Retry in a moment."
+                )
             self.drop_ahead(ticket.request.visitor)  # whatever a visitor wants now outdates it
             self._queue.append(ticket)
             self._queue[1:] = sorted(self._queue[1:], key=lambda each: each.ahead)

@@ -1,10 +1,11 @@
-"""How much memory a model's weights take: foreseen before loading, and measured after."""
+"""The precision that a model loads in, and the memory that its weights take: foreseen before, and measured after."""
 
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
 
+from vlmdemo.answer import REMOTE
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.engine.devices import Device
 from vlmdemo.engine.linear.quantizer import IN_8_BITS
@@ -22,12 +23,30 @@ class _Counts(NamedTuple):
     tied: bool
 
 
+def four_bit_method(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str | None:
+    """None where it is not to be quantized."""
+    if not checkpoint.in_4bit(four_bit):
+        return None
+    return "nf4" if checkpoint.adapter else device.four_bit_method  # peft cannot wrap our int4 layers
+
+
+def precision_of(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
+    if checkpoint.server:
+        return REMOTE
+    if checkpoint.stored_precision:
+        return checkpoint.stored_precision
+    method = four_bit_method(checkpoint, device, four_bit)
+    return f"4bit-{method}" if method else str(device.dtype(checkpoint.family)).removeprefix("torch.")
+
+
 def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> int:
+    if checkpoint.server:
+        return 0
     counts, size, stored = _counts(checkpoint), device.dtype(checkpoint.family).itemsize, checkpoint.stored_precision
     total = counts.parameters * size
-    if not (stored or four_bit):
+    method = "nf4" if stored else four_bit_method(checkpoint, device, four_bit)
+    if method is None:
         return total
-    method = "nf4" if stored else device.four_bit_method
     if method == "int4":  # with some layers in int8, and the head, which for tied embeddings is a copy
         total += round(counts.in_8_bits * (1 - _FOUR_BIT_BYTES[method]))
         total += counts.head * (1 if counts.tied else 1 - size)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
-from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size, Timeline
 
@@ -19,9 +19,12 @@ class Geometry(ABC):
     """Field defaults are the released values. A budget of None means the released setting."""
 
     context: int
+    server_videos: int | None = None  # where a server runs the model: how many videos a request may hold
 
     mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
     prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
+    video_in_vllm: ClassVar[bool] = False
+    keeps_size: ClassVar[bool] = False  # whether a picture that has its layout's size already is left as it is
 
     @classmethod
     @abstractmethod
@@ -29,6 +32,13 @@ class Geometry(ABC):
 
     @abstractmethod
     def image(self, size: Size, budget: int | None) -> Layout: ...
+
+    @abstractmethod
+    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+        """The `mm_processor_kwargs` that give these layouts, as far as one setting for all images can.
+
+        Frames of a video are always sent at their layout's size, and images if `resized`.
+        """
 
     @property
     def has_video(self) -> bool:

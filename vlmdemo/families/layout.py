@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from PIL import Image
+
 from vlmdemo.media import Media, Size, Timeline
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
@@ -67,6 +69,13 @@ class Layout:
         box = (0, 0, *canvas)
         grid = Grid.even(box, resized[1] // token_side, resized[0] // token_side)
         return cls(canvas, resized, (Crop(box, resized),), (grid,), setting)
+
+    def padded(self, image: Image.Image) -> Image.Image:
+        if image.size == self.canvas:
+            return image
+        canvas = Image.new("RGB", self.canvas, "white")
+        canvas.paste(image)
+        return canvas
 
     @property
     def groups(self) -> int:

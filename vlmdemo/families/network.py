@@ -11,6 +11,8 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 from transformers import AutoConfig, AutoModelForImageTextToText
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import Geometry
@@ -42,6 +44,12 @@ class Network(ABC):
     @classmethod
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
         return load_whole(AutoModelForImageTextToText, folder, **options)
+
+    @classmethod
+    def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """Under this model's names, for an adapter that was trained on the released layout."""
+        renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+        return {rename_source_key(name, renamings, [])[0]: tensor for name, tensor in tensors.items()}
 
     def encode(self, visual: Visual) -> Steps:
         """Takes `len(layout.crops) * layout.groups` steps."""

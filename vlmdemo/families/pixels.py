@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +16,13 @@ from vlmdemo.media import Clip
 Run = dict[str, Tensor]  # what one run of the tower takes: "pixels", and whatever else the family needs
 
 
+@dataclass(frozen=True)
+class Preprocessed(Visual):
+    """With its runs made already, to be sent to another process. Arrays, since tensors go through shared memory."""
+
+    runs: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
+
+
 class Pixels(ABC):
     def __init__(self, processor: Any, geometry: Any) -> None:
         self.processor, self.geometry = processor, geometry
@@ -22,18 +30,25 @@ class Pixels(ABC):
     def runs(self, visual: Visual, group: int | None = None) -> Iterator[Run]:
         """One for each crop of each group of frames, or of the one group named."""
         media, layout = visual.media, visual.layout
+        if isinstance(visual, Preprocessed):
+            yield from ({name: torch.from_numpy(array) for name, array in run.items()} for run in visual.runs)
+            return
         if not isinstance(media, Clip):
-            yield from self.of_image(_padded(media.load(), layout), layout)
+            yield from self.of_image(layout.padded(media.load()), layout)
             return
         size, frames = layout.frames_per_group, list[Image.Image]()
         wanted = layout.frames if group is None else layout.frames[group * size : (group + 1) * size]
         for count, frame in enumerate(media.frames(wanted), 1):
-            frames.append(_padded(frame, layout))
+            frames.append(layout.padded(frame))
             if layout.stills:
                 yield from self.of_image(frames.pop(), layout)
             elif len(frames) == size or count == len(wanted):
                 yield self.of_frames(frames, layout)
                 frames = []
+
+    def preprocessed(self, visual: Visual) -> Preprocessed:
+        runs = tuple({name: tensor.numpy() for name, tensor in run.items()} for run in self.runs(visual))
+        return Preprocessed(visual.media, visual.layout, visual.released_tokens, visual.pruning, runs)
 
     def pictures(self, visual: Visual, group: int) -> list[Image.Image]:
         """The crops of one group in feeding order, or its frames where they share a run."""
@@ -58,11 +73,3 @@ class Pixels(ABC):
     def normalization(self, layout: Layout) -> tuple[Any, Any]:
         processor = self.processor.video_processor if layout.is_video else self.processor.image_processor
         return processor.image_mean, processor.image_std
-
-
-def _padded(image: Image.Image, layout: Layout) -> Image.Image:
-    if image.size == layout.canvas:
-        return image
-    canvas = Image.new("RGB", layout.canvas, "white")
-    canvas.paste(image)
-    return canvas

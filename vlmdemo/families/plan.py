@@ -11,11 +11,11 @@ from vlmdemo.units import plural, show_size
 
 def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0) -> list[Visual]:
     """The budget holds for each image or video on its own, before any pruning."""
-    alone = len(media) == 1 or geometry.mixes_media
+    no_video, prunes = _why_no_video(geometry, media), geometry.prunes and geometry.server_videos is None
     visuals = []
     for item in media:
-        layout = _layout(geometry, item, budget, alone)
-        released = _layout(geometry, item, None, alone).visual_tokens
+        layout = _layout(geometry, item, budget, no_video)
+        released = _layout(geometry, item, None, no_video).visual_tokens
         notes = [*layout.notes]
         if layout.canvas != item.size:
             notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
@@ -23,7 +23,7 @@ def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning
             notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
         if budget is not None and layout.visual_tokens > budget:
             notes.append(f"Over the budget of {budget:,}: this is the model's smallest layout.")
-        visual = Visual(item, layout, released, pruning if layout.is_video and geometry.prunes else 0.0)
+        visual = Visual(item, layout, released, pruning if layout.is_video and prunes else 0.0)
         if visual.pruning:
             notes.append(f"Pruned to {visual.tokens:,} of its {layout.visual_tokens:,} visual tokens.")
         elif pruning and layout.frames:
@@ -32,13 +32,23 @@ def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning
     return visuals
 
 
-def _layout(geometry: Geometry, item: Media, budget: int | None, alone: bool) -> Layout:
+def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
+    if not geometry.has_video:
+        return "This model has no video input"
+    if geometry.server_videos == 0:
+        return "This model's server takes no video"
+    if len(media) > 1 and not geometry.mixes_media:
+        return "This model cannot mix a video with other media"
+    if geometry.server_videos and sum(isinstance(item, Clip) for item in media) > geometry.server_videos:
+        return "This model's server takes one video at a time"
+    return ""
+
+
+def _layout(geometry: Geometry, item: Media, budget: int | None, no_video: str) -> Layout:
     if not isinstance(item, Clip):
         return geometry.image(item.size, budget)
-    if not geometry.has_video:
-        return _stills(geometry, item, budget, "This model has no video input")
-    if not alone:
-        return _stills(geometry, item, budget, "This model cannot mix a video with other media")
+    if no_video:
+        return _stills(geometry, item, budget, no_video)
     return geometry.video(item.size, item.timeline, budget) or _stills(
         geometry, item, budget, "The clip is too short for this model's video input"
     )

@@ -33,6 +33,10 @@ class Tokens:
         text = text.encode(errors="replace").decode()  # a lone surrogate would make the tokenizer raise
         return self._control_start.sub(lambda match: match[0] + _BREAK, text)
 
+    def disarmed(self, text: str) -> str:
+        """For another's tokenizer, which knows no such mark: special strings are broken by a zero-width space."""
+        return self.plain(text).replace(_BREAK, "\u200b")
+
     def encode(self, text: str) -> list[int]:
         ids = []
         for at, piece in enumerate(self._added_pattern.split(text)):

@@ -7,7 +7,7 @@ from contextlib import closing
 
 from vlmdemo.answer import Attention, Progress, Token
 from vlmdemo.conversation import Request
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.ui.session import Session
 from vlmdemo.ui.thread import Entry, Look
@@ -47,7 +47,7 @@ def show(entry: Entry, engine: Engine, view: str, token: int | None) -> Iterator
     look = entry.look = Look(token)
     yield
     try:
-        with closing(engine.attention(entry.request, [each.id for each in entry.answer.tokens[:token]])) as events:
+        with closing(engine.attention(entry.request, entry.answer.token_ids[:token])) as events:
             for event in events:
                 if entry.look is not look:  # another word has been chosen since
                     return

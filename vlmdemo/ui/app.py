@@ -1,31 +1,36 @@
 """Build and launch the page."""
 
 import gradio as gr
+from starlette.middleware import Middleware
 
 from vlmdemo.bundled import FOLDER
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
+from vlmdemo.media.isolation import warm_up
 from vlmdemo.settings import Settings
 from vlmdemo.ui import pictures
 from vlmdemo.ui.batch_tab import BatchTab
-from vlmdemo.ui.calming import calm
+from vlmdemo.ui.calming import calm, forget_idle
 from vlmdemo.ui.chat_tab import ChatTab
 from vlmdemo.ui.compare_tab import CompareTab
+from vlmdemo.ui.endpoints import add_endpoints
+from vlmdemo.ui.guard import NeededRoutesOnly, admit_only_uploads
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.opener import Opener
 from vlmdemo.ui.tiles_tab import TilesTab
+from vlmdemo.ui.uploads import Uploads, every
 from vlmdemo.ui.widgets import STATIC, fixed
 from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
 <p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p></header>"""
-_HOUR, _DAY = 3600, 86_400
+_EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
 
 def build(settings: Settings) -> gr.Blocks:
-    engine = Engine(settings)
+    engine, uploads = Engine(settings), Uploads()
     menu = Menu(settings, engine.pool)
-    with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True, delete_cache=(_HOUR, _DAY)) as page:
+    with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
         fixed(_HEADER)
         with gr.Tabs(elem_id="tabs") as tabs:
             with gr.Tab("Chat", id="chat"):
@@ -35,12 +40,28 @@ def build(settings: Settings) -> gr.Blocks:
             with gr.Tab("Compare", id="comparison") as tab:
                 compare = CompareTab(tab, chat.session, engine, menu, settings)
             with gr.Tab("Batch", id="batch") as tab:
-                BatchTab(tab, chat.session, engine, menu, settings)
+                BatchTab(tab, chat.session, engine, menu, settings, uploads.results)
         Opener(tabs, chat, compare, menu, settings)
-    # No limit here: the engine's scheduler decides who uses the device.
-    page.queue(default_concurrency_limit=None)
+        add_endpoints(engine, menu, settings)
+    # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
+    page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
+    admit_only_uploads(page, uploads.folder)
     calm(page)
+    kept_s = settings.keep_hours * 3600
+
+    def clear_up() -> None:
+        pictures.expire(kept_s)
+        forget_idle(page, kept_s)
+        uploads.expire(kept_s, chat.sessions.expire(kept_s))
+
+    every(min(kept_s / 4, 60), clear_up)
+    warm_up()
     return page
+
+
+def _most_events(settings: Settings) -> int:
+    """At once. Each that waits for the device holds a thread, and the tile view must still find one."""
+    return 40 + _EVENTS_PER_VISITOR * settings.max_queue
 
 
 def _theme() -> gr.Theme:
@@ -65,7 +86,13 @@ def launch(settings: Settings) -> gr.Blocks:
             theme=_theme(),
             css=markup.joined(markup.STATIC, "css") + markup.joined(STATIC, "css"),
             head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(STATIC / 'shared', 'js')}</script>",
-            app_kwargs={"routes": [pictures.ROUTE]},
+            app_kwargs={"routes": [pictures.ROUTE], "middleware": [Middleware(NeededRoutesOnly)]},
+            auth=list(settings.login) or None,
+            max_file_size=round(settings.max_file_mb * 1e6),
+            max_threads=_most_events(settings),
+            state_session_capacity=2000,
+            enable_monitoring=False,
+            share=False,
             favicon_path=STATIC / "icon.svg",
             allowed_paths=[str(FOLDER)],
             footer_links=[],

@@ -21,7 +21,7 @@ from vlmdemo.compare import questions, results
 from vlmdemo.compare.batch import Batch
 from vlmdemo.compare.column import Column
 from vlmdemo.conversation import Options
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.settings import Settings
 from vlmdemo.ui.columns import edit, editor
@@ -43,16 +43,19 @@ log = logging.getLogger(__name__)
 
 
 class _Job:
-    def __init__(self, columns: list[Column]) -> None:
+    def __init__(self, columns: list[Column], parent: Path) -> None:
         self.columns, self.files = list(columns), list[Path]()
-        self.folder = tempfile.TemporaryDirectory(prefix="vlmdemo-batch-")  # it goes when the visitor does
+        self.folder = tempfile.TemporaryDirectory(dir=parent)  # it goes when the visitor does
         self.typed: Values = {}  # the prompts and settings of the last run
         self.shown = ""  # the last run's outcome
         self.stop_asked, self.busy = False, threading.Lock()
 
 
 class BatchTab:
-    def __init__(self, tab: gr.Tab, session: gr.State, engine: Engine, menu: Menu, settings: Settings) -> None:
+    def __init__(
+        self, tab: gr.Tab, session: gr.State, engine: Engine, menu: Menu, settings: Settings, folder: Path
+    ) -> None:
+        self._folder = folder
         self._session, self._engine, self._menu, self._settings = session, engine, menu, settings
         with gr.Row(elem_id="batch-input", equal_height=True):
             with gr.Column(min_width=320, elem_id="batch-files"):
@@ -67,7 +70,7 @@ class BatchTab:
                 )
                 with gr.Accordion("Settings for all columns", open=False):
                     self._system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
-                    self._length = length_slider(256)
+                    self._length = length_slider(settings, 256)
         self._editor = panel("", "batch-columns")
         with gr.Row(elem_id="batch-buttons"):
             self._run = gr.Button("Run the batch", variant="primary", size="md")
@@ -89,8 +92,9 @@ class BatchTab:
         on(self._stop.click, self.stop, session, queue=False)
 
     def _job(self, session: Session) -> _Job:
+        session.seen = time.monotonic()
         if "batch" not in session.tabs:
-            session.tabs["batch"] = _Job(self._menu.pair)
+            session.tabs["batch"] = _Job(self._menu.pair, self._folder)
         return session.tabs["batch"]
 
     def enter(self, session: Session, prompts: str) -> Values:
@@ -107,6 +111,7 @@ class BatchTab:
     def add(self, session: Session, paths: list[str] | None) -> tuple[str, str]:
         """A file takes the place of an earlier one of its name, and a table that of any earlier table."""
         job, new = self._job(session), list(dict.fromkeys(map(Path, paths or [])))
+        session.files.update(new)
         names, has_table = {path.name for path in new}, any(map(_is_table, new))
         job.files = [path for path in job.files if not (path.name in names or (has_table and _is_table(path)))] + new
         return self._setup(session)

@@ -13,15 +13,16 @@ from vlmdemo.checkpoints import resolve
 from vlmdemo.compare.column import Column
 from vlmdemo.compare.saved import Saved
 from vlmdemo.conversation import Options, Request, Turn
-from vlmdemo.engine.checks import check_task
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.checks import check_message, check_task
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.answering import answer, readiness, show
 from vlmdemo.ui.controls import AnswerControls, pruning_slider
+from vlmdemo.ui.draft import Draft
 from vlmdemo.ui.examples import EXAMPLES, example_cards
 from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.message_box import Draft, MessageBox
+from vlmdemo.ui.message_box import MessageBox
 from vlmdemo.ui.saving import save_link
 from vlmdemo.ui.session import Session, Sessions
 from vlmdemo.ui.thread import Entry
@@ -35,7 +36,7 @@ Values = dict[Any, Any]  # by component
 class ChatTab:
     def __init__(self, page: gr.Blocks, engine: Engine, menu: Menu, settings: Settings) -> None:
         self.engine, self.menu, self.settings = engine, menu, settings
-        self.session, self._sessions = gr.State(Session(menu.default)), Sessions()
+        self.session, self.sessions = gr.State(Session(menu.default)), Sessions()
         with gr.Row(elem_id="toolbar"):
             self.selector = widget("selector", menu.view(Session(menu.default), settings.four_bit))
             self.four_bit = gr.Checkbox(settings.four_bit, label="4-bit", container=False, elem_id="four-bit")
@@ -51,14 +52,15 @@ class ChatTab:
         with chat:
             self.transcript = widget("transcript", {"examples": example_cards()})
             self.task = widget("tasks", "")
-            self.message = MessageBox()
+            self.message = MessageBox(self.session, settings, "message", "Ask, or drop or paste a file")
             self.box = self.message.box
-            self.controls = AnswerControls(budget, pruning)
+            self.controls = AnswerControls(budget, pruning, settings)
         self._wire(page)
 
     def _wire(self, page: gr.Blocks) -> None:
-        everything = self.inputs = {self.session, self.box, self.task, self.four_bit, *self.controls.components}
-        redrawn = {self.transcript, self.box, self.task, self.message.sent, self.selector, self.tiles}
+        message = {self.box, self.message.pages, self.task}
+        everything = self.inputs = {self.session, *message, self.four_bit, *self.controls.components}
+        redrawn = {self.transcript, *message, self.message.sent, self.selector, self.tiles}
         self.outputs = {*everything, *redrawn}
         latest = {"trigger_mode": "always_last"}
         on(self.box.stop, self.stop, self.session, queue=False)
@@ -76,6 +78,7 @@ class ChatTab:
             on(self.box.submit, self.send, everything, redrawn, trigger_mode="multiple"),
             on(self.transcript.act, self.act, everything, redrawn, trigger_mode="multiple"),
             on(self.message.attached.change, self.draw, everything, self.tiles, **latest),
+            on(self.message.pages.change, self.draw, everything, self.tiles, **latest),
             on(self.controls.budget.set, self.draw, everything, self.tiles, **latest),
             on(self.controls.pruning.input, self.draw, everything, self.tiles, **latest),
             on(self.selector.choose, self.choose, everything, {self.selector, self.tiles}, **latest),
@@ -85,14 +88,14 @@ class ChatTab:
             on(event, self.prepare, everything, {self.ready, self.selector}, trigger_mode="multiple")
 
     def resume(self, values: Values) -> Values:
-        session = self._sessions.resume(values[self._resumed], values[self.session])
+        session = self.sessions.resume(values[self._resumed], values[self.session])
         session.stop_asked = True  # an answer that the earlier page left running
         session.tabs["save"] = save_link("chat", session, self._saved)
         with session.busy:
             files = [file for file in Draft.of(session.controls.get(self.box)).files if Path(file).exists()]
             draft = Draft(Draft.of(values[self.box]).text, files)
             restored = {key: value for key, value in session.controls.items() if key is not self.box}
-            restored |= {self.session: session} | ({self.box: draft._asdict()} if files else {})
+            restored |= {self.session: session} | ({self.box: draft.box} if files else {})
             shown = {self.tiles: self.draw(values | restored), self.selector: self.refresh(values | restored)}
             return restored | shown | {self._resumed: session.id, self.transcript: transcript(session, busy=False)}
 
@@ -117,9 +120,9 @@ class ChatTab:
         return Saved("chat", [column], [list(session.exchanges)], options)
 
     def draw(self, values: Values) -> str:
-        files, budget = Draft.of(values[self.box]).files, values[self.controls.budget]
+        draft, budget = self.message.draft(values), values[self.controls.budget]
         pruning = min(max(values[self.controls.pruning] or 0.0, 0.0), 0.99)
-        return tiles_panel(values[self.session], files, budget, self.settings, self.engine.device.kind, pruning)
+        return tiles_panel(values[self.session], draft, budget, self.settings, self.engine.device.kind, pruning)
 
     def refresh(self, values: Values) -> dict[str, Any]:
         return self.menu.view(values[self.session], values[self.four_bit])
@@ -140,8 +143,8 @@ class ChatTab:
         session.controls = {key: value for key, value in values.items() if key is not self.session}
 
         def next_request() -> Request:
-            media = session.media(Draft.of(values[self.box]).files, self.settings)
-            return self._request(values, *session.turns(), Turn("user", "", media, values[self.task] or None))
+            question = session.question(self.message.draft(values)._replace(text=""), values[self.task], self.settings)
+            return self._request(values, *session.turns(), question)
 
         for status in readiness(session, self.engine, next_request):
             yield {self.ready: escape(status)} | self._loaded(values)
@@ -156,10 +159,10 @@ class ChatTab:
                 yield gr.skip() if session.busy.locked() else transcript(session, busy=False)
 
     def send(self, values: Values) -> Iterator[Values]:
-        draft = Draft.of(values[self.box])
+        draft = self.message.draft(values)
 
         def change(session: Session) -> Values:
-            question = Turn("user", draft.text, session.media(draft.files, self.settings), values[self.task] or None)
+            question = session.question(draft, values[self.task], self.settings)
             if question.task:
                 check_task(resolve(session.model), (*session.turns(), question))
             session.ask(question)
@@ -174,17 +177,18 @@ class ChatTab:
         def change(session: Session) -> Values:
             if action == "undo":
                 undone = session.undo(at)
-                draft = Draft.of(values[self.box]).with_undone(undone)
-                tiles = self.draw(values | {self.box: draft._asdict()})
+                draft = self.message.draft(values).with_undone(undone)
+                tiles = self.draw(values | {self.box: draft.box, self.message.pages: draft.pages})
                 return self.message.update(False, draft) | {self.tiles: tiles, self.task: undone.task or ""}
             if action == "example":
-                session.ask(Turn("user", EXAMPLES[at].prompt, session.media(EXAMPLES[at].paths, self.settings)))
+                session.ask(session.question(EXAMPLES[at].draft, None, self.settings))
             elif action == "clear":
                 session.exchanges.clear()
             elif action == "retry":
                 session.ask_again(at)
                 return {}
             else:
+                check_message(event.text, 0, self.settings)
                 session.ask_again(at, event.text)
             return {self.tiles: self.draw(values)}
 

@@ -8,6 +8,7 @@ from itertools import groupby
 from string import ascii_uppercase as LETTERS
 
 from vlmdemo.checkpoints import short_name
+from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.compare.column import Column
 from vlmdemo.engine.offers import Offer
 from vlmdemo.units import show_bytes
@@ -38,7 +39,11 @@ def edit(columns: list[Column], name: str, value: str | bool, counts: range) -> 
     what, _, number = name.partition(" ")
     at = min(int(number), len(columns) - 1)
     if what == "add" and len(columns) + 1 in counts:
-        others = [replace(each, four_bit=not each.four_bit) for each in reversed(columns)]
+        others = [
+            replace(each, four_bit=not each.four_bit)
+            for each in reversed(columns)
+            if not has_fixed_precision(each.model)
+        ]
         others += [replace(each, budget="released") for each in columns]
         columns.append(next((each for each in others if each not in columns), columns[-1]))
     elif what == "remove" and len(columns) - 1 in counts:
@@ -51,6 +56,7 @@ def edit(columns: list[Column], name: str, value: str | bool, counts: range) -> 
         columns[at] = columns[at].with_setting(what, str(value))
     else:
         what = ""
+    columns[:] = [replace(each, four_bit=False) if has_fixed_precision(each.model) else each for each in columns]
     return what, at
 
 
@@ -69,7 +75,8 @@ def _card(at: int, column: Column, offers: Sequence[Offer], removable: bool, let
     return (
         f'<div class="card"><header>{letter(at) if lettered else "<span></span>"}'
         f'<select data-pick="model {at}" aria-label="Model of {name}">{_options(column.model, offers)}</select>'
-        f'{remove * removable}</header><div class="fields">{field("budget", "Budget", "auto")}<label>'
+        f'{remove * removable}</header><div class="fields">{field("budget", "Budget", "auto")}'
+        f"<label{' hidden' * has_fixed_precision(column.model)}>"
         f'<input type="checkbox" data-pick="four_bit {at}" aria-label="4-bit in {name}"{" checked" * column.four_bit}>'
         f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"
         f"<details><summary>Sampling and pruning{' (set)' * bool(column.settings.keys() & _SAMPLING)}</summary>"
@@ -92,6 +99,8 @@ def _options(chosen: str, offers: Sequence[Offer]) -> str:
 
 
 def _needs(offer: Offer, four_bit: bool) -> str:
+    if offer.remote:
+        return "on a server"
     if not (offer.fits_4bit if four_bit else offer.fits):
         return f'<span class="warn">{"fits only in 4-bit" if offer.fits_4bit else "too large for here"}</span>'
     facts = [f"{show_bytes(offer.download_bytes)} to download"] if offer.download_bytes and not offer.downloaded else []

@@ -1,5 +1,6 @@
 """The Compare tab's components and what each event does."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from html import escape
@@ -9,18 +10,18 @@ import gradio as gr
 
 from vlmdemo.compare.saved import Saved
 from vlmdemo.compare.votes import Votes
-from vlmdemo.conversation import Options, Turn
-from vlmdemo.engine.local import Engine
+from vlmdemo.conversation import Options
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.answering import show
 from vlmdemo.ui.columns import editor
 from vlmdemo.ui.comparison import COUNTS, Comparison
-from vlmdemo.ui.controls import LONGEST_ANSWER, length_slider
+from vlmdemo.ui.controls import length_slider
 from vlmdemo.ui.examples import EXAMPLES, example_cards
 from vlmdemo.ui.leaderboard import leaderboard
 from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.message_box import Draft, MessageBox
+from vlmdemo.ui.message_box import MessageBox
 from vlmdemo.ui.saving import save_link
 from vlmdemo.ui.session import Session
 from vlmdemo.ui.side_by_side import side_by_side
@@ -39,15 +40,15 @@ class CompareTab:
         self._editor = panel("", "compare-columns")
         self._view = widget("comparison", {"examples": example_cards()})
         self._task = widget("tasks", "", "compare-task")
-        self._message = MessageBox("compare-message", "Ask every column, or drop or paste a file")
+        self._message = MessageBox(session, settings, "compare-message", "Ask every column, or drop or paste a file")
         self._box = self._message.box
         with gr.Accordion("Settings for all columns", open=False), gr.Row():
             self._system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
-            self._length = length_slider()
+            self._length = length_slider(settings)
         with gr.Accordion("Leaderboard", open=False) as board:
             self._board = panel("", "leaderboard")
 
-        given = {session, self._box, self._task, self._system, self._length}
+        given = {session, self._box, self._message.pages, self._task, self._system, self._length}
         self.outputs = {self._editor, self._view, self._board, self._message.sent, *given} - {session}
         many = {"trigger_mode": "multiple"}
         on(tab.select, self.enter, session, self.outputs)
@@ -61,6 +62,7 @@ class CompareTab:
             on(event, self.pick, session, self.outputs, **many)
 
     def _state(self, session: Session) -> Comparison:
+        session.seen = time.monotonic()
         return session.tabs.setdefault("comparison", Comparison(self._menu.pair))
 
     def enter(self, session: Session) -> Values:
@@ -73,7 +75,10 @@ class CompareTab:
             raise UserError(f"This comparison has {len(threads)} column; it needs two to four.")
         comparison = session.tabs["comparison"] = Comparison(saved.columns)
         comparison.shared, comparison.threads = saved.shared, list(map(Thread, threads))
-        shared = {self._system: saved.shared.system, self._length: min(saved.shared.max_new_tokens, LONGEST_ANSWER)}
+        shared = {
+            self._system: saved.shared.system,
+            self._length: min(saved.shared.max_new_tokens, self._settings.max_answer_tokens),
+        }
         return self._drawn(session) | shared
 
     def stop(self, session: Session) -> None:
@@ -110,10 +115,10 @@ class CompareTab:
         return self._drawn(session) | more
 
     def send(self, values: Values) -> Iterator[Values]:
-        session, draft = values[self._session], Draft.of(values[self._box])
+        session, draft = values[self._session], self._message.draft(values)
 
         def change(comparison: Comparison) -> Values:
-            question = Turn("user", draft.text, session.media(draft.files, self._settings), values[self._task] or None)
+            question = session.question(draft, values[self._task], self._settings)
             comparison.ask(question, self._engine.device.kind)
             return self._message.accept(draft) | {self._task: ""}
 
@@ -123,12 +128,11 @@ class CompareTab:
         def change(comparison: Comparison) -> Values:
             if event.do == "undo":
                 undone = comparison.undo()
-                draft = Draft.of(values[self._box]).with_undone(undone)
+                draft = self._message.draft(values).with_undone(undone)
                 return self._message.update(False, draft) | {self._task: undone.task or ""}
             if event.do == "example":
-                example = EXAMPLES[int(event.at)]
-                media = values[self._session].media(example.paths, self._settings)
-                comparison.ask(Turn("user", example.prompt, media), self._engine.device.kind)
+                question = values[self._session].question(EXAMPLES[int(event.at)].draft, None, self._settings)
+                comparison.ask(question, self._engine.device.kind)
             elif event.do == "retry":
                 comparison.retry()
             else:

@@ -8,12 +8,13 @@ from dataclasses import replace
 
 from vlmdemo.answer import Finished
 from vlmdemo.checkpoints import resolve
-from vlmdemo.compare.column import Column, by_model
+from vlmdemo.compare.column import Column, lanes
 from vlmdemo.compare.saved import Saved
 from vlmdemo.compare.votes import Outcome, Votes
 from vlmdemo.conversation import Options, Turn
+from vlmdemo.engine.background import together
 from vlmdemo.engine.checks import check_task
-from vlmdemo.engine.local import Engine
+from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import history
 from vlmdemo.ui import columns as editing
@@ -45,7 +46,7 @@ class Comparison:
     @property
     def can_vote(self) -> bool:
         entries = [entry for thread in self.threads for entry in thread.exchanges]
-        whole = all(each.answer.finish in ("stop", "length", "context") and not each.error for each in entries)
+        whole = all(each.answer.finish in ("stop", "length", "context", "time") and not each.error for each in entries)
         return bool(self.order and entries) and whole
 
     def edit(self, name: str, value: str | bool) -> None:
@@ -93,9 +94,10 @@ class Comparison:
         self.threads, self.order, self.result = [Thread() for _ in self.columns], None, ""
 
     def run(self, engine: Engine, visitor: str) -> Generator[None, None, None]:
-        """Answer all that is open, column by column, yielding whenever it is worth redrawing."""
-        try:
-            for at in (at for group in by_model(self.columns, engine.is_loaded) for at in group):
+        """Answer all that is open, yielding whenever it is worth redrawing."""
+
+        def lane(numbers: list[int]) -> Generator[None, None, None]:
+            for at in numbers:
                 entries = self.threads[at].exchanges
                 for number, entry in enumerate(entries):
                     if entry.answer.finish or self.stop_asked:
@@ -103,6 +105,11 @@ class Comparison:
                     request = self.columns[at].request(history(entries[: number + 1]), self.shared, visitor)
                     with closing(answer(entry, engine, request, lambda: self.stop_asked)) as steps:
                         yield from steps
+                    yield
+
+        try:
+            with closing(together([lane(numbers) for numbers in lanes(self.columns, engine.is_loaded)])) as steps:
+                for _ in steps:
                     yield
         finally:
             for thread in self.threads:

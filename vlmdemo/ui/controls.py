@@ -5,13 +5,14 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.conversation import Options, parse_budget
+from vlmdemo.engine.checks import check_options
 from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
 
-LONGEST_ANSWER = 16_384
 
-
-def length_slider(value: int = Options.max_new_tokens) -> gr.Slider:
-    return gr.Slider(1, LONGEST_ANSWER, value, step=1, label="Answer length", info="In tokens")
+def length_slider(settings: Settings, value: int = Options.max_new_tokens) -> gr.Slider:
+    most = settings.max_answer_tokens
+    return gr.Slider(min(1, most - 1), most, min(value, most), step=1, label="Answer length", info="In tokens")
 
 
 def pruning_slider() -> gr.Slider:
@@ -20,15 +21,15 @@ def pruning_slider() -> gr.Slider:
 
 
 class AnswerControls:
-    def __init__(self, budget: gr.HTML, pruning: gr.Slider) -> None:
-        self.budget, self.pruning = budget, pruning
+    def __init__(self, budget: gr.HTML, pruning: gr.Slider, settings: Settings) -> None:
+        self.budget, self.pruning, self._settings = budget, pruning, settings
         with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
             self.system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
             with gr.Row():
                 self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy")
                 self.top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="Applies above temperature 0")
             with gr.Row():
-                self.length = length_slider()
+                self.length = length_slider(settings)
                 self.seed = gr.Textbox(label="Seed", info="Repeats a sampled answer", placeholder="Random", max_lines=1)
 
     @property
@@ -43,7 +44,7 @@ class AnswerControls:
             self.system: options.system,
             self.temperature: min(options.temperature, 2),
             self.top_p: max(options.top_p, 0.05),
-            self.length: min(options.max_new_tokens, LONGEST_ANSWER),
+            self.length: min(options.max_new_tokens, self._settings.max_answer_tokens),
             self.seed: "" if options.seed is None else str(options.seed),
         }
 
@@ -51,7 +52,7 @@ class AnswerControls:
         seed = (values[self.seed] or "").strip()
         if seed and not (seed.isdecimal() and len(seed) < 20):
             raise UserError(f"The seed is {seed!r}; it must be a whole number, or empty for a random one.")
-        return Options(
+        options = Options(
             budget=parse_budget(values[self.budget]),
             system=values[self.system] or "",
             temperature=values[self.temperature],
@@ -60,3 +61,5 @@ class AnswerControls:
             max_new_tokens=int(values[self.length]),
             pruning=values[self.pruning] or 0.0,
         )
+        check_options(options, self._settings)
+        return options

@@ -1,10 +1,12 @@
 """The examples on the empty page."""
 
+from functools import cache
 from html import escape
 from typing import NamedTuple
 
 from vlmdemo.bundled import FOLDER
 from vlmdemo.media import open_media
+from vlmdemo.ui.draft import Draft
 from vlmdemo.views.markup import data_url, shrunk
 
 
@@ -14,8 +16,8 @@ class Example(NamedTuple):
     files: tuple[str, ...]
 
     @property
-    def paths(self) -> list[str]:
-        return [str(FOLDER / name) for name in self.files]
+    def draft(self) -> Draft:
+        return Draft(self.prompt, [str(FOLDER / name) for name in self.files])
 
 
 EXAMPLES = (
@@ -28,10 +30,11 @@ EXAMPLES = (
 )
 
 
+@cache
 def example_cards() -> str:
     cards = []
     for at, example in enumerate(EXAMPLES):
-        images = (shrunk(open_media(path)[0].load(), 360) for path in example.paths)
+        images = (shrunk(open_media(path)[0].load(720), 360) for path in example.draft.files)
         pictures = "".join(f'<img src="{data_url(image)}" alt="">' for image in images)
         cards.append(
             f'<button type="button" data-do="example" data-at="{at}"><span class="pictures">{pictures}</span>'

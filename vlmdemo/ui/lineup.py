@@ -5,7 +5,7 @@ from html import escape
 from typing import NamedTuple
 
 from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.checkpoints.preprocessing import has_tokenizer, prompter_of
+from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.conversation import Budget, Options, Turn
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
@@ -50,7 +50,7 @@ def lineup(models: Sequence[tuple[Checkpoint, str]], media: Media, budget: Budge
 
 def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
     prompt = '<p class="hint">The exact prompt needs this model’s tokenizer, which comes with its first answer.</p>'
-    if has_tokenizer(checkpoint):
+    if checkpoint.has_tokenizer:
         try:
             prompter = prompter_of(checkpoint)
             ids = prompter.build([Turn("user", text, (visual.media,))], [visual]).ids

@@ -1,15 +1,17 @@
 """Which models a visitor may choose, and the selector's content."""
 
 from contextlib import suppress
+from dataclasses import replace
 from html import escape
 from itertools import groupby
 from typing import Any
 
 from vlmdemo.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.compare.column import Column
 from vlmdemo.conversation import TASKS
-from vlmdemo.engine.offers import Offer, catalog_ids, default_for, offer, offers
+from vlmdemo.engine.offers import Offer, default_for, offer, offers, on_offer
 from vlmdemo.engine.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -22,16 +24,21 @@ _COLUMNS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
 
 class Menu:
     def __init__(self, settings: Settings, pool: Pool) -> None:
-        self._pool, self._open = pool, settings.on_loopback
-        named = [resolve(model).id for model in settings.models]
-        self.default = named[0] if named else default_for(pool)
-        self._listed = named + catalog_ids() if self._open or not named else named
-        # Two that are worth comparing: the owner's first, or the default and a second that fits, or it in 4-bit.
-        rivals = named[1:] if named else [each for each in rivals_of(self.default) if pool.fits(resolve(each), False)]
-        self.pair = [Column(self.default, settings.four_bit)]
-        self.pair.append(
-            Column(rivals[0], settings.four_bit) if rivals else Column(self.default, not settings.four_bit)
-        )
+        self._pool, self._settings, self._open = pool, settings, settings.on_loopback and not settings.zero_gpu
+        named = [resolve(model).id for model in settings.listed]
+        self.default = named[0] if named else default_for(pool, settings)
+        self._listed = named + on_offer(settings) if self._open else named or [self.default]
+        # Two that are worth comparing: the owner's first, or the default and a second that fits, or a variant of it.
+        fitting = (each for each in rivals_of(self.default) if self.allows(each) and pool.fits(resolve(each), False))
+        rivals = named[1:] if named else list(fitting)
+        self.pair = [
+            Column(model, settings.four_bit and not has_fixed_precision(model)) for model in (self.default, *rivals[:1])
+        ]
+        if not rivals:
+            variant = (
+                {"budget": "released"} if has_fixed_precision(self.default) else {"four_bit": not settings.four_bit}
+            )
+            self.pair.append(replace(self.pair[0], **variant))
 
     def allows(self, model: str) -> bool:
         return self._open or model in self._listed
@@ -41,11 +48,11 @@ class Menu:
             raise UserError(f"This server offers only the models in the list, and not {short_name(model)}.")
 
     def offers(self, session: Session) -> list[Offer]:
-        return offers(self._listed + session.own_models, self._pool)
+        return offers(self._listed + session.own_models, self._pool, self._settings)
 
     def choose(self, session: Session, model: str) -> None:
         self.check(model)
-        session.model = offer(resolve(model), self._pool).model
+        session.model = offer(resolve(model), self._pool, self._settings).model
         if session.model not in self._listed + session.own_models:
             session.own_models.append(session.model)
 
@@ -59,6 +66,7 @@ class Menu:
             "table": _table(every, session.model),
             "memory": self._memory(),
             "open": self._open,
+            "fixed": has_fixed_precision(session.model),
             "cannot": _cannot(session.model) if current else {},
         }
 
@@ -85,6 +93,8 @@ class Menu:
             for model in reversed(pool.models)
         ]
         free = show_bytes(max(pool.capacity_bytes() - pool.held_bytes(), 0))
+        if pool.device.lent:
+            return f"<span>{escape(pool.device.name)}, lent for each answer</span><span>{' · '.join(loaded)}</span>"
         held = f"Loaded: {' · '.join(loaded)}" if loaded else "No model is loaded yet"
         return f"<span>{escape(pool.device.name)}, {free} free</span><span>{held}</span>"
 
@@ -95,8 +105,10 @@ def _cannot(model: str) -> dict[str, str]:
 
 
 def _summary(each: Offer, four_bit: bool) -> str:
+    if each.remote:
+        return "runs on a server" + ' · <span class="warn">non-commercial</span>' * (each.commercial is False)
     download = f"{show_bytes(each.download_bytes)} to download" if each.download_bytes else "its weights are not here"
-    facts = ["downloaded" if each.downloaded else download]
+    facts = ["downloaded" if each.downloaded else download, *["4-bit"] * (each.fixed_precision == "4bit")]
     facts.append(f"needs {show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} of memory")
     if not (each.fits_4bit if four_bit else each.fits):
         facts.append(f'<span class="warn">{"fits only in 4-bit" if each.fits_4bit else "too large for here"}</span>')
@@ -125,6 +137,7 @@ def _row(each: Offer, chosen: bool) -> str:
         fits,
         f'<span class="warn">{each.terms}</span>' if each.commercial is False else each.terms,
     )
+    cells = ("on a server", "–", "–", "yes", cells[-1]) if each.remote else cells
     model = escape(each.model)
     return (
         f'<tr data-model="{model}" aria-current="{str(chosen).lower()}">'

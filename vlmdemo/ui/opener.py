@@ -30,6 +30,7 @@ class Opener:
     def open(self, values: dict[Any, Any]) -> dict[Any, Any]:
         path, session = Path(values[self._upload]), values[self._chat.session]
         folder = path.parent / secrets.token_hex(8)
+        session.files.add(path)
         try:
             conversation = saved.read(path, folder, self._settings, self._find)
             threads = [[self._entry(each, session.id) for each in thread] for thread in conversation.threads]
@@ -41,8 +42,6 @@ class Opener:
         except UserError as error:
             warn(error)
             return {self._tabs: gr.skip()}
-        finally:
-            self._upload.temp_files.update(map(str, folder.glob("*/*")))  # so that they expire like uploads
 
     def _find(self, model: str) -> Checkpoint | None:
         """A saved file must not make the server look into a folder that a visitor could not name."""

@@ -7,6 +7,7 @@ import io
 import secrets
 import tempfile
 import threading
+import time
 from collections.abc import Callable
 from functools import lru_cache, partial
 from hashlib import blake2b
@@ -14,6 +15,7 @@ from typing import IO
 
 from PIL import Image
 from starlette.background import BackgroundTask
+from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
 from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
@@ -32,7 +34,7 @@ _MOST_KEPT = 20_000
 _HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
 
 _key, _lock, _rebuilding = secrets.token_bytes(32), threading.Lock(), threading.Lock()
-_sources: dict[str, Callable[[int], Response]] = {}  # least recently shown first
+_sources: dict[str, tuple[Callable[[int], Response], float]] = {}  # least recently shown first
 
 
 def source(media: Media, side: int) -> str:
@@ -71,25 +73,42 @@ def _offer(respond: Callable[[int], Response], *identity: object) -> str:
     name = blake2b(repr(identity).encode(), key=_key, digest_size=16).hexdigest()
     with _lock:
         _sources.pop(name, None)
-        _sources[name] = respond
+        _sources[name] = respond, time.monotonic()
         if len(_sources) > _MOST_KEPT:
             del _sources[next(iter(_sources))]
     return f"pictures/{name}/{{}}"
 
 
-def _serve(request: Request) -> Response:
+def expire(seconds: float) -> None:
+    """Take back the addresses that have not been shown for so long, and let go of their pixels."""
+    with _lock:
+        old = [name for name, (_, shown) in _sources.items() if time.monotonic() - shown > seconds]
+        for name in old:
+            del _sources[name]
+    if old:
+        _preview.cache_clear()
+        _crops.cache_clear()
+
+
+async def _admit(request: Request) -> Response:
+    if not await request.app.is_authenticated(request):
+        return PlainTextResponse("Log in first.", 401)
+    return await run_in_threadpool(_serve, request.path_params["name"], request.path_params["number"])
+
+
+def _serve(name: str, number: int) -> Response:
     try:
-        response = _sources[request.path_params["name"]](request.path_params["number"])
+        response = _sources[name][0](number)
     except (LookupError, ReferenceError, FileNotFoundError):
         return PlainTextResponse("This is no longer here. Reload the page.", 404)
     except UserError as error:
         return PlainTextResponse(str(error), 422)
-    for name, value in _HEADERS.items():
-        response.headers.setdefault(name, value)
+    for header, value in _HEADERS.items():
+        response.headers.setdefault(header, value)
     return response
 
 
-ROUTE = Route("/pictures/{name}/{number:int}", _serve)
+ROUTE = Route("/pictures/{name}/{number:int}", _admit)
 
 
 def _picture(media: Media, side: int, number: int) -> Response:
@@ -106,8 +125,7 @@ def _picture(media: Media, side: int, number: int) -> Response:
 
 @lru_cache(maxsize=16)
 def _preview(media: Media) -> Image.Image:
-    image = media.load()
-    return image.reduce(max(1, max(image.size) // (VIEW * 2 // 3)))
+    return media.load(VIEW * 2 // 3)
 
 
 def _received(checkpoint: Checkpoint, visual: Visual, number: int) -> Response:

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from vlmdemo.answer import Progress
+from vlmdemo.answer import CUT_OTHERWISE, Progress
 from vlmdemo.checkpoints import short_name
 from vlmdemo.compare.provenance import command, provenance
 from vlmdemo.compare.saved import SUFFIX
@@ -39,7 +39,8 @@ def reply(thread: Sequence[Entry], column: int | None = None) -> dict[str, str]:
     """Of the last exchange. `column` is its number in a comparison."""
     entry = thread[-1]
     answer, grounded = entry.answer, entry.grounded
-    notes = [note for note in answer.started.notes if "timed still" in note] if answer.started else []
+    every = answer.started.notes if answer.started else ()
+    notes = [note for note in every if "timed still" in note or note.startswith(CUT_OTHERWISE)]
     notes += [each for visual in entry.visuals if visual.pruning for each in warnings(visual) if "Pruning" in each]
     waiting = not answer.finish and not answer.text and not answer.reasoning
     facts = answer_facts(answer) if answer.started or not entry.error else []
@@ -136,11 +137,13 @@ def _word(entry: Entry) -> str:
 
 
 def _buttons(entry: Entry) -> str:
+    lacking = ["attention"] * (entry.foreign or not entry.visuals)
+    lacking += ["attention", "confidence", "prompt"] * bool(entry.answer.started and entry.answer.started.remote)
     buttons = [
         f'<button type="button" class="quiet" data-view="{view}" title="{hint}" '
         f'aria-pressed="{str(view == entry.view).lower()}">{label}</button>'
         for view, (label, hint) in VIEWS.items()
-        if view != "attention" or (entry.visuals and not entry.foreign)
+        if view not in lacking
     ]
     if entry.grounded.marks and entry.answer.finish:
         buttons.append('<button type="button" class="quiet" data-keep="marks" title="Download as JSON">Marks</button>')

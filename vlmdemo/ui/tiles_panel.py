@@ -1,15 +1,16 @@
 """The panel beside the chat: each input as the chosen model cuts it."""
 
-from collections.abc import Sequence
 from html import escape
 
 from vlmdemo.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.conversation import parse_budget
+from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Media
+from vlmdemo.media import Media, parse_pages
 from vlmdemo.settings import Settings
+from vlmdemo.ui.draft import Draft
 from vlmdemo.ui.session import Session
 from vlmdemo.ui.viewers import crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.widgets import problem
@@ -24,14 +25,19 @@ EMPTY = (
 
 
 def tiles_panel(
-    session: Session, files: Sequence[str], budget: str, settings: Settings, device_kind: str, pruning: float = 0.0
+    session: Session, draft: Draft, budget: str, settings: Settings, device_kind: str, pruning: float = 0.0
 ) -> str:
     """The files not yet sent, then those of the conversation, latest turn first."""
     problems: list[str] = []
-    draft: list[Media] = []
-    for file in files:
+    attached: list[Media] = []
+    try:
+        check_message("", len(draft.files), settings)
+        pages = parse_pages(draft.pages)
+    except UserError as error:
+        return problem(error)
+    for file in draft.files:
         try:
-            draft += session.open(file, settings)
+            attached += session.open(file, settings, pages)
         except UserError as error:
             problems.append(problem(error))
     try:
@@ -39,19 +45,21 @@ def tiles_panel(
         resolved = checkpoint.budget(parse_budget(budget), device_kind)
         latest_first = [item for exchange in reversed(session.exchanges) for item in exchange.question.media]
         # Laid out together, since a video is treated differently in company.
-        visuals = plan(checkpoint.geometry, draft + latest_first, resolved, pruning)
+        visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning)
     except UserError as error:
         return "".join([*problems, problem(error)])
     if not visuals:
         return "".join(problems) or EMPTY
     total, context = sum(visual.tokens for visual in visuals), checkpoint.geometry.context
     if total >= context:
-        problems.append(problem(f"{total:,} visual tokens do not fit this model's {context:,}. Lower the budget."))
+        ways = "Lower the budget" + ", or choose fewer pages" * any(getattr(item, "page", None) for item in attached)
+        problems.append(problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
     setting = "at its released setting" if resolved is None else f"on a budget of {resolved:,}"
     head = f"<b>{escape(short_name(session.model))}</b> {setting}"
     if len(visuals) > 1:
         head += f": {total:,} visual tokens in all"
-    prunable = (checkpoint.geometry.prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
+    prunes = checkpoint.geometry.prunes and not checkpoint.server
+    prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
     cards = [_card(session, checkpoint, visual, drawn=at < _MOST_DRAWN) for at, visual in enumerate(visuals)]
     return f'<div>{"".join(problems)}</div><p class="lead{" prunable" * prunable}">{head}</p>{"".join(cards)}'
 

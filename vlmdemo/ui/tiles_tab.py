@@ -1,7 +1,6 @@
 """The Tiles tab: one input through all four families, side by side, with no weights."""
 
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
@@ -68,7 +67,7 @@ class TilesTab:
         choices, errors = values[self._choices], []
         for path in reversed(values[self._upload] or []):
             try:
-                media = open_media(Path(path), self._settings)
+                media = values[self._chat].open(path, self._settings)
                 choices.add(media)
                 choices.chosen = media[0]
             except UserError as error:

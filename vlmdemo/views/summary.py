@@ -9,6 +9,7 @@ _ENDINGS = {
     "stop": "finished",
     "length": "cut off at the answer length",
     "context": "cut off: the context is full",
+    "time": "cut off: its time on the GPU ran out",
     "stopped": "stopped by you",
     "error": "failed",
 }
@@ -44,7 +45,7 @@ def show_precision(precision: str) -> str:
 def answer_facts(answer: Answer) -> list[str]:
     facts = []
     if started := answer.started:
-        facts += [short_name(started.model), show_precision(started.precision)]
+        facts += [short_name(started.model), "on a server" if started.remote else show_precision(started.precision)]
         facts.append(f"{started.visual_tokens:,} visual of {plural(started.prompt_tokens, 'prompt token')}")
         if started.reused_tokens:
             facts[-1] += f", {started.reused_tokens:,} reused"

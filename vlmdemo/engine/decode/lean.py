@@ -20,6 +20,9 @@ def why_not_lean(network: Network) -> str | None:
         return "its activation is not SiLU"
     if any(hasattr(module, "_hf_hook") for module in language_model.modules()):
         return "it is spread over several devices"
+    # peft names its wrappers after the layers they wrap.
+    if any(hasattr(each, "base_layer") or hasattr(each, "original_module") for each in language_model.modules()):
+        return "it has an adapter"
     for layer in language_model.layers:
         if type(layer).__name__ not in network.usual_layers:
             return f"it has a {type(layer).__name__}"
@@ -28,8 +31,6 @@ def why_not_lean(network: Network) -> str | None:
         for name, module in layer.named_modules():
             if name.endswith("_proj") and type(module).__name__ not in _LINEAR:
                 return f"its {name} is a {type(module).__name__}"
-            if hasattr(module, "base_layer"):  # peft names its wrappers after the layers they wrap
-                return "it has an adapter"
     return None
 
 

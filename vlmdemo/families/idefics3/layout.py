@@ -1,10 +1,11 @@
 """Idefics3 takes an even grid of tiles, then a global view. Its setting is the longest edge, or the most frames."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.geometry import Geometry, largest, spread
 from vlmdemo.families.layout import Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
@@ -65,6 +66,9 @@ class Idefics3Geometry(Geometry):
             return replace(view, setting=most, frames=tuple(frames), timeline=timeline)
 
         return largest(range(1, self.max_frames + 1), build, budget)
+
+    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+        return {"size": {"longest_edge": min(each.setting for each in layouts)}}
 
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + 9 * bool(layout.frames))

@@ -1,11 +1,11 @@
 """Isaac scales the whole picture until its patches number within a range. Its setting is the most patches."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
-from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.geometry import Geometry, largest
 from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size
@@ -20,6 +20,8 @@ class IsaacGeometry(Geometry):
     shuffle: int = 2
     min_patches: int | None = 256
     max_patches: int = 6144
+
+    keeps_size = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
@@ -43,6 +45,10 @@ class IsaacGeometry(Geometry):
 
         fewest = min(_FEWEST_TOKENS * self.shuffle**2, self.max_patches)
         return largest(range(fewest, self.max_patches + 1), build, budget)
+
+    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+        bounds = [math.prod(each.resized) // self.patch**2 if resized else each.setting for each in layouts]
+        return {"vision_min_num_patches": min(self.min_patches or 0, *bounds), "vision_max_num_patches": max(bounds)}
 
     def _resized(self, size: Size, most: int) -> Size:
         side, fewest = self.patch * self.shuffle, min(self.min_patches or 0, most)

@@ -8,7 +8,7 @@ from torch import Tensor
 from vlmdemo.families.files import read_json
 from vlmdemo.families.isaac.layout import IsaacGeometry
 from vlmdemo.families.isaac.model import Isaac, read_config
-from vlmdemo.families.isaac.weights import load_isaac
+from vlmdemo.families.isaac.weights import load_isaac, renamed
 from vlmdemo.families.network import Network, Steps
 from vlmdemo.families.pixels import Run
 from vlmdemo.families.prompt import Prompt
@@ -27,6 +27,10 @@ class IsaacNetwork(Network):
     @classmethod
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
         return load_isaac(folder, **options)
+
+    @classmethod
+    def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {renamed(name): tensor for name, tensor in tensors.items()}
 
     def features(self, runs: Iterator[Run]) -> Steps:
         for run in runs:

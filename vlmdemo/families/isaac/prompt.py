@@ -1,9 +1,11 @@
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, Qwen3Config
 
-from vlmdemo.families.layout import Layout
+from vlmdemo.conversation import Turn
+from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, Prompter
 
 _IMAGE = "<image>"  # not a token
@@ -19,8 +21,13 @@ class IsaacPrompter(Prompter):
         # With a config at hand, transformers does not try to read Isaac's, which points at remote code.
         return AutoTokenizer.from_pretrained(folder, config=Qwen3Config(), trust_remote_code=False)
 
+    def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
+        # As in training, each image and each text is a turn of its own.
+        whole = super().messages(turns, visuals, system)
+        return [Message(message.role, (part,)) for message in whole for part in message.parts]
+
     def render(self, messages: list[Message]) -> str:
-        # As in training, each image and each text is a turn of its own. The template drops all but strings.
+        # The template drops all but strings.
         chat = [
             {"role": message.role, "content": part if isinstance(part, str) else _IMAGE}
             for message in messages

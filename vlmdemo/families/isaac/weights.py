@@ -25,7 +25,7 @@ _QUANTIZER_STATE = re.compile(r"\.weight\.(nested_)?(absmax|quant_map|quant_stat
 
 def load_isaac(folder: Path, **options: Any) -> Isaac:
     raw, stored = read_json(folder / "config.json"), _stored_shapes(folder)
-    names = {_renamed(name): name for name in stored if "rotary_emb" not in name and not _QUANTIZER_STATE.search(name)}
+    names = {renamed(name): name for name in stored if "rotary_emb" not in name and not _QUANTIZER_STATE.search(name)}
     tied = _HEAD not in names  # the config's own flag is not to be trusted
     with torch.device("meta"):
         expected = {name: list(tensor.shape) for name, tensor in Isaac(read_config(raw, tied)).named_parameters()}
@@ -43,7 +43,7 @@ def load_isaac(folder: Path, **options: Any) -> Isaac:
     return Isaac.from_pretrained(folder, config=read_config(raw, tied), key_mapping=_RENAMES, **options)
 
 
-def _renamed(name: str) -> str:
+def renamed(name: str) -> str:
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name

@@ -2,10 +2,11 @@
 
 import math
 import struct
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.geometry import Geometry, at_rate, largest, spread
 from vlmdemo.families.layout import Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
@@ -22,6 +23,8 @@ class Molmo2Geometry(Geometry):
     video_pooling: tuple[int, int] = (3, 3)
     fps: float | None = 2
     max_frames: int = 384
+
+    video_in_vllm = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
@@ -86,6 +89,10 @@ class Molmo2Geometry(Geometry):
         """Along one axis. No margin is discarded at the picture's own edge."""
         before, after, end = *(margin * self.patch for margin in self.margins), start + self.crop
         return start + before * (start > 0), end - after * (end < length)
+
+    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+        images = [each.setting for each in layouts if not each.is_video]
+        return {"max_crops": min(images)} if images else {}
 
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (7 if layout.is_video else 4 + sum(grid.rows for grid in layout.grids[1:]))

@@ -9,7 +9,7 @@ from transformers.masking_utils import create_causal_mask
 
 from vlmdemo.families.files import read_json
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
-from vlmdemo.families.molmo2.prequantized import unfused_checkpoint
+from vlmdemo.families.molmo2.prequantized import fused_rows, unfused_checkpoint
 from vlmdemo.families.network import Network, Steps, load_whole
 from vlmdemo.families.pixels import Run
 
@@ -23,6 +23,19 @@ class Molmo2Network(Network):
         if (read_json(folder / "config.json").get("quantization_config") or {}).get("load_in_4bit"):
             return load_whole(Molmo2ForConditionalGeneration, None, **unfused_checkpoint(folder), **options)
         return super().from_pretrained(folder, **options)
+
+    @classmethod
+    def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A fused layer's parts share its first matrix, and each takes its own rows of the second."""
+        split = {}
+        for name, tensor in super().adapter_tensors(model, tensors).items():
+            fused, parts = next((each for each in fused_rows(model.config).items() if each[0] in name), ("", {}))
+            if not fused:
+                split[name] = tensor
+                continue
+            pieces = [tensor] * len(parts) if ".lora_A." in name else tensor.split(list(parts.values()))
+            split |= {name.replace(fused, part): piece for part, piece in zip(parts, pieces, strict=True)}
+        return split
 
     def features(self, runs: Iterator[Run]) -> Steps:
         patches = []

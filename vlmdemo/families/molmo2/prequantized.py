@@ -25,12 +25,7 @@ def unfused_checkpoint(folder: Path) -> dict[str, Any]:
     """The `config` and `state_dict` for `from_pretrained`."""
     config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
     tensors = {name: tensor for path in weight_files(folder) for name, tensor in load_file(path).items()}
-    text = config.text_config
-    queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
-    rows = {
-        "att_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
-        "ff_proj": {"up_proj": text.intermediate_size, "gate_proj": text.intermediate_size},
-    }
+    rows = fused_rows(config)
     quantized = [name.split(_STATE) for name in tensors if _STATE in name]
     for module, kind in quantized:
         if parts := rows.get(module.rpartition(".")[2]):
@@ -40,6 +35,16 @@ def unfused_checkpoint(folder: Path) -> dict[str, Any]:
         skipped = config.quantization_config.get("llm_int8_skip_modules") or ["lm_head"]
         config.quantization_config["llm_int8_skip_modules"] = [*skipped, *FAMILY.kept_out_of_4bit[:2]]
     return {"config": config, "state_dict": tensors}
+
+
+def fused_rows(config: Any) -> dict[str, dict[str, int]]:
+    """Each fused layer's parts, in order, with their rows."""
+    text = config.text_config
+    queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
+    return {
+        "att_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+        "ff_proj": {"up_proj": text.intermediate_size, "gate_proj": text.intermediate_size},
+    }
 
 
 def _split(tensors: dict[str, Tensor], module: str, kind: str, rows: dict[str, int]) -> None:

@@ -1,6 +1,7 @@
 """Qwen3-VL stretches the whole picture to a multiple of 32 pixels within an area. Its setting is that area."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -27,6 +28,8 @@ class Qwen3VLGeometry(Geometry):
 
     mixes_media = True
     prunes = True
+    video_in_vllm = True
+    keeps_size = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
@@ -69,6 +72,18 @@ class Qwen3VLGeometry(Geometry):
             return released
         groups = max(1, budget // min(released.group_tokens, FRAME_TOKENS_FLOOR))
         return self._video(size, timeline, min(count, groups * self.frames_per_group), budget)
+
+    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+        options = {}
+        for scope, is_video, least in (("images", False, self.image_area[0]), ("videos", True, self.video_area[0])):
+            if group := [each for each in layouts if each.is_video == is_video]:
+                bounds = [each.setting for each in group]
+                if is_video or resized:
+                    frames = [each.groups * each.frames_per_group if is_video else 1 for each in group]
+                    bounds = [count * math.prod(each.resized) for count, each in zip(frames, group, strict=True)]
+                size = {"shortest_edge": min(least, *bounds), "longest_edge": max(bounds)}
+                options[f"{scope}_kwargs"] = {"size": size}
+        return options
 
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (8 if layout.is_video else 2)

@@ -13,6 +13,7 @@ function render() {
   const focused = document.activeElement?.closest("tr[data-model]")?.dataset.model;
   fill(find(".name"), view.name, "textContent");
   for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
+  element.closest("#toolbar")?.classList.toggle("fixed", view.fixed);
   find("form").hidden = !view.open;
   Object.assign(element.closest("[role=tabpanel]"), { cannot: view.cannot }).dispatchEvent(new Event("abilities"));
   if (focused) find(`tr[data-model="${CSS.escape(focused)}"] button`)?.focus();

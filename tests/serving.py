@@ -1,0 +1,58 @@
+"""The app, or another server, as a process of its own on loopback."""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager, suppress
+
+from tests.support import ROOT
+
+SLOW_MS = 180_000  # a ceiling against hangs, not a measure of speed
+
+
+class Address(str):
+    process: subprocess.Popen
+
+
+def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, cwd=None, **environment):
+    environment = {
+        "GRADIO_TEMP_DIR": str(log.parent / "uploads"),
+        "VLMDEMO_DATA_DIR": str(log.parent / "data"),
+    } | environment
+    return listening(log, [python, *program, "--device", "cpu", *arguments], cwd, **environment)
+
+
+@contextmanager
+def listening(log, command, cwd=None, **environment):
+    """The command is given `--port`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    command, environment = [*map(str, command), "--port", str(port)], os.environ | environment
+    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, env=environment, cwd=cwd) as process:
+        try:
+            _wait_for(port, process, log)
+            address = Address(f"http://127.0.0.1:{port}")
+            address.process = process
+            yield address
+        finally:
+            process.kill()
+
+
+def _wait_for(port, process, log):
+    deadline = time.monotonic() + SLOW_MS / 1000
+    while process.poll() is None and time.monotonic() < deadline:
+        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+            return
+        time.sleep(0.2)
+    raise AssertionError(f"The server did not start:\n{log.read_text()}")
+
+
+def eventually(condition):
+    deadline = time.monotonic() + SLOW_MS / 1000
+    while not (result := condition()):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+    return result

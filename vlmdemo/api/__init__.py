@@ -1,0 +1,1 @@
+"""What the Python functions, the HTTP endpoints and the commands share, and the Python functions themselves."""

@@ -1,0 +1,64 @@
+"""Results as plain data. Their fields are public, and the same in Python, over HTTP and with `--json`."""
+
+from typing import Any
+
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.compare.provenance import answer_record
+from vlmdemo.exchange import Exchange
+from vlmdemo.families.layout import Visual
+from vlmdemo.views.detail import scale, stretch, warnings
+
+Line = dict[str, Any]
+
+
+def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
+    media, layout = visual.media, visual.layout
+    line: Line = {
+        "page": getattr(media, "page", None),
+        "model": checkpoint.id,
+        "kind": "video" if layout.frames else "image",
+        "width": media.size[0],
+        "height": media.size[1],
+        "resized": list(layout.resized),
+        "crops": len(layout.crops),
+        "scale": round(scale(layout), 4),
+        "stretch": round(stretch(layout), 4),
+        "visual_tokens": visual.tokens,
+        "released_visual_tokens": visual.released_tokens,
+        "budget": budget or "released",
+        "notes": list(visual.notes),
+        "warnings": list(warnings(visual)),
+    }
+    if layout.frames:
+        line |= {"duration": round(layout.timeline.duration, 4), "timestamps": [round(t, 4) for t in layout.times]}
+    return line
+
+
+def answer_line(exchange: Exchange) -> Line:
+    """Of an answer that has ended."""
+    answer, started = exchange.answer, exchange.answer.started
+    assert started is not None
+    detail = {
+        "token_ids": answer.token_ids,
+        "probabilities": [round(token.probability, 5) for token in answer.tokens],
+        "sent": started.prompt,
+    }
+    known = dict.fromkeys(detail) if started.remote else detail
+    return {"prompt": exchange.question.text} | answer_record(exchange) | known
+
+
+def line_so_far(exchange: Exchange) -> Line:
+    """At any moment. `finish` is None until the answer has ended."""
+    assert exchange.request is not None
+    answer = exchange.answer
+    if answer.finish and answer.started and not exchange.error:
+        return answer_line(exchange)
+    line = {
+        "model": exchange.request.model,
+        "text": answer.text,
+        "reasoning": answer.reasoning,
+        "finish": answer.finish,
+    }
+    return line | (
+        {"error": exchange.error} if exchange.error else {"progress": answer.progress and answer.progress.message}
+    )

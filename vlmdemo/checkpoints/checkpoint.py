@@ -1,0 +1,109 @@
+"""All that is known of a model before it is loaded."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from hashlib import sha256
+from pathlib import Path
+
+from vlmdemo.catalog import AutoBudget, Release
+from vlmdemo.checkpoints import hub
+from vlmdemo.conversation import Budget, Options
+from vlmdemo.families import FAMILIES
+from vlmdemo.families.family import Family
+from vlmdemo.families.files import weight_files
+from vlmdemo.families.geometry import Geometry
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Media
+from vlmdemo.settings import ModelEntry, Server
+
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    id: str
+    family: Family
+    geometry: Geometry
+    auto: AutoBudget
+    release: Release | None
+    folder: Path | None = None  # where its settings files are, once they are here
+    local: bool = False
+    stored_precision: str | None = None  # of a checkpoint that is already quantized
+    entry: ModelEntry | None = None  # where the owner has listed it; `id` is then the entry's name
+    adapter_folder: Path | None = None  # once the entry's adapter is here
+
+    @classmethod
+    def of(cls, release: Release) -> "Checkpoint":
+        """As the catalog has it."""
+        return cls(release.id, release.family, release.geometry, release.auto, release)
+
+    @property
+    def repo(self) -> hub.Repo:
+        return hub.Repo(self.entry.id, self.entry.revision) if self.entry else hub.Repo(self.id)
+
+    @property
+    def adapter(self) -> hub.Repo | None:
+        return hub.Repo(self.entry.adapter, self.entry.adapter_revision) if self.entry and self.entry.adapter else None
+
+    @property
+    def server(self) -> Server | None:
+        return self.entry.server if self.entry else None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        if self.folder is None or not (self.has_weights or (self.folder / "tokenizer.json").exists()):
+            return False
+        return self.local or hub.is_complete(self.repo, self.folder, weights=False)
+
+    @property
+    def has_weights(self) -> bool:
+        if self.folder is None or not all(path.exists() for path in weight_files(self.folder)):
+            return False
+        return self.local or hub.is_complete(self.repo, self.folder)
+
+    @property
+    def downloaded(self) -> bool:
+        return self.has_weights and (self.adapter is None or self.adapter_folder is not None)
+
+    @property
+    def revision(self) -> str | None:
+        """The hub's commit; for a local folder, a stamp of its files. An adapter's follows a plus."""
+        if self.folder is None or self.server:  # a server does not say
+            return None
+        base = _stamp(self.folder) if self.local else self.folder.name
+        if self.adapter is None or self.adapter_folder is None:
+            return base
+        local = self.adapter_folder == Path(self.adapter.id)
+        return f"{base}+{_stamp(self.adapter_folder) if local else self.adapter_folder.name}"
+
+    def in_4bit(self, asked: bool) -> bool:
+        """The owner's choice wins over the visitor's."""
+        return self.entry.precision == "4bit" if self.entry and self.entry.precision else asked
+
+    def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
+        return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning)
+
+    def why_not(self, task: str) -> str | None:
+        """Why the model cannot do a task, and which can."""
+        if self.family.grounding.can(task):
+            return None
+        able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can(task)).rsplit(", ", 1))
+        return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limit}. {able} can."
+
+    def budget(self, budget: Budget, device_kind: str) -> int | None:
+        """The number that a budget stands for; None for the released setting."""
+        if budget == "auto":
+            return self.auto.cuda if self.server else getattr(self.auto, device_kind)
+        return None if budget == "released" else budget
+
+
+def short_name(model_id: str) -> str:
+    return Path(model_id).name or model_id
+
+
+def _stamp(folder: Path) -> str:
+    """Of its files' names, sizes and times."""
+    paths = sorted(path for path in folder.iterdir() if path.suffix in hub.WANTED and path.exists())
+    stamp = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+    return "local-" + sha256(repr(stamp).encode()).hexdigest()[:12]

@@ -1,0 +1,37 @@
+"""A request's prompt, and what an answer says about how it was made."""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import version
+
+from vlmdemo import __version__
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.conversation import Turn
+from vlmdemo.engine.checks import check_length
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.prompt import Prompt, Prompter
+
+
+def build_prompt(
+    checkpoint: Checkpoint, prompter: Prompter, turns: Sequence[Turn], visuals: Sequence[Visual], system: str
+) -> Prompt:
+    """Refuses one that is too long."""
+    worded, system = checkpoint.family.grounding.worded(turns, system)
+    prompt, kept = prompter.build(worded, visuals, system), sum(visual.tokens for visual in visuals)
+    check_length(checkpoint, len(prompt.ids) - len(prompt.slots) + kept, kept)
+    return prompt
+
+
+def most_tokens(checkpoint: Checkpoint, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> int:
+    """A generous bound on the prompt's length that needs no tokenizer: no token is shorter than a byte."""
+    text = sum(len(each.encode(errors="replace")) + 100 for each in (system, *(turn.text for turn in turns)))
+    return text + sum(visual.tokens + 3 * checkpoint.geometry.framing_tokens(visual.layout) for visual in visuals)
+
+
+def notes_of(visuals: Sequence[Visual]) -> tuple[str, ...]:
+    return tuple(f"{visual.media.name}: {note}" for visual in visuals for note in visual.notes)
+
+
+@cache
+def versions_of(*libraries: str) -> tuple[tuple[str, str], ...]:
+    return ("vlmdemo", __version__), *((name, version(name)) for name in libraries)

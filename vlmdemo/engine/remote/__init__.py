@@ -1,0 +1,133 @@
+"""Answers from a vLLM server, or any other that speaks OpenAI's protocol. They do not wait for the device."""
+
+import secrets
+import time
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from vlmdemo.answer import (
+    CLOSE_REASONING,
+    CUT_OTHERWISE,
+    OPEN_REASONING,
+    REMOTE,
+    Event,
+    Finished,
+    Progress,
+    Started,
+    Token,
+)
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.checkpoints.preprocessing import prompter_of
+from vlmdemo.conversation import Request
+from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.downloads import download
+from vlmdemo.engine.prompting import build_prompt, most_tokens, notes_of, versions_of
+from vlmdemo.engine.remote.body import request_body
+from vlmdemo.errors import UserError
+from vlmdemo.families.layout import Visual
+
+
+class Remote:
+    def __init__(self) -> None:
+        self._tried: set[str] = set()  # models whose tokenizer has been asked for
+
+    def answer(self, checkpoint: Checkpoint, request: Request) -> Generator[Event, None, None]:
+        from vlmdemo.engine.remote.stream import chunks  # the client takes a second to import
+
+        if not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
+            with suppress(UserError):  # without it, the server's count is only checked roughly
+                checkpoint = yield from download(checkpoint, weights=False)
+            self._tried.add(checkpoint.id)
+        prompter, options = prompter_of(checkpoint), request.options
+        turns = tuple(replace(turn, text=prompter.tokens.disarmed(turn.text)) for turn in request.turns)
+        seed = (secrets.randbelow(10**9) if options.seed is None else options.seed) if options.temperature else None
+        options = replace(options, system=prompter.tokens.disarmed(options.system), seed=seed)
+        request, visuals = replace(request, turns=turns, options=options), checkpoint.plan(request.media, options, "")
+        started, expected = _foreseen(checkpoint, request, visuals)
+        room = min(options.max_new_tokens, checkpoint.geometry.context - expected.start)
+
+        began = time.perf_counter()
+        work = partial(request_body, checkpoint, request, visuals, room)
+        body = yield from with_progress(work, Progress("Preparing the request"), join=False)
+        yield started
+        reader = _Reader()
+        with closing(chunks(checkpoint, body)) as stream:
+            for arrived, chunk in stream:
+                texts = list(reader.read(chunk)) if chunk else []
+                yield from (Token(None, text, arrived - began) for text in texts)
+                if not chunk:
+                    yield Progress("Waiting for the server")
+        if reader.finish not in ("stop", "length"):
+            cause = f"ended the answer for the reason {reader.finish}" if reader.finish else "broke off in mid-answer"
+            raise UserError(f"The server of {checkpoint.id} {cause}. Retry.")
+        if not reader.said:
+            yield Token(None, "", time.perf_counter() - began)
+        if reader.usage:
+            yield _counted(started, reader.usage, expected)
+        yield Finished("stop" if reader.finish == "stop" else "length")
+
+
+class _Reader:
+    """Puts reasoning back between its tags, as a local model writes it."""
+
+    def __init__(self) -> None:
+        self.finish: str | None = None
+        self.usage: dict[str, Any] = {}
+        self.said = self._reasoning = False
+
+    def read(self, chunk: dict[str, Any]) -> Iterator[str]:
+        self.usage = chunk.get("usage") or self.usage
+        for choice in (chunk.get("choices") or [])[:1]:
+            delta, self.finish = choice.get("delta") or {}, choice.get("finish_reason") or self.finish
+            if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+                yield OPEN_REASONING * (not self._reasoning) + reasoning
+                self.said = self._reasoning = True
+            if content := delta.get("content"):
+                yield CLOSE_REASONING * self._reasoning + content
+                self.said, self._reasoning = True, False
+
+
+def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> tuple[Started, range]:
+    """With the prompt lengths that would agree with the layouts."""
+    said, visual_tokens = (request.turns, visuals, request.options.system), sum(each.tokens for each in visuals)
+    if checkpoint.has_tokenizer:
+        prompt = build_prompt(checkpoint, prompter_of(checkpoint), *said)
+        length, opened, slack = len(prompt.ids), prompt.reasoning_open, 2 + 2 * len(visuals)  # for line breaks
+        expected = range(length - slack, length + slack + 1)
+    else:
+        text = len(request.options.system) + sum(len(turn.text) + 20 for turn in request.turns)
+        length = visual_tokens + sum(checkpoint.geometry.framing_tokens(each.layout) for each in visuals) + text // 4
+        opened, expected = False, range(visual_tokens, most_tokens(checkpoint, *said))
+    started = Started(
+        model=checkpoint.id,
+        precision=REMOTE,
+        weights_bytes=0,
+        prompt_tokens=length,
+        visual_tokens=visual_tokens,
+        budget=checkpoint.budget(request.options.budget, ""),
+        seed=request.options.seed,
+        reasoning_open=opened,
+        notes=notes_of(visuals),
+        device="a server",
+        versions=versions_of("openai", "pillow", "av"),
+    )
+    return started, expected
+
+
+def _counted(started: Started, usage: dict[str, Any], expected: range) -> Started:
+    reported, notes, visual_tokens = usage.get("prompt_tokens") or 0, started.notes, started.visual_tokens
+    if visual_tokens and reported and reported not in expected:
+        notes += (
+            f"{CUT_OTHERWISE}: it counted {reported:,} prompt tokens where the tiles shown come to about "
+            f"{started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget.",
+        )
+    return replace(
+        started,
+        prompt_tokens=reported or started.prompt_tokens,
+        reused_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
+        answer_tokens=usage.get("completion_tokens"),
+        notes=notes,
+    )

@@ -1,0 +1,73 @@
+"""The settings and their defaults."""
+
+import ipaddress
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Server:
+    """An OpenAI-compatible server that runs a model."""
+
+    url: str = field(repr=False)
+    served_as: str
+    api: str = "vllm"  # or openai, for a server without vLLM's extensions
+    key_env: str = ""  # the variable that holds the key, which is never copied into any object of ours
+    timeout_s: float = 120.0
+    concurrency: int = 8  # of a batch's requests
+
+
+@dataclass(frozen=True)
+class ModelEntry:
+    """A model as the owner lists it."""
+
+    name: str  # what visitors and `--model` call it
+    id: str
+    revision: str | None = None
+    precision: str | None = None  # full or 4bit; None leaves it to the visitor
+    adapter: str | None = None
+    adapter_revision: str | None = None
+    server: Server | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    host: str = "127.0.0.1"
+    port: int | None = None  # None: the first free one from 7860
+    login: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and passwords
+    models: tuple[str, ...] = ()  # as named by flags
+    entries: tuple[ModelEntry, ...] = ()
+    four_bit: bool = False
+    device: str = "auto"
+    dtype: str = "auto"
+    memory_gb: float | None = None  # a cap on what loaded models may take together
+    four_bit_method: str = "auto"  # int4 on a CPU, nf4 elsewhere
+    cache_gb: float | None = None  # for all models together; None: a tenth of the device's memory
+    work_ahead: bool = True
+    cuda_graphs: bool = True
+    zero_gpu: bool = False
+    video_reader: str = "pyav"
+    data_dir: str = ""  # for votes; empty: the user's data folder
+    keep_prompts: bool = False  # whether a vote also stores its conversation, media included
+    keep_hours: float = 24  # for which an idle visitor's chat and files stay
+
+    max_file_mb: float = 10_000
+    max_megapixels: float = 250
+    max_pages: int = 500
+    max_minutes: float = 240
+    max_attachments: int = 100
+    max_prompt_chars: int = 1_000_000
+    max_answer_tokens: int = 32_768
+    max_queue: int = 32
+    decode_seconds: float = 120  # for one picture, page or frame
+
+    @property
+    def listed(self) -> tuple[str, ...]:
+        """The owner's models, the default first."""
+        return self.models or tuple(entry.name for entry in self.entries)
+
+    @property
+    def on_loopback(self) -> bool:
+        try:
+            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
+        except ValueError:
+            return self.host == "localhost"

@@ -1,0 +1,149 @@
+"""The HTTP API: the only events that are public. Their names, arguments and fields must keep working."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from gradio import FileData
+from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
+
+from vlmdemo.api import calls
+from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.compare.column import Column
+from vlmdemo.conversation import Turn
+from vlmdemo.engine.engine import Engine
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+from vlmdemo.ui.menu import Menu
+from vlmdemo.ui.session import Session
+
+_MOST_COLUMNS = 8
+
+
+class _Message(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    role: str
+    text: str = ""
+    files: list[FileData] = []
+    pages: str = ""
+    task: str | None = None
+
+
+def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
+    def turns(history: list[_Message] | None, last: _Message) -> list[Turn]:
+        found = []
+        for each in [*(history or []), last]:
+            if each.role == "user":
+                files = [Path(file.path) for file in each.files]
+                found.append(calls.question(each.text, files, settings, each.pages, each.task or None))
+            elif each.role == "assistant" and found and not each.files:
+                found.append(Turn("assistant", each.text))
+            else:
+                raise UserError("In history, a role is user or assistant. The user begins, and alone has files.")
+        return found
+
+    def models() -> list[dict]:
+        """The models on offer, with their sizes, licences and whether they are downloaded."""
+        return [asdict(each) for each in menu.offers(Session(menu.default))]
+
+    def inspect(file: FileData, model: str = "", budget: str = "auto", pages: str = "") -> list[dict]:
+        """How a model, or else one of each family, cuts up each page of a file."""
+        with _refusing():
+            given = _typed(inspect, file=file, model=model, budget=str(budget), pages=pages)
+            if model and not find_release(model):  # the catalog needs no weights, and is open to all
+                menu.check(model)
+            path, chosen = Path(given["file"].path), [model] if model else ONE_OF_EACH_FAMILY
+            lines = calls.layouts(path, chosen, budget, pages, settings, engine.device.kind)
+            return [{"file": path.name} | line for line in lines]
+
+    def chat(
+        prompt: str,
+        files: list[FileData] | None = None,
+        history: list[dict] | None = None,
+        model: str = "",
+        four_bit: bool | None = None,
+        budget: str = "auto",
+        task: str = "",
+        pages: str = "",
+        system: str = "",
+        temperature: float = 0.0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+        max_new_tokens: int | None = None,
+        request: gr.Request = None,  # type: ignore[assignment]
+    ) -> Iterator[dict]:
+        """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
+        with role (user or assistant), text and, for the user, files."""
+        given = locals() | {"budget": str(budget)}
+        with _refusing():
+            given = _typed(chat, **given)
+            menu.check(model := model or menu.default)
+            sampling = {name: given[name] for name in ("system", "temperature", "top_p", "seed")}
+            options = calls.options_of(settings, budget, given["max_new_tokens"], **sampling)
+            column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
+            last = _Message(role="user", text=prompt, files=given["files"] or [], pages=pages, task=task)
+            said = turns(TypeAdapter(list[_Message]).validate_python(history or []), last)
+            with closing(calls.compared(engine, [column], said, options, _visitor(request))) as updates:
+                for (line,) in updates:
+                    if "error" in line:
+                        raise UserError(line["error"])
+                    yield {name: value for name, value in line.items() if name != "column"}
+
+    def compare(
+        prompt: str,
+        columns: list[str],
+        files: list[FileData] | None = None,
+        task: str = "",
+        pages: str = "",
+        system: str = "",
+        max_new_tokens: int | None = None,
+        request: gr.Request = None,  # type: ignore[assignment]
+    ) -> Iterator[list[dict]]:
+        """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""
+        given = dict(locals())
+        with _refusing():
+            given = _typed(compare, **given)
+            if not 0 < len(columns) <= _MOST_COLUMNS:
+                raise UserError(f"There are {len(columns)} columns; a comparison takes 1 to {_MOST_COLUMNS}.")
+            parsed = [Column.parse(spec) for spec in columns]
+            for column in parsed:
+                menu.check(column.model)
+            options = calls.options_of(settings, "auto", given["max_new_tokens"], system=system)
+            said = turns(None, _Message(role="user", text=prompt, files=given["files"] or [], pages=pages, task=task))
+            yield from calls.compared(engine, parsed, said, options, _visitor(request))
+
+    for endpoint in (models, inspect, chat, compare):
+        gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
+
+
+def _typed(endpoint: Any, **given: Any) -> dict[str, Any]:
+    """Gradio publishes an endpoint's types, but does not hold its callers to them."""
+    typed = {}
+    for name, kind in endpoint.__annotations__.items():
+        try:
+            if name in given and name != "request":
+                typed[name] = TypeAdapter(kind).validate_python(given[name])
+        except ValidationError as error:
+            raise UserError(f"The argument {name} cannot be used: {error.errors()[0]['msg']}.") from None
+    return typed
+
+
+@contextmanager
+def _refusing() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise gr.Error(str(error), print_exception=False) from None
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise gr.Error(f"history cannot be used, at {first['loc']}: {first['msg']}.", print_exception=False) from None
+
+
+def _visitor(request: gr.Request | None) -> str:
+    """Whose caches a call may use: those of its client."""
+    return "api " + ((request and request.session_hash) or secrets.token_hex(12))
