@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 
 from tests import tiny
 from tests.fake_hub import FakeHub
+from tests.fake_server import FakeServer
 from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip, write_settings
 from vlmdemo.checkpoints import hub, resolve, use_entries
 from vlmdemo.errors import UserError
@@ -128,6 +129,13 @@ def encoder_runs(monkeypatch):
 
     monkeypatch.setattr(Network, "encode", counting)
     return runs
+
+
+@pytest.fixture
+def fake_server():
+    server = FakeServer()
+    yield server
+    server.close()
 
 
 @pytest.fixture

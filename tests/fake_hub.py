@@ -16,7 +16,7 @@ class FakeHub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folders, self.gated, self.broken, self.fetched = {}, set(), set(), []
-        self.weights_delay_s = 0
+        self.weights_delay_s, self.revisions = 0, set()  # the latter as asked for, with their models
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
     def close(self):
@@ -30,6 +30,7 @@ class _Handler(BaseHTTPRequestHandler):
         api, model, rest = re.fullmatch(r"(/api/models)?/([^/]+/[^/]+)(.*)", path).groups()
         if model not in hub.folders:
             return self._reply(404, headers={"X-Error-Code": "RepoNotFound"})
+        hub.revisions.add((model, [*rest.split("/")[2:3], "main"][0]))
         files = {file.name: file for file in Path(hub.folders[model]).iterdir() if file.is_file()}
         if api and rest.startswith("/tree"):
             tree = [{"type": "file", "path": name, "size": files[name].stat().st_size, "oid": COMMIT} for name in files]

@@ -55,7 +55,11 @@ def _measure(case: Case) -> Samples | Skipped:
     processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
     placement = device.placement(with_working_room(foreseen_bytes(checkpoint, device, False)))
     model = AutoModelForImageTextToText.from_pretrained(
-        checkpoint.folder, dtype=device.dtype(checkpoint.family), trust_remote_code=False, **placement
+        checkpoint.folder,
+        dtype=device.dtype(checkpoint.family),
+        trust_remote_code=False,
+        use_kernels=False,
+        **placement,
     )
 
     @torch.inference_mode()

@@ -12,7 +12,7 @@ from typing import Any
 
 from vlmdemo.bench.measures import Case, Line, Samples, Skipped, line
 from vlmdemo.catalog import RELEASES, default_model
-from vlmdemo.checkpoints import Checkpoint, resolve
+from vlmdemo.checkpoints import Checkpoint, resolve, use_entries
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 
@@ -43,7 +43,10 @@ def _pruning_line(case: Case, random_weights: bool, folder: Path, say: Callable[
 
 
 def _checkpoint(case: Case) -> Checkpoint:
-    return resolve(case.model or default_model(guess_device_kind(case.settings.device)))
+    checkpoint = resolve(case.model or default_model(guess_device_kind(case.settings.device)))
+    if checkpoint.server or checkpoint.adapter:
+        raise UserError(f"{checkpoint.id} has a server or an adapter, which the baseline has not. Name its id instead.")
+    return checkpoint
 
 
 def _with_weights(
@@ -95,4 +98,5 @@ def _apart(module: str, function: str, *arguments: Any) -> Any:
 
 
 def _call(module: str, function: str, arguments: tuple[Any, ...]) -> Any:
+    use_entries(entry for each in arguments if isinstance(each, Case) for entry in each.settings.entries)
     return getattr(import_module(f"{__package__}.{module}"), function)(*arguments)

@@ -54,7 +54,9 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     try:
         prompter = family.prompter(folder)
         with _reporting(f"Loading {short_name(checkpoint.id)}", report):
-            model = family.network.from_pretrained(folder, dtype=dtype, attn_implementation="sdpa", **options)
+            # On a GPU, transformers would otherwise fetch compiled kernels from the hub, and fail without them.
+            plain = {"attn_implementation": "sdpa", "use_kernels": False}
+            model = family.network.from_pretrained(folder, dtype=dtype, **plain, **options)
     except UserError as error:
         raise UserError(f"{checkpoint.id} cannot be loaded. {error}") from error
     except Exception as error:

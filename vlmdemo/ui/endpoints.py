@@ -4,8 +4,9 @@ import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
+from inspect import isgeneratorfunction
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
 import gradio as gr
 from gradio import FileData
@@ -118,6 +119,8 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
             yield from calls.compared(engine, parsed, said, options, _visitor(request))
 
     for endpoint in (models, inspect, chat, compare):
+        if isgeneratorfunction(endpoint):  # Gradio wants the type of an item
+            (endpoint.__annotations__["return"],) = get_args(endpoint.__annotations__["return"])
         gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
 
 

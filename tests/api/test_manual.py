@@ -1,0 +1,39 @@
+"""The examples in the docs, run as they are written."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from tests.serving import serving
+from tests.support import ROOT
+from vlmdemo.settings import load_settings
+
+
+def examples(language):
+    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+    return [code for page in pages for code in re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)]
+
+
+def run(code):
+    done = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("code", examples("python"), ids=range(len(examples("python"))))
+def test_a_python_example_sees_the_cat(code, tmp_path):
+    if "gradio_client" in code:
+        with serving(tmp_path / "log") as address:
+            printed = run(code.replace("http://127.0.0.1:7860", address))
+    else:
+        printed = run(code)
+    assert "cat" in printed.lower()
+
+
+@pytest.mark.parametrize("text", examples("toml"), ids=range(len(examples("toml"))))
+def test_a_settings_example_is_valid(text, tmp_path):
+    (tmp_path / "example.toml").write_text(text)
+    assert load_settings(tmp_path / "example.toml").listed

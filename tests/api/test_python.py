@@ -1,0 +1,68 @@
+import pytest
+from PIL import Image
+
+import vlmdemo
+from tests.support import CAT, DATA, ask, assistant, token_ids, user
+from vlmdemo.api import python
+
+
+@pytest.fixture(autouse=True)
+def _on_the_shared_engine(monkeypatch, engine):
+    monkeypatch.setattr(python, "_engine", lambda: engine)
+
+
+def test_the_public_names():
+    assert vlmdemo.__all__ == ["Chat", "UserError", "inspect", "models", "side_by_side"]
+    assert all(getattr(vlmdemo, name).__doc__ for name in vlmdemo.__all__)
+
+
+def test_a_chat_keeps_its_history(engine, tiny_model):
+    chat = vlmdemo.Chat(model := tiny_model("molmo2"), max_new_tokens=8)
+    first, second = chat.ask("One", CAT), chat.ask("Two")
+    assert second["token_ids"] == token_ids(ask(engine, model, user("One", CAT), assistant(first["text"]), user("Two")))
+    assert chat.answers == [first, second]
+
+
+def test_streamed_pieces_add_up_and_leaving_the_loop_stops(tiny_model):
+    chat = vlmdemo.Chat(tiny_model("isaac"), max_new_tokens=30)
+    assert "".join(chat.stream("One")) == chat.answers[0]["text"]
+    for _ in chat.stream("Two"):
+        break
+    assert chat.answers[1]["finish"] == "stopped"
+    assert chat.ask("Three")["finish"] == "length"
+
+
+def test_a_failure_raises_and_leaves_the_chat_as_it_was(tiny_model):
+    chat = vlmdemo.Chat(tiny_model("idefics3"), max_new_tokens=2)
+    for arguments, options, message in [
+        (("Hi", "absent.png"), {}, "no such file"),
+        (("Hi", 7), {}, "not a int"),
+        (("cats", CAT), {"task": "point"}, "cannot point"),
+        (("",), {}, "nothing to ask"),
+    ]:
+        with pytest.raises(vlmdemo.UserError, match=message):
+            chat.ask(*arguments, **options)
+    assert chat.answers == []
+
+
+def test_inspect_takes_a_pillow_image_as_it_takes_its_file():
+    path = DATA / "inputs" / "phone_portrait.JPG"
+    sizes = [
+        [(each["resized"], each["visual_tokens"]) for each in vlmdemo.inspect(file)]
+        for file in (path, Image.open(path))
+    ]
+    assert sizes[0] == sizes[1]
+    assert len(sizes[0]) == 4
+
+
+def test_a_column_fails_alone(tiny_model):
+    columns = [tiny_model("isaac"), "nothing", f"{tiny_model('qwen3_vl')},4bit,budget=64"]
+    lines = vlmdemo.side_by_side("Hi", CAT, columns=columns, max_new_tokens=2)
+    assert [(line["column"], line["finish"]) for line in lines] == list(
+        zip(columns, ["length", "error", "length"], strict=True)
+    )
+    assert (lines[2]["precision"], lines[2]["budget"]) == ("4bit-int4", 64)
+
+
+def test_models_lists_the_catalog():
+    assert {each["family"] for each in vlmdemo.models()} == {"Qwen3-VL", "Molmo2", "Idefics3 and SmolVLM", "Isaac"}

@@ -1,0 +1,89 @@
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+from unittest.mock import create_autospec
+
+import httpx
+import pytest
+from gradio_client import Client, handle_file
+from huggingface_hub import HfApi, SpaceCard
+
+from scripts import deploy
+from tests.serving import serving
+from tests.support import CAT, ROOT, SMOLVLM, write_settings
+from vlmdemo.catalog import find_release
+from vlmdemo.errors import UserError
+from vlmdemo.settings import load_settings
+
+
+def test_requirements_are_the_projects_less_what_a_space_pins():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    listed = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
+    assert listed == [each for each in declared if not each.startswith(("gradio", "huggingface_hub"))]
+
+
+@pytest.mark.parametrize("hardware", ["cpu-basic", "zero-a10g"])
+def test_the_staged_readme_tells_the_platform_what_it_needs(tmp_path, hardware):
+    assert deploy.main(["--hardware", hardware, "--dry-run", str(tmp_path)]) == 0
+    card = SpaceCard.load(tmp_path / "README.md").data.to_dict()
+    assert card.items() >= {"sdk": "gradio", "python_version": "3.12", "app_file": "app.py"}.items()
+    assert len(card["short_description"]) <= 60
+    assert card["models"] == sorted(load_settings(tmp_path / "vlmdemo.toml").listed)
+    assert all(find_release(model).commercial for model in card["models"])
+
+
+@pytest.mark.weights
+def test_the_staged_files_start_and_answer(tmp_path):
+    folder = tmp_path / "space"
+    subprocess.run([sys.executable, ROOT / "scripts" / "deploy.py", "--dry-run", folder], check=True)
+    with serving(tmp_path / "log", program=("app.py",), cwd=folder) as address:
+        client = Client(address, verbose=False, analytics_enabled=False)
+        answer = client.predict(
+            "What animal is this?", [handle_file(CAT)], budget="64", max_new_tokens=12, api_name="/chat"
+        )
+        client.close()
+        assert httpx.get(f"{address}/gradio_api/file={folder}/assets/examples/{CAT.name}").content == CAT.read_bytes()
+    assert (answer["model"], "cat" in answer["text"].lower()) == (SMOLVLM, True)
+
+
+@pytest.fixture
+def api():
+    api = create_autospec(HfApi, instance=True)
+    api.upload_folder.side_effect = lambda folder_path, **_: uploaded.update(
+        {path.name: path.is_file() and path.read_text() for path in Path(folder_path).iterdir()}
+    )
+    uploaded = api.uploaded = {}
+    return api
+
+
+def test_a_new_space_is_created_and_gets_only_the_apps_files(api):
+    api.repo_exists.return_value = False
+    deploy.deploy(api, "owner/name", "zero-a10g", None)
+    api.create_repo.assert_called_once_with(
+        "owner/name", repo_type="space", space_sdk="gradio", space_hardware="zero-a10g"
+    )
+    assert api.uploaded.keys() == {*deploy.FILES, *deploy.FOLDERS, "README.md", "vlmdemo.toml"}
+    assert "Qwen3-VL" in api.uploaded["vlmdemo.toml"]
+
+
+def test_an_existing_space_keeps_its_hardware_and_gets_models_to_suit(api):
+    api.get_space_runtime.return_value.requested_hardware = "l4x1"
+    deploy.deploy(api, "owner/name", None, None)
+    assert (api.create_repo.called, api.request_space_hardware.called) == (False, False)
+    assert "Qwen3-VL" in api.uploaded["vlmdemo.toml"]
+
+
+@pytest.mark.parametrize(
+    ("models", "others", "message"),
+    [
+        ([{"id": SMOLVLM}], {"login": "a:b"}, "holds passwords"),
+        ([], {}, "no models"),
+        ([{"id": ROOT}], {}, "a folder here"),
+    ],
+)
+def test_settings_that_cannot_work_there_change_nothing(api, tmp_path, models, others, message):
+    api.repo_exists.return_value = False
+    with pytest.raises(UserError, match=message):
+        deploy.deploy(api, "owner/name", None, write_settings(tmp_path / "settings.toml", *models, **others))
+    assert (api.create_repo.called, api.upload_folder.called) == (False, False)

@@ -1,0 +1,61 @@
+"""ZeroGPU's scheduler on loopback. Run as a program, this starts ./app.py with the real `spaces` package, less the
+two calls in which that touches the GPU itself."""
+
+import json
+import os
+import runpy
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from urllib.parse import parse_qsl, urlsplit
+
+
+class Scheduler(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.calls, self.idle, self.spent = [], True, False
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+
+    def environment(self, folder):
+        (folder / "cgroup").write_text("1:devices:/test\n")
+        return {
+            "SPACES_ZERO_GPU": "true",
+            "SPACES_ZERO_DEVICE_API_URL": f"http://127.0.0.1:{self.server_port}",
+            "ZEROGPU_PROC_SELF_CGROUP_PATH": str(folder / "cgroup"),
+            "ZEROGPU_OFFLOAD_DIR": str(folder / "offload"),
+            "ZEROGPU_MMAP_AUTOPRUNE_PATTERN": str(folder / "nothing"),  # or it deletes downloaded weights
+        }
+
+    def asked(self, route):
+        return [arguments for path, arguments in self.calls if path == route]
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        address, status, headers = urlsplit(self.path), 200, {}
+        self.server.calls.append((address.path, dict(parse_qsl(address.query))))
+        reply = {"idle": self.server.idle, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "token"}
+        if address.path == "/schedule" and self.server.spent:
+            status, reply, headers = 429, {"left": 3, "wait": 600}, {"X-Approve-Result": "quota-exceeded"}
+        body = json.dumps(reply).encode()
+        self.send_response(status)
+        for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+if __name__ == "__main__":
+    sys.path[0] = str(Path.cwd())
+    from spaces.zero import torch as imitation
+
+    imitation.init = imitation.move = lambda *arguments, **options: None
+    if most := os.environ.get("MOST_SECONDS"):
+        from vlmdemo.engine import zerogpu
+
+        zerogpu._MOST_S = int(most)
+    runpy.run_path("app.py", run_name="__main__")

@@ -1,0 +1,73 @@
+"""An OpenAI-compatible server on loopback that says what it is told to, and fails in the ways that real ones do."""
+
+import json
+import select
+import threading
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+WAIT, DROP = object(), object()  # in a script: say nothing until the client hangs up; break the connection
+
+
+class FakeServer(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+        self.script = [{"content": "A "}, {"content": "cat."}]  # deltas
+        self.refusal = self.prompt_tokens = None  # a status with its message; the count to report
+        self.gate = threading.Barrier(1)  # which each request must pass
+        self.bodies, self.keys, self.hung_up = [], [], threading.Event()
+        threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
+
+    def entry(self, model, **others):
+        return {"name": "far", "id": model, "url": self.url, "served_as": "served"} | others
+
+    def close(self):
+        self.gate.abort()
+        self.shutdown()
+        self.server_close()
+
+
+class _Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+
+    def do_POST(self):
+        server, self.close_connection = self.server, True
+        server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        server.keys.append(self.headers["Authorization"])
+        server.gate.wait(60)
+        with suppress(ConnectionError):
+            self._refuse(*server.refusal) if server.refusal else self._stream(server)
+
+    def _refuse(self, status, message):
+        body = json.dumps({"error": {"message": message}}).encode()
+        self._head(status, {"Content-Type": "application/json", "Content-Length": len(body), "Retry-After": 7})
+        self.wfile.write(body)
+
+    def _stream(self, server):
+        self._head(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+        for step in server.script:
+            if step is WAIT and select.select([self.connection], [], [], 60)[0]:
+                server.hung_up.set()
+            if step in (WAIT, DROP):
+                return
+            self._event(json.dumps(step if "error" in step else {"choices": [{"index": 0, "delta": step}]}))
+        self._event(json.dumps({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}))
+        if server.prompt_tokens:
+            usage = {"prompt_tokens": server.prompt_tokens, "completion_tokens": 5}
+            self._event(json.dumps({"choices": [], "usage": usage}))
+        self._event("[DONE]")
+        self.wfile.write(b"0\r\n\r\n")
+
+    def _head(self, status, headers):
+        self.send_response(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+
+    def _event(self, data):
+        line = f"data: {data}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
+
+    def log_message(self, *args):
+        pass
