@@ -103,11 +103,11 @@ class Visitor:
             raise AssertionError(f"an answer about {path.name}")
 
 
-def memory_mb(address: Address) -> float:
-    """Of the server and its decoders. Pages that they share are counted once."""
-    server, total = psutil.Process(address.process.pid), 0
-    for process in (server, *server.children(recursive=True)):
-        with suppress(psutil.NoSuchProcess):
+def memory_mb(pid: int) -> float:
+    """Of a process and its decoders. Pages that they share are counted once."""
+    total = 0
+    with suppress(psutil.NoSuchProcess):
+        for process in (parent := psutil.Process(pid), *parent.children(recursive=True)):
             found = process.memory_full_info()
             total += getattr(found, "pss", found.uss)
     return total / 1e6
@@ -143,7 +143,7 @@ def crowd(folder: Path, models: list[str], clients: int, requests: int) -> dict[
                 except Exception as error:
                     faults.append(f"{kind}: {error!r}")
                 waits.append(time.monotonic() - asked)
-                memory.append(memory_mb(address))
+                memory.append(memory_mb(address.process.pid))
                 print(f"{len(waits)} of {requests}, {memory[-1]:.0f} MB", end="\r", file=sys.stderr)
 
         began = time.monotonic()
@@ -177,7 +177,7 @@ def switching(folder: Path, models: list[str], rounds: int) -> dict[str, Any]:
                 job = visitor.submit(QUESTION, variant)
                 visitor.check("answer", variant, answer := job.result(HANG_S))
                 loads += not answer["reused_tokens"]  # a model's cache leaves with it
-            memory.append(memory_mb(address))
+            memory.append(memory_mb(address.process.pid))
             print(f"round {number + 1} of {rounds}, {memory[-1]:.0f} MB", end="\r", file=sys.stderr)
         visitor.client.close()
     return {"run": "switching", "rounds": rounds, "loads": loads, **levels(memory)}

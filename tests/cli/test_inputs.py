@@ -110,6 +110,17 @@ def long_animation(path):
     frames[0].save(path, save_all=True, append_images=frames[1:], duration=600_000)
 
 
+PAST_A_LIMIT = {
+    "huge.png": (huge_png, "3,600.0 megapixels; the limit is 250"),
+    "huge.mp4": (huge_file, "11.0 GB; the limit is 10.0 GB"),
+    "many.pdf": (many_pages, "501 pages; the limit is 500"),
+    "many.tif": (many_pages, "501 pages; the limit is 500"),
+    "long.mp4": (long_clip, "limit of 240 minutes"),
+    "long.webm": (long_clip_with_no_header, "longer than the limit of 240 minutes"),
+    "long.gif": (long_animation, "limit of 240 minutes"),
+}
+
+
 def capped():
     """Far too little to decode any of these, or to import torch."""
     resource.setrlimit(resource.RLIMIT_DATA, (400 * 10**6,) * 2)
@@ -118,20 +129,11 @@ def capped():
 
 @pytest.mark.parametrize("command", [["inspect"], ["ask", "What?"]])
 def test_past_a_limit_a_file_is_refused_under_a_cap_on_memory_and_time(tmp_path, command):
-    cases = {
-        "huge.png": (huge_png, "3,600.0 megapixels; the limit is 250"),
-        "huge.mp4": (huge_file, "11.0 GB; the limit is 10.0 GB"),
-        "many.pdf": (many_pages, "501 pages; the limit is 500"),
-        "many.tif": (many_pages, "501 pages; the limit is 500"),
-        "long.mp4": (long_clip, "limit of 240 minutes"),
-        "long.webm": (long_clip_with_no_header, "longer than the limit of 240 minutes"),
-        "long.gif": (long_animation, "limit of 240 minutes"),
-    }
-    for name, (write, _) in cases.items():
+    for name, (write, _) in PAST_A_LIMIT.items():
         write(tmp_path / name)
-    status, lines = vlmdemo(*command, *cases, cwd=tmp_path, preexec_fn=capped)
+    status, lines = vlmdemo(*command, *PAST_A_LIMIT, cwd=tmp_path, preexec_fn=capped)
     assert status == 1
-    for (name, (_, cause)), line in zip(cases.items(), lines, strict=True):
+    for (name, (_, cause)), line in zip(PAST_A_LIMIT.items(), lines, strict=True):
         assert line["error"].startswith(name) and cause in line["error"] and "VLMDEMO_MAX_" in line["error"]
 
 

@@ -15,9 +15,9 @@ from vlmdemo.media import Clip, open_media
 _SIZE, _FPS, _SECONDS, _FRAMES = (1280, 720), 30, 120, 32
 
 
-def write_clip(path: Path, seconds: int = _SECONDS) -> None:
+def write_clip(path: Path, seconds: int = _SECONDS, size: tuple[int, int] = _SIZE) -> None:
     """A pan across the photo, with x264's usual B-frames and key-frame interval."""
-    width, height = _SIZE
+    width, height = size
     scene = np.asarray(Image.open(PHOTO).convert("YCbCr").resize((2 * width, 2 * height), Image.Resampling.BICUBIC))
     luma, colours = scene[..., 0].copy(), scene[::2, ::2, 1:].transpose(2, 0, 1).copy()
     with av.open(path, "w") as container:

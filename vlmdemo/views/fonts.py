@@ -15,7 +15,7 @@ _SYSTEM = ("DejaVuSans.ttf", "arial.ttf", "Arial Unicode.ttf", "NotoSansCJK-Regu
 def legible(text: str, size: int) -> tuple[str, Font]:
     """The text on one line, and a font that has all its characters. If none has, they are spelled in ASCII."""
     text = " ".join(text.split())
-    for name in (None, *_SYSTEM):
+    for name in (_SYSTEM[0], None, *_SYSTEM[1:]):  # the first has most, so that the lines of a picture match
         if (font := _font(name, size)) and all(_has(name, letter) for letter in text):
             return text, font
     plain = unicodedata.normalize("NFKD", text.replace("×", "x"))

@@ -22,7 +22,7 @@ _MOST_FRAMES, _FRAME_WIDTH, _OVERVIEW_SIDE = 32, 316, 288
 
 
 def tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
-    facts = "    ".join(f"{name}: {value}" for name, value in layout_facts(visual).items())
+    facts = " ".join(f"{name}: {value}." for name, value in layout_facts(visual).items())
     lines = [f"{title}: {plural(visual.tokens, 'visual token')}", facts, *visual.notes, *warnings(visual)]
     return sheet(visual, [pruning_layer(visual.layout, kept), *tile_layers(visual.layout)], lines)
 
