@@ -68,6 +68,9 @@ def _theme() -> gr.Theme:
     # A font that Gradio ships, so that the page asks no other host for anything. Its 600 weight lacks most letters.
     font = gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700)), "system-ui", "sans-serif"
     return gr.themes.Default(primary_hue="sky", neutral_hue="slate", radius_size="lg", font=font).set(
+        checkbox_border_radius="3px",
+        checkbox_border_color="*neutral_500",
+        checkbox_border_color_dark="*neutral_400",
         checkbox_background_color_selected="*primary_700",
         block_info_text_color="var(--muted)",
         block_info_text_color_dark="var(--muted)",

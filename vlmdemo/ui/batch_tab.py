@@ -11,7 +11,7 @@ from contextlib import closing
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import gradio as gr
 
@@ -30,10 +30,8 @@ from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.pictures import download
 from vlmdemo.ui.reply import progress_bar
 from vlmdemo.ui.session import Session
-from vlmdemo.ui.widgets import on, panel, problem, warn
+from vlmdemo.ui.widgets import Values, on, panel, problem, warn
 from vlmdemo.units import plural
-
-Values = dict[Any, Any]  # by component
 
 _COUNTS, _REDRAW_S = range(1, 9), 0.7
 _EXAMPLE = FOLDER / "batch"

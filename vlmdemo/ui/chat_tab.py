@@ -28,9 +28,7 @@ from vlmdemo.ui.session import Session, Sessions
 from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.tiles_panel import EMPTY, tiles_panel
 from vlmdemo.ui.transcript import transcript
-from vlmdemo.ui.widgets import fixed, on, panel, warn, widget
-
-Values = dict[Any, Any]  # by component
+from vlmdemo.ui.widgets import Values, fixed, on, panel, warn, widget
 
 
 class ChatTab:

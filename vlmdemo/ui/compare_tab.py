@@ -26,9 +26,7 @@ from vlmdemo.ui.saving import save_link
 from vlmdemo.ui.session import Session
 from vlmdemo.ui.side_by_side import side_by_side
 from vlmdemo.ui.thread import Entry, Thread
-from vlmdemo.ui.widgets import on, panel, warn, widget
-
-Values = dict[Any, Any]  # by component
+from vlmdemo.ui.widgets import Values, on, panel, warn, widget
 
 _BUSY = "Wait for the answers to end, or stop them first."
 

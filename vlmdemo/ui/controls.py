@@ -8,6 +8,7 @@ from vlmdemo.conversation import Options, parse_budget
 from vlmdemo.engine.checks import check_options
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
+from vlmdemo.ui.widgets import Values
 
 
 def length_slider(settings: Settings, value: int = Options.max_new_tokens) -> gr.Slider:
@@ -36,7 +37,7 @@ class AnswerControls:
     def components(self) -> set[Any]:
         return {self.budget, self.pruning, self.system, self.temperature, self.top_p, self.length, self.seed}
 
-    def showing(self, options: Options) -> dict[Any, Any]:
+    def showing(self, options: Options) -> Values:
         """The values that stand for these options."""
         return {
             self.budget: str(options.budget),
@@ -48,7 +49,7 @@ class AnswerControls:
             self.seed: "" if options.seed is None else str(options.seed),
         }
 
-    def options(self, values: dict[Any, Any]) -> Options:
+    def options(self, values: Values) -> Options:
         seed = (values[self.seed] or "").strip()
         if seed and not (seed.isdecimal() and len(seed) < 20):
             raise UserError(f"The seed is {seed!r}; it must be a whole number, or empty for a random one.")

@@ -9,7 +9,7 @@ import gradio as gr
 from vlmdemo.settings import Settings
 from vlmdemo.ui.draft import Draft
 from vlmdemo.ui.session import Session
-from vlmdemo.ui.widgets import on
+from vlmdemo.ui.widgets import Values, on
 
 
 class MessageBox:
@@ -36,7 +36,7 @@ class MessageBox:
         on(self.sent.change, None, [self.box, self.sent], self.box, js="(box, sent) => window.vlmdemo.less(box, sent)")
         on(self.attached.change, self._offer_pages, [session, self.box], self.pages, trigger_mode="always_last")
 
-    def draft(self, values: dict[Any, Any]) -> Draft:
+    def draft(self, values: Values) -> Draft:
         return Draft.of(values.get(self.box), values.get(self.pages))
 
     def _offer_pages(self, session: Session, box: dict[str, Any] | None) -> Any:
@@ -44,12 +44,12 @@ class MessageBox:
         paged = any(session.has_pages(file, self._settings) for file in files)
         return gr.update(visible=True) if paged else gr.update(visible=False, value="")
 
-    def accept(self, draft: Draft) -> dict[Any, Any]:
+    def accept(self, draft: Draft) -> Values:
         """The update that takes what was sent out of the box."""
         sent = {"text": draft.text, "files": len(draft.files), "name": self._name, "once": secrets.token_hex(4)}
         return {self.sent: json.dumps(sent)}
 
-    def update(self, busy: bool, draft: Draft | None = None) -> dict[Any, Any]:
+    def update(self, busy: bool, draft: Draft | None = None) -> Values:
         buttons = gr.update(submit_btn=not busy, stop_btn=busy)
         return (
             {self.box: buttons}

@@ -3,7 +3,6 @@
 import secrets
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import gradio as gr
 
@@ -17,7 +16,7 @@ from vlmdemo.ui.chat_tab import ChatTab
 from vlmdemo.ui.compare_tab import CompareTab
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.thread import Entry
-from vlmdemo.ui.widgets import on, warn
+from vlmdemo.ui.widgets import Values, on, warn
 
 
 class Opener:
@@ -27,7 +26,7 @@ class Opener:
             self._upload = gr.UploadButton()
         on(self._upload.upload, self.open, {self._upload, *chat.inputs}, {tabs, *chat.outputs, *compare.outputs})
 
-    def open(self, values: dict[Any, Any]) -> dict[Any, Any]:
+    def open(self, values: Values) -> Values:
         path, session = Path(values[self._upload]), values[self._chat.session]
         folder = path.parent / secrets.token_hex(8)
         session.files.add(path)

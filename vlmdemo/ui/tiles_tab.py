@@ -16,7 +16,7 @@ from vlmdemo.settings import Settings
 from vlmdemo.ui.lineup import lineup
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.session import Session
-from vlmdemo.ui.widgets import choice, on, panel, problem, widget
+from vlmdemo.ui.widgets import Values, choice, on, panel, problem, widget
 
 _EXAMPLES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
 _QUESTION = "Describe this."
@@ -55,7 +55,7 @@ class TilesTab:
         for event in (self._budget.set, self._question.input):
             on(event, self.draw, given, **shown)
 
-    def enter(self, values: dict[Any, Any]) -> tuple[str, str]:
+    def enter(self, values: Values) -> tuple[str, str]:
         """Whatever is new in the chat comes first."""
         choices, session = values[self._choices], values[self._chat]
         if not choices.inputs:
@@ -63,7 +63,7 @@ class TilesTab:
         choices.add(session.opened())
         return self.draw(values)
 
-    def open(self, values: dict[Any, Any]) -> tuple[str, str]:
+    def open(self, values: Values) -> tuple[str, str]:
         choices, errors = values[self._choices], []
         for path in reversed(values[self._upload] or []):
             try:
@@ -75,7 +75,7 @@ class TilesTab:
         choices.error = " ".join(errors)
         return self.draw(values)
 
-    def pick(self, values: dict[Any, Any], event: gr.EventData) -> tuple[str, str]:
+    def pick(self, values: Values, event: gr.EventData) -> tuple[str, str]:
         choices: _Choices = values[self._choices]
         choices.error = ""
         if event.name == "input":
@@ -84,7 +84,7 @@ class TilesTab:
             choices.models[event.name] = event.value
         return self.draw(values)
 
-    def draw(self, values: dict[Any, Any]) -> tuple[str, str]:
+    def draw(self, values: Values) -> tuple[str, str]:
         choices: _Choices = values[self._choices]
         if choices.chosen is None:
             return "", ""

@@ -8,6 +8,8 @@ import gradio as gr
 
 STATIC = Path(__file__).parent / "static"
 
+Values = dict[Any, Any]  # by component
+
 
 def widget(kind: str, value: Any = None, name: str | None = None) -> gr.HTML:
     """A component with a fixed frame, `kind`.html, which `kind`.js fills in from its value."""
