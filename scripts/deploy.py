@@ -10,6 +10,7 @@ import sys
 import tempfile
 from importlib.metadata import version
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from huggingface_hub import HfApi, SpaceCardData
 
@@ -31,6 +32,8 @@ def stage(folder: Path, settings: Path) -> None:
     for entry in values["entries"]:
         if local := [each for each in (entry.id, entry.adapter) if each and Path(each).is_absolute()]:
             raise UserError(f"{local[0]} is a folder here, which the Space will not have. Upload it to the hub.")
+        if entry.server and urlsplit(entry.server.url).port not in (None, 80, 443, 8080):
+            raise UserError(f"A Space cannot reach the server of {entry.name}. Put it on port 80, 443 or 8080.")
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder.")
     for name in FOLDERS:

@@ -103,3 +103,11 @@ def quadrants(image):
 
 def assert_quadrants(image, colours=COLOURS, within=12):
     assert np.abs(np.subtract(quadrants(image), colours)).max() <= within, quadrants(image)
+
+
+def in_bt2020(image, hdr):
+    """Values from 0 to 1. HDR is PQ, with white at the 203 nits of ITU-R BT.2408."""
+    linear = ((np.asarray(image) / 255 + 0.055) / 1.055) ** 2.4
+    wide = linear @ np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]).T
+    power = (wide * 203 / 10_000) ** 0.1593
+    return ((0.8359 + 18.8516 * power) / (1 + 18.6875 * power)) ** 78.8438 if hdr else 1.055 * wide ** (1 / 2.4) - 0.055

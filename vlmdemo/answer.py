@@ -33,6 +33,7 @@ class Started:
     prompt: str = ""  # as sent, with runs of visual tokens collapsed
     kept: tuple[bytes | None, ...] = ()  # for each input that was pruned, a byte for each token: 1 if it stayed
     revision: str | None = None
+    source: str | None = None  # what a name in the settings file stood for
     device: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
     answer_tokens: int | None = None  # a server's count, with which it sends this event again at the end

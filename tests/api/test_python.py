@@ -39,10 +39,17 @@ def test_a_failure_raises_and_leaves_the_chat_as_it_was(tiny_model):
         (("Hi", 7), {}, "not a int"),
         (("cats", CAT), {"task": "point"}, "cannot point"),
         (("",), {}, "nothing to ask"),
+        ((None, CAT), {}, "argument prompt"),
     ]:
         with pytest.raises(vlmdemo.UserError, match=message):
             chat.ask(*arguments, **options)
     assert chat.answers == []
+
+
+def test_a_bad_setting_is_named(tiny_model):
+    for name, value in (("temperature", "hot"), ("system", None), ("max_new_tokens", 2.5)):
+        with pytest.raises(vlmdemo.UserError, match=f"argument {name}"):
+            vlmdemo.Chat(tiny_model("isaac"), **{name: value})
 
 
 def test_inspect_takes_a_pillow_image_as_it_takes_its_file():

@@ -205,3 +205,11 @@ def test_a_stopped_batch_goes_on(visit, url, script):
     report = outcome.frame_locator("iframe")
     report.get_by_label("Show").select_option("rows where the columns disagree")
     expect(report.locator("output")).to_have_text(f"{done} of 20 rows")
+
+
+def test_the_focus_stays_among_the_columns_when_one_is_added_or_removed(visit, url):
+    me = Comparing(visit(url)).me
+    for name, count in (("Add a column", 3), ("Add a column", 4), ("Remove column 4", 3)):
+        me.page.get_by_role("button", name=name).press("Enter")
+        expect(me.page.locator("#compare-columns .card")).to_have_count(count)
+        expect(me.page.locator("#compare-columns :focus")).to_have_count(1)

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import shutil
 
 import pytest
@@ -29,12 +30,6 @@ def me(visit, url):
     visitor = visit(url)
     visitor.setting("Answer length", 4)
     return visitor
-
-
-def choose(me, path):
-    with me.page.expect_file_chooser() as chooser:
-        me.page.get_by_label("Upload a file").click()
-    chooser.value.set_files(path)
 
 
 @pytest.mark.parametrize("name", ["iphone.heic", "transparent.png", "phone_rotated.mp4", "größe 写真 (1).png"])
@@ -72,10 +67,9 @@ def test_markup_in_a_file_name_shows_as_typed(me, tmp_path):
 
 def test_a_file_over_the_limit_is_refused_and_the_draft_stays(me, tmp_path):
     (path := tmp_path / "big.png").write_bytes(bytes(2_100_000))
-    me.attach(CAT)
     me.box.fill("Kept")
-    choose(me, path)
-    expect(me.page.locator(".toast-body")).to_contain_text("big.png")
+    me.attach(path, CAT)
+    expect(me.page.locator(".toast-body")).to_contain_text(re.compile("big.png is .* raise VLMDEMO_MAX_FILE_MB"))
     expect(me.box).to_have_value("Kept")
     me.box.press("Enter")
     expect(me.part("media").locator("img")).to_have_count(1)

@@ -20,6 +20,7 @@ from tests.support import (
     CAT,
     COFFEE,
     DATA,
+    EXAMPLES,
     SMOLVLM,
     ask,
     assert_quadrants,
@@ -124,6 +125,25 @@ def test_elsewhere_a_clip_goes_as_timed_stills(far, fake_server, clip_path, name
     assert ("mm_processor_kwargs" in body) == ("top_k" in body) == (api == "vllm")
 
 
+@pytest.mark.parametrize("name", ["molmo2", "idefics3"])
+@pytest.mark.parametrize(
+    ("api", "budget", "note"), [("vllm", 900, "one setting for all"), ("openai", 500, "cannot be told a budget")]
+)
+def test_where_a_server_cannot_follow_the_budget_the_layouts_follow_the_server(
+    far, fake_server, tiny_model, clip_path, name, api, budget, note
+):
+    started = ask(far(name, api=api), "far", user("Hi", EXAMPLES / "invoice.png", clip_path), budget=budget).started
+    (body,), processor = fake_server.bodies, reference.processor_of(tiny_model(name))
+    (message,) = body["messages"]
+    chat = [part if part["type"] == "text" else {"type": "image"} for part in message["content"]]
+    text = processor.apply_chat_template([{"role": "user", "content": chat}], add_generation_prompt=True)
+    images = [picture for part in parts(body, "image_url") for picture in pictures(part)]
+    inputs = processor(text=[text], images=[images], add_special_tokens=False, **body.get("mm_processor_kwargs", {}))
+    assert len(inputs["input_ids"][0]) == started.prompt_tokens
+    assert note in " ".join(started.notes)
+    assert started.source == f"{name}, served as served"
+
+
 def test_a_server_that_cuts_differently_is_called_out(far, fake_server, tiny_model):
     engine, turn = far(), user("Hi", CAT, COFFEE)
     fake_server.prompt_tokens = ask(engine, tiny_model("qwen3_vl"), turn, budget=64).started.prompt_tokens
@@ -149,6 +169,7 @@ def test_reasoning_and_marks_are_read_as_from_a_local_model(far, fake_server):
         ({"refusal": (429, "Slow down")}, r"too many requests \(HTTP 429\). Retry in 7 s"),
         ({"refusal": (404, "No such model")}, "does not know the model served"),
         ({"refusal": (400, f"At most 1 image, {KEY}")}, r"refused the request \(HTTP 400\): At most 1 image"),
+        ({"refusal": (500, "No GPU")}, r"failed \(HTTP 500\): No GPU. Retry"),
         ({"script": [WAIT]}, "sent nothing for 2 s. Retry, or raise timeout_s"),
         ({"script": [{"content": "A"}, WAIT]}, "sent nothing for 2 s"),
         ({"script": [{"content": "A"}, DROP]}, "broke off in mid-answer"),
@@ -166,6 +187,12 @@ def test_each_failure_has_a_message_without_the_key(far, fake_server, monkeypatc
     assert KEY not in str(caught.getrepr(funcargs=True, style="short")) + caplog.text
     vars(fake_server).update(usual)
     assert ask(engine, "far", user("Hi")).text == "A cat."
+
+
+def test_a_servers_message_does_not_give_its_address_away(far, fake_server):
+    fake_server.refusal = 502, f"{fake_server.url} failed"
+    with pytest.raises(UserError, match=r"http://\[the server\]/v1 failed"):
+        ask(far(), "far", user("Hi"))
 
 
 def test_a_missing_key_and_a_server_that_is_down(far, fake_server):
@@ -219,7 +246,7 @@ def test_a_batch_asks_at_once_and_saves_neither_key_nor_address(far, fake_server
 @pytest.mark.weights
 def test_transformers_serve_answers_as_the_local_model_does(tmp_path, listing):
     command = [sys.executable, "-m", "transformers.cli.transformers", "serve", SMOLVLM, "--dtype", "float32"]
-    thin = Image.open(CAT).resize((1024, 200))  # five crops at the released setting, which that server keeps to
+    thin = Image.open(CAT).resize((1024, 200))  # only five crops at the released setting, which that server keeps to
     thin.save(path := tmp_path / "thin.png")
     with listening(tmp_path / "log", [*command, "--host", "127.0.0.1", "--device", "cpu"], HF_HUB_OFFLINE="1") as url:
         engine = Engine(listing({"name": "far", "id": SMOLVLM, "url": url, "api": "openai", "timeout_s": 600}))
@@ -227,4 +254,9 @@ def test_transformers_serve_answers_as_the_local_model_does(tmp_path, listing):
         here, there = (ask(engine, model, turn, budget="released") for model in (SMOLVLM, "far"))
         assert (there.text, there.started.prompt_tokens) == (here.text, here.started.prompt_tokens)
         assert there.started.notes == ()
-        assert CUT_OTHERWISE in ask(engine, "far", turn, budget=64, max_new_tokens=1).started.notes[-1]
+        folder = shutil.copytree(
+            resolve(SMOLVLM).folder, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors")
+        )
+        tiny.edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})
+        engine = Engine(listing({"name": "far", "id": folder, "url": url, "api": "openai", "served_as": SMOLVLM}))
+        assert CUT_OTHERWISE in ask(engine, "far", turn, max_new_tokens=1).started.notes[-1]

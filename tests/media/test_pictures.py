@@ -4,13 +4,14 @@ import io
 import struct
 import zlib
 
+import av
 import numpy as np
 import pillow_heif
 import pypdfium2
 import pytest
-from PIL import ExifTags, Image, ImageCms
+from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
-from tests.support import COLOURS, assert_quadrants, quartered
+from tests.support import COLOURS, assert_quadrants, in_bt2020, quartered
 from vlmdemo.errors import UserError
 from vlmdemo.media import Clip, open_media
 
@@ -106,16 +107,86 @@ def test_deep_greys_are_scaled_and_not_clipped(read, values, kind, note):
     assert note in notes
 
 
-def test_16_bit_colour(tmp_path):
-    def chunk(kind, data):
-        return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+def png(path, bits, colour_type, rows, width, **chunks):
+    """Of kinds that Pillow cannot write."""
+    header = struct.pack(">IIBBBBB", width, len(rows), bits, colour_type, 0, 0, 0)
+    parts = {"IHDR": header, **chunks, "IDAT": zlib.compress(b"".join(b"\0" + row for row in rows)), "IEND": b""}
+    named = (name.encode() + data for name, data in parts.items())
+    framed = (struct.pack(">I", len(each) - 4) + each + struct.pack(">I", zlib.crc32(each)) for each in named)
+    path.write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(framed))
+    return open_media(path)[0]
 
-    rows = b"".join(b"\0" + (row.astype("u2") * 257).astype(">u2").tobytes() for row in np.asarray(quartered()))
-    parts = chunk(b"IHDR", struct.pack(">IIBBBBB", 96, 64, 16, 2, 0, 0, 0)), chunk(b"IDAT", zlib.compress(rows))
-    (tmp_path / "deep.png").write_bytes(b"\x89PNG\r\n\x1a\n" + b"".join(parts) + chunk(b"IEND", b""))
-    (item,) = open_media(tmp_path / "deep.png")
-    assert_quadrants(item.load(), within=0)
-    assert item.notes == ("Reduced to 8 bits a colour.",)
+
+def test_16_bit_colour(tmp_path):
+    rows = [row.tobytes() for row in (np.asarray(quartered()).astype(int) * 257).astype(">u2")]
+    picture = png(tmp_path / "deep.png", 16, 2, rows, 96)
+    assert_quadrants(picture.load(), within=0)
+    assert picture.notes == ("Reduced to 8 bits a colour.",)
+
+
+@pytest.mark.parametrize(
+    ("bits", "colour_type", "row", "key"),
+    [(2, 0, b"\x80", b"\0\2"), (4, 0, b"\x10", b"\0\1"), (16, 2, b"\x12\x34" * 3 + bytes(6), b"\x12\x34" * 3)],
+)
+def test_a_transparent_colour_at_another_depth(tmp_path, bits, colour_type, row, key):
+    picture = png(tmp_path / "a.png", bits, colour_type, [row], 2, tRNS=key).load()
+    assert [picture.getpixel((x, 0)) for x in (0, 1)] == [WHITE, (0, 0, 0)]
+
+
+@pytest.mark.parametrize(("gamma", "shown"), [(100_000, 186), (45_455, 128)])
+def test_a_pngs_gamma(tmp_path, gamma, shown):
+    picture = png(tmp_path / "a.png", 8, 0, [b"\x80"], 1, gAMA=struct.pack(">I", gamma))
+    assert picture.load().getpixel((0, 0)) == (shown,) * 3
+
+
+@pytest.mark.parametrize("mode", ["L", "P", "RGBA", "CMYK"])
+def test_an_uncompressed_tiff_on_its_side(read, mode):
+    shown = quartered().convert(mode)
+    image, _ = read(shown.transpose(STORED[6]), "TIFF", tiffinfo={ExifTags.Base.Orientation: 6})
+    assert image.tobytes() == shown.convert("RGB").tobytes()
+
+
+def test_a_bmps_fourth_byte_is_transparency_unless_it_is_unused(read):
+    assert_quadrants(read(quartered(HALF_CLEAR, mode="RGBA"), "BMP")[0], [COLOURS[0], WHITE, (127,) * 3, COLOURS[3]])
+    assert_quadrants(read(quartered([(*each, 0) for each in COLOURS], mode="RGBA"), "BMP")[0])
+
+
+@pytest.mark.parametrize(
+    ("values", "options"),
+    [
+        (np.array([[0, 1365], [2730, 4095]], "u2"), {}),
+        (np.array([[np.nan, 1 / 3], [2 / 3, np.inf]], "f4"), {}),
+        (np.array([[65535, 43690], [21845, 0]], "u2"), {"tiffinfo": {ExifTags.Base.PhotometricInterpretation: 0}}),
+    ],
+)
+def test_greys_that_would_come_out_black_or_as_a_negative(read, values, options):
+    assert_quadrants(read(Image.fromarray(values), "TIFF", **options)[0], [(85 * at,) * 3 for at in range(4)], within=1)
+
+
+def test_the_white_of_a_16_bit_jpeg_2000_stays_white(tmp_path):
+    colours, encoder = [*COLOURS[:3], WHITE], av.VideoCodecContext.create("jpeg2000", "w")
+    encoder.width, encoder.height, encoder.pix_fmt, encoder.options = 96, 64, "rgb48le", {"pred": "dwt53"}
+    frame = av.VideoFrame.from_ndarray(np.asarray(quartered(colours)).astype("u2") * 257, "rgb48le")
+    (tmp_path / "a.jp2").write_bytes(b"".join(map(bytes, encoder.encode(frame) + encoder.encode())))
+    assert_quadrants(open_media(tmp_path / "a.jp2")[0].load(), colours)
+
+
+@pytest.mark.parametrize(("transfer", "within"), [(13, 8), (16, 25)])
+def test_a_heic_in_wide_colours_or_hdr(read, transfer, within):
+    stored = Image.fromarray((in_bt2020(quartered(), hdr=transfer == 16) * 255).round().astype("u1"))
+    tags = {"color_primaries": 9, "transfer_characteristics": transfer, "matrix_coefficients": 9}
+    image, notes = read(stored, "HEIF", quality=-1, chroma=444, **tags)
+    assert_quadrants(image, within=within)
+    assert "converted" in notes
+
+
+def test_a_later_page_does_not_take_the_first_ones_profile(tmp_path):
+    with TiffImagePlugin.AppendingTiffWriter(tmp_path / "a.tif", True) as file:
+        for options in ({"icc_profile": swapped_profile(), "dpi": (200, 100)}, {}):
+            quartered().save(file, "TIFF", **options)
+            file.newFrame()
+    first, second = open_media(tmp_path / "a.tif")
+    assert (len(first.notes), second.notes, second.load().tobytes()) == (2, (), quartered().tobytes())
 
 
 def swapped_profile():

@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from tests.support import COLOURS, assert_quadrants, frame_number, quartered, write_clip
+from tests.support import COLOURS, assert_quadrants, frame_number, in_bt2020, numbered_frame, quartered, write_clip
+from vlmdemo.errors import UserError
 from vlmdemo.media import open_media
 
 
@@ -78,10 +79,7 @@ def test_depths_and_ranges(tmp_path, pix_fmt):
 
 
 def test_hdr_is_not_washed_out(tmp_path):
-    linear = ((np.asarray(quartered([*COLOURS[:2], (128,) * 3, (255,) * 3])) / 255 + 0.055) / 1.055) ** 2.4
-    wide = linear @ np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]).T
-    power = (wide * 203 / 10_000) ** 0.1593  # PQ, with white at the 203 nits of ITU-R BT.2408
-    coded = ((0.8359 + 18.8516 * power) / (1 + 18.6875 * power)) ** 78.8438
+    coded = in_bt2020(quartered([*COLOURS[:2], (128,) * 3, (255,) * 3]), hdr=True)
     frame = av.VideoFrame.from_ndarray((coded * 65535).round().astype("u2"), "rgb48le")
     frame = frame.reformat(format="yuv420p10le", dst_colorspace="BT2020", dst_color_range="MPEG")
     tags = "colorprim=bt2020:transfer=smpte2084:colormatrix=bt2020nc"
@@ -115,3 +113,51 @@ def test_a_recording_that_was_cut_short_says_so(tmp_path):
     (clip,) = open_media(tmp_path / "half.mkv")
     assert 5 < clip.timeline.duration < 20 and "header states 30.0 s" in clip.notes[-1]
     assert frame_number(next(clip.frames([clip.timeline.count - 1]))) == clip.timeline.count - 1
+
+
+def test_joined_recordings_whose_clock_leaps(tmp_path):
+    (clip,) = open_media(write_clip(tmp_path / "a.ts", 40, stamps=[*range(20), *range(30_000, 30_020)], bf="0"))
+    assert clip.timeline.duration == pytest.approx(4)
+    assert "header states" in clip.notes[-1]
+
+
+def test_a_bare_stream_keeps_its_own_rate(tmp_path):
+    (clip,) = open_media(write_clip(tmp_path / "a.h264", 20, fps=5))
+    assert (clip.timeline.duration, clip.notes) == (4, ())
+
+
+def test_jpegs_end_to_end_are_a_video(tmp_path):
+    with (tmp_path / "a.mjpeg").open("wb") as file:
+        for number in range(50):
+            numbered_frame(number).save(file, "JPEG")
+    (clip,) = open_media(tmp_path / "a.mjpeg")
+    assert [frame_number(frame) for frame in clip.frames([0, 31, 49])] == [0, 31, 49]
+    assert "25 a second is assumed" in clip.notes[0]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4"])
+def test_an_avi_with_reordered_frames_keeps_its_pauses(tmp_path, codec):
+    (clip,) = open_media(write_clip(tmp_path / "a.avi", 40, 10, codec, [*range(20), *range(60, 80)], bf="2"))
+    indices = [round(second * clip.timeline.fps) for second in (1, 4, 7)]
+    assert clip.timeline.duration == pytest.approx(8, abs=0.05)
+    assert [frame_number(frame) for frame in clip.frames(indices)] == [10, 19, 30]
+
+
+def test_a_late_clock_is_not_a_long_video(tmp_path):
+    (clip,) = open_media(write_clip(tmp_path / "a.wmv", 20, 10, "wmv2", range(500_000, 500_020)))
+    assert (clip.timeline.duration, clip.notes) == (pytest.approx(2), ())
+
+
+@pytest.mark.parametrize("lost", [range(100, 103), range(40, 200)])
+def test_a_damaged_spot_is_skipped_but_not_a_long_stretch(tmp_path, lost):
+    path = write_clip(tmp_path / "a.mp4", 200, g="10", bf="0")
+    with av.open(path) as container, path.open("r+b") as file:
+        for packet in [each for number, each in enumerate(container.demux()) if number in lost]:
+            file.seek(packet.pos)
+            file.write(b"\xff" * packet.size)
+    frames = open_media(path)[0].frames([20, 101, 150])
+    if len(lost) > 50:
+        with pytest.raises(UserError, match=r"a\.mp4 is damaged .*frame 102"):
+            list(frames)
+    else:
+        assert [frame_number(frame) for frame in frames][::2] == [20, 150]

@@ -30,6 +30,10 @@ def shown(raw):
     return transcript(session_with((user("Hi"), raw)), busy=False)["exchanges"][0]["answer"]
 
 
+def test_an_entity_shows_as_typed():
+    assert shown("&lt;i&gt; &amp;") == "<p>&amp;lt;i&amp;gt; &amp;amp;</p>\n"
+
+
 def test_answers_are_markdown():
     assert [tag for tag, _ in tags(shown("**Two**:\n\n- a\n- `b`"))] == ["p", "strong", "ul", "li", "li", "code"]
 

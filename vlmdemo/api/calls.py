@@ -6,6 +6,8 @@ from contextlib import closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from vlmdemo.api.lines import Line, layout_line, line_so_far
 from vlmdemo.checkpoints import resolve
 from vlmdemo.compare.column import Column, lanes
@@ -23,16 +25,29 @@ if TYPE_CHECKING:
 _UPDATE_S = 0.1
 
 
+def typed(function: Any, **given: Any) -> dict[str, Any]:
+    """The arguments, held to the function's annotations. Neither Python nor Gradio does that."""
+    found = {}
+    for name, kind in function.__annotations__.items():
+        try:
+            if name in given and name != "request":
+                found[name] = TypeAdapter(kind).validate_python(given[name])
+        except ValidationError as error:
+            raise UserError(f"The argument {name} cannot be used: {error.errors()[0]['msg']}.") from None
+    return found
+
+
 def options_of(settings: Settings, budget: object, max_new_tokens: int | None, **others: Any) -> Options:
     length = usual_answer_length(settings) if max_new_tokens is None else max_new_tokens
-    return Options(parse_budget(budget), max_new_tokens=length, **others)
+    return Options(parse_budget(budget), **typed(Options, max_new_tokens=length, **others))
 
 
 def question(prompt: str, files: Sequence[Path], settings: Settings, pages: str = "", task: str | None = None) -> Turn:
+    typed(question, prompt=prompt, task=task)
     check_message(prompt, len(files), settings)
     if not (prompt.strip() or files or task):
         raise UserError("There is nothing to ask: the prompt is empty and has no file.")
-    wanted = parse_pages(str(pages))
+    wanted = parse_pages(str(pages or ""))
     return Turn(
         "user", prompt.strip(), tuple(item for file in files for item in open_media(file, settings, wanted)), task
     )
@@ -43,7 +58,7 @@ def layouts(file: Path, models: Iterable[str], budget: object, pages: str, setti
     checkpoints, options = [resolve(model) for model in models], Options(parse_budget(budget))
     return [
         layout_line(each.plan([media], options, kind)[0], each, each.budget(options.budget, kind))
-        for media in open_media(file, settings, parse_pages(str(pages)))
+        for media in open_media(file, settings, parse_pages(str(pages or "")))
         for each in checkpoints
     ]
 

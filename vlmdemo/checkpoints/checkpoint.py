@@ -77,6 +77,17 @@ class Checkpoint:
         local = self.adapter_folder == Path(self.adapter.id)
         return f"{base}+{_stamp(self.adapter_folder) if local else self.adapter_folder.name}"
 
+    @property
+    def source(self) -> str | None:
+        """What the owner's name stands for, where that is more than the name. Folders go by their last part."""
+        if self.entry is None:
+            return None
+        ids = filter(None, (self.entry.id, self.entry.adapter))
+        source = " + ".join(short_name(each) if Path(each).is_absolute() else each for each in ids)
+        if self.server and self.server.served_as != self.entry.id:
+            source += f", served as {self.server.served_as}"
+        return None if source == self.id else source
+
     def in_4bit(self, asked: bool) -> bool:
         """The owner's choice wins over the visitor's."""
         return self.entry.precision == "4bit" if self.entry and self.entry.precision else asked

@@ -12,6 +12,10 @@ def use_entries(entries: Iterable[ModelEntry]) -> None:
     _entries = {entry.name: entry for entry in entries}
 
 
+def listed_names() -> list[str]:
+    return list(_entries)
+
+
 def entry_of(name: str) -> ModelEntry | None:
     return _entries.get(name)
 

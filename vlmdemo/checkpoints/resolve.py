@@ -3,12 +3,13 @@
 import re
 from contextlib import suppress
 from dataclasses import replace
+from difflib import get_close_matches
 from pathlib import Path
 
 from vlmdemo.catalog import RELEASES, Release, find_release
 from vlmdemo.checkpoints import hub
 from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name
-from vlmdemo.checkpoints.listing import entry_of
+from vlmdemo.checkpoints.listing import entry_of, listed_names
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.files import SettingsFiles
@@ -22,10 +23,14 @@ def resolve(model_id: str) -> Checkpoint:
     entry = entry_of(model_id := model_id.strip())
     if entry is None:
         return _resolve(model_id, None)
-    base = _resolve(entry.id, entry.revision)
-    geometry = base.geometry
-    if entry.server:
-        geometry = replace(geometry, server_videos=int(entry.server.api == "vllm" and geometry.video_in_vllm))
+    try:
+        base = _resolve(entry.id, entry.revision)
+    except UserError as error:
+        if not entry.server:
+            raise
+        way = "Its id must be the hub id or folder of the model that the server runs; its name there goes in served_as."
+        raise UserError(f"It is not known how {entry.name} cuts its input. {way} ({error})") from error
+    geometry = replace(base.geometry, server_api=entry.server.api if entry.server else None)
     entry = replace(entry, id=base.id)
     return replace(base, id=entry.name, geometry=geometry, entry=entry, adapter_folder=_adapter_folder(entry))
 
@@ -48,8 +53,11 @@ def _resolve(model_id: str, revision: str | None) -> Checkpoint:
     if _is_folder(model_id):
         return _read(model_id, Path(model_id).expanduser().resolve(), None, local=True)
     if not _HUB_ID.fullmatch(model_id):
-        meant = [f" Did you mean {each.id}?" for each in RELEASES if short_name(each.id).lower() == model_id.lower()]
-        raise UserError(f"{model_id} is neither a folder here nor a hub id of the form owner/name.{''.join(meant)}")
+        meant = [each.id for each in RELEASES if short_name(each.id).lower() == model_id.lower()]
+        hint = "".join(
+            f" Did you mean {each}?" for each in meant or get_close_matches(model_id, listed_names(), 1, 0.8)
+        )
+        raise UserError(f"{model_id} is neither a folder here nor a hub id of the form owner/name.{hint}")
     release = find_release(model_id)
     model_id = release.id if release else model_id
     repo = hub.Repo(model_id, revision)

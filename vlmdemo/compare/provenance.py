@@ -14,6 +14,7 @@ def provenance(exchange: Exchange) -> dict[str, Any]:
     assert request and started
     return {
         "model": started.model,
+        "source": started.source,
         "revision": started.revision,
         "precision": started.precision,
         "device": started.device,

@@ -61,6 +61,7 @@ class _Options(BaseModel):
 
 class _Made(BaseModel):
     model: str
+    source: str | None = None
     revision: str | None
     precision: str
     device: str

@@ -90,6 +90,7 @@ def _answer(job: Job, model: LoadedModel, pool: Pool) -> Iterator[Event]:
         prompt=model.network.prompter.spelled(prompt.ids),
         kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in generation.kept),
         revision=model.revision,
+        source=job.checkpoint.source,
         device=pool.device.name,
         versions=versions_of("torch", "torchvision", "transformers", "pillow", "av", *extras),
     )

@@ -19,12 +19,15 @@ class Geometry(ABC):
     """Field defaults are the released values. A budget of None means the released setting."""
 
     context: int
-    server_videos: int | None = None  # where a server runs the model: how many videos a request may hold
+    server_api: str | None = None  # where a server runs the model
+    held: int | None = None  # the one setting for all images and stills, where a server cannot be told each one's
 
     mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
     prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
     video_in_vllm: ClassVar[bool] = False
-    keeps_size: ClassVar[bool] = False  # whether a picture that has its layout's size already is left as it is
+    keeps_size: ClassVar[bool] = (
+        False  # whether a picture that has its layout's size already is left so; if not, see `held`
+    )
 
     @classmethod
     @abstractmethod
@@ -35,7 +38,7 @@ class Geometry(ABC):
 
     @abstractmethod
     def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
-        """The `mm_processor_kwargs` that give these layouts, as far as one setting for all images can.
+        """The `mm_processor_kwargs` that give these layouts.
 
         Frames of a video are always sent at their layout's size, and images if `resized`.
         """
@@ -43,6 +46,11 @@ class Geometry(ABC):
     @property
     def has_video(self) -> bool:
         return False
+
+    @property
+    def gets_video(self) -> bool:
+        """Also through its server, if it has one."""
+        return self.has_video and (self.server_api is None or (self.server_api == "vllm" and self.video_in_vllm))
 
     def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
         """None where the model's video path cannot take this clip."""

@@ -11,17 +11,20 @@ from vlmdemo.units import plural, show_size
 
 def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0) -> list[Visual]:
     """The budget holds for each image or video on its own, before any pruning."""
-    no_video, prunes = _why_no_video(geometry, media), geometry.prunes and geometry.server_videos is None
-    visuals = []
+    no_video, prunes = _why_no_video(geometry, media), geometry.prunes and not geometry.server_api
+    (held, why_held), visuals = _held(geometry, media, budget, no_video), []
     for item in media:
-        layout = _layout(geometry, item, budget, no_video)
-        released = _layout(geometry, item, None, no_video).visual_tokens
+        layout = _layout(held, item, budget, no_video)
+        released = _layout(geometry if geometry.server_api == "vllm" else held, item, None, no_video).visual_tokens
         notes = [*layout.notes]
+        recut = why_held and layout.visual_tokens != _layout(geometry, item, budget, no_video).visual_tokens
+        if recut:
+            notes.append(why_held)
         if layout.canvas != item.size:
             notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
         if layout.visual_tokens < released:
             notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
-        if budget is not None and layout.visual_tokens > budget:
+        if budget is not None and layout.visual_tokens > budget and not recut:
             notes.append(f"Over the budget of {budget:,}: this is the model's smallest layout.")
         visual = Visual(item, layout, released, pruning if layout.is_video and prunes else 0.0)
         if visual.pruning:
@@ -32,14 +35,26 @@ def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning
     return visuals
 
 
+def _held(geometry: Geometry, media: Sequence[Media], budget: int | None, no_video: str) -> tuple[Geometry, str]:
+    """As far as a server can be made to follow the budget, with the reason if that falls short."""
+    if not geometry.server_api or geometry.keeps_size or not media:
+        return geometry, ""
+    if geometry.server_api != "vllm":
+        released = geometry.image(media[0].size, None).setting
+        return replace(geometry, held=released), "Cut at the released setting: this server cannot be told a budget."
+    layouts = [_layout(geometry, item, budget, no_video) for item in media]
+    least = min((each.setting for each in layouts if not each.is_video), default=None)
+    return replace(geometry, held=least), "Cut as coarsely as another input: this server takes one setting for all."
+
+
 def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
     if not geometry.has_video:
         return "This model has no video input"
-    if geometry.server_videos == 0:
+    if not geometry.gets_video:
         return "This model's server takes no video"
     if len(media) > 1 and not geometry.mixes_media:
         return "This model cannot mix a video with other media"
-    if geometry.server_videos and sum(isinstance(item, Clip) for item in media) > geometry.server_videos:
+    if geometry.server_api and sum(isinstance(item, Clip) for item in media) > 1:
         return "This model's server takes one video at a time"
     return ""
 

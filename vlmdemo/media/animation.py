@@ -10,8 +10,9 @@ from pathlib import Path
 from PIL import Image, ImageFile
 
 from vlmdemo.errors import UserError
+from vlmdemo.media.formats import open_image
 from vlmdemo.media.items import Size, Timeline
-from vlmdemo.media.pictures import open_image, upright
+from vlmdemo.media.pictures import upright
 from vlmdemo.media.reading import Found, check_duration, still_alive
 from vlmdemo.media.video import packet_lengths
 from vlmdemo.settings import Settings

@@ -1,15 +1,25 @@
 """Any of Pillow's modes to 8-bit sRGB, as a viewer shows it."""
 
 import io
+from functools import cache
+from itertools import chain, product
+from operator import mul
+from typing import Any
 
-from PIL import Image, ImageChops, ImageCms
+from PIL import Image, ImageChops, ImageCms, ImageFilter
 
-ON_WHITE = "Transparent parts were put on white."
+# By H.273's code numbers: PQ and HLG, and the matrices from BT.2020 and Display P3 to sRGB, in linear light.
+HDR_TRANSFERS = 16, 18
+WIDE_PRIMARIES = {
+    9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),
+    12: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),
+}
+_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of a TIFF
 
 
 def to_rgb(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
     """With a note for each thing that was done. The image given may be the one returned."""
-    notes, profile, alpha = [], image.info.get("icc_profile"), _alpha(image)
+    notes, info, alpha = [], image.info, _alpha(image)
     if image.mode.startswith(("I", "F")):
         image, note = _to_8_bits(image)
         notes.append(note)
@@ -17,13 +27,14 @@ def to_rgb(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
         notes.append(f"Converted from {'CMYK' if image.mode == 'CMYK' else 'Lab'} to RGB.")
     base = image.mode if image.mode in ("CMYK", "LAB") else "L" if image.mode in ("1", "L", "LA") else "RGB"
     image = image if image.mode == base else image.convert(base)
-    if profile and (managed := _to_srgb(image, profile)):
+    profile = info.get("icc_profile")
+    if managed := _by_profile(image, profile) if profile else _by_tags(image, info):
         image = managed
         notes.append("Colours converted from its own profile to sRGB.")
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha:  # after the profile, so that white is white
         image.paste("white", mask=ImageChops.invert(alpha))
-        notes.append(ON_WHITE)
+        notes.append("Transparent parts were put on white.")
     return image, tuple(notes)
 
 
@@ -40,26 +51,61 @@ def _alpha(image: Image.Image) -> Image.Image | None:
 
 def _to_8_bits(image: Image.Image) -> tuple[Image.Image, str]:
     """A plain conversion would clip at 255."""
-    bits = getattr(image, "tag_v2", {}).get(258, (16,))[0] if image.mode != "F" else 32  # BitsPerSample
-    values = image.convert("I").convert("F") if image.mode != "F" else image
-    low, high = map(float, values.getextrema())  # type: ignore[arg-type]
-    if bits <= 16 and low >= 0 and high < 2**bits:
+    import numpy as np  # slow to import, and a photo does not need it
+
+    tags, values = getattr(image, "tag_v2", {}), np.asarray(image, dtype=np.float32)
+    bits = tags.get(_BITS, (16,))[0] if image.mode != "F" else 32
+    finite = values[np.isfinite(values)] if image.mode == "F" else values
+    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
+    # Scientific cameras store 10 or 12 bits in 16, which would leave the picture all but black.
+    if bits <= 16 and low >= 0 and high < 2**bits and (high >= 2 ** (bits - 4) or low == high):
         low, high, note = 0, 2**bits - 1, f"Reduced from {bits} to 8 bits."
     elif image.mode == "F" and low >= 0 and high <= 1:
         low, high, note = 0, 1, "Reduced from floating point to 8 bits."
     else:
         note = f"Its values, {low:g} to {high:g}, were spread from black to white."
-    scale = 255 / (high - low or 1)
-    return values.point(lambda value: value * scale + (0.5 - low * scale)).convert("L"), note
+    shades = np.nan_to_num((values - low) * (255 / (high - low or 1)) + 0.5, copy=False).clip(0, 255).astype(np.uint8)
+    return Image.fromarray(~shades if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else shades), note
 
 
-def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image | None:
+def _by_profile(image: Image.Image, profile: bytes) -> Image.Image | None:
+    """None where that would change nothing."""
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        if ImageCms.getProfileDescription(source).lower().startswith("srgb") and image.mode == "RGB":
-            return None
-        if image.mode == "L" and source.profile.xcolor_space.strip() == "RGB":
-            image = image.convert("RGB")
-        return ImageCms.profileToProfile(image, source, ImageCms.createProfile("sRGB"), outputMode="RGB")
+        mode = "RGB" if image.mode == "L" and source.profile.xcolor_space.strip() == "RGB" else image.mode
+        transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
+        if mode == "RGB":
+            probe = Image.frombytes("RGB", (64, 1), bytes(chain(*product((48, 96, 160, 224), repeat=3))))
+            if max(ImageChops.difference(probe, transform.apply(probe)).tobytes()) <= 2:
+                return None
+        return transform.apply(image if image.mode == mode else image.convert(mode))
     except (OSError, ValueError, TypeError, ImageCms.PyCMSError):
         return None  # viewers also ignore a profile that is broken or meant for another mode
+
+
+def _by_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
+    """AVIF and HEIC name their colours by video's code numbers, and a PNG may state a gamma."""
+    codes = info.get("nclx_profile") or {}
+    primaries, transfer = codes.get("color_primaries", 1), codes.get("transfer_characteristics", 13)
+    if transfer in HDR_TRANSFERS:
+        from vlmdemo.media.frames import from_hdr
+
+        return from_hdr(image, primaries, transfer)
+    if primaries in WIDE_PRIMARIES and image.mode == "RGB":
+        return image.filter(_narrowing(primaries))
+    power = 1 / (2.2 * (info.get("gamma") or 1 / 2.2))
+    if "srgb" in info or not 0.1 < abs(power - 1) < 3:
+        return None
+    return image.point(lambda value: round(255 * (value / 255) ** power))
+
+
+@cache
+def _narrowing(primaries: int) -> ImageFilter.Color3DLUT:
+    """FFmpeg's own conversion also shifts the colours that sRGB can show."""
+
+    def narrow(*colour: float) -> tuple[float, ...]:
+        light = [each / 12.92 if each < 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in colour]
+        mixed = (sum(map(mul, row, light)) for row in WIDE_PRIMARIES[primaries])
+        return tuple(max(each, 0) * 12.92 if each < 0.00313 else 1.055 * each ** (1 / 2.4) - 0.055 for each in mixed)
+
+    return ImageFilter.Color3DLUT.generate(49, narrow)

@@ -49,9 +49,13 @@ def _check_file(path: Path, settings: Settings) -> None:
         raise UserError(f"{path.name} is a pipe or a device, which can be read only once. Save it to a file first.")
     if not status.st_size:
         raise UserError(f"{path.name} is empty (0 bytes). Copy or download it again.")
-    if status.st_size > settings.max_file_mb * 1e6:
+    check_size(path.name, status.st_size, settings)
+
+
+def check_size(name: str, size: int, settings: Settings) -> None:
+    if size > settings.max_file_mb * 1e6:
         raise UserError(
-            f"{path.name} is {show_bytes(status.st_size)}; the limit is {show_bytes(settings.max_file_mb * 1e6)}. "
+            f"{name} is {show_bytes(size)}; the limit is {show_bytes(settings.max_file_mb * 1e6)}. "
             "Make it smaller, or raise VLMDEMO_MAX_FILE_MB."
         )
 

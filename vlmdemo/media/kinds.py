@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vlmdemo.errors import UserError
+from vlmdemo.media.formats import identify
 from vlmdemo.media.pages import Pages
-from vlmdemo.media.pictures import identify, open_pictures
+from vlmdemo.media.pictures import open_pictures
 from vlmdemo.media.reading import Found
 from vlmdemo.settings import Settings
 
@@ -28,6 +29,8 @@ def find(path: Path, pages: Pages, settings: Settings) -> Iterator[Found]:
     if image := identify(path):
         with image:
             yield from open_pictures(image, path, pages, settings)
+    elif head.startswith((b"II*\0", b"MM\0*")):
+        raise UserError(f"{path.name} is a TIFF that is damaged or of a rare kind. Export it as PNG.")
     # These two load large native libraries, which a photo does not need.
     elif b"%PDF-" in head:
         from vlmdemo.media.pdf import open_pdf

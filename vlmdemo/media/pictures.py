@@ -2,23 +2,18 @@
 
 import secrets
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache, partial
 from pathlib import Path
 
-import pillow_heif
-from PIL import ExifTags, Image, ImageFile, ImageSequence, UnidentifiedImageError
+from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from vlmdemo.errors import UserError
 from vlmdemo.media.colours import to_rgb
+from vlmdemo.media.formats import open_image
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
 from vlmdemo.settings import Settings
 
-pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
-
-# Named, because Pillow also claims MPEG video and hands EPS to Ghostscript.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "TIFF", "BMP", "AVIF", "HEIF", "JPEG2000", "ICO", "PPM", "PSD", "QOI")
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
 _TAG, _FLIP = ExifTags.Base, Image.Transpose
 _TURNS = dict(
@@ -40,20 +35,6 @@ _TURNS = dict(
 def limit_pixels(most: int) -> None:
     """Pillow checks each header, page and frame before it decodes, and refuses twice its setting."""
     Image.MAX_IMAGE_PIXELS = -(-most // 2)
-
-
-def identify(path: Path) -> ImageFile.ImageFile | None:
-    with suppress(UnidentifiedImageError):
-        return open_image(path)
-    return None
-
-
-def open_image(path: Path) -> ImageFile.ImageFile:
-    image = Image.open(path, formats=_FORMATS)
-    if image.format == "WEBP" and getattr(image, "is_animated", False):
-        # What no frame covers is transparent, even where the header says that nothing is.
-        vars(image).update(_mode="RGBA", rawmode="RGBA")
-    return image
 
 
 def open_pictures(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
@@ -96,11 +77,17 @@ def _decode(path: Path, frame: int | None, _opening: str) -> tuple[Image.Image, 
     forget_last()  # or two large pictures would be held at once
     with open_image(path) as image:
         if frame:
+            image.info.clear()  # or the first page's profile and resolution would stay
             image.seek(frame)
         notes = ["Reduced to 8 bits a colour."] * _is_deep(image)
         if image.format in ("MPO", "HEIF") and getattr(image, "n_frames", 1) > 1:
             notes.append("It holds further pictures; only the main one is used.")
-        picture, more = upright(image)
+        if notes and image.format == "JPEG2000":  # Pillow would round its brightest values up to black
+            from vlmdemo.media.video import only_frame
+
+            picture, more = to_rgb(only_frame(path, image.info))
+        else:
+            picture, more = upright(image)
         return picture, (*more, *notes)
 
 

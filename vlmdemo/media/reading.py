@@ -1,5 +1,6 @@
 """What every decoder shares: its findings, its errors and limits, and its sign of life."""
 
+import errno
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -44,6 +45,8 @@ def explained(name: str, max_pixels: int = 0) -> Iterator[None]:
         pixels = re.search(r"\d+", str(error))
         raise _too_many_pixels(name, f"has {int(pixels[0]) / 1e6 if pixels else 0:,.1f}", max_pixels) from None
     except Exception as error:
+        if getattr(error, "errno", None) == errno.ENOTSUP:
+            raise UserError(f"{name} has colours that cannot be converted. Export it as H.264 in BT.709.") from None
         cause = getattr(error, "strerror", None) or first_line(error)
         raise UserError(f"{name} is damaged or cut short ({cause}). Copy or export it again.") from error
 

@@ -1,13 +1,13 @@
-"""Video through PyAV: the timeline comes from the packets, and only the wanted stretches are decoded."""
+"""Video through PyAV: only the wanted stretches are decoded."""
 
 from array import array
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
+from typing import Any
 
 import av
 from av.container import InputContainer
@@ -15,12 +15,15 @@ from av.stream import Disposition
 from PIL import Image
 
 from vlmdemo.errors import UserError
-from vlmdemo.media.frames import describe, upright
-from vlmdemo.media.items import Size, Timeline
-from vlmdemo.media.reading import Found, check_duration, check_pixels, still_alive
+from vlmdemo.media.frames import converted, describe, upright
+from vlmdemo.media.items import Size
+from vlmdemo.media.packets import Packets, demuxed, stated_duration, time_past
+from vlmdemo.media.reading import Found, check_duration, check_pixels
 from vlmdemo.settings import Settings
 
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}  # FFmpeg would play a text file as a video
+_PICTURES = {"jpeg_pipe", "j2k_pipe"}  # for MJPEG and for `only_frame`
+_MOST_LOST = 50  # frames in a row that damage may take before the clip is refused
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency
 
 
@@ -35,10 +38,13 @@ class _Source:
 
 def open_video(path: Path, settings: Settings) -> Found:
     with _open(path) as (container, stream):
-        stated = _stated_duration(container, stream)
+        stated = stated_duration(container, stream)
         check_pixels(path.name, (stream.width, stream.height), settings)
         check_duration(path.name, stated, settings)
-        packets = _Packets(container, stream, path.name, settings)
+        if not stated:
+            check_duration(path.name, time_past(container, stream, settings.max_minutes * 60), settings, so_far=True)
+    with _open(path) as (container, stream):
+        packets = Packets(container, stream, path.name, settings)
     with _open(path) as (container, stream):
         first = next(_decoded(container, stream), None)
         if first is None:
@@ -47,16 +53,25 @@ def open_video(path: Path, settings: Settings) -> Found:
         check_pixels(path.name, size, settings)
     timeline, stamps = packets.timeline(first.pts)
     check_duration(path.name, timeline.duration, settings)
-    if timeline.uneven_times:
-        notes += ("Variable frame rate: sampled by the time on screen.",)
+    notes += packets.notes
     if stated - timeline.duration > max(1, stated / 10):
         notes += (f"Its header states {stated:.1f} s, but it has pictures for {timeline.duration:.1f} s.",)
+    elif timeline.uneven_times:
+        notes += ("Variable frame rate: sampled by the time on screen.",)
     if settings.video_reader == "decord":
         from vlmdemo.media.video_decord import decord_reader
 
         return Found(size, notes, decord_reader(path, size), None, timeline)
     source = _Source(path, size, (first.width, first.height), stamps, array("q", sorted(packets.keyframes)))
     return Found(size, notes, partial(_read, source), None, timeline)
+
+
+def only_frame(path: Path, info: dict[Any, Any]) -> Image.Image:
+    """Of a picture, which keeps the `info` that Pillow found."""
+    with _open(path) as (container, stream):
+        image = converted(next(_decoded(container, stream)))
+    image.info = info
+    return image
 
 
 def packet_lengths(path: Path) -> list[float]:
@@ -68,8 +83,8 @@ def packet_lengths(path: Path) -> list[float]:
 
 @contextmanager
 def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
-    unknown = f"{path.name} is not an image, a PDF or a video that can be read. If it should be one, it is damaged "
-    unknown += "or cut short: copy or export it again."
+    unknown = f"{path.name} is not an image, a PDF or a video that can be read. If it should be one, it is damaged, "
+    unknown += "cut short or of a rare kind: copy it again, or export it as PNG or MP4."
     # Opened by its descriptor, so that FFmpeg is told no name and goes by the content alone.
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
         try:
@@ -79,7 +94,7 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             raise UserError(unknown) from error
         with container:
             kind = container.format.name
-            if kind in _TEXT_ART or kind.startswith("image2") or kind.endswith("_pipe"):
+            if kind in _TEXT_ART or kind.startswith("image2") or (kind.endswith("_pipe") and kind not in _PICTURES):
                 raise UserError(unknown)
             streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
             if not streams:
@@ -91,58 +106,14 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             yield container, stream
 
 
-def _stated_duration(container: InputContainer, stream: av.VideoStream) -> float:
-    if stream.duration and stream.time_base:
-        return float(stream.duration * stream.time_base)
-    # Matroska states where its clock ends.
-    return max((container.duration or 0) - max(container.start_time or 0, 0), 0) / av.time_base
-
-
-class _Packets:
-    """Headers often lack or misstate the duration and the frame count, so they are read off the packets."""
-
-    def __init__(self, container: InputContainer, stream: av.VideoStream, name: str, settings: Settings) -> None:
-        self._fps, self._tick = float(stream.average_rate or stream.guessed_rate or 25), float(stream.time_base or 0)
-        self._stamps, self.keyframes = array("q"), array("q")
-        self._count, self._last = 0, (-(2**63), 0)  # the latest stamp, and that frame's length
-        # AVI stamps packets in decoding order, which says nothing of when a reordered frame shows.
-        self._stamped = not (container.format.name == "avi" and stream.codec_context.has_b_frames)
-        for packet in container.demux(stream):
-            if packet.size and not packet.is_discard:
-                self._add(packet)
-                still_alive()
-                so_far = (self._last[0] - self._stamps[0]) * self._tick if self._stamped else self._count / self._fps
-                check_duration(name, so_far, settings, so_far=True)
-
-    def _add(self, packet: av.Packet) -> None:
-        self._count += 1
-        # Where recordings were joined, the clock starts again.
-        if packet.pts is None or (packet.is_keyframe and self.keyframes and packet.pts < self._last[0] - 1):
-            self._stamped = False
-        elif self._stamped:
-            self._stamps.append(packet.pts)
-            self._last = max(self._last, (packet.pts, packet.duration or 0))
-            if packet.is_keyframe:
-                self.keyframes.append(packet.pts)
-
-    def timeline(self, first_stamp: int | None) -> tuple[Timeline, Sequence[int]]:
-        """From the first frame that decodes. With the frames' stamps, if they can be trusted."""
-        if first_stamp is None or not self._stamped or first_stamp > self._last[0]:
-            return Timeline(self._fps, self._count), ()
-        stamps = array("q", (stamp for stamp, _ in groupby(sorted(self._stamps)) if stamp >= first_stamp))
-        times = array("d", ((stamp - stamps[0]) * self._tick for stamp in stamps))
-        last = self._last[1] * self._tick or (times[-1] - times[-2] if len(times) > 1 else 1 / self._fps)
-        return Timeline.of(times, times[-1] + last, self._fps), stamps
-
-
 def _decoded(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
     """From where the container stands."""
     decoder, tags = stream.codec_context, {name.lower(): value for name, value in stream.metadata.items()}
     if tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
         decoder = av.VideoCodecContext.create(_ALPHA_DECODERS[decoder.name], "r")  # type: ignore[assignment]
-    for packet in container.demux(stream):
-        still_alive()
-        yield from decoder.decode(packet)
+    for packet in demuxed(container, stream):
+        with suppress(av.InvalidDataError):  # as players do
+            yield from decoder.decode(packet)
 
 
 def _read(source: _Source, numbers: Sequence[int]) -> Iterator[Image.Image]:
@@ -156,7 +127,7 @@ def _read(source: _Source, numbers: Sequence[int]) -> Iterator[Image.Image]:
 
 
 def _by_seeking(source: _Source, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
-    """Ends early where seeks miss their frame."""
+    """Ends early where seeks fail or miss their frame."""
     with _open(source.path) as (container, stream):
         frames, position = _decoded(container, stream), source.stamps[0]
         for number in numbers:
@@ -165,7 +136,10 @@ def _by_seeking(source: _Source, numbers: Sequence[int]) -> Iterator[av.VideoFra
             # In a container with no index, a seek may land just past its key frame, so the one before is tried too.
             for attempt, keyframe in enumerate(reversed(source.keyframes[max(before - 2, 0) : before] or [position])):
                 if attempt or keyframe > position:
-                    container.seek(keyframe, stream=stream)
+                    try:
+                        container.seek(keyframe, stream=stream)
+                    except av.FFmpegError:
+                        return
                     frames = _decoded(container, stream)
                 frame = next((frame for frame in frames if frame.pts is None or frame.pts >= wanted), None)
                 if frame and frame.pts == wanted:
@@ -186,4 +160,6 @@ def _from_the_start(source: _Source, numbers: Sequence[int]) -> Iterator[av.Vide
                 frame, position = following, position + 1
                 if source.stamps and frame.pts is not None:
                     position = bisect_right(source.stamps, frame.pts) - 1
+            if abs(position - number) > _MOST_LOST:
+                raise ValueError(f"frame {number + 1:,} and those around it cannot be decoded")
             yield frame

@@ -36,6 +36,8 @@ def answer(entry: Entry, engine: Engine, request: Request, stopped: Callable[[],
             elif isinstance(event, Token) and time.monotonic() - drawn >= pause:
                 drawn = time.monotonic()
                 yield
+    if any(entry.error.startswith(item.path.name) for item in request.media):
+        entry.error += " To go on, undo the message that holds it."
 
 
 def show(entry: Entry, engine: Engine, view: str, token: int | None) -> Iterator[None]:

@@ -18,12 +18,13 @@ from vlmdemo.ui.guard import NeededRoutesOnly, admit_only_uploads
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.opener import Opener
 from vlmdemo.ui.tiles_tab import TilesTab
+from vlmdemo.ui.too_large import add_size_warning
 from vlmdemo.ui.uploads import Uploads, every
 from vlmdemo.ui.widgets import STATIC, fixed
 from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
-<p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p></header>"""
+<p>Chat with a vision-language model, and see exactly how it cuts up your image or video.{}</p></header>"""
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
 
@@ -31,7 +32,8 @@ def build(settings: Settings) -> gr.Blocks:
     engine, uploads = Engine(settings), Uploads()
     menu = Menu(settings, engine.pool)
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
-        fixed(_HEADER)
+        fixed(_HEADER.format(' <a href="logout?all_session=false">Log out</a>' * bool(settings.login)))
+        add_size_warning(settings)
         with gr.Tabs(elem_id="tabs") as tabs:
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(page, engine, menu, settings)
@@ -91,6 +93,7 @@ def launch(settings: Settings) -> gr.Blocks:
             head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(STATIC / 'shared', 'js')}</script>",
             app_kwargs={"routes": [pictures.ROUTE], "middleware": [Middleware(NeededRoutesOnly)]},
             auth=list(settings.login) or None,
+            auth_message="<b>vlmdemo</b>: chat with vision-language models. Ask its owner for a login.",
             max_file_size=round(settings.max_file_mb * 1e6),
             max_threads=_most_events(settings),
             state_session_capacity=2000,

@@ -91,11 +91,14 @@ def _options(chosen: str, offers: Sequence[Offer]) -> str:
         return f'<option value="{escape(model)}"{selected}>{escape(short_name(model))}{tail}</option>'
 
     groups = (
-        f'<optgroup label="{escape(family)}">{"".join(option(each.model, " ✓" * each.downloaded) for each in members)}'
-        "</optgroup>"
+        f'<optgroup label="{escape(family)}">{"".join(option(each.model, _where(each)) for each in members)}</optgroup>'
         for family, members in groupby(offers, lambda each: each.family)
     )
     return "".join(groups) + option(chosen, " (not here)") * all(each.model != chosen for each in offers)
+
+
+def _where(offer: Offer) -> str:
+    return " (on a server)" if offer.remote else " (downloaded)" * offer.downloaded
 
 
 def _needs(offer: Offer, four_bit: bool) -> str:

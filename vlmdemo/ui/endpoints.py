@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager
 from dataclasses import asdict
 from inspect import isgeneratorfunction
 from pathlib import Path
-from typing import Any, get_args
+from typing import get_args
 
 import gradio as gr
 from gradio import FileData
@@ -55,7 +55,7 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
     def inspect(file: FileData, model: str = "", budget: str = "auto", pages: str = "") -> list[dict]:
         """How a model, or else one of each family, cuts up each page of a file."""
         with _refusing():
-            given = _typed(inspect, file=file, model=model, budget=str(budget), pages=pages)
+            given = calls.typed(inspect, file=file, model=model, budget=str(budget), pages=pages)
             if model and not find_release(model):  # the catalog needs no weights, and is open to all
                 menu.check(model)
             path, chosen = Path(given["file"].path), [model] if model else ONE_OF_EACH_FAMILY
@@ -82,7 +82,7 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
         with role (user or assistant), text and, for the user, files."""
         given = locals() | {"budget": str(budget)}
         with _refusing():
-            given = _typed(chat, **given)
+            given = calls.typed(chat, **given)
             menu.check(model := model or menu.default)
             sampling = {name: given[name] for name in ("system", "temperature", "top_p", "seed")}
             options = calls.options_of(settings, budget, given["max_new_tokens"], **sampling)
@@ -108,7 +108,7 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""
         given = dict(locals())
         with _refusing():
-            given = _typed(compare, **given)
+            given = calls.typed(compare, **given)
             if not 0 < len(columns) <= _MOST_COLUMNS:
                 raise UserError(f"There are {len(columns)} columns; a comparison takes 1 to {_MOST_COLUMNS}.")
             parsed = [Column.parse(spec) for spec in columns]
@@ -122,18 +122,6 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
         if isgeneratorfunction(endpoint):  # Gradio wants the type of an item
             (endpoint.__annotations__["return"],) = get_args(endpoint.__annotations__["return"])
         gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
-
-
-def _typed(endpoint: Any, **given: Any) -> dict[str, Any]:
-    """Gradio publishes an endpoint's types, but does not hold its callers to them."""
-    typed = {}
-    for name, kind in endpoint.__annotations__.items():
-        try:
-            if name in given and name != "request":
-                typed[name] = TypeAdapter(kind).validate_python(given[name])
-        except ValidationError as error:
-            raise UserError(f"The argument {name} cannot be used: {error.errors()[0]['msg']}.") from None
-    return typed
 
 
 @contextmanager

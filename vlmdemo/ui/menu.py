@@ -137,7 +137,7 @@ def _row(each: Offer, chosen: bool) -> str:
         fits,
         f'<span class="warn">{each.terms}</span>' if each.commercial is False else each.terms,
     )
-    cells = ("on a server", "–", "–", "yes", cells[-1]) if each.remote else cells
+    cells = ("none: on a server", "–", "–", "–", cells[-1]) if each.remote else cells
     model = escape(each.model)
     return (
         f'<tr data-model="{model}" aria-current="{str(chosen).lower()}">'

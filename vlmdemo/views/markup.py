@@ -20,7 +20,7 @@ from vlmdemo.views.scene import Scene
 STATIC = Path(__file__).parent / "static"
 
 # No raw HTML, and no images, which would make the browser fetch whatever a model names.
-_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference"])
+_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference", "entity"])
 _UNSTYLED = MarkdownIt("zero", {"breaks": True}).enable(["table", "list", "fence", "backticks", "newline"])
 _OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
 

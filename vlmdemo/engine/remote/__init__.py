@@ -111,6 +111,7 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         seed=request.options.seed,
         reasoning_open=opened,
         notes=notes_of(visuals),
+        source=checkpoint.source,
         device="a server",
         versions=versions_of("openai", "pillow", "av"),
     )

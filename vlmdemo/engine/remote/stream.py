@@ -11,6 +11,7 @@ from collections.abc import Generator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Any
+from urllib.parse import urlsplit
 
 import openai
 
@@ -74,7 +75,9 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
 def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
     said = getattr(error, "body", None)
     said = str((said.get("message") or said.get("detail") if isinstance(said, dict) else said) or error)
-    said = first_line(Exception(said.replace(key, "[the key]") if key else said))[:400]
+    for secret, name in ((key, "[the key]"), (urlsplit(server.url).netloc, "[the server]")):
+        said = said.replace(secret, name) if secret else said
+    said = first_line(Exception(said))[:400]
     match error:
         case openai.AuthenticationError() | openai.PermissionDeniedError():
             where = f"Check the key in {server.key_env}" if key else "Name the variable that holds one in key_env"
@@ -84,6 +87,8 @@ def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
             return f"has too many requests (HTTP 429). Retry in {f'{wait} s' if wait.isdecimal() else 'a moment'}."
         case openai.NotFoundError():
             return f"does not know the model {server.served_as} (HTTP 404). Check url and served_as in the settings."
+        case openai.InternalServerError():
+            return f"failed (HTTP {error.status_code}): {said}. Retry."
         case openai.APIStatusError():
             other = ' If it is not vLLM, set api = "openai".' * (server.api == "vllm" and "unexpected" in said.lower())
             return f"refused the request (HTTP {error.status_code}): {said}.{other}"

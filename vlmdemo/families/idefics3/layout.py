@@ -47,10 +47,10 @@ class Idefics3Geometry(Geometry):
 
     def image(self, size: Size, budget: int | None) -> Layout:
         edges = [*range(self.tile, self.longest_edge, self.tile), self.longest_edge]
-        return largest(edges, lambda edge: self._image(size, edge), budget)
+        return largest([self.held] if self.held else edges, lambda edge: self._image(size, edge), budget)
 
     def still(self, size: Size, budget: int) -> Layout:
-        return self._image(size, self.tile)
+        return self._image(size, self.held or self.tile)
 
     def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         view = self._image(size, self.tile)
@@ -68,7 +68,7 @@ class Idefics3Geometry(Geometry):
         return largest(range(1, self.max_frames + 1), build, budget)
 
     def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
-        return {"size": {"longest_edge": min(each.setting for each in layouts)}}
+        return {"size": {"longest_edge": layouts[0].setting}}
 
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + 9 * bool(layout.frames))

@@ -48,10 +48,11 @@ class Molmo2Geometry(Geometry):
         return True
 
     def image(self, size: Size, budget: int | None) -> Layout:
-        return largest(range(1, self.max_crops + 1), lambda max_crops: self._image(size, max_crops), budget)
+        settings = [self.held] if self.held else range(1, self.max_crops + 1)
+        return largest(settings, lambda max_crops: self._image(size, max_crops), budget)
 
     def still(self, size: Size, budget: int) -> Layout:
-        return self._image(size, 1)
+        return self._image(size, self.held or 1)
 
     def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         view = (self.crop, self.crop)
@@ -91,8 +92,7 @@ class Molmo2Geometry(Geometry):
         return start + before * (start > 0), end - after * (end < length)
 
     def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
-        images = [each.setting for each in layouts if not each.is_video]
-        return {"max_crops": min(images)} if images else {}
+        return {} if layouts[0].is_video else {"max_crops": layouts[0].setting}  # a video comes alone
 
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (7 if layout.is_video else 4 + sum(grid.rows for grid in layout.grids[1:]))

@@ -1,7 +1,12 @@
 // Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
 // A frame is told the page's theme.
 const themed = (html) => html.replace(/"><\/iframe>/, `#${document.body.classList.contains("dark") ? "dark" : "light"}$&`);
-const render = () => fill(element.querySelector(".content"), themed(props.value ?? ""));
+function render() {
+  const focused = element.contains(document.activeElement);
+  fill(element.querySelector(".content"), themed(props.value ?? ""));
+  // The button that was pressed may have gone with the redraw.
+  if (focused && document.activeElement === document.body) [...element.querySelectorAll("select, button")].at(-1)?.focus({ preventScroll: true });
+}
 const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
 
 element.addEventListener("change", ({ target }) => pick(target.closest("[data-pick]")));

@@ -29,7 +29,13 @@ function render() {
     if (begins) edit(item, false);
   });
   for (const button of element.querySelectorAll("footer button, [data-do=write]")) button.disabled = busy;
-  if (following && exchanges().length) requestAnimationFrame(() => (scroller.scrollTop = scroller.scrollHeight));
+  if (following && exchanges().length) requestAnimationFrame(() => follow(scroller, list.lastElementChild));
+}
+
+// To the end, but not so far that the picture of its marks pushes the answer's last lines out of view.
+function follow(scroller, item) {
+  const end = item?.querySelector("[data-html=viewers]:not(:empty)")?.getBoundingClientRect().top ?? Infinity;
+  scroller.scrollTop = Math.min(scroller.scrollHeight, scroller.scrollTop + end - scroller.getBoundingClientRect().top - 70);
 }
 
 function edit(item, open) {

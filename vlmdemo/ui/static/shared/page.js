@@ -55,10 +55,17 @@ addEventListener("change", (event) => {
   event.target.value = "";
 }, true);
 
-// An attachment that the browser cannot show, such as HEIC, shows its name.
-addEventListener("error", ({ target }) => {
-  if (target.matches?.(".message-box img")) target.alt = target.title = decodeURIComponent(target.src.split("/").pop());
-}, true);
+// An attachment that the browser cannot show, such as HEIC, shows its name, with the signs that Gradio drops from it.
+(() => {
+  const names = new Map();
+  const bare = (name) => name.replace(/[^\p{L}\p{N}]/gu, "");
+  addEventListener("change", ({ target }) => [...(target.files ?? [])].forEach(({ name }) => names.set(bare(name), name)), true);
+  addEventListener("error", ({ target }) => {
+    if (!target.matches?.(".message-box img")) return;
+    const name = decodeURIComponent(target.src.split("/").pop());
+    target.alt = target.title = names.get(bare(name)) ?? name;
+  }, true);
+})();
 
 // Files may be dropped or pasted anywhere on the page, not only on the message box.
 (() => {
