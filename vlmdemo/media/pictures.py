@@ -100,7 +100,8 @@ def upright(image: ImageFile.ImageFile) -> tuple[Image.Image, tuple[str, ...]]:
     image.load()  # which turns TIFF and HEIF, and no other kind
     turn = _TURNS.get(_orientation(image))
     picture, notes = to_rgb(image)
-    picture = picture.copy() if picture is image and turn is None else picture  # the file is about to be closed
+    if picture is image:  # apart from its file. Only an animation draws on these pixels again.
+        picture = image.copy() if getattr(image, "is_animated", False) else image._new(image.im)
     if turn is not None:
         picture = picture.transpose(turn)
     if turn is not None or asked in _TURNS:

@@ -2,7 +2,7 @@
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -34,6 +34,7 @@ class _Source:
     stored: Size
     stamps: Sequence[int]  # each frame's presentation stamp, in order; empty if the container has none to trust
     keyframes: Sequence[int]
+    skips: bool  # whether a packet is a whole frame, so that it can be left out
 
 
 def open_video(path: Path, settings: Settings) -> Found:
@@ -51,6 +52,7 @@ def open_video(path: Path, settings: Settings) -> Found:
             raise UserError(f"{path.name} has no frame that can be decoded. Export it again as H.264 in MP4.")
         size, notes = describe(first, float(stream.sample_aspect_ratio or 1))
         check_pixels(path.name, size, settings)
+        skips = stream.codec_context.name in ("h264", "hevc") and not first.interlaced_frame
     timeline, stamps = packets.timeline(first.pts)
     check_duration(path.name, timeline.duration, settings)
     notes += packets.notes
@@ -62,7 +64,7 @@ def open_video(path: Path, settings: Settings) -> Found:
         from vlmdemo.media.video_decord import decord_reader
 
         return Found(size, notes, decord_reader(path, size), None, timeline)
-    source = _Source(path, size, (first.width, first.height), stamps, array("q", sorted(packets.keyframes)))
+    source = _Source(path, size, (first.width, first.height), stamps, array("q", sorted(packets.keyframes)), skips)
     return Found(size, notes, partial(_read, source), None, timeline)
 
 
@@ -106,12 +108,16 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             yield container, stream
 
 
-def _decoded(container: InputContainer, stream: av.VideoStream) -> Iterator[av.VideoFrame]:
-    """From where the container stands."""
+def _decoded(
+    container: InputContainer, stream: av.VideoStream, wanted: Container[int] | None = None
+) -> Iterator[av.VideoFrame]:
+    """From where the container stands. Given the `wanted` stamps, it skips other frames that none depends on."""
     decoder, tags = stream.codec_context, {name.lower(): value for name, value in stream.metadata.items()}
     if tags.get("alpha_mode") == "1" and decoder.name in _ALPHA_DECODERS:
         decoder = av.VideoCodecContext.create(_ALPHA_DECODERS[decoder.name], "r")  # type: ignore[assignment]
     for packet in demuxed(container, stream):
+        if wanted is not None:
+            decoder.skip_frame = "DEFAULT" if packet.pts is None or packet.pts in wanted else "NONREF"
         with suppress(av.InvalidDataError):  # as players do
             yield from decoder.decode(packet)
 
@@ -129,7 +135,8 @@ def _read(source: _Source, numbers: Sequence[int]) -> Iterator[Image.Image]:
 def _by_seeking(source: _Source, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:
     """Ends early where seeks fail or miss their frame."""
     with _open(source.path) as (container, stream):
-        frames, position = _decoded(container, stream), source.stamps[0]
+        stamps = {source.stamps[number] for number in numbers} if source.skips else None
+        frames, position = _decoded(container, stream, stamps), source.stamps[0]
         for number in numbers:
             wanted, frame = source.stamps[number], None
             before = bisect_right(source.keyframes, wanted)
@@ -140,7 +147,7 @@ def _by_seeking(source: _Source, numbers: Sequence[int]) -> Iterator[av.VideoFra
                         container.seek(keyframe, stream=stream)
                     except av.FFmpegError:
                         return
-                    frames = _decoded(container, stream)
+                    frames = _decoded(container, stream, stamps)
                 frame = next((frame for frame in frames if frame.pts is None or frame.pts >= wanted), None)
                 if frame and frame.pts == wanted:
                     break
