@@ -271,3 +271,12 @@ def test_a_pngs_picture_for_old_viewers_is_not_a_frame(tmp_path):
     (clip,) = open_media(tmp_path / "a.png")
     assert clip.timeline.duration == pytest.approx(2)
     assert_quadrants(clip.load())
+
+
+def test_a_large_jpeg_keeps_its_size_though_its_preview_is_decoded_small(tmp_path):
+    exif = Image.Exif()
+    exif[ExifTags.Base.Orientation] = 6
+    quartered(size=(3001, 4003)).transpose(STORED[6]).save(tmp_path / "a.jpg", exif=exif)
+    (picture,) = open_media(tmp_path / "a.jpg")
+    assert (picture.size, picture.load(900).size, picture.load().size) == ((3001, 4003), (751, 1001), (3001, 4003))
+    assert_quadrants(picture.load(900))

@@ -85,5 +85,5 @@ def _find(path: Path, pages: Pages, settings: Settings) -> Iterator[tuple[object
 
 
 def _reduced(read: Any, side: int | None) -> Iterator[Image.Image]:
-    image = read()
+    image = read(side)
     yield image.reduce(max(1, max(image.size) // side)) if side else image

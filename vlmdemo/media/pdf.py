@@ -40,7 +40,7 @@ def _open(path: Path) -> pypdfium2.PdfDocument:
     return document
 
 
-def _render(path: Path, index: int, scale: float, size: tuple[int, int]) -> Image.Image:
+def _render(path: Path, index: int, scale: float, size: tuple[int, int], _side: int | None) -> Image.Image:
     with closing(_open(path)) as document, closing(document[index].render(scale=scale)) as bitmap:
         image = bitmap.to_pil().convert("RGB")
     return image if image.size == size else image.resize(size)  # a rounding apart

@@ -1,5 +1,6 @@
 """Whatever Pillow reads: photos, and scans with pages."""
 
+import math
 import secrets
 from collections.abc import Iterator
 from functools import lru_cache, partial
@@ -10,11 +11,13 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence
 from vlmdemo.errors import UserError
 from vlmdemo.media.colours import to_rgb
 from vlmdemo.media.formats import open_image
+from vlmdemo.media.items import Size
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
 from vlmdemo.settings import Settings
 
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
+_ROUGH_SIDE, _SIDEWAYS = 1000, (5, 6, 7, 8)  # the latter of the orientations
 _TAG, _FLIP = ExifTags.Base, Image.Transpose
 _TURNS = dict(
     enumerate(
@@ -46,8 +49,8 @@ def open_pictures(image: ImageFile.ImageFile, path: Path, wanted: Pages, setting
     frames: list[int | None] = [*_tiff_pages(image, path, wanted, settings)] if image.format == "TIFF" else [None]
     for page in page_numbers(path, len(frames), wanted, settings.max_pages):
         source = path, frames[(page or 1) - 1], secrets.token_hex(8)
-        picture, notes = _decode(*source)  # now, so that a damaged file is refused when it is attached
-        yield Found(picture.size, notes, partial(_load, *source), page)
+        _, size, notes = _decode(*source, _rough(image.format))  # now, so that a damaged file is refused when attached
+        yield Found(size, notes, partial(_load, *source, image.format), page)
 
 
 def _tiff_pages(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> list[int]:
@@ -68,17 +71,27 @@ def _tiff_pages(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings:
     return pages
 
 
-def _load(path: Path, frame: int | None, opening: str) -> Image.Image:
-    return _decode(path, frame, opening)[0]
+def _rough(kind: str | None, side: int | None = _ROUGH_SIDE) -> bool:
+    """A JPEG decodes much faster at a fraction of its size, which does for checking it and for a preview."""
+    return kind in ("JPEG", "MPO") and side is not None and side <= _ROUGH_SIDE
+
+
+def _load(path: Path, frame: int | None, opening: str, kind: str | None, side: int | None) -> Image.Image:
+    return _decode(path, frame, opening, _rough(kind, side))[0]
 
 
 @lru_cache(maxsize=1)
-def _decode(path: Path, frame: int | None, _opening: str) -> tuple[Image.Image, tuple[str, ...]]:
+def _decode(path: Path, frame: int | None, _opening: str, rough: bool) -> tuple[Image.Image, Size, tuple[str, ...]]:
+    """With its whole size."""
     forget_last()  # or two large pictures would be held at once
     with open_image(path) as image:
         if frame:
             image.info.clear()  # or the first page's profile and resolution would stay
             image.seek(frame)
+        whole = image.size[:: -1 if rough and _orientation(image) in _SIDEWAYS else 1]
+        if rough:
+            scale = _ROUGH_SIDE / max(whole)
+            image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
         notes = ["Reduced to 8 bits a colour."] * _is_deep(image)
         if image.format in ("MPO", "HEIF") and getattr(image, "n_frames", 1) > 1:
             notes.append("It holds further pictures; only the main one is used.")
@@ -88,7 +101,7 @@ def _decode(path: Path, frame: int | None, _opening: str) -> tuple[Image.Image, 
             picture, more = to_rgb(only_frame(path, image.info))
         else:
             picture, more = upright(image)
-        return picture, (*more, *notes)
+        return picture, (whole[0], whole[1]) if rough else picture.size, (*more, *notes)
 
 
 forget_last = _decode.cache_clear
@@ -108,7 +121,7 @@ def upright(image: ImageFile.ImageFile) -> tuple[Image.Image, tuple[str, ...]]:
         notes = ("Turned upright, as its EXIF orientation asks.", *notes)
     across, down = map(float, image.info.get("dpi", (1, 1))) if image.format == "TIFF" else (1, 1)
     if across > 0 and down > 0 and 1.2 < max(across / down, down / across) < 4.5:  # as in a fax
-        across, down = (down, across) if asked in (5, 6, 7, 8) else (across, down)
+        across, down = (down, across) if asked in _SIDEWAYS else (across, down)
         size = round(picture.width * max(down / across, 1)), round(picture.height * max(across / down, 1))
         picture, notes = picture.resize(size, Image.Resampling.BICUBIC), (*notes, "Stretched to square pixels.")
     picture.info = {}  # no profile or orientation may be applied twice, and no location travel on

@@ -23,7 +23,7 @@ class Found(NamedTuple):
 
     size: Size
     notes: tuple[str, ...]
-    read: Callable[..., object]  # picklable; gives the picture, or the frames with the numbers that it is given
+    read: Callable[..., object]  # picklable; takes the least side for a picture, or the numbers of a clip's frames
     page: int | None = None
     timeline: Timeline | None = None
 
