@@ -4,7 +4,6 @@ Its dependencies are borrowed from this environment, unless CLEAN_INSTALL is set
 """
 
 import os
-import re
 import subprocess
 import sys
 import sysconfig
@@ -42,11 +41,9 @@ def test_an_installed_copy_serves_the_page_and_answers(kind, tmp_path, monkeypat
         config = httpx.get(f"{address}/config")
         assert "#masthead" in config.json()["css"]
         assert httpx.get(f"{address}/favicon.ico").status_code == 200
-        examples = set(re.findall(r"gradio_api/file=[^\"\\]+", config.text))
-        assert len(examples) >= 4
-        for example in examples:
-            assert str(tmp_path / "env") in example
-            assert httpx.get(f"{address}/{example}").status_code == 200
+        assert config.text.count("data:image/jpeg") >= 6  # the examples' cards
+        (clip,) = (tmp_path / "env").glob("lib/*/site-packages/vlmdemo/examples/ball.mp4")
+        assert httpx.get(f"{address}/gradio_api/file={clip}").status_code == 200  # so it is this copy that runs
         client = Client(address, verbose=False, analytics_enabled=False)
         answer = client.predict(
             "What animal is this?", [handle_file(CAT)], budget="64", max_new_tokens=12, api_name="/chat"

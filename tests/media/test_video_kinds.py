@@ -161,3 +161,9 @@ def test_a_damaged_spot_is_skipped_but_not_a_long_stretch(tmp_path, lost):
             list(frames)
     else:
         assert [frame_number(frame) for frame in frames][::2] == [20, 150]
+
+
+def test_a_tag_that_is_not_utf_8(tmp_path):
+    content = write_clip(tmp_path / "a.mkv", 5).read_bytes()
+    (tmp_path / "a.mkv").write_bytes(content.replace(b"Lavf", b"L\xe9\xfff"))
+    assert open_media(tmp_path / "a.mkv")[0].timeline.count == 5

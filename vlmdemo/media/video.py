@@ -22,6 +22,8 @@ from vlmdemo.media.reading import Found, check_duration, check_pixels
 from vlmdemo.settings import Settings
 
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}  # FFmpeg would play a text file as a video
+# Before version 19, PyAV raises on a tag that is not UTF-8.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _PICTURES = {"jpeg_pipe", "j2k_pipe"}  # for MJPEG and for `only_frame`
 _MOST_LOST = 50  # frames in a row that damage may take before the clip is refused
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency
@@ -91,7 +93,7 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
     with path.open("rb") as named, open(named.fileno(), "rb", closefd=False) as file:
         try:
             # With no protocol allowed, a playlist cannot make FFmpeg open another file or a URL.
-            container = av.open(file, "r", container_options={"protocol_whitelist": "none"}, metadata_errors="ignore")
+            container = av.open(file, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS)
         except (av.FFmpegError, OSError) as error:
             raise UserError(unknown) from error
         with container:

@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 from PIL import Image
 from torch import Tensor
+from torchvision.transforms.v2.functional import normalize
 
 from vlmdemo.families.layout import Layout
 from vlmdemo.families.pixels import Pixels, Run
@@ -12,9 +13,13 @@ class Idefics3Pixels(Pixels):
         # The crops stay bytes until their turn comes.
         processor, later = self.processor.image_processor, {"do_rescale": False, "do_normalize": False, "do_pad": False}
         inputs = processor(images=[[image]], size={"longest_edge": layout.setting}, return_tensors="pt", **later)
-        names = ("do_rescale", "rescale_factor", "do_normalize", "image_mean", "image_std")
+        # Not by the processor's own step: before torchvision 0.27, transformers picks one that has none for tensors.
+        top = 1 / processor.rescale_factor if processor.do_rescale else 1
+        mean, deviation = (processor.image_mean, processor.image_std) if processor.do_normalize else ((0,), (1,))
         for crop in inputs["pixel_values"][0]:
-            yield {"pixels": processor.rescale_and_normalize(crop, *(getattr(processor, name) for name in names))}
+            yield {
+                "pixels": normalize(crop.float(), *([each * top for each in values] for values in (mean, deviation)))
+            }
 
     def of_frames(self, frames: list[Image.Image], layout: Layout) -> Run:
         inputs = self.processor.video_processor(videos=[frames], do_sample_frames=False, return_tensors="pt")
