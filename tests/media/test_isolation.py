@@ -80,6 +80,6 @@ def test_a_worker_killed_while_idle_costs_nothing():
     for child in psutil.Process().children():
         if "vlmdemo.media.worker" in child.cmdline():
             child.kill()
-            while child.status() != psutil.STATUS_ZOMBIE:
+            while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:  # its threads end later
                 time.sleep(0.01)
     assert picture.load().size == (451, 300)
