@@ -28,7 +28,7 @@ from vlmdemo.ui.session import Session, Sessions
 from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.tiles_panel import EMPTY, tiles_panel
 from vlmdemo.ui.transcript import transcript
-from vlmdemo.ui.widgets import Values, fixed, on, panel, warn, widget
+from vlmdemo.ui.widgets import Values, any_of, fixed, on, panel, warn, widget
 
 
 class ChatTab:
@@ -71,14 +71,17 @@ class ChatTab:
         resumed = on(recalled.then, self.resume, {*everything, self._resumed}, {*everything, *redrawn, self._resumed})
         on(resumed.then, None, self._resumed, js="id => window.vlmdemo.keep('chat', id)")
 
+        cutting = (
+            self.message.attached.change,
+            self.message.pages.change,
+            self.controls.budget.input,
+            self.controls.pruning.input,
+        )
         changes = (
             resumed,
             on(self.box.submit, self.send, everything, redrawn, trigger_mode="multiple"),
             on(self.transcript.act, self.act, everything, redrawn, trigger_mode="multiple"),
-            on(self.message.attached.change, self.draw, everything, self.tiles, **latest),
-            on(self.message.pages.change, self.draw, everything, self.tiles, **latest),
-            on(self.controls.budget.set, self.draw, everything, self.tiles, **latest),
-            on(self.controls.pruning.input, self.draw, everything, self.tiles, **latest),
+            on(any_of(*cutting), self.draw, everything, self.tiles, **latest),
             on(self.selector.choose, self.choose, everything, {self.selector, self.tiles}, **latest),
             on(self.four_bit.change, self.refresh, everything, self.selector, **latest),
         )

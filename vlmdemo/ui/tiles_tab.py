@@ -16,7 +16,7 @@ from vlmdemo.settings import Settings
 from vlmdemo.ui.lineup import lineup
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.session import Session
-from vlmdemo.ui.widgets import Values, choice, on, panel, problem, widget
+from vlmdemo.ui.widgets import Values, any_of, choice, on, panel, problem, widget
 
 _EXAMPLES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
 _QUESTION = "Describe this."
@@ -52,8 +52,7 @@ class TilesTab:
         on(self._upload.upload, self.open, given | {self._upload}, **shown)
         for event in (self._picker.pick, self._lineup.pick):
             on(event, self.pick, given, **shown)
-        for event in (self._budget.set, self._question.input):
-            on(event, self.draw, given, **shown)
+        on(any_of(self._budget.input, self._question.input), self.draw, given, **shown)
 
     def enter(self, values: Values) -> tuple[str, str]:
         """Whatever is new in the chat comes first."""

@@ -1,5 +1,6 @@
 """What the page's own components share."""
 
+from functools import partial
 from html import escape
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,11 @@ def on(event: Any, *arguments: Any, **options: Any) -> Any:
     """Listen as page plumbing: no part of the API, and with no spinner of Gradio's."""
     # Even a hidden spinner has the browser draw sixty frames a second, unless it is shown on nothing.
     return event(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
+
+
+def any_of(*events: Any) -> Any:
+    """As one event, so that the reply to an earlier one cannot overtake that to a later one."""
+    return partial(gr.on, events)
 
 
 def warn(message: object) -> None:

@@ -14,7 +14,7 @@ function set(budget, wait = 0) {
   props.value = budget;
   show(budget);
   clearTimeout(pause);
-  pause = setTimeout(() => trigger("set"), wait);
+  pause = setTimeout(() => trigger("input"), wait);
 }
 
 element.addEventListener("click", ({ target }) => target.matches("button") && set(target.value));
