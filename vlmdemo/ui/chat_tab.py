@@ -222,10 +222,18 @@ class ChatTab:
                 session.settle()
         finally:
             session.busy.release()
-        pruned = any(visual.pruning for visual in session.exchanges[-1].visuals) if session.exchanges else False
-        # Only now is it known which tokens were dropped. The controls may have moved since the message was sent.
-        tiles = {self.tiles: self.draw(values | {self.box: None} | session.controls)} if pruned else {}
+        tiles = self._dropped(values)
         yield {self.transcript: transcript(session, busy=False)} | self.message.update(busy=False) | tiles
+
+    def _dropped(self, values: Values) -> Values:
+        """The tiles' update after a pruned answer, since only then is it known which tokens were dropped."""
+        session: Session = values[self.session]
+        if not (session.exchanges and any(visual.pruning for visual in session.exchanges[-1].visuals)):
+            return {}
+        # The controls may have moved since the message was sent, or may not yet know that its files have left the box.
+        sent = {str(item.path) for item in session.exchanges[-1].question.media}
+        files = [file for file in Draft.of(session.controls.get(self.box)).files if file not in sent]
+        return {self.tiles: self.draw(values | session.controls | {self.box: Draft("", files).box})}
 
     def _loaded(self, values: Values) -> Values:
         """The selector's update, if other models are loaded than this page shows."""
