@@ -20,6 +20,12 @@ from vlmdemo.settings.reading import read_file
 
 ROOT = Path(__file__).parents[1]
 FILES, FOLDERS = ("app.py", "requirements.txt", "LICENSE"), ("vlmdemo", "assets", "docs")
+_LISTS = {
+    "cpu.toml": ("cpu",),
+    "zerogpu.toml": ("zero",),
+    "gpu.toml": ("l4x", "a10g"),
+    "gpu-48gb.toml": ("l40s", "a100", "h100", "h200", "rtx-pro-6000"),
+}
 
 
 def stage(folder: Path, settings: Path) -> None:
@@ -66,7 +72,9 @@ def front_matter(models: list[str]) -> str:
 
 
 def settings_for(hardware: str | None) -> Path:
-    return ROOT / "deploy" / ("cpu.toml" if (hardware or "cpu").startswith("cpu") else "gpu.toml")
+    """An unknown kind of hardware gets the list that fits any GPU."""
+    fitting = (name for name, kinds in _LISTS.items() if (hardware or "cpu").startswith(kinds))
+    return ROOT / "deploy" / next(fitting, "gpu-16gb.toml")
 
 
 def deploy(api: HfApi, space: str, hardware: str | None, settings: Path | None) -> None:
@@ -88,7 +96,7 @@ def main(argv: list[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="make deploy", description=__doc__)
     parser.add_argument("--space", default="")
     parser.add_argument("--hardware", help="such as cpu-basic, l4x1 or zero-a10g (ZeroGPU); default: as it is")
-    parser.add_argument("--settings", type=Path, help="default: deploy/cpu.toml or deploy/gpu.toml, by the hardware")
+    parser.add_argument("--settings", type=Path, help="default: the file in deploy/ that fits the hardware")
     parser.add_argument("--dry-run", type=Path, metavar="FOLDER", help="only write the files there")
     given = parser.parse_args(argv)
     try:

@@ -3,7 +3,9 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Finish = Literal["stop", "length", "context", "time", "stopped", "error"]
+from vlmdemo.conversation import Options
+
+Finish = Literal["stop", "length", "context", "time", "repeat", "stopped", "error"]
 
 REMOTE = "remote"  # in place of a precision, which a server does not tell
 CUT_OTHERWISE = "The server cut the input differently"
@@ -37,6 +39,7 @@ class Started:
     device: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
     answer_tokens: int | None = None  # a server's count, with which it sends this event again at the end
+    options: Options = field(default_factory=Options)  # with the model's and the task's defaults filled in
 
     @property
     def remote(self) -> bool:
@@ -93,6 +96,10 @@ class Answer:
     @property
     def text(self) -> str:
         return self._split()[1]
+
+    @property
+    def cut_in_reasoning(self) -> bool:
+        return self.finish in ("length", "context", "time") and bool(self.reasoning) and not self.text
 
     @property
     def length(self) -> int:

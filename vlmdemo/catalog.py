@@ -29,6 +29,7 @@ class Release:
     stored_bytes: int = 2  # for each parameter, in the download
     licence: str = "Apache-2.0"
     commercial: bool = True
+    thinks: bool = False  # its chat template opens a reasoning block
 
     @property
     def parameters(self) -> int:
@@ -53,10 +54,8 @@ _SMOLLM_2B = Decoder(2048, 8192, 24, 32, 32, 64, 49_280)
 
 def _qwen3_vl(size: str, tower: Tower, decoder: Decoder, millions: float) -> list[Release]:
     geometry, auto = qwen3_vl.Qwen3VLGeometry(), AutoBudget(256, 1024, 2048)
-    return [
-        Release(f"Qwen/Qwen3-VL-{size}-{tuning}", qwen3_vl.FAMILY, geometry, tower, decoder, millions, auto)
-        for tuning in ("Instruct", "Thinking")
-    ]
+    instruct = Release(f"Qwen/Qwen3-VL-{size}-Instruct", qwen3_vl.FAMILY, geometry, tower, decoder, millions, auto)
+    return [instruct, replace(instruct, id=f"Qwen/Qwen3-VL-{size}-Thinking", thinks=True)]
 
 
 def _molmo2(size: str, decoder: Decoder, millions: float, context: int = 36_864) -> Release:

@@ -3,11 +3,11 @@
 import logging
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from vlmdemo.answer import Answer, Event, Finished, Started
+from vlmdemo.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.checkpoints import Checkpoint, resolve
-from vlmdemo.conversation import Request, Turn
+from vlmdemo.conversation import Budget, Request, Turn
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
@@ -27,11 +27,37 @@ class Exchange:
     visuals: tuple[Visual, ...] = ()  # all the conversation's inputs, as this answer's model got them
     family: Family | None = None
     _read: tuple[int, Grounded] | None = None  # with the number of tokens that it was read from
+    _resumed_at: float | None = None  # the answer's time when it was last continued
 
     def add(self, event: Event) -> None:
+        if self._resumed_at is not None and isinstance(event, Started) and self.answer.started:
+            event = replace(self.answer.started, options=event.options)  # the prompt's figures are the first part's
+        elif self._resumed_at is not None and isinstance(event, Token):
+            event = replace(event, seconds=self._resumed_at + event.seconds)
         self.answer.add(event)
         if isinstance(event, Started) and self.request:
             self.lay_out(resolve(self.request.model))
+
+    @property
+    def can_continue(self) -> bool:
+        """A server gives no token ids to go on from."""
+        return self.answer.finish in ("length", "time", "stopped", "error") and bool(self.answer.token_ids)
+
+    def reopen(self, length: int | None) -> None:
+        """Make the request go on from the cut answer, for `length` more tokens, as it would have without the cut."""
+        request, started, tokens = self.request, self.answer.started, self.answer.tokens
+        assert request and started
+        self._resumed_at, had = tokens[-1].seconds, len(tokens)
+        # A cut may fall inside a character. Its first bytes are generated again, so that it is decoded whole.
+        if tokens[-1].text[-1:] in ("", "\ufffd"):
+            tokens.pop()
+            while tokens and not tokens[-1].text:
+                tokens.pop()
+        length = length and length + had - len(tokens)
+        budget: Budget = started.budget or "released"
+        options = replace(started.options, budget=budget, seed=started.seed, max_new_tokens=length)
+        self.request = replace(request, options=options, answer_prefix=tuple(self.answer.token_ids))
+        self.answer.finish, self.error, self._read = None, "", None
 
     def lay_out(self, checkpoint: Checkpoint) -> None:
         request, started = self.request, self.answer.started

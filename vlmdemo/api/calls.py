@@ -8,12 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
+from vlmdemo.answer import Event
 from vlmdemo.api.lines import Line, layout_line, line_so_far
 from vlmdemo.checkpoints import resolve
 from vlmdemo.compare.column import Column, lanes
 from vlmdemo.conversation import Options, Turn, parse_budget
 from vlmdemo.engine.background import together
-from vlmdemo.engine.checks import check_message, usual_answer_length
+from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import Exchange
 from vlmdemo.media import open_media, parse_pages
@@ -37,9 +38,8 @@ def typed(function: Any, **given: Any) -> dict[str, Any]:
     return found
 
 
-def options_of(settings: Settings, budget: object, max_new_tokens: int | None, **others: Any) -> Options:
-    length = usual_answer_length(settings) if max_new_tokens is None else max_new_tokens
-    return Options(parse_budget(budget), **typed(Options, max_new_tokens=length, **others))
+def options_of(budget: object, **others: Any) -> Options:
+    return Options(parse_budget(budget), **typed(Options, **others))
 
 
 def question(prompt: str, files: Sequence[Path], settings: Settings, pages: str = "", task: str | None = None) -> Turn:
@@ -63,10 +63,9 @@ def layouts(file: Path, models: Iterable[str], budget: object, pages: str, setti
     ]
 
 
-def answering(engine: "Engine", exchange: Exchange) -> Generator[None, None, None]:
+def answering(exchange: Exchange, events: Generator[Event, None, None]) -> Generator[None, None, None]:
     """Fill in an exchange, yielding after each event."""
-    assert exchange.request is not None
-    with exchange.ending(), closing(engine.answer(exchange.request)) as events:
+    with exchange.ending(), closing(events):
         for event in events:
             exchange.add(event)
             yield
@@ -76,11 +75,13 @@ def compared(
     engine: "Engine", columns: Sequence[Column], turns: Sequence[Turn], options: Options, visitor: str
 ) -> Generator[list[Line], None, None]:
     """Each column's answer so far, now and then and at the end. A column that fails has `error`."""
-    exchanges = [Exchange(turns[-1], request=column.request(turns, options, visitor)) for column in columns]
+    requests = [column.request(turns, options, visitor) for column in columns]
+    exchanges = [Exchange(turns[-1], request=request) for request in requests]
 
     def lane(numbers: list[int]) -> Generator[None, None, None]:
-        for at in numbers:
-            yield from answering(engine, exchanges[at])
+        with engine.answers([requests[at] for at in numbers]) as streams:
+            for at, events in zip(numbers, streams, strict=True):
+                yield from answering(exchanges[at], events)
 
     def lines() -> list[Line]:
         return [{"column": column.spec} | line_so_far(each) for column, each in zip(columns, exchanges, strict=True)]

@@ -21,6 +21,7 @@ from vlmdemo.conversation import Request
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import Exchange, history
+from vlmdemo.proxies import exempt_loopback
 from vlmdemo.settings import Settings, load_settings
 
 if TYPE_CHECKING:
@@ -56,14 +57,15 @@ class Chat:
         four_bit: bool | None = None,
         budget: int | str = "auto",
         system: str = "",
-        temperature: float = 0.0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
+        top_k: int | None = None,
+        presence_penalty: float | None = None,
         seed: int | None = None,
         max_new_tokens: int | None = None,
     ) -> None:
-        self._options = calls.options_of(
-            _settings(), budget, max_new_tokens, system=system, temperature=temperature, top_p=top_p, seed=seed
-        )
+        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "presence_penalty": presence_penalty}
+        self._options = calls.options_of(budget, system=system, seed=seed, max_new_tokens=max_new_tokens, **sampling)
         self._model = _engine().default_model if model is None else resolve(str(model)).id
         self._four_bit = _settings().four_bit if four_bit is None else four_bit
         self._exchanges: list[Exchange] = []
@@ -85,7 +87,7 @@ class Chat:
         request = Request(self._model, (*history(self._exchanges), question), self._options, self._four_bit)
         exchange, given = Exchange(question, request=request), ""
         try:
-            with closing(calls.answering(_engine(), exchange)) as steps:
+            with closing(calls.answering(exchange, _engine().answer(request))) as steps:
                 for _ in steps:
                     if piece := exchange.answer.text[len(given) :]:
                         given += piece
@@ -109,10 +111,8 @@ def side_by_side(
     """One question put to several columns, each written `ID,4bit,budget=N`. One that fails has `error`."""
     if isinstance(columns, str) or not columns:
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
-    parsed, options = (
-        [Column.parse(each) for each in columns],
-        calls.options_of(_settings(), "auto", max_new_tokens, system=system),
-    )
+    parsed = [Column.parse(each) for each in columns]
+    options = calls.options_of("auto", system=system, max_new_tokens=max_new_tokens)
     question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
     lines: list[dict[str, Any]] = []
     for lines in calls.compared(_engine(), parsed, [question], options, ""):  # noqa: B007 (the last is wanted)
@@ -124,6 +124,7 @@ def side_by_side(
 def _settings() -> Settings:
     settings = load_settings()
     use_entries(settings.entries)
+    exempt_loopback(settings)
     return settings
 
 

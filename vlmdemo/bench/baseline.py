@@ -13,7 +13,8 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.bench.measures import FOLLOW_UP, NEW_TOKENS, PHOTO, QUESTION, Case, Samples, Skipped, peak_gb
 from vlmdemo.checkpoints import resolve
-from vlmdemo.engine.devices import find_device, is_out_of_memory
+from vlmdemo.engine.device_errors import is_out_of_memory
+from vlmdemo.engine.devices import find_device
 from vlmdemo.engine.sizes import foreseen_bytes, with_working_room
 from vlmdemo.families.files import SettingsFiles
 

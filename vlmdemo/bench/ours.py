@@ -10,7 +10,7 @@ from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
 
-_OPTIONS = Options(budget="released", max_new_tokens=NEW_TOKENS)
+_OPTIONS = Options(budget="released", temperature=0.0, max_new_tokens=NEW_TOKENS)
 
 
 class _Subject:

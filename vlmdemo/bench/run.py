@@ -19,6 +19,7 @@ from vlmdemo.errors import UserError
 
 def benchmark(case: Case, measures: list[str], random_weights: bool, say: Callable[[str], None]) -> Iterator[Line]:
     """`measures` are in the order of MEASURES."""
+    case = replace(case, settings=replace(case.settings, stop_on_repeat=False))  # random weights loop at once
     with tempfile.TemporaryDirectory() as folder:
         if of_model := [name for name in measures if name not in ("video_read", "prefill_pruned")]:
             yield from _model_lines(case, of_model, random_weights, Path(folder), say)

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from hashlib import sha256
 from pathlib import Path
 
-from vlmdemo.catalog import AutoBudget, Release
+from vlmdemo.catalog import RELEASES, AutoBudget, Release
 from vlmdemo.checkpoints import hub
+from vlmdemo.checkpoints.quantization import Quantization
 from vlmdemo.conversation import Budget, Options
+from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.files import weight_files
@@ -29,7 +31,7 @@ class Checkpoint:
     release: Release | None
     folder: Path | None = None  # where its settings files are, once they are here
     local: bool = False
-    stored_precision: str | None = None  # of a checkpoint that is already quantized
+    quantization: Quantization | None = None  # of a checkpoint that is stored quantized
     entry: ModelEntry | None = None  # where the owner has listed it; `id` is then the entry's name
     adapter_folder: Path | None = None  # once the entry's adapter is here
 
@@ -87,6 +89,18 @@ class Checkpoint:
         if self.server and self.server.served_as != self.entry.id:
             source += f", served as {self.server.served_as}"
         return None if source == self.id else source
+
+    def check_runnable(self) -> None:
+        """A server may run any format, and the tile view needs none."""
+        if self.server or self.quantization is None or self.quantization.runs_here:
+            return
+        name = short_name(self.repo.id).lower()
+        bases = [each.id for each in RELEASES if short_name(each.id).lower() in name and each.id != self.repo.id]
+        base = max(bases, key=len, default="the model that it was made from")
+        raise UserError(
+            f"{self.id} is quantized with {self.quantization.name}, which vlmdemo cannot run. Choose {base} and "
+            "switch on 4-bit (--4bit), or put this one on a server such as vLLM and give its url in the settings."
+        )
 
     def in_4bit(self, asked: bool) -> bool:
         """The owner's choice wins over the visitor's."""

@@ -3,7 +3,7 @@
 import errno
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from vlmdemo.errors import UserError, first_line
-from vlmdemo.families.files import SETTINGS_FILES
+from vlmdemo.families.files import SETTINGS_FILES, TEMPLATE_FILES
 from vlmdemo.units import show_bytes
 
 # Top-level data only: no code, no pickles, no ONNX copies.
@@ -59,7 +59,7 @@ def fetch_settings(repo: Repo) -> Path:
     with _explained(repo):
         paths = [
             huggingface_hub.hf_hub_download(repo.id, name, revision=repo.revision, tqdm_class=silent_tqdm)
-            for name in SETTINGS_FILES
+            for name in (*SETTINGS_FILES, *TEMPLATE_FILES)
             if name in listed
         ]
     return Path(paths[0]).parent
@@ -69,14 +69,23 @@ def download_bytes(repo: Repo) -> int:
     return sum((_cached_listing(repo) or _listing(repo)).values())
 
 
-def download(repo: Repo, folder: Path | None, report: Callable[[int, int], None], weights: bool = True) -> None:
-    """Fetch what `folder`, the cached snapshot, lacks. `report` gets bytes done and due, and may raise to give up."""
-    from tqdm import tqdm
-
+def files_due(repo: Repo, folder: Path | None, weights: bool = True) -> dict[str, int]:
+    """What `folder`, the cached snapshot, lacks, as the bytes due for each file. It refuses what cannot be had."""
     listed = {name: size for name, size in _listing(repo).items() if weights or not name.endswith(_WEIGHTS)}
     if weights and not any(name.endswith(_WEIGHTS) for name in listed):
         raise UserError(f"{repo} has no safetensors weights, and other formats are not loaded. Convert it first.")
-    due = sum(size for name, size in listed.items() if not (folder and (folder / name).exists()))
+    due = {name: size for name, size in listed.items() if not (folder and (folder / name).exists())}
+    with _explained(repo):
+        cache, needed = Path(constants.HF_HUB_CACHE), sum(due.values())
+        cache.mkdir(parents=True, exist_ok=True)
+        if (free := shutil.disk_usage(cache).free) < needed:
+            raise UserError(f"{repo} needs {show_bytes(needed)} of disk and has {show_bytes(free)}. {_more_disk()}")
+    return {name: due.get(name, 0) for name in listed}
+
+
+def fetch(repo: Repo, names: Sequence[str], report: Callable[[int], None]) -> None:
+    """`report` gets the bytes done. Nothing interrupts this: `transfer.py` runs it in a process that can be killed."""
+    from tqdm import tqdm
 
     class Bar(tqdm):
         def __init__(self, *args: Any, **options: Any) -> None:
@@ -86,15 +95,22 @@ def download(repo: Repo, folder: Path | None, report: Callable[[int, int], None]
         def update(self, n: int = 1) -> None:
             if self.counts_bytes:
                 self.done += n
-                report(min(self.done, due), due)
+                report(self.done)
 
     with _explained(repo):
-        cache = Path(constants.HF_HUB_CACHE)
-        cache.mkdir(parents=True, exist_ok=True)
-        if (free := shutil.disk_usage(cache).free) < due:
-            raise UserError(f"{repo} needs {show_bytes(due)} of disk and has {show_bytes(free)}. {_more_disk()}")
-        report(0, due)
-        huggingface_hub.snapshot_download(repo.id, revision=repo.revision, allow_patterns=list(listed), tqdm_class=Bar)
+        huggingface_hub.snapshot_download(repo.id, revision=repo.revision, allow_patterns=list(names), tqdm_class=Bar)
+
+
+def remove_partial_files(repo: Repo) -> None:
+    """Those that a killed download left. The hub's client never takes one up again."""
+    from filelock import FileLock
+    from huggingface_hub.file_download import repo_folder_name
+
+    cache, name = Path(constants.HF_HUB_CACHE), repo_folder_name(repo_id=repo.id, repo_type="model")
+    for path in (cache / name / "blobs").glob("*.incomplete"):
+        # Whoever is writing a file holds the lock of its etag.
+        with suppress(OSError), FileLock(cache / ".locks" / name / f"{path.name.partition('.')[0]}.lock", timeout=0):
+            path.unlink()
 
 
 def _wanted(files: Any) -> dict[str, int]:

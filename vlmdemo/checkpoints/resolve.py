@@ -10,6 +10,7 @@ from vlmdemo.catalog import RELEASES, Release, find_release
 from vlmdemo.checkpoints import hub
 from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name
 from vlmdemo.checkpoints.listing import entry_of, listed_names
+from vlmdemo.checkpoints.quantization import stated_quantization
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.files import SettingsFiles
@@ -97,19 +98,11 @@ def _read(model_id: str, folder: Path, release: Release | None, local: bool = Fa
         geometry = family.geometry.from_files(files)
         geometry.image((640, 480), None)  # so that a value of the wrong kind fails here, under this model's name
         width = int(files.text.get("hidden_size") or files.config.get("hidden_size") or 0)
+        quantization = stated_quantization(files)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise UserError(
             f"The processor settings of {model_id} cannot be used ({first_line(error)}). Copy its base model's."
         ) from error
     # A fine-tune takes the automatic budget of the release it most resembles.
     kin = min((each for each in RELEASES if each.family is family), key=lambda each: abs(each.decoder.width - width))
-    return Checkpoint(model_id, family, geometry, (release or kin).auto, release, folder, local, _precision(files))
-
-
-def _precision(files: SettingsFiles) -> str | None:
-    quantization = files.config.get("quantization_config")
-    if not quantization:
-        return None
-    if quantization.get("load_in_4bit") or quantization.get("_load_in_4bit"):
-        return f"4bit-{quantization.get('bnb_4bit_quant_type', 'fp4')}"
-    return f"{quantization.get('bits', 8)}bit-{quantization.get('quant_method', 'bitsandbytes')}"
+    return Checkpoint(model_id, family, geometry, (release or kin).auto, release, folder, local, quantization)

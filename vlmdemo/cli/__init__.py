@@ -9,6 +9,7 @@ from importlib import import_module
 from vlmdemo.checkpoints import use_entries
 from vlmdemo.cli.arguments import parse
 from vlmdemo.errors import UserError
+from vlmdemo.proxies import exempt_loopback
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
     arguments, settings = parse(sys.argv[1:] if argv is None else argv)
     use_entries(settings.entries)
+    exempt_loopback(settings)
     try:
         # Each command imports only what it needs: `inspect` must never pay for torch.
         return import_module(f"vlmdemo.cli.{arguments.command}").run(arguments, settings)

@@ -1,14 +1,15 @@
 import argparse
 import os
+import re
 from collections.abc import Sequence
 from dataclasses import fields
 from pathlib import Path
 
 from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
-from vlmdemo.compare.column import Column
+from vlmdemo.compare.column import SETTINGS, Column
 from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
-from vlmdemo.engine.checks import check_options, usual_answer_length
+from vlmdemo.engine.checks import check_options
 from vlmdemo.errors import UserError
 from vlmdemo.media import parse_pages
 from vlmdemo.settings import FILE_NAME, Settings, load_settings, parse_setting
@@ -45,7 +46,7 @@ _SHARED = {
         "help": "the share of a video's tokens to drop, where the model allows (default: 0)",
     },
     "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
-    "--max-new-tokens": {"type": int, "metavar": "N", "help": f"default: {Options.max_new_tokens}"},
+    "--max-new-tokens": {"type": int, "metavar": "N", "help": "default: 1024, more for a task or a model that reasons"},
     "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
     "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
@@ -88,6 +89,11 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     serve = command("serve", "Serve the page.", "--model", "--4bit", "--4bit-method", "--device")
     serve.add_argument("--host", metavar="H", help="default: GRADIO_SERVER_NAME, or else 127.0.0.1")
     serve.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
+    serve.add_argument("--share", action="store_true", help="also get a public link from Gradio")
+    serve.add_argument("--root-path", metavar="/PATH", help="the sub-path at which a proxy serves the page")
+
+    summary = "Check that this machine can run the models, and describe it for a bug report."
+    command("doctor", summary, "--model", "--device", "--json")
 
     command("models", "List the models on offer and whether they fit this machine.", "--model", "--device", "--json")
 
@@ -101,8 +107,11 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     ask.add_argument("--then", action="append", default=[], metavar="PROMPT", help="a follow-up; may be repeated")
     ask.add_argument("--task", choices=TASKS, help="ask in each family's own words; PROMPT then names the object")
     ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
-    ask.add_argument("--temperature", type=float, default=0.0, metavar="T", help="default: 0, which is greedy")
-    ask.add_argument("--top-p", type=float, default=1.0, metavar="P", help="default: 1")
+    greedy = "0 is greedy, and the default; without this flag, a Thinking model takes its maker's sampling and seed 0"
+    ask.add_argument("--temperature", type=float, metavar="T", help=greedy)
+    ask.add_argument("--top-p", type=float, metavar="P", help="default: 1")
+    ask.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens (default: 0, all)")
+    ask.add_argument("--presence-penalty", type=float, metavar="P", help="against tokens already used (default: 0)")
     ask.add_argument("--seed", type=int, metavar="N", help="default: drawn at random, and reported")
     ask.add_argument("--repeat", type=Path, metavar="SAVED", help="answer a saved conversation's question again")
     ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
@@ -120,7 +129,7 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
         default=[],
         dest="columns",
         metavar="'ID,4bit,budget=N'",
-        help="a model with settings of its own, also temperature=, top_p=, seed= and pruning=; may be repeated",
+        help=f"a model with settings of its own: {', '.join(f'{name}=' for name in SETTINGS)}; may be repeated",
     )
     batch.add_argument("--prompt", action="append", default=[], dest="prompts", metavar="TEXT", help="may be repeated")
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
@@ -153,6 +162,14 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
 
 
+def _root_path(given: str | None) -> str | None:
+    if given is None:
+        return None
+    if not re.fullmatch(r"/?([\w~-][\w.~@-]*/)*([\w~-][\w.~@-]*)?", given, re.ASCII):
+        raise UserError(f"--root-path is {given!r}; it must be a path such as /vlm, with no host.")
+    return f"/{given.strip('/')}".rstrip("/")
+
+
 def _checked(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
     if "budget" in given:
@@ -167,17 +184,19 @@ def _checked(arguments: argparse.Namespace) -> Settings:
         raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")
     if given.get("port") is not None and not 0 < arguments.port < 65536:
         raise UserError(f"--port is {arguments.port}; it must be from 1 to 65535.")
+    if given.get("share") and given.get("root_path"):
+        raise UserError("--share gives a link of its own, which has no sub-path. Leave out --root-path.")
     settings = load_settings(
         arguments.settings,
         host=given.get("host"),
         port=given.get("port"),
+        share=given.get("share"),
+        root_path=_root_path(given.get("root_path")),
         models=tuple(arguments.models),
         four_bit=given.get("four_bit"),
         four_bit_method=given.get("four_bit_method"),
         device=None if arguments.device is None else parse_setting("device", arguments.device, "--device"),
     )
-    if given.get("max_new_tokens") is None:
-        arguments.max_new_tokens = usual_answer_length(settings)
     arguments.options = Options(**{each.name: given[each.name] for each in fields(Options) if each.name in given})
     check_options(arguments.options, settings)
     return settings

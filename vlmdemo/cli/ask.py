@@ -3,24 +3,25 @@
 import tempfile
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmdemo.answer import CUT_OTHERWISE, Progress, Started
 from vlmdemo.api.lines import answer_line
-from vlmdemo.checkpoints import find_nearby
+from vlmdemo.checkpoints import find_nearby, resolve
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.compare import saved
 from vlmdemo.compare.provenance import command, provenance
 from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.checks import check_message
+from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import Exchange, history
 from vlmdemo.media import Media, open_media
 from vlmdemo.settings import Settings
-from vlmdemo.views.summary import answer_facts
+from vlmdemo.views.summary import answer_facts, reasoning_note
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -80,7 +81,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                     raise UserError("That question was saved with no answer, so there is none to repeat.")
                 method = started.precision.removeprefix("4bit-")
                 engine = _engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
-                options = replace(request.options, budget=started.budget or "released", seed=started.seed)
+                options = replace(started.options, budget=started.budget or "released", seed=started.seed)
                 exchange = _stream(engine, replace(request, options=options), output)
                 was, now = provenance(before), provenance(exchange)
                 same = exchange.answer.text == before.answer.text
@@ -102,10 +103,17 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
     else:
         output.note(f"[{', '.join(answer_facts(answer))}]")
         doubts = [note for note in answer.started.notes if note.startswith(CUT_OTHERWISE)]
-        for note in filter(
-            None, [*doubts, exchange.grounded.note, pictures and f"The pictures are in {arguments.out}."]
-        ):
+        notes = [*doubts, exchange.grounded.note, reasoning_note(answer, "--max-new-tokens"), _loop_note(exchange)]
+        for note in filter(None, [*notes, pictures and f"The pictures are in {arguments.out}."]):
             output.note(str(note))
+
+
+def _loop_note(exchange: Exchange) -> str:
+    if exchange.answer.finish != "repeat" or exchange.request is None:
+        return ""
+    sampling = asdict(sampling_after_loop(resolve(exchange.request.model)))
+    flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in sampling.items())
+    return f"The model fell into a loop. Retry with sampling: {flags}"
 
 
 def _stream(engine: "Engine", request: Request, output: Output) -> Exchange:

@@ -60,5 +60,7 @@ def _sum_up(batch: Batch, output: Output) -> None:
         lines += [each.title, *(f"  {name:<15} {value}" for name, value in figures(each).items() if value)]
     output.end_progress()
     print(printable("\n".join([*lines, verdict(batch.standings)]).strip()), file=sys.stderr if output.as_json else None)
+    if cut := sum(map(results.cut_in_reasoning, batch.lines)):
+        output.note(f"Cut off while still reasoning, and so empty: {plural(cut, 'answer')}. Raise --max-new-tokens.")
     kept = f", {batch.resumed:,} of them from an earlier run" if batch.resumed else ""
     output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT}")

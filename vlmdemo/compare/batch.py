@@ -1,7 +1,5 @@
 """Many files, several prompts, several columns. What is finished on disk is never done again."""
 
-import hashlib
-import json
 import secrets
 import shlex
 import threading
@@ -9,7 +7,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from itertools import groupby
 from pathlib import Path
@@ -19,6 +17,7 @@ from vlmdemo.checkpoints import Checkpoint, resolve
 from vlmdemo.compare import results
 from vlmdemo.compare.clock import Clock
 from vlmdemo.compare.column import Column, by_model, titles
+from vlmdemo.compare.keys import cell_key, keyed_options
 from vlmdemo.compare.provenance import answer_record, command
 from vlmdemo.compare.questions import Question
 from vlmdemo.compare.report import write_report
@@ -26,6 +25,7 @@ from vlmdemo.compare.results import Line, Results
 from vlmdemo.compare.scores import METRICS, Standing, score, standing
 from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.background import together
+from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.sizes import precision_of
 from vlmdemo.errors import UserError
@@ -79,7 +79,7 @@ class Batch:
         with folder.held():
             finished = folder.finished()
             self._cells = yield from self._plan(settings)
-            self._resume(folder, finished, engine, checkpoint)
+            self._resume(folder, finished, engine, settings, checkpoint)
             try:
                 yield from self._answer_all(engine, folder)
                 yield Progress("Writing the report", 1)
@@ -94,10 +94,8 @@ class Batch:
         """The whole batch, with each budget as the number that it came to."""
         budgets = {line["column"]: line["budget"] for line in self.lines if "text" in line}
         columns = [replace(each, budget=budgets.get(each.spec, each.budget)).spec for each in self.columns]
-        flags = [
-            f"--max-new-tokens={self.options.max_new_tokens}",
-            *[f"--system={self.options.system}"] * bool(self.options.system),
-        ]
+        shared = {"max-new-tokens": self.options.max_new_tokens, "system": self.options.system}
+        flags = [f"--{name}={value}" for name, value in shared.items() if value]
         return shlex.join(
             ["vlmdemo", "batch", *self.source, *(f"--column={each}" for each in columns), *flags, "--out=again"]
         )
@@ -117,26 +115,33 @@ class Batch:
         return cells
 
     def _resume(
-        self, folder: Results, finished: list[Line], engine: Engine, find: Callable[[str], Checkpoint | None]
+        self,
+        folder: Results,
+        finished: list[Line],
+        engine: Engine,
+        settings: Settings,
+        find: Callable[[str], Checkpoint | None],
     ) -> None:
         known = {(line["key"], line["revision"]): line for line in finished}
-        any_revision, settings = {line["key"]: line for line in finished}, {}
+        any_revision, makers = {line["key"]: line for line in finished}, {}
         for column in self.columns:
             options, checkpoint = column.options(self.options), find(column.model)
-            made = [column.model, asdict(options)]
+            made = [column.model, keyed_options(options)]
             if checkpoint:
                 budget = checkpoint.budget(options.budget, engine.device.kind)
-                made = [checkpoint.id, asdict(options) | {"budget": budget}]
+                options = with_defaults(options, checkpoint, (), settings)
+                made = [checkpoint.id, keyed_options(options) | {"budget": budget}]
                 made.append(precision_of(checkpoint, engine.device, column.four_bit))
                 if server := checkpoint.server:  # which tells no revision
                     made.append([server.url, server.served_as, server.api])
-            settings[column] = made, checkpoint.revision if checkpoint else None
+            makers[column] = made, checkpoint.revision if checkpoint else None
         used = set()
         for cell in self._cells:
-            made, revision = settings[cell.column]
-            asked = cell.question.file, cell.media and cell.media.digest, _page(cell), cell.question.prompt
-            cell.key = hashlib.sha256(json.dumps([asked, made], sort_keys=True).encode()).hexdigest()[:24]
-            if line := known.get((cell.key, revision)) if revision else any_revision.get(cell.key):
+            made, revision = makers[cell.column]
+            digest = cell.media.digest if cell.media else None
+            cell.key = cell_key(cell.question.file, digest, _page(cell), cell.question.prompt, made)
+            line = known.get((cell.key, revision)) if revision else any_revision.get(cell.key)
+            if line and (settings.stop_on_repeat or line["finish"] != "repeat"):
                 cell.line = self._line(cell, line)
                 used.add(id(line))
         self.resumed = len(self.lines)

@@ -1,22 +1,16 @@
 """A model with its own precision, budget and sampling."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmdemo.checkpoints import short_name
 from vlmdemo.checkpoints.listing import entry_of
-from vlmdemo.conversation import Budget, Options, Request, Turn, parse_budget
+from vlmdemo.conversation import Budget, Options, Request, Turn, parse_option
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Server
 
-_PARSERS: dict[str, Callable[[str], Any]] = {
-    "budget": parse_budget,
-    "temperature": float,
-    "top_p": float,
-    "seed": int,
-    "pruning": float,
-}
+SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
 
 
 @dataclass(frozen=True)
@@ -30,6 +24,8 @@ class Column:
     top_p: float | None = None
     seed: int | None = None
     pruning: float | None = None
+    top_k: int | None = None
+    presence_penalty: float | None = None
 
     def __post_init__(self) -> None:
         self.options(Options())  # which checks the values
@@ -46,11 +42,11 @@ class Column:
                 name, equals, value = word.lower().replace("-", "_").partition("=")
                 if name in ("4bit", "4_bit") and not equals:
                     column = replace(column, four_bit=True)
-                elif name.strip() in _PARSERS and value:
+                elif name.strip() in SETTINGS and value:
                     column = column.with_setting(name.strip(), word.partition("=")[2])
                 else:
                     raise UserError(
-                        f"{word!r} is neither 4bit nor one of {', '.join(f'{each}=' for each in _PARSERS)}."
+                        f"{word!r} is neither 4bit nor one of {', '.join(f'{each}=' for each in SETTINGS)}."
                     )
         except UserError as error:
             raise UserError(f"The column {spec!r} cannot be used. {error}") from None
@@ -58,16 +54,11 @@ class Column:
 
     def with_setting(self, name: str, text: str) -> "Column":
         """An empty text takes the setting away."""
-        try:
-            value: Any = _PARSERS[name](text) if text.strip() else None
-        except ValueError:
-            kind = "a whole number" if name == "seed" else "a number"
-            raise UserError(f"The {name.replace('_', '-')} is {text!r}; it must be {kind}.") from None
-        return replace(self, **{name: value})
+        return replace(self, **{name: parse_option(name, text)})
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {each.name: value for each in fields(self)[2:] if (value := getattr(self, each.name)) is not None}
+        return {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
 
     @property
     def server(self) -> Server | None:

@@ -2,16 +2,17 @@
 
 import shlex
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
-from vlmdemo.conversation import Request
 from vlmdemo.exchange import Exchange
 from vlmdemo.media import show_pages
+from vlmdemo.views.summary import reasoning_note
 
 
 def provenance(exchange: Exchange) -> dict[str, Any]:
-    request, started = exchange.request, exchange.answer.started
-    assert request and started
+    started = exchange.answer.started
+    assert started
     return {
         "model": started.model,
         "source": started.source,
@@ -19,12 +20,11 @@ def provenance(exchange: Exchange) -> dict[str, Any]:
         "precision": started.precision,
         "device": started.device,
         "budget": started.budget or "released",
-        "pruning": request.options.pruning,
-        "system": request.options.system,
-        "temperature": request.options.temperature,
-        "top_p": request.options.top_p,
+        "pruning": started.options.pruning,
+        "system": started.options.system,
+        **asdict(started.options.sampling),
         "seed": started.seed,
-        "max_new_tokens": request.options.max_new_tokens,
+        "max_new_tokens": started.options.max_new_tokens,
         "versions": dict(started.versions),
     }
 
@@ -32,12 +32,13 @@ def provenance(exchange: Exchange) -> dict[str, Any]:
 def answer_record(exchange: Exchange) -> dict[str, Any]:
     answer, started = exchange.answer, exchange.answer.started
     assert started
+    notes = *started.notes, exchange.grounded.note, reasoning_note(answer, "max_new_tokens (--max-new-tokens)")
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
         "marks": [mark.record() for mark in exchange.grounded.marks],
         "finish": answer.finish,
-        "notes": list(started.notes),
+        "notes": list(filter(None, notes)),
         "prompt_tokens": started.prompt_tokens,
         "visual_tokens": started.visual_tokens,
         "reused_tokens": started.reused_tokens,
@@ -56,7 +57,7 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     first, last = thread[0], thread[-1]
     flags = _flags(last)
     for earlier in thread[:-1]:
-        if earlier.answer.finish not in ("stop", "length") or _flags(earlier) != flags:
+        if earlier.answer.finish not in ("stop", "length", "repeat") or _flags(earlier) != flags:
             return None
     if any(each.question.media or each.question.task for each in thread[1:]):
         return None
@@ -75,10 +76,14 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
 
 
 def _flags(exchange: Exchange) -> list[str]:
-    made, request = provenance(exchange), exchange.request
-    assert isinstance(request, Request)
-    names = ["model", "budget", "max_new_tokens", *(name for name in ("pruning", "system") if made[name])]
-    names += ["temperature", "top_p", "seed"] if made["temperature"] else []
+    made, request, started = provenance(exchange), exchange.request, exchange.answer.started
+    assert request and started
+    names = ["model", "budget", "max_new_tokens"]
+    names += [name for name in ("pruning", "system", "presence_penalty") if made[name]]
+    if made["temperature"]:
+        names += ["temperature", "top_p", *(["top_k"] if made["top_k"] else []), "seed"]
+    elif request.options.temperature == 0 and (started.reasoning_open or started.remote):
+        names.append("temperature")  # without it, a Thinking model would sample
     flags = [f"--{name.replace('_', '-')}={made[name]}" for name in names]
     if request.four_bit:
         method = made["precision"].removeprefix("4bit-")

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.compare.results import VERSION, Line
+from vlmdemo.compare.results import VERSION, Line, cut_in_reasoning
 from vlmdemo.compare.scores import Standing, normal
 from vlmdemo.compare.standings import standings_html
 from vlmdemo.errors import UserError
@@ -107,7 +107,10 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
     if "text" not in line:
         return {"error": line["error"], "right": False if line["expected"] else None}
     facts = [f"{line['seconds']:.1f} s", plural(line["visual_tokens"], "visual token")]
-    facts += ["cut off"] * (line["finish"] != "stop")
+    if cut_in_reasoning(line):
+        facts.append("cut off while reasoning: raise the answer length")
+    elif line["finish"] != "stop":
+        facts.append("repeated itself" if line["finish"] == "repeat" else "cut off")
     made = [f"{name} {line[name]}" for name in ("revision", "precision", "device", "budget", "seed") if line[name]]
     cell = {"html": markdown(line["text"]), "facts": facts, "seconds": line["seconds"], "command": line["command"]}
     cell |= {"right": bool(line["contains"]) if "contains" in line else None, "anls": line.get("anls")}

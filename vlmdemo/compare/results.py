@@ -23,6 +23,10 @@ _IN_TABLE = (
 Line = dict[str, Any]
 
 
+def cut_in_reasoning(line: Line) -> bool:
+    return line.get("finish") == "length" and bool(line["reasoning"]) and not line["text"]
+
+
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder = folder

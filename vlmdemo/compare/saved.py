@@ -1,6 +1,7 @@
 """A chat or a comparison as one file: a ZIP of `conversation.json` and the media, byte for byte.
 
-The classes here are the format. They must go on reading every released version.
+The classes here are the format. They must go on reading every released version. Version 1 has no top-k, no presence
+penalty, no options left to the model and no `options` in `made`.
 """
 
 import base64
@@ -27,7 +28,7 @@ from vlmdemo.exchange import Exchange, history
 from vlmdemo.media import Media, open_media, parse_pages, show_pages
 from vlmdemo.settings import Settings
 
-VERSION, SUFFIX = 1, ".vlmdemo"
+VERSION, SUFFIX = 2, ".vlmdemo"
 _INDEX = "conversation.json"
 _MOST_GROWTH = 200  # from the file's size to its content's; more is no conversation
 
@@ -52,11 +53,13 @@ class _File(BaseModel):
 class _Options(BaseModel):
     budget: Positive | Literal["auto", "released"]
     system: str
-    temperature: float
-    top_p: float
+    temperature: float | None
+    top_p: float | None
     seed: int | None
-    max_new_tokens: int
+    max_new_tokens: int | None
     pruning: float
+    top_k: int | None = None
+    presence_penalty: float | None = None
 
 
 class _Made(BaseModel):
@@ -78,6 +81,7 @@ class _Made(BaseModel):
     prompt: str
     kept: list[str | None]  # base64
     answer_tokens: int | None = None
+    options: _Options | None = None  # with the defaults filled in
 
 
 class _Asked(BaseModel):
@@ -106,6 +110,8 @@ class _Column(BaseModel):
     top_p: float | None
     seed: int | None
     pruning: float | None
+    top_k: int | None = None
+    presence_penalty: float | None = None
     exchanges: list[_Exchange]
 
 
@@ -221,7 +227,8 @@ def _thread(stored: Sequence[_Exchange], unpack: _Unpacker, find: Callable[[str]
             exchange.request = Request(asked.model, (*history(thread), question), options, asked.four_bit)
         if asked and (made := each.made):
             answer.started = Started(
-                **made.model_dump(exclude={"budget", "versions", "family", "kept"}),
+                **made.model_dump(exclude={"budget", "versions", "family", "kept", "options"}),
+                options=Options(**(made.options or asked.options).model_dump()),
                 budget=None if made.budget == "released" else made.budget,
                 versions=tuple(made.versions.items()),
                 kept=tuple(base64.b64decode(mask) if mask else None for mask in made.kept),

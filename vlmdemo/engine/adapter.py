@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES
-from vlmdemo.engine.devices import is_out_of_memory
+from vlmdemo.engine.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.linear.nf4 import import_bitsandbytes
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.files import read_json
@@ -16,7 +16,7 @@ def attach_adapter(model: Any, checkpoint: Checkpoint) -> None:
     try:
         _attach(model, checkpoint)
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_device_failure(error):
             raise
         cause = "its sizes differ" if "size mismatch" in str(error) else first_line(error)
         raise UserError(

@@ -24,7 +24,7 @@ def check_message(text: str, files: int, settings: Settings) -> None:
 
 def check_options(options: Options, settings: Settings) -> None:
     check_message(options.system, 0, settings)
-    if options.max_new_tokens > settings.max_answer_tokens:
+    if options.max_new_tokens and options.max_new_tokens > settings.max_answer_tokens:
         raise UserError(
             f"The answer length is {options.max_new_tokens:,} tokens; the limit is {settings.max_answer_tokens:,}. "
             "Lower it, or raise VLMDEMO_MAX_ANSWER_TOKENS."
@@ -33,12 +33,13 @@ def check_options(options: Options, settings: Settings) -> None:
 
 def check_limits(request: Request, settings: Settings) -> None:
     check_options(request.options, settings)
+    if len(request.answer_prefix) >= settings.max_answer_tokens:
+        raise UserError(
+            f"The answer cannot go on: it has reached the limit of {settings.max_answer_tokens:,} tokens. "
+            "Ask for the rest in a new message, or raise VLMDEMO_MAX_ANSWER_TOKENS."
+        )
     for turn in request.turns:
         check_message(turn.text, len({item.path for item in turn.media}), settings)
-
-
-def usual_answer_length(settings: Settings) -> int:
-    return min(Options.max_new_tokens, settings.max_answer_tokens)
 
 
 def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:

@@ -1,9 +1,8 @@
 """The class of device, for commands that cannot afford to import torch."""
 
-import os
 import platform
-import shutil
-import subprocess
+
+from vlmdemo.engine import nvidia
 
 
 def guess_device_kind(device: str) -> str:
@@ -11,11 +10,5 @@ def guess_device_kind(device: str) -> str:
         return device.partition(":")[0]
     if platform.system() == "Darwin":
         return "mps" if platform.machine() == "arm64" else "cpu"
-    tool = shutil.which("nvidia-smi")
-    if tool is None or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
-        return "cpu"
-    try:
-        listing = subprocess.run([tool, "-L"], capture_output=True, text=True, timeout=10, check=False).stdout
-    except (OSError, subprocess.TimeoutExpired):
-        return "cpu"
-    return "cuda" if listing.startswith("GPU") else "cpu"
+    usable = any(nvidia.why_unusable(card, nvidia.torch_cuda_version()) is None for card in nvidia.cards())
+    return "cuda" if usable else "cpu"

@@ -5,13 +5,14 @@ from pathlib import Path
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
-from vlmdemo.engine.background import Report, with_progress
+from vlmdemo.checkpoints.transfer import transfer
+from vlmdemo.engine.background import POLL_S
 from vlmdemo.errors import UserError
 from vlmdemo.units import show_bytes
 
 
 def download(checkpoint: Checkpoint, weights: bool = True) -> Generator[Progress, None, Checkpoint]:
-    """Returns the checkpoint as it is afterwards."""
+    """Returns the checkpoint as it is afterwards. Closing the generator stops the download."""
     if checkpoint.adapter and checkpoint.adapter_folder is None:  # first, as it is small and may be misnamed
         yield from _fetch(checkpoint.adapter, None, True)
         if resolve(checkpoint.id).adapter_folder is None:
@@ -23,11 +24,8 @@ def download(checkpoint: Checkpoint, weights: bool = True) -> Generator[Progress
 
 def _fetch(repo: hub.Repo, folder: Path | None, weights: bool) -> Generator[Progress, None, None]:
     message = f"Downloading {short_name(repo.id)}" if weights else f"Downloading the tokenizer of {short_name(repo.id)}"
-
-    def work(report: Report) -> None:
-        def report_bytes(done: int, due: int) -> None:
-            report(Progress(f"{message}: {show_bytes(done)} of {show_bytes(due)}", done / max(due, 1)))
-
-        hub.download(repo, folder, report_bytes, weights)
-
-    yield from with_progress(work, Progress(message), join=False)
+    yield Progress(message)
+    with transfer(repo, folder, weights) as running:
+        while not running.wait(POLL_S):
+            done, due = running.done, running.due
+            yield Progress(f"{message}: {show_bytes(done)} of {show_bytes(due)}", done / max(due, 1))

@@ -21,9 +21,6 @@ from vlmdemo.engine.sampling import Sampler, TextStream, odds
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 
-# Tokens to a step of the prefill: a few seconds' work for a small model on a CPU.
-_PREFILL_STEP = {"cpu": 256, "mps": 1024, "cuda": 4096}
-
 
 class Generation:
     """One prompt on one model, starting from whatever of it the model remembers."""
@@ -31,19 +28,21 @@ class Generation:
     def __init__(self, model: LoadedModel, prompt: Prompt, request: Request) -> None:
         self._model, self.prompt, self._request = model, prompt, request
         self.kept: list[Tensor | None] = []  # for each visual that is pruned, a mask of its tokens
-        self.reused = 0
+        self.reused = self._answered = 0
 
     @torch.inference_mode()
-    def begin(self, cache_bytes: int, room: int = 64, said: Sequence[int] = ()) -> Generator[Progress, None, None]:
-        """Prune the prompt and find it in the cache. `said` is the part of an answer to go on from."""
-        network, prefixes = self._model.network, self._model.caches.prefixes
+    def begin(
+        self, cache_bytes: int, room: int = 64, answer_prefix: Sequence[int] = ()
+    ) -> Generator[Progress, None, None]:
+        """Prune the prompt and find it in the cache. `answer_prefix` is the part of an answer to go on from."""
+        network, prefixes, self._answered = self._model.network, self._model.caches.prefixes, len(answer_prefix)
         if fleeting := self._request.fleeting:
             wanted = {visual_key(visual, self._request.visitor) for visual in self.prompt.visuals}
             self._model.caches.features.hold_only(wanted)
         positions = yield from self._prune(network.positions(self.prompt))
-        following = torch.arange(len(said)) + positions.max() + 1
+        following = torch.arange(len(answer_prefix)) + positions.max() + 1
         self._positions = torch.cat([positions, following.expand(network.axes, -1)], dim=1)
-        prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *said])
+        prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *answer_prefix])
         self._keys = token_keys(prompt, self._positions, self._request)
         known = prefixes.restore(self._keys, cache_bytes, room, fleeting)
         # The last token is always computed, for its logits.
@@ -61,7 +60,7 @@ class Generation:
         features, state = (yield from self._features(int(slots[:start].sum()))), None
         while start < end:
             yield Progress("Reading the prompt", (start - first) / (end - first) or None)
-            step = slice(start, max(min(start + _PREFILL_STEP[ids.device.type], end), prompt.two_way_end))
+            step = slice(start, max(min(start + self._model.prefill_tokens, end), prompt.two_way_end))
             count = int(slots[step].sum())
             part, features = (features[:count], features[count:]) if count else (None, features)
             state = network.forward(ids[step], slots[step], part, self._positions[:, step], caches.kv)
@@ -74,7 +73,8 @@ class Generation:
         network, live, length = self._model.network, self._model.caches.prefixes.live, len(self.prompt.ids)
         logits = network.model.lm_head((yield from self.prefill(length)))
         stream, last_position = TextStream(network.prompter.tokenizer), int(self._positions.max())
-        wanted = self._request.options.max_new_tokens
+        assert self._request.options.max_new_tokens
+        wanted = self._request.options.max_new_tokens - self._answered
         limit = min(wanted, network.geometry.context - length)
         for count in range(1, limit + 1):
             token = sampler(logits)

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+from transformers import FineGrainedFP8Config
 from transformers.utils import logging as transformers_logging
 
 from vlmdemo.answer import Progress
@@ -13,7 +14,8 @@ from vlmdemo.engine.adapter import attach_adapter
 from vlmdemo.engine.background import Report
 from vlmdemo.engine.decode import Decoder
 from vlmdemo.engine.decode.graph import record_cuda
-from vlmdemo.engine.devices import Device, is_out_of_memory
+from vlmdemo.engine.device_errors import is_device_failure, is_out_of_memory
+from vlmdemo.engine.devices import Device
 from vlmdemo.engine.linear import nf4, onednn
 from vlmdemo.engine.linear.quantizer import Int4Config
 from vlmdemo.engine.reuse import Caches
@@ -32,6 +34,7 @@ class LoadedModel:
     caches: Caches
     decoder: Decoder
     revision: str | None
+    prefill_tokens: int
 
 
 def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
@@ -42,8 +45,11 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     dtype = device.dtype(family)
     method = four_bit_method(checkpoint, device, four_bit)
     options = device.placement(with_working_room(foreseen_bytes(checkpoint, device, four_bit)))
-    if checkpoint.stored_precision:
+    if checkpoint.quantization and checkpoint.quantization.precision:
         nf4.import_bitsandbytes()
+    elif checkpoint.quantization:
+        # transformers' FP8 layers would fetch their kernels from the hub.
+        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     elif method == "nf4":
         nf4.import_bitsandbytes()
         options["quantization_config"] = nf4.nf4_config(family, dtype)
@@ -60,7 +66,7 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     except UserError as error:
         raise UserError(f"{checkpoint.id} cannot be loaded. {error}") from error
     except Exception as error:
-        if is_out_of_memory(error):
+        if is_out_of_memory(error) or is_device_failure(error):
             raise
         raise UserError(
             f"{checkpoint.id} cannot be loaded ({first_line(error)}). "
@@ -77,8 +83,12 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
         onednn.use_onednn(model)
     caches = Caches(len(network.language_model.layers), device.kind)
     decoder = Decoder(network, caches.kv, record_cuda if device.graphs else None)
-    precision = precision_of(checkpoint, device, four_bit)
-    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, checkpoint.revision)
+    if not device.lent:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
+        decoder.prepare()
+    precision, size = precision_of(checkpoint, device, four_bit), measured_bytes(model)
+    return LoadedModel(
+        checkpoint, precision, network, size, caches, decoder, checkpoint.revision, device.prefill_tokens
+    )
 
 
 @contextmanager

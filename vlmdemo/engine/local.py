@@ -8,13 +8,15 @@ from typing import Any, Literal
 from vlmdemo.answer import Attention, Event, Progress, Started
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.conversation import Request, Turn
-from vlmdemo.engine.devices import is_out_of_memory
+from vlmdemo.engine.device_errors import DeviceFailure, is_device_failure, is_out_of_memory
 from vlmdemo.engine.generate import Generation
 from vlmdemo.engine.loading import LoadedModel
 from vlmdemo.engine.pool import Pool
 from vlmdemo.engine.prompting import build_prompt, notes_of, versions_of
+from vlmdemo.engine.repetition import until_repeat
 from vlmdemo.engine.reuse.prefixes import common_length
 from vlmdemo.engine.sampling import Overflow, Sampler
+from vlmdemo.engine.sizes import precision_notes
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
@@ -28,7 +30,9 @@ class Job:
     checkpoint: Checkpoint
     request: Request
     visuals: Sequence[Visual]
-    said: Sequence[int] = ()  # for attention: the answer up to the token in question
+    answer_prefix: Sequence[int] = ()  # the answer so far: to go on from, or to find the next token's attention
+    stop_on_repeat: bool = False
+    default_length: bool = False  # the user set none
 
     def prompt(self, model: LoadedModel, turns: Sequence[Turn] | None = None) -> Prompt:
         turns, system = turns or self.request.turns, self.request.options.system
@@ -37,16 +41,21 @@ class Job:
 
 def run(job: Job, pool: Pool) -> Generator[Any, None, None]:
     """The job's events. However it ends, the caches are left sound and within their limit."""
+    usable = True  # after a CUDA error, trimming the caches would only raise it again
     try:
         yield from _steps(job, pool)
         return
     except Exception as error:
+        if is_device_failure(error):
+            usable = False
+            raise DeviceFailure.of(error, pool.device) from error
         if isinstance(error, Overflow) or not isinstance(error, UserError):
-            pool.trim_caches(0)  # they may hold half a step, or numbers that are none
+            pool.trim_caches(0)  # they may hold a half-written step or NaNs
         if not is_out_of_memory(error):
             raise
     finally:
-        pool.trim_caches(pool.cache_limit)
+        if usable:
+            pool.trim_caches(pool.cache_limit)
     # Out here the traceback, and with it the failed step's tensors, is gone.
     pool.keep_last(len(pool.models) if pool.device.lent else 1)
     can_shrink = not (job.request.four_bit or (job.checkpoint.entry and job.checkpoint.entry.precision))
@@ -61,19 +70,20 @@ def _steps(job: Job, pool: Pool) -> Iterator[Event | Attention]:
         return
     model = yield from pool.get(job.checkpoint, job.request.four_bit)
     if job.kind == "answer":
-        yield from _answer(job, model, pool)
+        events, so_far = _answer(job, model, pool), model.network.prompter.tokenizer.decode(list(job.answer_prefix))
+        yield from until_repeat(events, so_far) if job.stop_on_repeat else events
     elif job.kind == "attention":
         generation = Generation(model, job.prompt(model), job.request)
-        yield from generation.begin(pool.cache_limit, said=job.said)
+        yield from generation.begin(pool.cache_limit, answer_prefix=job.answer_prefix)
         yield from generation.attention()
     elif job.kind == "prepare" and pool.cache_limit:
         yield from _prepare(job, model, pool.cache_limit)
 
 
-def _answer(job: Job, model: LoadedModel, pool: Pool) -> Iterator[Event]:
+def _answer(job: Job, model: LoadedModel, pool: Pool) -> Generator[Event, None, None]:
     began, options = time.perf_counter(), job.request.options
-    generation, sampler = Generation(model, job.prompt(model), job.request), Sampler(options)
-    yield from generation.begin(pool.cache_limit)
+    generation, sampler = Generation(model, job.prompt(model), job.request), Sampler(options, job.answer_prefix)
+    yield from generation.begin(pool.cache_limit, answer_prefix=job.answer_prefix)
     prompt = generation.prompt
     extras = ["bitsandbytes"] * model.precision.endswith("f4") + ["peft"] * bool(job.checkpoint.adapter)
     yield Started(
@@ -85,7 +95,7 @@ def _answer(job: Job, model: LoadedModel, pool: Pool) -> Iterator[Event]:
         budget=job.checkpoint.budget(options.budget, pool.device.kind),
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
-        notes=notes_of(job.visuals),
+        notes=(*notes_of(job.visuals), *precision_notes(job.checkpoint, model.precision)),
         reused_tokens=generation.reused,
         prompt=model.network.prompter.spelled(prompt.ids),
         kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in generation.kept),
@@ -93,6 +103,7 @@ def _answer(job: Job, model: LoadedModel, pool: Pool) -> Iterator[Event]:
         source=job.checkpoint.source,
         device=pool.device.name,
         versions=versions_of("torch", "torchvision", "transformers", "pillow", "av", *extras),
+        options=options,
     )
     yield from generation.answer(sampler, began)
 

@@ -38,6 +38,7 @@ class Offer:
 
 
 def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Offer:
+    checkpoint.check_runnable()
     release = checkpoint.release
     return Offer(
         model=checkpoint.id,
@@ -76,7 +77,7 @@ def on_offer(settings: Settings) -> list[str]:
 
 
 def default_for(pool: Pool, settings: Settings) -> str:
-    return settings.listed[0] if settings.listed else default_model(pool.device.kind, pool.device.total_bytes())
+    return settings.listed[0] if settings.listed else default_model(pool.device.kind, pool.device.single_bytes())
 
 
 def _download_bytes(checkpoint: Checkpoint) -> int | None:

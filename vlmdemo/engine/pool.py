@@ -20,7 +20,7 @@ class Pool:
     def __init__(self, device: Device, limit_gb: float | None, cache_gb: float | None = None) -> None:
         self.device = device
         self._limit = limit_gb * 1e9 if limit_gb else float("inf")
-        self.cache_limit = int(min(device.total_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9)
+        self.cache_limit = int(min(device.single_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9)
         self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
 
     def held_bytes(self) -> int:
@@ -42,7 +42,7 @@ class Pool:
         return loaded or self._needed(checkpoint, four_bit) <= self.capacity_bytes()
 
     def fits_beside_others(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
-        return self.find(checkpoint, four_bit) is not None or self._spare(checkpoint, four_bit) >= 0
+        return self.find(checkpoint, four_bit) is not None or not self._is_crowded_out(checkpoint, four_bit)
 
     def check_fits(self, checkpoint: Checkpoint, four_bit: bool) -> None:
         if self.fits(checkpoint, four_bit):
@@ -66,7 +66,7 @@ class Pool:
         model = self.find(checkpoint, four_bit)
         if model is None:
             self.check_fits(checkpoint, four_bit)
-            while self.models and self._spare(checkpoint, four_bit) < 0:
+            while self.models and self._is_crowded_out(checkpoint, four_bit):
                 self.keep_last(len(self.models) - 1)
             self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
             work = partial(load, checkpoint, self.device, four_bit)
@@ -92,6 +92,11 @@ class Pool:
         for model in reversed(self.models):
             model.caches.trim(limit)
             limit -= model.caches.nbytes
+
+    def _is_crowded_out(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        """A model spread over several GPUs decodes slowly, so it is better to unload an idle one."""
+        spread = self.device.wants_room_on_one_gpu(self._needed(checkpoint, four_bit))
+        return spread or self._spare(checkpoint, four_bit) < 0
 
     def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:
         return self.capacity_bytes() - self.held_bytes() - self._needed(checkpoint, four_bit)

@@ -1,39 +1,68 @@
 """Logits to a token, and tokens to text."""
 
+import random
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import TopPLogitsWarper
 
 from vlmdemo.conversation import Options
 from vlmdemo.errors import UserError
 
 _RUNNERS_UP = 4
+_LOWEST_TEMPERATURE = 1e-30  # below this it would round to 0 in float32
 
 
 class Overflow(UserError):
     pass
 
 
+def seed_of(options: Options) -> int | None:
+    """None for a greedy answer; drawn at random if the options name none."""
+    if not options.temperature:
+        return None
+    return secrets.randbelow(10**9) if options.seed is None else options.seed
+
+
 class Sampler:
-    def __init__(self, options: Options) -> None:
-        self._temperature, self._top_p = options.temperature, TopPLogitsWarper(options.top_p)
-        self.seed = None
-        if options.temperature:
-            self.seed = secrets.randbelow(10**9) if options.seed is None else options.seed
-            self._generator = torch.Generator().manual_seed(self.seed)  # its own, on the CPU whatever the device
+    """It works on the logits' own device. Each token takes one random number, so an answer can be resumed exactly."""
+
+    def __init__(self, options: Options, answer_prefix: Sequence[int] = ()) -> None:
+        self._sampling, self.seed, self._prefix = options.sampling, seed_of(options), answer_prefix
+        self._random = random.Random(self.seed)
+        self._penalties: Tensor | None = None  # for each token of the vocabulary
+        for _ in answer_prefix:
+            self._random.random()
 
     def __call__(self, logits: Tensor) -> int:
-        best, token = logits.max(dim=-1)
+        if penalty := self._sampling.presence_penalty:
+            if self._penalties is None:
+                self._penalties = torch.zeros_like(logits, dtype=torch.float32)
+                self._penalties[list(self._prefix)] = penalty
+            scores = logits - self._penalties
+        else:
+            scores = logits
+        best, token = scores.max(dim=-1)
         if not best.isfinite():
             raise Overflow(f"The model overflowed in {logits.dtype}. Set VLMDEMO_DTYPE=float32 and start again.")
-        if not self._temperature:
-            return int(token)
-        scaled = self._top_p(None, (logits - best)[None].cpu().double() / self._temperature)
-        return int(torch.multinomial(scaled.softmax(-1), 1, generator=self._generator))
+        if self._sampling.temperature:
+            token = self._draw(scores.float() - best)
+        if self._penalties is not None:
+            self._penalties.index_fill_(0, token.view(1), penalty)
+        return int(token)
+
+    def _draw(self, scores: Tensor) -> Tensor:
+        sampling, ids = self._sampling, None
+        if sampling.top_k or sampling.top_p < 1:
+            scores, ids = scores.topk(min(sampling.top_k or len(scores), len(scores)))
+        chances = (scores / max(sampling.temperature, _LOWEST_TEMPERATURE)).softmax(-1)
+        totals = chances.cumsum(-1)
+        # Top-p keeps the tokens up to the one that brings the total to p, so the draw is within their total.
+        kept = totals.masked_fill(totals - chances >= sampling.top_p, 0).max() if sampling.top_p < 1 else totals[-1]
+        at = torch.searchsorted(totals, kept.view(1) * (1 - self._random.random()))
+        return at if ids is None else ids[at]
 
 
 def odds(logits: Tensor, token: int, spell: Callable[[int], str]) -> tuple[float, tuple[tuple[str, float], ...]]:

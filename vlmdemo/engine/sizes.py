@@ -25,7 +25,7 @@ class _Counts(NamedTuple):
 
 def four_bit_method(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str | None:
     """None where it is not to be quantized."""
-    if not checkpoint.in_4bit(four_bit):
+    if checkpoint.quantization or not checkpoint.in_4bit(four_bit):
         return None
     return "nf4" if checkpoint.adapter else device.four_bit_method  # peft cannot wrap our int4 layers
 
@@ -33,16 +33,23 @@ def four_bit_method(checkpoint: Checkpoint, device: Device, four_bit: bool) -> s
 def precision_of(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
     if checkpoint.server:
         return REMOTE
-    if checkpoint.stored_precision:
-        return checkpoint.stored_precision
+    if stored := checkpoint.quantization and checkpoint.quantization.precision:
+        return stored
     method = four_bit_method(checkpoint, device, four_bit)
     return f"4bit-{method}" if method else str(device.dtype(checkpoint.family)).removeprefix("torch.")
+
+
+def precision_notes(checkpoint: Checkpoint, precision: str) -> list[str]:
+    if checkpoint.quantization is None or checkpoint.quantization.precision:
+        return []
+    return [f"The weights are stored in FP8 and run in {precision}. To save memory, use the plain release in 4-bit."]
 
 
 def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> int:
     if checkpoint.server:
         return 0
-    counts, size, stored = _counts(checkpoint), device.dtype(checkpoint.family).itemsize, checkpoint.stored_precision
+    counts, size = _counts(checkpoint), device.dtype(checkpoint.family).itemsize
+    stored = checkpoint.quantization.precision if checkpoint.quantization else None
     total = counts.parameters * size
     method = "nf4" if stored else four_bit_method(checkpoint, device, four_bit)
     if method is None:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from vlmdemo.conversation import Sampling
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.grounding import Grounding
 
@@ -24,6 +25,8 @@ class Family:
     grounding: Grounding = field(default_factory=Grounding, compare=False)
     aliases: tuple[str, ...] = ()  # what its models call themselves and their makers, the longest first
     float16_safe: bool = True
+    sampling: Sampling = field(default_factory=Sampling)  # as its maker advises
+    thinking_sampling: Sampling = field(default_factory=Sampling)  # likewise, for releases that always reason
 
     # The parts below import torch, so they are fetched only when a model is to run.
 

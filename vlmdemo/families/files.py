@@ -7,6 +7,7 @@ from typing import Any
 from vlmdemo.errors import UserError, first_line
 
 SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # the first that has one wins
 
 Json = dict[str, Any]
 
@@ -31,6 +32,14 @@ class SettingsFiles:
         # Releases keep a file for each processor. transformers 5 saves them nested in one, and prefers that.
         self.image: Json = self.processor.get("image_processor") or self.preprocessor
         self.video: Json = self.processor.get("video_processor") or video or self.preprocessor
+
+
+def read_template(folder: Path) -> str | None:
+    plain, *wrapped = (folder / name for name in TEMPLATE_FILES)
+    if plain.is_file():
+        return plain.read_text(encoding="utf-8", errors="replace")
+    templates = (read_json(path).get("chat_template") for path in wrapped)
+    return next((template for template in templates if isinstance(template, str)), None)
 
 
 def weight_files(folder: Path) -> list[Path]:

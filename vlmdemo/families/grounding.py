@@ -9,6 +9,7 @@ from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Point
 from vlmdemo.media import Clip, Media
+from vlmdemo.units import plural
 
 SCALE = 1000  # every family gives coordinates in thousandths of the picture
 
@@ -42,6 +43,10 @@ class Grounding:
     def system(self, task: str, target: str, system: str) -> str:
         return system
 
+    def asks_to_think(self, system: str) -> bool:
+        """Whether this system prompt switches reasoning on."""
+        return False
+
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
         """Takes any text, cut off anywhere, and never raises."""
         return Grounded([text])
@@ -72,6 +77,14 @@ def number(text: object) -> float | None:
     return float(found[1]) if found else None
 
 
+def seconds(text: object) -> float | None:
+    """A number, or a clock's reading such as 00:02.50 or 1:02:03."""
+    bare = str(text).strip(" \"'<>")
+    if found := re.fullmatch(r"(?:(\d{1,3}):)?(\d{1,4}):(\d\d?(?:\.\d{1,9})?)", bare, re.ASCII):
+        return int(found[1] or 0) * 3600 + int(found[2]) * 60 + float(found[3])
+    return number(bare)
+
+
 def within(time: float, visual: Visual) -> bool:
     """Prompts round their times, so a model may name one a little past the end."""
     return 0 <= time <= visual.layout.timeline.duration + 0.5
@@ -83,9 +96,16 @@ def unnumbered(visuals: Sequence[Visual], timed: bool) -> int:
     return clips[-1] if timed and clips else len(visuals) - 1
 
 
-def note_guess(grounded: Grounded, visuals: Sequence[Visual]) -> Grounded:
-    if grounded.marks and len(visuals) > 1:
-        grounded.note = "This model does not say which input it means, so its marks are drawn on the last."
+def noted(grounded: Grounded, visuals: Sequence[Visual], left_out: int, names_input: bool = False) -> Grounded:
+    """Says what became of the marks that could not be drawn as the model wrote them."""
+    notes = []
+    if grounded.marks and len(visuals) > 1 and not names_input:
+        notes.append("This model does not say which input it means, so its marks are drawn on the last.")
+    if left_out:
+        notes.append(f"Left out as malformed or out of range: {plural(left_out, 'mark')}.")
+    if untimed := sum(bool(visuals[mark.input].layout.frames) and not mark.times for mark in grounded.marks):
+        notes.append(f"With no time that fits the clip, and so shown on every frame: {plural(untimed, 'mark')}.")
+    grounded.note = " ".join(notes)
     return grounded
 
 

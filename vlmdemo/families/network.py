@@ -4,7 +4,7 @@ Positions are always passed in, so no state of one conversation is left on the m
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +18,7 @@ from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.prequantized import is_bitsandbytes, stored_shapes, with_true_skip_list
 from vlmdemo.families.prompt import Prompt, Prompter
 
 # One item for each run of the vision tower: the visual tokens that it completed, if any, as [tokens, width].
@@ -43,13 +44,29 @@ class Network(ABC):
 
     @classmethod
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
+        if is_bitsandbytes(folder):
+            options["config"] = cls.bitsandbytes_config(folder, stored_shapes(folder))
         return load_whole(AutoModelForImageTextToText, folder, **options)
+
+    @classmethod
+    def bitsandbytes_config(cls, folder: Path, tensor_names: Iterable[str]) -> Any:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        with torch.device("meta"):
+            model = cls.from_config(folder)
+        names = cls.own_names(model, tensor_names)
+        config.quantization_config = with_true_skip_list(config.quantization_config, model, names)
+        return config
+
+    @classmethod
+    def own_names(cls, model: Any, released_names: Iterable[str]) -> list[str]:
+        """What this model calls the tensors of the released layout."""
+        renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
+        return [rename_source_key(name, renamings, [])[0] for name in released_names]
 
     @classmethod
     def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Under this model's names, for an adapter that was trained on the released layout."""
-        renamings = [each for each in get_model_conversion_mapping(model) if isinstance(each, WeightRenaming)]
-        return {rename_source_key(name, renamings, [])[0]: tensor for name, tensor in tensors.items()}
+        return dict(zip(cls.own_names(model, tensors), tensors.values(), strict=True))
 
     def encode(self, visual: Visual) -> Steps:
         """Takes `len(layout.crops) * layout.groups` steps."""

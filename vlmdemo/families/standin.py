@@ -15,6 +15,10 @@ from vlmdemo.families.files import Json
 from vlmdemo.families.shape import Decoder, Tower
 
 NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+DROP_PAST_REASONING = (  # from `text`, as Qwen3's templates do
+    "{% set text = text.split('</think>')[-1].lstrip('\n') "
+    "if turn.role == 'assistant' and '</think>' in text else text %}"
+)
 _LETTERS = str.maketrans("0123456789", "abcdefghij")
 
 
@@ -23,11 +27,15 @@ class StandIn(ABC):
     geometry: Any  # the family's own
     tower: Tower
     decoder: Decoder
+    thinks: bool = False
 
     special_tokens: ClassVar[tuple[str, ...]]  # they end the vocabulary
     tokens_past_vocabulary: ClassVar[tuple[str, ...]] = ()
     eos: ClassVar[str] = "<|im_end|>"
-    template: ClassVar[str]
+
+    @property
+    @abstractmethod
+    def template(self) -> str: ...
 
     @abstractmethod
     def settings(self) -> dict[str, Json]:

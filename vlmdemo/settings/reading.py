@@ -22,6 +22,7 @@ _KINDS = {
     "cache_gb": number(float, "a number, or 0 to keep nothing", lambda value: value >= 0),
     "work_ahead": SWITCH,
     "cuda_graphs": SWITCH,
+    "stop_on_repeat": SWITCH,
     "video_reader": one_of("pyav", "decord"),
     "data_dir": TEXT,
     "keep_prompts": SWITCH,

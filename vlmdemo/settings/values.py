@@ -33,6 +33,8 @@ class ModelEntry:
 class Settings:
     host: str = "127.0.0.1"
     port: int | None = None  # None: the first free one from 7860
+    share: bool = False  # through Gradio's public link
+    root_path: str = ""  # the sub-path at which a proxy serves the page
     login: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and passwords
     models: tuple[str, ...] = ()  # as named by flags
     entries: tuple[ModelEntry, ...] = ()
@@ -44,6 +46,7 @@ class Settings:
     cache_gb: float | None = None  # for all models together; None: a tenth of the device's memory
     work_ahead: bool = True
     cuda_graphs: bool = True
+    stop_on_repeat: bool = True
     zero_gpu: bool = False
     video_reader: str = "pyav"
     data_dir: str = ""  # for votes; empty: the user's data folder
@@ -67,7 +70,12 @@ class Settings:
 
     @property
     def on_loopback(self) -> bool:
-        try:
-            return ipaddress.ip_address(self.host.strip("[]")).is_loopback
-        except ValueError:
-            return self.host == "localhost"
+        """Whether only this machine can reach the page. A tunnel or a proxy brings others in through loopback."""
+        return is_loopback(self.host) and not (self.share or self.root_path)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 
-from vlmdemo.answer import Attention, Progress, Token
+from vlmdemo.answer import Attention, Event, Progress, Token
 from vlmdemo.conversation import Request
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError, first_line
@@ -20,11 +20,14 @@ _BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
 log = logging.getLogger(__name__)
 
 
-def answer(entry: Entry, engine: Engine, request: Request, stopped: Callable[[], bool]) -> Generator[None, None, None]:
-    """Fill in an exchange, yielding whenever it is worth redrawing."""
-    entry.request, drawn = request, 0.0
+def answer(
+    entry: Entry, engine: Engine, events: Generator[Event, None, None], stopped: Callable[[], bool]
+) -> Generator[None, None, None]:
+    """Fill in an exchange from the events of its request, yielding whenever it is worth redrawing."""
+    assert entry.request is not None
+    request, drawn = entry.request, 0.0
     pause = _REDRAW_S if engine.device.has_spare_core else _CROWDED_REDRAW_S
-    with entry.ending(), closing(engine.answer(request)) as events:
+    with entry.ending(), closing(events):
         for event in events:
             entry.add(event)
             if stopped():

@@ -1,5 +1,8 @@
 """Build and launch the page."""
 
+import os
+from html import escape
+
 import gradio as gr
 from starlette.middleware import Middleware
 
@@ -13,7 +16,7 @@ from vlmdemo.ui.batch_tab import BatchTab
 from vlmdemo.ui.calming import calm, forget_idle
 from vlmdemo.ui.chat_tab import ChatTab
 from vlmdemo.ui.compare_tab import CompareTab
-from vlmdemo.ui.endpoints import add_endpoints
+from vlmdemo.ui.endpoints import add_endpoints, allow_short_calls
 from vlmdemo.ui.guard import NeededRoutesOnly, admit_only_uploads
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.opener import Opener
@@ -48,6 +51,7 @@ def build(settings: Settings) -> gr.Blocks:
     # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
     page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
     admit_only_uploads(page, uploads.folder)
+    allow_short_calls(page)
     calm(page)
     kept_s = settings.keep_hours * 3600
 
@@ -81,6 +85,15 @@ def _theme() -> gr.Theme:
     )
 
 
+def _login_message() -> str:
+    message = "<b>vlmdemo</b>: chat with vision-language models. Ask its owner for a login."
+    if host := os.environ.get("SPACE_HOST", "").partition(",")[0]:
+        # In a Space's frame the cookie is a third party's, which Safari and private windows refuse.
+        link = f'<a href="https://{escape(host)}" target="_blank" style="text-decoration:underline">its own tab</a>'
+        message += f" If this form keeps coming back, open the app in {link}."
+    return message
+
+
 def launch(settings: Settings) -> gr.Blocks:
     page = build(settings)
     try:
@@ -93,12 +106,13 @@ def launch(settings: Settings) -> gr.Blocks:
             head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(STATIC / 'shared', 'js')}</script>",
             app_kwargs={"routes": [pictures.ROUTE], "middleware": [Middleware(NeededRoutesOnly)]},
             auth=list(settings.login) or None,
-            auth_message="<b>vlmdemo</b>: chat with vision-language models. Ask its owner for a login.",
+            auth_message=_login_message(),
             max_file_size=round(settings.max_file_mb * 1e6),
             max_threads=_most_events(settings),
             state_session_capacity=2000,
             enable_monitoring=False,
-            share=False,
+            share=settings.share,
+            root_path=settings.root_path or None,
             favicon_path=STATIC / "icon.svg",
             allowed_paths=[str(FOLDER)],
             footer_links=[],

@@ -20,12 +20,11 @@ from vlmdemo.bundled import FOLDER
 from vlmdemo.compare import questions, results
 from vlmdemo.compare.batch import Batch
 from vlmdemo.compare.column import Column
-from vlmdemo.conversation import Options
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.settings import Settings
 from vlmdemo.ui.columns import edit, editor
-from vlmdemo.ui.controls import length_slider
+from vlmdemo.ui.controls import option_field, shared_options
 from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.pictures import download
 from vlmdemo.ui.reply import progress_bar
@@ -68,7 +67,7 @@ class BatchTab:
                 )
                 with gr.Accordion("Settings for all columns", open=False):
                     self._system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
-                    self._length = length_slider(settings, 256)
+                    self._length = option_field("max_new_tokens")
         self._editor = panel("", "batch-columns")
         with gr.Row(elem_id="batch-buttons"):
             self._run = gr.Button("Run the batch", variant="primary", size="md")
@@ -173,7 +172,7 @@ class BatchTab:
             asked = questions.of_table(tables[0], prompts, questions.among(media))
         else:
             asked = questions.of_files(_named(media), prompts)
-        options = Options(system=values[self._system] or "", max_new_tokens=int(values[self._length]))
+        options = shared_options(values[self._system], values[self._length], self._settings)
         words = [tables[0].name if tables else ".", *(f"--prompt={prompt}" for prompt in prompts)]
         return Batch(asked, list(job.columns), options, Path(job.folder.name), words, lambda question: question.file)
 

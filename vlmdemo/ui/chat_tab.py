@@ -14,6 +14,7 @@ from vlmdemo.compare.column import Column
 from vlmdemo.compare.saved import Saved
 from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.checks import check_message, check_task
+from vlmdemo.engine.defaults import makers_sampling
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -65,6 +66,8 @@ class ChatTab:
         on(self.box.stop, None, js="() => window.vlmdemo.stopping()")
         on(self.selector.refresh, self.refresh, everything, self.selector, **latest)
         on(self.transcript.show, self.show, self.session, self.transcript, trigger_mode="multiple")
+
+        on(self.controls.makers.click, self.use_makers_settings, self.session, self.controls.components)
 
         self._resumed = gr.Textbox(visible="hidden")  # from the browser, the earlier chat's id; to it, this one's
         recalled = on(page.load, None, None, [self._resumed, self.box], js="() => window.vlmdemo.recall()")
@@ -150,6 +153,13 @@ class ChatTab:
         for status in readiness(session, self.engine, next_request):
             yield {self.ready: escape(status)} | self._loaded(values)
 
+    def use_makers_settings(self, session: Session) -> Values:
+        try:
+            return self.controls.showing_sampling(makers_sampling(resolve(session.model)))
+        except UserError as error:
+            warn(error)
+            return {self.controls.system: gr.skip()}
+
     def stop(self, session: Session) -> None:
         session.stop_asked = True
 
@@ -188,6 +198,12 @@ class ChatTab:
             elif action == "retry":
                 session.ask_again(at)
                 return {}
+            elif action == "continue":
+                session.continue_answer(self.controls.options(values).max_new_tokens)
+                return {}
+            elif action == "resample":
+                session.resample()
+                return {}
             else:
                 check_message(event.text, 0, self.settings)
                 session.ask_again(at, event.text)
@@ -213,9 +229,11 @@ class ChatTab:
             yield {self.transcript: transcript(session, asks)} | self.message.update(asks) | changed
             if not asks:
                 return
-            request = self._request(values, *session.turns())
+            entry = session.exchanges[-1]
+            entry.request = entry.request or self._request(values, *session.turns())
+            events = self.engine.answer(entry.request)
             try:
-                with closing(answer(session.exchanges[-1], self.engine, request, lambda: session.stop_asked)) as steps:
+                with closing(answer(entry, self.engine, events, lambda: session.stop_asked)) as steps:
                     for _ in steps:
                         yield {self.transcript: transcript(session, busy=True)} | self._loaded(values)
             finally:

@@ -2,22 +2,27 @@
 
 import secrets
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from html import escape
 from itertools import groupby
 from string import ascii_uppercase as LETTERS
+from typing import Any
 
-from vlmdemo.checkpoints import short_name
+from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.compare.column import Column
+from vlmdemo.conversation import Sampling
+from vlmdemo.engine.defaults import makers_sampling
 from vlmdemo.engine.offers import Offer
 from vlmdemo.units import show_bytes
 from vlmdemo.views.scene import colour
 
 _SAMPLING = {
-    "temperature": ("Temperature", "0: greedy"),
-    "top_p": ("Top-p", "1"),
-    "seed": ("Seed", "random"),
+    "temperature": ("Temperature", "auto"),
+    "top_p": ("Top-p", "auto"),
+    "top_k": ("Top-k", "auto"),
+    "presence_penalty": ("Presence penalty", "auto"),
+    "seed": ("Seed", "auto"),
     "pruning": ("Video pruning", "0"),
 }
 
@@ -52,6 +57,11 @@ def edit(columns: list[Column], name: str, value: str | bool, counts: range) -> 
         columns[at] = replace(columns[at], model=str(value))
     elif what == "four_bit":
         columns[at] = replace(columns[at], four_bit=bool(value))
+    elif what == "makers":
+        sampling = asdict(makers_sampling(resolve(columns[at].model)))
+        neutral = asdict(Sampling())  # these would only lengthen the column's title
+        given: dict[str, Any] = {name: None if value == neutral[name] else value for name, value in sampling.items()}
+        columns[at] = replace(columns[at], **given | {"temperature": sampling["temperature"]})
     elif what in ("budget", *_SAMPLING):
         columns[at] = columns[at].with_setting(what, str(value))
     else:
@@ -81,6 +91,7 @@ def _card(at: int, column: Column, offers: Sequence[Offer], removable: bool, let
         f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"
         f"<details><summary>Sampling and pruning{' (set)' * bool(column.settings.keys() & _SAMPLING)}</summary>"
         f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
+        f'<button type="button" class="quiet" data-pick="makers {at}">Use the maker’s settings</button>'
         "</details></div>"
     )
 

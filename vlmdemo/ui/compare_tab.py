@@ -10,14 +10,13 @@ import gradio as gr
 
 from vlmdemo.compare.saved import Saved
 from vlmdemo.compare.votes import Votes
-from vlmdemo.conversation import Options
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.answering import show
 from vlmdemo.ui.columns import editor
 from vlmdemo.ui.comparison import COUNTS, Comparison
-from vlmdemo.ui.controls import length_slider
+from vlmdemo.ui.controls import option_field, shared_options, shown
 from vlmdemo.ui.examples import EXAMPLES, example_cards
 from vlmdemo.ui.leaderboard import leaderboard
 from vlmdemo.ui.menu import Menu
@@ -42,7 +41,7 @@ class CompareTab:
         self._box = self._message.box
         with gr.Accordion("Settings for all columns", open=False), gr.Row():
             self._system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
-            self._length = length_slider(settings)
+            self._length = option_field("max_new_tokens")
         with gr.Accordion("Leaderboard", open=False) as board:
             self._board = panel("", "leaderboard")
 
@@ -73,11 +72,8 @@ class CompareTab:
             raise UserError(f"This comparison has {len(threads)} column; it needs two to four.")
         comparison = session.tabs["comparison"] = Comparison(saved.columns)
         comparison.shared, comparison.threads = saved.shared, list(map(Thread, threads))
-        shared = {
-            self._system: saved.shared.system,
-            self._length: min(saved.shared.max_new_tokens, self._settings.max_answer_tokens),
-        }
-        return self._drawn(session) | shared
+        length = saved.shared.max_new_tokens and min(saved.shared.max_new_tokens, self._settings.max_answer_tokens)
+        return self._drawn(session) | {self._system: saved.shared.system, self._length: shown(length)}
 
     def stop(self, session: Session) -> None:
         self._state(session).stop_asked = True
@@ -133,11 +129,15 @@ class CompareTab:
                 comparison.ask(question, self._engine.device.kind)
             elif event.do == "retry":
                 comparison.retry()
+            elif event.do == "continue":
+                comparison.thread(int(event.at)).continue_answer(comparison.shared.max_new_tokens)
+            elif event.do == "resample":
+                comparison.thread(int(event.at)).resample()
             else:
                 comparison.clear()
             return {}
 
-        yield from self._apply(values, change, asks=event.do in ("example", "retry"))
+        yield from self._apply(values, change, asks=event.do in ("example", "retry", "continue", "resample"))
 
     def _apply(self, values: Values, change: Callable[[Comparison], Values], asks: bool) -> Iterator[Values]:
         """Change the conversation, and then answer what is open if that is called for."""
@@ -150,7 +150,7 @@ class CompareTab:
             try:
                 for column in comparison.columns if asks else ():
                     self._menu.check(column.model)
-                comparison.shared = Options(system=values[self._system] or "", max_new_tokens=int(values[self._length]))
+                comparison.shared = shared_options(values[self._system], values[self._length], self._settings)
                 changed = change(comparison)
             except UserError as error:
                 yield self._refuse(str(error))

@@ -4,19 +4,20 @@ import secrets
 import threading
 from collections.abc import Generator
 from contextlib import closing
-from dataclasses import replace
 
 from vlmdemo.answer import Finished
 from vlmdemo.checkpoints import resolve
 from vlmdemo.compare.column import Column, lanes
 from vlmdemo.compare.saved import Saved
 from vlmdemo.compare.votes import Outcome, Votes
-from vlmdemo.conversation import Options, Turn
+from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.background import together
 from vlmdemo.engine.checks import check_task
+from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import history
+from vlmdemo.settings import Settings
 from vlmdemo.ui import columns as editing
 from vlmdemo.ui.answering import answer
 from vlmdemo.ui.thread import Entry, Thread
@@ -46,8 +47,13 @@ class Comparison:
     @property
     def can_vote(self) -> bool:
         entries = [entry for thread in self.threads for entry in thread.exchanges]
-        whole = all(each.answer.finish in ("stop", "length", "context", "time") and not each.error for each in entries)
+        whole = all(each.answer.finish not in (None, "stopped", "error") and not each.error for each in entries)
         return bool(self.order and entries) and whole
+
+    def thread(self, at: int) -> Thread:
+        if self.order or not 0 <= at < len(self.threads):
+            raise UserError("That answer is no longer shown.")
+        return self.threads[at]
 
     def edit(self, name: str, value: str | bool) -> None:
         """A new column is asked all the questions so far, with the next message or Retry."""
@@ -96,16 +102,23 @@ class Comparison:
     def run(self, engine: Engine, visitor: str) -> Generator[None, None, None]:
         """Answer all that is open, yielding whenever it is worth redrawing."""
 
+        def request_of(at: int, number: int) -> Request:
+            entries = self.threads[at].exchanges[: number + 1]
+            return entries[-1].request or self.columns[at].request(history(entries), self.shared, visitor)
+
         def lane(numbers: list[int]) -> Generator[None, None, None]:
-            for at in numbers:
-                entries = self.threads[at].exchanges
-                for number, entry in enumerate(entries):
-                    if entry.answer.finish or self.stop_asked:
-                        continue
-                    request = self.columns[at].request(history(entries[: number + 1]), self.shared, visitor)
-                    with closing(answer(entry, engine, request, lambda: self.stop_asked)) as steps:
-                        yield from steps
-                    yield
+            # Question by question, since a column that is catching up needs each answer for the next.
+            for number in range(len(self.questions)):
+                due = [at for at in numbers if not self.threads[at].exchanges[number].answer.finish]
+                requests = [request_of(at, number) for at in due]
+                with engine.answers(requests) as streams:
+                    for at, request, events in zip(due, requests, streams, strict=True):
+                        if self.stop_asked:
+                            return
+                        entry = self.threads[at].exchanges[number]
+                        entry.request = request
+                        yield from answer(entry, engine, events, lambda: self.stop_asked)
+                        yield
 
         try:
             with closing(together([lane(numbers) for numbers in lanes(self.columns, engine.is_loaded)])) as steps:
@@ -138,6 +151,7 @@ class Comparison:
 
 
 def _resolved(column: Column, device_kind: str) -> tuple[object, ...]:
-    options = column.options(Options())
-    budget = resolve(column.model).budget(options.budget, device_kind)
-    return column.model, column.four_bit, budget, replace(options, budget="auto", seed=None)
+    checkpoint = resolve(column.model)
+    options = with_defaults(column.options(Options()), checkpoint, (), Settings())
+    budget = checkpoint.budget(options.budget, device_kind)
+    return column.model, column.four_bit, budget, options.sampling, options.pruning

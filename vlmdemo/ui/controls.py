@@ -1,19 +1,43 @@
-"""The controls that make up a request's options."""
+"""The controls that make up a request's options. An empty field leaves its option to the model and the task."""
 
+from dataclasses import asdict
 from typing import Any
 
 import gradio as gr
 
-from vlmdemo.conversation import Options, parse_budget
+from vlmdemo.conversation import Options, Sampling, parse_budget, parse_option
 from vlmdemo.engine.checks import check_options
-from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
-from vlmdemo.ui.widgets import Values
+from vlmdemo.ui.widgets import Values, fixed, on
+
+_FIELDS = {
+    "max_new_tokens": ("Answer length", "In tokens"),
+    "temperature": ("Temperature", "0 is greedy"),
+    "seed": ("Seed", "Repeats a sampled answer"),
+    "top_p": ("Top-p", "1 keeps every token"),
+    "top_k": ("Top-k", "0 keeps every token"),
+    "presence_penalty": ("Presence penalty", "Discourages repeats"),
+}
+_AUTO = (
+    '<p class="hint">On Auto, answers are greedy, except that a Thinking model takes its maker’s settings. '
+    "The length follows the model and the task.</p>"
+)
 
 
-def length_slider(settings: Settings, value: int = Options.max_new_tokens) -> gr.Slider:
-    most = settings.max_answer_tokens
-    return gr.Slider(min(1, most - 1), most, min(value, most), step=1, label="Answer length", info="In tokens")
+def option_field(name: str) -> gr.Textbox:
+    label, info = _FIELDS[name]
+    return gr.Textbox(label=label, info=info, placeholder="Auto", max_lines=1, min_width=150)
+
+
+def shown(value: object) -> str:
+    return "" if value is None else str(value).removesuffix(".0")
+
+
+def shared_options(system: str | None, length: str | None, settings: Settings) -> Options:
+    """Those that all columns of a comparison or a batch have in common."""
+    options = Options(system=system or "", max_new_tokens=parse_option("max_new_tokens", length or ""))
+    check_options(options, settings)
+    return options
 
 
 def pruning_slider() -> gr.Slider:
@@ -26,41 +50,36 @@ class AnswerControls:
         self.budget, self.pruning, self._settings = budget, pruning, settings
         with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
             self.system = gr.Textbox(label="System prompt", lines=2, placeholder="None")
-            with gr.Row():
-                self.temperature = gr.Slider(0, 2, 0, step=0.05, label="Temperature", info="0 is greedy")
-                self.top_p = gr.Slider(0.05, 1, 1, step=0.05, label="Top-p", info="Applies above temperature 0")
-            with gr.Row():
-                self.length = length_slider(settings)
-                self.seed = gr.Textbox(label="Seed", info="Repeats a sampled answer", placeholder="Random", max_lines=1)
+            with gr.Row(elem_id="answer-fields"):
+                self._fields = {name: option_field(name) for name in _FIELDS}
+            with gr.Row(elem_id="answer-presets"):
+                fixed(_AUTO)
+                self.makers = gr.Button("Use the maker’s settings", size="sm")
+                auto = gr.Button("Back to Auto", size="sm")
+        on(auto.click, lambda: [""] * len(_FIELDS), None, list(self._fields.values()))
 
     @property
     def components(self) -> set[Any]:
-        return {self.budget, self.pruning, self.system, self.temperature, self.top_p, self.length, self.seed}
+        return {self.budget, self.pruning, self.system, *self._fields.values()}
 
     def showing(self, options: Options) -> Values:
         """The values that stand for these options."""
-        return {
-            self.budget: str(options.budget),
-            self.pruning: min(options.pruning, 0.95),
-            self.system: options.system,
-            self.temperature: min(options.temperature, 2),
-            self.top_p: max(options.top_p, 0.05),
-            self.length: min(options.max_new_tokens, self._settings.max_answer_tokens),
-            self.seed: "" if options.seed is None else str(options.seed),
-        }
+        given = asdict(options)
+        if options.max_new_tokens:
+            given["max_new_tokens"] = min(options.max_new_tokens, self._settings.max_answer_tokens)
+        fields = {field: shown(given[name]) for name, field in self._fields.items()}
+        others = {self.budget: str(options.budget), self.pruning: min(options.pruning, 0.95)}
+        return fields | others | {self.system: options.system}
+
+    def showing_sampling(self, sampling: Sampling) -> Values:
+        return {self._fields[name]: shown(value) for name, value in asdict(sampling).items()}
 
     def options(self, values: Values) -> Options:
-        seed = (values[self.seed] or "").strip()
-        if seed and not (seed.isdecimal() and len(seed) < 20):
-            raise UserError(f"The seed is {seed!r}; it must be a whole number, or empty for a random one.")
         options = Options(
             budget=parse_budget(values[self.budget]),
             system=values[self.system] or "",
-            temperature=values[self.temperature],
-            top_p=values[self.top_p],
-            seed=int(seed) if seed else None,
-            max_new_tokens=int(values[self.length]),
             pruning=values[self.pruning] or 0.0,
+            **{name: parse_option(name, values[field] or "") for name, field in self._fields.items()},
         )
         check_options(options, self._settings)
         return options

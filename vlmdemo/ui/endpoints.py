@@ -3,10 +3,10 @@
 import secrets
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
-from dataclasses import asdict
+from dataclasses import asdict, fields
 from inspect import isgeneratorfunction
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import gradio as gr
 from gradio import FileData
@@ -15,7 +15,7 @@ from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 from vlmdemo.api import calls
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.compare.column import Column
-from vlmdemo.conversation import Turn
+from vlmdemo.conversation import Options, Turn
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -23,6 +23,8 @@ from vlmdemo.ui.menu import Menu
 from vlmdemo.ui.session import Session
 
 _MOST_COLUMNS = 8
+
+_FIRST_CHAT_ARGUMENTS = 13  # up to max_new_tokens
 
 
 class _Message(BaseModel):
@@ -72,10 +74,12 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
         task: str = "",
         pages: str = "",
         system: str = "",
-        temperature: float = 0.0,
-        top_p: float = 1.0,
+        temperature: float | None = None,
+        top_p: float | None = None,
         seed: int | None = None,
         max_new_tokens: int | None = None,
+        top_k: int | None = None,
+        presence_penalty: float | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
@@ -84,8 +88,9 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
         with _refusing():
             given = calls.typed(chat, **given)
             menu.check(model := model or menu.default)
-            sampling = {name: given[name] for name in ("system", "temperature", "top_p", "seed")}
-            options = calls.options_of(settings, budget, given["max_new_tokens"], **sampling)
+            options = calls.options_of(
+                **{each.name: given[each.name] for each in fields(Options) if each.name in given}
+            )
             column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
             last = _Message(role="user", text=prompt, files=given["files"] or [], pages=pages, task=task)
             said = turns(TypeAdapter(list[_Message]).validate_python(history or []), last)
@@ -114,7 +119,7 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
             parsed = [Column.parse(spec) for spec in columns]
             for column in parsed:
                 menu.check(column.model)
-            options = calls.options_of(settings, "auto", given["max_new_tokens"], system=system)
+            options = calls.options_of("auto", system=system, max_new_tokens=given["max_new_tokens"])
             said = turns(None, _Message(role="user", text=prompt, files=given["files"] or [], pages=pages, task=task))
             yield from calls.compared(engine, parsed, said, options, _visitor(request))
 
@@ -122,6 +127,18 @@ def add_endpoints(engine: Engine, menu: Menu, settings: Settings) -> None:
         if isgeneratorfunction(endpoint):  # Gradio wants the type of an item
             (endpoint.__annotations__["return"],) = get_args(endpoint.__annotations__["return"])
         gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
+
+
+def allow_short_calls(page: gr.Blocks) -> None:
+    """Plain HTTP gives arguments by position, and Gradio wants them all. Those added later go last, with None."""
+    preprocess = page.preprocess_data
+
+    async def padded(block_fn: Any, inputs: list[Any], *others: Any, **options: Any) -> Any:
+        if block_fn.api_name == "chat" and len(inputs) >= _FIRST_CHAT_ARGUMENTS:
+            inputs = inputs + [None] * (len(block_fn.inputs) - len(inputs))
+        return await preprocess(block_fn, inputs, *others, **options)
+
+    page.preprocess_data = padded  # type: ignore[method-assign]
 
 
 @contextmanager

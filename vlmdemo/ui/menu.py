@@ -26,19 +26,24 @@ class Menu:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self._pool, self._settings, self._open = pool, settings, settings.on_loopback and not settings.zero_gpu
         named = [resolve(model).id for model in settings.listed]
+        for model in named:
+            resolve(model).check_runnable()
         self.default = named[0] if named else default_for(pool, settings)
         self._listed = named + on_offer(settings) if self._open else named or [self.default]
         # Two that are worth comparing: the owner's first, or the default and a second that fits, or a variant of it.
         fitting = (each for each in rivals_of(self.default) if self.allows(each) and pool.fits(resolve(each), False))
         rivals = named[1:] if named else list(fitting)
-        self.pair = [
-            Column(model, settings.four_bit and not has_fixed_precision(model)) for model in (self.default, *rivals[:1])
-        ]
+        self.pair = [self._column(model) for model in (self.default, *rivals[:1])]
         if not rivals:
             variant = (
                 {"budget": "released"} if has_fixed_precision(self.default) else {"four_bit": not settings.four_bit}
             )
             self.pair.append(replace(self.pair[0], **variant))
+
+    def _column(self, model: str) -> Column:
+        checkpoint = resolve(model)
+        only_in_4bit = not self._pool.fits(checkpoint, False) and self._pool.fits(checkpoint, True)
+        return Column(model, (self._settings.four_bit or only_in_4bit) and not has_fixed_precision(model))
 
     def allows(self, model: str) -> bool:
         return self._open or model in self._listed
@@ -65,6 +70,7 @@ class Menu:
             "summary": _summary(current, four_bit) if current else "",
             "table": _table(every, session.model),
             "memory": self._memory(),
+            "warning": self._pool.device.warning,  # set as text in the browser
             "open": self._open,
             "fixed": has_fixed_precision(session.model),
             "cannot": _cannot(session.model) if current else {},

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from vlmdemo.answer import CUT_OTHERWISE, Progress
+from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import short_name
 from vlmdemo.compare.provenance import command, provenance
 from vlmdemo.compare.saved import SUFFIX
@@ -18,7 +18,7 @@ from vlmdemo.ui.viewers import viewer
 from vlmdemo.views.answer_layers import answer_layers, marks_file
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.markup import prose, token_spans
-from vlmdemo.views.summary import answer_facts
+from vlmdemo.views.summary import answer_facts, reasoning_note
 
 VIEWS = {
     "raw": ("Raw", "The text as the model wrote it"),
@@ -35,13 +35,16 @@ _GUIDES = {
 _MOST_VIEWERS = 12
 
 
-def reply(thread: Sequence[Entry], column: int | None = None) -> dict[str, str]:
-    """Of the last exchange. `column` is its number in a comparison."""
+def reply(thread: Sequence[Entry], column: int | None = None, latest: bool = False) -> dict[str, str]:
+    """Of the last exchange. `column` is its number in a comparison; `latest` says that no message follows it."""
     entry = thread[-1]
     answer, grounded = entry.answer, entry.grounded
     every = answer.started.notes if answer.started else ()
-    notes = [note for note in every if "timed still" in note or note.startswith(CUT_OTHERWISE)]
+    of_inputs = tuple(f"{visual.media.name}: " for visual in entry.visuals)  # the tile view has most of these
+    notes = [note for note in every if "timed still" in note or not note.startswith(of_inputs)]
     notes += [each for visual in entry.visuals if visual.pruning for each in warnings(visual) if "Pruning" in each]
+    # While an answer streams, its last mark is always unfinished.
+    notes += [grounded.note if answer.finish else "", reasoning_note(answer, "Answer length in the settings below")]
     waiting = not answer.finish and not answer.text and not answer.reasoning
     facts = answer_facts(answer) if answer.started or not entry.error else []
     return {
@@ -51,7 +54,8 @@ def reply(thread: Sequence[Entry], column: int | None = None) -> dict[str, str]:
         "guide": _guide(entry),
         "viewers": _viewers(entry),
         "error": entry.error,
-        "notes": "".join(f"<p>{escape(note)}</p>" for note in (*notes, grounded.note) if note),
+        "notes": "".join(f"<p>{escape(note)}</p>" for note in notes if note),
+        "next": _next_step(entry, column) if latest and not entry.foreign else "",
         "facts": "".join(f"<li>{escape(fact)}</li>" for fact in facts),
         "views": _buttons(entry) if answer.tokens else "",
         "raw": answer.text,
@@ -62,6 +66,20 @@ def reply(thread: Sequence[Entry], column: int | None = None) -> dict[str, str]:
 def progress_bar(progress: Progress) -> str:
     value = "" if progress.fraction is None else f' value="{progress.fraction:.3f}"'
     return f"<progress{value}></progress><span>{escape(progress.message)}</span>"
+
+
+def _next_step(entry: Entry, column: int | None) -> str:
+    """A button for an answer that did not reach its end."""
+    if entry.can_continue:
+        action, label, hint = "continue", "Continue", "Go on from where this answer was cut"
+    elif entry.answer.finish == "repeat":
+        by_maker = entry.family and entry.family.sampling.temperature
+        label = "Retry with the maker’s sampling" if by_maker else "Retry with sampling"
+        action, hint = "resample", "The model fell into a loop, which sampling usually avoids"
+    else:
+        return ""
+    at = "" if column is None else f' data-at="{column}"'
+    return f'<button type="button" class="plain" data-do="{action}"{at} title="{hint}">{label}</button>'
 
 
 def _body(entry: Entry) -> str:

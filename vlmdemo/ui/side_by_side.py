@@ -46,7 +46,7 @@ def side_by_side(comparison: Comparison, busy: bool) -> dict[str, Any]:
                 _STOPPED * stopped if ready else f'<p class="waiting">{progress_bar(_hidden_progress(entries))}</p>'
             )
         else:
-            cells = [_cell(at, thread[: number + 1], comparison.columns[at], busy) for at, thread in enumerate(threads)]
+            cells = [_cell(at, thread, number, comparison.columns[at], busy) for at, thread in enumerate(threads)]
             together = _together(tuple(entries), tuple(comparison.pair)) if done else ""
         turns.append(question(asked) | {"cells": cells, "together": together})
     return {"busy": busy, "turns": turns, "vote": "" if busy else _vote(comparison), "secret": bool(comparison.order)}
@@ -57,8 +57,8 @@ def _hidden_progress(entries: Sequence[Entry]) -> Progress:
     return Progress(f"{done} of {len(entries)} have answered. They are shown together.", done / len(entries) or None)
 
 
-def _cell(at: int, thread: Sequence[Entry], column: Column, busy: bool) -> dict[str, str]:
-    entry, title = thread[-1], column.title
+def _cell(at: int, thread: Sequence[Entry], number: int, column: Column, busy: bool) -> dict[str, str]:
+    entry, title = thread[number], column.title
     if started := entry.answer.started:  # the column may have been changed since
         title = (
             f"{short_name(started.model)}, {show_precision(started.precision)}, budget {started.budget or 'released'}"
@@ -70,7 +70,7 @@ def _cell(at: int, thread: Sequence[Entry], column: Column, busy: bool) -> dict[
     tiles = "".join(_tiles(visual, entry.kept(visual), title) for visual in own)
     return (
         cell
-        | reply(thread, at)
+        | reply(thread[: number + 1], at, latest=not busy and entry is thread[-1])
         | {
             "tiles": tiles
             and f"<details{' open' * (not entry.grounded.marks)}><summary>What it saw</summary>{tiles}</details>"
@@ -86,7 +86,7 @@ def _tiles(visual: Visual, kept: bytes | None, title: str) -> str:
 
 def _together(entries: tuple[Entry, ...], pair: tuple[int, ...]) -> str:
     first = entries[0]
-    if first.compared[0] != (key := (entries[1:], pair)):
+    if first.compared[0] != (key := (entries[1:], pair, [len(entry.answer.tokens) for entry in entries])):
         first.compared = key, _diff(entries, pair) + _overlay(entries)
     return first.compared[1]
 

@@ -5,7 +5,9 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 from vlmdemo.answer import Attention, Progress
+from vlmdemo.checkpoints import resolve
 from vlmdemo.conversation import Turn
+from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.errors import UserError
 from vlmdemo.exchange import Exchange, history
 
@@ -51,6 +53,21 @@ class Thread:
         old = self.entry(at)
         question = old.question if text is None else _checked(replace(old.question, text=text))
         self.exchanges[at:] = [Entry(question, replaced=old.replaced or self.exchanges[at:])]
+
+    def continue_answer(self, length: int | None) -> None:
+        last = self.entry(len(self.exchanges) - 1)
+        if last.foreign or not last.can_continue:
+            raise UserError("That answer cannot be continued. Retry it, or send a new message.")
+        last.reopen(length)
+
+    def resample(self) -> None:
+        """Ask the last question again as it was asked, but with sampling that may get the model out of its loop."""
+        at = len(self.exchanges) - 1
+        if self.entry(at).foreign or not (request := self.entry(at).request):
+            raise UserError("That answer's model is not on offer here. Choose another, and Retry.")
+        options = replace(request.options.with_sampling(sampling_after_loop(resolve(request.model))), seed=None)
+        self.ask_again(at)
+        self.exchanges[at].request = replace(request, options=options, answer_prefix=())
 
     def settle(self) -> None:
         """After an answer has ended. A retry that brought nothing gives the earlier answer back."""

@@ -12,7 +12,10 @@ from vlmdemo.ui.session import Session
 
 def transcript(session: Session, busy: bool) -> dict[str, Any]:
     entries = session.exchanges
-    exchanges = [question(entry.question) | reply(entries[: at + 1]) for at, entry in enumerate(entries)]
+    exchanges = [
+        question(entry.question) | reply(entries[: at + 1], latest=not busy and entry is entries[-1])
+        for at, entry in enumerate(entries)
+    ]
     return {"busy": busy, "exchanges": exchanges, "save": session.tabs.get("save", "")}
 
 

@@ -45,7 +45,7 @@ class LeanStep:
         ]
         self._embeddings, self._norm = language_model.embed_tokens.weight, _norm(language_model.norm)
         width = language_model.layers[0].self_attn.head_dim
-        self._same = torch.eye(width).to(self._embeddings)
+        self._same = torch.eye(width, dtype=self._embeddings.dtype, device=self._embeddings.device)
         self._turned = self._same.roll(width // 2, dims=1)  # x @ this is transformers' rotate_half(x)
         self._turned[width // 2 :] *= -1
 

@@ -1,6 +1,7 @@
 """bitsandbytes, made to behave the same on every processor.
 
 On those with AVX512-BF16 it would fetch a kernel from the hub when imported, and round its weights again to suit it.
+On a Mac it would fetch one at first use.
 """
 
 import logging
@@ -24,6 +25,8 @@ def import_bitsandbytes() -> None:
         import_module("bitsandbytes")
     finally:
         sys.modules["kernels"] = kernels
+    if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):
+        mps._kernel_load_failed = True  # type: ignore[attr-defined]
 
 
 def nf4_config(family: Family, dtype: torch.dtype) -> Any:
@@ -36,7 +39,12 @@ def nf4_config(family: Family, dtype: torch.dtype) -> Any:
 
 
 def settle(model: Any, dtype: torch.dtype) -> None:
+    """A checkpoint that was quantized elsewhere keeps its stored dtype, which may be slow or unsafe here."""
+    for weight in model.parameters() if getattr(model, "is_quantized", False) else ():
+        # Packed weights may be stored as floats too.
+        if weight.is_floating_point() and weight.dtype != dtype and not hasattr(weight, "quant_state"):
+            weight.data = weight.data.to(dtype)
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
-            module.compute_dtype = dtype  # a checkpoint quantized elsewhere may state one that is slow or unsafe here
+            module.compute_dtype = dtype
             module.support_avx512bf16_for_cpu = False

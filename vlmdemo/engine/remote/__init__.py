@@ -1,6 +1,5 @@
 """Answers from a vLLM server, or any other that speaks OpenAI's protocol. They do not wait for the device."""
 
-import secrets
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -23,9 +22,13 @@ from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.conversation import Request
 from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.defaults import PLAIN_LENGTH
 from vlmdemo.engine.downloads import download
+from vlmdemo.engine.local import Job
 from vlmdemo.engine.prompting import build_prompt, most_tokens, notes_of, versions_of
 from vlmdemo.engine.remote.body import request_body
+from vlmdemo.engine.repetition import until_repeat
+from vlmdemo.engine.sampling import seed_of
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 
@@ -34,27 +37,37 @@ class Remote:
     def __init__(self) -> None:
         self._tried: set[str] = set()  # models whose tokenizer has been asked for
 
-    def answer(self, checkpoint: Checkpoint, request: Request) -> Generator[Event, None, None]:
-        from vlmdemo.engine.remote.stream import chunks  # the client takes a second to import
+    def answer(self, job: Job) -> Generator[Event, None, None]:
+        events = self._answer(job)
+        return until_repeat(events) if job.stop_on_repeat else events
 
+    def _answer(self, job: Job) -> Generator[Event, None, None]:
+        checkpoint, request = job.checkpoint, job.request
+        assert checkpoint.server and request.options.max_new_tokens
+        if job.answer_prefix:  # of a saved answer, from before this name stood for a server
+            raise UserError(f"{checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
+        options, notes = request.options, tuple[str, ...]()
+        if checkpoint.server.api != "vllm" and options.top_k and options.temperature:
+            options, notes = replace(options, top_k=0), ("Top-k was not sent, since OpenAI's protocol has none.",)
         if not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
             with suppress(UserError):  # without it, the server's count is only checked roughly
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tried.add(checkpoint.id)
-        prompter, options = prompter_of(checkpoint), request.options
+        prompter = prompter_of(checkpoint)
         turns = tuple(replace(turn, text=prompter.tokens.disarmed(turn.text)) for turn in request.turns)
-        seed = (secrets.randbelow(10**9) if options.seed is None else options.seed) if options.temperature else None
-        options = replace(options, system=prompter.tokens.disarmed(options.system), seed=seed)
-        request, visuals = replace(request, turns=turns, options=options), checkpoint.plan(request.media, options, "")
+        sent = replace(options, system=prompter.tokens.disarmed(options.system), seed=seed_of(options))
+        room = request.options.max_new_tokens
+        request, visuals = replace(request, turns=turns, options=sent), checkpoint.plan(request.media, sent, "")
         started, expected = _foreseen(checkpoint, request, visuals)
-        room = min(options.max_new_tokens, checkpoint.geometry.context - expected.start)
+        started = replace(started, options=options, notes=started.notes + notes)
+        room = min(room, checkpoint.geometry.context - expected.start)
 
         began = time.perf_counter()
         work = partial(request_body, checkpoint, request, visuals, room)
         body = yield from with_progress(work, Progress("Preparing the request"), join=False)
         yield started
         reader = _Reader()
-        with closing(chunks(checkpoint, body)) as stream:
+        with closing(_chunks(checkpoint, body, job.default_length)) as stream:
             for arrived, chunk in stream:
                 texts = list(reader.read(chunk)) if chunk else []
                 yield from (Token(None, text, arrived - began) for text in texts)
@@ -68,6 +81,18 @@ class Remote:
         if reader.usage:
             yield _counted(started, reader.usage, expected)
         yield Finished("stop" if reader.finish == "stop" else "length")
+
+
+def _chunks(checkpoint: Checkpoint, body: dict[str, Any], default_length: bool) -> Generator[Any, None, None]:
+    from vlmdemo.engine.remote.stream import BadRequest, chunks  # the client takes a second to import
+
+    try:
+        yield from chunks(checkpoint, body)
+    except BadRequest:
+        if not default_length or body["max_tokens"] <= PLAIN_LENGTH:
+            raise
+        # A server started with a short context refuses our long default. Without one, it allows what is left.
+        yield from chunks(checkpoint, {name: value for name, value in body.items() if name != "max_tokens"})
 
 
 class _Reader:

@@ -36,12 +36,14 @@ def request_body(
         parts = [next(media) if isinstance(each, Layout) else {"type": "text", "text": each} for each in message.parts]
         messages.append({"role": message.role, "content": parts})
     body = {"model": server.served_as, "messages": messages, "max_tokens": max_tokens}
-    body |= {"temperature": options.temperature, "stream_options": {"include_usage": True}}
-    body |= {"top_p": options.top_p, "seed": options.seed} if options.temperature else {}
+    sampling = options.sampling
+    body |= {"temperature": sampling.temperature, "stream_options": {"include_usage": True}}
+    body |= {"top_p": sampling.top_p, "seed": options.seed} if sampling.temperature else {}
+    body |= {"presence_penalty": sampling.presence_penalty} if sampling.presence_penalty else {}
     if not vllm:
         return body
     # vLLM would otherwise sample as the checkpoint's generation_config says, and drop the tags of marks.
-    extra: Json = {"top_k": 0, "repetition_penalty": 1.0, "skip_special_tokens": False}
+    extra: Json = {"top_k": sampling.top_k, "repetition_penalty": 1.0, "skip_special_tokens": False}
     if layouts and (processing := geometry.vllm_options(layouts, resized)):
         extra["mm_processor_kwargs"] = processing
     for layout in (each for each in layouts if each.is_video):

@@ -10,7 +10,7 @@ import time
 from collections.abc import Generator
 from contextlib import suppress
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import openai
@@ -23,11 +23,20 @@ from vlmdemo.settings import Server
 Arrival = tuple[float, dict[str, Any] | None]
 
 
+class BadRequest(UserError):
+    """HTTP 400, before any of the answer."""
+
+
+class _Failure(NamedTuple):
+    kind: type[UserError]
+    text: str
+
+
 def chunks(checkpoint: Checkpoint, body: dict[str, Any]) -> Generator[Arrival, None, None]:
     """Each with the time that it came, and None while none comes. Closing this closes the connection."""
     server, loop = checkpoint.server, asyncio.new_event_loop()
     assert server is not None
-    arrived: SimpleQueue[Arrival | str | None] = SimpleQueue()
+    arrived: SimpleQueue[Arrival | _Failure | None] = SimpleQueue()
     task = loop.create_task(_receive(server, body, arrived))
 
     def run() -> None:
@@ -45,8 +54,8 @@ def chunks(checkpoint: Checkpoint, body: dict[str, Any]) -> Generator[Arrival, N
                 item = time.perf_counter(), None
             if item is None:
                 return
-            if isinstance(item, str):
-                raise UserError(f"The server of {checkpoint.id} {item}")
+            if isinstance(item, _Failure):
+                raise item.kind(f"The server of {checkpoint.id} {item.text}")
             yield item
     finally:
         loop.call_soon_threadsafe(task.cancel)
@@ -54,11 +63,11 @@ def chunks(checkpoint: Checkpoint, body: dict[str, Any]) -> Generator[Arrival, N
         loop.close()
 
 
-async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Arrival | str | None]) -> None:
+async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Arrival | _Failure | None]) -> None:
     """A failure arrives as text alone, so that no traceback can carry the key into a log."""
     key, begun = os.environ.get(server.key_env, "").strip(), False
     if server.key_env and not key:
-        arrived.put(f"needs a key, and {server.key_env} is not set. Set it, and start again.")
+        arrived.put(_Failure(UserError, f"needs a key, and {server.key_env} is not set. Set it, and start again."))
         return
     try:
         # Always with a key, or the client would send this server the one in OPENAI_API_KEY.
@@ -69,7 +78,8 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
                 arrived.put((time.perf_counter(), chunk.to_dict(warnings=False)))
         arrived.put(None)
     except Exception as error:
-        arrived.put(_explain(error, server, begun, key))
+        kind = BadRequest if isinstance(error, openai.BadRequestError) else UserError
+        arrived.put(_Failure(kind, _explain(error, server, begun, key)))
 
 
 def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:

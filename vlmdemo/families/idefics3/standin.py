@@ -1,22 +1,27 @@
 import math
 
 from vlmdemo.families.files import Json
+from vlmdemo.families.idefics3.layout import Idefics3Geometry
 from vlmdemo.families.idefics3.prompt import Idefics3Prompter
 from vlmdemo.families.standin import NORMALIZATION, StandIn
 
 
 class Idefics3StandIn(StandIn):
     special_tokens = (
-        *("<|im_start|>", "<fake_token_around_image>", "<image>", "<end_of_utterance>"),
+        *("<|im_start|>", "<|begin_of_text|>", "<fake_token_around_image>", "<image>", "<end_of_utterance>"),
         *Idefics3Prompter.markers,
     )
     eos = "<end_of_utterance>"
-    # Like the 8B's, it writes nothing for content that is a plain string.
-    template = (
-        "<|im_start|>{% for turn in messages %}{{ turn.role | title }}:{{ ' ' if turn.content[0].type != 'image' }}"
-        "{% for part in turn.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
-        "{{ '<end_of_utterance>\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
-    )
+
+    @property
+    def template(self) -> str:
+        """Like the released ones, it writes nothing for content that is a plain string."""
+        bos = "<|begin_of_text|>" if self.geometry.tile == Idefics3Geometry.tile else "<|im_start|>"  # SmolVLM's
+        return bos + (
+            "{% for turn in messages %}{{ turn.role | title }}:{{ ' ' if turn.content[0].type != 'image' }}"
+            "{% for part in turn.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}"
+            "{{ '<end_of_utterance>\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
+        )
 
     def settings(self) -> dict[str, Json]:
         geometry = self.geometry

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from vlmdemo.families import grounding
-from vlmdemo.families.grounding import Grounding, corners, in_pixels, number
+from vlmdemo.families.grounding import Grounding, corners, in_pixels
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Kind, Mark
 
@@ -15,12 +15,18 @@ _SHAPE = rf"<(point_box|point|polygon)\b{_ATTRIBUTES}>([^<]*+)</\s*(?:point_box|
 _COLLECTION = rf"<collection\b{_ATTRIBUTES}>((?:(?!</?collection\b).)*+)</collection\s*>"
 _SHAPES, _TAGS = (re.compile(each, re.IGNORECASE | re.DOTALL) for each in (_SHAPE, f"{_COLLECTION}|{_SHAPE}"))
 _OPEN_COLLECTION = re.compile(rf"<collection\b{_ATTRIBUTES}>\s*\Z", re.IGNORECASE)
+_BEGUN = re.compile(rf"<(?:point_box|point|polygon)\b{_ATTRIBUTES}>\s*+[(\[\d]", re.IGNORECASE)
 _ATTRIBUTE = re.compile(r"""(\w++)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""")
 _PAIR = re.compile(r"\(\s*(\d{1,9})\s*,\s*(\d{1,9})\s*\)", re.ASCII)
 _HINT = re.compile(r"<hint>([A-Z ]*)</hint>")
 
 _HINTS = {"point": "POINT", "count": "POINT", "detect": "BOX", "outline": "POLYGON"}
-_GOAL = "Your goal is to segment out the following categories: "  # word for word as in training
+# Word for word as in Perceptron's SDK.
+_GOAL = "Your goal is to segment out the following categories: "
+_OCR = (
+    "You are an OCR (Optical Character Recognition) system. "
+    "Accurately detect, extract, and transcribe all readable text from the image."
+)
 
 
 class IsaacGrounding(Grounding):
@@ -28,15 +34,20 @@ class IsaacGrounding(Grounding):
         "point": "Point to the {object}.",
         "detect": "Find the {object}.",
         "outline": "Outline the {object}.",
+        "count": "How many {object} are there? Point to each.",
     }
     limit = "it sees only stills"
 
     def system(self, task: str, target: str, system: str) -> str:
-        if task not in _HINTS:
+        if task not in (*_HINTS, "read"):
             return system
-        hints = sorted({_HINTS[task], *" ".join(_HINT.findall(system)).split()})  # all share one tag
-        lines = f"<hint>{' '.join(hints)}</hint>", "" if task == "count" else _GOAL + target, _HINT.sub("", system)
+        hints = " ".join(sorted({_HINTS.get(task, ""), *" ".join(_HINT.findall(system)).split()})).strip()
+        goal = {"read": _OCR, "count": ""}.get(task, _GOAL + target)
+        lines = f"<hint>{hints}</hint>" if hints else "", goal, _HINT.sub("", system)  # all hints share one tag
         return "\n\n".join(line.strip() for line in lines if line.strip())
+
+    def asks_to_think(self, system: str) -> bool:
+        return "THINK" in " ".join(_HINT.findall(system)).split()
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
         grounded, done = Grounded(), 0
@@ -54,7 +65,7 @@ class IsaacGrounding(Grounding):
                 grounded.mention(inherited.get("mention") or marks[0].label, marks)
                 done = tag.end()
         grounded.parts.append(text[done:])
-        return grounding.note_guess(grounded, visuals)
+        return grounding.noted(grounded, visuals, len(_BEGUN.findall(text)) - len(grounded.marks) if visuals else 0)
 
 
 def _attributes(text: str) -> dict[str, str]:
@@ -63,9 +74,11 @@ def _attributes(text: str) -> dict[str, str]:
 
 
 def _mark(name: str, attributes: dict[str, str], body: str, visuals: Sequence[Visual]) -> Mark | None:
-    time = number(attributes.get("t"))
+    time = grounding.seconds(attributes.get("t"))
     at = grounding.unnumbered(visuals, timed=time is not None)
     width, height = visuals[at].media.size
+    if body.count("(") != len(_PAIR.findall(body)):  # a polygon that lacks a corner would be another shape
+        return None
     exact = (in_pixels(int(x), int(y), visuals[at]) for x, y in _PAIR.findall(body))
     points = tuple((min(round(x), width - 1), min(round(y), height - 1)) for x, y in exact)
     label = attributes.get("mention", "")

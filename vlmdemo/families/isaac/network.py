@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +29,8 @@ class IsaacNetwork(Network):
         return load_isaac(folder, **options)
 
     @classmethod
-    def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        return {renamed(name): tensor for name, tensor in tensors.items()}
+    def own_names(cls, model: Any, released_names: Iterable[str]) -> list[str]:
+        return list(map(renamed, released_names))
 
     def features(self, runs: Iterator[Run]) -> Steps:
         for run in runs:

@@ -1,14 +1,18 @@
 from vlmdemo.families.files import Json
-from vlmdemo.families.standin import StandIn
+from vlmdemo.families.standin import DROP_PAST_REASONING, StandIn
 
 
 class IsaacStandIn(StandIn):
     special_tokens = ("<|endoftext|>", "<|im_start|>", "<|im_end|>", "<|image_pad|>")
-    template = (
-        "{% for turn in messages %}{% set text = turn.content if turn.content is string else '' %}"
-        "{{ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}"
-        "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-    )
+
+    @property
+    def template(self) -> str:
+        return (
+            "{% for turn in messages %}{% set text = turn.content if turn.content is string else '' %}"
+            + DROP_PAST_REASONING
+            + "{{ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}"
+            "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+        )
 
     def settings(self) -> dict[str, Json]:
         geometry = self.geometry

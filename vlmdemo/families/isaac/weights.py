@@ -1,15 +1,15 @@
-"""Load either released layout of Isaac's weights, after checking every tensor's name and shape."""
+"""Load any released layout of Isaac's weights, after checking every tensor's name and shape."""
 
 import re
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 
-from vlmdemo.families.files import read_json, weight_files
+from vlmdemo.families.files import read_json
 from vlmdemo.families.isaac.model import Isaac, read_config
 from vlmdemo.families.network import refuse_tensors
+from vlmdemo.families.prequantized import is_bitsandbytes, stored_shapes, with_true_skip_list
 
 _HEAD = "lm_head.weight"
 _TEXT = "model.text_model."
@@ -19,16 +19,25 @@ _RENAMES = {
     r"^model\.norm\.": _TEXT + "norm.",
     r"^model\.lm_head\.": "lm_head.",
     r"^model\.text_model\.lm_head\.": "lm_head.",
+    # Perceptron's transformers branch, with which 0.1 may have been saved again.
+    r"^model\.vision_embedding\.vision_tower\.": "model.vision_embedding.0.",
+    r"^model\.vision_embedding\.multimodal_projector\.linear_1\.": "model.vision_embedding.1.",
+    r"^model\.vision_embedding\.multimodal_projector\.linear_2\.": "model.vision_embedding.3.",
 }
-_QUANTIZER_STATE = re.compile(r"\.weight\.(nested_)?(absmax|quant_map|quant_state\.\w+)$|\.(SCB|weight_format)$")
+_QUANTIZER_STATE = re.compile(
+    r"\.weight\.(nested_)?(absmax|quant_map|quant_state\.\w+)$|\.(SCB|weight_format|weight_scale_inv)$"
+)
 
 
 def load_isaac(folder: Path, **options: Any) -> Isaac:
-    raw, stored = read_json(folder / "config.json"), _stored_shapes(folder)
+    raw, stored = read_json(folder / "config.json"), stored_shapes(folder)
     names = {renamed(name): name for name in stored if "rotary_emb" not in name and not _QUANTIZER_STATE.search(name)}
     tied = _HEAD not in names  # the config's own flag is not to be trusted
     with torch.device("meta"):
-        expected = {name: list(tensor.shape) for name, tensor in Isaac(read_config(raw, tied)).named_parameters()}
+        empty = Isaac(read_config(raw, tied))
+    expected = {name: list(tensor.shape) for name, tensor in empty.named_parameters()}
+    if is_bitsandbytes(folder):
+        raw["quantization_config"] = with_true_skip_list(raw["quantization_config"], empty, map(renamed, stored))
     prefix = _TEXT if any(name.startswith(_TEXT) for name in stored) else "model."
     packed = "quantization_config" in raw
     refuse_tensors(
@@ -47,11 +56,3 @@ def renamed(name: str) -> str:
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     return name
-
-
-def _stored_shapes(folder: Path) -> dict[str, list[int]]:
-    shapes: dict[str, list[int]] = {}
-    for path in weight_files(folder):
-        with safe_open(path, "pt") as file:
-            shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
-    return shapes

@@ -2,9 +2,10 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import zip_longest
 from typing import ClassVar, NamedTuple
 
-from vlmdemo.families.grounding import SCALE, Grounding, has_clip, in_pixels, number, within
+from vlmdemo.families.grounding import SCALE, Grounding, has_clip, in_pixels, noted, number, within
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Mark, Point
 from vlmdemo.media import Media
@@ -15,6 +16,7 @@ _TAG = re.compile(
     re.DOTALL,
 )
 _COORDS, _ALT = re.compile(r'\bcoords="([^"]*)("?)'), re.compile(r'\balt="([^"]*)"')
+_FIRST_MOLMOS = re.compile(r'\bx\d*="[\d.]+" y\d*="')  # its form of a point, on another scale
 
 
 class _Sighting(NamedTuple):
@@ -34,27 +36,33 @@ class Molmo2Grounding(Grounding):
         return super().wording(task, media)
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
-        grounded, done = Grounded(), 0
+        grounded, done, left_out = Grounded(), 0, 0
         for tag in _TAG.finditer(text):
             coords, alt = _COORDS.search(tag["attributes"]), _ALT.search(tag["attributes"])
             # In a value that is still open, the last number may lack digits.
             values = "" if not coords else coords[1] if coords[2] else coords[1].rstrip("0123456789.")
             label = (tag["label"] or (alt[1] if alt else "")).strip()
-            if marks := _marks(list(_sightings(values, visuals)), label, tracks=tag["name"] == "tracks"):
+            sightings = list(_sightings(values, visuals))
+            left_out += sightings.count(None)
+            if marks := _marks(list(filter(None, sightings)), label, tracks=tag["name"] == "tracks"):
                 grounded.parts.append(text[done : tag.start()])
                 grounded.mention(label, marks)
                 done = tag.end()
         grounded.parts.append(text[done:])
-        return grounded
+        left_out += len(_FIRST_MOLMOS.findall(text))
+        return noted(grounded, visuals, left_out if visuals else 0, names_input=True)
 
 
-def _sightings(coords: str, visuals: Sequence[Visual]) -> Iterator[_Sighting]:
+def _sightings(coords: str, visuals: Sequence[Visual]) -> Iterator[_Sighting | None]:
+    """None for one that cannot be drawn."""
     for group in re.split(r"[;:,\t]", coords):
         key, *words = group.split() or [""]
-        if place := _place(number(key), visuals):
-            for id, x, y in zip(words[::3], map(number, words[1::3]), map(number, words[2::3]), strict=False):
-                if x is not None and y is not None and 0 <= x <= SCALE and 0 <= y <= SCALE:
-                    yield _Sighting(id, *place, in_pixels(x, y, visuals[place[0]]))
+        place = _place(number(key), visuals)
+        for id, x, y in zip_longest(words[::3], map(number, words[1::3]), map(number, words[2::3])):
+            if place and x is not None and y is not None and 0 <= x <= SCALE and 0 <= y <= SCALE:
+                yield _Sighting(id, *place, in_pixels(x, y, visuals[place[0]]))
+            else:
+                yield None
 
 
 def _place(key: float | None, visuals: Sequence[Visual]) -> tuple[int, float | None] | None:

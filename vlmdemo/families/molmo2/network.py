@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import Molmo2ForConditionalGeneration
+from transformers import AutoConfig, Molmo2ForConditionalGeneration
 from transformers.masking_utils import create_causal_mask
 
-from vlmdemo.families.files import read_json
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
-from vlmdemo.families.molmo2.prequantized import fused_rows, unfused_checkpoint
+from vlmdemo.families.molmo2.prequantized import expanded_fp8, fused_rows, unfused_tensors
 from vlmdemo.families.network import Network, Steps, load_whole
 from vlmdemo.families.pixels import Run
+from vlmdemo.families.prequantized import is_bitsandbytes
 
 
 class Molmo2Network(Network):
@@ -20,9 +20,16 @@ class Molmo2Network(Network):
 
     @classmethod
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
-        if (read_json(folder / "config.json").get("quantization_config") or {}).get("load_in_4bit"):
-            return load_whole(Molmo2ForConditionalGeneration, None, **unfused_checkpoint(folder), **options)
-        return super().from_pretrained(folder, **options)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        if is_bitsandbytes(folder):
+            tensors = unfused_tensors(folder)
+            config = cls.bitsandbytes_config(folder, tensors)
+        elif stated := vars(config).pop("quantization_config", None):  # FP8, since other formats are refused earlier
+            tensors = expanded_fp8(folder, stated.get("weight_block_size"), options["dtype"])
+            options.pop("quantization_config", None)
+        else:
+            return super().from_pretrained(folder, **options)
+        return load_whole(Molmo2ForConditionalGeneration, None, config=config, state_dict=tensors, **options)
 
     @classmethod
     def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

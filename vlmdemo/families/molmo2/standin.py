@@ -8,18 +8,21 @@ class Molmo2StandIn(StandIn):
         *("<im_start>", "<im_end>", "<im_patch>", "<im_col>", "<low_res_im_start>"),
         *("<|image|>", "<im_low>", "<frame_start>", "<frame_end>", "<|video|>"),
     )
-    template = (
-        "{% set kinds = messages | sum('content', []) | map(attribute='type') | list %}"
-        "{% set images = kinds.count('image') %}"
-        "{% for at in range(images) %}{{ 'Image ' ~ loop.index if images > 1 }}<|image|>{% endfor %}"
-        "{{ '<|video|>' * kinds.count('video') }}"
-        "{% for turn in messages %}"
-        "{{ raise_exception('Roles must alternate.') if turn.role != loop.cycle('user', 'assistant') }}"
-        "{% set text = turn.content | selectattr('type', 'eq', 'text') | join(' ', 'text') %}"
-        # The space before a past answer is in the released template too.
-        "{{ (' ' if turn.role == 'assistant') ~ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}"
-        "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-    )
+
+    @property
+    def template(self) -> str:
+        return (
+            "{% set kinds = messages | sum('content', []) | map(attribute='type') | list %}"
+            "{% set images = kinds.count('image') %}"
+            "{% for at in range(images) %}{{ 'Image ' ~ loop.index if images > 1 }}<|image|>{% endfor %}"
+            "{{ '<|video|>' * kinds.count('video') }}"
+            "{% for turn in messages %}"
+            "{{ raise_exception('Roles must alternate.') if turn.role != loop.cycle('user', 'assistant') }}"
+            "{% set text = turn.content | selectattr('type', 'eq', 'text') | join(' ', 'text') %}"
+            # The space before a past answer is in the released template too.
+            "{{ (' ' if turn.role == 'assistant') ~ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}"
+            "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+        )
 
     def settings(self) -> dict[str, Json]:
         geometry, tower, decoder = self.geometry, self.tower, self.decoder

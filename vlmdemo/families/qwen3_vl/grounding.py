@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import ClassVar
 
@@ -11,41 +11,52 @@ from vlmdemo.families.grounding import SCALE, Grounding, corners, in_pixels, num
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Mark
 from vlmdemo.media import Media
-from vlmdemo.units import plural
 
 # Entry by entry and not with a JSON parser, so that a cut or a slip in one spares the others.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_ENTRY = re.compile(rf'\{{(?:[^{{}}"]|{_STRING})*+\}}')
-_FIELD = re.compile(rf"""["']?(\w++)["']?\s*+:\s*+({_STRING}|'[^'\n]*+'|\[[^\[\]]*+\]|[^,}}\s]++)""")
+_FLAT = rf'\{{(?:[^{{}}"]|{_STRING})*+\}}'
+# An entry may hold objects, such as a name in two languages. One that holds a mark is a container, not an entry.
+_INNER = rf'\{{(?:(?!(?:bbox|point)_2d)[^{{}}"]|(?!"(?:bbox|point)_2d"){_STRING})*+\}}'
+_ENTRY = re.compile(rf'\{{(?:[^{{}}"]|{_STRING}|{_INNER})*+\}}')
+_FIELD = re.compile(rf"""["']?(\w++)["']?\s*+:\s*+({_STRING}|'[^'\n]*+'|\[[^\[\]]*+\]|{_FLAT}|[^,}}\s]++)""")
+_KEY = re.compile(r"""(?:bbox_[23]d|point_2d)["']?\s*+:""")
 _OPENING = re.compile(r"(```\w*\s*)?(\[\s*)?\Z")
 _CLOSING = re.compile(r"(\s*,)?(\s*\{[^}]*\Z|\s*\])?(\s*(```|`{1,2}\Z))?")
 _EMPTY = re.compile(r"\s*+(```\w*+\s*+)?\[\s*+\]\s*+`{0,3}\s*+")
-_DRAWN = "bbox_2d", "point_2d", "time"
+_DRAWN, _LABELS = ("bbox_2d", "point_2d", "time"), ("label", "text_content")
 
-_POINTS = "Locate every instance of {object} in the image and give the point coordinates as JSON"
-_TIMED = (
-    "Locate every instance of {object} in the video. Answer with a JSON list with the keys time, %s and label, "
-    "one entry per frame where it shows."
+# Word for word as in Qwen's ODinW evaluation and its cookbooks on spatial and video understanding.
+_BOXES = (
+    "Locate every instance that belongs to the following categories: '{object}'. "
+    "Report bbox coordinates in JSON format."
 )
+_POINTS = "Locate the {object} in this image. Output the point coordinates in JSON format."
+_TIMED = (
+    'Given the query "{object}", for each frame, detect and localize the visual content described by the given '
+    "textual query in JSON format. If the visual content does not exist in a frame, skip that frame. Output Format: "
+    '[{{"time": 1.0, %(mark)s, "label": ""}}, {{"time": 2.0, %(mark)s, "label": ""}}, ...].'
+)
+_TIMED_BOXES = _TIMED % {"mark": '"bbox_2d": [x_min, y_min, x_max, y_max]'}
+_TIMED_POINTS = _TIMED % {"mark": '"point_2d": [x, y]'}
 
 
 class Qwen3VLGrounding(Grounding):
     wordings: ClassVar = {
-        "point": _POINTS + ".",
-        "detect": "Locate every instance of {object} in the image and give the bbox coordinates as JSON.",
-        "count": _POINTS + ", then say how many there are.",
-        "track": _TIMED % "bbox_2d",
+        "point": _POINTS,
+        "detect": _BOXES,
+        "count": _POINTS + " Then say how many there are.",
+        "track": _TIMED_BOXES,
     }
     limit = "it gives points and boxes only"
 
     def wording(self, task: str, media: Sequence[Media]) -> str:
-        on_video = {"point": _TIMED % "point_2d", "detect": _TIMED % "bbox_2d", "count": Grounding().wording(task, ())}
+        on_video = {"point": _TIMED_POINTS, "detect": _TIMED_BOXES, "count": Grounding().wording(task, ())}
         return (grounding.has_clip(media) and on_video.get(task)) or super().wording(task, media)
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
         if visuals and _EMPTY.fullmatch(text):
             return Grounded(["Nothing found."])
-        grounded, done, unread = Grounded(), 0, 0
+        grounded, done, read = Grounded(), 0, 0
         for start, end, entries in _lists(text, visuals) if visuals else ():
             opening = _OPENING.search(text, max(done, start - 40), start)
             closing = _CLOSING.match(text, end)
@@ -59,44 +70,57 @@ class Qwen3VLGrounding(Grounding):
                 grounded.parts += [", "] * bool(at)
                 grounded.mention(label, list(marks))
                 grounded.parts += [f" ({more})"] * bool(more)
-            done, unread = closing.end(), unread + sum(mark is None for mark, _ in entries)
+            done, read = closing.end(), read + sum(mark is not None for mark, _ in entries)
         grounded.parts.append(text[done:])
-        grounding.note_guess(grounded, visuals)
-        if unread:
-            grounded.note += f" Left out as malformed or out of range: {plural(unread, 'mark')}."
-        return grounded
+        return grounding.noted(grounded, visuals, left_out=len(_KEY.findall(text)) - read if visuals else 0)
 
 
 def _lists(text: str, visuals: Sequence[Visual]) -> list[tuple[int, int, list[tuple[Mark | None, str]]]]:
     """Each run of entries that has a readable one: where it starts and ends, and each one's mark and other fields."""
     runs: list[tuple[int, int, list[tuple[Mark | None, str]]]] = []
     for entry in _ENTRY.finditer(text):
-        fields = dict(_FIELD.findall(entry[0]))
+        fields = _fields(entry[0])
         if "bbox_2d" in fields or "point_2d" in fields:
-            joined = runs and not text[runs[-1][1] : entry.start()].strip(", \t\r\n")
+            joined = runs and not text[runs[-1][1] : entry.start()].strip("{, \t\r\n")
             start, _, entries = runs.pop() if joined else (entry.start(), 0, [])
-            said = {*_DRAWN, "label" if "label" in fields else "text_content"}
-            more = ", ".join(f"{name}: {_text(value)}" for name, value in fields.items() if name not in said)
-            runs.append((start, entry.end(), [*entries, (_mark(fields, visuals), more)]))
+            strings = (name for name, value in fields.items() if name not in _DRAWN and value[0] in "\"'")
+            named_by = next((name for name in _LABELS if name in fields), None) or next(strings, "")
+            others = (name for name in fields if name not in (*_DRAWN, named_by))
+            more = ", ".join(f"{name}: {_text(fields[name])}" for name in others)
+            label = _text(fields.get(named_by, ""))
+            entries += [(mark, more) for mark in _marks(fields, label, visuals)]
+            runs.append((start, entry.end(), entries))
     return [run for run in runs if any(mark for mark, _ in run[2])]
 
 
-def _mark(fields: dict[str, str], visuals: Sequence[Visual]) -> Mark | None:
-    time = number(fields.get("time"))
-    at = grounding.unnumbered(visuals, timed=time is not None)
+def _fields(entry: str) -> dict[str, str]:
+    """Those of an inner object count as the entry's own, unless it has one of that name."""
+    fields = dict(_FIELD.findall(entry))
+    for name, value in list(fields.items()):
+        if value.startswith("{"):
+            del fields[name]
+            fields |= {key if key not in fields else f"{name} {key}": each for key, each in _FIELD.findall(value)}
+    return fields
+
+
+def _marks(fields: dict[str, str], label: str, visuals: Sequence[Visual]) -> Iterator[Mark | None]:
+    """None for one that cannot be drawn."""
+    time = grounding.seconds(fields.get("time"))
+    at = grounding.unnumbered(visuals, timed="time" in fields)
     visual = visuals[at]
     times = (time,) if time is not None and visual.layout.frames else ()
-    if times and not grounding.within(times[0], visual):
-        return None
-    label = _text(fields.get("label") or fields.get("text_content") or "")
-    match _numbers(fields.get("bbox_2d", "")), _numbers(fields.get("point_2d", "")):
-        case [x1, y1, x2, y2], _:
-            (left, top), (right, bottom) = corners((x1, y1), (x2, y2))
-            if right >= 0 and bottom >= 0 and left <= SCALE and top <= SCALE:  # what sticks out is cut off
-                return Mark("box", (in_pixels(left, top, visual), in_pixels(right, bottom, visual)), label, at, times)
-        case _, [x, y] if 0 <= x <= SCALE and 0 <= y <= SCALE:
-            return Mark("point", (in_pixels(x, y, visual),), label, at, times)
-    return None
+    for key in (key for key in ("bbox_2d", "point_2d") if key in fields):
+        mark = None
+        match key, _numbers(fields[key]):
+            case "bbox_2d", [x1, y1, x2, y2]:
+                (left, top), (right, bottom) = corners((x1, y1), (x2, y2))
+                if right >= 0 and bottom >= 0 and left <= SCALE and top <= SCALE:  # what sticks out is cut off
+                    mark = Mark(
+                        "box", (in_pixels(left, top, visual), in_pixels(right, bottom, visual)), label, at, times
+                    )
+            case "point_2d", [x, y] if 0 <= x <= SCALE and 0 <= y <= SCALE:
+                mark = Mark("point", (in_pixels(x, y, visual),), label, at, times)
+        yield None if times and not grounding.within(times[0], visual) else mark
 
 
 def _numbers(value: str) -> list[float]:

@@ -1,5 +1,5 @@
 from vlmdemo.families.files import Json
-from vlmdemo.families.standin import NORMALIZATION, StandIn
+from vlmdemo.families.standin import DROP_PAST_REASONING, NORMALIZATION, StandIn
 
 
 class Qwen3VLStandIn(StandIn):
@@ -7,11 +7,18 @@ class Qwen3VLStandIn(StandIn):
         *("<|endoftext|>", "<|im_start|>", "<|im_end|>"),
         *("<|vision_start|>", "<|vision_end|>", "<|image_pad|>", "<|video_pad|>"),
     )
-    template = (
-        "{% for turn in messages %}{{ '<|im_start|>' ~ turn.role ~ '\n' }}{% for part in turn.content %}"
-        "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
-        "{% endfor %}{{ '<|im_end|>\n' }}{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
-    )
+
+    @property
+    def template(self) -> str:
+        answer = "<|im_start|>assistant\n" + "<think>\n" * self.thinks
+        return (
+            "{% for turn in messages %}{% set text %}{% for part in turn.content %}"
+            "{{ part.text if part.type == 'text' else '<|vision_start|><|' ~ part.type ~ '_pad|><|vision_end|>' }}"
+            "{% endfor %}{% endset %}"
+            + DROP_PAST_REASONING * self.thinks
+            + "{{ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}{% endfor %}"
+            + f"{{{{ '{answer}' if add_generation_prompt }}}}"
+        )
 
     def settings(self) -> dict[str, Json]:
         geometry, tower, decoder = self.geometry, self.tower, self.decoder

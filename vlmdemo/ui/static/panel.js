@@ -5,7 +5,7 @@ function render() {
   const focused = element.contains(document.activeElement);
   fill(element.querySelector(".content"), themed(props.value ?? ""));
   // The button that was pressed may have gone with the redraw.
-  if (focused && document.activeElement === document.body) [...element.querySelectorAll("select, button")].at(-1)?.focus({ preventScroll: true });
+  if (focused && document.activeElement === document.body) [...element.querySelectorAll("select, button:not(details *)")].at(-1)?.focus({ preventScroll: true });
 }
 const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
 

@@ -38,7 +38,7 @@ window.vlmdemo = {
 (() => {
   let last = {};
   addEventListener("click", (event) => {
-    const button = event.target.closest?.(".message-box :is(.submit-button, .stop-button), .chat > footer [data-do]");
+    const button = event.target.closest?.(".message-box :is(.submit-button, .stop-button), .chat :is(footer, [data-html=next]) [data-do]");
     if (!button) return;
     const click = { kind: button.dataset.do ?? "send", at: event.timeStamp };
     if (click.kind !== last.kind || click.at - last.at >= 500) return (last = click);

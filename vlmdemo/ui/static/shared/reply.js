@@ -8,6 +8,7 @@ const Reply = (() => {
     <div data-html="viewers"></div>
     <p data-text="error" class="problem" role="alert"></p>
     <div data-html="notes"></div>
+    <div data-html="next"></div>
     <div class="under"><ul data-html="facts"></ul><div data-html="views"></div></div>`;
 
   function render(node, parts) {

@@ -1,0 +1,62 @@
+"""The options that the user left open, by model and task."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.conversation import Options, Sampling, Turn
+from vlmdemo.families.files import read_template
+from vlmdemo.settings import Settings
+
+PLAIN_LENGTH = 1024
+_TASK_LENGTH = 4096  # a box takes about 35 tokens, and a dense page a few thousand
+_REASONING_LENGTH = 16_384  # recorded detections by Qwen3-VL-30B-A3B-Thinking took up to 13,539
+_SEED = 0  # for sampling that the user did not ask for, so that the same question gets the same answer
+
+# For a model whose maker advises greedy decoding, which would only run into the same loop again.
+_LOOP_BREAKER = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)
+
+
+def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn], settings: Settings) -> Options:
+    """Afterwards only the seed can be None, which asks for a random one."""
+    thinking, sampling, seed = thinks(checkpoint), options.sampling, options.seed
+    if thinking and options.temperature is None:  # greedy reasoning is apt to loop
+        sampling = options.sampling_over(checkpoint.family.thinking_sampling)
+        seed = _SEED if seed is None and sampling.temperature else seed
+    if thinking or checkpoint.family.grounding.asks_to_think(options.system):
+        length = _REASONING_LENGTH
+    else:  # a follow-up to a task is usually more of that task
+        length = _TASK_LENGTH if any(turn.task not in (None, "describe") for turn in turns) else PLAIN_LENGTH
+    length = options.max_new_tokens or min(length, settings.max_answer_tokens)
+    return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=length)
+
+
+def makers_sampling(checkpoint: Checkpoint) -> Sampling:
+    return checkpoint.family.thinking_sampling if thinks(checkpoint) else checkpoint.family.sampling
+
+
+def sampling_after_loop(checkpoint: Checkpoint) -> Sampling:
+    makers = makers_sampling(checkpoint)
+    return makers if makers.temperature else _LOOP_BREAKER
+
+
+def thinks(checkpoint: Checkpoint) -> bool:
+    """Whether every answer begins inside a reasoning block. It is known before the tokenizer or weights are here."""
+    if checkpoint.folder and (template := read_template(checkpoint.folder)):
+        return _opens_reasoning(template)
+    return bool(checkpoint.release and checkpoint.release.thinks)
+
+
+@lru_cache(maxsize=32)
+def _opens_reasoning(template: str) -> bool:
+    if "<think>" not in template:
+        return False
+    from transformers.utils.chat_template_utils import render_jinja_template
+
+    chat = [{"role": "user", "content": [{"type": "text", "text": "Hello."}]}]
+    try:
+        (prompt,), _ = render_jinja_template([chat], chat_template=template, add_generation_prompt=True)
+    except Exception:  # a template that fails on a real prompt too is reported then
+        return False
+    return prompt.rstrip().endswith("<think>")

@@ -1,0 +1,51 @@
+"""Ends an answer that has fallen into a loop: one whose last stretch is a single piece of text, over and over.
+
+Rows of a table and boxes in a list differ in their values, so they are no loop however alike they look. What can
+rightly repeat exactly, such as dots or empty rows, must go on for much longer before it counts.
+"""
+
+import re
+from collections.abc import Generator
+from contextlib import closing
+
+from vlmdemo.answer import Event, Finished, Token
+
+# Lengths are in UTF-8 bytes, which follow tokens more evenly across scripts than characters do.
+_FEWEST_REPEATS, _LONGEST_PIECE = 5, 2000
+_SHORTEST_LOOP, _SHORTEST_FILLER_LOOP = 800, 6000
+_KEPT_CHARACTERS = 2 * _FEWEST_REPEATS * _LONGEST_PIECE
+_CHECK_EVERY = 8  # tokens
+
+_ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")  # a model that loops in a numbered list goes on counting
+_WORDS = re.compile(r"[^\W\d_]|\ufffd")  # bytes that make no character are no filler either
+_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&.*\\\\")  # in Markdown, TSV, HTML or LaTeX
+
+
+def until_repeat(events: Generator[Event, None, None], text: str = "") -> Generator[Event, None, None]:
+    """`text` is the part of the answer that came before these events."""
+    count = 0
+    with closing(events):
+        for event in events:
+            yield event
+            if isinstance(event, Token):
+                text, count = (text + event.text)[-_KEPT_CHARACTERS:], count + 1
+                if count % _CHECK_EVERY == 0 and ends_in_loop(text):
+                    yield Finished("repeat")
+                    return
+
+
+def ends_in_loop(text: str) -> bool:
+    # The last line may be an item's number that is not whole yet.
+    text = _ITEM_NUMBER.sub("", re.sub(r"(?<=\n)[ \t]*\d+[.)]?\Z", "", text))
+    backwards = text.encode(errors="replace")[::-1]
+    # In any loop, the last half of the shortest one occurs again exactly one piece earlier.
+    tail, size = backwards[: _SHORTEST_LOOP // 2], 0
+    while (size := backwards.find(tail, size + 1, _LONGEST_PIECE + len(tail))) > 0:
+        piece = backwards[: 2 * size][::-1].decode(errors="ignore")  # twice, since it may begin in mid-row
+        filler = not _WORDS.search(piece) or _TABLE_ROW.search(piece)
+        span = max(_FEWEST_REPEATS * size, _SHORTEST_FILLER_LOOP if filler else _SHORTEST_LOOP)
+        if len(backwards) >= span and backwards[size:span] == backwards[: span - size]:
+            return True
+        if size < len(tail):  # the tail itself is made of this piece, so any later find is a multiple of it
+            size += len(tail)
+    return False
