@@ -1,5 +1,8 @@
+import gc
 import os
+import select
 import shutil
+import socket
 from functools import cache
 
 import pytest
@@ -9,7 +12,8 @@ from tests import tiny
 from tests.fake_hub import FakeHub
 from tests.fake_server import FakeServer
 from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip, write_settings
-from vlmdemo.checkpoints import hub, resolve, use_entries
+from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.engine.downloads import download
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings, load_settings
 
@@ -20,6 +24,8 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("VLMDEMO_", "GRADIO_SERVER"))]:
     del os.environ[name]
+if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
+    os.environ["OMP_NUM_THREADS"] = "1"
 
 
 def unavailable(reason):
@@ -27,12 +33,10 @@ def unavailable(reason):
 
 
 @cache
-def missing_weights():
-    for model in (SMOLVLM, SMOLVLM2, SMOLVLM_500M):
+def missing_weights(*models):
+    for model in models or (SMOLVLM, SMOLVLM2, SMOLVLM_500M):
         try:
-            checkpoint = resolve(model)
-            if not checkpoint.downloaded:
-                hub.download(checkpoint.repo, checkpoint.folder, lambda done, due: None)
+            list(download(resolve(model)))
         except UserError as error:
             return f"needs the network: {error}"
     return None
@@ -43,10 +47,33 @@ def find_chromium():
     return next(filter(None, map(shutil.which, names)), None)
 
 
+def is_slow(item):
+    """Besides those marked so: browsers, real weights, and the variants beyond one of each family."""
+    quick = item.get_closest_marker("quick")
+    if not quick and any(map(item.get_closest_marker, ("browser", "weights"))):
+        return True
+    name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
+    return name in tiny.ALL and name not in (quick.args if quick and quick.args else tiny.FAMILIES)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if is_slow(item):
+            item.add_marker("slow")
+        # Tests that share a server or a model go to one worker.
+        shared = item.path.parent if item.path.parent.name in ("browser", "server", "pretend_gpu") else item.path
+        item.add_marker(pytest.mark.xdist_group(shared.stem))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # the engine collects garbage after each load, which would go through all that was imported
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("browser") and not find_chromium():
         unavailable("needs Chromium on PATH, or its path in CHROMIUM")
-    if item.get_closest_marker("weights") and (reason := missing_weights()):
+    if (weights := item.get_closest_marker("weights")) and (reason := missing_weights(*weights.args)):
         unavailable(reason)
     if item.get_closest_marker("gpu"):
         import torch
@@ -84,7 +111,7 @@ def tiny_model(tmp_path_factory):
 def engine():
     from vlmdemo.engine.engine import Engine
 
-    return Engine(Settings(device="cpu"))
+    return Engine(Settings(device="cpu", stop_on_repeat=False))  # random weights loop at once
 
 
 @pytest.fixture(scope="session")
@@ -129,6 +156,14 @@ def encoder_runs(monkeypatch):
 
     monkeypatch.setattr(Network, "encode", counting)
     return runs
+
+
+@pytest.fixture
+def unused_proxy():
+    """The port of a proxy on loopback, to which nothing may connect."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        yield listener.getsockname()[1]
+        assert not select.select([listener], [], [], 0)[0], "something was sent to the proxy"
 
 
 @pytest.fixture

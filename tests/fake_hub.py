@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import select
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +18,7 @@ class FakeHub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.folders, self.gated, self.broken, self.fetched = {}, set(), set(), []
         self.weights_delay_s, self.revisions = 0, set()  # the latter as asked for, with their models
+        self.stalls, self.hung_up = False, threading.Event()  # whether weights stop coming halfway
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
     def close(self):
@@ -56,7 +58,13 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
             self.send_header(name, value)
         self.end_headers()
-        if self.command == "GET":
+        if self.command != "GET":
+            return
+        if self.server.stalls and self.path.endswith(".safetensors"):
+            self.wfile.write(body[: len(body) // 2])
+            if select.select([self.connection], [], [], 120)[0]:
+                self.server.hung_up.set()
+        else:
             self.wfile.write(body)
 
     def log_message(self, *args):

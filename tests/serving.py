@@ -20,6 +20,7 @@ def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, 
     environment = {
         "GRADIO_TEMP_DIR": str(log.parent / "uploads"),
         "VLMDEMO_DATA_DIR": str(log.parent / "data"),
+        "VLMDEMO_STOP_ON_REPEAT": "off",  # random weights loop at once
     } | environment
     return listening(log, [python, *program, "--device", "cpu", *arguments], cwd, **environment)
 
@@ -27,9 +28,7 @@ def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, 
 @contextmanager
 def listening(log, command, cwd=None, **environment):
     """The command is given `--port`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
+    port = free_port()
     command, environment = [*map(str, command), "--port", str(port)], os.environ | environment
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, env=environment, cwd=cwd) as process:
         try:
@@ -41,10 +40,21 @@ def listening(log, command, cwd=None, **environment):
             process.kill()
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def is_listening(port):
+    with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        return True
+    return False
+
+
 def _wait_for(port, process, log):
     deadline = time.monotonic() + SLOW_MS / 1000
     while process.poll() is None and time.monotonic() < deadline:
-        with suppress(OSError), socket.create_connection(("127.0.0.1", port)):
+        if is_listening(port):
             return
         time.sleep(0.2)
     raise AssertionError(f"The server did not start:\n{log.read_text()}")

@@ -6,6 +6,8 @@ import torch
 from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M
 from vlmdemo.catalog import RELEASES, default_model, find_release
 from vlmdemo.checkpoints import hub, resolve
+from vlmdemo.engine.offers import offer
+from vlmdemo.settings import Settings
 
 
 @pytest.mark.parametrize("release", [each for each in RELEASES if "Thinking" not in each.id], ids=lambda each: each.id)
@@ -35,6 +37,7 @@ def test_the_default_suits_the_hardware():
     assert default_model("cuda", 8 * 10**9) == default_model("mps", 11 * 10**9) == "Qwen/Qwen3-VL-2B-Instruct"
 
 
-def test_only_isaac_is_non_commercial():
-    assert {release.family.name for release in RELEASES if not release.commercial} == {"Isaac"}
-    assert all(not release.commercial for release in RELEASES if release.family.name == "Isaac")
+def test_the_selector_warns_of_each_licence_that_forbids_commercial_use(engine):
+    offers = [offer(resolve(release.id), engine.pool, Settings()) for release in RELEASES]
+    assert [each.commercial for each in offers] == ["-NC" not in each.licence for each in offers]
+    assert any(not each.commercial for each in offers)

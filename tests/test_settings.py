@@ -103,5 +103,6 @@ def test_the_owners_names_and_precisions_hold_in_the_commands(file, tiny_model, 
 
 def test_every_setting_is_in_the_manual():
     manual = (ROOT / "docs" / "settings.md").read_text() + (ROOT / "docs" / "reliability.md").read_text()
-    names = {each.name for each in fields(Settings)} - {"host", "port", "models", "entries", "zero_gpu"}
+    flags = {"host", "port", "share", "root_path", "models"}
+    names = {each.name for each in fields(Settings)} - flags - {"entries", "zero_gpu"}
     assert {name for name in names if f"`{name}`" not in manual} == set()

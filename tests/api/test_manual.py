@@ -1,5 +1,6 @@
 """The examples in the docs, run as they are written."""
 
+import json
 import re
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import pytest
 
 from tests.serving import serving
 from tests.support import ROOT
+from vlmdemo.cli.arguments import parse
 from vlmdemo.settings import load_settings
 
 
@@ -37,3 +39,11 @@ def test_a_python_example_sees_the_cat(code, tmp_path):
 def test_a_settings_example_is_valid(text, tmp_path):
     (tmp_path / "example.toml").write_text(text)
     assert load_settings(tmp_path / "example.toml").listed
+
+
+def test_the_notebooks_commands_are_valid(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    cells = json.loads((ROOT / "notebooks" / "colab.ipynb").read_text())["cells"]
+    commands = [line for cell in cells for line in cell["source"] if line.startswith("!vlmdemo ")]
+    (doctor, _), (serve, settings) = (parse(line.replace("vlmdemo-source/", "").split()[1:]) for line in commands)
+    assert (doctor.command, serve.command, settings.share, len(settings.listed)) == ("doctor", "serve", True, 3)

@@ -6,12 +6,12 @@ from dataclasses import replace
 import av
 import pytest
 
-from tests import tiny
 from tests.support import CAT, ask, assistant, user
 from vlmdemo.bench import baseline, ours, random_weights, video
 from vlmdemo.bench.measures import MEASURES, Case, Skipped, line
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.cli import main
+from vlmdemo.doctor import tiny
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 
@@ -19,6 +19,7 @@ OF_MODEL = [name for name in MEASURES if name != "video_read"]
 CPU = Settings(device="cpu")
 
 
+@pytest.mark.slow
 def test_prints_a_line_for_each_measure(tiny_model, capsys):
     only = [word for name in OF_MODEL for word in ("--only", name)]
     assert main(["bench", "--model", tiny_model("qwen3_vl"), "--device", "cpu", "--json", *only]) == 0
@@ -61,6 +62,7 @@ def test_makes_its_own_clip_and_does_without_decord(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)
+@pytest.mark.slow
 def test_builds_a_catalog_model_with_random_weights(engine, model, tmp_path, monkeypatch):
     release = find_release(model)
     decoder = replace(tiny.DECODER, vocab=20_000, tied=release.decoder.tied)

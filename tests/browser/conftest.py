@@ -1,8 +1,11 @@
+from pathlib import Path
+
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
+from tests.serving import serving
 
 expect.set_options(timeout=30_000)
 
@@ -13,16 +16,33 @@ def browser():
         yield playwright.chromium.launch(executable_path=find_chromium())
 
 
+@pytest.fixture(scope="package")
+def url(tmp_path_factory, tiny_model):
+    """One server for most tests. Its tiny models run, and say what `script` holds unless that is empty."""
+    folder, program = tmp_path_factory.mktemp("app"), Path(__file__).with_name("scripted.py")
+    environment = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
+    environment["SCRIPT"] = str(tmp_path_factory.getbasetemp() / "script")
+    models = "--model", tiny_model("qwen3_vl"), "--model", tiny_model("molmo2")
+    with serving(folder / "log", *models, program=(program,), **environment) as address:
+        yield address
+
+
+@pytest.fixture(autouse=True)
+def script(tmp_path_factory):
+    (path := tmp_path_factory.getbasetemp() / "script").write_text("")
+    return path
+
+
 @pytest.fixture
 def visit(browser):
     """Opens the page as a new visitor. No script may fail, and nothing may be asked of another host."""
     visitors = []
 
-    def open_page(url, width=1400, height=900):
-        visitors.append(Visitor(browser.new_page(viewport={"width": width, "height": height}), url))
+    def open_page(url, width=1400, height=900, framed=False):
+        visitors.append(Visitor(browser.new_page(viewport={"width": width, "height": height}), url, framed))
         return visitors[-1]
 
     yield open_page
     for visitor in visitors:
-        visitor.page.close()
+        visitor.window.close()
     assert [visitor.errors + visitor.elsewhere for visitor in visitors] == [[]] * len(visitors)

@@ -2,12 +2,10 @@
 
 import base64
 import re
-import shutil
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.serving import serving
 from tests.support import CAT, COFFEE, EXAMPLES
 
 pytestmark = pytest.mark.browser
@@ -18,14 +16,6 @@ SEND_FILE = """([kind, selector, name, content]) => {
   const options = { bubbles: true, cancelable: true, dataTransfer: data, clipboardData: data };
   document.querySelector(selector).dispatchEvent(new (kind === "drop" ? DragEvent : ClipboardEvent)(kind, options));
 }"""
-
-
-@pytest.fixture(scope="module")
-def url(tmp_path_factory, tiny_model):
-    folder = tmp_path_factory.mktemp("app")
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
-    with serving(folder / "log", "--model", tiny_model("qwen3_vl"), **offline) as address:
-        yield address
 
 
 @pytest.fixture
@@ -39,6 +29,7 @@ def prompt_tokens(me):
     return int(re.search(r"of ([\d,]+) prompt", me.part("facts").inner_text())[1].replace(",", ""))
 
 
+@pytest.mark.quick
 def test_retry_edit_undo_and_clear(me, tiny_model):
     me.attach(CAT)
     first = me.ask("One")
@@ -166,10 +157,8 @@ def test_a_seed_repeats_an_answer_and_the_system_prompt_is_sent(me):
     expect(me.part("facts")).to_contain_text(re.compile(f"of (?!{without} )\\d+ prompt"))
 
 
-def test_reasoning_is_folded_away(me, tiny_model, tmp_path):
-    template = shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "thinking") / "chat_template.jinja"
-    template.write_text(template.read_text().replace("assistant\n", "assistant\n<think>\n"))
-    me.choose(template.parent)
+def test_reasoning_is_folded_away(me, tiny_model):
+    me.choose(tiny_model("thinking"))
     me.ask("Hi")
     expect(me.part("reasoning")).to_be_hidden()
     me.exchanges.last.get_by_text("Reasoning").first.click()
@@ -271,3 +260,24 @@ def test_work_starts_on_attaching_and_pictures_are_not_sent_with_each_token(visi
     assert not any("data:image" in update for update in updates)
     assert sum("pictures/" in update for update in updates) == 1
     assert 2 < len(updates) < 500
+
+
+def test_a_cut_answer_is_continued(me):
+    me.attach(CAT)
+    first = me.ask("Go on")
+    me.press("Continue")
+    expect(me.part("facts")).to_contain_text(re.compile(r"\b24 tokens.*cut off"))
+    assert me.wait().startswith(first[:-3])
+    expect(me.exchanges).to_have_count(1)
+    me.ask("And?")
+    expect(me.page.get_by_role("button", name="Continue")).to_have_count(1)
+
+
+def test_the_makers_settings_are_one_click(me):
+    me.press("Use the maker’s settings")
+    for label, value in {"Temperature": "0.7", "Top-p": "0.8", "Top-k": "20", "Presence penalty": "1.5"}.items():
+        expect(me.page.get_by_label(label).first).to_have_value(value)
+    me.ask("Hi")
+    expect(me.part("facts")).to_contain_text("seed")
+    me.press("Back to Auto")
+    expect(me.page.get_by_label("Top-k").first).to_have_value("")

@@ -9,26 +9,12 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.scripted import SLOWLY
-from tests.serving import SLOW_MS, serving
+from tests.serving import SLOW_MS
 from tests.support import CAT, COFFEE, DATA, EXAMPLES
 
 pytestmark = pytest.mark.browser
 
 POINTS = '{"bbox_2d": [400, 400, 600, 600], "label": "nose"} <points coords="1 1 500 500 2 50 50">spots</points>'
-
-
-@pytest.fixture(scope="module")
-def script(tmp_path_factory):
-    return tmp_path_factory.mktemp("app") / "script"
-
-
-@pytest.fixture(scope="module")
-def url(script, tiny_model):
-    folder, program = script.parent, Path(__file__).with_name("scripted.py")
-    environment = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub"), "VLMDEMO_DATA_DIR": str(folder / "data")}
-    models = "--model", tiny_model("qwen3_vl"), "--model", tiny_model("molmo2")
-    with serving(folder / "log", *models, program=(program,), SCRIPT=str(script), **environment) as address:
-        yield address
 
 
 class Comparing:

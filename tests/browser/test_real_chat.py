@@ -41,6 +41,14 @@ def test_a_photo_a_follow_up_and_a_stop(visit, url):
     expect(me.part("facts")).to_contain_text("stopped by you")
 
 
+def test_a_photo_inside_a_resizing_frame(visit, url):
+    me = visit(url, framed=True)
+    me.budget(64)
+    me.attach(CAT)
+    assert "cat" in me.ask("What animal is this?").lower()
+    expect(me.box).to_be_in_viewport()
+
+
 def test_a_clip_with_smolvlm2(visit, url):
     me = visit(url)
     me.choose(SMOLVLM2)

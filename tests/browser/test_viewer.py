@@ -11,26 +11,12 @@ import pytest
 from PIL import Image, ImageColor
 from playwright.sync_api import expect
 
-from tests.serving import serving
 from tests.support import CAT, DATA, EXAMPLES, frame_number, numbered_frame, write_clip
 from vlmdemo.views.scene import PALETTE
 
 pytestmark = pytest.mark.browser
 
 BLUE, MARK = (0, 0, 255), ImageColor.getrgb(PALETTE[0])
-
-
-@pytest.fixture(scope="module")
-def script(tmp_path_factory):
-    return tmp_path_factory.mktemp("app") / "script"
-
-
-@pytest.fixture(scope="module")
-def url(script, tiny_model):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(script.parent / "hub"), "SCRIPT": str(script)}
-    program = Path(__file__).with_name("scripted.py")
-    with serving(script.parent / "log", "--model", tiny_model("qwen3_vl"), program=(program,), **offline) as address:
-        yield address
 
 
 @pytest.fixture
@@ -100,6 +86,7 @@ def test_a_mark_stays_on_its_pixel_through_zoom_and_pan_and_in_the_png(me, answe
     assert extent(picture(viewer), MARK) is None
 
 
+@pytest.mark.quick
 def test_a_mark_lands_right_on_a_rotated_phone_photo(me, answered, tmp_path):
     exif = Image.Exif()
     exif[0x0112] = 6

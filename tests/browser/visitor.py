@@ -1,16 +1,25 @@
 """A person using the page."""
 
+import os
+from pathlib import Path
+
 from playwright.sync_api import expect
 
 from tests.serving import SLOW_MS
 
 
 class Visitor:
-    def __init__(self, page, url):
-        self.page, self.errors, self.elsewhere = page, [], []
+    def __init__(self, page, url, framed=False):
+        """`window` is the browser's page, and `page` the app's, which may be a frame in it."""
+        self.window, self.page, self.errors, self.elsewhere = page, page, [], []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
         page.route(lambda address: not address.startswith(url), self._block)
-        page.goto(url)
+        if framed:
+            if real := os.environ.get("IFRAME_RESIZER"):  # the path of iframeResizer.js, in place of our few lines
+                page.add_init_script(f"if (window === top) {{ {Path(real).read_text()} }}")
+            page.route(f"{url}/host", lambda route: route.fulfill(path=Path(__file__).with_name("resizing_host.html")))
+        page.goto(f"{url}/host" if framed else url)
+        self.page = page = page.frames[-1] if framed else page
         self.box, self.tiles = page.locator("#message textarea"), page.locator("#tiles")
         self.exchanges = page.locator("#transcript .exchanges > li")
         expect(page.locator("#transcript .examples button").first).to_be_visible(timeout=SLOW_MS)
@@ -20,7 +29,7 @@ class Visitor:
         route.abort()
 
     def attach(self, *paths):
-        with self.page.expect_file_chooser() as chooser:
+        with self.window.expect_file_chooser() as chooser:
             self.page.get_by_label("Upload a file").click()
         chooser.value.set_files(paths)
         expect(self.tiles).to_contain_text(paths[-1].name)

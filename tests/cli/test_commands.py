@@ -1,4 +1,5 @@
 import json
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -170,3 +171,17 @@ def test_settings_from_flags_then_environment_then_defaults(monkeypatch, capsys)
     with pytest.raises(SystemExit):
         parse([])
     assert "VLMDEMO_MEMORY_GB is 'plenty'" in capsys.readouterr().err
+
+
+def test_a_cut_inside_the_reasoning_names_the_flag(tiny_model, capsys):
+    assert main(["ask", "Hi", "--model", tiny_model("thinking"), "--max-new-tokens", "5", "--device", "cpu"]) == 0
+    assert (
+        "still reasoning after 5 tokens, so there is no answer yet. Raise --max-new-tokens." in capsys.readouterr().err
+    )
+
+
+def test_top_k_and_the_presence_penalty_are_recorded_and_repeated(run, tiny_model):
+    flags = "--temperature", 1, "--top-k", 5, "--presence-penalty", 1.5, "--max-new-tokens", 6
+    _, (line,) = run("ask", "Hi", "--model", tiny_model("isaac"), *flags)
+    assert (line["top_k"], line["presence_penalty"]) == (5, 1.5)
+    assert run(*shlex.split(line["command"])[1:])[1][0]["token_ids"] == line["token_ids"]

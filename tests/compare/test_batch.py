@@ -114,6 +114,7 @@ def test_a_failed_cell_stays_one_cell_and_is_tried_again(run, folder, tmp_path):
     assert [line["file"] for line in run()[1] if "text" in line] == ["broken.png"]
 
 
+@pytest.mark.slow
 def test_after_kill_9_the_same_command_repeats_nothing(run, folder, tiny_model, tmp_path):
     for seed in range(40):
         noise((64, 64), seed).save(folder / f"{seed}.png")
@@ -178,3 +179,9 @@ def test_columns_that_share_an_encoding_are_each_charged_for_it(run, tiny_model)
 def test_two_batches_cannot_share_a_folder(run, tmp_path):
     with Results(tmp_path / "out").held():
         assert run() == (1, [])
+
+
+def test_a_later_option_changes_the_key_only_where_it_is_used(run, tiny_model):
+    settings = "", ",top_k=0,presence_penalty=0", ",presence_penalty=1"
+    keys = [run("--column", tiny_model("isaac") + each, models=()) and written()[0]["key"] for each in settings]
+    assert keys[0] == keys[1] != keys[2]

@@ -6,13 +6,17 @@ from unittest.mock import create_autospec
 
 import httpx
 import pytest
+import torch
 from gradio_client import Client, handle_file
-from huggingface_hub import HfApi, SpaceCard
+from huggingface_hub import HfApi, SpaceCard, SpaceHardware
 
 from scripts import deploy
 from tests.serving import serving
 from tests.support import CAT, ROOT, SMOLVLM, write_settings
 from vlmdemo.catalog import find_release
+from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.engine.devices import Device
+from vlmdemo.engine.sizes import foreseen_bytes, with_working_room
 from vlmdemo.errors import UserError
 from vlmdemo.settings import load_settings
 
@@ -87,3 +91,22 @@ def test_settings_that_cannot_work_there_change_nothing(api, tmp_path, models, o
     with pytest.raises(UserError, match=message):
         deploy.deploy(api, "owner/name", None, write_settings(tmp_path / "settings.toml", *models, **others))
     assert (api.create_repo.called, api.upload_folder.called) == (False, False)
+
+
+# By the start of the hardware's name: the memory of one card, and whether it has bfloat16.
+CARDS = {"t4": (16, False), "l4x": (24, True), "a10g": (24, True), "l40s": (48, True), "a100": (80, True)}
+
+
+@pytest.mark.parametrize("hardware", [each.value for each in SpaceHardware])
+def test_each_kind_of_hardware_gets_models_that_fit_it_and_a_pair_that_fits_together(hardware):
+    settings = load_settings(deploy.settings_for(hardware))
+    use_entries(settings.entries)
+    if hardware.startswith("cpu"):
+        gigabytes, device = 16, Device("cpu", four_bit_method="int4")
+    else:
+        gigabytes, ampere = next((card for name, card in CARDS.items() if hardware.startswith(name)), (48, True))
+        device = Device("cuda", preferred_dtype=torch.bfloat16 if ampere else torch.float16)
+    needs = [with_working_room(foreseen_bytes(resolve(model), device, False)) / 1e9 for model in settings.listed]
+    together = needs if hardware.startswith("zero") else needs[:2]
+    assert max(*needs, sum(together)) < 0.9 * gigabytes
+    assert hardware.startswith(("cpu", "zero", "t4")) or deploy.settings_for(hardware).name != "gpu-16gb.toml"

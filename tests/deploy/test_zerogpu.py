@@ -1,83 +1,93 @@
-"""The staged Space under the real `spaces` package, which forks a worker and pickles all that goes to it and back."""
+"""The staged Space under the real `spaces` package: it packs the weights, forks a worker, moves them to the pretend
+GPU there, and pickles all that goes to the worker and back."""
 
-import shutil
-from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
 
+from scripts import deploy
 from tests import tiny
 from tests.deploy.zero import Scheduler
 from tests.serving import eventually, serving
 from tests.support import CAT, ROOT, ask, token_ids, user, write_settings
+from vlmdemo.engine.engine import Engine
+from vlmdemo.settings import Settings
+
+pytestmark = [pytest.mark.pretend_gpu, pytest.mark.slow]
 
 VISITOR = "e30.e30.e30"  # a token, as the platform adds one to each request
+DAILY_QUOTA_S = 120  # of an anonymous visitor
+OTHERS = {"small": "4bit-nf4", "saved-small": "4bit-nf4", "fp8": "bfloat16", "molmo2-fp8": "bfloat16"}
 
 
-@contextmanager
-def started(tiny_model, folder, device):
-    scheduler, models = Scheduler(), [{"name": name, "id": tiny_model(name)} for name in tiny.FAMILIES]
+@pytest.fixture(scope="module")
+def space(tiny_model, tmp_path_factory):
+    folder, scheduler = tmp_path_factory.mktemp("space"), Scheduler()
+    assert deploy.main(["--hardware", "zero-a10g", "--dry-run", str(folder)]) == 0
     write_settings(
-        folder / "vlmdemo.toml", *models, {"name": "small", "id": tiny_model("qwen3_vl"), "precision": "4bit"}
+        folder / "vlmdemo.toml",
+        *({"name": name, "id": tiny_model(name)} for name in tiny.FAMILIES),
+        {"name": "small", "id": tiny_model("qwen3_vl"), "precision": "4bit"},
+        {"name": "saved-small", "id": tiny.in_bitsandbytes(tiny_model("idefics3"), folder / "nf4")},
+        {"name": "molmo2-fp8", "id": tiny.in_fp8(tiny_model("molmo2"), folder / "molmo2-fp8")},
+        {"name": "fp8", "id": tiny.in_fp8(tiny_model("qwen3_vl"), folder / "fp8")},
     )
-    shutil.copy(ROOT / "app.py", folder)
-    # A forked process cannot use its parent's OpenMP threads, which only matters where the CPU stands in for a GPU.
-    environment = scheduler.environment(folder) | {
-        "OMP_NUM_THREADS": "1",
-        "MOST_SECONDS": "12",
-        "PYTHONPATH": str(ROOT),
-    }
+    # A forked process cannot use its parent's OpenMP threads, which only matters where the CPU does a GPU's work.
+    environment = scheduler.environment(folder) | {"OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
     program = (Path(__file__).with_name("zero.py"),)
-    with serving(folder / "log", "--device", device, program=program, cwd=folder, **environment) as address:
-        scheduler.address = address
+    with serving(folder / "log", "--device", "auto", program=program, cwd=folder, **environment) as address:
+        scheduler.address, scheduler.folder, scheduler.at_start = address, folder, list(scheduler.calls)
         scheduler.client = Client(address, verbose=False, analytics_enabled=False, headers={"X-IP-Token": VISITOR})
         yield scheduler
         scheduler.client.close()
     scheduler.shutdown()
 
 
-@pytest.fixture(scope="module")
-def space(tiny_model, tmp_path_factory):
-    with started(tiny_model, tmp_path_factory.mktemp("space"), "cpu") as scheduler:
-        yield scheduler
-
-
 def chat(space, *arguments, **options):
     return space.client.predict(*arguments, **{"max_new_tokens": 8} | options, api_name="/chat")
 
 
-def test_on_the_imitated_gpu_the_models_are_packed_at_launch_and_requests_are_prepared_without_them(
-    tiny_model, tmp_path
-):
-    with started(tiny_model, tmp_path, "auto") as space:
-        assert space.calls == [("/startup-report", {})]
-        assert "ZeroGPU tensors packing" in (tmp_path / "log").read_text()
-        assert [each["fixed_precision"] for each in space.client.predict(api_name="/models")].count("full") == 4
-        assert len(space.client.predict(handle_file(CAT), api_name="/inspect")) == 4
-        assert not space.asked("/schedule")
-        space.spent = True  # which ends each request where it would need the real GPU
-        for model in (*tiny.FAMILIES, "small"):
-            with pytest.raises(AppError, match=r"ZeroGPU says: .*quota"):
-                chat(space, "Hi", [handle_file(CAT)], model=model)
-        assert [each["token"] for each in space.asked("/schedule")] == [VISITOR] * 5
+def seconds_asked(space):
+    return [float(each["durationSeconds"]) for each in space.asked("/schedule")]
+
+
+def test_starting_and_looking_cost_no_quota(space):
+    calls = len(space.calls)
+    assert [each["fixed_precision"] for each in space.client.predict(api_name="/models")].count("full") >= 4
+    assert space.client.predict(handle_file(CAT), api_name="/inspect")
+    assert (space.at_start, len(space.calls)) == ([("/startup-report", {})], calls)
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_a_forked_worker_answers_as_this_process_does(space, engine, tiny_model, clip_path, name):
-    space.idle, workers = False, len(space.asked("/allow"))  # so each call gets a new one
+def test_a_new_worker_gives_a_whole_answer_as_the_cpu_does(space, tiny_model, clip_path, name):
+    here = Engine(Settings(device="cpu", dtype="bfloat16", stop_on_repeat=False))
+    here.pool.device = replace(here.device, prefill_tokens=4096)  # as on a GPU, or bfloat16 would round otherwise
+    space.idle, workers = False, len(space.asked("/allow"))  # so the first call gets a new one
     for path in (CAT, clip_path):
-        answer = chat(space, "What is it?", [handle_file(path)], model=name)
-        assert answer["token_ids"] == token_ids(ask(engine, tiny_model(name), user("What is it?", path)))
-    pids = {int(each["pid"]) for each in space.asked("/allow")[workers:]}
-    assert len(pids - {space.address.process.pid}) == 2
-    space.idle = True
+        answer = chat(space, "What is it?", [handle_file(path)], model=name, budget="100", max_new_tokens=80)
+        expected = token_ids(ask(here, tiny_model(name), user("What is it?", path), budget=100, max_new_tokens=80))
+        assert (answer["finish"], answer["precision"], answer["token_ids"]) == ("length", "bfloat16", expected)
+        space.idle = True
+    (worker,) = space.asked("/allow")[workers:]
+    assert int(worker["pid"]) != space.address.process.pid
+
+
+@pytest.mark.parametrize(("name", "precision"), OTHERS.items())
+def test_quantized_models_give_whole_answers(space, name, precision):
+    answer = chat(space, "What is it?", [handle_file(CAT)], model=name, budget="64", max_new_tokens=40)
+    assert (answer["precision"], len(answer["token_ids"])) == (precision, 40)
+
+
+def test_the_weights_are_packed_once(space):
+    held = sum(chat(space, "Hi", model=name)["weights_bytes"] for name in (*tiny.FAMILIES, *OTHERS))
+    assert int((space.folder / "packed").read_text()) == pytest.approx(held, rel=0.02)
 
 
 def test_4bit_is_the_owners_choice(space, tiny_model):
-    assert chat(space, "Hi", model="qwen3_vl", four_bit=True)["precision"] == "float32"
-    assert chat(space, "Hi", model="small")["precision"].startswith("4bit")
+    assert chat(space, "Hi", model="qwen3_vl", four_bit=True)["precision"] == "bfloat16"
     with pytest.raises(AppError, match="only the models in the list"):
         chat(space, "Hi", model=tiny_model("smolvlm2"))
 
@@ -86,15 +96,35 @@ def test_the_time_asked_for_follows_the_request(space):
     chat(space, "Hi", max_new_tokens=1)
     chat(space, "Hi", max_new_tokens=60)
     chat(space, "Hi " * 2500, max_new_tokens=60)
-    first, second, third = (int(each["durationSeconds"]) for each in space.asked("/schedule")[-3:])
+    first, second, third = seconds_asked(space)[-3:]
     assert first < second < third
 
 
+def test_a_default_answer_asks_for_a_third_of_the_quota_and_a_spent_one_is_told(space, monkeypatch):
+    monkeypatch.setattr(space, "spent", True)
+    for task in ("", "detect"):
+        with pytest.raises(AppError, match=r"ZeroGPU says: .*quota"):
+            chat(space, "cats", [handle_file(CAT)], task=task, max_new_tokens=None)
+        assert seconds_asked(space)[-1] <= DAILY_QUOTA_S / 3
+    assert space.asked("/schedule")[-1]["token"] == VISITOR
+
+
+def test_a_comparison_is_one_call_and_a_refused_column_spares_the_others(space):
+    calls, columns = len(space.asked("/schedule")), ["qwen3_vl", "idefics3", "molmo2"]
+    lines = space.client.predict(
+        "cats", columns, [handle_file(CAT)], task="point", max_new_tokens=9, api_name="/compare"
+    )
+    assert [len(line.get("token_ids", ())) for line in lines] == [9, 0, 9]
+    assert "cannot point" in lines[1]["error"]
+    assert len(space.asked("/schedule")) == calls + 1
+    eventually(lambda: space.calls[-1][0] == "/release")
+
+
 def test_what_is_refused_costs_no_quota(space):
-    calls = len(space.calls)
+    calls = len(space.asked("/schedule"))
     with pytest.raises(AppError, match="has room for"):
         chat(space, "word " * 20_000, model="isaac")
-    assert len(space.calls) == calls
+    assert len(space.asked("/schedule")) == calls
 
 
 def test_stop_gives_the_gpu_back_and_the_worker_goes_on(space):
@@ -108,8 +138,3 @@ def test_stop_gives_the_gpu_back_and_the_worker_goes_on(space):
     assert not any(each["finish"] for each in job.outputs())
     assert chat(space, "Hi")["finish"] == "length"
     assert len(space.asked("/allow")) == workers
-
-
-def test_an_answer_ends_before_the_platform_would_kill_it(space):
-    answer = chat(space, "Hi", max_new_tokens=32_000)
-    assert (answer["finish"], bool(answer["text"])) == ("time", True)

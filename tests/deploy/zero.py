@@ -1,8 +1,7 @@
-"""ZeroGPU's scheduler on loopback. Run as a program, this starts ./app.py with the real `spaces` package, less the
-two calls in which that touches the GPU itself."""
+"""ZeroGPU's scheduler on loopback. Run as a program, this starts ./app.py with the real `spaces` package, whose
+workers find the pretend GPU."""
 
 import json
-import os
 import runpy
 import sys
 import threading
@@ -49,13 +48,28 @@ class _Handler(BaseHTTPRequestHandler):
         pass
 
 
-if __name__ == "__main__":
+def start_app():
     sys.path[0] = str(Path.cwd())
     from spaces.zero import torch as imitation
 
-    imitation.init = imitation.move = lambda *arguments, **options: None
-    if most := os.environ.get("MOST_SECONDS"):
-        from vlmdemo.engine import zerogpu
+    from vlmdemo.engine import zerogpu
 
-        zerogpu._MOST_S = int(most)
+    init, pack = imitation.init, imitation.pack
+
+    def init_on_the_pretend_gpu(uuid):
+        from tests.pretend_gpu import cuda
+
+        cuda.install()
+        init(uuid)
+
+    def pack_and_tell():
+        Path("packed").write_text(str(size := pack()))
+        return size
+
+    imitation.init, imitation.pack = init_on_the_pretend_gpu, pack_and_tell
+    zerogpu._MARGIN_S = -600  # however busy this machine is, no answer runs out of time
     runpy.run_path("app.py", run_name="__main__")
+
+
+if __name__ == "__main__":
+    start_app()

@@ -16,6 +16,8 @@ from vlmdemo.conversation import Options
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 
+pytestmark = pytest.mark.quick("qwen3_vl")
+
 RANK = 4
 
 

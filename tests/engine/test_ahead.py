@@ -12,6 +12,8 @@ from vlmdemo.engine import pool
 from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings, load_settings
 
+pytestmark = pytest.mark.quick("qwen3_vl")
+
 
 @pytest.fixture
 def fresh():

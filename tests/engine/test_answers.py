@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests import reference, tiny
 from tests.support import CAT, ask, request, token_ids, user
@@ -96,6 +97,22 @@ def test_sampling_follows_temperature_and_top_p():
     assert (drawn.bincount() / 2000).tolist() == pytest.approx([25 / 34, 9 / 34], abs=0.03)
 
 
+def test_top_k_comes_before_top_p_as_in_transformers():
+    logits = torch.randn(50, generator=torch.Generator().manual_seed(0)) * 2
+    expected = logits[None]
+    for warper in (TemperatureLogitsWarper(1.5), TopKLogitsWarper(8), TopPLogitsWarper(0.8)):
+        expected = warper(None, expected)
+    sampler = Sampler(Options(temperature=1.5, top_k=8, top_p=0.8, seed=0))
+    shares = torch.tensor([sampler(logits) for _ in range(4000)]).bincount(minlength=50) / 4000
+    assert torch.equal(shares > 0, expected[0].isfinite())
+    torch.testing.assert_close(shares, expected[0].softmax(-1), atol=0.025, rtol=0)
+
+
+def test_the_presence_penalty_counts_once_for_each_token_of_the_answer():
+    sampler = Sampler(Options(presence_penalty=1.5))
+    assert [sampler(torch.tensor([3.0, 2.0, 1.0])) for _ in range(4)] == [0, 1, 0, 0]
+
+
 def test_overflow_is_an_error_and_not_a_row_of_nonsense():
     with pytest.raises(UserError, match="VLMDEMO_DTYPE=float32"):
         Sampler(Options())(torch.tensor([1.0, float("nan")], dtype=torch.float16))
@@ -125,10 +142,8 @@ def test_reasoning_is_kept_apart(opened, raw, reasoning, text):
     assert (answer.reasoning, answer.text) == (reasoning, text)
 
 
-def test_a_thinking_checkpoint_starts_inside_its_reasoning(engine, copy):
-    template = copy / "chat_template.jinja"
-    template.write_text(template.read_text().replace("assistant\n", "assistant\n<think>\n"))
-    answer = ask(engine, copy, user("Hi"))
+def test_a_thinking_checkpoint_starts_inside_its_reasoning(engine, tiny_model):
+    answer = ask(engine, tiny_model("thinking"), user("Hi"))
     assert answer.reasoning
     assert answer.text == ""
 

@@ -53,7 +53,7 @@ def test_it_equals_what_transformers_reports(engine, tiny_model, name):
         return_dict=True,
         return_tensors="pt",
     )
-    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager")
+    model = AutoModelForImageTextToText.from_pretrained(folder, attn_implementation="eager", dtype=torch.float32)
     with torch.inference_mode():
         rows = torch.stack([layer[0, :, -1] for layer in model(**inputs, output_attentions=True).attentions])
     (weights,) = attention(engine, request(folder, user("What?", CAT), budget="released"), [])

@@ -43,7 +43,7 @@ def record_operations(step, device):
 
 def graphed(monkeypatch, record=record_operations):
     monkeypatch.setattr(loading, "Decoder", lambda network, kv, _: Decoder(network, kv, record))
-    return Engine(Settings(device="cpu"))
+    return Engine(Settings(device="cpu", stop_on_repeat=False))
 
 
 def decoder(engine):

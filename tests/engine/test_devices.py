@@ -1,26 +1,40 @@
 """Device logic, against an imitation of torch's CUDA and MPS probes."""
 
+import re
+import sys
+from importlib import import_module
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 from tests import tiny
 from tests.support import CAT, ask, token_ids, user
-from vlmdemo.engine import device_kind, devices
+from vlmdemo.checkpoints import resolve
+from vlmdemo.engine import device_kind, devices, nvidia
 from vlmdemo.engine.devices import Device, find_device
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.linear import nf4
+from vlmdemo.engine.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.families import molmo2, qwen3_vl
 from vlmdemo.settings import Settings
+from vlmdemo.ui.menu import Menu
+from vlmdemo.ui.session import Session
 
 GB = 10**9
 
 
-def imitate(monkeypatch, free=(), capability=9, macos=None):
+def imitate(monkeypatch, free=(), capability=(9, 0), macos=None, cuda="13.0"):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
+    monkeypatch.setattr(nvidia, "torch_cuda_version", lambda: cuda)
     probes = {
         "is_available": lambda: bool(free),
         "device_count": lambda: len(free),
         "get_device_name": lambda gpu: "Card",
-        "get_device_capability": lambda gpu: (capability, 0),
+        "get_device_capability": lambda gpu: capability,
+        "get_device_properties": lambda gpu: SimpleNamespace(total_memory=24 * GB, uuid=f"card-{gpu}"),
+        "get_arch_list": lambda: ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120", "compute_120"],
         "mem_get_info": lambda gpu: (free[gpu], 24 * GB),
         "memory_reserved": lambda gpu: 0,
         "memory_allocated": lambda gpu: 0,
@@ -37,7 +51,7 @@ def imitate(monkeypatch, free=(), capability=9, macos=None):
         ({}, "auto", "cpu", torch.float32, torch.float32),
         ({}, "float16", "cpu", torch.float16, torch.float32),
         ({"free": [GB]}, "auto", "cuda", torch.bfloat16, torch.bfloat16),
-        ({"free": [GB], "capability": 7}, "auto", "cuda", torch.float16, torch.float32),
+        ({"free": [GB], "capability": (7, 5)}, "auto", "cuda", torch.float16, torch.float32),
         ({"macos": 15}, "auto", "mps", torch.bfloat16, torch.bfloat16),
         ({"macos": 13}, "auto", "mps", torch.float16, torch.float32),
     ],
@@ -86,13 +100,101 @@ def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
     assert (Device("cpu").free_bytes(), Device("cpu").total_bytes()) == (2_000_000, 3_000_000)
 
 
-def test_the_guess_without_torch(monkeypatch, tmp_path):
+@pytest.fixture
+def driver(monkeypatch, tmp_path):
+    """Puts an nvidia-smi on the path that answers as the real one does."""
     monkeypatch.setattr(device_kind.platform, "system", lambda: "Linux")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    devices._free_by_driver.cache_clear()
+
+    def install(name="Card", version="580.65.06", capability="8.9", memory=""):
+        answers = {"-L": f"GPU 0: {name} (UUID: GPU-0)", "*driver_version": version, "*compute_cap": capability}
+        cases = "".join(f"{asked}) echo '{said}';;\n" for asked, said in (answers | {"*": memory}).items())
+        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\n')
+        (tmp_path / "nvidia-smi").chmod(0o755)
+
+    yield install
+    devices._free_by_driver.cache_clear()
+
+
+def test_the_guess_without_torch(monkeypatch, driver):
+    imitate(monkeypatch)
     assert [device_kind.guess_device_kind(asked) for asked in ("auto", "cuda:1")] == ["cpu", "cuda"]
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0: Card'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
+    driver()
     assert device_kind.guess_device_kind("auto") == "cuda"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert device_kind.guess_device_kind("auto") == "cpu"
+    assert (device_kind.guess_device_kind("auto"), find_device(Settings()).warning) == ("cpu", "")
+
+
+def test_torchs_cuda_version_is_read_without_importing_it():
+    assert nvidia.torch_cuda_version() == torch.version.cuda
+
+
+@pytest.mark.parametrize(
+    ("machine", "card", "warning"),
+    [
+        ({"cuda": None}, ("RTX 4070",), "RTX 4070 is not used: .* built without CUDA.* pip install .*cu130$"),
+        ({"cuda": None}, ("RTX 3060", "551.23", "8.6"), "built without CUDA.* pip install .*cu126$"),
+        ({}, ("A100", "535.104.05", "8.0"), "driver, version 535, is too old.*580 or newer, or run: .*cu126$"),
+        ({}, ("RTX 5090", "570.86", "12.0"), r"too old.*Update the NVIDIA driver to 580 or newer\.$"),
+        ({"free": [GB], "capability": (7, 0)}, ("V100", "580.1", "7.0"), r"compute capability, 7\.0.*cu126$"),
+        ({"free": [GB], "capability": (3, 7)}, ("K80", "470.1", "3.7"), "so old a card"),
+    ],
+    ids=["CPU wheel", "CPU wheel and old driver", "old driver", "new card", "old card", "too old a card"],
+)
+def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver, caplog, machine, card, warning):
+    imitate(monkeypatch, **machine)
+    driver(*card)
+    device = find_device(Settings())
+    assert re.search(warning, device.warning), device.warning
+    assert (device.kind, device_kind.guess_device_kind("auto"), caplog.messages) == ("cpu", "cpu", [device.warning])
+    menu = Menu(Settings(), Pool(device, None))
+    assert menu.view(Session(menu.default), False)["warning"] == device.warning
+    with pytest.raises(UserError, match=warning):
+        find_device(Settings(device="cuda"))
+    assert find_device(Settings(device="cpu")).warning == ""
+
+
+def test_idle_gpus_get_no_context_and_the_cache_limit_is_that_of_one(monkeypatch, driver):
+    imitate(monkeypatch, free=[0] * 3)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: pytest.fail("this makes a context"))
+    cards = (
+        "GPU-card-0, 1000, 23000, Default",
+        "GPU-card-1, 20000, 4000, Exclusive_Process",
+        "GPU-card-2, 9000, 0, Default",
+    )
+    driver(memory="\n".join(cards))
+    device = find_device(Settings())
+    assert (device.free_bytes(), device.placement(GB)) == (10_000 * 2**20, {"device_map": "cuda:2"})
+    assert Pool(device, None).cache_limit == 2.4 * GB
+
+
+def test_an_idle_model_leaves_before_another_is_spread_over_gpus(monkeypatch, driver):
+    imitate(monkeypatch, free=[8 * GB, 8 * GB])
+    monkeypatch.setattr(torch.cuda, "memory_allocated", lambda gpu: 15 * GB)
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: 15 * GB)
+    pool = Pool(find_device(Settings()), None)
+    assert pool.fits_beside_others(resolve("Qwen/Qwen3-VL-2B-Instruct"), False)
+    assert not pool.fits_beside_others(resolve("Qwen/Qwen3-VL-4B-Instruct"), False)
+
+
+def test_on_a_mac_other_programs_memory_counts(monkeypatch):
+    imitate(monkeypatch, macos=15)
+    for name, value in {"recommended_max": 6 * GB, "driver_allocated": 0, "current_allocated": 0}.items():
+        monkeypatch.setattr(torch.mps, f"{name}_memory", lambda value=value: value)
+    for available, fits in ((7 * GB, True), (3 * GB, False)):
+        monkeypatch.setattr(devices.psutil, "virtual_memory", lambda now=available: SimpleNamespace(available=now))
+        assert Pool(find_device(Settings()), None).fits(resolve("Qwen/Qwen3-VL-2B-Instruct"), False) == fits
+
+
+def test_on_a_mac_bitsandbytes_fetches_no_kernel(monkeypatch):
+    """Against its own module, which is only imported there."""
+    nf4.import_bitsandbytes()
+    monkeypatch.setattr("bitsandbytes._ops.register_kernel", lambda *given: lambda function: function)
+    monkeypatch.setattr("platform.mac_ver", lambda: ("26.0", (), "arm64"))
+    monkeypatch.setitem(sys.modules, "kernels", SimpleNamespace(get_kernel=lambda *given, **options: "from the hub"))
+    monkeypatch.delitem(sys.modules, "bitsandbytes.backends.mps.ops", raising=False)
+    operations = import_module("bitsandbytes.backends.mps.ops")
+    nf4.import_bitsandbytes.__wrapped__()
+    assert operations._get_kernel() is None

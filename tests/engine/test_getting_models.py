@@ -12,11 +12,14 @@ from tests import tiny
 from tests.support import CAT, SMOLVLM, ask, request, token_ids, user
 from vlmdemo.answer import Progress
 from vlmdemo.catalog import RELEASES
-from vlmdemo.checkpoints import hub, resolve
+from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.downloads import download
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.offers import offer
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
+
+pytestmark = pytest.mark.quick("qwen3_vl")
 
 
 @pytest.fixture
@@ -56,7 +59,7 @@ def test_a_checkpoints_own_settings_win_once_it_is_here(engine, fake_hub, copy):
     fake_hub.folders[model] = folder = copy("molmo2")
     tiny.edit_json(folder / "preprocessor_config.json", max_crops=2)
     assert resolve(model).geometry.max_crops == 8
-    hub.download(hub.Repo(model), None, lambda done, due: None)
+    list(download(resolve(model)))
     assert resolve(model).geometry.max_crops == 2
 
 
@@ -92,6 +95,7 @@ def test_gated(engine, fake_hub, copy):
         ask(engine, SMOLVLM, user("Hi"))
 
 
+@pytest.mark.slow
 def test_offline(engine, fake_hub, monkeypatch):
     fake_hub.close()
     with pytest.raises(UserError, match=r"could not be downloaded.*offline.*already downloaded"):
@@ -104,7 +108,7 @@ def test_offline(engine, fake_hub, monkeypatch):
 def test_no_disk(engine, fake_hub, copy, monkeypatch):
     fake_hub.folders["someone/tuned"] = copy()
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=50_000))
-    with pytest.raises(UserError, match=r"needs 1 MB of disk and has 50 kB.*HF_HOME"):
+    with pytest.raises(UserError, match=r"needs 652 kB of disk and has 50 kB.*HF_HOME"):
         ask(engine, "someone/tuned", user("Hi"))
     assert "model.safetensors" not in fake_hub.fetched
 

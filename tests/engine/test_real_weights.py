@@ -13,7 +13,8 @@ def engine():
     return Engine(Settings(device="cpu"))
 
 
-@pytest.mark.parametrize(("budget", "edge"), [(64, 512), ("auto", 1024)])
+@pytest.mark.parametrize(("budget", "edge"), [pytest.param(64, 512, marks=pytest.mark.quick), ("auto", 1024)])
+@pytest.mark.weights(SMOLVLM)
 def test_smolvlm_names_the_cat_with_the_tokens_of_generate(engine, budget, edge):
     turns = [user("What animal is this?", CAT)]
     answer = ask(engine, SMOLVLM, *turns, budget=budget, max_new_tokens=24)

@@ -260,3 +260,24 @@ def test_transformers_serve_answers_as_the_local_model_does(tmp_path, listing):
         tiny.edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})
         engine = Engine(listing({"name": "far", "id": folder, "url": url, "api": "openai", "served_as": SMOLVLM}))
         assert CUT_OTHERWISE in ask(engine, "far", turn, max_new_tokens=1).started.notes[-1]
+
+
+def test_top_k_and_the_penalty_are_sent_where_the_protocol_has_them(far, fake_server):
+    sampling = {"temperature": 0.7, "top_k": 20, "presence_penalty": 1.5}
+    answers = [ask(far(api=api), "far", user("Hi"), **sampling) for api in ("vllm", "openai")]
+    assert [(body.get("top_k"), body["presence_penalty"]) for body in fake_server.bodies] == [(20, 1.5), (None, 1.5)]
+    assert ["Top-k was not sent" in " ".join(answer.started.notes) for answer in answers] == [False, True]
+
+
+def test_a_long_default_that_the_server_refuses_is_left_to_it_and_the_users_own_is_not(far, fake_server):
+    fake_server.refusal = 400, "max_tokens=16384 cannot be greater than max_model_len=8192"
+    for length in (None, 16_384):
+        with pytest.raises(UserError, match="max_model_len"):
+            ask(far("thinking"), "far", user("Hi"), max_new_tokens=length)
+    assert [body.get("max_tokens") for body in fake_server.bodies] == [16_384, None, 16_384]
+
+
+def test_a_loop_on_a_server_is_ended_and_the_connection_closed(far, fake_server):
+    fake_server.script = [{"content": "and again "}] * 200 + [WAIT]
+    assert ask(far(), "far", user("Hi"), max_new_tokens=None).finish == "repeat"
+    assert fake_server.hung_up.wait(60)

@@ -16,6 +16,8 @@ from vlmdemo.answer import Token
 from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 
+pytestmark = pytest.mark.quick("qwen3_vl")
+
 BUDGET = 900
 HEADER = 11  # the tokens that open an answer; Molmo2 puts a space before those of a past one
 

@@ -35,12 +35,6 @@ def loaded(engine):
     return engine.pool.models[-1]
 
 
-def prompt_text(engine, *turns, system="", budget=64):
-    network = loaded(engine).network
-    visuals = plan(network.geometry, [item for turn in turns for item in turn.media], budget)
-    return network.prompter.tokenizer.decode(network.prompter.build(turns, visuals, system).ids)
-
-
 @pytest.mark.parametrize(("name", "case"), AS_IN_TRANSFORMERS)
 def test_tokens_and_logits_equal_those_of_generate(engine, tiny_model, clip_path, logits, name, case):
     model, turns = tiny_model(name), CONVERSATIONS[case](clip_path)
@@ -89,8 +83,7 @@ def test_takes_any_mixture_and_says_when_frames_go_in_as_stills(engine, tiny_mod
     as_stills = [note for note in answer.started.notes if "4 timed stills" in note]
     assert len(as_stills) == (0 if name.startswith("qwen") else 2)
     if as_stills:
-        text = prompt_text(engine, *turns, budget=1600)
-        assert [text.count(f"at {time} s") for time in ("0.0", "1.0", "2.0", "2.4")] == [2] * 4
+        assert [answer.started.prompt.count(f"at {time} s") for time in ("0.0", "1.0", "2.0", "2.4")] == [2] * 4
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
@@ -104,8 +97,7 @@ def test_takes_extreme_shapes(engine, tiny_model, name, file):
 @pytest.mark.parametrize("name", tiny.ALL)
 def test_system_prompt_and_unanswered_turns_reach_the_model(engine, tiny_model, name):
     turns = [user("First.", CAT), user("Second."), assistant("Reply."), user("Third.")]
-    ask(engine, tiny_model(name), *turns, system="Be brief.")
-    text = prompt_text(engine, *turns, system="Be brief.")
+    text = ask(engine, tiny_model(name), *turns, system="Be brief.").started.prompt
     places = [text.index(words) for words in ("Be brief.", "First.", "Second.", "Reply.", "Third.")]
     assert places == sorted(places)
 
@@ -123,7 +115,8 @@ def test_special_strings_stay_text(engine, tiny_model, name):
         return [id for id in ids if id in added.values()]
 
     assert special_ids(typed) == special_ids("harmless")
-    assert prompt_text(engine, user(typed), assistant(typed), user(typed), system=typed).count(typed) == 4
+    answer = ask(engine, tiny_model(name), user(typed), assistant(typed), user(typed), system=typed, max_new_tokens=1)
+    assert answer.started.prompt.count(typed) == 4
 
 
 @pytest.mark.parametrize("name", tiny.ALL)

@@ -1,5 +1,7 @@
 """Each family's answers to marks, and each task to the family's words."""
 
+import re
+
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -47,6 +49,14 @@ EXAMPLES = {
         ('[{"bbox_2d": [1, 2, 3]}, {"point_2d": [1200, 5]}, {"bbox_3d": [1, 2, 3, 4]}] []', [WIDE], []),
         ('{"bbox_2d": [-20, 500, 1100, 1000], "label": "a}"}', [WIDE], [("box", "a}", 0, [(0, 360), (1280, 720)])]),
         ('{"time": 99, "point_2d": [1, 2]}', [CLIP], []),
+        ('{"time": "00:02.50", "point_2d": [500, 500]}', [CLIP], [("point", "", 0, [(640, 360)], [2.5])]),
+        ('{"point_2d": [500, 500], "name_en": "Tea", "name_fr": "Thé"}', [WIDE], [("point", "Tea", 0, [(640, 360)])]),
+        (
+            '[{"point_2d": [0, 0], "names": {"en": "Tea"}}, { {"point_2d": [500, 500], "names": {"en": "Milk"}}]',
+            [WIDE],
+            [("point", "Tea", 0, [(0, 0)]), ("point", "Milk", 0, [(640, 360)])],
+        ),
+        ('{"objects": [{"point_2d": [500, 500], "label": "a"}]}', [WIDE], [("point", "a", 0, [(640, 360)])]),
         ('{"point_2d": [500, 250]}', [picture_of((4000, 10))], [("point", "", 0, [(2000, 5)])]),  # padded to 20
     ],
     MOLMO.id: [
@@ -210,14 +220,15 @@ def test_no_prefix_of_a_damaged_answer_raises(case, other, slips):
             QWEN,
             "detect",
             [WIDE],
-            "Locate every instance of mugs in the image and give the bbox coordinates as JSON.",
+            "Locate every instance that belongs to the following categories: 'mugs'. "
+            "Report bbox coordinates in JSON format.",
             "",
         ),
         (
             QWEN,
             "point",
             [WIDE],
-            "Locate every instance of mugs in the image and give the point coordinates as JSON.",
+            "Locate the mugs in this image. Output the point coordinates in JSON format.",
             "",
         ),
         (MOLMO, "point", [WIDE], "Point to the mugs.", ""),
@@ -241,3 +252,36 @@ def test_each_family_is_asked_in_its_own_words(release, task, media, text, syste
 def test_isaacs_hints_share_one_tag():
     _, system = ISAAC.family.grounding.worded([Turn("user", "eggs", (WIDE,), "count")], "<hint>THINK</hint> Be brief.")
     assert system == "<hint>POINT THINK</hint>\n\nBe brief."
+
+
+def test_isaac_counts_and_reads_in_perceptrons_words():
+    turns, _ = ISAAC.family.grounding.worded([Turn("user", "eggs", (WIDE,), "count")], "")
+    _, system = ISAAC.family.grounding.worded([Turn("user", "", (WIDE,), "read")], "")
+    assert turns[0].text == "How many eggs are there? Point to each."
+    assert system.startswith("You are an OCR (Optical Character Recognition) system.")
+
+
+def test_qwen_is_shown_the_form_of_a_timed_box():
+    turns, _ = QWEN.family.grounding.worded([Turn("user", "dog", (CLIP,), "track")], "")
+    assert turns[0].text.startswith('Given the query "dog", for each frame')
+    assert '[{"time": 1.0, "bbox_2d": [x_min, y_min, x_max, y_max], "label": ""}, ' in turns[0].text
+
+
+@pytest.mark.parametrize(
+    ("release", "text", "media", "note"),
+    [
+        (QWEN, '[{"point_2d": [1, 2]}, {"point_2d": [1, 2, 3]}, {"bbox_3d": [1, 2]}]', WIDE, "Left out .*: 2 marks"),
+        (QWEN, '[{"bbox_2d": [1, 2, 3]}]', WIDE, "Left out .*: 1 mark"),
+        (QWEN, '[{"time": "at the end", "point_2d": [1, 2]}]', CLIP, "no time .*: 1 mark"),
+        (QWEN, '[{"time": 99, "point_2d": [1, 2]}]', CLIP, "Left out .*: 1 mark"),
+        (MOLMO, '<points coords="1 1 1200 300 2 500 500">x</points>', WIDE, "Left out .*: 1 mark"),
+        (MOLMO, '<points coords="4 1 100 300 2 500 500">x</points>', WIDE, "Left out .*: 2 marks"),
+        (MOLMO, '<tracks coords="0.0 1 100 500;99.0 1 150 500">x</tracks>', CLIP, "Left out .*: 1 mark"),
+        (MOLMO, '<point x="61.5" y="40.4" alt="cup">cup</point>', WIDE, "Left out .*: 1 mark"),
+        (ISAAC, "<point_box> (5,5) </point_box> <point> (1,2) </point>", WIDE, "Left out .*: 1 mark"),
+        (ISAAC, "<point t=soon> (1,2) </point>", CLIP, "no time .*: 1 mark"),
+        (MOLMO, '<points coords="1 1 100 300">x</points>', WIDE, "^$"),
+    ],
+)
+def test_what_is_left_out_or_cannot_be_timed_gets_a_note(release, text, media, note):
+    assert re.search(note, read(release.id, text, [media]).note)

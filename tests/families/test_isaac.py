@@ -95,6 +95,17 @@ def test_uses_a_stored_head_wherever_it_is_and_skips_rotary_buffers(engine, tmp_
     assert token_ids(ask(engine, folder, *turns_of("text_only"))) == CASES["text_only"]["greedy_tokens"][:8]
 
 
+def test_loads_the_names_of_perceptrons_transformers_branch(engine, tmp_path):
+    def rename(tensors):
+        parts = {"0": "vision_tower", "1": "multimodal_projector.linear_1", "3": "multimodal_projector.linear_2"}
+        for name in [name for name in tensors if name.startswith("model.vision_embedding.")]:
+            _, _, part, rest = name.split(".", 3)
+            tensors[f"model.vision_embedding.{parts[part]}.{rest}"] = tensors.pop(name)
+
+    answer = ask(engine, edited(FOLDER, tmp_path / "renamed", rename), *turns_of("one_image"), budget="released")
+    assert token_ids(answer) == CASES["one_image"]["greedy_tokens"][:8]
+
+
 @LAYOUTS
 def test_ties_the_head_when_none_is_stored(engine, tmp_path, folder):
     ask(engine, edited(folder, tmp_path / "tied", lambda tensors: tensors.pop("lm_head.weight")), user("Hi"))

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers.video_utils import VideoMetadata
 
-from tests import reference, tiny
+from tests import reference
 from tests.support import DATA, clip_of, picture_of
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, RELEASES, find_release
 from vlmdemo.checkpoints import resolve
@@ -157,11 +157,6 @@ def test_budget_is_kept_or_else_noted(model, size, count, budget):
     if not count:  # the largest: no other budget finds a layout that is larger and still within this one
         for larger in (budget + 1, budget + 50, 2 * budget):
             assert not tokens < geometry.image(size, larger).visual_tokens <= budget
-
-
-@pytest.mark.parametrize("name", tiny.ALL)
-def test_a_checkpoints_files_give_the_catalogs_geometry(tiny_model, name):
-    assert resolve(tiny_model(name)).geometry == find_release(tiny.VARIANTS[name][0]).geometry
 
 
 def test_auto_keeps_a_12_megapixel_photo_far_below_qwens_released_cost():

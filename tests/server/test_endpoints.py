@@ -3,6 +3,7 @@ import pytest
 from gradio_client import handle_file
 from gradio_client.exceptions import AppError
 
+from tests.server.test_guards import call
 from tests.serving import eventually
 from tests.support import CAT, COFFEE, DATA, SMOLVLM, ask, assistant, token_ids, user
 
@@ -18,7 +19,8 @@ def test_only_four_endpoints_are_public_and_each_is_typed_and_described(server):
     assert arguments == {
         "/models": "",
         "/inspect": "file model budget pages",
-        "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens",
+        "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens "
+        "top_k presence_penalty",
         "/compare": "prompt columns files task pages system max_new_tokens",
     }
     assert not info["unnamed_endpoints"]
@@ -123,3 +125,8 @@ def test_a_client_that_disconnects_frees_the_device(server, client):
         job = client.submit("Hi", max_new_tokens=2, api_name="/chat")
         eventually(lambda: latest(job).get("progress") == "Waiting for 1 earlier request")
     assert job.result(60)["finish"] == "length"
+
+
+def test_a_plain_http_call_may_leave_out_the_arguments_that_came_later(server):
+    first_release = ["Hi", None, None, "", None, "auto", "", "", "", 0, 1, None, 2]
+    assert '"finish": "length"' in call(server, "chat", *first_release)

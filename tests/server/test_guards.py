@@ -88,6 +88,7 @@ def test_off_loopback_only_the_owners_models_are_offered(engine, tiny_model):
                 menu.choose(session, model)
 
 
+@pytest.mark.slow
 def test_a_login_guards_everything_and_uploads_expire(connect, tiny_model, tmp_path):
     settings = {"VLMDEMO_LOGIN": "team:hunter2", "VLMDEMO_KEEP_HOURS": "0.001"}
     with serving(tmp_path / "log", "--model", tiny_model("isaac"), **settings) as address:

@@ -4,13 +4,12 @@ from dataclasses import replace
 
 import pytest
 
-from tests.browser import scripted
+from tests.scripted_engine import ISAAC, MOLMO, QWEN, THINKING, ScriptedEngine
 from tests.support import CAT, ask, assistant, token_ids, user
 from vlmdemo.compare.column import Column
 from vlmdemo.compare.votes import Votes
 from vlmdemo.conversation import Options
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.generate import Generation
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.comparison import Comparison
@@ -47,29 +46,29 @@ def test_each_column_keeps_its_own_history_when_only_one_fits_and_one_fails(engi
         )
 
 
-def test_a_column_added_later_catches_up(engine, tiny_model):
-    comparison = compared(Column(tiny_model("isaac")), Column(tiny_model("molmo2")))
+def test_a_column_added_later_catches_up():
+    engine = ScriptedEngine()
+    comparison = compared(Column(ISAAC), Column(MOLMO))
     send(comparison, engine, user("One"))
     comparison.edit("add 0", "")
     send(comparison, engine, user("Two"))
     assert [entry.answer.started.precision for entry in comparison.threads[2].exchanges] == ["4bit-int4"] * 2
 
 
-def test_stop_ends_every_column(engine, tiny_model):
-    comparison = compared(Column(tiny_model("isaac")), Column(tiny_model("molmo2")))
+def test_stop_ends_every_column():
+    engine = ScriptedEngine()
+    comparison = compared(Column(ISAAC), Column(MOLMO))
     comparison.ask(user("One", CAT), "cpu")
     for _ in comparison.run(engine, ""):
         comparison.stop_asked = True
     assert [thread.exchanges[0].answer.finish for thread in comparison.threads] == ["stopped"] * 2
 
 
-def test_a_blind_round_gives_nothing_away_until_the_vote(engine, tiny_model, tmp_path, monkeypatch):
+def test_a_blind_round_gives_nothing_away_until_the_vote(tmp_path):
     said = "<think>Hm</think>I am **Qwen3-VL** by Alibaba Cloud. "
     said += '<points coords="1 1 500 500">cat</points> {"bbox_2d": [0, 0, 9, 9]}'
-    (tmp_path / "script").write_text(said)
-    monkeypatch.setenv("SCRIPT", str(tmp_path / "script"))
-    monkeypatch.setattr(Generation, "answer", scripted.answer)
-    comparison = compared(Column(tiny_model("qwen3_vl"), True), Column(tiny_model("molmo2"), budget=500), blind=True)
+    engine = ScriptedEngine(said)
+    comparison = compared(Column(QWEN, True), Column(MOLMO, budget=500), blind=True)
     comparison.shared = Options(max_new_tokens=200)
     sent = send(comparison, engine, user("Who?", CAT)) + send(comparison, engine, user("And?"))
     assert sent.count("I am [name] by [name].") > 1
@@ -88,8 +87,9 @@ def test_a_blind_round_gives_nothing_away_until_the_vote(engine, tiny_model, tmp
         comparison.vote(votes, "tie", None)
 
 
-def test_a_stopped_blind_round_shows_no_text_and_takes_no_vote(engine, tiny_model):
-    comparison = compared(Column(tiny_model("isaac")), Column(tiny_model("molmo2")), blind=True)
+def test_a_stopped_blind_round_shows_no_text_and_takes_no_vote():
+    engine = ScriptedEngine()
+    comparison = compared(Column(ISAAC), Column(MOLMO), blind=True)
     comparison.ask(user("One"), "cpu")
     for _ in comparison.run(engine, ""):
         comparison.stop_asked = any(thread.exchanges[0].answer.finish for thread in comparison.threads)
@@ -99,20 +99,43 @@ def test_a_stopped_blind_round_shows_no_text_and_takes_no_vote(engine, tiny_mode
     assert not comparison.can_vote
 
 
-def test_a_blind_round_is_shuffled_and_hides_who_failed(engine, tiny_model):
-    comparison, orders = compared(Column(tiny_model("isaac")), Column("allenai/Molmo2-8B"), blind=True), set()
+def test_a_blind_round_is_shuffled_and_hides_who_failed():
+    comparison, orders = compared(Column(ISAAC), Column("allenai/Molmo2-8B"), blind=True), set()
     for _ in range(60):
         comparison.clear()
         comparison.ask(user("Hi"), "cpu")
         orders.add(tuple(comparison.order))
     assert orders == {(0, 1), (1, 0)}
-    assert "Molmo" not in send(comparison, Engine(Settings(device="cpu", memory_gb=0.01)), user("Hi"))
+    assert "Molmo" not in send(comparison, ScriptedEngine(failing=["allenai/Molmo2-8B"]), user("Hi"))
     assert not comparison.can_vote
 
 
-def test_a_blind_round_needs_columns_that_differ_and_can_all_do_the_task(tiny_model):
-    isaac = Column(tiny_model("isaac"))
+def test_a_blind_round_needs_columns_that_differ_and_can_all_do_the_task():
+    isaac = Column(ISAAC)
     with pytest.raises(UserError, match="Two columns are the same"):
         compared(isaac, replace(isaac, budget=256), blind=True).ask(user("Hi"), "cpu")
     with pytest.raises(UserError, match="cannot detect"):
-        compared(isaac, Column(tiny_model("molmo2")), blind=True).ask(replace(user("a", CAT), task="detect"), "cpu")
+        compared(isaac, Column(MOLMO), blind=True).ask(replace(user("a", CAT), task="detect"), "cpu")
+
+
+def test_the_makers_settings_are_one_click_for_a_column():
+    comparison = compared(Column(QWEN, top_p=0.1), Column(THINKING), Column(MOLMO, temperature=1.0))
+    for at in range(3):
+        comparison.edit(f"makers {at}", "")
+    assert [column.settings for column in comparison.columns] == [
+        {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
+        {"temperature": 0.6, "top_p": 0.95, "top_k": 20},
+        {"temperature": 0},
+    ]
+
+
+def test_one_column_is_continued_and_the_other_stays():
+    engine, comparison = ScriptedEngine("word " * 5 + "and " * 7), compared(Column(QWEN), Column(MOLMO))
+    assert send(comparison, engine, user("Hi")).count("Continue") == 2
+    comparison.thread(1).continue_answer(None)
+    list(comparison.run(engine, ""))
+    answers = [thread.exchanges[0].answer for thread in comparison.threads]
+    assert ([(len(each.tokens), each.finish) for each in answers], len(engine.requests)) == (
+        [(8, "length"), (12, "stop")],
+        3,
+    )

@@ -1,0 +1,57 @@
+"""How the time of one ZeroGPU call is asked for and shared. Off the platform, `spaces.GPU` simply calls through."""
+
+from dataclasses import replace
+from itertools import count
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support import CAT, collect, request, user
+from vlmdemo.compare.column import Column
+from vlmdemo.conversation import Options
+from vlmdemo.engine import zerogpu
+from vlmdemo.engine.engine import Engine
+from vlmdemo.settings import ModelEntry, Settings
+from vlmdemo.ui.comparison import Comparison
+
+CHARGED, DAILY_QUOTA_S = 1.5, 120
+
+
+@pytest.fixture
+def lent(tiny_model, monkeypatch):
+    """Its clock gains a second each time that it is read, and `asked` has the seconds of each call."""
+    monkeypatch.setattr(zerogpu, "time", SimpleNamespace(monotonic=count().__next__))
+    entries = tuple(ModelEntry(name, tiny_model(name)) for name in ("isaac", "qwen3_vl", "thinking"))
+    engine = Engine(Settings(device="cpu", zero_gpu=True, entries=entries, stop_on_repeat=False))
+    engine.asked, on_gpu = [], engine._lent._on_gpu
+
+    def noting(jobs):
+        engine.asked.append(engine._lent.duration(jobs))
+        return on_gpu(jobs)
+
+    monkeypatch.setattr(engine._lent, "_on_gpu", noting)
+    return engine
+
+
+def test_an_answer_ends_before_the_platform_would_kill_it(lent):
+    answer = collect(lent.answer(request("isaac", user("Hi"), max_new_tokens=32_000)))
+    assert (answer.finish, lent.asked[0] * CHARGED <= DAILY_QUOTA_S) == ("time", True)
+    assert lent.asked[0] - 8 < len(answer.tokens) < lent.asked[0]
+
+
+def test_a_default_answer_asks_for_a_third_of_the_quota_with_the_listed_weights(lent, monkeypatch):
+    monkeypatch.setattr(lent.pool, "held_bytes", lambda: 15 * 10**9)
+    turns = user("Hi", CAT), replace(user("cats", CAT), task="detect")
+    for model, turn in (("qwen3_vl", turns[0]), ("qwen3_vl", turns[1]), ("thinking", turns[0])):
+        assert collect(lent.answer(request(model, turn, max_new_tokens=None))).tokens
+    assert max(lent.asked) * CHARGED <= DAILY_QUOTA_S / 3
+
+
+def test_the_pages_comparison_is_one_call_whose_time_the_columns_share(lent):
+    comparison = Comparison([Column("isaac"), Column("qwen3_vl")])
+    comparison.shared = Options(max_new_tokens=5000)
+    comparison.ask(user("Hi"), "cpu")
+    list(comparison.run(lent, ""))
+    first, second = (thread.exchanges[0].answer for thread in comparison.threads)
+    assert (len(lent.asked), first.finish, second.finish) == (1, "time", "time")
+    assert len(first.tokens) == pytest.approx(len(second.tokens), abs=3)

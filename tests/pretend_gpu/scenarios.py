@@ -1,0 +1,99 @@
+"""What runs in the pretend GPU's process. Each returns plain data for a test to judge."""
+
+from collections import Counter
+from contextlib import redirect_stdout
+from io import StringIO
+from unittest.mock import patch
+
+import torch
+
+from tests.pretend_gpu import cuda, tensors
+from tests.support import CAT, ask, assistant, collect, request, user
+from vlmdemo.answer import Attention, Token
+from vlmdemo.checkpoints import use_entries
+from vlmdemo.cli import main
+from vlmdemo.engine.engine import Engine
+from vlmdemo.settings import Settings
+
+
+def engine_on(capability=cuda.L4, count=1, free_bytes=24 * 10**9, **settings):
+    vars(cuda.card).update(capability=capability, count=count, free_bytes=free_bytes)
+    settings = Settings(stop_on_repeat=False, **settings)
+    use_entries(settings.entries)
+    return Engine(settings)
+
+
+def conversation(engine, model, clip, four_bit=False):
+    """Every kind of request, on whatever device the engine has. The first is long enough to record a graph."""
+    options, question = {"four_bit": four_bit, "budget": 64}, user("What?", CAT)
+    first = ask(engine, model, question, **options, max_new_tokens=40)
+    method = engine.pool.models[-1].decoder.method
+    sampling = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5, "seed": 1}
+    answers = {
+        "image": first,
+        "follow-up": ask(engine, model, question, assistant(first.text), user("Why?"), **options),
+        "sampled": ask(engine, model, question, **options, **sampling),
+        "video": ask(engine, model, user("When?", clip), **options | {"budget": 400}, pruning=0.5),
+    }
+    events = engine.attention(request(model, question, **options), first.token_ids[:2])
+    (attention,) = (event for event in events if isinstance(event, Attention))
+    return answers, method, attention
+
+
+def converse(model, clip, four_bit=False, **machine):
+    return conversation(engine_on(**machine), model, clip, four_bit)
+
+
+def answer(model, four_bit=False, **machine):
+    """With the devices that the weights are on."""
+    engine = engine_on(**machine)
+    answered = ask(engine, model, user("What?", CAT), budget=64, four_bit=four_bit)
+    return answered, {str(weight.device) for weight in engine.pool.models[-1].network.model.parameters()}
+
+
+def cost_of_a_token(model, step, **options):
+    """The operations and the syncs from one token to the next, by name."""
+    engine = engine_on(cuda_graphs=step == "graph")
+    asked = request(model, user("Hi"), max_new_tokens=40, **options)
+    with patch("vlmdemo.engine.decode.why_not_lean", lambda network: "it was asked for" if step == "plain" else None):
+        list(engine.load(asked))
+    counts = [
+        (Counter(tensors.operations), Counter(tensors.syncs))
+        for event in engine.answer(asked)
+        if isinstance(event, Token)
+    ]
+    assert engine.pool.models[-1].decoder.method == step
+    return tuple(after - before for before, after in zip(*counts[-2:], strict=True))
+
+
+def evaluate(expression):
+    here, there = torch.arange(3.0), torch.arange(3.0, device="cuda")
+    result = eval(expression, {"torch": torch, "cpu": here, "gpu": there})
+    return str(result.device), result.tolist()
+
+
+def replayed():
+    """A captured step's result once its input has changed, and how often its Python has run."""
+    graph, number, runs = torch.cuda.CUDAGraph(), torch.ones(1, device="cuda"), []
+    with torch.cuda.graph(graph):
+        result = runs.append(1) or number * 2 + torch.arange(2, device="cuda")
+    number.fill_(5)
+    graph.replay()
+    return result.tolist(), len(runs)
+
+
+def capture_a_read():
+    with torch.cuda.graph(torch.cuda.CUDAGraph()):
+        return torch.ones(1, device="cuda").item()
+
+
+def answer_with_positions_left_on_the_cpu(model):
+    on_the_cpu = lambda network, position: torch.full((1, 1), position)  # noqa: E731
+    with patch("vlmdemo.families.network.Network.text_position_ids", on_the_cpu):
+        return collect(engine_on().answer(request(model, user("Hi"))))
+
+
+def command(*arguments):
+    vars(cuda.card).update(capability=cuda.L4, count=1, free_bytes=24 * 10**9)
+    with redirect_stdout(StringIO()) as printed:
+        return main(arguments), printed.getvalue()

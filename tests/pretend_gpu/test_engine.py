@@ -1,0 +1,79 @@
+"""The engine's CUDA branches, unchanged."""
+
+import json
+
+import pytest
+
+from tests import tiny
+from tests.engine.test_adapters import EVERY_PROJECTION, write_adapter
+from tests.pretend_gpu import scenarios
+from tests.pretend_gpu.cuda import L4, T4
+from tests.support import CAT, ask, token_ids, user
+from vlmdemo.settings import ModelEntry
+
+pytestmark = [pytest.mark.pretend_gpu, pytest.mark.quick("qwen3_vl")]
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize(
+    ("capability", "four_bit", "precision"), [(L4, False, "bfloat16"), (T4, False, "float16"), (L4, True, "4bit-nf4")]
+)
+@pytest.mark.quick(*tiny.FAMILIES)
+def test_every_kind_of_request(on_gpu, tiny_model, clip_path, name, capability, four_bit, precision):
+    answers, method, attention = on_gpu(
+        scenarios.converse, tiny_model(name), clip_path, four_bit, capability=capability
+    )
+    if (name, precision) == ("molmo2", "float16"):
+        precision = "float32"  # it overflows in float16
+    assert {(each.started.device, each.started.precision) for each in answers.values()} == {("Pretend GPU", precision)}
+    assert ([len(each.tokens) for each in answers.values()], method) == ([40, 8, 8, 8], "graph")
+    assert answers["follow-up"].started.reused_tokens > 0
+    assert len(attention.weights[0]) == answers["image"].started.visual_tokens
+
+
+@pytest.mark.parametrize("name", tiny.ALL)
+def test_in_float32_the_tokens_are_those_of_the_cpu(on_gpu, engine, tiny_model, clip_path, name):
+    here, _, _ = scenarios.conversation(engine, tiny_model(name), clip_path)
+    there, _, _ = on_gpu(scenarios.converse, tiny_model(name), clip_path, dtype="float32")
+    assert list(map(token_ids, there.values())) == list(map(token_ids, here.values()))
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("four_bit", [False, True])
+def test_an_adapter(on_gpu, tiny_model, tmp_path, name, four_bit):
+    write_adapter(tiny_model(name), tmp_path, EVERY_PROJECTION)
+    entries = (ModelEntry("tuned", tiny_model(name), adapter=str(tmp_path)),)
+    answer, devices = on_gpu(scenarios.answer, "tuned", four_bit, entries=entries)
+    assert (len(answer.tokens), devices) == (8, {"cuda:0"})
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_a_model_spread_over_two_gpus(on_gpu, engine, tiny_model, name):
+    expected = ask(engine, tiny_model(name), user("What?", CAT), budget=64)
+    machine = {"count": 2, "free_bytes": int(expected.started.weights_bytes * 0.9), "dtype": "float32"}
+    answer, devices = on_gpu(scenarios.answer, tiny_model(name), **machine)
+    assert (token_ids(answer), devices) == (token_ids(expected), {"cuda:0", "cuda:1"})
+
+
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+def test_what_a_token_costs(on_gpu, tiny_model, name):
+    """The tiny models have two layers. The bounds are the counts in docs/performance.md."""
+    costs = {step: on_gpu(scenarios.cost_of_a_token, tiny_model(name), step) for step in ("plain", "lean", "graph")}
+    operations, syncs = ({step: cost[at].total() for step, cost in costs.items()} for at in (0, 1))
+    print(name, operations, syncs, costs)
+    assert costs["graph"][0]["graph"] == 1
+    assert operations["graph"] < operations["lean"] < operations["plain"] / 2
+
+
+def test_sampling_stays_on_the_gpu(on_gpu, tiny_model):
+    sampling = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
+    greedy, sampled = (on_gpu(scenarios.cost_of_a_token, tiny_model("qwen3_vl"), "lean", **o) for o in ({}, sampling))
+    assert sampled[1] == greedy[1]
+
+
+@pytest.mark.slow
+def test_the_doctor_checks_the_graph_and_nf4(on_gpu):
+    status, printed = on_gpu(scenarios.command, "doctor", "--json")
+    checks = {line["check"]: line["detail"] for line in map(json.loads, printed.splitlines()) if line["ok"]}
+    assert (status, checks["dtype"]) == (0, "bfloat16; 4-bit is nf4"), printed
+    assert sum("the graph step is" in detail for detail in checks.values()) == 8

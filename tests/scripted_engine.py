@@ -1,0 +1,50 @@
+"""An engine with no model, for tests of what is done with answers."""
+
+import re
+from contextlib import contextmanager
+
+from vlmdemo.answer import Finished, Progress, Started, Token
+from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.devices import Device
+from vlmdemo.engine.repetition import until_repeat
+from vlmdemo.engine.sampling import seed_of
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+
+QWEN, THINKING = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-2B-Thinking"
+MOLMO, ISAAC = "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B"
+
+
+class ScriptedEngine:
+    """Every model says `text`, a word to a token, but for those in `failing`. `requests` has all that were asked."""
+
+    device = Device("cpu")
+
+    def __init__(self, text="A cat.", failing=()):
+        self.text, self.failing, self.requests = text, failing, []
+
+    def answer(self, request):
+        return until_repeat(self._events(request))
+
+    @contextmanager
+    def answers(self, requests):
+        yield list(map(self.answer, requests))
+
+    def is_loaded(self, model, four_bit):
+        return True
+
+    def _events(self, request):
+        self.requests.append(request)
+        yield Progress(f"Loading {request.model}")
+        if request.model in self.failing:
+            raise UserError(f"{request.model} needs more memory.")
+        checkpoint = resolve(request.model)
+        options = with_defaults(request.options, checkpoint, request.turns, Settings())
+        precision, budget = "4bit-int4" if request.four_bit else "float32", checkpoint.budget(options.budget, "cpu")
+        thinks = checkpoint.release.thinks
+        yield Started(request.model, precision, 1, 10, 0, budget, seed_of(options), thinks, options=options)
+        words = list(enumerate(re.findall(r"\s*\S+", self.text)))[len(request.answer_prefix) :]
+        for number, word in words[: options.max_new_tokens]:
+            yield Token(number, word, number + 1.0)
+        yield Finished("length" if len(words) > options.max_new_tokens else "stop")
