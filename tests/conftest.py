@@ -52,8 +52,9 @@ def is_slow(item):
     quick = item.get_closest_marker("quick")
     if not quick and any(map(item.get_closest_marker, ("browser", "weights"))):
         return True
-    name = item.callspec.params.get("name") if hasattr(item, "callspec") else None
-    return name in tiny.ALL and name not in (quick.args if quick and quick.args else tiny.FAMILIES)
+    given = item.callspec.params.values() if hasattr(item, "callspec") else ()
+    kept = quick.args if quick and quick.args else tiny.FAMILIES
+    return any(each in tiny.ALL and each not in kept for each in given if isinstance(each, str))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -266,9 +266,13 @@ def test_a_cut_answer_is_continued(me):
     me.attach(CAT)
     first = me.ask("Go on")
     me.press("Continue")
-    expect(me.part("facts")).to_contain_text(re.compile(r"\b24 tokens.*cut off"))
-    assert me.wait().startswith(first[:-3])
-    expect(me.exchanges).to_have_count(1)
+    expect(me.part("answer")).not_to_have_text(first)
+    continued = me.wait()
+    me.setting("Answer length", 24)
+    me.press("Clear")
+    expect(me.exchanges).to_have_count(0)
+    me.attach(CAT)
+    assert me.ask("Go on") == continued
     me.ask("And?")
     expect(me.page.get_by_role("button", name="Continue")).to_have_count(1)
 

@@ -18,7 +18,7 @@ def settled(me):
         assert len(heights) < 100, heights
         heights.append(me.window.locator("iframe").bounding_box()["height"])
         me.window.wait_for_timeout(250)
-    assert me.page.evaluate("document.querySelector('.contain').getBoundingClientRect().bottom") <= heights[-1] + 1
+    assert me.page.evaluate("document.querySelector('#tabs').getBoundingClientRect().bottom + scrollY") <= heights[-1]
     return heights[-1]
 
 
@@ -37,10 +37,8 @@ def test_the_page_keeps_its_height_and_the_message_box_stays_on_the_screen(visit
     assert me.ask("What?") == "A cat."
     height = settled(me)
     assert bottom(me, me.box) < screen[1]
-    for tab in ("Tiles", "Compare", "Batch", "Chat"):
-        me.open_tab(tab)
-        assert settled(me) < 4 * screen[1]
-    assert settled(me) == pytest.approx(height, abs=40)
+    rounds = [[me.open_tab(tab) or settled(me) for tab in ("Tiles", "Compare", "Batch", "Chat")] for _ in range(2)]
+    assert (rounds[0], rounds[0][-1]) == (rounds[1], height)
 
 
 @SCREENS

@@ -66,6 +66,7 @@ def test_each_case_in_each_family(inspected, name):
 
 
 @pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.quick("isaac")
 def test_every_family_answers_about_all_that_can_be_read(tiny_model, capsys, family):
     files = [str(INPUTS / name) for name in EXPECTED]
     status = main(

@@ -154,6 +154,14 @@ def test_format_1_of_a_chat_and_a_comparison(tmp_path):
     assert [thread[0].answer.started.precision for thread in comparison.threads] == ["float32", "4bit-int4"]
 
 
+def test_format_2_of_a_comparison(tmp_path):
+    comparison = opened(SAMPLES.with_name("2") / "comparison.vlmdemo", tmp_path)
+    (looping,), (sampled,) = comparison.threads
+    assert (comparison.shared, comparison.columns[1].top_k) == (Options(), 20)
+    assert (looping.answer.finish, looping.answer.started.options.max_new_tokens) == ("repeat", 1024)
+    assert "--presence-penalty=1.5 --temperature=0.7 --top-p=0.8 --top-k=20 --seed=1" in command([sampled])
+
+
 def test_format_1_of_votes(tmp_path):
     shutil.copy(SAMPLES / "votes.sqlite", tmp_path)
     votes = Votes(Settings(data_dir=str(tmp_path)))

@@ -26,6 +26,7 @@ def distance(engine, logits, folder, rounded):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 @pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+@pytest.mark.quick("qwen3_vl")
 def test_nf4_runs_in_any_dtype_whatever_it_was_saved_from(tiny_model, tmp_path, logits, name, dtype):
     folder = tiny.in_bitsandbytes(tiny_model(name), tmp_path / "nf4", rounded=tmp_path / "rounded")
     answer, off = distance(Engine(Settings(device="cpu", dtype=dtype)), logits, folder, tmp_path / "rounded")
@@ -50,6 +51,7 @@ def test_the_tensors_say_what_is_quantized_and_not_the_skip_list(engine, tiny_mo
     ],
     ids=["the tower too", "fp4", "packed in bfloat16", "8-bit"],
 )
+@pytest.mark.quick("molmo2")
 def test_other_forms_of_bitsandbytes(engine, tiny_model, tmp_path, logits, name, options, precision):
     folder = tiny.in_bitsandbytes(tiny_model(name), tmp_path / "packed", rounded=tmp_path / "rounded", **options)
     answer, off = distance(engine, logits, folder, tmp_path / "rounded")

@@ -24,6 +24,7 @@ LOOPS = {
     "Chinese": "图中有一只猫。" * 400,
     "a paragraph of reasoning": ("Wait, let me count again. " + " ".join(f"Sheep {n} is white." for n in range(30)))
     * 9,
+    "one dotted line": ("Chapter one" + "." * 600 + "7\n") * 12,
     "endless dots": "Contents" + "." * 20_000,
 }
 NO_LOOPS = {
@@ -73,6 +74,8 @@ def test_the_engine_ends_a_loop_unless_that_is_switched_off(engine, tiny_model, 
 @pytest.mark.weights
 @pytest.mark.slow
 def test_a_real_loop_is_ended():
-    question = user("Repeat this sentence a hundred times: I will not talk in class. I will not talk in class.")
-    answer = ask(Engine(Settings(device="cpu")), SMOLVLM, question, max_new_tokens=600)
-    assert answer.finish == "repeat", answer.text
+    engine, prompts = (
+        Engine(Settings(device="cpu")),
+        ("Write a long poem about rain.", "List fifty things to pack for a trip."),
+    )
+    assert "repeat" in (ask(engine, SMOLVLM, user(prompt), max_new_tokens=450).finish for prompt in prompts)

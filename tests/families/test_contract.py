@@ -143,6 +143,7 @@ def test_foreseen_memory_is_what_the_weights_take(engine, nf4, tiny_model, name,
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 @pytest.mark.parametrize("switch", [False, True])
+@pytest.mark.quick("molmo2")
 def test_a_checkpoint_saved_in_4bit_loads_as_it_is(nf4, tiny_model, tmp_path, name, switch):
     expected = ask(nf4, tiny_model(name), user("What?", CAT), four_bit=True)
     folder = tiny.save_quantized(loaded(nf4).network.model, tiny_model(name), tmp_path / "nf4")

@@ -60,6 +60,7 @@ def test_a_slow_file_is_not_taken_for_one_that_hangs():
     assert list(run(plod, seconds=2)) == ["done"]
 
 
+@pytest.mark.slow
 def test_files_that_hang_do_not_hold_up_the_others(tmp_path):
     with ThreadPoolExecutor(5) as threads:
         hanging = [threads.submit(list, run(hang, tmp_path / "go on")) for _ in range(5)]

@@ -1,6 +1,7 @@
 """The engine's CUDA branches, unchanged."""
 
 import json
+from operator import le
 
 import pytest
 
@@ -13,12 +14,15 @@ from vlmdemo.settings import ModelEntry
 
 pytestmark = [pytest.mark.pretend_gpu, pytest.mark.quick("qwen3_vl")]
 
+# For one token of the lean step and of the graph. The plain step's are transformers' to change.
+MOST_OPERATIONS = {"qwen3_vl": (58, 28), "molmo2": (53, 23), "idefics3": (49, 23), "isaac": (57, 27)}
+MOST_SYNCS = 6, 5
+
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 @pytest.mark.parametrize(
     ("capability", "four_bit", "precision"), [(L4, False, "bfloat16"), (T4, False, "float16"), (L4, True, "4bit-nf4")]
 )
-@pytest.mark.quick(*tiny.FAMILIES)
 def test_every_kind_of_request(on_gpu, tiny_model, clip_path, name, capability, four_bit, precision):
     answers, method, attention = on_gpu(
         scenarios.converse, tiny_model(name), clip_path, four_bit, capability=capability
@@ -57,12 +61,12 @@ def test_a_model_spread_over_two_gpus(on_gpu, engine, tiny_model, name):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_what_a_token_costs(on_gpu, tiny_model, name):
-    """The tiny models have two layers. The bounds are the counts in docs/performance.md."""
     costs = {step: on_gpu(scenarios.cost_of_a_token, tiny_model(name), step) for step in ("plain", "lean", "graph")}
-    operations, syncs = ({step: cost[at].total() for step, cost in costs.items()} for at in (0, 1))
-    print(name, operations, syncs, costs)
+    operations, syncs = ([cost[at].total() for cost in costs.values()] for at in (0, 1))
     assert costs["graph"][0]["graph"] == 1
-    assert operations["graph"] < operations["lean"] < operations["plain"] / 2
+    assert all(map(le, operations[1:], MOST_OPERATIONS[name])), operations
+    assert all(map(le, syncs[1:], MOST_SYNCS)), syncs
+    assert operations[0] > operations[1] > operations[2] > syncs[2] > 0
 
 
 def test_sampling_stays_on_the_gpu(on_gpu, tiny_model):

@@ -63,6 +63,7 @@ def build(release, folder):
     stand_in = release.family.stand_in(release.geometry, TOWER, shape, release.thinks)
     stand_in.write(folder)
     config = _shrunk(config, read_json(folder / "config.json"), own_ids=bool(added))
+    config |= {key: config["text_config"][key] for key in _SIZES & config.keys()}  # Isaac's states them twice
     if "chat_template" in real:
         (folder / "chat_template.jinja").unlink()
     for path in real.values():

@@ -100,6 +100,7 @@ def latest(job):
     return ([{}, *job.outputs()])[-1]
 
 
+@pytest.mark.slow
 def test_a_queue_tells_places_refuses_when_full_and_moves_on_after_a_cancel(connect, server):
     jobs = [connect(server).submit("Hi", **ENDLESS)]
     eventually(lambda: latest(jobs[0]).get("text"))

@@ -41,11 +41,13 @@ def ends_in_loop(text: str) -> bool:
     # In any loop, the last half of the shortest one occurs again exactly one piece earlier.
     tail, size = backwards[: _SHORTEST_LOOP // 2], 0
     while (size := backwards.find(tail, size + 1, _LONGEST_PIECE + len(tail))) > 0:
-        piece = backwards[: 2 * size][::-1].decode(errors="ignore")  # twice, since it may begin in mid-row
-        filler = not _WORDS.search(piece) or _TABLE_ROW.search(piece)
-        span = max(_FEWEST_REPEATS * size, _SHORTEST_FILLER_LOOP if filler else _SHORTEST_LOOP)
-        if len(backwards) >= span and backwards[size:span] == backwards[: span - size]:
-            return True
-        if size < len(tail):  # the tail itself is made of this piece, so any later find is a multiple of it
-            size += len(tail)
+        if _repeats(backwards, size, _FEWEST_REPEATS * size):
+            piece = backwards[: 2 * size][::-1].decode(errors="ignore")  # twice, since it may begin in mid-row
+            filler = not _WORDS.search(piece) or _TABLE_ROW.search(piece)
+            return _repeats(backwards, size, _SHORTEST_FILLER_LOOP if filler else _SHORTEST_LOOP)
     return False
+
+
+def _repeats(text: bytes, size: int, span: int) -> bool:
+    """Whether the first `span` bytes are a piece of this size, over and over."""
+    return len(text) >= span and text[size:span] == text[: max(span - size, 0)]

@@ -13,7 +13,7 @@ from vlmdemo.ui.widgets import Values, fixed, on
 _FIELDS = {
     "max_new_tokens": ("Answer length", "In tokens"),
     "temperature": ("Temperature", "0 is greedy"),
-    "seed": ("Seed", "Repeats a sampled answer"),
+    "seed": ("Seed", "Repeats an answer"),
     "top_p": ("Top-p", "1 keeps every token"),
     "top_k": ("Top-k", "0 keeps every token"),
     "presence_penalty": ("Presence penalty", "Discourages repeats"),
