@@ -277,11 +277,13 @@ def test_a_cut_answer_is_continued(me):
     expect(me.page.get_by_role("button", name="Continue")).to_have_count(1)
 
 
-def test_the_makers_settings_are_one_click(me):
+def test_the_makers_settings_are_one_click_and_follow_the_model(me, tiny_model):
     me.press("Use the maker’s settings")
     for label, value in {"Temperature": "0.7", "Top-p": "0.8", "Top-k": "20", "Presence penalty": "1.5"}.items():
         expect(me.page.get_by_label(label).first).to_have_value(value)
     me.ask("Hi")
     expect(me.part("facts")).to_contain_text("seed")
+    me.choose(tiny_model("thinking"))
+    expect(me.page.get_by_label("Temperature").first).to_have_value("0.6")
     me.press("Back to Auto")
     expect(me.page.get_by_label("Top-k").first).to_have_value("")

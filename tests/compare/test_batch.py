@@ -185,3 +185,13 @@ def test_a_later_option_changes_the_key_only_where_it_is_used(run, tiny_model):
     settings = "", ",top_k=0,presence_penalty=0", ",presence_penalty=1"
     keys = [run("--column", tiny_model("isaac") + each, models=()) and written()[0]["key"] for each in settings]
     assert keys[0] == keys[1] != keys[2]
+
+
+def test_loops_and_answers_that_are_set_aside_are_counted(run, tiny_model, capsys, monkeypatch, tmp_path):
+    run()
+    monkeypatch.setattr("vlmdemo.engine.sampling.Sampler.__call__", lambda sampler, logits: 260)
+    assert main(["batch", "in", "--model", tiny_model("isaac"), "--out", "out", "--device", "cpu"]) == 0
+    said = capsys.readouterr().err
+    assert "2 earlier answers had other" in said
+    assert "Ended in a loop, and scored as they stand: 2 answers." in said
+    assert "2 answers ended in a loop" in (tmp_path / "out/report.html").read_text()

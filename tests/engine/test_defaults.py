@@ -60,3 +60,10 @@ def test_a_thinking_fine_tune_is_known_by_its_template_and_its_answers_repeat(en
 def test_a_value_out_of_range_is_refused(given):
     with pytest.raises(UserError, match="it must be"):
         Options(**given)
+
+
+def test_top_k_with_no_temperature_gets_a_note(engine, tiny_model):
+    notes = [
+        ask(engine, tiny_model("isaac"), user("Hi"), top_k=5, temperature=each).started.notes for each in (None, 1)
+    ]
+    assert ("only with a temperature above 0" in str(notes[0]), notes[1]) == (True, ())

@@ -124,9 +124,12 @@ def test_the_makers_settings_are_one_click_for_a_column():
         comparison.edit(f"makers {at}", "")
     assert [column.settings for column in comparison.columns] == [
         {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
-        {"temperature": 0.6, "top_p": 0.95, "top_k": 20},
-        {"temperature": 0},
+        {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "seed": 0},
+        {},
     ]
+    for at, model in enumerate((THINKING, MOLMO)):
+        comparison.edit(f"model {at}", model)
+    assert [column.settings.get("temperature") for column in comparison.columns[:2]] == [0.6, None]
 
 
 def test_one_column_is_continued_and_the_other_stays():
@@ -139,3 +142,9 @@ def test_one_column_is_continued_and_the_other_stays():
         [(8, "length"), (12, "stop")],
         3,
     )
+
+
+def test_a_blind_round_says_which_answers_are_cut_or_empty():
+    comparison = compared(Column(QWEN), Column(THINKING), blind=True)
+    sent = send(comparison, ScriptedEngine("word " * 20), user("Hi"))
+    assert (sent.count("This answer was cut off."), sent.count("This column gave no answer.")) == (1, 1)

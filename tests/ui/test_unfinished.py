@@ -59,7 +59,7 @@ def test_continue_ends_at_the_owners_limit(tiny_model):
 def test_a_cut_inside_the_reasoning_is_explained_and_can_be_continued():
     engine = ScriptedEngine("Let me see now. </think> A cat.")
     thread, shown = asked(engine, THINKING, user("Hi"), max_new_tokens=3)
-    assert "still reasoning after 3 tokens, so there is no answer yet. Raise Answer length" in shown["notes"]
+    assert "still reasoning after 3 tokens, so there is no answer yet. Continue goes on" in shown["notes"]
     assert ">Continue<" in shown["next"]
     assert reply(thread.exchanges)["next"] == ""  # once another message follows
     thread.continue_answer(None)
@@ -86,7 +86,13 @@ def test_a_loop_keeps_its_text_and_offers_sampling(model, label):
     assert (shown["raw"][:24], label in shown["next"]) == ("It shows a cat on a mat,", True)
     assert "it was repeating itself" in shown["facts"]
     engine.text = "A cat."
-    thread.resample()
+    thread.resample(20)
     assert (run(thread, engine)["raw"], len(thread.exchanges)) == ("A cat.", 1)
     options = engine.requests[-1].options
-    assert (options.sampling, options.system) == (Sampling(0.7, 0.8, 20, 1.5), "Be brief.")
+    assert (options.sampling, options.system, options.max_new_tokens) == (Sampling(0.7, 0.8, 20, 1.5), "Be brief.", 20)
+
+
+def test_a_loop_in_the_reasoning_says_so_and_offers_another_seed():
+    _, shown = asked(ScriptedEngine("Wait, let me check that again. " * 100), THINKING, user("Hi"))
+    assert "loop while reasoning, so there is no answer" in shown["notes"]
+    assert "Retry with another seed" in shown["next"]

@@ -112,6 +112,8 @@ def _loop_note(exchange: Exchange) -> str:
     if exchange.answer.finish != "repeat" or exchange.request is None:
         return ""
     sampling = asdict(sampling_after_loop(resolve(exchange.request.model)))
+    if exchange.answer.started and sampling == asdict(exchange.answer.started.options.sampling):
+        return "The model fell into a loop. Retry with another --seed."
     flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in sampling.items())
     return f"The model fell into a loop. Retry with sampling: {flags}"
 

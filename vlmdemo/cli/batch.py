@@ -37,6 +37,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
     try:
         with closing(batch.run(engine, settings)) as events:
             for event in events:
+                if batch.set_aside and results.EARLIER not in said:
+                    said.add(results.EARLIER)
+                    cause = "had other files, prompts, weights or settings, defaults included"
+                    output.note(f"{plural(batch.set_aside, 'earlier answer')} {cause}: see {results.EARLIER}.")
                 if isinstance(event, Progress):
                     if time.monotonic() - drawn > _REDRAW_S:
                         drawn = time.monotonic()
@@ -62,5 +66,8 @@ def _sum_up(batch: Batch, output: Output) -> None:
     print(printable("\n".join([*lines, verdict(batch.standings)]).strip()), file=sys.stderr if output.as_json else None)
     if cut := sum(map(results.cut_in_reasoning, batch.lines)):
         output.note(f"Cut off while still reasoning, and so empty: {plural(cut, 'answer')}. Raise --max-new-tokens.")
+    if looped := sum(line.get("finish") == "repeat" for line in batch.lines):
+        way = "Try sampling in their columns, such as temperature=0.7,presence_penalty=1.5."
+        output.note(f"Ended in a loop, and scored as they stand: {plural(looped, 'answer')}. {way}")
     kept = f", {batch.resumed:,} of them from an earlier run" if batch.resumed else ""
     output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT}")

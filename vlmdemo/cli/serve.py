@@ -29,7 +29,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     from vlmdemo.ui.app import launch
 
     page = launch(settings)
-    sys.stdout.flush()  # the addresses, where the output is a pipe, as in a notebook
+    behind = f", for a proxy that serves it at {settings.root_path}/" if settings.root_path else ""
+    print(f"* Running on local URL: {page.local_url}{behind}", flush=True)  # a notebook reads a pipe
     if settings.share and page.share_url is None:
         print("There is no public link, so the page is served on this machine alone.", file=sys.stderr)
     elif settings.share and not settings.login:

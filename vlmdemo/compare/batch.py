@@ -53,6 +53,7 @@ class Batch:
     source: Sequence[str] = ()  # the folder or table and any prompts, as a command gives them
     show_path: Callable[[Question], str] = lambda question: str(question.path)  # for the command that repeats a cell
     resumed: int = 0  # cells that an earlier run had finished
+    set_aside: int = 0  # answers of earlier runs that this one does not ask for
     _cells: list[_Cell] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -144,7 +145,7 @@ class Batch:
             if line and (settings.stop_on_repeat or line["finish"] != "repeat"):
                 cell.line = self._line(cell, line)
                 used.add(id(line))
-        self.resumed = len(self.lines)
+        self.resumed, self.set_aside = len(self.lines), len(known) - len(used)
         # Answers that this run does not ask for are set aside, and first, so that a crash here loses none.
         if len(used) < len(known) or (self.out / results.EARLIER).exists():
             folder.rewrite(results.EARLIER, known.values())

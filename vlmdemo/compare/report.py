@@ -48,6 +48,8 @@ def write_report(
     state = f"{plural(count, 'input')}, {plural(len(standings), 'column')}, {plural(len(cells), 'cell')}"
     if len(cells) < total:
         state += f" of {total:,}. The batch is not finished: run it again to go on"
+    if looped := sum(line.get("finish") == "repeat" for line, _ in cells):
+        state += f". {plural(looped, 'answer')} ended in a loop, which sampling usually avoids"
     page = (_STATIC / "report.html").read_text(encoding="utf-8")
     file.write(
         page.format(

@@ -37,7 +37,7 @@ def memory(engine: Engine) -> tuple[bool, str]:
     if (checkpoint := find_nearby(engine.default_model)) is None or checkpoint.server:
         return True, detail
     if pool.fits(checkpoint, False):
-        return True, f"{detail}; the default model, {name}, fits"
+        return True, f"{detail}; {name} fits"
     if pool.fits(checkpoint, True):
-        return True, f"{detail}; the default model, {name}, fits only in 4-bit"
-    return False, f"{detail}; the default model, {name}, does not fit. Close other programs, or choose a smaller one."
+        return True, f"{detail}; {name} fits only in 4-bit"
+    return False, f"{detail}; {name} does not fit. Close other programs, or choose a smaller one."

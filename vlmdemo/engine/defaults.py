@@ -1,8 +1,9 @@
 """The options that the user left open, by model and task."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
 from functools import lru_cache
+from typing import Any
 
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.conversation import Options, Sampling, Turn
@@ -34,6 +35,11 @@ def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
 
 def makers_sampling(checkpoint: Checkpoint) -> Sampling:
     return checkpoint.family.thinking_sampling if thinks(checkpoint) else checkpoint.family.sampling
+
+
+def makers_options(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What "the maker's settings" fills in. A Thinking model keeps the seed that it has on Auto."""
+    return asdict(makers_sampling(checkpoint)) | ({"seed": _SEED} if thinks(checkpoint) else {})
 
 
 def sampling_after_loop(checkpoint: Checkpoint) -> Sampling:

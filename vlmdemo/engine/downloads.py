@@ -3,6 +3,8 @@
 from collections.abc import Generator
 from pathlib import Path
 
+from huggingface_hub import constants
+
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
 from vlmdemo.checkpoints.transfer import transfer
@@ -24,7 +26,8 @@ def download(checkpoint: Checkpoint, weights: bool = True) -> Generator[Progress
 
 def _fetch(repo: hub.Repo, folder: Path | None, weights: bool) -> Generator[Progress, None, None]:
     message = f"Downloading {short_name(repo.id)}" if weights else f"Downloading the tokenizer of {short_name(repo.id)}"
-    yield Progress(message)
+    if not constants.HF_HUB_OFFLINE:  # or else the next line refuses
+        yield Progress(message)
     with transfer(repo, folder, weights) as running:
         while not running.wait(POLL_S):
             done, due = running.done, running.due

@@ -117,6 +117,7 @@ def launch(settings: Settings) -> gr.Blocks:
             allowed_paths=[str(FOLDER)],
             footer_links=[],
             run_history=False,
+            quiet=True,  # its advice is for programmers of Gradio apps
             ssr_mode=False,
         )
     except OSError as error:

@@ -24,7 +24,7 @@ _FRAMES = 8
 
 def blind_reply(entry: Entry, rivals: Sequence[Entry]) -> dict[str, str]:
     """`rivals` are the answers of all columns."""
-    if entry.error or not entry.answer.tokens:
+    if entry.error or not entry.answer.text:
         return {"error": "This column gave no answer. Reveal the columns to see why."}
     grounded = entry.grounded
     text = _unnamed(_LEFT_OVER.sub("", grounded.prose), rivals)
@@ -34,7 +34,8 @@ def blind_reply(entry: Entry, rivals: Sequence[Entry]) -> dict[str, str]:
         for at, visual in enumerate(entry.visuals)
         if any(point.input == at for point in points)
     )
-    return {"answer": unstyled(text), "viewers": "".join(viewers)}
+    notes = "" if entry.answer.finish == "stop" else "<p>This answer was cut off.</p>"
+    return {"answer": unstyled(text), "viewers": "".join(viewers), "notes": notes}
 
 
 def _unnamed(text: str, rivals: Sequence[Entry]) -> str:

@@ -14,7 +14,6 @@ from vlmdemo.compare.column import Column
 from vlmdemo.compare.saved import Saved
 from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.checks import check_message, check_task
-from vlmdemo.engine.defaults import makers_sampling
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -85,7 +84,13 @@ class ChatTab:
             on(self.box.submit, self.send, everything, redrawn, trigger_mode="multiple"),
             on(self.transcript.act, self.act, everything, redrawn, trigger_mode="multiple"),
             on(any_of(*cutting), self.draw, everything, self.tiles, **latest),
-            on(self.selector.choose, self.choose, everything, {self.selector, self.tiles}, **latest),
+            on(
+                self.selector.choose,
+                self.choose,
+                everything,
+                {self.selector, self.tiles, *self.controls.components},
+                **latest,
+            ),
             on(self.four_bit.change, self.refresh, everything, self.selector, **latest),
         )
         for event in (self.controls.system.blur, self.task.set, *(change.then for change in changes)):
@@ -132,13 +137,14 @@ class ChatTab:
         return self.menu.view(values[self.session], values[self.four_bit])
 
     def choose(self, values: Values, event: gr.EventData) -> Values:
-        problem = ""
+        problem, before = "", values[self.session].model
         try:
             self.menu.choose(values[self.session], str(event.model))
         except UserError as error:
             problem = str(error)
         reply = {"request": event.request, "problem": problem}
-        return {self.selector: self.refresh(values) | {"reply": reply}, self.tiles: self.draw(values)}
+        shown = {self.selector: self.refresh(values) | {"reply": reply}, self.tiles: self.draw(values)}
+        return shown | self.controls.following(values, before, values[self.session].model)
 
     def prepare(self, values: Values) -> Iterator[Values]:
         """Follows every change, and works ahead on the message being written."""
@@ -155,7 +161,7 @@ class ChatTab:
 
     def use_makers_settings(self, session: Session) -> Values:
         try:
-            return self.controls.showing_sampling(makers_sampling(resolve(session.model)))
+            return self.controls.makers_settings(session.model)
         except UserError as error:
             warn(error)
             return {self.controls.system: gr.skip()}
@@ -202,7 +208,7 @@ class ChatTab:
                 session.continue_answer(self.controls.options(values).max_new_tokens)
                 return {}
             elif action == "resample":
-                session.resample()
+                session.resample(self.controls.options(values).max_new_tokens)
                 return {}
             else:
                 check_message(event.text, 0, self.settings)

@@ -2,6 +2,7 @@
 
 import secrets
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from html import escape
 from itertools import groupby
@@ -12,8 +13,9 @@ from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.compare.column import Column
 from vlmdemo.conversation import Sampling
-from vlmdemo.engine.defaults import makers_sampling
+from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import Offer
+from vlmdemo.errors import UserError
 from vlmdemo.units import show_bytes
 from vlmdemo.views.scene import colour
 
@@ -54,20 +56,35 @@ def edit(columns: list[Column], name: str, value: str | bool, counts: range) -> 
     elif what == "remove" and len(columns) - 1 in counts:
         del columns[at]
     elif what == "model":
-        columns[at] = replace(columns[at], model=str(value))
+        columns[at] = _with_model(columns[at], str(value))
     elif what == "four_bit":
         columns[at] = replace(columns[at], four_bit=bool(value))
     elif what == "makers":
-        sampling = asdict(makers_sampling(resolve(columns[at].model)))
-        neutral = asdict(Sampling())  # these would only lengthen the column's title
-        given: dict[str, Any] = {name: None if value == neutral[name] else value for name, value in sampling.items()}
-        columns[at] = replace(columns[at], **given | {"temperature": sampling["temperature"]})
+        columns[at] = replace(columns[at], **_makers(columns[at].model))
     elif what in ("budget", *_SAMPLING):
         columns[at] = columns[at].with_setting(what, str(value))
     else:
         what = ""
     columns[:] = [replace(each, four_bit=False) if has_fixed_precision(each.model) else each for each in columns]
     return what, at
+
+
+def _makers(model: str) -> dict[str, Any]:
+    """Greedy values are left on Auto, which gives the same and keeps the column's title short."""
+    neutral = asdict(Sampling())
+    return {
+        name: None if value == neutral.get(name) else value for name, value in makers_options(resolve(model)).items()
+    }
+
+
+def _with_model(column: Column, model: str) -> Column:
+    """The settings of one maker give way to those of the next."""
+    with suppress(UserError):
+        before = _makers(column.model)
+        if before["temperature"] and column == replace(column, **before):
+            cleared: dict[str, Any] = dict.fromkeys(before)
+            return replace(column, model=model, **cleared | _makers(model))
+    return replace(column, model=model)
 
 
 def _card(at: int, column: Column, offers: Sequence[Offer], removable: bool, lettered: bool) -> str:

@@ -132,7 +132,7 @@ class CompareTab:
             elif event.do == "continue":
                 comparison.thread(int(event.at)).continue_answer(comparison.shared.max_new_tokens)
             elif event.do == "resample":
-                comparison.thread(int(event.at)).resample()
+                comparison.thread(int(event.at)).resample(comparison.shared.max_new_tokens)
             else:
                 comparison.clear()
             return {}

@@ -1,12 +1,16 @@
 """The controls that make up a request's options. An empty field leaves its option to the model and the task."""
 
+from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
 
 import gradio as gr
 
-from vlmdemo.conversation import Options, Sampling, parse_budget, parse_option
+from vlmdemo.checkpoints import resolve
+from vlmdemo.conversation import Options, parse_budget, parse_option
 from vlmdemo.engine.checks import check_options
+from vlmdemo.engine.defaults import makers_options
+from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.widgets import Values, fixed, on
 
@@ -71,8 +75,16 @@ class AnswerControls:
         others = {self.budget: str(options.budget), self.pruning: min(options.pruning, 0.95)}
         return fields | others | {self.system: options.system}
 
-    def showing_sampling(self, sampling: Sampling) -> Values:
-        return {self._fields[name]: shown(value) for name, value in asdict(sampling).items()}
+    def makers_settings(self, model: str) -> Values:
+        return {self._fields[name]: shown(value) for name, value in makers_options(resolve(model)).items()}
+
+    def following(self, values: Values, before: str, model: str) -> Values:
+        """After a change of model, the settings of one maker give way to those of the next."""
+        with suppress(UserError):
+            old = self.makers_settings(before)
+            if all(values[field] == value for field, value in old.items()):
+                return dict.fromkeys(old, "") | self.makers_settings(model)
+        return {}
 
     def options(self, values: Values) -> Options:
         options = Options(

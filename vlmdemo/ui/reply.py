@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from html import escape
 from typing import Any
 
-from vlmdemo.answer import Progress
+from vlmdemo.answer import Progress, Started
 from vlmdemo.checkpoints import short_name
 from vlmdemo.compare.provenance import command, provenance
 from vlmdemo.compare.saved import SUFFIX
+from vlmdemo.families.family import Family
 from vlmdemo.ui.thread import Entry
 from vlmdemo.ui.viewers import viewer
 from vlmdemo.views.answer_layers import answer_layers, marks_file
@@ -44,7 +45,8 @@ def reply(thread: Sequence[Entry], column: int | None = None, latest: bool = Fal
     notes = [note for note in every if "timed still" in note or not note.startswith(of_inputs)]
     notes += [each for visual in entry.visuals if visual.pruning for each in warnings(visual) if "Pruning" in each]
     # While an answer streams, its last mark is always unfinished.
-    notes += [grounded.note if answer.finish else "", reasoning_note(answer, "Answer length in the settings below")]
+    notes.append(grounded.note if answer.finish else "")
+    notes.append(reasoning_note(answer, "Answer length in the settings below", latest and entry.can_continue))
     waiting = not answer.finish and not answer.text and not answer.reasoning
     facts = answer_facts(answer) if answer.started or not entry.error else []
     return {
@@ -75,11 +77,18 @@ def _next_step(entry: Entry, column: int | None) -> str:
     elif entry.answer.finish == "repeat":
         by_maker = entry.family and entry.family.sampling.temperature
         label = "Retry with the maker’s sampling" if by_maker else "Retry with sampling"
+        if entry.answer.started and _sampled_as_advised(entry.answer.started, entry.family):
+            label = "Retry with another seed"
         action, hint = "resample", "The model fell into a loop, which sampling usually avoids"
     else:
         return ""
     at = "" if column is None else f' data-at="{column}"'
     return f'<button type="button" class="plain" data-do="{action}"{at} title="{hint}">{label}</button>'
+
+
+def _sampled_as_advised(started: Started, family: Family | None) -> bool:
+    advised = (family.sampling, family.thinking_sampling) if family else ()
+    return started.seed is not None and started.options.sampling in advised
 
 
 def _body(entry: Entry) -> str:

@@ -60,12 +60,13 @@ class Thread:
             raise UserError("That answer cannot be continued. Retry it, or send a new message.")
         last.reopen(length)
 
-    def resample(self) -> None:
+    def resample(self, length: int | None) -> None:
         """Ask the last question again as it was asked, but with sampling that may get the model out of its loop."""
         at = len(self.exchanges) - 1
         if self.entry(at).foreign or not (request := self.entry(at).request):
             raise UserError("That answer's model is not on offer here. Choose another, and Retry.")
-        options = replace(request.options.with_sampling(sampling_after_loop(resolve(request.model))), seed=None)
+        sampling = sampling_after_loop(resolve(request.model))
+        options = replace(request.options.with_sampling(sampling), seed=None, max_new_tokens=length)
         self.ask_again(at)
         self.exchanges[at].request = replace(request, options=options, answer_prefix=())
 

@@ -135,7 +135,7 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         budget=checkpoint.budget(request.options.budget, ""),
         seed=request.options.seed,
         reasoning_open=opened,
-        notes=notes_of(visuals),
+        notes=notes_of(visuals, request.options),
         source=checkpoint.source,
         device="a server",
         versions=versions_of("openai", "pillow", "av"),
