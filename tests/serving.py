@@ -1,6 +1,7 @@
 """The app, or another server, as a process of its own on loopback."""
 
 import os
+import signal
 import socket
 import subprocess
 import sys
@@ -30,14 +31,16 @@ def listening(log, command, cwd=None, **environment):
     """The command is given `--port`."""
     port = free_port()
     command, environment = [*map(str, command), "--port", str(port)], os.environ | environment
-    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, env=environment, cwd=cwd) as process:
+    options = {"env": environment, "cwd": cwd, "start_new_session": True}
+    with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, **options) as process:
         try:
             _wait_for(port, process, log)
             address = Address(f"http://127.0.0.1:{port}")
             address.process = process
             yield address
         finally:
-            process.kill()
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)  # with the workers that ZeroGPU forks
 
 
 def free_port():

@@ -33,6 +33,8 @@ def test_the_page_keeps_its_height_and_the_message_box_stays_on_the_screen(visit
     me = visit(url, *screen, framed=True)
     assert settled(me) < 1.5 * screen[1]
     assert bottom(me, me.box) < screen[1]
+    me.page.locator("#selector .memory > span").last.evaluate("line => line.append(' · a loaded model'.repeat(12))")
+    assert bottom(me, me.box) < screen[1]
     me.attach(CAT)
     assert me.ask("What?") == "A cat."
     height = settled(me)
