@@ -1,6 +1,6 @@
 """What the page costs: tokens a second against the command line, and the tile view's delay after a 12 MP upload.
 
-Usage: python -m scripts.check_page    It needs the test extra and Chromium.
+Usage: python -m scripts.check_page    It needs the test extra and Chromium, and ends with check_streaming.
 """
 
 import json
@@ -15,6 +15,7 @@ from statistics import median
 from PIL import Image
 from playwright.sync_api import sync_playwright
 
+from scripts import check_streaming
 from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
 from tests.serving import serving
@@ -33,7 +34,7 @@ def vlmdemo(*arguments: object) -> str:
 
 
 def speeds(me: Visitor, four_bit: bool) -> tuple[float, float]:
-    flags = ["--budget", 64, "--max-new-tokens", TOKENS, *["--4bit"] * four_bit]
+    flags = ["--budget", 64, "--max-new-tokens", TOKENS, *(["--4bit"] if four_bit else [])]
     me.page.get_by_label("4-bit").first.set_checked(four_bit)
     me.budget(64)
     me.setting("Answer length", TOKENS)
@@ -81,5 +82,6 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        main(Path(temporary))
+    for check in (main, check_streaming.main):
+        with tempfile.TemporaryDirectory() as temporary:
+            check(Path(temporary))

@@ -13,9 +13,9 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFont
 
 from vlmdemo.answer import Answer
-from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
+from vlmdemo.request import Options, Request, Turn
 from vlmdemo.settings import Settings
 
 MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)

@@ -25,7 +25,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tests.serving import Address, serving
 from tests.support import DATA, SMOLVLM, SMOLVLM2
-from vlmdemo.engine.sizes import with_working_room
+from vlmdemo.engine.local.sizes import with_working_room
 
 HANG_S = 300
 GROWTH = 0.05  # the most, for memory to count as level
@@ -66,7 +66,7 @@ class Visitor:
 
     def compare(self, _: Variant) -> None:
         pair = self.random.sample(self.variants, 2)
-        columns = [model + ",budget=64" + ",4bit" * four_bit for model, four_bit in pair]
+        columns = [model + ",budget=64" + (",4bit" if four_bit else "") for model, four_bit in pair]
         job = self.client.submit(QUESTION, columns, self.files, max_new_tokens=12, api_name="/compare")
         for variant, line in zip(pair, job.result(HANG_S), strict=True):
             self.check("answer", variant, line)
@@ -117,7 +117,7 @@ def levels(samples: list[float]) -> dict[str, Any]:
     """Medians of the second and the last quarter. The first is the warm-up."""
     quarter = max(len(samples) // 4, 1)
     early, late = statistics.median(samples[quarter : 2 * quarter]), statistics.median(samples[-quarter:])
-    faults = [f"memory grew from {early:.0f} to {late:.0f} MB"] * (late > early * (1 + GROWTH))
+    faults = [f"memory grew from {early:.0f} to {late:.0f} MB"] if late > early * (1 + GROWTH) else []
     return {"early_mb": round(early), "late_mb": round(late), "peak_mb": round(max(samples)), "faults": faults}
 
 
@@ -132,7 +132,7 @@ def crowd(folder: Path, models: list[str], clients: int, requests: int) -> dict[
                 visitor.follow_up(variant)
         alike = clients - len({str(visitor.expected) for visitor in visitors})
         kinds = random.Random(0).choices(list(KINDS), list(KINDS.values()), k=requests)
-        faults, memory, waits = [f"{alike} visitors expect another's answers"] * bool(alike), [], []
+        faults, memory, waits = ([f"{alike} visitors expect another's answers"] if alike else []), [], []
 
         def visit(number: int) -> None:
             visitor = visitors[number]
@@ -155,7 +155,7 @@ def crowd(folder: Path, models: list[str], clients: int, requests: int) -> dict[
             faults.append("abandoned work still holds the device")
         for visitor in visitors:
             visitor.client.close()
-    faults += ["the server logged a traceback"] * ("Traceback" in (folder / "crowd.log").read_text())
+    faults += ["the server logged a traceback"] if "Traceback" in (folder / "crowd.log").read_text() else []
     level, times = levels(memory), {"seconds": seconds, "longest_s": round(max(waits))}
     return {"run": "crowd", **Counter(kinds), **times, **level, "faults": faults + level["faults"]}
 
@@ -191,8 +191,8 @@ def main(argv: list[str] | None = None) -> int:
     given = parser.parse_args(argv)
     models, faults = given.models or [SMOLVLM, SMOLVLM2], []
     with tempfile.TemporaryDirectory() as folder:
-        runs = [lambda: crowd(Path(folder), models, given.clients, given.requests)] * bool(given.requests)
-        for run in runs + [lambda: switching(Path(folder), models, given.rounds)] * bool(given.rounds):
+        runs = [lambda: crowd(Path(folder), models, given.clients, given.requests)] if given.requests else []
+        for run in runs + ([lambda: switching(Path(folder), models, given.rounds)] if given.rounds else []):
             print(json.dumps(line := run()), flush=True)
             faults += line["faults"]
         for log in Path(folder).glob("*.log") if faults else ():

@@ -126,7 +126,7 @@ def logits(monkeypatch):
     """Collects the logits of every token that the engine chooses; calling it takes them."""
     import torch
 
-    from vlmdemo.engine.sampling import Sampler
+    from vlmdemo.engine.local.sampling import Sampler
 
     seen, choose = [], Sampler.__call__
 

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from vlmdemo.answer import Finished, Progress, Started, Token
 from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.defaults import with_defaults
-from vlmdemo.engine.devices import Device
+from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.sampling import seed_of
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.engine.sampling import seed_of
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 
@@ -43,7 +43,10 @@ class ScriptedEngine:
         options = with_defaults(request.options, checkpoint, request.turns, Settings())
         precision, budget = "4bit-int4" if request.four_bit else "float32", checkpoint.budget(options.budget, "cpu")
         thinks = checkpoint.release.thinks
-        yield Started(request.model, precision, 1, 10, 0, budget, seed_of(options), thinks, options=options)
+        visuals = tuple(checkpoint.plan(request.media, options, "cpu"))
+        facts = {"options": options, "visuals": visuals, "family": checkpoint.family.model_types[0]}
+        tokens = sum(visual.tokens for visual in visuals)
+        yield Started(request.model, precision, 1, tokens + 10, tokens, budget, seed_of(options), thinks, **facts)
         words = list(enumerate(re.findall(r"\s*\S+", self.text)))[len(request.answer_prefix) :]
         for number, word in words[: options.max_new_tokens]:
             yield Token(number, word, number + 1.0)

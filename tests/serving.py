@@ -17,6 +17,9 @@ class Address(str):
     process: subprocess.Popen
 
 
+SCRIPTED = (ROOT / "tests/browser/scripted.py",)
+
+
 def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, cwd=None, **environment):
     environment = {
         "GRADIO_TEMP_DIR": str(log.parent / "uploads"),
@@ -27,9 +30,9 @@ def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, 
 
 
 @contextmanager
-def listening(log, command, cwd=None, **environment):
+def listening(log, command, cwd=None, port=None, **environment):
     """The command is given `--port`."""
-    port = free_port()
+    port = port or free_port()
     command, environment = [*map(str, command), "--port", str(port)], os.environ | environment
     options = {"env": environment, "cwd": cwd, "start_new_session": True}
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, **options) as process:

@@ -1,4 +1,5 @@
 import json
+from html.parser import HTMLParser
 from pathlib import Path
 
 import av
@@ -6,8 +7,10 @@ import numpy as np
 from PIL import Image
 
 from vlmdemo.answer import Answer
-from vlmdemo.conversation import Options, Request, Turn
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
 from vlmdemo.media import Clip, Picture, Timeline, open_media
+from vlmdemo.request import Options, Request, Turn
 
 ROOT = Path(__file__).parents[1]
 DATA, EXAMPLES = ROOT / "tests" / "data", ROOT / "assets" / "examples"
@@ -111,3 +114,24 @@ def in_bt2020(image, hdr):
     wide = linear @ np.array([[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.0880, 0.8956]]).T
     power = (wide * 203 / 10_000) ** 0.1593
     return ((0.8359 + 18.8516 * power) / (1 + 18.6875 * power)) ** 78.8438 if hdr else 1.055 * wide ** (1 / 2.4) - 0.055
+
+
+def conversation_of(*columns, **shared):
+    """A column may be just a model's id."""
+    return Conversation([each if isinstance(each, Column) else Column(each) for each in columns], Options(**shared))
+
+
+def talk(conversation, engine, *questions):
+    """With no questions, it answers what is open."""
+    for question in questions or [None]:
+        if question:
+            conversation.ask(question)
+        list(conversation.run(engine))
+    return conversation
+
+
+def tags(html):
+    found, parser = [], HTMLParser()
+    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
+    parser.feed(html)
+    return found

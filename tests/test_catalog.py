@@ -12,8 +12,8 @@ from vlmdemo.settings import Settings
 
 @pytest.mark.parametrize("release", [each for each in RELEASES if "Thinking" not in each.id], ids=lambda each: each.id)
 def test_parameter_counts_follow_from_the_shapes(release, tmp_path):
-    stand_in = release.family.stand_in(release.geometry, release.tower, release.decoder)
-    (tmp_path / "config.json").write_text(json.dumps(stand_in.settings()["config.json"]))
+    synthetic = release.family.synthetic(release.geometry, release.tower, release.decoder)
+    (tmp_path / "config.json").write_text(json.dumps(synthetic.settings()["config.json"]))
     with torch.device("meta"):
         model = release.family.network.from_config(tmp_path)
     assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(release.parameters, rel=5e-4)

@@ -3,12 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from vlmdemo.conversation import Options
+from vlmdemo.families.layout import Visual
+from vlmdemo.notes import Note
+from vlmdemo.request import Options
 
 Finish = Literal["stop", "length", "context", "time", "repeat", "stopped", "error"]
 
 REMOTE = "remote"  # in place of a precision, which a server does not tell
-CUT_OTHERWISE = "The server cut the input differently"
 OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
 
 
@@ -30,7 +31,7 @@ class Started:
     budget: int | None  # None: the released setting
     seed: int | None  # None: greedy
     reasoning_open: bool  # the prompt ends inside a reasoning block
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
     reused_tokens: int = 0
     prompt: str = ""  # as sent, with runs of visual tokens collapsed
     kept: tuple[bytes | None, ...] = ()  # for each input that was pruned, a byte for each token: 1 if it stayed
@@ -40,6 +41,9 @@ class Started:
     versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
     answer_tokens: int | None = None  # a server's count, with which it sends this event again at the end
     options: Options = field(default_factory=Options)  # with the model's and the task's defaults filled in
+    visuals: tuple[Visual, ...] = ()  # all the conversation's inputs, as this model got them
+    family: str = ""  # by its first model type
+    settings_file: str | None = None  # the one that lists the model
 
     @property
     def remote(self) -> bool:
@@ -122,7 +126,9 @@ class Answer:
 
     def _split(self) -> tuple[str, str]:
         raw = "".join(token.text for token in self.tokens).strip()
-        if raw.startswith(OPEN_REASONING) or (self.started and self.started.reasoning_open):
-            reasoning, _, text = raw.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
-            return reasoning.strip(), text.strip()
-        return "", raw
+        if not self.finish and OPEN_REASONING.startswith(raw):  # a server may send the tag in pieces
+            return "", ""
+        reasoning, closed, text = raw.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
+        # A server may keep the reasoning to itself, and send the final text alone.
+        opened = self.started and self.started.reasoning_open and (closed or self.finish != "stop")
+        return (reasoning.strip(), text.strip()) if opened or raw.startswith(OPEN_REASONING) else ("", raw)

@@ -2,6 +2,10 @@ class UserError(Exception):
     """Something the user can mend. The message names the file or setting, the cause and the way out."""
 
 
+class FileError(UserError):
+    """A file that opened well could not be decoded later."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
     lines = str(error).strip().splitlines()

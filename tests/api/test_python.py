@@ -1,9 +1,16 @@
+import inspect
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
+
 import pytest
 from PIL import Image
 
 import vlmdemo
-from tests.support import CAT, DATA, ask, assistant, token_ids, user
+from tests.support import CAT, COFFEE, DATA, ask, assistant, token_ids, user
 from vlmdemo.api import python
+from vlmdemo.cli.arguments import parse
+from vlmdemo.engine.engine import Engine
+from vlmdemo.request import Options
 
 
 @pytest.fixture(autouse=True)
@@ -73,3 +80,36 @@ def test_a_column_fails_alone(tiny_model):
 
 def test_models_lists_the_catalog():
     assert {each["family"] for each in vlmdemo.models()} == {"Qwen3-VL", "Molmo2", "Idefics3 and SmolVLM", "Isaac"}
+
+
+def test_a_half_read_stream_does_not_block_the_next_question(tiny_model):
+    chat = vlmdemo.Chat(tiny_model("isaac"), max_new_tokens=30)
+    next(stream := chat.stream("One"))
+    assert [each["finish"] for each in (chat.ask("Two"), chat.answers[0])] == ["length", "stopped"]
+    assert list(stream) == []
+
+
+@pytest.mark.parametrize(
+    ("model", "pieces"),
+    [("qwen3_vl", ["<th", "ink>Hm", "</th", "ink>The total", " is 368"]), ("thinking", ["The total", " is 368"])],
+    ids=["a split tag", "no reasoning"],
+)
+def test_splitting_off_a_servers_reasoning_loses_no_text(monkeypatch, listing, fake_server, tiny_model, model, pieces):
+    settings = listing(fake_server.entry(tiny_model(model)))
+    monkeypatch.setattr(python, "_settings", lambda: settings)
+    monkeypatch.setattr(python, "_engine", lambda: Engine(settings))
+    fake_server.script = [{"content": piece} for piece in pieces]
+    assert "".join(vlmdemo.Chat("far").stream("Total?")) == "The total is 368"
+
+
+def test_one_pillow_image_serves_several_threads():
+    with Image.open(COFFEE) as image, ThreadPoolExecutor(8) as pool:
+        assert {lines[0]["width"] for lines in pool.map(vlmdemo.inspect, [image] * 24)} == {image.width}
+
+
+def test_every_front_end_takes_every_option():
+    names = {each.name for each in fields(Options)}
+    for function in (vlmdemo.Chat, vlmdemo.side_by_side):
+        assert names <= inspect.signature(function).parameters.keys()
+    for command in (["ask", "Hi"], ["batch", "a", "--out", "b"]):
+        assert names <= vars(parse(command)[0]).keys()

@@ -1,11 +1,9 @@
-from pathlib import Path
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
-from tests.serving import serving
+from tests.serving import SCRIPTED, serving
 
 expect.set_options(timeout=30_000)
 
@@ -19,11 +17,11 @@ def browser():
 @pytest.fixture(scope="package")
 def url(tmp_path_factory, tiny_model):
     """One server for most tests. Its tiny models run, and say what `script` holds unless that is empty."""
-    folder, program = tmp_path_factory.mktemp("app"), Path(__file__).with_name("scripted.py")
+    folder = tmp_path_factory.mktemp("app")
     environment = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(folder / "hub")}
     environment["SCRIPT"] = str(tmp_path_factory.getbasetemp() / "script")
     models = "--model", tiny_model("qwen3_vl"), "--model", tiny_model("molmo2")
-    with serving(folder / "log", *models, program=(program,), **environment) as address:
+    with serving(folder / "log", *models, program=SCRIPTED, **environment) as address:
         yield address
 
 
@@ -38,11 +36,13 @@ def visit(browser):
     """Opens the page as a new visitor. No script may fail, and nothing may be asked of another host."""
     visitors = []
 
-    def open_page(url, width=1400, height=900, framed=False):
-        visitors.append(Visitor(browser.new_page(viewport={"width": width, "height": height}), url, framed))
+    def open_page(url, width=1400, height=900, framed=False, login=None):
+        visitors.append(
+            Visitor(browser.new_context(viewport={"width": width, "height": height}).new_page(), url, framed, login)
+        )
         return visitors[-1]
 
     yield open_page
     for visitor in visitors:
-        visitor.window.close()
+        visitor.window.context.close()
     assert [visitor.errors + visitor.elsewhere for visitor in visitors] == [[]] * len(visitors)

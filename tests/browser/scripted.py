@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 from vlmdemo.cli import main
-from vlmdemo.engine.generate import Generation
+from vlmdemo.engine.local.generate import Generation
 
 SLOWLY = "\f"  # at the end of a script: each answer begins a second late
 usual = Generation.answer

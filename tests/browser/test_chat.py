@@ -30,7 +30,7 @@ def prompt_tokens(me):
 
 
 @pytest.mark.quick
-def test_retry_edit_undo_and_clear(me, tiny_model):
+def test_retry_edit_undo_and_new(me, tiny_model):
     me.attach(CAT)
     first = me.ask("One")
     alone = prompt_tokens(me)
@@ -58,7 +58,7 @@ def test_retry_edit_undo_and_clear(me, tiny_model):
     me.ask("Again")
     expect(me.part("media").locator("img")).to_have_count(1)
 
-    me.press("Clear")
+    me.press("New")
     expect(me.exchanges).to_have_count(0)
     expect(me.tiles).to_contain_text("Attach an image")
 
@@ -149,7 +149,7 @@ def test_a_seed_repeats_an_answer_and_the_system_prompt_is_sent(me):
     me.setting("Seed", 7)
     first, without = me.ask("Hi"), prompt_tokens(me)
     expect(me.part("facts")).to_contain_text("seed 7")
-    me.press("Clear")
+    me.press("New")
     expect(me.exchanges).to_have_count(0)
     assert me.ask("Hi") == first
     me.setting("System prompt", "Be brief.")
@@ -211,7 +211,7 @@ def test_a_reload_keeps_the_chat_the_settings_and_the_draft(me, tiny_model):
     me.attach(CAT)
     expect(me.page.locator("#ready")).to_contain_text("Ready")
     me.box.fill("Half a thought")
-    me.page.wait_for_function("sessionStorage['vlmdemo-draft']")
+    me.page.wait_for_function("sessionStorage['vlmdemo-drafts'].includes('thought')")
     me.page.reload()
     expect(me.exchanges).to_have_count(1)
     assert me.part("answer").inner_text() == answer
@@ -248,15 +248,11 @@ def test_work_starts_on_attaching_and_pictures_are_not_sent_with_each_token(visi
     me.attach(COFFEE)
     expect(me.page.locator("#ready")).to_contain_text("Ready for your question")
     expect(me.page.locator("#selector .memory")).to_contain_text("molmo2_olmo")
-    me.page.evaluate("""() => {
-      const parse = JSON.parse;
-      window.updates = [];
-      JSON.parse = (text, ...rest) => (/process_generating/.test(text) && updates.push(text), parse(text, ...rest));
-    }""")
+    me.record_updates()
     me.ask("Go on")
     prompt, reused = re.search(r"of (\d+) prompt tokens, (\d+) reused", me.part("facts").inner_text()).groups()
     assert int(prompt) - int(reused) < 20
-    updates = me.page.evaluate("updates")
+    updates = [each for each in me.page.evaluate("updates") if "process_generating" in each]
     assert not any("data:image" in update for update in updates)
     assert sum("pictures/" in update for update in updates) == 1
     assert 2 < len(updates) < 500
@@ -269,7 +265,7 @@ def test_a_cut_answer_is_continued(me):
     expect(me.part("answer")).not_to_have_text(first)
     continued = me.wait()
     me.setting("Answer length", 24)
-    me.press("Clear")
+    me.press("New")
     expect(me.exchanges).to_have_count(0)
     me.attach(CAT)
     assert me.ask("Go on") == continued
@@ -287,3 +283,10 @@ def test_the_makers_settings_are_one_click_and_follow_the_model(me, tiny_model):
     expect(me.page.get_by_label("Temperature").first).to_have_value("0.6")
     me.press("Back to Auto")
     expect(me.page.get_by_label("Top-k").first).to_have_value("")
+
+
+def test_a_double_click_on_an_example_asks_once_and_warns_of_nothing(me):
+    me.page.get_by_role("button", name="What is the total due?").dblclick(delay=80)
+    expect(me.part("facts")).to_contain_text("cut off")
+    me.page.wait_for_timeout(1500)
+    assert (me.exchanges.count(), me.warnings.count()) == (1, 0)

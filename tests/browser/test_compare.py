@@ -9,44 +9,13 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.scripted import SLOWLY
+from tests.browser.visitor import Comparing
 from tests.serving import SLOW_MS
 from tests.support import CAT, COFFEE, DATA, EXAMPLES
 
 pytestmark = pytest.mark.browser
 
 POINTS = '{"bbox_2d": [400, 400, 600, 600], "label": "nose"} <points coords="1 1 500 500 2 50 50">spots</points>'
-
-
-class Comparing:
-    def __init__(self, me):
-        self.me, self.view = me, me.page.locator("#comparison")
-        self.turns = self.view.locator(".turns > li")
-        self.cells = self.turns.last.locator(".cells > .card")
-        me.open_tab("Compare")
-        expect(me.page.get_by_label("Model of column 2").first).to_be_visible()
-
-    def ask(self, text, *files):
-        count, box = self.turns.count(), self.me.page.locator("#compare-message")
-        if files:
-            box.locator("input[type=file]").set_input_files(files)
-            expect(box.get_by_label("Remove file")).to_have_count(len(files))
-        box.locator("textarea").fill(text)
-        box.locator("textarea").press("Enter")
-        expect(self.turns).to_have_count(count + 1)
-        expect(self.view.locator(".busy")).to_have_count(0, timeout=SLOW_MS)
-
-
-def downloaded(me, locator, folder):
-    with me.page.expect_download() as download:
-        locator.click()
-    download.value.save_as(path := folder / download.value.suggested_filename)
-    return path
-
-
-def open_saved(me, path):
-    with me.page.expect_file_chooser() as chooser:
-        me.press("open a saved chat")
-    chooser.value.set_files(path)
 
 
 def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, tmp_path):
@@ -77,7 +46,7 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
     )
 
     other = visit(url, 360, 740)
-    open_saved(other, downloaded(me, comparing.view.get_by_role("link", name="Save"), tmp_path))
+    other.open_saved(me.downloaded(comparing.view.get_by_role("link", name="Save"), tmp_path))
     expect(other.page.get_by_label("Budget of column 1")).to_have_value("64")
     again = Comparing(other)
     expect(again.view.locator(".overlay")).to_contain_text("agree 67%")
@@ -94,9 +63,9 @@ def test_a_chat_is_saved_and_opened_with_its_settings(visit, url, script, tiny_m
     me.attach(COFFEE)
     answer = me.ask("Where?")
     other = visit(url)
-    open_saved(other, COFFEE)
+    other.open_saved(COFFEE)
     expect(other.page.locator(".toast-wrap")).to_contain_text("coffee.png is not a saved conversation")
-    open_saved(other, downloaded(me, me.page.get_by_role("link", name="Save"), tmp_path))
+    other.open_saved(me.downloaded(me.page.get_by_role("link", name="Save"), tmp_path))
     expect(other.part("answer")).to_have_text(answer)
     expect(other.part("viewers").locator("vlm-viewer")).to_have_attribute("aria-busy", "false")
     expect(other.tiles).to_contain_text("molmo2 on a budget of 500")
@@ -118,14 +87,15 @@ def test_a_blind_vote(visit, url, script, tmp_path):
     )
     assert not re.search("(?i)qwen|molmo|float32", comparing.view.inner_html())
     expect(me.page.get_by_label("Budget of column 1")).to_have_count(0)
-    me.press("B is better")
+    me.page.get_by_role("button", name="B is better").dblclick(delay=80)
     expect(comparing.view).to_contain_text("Your vote is in: B is better.")
+    expect(me.warnings).to_have_count(0)
     winner = comparing.cells.last.locator("header b").inner_text()
     me.page.get_by_role("button", name="Leaderboard").click()
     best = me.page.locator("#leaderboard tbody tr").first
     expect(best).to_contain_text(f"too few votes{winner}")
     (vote,) = map(
-        json.loads, downloaded(me, me.page.get_by_text("Download the votes"), tmp_path).read_text().splitlines()
+        json.loads, me.downloaded(me.page.get_by_text("Download the votes"), tmp_path).read_text().splitlines()
     )
     assert winner.startswith(Path(vote["columns"][vote["winner"]]["model"]).name)
     me.press("Next round")
@@ -155,7 +125,7 @@ def test_a_batch_with_its_report(visit, url, script, browser, tmp_path):
     page, errors, fetched = browser.new_context(offline=True).new_page(), [], []
     page.on("pageerror", lambda error: errors.append(error))
     page.on("request", lambda request: request.url.startswith("http") and fetched.append(request.url))
-    page.goto(downloaded(me, outcome.get_by_role("link", name="report.html"), tmp_path).as_uri())
+    page.goto(me.downloaded(outcome.get_by_role("link", name="report.html"), tmp_path).as_uri())
     rows = page.locator("#grid tbody tr")
     expect(page.locator(".standings tbody tr")).to_contain_text(["50%", "50%"])
     expect(page.locator("svg.chart")).to_have_count(2)
@@ -186,7 +156,7 @@ def test_a_stopped_batch_goes_on(visit, url, script):
     expect(outcome).to_contain_text("Stopped at")
     done = re.search(r"Stopped at (\d+)", outcome.inner_text())[1]
     script.write_text("47")
-    me.press("Run the batch")
+    me.press("Resume the batch")
     expect(outcome).to_contain_text(f"40 cells done, {done} from an earlier run", timeout=SLOW_MS)
     report = outcome.frame_locator("iframe")
     report.get_by_label("Show").select_option("rows where the columns disagree")
@@ -199,3 +169,16 @@ def test_the_focus_stays_among_the_columns_when_one_is_added_or_removed(visit, u
         me.page.get_by_role("button", name=name).press("Enter")
         expect(me.page.locator("#compare-columns .card")).to_have_count(count)
         expect(me.page.locator("#compare-columns :focus")).to_have_count(1)
+
+
+def test_a_message_is_edited_for_every_column(visit, url, script):
+    script.write_text("A cat.")
+    comparing = Comparing(me := visit(url))
+    comparing.ask("One", CAT)
+    comparing.ask("Two")
+    script.write_text("A dog.")
+    comparing.turns.first.get_by_role("button", name="Edit").click()
+    comparing.turns.first.get_by_label("Edited message").fill("Changed")
+    me.press("Send")
+    expect(comparing.view.locator(".exchanges [data-html=answer]")).to_have_text(["A dog."] * 2)
+    expect(comparing.turns).to_contain_text(re.compile(r"chelsea.png\s*Changed"))

@@ -57,6 +57,15 @@ def test_a_document_offers_a_page_range(me):
     expect(pages).to_be_hidden()
 
 
+def test_a_file_that_the_browser_cannot_draw_gets_a_thumbnail_and_its_name(me):
+    me.attach(*(INPUTS / name for name in ("two_pages.pdf", "iphone.heic")))
+    for name in ("two_pages.pdf", "iphone.heic"):
+        attached = me.page.locator(f'#message [data-name="{name}"][data-drawn]')
+        address = attached.evaluate("item => item.style.getPropertyValue('--picture').slice(5, -2)")
+        assert_quadrants(Image.open(io.BytesIO(me.page.request.get(address).body())))
+        assert attached.evaluate("item => getComputedStyle(item, '::after').content") == f'"{name}"'
+
+
 def test_markup_in_a_file_name_shows_as_typed(me, tmp_path):
     me.attach(path := shutil.copy(CAT, tmp_path / "<img src=x onerror=alert(1)>&amp;.png"))
     me.ask("Hi")

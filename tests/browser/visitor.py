@@ -9,11 +9,11 @@ from tests.serving import SLOW_MS
 
 
 class Visitor:
-    def __init__(self, page, url, framed=False):
+    def __init__(self, page, url, framed=False, login=None):
         """`window` is the browser's page, and `page` the app's, which may be a frame in it."""
         self.window, self.page, self.errors, self.elsewhere = page, page, [], []
         page.on("pageerror", lambda error: self.errors.append(str(error)))
-        page.route(lambda address: not address.startswith(url), self._block)
+        page.route(lambda address: not address.startswith(url.partition("/?")[0]), self._block)
         if framed:
             if real := os.environ.get("IFRAME_RESIZER"):  # the path of iframeResizer.js, in place of our few lines
                 page.add_init_script(f"if (window === top) {{ {Path(real).read_text()} }}")
@@ -22,7 +22,47 @@ class Visitor:
         self.page = page = page.frames[-1] if framed else page
         self.box, self.tiles = page.locator("#message textarea"), page.locator("#tiles")
         self.exchanges = page.locator("#transcript .exchanges > li")
-        expect(page.locator("#transcript .examples button").first).to_be_visible(timeout=SLOW_MS)
+        self.entries, self.warnings = page.locator("#history .entries > li"), page.locator(".toast-body")
+        self.log_in(*login) if login else self.loaded()
+
+    def loaded(self):
+        expect(self.page.locator("#transcript .chat:not(.loading)")).to_be_attached(timeout=SLOW_MS)
+
+    def reload(self):
+        self.page.reload()
+        self.loaded()
+
+    def log_in(self, name, password):
+        self.page.get_by_label("username").fill(name)
+        self.page.get_by_label("password").fill(password)
+        self.press("Login")
+        self.loaded()
+
+    def downloaded(self, locator, folder):
+        with self.page.expect_download() as download:
+            locator.click()
+        download.value.save_as(path := folder / download.value.suggested_filename)
+        return path
+
+    def open_saved(self, path):
+        with self.page.expect_file_chooser() as chooser:
+            self.page.locator("[data-open]:visible").first.click()
+        chooser.value.set_files(path)
+
+    def record_updates(self):
+        """From now on, what the server streams to the page is kept in its `updates`."""
+        self.page.evaluate("""() => {
+          const parse = JSON.parse;
+          window.updates = [];
+          const streamed = /"process_(generating|completed)"/;
+          JSON.parse = (text, ...rest) => (streamed.test(text) && updates.push(text), parse(text, ...rest));
+        }""")
+
+    def search(self, words):
+        if not self.page.locator("#history dialog").is_visible():
+            self.press("History")
+        self.page.get_by_label("Search the history").fill(words)
+        return self.entries
 
     def _block(self, route):
         self.elsewhere.append(route.request.url)
@@ -30,7 +70,7 @@ class Visitor:
 
     def attach(self, *paths):
         with self.window.expect_file_chooser() as chooser:
-            self.page.get_by_label("Upload a file").click()
+            self.page.locator("#message").get_by_label("Upload a file").click()
         chooser.value.set_files(paths)
         expect(self.tiles).to_contain_text(paths[-1].name)
 
@@ -82,3 +122,22 @@ class Visitor:
             self.page.get_by_text("Answer settings").click()
         control.fill(str(value))
         control.blur()
+
+
+class Comparing:
+    def __init__(self, me):
+        self.me, self.view = me, me.page.locator("#comparison")
+        self.turns = self.view.locator(".exchanges > li")
+        self.cells = self.turns.last.locator(".cells > .card")
+        me.open_tab("Compare")
+        expect(self.view.locator(".chat:not(.loading)")).to_be_visible()
+
+    def ask(self, text, *files):
+        count, box = self.turns.count(), self.me.page.locator("#compare-message")
+        if files:
+            box.locator("input[type=file]").set_input_files(files)
+            expect(box.get_by_label("Remove file")).to_have_count(len(files))
+        box.locator("textarea").fill(text)
+        box.locator("textarea").press("Enter")
+        expect(self.turns).to_have_count(count + 1)
+        expect(self.view.locator(".busy")).to_have_count(0, timeout=SLOW_MS)

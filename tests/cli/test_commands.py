@@ -14,7 +14,7 @@ from vlmdemo.catalog import RELEASES
 from vlmdemo.cli import main
 from vlmdemo.cli.arguments import parse
 from vlmdemo.cli.output import printable
-from vlmdemo.engine.generate import Generation
+from vlmdemo.engine.local.generate import Generation
 
 
 @pytest.fixture

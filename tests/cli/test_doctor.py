@@ -12,8 +12,8 @@ from tests.support import ROOT, SMOLVLM
 from vlmdemo.cli import main
 from vlmdemo.doctor import models
 from vlmdemo.engine import engine as engine_module
-from vlmdemo.engine.decode.lean import LeanStep
-from vlmdemo.engine.devices import find_device
+from vlmdemo.engine.local.decode.lean import LeanStep
+from vlmdemo.engine.local.devices import find_device
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ from tests.serving import serving
 from tests.support import CAT, ROOT, SMOLVLM, write_settings
 from vlmdemo.catalog import find_release
 from vlmdemo.checkpoints import resolve, use_entries
-from vlmdemo.engine.devices import Device
-from vlmdemo.engine.sizes import foreseen_bytes, with_working_room
+from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.sizes import foreseen_bytes, with_working_room
 from vlmdemo.errors import UserError
 from vlmdemo.settings import load_settings
 

@@ -8,8 +8,8 @@ import pytest
 from tests import tiny
 from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
 from vlmdemo.answer import Progress, Token
-from vlmdemo.engine import pool
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local import pool
 from vlmdemo.settings import Settings, load_settings
 
 pytestmark = pytest.mark.quick("qwen3_vl")

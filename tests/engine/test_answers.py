@@ -10,10 +10,10 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from tests import reference, tiny
 from tests.support import CAT, ask, request, token_ids, user
 from vlmdemo.answer import Answer, Progress, Started, Token
-from vlmdemo.conversation import Options
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.sampling import Sampler, TextStream
+from vlmdemo.engine.local.sampling import Sampler, TextStream
 from vlmdemo.errors import UserError
+from vlmdemo.request import Options
 from vlmdemo.settings import Settings
 
 

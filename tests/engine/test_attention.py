@@ -10,7 +10,7 @@ from tests import tiny
 from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, ask, request, token_ids, user
 from vlmdemo.checkpoints import resolve
 from vlmdemo.checkpoints.preprocessing import prompter_of
-from vlmdemo.conversation import Options
+from vlmdemo.request import Options
 from vlmdemo.views.token_layers import spread_out
 
 

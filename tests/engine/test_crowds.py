@@ -9,13 +9,13 @@ from tests import tiny
 from tests.serving import eventually
 from tests.support import CAT, ask, assistant, collect, noise, request, token_ids, user
 from vlmdemo.answer import Progress, Token
-from vlmdemo.compare.batch import Batch
-from vlmdemo.compare.column import Column
-from vlmdemo.compare.questions import of_folder
-from vlmdemo.conversation import Options
+from vlmdemo.batch.questions import of_folder
+from vlmdemo.batch.run import Batch
+from vlmdemo.chat.column import Column
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.sampling import Sampler
+from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.errors import UserError
+from vlmdemo.request import Options
 from vlmdemo.settings import Settings
 
 

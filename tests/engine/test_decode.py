@@ -7,11 +7,11 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tests import tiny
 from tests.support import CAT, ask, request, token_ids, user
-from vlmdemo.engine import loading
-from vlmdemo.engine.decode import Decoder
-from vlmdemo.engine.decode.lean import why_not_lean
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.linear import onednn
+from vlmdemo.engine.local import loading
+from vlmdemo.engine.local.decode import Decoder
+from vlmdemo.engine.local.decode.lean import why_not_lean
+from vlmdemo.engine.local.linear import onednn
 from vlmdemo.settings import Settings
 
 DENSE = [name for name in tiny.ALL if name != "qwen3_vl_moe"]

@@ -7,9 +7,9 @@ import pytest
 from tests.scripted_engine import ISAAC, MOLMO, QWEN, THINKING
 from tests.support import ask, token_ids, user
 from vlmdemo.checkpoints import resolve
-from vlmdemo.conversation import Options, Sampling
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.errors import UserError
+from vlmdemo.request import Options, Sampling
 from vlmdemo.settings import Settings
 
 

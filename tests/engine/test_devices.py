@@ -11,16 +11,17 @@ import torch
 from tests import tiny
 from tests.support import CAT, ask, token_ids, user
 from vlmdemo.checkpoints import resolve
-from vlmdemo.engine import device_kind, devices, nvidia
-from vlmdemo.engine.devices import Device, find_device
+from vlmdemo.engine import device_kind, nvidia
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.linear import nf4
-from vlmdemo.engine.pool import Pool
+from vlmdemo.engine.local import devices
+from vlmdemo.engine.local.devices import Device, find_device
+from vlmdemo.engine.local.linear import nf4
+from vlmdemo.engine.local.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.families import molmo2, qwen3_vl
 from vlmdemo.settings import Settings
-from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.session import Session
+from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.parts.visitor import Visitor
 
 GB = 10**9
 
@@ -149,8 +150,8 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver
     device = find_device(Settings())
     assert re.search(warning, device.warning), device.warning
     assert (device.kind, device_kind.guess_device_kind("auto"), caplog.messages) == ("cpu", "cpu", [device.warning])
-    menu = Menu(Settings(), Pool(device, None))
-    assert menu.view(Session(menu.default), False)["warning"] == device.warning
+    picker = ModelPicker(Settings(), Pool(device, None))
+    assert picker.view(Visitor(), picker.default, False)["warning"] == device.warning
     with pytest.raises(UserError, match=warning):
         find_device(Settings(device="cuda"))
     assert find_device(Settings(device="cpu")).warning == ""

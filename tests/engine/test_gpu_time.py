@@ -6,13 +6,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.support import CAT, collect, request, user
-from vlmdemo.compare.column import Column
-from vlmdemo.conversation import Options
+from tests.support import CAT, collect, conversation_of, request, talk, user
 from vlmdemo.engine import zerogpu
 from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import ModelEntry, Settings
-from vlmdemo.ui.comparison import Comparison
 
 CHARGED, DAILY_QUOTA_S = 1.5, 120
 
@@ -23,13 +20,13 @@ def lent(tiny_model, monkeypatch):
     monkeypatch.setattr(zerogpu, "time", SimpleNamespace(monotonic=count().__next__))
     entries = tuple(ModelEntry(name, tiny_model(name)) for name in ("isaac", "qwen3_vl", "thinking"))
     engine = Engine(Settings(device="cpu", zero_gpu=True, entries=entries, stop_on_repeat=False))
-    engine.asked, on_gpu = [], engine._lent._on_gpu
+    engine.asked, on_gpu = [], engine._zero_gpu._on_gpu
 
     def noting(jobs):
-        engine.asked.append(engine._lent.duration(jobs))
+        engine.asked.append(engine._zero_gpu.duration(jobs))
         return on_gpu(jobs)
 
-    monkeypatch.setattr(engine._lent, "_on_gpu", noting)
+    monkeypatch.setattr(engine._zero_gpu, "_on_gpu", noting)
     return engine
 
 
@@ -48,10 +45,7 @@ def test_a_default_answer_asks_for_a_third_of_the_quota_with_the_listed_weights(
 
 
 def test_the_pages_comparison_is_one_call_whose_time_the_columns_share(lent):
-    comparison = Comparison([Column("isaac"), Column("qwen3_vl")])
-    comparison.shared = Options(max_new_tokens=5000)
-    comparison.ask(user("Hi"), "cpu")
-    list(comparison.run(lent, ""))
-    first, second = (thread.exchanges[0].answer for thread in comparison.threads)
+    comparison = talk(conversation_of("isaac", "qwen3_vl", max_new_tokens=5000), lent, user("Hi"))
+    first, second = (thread[0].answer for thread in comparison.threads)
     assert (len(lent.asked), first.finish, second.finish) == (1, "time", "time")
     assert len(first.tokens) == pytest.approx(len(second.tokens), abs=3)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+from safetensors.torch import load_file, save_file
 
-from tests.support import CAT, SMOLVLM, SMOLVLM_500M, ask, user
+from tests.support import CAT, SMOLVLM, SMOLVLM_500M, ask, token_ids, user
 from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 
@@ -28,6 +29,18 @@ def test_models_stay_while_they_fit_and_the_least_recently_used_leaves(tiny_mode
     assert names(engine) == ["a", "c"]
     assert leaving() is None
     assert staying() is engine.pool.models[0].network.model
+
+
+def test_a_fine_tune_saved_again_to_its_folder_is_loaded_again(tiny_model, tmp_path):
+    engine, folder = Engine(Settings(device="cpu")), shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "tuned")
+    before = ask(engine, folder, user("Hi"))
+    path = folder / "model.safetensors"
+    weights = {name: tensor.flip(0) for name, tensor in load_file(path).items()}
+    path.unlink()
+    save_file(weights, path, {"format": "pt"})
+    after, fresh = (ask(each, folder, user("Hi")) for each in (engine, Engine(Settings(device="cpu"))))
+    assert token_ids(after) == token_ids(fresh) != token_ids(before)
+    assert (after.started.revision, len(engine.pool.models)) == (fresh.started.revision, 1)
 
 
 def test_each_precision_is_a_model_of_its_own(tiny_model):

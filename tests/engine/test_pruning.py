@@ -9,7 +9,7 @@ import torch
 
 from tests.support import DATA, ask, assistant, clip_of, noise, request, token_ids, user
 from vlmdemo.catalog import find_release
-from vlmdemo.engine.pruning import kept_mask
+from vlmdemo.engine.local.pruning import kept_mask
 from vlmdemo.families.plan import plan
 
 GEOMETRY = find_release("Qwen/Qwen3-VL-2B-Instruct").geometry
@@ -104,4 +104,4 @@ def test_dropped_tokens_get_no_attention(engine, tiny_model, moving_square):
 def test_other_families_say_that_they_do_not_prune(engine, tiny_model, moving_square):
     started = ask(engine, tiny_model("molmo2"), user("What?", moving_square), pruning=0.5).started
     assert started.kept == (None,)
-    assert any("Not pruned" in note for note in started.notes)
+    assert any("Not pruned" in note.text for note in started.notes)

@@ -65,7 +65,7 @@ def test_fp8_is_labelled_and_sized_as_it_runs(engine, tiny_model, tmp_path, logi
     answer, off = distance(engine, logits, folder, tmp_path / "rounded")
     assert (answer.started.precision, off < 1e-4) == ("float32", True), off
     assert foreseen == pytest.approx(answer.started.weights_bytes, rel=0.01)
-    assert "stored in FP8 and run in float32" in answer.started.notes[-1]
+    assert "stored in FP8 and run in float32" in answer.started.notes[-1].text
 
 
 @pytest.mark.parametrize(

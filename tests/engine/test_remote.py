@@ -25,19 +25,20 @@ from tests.support import (
     ask,
     assert_quadrants,
     assistant,
+    conversation_of,
     frame_number,
     request,
     user,
     write_clip,
 )
-from vlmdemo.answer import CUT_OTHERWISE, Progress, Token
+from vlmdemo.answer import Progress, Token
 from vlmdemo.api.calls import compared
+from vlmdemo.chat.column import Column
 from vlmdemo.checkpoints import resolve
 from vlmdemo.cli import main
-from vlmdemo.compare.column import Column
-from vlmdemo.conversation import Options
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
+from vlmdemo.request import Options
 
 KEY = "sk-not-a-real-key"
 
@@ -120,7 +121,7 @@ def test_elsewhere_a_clip_goes_as_timed_stills(far, fake_server, clip_path, name
     (body,) = fake_server.bodies
     assert [frame_number(pictures(part)[0]) for part in parts(body, "image_url")] == [0, 10, 20, 24]
     assert "2.4" in " ".join(parts(body, "text"))
-    assert "stills" in " ".join(answer.started.notes)
+    assert "stills" in [note.kind for note in answer.started.notes]
     assert "media_io_kwargs" not in body
     assert ("mm_processor_kwargs" in body) == ("top_k" in body) == (api == "vllm")
 
@@ -140,7 +141,7 @@ def test_where_a_server_cannot_follow_the_budget_the_layouts_follow_the_server(
     images = [picture for part in parts(body, "image_url") for picture in pictures(part)]
     inputs = processor(text=[text], images=[images], add_special_tokens=False, **body.get("mm_processor_kwargs", {}))
     assert len(inputs["input_ids"][0]) == started.prompt_tokens
-    assert note in " ".join(started.notes)
+    assert note in " ".join(map(str, started.notes))
     assert started.source == f"{name}, served as served"
 
 
@@ -149,15 +150,17 @@ def test_a_server_that_cuts_differently_is_called_out(far, fake_server, tiny_mod
     fake_server.prompt_tokens = ask(engine, tiny_model("qwen3_vl"), turn, budget=64).started.prompt_tokens
     agreeing = ask(engine, "far", turn, budget=64)
     assert (agreeing.started.prompt_tokens, agreeing.length) == (fake_server.prompt_tokens, 5)
-    assert CUT_OTHERWISE not in " ".join(agreeing.started.notes)
+    assert "server_layout" not in [note.kind for note in agreeing.started.notes]
     fake_server.prompt_tokens = 1234
-    assert f"{CUT_OTHERWISE}: it counted 1,234" in ask(engine, "far", turn, budget=64).started.notes[-1]
+    note = ask(engine, "far", turn, budget=64).started.notes[-1]
+    assert note.kind == "server_layout"
+    assert "The server cut the input differently: it counted 1,234" in note.text
 
 
 def test_reasoning_and_marks_are_read_as_from_a_local_model(far, fake_server):
     box = '[{"bbox_2d": [0, 0, 500, 1000], "label": "cat"}]'
     fake_server.script = [{"reasoning": "Let me "}, {"reasoning": "see."}, {"content": box[:9]}, {"content": box[9:]}]
-    *_, (line,) = compared(far(), [Column("far")], [user("cat", CAT)], Options(), "")
+    *_, (line,) = compared(far(), conversation_of("far"), user("cat", CAT))
     assert (line["reasoning"], line["text"], line["token_ids"]) == ("Let me see.", box, None)
     assert [(mark["label"], mark["points"]) for mark in line["marks"]] == [("cat", [[0, 0], [225.5, 300]])]
 
@@ -221,7 +224,7 @@ def test_stop_closes_the_connection(far, fake_server, said):
 def test_columns_on_servers_run_at_once_beside_a_local_one(far, fake_server, tiny_model):
     fake_server.gate = threading.Barrier(3)
     columns = [Column(tiny_model("isaac")), *(Column("far", budget=budget) for budget in (64, 128, 256))]
-    *_, lines = compared(far(), columns, [user("Hi", CAT)], Options(max_new_tokens=4), "")
+    *_, lines = compared(far(), conversation_of(*columns, max_new_tokens=4), user("Hi", CAT))
     assert [line["finish"] for line in lines] == ["length", "stop", "stop", "stop"]
 
 
@@ -259,14 +262,14 @@ def test_transformers_serve_answers_as_the_local_model_does(tmp_path, listing):
         )
         tiny.edit_json(folder / "preprocessor_config.json", size={"longest_edge": 512})
         engine = Engine(listing({"name": "far", "id": folder, "url": url, "api": "openai", "served_as": SMOLVLM}))
-        assert CUT_OTHERWISE in ask(engine, "far", turn, max_new_tokens=1).started.notes[-1]
+        assert ask(engine, "far", turn, max_new_tokens=1).started.notes[-1].kind == "server_layout"
 
 
 def test_top_k_and_the_penalty_are_sent_where_the_protocol_has_them(far, fake_server):
     sampling = {"temperature": 0.7, "top_k": 20, "presence_penalty": 1.5}
     answers = [ask(far(api=api), "far", user("Hi"), **sampling) for api in ("vllm", "openai")]
     assert [(body.get("top_k"), body["presence_penalty"]) for body in fake_server.bodies] == [(20, 1.5), (None, 1.5)]
-    assert ["Top-k was not sent" in " ".join(answer.started.notes) for answer in answers] == [False, True]
+    assert ["Top-k was not sent" in str(answer.started.notes) for answer in answers] == [False, True]
 
 
 def test_a_long_default_that_the_server_refuses_is_left_to_it_and_the_users_own_is_not(far, fake_server):

@@ -8,8 +8,8 @@ import pytest
 from tests.support import SMOLVLM, ask, user
 from vlmdemo.answer import Finished, Token
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.engine.sampling import Sampler
 from vlmdemo.settings import Settings
 
 _random = random.Random(0)

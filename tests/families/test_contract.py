@@ -80,7 +80,7 @@ def test_takes_any_mixture_and_says_when_frames_go_in_as_stills(engine, tiny_mod
     turns = [user("One", CAT, clip_path), assistant("Yes."), user("Two", clip_path)]
     answer = ask(engine, tiny_model(name), *turns, budget=1600)
     assert len(answer.tokens) == 8
-    as_stills = [note for note in answer.started.notes if "4 timed stills" in note]
+    as_stills = [note for note in answer.started.notes if "4 timed stills" in note.text]
     assert len(as_stills) == (0 if name.startswith("qwen") else 2)
     if as_stills:
         assert [answer.started.prompt.count(f"at {time} s") for time in ("0.0", "1.0", "2.0", "2.4")] == [2] * 4

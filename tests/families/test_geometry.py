@@ -31,7 +31,7 @@ def test_images(name):
         layout = released(GEOMETRIES[name], picture_of(size))
         if "error" in expected:
             assert max(layout.canvas) == max(size) <= 200 * min(layout.canvas)
-            assert "padded" in layout.notes[0]
+            assert "padded" in layout.notes[0].text
             continue
         actual = {
             "resized_wh": list(layout.resized),
@@ -53,7 +53,7 @@ def test_videos(name, row):
     layout = released(GEOMETRIES[name], clip)
     if "error" in expected:
         assert (layout.stills, layout.frames) == (True, (0,))
-        assert "1 timed still" in layout.notes[0]
+        assert "1 timed still" in layout.notes[0].text
         return
     assert list(layout.frames) == expected["frame_indices"]
     assert [f"{time:.1f}" for time in layout.group_times] == expected["timestamps"]

@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support import clip_of, picture_of
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
-from vlmdemo.conversation import Turn
 from vlmdemo.families.plan import plan
 from vlmdemo.marks import Mention
+from vlmdemo.request import Turn
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markup import prose
 
@@ -180,7 +180,7 @@ def check_every_prefix(model, text, media):
         grounded = grounding.read(text[:end], visuals)
         mentioned = [at for part in grounded.parts if isinstance(part, Mention) for at in part.marks]
         assert mentioned == list(range(len(grounded.marks)))
-        assert prose(grounded).count("<button") <= len(grounded.marks)
+        assert prose(grounded).count('class="mention"') <= len(grounded.marks)
         for mark in grounded.marks:
             width, height = media[mark.input].size
             assert all(0 <= x <= width and 0 <= y <= height for x, y in mark.points)

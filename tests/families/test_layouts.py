@@ -15,8 +15,8 @@ from tests import reference
 from tests.support import DATA, clip_of, picture_of
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, RELEASES, find_release
 from vlmdemo.checkpoints import resolve
-from vlmdemo.conversation import Turn
 from vlmdemo.families.plan import plan
+from vlmdemo.request import Turn
 
 sides = st.integers(1, 130) | st.integers(130, 2600)
 sizes = st.tuples(sides, sides)
@@ -149,7 +149,7 @@ def test_idefics3_with_an_unusual_longest_edge(parts, edge, size):
 def test_budget_is_kept_or_else_noted(model, size, count, budget):
     geometry, media = find_release(model).geometry, clip_of(size, 30, count) if count else picture_of(size)
     (visual,) = plan(geometry, [media], budget)
-    tokens, notes = visual.layout.visual_tokens, " ".join(visual.notes)
+    tokens, notes = visual.layout.visual_tokens, " ".join(map(str, visual.notes))
     assert ("Below the released" in notes) == (tokens < visual.released_tokens)
     assert ("Over the budget" in notes) == (tokens > budget)
     if tokens > budget:

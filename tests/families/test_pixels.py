@@ -8,7 +8,7 @@ from tests.support import frame_number, noise, user
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.checkpoints import resolve
 from vlmdemo.checkpoints.preprocessing import pixels_of, prompter_of
-from vlmdemo.conversation import Options
+from vlmdemo.request import Options
 
 MODELS = (*ONE_OF_EACH_FAMILY, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "HuggingFaceM4/Idefics3-8B-Llama3")
 
@@ -58,7 +58,7 @@ def test_the_spelled_prompt_is_short_and_counts_every_visual_token(tiny_model, n
     assert checkpoint.has_tokenizer
     visuals, prompter = checkpoint.plan(question.media, Options("released"), "cpu"), prompter_of(checkpoint)
     ids = prompter.build([question], visuals).ids
-    short = spelled = prompter.spelled(ids)
+    short = spelled = prompter.display_text(ids)
     while "⟨" in spelled:
         before, _, rest = spelled.rpartition("⟨")
         run, _, after = rest.partition("⟩")

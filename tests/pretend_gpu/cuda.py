@@ -85,7 +85,7 @@ _entered = []  # or the modes would be left when it is collected
 
 def install():
     # These two look for a real GPU's libraries if they are imported once there seems to be one.
-    from vlmdemo.engine.linear.nf4 import import_bitsandbytes
+    from vlmdemo.engine.local.linear.nf4 import import_bitsandbytes
 
     import_bitsandbytes()
     import peft  # noqa: F401

@@ -55,7 +55,9 @@ def cost_of_a_token(model, step, **options):
     """The operations and the syncs from one token to the next, by name."""
     engine = engine_on(cuda_graphs=step == "graph")
     asked = request(model, user("Hi"), max_new_tokens=40, **options)
-    with patch("vlmdemo.engine.decode.why_not_lean", lambda network: "it was asked for" if step == "plain" else None):
+    with patch(
+        "vlmdemo.engine.local.decode.why_not_lean", lambda network: "it was asked for" if step == "plain" else None
+    ):
         list(engine.load(asked))
     counts = [
         (Counter(tensors.operations), Counter(tensors.syncs))

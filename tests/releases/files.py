@@ -60,8 +60,8 @@ def build(release, folder):
 
     vocab = release.decoder.vocab if added else DECODER.vocab
     shape = replace(DECODER, vocab=vocab, experts=4 * bool(release.decoder.experts))
-    stand_in = release.family.stand_in(release.geometry, TOWER, shape, release.thinks)
-    stand_in.write(folder)
+    synthetic = release.family.synthetic(release.geometry, TOWER, shape, release.thinks)
+    synthetic.write(folder)
     config = _shrunk(config, read_json(folder / "config.json"), own_ids=bool(added))
     config |= {key: config["text_config"][key] for key in _SIZES & config.keys()}  # Isaac's states them twice
     if "chat_template" in real:
@@ -75,7 +75,7 @@ def build(release, folder):
 
     torch.manual_seed(0)
     model = release.family.network.from_config(folder, dtype=torch.float32)
-    randomize(model, min(map(int, added)) if added else stand_in.id(stand_in.special_tokens[0]))
+    randomize(model, min(map(int, added)) if added else synthetic.id(synthetic.special_tokens[0]))
     save_as_released(model, release, folder / "weights")
     shutil.move(folder / "weights" / "model.safetensors", folder)
     return folder

@@ -87,7 +87,7 @@ def test_isaacs_prompt_has_a_turn_for_each_image_and_text(engine, release, folde
 
 def test_the_stand_ins_template_writes_what_the_real_one_does(release):
     real = read_template(files.own_files(release)) or pytest.skip("needs its chat template")
-    ours = release.family.stand_in(release.geometry, TOWER, DECODER, release.thinks).template
+    ours = release.family.synthetic(release.geometry, TOWER, DECODER, release.thinks).template
     image, clip = {"type": "image"}, {"type": "video"}
     text = lambda words: {"type": "text", "text": words}  # noqa: E731
     chats = [

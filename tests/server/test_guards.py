@@ -15,9 +15,9 @@ from tests.serving import eventually, serving
 from tests.support import CAT, SMOLVLM, noise
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
-from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.session import Session
-from vlmdemo.ui.uploads import Uploads
+from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.server.uploads import Uploads
 
 
 @pytest.fixture
@@ -80,12 +80,11 @@ def test_it_listens_on_loopback_alone_with_telemetry_off(server):
 def test_off_loopback_only_the_owners_models_are_offered(engine, tiny_model):
     listed, other = tiny_model("isaac"), tiny_model("molmo2")
     for models, offered in (((listed,), listed), ((), SMOLVLM)):
-        menu = Menu(Settings(host="0.0.0.0", models=models), engine.pool)
-        session = Session(menu.default)
-        assert [each.model for each in menu.offers(session)] == [offered]
+        picker = ModelPicker(Settings(host="0.0.0.0", models=models), engine.pool)
+        assert [each.model for each in picker.models()] == [offered]
         for model in (other, "Qwen/Qwen3-VL-2B-Instruct"):
             with pytest.raises(UserError, match="only the models in the list"):
-                menu.choose(session, model)
+                picker.choose(Visitor(), model)
 
 
 @pytest.mark.slow

@@ -1,61 +1,49 @@
+import json
 import shutil
-from html.parser import HTMLParser
 
 import pytest
 
-from tests.support import CAT, assistant, user
-from vlmdemo.answer import Answer, Token
+from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
+from tests.support import CAT, conversation_of, tags, talk, user
+from vlmdemo.answer import Finished, Token
+from vlmdemo.history.item import Item
 from vlmdemo.settings import Settings
-from vlmdemo.ui.draft import Draft
-from vlmdemo.ui.session import Session
-from vlmdemo.ui.thread import Entry
-from vlmdemo.ui.tiles_panel import tiles_panel
-from vlmdemo.ui.transcript import transcript
-
-
-def tags(html):
-    found, parser = [], HTMLParser()
-    parser.handle_starttag = lambda tag, attributes: found.append((tag, dict(attributes)))
-    parser.feed(html)
-    return found
-
-
-def session_with(*exchanges):
-    session = Session("allenai/Molmo2-4B")
-    session.exchanges = [Entry(question, Answer(tokens=[Token(0, raw, 1.0)])) for question, raw in exchanges]
-    return session
-
-
-def shown(raw):
-    return transcript(session_with((user("Hi"), raw)), busy=False)["exchanges"][0]["answer"]
-
-
-def test_an_entity_shows_as_typed():
-    assert shown("&lt;i&gt; &amp;") == "<p>&amp;lt;i&amp;gt; &amp;amp;</p>\n"
-
-
-def test_answers_are_markdown():
-    assert [tag for tag, _ in tags(shown("**Two**:\n\n- a\n- `b`"))] == ["p", "strong", "ul", "li", "li", "code"]
-
-
-@pytest.mark.parametrize(
-    "raw", ["<script>1</script>", "<img src=x>", "![a](http://example.invalid/a.png)", "[a](javascript:alert(1))"]
-)
-def test_an_answer_can_neither_run_nor_fetch_anything(raw):
-    for tag, attributes in tags(shown(raw)):
-        assert tag == "p" or (tag == "a" and attributes["href"].startswith("http"))
+from vlmdemo.ui.chat.tiles_panel import tiles_panel
+from vlmdemo.ui.compare.rounds import Rounds
+from vlmdemo.ui.parts import pacing
+from vlmdemo.ui.parts.transcript import Transcript
+from vlmdemo.ui.parts.visitor import Visitor
 
 
 def test_a_file_name_stays_text(tmp_path):
     path = shutil.copy(CAT, tmp_path / '"><marquee>.png')
-    session = session_with((user("Hi", path), "Yes."))
-    html = transcript(session, False)["exchanges"][0]["media"] + tiles_panel(
-        session, Draft("", []), "auto", Settings(), "cpu"
-    )
+    conversation = talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi", path))
+    item = Item("chat", "", conversation, {"budget": "auto", "pruning": 0, "task": ""})
+    html = Transcript(item).update()["turns"]["0"]["media"] + tiles_panel(Visitor(), item, Settings(), "cpu")
     assert "marquee" not in [tag for tag, _ in tags(html)]
-    assert tags(html)[0][1]["alt"] == path.name
+    assert tags(html)[1][1]["alt"] == path.name
 
 
-def test_models_are_sent_answers_without_reasoning_or_markup():
-    session = session_with((user("One"), "<think>Hm.</think>**a** < b"), (user("Two"), ""))
-    assert session.turns() == (user("One"), assistant("**a** < b"), user("Two"))
+@pytest.mark.parametrize(("view", "models"), [(Transcript, [MOLMO]), (Rounds, [MOLMO, QWEN])])
+def test_an_update_for_one_turn_is_the_same_however_many_came_before(view, models):
+    sizes = []
+    for count in (10, 99):
+        conversation = talk(conversation_of(*models), ScriptedEngine(), *[user("Hi")] * count)
+        update = view(Item("chat", "", conversation)).update([count - 1])
+        sizes.append(len(json.dumps(list(update["turns"].values()))))
+    assert sizes[0] == sizes[1]
+
+
+def test_a_slow_redraw_does_not_bring_on_the_next(monkeypatch):
+    clock, exchange = [0.0], talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi")).threads[0][0]
+    monkeypatch.setattr(pacing, "time", type("Clock", (), {"monotonic": lambda: clock[0]}))
+
+    def steps():
+        for _ in range(1000):
+            clock[0] += 0.01
+            yield exchange, Token(0, "a", 0.0)
+        yield exchange, Finished("stop")
+
+    for _ in pacing.redraws(steps(), has_spare_core=True, stopped=lambda: False):
+        clock[0] += 0.2
+    assert clock[0] < 10 * 1.4

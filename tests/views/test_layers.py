@@ -70,7 +70,7 @@ def test_a_label_stays_text_wherever_it_stands(before, after):
     html = prose(grounded)
     assert "<img" not in html
     assert "<em" not in html
-    assert html.count("<button") == ("http" not in before)
+    assert html.count('class="mention"') == 1
 
 
 def test_a_scene_survives_its_tag():

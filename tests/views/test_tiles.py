@@ -53,7 +53,7 @@ def test_each_crop_discards_its_half_of_the_overlap():
     ],
 )
 def test_warnings(model, media, budget, expected):
-    assert warnings(cut(model, media, budget)) == expected
+    assert list(map(str, warnings(cut(model, media, budget)))) == expected
 
 
 def test_only_the_overlap_of_crops_is_shaded():

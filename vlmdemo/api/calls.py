@@ -1,23 +1,21 @@
 """The calls behind both the Python functions and the HTTP endpoints."""
 
 import time
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
+from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vlmdemo.answer import Event
 from vlmdemo.api.lines import Line, layout_line, line_so_far
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.questions import make_question
 from vlmdemo.checkpoints import resolve
-from vlmdemo.compare.column import Column, lanes
-from vlmdemo.conversation import Options, Turn, parse_budget
-from vlmdemo.engine.background import together
-from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
-from vlmdemo.exchange import Exchange
 from vlmdemo.media import open_media, parse_pages
+from vlmdemo.request import Options, Turn, parse_budget
 from vlmdemo.settings import Settings
 
 if TYPE_CHECKING:
@@ -38,19 +36,15 @@ def typed(function: Any, **given: Any) -> dict[str, Any]:
     return found
 
 
-def options_of(budget: object, **others: Any) -> Options:
-    return Options(parse_budget(budget), **typed(Options, **others))
+def options_of(given: Mapping[str, Any]) -> Options:
+    """From a function's arguments. Those that are no options are ignored."""
+    options = {each.name: given[each.name] for each in fields(Options)}
+    return Options(parse_budget(options.pop("budget")), **typed(Options, **options))
 
 
 def question(prompt: str, files: Sequence[Path], settings: Settings, pages: str = "", task: str | None = None) -> Turn:
     typed(question, prompt=prompt, task=task)
-    check_message(prompt, len(files), settings)
-    if not (prompt.strip() or files or task):
-        raise UserError("There is nothing to ask: the prompt is empty and has no file.")
-    wanted = parse_pages(str(pages or ""))
-    return Turn(
-        "user", prompt.strip(), tuple(item for file in files for item in open_media(file, settings, wanted)), task
-    )
+    return make_question(prompt, files, settings, pages, task)
 
 
 def layouts(file: Path, models: Iterable[str], budget: object, pages: str, settings: Settings, kind: str) -> list[Line]:
@@ -63,33 +57,18 @@ def layouts(file: Path, models: Iterable[str], budget: object, pages: str, setti
     ]
 
 
-def answering(exchange: Exchange, events: Generator[Event, None, None]) -> Generator[None, None, None]:
-    """Fill in an exchange, yielding after each event."""
-    with exchange.ending(), closing(events):
-        for event in events:
-            exchange.add(event)
-            yield
-
-
-def compared(
-    engine: "Engine", columns: Sequence[Column], turns: Sequence[Turn], options: Options, visitor: str
-) -> Generator[list[Line], None, None]:
+def compared(engine: "Engine", conversation: Conversation, question: Turn) -> Generator[list[Line], None, None]:
     """Each column's answer so far, now and then and at the end. A column that fails has `error`."""
-    requests = [column.request(turns, options, visitor) for column in columns]
-    exchanges = [Exchange(turns[-1], request=request) for request in requests]
-
-    def lane(numbers: list[int]) -> Generator[None, None, None]:
-        with engine.answers([requests[at] for at in numbers]) as streams:
-            for at, events in zip(numbers, streams, strict=True):
-                yield from answering(exchanges[at], events)
+    conversation.ask(question)
 
     def lines() -> list[Line]:
-        return [{"column": column.spec} | line_so_far(each) for column, each in zip(columns, exchanges, strict=True)]
+        pairs = zip(conversation.columns, conversation.threads, strict=True)
+        return [{"column": column.spec} | line_so_far(thread[-1], column.model) for column, thread in pairs]
 
-    updated = 0.0
-    with closing(together([lane(numbers) for numbers in lanes(columns, engine.is_loaded)])) as steps:
+    due = 0.0
+    with closing(conversation.run(engine)) as steps:
         for _ in steps:
-            if time.monotonic() - updated >= _UPDATE_S and not all(each.answer.finish for each in exchanges):
-                updated = time.monotonic()
+            if time.monotonic() >= due and conversation.first_open < len(conversation):
                 yield lines()
+                due = time.monotonic() + _UPDATE_S
     yield lines()

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.record import answer_record
 from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.compare.provenance import answer_record
-from vlmdemo.exchange import Exchange
 from vlmdemo.families.layout import Visual
 from vlmdemo.views.detail import scale, stretch, warnings
 
@@ -14,7 +14,7 @@ Line = dict[str, Any]
 def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
     media, layout = visual.media, visual.layout
     line: Line = {
-        "page": getattr(media, "page", None),
+        "page": media.page,
         "model": checkpoint.id,
         "kind": "video" if layout.frames else "image",
         "width": media.size[0],
@@ -26,8 +26,8 @@ def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> L
         "visual_tokens": visual.tokens,
         "released_visual_tokens": visual.released_tokens,
         "budget": budget or "released",
-        "notes": list(visual.notes),
-        "warnings": list(warnings(visual)),
+        "notes": list(map(str, visual.notes)),
+        "warnings": list(map(str, warnings(visual))),
     }
     if layout.frames:
         line |= {"duration": round(layout.timeline.duration, 4), "timestamps": [round(t, 4) for t in layout.times]}
@@ -47,18 +47,12 @@ def answer_line(exchange: Exchange) -> Line:
     return {"prompt": exchange.question.text} | answer_record(exchange) | known
 
 
-def line_so_far(exchange: Exchange) -> Line:
+def line_so_far(exchange: Exchange, model: str) -> Line:
     """At any moment. `finish` is None until the answer has ended."""
-    assert exchange.request is not None
     answer = exchange.answer
     if answer.finish and answer.started and not exchange.error:
         return answer_line(exchange)
-    line = {
-        "model": exchange.request.model,
-        "text": answer.text,
-        "reasoning": answer.reasoning,
-        "finish": answer.finish,
-    }
+    line = {"model": model, "text": answer.text, "reasoning": answer.reasoning, "finish": answer.finish}
     return line | (
         {"error": exchange.error} if exchange.error else {"progress": answer.progress and answer.progress.message}
     )

@@ -3,7 +3,10 @@
 import hashlib
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+import threading
+import weakref
+from collections import deque
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
 from functools import cache
@@ -15,19 +18,21 @@ from PIL import Image, ImageOps
 from vlmdemo.api import calls
 from vlmdemo.api.lines import answer_line
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
 from vlmdemo.checkpoints import resolve, use_entries
-from vlmdemo.compare.column import Column
-from vlmdemo.conversation import Request
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
-from vlmdemo.exchange import Exchange, history
 from vlmdemo.proxies import exempt_loopback
+from vlmdemo.request import Turn
 from vlmdemo.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
 File = str | os.PathLike[str] | Image.Image
+
+_writing = threading.Lock()
 
 
 def models() -> list[dict[str, Any]]:
@@ -63,38 +68,50 @@ class Chat:
         presence_penalty: float | None = None,
         seed: int | None = None,
         max_new_tokens: int | None = None,
+        pruning: float = 0.0,
     ) -> None:
-        sampling = {"temperature": temperature, "top_p": top_p, "top_k": top_k, "presence_penalty": presence_penalty}
-        self._options = calls.options_of(budget, system=system, seed=seed, max_new_tokens=max_new_tokens, **sampling)
-        self._model = _engine().default_model if model is None else resolve(str(model)).id
-        self._four_bit = _settings().four_bit if four_bit is None else four_bit
-        self._exchanges: list[Exchange] = []
+        options, settings = calls.options_of(locals()), _settings()  # which also makes the listed names known
+        model = _engine().default_model if model is None else resolve(str(model)).id
+        self._conversation = Conversation([Column(model, settings.four_bit if four_bit is None else four_bit)], options)
+        self._open: weakref.ref[Generator[str, None, None]] | None = None  # weak, so that leaving its loop closes it
 
     @property
     def answers(self) -> list[dict[str, Any]]:
         """All so far, as `ask` returns them."""
-        return [answer_line(each) for each in self._exchanges]
+        return [answer_line(each) for each in self._conversation.threads[0] if each.answer.finish]
 
     def ask(self, prompt: str, *files: File, task: str | None = None, pages: str = "") -> dict[str, Any]:
         """The answer, with its `text`, its `marks` and its figures."""
         for _ in self.stream(prompt, *files, task=task, pages=pages):
             pass
-        return answer_line(self._exchanges[-1])
+        return answer_line(self._conversation.threads[0][-1])
 
     def stream(self, prompt: str, *files: File, task: str | None = None, pages: str = "") -> Iterator[str]:
         """The answer's text, piece by piece. Leaving the loop stops the model, and what has come so far is kept."""
-        question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
-        request = Request(self._model, (*history(self._exchanges), question), self._options, self._four_bit)
-        exchange, given = Exchange(question, request=request), ""
+
+        def pieces() -> Generator[str, None, None]:
+            question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
+            if earlier := self._open and self._open():  # a stream that was left half read holds the device
+                earlier.close()
+            self._open = own
+            yield from self._answer(question)
+
+        stream = pieces()
+        own = weakref.ref(stream)
+        return stream
+
+    def _answer(self, question: Turn) -> Generator[str, None, None]:
+        self._conversation.ask(question)
+        exchange, given = self._conversation.threads[0][-1], 0
         try:
-            with closing(calls.answering(exchange, _engine().answer(request))) as steps:
+            with closing(self._conversation.run(_engine())) as steps:
                 for _ in steps:
-                    if piece := exchange.answer.text[len(given) :]:
-                        given += piece
+                    if piece := exchange.answer.text[given:]:
+                        given += len(piece)
                         yield piece
         finally:
-            if exchange.answer.tokens and not exchange.error:
-                self._exchanges.append(exchange)
+            if exchange.error or not exchange.answer.tokens:
+                self._conversation.undo()
         if exchange.error:
             raise UserError(exchange.error)
 
@@ -107,17 +124,21 @@ def side_by_side(
     pages: str = "",
     system: str = "",
     max_new_tokens: int | None = None,
+    budget: int | str = "auto",
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    presence_penalty: float | None = None,
+    seed: int | None = None,
+    pruning: float = 0.0,
 ) -> list[dict[str, Any]]:
     """One question put to several columns, each written `ID,4bit,budget=N`. One that fails has `error`."""
+    options = calls.options_of(locals())
     if isinstance(columns, str) or not columns:
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
-    parsed = [Column.parse(each) for each in columns]
-    options = calls.options_of("auto", system=system, max_new_tokens=max_new_tokens)
+    conversation = Conversation(map(Column.parse, columns), options)
     question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
-    lines: list[dict[str, Any]] = []
-    for lines in calls.compared(_engine(), parsed, [question], options, ""):  # noqa: B007 (the last is wanted)
-        pass
-    return lines
+    return deque(calls.compared(_engine(), conversation, question), maxlen=1).pop()
 
 
 @cache
@@ -145,8 +166,11 @@ def _path(file: File) -> Path:
         return Path(file).expanduser()
     if not isinstance(file, Image.Image):
         raise UserError(f"A file must be a path or a Pillow image, not a {type(file).__name__}.")
-    image = ImageOps.exif_transpose(file)
-    name = hashlib.sha256(repr((image.size, image.getpalette(), image.info)).encode() + image.tobytes()).hexdigest()
-    kind = "png" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "tiff"
-    image.save(path := Path(_scratch().name) / f"image-{name[:12]}.{kind}", compress_level=1)
+    # Pillow reads a file's pixels on first use, which two threads must not do at once.
+    with _writing:
+        image = ImageOps.exif_transpose(file)
+        name = hashlib.sha256(repr((image.size, image.getpalette(), image.info)).encode() + image.tobytes()).hexdigest()
+        kind = "png" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "tiff"
+        if not (path := Path(_scratch().name) / f"image-{name[:12]}.{kind}").exists():  # another thread may be reading
+            image.save(path, compress_level=1)
     return path

@@ -13,9 +13,9 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.bench.measures import FOLLOW_UP, NEW_TOKENS, PHOTO, QUESTION, Case, Samples, Skipped, peak_gb
 from vlmdemo.checkpoints import resolve
-from vlmdemo.engine.device_errors import is_out_of_memory
-from vlmdemo.engine.devices import find_device
-from vlmdemo.engine.sizes import foreseen_bytes, with_working_room
+from vlmdemo.engine.local.device_errors import is_out_of_memory
+from vlmdemo.engine.local.devices import find_device
+from vlmdemo.engine.local.sizes import foreseen_bytes, with_working_room
 from vlmdemo.families.files import SettingsFiles
 
 _FEWEST_TIMED = 16  # tokens in an answer, for its speed to count

@@ -6,9 +6,9 @@ from collections.abc import Iterable
 
 from vlmdemo.answer import Answer, Token
 from vlmdemo.bench.measures import FOLLOW_UP, NEW_TOKENS, PHOTO, QUESTION, Case, Samples, peak_gb
-from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
+from vlmdemo.request import Options, Request, Turn
 
 _OPTIONS = Options(budget="released", temperature=0.0, max_new_tokens=NEW_TOKENS)
 

@@ -6,9 +6,9 @@ from collections import defaultdict
 from vlmdemo.answer import Answer
 from vlmdemo.bench.measures import Case, Samples
 from vlmdemo.bundled import FOLDER
-from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
+from vlmdemo.request import Options, Request, Turn
 
 RATE = 0.75
 

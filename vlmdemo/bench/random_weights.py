@@ -8,8 +8,8 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.catalog import find_release
 from vlmdemo.checkpoints import resolve
-from vlmdemo.engine.devices import find_device
-from vlmdemo.engine.pool import Pool
+from vlmdemo.engine.local.devices import find_device
+from vlmdemo.engine.local.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.units import show_bytes
@@ -23,8 +23,8 @@ def write_checkpoint(model_id: str, folder: Path, settings: Settings) -> None:
     Pool(find_device(settings), settings.memory_gb).check_fits(resolve(model_id), four_bit=False)
     if shutil.disk_usage(folder).free < 2 * release.parameters:
         raise UserError(f"{model_id} needs {show_bytes(2 * release.parameters)} of disk. Set TMPDIR to a larger one.")
-    stand_in = release.family.stand_in(release.geometry, release.tower, release.decoder)
-    stand_in.write(folder)
+    synthetic = release.family.synthetic(release.geometry, release.tower, release.decoder)
+    synthetic.write(folder)
     with torch.device("meta"):
         model = release.family.network.from_config(folder, dtype=torch.bfloat16)
     model.to_empty(device="cpu").requires_grad_(False).tie_weights()
@@ -36,4 +36,4 @@ def write_checkpoint(model_id: str, folder: Path, settings: Settings) -> None:
             weight.fill_(0 if name.endswith("bias") else 1)
     transformers_logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size="1GB")
-    stand_in.write(folder)  # the settings in their released form again
+    synthetic.write(folder)  # the settings in their released form again

@@ -8,7 +8,6 @@ from pathlib import Path
 from vlmdemo.catalog import RELEASES, AutoBudget, Release
 from vlmdemo.checkpoints import hub
 from vlmdemo.checkpoints.quantization import Quantization
-from vlmdemo.conversation import Budget, Options
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
@@ -17,6 +16,7 @@ from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media
+from vlmdemo.request import Budget, Options
 from vlmdemo.settings import ModelEntry, Server
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -89,6 +89,12 @@ class Checkpoint:
         if self.server and self.server.served_as != self.entry.id:
             source += f", served as {self.server.served_as}"
         return None if source == self.id else source
+
+    @property
+    def settings_file(self) -> str | None:
+        """The one without which its name would mean something else, or nothing."""
+        entry = self.entry
+        return entry.file if entry and entry != ModelEntry(entry.id, entry.id) else None
 
     def check_runnable(self) -> None:
         """A server may run any format, and the tile view needs none."""

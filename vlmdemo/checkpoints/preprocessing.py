@@ -21,7 +21,11 @@ _BUILDING = threading.RLock()  # transformers' lazy imports are not safe on two 
 def prompter_of(checkpoint: Checkpoint) -> "Prompter":
     """Its own if its tokenizer is here, or else one built from its settings, which counts text wrongly."""
     with _BUILDING:
-        return _own_prompter(checkpoint) if checkpoint.has_tokenizer else _stand_in_prompter(checkpoint)
+        return (
+            _own_prompter(checkpoint, checkpoint.revision)
+            if checkpoint.has_tokenizer
+            else _synthetic_prompter(checkpoint)
+        )
 
 
 def pixels_of(checkpoint: Checkpoint) -> "Pixels":
@@ -30,7 +34,7 @@ def pixels_of(checkpoint: Checkpoint) -> "Pixels":
 
 
 @lru_cache(maxsize=6)
-def _own_prompter(checkpoint: Checkpoint) -> "Prompter":
+def _own_prompter(checkpoint: Checkpoint, _revision: str | None) -> "Prompter":
     assert checkpoint.folder is not None
     try:
         return checkpoint.family.prompter(checkpoint.folder)
@@ -43,9 +47,9 @@ def _own_prompter(checkpoint: Checkpoint) -> "Prompter":
 
 
 @lru_cache(maxsize=16)
-def _stand_in_prompter(checkpoint: Checkpoint) -> "Prompter":
+def _synthetic_prompter(checkpoint: Checkpoint) -> "Prompter":
     family = checkpoint.family
     release = checkpoint.release or next(each for each in RELEASES if each.family is family)
     with tempfile.TemporaryDirectory() as folder:
-        family.stand_in(checkpoint.geometry, release.tower, replace(release.decoder, vocab=512)).write(Path(folder))
+        family.synthetic(checkpoint.geometry, release.tower, replace(release.decoder, vocab=512)).write(Path(folder))
         return family.prompter(Path(folder))

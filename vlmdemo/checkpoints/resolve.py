@@ -17,11 +17,16 @@ from vlmdemo.families.files import SettingsFiles
 from vlmdemo.settings import ModelEntry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+_HUB_PAGE = re.compile(
+    rf"(https?://)?(www\.)?(huggingface|hf)\.co/(?!(datasets|spaces|collections)/)(?P<id>{_HUB_ID.pattern})"
+    r"(/(tree|blob|resolve)/(?P<revision>[^/?#]+))?([/?#].*)?",
+    re.ASCII | re.IGNORECASE,
+)
 
 
 def resolve(model_id: str) -> Checkpoint:
     """Touches the network only for a hub id that is neither in the catalog nor in the cache, and then for a few kB."""
-    entry = entry_of(model_id := model_id.strip())
+    entry = entry_of(model_id := without_address(model_id))
     if entry is None:
         return _resolve(model_id, None)
     try:
@@ -34,6 +39,15 @@ def resolve(model_id: str) -> Checkpoint:
     geometry = replace(base.geometry, server_api=entry.server.api if entry.server else None)
     entry = replace(entry, id=base.id)
     return replace(base, id=entry.name, geometry=geometry, entry=entry, adapter_folder=_adapter_folder(entry))
+
+
+def without_address(text: str) -> str:
+    """A model's id, from itself or from the address of its page on the hub."""
+    if not (found := _HUB_PAGE.fullmatch(text.strip())):
+        return text.strip()
+    if found["revision"] not in (None, "main"):
+        raise UserError(f"That address is of revision {found['revision']}. List the model with it in the settings.")
+    return found["id"]
 
 
 def _adapter_folder(entry: ModelEntry) -> Path | None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmdemo.answer import Attention, Progress
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.checkpoints.preprocessing import pixels_of
 from vlmdemo.cli.inspect import save_tiles
 from vlmdemo.cli.output import Output, save_picture
-from vlmdemo.exchange import Exchange
 from vlmdemo.views.answer_layers import answer_layers
 from vlmdemo.views.sheet import sheet
 
@@ -22,8 +22,7 @@ if TYPE_CHECKING:
 
 def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: Path, output: Output) -> dict[str, Any]:
     """Returns the record's fields that name the files."""
-    request = exchange.request
-    assert request is not None
+    request = exchange.resolved_request
     model, pixels = short_name(request.model), pixels_of(resolve(request.model))
 
     def save_layers(subject: str, attention: Attention | None = None) -> list[str]:

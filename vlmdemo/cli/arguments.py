@@ -7,11 +7,11 @@ from pathlib import Path
 
 from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
-from vlmdemo.compare.column import SETTINGS, Column
-from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
+from vlmdemo.chat.column import SETTINGS, Column
 from vlmdemo.engine.checks import check_options
 from vlmdemo.errors import UserError
 from vlmdemo.media import parse_pages
+from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
 from vlmdemo.settings import FILE_NAME, Settings, load_settings, parse_setting
 
 _SHARED = {
@@ -47,6 +47,15 @@ _SHARED = {
     },
     "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
     "--max-new-tokens": {"type": int, "metavar": "N", "help": "default: 1024, more for a task or a model that reasons"},
+    "--temperature": {
+        "type": float,
+        "metavar": "T",
+        "help": "default: 0, which is greedy; for a Thinking model, its maker's sampling with seed 0",
+    },
+    "--top-p": {"type": float, "metavar": "P", "help": "default: 1"},
+    "--top-k": {"type": int, "metavar": "N", "help": "sample among the N likeliest tokens (default: 0, all)"},
+    "--presence-penalty": {"type": float, "metavar": "P", "help": "against tokens already used (default: 0)"},
+    "--seed": {"type": int, "metavar": "N", "help": "default: drawn at random, and reported"},
     "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
     "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
@@ -107,12 +116,6 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     ask.add_argument("--then", action="append", default=[], metavar="PROMPT", help="a follow-up; may be repeated")
     ask.add_argument("--task", choices=TASKS, help="ask in each family's own words; PROMPT then names the object")
     ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
-    greedy = "0 is greedy, and the default; without this flag, a Thinking model takes its maker's sampling and seed 0"
-    ask.add_argument("--temperature", type=float, metavar="T", help=greedy)
-    ask.add_argument("--top-p", type=float, metavar="P", help="default: 1")
-    ask.add_argument("--top-k", type=int, metavar="N", help="sample among the N likeliest tokens (default: 0, all)")
-    ask.add_argument("--presence-penalty", type=float, metavar="P", help="against tokens already used (default: 0)")
-    ask.add_argument("--seed", type=int, metavar="N", help="default: drawn at random, and reported")
     ask.add_argument("--repeat", type=Path, metavar="SAVED", help="answer a saved conversation's question again")
     ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
     ask.add_argument("--column", type=int, metavar="N", help="with --repeat: which column, from 1 (default: each)")
@@ -120,8 +123,7 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     summary = (
         "Put prompts to every file of a folder, or a table's questions, in several models. Run it again to resume."
     )
-    shared = "--model", "--4bit", "--4bit-method", "--budget", "--max-new-tokens", "--system", "--device", "--json"
-    batch = command("batch", summary, *shared)
+    batch = command("batch", summary, *(flag for flag in _SHARED if flag not in ("--out", "--pages")))
     batch.add_argument("source", type=Path, metavar="FOLDER|TABLE", help="CSV, XLSX or JSONL: file, prompt, expected")
     batch.add_argument(
         "--column",

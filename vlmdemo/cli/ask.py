@@ -2,26 +2,29 @@
 
 import tempfile
 from argparse import Namespace
+from collections.abc import Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo.answer import CUT_OTHERWISE, Progress, Started
+from vlmdemo.answer import Event, Progress, Started
 from vlmdemo.api.lines import answer_line
+from vlmdemo.chat import saved
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.record import command, provenance, reasoning_note
 from vlmdemo.checkpoints import find_nearby, resolve
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
-from vlmdemo.compare import saved
-from vlmdemo.compare.provenance import command, provenance
-from vlmdemo.conversation import Request, Turn
 from vlmdemo.engine.checks import check_message
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.errors import UserError
-from vlmdemo.exchange import Exchange, history
 from vlmdemo.media import Media, open_media
+from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
-from vlmdemo.views.summary import answer_facts, reasoning_note
+from vlmdemo.views.summary import answer_facts
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -49,12 +52,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
         return 1  # an answer about no file at all would pass for one about the files
     engine = _engine(settings)
     for model in settings.models or [engine.default_model]:
-        thread: list[Exchange] = []
+        conversation = Conversation([Column(model, settings.four_bit)], arguments.options)
+        (thread,) = conversation.threads
         try:
             for prompt in [arguments.prompt, *arguments.then]:
-                question = Turn("user", prompt) if thread else Turn("user", prompt, tuple(media), arguments.task)
-                request = Request(model, (*history(thread), question), arguments.options, settings.four_bit)
-                thread.append(_stream(engine, request, output))
+                conversation.ask(Turn("user", prompt) if thread else Turn("user", prompt, tuple(media), arguments.task))
+                with closing(conversation.run(engine)) as steps:
+                    _show(thread[-1], (event for _, event in steps), output, with_notes=len(thread) == 1)
                 _report(thread[-1], engine, arguments, output, command=command(thread, files))
         except UserError as error:
             output.failure(error, model=model)
@@ -81,8 +85,9 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                     raise UserError("That question was saved with no answer, so there is none to repeat.")
                 method = started.precision.removeprefix("4bit-")
                 engine = _engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
-                options = replace(started.options, budget=started.budget or "released", seed=started.seed)
-                exchange = _stream(engine, replace(request, options=options), output)
+                exchange = Exchange(before.question, request=before.resolved_request)
+                with closing(exchange.run(engine.answer(before.resolved_request))) as events:
+                    _show(exchange, events, output, with_notes=len(request.turns) == 1)
                 was, now = provenance(before), provenance(exchange)
                 same = exchange.answer.text == before.answer.text
                 _report(exchange, engine, arguments, output, same_text=same)
@@ -102,7 +107,7 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
         output.result(answer_line(exchange) | more | pictures, "")
     else:
         output.note(f"[{', '.join(answer_facts(answer))}]")
-        doubts = [note for note in answer.started.notes if note.startswith(CUT_OTHERWISE)]
+        doubts = [note.text for note in answer.started.notes if note.kind == "server_layout"]
         notes = [*doubts, exchange.grounded.note, reasoning_note(answer, "--max-new-tokens"), _loop_note(exchange)]
         for note in filter(None, [*notes, pictures and f"The pictures are in {arguments.out}."]):
             output.note(str(note))
@@ -118,23 +123,22 @@ def _loop_note(exchange: Exchange) -> str:
     return f"The model fell into a loop. Retry with sampling: {flags}"
 
 
-def _stream(engine: "Engine", request: Request, output: Output) -> Exchange:
-    exchange, shown = Exchange(request.turns[-1], request=request), ""
-    answer = exchange.answer
-    with closing(engine.answer(request)) as events:
-        for event in events:
-            exchange.add(event)
-            if isinstance(event, Progress):
-                output.progress(event)
-            elif output.as_json:
-                continue
-            elif isinstance(event, Started):
-                for note in event.notes if len(request.turns) == 1 and not answer.tokens else ():
-                    output.note(note)
-            elif answer.text:
-                output.end_progress()
-                print(printable(answer.text.removeprefix(shown)), end="", flush=True)
-                shown = answer.text
-            elif answer.reasoning:
-                output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
-    return exchange
+def _show(exchange: Exchange, events: Iterable[Event], output: Output, with_notes: bool) -> None:
+    """Print the answer as it comes. A failure raises."""
+    answer, shown = exchange.answer, 0
+    for event in events:
+        if isinstance(event, Progress):
+            output.progress(event)
+        elif output.as_json:
+            continue
+        elif isinstance(event, Started):
+            for note in event.notes if with_notes and not answer.tokens else ():
+                output.note(note.text)
+        elif text := answer.text:
+            output.end_progress()
+            print(printable(text[shown:]), end="", flush=True)
+            shown = len(text)
+        elif answer.reasoning:
+            output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
+    if exchange.error:
+        raise UserError(exchange.error)

@@ -6,12 +6,12 @@ from argparse import Namespace
 from contextlib import closing
 
 from vlmdemo.answer import Progress
+from vlmdemo.batch import questions, results
+from vlmdemo.batch.run import Batch
+from vlmdemo.batch.scores import verdict
+from vlmdemo.batch.standings import figures
+from vlmdemo.chat.column import Column
 from vlmdemo.cli.output import Output, printable
-from vlmdemo.compare import questions, results
-from vlmdemo.compare.batch import Batch
-from vlmdemo.compare.column import Column
-from vlmdemo.compare.scores import verdict
-from vlmdemo.compare.standings import figures
 from vlmdemo.engine.engine import Engine
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
@@ -67,7 +67,7 @@ def _sum_up(batch: Batch, output: Output) -> None:
     if cut := sum(map(results.cut_in_reasoning, batch.lines)):
         output.note(f"Cut off while still reasoning, and so empty: {plural(cut, 'answer')}. Raise --max-new-tokens.")
     if looped := sum(line.get("finish") == "repeat" for line in batch.lines):
-        way = "Try sampling in their columns, such as temperature=0.7,presence_penalty=1.5."
+        way = "Try sampling, such as --temperature 0.7 --presence-penalty 1.5."
         output.note(f"Ended in a loop, and scored as they stand: {plural(looped, 'answer')}. {way}")
     kept = f", {batch.resumed:,} of them from an earlier run" if batch.resumed else ""
     output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT}")

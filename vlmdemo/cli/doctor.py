@@ -34,7 +34,7 @@ def _checks(settings: Settings, output: Output) -> Iterator[Check]:
         yield Check("imports", False, f"{type(error).__name__}: {first_line(error)}")
         yield attempt("hub", installation.hub)
         return
-    logging.getLogger("vlmdemo.engine.devices").setLevel(logging.ERROR)  # the device's line has its warning
+    logging.getLogger("vlmdemo.engine.local.devices").setLevel(logging.ERROR)  # the device's line has its warning
     engine = cache(partial(Engine, settings))
     yield attempt("device", lambda: hardware.describe(engine().device))
     if not engine.cache_info().currsize:

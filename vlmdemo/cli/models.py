@@ -5,9 +5,9 @@ from dataclasses import asdict, replace
 
 from vlmdemo.checkpoints import resolve
 from vlmdemo.cli.output import Output
-from vlmdemo.engine.devices import find_device
-from vlmdemo.engine.offers import Offer, offer, on_offer
-from vlmdemo.engine.pool import Pool
+from vlmdemo.engine.local.devices import find_device
+from vlmdemo.engine.local.pool import Pool
+from vlmdemo.engine.offers import ModelInfo, offer, on_offer
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 from vlmdemo.units import show_bytes
@@ -32,7 +32,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     return int(output.failed)
 
 
-def _row(each: Offer) -> str:
+def _row(each: ModelInfo) -> str:
     name = f"{'*' if each.default else ' '} {each.model}"
     if each.remote:
         return _ROW.format(name, "", "", "", "", "on a server", each.terms)

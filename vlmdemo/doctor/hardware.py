@@ -4,8 +4,8 @@ import torch
 
 from vlmdemo.checkpoints import find_nearby, short_name
 from vlmdemo.engine import nvidia
-from vlmdemo.engine.devices import Device
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.devices import Device
 from vlmdemo.families import FAMILIES
 from vlmdemo.units import plural, show_bytes
 

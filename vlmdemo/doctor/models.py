@@ -11,14 +11,15 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.answer import Progress
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.checkpoints import resolve, short_name
-from vlmdemo.conversation import Options, Request, Turn
 from vlmdemo.doctor.check import Check, attempt
 from vlmdemo.doctor.tiny import write_tiny
-from vlmdemo.engine.decode import TOLERANCES
 from vlmdemo.engine.engine import Engine
-from vlmdemo.exchange import Exchange
+from vlmdemo.engine.local.decode import TOLERANCES
+from vlmdemo.errors import UserError
 from vlmdemo.media import open_media
+from vlmdemo.request import Options, Request, Turn
 from vlmdemo.views.summary import answer_facts, show_precision
 
 Report = Callable[[Progress], None]
@@ -89,11 +90,12 @@ def _request(engine: Engine, model: str, four_bit: bool, question: Turn) -> Requ
 
 def _ask(engine: Engine, request: Request, report: Report) -> Exchange:
     exchange = Exchange(request.turns[-1], request=request)
-    with closing(engine.answer(request)) as events:
+    with closing(exchange.run(engine.answer(request))) as events:
         for event in events:
-            exchange.add(event)
             if isinstance(event, Progress):
                 report(event)
+    if exchange.error:
+        raise UserError(exchange.error)
     return exchange
 
 

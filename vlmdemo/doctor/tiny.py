@@ -14,13 +14,13 @@ TOWER, DECODER = Tower(32, 64, 3, 2), Decoder(64, 128, 2, 4, 2, head_dim=16, voc
 
 def write_tiny(release: Release, folder: Path, **decoder: Any) -> Path:
     """`decoder` changes the language model's shape."""
-    stand_in = release.family.stand_in(release.geometry, TOWER, replace(DECODER, **decoder), release.thinks)
-    stand_in.write(folder)
+    synthetic = release.family.synthetic(release.geometry, TOWER, replace(DECODER, **decoder), release.thinks)
+    synthetic.write(folder)
     torch.manual_seed(0)
     model = release.family.network.from_config(folder, dtype=torch.float32)
-    randomize(model, first_special=stand_in.id(stand_in.special_tokens[0]))
+    randomize(model, first_special=synthetic.id(synthetic.special_tokens[0]))
     save_as_released(model, release, folder)
-    stand_in.write(folder)  # again, to restore the released form of the settings
+    synthetic.write(folder)  # again, to restore the released form of the settings
     return folder
 
 

@@ -53,7 +53,7 @@ def with_progress(work: Callable[[Report], T], first: Progress, join: bool) -> G
     return future.result()
 
 
-def together(lanes: Sequence[Generator[T, None, None]]) -> Generator[list[T], None, None]:
+def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[list[T], None, None]:
     """Run generators at once, and yield all that has come since the last time. Closing waits for each one's step."""
     if len(lanes) == 1:
         with closing(lanes[0]):

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
 from vlmdemo.errors import UserError
 from vlmdemo.families.grounding import has_clip
+from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
 from vlmdemo.settings import Settings
 
 

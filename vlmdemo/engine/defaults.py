@@ -1,13 +1,14 @@
 """The options that the user left open, by model and task."""
 
+import secrets
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any
 
 from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.conversation import Options, Sampling, Turn
 from vlmdemo.families.files import read_template
+from vlmdemo.request import Options, Sampling, Turn
 from vlmdemo.settings import Settings
 
 PLAIN_LENGTH = 1024
@@ -31,6 +32,13 @@ def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
         length = _TASK_LENGTH if any(turn.task not in (None, "describe") for turn in turns) else PLAIN_LENGTH
     length = options.max_new_tokens or min(length, settings.max_answer_tokens)
     return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=length)
+
+
+def seed_of(options: Options) -> int | None:
+    """None for a greedy answer; drawn at random if the options name none."""
+    if not options.temperature:
+        return None
+    return secrets.randbelow(10**9) if options.seed is None else options.seed
 
 
 def makers_sampling(checkpoint: Checkpoint) -> Sampling:

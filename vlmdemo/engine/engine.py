@@ -10,22 +10,22 @@ from vlmdemo.answer import Attention, Event, Progress
 from vlmdemo.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.checkpoints.preprocessing import prompter_of
-from vlmdemo.conversation import Request
-from vlmdemo.engine import local
 from vlmdemo.engine.checks import check_length, check_limits, check_task
 from vlmdemo.engine.defaults import with_defaults
-from vlmdemo.engine.device_thread import on_device_thread
-from vlmdemo.engine.devices import find_device
 from vlmdemo.engine.downloads import download
-from vlmdemo.engine.local import Job
+from vlmdemo.engine.job import Job
+from vlmdemo.engine.local import run as local
+from vlmdemo.engine.local.device_thread import on_device_thread
+from vlmdemo.engine.local.devices import find_device
+from vlmdemo.engine.local.pool import Pool
+from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.offers import default_for
-from vlmdemo.engine.pool import Pool
 from vlmdemo.engine.prompting import build_prompt, most_tokens
 from vlmdemo.engine.remote import Remote
-from vlmdemo.engine.scheduler import Scheduler
 from vlmdemo.engine.zerogpu import ZeroGPU, events_of
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
+from vlmdemo.request import Request
 from vlmdemo.settings import Settings
 
 
@@ -35,7 +35,9 @@ class Engine:
         self.pool = Pool(self.device, settings.memory_gb, settings.cache_gb)
         self.default_model = default_for(self.pool, settings)
         self._scheduler, self._remote = Scheduler(settings.max_queue), Remote()
-        self._lent = ZeroGPU(self.pool, settings.listed or [self.default_model], settings) if self.device.lent else None
+        self._zero_gpu = (
+            ZeroGPU(self.pool, settings.listed or [self.default_model], settings) if self.device.zero_gpu else None
+        )
 
     def answer(self, request: Request) -> Generator[Event, None, None]:
         """Closing the generator stops the work. What the user can mend raises UserError."""
@@ -45,10 +47,10 @@ class Engine:
     @contextmanager
     def answers(self, requests: Sequence[Request]) -> Iterator[list[Generator[Event, None, None]]]:
         """A stream for each request, to be read one after another. On ZeroGPU they share one call."""
-        if not self._lent or any(entry and entry.server for entry in (entry_of(each.model) for each in requests)):
+        if not self._zero_gpu or any(entry and entry.server for entry in (entry_of(each.model) for each in requests)):
             yield [self.answer(request) for request in requests]
             return
-        with closing(self._lent.share([partial(self._answer_job, request) for request in requests])) as call:
+        with closing(self._zero_gpu.share([partial(self._answer_job, request) for request in requests])) as call:
             yield [events_of(number, call) for number in range(len(requests))]
 
     def attention(self, request: Request, answer_prefix: Sequence[int]) -> Generator[Progress | Attention, None, None]:
@@ -61,7 +63,7 @@ class Engine:
     def load(self, request: Request) -> Generator[Progress, None, None]:
         """Only download and load the request's model."""
         checkpoint = resolve(request.model)
-        if not (checkpoint.server or self._lent):
+        if not (checkpoint.server or self._zero_gpu):
             yield from self._run(Job("load", checkpoint, request, ()))
 
     def is_loaded(self, model: str, four_bit: bool) -> bool:
@@ -108,8 +110,8 @@ class Engine:
         )
 
     def _run(self, job: Job) -> Generator[Any, None, None]:
-        if self._lent:
-            yield from self._lent.run(job)
+        if self._zero_gpu:
+            yield from self._zero_gpu.run(job)
             return
         checkpoint = job.checkpoint
         checkpoint.check_runnable()
@@ -124,9 +126,9 @@ class Engine:
         check_limits(request, self._settings)
         check_task(checkpoint, request.turns)
         visuals = self._visuals(checkpoint, request)
-        said = request.turns, visuals, request.options.system
-        if most_tokens(checkpoint, *said) >= checkpoint.geometry.context and checkpoint.has_tokenizer:
-            build_prompt(checkpoint, prompter_of(checkpoint), *said)
+        prompt_args = request.turns, visuals, request.options.system
+        if most_tokens(checkpoint, *prompt_args) >= checkpoint.geometry.context and checkpoint.has_tokenizer:
+            build_prompt(checkpoint, prompter_of(checkpoint), *prompt_args)
         return visuals
 
     def _visuals(self, checkpoint: Checkpoint, request: Request) -> list[Visual]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from vlmdemo.catalog import RELEASES, default_model
 from vlmdemo.checkpoints import Checkpoint, hub, resolve
-from vlmdemo.engine.pool import Pool
+from vlmdemo.engine.local.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.files import weight_files
@@ -14,7 +14,7 @@ from vlmdemo.settings import Settings
 
 
 @dataclass(frozen=True)
-class Offer:
+class ModelInfo:
     model: str
     family: str
     download_bytes: int | None  # None where the hub cannot be asked
@@ -37,10 +37,10 @@ class Offer:
         return self.licence if self.commercial else f"{self.licence}, non-commercial"
 
 
-def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Offer:
+def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> ModelInfo:
     checkpoint.check_runnable()
     release = checkpoint.release
-    return Offer(
+    return ModelInfo(
         model=checkpoint.id,
         family=checkpoint.family.name,
         download_bytes=_download_bytes(checkpoint),
@@ -58,7 +58,7 @@ def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Offer:
     )
 
 
-def offers(models: Sequence[str], pool: Pool, settings: Settings) -> list[Offer]:
+def offers(models: Sequence[str], pool: Pool, settings: Settings) -> list[ModelInfo]:
     """In the order of the families. A model that can no longer be resolved is left out."""
     found = {}
     for model in models:

@@ -6,10 +6,11 @@ from importlib.metadata import version
 
 from vlmdemo import __version__
 from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.conversation import Options, Turn
 from vlmdemo.engine.checks import check_length
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt, Prompter
+from vlmdemo.notes import Note
+from vlmdemo.request import Options, Turn
 
 
 def build_prompt(
@@ -28,10 +29,11 @@ def most_tokens(checkpoint: Checkpoint, turns: Sequence[Turn], visuals: Sequence
     return text + sum(visual.tokens + 3 * checkpoint.geometry.framing_tokens(visual.layout) for visual in visuals)
 
 
-def notes_of(visuals: Sequence[Visual], options: Options) -> tuple[str, ...]:
-    notes, sampling = [f"{visual.media.name}: {note}" for visual in visuals for note in visual.notes], options.sampling
+def notes_of(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:
+    notes = [Note(note.kind, f"{visual.media.name}: {note}") for visual in visuals for note in visual.notes]
+    sampling = options.sampling
     if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
-        notes.append("This answer is greedy: top-k and top-p apply only with a temperature above 0.")
+        notes.append(Note("settings", "This answer is greedy: top-k and top-p apply only with a temperature above 0."))
     return tuple(notes)
 
 

@@ -15,11 +15,11 @@ from typing import Any
 
 from vlmdemo.answer import Finished, Progress, Token
 from vlmdemo.checkpoints import resolve, use_entries
-from vlmdemo.engine import local
-from vlmdemo.engine.device_errors import DeviceFailure
 from vlmdemo.engine.downloads import download
-from vlmdemo.engine.local import Job
-from vlmdemo.engine.pool import Pool
+from vlmdemo.engine.job import Job
+from vlmdemo.engine.local import run as local
+from vlmdemo.engine.local.device_errors import DeviceFailure
+from vlmdemo.engine.local.pool import Pool
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.settings import ModelEntry, Settings
 

@@ -4,15 +4,15 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from vlmdemo.conversation import Sampling
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.grounding import Grounding
+from vlmdemo.request import Sampling
 
 if TYPE_CHECKING:
     from vlmdemo.families.network import Network
     from vlmdemo.families.pixels import Pixels
     from vlmdemo.families.prompt import Prompter
-    from vlmdemo.families.standin import StandIn
+    from vlmdemo.families.synthetic import SyntheticCheckpoint
 
 
 @dataclass(frozen=True)
@@ -43,5 +43,5 @@ class Family:
         return import_module(f"{self.package}.network").NETWORK
 
     @property
-    def stand_in(self) -> "type[StandIn]":
-        return import_module(f"{self.package}.standin").STAND_IN
+    def synthetic(self) -> "type[SyntheticCheckpoint]":
+        return import_module(f"{self.package}.synthetic").SYNTHETIC

@@ -20,14 +20,12 @@ class Geometry(ABC):
 
     context: int
     server_api: str | None = None  # where a server runs the model
-    held: int | None = None  # the one setting for all images and stills, where a server cannot be told each one's
+    forced_setting: int | None = None  # set when a server applies one size setting to all images
 
     mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
     prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
     video_in_vllm: ClassVar[bool] = False
-    keeps_size: ClassVar[bool] = (
-        False  # whether a picture that has its layout's size already is left so; if not, see `held`
-    )
+    accepts_presized: ClassVar[bool] = False  # the processor does not resize an image that we have resized
 
     @classmethod
     @abstractmethod

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
-from vlmdemo.conversation import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Point
 from vlmdemo.media import Clip, Media
+from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.units import plural
 
 SCALE = 1000  # every family gives coordinates in thousandths of the picture

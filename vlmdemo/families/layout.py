@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from PIL import Image
 
 from vlmdemo.media import Media, Size, Timeline
+from vlmdemo.notes import Note
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 
@@ -61,7 +62,7 @@ class Layout:
     timeline: Timeline = Timeline(1, 1)
     frames_per_group: int = 1
     stills: bool = False  # the frames go in as images, each after its time
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     @classmethod
     def single(cls, canvas: Size, resized: Size, token_side: int, setting: int) -> "Layout":
@@ -120,5 +121,5 @@ class Visual:
         return max(self.layout.group_tokens, int(self.layout.visual_tokens * (1 - self.pruning)))
 
     @property
-    def notes(self) -> tuple[str, ...]:
-        return self.media.notes + self.layout.notes
+    def notes(self) -> tuple[Note, ...]:
+        return *(Note("file", text) for text in self.media.notes), *self.layout.notes

@@ -6,20 +6,23 @@ from dataclasses import replace
 from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, spread
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media
+from vlmdemo.notes import Note
 from vlmdemo.units import plural, show_size
+
+_UNCUT_FRAMES = 8  # in the filmstrip
 
 
 def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0) -> list[Visual]:
     """The budget holds for each image or video on its own, before any pruning."""
     no_video, prunes = _why_no_video(geometry, media), geometry.prunes and not geometry.server_api
-    (held, why_held), visuals = _held(geometry, media, budget, no_video), []
+    (forced, why_forced), visuals = _for_server(geometry, media, budget, no_video), []
     for item in media:
-        layout = _layout(held, item, budget, no_video)
-        released = _layout(geometry if geometry.server_api == "vllm" else held, item, None, no_video).visual_tokens
-        notes = [*layout.notes]
-        recut = why_held and layout.visual_tokens != _layout(geometry, item, budget, no_video).visual_tokens
+        layout = _layout(forced, item, budget, no_video)
+        released = _layout(geometry if geometry.server_api == "vllm" else forced, item, None, no_video).visual_tokens
+        notes = []
+        recut = why_forced and layout.visual_tokens != _layout(geometry, item, budget, no_video).visual_tokens
         if recut:
-            notes.append(why_held)
+            notes.append(why_forced)
         if layout.canvas != item.size:
             notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
         if layout.visual_tokens < released:
@@ -31,20 +34,34 @@ def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning
             notes.append(f"Pruned to {visual.tokens:,} of its {layout.visual_tokens:,} visual tokens.")
         elif pruning and layout.frames:
             notes.append("Not pruned: this model keeps every token of this clip.")
-        visuals.append(replace(visual, layout=replace(layout, notes=tuple(notes))))
+        noted = replace(layout, notes=(*layout.notes, *(Note("layout", text) for text in notes)))
+        visuals.append(replace(visual, layout=noted))
     return visuals
 
 
-def _held(geometry: Geometry, media: Sequence[Media], budget: int | None, no_video: str) -> tuple[Geometry, str]:
+def uncut(media: Media) -> Visual:
+    """With no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
+    layout = Layout(media.size, media.size, (), (), 0)
+    if isinstance(media, Clip):
+        frames = sorted({round(at) for at in spread(0, media.timeline.count - 1, _UNCUT_FRAMES)})
+        layout = replace(layout, frames=tuple(frames), timeline=media.timeline)
+    return Visual(media, layout, 0)
+
+
+def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, no_video: str) -> tuple[Geometry, str]:
     """As far as a server can be made to follow the budget, with the reason if that falls short."""
-    if not geometry.server_api or geometry.keeps_size or not media:
+    if not geometry.server_api or geometry.accepts_presized or not media:
         return geometry, ""
     if geometry.server_api != "vllm":
         released = geometry.image(media[0].size, None).setting
-        return replace(geometry, held=released), "Cut at the released setting: this server cannot be told a budget."
+        return replace(
+            geometry, forced_setting=released
+        ), "Cut at the released setting: this server cannot be told a budget."
     layouts = [_layout(geometry, item, budget, no_video) for item in media]
     least = min((each.setting for each in layouts if not each.is_video), default=None)
-    return replace(geometry, held=least), "Cut as coarsely as another input: this server takes one setting for all."
+    return replace(
+        geometry, forced_setting=least
+    ), "Cut as coarsely as another input: this server takes one setting for all."
 
 
 def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
@@ -78,4 +95,4 @@ def _stills(geometry: Geometry, clip: Clip, budget: int | None, reason: str) -> 
         frames = [frames[round(at)] for at in spread(0, len(frames) - 1, most)]
     layout = geometry.still(clip.size, room // len(frames))
     note = f"{reason}, so it gets {plural(len(frames), 'timed still')}."
-    return replace(layout, frames=tuple(frames), timeline=clip.timeline, stills=True, notes=(note,))
+    return replace(layout, frames=tuple(frames), timeline=clip.timeline, stills=True, notes=(Note("stills", note),))

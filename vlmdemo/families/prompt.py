@@ -10,11 +10,11 @@ from typing import Any, ClassVar
 
 from transformers import AutoProcessor
 
-from vlmdemo.conversation import Turn
 from vlmdemo.errors import UserError
 from vlmdemo.families.files import Json, read_json
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.tokens import Tokens
+from vlmdemo.request import Turn
 
 Part = str | Layout  # text, or one placeholder for an image, a still or a video
 
@@ -31,7 +31,7 @@ class Prompt:
     visuals: tuple[Visual, ...]
     slots: list[int]  # where the visual tokens stand, in the order of `visuals`
     reasoning_open: bool
-    two_way_end: int = 0  # tokens before this one see later ones, so they can only be computed together
+    bidirectional_prefix: int = 0  # tokens before this one see later ones, so they can only be computed together
     system: str = ""
 
     @property
@@ -79,9 +79,11 @@ class Prompter(ABC):
                 f"This checkpoint's tokenizer gave {len(slots)} visual tokens where its settings call for {expected}. "
                 "Copy the base model's tokenizer and processor files into it."
             )
-        return Prompt(ids, tuple(visuals), slots, text.rstrip().endswith("<think>"), self.two_way_end(ids), system)
+        return Prompt(
+            ids, tuple(visuals), slots, text.rstrip().endswith("<think>"), self.bidirectional_prefix(ids), system
+        )
 
-    def spelled(self, ids: Sequence[int]) -> str:
+    def display_text(self, ids: Sequence[int]) -> str:
         """The prompt as text, with each run of visual tokens, and each run of equal rows of them, written once."""
         pieces = []
         for visual, run in groupby(ids, self.slot_ids.__contains__):
@@ -92,12 +94,12 @@ class Prompter(ABC):
         return re.sub(rows, lambda found: f"⟨{found[1]} × {len(found[0]) // len(found[1])}⟩", "".join(pieces))
 
     def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
-        messages = [Message("system", (self.tokens.plain(system),))] if system.strip() else []
+        messages = [Message("system", (self.tokens.escape_special(system),))] if system.strip() else []
         remaining = iter(visuals)
         for turn in turns:
             parts = [part for _ in turn.media for part in self.parts(next(remaining).layout)]
             if turn.text or not parts:
-                parts.append(self.tokens.plain(turn.text))
+                parts.append(self.tokens.escape_special(turn.text))
             messages.append(Message(turn.role, tuple(parts)))
         return messages
 
@@ -116,7 +118,7 @@ class Prompter(ABC):
     def expand(self, layout: Layout) -> str:
         """The text that replaces one placeholder."""
 
-    def two_way_end(self, ids: list[int]) -> int:
+    def bidirectional_prefix(self, ids: list[int]) -> int:
         return 0
 
 

@@ -28,14 +28,14 @@ class Tokens:
     def ids_of(self, tokens: Iterable[str]) -> set[int]:
         return {self._added[token] for token in tokens if token in self._added}
 
-    def plain(self, text: str) -> str:
+    def escape_special(self, text: str) -> str:
         """Mark text so that `encode` spells out any special string in it."""
         text = text.encode(errors="replace").decode()  # a lone surrogate would make the tokenizer raise
         return self._control_start.sub(lambda match: match[0] + _BREAK, text)
 
-    def disarmed(self, text: str) -> str:
+    def escape_for_server(self, text: str) -> str:
         """For another's tokenizer, which knows no such mark: special strings are broken by a zero-width space."""
-        return self.plain(text).replace(_BREAK, "\u200b")
+        return self.escape_special(text).replace(_BREAK, "\u200b")
 
     def encode(self, text: str) -> list[int]:
         ids = []

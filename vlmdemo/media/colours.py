@@ -8,12 +8,8 @@ from typing import Any
 
 from PIL import Image, ImageChops, ImageCms, ImageFilter
 
-# By H.273's code numbers: PQ and HLG, and the matrices from BT.2020 and Display P3 to sRGB, in linear light.
-HDR_TRANSFERS = 16, 18
-WIDE_PRIMARIES = {
-    9: ((1.6605, -0.5876, -0.0728), (-0.1246, 1.1329, -0.0083), (-0.0182, -0.1006, 1.1187)),
-    12: ((1.2249, -0.2249, 0.0), (-0.0421, 1.0421, 0.0), (-0.0196, -0.0786, 1.0983)),
-}
+from vlmdemo.media.colour_codes import HDR_TRANSFERS, WIDE_PRIMARIES
+
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of a TIFF
 
 
@@ -88,7 +84,7 @@ def _by_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
     codes = info.get("nclx_profile") or {}
     primaries, transfer = codes.get("color_primaries", 1), codes.get("transfer_characteristics", 13)
     if transfer in HDR_TRANSFERS:
-        from vlmdemo.media.frames import from_hdr
+        from vlmdemo.media.ffmpeg_colours import from_hdr  # slow to import
 
         return from_hdr(image, primaries, transfer)
     if primaries in WIDE_PRIMARIES and image.mode == "RGB":

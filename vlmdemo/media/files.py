@@ -4,14 +4,14 @@ import hashlib
 import pickle
 import stat
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from PIL import Image
 
-from vlmdemo.errors import UserError
+from vlmdemo.errors import FileError, UserError
 from vlmdemo.media.isolation import isolated
 from vlmdemo.media.items import Clip, Media, Picture
 from vlmdemo.media.pages import Pages
@@ -36,7 +36,7 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
     return [
         Clip(path, digest, size, notes, timeline, partial(_frames, job._replace(work=work)))
         if timeline
-        else Picture(path, digest, size, notes, partial(_picture, job._replace(work=work)), page)
+        else Picture(path, digest, size, notes, partial(_picture, job._replace(work=work)), page=page)
         for size, notes, work, page, timeline in found
     ]
 
@@ -61,16 +61,25 @@ def check_size(name: str, size: int, settings: Settings) -> None:
 
 
 def _picture(job: Job, side: int | None) -> Image.Image:
-    (image,) = isolated(job._replace(arguments=(side,)))
+    with _as_file_error():
+        (image,) = isolated(job._replace(arguments=(side,)))
     return image
 
 
 def _frames(job: Job, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    with closing(isolated(job._replace(arguments=(numbers,)))) as frames:
+    with _as_file_error(), closing(isolated(job._replace(arguments=(numbers,)))) as frames:
         for count, frame in enumerate(frames, 1):
             if count == len(numbers):
                 next(frames, None)  # a caller who has all it wants may never come back to free the worker
             yield frame
+
+
+@contextmanager
+def _as_file_error() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        raise FileError(str(error)) from error
 
 
 # What follows runs in the worker.

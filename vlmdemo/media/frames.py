@@ -1,13 +1,12 @@
 """A decoded video frame to an upright RGB picture."""
 
 import struct
-from functools import cache
 
 import av
-from av.video.reformatter import ColorPrimaries, ColorTrc, VideoReformatter
 from PIL import Image, ImageOps
 
-from vlmdemo.media.colours import HDR_TRANSFERS, to_rgb
+from vlmdemo.media.colours import to_rgb
+from vlmdemo.media.ffmpeg_colours import converted, is_hdr
 from vlmdemo.media.items import Size
 
 _FLIP = Image.Transpose
@@ -31,8 +30,8 @@ def describe(frame: av.VideoFrame, pixel_aspect: float) -> tuple[Size, tuple[str
     done = {
         "Stretched to square pixels.": width != frame.width,
         "Turned upright, as its container asks.": turn is not None,
-        "Converted from HDR; the brightest highlights become white.": _is_hdr(frame),
-        f"Reduced from {bits} to 8 bits.": bits > 8 and not _is_hdr(frame),
+        "Converted from HDR; the brightest highlights become white.": is_hdr(frame),
+        f"Reduced from {bits} to 8 bits.": bits > 8 and not is_hdr(frame),
     }
     notes = *(note for note in done if done[note]), *to_rgb(converted(frame))[1]
     return ((height, width) if turn in _SIDEWAYS else (width, height)), notes
@@ -47,41 +46,6 @@ def upright(frame: av.VideoFrame, size: Size, stored: Size) -> Image.Image:
     if (turn := _turn(frame)) is not None:
         image = image.transpose(turn)
     return image if image.size == size else image.resize(size, Image.Resampling.BICUBIC)
-
-
-def from_hdr(image: Image.Image, primaries: int, transfer: int) -> Image.Image:
-    frame = av.VideoFrame.from_image(image)
-    frame.color_primaries, frame.color_trc = primaries, transfer
-    return converted(frame)
-
-
-def converted(frame: av.VideoFrame) -> Image.Image:
-    """With any transparency. HDR is brought to sRGB; other colours are left to `to_rgb`."""
-    mode, layout = ("RGBA", "rgba") if _has_alpha(frame) else ("RGB", "rgb24")
-    hdr = _is_hdr(frame)
-    trc, primaries = (ColorTrc.IEC61966_2_1, ColorPrimaries.BT709) if hdr else (None, None)
-    rgb = _converter(hdr).reformat(frame, format=layout, dst_color_trc=trc, dst_color_primaries=primaries)
-    plane = rgb.planes[0]
-    if plane.line_size < 0:  # stored bottom row first
-        image = Image.frombytes(mode, (rgb.width, rgb.height), bytes(plane), "raw", mode, -plane.line_size, -1)
-    else:
-        image = Image.frombytes(mode, (rgb.width, rgb.height), memoryview(plane), "raw", mode, plane.line_size)
-    image.info = {} if hdr else {"nclx_profile": {"color_primaries": frame.color_primaries}}
-    return image
-
-
-@cache
-def _converter(_hdr: bool) -> VideoReformatter:
-    """Kept, since the tables for HDR take seconds to build."""
-    return VideoReformatter()
-
-
-def _is_hdr(frame: av.VideoFrame) -> bool:
-    return frame.color_trc in HDR_TRANSFERS
-
-
-def _has_alpha(frame: av.VideoFrame) -> bool:
-    return frame.format.has_palette or any(each.is_alpha for each in frame.format.components)
 
 
 def _turn(frame: av.VideoFrame) -> Image.Transpose | None:

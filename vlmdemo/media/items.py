@@ -19,10 +19,16 @@ class Media:
     digest: str  # of the file's content
     size: Size  # upright, as a viewer shows it
     notes: tuple[str, ...]  # what was done to the input
+    page: int | None = field(default=None, kw_only=True)  # from 1, in a file that has pages
 
     @property
     def name(self) -> str:
-        return self.path.name
+        return self.path.name if self.page is None else f"{self.path.name}, page {self.page}"
+
+    @property
+    def identity(self) -> tuple[str, int | None]:
+        """What tells it from any other picture or clip, whatever its file is called."""
+        return self.digest, self.page
 
     def load(self, side: int | None = None) -> Image.Image:
         """The picture, or a clip's first frame. With `side`, it may come smaller, but not below that."""
@@ -32,11 +38,6 @@ class Media:
 @dataclass(frozen=True)
 class Picture(Media):
     decode: Callable[[int | None], Image.Image] = field(compare=False, repr=False)
-    page: int | None = None  # from 1, in a file that has pages
-
-    @property
-    def name(self) -> str:
-        return self.path.name if self.page is None else f"{self.path.name}, page {self.page}"
 
     def load(self, side: int | None = None) -> Image.Image:
         return self.decode(side)

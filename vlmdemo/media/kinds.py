@@ -11,6 +11,7 @@ from vlmdemo.media.pictures import open_pictures
 from vlmdemo.media.reading import Found
 from vlmdemo.settings import Settings
 
+_ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
 _MISTAKES = {
     rb"\W*(<\?xml.*?)?<(!doctype html|html|head|body)": "a web page, not an image or a video. Save the picture itself",
     rb"\W*<(\?xml|!--|!doctype svg)?.*?<?svg[\s>]": "an SVG drawing, which has no pixels. Export it as PNG",
@@ -28,7 +29,12 @@ def find(path: Path, pages: Pages, settings: Settings) -> Iterator[Found]:
             raise UserError(f"{path.name} is {what}.")
     if image := identify(path):
         with image:
-            yield from open_pictures(image, path, pages, settings)
+            if image.format in _ANIMATED and getattr(image, "is_animated", False):
+                from vlmdemo.media.animation import open_animation  # it loads FFmpeg
+
+                yield open_animation(image, path, settings)
+            else:
+                yield from open_pictures(image, path, pages, settings)
     elif head.startswith((b"II*\0", b"MM\0*")):
         raise UserError(f"{path.name} is a TIFF that is damaged or of a rare kind. Export it as PNG.")
     # These two load large native libraries, which a photo does not need.

@@ -20,7 +20,7 @@ def stated_duration(container: InputContainer, stream: av.VideoStream) -> float:
     kind = container.format.name
     if stream.duration and stream.time_base and kind != "asf":
         # Of an AVI that was cut short, FFmpeg guesses the duration from what is left.
-        return float(max(stream.duration, stream.frames * (kind == "avi")) * stream.time_base)
+        return float(max(stream.duration, (stream.frames if kind == "avi" else 0)) * stream.time_base)
     # Matroska and ASF state where their clock ends.
     return max((container.duration or 0) - max(container.start_time or 0, 0), 0) / av.time_base
 
@@ -58,7 +58,7 @@ class Packets:
         self._stamped, self._seekable = True, not (container.format.name == "avi" and stream.codec_context.has_b_frames)
         self._delay = stream.codec_context.reorder_depth
         guessed = bare and not stream.codec_context.framerate
-        self.notes = (f"It states no frame rate, so {self._fps:g} a second is assumed.",) * guessed
+        self.notes = (f"It states no frame rate, so {self._fps:g} a second is assumed.",) if guessed else ()
         for packet in demuxed(container, stream):
             if packet.size and not packet.is_discard:
                 self._add(packet)

@@ -48,7 +48,7 @@ def page_numbers(path: Path, count: int, pages: Pages, max_pages: int) -> Sequen
         raise UserError(f"{path.name} has {count} pages, and none of them is in the page range. Change the range.")
     if len(wanted) > max_pages:
         raise TooManyPages(
-            f"{path.name} has {len(wanted):,} pages{' in the range' * bool(pages)}; the limit is {max_pages}. "
+            f"{path.name} has {len(wanted):,} pages{' in the range' if pages else ''}; the limit is {max_pages}. "
             "Give a page range, such as 1-10, or raise VLMDEMO_MAX_PAGES."
         )
     return wanted

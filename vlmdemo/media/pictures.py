@@ -16,7 +16,6 @@ from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
 from vlmdemo.settings import Settings
 
-_ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
 _ROUGH_SIDE, _SIDEWAYS = 1000, (5, 6, 7, 8)  # the latter of the orientations
 _TAG, _FLIP = ExifTags.Base, Image.Transpose
 _TURNS = dict(
@@ -41,11 +40,6 @@ def limit_pixels(most: int) -> None:
 
 
 def open_pictures(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
-    if image.format in _ANIMATED and getattr(image, "is_animated", False):
-        from vlmdemo.media.animation import open_animation
-
-        yield open_animation(image, path, settings)
-        return
     frames: list[int | None] = [*_tiff_pages(image, path, wanted, settings)] if image.format == "TIFF" else [None]
     for page in page_numbers(path, len(frames), wanted, settings.max_pages):
         source = path, frames[(page or 1) - 1], secrets.token_hex(8)
@@ -92,7 +86,7 @@ def _decode(path: Path, frame: int | None, _opening: str, rough: bool) -> tuple[
         if rough:
             scale = _ROUGH_SIDE / max(whole)
             image.draft(None, (math.ceil(image.width * scale), math.ceil(image.height * scale)))
-        notes = ["Reduced to 8 bits a colour."] * _is_deep(image)
+        notes = ["Reduced to 8 bits a colour."] if _is_deep(image) else []
         if image.format in ("MPO", "HEIF") and getattr(image, "n_frames", 1) > 1:
             notes.append("It holds further pictures; only the main one is used.")
         if notes and image.format == "JPEG2000":  # Pillow would round its brightest values up to black

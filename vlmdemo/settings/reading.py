@@ -2,6 +2,7 @@
 
 import os
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,6 +27,8 @@ _KINDS = {
     "video_reader": one_of("pyav", "decord"),
     "data_dir": TEXT,
     "keep_prompts": SWITCH,
+    "history": SWITCH,
+    "history_gb": POSITIVE,
     "keep_hours": POSITIVE,
     "max_file_mb": POSITIVE,
     "max_megapixels": POSITIVE,
@@ -56,7 +59,10 @@ def load_settings(file: str | Path | None = None, **flags: Any) -> Settings:
     if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
         # There the GPU is lent for one call at a time, out of the visitor's quota.
         values |= {"zero_gpu": True, "work_ahead": False, "cuda_graphs": False}
-    return Settings(**values | {name: value for name, value in flags.items() if value is not None})
+    settings = Settings(**values | {name: value for name, value in flags.items() if value is not None})
+    path = Path(file or "").expanduser().absolute()
+    named = str(path) if settings.on_loopback else path.name  # a visitor is not told this machine's folders
+    return replace(settings, entries=tuple(replace(entry, file=named) for entry in settings.entries))
 
 
 def read_file(file: Path) -> dict[str, Any]:

@@ -2,6 +2,9 @@
 
 import ipaddress
 from dataclasses import dataclass, field
+from pathlib import Path
+
+import platformdirs
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class ModelEntry:
     adapter: str | None = None
     adapter_revision: str | None = None
     server: Server | None = None
+    file: str | None = field(default=None, compare=False)  # the settings file, as a command should name it
 
 
 @dataclass(frozen=True)
@@ -49,7 +53,9 @@ class Settings:
     stop_on_repeat: bool = True
     zero_gpu: bool = False
     video_reader: str = "pyav"
-    data_dir: str = ""  # for votes; empty: the user's data folder
+    data_dir: str = ""  # for votes and the history; empty: the user's data folder
+    history: bool = True  # in the data folder, for a login or on loopback
+    history_gb: float = 10  # for each login
     keep_prompts: bool = False  # whether a vote also stores its conversation, media included
     keep_hours: float = 24  # for which an idle visitor's chat and files stay
 
@@ -67,6 +73,10 @@ class Settings:
     def listed(self) -> tuple[str, ...]:
         """The owner's models, the default first."""
         return self.models or tuple(entry.name for entry in self.entries)
+
+    @property
+    def data_folder(self) -> Path:
+        return Path(self.data_dir or platformdirs.user_data_dir("vlmdemo")).expanduser()
 
     @property
     def on_loopback(self) -> bool:

@@ -9,56 +9,65 @@ from starlette.middleware import Middleware
 from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
+from vlmdemo.history.history import History
 from vlmdemo.media.isolation import warm_up
 from vlmdemo.settings import Settings
-from vlmdemo.ui import pictures
-from vlmdemo.ui.batch_tab import BatchTab
-from vlmdemo.ui.calming import calm, forget_idle
-from vlmdemo.ui.chat_tab import ChatTab
-from vlmdemo.ui.compare_tab import CompareTab
-from vlmdemo.ui.endpoints import add_endpoints, allow_short_calls
-from vlmdemo.ui.guard import NeededRoutesOnly, admit_only_uploads
-from vlmdemo.ui.menu import Menu
-from vlmdemo.ui.opener import Opener
-from vlmdemo.ui.tiles_tab import TilesTab
-from vlmdemo.ui.too_large import add_size_warning
-from vlmdemo.ui.uploads import Uploads, every
-from vlmdemo.ui.widgets import STATIC, fixed
+from vlmdemo.ui.batch.tab import BatchTab
+from vlmdemo.ui.chat.tab import ChatTab
+from vlmdemo.ui.compare.tab import CompareTab
+from vlmdemo.ui.navigation import Navigation
+from vlmdemo.ui.parts.item_tab import Services
+from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.parts.visitor import Visitors
+from vlmdemo.ui.parts.widgets import UI, fixed, hidden, styles, widget
+from vlmdemo.ui.server import addresses
+from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
+from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
+from vlmdemo.ui.server.guard import NeededRoutesOnly, OwnUploadsOnly, admit_only_uploads
+from vlmdemo.ui.server.too_large import add_size_warning
+from vlmdemo.ui.server.uploads import Uploads, every
+from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
-<p>Chat with a vision-language model, and see exactly how it cuts up your image or video.{}</p></header>"""
+<p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p>
+<button type="button" class="link" data-history hidden>History</button>{}</header>"""
+_LOG_OUT = '<a href="logout?all_session=false" data-log-out>Log out</a>'
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
 
-def build(settings: Settings) -> gr.Blocks:
-    engine, uploads = Engine(settings), Uploads()
-    menu = Menu(settings, engine.pool)
+def build(settings: Settings, uploads: Uploads) -> gr.Blocks:
+    engine = Engine(settings)
+    picker = ModelPicker(settings, engine.pool)
+    history = History(settings, uploads.results, uploads.place_for, picker.find)
+    services = Services(settings, engine, picker, history, Visitors(settings))
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
-        fixed(_HEADER.format(' <a href="logout?all_session=false">Log out</a>' * bool(settings.login)))
+        fixed(_HEADER.format(_LOG_OUT if settings.login else ""))
         add_size_warning(settings)
-        with gr.Tabs(elem_id="tabs") as tabs:
+        places = [hidden() for _ in range(3)]  # outside the tabs, which Gradio draws only once they are opened
+        with gr.Tabs(elem_id="tabs") as bar:
             with gr.Tab("Chat", id="chat"):
-                chat = ChatTab(page, engine, menu, settings)
+                chat = ChatTab(services, places[0])
             with gr.Tab("Tiles", id="tiles") as tab:
-                TilesTab(tab, chat.session, menu, settings, engine.device.kind)
+                tiles = TilesTab(services, chat, tab)
             with gr.Tab("Compare", id="comparison") as tab:
-                compare = CompareTab(tab, chat.session, engine, menu, settings)
+                compare = CompareTab(services, places[1], tab)
             with gr.Tab("Batch", id="batch") as tab:
-                BatchTab(tab, chat.session, engine, menu, settings, uploads.results)
-        Opener(tabs, chat, compare, menu, settings)
-        add_endpoints(engine, menu, settings)
+                batch = BatchTab(services, places[2], tab)
+        Navigation(page, services, uploads, widget("history", {}), bar, (chat, compare, batch), tiles)
+        add_endpoints(engine, picker, settings)
     # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
     page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
-    admit_only_uploads(page, uploads.folder)
+    admit_only_uploads(page, uploads)
     allow_short_calls(page)
-    calm(page)
+    patch_gradio(page)
     kept_s = settings.keep_hours * 3600
 
     def clear_up() -> None:
-        pictures.expire(kept_s)
-        forget_idle(page, kept_s)
-        uploads.expire(kept_s, chat.sessions.expire(kept_s))
+        forget_idle(page)
+        for expire in (addresses.expire, history.expire, services.visitors.expire):
+            expire(kept_s)
+        uploads.expire(kept_s, history.paths() | services.visitors.paths())
 
     every(min(kept_s / 4, 60), clear_up)
     warm_up()
@@ -95,16 +104,17 @@ def _login_message() -> str:
 
 
 def launch(settings: Settings) -> gr.Blocks:
-    page = build(settings)
+    page = build(settings, uploads := Uploads(bool(settings.login)))
+    guards = [Middleware(NeededRoutesOnly), Middleware(OwnUploadsOnly, uploads)]
     try:
         page.launch(
             server_name=settings.host,
             server_port=settings.port,
             prevent_thread_lock=True,
             theme=_theme(),
-            css=markup.joined(markup.STATIC, "css") + markup.joined(STATIC, "css"),
-            head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(STATIC / 'shared', 'js')}</script>",
-            app_kwargs={"routes": [pictures.ROUTE], "middleware": [Middleware(NeededRoutesOnly)]},
+            css=markup.joined(markup.STATIC, "css") + styles(),
+            head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(UI / 'static', 'js')}</script>",
+            app_kwargs={"routes": [addresses.ROUTE], "middleware": guards},
             auth=list(settings.login) or None,
             auth_message=_login_message(),
             max_file_size=round(settings.max_file_mb * 1e6),
@@ -113,7 +123,7 @@ def launch(settings: Settings) -> gr.Blocks:
             enable_monitoring=False,
             share=settings.share,
             root_path=settings.root_path or None,
-            favicon_path=STATIC / "icon.svg",
+            favicon_path=UI / "static" / "icon.svg",
             allowed_paths=[str(FOLDER)],
             footer_links=[],
             run_history=False,

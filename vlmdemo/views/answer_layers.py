@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlmdemo.answer import Attention
-from vlmdemo.exchange import Exchange
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.scene import Layer
 from vlmdemo.views.tile_layers import tile_layers

@@ -10,6 +10,7 @@ from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media
+from vlmdemo.notes import Note
 from vlmdemo.views.chart import Axis, Series, chart
 
 _BUDGETS_TRIED = 40
@@ -41,7 +42,7 @@ def show_stretch(layout: Layout) -> str:
     return f"{times - 1:.0%} {way}" if times < 3 else f"{times:,.0f} times {way}"
 
 
-def warnings(visual: Visual) -> list[str]:
+def warnings(visual: Visual) -> list[Note]:
     layout, found = visual.layout, []
     factor, distortion = scale(layout), stretch(layout)
     if factor <= 1 / 1.3:
@@ -53,11 +54,11 @@ def warnings(visual: Visual) -> list[str]:
     moments = [0, *layout.times, layout.timeline.duration] if layout.frames else []
     if (gap := max((later - time for time, later in pairwise(moments)), default=0)) > 1.5:
         found.append(f"Up to {gap:,.1f} s without a frame: anything briefer may be missed.")
+    notes = [Note("detail", text) for text in found]
     if layout.groups > 1 and visual.tokens == layout.group_tokens:
-        found.append(
-            f"Pruning leaves only the first {layout.times[layout.frames_per_group - 1]:.1f} s: lower the rate."
-        )
-    return found
+        left = layout.times[layout.frames_per_group - 1]
+        notes.append(Note("pruning", f"Pruning leaves only the first {left:.1f} s: lower the rate."))
+    return notes
 
 
 def detail_chart(seen: Sequence[tuple[Checkpoint, Visual]]) -> str:

@@ -37,7 +37,7 @@ def with_labels(layers: list[Layer]) -> list[Layer]:
     """Adds the switch for the marks' labels, which is off where they would hide the picture."""
     labelled = [shape for each in layers for shape in each["shapes"] if shape["label"]]
     on = sum("span" not in shape for shape in labelled) <= _MOST_LABELS
-    return layers + [layer("Labels", "labels", "#8793a5", [{"kind": "labels"}], on)] * bool(labelled)
+    return layers + ([layer("Labels", "labels", "#8793a5", [{"kind": "labels"}], on)] if labelled else [])
 
 
 def by_label(marks: Sequence[Mark]) -> dict[str, Numbered]:

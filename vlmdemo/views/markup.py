@@ -5,36 +5,20 @@ import io
 import json
 import re
 from collections.abc import Sequence
-from functools import lru_cache
 from html import escape
 from pathlib import Path
 
-from markdown_it import MarkdownIt
 from PIL import Image
 
 from vlmdemo.answer import Token
 from vlmdemo.marks import Grounded, Mention
 from vlmdemo.views.mark_layers import mark_colours
+from vlmdemo.views.markdown import markdown
 from vlmdemo.views.scene import Scene
 
 STATIC = Path(__file__).parent / "static"
 
-# No raw HTML, and no images, which would make the browser fetch whatever a model names.
-_MARKDOWN = MarkdownIt("js-default", {"html": False, "breaks": True}).disable(["image", "reference", "entity"])
-_UNSTYLED = MarkdownIt("zero", {"breaks": True}).enable(["table", "list", "fence", "backticks", "newline"])
 _OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
-
-
-@lru_cache(maxsize=128)
-def markdown(text: str) -> str:
-    # Text has its "<" escaped by now, so this finds only links. In a new tab, or a click would lose the chat.
-    return _MARKDOWN.render(text).replace("<a href=", '<a target="_blank" rel="noopener noreferrer" href=')
-
-
-def unstyled(text: str) -> str:
-    """Markdown with its tables, lists and code, and with no bold, italics or headings."""
-    text = re.sub(r"\*\*(\S.*?)\*\*", r"\1", re.sub(r"^#{1,6} +", "", text, flags=re.MULTILINE))
-    return _UNSTYLED.render(text)
 
 
 def prose(grounded: Grounded) -> str:

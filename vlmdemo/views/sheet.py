@@ -23,7 +23,7 @@ _MOST_FRAMES, _FRAME_WIDTH, _OVERVIEW_SIDE = 32, 316, 288
 
 def tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
     facts = " ".join(f"{name}: {value}." for name, value in layout_facts(visual).items())
-    lines = [f"{title}: {plural(visual.tokens, 'visual token')}", facts, *visual.notes, *warnings(visual)]
+    lines = [f"{title}: {plural(visual.tokens, 'visual token')}", facts, *map(str, (*visual.notes, *warnings(visual)))]
     return sheet(visual, [pruning_layer(visual.layout, kept), *tile_layers(visual.layout)], lines)
 
 
@@ -52,7 +52,7 @@ def _views(visual: Visual, drawn: Scene) -> Iterator[Image.Image]:
     image = visual.media.load()
     yield paint(drawn, image)
     overviews = (number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
-    if grids := [layer | {"on": True} for layer in drawn["layers"] if layer["name"] == "Global view"]:
+    if grids := [layer | {"on": True} for layer in drawn["layers"] if layer.get("overview")]:
         view = paint_at(drawn | {"layers": grids}, image, (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
         badge(view, (0, _OVERVIEW_SIDE), f"{next(overviews)}: global view", "white", 14)
         yield view

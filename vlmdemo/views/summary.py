@@ -57,19 +57,3 @@ def answer_facts(answer: Answer) -> list[str]:
     if answer.tokens_per_s is not None:
         facts.append(f"{answer.tokens_per_s:.1f} tokens/s")
     return facts + ([_ENDINGS[answer.finish]] if answer.finish else [])
-
-
-def reasoning_note(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
-    """For an answer that was cut before its reasoning ended. `length_setting` is its name where this is shown."""
-    if answer.finish == "repeat" and answer.reasoning and not answer.text:
-        return "The model fell into a loop while reasoning, so there is no answer."
-    if not answer.cut_in_reasoning:
-        return ""
-    cut = f"The model was still reasoning after {plural(answer.length, 'token')}, so there is no answer yet."
-    if answer.finish == "context":
-        return f"{cut} Its context is full: lower the budget, or start a new conversation."
-    if can_continue:
-        return f"{cut} Continue goes on from here. To allow more at once, set {length_setting}."
-    if answer.finish == "time":
-        return f"{cut} Its time on the GPU ran out: set {length_setting} to ask for more."
-    return f"{cut} Raise {length_setting}."

@@ -26,7 +26,9 @@ def tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
         layer("Overlap", "area", "#ffffff", overlaps, on),
         layer("Discarded margins", "hatch", colour(1), margins, on),
         layer("Tokens", "grid", "#ffffff", (grid for overview, grid in grids if not overview), on),
-        layer("Global view", "grid", colour(2), (grid for overview, grid in grids if overview), on=False),
+        layer(
+            "Global view", "grid", colour(2), (grid for overview, grid in grids if overview), on=False, overview=True
+        ),
         layer("Crops", "box", colour(0), boxes, on),
     ]
 

@@ -9,7 +9,6 @@ from typing import Any
 
 from vlmdemo.answer import (
     CLOSE_REASONING,
-    CUT_OTHERWISE,
     OPEN_REASONING,
     REMOTE,
     Event,
@@ -20,17 +19,17 @@ from vlmdemo.answer import (
 )
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.checkpoints.preprocessing import prompter_of
-from vlmdemo.conversation import Request
 from vlmdemo.engine.background import with_progress
-from vlmdemo.engine.defaults import PLAIN_LENGTH
+from vlmdemo.engine.defaults import PLAIN_LENGTH, seed_of
 from vlmdemo.engine.downloads import download
-from vlmdemo.engine.local import Job
+from vlmdemo.engine.job import Job
 from vlmdemo.engine.prompting import build_prompt, most_tokens, notes_of, versions_of
 from vlmdemo.engine.remote.body import request_body
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.engine.sampling import seed_of
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
+from vlmdemo.notes import Note
+from vlmdemo.request import Request
 
 
 class Remote:
@@ -46,16 +45,17 @@ class Remote:
         assert checkpoint.server and request.options.max_new_tokens
         if job.answer_prefix:  # of a saved answer, from before this name stood for a server
             raise UserError(f"{checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
-        options, notes = request.options, tuple[str, ...]()
+        options, notes = request.options, tuple[Note, ...]()
         if checkpoint.server.api != "vllm" and options.top_k and options.temperature:
-            options, notes = replace(options, top_k=0), ("Top-k was not sent, since OpenAI's protocol has none.",)
+            options = replace(options, top_k=0)
+            notes = (Note("settings", "Top-k was not sent, since OpenAI's protocol has none."),)
         if not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
             with suppress(UserError):  # without it, the server's count is only checked roughly
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tried.add(checkpoint.id)
         prompter = prompter_of(checkpoint)
-        turns = tuple(replace(turn, text=prompter.tokens.disarmed(turn.text)) for turn in request.turns)
-        sent = replace(options, system=prompter.tokens.disarmed(options.system), seed=seed_of(options))
+        turns = tuple(replace(turn, text=prompter.tokens.escape_for_server(turn.text)) for turn in request.turns)
+        sent = replace(options, system=prompter.tokens.escape_for_server(options.system), seed=seed_of(options))
         room = request.options.max_new_tokens
         request, visuals = replace(request, turns=turns, options=sent), checkpoint.plan(request.media, sent, "")
         started, expected = _foreseen(checkpoint, request, visuals)
@@ -76,7 +76,7 @@ class Remote:
         if reader.finish not in ("stop", "length"):
             cause = f"ended the answer for the reason {reader.finish}" if reader.finish else "broke off in mid-answer"
             raise UserError(f"The server of {checkpoint.id} {cause}. Retry.")
-        if not reader.said:
+        if not reader.has_text:
             yield Token(None, "", time.perf_counter() - began)
         if reader.usage:
             yield _counted(started, reader.usage, expected)
@@ -101,31 +101,31 @@ class _Reader:
     def __init__(self) -> None:
         self.finish: str | None = None
         self.usage: dict[str, Any] = {}
-        self.said = self._reasoning = False
+        self.has_text = self._reasoning = False
 
     def read(self, chunk: dict[str, Any]) -> Iterator[str]:
         self.usage = chunk.get("usage") or self.usage
         for choice in (chunk.get("choices") or [])[:1]:
             delta, self.finish = choice.get("delta") or {}, choice.get("finish_reason") or self.finish
             if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
-                yield OPEN_REASONING * (not self._reasoning) + reasoning
-                self.said = self._reasoning = True
+                yield reasoning if self._reasoning else OPEN_REASONING + reasoning
+                self.has_text = self._reasoning = True
             if content := delta.get("content"):
-                yield CLOSE_REASONING * self._reasoning + content
-                self.said, self._reasoning = True, False
+                yield (CLOSE_REASONING if self._reasoning else "") + content
+                self.has_text, self._reasoning = True, False
 
 
 def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> tuple[Started, range]:
     """With the prompt lengths that would agree with the layouts."""
-    said, visual_tokens = (request.turns, visuals, request.options.system), sum(each.tokens for each in visuals)
+    prompt_args, visual_tokens = (request.turns, visuals, request.options.system), sum(each.tokens for each in visuals)
     if checkpoint.has_tokenizer:
-        prompt = build_prompt(checkpoint, prompter_of(checkpoint), *said)
+        prompt = build_prompt(checkpoint, prompter_of(checkpoint), *prompt_args)
         length, opened, slack = len(prompt.ids), prompt.reasoning_open, 2 + 2 * len(visuals)  # for line breaks
         expected = range(length - slack, length + slack + 1)
     else:
         text = len(request.options.system) + sum(len(turn.text) + 20 for turn in request.turns)
         length = visual_tokens + sum(checkpoint.geometry.framing_tokens(each.layout) for each in visuals) + text // 4
-        opened, expected = False, range(visual_tokens, most_tokens(checkpoint, *said))
+        opened, expected = False, range(visual_tokens, most_tokens(checkpoint, *prompt_args))
     started = Started(
         model=checkpoint.id,
         precision=REMOTE,
@@ -138,6 +138,9 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         notes=notes_of(visuals, request.options),
         source=checkpoint.source,
         device="a server",
+        visuals=tuple(visuals),
+        family=checkpoint.family.model_types[0],
+        settings_file=checkpoint.settings_file,
         versions=versions_of("openai", "pillow", "av"),
     )
     return started, expected
@@ -146,10 +149,11 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
 def _counted(started: Started, usage: dict[str, Any], expected: range) -> Started:
     reported, notes, visual_tokens = usage.get("prompt_tokens") or 0, started.notes, started.visual_tokens
     if visual_tokens and reported and reported not in expected:
-        notes += (
-            f"{CUT_OTHERWISE}: it counted {reported:,} prompt tokens where the tiles shown come to about "
-            f"{started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget.",
+        text = (
+            f"The server cut the input differently: it counted {reported:,} prompt tokens where the tiles shown come "
+            f"to about {started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget."
         )
+        notes += (Note("server_layout", text),)
     return replace(
         started,
         prompt_tokens=reported or started.prompt_tokens,

@@ -10,10 +10,10 @@ from PIL import Image
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.checkpoints.preprocessing import prompter_of
-from vlmdemo.conversation import Request
 from vlmdemo.engine.background import Report
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip
+from vlmdemo.request import Request
 
 Json = dict[str, Any]
 
@@ -28,7 +28,9 @@ def request_body(
     assert server is not None
     vllm, layouts = server.api == "vllm", [visual.layout for visual in visuals]
     # Where the server cannot be told each image's setting, images that it will not scale again are scaled here.
-    resized = geometry.keeps_size and (not vllm or len({each.setting for each in layouts if not each.is_video}) > 1)
+    resized = geometry.accepts_presized and (
+        not vllm or len({each.setting for each in layouts if not each.is_video}) > 1
+    )
     media = (part for visual in visuals for part in _parts(visual, resized, report))
     turns, system = checkpoint.family.grounding.worded(request.turns, options.system)
     messages = []

@@ -83,11 +83,11 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
 
 
 def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
-    said = getattr(error, "body", None)
-    said = str((said.get("message") or said.get("detail") if isinstance(said, dict) else said) or error)
+    message = getattr(error, "body", None)
+    message = str((message.get("message") or message.get("detail") if isinstance(message, dict) else message) or error)
     for secret, name in ((key, "[the key]"), (urlsplit(server.url).netloc, "[the server]")):
-        said = said.replace(secret, name) if secret else said
-    said = first_line(Exception(said))[:400]
+        message = message.replace(secret, name) if secret else message
+    message = first_line(Exception(message))[:400]
     match error:
         case openai.AuthenticationError() | openai.PermissionDeniedError():
             where = f"Check the key in {server.key_env}" if key else "Name the variable that holds one in key_env"
@@ -98,16 +98,20 @@ def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
         case openai.NotFoundError():
             return f"does not know the model {server.served_as} (HTTP 404). Check url and served_as in the settings."
         case openai.InternalServerError():
-            return f"failed (HTTP {error.status_code}): {said}. Retry."
+            return f"failed (HTTP {error.status_code}): {message}. Retry."
         case openai.APIStatusError():
-            other = ' If it is not vLLM, set api = "openai".' * (server.api == "vllm" and "unexpected" in said.lower())
-            return f"refused the request (HTTP {error.status_code}): {said}.{other}"
+            other = (
+                ' If it is not vLLM, set api = "openai".'
+                if server.api == "vllm" and "unexpected" in message.lower()
+                else ""
+            )
+            return f"refused the request (HTTP {error.status_code}): {message}.{other}"
         case _ if "Timeout" in type(error).__name__:
             return f"sent nothing for {server.timeout_s:g} s. Retry, or raise timeout_s in the settings."
         case openai.APIConnectionError() if not begun:
             return "cannot be reached. Check that it is running, and its url in the settings."
         case openai.APIError() if not isinstance(error, openai.APIConnectionError):
-            return f"failed in mid-answer: {said}. Retry."
+            return f"failed in mid-answer: {message}. Retry."
     return (
         "broke off in mid-answer. Retry." if begun else f"could not be asked ({type(error).__name__}). Check the key."
     )

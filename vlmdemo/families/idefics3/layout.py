@@ -47,10 +47,12 @@ class Idefics3Geometry(Geometry):
 
     def image(self, size: Size, budget: int | None) -> Layout:
         edges = [*range(self.tile, self.longest_edge, self.tile), self.longest_edge]
-        return largest([self.held] if self.held else edges, lambda edge: self._image(size, edge), budget)
+        return largest(
+            [self.forced_setting] if self.forced_setting else edges, lambda edge: self._image(size, edge), budget
+        )
 
     def still(self, size: Size, budget: int) -> Layout:
-        return self._image(size, self.held or self.tile)
+        return self._image(size, self.forced_setting or self.tile)
 
     def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         view = self._image(size, self.tile)
@@ -71,7 +73,7 @@ class Idefics3Geometry(Geometry):
         return {"size": {"longest_edge": layouts[0].setting}}
 
     def framing_tokens(self, layout: Layout) -> int:
-        return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + 9 * bool(layout.frames))
+        return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + (9 if layout.frames else 0))
 
     def _image(self, size: Size, longest_edge: int) -> Layout:
         rows, columns = self._tiling(size, longest_edge)

@@ -21,7 +21,7 @@ class IsaacGeometry(Geometry):
     min_patches: int | None = 256
     max_patches: int = 6144
 
-    keeps_size = True
+    accepts_presized = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:

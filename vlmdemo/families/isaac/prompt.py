@@ -4,9 +4,9 @@ from typing import Any
 
 from transformers import AutoTokenizer, Qwen3Config
 
-from vlmdemo.conversation import Turn
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, Prompter
+from vlmdemo.request import Turn
 
 _IMAGE = "<image>"  # not a token
 _SLOT = "<|image_pad|>"  # Isaac has no token for a slot; this one's embedding is overwritten

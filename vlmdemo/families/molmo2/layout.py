@@ -48,11 +48,11 @@ class Molmo2Geometry(Geometry):
         return True
 
     def image(self, size: Size, budget: int | None) -> Layout:
-        settings = [self.held] if self.held else range(1, self.max_crops + 1)
+        settings = [self.forced_setting] if self.forced_setting else range(1, self.max_crops + 1)
         return largest(settings, lambda max_crops: self._image(size, max_crops), budget)
 
     def still(self, size: Size, budget: int) -> Layout:
-        return self._image(size, self.held or 1)
+        return self._image(size, self.forced_setting or 1)
 
     def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         view = (self.crop, self.crop)
@@ -89,7 +89,7 @@ class Molmo2Geometry(Geometry):
     def _kept(self, start: int, length: int) -> tuple[int, int]:
         """Along one axis. No margin is discarded at the picture's own edge."""
         before, after, end = *(margin * self.patch for margin in self.margins), start + self.crop
-        return start + before * (start > 0), end - after * (end < length)
+        return start + (before if start > 0 else 0), end - (after if end < length else 0)
 
     def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         return {} if layouts[0].is_video else {"max_crops": layouts[0].setting}  # a video comes alone

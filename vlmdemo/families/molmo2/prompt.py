@@ -4,9 +4,9 @@ from itertools import groupby
 
 import torch
 
-from vlmdemo.conversation import Turn
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, Part, Prompter
+from vlmdemo.request import Turn
 
 
 class Molmo2Prompter(Prompter):
@@ -40,7 +40,7 @@ class Molmo2Prompter(Prompter):
             return self.processor.get_video_string(torch.tensor([layout.groups, *shape]), layout.times)
         return self.processor.replace_image_token({"image_grids": [shape]}, 0)
 
-    def two_way_end(self, ids: list[int]) -> int:
+    def bidirectional_prefix(self, ids: list[int]) -> int:
         media = set(self.processor.image_token_ids)
         return max((at + 1 for at, token in enumerate(ids) if token in media), default=0)
 

@@ -67,9 +67,9 @@ class Qwen3VLGrounding(Grounding):
                 if mark:
                     alike.setdefault((mark.label, more), {})[mark] = None
             for at, ((label, more), marks) in enumerate(alike.items()):
-                grounded.parts += [", "] * bool(at)
+                grounded.parts += [", "] if at else []
                 grounded.mention(label, list(marks))
-                grounded.parts += [f" ({more})"] * bool(more)
+                grounded.parts += [f" ({more})"] if more else []
             done, read = closing.end(), read + sum(mark is not None for mark, _ in entries)
         grounded.parts.append(text[done:])
         return grounding.noted(grounded, visuals, left_out=len(_KEY.findall(text)) - read if visuals else 0)

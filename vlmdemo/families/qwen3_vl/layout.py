@@ -29,7 +29,7 @@ class Qwen3VLGeometry(Geometry):
     mixes_media = True
     prunes = True
     video_in_vllm = True
-    keeps_size = True
+    accepts_presized = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:

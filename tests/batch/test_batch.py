@@ -1,0 +1,197 @@
+import csv
+import json
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import pytest
+
+from tests.support import CAT, COFFEE, DATA, EXAMPLES, noise
+from vlmdemo.answer import Progress
+from vlmdemo.batch.questions import of_folder
+from vlmdemo.batch.results import Results
+from vlmdemo.batch.run import Batch
+from vlmdemo.chat.column import Column
+from vlmdemo.cli import main
+from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local import pool
+from vlmdemo.request import Options
+from vlmdemo.settings import Settings
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "in").mkdir()
+    for source in (CAT, COFFEE):
+        shutil.copy(source, tmp_path / "in")
+    return tmp_path / "in"
+
+
+def written(name="results.jsonl"):
+    with open(f"out/{name}") as file:  # noqa: PTH123
+        return [json.loads(line) for line in file]
+
+
+@pytest.fixture
+def run(capsys, tiny_model, folder):
+    def run(*flags, source="in", models=("isaac",)):
+        named = [word for name in models for word in ("--model", tiny_model(name))]
+        usual = "--out", "out", "--max-new-tokens", "4", "--budget", "64", "--device", "cpu", "--json"
+        status = main(["batch", source, *named, *usual, *map(str, flags)])
+        return status, [json.loads(line) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+def test_each_model_loads_once_and_each_file_is_encoded_once(run, folder, tiny_model, monkeypatch, encoder_runs):
+    loads, load = [], pool.load
+    monkeypatch.setattr(pool, "load", lambda checkpoint, *rest: loads.append(checkpoint.id) or load(checkpoint, *rest))
+    shutil.copy(DATA / "inputs/two_pages.pdf", folder)
+    sampled = f"{tiny_model('isaac')},temperature=1.0,seed=3"
+    status, new = run("--prompt", "A", "--prompt", "B", "--column", sampled, models=("isaac", "qwen3_vl"))
+    assert (status, len(new), len(loads), len(encoder_runs)) == (0, 24, 2, 8)
+    assert sorted(map(str, new)) == sorted(map(str, written()))
+    assert list(written()[-1].items())[:6] == [
+        *{"version": 1, "file": "two_pages.pdf", "page": 2, "prompt": "B"}.items(),
+        *{"column": sampled, "model": tiny_model("isaac")}.items(),
+    ]
+
+
+def test_a_cells_command_repeats_it(run, folder, tiny_model, capsys):
+    shutil.copy(DATA / "inputs/two_pages.pdf", folder)
+    run(
+        "--prompt=-it's $HOME",
+        "--system",
+        "Be brief.",
+        "--column",
+        f"{tiny_model('molmo2')},4bit,temperature=2",
+        models=(),
+    )
+    line = written()[-1]
+    assert main([*shlex.split(line["command"])[1:2], "--json", "--device=cpu", *shlex.split(line["command"])[2:]]) == 0
+    again = json.loads(capsys.readouterr().out)
+    names = "text", "seed", "precision", "revision", "prompt_tokens", "versions"
+    assert [again[name] for name in names] == [line[name] for name in names]
+
+
+def test_only_what_changed_is_run_again_and_nothing_is_lost(run, folder):
+    assert len(run()[1]) == 2
+    first = written()
+    assert (run(), written()) == ((0, []), first)
+    noise((64, 64)).save(folder / "coffee.png")
+    assert [line["file"] for line in run()[1]] == ["coffee.png"]
+    assert len(run("--budget", 16)[1]) == len(run("--max-new-tokens", 3)[1]) == len(written()) == 2
+    assert len(written("earlier.jsonl")) == 5
+    assert run()[1] == []
+
+
+def test_changed_weights_are_run_again(run, tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model("isaac"), tmp_path / "tuned")
+    run("--model", model, models=())
+    (model / "model.safetensors").touch()
+    assert len(run("--model", model, models=())[1]) == 2
+
+
+def test_a_mended_expected_is_scored_with_no_new_answer(run, folder):
+    def table(expected):
+        with (folder / "table.csv").open("w", newline="", encoding="utf-8") as file:
+            csv.writer(file).writerows([("file", "prompt", "expected"), ("chelsea.png", "Who?", expected)])
+        return run(source="in/table.csv")[1]
+
+    (line,) = table("no such answer")
+    assert (line["contains"], table(line["text"]), written()[0]["exact"]) == (0, [], 1)
+
+
+def test_a_failed_cell_stays_one_cell_and_is_tried_again(run, folder, tmp_path):
+    (folder / "broken.png").write_bytes(CAT.read_bytes()[:999])
+    status, lines = run("--model", "no-such-model")
+    assert (status, ["error" in line for line in written()]) == (1, [True, True, False, True, False, True])
+    assert "broken.png is damaged" in lines[0]["error"]
+    shutil.copy(EXAMPLES / "coins.png", folder / "broken.png")
+    assert [line["file"] for line in run()[1] if "text" in line] == ["broken.png"]
+
+
+@pytest.mark.slow
+def test_after_kill_9_the_same_command_repeats_nothing(run, folder, tiny_model, tmp_path):
+    for seed in range(40):
+        noise((64, 64), seed).save(folder / f"{seed}.png")
+    flags = ["--model", tiny_model("isaac"), "--out", "out", "--max-new-tokens", "4", "--budget", "64", "--json"]
+    command = [sys.executable, "-m", "vlmdemo", "batch", "in", "--device", "cpu", *flags]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as process:
+        for _ in range(3):
+            process.stdout.readline()
+        process.send_signal(signal.SIGKILL)
+    before = written()
+    with (tmp_path / "out/results.jsonl").open("a") as file:
+        file.write('{"version": 1, "fi')
+    status, new = run()
+    assert 3 <= len(before) < 42
+    assert (status, len(before) + len(new), len(written())) == (0, 42, 42)
+    assert all(line in written() for line in before)
+
+
+def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp_path):
+    for seed in range(12):
+        noise((451, 300), seed).save(folder / f"{seed}.png")
+    engine, out = Engine(Settings(device="cpu")), tmp_path / "out"
+    batch = Batch(of_folder(folder, ["A"], out), [Column(tiny_model("qwen3_vl"))], Options(max_new_tokens=2), out)
+    events, held, messages = batch.run(engine, Settings()), [], []
+    while len(held) < 10:
+        if isinstance(event := next(events), Progress):
+            messages.append(event.message)
+        else:
+            held.append(engine.pool.cached_bytes())
+    events.close()
+    assert len(set(held)) == 1
+    assert messages[-1].startswith("9 of 14 done, about ")
+    assert "10 cells of 14. The batch is not finished" in (out / "report.html").read_text()
+
+
+def test_the_csv_is_safe_in_a_spreadsheet(tmp_path):
+    texts = ["=1+1", " +1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
+    Results(tmp_path).write_table([{"text": text, "seconds": -1} for text in texts])
+    with (tmp_path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["text"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
+    assert rows[0]["seconds"] == "-1"
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("results.jsonl", '{"mine": 1}'), ("results.jsonl", '{"version": 99, "key": ""}'), ("results.csv", "mine")],
+)
+def test_results_of_another_program_or_version_are_left_alone(run, tmp_path, name, line):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out" / name).write_text(line)
+    assert (run(), (tmp_path / "out" / name).read_text()) == ((1, []), line)
+
+
+def test_columns_that_share_an_encoding_are_each_charged_for_it(run, tiny_model):
+    first, second = run("--column", f"{tiny_model('isaac')},seed=1", source="in/chelsea.png")[1]
+    assert second["reused_tokens"] > first["reused_tokens"]
+    decoding = (second["answer_tokens"] - 1) / second["tokens_per_s"]
+    assert second["seconds"] == pytest.approx(first["first_token_s"] + decoding, abs=0.002)
+
+
+def test_two_batches_cannot_share_a_folder(run, tmp_path):
+    with Results(tmp_path / "out").held():
+        assert run() == (1, [])
+
+
+def test_a_later_option_changes_the_key_only_where_it_is_used(run, tiny_model):
+    settings = "", ",top_k=0,presence_penalty=0", ",presence_penalty=1"
+    keys = [run("--column", tiny_model("isaac") + each, models=()) and written()[0]["key"] for each in settings]
+    assert keys[0] == keys[1] != keys[2]
+
+
+def test_loops_and_answers_that_are_set_aside_are_counted(run, tiny_model, capsys, monkeypatch, tmp_path):
+    run()
+    monkeypatch.setattr("vlmdemo.engine.local.sampling.Sampler.__call__", lambda sampler, logits: 260)
+    assert main(["batch", "in", "--model", tiny_model("isaac"), "--out", "out", "--device", "cpu"]) == 0
+    said = capsys.readouterr().err
+    assert "2 earlier answers had other" in said
+    assert "Ended in a loop, and scored as they stand: 2 answers." in said
+    assert "2 answers ended in a loop" in (tmp_path / "out/report.html").read_text()

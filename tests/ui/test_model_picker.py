@@ -1,0 +1,52 @@
+import shutil
+
+import pytest
+
+from vlmdemo.catalog import RELEASES
+from vlmdemo.checkpoints import resolve
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.parts.visitor import Visitor
+
+
+def test_on_loopback_a_visitor_may_name_any_model_and_only_they_see_it(engine, tiny_model):
+    picker = ModelPicker(Settings(), engine.pool)
+    mine, theirs = Visitor(), Visitor()
+    assert picker.choose(mine, tiny_model("isaac")) == tiny_model("isaac")
+    assert [picker.view(each, picker.default, False)["table"].count("data-model") for each in (mine, theirs)] == [
+        len(RELEASES) + 1,
+        len(RELEASES),
+    ]
+
+
+def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
+    picker = ModelPicker(Settings(host="0.0.0.0", models=(tiny_model("isaac"),)), engine.pool)
+    visitor = Visitor()
+    for model in (tiny_model("molmo2"), RELEASES[0].id):
+        with pytest.raises(UserError, match="only the models in the list"):
+            picker.choose(visitor, model)
+    view = picker.view(visitor, picker.default, False)
+    assert (picker.default, view["open"], view["table"].count("data-model")) == (tiny_model("isaac"), False, 1)
+
+
+def test_a_folder_without_weights_is_not_called_downloaded(engine, tiny_model, tmp_path):
+    shutil.copytree(tiny_model("isaac"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
+    picker = ModelPicker(Settings(models=(str(tmp_path / "bare"),)), engine.pool)
+    assert picker.view(Visitor(), picker.default, False)["summary"].startswith("its weights are not here")
+
+
+@pytest.mark.parametrize(
+    "pasted",
+    [
+        "https://huggingface.co/{}",
+        " huggingface.co/{}/ ",
+        "https://hf.co/{}/tree/main",
+        "https://huggingface.co/{}?library=x",
+    ],
+)
+def test_a_models_address_on_the_hub_serves_as_its_id(engine, pasted):
+    model = RELEASES[0].id
+    assert resolve(pasted.format(model)).id == model
+    for settings in (Settings(), Settings(host="0.0.0.0", models=(model,))):
+        assert ModelPicker(settings, engine.pool).choose(Visitor(), pasted.format(model)) == model

@@ -1,0 +1,86 @@
+"""An answer is shown as the model wrote it."""
+
+import json
+import re
+from html import unescape
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.support import DATA, tags
+from vlmdemo.views.markdown import markdown
+
+REPORTED = [json.loads(line) for path in DATA.glob("answers/*.jsonl") for line in path.read_text("utf-8").splitlines()]
+SIGNS = r"* ** _ __ ~~ ` ``` ~~~ | |---|---| :- === --- \ [ ] ( ) ![ < > <b> <!-- --> &amp; &#65; ^ { } % $ $$"
+WORDS = r"\( \) \[ \] \frac http://a.invalid/x 1995. 30 x Word é 猫 ملف"
+SPACED = "\n", "\n", "\n\n", " ", "  ", "    ", "\t", "\r", '"', "# ", "> ", "- ", "+ ", "]: ", "1. ", "7) ", "007. "
+PIECES = *SIGNS.split(), *WORDS.split(), *SPACED
+
+
+def shown(text):
+    """As a reader sees it, with a typeset formula standing for its source."""
+    html = re.sub(r"<math.*?<annotation[^>]*>", "", markdown(text), flags=re.DOTALL)
+    return unescape(re.sub(r"<[^>]*>", "", html))
+
+
+def letters(text):
+    return "".join(filter(str.isalnum, text))
+
+
+@settings(max_examples=2000)
+@given(st.lists(st.sampled_from(PIECES), max_size=25).map("".join))
+def test_no_letter_or_digit_is_lost_changed_or_moved(text):
+    assert letters(shown(text)) == letters(text)
+
+
+@settings(max_examples=300)
+@given(st.lists(st.lists(st.sampled_from(["1", "a b", "", "`x|y`", "\\|", "$2"]), min_size=1, max_size=4), max_size=4))
+def test_a_ragged_table_keeps_every_cell(rows):
+    text = "| A | B |\n|---|---|\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
+    assert ("<table" in markdown(text), letters(shown(text))) == (True, letters(text))
+
+
+@pytest.mark.parametrize("case", REPORTED, ids=range(len(REPORTED)))
+def test_reported_answers(case):
+    assert [each for each in case["shows"] if each not in shown(case["text"])] == []
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["1995.", "30*20*10 cm", "2**3**2", "__init__ and a_b_c", "-", "> 50", ">= 3", "~5 or ~6", "&lt;i&gt; &amp;",
+     r"C:\_a\*", "It costs $5 or $10.", "$5-$10", "<b>a</b>"],
+)  # fmt: skip
+def test_signs_that_are_no_markup_stay(text):
+    assert shown(text).strip() == text
+
+
+def test_answers_are_markdown():
+    found = [tag for tag, _ in tags(markdown("# A\n**Two**:\n\n- *a*\n- `b`")) if tag != "div"]
+    assert found == ["h1", "p", "strong", "ul", "li", "em", "li", "code"]
+
+
+@pytest.mark.parametrize(
+    "raw",
+    ["<script>1</script>", "<img src=x>", "![a](http://example.invalid/a.png)", "[a](javascript:alert(1))",
+     r"$\href{javascript:1}{a}$", r"$\text{<img src=x>}$", r"$\style{background:url(x)}{a}$"],
+)  # fmt: skip
+def test_an_answer_can_neither_run_nor_fetch_anything(raw):
+    for tag, attributes in tags(markdown(raw)):
+        assert tag in ("p", "a", "code", "semantics", "annotation") or tag.startswith("m")
+        assert not attributes.keys() & {"src", "style"}
+        assert attributes.get("href", "http").startswith("http")
+
+
+@pytest.mark.parametrize(
+    ("text", "tag"),
+    [(r"\( \pi r^2 \)", "msup"), (r"$\frac{1}{2}$", "mfrac"), ("\\[\n1 + \\sqrt{x}\n- 2\n\\]", "msqrt"),
+     (r"$$\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}$$", "mtable"), (r"\(\boxed{12}\)", "menclose")],
+)  # fmt: skip
+def test_latex_is_typeset(text, tag):
+    assert f"<{tag}" in markdown(text)
+
+
+@pytest.mark.parametrize("text", [r"$\frac{1$", r"$\nosuch{x}$", r"\(\phantom{12}\)", r"\(5 % 3\)"])
+def test_a_formula_that_would_lose_something_is_shown_as_its_source(text):
+    assert ("<math" in markdown(text), shown(text).strip()) == (False, text)

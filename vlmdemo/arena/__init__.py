@@ -1,0 +1,1 @@
+"""Blind votes, ratings, and how far two answers agree."""

@@ -1,0 +1,1 @@
+"""Many files in several columns: tables, the run, results, scores and the report."""

@@ -1,0 +1,156 @@
+"""`report.html`: one file that opens offline.
+
+It is written an input at a time, so memory stays flat. Pictures and scenes lie in inert blocks that the browser
+reads only when their row is shown, so it opens quickly however many there are.
+"""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from html import escape
+from itertools import groupby
+from pathlib import Path
+from typing import IO, Any
+
+from vlmdemo.batch.results import VERSION, Line, cut_in_reasoning
+from vlmdemo.batch.scores import Standing, normal
+from vlmdemo.batch.standings import standings_html
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.errors import UserError
+from vlmdemo.families.geometry import spread
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Clip, Media
+from vlmdemo.units import plural, show_size
+from vlmdemo.views import markup
+from vlmdemo.views.detail import warnings
+from vlmdemo.views.mark_layers import mark_layers
+from vlmdemo.views.markdown import markdown
+from vlmdemo.views.markup import data_url, joined, prose, shrunk
+from vlmdemo.views.scene import scene
+from vlmdemo.views.tile_layers import tile_layers
+
+_STATIC = Path(__file__).parent / "static"
+_PIXELS = 150e6  # for all pictures together
+_SIDES = 320, 1400
+_MOST_FRAMES, _MOST_MARKED_FRAMES, _FRAME_SIDE = 8, 16, 480
+
+Cell = tuple[Line, Media | None]
+Find = Callable[[str], Checkpoint | None]
+
+
+def write_report(
+    file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], total: int, command: str, find: Find
+) -> None:
+    """`cells` come input by input."""
+    count = len({(line["file"], line["page"]) for line, _ in cells})
+    side = min(max(round((_PIXELS / max(count, 1)) ** 0.5), _SIDES[0]), _SIDES[1])
+    state = f"{plural(count, 'input')}, {plural(len(standings), 'column')}, {plural(len(cells), 'cell')}"
+    if len(cells) < total:
+        state += f" of {total:,}. The batch is not finished: run it again to go on"
+    if looped := sum(line.get("finish") == "repeat" for line, _ in cells):
+        state += f". {plural(looped, 'answer')} ended in a loop, which sampling usually avoids"
+    page = (_STATIC / "report.html").read_text(encoding="utf-8")
+    file.write(
+        page.format(
+            version=VERSION,
+            style=joined(markup.STATIC, "css") + joined(_STATIC, "css"),
+            state=escape(state),
+            command=escape(command),
+            standings=standings_html(standings),
+        )
+    )
+    blocks, rows, specs = _Blocks(file), list[Any](), [each.spec for each in standings]
+    for _, group in groupby(cells, lambda cell: (cell[0]["file"], cell[0]["page"])):
+        rows += _rows(list(group), specs, blocks, side, find)
+    blocks.write("rows", {"columns": [each.title for each in standings], "rows": rows})
+    file.write(f"<script>{joined(markup.STATIC, 'js')}\n{joined(_STATIC, 'js')}</script></body></html>\n")
+
+
+class _Blocks:
+    def __init__(self, file: IO[str]) -> None:
+        self._file, self._written = file, set[str]()
+
+    def add(self, content: Any) -> str:
+        """Returns its id. Inputs of one size share their tiles."""
+        id = "b" + hashlib.blake2b(json.dumps(content).encode(), digest_size=8).hexdigest()
+        if id not in self._written:
+            self._written.add(id)
+            self.write(id, content)
+        return id
+
+    def write(self, id: str, content: Any) -> None:
+        text = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+        self._file.write(f'<script type="application/json" id="{id}">{text}</script>\n')
+
+
+def _rows(cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find: Find) -> Iterator[dict[str, Any]]:
+    """One input's, a row for each prompt."""
+    media, frames = cells[0][1], set[int]()
+    by_prompt: dict[str, dict[str, Any]] = {}
+    for line, _ in cells:
+        by_prompt.setdefault(line["prompt"], {})[line["column"]] = line, _cell(line, media, blocks, frames, find)
+    picture = media and _picture(media, frames, side)
+    for prompt, found in by_prompt.items():
+        lines = [line for line, _ in found.values()]
+        answers = [line for line in lines if "text" in line]
+        all_right = all(line.get("contains") for line in answers)
+        yield {
+            "file": lines[0]["file"] + (f", page {lines[0]['page']}" if lines[0]["page"] else ""),
+            "picture": picture and blocks.add(picture),
+            "prompt": prompt,
+            "expected": " or ".join(lines[0]["expected"]),
+            "answers": 1 if all_right else len({normal(line["text"]) for line in answers}),  # that differ
+            "cells": [found[spec][1] if spec in found else None for spec in specs],
+        }
+
+
+def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: Find) -> dict[str, Any]:
+    if "text" not in line:
+        return {"error": line["error"], "right": False if line["expected"] else None}
+    facts = [f"{line['seconds']:.1f} s", plural(line["visual_tokens"], "visual token")]
+    if cut_in_reasoning(line):
+        facts.append("cut off while reasoning: raise the answer length")
+    elif line["finish"] != "stop":
+        facts.append("repeated itself" if line["finish"] == "repeat" else "cut off")
+    made = [f"{name} {line[name]}" for name in ("revision", "precision", "device", "budget", "seed") if line[name]]
+    cell = {"html": markdown(line["text"]), "facts": facts, "seconds": line["seconds"], "command": line["command"]}
+    cell |= {"right": bool(line["contains"]) if "contains" in line else None, "anls": line.get("anls")}
+    cell["made"] = blocks.add(", ".join([*made, *map(" ".join, line["versions"].items())]))
+    if not (media and (checkpoint := find(line["model"]))):
+        return cell
+    budget = None if line["budget"] == "released" else line["budget"]
+    (visual,) = plan(checkpoint.geometry, [media], budget, line["pruning"])
+    grounded = checkpoint.family.grounding.read(line["text"], [visual])
+    notes = [f"Resized to {show_size(visual.layout.resized)}.", *map(str, (*warnings(visual), *visual.layout.notes))]
+    if isinstance(media, Clip):
+        sampled = len(visual.layout.frames)
+        visual = _with_few_frames(visual, [time for mark in grounded.marks for time in mark.times])
+        frames.update(visual.layout.frames)
+        notes.append(f"The model got {plural(sampled, 'frame')}; this report holds a selection.")
+    tiles = scene(visual, tile_layers(visual.layout, on=not grounded.marks)) | {"name": ""}
+    marks = mark_layers(grounded.marks, 0)
+    return cell | {"html": prose(grounded), "notes": blocks.add(notes), "scene": blocks.add(tiles), "marks": marks}
+
+
+def _with_few_frames(visual: Visual, marked: list[float]) -> Visual:
+    def some(indices: Sequence[int], most: int) -> set[int]:
+        return {indices[round(at)] for at in spread(0, len(indices) - 1, min(len(indices), most))} if indices else set()
+
+    layout, timeline = visual.layout, visual.layout.timeline
+    at_marks = sorted({min(round(time * timeline.fps), timeline.count - 1) for time in marked})
+    frames = some(layout.frames, _MOST_FRAMES) | some(at_marks, _MOST_MARKED_FRAMES)
+    return replace(visual, layout=replace(layout, frames=tuple(sorted(frames)), frames_per_group=1))
+
+
+def _picture(media: Media, frames: set[int], side: int) -> dict[int, str] | None:
+    """By frame index; a picture is frame 0."""
+    try:
+        if not isinstance(media, Clip):
+            return {0: data_url(shrunk(media.load(2 * side), side), 75)}
+        indices = sorted(frames | {0})
+        views = (data_url(shrunk(frame, min(side, _FRAME_SIDE)), 75) for frame in media.frames(indices))
+        return dict(zip(indices, views, strict=True))
+    except UserError:
+        return None  # it has gone since it was answered

@@ -1,0 +1,281 @@
+"""Many files, several prompts, several columns. What is finished on disk is never done again."""
+
+import secrets
+import shlex
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import asdict, dataclass, field, replace
+from functools import cache
+from itertools import groupby
+from pathlib import Path
+
+from vlmdemo.answer import Progress
+from vlmdemo.batch import results
+from vlmdemo.batch.keys import cell_key, keyed_options
+from vlmdemo.batch.progress import Clock
+from vlmdemo.batch.questions import Question
+from vlmdemo.batch.report import write_report
+from vlmdemo.batch.results import Line, Results
+from vlmdemo.batch.scores import METRICS, Standing, score, standing
+from vlmdemo.chat.column import Column, by_model, titles
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.record import answer_record, command
+from vlmdemo.checkpoints import Checkpoint, resolve
+from vlmdemo.engine.background import merge_streams
+from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.sizes import precision_of
+from vlmdemo.errors import UserError
+from vlmdemo.media import Media, open_media, parse_pages
+from vlmdemo.request import Options, Request, Turn
+from vlmdemo.settings import Settings
+
+
+@dataclass(eq=False)
+class _Cell:
+    question: Question
+    media: Media | None
+    column: Column
+    problem: str  # known before any work
+    key: str = ""  # stands for all that its answer depends on
+    line: Line | None = None
+
+
+@dataclass
+class Batch:
+    questions: Sequence[Question]
+    columns: Sequence[Column]
+    options: Options
+    out: Path
+    source: Sequence[str] = ()  # the folder or table and any prompts, as a command gives them
+    show_path: Callable[[Question], str] = lambda question: str(question.path)  # for the command that repeats a cell
+    resumed: int = 0  # cells that an earlier run had finished
+    set_aside: int = 0  # answers of earlier runs that this one does not ask for
+    _cells: list[_Cell] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        self.columns, self._visitor = list(dict.fromkeys(self.columns)), secrets.token_hex(8)
+
+    @property
+    def lines(self) -> list[Line]:
+        return [cell.line for cell in self._cells if cell.line]
+
+    @property
+    def total(self) -> int:
+        return len(self._cells)
+
+    @property
+    def standings(self) -> list[Standing]:
+        return [
+            standing(title, column.spec, [line for line in self.lines if line["column"] == column.spec])
+            for title, column in zip(titles(self.columns), self.columns, strict=True)
+        ]
+
+    def run(self, engine: Engine, settings: Settings) -> Generator[Progress | Line, None, None]:
+        """Yields each new line once it is on disk. Closing it stops the work, and still writes the report."""
+        folder, checkpoint = Results(self.out), cache(_checkpoint)
+        with folder.held():
+            finished = folder.finished()
+            self._cells = yield from self._plan(settings)
+            self._resume(folder, finished, engine, settings, checkpoint)
+            try:
+                yield from self._answer_all(engine, folder)
+                yield Progress("Writing the report", 1)
+            finally:
+                folder.rewrite(results.RESULTS, self.lines)
+                folder.write_table(self.lines)
+                done = [(cell.line, cell.media) for cell in self._cells if cell.line]
+                with folder.replacing(results.REPORT) as file:
+                    write_report(file, done, self.standings, self.total, self._command(), cache(_checkpoint))
+
+    def _command(self) -> str:
+        """The whole batch, with each budget as the number that it came to."""
+        budgets = {line["column"]: line["budget"] for line in self.lines if "text" in line}
+        columns = [replace(each, budget=budgets.get(each.spec, each.budget)).spec for each in self.columns]
+        shared = asdict(self.options).items() - asdict(Options(self.options.budget)).items()
+        flags = [f"--{name.replace('_', '-')}={value}" for name, value in sorted(shared)]
+        files = {
+            checkpoint.settings_file for checkpoint in map(_checkpoint, (c.model for c in self.columns)) if checkpoint
+        }
+        flags += [f"--settings={file}" for file in files if file]
+        return shlex.join(
+            ["vlmdemo", "batch", *self.source, *(f"--column={each}" for each in columns), *flags, "--out=again"]
+        )
+
+    def _plan(self, settings: Settings) -> Generator[Progress, None, list[_Cell]]:
+        """File by file, so that all the questions on one follow each other and it is encoded once."""
+        by_file: dict[str, list[Question]] = {}
+        for question in self.questions:
+            by_file.setdefault(question.file, []).append(question)
+        cells: list[_Cell] = []
+        for at, questions in enumerate(by_file.values()):
+            yield Progress(f"Checking the files: {at + 1:,} of {len(by_file):,}", at / len(by_file))
+            asked = sorted(_with_media(questions, settings), key=lambda each: (each[1] and each[1].page) or 0)
+            cells += [
+                _Cell(question, media, column, problem) for question, media, problem in asked for column in self.columns
+            ]
+        return cells
+
+    def _resume(
+        self,
+        folder: Results,
+        finished: list[Line],
+        engine: Engine,
+        settings: Settings,
+        find: Callable[[str], Checkpoint | None],
+    ) -> None:
+        known = {(line["key"], line["revision"]): line for line in finished}
+        any_revision, makers = {line["key"]: line for line in finished}, {}
+        for column in self.columns:
+            options, checkpoint = column.options(self.options), find(column.model)
+            made = [column.model, keyed_options(options)]
+            if checkpoint:
+                budget = checkpoint.budget(options.budget, engine.device.kind)
+                options = with_defaults(options, checkpoint, (), settings)
+                made = [checkpoint.id, keyed_options(options) | {"budget": budget}]
+                made.append(precision_of(checkpoint, engine.device, column.four_bit))
+                if server := checkpoint.server:  # which tells no revision
+                    made.append([server.url, server.served_as, server.api])
+            makers[column] = made, checkpoint.revision if checkpoint else None
+        used = set()
+        for cell in self._cells:
+            made, revision = makers[cell.column]
+            digest = cell.media.digest if cell.media else None
+            cell.key = cell_key(cell.question.file, digest, _page(cell), cell.question.prompt, made)
+            line = known.get((cell.key, revision)) if revision else any_revision.get(cell.key)
+            if line and (settings.stop_on_repeat or line["finish"] != "repeat"):
+                cell.line = self._line(cell, line)
+                used.add(id(line))
+        self.resumed, self.set_aside = len(self.lines), len(known) - len(used)
+        # Answers that this run does not ask for are set aside, and first, so that a crash here loses none.
+        if len(used) < len(known) or (self.out / results.EARLIER).exists():
+            folder.rewrite(results.EARLIER, known.values())
+        folder.rewrite(results.RESULTS, self.lines)
+        if (self.out / results.EARLIER).exists():
+            folder.rewrite(results.EARLIER, (line for line in known.values() if id(line) not in used))
+
+    def _answer_all(self, engine: Engine, folder: Results) -> Iterator[Progress | Line]:
+        """This machine's models in turn, and beside them each server's, on several files at once."""
+        clock, writing = Clock(self.total, (cell.column for cell in self._cells if cell.line is None)), threading.Lock()
+
+        def record(cell: _Cell, made: Line, seconds: float) -> Line:
+            with writing:
+                cell.line = self._line(cell, made)
+                folder.append(cell.line)
+                clock.tick(cell.column, seconds if "text" in made else None)
+            return cell.line
+
+        def lane(queues: list[deque[list[_Cell]]]) -> Generator[Progress | Line, None, None]:
+            for files in queues:
+                problem = yield from self._load(files.copy(), engine, clock)
+                while cells := _next_of(files):
+                    yield from self._answer_file(cells, problem, engine, clock, record)
+
+        local, lanes = [], []
+        for group in by_model(self.columns, engine.is_loaded):
+            columns = [self.columns[at] for at in group]
+            due = (cell for cell in self._cells if cell.line is None and cell.column in columns)
+            files = deque(list(cells) for _, cells in groupby(due, lambda cell: cell.media))
+            if server := columns[0].server:
+                lanes += [lane([files]) for _ in range(min(server.concurrency, len(files)))]
+            else:
+                local.append(files)
+        with closing(merge_streams([*lanes, lane(local)])) as bunches:
+            for bunch in bunches:
+                yield from bunch
+
+    def _load(self, files: Iterable[list[_Cell]], engine: Engine, clock: Clock) -> Generator[Progress, None, str]:
+        """Apart, so that a model that cannot be had fails once. Returns why, if so."""
+        first = next((cell for cells in files for cell in cells if not cell.problem), None)
+        if first is None:
+            return ""
+        try:
+            with closing(engine.load(self._request(first, Turn("user")))) as steps:
+                for step in steps:
+                    yield clock.progress(step.message)
+        except UserError as error:
+            return str(error)
+        return ""
+
+    def _answer_file(
+        self,
+        cells: list[_Cell],
+        problem: str,
+        engine: Engine,
+        clock: Clock,
+        record: Callable[[_Cell, Line, float], Line],
+    ) -> Iterator[Progress | Line]:
+        waits: dict[tuple[object, ...], float] = {}
+        for cell in sorted(cells, key=lambda cell: str(cell.column.budget or self.options.budget)):
+            began = time.monotonic()
+            made: Line = {"error": cell.problem or problem}
+            if not made["error"]:
+                made = yield from self._answer(cell, engine, clock)
+            if "text" in made:
+                # A column that found the file encoded by another is charged the same wait, or it would win.
+                wait = waits.setdefault((made["budget"], made["pruning"], cell.question.prompt), made["first_token_s"])
+                made["seconds"] = round(made["seconds"] - made["first_token_s"] + wait, 3)
+            yield record(cell, made, time.monotonic() - began)
+
+    def _request(self, cell: _Cell, question: Turn) -> Request:
+        return replace(cell.column.request([question], self.options, self._visitor), evict_after=True)
+
+    def _answer(self, cell: _Cell, engine: Engine, clock: Clock) -> Generator[Progress, None, Line]:
+        assert cell.media
+        question = Turn("user", cell.question.prompt, (cell.media,))
+        request = self._request(cell, question)
+        exchange, message = Exchange(question, request=request), f"{cell.media.name} in {cell.column.title}"
+        with closing(exchange.run(engine.answer(request))) as events:
+            for _ in events:
+                yield clock.progress(message)
+        if exchange.error:
+            return {"error": exchange.error}
+        repeat = command([exchange], [self.show_path(cell.question)])
+        return answer_record(exchange) | {"seconds": round(exchange.answer.tokens[-1].seconds, 3), "command": repeat}
+
+    def _line(self, cell: _Cell, made: Line) -> Line:
+        """Scored afresh, so that a mended `expected` needs no new answer."""
+        question = cell.question
+        about = {"version": results.VERSION, "file": question.file, "page": _page(cell), "prompt": question.prompt}
+        about |= {"column": cell.column.spec, "model": made.get("model", cell.column.model)}
+        asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
+        scores = score(made["text"], question.expected) if question.expected and "text" in made else {}
+        return about | {name: value for name, value in made.items() if name not in {*about, *METRICS}} | asked | scores
+
+
+def _next_of(files: deque[list[_Cell]]) -> list[_Cell]:
+    try:
+        return files.popleft()
+    except IndexError:
+        return []
+
+
+def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:
+    """For questions on one file."""
+    opened: dict[int | None, list[Media]] = {}
+    for question in questions:
+        page = question.page
+        try:
+            if question.path is None:
+                raise UserError(question.problem)
+            if page not in opened:
+                opened[page] = open_media(question.path, settings, parse_pages(str(page or "")))
+            if page and (opened[page][0].page or 1) != page:
+                raise UserError(f"{question.file} has no page {page}.")
+            yield from ((question, media, "") for media in opened[page])
+        except UserError as error:
+            yield question, None, str(error)
+
+
+def _page(cell: _Cell) -> int | None:
+    return cell.media.page if cell.media else cell.question.page
+
+
+def _checkpoint(model: str) -> Checkpoint | None:
+    try:
+        return resolve(model)
+    except UserError:
+        return None  # loading it will say why

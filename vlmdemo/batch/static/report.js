@@ -1,0 +1,114 @@
+// The report's grid. Rows are built as they are scrolled to.
+(() => {
+  const STEP = 20;
+  const block = (id) => JSON.parse(document.getElementById(id).textContent);
+  const { columns, rows } = block("rows");
+  const [form, body, more] = ["#controls", "#grid tbody", "#more"].map((name) => document.querySelector(name));
+  const add = (parent, tag, properties = {}) => parent.appendChild(Object.assign(document.createElement(tag), properties));
+  const count = (row, test) => row.cells.filter((cell) => cell && test(cell)).length;
+  const wrong = (row) => count(row, (cell) => cell.right === false);
+  const words = (html) => new DOMParser().parseFromString(html, "text/html").body.textContent;
+
+  const filters = {
+    all: () => true,
+    disagree: (row) => row.answers > 1,
+    wrong,
+    failed: (row) => count(row, (cell) => cell.error),
+  };
+  const keys = {
+    order: () => 0,
+    file: (row) => row.file,
+    prompt: (row) => row.prompt,
+    answers: (row) => -row.answers,
+    wrong: (row) => -wrong(row),
+    seconds: (row) => -row.cells.reduce((sum, cell) => sum + (cell?.seconds ?? 0), 0),
+  };
+  let shown = [];
+
+  function sceneOf(row, cell, title) {
+    const [tiles, pictures] = [block(cell.scene), block(row.picture)];
+    return { ...tiles, title, name: row.file, input: row.picture, view: pictures, small: pictures, layers: [...tiles.layers, ...cell.marks] };
+  }
+
+  async function sketch(canvas, scene) {
+    const [width, height] = scene.canvas.map((side) => Math.max(8, (side * 96) / Math.max(...scene.canvas)));
+    Object.assign(canvas, { width: 2 * width, height: 2 * height, style: `width:${width}px` });
+    const mark = scene.layers.flatMap((layer) => layer.shapes).find((shape) => shape.span && "mark" in shape);
+    const time = mark ? mark.times?.at(-1) ?? (mark.span[0] + mark.span[1]) / 2 : 0;
+    const away = (index) => Math.abs(index - time * scene.fps);
+    const picture = Pictures.get(scene.view[scene.frames?.reduce((best, index) => (away(index) < away(best) ? index : best)) ?? 0]);
+    await picture.settled;
+    const [x, y] = [canvas.width, canvas.height].map((side, axis) => (at) => (at * side) / scene.canvas[axis]);
+    Paint.scene(canvas.getContext("2d"), scene, picture.image, { x, y, unit: 2, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true });
+  }
+
+  function fillCell(place, row, cell, at, open) {
+    if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
+    if (cell.error) return add(place, "p", { className: "problem", textContent: cell.error });
+    const [reply, drawn] = [add(place, "div", { className: "reply" }), cell.scene && row.picture];
+    if (drawn && !open) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, cell, columns[at]));
+    if (cell.right !== null) add(reply, "b", { className: cell.right ? "good" : "bad", textContent: cell.right ? "✓ Right" : "✗ Wrong" });
+    add(reply, "div", { className: "prose-text", innerHTML: cell.html }); // escaped when the report was written
+    add(reply, "p", { className: "hint", textContent: cell.facts.join(" · ") });
+    if (!open) return;
+    if (drawn) {
+      const viewer = add(reply, "vlm-viewer");
+      viewer.setAttribute("link", `row ${rows.indexOf(row)}`);
+      viewer.toggleAttribute("brief", "frames" in block(cell.scene));
+      viewer.setAttribute("scene", JSON.stringify(sceneOf(row, cell, columns[at])));
+      add(reply, "p", { className: "hint", textContent: block(cell.notes).join(" ") });
+    }
+    add(reply, "pre", { className: "verbatim", textContent: cell.command });
+    add(reply, "p", { className: "hint", textContent: block(cell.made) });
+  }
+
+  function fillRow(line, row, open) {
+    line.replaceChildren();
+    line.className = open ? "open" : "";
+    const head = add(line, "th", { scope: "row" });
+    if (row.picture) add(head, "img", { src: block(row.picture)[0], alt: "" });
+    add(head, "b", { textContent: row.file });
+    add(head, "p", { dir: "auto", textContent: row.prompt });
+    if (row.expected) add(head, "p", { className: "hint", textContent: `Expected: ${row.expected}` });
+    const button = add(head, "button", { type: "button", textContent: open ? "Close" : "Tiles, marks and command", ariaExpanded: open });
+    button.hidden = !count(row, (cell) => !cell.error);
+    row.cells.forEach((cell, at) => {
+      const place = add(line, "td");
+      place.dataset.column = columns[at];
+      fillCell(place, row, cell, at, open);
+    });
+    line.onclick = ({ target }) => {
+      if (target === button || target.matches(".sketch, th img")) fillRow(line, row, !open).focus({ preventScroll: true });
+    };
+    return button;
+  }
+
+  function extend() {
+    for (const row of shown.slice(body.rows.length, body.rows.length + STEP)) fillRow(body.insertRow(), row, false);
+    more.hidden = body.rows.length >= shown.length;
+  }
+
+  function choose() {
+    const [wanted, key] = [form.search.value.trim().toLowerCase(), keys[form.sort.value]];
+    const text = (row) => (row.text ??= [row.file, row.prompt, row.expected, ...row.cells.map((cell) => cell?.error ?? words(cell?.html ?? ""))].join("\n").toLowerCase());
+    shown = rows.filter((row) => filters[form.show.value](row) && (!wanted || text(row).includes(wanted)));
+    shown.sort((one, other) => (typeof key(one) === "string" ? key(one).localeCompare(key(other), "en", { numeric: true }) : key(one) - key(other)));
+    form.querySelector("output").textContent = `${shown.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows`;
+    body.replaceChildren();
+    extend();
+  }
+
+  const head = document.querySelector("#grid thead").insertRow();
+  for (const title of ["Input", ...columns]) add(head, "th", { scope: "col", textContent: title });
+  columns.forEach((title, at) => {
+    keys[at] = (row) => (row.cells[at]?.right ?? 2) + (row.cells[at]?.anls ?? 0) / 2;
+    if (rows.some((row) => row.expected)) form.sort.add(new Option(`wrong first in ${title}`, at));
+  });
+  document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
+  const dark = location.hash ? location.hash === "#dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  document.documentElement.classList.toggle("dark", dark);
+  Object.assign(form, { oninput: choose, onsubmit: () => false });
+  more.onclick = extend;
+  new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && extend()).observe(more);
+  choose();
+})();

@@ -1,0 +1,1 @@
+"""Conversations: columns, exchanges, saved files and the history. No Gradio and no HTML."""

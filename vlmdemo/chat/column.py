@@ -1,0 +1,104 @@
+"""A model with its own precision, budget and sampling."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vlmdemo.checkpoints import short_name
+from vlmdemo.checkpoints.listing import entry_of
+from vlmdemo.errors import UserError
+from vlmdemo.request import Budget, Options, Request, Turn, parse_option
+from vlmdemo.settings import Server
+
+SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
+
+
+@dataclass(frozen=True)
+class Column:
+    """What is None is left to the options that all columns share."""
+
+    model: str
+    four_bit: bool = False
+    budget: Budget | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    pruning: float | None = None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+
+    def __post_init__(self) -> None:
+        self.options(Options())  # which checks the values
+
+    @classmethod
+    def parse(cls, spec: str) -> "Column":
+        """From `ID,4bit,budget=N`."""
+        model, *words = (word.strip() for word in spec.split(","))
+        column = cls(model)
+        try:
+            if not model or "=" in model or model.lower() == "4bit":
+                raise UserError("It must begin with a model id.")
+            for word in filter(None, words):
+                name, equals, value = word.lower().replace("-", "_").partition("=")
+                if name in ("4bit", "4_bit") and not equals:
+                    column = replace(column, four_bit=True)
+                elif name.strip() in SETTINGS and value:
+                    column = column.with_setting(name.strip(), word.partition("=")[2])
+                else:
+                    raise UserError(
+                        f"{word!r} is neither 4bit nor one of {', '.join(f'{each}=' for each in SETTINGS)}."
+                    )
+        except UserError as error:
+            raise UserError(f"The column {spec!r} cannot be used. {error}") from None
+        return column
+
+    def with_setting(self, name: str, text: str) -> "Column":
+        """An empty text takes the setting away."""
+        return replace(self, **{name: parse_option(name, text)})
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+
+    @property
+    def server(self) -> Server | None:
+        entry = entry_of(self.model)
+        return entry.server if entry else None
+
+    @property
+    def spec(self) -> str:
+        return ",".join(
+            [self.model, *(["4bit"] if self.four_bit else []), *(f"{k}={v}" for k, v in self.settings.items())]
+        )
+
+    @property
+    def title(self) -> str:
+        settings = (f"{name.replace('_', '-')} {value}" for name, value in self.settings.items())
+        return ", ".join([short_name(self.model), *(["4-bit"] if self.four_bit else []), *settings])
+
+    def options(self, shared: Options) -> Options:
+        return replace(shared, **self.settings)
+
+    def request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
+        return Request(self.model, tuple(turns), self.options(shared), self.four_bit, visitor)
+
+
+def by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
+    """The columns' numbers, in groups that need one load each. Those that need none come first."""
+    groups: dict[tuple[str, bool], list[int]] = {}
+    for at, column in enumerate(columns):
+        groups.setdefault((column.model, column.four_bit), []).append(at)
+    return [groups[model] for model in sorted(groups, key=lambda model: not is_loaded(*model))]
+
+
+def lanes(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
+    """The columns' numbers, in lists that can run at once: one for all that need the device, and one for each other."""
+    ordered = [at for group in by_model(columns, is_loaded) for at in group]
+    local = [at for at in ordered if not columns[at].server]
+    return [*([at] for at in ordered if columns[at].server), *([local] if local else [])]
+
+
+def titles(columns: Sequence[Column]) -> list[str]:
+    """Short, unless two models share a name."""
+    short = [column.title for column in columns]
+    return [title if short.count(title) == 1 else each.spec for title, each in zip(short, columns, strict=True)]

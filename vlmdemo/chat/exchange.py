@@ -1,0 +1,117 @@
+"""A question with its answer."""
+
+import logging
+from collections.abc import Generator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+
+from vlmdemo.answer import Answer, Event, Finished, Started, Token
+from vlmdemo.errors import FileError, UserError, first_line
+from vlmdemo.families import FAMILIES
+from vlmdemo.families.family import Family
+from vlmdemo.families.grounding import Grounding
+from vlmdemo.families.layout import Visual
+from vlmdemo.marks import Grounded
+from vlmdemo.request import Request, Turn
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Exchange:
+    question: Turn
+    answer: Answer = field(default_factory=Answer)
+    error: str = ""
+    request: Request | None = None  # once it has been sent
+    previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
+    file_failed: bool = False  # `error` is about one of the conversation's files
+    _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
+    _resumed_at: float | None = None  # the answer's time when it was last continued
+
+    def run(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
+        """The one answer loop: it adds the request's events to the answer, and passes them on.
+
+        A failure becomes `error`. Closing the generator stops the model. Either way, what has come so far stays.
+        """
+        try:
+            with closing(events):
+                for event in events:
+                    self.answer.add(self._continued(event))
+                    yield event
+        except UserError as error:
+            self.error, self.file_failed = str(error), isinstance(error, FileError)
+        except Exception as error:
+            log.exception("An answer from %s failed", self.request and self.request.model)
+            self.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."
+        finally:
+            if not self.answer.finish:
+                self.answer.add(Finished("error" if self.error else "stopped"))
+        if self.error:
+            yield Finished("error")
+
+    @property
+    def visuals(self) -> tuple[Visual, ...]:
+        return self.answer.started.visuals if self.answer.started else ()
+
+    @property
+    def family(self) -> Family | None:
+        started = self.answer.started
+        return next((each for each in FAMILIES if started and started.family in each.model_types), None)
+
+    @property
+    def resolved_request(self) -> Request:
+        """With the budget, the sampling and the seed that the answer had, so that it means the same on any device."""
+        request, started = self.request, self.answer.started
+        assert request and started
+        options = replace(started.options, budget=started.budget or "released", seed=started.seed)
+        return replace(request, options=options, answer_prefix=())
+
+    @property
+    def can_continue(self) -> bool:
+        """A server gives no token ids to go on from."""
+        return self.answer.finish in ("length", "time", "stopped", "error") and bool(self.answer.token_ids)
+
+    def reopen(self, length: int | None) -> None:
+        """Make the request go on from the cut answer, for `length` more tokens, as it would have without the cut."""
+        request, tokens = self.resolved_request, self.answer.tokens
+        self._resumed_at, had = tokens[-1].seconds, len(tokens)
+        # A cut may fall inside a character. Its first bytes are generated again, so that it is decoded whole.
+        if tokens[-1].text[-1:] in ("", "\ufffd"):
+            tokens.pop()
+            while tokens and not tokens[-1].text:
+                tokens.pop()
+        options = replace(request.options, max_new_tokens=length and length + had - len(tokens))
+        self.request = replace(request, options=options, answer_prefix=tuple(self.answer.token_ids))
+        self.answer.finish, self.error, self._parsed = None, "", None
+
+    @property
+    def grounded(self) -> Grounded:
+        state = len(self.answer.tokens), self.answer.finish
+        if self._parsed is None or self._parsed[0] != state:
+            grounding = self.family.grounding if self.family else Grounding()
+            self._parsed = state, grounding.read(self.answer.text, self.visuals)
+        return self._parsed[1]
+
+    def kept(self, visual: Visual) -> bytes | None:
+        """Which of an input's tokens survived pruning, if this answer's model got it cut this way."""
+        masks = self.answer.started.kept if self.answer.started else ()
+        mask = next((mask for each, mask in zip(self.visuals, masks, strict=False) if each == visual), None)
+        return mask if mask and len(mask) == visual.layout.visual_tokens else None
+
+    def _continued(self, event: Event) -> Event:
+        """A continued answer keeps its first part's figures for the prompt, and its clock runs on."""
+        if self._resumed_at is not None and isinstance(event, Started) and self.answer.started:
+            return replace(self.answer.started, options=event.options)
+        if self._resumed_at is not None and isinstance(event, Token):
+            return replace(event, seconds=self._resumed_at + event.seconds)
+        return event
+
+
+def turns_of(exchanges: Sequence[Exchange]) -> tuple[Turn, ...]:
+    """What a model is sent. Reasoning stays out, and a question that got no answer stays in."""
+    turns = []
+    for exchange in exchanges:
+        turns.append(exchange.question)
+        if text := exchange.answer.text:
+            turns.append(Turn("assistant", text))
+    return tuple(turns)

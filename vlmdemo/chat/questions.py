@@ -1,0 +1,33 @@
+"""A user's text and files to a checked question."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from vlmdemo.engine.checks import check_message
+from vlmdemo.errors import UserError
+from vlmdemo.media import Media, Pages, open_media, parse_pages
+from vlmdemo.request import Turn
+from vlmdemo.settings import Settings
+
+Opener = Callable[[Path, Settings, Pages], list[Media]]
+
+
+def make_question(
+    text: str,
+    files: Sequence[Path],
+    settings: Settings,
+    pages: str = "",
+    task: str | None = None,
+    open_file: Opener = open_media,
+) -> Turn:
+    check_message(text, len(files), settings)
+    wanted = parse_pages(str(pages or ""))
+    media = tuple(item for file in files for item in open_file(file, settings, wanted))
+    return with_text(Turn("user", "", media, task or None), text, settings)
+
+
+def with_text(question: Turn, text: str, settings: Settings) -> Turn:
+    check_message(text, 0, settings)
+    if not (text.strip() or question.media or question.task):
+        raise UserError("There is nothing to ask: the message is empty and has no file.")
+    return Turn("user", text.strip(), question.media, question.task)

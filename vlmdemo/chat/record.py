@@ -1,0 +1,114 @@
+"""What made an answer, and the command that makes it again."""
+
+import shlex
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from vlmdemo.answer import Answer
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.media import show_pages
+from vlmdemo.units import plural
+
+
+def provenance(exchange: Exchange) -> dict[str, Any]:
+    started = exchange.answer.started
+    assert started
+    return {
+        "model": started.model,
+        "source": started.source,
+        "revision": started.revision,
+        "precision": started.precision,
+        "device": started.device,
+        "budget": started.budget or "released",
+        "pruning": started.options.pruning,
+        "system": started.options.system,
+        **asdict(started.options.sampling),
+        "seed": started.seed,
+        "max_new_tokens": started.options.max_new_tokens,
+        "versions": dict(started.versions),
+    }
+
+
+def answer_record(exchange: Exchange) -> dict[str, Any]:
+    answer, started = exchange.answer, exchange.answer.started
+    assert started
+    notes = (
+        *map(str, started.notes),
+        exchange.grounded.note,
+        reasoning_note(answer, "max_new_tokens (--max-new-tokens)"),
+    )
+    return {
+        "text": answer.text,
+        "reasoning": answer.reasoning,
+        "marks": [mark.record() for mark in exchange.grounded.marks],
+        "finish": answer.finish,
+        "notes": list(filter(None, notes)),
+        "prompt_tokens": started.prompt_tokens,
+        "visual_tokens": started.visual_tokens,
+        "reused_tokens": started.reused_tokens,
+        "answer_tokens": answer.length,
+        "first_token_s": answer.first_token_s,
+        "tokens_per_s": answer.tokens_per_s,
+        "weights_bytes": started.weights_bytes,
+    } | provenance(exchange)
+
+
+def reasoning_note(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
+    """For an answer that was cut before its reasoning ended. `length_setting` is its name where this is shown."""
+    if answer.finish == "repeat" and answer.reasoning and not answer.text:
+        return "The model fell into a loop while reasoning, so there is no answer."
+    if not answer.cut_in_reasoning:
+        return ""
+    cut = f"The model was still reasoning after {plural(answer.length, 'token')}, so there is no answer yet."
+    if answer.finish == "context":
+        return f"{cut} Its context is full: lower the budget, or start a new conversation."
+    if can_continue:
+        return f"{cut} Continue goes on from here. To allow more at once, set {length_setting}."
+    if answer.finish == "time":
+        return f"{cut} Its time on the GPU ran out: set {length_setting} to ask for more."
+    return f"{cut} Raise {length_setting}."
+
+
+def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> str | None:
+    """For the last answer. None where flags cannot retell its conversation, and only a saved file can.
+
+    The files go by their names, unless their paths are given.
+    """
+    first, last = thread[0], thread[-1]
+    flags = _flags(last)
+    for earlier in thread[:-1]:
+        if earlier.answer.finish not in ("stop", "length", "repeat") or _flags(earlier) != flags:
+            return None
+    if any(each.question.media or each.question.task for each in thread[1:]):
+        return None
+    media = first.question.media
+    names = list(dict.fromkeys(item.path.name for item in media))
+    if len(names) != len({item.path for item in media}):
+        return None
+    if pages := show_pages(page for item in media if (page := item.page)):
+        flags.append(f"--pages={pages}")
+    flags += [f"--task={first.question.task}"] if first.question.task else []
+    flags += [f"--then={each.question.text}" for each in thread[1:]]
+    words = [first.question.text, *(names if files is None else files)]
+    if any(word.startswith("-") for word in words):
+        return shlex.join(["vlmdemo", "ask", *flags, "--", *words])
+    return shlex.join(["vlmdemo", "ask", *words, *flags])
+
+
+def _flags(exchange: Exchange) -> list[str]:
+    made, request, started = provenance(exchange), exchange.request, exchange.answer.started
+    assert request and started
+    names = ["model", "budget", "max_new_tokens"]
+    names += [name for name in ("pruning", "system", "presence_penalty") if made[name]]
+    if made["temperature"]:
+        names += ["temperature", "top_p", *(["top_k"] if made["top_k"] else []), "seed"]
+    elif request.options.temperature == 0 and (started.reasoning_open or started.remote):
+        names.append("temperature")  # without it, a Thinking model would sample
+    flags = [f"--{name.replace('_', '-')}={made[name]}" for name in names]
+    if started.settings_file:
+        flags.append(f"--settings={started.settings_file}")
+    if request.four_bit:
+        method = made["precision"].removeprefix("4bit-")
+        flags += ["--4bit", *([f"--4bit-method={method}"] if method in ("int4", "nf4") else [])]
+    return flags

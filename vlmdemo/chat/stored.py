@@ -1,0 +1,288 @@
+"""A conversation as JSON, for a saved file and for the history.
+
+The classes here are the format, and must go on reading every released version. Version 1 has no top-k, no presence
+penalty, no options left to the model, no layouts, no `replaced`, and notes that are bare text.
+"""
+
+import base64
+import json
+import sys
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, astuple, replace
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from vlmdemo.answer import Answer, Finish, Started, Token
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation, Thread
+from vlmdemo.chat.exchange import Exchange, turns_of
+from vlmdemo.chat.record import provenance
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.errors import UserError
+from vlmdemo.families.layout import Crop, Grid, Layout, Visual
+from vlmdemo.families.plan import plan, uncut
+from vlmdemo.media import Clip, Media, open_media, parse_pages, show_pages
+from vlmdemo.notes import Note, NoteKind
+from vlmdemo.request import TASKS, Budget, Options, Request, Turn
+from vlmdemo.settings import Settings
+
+VERSION = 2
+
+Find = Callable[[str], Checkpoint | None]  # a model's checkpoint, if it is known here
+Positive = Annotated[int, Field(gt=0)]
+_Size = tuple[Positive, Positive]
+_Box = tuple[float, float, float, float]
+_Edges = Annotated[tuple[float, ...], Field(min_length=2)]
+
+_NO_LAYOUT = Note("no_layout", "Its tiles are not shown: the file does not hold them, and its model is not here.")
+
+
+class NewerFormat(UserError):
+    pass
+
+
+class File(BaseModel):
+    name: str
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    page: Positive | None = None
+
+
+class _Options(BaseModel):
+    budget: Positive | Literal["auto", "released"]
+    system: str
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    max_new_tokens: int | None
+    pruning: float
+    top_k: int | None = None
+    presence_penalty: float | None = None
+
+
+class _Visual(BaseModel):
+    canvas: _Size
+    resized: _Size
+    crops: list[tuple[_Box, _Size, bool, _Box | None]]  # box, pixels, overview, kept
+    grids: list[tuple[_Edges, _Edges, bool]]  # across, down, overview
+    setting: int
+    tiling: _Size
+    frames: tuple[Annotated[int, Field(ge=0)], ...]
+    frames_per_group: Positive
+    stills: bool
+    notes: list[tuple[NoteKind, str]]
+    released_tokens: int
+    pruning: float = Field(ge=0, lt=1)
+
+
+class _Made(BaseModel):
+    model: str
+    source: str | None = None
+    revision: str | None
+    precision: str
+    device: str
+    budget: Positive | Literal["released"]
+    seed: int | None
+    versions: dict[str, str]
+    family: str  # by its first model type
+    weights_bytes: int
+    prompt_tokens: int
+    visual_tokens: int
+    reused_tokens: int
+    reasoning_open: bool
+    notes: list[tuple[NoteKind, str] | str]
+    prompt: str
+    kept: list[str | None]  # base64
+    answer_tokens: int | None = None
+    options: _Options | None = None  # with the defaults filled in
+    visuals: list[_Visual | None] | None = None  # for each input so far; None where it is as in the answer before
+    settings_file: str | None = None
+
+
+class _Asked(BaseModel):
+    model: str
+    four_bit: bool
+    options: _Options
+
+
+class _Exchange(BaseModel):
+    question: str
+    task: str | None
+    media: list[File]
+    asked: _Asked | None
+    made: _Made | None
+    text: str  # for other readers; the tokens hold it too
+    tokens: list[tuple[Annotated[int, Field(ge=0)] | None, str, float, float, tuple[tuple[str, float], ...]]]
+    finish: Finish | None  # None: not asked yet, in a column that was added later
+    error: str
+
+
+class _Column(BaseModel):
+    model: str
+    four_bit: bool
+    budget: Budget | None
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    pruning: float | None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    exchanges: list[_Exchange]
+    replaced: dict[int, list[_Exchange]] = {}  # what Undo brings back, by the number of the edited question
+
+
+class _Conversation(BaseModel):
+    version: int
+    kind: Literal["chat", "comparison"]
+    shared: _Options
+    columns: list[_Column] = Field(min_length=1, max_length=8)
+
+
+def to_json(conversation: Conversation) -> str:
+    columns = [
+        asdict(column)
+        | {"exchanges": _dump_thread(thread)}
+        | {"replaced": {turn: _dump_thread(tails[at]) for turn, tails in conversation.replaced.items()}}
+        for at, (column, thread) in enumerate(zip(conversation.columns, conversation.threads, strict=True))
+    ]
+    kind = "chat" if len(columns) == 1 else "comparison"
+    content = {"version": VERSION, "kind": kind, "shared": asdict(conversation.shared), "columns": columns}
+    without_surrogates = json.dumps(content, ensure_ascii=False).encode(errors="replace")
+    return _Conversation.model_validate(json.loads(without_surrogates)).model_dump_json()
+
+
+def from_json(text: str | bytes, path_of: Callable[[File], Path], settings: Settings, find: Find) -> Conversation:
+    """`path_of` gives a file's content under its own name. Damage raises ValueError, or another built-in error."""
+    content = json.loads(text)
+    if content["version"] > VERSION:
+        raise NewerFormat(f"was saved by a newer vlmdemo (format {content['version']}). Upgrade.")
+    stored = _Conversation.model_validate(content)
+    reader = _Reader(stored, path_of, settings, find)
+    columns = [Column(**column.model_dump(exclude={"exchanges", "replaced"})) for column in stored.columns]
+    conversation = Conversation(columns, Options(**stored.shared.model_dump()))
+    conversation.threads = [reader.thread(column.exchanges, []) for column in stored.columns]
+    for turn in stored.columns[0].replaced:
+        pairs = zip(stored.columns, conversation.threads, strict=True)
+        conversation.replaced[turn] = [reader.thread(column.replaced[turn], thread[:turn]) for column, thread in pairs]
+    if any(len(set(map(len, threads))) > 1 for threads in (conversation.threads, *conversation.replaced.values())):
+        raise ValueError("its columns differ in length")
+    return conversation
+
+
+def _dump_thread(thread: Thread) -> list[dict[str, Any]]:
+    # A retry that is under way and has brought nothing yet must not cost the earlier answer.
+    kept = [each.previous if each.previous and not each.answer.tokens else each for each in thread]
+    return [_dump(each, kept[at - 1].visuals if at else ()) for at, each in enumerate(kept)]
+
+
+def _dump(exchange: Exchange, before: Sequence[Visual]) -> dict[str, Any]:
+    question, request, answer, made = exchange.question, exchange.request, exchange.answer, None
+    if started := answer.started:
+        made = vars(started) | provenance(exchange) | {"options": asdict(started.options)}
+        made["notes"] = list(map(astuple, started.notes))
+        made["kept"] = [mask and base64.b64encode(mask).decode() for mask in started.kept]
+        made["visuals"] = [
+            None if each in before[at : at + 1] else _dump_visual(each) for at, each in enumerate(started.visuals)
+        ]
+    return {
+        "question": question.text,
+        "task": question.task,
+        "media": [{"name": item.path.name, "sha256": item.digest, "page": item.page} for item in question.media],
+        "asked": request and {"model": request.model, "four_bit": request.four_bit, "options": asdict(request.options)},
+        "made": made,
+        "text": answer.text,
+        "tokens": [(each.id, each.text, each.seconds, each.probability, each.runners_up) for each in answer.tokens],
+        "finish": answer.finish or (request and "stopped"),
+        "error": exchange.error,
+    }
+
+
+def _dump_visual(visual: Visual) -> dict[str, Any]:
+    layout = visual.layout
+    parts = {name: list(map(astuple, getattr(layout, name))) for name in ("crops", "grids", "notes")}
+    return (
+        vars(layout) | parts | {"timeline": None, "released_tokens": visual.released_tokens, "pruning": visual.pruning}
+    )
+
+
+class _Reader:
+    def __init__(self, stored: _Conversation, path_of: Callable[[File], Path], settings: Settings, find: Find) -> None:
+        self._path_of, self._find = path_of, find
+        self._settings = replace(settings, max_pages=sys.maxsize)
+        self._opened: dict[tuple[str, str], list[Media]] = {}
+        self._pages: defaultdict[str, list[int]] = defaultdict(list)
+        threads = (thread for column in stored.columns for thread in (column.exchanges, *column.replaced.values()))
+        for file in (file for thread in threads for each in thread for file in each.media if file.page):
+            self._pages[file.sha256].append(file.page or 0)
+
+    def thread(self, stored: Sequence[_Exchange], before: Thread) -> Thread:
+        thread, turns = list[Exchange](), turns_of(before)
+        for each in stored:
+            if each.task is not None and each.task not in TASKS:
+                raise ValueError(f"it has the unknown task {each.task!r}")
+            question = Turn("user", each.question, tuple(map(self._media, each.media)), each.task)
+            answer = Answer(tokens=[Token(*token) for token in each.tokens], finish=each.finish)
+            exchange = Exchange(question, answer, each.error)
+            if asked := each.asked:
+                options = Options(**asked.options.model_dump())
+                exchange.request = Request(asked.model, (*turns, question), options, asked.four_bit)
+                if each.made:
+                    answer.started = self._started(each.made, exchange.request, thread[-1].visuals if thread else ())
+            thread.append(exchange)
+            turns += turns_of([exchange])
+        return thread
+
+    def _media(self, file: File) -> Media:
+        if (key := (file.sha256, file.name)) not in self._opened:
+            # Only the pages that were asked about: the document may have very many.
+            pages = parse_pages(show_pages(self._pages[file.sha256]))
+            self._opened[key] = open_media(self._path_of(file), self._settings, pages)
+        (item,) = (each for each in self._opened[key] if each.page == file.page)
+        if item.digest != file.sha256:
+            raise ValueError(f"{item.path.name} has changed")
+        return item
+
+    def _started(self, made: _Made, request: Request, before: Sequence[Visual]) -> Started:
+        budget, notes = None if made.budget == "released" else made.budget, list(map(_note, made.notes))
+        if made.visuals is not None:
+            pairs = enumerate(zip(made.visuals, request.media, strict=True))
+            visuals = [_visual(stored, media) if stored else before[at] for at, (stored, media) in pairs]
+        else:  # only its own model's layouts will do, and only if they come to the tokens that were counted
+            checkpoint = self._find(made.model)
+            visuals = plan(checkpoint.geometry, request.media, budget, request.options.pruning) if checkpoint else []
+            if sum(visual.tokens for visual in visuals) != made.visual_tokens:
+                visuals = list(map(uncut, request.media))
+                notes.append(_NO_LAYOUT)
+        return Started(
+            **made.model_dump(exclude={"budget", "versions", "kept", "options", "notes", "visuals"}),
+            options=Options(**made.options.model_dump()) if made.options else request.options,
+            budget=budget,
+            versions=tuple(made.versions.items()),
+            kept=tuple(base64.b64decode(mask) if mask else None for mask in made.kept),
+            notes=tuple(notes),
+            visuals=tuple(visuals),
+        )
+
+
+def _visual(stored: _Visual, media: Media) -> Visual:
+    layout = Layout(
+        **stored.model_dump(exclude={"crops", "grids", "notes", "released_tokens", "pruning"}),
+        crops=tuple(Crop(*crop) for crop in stored.crops),
+        grids=tuple(Grid(*grid) for grid in stored.grids),
+        notes=tuple(Note(*note) for note in stored.notes),
+    )
+    if isinstance(media, Clip):
+        layout = replace(layout, timeline=media.timeline)
+    if bool(layout.frames) != isinstance(media, Clip) or any(at >= layout.timeline.count for at in layout.frames):
+        raise ValueError(f"the frames of {media.name} do not fit it")
+    return Visual(media, layout, stored.released_tokens, stored.pruning)
+
+
+def _note(stored: tuple[NoteKind, str] | str) -> Note:
+    if not isinstance(stored, str):
+        return Note(*stored)
+    if stored.startswith("The server cut the input differently"):  # version 1's words, which no longer change
+        return Note("server_layout", stored)
+    return Note("stills" if "timed still" in stored else "layout", stored)

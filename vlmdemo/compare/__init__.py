@@ -1,1 +1,0 @@
-"""Several models on the same questions: columns, votes, batches, scores, reports, and saved conversations."""

@@ -1,0 +1,22 @@
+"""A checked request, as the local, ZeroGPU and remote backends take it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.families.layout import Visual
+from vlmdemo.request import Request
+
+
+@dataclass(frozen=True)
+class Job:
+    """Picklable, and checked already."""
+
+    kind: Literal["load", "prepare", "answer", "attention"]
+    checkpoint: Checkpoint
+    request: Request
+    visuals: Sequence[Visual]
+    answer_prefix: Sequence[int] = ()  # the answer so far: to go on from, or to find the next token's attention
+    stop_on_repeat: bool = False
+    default_length: bool = False  # the user set none

@@ -1,0 +1,134 @@
+"""From a prompt to tokens: encode the media, prefill, decode. Every step ends in a yield, so closing stops the work.
+
+As a decorator, inference mode holds during each step, on whichever thread, and not in between.
+"""
+
+import time
+from collections.abc import Generator, Iterator, Sequence
+from dataclasses import replace
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from vlmdemo.answer import Attention, Event, Finished, Progress, Token
+from vlmdemo.engine.local.attention import watching
+from vlmdemo.engine.local.loading import LoadedModel
+from vlmdemo.engine.local.pruning import kept_mask
+from vlmdemo.engine.local.reuse.keys import next_key, token_keys, visual_key
+from vlmdemo.engine.local.sampling import Sampler, TextStream, odds
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.prompt import Prompt
+from vlmdemo.request import Request
+
+
+class Generation:
+    """One prompt on one model, starting from whatever of it the model remembers."""
+
+    def __init__(self, model: LoadedModel, prompt: Prompt, request: Request) -> None:
+        self._model, self.prompt, self._request = model, prompt, request
+        self.kept: list[Tensor | None] = []  # for each visual that is pruned, a mask of its tokens
+        self.reused = self._answered = 0
+
+    @torch.inference_mode()
+    def begin(
+        self, cache_bytes: int, room: int = 64, answer_prefix: Sequence[int] = ()
+    ) -> Generator[Progress, None, None]:
+        """Prune the prompt and find it in the cache. `answer_prefix` is the part of an answer to go on from."""
+        network, prefixes, self._answered = self._model.network, self._model.caches.prefixes, len(answer_prefix)
+        if evict_after := self._request.evict_after:
+            wanted = {visual_key(visual, self._request.visitor) for visual in self.prompt.visuals}
+            self._model.caches.features.hold_only(wanted)
+        positions = yield from self._prune(network.positions(self.prompt))
+        following = torch.arange(len(answer_prefix)) + positions.max() + 1
+        self._positions = torch.cat([positions, following.expand(network.axes, -1)], dim=1)
+        prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *answer_prefix])
+        self._keys = token_keys(prompt, self._positions, self._request)
+        known = prefixes.restore(self._keys, cache_bytes, room, evict_after)
+        # The last token is always computed, for its logits.
+        self.reused = min(known, len(prompt.ids) - 1) if known >= prompt.bidirectional_prefix else 0
+        prefixes.cut(self.reused)
+
+    @torch.inference_mode()
+    def prefill(self, end: int) -> Generator[Progress, None, Tensor | None]:
+        """Bring the cache up to token `end`. Returns the last hidden state, if any token was computed."""
+        prompt, network, caches = self.prompt, self._model.network, self._model.caches
+        ids = torch.tensor(prompt.ids, device=network.model.device)
+        slots = torch.zeros(len(ids), dtype=torch.bool)
+        slots[prompt.slots] = True
+        first = start = len(caches.prefixes.live)
+        features, state = (yield from self._features(int(slots[:start].sum()))), None
+        while start < end:
+            yield Progress("Reading the prompt", (start - first) / (end - first) or None)
+            step = slice(start, max(min(start + self._model.prefill_tokens, end), prompt.bidirectional_prefix))
+            count = int(slots[step].sum())
+            part, features = (features[:count], features[count:]) if count else (None, features)
+            state = network.forward(ids[step], slots[step], part, self._positions[:, step], caches.kv)
+            caches.prefixes.live += self._keys[step]
+            start = step.stop
+        return state
+
+    @torch.inference_mode()
+    def answer(self, sampler: Sampler, began: float) -> Iterator[Event]:
+        network, live, length = self._model.network, self._model.caches.prefixes.live, len(self.prompt.ids)
+        logits = network.model.lm_head((yield from self.prefill(length)))
+        stream, last_position = TextStream(network.prompter.tokenizer), int(self._positions.max())
+        assert self._request.options.max_new_tokens
+        wanted = self._request.options.max_new_tokens - self._answered
+        limit = min(wanted, network.geometry.context - length)
+        for count in range(1, limit + 1):
+            token = sampler(logits)
+            ends = token in network.prompter.stop_ids
+            text = ("" if ends else stream.add(token)) + (stream.flush() if ends or count == limit else "")
+            yield Token(token, text, time.perf_counter() - began, *odds(logits, token, stream.spell))
+            if ends:
+                yield Finished("stop")
+                return
+            if count < limit:
+                logits = self._model.decoder(token, last_position + count)
+                live.append(next_key(live[-1], token, [last_position + count] * network.axes))
+        yield Finished("length" if limit == wanted else "context")
+
+    @torch.inference_mode()
+    def attention(self) -> Iterator[Progress | Attention]:
+        """Of the last token, which is the position that chose the next."""
+        prompt, network, caches = self.prompt, self._model.network, self._model.caches
+        yield from self.prefill(len(prompt.ids) - 1)
+        ids, no_slot = torch.tensor(prompt.ids[-1:], device=network.model.device), torch.zeros(1, dtype=torch.bool)
+        with watching(network.language_model) as rows:
+            network.forward(ids, no_slot, None, self._positions[:, -1:], caches.kv)
+        caches.prefixes.live.append(self._keys[-1])
+        on_slots = torch.stack(rows).mean(0)[prompt.slots].split([visual.tokens for visual in prompt.visuals])
+        whole = (
+            weights if kept is None else torch.zeros(len(kept)).masked_scatter_(kept, weights)
+            for weights, kept in zip(on_slots, self.kept, strict=True)
+        )
+        yield Attention(tuple(tuple(weights.tolist()) for weights in whole))
+
+    def _prune(self, positions: Tensor) -> Generator[Progress, None, Tensor]:
+        """Takes dropped tokens out of the prompt. Returns the positions of the rest, which stay as they were."""
+        prompt, first = self.prompt, 0
+        keep = torch.ones(len(prompt.ids), dtype=torch.bool)
+        for visual in prompt.visuals:
+            mask, count = None, visual.layout.visual_tokens
+            if visual.tokens < count:
+                width = self._model.network.language_model.config.hidden_size
+                mask = kept_mask((yield from self._encoded(visual))[:, :width], visual)
+                keep[prompt.slots[first : first + count]] = mask
+            self.kept.append(mask)
+            first += count
+        slots = (keep.cumsum(0) - 1)[prompt.slots][keep[prompt.slots]]
+        self.prompt = replace(prompt, ids=list(compress(prompt.ids, keep.tolist())), slots=slots.tolist())
+        return positions[:, keep]
+
+    def _features(self, skipped: int) -> Generator[Progress, None, Tensor]:
+        """For the visual tokens after the first `skipped`. Media that lie wholly before are not even looked up."""
+        parts = []
+        for first, visual, kept in zip(self.prompt.first_slots, self.prompt.visuals, self.kept, strict=True):
+            if first + visual.tokens > skipped:
+                features = yield from self._encoded(visual)
+                parts.append((features if kept is None else features[kept])[max(skipped - first, 0) :])
+        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
+
+    def _encoded(self, visual: Visual) -> Generator[Progress, None, Tensor]:
+        return self._model.caches.features.get(visual_key(visual, self._request.visitor), self._model.network, visual)

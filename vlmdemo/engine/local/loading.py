@@ -1,0 +1,110 @@
+"""A downloaded checkpoint to a model on the device."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from transformers import FineGrainedFP8Config
+from transformers.utils import logging as transformers_logging
+
+from vlmdemo.answer import Progress
+from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.background import Report
+from vlmdemo.engine.local.adapter import attach_adapter
+from vlmdemo.engine.local.decode import Decoder
+from vlmdemo.engine.local.decode.graph import record_cuda
+from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
+from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.linear import nf4, onednn
+from vlmdemo.engine.local.linear.quantizer import Int4Config
+from vlmdemo.engine.local.reuse import Caches
+from vlmdemo.engine.local.sizes import foreseen_bytes, four_bit_method, measured_bytes, precision_of, with_working_room
+from vlmdemo.errors import UserError, first_line
+from vlmdemo.families.files import weight_files
+from vlmdemo.families.network import Network
+
+
+@dataclass(eq=False)
+class LoadedModel:
+    checkpoint: Checkpoint
+    precision: str
+    network: Network
+    weights_bytes: int
+    caches: Caches
+    decoder: Decoder
+    revision: str | None
+    prefill_tokens: int
+
+
+def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
+    family, folder = checkpoint.family, checkpoint.folder
+    assert folder is not None
+    if absent := [path.name for path in weight_files(folder) if not path.exists()]:
+        raise UserError(f"{checkpoint.id} lacks its weights ({', '.join(absent)}). Download the checkpoint again.")
+    dtype = device.dtype(family)
+    method = four_bit_method(checkpoint, device, four_bit)
+    options = device.placement(with_working_room(foreseen_bytes(checkpoint, device, four_bit)))
+    if checkpoint.quantization and checkpoint.quantization.precision:
+        nf4.import_bitsandbytes()
+    elif checkpoint.quantization:
+        # transformers' FP8 layers would fetch their kernels from the hub.
+        options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
+    elif method == "nf4":
+        nf4.import_bitsandbytes()
+        options["quantization_config"] = nf4.nf4_config(family, dtype)
+    elif method:
+        options["quantization_config"] = Int4Config(family.kept_out_of_4bit)
+    elif device.zero_gpu:
+        options = {}  # there, only a quantizer may load straight onto the device
+    try:
+        prompter = family.prompter(folder)
+        with _reporting(f"Loading {short_name(checkpoint.id)}", report):
+            # On a GPU, transformers would otherwise fetch compiled kernels from the hub, and fail without them.
+            plain = {"attn_implementation": "sdpa", "use_kernels": False}
+            model = family.network.from_pretrained(folder, dtype=dtype, **plain, **options)
+    except UserError as error:
+        raise UserError(f"{checkpoint.id} cannot be loaded. {error}") from error
+    except Exception as error:
+        if is_out_of_memory(error) or is_device_failure(error):
+            raise
+        raise UserError(
+            f"{checkpoint.id} cannot be loaded ({first_line(error)}). "
+            f"If its files in {folder} are damaged, delete them and download it again."
+        ) from error
+    nf4.force_compute_dtype(model, dtype)
+    if checkpoint.adapter:
+        attach_adapter(model, checkpoint)
+    if not options:
+        model.to(device.kind)
+    pixels = family.pixels(prompter.processor, checkpoint.geometry)
+    network = family.network(model.eval().requires_grad_(False), prompter, pixels)
+    if onednn.is_faster():
+        onednn.use_onednn(model)
+    caches = Caches(len(network.language_model.layers), device.kind)
+    decoder = Decoder(network, caches.kv, record_cuda if device.graphs else None)
+    if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
+        decoder.prepare()
+    precision, size = precision_of(checkpoint, device, four_bit), measured_bytes(model)
+    return LoadedModel(
+        checkpoint, precision, network, size, caches, decoder, checkpoint.revision, device.prefill_tokens
+    )
+
+
+@contextmanager
+def _reporting(message: str, report: Report) -> Iterator[None]:
+    """Send transformers' progress through the tensors to `report` instead of the terminal."""
+
+    def bar(items: Any) -> Iterator[Any]:
+        for done, item in enumerate(items):
+            report(Progress(message, done / len(items)))
+            yield item
+
+    def hook(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        return bar(args[0]) if options.get("desc") == "Loading weights" else factory(*args, **options)
+
+    previous = transformers_logging.set_tqdm_hook(hook)
+    try:
+        yield
+    finally:
+        transformers_logging.set_tqdm_hook(previous)

@@ -1,0 +1,119 @@
+"""The loaded models. They stay while they fit, and the least recently used leaves first.
+
+Only work that holds the scheduler's turn may change the pool, so a model in use is never unloaded.
+"""
+
+from collections.abc import Generator
+from functools import partial
+
+from vlmdemo.answer import Progress
+from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.loading import LoadedModel, load
+from vlmdemo.engine.local.sizes import foreseen_bytes, precision_of, with_working_room
+from vlmdemo.errors import UserError
+from vlmdemo.units import show_bytes
+
+
+class Pool:
+    def __init__(self, device: Device, limit_gb: float | None, cache_gb: float | None = None) -> None:
+        self.device = device
+        self._limit = limit_gb * 1e9 if limit_gb else float("inf")
+        self.cache_limit = int(min(device.single_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9)
+        self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
+
+    def held_bytes(self) -> int:
+        return sum(model.weights_bytes for model in self.models)
+
+    def cached_bytes(self) -> int:
+        return sum(model.caches.nbytes for model in self.models)
+
+    def capacity_bytes(self) -> int:
+        """What there would be room for with nothing loaded."""
+        ours = self.held_bytes() + self.cached_bytes()
+        return int(min(self.device.free_bytes() + ours, self.device.total_bytes(), self._limit))
+
+    def weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return foreseen_bytes(checkpoint, self.device, four_bit)
+
+    def fits(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        loaded = self.find(checkpoint, four_bit) is not None
+        return loaded or self._needed(checkpoint, four_bit) <= self.capacity_bytes()
+
+    def fits_beside_others(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        return self.find(checkpoint, four_bit) is not None or not self._is_crowded_out(checkpoint, four_bit)
+
+    def check_fits(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+        if self.fits(checkpoint, four_bit):
+            return
+        ways = "Choose a smaller model, or close other programs."
+        if self.capacity_bytes() == int(min(self._limit, 2**63)):
+            ways = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
+        if self.fits(checkpoint, True):
+            ways = f"Switch on 4-bit (--4bit), which needs {show_bytes(self._needed(checkpoint, True))}."
+        raise UserError(
+            f"{checkpoint.id} needs about {show_bytes(self._needed(checkpoint, four_bit))} of memory to run, and "
+            f"{show_bytes(self.capacity_bytes())} is available on this {self.device.name}. {ways}"
+        )
+
+    def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
+        precision = precision_of(checkpoint, self.device, four_bit)
+        same = (model for model in self.models if _weights(model.checkpoint) == _weights(checkpoint))
+        found = next((model for model in same if model.precision == precision), None)
+        # ZeroGPU can load nothing after its start.
+        return found if found and (self.device.zero_gpu or found.revision == checkpoint.revision) else None
+
+    def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Progress, None, LoadedModel]:
+        model = self.find(checkpoint, four_bit)
+        if model is None:
+            self._unload_outdated(checkpoint)
+            self.check_fits(checkpoint, four_bit)
+            while self.models and self._is_crowded_out(checkpoint, four_bit):
+                self.keep_last(len(self.models) - 1)
+            self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
+            work = partial(load, checkpoint, self.device, four_bit)
+            try:
+                model = yield from with_progress(work, Progress(f"Loading {short_name(checkpoint.id)}"), join=True)
+            finally:
+                self.device.release_memory()  # converting weights leaves much behind
+        self.models = (*(other for other in self.models if other is not model), model)
+        return model
+
+    def place(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+        """Load on this very thread, beside all the others."""
+        if self.find(checkpoint, four_bit) is None:
+            self.models = (*self.models, load(checkpoint, self.device, four_bit, lambda progress: None))
+
+    def keep_last(self, count: int) -> None:
+        """Unload all but the most recently used."""
+        self.models = self.models[max(len(self.models) - count, 0) :]
+        self.device.release_memory()
+
+    def trim_caches(self, limit: int) -> None:
+        """The most recently used model has the first claim."""
+        for model in reversed(self.models):
+            model.caches.trim(limit)
+            limit -= model.caches.nbytes
+
+    def _unload_outdated(self, checkpoint: Checkpoint) -> None:
+        """A fine-tune may have been saved again to the same folder."""
+        weights, revision, count = _weights(checkpoint), checkpoint.revision, len(self.models)
+        self.models = tuple(m for m in self.models if _weights(m.checkpoint) != weights or m.revision == revision)
+        if len(self.models) < count:
+            self.device.release_memory()
+
+    def _is_crowded_out(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        """A model spread over several GPUs decodes slowly, so it is better to unload an idle one."""
+        spread = self.device.wants_room_on_one_gpu(self._needed(checkpoint, four_bit))
+        return spread or self._spare(checkpoint, four_bit) < 0
+
+    def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return self.capacity_bytes() - self.held_bytes() - self._needed(checkpoint, four_bit)
+
+    def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return with_working_room(self.weights_bytes(checkpoint, four_bit))
+
+
+def _weights(checkpoint: Checkpoint) -> tuple[object, ...]:
+    return checkpoint.folder, checkpoint.adapter, checkpoint.server

@@ -1,0 +1,85 @@
+from vlmdemo.families.files import Json
+from vlmdemo.families.synthetic import NORMALIZATION, SyntheticCheckpoint
+
+
+class Molmo2Synthetic(SyntheticCheckpoint):
+    special_tokens = ("<|endoftext|>", "<|im_start|>", "<|im_end|>")
+    tokens_past_vocabulary = (
+        *("<im_start>", "<im_end>", "<im_patch>", "<im_col>", "<low_res_im_start>"),
+        *("<|image|>", "<im_low>", "<frame_start>", "<frame_end>", "<|video|>"),
+    )
+
+    @property
+    def template(self) -> str:
+        return (
+            "{% set kinds = messages | sum('content', []) | map(attribute='type') | list %}"
+            "{% set images = kinds.count('image') %}"
+            "{% for at in range(images) %}{{ 'Image ' ~ loop.index if images > 1 }}<|image|>{% endfor %}"
+            "{{ '<|video|>' * kinds.count('video') }}"
+            "{% for turn in messages %}"
+            "{{ raise_exception('Roles must alternate.') if turn.role != loop.cycle('user', 'assistant') }}"
+            "{% set text = turn.content | selectattr('type', 'eq', 'text') | join(' ', 'text') %}"
+            # The space before a past answer is in the released template too.
+            "{{ (' ' if turn.role == 'assistant') ~ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}"
+            "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
+        )
+
+    def settings(self) -> dict[str, Json]:
+        geometry, tower, decoder = self.geometry, self.tower, self.decoder
+        attention = {
+            "model_type": "molmo2",
+            "hidden_size": tower.width,
+            "num_attention_heads": tower.heads,
+            "num_key_value_heads": tower.heads,
+            "head_dim": tower.width // tower.heads,
+        }
+        views = NORMALIZATION | {
+            "processor_class": "Molmo2Processor",
+            "size": {"height": geometry.crop, "width": geometry.crop},
+            "patch_size": geometry.patch,
+            "resample": 2,
+        }
+        return {
+            "config.json": {
+                "model_type": "molmo2",
+                "auto_map": {"AutoConfig": "configuration_molmo2.Molmo2Config"},
+                "dtype": "float32",
+                "text_config": self.text_config() | {"model_type": "molmo2_text", "additional_vocab_size": 128},
+                "vit_config": self.vision_config() | attention | {"image_patch_size": geometry.patch},
+                "adapter_config": attention
+                | {
+                    "intermediate_size": decoder.mlp,
+                    "text_hidden_size": decoder.width,
+                    "vit_layers": [-3, -9] if tower.layers >= 9 else [-2, -3],
+                },
+                "image_start_token_id": self.id("<im_start>"),
+                "image_end_token_id": self.id("<im_end>"),
+                "image_patch_id": self.id("<im_patch>"),
+                "low_res_image_start_token_id": self.id("<low_res_im_start>"),
+                "frame_start_token_id": self.id("<frame_start>"),
+                "frame_end_token_id": self.id("<frame_end>"),
+            },
+            "preprocessor_config.json": views
+            | {
+                "image_processor_type": "Molmo2ImageProcessor",
+                "max_crops": geometry.max_crops,
+                "overlap_margins": geometry.margins,
+                "pooling_size": geometry.pooling,
+            },
+            "video_preprocessor_config.json": views
+            | {
+                "video_processor_type": "Molmo2VideoProcessor",
+                **dict.fromkeys(("do_resize", "do_rescale", "do_normalize"), True),
+                "pooling_size": geometry.video_pooling,
+                "max_fps": geometry.fps,
+                "num_frames": geometry.max_frames,
+            },
+            "processor_config.json": {
+                "processor_class": "Molmo2Processor",
+                "use_single_crop_col_tokens": False,
+                "use_frame_special_tokens": False,
+            },
+        }
+
+
+SYNTHETIC = Molmo2Synthetic

@@ -1,0 +1,180 @@
+"""The Batch tab's components and what each event does."""
+
+import shutil
+from functools import partial
+from html import escape
+from pathlib import Path
+from typing import IO
+
+import gradio as gr
+
+from vlmdemo.batch import questions, results
+from vlmdemo.bundled import FOLDER
+from vlmdemo.errors import UserError
+from vlmdemo.history.item import Item
+from vlmdemo.ui.batch import job
+from vlmdemo.ui.batch.job import is_table
+from vlmdemo.ui.parts.column_editor import edit, editor
+from vlmdemo.ui.parts.controls import option_fields
+from vlmdemo.ui.parts.item_tab import Call, ItemTab, Services
+from vlmdemo.ui.parts.reply import progress_bar
+from vlmdemo.ui.parts.widgets import Values, panel, problem, warn
+from vlmdemo.ui.server.addresses import download
+from vlmdemo.units import plural
+
+_COUNTS, _REDRAW_S = range(1, 9), 0.7
+_GOES_ON = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
+_EXAMPLE = FOLDER / "batch"
+_DOWNLOADS = {results.REPORT: "text/html", results.TABLE: "text/csv", results.RESULTS: "application/jsonl"}
+
+
+class BatchTab(ItemTab):
+    kind = "batch"
+
+    def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
+        super().__init__(services, address)
+        self._services = services
+        with gr.Row(elem_id="batch-input", equal_height=True):
+            with gr.Column(min_width=320, elem_id="batch-files"):
+                self._files = panel("", "batch-list")
+                self._upload = gr.UploadButton("Add files", file_count="multiple", size="md", elem_id="batch-upload")
+            with gr.Column(min_width=320):
+                self.fields["prompts"] = gr.Textbox(
+                    "",
+                    label="Prompts, one a line",
+                    info="Each is put to every file. With a table, they serve the rows that have none.",
+                    placeholder=questions.DEFAULT_PROMPT,
+                    lines=3,
+                )
+                with gr.Accordion("Settings for all columns", open=False):
+                    self.fields |= option_fields()
+        self._editor = panel("", "batch-columns")
+        with gr.Row(elem_id="batch-buttons"):
+            self._run = gr.Button("Run the batch", variant="primary", size="md")
+            self._stop = gr.Button("Stop", size="md", interactive=False)
+            self._new = gr.Button("New", size="md", visible=False)
+        self._outcome, self._timer = panel("", "batch-outcome"), gr.Timer(_REDRAW_S, active=False)
+
+        setup, status = [self._files, self._editor], [self._outcome, self._run, self._stop, self._new, self._timer]
+        self.inputs |= set(self.fields.values())
+        self.outputs |= {*self.inputs, *setup, *status}
+        self.remember_controls(*(field.input for field in self.fields.values()))
+        self.listen(tab.select, self._setup, setup, quiet=True, inputs={address})
+        self.listen(self._upload.upload, self.add, setup, inputs={address, self._upload})
+        for event in (self._files.pick, self._editor.pick):
+            self.listen(event, self.pick, setup, concurrency_limit=1)  # so that replies keep their order
+        self.listen(self._run.click, self.run, status)
+        self.listen(self._new.click, self.new)
+        self.listen(self._stop.click, self.stop, (), inputs={address}, queue=False)
+        self.listen(self._timer.tick, self._status, status, quiet=True, inputs={address}, trigger_mode="once")
+
+    def show(self, call: Call, push: bool = False, untouched: bool = False) -> Values:
+        return super().show(call, push, untouched) | self._setup(call) | self._status(call)
+
+    def remember(self, item: Item, values: Values) -> None:
+        """A file takes the place of an earlier one of its name, and a table that of any earlier table."""
+        super().remember(item, values)
+        new = list(dict.fromkeys(map(Path, values.get(self._upload) or [])))
+        names, has_table = {path.name for path in new}, any(map(is_table, new))
+        item.files = [path for path in item.files if not (path.name in names or (has_table and is_table(path)))] + new
+
+    def add(self, call: Call) -> Values:
+        self.save(call.item)
+        return self._setup(call) | self.addressed(call)
+
+    def pick(self, call: Call) -> Values:
+        item, name, value = call.item, call.data.name, call.data.value
+        try:
+            if name in ("example", "clear"):
+                item.files = sorted(_EXAMPLE.iterdir()) if name == "example" else []
+            elif name == "drop":
+                item.files = [path for at, path in enumerate(item.files) if str(at) != value]
+            else:
+                edit(item.conversation, name, value, _COUNTS)
+            self.save(item, used=False)
+        except UserError as error:
+            warn(error)  # and the redraw puts the control back
+        return self._setup(call)
+
+    def new(self, call: Call) -> Values:
+        call.item = self.new_item(call.visitor, like=call.item)
+        return self.show(call, push=True)
+
+    def stop(self, call: Call) -> None:
+        call.item.stop_asked = True
+
+    def run(self, call: Call) -> Values:
+        try:
+            job.start(call.item, self._services)
+        except UserError as error:
+            shown = self._status(call)
+            return shown | {self._outcome: problem(error) + shown[self._outcome]}
+        self.save(call.item)
+        return self._status(call) | self.addressed(call)
+
+    def _setup(self, call: Call) -> Values:
+        models = self.picker.models(call.visitor.own_models)
+        cards = editor(call.item.conversation.columns, models, _COUNTS, locked=False, lettered=False)
+        return {self._files: _file_list(call.item.files), self._editor: cards}
+
+    def _status(self, call: Call) -> Values:
+        item, progress = call.item, job.running.get(call.item)
+        outcome, unfinished = ("", False) if progress else _outcome(item, self.history.results(item))
+        if progress:
+            outcome = f'<p class="waiting" role="status">{progress_bar(progress)}</p>{_GOES_ON}'
+        return {
+            self._outcome: outcome,
+            self._run: gr.update(value="Resume the batch" if unfinished else "Run the batch", interactive=not progress),
+            self._stop: gr.update(interactive=bool(progress)),
+            self._new: gr.update(visible=bool(item.updated)),
+            self._timer: gr.update(active=bool(progress)),
+        }
+
+
+def _file_list(files: list[Path]) -> str:
+    if not files:
+        return (
+            '<p class="hint">Drop images, documents and videos anywhere on this page. To score the answers, add a CSV, '
+            "XLSX or JSONL table with the columns <b>file</b>, <b>prompt</b> and <b>expected</b>.</p>"
+            '<button type="button" class="link" data-pick="example">Use an example with known answers</button>'
+        )
+    tables = sum(map(is_table, files))
+    items = "".join(
+        f'<li>{escape(path.name)}<button type="button" class="quiet" data-pick="drop" value="{at}" '
+        f'aria-label="Remove {escape(path.name)}">✕</button></li>'
+        for at, path in sorted(enumerate(files), key=lambda each: not is_table(each[1]))
+    )
+    return (
+        f"<p><b>{plural(len(files) - tables, 'file')}{' and a table' if tables else ''}</b> "
+        f'<button type="button" class="quiet" data-pick="clear">Remove all</button></p><ul>{items}</ul>'
+    )
+
+
+def _outcome(item: Item, folder: Path) -> tuple[str, bool]:
+    """Of the last run, with whether cells are left to do."""
+
+    def link(name: str) -> str:
+        return download(name, _DOWNLOADS[name], partial(_copy, folder / name), item.id)
+
+    run = item.state.get("run")
+    if not run or (run["ended"] and not run["total"]):
+        return problem(run["error"]) if run and run["error"] else "", False
+    lines = results.Results(folder).lines()
+    done, failed, total = len(lines), sum("error" in line for line in lines), run["total"]
+    unfinished = done < total or not run["ended"]
+    facts = [f"Stopped at {done:,} of {total:,} cells" if unfinished else f"{plural(done, 'cell')} done"]
+    facts += [
+        f"{count:,} {what}" for count, what in ((failed, "failed"), (run["resumed"], "from an earlier run")) if count
+    ]
+    head = f'{problem(run["error"]) if run["error"] else ""}<div class="done"><b role="status">{", ".join(facts)}.</b>'
+    if not (run["ended"] and (folder / results.REPORT).exists()):  # the server ended before it could write the report
+        return f"{head}</div>", unfinished
+    links = "".join(f'<a href="{link(name)}" download="{name}">{name}</a>' for name in _DOWNLOADS)
+    report = f"{link(results.REPORT)}?{(folder / results.REPORT).stat().st_mtime_ns}"
+    frame = f'<iframe title="The report" allow="fullscreen" src="{report}"></iframe>'
+    return f"{head}<span>Download:</span>{links}</div>{frame}", unfinished
+
+
+def _copy(path: Path, file: IO[bytes]) -> None:
+    with path.open("rb") as source:
+        shutil.copyfileobj(source, file)

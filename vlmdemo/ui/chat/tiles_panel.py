@@ -1,0 +1,80 @@
+"""The panel beside the chat: each input as the chosen model cuts it."""
+
+from html import escape
+
+from vlmdemo.chat.conversation import Thread
+from vlmdemo.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.engine.checks import check_message
+from vlmdemo.errors import UserError
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.history.item import Item
+from vlmdemo.media import Media, parse_pages
+from vlmdemo.request import parse_budget
+from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.draft import Draft
+from vlmdemo.ui.parts.viewers import crop_gallery, remarks, tiles_viewer, with_overview
+from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.widgets import problem
+from vlmdemo.units import plural
+from vlmdemo.views.summary import layout_facts
+
+_MOST_DRAWN = 12
+EMPTY = (
+    '<p class="hint">Attach an image or a video. Before anything is sent, this shows how the model will cut it up '
+    "and what that costs in tokens.</p>"
+)
+
+
+def tiles_panel(visitor: Visitor, item: Item, settings: Settings, device_kind: str) -> str:
+    """The files not yet sent, then those of the conversation, latest turn first."""
+    draft, model, thread = Draft.of(item), item.conversation.columns[0].model, item.conversation.threads[0]
+    budget, pruning = item.state["budget"], min(max(item.state["pruning"] or 0.0, 0.0), 0.99)
+    problems: list[str] = []
+    attached: list[Media] = []
+    try:
+        check_message("", len(draft.files), settings)
+        pages = parse_pages(draft.pages)
+    except UserError as error:
+        return problem(error)
+    for file in draft.files:
+        try:
+            attached += visitor.open(file, settings, pages)
+        except UserError as error:
+            problems.append(problem(error))
+    try:
+        checkpoint = resolve(model)
+        resolved = checkpoint.budget(parse_budget(budget), device_kind)
+        latest_first = [media for exchange in reversed(thread) for media in exchange.question.media]
+        # Laid out together, since a video is treated differently in company.
+        visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning)
+    except UserError as error:
+        return "".join([*problems, problem(error)])
+    if not visuals:
+        return "".join(problems) or EMPTY
+    total, context = sum(visual.tokens for visual in visuals), checkpoint.geometry.context
+    if total >= context:
+        ways = "Lower the budget" + (", or choose fewer pages" if any(media.page for media in attached) else "")
+        problems.append(problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
+    setting = "at its released setting" if resolved is None else f"on a budget of {resolved:,}"
+    head = f"<b>{escape(short_name(model))}</b> {setting}"
+    if len(visuals) > 1:
+        head += f": {total:,} visual tokens in all"
+    prunes = checkpoint.geometry.prunes and not checkpoint.server
+    prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
+    cards = [_card(thread, checkpoint, visual, drawn=at < _MOST_DRAWN) for at, visual in enumerate(visuals)]
+    return f'<div>{"".join(problems)}</div><p class="lead{" prunable" if prunable else ""}">{head}</p>{"".join(cards)}'
+
+
+def _card(thread: Thread, checkpoint: Checkpoint, visual: Visual, drawn: bool) -> str:
+    answered = (each for each in thread if each.answer.started and each.answer.started.model == checkpoint.id)
+    kept = next(filter(None, (exchange.kept(visual) for exchange in answered)), None)
+    facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in layout_facts(visual).items())
+    if visual.tokens < visual.layout.visual_tokens and not kept:
+        facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
+    viewer = tiles_viewer(checkpoint, visual, kept) if drawn else ""
+    return (
+        f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">'
+        f"{plural(visual.tokens, 'visual token')}</span></header>{viewer}"
+        f"{with_overview(visual, f'<dl>{facts}</dl>{remarks(visual)}')}{crop_gallery(checkpoint, visual)}</article>"
+    )

@@ -1,0 +1,169 @@
+"""A comparison's transcript: a card for each column, and under each round what the columns have in common."""
+
+from collections.abc import Iterable, Sequence
+from html import escape
+from itertools import combinations
+
+from vlmdemo.answer import Progress
+from vlmdemo.arena.agreement import matched_marks, word_diff
+from vlmdemo.arena.blind import can_vote
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.checkpoints import short_name
+from vlmdemo.history.item import Item
+from vlmdemo.ui.compare.blind import blind_reply
+from vlmdemo.ui.parts.column_editor import LETTERS, letter
+from vlmdemo.ui.parts.reply import progress_bar
+from vlmdemo.ui.parts.transcript import Parts, Transcript, question, state_of
+from vlmdemo.ui.parts.viewers import remarks, viewer
+from vlmdemo.ui.parts.widgets import choice
+from vlmdemo.units import plural
+from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
+from vlmdemo.views.scene import Layer, colour, layer
+from vlmdemo.views.summary import show_precision
+from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.views.token_layers import pruning_layer
+
+_MOST_DRAWN = 3
+_STOPPED = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
+
+
+def is_secret(item: Item) -> bool:
+    """Whether it is a blind round that has not been revealed."""
+    return bool(item.state.get("secret") and len(item.conversation))
+
+
+class Rounds(Transcript):
+    def update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
+        vote = "" if busy else _vote(self.item)
+        return super().update(turns, busy, since) | {"vote": vote, "secret": is_secret(self.item)}
+
+    def turn(self, turn: int, busy: bool) -> Parts:
+        exchanges = [thread[turn] for thread in self.conversation.threads]
+        if is_secret(self.item):
+            return question(exchanges[0].question) | _blind_round(
+                exchanges, busy and turn == len(self.conversation) - 1
+            )
+        parts, pair = super().turn(turn, busy), self.item.state.get("diff", [0, 1])
+        if not all(exchange.answer.finish for exchange in exchanges):
+            return parts
+        state = list(map(state_of, exchanges))
+        return parts | {"together": self.cached(turn, state, lambda: _diff(exchanges, pair) + _overlay(exchanges))}
+
+    def cell(self, turn: int, column: int, busy: bool) -> Parts:
+        exchange, title = self.conversation.exchange(turn, column), self.conversation.columns[column].title
+        if started := exchange.answer.started:  # the column may have been changed since
+            precision = show_precision(started.precision)
+            title = f"{short_name(started.model)}, {precision}, budget {started.budget or 'released'}"
+        head = {"head": f"{letter(column)}<b>{escape(title)}</b>"}
+        if not (exchange.request or exchange.answer.finish):
+            return head | {
+                "guide": "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
+            }
+        state = exchange, id(started), bool(exchange.grounded.marks)
+        tiles = self.cached(("tiles", turn, column), state, lambda: _tiles(exchange, title))
+        return head | super().cell(turn, column, busy) | {"tiles": tiles}
+
+
+def _blind_round(exchanges: Sequence[Exchange], running: bool) -> Parts:
+    cells = [{"head": letter(at)} for at in range(len(exchanges))]
+    if running:
+        return {"cells": cells, "together": f'<p class="waiting">{progress_bar(_hidden_progress(exchanges))}</p>'}
+    # After a Stop, only the column that ran first would have text, and which one that is can be guessed.
+    if any(exchange.answer.finish in ("stopped", None) for exchange in exchanges):
+        return {"cells": cells, "together": _STOPPED}
+    return {"cells": [cell | blind_reply(each, exchanges) for cell, each in zip(cells, exchanges, strict=True)]}
+
+
+def _hidden_progress(exchanges: Sequence[Exchange]) -> Progress:
+    done = sum(bool(exchange.answer.finish) for exchange in exchanges)
+    return Progress(
+        f"{done} of {len(exchanges)} have answered. They are shown together.", done / len(exchanges) or None
+    )
+
+
+def _tiles(exchange: Exchange, title: str) -> str:
+    own = [visual for visual in exchange.visuals if visual.tokens and visual.media in exchange.question.media]
+    tiles = "".join(
+        viewer(
+            each,
+            [pruning_layer(each.layout, exchange.kept(each)), *tile_layers(each.layout)],
+            "comparison",
+            title=title,
+        )
+        + remarks(each)
+        for each in own[:_MOST_DRAWN]
+    )
+    folded = "" if exchange.grounded.marks else " open"
+    return tiles and f"<details{folded}><summary>What it saw</summary>{tiles}</details>"
+
+
+def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
+    answered = [at for at, each in enumerate(exchanges) if each.answer.text]
+    if len(answered) < 2:
+        return ""
+    pair = (
+        wanted
+        if set(wanted) <= set(answered)
+        else list(dict.fromkeys(at for at in (*wanted, *answered) if at in answered))[:2]
+    )
+    html, alike = word_diff(*(exchanges[at].grounded.prose.replace("**", "") for at in pair))
+    letters = {str(at): LETTERS[at] for at in answered}
+    one, other = (choice(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To")))
+    return (
+        f"<details><summary>Word diff</summary><p>From {one} to {other} <del>removed</del> <ins>added</ins> "
+        f'<span class="hint">· {alike:.0%} of the words are shared</span></p>'
+        f'<p class="diff" dir="auto">{html}</p></details>'
+    )
+
+
+def _overlay(exchanges: Sequence[Exchange]) -> str:
+    marks = {at: exchange.grounded.marks for at, exchange in enumerate(exchanges) if exchange.grounded.marks}
+    if len(marks) < 2:
+        return ""
+    visuals, viewers = exchanges[next(iter(marks))].visuals, []
+    for input in sorted({mark.input for found in marks.values() for mark in found})[:12]:
+        layers: list[Layer] = []
+        for at, found in marks.items():
+            shapes = [shape for alike in by_label(found).values() for shape in mark_shapes(alike, input)]
+            shapes = [
+                shape | {"label": (f"{LETTERS[at]} {shape['label']}" if "mark" in shape else "")} for shape in shapes
+            ]
+            # Each is drawn thinner than the last, so that marks in the same place all show.
+            count = sum(mark.input == input for mark in found)
+            layers.append(
+                layer(
+                    LETTERS[at],
+                    found[0].kind,
+                    colour(at),
+                    shapes,
+                    count=count,
+                    marks=True,
+                    weight=2.2 - 0.45 * len(layers),
+                )
+            )
+        viewers.append(viewer(visuals[input], with_labels(layers), brief=True))
+    lines = []
+    for one, other in combinations(marks, 2):
+        same, left, right = matched_marks(marks[one], marks[other], [visual.media.size for visual in visuals])
+        lines.append(
+            f"<li>{letter(one)}{letter(other)} agree <b>{2 * same / (left + right):.0%}</b>: {plural(same, 'mark')} "
+            f"in common, {left - same} only in {LETTERS[one]}, {right - same} only in {LETTERS[other]}</li>"
+        )
+    return (
+        f'<details open><summary>All marks together</summary><div class="overlay"><div>{"".join(viewers)}</div><div>'
+        f'<ul>{"".join(lines)}</ul><p class="hint">Two boxes match if they overlap by half, a point and a box if it '
+        "lies inside, and two points within 5% of the diagonal. Labels are not compared.</p></div></div></details>"
+    )
+
+
+def _vote(item: Item) -> str:
+    def button(value: object, label: str, kind: str = "plain") -> str:
+        return f'<button type="button" class="{kind}" data-pick="vote" value="{value}">{label}</button>'
+
+    columns, result = item.conversation.columns, item.state.get("result", "")
+    if not is_secret(item):
+        names = "".join(f"<span>{letter(at)}{escape(column.title)}</span>" for at, column in enumerate(columns))
+        return result and f'<b>{escape(result)}</b>{names}<button class="plain" data-do="new">Next round</button>'
+    choices = [button(at, f"{LETTERS[at]} is better") for at in range(len(columns))]
+    choices += [button("tie", "Tie"), button("all_bad", "All are bad")]
+    return "".join(choices if can_vote(item.conversation) else ()) + button("reveal", "Reveal without voting", "quiet")

@@ -1,0 +1,1 @@
+"""What several tabs share. A component’s HTML, script and style lie beside its module."""

@@ -1,0 +1,59 @@
+"""Which view of an answer the page shows, and working out its attention."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import dataclass, replace
+from weakref import WeakKeyDictionary
+
+from vlmdemo.answer import Attention, Progress
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.engine.engine import Engine
+from vlmdemo.errors import UserError, first_line
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, eq=False)
+class View:
+    name: str = ""  # the prose, or one of `reply.VIEWS`
+    token: int | None = None  # whose attention is wanted
+    progress: Progress | None = None
+    attention: Attention | None = None
+    error: str = ""
+
+
+_PROSE, _views = View(), WeakKeyDictionary[Exchange, View]()
+
+
+def view_of(exchange: Exchange) -> View:
+    return _views.get(exchange, _PROSE)
+
+
+def change_view(exchange: Exchange, name: str, token: int | None, engine: Engine, visitor: str) -> Iterator[None]:
+    """Yields for each redraw. With a token, it works out that token's attention."""
+    if token is not None and not (exchange.answer.started and 0 <= token < len(exchange.answer.tokens)):
+        token = None
+    view = _views[exchange] = View(name, token)
+    yield
+    if token is None:
+        return
+    try:
+        request = replace(exchange.resolved_request, visitor=visitor)
+        with closing(engine.attention(request, exchange.answer.token_ids[:token])) as events:
+            for event in events:
+                if view_of(exchange) is not view:  # another word has been chosen since
+                    return
+                if isinstance(event, Progress):
+                    view = _views[exchange] = replace(view, progress=event)
+                    yield
+                elif list(map(len, event.weights)) != [visual.layout.visual_tokens for visual in exchange.visuals]:
+                    raise UserError("The model here cuts the input otherwise than the one that answered. Retry first.")
+                else:
+                    view = _views[exchange] = replace(view, attention=event)
+    except UserError as error:
+        _views[exchange] = replace(view, error=str(error))
+    except Exception as error:
+        log.exception("Working out attention failed")
+        _views[exchange] = replace(view, error=f"The attention could not be worked out ({first_line(error)}).")
+    yield

@@ -1,0 +1,140 @@
+"""The editor of columns, which the Compare and Batch tabs share."""
+
+import secrets
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from html import escape
+from itertools import groupby
+from string import ascii_uppercase as LETTERS
+from typing import Any
+
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.checkpoints.listing import has_fixed_precision
+from vlmdemo.engine.defaults import makers_options
+from vlmdemo.engine.offers import ModelInfo
+from vlmdemo.errors import UserError
+from vlmdemo.request import Sampling
+from vlmdemo.units import show_bytes
+from vlmdemo.views.scene import colour
+
+_SAMPLING = {
+    "temperature": ("Temperature", "auto"),
+    "top_p": ("Top-p", "auto"),
+    "top_k": ("Top-k", "auto"),
+    "presence_penalty": ("Presence penalty", "auto"),
+    "seed": ("Seed", "auto"),
+    "pruning": ("Video pruning", "0"),
+}
+
+
+def letter(at: int) -> str:
+    return f'<span class="letter" style="background:{colour(at)}">{LETTERS[at]}</span>'
+
+
+def editor(columns: Sequence[Column], offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool) -> str:
+    """Its controls are named by what they change and their column's number."""
+    cards = "".join(_card(at, each, offers, len(columns) - 1 in counts, lettered) for at, each in enumerate(columns))
+    add = (
+        '<button type="button" class="plain" data-pick="add 0">Add a column</button>'
+        if len(columns) + 1 in counts
+        else ""
+    )
+    # The nonce forces a redraw, which resets an input that the server rejected.
+    attributes = f'data-nonce="{secrets.token_hex(3)}"{" disabled" if locked else ""}'
+    return f'<fieldset class="editor" {attributes}>{cards}{add}</fieldset>'
+
+
+def edit(conversation: Conversation, name: str, value: str | bool, counts: range) -> None:
+    """Apply what a control says."""
+    (what, _, number), columns = name.partition(" "), conversation.columns
+    at = min(int(number), len(columns) - 1)
+    if what == "add" and len(columns) + 1 in counts:
+        variable = (each for each in reversed(columns) if not has_fixed_precision(each.model))
+        others = [replace(each, four_bit=not each.four_bit) for each in variable]
+        others += [replace(each, budget="released") for each in columns]
+        conversation.add_column(next((each for each in others if each not in columns), columns[-1]))
+    elif what == "remove" and len(columns) - 1 in counts:
+        conversation.keep_columns([other for other in range(len(columns)) if other != at])
+    elif what == "model":
+        columns[at] = _with_model(columns[at], str(value))
+    elif what == "four_bit":
+        columns[at] = replace(columns[at], four_bit=bool(value))
+    elif what == "makers":
+        columns[at] = replace(columns[at], **_makers(columns[at].model))
+    elif what in ("budget", *_SAMPLING):
+        columns[at] = columns[at].with_setting(what, str(value))
+    columns[:] = [replace(each, four_bit=False) if has_fixed_precision(each.model) else each for each in columns]
+
+
+def _makers(model: str) -> dict[str, Any]:
+    """Greedy values are left on Auto, which gives the same and keeps the column's title short."""
+    neutral = asdict(Sampling())
+    return {
+        name: None if value == neutral.get(name) else value for name, value in makers_options(resolve(model)).items()
+    }
+
+
+def _with_model(column: Column, model: str) -> Column:
+    """The settings of one maker give way to those of the next."""
+    with suppress(UserError):
+        before = _makers(column.model)
+        if before["temperature"] and column == replace(column, **before):
+            cleared: dict[str, Any] = dict.fromkeys(before)
+            return replace(column, model=model, **cleared | _makers(model))
+    return replace(column, model=model)
+
+
+def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool, lettered: bool) -> str:
+    name = f"column {at + 1}"
+
+    def field(setting: str, label: str, usual: str) -> str:
+        value = escape(str(column.settings.get(setting, "")))
+        return (
+            f'<label>{label}<input type="text" data-pick="{setting} {at}" value="{value}" placeholder="{usual}" '
+            f'aria-label="{label} of {name}"></label>'
+        )
+
+    remove = f'<button type="button" class="quiet" data-pick="remove {at}" aria-label="Remove {name}">✕</button>'
+    checked = " checked" if column.four_bit else ""
+    offer = next((each for each in offers if each.model == column.model), None)
+    return (
+        f'<div class="card"><header>{letter(at) if lettered else "<span></span>"}'
+        f'<select data-pick="model {at}" aria-label="Model of {name}">{_options(column.model, offers)}</select>'
+        f'{remove if removable else ""}</header><div class="fields">{field("budget", "Budget", "auto")}'
+        f"<label{' hidden' if has_fixed_precision(column.model) else ''}>"
+        f'<input type="checkbox" data-pick="four_bit {at}" aria-label="4-bit in {name}"{checked}>'
+        f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"
+        f"<details><summary>Sampling and pruning{' (set)' if column.settings.keys() & _SAMPLING else ''}</summary>"
+        f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
+        f'<button type="button" class="quiet" data-pick="makers {at}">Use the maker’s settings</button>'
+        "</details></div>"
+    )
+
+
+def _options(chosen: str, offers: Sequence[ModelInfo]) -> str:
+    def option(model: str, tail: str = "") -> str:
+        selected = " selected" if model == chosen else ""
+        return f'<option value="{escape(model)}"{selected}>{escape(short_name(model))}{tail}</option>'
+
+    groups = (
+        f'<optgroup label="{escape(family)}">{"".join(option(each.model, _where(each)) for each in members)}</optgroup>'
+        for family, members in groupby(offers, lambda each: each.family)
+    )
+    return "".join(groups) + (option(chosen, " (not here)") if all(each.model != chosen for each in offers) else "")
+
+
+def _where(offer: ModelInfo) -> str:
+    return " (on a server)" if offer.remote else (" (downloaded)" if offer.downloaded else "")
+
+
+def _needs(offer: ModelInfo, four_bit: bool) -> str:
+    if offer.remote:
+        return "on a server"
+    if not (offer.fits_4bit if four_bit else offer.fits):
+        return f'<span class="warn">{"fits only in 4-bit" if offer.fits_4bit else "too large for here"}</span>'
+    facts = [f"{show_bytes(offer.download_bytes)} to download"] if offer.download_bytes and not offer.downloaded else []
+    facts += ['<span class="warn">non-commercial</span>'] if offer.commercial is False else []
+    return ", ".join(facts) or f"{show_bytes(offer.memory_4bit_bytes if four_bit else offer.memory_bytes)} of memory"

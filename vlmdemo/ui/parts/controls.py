@@ -1,0 +1,68 @@
+"""The controls that make up a request's options. An empty field leaves its option to the model and the task."""
+
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+import gradio as gr
+
+from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.checks import check_options
+from vlmdemo.engine.defaults import makers_options
+from vlmdemo.errors import UserError
+from vlmdemo.request import Options, parse_budget, parse_option
+from vlmdemo.settings import Settings
+
+State = dict[str, Any]  # each control's value as it was typed, by its option's name
+
+FIELDS = {
+    "max_new_tokens": ("Answer length", "In tokens"),
+    "temperature": ("Temperature", "0 is greedy"),
+    "seed": ("Seed", "Repeats an answer"),
+    "top_p": ("Top-p", "1 keeps every token"),
+    "top_k": ("Top-k", "0 keeps every token"),
+    "presence_penalty": ("Presence penalty", "Discourages repeats"),
+}
+
+
+def option_fields() -> dict[str, gr.Textbox]:
+    fields = {"system": gr.Textbox("", label="System prompt", lines=2, placeholder="None")}
+    with gr.Row(elem_classes="answer-fields"):
+        for name, (label, info) in FIELDS.items():
+            fields[name] = gr.Textbox("", label=label, info=info, placeholder="Auto", max_lines=1, min_width=150)
+    return fields
+
+
+def options_of(state: State, settings: Settings) -> Options:
+    options = Options(
+        budget=parse_budget(state.get("budget", "auto")),
+        system=state["system"] or "",
+        pruning=state.get("pruning") or 0.0,
+        **{name: parse_option(name, state[name] or "") for name in FIELDS},
+    )
+    check_options(options, settings)
+    return options
+
+
+def state_of(options: Options, settings: Settings) -> State:
+    given = asdict(options)
+    if options.max_new_tokens:
+        given["max_new_tokens"] = min(options.max_new_tokens, settings.max_answer_tokens)
+    others = {"budget": str(options.budget), "pruning": min(options.pruning, 0.95), "system": options.system}
+    return {name: _as_typed(given[name]) for name in FIELDS} | others
+
+
+def makers_state(model: str) -> State:
+    return {name: _as_typed(value) for name, value in makers_options(resolve(model)).items()}
+
+
+def state_for_next_model(state: State, before: str, model: str) -> State:
+    """The changes after a change of model: the settings of one maker give way to those of the next."""
+    with suppress(UserError):
+        if (old := makers_state(before)).items() <= {name: state[name] for name in FIELDS}.items():
+            return dict.fromkeys(old, "") | makers_state(model)
+    return {}
+
+
+def _as_typed(value: object) -> str:
+    return "" if value is None else str(value).removesuffix(".0")

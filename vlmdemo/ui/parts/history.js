@@ -1,0 +1,66 @@
+// Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
+const find = (selector) => element.querySelector(selector);
+const [dialog, search] = [find("dialog"), find("[type=search]")];
+const KINDS = { chat: "Chat", comparison: "Comparison", batch: "Batch" };
+const CONFIRM = "Delete for good?";
+let drawn, pause;
+
+function row({ id, kind, title, updated }) {
+  const item = find(".blank > li").cloneNode(true);
+  const url = new URL(location);
+  url.searchParams.set("open", id);
+  item.dataset.id = id;
+  Object.assign(item.querySelector("a"), { href: url, textContent: title, title });
+  item.querySelector("small").textContent = `${KINDS[kind]} · ${new Date(updated * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`;
+  return item;
+}
+
+function render() {
+  const { used, entries, more, query, keeping } = props.value ?? {};
+  if (used) document.querySelector("[data-history]").hidden = false;
+  if (!entries) return;
+  find(".keeping").textContent = keeping;
+  find(".none").textContent = more ? `${more} older ones are not listed. Search for them.` : entries.length ? "" : query ? "Nothing matches." : "Nothing here yet.";
+  if (drawn !== (drawn = JSON.stringify(entries))) find(".entries").replaceChildren(...entries.map(row));
+}
+
+function renaming(item, on) {
+  const [title, form] = [item.querySelector("a"), item.querySelector("form")];
+  title.hidden = item.querySelector(".rename").hidden = on;
+  form.hidden = !on;
+  if (on) Object.assign(form.firstElementChild, { value: title.textContent }).select();
+}
+
+addEventListener("click", ({ target }) => {
+  if (!target.matches?.("[data-history]")) return;
+  search.value = "";
+  trigger("search", { query: "" });
+  dialog.showModal();
+});
+addEventListener("popstate", () => trigger("went"));
+element.addEventListener("click", (event) => {
+  const [{ target }, item] = [event, event.target.closest("li")];
+  if (target.matches(".close, dialog")) dialog.close();
+  if (target.matches(".rename")) renaming(item, true);
+  // The second half of a double click is no confirmation.
+  if (target.matches(".remove") && target.textContent === CONFIRM && event.detail < 2) trigger("remove", { id: item.dataset.id, query: search.value });
+  else if (target.matches(".remove")) target.textContent = CONFIRM;
+  if (!target.matches("a") || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  dialog.close();
+  trigger("choose", { id: item.dataset.id });
+});
+element.addEventListener("focusout", ({ target }) => target.matches(".remove") && (target.textContent = "Delete"));
+element.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const item = event.target.closest("li");
+  trigger("rename", { id: item.dataset.id, name: event.target.firstElementChild.value, query: search.value });
+  renaming(item, false);
+});
+dialog.addEventListener("close", () => element.querySelectorAll(".entries > li").forEach((item) => renaming(item, false)));
+search.addEventListener("input", () => {
+  clearTimeout(pause);
+  pause = setTimeout(() => trigger("search", { query: search.value }), 150);
+});
+watch("value", render);
+render();

@@ -1,0 +1,81 @@
+"""The message box. Only the browser knows what has been typed since an event left it, so only it clears the box."""
+
+import json
+import secrets
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+
+from vlmdemo.errors import UserError
+from vlmdemo.media import TooManyPages, parse_pages
+from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.draft import Draft
+from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.widgets import Values, hidden, on
+from vlmdemo.ui.server.addresses import SMALL, source
+
+
+class MessageBox:
+    def __init__(self, address: gr.Textbox, settings: Settings, name: str, placeholder: str) -> None:
+        self._name, self._settings = name, settings
+        self.box = gr.MultimodalTextbox(
+            label="Message",
+            show_label=False,
+            placeholder=placeholder,
+            file_count="multiple",
+            max_lines=8,
+            max_plain_text_length=10**9,  # or a long pasted prompt turns into a file
+            autofocus=name == "message",
+            elem_id=name,
+            elem_classes="message-box",
+        )
+        self.pages = gr.Textbox(
+            "",
+            label="Pages",
+            placeholder="All, or such as 1-3,7",
+            max_lines=1,
+            visible="hidden",
+            elem_classes="page-range",
+        )
+        # The box changes with every key. The browser boils that down to its files, and only then calls the server.
+        self.attached, self.sent, self.previews = hidden(), hidden(), hidden()
+        on(
+            self.box.change,
+            None,
+            [self.box, address],
+            self.attached,
+            js="(...given) => window.vlmdemo.drafted(...given)",
+        )
+        on(self.sent.change, None, [self.box, self.sent], self.box, js="(box, sent) => window.vlmdemo.less(box, sent)")
+        on(self.previews.change, None, self.previews, js=f"given => window.vlmdemo.preview('{name}', given)")
+        self.outputs = {self.box, self.pages, self.sent, self.previews}
+
+    def attachments(self, visitor: Visitor, draft: Draft, with_range: bool = False) -> Values:
+        """Their thumbnails, since a browser cannot draw a PDF or a HEIC, and the Pages field if one has pages."""
+        files = draft.files[: self._settings.max_attachments]
+        pages: dict[str, Any] = {"visible": "hidden", "value": ""}
+        if any(visitor.has_pages(file, self._settings) for file in files):
+            pages = {"visible": True, "value": draft.pages} if with_range else {"visible": True}
+        previews = [(file.name, self._thumbnail(visitor, file)) for file in files]
+        return {self.pages: gr.update(**pages), self.previews: json.dumps(previews)}
+
+    def accept(self, draft: Draft) -> Values:
+        """The update that takes what was sent out of the box."""
+        sent = {"text": draft.text, "files": len(draft.files), "name": self._name, "nonce": secrets.token_hex(4)}
+        return {self.sent: json.dumps(sent)}
+
+    def buttons(self, busy: bool) -> Values:
+        return {self.box: gr.update(submit_btn=not busy, stop_btn=busy)}
+
+    def holding(self, visitor: Visitor, draft: Draft) -> Values:
+        box = gr.update(value=draft.box, submit_btn=True, stop_btn=False)
+        return {self.box: box} | self.attachments(visitor, draft, with_range=True)
+
+    def _thumbnail(self, visitor: Visitor, file: Path) -> str | None:
+        try:
+            return source(visitor.open(file, self._settings)[0], SMALL).format(0)
+        except TooManyPages:
+            return source(visitor.open(file, self._settings, parse_pages("1"))[0], SMALL).format(0)
+        except UserError:
+            return None  # the tile view says why

@@ -1,0 +1,191 @@
+"""One answer as the page shows it.
+
+It is a set of separate parts, so that Gradio streams, and the browser redraws, only those that changed.
+"""
+
+import json
+import re
+import shlex
+from html import escape
+from typing import Any
+
+from vlmdemo.answer import Progress, Started
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.record import command, provenance, reasoning_note
+from vlmdemo.chat.saved import SUFFIX
+from vlmdemo.checkpoints import short_name
+from vlmdemo.families.family import Family
+from vlmdemo.ui.parts.answer_view import View, view_of
+from vlmdemo.ui.parts.viewers import viewer
+from vlmdemo.views.answer_layers import answer_layers, marks_file
+from vlmdemo.views.detail import warnings
+from vlmdemo.views.markup import prose, token_spans
+from vlmdemo.views.summary import answer_facts
+
+VIEWS = {
+    "raw": ("Raw", "The text as the model wrote it"),
+    "confidence": ("Confidence", "Shade each token by its probability"),
+    "attention": ("Attention", "See where the model looked for a word"),
+    "prompt": ("Prompt", "The exact prompt that was sent"),
+    "repeat": ("Repeat", "The settings that made this answer, and the command that repeats it"),
+}
+_GUIDES = {
+    "confidence": 'Probability: <span class="shades">sure<i></i>unsure</span> Point at a token for its runners-up.',
+    "attention": "Choose a word to see the model's attention as it began that word.",
+    "prompt": "Exactly what was sent. Runs of visual tokens are written once, with their count, inside ⟨ ⟩.",
+}
+_LEFT_TO_THE_TILE_VIEW = "file", "layout", "detail"
+_MOST_VIEWERS, _PIECE = 12, 200
+
+
+def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = True) -> dict[str, Any]:
+    """`on_offer` says whether its model may be run here. `reasoning` and `error` are set as text in the browser."""
+    exchange = conversation.exchange(turn, column)
+    answer, view, latest = exchange.answer, view_of(exchange), on_offer and turn == len(conversation) - 1
+    reasoning, text, error = answer.reasoning, answer.text, exchange.error
+    if exchange.file_failed:
+        error += " To go on, undo the message that holds it."
+    if error and turn in conversation.replaced:
+        error += " Undo brings back what this edit replaced."
+    body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
+    facts = answer_facts(answer) if answer.started or not error else []
+    return {
+        "progress": "" if answer.finish or text or reasoning else progress_bar(answer.progress or Progress("Starting")),
+        "reasoning": reasoning,
+        "answer": _in_pieces(body),
+        "guide": _guide(view),
+        "viewers": _in_pieces(_viewers(exchange, view)),
+        "error": error,
+        "notes": "".join(f"<p>{escape(note)}</p>" for note in _notes(exchange, latest) if note),
+        "next": _next_step(exchange) if latest else "",
+        "facts": "".join(f"<li>{escape(fact)}</li>" for fact in facts),
+        "views": _buttons(exchange, view, on_offer) if answer.tokens else "",
+        "raw": text,
+        "marks": json.dumps(marks_file(exchange)) if exchange.grounded.marks and answer.finish else "",
+    }
+
+
+def _in_pieces(html: str) -> list[str]:
+    """Gradio sends a text whole unless it has only grown at its end, which HTML with closing tags never has."""
+    return [html[at : at + _PIECE] for at in range(0, len(html), _PIECE)]
+
+
+def _notes(exchange: Exchange, latest: bool) -> list[str]:
+    answer = exchange.answer
+    notes = [*(answer.started.notes if answer.started else ())]
+    notes += [note for visual in exchange.visuals if visual.pruning for note in warnings(visual)]
+    return [
+        *(note.text for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
+        exchange.grounded.note if answer.finish else "",  # while an answer streams, its last mark is always unfinished
+        reasoning_note(answer, "Answer length in the settings below", latest and exchange.can_continue),
+    ]
+
+
+def progress_bar(progress: Progress) -> str:
+    value = "" if progress.fraction is None else f' value="{progress.fraction:.3f}"'
+    return f"<progress{value}></progress><span>{escape(progress.message)}</span>"
+
+
+def _next_step(exchange: Exchange) -> str:
+    """A button for an answer that did not reach its end."""
+    if exchange.can_continue:
+        action, label, hint = "continue", "Continue", "Go on from where this answer was cut"
+    elif exchange.answer.finish == "repeat":
+        by_maker = exchange.family and exchange.family.sampling.temperature
+        label = "Retry with the maker’s sampling" if by_maker else "Retry with sampling"
+        if exchange.answer.started and _sampled_as_advised(exchange.answer.started, exchange.family):
+            label = "Retry with another seed"
+        action, hint = "resample", "The model fell into a loop, which sampling usually avoids"
+    else:
+        return ""
+    return f'<button type="button" class="plain" data-do="{action}" title="{hint}">{label}</button>'
+
+
+def _sampled_as_advised(started: Started, family: Family | None) -> bool:
+    advised = (family.sampling, family.thinking_sampling) if family else ()
+    return started.seed is not None and started.options.sampling in advised
+
+
+def _body(exchange: Exchange, view: View) -> str:
+    answer = exchange.answer
+    if view.name in ("confidence", "attention"):
+        spans = token_spans(answer.tokens, view.token)
+        return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
+    if view.name == "prompt" and answer.started:
+        return f'<pre class="verbatim">{escape(answer.started.prompt)}</pre>'
+    if view.name == "raw":
+        return f'<pre class="verbatim">{escape("".join(token.text for token in answer.tokens).strip())}</pre>'
+    return prose(exchange.grounded)
+
+
+def _recipe(conversation: Conversation, turn: int, column: int) -> str:
+    thread = conversation.threads[column][: turn + 1]
+    made = provenance(thread[-1])
+    made["versions"] = ", ".join(map(" ".join, made["versions"].items()))
+    shown = {name: value for name, value in made.items() if value not in (None, "")}
+    rows = "".join(f"<dt>{name.replace('_', ' ')}</dt><dd>{escape(str(value))}</dd>" for name, value in shown.items())
+    line, hint = command(thread), "Run this in the folder that holds the files."
+    if line is None:
+        kind, flags = ("chat", []) if len(conversation.columns) == 1 else ("comparison", ["--column", str(column + 1)])
+        if settings_file := thread[-1].answer.started and thread[-1].answer.started.settings_file:
+            flags.append(f"--settings={settings_file}")
+        line = shlex.join(["vlmdemo", "ask", "--repeat", kind + SUFFIX, "--turn", str(turn + 1), *flags])
+        hint = f"Save the {kind}, then run this."
+    return f'<p class="hint">{hint}</p><pre class="verbatim">{escape(line)}</pre><dl class="made">{rows}</dl>'
+
+
+def _guide(view: View) -> str:
+    if view.token is None:
+        return _GUIDES.get(view.name, "")
+    if view.error:
+        return f'<span class="warn">{escape(view.error)}</span>'
+    if view.attention is None:
+        return progress_bar(view.progress or Progress("Starting"))
+    share = sum(map(sum, view.attention.weights))
+    return (
+        f"Attention, averaged over heads and layers: {share:.1%} of it is on visual tokens, as drawn. "
+        "It shows where the model looked, and does not explain its answer."
+    )
+
+
+def _viewers(exchange: Exchange, view: View) -> str:
+    attention = view.attention
+    layers, figures = answer_layers(exchange, attention, _word(exchange, view)), []
+    shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(exchange.visuals)
+    for at in sorted(sorted(layers, key=lambda at: -shares[at])[:_MOST_VIEWERS]):
+        visual, more = exchange.visuals[at], dict[str, Any]()
+        if attention and (times := visual.layout.times):  # open on the frame that got most
+            size, weights = visual.layout.group_tokens, attention.weights[at]
+            best = max(range(visual.layout.groups), key=lambda group: sum(weights[group * size : (group + 1) * size]))
+            more["moment"] = times[best * visual.layout.frames_per_group]
+        caption = escape(visual.media.name) + (f": {shares[at]:.1%}" if attention else "")
+        caption = caption if len(exchange.visuals) > 1 else ""
+        drawn = viewer(
+            visual, layers[at], brief=True, title=short_name(exchange.request.model if exchange.request else ""), **more
+        )
+        figures.append(f"<figure>{drawn}<figcaption>{caption}</figcaption></figure>")
+    if len(layers) > len(figures):
+        figures.append(f'<p class="hint">Showing {len(figures)} of {len(layers)} inputs.</p>')
+    return "".join(figures)
+
+
+def _word(exchange: Exchange, view: View) -> str:
+    tokens = [] if view.token is None else exchange.answer.tokens[view.token : view.token + 8]
+    found = re.match(r"\s*([\w'’]{1,20}|\S)", "".join(token.text for token in tokens))
+    return found[1] if found else ""
+
+
+def _buttons(exchange: Exchange, view: View, on_offer: bool) -> str:
+    lacking = set() if on_offer and any(visual.tokens for visual in exchange.visuals) else {"attention"}
+    if exchange.answer.started and exchange.answer.started.remote:
+        lacking = {"attention", "confidence", "prompt"}
+    buttons = [
+        f'<button type="button" class="quiet" data-view="{name}" title="{hint}" '
+        f'aria-pressed="{str(name == view.name).lower()}">{label}</button>'
+        for name, (label, hint) in VIEWS.items()
+        if name not in lacking
+    ]
+    if exchange.grounded.marks and exchange.answer.finish:
+        buttons.append('<button type="button" class="quiet" data-keep="marks" title="Download as JSON">Marks</button>')
+    return "".join(buttons) + '<button type="button" class="quiet" data-keep="copy">Copy</button>'

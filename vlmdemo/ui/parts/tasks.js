@@ -1,0 +1,35 @@
+// Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
+// The value is the chosen task, or empty. The selector, in a tab that has one, says which the model cannot do.
+const tab = element.closest("[role=tabpanel]");
+const PLACEHOLDERS = {
+  describe: "Send as it is, or add a wish",
+  read: "Send as it is, or add a wish",
+  point: "What to point at, such as: mugs",
+  detect: "What to draw boxes around, such as: mugs",
+  outline: "What to outline, such as: the roof",
+  count: "What to count, such as: coins",
+  track: "What to follow through the video, such as: the ball",
+};
+
+function render() {
+  const [cannot, box] = [tab.cannot ?? {}, tab.querySelector(".message-box textarea")];
+  for (const button of element.querySelectorAll("button")) {
+    Object.assign(button, { ariaPressed: button.value === props.value, title: cannot[button.value] ?? "" });
+    button.classList.toggle("unable", button.value in cannot);
+  }
+  element.querySelector("p").textContent = cannot[props.value] ?? "";
+  if (!box) return;
+  box.usual ??= box.placeholder;
+  box.placeholder = PLACEHOLDERS[props.value] ?? box.usual;
+}
+
+element.addEventListener("click", ({ target }) => {
+  if (!target.matches("button")) return;
+  props.value = target.value === props.value ? "" : target.value;
+  render();
+  trigger("input");
+  window.vlmdemo.refocus();
+});
+tab.addEventListener("abilities", render);
+watch("value", render);
+render();

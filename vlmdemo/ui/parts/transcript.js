@@ -1,0 +1,104 @@
+// Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
+// The value is an update (see transcript.py). It holds only the turns that may have changed since some revision.
+const find = (selector) => element.querySelector(selector);
+const numberOf = (item) => [...item.parentNode.children].indexOf(item);
+const [chat, scroller, list] = [".chat", ".scroller", ".exchanges"].map(find);
+const comparing = props.kind === "comparison";
+let shown = {};
+
+function act(action, at, text = "") {
+  trigger("act", { do: action, at, text });
+  window.vlmdemo.refocus();
+}
+
+function resize(parent, count, blank) {
+  while (parent.children.length > count) parent.lastElementChild.remove();
+  while (parent.children.length < count) parent.append(find(`.blank > .${blank}`).cloneNode(true));
+}
+
+function drawTurn(item, turn) {
+  Reply.fillParts(item.querySelector(".user"), turn);
+  fill(item.querySelector(".together"), turn.together ?? "");
+  resize(item.querySelector(".cells"), turn.cells.length, "cell");
+  turn.cells.forEach((parts, at) => {
+    const cell = item.querySelector(".cells").children[at];
+    fill(cell.querySelector("header"), parts.head ?? "");
+    fill(cell.querySelector(".tiles"), parts.tiles ?? "");
+    Reply.render(cell.querySelector(".reply"), parts);
+  });
+}
+
+function render() {
+  const { id, revision, since, count, turns, busy, save, vote = "", secret = false } = props.value ?? {};
+  if (!id) return;
+  if (since && !(id === shown.id && [since, revision].includes(shown.revision))) {
+    // This page has missed a change. Or the update is a late one for what it showed before, and is dropped.
+    if (shown.asked !== revision && id === (shown.id ?? id)) trigger("redraw");
+    return void (shown.asked = revision);
+  }
+  const [other, begins] = [id !== shown.id, busy && !chat.classList.contains("busy")];
+  const streams = busy || chat.classList.contains("busy");
+  const following = other || begins || (streams && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60);
+  shown = { id, revision };
+
+  if (save) find("footer a").href = save;
+  find("footer a").hidden = secret;
+  chat.classList.remove("loading");
+  chat.classList.toggle("empty", !count);
+  chat.classList.toggle("busy", busy);
+  if (!busy) chat.classList.remove("stopping");
+  if (other) list.replaceChildren();
+  resize(list, count, "exchange");
+  for (const [at, turn] of Object.entries(turns)) drawTurn(list.children[at], turn);
+  fill(find(".vote"), vote);
+  for (const item of begins ? list.querySelectorAll(".editing") : []) edit(item, false);
+  for (const button of element.querySelectorAll("footer button")) button.disabled = busy;
+  if (comparing && begins) list.lastElementChild.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  else if (!comparing && following && count) requestAnimationFrame(() => follow(scroller, list.lastElementChild));
+}
+
+// To the end, but not so far that the picture of its marks pushes the answer's last lines out of view.
+function follow(scroller, item) {
+  const end = item?.querySelector("[data-html=viewers]:not(:empty)")?.getBoundingClientRect().top ?? Infinity;
+  scroller.scrollTop = Math.min(scroller.scrollHeight, scroller.scrollTop + end - scroller.getBoundingClientRect().top - 70);
+}
+
+function edit(item, open) {
+  item.classList.toggle("editing", open);
+  item.querySelector("form").hidden = !open;
+  if (!open) return;
+  item.querySelector("textarea").value = item.querySelector("[data-text=question]").textContent;
+  item.querySelector("textarea").focus();
+}
+
+const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.value });
+element.addEventListener("change", ({ target }) => pick(target.closest("select[data-pick]")));
+element.addEventListener("click", ({ target }) => {
+  pick(target.closest("button[data-pick]"));
+  const button = target.closest("[data-do]");
+  if (!button) return;
+  const [action, cell] = [button.dataset.do, button.closest(".cell")];
+  if (action === "write" || action === "cancel") edit(button.closest(".exchange"), action === "write");
+  else act(action, cell ? numberOf(cell) : Number(button.dataset.at ?? 0));
+});
+element.addEventListener("submit", (event) => {
+  event.preventDefault();
+  act("edit", numberOf(event.target.closest(".exchange")), event.target.querySelector("textarea").value);
+});
+element.addEventListener("keydown", (event) => {
+  if (!event.target.matches("textarea") || event.isComposing) return;
+  if (event.key === "Escape") edit(event.target.closest(".exchange"), false);
+  if (event.key === "Enter" && !event.shiftKey) {
+    event.preventDefault();
+    event.target.form.requestSubmit();
+  }
+});
+Reply.listen(element, (reply, request) =>
+  trigger("show", { turn: numberOf(reply.closest(".exchange")), column: numberOf(reply.closest(".cell")), ...request }),
+);
+find(".welcome span").textContent = props.welcome;
+find(".welcome [data-open]").textContent = `open a saved ${props.kind}`;
+find(".examples").innerHTML = props.examples;
+find(".blank > .cell").classList.toggle("card", comparing);
+watch("value", render);
+render();

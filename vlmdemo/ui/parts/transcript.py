@@ -1,0 +1,75 @@
+"""A conversation as the page shows it. An update holds only the turns that may have changed: see transcript.js."""
+
+from collections.abc import Callable, Iterable
+from html import escape
+from typing import Any
+
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.history.item import Item
+from vlmdemo.media import Clip, Media
+from vlmdemo.request import TASKS, Turn
+from vlmdemo.ui.parts.answer_view import view_of
+from vlmdemo.ui.parts.reply import reply
+from vlmdemo.ui.server.addresses import SMALL, source, video_source
+
+Parts = dict[str, Any]
+
+
+class Transcript:
+    """Lives for one event, and in that time draws an answer again only if it has changed."""
+
+    def __init__(self, item: Item, on_offer: Callable[[str], bool] = lambda model: True) -> None:
+        self.item, self.conversation, self._on_offer = item, item.conversation, on_offer
+        self._drawn: dict[object, tuple[object, Any]] = {}
+
+    def update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
+        """With no `turns`, all of it. Otherwise it builds on the revision `since`, by default the present one."""
+        item, count = self.item, len(self.conversation)
+        numbers = range(count) if turns is None else sorted(turn for turn in turns if 0 <= turn < count)
+        return {
+            "id": item.id,
+            "revision": item.revision,
+            "since": None if turns is None else since or item.revision,
+            "count": count,
+            "busy": busy,
+            "turns": {str(turn): self.turn(turn, busy) for turn in numbers},
+        }
+
+    def turn(self, turn: int, busy: bool) -> Parts:
+        asked = self.conversation.exchange(turn).question
+        cells = [self.cell(turn, column, busy) for column in range(len(self.conversation.columns))]
+        return self.cached(("question", turn), asked, lambda: question(asked)) | {"cells": cells}
+
+    def cell(self, turn: int, column: int, busy: bool) -> Parts:
+        exchange = self.conversation.exchange(turn, column)
+        on_offer = exchange.request is None or self._on_offer(exchange.request.model)
+        return self.cached((turn, column), state_of(exchange), lambda: reply(self.conversation, turn, column, on_offer))
+
+    def cached(self, place: object, state: object, draw: Callable[[], Any]) -> Any:
+        if place not in self._drawn or self._drawn[place][0] != state:
+            self._drawn[place] = state, draw()
+        return self._drawn[place][1]
+
+
+def state_of(exchange: Exchange) -> object:
+    answer = exchange.answer
+    return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), view_of(exchange)
+
+
+def question(turn: Turn) -> dict[str, str]:
+    """`question` and `task` are set as text in the browser."""
+    return {
+        "media": "".join(map(_attachment, turn.media)),
+        "question": turn.text,
+        "task": TASKS.get(turn.task or "", ""),
+    }
+
+
+def _attachment(media: Media) -> str:
+    name, small = escape(media.name), source(media, SMALL).format(0)
+    if isinstance(media, Clip):
+        clip = video_source(media)
+        shown = f'<video controls muted preload="none" poster="{small}" src="{clip}" title="{name}"></video>'
+    else:
+        shown = f'<img loading="lazy" src="{small}" alt="{name}" title="{name}">'
+    return f"<figure>{shown}<figcaption>{name}</figcaption></figure>"

@@ -1,0 +1,105 @@
+"""Nothing that a visitor sends may make the server fetch an address or read a file that was not uploaded.
+
+Gradio offers both: it downloads a file that is given as a URL, relays `/file=<URL>`, and has routes that run FFmpeg.
+"""
+
+import json
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import gradio as gr
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vlmdemo.bundled import FOLDER
+from vlmdemo.ui.server.uploads import Uploads
+
+_API = "/gradio_api/"
+_NEEDED = re.compile(
+    r"(queue|call|run|api|heartbeat)/.*|file=(?!\W*\w{2,}:).*"
+    r"|(info|openapi\.json|upload|upload_progress|cancel|reset|startup-events|app_id|user|login_check|theme\.css)/?",
+    re.DOTALL,
+)
+
+
+class NeededRoutesOnly:
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        _, found, route = scope.get("path", "").partition(_API)
+        respond = self._app
+        if scope["type"] == "http" and found and not _NEEDED.fullmatch(route):
+            respond = PlainTextResponse("This server does not offer that.", 403)
+        await respond(scope, receive, send)
+
+
+class OwnUploadsOnly:
+    """Gradio would serve one login's uploads to any other that has their address."""
+
+    def __init__(self, app: ASGIApp, uploads: Uploads) -> None:
+        self._app, self._uploads = app, uploads
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        route = scope.get("path", "").partition(_API)[2]
+        username = await scope["app"].get_current_user(Request(scope)) if scope["type"] == "http" else None
+
+        async def sending(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                message["headers"] = [*message["headers"], (b"vary", b"Cookie")]
+            elif route.rstrip("/") == "upload" and message.get("body", b"").startswith(b"["):
+                for path in json.loads(message["body"]):
+                    self._uploads.claim(Path(path).resolve(), username or "")
+            await send(message)
+
+        if not (username and route.startswith(("file=", "upload"))):
+            await self._app(scope, receive, send)
+        elif route.startswith("file=") and not self._uploads.allows(_resolved(route.removeprefix("file=")), username):
+            await PlainTextResponse("That file is not yours.", 403)(scope, receive, send)
+        else:
+            await self._app(scope, receive, sending)
+
+
+def admit_only_uploads(page: gr.Blocks, uploads: Uploads) -> None:
+    """Every event's inputs pass here before Gradio looks at them."""
+    process = page.process_api
+
+    async def checked(block_fn: Any, inputs: list[Any], **options: Any) -> Any:
+        if options.get("iterator") is None:  # the later steps of a stream do not read them again
+            _check(inputs, uploads, getattr(options.get("request"), "username", None))
+        return await process(block_fn, inputs, **options)
+
+    page.process_api = checked  # type: ignore[method-assign, assignment]
+
+
+def _check(value: Any, uploads: Uploads, username: str | None) -> None:
+    if isinstance(value, dict) and "path" in value:
+        path = _resolved(value["path"])
+        uploaded = path.is_relative_to(uploads.folder) and uploads.allows(path, username)
+        if not (uploaded or path.is_relative_to(FOLDER.resolve())) or "://" in value["path"]:
+            raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
+        value.update(path=str(_as_named(path, value.get("orig_name"), uploads.folder)), url=None)
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _check(each, uploads, username)
+
+
+def _resolved(path: Any) -> Path:
+    try:
+        return Path(path).resolve()
+    except (TypeError, ValueError, OSError):
+        return Path()
+
+
+def _as_named(path: Path, name: object, folder: Path) -> Path:
+    """Gradio drops some characters from an upload's name, so the file gets a second name that has them."""
+    if isinstance(name, str) and path.parent.parent == folder and name == Path(name).name != path.name:
+        with suppress(OSError, ValueError):  # the file system may not take it
+            with suppress(FileExistsError):
+                os.link(path, path.with_name(name))
+            if path.with_name(name).is_file():
+                return path.with_name(name)
+    return path

@@ -1,0 +1,18 @@
+"""Files over the limit are set aside in the browser, since for one of them Gradio would drop all that were chosen."""
+
+import gradio as gr
+
+from vlmdemo.errors import UserError
+from vlmdemo.media.files import check_size
+from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.widgets import on, warn, widget
+
+
+def add_size_warning(settings: Settings) -> None:
+    def explain(event: gr.EventData) -> None:
+        try:
+            check_size(str(event.name), int(event.size), settings)
+        except UserError as error:
+            warn(error)
+
+    on(widget("too_large", settings.max_file_mb * 1e6, "too-large").refuse, explain, trigger_mode="multiple")

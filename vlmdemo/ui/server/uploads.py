@@ -1,0 +1,90 @@
+"""The folder that uploads go to: private to this process, emptied as visitors leave, and gone with it."""
+
+import atexit
+import hashlib
+import logging
+import os
+import shutil
+import tempfile
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+_PREFIX, _LOCK = "vlmdemo-uploads-", "lock"
+
+log = logging.getLogger(__name__)
+
+
+class Uploads:
+    def __init__(self, has_login: bool = False) -> None:
+        """Before any component is made, since those note the folder."""
+        self._has_login = has_login
+        parent = Path(os.environ.get("GRADIO_TEMP_DIR") or tempfile.gettempdir()).resolve()
+        parent.mkdir(parents=True, exist_ok=True)
+        _remove_abandoned(parent)
+        self._root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
+        self._held = FileLock(self._root / _LOCK)
+        self._held.acquire()
+        self.folder, self.results = self._root / "files", self._root / "results"  # Gradio serves only the first
+        self.folder.mkdir()
+        self.results.mkdir()
+        self._logins: defaultdict[Path, set[str]] = defaultdict(set)  # of those who uploaded each
+        os.environ["GRADIO_TEMP_DIR"] = str(self.folder)
+        atexit.register(shutil.rmtree, self._root, ignore_errors=True)
+
+    def claim(self, path: Path, username: str) -> None:
+        if upload := self._upload_of(path):
+            self._logins[upload].add(username)
+
+    def allows(self, path: Path, username: str | None) -> bool:
+        """What nobody has claimed is an example, or is on a server with no login."""
+        logins = self._logins.get(self._upload_of(path.resolve()) or path)
+        return not logins or username in logins
+
+    def place_for(self, owner: str, digest: str) -> Path:
+        """For a file from the history, so that the page can use it as it does an upload."""
+        folder = self.folder / hashlib.sha256(f"{self._root} {owner} {digest}".encode()).hexdigest()
+        if self._has_login:
+            self.claim(folder, owner)
+        return folder
+
+    def remove(self, paths: Iterable[Path], in_use: Iterable[Path]) -> None:
+        for upload in set(map(self._upload_of, paths)) - set(map(self._upload_of, in_use)) - {None}:
+            assert upload
+            self._logins.pop(upload, None)
+            with suppress(OSError):
+                shutil.rmtree(upload) if upload.is_dir() else upload.unlink()
+
+    def expire(self, seconds: float, in_use: Iterable[Path]) -> None:
+        with suppress(OSError):  # one has just been removed
+            self.remove(
+                [path for path in self.folder.iterdir() if time.time() - path.stat().st_mtime > seconds], in_use
+            )
+
+    def _upload_of(self, path: Path) -> Path | None:
+        """An upload is a folder, named after its content, in which that has one name or more."""
+        return self.folder / path.relative_to(self.folder).parts[0] if self.folder in path.parents else None
+
+
+def every(seconds: float, chore: Callable[[], None]) -> None:
+    def repeat() -> None:
+        while True:
+            time.sleep(seconds)
+            try:
+                chore()
+            except Exception:
+                log.exception("Clearing up failed")
+
+    threading.Thread(target=repeat, daemon=True).start()
+
+
+def _remove_abandoned(parent: Path) -> None:
+    """What a process left behind that was killed."""
+    for lock in parent.glob(f"{_PREFIX}*/{_LOCK}"):
+        with suppress(Timeout, OSError), FileLock(lock, timeout=0):
+            shutil.rmtree(lock.parent, ignore_errors=True)

@@ -1,0 +1,27 @@
+// Change a node's content in place, so that selections, focus, open folds, playing videos and zoom survive a redraw.
+function fill(node, content, property = "innerHTML") {
+  if (Array.isArray(content)) content = content.join(""); // long HTML comes in pieces
+  if (node.filledWith === content) return;
+  node.filledWith = content;
+  if (property !== "innerHTML") return void (node[property] = content);
+  const wanted = Object.assign(document.createElement("template"), { innerHTML: content });
+  morph(node, wanted.content);
+}
+
+function morph(node, wanted) {
+  const children = [...wanted.childNodes];
+  while (node.childNodes.length > children.length) node.lastChild.remove();
+  children.forEach((child, at) => {
+    const old = node.childNodes[at];
+    if (!old) return node.append(child);
+    if (old.nodeName !== child.nodeName || (old.nodeName === "VIDEO" && !old.isEqualNode(child))) return old.replaceWith(child);
+    if (old.nodeType !== Node.ELEMENT_NODE) return old.data !== child.data && (old.data = child.data);
+    const viewer = old.nodeName === "VLM-VIEWER"; // it makes its own content and classes
+    for (const name of viewer ? [] : old.getAttributeNames()) if (name !== "open" && !child.hasAttribute(name)) old.removeAttribute(name);
+    for (const { name, value } of child.attributes) if (old.getAttribute(name) !== value) old.setAttribute(name, value);
+    if (!viewer) morph(old, child);
+    if (old.nodeName === "SELECT") old.value = old.querySelector("[selected]")?.value;
+    if (old.nodeName === "INPUT") old.checked = old.defaultChecked;
+    if (old.nodeName === "INPUT" && old.type === "text" && old !== document.activeElement) old.value = old.defaultValue;
+  });
+}

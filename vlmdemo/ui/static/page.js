@@ -1,0 +1,80 @@
+// What the whole page shares.
+const shownTab = () => [...document.querySelectorAll("[role=tabpanel]")].find((tab) => tab.offsetParent);
+
+window.vlmdemo = {
+  stopping() {
+    shownTab().querySelector(".chat.busy")?.classList.add("stopping");
+    this.refocus();
+  },
+  // The button that had the focus is about to go. Not on a touch screen, where a keyboard would spring up.
+  refocus() {
+    if (matchMedia("(pointer: fine)").matches) shownTab()?.querySelector(".message-box textarea")?.focus({ preventScroll: true });
+  },
+
+  drafted(box, address) {
+    Place.keepDraft(address, box?.text ?? "");
+    return (box?.files ?? []).map((file) => file.path).join();
+  },
+  // Each attachment gets its name, and the server's picture of it.
+  preview(name, given) {
+    const previews = JSON.parse(given || "[]");
+    const draw = () => document.querySelectorAll(`#${name} .thumbnail-wrapper`).forEach((item, at) => {
+      const [title = "", picture] = previews[at] ?? [];
+      item.title = item.dataset.name = title;
+      item.toggleAttribute("data-drawn", Boolean(picture));
+      item.style.setProperty("--picture", picture ? `url("${new URL(picture, document.baseURI)}")` : "none");
+    });
+    draw();
+    setTimeout(draw, 200); // a restored draft's files may be drawn after this
+  },
+  // The message box less what was sent from it.
+  less(box, sent) {
+    const { text, files, name } = JSON.parse(sent);
+    const typed = document.querySelector(`#${name} textarea`).value;
+    return { text: typed.startsWith(text) ? typed.slice(text.length) : typed, files: box.files.slice(files) };
+  },
+};
+
+// The second half of a double click would land on Stop in place of Send, undo a second message, or be refused as busy.
+(() => {
+  let last = {};
+  addEventListener("click", (event) => {
+    const button = event.target.closest?.(".message-box :is(.submit-button, .stop-button), .chat button:is([data-do], [data-pick])");
+    if (event.detail > 1 && last.gone?.() && event.target.closest?.(".chat")) return event.stopPropagation(); // on what took its place
+    if (!button) return;
+    const click = { kind: button.dataset.do ?? button.dataset.pick ?? "send", at: event.timeStamp, gone: () => !button.offsetParent };
+    if (click.kind !== last.kind || click.at - last.at >= 500) return (last = click);
+    event.stopPropagation();
+    window.vlmdemo.refocus();
+  }, true);
+})();
+
+addEventListener("click", ({ target }) => target.matches?.("[data-open]") && document.querySelector("#opener input").click());
+
+// Files may be dropped or pasted anywhere on the page, not only on the message box.
+(() => {
+  const attach = (event, files) => {
+    const saved = files?.[0]?.name.endsWith(".vlmdemo");
+    const input = (saved ? document.querySelector("#opener") : shownTab())?.querySelector("input[type=file]");
+    if (!input || !files?.length) return;
+    event.preventDefault();
+    event.stopPropagation();
+    input.files = files;
+    input.dispatchEvent(new Event("change", { bubbles: true }));
+  };
+  const highlight = (on) => document.body.classList.toggle("dropping", on);
+
+  addEventListener("dragover", (event) => {
+    if (!event.dataTransfer.types.includes("Files")) return;
+    event.preventDefault();
+    highlight(true);
+  }, true);
+  addEventListener("dragleave", (event) => event.relatedTarget || highlight(false), true);
+  addEventListener("drop", (event) => {
+    highlight(false);
+    attach(event, event.dataTransfer.files);
+  }, true);
+  addEventListener("paste", (event) => {
+    if (!event.target.closest?.("input, textarea")) attach(event, event.clipboardData.files);
+  });
+})();

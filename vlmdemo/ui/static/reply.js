@@ -1,0 +1,78 @@
+// One answer (see reply.py), wherever the page shows it.
+const Reply = (() => {
+  const FRAME = `
+    <div data-html="progress" role="status"></div>
+    <details><summary>Reasoning</summary><p data-text="reasoning" dir="auto"></p></details>
+    <div data-html="answer" class="prose-text"></div>
+    <div data-html="guide" role="status"></div>
+    <div data-html="viewers"></div>
+    <p data-text="error" class="problem" role="alert"></p>
+    <div data-html="notes"></div>
+    <div data-html="next"></div>
+    <div class="under"><ul data-html="facts"></ul><div data-html="views"></div></div>`;
+
+  function render(node, parts) {
+    if (!node.firstElementChild) node.innerHTML = FRAME;
+    const heated = node.parts && `${node.parts.viewers}` !== `${parts.viewers}` && parts.answer?.join?.("").includes("aria-current");
+    node.parts = { raw: parts.raw, marks: parts.marks, viewers: `${parts.viewers}` };
+    fillParts(node, parts);
+    for (const part of heated ? ["viewers", "answer"] : []) node.querySelector(`[data-html=${part}]`).scrollIntoView({ block: "nearest" });
+    node.querySelector("details").hidden = !parts.reasoning;
+  }
+
+  function fillParts(node, parts) {
+    for (const part of node.querySelectorAll("[data-html]")) fill(part, parts[part.dataset.html] ?? "");
+    for (const part of node.querySelectorAll("[data-text]")) fill(part, parts[part.dataset.text] ?? "", "textContent");
+  }
+
+  function copy(button, reply) {
+    if (!copyToClipboard(reply.querySelector("[data-html=answer] > .verbatim")?.textContent ?? reply.parts.raw)) return;
+    button.textContent = "Copied";
+    setTimeout(() => (button.textContent = "Copy"), 1200);
+  }
+
+  function showOdds(token) {
+    document.querySelector("#odds")?.remove();
+    for (const word of document.querySelectorAll(".tokens .pointed")) word.classList.remove("pointed");
+    if (!token) return;
+    const whole = token.closest(".attention") ? token.parentNode.querySelectorAll(`[data-word="${token.dataset.word}"]`) : [token];
+    for (const part of whole) part.classList.add("pointed");
+    if (token.closest(".attention")) return;
+    const table = Object.assign(document.createElement("table"), { id: "odds", role: "tooltip" });
+    const own = [token.textContent, Number(token.style.getPropertyValue("--p")), "chosen"];
+    for (const [text, chance, className = ""] of [own, ...JSON.parse(token.dataset.odds)].sort((one, other) => other[1] - one[1])) {
+      const row = Object.assign(table.insertRow(), { className });
+      row.insertCell().textContent = text.replaceAll("\n", "↵").replaceAll("\t", "⇥").replace(/^ +/, (spaces) => "␣".repeat(spaces.length));
+      row.insertCell().textContent = chance < 0.001 ? "< 0.1%" : `${(100 * chance).toFixed(1)}%`;
+    }
+    document.body.append(table);
+    const [{ left, top, bottom }, { offsetWidth, offsetHeight }] = [token.getBoundingClientRect(), table];
+    table.style.left = `${Math.min(left, innerWidth - offsetWidth - 8)}px`;
+    table.style.top = `${bottom + offsetHeight + 8 > innerHeight ? top - offsetHeight - 4 : bottom + 4}px`;
+  }
+
+  // `ask(reply, request)` goes to the server: another view of the answer, or the attention for one of its tokens.
+  function listen(element, ask) {
+    const look = (token) => token?.closest(".attention") && ask(token.closest(".reply"), { view: "attention", token: Number(token.dataset.word) });
+    element.addEventListener("click", ({ target }) => {
+      const [reply, button] = [target.closest(".reply"), target.closest("button")];
+      const { view, keep } = button?.dataset ?? {};
+      if (view) ask(reply, { view: button.ariaPressed === "true" ? "" : view, token: null });
+      else if (keep === "copy") copy(button, reply);
+      else if (keep) saveFile(new Blob([reply.parts.marks], { type: "application/json" }), "marks.json");
+      else look(target.closest("[data-word]"));
+    });
+    element.addEventListener("pointerover", ({ target }) => showOdds(target.closest("[data-word]")));
+    element.addEventListener("pointerleave", ({ pointerType }) => pointerType === "mouse" && showOdds(null));
+    element.addEventListener("focusout", ({ target }) => target.matches(".tokens") && showOdds(null));
+    element.addEventListener("keydown", (event) => {
+      const [list, step] = [event.target, { ArrowLeft: -1, ArrowRight: 1 }[event.key]];
+      if (!list.matches(".tokens")) return;
+      const pointed = [...list.querySelectorAll(".pointed, :scope:not(:has(.pointed)) > [aria-current]")];
+      if (event.key === "Enter") look(pointed[0]);
+      if (step) showOdds((step > 0 ? pointed.at(-1)?.nextElementSibling : pointed[0]?.previousElementSibling) ?? list.firstElementChild);
+    });
+  }
+
+  return { render, fillParts, listen };
+})();

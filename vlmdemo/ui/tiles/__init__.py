@@ -1,0 +1,1 @@
+"""The Tiles tab."""
