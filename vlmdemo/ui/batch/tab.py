@@ -58,7 +58,7 @@ class BatchTab(ItemTab):
         setup, status = [self._files, self._editor], [self._outcome, self._run, self._stop, self._new, self._timer]
         self.inputs |= set(self.fields.values())
         self.outputs |= {*self.inputs, *setup, *status}
-        self.remember_controls(*(field.input for field in self.fields.values()))
+        self.remember_controls()
         self.listen(tab.select, self._setup, setup, quiet=True, inputs={address})
         self.listen(self._upload.upload, self.add, setup, inputs={address, self._upload})
         for event in (self._files.pick, self._editor.pick):

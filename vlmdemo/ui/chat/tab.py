@@ -69,7 +69,7 @@ class ChatTab(ConversationTab):
         self.listen(makers.click, lambda call: self.set_controls(call.item, controls.makers_state(_model(call.item))))
         self.listen(auto.click, lambda call: self.set_controls(call.item, dict.fromkeys(controls.FIELDS, "")))
         self.listen(self.selector.refresh, self.refresh, [self.selector], **latest)
-        cutting = self.message.attached.change, fields["pages"].change, fields["budget"].input, fields["pruning"].input
+        cutting = self.message.attached.change, fields["pages"].input, fields["budget"].input, fields["pruning"].input
         changes += [
             self.listen(any_of(*cutting), self.draw, [self.tiles], **latest),
             self.listen(self.selector.choose, self.choose, trigger_mode="always_last"),

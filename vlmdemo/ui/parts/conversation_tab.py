@@ -50,13 +50,13 @@ class ConversationTab(ItemTab):
         box, message = self.message.box, self.message
         self.inputs |= {box, *self.fields.values()}
         self.outputs |= {self.transcript, *message.outputs, *self.fields.values(), *others}
-        self.remember_controls(box.blur, *(field.input for field in self.fields.values()))
+        self.remember_controls(box.blur)
         on(box.stop, None, js="() => window.vlmdemo.stopping()")
         self.listen(box.stop, self.stop, (), inputs={self.address}, queue=False)
         self.listen(self.transcript.show, self.show_view, [self.transcript], inputs={self.address})
         self.listen(self.transcript.redraw, self.redraw, [self.transcript], quiet=True, inputs={self.address})
         attached = message.attached.change, self.attached, [message.pages, message.previews]
-        self.listen(*attached, quiet=True, trigger_mode="always_last")
+        self.listen(*attached, quiet=True, inputs={self.address, box}, trigger_mode="always_last")
         return [self.listen(box.submit, self.send), self.listen(self.transcript.act, self.act)]
 
     # What a tab may add to.

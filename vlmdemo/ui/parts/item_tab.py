@@ -94,6 +94,8 @@ class ItemTab:
         self.save(item, used)
 
     def remember_controls(self, *events: Any) -> None:
+        """Never on `change`: that also fires halfway through an update from the server, with half of the old values."""
+        events = (*events, *(field.input for field in self.fields.values()))
         self.listen(any_of(*events), lambda call: None, (), quiet=True, trigger_mode="always_last")
 
     def listen(

@@ -39,7 +39,7 @@ class MessageBox:
             elem_classes="page-range",
         )
         # The box changes with every key. The browser boils that down to its files, and only then calls the server.
-        self.attached, self.sent, self.previews = hidden(), hidden(), hidden()
+        self.attached, self.sent, self.previews = hidden(), hidden(), hidden(f"{name}-previews")
         on(
             self.box.change,
             None,
@@ -48,7 +48,7 @@ class MessageBox:
             js="(...given) => window.vlmdemo.drafted(...given)",
         )
         on(self.sent.change, None, [self.box, self.sent], self.box, js="(box, sent) => window.vlmdemo.less(box, sent)")
-        on(self.previews.change, None, self.previews, js=f"given => window.vlmdemo.preview('{name}', given)")
+        on(self.previews.change, None, js=f"() => window.vlmdemo.preview('{name}')")
         self.outputs = {self.box, self.pages, self.sent, self.previews}
 
     def attachments(self, visitor: Visitor, draft: Draft, with_range: bool = False) -> Values:

@@ -26,9 +26,9 @@ def styles() -> str:
     )
 
 
-def hidden() -> gr.Textbox:
+def hidden(name: str | None = None) -> gr.Textbox:
     """A value that the server and the page's scripts pass to each other."""
-    return gr.Textbox(visible="hidden")
+    return gr.Textbox(visible="hidden", elem_id=name)
 
 
 def panel(html: str, name: str) -> gr.HTML:

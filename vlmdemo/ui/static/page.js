@@ -16,16 +16,14 @@ window.vlmdemo = {
     return (box?.files ?? []).map((file) => file.path).join();
   },
   // Each attachment gets its name, and the server's picture of it.
-  preview(name, given) {
-    const previews = JSON.parse(given || "[]");
-    const draw = () => document.querySelectorAll(`#${name} .thumbnail-wrapper`).forEach((item, at) => {
+  preview(name) {
+    const previews = JSON.parse(document.querySelector(`#${name}-previews :is(input, textarea)`).value || "[]");
+    document.querySelectorAll(`#${name} .thumbnail-wrapper`).forEach((item, at) => {
       const [title = "", picture] = previews[at] ?? [];
       item.title = item.dataset.name = title;
       item.toggleAttribute("data-drawn", Boolean(picture));
       item.style.setProperty("--picture", picture ? `url("${new URL(picture, document.baseURI)}")` : "none");
     });
-    draw();
-    setTimeout(draw, 200); // a restored draft's files may be drawn after this
   },
   // The message box less what was sent from it.
   less(box, sent) {
@@ -34,6 +32,22 @@ window.vlmdemo = {
     return { text: typed.startsWith(text) ? typed.slice(text.length) : typed, files: box.files.slice(files) };
   },
 };
+
+// A restored draft's files are drawn whenever their tab is first opened.
+addEventListener("animationstart", ({ animationName, target }) => {
+  if (animationName === "attached") window.vlmdemo.preview(target.closest(".message-box").id);
+});
+
+// Gradio reports typing on `keypress`, which pasting and Backspace do not fire. The server takes a draft on `blur`.
+(() => {
+  let pause;
+  addEventListener("input", ({ target }) => {
+    if (target.dataset.testid !== "textbox") return;
+    if (!target.closest(".message-box")) return target.dispatchEvent(new KeyboardEvent("keypress"));
+    clearTimeout(pause);
+    pause = setTimeout(() => target.value && target.dispatchEvent(new FocusEvent("blur")), 700);
+  });
+})();
 
 // The second half of a double click would land on Stop in place of Send, undo a second message, or be refused as busy.
 (() => {

@@ -41,7 +41,7 @@ const Place = (() => {
       go(moved, push && (id !== place.ids[kind] || kind !== (place.tab ?? "chat")));
       if (listed) document.querySelector("[data-history]").hidden = false;
     },
-    // The server hears of a draft only when its box loses the focus.
+    // The server hears of a draft only after a pause in typing.
     keepDraft(address, text) {
       const { kind, id, visitor } = JSON.parse(address || "{}");
       if (id) attempt(() => (sessionStorage["vlmdemo-drafts"] = JSON.stringify({ ...drafts(), [kind]: { id, visitor, text } })));
