@@ -145,18 +145,28 @@ def logits(monkeypatch):
 
 @pytest.fixture
 def encoder_runs(monkeypatch):
-    """Gains an item for each run of a vision tower."""
-    from vlmdemo.families.network import Network
+    """Gains an item for each crop or group of frames that goes to a vision tower, be it known already or not."""
+    from vlmdemo.engine.local.encoding import Tower
 
-    runs, encode = [], Network.encode
-
-    def counting(self, visual):
-        for step in encode(self, visual):
-            runs.append(visual)
-            yield step
-
-    monkeypatch.setattr(Network, "encode", counting)
+    runs, encode = [], Tower.__call__
+    monkeypatch.setattr(Tower, "__call__", lambda self, batch: (runs.extend(batch), encode(self, batch))[1])
     return runs
+
+
+@pytest.fixture
+def whole_weights(monkeypatch):
+    """An engine on a processor with no kernel for 16-bit weights, so that they stay in torch's own layers."""
+    from vlmdemo.engine.engine import Engine
+
+    monkeypatch.setattr("vlmdemo.engine.local.linear.half.is_available", lambda: False)
+    return Engine(Settings(device="cpu", stop_on_repeat=False))
+
+
+@pytest.fixture
+def lockstep(monkeypatch):
+    """A job takes a step only while its reader waits for an event."""
+    monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_S", 0)
+    monkeypatch.setattr("vlmdemo.engine.local.loop.TOGETHER_S", 0)
 
 
 @pytest.fixture

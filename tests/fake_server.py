@@ -15,6 +15,7 @@ class FakeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = [{"content": "A "}, {"content": "cat."}]  # deltas
         self.refusal = self.prompt_tokens = None  # a status with its message; the count to report
+        self.models = ["served"]
         self.gate = threading.Barrier(1)  # which each request must pass
         self.bodies, self.keys, self.hung_up = [], [], threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
@@ -31,6 +32,11 @@ class FakeServer(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
+    def do_GET(self):
+        body = json.dumps({"object": "list", "data": [{"id": name} for name in self.server.models]}).encode()
+        self._head(200, {"Content-Type": "application/json", "Content-Length": len(body)})
+        self.wfile.write(body)
+
     def do_POST(self):
         server, self.close_connection = self.server, True
         server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
@@ -45,7 +51,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.wfile.write(body)
 
     def _stream(self, server):
-        self._head(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
+        self._head(200, {"Content-Type": "text/event-stream", "Connection": "close", "Transfer-Encoding": "chunked"})
         for step in server.script:
             if step is WAIT and select.select([self.connection], [], [], 60)[0]:
                 server.hung_up.set()

@@ -19,7 +19,7 @@ MOLMO, ISAAC = "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B"
 class ScriptedEngine:
     """Every model says `text`, a word to a token, but for those in `failing`. `requests` has all that were asked."""
 
-    device = Device("cpu")
+    device, most_at_once = Device("cpu"), 1
 
     def __init__(self, text="A cat.", failing=()):
         self.text, self.failing, self.requests = text, failing, []

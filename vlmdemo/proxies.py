@@ -11,7 +11,7 @@ from vlmdemo.settings.values import is_loopback
 _SCHEMES = ("http", "https", "all")
 
 
-def exempt_loopback(settings: Settings) -> None:
+def exempt_loopback(settings: Settings, *urls: str) -> None:
     proxies = getproxies()
     if not proxies.keys() & _SCHEMES:
         return
@@ -19,7 +19,8 @@ def exempt_loopback(settings: Settings) -> None:
     for scheme in proxies.keys() & _SCHEMES:
         # Desktops write socks:// for SOCKS 5, which httpx does not know by that name.
         _set(f"{scheme}_proxy", proxies[scheme].replace("socks://", "socks5://", 1))
-    servers = (urlsplit(entry.server.url).hostname or "" for entry in settings.entries if entry.server)
+    urls += tuple(entry.server.url for entry in settings.entries if entry.server)
+    servers = (urlsplit(url).hostname or "" for url in urls)
     own = ["localhost", "127.0.0.1", "::1", settings.host, *filter(is_loopback, servers)]
     hosts = [each.strip().strip("[]") for each in (*proxies.get("no", "").split(","), *own)]
     _set("no_proxy", "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, hosts))))

@@ -189,7 +189,9 @@ def test_a_later_option_changes_the_key_only_where_it_is_used(run, tiny_model):
 
 def test_loops_and_answers_that_are_set_aside_are_counted(run, tiny_model, capsys, monkeypatch, tmp_path):
     run()
-    monkeypatch.setattr("vlmdemo.engine.local.sampling.Sampler.__call__", lambda sampler, logits: 260)
+    monkeypatch.setattr(
+        "vlmdemo.engine.local.sampling.Sampler.__call__", lambda sampler, logits: logits.new_tensor([260]).long()
+    )
     assert main(["batch", "in", "--model", tiny_model("isaac"), "--out", "out", "--device", "cpu"]) == 0
     said = capsys.readouterr().err
     assert "2 earlier answers had other" in said

@@ -7,15 +7,15 @@ import av
 import pytest
 
 from tests.support import CAT, ask, assistant, user
-from vlmdemo.bench import baseline, ours, random_weights, video
-from vlmdemo.bench.measures import MEASURES, Case, Skipped, line
+from vlmdemo.bench import baseline, ours, peer, random_weights, video
+from vlmdemo.bench.measures import MEASURES, Case, Skipped, line, with_peer
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.cli import main
 from vlmdemo.doctor import tiny
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
 
-OF_MODEL = [name for name in MEASURES if name != "video_read"]
+OF_MODEL = [name for name in MEASURES if name != "video_read" and "32k" not in name]
 CPU = Settings(device="cpu")
 
 
@@ -38,6 +38,29 @@ def test_prints_a_line_for_each_measure(tiny_model, capsys):
 def test_both_sides_do_the_same_task(tiny_model, name):
     case = Case(tiny_model(name), CPU, 1)
     assert ours.measure(case)["token_ids"] == baseline.measure(case)["token_ids"]
+
+
+def test_a_peer_gets_the_same_work(fake_server, tiny_model, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "not for this server")
+    fake_server.script = [{"content": "word "}] * 20
+    case = Case(
+        tiny_model("isaac"), CPU, 1, ("decode_sampled", "decode_8_at_once"), fake_server.url.removesuffix("/v1")
+    )
+    samples, bodies = peer.measure(case, peer.served_model(case.peer, "owner/name")), fake_server.bodies
+    assert [body["temperature"] for body in bodies if body["max_tokens"] == 40] == [0] * 5 + [0.7] * 3
+    assert (sum(body["max_tokens"] == 128 for body in bodies), set(fake_server.keys)) == (27, {"Bearer none"})
+    record = with_peer(line("decode", {"decode": [10.0]}, {"decode": [5.0]}, {}), samples)
+    assert (record["peer_model"], record["peer_gain"]) == ("served", pytest.approx(10 / record["peer"]))
+
+
+def test_a_peer_that_cannot_be_used_says_why(fake_server):
+    fake_server.models = ["one", "Name-Q8_0.gguf"]
+    assert peer.served_model(fake_server.url, "owner/name") == "Name-Q8_0.gguf"
+    with pytest.raises(UserError, match="It has: one, Name"):
+        peer.served_model(fake_server.url, "owner/other")
+    fake_server.refusal = 401, "No."
+    with pytest.raises(UserError, match="PEER_API_KEY"):
+        peer.measure(Case("x", CPU, 1, peer=fake_server.url), "one")
 
 
 def test_a_missing_baseline_is_skipped(tiny_model):

@@ -25,6 +25,13 @@ def url(tmp_path_factory, tiny_model):
         yield address
 
 
+@pytest.fixture(scope="package")
+def one_at_a_time(tmp_path_factory, tiny_model):
+    log = tmp_path_factory.mktemp("queue") / "log"
+    with serving(log, "--model", tiny_model("qwen3_vl"), HF_HUB_OFFLINE="1", VLMDEMO_MAX_RUNNING="1") as address:
+        yield address
+
+
 @pytest.fixture(autouse=True)
 def script(tmp_path_factory):
     (path := tmp_path_factory.getbasetemp() / "script").write_text("")

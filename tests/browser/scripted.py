@@ -4,21 +4,34 @@ import os
 import time
 from pathlib import Path
 
+import torch
+
 from vlmdemo.cli import main
-from vlmdemo.engine.local.generate import Generation
+from vlmdemo.engine.local.sequence import Sequence
 
 SLOWLY = "\f"  # at the end of a script: each answer begins a second late
-usual = Generation.answer
+usual = Sequence.answer
 
 
-def answer(self, sampler, began):
+class Scripted:
+    def __init__(self, ids):
+        self.ids = ids
+
+    def __call__(self, logits):
+        return torch.tensor(self.ids[:1])
+
+    def accept(self, token):
+        del self.ids[0]
+
+
+def answer(self, sampler):
     text = Path(os.environ["SCRIPT"]).read_text(encoding="utf-8")
     time.sleep(1 if text.endswith(SLOWLY) else 0)
     text, prompter = text.removesuffix(SLOWLY), self._model.network.prompter
-    ids = iter([*prompter.tokens.encode(text), min(prompter.stop_ids - {None})])
-    return usual(self, (lambda logits: next(ids)) if text else sampler, began)
+    ids = [*prompter.tokens.encode(text), min(prompter.stop_ids - {None})]
+    return usual(self, Scripted(ids) if text else sampler)
 
 
 if __name__ == "__main__":
-    Generation.answer = answer
+    Sequence.answer = answer
     raise SystemExit(main())

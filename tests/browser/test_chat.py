@@ -131,7 +131,8 @@ def test_what_is_typed_during_an_answer_stays_and_stop_keeps_the_text(me):
     expect(me.box).to_have_value("My next question")
 
 
-def test_closing_the_tab_frees_the_device(me, visit, url):
+def test_closing_the_tab_frees_the_device(visit, one_at_a_time):
+    me = visit(url := one_at_a_time)
     me.setting("Answer length", 16_000)
     me.send("Go on")
     expect(me.part("answer")).not_to_be_empty()

@@ -93,7 +93,8 @@ def test_a_long_pasted_prompt_stays_a_prompt(me):
     expect(me.exchanges).to_contain_text(text)
 
 
-def test_a_waiting_visitor_sees_their_place_their_own_tiles_and_nothing_of_the_other(me, visit, url):
+def test_a_waiting_visitor_sees_their_place_their_own_tiles_and_nothing_of_the_other(visit, one_at_a_time):
+    me = visit(url := one_at_a_time)
     me.setting("Answer length", 30_000)
     me.attach(CAT)
     me.send("My secret")

@@ -14,7 +14,7 @@ from vlmdemo.catalog import RELEASES
 from vlmdemo.cli import main
 from vlmdemo.cli.arguments import parse
 from vlmdemo.cli.output import printable
-from vlmdemo.engine.local.generate import Generation
+from vlmdemo.engine.local.sequence import Sequence
 
 
 @pytest.fixture
@@ -98,7 +98,7 @@ def test_ask_holds_one_conversation_with_each_model(run, engine, tiny_model, tmp
 def test_ask_gives_marks_and_writes_every_picture(run, tiny_model, tmp_path, monkeypatch):
     (tmp_path / "script").write_text('The <tracks coords="0.0 1 100 500;0.5 1 150 500">ball</tracks> rolls.')
     monkeypatch.setenv("SCRIPT", str(tmp_path / "script"))
-    monkeypatch.setattr(Generation, "answer", scripted.answer)
+    monkeypatch.setattr(Sequence, "answer", scripted.answer)
     flags = "--task", "track", "--attention", "rolls", "--attention", "absent", "--out", tmp_path
     status, (line,) = run("ask", "ball", EXAMPLES / "ball.mp4", "--model", tiny_model("molmo2"), *flags)
     track = {"kind": "track", "label": "ball", "input": 0, "points": [[64, 180], [96, 180]], "times": [0, 0.5]}

@@ -6,8 +6,10 @@ from dataclasses import replace
 import pytest
 
 from tests import tiny
+from tests.engine.test_together import loaded
 from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
-from vlmdemo.answer import Progress, Token
+from vlmdemo.answer import Progress
+from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
 from vlmdemo.settings import Settings, load_settings
@@ -16,7 +18,7 @@ pytestmark = pytest.mark.quick("qwen3_vl")
 
 
 @pytest.fixture
-def fresh():
+def fresh(lockstep):
     return Engine(Settings(device="cpu"))
 
 
@@ -54,31 +56,31 @@ def test_only_the_question_is_left_to_compute(fresh, engine, tiny_model, encoder
 def test_sending_halfway_goes_on_from_the_same_crop(fresh, draft, encoder_runs):
     ahead = until(fresh.prepare(draft), "crop 5 of 13")
     events = fresh.answer(replace(draft, turns=(user("What?", CAT),)))
-    assert next(events).message.endswith("crop 5 of 13")
+    assert next(each for each in events if "crop" in getattr(each, "message", "")).message.endswith("crop 5 of 13")
     assert outcome(ahead) is False
     assert collect(events).finish == "length"
     assert len(encoder_runs) == 13
 
 
 def test_gives_way_to_another_visitor_within_a_step_and_then_goes_on(fresh, draft, encoder_runs):
-    ahead = until(fresh.prepare(draft), "crop 5 of 13")
-    events = fresh.answer(request(draft.model, user("Hi")))
-    assert next(events) == Progress("Starting")  # and no word of the other's file
-    assert next(ahead) == Progress("Waiting for the device")
-    assert len(encoder_runs) == 5
-    assert collect(events).finish == "length"
-    assert outcome(ahead) is True
-    assert len(encoder_runs) == 13
+    loop = loaded(fresh, draft.model)
+    ahead = loop.send(draft, draft.visitor, "prepare")
+    loop.until(lambda: len(encoder_runs) == 4)
+    other = loop.send(request(draft.model, user("Hi")), "other")
+    loop.until(lambda: other.outcome)
+    assert (len(encoder_runs), ahead.status) == (4, Progress("Waiting for the device"))
+    loop.finish()
+    assert (ahead.outcome, len(encoder_runs)) == (True, 13)
 
 
-def test_a_request_goes_before_work_that_was_waiting_longer(fresh, draft):
-    first, second = (fresh.answer(request(draft.model, user("Hi"))) for _ in range(2))
-    next(event for event in first if isinstance(event, Token))
-    ahead = until(fresh.prepare(draft), "Waiting")
-    assert next(second) == Progress("Waiting for 1 earlier request")
-    first.close()
-    assert collect(second).finish == "length"
-    assert outcome(ahead) is True
+def test_a_request_goes_before_work_that_was_waiting_longer(draft, encoder_runs):
+    loop = loaded(Engine(Settings(device="cpu", max_running=1)), draft.model)
+    loop.send(request(draft.model, user("Hi")), "first")
+    ahead, second = loop.send(draft, draft.visitor, "prepare"), loop.send(request(draft.model, user("Hi")), "second")
+    loop.until(lambda: second.outcome)
+    assert not encoder_runs
+    loop.finish()
+    assert ahead.outcome is True
 
 
 def test_is_dropped_with_its_file(fresh, draft, encoder_runs):
@@ -87,7 +89,7 @@ def test_is_dropped_with_its_file(fresh, draft, encoder_runs):
     next(ahead)
     fresh.drop_prepared(draft.visitor)
     assert outcome(ahead) is False
-    assert len(encoder_runs) == 3
+    assert len(encoder_runs) == 2
 
 
 def test_a_load_under_way_is_finished_for_the_request_that_wants_it(fresh, draft, monkeypatch):
@@ -105,7 +107,7 @@ def test_a_load_under_way_is_finished_for_the_request_that_wants_it(fresh, draft
 
 def test_nothing_is_downloaded_or_unloaded_on_a_guess(fresh, draft, tiny_model, fake_hub):
     assert outcome(fresh.prepare(replace(draft, model="allenai/Molmo2-4B"))) is False
-    size = collect(fresh.answer(request(draft.model, user("Hi")))).started.weights_bytes
+    size = fresh.pool.weights_bytes(resolve(draft.model), False)
     small = Engine(Settings(device="cpu", memory_gb=2 * size / 1e9))
     collect(small.answer(request(draft.model, user("Hi"))))
     assert outcome(small.prepare(replace(draft, model=tiny_model("smolvlm2")))) is False

@@ -9,7 +9,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from tests import reference, tiny
 from tests.support import CAT, ask, request, token_ids, user
-from vlmdemo.answer import Answer, Progress, Started, Token
+from vlmdemo.answer import Answer, Started, Token
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import Sampler, TextStream
 from vlmdemo.errors import UserError
@@ -19,6 +19,14 @@ from vlmdemo.settings import Settings
 
 def advance(events, until):
     return next(event for event in events if until(event))
+
+
+def draws(sampler, logits, count):
+    tokens = []
+    for _ in range(count):
+        tokens.append(int(sampler(logits)))
+        sampler.accept(tokens[-1])
+    return torch.tensor(tokens)
 
 
 @pytest.fixture
@@ -31,7 +39,7 @@ def copy(tiny_model, tmp_path):
     return shutil.copytree(tiny_model("qwen3_vl"), tmp_path / "copy")
 
 
-def test_closing_stops_between_crops_and_frees_the_device(engine, tiny_model):
+def test_closing_stops_between_crops_and_frees_the_device(engine, tiny_model, lockstep):
     events = engine.answer(request(tiny_model("idefics3"), user("What?", CAT), budget="released"))
     advance(events, lambda event: isinstance(event, Started))
     runs = []
@@ -40,14 +48,6 @@ def test_closing_stops_between_crops_and_frees_the_device(engine, tiny_model):
     events.close()
     assert len(runs) == 2
     assert len(ask(engine, tiny_model("idefics3"), user("Hi")).tokens) == 8
-
-
-def test_a_second_request_waits_its_turn_and_is_told(engine, tiny_model):
-    first, second = (engine.answer(request(tiny_model("isaac"), user("Hi"))) for _ in range(2))
-    advance(first, lambda event: isinstance(event, Token))
-    assert [next(second), next(second)] == [Progress("Waiting for 1 earlier request")] * 2
-    first.close()
-    assert sum(isinstance(event, Token) for event in second) == 8
 
 
 def test_each_step_may_run_on_another_thread(engine, tiny_model):
@@ -93,7 +93,7 @@ def test_a_seed_repeats_a_sampled_answer(engine, tiny_model):
 
 def test_sampling_follows_temperature_and_top_p():
     sampler = Sampler(Options(temperature=0.5, top_p=0.9, seed=0))
-    drawn = torch.tensor([sampler(torch.tensor([0.5, 0.3, 0.15, 0.05]).log()) for _ in range(2000)])
+    drawn = draws(sampler, torch.tensor([0.5, 0.3, 0.15, 0.05]).log(), 2000)
     assert (drawn.bincount() / 2000).tolist() == pytest.approx([25 / 34, 9 / 34], abs=0.03)
 
 
@@ -103,19 +103,24 @@ def test_top_k_comes_before_top_p_as_in_transformers():
     for warper in (TemperatureLogitsWarper(1.5), TopKLogitsWarper(8), TopPLogitsWarper(0.8)):
         expected = warper(None, expected)
     sampler = Sampler(Options(temperature=1.5, top_k=8, top_p=0.8, seed=0))
-    shares = torch.tensor([sampler(logits) for _ in range(4000)]).bincount(minlength=50) / 4000
+    shares = draws(sampler, logits, 4000).bincount(minlength=50) / 4000
     assert torch.equal(shares > 0, expected[0].isfinite())
     torch.testing.assert_close(shares, expected[0].softmax(-1), atol=0.025, rtol=0)
 
 
 def test_the_presence_penalty_counts_once_for_each_token_of_the_answer():
     sampler = Sampler(Options(presence_penalty=1.5))
-    assert [sampler(torch.tensor([3.0, 2.0, 1.0])) for _ in range(4)] == [0, 1, 0, 0]
+    assert draws(sampler, torch.tensor([3.0, 2.0, 1.0]), 4).tolist() == [0, 1, 0, 0]
 
 
-def test_overflow_is_an_error_and_not_a_row_of_nonsense():
+@pytest.mark.parametrize("value", [float("nan"), float("inf")])
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1, "top_k": 5}])
+def test_overflow_is_an_error_and_not_a_row_of_nonsense(engine, tiny_model, value, sampling):
+    ask(engine, tiny_model("isaac"), user("Hi"))
+    head = engine.pool.models[0].network.model.lm_head
+    head.register_forward_hook(lambda module, inputs, logits: logits.index_fill(-1, torch.tensor(3), value))
     with pytest.raises(UserError, match="VLMDEMO_DTYPE=float32"):
-        Sampler(Options())(torch.tensor([1.0, float("nan")], dtype=torch.float16))
+        ask(engine, tiny_model("isaac"), user("Hi"), **sampling)
 
 
 def test_characters_that_span_tokens_stream_whole(tiny_model):

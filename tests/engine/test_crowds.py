@@ -1,20 +1,28 @@
 """One request's fate is its own."""
 
+import os
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 
 import pytest
 
 from tests import tiny
-from tests.serving import eventually
-from tests.support import CAT, ask, assistant, collect, noise, request, token_ids, user
+from tests.support import CAT, ask, assistant, collect, noise, request, talk, token_ids, user
 from vlmdemo.answer import Progress, Token
 from vlmdemo.batch.questions import of_folder
 from vlmdemo.batch.run import Batch
 from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local import pool
 from vlmdemo.engine.local.sampling import Sampler
+from vlmdemo.engine.local.sizes import cache_bytes
 from vlmdemo.errors import UserError
+from vlmdemo.media import Picture
 from vlmdemo.request import Options
 from vlmdemo.settings import Settings
 
@@ -24,7 +32,7 @@ def until_token(events):
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_an_exception_in_mid_answer_leaves_the_next_request_right(engine, tiny_model, monkeypatch, name):
+def test_an_exception_in_mid_answer_leaves_the_next_request_right(engine, tiny_model, monkeypatch, lockstep, name):
     asked = request(tiny_model(name), user("Hi", CAT), budget=200)
     expected, events = token_ids(collect(engine.answer(asked))), engine.answer(asked)
     until_token(events)
@@ -34,7 +42,7 @@ def test_an_exception_in_mid_answer_leaves_the_next_request_right(engine, tiny_m
     assert token_ids(collect(engine.answer(asked))) == expected
 
 
-def test_a_model_in_use_is_not_unloaded_for_one_that_waits(tiny_model):
+def test_a_model_in_use_is_not_unloaded_for_one_that_waits(tiny_model, lockstep):
     engine = Engine(Settings(device="cpu", memory_gb=0.0024))
     first, second = (engine.answer(request(tiny_model(name), user("Hi"))) for name in ("molmo2", "qwen3_vl"))
     until_token(first)
@@ -45,24 +53,95 @@ def test_a_model_in_use_is_not_unloaded_for_one_that_waits(tiny_model):
     assert [model.checkpoint.id for model in engine.pool.models] == [tiny_model("qwen3_vl")]
 
 
-def test_a_chat_waits_for_one_cell_of_a_batch_and_no_more(engine, tiny_model, tmp_path):
-    model = tiny_model("isaac")
-    for number in range(6):
+def test_an_unread_stream_pauses_and_holds_nobody_up(tiny_model, monkeypatch):
+    monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_S", 0.05)
+    engine = Engine(Settings(device="cpu", max_running=1, stop_on_repeat=False))
+    endless, short = (request(tiny_model("isaac"), user("Hi"), max_new_tokens=count) for count in (8000, 8))
+    until_token(left := engine.answer(endless))
+    expected = token_ids(collect(engine.answer(short)))
+    (kv,) = engine.pool.models[0].caches.prefixes.running
+    length = kv.length
+    pairs = zip(*((event.id for event in engine.answer(short) if isinstance(event, Token)) for _ in "ab"), strict=True)
+    assert (list(pairs), kv.length) == (list(zip(expected, expected, strict=True)), length)
+    assert sum(1 for _ in islice(left, length + 1)) > length  # it goes on when it is read again
+    left.close()
+
+
+def test_an_unread_stream_is_ended_when_its_memory_is_needed(tiny_model, monkeypatch, lockstep):
+    monkeypatch.setattr("vlmdemo.engine.local.scheduler.EVICT_AFTER_S", 0.1)
+    engine = Engine(Settings(device="cpu", memory_gb=0.0024))
+    until_token(left := engine.answer(request(tiny_model("molmo2"), user("Hi"))))
+    assert ask(engine, tiny_model("qwen3_vl"), user("Hi")).finish == "length"
+    with pytest.raises(UserError, match="nobody was reading it"):
+        list(left)
+
+
+@pytest.mark.slow
+def test_a_process_ends_cleanly_with_streams_left_half_read(tiny_model):
+    program = """import sys, vlmdemo
+streams = [vlmdemo.Chat(sys.argv[1], max_new_tokens=8000).stream("Hi") for _ in range(2)]
+print(next(zip(*streams)))"""
+    environment = os.environ | {"VLMDEMO_STOP_ON_REPEAT": "off", "VLMDEMO_DEVICE": "cpu"}
+    command = [sys.executable, "-c", program, tiny_model("isaac")]
+    ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
+    assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
+
+
+def test_others_go_on_while_a_file_is_decoded_or_a_model_loads(tiny_model, monkeypatch):
+    engine, go_on = Engine(Settings(device="cpu")), threading.Event()
+    ask(engine, tiny_model("isaac"), user("Hi"))
+    for owner, name in ((Picture, "load"), (pool, "load")):
+        usual = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *given, usual=usual: go_on.wait(60) and usual(*given))
+    held = [
+        engine.answer(request(tiny_model(name), user("Hi", *files)))
+        for name, files in (("isaac", [CAT]), ("molmo2", []))
+    ]
+    for events, words in zip(held, ("Looking", "Loading"), strict=True):
+        next(event for event in events if words in getattr(event, "message", ""))
+    assert (ask(engine, tiny_model("isaac"), user("Hi")).finish, len(engine.pool.models)) == ("length", 1)
+    go_on.set()
+    assert [collect(events).finish for events in held] == ["length"] * 2
+
+
+def test_a_cache_that_cannot_fit_is_refused_before_the_tower_and_one_that_can_waits(
+    tiny_model, monkeypatch, encoder_runs, lockstep
+):
+    engine, model = Engine(Settings(device="cpu")), tiny_model("qwen3_vl")
+    weights = ask(engine, model, user("Hi")).started.weights_bytes
+    room = weights + cache_bytes(resolve(model), engine.device, 500)
+    monkeypatch.setattr(engine.pool, "device_bytes", lambda: room)
+    for turn in (user("What?", *[CAT] * 5), user("x" * 600, CAT)):
+        with pytest.raises(UserError, match=r"[\d,]+ tokens need .* beside the weights .* Lower the budget"):
+            ask(engine, model, turn)
+    assert not encoder_runs
+    first, second = (engine.answer(request(model, user("Hi"), max_new_tokens=250)) for _ in range(2))
+    until_token(first)
+    assert next(second) == Progress("Waiting for 1 earlier request")
+    first.close()
+    until_token(second)
+    second.close()
+
+
+@pytest.mark.parametrize("name", tiny.ALL)
+def test_the_foreseen_cache_is_the_real_one(engine, tiny_model, name):
+    ask(engine, tiny_model(name), user("Hi"))
+    kv = engine.pool.models[-1].caches.prefixes.idle
+    assert kv.nbytes == cache_bytes(resolve(tiny_model(name)), engine.device, kv.capacity)
+
+
+def test_a_batchs_cells_and_a_comparisons_columns_share_their_steps(engine, tiny_model, tmp_path, batches):
+    model, options = tiny_model("isaac"), Options(max_new_tokens=150)
+    for number in range(3):
         noise((64, 64), number).save(tmp_path / f"{number}.png")
-    batch = Batch(
-        of_folder(tmp_path, ["Hi"], tmp_path / "out"), [Column(model)], Options(max_new_tokens=4), tmp_path / "out"
-    )
-    steps = batch.run(engine, Settings())
-    next(step for step in steps if isinstance(step, Progress) and "0.png" in step.message)
-    chat = engine.answer(request(model, user("Hi")))
-    assert next(chat) == Progress("Waiting for 1 earlier request")
-    with ThreadPoolExecutor(1) as thread:
-        rest = thread.submit(list, steps)
-        until_token(chat)
-        assert eventually(lambda: len(batch.lines)) == 1
-        chat.close()
-        rest.result()
-    assert len(batch.lines) == 6
+    questions = of_folder(tmp_path, ["Hi"], tmp_path / "out")
+    list((batch := Batch(questions, [Column(model)], options, tmp_path / "out")).run(engine, Settings()))
+    assert max(batches)[0] > 1
+    alone = [ask(engine, model, user("Hi", each.path), max_new_tokens=150).text for each in questions]
+    assert [line["text"] for line in batch.lines] == alone
+    batches.clear()
+    talk(Conversation([Column(model), Column(model, temperature=1.0)], options), engine, user("Hi"))
+    assert max(batches)[0] == 2
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

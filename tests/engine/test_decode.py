@@ -1,16 +1,19 @@
 """The lean step and the graph, against transformers' own layers."""
 
+from itertools import groupby
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from tests import tiny
-from tests.support import CAT, ask, request, token_ids, user
+from tests.support import CAT, ask, collect, request, token_ids, user
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import loading
-from vlmdemo.engine.local.decode import Decoder
-from vlmdemo.engine.local.decode.lean import why_not_lean
+from vlmdemo.engine.local.decode import Decoder, checks
+from vlmdemo.engine.local.decode.graph import GraphStep, length_bucket
+from vlmdemo.engine.local.decode.lean import Row, why_not_lean
 from vlmdemo.engine.local.linear import onednn
 from vlmdemo.settings import Settings
 
@@ -41,8 +44,10 @@ def record_operations(step, device):
     return replay
 
 
-def graphed(monkeypatch, record=record_operations):
-    monkeypatch.setattr(loading, "Decoder", lambda network, kv, _: Decoder(network, kv, record))
+def graphed(monkeypatch, record=record_operations, graph_s=1):
+    """An ungraphed step is said to take 2 s."""
+    monkeypatch.setattr(loading, "Decoder", lambda *arguments: Decoder(*arguments[:-1], lambda: record))
+    monkeypatch.setattr(checks, "seconds_of", lambda step, rows: graph_s if isinstance(step, GraphStep) else 2)
     return Engine(Settings(device="cpu", stop_on_repeat=False))
 
 
@@ -64,18 +69,15 @@ def decoder(engine):
 def test_the_lean_step_gives_the_plain_steps_logits(tiny_model, name, settings, four_bit, tolerance):
     engine = Engine(Settings(device="cpu", **settings))
     ask(engine, tiny_model(name), user("What?", CAT), four_bit=four_bit)
-    kv, results = engine.pool.models[0].caches.kv, []
-    length = kv.length
-    for step in (decoder(engine), decoder(engine).plain):
-        kv.length = length
-        with torch.inference_mode():
-            results.append(torch.stack([step(token, 500 + token) for token in range(5)]).float())
+    rows = [Row(engine.pool.models[0].caches.prefixes.idle, 0, 500)]
+    with torch.inference_mode():
+        assert checks.error_of(decoder(engine), decoder(engine).plain, rows) < tolerance
     assert decoder(engine).method == "lean"
-    assert (results[0] - results[1]).norm() / results[1].norm() < tolerance
+    assert decoder(engine).errors()["lean"] < tolerance
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
-def test_onednn_gives_the_same_answer(tiny_model, logits, monkeypatch, name):
+def test_onednn_gives_the_same_answer(tiny_model, whole_weights, logits, monkeypatch, name):
     if not torch.backends.mkldnn.is_available():
         pytest.skip("this torch has no oneDNN")
     results = []
@@ -99,7 +101,8 @@ def test_experts_and_adapters_keep_the_plain_step(tiny_model):
     assert why_not_lean(network) == "its mlp.up_proj is a Sequential"
 
 
-def test_fused_weights_are_held_once(engine, tiny_model):
+def test_fused_weights_are_held_once(whole_weights, tiny_model):
+    engine = whole_weights
     ask(engine, tiny_model("isaac"), user("Hi"))
     attention = engine.pool.models[-1].network.language_model.layers[0].self_attn
     assert len({part.weight.untyped_storage().data_ptr() for part in (attention.q_proj, attention.v_proj)}) == 1
@@ -110,21 +113,57 @@ def test_a_graph_recorded_ahead_gives_the_same_answer(engine, tiny_model, logits
     expected = token_ids(ask(engine, tiny_model(name), user("What?", CAT), budget=64)), logits()
     replaying = graphed(monkeypatch)
     list(replaying.prepare(request(tiny_model(name), user("", CAT), budget=64)))
-    assert decoder(replaying).method == "graph"
+    assert all(graphs := list(replaying.pool.models[0].caches.shared.graphs.values())) and graphs
     assert token_ids(ask(replaying, tiny_model(name), user("What?", CAT), budget=64)) == expected[0]
     assert decoder(replaying).method == "graph"
     torch.testing.assert_close(logits(), expected[1], atol=2e-4, rtol=0)
 
 
-def test_recording_waits_for_the_first_words_and_follows_a_growing_cache(engine, tiny_model, monkeypatch):
-    asked = request(tiny_model("qwen3_vl"), user("Hi"), max_new_tokens=320)
-    expected = [event.id for event in engine.answer(asked) if hasattr(event, "id")]
+def steps_of(engine, asked):
+    steps = [(event.id, decoder(engine).method) for event in engine.answer(asked) if hasattr(event, "id")]
+    return map(list, zip(*steps, strict=True))
+
+
+def test_recording_waits_for_the_first_words_and_a_graph_reads_no_more_than_its_bucket(
+    engine, tiny_model, monkeypatch, lockstep
+):
+    asked = request(tiny_model("qwen3_vl"), user("Hi" * 200), max_new_tokens=160)
     replaying = graphed(monkeypatch)
-    steps = [(event.id, decoder(replaying).method) for event in replaying.answer(asked) if hasattr(event, "id")]
-    ids, methods = map(list, zip(*steps, strict=True))
-    assert ids == expected
-    assert methods[:34] == ["lean"] * 33 + ["graph"]
-    assert (methods.count("lean") > 33, methods[-1]) == (True, "graph")
+    ids, methods = steps_of(replaying, asked)
+    assert ids == token_ids(collect(engine.answer(asked)))
+    assert [method for method, _ in groupby(methods)] == ["lean", "graph"] * 2
+    assert methods.index("graph") == 33
+    assert list(replaying.pool.models[0].caches.shared.graphs) == [(1, 512), (1, 768)]
+    assert set(list(steps_of(replaying, request(asked.model, user("Short"))))[1][1:]) == {"graph"}
+
+
+def test_lengths_are_padded_by_a_third_at_most():
+    assert [length_bucket(n) for n in (1, 512, 513, 769, 3000, 32_001)] == [512, 512, 768, 1024, 3072, 32_768]
+
+
+def test_a_graph_that_is_slower_is_not_used(tiny_model, monkeypatch, lockstep):
+    replaying = graphed(monkeypatch, graph_s=3)
+    _, methods = steps_of(replaying, request(tiny_model("isaac"), user("Hi"), max_new_tokens=40))
+    assert (set(methods), replaying.pool.models[0].caches.shared.graphs) == ({"lean"}, {(1, 512): None})
+
+
+def test_after_a_lack_of_memory_recording_is_tried_again(tiny_model, monkeypatch, lockstep):
+    failures = [torch.OutOfMemoryError("CUDA out of memory")] * 4
+
+    def record(step, device):
+        if failures:
+            raise failures.pop()
+        return record_operations(step, device)
+
+    monkeypatch.setattr("vlmdemo.engine.local.decode._STEPS_BEFORE_RETRY", 2)
+    _, methods = steps_of(graphed(monkeypatch, record), request(tiny_model("isaac"), user("Hi"), max_new_tokens=60))
+    assert [method for method, _ in groupby(methods)] == ["lean", "graph"]
+
+
+def test_a_lean_step_that_is_wrong_gives_way_to_the_plain_one(tiny_model, monkeypatch, caplog):
+    monkeypatch.setattr("vlmdemo.engine.local.decode.lean.silu", torch.relu)
+    ask(falling := graphed(monkeypatch), tiny_model("isaac"), user("Hi"), max_new_tokens=40)
+    assert (decoder(falling).method, "the lean one is" in caplog.text) == ("plain", True)
 
 
 def refusing(step, device):
@@ -136,22 +175,24 @@ def stuck(step, device):
     return lambda: logits
 
 
-@pytest.mark.parametrize(("record", "reason"), [(refusing, "not permitted"), (stuck, "off the plain step's")])
+@pytest.mark.parametrize(("record", "reason"), [(refusing, "not permitted"), (stuck, "off the ungraphed step's")])
 def test_a_failed_graph_falls_back_with_its_reason(engine, tiny_model, monkeypatch, caplog, record, reason):
     expected = token_ids(ask(engine, tiny_model("isaac"), user("Hi"), max_new_tokens=80))
     falling = graphed(monkeypatch, record)
     assert token_ids(ask(falling, tiny_model("isaac"), user("Hi"), max_new_tokens=80)) == expected
-    assert decoder(falling).method == "plain"
+    assert decoder(falling).method == "lean"
     assert caplog.text.count(reason) == 1
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", DENSE)
 @pytest.mark.parametrize(("dtype", "four_bit"), [("float32", False), ("auto", False), ("auto", True)])
-def test_a_cuda_graph_passes_its_check_and_decodes(tiny_model, name, dtype, four_bit):
+def test_a_cuda_graph_passes_its_check_and_decodes(tiny_model, monkeypatch, name, dtype, four_bit):
+    monkeypatch.setattr(checks, "seconds_of", lambda step, rows: not isinstance(step, GraphStep))
     engines = [Engine(Settings(device="cuda:0", dtype=dtype, cuda_graphs=graphs)) for graphs in (False, True)]
     turn, options = user("What?", CAT), {"four_bit": four_bit, "budget": 64}
     list(engines[1].prepare(request(tiny_model(name), turn, **options)))
     eager, replayed = (token_ids(ask(each, tiny_model(name), turn, **options)) for each in engines)
     assert [decoder(each).method for each in engines] == ["lean", "graph"]
     assert replayed == eager if dtype == "float32" else len(replayed) == len(eager)
+    assert engines[1].pool.models[-1].decoder.errors()["graph"] < 0.08  # for several rows

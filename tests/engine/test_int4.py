@@ -3,6 +3,7 @@ import shutil
 import pytest
 import torch
 from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from bitsandbytes.nn import Linear4bit
 from safetensors.torch import load_file, save_file
 
 from tests import tiny
@@ -44,6 +45,17 @@ def test_fused_layers_and_their_parts_compute_what_they_did(rows, later):
     assert torch.equal(torch.cat([part(states) for part in parts], dim=-1), expected)
 
 
+def test_fused_nf4_layers_are_one_product_on_weights_held_once():
+    parts = [Linear4bit(128, rows, bias=False, compress_statistics=False, quant_type="nf4") for rows in (64, 32, 32)]
+    for part in parts:
+        part.to("cpu").support_avx512bf16_for_cpu = False
+    states = weights(3, 128)
+    expected, whole = torch.cat([part(states) for part in parts], dim=-1), fuse(parts)
+    assert len({part.weight.untyped_storage().data_ptr() for part in parts}) == 1
+    torch.testing.assert_close(whole(states), expected)
+    torch.testing.assert_close(torch.cat([part(states) for part in parts], dim=-1), expected)
+
+
 def test_the_head_tells_close_leaders_apart():
     weight, state = weights(1000, 64), torch.ones(64)
     weight[[3, 7]] = 0.5
@@ -54,7 +66,8 @@ def test_the_head_tells_close_leaders_apart():
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
-def test_quantizes_the_language_model_and_its_head(engine, tiny_model, logits, name):
+def test_quantizes_the_language_model_and_its_head(whole_weights, tiny_model, logits, name):
+    engine = whole_weights
     ask(engine, tiny_model(name), user("What?", CAT), max_new_tokens=1)
     full = engine.pool.models[-1].network
     answer = ask(engine, tiny_model(name), user("What?", CAT), four_bit=True, max_new_tokens=1)

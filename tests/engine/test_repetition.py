@@ -63,7 +63,7 @@ def test_what_only_looks_alike_goes_on(name):
 
 def test_the_engine_ends_a_loop_unless_that_is_switched_off(engine, tiny_model, monkeypatch):
     word = 260  # the first 256 tokens are bytes
-    monkeypatch.setattr(Sampler, "__call__", lambda sampler, logits: word)
+    monkeypatch.setattr(Sampler, "__call__", lambda sampler, logits: logits.new_tensor([word]).long())
     engines = Engine(Settings(device="cpu")), engine
     ended, whole = (ask(each, tiny_model("isaac"), user("Hi"), max_new_tokens=250) for each in engines)
     assert (ended.finish, whole.finish) == ("repeat", "length")

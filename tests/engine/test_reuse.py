@@ -110,7 +110,7 @@ def test_after_a_stopped_answer(chat, photos):
 
 
 @pytest.mark.parametrize("steps", [2, 5])
-def test_after_a_stop_before_the_first_token_no_step_is_done_twice(chat, clip_path, encoder_runs, steps):
+def test_after_a_stop_before_the_first_token_no_step_is_done_twice(chat, clip_path, encoder_runs, steps, lockstep):
     chat.ask(user("Hi"))
     encoder_runs.clear()
     events = chat.engine.answer(request(chat.model, user("What?", clip_path), budget=BUDGET))
@@ -186,7 +186,7 @@ def test_caches_keep_to_one_limit_and_leave_with_their_model(tiny_model, photos)
         for visitor in "abcd":
             collect(engine.answer(replace(request(tiny_model(name), user("What?", *photos)), visitor=visitor)))
             assert 0 < engine.pool.cached_bytes() <= 500_000
-    buffer = weakref.ref(engine.pool.models[-1].caches.kv.buffers[0])
+    buffer = weakref.ref(engine.pool.models[-1].caches.prefixes.idle.buffers[0])
     engine.pool.keep_last(0)
     assert buffer() is None
 

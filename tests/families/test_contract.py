@@ -134,8 +134,8 @@ def test_nf4_quantizes_the_language_model_and_nothing_else(nf4, tiny_model, clip
 
 @pytest.mark.parametrize("name", tiny.ALL)
 @pytest.mark.parametrize("four_bit", [False, "int4", "nf4"])
-def test_foreseen_memory_is_what_the_weights_take(engine, nf4, tiny_model, name, four_bit):
-    engine, four_bit = nf4 if four_bit == "nf4" else engine, bool(four_bit)
+def test_foreseen_memory_is_what_the_weights_take(whole_weights, nf4, tiny_model, name, four_bit):
+    engine, four_bit = nf4 if four_bit == "nf4" else whole_weights, bool(four_bit)
     answer = ask(engine, tiny_model(name), user("Hi"), four_bit=four_bit, max_new_tokens=1)
     foreseen = engine.pool.weights_bytes(resolve(tiny_model(name)), four_bit)
     assert foreseen == pytest.approx(answer.started.weights_bytes, rel=0.01)
@@ -153,10 +153,10 @@ def test_a_checkpoint_saved_in_4bit_loads_as_it_is(nf4, tiny_model, tmp_path, na
 
 
 @pytest.mark.parametrize("name", tiny.NATIVE)
-def test_a_fine_tune_saved_by_transformers_5_works(engine, tiny_model, clip_path, tmp_path, name):
+def test_a_fine_tune_saved_by_transformers_5_works(engine, whole_weights, tiny_model, clip_path, tmp_path, name):
     """It nests the processors' settings in one file, and rewrites config.json."""
-    expected = ask(engine, tiny_model(name), user("What?", clip_path))
-    loaded(engine).network.model.save_pretrained(tmp_path)
+    expected = ask(whole_weights, tiny_model(name), user("What?", clip_path))
+    loaded(whole_weights).network.model.save_pretrained(tmp_path)
     reference.processor_of(tiny_model(name)).save_pretrained(tmp_path)
     assert resolve(str(tmp_path)).geometry == resolve(tiny_model(name)).geometry
     assert token_ids(ask(engine, tmp_path, user("What?", clip_path))) == token_ids(expected)

@@ -53,7 +53,8 @@ def test_matches_the_reference(engine, logits, folder, case):
     assert prompt.ids == CASES[case]["input_ids"]
     assert torch.equal(network.positions(prompt), EXPECTED[f"{case}.position_ids"])
     if visuals:
-        close(torch.cat([part for visual in visuals for part in network.encode(visual)]), f"{case}.vision_embeddings")
+        runs = [run for visual in visuals for run in network.pixels.runs(visual)]
+        close(torch.cat([network.tower([run])[0] for run in runs]), f"{case}.vision_embeddings")
 
 
 @pytest.mark.parametrize("image", ["image_a", "image_b"])
@@ -66,8 +67,8 @@ def test_each_stage_of_the_tower(engine, image):
     tower = network.model.model.vision_embedding[0]
     close(patches.flatten(0, 1).mean(-1), f"{image}.patch_means")
     close(patches.flatten(0, 1)[[0, 1, -1]], f"{image}.patches_0_1_last")
-    close(tower.embeddings(patches), f"{image}.tower_input")
-    close(tower(patches), f"{image}.after_pixel_shuffle")
+    close(tower.embeddings(patches[None])[0], f"{image}.tower_input")
+    close(tower(patches[None])[0], f"{image}.after_pixel_shuffle")
 
 
 @pytest.mark.parametrize(("source", "prefix"), [(FOLDER, "model.text_model."), (FOLDER / "v0_1", "model.")])

@@ -24,6 +24,9 @@ class Graph:
     def __init__(self):
         self.tape = []
 
+    def pool(self):
+        return 0, 1
+
     def replay(self):
         tensors.operations["graph"] += 1
         with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
@@ -78,7 +81,8 @@ _FUNCTIONS = {
     "current_stream": _Stream,
     "stream": nullcontext,
     **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), lambda gpu: 0),
-    **dict.fromkeys(("_lazy_init", "empty_cache", "set_device", "synchronize"), _nothing),
+    **dict.fromkeys(("_lazy_init", "empty_cache", "set_device"), _nothing),
+    "synchronize": lambda gpu=0: tensors.note_sync("synchronize"),
 }
 _entered = []  # or the modes would be left when it is collected
 

@@ -7,12 +7,15 @@ from unittest.mock import patch
 
 import torch
 
+from tests.engine.test_together import loaded
 from tests.pretend_gpu import cuda, tensors
 from tests.support import CAT, ask, assistant, collect, request, user
-from vlmdemo.answer import Attention, Token
+from vlmdemo.answer import Attention
 from vlmdemo.checkpoints import use_entries
 from vlmdemo.cli import main
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.decode import checks
+from vlmdemo.engine.local.decode.graph import GraphStep
 from vlmdemo.settings import Settings
 
 
@@ -20,6 +23,7 @@ def engine_on(capability=cuda.L4, count=1, free_bytes=24 * 10**9, **settings):
     vars(cuda.card).update(capability=capability, count=count, free_bytes=free_bytes)
     settings = Settings(stop_on_repeat=False, **settings)
     use_entries(settings.entries)
+    checks.seconds_of = lambda step, rows: not isinstance(step, GraphStep)  # times mean nothing here
     return Engine(settings)
 
 
@@ -51,21 +55,27 @@ def answer(model, four_bit=False, **machine):
     return answered, {str(weight.device) for weight in engine.pool.models[-1].network.model.parameters()}
 
 
-def cost_of_a_token(model, step, **options):
+def cost_of_a_step(model, step, rows=1, **options):
     """The operations and the syncs from one token to the next, by name."""
-    engine = engine_on(cuda_graphs=step == "graph")
-    asked = request(model, user("Hi"), max_new_tokens=40, **options)
-    with patch(
-        "vlmdemo.engine.local.decode.why_not_lean", lambda network: "it was asked for" if step == "plain" else None
-    ):
-        list(engine.load(asked))
-    counts = [
-        (Counter(tensors.operations), Counter(tensors.syncs))
-        for event in engine.answer(asked)
-        if isinstance(event, Token)
+    reason = "it was asked for" if step == "plain" else None
+    with patch("vlmdemo.engine.local.decode.why_not_lean", lambda network: reason):
+        loop = loaded(engine_on(cuda_graphs=step == "graph"), model)
+    tasks = [
+        loop.send(request(model, user("Hi" * at), max_new_tokens=60, **options), str(at)) for at in range(1, rows + 1)
     ]
-    assert engine.pool.models[-1].decoder.method == step
-    return tuple(after - before for before, after in zip(*counts[-2:], strict=True))
+    loop.until(lambda: len(tasks[-1].answer.tokens) > 40)
+    before = Counter(tensors.operations), Counter(tensors.syncs)
+    assert (len(loop.scheduler.step()), loop.engine.pool.models[-1].decoder.method) == (rows, step)
+    return tensors.operations - before[0], tensors.syncs - before[1]
+
+
+def over_the_cache_limit(model, **settings):
+    """The tokens that a follow-up reuses, and those of the first prompt."""
+    engine, question = engine_on(**settings), user("What?", CAT)
+    engine.pool.cache_limit = 20_000
+    first = ask(engine, model, question)
+    second = ask(engine, model, question, assistant(first.text), user("Why?"))
+    return second.started.reused_tokens, first.started.visual_tokens, torch.backends.cuda.cudnn_sdp_enabled()
 
 
 def evaluate(expression):
@@ -90,8 +100,8 @@ def capture_a_read():
 
 
 def answer_with_positions_left_on_the_cpu(model):
-    on_the_cpu = lambda network, position: torch.full((1, 1), position)  # noqa: E731
-    with patch("vlmdemo.families.network.Network.text_position_ids", on_the_cpu):
+    on_the_cpu = lambda network, positions: positions.cpu()  # noqa: E731
+    with patch("vlmdemo.families.network.Network.position_ids", on_the_cpu):
         return collect(engine_on().answer(request(model, user("Hi"))))
 
 

@@ -48,10 +48,11 @@ def tensors_in(*values):
     return [leaf for leaf in tree_leaves(values) if isinstance(leaf, Tensor)]
 
 
-def note_sync(cause):
+def note_sync(cause, queued=False):
+    """An upload that is `queued` does not make the host wait, but a graph would not repeat it either."""
     if this_thread.tape is not None:
         raise RuntimeError(f"CUDA error: operation not permitted when stream is capturing ({cause})")
-    syncs[cause] += 1
+    (operations if queued else syncs)[cause] += 1
 
 
 @contextmanager
@@ -104,7 +105,7 @@ def _check(operation, name, args, kwargs):
     inputs = tensors_in(args, kwargs)
     if name == "copy_":
         if gpu_of(args[0]) != gpu_of(args[1]) and args[1].ndim + (gpu_of(args[0]) is None):
-            note_sync("copy_")
+            note_sync("copy_", gpu_of(args[1]) is None and (any(args[2:]) or kwargs.get("non_blocking")))
         return
     # A CPU tensor may be a single number, or an index into a tensor on the GPU. It is never written to.
     indices = tensors_in(args[1]) if name in _INDEXING else []
@@ -180,7 +181,7 @@ def _moved(function, tensor, *args, copy=False, **kwargs):
     with torch._C.DisableTorchFunctionSubclass():
         if device is None or _number(device) == source:
             return Tensor.to(tensor, dtype=dtype, copy=copy)
-        note_sync("download" if device.type == "cpu" else "upload")
+        note_sync("download" if device.type == "cpu" else "upload", source is None and kwargs.get("non_blocking"))
         with _unchecked():  # always a copy, or the source would move too
             return _place(Tensor.to(tensor, dtype=dtype, copy=True), _number(device))
 

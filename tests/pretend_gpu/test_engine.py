@@ -16,7 +16,6 @@ pytestmark = [pytest.mark.pretend_gpu, pytest.mark.quick("qwen3_vl")]
 
 # For one token of the lean step and of the graph. The plain step's are transformers' to change.
 MOST_OPERATIONS = {"qwen3_vl": (58, 28), "molmo2": (53, 23), "idefics3": (49, 23), "isaac": (57, 27)}
-MOST_SYNCS = 6, 5
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -61,18 +60,32 @@ def test_a_model_spread_over_two_gpus(on_gpu, engine, tiny_model, name):
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_what_a_token_costs(on_gpu, tiny_model, name):
-    costs = {step: on_gpu(scenarios.cost_of_a_token, tiny_model(name), step) for step in ("plain", "lean", "graph")}
+    costs = {step: on_gpu(scenarios.cost_of_a_step, tiny_model(name), step) for step in ("plain", "lean", "graph")}
     operations, syncs = ([cost[at].total() for cost in costs.values()] for at in (0, 1))
     assert costs["graph"][0]["graph"] == 1
     assert all(map(le, operations[1:], MOST_OPERATIONS[name])), operations
-    assert all(map(le, syncs[1:], MOST_SYNCS)), syncs
+    assert syncs[1:] == [1, 1], costs
     assert operations[0] > operations[1] > operations[2] > syncs[2] > 0
 
 
 def test_sampling_stays_on_the_gpu(on_gpu, tiny_model):
     sampling = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5}
-    greedy, sampled = (on_gpu(scenarios.cost_of_a_token, tiny_model("qwen3_vl"), "lean", **o) for o in ({}, sampling))
+    greedy, sampled = (on_gpu(scenarios.cost_of_a_step, tiny_model("qwen3_vl"), "lean", **o) for o in ({}, sampling))
     assert sampled[1] == greedy[1]
+
+
+@pytest.mark.parametrize("step", ["lean", "graph"])
+def test_a_shared_step_waits_for_the_gpu_once(on_gpu, tiny_model, step):
+    operations, syncs = on_gpu(
+        scenarios.cost_of_a_step, tiny_model("qwen3_vl"), step, 3, temperature=0.7, top_p=1.0, top_k=0
+    )
+    assert (syncs.total(), operations["topk"], operations["sort"]) == (1, 1, 0)  # that one is for the runners-up
+
+
+def test_the_latest_conversation_may_use_free_memory_unless_a_limit_was_set(on_gpu, tiny_model):
+    reused, visual, cudnn = on_gpu(scenarios.over_the_cache_limit, tiny_model("molmo2"))
+    assert (reused > visual, cudnn) == (True, False)
+    assert on_gpu(scenarios.over_the_cache_limit, tiny_model("molmo2"), cache_gb=1)[0] == 0
 
 
 @pytest.mark.slow

@@ -1,10 +1,13 @@
+from itertools import islice
+
 import httpx
+import psutil
 import pytest
 from gradio_client import handle_file
 from gradio_client.exceptions import AppError
 
 from tests.server.test_guards import call
-from tests.serving import eventually
+from tests.serving import eventually, serving
 from tests.support import CAT, COFFEE, DATA, SMOLVLM, ask, assistant, token_ids, user
 
 ENDLESS = {"max_new_tokens": 30_000, "api_name": "/chat"}
@@ -127,6 +130,20 @@ def test_a_client_that_disconnects_frees_the_device(server, client):
         job = client.submit("Hi", max_new_tokens=2, api_name="/chat")
         eventually(lambda: latest(job).get("progress") == "Waiting for 1 earlier request")
     assert job.result(60)["finish"] == "length"
+
+
+@pytest.mark.slow
+def test_a_flood_of_calls_that_are_never_read_shuts_nobody_out_and_comes_to_rest(tiny_model, tmp_path, connect):
+    data = ["Hi", None, None, "", None, "auto", "", "", "", 0, 1, None, ENDLESS["max_new_tokens"]]
+    with serving(tmp_path / "log", "--model", tiny_model("qwen3_vl")) as address:
+        events = [
+            httpx.post(f"{address}/gradio_api/call/chat", json={"data": data}).json()["event_id"] for _ in range(34)
+        ]
+        assert connect(address).submit("Hi", max_new_tokens=2, api_name="/chat").result(120)["finish"] == "length"
+        eventually(lambda: psutil.Process(address.process.pid).cpu_percent(2) < 25)
+        with httpx.stream("GET", f"{address}/gradio_api/call/chat/{events[0]}", timeout=120) as response:
+            updates = (line for line in response.iter_lines() if line.startswith("event:"))
+            assert set(islice(updates, 60)) == {"event: generating"}  # more than were waiting, so it has gone on
 
 
 def test_a_plain_http_call_may_leave_out_the_arguments_that_came_later(server):

@@ -91,7 +91,7 @@ class Chat:
 
         def pieces() -> Generator[str, None, None]:
             question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
-            if earlier := self._open and self._open():  # a stream that was left half read holds the device
+            if earlier := self._open and self._open():  # a half-read answer ends before the next question
                 earlier.close()
             self._open = own
             yield from self._answer(question)

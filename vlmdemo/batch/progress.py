@@ -1,5 +1,6 @@
 """How far a batch is, and the time left."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
@@ -15,10 +16,15 @@ class Clock:
     def __init__(self, total: int, due: Iterable[Column]) -> None:
         """`due` has a column once for each of its cells that is not done."""
         self._total, self._due, self._spent = total, Counter(due), dict[Column, tuple[float, int]]()
+        self._last_end = 0.0  # of a cell on this machine
 
-    def tick(self, column: Column, seconds: float | None) -> None:
+    def tick(self, column: Column, began: float | None) -> None:
+        """Cells on this machine overlap, so each counts from the end of the last."""
         self._due[column] -= 1
-        if seconds is not None:
+        if began is not None:
+            now = time.monotonic()
+            seconds = now - (began if column.server else max(began, self._last_end))
+            self._last_end = self._last_end if column.server else now
             spent, count = self._spent.get(column, (0, 0))
             self._spent[column] = spent + seconds, count + 1
 

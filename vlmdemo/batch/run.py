@@ -4,15 +4,14 @@ import secrets
 import shlex
 import threading
 import time
-from collections import deque
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field, replace
 from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from vlmdemo.answer import Progress
+from vlmdemo.answer import Progress, Token
 from vlmdemo.batch import results
 from vlmdemo.batch.keys import cell_key, keyed_options
 from vlmdemo.batch.progress import Clock
@@ -24,7 +23,7 @@ from vlmdemo.chat.column import Column, by_model, titles
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.checkpoints import Checkpoint, resolve
-from vlmdemo.engine.background import merge_streams
+from vlmdemo.engine.background import in_order, merge_streams
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sizes import precision_of
@@ -32,6 +31,8 @@ from vlmdemo.errors import UserError
 from vlmdemo.media import Media, open_media, parse_pages
 from vlmdemo.request import Options, Request, Turn
 from vlmdemo.settings import Settings
+
+_Waits = dict[tuple[object, ...], float]  # for the first token, by the file and all else that it depends on
 
 
 @dataclass(eq=False)
@@ -158,38 +159,43 @@ class Batch:
             folder.rewrite(results.EARLIER, (line for line in known.values() if id(line) not in used))
 
     def _answer_all(self, engine: Engine, folder: Results) -> Iterator[Progress | Line]:
-        """This machine's models in turn, and beside them each server's, on several files at once."""
+        """This machine's models in turn, and beside them each server's. Each works on several cells at once."""
         clock, writing = Clock(self.total, (cell.column for cell in self._cells if cell.line is None)), threading.Lock()
 
-        def record(cell: _Cell, made: Line, seconds: float) -> Line:
-            with writing:
-                cell.line = self._line(cell, made)
-                folder.append(cell.line)
-                clock.tick(cell.column, seconds if "text" in made else None)
-            return cell.line
+        def answer(cells: list[_Cell], problem: str, waits: _Waits) -> Generator[Progress | Line, None, None]:
+            for cell in cells:
+                began = time.monotonic()
+                made: Line = {"error": cell.problem or problem}
+                if not made["error"]:
+                    made = yield from self._answer(cell, engine, clock, waits)
+                with writing:
+                    cell.line = self._line(cell, made)
+                    folder.append(cell.line)
+                    clock.tick(cell.column, began if "text" in made else None)
+                yield cell.line
 
-        def lane(queues: list[deque[list[_Cell]]]) -> Generator[Progress | Line, None, None]:
-            for files in queues:
-                problem = yield from self._load(files.copy(), engine, clock)
-                while cells := _next_of(files):
-                    yield from self._answer_file(cells, problem, engine, clock, record)
+        def lane(models: list[list[_Cell]]) -> Generator[Progress | Line, None, None]:
+            for cells in models:
+                problem, waits = (yield from self._load(cells, engine, clock)), _Waits()
+                files = [sorted(same, key=self._budget) for _, same in groupby(cells, lambda cell: cell.media)]
+                server = cells[0].column.server  # which can reuse a file only once it has answered on it
+                parts = files if server else [[cell] for file in files for cell in file]
+                at_once = server.concurrency if server else engine.most_at_once
+                yield from in_order([answer(part, problem, waits) for part in parts], at_once)
 
-        local, lanes = [], []
+        local, remote = list[list[_Cell]](), list[list[_Cell]]()
         for group in by_model(self.columns, engine.is_loaded):
             columns = [self.columns[at] for at in group]
-            due = (cell for cell in self._cells if cell.line is None and cell.column in columns)
-            files = deque(list(cells) for _, cells in groupby(due, lambda cell: cell.media))
-            if server := columns[0].server:
-                lanes += [lane([files]) for _ in range(min(server.concurrency, len(files)))]
-            else:
-                local.append(files)
-        with closing(merge_streams([*lanes, lane(local)])) as bunches:
-            for bunch in bunches:
-                yield from bunch
+            if due := [cell for cell in self._cells if cell.line is None and cell.column in columns]:
+                (remote if columns[0].server else local).append(due)
+        yield from merge_streams([*(lane([cells]) for cells in remote), lane(local)])
 
-    def _load(self, files: Iterable[list[_Cell]], engine: Engine, clock: Clock) -> Generator[Progress, None, str]:
+    def _budget(self, cell: _Cell) -> str:
+        return str(cell.column.budget or self.options.budget)
+
+    def _load(self, cells: list[_Cell], engine: Engine, clock: Clock) -> Generator[Progress, None, str]:
         """Apart, so that a model that cannot be had fails once. Returns why, if so."""
-        first = next((cell for cells in files for cell in cells if not cell.problem), None)
+        first = next((cell for cell in cells if not cell.problem), None)
         if first is None:
             return ""
         try:
@@ -200,41 +206,26 @@ class Batch:
             return str(error)
         return ""
 
-    def _answer_file(
-        self,
-        cells: list[_Cell],
-        problem: str,
-        engine: Engine,
-        clock: Clock,
-        record: Callable[[_Cell, Line, float], Line],
-    ) -> Iterator[Progress | Line]:
-        waits: dict[tuple[object, ...], float] = {}
-        for cell in sorted(cells, key=lambda cell: str(cell.column.budget or self.options.budget)):
-            began = time.monotonic()
-            made: Line = {"error": cell.problem or problem}
-            if not made["error"]:
-                made = yield from self._answer(cell, engine, clock)
-            if "text" in made:
-                # A column that found the file encoded by another is charged the same wait, or it would win.
-                wait = waits.setdefault((made["budget"], made["pruning"], cell.question.prompt), made["first_token_s"])
-                made["seconds"] = round(made["seconds"] - made["first_token_s"] + wait, 3)
-            yield record(cell, made, time.monotonic() - began)
-
     def _request(self, cell: _Cell, question: Turn) -> Request:
         return replace(cell.column.request([question], self.options, self._visitor), evict_after=True)
 
-    def _answer(self, cell: _Cell, engine: Engine, clock: Clock) -> Generator[Progress, None, Line]:
+    def _answer(self, cell: _Cell, engine: Engine, clock: Clock, waits: _Waits) -> Generator[Progress, None, Line]:
         assert cell.media
         question = Turn("user", cell.question.prompt, (cell.media,))
         request = self._request(cell, question)
         exchange, message = Exchange(question, request=request), f"{cell.media.name} in {cell.column.title}"
+        answer, wait = exchange.answer, 0.0
         with closing(exchange.run(engine.answer(request))) as events:
-            for _ in events:
+            for event in events:
+                if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:
+                    # A column that found the file encoded by another is charged the same wait, or it would win.
+                    same = cell.media, answer.started.budget, request.options.pruning, question.text
+                    wait = waits.setdefault(same, event.seconds) - event.seconds
                 yield clock.progress(message)
         if exchange.error:
             return {"error": exchange.error}
         repeat = command([exchange], [self.show_path(cell.question)])
-        return answer_record(exchange) | {"seconds": round(exchange.answer.tokens[-1].seconds, 3), "command": repeat}
+        return answer_record(exchange) | {"seconds": round(answer.tokens[-1].seconds + wait, 3), "command": repeat}
 
     def _line(self, cell: _Cell, made: Line) -> Line:
         """Scored afresh, so that a mended `expected` needs no new answer."""
@@ -244,13 +235,6 @@ class Batch:
         asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
         scores = score(made["text"], question.expected) if question.expected and "text" in made else {}
         return about | {name: value for name, value in made.items() if name not in {*about, *METRICS}} | asked | scores
-
-
-def _next_of(files: deque[list[_Cell]]) -> list[_Cell]:
-    try:
-        return files.popleft()
-    except IndexError:
-        return []
 
 
 def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:

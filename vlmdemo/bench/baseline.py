@@ -11,14 +11,13 @@ from transformers.generation import BaseStreamer
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 from transformers.utils import logging as transformers_logging
 
-from vlmdemo.bench.measures import FOLLOW_UP, NEW_TOKENS, PHOTO, QUESTION, Case, Samples, Skipped, peak_gb
+from vlmdemo.bench.measures import FEWEST_TIMED, FOLLOW_UP, QUESTION, Case, Samples, Skipped, peak_gb
+from vlmdemo.bench.work import Timing, Work, speeds
 from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.sizes import foreseen_bytes, with_working_room
 from vlmdemo.families.files import SettingsFiles
-
-_FEWEST_TIMED = 16  # tokens in an answer, for its speed to count
 
 
 class _Stopwatch(BaseStreamer):
@@ -31,10 +30,6 @@ class _Stopwatch(BaseStreamer):
 
     def end(self) -> None:
         pass
-
-    @property
-    def tokens_per_s(self) -> float | None:
-        return (len(self.times) - 1) / (self.times[-1] - self.times[0]) if len(self.times) >= _FEWEST_TIMED else None
 
 
 def measure(case: Case) -> Samples | Skipped:
@@ -64,27 +59,35 @@ def _measure(case: Case) -> Samples | Skipped:
     )
 
     @torch.inference_mode()
-    def ask(*texts: str, photo: bool = True) -> tuple[list[int], _Stopwatch]:
+    def ask(work: Work) -> Timing:
         stopwatch = _Stopwatch()
         chat: list[Any] = [
             {"role": "assistant" if at % 2 else "user", "content": [{"type": "text", "text": text}]}
-            for at, text in enumerate(texts)
+            for at, text in enumerate(work.texts)
         ]
-        if photo:
-            chat[0]["content"].insert(0, {"type": "image", "image": Image.open(PHOTO).convert("RGB")})
+        if work.photo:
+            chat[0]["content"].insert(0, {"type": "image", "image": Image.open(work.photo).convert("RGB")})
         inputs = processor.apply_chat_template(
             chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
         ).to(model.device, model.dtype)
-        ids = model.generate(**inputs, max_new_tokens=NEW_TOKENS, do_sample=False, use_cache=True, streamer=stopwatch)
-        return ids[0, inputs["input_ids"].shape[1] :].tolist(), stopwatch
+        how: dict[str, Any] = {"do_sample": False}
+        if work.temperature:  # each try costs this side a whole prefill, so its answer is made long enough to time
+            torch.manual_seed(work.seed)
+            how = {"do_sample": True, "temperature": work.temperature, "top_k": 0, "top_p": 1.0}
+            how["min_new_tokens"] = FEWEST_TIMED
+        output = model.generate(**inputs, **how, max_new_tokens=work.tokens, use_cache=True, streamer=stopwatch)
+        ids = output[0, inputs["input_ids"].shape[1] :].tolist()
+        text = processor.tokenizer.decode(ids, skip_special_tokens=True).strip()
+        return Timing(stopwatch.times[0], stopwatch.times[-1], len(ids), text, ids)
 
-    ask("Hello.", photo=device.kind != "cpu")
+    ask(Work(("Hello.",), None) if device.kind == "cpu" else Work())
     samples: Samples = defaultdict(list)
     for _ in range(case.runs):
-        ids, first = ask(QUESTION)
-        _, second = ask(QUESTION, processor.tokenizer.decode(ids, skip_special_tokens=True).strip(), FOLLOW_UP)
-        samples["token_ids"].append(ids)
-        samples["first_token_cold"].append(first.times[0])
-        samples["first_token_follow_up"].append(second.times[0])
+        first = ask(Work())
+        second = ask(Work((QUESTION, first.text, FOLLOW_UP)))
+        samples["token_ids"].append(first.ids)
+        samples["first_token_cold"].append(first.first_s)
+        samples["first_token_follow_up"].append(second.first_s)
         samples["decode"] += [first.tokens_per_s, second.tokens_per_s]
-    return dict(samples, peak_memory=[peak_gb(device.gpus)])
+    samples["peak_memory"].append(peak_gb(device.gpus))
+    return dict(samples | speeds(ask, case, repeats=1))

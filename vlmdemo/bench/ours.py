@@ -2,71 +2,74 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from functools import cache
 
 from vlmdemo.answer import Answer, Token
-from vlmdemo.bench.measures import FOLLOW_UP, NEW_TOKENS, PHOTO, QUESTION, Case, Samples, peak_gb
+from vlmdemo.bench.measures import FOLLOW_UP, QUESTION, Case, Samples, peak_gb
+from vlmdemo.bench.work import Timing, Work, speeds, speeds_in_company
 from vlmdemo.engine.engine import Engine
 from vlmdemo.media import open_media
 from vlmdemo.request import Options, Request, Turn
-
-_OPTIONS = Options(budget="released", temperature=0.0, max_new_tokens=NEW_TOKENS)
 
 
 class _Subject:
     def __init__(self, case: Case, four_bit: bool) -> None:
         self.engine, self._model, self._four_bit = Engine(case.settings), str(case.model), four_bit
         self.samples: Samples = defaultdict(list, device=[self.engine.device.name])
-        self.question = Turn("user", QUESTION, tuple(open_media(PHOTO)))
+        self._open = cache(open_media)
         # Loads the model. Other devices than the CPU also set their kernels up on first use.
-        warming, _ = self.ask(Turn("user", "Hello.") if self.engine.device.kind == "cpu" else self.question)
-        assert warming.started is not None
-        self.precision = warming.started.precision
+        self.ask(Work(("Hello.",), None) if self.engine.device.kind == "cpu" else Work())
+        self.precision = self.engine.pool.models[-1].precision
 
-    def ask(self, *turns: Turn) -> tuple[Answer, float]:
-        answer, began, first = Answer(), time.perf_counter(), 0.0
-        for event in self.engine.answer(self._request(turns)):
+    def ask(self, work: Work) -> Timing:
+        request, answer, times = self._request(work), Answer(), []
+        began = time.perf_counter()
+        for event in self.engine.answer(request):
             answer.add(event)
-            if isinstance(event, Token) and not first:
-                first = time.perf_counter() - began
-        return answer, first
+            if isinstance(event, Token):
+                times.append(time.perf_counter() - began)
+        return Timing(times[0], times[-1], len(times), answer.text, answer.token_ids)
 
     def forget(self) -> None:
         self.engine.pool.trim_caches(0)
 
     def prepare(self) -> None:
-        list(self.engine.prepare(self._request([Turn("user", "", self.question.media)])))
+        list(self.engine.prepare(self._request(Work(("",)))))
 
     @property
     def step(self) -> str:
         return self.engine.pool.models[-1].decoder.method
 
-    def _request(self, turns: Iterable[Turn]) -> Request:
-        return Request(self._model, tuple(turns), _OPTIONS, self._four_bit)
+    def _request(self, work: Work) -> Request:
+        first = Turn("user", work.texts[0], tuple(self._open(work.photo)) if work.photo else ())
+        later = (Turn("user" if at % 2 else "assistant", text) for at, text in enumerate(work.texts[1:]))
+        options = Options("released", "", work.temperature, 1.0, work.seed, work.tokens, top_k=0, presence_penalty=0.0)
+        return Request(self._model, (first, *later), options, self._four_bit, work.visitor)
 
 
 def measure(case: Case) -> Samples:
     subject = _Subject(case, four_bit=False)
     samples = subject.samples
     for _ in range(case.runs):
-        subject.forget()
-        answer, seconds = subject.ask(subject.question)
-        samples["first_token_cold"].append(seconds)
-        samples["token_ids"].append(answer.token_ids)
-        subject.forget()
+        if "first_token_cold" in case.measures:
+            subject.forget()
+            samples["first_token_cold"].append(subject.ask(Work()).first_s)
+        if "first_token_prepared" in case.measures:
+            subject.forget()
         subject.prepare()
-        answer, seconds = subject.ask(subject.question)
-        samples["first_token_prepared"].append(seconds)
-        samples["decode"].append(answer.tokens_per_s)
+        answer = subject.ask(Work())
+        samples["first_token_prepared"].append(answer.first_s)
+        samples["token_ids"].append(answer.ids)
+        samples["first_token_follow_up"].append(subject.ask(Work((QUESTION, answer.text, FOLLOW_UP))).first_s)
+        samples["decode"] += [answer.tokens_per_s, *(subject.ask(Work()).tokens_per_s for _ in range(2))]
         samples["step"].append(subject.step)
-        turns = subject.question, Turn("assistant", answer.text), Turn("user", FOLLOW_UP)
-        samples["first_token_follow_up"].append(subject.ask(*turns)[1])
-        samples["decode"] += [subject.ask(subject.question)[0].tokens_per_s for _ in range(2)]
-    return dict(samples, precision=[subject.precision], peak_memory=[peak_gb(subject.engine.device.gpus)])
+    samples["peak_memory"].append(peak_gb(subject.engine.device.gpus))  # before the work that the baseline never gets
+    others = speeds(subject.ask, case, repeats=3) | speeds_in_company(subject.ask, case)
+    return dict(samples | others, precision=[subject.precision])
 
 
 def measure_4bit(case: Case) -> Samples:
     subject = _Subject(case, four_bit=True)
     subject.prepare()
-    speeds = [subject.ask(subject.question)[0].tokens_per_s for _ in range(3 * case.runs)]
-    return dict(subject.samples, decode_4bit=speeds, precision_4bit=[subject.precision], step_4bit=[subject.step])
+    rates = [subject.ask(Work()).tokens_per_s for _ in range(3 * case.runs)]
+    return dict(subject.samples, decode_4bit=rates, precision_4bit=[subject.precision], step_4bit=[subject.step])

@@ -10,15 +10,16 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.bench.measures import Case, Line, Samples, Skipped, line
+from vlmdemo.bench.measures import MEASURES, Case, Line, Samples, Skipped, line, with_peer
 from vlmdemo.catalog import RELEASES, default_model
 from vlmdemo.checkpoints import Checkpoint, resolve, use_entries
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 
 
-def benchmark(case: Case, measures: list[str], random_weights: bool, say: Callable[[str], None]) -> Iterator[Line]:
-    """`measures` are in the order of MEASURES."""
+def benchmark(case: Case, random_weights: bool, say: Callable[[str], None]) -> Iterator[Line]:
+    """The case's measures are in the order of MEASURES."""
+    measures = case.measures
     case = replace(case, settings=replace(case.settings, stop_on_repeat=False))  # random weights loop at once
     with tempfile.TemporaryDirectory() as folder:
         if of_model := [name for name in measures if name not in ("video_read", "prefill_pruned")]:
@@ -65,6 +66,7 @@ def _with_weights(
 def _model_lines(
     case: Case, measures: list[str], random_weights: bool, folder: Path, say: Callable[[str], None]
 ) -> Iterator[Line]:
+    served = case.peer and _apart("peer", "served_model", case.peer, _checkpoint(case).id)  # first, to fail early
     case, about = _with_weights(case, _checkpoint(case), random_weights, folder, say)
     ours: Samples = {}
     if measures != ["decode_4bit"]:
@@ -73,20 +75,30 @@ def _model_lines(
     if "decode_4bit" in measures:
         say("Measuring vlmdemo in 4-bit")
         ours |= _apart("ours", "measure_4bit", case)
-    say("Measuring generate")
-    try:
-        baseline: Samples | Skipped = _apart("baseline", "measure", case)
-    except UserError as error:
-        baseline = Skipped(str(error))
+    baseline: Samples | Skipped = {}
+    if not all(MEASURES[name].own_baseline for name in measures):
+        say("Measuring generate")
+        try:
+            baseline = _apart("baseline", "measure", case)
+        except UserError as error:
+            baseline = Skipped(str(error))
+    peer = None
+    if served:
+        say(f"Measuring {served} on the peer")
+        try:
+            peer = _apart("peer", "measure", case, served)
+        except UserError as error:
+            about["peer_error"] = str(error)
     about["device"] = ours["device"][0]
     for name in measures:
         four_bit = name == "decode_4bit"
         facts = about | {"precision": ours["precision_4bit" if four_bit else "precision"][0]}
         if name == "decode" and not isinstance(baseline, Skipped):
             facts["same_tokens"] = ours["token_ids"][0] == baseline["token_ids"][0]
-        if name.startswith("decode"):
+        if name in ("decode", "decode_4bit"):
             facts["step"] = ours["step_4bit" if four_bit else "step"][-1]
-        yield line(name, ours, baseline, facts)
+        record = line(name, ours, baseline, facts)
+        yield with_peer(record, peer) if peer else record
 
 
 def _apart(module: str, function: str, *arguments: Any) -> Any:

@@ -3,6 +3,8 @@
 from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from itertools import groupby
+from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from vlmdemo.answer import Event, Finished
@@ -121,10 +123,7 @@ class Conversation:
     def run(self, engine: "Engine") -> Generator[Step, None, None]:
         """Answer all that is open. Closing the generator stops every column."""
         try:
-            streams = [self._lane(engine, columns) for columns in lanes(self.columns, engine.is_loaded)]
-            with closing(merge_streams(streams)) as bunches:
-                for steps in bunches:
-                    yield from steps
+            yield from merge_streams([self._lane(engine, each) for each in lanes(self.columns, engine.is_loaded)])
         finally:
             self._end_run()
 
@@ -134,10 +133,11 @@ class Conversation:
             due = {at: self.threads[at][turn] for at in columns if not self.threads[at][turn].answer.finish}
             requests = [each.request or self.request(at, turn, each.question) for at, each in due.items()]
             with engine.answers([replace(request, visitor=self.visitor) for request in requests]) as streams:
-                for exchange, request, events in zip(due.values(), requests, streams, strict=True):
-                    exchange.request = request
-                    with closing(exchange.run(events)) as added:
-                        yield from ((exchange, event) for event in added)
+                runs = list(map(_answer, due.values(), requests, streams))
+                # Columns on one model share its steps. Models take turns, so that only one needs to fit.
+                keys = [(each.model, each.four_bit) for each in requests] if engine.most_at_once > 1 else runs
+                for _, together in groupby(zip(keys, runs, strict=True), itemgetter(0)):
+                    yield from merge_streams([run for _, run in together])
 
     def _end_run(self) -> None:
         """A retry that brought nothing gives the earlier answer back."""
@@ -151,3 +151,9 @@ class Conversation:
                 last.answer.add(Finished("stopped"))
             if previous and previous.answer.tokens and not last.answer.tokens:
                 thread[turn] = replace(previous, error=last.error and f"The retry failed. {last.error}")
+
+
+def _answer(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> Generator[Step, None, None]:
+    exchange.request = request
+    with closing(exchange.run(events)) as added:
+        yield from ((exchange, event) for event in added)

@@ -140,9 +140,16 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     bench = command("bench", summary, "--model", "--4bit-method", "--device", "--json")
     bench.add_argument("--runs", type=int, default=1, metavar="N", help="repeat, and report medians (default: 1)")
     bench.add_argument("--only", action="append", choices=MEASURES, metavar="MEASURE", help="may be repeated")
+    bench.add_argument("--peer", type=_address, metavar="URL", help="also measure this OpenAI-compatible server")
     bench.add_argument(
         "--random-weights", action="store_true", help="the default for a catalog model that is not downloaded"
     )
+
+
+def _address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise argparse.ArgumentTypeError("it must be an address such as http://127.0.0.1:8080/v1")
+    return text
 
 
 def _check_ask(arguments: argparse.Namespace) -> None:

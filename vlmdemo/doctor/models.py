@@ -16,7 +16,7 @@ from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.doctor.check import Check, attempt
 from vlmdemo.doctor.tiny import write_tiny
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.local.decode import TOLERANCES
+from vlmdemo.engine.local.decode.checks import TOLERANCES
 from vlmdemo.errors import UserError
 from vlmdemo.media import open_media
 from vlmdemo.request import Options, Request, Turn

@@ -1,12 +1,15 @@
 """Work on other threads, made to look like the rest of an answer: a generator that closing stops."""
 
+import sys
 import threading
 from collections.abc import Callable, Generator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor, wait
+from concurrent.futures import Future, wait
 from contextlib import closing
 from contextvars import copy_context
+from functools import partial
+from itertools import chain, islice
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vlmdemo.answer import Progress
 
@@ -14,18 +17,32 @@ T = TypeVar("T")
 Report = Callable[[Progress], None]
 
 POLL_S = 0.25
+_MOST_UNREAD = 1000
 
 
 class _Abandoned(BaseException):
     """Not an Exception, so that no library's retry loop swallows it."""
 
 
-def with_progress(work: Callable[[Report], T], first: Progress, join: bool) -> Generator[Progress, None, T]:
-    """Run `work` on a thread and yield its latest report.
-
-    Closing the generator makes the next report raise inside `work`; with `join`, closing waits for that.
-    """
+def in_thread(work: Callable[[], T], daemon: bool = False) -> Future[T]:
+    """A thread of its own, since one that lives on would keep a team of OpenMP workers that slow the model's."""
     future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=daemon).start()
+    return future
+
+
+def with_progress(work: Callable[[Report], T], first: Progress, on_device: bool = False) -> Generator[Any, None, T]:
+    """Run `work` on a thread and yield its latest report. Closing the generator makes the next one raise inside `work`.
+
+    A step `on_device` must not block, so it yields the future to wait for. Closing it waits for the work to end.
+    """
     latest, abandoned = first, False
 
     def report(progress: Progress) -> None:
@@ -34,51 +51,75 @@ def with_progress(work: Callable[[Report], T], first: Progress, join: bool) -> G
             raise _Abandoned
         latest = progress
 
-    def run() -> None:
-        try:
-            future.set_result(work(report))
-        except BaseException as error:
-            future.set_exception(error)
-
     yield first
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
+    future = in_thread(partial(work, report), daemon=True)
     try:
-        while not wait([future], POLL_S).done:
+        while not wait([future], 0 if on_device else POLL_S).done:
             yield latest
+            if on_device:
+                yield future
     finally:
         abandoned = True
-        if join:
-            thread.join()
+        if on_device:
+            wait([future])
     return future.result()
 
 
-def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[list[T], None, None]:
-    """Run generators at once, and yield all that has come since the last time. Closing waits for each one's step."""
+def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[T, None, None]:
+    """Run generators at once, and yield their items as they come. Closing waits for each one's step.
+
+    Each starts when the one before has its first item, and all pause while nobody reads.
+    """
     if len(lanes) == 1:
-        with closing(lanes[0]):
-            yield from ([item] for item in lanes[0])
+        yield from lanes[0]
         return
     arrived: SimpleQueue[tuple[T] | Future[None]] = SimpleQueue()
     closed, running = threading.Event(), len(lanes)
+    may_start = [threading.Event() for _ in range(running + 1)]
+    may_start[0].set()
 
-    def run(lane: Generator[T, None, None]) -> None:
-        with closing(lane):
-            for item in lane:
-                arrived.put((item,))
-                if closed.is_set():
-                    return
-
-    with ThreadPoolExecutor(max(running, 1)) as threads:
+    def run(number: int) -> None:
+        may_start[number].wait()
         try:
-            for lane in lanes:  # ZeroGPU finds the visitor in the context
-                threads.submit(copy_context().run, run, lane).add_done_callback(arrived.put)
-            while running:
-                bunch = [arrived.get() for _ in range(max(arrived.qsize(), 1))]
-                if items := [each[0] for each in bunch if isinstance(each, tuple)]:
-                    yield items
-                for ended in (each for each in bunch if isinstance(each, Future)):
-                    running -= 1
-                    ended.result()
+            with closing(lanes[number]):
+                for item in () if closed.is_set() else lanes[number]:
+                    arrived.put((item,))
+                    may_start[number + 1].set()
+                    while arrived.qsize() > _MOST_UNREAD and not closed.is_set():
+                        closed.wait(POLL_S)
+                    if closed.is_set():
+                        return
         finally:
-            closed.set()
+            may_start[number + 1].set()
+
+    # ZeroGPU finds the visitor in the context. Daemons, so that an unread stream cannot keep the process from ending.
+    futures = [in_thread(partial(copy_context().run, run, number), daemon=True) for number in range(running)]
+    try:
+        for future in futures:
+            future.add_done_callback(arrived.put)
+        while running:
+            if isinstance(each := arrived.get(), Future):
+                running -= 1
+                each.result()
+            else:
+                yield each[0]
+    finally:
+        closed.set()
+        if not sys.is_finalizing():
+            wait(futures)
+
+
+def in_order(streams: Sequence[Generator[T, None, None]], at_once: int) -> Generator[T, None, None]:
+    """Run so many at a time. Each starts when the one before has its first item."""
+    waiting, starting = iter(streams), threading.Lock()
+
+    def lane() -> Generator[T, None, None]:
+        while True:
+            with starting:
+                if (stream := next(waiting, None)) is None:
+                    return
+                first = list(islice(stream, 1))
+            with closing(stream):
+                yield from chain(first, stream)
+
+    return merge_streams([lane() for _ in streams[:at_once]])

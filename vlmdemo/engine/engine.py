@@ -14,11 +14,10 @@ from vlmdemo.engine.checks import check_length, check_limits, check_task
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local import run as local
-from vlmdemo.engine.local.device_thread import on_device_thread
 from vlmdemo.engine.local.devices import find_device
+from vlmdemo.engine.local.loop import DeviceLoop
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.engine.local.scheduler import Scheduler
+from vlmdemo.engine.local.scheduler import RUNNING_PER_VISITOR
 from vlmdemo.engine.offers import default_for
 from vlmdemo.engine.prompting import build_prompt, most_tokens
 from vlmdemo.engine.remote import Remote
@@ -34,7 +33,9 @@ class Engine:
         self.device, self._settings = find_device(settings), settings
         self.pool = Pool(self.device, settings.memory_gb, settings.cache_gb)
         self.default_model = default_for(self.pool, settings)
-        self._scheduler, self._remote = Scheduler(settings.max_queue), Remote()
+        self._loop, self._remote = DeviceLoop(self.pool, settings), Remote()
+        # How many of one caller's requests on one local model are worth sending together.
+        self.most_at_once = 1 if self.device.zero_gpu else min(RUNNING_PER_VISITOR, settings.max_running)
         self._zero_gpu = (
             ZeroGPU(self.pool, settings.listed or [self.default_model], settings) if self.device.zero_gpu else None
         )
@@ -46,7 +47,7 @@ class Engine:
 
     @contextmanager
     def answers(self, requests: Sequence[Request]) -> Iterator[list[Generator[Event, None, None]]]:
-        """A stream for each request, to be read one after another. On ZeroGPU they share one call."""
+        """A stream for each request. On ZeroGPU they share one call, and must be read one after another."""
         if not self._zero_gpu or any(entry and entry.server for entry in (entry_of(each.model) for each in requests)):
             yield [self.answer(request) for request in requests]
             return
@@ -58,7 +59,8 @@ class Engine:
         checkpoint = resolve(request.model)
         if checkpoint.server:
             raise UserError(f"{short_name(checkpoint.id)} runs on a server, which does not tell its attention.")
-        yield from self._run(Job("attention", checkpoint, request, self._checked(checkpoint, request), answer_prefix))
+        visuals = self._checked(checkpoint, request)
+        yield from self._run(Job("attention", checkpoint, request, visuals, tuple(answer_prefix)))
 
     def load(self, request: Request) -> Generator[Progress, None, None]:
         """Only download and load the request's model."""
@@ -81,17 +83,10 @@ class Engine:
             self.drop_prepared(request.visitor)
             return False
         job = Job("prepare", checkpoint, request, self._visuals(checkpoint, request))
-
-        def loading() -> bool:
-            return self.pool.find(checkpoint, request.four_bit) is None
-
-        def start() -> Generator[Progress, None, None]:
-            return on_device_thread(local.run(job, self.pool))
-
-        return (yield from self._scheduler.run_ahead(request, start, loading)) and not loading()
+        return (yield from self._loop.stream(job)) and self.pool.find(checkpoint, request.four_bit) is not None
 
     def drop_prepared(self, visitor: str) -> None:
-        self._scheduler.drop_ahead(visitor)
+        self._loop.drop_ahead(visitor)
 
     def _answer_job(self, request: Request) -> Job:
         """Its options are complete, and its answer length is that of the whole answer, any prefix included."""
@@ -117,10 +112,10 @@ class Engine:
         checkpoint.check_runnable()
         if not checkpoint.downloaded and self.pool.find(checkpoint, job.request.four_bit) is None:
             self.pool.check_fits(checkpoint, job.request.four_bit)  # before gigabytes are fetched in vain
-            checkpoint = yield from download(checkpoint)  # outside the scheduler, so that others go on chatting
+            checkpoint = yield from download(checkpoint)  # outside the loop, so that others go on chatting
             # Its own settings may differ from the catalog's, and its tokenizer can now count the text.
             job = replace(job, checkpoint=checkpoint, visuals=self._checked(checkpoint, job.request))
-        yield from self._scheduler.run(job.request, on_device_thread(local.run(job, self.pool)))
+        yield from self._loop.stream(job)
 
     def _checked(self, checkpoint: Checkpoint, request: Request) -> list[Visual]:
         check_limits(request, self._settings)

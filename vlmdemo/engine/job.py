@@ -17,6 +17,11 @@ class Job:
     checkpoint: Checkpoint
     request: Request
     visuals: Sequence[Visual]
-    answer_prefix: Sequence[int] = ()  # the answer so far: to go on from, or to find the next token's attention
+    answer_prefix: tuple[int, ...] = ()  # the answer so far: to go on from, or to find the next token's attention
     stop_on_repeat: bool = False
     default_length: bool = False  # the user set none
+
+    @property
+    def new_tokens(self) -> int:
+        """The most that it generates."""
+        return (self.request.options.max_new_tokens or 0) - len(self.answer_prefix) if self.kind == "answer" else 0

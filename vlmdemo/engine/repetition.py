@@ -7,8 +7,9 @@ rightly repeat exactly, such as dots or empty rows, must go on for much longer b
 import re
 from collections.abc import Generator
 from contextlib import closing
+from typing import Any
 
-from vlmdemo.answer import Event, Finished, Token
+from vlmdemo.answer import Finished, Token
 
 # Lengths are in UTF-8 bytes, which follow tokens more evenly across scripts than characters do.
 _FEWEST_REPEATS, _LONGEST_PIECE = 5, 2000
@@ -21,7 +22,7 @@ _WORDS = re.compile(r"[^\W\d_]|\ufffd")  # bytes that make no character are no f
 _TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&.*\\\\")  # in Markdown, TSV, HTML or LaTeX
 
 
-def until_repeat(events: Generator[Event, None, None], text: str = "") -> Generator[Event, None, None]:
+def until_repeat(events: Generator[Any, None, None], text: str = "") -> Generator[Any, None, None]:
     """`text` is the part of the answer that came before these events."""
     count = 0
     with closing(events):

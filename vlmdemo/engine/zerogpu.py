@@ -20,6 +20,7 @@ from vlmdemo.engine.job import Job
 from vlmdemo.engine.local import run as local
 from vlmdemo.engine.local.device_errors import DeviceFailure
 from vlmdemo.engine.local.pool import Pool
+from vlmdemo.engine.local.steps import run_alone
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.settings import ModelEntry, Settings
 
@@ -95,7 +96,7 @@ class ZeroGPU:
     def duration(self, jobs: dict[int, Job]) -> int:
         before = _START_S + self._copy_s() + sum(map(_prompt_s, jobs.values()))
         answers = [job for job in jobs.values() if job.kind == "answer"]
-        tokens = sum((job.request.options.max_new_tokens or 0) - len(job.answer_prefix) for job in answers)
+        tokens = sum(job.new_tokens for job in answers)
         seconds = before + tokens / _ANSWER_TOKENS_PER_S
         if all(job.default_length for job in answers):
             seconds = min(seconds, max(_DEFAULT_S, before + _LEAST_ANSWER_S * len(answers)))
@@ -125,7 +126,8 @@ class ZeroGPU:
             share = (end - time.monotonic() - sum(map(_prompt_s, waiting))) / len(waiting)
             job = waiting.pop(0)
             try:
-                with closing(_until(time.monotonic() + _prompt_s(job) + share, local.run(job, self._pool))) as events:
+                deadline = time.monotonic() + _prompt_s(job) + share
+                with closing(_until(deadline, run_alone(local.run(job, self._pool)))) as events:
                     for event in events:
                         yield number, event
             except DeviceFailure as error:

@@ -4,7 +4,7 @@ Positions are always passed in, so no state of one conversation is left on the m
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -16,13 +16,9 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import Geometry
-from vlmdemo.families.layout import Visual
 from vlmdemo.families.pixels import Pixels, Run
 from vlmdemo.families.prequantized import is_bitsandbytes, stored_shapes, with_true_skip_list
 from vlmdemo.families.prompt import Prompt, Prompter
-
-# One item for each run of the vision tower: the visual tokens that it completed, if any, as [tokens, width].
-Steps = Iterator[Tensor | None]
 
 
 class Network(ABC):
@@ -68,12 +64,13 @@ class Network(ABC):
         """Under this model's names, for an adapter that was trained on the released layout."""
         return dict(zip(cls.own_names(model, tensors), tensors.values(), strict=True))
 
-    def encode(self, visual: Visual) -> Steps:
-        """Takes `len(layout.crops) * layout.groups` steps."""
-        return self.features(self.pixels.runs(visual))
-
     @abstractmethod
-    def features(self, runs: Iterator[Run]) -> Steps: ...
+    def tower(self, runs: list[Run]) -> list[Tensor]:
+        """Runs of one shape, as a batch. Each one's output depends on its own pixels alone."""
+
+    def tokens(self, outputs: list[Tensor], last: Run) -> Tensor | None:
+        """[tokens, width] from the tower's outputs since the last tokens, or None if they take further runs."""
+        return outputs[0]
 
     def positions(self, prompt: Prompt) -> Tensor:
         """[axes, tokens]. Generated tokens go on from one past the largest value, on every axis."""
@@ -102,9 +99,6 @@ class Network(ABC):
     def position_ids(self, positions: Tensor) -> Tensor:
         """[axes, tokens] in the shape that the language model takes."""
         return positions
-
-    def text_position_ids(self, position: int) -> Tensor:
-        return self.position_ids(torch.full((self.axes, 1), position, device=self.model.device))
 
     def rotaries(self) -> list[Any]:
         """Each decoder layer's rotary embedding."""

@@ -38,6 +38,7 @@ _KINDS = {
     "max_prompt_chars": COUNT,
     "max_answer_tokens": COUNT,
     "max_queue": COUNT,
+    "max_running": COUNT,
     "decode_seconds": POSITIVE,
 }
 

@@ -67,6 +67,7 @@ class Settings:
     max_prompt_chars: int = 1_000_000
     max_answer_tokens: int = 32_768
     max_queue: int = 32
+    max_running: int = 64  # requests that share the device; 1 takes them one at a time
     decode_seconds: float = 120  # for one picture, page or frame
 
     @property

@@ -76,7 +76,7 @@ def build(settings: Settings, uploads: Uploads) -> gr.Blocks:
 
 def _most_events(settings: Settings) -> int:
     """At once. Each that waits for the device holds a thread, and the tile view must still find one."""
-    return 40 + _EVENTS_PER_VISITOR * settings.max_queue
+    return 40 + _EVENTS_PER_VISITOR * settings.max_queue + settings.max_running
 
 
 def _theme() -> gr.Theme:

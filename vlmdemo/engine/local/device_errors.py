@@ -20,6 +20,10 @@ _DEVICE = re.compile(
 )
 
 
+class Overflow(UserError):
+    pass
+
+
 class DeviceFailure(UserError):
     """After most of these, CUDA refuses all further work in the process."""
 

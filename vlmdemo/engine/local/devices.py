@@ -48,6 +48,18 @@ class Device:
         usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         return self.kind != "cpu" or usable > torch.get_num_threads()
 
+    @property
+    def tower_batch(self) -> int:
+        """Crops or frames to a step. One keeps a CPU busy, and lets Stop act soonest."""
+        return 8 if self.kind == "cuda" else 1
+
+    def synchronize(self) -> None:
+        if self.kind == "mps":
+            torch.mps.synchronize()
+        for gpu in self.gpus:
+            if len(self.gpus) == 1 or torch.cuda.memory_reserved(gpu):  # an idle card gets no context
+                torch.cuda.synchronize(gpu)
+
     def total_bytes(self) -> int:
         return sum(map(_gpu_total, self.gpus)) if self.kind == "cuda" else self.single_bytes()
 
@@ -113,6 +125,8 @@ def find_device(settings: Settings) -> Device:
     if warning:
         log.warning("%s", warning)
     if kind == "cuda":
+        # The newest cards would prefer cuDNN's attention, which builds a plan for each new length, so at each token.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         name = (f"{len(gpus)} × " if len(gpus) > 1 else "") + torch.cuda.get_device_name(gpus[0])
         ampere = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
         # Older cards only emulate bfloat16. Before torch 2.14 their attention also holds every score of a step.

@@ -1,8 +1,9 @@
 """A downloaded checkpoint to a model on the device."""
 
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from transformers import FineGrainedFP8Config
@@ -13,10 +14,10 @@ from vlmdemo.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.background import Report
 from vlmdemo.engine.local.adapter import attach_adapter
 from vlmdemo.engine.local.decode import Decoder
-from vlmdemo.engine.local.decode.graph import record_cuda
+from vlmdemo.engine.local.decode.graph import CudaRecorder
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.engine.local.linear import nf4, onednn
+from vlmdemo.engine.local.linear import half, nf4, onednn
 from vlmdemo.engine.local.linear.quantizer import Int4Config
 from vlmdemo.engine.local.reuse import Caches
 from vlmdemo.engine.local.sizes import foreseen_bytes, four_bit_method, measured_bytes, precision_of, with_working_room
@@ -34,7 +35,9 @@ class LoadedModel:
     caches: Caches
     decoder: Decoder
     revision: str | None
-    prefill_tokens: int
+    device: Device
+    users: int = 0  # jobs
+    step_times: dict[int, deque[float]] = field(default_factory=dict)  # see steps.py
 
 
 def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
@@ -79,16 +82,16 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
         model.to(device.kind)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
+    if half.is_available() and not (method or checkpoint.adapter):
+        half.use_half(model, network.language_model)
     if onednn.is_faster():
         onednn.use_onednn(model)
     caches = Caches(len(network.language_model.layers), device.kind)
-    decoder = Decoder(network, caches.kv, record_cuda if device.graphs else None)
+    decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
     if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
         decoder.prepare()
     precision, size = precision_of(checkpoint, device, four_bit), measured_bytes(model)
-    return LoadedModel(
-        checkpoint, precision, network, size, caches, decoder, checkpoint.revision, device.prefill_tokens
-    )
+    return LoadedModel(checkpoint, precision, network, size, caches, decoder, checkpoint.revision, device)
 
 
 @contextmanager

@@ -1,10 +1,11 @@
 """The loaded models. They stay while they fit, and the least recently used leaves first.
 
-Only work that holds the scheduler's turn may change the pool, so a model in use is never unloaded.
+Only the device's loop changes the pool, and a model that has users is never unloaded.
 """
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator, Hashable
 from functools import partial
+from typing import Any
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, short_name
@@ -21,6 +22,8 @@ class Pool:
         self.device = device
         self._limit = limit_gb * 1e9 if limit_gb else float("inf")
         self.cache_limit = int(min(device.single_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9)
+        # No other program is likely to want a GPU's free memory, so there the latest conversation may pass the limit.
+        self.spares_latest = device.kind == "cuda" and cache_gb is None
         self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
 
     def held_bytes(self) -> int:
@@ -29,10 +32,16 @@ class Pool:
     def cached_bytes(self) -> int:
         return sum(model.caches.nbytes for model in self.models)
 
-    def capacity_bytes(self) -> int:
+    def device_bytes(self) -> int:
         """What there would be room for with nothing loaded."""
-        ours = self.held_bytes() + self.cached_bytes()
-        return int(min(self.device.free_bytes() + ours, self.device.total_bytes(), self._limit))
+        return min(self.device.free_bytes() + self.held_bytes() + self.cached_bytes(), self.device.total_bytes())
+
+    def capacity_bytes(self) -> int:
+        """For weights."""
+        return int(min(self.device_bytes(), self._limit))
+
+    def key(self, checkpoint: Checkpoint, four_bit: bool) -> Hashable:
+        return _weights(checkpoint), precision_of(checkpoint, self.device, four_bit), checkpoint.revision
 
     def weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
         return foreseen_bytes(checkpoint, self.device, four_bit)
@@ -60,21 +69,21 @@ class Pool:
     def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
         precision = precision_of(checkpoint, self.device, four_bit)
         same = (model for model in self.models if _weights(model.checkpoint) == _weights(checkpoint))
-        found = next((model for model in same if model.precision == precision), None)
         # ZeroGPU can load nothing after its start.
-        return found if found and (self.device.zero_gpu or found.revision == checkpoint.revision) else None
+        current = (model for model in same if self.device.zero_gpu or model.revision == checkpoint.revision)
+        return next((model for model in current if model.precision == precision), None)
 
-    def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Progress, None, LoadedModel]:
+    def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Any, None, LoadedModel]:
         model = self.find(checkpoint, four_bit)
         if model is None:
             self._unload_outdated(checkpoint)
             self.check_fits(checkpoint, four_bit)
-            while self.models and self._is_crowded_out(checkpoint, four_bit):
-                self.keep_last(len(self.models) - 1)
+            self._unload_while(lambda: self._is_crowded_out(checkpoint, four_bit))
             self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
             work = partial(load, checkpoint, self.device, four_bit)
+            first = Progress(f"Loading {short_name(checkpoint.id)}")
             try:
-                model = yield from with_progress(work, Progress(f"Loading {short_name(checkpoint.id)}"), join=True)
+                model = yield from with_progress(work, first, on_device=True)
             finally:
                 self.device.release_memory()  # converting weights leaves much behind
         self.models = (*(other for other in self.models if other is not model), model)
@@ -87,19 +96,35 @@ class Pool:
 
     def keep_last(self, count: int) -> None:
         """Unload all but the most recently used."""
-        self.models = self.models[max(len(self.models) - count, 0) :]
+        self._unload_while(lambda: len(self.models) > count)
         self.device.release_memory()
 
-    def trim_caches(self, limit: int) -> None:
+    def trim_caches(self, limit: int, spare_latest: bool = False) -> None:
         """The most recently used model has the first claim."""
         for model in reversed(self.models):
-            model.caches.trim(limit)
-            limit -= model.caches.nbytes
+            model.caches.trim(limit, spare_latest and model is self.models[-1])
+            limit = max(limit - model.caches.kept_bytes, 0)
+
+    def free_up(self, needed: int, user: LoadedModel) -> int:
+        """Caches go first, and then idle models. Returns the bytes that are free beyond those needed."""
+        self.models = (*(other for other in self.models if other is not user), user)
+        if (lacking := needed - self.device.free_bytes()) > 0:
+            self.trim_caches(max(sum(model.caches.kept_bytes for model in self.models) - lacking, 0), spare_latest=True)
+            self._unload_while(lambda: not self.device.zero_gpu and self.device.free_bytes() < needed)
+            lacking = needed - self.device.free_bytes()
+        return max(-lacking, 0)
+
+    def _unload_while(self, crowded: Callable[[], bool]) -> None:
+        while (idle := [at for at, model in enumerate(self.models) if not model.users]) and crowded():
+            self.models = self.models[: idle[0]] + self.models[idle[0] + 1 :]
+            self.device.release_memory()
 
     def _unload_outdated(self, checkpoint: Checkpoint) -> None:
         """A fine-tune may have been saved again to the same folder."""
         weights, revision, count = _weights(checkpoint), checkpoint.revision, len(self.models)
-        self.models = tuple(m for m in self.models if _weights(m.checkpoint) != weights or m.revision == revision)
+        self.models = tuple(
+            m for m in self.models if m.users or _weights(m.checkpoint) != weights or m.revision == revision
+        )
         if len(self.models) < count:
             self.device.release_memory()
 

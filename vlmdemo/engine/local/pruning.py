@@ -11,7 +11,7 @@ from vlmdemo.families.layout import Visual
 def kept_mask(embeddings: Tensor, visual: Visual) -> Tensor:
     """From the tower's output, [tokens, width]. The first group is kept whole, and ties go to the earlier token."""
     groups = embeddings.split(visual.layout.group_tokens)
-    changes = [torch.full((len(groups[0]),), torch.inf)]
+    changes = [torch.full((len(groups[0]),), torch.inf, dtype=torch.float32)]
     for before, group in pairwise(groups):
         changes.append(1 - torch.cosine_similarity(before.float(), group.float(), dim=-1).cpu())
     mask = torch.zeros(len(embeddings), dtype=torch.bool)

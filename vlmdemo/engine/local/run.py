@@ -1,19 +1,20 @@
-"""Work on models hosted in this process. Whoever calls it must hold the device."""
+"""A job's steps, for a model that is hosted in this process."""
 
-import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
 
-from vlmdemo.answer import Attention, Event, Progress, Started
+from vlmdemo.answer import Started
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local.device_errors import DeviceFailure, is_device_failure, is_out_of_memory
-from vlmdemo.engine.local.generate import Generation
+from vlmdemo.engine.local import admission
+from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.reuse.prefixes import common_length
-from vlmdemo.engine.local.sampling import Overflow, Sampler
+from vlmdemo.engine.local.sampling import Sampler
+from vlmdemo.engine.local.sequence import Sequence
 from vlmdemo.engine.local.sizes import precision_notes
+from vlmdemo.engine.local.steps import Steps, with_own_time
 from vlmdemo.engine.prompting import build_prompt, notes_of, versions_of
 from vlmdemo.engine.repetition import until_repeat
 from vlmdemo.errors import UserError
@@ -21,9 +22,12 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.request import Turn
 
+_MOST_RESERVED = 1024  # tokens of an answer that get their room at the start
+_QUESTION_TOKENS = 256
 
-def run(job: Job, pool: Pool) -> Generator[Any, None, None]:
-    """The job's events. However it ends, the caches are left sound and within their limit."""
+
+def run(job: Job, pool: Pool) -> Steps:
+    """However it ends, the caches are left sound and within their limit."""
     usable = True  # after a CUDA error, trimming the caches would only raise it again
     try:
         yield from _steps(job, pool)
@@ -32,13 +36,13 @@ def run(job: Job, pool: Pool) -> Generator[Any, None, None]:
         if is_device_failure(error):
             usable = False
             raise DeviceFailure.of(error, pool.device) from error
-        if isinstance(error, Overflow) or not isinstance(error, UserError):
-            pool.trim_caches(0)  # they may hold a half-written step or NaNs
+        if _spoils_caches(error):
+            pool.trim_caches(0)
         if not is_out_of_memory(error):
             raise
     finally:
         if usable:
-            pool.trim_caches(pool.cache_limit)
+            pool.trim_caches(pool.cache_limit, pool.spares_latest)
     # Out here the traceback, and with it the failed step's tensors, is gone.
     pool.keep_last(len(pool.models) if pool.device.zero_gpu else 1)
     can_shrink = not (job.request.four_bit or (job.checkpoint.entry and job.checkpoint.entry.precision))
@@ -48,28 +52,59 @@ def run(job: Job, pool: Pool) -> Generator[Any, None, None]:
     )
 
 
-def _steps(job: Job, pool: Pool) -> Iterator[Event | Attention]:
+def _spoils_caches(error: Exception) -> bool:
+    """They may hold a half-written step or NaNs."""
+    return isinstance(error, Overflow) or not isinstance(error, UserError)
+
+
+def _steps(job: Job, pool: Pool) -> Steps:
     if job.kind == "prepare" and not pool.fits_beside_others(job.checkpoint, job.request.four_bit):
         return
+    admission.check_fits(job, pool, sum(visual.tokens for visual in job.visuals))
     model = yield from pool.get(job.checkpoint, job.request.four_bit)
-    if job.kind == "answer":
-        events, so_far = _answer(job, model, pool), model.network.prompter.tokenizer.decode(list(job.answer_prefix))
-        yield from until_repeat(events, so_far) if job.stop_on_repeat else events
-    elif job.kind == "attention":
-        generation = Generation(model, _prompt(job, model), job.request)
-        yield from generation.begin(pool.cache_limit, answer_prefix=job.answer_prefix)
-        yield from generation.attention()
-    elif job.kind == "prepare" and pool.cache_limit:
-        yield from _prepare(job, model, pool.cache_limit)
+    model.users += 1
+    try:
+        yield model
+        if job.kind == "answer":
+            events = with_own_time(_answer(job, model, pool), pool.device)
+            so_far = model.network.prompter.tokenizer.decode(list(job.answer_prefix))
+            yield from until_repeat(events, so_far) if job.stop_on_repeat else events
+        elif job.kind == "attention":
+            with _running(job, model, pool, _prompt(job, model)) as (own, cache_limit):
+                yield from own.begin(cache_limit, 1, job.answer_prefix)
+                yield from own.attention()
+        elif job.kind == "prepare" and pool.cache_limit:
+            yield from _prepare(job, model, pool)
+    finally:
+        model.users -= 1
 
 
-def _answer(job: Job, model: LoadedModel, pool: Pool) -> Generator[Event, None, None]:
-    began, options = time.perf_counter(), job.request.options
-    generation, sampler = Generation(model, _prompt(job, model), job.request), Sampler(options, job.answer_prefix)
-    yield from generation.begin(pool.cache_limit, answer_prefix=job.answer_prefix)
-    prompt = generation.prompt
+@contextmanager
+def _running(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterator[tuple[Sequence, int]]:
+    """With the most bytes that it may shelve."""
+    cache_limit = admission.make_room(job, pool, model, prompt)
+    own, kept = Sequence(model, prompt, job.request), pool.cache_limit
+    try:
+        yield own, cache_limit
+    except Exception as error:
+        kept = 0 if _spoils_caches(error) else kept
+        raise
+    finally:
+        own.end(kept)
+
+
+def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    sampler = Sampler(job.request.options, job.answer_prefix)
+    with _running(job, model, pool, _prompt(job, model)) as (own, cache_limit):
+        yield from own.begin(cache_limit, min(job.new_tokens, _MOST_RESERVED), job.answer_prefix)
+        yield _started(job, model, pool, own, sampler)
+        yield from own.answer(sampler)
+
+
+def _started(job: Job, model: LoadedModel, pool: Pool, own: Sequence, sampler: Sampler) -> Started:
+    prompt, options = own.prompt, job.request.options
     extras = (["bitsandbytes"] if model.precision.endswith("f4") else []) + (["peft"] if job.checkpoint.adapter else [])
-    yield Started(
+    return Started(
         model=job.checkpoint.id,
         precision=model.precision,
         weights_bytes=model.weights_bytes,
@@ -79,9 +114,9 @@ def _answer(job: Job, model: LoadedModel, pool: Pool) -> Generator[Event, None, 
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
         notes=(*notes_of(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
-        reused_tokens=generation.reused,
+        reused_tokens=own.reused,
         prompt=model.network.prompter.display_text(prompt.ids),
-        kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in generation.kept),
+        kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in own.kept),
         revision=model.revision,
         source=job.checkpoint.source,
         device=pool.device.name,
@@ -92,21 +127,20 @@ def _answer(job: Job, model: LoadedModel, pool: Pool) -> Generator[Event, None, 
         family=job.checkpoint.family.model_types[0],
         settings_file=job.checkpoint.settings_file,
     )
-    yield from generation.answer(sampler, began)
 
 
-def _prepare(job: Job, model: LoadedModel, cache_limit: int) -> Iterator[Progress]:
+def _prepare(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     # Build the prompt with two dummy questions. Their common prefix can be prefilled now.
     *history, last = job.request.turns
     prompt, other = (_prompt(job, model, (*history, replace(last, text=text))) for text in ("A", "1"))
-    generation, known = Generation(model, prompt, job.request), common_length(prompt.ids, other.ids)
-    # With room for the question too, so that sending it moves no buffer from under a graph.
-    yield from generation.begin(cache_limit, room=256)
-    pruned = len(prompt.ids) - len(generation.prompt.ids)
-    yield from generation.prefill(known - pruned)
-    model.decoder.warm()
+    with _running(job, model, pool, prompt) as (own, cache_limit):
+        # With room for the question and its answer, so that sending it moves no buffer from under a graph.
+        yield from own.begin(cache_limit, _QUESTION_TOKENS + _MOST_RESERVED)
+        pruned = len(prompt.ids) - len(own.prompt.ids)
+        yield from own.prefill(common_length(prompt.ids, other.ids) - pruned)
+        model.decoder.warm(own.kv)
 
 
-def _prompt(job: Job, model: LoadedModel, turns: Sequence[Turn] | None = None) -> Prompt:
+def _prompt(job: Job, model: LoadedModel, turns: tuple[Turn, ...] | None = None) -> Prompt:
     turns, system = turns or job.request.turns, job.request.options.system
     return build_prompt(job.checkpoint, model.network.prompter, turns, job.visuals, system)

@@ -1,22 +1,23 @@
 """Logits to a token, and tokens to text."""
 
 import random
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlmdemo.engine.defaults import seed_of
-from vlmdemo.errors import UserError
 from vlmdemo.request import Options
 
 _RUNNERS_UP = 4
 _LOWEST_TEMPERATURE = 1e-30  # below this it would round to 0 in float32
 
 
-class Overflow(UserError):
-    pass
+class Choice(NamedTuple):
+    token: int
+    probability: float  # NaN if the model overflowed
+    runners_up: list[tuple[int, float]]
 
 
 class Sampler:
@@ -26,25 +27,23 @@ class Sampler:
         self._sampling, self.seed, self._prefix = options.sampling, seed_of(options), answer_prefix
         self._random = random.Random(self.seed)
         self._penalties: Tensor | None = None  # for each token of the vocabulary
-        for _ in answer_prefix:
-            self._random.random()
+        for _ in range(len(answer_prefix) + 1):
+            self._number = self._random.random()
 
-    def __call__(self, logits: Tensor) -> int:
+    def __call__(self, logits: Tensor) -> Tensor:
+        """The token, [1]. The host waits for nothing, and until `accept` the same logits give the same token."""
         if penalty := self._sampling.presence_penalty:
             if self._penalties is None:
                 self._penalties = torch.zeros_like(logits, dtype=torch.float32)
                 self._penalties[list(self._prefix)] = penalty
-            scores = logits - self._penalties
-        else:
-            scores = logits
-        best, token = scores.max(dim=-1)
-        if not best.isfinite():
-            raise Overflow(f"The model overflowed in {logits.dtype}. Set VLMDEMO_DTYPE=float32 and start again.")
-        if self._sampling.temperature:
-            token = self._draw(scores.float() - best)
+            logits = logits - self._penalties
+        best, token = logits.max(dim=-1, keepdim=True)
+        return self._draw(logits.float() - best) if self._sampling.temperature else token
+
+    def accept(self, token: int) -> None:
+        self._number = self._random.random()
         if self._penalties is not None:
-            self._penalties.index_fill_(0, token.view(1), penalty)
-        return int(token)
+            self._penalties[token].fill_(self._sampling.presence_penalty)
 
     def _draw(self, scores: Tensor) -> Tensor:
         sampling, ids = self._sampling, None
@@ -54,16 +53,20 @@ class Sampler:
         totals = chances.cumsum(-1)
         # Top-p keeps the tokens up to the one that brings the total to p, so the draw is within their total.
         kept = totals.masked_fill(totals - chances >= sampling.top_p, 0).max() if sampling.top_p < 1 else totals[-1]
-        at = torch.searchsorted(totals, kept.view(1) * (1 - self._random.random()))
+        at = torch.searchsorted(totals, kept.view(1) * (1 - self._number)).clamp_(max=len(totals) - 1)  # for NaNs
         return at if ids is None else ids[at]
 
 
-def odds(logits: Tensor, token: int, spell: Callable[[int], str]) -> tuple[float, tuple[tuple[str, float], ...]]:
-    """The token's probability, and the likeliest others with theirs."""
-    chances = logits.softmax(-1, dtype=torch.float32)
-    best, ids = chances.topk(_RUNNERS_UP + 1)
-    others = [(spell(id), chance) for id, chance in zip(ids.tolist(), best.tolist(), strict=True) if id != token]
-    return float(chances[token]), tuple(others[:_RUNNERS_UP])
+def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
+    """For each row of [rows, vocabulary]. All of it comes back in one copy, so the host waits for the device once."""
+    tokens = torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])
+    chances, count = logits.softmax(-1, dtype=torch.float32), min(_RUNNERS_UP + 1, logits.shape[1])
+    best, ids = chances.topk(count)
+    choices = []
+    for token, probability, *rest in torch.cat([tokens, chances.gather(1, tokens), ids, best], dim=1).tolist():
+        others = [(int(id), chance) for id, chance in zip(rest[:count], rest[count:], strict=True) if id != token]
+        choices.append(Choice(int(token), probability, others[:_RUNNERS_UP]))
+    return choices
 
 
 class TextStream:

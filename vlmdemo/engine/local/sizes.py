@@ -8,6 +8,7 @@ import torch
 from vlmdemo.answer import REMOTE
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.linear.half import HalfLinear
 from vlmdemo.engine.local.linear.quantizer import IN_8_BITS
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.notes import Note
@@ -22,6 +23,7 @@ class _Counts(NamedTuple):
     in_8_bits: int  # of those
     head: int
     tied: bool
+    cached: int  # values for each token
 
 
 def four_bit_method(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str | None:
@@ -63,6 +65,10 @@ def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> in
     return round(total - counts.quantizable * (size - each))
 
 
+def cache_bytes(checkpoint: Checkpoint, device: Device, tokens: int) -> int:
+    return tokens * _counts(checkpoint).cached * device.dtype(checkpoint.family).itemsize
+
+
 def with_working_room(weights_bytes: int) -> int:
     """Weights, and a margin for the activations and the cache of an ordinary conversation."""
     return weights_bytes + min(weights_bytes // 2, 10**9) + weights_bytes // 20
@@ -72,7 +78,8 @@ def measured_bytes(model: Any) -> int:
     """Tied tensors count once, and a quantizer's scales count too."""
     tensors = [*model.parameters(), *model.buffers()]
     scales = [tensor.quant_state.absmax for tensor in tensors if getattr(tensor, "quant_state", None)]
-    return sum(tensor.numel() * tensor.element_size() for tensor in tensors + scales)
+    halves = sum(module.nbytes for module in model.modules() if isinstance(module, HalfLinear))
+    return sum(tensor.numel() * tensor.element_size() for tensor in tensors + scales) + halves
 
 
 @lru_cache(maxsize=64)
@@ -81,7 +88,8 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
         decoder = checkpoint.release.decoder
         head = decoder.vocab * decoder.width
         narrow = decoder.layers * decoder.width * decoder.head_dim * 2 * (decoder.heads + decoder.kv_heads)
-        return _Counts(checkpoint.release.parameters, decoder.linear_parameters, narrow, head, decoder.tied)
+        cached = decoder.layers * 2 * decoder.kv_heads * decoder.head_dim
+        return _Counts(checkpoint.release.parameters, decoder.linear_parameters, narrow, head, decoder.tied, cached)
     assert checkpoint.folder is not None
     network = checkpoint.family.network
     try:
@@ -92,11 +100,11 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
             f"The config.json of {checkpoint.id} does not describe a {checkpoint.family.name} model "
             f"({first_line(error)}). Download the checkpoint again."
         ) from error
-    modules = model.get_submodule(network.language_model_path).named_modules()
+    modules = list(model.get_submodule(network.language_model_path).named_modules())
     linear = {path: module.weight.numel() for path, module in modules if isinstance(module, torch.nn.Linear)}
     narrow = sum(count for path, count in linear.items() if path.endswith(IN_8_BITS))
     head = model.lm_head.weight
     tied = head is model.get_input_embeddings().weight
-    return _Counts(
-        sum(parameter.numel() for parameter in model.parameters()), sum(linear.values()), narrow, head.numel(), tied
-    )
+    cached = sum(len(module.weight) for path, module in modules if path.endswith(("k_proj", "v_proj")))
+    parameters = sum(parameter.numel() for parameter in model.parameters())
+    return _Counts(parameters, sum(linear.values()), narrow, head.numel(), tied, cached)

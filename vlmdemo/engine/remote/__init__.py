@@ -64,7 +64,7 @@ class Remote:
 
         began = time.perf_counter()
         work = partial(request_body, checkpoint, request, visuals, room)
-        body = yield from with_progress(work, Progress("Preparing the request"), join=False)
+        body = yield from with_progress(work, Progress("Preparing the request"))
         yield started
         reader = _Reader()
         with closing(_chunks(checkpoint, body, job.default_length)) as stream:

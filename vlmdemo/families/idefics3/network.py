@@ -1,6 +1,7 @@
-from collections.abc import Iterator
+import torch
+from torch import Tensor
 
-from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.network import Network
 from vlmdemo.families.pixels import Run
 
 
@@ -8,10 +9,10 @@ class Idefics3Network(Network):
     language_model_path = "model.text_model"
     usual_layers = ("LlamaDecoderLayer",)
 
-    def features(self, runs: Iterator[Run]) -> Steps:
-        for run in runs:
-            pixels = self.on_device(run["pixels"][None, None])
-            yield self.model.model.get_image_features(pixels, return_dict=True).pooler_output[0]
+    def tower(self, runs: list[Run]) -> list[Tensor]:
+        # Not by `get_image_features`, which takes a crop of zeros for padding and drops it.
+        model, pixels = self.model.model, self.on_device(torch.stack([run["pixels"] for run in runs]))
+        return list(model.connector(model.vision_model(pixel_values=pixels).last_hidden_state))
 
 
 NETWORK = Idefics3Network

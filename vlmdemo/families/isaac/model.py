@@ -70,14 +70,14 @@ class PatchEmbeddings(nn.Module):
         self.position_embedding = nn.Embedding(config.num_patches, config.hidden_size)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """[rows, columns, pixels] to [rows * columns, width]."""
-        embedded = self.patch_embedding(patches).flatten(0, 1)
+        """[images, rows, columns, pixels] to [images, rows * columns, width]."""
+        embedded = self.patch_embedding(patches).flatten(1, 2)
         count = self.position_embedding.num_embeddings
         side = round(count**0.5)
         # On the CPU in float32: not every device antialiases, least of all in half precision.
         table = self.position_embedding(torch.arange(count, device=patches.device)).cpu().float()
         table = nn.functional.interpolate(
-            table.T.reshape(1, -1, side, side), patches.shape[:2], mode="bilinear", antialias=True
+            table.T.reshape(1, -1, side, side), patches.shape[1:3], mode="bilinear", antialias=True
         )
         return embedded + table[0].flatten(1).T.to(embedded)
 
@@ -91,10 +91,11 @@ class Tower(nn.Module):
         self.post_layernorm = nn.LayerNorm(config.vision_config.hidden_size, eps=config.vision_config.layer_norm_eps)
 
     def forward(self, patches: Tensor) -> Tensor:
-        """One image, [rows, columns, pixels], to a token for each block of patches, their vectors end to end."""
-        states = self.post_layernorm(self.encoder(self.embeddings(patches)[None]).last_hidden_state)
-        rows, columns = patches.shape[0] // self.shuffle, patches.shape[1] // self.shuffle
-        return states.view(rows, self.shuffle, columns, self.shuffle, -1).transpose(1, 2).reshape(rows * columns, -1)
+        """[images, rows, columns, pixels] to a token for each block of patches, their vectors end to end."""
+        states = self.post_layernorm(self.encoder(self.embeddings(patches)).last_hidden_state)
+        images, rows, columns = len(patches), patches.shape[1] // self.shuffle, patches.shape[2] // self.shuffle
+        blocks = states.view(images, rows, self.shuffle, columns, self.shuffle, -1).transpose(2, 3)
+        return blocks.reshape(images, rows * columns, -1)
 
 
 class Isaac(PreTrainedModel):

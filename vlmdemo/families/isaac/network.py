@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ from vlmdemo.families.files import read_json
 from vlmdemo.families.isaac.layout import IsaacGeometry
 from vlmdemo.families.isaac.model import Isaac, read_config
 from vlmdemo.families.isaac.weights import load_isaac, renamed
-from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.network import Network
 from vlmdemo.families.pixels import Run
 from vlmdemo.families.prompt import Prompt
 
@@ -32,9 +32,8 @@ class IsaacNetwork(Network):
     def own_names(cls, model: Any, released_names: Iterable[str]) -> list[str]:
         return list(map(renamed, released_names))
 
-    def features(self, runs: Iterator[Run]) -> Steps:
-        for run in runs:
-            yield self.model.model.vision_embedding(self.on_device(run["pixels"]))
+    def tower(self, runs: list[Run]) -> list[Tensor]:
+        return list(self.model.model.vision_embedding(self.on_device(torch.stack([run["pixels"] for run in runs]))))
 
     def positions(self, prompt: Prompt) -> Tensor:
         """A whole image takes one step of the counter, and its rows and columns count from 0."""

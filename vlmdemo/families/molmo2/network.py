@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +8,7 @@ from transformers.masking_utils import create_causal_mask
 
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
 from vlmdemo.families.molmo2.prequantized import expanded_fp8, fused_rows, unfused_tensors
-from vlmdemo.families.network import Network, Steps, load_whole
+from vlmdemo.families.network import Network, load_whole
 from vlmdemo.families.pixels import Run
 from vlmdemo.families.prequantized import is_bitsandbytes
 
@@ -44,23 +43,17 @@ class Molmo2Network(Network):
             split |= {name.replace(fused, part): piece for part, piece in zip(parts, pieces, strict=True)}
         return split
 
-    def features(self, runs: Iterator[Run]) -> Steps:
-        patches = []
-        for run in runs:
-            patches.append(self._patches(run["pixels"]))
-            if "pooling" in run:
-                yield self._pooled(patches, run["pooling"])
-                patches = []
-            else:
-                yield None  # tokens are pooled across the crops' borders, so none is complete before the last
-
-    def _patches(self, crop: Tensor) -> Tensor:
-        states = self.model.model.vision_tower(self.on_device(crop[None]), output_hidden_states=True).hidden_states
+    def tower(self, runs: list[Run]) -> list[Tensor]:
+        crops = self.on_device(torch.stack([run["pixels"] for run in runs]))
+        states = self.model.model.vision_tower(crops, output_hidden_states=True).hidden_states
         layers = self.model.config.adapter_config.vision_feature_layer
-        return torch.cat([self.on_device(states[layer + 1 if layer >= 0 else layer]) for layer in layers], dim=-1)
+        return list(torch.cat([self.on_device(states[layer + 1 if layer >= 0 else layer]) for layer in layers], dim=-1))
 
-    def _pooled(self, patches: list[Tensor], pooling: Tensor) -> Tensor:
-        return self.model.model.multi_modal_projector(torch.cat(patches), self.on_device(pooling)).last_hidden_state
+    def tokens(self, outputs: list[Tensor], last: Run) -> Tensor | None:
+        if "pooling" not in last:  # tokens are pooled across the crops' borders, so none is complete before the last
+            return None
+        projector = self.model.model.multi_modal_projector
+        return projector(torch.stack(outputs), self.on_device(last["pooling"])).last_hidden_state
 
     def rotaries(self) -> list[Any]:
         model = self.language_model

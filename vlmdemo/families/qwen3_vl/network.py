@@ -1,10 +1,9 @@
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlmdemo.families.network import Network, Steps
+from vlmdemo.families.network import Network
 from vlmdemo.families.pixels import Run
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.families.qwen3_vl.layout import Qwen3VLGeometry
@@ -17,14 +16,11 @@ class Qwen3VLNetwork(Network):
     axes = 3
     usual_layers = ("Qwen3VLTextDecoderLayer",)
 
-    def features(self, runs: Iterator[Run]) -> Steps:
-        for run in runs:
-            yield self._features(run["pixels"], run["grid"])
-
-    def _features(self, patches: Tensor, grid: Tensor) -> Tensor:
-        output = self.model.model.get_image_features(self.on_device(patches), self.on_device(grid), return_dict=True)
-        parts = [output.pooler_output[0], *(layer[0] for layer in output.deepstack_features)]
-        return torch.cat([part.to(parts[0].device) for part in parts], dim=-1)
+    def tower(self, runs: list[Run]) -> list[Tensor]:
+        patches, grids = (self.on_device(torch.cat([run[name] for run in runs])) for name in ("pixels", "grid"))
+        output = self.model.model.get_image_features(patches, grids, return_dict=True)
+        by_run = zip(output.pooler_output, *output.deepstack_features, strict=True)
+        return [torch.cat([part.to(parts[0].device) for part in parts], dim=-1) for parts in by_run]
 
     def positions(self, prompt: Prompt) -> Tensor:
         # A frame pair is placed exactly like an image.

@@ -1,6 +1,7 @@
 """The HTTP API: the only events that are public. Their names, arguments and fields must keep working."""
 
 import secrets
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict
@@ -38,6 +39,20 @@ class _Message(BaseModel):
 
 
 def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> None:
+    under_way = Counter[str]()
+
+    @contextmanager
+    def counted(request: gr.Request | None) -> Iterator[None]:
+        """A plain HTTP call has no session, so the engine takes each for another visitor."""
+        caller = (request and (request.username or (request.client and request.client.host))) or ""
+        under_way.update([caller])
+        try:
+            if under_way[caller] > (most := settings.max_queue + engine.most_at_once):
+                raise UserError(f"The server is busy, with {most} calls from you under way. Retry in a moment.")
+            yield
+        finally:
+            under_way.subtract([caller])
+
     def turns(history: list[_Message] | None, last: _Message) -> list[Turn]:
         found = []
         for each in [*(history or []), last]:
@@ -85,8 +100,8 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
         with role (user or assistant), text and, for the user, files."""
-        given = locals() | {"budget": str(budget), "pruning": pruning or 0.0}
-        with _refusing():
+        given: dict[str, Any] = locals() | {"budget": str(budget), "pruning": pruning or 0.0}
+        with _refusing(), counted(request):
             given = calls.typed(chat, **given)
             picker.check(model := model or picker.default)
             column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
@@ -117,8 +132,8 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[list[dict]]:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""
-        given = locals() | {"budget": str(budget or "auto"), "pruning": pruning or 0.0}
-        with _refusing():
+        given: dict[str, Any] = locals() | {"budget": str(budget or "auto"), "pruning": pruning or 0.0}
+        with _refusing(), counted(request):
             given = calls.typed(compare, **given)
             if not 0 < len(columns) <= _MOST_COLUMNS:
                 raise UserError(f"There are {len(columns)} columns; a comparison takes 1 to {_MOST_COLUMNS}.")

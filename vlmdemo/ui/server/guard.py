@@ -81,9 +81,7 @@ def _check(value: Any, uploads: Uploads, username: str | None) -> None:
         path = _resolved(value["path"])
         uploaded = path.is_relative_to(uploads.folder)
         if uploaded and not uploads.allows(path, username):
-            raise gr.Error(
-                "An attached file is another login's. Reload the page.", print_exception=False
-            )
+            raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
         if not (uploaded or path.is_relative_to(FOLDER.resolve())) or "://" in value["path"]:
             raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
         value.update(path=str(_as_named(path, value.get("orig_name"), uploads.folder)), url=None)

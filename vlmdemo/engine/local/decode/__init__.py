@@ -1,111 +1,139 @@
-"""From one token to the next one's logits, by the fastest step that is known to be right for the model."""
+"""From each sequence's token to its next logits, by the fastest step that is known to be right for the model."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 
-from vlmdemo.engine.local.decode.graph import GraphStep, Recorder
-from vlmdemo.engine.local.decode.lean import LeanStep, why_not_lean
+from vlmdemo.engine.local.decode import checks
+from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, bucket_of, length_bucket
+from vlmdemo.engine.local.decode.lean import LeanStep, Row, why_not_lean
+from vlmdemo.engine.local.device_errors import is_out_of_memory
+from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.reuse.kv import KVCache
+from vlmdemo.engine.local.reuse.shared import SharedCache
 from vlmdemo.errors import first_line
 from vlmdemo.families.network import Network
 
 # With no idle moment to record a graph in, it is recorded after so many tokens: never before the first words.
-_STEPS_BEFORE_RECORDING = 32
-
-# How far a step's logits may be from the plain step's, relative to their size.
-TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08, torch.float16: 0.08}
+_STEPS_BEFORE_RECORDING, _STEPS_BEFORE_RETRY = 32, 256
+_MOST_FAILURES = 3
+_MOST_PADDING = 32_768  # tokens over all rows; one long sequence beside short ones is quicker without a graph
 
 log = logging.getLogger(__name__)
 
 
 class Decoder:
-    def __init__(self, network: Network, kv: KVCache, record: Recorder | None) -> None:
-        self._network, self._kv = network, kv
+    def __init__(
+        self, network: Network, shared: SharedCache, device: Device, new_recorder: Callable[[], Recorder] | None
+    ) -> None:
+        self._network, self._shared, self._device, self._new_recorder = network, shared, device, new_recorder
         if reason := why_not_lean(network):
             log.info("Decoding with the plain step, since %s.", reason)
-        self._wants_lean, self._record = not reason, record
+        self.method = "plain" if reason else "lean"  # of the last step
         self._lean: LeanStep | None = None
-        self._graph: GraphStep | None = None
-        self._unrecorded_steps = 0
+        self._record: Recorder | None = None
+        self._steps_to_recording, self._failures = _STEPS_BEFORE_RECORDING, 0
 
     def prepare(self) -> None:
         """Build the lean step, which fuses the weights in place. The first token does so if nothing else has."""
-        if self._wants_lean and self._lean is None:
+        if self.method != "plain" and self._lean is None:
             with torch.inference_mode(False), torch.no_grad():  # the weights must stay ordinary tensors
                 self._lean = LeanStep(self._network)
 
-    @property
-    def method(self) -> str:
-        if self._graph and self._graph.is_current:
-            return "graph"
-        return "lean" if self._wants_lean else "plain"
-
-    def __call__(self, token: int, position: int) -> Tensor:
-        """Extends the cache by `token`. A text token has the same position on every axis."""
+    def __call__(self, rows: Sequence[Row]) -> Tensor:
         self.prepare()
-        kv = self._kv
-        if kv.length == kv.capacity:
-            kv.reserve(kv.length + 1)
-        if self._unrecorded_steps >= _STEPS_BEFORE_RECORDING:
-            self.warm()
-        if self._graph and self._graph.is_current:
-            return self._graph(token, position)
-        if self._lean is None:
-            return self.plain(token, position)
-        self._unrecorded_steps += 1
-        return self._lean_step(token, position)
+        for row in rows:
+            if row.kv.length == row.kv.capacity:
+                row.kv.reserve(row.kv.length + 1)
+        if self._new_recorder and (graph := self._graph_for(rows)):
+            try:
+                self.method = "graph"
+                return graph(rows)
+            except Exception:
+                self._shared.abandon()  # a sequence may have been half moved
+                raise
+        self.method = "lean" if self._lean else "plain"
+        return (self._lean or self.plain)(rows)
 
-    def _lean_step(self, token: int, position: int) -> Tensor:
-        assert self._lean is not None
-        kv = self._kv
-        ids, slot = torch.tensor([[token], [kv.length]], device=self._network.model.device)
-        kv.length += 1
-        return self._lean(ids, slot, self._lean.rotations(position), kv.buffers, kv.length)
-
-    def plain(self, token: int, position: int) -> Tensor:
-        """Through transformers' own layers."""
-        network = self._network
-        ids, positions = torch.tensor([token], device=network.model.device), torch.full((network.axes, 1), position)
-        return network.model.lm_head(network.forward(ids, torch.zeros(1, dtype=torch.bool), None, positions, self._kv))
+    def plain(self, rows: Sequence[Row]) -> Tensor:
+        """Through transformers' own layers, one row after another."""
+        network, states = self._network, []
+        for kv, token, position in rows:
+            ids, positions = torch.tensor([token], device=network.model.device), torch.full((network.axes, 1), position)
+            length = kv.length
+            try:
+                states.append(network.forward(ids, torch.zeros(1, dtype=torch.bool), None, positions, kv))
+            finally:
+                kv.length = length
+        return network.model.lm_head(torch.stack(states))
 
     @torch.inference_mode()
-    def warm(self) -> None:
-        """Record a graph for the cache as it stands, if there is to be one. The cache's tokens stay as they are."""
-        if not (self._record and self._lean and self._kv.length) or self.method == "graph":
-            return
-        self._graph, self._unrecorded_steps = None, 0
-        self._kv.reserve(self._kv.length + 2)
-        try:
-            graph = GraphStep(self._lean, self._kv, self._record)
-            if not (error := self._error(graph)) < TOLERANCES[self._network.model.dtype]:
-                raise ArithmeticError(f"its logits are {error:.1%} off the plain step's")
-            self._graph = graph
-        except Exception as error:
-            log.warning("Decoding with the plain step, since the CUDA graph failed: %s.", first_line(error))
-            self._lean, self._wants_lean = None, False
+    def warm(self, kv: KVCache) -> None:
+        """Record the graph that this sequence would use, if there is to be one."""
+        if self._new_recorder and kv.length:
+            self._steps_to_recording = 0
+            self._graph_for([Row(kv, 0, kv.length)])
+            self._steps_to_recording = max(self._steps_to_recording, _STEPS_BEFORE_RECORDING)
 
     @torch.inference_mode()
     def errors(self) -> dict[str, float]:
-        """How far each faster step that is in use is from the plain one, on a cache that must hold something."""
+        """How far each faster step is from the plain one, for three sequences of different lengths."""
         self.prepare()
-        self._kv.reserve(self._kv.length + 2)
-        errors = {"lean": self._error(self._lean_step)} if self._lean else {}
-        self.warm()
-        return errors | ({"graph": self._error(self._graph)} if self._graph else {})
+        rows = [Row(KVCache(len(self._network.language_model.layers), 64), 0, length) for length in (1, 5, 2)]
+        for kv, _, length in rows:
+            kv.reserve(length)
+            for at in range(length):
+                self.plain([Row(kv, 50 + length + at, at)])
+                kv.length += 1
+        errors = {"lean": checks.error_of(self._lean, self.plain, rows)} if self._lean else {}
+        if self._lean and self._new_recorder and (graph := self._recorded(rows)):
+            errors["graph"] = checks.error_of(graph, self.plain, rows)
+        return errors
 
-    def _error(self, step: Callable[[int, int], Tensor]) -> float:
-        expected, got = self._trial(self.plain), self._trial(step)
-        return float((got - expected).norm() / expected.norm())
+    def _graph_for(self, rows: Sequence[Row]) -> GraphStep | None:
+        bucket, graphs = bucket_of(rows), self._shared.graphs
+        if not self._lean or bucket[1] * len(rows) - sum(row.kv.length for row in rows) > _MOST_PADDING + bucket[1] / 3:
+            return None
+        if bucket not in graphs:
+            self._steps_to_recording -= 1
+            if self._steps_to_recording < 0:
+                self._try_recording(rows)
+        return graphs.get(bucket)
 
-    def _trial(self, step: Callable[[int, int], Tensor]) -> Tensor:
-        """Two steps, so that the second must read what the first wrote."""
-        length = self._kv.length
-        for buffer in self._kv.buffers:
-            buffer[:, :, length : length + 2] = 0
+    def _try_recording(self, rows: Sequence[Row]) -> None:
+        """A graph is kept if it is right and faster. Only a fault of the lean step's own costs the lean step."""
+        assert self._lean
+        lean, tolerance = self._lean, checks.TOLERANCES[self._network.model.dtype]
+        self._steps_to_recording = _STEPS_BEFORE_RETRY
         try:
-            return torch.stack([step(100 + at, length + at) for at in range(2)]).float()
-        finally:
-            self._kv.length = length
+            for row in rows:
+                row.kv.reserve(max(row.kv.capacity, row.kv.length + 2))
+            if self._record is None and not (error := checks.error_of(lean, self.plain, rows[:1])) < tolerance:
+                log.warning("Decoding with the plain step, since the lean one is %.1f%% off it.", 100 * error)
+                self._lean, self.method = None, "plain"
+            elif graph := self._recorded(rows):
+                if not (error := checks.error_of(graph, lean, rows)) < tolerance:
+                    raise ArithmeticError(f"its logits are {error:.1%} off the ungraphed step's")
+                faster = checks.seconds_of(graph, rows) < checks.seconds_of(lean, rows)
+                self._shared.graphs[bucket_of(rows)] = graph if faster else None
+                self._steps_to_recording = _STEPS_BEFORE_RECORDING
+        except Exception as failure:
+            log.warning("Decoding without a CUDA graph, since that failed: %s.", first_line(failure))
+            self._shared.abandon()
+            self._failures += not is_out_of_memory(failure)
+            if self._failures == _MOST_FAILURES:
+                self._new_recorder = None
+
+    def _recorded(self, rows: Sequence[Row]) -> GraphStep | None:
+        """None if the shared cache would take more than half of the free memory."""
+        assert self._lean and self._new_recorder
+        shared, bucket, caches = self._shared, bucket_of(rows), [row.kv for row in rows]
+        capacity = length_bucket(max(kv.capacity if kv.row is None else kv.length + 2 for kv in caches))
+        if not shared.reserve(caches[0], bucket[0], capacity, (self._device.free_bytes() + shared.nbytes) // 2):
+            return None
+        shared.place(caches, bucket[0])
+        if not (self._record and shared.graphs):  # so that the memory of graphs that are gone is given back
+            self._record = self._new_recorder()
+        return GraphStep(self._lean, shared, bucket, self._record)

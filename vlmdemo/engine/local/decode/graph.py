@@ -1,53 +1,93 @@
 """The lean step recorded once and replayed, which spares a GPU the launch of each operation."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from vlmdemo.engine.local.decode.lean import LeanStep
-from vlmdemo.engine.local.reuse.kv import KVCache
+from vlmdemo.engine.local.decode.lean import LeanStep, Row
+from vlmdemo.engine.local.reuse.shared import SharedCache
 
 # Takes a step that reads and writes fixed tensors, and returns one that does the same faster.
 Recorder = Callable[[Callable[[], Tensor], torch.device], Callable[[], Tensor]]
 
+_SHORTEST = 512
 
-def record_cuda(step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-    with torch.cuda.device(device):
-        stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-        stream.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(stream):
-            step()  # libraries set up their workspaces on first use, which cannot be recorded
-        torch.cuda.current_stream().wait_stream(stream)
-        # Meanwhile the page may ask for the free memory from another thread.
-        with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
-            logits = step()
 
-    def replay() -> Tensor:
+class CudaRecorder:
+    """Its graphs share their working memory, since only one runs at a time."""
+
+    def __init__(self) -> None:
+        self._first: Any = None
+
+    def __call__(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
         with torch.cuda.device(device):
-            graph.replay()
-        return logits
+            stream, graph = _side_stream(device), torch.cuda.CUDAGraph()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                step()  # libraries set up their workspaces on first use, which cannot be recorded
+            torch.cuda.current_stream().wait_stream(stream)
+            # Meanwhile another thread may load a model, or ask for the free memory.
+            pool = self._first and self._first.pool()
+            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+                logits = step()
+        self._first = self._first or graph
 
-    return replay
+        def replay() -> Tensor:
+            with torch.cuda.device(device):
+                graph.replay()
+            return logits
+
+        return replay
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.cuda.Stream()
+
+
+def bucket_of(rows: Sequence[Row]) -> tuple[int, int]:
+    """The rows and the length of the graph that serves them."""
+    return 1 << (len(rows) - 1).bit_length(), length_bucket(max(row.kv.length for row in rows) + 2)
+
+
+def length_bucket(tokens: int) -> int:
+    """512, 768, 1024, 1536 and so on, so that at most a third of what attention reads is padding."""
+    whole = max(1 << (tokens - 1).bit_length(), _SHORTEST)
+    return whole * 3 // 4 if _SHORTEST < tokens <= whole * 3 // 4 else whole
 
 
 class GraphStep:
-    """Good until the cache's buffers move."""
+    """Good for as long as the shared cache keeps its buffers."""
 
-    def __init__(self, lean: LeanStep, kv: KVCache, record: Recorder) -> None:
-        self._lean, self._kv, self._moves = lean, kv, kv.moves
-        rotations = self._rotations = lean.rotations(0)
-        token = self._token = torch.zeros(1, dtype=torch.long, device=rotations.device)
-        slot = self._slot = torch.full_like(token, kv.length)  # recording writes to a slot not yet in use
-        self._replay = record(lambda: lean(token, slot, rotations, kv.buffers, None), rotations.device)
+    def __init__(self, lean: LeanStep, shared: SharedCache, bucket: tuple[int, int], record: Recorder) -> None:
+        (rows, length), buffers = bucket, shared.buffers
+        self._place, self._rows, self._idle = shared.place, rows, (0, 0, shared.capacity)
+        device, heads, width = buffers[0].device, buffers[0].shape[2], buffers[0].shape[4]
+        self._inputs = torch.tensor([self._idle] * rows, device=device)  # a token, its position and its slot
+        tokens, positions, slots = self._inputs.T
 
-    @property
-    def is_current(self) -> bool:
-        return self._moves == self._kv.moves
+        def step() -> Tensor:
+            numbers, unseen = torch.arange(rows, device=device), torch.arange(length, device=device) > slots[:, None]
+            mask = buffers[0].new_zeros(rows, heads, length).masked_fill_(unseen[:, None], -torch.inf)
 
-    def __call__(self, token: int, position: int) -> Tensor:
-        self._token.fill_(token)
-        self._slot.fill_(self._kv.length)
-        self._rotations.copy_(self._lean.rotations(position))
-        self._kv.length += 1
-        return self._replay().clone()
+            def attend(layer: int, queries: Tensor, new: Tensor, scale: float) -> Tensor:
+                buffers[layer][:, numbers, :, slots] = new
+                keys, values = buffers[layer][:, :rows, :, :length].view(2, -1, length, width)
+                # With a mask, the fused kernels would give each head's whole length to a single block of threads.
+                scores = mask.view(-1, 1, length).baddbmm(queries.flatten(0, 1), keys.mT, alpha=scale)
+                return scores.softmax(-1).bmm(values)
+
+            return lean.forward(tokens, positions, attend)
+
+        self._replay = record(step, device)
+
+    def __call__(self, rows: Sequence[Row]) -> Tensor:
+        numbers, inputs = self._place([row.kv for row in rows], self._rows), [self._idle] * self._rows
+        for number, row in zip(numbers, rows, strict=True):
+            inputs[number] = row.token, row.position, row.kv.length
+        self._inputs.copy_(torch.tensor(inputs), non_blocking=True)
+        logits = self._replay()
+        return torch.stack([logits[number] for number in numbers])

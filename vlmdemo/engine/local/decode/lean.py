@@ -1,16 +1,29 @@
 """One decode step for all families, in as few operations as will do. At one token, their number is much of the cost."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from vlmdemo.engine.local.linear.fusing import fuse
+from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.families.network import Network
 
-_LINEAR = {"Linear", "OneDnnLinear", "Int4Linear", "Int8Linear", "Linear4bit"}
+_LINEAR = {"Linear", "OneDnnLinear", "HalfLinear", "Int4Linear", "Int8Linear", "Linear4bit"}
+
+# From a layer's number, its queries [rows, key heads, heads to each, width], its new keys and values
+# [rows, 2, key heads, width] and its scale. It stores those, and returns the values mixed, in the queries' shape.
+Attend = Callable[[int, Tensor, Tensor, float], Tensor]
+
+
+class Row(NamedTuple):
+    """A sequence's part of a step. The step writes to the cache's next slot, and leaves its length as it is."""
+
+    kv: KVCache
+    token: int
+    position: int  # a text token has the same on every axis
 
 
 def why_not_lean(network: Network) -> str | None:
@@ -49,28 +62,35 @@ class LeanStep:
         self._turned = self._same.roll(width // 2, dims=1)  # x @ this is transformers' rotate_half(x)
         self._turned[width // 2 :] *= -1
 
-    def rotations(self, position: int) -> Tensor:
-        """Each rotary embedding at a text position, as a matrix: one product then does the work of five operations."""
-        position_ids = self._network.text_position_ids(position)
-        waves = [rotary(self._same, position_ids) for rotary in self._rotaries]
-        return torch.stack([self._same * cos.view(-1) + self._turned * sin.view(-1) for cos, sin in waves])
+    def __call__(self, rows: Sequence[Row]) -> Tensor:
+        """The logits, [rows, vocabulary]. Each row attends to its own cache, and only as far as that is in use."""
+        device, caches = self._same.device, [(row.kv.buffers, row.kv.length) for row in rows]
+        inputs = torch.tensor([[row.token for row in rows], [row.position for row in rows]])
 
-    def __call__(
-        self, token: Tensor, slot: Tensor, rotations: Tensor, buffers: Sequence[Tensor], end: int | None
-    ) -> Tensor:
-        """The logits after `token` [1], whose keys and values go to `slot` [1] of the buffers.
+        def attend(layer: int, queries: Tensor, new: Tensor, scale: float) -> Tensor:
+            mixed = []
+            for (buffers, length), own, latest in zip(caches, queries.split(1), new.unbind(), strict=True):
+                buffers[layer].select(2, length).copy_(latest)
+                keys, values = buffers[layer].narrow(2, 0, length + 1).chunk(2)
+                mixed.append(scaled_dot_product_attention(own, keys, values, scale=scale))
+            return torch.cat(mixed) if mixed[1:] else mixed[0]
 
-        With no `end`, attention is masked and no shape depends on the slot, as a graph needs.
-        """
-        mask = None
-        if end is None:
-            unseen = torch.arange(buffers[0].shape[2], device=slot.device) > slot
-            mask = self._same.new_zeros(1, 1, 1, len(unseen)).masked_fill_(unseen, -torch.inf)
-        states, by_rotary = self._embeddings.index_select(0, token), rotations.unbind()
-        for layer, buffer in zip(self._layers, buffers, strict=True):
-            layer.add_attention(states, by_rotary[layer.rotary], buffer, slot, end, mask)
+        tokens, positions = inputs.to(device, non_blocking=device.type == "cuda")
+        return self.forward(tokens, positions, attend)
+
+    def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        states, rotations = self._embeddings.index_select(0, tokens), self._rotations(positions)
+        for number, layer in enumerate(self._layers):
+            layer.add_attention(states, rotations[layer.rotary], attend, number)
             layer.add_mlp(states)
-        return self._network.model.lm_head(self._norm(states)[0])
+        return self._network.model.lm_head(self._norm(states))
+
+    def _rotations(self, positions: Tensor) -> list[Tensor]:
+        """Each rotary embedding as a matrix for each row: one product then does the work of five operations."""
+        network, shape = self._network, (len(positions), 1, -1)
+        position_ids = network.position_ids(positions.expand(network.axes, -1))
+        waves = [rotary(self._same, position_ids) for rotary in self._rotaries]
+        return [(self._same * cos.view(shape)).addcmul_(self._turned, sin.view(shape)) for cos, sin in waves]
 
 
 class _Layer:
@@ -84,19 +104,15 @@ class _Layer:
         self._norm_after = getattr(layer, "norm_after", False)
         self._qk_norm = _qk_norm(attention, self._heads, self._kv_heads) if hasattr(attention, "q_norm") else None
 
-    def add_attention(
-        self, states: Tensor, rotation: Tensor, buffer: Tensor, slot: Tensor, end: int | None, mask: Tensor | None
-    ) -> None:
-        heads, kv_heads, width = self._heads, self._kv_heads, self._width
-        qkv = self._qkv(states if self._norm_after else self._attention_norm(states)).view(-1, width)
-        qk = qkv[: heads + kv_heads]
-        qk.copy_((self._qk_norm(qk) if self._qk_norm else qk).mm(rotation))
-        buffer.index_copy_(2, slot, qkv[heads:].view(2, kv_heads, 1, width))
-        keys, values = buffer[:, :, :end].chunk(2)
+    def add_attention(self, states: Tensor, rotation: Tensor, attend: Attend, number: int) -> None:
+        rows, heads, kv_heads, width = len(states), self._heads, self._kv_heads, self._width
+        qkv = self._qkv(states if self._norm_after else self._attention_norm(states)).view(rows, -1, width)
+        qk = qkv.narrow(1, 0, heads + kv_heads)
+        qk.copy_((self._qk_norm(qk) if self._qk_norm else qk).bmm(rotation))
+        queries, new = qkv.split_with_sizes([heads, 2 * kv_heads], 1)
         # Heads that share their keys pose as several queries of one head, so the keys are read once and never copied.
-        queries = qkv[:heads].view(1, kv_heads, -1, width)
-        mixed = scaled_dot_product_attention(queries, keys, values, attn_mask=mask, scale=self._scaling)
-        change = self._out(mixed.reshape(1, -1))
+        mixed = attend(number, queries.view(rows, kv_heads, -1, width), new.view(rows, 2, -1, width), self._scaling)
+        change = self._out(mixed.reshape(rows, -1))
         states += self._attention_norm(change) if self._norm_after else change
 
     def add_mlp(self, states: Tensor) -> None:
@@ -116,4 +132,4 @@ def _qk_norm(attention: Any, heads: int, kv_heads: int) -> Callable[[Tensor], Te
         weights = torch.cat([query.weight.expand(heads, -1), key.weight.expand(kv_heads, -1)])
         return lambda qk: rms_norm(qk, [width], None, query.variance_epsilon).mul_(weights)
     # OLMo normalizes across all heads at once.
-    return lambda qk: torch.cat([query(qk[:heads].view(-1)), key(qk[heads:].view(-1))]).view(-1, width)
+    return lambda qk: torch.cat([query(qk[:, :heads].flatten(1)), key(qk[:, heads:].flatten(1))], 1).view(qk.shape)

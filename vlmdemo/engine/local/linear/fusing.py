@@ -19,11 +19,13 @@ def fuse(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
 
 def _products(alike: Sequence[Any]) -> list[Callable[[Tensor], Tensor]]:
     kind = type(alike[0])
-    if len(alike) > 1 and all(part.bias is None for part in alike):
+    if len(alike) > 1 and all(getattr(part, "bias", None) is None for part in alike):
         if kind in (nn.Linear, OneDnnLinear):
             return [_dense(alike)]
         if kind in (Int4Linear, Int8Linear) and not any(len(part.packed) % BLOCK for part in alike):
             return [_packed(alike)]
+        if kind.__name__ == "Linear4bit" and all(map(_has_plain_blocks, alike)):
+            return [_four_bit(alike)]
     return [part.forward for part in alike]
 
 
@@ -43,3 +45,23 @@ def _packed(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
     ):
         part.packed, part.scales = packed, scales
     return whole.forward
+
+
+def _has_plain_blocks(part: Any) -> bool:
+    """Scales that are quantized themselves have an offset for each layer, so they cannot be joined."""
+    state = part.weight.quant_state
+    return not state.nested and state.shape.numel() % state.blocksize == 0
+
+
+def _four_bit(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+    from bitsandbytes import matmul_4bit
+    from bitsandbytes.functional import QuantState
+
+    states, first = [part.weight.quant_state for part in parts], parts[0].weight.quant_state
+    packed, scales = torch.cat([part.weight.data for part in parts]), torch.cat([each.absmax for each in states])
+    rows, blocks = [len(part.weight) for part in parts], [len(each.absmax) for each in states]
+    for part, own, own_scales in zip(parts, packed.split(rows), scales.split(blocks), strict=True):
+        part.weight.data, part.weight.quant_state.absmax = own, own_scales
+    shape = torch.Size([sum(each.shape[0] for each in states), first.shape[1]])
+    whole = QuantState(scales, shape, first.code, first.blocksize, first.quant_type, first.dtype)
+    return lambda inputs: matmul_4bit(inputs, packed, quant_state=whole)

@@ -94,10 +94,10 @@ class Int8Linear(_Packed):
 
 
 class Int8Head(Int8Linear):
-    def forward(self, state: Tensor) -> Tensor:
-        """One hidden state to its logits."""
-        logits = super().forward(state.view(-1)).float()
+    def forward(self, states: Tensor) -> Tensor:
+        rows = states.view(-1, states.shape[-1])
+        logits = super().forward(rows).float()
         # bfloat16 would round the leaders into ties, so those are worked out again.
         leaders = logits.topk(16, sorted=False).indices
-        logits[leaders] = self.packed[leaders].float() @ state.float().view(-1) * self.scales[leaders]
-        return logits
+        exact = self.packed[leaders].float().bmm(rows.float()[..., None])[..., 0] * self.scales[leaders]
+        return logits.scatter_(1, leaders, exact).view(*states.shape[:-1], -1)

@@ -1,38 +1,32 @@
 """Vision features by content and settings, encoded step by step."""
 
 from collections.abc import Generator
-from dataclasses import dataclass, field
+from concurrent.futures import Future
+from weakref import WeakValueDictionary
 
-import torch
 from torch import Tensor
 
 from vlmdemo.answer import Progress
+from vlmdemo.engine.local.encoding import Encoding, Tower
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.network import Network, Steps
-
-
-@dataclass
-class _Encoding:
-    key: bytes
-    steps: Steps
-    parts: list[Tensor | None] = field(default_factory=list)  # one for each step done
 
 
 class Features:
     def __init__(self) -> None:
         self._done: dict[bytes, Tensor] = {}  # least recently used first
+        self._under_way = WeakValueDictionary[bytes, Encoding]()
         # The encoding that was last interrupted, to go on from there. Only one, as it holds a decoded picture.
-        self._paused: _Encoding | None = None
+        self._paused: Encoding | None = None
         self._batch_keys: set[bytes] = set()
 
     @property
     def nbytes(self) -> int:
         return sum(features.nbytes for features in list(self._done.values()))  # the page asks from another thread
 
-    def get(self, key: bytes, network: Network, visual: Visual) -> Generator[Progress, None, Tensor]:
+    def get(self, key: bytes, tower: Tower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
         features = self._done.pop(key, None)
         if features is None:
-            features = yield from self._encode(key, network, visual)
+            features = yield from self._encode(key, tower, visual)
         self._done[key] = features
         return features
 
@@ -49,27 +43,23 @@ class Features:
         if limit <= 0:
             self._paused = None
 
-    def _encode(self, key: bytes, network: Network, visual: Visual) -> Generator[Progress, None, Tensor]:
-        if self._paused and self._paused.key == key:
-            encoding, self._paused = self._paused, None
-        else:
-            encoding = _Encoding(key, network.encode(visual))
-        total = visual.layout.groups * len(visual.layout.crops)
+    def _encode(self, key: bytes, tower: Tower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
+        encoding = self._under_way[key] = self._under_way.get(key) or Encoding(visual, tower)
+        if self._paused is encoding:
+            self._paused = None
         try:
-            for done in range(len(encoding.parts), total):
-                yield _progress(visual, done, total)
-                encoding.parts.append(next(encoding.steps))
+            while not encoding.is_done:
+                yield encoding.progress
+                while not encoding.reading.done():
+                    yield encoding.reading
+                if not encoding.is_done:
+                    encoding.step(tower)
         except GeneratorExit:
-            if encoding.parts:
-                self._paused = encoding
+            self._paused = encoding
             raise
-        return torch.cat([part for part in encoding.parts if part is not None])
-
-
-def _progress(visual: Visual, done: int, total: int) -> Progress:
-    layout = visual.layout
-    if layout.frames:
-        step = f": frame {done // len(layout.crops) * layout.frames_per_group + 1} of {len(layout.frames)}"
-    else:
-        step = f": crop {done + 1} of {total}" if total > 1 else ""
-    return Progress(f"Looking at {visual.media.name}{step}", done / total if total > 1 else None)
+        except Exception as error:
+            encoding.fail(error)
+            self._under_way.pop(key, None)
+            raise
+        self._under_way.pop(key, None)
+        return encoding.features

@@ -1,5 +1,6 @@
-"""The language model's keys and values, in buffers that are written in place and stay where they are."""
+"""One sequence's keys and values, in buffers that are written in place."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
@@ -16,8 +17,7 @@ class _Layer(CacheLayerMixin):
         self.is_initialized = False
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
-        # Zeros, since a graph attends over the whole buffer and no mask hides a NaN.
-        self.buffer = keys.new_zeros(2, keys.shape[1], self.capacity, keys.shape[3])
+        self.buffer = keys.new_empty(2, keys.shape[1], self.capacity, keys.shape[3])
         self.is_initialized = True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
@@ -49,7 +49,9 @@ class KVCache(Cache):
         super().__init__(layers=[_Layer() for _ in range(layers)])
         self.block = block  # buffers grow by whole blocks of tokens
         self.capacity = 0
-        self.moves = 0  # how often the buffers were replaced; a captured graph holds their addresses
+        self.token_keys: list[bytes] = []  # one for each token; whoever extends the buffers extends these
+        self.row: int | None = None  # of the model's `SharedCache`, while the buffers are views of that
+        self.evict_after = False  # a batch's cell, which is not worth shelving
 
     @property
     def buffers(self) -> list[Tensor]:
@@ -68,13 +70,32 @@ class KVCache(Cache):
         for layer in self.layers:
             layer.length = length
 
+    def cut(self, length: int) -> None:
+        del self.token_keys[length:]
+        self.length = length
+
+    def extend(self, token_keys: Sequence[bytes], buffers: Sequence[Tensor], start: int, end: int) -> None:
+        """By a stretch of another cache."""
+        if start < end:
+            for layer, buffer in zip(self.layers, buffers, strict=True):
+                layer.update(*buffer[:, :, start:end].chunk(2))
+            self.token_keys += token_keys[start:end]
+
     def reserve(self, tokens: int) -> None:
         """Make room for so many tokens in all, and give back what a far longer conversation left."""
         wanted = -(-tokens // self.block) * self.block
-        if not tokens <= self.capacity <= 4 * wanted:
+        if tokens > self.capacity or (self.capacity > 4 * wanted and self.row is None):
             self.resize(wanted)
 
     def resize(self, capacity: int) -> None:
+        self.row = None
         for layer in self.layers:
             layer.resize(capacity)
-        self.capacity, self.moves = capacity, self.moves + 1
+        self.capacity = capacity
+
+    def move_to(self, buffers: Sequence[Tensor], row: int) -> None:
+        for layer, buffer in zip(self.layers, buffers, strict=True):
+            buffer[:, :, : layer.length] = layer.buffer[:, :, : layer.length]
+            buffer[:, :, layer.length :] = 0  # no mask hides a NaN that an earlier sequence left
+            layer.buffer, layer.capacity = buffer, buffer.shape[2]
+        self.capacity, self.row = buffers[0].shape[2], row

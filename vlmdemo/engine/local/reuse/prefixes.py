@@ -1,10 +1,11 @@
 """Reuse of the language model's cache by longest common prefix.
 
-The live cache holds one conversation. When the next one parts from it, the tail is shelved under its first token's
-key. The shelf is thus a tree in which conversations share their beginnings, and no token is stored twice.
+A running sequence owns its cache, and the last to end leaves its own as the idle one. When the next sequence parts from
+that, the tail is shelved under its first token's key. The shelf is thus a tree in which conversations share their
+beginnings.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,50 +29,68 @@ class _Run:
 
 
 class Prefixes:
-    def __init__(self, kv: KVCache) -> None:
-        self._kv = kv
-        self.live: list[bytes] = []  # the keys of the tokens in `kv`; whoever extends one extends the other
+    def __init__(self, new_cache: Callable[[], KVCache]) -> None:
+        self._new_cache = new_cache
+        self.running: list[KVCache] = []
+        self.idle: KVCache | None = None
+        self._idle_needs = 0  # the fewest of its tokens that are of any use
+        self._last_cell: KVCache | None = None  # of a batch, whose next cell may be on the same file
         self._shelf: dict[bytes, _Run] = {}  # oldest first, which puts every run before the one it continues
-        self._fleeting = False  # whether the live conversation is not worth shelving
 
     @property
     def shelved_bytes(self) -> int:
-        return sum(run.nbytes for run in self._shelf.values())
+        return sum(run.nbytes for run in list(self._shelf.values()))  # the page asks from another thread
 
-    def restore(self, keys: Sequence[bytes], limit: int, room: int, evict_after: bool = False) -> int:
-        """Make the live cache the longest known beginning of `keys`, with `room` for more, and return its length."""
-        length = common_length(self.live, keys)
-        if length < len(self.live) and not self._fleeting:
-            most = limit * self._kv.capacity // self._kv.nbytes
-            self._shelve(_Run(self.live, self._kv.buffers), length, min(len(self.live), length + most))
-        self._fleeting = evict_after
-        self.cut(length)
-        self._kv.reserve(len(keys) + room)
-        while length < len(keys) and (run := self._shelf.pop(keys[length], None)):
-            count = common_length(run.keys, keys[length:])
-            for buffer, layer in zip(self._kv.buffers, run.layers, strict=True):
-                buffer[:, :, length : length + count] = layer[:, :, :count]
-            self.live += run.keys[:count]
-            self._kv.length = length = length + count
-            self._shelve(run, count, len(run.keys))
+    def take(self, keys: Sequence[bytes], room: int, limit: int, evict_after: bool) -> KVCache:
+        """A cache with the longest known beginning of `keys`, and `room` for more tokens than those."""
+        kv, self.idle = self._new_cache() if self.idle is None else self.idle, None
+        self._shelve_tail(kv, length := common_length(kv.token_keys, keys), limit)
+        kv.cut(length)
+        kv.reserve(len(keys) + room)
+        self._unshelve(kv, keys)
+        for other in self.running:
+            kv.extend(other.token_keys, other.buffers, kv.length, common_length(other.token_keys, keys))
+        self._unshelve(kv, keys)
         self.trim_shelved(limit)
-        return length
-
-    def cut(self, length: int) -> None:
-        del self.live[length:]
-        self._kv.length = length
+        self.running.append(kv)
+        kv.evict_after, self._last_cell = evict_after, kv if evict_after else self._last_cell
+        return kv
 
     @torch.inference_mode()
-    def trim_live(self, limit: int) -> None:
-        if self._kv.nbytes > limit:
-            capacity = limit * self._kv.capacity // self._kv.nbytes
-            self.cut(min(capacity, len(self.live)))
-            self._kv.resize(capacity)
+    def give_back(self, kv: KVCache, limit: int, needs: int) -> None:
+        """With a `limit` of 0 it is dropped. No fewer than its first `needs` tokens can be reused."""
+        self.running.remove(kv)
+        outdated = kv.evict_after and kv is not self._last_cell
+        if kv is self._last_cell:
+            self._last_cell = None
+        if limit and kv.token_keys and not outdated:
+            earlier, self.idle, self._idle_needs = self.idle, kv, needs
+            if earlier is not None:
+                self._shelve_tail(earlier, common_length(earlier.token_keys, kv.token_keys), limit)
+
+    @torch.inference_mode()
+    def trim_idle(self, limit: int) -> None:
+        if (kv := self.idle) is not None and kv.nbytes > limit:
+            capacity, self.idle = limit * kv.capacity // kv.nbytes, None
+            if capacity >= max(self._idle_needs, 1):
+                kv.cut(min(capacity, kv.length))
+                kv.resize(capacity)
+                self.idle = kv
 
     def trim_shelved(self, limit: int) -> None:
         held = self.shelved_bytes
         while self._shelf and held > limit:
             held -= self._shelf.pop(next(iter(self._shelf))).nbytes
+
+    def _unshelve(self, kv: KVCache, keys: Sequence[bytes]) -> None:
+        while kv.length < len(keys) and (run := self._shelf.pop(keys[kv.length], None)):
+            kv.extend(run.keys, run.layers, 0, count := common_length(run.keys, keys[kv.length :]))
+            self._shelve(run, count, len(run.keys))
+
+    def _shelve_tail(self, kv: KVCache, start: int, limit: int) -> None:
+        if start < kv.length and not kv.evict_after:
+            most = limit * kv.capacity // kv.nbytes
+            self._shelve(_Run(kv.token_keys, kv.buffers), start, min(kv.length, start + most))
 
     def _shelve(self, run: _Run, start: int, end: int) -> None:
         if start < end:

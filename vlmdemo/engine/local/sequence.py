@@ -3,109 +3,127 @@
 As a decorator, inference mode holds during each step, on whichever thread, and not in between.
 """
 
-import time
-from collections.abc import Generator, Iterator, Sequence
+import math
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future
 from dataclasses import replace
 from itertools import compress
 
 import torch
 from torch import Tensor
 
-from vlmdemo.answer import Attention, Event, Finished, Progress, Token
+from vlmdemo.answer import Attention, Finished, Progress, Token
 from vlmdemo.engine.local.attention import watching
+from vlmdemo.engine.local.decode.lean import Row
+from vlmdemo.engine.local.device_errors import Overflow
+from vlmdemo.engine.local.encoding import Tower
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pruning import kept_mask
 from vlmdemo.engine.local.reuse.keys import next_key, token_keys, visual_key
-from vlmdemo.engine.local.sampling import Sampler, TextStream, odds
+from vlmdemo.engine.local.reuse.kv import KVCache
+from vlmdemo.engine.local.sampling import Sampler, TextStream, choose
+from vlmdemo.engine.local.steps import Decode
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.request import Request
 
+Waiting = Progress | Future
 
-class Generation:
+
+class Sequence:
     """One prompt on one model, starting from whatever of it the model remembers."""
 
     def __init__(self, model: LoadedModel, prompt: Prompt, request: Request) -> None:
         self._model, self.prompt, self._request = model, prompt, request
+        self._tower = Tower(model.network, model.device.tower_batch)
         self.kept: list[Tensor | None] = []  # for each visual that is pruned, a mask of its tokens
         self.reused = self._answered = 0
+        self.kv: KVCache  # its own, from `begin` on
 
     @torch.inference_mode()
-    def begin(
-        self, cache_bytes: int, room: int = 64, answer_prefix: Sequence[int] = ()
-    ) -> Generator[Progress, None, None]:
+    def begin(self, cache_limit: int, room: int, answer_prefix: tuple[int, ...] = ()) -> Iterator[Waiting]:
         """Prune the prompt and find it in the cache. `answer_prefix` is the part of an answer to go on from."""
-        network, prefixes, self._answered = self._model.network, self._model.caches.prefixes, len(answer_prefix)
+        network, caches, self._answered = self._model.network, self._model.caches, len(answer_prefix)
         if evict_after := self._request.evict_after:
-            wanted = {visual_key(visual, self._request.visitor) for visual in self.prompt.visuals}
-            self._model.caches.features.hold_only(wanted)
+            caches.features.hold_only({visual_key(visual, self._request.visitor) for visual in self.prompt.visuals})
         positions = yield from self._prune(network.positions(self.prompt))
         following = torch.arange(len(answer_prefix)) + positions.max() + 1
         self._positions = torch.cat([positions, following.expand(network.axes, -1)], dim=1)
         prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *answer_prefix])
         self._keys = token_keys(prompt, self._positions, self._request)
-        known = prefixes.restore(self._keys, cache_bytes, room, evict_after)
+        kv = self.kv = caches.prefixes.take(self._keys, room, cache_limit, evict_after)
         # The last token is always computed, for its logits.
-        self.reused = min(known, len(prompt.ids) - 1) if known >= prompt.bidirectional_prefix else 0
-        prefixes.cut(self.reused)
+        self.reused = min(kv.length, len(prompt.ids) - 1) if kv.length >= prompt.bidirectional_prefix else 0
+        kv.cut(self.reused)
+
+    def end(self, cache_limit: int) -> None:
+        if hasattr(self, "kv"):
+            self._model.caches.prefixes.give_back(self.kv, cache_limit, self.prompt.bidirectional_prefix)
 
     @torch.inference_mode()
-    def prefill(self, end: int) -> Generator[Progress, None, Tensor | None]:
+    def prefill(self, end: int) -> Generator[Waiting, None, Tensor | None]:
         """Bring the cache up to token `end`. Returns the last hidden state, if any token was computed."""
-        prompt, network, caches = self.prompt, self._model.network, self._model.caches
+        prompt, network, kv = self.prompt, self._model.network, self.kv
         ids = torch.tensor(prompt.ids, device=network.model.device)
         slots = torch.zeros(len(ids), dtype=torch.bool)
         slots[prompt.slots] = True
-        first = start = len(caches.prefixes.live)
+        first = start = kv.length
         features, state = (yield from self._features(int(slots[:start].sum()))), None
         while start < end:
             yield Progress("Reading the prompt", (start - first) / (end - first) or None)
-            step = slice(start, max(min(start + self._model.prefill_tokens, end), prompt.bidirectional_prefix))
+            step = slice(start, max(min(start + self._model.device.prefill_tokens, end), prompt.bidirectional_prefix))
             count = int(slots[step].sum())
             part, features = (features[:count], features[count:]) if count else (None, features)
-            state = network.forward(ids[step], slots[step], part, self._positions[:, step], caches.kv)
-            caches.prefixes.live += self._keys[step]
+            state = network.forward(ids[step], slots[step], part, self._positions[:, step], kv)
+            kv.token_keys += self._keys[step]
             start = step.stop
         return state
 
     @torch.inference_mode()
-    def answer(self, sampler: Sampler, began: float) -> Iterator[Event]:
-        network, live, length = self._model.network, self._model.caches.prefixes.live, len(self.prompt.ids)
-        logits = network.model.lm_head((yield from self.prefill(length)))
+    def answer(self, sampler: Sampler) -> Iterator[Waiting | Decode | Token | Finished]:
+        """Its tokens have no times yet."""
+        network, kv, length = self._model.network, self.kv, len(self.prompt.ids)
+        (choice,) = choose(network.model.lm_head((yield from self.prefill(length))).view(1, -1), [sampler])
         stream, last_position = TextStream(network.prompter.tokenizer), int(self._positions.max())
         assert self._request.options.max_new_tokens
         wanted = self._request.options.max_new_tokens - self._answered
         limit = min(wanted, network.geometry.context - length)
         for count in range(1, limit + 1):
-            token = sampler(logits)
+            if math.isnan(choice.probability):
+                way = "Set VLMDEMO_DTYPE=float32 and start again."
+                raise Overflow(f"The model overflowed in {network.model.dtype}. {way}")
+            sampler.accept(token := choice.token)
             ends = token in network.prompter.stop_ids
             text = ("" if ends else stream.add(token)) + (stream.flush() if ends or count == limit else "")
-            yield Token(token, text, time.perf_counter() - began, *odds(logits, token, stream.spell))
+            runners_up = tuple((stream.spell(id), chance) for id, chance in choice.runners_up)
+            yield Token(token, text, 0.0, choice.probability, runners_up)
             if ends:
                 yield Finished("stop")
                 return
             if count < limit:
-                logits = self._model.decoder(token, last_position + count)
-                live.append(next_key(live[-1], token, [last_position + count] * network.axes))
+                yield (step := Decode(self._model, Row(kv, token, last_position + count), sampler))
+                choice = step.result()
+                kv.token_keys.append(next_key(kv.token_keys[-1], token, [last_position + count] * network.axes))
+                kv.length += 1
         yield Finished("length" if limit == wanted else "context")
 
     @torch.inference_mode()
-    def attention(self) -> Iterator[Progress | Attention]:
+    def attention(self) -> Iterator[Waiting | Attention]:
         """Of the last token, which is the position that chose the next."""
-        prompt, network, caches = self.prompt, self._model.network, self._model.caches
+        prompt, network = self.prompt, self._model.network
         yield from self.prefill(len(prompt.ids) - 1)
         ids, no_slot = torch.tensor(prompt.ids[-1:], device=network.model.device), torch.zeros(1, dtype=torch.bool)
         with watching(network.language_model) as rows:
-            network.forward(ids, no_slot, None, self._positions[:, -1:], caches.kv)
-        caches.prefixes.live.append(self._keys[-1])
+            network.forward(ids, no_slot, None, self._positions[:, -1:], self.kv)
+        self.kv.token_keys.append(self._keys[-1])
         on_slots = torch.stack(rows).mean(0)[prompt.slots].split([visual.tokens for visual in prompt.visuals])
         whole = (
-            weights if kept is None else torch.zeros(len(kept)).masked_scatter_(kept, weights)
+            weights if kept is None else weights.new_zeros(len(kept)).masked_scatter_(kept, weights)
             for weights, kept in zip(on_slots, self.kept, strict=True)
         )
         yield Attention(tuple(tuple(weights.tolist()) for weights in whole))
 
-    def _prune(self, positions: Tensor) -> Generator[Progress, None, Tensor]:
+    def _prune(self, positions: Tensor) -> Generator[Waiting, None, Tensor]:
         """Takes dropped tokens out of the prompt. Returns the positions of the rest, which stay as they were."""
         prompt, first = self.prompt, 0
         keep = torch.ones(len(prompt.ids), dtype=torch.bool)
@@ -121,7 +139,7 @@ class Generation:
         self.prompt = replace(prompt, ids=list(compress(prompt.ids, keep.tolist())), slots=slots.tolist())
         return positions[:, keep]
 
-    def _features(self, skipped: int) -> Generator[Progress, None, Tensor]:
+    def _features(self, skipped: int) -> Generator[Waiting, None, Tensor]:
         """For the visual tokens after the first `skipped`. Media that lie wholly before are not even looked up."""
         parts = []
         for first, visual, kept in zip(self.prompt.first_slots, self.prompt.visuals, self.kept, strict=True):
@@ -130,5 +148,5 @@ class Generation:
                 parts.append((features if kept is None else features[kept])[max(skipped - first, 0) :])
         return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
 
-    def _encoded(self, visual: Visual) -> Generator[Progress, None, Tensor]:
-        return self._model.caches.features.get(visual_key(visual, self._request.visitor), self._model.network, visual)
+    def _encoded(self, visual: Visual) -> Generator[Waiting, None, Tensor]:
+        return self._model.caches.features.get(visual_key(visual, self._request.visitor), self._tower, visual)

@@ -1,0 +1,200 @@
+"""Sequences that share their steps get the logits that they have alone."""
+
+import shutil
+from collections import defaultdict
+from concurrent.futures import Future, wait
+from dataclasses import replace
+
+import pytest
+import torch
+
+from tests import tiny
+from tests.engine.test_decode import graphed
+from tests.support import CAT, collect, request, token_ids, user
+from vlmdemo.answer import Answer
+from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.admission import demand_of
+from vlmdemo.engine.local.decode import Decoder
+from vlmdemo.engine.local.sampling import Sampler
+from vlmdemo.engine.local.scheduler import Scheduler
+from vlmdemo.engine.local.task import Task
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+
+
+class ByHand:
+    """The device's loop, a step at a time on the test's own thread. Every step counts as equally long."""
+
+    def __init__(self, engine):
+        self.engine, self.scheduler = engine, Scheduler(engine.pool, engine._settings)
+        self.scheduler.charge = lambda tasks, seconds: Scheduler.charge(self.scheduler, tasks, 1)
+
+    def send(self, asked, visitor, kind="answer"):
+        job = replace(self.engine._answer_job(replace(asked, visitor=visitor)), kind=kind)
+        task = Task(job, demand_of(job, self.engine.pool))
+        task.answer, task.outcome, task.read_at = Answer(), None, float("inf")
+        self.scheduler.add(task)
+        return task
+
+    def step(self):
+        tasks = list(self.scheduler.tasks)
+        self.scheduler.admit()
+        self.scheduler.step()
+        wait([task.waits_for for task in tasks if isinstance(task.waits_for, Future)], 1)
+        for task in tasks:
+            while not task.events.empty():
+                if isinstance(event := task.events.get(), bool | Exception):
+                    task.outcome = event
+                else:
+                    task.answer.add(event)
+
+    def until(self, condition):
+        """Returns the number of steps."""
+        steps = 0
+        while not condition():
+            assert self.scheduler.tasks
+            self.step()
+            steps += 1
+        return steps
+
+    def finish(self):
+        self.until(lambda: not self.scheduler.tasks)
+
+
+@pytest.fixture
+def logits_by_seed(monkeypatch):
+    seen, choose = defaultdict(list), Sampler.__call__
+    monkeypatch.setattr(
+        Sampler, "__call__", lambda self, row: (seen[self.seed].append(row.clone()), choose(self, row))[1]
+    )
+    return seen
+
+
+def loaded(engine, model):
+    list(engine.load(request(model, user("Hi"))))
+    return ByHand(engine)
+
+
+@pytest.mark.parametrize("name", tiny.ALL)
+@pytest.mark.parametrize("method", ["lean", "graph"])
+def test_with_mixed_lengths_stops_and_joins(
+    engine, tiny_model, clip_path, tmp_path, monkeypatch, batches, logits_by_seed, name, method
+):
+    def asked(model):
+        turns = user("Hi"), user("What?", CAT), user("Long " * 110), user("When?", clip_path), user("What?", CAT)
+        options = {"temperature": 1.0, "budget": 400, "presence_penalty": 0.5}
+        lengths = 45, 12, 40, 25, 30
+        return [request(model, turn, seed=at, max_new_tokens=lengths[at], **options) for at, turn in enumerate(turns)]
+
+    # A token from the middle of one answer becomes the one that ends any.
+    model = shutil.copytree(tiny_model(name), tmp_path / "stopping")
+    stop = token_ids(collect(engine.answer(asked(tiny_model(name))[4])))[20]
+    tiny.edit_json(model / "generation_config.json", eos_token_id=[stop])
+    logits_by_seed.clear()
+    alone = [collect(engine.answer(each)) for each in asked(model)]
+    expected = dict(logits_by_seed)
+    logits_by_seed.clear()
+    batches.clear()
+
+    monkeypatch.setattr("vlmdemo.engine.local.decode._STEPS_BEFORE_RECORDING", 1)
+    loop = loaded(graphed(monkeypatch) if method == "graph" else Engine(Settings(device="cpu")), model)
+    tasks = []
+    for at, each in enumerate(asked(model)):
+        tasks.append(loop.send(each, str(at)))
+        loop.until(lambda at=at: len(tasks[-1].answer.tokens) >= at % 2 * 2 or tasks[-1].answer.finish)
+    loop.until(lambda: len(tasks[2].answer.tokens) >= 15 or tasks[2].answer.finish)
+    tasks[2].cancelled = True
+    loop.finish()
+
+    assert "stop" in {each.finish for each in alone}
+    assert max(size for size, how in batches if how == method or "moe" in name) >= 3
+    for seed, (task, own) in enumerate(zip(tasks, alone, strict=True)):
+        count = len(task.answer.tokens) if seed == 2 else len(own.tokens)
+        assert token_ids(task.answer) == token_ids(own)[:count]
+        torch.testing.assert_close(logits_by_seed[seed], expected[seed][:count], atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"four_bit_method": "nf4"}], ids=["int4", "nf4"])
+def test_in_4_bit(tiny_model, batches, logits_by_seed, settings):
+    engine, options = Engine(Settings(device="cpu", **settings)), {"four_bit": True, "temperature": 1e-9}
+    asked = [request(tiny_model("isaac"), user("Hi" * at), seed=at, max_new_tokens=12, **options) for at in (1, 9)]
+    for each in asked:
+        collect(engine.answer(each))
+    expected = {seed: torch.stack(logits_by_seed.pop(seed)) for seed in (1, 9)}
+    loop = ByHand(engine)
+    for each in asked:
+        loop.send(each, "")
+    loop.finish()
+    assert (2, "lean") in batches
+    for seed, own in expected.items():
+        assert (torch.stack(logits_by_seed[seed]) - own).norm() / own.norm() < 0.03
+
+
+def test_one_at_a_time_is_a_setting(tiny_model, batches):
+    loop = loaded(Engine(Settings(device="cpu", max_running=1)), tiny_model("isaac"))
+    tasks = [loop.send(request(tiny_model("isaac"), user("Hi")), visitor) for visitor in "aab"]
+    loop.until(lambda: tasks[2].answer.tokens)
+    assert [len(task.answer.tokens) for task in tasks] == [8, 0, 1]  # and visitors take turns
+    loop.finish()
+    assert {size for size, _ in batches} == {1}
+
+
+def test_a_failure_in_a_shared_step_is_that_sequences_alone(engine, tiny_model, monkeypatch):
+    asked = [request(tiny_model("isaac"), user("Hi"), temperature=1, seed=seed, max_new_tokens=30) for seed in (1, 2)]
+    expected, loop, choose = token_ids(collect(engine.answer(asked[0]))), ByHand(engine), Sampler.__call__
+    sound, failing = (loop.send(each, "") for each in asked)
+    loop.until(lambda: failing.answer.tokens and sound.answer.tokens)
+    monkeypatch.setattr(Sampler, "__call__", lambda self, row: choose(self, row) if self.seed == 1 else row[2**60])
+    loop.finish()
+    assert (token_ids(sound.answer), type(failing.outcome)) == (expected, IndexError)
+
+
+def test_an_answers_time_is_its_own(tiny_model, monkeypatch, batches):
+    """On a clock that only the model moves: a second for each row of a step, and ten for each crop."""
+    now, step = [0.0], Decoder.__call__
+    monkeypatch.setattr("vlmdemo.engine.local.steps.time.perf_counter", lambda: now[0])
+    monkeypatch.setattr(
+        Decoder, "__call__", lambda self, rows: (now.append(now.pop() + len(rows)), step(self, rows))[1]
+    )
+    loop = loaded(Engine(Settings(device="cpu")), model := tiny_model("qwen3_vl"))
+    tower = loop.engine.pool.models[0].network.model.model.visual
+    tower.register_forward_hook(lambda *_: now.append(now.pop() + 10))
+    texts = [loop.send(request(model, user("Hi"), max_new_tokens=21), visitor) for visitor in "abc"]
+    loop.until(lambda: texts[0].answer.tokens)
+    looking = loop.send(request(model, user("Hi", CAT), max_new_tokens=21), "d")
+    loop.finish()
+    assert max(size for size, _ in batches) >= 3
+    assert [task.answer.tokens[-1].seconds for task in texts] == [20] * 3
+    assert (looking.answer.first_token_s, looking.answer.tokens_per_s) == (10, 1)
+
+
+@pytest.mark.parametrize("other_model", ["isaac", "qwen3_vl"])
+@pytest.mark.parametrize("visitors", [1, 34])
+def test_a_short_question_starts_within_a_few_steps_beside_34_long_ones(tiny_model, other_model, visitors):
+    engine = Engine(Settings(device="cpu", stop_on_repeat=False))
+    loaded(engine, tiny_model(other_model))
+    loop = loaded(engine, tiny_model("isaac"))
+    long = [
+        loop.send(request(tiny_model("isaac"), user("Hi"), max_new_tokens=999), str(at % visitors)) for at in range(34)
+    ]
+    loop.until(lambda: len(long[0].answer.tokens) > 5)
+    short = loop.send(request(tiny_model(other_model), user("Hi")), "newcomer")
+    assert loop.until(lambda: short.answer.tokens) <= 5
+    assert loop.until(lambda: short.answer.finish) <= 20
+    assert [task.outcome for task in long] == [None] * 34
+
+
+def test_a_visitor_whose_queue_is_full_shuts_nobody_else_out(tiny_model):
+    loop = loaded(Engine(Settings(device="cpu", max_running=1, max_queue=2)), tiny_model("isaac"))
+    tasks = [loop.send(request(tiny_model("isaac"), user("Hi")), visitor) for visitor in "aaaabc"]
+    assert [isinstance(task.events.get() if task.ended.is_set() else None, UserError) for task in tasks] == [
+        visitor.isupper() for visitor in "aaaAbC"
+    ]
+
+
+def test_requests_on_one_file_encode_and_read_it_once(tiny_model, encoder_runs, batches):
+    loop = loaded(Engine(Settings(device="cpu")), model := tiny_model("qwen3_vl"))
+    tasks = [loop.send(request(model, user("What?", CAT), max_new_tokens=40), "") for _ in range(3)]
+    loop.finish()
+    assert [task.answer.started.prompt_tokens - task.answer.started.reused_tokens for task in tasks[1:]] == [1, 1]
+    assert (len(encoder_runs), max(batches)[0]) == (1, 3)
