@@ -39,7 +39,7 @@ def test_it_passes_with_no_gradio_and_no_network(fake_hub):
 def test_a_wrong_step_and_an_unused_card_fail_it(doctor, fake_hub, monkeypatch):
     fake_hub.close()
     rotations = LeanStep._rotations
-    monkeypatch.setattr(LeanStep, "_rotations", lambda step, position: rotations(step, 0))
+    monkeypatch.setattr(LeanStep, "_rotations", lambda step, positions: rotations(step, 0 * positions))
     monkeypatch.setattr(engine_module, "find_device", lambda given: replace(find_device(given), warning="Unused."))
     status, checks = doctor()
     assert (status, checks["device"]["ok"], checks["dtype"]["ok"]) == (1, False, True)

@@ -23,7 +23,7 @@ def test_they_take_less_memory_and_give_the_same_logits(tiny_model, logits, requ
 
 @pytest.mark.parametrize(("value", "halved"), [(0.5, True), (0.1, False), (2.0**17, False)])
 def test_a_layer_that_16_bits_would_change_stays_as_it_is(value, halved):
-    model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(4, 4)}).requires_grad_(False)
+    model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(4, 4, bias=False)}).requires_grad_(False)
     model.lm_head.weight.fill_(value)
     expected = model.lm_head(torch.ones(4))
     half.use_half(model, model)

@@ -198,3 +198,17 @@ def test_requests_on_one_file_encode_and_read_it_once(tiny_model, encoder_runs, 
     loop.finish()
     assert [task.answer.started.prompt_tokens - task.answer.started.reused_tokens for task in tasks[1:]] == [1, 1]
     assert (len(encoder_runs), max(batches)[0]) == (1, 3)
+
+
+def test_a_sequence_that_loses_its_row_in_mid_prompt_goes_on(engine, tiny_model):
+    """It takes over an idle cache that is still in the shared one, from which two that decode then push it."""
+    model, loop = tiny_model("qwen3_vl"), loaded(Engine(Settings(device="cpu")), tiny_model("qwen3_vl"))
+    list(loop.engine.answer(request(model, user("Hi"))))
+    tasks = [loop.send(request(model, user("Hi"), max_new_tokens=n), str(n)) for n in (6, 40, 41)]
+    shared = loop.engine.pool.models[0].caches.shared
+    with torch.inference_mode():
+        shared.reserve(loop.engine.pool.models[0].caches.prefixes.idle, 4, 2048, lambda: 10**9)
+    loop.until(lambda: tasks[0].outcome)
+    late = loop.send(asked := request(model, user("Long " * 300)), "late")
+    loop.finish()
+    assert (late.outcome, token_ids(late.answer)) == (True, token_ids(collect(engine.answer(asked))))

@@ -53,6 +53,11 @@ class Device:
         """Crops or frames to a step. One keeps a CPU busy, and lets Stop act soonest."""
         return 8 if self.kind == "cuda" else 1
 
+    @property
+    def free_padding(self) -> int:
+        """The tokens that attention reads for a row in about the time that the row's own operations would take."""
+        return 384 if self.kind == "cpu" else 8192
+
     def synchronize(self) -> None:
         if self.kind == "mps":
             torch.mps.synchronize()

@@ -72,6 +72,7 @@ class Sequence:
         while start < end:
             yield Progress("Reading the prompt", (start - first) / (end - first) or None)
             step = slice(start, max(min(start + self._model.device.prefill_tokens, end), prompt.bidirectional_prefix))
+            kv.grow(len(ids))  # it is cut to size if it loses its row in the shared cache
             count = int(slots[step].sum())
             part, features = (features[:count], features[count:]) if count else (None, features)
             state = network.forward(ids[step], slots[step], part, self._positions[:, step], kv)

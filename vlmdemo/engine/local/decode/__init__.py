@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from vlmdemo.engine.local.decode import checks
+from vlmdemo.engine.local.decode.batched import batched_step
 from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, bucket_of, length_bucket
 from vlmdemo.engine.local.decode.lean import LeanStep, Row, why_not_lean
 from vlmdemo.engine.local.device_errors import is_out_of_memory
@@ -19,7 +20,6 @@ from vlmdemo.families.network import Network
 # With no idle moment to record a graph in, it is recorded after so many tokens: never before the first words.
 _STEPS_BEFORE_RECORDING, _STEPS_BEFORE_RETRY = 32, 256
 _MOST_FAILURES = 3
-_MOST_PADDING = 32_768  # tokens over all rows; one long sequence beside short ones is quicker without a graph
 
 log = logging.getLogger(__name__)
 
@@ -45,16 +45,18 @@ class Decoder:
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         self.prepare()
         for row in rows:
-            if row.kv.length == row.kv.capacity:
-                row.kv.reserve(row.kv.length + 1)
-        if self._new_recorder and (graph := self._graph_for(rows)):
-            try:
-                self.method = "graph"
-                return graph(rows)
-            except Exception:
-                self._shared.abandon()  # a sequence may have been half moved
-                raise
-        self.method = "lean" if self._lean else "plain"
+            row.kv.grow(row.kv.length + 1)
+        graph = self._graph_for(rows) if self._new_recorder else None
+        self.method = "graph" if graph else "lean" if self._lean else "plain"
+        try:
+            return (graph or self._ungraphed)(rows)
+        except Exception:
+            self._shared.abandon()  # a sequence may have been half moved
+            raise
+
+    def _ungraphed(self, rows: Sequence[Row]) -> Tensor:
+        if self._lean and len(rows) > 1 and self._is_even(rows) and self._reserve(rows, bucket_of(rows)[1]):
+            return batched_step(self._lean, self._shared, rows)
         return (self._lean or self.plain)(rows)
 
     def plain(self, rows: Sequence[Row]) -> Tensor:
@@ -87,14 +89,27 @@ class Decoder:
             for at in range(length):
                 self.plain([Row(kv, 50 + length + at, at)])
                 kv.length += 1
-        errors = {"lean": checks.error_of(self._lean, self.plain, rows)} if self._lean else {}
+        steps: list[checks.Step] = [self._lean, self._ungraphed] if self._lean else []
+        errors = {"lean": max(checks.error_of(step, self.plain, rows) for step in steps)} if steps else {}
         if self._lean and self._new_recorder and (graph := self._recorded(rows)):
             errors["graph"] = checks.error_of(graph, self.plain, rows)
         return errors
 
+    def _is_even(self, rows: Sequence[Row]) -> bool:
+        """One long sequence beside short ones is quicker if each attends on its own."""
+        lengths = [row.kv.length for row in rows]
+        return max(lengths) * len(rows) - sum(lengths) <= self._device.free_padding * len(rows)
+
+    def _reserve(self, rows: Sequence[Row], capacity: int) -> bool:
+        """The shared cache may take half of the free memory."""
+        shared = self._shared
+        return shared.reserve(
+            rows[0].kv, bucket_of(rows)[0], capacity, lambda: (self._device.free_bytes() + shared.nbytes) // 2
+        )
+
     def _graph_for(self, rows: Sequence[Row]) -> GraphStep | None:
         bucket, graphs = bucket_of(rows), self._shared.graphs
-        if not self._lean or bucket[1] * len(rows) - sum(row.kv.length for row in rows) > _MOST_PADDING + bucket[1] / 3:
+        if not (self._lean and self._is_even(rows)):
             return None
         if bucket not in graphs:
             self._steps_to_recording -= 1
@@ -109,14 +124,14 @@ class Decoder:
         self._steps_to_recording = _STEPS_BEFORE_RETRY
         try:
             for row in rows:
-                row.kv.reserve(max(row.kv.capacity, row.kv.length + 2))
+                row.kv.grow(row.kv.length + 2)
             if self._record is None and not (error := checks.error_of(lean, self.plain, rows[:1])) < tolerance:
                 log.warning("Decoding with the plain step, since the lean one is %.1f%% off it.", 100 * error)
                 self._lean, self.method = None, "plain"
             elif graph := self._recorded(rows):
                 if not (error := checks.error_of(graph, lean, rows)) < tolerance:
                     raise ArithmeticError(f"its logits are {error:.1%} off the ungraphed step's")
-                faster = checks.seconds_of(graph, rows) < checks.seconds_of(lean, rows)
+                faster = checks.seconds_of(graph, rows) < checks.seconds_of(self._ungraphed, rows)
                 self._shared.graphs[bucket_of(rows)] = graph if faster else None
                 self._steps_to_recording = _STEPS_BEFORE_RECORDING
         except Exception as failure:
@@ -127,11 +142,11 @@ class Decoder:
                 self._new_recorder = None
 
     def _recorded(self, rows: Sequence[Row]) -> GraphStep | None:
-        """None if the shared cache would take more than half of the free memory."""
+        """With room for the answers to come, so that it need not be recorded again."""
         assert self._lean and self._new_recorder
         shared, bucket, caches = self._shared, bucket_of(rows), [row.kv for row in rows]
         capacity = length_bucket(max(kv.capacity if kv.row is None else kv.length + 2 for kv in caches))
-        if not shared.reserve(caches[0], bucket[0], capacity, (self._device.free_bytes() + shared.nbytes) // 2):
+        if not self._reserve(rows, capacity):
             return None
         shared.place(caches, bucket[0])
         if not (self._record and shared.graphs):  # so that the memory of graphs that are gone is given back

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vlmdemo.engine.local.decode.batched import forward, rows_of
 from vlmdemo.engine.local.decode.lean import LeanStep, Row
 from vlmdemo.engine.local.reuse.shared import SharedCache
 
@@ -65,29 +66,12 @@ class GraphStep:
     def __init__(self, lean: LeanStep, shared: SharedCache, bucket: tuple[int, int], record: Recorder) -> None:
         (rows, length), buffers = bucket, shared.buffers
         self._place, self._rows, self._idle = shared.place, rows, (0, 0, shared.capacity)
-        device, heads, width = buffers[0].device, buffers[0].shape[2], buffers[0].shape[4]
-        self._inputs = torch.tensor([self._idle] * rows, device=device)  # a token, its position and its slot
-        tokens, positions, slots = self._inputs.T
-
-        def step() -> Tensor:
-            numbers, unseen = torch.arange(rows, device=device), torch.arange(length, device=device) > slots[:, None]
-            mask = buffers[0].new_zeros(rows, heads, length).masked_fill_(unseen[:, None], -torch.inf)
-
-            def attend(layer: int, queries: Tensor, new: Tensor, scale: float) -> Tensor:
-                buffers[layer][:, numbers, :, slots] = new
-                keys, values = buffers[layer][:, :rows, :, :length].view(2, -1, length, width)
-                # With a mask, the fused kernels would give each head's whole length to a single block of threads.
-                scores = mask.view(-1, 1, length).baddbmm(queries.flatten(0, 1), keys.mT, alpha=scale)
-                return scores.softmax(-1).bmm(values)
-
-            return lean.forward(tokens, positions, attend)
-
-        self._replay = record(step, device)
+        inputs = self._inputs = torch.tensor([self._idle] * rows, device=buffers[0].device)
+        self._replay = record(lambda: forward(lean, buffers, inputs.T, length), inputs.device)
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         numbers, inputs = self._place([row.kv for row in rows], self._rows), [self._idle] * self._rows
         for number, row in zip(numbers, rows, strict=True):
             inputs[number] = row.token, row.position, row.kv.length
         self._inputs.copy_(torch.tensor(inputs), non_blocking=True)
-        logits = self._replay()
-        return torch.stack([logits[number] for number in numbers])
+        return rows_of(self._replay(), numbers)

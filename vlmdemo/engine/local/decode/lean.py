@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.linalg import vector_norm
 from torch.nn.functional import rms_norm, scaled_dot_product_attention, silu
 
 from vlmdemo.engine.local.linear.fusing import fuse
 from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.families.network import Network
 
-_LINEAR = {"Linear", "OneDnnLinear", "HalfLinear", "Int4Linear", "Int8Linear", "Linear4bit"}
+_LINEAR = {"Linear", "OneDnnLinear", "HalfLinear", "HalfPart", "Int4Linear", "Int8Linear", "Linear4bit"}
 
 # From a layer's number, its queries [rows, key heads, heads to each, width], its new keys and values
 # [rows, 2, key heads, width] and its scale. It stores those, and returns the values mixed, in the queries' shape.
@@ -64,19 +65,24 @@ class LeanStep:
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """The logits, [rows, vocabulary]. Each row attends to its own cache, and only as far as that is in use."""
-        device, caches = self._same.device, [(row.kv.buffers, row.kv.length) for row in rows]
-        inputs = torch.tensor([[row.token for row in rows], [row.position for row in rows]])
+        caches = [(row.kv.buffers, row.kv.length) for row in rows]
 
         def attend(layer: int, queries: Tensor, new: Tensor, scale: float) -> Tensor:
             mixed = []
-            for (buffers, length), own, latest in zip(caches, queries.split(1), new.unbind(), strict=True):
-                buffers[layer].select(2, length).copy_(latest)
+            for at, (buffers, length) in enumerate(caches):
+                buffers[layer].select(2, length).copy_(new[at])
                 keys, values = buffers[layer].narrow(2, 0, length + 1).chunk(2)
+                own = queries.narrow(0, at, 1) if caches[1:] else queries
                 mixed.append(scaled_dot_product_attention(own, keys, values, scale=scale))
             return torch.cat(mixed) if mixed[1:] else mixed[0]
 
-        tokens, positions = inputs.to(device, non_blocking=device.type == "cuda")
+        tokens, positions, _ = self.uploaded(rows)
         return self.forward(tokens, positions, attend)
+
+    def uploaded(self, rows: Sequence[Row]) -> Tensor:
+        """The tokens, their positions and their slots, with no wait for a GPU."""
+        inputs = torch.tensor([(row.token, row.position, row.kv.length) for row in rows])
+        return inputs.to(self._same.device, non_blocking=self._same.is_cuda).T
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         states, rotations = self._embeddings.index_select(0, tokens), self._rotations(positions)
@@ -123,7 +129,11 @@ class _Layer:
 
 def _norm(module: Any) -> Callable[[Tensor], Tensor]:
     weight, epsilon = module.weight.data, module.variance_epsilon
-    return lambda states: rms_norm(states, weight.shape, weight, epsilon)
+    if not (weight.is_cpu and weight.dtype == torch.float32):
+        return lambda states: rms_norm(states, weight.shape, weight, epsilon)
+    # The same in half as many operations, since the CPU has no kernel for it.
+    scaled, floor = weight * len(weight) ** 0.5, weight.new_tensor((len(weight) * epsilon) ** 0.5)
+    return lambda states: (states * scaled).div_(vector_norm(states, dim=-1, keepdim=True).hypot_(floor))
 
 
 def _qk_norm(attention: Any, heads: int, kv_heads: int) -> Callable[[Tensor], Tensor]:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from vlmdemo.engine.local.linear.half import HalfPart
 from vlmdemo.engine.local.linear.integer import BLOCK, Int4Linear, Int8Linear
 from vlmdemo.engine.local.linear.onednn import OneDnnLinear
 
@@ -19,7 +20,9 @@ def fuse(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
 
 def _products(alike: Sequence[Any]) -> list[Callable[[Tensor], Tensor]]:
     kind = type(alike[0])
-    if len(alike) > 1 and all(getattr(part, "bias", None) is None for part in alike):
+    if kind is HalfPart:
+        return [alike[0].whole.forward]
+    if len(alike) > 1 and all(part.bias is None for part in alike):
         if kind in (nn.Linear, OneDnnLinear):
             return [_dense(alike)]
         if kind in (Int4Linear, Int8Linear) and not any(len(part.packed) % BLOCK for part in alike):

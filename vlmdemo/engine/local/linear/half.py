@@ -11,18 +11,34 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+_TOGETHER = ("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",)
 _MOST_ERROR = 1e-6  # relative to the largest weight; bfloat16's smallest values fall between float16's
 
 
 class HalfLinear(nn.Module):
-    def __init__(self, linear: nn.Linear) -> None:
+    def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.nbytes = 2 * linear.weight.numel()
-        self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight, linear.bias)
+        self.nbytes, self._packed = 2 * weight.numel(), torch.ops.quantized.linear_prepack_fp16(weight, None)
         self._product = torch.ops.quantized.linear_dynamic_fp16._op  # torch's wrapper searches each call's arguments
 
     def forward(self, states: Tensor) -> Tensor:
         return self._product(states[None], self._packed)[0] if states.ndim == 1 else self._product(states, self._packed)
+
+
+class HalfPart(nn.Module):
+    """One of several projections of the same input. Packed weights have no views, so they share one product."""
+
+    def __init__(
+        self, whole: HalfLinear, sizes: list[int], number: int, unread: dict[int, tuple[Tensor, Tensor]]
+    ) -> None:
+        super().__init__()
+        self.whole, self._sizes, self._number, self._unread = whole, sizes, number, unread
+
+    def forward(self, states: Tensor) -> Tensor:
+        if self._number not in self._unread or self._unread[self._number][0] is not states:
+            parts = self.whole(states).split(self._sizes, dim=-1)
+            self._unread.update((number, (states, part)) for number, part in enumerate(parts))
+        return self._unread.pop(self._number)[1]
 
 
 @cache
@@ -30,24 +46,28 @@ def is_available() -> bool:
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     try:
-        linear = nn.Linear(8, 8, bias=False, device="meta")
-        linear.weight = nn.Parameter(torch.ones(8, 8, dtype=torch.float32), requires_grad=False)
-        return bool((HalfLinear(linear)(linear.weight) == 8).all())
+        ones = torch.ones(8, 8, dtype=torch.float32)
+        return bool((HalfLinear(ones)(ones) == 8).all())
     except (AttributeError, RuntimeError):
         return False
 
 
 def use_half(model: Any, language_model: nn.Module) -> None:
     """For the language model and its head, wherever 16 bits hold the weights. A tower is bound by arithmetic."""
-    places = [(language_model, path) for path, _ in language_model.named_modules() if path.endswith("_proj")]
-
-    def convert(parent: nn.Module, path: str) -> None:
-        linear = parent.get_submodule(path)
-        if type(linear) is nn.Linear and not hasattr(linear, "_hf_hook") and _is_16_bit(linear.weight):
-            parent.set_submodule(path, HalfLinear(linear))
-
+    groups: list[tuple[nn.Module, tuple[str, ...]]] = [(model, ("lm_head",))]
+    groups += [(each, names) for each in language_model.modules() for names in _TOGETHER if hasattr(each, names[0])]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # the packing itself uses one
-        list(threads.map(convert, *zip((model, "lm_head"), *places, strict=True)))
+        list(threads.map(_convert, *zip(*groups, strict=True)))
+
+
+def _convert(parent: nn.Module, names: tuple[str, ...]) -> None:
+    parts: list[Any] = [getattr(parent, name) for name in names]
+    plain = all(type(part) is nn.Linear and part.bias is None and not hasattr(part, "_hf_hook") for part in parts)
+    if plain and all(_is_16_bit(part.weight) for part in parts):
+        whole = HalfLinear(torch.cat([part.weight for part in parts]) if parts[1:] else parts[0].weight)
+        sizes, unread = [part.out_features for part in parts], dict[int, tuple[Tensor, Tensor]]()
+        for number, name in enumerate(names):
+            setattr(parent, name, HalfPart(whole, sizes, number, unread) if parts[1:] else whole)
 
 
 def _is_16_bit(weight: Tensor) -> bool:

@@ -34,8 +34,9 @@ class _Packed(nn.Module):
         raise NotImplementedError
 
     def forward(self, states: Tensor) -> Tensor:
-        product = self.product(states.reshape(-1, states.shape[-1]).bfloat16().contiguous())
-        product = product.to(states.dtype).view(*states.shape[:-1], -1)
+        if states.ndim != 2:
+            return _Packed.forward(self, states.reshape(-1, states.shape[-1])).view(*states.shape[:-1], -1)
+        product = self.product(states.bfloat16().contiguous()).type_as(states)
         return product if self.bias is None else product + self.bias
 
 

@@ -87,6 +87,10 @@ class KVCache(Cache):
         if tokens > self.capacity or (self.capacity > 4 * wanted and self.row is None):
             self.resize(wanted)
 
+    def grow(self, tokens: int) -> None:
+        if tokens > self.capacity:
+            self.reserve(tokens)
+
     def resize(self, capacity: int) -> None:
         self.row = None
         for layer in self.layers:

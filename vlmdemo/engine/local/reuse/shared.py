@@ -1,6 +1,6 @@
-"""A graph holds fixed addresses, so the sequences that it decodes move into the rows of one cache that stays put."""
+"""Sequences that decode together, or in a graph, move into the rows of one cache whose addresses stay the same."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -22,12 +22,12 @@ class SharedCache:
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
 
-    def reserve(self, like: KVCache, rows: int, capacity: int, most_bytes: int) -> bool:
+    def reserve(self, like: KVCache, rows: int, capacity: int, most_bytes: Callable[[], int]) -> bool:
         """Returns whether there is the room. It keeps its earlier size too where it can, to be replaced less often."""
         if rows <= self.rows and capacity <= self.capacity:
             return True
         sizes = (max(rows, self.rows), max(capacity, self.capacity)), (rows, capacity)
-        fitting = [size for size in sizes if size[0] * size[1] * like.nbytes / like.capacity <= most_bytes]
+        fitting = [size for size in sizes if size[0] * size[1] * like.nbytes / like.capacity <= most_bytes()]
         if fitting:
             self.clear()
             rows, capacity = fitting[0]
