@@ -161,3 +161,13 @@ def test_tiles(visit, url):
     fill(me, {"The question in these prompts": "Why?"})
     assert_all_were_set(untouched, wanted := settle(me))
     assert_they_last(me, "Tiles", wanted)
+
+
+@pytest.mark.parametrize("tab", ["Compare", "Batch"])
+def test_a_columns_value_that_still_has_the_focus(visit, url, tab):
+    me = visit(url)
+    me.open_tab(tab)
+    (field := me.page.get_by_role("textbox", name="Budget of column 2")).press_sequentially("333")
+    settle(me)
+    me.reload()
+    expect(field).to_have_value("333")

@@ -90,6 +90,43 @@ def test_entries_are_searched_renamed_opened_and_deleted(visit, url, script):
     expect(visit(bookmark).warnings).to_contain_text("not in your history")
 
 
+def test_a_second_window_changes_nothing_by_looking_and_undoes_nothing_unseen(visit, url, script):
+    script.write_text("A cat.")
+    me = visit(url)
+    me.ask("One")
+    other = visit(me.page.url)
+    me.ask("Two")
+    other.press("Undo")
+    expect(other.warnings).to_contain_text("has changed since")
+    expect(other.exchanges).to_have_count(2)
+    me.setting("Temperature", 0.9)
+    me.page.wait_for_timeout(1500)
+    other.box.focus()
+    other.box.blur()
+    other.page.wait_for_timeout(1000)
+    me.reload()
+    me.page.get_by_text("Answer settings").click()
+    expect(me.page.get_by_label("Temperature").first).to_have_value("0.9")
+
+
+def test_a_draft_is_as_it_was_left_after_back_and_forward(visit, url, script):
+    script.write_text("A cat.")
+    me = visit(url)
+    me.ask("One")
+    me.press("New")
+    expect(me.exchanges).to_have_count(0)
+    me.ask("Two")
+    for draft in ("Typed in haste", ""):
+        me.box.fill(draft)
+        me.page.wait_for_timeout(100)
+        me.page.go_back()
+        expect(me.part("question")).to_have_text("One")
+        me.page.go_forward()
+        expect(me.part("question")).to_have_text("Two")
+        me.page.wait_for_timeout(1000)
+        assert me.box.input_value() == draft
+
+
 def test_a_batch_goes_on_when_its_page_closes(visit, url, script, tmp_path):
     script.write_text("x" + SLOWLY)
     me = visit(url)
@@ -125,6 +162,10 @@ def test_all_of_it_survives_a_kill_and_delete_leaves_nothing(visit, own_server, 
         expect(me.part("answer")).to_have_text("A quokka.")
         picture = me.part("media").locator("img").evaluate("image => image.src")
         assert me.page.request.get(picture).status == 200
+        me.attach(COFFEE)
+        me.ask("Taken back")
+        me.press("Undo")
+        me.page.get_by_label("Remove file").click()
         expect(me.search("")).to_have_count(2)
         for left in (1, 0):
             me.entries.first.get_by_role("button", name="Delete").click()

@@ -102,6 +102,27 @@ def test_above_the_limit_the_oldest_go_and_are_named(start):
     assert (len(titles(history)), len(titles(history, owner="b"))) == (2, 1)
 
 
+def test_an_entry_over_the_limit_by_itself_costs_no_other_but_the_last_such(start):
+    history = start(history_gb=0.5 * CAT.stat().st_size / 1e9)
+    removed = [chat(history, *asked).removed for asked in (("One",), ("Large", CAT), ("Two",), ("Next", COFFEE))]
+    assert (removed, len(titles(history))) == ([[], [], [], ["Large · chelsea.png"]], 3)
+
+
+def test_a_question_that_a_crash_left_unanswered_says_so(start):
+    history, conversation = start(), conversation_of(QWEN)
+    conversation.ask(user("Hi"))
+    history.save(item := history.add(Item("chat", "", conversation)))
+    assert "server stopped" in start().get(item.id, "").conversation.exchange(0).error
+
+
+def test_a_batch_is_found_by_a_prompt_that_has_not_been_run(start):
+    history = start()
+    history.save(item := history.add(Item("batch", "", conversation_of(QWEN), files=[CAT])))
+    item.state["prompts"] = "Quokka?"
+    history.save_controls(item)
+    assert titles(history, "quokka") == ["Quokka? · chelsea.png"]
+
+
 @pytest.mark.parametrize("settings", [{"history": False}, {"host": "0.0.0.0"}, {"share": True}])
 def test_switched_off_or_in_public_it_stays_in_memory_until_it_expires(start, tmp_path, settings):
     history = start(**settings)

@@ -49,10 +49,18 @@ def test_reported_answers(case):
 @pytest.mark.parametrize(
     "text",
     ["1995.", "30*20*10 cm", "2**3**2", "__init__ and a_b_c", "-", "> 50", ">= 3", "~5 or ~6", "&lt;i&gt; &amp;",
-     r"C:\_a\*", "It costs $5 or $10.", "$5-$10", "<b>a</b>"],
+     r"C:\_a\*", "It costs $5 or $10.", "$5-$10", "<b>a</b>", "30厘米*20厘米*10厘米", "30 см*20 см*10 см", "1½*2½*3",
+     "*.png, not a*.jpg", "# of items: 3", "PATH=$PATH:$HOME/bin", "=SUM($A$1:$B$9)", "$A_DIR/$B_DIR", "$x=1;$y=2"],
 )  # fmt: skip
 def test_signs_that_are_no_markup_stay(text):
-    assert shown(text).strip() == text
+    assert (shown(text).strip(), "<math" in markdown(text)) == (text, False)
+
+
+@pytest.mark.parametrize("name", ["aligned", "align*", "split", "gathered", "cases", None])
+def test_the_rows_of_a_formula_stay_apart(name):
+    rows = r"x &= 12 \\ 3y &= 4"
+    html = markdown("$$" + (rf"\begin{{{name}}} {rows} \end{{{name}}}" if name else rows) + "$$")
+    assert (html.count("<mtr"), "&amp;" in html.partition("<annotation")[0]) == (2, False)
 
 
 def test_answers_are_markdown():
@@ -75,7 +83,9 @@ def test_an_answer_can_neither_run_nor_fetch_anything(raw):
 @pytest.mark.parametrize(
     ("text", "tag"),
     [(r"\( \pi r^2 \)", "msup"), (r"$\frac{1}{2}$", "mfrac"), ("\\[\n1 + \\sqrt{x}\n- 2\n\\]", "msqrt"),
-     (r"$$\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}$$", "mtable"), (r"\(\boxed{12}\)", "menclose")],
+     (r"$$\begin{pmatrix} 1 & 2 \\ 3 & 4 \end{pmatrix}$$", "mtable"), (r"\(\boxed{12}\)", "menclose"),
+     ("$2 + 2$", "math"), ("$3x$", "math"), ("设$x$为", "math"), (r"$\sin x$", "mspace"),
+     ("这是**重点**内容", "strong")],
 )  # fmt: skip
 def test_latex_is_typeset(text, tag):
     assert f"<{tag}" in markdown(text)

@@ -73,16 +73,19 @@ class History:
         self.store.save(item)
         removed = []
         if self.store.used_bytes(item.owner) > self._limit:
-            running = {each.id for each in self.in_memory() if each.busy.locked()}
-            for oldest in reversed(self.store.summaries(item.owner, ())):
-                if oldest.id not in (item.id, *running) and self.store.used_bytes(item.owner) > self._limit:
-                    self.delete(oldest.id, item.owner)
-                    removed.append(oldest.title)
+            # No deleting would make room for an entry that is over the limit by itself, so the latest does not count.
+            exempt, *too_large = self.store.larger_than(item.owner, self._limit) or [""]
+            kept = {item.id, exempt, *(each.id for each in self.in_memory() if each.busy.locked())}
+            oldest_first = reversed(self.store.summaries(item.owner, ()))
+            for old in sorted(oldest_first, key=lambda each: each.id not in too_large):
+                if old.id not in kept and self.store.used_bytes(item.owner, exempt) > self._limit:
+                    self.delete(old.id, item.owner)
+                    removed.append(old.title)
         return removed
 
     def save_controls(self, item: Item) -> None:
         if self.store and item.updated:
-            self.store.save(item, whole=False)
+            self.store.save(item, whole=item.kind == "batch")  # whose title and search words are its prompts
 
     def delete(self, id: str, owner: str) -> list[Path]:
         """Returns the uploads that it held and nothing else does."""
@@ -94,7 +97,7 @@ class History:
             self._forget(item)
         if self.store:
             self.store.delete(id, owner)
-        return list(set(item.paths) - self.paths()) if item and item.deleted else []
+        return list({*item.paths, *item.ever_attached} - self.paths()) if item and item.deleted else []
 
     def expire(self, seconds: float) -> None:
         """Take what has been idle for so long out of memory. In a crowd, the empty ones go first."""

@@ -34,6 +34,7 @@ class Item:
 
     # What follows lasts only as long as the process.
     busy: threading.Lock = field(default_factory=threading.Lock)  # held while it is changed or answered
+    ever_attached: set[Path] = field(default_factory=set)  # for Delete, which must also find what was taken back
     stop_asked: bool = False
     deleted: bool = False
     revision: str = field(default_factory=lambda: secrets.token_hex(4))  # changes with its questions or columns

@@ -52,11 +52,19 @@ class Store:
             query = f"SELECT id, kind, title, updated FROM items WHERE owner = ?{found} ORDER BY updated DESC"
             return [Summary(*row) for row in database.execute(query, (owner, *map(_storable, words)))]
 
-    def used_bytes(self, owner: str) -> int:
-        files = "SELECT DISTINCT sha256, files.bytes FROM files JOIN items ON item = id WHERE owner = :owner"
-        query = f"SELECT (SELECT total(bytes) FROM ({files})) + total(bytes) FROM items WHERE owner = :owner"
+    def used_bytes(self, owner: str, but_for: str = "") -> int:
+        theirs = "owner = :owner AND id != :id"
+        files = f"SELECT DISTINCT sha256, files.bytes FROM files JOIN items ON item = id WHERE {theirs}"
+        query = f"SELECT (SELECT total(bytes) FROM ({files})) + total(bytes) FROM items WHERE {theirs}"
         with self._database() as database:
-            return int(database.execute(query, {"owner": owner}).fetchone()[0])
+            return int(database.execute(query, {"owner": owner, "id": but_for}).fetchone()[0])
+
+    def larger_than(self, owner: str, size: float) -> list[str]:
+        """Their ids, the latest first."""
+        own = "bytes + (SELECT total(bytes) FROM files WHERE item = id)"
+        query = f"SELECT id FROM items WHERE owner = ? AND {own} > ? ORDER BY updated DESC"
+        with self._database() as database:
+            return [id for (id,) in database.execute(query, (owner, size))]
 
     def save(self, item: Item, whole: bool = True) -> None:
         """Without `whole`, only its controls and unsent files, which is quick however long the conversation is."""
@@ -105,6 +113,10 @@ class Store:
             raise UserError(f"That {kind} {error}") from None
         except (OSError, ValueError, LookupError) as error:
             raise UserError(f"That {kind} is damaged in the data folder ({first_line(error)}).") from error
+        last = [thread[-1] for thread in conversation.threads if thread]
+        if not any(exchange.answer.finish for exchange in last):  # or some columns were added, and will catch up
+            for exchange in last:
+                exchange.answer.finish, exchange.error = "error", "The server stopped before it could answer. Retry."
         return Item(kind, owner, conversation, json.loads(state), paths, id, name, updated)
 
     def delete(self, id: str, owner: str) -> None:

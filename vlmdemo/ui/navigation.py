@@ -86,9 +86,11 @@ class Navigation:
             if current and current.item is item:
                 continue
             call = Call(visitor, token, item if item and item.kind == kind else tab.new_item(visitor))
-            draft = wanted["drafts"].get(kind) or {}
-            if not current and (draft.get("visitor"), draft.get("id")) == (visitor.id, ids.get(kind)):
-                call.item.state["draft"] = str(draft["text"])  # typed since the server last heard of it
+            draft, typed_in = wanted["drafts"].get(kind) or {}, (current or call).item
+            if (draft.get("visitor"), draft.get("id")) == (visitor.id, typed_in.id if current else ids.get(kind)):
+                typed_in.state["draft"] = str(draft["text"])  # typed since the server last heard of it
+                with suppress(UserError):
+                    self._history.save_controls(typed_in)
             shown |= self._show(call, untouched=not (item or values[tab.address]))
             if kind == "chat" and not current:
                 shown |= self._tiles.show(call)

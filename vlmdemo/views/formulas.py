@@ -20,6 +20,8 @@ _ATTRIBUTES = {
     *("notation", "stretchy", "minsize", "maxsize", "width"),
 }
 _PARTS = dict.fromkeys(("mfrac", "mroot", "msub", "msup", "munder", "mover"), 2) | {"msubsup": 3, "munderover": 3}
+_THIN_SPACE = '<mspace width="0.17em"></mspace>'
+_ALIGNED = re.compile(r"\\(begin|end)\{(?:aligned|align|split|gathered|gather|eqnarray)\*?\}")
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\\.", re.DOTALL)
 
 
@@ -27,7 +29,7 @@ _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\\
 def formula(latex: str, source: str, display: bool) -> str:
     """`source` has the delimiters too. It is shown whole wherever typesetting would fail or lose something."""
     try:
-        root = convert_to_element(latex[:_LONGEST])
+        root = _converted(latex[:_LONGEST])
         body = "".join(map(_html, root))
         whole = _is_whole(latex, unescape("".join(root.itertext())))
     except Exception:  # the converter has a dozen error classes, and lets others through
@@ -40,15 +42,31 @@ def formula(latex: str, source: str, display: bool) -> str:
     )
 
 
+def _converted(latex: str) -> Element:
+    """Rows become a table, since browsers break no line in a formula."""
+    latex = _ALIGNED.sub(lambda found: r"\begin{array}{rlrl}" if found[1] == "begin" else r"\end{array}", latex)
+    root = convert_to_element(latex)
+    if any(map(_is_break, root.iter())):
+        root = convert_to_element(rf"\begin{{array}}{{cl}}{latex}\end{{array}}")
+    return root
+
+
+def _is_break(element: Element) -> bool:
+    return "linebreak" in element.attrib
+
+
 def _is_whole(latex: str, shown: str) -> bool:
     """An unknown command comes out as it went in, less its braces."""
     written = Counter(filter(str.isalnum, _COMMAND.sub("", latex)))
-    return "\\" not in shown and len(latex) <= _LONGEST and written <= Counter(normalize("NFKC", shown) + shown)
+    stray = "\\" in shown or shown.count("&") > latex.count(r"\&")
+    return not stray and len(latex) <= _LONGEST and written <= Counter(normalize("NFKC", shown) + shown)
 
 
 def _html(element: Element) -> str:
-    if element.tag not in _TAGS or len(element) != _PARTS.get(element.tag, len(element)):
+    if element.tag not in _TAGS or _is_break(element) or len(element) != _PARTS.get(element.tag, len(element)):
         raise ValueError(element.tag)
     attributes = "".join(f' {name}="{escape(value)}"' for name, value in element.items() if name in _ATTRIBUTES)
     content = escape(unescape(element.text or "")) + "".join(map(_html, element))
-    return f"<{element.tag}{attributes}>{content}</{element.tag}>"
+    html = f"<{element.tag}{attributes}>{content}</{element.tag}>"
+    is_function = element.tag == "mi" and re.fullmatch("[a-z]{2,}", content)
+    return f"<mrow>{_THIN_SPACE}{html}{_THIN_SPACE}</mrow>" if is_function else html

@@ -11,7 +11,7 @@ from html import escape
 from typing import Any
 
 from markdown_it import MarkdownIt
-from markdown_it.rules_block import StateBlock, blockquote, list_block, table
+from markdown_it.rules_block import StateBlock, blockquote, heading, list_block, table
 from markdown_it.rules_block.table import escapedSplit, getLine
 from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline, emphasis
@@ -22,13 +22,16 @@ from vlmdemo.views.formulas import formula
 _DEEPEST = 40  # the parser drops what is nested deeper than its limit
 _DIRECTED = {"paragraph_open", "heading_open", "bullet_list_open", "ordered_list_open", "table_open", "blockquote_open"}
 _INTERRUPTED = ["paragraph", "blockquote", "list"]
+# A dollar sign that begins a price or a variable closes no formula.
 _FORMULA = re.compile(
     r"\\\((?P<inline>.+?)\\\)|\\\[(?P<display>.+?)\\\]|\$\$(?P<dollars>.+?)\$\$"
-    r"|\$(?P<dollar>[^\s$](?:[^$\n]*[^\s$\\])?)\$(?!\d)",
+    r"|(?<![A-Za-z\d])\$(?P<dollar>[^\s$](?:[^$\n]*[^\s$\\])?)\$(?![A-Za-z\d_{(])",
     re.DOTALL,
 )
-_NO_PRICE = re.compile(r"[\\^_=]|^[A-Za-z]$|^[A-Za-z]\b[^A-Za-z]")  # between two single dollar signs
+# Between two single dollar signs.
+_NO_PRICE = re.compile(r"[\\^_=]|^[A-Za-z]$|^[A-Za-z]\b[^A-Za-z]|^\d+[a-z]$|^\d+[a-z]? ?[-+*/<>] ?\d*[a-z\d]$")
 _SIGNS = re.compile(r"\*+|_+|~+")
+_WILDCARD = re.compile(r"\*\.\w")
 _URL = re.compile(r"\((https?://[^\s()<>\"]+)\)")
 _COPY = '<button type="button" class="copy" aria-label="Copy the {}"></button>'
 
@@ -51,6 +54,10 @@ def _line(state: StateBlock, number: int) -> str:
 def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A bare "1995." is an answer, and no list with nothing in it."""
     return not re.fullmatch(r"\d+[.)]|[-+*]", _line(state, start)) and list_block(state, start, end, silent)
+
+
+def _heading(state: StateBlock, start: int, end: int, silent: bool) -> bool:
+    return not _line(state, start).startswith("# of ") and heading(state, start, end, silent)
 
 
 def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
@@ -107,7 +114,10 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     if silent or not signs or signs[0][0] == "~":
         return False
     before, after = state.src[max(state.pos - 1, 0) : state.pos], state.src[signs.end() : signs.end() + 1]
-    if signs[0][0] == "_" or re.fullmatch(r"[A-Za-z\d)\]][A-Za-z\d(\[]", before + after):
+    # Scripts with no spaces have their bold words between letters.
+    operand = r"[^\W_]" if signs[0] == "*" else r"[A-Za-z\d]"
+    is_operator = re.fullmatch(rf"({operand}|[)\]])({operand}|[(\[])", before + after)
+    if signs[0][0] == "_" or is_operator or _WILDCARD.match(state.src, state.pos):
         state.pending, state.pos = state.pending + signs[0], signs.end()
         return True
     return emphasis.tokenize(state, silent)
@@ -156,6 +166,7 @@ def _parser() -> MarkdownIt:
     parser.disable(["image", "link", "reference", "entity", "escape", "lheading"])
     parser.block.ruler.at("list", _list, {"alt": ["paragraph", "blockquote"]})
     parser.block.ruler.at("blockquote", _quote, {"alt": _INTERRUPTED})
+    parser.block.ruler.at("heading", _heading, {"alt": ["paragraph", "blockquote"]})
     parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
     parser.block.ruler.before("table", "formula", _formula_block, {"alt": _INTERRUPTED})
     parser.inline.ruler.at("emphasis", _emphasis)

@@ -59,6 +59,7 @@ class BatchTab(ItemTab):
         self.inputs |= set(self.fields.values())
         self.outputs |= {*self.inputs, *setup, *status}
         self.remember_controls()
+        self.remember_columns(self._editor)
         self.listen(tab.select, self._setup, setup, quiet=True, inputs={address})
         self.listen(self._upload.upload, self.add, setup, inputs={address, self._upload})
         for event in (self._files.pick, self._editor.pick):

@@ -40,6 +40,7 @@ class CompareTab(ConversationTab):
             self._board = panel("", "leaderboard")
 
         self.wire(self._editor, self._board)
+        self.remember_columns(self._editor)
         on(board.expand, lambda: leaderboard(self._votes), None, self._board)
         # For the models that were typed in the Chat tab meanwhile.
         self.listen(tab.select, self.enter, [self._editor], quiet=True, inputs={address})

@@ -27,7 +27,7 @@ from vlmdemo.ui.parts.item_tab import Call, ItemTab
 from vlmdemo.ui.parts.message_box import MessageBox
 from vlmdemo.ui.parts.pacing import redraws
 from vlmdemo.ui.parts.transcript import Transcript
-from vlmdemo.ui.parts.widgets import Values, on, widget
+from vlmdemo.ui.parts.widgets import Values, on, warn, widget
 from vlmdemo.ui.server.addresses import download
 
 BUSY = "Wait for the answer to end, or stop it first."
@@ -50,7 +50,8 @@ class ConversationTab(ItemTab):
         box, message = self.message.box, self.message
         self.inputs |= {box, *self.fields.values()}
         self.outputs |= {self.transcript, *message.outputs, *self.fields.values(), *others}
-        self.remember_controls(box.blur)
+        self.remember_controls()
+        self.listen(box.blur, lambda call: None, (), quiet=True, inputs={self.address, box})
         on(box.stop, None, js="() => window.vlmdemo.stopping()")
         self.listen(box.stop, self.stop, (), inputs={self.address}, queue=False)
         self.listen(self.transcript.show, self.show_view, [self.transcript], inputs={self.address})
@@ -163,6 +164,9 @@ class ConversationTab(ItemTab):
             Draft("", []).store(item)
             self.history.save_controls(item)
             yield self.addressed(call, push=True) | self.redraw(call) | self.beside(call, busy=False)
+        elif action != "example" and call.data.revision != item.revision:
+            warn(f"This {self.kind} has changed since this page showed it, so nothing was done. It is up to date now.")
+            yield self.redraw(call) | self.beside(call, item.busy.locked())
         else:
             yield from self._apply(call, change, asks=action != "undo")
 

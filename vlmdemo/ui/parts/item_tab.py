@@ -17,6 +17,7 @@ from vlmdemo.errors import UserError
 from vlmdemo.history.history import History
 from vlmdemo.history.item import Item, Kind
 from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.column_editor import edit
 from vlmdemo.ui.parts.controls import options_of
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitor, Visitors
@@ -93,10 +94,21 @@ class ItemTab:
         item.revision = secrets.token_hex(4)
         self.save(item, used)
 
-    def remember_controls(self, *events: Any) -> None:
+    def remember_controls(self) -> None:
         """Never on `change`: that also fires halfway through an update from the server, with half of the old values."""
-        events = (*events, *(field.input for field in self.fields.values()))
+        events = (field.input for field in self.fields.values())
         self.listen(any_of(*events), lambda call: None, (), quiet=True, trigger_mode="always_last")
+
+    def remember_columns(self, editor: gr.HTML) -> None:
+        """A value that is still being typed, with neither a redraw nor a complaint."""
+
+        def typed(call: Call) -> None:
+            with suppress(UserError):
+                if not call.item.busy.locked():
+                    edit(call.item.conversation, str(call.data.name), str(call.data.value), range(0))
+                    self.save(call.item, used=False)
+
+        self.listen(editor.typed, typed, (), quiet=True, inputs={self.address})
 
     def listen(
         self,
@@ -147,6 +159,7 @@ class ItemTab:
         item, call.data = call.item, data
         before = dict(item.state), item.files
         self.remember(item, values)
+        item.ever_attached.update(item.paths)
         if (item.state, item.files) != before:
             self._take_options(item)
             with suppress(UserError):  # the next whole save reports it

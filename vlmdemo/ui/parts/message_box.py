@@ -45,7 +45,7 @@ class MessageBox:
             None,
             [self.box, address],
             self.attached,
-            js="(...given) => window.vlmdemo.drafted(...given)",
+            js=f"(...given) => window.vlmdemo.drafted('{name}', ...given)",
         )
         on(self.sent.change, None, [self.box, self.sent], self.box, js="(box, sent) => window.vlmdemo.less(box, sent)")
         on(self.previews.change, None, js=f"() => window.vlmdemo.preview('{name}')")

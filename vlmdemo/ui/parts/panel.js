@@ -10,6 +10,11 @@ function render() {
 const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.type === "checkbox" ? control.checked : control.value });
 
 element.addEventListener("change", ({ target }) => pick(target.closest("[data-pick]")));
+let pause;
+element.addEventListener("input", ({ target }) => {
+  clearTimeout(pause);
+  if (target.matches("[type=text][data-pick]")) pause = setTimeout(() => target === document.activeElement && trigger("typed", { name: target.dataset.pick, value: target.value }), 500);
+});
 element.addEventListener("click", ({ target }) => pick(target.closest("button[data-pick]")));
 watch("value", render);
 render();

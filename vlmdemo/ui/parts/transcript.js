@@ -7,7 +7,7 @@ const comparing = props.kind === "comparison";
 let shown = {};
 
 function act(action, at, text = "") {
-  trigger("act", { do: action, at, text });
+  trigger("act", { do: action, at, text, revision: shown.revision });
   window.vlmdemo.refocus();
 }
 

@@ -1,5 +1,6 @@
 // What the whole page shares.
 const shownTab = () => [...document.querySelectorAll("[role=tabpanel]")].find((tab) => tab.offsetParent);
+const pauses = {};
 
 window.vlmdemo = {
   stopping() {
@@ -11,8 +12,11 @@ window.vlmdemo = {
     if (matchMedia("(pointer: fine)").matches) shownTab()?.querySelector(".message-box textarea")?.focus({ preventScroll: true });
   },
 
-  drafted(box, address) {
+  drafted(name, box, address) {
     Place.keepDraft(address, box?.text ?? "");
+    // The server takes a draft on `blur`.
+    clearTimeout(pauses[name]);
+    pauses[name] = setTimeout(() => document.querySelector(`#${name} textarea`)?.dispatchEvent(new FocusEvent("blur")), 700);
     return (box?.files ?? []).map((file) => file.path).join();
   },
   // Each attachment gets its name, and the server's picture of it.
@@ -38,16 +42,10 @@ addEventListener("animationstart", ({ animationName, target }) => {
   if (animationName === "attached") window.vlmdemo.preview(target.closest(".message-box").id);
 });
 
-// Gradio reports typing on `keypress`, which pasting and Backspace do not fire. The server takes a draft on `blur`.
-(() => {
-  let pause;
-  addEventListener("input", ({ target }) => {
-    if (target.dataset.testid !== "textbox") return;
-    if (!target.closest(".message-box")) return target.dispatchEvent(new KeyboardEvent("keypress"));
-    clearTimeout(pause);
-    pause = setTimeout(() => target.value && target.dispatchEvent(new FocusEvent("blur")), 700);
-  });
-})();
+// Gradio reports typing on `keypress`, which pasting and Backspace do not fire.
+addEventListener("input", ({ target }) => {
+  if (target.dataset.testid === "textbox" && !target.closest(".message-box")) target.dispatchEvent(new KeyboardEvent("keypress"));
+});
 
 // The second half of a double click would land on Stop in place of Send, undo a second message, or be refused as busy.
 (() => {
