@@ -87,7 +87,7 @@ class Chat:
         return answer_line(self._conversation.threads[0][-1])
 
     def stream(self, prompt: str, *files: File, task: str | None = None, pages: str = "") -> Iterator[str]:
-        """The answer's text, piece by piece. Leaving the loop stops the model, and what has come so far is kept."""
+        """The answer's text, piece by piece. Dropping it stops the model, and what has come so far is kept."""
 
         def pieces() -> Generator[str, None, None]:
             question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
