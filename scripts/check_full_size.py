@@ -37,13 +37,25 @@ def vlmdemo(*arguments: str) -> Any:
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
+def saved_bytes(model_id: str) -> int:
+    """What a float32 model gives back after loading, where its language model's weights can stay in 16 bits."""
+    from vlmdemo.engine.local.devices import find_device
+    from vlmdemo.engine.local.linear import half
+
+    release = find_release(model_id)
+    if not (release and find_device(load_settings()).kind == "cpu" and half.is_available()):
+        return 0
+    decoder = release.decoder  # a tied head gets a copy of its own
+    return 2 * (decoder.linear_parameters + decoder.vocab * decoder.width * (-1 if decoder.tied else 1))
+
+
 def check(model_id: str) -> bool:
     offer, passed = vlmdemo("models", "--model", model_id), True
     with tempfile.TemporaryDirectory() as folder:
         writer = multiprocessing.Process(target=write_checkpoint, args=(model_id, Path(folder)))
         writer.start()
         writer.join()
-        for flags, foreseen in (((), offer["memory_bytes"]), (("--4bit",), offer["memory_4bit_bytes"])):
+        for flags, foreseen in (((), offer["memory_bytes"] - saved_bytes(model_id)), (("--4bit",), offer["memory_4bit_bytes"])):
             answer = vlmdemo("ask", "Hi", PHOTO, "--model", folder, "--budget", "64", "--max-new-tokens", "4", *flags)
             error = foreseen / answer["weights_bytes"] - 1
             print(

@@ -151,7 +151,7 @@ def crowd(folder: Path, models: list[str], clients: int, requests: int) -> dict[
             list(threads.map(visit, range(clients)))
         seconds = round(time.monotonic() - began)
         time.sleep(5)  # for the last disconnect to be noticed
-        if any("Waiting" in str(each) for each in visitors[0].submit(QUESTION, variants[0])):
+        if psutil.Process(address.process.pid).cpu_percent(3) > 25:
             faults.append("abandoned work still holds the device")
         for visitor in visitors:
             visitor.client.close()
