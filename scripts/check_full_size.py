@@ -55,7 +55,10 @@ def check(model_id: str) -> bool:
         writer = multiprocessing.Process(target=write_checkpoint, args=(model_id, Path(folder)))
         writer.start()
         writer.join()
-        for flags, foreseen in (((), offer["memory_bytes"] - saved_bytes(model_id)), (("--4bit",), offer["memory_4bit_bytes"])):
+        for flags, foreseen in (
+            ((), offer["memory_bytes"] - saved_bytes(model_id)),
+            (("--4bit",), offer["memory_4bit_bytes"]),
+        ):
             answer = vlmdemo("ask", "Hi", PHOTO, "--model", folder, "--budget", "64", "--max-new-tokens", "4", *flags)
             error = foreseen / answer["weights_bytes"] - 1
             print(

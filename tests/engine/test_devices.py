@@ -180,6 +180,14 @@ def test_an_idle_model_leaves_before_another_is_spread_over_gpus(monkeypatch, dr
     assert not pool.fits_beside_others(resolve("Qwen/Qwen3-VL-4B-Instruct"), False)
 
 
+def test_gaps_between_weights_are_no_room_for_another_model(monkeypatch):
+    imitate(monkeypatch, free=[8 * GB])
+    pool, small = Pool(find_device(Settings()), None), resolve("Qwen/Qwen3-VL-2B-Instruct")
+    assert pool.fits_beside_others(small, False)
+    monkeypatch.setattr(torch.cuda, "memory_stats", lambda gpu: {"inactive_split_bytes.all.current": 4 * GB})
+    assert (pool.fits_beside_others(small, False), pool.fits(small, False)) == (False, True)
+
+
 def test_on_a_mac_other_programs_memory_counts(monkeypatch):
     imitate(monkeypatch, macos=15)
     for name, value in {"recommended_max": 6 * GB, "driver_allocated": 0, "current_allocated": 0}.items():

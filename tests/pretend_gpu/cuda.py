@@ -73,6 +73,7 @@ _FUNCTIONS = {
     "get_arch_list": lambda: ["sm_75", "sm_80", "sm_90"],
     "mem_get_info": lambda gpu=0: (card.free_bytes, _properties().total_memory),
     "memory_reserved": lambda gpu=0: 0,
+    "memory_stats": lambda gpu=0: {},
     "memory_allocated": lambda gpu=0: 0,
     "is_current_stream_capturing": lambda: tensors.this_thread.tape is not None,
     "CUDAGraph": Graph,

@@ -15,7 +15,7 @@ from vlmdemo.settings import ModelEntry
 pytestmark = [pytest.mark.pretend_gpu, pytest.mark.quick("qwen3_vl")]
 
 # For one token of the lean step and of the graph. The plain step's are transformers' to change.
-MOST_OPERATIONS = {"qwen3_vl": (58, 28), "molmo2": (53, 23), "idefics3": (49, 23), "isaac": (57, 27)}
+MOST_OPERATIONS = {"qwen3_vl": (58, 10), "molmo2": (53, 10), "idefics3": (49, 10), "isaac": (57, 10)}
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

@@ -83,6 +83,10 @@ class Device:
             return free + held - torch.mps.current_allocated_memory()  # what torch's allocator has cached is free
         return _host_memory()[0]
 
+    def fragmented_bytes(self) -> int:
+        """Of those that are free: the gaps in torch's blocks, as fusing leaves them. They hold caches, but no model."""
+        return sum(torch.cuda.memory_stats(gpu).get("inactive_split_bytes.all.current", 0) for gpu in self.gpus)
+
     def wants_room_on_one_gpu(self, needed_bytes: int) -> bool:
         """Whether no single GPU has the room now, though one would if our own models left it."""
         if len(self.gpus) < 2:

@@ -134,7 +134,8 @@ class Pool:
         return spread or self._spare(checkpoint, four_bit) < 0
 
     def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        return self.capacity_bytes() - self.held_bytes() - self._needed(checkpoint, four_bit)
+        room = min(self.device_bytes() - self.device.fragmented_bytes(), self._limit)
+        return int(room) - self.held_bytes() - self._needed(checkpoint, four_bit)
 
     def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
         return with_working_room(self.weights_bytes(checkpoint, four_bit))

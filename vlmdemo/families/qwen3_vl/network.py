@@ -1,12 +1,19 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from vlmdemo.families.network import Network
-from vlmdemo.families.pixels import Run
-from vlmdemo.families.prompt import Prompt
+from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.prompt import Prompt, Prompter
 from vlmdemo.families.qwen3_vl.layout import Qwen3VLGeometry
+
+
+class _PatchProjection(nn.Conv3d):
+    """Its kernel covers a whole patch, so it is a product. Some cuDNN versions are very slow at it as a convolution."""
+
+    def forward(self, patches: Tensor) -> Tensor:
+        return nn.functional.linear(patches.flatten(1), self.weight.flatten(1), self.bias)[..., None, None, None]
 
 
 class Qwen3VLNetwork(Network):
@@ -15,6 +22,11 @@ class Qwen3VLNetwork(Network):
     geometry: Qwen3VLGeometry
     axes = 3
     usual_layers = ("Qwen3VLTextDecoderLayer",)
+
+    def __init__(self, model: Any, prompter: Prompter, pixels: Pixels) -> None:
+        super().__init__(model, prompter, pixels)
+        if type(projection := model.model.visual.patch_embed.proj) is nn.Conv3d:  # an adapter may have wrapped it
+            projection.__class__ = _PatchProjection
 
     def tower(self, runs: list[Run]) -> list[Tensor]:
         patches, grids = (self.on_device(torch.cat([run[name] for run in runs])) for name in ("pixels", "grid"))
