@@ -128,6 +128,7 @@ class Request:
     visitor: str = ""  # whose caches it may use
     evict_after: bool = False  # a batch's cell, whose cache entries are dropped when the next cell starts
     answer_prefix: tuple[int, ...] = ()  # the tokens of a cut answer, to go on from
+    client: str = ""  # who takes turns on the device, where several share a visitor's caches
 
     @property
     def media(self) -> list[Media]:

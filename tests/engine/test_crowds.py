@@ -77,10 +77,14 @@ def test_an_unread_stream_is_ended_when_its_memory_is_needed(tiny_model, monkeyp
 
 
 @pytest.mark.slow
-def test_a_process_ends_cleanly_with_streams_left_half_read(tiny_model):
-    program = """import sys, vlmdemo
-streams = [vlmdemo.Chat(sys.argv[1], max_new_tokens=8000).stream("Hi") for _ in range(2)]
-print(next(zip(*streams)))"""
+def test_chats_made_in_threads_share_one_engine_and_their_process_ends_cleanly(tiny_model):
+    program = """import sys, threading, vlmdemo
+from concurrent.futures import ThreadPoolExecutor
+chats = list(ThreadPoolExecutor(9).map(lambda _: vlmdemo.Chat(sys.argv[1], max_new_tokens=8000), range(9)))
+streams = [chat.stream("Hi") for chat in chats]
+assert len(set(ThreadPoolExecutor(9).map(next, streams))) == 1
+assert len(vlmdemo.api.python._engine().pool.models[0].caches.prefixes.running) == 9
+threading.Thread(target=vlmdemo.Chat(sys.argv[1]).ask, args=["Hi"], daemon=True).start()"""
     environment = os.environ | {"VLMDEMO_STOP_ON_REPEAT": "off", "VLMDEMO_DEVICE": "cpu"}
     command = [sys.executable, "-c", program, tiny_model("isaac")]
     ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)

@@ -1,17 +1,21 @@
 """Sequences that share their steps get the logits that they have alone."""
 
 import shutil
+import time
 from collections import defaultdict
 from concurrent.futures import Future, wait
 from dataclasses import replace
+from threading import Event
 
 import pytest
 import torch
+from transformers import PreTrainedModel
 
 from tests import tiny
 from tests.engine.test_decode import graphed
 from tests.support import CAT, collect, request, token_ids, user
-from vlmdemo.answer import Answer
+from vlmdemo.answer import Answer, Progress, Token
+from vlmdemo.engine.background import in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.admission import demand_of
 from vlmdemo.engine.local.decode import Decoder
@@ -27,7 +31,7 @@ class ByHand:
 
     def __init__(self, engine):
         self.engine, self.scheduler = engine, Scheduler(engine.pool, engine._settings)
-        self.scheduler.charge = lambda tasks, seconds: Scheduler.charge(self.scheduler, tasks, 1)
+        self.scheduler.charge = lambda tasks, decodes, seconds: Scheduler.charge(self.scheduler, tasks, decodes, 1)
 
     def send(self, asked, visitor, kind="answer"):
         job = replace(self.engine._answer_job(replace(asked, visitor=visitor)), kind=kind)
@@ -177,7 +181,8 @@ def test_a_short_question_starts_within_a_few_steps_beside_34_long_ones(tiny_mod
     long = [
         loop.send(request(tiny_model("isaac"), user("Hi"), max_new_tokens=999), str(at % visitors)) for at in range(34)
     ]
-    loop.until(lambda: len(long[0].answer.tokens) > 5)
+    loop.until(lambda: all(len(task.answer.tokens) > 5 for task in long if task.steps))
+    assert sum(bool(task.answer.tokens) for task in long) == (8 if visitors == 1 else 34)
     short = loop.send(request(tiny_model(other_model), user("Hi")), "newcomer")
     assert loop.until(lambda: short.answer.tokens) <= 5
     assert loop.until(lambda: short.answer.finish) <= 20
@@ -212,3 +217,69 @@ def test_a_sequence_that_loses_its_row_in_mid_prompt_goes_on(engine, tiny_model)
     late = loop.send(asked := request(model, user("Long " * 300)), "late")
     loop.finish()
     assert (late.outcome, token_ids(late.answer)) == (True, token_ids(collect(engine.answer(asked))))
+
+
+def test_a_visitors_later_request_is_not_passed_by_newcomers_for_ever(tiny_model):
+    loop = loaded(Engine(Settings(device="cpu", max_running=1)), model := tiny_model("isaac"))
+    own = [loop.send(request(model, user("Hi")), "a") for _ in range(2)]
+    others = [loop.send(request(model, user("Hi")), "first")]
+    while not own[1].answer.tokens:
+        loop.until(lambda: others[-1].answer.tokens or own[1].answer.tokens)
+        others.append(loop.send(request(model, user("Hi")), str(len(others))))
+        assert len(others) < 5
+
+
+def test_a_model_that_does_not_fit_waits_for_those_running_and_not_for_a_whole_flood(tiny_model):
+    loop = loaded(Engine(Settings(device="cpu", memory_gb=0.0024)), model := tiny_model("molmo2"))
+    flood = [loop.send(request(model, user("Hi"), max_new_tokens=5 + 2 * at), "a") for at in range(16)]
+    other = loop.send(request(tiny_model("qwen3_vl"), user("Hi")), "b")
+    loop.until(lambda: other.answer.tokens)
+    assert sum(bool(task.answer.tokens) for task in flood) == 8
+    loop.finish()
+
+
+def test_an_answer_keeps_half_the_device_beside_many_pictures(tiny_model):
+    loop = loaded(Engine(Settings(device="cpu")), model := tiny_model("idefics3"))
+    talking = loop.send(request(model, user("Hi"), max_new_tokens=99), "talking")
+    loop.until(lambda: talking.answer.tokens)
+    for at in range(6):
+        loop.send(request(model, user("Hi", CAT), budget="released"), str(at))
+    assert loop.until(lambda: len(talking.answer.tokens) > 10) <= 21
+
+
+def test_closing_a_stream_waits_for_nobody_elses_step(tiny_model):
+    engine, entered, go_on = Engine(Settings(device="cpu", stop_on_repeat=False)), Event(), Event()
+    own = engine.answer(request(model := tiny_model("qwen3_vl"), user("Hi"), max_new_tokens=9000))
+    next(event for event in own if isinstance(event, Token))
+    waits, tower = [], engine.pool.models[0].network.model.model.visual
+    tower.register_forward_pre_hook(lambda *_: (entered.set(), waits.append(go_on.wait(20)))[0])
+    other = in_thread(lambda: collect(engine.answer(replace(request(model, user("Hi", CAT)), visitor="other"))))
+    entered.wait(60)
+    next(event for event in own if isinstance(event, Progress))  # so that its caller can stop it
+    own.close()
+    go_on.set()
+    assert (other.result().finish, waits) == ("length", [True])
+
+
+def test_no_step_runs_and_no_other_model_is_built_while_one_is(tiny_model, tmp_path, monkeypatch):
+    """transformers changes torch's default dtype meanwhile, for every thread."""
+    engine, dtypes = Engine(Settings(device="cpu", dtype="bfloat16", stop_on_repeat=False)), set()
+    unseen = shutil.copytree(tiny_model("isaac"), tmp_path / "unseen")
+    list(engine.load(request(tiny_model("qwen3_vl"), user("Hi"))))
+    head, building = engine.pool.models[0].network.model.lm_head, Event()
+    head.register_forward_hook(lambda *_: dtypes.add(torch.get_default_dtype()))
+    usual, overlaps = PreTrainedModel.post_init, []
+
+    def slowly(model):
+        overlaps.append(building.is_set())
+        building.set()
+        time.sleep(0.1)
+        building.clear()
+        usual(model)
+
+    monkeypatch.setattr(PreTrainedModel, "post_init", slowly)
+    asked = [(tiny_model("qwen3_vl"), 600), (tiny_model("molmo2"), 2), (unseen, 2)]
+    asked = [request(model, user("Hi"), max_new_tokens=count) for model, count in asked]
+    for answer in [in_thread(lambda each=each: collect(engine.answer(each))) for each in asked]:
+        assert answer.result().finish == "length"
+    assert (dtypes, set(overlaps), torch.get_default_dtype()) == ({torch.float32}, {False}, torch.float32)

@@ -6,12 +6,12 @@ import tempfile
 import threading
 import weakref
 from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict
-from functools import cache
+from functools import cache, wraps
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from PIL import Image, ImageOps
 
@@ -32,7 +32,21 @@ if TYPE_CHECKING:
 
 File = str | os.PathLike[str] | Image.Image
 
-_writing = threading.Lock()
+T = TypeVar("T")
+
+_writing, _making = threading.Lock(), threading.RLock()
+
+
+def _once(make: Callable[[], T]) -> Callable[[], T]:
+    """Also when several threads ask at the same time."""
+    made = cache(make)
+
+    @wraps(made)
+    def get() -> T:
+        with _making:
+            return made()
+
+    return get
 
 
 def models() -> list[dict[str, Any]]:
@@ -73,6 +87,7 @@ class Chat:
         options, settings = calls.options_of(locals()), _settings()  # which also makes the listed names known
         model = _engine().default_model if model is None else resolve(str(model)).id
         self._conversation = Conversation([Column(model, settings.four_bit if four_bit is None else four_bit)], options)
+        self._conversation.client = str(id(self))
         self._open: weakref.ref[Generator[str, None, None]] | None = None  # weak, so that leaving its loop closes it
 
     @property
@@ -137,11 +152,12 @@ def side_by_side(
     if isinstance(columns, str) or not columns:
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
     conversation = Conversation(map(Column.parse, columns), options)
+    conversation.client = str(id(conversation))
     question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
     return deque(calls.compared(_engine(), conversation, question), maxlen=1).pop()
 
 
-@cache
+@_once
 def _settings() -> Settings:
     settings = load_settings()
     use_entries(settings.entries)
@@ -149,14 +165,14 @@ def _settings() -> Settings:
     return settings
 
 
-@cache
+@_once
 def _engine() -> "Engine":
     from vlmdemo.engine.engine import Engine
 
     return Engine(_settings())
 
 
-@cache
+@_once
 def _scratch() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="vlmdemo-")
 

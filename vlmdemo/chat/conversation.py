@@ -30,6 +30,7 @@ class Conversation:
     ) -> None:
         """`visitor` says whose caches it may use. `earlier` are turns that the caller keeps, as an HTTP client does."""
         self.columns, self.shared, self.visitor, self._earlier = list(columns), shared, visitor, tuple(earlier)
+        self.client = ""  # see Request
         self.threads: list[Thread] = [[] for _ in self.columns]
         # By the number of an edited question that has no answer yet: each column's exchanges from there on, for Undo.
         self.replaced: dict[int, list[Thread]] = {}
@@ -132,7 +133,8 @@ class Conversation:
         for turn in range(self.first_open, len(self)):
             due = {at: self.threads[at][turn] for at in columns if not self.threads[at][turn].answer.finish}
             requests = [each.request or self.request(at, turn, each.question) for at, each in due.items()]
-            with engine.answers([replace(request, visitor=self.visitor) for request in requests]) as streams:
+            sent = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
+            with engine.answers(sent) as streams:
                 runs = list(map(_answer, due.values(), requests, streams))
                 # Columns on one model share its steps. Models take turns, so that only one needs to fit.
                 keys = [(each.model, each.four_bit) for each in requests] if engine.most_at_once > 1 else runs

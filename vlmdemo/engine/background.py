@@ -17,6 +17,7 @@ T = TypeVar("T")
 Report = Callable[[Progress], None]
 
 POLL_S = 0.25
+DEVICE_THREAD = "vlmdemo-device"
 _MOST_UNREAD = 1000
 
 
@@ -105,7 +106,8 @@ def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[T, Non
                 yield each[0]
     finally:
         closed.set()
-        if not sys.is_finalizing():
+        # The garbage collector may close this where the lanes could never end.
+        if not (sys.is_finalizing() or threading.current_thread().name == DEVICE_THREAD):
             wait(futures)
 
 

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,6 +13,7 @@ from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.background import Report
 from vlmdemo.engine.local.adapter import attach_adapter
+from vlmdemo.engine.local.building import building
 from vlmdemo.engine.local.decode import Decoder
 from vlmdemo.engine.local.decode.graph import CudaRecorder
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
@@ -60,9 +61,11 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
         options["quantization_config"] = Int4Config(family.kept_out_of_4bit)
     elif device.zero_gpu:
         options = {}  # there, only a quantizer may load straight onto the device
+    message = f"Loading {short_name(checkpoint.id)}"
     try:
         prompter = family.prompter(folder)
-        with _reporting(f"Loading {short_name(checkpoint.id)}", report):
+        report(Progress(message))  # each report is a chance to stop
+        with _reporting(message, report):
             # On a GPU, transformers would otherwise fetch compiled kernels from the hub, and fail without them.
             plain = {"attn_implementation": "sdpa", "use_kernels": False}
             model = family.network.from_pretrained(folder, dtype=dtype, **plain, **options)
@@ -77,13 +80,14 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
         ) from error
     nf4.force_compute_dtype(model, dtype)
     if checkpoint.adapter:
-        attach_adapter(model, checkpoint)
+        with building():
+            attach_adapter(model, checkpoint)
     if not options:
         model.to(device.kind)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
     if half.is_available() and not (method or checkpoint.adapter):
-        half.use_half(model, network.language_model)
+        half.use_half(model, network.language_model, lambda: report(Progress(message, 1)))
     if onednn.is_faster():
         onednn.use_onednn(model)
     caches = Caches(len(network.language_model.layers), device.kind)
@@ -96,9 +100,13 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
 
 @contextmanager
 def _reporting(message: str, report: Report) -> Iterator[None]:
-    """Send transformers' progress through the tensors to `report` instead of the terminal."""
+    """Send transformers' progress through the tensors to `report` instead of the terminal.
+
+    By the first tensor the model is built, so from there on other models' steps can run.
+    """
 
     def bar(items: Any) -> Iterator[Any]:
+        built.close()
         for done, item in enumerate(items):
             report(Progress(message, done / len(items)))
             yield item
@@ -106,8 +114,7 @@ def _reporting(message: str, report: Report) -> Iterator[None]:
     def hook(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         return bar(args[0]) if options.get("desc") == "Loading weights" else factory(*args, **options)
 
-    previous = transformers_logging.set_tqdm_hook(hook)
-    try:
+    with ExitStack() as hooked, ExitStack() as built:
+        built.enter_context(building())
+        hooked.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(hook))
         yield
-    finally:
-        transformers_logging.set_tqdm_hook(previous)

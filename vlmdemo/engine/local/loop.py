@@ -15,9 +15,10 @@ from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
+from weakref import WeakSet
 
-from vlmdemo.answer import Token
-from vlmdemo.engine.background import POLL_S
+from vlmdemo.answer import Progress, Token
+from vlmdemo.engine.background import DEVICE_THREAD, POLL_S
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.admission import demand_of
 from vlmdemo.engine.local.cores import Cores
@@ -27,6 +28,7 @@ from vlmdemo.engine.local.task import Task
 from vlmdemo.settings import Settings
 
 TOGETHER_S = 0.1  # tokens are handed over in bunches, since each handover takes a core from the model
+_SILENT_S = 1.5  # a caller can stop only between events
 
 
 class DeviceLoop:
@@ -35,31 +37,41 @@ class DeviceLoop:
         # Calls for the loop's thread to make, or None to wake it. No lock: the garbage collector closes streams too.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None  # while there is any job
-        self._starting = threading.Lock()
+        self._starting, self._stopped = threading.Lock(), False
+        _loops.add(self)
 
     def stream(self, job: Job) -> Generator[Any, None, bool]:
-        """Returns whether the job was done, not dropped. Closing it waits for the step that is under way."""
+        """Returns whether the job was done, not dropped. Closing it ends the job before the device's next step."""
         task = Task(job, demand_of(job, self._pool))
         with self._starting:
+            if self._stopped:
+                raise SystemExit
             self._inbox.put(partial(self._scheduler.add, task))
-            if self._thread is None:
-                self._thread = threading.Thread(target=self._run, name="vlmdemo-device", daemon=True)
+            if not (self._thread and self._thread.is_alive()):  # a fork leaves it dead
+                self._thread = threading.Thread(target=self._run, name=DEVICE_THREAD, daemon=True)
                 self._thread.start()
-            thread = self._thread
         try:
-            event = None
+            event, heard = None, time.monotonic()
             while not isinstance(event := self._read(task, isinstance(event, Token)), bool):
-                if isinstance(event, Exception):
+                if isinstance(event, BaseException):
                     raise event
+                if not event and time.monotonic() - heard > _SILENT_S:
+                    event = Progress("Waiting for the device") if task.has_tokens else task.progress
                 if event:
                     yield event
+                    heard = time.monotonic()
             return event
         finally:
             task.cancelled = True
             self._inbox.put(None)
-            while thread.is_alive() and thread is not threading.current_thread() and not task.ended.wait(POLL_S):
-                if task.is_ahead:  # whose load may go on for another
-                    break
+
+    def stop(self) -> None:
+        """For good, at the end of the process. Any caller that is left gets SystemExit, which ends a thread quietly."""
+        with self._starting:
+            self._stopped, thread = True, self._thread
+        self._inbox.put(sys.exit)
+        if thread:
+            thread.join()
 
     def drop_ahead(self, visitor: str) -> None:
         with self._starting:
@@ -80,7 +92,6 @@ class DeviceLoop:
 
     def _run(self) -> None:
         scheduler, seen, due, idle = self._scheduler, None, 0.0, False
-        atexit.register(stop := partial(self._stop, threading.current_thread()))
         try:
             with self._cores.chosen():
                 while self._read_inbox(idle):
@@ -93,16 +104,15 @@ class DeviceLoop:
                     for future in (task.waits_for for task in stepped if isinstance(task.waits_for, Future)):
                         future.add_done_callback(lambda _: self._inbox.put(None))
                     idle = not stepped
-        except BaseException as error:  # a fault of the loop's own must not leave any caller waiting
+        except BaseException as error:  # no caller may be left waiting
             with self._starting:
                 while not self._inbox.empty():
-                    with suppress(Exception):
-                        (self._inbox.get() or bool)()
+                    if call := self._inbox.get():
+                        with suppress(BaseException):
+                            call()
                 for task in scheduler.tasks:
-                    task.end(error if isinstance(error, Exception) else False)
+                    task.end(error)
                 scheduler.tasks, self._thread = [], None
-        finally:
-            atexit.unregister(stop)
 
     def _read_inbox(self, idle: bool) -> bool:
         """Returns whether there is any job left."""
@@ -121,7 +131,12 @@ class DeviceLoop:
                     return False
         return True
 
-    def _stop(self, thread: threading.Thread) -> None:
-        """Python would otherwise end the thread inside a kernel, which aborts the process."""
-        self._inbox.put(sys.exit)
-        thread.join()
+
+_loops = WeakSet[DeviceLoop]()
+
+
+@atexit.register
+def _stop_all() -> None:
+    """Python would otherwise end a loop's thread inside a kernel, which aborts the process."""
+    for loop in list(_loops):
+        loop.stop()

@@ -7,6 +7,7 @@ import torch
 
 from vlmdemo.answer import REMOTE
 from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.engine.local.building import building
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear.half import HalfLinear
 from vlmdemo.engine.local.linear.quantizer import IN_8_BITS
@@ -93,7 +94,7 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
     assert checkpoint.folder is not None
     network = checkpoint.family.network
     try:
-        with torch.device("meta"):
+        with building(), torch.device("meta"):
             model = network.from_config(checkpoint.folder)
     except Exception as error:
         raise UserError(

@@ -21,6 +21,7 @@ class Task:
 
     def __init__(self, job: Job, demand: Demand) -> None:
         self.job, self.demand, self.visitor = job, demand, job.request.visitor
+        self.client = job.request.client or self.visitor
         self.is_ahead = job.kind == "prepare"  # work on a guess, while its visitor types
         self.events: SimpleQueue[Any] = SimpleQueue()  # the last is an error, or whether the job was done
         self.read_at = time.monotonic()  # infinite while the caller waits for an event
@@ -31,7 +32,7 @@ class Task:
         self.waits_for: Future | Decode | None = None
         self.has_model = self.has_tokens = False
         self.served = 0.0  # its time on the device, on the scheduler's clock
-        self.stepped_at = 0.0
+        self.arrived_at, self.admitted_at, self.stepped_at = time.monotonic(), math.inf, 0.0
 
     @property
     def unread_s(self) -> float:
@@ -75,7 +76,7 @@ class Task:
         if steps:
             steps.close()
 
-    def end(self, outcome: Exception | bool) -> None:
+    def end(self, outcome: BaseException | bool) -> None:
         try:
             self.suspend()
         except Exception as error:

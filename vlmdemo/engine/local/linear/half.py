@@ -4,6 +4,7 @@ Only FBGEMM's kernel does this quickly. It is for x86 alone and torch means to r
 """
 
 import platform
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
 from typing import Any
@@ -52,12 +53,13 @@ def is_available() -> bool:
         return False
 
 
-def use_half(model: Any, language_model: nn.Module) -> None:
+def use_half(model: Any, language_model: nn.Module, report: Callable[[], None] = lambda: None) -> None:
     """For the language model and its head, wherever 16 bits hold the weights. A tower is bound by arithmetic."""
     groups: list[tuple[nn.Module, tuple[str, ...]]] = [(model, ("lm_head",))]
     groups += [(each, names) for each in language_model.modules() for names in _TOGETHER if hasattr(each, names[0])]
     with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # the packing itself uses one
-        list(threads.map(_convert, *zip(*groups, strict=True)))
+        for _ in threads.map(_convert, *zip(*groups, strict=True)):
+            report()
 
 
 def _convert(parent: nn.Module, names: tuple[str, ...]) -> None:
