@@ -11,6 +11,7 @@ COPY requirements.txt .
 RUN pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
 COPY assets/examples assets/examples
+COPY docs docs
 COPY vlmdemo vlmdemo
 RUN pip install --no-cache-dir . && useradd --create-home vlmdemo && install -d -o vlmdemo /data
 

@@ -46,7 +46,7 @@ def speeds(me: Visitor, four_bit: bool) -> tuple[float, float]:
         me.press("Retry")
         me.page.wait_for_timeout(1300 * TOKENS / terminal[-1])  # not polled, which would take from the model's cores
         me.wait()
-        page += map(float, re.findall(r"([\d.]+) tokens/s", me.part("facts").inner_text()))
+        page += map(float, re.findall(r"([\d.]+) tokens/s", me.part("facts").text_content()))
     return median(page), median(terminal)
 
 

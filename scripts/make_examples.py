@@ -1,4 +1,4 @@
-"""Draw the invoice, the chart and the clip in assets/examples."""
+"""Draw the invoice, the ticket, the chart and the clip in assets/examples."""
 
 import math
 from pathlib import Path
@@ -39,6 +39,24 @@ def invoice() -> Image.Image:
     return image
 
 
+def ticket() -> Image.Image:
+    """Its number is lost when the whole is shrunk to one crop."""
+    image = Image.new("RGB", (1800, 1200), "#fdf8ee")
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, 0, 1800, 520), fill="#14365c")
+    draw.circle((1450, 230), 130, fill="#ffd43b")
+    draw.polygon([(900, 520), (1230, 220), (1430, 410), (1560, 310), (1800, 520)], fill=BLUE)
+    write(draw, (110, 250), "Mountain", 150, "white")
+    write(draw, (110, 410), "Railway", 150, "white")
+    write(draw, (110, 700), "Valley to Summit", 110)
+    write(draw, (110, 810), "One adult, return", 60, GREY)
+    for x in range(0, 1800, 40):
+        draw.line((x, 920, x + 20, 920), fill=GREY, width=4)
+    write(draw, (110, 1080), "A sample document", 44, GREY)
+    write(draw, (1690, 1080), "Ticket number: 58306942", 24, anchor="rs")
+    return image
+
+
 def chart() -> Image.Image:
     image = Image.new("RGB", (1000, 700), "white")
     draw = ImageDraw.Draw(image)
@@ -75,5 +93,6 @@ def write_clip(path: Path, seconds: int = 5, fps: int = 24) -> None:
 
 if __name__ == "__main__":
     invoice().save(FOLDER / "invoice.png", optimize=True)
+    ticket().save(FOLDER / "ticket.png", optimize=True)
     chart().save(FOLDER / "chart.png", optimize=True)
     write_clip(FOLDER / "ball.mp4")

@@ -28,7 +28,7 @@ class ScriptedEngine:
         return until_repeat(self._events(request))
 
     @contextmanager
-    def answers(self, requests):
+    def answers(self, requests, starts=()):
         yield list(map(self.answer, requests))
 
     def is_loaded(self, model, four_bit):

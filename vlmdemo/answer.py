@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from vlmdemo.families.layout import Visual
+from vlmdemo.media import Media
 from vlmdemo.notes import Note
 from vlmdemo.request import Options
 
@@ -69,9 +70,28 @@ class Attention:
     """The share of one position's attention on each visual token of each input. The rest is on text."""
 
     weights: tuple[tuple[float, ...], ...]
+    neutral: tuple[tuple[float, ...], ...] = ()  # the same for a neutral prompt, where that was asked for
 
 
-Event = Progress | Started | Token | Finished
+@dataclass(frozen=True)
+class Closer:
+    """A closer look: the first answer, then one on each region. The events that follow are those of the kept one."""
+
+    answers: tuple["Answer", ...]
+    kept: int
+    input: int  # which of the conversation's pictures the regions are of, from 0
+    chosen: bool = False  # the user chose the region
+
+    @property
+    def regions(self) -> list[Media]:
+        return [each.started.visuals[0].media for each in self.answers[1:] if each.started]
+
+    @property
+    def visual_tokens(self) -> int:
+        return sum(each.started.visual_tokens for each in self.answers if each.started)
+
+
+Event = Progress | Closer | Started | Token | Finished
 
 
 @dataclass
@@ -82,16 +102,29 @@ class Answer:
     started: Started | None = None
     tokens: list[Token] = field(default_factory=list)
     finish: Finish | None = None
+    closer: Closer | None = None
 
     def add(self, event: Event) -> None:
         self.progress = event if isinstance(event, Progress) else None
         match event:
+            case Closer():
+                self.closer = event
             case Started():
                 self.started = event
             case Token():
                 self.tokens.append(event)
             case Finished():
                 self.finish = event.reason
+
+    @property
+    def first_look(self) -> "Answer":
+        """The answer on the inputs as they were asked about."""
+        return self.closer.answers[0] if self.closer else self
+
+    @property
+    def is_of_region(self) -> bool:
+        """Whether it is a closer look's answer, for which the model got one region in place of all inputs."""
+        return bool(self.closer and self.closer.kept)
 
     @property
     def reasoning(self) -> str:

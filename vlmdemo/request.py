@@ -22,11 +22,16 @@ TASKS = {
 TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track")
 
 
+def show_budget(budget: Budget | None) -> str:
+    """As the page words it."""
+    return "model’s default" if budget in (None, "released") else str(budget)
+
+
 def parse_budget(value: object) -> Budget:
     text = str(value).strip().lower()
     if text == "auto":
         return "auto"
-    if text == "released":
+    if text.replace("’", "'") in ("released", "default", "model's default"):
         return "released"
     digits = text.replace(",", "")
     if digits.isdecimal() and len(digits) < 10 and int(digits) > 0:
@@ -65,6 +70,8 @@ class Options:
     pruning: float = 0.0  # the share of a video's tokens to drop, where the model allows
     top_k: int | None = None
     presence_penalty: float | None = None
+    trim: bool = False  # leave out the blank margins of pictures
+    closer: bool = False  # ask again about the regions that the model attends to
 
     def __post_init__(self) -> None:
         sampling = self.sampling

@@ -136,16 +136,22 @@ def test_after_kill_9_the_same_command_repeats_nothing(run, folder, tiny_model, 
 def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp_path):
     for seed in range(12):
         noise((451, 300), seed).save(folder / f"{seed}.png")
-    engine, out = Engine(Settings(device="cpu")), tmp_path / "out"
-    batch = Batch(of_folder(folder, ["A"], out), [Column(tiny_model("qwen3_vl"))], Options(max_new_tokens=2), out)
-    events, held, messages = batch.run(engine, Settings()), [], []
-    while len(held) < 10:
-        if isinstance(event := next(events), Progress):
-            messages.append(event.message)
-        else:
-            held.append(engine.pool.cached_bytes())
-    events.close()
-    assert len(set(held)) == 1
+
+    def stopped(out, **settings):
+        engine = Engine(Settings(device="cpu", **settings))
+        batch = Batch(of_folder(folder, ["A"], out), [Column(tiny_model("qwen3_vl"))], Options(max_new_tokens=2), out)
+        events, held, messages = batch.run(engine, Settings()), [], []
+        while len(held) < 10:
+            if isinstance(event := next(events), Progress):
+                messages.append(event.message)
+            else:
+                held.append(engine.pool.cached_bytes())
+        events.close()
+        return held, messages
+
+    (flat,) = set(stopped(tmp_path / "alone", max_running=1)[0])
+    held, messages = stopped(out := tmp_path / "out")
+    assert max(held) <= flat  # when a cell ends, the next may not have its features yet
     assert messages[-1].startswith("9 of 14 done, about ")
     assert "10 cells of 14. The batch is not finished" in (out / "report.html").read_text()
 
@@ -197,3 +203,21 @@ def test_loops_and_answers_that_are_set_aside_are_counted(run, tiny_model, capsy
     assert "2 earlier answers had other" in said
     assert "Ended in a loop, and scored as they stand: 2 answers." in said
     assert "2 answers ended in a loop" in (tmp_path / "out/report.html").read_text()
+
+
+def test_a_table_gives_regions_and_a_column_looks_closer(run, folder, tiny_model):
+    rows = (
+        "file,prompt,region",
+        'chelsea.png,What?,"0,0,200,100"',
+        "chelsea.png,What?,",
+        "chelsea.png,What?,900 0 999 9",
+    )
+    (folder / "table.csv").write_text("\n".join(rows))
+    closer = "--column", f"{tiny_model('isaac')},closer,trim"
+    status, lines = run(*closer, source="in/table.csv")
+    assert (status, sum("lies outside" in line.get("error", "") for line in lines)) == (1, 2)
+    answered = {(line.get("asked_region"), bool(line["closer"])): line for line in lines if "text" in line}
+    assert len(answered) == 4
+    assert answered["region 0,0,200,100", False]["region"] == [0, 0, 200, 100]
+    assert all(box[2] <= 200 for box in answered["region 0,0,200,100", True]["closer"]["regions"])
+    assert not any("text" in line for line in run(*closer, source="in/table.csv")[1])

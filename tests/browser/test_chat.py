@@ -26,7 +26,7 @@ def me(visit, url):
 
 
 def prompt_tokens(me):
-    return int(re.search(r"of ([\d,]+) prompt", me.part("facts").inner_text())[1].replace(",", ""))
+    return int(re.search(r"of ([\d,]+) prompt", me.part("facts").text_content())[1].replace(",", ""))
 
 
 @pytest.mark.quick
@@ -251,7 +251,7 @@ def test_work_starts_on_attaching_and_pictures_are_not_sent_with_each_token(visi
     expect(me.page.locator("#selector .memory")).to_contain_text("molmo2_olmo")
     me.record_updates()
     me.ask("Go on")
-    prompt, reused = re.search(r"of (\d+) prompt tokens, (\d+) reused", me.part("facts").inner_text()).groups()
+    prompt, reused = re.search(r"of (\d+) prompt tokens, (\d+) reused", me.part("facts").text_content()).groups()
     assert int(prompt) - int(reused) < 20
     updates = [each for each in me.page.evaluate("updates") if "process_generating" in each]
     assert not any("data:image" in update for update in updates)

@@ -99,7 +99,7 @@ def test_a_mark_lands_right_on_a_rotated_phone_photo(me, answered, tmp_path):
     viewer.locator(".stage").blur()
     on_target(picture(viewer))
     with me.page.expect_download() as download:
-        me.press("Marks")
+        me.show("Marks")
     marks = json.loads(Path(download.value.path()).read_text())
     assert marks["inputs"] == [{"name": "phone.jpg", "width": 800, "height": 1000}]
     assert marks["marks"][0]["points"] == [[640, 100], [760, 200]]
@@ -110,7 +110,7 @@ def test_a_track_plays_at_the_right_time_and_leaves_a_trail(me, answered, tiny_m
     me.choose(tiny_model("molmo2"))
     clip = write_clip(tmp_path / "clip.mp4", 50, size=(320, 192), stamps=range(first_stamp, first_stamp + 50))
     viewer = answered(clip, '<tracks coords="2.0 1 200 800;2.5 1 400 800;3.0 1 800 800"></tracks>')
-    expect(viewer.locator("output")).to_have_text("2.00 s")
+    expect(viewer.locator(".player output")).to_have_text("2.00 s")
 
     def at(time):
         viewer.get_by_label("Time").fill(str(time))
@@ -123,7 +123,7 @@ def test_a_track_plays_at_the_right_time_and_leaves_a_trail(me, answered, tiny_m
     assert at(2.25) == pytest.approx([0.2, 0.31], abs=0.015)
     assert at(2.75) == pytest.approx([0.2, 0.61], abs=0.015)
     viewer.get_by_label("Play").click()
-    expect(viewer.locator("output")).to_have_text("5.00 s")
+    expect(viewer.locator(".player output")).to_have_text("5.00 s")
     assert frame_number(picture(viewer)) == 49
 
 
@@ -135,8 +135,9 @@ def test_a_clip_that_the_browser_cannot_play_plays_as_pictures(me, tmp_path):
     me.attach(tmp_path / "old.avi")
     viewer = me.tiles.locator("vlm-viewer")
     viewer.get_by_role("button", name="Tokens").click()
+    viewer.get_by_role("button", name="Original").click()
     viewer.get_by_label("Play").click()
-    expect(viewer.locator("output")).to_have_text("2.00 s")
+    expect(viewer.locator(".player output")).to_have_text("2.00 s")
     assert frame_number(picture(viewer)) == 19
 
 
@@ -152,7 +153,7 @@ def test_a_label_is_text_and_is_linked_to_its_mark(me, answered):
     assert extent(picture(viewer), ImageColor.getrgb(PALETTE[1]))
     me.part("answer").get_by_role("button").first.hover()
     assert not extent(picture(viewer), ImageColor.getrgb(PALETTE[1]))  # the other mark has faded
-    me.press("Raw")
+    me.show("Raw")
     expect(me.part("answer")).to_have_text(raw)
 
 
@@ -169,26 +170,27 @@ def test_marks_are_drawn_while_the_answer_streams(me, script):
 def test_a_task_is_sent_in_the_familys_words_or_refused(me, script, tiny_model):
     script.write_text("None.")
     me.attach(CAT)
-    me.choose(tiny_model("molmo2"))
     me.press("Detect")
+    me.choose(tiny_model("molmo2"))
     expect(me.page.locator(".tasks p").first).to_contain_text("molmo2 cannot detect")
     me.box.fill("cats")
     me.box.press("Enter")
     expect(me.page.locator(".toast-wrap")).to_contain_text("Qwen3-VL and Isaac can")
     me.press("Point")
+    expect(me.page.get_by_role("button", name="Detect")).to_have_count(0)
     me.ask("cats")
     expect(me.part("task")).to_have_text("Point")
     expect(me.page.locator(".tasks [aria-pressed=true]")).to_have_count(0)
-    me.press("Prompt")
+    me.show("Prompt")
     expect(me.part("answer")).to_contain_text(re.compile(r"⟨<im_patch> × 196⟩.*Point to the cats\.", re.DOTALL))
 
 
 def test_confidence_and_attention(me, answered):
     viewer = answered(CAT, "A cat sits.")
-    me.press("Confidence")
+    me.show("Confidence")
     me.part("answer").locator("span").first.hover()
     expect(me.page.get_by_role("tooltip").locator("tr")).to_have_count(5)
-    me.press("Attention")
+    me.show("Attention")
     me.part("answer").locator(".attention span").nth(3).click()
     expect(me.part("answer").locator("[aria-current]")).to_have_text(["c", "a", "t"])
     expect(me.part("guide")).to_contain_text("does not explain")
@@ -268,3 +270,52 @@ def test_the_tiles_tab_shows_frame_pairs_and_names_a_bad_file(visit, url):
     expect(me.page.locator("#lineup .problem")).to_contain_text("login_page.jpg is a web page")
     expect(strips).to_have_count(4)
     assert me.page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_as_received_shows_the_frame_that_was_sent_with_its_own_time(me, tmp_path):
+    me.attach(write_clip(tmp_path / "clip.mp4", 50, size=(320, 192)))
+    me.budget(64)
+    viewer = me.tiles.locator("vlm-viewer")
+    expect(me.tiles.locator(".lead")).to_contain_text("64")
+    viewer.get_by_role("button", name="Tokens").click()
+    if (received := viewer.get_by_role("button", name="As received")).get_attribute("aria-pressed") == "false":
+        received.click()
+    sent = viewer.locator("time").nth(1).inner_text()
+    viewer.get_by_label("Time").fill(str(round(float(sent[:-2]) + 0.2, 2)))
+    expect(viewer.locator(".player output")).to_have_text(sent, timeout=5000)
+    assert frame_number(picture(viewer)) == round(10 * float(sent[:-2]))
+    assert sent in me.downloaded(viewer.get_by_label("Download PNG"), tmp_path).name
+
+
+def test_double_clicks_zoom_in_on_their_spot_in_a_portrait_picture(me, tmp_path):
+    image = Image.new("RGB", (300, 1200), "grey")
+    image.paste(BLUE, (236, 956, 244, 964))
+    image.save(tmp_path / "tall.png")
+    me.attach(tmp_path / "tall.png")
+    viewer = me.tiles.locator("vlm-viewer")
+    viewer.get_by_role("button", name="Tokens").click()
+    (x, y), _ = extent(picture(viewer), BLUE)
+    for _ in range(3):
+        viewer.locator(".stage").dblclick(position={"x": x, "y": y})
+    assert extent(picture(viewer), BLUE)[0] == pytest.approx([x, y], abs=10)
+
+
+def test_play_in_the_tiles_tab_moves_every_viewer(me):
+    me.open_tab("Tiles")
+    me.page.get_by_label("Input", exact=True).select_option(label="ball.mp4")
+    me.page.locator("#lineup").get_by_label("Play").first.click()
+    expect(me.page.locator("#lineup .player output")).to_have_text(["5.00 s"] * 4, timeout=15_000)
+
+
+def test_the_budget_slider_tells_its_tokens(me):
+    me.budget(512)
+    expect(me.page.get_by_label("Budget slider").first).to_have_attribute("aria-valuetext", "512 visual tokens")
+
+
+def test_a_pngs_legend_has_each_tracks_colour(me, answered, tiny_model, tmp_path):
+    me.choose(tiny_model("molmo2"))
+    clip = write_clip(tmp_path / "clip.mp4", 50, size=(320, 192))
+    viewer = answered(clip, '<tracks coords="2.0 1 200 800 2 600 200;2.5 1 400 800 2 700 200">ducks</tracks>')
+    saved = Image.open(me.downloaded(viewer.get_by_label("Download PNG"), tmp_path)).convert("RGB")
+    legend = saved.crop((0, 720, saved.width, saved.height))
+    assert all(extent(legend, ImageColor.getrgb(colour)) for colour in PALETTE[:2])

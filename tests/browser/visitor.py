@@ -94,6 +94,13 @@ class Visitor:
     def press(self, name):
         self.page.get_by_role("button", name=name, exact=True).last.click()
 
+    def show(self, view):
+        """One of those that are folded away under the last answer."""
+        more = self.page.get_by_role("button", name="More", exact=True).last
+        if more.get_attribute("aria-expanded") == "false":
+            more.click()
+        self.press(view)
+
     def stop(self):
         self.page.locator("#message .stop-button").click()
 
@@ -109,7 +116,7 @@ class Visitor:
 
     def budget(self, value):
         if value in ("auto", "released"):
-            self.press(value)
+            self.press(value.replace("released", "model’s default"))
         else:
             self.page.get_by_role("textbox", name="Budget", exact=True).fill(str(value))
 

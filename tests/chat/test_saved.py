@@ -25,7 +25,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.request import Options
 from vlmdemo.settings import Settings
-from vlmdemo.ui.parts.answer_view import change_view, view_of
+from vlmdemo.ui.parts.answer_view import View, change_view, view_of
 from vlmdemo.ui.parts.reply import reply
 
 SAMPLES = DATA / "formats" / "1"
@@ -106,7 +106,7 @@ def test_attention_goes_by_the_budget_that_an_answer_had_on_another_device(engin
     first = chat.exchange(0)
     first.request = replace(first.request, options=SHARED)  # on a GPU, auto is the released setting
     again = opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path)
-    list(change_view(again.exchange(0), "attention", 1, engine, ""))
+    list(change_view(again.exchange(0), View("attention", 1), engine, ""))
     assert len(view_of(again.exchange(0)).attention.weights[0]) == first.visuals[0].tokens > 256
     assert "of it is on visual tokens" in reply(again, 0, 0)["guide"]
 

@@ -169,3 +169,21 @@ def test_threads_that_ask_at_once_each_get_their_own_answer(engine, tiny_model, 
 
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(answer, requests)) == expected
+
+
+@pytest.mark.slow
+def test_a_process_may_end_while_the_idle_loop_still_winds_up(tiny_model):
+    program = """import contextlib, sys, time, torch, vlmdemo
+from vlmdemo.engine.local.cores import Cores
+@contextlib.contextmanager
+def winding_up(self):
+    yield
+    until = time.monotonic() + 3
+    while time.monotonic() < until:
+        torch.ones(200, 200) @ torch.ones(200, 200)
+Cores.chosen = winding_up
+vlmdemo.Chat(sys.argv[1], max_new_tokens=2).ask("Hi")
+time.sleep(0.5)"""
+    command = [sys.executable, "-c", program, tiny_model("isaac")]
+    ended = subprocess.run(command, capture_output=True, text=True, timeout=120)
+    assert ended.returncode == 0, ended.stderr

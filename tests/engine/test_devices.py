@@ -147,6 +147,7 @@ def test_torchs_cuda_version_is_read_without_importing_it():
 def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver, caplog, machine, card, warning):
     imitate(monkeypatch, **machine)
     driver(*card)
+    caplog.set_level("WARNING", find_device.__module__)  # a doctor in this process will have raised it
     device = find_device(Settings())
     assert re.search(warning, device.warning), device.warning
     assert (device.kind, device_kind.guess_device_kind("auto"), caplog.messages) == ("cpu", "cpu", [device.warning])

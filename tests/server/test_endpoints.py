@@ -21,11 +21,11 @@ def test_only_four_endpoints_are_public_and_each_is_typed_and_described(server):
     }
     assert arguments == {
         "/models": "",
-        "/inspect": "file model budget pages",
+        "/inspect": "file model budget pages region span trim",
         "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens "
-        "top_k presence_penalty pruning",
+        "top_k presence_penalty pruning region span trim closer",
         "/compare": "prompt columns files task pages system max_new_tokens "
-        "budget temperature top_p top_k presence_penalty seed pruning",
+        "budget temperature top_p top_k presence_penalty seed pruning region span trim closer",
     }
     assert not info["unnamed_endpoints"]
     for about in info["named_endpoints"].values():
@@ -149,3 +149,8 @@ def test_a_flood_of_calls_that_are_never_read_shuts_nobody_out_and_comes_to_rest
 def test_a_plain_http_call_may_leave_out_the_arguments_that_came_later(server):
     first_release = ["Hi", None, None, "", None, "auto", "", "", "", 0, 1, None, 2]
     assert '"finish": "length"' in call(server, "chat", *first_release)
+
+
+def test_the_manual_is_served_with_its_anchors(server):
+    assert '<h2 id="the-budget">' in httpx.get(f"{server}/manual/page.md").text
+    assert httpx.get(f"{server}/manual/missing.md").status_code == 404

@@ -10,13 +10,14 @@ from PIL import Image, ImageColor
 from tests.support import clip_of, picture_of
 from vlmdemo.answer import Attention, Token
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.families.heat import spread_out
 from vlmdemo.families.plan import plan
 from vlmdemo.marks import Grounded, Mark
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markup import prose, token_spans, viewer_tag
 from vlmdemo.views.painting import paint
 from vlmdemo.views.scene import PALETTE, scene
-from vlmdemo.views.token_layers import attention_layers, spread_out
+from vlmdemo.views.token_layers import attention_layers
 
 
 def cut(model, media):
@@ -48,6 +49,13 @@ def test_a_mark_is_painted_on_its_pixel_and_at_its_time():
 def test_no_trail_bridges_the_time_that_an_object_is_hidden():
     track = Mark("track", ((0, 0), (1, 1), (5, 5), (6, 6)), "duck", 0, (0.0, 0.5, 3.0, 3.5))
     assert [shape["span"] for shape in mark_layers([track], 0)[0]["shapes"]] == [[-0.25, 0.75], [2.75, 3.75]]
+
+
+def test_a_short_last_gap_does_not_break_a_track():
+    times = (*(at / 2 for at in range(13)), 6.1)
+    track = Mark("track", tuple((at, at) for at in range(14)), "duck", 0, times)
+    ((start, end),) = [shape["span"] for shape in mark_layers([track], 0)[0]["shapes"]]
+    assert (start, end) == (-0.25, pytest.approx(6.35))
 
 
 def test_many_labels_share_one_layer():

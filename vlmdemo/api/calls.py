@@ -14,7 +14,7 @@ from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
 from vlmdemo.checkpoints import resolve
 from vlmdemo.errors import UserError
-from vlmdemo.media import open_media, parse_pages
+from vlmdemo.media import Region, cut, open_media, parse_pages, parse_region
 from vlmdemo.request import Options, Turn, parse_budget
 from vlmdemo.settings import Settings
 
@@ -38,21 +38,32 @@ def typed(function: Any, **given: Any) -> dict[str, Any]:
 
 def options_of(given: Mapping[str, Any]) -> Options:
     """From a function's arguments. Those that are no options are ignored."""
-    options = {each.name: given[each.name] for each in fields(Options)}
-    return Options(parse_budget(options.pop("budget")), **typed(Options, **options))
+    options = {each.name: given[each.name] for each in fields(Options) if each.name in given}
+    for name in ("pruning", "trim", "closer"):  # which an endpoint gets as None from a client that leaves them out
+        if name in options and options[name] is None:
+            del options[name]
+    return Options(**typed(Options, **options | {"budget": parse_budget(given["budget"])}))
 
 
-def question(prompt: str, files: Sequence[Path], settings: Settings, pages: str = "", task: str | None = None) -> Turn:
+def question(
+    prompt: str,
+    files: Sequence[Path],
+    settings: Settings,
+    pages: str = "",
+    task: str | None = None,
+    region: Region | None = None,
+) -> Turn:
     typed(question, prompt=prompt, task=task)
-    return make_question(prompt, files, settings, pages, task)
+    return make_question(prompt, files, settings, pages, task, region=region)
 
 
-def layouts(file: Path, models: Iterable[str], budget: object, pages: str, settings: Settings, kind: str) -> list[Line]:
-    """For each page and model. `kind` is the class of device."""
-    checkpoints, options = [resolve(model) for model in models], Options(parse_budget(budget))
+def layouts(file: Path, models: Iterable[str], given: Mapping[str, Any], settings: Settings, kind: str) -> list[Line]:
+    """For each page and model. `given` are the arguments of `inspect`, and `kind` is the class of device."""
+    checkpoints, options = [resolve(model) for model in models], options_of(given)
+    region = parse_region(given["region"], given["span"])
     return [
-        layout_line(each.plan([media], options, kind)[0], each, each.budget(options.budget, kind))
-        for media in open_media(file, settings, parse_pages(str(pages or "")))
+        layout_line(each.plan([cut(media, region)], options, kind)[0], each, each.budget(options.budget, kind))
+        for media in open_media(file, settings, parse_pages(str(given["pages"] or "")))
         for each in checkpoints
     ]
 

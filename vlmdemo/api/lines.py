@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.record import answer_record
+from vlmdemo.chat.record import answer_record, region_record
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.families.layout import Visual
 from vlmdemo.views.detail import scale, stretch, warnings
@@ -17,11 +17,12 @@ def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> L
         "page": media.page,
         "model": checkpoint.id,
         "kind": "video" if layout.frames else "image",
-        "width": media.size[0],
-        "height": media.size[1],
+        "width": media.whole.size[0],
+        "height": media.whole.size[1],
+        **region_record(media),
         "resized": list(layout.resized),
         "crops": len(layout.crops),
-        "scale": round(scale(layout), 4),
+        "scale": round(scale(visual), 4),
         "stretch": round(stretch(layout), 4),
         "visual_tokens": visual.tokens,
         "released_visual_tokens": visual.released_tokens,

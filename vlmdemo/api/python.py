@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import cache, wraps
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -23,14 +23,16 @@ from vlmdemo.chat.conversation import Conversation
 from vlmdemo.checkpoints import resolve, use_entries
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
+from vlmdemo.media import parse_region
 from vlmdemo.proxies import exempt_loopback
-from vlmdemo.request import Turn
+from vlmdemo.request import Options, Turn
 from vlmdemo.settings import Settings, load_settings
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
 File = str | os.PathLike[str] | Image.Image
+Numbers = Sequence[float] | str | None
 
 T = TypeVar("T")
 
@@ -57,12 +59,19 @@ def models() -> list[dict[str, Any]]:
 
 
 def inspect(
-    file: File, *, model: str | None = None, budget: int | str = "auto", pages: str = ""
+    file: File,
+    *,
+    model: str | None = None,
+    budget: int | str = "auto",
+    pages: str = "",
+    region: Numbers = None,
+    span: Numbers = None,
+    trim: bool = False,
 ) -> list[dict[str, Any]]:
     """How a model, or else one of each family, cuts up each page of a file. No weights are needed."""
-    settings, path = _settings(), _path(file)
+    given, settings, path = dict(locals()), _settings(), _path(file)
     chosen = ONE_OF_EACH_FAMILY if model is None else [str(model)]
-    lines = calls.layouts(path, chosen, budget, pages, settings, guess_device_kind(settings.device))
+    lines = calls.layouts(path, chosen, given, settings, guess_device_kind(settings.device))
     return [{"file": str(path)} | line for line in lines]
 
 
@@ -83,11 +92,13 @@ class Chat:
         seed: int | None = None,
         max_new_tokens: int | None = None,
         pruning: float = 0.0,
+        trim: bool = False,
+        closer: bool = False,
     ) -> None:
         options, settings = calls.options_of(locals()), _settings()  # which also makes the listed names known
         model = _engine().default_model if model is None else resolve(str(model)).id
         self._conversation = Conversation([Column(model, settings.four_bit if four_bit is None else four_bit)], options)
-        self._conversation.client = str(id(self))
+        self._conversation.client, self._options = str(id(self)), options
         self._open: weakref.ref[Generator[str, None, None]] | None = None  # weak, so that leaving its loop closes it
 
     @property
@@ -95,20 +106,44 @@ class Chat:
         """All so far, as `ask` returns them."""
         return [answer_line(each) for each in self._conversation.threads[0] if each.answer.finish]
 
-    def ask(self, prompt: str, *files: File, task: str | None = None, pages: str = "") -> dict[str, Any]:
-        """The answer, with its `text`, its `marks` and its figures."""
-        for _ in self.stream(prompt, *files, task=task, pages=pages):
+    def ask(
+        self,
+        prompt: str,
+        *files: File,
+        task: str | None = None,
+        pages: str = "",
+        region: Numbers = None,
+        span: Numbers = None,
+        trim: bool | None = None,
+        closer: bool | None = None,
+    ) -> dict[str, Any]:
+        """The answer, with its `text`, its `marks` and its figures. `trim` and `closer` hold for this one alone."""
+        for _ in self.stream(
+            prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer
+        ):
             pass
         return answer_line(self._conversation.threads[0][-1])
 
-    def stream(self, prompt: str, *files: File, task: str | None = None, pages: str = "") -> Iterator[str]:
+    def stream(
+        self,
+        prompt: str,
+        *files: File,
+        task: str | None = None,
+        pages: str = "",
+        region: Numbers = None,
+        span: Numbers = None,
+        trim: bool | None = None,
+        closer: bool | None = None,
+    ) -> Iterator[str]:
         """The answer's text, piece by piece. Dropping it stops the model, and what has come so far is kept."""
 
         def pieces() -> Generator[str, None, None]:
-            question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
+            switches = {name: on for name, on in (("trim", trim), ("closer", closer)) if on is not None}
+            options, paths = replace(self._options, **calls.typed(Options, **switches)), list(map(_path, files))
+            question = calls.question(prompt, paths, _settings(), pages, task, parse_region(region, span))
             if earlier := self._open and self._open():  # a half-read answer ends before the next question
                 earlier.close()
-            self._open = own
+            self._open, self._conversation.shared = own, options
             yield from self._answer(question)
 
         stream = pieces()
@@ -146,6 +181,10 @@ def side_by_side(
     presence_penalty: float | None = None,
     seed: int | None = None,
     pruning: float = 0.0,
+    region: Numbers = None,
+    span: Numbers = None,
+    trim: bool = False,
+    closer: bool = False,
 ) -> list[dict[str, Any]]:
     """One question put to several columns, each written `ID,4bit,budget=N`. One that fails has `error`."""
     options = calls.options_of(locals())
@@ -153,7 +192,7 @@ def side_by_side(
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
     conversation = Conversation(map(Column.parse, columns), options)
     conversation.client = str(id(conversation))
-    question = calls.question(prompt, [_path(file) for file in files], _settings(), pages, task)
+    question = calls.question(prompt, list(map(_path, files)), _settings(), pages, task, parse_region(region, span))
     return deque(calls.compared(_engine(), conversation, question), maxlen=1).pop()
 
 

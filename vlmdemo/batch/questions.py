@@ -1,18 +1,22 @@
 """What a batch is to ask: from a folder or a list of files with prompts, or from a table."""
 
 import os
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from vlmdemo.batch.spreadsheets import Record, read_records
+from vlmdemo.batch.spreadsheets import CUTS, Record, read_records
 from vlmdemo.errors import UserError
+from vlmdemo.media import Region, parse_region
 
 DEFAULT_PROMPT = "Describe this in detail."
 TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".jsonl", ".ndjson", ".json")
 _NOT_MEDIA = (*TABLES, ".txt", ".md", ".html", ".db", ".ini", ".xmp", ".aae", ".log")
+
+_NUMBERS = re.compile(r"\d'?\s*[,; ]\s*'?\d")
 
 Finder = Callable[[str], Path | None]  # from a table's name for a file
 
@@ -25,6 +29,7 @@ class Question:
     expected: tuple[str, ...] = ()  # any of them is right
     page: int | None = None  # None: each page
     problem: str = ""
+    region: Region | None = None
 
 
 def is_media(name: str) -> bool:
@@ -51,9 +56,12 @@ def of_folder(folder: Path, prompts: Sequence[str], out: Path) -> list[Question]
 def of_table(table: Path, prompts: Sequence[str], find: Finder | None = None) -> list[Question]:
     """`prompts` are for the rows that have none. Without `find`, paths are relative to the table's folder."""
     _listing.cache_clear()
-    questions: dict[tuple[str, str, int | None], Question] = {}
+    questions: dict[tuple[str, str, int | None, Region | None], Question] = {}
     spellings: dict[Path, str] = {}
-    for record in read_records(table):
+    records = read_records(table)
+    # A column of that name may as well hold "Europe", and is then not ours.
+    cuts = [name for name in CUTS if any(_NUMBERS.search(str(each.cells.get(name))) for each in records)]
+    for record in records:
         where = f"{table.name}, row {record.number}"
         file, prompt, page = (_text(record, name, where) for name in ("file", "prompt", "page"))
         if not file:
@@ -62,6 +70,10 @@ def of_table(table: Path, prompts: Sequence[str], find: Finder | None = None) ->
             raise UserError(f"{where}: it has no prompt. Fill in a prompt column, or give a prompt for all such rows.")
         if page and not (page.isdecimal() and len(page) < 7 and int(page)):
             raise UserError(f"{where}: the page is {page!r}; it must be a whole number from 1.")
+        try:
+            region = parse_region(*(record.cells.get(name) if name in cuts else None for name in CUTS))
+        except UserError as error:
+            raise UserError(f"{where}: {error}") from None
         answers = record.cells.get("expected")
         given = map(_tidy, answers) if isinstance(answers, list) else [_text(record, "expected", where)]
         file = PurePosixPath(file.strip('"').replace("\\", "/")).as_posix()
@@ -74,9 +86,9 @@ def of_table(table: Path, prompts: Sequence[str], find: Finder | None = None) ->
         file = spellings.setdefault(path, file) if path else file
         expected = tuple(filter(None, given))
         for text in [prompt] if prompt else prompts:
-            key = file, text, int(page) if page else None
+            key = file, text, int(page) if page else None, region
             known = questions[key].expected if key in questions else ()
-            questions[key] = Question(file, path, text, tuple(dict.fromkeys(known + expected)), key[2], problem)
+            questions[key] = Question(file, path, text, tuple(dict.fromkeys(known + expected)), key[2], problem, region)
     if not questions:
         raise UserError(f"{table.name} has no rows under its header.")
     return list(questions.values())

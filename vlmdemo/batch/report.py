@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
-from vlmdemo.batch.results import VERSION, Line, cut_in_reasoning
+from vlmdemo.batch.results import VERSION, Line, cut_in_reasoning, visual_tokens
 from vlmdemo.batch.scores import Standing, normal
 from vlmdemo.batch.standings import standings_html
 from vlmdemo.checkpoints import Checkpoint
@@ -21,7 +21,7 @@ from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import spread
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Clip, Media
+from vlmdemo.media import Clip, Media, cut, parse_region
 from vlmdemo.units import plural, show_size
 from vlmdemo.views import markup
 from vlmdemo.views.detail import warnings
@@ -44,7 +44,7 @@ def write_report(
     file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], total: int, command: str, find: Find
 ) -> None:
     """`cells` come input by input."""
-    count = len({(line["file"], line["page"]) for line, _ in cells})
+    count = len({_input_name(line) for line, _ in cells})
     side = min(max(round((_PIXELS / max(count, 1)) ** 0.5), _SIDES[0]), _SIDES[1])
     state = f"{plural(count, 'input')}, {plural(len(standings), 'column')}, {plural(len(cells), 'cell')}"
     if len(cells) < total:
@@ -62,7 +62,7 @@ def write_report(
         )
     )
     blocks, rows, specs = _Blocks(file), list[Any](), [each.spec for each in standings]
-    for _, group in groupby(cells, lambda cell: (cell[0]["file"], cell[0]["page"])):
+    for _, group in groupby(cells, lambda cell: _input_name(cell[0])):
         rows += _rows(list(group), specs, blocks, side, find)
     blocks.write("rows", {"columns": [each.title for each in standings], "rows": rows})
     file.write(f"<script>{joined(markup.STATIC, 'js')}\n{joined(_STATIC, 'js')}</script></body></html>\n")
@@ -85,19 +85,23 @@ class _Blocks:
         self._file.write(f'<script type="application/json" id="{id}">{text}</script>\n')
 
 
+def _input_name(line: Line) -> str:
+    return ", ".join(filter(None, [line["file"], line["page"] and f"page {line['page']}", line.get("asked_region")]))
+
+
 def _rows(cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find: Find) -> Iterator[dict[str, Any]]:
     """One input's, a row for each prompt."""
     media, frames = cells[0][1], set[int]()
     by_prompt: dict[str, dict[str, Any]] = {}
     for line, _ in cells:
         by_prompt.setdefault(line["prompt"], {})[line["column"]] = line, _cell(line, media, blocks, frames, find)
-    picture = media and _picture(media, frames, side)
+    picture = media and _picture(media.whole, frames, side)
     for prompt, found in by_prompt.items():
         lines = [line for line, _ in found.values()]
         answers = [line for line in lines if "text" in line]
         all_right = all(line.get("contains") for line in answers)
         yield {
-            "file": lines[0]["file"] + (f", page {lines[0]['page']}" if lines[0]["page"] else ""),
+            "file": _input_name(lines[0]),
             "picture": picture and blocks.add(picture),
             "prompt": prompt,
             "expected": " or ".join(lines[0]["expected"]),
@@ -109,7 +113,9 @@ def _rows(cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find:
 def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: Find) -> dict[str, Any]:
     if "text" not in line:
         return {"error": line["error"], "right": False if line["expected"] else None}
-    facts = [f"{line['seconds']:.1f} s", plural(line["visual_tokens"], "visual token")]
+    facts = [f"{line['seconds']:.1f} s", plural(visual_tokens(line), "visual token")]
+    if closer := line.get("closer"):
+        facts.append("first answer kept" if closer["kept"] is None else f"at first: {closer['first_text'][:200]}")
     if cut_in_reasoning(line):
         facts.append("cut off while reasoning: raise the answer length")
     elif line["finish"] != "stop":
@@ -121,7 +127,10 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
     if not (media and (checkpoint := find(line["model"]))):
         return cell
     budget = None if line["budget"] == "released" else line["budget"]
-    (visual,) = plan(checkpoint.geometry, [media], budget, line["pruning"])
+    box = line.get("region")  # which trimming may have narrowed
+    if closer and closer["kept"] is not None:
+        box, budget = closer["regions"][closer["kept"]], line["visual_tokens"]
+    (visual,) = plan(checkpoint.geometry, [cut(media, parse_region(box, line.get("span")))], budget, line["pruning"])
     grounded = checkpoint.family.grounding.read(line["text"], [visual])
     notes = [f"Resized to {show_size(visual.layout.resized)}.", *map(str, (*warnings(visual), *visual.layout.notes))]
     if isinstance(media, Clip):

@@ -17,7 +17,7 @@ RESULTS, EARLIER, TABLE, REPORT = "results.jsonl", "earlier.jsonl", "results.csv
 _IN_TABLE = (
     *("file", "page", "prompt", "column", "text", "error", "expected", "exact", "contains", "anls", "seconds"),
     *("first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "finish", "model", "revision", "precision"),
-    *("budget", "seed", "command"),
+    *("budget", "seed", "command", "asked_region"),
 )
 
 Line = dict[str, Any]
@@ -25,6 +25,11 @@ Line = dict[str, Any]
 
 def cut_in_reasoning(line: Line) -> bool:
     return line.get("finish") == "length" and bool(line["reasoning"]) and not line["text"]
+
+
+def visual_tokens(line: Line) -> int:
+    """All that its answer cost, a closer look's included."""
+    return (line.get("closer") or line)["visual_tokens"]
 
 
 class Results:

@@ -28,7 +28,7 @@ from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sizes import precision_of
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media, open_media, parse_pages
+from vlmdemo.media import Media, cut, open_media, parse_pages
 from vlmdemo.request import Options, Request, Turn
 from vlmdemo.settings import Settings
 
@@ -97,7 +97,7 @@ class Batch:
         budgets = {line["column"]: line["budget"] for line in self.lines if "text" in line}
         columns = [replace(each, budget=budgets.get(each.spec, each.budget)).spec for each in self.columns]
         shared = asdict(self.options).items() - asdict(Options(self.options.budget)).items()
-        flags = [f"--{name.replace('_', '-')}={value}" for name, value in sorted(shared)]
+        flags = [f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in sorted(shared)]
         files = {
             checkpoint.settings_file for checkpoint in map(_checkpoint, (c.model for c in self.columns)) if checkpoint
         }
@@ -114,7 +114,7 @@ class Batch:
         cells: list[_Cell] = []
         for at, questions in enumerate(by_file.values()):
             yield Progress(f"Checking the files: {at + 1:,} of {len(by_file):,}", at / len(by_file))
-            asked = sorted(_with_media(questions, settings), key=lambda each: (each[1] and each[1].page) or 0)
+            asked = sorted(_with_media(questions, settings), key=_input_order)
             cells += [
                 _Cell(question, media, column, problem) for question, media, problem in asked for column in self.columns
             ]
@@ -145,6 +145,8 @@ class Batch:
         for cell in self._cells:
             made, revision = makers[cell.column]
             digest = cell.media.digest if cell.media else None
+            if region := cell.question.region:
+                made = [*made, asdict(region)]
             cell.key = cell_key(cell.question.file, digest, _page(cell), cell.question.prompt, made)
             line = known.get((cell.key, revision)) if revision else any_revision.get(cell.key)
             if line and (settings.stop_on_repeat or line["finish"] != "repeat"):
@@ -181,6 +183,8 @@ class Batch:
                 server = cells[0].column.server  # which can reuse a file only once it has answered on it
                 parts = files if server else [[cell] for file in files for cell in file]
                 at_once = server.concurrency if server else engine.most_at_once
+                if not server and any(cell.column.options(self.options).closer for cell in cells):
+                    at_once = 1  # the next file would push out the features that a closer look comes back to
                 yield from in_order([answer(part, problem, waits) for part in parts], at_once)
 
         local, remote = list[list[_Cell]](), list[list[_Cell]]()
@@ -219,7 +223,8 @@ class Batch:
             for event in events:
                 if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:
                     # A column that found the file encoded by another is charged the same wait, or it would win.
-                    same = cell.media, answer.started.budget, request.options.pruning, question.text
+                    cutting = answer.started.budget, request.options.pruning, request.options.trim
+                    same = cell.media, cutting, question.text, answer.closer and cell.column
                     wait = waits.setdefault(same, event.seconds) - event.seconds
                 yield clock.progress(message)
         if exchange.error:
@@ -233,6 +238,7 @@ class Batch:
         about = {"version": results.VERSION, "file": question.file, "page": _page(cell), "prompt": question.prompt}
         about |= {"column": cell.column.spec, "model": made.get("model", cell.column.model)}
         asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
+        asked |= {"asked_region": str(question.region)} if question.region else {}
         scores = score(made["text"], question.expected) if question.expected and "text" in made else {}
         return about | {name: value for name, value in made.items() if name not in {*about, *METRICS}} | asked | scores
 
@@ -249,9 +255,14 @@ def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple
                 opened[page] = open_media(question.path, settings, parse_pages(str(page or "")))
             if page and (opened[page][0].page or 1) != page:
                 raise UserError(f"{question.file} has no page {page}.")
-            yield from ((question, media, "") for media in opened[page])
+            yield from [(question, cut(media, question.region), "") for media in opened[page]]
         except UserError as error:
             yield question, None, str(error)
+
+
+def _input_order(asked: tuple[Question, Media | None, str]) -> tuple[int, str]:
+    question, media, _ = asked
+    return (media and media.page) or 0, str(question.region or "")
 
 
 def _page(cell: _Cell) -> int | None:

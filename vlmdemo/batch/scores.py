@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from vlmdemo.batch.results import Line
+from vlmdemo.batch.results import Line, visual_tokens
 
 METRICS = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
 # One that stands alone: no part of a word, a time, a date or a longer number. A leading zero makes a code.
@@ -31,7 +31,7 @@ class Standing(NamedTuple):
     cells: int
     failed: int
     scores: dict[str, Score]  # none where nothing was expected
-    right: dict[tuple[str, int | None, str], bool]  # by question, as `contains` has it
+    right: dict[tuple[object, ...], bool]  # by question, as `contains` has it
     seconds: float | None  # the mean for an answer
     visual_tokens: float | None
     weights_bytes: int | None
@@ -80,14 +80,15 @@ def wilson(values: Sequence[float]) -> Score:
 
 def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
     """A failed cell scores 0. A question put to all of a document's pages counts once, with its best page."""
-    questions: dict[tuple[str, int | None, str], list[Line]] = {}
+    questions: dict[tuple[object, ...], list[Line]] = {}
     for line in (line for line in lines if line["expected"]):
-        questions.setdefault((line["file"], line["asked_page"], line["prompt"]), []).append(line)
+        questions.setdefault((line["file"], line["asked_page"], line.get("asked_region"), line["prompt"]), []).append(
+            line
+        )
     best = {name: [max(line.get(name, 0) for line in pages) for pages in questions.values()] for name in METRICS}
     answered = [line for line in lines if "text" in line]
-    seconds, tokens = (
-        fmean(line[name] for line in answered) if answered else None for name in ("seconds", "visual_tokens")
-    )
+    seconds = fmean(line["seconds"] for line in answered) if answered else None
+    tokens = fmean(map(visual_tokens, answered)) if answered else None
     return Standing(
         title,
         spec,

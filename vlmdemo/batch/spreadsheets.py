@@ -21,6 +21,7 @@ _NAMES = {
     "expected": ("expected", "expectedanswer", "answer"),
     "page": ("page",),
 }
+CUTS = ("region", "span")  # common words, so they count for nothing in finding the header
 _LARGEST = 50_000_000
 _BOMS = (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16")
 
@@ -76,10 +77,12 @@ def _name(heading: object) -> str | None:
 def _columns(headings: Iterable[object], number: int) -> dict[str, int]:
     """A column's own name wins over another word for it."""
     found: dict[str, list[tuple[bool, int]]] = {}
-    misspelt = None
+    misspelt, cuts = None, dict[str, int]()
     for at, heading in enumerate(headings):
         if name := _name(heading):
             found.setdefault(name, []).append((str(heading).strip().lower() != name, at))
+        elif (name := str(heading).strip().lower()) in CUTS:
+            cuts.setdefault(name, at)
         elif get_close_matches(str(heading).strip().lower(), ["expected"], cutoff=0.75):
             misspelt = heading
     if misspelt and "expected" not in found:
@@ -87,7 +90,7 @@ def _columns(headings: Iterable[object], number: int) -> dict[str, int]:
     for name, places in found.items():
         if len(places) > 1 and sorted(places)[0][0] == sorted(places)[1][0]:
             raise UserError(f"row {number}: two columns mean {name!r}. Remove or rename one.")
-    return {name: min(places)[1] for name, places in found.items()}
+    return cuts | {name: min(places)[1] for name, places in found.items()}
 
 
 def _header(lines: list[Line]) -> tuple[int, int]:
@@ -108,7 +111,7 @@ def _records(lines: list[Line], ragged: str = "") -> list[Record]:
         if ragged and any(cell.strip() for cell in cells[width:]):
             raise UserError(f"row {number}: it has more cells than the header. {ragged}")
         record = {name: cells[at] if at < len(cells) else "" for name, at in columns.items()}
-        if cells != headings and any(str(cell).strip() for cell in record.values()):
+        if cells != headings and any(str(cell).strip() for name, cell in record.items() if name not in CUTS):
             records.append(Record(number, record))
     return records
 

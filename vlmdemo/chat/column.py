@@ -7,10 +7,11 @@ from typing import Any
 from vlmdemo.checkpoints import short_name
 from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.errors import UserError
-from vlmdemo.request import Budget, Options, Request, Turn, parse_option
+from vlmdemo.request import Budget, Options, Request, Turn, parse_option, show_budget
 from vlmdemo.settings import Server
 
 SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
+SWITCHES = ("trim", "closer")
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Column:
     pruning: float | None = None
     top_k: int | None = None
     presence_penalty: float | None = None
+    trim: bool = False
+    closer: bool = False
 
     def __post_init__(self) -> None:
         self.options(Options())  # which checks the values
@@ -42,12 +45,13 @@ class Column:
                 name, equals, value = word.lower().replace("-", "_").partition("=")
                 if name in ("4bit", "4_bit") and not equals:
                     column = replace(column, four_bit=True)
+                elif name in SWITCHES and not equals:
+                    column = column.with_switch(name, True)
                 elif name.strip() in SETTINGS and value:
                     column = column.with_setting(name.strip(), word.partition("=")[2])
                 else:
-                    raise UserError(
-                        f"{word!r} is neither 4bit nor one of {', '.join(f'{each}=' for each in SETTINGS)}."
-                    )
+                    known = ", ".join([*SWITCHES, *(f"{each}=" for each in SETTINGS)])
+                    raise UserError(f"{word!r} is neither 4bit nor one of {known}.")
         except UserError as error:
             raise UserError(f"The column {spec!r} cannot be used. {error}") from None
         return column
@@ -55,6 +59,14 @@ class Column:
     def with_setting(self, name: str, text: str) -> "Column":
         """An empty text takes the setting away."""
         return replace(self, **{name: parse_option(name, text)})
+
+    def with_switch(self, name: str, on: Any) -> "Column":
+        return replace(self, **{name: on})
+
+    @property
+    def switches(self) -> list[str]:
+        """Those that are on."""
+        return [name for name in SWITCHES if getattr(self, name)]
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -67,17 +79,19 @@ class Column:
 
     @property
     def spec(self) -> str:
-        return ",".join(
-            [self.model, *(["4bit"] if self.four_bit else []), *(f"{k}={v}" for k, v in self.settings.items())]
-        )
+        settings = (f"{name}={value}" for name, value in self.settings.items())
+        return ",".join([self.model, *(["4bit"] if self.four_bit else []), *settings, *self.switches])
 
     @property
     def title(self) -> str:
-        settings = (f"{name.replace('_', '-')} {value}" for name, value in self.settings.items())
-        return ", ".join([short_name(self.model), *(["4-bit"] if self.four_bit else []), *settings])
+        settings = (
+            show_budget(value) if value == "released" else f"{name.replace('_', '-')} {value}"
+            for name, value in self.settings.items()
+        )
+        return ", ".join([short_name(self.model), *(["4-bit"] if self.four_bit else []), *settings, *self.switches])
 
     def options(self, shared: Options) -> Options:
-        return replace(shared, **self.settings)
+        return replace(shared, trim=self.trim or shared.trim, closer=self.closer or shared.closer, **self.settings)
 
     def request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
         return Request(self.model, tuple(turns), self.options(shared), self.four_bit, visitor)

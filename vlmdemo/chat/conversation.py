@@ -12,9 +12,10 @@ from vlmdemo.chat.column import Column, lanes
 from vlmdemo.chat.exchange import Exchange, turns_of
 from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.background import merge_streams
+from vlmdemo.engine.closer import Start
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media
+from vlmdemo.media import Media, Region, cut
 from vlmdemo.request import Options, Request, Turn
 
 if TYPE_CHECKING:
@@ -109,6 +110,17 @@ class Conversation:
         request = replace(last.request, options=options, answer_prefix=())
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last)
 
+    def look_closer(self, column: int, region: Region | None = None) -> None:
+        """At the last answer. With a `region`, there and not where the model would choose."""
+        last = self.exchange(len(self) - 1, column)
+        if not last.can_look_closer:
+            raise UserError("A closer look needs an answer about a picture, from a model that runs here.")
+        request, closer = last.resolved_request, last.answer.closer
+        chosen = (closer.input, cut(request.media[closer.input], region)) if closer and region else None
+        request = replace(request, options=replace(request.options, closer=True))
+        start = Start(last.answer.first_look, chosen)
+        self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_from=start)
+
     def add_column(self, column: Column) -> None:
         """The next run asks it all the questions so far."""
         self.columns.append(column)
@@ -134,7 +146,7 @@ class Conversation:
             due = {at: self.threads[at][turn] for at in columns if not self.threads[at][turn].answer.finish}
             requests = [each.request or self.request(at, turn, each.question) for at, each in due.items()]
             sent = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
-            with engine.answers(sent) as streams:
+            with engine.answers(sent, [each.closer_from for each in due.values()]) as streams:
                 runs = list(map(_answer, due.values(), requests, streams))
                 # Columns on one model share its steps. Models take turns, so that only one needs to fit.
                 keys = [(each.model, each.four_bit) for each in requests] if engine.most_at_once > 1 else runs
@@ -152,7 +164,8 @@ class Conversation:
             if not last.answer.finish:
                 last.answer.add(Finished("stopped"))
             if previous and previous.answer.tokens and not last.answer.tokens:
-                thread[turn] = replace(previous, error=last.error and f"The retry failed. {last.error}")
+                attempt = "closer look" if last.closer_from else "retry"
+                thread[turn] = replace(previous, error=last.error and f"The {attempt} failed. {last.error}")
 
 
 def _answer(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> Generator[Step, None, None]:

@@ -6,12 +6,14 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 
 from vlmdemo.answer import Answer, Event, Finished, Started, Token
+from vlmdemo.engine.closer import Start, on_region
 from vlmdemo.errors import FileError, UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
-from vlmdemo.marks import Grounded
+from vlmdemo.marks import Grounded, Mark
+from vlmdemo.media import Picture
 from vlmdemo.request import Request, Turn
 
 log = logging.getLogger(__name__)
@@ -25,6 +27,7 @@ class Exchange:
     request: Request | None = None  # once it has been sent
     previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
     file_failed: bool = False  # `error` is about one of the conversation's files
+    closer_from: Start | None = None  # for a closer look at an answer that is already there
     _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
     _resumed_at: float | None = None  # the answer's time when it was last continued
 
@@ -61,15 +64,31 @@ class Exchange:
     @property
     def resolved_request(self) -> Request:
         """With the budget, the sampling and the seed that the answer had, so that it means the same on any device."""
-        request, started = self.request, self.answer.started
+        request, started = self.request, self.answer.first_look.started
         assert request and started
         options = replace(started.options, budget=started.budget or "released", seed=started.seed)
-        return replace(request, options=options, answer_prefix=())
+        return replace(request, options=replace(options, closer=self.answer.closer is not None), answer_prefix=())
+
+    @property
+    def shown_request(self) -> Request:
+        """The single request that gave the answer's text: after a closer look, the one that was kept."""
+        request, started = self.resolved_request, self.answer.started
+        assert started
+        request = replace(request, options=replace(request.options, budget=started.budget or "released", closer=False))
+        return on_region(request, started.visuals[0].media) if self.answer.is_of_region else request
 
     @property
     def can_continue(self) -> bool:
         """A server gives no token ids to go on from."""
-        return self.answer.finish in ("length", "time", "stopped", "error") and bool(self.answer.token_ids)
+        cut = self.answer.finish in ("length", "time", "stopped", "error")
+        return cut and bool(self.answer.token_ids) and not self.answer.closer
+
+    @property
+    def can_look_closer(self) -> bool:
+        started = self.answer.first_look.started
+        if not (started and self.answer.text and self.answer.finish) or started.remote:
+            return False
+        return any(isinstance(visual.media, Picture) and visual.tokens for visual in started.visuals)
 
     def reopen(self, length: int | None) -> None:
         """Make the request go on from the cut answer, for `length` more tokens, as it would have without the cut."""
@@ -91,6 +110,13 @@ class Exchange:
             grounding = self.family.grounding if self.family else Grounding()
             self._parsed = state, grounding.read(self.answer.text, self.visuals)
         return self._parsed[1]
+
+    @property
+    def marks(self) -> list[Mark]:
+        """Their inputs are numbered as in the conversation. Those of `grounded` go by `visuals`."""
+        if self.answer.closer and self.answer.is_of_region:
+            return [replace(mark, input=self.answer.closer.input) for mark in self.grounded.marks]
+        return self.grounded.marks
 
     def kept(self, visual: Visual) -> bytes | None:
         """Which of an input's tokens survived pruning, if this answer's model got it cut this way."""

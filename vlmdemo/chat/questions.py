@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media, Pages, open_media, parse_pages
+from vlmdemo.media import Media, Pages, Region, cut, open_media, parse_pages
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
 
@@ -19,10 +19,14 @@ def make_question(
     pages: str = "",
     task: str | None = None,
     open_file: Opener = open_media,
+    region: Region | None = None,
 ) -> Turn:
     check_message(text, len(files), settings)
     wanted = parse_pages(str(pages or ""))
+    if region and not files:
+        raise UserError("A region is cut from the message's own files, and it has none. Give the file again.")
     media = tuple(item for file in files for item in open_file(file, settings, wanted))
+    media = tuple(cut(item, region) for item in media) if region else media
     return with_text(Turn("user", "", media, task or None), text, settings)
 
 

@@ -2,18 +2,22 @@
 
 import shlex
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, astuple
 from typing import Any
 
-from vlmdemo.answer import Answer
+from vlmdemo.answer import Answer, Started
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.media import show_pages
+from vlmdemo.media import Media, show_pages
 from vlmdemo.units import plural
 
 
 def provenance(exchange: Exchange) -> dict[str, Any]:
-    started = exchange.answer.started
+    started = exchange.answer.first_look.started
     assert started
+    return made_by(started)
+
+
+def made_by(started: Started) -> dict[str, Any]:
     return {
         "model": started.model,
         "source": started.source,
@@ -22,6 +26,7 @@ def provenance(exchange: Exchange) -> dict[str, Any]:
         "device": started.device,
         "budget": started.budget or "released",
         "pruning": started.options.pruning,
+        "trim": started.options.trim,
         "system": started.options.system,
         **asdict(started.options.sampling),
         "seed": started.seed,
@@ -31,17 +36,19 @@ def provenance(exchange: Exchange) -> dict[str, Any]:
 
 
 def answer_record(exchange: Exchange) -> dict[str, Any]:
-    answer, started = exchange.answer, exchange.answer.started
-    assert started
+    answer, started, first = exchange.answer, exchange.answer.started, exchange.answer.first_look.started
+    assert started and first
     notes = (
-        *map(str, started.notes),
+        *map(str, first.notes),
         exchange.grounded.note,
         reasoning_note(answer, "max_new_tokens (--max-new-tokens)"),
     )
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
-        "marks": [mark.record() for mark in exchange.grounded.marks],
+        "marks": [mark.record() for mark in exchange.marks],
+        **region_record(next((visual.media for visual in reversed(first.visuals)), None)),
+        "closer": _closer_record(answer),
         "finish": answer.finish,
         "notes": list(filter(None, notes)),
         "prompt_tokens": started.prompt_tokens,
@@ -52,6 +59,24 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
         "tokens_per_s": answer.tokens_per_s,
         "weights_bytes": started.weights_bytes,
     } | provenance(exchange)
+
+
+def region_record(media: Media | None) -> dict[str, Any]:
+    box, span = astuple(media.region) if media and media.region else (None, None)
+    return {"region": box and list(box), "span": span and list(span)}
+
+
+def _closer_record(answer: Answer) -> dict[str, Any] | None:
+    if (closer := answer.closer) is None:
+        return None
+    return {
+        "input": closer.input,
+        "regions": [list(media.box) for media in closer.regions],
+        "first_text": closer.answers[0].text,
+        "texts": [each.text for each in closer.answers[1:]],
+        "kept": closer.kept - 1 if closer.kept else None,
+        "visual_tokens": closer.visual_tokens,
+    }
 
 
 def reasoning_note(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
@@ -80,6 +105,8 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     for earlier in thread[:-1]:
         if earlier.answer.finish not in ("stop", "length", "repeat") or _flags(earlier) != flags:
             return None
+    if any(each.answer.closer and each.answer.closer.chosen for each in thread):
+        return None
     if any(each.question.media or each.question.task for each in thread[1:]):
         return None
     media = first.question.media
@@ -88,6 +115,11 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
         return None
     if pages := show_pages(page for item in media if (page := item.page)):
         flags.append(f"--pages={pages}")
+    if len(regions := {item.region for item in media}) > 1:
+        return None
+    for region in filter(None, regions):
+        parts = ("region", region.box), ("span", region.span)
+        flags += [f"--{name}={','.join(map(str, values))}" for name, values in parts if values]
     flags += [f"--task={first.question.task}"] if first.question.task else []
     flags += [f"--then={each.question.text}" for each in thread[1:]]
     words = [first.question.text, *(names if files is None else files)]
@@ -106,6 +138,7 @@ def _flags(exchange: Exchange) -> list[str]:
     elif request.options.temperature == 0 and (started.reasoning_open or started.remote):
         names.append("temperature")  # without it, a Thinking model would sample
     flags = [f"--{name.replace('_', '-')}={made[name]}" for name in names]
+    flags += [f"--{name}" for name, on in (("trim", made["trim"]), ("closer", exchange.answer.closer)) if on]
     if started.settings_file:
         flags.append(f"--settings={started.settings_file}")
     if request.four_bit:

@@ -1,7 +1,8 @@
 """A conversation as JSON, for a saved file and for the history.
 
 The classes here are the format, and must go on reading every released version. Version 1 has no top-k, no presence
-penalty, no options left to the model, no layouts, no `replaced`, and notes that are bare text.
+penalty, no options left to the model, no layouts, no `replaced`, no regions, trimming or closer looks, and notes that
+are bare text.
 """
 
 import base64
@@ -10,21 +11,23 @@ import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, astuple, replace
+from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from vlmdemo.answer import Answer, Finish, Started, Token
+from vlmdemo.answer import Answer, Closer, Finish, Started, Token
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation, Thread
 from vlmdemo.chat.exchange import Exchange, turns_of
-from vlmdemo.chat.record import provenance
+from vlmdemo.chat.record import made_by
 from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.engine.closer import on_region
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, uncut
-from vlmdemo.media import Clip, Media, open_media, parse_pages, show_pages
+from vlmdemo.media import Clip, Media, Region, cut, open_media, parse_pages, show_pages
 from vlmdemo.notes import Note, NoteKind
 from vlmdemo.request import TASKS, Budget, Options, Request, Turn
 from vlmdemo.settings import Settings
@@ -44,10 +47,16 @@ class NewerFormat(UserError):
     pass
 
 
+class _Region(BaseModel):
+    box: tuple[int, int, int, int] | None
+    span: tuple[float, float] | None
+
+
 class File(BaseModel):
     name: str
     sha256: str = Field(pattern="^[0-9a-f]{64}$")
     page: Positive | None = None
+    region: _Region | None = None
 
 
 class _Options(BaseModel):
@@ -60,6 +69,8 @@ class _Options(BaseModel):
     pruning: float
     top_k: int | None = None
     presence_penalty: float | None = None
+    trim: bool = False
+    closer: bool = False
 
 
 class _Visual(BaseModel):
@@ -75,6 +86,7 @@ class _Visual(BaseModel):
     notes: list[tuple[NoteKind, str]]
     released_tokens: int
     pruning: float = Field(ge=0, lt=1)
+    region: _Region | None = None  # what the model got of the whole, which trimming may have narrowed
 
 
 class _Made(BaseModel):
@@ -107,16 +119,27 @@ class _Asked(BaseModel):
     options: _Options
 
 
-class _Exchange(BaseModel):
-    question: str
-    task: str | None
-    media: list[File]
-    asked: _Asked | None
+class _Answer(BaseModel):
     made: _Made | None
     text: str  # for other readers; the tokens hold it too
     tokens: list[tuple[Annotated[int, Field(ge=0)] | None, str, float, float, tuple[tuple[str, float], ...]]]
     finish: Finish | None  # None: not asked yet, in a column that was added later
+
+
+class _Closer(BaseModel):
+    answers: list[_Answer] = Field(min_length=2)
+    kept: int = Field(ge=0)
+    input: int = Field(ge=0)
+    chosen: bool
+
+
+class _Exchange(_Answer):
+    question: str
+    task: str | None
+    media: list[File]
+    asked: _Asked | None
     error: str
+    closer: _Closer | None = None
 
 
 class _Column(BaseModel):
@@ -129,6 +152,8 @@ class _Column(BaseModel):
     pruning: float | None
     top_k: int | None = None
     presence_penalty: float | None = None
+    trim: bool = False
+    closer: bool = False
     exchanges: list[_Exchange]
     replaced: dict[int, list[_Exchange]] = {}  # what Undo brings back, by the number of the edited question
 
@@ -178,33 +203,44 @@ def _dump_thread(thread: Thread) -> list[dict[str, Any]]:
 
 
 def _dump(exchange: Exchange, before: Sequence[Visual]) -> dict[str, Any]:
-    question, request, answer, made = exchange.question, exchange.request, exchange.answer, None
+    question, request, answer, closer = exchange.question, exchange.request, exchange.answer, exchange.answer.closer
+    files = [
+        {"name": item.path.name, "sha256": item.digest, "page": item.page, "region": _dump_region(item)}
+        for item in question.media
+    ]
+    return _dump_answer(answer, before) | {
+        "question": question.text,
+        "task": question.task,
+        "media": files,
+        "asked": request and {"model": request.model, "four_bit": request.four_bit, "options": asdict(request.options)},
+        "finish": answer.finish or (request and "stopped"),
+        "error": exchange.error,
+        "closer": closer and vars(closer) | {"answers": [_dump_answer(each, before) for each in closer.answers]},
+    }
+
+
+def _dump_answer(answer: Answer, before: Sequence[Visual]) -> dict[str, Any]:
+    made = None
     if started := answer.started:
-        made = vars(started) | provenance(exchange) | {"options": asdict(started.options)}
+        made = vars(started) | made_by(started) | {"options": asdict(started.options)}
         made["notes"] = list(map(astuple, started.notes))
         made["kept"] = [mask and base64.b64encode(mask).decode() for mask in started.kept]
         made["visuals"] = [
             None if each in before[at : at + 1] else _dump_visual(each) for at, each in enumerate(started.visuals)
         ]
-    return {
-        "question": question.text,
-        "task": question.task,
-        "media": [{"name": item.path.name, "sha256": item.digest, "page": item.page} for item in question.media],
-        "asked": request and {"model": request.model, "four_bit": request.four_bit, "options": asdict(request.options)},
-        "made": made,
-        "text": answer.text,
-        "tokens": [(each.id, each.text, each.seconds, each.probability, each.runners_up) for each in answer.tokens],
-        "finish": answer.finish or (request and "stopped"),
-        "error": exchange.error,
-    }
+    tokens = [(each.id, each.text, each.seconds, each.probability, each.runners_up) for each in answer.tokens]
+    return {"made": made, "text": answer.text, "tokens": tokens, "finish": answer.finish}
 
 
 def _dump_visual(visual: Visual) -> dict[str, Any]:
     layout = visual.layout
     parts = {name: list(map(astuple, getattr(layout, name))) for name in ("crops", "grids", "notes")}
-    return (
-        vars(layout) | parts | {"timeline": None, "released_tokens": visual.released_tokens, "pruning": visual.pruning}
-    )
+    own = {"released_tokens": visual.released_tokens, "pruning": visual.pruning, "region": _dump_region(visual.media)}
+    return vars(layout) | parts | own | {"timeline": None}
+
+
+def _dump_region(media: Media) -> dict[str, Any] | None:
+    return asdict(media.region) if media.region else None
 
 
 class _Reader:
@@ -223,16 +259,25 @@ class _Reader:
             if each.task is not None and each.task not in TASKS:
                 raise ValueError(f"it has the unknown task {each.task!r}")
             question = Turn("user", each.question, tuple(map(self._media, each.media)), each.task)
-            answer = Answer(tokens=[Token(*token) for token in each.tokens], finish=each.finish)
-            exchange = Exchange(question, answer, each.error)
+            exchange = Exchange(question, _answer(each), each.error)
             if asked := each.asked:
                 options = Options(**asked.options.model_dump())
                 exchange.request = Request(asked.model, (*turns, question), options, asked.four_bit)
-                if each.made:
-                    answer.started = self._started(each.made, exchange.request, thread[-1].visuals if thread else ())
+                self._complete(exchange.answer, each, exchange.request, thread[-1].visuals if thread else ())
             thread.append(exchange)
             turns += turns_of([exchange])
         return thread
+
+    def _complete(self, answer: Answer, stored: _Exchange, request: Request, before: Sequence[Visual]) -> None:
+        if closer := stored.closer:
+            answers, on_one = tuple(map(_answer, closer.answers)), on_region(request, request.media[closer.input])
+            for each, part, asked in zip(answers, closer.answers, chain([request], repeat(on_one)), strict=False):
+                each.started = self._started(part.made, asked, before) if part.made else None
+            if not (closer.kept < len(answers) and all(each.started for each in answers)):
+                raise ValueError("a closer look lacks an answer")
+            answer.closer = Closer(answers, closer.kept, closer.input, closer.chosen)
+            request = on_one if closer.kept else request
+        answer.started = self._started(stored.made, request, before) if stored.made else None
 
     def _media(self, file: File) -> Media:
         if (key := (file.sha256, file.name)) not in self._opened:
@@ -242,7 +287,7 @@ class _Reader:
         (item,) = (each for each in self._opened[key] if each.page == file.page)
         if item.digest != file.sha256:
             raise ValueError(f"{item.path.name} has changed")
-        return item
+        return _cut(item, file.region)
 
     def _started(self, made: _Made, request: Request, before: Sequence[Visual]) -> Started:
         budget, notes = None if made.budget == "released" else made.budget, list(map(_note, made.notes))
@@ -266,9 +311,19 @@ class _Reader:
         )
 
 
+def _answer(stored: _Answer) -> Answer:
+    return Answer(tokens=[Token(*token) for token in stored.tokens], finish=stored.finish)
+
+
+def _cut(media: Media, stored: _Region | None) -> Media:
+    region = Region(stored.box, stored.span) if stored else None
+    return media if region == media.region else cut(media, region)
+
+
 def _visual(stored: _Visual, media: Media) -> Visual:
+    media = _cut(media, stored.region)
     layout = Layout(
-        **stored.model_dump(exclude={"crops", "grids", "notes", "released_tokens", "pruning"}),
+        **stored.model_dump(exclude={"crops", "grids", "notes", "released_tokens", "pruning", "region"}),
         crops=tuple(Crop(*crop) for crop in stored.crops),
         grids=tuple(Grid(*grid) for grid in stored.grids),
         notes=tuple(Note(*note) for note in stored.notes),

@@ -113,7 +113,7 @@ class Checkpoint:
         return self.entry.precision == "4bit" if self.entry and self.entry.precision else asked
 
     def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
-        return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning)
+        return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning, options.trim)
 
     def why_not(self, task: str) -> str | None:
         """Why the model cannot do a task, and which can."""

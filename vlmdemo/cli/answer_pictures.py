@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: Path, output: Output) -> dict[str, Any]:
     """Returns the record's fields that name the files."""
-    request = exchange.resolved_request
+    request = exchange.shown_request
     model, pixels = short_name(request.model), pixels_of(resolve(request.model))
 
     def save_layers(subject: str, attention: Attention | None = None) -> list[str]:

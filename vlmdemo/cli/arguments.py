@@ -7,10 +7,10 @@ from pathlib import Path
 
 from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
-from vlmdemo.chat.column import SETTINGS, Column
+from vlmdemo.chat.column import SETTINGS, SWITCHES, Column
 from vlmdemo.engine.checks import check_options
 from vlmdemo.errors import UserError
-from vlmdemo.media import parse_pages
+from vlmdemo.media import parse_pages, parse_region
 from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
 from vlmdemo.settings import FILE_NAME, Settings, load_settings, parse_setting
 
@@ -58,6 +58,10 @@ _SHARED = {
     "--seed": {"type": int, "metavar": "N", "help": "default: drawn at random, and reported"},
     "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
     "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
+    "--region": {"metavar": "X0,Y0,X1,Y1", "help": "only this box of each file, in the upright original's pixels"},
+    "--span": {"metavar": "START,END", "help": "only these seconds of each clip"},
+    "--trim": {"action": "store_true", "help": "leave out the blank margins of pictures"},
+    "--closer": {"action": "store_true", "help": "ask again where the model looked, and keep the surest answer"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
 }
 
@@ -107,7 +111,8 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     command("models", "List the models on offer and whether they fit this machine.", "--model", "--device", "--json")
 
     summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
-    inspect = command("inspect", summary, "--model", "--budget", "--pruning", "--pages", "--device", "--out", "--json")
+    cutting = "--budget", "--pruning", "--pages", "--region", "--span", "--trim"
+    inspect = command("inspect", summary, "--model", *cutting, "--device", "--out", "--json")
     inspect.add_argument("files", nargs="+", metavar="FILE")
 
     ask = command("ask", "Ask models about files.", *_SHARED)
@@ -123,15 +128,18 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     summary = (
         "Put prompts to every file of a folder, or a table's questions, in several models. Run it again to resume."
     )
-    batch = command("batch", summary, *(flag for flag in _SHARED if flag not in ("--out", "--pages")))
+    batch = command(
+        "batch", summary, *(flag for flag in _SHARED if flag not in ("--out", "--pages", "--region", "--span"))
+    )
     batch.add_argument("source", type=Path, metavar="FOLDER|TABLE", help="CSV, XLSX or JSONL: file, prompt, expected")
+    own = ", ".join([*SWITCHES, *(f"{name}=" for name in SETTINGS)])
     batch.add_argument(
         "--column",
         action="append",
         default=[],
         dest="columns",
         metavar="'ID,4bit,budget=N'",
-        help=f"a model with settings of its own: {', '.join(f'{name}=' for name in SETTINGS)}; may be repeated",
+        help=f"a model with settings of its own: {own}; may be repeated",
     )
     batch.add_argument("--prompt", action="append", default=[], dest="prompts", metavar="TEXT", help="may be repeated")
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
@@ -153,8 +161,9 @@ def _address(text: str) -> str:
 
 
 def _check_ask(arguments: argparse.Namespace) -> None:
+    cuts = arguments.region or arguments.trim or arguments.closer
     if arguments.repeat:
-        if arguments.prompt is not None or arguments.then or arguments.models or arguments.task:
+        if arguments.prompt is not None or arguments.then or arguments.models or arguments.task or cuts:
             raise UserError("--repeat takes the question, the model and its settings from the saved file.")
         return
     if arguments.turn is not None or arguments.column is not None:
@@ -165,6 +174,8 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("There is nothing to ask: a prompt is empty and has no file.")
     if os.path.splitext(arguments.prompt)[1] and os.path.isfile(arguments.prompt):  # noqa: PTH113, PTH122 (never raise)
         raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
+    if cuts and not arguments.files:
+        raise UserError("--region, --span, --trim and --closer work on a file, and none is given.")
     if arguments.attention and not (arguments.out and arguments.files):
         raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
     if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
@@ -183,6 +194,8 @@ def _checked(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
     if "budget" in given:
         arguments.budget = parse_budget(arguments.budget)
+    if "region" in given:
+        arguments.region = parse_region(arguments.region, arguments.span)
     if arguments.command == "ask":
         _check_ask(arguments)
     if arguments.command == "batch":

@@ -2,7 +2,7 @@
 
 import tempfile
 from argparse import Namespace
-from collections.abc import Iterable
+from collections.abc import Generator, Iterable
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -19,12 +19,13 @@ from vlmdemo.checkpoints import find_nearby, resolve
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.engine.checks import check_message
+from vlmdemo.engine.closer import Start
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media, open_media
+from vlmdemo.media import Media, cut, open_media
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
-from vlmdemo.views.summary import answer_facts
+from vlmdemo.views.summary import answer_facts, closer_lines
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -44,7 +45,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     media: list[Media] = []
     for file in arguments.files:
         try:
-            media += open_media(file, settings, arguments.pages)
+            media += [cut(each, arguments.region) for each in open_media(file, settings, arguments.pages)]
             files.append(file)
         except UserError as error:
             output.failure(error, file=file)
@@ -86,7 +87,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                 method = started.precision.removeprefix("4bit-")
                 engine = _engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
                 exchange = Exchange(before.question, request=before.resolved_request)
-                with closing(exchange.run(engine.answer(before.resolved_request))) as events:
+                with closing(exchange.run(_again(before, engine))) as events:
                     _show(exchange, events, output, with_notes=len(request.turns) == 1)
                 was, now = provenance(before), provenance(exchange)
                 same = exchange.answer.text == before.answer.text
@@ -95,6 +96,13 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                 output.note("; ".join(["The same text as was saved" if same else "Not the saved text", *changes]) + ".")
             except UserError as error:
                 output.failure(error, model=request and request.model)
+
+
+def _again(before: Exchange, engine: "Engine") -> Generator[Event, None, None]:
+    request, closer = before.resolved_request, before.answer.closer
+    if closer and closer.chosen:
+        return engine.answer(request, Start(closer.answers[0], (closer.input, closer.regions[0])))
+    return engine.answer(request)
 
 
 def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: Output, **more: Any) -> None:
@@ -108,7 +116,13 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
     else:
         output.note(f"[{', '.join(answer_facts(answer))}]")
         doubts = [note.text for note in answer.started.notes if note.kind == "server_layout"]
-        notes = [*doubts, exchange.grounded.note, reasoning_note(answer, "--max-new-tokens"), _loop_note(exchange)]
+        notes = [
+            *doubts,
+            *closer_lines(answer),
+            exchange.grounded.note,
+            reasoning_note(answer, "--max-new-tokens"),
+            _loop_note(exchange),
+        ]
         for note in filter(None, [*notes, pictures and f"The pictures are in {arguments.out}."]):
             output.note(str(note))
 
@@ -132,7 +146,7 @@ def _show(exchange: Exchange, events: Iterable[Event], output: Output, with_note
         elif output.as_json:
             continue
         elif isinstance(event, Started):
-            for note in event.notes if with_notes and not answer.tokens else ():
+            for note in (answer.first_look.started or event).notes if with_notes and not answer.tokens else ():
                 output.note(note.text)
         elif text := answer.text:
             output.end_progress()

@@ -11,7 +11,7 @@ from vlmdemo.cli.output import Output, save_file, save_picture
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
-from vlmdemo.media import open_media
+from vlmdemo.media import cut, open_media
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
 from vlmdemo.views.detail import detail_chart
@@ -29,7 +29,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
             output.failure(error, model=model)
     for file in arguments.files:
         try:
-            for media in open_media(file, settings, arguments.pages):
+            for whole in open_media(file, settings, arguments.pages):
+                media = cut(whole, arguments.region)
                 saved = {"decoded": save_picture(media.load(), arguments.out, media.name)} if arguments.out else {}
                 seen = [(each, each.plan([media], arguments.options, device_kind)[0]) for each in checkpoints]
                 if arguments.out and seen:

@@ -4,6 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 from vlmdemo.answer import Attention, Event, Progress
@@ -11,6 +12,7 @@ from vlmdemo.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.checks import check_length, check_limits, check_task
+from vlmdemo.engine.closer import Start, look_closer
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job
@@ -40,27 +42,34 @@ class Engine:
             ZeroGPU(self.pool, settings.listed or [self.default_model], settings) if self.device.zero_gpu else None
         )
 
-    def answer(self, request: Request) -> Generator[Event, None, None]:
+    def answer(self, request: Request, start: Start | None = None) -> Generator[Event, None, None]:
         """Closing the generator stops the work. What the user can mend raises UserError."""
+        if request.options.closer:
+            _check_attention(resolve(request.model), ", so it cannot look closer. Give it a region in place of that")
+            yield from look_closer(self, request, start)
+            return
         job = self._answer_job(request)
         yield from self._remote.answer(job) if job.checkpoint.server else self._run(job)
 
     @contextmanager
-    def answers(self, requests: Sequence[Request]) -> Iterator[list[Generator[Event, None, None]]]:
+    def answers(
+        self, requests: Sequence[Request], starts: Sequence[Start | None] = ()
+    ) -> Iterator[list[Generator[Event, None, None]]]:
         """A stream for each request. On ZeroGPU they share one call, and must be read one after another."""
-        if not self._zero_gpu or any(entry and entry.server for entry in (entry_of(each.model) for each in requests)):
-            yield [self.answer(request) for request in requests]
+        apart = (each.options.closer or ((entry := entry_of(each.model)) and entry.server) for each in requests)
+        if not self._zero_gpu or any(apart):
+            yield [self.answer(request, start) for request, start in zip_longest(requests, starts)]
             return
         with closing(self._zero_gpu.share([partial(self._answer_job, request) for request in requests])) as call:
             yield [events_of(number, call) for number in range(len(requests))]
 
-    def attention(self, request: Request, answer_prefix: Sequence[int]) -> Generator[Progress | Attention, None, None]:
-        """Where the model looked as it chose the token that follows `answer_prefix`."""
-        checkpoint = resolve(request.model)
-        if checkpoint.server:
-            raise UserError(f"{short_name(checkpoint.id)} runs on a server, which does not tell its attention.")
+    def attention(
+        self, request: Request, answer_prefix: Sequence[int], relative: bool = False
+    ) -> Generator[Progress | Attention, None, None]:
+        """Where the model looked as it chose the token that follows `answer_prefix`. For `relative`, see `Job`."""
+        _check_attention(checkpoint := resolve(request.model))
         visuals = self._checked(checkpoint, request)
-        yield from self._run(Job("attention", checkpoint, request, visuals, tuple(answer_prefix)))
+        yield from self._run(Job("attention", checkpoint, request, visuals, tuple(answer_prefix), relative=relative))
 
     def load(self, request: Request) -> Generator[Progress, None, None]:
         """Only download and load the request's model."""
@@ -131,3 +140,9 @@ class Engine:
         visual_tokens = sum(visual.tokens for visual in visuals)
         check_length(checkpoint, visual_tokens, visual_tokens)
         return visuals
+
+
+def _check_attention(checkpoint: Checkpoint, consequence: str = "") -> None:
+    if checkpoint.server:
+        name = short_name(checkpoint.id)
+        raise UserError(f"{name} runs on a server, which does not tell its attention{consequence}.")

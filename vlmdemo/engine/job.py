@@ -20,6 +20,7 @@ class Job:
     answer_prefix: tuple[int, ...] = ()  # the answer so far: to go on from, or to find the next token's attention
     stop_on_repeat: bool = False
     default_length: bool = False  # the user set none
+    relative: bool = False  # attention is that of the middle layers, and comes with a neutral prompt's
 
     @property
     def new_tokens(self) -> int:

@@ -62,9 +62,10 @@ def has_clip(media: Sequence[Media]) -> bool:
 
 
 def in_pixels(x: float, y: float, visual: Visual) -> Point:
-    """The model measures the padded canvas; the result lies within the original."""
+    """The model measures the padded canvas; the result is in the whole original's pixels, and lies within the input."""
     (width, height), (right, bottom) = visual.layout.canvas, visual.media.size
-    return round(min(max(x * width / SCALE, 0), right), 2), round(min(max(y * height / SCALE, 0), bottom), 2)
+    x, y = visual.media.in_whole(min(max(x * width / SCALE, 0), right), min(max(y * height / SCALE, 0), bottom))
+    return round(x, 2), round(y, 2)
 
 
 def corners(one: Point, other: Point) -> tuple[Point, Point]:

@@ -1,4 +1,4 @@
-"""How one model cuts one input. Every rectangle is in the original's pixels."""
+"""How one model cuts one input. Every rectangle is in the input's pixels, which for a region are its own."""
 
 from dataclasses import dataclass
 

@@ -1,25 +1,33 @@
 """Lay out all the media of a conversation for one model and one budget."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
 from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, spread
 from vlmdemo.families.layout import Layout, Visual
-from vlmdemo.media import Clip, Media
+from vlmdemo.media import Clip, Media, Size, Timeline
 from vlmdemo.notes import Note
 from vlmdemo.units import plural, show_size
 
 _UNCUT_FRAMES = 8  # in the filmstrip
 
 
-def plan(geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0) -> list[Visual]:
+def plan(
+    geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0, trim: bool = False
+) -> list[Visual]:
     """The budget holds for each image or video on its own, before any pruning."""
+    given = media
+    if trim:
+        from vlmdemo.media.trim import trimmed  # only now, as NumPy would double the time that `inspect` takes
+
+        media = list(map(trimmed, given))
     no_video, prunes = _why_no_video(geometry, media), geometry.prunes and not geometry.server_api
     (forced, why_forced), visuals = _for_server(geometry, media, budget, no_video), []
-    for item in media:
+    for item, untrimmed in zip(media, given, strict=True):
         layout = _layout(forced, item, budget, no_video)
         released = _layout(geometry if geometry.server_api == "vllm" else forced, item, None, no_video).visual_tokens
-        notes = []
+        notes = [_trim_note(untrimmed, item)] if trim else []
         recut = why_forced and layout.visual_tokens != _layout(geometry, item, budget, no_video).visual_tokens
         if recut:
             notes.append(why_forced)
@@ -43,9 +51,28 @@ def uncut(media: Media) -> Visual:
     """With no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
     layout = Layout(media.size, media.size, (), (), 0)
     if isinstance(media, Clip):
-        frames = sorted({round(at) for at in spread(0, media.timeline.count - 1, _UNCUT_FRAMES)})
+        frames = sorted({round(at) for at in spread(media.indices[0], media.indices[-1], _UNCUT_FRAMES)})
         layout = replace(layout, frames=tuple(frames), timeline=media.timeline)
     return Visual(media, layout, 0)
+
+
+def least_budget(geometry: Geometry, media: Media, scale: float) -> int:
+    """The smallest that keeps `scale` of a picture's own pixels each way, or else that of its largest layout."""
+
+    def keeps(budget: int) -> bool:
+        layout = geometry.image(media.size, budget)
+        return min(new / old for new, old in zip(layout.resized, layout.canvas, strict=True)) * media.zoom >= scale
+
+    most = geometry.image(media.size, None).visual_tokens
+    return geometry.image(media.size, bisect_left(range(most), True, lo=1, key=keeps)).visual_tokens
+
+
+def _trim_note(before: Media, after: Media) -> str:
+    if isinstance(before, Clip):
+        return "Not trimmed: only pictures are."
+    if after == before:
+        return "Not trimmed: it has no blank margins to speak of."
+    return f"Trimmed: blank margins were {min(1 - after.area / before.area, 0.99):.0%} of it."
 
 
 def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, no_video: str) -> tuple[Geometry, str]:
@@ -79,20 +106,21 @@ def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
 def _layout(geometry: Geometry, item: Media, budget: int | None, no_video: str) -> Layout:
     if not isinstance(item, Clip):
         return geometry.image(item.size, budget)
-    if no_video:
-        return _stills(geometry, item, budget, no_video)
-    return geometry.video(item.size, item.timeline, budget) or _stills(
-        geometry, item, budget, "The clip is too short for this model's video input"
-    )
+    # A span is sampled as if it were a clip, and its frames keep their times in the whole.
+    span = Timeline(item.timeline.fps, len(item.indices))
+    layout = None if no_video else geometry.video(item.size, span, budget)
+    reason = no_video or "The clip is too short for this model's video input"
+    layout = layout or _stills(geometry, item.size, span, budget, reason)
+    return replace(layout, frames=tuple(item.indices.start + at for at in layout.frames), timeline=item.timeline)
 
 
-def _stills(geometry: Geometry, clip: Clip, budget: int | None, reason: str) -> Layout:
+def _stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | None, reason: str) -> Layout:
     # No release has a setting for this. Half the context leaves room for labels, questions and answers.
     room = min(budget or geometry.context, geometry.context // 2)
-    frames = at_rate(clip.timeline, 1)
-    most = max(1, room // geometry.still(clip.size, FRAME_TOKENS_FLOOR).visual_tokens)
+    frames = at_rate(timeline, 1)
+    most = max(1, room // geometry.still(size, FRAME_TOKENS_FLOOR).visual_tokens)
     if len(frames) > most:
         frames = [frames[round(at)] for at in spread(0, len(frames) - 1, most)]
-    layout = geometry.still(clip.size, room // len(frames))
+    layout = geometry.still(size, room // len(frames))
     note = f"{reason}, so it gets {plural(len(frames), 'timed still')}."
-    return replace(layout, frames=tuple(frames), timeline=clip.timeline, stills=True, notes=(Note("stills", note),))
+    return replace(layout, frames=tuple(frames), stills=True, notes=(Note("stills", note),))

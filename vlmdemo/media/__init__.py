@@ -1,18 +1,22 @@
 """Files to upright RGB pictures and timed clips. Nothing else in the package opens an upload."""
 
 from vlmdemo.media.files import open_media
-from vlmdemo.media.items import Clip, Media, Picture, Size, Timeline
+from vlmdemo.media.items import Clip, Media, Picture, Region, Size, Timeline
 from vlmdemo.media.pages import Pages, TooManyPages, parse_pages, show_pages
+from vlmdemo.media.regions import cut, parse_region
 
 __all__ = [
     "Clip",
     "Media",
     "Pages",
     "Picture",
+    "Region",
     "Size",
     "Timeline",
     "TooManyPages",
+    "cut",
     "open_media",
     "parse_pages",
+    "parse_region",
     "show_pages",
 ]

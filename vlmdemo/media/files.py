@@ -13,7 +13,7 @@ from PIL import Image
 
 from vlmdemo.errors import FileError, UserError
 from vlmdemo.media.isolation import isolated
-from vlmdemo.media.items import Clip, Media, Picture
+from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Size
 from vlmdemo.media.pages import Pages
 from vlmdemo.media.protocol import Job
 from vlmdemo.media.reading import explained
@@ -36,8 +36,10 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
     return [
         Clip(path, digest, size, notes, timeline, partial(_frames, job._replace(work=work)))
         if timeline
-        else Picture(path, digest, size, notes, partial(_picture, job._replace(work=work)), page=page)
-        for size, notes, work, page, timeline in found
+        else Picture(
+            path, digest, size, notes, partial(_picture, job._replace(work=work)), page=page, scalable=scalable
+        )
+        for size, notes, work, page, timeline, scalable in found
     ]
 
 
@@ -60,9 +62,9 @@ def check_size(name: str, size: int, settings: Settings) -> None:
         )
 
 
-def _picture(job: Job, side: int | None) -> Image.Image:
+def _picture(job: Job, side: int | None, box: PixelBox | None = None, size: Size | None = None) -> Image.Image:
     with _as_file_error():
-        (image,) = isolated(job._replace(arguments=(side,)))
+        (image,) = isolated(job._replace(arguments=(side, box, size)))
     return image
 
 
@@ -89,10 +91,12 @@ def _find(path: Path, pages: Pages, settings: Settings) -> Iterator[tuple[object
     from vlmdemo.media.kinds import find
 
     for found in find(path, pages, settings):
-        work = found.read if found.timeline else partial(_reduced, found.read)
-        yield found.size, found.notes, pickle.dumps(work), found.page, found.timeline
+        work = found.read if found.timeline else partial(_reduced, found.read, found.scalable)
+        yield found.size, found.notes, pickle.dumps(work), found.page, found.timeline, found.scalable
 
 
-def _reduced(read: Any, side: int | None) -> Iterator[Image.Image]:
-    image = read(side)
+def _reduced(
+    read: Any, scalable: bool, side: int | None, box: PixelBox | None, size: Size | None
+) -> Iterator[Image.Image]:
+    image = read(side) if box is None else read(side, box, size) if scalable else read(None).crop(box)
     yield image.reduce(max(1, max(image.size) // side)) if side else image

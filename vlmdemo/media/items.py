@@ -1,5 +1,6 @@
 """Pictures and clips: small picklable descriptions that decode their file on demand."""
 
+import math
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,26 +10,66 @@ from pathlib import Path
 from PIL import Image
 
 Size = tuple[int, int]  # width, height
+PixelBox = tuple[int, int, int, int]  # left, top, right, bottom
 
 _RESAMPLED_FPS = 30.0
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of a picture or clip. What is None is taken whole."""
+
+    box: PixelBox | None = None  # in the upright original's pixels
+    span: tuple[float, float] | None = None  # seconds
+
+    def __str__(self) -> str:
+        box = [f"region {','.join(map(str, self.box))}"] if self.box else []
+        return ", ".join([*box, *([f"{self.span[0]:g} to {self.span[1]:g} s"] if self.span else [])])
 
 
 @dataclass(frozen=True)
 class Media:
     path: Path
     digest: str  # of the file's content
-    size: Size  # upright, as a viewer shows it
+    size: Size  # upright, of the pixels that it loads
     notes: tuple[str, ...]  # what was done to the input
     page: int | None = field(default=None, kw_only=True)  # from 1, in a file that has pages
+    region: Region | None = field(default=None, kw_only=True)
+    cut_from: "Media | None" = field(default=None, kw_only=True, compare=False, repr=False)
 
     @property
     def name(self) -> str:
-        return self.path.name if self.page is None else f"{self.path.name}, page {self.page}"
+        return ", ".join(str(part) for part in (self.path.name, self.page and f"page {self.page}", self.region) if part)
 
     @property
-    def identity(self) -> tuple[str, int | None]:
+    def identity(self) -> tuple[str, int | None, Region | None]:
         """What tells it from any other picture or clip, whatever its file is called."""
-        return self.digest, self.page
+        return self.digest, self.page, self.region
+
+    @property
+    def whole(self) -> "Media":
+        return self.cut_from or self
+
+    @property
+    def box(self) -> PixelBox:
+        """Its place in the whole."""
+        return (self.region and self.region.box) or (0, 0, *self.size)
+
+    @property
+    def area(self) -> int:
+        """In the whole's pixels."""
+        left, top, right, bottom = self.box
+        return (right - left) * (bottom - top)
+
+    @property
+    def zoom(self) -> float:
+        """Its pixels to one of the whole's: above 1 for a region of a PDF, which is rendered anew."""
+        left, top, right, bottom = self.box
+        return max(self.size) / max(right - left, bottom - top)
+
+    def in_whole(self, x: float, y: float) -> tuple[float, float]:
+        left, top, right, bottom = self.box
+        return left + x * ((right - left) / self.size[0]), top + y * ((bottom - top) / self.size[1])
 
     def load(self, side: int | None = None) -> Image.Image:
         """The picture, or a clip's first frame. With `side`, it may come smaller, but not below that."""
@@ -37,10 +78,12 @@ class Media:
 
 @dataclass(frozen=True)
 class Picture(Media):
-    decode: Callable[[int | None], Image.Image] = field(compare=False, repr=False)
+    # Takes the least side and, for a region, its box and size.
+    decode: Callable[..., Image.Image] = field(compare=False, repr=False)
+    scalable: bool = field(default=False, kw_only=True)  # it can be drawn at any resolution
 
     def load(self, side: int | None = None) -> Image.Image:
-        return self.decode(side)
+        return self.decode(side, self.box, self.size) if self.region else self.decode(side)
 
 
 @dataclass(frozen=True)
@@ -76,15 +119,25 @@ class Timeline:
 
 @dataclass(frozen=True)
 class Clip(Media):
-    timeline: Timeline
+    timeline: Timeline  # the whole clip's, also for a span of it, so that times mean the same in both
     decode: Callable[[Sequence[int]], Iterator[Image.Image]] = field(compare=False, repr=False)
 
+    @property
+    def indices(self) -> range:
+        """Those of its span: every frame that is on screen in that time."""
+        fps, count = self.timeline.fps, self.timeline.count
+        if not (self.region and self.region.span):
+            return range(count)
+        start, end = self.region.span
+        first = min(math.floor(start * fps + 1e-6), count - 1)
+        return range(first, min(max(math.ceil(end * fps - 1e-6), first + 1), count))
+
     def load(self, side: int | None = None) -> Image.Image:
-        (frame,) = self.frames([0])
+        (frame,) = self.frames([self.indices.start])
         return frame
 
     def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """The frames at these ascending timeline indices, one at a time."""
         runs = [(stored, len(list(run))) for stored, run in groupby(map(self.timeline.stored_frame, indices))]
         for (_, repeats), frame in zip(runs, self.decode([stored for stored, _ in runs]), strict=True):
-            yield from [frame] * repeats
+            yield from [frame.crop(self.box) if self.region else frame] * repeats

@@ -10,6 +10,7 @@ import pypdfium2
 from PIL import Image
 
 from vlmdemo.errors import UserError
+from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found
 from vlmdemo.settings import Settings
@@ -26,7 +27,8 @@ def open_pdf(path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
             width, height = document.get_page_size(index)
             scale = min(_DPI / 72, math.sqrt(most / (width * height)), 30_000 / max(width, height))
             size = math.ceil(width * scale), math.ceil(height * scale)
-            yield Found(size, (f"Rendered at {scale * 72:.0f} dpi.",), partial(_render, path, index, scale, size), page)
+            notes = (f"Rendered at {scale * 72:.0f} dpi.",)
+            yield Found(size, notes, partial(_render, path, index, scale, size), page, scalable=True)
 
 
 def _open(path: Path) -> pypdfium2.PdfDocument:
@@ -40,7 +42,23 @@ def _open(path: Path) -> pypdfium2.PdfDocument:
     return document
 
 
-def _render(path: Path, index: int, scale: float, size: tuple[int, int], _side: int | None) -> Image.Image:
-    with closing(_open(path)) as document, closing(document[index].render(scale=scale)) as bitmap:
-        image = bitmap.to_pil().convert("RGB")
+def _render(
+    path: Path,
+    index: int,
+    scale: float,
+    whole: Size,
+    _side: int | None,
+    box: PixelBox | None = None,
+    size: Size = (0, 0),
+) -> Image.Image:
+    """The page, or else its `box` at that `size`."""
+    with closing(_open(path)) as document:
+        page, crop = document[index], [0.0] * 4
+        if box:
+            left, top, right, bottom = (at / whole[axis % 2] * page.get_size()[axis % 2] for axis, at in enumerate(box))
+            crop = [left, page.get_height() - bottom, page.get_width() - right, top]  # what to leave off each side
+            scale = max(size) / max(right - left, bottom - top)
+        with closing(page.render(scale=scale, crop=crop)) as bitmap:
+            image = bitmap.to_pil().convert("RGB")
+    size = size if box else whole
     return image if image.size == size else image.resize(size)  # a rounding apart

@@ -26,6 +26,7 @@ class Found(NamedTuple):
     read: Callable[..., object]  # picklable; takes the least side for a picture, or the numbers of a clip's frames
     page: int | None = None
     timeline: Timeline | None = None
+    scalable: bool = False  # `read` then also takes a box, and the size at which to draw it
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from vlmdemo.ui.parts.item_tab import Services
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitors
 from vlmdemo.ui.parts.widgets import UI, fixed, hidden, styles, widget
-from vlmdemo.ui.server import addresses
+from vlmdemo.ui.server import addresses, manual
 from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
 from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
 from vlmdemo.ui.server.guard import NeededRoutesOnly, OwnUploadsOnly, admit_only_uploads
@@ -31,7 +31,8 @@ from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
 <p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p>
-<button type="button" class="link" data-history hidden>History</button>{}</header>"""
+<button type="button" class="link" data-history hidden>History</button>
+<a href="manual/page.md" target="_blank">Manual</a>{}</header>"""
 _LOG_OUT = '<a href="logout?all_session=false" data-log-out>Log out</a>'
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
@@ -114,7 +115,7 @@ def launch(settings: Settings) -> gr.Blocks:
             theme=_theme(),
             css=markup.joined(markup.STATIC, "css") + styles(),
             head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(UI / 'static', 'js')}</script>",
-            app_kwargs={"routes": [addresses.ROUTE], "middleware": guards},
+            app_kwargs={"routes": [addresses.ROUTE, manual.ROUTE], "middleware": guards},
             auth=list(settings.login) or None,
             auth_message=_login_message(),
             max_file_size=round(settings.max_file_mb * 1e6),

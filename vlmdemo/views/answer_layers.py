@@ -30,8 +30,8 @@ def marks_file(exchange: Exchange) -> dict[str, Any]:
         "model": started.model if started else None,
         "text": exchange.answer.text,
         "inputs": [
-            {"name": visual.media.name, "width": visual.media.size[0], "height": visual.media.size[1]}
-            for visual in exchange.visuals
+            {"name": whole.name, "width": whole.size[0], "height": whole.size[1]}
+            for whole in (visual.media.whole for visual in exchange.visuals)
         ],
         "marks": [mark.record() for mark in exchange.grounded.marks],
     }

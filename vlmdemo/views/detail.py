@@ -9,16 +9,17 @@ from vlmdemo.checkpoints import Checkpoint, short_name
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Media
+from vlmdemo.media import Clip, Media
 from vlmdemo.notes import Note
 from vlmdemo.views.chart import Axis, Series, chart
 
+SHRUNK = 1 / 1.3  # the scale at which small text begins to suffer
 _BUDGETS_TRIED = 40
 
 
-def scale(layout: Layout) -> float:
+def scale(visual: Visual) -> float:
     """Model pixels to an original pixel, along the side that fares worse."""
-    return min(_scales(layout))
+    return min(_scales(visual.layout)) * visual.media.zoom
 
 
 def stretch(layout: Layout) -> float:
@@ -27,8 +28,8 @@ def stretch(layout: Layout) -> float:
     return across / down
 
 
-def show_scale(layout: Layout) -> str:
-    factor = scale(layout)
+def show_scale(visual: Visual) -> str:
+    factor = scale(visual)
     if 0.95 <= factor < 1.05:
         return "about 1 to 1"
     return f"enlarged {factor:,.{int(factor < 20)}f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
@@ -44,14 +45,15 @@ def show_stretch(layout: Layout) -> str:
 
 def warnings(visual: Visual) -> list[Note]:
     layout, found = visual.layout, []
-    factor, distortion = scale(layout), stretch(layout)
-    if factor <= 1 / 1.3:
+    factor, distortion, media = scale(visual), stretch(layout), visual.media
+    if factor <= SHRUNK:
         found.append(f"Shrunk {1 / factor:,.1f} times: small text {'will' if factor <= 0.4 else 'may'} be lost.")
-    elif factor >= 2:
-        found.append(f"Enlarged {factor:,.1f} times: the extra tokens carry no new detail.")
+    elif factor / media.zoom >= 2:
+        found.append(f"Enlarged {factor / media.zoom:,.1f} times: the extra tokens carry no new detail.")
     if max(distortion, 1 / distortion) >= 1.2:
         found.append(f"Stretched {show_stretch(layout)}: shapes are distorted.")
-    moments = [0, *layout.times, layout.timeline.duration] if layout.frames else []
+    indices = (media.indices.start, *layout.frames, media.indices.stop) if isinstance(media, Clip) else ()
+    moments = [index / layout.timeline.fps for index in indices]
     if (gap := max((later - time for time, later in pairwise(moments)), default=0)) > 1.5:
         found.append(f"Up to {gap:,.1f} s without a frame: anything briefer may be missed.")
     notes = [Note("detail", text) for text in found]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from statistics import median_low
 
 from vlmdemo.marks import Mark, Point
 from vlmdemo.views.scene import Layer, Shape, colour, layer
@@ -50,8 +51,14 @@ def by_label(marks: Sequence[Mark]) -> dict[str, Numbered]:
 def mark_shapes(alike: Numbered, input: int) -> Iterator[Shape]:
     """For marks with one label. Several points or tracks are numbered, so that they can be counted and followed."""
     times = sorted({time for _, mark in alike for time in mark.times})
-    step = min((later - time for time, later in pairwise(times)), default=2 * _LONGEST_STAY_S)
+    # The last gap is often short, as a clip's last frame is always sent.
+    gaps = [later - time for time, later in pairwise(times)]
+    step = median_low(gaps[:-1] or gaps or [2 * _LONGEST_STAY_S])
     stay = min(step / 2, _LONGEST_STAY_S)
+    halves = [stay, *(min(gap / 2, stay) for gap in gaps), stay]
+    spans = {
+        time: [time - before, time + after] for time, (before, after) in zip(times, pairwise(halves), strict=False)
+    }
     for ordinal, (number, mark) in enumerate(alike, 1):
         if mark.input != input:
             continue
@@ -59,7 +66,7 @@ def mark_shapes(alike: Numbered, input: int) -> Iterator[Shape]:
         label = mark.label if not counted else f"{mark.label} {ordinal}" if len(alike) <= 6 else str(ordinal)
         shape: Shape = {"kind": mark.kind, "points": mark.points, "label": label.strip(), "mark": number}
         if mark.kind != "track":
-            yield shape | ({"span": [mark.times[0] - stay, mark.times[0] + stay]} if mark.times else {})
+            yield shape | ({"span": spans[mark.times[0]]} if mark.times else {})
             continue
         for run in _in_view(mark, step):
             run_times, points = zip(*run, strict=True)

@@ -5,6 +5,7 @@ from itertools import pairwise, product
 
 from PIL import Image, ImageDraw
 
+from vlmdemo.families.layout import Box
 from vlmdemo.media import Size
 from vlmdemo.views.fonts import legible
 from vlmdemo.views.scene import Layer, Scene, Shape
@@ -23,6 +24,8 @@ def paint(scene: Scene, image: Image.Image, width: int = 960, time: float = 0.0)
 
 def paint_at(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) -> Image.Image:
     painter = _Painter(scene, image, size, time)
+    if box := scene.get("region", {}).get("box"):
+        painter.dim_around(box)
     for layer in scene["layers"]:
         for shape in layer["shapes"] if layer["on"] else ():
             if shape["kind"] == "track" or (painter.shows(shape) and shape["kind"] != "labels"):
@@ -71,6 +74,11 @@ class _Painter:
 
     def shows(self, shape: Shape) -> bool:
         return "span" not in shape or shape["span"][0] <= self.time < shape["span"][1]
+
+    def dim_around(self, box: Box) -> None:
+        inside = self.view.crop(place := (*self.spot(box[:2]), *self.spot(box[2:])))
+        self.draw.rectangle((0, 0, *self.view.size), "#0f172a80")
+        self.view.paste(inside, place)
 
     def grid(self, shape: Shape, colour: str, layer: Layer) -> None:
         xs, ys = self._edges(shape)

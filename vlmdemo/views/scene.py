@@ -12,12 +12,14 @@ The browser's viewer (`static/`) and Pillow (`painting`) both draw it, and decid
 | labels              | nothing: its layer is the switch for the labels of marks                     |
 
 A shape with a `span` shows only between those two times. One with a `mark` is that mark of the answer.
+What lies outside the `box` of a scene's `region` is dimmed. A layer with `layout` fades as the viewer zooms in.
 """
 
 from collections.abc import Iterable
 from typing import Any
 
 from vlmdemo.families.layout import Box, Grid, Visual
+from vlmdemo.media import Media
 
 Shape = dict[str, Any]
 Layer = dict[str, Any]
@@ -37,15 +39,15 @@ def layer(name: str, swatch: str, paint: str, shapes: Iterable[Shape], on: bool 
 
 
 def scene(visual: Visual, layers: Iterable[Layer]) -> Scene:
-    """The first layer is drawn first. Empty ones are left out."""
-    layout = visual.layout
-    drawn = {
-        "name": visual.media.name,
-        "size": visual.media.size,
-        "canvas": layout.canvas,
-        "groupTokens": layout.group_tokens,
-        "layers": [each for each in layers if each["shapes"]],
-    }
+    """The first layer is drawn first. Empty ones are left out. A region is shown in its place in the whole."""
+    layout, media = visual.layout, visual.media
+    layers = [each for each in layers if each["shapes"]]
+    drawn: Scene = {"name": media.name, "size": media.whole.size, "canvas": layout.canvas}
+    if media.region:
+        drawn["canvas"] = tuple(map(max, media.whole.size, _in_whole(media, *layout.canvas)))
+        drawn["region"] = {"box": media.region.box, "span": media.region.span}
+        layers = [each if each.get("marks") else _placed(each, media) for each in layers]
+    drawn |= {"groupTokens": layout.group_tokens, "layers": layers}
     if not layout.frames:
         return drawn
     return drawn | {
@@ -54,6 +56,22 @@ def scene(visual: Visual, layers: Iterable[Layer]) -> Scene:
         "duration": layout.timeline.duration,
         "perGroup": layout.frames_per_group,
     }
+
+
+def _placed(layer: Layer, media: Media) -> Layer:
+    """From a region's own pixels, in which its layout is. Marks are in the whole's already."""
+
+    def placed(shape: Shape) -> Shape:
+        if "xs" not in shape:
+            return shape | {"points": [_in_whole(media, *point) for point in shape.get("points", ())]}
+        xs, ys = [_in_whole(media, x, 0)[0] for x in shape["xs"]], [_in_whole(media, 0, y)[1] for y in shape["ys"]]
+        return shape | {"xs": xs, "ys": ys}
+
+    return layer | {"shapes": list(map(placed, layer["shapes"]))}
+
+
+def _in_whole(media: Media, x: float, y: float) -> list[float]:
+    return [round(value, 2) for value in media.in_whole(x, y)]
 
 
 def corners(box: Box) -> list[list[float]]:

@@ -32,7 +32,7 @@ def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: 
     drawn = scene(visual, layers)
     lines = [part for line in lines for part in wrap(line, 115)]
     left, top, bottom, placed = _GAP, 2 * _GAP + _LINE * (len(lines) + 1), 0, []
-    for view in _frames(visual, drawn, times) if visual.layout.frames else _views(visual, drawn):
+    for view in _frames(visual, drawn, times) if visual.layout.frames else _views(visual, drawn, layers):
         if left + view.width > _WIDTH:
             left, top = _GAP, bottom + _GAP // 2
         placed.append((view, (left, top)))
@@ -48,18 +48,18 @@ def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: 
     return page
 
 
-def _views(visual: Visual, drawn: Scene) -> Iterator[Image.Image]:
-    image = visual.media.load()
-    yield paint(drawn, image)
+def _views(visual: Visual, drawn: Scene, layers: Sequence[Layer]) -> Iterator[Image.Image]:
+    yield paint(drawn, visual.media.whole.load())
     overviews = (number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
-    if grids := [layer | {"on": True} for layer in drawn["layers"] if layer.get("overview")]:
-        view = paint_at(drawn | {"layers": grids}, image, (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
+    if grids := [layer | {"on": True} for layer in layers if layer.get("overview") and layer["shapes"]]:
+        own = {"size": visual.media.size, "canvas": visual.layout.canvas, "layers": grids}
+        view = paint_at(own, visual.media.load(), (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
         badge(view, (0, _OVERVIEW_SIDE), f"{next(overviews)}: global view", "white", 14)
         yield view
 
 
 def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Image.Image]:
-    clip, times = visual.media, sorted(set(times)) or visual.layout.times
+    clip, times = visual.media.whole, sorted(set(times)) or visual.layout.times
     assert isinstance(clip, Clip)
     shown = [times[round(at)] for at in spread(0, len(times) - 1, min(len(times), _MOST_FRAMES))]
     indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]

@@ -1,8 +1,11 @@
 """A layout and an answer's figures in words."""
 
+from textwrap import shorten
+
 from vlmdemo.answer import Answer
 from vlmdemo.checkpoints import short_name
 from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.media import Region
 from vlmdemo.units import plural, show_size
 
 _ENDINGS = {
@@ -18,12 +21,17 @@ _ENDINGS = {
 
 def layout_facts(visual: Visual) -> dict[str, str]:
     layout, timeline = visual.layout, visual.layout.timeline
-    facts = {"Original": show_size(visual.media.size), "Resized": show_size(layout.resized)}
+    media, facts = visual.media, {"Original": show_size(visual.media.whole.size)}
+    if media.region and media.region.box:
+        left, top, right, bottom = media.box
+        facts["Region"] = f"{show_size((right - left, bottom - top))} at {left}, {top}"
+    facts["Resized"] = show_size(layout.resized)
     if not layout.frames:
         return facts | {"Cut into": _cut(layout)}
     group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
+    span = f" from {Region(span=media.region.span)}" if media.region and media.region.span else ""
     return facts | {
-        "Sampled": f"{plural(len(layout.frames), 'frame')} of a {timeline.duration:.1f} s clip",
+        "Sampled": f"{plural(len(layout.frames), 'frame')}{span} of a {timeline.duration:.1f} s clip",
         "Cost": f"{plural(layout.group_tokens, 'token')} per {group}",
     }
 
@@ -50,6 +58,8 @@ def answer_facts(answer: Answer) -> list[str]:
         facts.append(f"{started.visual_tokens:,} visual of {plural(started.prompt_tokens, 'prompt token')}")
         if started.reused_tokens:
             facts[-1] += f", {started.reused_tokens:,} reused"
+        if answer.closer:
+            facts.append(f"{answer.closer.visual_tokens:,} visual in all {len(answer.closer.answers)} looks")
         if started.seed is not None:
             facts.append(f"seed {started.seed}")
     if answer.first_token_s is not None:
@@ -57,3 +67,16 @@ def answer_facts(answer: Answer) -> list[str]:
     if answer.tokens_per_s is not None:
         facts.append(f"{answer.tokens_per_s:.1f} tokens/s")
     return facts + ([_ENDINGS[answer.finish]] if answer.finish else [])
+
+
+def closer_lines(answer: Answer) -> list[str]:
+    """One for each look."""
+    if (closer := answer.closer) is None:
+        return []
+    places = ["First look", *(f"At {media.region}" for media in closer.regions)]
+    return [
+        f"{place} ({plural(each.started.visual_tokens, 'visual token')}{', kept' if at == closer.kept else ''}): "
+        + shorten(each.text, 200, placeholder=" …")
+        for at, (place, each) in enumerate(zip(places, closer.answers, strict=True))
+        if each.started
+    ]

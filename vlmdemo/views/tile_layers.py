@@ -22,7 +22,7 @@ def tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
         box = {"kind": "box", "points": corners(crop.box), "label": str(number), "inset": inset + 0.5}
         boxes.append(box | {"colour": colour(number - 1)})
     grids = list(_grids(layout))
-    return [
+    layers = [
         layer("Overlap", "area", "#ffffff", overlaps, on),
         layer("Discarded margins", "hatch", colour(1), margins, on),
         layer("Tokens", "grid", "#ffffff", (grid for overview, grid in grids if not overview), on),
@@ -31,16 +31,17 @@ def tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
         ),
         layer("Crops", "box", colour(0), boxes, on),
     ]
+    return [each | {"layout": True} for each in layers]
 
 
-def received_layer(layout: Layout, source: str) -> Layer:
+def received_layer(layout: Layout, source: str, on: bool = False) -> Layer:
     """The crops that the model gets, put back in their places. `source` serves them by number."""
     shapes = (
         {"kind": "picture", "points": corners(crop.box), "source": source, "offset": at, "stride": len(layout.crops)}
         for at, crop in enumerate(layout.crops)
         if not crop.overview
     )
-    return layer("As received", "picture", "#8793a5", shapes, on=False, hint="The very pixels that the model gets")
+    return layer("As received", "picture", "#8793a5", shapes, on, hint="The very pixels that the model gets")
 
 
 def _grids(layout: Layout) -> Iterator[tuple[bool, Shape]]:

@@ -1,12 +1,11 @@
 """A value for each visual token, mapped back through the layout: attention, and what pruning dropped."""
 
 import string
-from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, product
 
 from vlmdemo.answer import Attention
-from vlmdemo.families.layout import Grid, Layout, Visual
+from vlmdemo.families.heat import relative, spread_out
+from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.views.scene import Layer, Shape, edges, layer
 
 _DIGITS = string.digits + string.ascii_lowercase
@@ -23,10 +22,11 @@ def pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
 
 
 def attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
-    """One for each input, all on the same scale."""
+    """One for each input, all on the same scale. Where it comes with a neutral prompt's, it is divided by that."""
+    each_input = map(relative, attention.weights, attention.neutral) if attention.neutral else attention.weights
     maps = [
         [spread_out(visual.layout, group) for group in _groups(weights, visual.layout)]
-        for visual, weights in zip(visuals, attention.weights, strict=True)
+        for visual, weights in zip(visuals, each_input, strict=True)
     ]
     ranked = sorted(value for groups in maps for grids in groups for values in grids for value in values)
     top = ranked[int((len(ranked) - 1) * (1 - _TOP_SHARE) + 0.5)] or ranked[-1] or 1.0
@@ -34,36 +34,6 @@ def attention_layers(visuals: Sequence[Visual], attention: Attention, word: str 
         layer("Attention", "ramp", "#f98e09", _cells(visual.layout, groups, top), ramp=_ramp(), word=word)
         for visual, groups in zip(visuals, maps, strict=True)
     ]
-
-
-def spread_out(layout: Layout, weights: Sequence[float]) -> list[list[float]]:
-    """One group's weights on its grids of crops. A token of the global view shares its weight among those it covers."""
-    starts = accumulate((grid.tokens for grid in layout.grids), initial=0)
-    parts = [(grid, weights[at : at + grid.tokens]) for grid, at in zip(layout.grids, starts, strict=False)]
-    overviews = [part for part in parts if part[0].overview]
-    return [
-        [
-            weight + sum(_share(*overview, across, down) for overview in overviews)
-            for weight, (down, across) in zip(own, product(pairwise(grid.ys), pairwise(grid.xs)), strict=True)
-        ]
-        for grid, own in parts
-        if not grid.overview
-    ]
-
-
-def _share(grid: Grid, weights: Sequence[float], across: tuple[float, float], down: tuple[float, float]) -> float:
-    return sum(
-        weights[row * grid.columns + column] * tall * wide
-        for (row, tall), (column, wide) in product(_covered(grid.ys, *down), _covered(grid.xs, *across))
-    )
-
-
-def _covered(lines: Sequence[float], start: float, end: float) -> Iterator[tuple[int, float]]:
-    """The cells along one axis that a stretch meets, each with the share of it that is covered."""
-    for at in range(max(bisect_right(lines, start) - 1, 0), len(lines) - 1):
-        if lines[at] >= end:
-            return
-        yield at, (min(end, lines[at + 1]) - max(start, lines[at])) / (lines[at + 1] - lines[at])
 
 
 def _groups(values: Sequence[float], layout: Layout) -> list[Sequence[float]]:

@@ -68,10 +68,8 @@ class DeviceLoop:
     def stop(self) -> None:
         """For good, at the end of the process. Any caller that is left gets SystemExit, which ends a thread quietly."""
         with self._starting:
-            self._stopped, thread = True, self._thread
+            self._stopped = True
         self._inbox.put(sys.exit)
-        if thread:
-            thread.join()
 
     def drop_ahead(self, visitor: str) -> None:
         with self._starting:
@@ -140,3 +138,6 @@ def _stop_all() -> None:
     """Python would otherwise end a loop's thread inside a kernel, which aborts the process."""
     for loop in list(_loops):
         loop.stop()
+    for thread in threading.enumerate():  # also one that its loop has let go of, and that is still winding up
+        if thread.name == DEVICE_THREAD:
+            thread.join()

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from vlmdemo.answer import Started
+from vlmdemo.answer import Attention, Started
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local import admission
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
@@ -24,6 +24,7 @@ from vlmdemo.request import Turn
 
 _MOST_RESERVED = 1024  # tokens of an answer that get their room at the start
 _QUESTION_TOKENS = 256
+_NEUTRAL_PROMPT = "Write a general description of the image."
 
 
 def run(job: Job, pool: Pool) -> Steps:
@@ -70,9 +71,7 @@ def _steps(job: Job, pool: Pool) -> Steps:
             so_far = model.network.prompter.tokenizer.decode(list(job.answer_prefix))
             yield from until_repeat(events, so_far) if job.stop_on_repeat else events
         elif job.kind == "attention":
-            with _running(job, model, pool, _prompt(job, model)) as (own, cache_limit):
-                yield from own.begin(cache_limit, 1, job.answer_prefix)
-                yield from own.attention()
+            yield from _attention(job, model, pool)
         elif job.kind == "prepare" and pool.cache_limit:
             yield from _prepare(job, model, pool)
     finally:
@@ -127,6 +126,18 @@ def _started(job: Job, model: LoadedModel, pool: Pool, own: Sequence, sampler: S
         family=job.checkpoint.family.model_types[0],
         settings_file=job.checkpoint.settings_file,
     )
+
+
+def _attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    *history, last = job.request.turns
+    neutral = (*history, replace(last, text=_NEUTRAL_PROMPT, task=None)), ()
+    weights: list[tuple[tuple[float, ...], ...]] = []
+    # The question comes last, so that it is the one that stays in the cache.
+    for turns, answer_prefix in (*([neutral] if job.relative else []), (job.request.turns, job.answer_prefix)):
+        with _running(job, model, pool, _prompt(job, model, turns)) as (own, cache_limit):
+            yield from own.begin(cache_limit, 1, answer_prefix)
+            weights.insert(0, (yield from own.attention(job.relative)))
+    yield Attention(*weights)
 
 
 def _prepare(job: Job, model: LoadedModel, pool: Pool) -> Steps:

@@ -12,7 +12,7 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from vlmdemo.answer import Attention, Finished, Progress, Token
+from vlmdemo.answer import Finished, Progress, Token
 from vlmdemo.engine.local.attention import watching
 from vlmdemo.engine.local.decode.lean import Row
 from vlmdemo.engine.local.device_errors import Overflow
@@ -45,7 +45,9 @@ class Sequence:
         """Prune the prompt and find it in the cache. `answer_prefix` is the part of an answer to go on from."""
         network, caches, self._answered = self._model.network, self._model.caches, len(answer_prefix)
         if evict_after := self._request.evict_after:
-            caches.features.hold_only({visual_key(visual, self._request.visitor) for visual in self.prompt.visuals})
+            caches.features.hold_only(
+                {visual_key(each, self._request.visitor): each.media.whole.identity for each in self.prompt.visuals}
+            )
         positions = yield from self._prune(network.positions(self.prompt))
         following = torch.arange(len(answer_prefix)) + positions.max() + 1
         self._positions = torch.cat([positions, following.expand(network.axes, -1)], dim=1)
@@ -109,7 +111,7 @@ class Sequence:
         yield Finished("length" if limit == wanted else "context")
 
     @torch.inference_mode()
-    def attention(self) -> Iterator[Waiting | Attention]:
+    def attention(self, middle_only: bool) -> Generator[Waiting, None, tuple[tuple[float, ...], ...]]:
         """Of the last token, which is the position that chose the next."""
         prompt, network = self.prompt, self._model.network
         yield from self.prefill(len(prompt.ids) - 1)
@@ -117,12 +119,14 @@ class Sequence:
         with watching(network.language_model) as rows:
             network.forward(ids, no_slot, None, self._positions[:, -1:], self.kv)
         self.kv.token_keys.append(self._keys[-1])
+        if middle_only:  # early layers attend by position, and the last ones to the text
+            rows = rows[len(rows) // 3 : math.ceil(len(rows) * 5 / 6)]
         on_slots = torch.stack(rows).mean(0)[prompt.slots].split([visual.tokens for visual in prompt.visuals])
         whole = (
             weights if kept is None else weights.new_zeros(len(kept)).masked_scatter_(kept, weights)
             for weights, kept in zip(on_slots, self.kept, strict=True)
         )
-        yield Attention(tuple(tuple(weights.tolist()) for weights in whole))
+        return tuple(tuple(weights.tolist()) for weights in whole)
 
     def _prune(self, positions: Tensor) -> Generator[Waiting, None, Tensor]:
         """Takes dropped tokens out of the prompt. Returns the positions of the rest, which stay as they were."""

@@ -76,11 +76,11 @@ def _attributes(text: str) -> dict[str, str]:
 def _mark(name: str, attributes: dict[str, str], body: str, visuals: Sequence[Visual]) -> Mark | None:
     time = grounding.seconds(attributes.get("t"))
     at = grounding.unnumbered(visuals, timed=time is not None)
-    width, height = visuals[at].media.size
+    right, bottom = visuals[at].media.box[2:]
     if body.count("(") != len(_PAIR.findall(body)):  # a polygon that lacks a corner would be another shape
         return None
     exact = (in_pixels(int(x), int(y), visuals[at]) for x, y in _PAIR.findall(body))
-    points = tuple((min(round(x), width - 1), min(round(y), height - 1)) for x, y in exact)
+    points = tuple((min(round(x), right - 1), min(round(y), bottom - 1)) for x, y in exact)
     label = attributes.get("mention", "")
     times = (time,) if time is not None and visuals[at].layout.frames and grounding.within(time, visuals[at]) else ()
     if name == "point_box":

@@ -14,7 +14,6 @@ function render() {
   fill(find(".name"), view.name, "textContent");
   fill(find(".device-warning"), view.warning, "textContent");
   for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
-  find(".memory").title = find(".memory").lastElementChild?.textContent ?? ""; // its line may be cut short
   element.closest("#toolbar")?.classList.toggle("fixed", view.fixed);
   find("form").hidden = !view.open;
   Object.assign(element.closest("[role=tabpanel]"), { cannot: view.cannot }).dispatchEvent(new Event("abilities"));

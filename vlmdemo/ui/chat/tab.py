@@ -15,11 +15,13 @@ from vlmdemo.chat.column import Column
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
 from vlmdemo.request import Turn
-from vlmdemo.ui.chat.tiles_panel import EMPTY, tiles_panel
+from vlmdemo.ui.chat.showcase import showcase
+from vlmdemo.ui.chat.tiles_panel import tiles_panel
 from vlmdemo.ui.parts import controls
 from vlmdemo.ui.parts.conversation_tab import ConversationTab
 from vlmdemo.ui.parts.draft import Draft
 from vlmdemo.ui.parts.item_tab import Call, Services
+from vlmdemo.ui.parts.viewers import key_of
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import Values, any_of, fixed, panel, widget
 
@@ -49,10 +51,11 @@ class ChatTab(ConversationTab):
                 with gr.Row(elem_id="seeing-head"):
                     fixed("<h2>What the model sees</h2>")
                     self.ready = fixed("", "ready")
+                fixed(showcase(), "showcase")
                 self.fields["budget"] = widget("budget", "auto")
                 info = "The share of a video's tokens to drop: those that change least from frame to frame"
                 self.fields["pruning"] = gr.Slider(0, 0.95, 0, step=0.05, label="Pruning", info=info, elem_id="pruning")
-                self.tiles = panel(EMPTY, "tiles")
+                self.tiles = panel("", "tiles")
         with talking:
             self.add_conversation(("transcript", "tasks", "message"), _WELCOME, "Ask, or drop or paste a file")
             with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
@@ -69,9 +72,13 @@ class ChatTab(ConversationTab):
         self.listen(makers.click, lambda call: self.set_controls(call.item, controls.makers_state(_model(call.item))))
         self.listen(auto.click, lambda call: self.set_controls(call.item, dict.fromkeys(controls.FIELDS, "")))
         self.listen(self.selector.refresh, self.refresh, [self.selector], **latest)
-        cutting = self.message.attached.change, fields["pages"].input, fields["budget"].input, fields["pruning"].input
+        cutting = [
+            self.message.attached.change,
+            *(fields[name].input for name in ("pages", "budget", "pruning", "trim")),
+        ]
         changes += [
             self.listen(any_of(*cutting), self.draw, [self.tiles], **latest),
+            self.listen(self.tiles.pick, self.cure),
             self.listen(self.selector.choose, self.choose, trigger_mode="always_last"),
             self.listen(fields["four_bit"].input, self.refresh, [self.selector], **latest),
         ]
@@ -104,6 +111,19 @@ class ChatTab(ConversationTab):
 
     def draw(self, call: Call) -> Values:
         return {self.tiles: tiles_panel(call.visitor, call.item, self.settings, self.engine.device.kind)}
+
+    def cure(self, call: Call) -> Values:
+        """A button under a picture in the tile view."""
+        item, name, value = call.item, str(call.data.name).partition(" ")[0], str(call.data.value)
+        if name != "whole":
+            changes = {"trim": bool(value)} if name == "trim" else {"budget": value}
+            return self.set_controls(item, changes) | self.draw(call)
+        draft = Draft.of(item)
+        for media in call.visitor.opened():
+            draft = draft.without_region(media) if key_of(media) == value else draft
+        draft.store(item)
+        self.history.save_controls(item)
+        return self.message.attachments(call.visitor, draft) | self.draw(call)
 
     def refresh(self, call: Call, **more: Any) -> Values:
         self._shown_loaded[call.item] = self.picker.loaded()

@@ -3,7 +3,7 @@
 from html import escape
 
 from vlmdemo.chat.conversation import Thread
-from vlmdemo.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
@@ -12,34 +12,33 @@ from vlmdemo.history.item import Item
 from vlmdemo.media import Media, parse_pages
 from vlmdemo.request import parse_budget
 from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.cures import cures
 from vlmdemo.ui.parts.draft import Draft
-from vlmdemo.ui.parts.viewers import crop_gallery, remarks, tiles_viewer, with_overview
+from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, key_of, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import problem
 from vlmdemo.units import plural
 from vlmdemo.views.summary import layout_facts
 
 _MOST_DRAWN = 12
-EMPTY = (
-    '<p class="hint">Attach an image or a video. Before anything is sent, this shows how the model will cut it up '
-    "and what that costs in tokens.</p>"
-)
+_MOST_TRIED_FOR_TRIM = 3  # as each must be decoded
 
 
 def tiles_panel(visitor: Visitor, item: Item, settings: Settings, device_kind: str) -> str:
     """The files not yet sent, then those of the conversation, latest turn first."""
     draft, model, thread = Draft.of(item), item.conversation.columns[0].model, item.conversation.threads[0]
     budget, pruning = item.state["budget"], min(max(item.state["pruning"] or 0.0, 0.0), 0.99)
+    trim = bool(item.state.get("trim"))
     problems: list[str] = []
     attached: list[Media] = []
     try:
         check_message("", len(draft.files), settings)
-        pages = parse_pages(draft.pages)
+        parse_pages(draft.pages)
     except UserError as error:
         return problem(error)
     for file in draft.files:
         try:
-            attached += visitor.open(file, settings, pages)
+            attached += draft.media(file, visitor, settings)
         except UserError as error:
             problems.append(problem(error))
     try:
@@ -47,34 +46,47 @@ def tiles_panel(visitor: Visitor, item: Item, settings: Settings, device_kind: s
         resolved = checkpoint.budget(parse_budget(budget), device_kind)
         latest_first = [media for exchange in reversed(thread) for media in exchange.question.media]
         # Laid out together, since a video is treated differently in company.
-        visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning)
+        visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning, trim)
     except UserError as error:
         return "".join([*problems, problem(error)])
     if not visuals:
-        return "".join(problems) or EMPTY
+        return "".join(problems)
     total, context = sum(visual.tokens for visual in visuals), checkpoint.geometry.context
     if total >= context:
         ways = "Lower the budget" + (", or choose fewer pages" if any(media.page for media in attached) else "")
         problems.append(problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
-    setting = "at its released setting" if resolved is None else f"on a budget of {resolved:,}"
+    setting = "at the model’s default" if resolved is None else f"on a budget of {resolved:,}"
     head = f"<b>{escape(short_name(model))}</b> {setting}"
     if len(visuals) > 1:
         head += f": {total:,} visual tokens in all"
     prunes = checkpoint.geometry.prunes and not checkpoint.server
     prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
-    cards = [_card(thread, checkpoint, visual, drawn=at < _MOST_DRAWN) for at, visual in enumerate(visuals)]
+    cutting, cards = Cutting(checkpoint, resolved, pruning), []
+    for at, (visual, given) in enumerate(zip(visuals, attached + latest_first, strict=True)):
+        offered = cures(cutting, visual, not trim and at < _MOST_TRIED_FOR_TRIM) if at < _MOST_DRAWN else ""
+        if visual.media != given:
+            offered += _way_back("trim 0", "", "Keep the margins")
+        if given.region and at < len(attached):
+            offered += _way_back("whole", key_of(given), "Send it whole")
+        cards.append(_card(thread, cutting, visual, offered, drawn=at < _MOST_DRAWN))
     return f'<div>{"".join(problems)}</div><p class="lead{" prunable" if prunable else ""}">{head}</p>{"".join(cards)}'
 
 
-def _card(thread: Thread, checkpoint: Checkpoint, visual: Visual, drawn: bool) -> str:
+def _way_back(name: str, value: str, label: str) -> str:
+    return f'<button type="button" class="plain" data-pick="{name}" value="{value}">{label}</button>'
+
+
+def _card(thread: Thread, cutting: Cutting, visual: Visual, offered: str, drawn: bool) -> str:
+    checkpoint = cutting.checkpoint
     answered = (each for each in thread if each.answer.started and each.answer.started.model == checkpoint.id)
     kept = next(filter(None, (exchange.kept(visual) for exchange in answered)), None)
     facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in layout_facts(visual).items())
     if visual.tokens < visual.layout.visual_tokens and not kept:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
-    viewer = tiles_viewer(checkpoint, visual, kept) if drawn else ""
+    viewer = tiles_viewer(cutting, visual, kept, as_received=True) if drawn else ""
     return (
         f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">'
         f"{plural(visual.tokens, 'visual token')}</span></header>{viewer}"
-        f"{with_overview(visual, f'<dl>{facts}</dl>{remarks(visual)}')}{crop_gallery(checkpoint, visual)}</article>"
+        f"{remarks(visual, offered)}{with_overview(visual, f'<dl>{facts}</dl>')}"
+        f"{crop_gallery(checkpoint, visual)}</article>"
     )

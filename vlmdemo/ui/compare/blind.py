@@ -25,10 +25,10 @@ def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str
         return {"error": "This column gave no answer. Reveal the columns to see why."}
     grounded = exchange.grounded
     text = masked(_LEFT_OVER.sub("", grounded.prose), rivals)
-    points = [point for mark in grounded.marks for point in _as_points(mark, masked(mark.label, rivals))]
+    points = [point for mark in exchange.marks for point in _as_points(mark, masked(mark.label, rivals))]
     viewers = (
-        f"<figure>{viewer(uncut(visual.media), mark_layers(points, at), brief=True)}</figure>"
-        for at, visual in enumerate(exchange.visuals)
+        f"<figure>{viewer(uncut(media), mark_layers(points, at), brief=True)}</figure>"
+        for at, media in enumerate(exchange.request.media if exchange.request else ())
         if any(point.input == at for point in points)
     )
     notes = "" if exchange.answer.finish == "stop" else "<p>This answer was cut off.</p>"

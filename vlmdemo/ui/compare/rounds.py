@@ -9,12 +9,15 @@ from vlmdemo.arena.agreement import matched_marks, word_diff
 from vlmdemo.arena.blind import can_vote
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.checkpoints import short_name
+from vlmdemo.families.plan import uncut
 from vlmdemo.history.item import Item
+from vlmdemo.request import show_budget
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.column_editor import LETTERS, letter
+from vlmdemo.ui.parts.cures import cures
 from vlmdemo.ui.parts.reply import progress_bar
 from vlmdemo.ui.parts.transcript import Parts, Transcript, question, state_of
-from vlmdemo.ui.parts.viewers import remarks, viewer
+from vlmdemo.ui.parts.viewers import Cutting, remarks, viewer
 from vlmdemo.ui.parts.widgets import choice
 from vlmdemo.units import plural
 from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
@@ -52,16 +55,31 @@ class Rounds(Transcript):
     def cell(self, turn: int, column: int, busy: bool) -> Parts:
         exchange, title = self.conversation.exchange(turn, column), self.conversation.columns[column].title
         if started := exchange.answer.started:  # the column may have been changed since
+            started = exchange.answer.first_look.started or started
             precision = show_precision(started.precision)
-            title = f"{short_name(started.model)}, {precision}, budget {started.budget or 'released'}"
+            budget = f"budget {started.budget}" if started.budget else show_budget(None)
+            title = f"{short_name(started.model)}, {precision}, {budget}"
         head = {"head": f"{letter(column)}<b>{escape(title)}</b>"}
         if not (exchange.request or exchange.answer.finish):
             return head | {
                 "guide": "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
             }
         state = exchange, id(started), bool(exchange.grounded.marks)
-        tiles = self.cached(("tiles", turn, column), state, lambda: _tiles(exchange, title))
+        tiles = self.cached(("tiles", turn, column), state, lambda: self._tiles(turn, column, title))
         return head | super().cell(turn, column, busy) | {"tiles": tiles}
+
+    def _tiles(self, turn: int, column: int, title: str) -> str:
+        exchange = self.conversation.exchange(turn, column)
+        if (started := exchange.answer.first_look.started) is None:
+            return ""
+        own = started.visuals[len(started.visuals) - len(exchange.question.media) :]
+        cutting, tiles = Cutting.of(started) if self._on_offer(started.model) else None, ""
+        for each in [visual for visual in own if visual.tokens][:_MOST_DRAWN]:
+            layers = [pruning_layer(each.layout, exchange.kept(each)), *tile_layers(each.layout)]
+            offered = cures(cutting, each, not started.options.trim, column) if cutting else ""
+            tiles += viewer(each, layers, "comparison", cutting=cutting, title=title) + remarks(each, offered)
+        folded = "" if exchange.grounded.marks or exchange.answer.closer else " open"
+        return tiles and f"<details{folded}><summary>What it saw</summary>{tiles}</details>"
 
 
 def _blind_round(exchanges: Sequence[Exchange], running: bool) -> Parts:
@@ -79,22 +97,6 @@ def _hidden_progress(exchanges: Sequence[Exchange]) -> Progress:
     return Progress(
         f"{done} of {len(exchanges)} have answered. They are shown together.", done / len(exchanges) or None
     )
-
-
-def _tiles(exchange: Exchange, title: str) -> str:
-    own = [visual for visual in exchange.visuals if visual.tokens and visual.media in exchange.question.media]
-    tiles = "".join(
-        viewer(
-            each,
-            [pruning_layer(each.layout, exchange.kept(each)), *tile_layers(each.layout)],
-            "comparison",
-            title=title,
-        )
-        + remarks(each)
-        for each in own[:_MOST_DRAWN]
-    )
-    folded = "" if exchange.grounded.marks else " open"
-    return tiles and f"<details{folded}><summary>What it saw</summary>{tiles}</details>"
 
 
 def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
@@ -117,10 +119,11 @@ def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
 
 
 def _overlay(exchanges: Sequence[Exchange]) -> str:
-    marks = {at: exchange.grounded.marks for at, exchange in enumerate(exchanges) if exchange.grounded.marks}
+    marks = {at: exchange.marks for at, exchange in enumerate(exchanges) if exchange.marks}
     if len(marks) < 2:
         return ""
-    visuals, viewers = exchanges[next(iter(marks))].visuals, []
+    request, viewers = exchanges[next(iter(marks))].request, []
+    visuals = [uncut(media.whole) for media in request.media] if request else []
     for input in sorted({mark.input for found in marks.values() for mark in found})[:12]:
         layers: list[Layer] = []
         for at, found in marks.items():

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 class View:
     name: str = ""  # the prose, or one of `reply.VIEWS`
     token: int | None = None  # whose attention is wanted
+    relative: bool = False  # divided by a neutral prompt's
     progress: Progress | None = None
     attention: Attention | None = None
     error: str = ""
@@ -30,17 +31,17 @@ def view_of(exchange: Exchange) -> View:
     return _views.get(exchange, _PROSE)
 
 
-def change_view(exchange: Exchange, name: str, token: int | None, engine: Engine, visitor: str) -> Iterator[None]:
+def change_view(exchange: Exchange, view: View, engine: Engine, visitor: str) -> Iterator[None]:
     """Yields for each redraw. With a token, it works out that token's attention."""
-    if token is not None and not (exchange.answer.started and 0 <= token < len(exchange.answer.tokens)):
-        token = None
-    view = _views[exchange] = View(name, token)
+    if view.token is not None and not (exchange.answer.started and 0 <= view.token < len(exchange.answer.tokens)):
+        view = replace(view, token=None)
+    _views[exchange], token = view, view.token
     yield
     if token is None:
         return
     try:
-        request = replace(exchange.resolved_request, visitor=visitor)
-        with closing(engine.attention(request, exchange.answer.token_ids[:token])) as events:
+        request = replace(exchange.shown_request, visitor=visitor)
+        with closing(engine.attention(request, exchange.answer.token_ids[:token], view.relative)) as events:
             for event in events:
                 if view_of(exchange) is not view:  # another word has been chosen since
                     return

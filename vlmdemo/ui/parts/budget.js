@@ -7,6 +7,7 @@ function show(budget) {
   for (const button of element.querySelectorAll("button")) button.ariaPressed = button.value === budget;
   slider.classList.toggle("idle", named);
   if (Number(budget) > 0) slider.value = Math.log2(budget);
+  slider.ariaValueText = named ? element.querySelector("[aria-pressed=true]").textContent : `${budget} visual tokens`;
   if (named || document.activeElement !== field) field.value = named ? "" : budget;
 }
 

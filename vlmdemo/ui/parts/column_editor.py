@@ -16,7 +16,8 @@ from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.errors import UserError
-from vlmdemo.request import Sampling
+from vlmdemo.request import Sampling, show_budget
+from vlmdemo.ui.parts.controls import SWITCHES
 from vlmdemo.units import show_bytes
 from vlmdemo.views.scene import colour
 
@@ -62,6 +63,8 @@ def edit(conversation: Conversation, name: str, value: str | bool, counts: range
         columns[at] = _with_model(columns[at], str(value))
     elif what == "four_bit":
         columns[at] = replace(columns[at], four_bit=bool(value))
+    elif what in SWITCHES:
+        columns[at] = columns[at].with_switch(what, bool(value))
     elif what == "makers":
         columns[at] = replace(columns[at], **_makers(columns[at].model))
     elif what in ("budget", *_SAMPLING):
@@ -91,12 +94,19 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool,
     name = f"column {at + 1}"
 
     def field(setting: str, label: str, usual: str) -> str:
-        value = escape(str(column.settings.get(setting, "")))
+        value = column.settings.get(setting, "")
+        value = escape(show_budget(value) if value == "released" else str(value))
         return (
             f'<label>{label}<input type="text" data-pick="{setting} {at}" value="{value}" placeholder="{usual}" '
             f'aria-label="{label} of {name}"></label>'
         )
 
+    switches = "".join(
+        f'<label title="{hint}"><input type="checkbox" data-pick="{switch} {at}" aria-label="{label} in {name}"'
+        f"{' checked' if switch in column.switches else ''}>{label}</label>"
+        for switch, (label, hint) in SWITCHES.items()
+    )
+    is_set = column.switches or column.settings.keys() & _SAMPLING
     remove = f'<button type="button" class="quiet" data-pick="remove {at}" aria-label="Remove {name}">✕</button>'
     checked = " checked" if column.four_bit else ""
     offer = next((each for each in offers if each.model == column.model), None)
@@ -107,7 +117,8 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool,
         f"<label{' hidden' if has_fixed_precision(column.model) else ''}>"
         f'<input type="checkbox" data-pick="four_bit {at}" aria-label="4-bit in {name}"{checked}>'
         f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"
-        f"<details><summary>Sampling and pruning{' (set)' if column.settings.keys() & _SAMPLING else ''}</summary>"
+        f"<details><summary>Trim, closer look and sampling{' (set)' if is_set else ''}</summary>"
+        f'<div class="fields">{switches}</div>'
         f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
         f'<button type="button" class="quiet" data-pick="makers {at}">Use the maker’s settings</button>'
         "</details></div>"

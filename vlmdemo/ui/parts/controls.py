@@ -25,11 +25,19 @@ FIELDS = {
 }
 
 
-def option_fields() -> dict[str, gr.Textbox]:
-    fields = {"system": gr.Textbox("", label="System prompt", lines=2, placeholder="None")}
+SWITCHES = {
+    "trim": ("Trim margins", "Leave out the blank margins of pictures"),
+    "closer": ("Always look closer", "Ask again about the part that the model attends to"),
+}
+
+
+def option_fields() -> dict[str, Any]:
+    fields: dict[str, Any] = {"system": gr.Textbox("", label="System prompt", lines=2, placeholder="None")}
     with gr.Row(elem_classes="answer-fields"):
         for name, (label, info) in FIELDS.items():
             fields[name] = gr.Textbox("", label=label, info=info, placeholder="Auto", max_lines=1, min_width=150)
+    with gr.Row():
+        fields |= {name: gr.Checkbox(False, label=label, info=info) for name, (label, info) in SWITCHES.items()}
     return fields
 
 
@@ -38,6 +46,8 @@ def options_of(state: State, settings: Settings) -> Options:
         budget=parse_budget(state.get("budget", "auto")),
         system=state["system"] or "",
         pruning=state.get("pruning") or 0.0,
+        trim=bool(state.get("trim")),
+        closer=bool(state.get("closer")),
         **{name: parse_option(name, state[name] or "") for name in FIELDS},
     )
     check_options(options, settings)
@@ -49,7 +59,7 @@ def state_of(options: Options, settings: Settings) -> State:
     if options.max_new_tokens:
         given["max_new_tokens"] = min(options.max_new_tokens, settings.max_answer_tokens)
     others = {"budget": str(options.budget), "pruning": min(options.pruning, 0.95), "system": options.system}
-    return {name: _as_typed(given[name]) for name in FIELDS} | others
+    return {name: _as_typed(given[name]) for name in FIELDS} | {name: given[name] for name in SWITCHES} | others
 
 
 def makers_state(model: str) -> State:

@@ -3,6 +3,7 @@
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -16,17 +17,18 @@ from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.checks import check_task
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
-from vlmdemo.media import Media, Pages
+from vlmdemo.media import Media, Pages, cut, parse_region
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
-from vlmdemo.ui.parts.answer_view import change_view
+from vlmdemo.ui.parts.answer_view import View, change_view
 from vlmdemo.ui.parts.controls import options_of
 from vlmdemo.ui.parts.draft import Draft
-from vlmdemo.ui.parts.examples import EXAMPLES, example_cards
+from vlmdemo.ui.parts.examples import EXAMPLES, SMALL_BUDGET, Example, example_cards
 from vlmdemo.ui.parts.item_tab import Call, ItemTab
 from vlmdemo.ui.parts.message_box import MessageBox
 from vlmdemo.ui.parts.pacing import redraws
 from vlmdemo.ui.parts.transcript import Transcript
+from vlmdemo.ui.parts.viewers import key_of
 from vlmdemo.ui.parts.widgets import Values, on, warn, widget
 from vlmdemo.ui.server.addresses import download
 
@@ -58,7 +60,8 @@ class ConversationTab(ItemTab):
         self.listen(self.transcript.redraw, self.redraw, [self.transcript], quiet=True, inputs={self.address})
         attached = message.attached.change, self.attached, [message.pages, message.previews]
         self.listen(*attached, quiet=True, inputs={self.address, box}, trigger_mode="always_last")
-        return [self.listen(box.submit, self.send), self.listen(self.transcript.act, self.act)]
+        changes = (box.submit, self.send), (self.transcript.act, self.act), (self.transcript.region, self.take_region)
+        return [self.listen(*change) for change in changes]
 
     # What a tab may add to.
 
@@ -114,7 +117,22 @@ class ConversationTab(ItemTab):
         return {self.transcript: self.transcript_of(call.item).update(busy=call.item in _also_redrawn) | {"save": link}}
 
     def attached(self, call: Call) -> Values:
-        return self.message.attachments(call.visitor, Draft.of(call.item))
+        (draft := Draft.of(call.item)).store(call.item)  # a region goes with its file
+        return self.message.attachments(call.visitor, draft)
+
+    def take_region(self, call: Call) -> Values:
+        """Into the message being written."""
+        draft, visitor = Draft.of(call.item), call.visitor
+        known = [*call.item.conversation.media, *visitor.opened(), *(visitor.tiles.inputs if visitor.tiles else ())]
+        alike = [media for media in known if key_of(media) == call.data.key]
+        if not alike:
+            raise UserError("That picture is no longer here. Attach it again.")
+        attached = [media for media in alike if media.path in draft.files]
+        region = cut((attached or alike)[0], parse_region(call.data.box, call.data.span))
+        (draft := draft.with_region(region, bool(attached))).store(call.item)
+        self.history.save_controls(call.item)
+        busy = call.item.busy.locked()
+        return self.message.holding(visitor, draft, busy) | self.beside(call, busy)
 
     def stop(self, call: Call) -> None:
         call.item.stop_asked = True
@@ -124,7 +142,8 @@ class ConversationTab(ItemTab):
         exchange, transcript = item.conversation.exchange(turn, int(call.data.column)), self.transcript_of(item)
         if token is not None and exchange.request:
             self.picker.check(exchange.request.model)
-        for _ in change_view(exchange, str(call.data.view), token, self.engine, call.visitor.id):
+        wanted = View(str(call.data.view), token, bool(call.data.relative))
+        for _ in change_view(exchange, wanted, self.engine, call.visitor.id):
             if (riding := _also_redrawn.get(item)) is not None:
                 riding.add(turn)
             yield {self.transcript: transcript.update([turn]) if riding is None else gr.skip()}
@@ -148,14 +167,17 @@ class ConversationTab(ItemTab):
                 (draft := Draft.of(item).with_undone(conversation.undo())).store(item)
                 return self.message.holding(call.visitor, draft) | {self.task: draft.task}
             if action == "example":
-                self._ask(call, EXAMPLES[at].draft)
-            elif action == "retry":
+                return self._ask_example(call, EXAMPLES[at])
+            if action == "retry":
                 conversation.retry()
             elif action == "edit":
                 conversation.edit(at, with_text(conversation.exchange(at).question, str(call.data.text), self.settings))
             elif request := conversation.exchange(len(conversation) - 1, at).request:
                 self.picker.check(request.model)
-                conversation.continue_answer(at) if action == "continue" else conversation.resample(at)
+                if action == "closer":
+                    conversation.look_closer(at, parse_region(call.data.text))
+                else:
+                    conversation.continue_answer(at) if action == "continue" else conversation.resample(at)
             return {}
 
         if action == "new":
@@ -163,7 +185,9 @@ class ConversationTab(ItemTab):
             draft.store(call.item)
             Draft("", []).store(item)
             self.history.save_controls(item)
-            yield self.addressed(call, push=True) | self.redraw(call) | self.beside(call, busy=False)
+            lent, own = item.state.get("example_budget", (None, None))
+            restored = self.set_controls(call.item, {"budget": own}) if lent and lent == item.state["budget"] else {}
+            yield restored | self.addressed(call, push=True) | self.redraw(call) | self.beside(call, busy=False)
         elif action != "example" and call.data.revision != item.revision:
             warn(f"This {self.kind} has changed since this page showed it, so nothing was done. It is up to date now.")
             yield self.redraw(call) | self.beside(call, item.busy.locked())
@@ -173,7 +197,7 @@ class ConversationTab(ItemTab):
     def question_of(self, call: Call, draft: Draft) -> Turn:
         def open_file(path: Path, settings: Settings, pages: Pages) -> list[Media]:
             try:
-                return call.visitor.open(path, settings, pages)
+                return draft.media(path, call.visitor, settings)
             except UserError as error:
                 way = f"To send without it, remove attachment {draft.files.index(path) + 1} of {len(draft.files)}."
                 raise UserError(f"{error} {way}") from error
@@ -183,6 +207,19 @@ class ConversationTab(ItemTab):
     def _ask(self, call: Call, draft: Draft) -> None:
         self.check(call.item, question := self.question_of(call, draft))
         call.item.conversation.ask(question)
+
+    def _ask_example(self, call: Call, example: Example) -> Values:
+        item, conversation = call.item, call.item.conversation
+        self._ask(call, example.draft)
+        if example.needs != "closer":
+            return {}
+        # The control shows the example's budget, and gets its own back with the next chat.
+        item.state["example_budget"] = str(SMALL_BUDGET), item.state["budget"]
+        conversation.shared = replace(conversation.shared, budget=SMALL_BUDGET)
+        asked = conversation.exchange(turn := len(conversation) - 1)
+        request = conversation.request(0, turn, asked.question)
+        asked.request = replace(request, options=replace(request.options, closer=True))
+        return self.set_controls(item, {"budget": str(SMALL_BUDGET)})
 
     def _apply(self, call: Call, change: Callable[[], Values], asks: bool = True) -> Iterator[Values]:
         """Change the conversation, and then answer what is open if that is called for."""

@@ -6,25 +6,34 @@ from typing import NamedTuple
 
 from vlmdemo.bundled import FOLDER
 from vlmdemo.media import open_media
+from vlmdemo.request import TASKS
 from vlmdemo.ui.parts.draft import Draft
 from vlmdemo.views.markup import data_url, shrunk
+
+SMALL_BUDGET = 64  # too little for the small print, in any family
 
 
 class Example(NamedTuple):
     kind: str
     prompt: str
     files: tuple[str, ...]
+    needs: str = ""  # a task, or `closer`. The page shows the first six that the model can do.
 
     @property
     def draft(self) -> Draft:
-        return Draft(self.prompt, [FOLDER / name for name in self.files])
+        return Draft(
+            self.prompt, [FOLDER / name for name in self.files], task=self.needs if self.needs in TASKS else ""
+        )
 
 
 EXAMPLES = (
+    Example("Small print: see it look closer", "What is the ticket number?", ("ticket.png",), "closer"),
+    Example("Point at", "the spoon", ("coffee.png",), "point"),
+    Example("Draw boxes around", "coins", ("coins.png",), "detect"),
     Example("Photo", "Describe this animal in one sentence.", ("chelsea.png",)),
-    Example("Document", "What is the total due?", ("invoice.png",)),
-    Example("Chart", "Which fruit sold the most?", ("chart.png",)),
     Example("Video", "What happens in this video?", ("ball.mp4",)),
+    Example("Chart", "Which fruit sold the most?", ("chart.png",)),
+    Example("Document", "What is the total due?", ("invoice.png",)),
     Example("Counting", "How many coins are there?", ("coins.png",)),
     Example("Two photos", "What does each photo show?", ("rocket.jpg", "coffee.png")),
 )
@@ -37,7 +46,8 @@ def example_cards() -> str:
         images = (shrunk(open_media(path)[0].load(720), 360) for path in example.draft.files)
         pictures = "".join(f'<img src="{data_url(image)}" alt="">' for image in images)
         cards.append(
-            f'<button type="button" data-do="example" data-at="{at}"><span class="pictures">{pictures}</span>'
+            f'<button type="button" data-do="example" data-at="{at}" data-needs="{example.needs}">'
+            f'<span class="pictures">{pictures}</span>'
             f"<small>{example.kind}</small><span>{escape(example.prompt)}</span></button>"
         )
     return "".join(cards)

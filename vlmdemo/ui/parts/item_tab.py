@@ -59,7 +59,7 @@ class ItemTab:
 
     def new_item(self, visitor: Visitor, like: Item | None = None) -> Item:
         """Empty, with the columns and controls of `like`."""
-        state = {name: like.state[name] if like else field.value for name, field in self.fields.items()}
+        state = {name: (like.state if like else {}).get(name, field.value) for name, field in self.fields.items()}
         conversation = Conversation(like.conversation.columns if like else self.first_columns())
         return self.history.add(Item(self.kind, visitor.owner, conversation, state))
 

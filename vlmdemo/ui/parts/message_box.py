@@ -13,7 +13,7 @@ from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.draft import Draft
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import Values, hidden, on
-from vlmdemo.ui.server.addresses import SMALL, source
+from vlmdemo.ui.server.addresses import thumbnail
 
 
 class MessageBox:
@@ -55,9 +55,10 @@ class MessageBox:
         """Their thumbnails, since a browser cannot draw a PDF or a HEIC, and the Pages field if one has pages."""
         files = draft.files[: self._settings.max_attachments]
         pages: dict[str, Any] = {"visible": "hidden", "value": ""}
-        if any(visitor.has_pages(file, self._settings) for file in files):
+        cut = {part.name for part in draft.parts}
+        if any(visitor.has_pages(file, self._settings) for file in files if file.name not in cut):
             pages = {"visible": True, "value": draft.pages} if with_range else {"visible": True}
-        previews = [(file.name, self._thumbnail(visitor, file)) for file in files]
+        previews = [self._preview(visitor, draft, file) for file in files]
         return {self.pages: gr.update(**pages), self.previews: json.dumps(previews)}
 
     def accept(self, draft: Draft) -> Values:
@@ -68,14 +69,16 @@ class MessageBox:
     def buttons(self, busy: bool) -> Values:
         return {self.box: gr.update(submit_btn=not busy, stop_btn=busy)}
 
-    def holding(self, visitor: Visitor, draft: Draft) -> Values:
-        box = gr.update(value=draft.box, submit_btn=True, stop_btn=False)
+    def holding(self, visitor: Visitor, draft: Draft, busy: bool = False) -> Values:
+        box = gr.update(value=draft.box, submit_btn=not busy, stop_btn=busy)
         return {self.box: box} | self.attachments(visitor, draft, with_range=True)
 
-    def _thumbnail(self, visitor: Visitor, file: Path) -> str | None:
+    def _preview(self, visitor: Visitor, draft: Draft, file: Path) -> tuple[str, str | None]:
         try:
-            return source(visitor.open(file, self._settings)[0], SMALL).format(0)
+            if regions := draft.regions(file, visitor, self._settings):
+                return f"Part of {file.name}", thumbnail(regions[0])
+            return file.name, thumbnail(visitor.open(file, self._settings)[0])
         except TooManyPages:
-            return source(visitor.open(file, self._settings, parse_pages("1"))[0], SMALL).format(0)
+            return file.name, thumbnail(visitor.open(file, self._settings, parse_pages("1"))[0])
         except UserError:
-            return None  # the tile view says why
+            return file.name, None  # the tile view says why

@@ -112,7 +112,8 @@ class ModelPicker:
 
 def _cannot(model: str) -> dict[str, str]:
     checkpoint = resolve(model)
-    return {task: reason for task in TASKS if (reason := checkpoint.why_not(task))}
+    tasks = {task: reason for task in TASKS if (reason := checkpoint.why_not(task))}
+    return tasks | ({"closer": "A server does not tell its attention."} if checkpoint.server else {})
 
 
 def _summary(each: ModelInfo, four_bit: bool) -> str:
@@ -120,8 +121,10 @@ def _summary(each: ModelInfo, four_bit: bool) -> str:
         return "runs on a server" + (' · <span class="warn">non-commercial</span>' if each.commercial is False else "")
     download = f"{show_bytes(each.download_bytes)} to download" if each.download_bytes else "its weights are not here"
     facts = ["downloaded" if each.downloaded else download, *(["4-bit"] if each.fixed_precision == "4bit" else [])]
-    facts.append(f"needs {show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} of memory")
-    if not (each.fits_4bit if four_bit else each.fits):
+    fits = each.fits_4bit if four_bit else each.fits
+    if four_bit or not fits:  # only then does it matter
+        facts.append(f"needs {show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} of memory")
+    if not fits:
         facts.append(f'<span class="warn">{"fits only in 4-bit" if each.fits_4bit else "too large for here"}</span>')
     if each.commercial is False:
         facts.append('<span class="warn">non-commercial</span>')

@@ -9,15 +9,17 @@ import shlex
 from html import escape
 from typing import Any
 
-from vlmdemo.answer import Progress, Started
+from vlmdemo.answer import Answer, Progress, Started
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import command, provenance, reasoning_note
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.checkpoints import short_name
 from vlmdemo.families.family import Family
+from vlmdemo.request import show_budget
 from vlmdemo.ui.parts.answer_view import View, view_of
-from vlmdemo.ui.parts.viewers import viewer
+from vlmdemo.ui.parts.closer_view import closer_view
+from vlmdemo.ui.parts.viewers import Cutting, show_note, viewer
 from vlmdemo.views.answer_layers import answer_layers, marks_file
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.markup import prose, token_spans
@@ -50,20 +52,28 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
         error += " Undo brings back what this edit replaced."
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
     facts = answer_facts(answer) if answer.started or not error else []
+    cut_short = facts[-1:] if answer.finish not in (None, "stop") else []  # which shows while the rest is folded
+    draws = on_offer and (answer.closer or view.attention or exchange.grounded.marks)
     return {
         "progress": "" if answer.finish or text or reasoning else progress_bar(answer.progress or Progress("Starting")),
         "reasoning": reasoning,
         "answer": _in_pieces(body),
         "guide": _guide(view),
-        "viewers": _in_pieces(_viewers(exchange, view)),
+        "viewers": _in_pieces(_viewers(exchange, view, Cutting.of(answer.first_look.started) if draws else None)),
+        "closer": closer_view(exchange, Cutting.of(_last_look(answer)) if draws and latest else None),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _notes(exchange, latest) if note),
         "next": _next_step(exchange) if latest else "",
-        "facts": "".join(f"<li>{escape(fact)}</li>" for fact in facts),
+        "facts": "".join(f"<li{' class=ending' if fact in cut_short else ''}>{escape(fact)}</li>" for fact in facts),
         "views": _buttons(exchange, view, on_offer) if answer.tokens else "",
+        "actions": _actions(exchange, on_offer, alone=len(conversation.columns) == 1),
         "raw": text,
         "marks": json.dumps(marks_file(exchange)) if exchange.grounded.marks and answer.finish else "",
     }
+
+
+def _last_look(answer: Answer) -> Started | None:
+    return answer.closer.answers[-1].started if answer.closer else None
 
 
 def _in_pieces(html: str) -> list[str]:
@@ -76,7 +86,7 @@ def _notes(exchange: Exchange, latest: bool) -> list[str]:
     notes = [*(answer.started.notes if answer.started else ())]
     notes += [note for visual in exchange.visuals if visual.pruning for note in warnings(visual)]
     return [
-        *(note.text for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
+        *(show_note(note) for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
         exchange.grounded.note if answer.finish else "",  # while an answer streams, its last mark is always unfinished
         reasoning_note(answer, "Answer length in the settings below", latest and exchange.can_continue),
     ]
@@ -123,6 +133,7 @@ def _recipe(conversation: Conversation, turn: int, column: int) -> str:
     thread = conversation.threads[column][: turn + 1]
     made = provenance(thread[-1])
     made["versions"] = ", ".join(map(" ".join, made["versions"].items()))
+    made |= {"budget": show_budget(made["budget"]), "trim": "yes" if made["trim"] else None}
     shown = {name: value for name, value in made.items() if value not in (None, "")}
     rows = "".join(f"<dt>{name.replace('_', ' ')}</dt><dd>{escape(str(value))}</dd>" for name, value in shown.items())
     line, hint = command(thread), "Run this in the folder that holds the files."
@@ -136,20 +147,31 @@ def _recipe(conversation: Conversation, turn: int, column: int) -> str:
 
 
 def _guide(view: View) -> str:
-    if view.token is None:
+    if view.name != "attention":
         return _GUIDES.get(view.name, "")
+    switch = (
+        f'<button type="button" class="quiet" data-relative aria-pressed="{str(view.relative).lower()}" '
+        'title="Cancels what draws the model whatever it is asked. Look closer goes by this.">'
+        "Against a neutral prompt</button>"
+    )
+    return f"<span>{_attention_guide(view)}</span>{switch}"
+
+
+def _attention_guide(view: View) -> str:
+    if view.token is None:
+        return _GUIDES["attention"]
     if view.error:
         return f'<span class="warn">{escape(view.error)}</span>'
     if view.attention is None:
         return progress_bar(view.progress or Progress("Starting"))
     share = sum(map(sum, view.attention.weights))
-    return (
-        f"Attention, averaged over heads and layers: {share:.1%} of it is on visual tokens, as drawn. "
-        "It shows where the model looked, and does not explain its answer."
-    )
+    drawn = f"Attention, averaged over heads and layers: {share:.1%} of it is on visual tokens, as drawn."
+    if view.relative:
+        drawn = "Attention in the middle layers, divided by that for a request to describe the picture."
+    return f"{drawn} It shows where the model looked, and does not explain its answer."
 
 
-def _viewers(exchange: Exchange, view: View) -> str:
+def _viewers(exchange: Exchange, view: View, cutting: Cutting | None) -> str:
     attention = view.attention
     layers, figures = answer_layers(exchange, attention, _word(exchange, view)), []
     shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(exchange.visuals)
@@ -162,7 +184,12 @@ def _viewers(exchange: Exchange, view: View) -> str:
         caption = escape(visual.media.name) + (f": {shares[at]:.1%}" if attention else "")
         caption = caption if len(exchange.visuals) > 1 else ""
         drawn = viewer(
-            visual, layers[at], brief=True, title=short_name(exchange.request.model if exchange.request else ""), **more
+            visual,
+            layers[at],
+            brief=True,
+            cutting=cutting,
+            title=short_name(exchange.request.model if exchange.request else ""),
+            **more,
         )
         figures.append(f"<figure>{drawn}<figcaption>{caption}</figcaption></figure>")
     if len(layers) > len(figures):
@@ -188,4 +215,19 @@ def _buttons(exchange: Exchange, view: View, on_offer: bool) -> str:
     ]
     if exchange.grounded.marks and exchange.answer.finish:
         buttons.append('<button type="button" class="quiet" data-keep="marks" title="Download as JSON">Marks</button>')
-    return "".join(buttons) + '<button type="button" class="quiet" data-keep="copy">Copy</button>'
+    return "".join(buttons)
+
+
+def _actions(exchange: Exchange, on_offer: bool, alone: bool) -> str:
+    """Those with `data-last` show under the last answer only. A comparison has one Retry for all its columns."""
+    actions = [('data-keep="copy"', "Copy", "Copy the answer")] if exchange.answer.tokens else []
+    if alone and exchange.answer.finish:
+        actions.append(
+            ('data-last data-do="retry"', "Retry", "Answer again, with the model and settings as they are now")
+        )
+    if on_offer and exchange.can_look_closer and not exchange.answer.closer:
+        hint = "Ask again about the part of the picture that the model attends to"
+        actions.append(('data-last data-do="closer"', "Look closer", hint))
+    return "".join(
+        f'<button type="button" class="quiet" {data} title="{hint}">{label}</button>' for data, label, hint in actions
+    )

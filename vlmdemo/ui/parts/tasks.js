@@ -13,9 +13,9 @@ const PLACEHOLDERS = {
 
 function render() {
   const [cannot, box] = [tab.cannot ?? {}, tab.querySelector(".message-box textarea")];
-  for (const button of element.querySelectorAll("button")) {
-    Object.assign(button, { ariaPressed: button.value === props.value, title: cannot[button.value] ?? "" });
-    button.classList.toggle("unable", button.value in cannot);
+  for (const button of element.querySelectorAll("button[value]")) {
+    const chosen = button.value === props.value; // which stays, to be put right, if the next model cannot do it
+    Object.assign(button, { ariaPressed: chosen, hidden: button.value in cannot && !chosen });
   }
   element.querySelector("p").textContent = cannot[props.value] ?? "";
   if (!box) return;
@@ -24,7 +24,7 @@ function render() {
 }
 
 element.addEventListener("click", ({ target }) => {
-  if (!target.matches("button")) return;
+  if (!target.matches("button[value]")) return;
   props.value = target.value === props.value ? "" : target.value;
   render();
   trigger("input");

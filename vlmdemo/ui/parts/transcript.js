@@ -93,12 +93,33 @@ element.addEventListener("keydown", (event) => {
     event.target.form.requestSubmit();
   }
 });
+// A region from a viewer in this tab. The Tiles tab has no conversation, so its regions go to the chat.
+const tab = element.closest("[role=tabpanel]");
+addEventListener("region", ({ target, detail: { closer, ...region } }) => {
+  if (!(tab.contains(target) || (!comparing && target.closest("#lineup")))) return;
+  if (closer && !target.closest(".exchange").nextElementSibling) return act("closer", numberOf(target.closest(".cell")), String(region.box));
+  trigger("region", region);
+  if (!tab.contains(target)) window.vlmdemo.showTab("chat");
+  requestAnimationFrame(() => {
+    tab.querySelector(".message-box").scrollIntoView({ block: "nearest" });
+    window.vlmdemo.refocus();
+  });
+});
+
+// The first six that the model can do. Only the selector knows which those are.
+function showExamples() {
+  const cards = [...find(".examples").children];
+  const able = cards.filter(({ dataset: { needs } }) => !needs || (tab.cannot && !(needs in tab.cannot))).slice(0, 6);
+  for (const card of cards) card.hidden = !able.includes(card);
+}
+tab.addEventListener("abilities", showExamples);
 Reply.listen(element, (reply, request) =>
   trigger("show", { turn: numberOf(reply.closest(".exchange")), column: numberOf(reply.closest(".cell")), ...request }),
 );
 find(".welcome span").textContent = props.welcome;
 find(".welcome [data-open]").textContent = `open a saved ${props.kind}`;
 find(".examples").innerHTML = props.examples;
+showExamples();
 find(".blank > .cell").classList.toggle("card", comparing);
 watch("value", render);
 render();

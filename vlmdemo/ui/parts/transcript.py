@@ -10,7 +10,7 @@ from vlmdemo.media import Clip, Media
 from vlmdemo.request import TASKS, Turn
 from vlmdemo.ui.parts.answer_view import view_of
 from vlmdemo.ui.parts.reply import reply
-from vlmdemo.ui.server.addresses import SMALL, source, video_source
+from vlmdemo.ui.server.addresses import thumbnail, video_source
 
 Parts = dict[str, Any]
 
@@ -66,10 +66,11 @@ def question(turn: Turn) -> dict[str, str]:
 
 
 def _attachment(media: Media) -> str:
-    name, small = escape(media.name), source(media, SMALL).format(0)
+    name, small = escape(media.name), thumbnail(media)
     if isinstance(media, Clip):
         clip = video_source(media)
+        clip += "#t={},{}".format(*media.region.span) if media.region and media.region.span else ""
         shown = f'<video controls muted preload="none" poster="{small}" src="{clip}" title="{name}"></video>'
     else:
         shown = f'<img loading="lazy" src="{small}" alt="{name}" title="{name}">'
-    return f"<figure>{shown}<figcaption>{name}</figcaption></figure>"
+    return f"<figure>{shown}<figcaption title='{name}'>{name}</figcaption></figure>"

@@ -1,14 +1,32 @@
 """Viewers whose pictures come from this server."""
 
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from html import escape
-from typing import Any
+from typing import Any, NamedTuple
 
-from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.answer import Started
+from vlmdemo.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
-from vlmdemo.media import Clip
-from vlmdemo.ui.server.addresses import FULL, SMALL, SQUARE, VIEW, received_source, source, video_source
-from vlmdemo.views.detail import warnings
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Clip, Media, cut, parse_region
+from vlmdemo.notes import Note
+from vlmdemo.ui.server.addresses import (
+    FULL,
+    SMALL,
+    SQUARE,
+    VIEW,
+    Query,
+    json_source,
+    received_source,
+    source,
+    thumbnail,
+    video_source,
+)
+from vlmdemo.units import plural
+from vlmdemo.views.detail import show_scale, warnings
 from vlmdemo.views.markup import viewer_tag
 from vlmdemo.views.scene import Layer, scene
 from vlmdemo.views.tile_layers import received_layer, tile_layers
@@ -17,26 +35,68 @@ from vlmdemo.views.token_layers import pruning_layer
 _MOST_CROPS = 64  # listed; the viewer reaches the rest
 
 
-def viewer(visual: Visual, layers: Iterable[Layer], link: str = "", brief: bool = False, **more: Any) -> str:
-    media = visual.media
+class Cutting(NamedTuple):
+    """How a region that is chosen in a viewer would be cut."""
+
+    checkpoint: Checkpoint
+    budget: int | None
+    pruning: float = 0.0
+
+    @classmethod
+    def of(cls, started: Started | None) -> "Cutting | None":
+        """Only for a model that may be run here, since it is looked up."""
+        with suppress(UserError):
+            if started:
+                return cls(resolve(started.model), started.budget, started.options.pruning)
+        return None
+
+    def plan(self, media: Media) -> Visual:
+        return plan(self.checkpoint.geometry, [media], self.budget, self.pruning)[0]
+
+
+def key_of(media: Media) -> str:
+    """How the browser names a picture or clip."""
+    return f"{media.digest[:16]}:{media.page or 0}"
+
+
+def viewer(
+    visual: Visual,
+    layers: Iterable[Layer],
+    link: str = "",
+    brief: bool = False,
+    cutting: Cutting | None = None,
+    **more: Any,
+) -> str:
+    media = visual.media.whole
     view = source(media, VIEW)
-    sources = {"input": view, "view": view, "full": source(media, FULL)}
+    sources = {"input": view, "view": view, "full": source(media, FULL), "key": key_of(media)}
     if isinstance(media, Clip):
         sources |= {"small": source(media, SMALL), "video": video_source(media)}
+    if cutting:
+        sources["plan"] = json_source(partial(_planned, cutting, media), cutting.checkpoint.id, cutting[1:], media)
     return viewer_tag(scene(visual, layers) | sources | more, link, brief)
 
 
-def tiles_viewer(checkpoint: Checkpoint, visual: Visual, kept: bytes | None = None, link: str = "") -> str:
-    layout = visual.layout
-    received = received_layer(layout, received_source(checkpoint, visual))
+def tiles_viewer(
+    cutting: Cutting, visual: Visual, kept: bytes | None = None, link: str = "", as_received: bool = False
+) -> str:
+    layout, checkpoint = visual.layout, cutting.checkpoint
+    received = received_layer(layout, received_source(checkpoint, visual), as_received)
     layers = [received, pruning_layer(layout, kept), *tile_layers(layout)]
-    return viewer(visual, layers, link, title=short_name(checkpoint.id))
+    return viewer(visual, layers, link, cutting=cutting, title=short_name(checkpoint.id))
+
+
+def _planned(cutting: Cutting, media: Media, query: Query) -> dict[str, Any]:
+    visual = cutting.plan(cut(media, parse_region(query.get("region"), query.get("span"))))
+    frames = [plural(len(visual.layout.frames), "frame")] if visual.layout.frames else []
+    cost = ", ".join([*frames, plural(visual.tokens, "visual token"), show_scale(visual)])
+    return {"scene": scene(visual, tile_layers(visual.layout)), "cost": cost}
 
 
 def with_overview(visual: Visual, facts: str) -> str:
     """Some HTML, beside the global view if there is one, squashed to a square as the model gets it."""
     figures = (
-        f'<figure><img src="{source(visual.media, SQUARE).format(0)}" alt="">'
+        f'<figure><img src="{thumbnail(visual.media, SQUARE)}" alt="">'
         f"<figcaption>{number}: global view</figcaption></figure>"
         for number, crop in enumerate(visual.layout.crops, 1)
         if crop.overview and not visual.layout.frames
@@ -60,8 +120,14 @@ def crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
     return f'<details><summary>{summary}</summary><div class="gallery">{figures}</div></details>'
 
 
-def remarks(visual: Visual) -> str:
-    """The warnings, then the notes."""
+def show_note(note: Note) -> str:
+    """Commands and saved files call the setting by its flag's name, which a visitor never sees."""
+    return note.text.replace("the released setting", "the model’s default")
+
+
+def remarks(visual: Visual, cures: str = "") -> str:
+    """The warnings, what can be done about them, then the notes."""
     items = [f'<li class="warn">{warning}</li>' for warning in warnings(visual)]
-    items += [f"<li>{escape(note.text)}</li>" for note in visual.notes]
+    items += [f'<li class="cures">{cures}</li>'] if cures else []
+    items += [f"<li>{escape(show_note(note))}</li>" for note in visual.notes]
     return f'<ul class="notes">{"".join(items)}</ul>'

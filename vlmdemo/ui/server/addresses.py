@@ -9,7 +9,7 @@ import secrets
 import tempfile
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import lru_cache, partial
 from hashlib import blake2b
@@ -20,7 +20,7 @@ from PIL import Image
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import FileResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from vlmdemo.checkpoints import Checkpoint
@@ -36,6 +36,8 @@ _LOSSLESS_PIXELS = 5e6  # above this, a PNG takes too long to write
 _MOST_KEPT = 20_000
 _HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
 
+Query = Mapping[str, str]
+
 _key, _lock, _rebuilding = secrets.token_bytes(32), threading.Lock(), threading.Lock()
 
 
@@ -47,7 +49,7 @@ class _Page:
 
 
 _pages: dict[tuple[str, str | None], _Page] = {}
-_sources: dict[str, tuple[Callable[[int], Response], _Page]] = {}  # least recently shown first
+_sources: dict[str, tuple[Callable[[int, Query], Response], _Page]] = {}  # least recently shown first
 
 
 def current_page() -> _Page:
@@ -63,6 +65,10 @@ def current_page() -> _Page:
 def source(media: Media, side: int) -> str:
     """The address of a picture. Its `{}` is to be replaced by 0, or by a frame's index in a clip."""
     return _offer(partial(_picture, media, side), media, side)
+
+
+def thumbnail(media: Media, side: int = SMALL) -> str:
+    return source(media, side).format(media.indices.start if isinstance(media, Clip) else 0)
 
 
 def video_source(clip: Clip) -> str:
@@ -92,7 +98,16 @@ def download(name: str, kind: str, write: Callable[[IO[bytes]], object], subject
     return _offer(respond, name, subject).format(0)
 
 
+def json_source(make: Callable[[Query], object], *identity: object) -> str:
+    """The address of what is made from its query string."""
+    return _register(lambda _, query: JSONResponse(make(query)), identity).format(0)
+
+
 def _offer(respond: Callable[[int], Response], *identity: object) -> str:
+    return _register(lambda number, _: respond(number), identity)
+
+
+def _register(respond: Callable[[int, Query], Response], identity: object) -> str:
     page = current_page()
     name = blake2b(repr((page.id, page.username, identity)).encode(), key=_key, digest_size=16).hexdigest()
     with _lock:
@@ -121,15 +136,16 @@ async def _admit(request: Request) -> Response:
     if not await request.app.is_authenticated(request):
         return PlainTextResponse("Log in first.", 401)
     username = await request.app.get_current_user(request)
-    return await run_in_threadpool(_serve, request.path_params["name"], request.path_params["number"], username)
+    name, number = request.path_params["name"], request.path_params["number"]
+    return await run_in_threadpool(_serve, name, number, request.query_params, username)
 
 
-def _serve(name: str, number: int, username: str | None) -> Response:
+def _serve(name: str, number: int, query: Query, username: str | None) -> Response:
     try:
         respond, page = _sources[name]
         if page.username != username:
             raise LookupError(name)
-        response = respond(number)
+        response = respond(number, query)
     except (LookupError, FileNotFoundError):
         return PlainTextResponse("This is no longer here. Reload the page.", 404)
     except UserError as error:

@@ -19,13 +19,14 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
+from vlmdemo.media import parse_region
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
 
 _MOST_COLUMNS = 8
 
-_FIRST_ARGUMENTS = {"chat": 13, "compare": 7}  # how many each had in the first release
+_FIRST_ARGUMENTS = {"inspect": 4, "chat": 13, "compare": 7}  # how many each had in the first release
 
 
 class _Message(BaseModel):
@@ -36,6 +37,8 @@ class _Message(BaseModel):
     files: list[FileData] = []
     pages: str = ""
     task: str | None = None
+    region: list[float] | str | None = None
+    span: list[float] | str | None = None
 
 
 def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> None:
@@ -58,7 +61,8 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         for each in [*(history or []), last]:
             if each.role == "user":
                 files = [Path(file.path) for file in each.files]
-                found.append(calls.question(each.text, files, settings, each.pages, each.task or None))
+                region = parse_region(each.region, each.span)
+                found.append(calls.question(each.text, files, settings, each.pages, each.task or None, region))
             elif each.role == "assistant" and found and not each.files:
                 found.append(Turn("assistant", each.text))
             else:
@@ -69,14 +73,23 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         """The models on offer, with their sizes, licences and whether they are downloaded."""
         return [asdict(each) for each in picker.models()]
 
-    def inspect(file: FileData, model: str = "", budget: str = "auto", pages: str = "") -> list[dict]:
+    def inspect(
+        file: FileData,
+        model: str = "",
+        budget: str = "auto",
+        pages: str = "",
+        region: list[float] | None = None,
+        span: list[float] | None = None,
+        trim: bool | None = None,
+    ) -> list[dict]:
         """How a model, or else one of each family, cuts up each page of a file."""
+        given: dict[str, Any] = locals() | {"budget": str(budget)}
         with _refusing():
-            given = calls.typed(inspect, file=file, model=model, budget=str(budget), pages=pages)
+            given = calls.typed(inspect, **given)
             if model and not find_release(model):  # the catalog needs no weights, and is open to all
                 picker.check(model)
             path, chosen = Path(given["file"].path), [model] if model else ONE_OF_EACH_FAMILY
-            lines = calls.layouts(path, chosen, budget, pages, settings, engine.device.kind)
+            lines = calls.layouts(path, chosen, given, settings, engine.device.kind)
             return [{"file": path.name} | line for line in lines]
 
     def chat(
@@ -96,17 +109,20 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         top_k: int | None = None,
         presence_penalty: float | None = None,
         pruning: float | None = None,
+        region: list[float] | None = None,
+        span: list[float] | None = None,
+        trim: bool | None = None,
+        closer: bool | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
         with role (user or assistant), text and, for the user, files."""
-        given: dict[str, Any] = locals() | {"budget": str(budget), "pruning": pruning or 0.0}
+        given: dict[str, Any] = locals() | {"budget": str(budget)}
         with _refusing(), counted(request):
             given = calls.typed(chat, **given)
             picker.check(model := model or picker.default)
             column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
-            last = _Message(role="user", text=prompt, files=given["files"] or [], pages=pages, task=task)
-            *earlier, question = turns(TypeAdapter(list[_Message]).validate_python(history or []), last)
+            *earlier, question = turns(TypeAdapter(list[_Message]).validate_python(history or []), _last_message(given))
             conversation = Conversation([column], calls.options_of(given), _visitor(request), earlier)
             with closing(calls.compared(engine, conversation, question)) as updates:
                 for (line,) in updates:
@@ -129,10 +145,14 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         presence_penalty: float | None = None,
         seed: int | None = None,
         pruning: float | None = None,
+        region: list[float] | None = None,
+        span: list[float] | None = None,
+        trim: bool | None = None,
+        closer: bool | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[list[dict]]:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""
-        given: dict[str, Any] = locals() | {"budget": str(budget or "auto"), "pruning": pruning or 0.0}
+        given: dict[str, Any] = locals() | {"budget": str(budget or "auto")}
         with _refusing(), counted(request):
             given = calls.typed(compare, **given)
             if not 0 < len(columns) <= _MOST_COLUMNS:
@@ -140,9 +160,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
             parsed = [Column.parse(spec) for spec in columns]
             for column in parsed:
                 picker.check(column.model)
-            (question,) = turns(
-                None, _Message(role="user", text=prompt, files=given["files"] or [], pages=pages, task=task)
-            )
+            (question,) = turns(None, _last_message(given))
             conversation = Conversation(parsed, calls.options_of(given), _visitor(request))
             yield from calls.compared(engine, conversation, question)
 
@@ -150,6 +168,11 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         if isgeneratorfunction(endpoint):  # Gradio wants the type of an item
             (endpoint.__annotations__["return"],) = get_args(endpoint.__annotations__["return"])
         gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
+
+
+def _last_message(given: dict[str, Any]) -> _Message:
+    more = {name: given[name] for name in ("pages", "task", "region", "span")}
+    return _Message(role="user", text=given["prompt"], files=given["files"] or [], **more)
 
 
 def allow_short_calls(page: gr.Blocks) -> None:

@@ -12,6 +12,10 @@ window.vlmdemo = {
     if (matchMedia("(pointer: fine)").matches) shownTab()?.querySelector(".message-box textarea")?.focus({ preventScroll: true });
   },
 
+  showTab(id) {
+    document.querySelector(`#tabs [role=tab][data-tab-id="${id}"]`).click();
+  },
+
   drafted(name, box, address) {
     Place.keepDraft(address, box?.text ?? "");
     // The server takes a draft on `blur`.
@@ -63,6 +67,14 @@ addEventListener("input", ({ target }) => {
 
 addEventListener("click", ({ target }) => target.matches?.("[data-open]") && document.querySelector("#opener input").click());
 
+addEventListener("click", ({ target, detail }) => {
+  if (target.dataset?.tab) window.vlmdemo.showTab(target.dataset.tab);
+  // A cure for a shrunk picture, which follows that picture's viewer.
+  const cure = target.closest?.("[data-choose]");
+  const viewers = [...(cure?.closest(".card").querySelectorAll("vlm-viewer") ?? [])];
+  viewers.findLast((viewer) => viewer.compareDocumentPosition(cure) & Node.DOCUMENT_POSITION_FOLLOWING)?.picker.start(!detail);
+});
+
 // Files may be dropped or pasted anywhere on the page, not only on the message box.
 (() => {
   const attach = (event, files) => {
@@ -86,6 +98,12 @@ addEventListener("click", ({ target }) => target.matches?.("[data-open]") && doc
     highlight(false);
     attach(event, event.dataTransfer.files);
   }, true);
+  addEventListener("click", ({ target }) => {
+    if (!target.matches?.("[data-camera]")) return;
+    const input = Object.assign(document.createElement("input"), { type: "file", accept: "image/*", onchange: (event) => attach(event, input.files) });
+    input.setAttribute("capture", "environment");
+    input.click();
+  });
   addEventListener("paste", (event) => {
     if (!event.target.closest?.("input, textarea")) attach(event, event.clipboardData.files);
   });

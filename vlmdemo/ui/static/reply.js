@@ -6,10 +6,16 @@ const Reply = (() => {
     <div data-html="answer" class="prose-text"></div>
     <div data-html="guide" role="status"></div>
     <div data-html="viewers"></div>
+    <div data-html="closer"></div>
     <p data-text="error" class="problem" role="alert"></p>
     <div data-html="notes"></div>
     <div data-html="next"></div>
-    <div class="under"><ul data-html="facts"></ul><div data-html="views"></div></div>`;
+    <div class="under">
+      <div data-html="actions"></div>
+      <button type="button" class="quiet more" aria-expanded="false" title="Other views of this answer, and its figures">More</button>
+      <div data-html="views"></div>
+      <ul data-html="facts"></ul>
+    </div>`;
 
   function render(node, parts) {
     if (!node.firstElementChild) node.innerHTML = FRAME;
@@ -18,6 +24,7 @@ const Reply = (() => {
     fillParts(node, parts);
     for (const part of heated ? ["viewers", "answer"] : []) node.querySelector(`[data-html=${part}]`).scrollIntoView({ block: "nearest" });
     node.querySelector("details").hidden = !parts.reasoning;
+    node.querySelector(".under > .more").hidden = !parts.views;
   }
 
   function fillParts(node, parts) {
@@ -53,11 +60,15 @@ const Reply = (() => {
 
   // `ask(reply, request)` goes to the server: another view of the answer, or the attention for one of its tokens.
   function listen(element, ask) {
-    const look = (token) => token?.closest(".attention") && ask(token.closest(".reply"), { view: "attention", token: Number(token.dataset.word) });
+    const isRelative = (reply) => reply.querySelector("[data-relative]")?.ariaPressed === "true";
+    const attend = (reply, token, relative = isRelative(reply)) => ask(reply, { view: "attention", token: Number(token?.dataset.word ?? 0), relative });
+    const look = (token) => token?.closest(".attention") && attend(token.closest(".reply"), token);
     element.addEventListener("click", ({ target }) => {
       const [reply, button] = [target.closest(".reply"), target.closest("button")];
       const { view, keep } = button?.dataset ?? {};
-      if (view) ask(reply, { view: button.ariaPressed === "true" ? "" : view, token: null });
+      if (view) ask(reply, { view: button.ariaPressed === "true" ? "" : view, token: null, relative: false });
+      else if (button?.matches("[data-relative]")) attend(reply, reply.querySelector(".tokens [aria-current]"), !isRelative(reply));
+      else if (button?.matches(".under > .more")) button.ariaExpanded = reply.classList.toggle("unfolded");
       else if (keep === "copy") copy(button, reply);
       else if (keep) saveFile(new Blob([reply.parts.marks], { type: "application/json" }), "marks.json");
       else look(target.closest("[data-word]"));

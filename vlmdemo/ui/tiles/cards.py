@@ -10,7 +10,7 @@ from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Media
 from vlmdemo.request import Budget, Options, Turn
-from vlmdemo.ui.parts.viewers import crop_gallery, remarks, tiles_viewer, with_overview
+from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.parts.widgets import problem
 from vlmdemo.units import plural, show_size
 from vlmdemo.views.detail import detail_chart, show_scale, show_stretch
@@ -32,7 +32,10 @@ def lineup(models: Sequence[tuple[Checkpoint, str]], media: Media, budget: Budge
     columns = [
         _column(checkpoint, checkpoint.plan([media], Options(budget), device_kind)[0], text) for checkpoint, _ in models
     ]
-    cards = "".join(_card(column, head) for column, (_, head) in zip(columns, models, strict=True))
+    cards = "".join(
+        _card(column, head, column.checkpoint.budget(budget, device_kind))
+        for column, (_, head) in zip(columns, models, strict=True)
+    )
     chart = detail_chart([(column.checkpoint, column.visual) for column in columns])
     prompts = "".join(
         f"<section><h4>{escape(short_name(each.checkpoint.id))}</h4>{each.prompt}</section>" for each in columns
@@ -62,7 +65,7 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
     return _Column(checkpoint, visual, visual.tokens + words, False, prompt)
 
 
-def _card(column: _Column, head: str) -> str:
+def _card(column: _Column, head: str, budget: int | None) -> str:
     checkpoint, visual = column.checkpoint, column.visual
     facts = [value for name, value in layout_facts(visual).items() if name not in ("Original", "Resized")]
     cut = f"<p>{', '.join(facts).capitalize()}.</p>"
@@ -71,7 +74,8 @@ def _card(column: _Column, head: str) -> str:
     )
     return (
         f'<article class="card"><header>{head}<span class="cost">{plural(visual.tokens, "token")}</span></header>'
-        f"{tiles_viewer(checkpoint, visual, link='lineup')}{with_overview(visual, cut + remarks(visual))}"
+        f"{tiles_viewer(Cutting(checkpoint, budget), visual, link='lineup')}"
+        f"{with_overview(visual, cut + remarks(visual))}"
         f"{crop_gallery(checkpoint, visual)}{too_long}</article>"
     )
 
@@ -89,7 +93,7 @@ def _table(columns: Sequence[_Column]) -> str:
 def _cells(column: _Column) -> dict[str, str]:
     layout, context = column.visual.layout, column.checkpoint.geometry.context
     estimate = "" if column.exact else "<small>estimate</small>"
-    cells = {"Resized": show_size(layout.resized), "Scale": show_scale(layout), "Stretch": show_stretch(layout)}
+    cells = {"Resized": show_size(layout.resized), "Scale": show_scale(column.visual), "Stretch": show_stretch(layout)}
     if layout.frames:
         cells["Frames"] = f"{len(layout.frames):,}"
         cells["Tokens a frame"] = f"{layout.group_tokens / layout.frames_per_group:,g}"

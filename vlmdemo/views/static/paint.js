@@ -1,5 +1,5 @@
 // Draws a scene (see scene.py) on a canvas. `view` says where and when:
-// { x(), y(): original to canvas; unit: a line's width; time, frame, group; isOn(layer); lit: a set of marks; load(url) }
+// { x(), y(): original to canvas; unit: a line's width; zoom, time, frame, group; isOn(layer); lit: a set of marks; load(url) }
 const Paint = (() => {
   const FINEST_CELL = 7; // pixels; denser token lines would hide the picture
   const LONGEST_LABEL = 40;
@@ -22,7 +22,7 @@ const Paint = (() => {
   function image(pen, picture, place, view) {
     const magnified = (place[2] * pen.getTransform().a) / (picture.naturalWidth || picture.videoWidth);
     // Pixels stay pixels once zoomed in: smoothing would hide what was lost.
-    Object.assign(pen, { imageSmoothingEnabled: !view.zoomed || magnified < 2, imageSmoothingQuality: "high" });
+    Object.assign(pen, { imageSmoothingEnabled: !(view.zoom > 1) || magnified < 2, imageSmoothingQuality: "high" });
     pen.drawImage(picture, ...place);
   }
 
@@ -65,7 +65,7 @@ const Paint = (() => {
     },
     hatch(pen, shape, view, colour) {
       const [left, top, width, height] = rectangle(shape, view);
-      const [right, bottom, step] = [Math.min(left + width, pen.canvas.width), Math.min(top + height, pen.canvas.height), 5 * view.unit];
+      const [right, bottom, step] = [Math.min(left + width, pen.canvas.width), Math.min(top + height, pen.canvas.height), 5 * view.unit * Math.min(view.zoom ?? 1, 4)];
       for (let total = Math.ceil((Math.max(left, 0) + Math.max(top, 0)) / step) * step; total < right + bottom; total += step) {
         const [start, end] = [Math.max(left, total - bottom), Math.min(right, total - top)]; // the line x + y = total
         if (start < end) pen.moveTo(start, total - start), pen.lineTo(end, total - end);
@@ -81,12 +81,12 @@ const Paint = (() => {
       if (place[0] + place[2] > 20 && place[1] + place[3] > 20) return [Math.max(place[0] - width / 2, 0), Math.max(place[1] - width / 2, 0)];
     },
     polygon(pen, shape, view, colour, layer, width) {
-      const corners = spots(shape.points, view);
-      for (const corner of corners) pen.lineTo(...corner);
+      const outline = spots(shape.points, view);
+      for (const corner of outline) pen.lineTo(...corner);
       pen.closePath();
       Object.assign(pen, { fillStyle: colour + "30" }).fill();
       stroke(pen, colour, width);
-      return corners.reduce((highest, corner) => (corner[1] < highest[1] ? corner : highest));
+      return outline.reduce((highest, corner) => (corner[1] < highest[1] ? corner : highest));
     },
     point(pen, shape, view, colour, layer, width) {
       const [[x, y], radius] = [spots(shape.points, view).at(-1), 1.3 * width + 1.2 * view.unit];
@@ -117,19 +117,38 @@ const Paint = (() => {
     Object.assign(pen, { fillStyle: "#000000" }).fillText(text, left + size * 0.35, top + height * 0.54);
   }
 
+  const corners = (box) => ({ points: [box.slice(0, 2), box.slice(2)] });
+
+  function dimAround(pen, box, whole, view) {
+    pen.beginPath();
+    for (const each of [whole, rectangle(corners(box), view)]) pen.rect(...each);
+    Object.assign(pen, { fillStyle: "#0f172a80" }).fill("evenodd");
+  }
+
+  function handles(pen, box, view) {
+    const [left, top, width, height] = rectangle(corners(box), view);
+    pen.beginPath();
+    pen.rect(left, top, width, height);
+    for (const x of [left, left + width]) for (const y of [top, top + height]) pen.rect(x - 1.5 * view.unit, y - 1.5 * view.unit, 3 * view.unit, 3 * view.unit);
+    stroke(pen, "#ffffff", view.unit);
+  }
+
   function scene(pen, drawn, picture, view) {
     view = { ...view, canvas: drawn.canvas };
     const whole = (size) => rectangle({ points: [[0, 0], size] }, view);
     Object.assign(pen, { fillStyle: picture ? "#ffffff" : "#8793a530", lineJoin: "round" }).fillRect(...whole(drawn.canvas));
     if (picture) image(pen, picture, whole(drawn.size), view);
+    if (drawn.region?.box) dimAround(pen, drawn.region.box, whole(drawn.canvas), view);
+    // Whoever zooms in is judging the print, so the layout's lines fade and its numbers go.
+    const faded = Math.max(0.25, 1 / (view.zoom ?? 1));
     const [labels, labelled] = [[], !drawn.layers.some((layer) => layer.swatch === "labels" && !view.isOn(layer))];
     for (const layer of drawn.layers.filter(view.isOn)) {
       for (const shape of layer.shapes.filter((each) => each.kind === "track" || shows(each, view.time))) {
         const [colour, lit] = [shape.colour ?? layer.colour, view.lit.has(shape.mark)];
         const opacity = view.lit.size && shape.mark !== undefined && !lit ? 0.25 : 1;
-        Object.assign(pen, { globalAlpha: opacity }).beginPath();
+        Object.assign(pen, { globalAlpha: layer.layout ? faded : opacity }).beginPath();
         const spot = kinds[shape.kind](pen, shape, view, colour, layer, view.unit * (lit ? 2.1 : layer.weight ?? (layer.marks ? 1.4 : 1)));
-        if (spot && shape.label && opacity === 1 && !view.bare && (labelled || lit || !layer.marks)) labels.push([shape.label, spot, colour]);
+        if (spot && shape.label && opacity === 1 && !(layer.layout && view.zoom >= 2) && !view.bare && (labelled || lit || !layer.marks)) labels.push([shape.label, spot, colour]);
       }
     }
     pen.globalAlpha = 1;
@@ -165,17 +184,17 @@ const Paint = (() => {
     pen.setLineDash([]);
   }
 
-  // The smallest mark under a spot, with `slack` original pixels around it.
+  // The shape of the smallest mark under a spot, with `slack` original pixels around it.
   function markAt(drawn, [x, y], slack, view) {
     const hits = drawn.layers.filter(view.isOn).flatMap((layer) => layer.shapes).flatMap((shape) => {
       if (shape.mark === undefined || !shows(shape, view.time)) return [];
       const points = shape.kind === "track" ? [[shape.points[0], ...passed(shape, view.time)].at(-1)] : shape.points;
       const [[left, right], [top, bottom]] = [0, 1].map((axis) => [Math.min, Math.max].map((end) => end(...points.map((point) => point[axis]))));
       const inside = left - slack <= x && x <= right + slack && top - slack <= y && y <= bottom + slack;
-      return inside ? [{ mark: shape.mark, area: (right - left) * (bottom - top) }] : [];
+      return inside ? [{ shape, area: (right - left) * (bottom - top) }] : [];
     });
-    return hits.sort((one, other) => one.area - other.area)[0]?.mark;
+    return hits.sort((one, other) => one.area - other.area)[0]?.shape;
   }
 
-  return { address, scene, groupCost, tokensAt, outlineTokens, markAt };
+  return { address, scene, handles, groupCost, tokensAt, outlineTokens, markAt };
 })();

@@ -10,7 +10,7 @@ class Player {
   constructor(viewer, element) {
     Object.assign(this, { viewer, element });
     [this.button, this.slider, this.clock, this.strip] = ["button", "input", "output", "ol"].map((name) => element.querySelector(name));
-    this.button.onclick = () => (this.playing ? this.pause() : this.play());
+    this.button.onclick = () => viewer.share({ time: this.time, playing: !this.playing });
     this.slider.oninput = () => viewer.share({ time: Number(this.slider.value) });
     this.strip.onclick = ({ target }) => {
       const frame = target.closest("[data-frame]");
@@ -51,14 +51,24 @@ class Player {
     return away.indexOf(Math.min(...away));
   }
 
+  // These layers are of one frame that was sent, and would mislead over any other.
+  get #keepsToSent() {
+    return this.scene.frames && this.scene.layers.some((layer) => (layer.swatch === "picture" || layer.ramp) && this.viewer.isOn(layer));
+  }
+
+  get shownTime() {
+    return this.#keepsToSent ? this.times[this.frame] : this.time;
+  }
+
   get picture() {
-    return this.playing && this.#video?.usable && !this.#video.seeking ? this.#video : null;
+    return !this.#keepsToSent && this.playing && this.#video?.usable && !this.#video.seeking ? this.#video : null;
   }
 
   // The index in the clip of the frame to show. The next is asked for only once the last has come.
   get index() {
     const { view, frames, fps, duration } = this.scene;
     if (!frames || typeof view !== "string") return frames?.[this.frame] ?? 0; // only the sampled ones are at hand
+    if (this.#keepsToSent) return frames[this.frame];
     const last = Pictures.get(Paint.address(view, this.#wanted));
     const now = Math.min(Math.floor(this.time * fps + 1e-3), Math.round(duration * fps) - 1);
     if (now === this.#wanted || !(last.ready || last.problem)) return this.#wanted;
@@ -103,7 +113,8 @@ class Player {
     if (!frames) return;
     Object.assign(this.button, { textContent: this.playing ? "❚❚" : "▶", ariaLabel: this.playing ? "Pause" : "Play" });
     Object.assign(this.slider, { max: duration, value: this.time });
-    this.clock.textContent = `${Math.min(this.time, duration).toFixed(2)} s`;
+    this.slider.ariaValueText = this.clock.textContent = `${Math.min(this.shownTime, duration).toFixed(2)} s`;
+    this.clock.title = this.#keepsToSent ? "The nearest frame that the model gets" : "";
     this.#cue();
     const [was, current] = [this.strip.querySelector("[aria-current]"), this.strip.querySelector(`[data-frame="${this.frame}"]`)];
     if (was === current) return;

@@ -1,5 +1,5 @@
 // <vlm-viewer scene="{JSON}" link="name">: a picture or clip with its layers, to zoom, pan and save.
-// Viewers with the same `link` share their zoom, pointer, time and layers. Setting `scene` again keeps all of those.
+// Viewers with the same `link` share their zoom, pointer, time, layers and region. Setting `scene` again keeps all of those.
 class Viewer extends HTMLElement {
   static observedAttributes = ["scene"];
   static #FRAME = `
@@ -8,10 +8,12 @@ class Viewer extends HTMLElement {
       <button type="button"></button><input type="range" min="0" step="any" aria-label="Time"><output></output>
       <ol tabindex="0" aria-label="The frames that the model gets"></ol>
     </div>
+    ${RegionPicker.FRAME}
     <p class="readout"></p>
     <div class="bar">
       <div class="legend" role="group" aria-label="Layers"></div>
       <div class="tools">
+        <button type="button" data-tool="region" title="Ask about a part: drag a box, take what is in view, or click a mark">Region</button>
         <button type="button" data-tool="out" aria-label="Zoom out" title="Zoom out (-)">−</button>
         <button type="button" data-tool="in" aria-label="Zoom in" title="Zoom in (+, a double click, or Ctrl and the wheel)">+</button>
         <button type="button" data-tool="fit" title="Show the whole picture (0)">Fit</button>
@@ -26,6 +28,8 @@ class Viewer extends HTMLElement {
   #switched = new Map(); // layers that the user has turned on or off, by name
   #lit = new Set();
   #pointers = new Map();
+  #pressed = null; // where a pointer went down, until it has moved too far for a click
+  #given = null; // the scene as it came, where `scene` may have the tiles of a region that is being chosen
   #due = false;
   #last = null; // the picture last drawn, which stays until the next has come
 
@@ -40,17 +44,38 @@ class Viewer extends HTMLElement {
 
   attributeChangedCallback() {
     if (!this.stage || !this.hasAttribute("scene")) return;
-    const [before, scene] = [this.scene, (this.scene = JSON.parse(this.getAttribute("scene")))];
+    const [before, scene] = [this.#given, (this.scene = this.#given = JSON.parse(this.getAttribute("scene")))];
     const fresh = before?.input !== scene.input;
     if (fresh) [this.#zoom, this.#centre, this.#probe, this.#last] = [1, [0.5, 0.5], null, null];
+    if (fresh || before.plan !== scene.plan) this.picker.set(fresh ? null : this.picker.choice);
     this.stage.style.aspectRatio = Math.max(0.62, Math.min(scene.canvas[0] / scene.canvas[1], 3));
     this.stage.ariaLabel = `${scene.name}, with ${scene.layers.map((layer) => layer.name).join(", ")}`;
-    this.player.show(scene);
+    this.querySelector("[data-tool=region]").hidden = !scene.key;
+    this.showScene();
+    if (scene.region?.span && String(before?.region?.span) !== String(scene.region.span)) this.player.seek(scene.region.span[0]);
     // Open on the first mark of a clip, or on the moment that the scene asks for.
     const moment = (drawn) => drawn?.moment ?? drawn?.layers.flatMap((layer) => layer.shapes).find((shape) => shape.span && "mark" in shape);
     const [was, is] = [moment(fresh ? null : before), moment(scene)];
     if (typeof is === "number" ? is !== was : is && !was) this.player.seek(is.span ? Viewer.#timeOf(is) : is);
+  }
+
+  showScene() {
+    const [given, { choice, planned }] = [this.#given, this.picker];
+    const marks = given.layers.filter((layer) => layer.marks || layer.swatch === "labels");
+    const chosen = choice?.box || choice?.span ? { ...planned?.scene, canvas: given.canvas, region: choice } : null;
+    this.scene = chosen ? { ...given, ...chosen, layers: [...(chosen.layers ?? []), ...marks] } : given;
+    this.player.show(this.scene);
+    // The legend stays as it was, or the picture would move under the pointer.
     this.#fillLegend();
+  }
+
+  get zoomed() {
+    return this.#zoom > 1;
+  }
+
+  // The box of the original that can be seen.
+  get inView() {
+    return [[0, 0], this.#room].flatMap((spot) => this.#original(spot).map((at, axis) => Math.round(Math.max(0, Math.min(at, this.scene.size[axis])))));
   }
 
   isOn = (layer) => this.#switched.get(layer.name) ?? layer.on;
@@ -86,12 +111,14 @@ class Viewer extends HTMLElement {
 
   static #timeOf = (shape) => shape.times?.[0] ?? (shape.span[0] + shape.span[1]) / 2;
 
-  #apply({ zoom, centre, probe, time, layer }) {
+  #apply({ zoom, centre, probe, time, layer, playing, choice }) {
     if (zoom) this.#zoom = zoom;
     if (centre) this.#centre = centre;
     if (probe !== undefined) this.#probe = probe;
     if (time !== undefined && this.scene.frames) this.player.seek(time);
+    if (playing !== undefined && this.scene.frames) playing ? this.player.play() : this.player.pause();
     if (layer) this.#switched.set(...layer), this.#fillLegend();
+    if (choice !== undefined && this.scene.key) this.picker.set(choice), this.showScene();
     this.redraw();
   }
 
@@ -99,22 +126,27 @@ class Viewer extends HTMLElement {
     this.innerHTML = Viewer.#FRAME;
     [this.stage, this.canvas, this.legend] = [".stage", "canvas", ".legend"].map((name) => this.querySelector(name));
     this.player = new Player(this, this.querySelector(".player"));
+    this.picker = new RegionPicker(this, this.querySelector(".region"));
     this.querySelector("[data-tool=full]").hidden = !document.fullscreenEnabled;
     new ResizeObserver(this.redraw).observe(this.stage);
     const tools = {
+      region: (event) => (this.picker.choice ? this.picker.cancel() : this.picker.start(!event.detail)),
       in: () => this.#zoomBy(2),
       out: () => this.#zoomBy(0.5),
       fit: () => this.share({ zoom: 1 }),
       full: () => (document.fullscreenElement ? document.exitFullscreen() : this.requestFullscreen()),
       save: () => this.#save(),
     };
-    this.addEventListener("click", ({ target }) => {
-      const { tool, layer } = target.closest("button")?.dataset ?? {};
-      if (tool) tools[tool]();
-      if (layer) this.share({ layer: [this.scene.layers[layer].name, !this.isOn(this.scene.layers[layer])] });
+    this.addEventListener("click", (event) => {
+      const { tool, layer } = event.target.closest("button")?.dataset ?? {};
+      if (tool) tools[tool](event);
+      if (layer) this.share({ layer: [this.#given.layers[layer].name, !this.isOn(this.#given.layers[layer])] });
     });
     const on = (name, handle) => this.stage.addEventListener(name, handle, { passive: false });
-    on("dblclick", (event) => this.#zoomBy(event.shiftKey ? 0.5 : 2, this.#within(event)));
+    on("dblclick", (event) => {
+      if (this.#markAt(this.#within(event))) this.picker.cancel(); // which its first click took
+      this.#zoomBy(event.shiftKey ? 0.5 : 2, this.#within(event));
+    });
     on("wheel", (event) => {
       // The wheel scrolls the page, unless the user has turned to this viewer.
       if (!(event.ctrlKey || event.metaKey || document.fullscreenElement || this.stage.matches(":focus"))) return;
@@ -122,14 +154,29 @@ class Viewer extends HTMLElement {
       this.#zoomBy(2 ** Math.max(-0.5, Math.min(-event.deltaY / (event.ctrlKey ? 60 : 240), 0.5)), this.#within(event));
     });
     on("pointerdown", (event) => {
+      const at = this.#within(event);
       this.stage.setPointerCapture(event.pointerId);
-      this.#pointers.set(event.pointerId, this.#within(event));
-      this.#point(this.#within(event));
+      this.#pointers.set(event.pointerId, at);
+      this.#point(at);
+      this.#pressed = this.#pointers.size === 1 && !event.button ? at : null;
+      // Otherwise a drag pans a zoomed picture, and a finger scrolls the page.
+      const draws = this.picker.choice || event.shiftKey || (!this.zoomed && event.pointerType !== "touch");
+      if (this.#pressed && draws && this.scene.key) this.picker.press(this.#original(at), (event.pointerType === "touch" ? 20 : 9) * this.#pixel, this.#markAt(at));
+      else this.picker.release();
     });
     on("pointermove", (event) => this.#move(event));
-    for (const name of ["pointerup", "pointercancel"]) on(name, (event) => this.#pointers.delete(event.pointerId));
-    on("pointerleave", (event) => event.pointerType === "mouse" && (this.#point(null), this.stage.blur()));
+    for (const name of ["pointerup", "pointercancel"]) {
+      on(name, (event) => {
+        const clicked = name === "pointerup" && this.#pressed && this.scene.key && this.#markAt(this.#pressed);
+        this.#pointers.delete(event.pointerId);
+        this.#pressed = null;
+        this.picker.release();
+        if (clicked) this.picker.take(clicked);
+      });
+    }
+    on("pointerleave", (event) => event.pointerType === "mouse" && (this.#point(null), this.picker.choice || this.stage.blur()));
     on("keydown", (event) => {
+      if (!(event.ctrlKey || event.metaKey) && this.picker.key(event)) return event.preventDefault();
       const tool = { "+": "in", "=": "in", "-": "out", 0: "fit" }[event.key];
       const step = { ArrowLeft: [40, 0], ArrowRight: [-40, 0], ArrowUp: [0, 40], ArrowDown: [0, -40] }[event.key];
       if (event.ctrlKey || event.metaKey || !(tool || step)) return;
@@ -148,15 +195,31 @@ class Viewer extends HTMLElement {
     const [room, { canvas }] = [this.#room, this.scene];
     const fit = Math.min(room[0] / canvas[0], room[1] / canvas[1]);
     const size = canvas.map((side) => Math.max(side * fit * zoom, 12));
-    const corner = size.map((side, axis) =>
-      side <= room[axis] ? (room[axis] - side) / 2 : Math.min(0, Math.max(room[axis] / 2 - this.#centre[axis] * side, room[axis] - side)),
-    );
+    // The margin beside the fitted picture may stay, so that a spot keeps its place while it is zoomed in on.
+    const corner = size.map((side, axis) => {
+      const margin = (room[axis] - Math.max(canvas[axis] * fit, 12)) / 2;
+      return Math.min(margin, Math.max(room[axis] / 2 - this.#centre[axis] * side, room[axis] - margin - side));
+    });
     return { size, corner, fit };
   }
 
   #within(event) {
     const { left, top } = this.canvas.getBoundingClientRect();
     return [event.clientX - left, event.clientY - top];
+  }
+
+  #original(spot) {
+    const { size, corner } = this.#place();
+    return spot.map((at, axis) => ((at - corner[axis]) / size[axis]) * this.scene.canvas[axis]);
+  }
+
+  // Original pixels to one on the screen.
+  get #pixel() {
+    return this.scene.canvas[0] / this.#place().size[0];
+  }
+
+  #markAt(spot) {
+    return Paint.markAt(this.scene, this.#original(spot), 8 * this.#pixel, { isOn: this.isOn, time: this.player.shownTime });
   }
 
   #zoomBy(factor, about = this.#room.map((side) => side / 2)) {
@@ -177,17 +240,16 @@ class Viewer extends HTMLElement {
     if (!before) return this.#point(at);
     const other = [...this.#pointers].find(([id]) => id !== event.pointerId)?.[1];
     const apart = (spot) => Math.hypot(spot[0] - other[0], spot[1] - other[1]) || 1;
+    if (this.#pressed && Math.hypot(at[0] - this.#pressed[0], at[1] - this.#pressed[1]) < 5) return;
+    this.#pressed = null;
     if (other) this.#zoomBy(apart(at) / apart(before), other);
-    else this.#pan([at[0] - before[0], at[1] - before[1]]);
+    else if (!this.picker.drag(this.#original(at))) this.#pan([at[0] - before[0], at[1] - before[1]]);
     this.#pointers.set(event.pointerId, at);
   }
 
   #point(spot) {
-    const [{ size, corner }, { canvas }] = [this.#place(), this.scene];
-    const probe = spot?.map((at, axis) => ((at - corner[axis]) / size[axis]) * canvas[axis]) ?? null;
-    this.share({ probe });
-    const mark = probe ? Paint.markAt(this.scene, probe, (8 * canvas[0]) / size[0], { isOn: this.isOn, time: this.player.time }) : undefined;
-    this.dispatchEvent(new CustomEvent("mark", { bubbles: true, detail: mark }));
+    this.share({ probe: spot && this.#original(spot) });
+    this.dispatchEvent(new CustomEvent("mark", { bubbles: true, detail: spot ? this.#markAt(spot)?.mark : undefined }));
   }
 
   // Returns the pictures that it still waits for, or that failed.
@@ -200,10 +262,10 @@ class Viewer extends HTMLElement {
     const view = {
       x: (x) => corner[0] + (x * size[0]) / scene.canvas[0],
       y: (y) => corner[1] + (y * size[1]) / scene.canvas[1],
-      time: player.time,
+      time: player.shownTime,
       frame: player.frame,
       group: Math.floor(player.frame / (scene.perGroup ?? 1)),
-      zoomed: this.#zoom > 1,
+      zoom: this.#zoom,
       ...{ unit, load, isOn: this.isOn, lit: this.#lit },
     };
     const index = player.picture ? null : player.index;
@@ -228,7 +290,10 @@ class Viewer extends HTMLElement {
     this.classList.toggle("zoomed", this.#zoom > 1);
     const tokens = this.#probe ? Paint.tokensAt(this.scene, this.#probe, view.group) : [];
     const gridShows = this.scene.layers.some((layer) => layer.swatch === "grid" && (layer.on || this.isOn(layer)));
-    if (gridShows) Paint.outlineTokens(pen, tokens, view);
+    if (gridShows && !this.picker.choice) Paint.outlineTokens(pen, tokens, view);
+    this.classList.toggle("choosing", Boolean(this.picker.choice));
+    this.querySelector("[data-tool=region]").ariaPressed = Boolean(this.picker.choice);
+    this.picker.draw(pen, view);
     this.#read(tokens);
     this.player.draw();
   }
@@ -246,15 +311,19 @@ class Viewer extends HTMLElement {
   }
 
   #fillLegend() {
-    const { layers } = this.scene;
-    while (this.legend.children.length > layers.length) this.legend.lastChild.remove();
-    layers.forEach((layer, at) => {
-      if (!this.legend.children[at]) this.legend.insertAdjacentHTML("beforeend", `<button type="button" data-layer="${at}"><i></i><span></span></button>`);
-      const button = Object.assign(this.legend.children[at], { ariaPressed: this.isOn(layer), title: layer.hint ?? layer.name });
+    // A layer that hides the picture gets a second button, for the picture.
+    const entries = this.#given.layers.flatMap((layer, number) => {
+      const own = { layer, number, on: this.isOn(layer) };
+      return layer.swatch === "picture" ? [own, { layer: Viewer.#ORIGINAL, number, on: !own.on }] : [own];
+    });
+    while (this.legend.children.length > entries.length) this.legend.lastChild.remove();
+    entries.forEach(({ layer, number, on }, at) => {
+      if (!this.legend.children[at]) this.legend.insertAdjacentHTML("beforeend", `<button type="button"><i></i><span></span></button>`);
+      const button = Object.assign(this.legend.children[at], { ariaPressed: on, title: layer.hint ?? layer.name });
+      button.dataset.layer = number;
       button.firstChild.className = layer.swatch;
       button.firstChild.style.setProperty("--paint", layer.swatch === "ramp" ? `linear-gradient(90deg, ${layer.ramp})` : layer.colour);
-      // A layer of several colours shows up to four.
-      const colours = [...new Set(layer.shapes.map((shape) => shape.colour ?? layer.colour))].slice(0, 4);
+      const colours = Viewer.#colours(layer).slice(0, 4);
       button.firstChild.style.borderColor = ["box", "polygon"].includes(layer.swatch) ? colours.join(" ") : "";
       if (["point", "track"].includes(layer.swatch)) button.firstChild.style.setProperty("--paint", `conic-gradient(${colours.map((each, at) => `${each} 0 ${(100 * (at + 1)) / colours.length}%`)})`);
       button.lastChild.textContent = Viewer.#caption(layer);
@@ -263,12 +332,14 @@ class Viewer extends HTMLElement {
     this.redraw();
   }
 
+  static #ORIGINAL = { name: "Original", swatch: "original", colour: "#8793a5", shapes: [], hint: "The picture as it was given" };
+  static #colours = (layer) => [...new Set(layer.shapes.map((shape) => shape.colour ?? layer.colour))];
   static #caption = (layer) => layer.name + (layer.count > 1 ? ` (${layer.count})` : layer.swatch === "ramp" ? `${layer.word && ` for “${layer.word}”`}: less to more` : "");
 
   // What is in view, at the original's resolution where that is sensible, over a legend.
   async #save() {
     const [room, { size, corner }, { scene }] = [this.#room, this.#place(), this];
-    const shown = size.map((side, axis) => Math.min(side, room[axis]));
+    const shown = size.map((side, axis) => Math.min(corner[axis] + side, room[axis]) - Math.max(corner[axis], 0));
     const longest = Math.max(1200, Math.min((Math.max(...shown) * scene.canvas[0]) / size[0], 4096));
     const grow = longest / Math.max(...shown);
     const [[width, height], unit] = [shown.map((side) => Math.round(side * grow)), Math.max(2, longest / 400)];
@@ -282,10 +353,10 @@ class Viewer extends HTMLElement {
     const pen = Object.assign(sheet.getContext("2d"), { fillStyle: "#ffffff", font: `${6 * unit}px system-ui, sans-serif`, textBaseline: "middle" });
     pen.fillRect(0, 0, sheet.width, sheet.height);
     pen.drawImage(picture, 0, 0);
-    const title = [scene.name, scene.title, scene.frames && `${this.player.time.toFixed(2)} s`].filter(Boolean);
+    const title = [scene.name, scene.title, scene.frames && `${this.player.shownTime.toFixed(2)} s`].filter(Boolean);
     Object.assign(pen, { fillStyle: "#000000" }).fillText(title.join(" · "), line / 2, height + 0.8 * line);
     layers.forEach((layer, at) => {
-      const [top, colours] = [height + line * (at + 1.5), layer.swatch === "ramp" ? layer.ramp : [layer.colour]];
+      const [top, colours] = [height + line * (at + 1.5), layer.swatch === "ramp" ? layer.ramp : Viewer.#colours(layer).slice(0, 8)];
       colours.forEach((fillStyle, step) => Object.assign(pen, { fillStyle }).fillRect(line / 2 + (line * step) / colours.length, top, line / colours.length, 0.6 * line));
       Object.assign(pen, { fillStyle: "#000000", strokeStyle: "#555555" }).strokeRect(line / 2, top, line, 0.6 * line);
       pen.fillText(Viewer.#caption(layer), 1.9 * line, top + 0.3 * line);

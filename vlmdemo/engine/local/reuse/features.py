@@ -1,6 +1,6 @@
 """Vision features by content and settings, encoded step by step."""
 
-from collections.abc import Generator
+from collections.abc import Generator, Hashable
 from concurrent.futures import Future
 from weakref import WeakValueDictionary
 
@@ -17,7 +17,7 @@ class Features:
         self._under_way = WeakValueDictionary[bytes, Encoding]()
         # The encoding that was last interrupted, to go on from there. Only one, as it holds a decoded picture.
         self._paused: Encoding | None = None
-        self._batch_keys: set[bytes] = set()
+        self._batch_keys: dict[bytes, Hashable] = {}  # each with the picture or clip that it is of
 
     @property
     def nbytes(self) -> int:
@@ -30,11 +30,12 @@ class Features:
         self._done[key] = features
         return features
 
-    def hold_only(self, keys: set[bytes]) -> None:
-        """Drop the previous batch cell's features unless this cell uses them."""
-        for key in self._batch_keys - keys:
+    def hold_only(self, keys: dict[bytes, Hashable]) -> None:
+        """Drop earlier batch cells' features unless they are of this cell's input, or of a region of it."""
+        for key in [key for key, whole in self._batch_keys.items() if whole not in keys.values()]:
             self._done.pop(key, None)
-        self._batch_keys = {key for key in keys if key in self._batch_keys or key not in self._done}
+            del self._batch_keys[key]
+        self._batch_keys |= {key: whole for key, whole in keys.items() if key not in self._done}
 
     def trim(self, limit: int) -> None:
         held = self.nbytes

@@ -1,0 +1,118 @@
+"""A closer look, regions and trimming, from the question to the saved file."""
+
+import json
+import shlex
+
+import pytest
+from PIL import Image
+
+from tests import tiny
+from tests.chat.test_saved import opened, stored
+from tests.scripted_engine import QWEN, ScriptedEngine
+from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, ask, conversation_of, picture_of, talk, token_ids, user
+from vlmdemo.answer import Answer, Token
+from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.chat.record import answer_record, command
+from vlmdemo.cli import main
+from vlmdemo.engine.closer import best_of
+from vlmdemo.engine.peaks import peak_regions
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Region, cut, open_media
+from vlmdemo.request import Turn
+
+
+def about(path, *box):
+    return Turn("user", "What?", (cut(open_media(path)[0], Region(box)),))
+
+
+@pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)
+def test_regions_lie_around_the_peaks_that_a_neutral_prompt_lacks(model):
+    media = cut(picture_of((3000, 2000)), Region((1000, 500, 2600, 1700)))
+    (visual,) = plan(find_release(model).geometry, [media], 400)
+    cells = [
+        (media.in_whole(left, top), media.in_whole(right, bottom))
+        for grid in visual.layout.grids
+        for top, bottom in zip(grid.ys, grid.ys[1:], strict=False)
+        for left, right in zip(grid.xs, grid.xs[1:], strict=False)
+    ]
+
+    def attention(*peaks):
+        return [1 + sum(high for x, y, high in peaks if a[0] <= x < b[0] and a[1] <= y < b[1]) for a, b in cells]
+
+    sink, peaks = (1010, 510, 90), [(2300, 1550, 9), (1300, 1100, 5)]
+    regions = peak_regions(visual, attention(sink, *peaks), attention(sink), 2)
+    for (left, top, right, bottom), (x, y, _) in zip((each.box for each in regions), peaks, strict=True):
+        assert 1000 <= left < x < right <= 2600
+        assert 500 <= top < y < bottom <= 1700
+        assert (right - left, bottom - top) == pytest.approx((800, 400), abs=1)
+
+
+def said(*tokens, finish="stop"):
+    return Answer(tokens=[Token(0, text, 0.0, chance) for text, chance in tokens], finish=finish)
+
+
+def test_a_sure_figure_beats_a_fluent_guess():
+    guess = said(*[(word, 0.99) for word in ("The", " total", " amount", " is", " ")], ("1", 0.5), (".", 0.99))
+    assert best_of([guess, said(("7", 0.9), ("", 0.6))]) == 1
+
+
+@pytest.mark.parametrize("name", tiny.ALL)
+def test_the_kept_answer_is_that_on_its_region_alone(engine, tiny_model, name):
+    answer = ask(engine, tiny_model(name), user("What?", CAT, COFFEE), budget=64, closer=True)
+    closer = answer.closer
+    assert token_ids(closer.answers[0]) == token_ids(
+        ask(engine, tiny_model(name), user("What?", CAT, COFFEE), budget=64)
+    )
+    assert len(closer.regions) == 2
+    assert token_ids(answer) == token_ids(closer.answers[closer.kept])
+    alone = ask(engine, tiny_model(name), about([CAT, COFFEE][closer.input], *closer.regions[0].box), budget=64)
+    assert token_ids(closer.answers[1]) == token_ids(alone)
+
+
+def test_a_region_is_cached_as_itself_and_answered_as_a_cropped_file_is(engine, tiny_model, tmp_path):
+    boxes, model = [(0, 0, 200, 150), (200, 100, 400, 250)], tiny_model("qwen3_vl")
+    Image.open(CAT).crop(boxes[1]).save(tmp_path / "a.png")
+    first, second = (ask(engine, model, about(CAT, *box)) for box in boxes)
+    assert second.started.reused_tokens < second.started.visual_tokens
+    cropped = ask(engine, model, user("What?", tmp_path / "a.png"))
+    chances = [[token.probability for token in each.tokens] for each in (first, second, cropped)]
+    assert chances[0] != chances[1] == pytest.approx(chances[2], rel=1e-4)
+
+
+def test_a_mark_on_a_region_is_in_the_wholes_pixels():
+    chat = talk(conversation_of(QWEN), ScriptedEngine('{"point_2d": [250, 500]}'), about(CAT, 100, 50, 300, 250))
+    assert answer_record(chat.exchange(0))["marks"][0]["points"] == [[150, 150]]
+
+
+def test_with_no_picture_it_says_that_it_did_not_look(engine, tiny_model):
+    answer = ask(engine, tiny_model("isaac"), user("Hi"), closer=True)
+    assert (answer.closer, answer.started.notes[-1].text) == (None, "No closer look was taken: it needs a picture.")
+
+
+def test_regions_and_closer_looks_are_saved_and_repeated(engine, tiny_model, tmp_path, capsys, monkeypatch):
+    def repeated(*arguments):
+        assert main([*map(str, arguments), "--device=cpu", "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    monkeypatch.chdir(EXAMPLES)
+    chat = conversation_of(tiny_model("qwen3_vl"), max_new_tokens=6, trim=True)
+    talk(chat, engine, about(EXAMPLES / "invoice.png", 0, 60, 1100, 400)).look_closer(0)
+    record = answer_record(talk(chat, engine).exchange(0))
+    line = repeated(*shlex.split(command(chat.threads[0]))[1:])
+    assert (line["closer"], line["region"]) == (record["closer"], record["region"])
+    assert 60 <= record["region"][1] < record["region"][3] < 400
+
+    chat.look_closer(0, Region((50, 200, 600, 340)))
+    record = answer_record(talk(chat, engine).exchange(0))
+    assert (record["closer"]["regions"], record["closer"]["kept"]) == ([[50, 200, 600, 340]], 0)
+    assert command(chat.threads[0]) is None
+    path = stored(chat, tmp_path / "a.vlmdemo")
+    assert answer_record(opened(path, tmp_path).exchange(0)) == record
+    assert repeated("ask", "--repeat", path)["same_text"]
+
+
+@pytest.mark.weights
+def test_a_closer_look_cures_the_examples_misread(engine):
+    question = user("What is the ticket number?", EXAMPLES / "ticket.png")
+    answer = ask(engine, SMOLVLM, question, budget=64, closer=True, max_new_tokens=24)
+    assert ["58306942" in each.text for each in (answer.first_look, answer)] == [False, True]

@@ -1,0 +1,43 @@
+"""A closer look as the page shows it: where the model looked, and each answer with its cost."""
+
+from html import escape
+
+from vlmdemo.answer import Answer
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.families.plan import uncut
+from vlmdemo.ui.parts.viewers import Cutting, viewer
+from vlmdemo.units import plural
+from vlmdemo.views.scene import colour, corners, layer
+
+_LONGEST = 240
+
+
+def closer_view(exchange: Exchange, cutting: Cutting | None) -> str:
+    """With `cutting`, the model can be asked again, and so a box can be moved."""
+    if (closer := exchange.answer.closer) is None:
+        start = None if exchange.answer.finish else exchange.closer_from
+        return f"<ol>{_row('First look', start.first)}</ol>" if start else ""
+    rows, boxes = [_row("First look", closer.answers[0], kept=not closer.kept)], []
+    for at, (answer, region) in enumerate(zip(closer.answers[1:], closer.regions, strict=True)):
+        name = f'<i style="background:{colour(at)}"></i>{"Your box" if closer.chosen else f"Closer look {at + 1}"}'
+        rows.append(_row(name, answer, kept=closer.kept == at + 1))
+        # Below 0, so that no mention in the answer takes it for its own mark.
+        boxes.append(
+            {"kind": "box", "points": corners(region.box), "colour": colour(at), "label": str(at + 1), "mark": -1 - at}
+        )
+    looked = layer("Where it looked", "box", colour(0), boxes, marks=True)
+    drawn = viewer(uncut(closer.regions[0].whole), [looked], brief=True, cutting=cutting, movable=bool(cutting))
+    why = "" if closer.chosen else " The answer that the model was surest of is kept."
+    way = "<span data-last> To look elsewhere, move a box or draw one.</span>" if cutting else ""
+    total = f"{plural(closer.visual_tokens, 'visual token')} in all.{why}{way}"
+    return f'{drawn}<div><ol>{"".join(rows)}</ol><p class="hint">{total}</p></div>'
+
+
+def _row(name: str, answer: Answer, kept: bool = False) -> str:
+    cost = plural(answer.started.visual_tokens if answer.started else 0, "visual token")
+    text = " ".join(answer.text.split()) or "(no answer)"
+    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
+    return (
+        f"<li{' class=kept' if kept else ''}><small>{name} · {cost}{' · <b>kept</b>' if kept else ''}</small>"
+        f'<p dir="auto">{escape(text)}</p></li>'
+    )

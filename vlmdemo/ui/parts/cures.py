@@ -1,0 +1,44 @@
+"""What would save a picture's detail or its tokens, as buttons, each with its cost."""
+
+import math
+
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import least_budget
+from vlmdemo.media import Picture
+from vlmdemo.media.trim import trimmed
+from vlmdemo.ui.parts.viewers import Cutting
+from vlmdemo.units import plural, show_size
+from vlmdemo.views.detail import SHRUNK, scale, show_scale
+
+_MOST_KEPT_BY_TRIM = 0.75  # of the area, for trimming to be worth a mention
+
+
+def cures(cutting: Cutting, visual: Visual, can_trim: bool, column: int = 0) -> str:
+    """The buttons pick `trim` and `budget` for the column, or have the card's viewer choose a region."""
+    media, found = visual.media, []
+    if not isinstance(media, Picture):
+        return ""
+    if can_trim and (share := (content := trimmed(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
+        after = cutting.plan(content)
+        if scale(visual) <= SHRUNK or after.tokens < visual.tokens:
+            label = f"Trim the margins, {min(1 - share, 0.99):.0%} of it"
+            found.append(_button(f'data-pick="trim {column}" value="on"', label, _cost(after)))
+    if scale(visual) > SHRUNK:
+        return "".join(found)
+    left, top, right, bottom = media.box
+    sharp = tuple(math.ceil(side * scale(visual)) for side in (right - left, bottom - top))
+    cost = f"{plural(visual.tokens, 'token')}, 1 to 1 at {show_size((sharp[0], sharp[1]))}"
+    found.append(_button("data-choose", "Choose a region", cost))
+    geometry = cutting.checkpoint.geometry
+    larger = cutting._replace(budget=(budget := least_budget(geometry, media, SHRUNK * 1.001))).plan(media)
+    if visual.tokens < larger.tokens < geometry.context and scale(larger) > scale(visual) * 1.05:
+        found.append(_button(f'data-pick="budget {column}" value="{budget}"', f"Budget {budget:,}", _cost(larger)))
+    return "".join(found)
+
+
+def _cost(visual: Visual) -> str:
+    return f"{plural(visual.tokens, 'token')}, {show_scale(visual)}"
+
+
+def _button(attributes: str, label: str, cost: str) -> str:
+    return f'<button type="button" class="plain" {attributes}>{label}<small>{cost}</small></button>'

@@ -1,0 +1,49 @@
+"""The manual, from the docs that ship with this copy, so that it needs no other host."""
+
+import re
+from functools import cache
+from html import escape
+from itertools import pairwise
+from pathlib import Path
+from string import Template
+
+from markdown_it import MarkdownIt
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.routing import Route
+
+from vlmdemo.bundled import MANUAL
+from vlmdemo.views.markup import STATIC
+
+_PARSER = MarkdownIt("js-default")
+_OUTSIDE = re.compile(r"!?\[([^\]]*)\]\(\.\./[^)]*\)")  # links to the repository's other files, which do not ship
+
+
+def _respond(request: Request) -> Response:
+    pages = {path.name: path for path in MANUAL.glob("*.md")}
+    if (path := pages.get(request.path_params["name"])) is None:
+        return PlainTextResponse("The manual has no such page.", 404)
+    return HTMLResponse(_page(path))
+
+
+ROUTE = Route("/manual/{name}", _respond)
+
+
+@cache
+def _page(path: Path) -> str:
+    tokens = _PARSER.parse(_OUTSIDE.sub(r"\1", path.read_text(encoding="utf-8")))
+    for token, inside in pairwise(tokens):
+        if token.type == "heading_open":  # the anchors that GitHub gives, which the docs link to
+            token.attrSet("id", re.sub(r"[^\w -]", "", inside.content.lower()).replace(" ", "-"))
+    links = "".join(
+        f'<a href="{each.name}"{" aria-current=page" if each == path else ""}>{_title(each)}</a>'
+        for each in sorted(MANUAL.glob("*.md"), key=_title)
+    )
+    colours = (STATIC / "colours.css").read_text(encoding="utf-8")
+    frame = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
+    body = _PARSER.renderer.render(tokens, _PARSER.options, {})
+    return Template(frame).substitute(title=_title(path), colours=colours, links=links, body=body)
+
+
+def _title(path: Path) -> str:
+    return escape(path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# "))
