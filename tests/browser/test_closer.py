@@ -149,7 +149,9 @@ def test_a_closer_look_shows_every_answer_and_its_box_can_be_moved(me, script):
 
 def test_the_first_screen_names_the_families_and_suits_the_model(visit, url, tiny_model):
     me = visit(url)
-    expect(me.page.locator("#showcase figcaption b")).to_have_text(["Qwen3-VL", "Molmo2", "Idefics3", "Isaac"])
+    expect(me.page.locator("#showcase figcaption b")).to_have_text(
+        ["Qwen3-VL", "Molmo2", "Idefics3 and SmolVLM", "Isaac"]
+    )
     assert not re.search("GB free|loaded|released", me.page.locator("body").inner_text())
     examples = me.page.locator("#transcript .examples button:visible")
     expect(examples.nth(2)).to_contain_text("Draw boxes")
@@ -157,3 +159,7 @@ def test_the_first_screen_names_the_families_and_suits_the_model(visit, url, tin
     expect(examples.nth(1)).to_contain_text("Photo")
     phone = visit(url, 360, 740)
     expect(phone.box).to_be_in_viewport(ratio=1)
+    expect(phone.page.locator("#showcase img").last).to_be_in_viewport()
+    phone.open_tab("Tiles")
+    phone.page.locator("#lineup vlm-viewer").nth(3).scroll_into_view_if_needed()
+    expect(phone.page.locator("#lineup-budget")).to_be_in_viewport(ratio=0.9)

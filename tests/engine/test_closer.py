@@ -14,7 +14,7 @@ from vlmdemo.answer import Answer, Token
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.cli import main
-from vlmdemo.engine.closer import best_of
+from vlmdemo.engine.best_answer import best_of
 from vlmdemo.engine.peaks import peak_regions
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Region, cut, open_media
@@ -40,20 +40,23 @@ def test_regions_lie_around_the_peaks_that_a_neutral_prompt_lacks(model):
         return [1 + sum(high for x, y, high in peaks if a[0] <= x < b[0] and a[1] <= y < b[1]) for a, b in cells]
 
     sink, peaks = (1010, 510, 90), [(2300, 1550, 9), (1300, 1100, 5)]
-    regions = peak_regions(visual, attention(sink, *peaks), attention(sink), 2)
-    for (left, top, right, bottom), (x, y, _) in zip((each.box for each in regions), peaks, strict=True):
+    regions = peak_regions(visual, attention(sink, *peaks), attention(sink), 3)
+    for region, (x, y, _), size in zip(regions, [peaks[0], *peaks], [(800, 400), (534, 534), (800, 400)], strict=True):
+        left, top, right, bottom = region.box
         assert 1000 <= left < x < right <= 2600
         assert 500 <= top < y < bottom <= 1700
-        assert (right - left, bottom - top) == pytest.approx((800, 400), abs=1)
+        assert (right - left, bottom - top) == pytest.approx(size, abs=1)
 
 
 def said(*tokens, finish="stop"):
     return Answer(tokens=[Token(0, text, 0.0, chance) for text, chance in tokens], finish=finish)
 
 
-def test_a_sure_figure_beats_a_fluent_guess():
-    guess = said(*[(word, 0.99) for word in ("The", " total", " amount", " is", " ")], ("1", 0.5), (".", 0.99))
-    assert best_of([guess, said(("7", 0.9), ("", 0.6))]) == 1
+def test_the_kept_answer_is_sure_of_its_digits_or_is_borne_out():
+    guess = said(*[(word, 0.99) for word in ("The", " total", " is", " ")], ("1.50", 0.5), (".", 0.99))
+    assert best_of([guess, said(("7.50", 0.9), ("", 0.6))]) == 1
+    assert best_of([said(("7.50", 0.9)), said(("$1,50", 0.6)), said(("1.50", 0.7))]) == 2
+    assert best_of([said(("Total 7.50, tax 0.45", 0.99)), said(("8.20", 0.8)), said(("", 1.0))]) == 1
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
@@ -63,7 +66,7 @@ def test_the_kept_answer_is_that_on_its_region_alone(engine, tiny_model, name):
     assert token_ids(closer.answers[0]) == token_ids(
         ask(engine, tiny_model(name), user("What?", CAT, COFFEE), budget=64)
     )
-    assert len(closer.regions) == 2
+    assert len(closer.regions) == (2 if closer.answers[0].started.visuals[closer.input].tokens <= 128 else 3)
     assert token_ids(answer) == token_ids(closer.answers[closer.kept])
     alone = ask(engine, tiny_model(name), about([CAT, COFFEE][closer.input], *closer.regions[0].box), budget=64)
     assert token_ids(closer.answers[1]) == token_ids(alone)

@@ -3,15 +3,14 @@
 The idea is from Zhang et al., "MLLMs Know Where to Look" (ICLR 2025).
 """
 
-import math
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
-from statistics import fmean
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlmdemo.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
+from vlmdemo.engine.best_answer import best_of
 from vlmdemo.engine.peaks import most_attended, peak_regions
 from vlmdemo.errors import UserError
 from vlmdemo.media import Media, Picture
@@ -22,8 +21,7 @@ from vlmdemo.request import Request
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
-_LOOKS = 2  # after the first
-_LEAST_TOKENS = 128  # for a region, unless the first look had fewer
+_LEAST_TOKENS = 128  # for a region, unless the first look had fewer, which then also gets one look less
 _MOST_KEPT_BY_TRIM = 0.5  # of the area, for trimming to be worth one of the looks
 _NO_PICTURE = Note("settings", "No closer look was taken: it needs a picture.")
 
@@ -60,10 +58,11 @@ def look_closer(engine: "Engine", request: Request, start: Start | None = None) 
             attention, seconds = yield from _attention(engine, on_content, answers[-1].started)
             (visual,), searching = answers[-1].started.visuals, searching + seconds
             weights = attention.weights[0], attention.neutral[0]
-        regions = peak_regions(visual, *weights, count=1 + _LOOKS - len(answers))
+        looks = 3 if first.visuals[at].tokens <= _LEAST_TOKENS else 4
+        regions = peak_regions(visual, *weights, count=looks - len(answers))
     tokens = first.visuals[at].tokens
-    halved = replace(request, options=replace(request.options, budget=max(tokens // 2, min(tokens, _LEAST_TOKENS))))
-    answers += yield from _answers(engine, [on_region(halved, region) for region in regions], "Looking closer")
+    smaller = replace(request, options=replace(request.options, budget=max(tokens // 3, min(tokens, _LEAST_TOKENS))))
+    answers += yield from _answers(engine, [on_region(smaller, region) for region in regions], "Looking closer")
     chosen = bool(start and start.chosen)
     yield from _events(Closer(tuple(answers), 1 if chosen else best_of(answers), at, chosen), searching)
 
@@ -73,17 +72,6 @@ def on_region(request: Request, region: Media) -> Request:
     *earlier, last = (replace(turn, media=()) for turn in request.turns)
     turns = *(turn for turn in earlier if turn.text or turn.task), replace(last, media=(region,))
     return replace(request, turns=turns, options=replace(request.options, trim=False))
-
-
-def best_of(answers: Sequence[Answer]) -> int:
-    """The number of the one that the model was surest of."""
-    return max(range(len(answers)), key=lambda at: _confidence(answers[at]))
-
-
-def _confidence(answer: Answer) -> float:
-    """Digits are what a model misreads, and the words around them come easily whatever it saw."""
-    tokens = [token for token in answer.tokens if any(map(str.isdigit, token.text))] or answer.tokens
-    return fmean(math.log(max(token.probability, 1e-9)) for token in tokens) if answer.text else -math.inf
 
 
 def _answers(engine: "Engine", requests: Sequence[Request], stage: str) -> Generator[Progress, None, list[Answer]]:

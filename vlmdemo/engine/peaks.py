@@ -8,10 +8,11 @@ from typing import NamedTuple
 from vlmdemo.answer import Attention
 from vlmdemo.families.heat import relative
 from vlmdemo.families.layout import Box, Visual
-from vlmdemo.media import Media, Picture, Region, cut
+from vlmdemo.media import Media, Picture, Region, Size, cut
 from vlmdemo.media.regions import covering
 
-_SHAPE = 1 / 2, 1 / 4  # width and height in shares of the picture's long side: wide, as print runs in lines
+# Width and height, in shares of the picture's long side. Print runs in lines, and a label often stands far to the left.
+_WIDE, _SQUARE = (1 / 2, 1 / 4), (1 / 3, 1 / 3)
 
 
 class _Cell(NamedTuple):
@@ -30,7 +31,7 @@ def most_attended(visuals: Sequence[Visual], attention: Attention) -> int:
 
 
 def peak_regions(visual: Visual, weights: Sequence[float], neutral: Sequence[float], count: int) -> list[Media]:
-    """The highest first. A peak inside an earlier region is passed over."""
+    """Up to three: the highest peak in two shapes, which are seldom misread alike, then the next peak."""
     media, values = visual.media, relative(weights, neutral)
     usual = median(values)
     spans = (span for grid in visual.layout.grids for span in product(pairwise(grid.ys), pairwise(grid.xs)))
@@ -38,22 +39,24 @@ def peak_regions(visual: Visual, weights: Sequence[float], neutral: Sequence[flo
         _Cell(max(value - usual, 0), min(fmean(across), media.size[0]), min(fmean(down), media.size[1]))
         for value, (down, across) in zip(values, spans, strict=True)
     ]
-    regions: list[Media] = []
-    while cells and len(regions) < count:
-        peak = max(cells)
-        near = [cell for cell in cells if cell.is_in(_around(peak.x, peak.y, media))] if peak.value else [peak]
-        # A token is coarse, and its neighbours tell on which side of it the thing lies.
-        pull = [cell.value**2 or 1e-12 for cell in near]
-        box = _around(fmean([cell.x for cell in near], pull), fmean([cell.y for cell in near], pull), media)
-        cells = [cell for cell in cells if cell is not peak and not cell.is_in(box)]
-        corners = *media.in_whole(*box[:2]), *media.in_whole(*box[2:])
-        regions.append(cut(media, Region(covering(round(at, 6) for at in corners))))
-    return list(dict.fromkeys(regions))
+    boxes = [_at_peak(cells, shape, media.size) for shape in (_WIDE, _SQUARE)]
+    if others := [cell for cell in cells if not cell.is_in(boxes[0])]:
+        boxes.append(_at_peak(others, _WIDE, media.size))
+    found = (covering(round(at, 6) for at in (*media.in_whole(*box[:2]), *media.in_whole(*box[2:]))) for box in boxes)
+    return [cut(media, Region(box)) for box in list(dict.fromkeys(found))[:count]]
 
 
-def _around(x: float, y: float, media: Media) -> Box:
+def _at_peak(cells: Sequence[_Cell], shape: tuple[float, float], size: Size) -> Box:
+    """A token is coarse, and its neighbours tell on which side of it the thing lies."""
+    peak = max(cells)
+    rough = _around(peak.x, peak.y, shape, size)
+    near = [cell for cell in cells if cell is peak or cell.is_in(rough)]
+    pull = [cell.value**2 or 1e-12 for cell in near]
+    return _around(fmean([cell.x for cell in near], pull), fmean([cell.y for cell in near], pull), shape, size)
+
+
+def _around(x: float, y: float, shape: tuple[float, float], size: Size) -> Box:
     """Moved back inside where it would reach over an edge."""
-    width, height = (min(share * max(media.size), side) for share, side in zip(_SHAPE, media.size, strict=True))
-    left = min(max(x - width / 2, 0), media.size[0] - width)
-    top = min(max(y - height / 2, 0), media.size[1] - height)
+    width, height = (min(share * max(size), side) for share, side in zip(shape, size, strict=True))
+    left, top = min(max(x - width / 2, 0), size[0] - width), min(max(y - height / 2, 0), size[1] - height)
     return left, top, left + width, top + height

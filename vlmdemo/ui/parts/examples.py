@@ -27,7 +27,7 @@ class Example(NamedTuple):
 
 
 EXAMPLES = (
-    Example("Small print: see it look closer", "What is the ticket number?", ("ticket.png",), "closer"),
+    Example("Look closer", "What is the ticket number?", ("ticket.png",), "closer"),
     Example("Point at", "the spoon", ("coffee.png",), "point"),
     Example("Draw boxes around", "coins", ("coins.png",), "detect"),
     Example("Photo", "Describe this animal in one sentence.", ("chelsea.png",)),
