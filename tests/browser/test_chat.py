@@ -78,10 +78,10 @@ def test_tiles_follow_the_files_the_model_and_the_budget(me):
     me.page.get_by_label("Remove file").last.dispatch_event("click")
     expect(me.tiles.locator("article")).to_have_count(1)
     me.choose("HuggingFaceM4/Idefics3-8B-Llama3")
-    expect(me.tiles).to_contain_text("Below the released setting")
+    expect(me.tiles).to_contain_text("Below the model’s default")
     me.budget("released")
     expect(me.tiles.locator(".cost")).to_have_text("2,197 visual tokens")
-    expect(me.tiles).not_to_contain_text("Below the released setting")
+    expect(me.tiles).not_to_contain_text("Below the model’s default")
     me.budget("lots")
     expect(me.tiles).to_contain_text("it must be auto, released or a whole number")
 
@@ -287,7 +287,7 @@ def test_the_makers_settings_are_one_click_and_follow_the_model(me, tiny_model):
 
 
 def test_a_double_click_on_an_example_asks_once_and_warns_of_nothing(me):
-    me.page.get_by_role("button", name="What is the total due?").dblclick(delay=80)
+    me.page.get_by_role("button", name="Which fruit sold the most?").dblclick(delay=80)
     expect(me.part("facts")).to_contain_text("cut off")
     me.page.wait_for_timeout(1500)
     assert (me.exchanges.count(), me.warnings.count()) == (1, 0)

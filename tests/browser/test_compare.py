@@ -40,7 +40,8 @@ def test_a_comparison_with_a_follow_up_is_saved_and_opened(visit, url, script, t
     expect(comparing.cells.first).to_contain_text("reused")
     comparing.turns.first.get_by_text("Word diff").click()
     expect(comparing.turns.first.locator(".diff ins").first).to_contain_text("bbox_2d")
-    comparing.cells.first.get_by_role("button", name="Repeat").click()
+    for name in ("More", "Repeat"):
+        comparing.cells.first.get_by_role("button", name=name).click()
     expect(comparing.cells.first.locator("pre")).to_have_text(
         re.compile(r"vlmdemo ask 'Where\?' chelsea.png .*--then=Why")
     )

@@ -54,15 +54,23 @@ def fill(me, values, suffix=""):
         me.page.wait_for_timeout(300 if suffix else 0)
 
 
+def switch_on(me, suffix=""):
+    for label in ("Trim margins", "Always look closer"):
+        me.page.get_by_role("checkbox", name=label + suffix, exact=True).check()
+        me.page.wait_for_timeout(300 if suffix else 0)
+
+
 def set_column_and_options(me, model):
     tab = me.page.get_by_role("tabpanel").filter(visible=True)
     tab.get_by_label("Model of column 1").select_option(model)
     settle(me)
     tab.get_by_label("4-bit in column 1").check()
-    tab.get_by_text("Sampling and pruning").first.click()
+    tab.get_by_text("Trim, closer look and sampling").first.click()
     fill(me, COLUMN, " of column 1")
+    switch_on(me, " in column 1")
     tab.get_by_text("Settings for all columns").click()
     fill(me, OPTIONS)
+    switch_on(me)
 
 
 def assert_all_were_set(before, after):
@@ -92,6 +100,7 @@ def test_chat(visit, url, script, tiny_model, tmp_path):
     me.budget(200)
     me.page.locator("#pruning input[type=number]").fill("0.5")
     fill(me, OPTIONS)
+    switch_on(me)
     stored = settle(me)
     saved = me.downloaded(me.page.get_by_role("link", name="Save"), tmp_path)
     me.attach(PDF)
