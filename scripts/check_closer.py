@@ -15,7 +15,7 @@ from statistics import fmean
 from PIL import Image, ImageDraw, ImageFont
 
 import vlmdemo
-from vlmdemo.batch.questions import Question, of_table
+from vlmdemo.batches.questions import Question, of_table
 from vlmdemo.bundled import FOLDER
 
 FRUITS = "Apples Bananas Cherries Pears Plums Grapes Lemons Mangoes Figs Limes Melons Dates"

@@ -10,9 +10,9 @@ import pytest
 
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, noise
 from vlmdemo.answer import Progress
-from vlmdemo.batch.questions import of_folder
-from vlmdemo.batch.results import Results
-from vlmdemo.batch.run import Batch
+from vlmdemo.batches.questions import of_folder
+from vlmdemo.batches.results import Results
+from vlmdemo.batches.run import Batch
 from vlmdemo.chat.column import Column
 from vlmdemo.cli import main
 from vlmdemo.engine.engine import Engine

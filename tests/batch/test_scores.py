@@ -1,7 +1,7 @@
 import pytest
 
 from vlmdemo.arena.agreement import matched_marks, word_diff
-from vlmdemo.batch.scores import score, standing, verdict, wilson
+from vlmdemo.batches.scores import score, standing, verdict, wilson
 from vlmdemo.chat.column import Column, by_model
 from vlmdemo.errors import UserError
 from vlmdemo.marks import Mark

@@ -7,7 +7,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from vlmdemo.batch.questions import among, of_folder, of_table
+from vlmdemo.batches.questions import among, of_folder, of_table
 from vlmdemo.errors import UserError
 
 CLEAN = 'file,prompt,expected\nscans/größe.png,"Total, in all?",1.50\nb.png,Who?,\n'

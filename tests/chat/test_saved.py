@@ -14,7 +14,7 @@ from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, SMOLVLM, conversation_of, talk, user
 from vlmdemo.arena.ratings import ratings
 from vlmdemo.arena.votes import Votes
-from vlmdemo.batch.results import Results
+from vlmdemo.batches.results import Results
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation

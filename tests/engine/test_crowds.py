@@ -12,8 +12,8 @@ import pytest
 from tests import tiny
 from tests.support import CAT, ask, assistant, collect, noise, request, talk, token_ids, user
 from vlmdemo.answer import Progress, Token
-from vlmdemo.batch.questions import of_folder
-from vlmdemo.batch.run import Batch
+from vlmdemo.batches.questions import of_folder
+from vlmdemo.batches.run import Batch
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.checkpoints import resolve

@@ -7,7 +7,7 @@ import pytest
 
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, conversation_of, talk, user
-from vlmdemo.batch.results import Results
+from vlmdemo.batches.results import Results
 from vlmdemo.checkpoints import find_nearby
 from vlmdemo.errors import UserError
 from vlmdemo.history.history import History

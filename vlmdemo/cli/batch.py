@@ -6,10 +6,10 @@ from argparse import Namespace
 from contextlib import closing
 
 from vlmdemo.answer import Progress
-from vlmdemo.batch import questions, results
-from vlmdemo.batch.run import Batch
-from vlmdemo.batch.scores import verdict
-from vlmdemo.batch.standings import figures
+from vlmdemo.batches import questions, results
+from vlmdemo.batches.run import Batch
+from vlmdemo.batches.scores import verdict
+from vlmdemo.batches.standings import figures
 from vlmdemo.chat.column import Column
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.engine.engine import Engine

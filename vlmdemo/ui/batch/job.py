@@ -11,8 +11,8 @@ from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from vlmdemo.answer import Progress
-from vlmdemo.batch import questions
-from vlmdemo.batch.run import Batch
+from vlmdemo.batches import questions
+from vlmdemo.batches.run import Batch
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.history.item import Item
 from vlmdemo.ui.parts.controls import options_of

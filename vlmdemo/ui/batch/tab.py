@@ -8,7 +8,7 @@ from typing import IO
 
 import gradio as gr
 
-from vlmdemo.batch import questions, results
+from vlmdemo.batches import questions, results
 from vlmdemo.bundled import FOLDER
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item

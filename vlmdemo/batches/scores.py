@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from vlmdemo.batch.results import Line, visual_tokens
+from vlmdemo.batches.results import Line, visual_tokens
 
 METRICS = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
 # One that stands alone: no part of a word, a time, a date or a longer number. A leading zero makes a code.

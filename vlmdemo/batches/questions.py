@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
-from vlmdemo.batch.spreadsheets import CUTS, Record, read_records
+from vlmdemo.batches.spreadsheets import CUTS, Record, read_records
 from vlmdemo.errors import UserError
 from vlmdemo.media import Region, parse_region
 

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Sequence
 from html import escape
 
-from vlmdemo.batch.scores import METRICS, Standing, verdict
+from vlmdemo.batches.scores import METRICS, Standing, verdict
 from vlmdemo.units import show_bytes
 from vlmdemo.views.chart import Axis, Series, chart
 

@@ -13,9 +13,9 @@ from itertools import groupby
 from pathlib import Path
 from typing import IO, Any
 
-from vlmdemo.batch.results import VERSION, Line, cut_in_reasoning, visual_tokens
-from vlmdemo.batch.scores import Standing, normal
-from vlmdemo.batch.standings import standings_html
+from vlmdemo.batches.results import VERSION, Line, cut_in_reasoning, visual_tokens
+from vlmdemo.batches.scores import Standing, normal
+from vlmdemo.batches.standings import standings_html
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import spread

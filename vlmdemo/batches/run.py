@@ -12,13 +12,13 @@ from itertools import groupby
 from pathlib import Path
 
 from vlmdemo.answer import Progress, Token
-from vlmdemo.batch import results
-from vlmdemo.batch.keys import cell_key, keyed_options
-from vlmdemo.batch.progress import Clock
-from vlmdemo.batch.questions import Question
-from vlmdemo.batch.report import write_report
-from vlmdemo.batch.results import Line, Results
-from vlmdemo.batch.scores import METRICS, Standing, score, standing
+from vlmdemo.batches import results
+from vlmdemo.batches.keys import cell_key, keyed_options
+from vlmdemo.batches.progress import Clock
+from vlmdemo.batches.questions import Question
+from vlmdemo.batches.report import write_report
+from vlmdemo.batches.results import Line, Results
+from vlmdemo.batches.scores import METRICS, Standing, score, standing
 from vlmdemo.chat.column import Column, by_model, titles
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, command
