@@ -15,7 +15,8 @@ from statistics import fmean
 from PIL import Image, ImageDraw, ImageFont
 
 import vlmdemo
-from vlmdemo.batches.questions import Question, of_table
+from vlmdemo.batches.questions import Asking, Question
+from vlmdemo.batches.tables import of_table
 from vlmdemo.bundled import FOLDER
 
 FRUITS = "Apples Bananas Cherries Pears Plums Grapes Lemons Mangoes Figs Limes Melons Dates"
@@ -94,7 +95,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as drawn:
         if given.table:
-            sets = {given.table.name: of_table(given.table, [])}
+            sets = {given.table.name: of_table(given.table, Asking()).questions}
         else:
             sets = charts(Path(drawn)) | {"Photographs": list(photographs())}
         for budget in given.budget or (64, 320):

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 from vlmdemo.errors import UserError
 
 if TYPE_CHECKING:
-    from vlmdemo.api.python import Chat, inspect, models, side_by_side
+    from vlmdemo.api.python import Chat, batch, inspect, models, side_by_side
 
 __version__ = "0.1.0"
-__all__ = ["Chat", "UserError", "inspect", "models", "side_by_side"]
+__all__ = ["Chat", "UserError", "batch", "inspect", "models", "side_by_side"]
 
 
 def __getattr__(name: str) -> Any:

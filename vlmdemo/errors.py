@@ -6,6 +6,10 @@ class FileError(UserError):
     """A file that opened well could not be decoded later."""
 
 
+class Unable(UserError):
+    """The model itself cannot do what was asked, so asking again would not help."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
     lines = str(error).strip().splitlines()

@@ -20,6 +20,13 @@ class Mark:
         xs, ys = zip(*self.points, strict=True)
         return min(xs), min(ys), max(xs), max(ys)
 
+    @classmethod
+    def of_record(cls, record: dict[str, Any]) -> "Mark":
+        times = record.get("times") or ([] if record.get("time") is None else [record["time"]])
+        return cls(
+            record["kind"], tuple((x, y) for x, y in record["points"]), record["label"], record["input"], tuple(times)
+        )
+
     def record(self) -> dict[str, Any]:
         record = {"kind": self.kind, "label": self.label, "input": self.input, "points": list(map(list, self.points))}
         return record | (

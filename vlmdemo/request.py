@@ -1,7 +1,7 @@
 """What a model is asked: frozen, picklable data."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal
 
@@ -20,6 +20,7 @@ TASKS = {
     "track": "Track",
 }
 TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track")
+_SLOT = "{prompt}"
 
 
 def show_budget(budget: Budget | None) -> str:
@@ -36,7 +37,7 @@ def parse_budget(value: object) -> Budget:
     digits = text.replace(",", "")
     if digits.isdecimal() and len(digits) < 10 and int(digits) > 0:
         return int(digits)
-    raise UserError(f"The budget is {value!r}; it must be auto, released or a whole number of visual tokens above 0.")
+    raise UserError(f"The budget is {value!r}; it must be auto, default or a whole number of visual tokens above 0.")
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,18 @@ class Turn:
     text: str = ""
     media: tuple[Media, ...] = ()
     task: str | None = None  # with one, the text names its object, and each family is asked in its own words
+
+
+def reworded(turns: Sequence[Turn], wording: str) -> tuple[Turn, ...]:
+    """A wording that holds `{prompt}` goes around each question. Any other takes the place of the first."""
+
+    def own(at: int, turn: Turn) -> Turn:
+        if not wording or turn.role != "user" or (at and _SLOT not in wording):
+            return turn
+        keeps_task = _SLOT in wording and turn.task not in TASKS_WITH_OBJECT
+        return replace(turn, text=wording.replace(_SLOT, turn.text).strip(), task=turn.task if keeps_task else None)
+
+    return tuple(own(at, turn) for at, turn in enumerate(turns))
 
 
 @dataclass(frozen=True)
@@ -72,6 +85,8 @@ class Options:
     presence_penalty: float | None = None
     trim: bool = False  # leave out the blank margins of pictures
     closer: bool = False  # ask again about the regions that the model attends to
+    fields: str = ""  # names or a JSON Schema, which the answer is made to fit
+    wording: str = ""  # a column's own prompt: see `reworded`
 
     def __post_init__(self) -> None:
         sampling = self.sampling

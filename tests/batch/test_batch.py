@@ -6,11 +6,17 @@ import signal
 import subprocess
 import sys
 
+from pathlib import Path
+
+import openpyxl
 import pytest
+import vlmdemo
+from vlmdemo.batches.grades import grade, graded, read_grades
 
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, noise
 from vlmdemo.answer import Progress
-from vlmdemo.batches.questions import of_folder
+from vlmdemo.batches.questions import Asking
+from vlmdemo.batches.sources import of_source
 from vlmdemo.batches.results import Results
 from vlmdemo.batches.run import Batch
 from vlmdemo.chat.column import Column
@@ -139,7 +145,7 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
 
     def stopped(out, **settings):
         engine = Engine(Settings(device="cpu", **settings))
-        batch = Batch(of_folder(folder, ["A"], out), [Column(tiny_model("qwen3_vl"))], Options(max_new_tokens=2), out)
+        batch = Batch(of_source(folder, Asking(["A"]), out).questions, [Column(tiny_model("qwen3_vl"))], Options(max_new_tokens=2), out)
         events, held, messages = batch.run(engine, Settings()), [], []
         while len(held) < 10:
             if isinstance(event := next(events), Progress):
@@ -158,7 +164,7 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
 
 def test_the_csv_is_safe_in_a_spreadsheet(tmp_path):
     texts = ["=1+1", " +1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
-    Results(tmp_path).write_table([{"text": text, "seconds": -1} for text in texts])
+    Results(tmp_path).write_tables([{"text": text, "seconds": -1} for text in texts])
     with (tmp_path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["text"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
@@ -221,3 +227,70 @@ def test_a_table_gives_regions_and_a_column_looks_closer(run, folder, tiny_model
     assert answered["region 0,0,200,100", False]["region"] == [0, 0, 200, 100]
     assert all(box[2] <= 200 for box in answered["region 0,0,200,100", True]["closer"]["regions"])
     assert not any("text" in line for line in run(*closer, source="in/table.csv")[1])
+
+
+def test_a_grade_overrides_the_rule_survives_a_rerun_and_can_be_taken_back(run, folder):
+    (folder / "t.csv").write_text("file,prompt,expected\nchelsea.png,A,never said\ncoffee.png,A,")
+    run(source="in/t.csv")
+    wrong, free = written()
+    assert (wrong["correct"], "correct" in free) == (0, False)
+    results = Results(folder.parent / "out")
+    grade(results, wrong["key"], True, "")
+    assert "100%" in grade(results, free["key"], True, "</script>")
+    assert run(source="in/t.csv") == (0, [])
+    assert [(line["correct"], line["grade"]["note"]) for line in written()] == [(1, ""), (1, "</script>")]
+    for line in (wrong, free):
+        grade(results, line["key"], None, "")
+    assert written() == [wrong, free]
+    assert '"note"' not in (results.folder / "report.html").read_text().split("<!--/scores-->")[0].split('id="grades"')[1]
+
+
+def test_a_stored_grade_is_read():
+    grades = read_grades(Results(DATA / "formats/1"))
+    assert graded({"key": "0" * 24, "text": "A cat."}, grades)["correct"] == 1
+    assert "correct" not in graded({"key": "0" * 24, "text": "A dog."}, grades)
+
+
+def test_columns_may_differ_in_their_prompts_alone(run, tiny_model):
+    model = tiny_model("isaac")
+    run("--prompt", "B", "--system", "C")
+    wanted = [line["text"] for line in written()]
+    run("--prompt", "A", "--column", f"{model},prompt=B,system=C", "--column", f'{model},prompt="{{prompt}}\\nD"', models=())
+    assert [line["text"] for line in written()[::2]] == wanted
+    assert [shlex.split(line["command"])[2] for line in written()[:2]] == ["B", "A\nD"]
+
+
+def test_a_table_that_is_open_in_excel_does_not_cost_the_report(run, monkeypatch):
+    def replace(self, target, real=Path.replace):
+        if target.name == "results.csv":
+            raise PermissionError(13, "In use")
+        return real(self, target)
+
+    monkeypatch.setattr(Path, "replace", replace)
+    assert run()[0] == 0
+    assert {"report.html", "results.new.csv"} <= {path.name for path in Path("out").iterdir()}
+
+
+def test_sigterm_does_not_cost_the_report(run, monkeypatch):
+    append, before = Results.append, signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    monkeypatch.setattr(Results, "append", lambda *given: (append(*given), signal.raise_signal(signal.SIGTERM)))
+    try:
+        assert run()[0] == 130
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert "not finished" in Path("out/report.html").read_text()
+
+
+def test_fields_from_python_are_scored_and_saved_as_a_spreadsheet(folder, tiny_model):
+    (folder / "t.csv").write_text("file,kind,n\nchelsea.png,=cat,5")
+    shape = {"properties": {"kind": {"const": "=cat"}, "n": {"enum": [1, 2]}}, "required": ["kind", "n"]}
+    done = vlmdemo.batch(folder / "t.csv", out="out", columns=[tiny_model("isaac")], fields=shape, budget=64)
+    assert (done["columns"][0]["correct"], done["columns"][0]["fields"]) == (0.5, {"kind": 1, "n": 0})
+    *_, kind, number = openpyxl.load_workbook("out/fields.xlsx").active[2]
+    assert (kind.value, kind.data_type, number.value) == ("=cat", "s", done["results"][0]["data"]["n"])
+
+
+def test_what_a_model_cannot_do_is_wrong_and_a_missing_file_is_not(run, folder):
+    (folder / "t.csv").write_text('file,prompt,box\nchelsea.png,cat,"1,1,9,9"\ngone.png,cat,"1,1,9,9"')
+    run("--task", "detect", source="in/t.csv", models=("idefics3",))
+    assert [line.get("correct") for line in written()] == [0, None]

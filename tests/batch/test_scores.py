@@ -1,7 +1,11 @@
 import pytest
 
-from vlmdemo.arena.agreement import matched_marks, word_diff
-from vlmdemo.batches.scores import score, standing, verdict, wilson
+from vlmdemo.arena.agreement import word_diff
+from vlmdemo.scoring.places import matched_marks
+from vlmdemo.scoring.judge import judge
+from vlmdemo.batches.verdict import verdict
+from vlmdemo.batches.standings import frontier
+from vlmdemo.batches.scores import standing, wilson
 from vlmdemo.chat.column import Column, by_model
 from vlmdemo.errors import UserError
 from vlmdemo.marks import Mark
@@ -28,7 +32,7 @@ from vlmdemo.marks import Mark
     ],
 )
 def test_exact_contains_and_anls(text, expected, scores):
-    assert tuple(score(text, expected).values()) == scores
+    assert tuple(map(judge(text, expected).get, ("exact", "contains", "anls"))) == scores
 
 
 def test_wilsons_interval():
@@ -41,27 +45,35 @@ def column(title, rights, seconds, same_file=False):
     lines = [
         shared
         | {"file": "a" if same_file else at}
-        | ({"error": "x"} if right is None else {"text": "", "seconds": seconds, "contains": right})
+        | ({"error": "x"} if right is None else {"text": "", "seconds": seconds, "correct": right})
         for at, right in enumerate(rights)
     ]
     return standing(title, title, lines)
 
 
-def test_a_failure_scores_0_and_a_document_counts_once():
+def test_a_document_counts_once():
+    assert list(column("A", [0, 1, 0], 1, same_file=True).right.values()) == [1]
+
+
+def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
     failing = column("A", [1, None], 1)
-    assert (failing.scores["contains"].mean, failing.failed) == (0.5, 1)
-    assert list(column("A", [0, 1, 0], 1, same_file=True).right.values()) == [True]
+    assert (failing.scores["correct"].mean, failing.failed) == (1, 1)
+    assert verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
 
 
-def test_the_verdict_is_no_surer_than_the_set():
-    slow, fast, poor = (
-        column("Slow", [1] * 10, 4),
-        column("Fast", [1] * 9 + [0], 1),
-        column("Poor", [1, 1] + [0] * 8, 1),
-    )
+def test_the_verdict_names_the_cheapest_that_cannot_be_told_from_the_best():
+    slow, poor = column("Slow", [1] * 10, 4), column("Poor", [1, 1] + [0] * 8, 0.5)
+    middling, fast = column("Middling", [1] * 9 + [0], 2), column("Fast", [1] * 8 + [0, 0], 1)
     assert verdict([poor, slow]).endswith("Slow, with 10 of 10 right at 4.0 s an answer. Its lead is more than chance.")
-    assert "Fast got 9 of 10 right and is 4.0 times as fast; the gap may be chance" in verdict([slow, fast, poor])
+    said = verdict([slow, middling, fast, poor])
+    assert "cannot tell from it is Fast, with 8 of 10 right at 1.0 s, or 4.0 times as fast" in said
+    assert "about 18 more questions would settle it" in said  # 2 wins in 10 become the 6 that a sign test needs
+    assert "level" in verdict([slow, column("Twin", [1] * 10, 4)])
     assert "not all answered" in verdict([slow, column("Half", [1], 1)])
+
+
+def test_the_frontier_has_what_nothing_cheaper_beats():
+    assert frontier([(4, 90), (1, 50), (2, 40), (3, 90), (1, 30)]) == [(1, 50), (3, 90)]
 
 
 def test_a_word_diff_keeps_text_as_text():
@@ -87,6 +99,13 @@ def test_marks_match_once_each_across_kinds():
 def test_a_column_reads_back_from_its_spec():
     column = Column.parse("a/b, 4bit, budget=320, top-p=0.5,temperature=1e-1")
     assert column == Column("a/b", True, 320, 0.1, 0.5) == Column.parse(column.spec)
+
+
+def test_a_columns_prompts_may_hold_anything():
+    column = Column("a/b", budget=64, prompt='Say "4bit", or=\\ not.\n{prompt}', system="@Be, brief")
+    assert Column.parse(column.spec, read=str.upper) == column
+    assert Column.parse('a/b,prompt=A 5" disk?,system=@file,4bit', str.upper) == Column("a/b", True, prompt='A 5" disk?', system="FILE")
+    assert Column.parse("a/b,system=@file").system == "@file"  # an endpoint reads no path
 
 
 @pytest.mark.parametrize("spec", ["", "4bit", "a/b,8bit", "a/b,budget=0", "a/b,seed=x", "a/b,top_p=2", "a/b,budget="])

@@ -1,13 +1,16 @@
 """Tables as people and spreadsheets save them."""
 
 import json
-from datetime import date
+from datetime import date, time
 from pathlib import Path
 
 import openpyxl
 import pytest
 
-from vlmdemo.batches.questions import among, of_folder, of_table
+from vlmdemo.batches.finding import among
+from vlmdemo.batches.questions import Asking
+from vlmdemo.batches.sources import of_source
+from vlmdemo.batches.tables import of_table
 from vlmdemo.errors import UserError
 
 CLEAN = 'file,prompt,expected\nscans/größe.png,"Total, in all?",1.50\nb.png,Who?,\n'
@@ -28,7 +31,7 @@ def read(tmp_path):
             content.save(path)
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return of_table(path, prompts, find)
+        return of_table(path, Asking(prompts), find).questions
 
     return read
 
@@ -88,18 +91,17 @@ def test_each_way_of_saving_gives_the_same(read, tmp_path, content):
         ("file,prompt\nb.png,Who?\n,Why?", "row 3: it names no file"),
         ("file,prompt\nb.png,", "row 2: it has no prompt"),
         ("file,prompt,page\nb.png,Who?,two", "row 2: the page is 'two'"),
-        ("file,prompt,expceted\nb.png,Who?,a", "row 1: there is a column 'expceted'"),
-        ("file,prompt,Prompt\nb.png,Who?,Why?", "two columns mean 'prompt'"),
-        ("file,prompt\nb.png,Кто это?".encode("cp1251"), "row 2: the text is not UTF-8"),
+        ("file,prompt,expceted\nb.png,Who?,a", "has a column 'expceted'"),
+        ("file,prompt,Prompt\nb.png,Who?,Why?", "two columns that mean 'prompt'"),
         ('{"file": "b.png", "prompt": "Who?"}\n\n{"file": "b.png",', "row 3: it is not valid JSON"),
         ('{"file": "b.png", "prompt": {"a": 1}}', "row 1: its prompt must be text"),
         (workbook(["file", "prompt", "expected"], ["b.png", "When?", "=1+1"]), "row 2: its expected is a formula"),
         (
-            workbook(["file", "prompt", "expected"], ["b.png", "When?", date(2026, 1, 2)], formats={"C2": "d/m/yy"}),
-            "row 2: its expected is a date",
+            workbook(["file", "prompt", "expected"], ["b.png", "When?", time(9, 30)]),
+            "row 2: its expected is a time",
         ),
         (b"PK\x03\x04 cut short", "cannot be read as XLSX"),
-        (b"\x89PNG\0\0\0\rIHDR", "not a CSV, XLSX or JSONL"),
+        (b"\x89PNG\0\0\0\rIHDR", "not a CSV, XLSX, JSON or Parquet"),
     ],
 )
 def test_a_message_names_the_row_and_the_cause(read, content, said):
@@ -109,7 +111,7 @@ def test_a_message_names_the_row_and_the_cause(read, content, said):
 
 @pytest.mark.parametrize(
     ("value", "form", "shown"),
-    [(20417, "General", "20417"), (7, "000", "007"), (0.025, "0.0%", "2.5%"), (1234.5, '"$"#,##0.00_)', "$1,234.50")],
+    [(date(2026, 1, 2), "d/m/yy", "2026-01-02"), (20417, "General", "20417"), (7, "000", "007"), (0.025, "0.0%", "2.5%"), (1234.5, '"$"#,##0.00_)', "$1,234.50")],
 )
 def test_a_number_is_read_as_the_sheet_shows_it(read, value, form, shown):
     book = workbook(["file", "prompt", "expected"], ["b.png", "?", value], formats={"C2": form})
@@ -141,5 +143,5 @@ def test_a_folder_is_read_without_its_litter_and_its_results(read, tmp_path):
     for name in (".DS_Store", "Thumbs.db", "notes.txt", "out/tiles.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    asked = [(each.file, each.prompt) for each in of_folder(tmp_path, ["A", "B"], tmp_path / "out")]
+    asked = [(each.file, each.prompt) for each in of_source(tmp_path, Asking(["A", "B"]), tmp_path / "out").questions]
     assert asked == [(name, prompt) for name in ("b.png", "scans/größe.png") for prompt in "AB"]

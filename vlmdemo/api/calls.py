@@ -1,5 +1,6 @@
 """The calls behind both the Python functions and the HTTP endpoints."""
 
+import json
 import time
 from collections.abc import Generator, Iterable, Mapping, Sequence
 from contextlib import closing
@@ -29,7 +30,7 @@ def typed(function: Any, **given: Any) -> dict[str, Any]:
     found = {}
     for name, kind in function.__annotations__.items():
         try:
-            if name in given and name != "request":
+            if name in given and name not in ("request", "source", "out"):
                 found[name] = TypeAdapter(kind).validate_python(given[name])
         except ValidationError as error:
             raise UserError(f"The argument {name} cannot be used: {error.errors()[0]['msg']}.") from None
@@ -39,9 +40,18 @@ def typed(function: Any, **given: Any) -> dict[str, Any]:
 def options_of(given: Mapping[str, Any]) -> Options:
     """From a function's arguments. Those that are no options are ignored."""
     options = {each.name: given[each.name] for each in fields(Options) if each.name in given}
-    for name in ("pruning", "trim", "closer"):  # which an endpoint gets as None from a client that leaves them out
+    for name in (
+        "pruning",
+        "trim",
+        "closer",
+        "fields",
+    ):  # which an endpoint gets as None from a client that leaves them out
         if name in options and options[name] is None:
             del options[name]
+    if isinstance(shape := options.get("fields"), dict):
+        options["fields"] = json.dumps(shape, default=str)
+    elif isinstance(shape, list | tuple):
+        options["fields"] = ", ".join(map(str, shape))
     return Options(**typed(Options, **options | {"budget": parse_budget(given["budget"])}))
 
 

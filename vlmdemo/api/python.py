@@ -1,6 +1,7 @@
 """The functions of `vlmdemo.__all__`. They read the settings that the commands do, once, on first use."""
 
 import hashlib
+import logging
 import os
 import tempfile
 import threading
@@ -21,6 +22,7 @@ from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.engine.checks import check_options
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 from vlmdemo.media import parse_region
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
 File = str | os.PathLike[str] | Image.Image
+Fields = str | Sequence[str] | dict[str, Any]  # names, or a JSON Schema
 Numbers = Sequence[float] | str | None
 
 T = TypeVar("T")
@@ -94,6 +97,7 @@ class Chat:
         pruning: float = 0.0,
         trim: bool = False,
         closer: bool = False,
+        fields: Fields = "",
     ) -> None:
         options, settings = calls.options_of(locals()), _settings()  # which also makes the listed names known
         model = _engine().default_model if model is None else resolve(str(model)).id
@@ -185,6 +189,7 @@ def side_by_side(
     span: Numbers = None,
     trim: bool = False,
     closer: bool = False,
+    fields: Fields = "",
 ) -> list[dict[str, Any]]:
     """One question put to several columns, each written `ID,4bit,budget=N`. One that fails has `error`."""
     options = calls.options_of(locals())
@@ -194,6 +199,40 @@ def side_by_side(
     conversation.client = str(id(conversation))
     question = calls.question(prompt, list(map(_path, files)), _settings(), pages, task, parse_region(region, span))
     return deque(calls.compared(_engine(), conversation, question), maxlen=1).pop()
+
+
+def batch(
+    source: str | os.PathLike[str],
+    *,
+    out: str | os.PathLike[str],
+    columns: Sequence[str] = (),
+    prompts: Sequence[str] = (),
+    fields: Fields = "",
+    task: str | None = None,
+    metric: str | None = None,
+    limit: int | None = None,
+    encoding: str | None = None,
+    sweep: bool = False,
+    system: str = "",
+    max_new_tokens: int | None = None,
+    budget: int | str = "auto",
+) -> dict[str, Any]:
+    """Run or resume a batch on a folder or a table. Has its `verdict`, `columns`, `results`, `notes` and `report`."""
+    from vlmdemo.api.batches import make_batch, standing_line
+    from vlmdemo.batches.results import REPORT
+    from vlmdemo.batches.verdict import verdict
+
+    given, settings = calls.typed(batch, **locals()), _settings()
+    parsed = list(map(Column.parse, given["columns"])) or [Column(_engine().default_model, settings.four_bit)]
+    made = make_batch(Path(source).expanduser(), Path(out).expanduser(), parsed, calls.options_of(given), given)
+    check_options(made.options, settings)
+    for note in made.notes:
+        logging.getLogger("vlmdemo").info(note)
+    with closing(made.run(_engine(), settings)) as events:
+        deque(events, maxlen=0)
+    standings = made.standings
+    summary = {"verdict": verdict(standings), "columns": list(map(standing_line, standings))}
+    return summary | {"results": made.lines, "notes": made.notes, "report": str(made.out / REPORT)}
 
 
 @_once

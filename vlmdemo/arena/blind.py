@@ -3,6 +3,7 @@
 import re
 import secrets
 from collections.abc import Sequence
+from dataclasses import replace
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
@@ -18,7 +19,7 @@ def shuffle(conversation: Conversation, device_kind: str) -> None:
         checkpoint = resolve(column.model)
         options = with_defaults(column.options(conversation.shared), checkpoint, (), Settings())
         budget = checkpoint.budget(options.budget, device_kind)
-        return column.model, column.four_bit, budget, options.sampling, options.pruning
+        return column.model, column.four_bit, budget, replace(options, budget="auto", seed=None)
 
     count = len(conversation.columns)
     if len(set(map(resolved, conversation.columns))) < count:

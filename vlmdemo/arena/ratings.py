@@ -37,9 +37,11 @@ def contestant(made: dict[str, Any]) -> Contestant:
     words = [show_precision(made["precision"]), f"budget {made['budget']}"]
     words += [f"{name} {made[name]:g}" for name in ("pruning", "temperature") if made[name]]
     words += [f"top-p {made['top_p']:g}"] if made["temperature"] and made["top_p"] < 1 else []
-    # Older votes have neither of these.
+    # Older votes have none of these.
     words += [f"top-k {made['top_k']}"] if made["temperature"] and made.get("top_k") else []
     words += [f"presence penalty {made['presence_penalty']:g}"] if made.get("presence_penalty") else []
+    words += [name for name in ("trim", "closer") if made.get(name)]
+    words += [f"prompt {made['prompts']}"] if made.get("prompts") else []
     words += [f"from {made['source']}"] if made.get("source") else []  # a name may be given to another model
     return made["model"], ", ".join(words)
 

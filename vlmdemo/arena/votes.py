@@ -19,6 +19,8 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS votes (
     id TEXT PRIMARY KEY, time TEXT NOT NULL, outcome TEXT NOT NULL, winner INTEGER, turns INTEGER NOT NULL,
     columns TEXT NOT NULL)"""
 
+_VISITORS_TEXT = ("system", "wording", "fields")
+
 Outcome = Literal["better", "tie", "all_bad"]
 Vote = dict[str, Any]
 
@@ -31,8 +33,11 @@ class Votes:
     def add(self, conversation: Conversation, outcome: Outcome, winner: int | None) -> None:
         """`winner` is a column's number, in the order that they were shown."""
         id, time = secrets.token_hex(8), datetime.now(UTC).isoformat(timespec="seconds")
-        # The system prompt is a visitor's text too.
-        columns = [{k: v for k, v in provenance(each[-1]).items() if k != "system"} for each in conversation.threads]
+        columns = [
+            {name: value for name, value in provenance(thread[-1]).items() if name not in _VISITORS_TEXT}
+            | {"closer": thread[-1].answer.closer is not None, "prompts": column.texts_id}
+            for column, thread in zip(conversation.columns, conversation.threads, strict=True)
+        ]
         with self._database() as database:
             row = id, time, outcome, winner, len(conversation.threads[0]), json.dumps(columns)
             database.execute("INSERT INTO votes VALUES (?, ?, ?, ?, ?, ?)", row)

@@ -11,27 +11,32 @@ from dataclasses import replace
 from html import escape
 from itertools import groupby
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
-from vlmdemo.batches.results import VERSION, Line, cut_in_reasoning, visual_tokens
-from vlmdemo.batches.scores import Standing, normal
+from vlmdemo.batches.results import REPORT, VERSION, Line, Results, cut_in_reasoning, visual_tokens
+from vlmdemo.batches.scores import Standing
 from vlmdemo.batches.standings import standings_html
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.errors import UserError
 from vlmdemo.families.geometry import spread
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
+from vlmdemo.fields import leaves, shown
 from vlmdemo.media import Clip, Media, cut, parse_region
+from vlmdemo.scoring.objects import as_object
+from vlmdemo.scoring.places import as_marks
+from vlmdemo.scoring.text import normal
 from vlmdemo.units import plural, show_size
 from vlmdemo.views import markup
 from vlmdemo.views.detail import warnings
-from vlmdemo.views.mark_layers import mark_layers
+from vlmdemo.views.mark_layers import mark_layers, truth_layers
 from vlmdemo.views.markdown import markdown
 from vlmdemo.views.markup import data_url, joined, prose, shrunk
 from vlmdemo.views.scene import scene
 from vlmdemo.views.tile_layers import tile_layers
 
 _STATIC = Path(__file__).parent / "static"
+_START, _END = "<!--scores-->", "<!--/scores-->"
 _PIXELS = 150e6  # for all pictures together
 _SIDES = 320, 1400
 _MOST_FRAMES, _MOST_MARKED_FRAMES, _FRAME_SIDE = 8, 16, 480
@@ -40,15 +45,19 @@ Cell = tuple[Line, Media | None]
 Find = Callable[[str], Checkpoint | None]
 
 
-def write_report(
-    file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], total: int, command: str, find: Find
-) -> None:
+class About(NamedTuple):
+    total: int  # cells, done or not
+    command: str
+    notes: Sequence[str]
+
+
+def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], about: About, find: Find) -> None:
     """`cells` come input by input."""
     count = len({_input_name(line) for line, _ in cells})
     side = min(max(round((_PIXELS / max(count, 1)) ** 0.5), _SIDES[0]), _SIDES[1])
     state = f"{plural(count, 'input')}, {plural(len(standings), 'column')}, {plural(len(cells), 'cell')}"
-    if len(cells) < total:
-        state += f" of {total:,}. The batch is not finished: run it again to go on"
+    if len(cells) < about.total:
+        state += f" of {about.total:,}. The batch is not finished: run it again to go on"
     if looped := sum(line.get("finish") == "repeat" for line, _ in cells):
         state += f". {plural(looped, 'answer')} ended in a loop, which sampling usually avoids"
     page = (_STATIC / "report.html").read_text(encoding="utf-8")
@@ -57,8 +66,9 @@ def write_report(
             version=VERSION,
             style=joined(markup.STATIC, "css") + joined(_STATIC, "css"),
             state=escape(state),
-            command=escape(command),
-            standings=standings_html(standings),
+            command=escape(about.command),
+            notes="".join(f"<li>{escape(note)}</li>" for note in about.notes),
+            scores=_scores([line for line, _ in cells], standings)[0],
         )
     )
     blocks, rows, specs = _Blocks(file), list[Any](), [each.spec for each in standings]
@@ -66,6 +76,27 @@ def write_report(
         rows += _rows(list(group), specs, blocks, side, find)
     blocks.write("rows", {"columns": [each.title for each in standings], "rows": rows})
     file.write(f"<script>{joined(markup.STATIC, 'js')}\n{joined(_STATIC, 'js')}</script></body></html>\n")
+
+
+def update(folder: Results, lines: Sequence[Line], standings: Sequence[Standing]) -> str:
+    """Puts new scores into a report, and leaves its pictures as they are. Returns the summary."""
+    before, _, rest = (folder.folder / REPORT).read_text(encoding="utf-8").partition(_START)
+    scores, summary = _scores(lines, standings)
+    with folder.replacing(REPORT) as file:
+        file.writelines([before, scores, rest.partition(_END)[2]])
+    return summary
+
+
+def _scores(lines: Sequence[Line], standings: Sequence[Standing]) -> tuple[str, str]:
+    """All that a grade changes, and the summary in it."""
+    summary = standings_html(standings, next((line.get("metric") for line in lines), None))
+    grades = _block("grades", {line["key"]: line["grade"] for line in lines if "grade" in line})
+    return f'{_START}<div id="scores">{summary}</div>{grades}{_END}', summary
+
+
+def _block(id: str, content: Any) -> str:
+    text = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script type="application/json" id="{id}">{text}</script>\n'
 
 
 class _Blocks:
@@ -81,8 +112,7 @@ class _Blocks:
         return id
 
     def write(self, id: str, content: Any) -> None:
-        text = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
-        self._file.write(f'<script type="application/json" id="{id}">{text}</script>\n')
+        self._file.write(_block(id, content))
 
 
 def _input_name(line: Line) -> str:
@@ -99,20 +129,27 @@ def _rows(cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find:
     for prompt, found in by_prompt.items():
         lines = [line for line, _ in found.values()]
         answers = [line for line in lines if "text" in line]
-        all_right = all(line.get("contains") for line in answers)
+        all_right = all(line.get("correct") == 1 for line in answers)
         yield {
             "file": _input_name(lines[0]),
             "picture": picture and blocks.add(picture),
             "prompt": prompt,
-            "expected": " or ".join(lines[0]["expected"]),
+            "expected": " or ".join(map(_shown, dict.fromkeys(lines[0]["expected"]))),
             "answers": 1 if all_right else len({normal(line["text"]) for line in answers}),  # that differ
             "cells": [found[spec][1] if spec in found else None for spec in specs],
         }
 
 
+def _shown(expected: str) -> str:
+    if (places := as_marks(expected)) is not None:
+        return plural(len(places), "place")
+    shape = as_object(expected)
+    return "; ".join(f"{name}: {shown(value)}" for name, value in leaves(shape)) if shape else expected
+
+
 def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: Find) -> dict[str, Any]:
     if "text" not in line:
-        return {"error": line["error"], "right": False if line["expected"] else None}
+        return {"error": line["error"], "score": line.get("correct")}
     facts = [f"{line['seconds']:.1f} s", plural(visual_tokens(line), "visual token")]
     if closer := line.get("closer"):
         facts.append("first answer kept" if closer["kept"] is None else f"at first: {closer['first_text'][:200]}")
@@ -122,7 +159,8 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
         facts.append("repeated itself" if line["finish"] == "repeat" else "cut off")
     made = [f"{name} {line[name]}" for name in ("revision", "precision", "device", "budget", "seed") if line[name]]
     cell = {"html": markdown(line["text"]), "facts": facts, "seconds": line["seconds"], "command": line["command"]}
-    cell |= {"right": bool(line["contains"]) if "contains" in line else None, "anls": line.get("anls")}
+    cell |= {"key": line["key"], "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct")}
+    cell |= {"given": line.get("given"), "rule": line.get("rule"), "fields": _fields(line)}
     cell["made"] = blocks.add(", ".join([*made, *map(" ".join, line["versions"].items())]))
     if not (media and (checkpoint := find(line["model"]))):
         return cell
@@ -138,9 +176,16 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
         visual = _with_few_frames(visual, [time for mark in grounded.marks for time in mark.times])
         frames.update(visual.layout.frames)
         notes.append(f"The model got {plural(sampled, 'frame')}; this report holds a selection.")
-    tiles = scene(visual, tile_layers(visual.layout, on=not grounded.marks)) | {"name": ""}
-    marks = mark_layers(grounded.marks, 0)
+    true = [mark for each in line["expected"] for mark in as_marks(each) or ()]
+    tiles = scene(visual, tile_layers(visual.layout, on=not (grounded.marks or true))) | {"name": ""}
+    marks = truth_layers(true) + mark_layers(grounded.marks, 0)
     return cell | {"html": prose(grounded), "notes": blocks.add(notes), "scene": blocks.add(tiles), "marks": marks}
+
+
+def _fields(line: Line) -> list[dict[str, Any]]:
+    if scores := line.get("field_scores"):
+        return scores
+    return [{"name": name, "given": shown(value)} for name, value in leaves(line.get("data") or {}) if name]
 
 
 def _with_few_frames(visual: Visual, marked: list[float]) -> Visual:

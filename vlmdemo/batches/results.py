@@ -1,23 +1,26 @@
 """A batch's folder. Each cell is a line of `results.jsonl`, on disk as soon as it is done."""
 
 import csv
+import io
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
 from filelock import FileLock, Timeout
 
+from vlmdemo.batches.field_sheet import field_sheet
 from vlmdemo.errors import UserError
 
 VERSION = 1
 RESULTS, EARLIER, TABLE, REPORT = "results.jsonl", "earlier.jsonl", "results.csv", "report.html"
+GRADES, FIELDS = "grades.jsonl", "fields.xlsx"
 _IN_TABLE = (
     *("file", "page", "prompt", "column", "text", "error", "expected", "exact", "contains", "anls", "seconds"),
     *("first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "finish", "model", "revision", "precision"),
-    *("budget", "seed", "command", "asked_region"),
+    *("budget", "seed", "command", "asked_region", "correct", "given", "rule", "graded", "note"),
 )
 
 Line = dict[str, Any]
@@ -35,6 +38,7 @@ def visual_tokens(line: Line) -> int:
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
+        self.notes: list[str] = []  # on files that could not be replaced
 
     @contextmanager
     def held(self) -> Iterator[None]:
@@ -76,8 +80,8 @@ class Results:
                     lines.append(line)
         return lines
 
-    def append(self, line: Line) -> None:
-        with (self.folder / RESULTS).open("a", encoding="utf-8") as file:
+    def append(self, line: Line, name: str = RESULTS) -> None:
+        with (self.folder / name).open("a", encoding="utf-8") as file:
             file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -86,17 +90,33 @@ class Results:
         with self.replacing(name) as file:
             file.writelines(json.dumps(line) + "\n" for line in lines)
 
-    def write_table(self, lines: Iterable[Line]) -> None:
-        with self.replacing(TABLE, "utf-8-sig") as file:  # Excel takes a file with no mark for Windows-1252
-            table = csv.writer(file, quoting=csv.QUOTE_NONNUMERIC)
-            table.writerow(_IN_TABLE)
-            table.writerows([_inert(line.get(name)) for name in _IN_TABLE] for line in lines)
+    def write_tables(self, lines: Sequence[Line]) -> None:
+        """Excel locks a file that it has open. The new one then goes beside it."""
+        text = io.StringIO()
+        table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+        table.writerow(_IN_TABLE)
+        for line in lines:
+            grade = line.get("grade", {})
+            line = line | {"graded": {True: "right", False: "wrong"}.get(grade.get("right")), "note": grade.get("note")}
+            table.writerow([_inert(line.get(name)) for name in _IN_TABLE])
+        # Excel takes a file with no mark for Windows-1252.
+        for name, content in ((TABLE, text.getvalue().encode("utf-8-sig", "replace")), (FIELDS, field_sheet(lines))):
+            path, partial = self.folder / name, self.folder / f".{name}.partial"
+            spare = path.with_suffix(f".new{path.suffix}")
+            if content is None:
+                continue
+            partial.write_bytes(content)
+            try:
+                partial.replace(path)
+            except OSError:
+                partial.replace(spare)
+                self.notes.append(f"{name} is open in another program, so the new one is {spare.name}.")
 
     @contextmanager
-    def replacing(self, name: str, encoding: str = "utf-8") -> Iterator[IO[str]]:
+    def replacing(self, name: str) -> Iterator[IO[str]]:
         """The old file stays until the new one is whole."""
         partial = self.folder / f".{name}.partial"
-        with partial.open("w", encoding=encoding, errors="replace", newline="") as file:
+        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -13,13 +13,15 @@ from pathlib import Path
 
 from vlmdemo.answer import Progress, Token
 from vlmdemo.batches import results
+from vlmdemo.batches.grades import Grades, graded, read_grades
 from vlmdemo.batches.keys import cell_key, keyed_options
 from vlmdemo.batches.progress import Clock
-from vlmdemo.batches.questions import Question
-from vlmdemo.batches.report import write_report
+from vlmdemo.batches.questions import Asking, Question
+from vlmdemo.batches.report import About, write_report
 from vlmdemo.batches.results import Line, Results
-from vlmdemo.batches.scores import METRICS, Standing, score, standing
-from vlmdemo.chat.column import Column, by_model, titles
+from vlmdemo.batches.scores import Standing, standings_of
+from vlmdemo.batches.sources import with_pictures
+from vlmdemo.chat.column import Column, by_model
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.checkpoints import Checkpoint, resolve
@@ -28,9 +30,13 @@ from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sizes import precision_of
 from vlmdemo.errors import UserError
+from vlmdemo.marks import Mark
 from vlmdemo.media import Media, cut, open_media, parse_pages
 from vlmdemo.request import Options, Request, Turn
+from vlmdemo.scoring.judge import NAMES, Context, judge
 from vlmdemo.settings import Settings
+
+_ASKING_FLAGS = ("task", "metric", "limit", "encoding")
 
 _Waits = dict[tuple[object, ...], float]  # for the first token, by the file and all else that it depends on
 
@@ -51,10 +57,13 @@ class Batch:
     columns: Sequence[Column]
     options: Options
     out: Path
-    source: Sequence[str] = ()  # the folder or table and any prompts, as a command gives them
+    source: str = "."  # the folder or table, as a command gives it
+    asking: Asking = field(default_factory=Asking)
+    notes: list[str] = field(default_factory=list)  # on how the source was read, and then on the files written
     show_path: Callable[[Question], str] = lambda question: str(question.path)  # for the command that repeats a cell
     resumed: int = 0  # cells that an earlier run had finished
     set_aside: int = 0  # answers of earlier runs that this one does not ask for
+    _grades: Grades = field(default_factory=dict)
     _cells: list[_Cell] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -70,16 +79,14 @@ class Batch:
 
     @property
     def standings(self) -> list[Standing]:
-        return [
-            standing(title, column.spec, [line for line in self.lines if line["column"] == column.spec])
-            for title, column in zip(titles(self.columns), self.columns, strict=True)
-        ]
+        return standings_of(self.lines, self.columns)
 
     def run(self, engine: Engine, settings: Settings) -> Generator[Progress | Line, None, None]:
         """Yields each new line once it is on disk. Closing it stops the work, and still writes the report."""
         folder, checkpoint = Results(self.out), cache(_checkpoint)
         with folder.held():
-            finished = folder.finished()
+            finished, self._grades = folder.finished(), read_grades(folder)
+            self.questions = with_pictures(self.questions, self.out)
             self._cells = yield from self._plan(settings)
             self._resume(folder, finished, engine, settings, checkpoint)
             try:
@@ -87,10 +94,12 @@ class Batch:
                 yield Progress("Writing the report", 1)
             finally:
                 folder.rewrite(results.RESULTS, self.lines)
-                folder.write_table(self.lines)
                 done = [(cell.line, cell.media) for cell in self._cells if cell.line]
+                about = About(self.total, self._command(), self.notes)
                 with folder.replacing(results.REPORT) as file:
-                    write_report(file, done, self.standings, self.total, self._command(), cache(_checkpoint))
+                    write_report(file, done, self.standings, about, cache(_checkpoint))
+                folder.write_tables(self.lines)
+                self.notes = [*self.notes, *folder.notes]
 
     def _command(self) -> str:
         """The whole batch, with each budget as the number that it came to."""
@@ -102,9 +111,10 @@ class Batch:
             checkpoint.settings_file for checkpoint in map(_checkpoint, (c.model for c in self.columns)) if checkpoint
         }
         flags += [f"--settings={file}" for file in files if file]
-        return shlex.join(
-            ["vlmdemo", "batch", *self.source, *(f"--column={each}" for each in columns), *flags, "--out=again"]
-        )
+        asked = [f"--prompt={prompt}" for prompt in self.asking.prompts]
+        asked += [f"--{name}={value}" for name in _ASKING_FLAGS if (value := getattr(self.asking, name))]
+        asked += [f"--column={each}" for each in columns]
+        return shlex.join(["vlmdemo", "batch", self.source, *asked, *flags, "--out=again"])
 
     def _plan(self, settings: Settings) -> Generator[Progress, None, list[_Cell]]:
         """File by file, so that all the questions on one follow each other and it is encoded once."""
@@ -147,6 +157,8 @@ class Batch:
             digest = cell.media.digest if cell.media else None
             if region := cell.question.region:
                 made = [*made, asdict(region)]
+            if task := cell.question.task:
+                made = [*made, task]
             cell.key = cell_key(cell.question.file, digest, _page(cell), cell.question.prompt, made)
             line = known.get((cell.key, revision)) if revision else any_revision.get(cell.key)
             if line and (settings.stop_on_repeat or line["finish"] != "repeat"):
@@ -215,7 +227,7 @@ class Batch:
 
     def _answer(self, cell: _Cell, engine: Engine, clock: Clock, waits: _Waits) -> Generator[Progress, None, Line]:
         assert cell.media
-        question = Turn("user", cell.question.prompt, (cell.media,))
+        question = Turn("user", cell.question.prompt, (cell.media,), cell.question.task)
         request = self._request(cell, question)
         exchange, message = Exchange(question, request=request), f"{cell.media.name} in {cell.column.title}"
         answer, wait = exchange.answer, 0.0
@@ -224,11 +236,11 @@ class Batch:
                 if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:
                     # A column that found the file encoded by another is charged the same wait, or it would win.
                     cutting = answer.started.budget, request.options.pruning, request.options.trim
-                    same = cell.media, cutting, question.text, answer.closer and cell.column
+                    same = cell.media, cutting, question.text, cell.column.texts_id, answer.closer and cell.column
                     wait = waits.setdefault(same, event.seconds) - event.seconds
                 yield clock.progress(message)
         if exchange.error:
-            return {"error": exchange.error}
+            return {"error": exchange.error, "model_failed": exchange.model_failed}
         repeat = command([exchange], [self.show_path(cell.question)])
         return answer_record(exchange) | {"seconds": round(answer.tokens[-1].seconds + wait, 3), "command": repeat}
 
@@ -239,8 +251,18 @@ class Batch:
         about |= {"column": cell.column.spec, "model": made.get("model", cell.column.model)}
         asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
         asked |= {"asked_region": str(question.region)} if question.region else {}
-        scores = score(made["text"], question.expected) if question.expected and "text" in made else {}
-        return about | {name: value for name, value in made.items() if name not in {*about, *METRICS}} | asked | scores
+        asked |= {"task": question.task} if question.task else {}
+        asked |= {"metric": self.asking.metric} if self.asking.metric else {}
+        kept = {name: value for name, value in made.items() if name not in {*about, *NAMES, "grade", "metric"}}
+        return graded(about | kept | asked | self._scores(cell, made), self._grades)
+
+    def _scores(self, cell: _Cell, made: Line) -> Line:
+        question = cell.question
+        if not (question.expected and cell.media and "text" in made):
+            return {"correct": 0} if question.expected and made.get("model_failed") else {}
+        marks = list(map(Mark.of_record, made["marks"]))
+        context = Context(question.prompt, question.options, question.task, marks, cell.media.whole.size)
+        return judge(made["text"], question.expected, context, self.asking.metric)
 
 
 def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:

@@ -1,5 +1,8 @@
-"""A model with its own precision, budget and sampling."""
+"""A model with its own precision, budget, sampling and prompts."""
 
+import hashlib
+import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -12,6 +15,10 @@ from vlmdemo.settings import Server
 
 SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
 SWITCHES = ("trim", "closer")
+TEXTS = ("prompt", "system")
+
+_WORD = re.compile(r'(?:^|,)((?:=\s*"(?:\\.|[^"\\])*"|[^,])*)', re.DOTALL)
+_SHOWN = 28  # characters of a prompt, in a title
 
 
 @dataclass(frozen=True)
@@ -29,14 +36,16 @@ class Column:
     presence_penalty: float | None = None
     trim: bool = False
     closer: bool = False
+    prompt: str = ""  # in place of the question, or around it: see `reworded`
+    system: str = ""
 
     def __post_init__(self) -> None:
         self.options(Options())  # which checks the values
 
     @classmethod
-    def parse(cls, spec: str) -> "Column":
-        """From `ID,4bit,budget=N`."""
-        model, *words = (word.strip() for word in spec.split(","))
+    def parse(cls, spec: str, read: Callable[[str], str] | None = None) -> "Column":
+        """From `ID,4bit,budget=N,prompt="Text, in JSON's quotes"`. With `read`, a text may be `@FILE`."""
+        model, *words = (word.strip() for word in _WORD.findall(spec))
         column = cls(model)
         try:
             if not model or "=" in model or model.lower() == "4bit":
@@ -49,8 +58,10 @@ class Column:
                     column = column.with_switch(name, True)
                 elif name.strip() in SETTINGS and value:
                     column = column.with_setting(name.strip(), word.partition("=")[2])
+                elif name.strip() in TEXTS and value:
+                    column = column.with_text(name.strip(), _unquoted(word.partition("=")[2].strip(), read))
                 else:
-                    known = ", ".join([*SWITCHES, *(f"{each}=" for each in SETTINGS)])
+                    known = ", ".join([*SWITCHES, *(f"{each}=" for each in (*SETTINGS, *TEXTS))])
                     raise UserError(f"{word!r} is neither 4bit nor one of {known}.")
         except UserError as error:
             raise UserError(f"The column {spec!r} cannot be used. {error}") from None
@@ -62,6 +73,19 @@ class Column:
 
     def with_switch(self, name: str, on: Any) -> "Column":
         return replace(self, **{name: on})
+
+    def with_text(self, name: str, text: Any) -> "Column":
+        return replace(self, **{name: text.replace("\r\n", "\n").strip()})
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """Those that are set."""
+        return {name: text for name in TEXTS if (text := getattr(self, name))}
+
+    @property
+    def texts_id(self) -> str:
+        """Stands for its prompts where their words are not kept."""
+        return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:6] if self.texts else ""
 
     @property
     def switches(self) -> list[str]:
@@ -80,7 +104,8 @@ class Column:
     @property
     def spec(self) -> str:
         settings = (f"{name}={value}" for name, value in self.settings.items())
-        return ",".join([self.model, *(["4bit"] if self.four_bit else []), *settings, *self.switches])
+        texts = (f"{name}={json.dumps(text, ensure_ascii=False)}" for name, text in self.texts.items())
+        return ",".join([self.model, *(["4bit"] if self.four_bit else []), *settings, *self.switches, *texts])
 
     @property
     def title(self) -> str:
@@ -88,13 +113,30 @@ class Column:
             show_budget(value) if value == "released" else f"{name.replace('_', '-')} {value}"
             for name, value in self.settings.items()
         )
-        return ", ".join([short_name(self.model), *(["4-bit"] if self.four_bit else []), *settings, *self.switches])
+        texts = (f"{name} “{_opening(text)}”" for name, text in self.texts.items())
+        precision = ["4-bit"] if self.four_bit else []
+        return ", ".join([short_name(self.model), *precision, *settings, *self.switches, *texts])
 
     def options(self, shared: Options) -> Options:
-        return replace(shared, trim=self.trim or shared.trim, closer=self.closer or shared.closer, **self.settings)
+        own = {name: getattr(self, name) or getattr(shared, name) for name in (*SWITCHES, "system")}
+        return replace(shared, wording=self.prompt, **own, **self.settings)
 
     def request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
         return Request(self.model, tuple(turns), self.options(shared), self.four_bit, visitor)
+
+
+def _unquoted(text: str, read: Callable[[str], str] | None) -> str:
+    if read and text.startswith("@"):
+        return read(text[1:])
+    try:
+        return json.loads(text, strict=False) if text.startswith('"') else text
+    except ValueError:
+        raise UserError(f'{text} is not one text in quotation marks. Inside them, write \\" and \\\\.') from None
+
+
+def _opening(text: str) -> str:
+    text = " ".join(text.replace("{prompt}", "…").split())
+    return text if len(text) <= _SHOWN else text[:_SHOWN].rstrip() + "…"
 
 
 def by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
@@ -113,6 +155,9 @@ def lanes(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> 
 
 
 def titles(columns: Sequence[Column]) -> list[str]:
-    """Short, unless two models share a name."""
+    """Short, unless two models share a name or two prompts their first words."""
     short = [column.title for column in columns]
-    return [title if short.count(title) == 1 else each.spec for title, each in zip(short, columns, strict=True)]
+    return [
+        title if short.count(title) == 1 else f"{title} (column {at})" if each.texts else each.spec
+        for at, (title, each) in enumerate(zip(short, columns, strict=True), 1)
+    ]

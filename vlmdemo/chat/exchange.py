@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from vlmdemo.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.engine.closer import Start, on_region
-from vlmdemo.errors import FileError, UserError, first_line
+from vlmdemo.errors import FileError, Unable, UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
@@ -27,6 +27,7 @@ class Exchange:
     request: Request | None = None  # once it has been sent
     previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
     file_failed: bool = False  # `error` is about one of the conversation's files
+    model_failed: bool = False  # `error` is about something that this model cannot do
     closer_from: Start | None = None  # for a closer look at an answer that is already there
     _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
     _resumed_at: float | None = None  # the answer's time when it was last continued
@@ -43,6 +44,7 @@ class Exchange:
                     yield event
         except UserError as error:
             self.error, self.file_failed = str(error), isinstance(error, FileError)
+            self.model_failed = isinstance(error, Unable)
         except Exception as error:
             log.exception("An answer from %s failed", self.request and self.request.model)
             self.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."

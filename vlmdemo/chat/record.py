@@ -7,7 +7,9 @@ from typing import Any
 
 from vlmdemo.answer import Answer, Started
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.extracted import data_of, fields_of
 from vlmdemo.media import Media, show_pages
+from vlmdemo.request import reworded
 from vlmdemo.units import plural
 
 
@@ -28,6 +30,8 @@ def made_by(started: Started) -> dict[str, Any]:
         "pruning": started.options.pruning,
         "trim": started.options.trim,
         "system": started.options.system,
+        "wording": started.options.wording,
+        "fields": started.options.fields,
         **asdict(started.options.sampling),
         "seed": started.seed,
         "max_new_tokens": started.options.max_new_tokens,
@@ -46,6 +50,8 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
+        "data": data_of(answer),
+        "confidence": {each.name: each.confidence for each in fields_of(answer)},
         "marks": [mark.record() for mark in exchange.marks],
         **region_record(next((visual.media for visual in reversed(first.visuals)), None)),
         "closer": _closer_record(answer),
@@ -100,16 +106,18 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
 
     The files go by their names, unless their paths are given.
     """
-    first, last = thread[0], thread[-1]
-    flags = _flags(last)
+    flags, wording = _flags(thread[-1]), provenance(thread[-1])["wording"]
+    first, *later = reworded([each.question for each in thread], wording)
     for earlier in thread[:-1]:
         if earlier.answer.finish not in ("stop", "length", "repeat") or _flags(earlier) != flags:
             return None
+        if provenance(earlier)["wording"] != wording:
+            return None
     if any(each.answer.closer and each.answer.closer.chosen for each in thread):
         return None
-    if any(each.question.media or each.question.task for each in thread[1:]):
+    if any(each.media or each.task for each in later):
         return None
-    media = first.question.media
+    media = first.media
     names = list(dict.fromkeys(item.path.name for item in media))
     if len(names) != len({item.path for item in media}):
         return None
@@ -120,9 +128,9 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     for region in filter(None, regions):
         parts = ("region", region.box), ("span", region.span)
         flags += [f"--{name}={','.join(map(str, values))}" for name, values in parts if values]
-    flags += [f"--task={first.question.task}"] if first.question.task else []
-    flags += [f"--then={each.question.text}" for each in thread[1:]]
-    words = [first.question.text, *(names if files is None else files)]
+    flags += [f"--task={first.task}"] if first.task else []
+    flags += [f"--then={each.text}" for each in later]
+    words = [first.text, *(names if files is None else files)]
     if any(word.startswith("-") for word in words):
         return shlex.join(["vlmdemo", "ask", *flags, "--", *words])
     return shlex.join(["vlmdemo", "ask", *words, *flags])
@@ -132,7 +140,7 @@ def _flags(exchange: Exchange) -> list[str]:
     made, request, started = provenance(exchange), exchange.request, exchange.answer.started
     assert request and started
     names = ["model", "budget", "max_new_tokens"]
-    names += [name for name in ("pruning", "system", "presence_penalty") if made[name]]
+    names += [name for name in ("pruning", "system", "fields", "presence_penalty") if made[name]]
     if made["temperature"]:
         names += ["temperature", "top_p", *(["top_k"] if made["top_k"] else []), "seed"]
     elif request.options.temperature == 0 and (started.reasoning_open or started.remote):

@@ -1,8 +1,8 @@
 """A conversation as JSON, for a saved file and for the history.
 
 The classes here are the format, and must go on reading every released version. Version 1 has no top-k, no presence
-penalty, no options left to the model, no layouts, no `replaced`, no regions, trimming or closer looks, and notes that
-are bare text.
+penalty, no options left to the model, no layouts, no `replaced`, no regions, trimming or closer looks, no fields or
+columns' own prompts, and notes that are bare text.
 """
 
 import base64
@@ -71,6 +71,8 @@ class _Options(BaseModel):
     presence_penalty: float | None = None
     trim: bool = False
     closer: bool = False
+    fields: str = ""
+    wording: str = ""
 
 
 class _Visual(BaseModel):
@@ -154,6 +156,8 @@ class _Column(BaseModel):
     presence_penalty: float | None = None
     trim: bool = False
     closer: bool = False
+    prompt: str = ""
+    system: str = ""
     exchanges: list[_Exchange]
     replaced: dict[int, list[_Exchange]] = {}  # what Undo brings back, by the number of the edited question
 
@@ -162,7 +166,7 @@ class _Conversation(BaseModel):
     version: int
     kind: Literal["chat", "comparison"]
     shared: _Options
-    columns: list[_Column] = Field(min_length=1, max_length=8)
+    columns: list[_Column] = Field(min_length=1, max_length=16)
 
 
 def to_json(conversation: Conversation) -> str:

@@ -7,11 +7,13 @@ from pathlib import Path
 
 from vlmdemo import __version__
 from vlmdemo.bench.measures import MEASURES
-from vlmdemo.chat.column import SETTINGS, SWITCHES, Column
+from vlmdemo.chat.column import SETTINGS, SWITCHES, TEXTS, Column
 from vlmdemo.engine.checks import check_options
 from vlmdemo.errors import UserError
+from vlmdemo.fields import is_schema
 from vlmdemo.media import parse_pages, parse_region
 from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
+from vlmdemo.scoring.benchmarks import METRICS
 from vlmdemo.settings import FILE_NAME, Settings, load_settings, parse_setting
 
 _SHARED = {
@@ -57,6 +59,8 @@ _SHARED = {
     "--presence-penalty": {"type": float, "metavar": "P", "help": "against tokens already used (default: 0)"},
     "--seed": {"type": int, "metavar": "N", "help": "default: drawn at random, and reported"},
     "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
+    "--fields": {"default": "", "metavar": "A,B,C", "help": "make the answer a JSON object with these fields"},
+    "--schema": {"metavar": "FILE", "help": "make the answer fit this JSON Schema"},
     "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
     "--region": {"metavar": "X0,Y0,X1,Y1", "help": "only this box of each file, in the upright original's pixels"},
     "--span": {"metavar": "START,END", "help": "only these seconds of each clip"},
@@ -131,8 +135,10 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     batch = command(
         "batch", summary, *(flag for flag in _SHARED if flag not in ("--out", "--pages", "--region", "--span"))
     )
-    batch.add_argument("source", type=Path, metavar="FOLDER|TABLE", help="CSV, XLSX or JSONL: file, prompt, expected")
-    own = ", ".join([*SWITCHES, *(f"{name}=" for name in SETTINGS)])
+    batch.add_argument(
+        "source", type=Path, metavar="FOLDER|TABLE", help="CSV, XLSX, JSON or Parquet: file, prompt, expected"
+    )
+    own = ", ".join([*SWITCHES, *(f"{name}=" for name in (*SETTINGS, *TEXTS))])
     batch.add_argument(
         "--column",
         action="append",
@@ -142,6 +148,11 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
         help=f"a model with settings of its own: {own}; may be repeated",
     )
     batch.add_argument("--prompt", action="append", default=[], dest="prompts", metavar="TEXT", help="may be repeated")
+    batch.add_argument("--sweep", action="store_true", help="try each column at three budgets, and in 4-bit too")
+    batch.add_argument("--task", choices=TASKS, help="ask in each family's own words; a prompt then names the object")
+    batch.add_argument("--metric", choices=METRICS, help="decide by a benchmark's own score")
+    batch.add_argument("--limit", type=int, metavar="N", help="ask an even sample of this many questions")
+    batch.add_argument("--encoding", metavar="NAME", help="of a table that is not Unicode (default: cp1252)")
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
     summary = "Time vlmdemo against transformers' generate, and its video reader against decord."
@@ -160,10 +171,24 @@ def _address(text: str) -> str:
     return text
 
 
+def _text_of(file: str) -> str:
+    try:
+        return Path(file).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise UserError(f"{file} cannot be read ({getattr(error, 'strerror', 'it is not UTF-8')}).") from None
+
+
 def _check_ask(arguments: argparse.Namespace) -> None:
     cuts = arguments.region or arguments.trim or arguments.closer
     if arguments.repeat:
-        if arguments.prompt is not None or arguments.then or arguments.models or arguments.task or cuts:
+        if (
+            arguments.prompt is not None
+            or arguments.then
+            or arguments.models
+            or arguments.task
+            or arguments.fields
+            or cuts
+        ):
             raise UserError("--repeat takes the question, the model and its settings from the saved file.")
         return
     if arguments.turn is not None or arguments.column is not None:
@@ -194,12 +219,18 @@ def _checked(arguments: argparse.Namespace) -> Settings:
     given = vars(arguments)
     if "budget" in given:
         arguments.budget = parse_budget(arguments.budget)
+    if given.get("schema"):
+        if arguments.fields:
+            raise UserError("--fields and --schema both give the answer's shape. Leave one out.")
+        arguments.fields = _text_of(arguments.schema).strip()
+        if not is_schema(arguments.fields):
+            raise UserError(f"{arguments.schema} is not a JSON Schema, which begins with {{.")
     if "region" in given:
         arguments.region = parse_region(arguments.region, arguments.span)
     if arguments.command == "ask":
         _check_ask(arguments)
     if arguments.command == "batch":
-        arguments.columns = [Column.parse(spec) for spec in arguments.columns]
+        arguments.columns = [Column.parse(spec, _text_of) for spec in arguments.columns]
     if given.get("pages") is not None:
         arguments.pages = parse_pages(arguments.pages)
     if given.get("runs", 1) < 1:

@@ -1,15 +1,18 @@
 """`vlmdemo batch`."""
 
+import signal
 import sys
+import threading
 import time
 from argparse import Namespace
 from contextlib import closing
 
 from vlmdemo.answer import Progress
-from vlmdemo.batches import questions, results
+from vlmdemo.api.batches import make_batch
+from vlmdemo.batches import results
 from vlmdemo.batches.run import Batch
-from vlmdemo.batches.scores import verdict
-from vlmdemo.batches.standings import figures
+from vlmdemo.batches.standings import field_figures, figures
+from vlmdemo.batches.verdict import verdict
 from vlmdemo.chat.column import Column
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.engine.engine import Engine
@@ -20,20 +23,15 @@ _REDRAW_S = 0.2
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    output, source = Output(arguments.json), arguments.source
-    if source.is_dir():
-        asked = questions.of_folder(source, arguments.prompts, arguments.out)
-    elif source.is_file() and questions.is_media(source.name):
-        asked = questions.of_files([(source.name, source)], arguments.prompts)
-    else:
-        asked = questions.of_table(source, arguments.prompts)
-    if unused := set(arguments.prompts) - {each.prompt for each in asked}:
-        output.note(f"Every row has a prompt of its own, so {plural(len(unused), '--prompt')} will not be asked.")
-    engine = Engine(settings)
+    output, engine = Output(arguments.json), Engine(settings)
     models = settings.models or ([] if arguments.columns else [engine.default_model])
     columns = [*(Column(model, settings.four_bit) for model in models), *arguments.columns]
-    words = [str(source), *(f"--prompt={prompt}" for prompt in arguments.prompts)]
-    batch, drawn, said = Batch(asked, columns, arguments.options, arguments.out, words), 0.0, set[str]()
+    batch = make_batch(arguments.source, arguments.out, columns, arguments.options, vars(arguments))
+    drawn, said = 0.0, set(batch.notes)
+    for note in batch.notes:
+        output.note(note)
+    if threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the report is still written
     try:
         with closing(batch.run(engine, settings)) as events:
             for event in events:
@@ -54,6 +52,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
     except KeyboardInterrupt:
         output.note(f"Stopped with {len(batch.lines):,} of {batch.total:,} cells done. The same command goes on.")
         raise
+    for note in (note for note in batch.notes if note not in said):
+        output.note(note)
     _sum_up(batch, output)
     return int(any("error" in line for line in batch.lines))
 
@@ -61,7 +61,11 @@ def run(arguments: Namespace, settings: Settings) -> int:
 def _sum_up(batch: Batch, output: Output) -> None:
     lines = []
     for each in batch.standings:
-        lines += [each.title, *(f"  {name:<15} {value}" for name, value in figures(each).items() if value)]
+        rows = [
+            *figures(each, batch.asking.metric).items(),
+            *((f"Field {name}", value) for name, value in field_figures(each).items()),
+        ]
+        lines += [each.title, *(f"  {name:<15} {value}" for name, value in rows if value)]
     output.end_progress()
     print(printable("\n".join([*lines, verdict(batch.standings)]).strip()), file=sys.stderr if output.as_json else None)
     if cut := sum(map(results.cut_in_reasoning, batch.lines)):

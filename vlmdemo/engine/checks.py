@@ -3,8 +3,9 @@
 from collections.abc import Sequence
 
 from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.errors import UserError
+from vlmdemo.errors import Unable, UserError
 from vlmdemo.families.grounding import has_clip
+from vlmdemo.fields import grammar_of
 from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
 from vlmdemo.settings import Settings
 
@@ -24,6 +25,9 @@ def check_message(text: str, files: int, settings: Settings) -> None:
 
 def check_options(options: Options, settings: Settings) -> None:
     check_message(options.system, 0, settings)
+    check_message(options.wording, 0, settings)
+    if options.fields:
+        grammar_of(options.fields)
     if options.max_new_tokens and options.max_new_tokens > settings.max_answer_tokens:
         raise UserError(
             f"The answer length is {options.max_new_tokens:,} tokens; the limit is {settings.max_answer_tokens:,}. "
@@ -38,6 +42,8 @@ def check_limits(request: Request, settings: Settings) -> None:
             f"The answer cannot go on: it has reached the limit of {settings.max_answer_tokens:,} tokens. "
             "Ask for the rest in a new message, or raise VLMDEMO_MAX_ANSWER_TOKENS."
         )
+    if request.options.fields and (task := request.turns[-1].task) in TASKS_WITH_OBJECT:
+        raise UserError(f"{TASKS[task]} has its own form of answer, so it cannot have fields. Clear one of the two.")
     for turn in request.turns:
         check_message(turn.text, len({item.path for item in turn.media}), settings)
 
@@ -49,7 +55,7 @@ def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
     if last.task not in TASKS:
         raise UserError(f"The task is {last.task!r}; it must be one of {', '.join(TASKS)}.")
     if reason := checkpoint.why_not(last.task):
-        raise UserError(reason)
+        raise Unable(reason)
     if last.task == "track" and not has_clip(media):
         raise UserError("Track needs a video. Attach one, or choose Point.")
     if not media:
@@ -64,7 +70,7 @@ def check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> Non
         ways = "Shorten the text, undo the long message"
         if visual_tokens > context // 10:
             ways = "Lower the budget, remove some attachments"
-        raise UserError(
+        raise Unable(
             f"This conversation takes at least {tokens:,} tokens ({visual_tokens:,} of them visual), and "
             f"{short_name(checkpoint.id)} has room for {context:,}. {ways}, or start a new conversation."
         )

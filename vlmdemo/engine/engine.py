@@ -21,7 +21,7 @@ from vlmdemo.engine.local.loop import DeviceLoop
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import RUNNING_PER_VISITOR
 from vlmdemo.engine.offers import default_for
-from vlmdemo.engine.prompting import build_prompt, most_tokens
+from vlmdemo.engine.prompting import as_sent, build_prompt, most_tokens
 from vlmdemo.engine.remote import Remote
 from vlmdemo.engine.zerogpu import ZeroGPU, events_of
 from vlmdemo.errors import UserError
@@ -68,7 +68,7 @@ class Engine:
     ) -> Generator[Progress | Attention, None, None]:
         """Where the model looked as it chose the token that follows `answer_prefix`. For `relative`, see `Job`."""
         _check_attention(checkpoint := resolve(request.model))
-        visuals = self._checked(checkpoint, request)
+        visuals = self._checked(checkpoint, request := as_sent(request))
         yield from self._run(Job("attention", checkpoint, request, visuals, tuple(answer_prefix), relative=relative))
 
     def load(self, request: Request) -> Generator[Progress, None, None]:
@@ -91,7 +91,7 @@ class Engine:
         if checkpoint.server or not (self._settings.work_ahead and checkpoint.downloaded):
             self.drop_prepared(request.visitor)
             return False
-        job = Job("prepare", checkpoint, request, self._visuals(checkpoint, request))
+        job = Job("prepare", checkpoint, as_sent(request), self._visuals(checkpoint, request))
         return (yield from self._loop.stream(job)) and self.pool.find(checkpoint, request.four_bit) is not None
 
     def drop_prepared(self, visitor: str) -> None:
@@ -100,8 +100,8 @@ class Engine:
     def _answer_job(self, request: Request) -> Job:
         """Its options are complete, and its answer length is that of the whole answer, any prefix included."""
         checkpoint, answered = resolve(request.model), len(request.answer_prefix)
-        visuals = self._checked(checkpoint, request)
         options = with_defaults(request.options, checkpoint, request.turns, self._settings)
+        visuals = self._checked(checkpoint, request := as_sent(request))
         length = min(answered + (options.max_new_tokens or 0), self._settings.max_answer_tokens)
         return Job(
             "answer",

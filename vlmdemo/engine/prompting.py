@@ -1,6 +1,7 @@
 """A request's prompt, and what an answer says about how it was made."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import version
 
@@ -9,8 +10,17 @@ from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.engine.checks import check_length
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt, Prompter
+from vlmdemo.fields import instruction
 from vlmdemo.notes import Note
-from vlmdemo.request import Options, Turn
+from vlmdemo.request import Options, Request, Turn, reworded
+
+
+def as_sent(request: Request) -> Request:
+    """With its column's own prompt, and any fields asked for in words."""
+    *earlier, last = reworded(request.turns, request.options.wording)
+    if fields := request.options.fields:
+        last = replace(last, text=f"{last.text}\n{instruction(fields)}".strip())
+    return replace(request, turns=(*earlier, last))
 
 
 def build_prompt(

@@ -56,7 +56,7 @@ class _Scale:
         return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") + self.axis.unit
 
 
-def chart(series: Sequence[Series], across: Axis, up: Axis) -> str:
+def chart(series: Sequence[Series], across: Axis, up: Axis, frontier: Sequence[Point] = ()) -> str:
     xs, ys = zip(*(point for each in series for point in (*each.line, each.marked)), strict=True)
     x, y = _Scale(across, xs, _LEFT, _RIGHT), _Scale(up, ys, _BOTTOM, _TOP)
     rules = [f"M{x(tick)} {_TOP}V{_BOTTOM}" for tick in x.ticks] + [f"M{_LEFT} {y(tick)}H{_RIGHT}" for tick in y.ticks]
@@ -65,9 +65,12 @@ def chart(series: Sequence[Series], across: Axis, up: Axis) -> str:
     parts += [_text(_LEFT - 6, y(tick) + 4, y.show(tick), "end") for tick in y.ticks]
     parts.append(_text((_LEFT + _RIGHT) / 2, _BOTTOM + 34, across.title, "middle"))
     parts.append(f'<g transform="rotate(-90)">{_text(-(_TOP + _BOTTOM) / 2, 11, up.title, "middle")}</g>')
+    if frontier:
+        line = f"{_steps(frontier, x, y)}H{_RIGHT}"
+        parts.append(f'<path class="frontier" d="{line}" fill="none" stroke="currentColor" stroke-dasharray="4 3"/>')
     columns, marks = 2 if max(len(each.name) for each in series) < 32 else 1, []
     for at, each in enumerate(series):
-        steps = "".join(f"H{x(a)}V{y(b)}" if step else f"M{x(a)} {y(b)}" for step, (a, b) in enumerate(each.line))
+        steps = _steps(each.line, x, y)
         width = max(4 - 0.8 * at, 1.5) if each.line else 2  # so that a line under another still shows
         if each.interval:
             steps += f"M{x(each.marked[0])} {y(each.interval[0])}V{y(each.interval[1])}"
@@ -82,6 +85,10 @@ def chart(series: Sequence[Series], across: Axis, up: Axis) -> str:
         f'aria-label="{escape(up.title)} against {escape(across.title.lower())}" font-family="sans-serif" '
         f'font-size="12" fill="currentColor">{"".join(parts + marks)}</svg>'
     )
+
+
+def _steps(line: Sequence[Point], x: _Scale, y: _Scale) -> str:
+    return "".join(f"H{x(a)}V{y(b)}" if step else f"M{x(a)} {y(b)}" for step, (a, b) in enumerate(line))
 
 
 def _text(x: float, y: float, text: str, anchor: str) -> str:

@@ -9,6 +9,7 @@ from vlmdemo.views.scene import Layer, Shape, colour, layer
 
 _MOST_LAYERS = 8  # a page of text read with boxes has a label for every word
 _MOST_LABELS = 40
+_TRUTH = "#00e05a"
 _LONGEST_STAY_S = 0.5  # on either side of a mark's time
 
 Numbered = list[tuple[int, Mark]]
@@ -32,6 +33,12 @@ def mark_layers(marks: Sequence[Mark], input: int) -> list[Layer]:
         every, count = [shape for each in layers for shape in each["shapes"]], sum(each["count"] for each in layers)
         layers = [layer("Marks", layers[0]["swatch"], colour(0), every, count=count, marks=True)]
     return with_labels(layers)
+
+
+def truth_layers(marks: Sequence[Mark]) -> list[Layer]:
+    """The places that were expected, to lie under a model's own."""
+    shapes = [{"kind": mark.kind, "points": mark.points, "label": "", "colour": _TRUTH} for mark in marks]
+    return [layer("Expected", marks[0].kind, _TRUTH, shapes, count=len(marks), marks=True)] if marks else []
 
 
 def with_labels(layers: list[Layer]) -> list[Layer]:

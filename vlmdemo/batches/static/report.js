@@ -6,7 +6,8 @@
   const [form, body, more] = ["#controls", "#grid tbody", "#more"].map((name) => document.querySelector(name));
   const add = (parent, tag, properties = {}) => parent.appendChild(Object.assign(document.createElement(tag), properties));
   const count = (row, test) => row.cells.filter((cell) => cell && test(cell)).length;
-  const wrong = (row) => count(row, (cell) => cell.right === false);
+  const grading = Grading(block("grades"), form, body, { add, extend });
+  const wrong = (row) => count(row, (cell) => (grading.score(cell) ?? 1) < 1);
   const words = (html) => new DOMParser().parseFromString(html, "text/html").body.textContent;
 
   const filters = {
@@ -14,6 +15,7 @@
     disagree: (row) => row.answers > 1,
     wrong,
     failed: (row) => count(row, (cell) => cell.error),
+    unscored: (row) => count(row, (cell) => !cell.error && grading.score(cell) === null),
   };
   const keys = {
     order: () => 0,
@@ -23,6 +25,7 @@
     wrong: (row) => -wrong(row),
     seconds: (row) => -row.cells.reduce((sum, cell) => sum + (cell?.seconds ?? 0), 0),
   };
+  const titles = () => (grading.blind() ? columns.map((_, at) => `Answer ${at + 1}`) : columns);
   let shown = [];
 
   function sceneOf(row, cell, title) {
@@ -42,13 +45,26 @@
     Paint.scene(canvas.getContext("2d"), scene, picture.image, { x, y, unit: 2, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true });
   }
 
+  function fillFields(table, fields) {
+    for (const { name, given, expected, right } of fields) {
+      const line = table.insertRow();
+      add(line, "th", { scope: "row", textContent: name });
+      const value = add(line, "td", { dir: "auto", textContent: given || "–" });
+      if (right === undefined || grading.blind()) continue;
+      value.prepend(Object.assign(document.createElement("b"), { className: right ? "good" : "bad", textContent: right ? "✓ " : "✗ " }));
+      if (!right) add(value, "small", { className: "hint", textContent: expected ? `expected ${expected}` : "not expected" });
+    }
+  }
+
   function fillCell(place, row, cell, at, open) {
     if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
     if (cell.error) return add(place, "p", { className: "problem", textContent: cell.error });
     const [reply, drawn] = [add(place, "div", { className: "reply" }), cell.scene && row.picture];
-    if (drawn && !open) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, cell, columns[at]));
-    if (cell.right !== null) add(reply, "b", { className: cell.right ? "good" : "bad", textContent: cell.right ? "✓ Right" : "✗ Wrong" });
-    add(reply, "div", { className: "prose-text", innerHTML: cell.html }); // escaped when the report was written
+    if (drawn && !open && !(grading.blind() && !cell.marks.length)) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, cell, columns[at]));
+    grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
+    if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
+    else add(reply, "div", { className: "prose-text", innerHTML: cell.html }); // escaped when the report was written
+    if (grading.blind()) return;
     add(reply, "p", { className: "hint", textContent: cell.facts.join(" · ") });
     if (!open) return;
     if (drawn) {
@@ -71,14 +87,15 @@
     add(head, "p", { dir: "auto", textContent: row.prompt });
     if (row.expected) add(head, "p", { className: "hint", textContent: `Expected: ${row.expected}` });
     const button = add(head, "button", { type: "button", textContent: open ? "Close" : "Tiles, marks and command", ariaExpanded: open });
-    button.hidden = !count(row, (cell) => !cell.error);
-    row.cells.forEach((cell, at) => {
+    button.hidden = grading.blind() || !count(row, (cell) => !cell.error);
+    grading.order(row).forEach((at, position) => {
       const place = add(line, "td");
-      place.dataset.column = columns[at];
-      fillCell(place, row, cell, at, open);
+      place.dataset.column = titles()[position];
+      fillCell(place, row, row.cells[at], at, open);
     });
     line.onclick = ({ target }) => {
-      if (target === button || target.matches(".sketch, th img")) fillRow(line, row, !open).focus({ preventScroll: true });
+      if (grading.blind()) target.matches("th img") && target.classList.toggle("large");
+      else if (target === button || target.matches(".sketch, th img")) fillRow(line, row, !open).focus({ preventScroll: true });
     };
     return button;
   }
@@ -94,20 +111,21 @@
     shown = rows.filter((row) => filters[form.show.value](row) && (!wanted || text(row).includes(wanted)));
     shown.sort((one, other) => (typeof key(one) === "string" ? key(one).localeCompare(key(other), "en", { numeric: true }) : key(one) - key(other)));
     form.querySelector("output").textContent = `${shown.length.toLocaleString("en")} of ${rows.length.toLocaleString("en")} rows`;
+    head.replaceChildren();
+    for (const title of ["Input", ...titles()]) add(head, "th", { scope: "col", textContent: title });
     body.replaceChildren();
     extend();
   }
 
   const head = document.querySelector("#grid thead").insertRow();
-  for (const title of ["Input", ...columns]) add(head, "th", { scope: "col", textContent: title });
   columns.forEach((title, at) => {
-    keys[at] = (row) => (row.cells[at]?.right ?? 2) + (row.cells[at]?.anls ?? 0) / 2;
+    keys[at] = (row) => (row.cells[at] && grading.score(row.cells[at])) ?? 2;
     if (rows.some((row) => row.expected)) form.sort.add(new Option(`wrong first in ${title}`, at));
   });
   document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
   const dark = location.hash ? location.hash === "#dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   document.documentElement.classList.toggle("dark", dark);
-  Object.assign(form, { oninput: choose, onsubmit: () => false });
+  Object.assign(form, { oninput: ({ target }) => (choose(), grading.changed(target)), onsubmit: () => false });
   more.onclick = extend;
   new IntersectionObserver(([{ isIntersecting }]) => isIntersecting && extend()).observe(more);
   choose();

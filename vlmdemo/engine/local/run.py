@@ -9,6 +9,7 @@ from vlmdemo.engine.job import Job
 from vlmdemo.engine.local import admission
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
+from vlmdemo.engine.local.mask import Mask
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.reuse.prefixes import common_length
 from vlmdemo.engine.local.sampling import Sampler
@@ -93,8 +94,12 @@ def _running(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterat
 
 
 def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    sampler = Sampler(job.request.options, job.answer_prefix)
-    with _running(job, model, pool, _prompt(job, model)) as (own, cache_limit):
+    prompt, options, prompter, mask = _prompt(job, model), job.request.options, model.network.prompter, None
+    if options.fields:
+        may_reason = job.checkpoint.family.grounding.asks_to_think(options.system)
+        mask = Mask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
+    sampler = Sampler(options, job.answer_prefix, mask)
+    with _running(job, model, pool, prompt) as (own, cache_limit):
         yield from own.begin(cache_limit, min(job.new_tokens, _MOST_RESERVED), job.answer_prefix)
         yield _started(job, model, pool, own, sampler)
         yield from own.answer(sampler)

@@ -2,13 +2,16 @@
 
 import random
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlmdemo.engine.defaults import seed_of
 from vlmdemo.request import Options
+
+if TYPE_CHECKING:
+    from vlmdemo.engine.local.mask import Mask
 
 _RUNNERS_UP = 4
 _LOWEST_TEMPERATURE = 1e-30  # below this it would round to 0 in float32
@@ -23,12 +26,16 @@ class Choice(NamedTuple):
 class Sampler:
     """It works on the logits' own device. Each token takes one random number, so an answer can be resumed exactly."""
 
-    def __init__(self, options: Options, answer_prefix: Sequence[int] = ()) -> None:
+    def __init__(self, options: Options, answer_prefix: Sequence[int] = (), mask: "Mask | None" = None) -> None:
         self._sampling, self.seed, self._prefix = options.sampling, seed_of(options), answer_prefix
         self._random = random.Random(self.seed)
         self._penalties: Tensor | None = None  # for each token of the vocabulary
         for _ in range(len(answer_prefix) + 1):
             self._number = self._random.random()
+        self.mask = mask
+        if mask:
+            for token in answer_prefix:
+                mask.accept(token)
 
     def __call__(self, logits: Tensor) -> Tensor:
         """The token, [1]. The host waits for nothing, and until `accept` the same logits give the same token."""
@@ -42,6 +49,8 @@ class Sampler:
 
     def accept(self, token: int) -> None:
         self._number = self._random.random()
+        if self.mask:
+            self.mask.accept(token)
         if self._penalties is not None:
             self._penalties[token].fill_(self._sampling.presence_penalty)
 
@@ -59,13 +68,15 @@ class Sampler:
 
 def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
     """For each row of [rows, vocabulary]. All of it comes back in one copy, so the host waits for the device once."""
+    if any(each.mask for each in samplers):
+        logits = torch.stack([each.mask(row) if each.mask else row for each, row in zip(samplers, logits, strict=True)])
     tokens = torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])
     chances, count = logits.softmax(-1, dtype=torch.float32), min(_RUNNERS_UP + 1, logits.shape[1])
     best, ids = chances.topk(count)
     choices = []
     for token, probability, *rest in torch.cat([tokens, chances.gather(1, tokens), ids, best], dim=1).tolist():
         others = [(int(id), chance) for id, chance in zip(rest[:count], rest[count:], strict=True) if id != token]
-        choices.append(Choice(int(token), probability, others[:_RUNNERS_UP]))
+        choices.append(Choice(int(token), probability, [each for each in others if each[1]][:_RUNNERS_UP]))
     return choices
 
 

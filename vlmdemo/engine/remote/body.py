@@ -12,6 +12,7 @@ from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.background import Report
 from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.fields import schema_of
 from vlmdemo.media import Clip
 from vlmdemo.request import Request
 
@@ -42,6 +43,9 @@ def request_body(
     body |= {"temperature": sampling.temperature, "stream_options": {"include_usage": True}}
     body |= {"top_p": sampling.top_p, "seed": options.seed} if sampling.temperature else {}
     body |= {"presence_penalty": sampling.presence_penalty} if sampling.presence_penalty else {}
+    if options.fields:
+        schema = {"name": "fields", "schema": schema_of(options.fields)}
+        body["response_format"] = {"type": "json_schema", "json_schema": schema}
     if not vllm:
         return body
     # vLLM would otherwise sample as the checkpoint's generation_config says, and drop the tags of marks.

@@ -3,22 +3,22 @@
 import logging
 import threading
 import time
-from collections import Counter
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from contextvars import copy_context
-from pathlib import Path
 from weakref import WeakKeyDictionary
 
 from vlmdemo.answer import Progress
-from vlmdemo.batches import questions
+from vlmdemo.batches.questions import Asking, Plan
 from vlmdemo.batches.run import Batch
+from vlmdemo.batches.sources import is_table, of_uploads
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.history.item import Item
 from vlmdemo.ui.parts.controls import options_of
 from vlmdemo.ui.parts.item_tab import Services
 
 log = logging.getLogger(__name__)
+
+_STOP_S = 25  # container runtimes kill after 10 to 30 s
 
 running = WeakKeyDictionary[Item, Progress]()
 
@@ -63,30 +63,39 @@ def _run(batch: Batch, item: Item, services: Services) -> None:
         item.busy.release()
 
 
+def stop_all() -> None:
+    """For the server's end: each batch writes its report first."""
+    for item in list(running):
+        item.stop_asked = True
+    for item in list(running):
+        if item.busy.acquire(timeout=_STOP_S):
+            item.busy.release()
+
+
+def plan_of(item: Item) -> tuple[Asking, Plan]:
+    state = item.state
+    prompts = list(dict.fromkeys(filter(None, map(str.strip, (state["prompts"] or "").splitlines()))))
+    limit = (state.get("limit") or "").strip().replace(",", "")
+    if limit and not (limit.isdecimal() and len(limit) < 10):
+        raise UserError(f"The sample is {limit!r}; it must be a whole number of questions.")
+    named = {name: (state.get(name) or "").strip() or None for name in ("task", "metric", "encoding")}
+    own_prompts = all(column.prompt for column in item.conversation.columns)
+    asking = Asking(
+        prompts,
+        (state.get("fields") or "").strip(),
+        limit=int(limit) if limit else None,
+        own_prompts=own_prompts,
+        **named,
+    )
+    return asking, of_uploads(item.files, asking)
+
+
 def _batch(item: Item, services: Services) -> Batch:
-    prompts = list(dict.fromkeys(filter(None, map(str.strip, (item.state["prompts"] or "").splitlines()))))
-    tables, media = list(filter(is_table, item.files)), [path for path in item.files if not is_table(path)]
-    if len(tables) > 1:
-        raise UserError(f"There are {len(tables)} tables ({', '.join(path.name for path in tables)}). Keep one.")
-    if not media:
-        raise UserError("Add some images, documents or videos first, or use the example.")
+    options, out = options_of(item.state, services.settings), services.history.results(item)
+    asking, (questions, notes) = plan_of(item)
     for column in item.conversation.columns:
         services.picker.check(column.model)
-    if tables:
-        asked = questions.of_table(tables[0], prompts, questions.among(media))
-    else:
-        asked = questions.of_files(_named(media), prompts)
-    options, out = options_of(item.state, services.settings), services.history.results(item)
-    words = [tables[0].name if tables else ".", *(f"--prompt={prompt}" for prompt in prompts)]
-    return Batch(asked, list(item.conversation.columns), options, out, words, lambda question: question.file)
-
-
-def is_table(path: Path) -> bool:
-    return path.suffix.lower() in questions.TABLES
-
-
-def _named(paths: list[Path]) -> Iterator[tuple[str, Path]]:
-    seen = Counter[str]()
-    for path in paths:
-        seen[path.name] += 1
-        yield path.name + (f" ({seen[path.name]})" if seen[path.name] > 1 else ""), path
+    source = next((path.name for path in item.files if is_table(path)), ".")
+    return Batch(
+        questions, list(item.conversation.columns), options, out, source, asking, notes, lambda each: each.file
+    )

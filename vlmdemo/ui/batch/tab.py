@@ -1,31 +1,36 @@
 """The Batch tab's components and what each event does."""
 
+import secrets
 import shutil
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import gradio as gr
 
-from vlmdemo.batches import questions, results
+from vlmdemo.batches import results
+from vlmdemo.batches.grades import grade
+from vlmdemo.batches.sources import DEFAULT_PROMPT, is_table
 from vlmdemo.bundled import FOLDER
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
+from vlmdemo.request import TASKS
+from vlmdemo.scoring.benchmarks import METRICS
 from vlmdemo.ui.batch import job
-from vlmdemo.ui.batch.job import is_table
 from vlmdemo.ui.parts.column_editor import edit, editor
-from vlmdemo.ui.parts.controls import option_fields
+from vlmdemo.ui.parts.controls import fields_box, option_fields
 from vlmdemo.ui.parts.item_tab import Call, ItemTab, Services
 from vlmdemo.ui.parts.reply import progress_bar
-from vlmdemo.ui.parts.widgets import Values, panel, problem, warn
+from vlmdemo.ui.parts.widgets import Values, any_of, panel, problem, warn, widget
 from vlmdemo.ui.server.addresses import download
 from vlmdemo.units import plural
 
-_COUNTS, _REDRAW_S = range(1, 9), 0.7
+_COUNTS, _REDRAW_S = range(1, 17), 0.7
 _GOES_ON = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
 _EXAMPLE = FOLDER / "batch"
 _DOWNLOADS = {results.REPORT: "text/html", results.TABLE: "text/csv", results.RESULTS: "application/jsonl"}
+_DOWNLOADS[results.FIELDS] = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 
 
 class BatchTab(ItemTab):
@@ -43,11 +48,13 @@ class BatchTab(ItemTab):
                     "",
                     label="Prompts, one a line",
                     info="Each is put to every file. With a table, they serve the rows that have none.",
-                    placeholder=questions.DEFAULT_PROMPT,
+                    placeholder=DEFAULT_PROMPT,
                     lines=3,
                 )
+                self.fields["fields"] = fields_box()
                 with gr.Accordion("Settings for all columns", open=False):
-                    self.fields |= option_fields()
+                    self.fields |= _scoring_fields() | option_fields(with_fields=False)
+        self._plan, self._grading = panel("", "batch-plan"), widget("grading")
         self._editor = panel("", "batch-columns")
         with gr.Row(elem_id="batch-buttons"):
             self._run = gr.Button("Run the batch", variant="primary", size="md")
@@ -55,7 +62,10 @@ class BatchTab(ItemTab):
             self._new = gr.Button("New", size="md", visible=False)
         self._outcome, self._timer = panel("", "batch-outcome"), gr.Timer(_REDRAW_S, active=False)
 
-        setup, status = [self._files, self._editor], [self._outcome, self._run, self._stop, self._new, self._timer]
+        setup, status = (
+            [self._files, self._plan, self._editor],
+            [self._outcome, self._run, self._stop, self._new, self._timer],
+        )
         self.inputs |= set(self.fields.values())
         self.outputs |= {*self.inputs, *setup, *status}
         self.remember_controls()
@@ -64,6 +74,10 @@ class BatchTab(ItemTab):
         self.listen(self._upload.upload, self.add, setup, inputs={address, self._upload})
         for event in (self._files.pick, self._editor.pick):
             self.listen(event, self.pick, setup, concurrency_limit=1)  # so that replies keep their order
+        changes = [self.fields[name].blur for name in ("prompts", "fields", "limit", "encoding")]
+        changes += [self.fields[name].input for name in ("task", "metric")]
+        self.listen(any_of(*changes), self._notes, [self._plan], quiet=True, trigger_mode="always_last")
+        self.listen(self._grading.grade, self.grade, [self._grading], inputs={address}, concurrency_limit=1)
         self.listen(self._run.click, self.run, status)
         self.listen(self._new.click, self.new)
         self.listen(self._stop.click, self.stop, (), inputs={address}, queue=False)
@@ -73,11 +87,11 @@ class BatchTab(ItemTab):
         return super().show(call, push, untouched) | self._setup(call) | self._status(call)
 
     def remember(self, item: Item, values: Values) -> None:
-        """A file takes the place of an earlier one of its name, and a table that of any earlier table."""
+        """A table takes the place of any earlier table. Uploads of the same name and content have the same path."""
         super().remember(item, values)
-        new = list(dict.fromkeys(map(Path, values.get(self._upload) or [])))
-        names, has_table = {path.name for path in new}, any(map(is_table, new))
-        item.files = [path for path in item.files if not (path.name in names or (has_table and is_table(path)))] + new
+        new = list(map(Path, values.get(self._upload) or []))
+        kept = [path for path in item.files if not (is_table(path) and any(map(is_table, new)))]
+        item.files = list(dict.fromkeys(kept + new))
 
     def add(self, call: Call) -> Values:
         self.save(call.item)
@@ -113,10 +127,29 @@ class BatchTab(ItemTab):
         self.save(call.item)
         return self._status(call) | self.addressed(call)
 
+    def grade(self, call: Call) -> Values:
+        right, reply = call.data.right, {"nonce": secrets.token_hex(4)}
+        try:
+            folder = results.Results(self.history.results(call.item))
+            reply["summary"] = grade(
+                folder, str(call.data.key), None if right is None else bool(right), str(call.data.note)
+            )
+        except UserError as error:
+            reply["error"] = str(error)
+        return {self._grading: reply}
+
+    def _notes(self, call: Call) -> Values:
+        """What a run would take from the table, before any work."""
+        try:
+            notes = job.plan_of(call.item)[1].notes if call.item.files else []
+        except UserError as error:
+            return {self._plan: f'<p class="warn" role="status">{escape(str(error))}</p>'}
+        return {self._plan: "".join(f'<p class="hint">{escape(note)}</p>' for note in notes)}
+
     def _setup(self, call: Call) -> Values:
         models = self.picker.models(call.visitor.own_models)
         cards = editor(call.item.conversation.columns, models, _COUNTS, locked=False, lettered=False)
-        return {self._files: _file_list(call.item.files), self._editor: cards}
+        return {self._files: _file_list(call.item.files), self._editor: cards} | self._notes(call)
 
     def _status(self, call: Call) -> Values:
         item, progress = call.item, job.running.get(call.item)
@@ -132,11 +165,24 @@ class BatchTab(ItemTab):
         }
 
 
+def _scoring_fields() -> dict[str, Any]:
+    tasks = [("As written", ""), *((label, task) for task, label in TASKS.items())]
+    metrics = [("By what is expected", ""), *((title, name) for name, (title, _) in METRICS.items())]
+    with gr.Row(elem_classes="answer-fields"):
+        return {
+            "task": gr.Dropdown(tasks, value="", label="Task", info="The prompt names the object", min_width=150),
+            "metric": gr.Dropdown(metrics, value="", label="Score", info="Or a benchmark’s own", min_width=150),
+            "limit": gr.Textbox("", label="Sample", info="Questions, taken evenly", placeholder="All", min_width=150),
+            "encoding": gr.Textbox("", label="Encoding", info="Of the table", placeholder="Unicode", min_width=150),
+        }
+
+
 def _file_list(files: list[Path]) -> str:
     if not files:
         return (
             '<p class="hint">Drop images, documents and videos anywhere on this page. To score the answers, add a CSV, '
-            "XLSX or JSONL table with the columns <b>file</b>, <b>prompt</b> and <b>expected</b>.</p>"
+            "XLSX, JSON or Parquet table with the columns <b>file</b>, <b>prompt</b> and <b>expected</b>, or a "
+            "benchmark as it is published.</p>"
             '<button type="button" class="link" data-pick="example">Use an example with known answers</button>'
         )
     tables = sum(map(is_table, files))
@@ -170,7 +216,9 @@ def _outcome(item: Item, folder: Path) -> tuple[str, bool]:
     head = f'{problem(run["error"]) if run["error"] else ""}<div class="done"><b role="status">{", ".join(facts)}.</b>'
     if not (run["ended"] and (folder / results.REPORT).exists()):  # the server ended before it could write the report
         return f"{head}</div>", unfinished
-    links = "".join(f'<a href="{link(name)}" download="{name}">{name}</a>' for name in _DOWNLOADS)
+    links = "".join(
+        f'<a href="{link(name)}" download="{name}">{name}</a>' for name in _DOWNLOADS if (folder / name).exists()
+    )
     report = f"{link(results.REPORT)}?{(folder / results.REPORT).stat().st_mtime_ns}"
     frame = f'<iframe title="The report" allow="fullscreen" src="{report}"></iframe>'
     return f"{head}<span>Download:</span>{links}</div>{frame}", unfinished

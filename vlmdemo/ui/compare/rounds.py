@@ -5,13 +5,14 @@ from html import escape
 from itertools import combinations
 
 from vlmdemo.answer import Progress
-from vlmdemo.arena.agreement import matched_marks, word_diff
+from vlmdemo.arena.agreement import word_diff
 from vlmdemo.arena.blind import can_vote
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.checkpoints import short_name
 from vlmdemo.families.plan import uncut
 from vlmdemo.history.item import Item
 from vlmdemo.request import show_budget
+from vlmdemo.scoring.places import matched_marks
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.column_editor import LETTERS, letter
 from vlmdemo.ui.parts.cures import cures

@@ -11,6 +11,7 @@ from typing import Any
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.sweep import MOST_SWEPT, swept
 from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
@@ -29,6 +30,10 @@ _SAMPLING = {
     "seed": ("Seed", "auto"),
     "pruning": ("Video pruning", "0"),
 }
+_TEXTS = {
+    "prompt": ("Prompt", "In place of the question. Or write {prompt} where the question goes."),
+    "system": ("System prompt", "As for all columns"),
+}
 
 
 def letter(at: int) -> str:
@@ -37,7 +42,8 @@ def letter(at: int) -> str:
 
 def editor(columns: Sequence[Column], offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool) -> str:
     """Its controls are named by what they change and their column's number."""
-    cards = "".join(_card(at, each, offers, len(columns) - 1 in counts, lettered) for at, each in enumerate(columns))
+    removable, sweeps = len(columns) - 1 in counts, len(columns) + MOST_SWEPT - 1 in counts
+    cards = "".join(_card(at, each, offers, removable, lettered, sweeps) for at, each in enumerate(columns))
     add = (
         '<button type="button" class="plain" data-pick="add 0">Add a column</button>'
         if len(columns) + 1 in counts
@@ -59,6 +65,13 @@ def edit(conversation: Conversation, name: str, value: str | bool, counts: range
         conversation.add_column(next((each for each in others if each not in columns), columns[-1]))
     elif what == "remove" and len(columns) - 1 in counts:
         conversation.keep_columns([other for other in range(len(columns)) if other != at])
+    elif what == "sweep" and len(columns) + MOST_SWEPT - 1 in counts:
+        columns[at], *others = swept(columns[at])
+        for other in others:
+            if other not in columns:
+                conversation.add_column(other)
+    elif what in _TEXTS:
+        columns[at] = columns[at].with_text(what, str(value))
     elif what == "model":
         columns[at] = _with_model(columns[at], str(value))
     elif what == "four_bit":
@@ -90,7 +103,7 @@ def _with_model(column: Column, model: str) -> Column:
     return replace(column, model=model)
 
 
-def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool, lettered: bool) -> str:
+def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool, lettered: bool, sweeps: bool) -> str:
     name = f"column {at + 1}"
 
     def field(setting: str, label: str, usual: str) -> str:
@@ -105,6 +118,15 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool,
         f'<label title="{hint}"><input type="checkbox" data-pick="{switch} {at}" aria-label="{label} in {name}"'
         f"{' checked' if switch in column.switches else ''}>{label}</label>"
         for switch, (label, hint) in SWITCHES.items()
+    )
+    texts = "".join(
+        f'<label class="text">{label}<textarea rows="3" data-pick="{text} {at}" placeholder="{usual}" '
+        f'aria-label="{label} of {name}">{escape(getattr(column, text))}</textarea></label>'
+        for text, (label, usual) in _TEXTS.items()
+    )
+    sweep = (
+        f'<button type="button" class="quiet" data-pick="sweep {at}" aria-label="Sweep {name}" '
+        'title="Try this model at three budgets, in full precision and in 4-bit">Sweep budgets and 4-bit</button>'
     )
     is_set = column.switches or column.settings.keys() & _SAMPLING
     remove = f'<button type="button" class="quiet" data-pick="remove {at}" aria-label="Remove {name}">✕</button>'
@@ -121,7 +143,8 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool,
         f'<div class="fields">{switches}</div>'
         f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
         f'<button type="button" class="quiet" data-pick="makers {at}">Use the maker’s settings</button>'
-        "</details></div>"
+        f"</details><details><summary>Own prompt{f' ({column.texts_id})' if column.texts else ''}</summary>{texts}"
+        f"</details>{sweep if sweeps and column.budget is None else ''}</div>"
     )
 
 

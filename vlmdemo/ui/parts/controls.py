@@ -31,8 +31,14 @@ SWITCHES = {
 }
 
 
-def option_fields() -> dict[str, Any]:
+def fields_box() -> gr.Textbox:
+    info = "Each answer is made an object with these. Give their names, or paste a JSON Schema."
+    return gr.Textbox("", label="Fields", info=info, placeholder="Such as: vendor, date, total", max_lines=12)
+
+
+def option_fields(with_fields: bool = True) -> dict[str, Any]:
     fields: dict[str, Any] = {"system": gr.Textbox("", label="System prompt", lines=2, placeholder="None")}
+    fields |= {"fields": fields_box()} if with_fields else {}
     with gr.Row(elem_classes="answer-fields"):
         for name, (label, info) in FIELDS.items():
             fields[name] = gr.Textbox("", label=label, info=info, placeholder="Auto", max_lines=1, min_width=150)
@@ -45,6 +51,7 @@ def options_of(state: State, settings: Settings) -> Options:
     options = Options(
         budget=parse_budget(state.get("budget", "auto")),
         system=state["system"] or "",
+        fields=(state.get("fields") or "").strip(),
         pruning=state.get("pruning") or 0.0,
         trim=bool(state.get("trim")),
         closer=bool(state.get("closer")),
@@ -59,6 +66,7 @@ def state_of(options: Options, settings: Settings) -> State:
     if options.max_new_tokens:
         given["max_new_tokens"] = min(options.max_new_tokens, settings.max_answer_tokens)
     others = {"budget": str(options.budget), "pruning": min(options.pruning, 0.95), "system": options.system}
+    others["fields"] = options.fields
     return {name: _as_typed(given[name]) for name in FIELDS} | {name: given[name] for name in SWITCHES} | others
 
 

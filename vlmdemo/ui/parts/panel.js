@@ -13,7 +13,7 @@ element.addEventListener("change", ({ target }) => pick(target.closest("[data-pi
 let pause;
 element.addEventListener("input", ({ target }) => {
   clearTimeout(pause);
-  if (target.matches("[type=text][data-pick]")) pause = setTimeout(() => target === document.activeElement && trigger("typed", { name: target.dataset.pick, value: target.value }), 500);
+  if (target.matches(":is([type=text], textarea)[data-pick]")) pause = setTimeout(() => target === document.activeElement && trigger("typed", { name: target.dataset.pick, value: target.value }), 500);
 });
 element.addEventListener("click", ({ target }) => pick(target.closest("button[data-pick]")));
 watch("value", render);

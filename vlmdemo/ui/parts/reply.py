@@ -12,6 +12,7 @@ from typing import Any
 from vlmdemo.answer import Answer, Progress, Started
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command, provenance, reasoning_note
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.checkpoints import short_name
@@ -22,6 +23,7 @@ from vlmdemo.ui.parts.closer_view import closer_view
 from vlmdemo.ui.parts.viewers import Cutting, show_note, viewer
 from vlmdemo.views.answer_layers import answer_layers, marks_file
 from vlmdemo.views.detail import warnings
+from vlmdemo.views.field_table import field_table
 from vlmdemo.views.markup import prose, token_spans
 from vlmdemo.views.summary import answer_facts
 
@@ -126,7 +128,7 @@ def _body(exchange: Exchange, view: View) -> str:
         return f'<pre class="verbatim">{escape(answer.started.prompt)}</pre>'
     if view.name == "raw":
         return f'<pre class="verbatim">{escape("".join(token.text for token in answer.tokens).strip())}</pre>'
-    return prose(exchange.grounded)
+    return field_table(fields) if (fields := fields_of(answer)) else prose(exchange.grounded)
 
 
 def _recipe(conversation: Conversation, turn: int, column: int) -> str:

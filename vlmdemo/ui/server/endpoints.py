@@ -113,6 +113,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         span: list[float] | None = None,
         trim: bool | None = None,
         closer: bool | None = None,
+        fields: str | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
@@ -149,6 +150,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> No
         span: list[float] | None = None,
         trim: bool | None = None,
         closer: bool | None = None,
+        fields: str | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[list[dict]]:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""

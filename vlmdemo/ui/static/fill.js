@@ -22,6 +22,6 @@ function morph(node, wanted) {
     if (!viewer) morph(old, child);
     if (old.nodeName === "SELECT") old.value = old.querySelector("[selected]")?.value;
     if (old.nodeName === "INPUT") old.checked = old.defaultChecked;
-    if (old.nodeName === "INPUT" && old.type === "text" && old !== document.activeElement) old.value = old.defaultValue;
+    if (["text", "textarea"].includes(old.type) && old !== document.activeElement) old.value = old.defaultValue;
   });
 }

@@ -1,0 +1,35 @@
+"""A batch from a path, as the command and the Python function both set it up."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from vlmdemo.batches.questions import Asking
+from vlmdemo.batches.run import Batch
+from vlmdemo.batches.scores import Standing
+from vlmdemo.batches.sources import of_source
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.sweep import swept
+from vlmdemo.request import Options
+
+
+def make_batch(source: Path, out: Path, columns: Sequence[Column], options: Options, given: Mapping[str, Any]) -> Batch:
+    """`given` has the other arguments, by the names that both use."""
+    columns = [each for column in columns for each in (swept(column) if given["sweep"] else [column])]
+    asked = {name: given[name] for name in ("prompts", "task", "metric", "limit", "encoding")}
+    asking = Asking(fields=options.fields, own_prompts=all(each.prompt for each in columns), **asked)
+    questions, notes = of_source(source, asking, out)
+    return Batch(questions, columns, options, out, str(source), asking, notes)
+
+
+def standing_line(each: Standing) -> dict[str, Any]:
+    correct = each.scores.get("correct")
+    return {
+        "column": each.spec,
+        "correct": correct and correct.mean,
+        "interval": correct and [correct.low, correct.high],
+        "fields": {name: right / count for name, (right, count) in each.fields.items()},
+        "seconds": each.seconds,
+        "visual_tokens": each.visual_tokens,
+        "failed": each.failed,
+    }

@@ -1,0 +1,61 @@
+"""Keeps an answer to the shape of its fields, by ruling out the tokens that would break it."""
+
+from collections.abc import Iterable
+from functools import lru_cache
+from typing import Any
+
+import torch
+from llguidance import LLMatcher, LLTokenizer, hf
+from torch import Tensor
+
+from vlmdemo.answer import CLOSE_REASONING, OPEN_REASONING
+from vlmdemo.errors import UserError
+from vlmdemo.fields import grammar_of
+
+
+class Mask:
+    """Reasoning is free, but cannot end the answer. `may_reason`: the model opens its reasoning itself."""
+
+    def __init__(
+        self, fields: str, tokenizer: Any, stop_ids: Iterable[int | None], reasoning: bool, may_reason: bool
+    ) -> None:
+        self._tokenizer, self._stops = tokenizer, sorted(each for each in stop_ids if each is not None)
+        self._matcher = LLMatcher(_vocabulary(tokenizer, tuple(self._stops)), grammar_of(fields), log_level=0)
+        self._reasoning: list[int] | None = [] if reasoning else None  # its last tokens, while it lasts
+        self._opener = tokenizer.encode(OPEN_REASONING, add_special_tokens=False)[0] if may_reason else None
+        self._allowed = self._next()
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        if self._allowed is None:
+            return logits.index_fill(0, torch.tensor(self._stops, device=logits.device), -torch.inf)
+        # A model's head may be wider or narrower than its tokenizer.
+        allowed = torch.nn.functional.pad(self._allowed, (0, len(logits) - len(self._allowed)))
+        return logits.masked_fill(allowed.to(logits.device) == 0, -torch.inf)
+
+    def accept(self, token: int) -> None:
+        if self._reasoning is not None:
+            self._reasoning = [*self._reasoning[-len(CLOSE_REASONING) :], token]
+            if CLOSE_REASONING in self._tokenizer.decode(self._reasoning):
+                self._reasoning = None
+        elif token == self._opener:
+            self._reasoning = []
+        elif token not in self._stops:
+            self._matcher.consume_token(token)
+        self._opener = None
+        self._allowed = self._next()
+
+    def _next(self) -> Tensor | None:
+        if self._reasoning is not None:
+            return None
+        allowed = torch.frombuffer(bytearray(self._matcher.compute_logit_bias()), dtype=torch.uint8)
+        if self._matcher.is_error():
+            cause = self._matcher.get_error().splitlines()[0]
+            raise UserError(f"The answer cannot be held to the schema ({cause}). Make the schema simpler.")
+        if self._opener is not None:
+            allowed[self._opener] = 1
+        return allowed
+
+
+@lru_cache(maxsize=4)
+def _vocabulary(tokenizer: Any, stops: tuple[int, ...]) -> LLTokenizer:
+    return hf.from_tokenizer(tokenizer, eos_token=list(stops))

@@ -1,0 +1,76 @@
+"""Which of a reply's numbers is its answer."""
+
+import re
+from fractions import Fraction
+
+from vlmdemo.scoring.amounts import Amount, amounts, as_amount, in_digits
+from vlmdemo.scoring.final import CONCLUDES, NEGATED, declared, plain, sentences
+from vlmdemo.scoring.text import topic
+
+_CLAUSE_END = re.compile(r"[,;] |\(| (?=(?:and|but|while|with|which|because|since|including|out of) )")
+_HEDGE = re.compile(r",? (?:or|to)(?: maybe| perhaps| possibly)? | ?[-–] ?")
+_STATES = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?)|:) (?:\w+ly |about |around )?\W?$")
+_NONE = re.compile(r"\bnone\b|\bthere (?:are|is|were|was)(?: no\b|n't any| not any)|^no \w+s\b", re.IGNORECASE)
+_LONG = 3  # sentences with numbers. A longer reply works its way to the answer, and a shorter one leads with it.
+
+Taken = tuple[str, Amount | None]  # the words, and their value unless they hedge
+
+
+def final_amount(text: str, question: str = "") -> Taken:
+    asked = {each.value for each in amounts(in_digits(plain(question)))}
+    about = topic(question)
+    for passage in declared(text):
+        if re.search(r"\d", passage := in_digits(passage)):
+            return _of_sentence(passage, set(), about, leading=True)
+    said = sentences(in_digits(plain(text)))
+    numbered = [each for each in said if amounts(each)]
+    numbered = [each for each in numbered if {one.value for one in amounts(each)} - asked] or numbered
+    if not numbered:
+        none = _NONE.search(text.strip())
+        return (none[0], as_amount("0")) if none else ("", None)
+    bold = {each for each in re.findall(r"\*\*(.+?)\*\*", text) if as_amount(each)}
+    if concluding := [each for each in numbered if CONCLUDES.search(each)]:
+        sentence = concluding[-1] if not as_amount(said[-1]) else said[-1]
+    elif len(bold) == 1:
+        sentence = in_digits(plain(bold.pop()))
+    elif alone := [each for each in (said[-1], said[0]) if as_amount(each)]:
+        sentence = alone[0]
+    elif len(numbered) > _LONG or "=" in text:
+        sentence = numbered[0] if _leads(said[0], numbered, about) and "=" not in text else numbered[-1]
+    else:
+        sentence = max(numbered, key=lambda each: _relevance(each, about))
+    return _of_sentence(sentence, asked, about)
+
+
+def _leads(first: str, numbered: list[str], about: set[str]) -> bool:
+    """Whether the first sentence answers the question, and the rest only lists what it counted."""
+    return first == numbered[0] and _relevance(first, about) > _relevance(numbered[-1], about)
+
+
+def _relevance(text: str, about: set[str]) -> tuple[int, bool]:
+    words = topic(text)
+    return len(words & about), "total" in words
+
+
+def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: bool = False) -> Taken:
+    """`leading`: the reply declared these words its answer."""
+    sentence = re.split("[=≈]", _CLAUSE_END.split(sentence)[0] if leading and sentence[0].isdigit() else sentence)[-1]
+    found = [each for each in amounts(sentence) if not NEGATED.search(sentence[: each.start])]
+    found = [each for each in found if each.value not in asked] or found
+    if not found:
+        return sentence.strip(), None
+    ends = [0, *(each.end() for each in _CLAUSE_END.finditer(sentence)), len(sentence)]
+
+    def rank(amount: Amount) -> tuple[object, ...]:
+        start, end = max(at for at in ends if at <= amount.start), min(at for at in ends if at >= amount.end)
+        year = not amount.unit and re.search(r"\b(?:in|for|since) (?:19|20)\d\d$", sentence[: amount.end], re.I)
+        return not year, _relevance(sentence[start:end], about), bool(_STATES.search(sentence[: amount.start]))
+
+    taken = found[0] if leading else max(found, key=rank)
+    for other in found:
+        first, last = sorted((taken, other), key=lambda each: each.start)
+        between, before = sentence[first.end : last.start], sentence[: first.start]
+        ranged = between == " and " and (not before or before.endswith("between "))
+        if other.value != taken.value and (ranged or (_HEDGE.fullmatch(between) and not before.endswith("from "))):
+            return sentence[first.start : last.end], None
+    return sentence[taken.start : taken.end].strip(), taken

@@ -1,0 +1,75 @@
+"""An object against a reply, field by field."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any, TypedDict
+
+from vlmdemo.fields import leaves, object_in, shown
+from vlmdemo.scoring.final import plain
+from vlmdemo.scoring.text import normal
+from vlmdemo.scoring.values import rule_on
+
+_EMPTY = ("", "null", "none", "n/a")
+
+
+class FieldScore(TypedDict):
+    name: str  # such as items[2].price
+    expected: str
+    given: str
+    right: bool
+
+
+def as_object(text: str) -> Any:
+    """None unless the text is a JSON object, or a list of them. Numbers keep their spelling."""
+    try:
+        return json.loads(text, parse_float=str, parse_int=str) if re.match(r'(\[\s*)?\{\s*"', text) else None
+    except (ValueError, RecursionError):
+        return None
+
+
+def field_scores(text: str, wanted: Any) -> list[FieldScore]:
+    """A reply with no JSON may give its fields as `name: value` lines."""
+    given = object_in(text)
+    if isinstance(given, list) and isinstance(wanted, dict):
+        given = given[-1] if given else None
+    if given is None:
+        given = dict(re.findall(r"^[-*•\d. \t]*([^:\n]+): *(.+)$", plain(text), re.MULTILINE))
+    return list(_compare(given, wanted, ""))
+
+
+def _compare(given: Any, wanted: Any, name: str) -> Iterator[FieldScore]:
+    if isinstance(wanted, dict):
+        found = {_key(key): value for key, value in given.items()} if isinstance(given, dict) else {}
+        for key, value in wanted.items():
+            yield from _compare(found.get(_key(key)), value, f"{name}.{key}" if name else key)
+    elif isinstance(wanted, list) and wanted:
+        yield from _compare_lists(given if isinstance(given, list) else [] if given is None else [given], wanted, name)
+    else:
+        text, value = shown(given), shown(wanted)
+        # A list of guesses would hold the right one sooner or later.
+        single = not isinstance(given, dict | list)
+        right = single and rule_on(text, value).right if value else normal(text) in _EMPTY
+        yield FieldScore(name=name, expected=value, given=text, right=right)
+
+
+def _compare_lists(given: list[Any], wanted: list[Any], name: str) -> Iterator[FieldScore]:
+    """In any order, the likest items first. An item too many is wrong in all its fields."""
+    pairs = [
+        (-sum(each["right"] for each in _compare(one, other, "")), at, wanted_at)
+        for at, one in enumerate(given)
+        for wanted_at, other in enumerate(wanted)
+    ]
+    partners, spare = dict[int, Any](), dict(enumerate(given))
+    for _, at, wanted_at in sorted(pairs):
+        if at in spare and wanted_at not in partners:
+            partners[wanted_at] = spare.pop(at)
+    for at, item in enumerate(wanted):
+        yield from _compare(partners.get(at), item, f"{name}[{at}]")
+    for at, item in enumerate(spare.values(), len(wanted)):
+        for path, value in leaves(item, f"{name}[{at}]"):
+            yield FieldScore(name=path, expected="", given=shown(value), right=False)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name).casefold() or name
