@@ -9,7 +9,7 @@ from pathlib import Path
 
 from vlmdemo.batches.finding import among
 from vlmdemo.batches.questions import Asking, Plan, Question
-from vlmdemo.batches.tables import FIELDS_PROMPT, of_table
+from vlmdemo.batches.tables import of_table
 from vlmdemo.errors import UserError
 from vlmdemo.fields import field_names
 from vlmdemo.request import TASKS, TASKS_WITH_OBJECT
@@ -71,7 +71,7 @@ def _numbered(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
 def _of_files(files: Iterable[tuple[str, Path]], asking: Asking) -> Plan:
     if asking.task in TASKS_WITH_OBJECT and not asking.prompts:
         raise UserError(f"{TASKS[asking.task or '']} needs an object. Give it as the prompt, such as: mugs")
-    prompts = asking.prompts or [FIELDS_PROMPT if asking.fields else "" if asking.task else DEFAULT_PROMPT]
+    prompts = asking.prompts or ["" if asking.fields or asking.task else DEFAULT_PROMPT]
     return Plan([Question(name, path, prompt, task=asking.task) for name, path in files for prompt in prompts], [])
 
 

@@ -24,7 +24,6 @@ from vlmdemo.scoring.places import as_marks
 
 T = TypeVar("T")
 
-FIELDS_PROMPT = "What does this say?"
 _LARGEST = 2e9
 _NUMBERS = re.compile(r"\d'?\s*[,; ]\s*'?\d")
 _MEANINGS = {"file": "the file", "prompt": "the prompt", "expected": "the right answer", "places": "the true places"}
@@ -150,9 +149,9 @@ class _Reader:
         if asking.prompts:
             return list(asking.prompts)
         if asking.fields or asking.own_prompts or (asking.task and not self._has_object):
-            return [FIELDS_PROMPT if asking.fields else ""]
+            return [""]
         if isinstance(shape := as_object(next(iter(expected), "")), dict):
-            return [f"{FIELDS_PROMPT}\nAnswer in JSON with the keys {', '.join(shape)}."]
+            return [f"Answer in JSON with the keys {', '.join(shape)}."]
         raise UserError(
             "it has no prompt. Fill in a prompt column, or give a prompt for all such rows. "
             f"The columns are {', '.join(self._sheet.headings)}."
