@@ -6,7 +6,8 @@ import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-WAIT, DROP = object(), object()  # in a script: say nothing until the client hangs up; break the connection
+# In a script: say nothing until the client hangs up; send only pings until then; break the connection.
+WAIT, PING, DROP = object(), object(), object()
 
 
 class FakeServer(ThreadingHTTPServer):
@@ -15,7 +16,8 @@ class FakeServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = [{"content": "A "}, {"content": "cat."}]  # deltas
         self.refusal = self.prompt_tokens = None  # a status with its message; the count to report
-        self.models = ["served"]
+        self.models, self.owner = ["served"], "vllm"
+        self.replies = []  # to give first, as they are: a status, headers and a body
         self.gate = threading.Barrier(1)  # which each request must pass
         self.bodies, self.keys, self.hung_up = [], [], threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
@@ -33,7 +35,9 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        body = json.dumps({"object": "list", "data": [{"id": name} for name in self.server.models]}).encode()
+        body = json.dumps(
+            {"object": "list", "data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models]}
+        ).encode()
         self._head(200, {"Content-Type": "application/json", "Content-Length": len(body)})
         self.wfile.write(body)
 
@@ -43,11 +47,18 @@ class _Handler(BaseHTTPRequestHandler):
         server.keys.append(self.headers["Authorization"])
         server.gate.wait(60)
         with suppress(ConnectionError):
-            self._refuse(*server.refusal) if server.refusal else self._stream(server)
+            if server.replies:
+                self._reply(*server.replies.pop(0))
+            elif server.refusal:
+                self._reply(server.refusal[0], {"Retry-After": 7}, {"error": {"message": server.refusal[1]}})
+            elif server.bodies[-1].get("stream"):
+                self._stream(server)
+            else:
+                self._reply(200, {}, {"choices": [{"index": 0, "message": {"content": "A cat."}}]})
 
-    def _refuse(self, status, message):
-        body = json.dumps({"error": {"message": message}}).encode()
-        self._head(status, {"Content-Type": "application/json", "Content-Length": len(body), "Retry-After": 7})
+    def _reply(self, status, headers, body):
+        body = (body if isinstance(body, str) else json.dumps(body)).encode()
+        self._head(status, {"Content-Type": "application/json", "Content-Length": len(body)} | headers)
         self.wfile.write(body)
 
     def _stream(self, server):
@@ -55,7 +66,9 @@ class _Handler(BaseHTTPRequestHandler):
         for step in server.script:
             if step is WAIT and select.select([self.connection], [], [], 60)[0]:
                 server.hung_up.set()
-            if step in (WAIT, DROP):
+            while step is PING and not select.select([self.connection], [], [], 0.2)[0]:
+                self._event(json.dumps({"choices": [{"index": 0, "delta": {"content": ""}}]}))
+            if step in (WAIT, PING, DROP):
                 return
             self._event(json.dumps(step if "error" in step else {"choices": [{"index": 0, "delta": step}]}))
         self._event(json.dumps({"choices": [{"index": 0, "delta": {}, "finish_reason": "stop"}]}))

@@ -28,8 +28,11 @@ DECODER_LAYERS = r"\b(language_model\.layers|text_model\.layers|transformer\.blo
 
 
 def build(name, folder):
+    from tests import tiny_others
     from vlmdemo.doctor.tiny import write_tiny
 
+    if name in tiny_others.NAMES:
+        return tiny_others.build(name, folder)
     model_id, changes = (VARIANTS | {"thinking": ("Qwen/Qwen3-VL-2B-Thinking", {})})[name]
     return write_tiny(find_release(model_id), folder, **changes)
 

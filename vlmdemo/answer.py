@@ -41,6 +41,7 @@ class Started:
     device: str = ""
     versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
     answer_tokens: int | None = None  # a server's count, with which it sends this event again at the end
+    cost: float | None = None  # in dollars, where a server has prices and has counted
     options: Options = field(default_factory=Options)  # with the model's and the task's defaults filled in
     visuals: tuple[Visual, ...] = ()  # all the conversation's inputs, as this model got them
     family: str = ""  # by its first model type

@@ -10,6 +10,10 @@ class Unable(UserError):
     """The model itself cannot do what was asked, so asking again would not help."""
 
 
+class Busy(UserError):
+    """The same request may pass in a moment."""
+
+
 def first_line(error: BaseException) -> str:
     """A library's error, short enough to quote in a message."""
     lines = str(error).strip().splitlines()

@@ -1,5 +1,6 @@
 """Quantities as people read them."""
 
+import math
 from collections.abc import Sequence
 
 
@@ -23,3 +24,8 @@ def show_duration(seconds: float) -> str:
 
 def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def show_money(dollars: float) -> str:
+    """To the cent, or with two figures where that is finer."""
+    return f"${dollars:,.{2 if dollars >= 0.1 or dollars <= 0 else 1 - math.floor(math.log10(dollars))}f}"

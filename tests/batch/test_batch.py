@@ -5,20 +5,19 @@ import shutil
 import signal
 import subprocess
 import sys
-
 from pathlib import Path
 
 import openpyxl
 import pytest
-import vlmdemo
-from vlmdemo.batches.grades import grade, graded, read_grades
 
+import vlmdemo
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, noise
 from vlmdemo.answer import Progress
+from vlmdemo.batches.grades import grade, graded, read_grades
 from vlmdemo.batches.questions import Asking
-from vlmdemo.batches.sources import of_source
 from vlmdemo.batches.results import Results
 from vlmdemo.batches.run import Batch
+from vlmdemo.batches.sources import of_source
 from vlmdemo.chat.column import Column
 from vlmdemo.cli import main
 from vlmdemo.engine.engine import Engine
@@ -145,7 +144,12 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
 
     def stopped(out, **settings):
         engine = Engine(Settings(device="cpu", **settings))
-        batch = Batch(of_source(folder, Asking(["A"]), out).questions, [Column(tiny_model("qwen3_vl"))], Options(max_new_tokens=2), out)
+        batch = Batch(
+            of_source(folder, Asking(["A"]), out).questions,
+            [Column(tiny_model("qwen3_vl"))],
+            Options(max_new_tokens=2),
+            out,
+        )
         events, held, messages = batch.run(engine, Settings()), [], []
         while len(held) < 10:
             if isinstance(event := next(events), Progress):
@@ -242,7 +246,9 @@ def test_a_grade_overrides_the_rule_survives_a_rerun_and_can_be_taken_back(run, 
     for line in (wrong, free):
         grade(results, line["key"], None, "")
     assert written() == [wrong, free]
-    assert '"note"' not in (results.folder / "report.html").read_text().split("<!--/scores-->")[0].split('id="grades"')[1]
+    assert (
+        '"note"' not in (results.folder / "report.html").read_text().split("<!--/scores-->")[0].split('id="grades"')[1]
+    )
 
 
 def test_a_stored_grade_is_read():
@@ -255,7 +261,15 @@ def test_columns_may_differ_in_their_prompts_alone(run, tiny_model):
     model = tiny_model("isaac")
     run("--prompt", "B", "--system", "C")
     wanted = [line["text"] for line in written()]
-    run("--prompt", "A", "--column", f"{model},prompt=B,system=C", "--column", f'{model},prompt="{{prompt}}\\nD"', models=())
+    run(
+        "--prompt",
+        "A",
+        "--column",
+        f"{model},prompt=B,system=C",
+        "--column",
+        f'{model},prompt="{{prompt}}\\nD"',
+        models=(),
+    )
     assert [line["text"] for line in written()[::2]] == wanted
     assert [shlex.split(line["command"])[2] for line in written()[:2]] == ["B", "A\nD"]
 

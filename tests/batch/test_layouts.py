@@ -36,7 +36,9 @@ def rows(plan):
     return [[each.file, each.prompt, list(each.expected)] for each in plan.questions]
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["kind"] == "table" and "questions" in case])
+@pytest.mark.parametrize(
+    "name", [name for name, case in CASES.items() if case["kind"] == "table" and "questions" in case]
+)
 def test_reported_tables(name, tmp_path):
     plan = of_source(REPORTED / name, Asking(encoding="cp1250" if "cp1250" in name else None), tmp_path)
     assert rows(plan) == CASES[name]["questions"]
@@ -104,12 +106,15 @@ def test_true_boxes_from_a_table_or_coco(read):
 
 def test_further_columns_are_the_expected_fields(read):
     plan = read("file,Vendor,total,clerk\ntile.png,ACME,1.50,Kim\ndisc.png,,2,Kim", fields="vendor, total")
-    assert [json.loads(each.expected[0]) for each in plan.questions] == [{"vendor": "ACME", "total": "1.50"}, {"total": "2"}]
+    assert [json.loads(each.expected[0]) for each in plan.questions] == [
+        {"vendor": "ACME", "total": "1.50"},
+        {"total": "2"},
+    ]
 
 
 def test_nothing_is_dropped_unsaid(read):
     assert read("img,query,truth\ntile.png,What?,a\ngone.png,What?,b").notes == [
-        "From table.csv, it takes img for the file; query for the prompt.",
+        "From table.csv, it takes “img” for the file; “query” for the prompt.",
         "Columns not used: truth.",
         "No row names 1 file: disc.png.",
         "1 file cannot be found. The first: table.csv, row 3: there is no file gone.png. "
@@ -140,6 +145,8 @@ def test_whole_merged_columns_make_no_cells(read, tmp_path, monkeypatch):
     book.active.merged_cells.add("D1:G1048576")
     book.save(tmp_path / "a.xlsx")
     made, merged = [], openpyxl.cell.cell.MergedCell.__init__
-    monkeypatch.setattr(openpyxl.cell.cell.MergedCell, "__init__", lambda *given, **more: made.append(merged(*given, **more)))
+    monkeypatch.setattr(
+        openpyxl.cell.cell.MergedCell, "__init__", lambda *given, **more: made.append(merged(*given, **more))
+    )
     assert [each.file for each in read(None, "a.xlsx").questions] == ["tile.png"] * 2
     assert len(made) < 10

@@ -31,7 +31,12 @@ RULES = [
     ),
     (
         "B",
-        ["A is wrong. B is correct.", "At first the answer is A. No: the answer is B.", "I would choose B.", "I think B"],
+        [
+            "A is wrong. B is correct.",
+            "At first the answer is A. No: the answer is B.",
+            "I would choose B.",
+            "I think B",
+        ],
         ["The answer is B.\n\nWait. Final answer: C", "Option B is incorrect, so the answer is D."],
     ),
     ("A", ["A", "A.", "The answer is A because it is red."], ["A dog is sitting.", "The answer is a dog."]),
@@ -40,7 +45,11 @@ RULES = [
         ["No", "no.", "There is no dog in the image.", "Let me look. The answer is no.", "No there isn't"],
         ["Yes. There is no doubt.", "I am not sure.", "I cannot tell.", "Yes or no"],
     ),
-    ("yes", ["Yes!", "True", "There is a dog in the image. | Is there a dog?"], ["A cat. | Is there a dog?", "No, yes-men"]),
+    (
+        "yes",
+        ["Yes!", "True", "There is a dog in the image. | Is there a dog?"],
+        ["A cat. | Is there a dog?", "No, yes-men"],
+    ),
     (
         "$368.00",
         ["The total due is $368.", "368 dollars", "USD 368", "three hundred and sixty-eight", "300 + 68 = 368"],
@@ -92,7 +101,9 @@ def test_an_options_words_stand_for_its_letter():
     assert given == ["B", "A", "C", ""]
 
 
-RECEIPT = json.dumps({"vendor": "ACME", "total": "1,007.50", "items": [{"name": "tea", "n": 2}, {"name": "jam", "n": 1}]})
+RECEIPT = json.dumps(
+    {"vendor": "ACME", "total": "1,007.50", "items": [{"name": "tea", "n": 2}, {"name": "jam", "n": 1}]}
+)
 ITEMS = '"items": [{"name": "Jam", "n": "one"}, {"name": "Tea", "n": 2}]'
 
 

@@ -1,14 +1,14 @@
 import pytest
 
 from vlmdemo.arena.agreement import word_diff
-from vlmdemo.scoring.places import matched_marks
-from vlmdemo.scoring.judge import judge
-from vlmdemo.batches.verdict import verdict
-from vlmdemo.batches.standings import frontier
 from vlmdemo.batches.scores import standing, wilson
+from vlmdemo.batches.standings import frontier
+from vlmdemo.batches.verdict import verdict
 from vlmdemo.chat.column import Column, by_model
 from vlmdemo.errors import UserError
 from vlmdemo.marks import Mark
+from vlmdemo.scoring.judge import judge
+from vlmdemo.scoring.places import matched_marks
 
 
 @pytest.mark.parametrize(
@@ -66,7 +66,7 @@ def test_the_verdict_names_the_cheapest_that_cannot_be_told_from_the_best():
     middling, fast = column("Middling", [1] * 9 + [0], 2), column("Fast", [1] * 8 + [0, 0], 1)
     assert verdict([poor, slow]).endswith("Slow, with 10 of 10 right at 4.0 s an answer. Its lead is more than chance.")
     said = verdict([slow, middling, fast, poor])
-    assert "cannot tell from it is Fast, with 8 of 10 right at 1.0 s, or 4.0 times as fast" in said
+    assert "cannot tell from it is Fast, with 8 of 10 right at 1.0 s an answer: 4.0 times as fast" in said
     assert "about 18 more questions would settle it" in said  # 2 wins in 10 become the 6 that a sign test needs
     assert "level" in verdict([slow, column("Twin", [1] * 10, 4)])
     assert "not all answered" in verdict([slow, column("Half", [1], 1)])
@@ -104,7 +104,9 @@ def test_a_column_reads_back_from_its_spec():
 def test_a_columns_prompts_may_hold_anything():
     column = Column("a/b", budget=64, prompt='Say "4bit", or=\\ not.\n{prompt}', system="@Be, brief")
     assert Column.parse(column.spec, read=str.upper) == column
-    assert Column.parse('a/b,prompt=A 5" disk?,system=@file,4bit', str.upper) == Column("a/b", True, prompt='A 5" disk?', system="FILE")
+    assert Column.parse('a/b,prompt=A 5" disk?,system=@file,4bit', str.upper) == Column(
+        "a/b", True, prompt='A 5" disk?', system="FILE"
+    )
     assert Column.parse("a/b,system=@file").system == "@file"  # an endpoint reads no path
 
 

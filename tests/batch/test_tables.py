@@ -111,7 +111,13 @@ def test_a_message_names_the_row_and_the_cause(read, content, said):
 
 @pytest.mark.parametrize(
     ("value", "form", "shown"),
-    [(date(2026, 1, 2), "d/m/yy", "2026-01-02"), (20417, "General", "20417"), (7, "000", "007"), (0.025, "0.0%", "2.5%"), (1234.5, '"$"#,##0.00_)', "$1,234.50")],
+    [
+        (date(2026, 1, 2), "d/m/yy", "2026-01-02"),
+        (20417, "General", "20417"),
+        (7, "000", "007"),
+        (0.025, "0.0%", "2.5%"),
+        (1234.5, '"$"#,##0.00_)', "$1,234.50"),
+    ],
 )
 def test_a_number_is_read_as_the_sheet_shows_it(read, value, form, shown):
     book = workbook(["file", "prompt", "expected"], ["b.png", "?", value], formats={"C2": form})

@@ -13,7 +13,10 @@ from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.local.mask import Mask
 from vlmdemo.errors import UserError
 
-PROPERTIES = {"name": {"type": "string", "maxLength": 5}, "tags": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2}}
+PROPERTIES = {
+    "name": {"type": "string", "maxLength": 5},
+    "tags": {"type": "array", "items": {"enum": [1, 2]}, "maxItems": 2},
+}
 SHAPE = json.dumps({"properties": PROPERTIES, "required": ["name", "tags"]})
 OPTIONS = {"fields": SHAPE, "budget": 64, "max_new_tokens": 80}
 
@@ -49,7 +52,12 @@ def test_reasoning_is_free_and_the_object_follows_it(tiny_model, opened):
 
 @pytest.mark.parametrize(
     ("fields", "said"),
-    [("{oops", "not valid JSON"), (",", "name some"), ('{"a": 1}', "no fields"), ('{"items": {"type": "x"}}', "cannot be used")],
+    [
+        ("{oops", "not valid JSON"),
+        (",", "name some"),
+        ('{"a": 1}', "no fields"),
+        ('{"items": {"type": "x"}}', "cannot be used"),
+    ],
 )
 def test_a_bad_schema_is_refused_before_any_work(engine, tiny_model, fields, said):
     with pytest.raises(UserError, match=said):

@@ -14,7 +14,7 @@ from PIL import Image
 from transformers.video_utils import VideoMetadata
 
 from tests import reference, tiny
-from tests.fake_server import DROP, WAIT
+from tests.fake_server import DROP, PING, WAIT
 from tests.serving import listening
 from tests.support import (
     CAT,
@@ -174,6 +174,10 @@ def test_reasoning_and_marks_are_read_as_from_a_local_model(far, fake_server):
         ({"refusal": (400, f"At most 1 image, {KEY}")}, r"refused the request \(HTTP 400\): At most 1 image"),
         ({"refusal": (500, "No GPU")}, r"failed \(HTTP 500\): No GPU. Retry"),
         ({"script": [WAIT]}, "sent nothing for 2 s. Retry, or raise timeout_s"),
+        ({"script": [PING]}, "sent nothing for 2 s"),
+        ({"replies": [(200, {"Content-Type": "text/html"}, "<html>Log in</html>")]}, "sent a web page"),
+        ({"replies": [(200, {}, {"status": "ok"})]}, "JSON that holds no answer"),
+        ({"replies": [(200, {}, 'data: {"choices": [{"delta": {"content": "A"}}]}\n\n')]}, "broke off in mid-answer"),
         ({"script": [{"content": "A"}, WAIT]}, "sent nothing for 2 s"),
         ({"script": [{"content": "A"}, DROP]}, "broke off in mid-answer"),
         ({"script": [{"content": "A"}, {"error": {"message": "Engine died"}}]}, "failed in mid-answer: Engine died"),
@@ -195,7 +199,7 @@ def test_each_failure_has_a_message_without_the_key(far, fake_server, monkeypatc
 def test_a_servers_message_does_not_give_its_address_away(far, fake_server):
     fake_server.refusal = 502, f"{fake_server.url} failed"
     with pytest.raises(UserError, match=r"http://\[the server\]/v1 failed"):
-        ask(far(), "far", user("Hi"))
+        ask(far(timeout_s=2), "far", user("Hi"))
 
 
 def test_a_missing_key_and_a_server_that_is_down(far, fake_server):

@@ -31,5 +31,6 @@ def standing_line(each: Standing) -> dict[str, Any]:
         "fields": {name: right / count for name, (right, count) in each.fields.items()},
         "seconds": each.seconds,
         "visual_tokens": each.visual_tokens,
+        "cost": each.cost,
         "failed": each.failed,
     }

@@ -26,7 +26,7 @@ from vlmdemo.media import Clip, Media, cut, parse_region
 from vlmdemo.scoring.objects import as_object
 from vlmdemo.scoring.places import as_marks
 from vlmdemo.scoring.text import normal
-from vlmdemo.units import plural, show_size
+from vlmdemo.units import plural, show_money, show_size
 from vlmdemo.views import markup
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.mark_layers import mark_layers, truth_layers
@@ -150,7 +150,8 @@ def _shown(expected: str) -> str:
 def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: Find) -> dict[str, Any]:
     if "text" not in line:
         return {"error": line["error"], "score": line.get("correct")}
-    facts = [f"{line['seconds']:.1f} s", plural(visual_tokens(line), "visual token")]
+    facts = [f"{line['seconds']:.1f} s", plural(visual_tokens(line), "visual token")][: 2 if visual_tokens(line) else 1]
+    facts += [] if line.get("cost") is None else [show_money(line["cost"])]
     if closer := line.get("closer"):
         facts.append("first answer kept" if closer["kept"] is None else f"at first: {closer['first_text'][:200]}")
     if cut_in_reasoning(line):

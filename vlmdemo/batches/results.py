@@ -20,7 +20,7 @@ GRADES, FIELDS = "grades.jsonl", "fields.xlsx"
 _IN_TABLE = (
     *("file", "page", "prompt", "column", "text", "error", "expected", "exact", "contains", "anls", "seconds"),
     *("first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "finish", "model", "revision", "precision"),
-    *("budget", "seed", "command", "asked_region", "correct", "given", "rule", "graded", "note"),
+    *("budget", "seed", "command", "asked_region", "correct", "given", "rule", "graded", "note", "cost"),
 )
 
 Line = dict[str, Any]

@@ -29,7 +29,7 @@ from vlmdemo.engine.background import in_order, merge_streams
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sizes import precision_of
-from vlmdemo.errors import UserError
+from vlmdemo.errors import Unable, UserError
 from vlmdemo.marks import Mark
 from vlmdemo.media import Media, cut, open_media, parse_pages
 from vlmdemo.request import Options, Request, Turn
@@ -148,8 +148,8 @@ class Batch:
                 options = with_defaults(options, checkpoint, (), settings)
                 made = [checkpoint.id, keyed_options(options) | {"budget": budget}]
                 made.append(precision_of(checkpoint, engine.device, column.four_bit))
-                if server := checkpoint.server:  # which tells no revision
-                    made.append([server.url, server.served_as, server.api])
+                if server := column.server:  # which tells no revision. Stored keys say vllm where none was named.
+                    made.append([server.url, server.served_as, server.api or "vllm"])
             makers[column] = made, checkpoint.revision if checkpoint else None
         used = set()
         for cell in self._cells:
@@ -240,7 +240,7 @@ class Batch:
                     wait = waits.setdefault(same, event.seconds) - event.seconds
                 yield clock.progress(message)
         if exchange.error:
-            return {"error": exchange.error, "model_failed": exchange.model_failed}
+            return {"error": exchange.error, "model_failed": exchange.failure is Unable}
         repeat = command([exchange], [self.show_path(cell.question)])
         return answer_record(exchange) | {"seconds": round(answer.tokens[-1].seconds + wait, 3), "command": repeat}
 

@@ -32,6 +32,7 @@ class Standing(NamedTuple):
     seconds: float | None  # the mean for an answer
     visual_tokens: float | None
     weights_bytes: int | None
+    cost: float | None  # of a thousand answers
 
 
 def wilson(values: Sequence[float]) -> Score:
@@ -78,4 +79,5 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         fmean(line["seconds"] for line in answered) if answered else None,
         fmean(map(visual_tokens, answered)) if answered else None,
         answered[0]["weights_bytes"] if answered else None,
+        1000 * fmean(costs) if (costs := [line["cost"] for line in answered if line.get("cost") is not None]) else None,
     )

@@ -131,7 +131,9 @@ def _scoring_notes(questions: Sequence[Question], asking: Asking) -> Iterator[st
     yield f"{len(scored):,} of {count} will be scored{by}."
     if isinstance(shape := as_object(scored[0].expected[0]), dict):
         asked = {name.casefold() for name in field_names(asking.fields)}
-        if lacking := [name for name in shape if name.casefold() not in asked]:
+        if not asked:
+            yield f"An object is expected. To hold the answers to it, give the fields {', '.join(shape)}."
+        elif lacking := [name for name in shape if name.casefold() not in asked]:
             yield f"Expected, and not among the fields that the answers are held to: {', '.join(lacking)}."
 
 

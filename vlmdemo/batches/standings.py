@@ -7,7 +7,7 @@ from html import escape
 from vlmdemo.batches.scores import OTHER_SCORES, Standing
 from vlmdemo.batches.verdict import verdict
 from vlmdemo.scoring.benchmarks import METRICS
-from vlmdemo.units import show_bytes
+from vlmdemo.units import show_bytes, show_money
 from vlmdemo.views.chart import Axis, Point, Series, chart
 
 
@@ -17,7 +17,8 @@ def figures(each: Standing, metric: str | None) -> dict[str, str]:
     return _scores(each, {"correct": _title(metric)}) | {
         **({} if each.error_rate is None else {"Character error rate": f"{each.error_rate:.1%}"}),
         "Time an answer": f"{each.seconds:.2f} s" if answered else "",
-        "Visual tokens": f"{each.visual_tokens:,.0f}" if answered else "",
+        "Visual tokens": f"{each.visual_tokens:,.0f}" if each.visual_tokens else "",
+        **({} if each.cost is None else {"Cost of 1,000": show_money(each.cost)}),
         "Memory": show_bytes(each.weights_bytes) if each.weights_bytes else "",
         "Failed": f"{each.failed:,} of {each.cells:,}",
     }
@@ -28,16 +29,21 @@ def field_figures(each: Standing) -> dict[str, str]:
 
 
 def standings_html(standings: Sequence[Standing], metric: str | None) -> str:
-    scored = [each for each in standings if each.scores and each.seconds and each.visual_tokens]
+    scored = [each for each in standings if each.scores and each.seconds]
     note = "Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. " if scored else ""
     note += "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
-    costs = (("seconds", "Seconds an answer"), ("visual_tokens", "Visual tokens")) if scored else ()
+    costs = {"seconds": "Seconds an answer", "visual_tokens": "Visual tokens", "cost": "Dollars for 1,000 answers"}
+    charts = "".join(
+        _chart(having, cost, title, metric)
+        for cost, title in costs.items()
+        if (having := [each for each in scored if getattr(each, cost)])
+    )
     others = _table(standings, [_scores(each, OTHER_SCORES) for each in standings])
     return (
         f'<p class="verdict" role="status">{escape(verdict(standings))}</p>'
         + _table(standings, [figures(each, metric) for each in standings], specs=True)
         + _table(standings, list(map(field_figures, standings)), "Right, by field")
-        + f'<div class="charts">{"".join(_chart(scored, cost, title, metric) for cost, title in costs)}</div>'
+        + f'<div class="charts">{charts}</div>'
         + f'<p class="hint">{note}</p>'
         + (f"<details><summary>Other scores</summary>{others}</details>" if others else "")
     )

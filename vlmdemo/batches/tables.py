@@ -70,7 +70,7 @@ class _Reader:
         return [replace(question, expected=self._merged(answers)) for question, answers in found.items()]
 
     def notes(self) -> list[str]:
-        taken = [f"{heading} for {_MEANINGS[role]}" for role, heading in self._roles.items() if role in _MEANINGS]
+        taken = [f"“{heading}” for {_MEANINGS[role]}" for role, heading in self._roles.items() if role in _MEANINGS]
         groups = {"the expected fields": lambda role: role.startswith("field "), "the true boxes": CORNERS.__contains__}
         groups["the options, which go into the prompt"] = (*LETTERS, "options", "hint").__contains__
         groups["questions and answers, each asked alone"] = "conversation".__eq__

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from vlmdemo.batches.scores import Standing
-from vlmdemo.units import plural
+from vlmdemo.units import plural, show_money
 
 _CHEAPER = 1.1  # a smaller gap in time is within the noise of one run
 _MOST_GROWTH = 200
@@ -31,20 +31,28 @@ def verdict(standings: Sequence[Standing]) -> str:
 
 
 def _choice(timed: Sequence[Standing]) -> str:
-    """They come cheapest first, and have the same questions."""
+    """They come fastest first, and have the same questions. Money decides only where all of them cost some."""
+    priced = all(each.cost for each in timed)
+
+    def price(each: Standing) -> float:
+        return (each.cost if priced else each.seconds) or 0
+
+    def at(each: Standing) -> str:
+        money = "" if each.cost is None else f" and {show_money(each.cost)} a thousand"
+        return f"with {_tally(each)} at {each.seconds:.1f} s an answer{money}"
+
+    timed = sorted(timed, key=price)
     best = max(timed, key=_mean)
     if not _mean(best):
         return "No answer was right. Check the expected answers, or raise the budget."
-    words = f"Best on this set: {best.title}, with {_tally(best)} at {best.seconds:.1f} s an answer."
+    words = f"Best on this set: {best.title}, {at(best)}."
     close = [each for each in timed if each is not best and not _is_lead(*_wins_and_losses(best, each))]
     if not close:
         return f"{words} Its lead is more than chance."
-    rival, gain = close[0], (best.seconds or 0) / (close[0].seconds or 1)
+    rival, gain = close[0], price(best) / price(close[0])
     if gain >= _CHEAPER:
-        words += (
-            f" The cheapest that this set cannot tell from it is {rival.title}, with {_tally(rival)} "
-            f"at {rival.seconds:.1f} s, or {gain:.1f} times as fast."
-        )
+        saving = f"{gain:.1f} times as {'cheap' if priced else 'fast'}"
+        words += f" The cheapest that this set cannot tell from it is {rival.title}, {at(rival)}: {saving}."
     else:
         rival = max(close, key=_mean)
         words += f" Nothing cheaper comes close. This set cannot tell it from {rival.title}, with {_tally(rival)}."

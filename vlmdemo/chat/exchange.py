@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from vlmdemo.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.engine.closer import Start, on_region
-from vlmdemo.errors import FileError, Unable, UserError, first_line
+from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
@@ -26,8 +26,7 @@ class Exchange:
     error: str = ""
     request: Request | None = None  # once it has been sent
     previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
-    file_failed: bool = False  # `error` is about one of the conversation's files
-    model_failed: bool = False  # `error` is about something that this model cannot do
+    failure: type[Exception] | None = None  # what kind of error it was
     closer_from: Start | None = None  # for a closer look at an answer that is already there
     _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
     _resumed_at: float | None = None  # the answer's time when it was last continued
@@ -43,11 +42,11 @@ class Exchange:
                     self.answer.add(self._continued(event))
                     yield event
         except UserError as error:
-            self.error, self.file_failed = str(error), isinstance(error, FileError)
-            self.model_failed = isinstance(error, Unable)
+            self.error, self.failure = str(error), type(error)
         except Exception as error:
             log.exception("An answer from %s failed", self.request and self.request.model)
             self.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."
+            self.failure = Exception
         finally:
             if not self.answer.finish:
                 self.answer.add(Finished("error" if self.error else "stopped"))

@@ -63,6 +63,7 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
         "answer_tokens": answer.length,
         "first_token_s": answer.first_token_s,
         "tokens_per_s": answer.tokens_per_s,
+        "cost": started.cost,
         "weights_bytes": started.weights_bytes,
     } | provenance(exchange)
 

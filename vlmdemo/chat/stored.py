@@ -110,6 +110,7 @@ class _Made(BaseModel):
     prompt: str
     kept: list[str | None]  # base64
     answer_tokens: int | None = None
+    cost: float | None = None
     options: _Options | None = None  # with the defaults filled in
     visuals: list[_Visual | None] | None = None  # for each input so far; None where it is as in the answer before
     settings_file: str | None = None

@@ -27,7 +27,7 @@ class Checkpoint:
     id: str
     family: Family
     geometry: Geometry
-    auto: AutoBudget
+    auto: AutoBudget | None  # None: pictures go at their own size
     release: Release | None
     folder: Path | None = None  # where its settings files are, once they are here
     local: bool = False
@@ -122,10 +122,16 @@ class Checkpoint:
         able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can(task)).rsplit(", ", 1))
         return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limit}. {able} can."
 
+    @property
+    def why_no_attention(self) -> str:
+        if self.server:
+            return "runs on a server, which does not tell its attention"
+        return "" if self.geometry.known else "is not of the four families, so its attention cannot be placed"
+
     def budget(self, budget: Budget, device_kind: str) -> int | None:
         """The number that a budget stands for; None for the released setting."""
         if budget == "auto":
-            return self.auto.cuda if self.server else getattr(self.auto, device_kind)
+            return self.auto and (self.auto.cuda if self.server else getattr(self.auto, device_kind))
         return None if budget == "released" else budget
 
 

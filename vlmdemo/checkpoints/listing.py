@@ -12,6 +12,10 @@ def use_entries(entries: Iterable[ModelEntry]) -> None:
     _entries = {entry.name: entry for entry in entries}
 
 
+def add_entry(entry: ModelEntry) -> None:
+    _entries.setdefault(entry.name, entry)
+
+
 def listed_names() -> list[str]:
     return list(_entries)
 

@@ -30,7 +30,8 @@ def prompter_of(checkpoint: Checkpoint) -> "Prompter":
 
 def pixels_of(checkpoint: Checkpoint) -> "Pixels":
     with _BUILDING:
-        return checkpoint.family.pixels(prompter_of(checkpoint).processor, checkpoint.geometry)
+        processor = prompter_of(checkpoint).processor if checkpoint.geometry.known else None
+        return checkpoint.family.pixels(processor, checkpoint.geometry)
 
 
 @lru_cache(maxsize=6)

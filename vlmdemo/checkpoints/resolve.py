@@ -11,9 +11,13 @@ from vlmdemo.checkpoints import hub
 from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name
 from vlmdemo.checkpoints.listing import entry_of, listed_names
 from vlmdemo.checkpoints.quantization import stated_quantization
+from vlmdemo.checkpoints.servers import Kind, kind_of
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
+from vlmdemo.families.family import Family
 from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.other import OTHER
+from vlmdemo.families.other.layout import UnknownGeometry
 from vlmdemo.settings import ModelEntry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -23,22 +27,32 @@ _HUB_PAGE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 
+_unknown: set[ModelEntry] = set()  # so that the hub is asked about each only once
+
 
 def resolve(model_id: str) -> Checkpoint:
     """Touches the network only for a hub id that is neither in the catalog nor in the cache, and then for a few kB."""
     entry = entry_of(model_id := without_address(model_id))
     if entry is None:
         return _resolve(model_id, None)
-    try:
-        base = _resolve(entry.id, entry.revision)
-    except UserError as error:
-        if not entry.server:
-            raise
-        way = "Its id must be the hub id or folder of the model that the server runs; its name there goes in served_as."
-        raise UserError(f"It is not known how {entry.name} cuts its input. {way} ({error})") from error
-    geometry = replace(base.geometry, server_api=entry.server.api if entry.server else None)
+    base = _on_server(entry) if entry.server else _resolve(entry.id, entry.revision)
+    geometry = base.geometry
+    if entry.server:
+        api, context = kind_of(entry.server) if geometry.known else Kind("openai")
+        geometry = replace(geometry, server_api=api, context=context or geometry.context)
+        entry = replace(entry, server=replace(entry.server, api=api))
     entry = replace(entry, id=base.id)
     return replace(base, id=entry.name, geometry=geometry, entry=entry, adapter_folder=_adapter_folder(entry))
+
+
+def _on_server(entry: ModelEntry) -> Checkpoint:
+    """A server may run anything, under any name."""
+    if entry not in _unknown:
+        with suppress(UserError):
+            if (found := _resolve(entry.id, entry.revision)).geometry.known:
+                return found
+        _unknown.add(entry)
+    return Checkpoint(entry.id, OTHER, UnknownGeometry(), None, None)
 
 
 def without_address(text: str) -> str:
@@ -99,15 +113,24 @@ def _is_folder(text: str) -> bool:
         return False
 
 
+def _other(model_id: str, kind: object) -> Family:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+
+    if str(kind) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        raise UserError(
+            f"{model_id} is of model type {kind!r}, which transformers does not know as a vision-language model, and "
+            "a checkpoint's own code is never run. Look for a version that ends in -hf, or put it on a server."
+        )
+    return OTHER
+
+
 def _read(model_id: str, folder: Path, release: Release | None, local: bool = False) -> Checkpoint:
     files = SettingsFiles(folder)
     if not files.config:
         raise UserError(f"{model_id} has no config.json, so it is not a transformers checkpoint.")
     kind = files.config.get("model_type")
     family = next((family for family in FAMILIES if kind in family.model_types), None)
-    if family is None:
-        known = ", ".join(kind for family in FAMILIES for kind in family.model_types)
-        raise UserError(f"{model_id} is of model type {kind!r}, which vlmdemo does not run. It runs {known}.")
+    family = family or _other(model_id, kind)
     try:
         geometry = family.geometry.from_files(files)
         geometry.image((640, 480), None)  # so that a value of the wrong kind fails here, under this model's name
@@ -117,6 +140,8 @@ def _read(model_id: str, folder: Path, release: Release | None, local: bool = Fa
         raise UserError(
             f"The processor settings of {model_id} cannot be used ({first_line(error)}). Copy its base model's."
         ) from error
+    if family is OTHER:
+        return Checkpoint(model_id, family, geometry, None, None, folder, local, quantization)
     # A fine-tune takes the automatic budget of the release it most resembles.
     kin = min((each for each in RELEASES if each.family is family), key=lambda each: abs(each.decoder.width - width))
     return Checkpoint(model_id, family, geometry, (release or kin).auto, release, folder, local, quantization)

@@ -125,6 +125,7 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     ask.add_argument("--then", action="append", default=[], metavar="PROMPT", help="a follow-up; may be repeated")
     ask.add_argument("--task", choices=TASKS, help="ask in each family's own words; PROMPT then names the object")
     ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
+    ask.add_argument("--code", choices=("transformers", "openai"), help="print a script that gives the answer")
     ask.add_argument("--repeat", type=Path, metavar="SAVED", help="answer a saved conversation's question again")
     ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
     ask.add_argument("--column", type=int, metavar="N", help="with --repeat: which column, from 1 (default: each)")
@@ -193,6 +194,8 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         return
     if arguments.turn is not None or arguments.column is not None:
         raise UserError("--turn and --column go with --repeat.")
+    if arguments.code and len(arguments.models) > 1 and not arguments.json:
+        raise UserError("--code prints one script. Name one model, or add --json.")
     if arguments.prompt is None:
         raise UserError("PROMPT is missing.")
     if not (arguments.prompt.strip() or arguments.files) or not all(map(str.strip, arguments.then)):

@@ -1,13 +1,15 @@
 """`vlmdemo ask`: one conversation, held with each model in turn."""
 
+import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Generator, Iterable
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from vlmdemo import code
 from vlmdemo.answer import Event, Progress, Started
 from vlmdemo.api.lines import answer_line
 from vlmdemo.chat import saved
@@ -32,6 +34,16 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
+    if not arguments.code or arguments.json:
+        return _run(arguments, settings)
+    arguments.scripts = []
+    with redirect_stdout(sys.stderr):  # so that the output can be saved and run as it is
+        status = _run(arguments, settings)
+    print("".join(arguments.scripts[-1:]), end="")
+    return status
+
+
+def _run(arguments: Namespace, settings: Settings) -> int:
     output = Output(arguments.json)
     if arguments.repeat:
         _repeat(arguments, settings, output)
@@ -111,6 +123,9 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
     if not output.as_json:
         output.result({}, "")  # ends the streamed line
     pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
+    if arguments.code:
+        more["code"] = code.script(arguments.code, exchange, arguments.files)
+        vars(arguments).get("scripts", []).append(more["code"])
     if output.as_json:
         output.result(answer_line(exchange) | more | pictures, "")
     else:

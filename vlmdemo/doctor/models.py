@@ -52,6 +52,7 @@ def _decodes(engine: Engine, build: Callable[[], Path], four_bit: bool, folder: 
     question = Turn("user", "What is this?", tuple(open_media(_sign(folder))))
     _ask(engine, Request(str(build()), (question,), Options(64, max_new_tokens=8), four_bit), lambda progress: None)
     model = engine.pool.models[-1]
+    assert model.decoder
     errors = model.decoder.errors()
     most = max(TOLERANCES[model.network.model.dtype], _QUANTIZED_TOLERANCE if four_bit else 0)
     found = [f"the {step} step is {error:.2%} off the plain one" for step, error in errors.items()]

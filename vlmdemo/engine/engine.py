@@ -131,7 +131,8 @@ class Engine:
         check_task(checkpoint, request.turns)
         visuals = self._visuals(checkpoint, request)
         prompt_args = request.turns, visuals, request.options.system
-        if most_tokens(checkpoint, *prompt_args) >= checkpoint.geometry.context and checkpoint.has_tokenizer:
+        may_be_long = checkpoint.geometry.known and most_tokens(checkpoint, *prompt_args) >= checkpoint.geometry.context
+        if may_be_long and checkpoint.has_tokenizer:
             build_prompt(checkpoint, prompter_of(checkpoint), *prompt_args)
         return visuals
 
@@ -143,6 +144,5 @@ class Engine:
 
 
 def _check_attention(checkpoint: Checkpoint, consequence: str = "") -> None:
-    if checkpoint.server:
-        name = short_name(checkpoint.id)
-        raise UserError(f"{name} runs on a server, which does not tell its attention{consequence}.")
+    if reason := checkpoint.why_no_attention:
+        raise UserError(f"{short_name(checkpoint.id)} {reason}{consequence}.")

@@ -10,6 +10,7 @@ from vlmdemo.engine.local.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.files import weight_files
+from vlmdemo.families.other import OTHER
 from vlmdemo.settings import Settings
 
 
@@ -65,7 +66,7 @@ def offers(models: Sequence[str], pool: Pool, settings: Settings) -> list[ModelI
         with suppress(UserError):
             checkpoint = resolve(model)
             found[checkpoint.id] = offer(checkpoint, pool, settings)
-    order = [family.name for family in FAMILIES]
+    order = [family.name for family in (*FAMILIES, OTHER)]
     return sorted(found.values(), key=lambda each: order.index(each.family))
 
 

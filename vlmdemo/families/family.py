@@ -24,6 +24,7 @@ class Family:
     kept_out_of_4bit: tuple[str, ...]  # full module paths; any list replaces the default one, so name the head too
     grounding: Grounding = field(default_factory=Grounding, compare=False)
     aliases: tuple[str, ...] = ()  # what its models call themselves and their makers, the longest first
+    needs_own_code: bool = False  # transformers cannot run it without the code in its checkpoint
     float16_safe: bool = True
     sampling: Sampling = field(default_factory=Sampling)  # as its maker advises
     thinking_sampling: Sampling = field(default_factory=Sampling)  # likewise, for releases that always reason

@@ -22,6 +22,7 @@ class Geometry(ABC):
     server_api: str | None = None  # where a server runs the model
     forced_setting: int | None = None  # set when a server applies one size setting to all images
 
+    known: ClassVar[bool] = True  # if not, its layouts have no tokens, and only say what is sent
     mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
     prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
     video_in_vllm: ClassVar[bool] = False
@@ -40,6 +41,10 @@ class Geometry(ABC):
 
         Frames of a video are always sent at their layout's size, and images if `resized`.
         """
+
+    def processor_options(self, layouts: Sequence[Layout]) -> Json:
+        """What transformers' processor needs to give these layouts from the pictures and frames as they are."""
+        return self.vllm_options(layouts, False)
 
     @property
     def has_video(self) -> bool:

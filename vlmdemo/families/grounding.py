@@ -23,6 +23,7 @@ _PLAIN = {
 class Grounding:
     wordings: ClassVar[dict[str, str]] = {}  # by task, in place of the plain ones or beyond them
     limit: ClassVar[str] = "it answers in words only"  # why it cannot do the others
+    script: ClassVar[str] = ""  # Python for a user's own program, which prints the places in `answer` by `in_pixels`
 
     def can(self, task: str) -> bool:
         return task in self.wordings or task in _PLAIN

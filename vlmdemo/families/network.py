@@ -3,7 +3,6 @@
 Positions are always passed in, so no state of one conversation is left on the model for the next.
 """
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, ClassVar
@@ -21,7 +20,7 @@ from vlmdemo.families.prequantized import is_bitsandbytes, stored_shapes, with_t
 from vlmdemo.families.prompt import Prompt, Prompter
 
 
-class Network(ABC):
+class Network:
     geometry: Geometry
     language_model_path: ClassVar[str] = "model.language_model"
     axes: ClassVar[int] = 1  # of a position
@@ -30,7 +29,16 @@ class Network(ABC):
     def __init__(self, model: Any, prompter: Prompter, pixels: Pixels) -> None:
         self.model, self.processor, self.geometry = model, prompter.processor, pixels.geometry
         self.prompter, self.pixels = prompter, pixels
-        self.language_model = model.get_submodule(self.language_model_path)
+        self.language_model = self.language_model_of(model)
+
+    @classmethod
+    def language_model_of(cls, model: Any) -> Any:
+        return model.get_submodule(cls.language_model_path)
+
+    @classmethod
+    def kept_out_of_4bit(cls, folder: Path) -> tuple[str, ...]:
+        """Modules beyond those that the family names."""
+        return ()
 
     @classmethod
     def from_config(cls, folder: Path, **options: Any) -> Any:
@@ -64,9 +72,9 @@ class Network(ABC):
         """Under this model's names, for an adapter that was trained on the released layout."""
         return dict(zip(cls.own_names(model, tensors), tensors.values(), strict=True))
 
-    @abstractmethod
     def tower(self, runs: list[Run]) -> list[Tensor]:
         """Runs of one shape, as a batch. Each one's output depends on its own pixels alone."""
+        raise NotImplementedError
 
     def tokens(self, outputs: list[Tensor], last: Run) -> Tensor | None:
         """[tokens, width] from the tower's outputs since the last tokens, or None if they take further runs."""

@@ -11,6 +11,7 @@ from vlmdemo.notes import Note
 from vlmdemo.units import plural, show_size
 
 _UNCUT_FRAMES = 8  # in the filmstrip
+_UNKNOWN_STILLS, _UNKNOWN_STILL_BUDGET = 16, 900  # for a model whose limits are unknown: about 1280 × 720 each
 
 
 def plan(
@@ -33,6 +34,8 @@ def plan(
             notes.append(why_forced)
         if layout.canvas != item.size:
             notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
+        if not geometry.known:
+            notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if layout.visual_tokens < released:
             notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
         if budget is not None and layout.visual_tokens > budget and not recut:
@@ -92,6 +95,8 @@ def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, 
 
 
 def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
+    if not geometry.known:
+        return "It is not known whether this model takes video"
     if not geometry.has_video:
         return "This model has no video input"
     if not geometry.gets_video:
@@ -118,7 +123,11 @@ def _stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | No
     # No release has a setting for this. Half the context leaves room for labels, questions and answers.
     room = min(budget or geometry.context, geometry.context // 2)
     frames = at_rate(timeline, 1)
-    most = max(1, room // geometry.still(size, FRAME_TOKENS_FLOOR).visual_tokens)
+    if geometry.known:
+        most = max(1, room // geometry.still(size, FRAME_TOKENS_FLOOR).visual_tokens)
+    else:
+        room = budget or _UNKNOWN_STILL_BUDGET * min(len(frames), _UNKNOWN_STILLS)
+        most = min(max(1, room // FRAME_TOKENS_FLOOR), _UNKNOWN_STILLS)
     if len(frames) > most:
         frames = [frames[round(at)] for at in spread(0, len(frames) - 1, most)]
     layout = geometry.still(size, room // len(frames))

@@ -1,8 +1,7 @@
 """A conversation to token ids, through the checkpoint's own chat template. No pixels are needed."""
 
 import re
-from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, groupby
 from pathlib import Path
@@ -40,7 +39,30 @@ class Prompt:
         return [0, *accumulate(visual.tokens for visual in self.visuals)][:-1]
 
 
-class Prompter(ABC):
+def _parts(layout: Layout) -> list[Part]:
+    if not layout.stills:
+        return [layout]
+    return [part for time in layout.times for part in (f"Frame at {time:.1f} s:", layout)]
+
+
+def messages_of(
+    turns: Sequence[Turn],
+    visuals: Sequence[Visual],
+    system: str,
+    escape: Callable[[str], str] = str,
+    parts_of: Callable[[Layout], list[Part]] = _parts,
+) -> list[Message]:
+    messages = [Message("system", (escape(system),))] if system.strip() else []
+    remaining = iter(visuals)
+    for turn in turns:
+        parts = [part for _ in turn.media for part in parts_of(next(remaining).layout)]
+        if turn.text or not parts:
+            parts.append(escape(turn.text))
+        messages.append(Message(turn.role, tuple(parts)))
+    return messages
+
+
+class Prompter:
     placeholders: ClassVar[tuple[str, ...]]  # what the template writes for an image or a video
     slot_tokens: ClassVar[tuple[str, ...]]  # tokens that carry visual features
     stop_tokens: ClassVar[tuple[str, ...]]
@@ -94,19 +116,10 @@ class Prompter(ABC):
         return re.sub(rows, lambda found: f"⟨{found[1]} × {len(found[0]) // len(found[1])}⟩", "".join(pieces))
 
     def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
-        messages = [Message("system", (self.tokens.escape_special(system),))] if system.strip() else []
-        remaining = iter(visuals)
-        for turn in turns:
-            parts = [part for _ in turn.media for part in self.parts(next(remaining).layout)]
-            if turn.text or not parts:
-                parts.append(self.tokens.escape_special(turn.text))
-            messages.append(Message(turn.role, tuple(parts)))
-        return messages
+        return messages_of(turns, visuals, system, self.tokens.escape_special, self.parts)
 
     def parts(self, layout: Layout) -> list[Part]:
-        if not layout.stills:
-            return [layout]
-        return [part for time in layout.times for part in (f"Frame at {time:.1f} s:", layout)]
+        return _parts(layout)
 
     def render(self, messages: list[Message]) -> str:
         # Always typed parts: some templates silently drop content that is a plain string.
@@ -114,9 +127,9 @@ class Prompter(ABC):
         own = None if self.processor.chat_template else self.template
         return self.processor.apply_chat_template(chat, chat_template=own, add_generation_prompt=True, tokenize=False)
 
-    @abstractmethod
     def expand(self, layout: Layout) -> str:
         """The text that replaces one placeholder."""
+        raise NotImplementedError
 
     def bidirectional_prefix(self, ids: list[int]) -> int:
         return 0

@@ -49,3 +49,7 @@ class Tokens:
 
 def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) + ")")
+
+
+def unescaped(text: str) -> str:
+    return text.replace(_BREAK, "")

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.errors import UserError
-from vlmdemo.settings.kinds import COUNT, POSITIVE, TEXT, URL, matching, one_of, refuse_unknown
+from vlmdemo.settings.kinds import COUNT, NOT_NEGATIVE, POSITIVE, TEXT, URL, matching, one_of, refuse_unknown
 from vlmdemo.settings.values import ModelEntry, Server
 
 _HOSTED = {"precision": one_of("full", "4bit"), "adapter": TEXT, "adapter_revision": TEXT}
@@ -15,6 +15,8 @@ _SERVED = {
     "key_env": matching(r"[A-Z_][A-Z0-9_]*", "the name of the variable that holds the key", lower=False, secret=True),
     "timeout_s": POSITIVE,
     "concurrency": COUNT,
+    "price_in": NOT_NEGATIVE,
+    "price_out": NOT_NEGATIVE,
 }
 # A column is written ID,4bit,budget=N.
 _KINDS = {"id": TEXT, "name": matching("[^,=]+", "text with no comma or =", lower=False), "revision": TEXT}
@@ -39,12 +41,14 @@ def _entry(table: dict[str, Any], where: str, folder: Path) -> ModelEntry:
     refuse_unknown(table, _KINDS, f"{where}, like all that follows a line [[models]],")
     values = {name: _KINDS[name].read(value, f"{where}: {name}") for name, value in table.items()}
     if "id" not in values:
-        raise UserError(f"{where} has no id. Give a hub id or a folder; for a server, that of the model it runs.")
+        raise UserError(f"{where} has no id. Give a hub id or a folder; for a server, the name of its model.")
     served = {name: values.pop(name) for name in _SERVED if name in values}
     if served and "url" not in served:
         raise UserError(f"{where} has {next(iter(served))}, which needs a url.")
     if served and (hosted := [name for name in _HOSTED if name in values]):
         raise UserError(f"{where} has a url, so its {hosted[0]} is up to that server. Remove it here.")
+    if ("price_in" in served) != ("price_out" in served):
+        raise UserError(f"{where} has only one of price_in and price_out. Give both, or neither.")
     if "adapter_revision" in values and "adapter" not in values:
         raise UserError(f"{where} has adapter_revision, which needs an adapter.")
     values.setdefault("name", values.get("adapter", values["id"]))

@@ -69,6 +69,7 @@ def _url(text: str) -> str:
 
 
 POSITIVE, COUNT = number(float, "a number above 0"), number(int, "a whole number above 0")
+NOT_NEGATIVE = number(float, "a number, 0 or more", lambda value: value >= 0)
 SWITCH, TEXT = Kind(_switch, "on or off"), matching(".+", "some text", lower=False)
 LOGINS = Kind(_logins, "name:password, or several with commas between", secret=True)
 URL = Kind(_url, "an address such as http://gpu-box:8000/v1, with no key or password in it", secret=True)

@@ -13,10 +13,12 @@ class Server:
 
     url: str = field(repr=False)
     served_as: str
-    api: str = "vllm"  # or openai, for a server without vLLM's extensions
+    api: str = ""  # vllm, or openai for a server without vLLM's extensions; empty: the server is asked
     key_env: str = ""  # the variable that holds the key, which is never copied into any object of ours
     timeout_s: float = 120.0
     concurrency: int = 8  # of a batch's requests
+    price_in: float | None = None  # dollars for a million tokens
+    price_out: float | None = None
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from html import escape
 
 import gradio as gr
 from starlette.middleware import Middleware
+from starlette.routing import Route
 
 from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.engine import Engine
@@ -21,9 +22,11 @@ from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitors
 from vlmdemo.ui.parts.widgets import UI, fixed, hidden, styles, widget
 from vlmdemo.ui.server import addresses, manual
+from vlmdemo.ui.server.callers import Callers
 from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
 from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
 from vlmdemo.ui.server.guard import NeededRoutesOnly, OwnUploadsOnly, admit_only_uploads
+from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.too_large import add_size_warning
 from vlmdemo.ui.server.uploads import Uploads, every
 from vlmdemo.ui.tiles.tab import TilesTab
@@ -37,9 +40,11 @@ _LOG_OUT = '<a href="logout?all_session=false" data-log-out>Log out</a>'
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
 
-def build(settings: Settings, uploads: Uploads) -> gr.Blocks:
+def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]:
+    """With the routes that are not Gradio's."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
+    callers = Callers(settings.max_queue + engine.most_at_once)
     history = History(settings, uploads.results, uploads.place_for, picker.find)
     services = Services(settings, engine, picker, history, Visitors(settings))
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
@@ -56,7 +61,7 @@ def build(settings: Settings, uploads: Uploads) -> gr.Blocks:
             with gr.Tab("Batch", id="batch") as tab:
                 batch = BatchTab(services, places[2], tab)
         Navigation(page, services, uploads, widget("history", {}), bar, (chat, compare, batch), tiles)
-        add_endpoints(engine, picker, settings)
+        add_endpoints(engine, picker, settings, callers)
     # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
     page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
     admit_only_uploads(page, uploads)
@@ -72,7 +77,7 @@ def build(settings: Settings, uploads: Uploads) -> gr.Blocks:
 
     every(min(kept_s / 4, 60), clear_up)
     warm_up()
-    return page
+    return page, [addresses.ROUTE, manual.ROUTE, *OpenAIRoutes(engine, picker, settings, callers).routes]
 
 
 def _most_events(settings: Settings) -> int:
@@ -105,7 +110,7 @@ def _login_message() -> str:
 
 
 def launch(settings: Settings) -> gr.Blocks:
-    page = build(settings, uploads := Uploads(bool(settings.login)))
+    page, routes = build(settings, uploads := Uploads(bool(settings.login)))
     guards = [Middleware(NeededRoutesOnly), Middleware(OwnUploadsOnly, uploads)]
     try:
         page.launch(
@@ -115,7 +120,7 @@ def launch(settings: Settings) -> gr.Blocks:
             theme=_theme(),
             css=markup.joined(markup.STATIC, "css") + styles(),
             head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(UI / 'static', 'js')}</script>",
-            app_kwargs={"routes": [addresses.ROUTE, manual.ROUTE], "middleware": guards},
+            app_kwargs={"routes": routes, "middleware": guards},
             auth=list(settings.login) or None,
             auth_message=_login_message(),
             max_file_size=round(settings.max_file_mb * 1e6),

@@ -6,7 +6,7 @@ from vlmdemo.answer import Answer
 from vlmdemo.checkpoints import short_name
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Region
-from vlmdemo.units import plural, show_size
+from vlmdemo.units import plural, show_money, show_size
 
 _ENDINGS = {
     "stop": "finished",
@@ -26,6 +26,9 @@ def layout_facts(visual: Visual) -> dict[str, str]:
         left, top, right, bottom = media.box
         facts["Region"] = f"{show_size((right - left, bottom - top))} at {left}, {top}"
     facts["Resized"] = show_size(layout.resized)
+    if not layout.grids:
+        facts["Sent"] = facts.pop("Resized") + (f", {plural(len(layout.frames), 'still')}" if layout.frames else "")
+        return facts | {"Cut into": "unknown"}
     if not layout.frames:
         return facts | {"Cut into": _cut(layout)}
     group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
@@ -55,11 +58,16 @@ def answer_facts(answer: Answer) -> list[str]:
     facts = []
     if started := answer.started:
         facts += [short_name(started.model), "on a server" if started.remote else show_precision(started.precision)]
-        facts.append(f"{started.visual_tokens:,} visual of {plural(started.prompt_tokens, 'prompt token')}")
+        visual = "" if started.visuals and not started.visual_tokens else f"{started.visual_tokens:,} visual of "
+        facts.append(
+            visual + plural(started.prompt_tokens, "prompt token") if started.prompt_tokens else "no token count"
+        )
         if started.reused_tokens:
             facts[-1] += f", {started.reused_tokens:,} reused"
         if answer.closer:
             facts.append(f"{answer.closer.visual_tokens:,} visual in all {len(answer.closer.answers)} looks")
+        if started.cost is not None:
+            facts.append(f"{show_money(started.cost)}, or {show_money(1000 * started.cost)} a thousand")
         if started.seed is not None:
             facts.append(f"seed {started.seed}")
     if answer.first_token_s is not None:

@@ -21,7 +21,9 @@ _DEVICE = re.compile(
 
 
 class Overflow(UserError):
-    pass
+    @classmethod
+    def of(cls, dtype: object) -> "Overflow":
+        return cls(f"The model overflowed in {dtype}. Set VLMDEMO_DTYPE=float32 and start again.")
 
 
 class DeviceFailure(UserError):

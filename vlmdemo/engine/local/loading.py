@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from transformers import FineGrainedFP8Config
@@ -34,7 +34,7 @@ class LoadedModel:
     network: Network
     weights_bytes: int
     caches: Caches
-    decoder: Decoder
+    decoder: Decoder | None  # None for a model that `generate` runs
     revision: str | None
     device: Device
     users: int = 0  # jobs
@@ -48,6 +48,9 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
         raise UserError(f"{checkpoint.id} lacks its weights ({', '.join(absent)}). Download the checkpoint again.")
     dtype = device.dtype(family)
     method = four_bit_method(checkpoint, device, four_bit)
+    if method:
+        with building():
+            family = replace(family, kept_out_of_4bit=family.kept_out_of_4bit + family.network.kept_out_of_4bit(folder))
     options = device.placement(with_working_room(foreseen_bytes(checkpoint, device, four_bit)))
     if checkpoint.quantization and checkpoint.quantization.precision:
         nf4.import_bitsandbytes()
@@ -86,6 +89,11 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
         model.to(device.kind)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
+    precision, revision = precision_of(checkpoint, device, four_bit), checkpoint.revision
+    if not checkpoint.geometry.known:
+        return LoadedModel(
+            checkpoint, precision, network, measured_bytes(model), Caches(0, device.kind), None, revision, device
+        )
     if half.is_available() and not (method or checkpoint.adapter):
         half.use_half(model, network.language_model, lambda: report(Progress(message, 1)))
     if onednn.is_faster():
@@ -94,8 +102,7 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
     if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
         decoder.prepare()
-    precision, size = precision_of(checkpoint, device, four_bit), measured_bytes(model)
-    return LoadedModel(checkpoint, precision, network, size, caches, decoder, checkpoint.revision, device)
+    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, revision, device)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from llguidance import LLMatcher, LLTokenizer, hf
 from torch import Tensor
 
 from vlmdemo.answer import CLOSE_REASONING, OPEN_REASONING
-from vlmdemo.errors import UserError
+from vlmdemo.errors import Unable, UserError, first_line
 from vlmdemo.fields import grammar_of
 
 
@@ -58,4 +58,7 @@ class Mask:
 
 @lru_cache(maxsize=4)
 def _vocabulary(tokenizer: Any, stops: tuple[int, ...]) -> LLTokenizer:
-    return hf.from_tokenizer(tokenizer, eos_token=list(stops))
+    try:
+        return hf.from_tokenizer(tokenizer, eos_token=list(stops))
+    except ValueError as error:
+        raise Unable(f"This model's tokenizer cannot be held to fields ({first_line(error)}).") from error

@@ -3,10 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
-from vlmdemo.answer import Attention, Started
+from vlmdemo.answer import Attention, Progress, Started
+from vlmdemo.engine.background import with_progress
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local import admission
+from vlmdemo.engine.local import admission, generic
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.mask import Mask
@@ -68,12 +70,12 @@ def _steps(job: Job, pool: Pool) -> Steps:
     try:
         yield model
         if job.kind == "answer":
-            events = with_own_time(_answer(job, model, pool), pool.device)
+            events = with_own_time((_answer if model.decoder else _generic_answer)(job, model, pool), pool.device)
             so_far = model.network.prompter.tokenizer.decode(list(job.answer_prefix))
             yield from until_repeat(events, so_far) if job.stop_on_repeat else events
         elif job.kind == "attention":
             yield from _attention(job, model, pool)
-        elif job.kind == "prepare" and pool.cache_limit:
+        elif job.kind == "prepare" and pool.cache_limit and model.decoder:
             yield from _prepare(job, model, pool)
     finally:
         model.users -= 1
@@ -94,19 +96,32 @@ def _running(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterat
 
 
 def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    prompt, options, prompter, mask = _prompt(job, model), job.request.options, model.network.prompter, None
-    if options.fields:
-        may_reason = job.checkpoint.family.grounding.asks_to_think(options.system)
-        mask = Mask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
-    sampler = Sampler(options, job.answer_prefix, mask)
+    sampler = _sampler(job, model, prompt := _prompt(job, model))
     with _running(job, model, pool, prompt) as (own, cache_limit):
         yield from own.begin(cache_limit, min(job.new_tokens, _MOST_RESERVED), job.answer_prefix)
-        yield _started(job, model, pool, own, sampler)
+        kept = tuple(None if mask is None else bytes(mask.tolist()) for mask in own.kept)
+        yield replace(_started(job, model, pool, own.prompt, sampler), reused_tokens=own.reused, kept=kept)
         yield from own.answer(sampler)
 
 
-def _started(job: Job, model: LoadedModel, pool: Pool, own: Sequence, sampler: Sampler) -> Started:
-    prompt, options = own.prompt, job.request.options
+def _generic_answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    work = partial(generic.preprocess, job, model)
+    prompt, inputs = yield from with_progress(work, Progress("Preparing the prompt"), on_device=True)
+    admission.make_room(job, pool, model, replace(prompt, slots=[]))  # nothing is pruned
+    yield _started(job, model, pool, prompt, sampler := _sampler(job, model, prompt))
+    yield from generic.answer(job, model, inputs, sampler)
+
+
+def _sampler(job: Job, model: LoadedModel, prompt: Prompt) -> Sampler:
+    options, prompter, mask = job.request.options, model.network.prompter, None
+    if options.fields:
+        may_reason = job.checkpoint.family.grounding.asks_to_think(options.system)
+        mask = Mask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
+    return Sampler(options, job.answer_prefix, mask)
+
+
+def _started(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: Sampler) -> Started:
+    options = job.request.options
     extras = (["bitsandbytes"] if model.precision.endswith("f4") else []) + (["peft"] if job.checkpoint.adapter else [])
     return Started(
         model=job.checkpoint.id,
@@ -118,9 +133,7 @@ def _started(job: Job, model: LoadedModel, pool: Pool, own: Sequence, sampler: S
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
         notes=(*notes_of(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
-        reused_tokens=own.reused,
         prompt=model.network.prompter.display_text(prompt.ids),
-        kept=tuple(None if mask is None else bytes(mask.tolist()) for mask in own.kept),
         revision=model.revision,
         source=job.checkpoint.source,
         device=pool.device.name,
@@ -154,6 +167,7 @@ def _prepare(job: Job, model: LoadedModel, pool: Pool) -> Steps:
         yield from own.begin(cache_limit, _QUESTION_TOKENS + _MOST_RESERVED)
         pruned = len(prompt.ids) - len(own.prompt.ids)
         yield from own.prefill(common_length(prompt.ids, other.ids) - pruned)
+        assert model.decoder
         model.decoder.warm(own.kv)
 
 

@@ -13,7 +13,7 @@ from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.run import run
 from vlmdemo.engine.local.steps import Decode, decode
 from vlmdemo.engine.local.task import Task
-from vlmdemo.errors import UserError
+from vlmdemo.errors import Busy, UserError
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
 
@@ -46,7 +46,7 @@ class Scheduler:
         clients, most = [each.client for each in waiting], self._settings.max_queue
         # One client's queue is no reason to refuse another's first request.
         if task in waiting and len(set(clients) if clients.count(task.client) == 1 else clients) > most:
-            task.end(UserError(f"The server is busy, with {plural(most, 'request')} waiting. Retry in a moment."))
+            task.end(Busy(f"The server is busy, with {plural(most, 'request')} waiting. Retry in a moment."))
             self.tasks.remove(task)
 
     def drop_ahead(self, visitor: str) -> None:

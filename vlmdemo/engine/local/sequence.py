@@ -93,8 +93,7 @@ class Sequence:
         limit = min(wanted, network.geometry.context - length)
         for count in range(1, limit + 1):
             if math.isnan(choice.probability):
-                way = "Set VLMDEMO_DTYPE=float32 and start again."
-                raise Overflow(f"The model overflowed in {network.model.dtype}. {way}")
+                raise Overflow.of(network.model.dtype)
             sampler.accept(token := choice.token)
             ends = token in network.prompter.stop_ids
             text = ("" if ends else stream.add(token)) + (stream.flush() if ends or count == limit else "")

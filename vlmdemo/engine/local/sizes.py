@@ -101,10 +101,10 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
             f"The config.json of {checkpoint.id} does not describe a {checkpoint.family.name} model "
             f"({first_line(error)}). Download the checkpoint again."
         ) from error
-    modules = list(model.get_submodule(network.language_model_path).named_modules())
+    modules = list(network.language_model_of(model).named_modules())
     linear = {path: module.weight.numel() for path, module in modules if isinstance(module, torch.nn.Linear)}
     narrow = sum(count for path, count in linear.items() if path.endswith(IN_8_BITS))
-    head = model.lm_head.weight
+    head = model.get_output_embeddings().weight
     tied = head is model.get_input_embeddings().weight
     cached = sum(len(module.weight) for path, module in modules if path.endswith(("k_proj", "v_proj")))
     parameters = sum(parameter.numel() for parameter in model.parameters())

@@ -51,9 +51,10 @@ class Decode:
 def decode(batch: Sequence[Decode]) -> None:
     """Gives an outcome to all of them, or to one whose time alone is not known yet."""
     batch = [each for each in batch if len(each.times_alone) < _FEWEST_TIMED][:1] or batch
-    began = time.perf_counter()
+    began, decoder = time.perf_counter(), batch[0].model.decoder
+    assert decoder
     try:
-        choices = choose(batch[0].model.decoder([each.row for each in batch]), [each.sampler for each in batch])
+        choices = choose(decoder([each.row for each in batch]), [each.sampler for each in batch])
     except Exception as error:
         if len(batch) == 1:
             batch[0].outcome = error

@@ -1,5 +1,6 @@
 """Answers from a vLLM server, or any other that speaks OpenAI's protocol. They do not wait for the device."""
 
+import re
 import time
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
@@ -12,6 +13,7 @@ from vlmdemo.answer import (
     OPEN_REASONING,
     REMOTE,
     Event,
+    Finish,
     Finished,
     Progress,
     Started,
@@ -30,6 +32,16 @@ from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.notes import Note
 from vlmdemo.request import Request
+from vlmdemo.settings import Server
+
+_FAILURES = ("abort", "error", "content_filter")
+# Any other reason, such as eos or end_turn, is an answer's proper end.
+_ENDINGS: dict[str, Finish] = {
+    "length": "length",
+    "max_tokens": "length",
+    "model_length": "context",
+    "repetition": "repeat",
+}
 
 
 class Remote:
@@ -41,21 +53,22 @@ class Remote:
         return until_repeat(events) if job.stop_on_repeat else events
 
     def _answer(self, job: Job) -> Generator[Event, None, None]:
-        checkpoint, request = job.checkpoint, job.request
-        assert checkpoint.server and request.options.max_new_tokens
+        checkpoint, request, server = job.checkpoint, job.request, job.checkpoint.server
+        assert server and request.options.max_new_tokens
         if job.answer_prefix:  # of a saved answer, from before this name stood for a server
             raise UserError(f"{checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
         options, notes = request.options, tuple[Note, ...]()
-        if checkpoint.server.api != "vllm" and options.top_k and options.temperature:
+        if server.api != "vllm" and options.top_k and options.temperature:
             options = replace(options, top_k=0)
             notes = (Note("settings", "Top-k was not sent, since OpenAI's protocol has none."),)
-        if not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
+        known = checkpoint.geometry.known
+        if known and not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
             with suppress(UserError):  # without it, the server's count is only checked roughly
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tried.add(checkpoint.id)
-        prompter = prompter_of(checkpoint)
-        turns = tuple(replace(turn, text=prompter.tokens.escape_for_server(turn.text)) for turn in request.turns)
-        sent = replace(options, system=prompter.tokens.escape_for_server(options.system), seed=seed_of(options))
+        escape = prompter_of(checkpoint).tokens.escape_for_server if known else str
+        turns = tuple(replace(turn, text=escape(turn.text)) for turn in request.turns)
+        sent = replace(options, system=escape(options.system), seed=seed_of(options))
         room = request.options.max_new_tokens
         request, visuals = replace(request, turns=turns, options=sent), checkpoint.plan(request.media, sent, "")
         started, expected = _foreseen(checkpoint, request, visuals)
@@ -66,21 +79,24 @@ class Remote:
         work = partial(request_body, checkpoint, request, visuals, room)
         body = yield from with_progress(work, Progress("Preparing the request"))
         yield started
-        reader = _Reader()
+        reader, status, sent_at = _Reader(), Progress("Waiting for the server"), time.perf_counter()
         with closing(_chunks(checkpoint, body, job.default_length)) as stream:
-            for arrived, chunk in stream:
-                texts = list(reader.read(chunk)) if chunk else []
-                yield from (Token(None, text, arrived - began) for text in texts)
-                if not chunk:
-                    yield Progress("Waiting for the server")
-        if reader.finish not in ("stop", "length"):
+            for arrived, item in stream:
+                if isinstance(item, dict):
+                    yield from (Token(None, text, arrived - began) for text in list(reader.read(item)))
+                elif isinstance(item, Note):
+                    started = replace(started, notes=(*started.notes, item))
+                else:
+                    if item:  # waiting out a busy server is not the model's time
+                        status, began, sent_at = item, began + arrived - sent_at, arrived
+                    yield status
+        if reader.finish in _FAILURES or not (reader.finish or reader.done):
             cause = f"ended the answer for the reason {reader.finish}" if reader.finish else "broke off in mid-answer"
             raise UserError(f"The server of {checkpoint.id} {cause}. Retry.")
         if not reader.has_text:
             yield Token(None, "", time.perf_counter() - began)
-        if reader.usage:
-            yield _counted(started, reader.usage, expected)
-        yield Finished("stop" if reader.finish == "stop" else "length")
+        yield _counted(started, reader.usage, expected, server)
+        yield Finished(_ENDINGS.get(reader.finish or "", "stop"))
 
 
 def _chunks(checkpoint: Checkpoint, body: dict[str, Any], default_length: bool) -> Generator[Any, None, None]:
@@ -101,18 +117,25 @@ class _Reader:
     def __init__(self) -> None:
         self.finish: str | None = None
         self.usage: dict[str, Any] = {}
-        self.has_text = self._reasoning = False
+        self.done = self.has_text = self._reasoning = False
 
     def read(self, chunk: dict[str, Any]) -> Iterator[str]:
-        self.usage = chunk.get("usage") or self.usage
+        self.usage, self.done = chunk.get("usage") or self.usage, chunk.get("done", False)
         for choice in (chunk.get("choices") or [])[:1]:
-            delta, self.finish = choice.get("delta") or {}, choice.get("finish_reason") or self.finish
-            if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+            delta = choice.get("delta") or choice.get("message") or {}  # the second, where it is not streamed
+            self.finish = choice.get("finish_reason") or self.finish
+            if reasoning := _text(delta.get("reasoning") or delta.get("reasoning_content")):
                 yield reasoning if self._reasoning else OPEN_REASONING + reasoning
                 self.has_text = self._reasoning = True
-            if content := delta.get("content"):
+            if content := _text(delta.get("content") or delta.get("refusal")):
                 yield (CLOSE_REASONING if self._reasoning else "") + content
                 self.has_text, self._reasoning = True, False
+
+
+def _text(content: Any) -> str:
+    if isinstance(content, list):
+        return "".join(map(_text, content))
+    return _text(content.get("text")) if isinstance(content, dict) else str(content or "")
 
 
 def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> tuple[Started, range]:
@@ -121,7 +144,9 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
     if checkpoint.has_tokenizer:
         prompt = build_prompt(checkpoint, prompter_of(checkpoint), *prompt_args)
         length, opened, slack = len(prompt.ids), prompt.reasoning_open, 2 + 2 * len(visuals)  # for line breaks
-        expected = range(length - slack, length + slack + 1)
+        # Ollama makes each picture a message of its own.
+        apart = 0 if checkpoint.geometry.server_api == "vllm" else 12 * sum(each.layout.groups for each in visuals)
+        expected = range(length - slack, length + slack + apart + 1)
     else:
         text = len(request.options.system) + sum(len(turn.text) + 20 for turn in request.turns)
         length = visual_tokens + sum(checkpoint.geometry.framing_tokens(each.layout) for each in visuals) + text // 4
@@ -130,7 +155,7 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         model=checkpoint.id,
         precision=REMOTE,
         weights_bytes=0,
-        prompt_tokens=length,
+        prompt_tokens=length if checkpoint.geometry.known else 0,
         visual_tokens=visual_tokens,
         budget=checkpoint.budget(request.options.budget, ""),
         seed=request.options.seed,
@@ -146,18 +171,31 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
     return started, expected
 
 
-def _counted(started: Started, usage: dict[str, Any], expected: range) -> Started:
-    reported, notes, visual_tokens = usage.get("prompt_tokens") or 0, started.notes, started.visual_tokens
-    if visual_tokens and reported and reported not in expected:
+def _counted(started: Started, usage: dict[str, Any], expected: range, server: Server) -> Started:
+    reported, written, notes = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens")), started.notes
+    if started.visual_tokens and reported and reported not in expected:
         text = (
             f"The server cut the input differently: it counted {reported:,} prompt tokens where the tiles shown come "
             f"to about {started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget."
         )
-        notes += (Note("server_layout", text),)
+        shorter = " It may also have cut the prompt to fit its context." if reported < expected.start else ""
+        notes += (Note("server_layout", text + shorter),)
+    cost = None
+    if server.price_in is not None and server.price_out is not None:
+        if reported:
+            cost = (reported * server.price_in + written * server.price_out) / 1e6
+        else:
+            notes += (Note("settings", "The server gave no token counts, so the cost is unknown."),)
     return replace(
         started,
         prompt_tokens=reported or started.prompt_tokens,
-        reused_tokens=(usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0,
-        answer_tokens=usage.get("completion_tokens"),
+        reused_tokens=_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
+        answer_tokens=written or None,
         notes=notes,
+        cost=cost,
     )
+
+
+def _count(value: object) -> int:
+    """Some servers give their counts as text."""
+    return int(found[0]) if (found := re.match(r"\d{1,12}", str(value))) else 0

@@ -12,45 +12,63 @@ from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.background import Report
 from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.families.prompt import Message, messages_of
 from vlmdemo.fields import schema_of
 from vlmdemo.media import Clip
-from vlmdemo.request import Request
+from vlmdemo.request import Options, Request
 
 Json = dict[str, Any]
 
 _LOSSLESS_PIXELS = 5e6
+_LOSSLESS_PIXELS_ELSEWHERE = 4e5  # about 1 MB for a photograph: hosted gateways refuse from 2 MB on
 
 
 def request_body(
     checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], max_tokens: int, report: Report
 ) -> Json:
     """The arguments for the client's `create`."""
-    server, geometry, options = checkpoint.server, checkpoint.geometry, request.options
-    assert server is not None
-    vllm, layouts = server.api == "vllm", [visual.layout for visual in visuals]
-    # Where the server cannot be told each image's setting, images that it will not scale again are scaled here.
-    resized = geometry.accepts_presized and (
-        not vllm or len({each.setting for each in layouts if not each.is_video}) > 1
-    )
-    media = (part for visual in visuals for part in _parts(visual, resized, report))
-    turns, system = checkpoint.family.grounding.worded(request.turns, options.system)
-    messages = []
-    for message in prompter_of(checkpoint).messages(turns, visuals, system):
-        parts = [next(media) if isinstance(each, Layout) else {"type": "text", "text": each} for each in message.parts]
-        messages.append({"role": message.role, "content": parts})
-    body = {"model": server.served_as, "messages": messages, "max_tokens": max_tokens}
-    sampling = options.sampling
-    body |= {"temperature": sampling.temperature, "stream_options": {"include_usage": True}}
+    layouts = [visual.layout for visual in visuals]
+    lossless = _LOSSLESS_PIXELS if checkpoint.geometry.server_api == "vllm" else _LOSSLESS_PIXELS_ELSEWHERE
+    media = (part for visual in visuals for part in _parts(visual, is_presized(checkpoint, layouts), lossless, report))
+    messages = [
+        {
+            "role": message.role,
+            "content": [
+                next(media) if isinstance(each, Layout) else {"type": "text", "text": each} for each in message.parts
+            ],
+        }
+        for message in messages_for(checkpoint, request, visuals)
+    ]
+    assert checkpoint.server
+    body = {"model": checkpoint.server.served_as, "messages": messages, "max_tokens": max_tokens}
+    return body | {"stream_options": {"include_usage": True}} | option_arguments(checkpoint, request.options, layouts)
+
+
+def messages_for(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
+    turns, system = checkpoint.family.grounding.worded(request.turns, request.options.system)
+    return (prompter_of(checkpoint).messages if checkpoint.geometry.known else messages_of)(turns, visuals, system)
+
+
+def is_presized(checkpoint: Checkpoint, layouts: Sequence[Layout]) -> bool:
+    """Where the server cannot be told each image's setting, images that it will not scale again are scaled here."""
+    told = checkpoint.geometry.server_api == "vllm" and len({each.setting for each in layouts if not each.is_video}) < 2
+    return checkpoint.geometry.accepts_presized and not told
+
+
+def option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence[Layout]) -> Json:
+    sampling, geometry = options.sampling, checkpoint.geometry
+    body: Json = {"temperature": sampling.temperature}
     body |= {"top_p": sampling.top_p, "seed": options.seed} if sampling.temperature else {}
     body |= {"presence_penalty": sampling.presence_penalty} if sampling.presence_penalty else {}
     if options.fields:
         schema = {"name": "fields", "schema": schema_of(options.fields)}
         body["response_format"] = {"type": "json_schema", "json_schema": schema}
-    if not vllm:
+    if geometry.server_api != "vllm":
         return body
     # vLLM would otherwise sample as the checkpoint's generation_config says, and drop the tags of marks.
-    extra: Json = {"top_k": sampling.top_k, "repetition_penalty": 1.0, "skip_special_tokens": False}
-    if layouts and (processing := geometry.vllm_options(layouts, resized)):
+    # For no top-k, SGLang takes only -1.
+    extra: Json = {"top_k": sampling.top_k or -1, "repetition_penalty": 1.0, "skip_special_tokens": False}
+    if layouts and (processing := geometry.vllm_options(layouts, is_presized(checkpoint, layouts))):
         extra["mm_processor_kwargs"] = processing
     for layout in (each for each in layouts if each.is_video):
         extra["media_io_kwargs"] = {"video": _clock(layout)}
@@ -67,7 +85,7 @@ def _clock(layout: Layout) -> Json:
     }
 
 
-def _parts(visual: Visual, resized: bool, report: Report) -> Iterator[Json]:
+def _parts(visual: Visual, resized: bool, lossless: float, report: Report) -> Iterator[Json]:
     """One for each of the visual's placeholders."""
     media, layout, frames = visual.media, visual.layout, []
     for count, image in enumerate(media.frames(layout.frames) if isinstance(media, Clip) else [media.load()]):
@@ -75,7 +93,7 @@ def _parts(visual: Visual, resized: bool, report: Report) -> Iterator[Json]:
         image = layout.padded(image)
         if resized or layout.is_video:
             image = image.resize(layout.resized, Image.Resampling.BICUBIC)
-        kind = "jpeg" if layout.frames or image.width * image.height > _LOSSLESS_PIXELS else "png"
+        kind = "jpeg" if layout.frames or image.width * image.height > lossless else "png"
         kind = "png" if max(image.size) > 65_500 else kind  # the most that a JPEG can be
         buffer = io.BytesIO()
         image.save(buffer, kind, quality=95, subsampling=0, compress_level=1)

@@ -4,23 +4,52 @@ It runs on an event loop of its own, since only a cancelled task lets go of a co
 """
 
 import asyncio
+import json
 import os
+import random
+import re
 import threading
 import time
-from collections.abc import Generator
+from collections import defaultdict
+from collections.abc import AsyncIterator, Generator
 from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import openai
 
+from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.errors import UserError, first_line
+from vlmdemo.notes import Note
 from vlmdemo.settings import Server
 
-Arrival = tuple[float, dict[str, Any] | None]
+Json = dict[str, Any]
+# With the time that it came: a chunk, a wait after which the request begins again, a note, or None for nothing yet.
+Arrival = tuple[float, Json | Progress | Note | None]
+
+DONE: Json = {"done": True}
+_BUSY, _FAILING = (429, 503, 529), (500, 502, 504)
+_MOST_TRIES_IF_FAILING, _LONGEST_PAUSE_S = 3, 20
+_OPTIONAL = ("max_tokens", "temperature", "top_p", "seed", "presence_penalty", "stream_options")
+_REFUSES = re.compile("support|unrecognized|unknown|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE)
+
+_refused: defaultdict[Server, set[str]] = defaultdict(set)
+
+
+class _Reported(Exception):
+    """An error that came in place of a chunk."""
+
+    def __init__(self, body: object) -> None:
+        self.body = body
+
+
+class _Unfit(Exception):
+    """A reply that is no answer, in words that follow the server's name."""
 
 
 class BadRequest(UserError):
@@ -71,15 +100,100 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
         return
     try:
         # Always with a key, or the client would send this server the one in OPENAI_API_KEY.
-        client = openai.AsyncOpenAI(base_url=server.url, api_key=key or "none", timeout=server.timeout_s, max_retries=0)
-        async with client, await client.chat.completions.create(stream=True, **body) as stream:
-            begun = True
-            async for chunk in stream:
-                arrived.put((time.perf_counter(), chunk.to_dict(warnings=False)))
+        async with openai.AsyncOpenAI(
+            base_url=server.url, api_key=key or "none", timeout=None, max_retries=0
+        ) as client:
+            waited = 0.0
+            for tries in count(1):
+                try:
+                    async for chunk in _reply(client, server, body):
+                        begun = True
+                        arrived.put((time.perf_counter(), chunk))
+                    break
+                except openai.APIStatusError as error:
+                    pause = 0 if _learn(error, server, body) else _pause(error, tries)
+                    if pause is None or (waited := waited + pause) > server.timeout_s:
+                        raise
+                    if pause:
+                        arrived.put(
+                            (time.perf_counter(), Progress(f"The server is busy: asking again in {pause:.0f} s"))
+                        )
+                        await asyncio.sleep(pause)
+                    arrived.put((time.perf_counter(), Progress("Waiting for the server")))
+        for name in sorted(_refused[server] & body.keys() - {"max_tokens", "stream_options"}):
+            arrived.put((0, Note("settings", f"This model refuses the setting {name}, so it used its own.")))
         arrived.put(None)
     except Exception as error:
         kind = BadRequest if isinstance(error, openai.BadRequestError) else UserError
         arrived.put(_Failure(kind, _explain(error, server, begun, key)))
+
+
+async def _reply(client: openai.AsyncOpenAI, server: Server, body: Json) -> AsyncIterator[Json]:
+    """Not through the client's own stream, which hides the end mark and takes a login page for an empty answer."""
+    sent = {name: value for name, value in body.items() if name not in _refused[server]}
+    if "max_tokens" in body.keys() & _refused[server]:
+        sent["max_completion_tokens"] = body["max_tokens"]
+    create = client.chat.completions.with_streaming_response.create
+    async with asyncio.timeout(server.timeout_s) as deadline, create(stream=True, **sent) as response:
+        whole, streamed = [], False
+        async for line in response.iter_lines():
+            if not line.startswith("data:"):
+                whole += [] if streamed else [line]
+            elif (data := line.removeprefix("data:").strip()) == "[DONE]":
+                yield DONE
+                return
+            elif data:
+                chunk, streamed = _parsed(data), True
+                if _has_news(chunk):  # a ping must not put the time-out off
+                    deadline.reschedule(asyncio.get_running_loop().time() + server.timeout_s)
+                yield chunk
+        if not streamed:
+            if "choices" not in (chunk := _parsed("\n".join(whole))):
+                raise _Unfit("sent JSON that holds no answer. Check its url, which usually ends in /v1.")
+            yield chunk
+            yield DONE
+
+
+def _parsed(text: str) -> Json:
+    try:
+        chunk = dict(json.loads(text))
+    except (ValueError, TypeError):
+        if text.lstrip().startswith("<"):
+            raise _Unfit(
+                "sent a web page, perhaps one to log in, in place of an answer. Check its url and key."
+            ) from None
+        raise _Unfit("sent something that is not an answer in OpenAI's form. Check its url.") from None
+    if error := chunk.get("error"):
+        raise _Reported(error)
+    return chunk
+
+
+def _has_news(chunk: Json) -> bool:
+    deltas = (each.get("delta") or {} for each in chunk.get("choices") or ())
+    return any(value for delta in deltas for name, value in delta.items() if name != "role")
+
+
+def _learn(error: openai.APIStatusError, server: Server, body: Json) -> bool:
+    """Whether it names a setting that the model does not take. OpenAI's reasoning models refuse several."""
+    if error.status_code not in (400, 422) or not _REFUSES.search(error.message):
+        return False
+    named = {name for name in _OPTIONAL if name in body and re.search(rf"\b{name}\b", error.message)}
+    named -= set() if "max_completion_tokens" in error.message else {"max_tokens"}
+    sent = json.loads(error.request.content).keys()  # another request may have learnt it meanwhile
+    _refused[server] |= named
+    return bool(named & sent)
+
+
+def _pause(error: openai.APIStatusError, tries: int) -> float | None:
+    """In seconds, or None if asking again would not help."""
+    passing = error.status_code in _BUSY or (error.status_code in _FAILING and tries < _MOST_TRIES_IF_FAILING)
+    if not passing or error.code == "insufficient_quota":
+        return None
+    stated = error.response.headers.get("retry-after", "")
+    with suppress(ValueError):
+        seconds = float(stated) if stated[:1].isdigit() else parsedate_to_datetime(stated).timestamp() - time.time()
+        return max(seconds, 0.1)
+    return min(2 ** (tries - 1), _LONGEST_PAUSE_S) * random.uniform(1, 1.3)  # so that a batch's cells spread out
 
 
 def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
@@ -89,6 +203,10 @@ def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
         message = message.replace(secret, name) if secret else message
     message = first_line(Exception(message))[:400]
     match error:
+        case _Unfit():
+            return str(error)
+        case openai.RateLimitError() if error.code == "insufficient_quota":
+            return f"says that the account is out of credit (HTTP 429): {message}."
         case openai.AuthenticationError() | openai.PermissionDeniedError():
             where = f"Check the key in {server.key_env}" if key else "Name the variable that holds one in key_env"
             return f"{'refused the key' if key else 'asks for a key'}. {where}."
@@ -100,17 +218,15 @@ def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
         case openai.InternalServerError():
             return f"failed (HTTP {error.status_code}): {message}. Retry."
         case openai.APIStatusError():
-            other = (
-                ' If it is not vLLM, set api = "openai".'
-                if server.api == "vllm" and "unexpected" in message.lower()
-                else ""
-            )
+            extended = server.api == "vllm" and error.status_code in (400, 422)
+            other = """ With api = "openai", none of vLLM's own fields are sent.""" if extended else ""
+            other = " Lower the budget, or send fewer pictures." if error.status_code == 413 else other
             return f"refused the request (HTTP {error.status_code}): {message}.{other}"
         case _ if "Timeout" in type(error).__name__:
             return f"sent nothing for {server.timeout_s:g} s. Retry, or raise timeout_s in the settings."
         case openai.APIConnectionError() if not begun:
             return "cannot be reached. Check that it is running, and its url in the settings."
-        case openai.APIError() if not isinstance(error, openai.APIConnectionError):
+        case _Reported():
             return f"failed in mid-answer: {message}. Retry."
     return (
         "broke off in mid-answer. Retry." if begun else f"could not be asked ({type(error).__name__}). Check the key."

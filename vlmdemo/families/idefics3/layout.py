@@ -72,6 +72,9 @@ class Idefics3Geometry(Geometry):
     def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         return {"size": {"longest_edge": layouts[0].setting}}
 
+    def processor_options(self, layouts: Sequence[Layout]) -> Json:
+        return {} if layouts[0].is_video else super().processor_options(layouts)  # a video comes alone
+
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + (9 if layout.frames else 0))
 

@@ -9,6 +9,7 @@ FAMILY = Family(
     package=__name__,
     model_types=("isaac",),
     geometry=IsaacGeometry,
+    needs_own_code=True,
     aliases=("Isaac", "Perceptron", "Qwen", "Alibaba"),
     kept_out_of_4bit=("model.vision_embedding", "lm_head"),
     grounding=IsaacGrounding(),

@@ -30,6 +30,10 @@ _OCR = (
 
 
 class IsaacGrounding(Grounding):
+    script = r"""
+for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
+    print([in_pixels(x, y) for x, y in re.findall(r"\((\d+),\s*(\d+)\)", shape)])
+"""
     wordings: ClassVar = {
         "point": "Point to the {object}.",
         "detect": "Find the {object}.",

@@ -27,6 +27,11 @@ class _Sighting(NamedTuple):
 
 
 class Molmo2Grounding(Grounding):
+    script = r"""
+for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answer))):
+    values = group.split()[1:]  # after the picture's number or the time, each point is an id, x and y
+    print([in_pixels(x, y) for x, y in zip(values[1::3], values[2::3])])
+"""
     wordings: ClassVar = {"point": "Point to the {object}.", "track": "Track the {object}."}
     limit = "it gives points and tracks only"
 

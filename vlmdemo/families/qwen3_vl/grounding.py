@@ -41,6 +41,11 @@ _TIMED_POINTS = _TIMED % {"mark": '"point_2d": [x, y]'}
 
 
 class Qwen3VLGrounding(Grounding):
+    script = r"""
+for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
+    values = numbers.split(",")
+    print([in_pixels(x, y) for x, y in zip(values[::2], values[1::2])])
+"""
     wordings: ClassVar = {
         "point": _POINTS,
         "detect": _BOXES,

@@ -85,6 +85,12 @@ class Qwen3VLGeometry(Geometry):
                 options[f"{scope}_kwargs"] = {"size": size}
         return options
 
+    def processor_options(self, layouts: Sequence[Layout]) -> Json:
+        options = self.vllm_options([each for each in layouts if not each.is_video], False)
+        for area in (each.setting for each in layouts if each.is_video):
+            options["videos_kwargs"] = {"size": {"shortest_edge": min(self.video_area[0], area), "longest_edge": area}}
+        return options
+
     def framing_tokens(self, layout: Layout) -> int:
         return layout.groups * (8 if layout.is_video else 2)
 

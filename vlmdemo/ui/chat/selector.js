@@ -21,7 +21,9 @@ function render() {
   if (view.reply?.request !== request) return;
   find("dialog").ariaBusy = false;
   find(".problem").textContent = view.reply.problem;
-  if (!view.reply.problem) find("dialog").close();
+  const [first, second] = view.reply.added;
+  if (second) find(`tr[data-model="${CSS.escape(first)}"] button`)?.focus();
+  else if (!view.reply.problem) find("dialog").close();
 }
 
 element.addEventListener("click", ({ target }) => {

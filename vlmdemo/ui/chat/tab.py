@@ -1,6 +1,7 @@
 """The Chat tab: a conversation of one column, with the model selector and the tile view."""
 
 import logging
+import re
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -12,6 +13,7 @@ from weakref import WeakKeyDictionary
 import gradio as gr
 
 from vlmdemo.chat.column import Column
+from vlmdemo.checkpoints.resolve import without_address
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
 from vlmdemo.request import Turn
@@ -130,15 +132,20 @@ class ChatTab(ConversationTab):
         return {self.selector: self.picker.view(call.visitor, _model(call.item), call.item.state["four_bit"]) | more}
 
     def choose(self, call: Call) -> Values:
-        item, before, problem = call.item, _model(call.item), ""
+        item, before, problem, added = call.item, _model(call.item), "", []
         try:
-            _set_column(item, model=self.picker.choose(call.visitor, str(call.data.model)))
-            self.save(item, used=False)
+            if re.match("https?://", model := without_address(str(call.data.model))):
+                added = self.picker.add_server(model)
+            if len(added) < 2:  # of several, the visitor chooses
+                _set_column(item, model=self.picker.choose(call.visitor, added[0] if added else model))
+                self.save(item, used=False)
         except UserError as error:
             problem = str(error)
         following = self.set_controls(item, controls.state_for_next_model(item.state, before, _model(item)))
         return (
-            self.refresh(call, reply={"request": call.data.request, "problem": problem}) | self.draw(call) | following
+            self.refresh(call, reply={"request": call.data.request, "problem": problem, "added": added})
+            | self.draw(call)
+            | following
         )
 
     def prepare(self, call: Call) -> Iterator[Values]:

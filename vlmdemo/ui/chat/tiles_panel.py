@@ -7,6 +7,7 @@ from vlmdemo.checkpoints import resolve, short_name
 from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
+from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
 from vlmdemo.history.item import Item
 from vlmdemo.media import Media, parse_pages
@@ -56,8 +57,14 @@ def tiles_panel(visitor: Visitor, item: Item, settings: Settings, device_kind: s
         ways = "Lower the budget" + (", or choose fewer pages" if any(media.page for media in attached) else "")
         problems.append(problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
     setting = "at the model’s default" if resolved is None else f"on a budget of {resolved:,}"
+    if not checkpoint.geometry.known:
+        setting = (
+            f"gets at most {resolved * TOKEN_SIDE**2 / 1e6:.2g} megapixels an input"
+            if resolved
+            else "gets each picture at its own size"
+        )
     head = f"<b>{escape(short_name(model))}</b> {setting}"
-    if len(visuals) > 1:
+    if len(visuals) > 1 and total:
         head += f": {total:,} visual tokens in all"
     prunes = checkpoint.geometry.prunes and not checkpoint.server
     prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
@@ -86,7 +93,7 @@ def _card(thread: Thread, cutting: Cutting, visual: Visual, offered: str, drawn:
     viewer = tiles_viewer(cutting, visual, kept, as_received=True) if drawn else ""
     return (
         f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">'
-        f"{plural(visual.tokens, 'visual token')}</span></header>{viewer}"
+        f"{plural(visual.tokens, 'visual token') if visual.tokens else 'cutting unknown'}</span></header>{viewer}"
         f"{remarks(visual, offered)}{with_overview(visual, f'<dl>{facts}</dl>')}"
         f"{crop_gallery(checkpoint, visual)}</article>"
     )

@@ -16,7 +16,7 @@ _MOST_KEPT_BY_TRIM = 0.75  # of the area, for trimming to be worth a mention
 def cures(cutting: Cutting, visual: Visual, can_trim: bool, column: int = 0) -> str:
     """The buttons pick `trim` and `budget` for the column, or have the card's viewer choose a region."""
     media, found = visual.media, []
-    if not isinstance(media, Picture):
+    if not (isinstance(media, Picture) and visual.tokens):
         return ""
     if can_trim and (share := (content := trimmed(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
         after = cutting.plan(content)

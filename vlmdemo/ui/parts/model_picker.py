@@ -12,15 +12,18 @@ from vlmdemo.chat.column import Column
 from vlmdemo.checkpoints import Checkpoint, find_nearby, resolve, short_name
 from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.checkpoints.resolve import without_address
+from vlmdemo.checkpoints.servers import add_server
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.offers import ModelInfo, default_for, offer, offers, on_offer
 from vlmdemo.errors import UserError
+from vlmdemo.families.other import OTHER
 from vlmdemo.request import TASKS
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.units import show_bytes
 from vlmdemo.views.summary import show_precision
 
+_LACKS = "no tiles, marks or attention"
 _COLUMNS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
 
 
@@ -66,6 +69,14 @@ class ModelPicker:
             visitor.own_models.append(model)
         return model
 
+    def add_server(self, address: str) -> list[str]:
+        """Only on the visitor's own machine, since it makes this process call that address. Returns the models."""
+        if not self._open:
+            raise UserError("Only this server's owner can add another server, in the settings file.")
+        names = add_server(address)
+        self._listed += [name for name in names if name not in self._listed]
+        return names
+
     def find(self, model: str) -> Checkpoint | None:
         """A saved file must not make the server look into a folder that a visitor could not name."""
         return find_nearby(model) if self.allows(model) or find_release(model) else None
@@ -75,7 +86,9 @@ class ModelPicker:
         current = next((each for each in every if each.model == model), None)
         return {
             "name": short_name(model),
-            "summary": _summary(current, four_bit) if current else "",
+            "summary": _summary(current, four_bit) + (f" · {_LACKS}" * (current.family == OTHER.name))
+            if current
+            else "",
             "table": _table(every, model),
             "memory": self._memory(),
             "warning": self._pool.device.warning,  # set as text in the browser
@@ -113,7 +126,7 @@ class ModelPicker:
 def _cannot(model: str) -> dict[str, str]:
     checkpoint = resolve(model)
     tasks = {task: reason for task in TASKS if (reason := checkpoint.why_not(task))}
-    return tasks | ({"closer": "A server does not tell its attention."} if checkpoint.server else {})
+    return tasks | ({"closer": f"It {reason}."} if (reason := checkpoint.why_no_attention) else {})
 
 
 def _summary(each: ModelInfo, four_bit: bool) -> str:
@@ -134,7 +147,8 @@ def _summary(each: ModelInfo, four_bit: bool) -> str:
 def _table(every: list[ModelInfo], current: str) -> str:
     head = "".join(f'<th scope="col">{name}</th>' for name in ("Model", *_COLUMNS))
     groups = "".join(
-        f'<tbody><tr class="family"><th colspan="6" scope="rowgroup">{escape(family)}</th></tr>'
+        f'<tbody><tr class="family"><th colspan="6" scope="rowgroup">{escape(family)}'
+        f"{f' <small>{_LACKS}</small>' if family == OTHER.name else ''}</th></tr>"
         f"{''.join(_row(each, each.model == current) for each in members)}</tbody>"
         for family, members in groupby(every, lambda each: each.family)
     )

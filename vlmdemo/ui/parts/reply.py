@@ -9,6 +9,7 @@ import shlex
 from html import escape
 from typing import Any
 
+from vlmdemo import code
 from vlmdemo.answer import Answer, Progress, Started
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
@@ -16,6 +17,7 @@ from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command, provenance, reasoning_note
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.checkpoints import short_name
+from vlmdemo.errors import FileError, UserError
 from vlmdemo.families.family import Family
 from vlmdemo.request import show_budget
 from vlmdemo.ui.parts.answer_view import View, view_of
@@ -33,6 +35,8 @@ VIEWS = {
     "attention": ("Attention", "See where the model looked for a word"),
     "prompt": ("Prompt", "The exact prompt that was sent"),
     "repeat": ("Repeat", "The settings that made this answer, and the command that repeats it"),
+    "transformers": ("Code", "A script that gives this answer, with transformers alone"),
+    "openai": ("Server code", "A script that asks a server for this answer, with the openai client"),
 }
 _GUIDES = {
     "confidence": 'Probability: <span class="shades">sure<i></i>unsure</span> Point at a token for its runners-up.',
@@ -48,10 +52,12 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
     exchange = conversation.exchange(turn, column)
     answer, view, latest = exchange.answer, view_of(exchange), on_offer and turn == len(conversation) - 1
     reasoning, text, error = answer.reasoning, answer.text, exchange.error
-    if exchange.file_failed:
+    if exchange.failure is FileError:
         error += " To go on, undo the message that holds it."
     if error and turn in conversation.replaced:
         error += " Undo brings back what this edit replaced."
+    if view.name in code.KINDS and not on_offer:
+        view = View()
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
     facts = answer_facts(answer) if answer.started or not error else []
     cut_short = facts[-1:] if answer.finish not in (None, "stop") else []  # which shows while the rest is folded
@@ -126,6 +132,11 @@ def _body(exchange: Exchange, view: View) -> str:
         return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
     if view.name == "prompt" and answer.started:
         return f'<pre class="verbatim">{escape(answer.started.prompt)}</pre>'
+    if view.name in code.KINDS and answer.started:
+        try:
+            return f'<pre class="verbatim script">{escape(code.script(view.name, exchange))}</pre>'
+        except UserError as error:
+            return f'<p class="problem">{escape(str(error))}</p>'
     if view.name == "raw":
         return f'<pre class="verbatim">{escape("".join(token.text for token in answer.tokens).strip())}</pre>'
     return field_table(fields) if (fields := fields_of(answer)) else prose(exchange.grounded)
@@ -209,6 +220,7 @@ def _buttons(exchange: Exchange, view: View, on_offer: bool) -> str:
     lacking = set() if on_offer and any(visual.tokens for visual in exchange.visuals) else {"attention"}
     if exchange.answer.started and exchange.answer.started.remote:
         lacking = {"attention", "confidence", "prompt"}
+    lacking |= set() if on_offer else set(code.KINDS)  # a script needs the model looked up
     buttons = [
         f'<button type="button" class="quiet" data-view="{name}" title="{hint}" '
         f'aria-pressed="{str(name == view.name).lower()}">{label}</button>'

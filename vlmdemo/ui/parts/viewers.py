@@ -89,7 +89,7 @@ def tiles_viewer(
 def _planned(cutting: Cutting, media: Media, query: Query) -> dict[str, Any]:
     visual = cutting.plan(cut(media, parse_region(query.get("region"), query.get("span"))))
     frames = [plural(len(visual.layout.frames), "frame")] if visual.layout.frames else []
-    cost = ", ".join([*frames, plural(visual.tokens, "visual token"), show_scale(visual)])
+    cost = ", ".join([*frames, *([plural(visual.tokens, "visual token")] if visual.tokens else []), show_scale(visual)])
     return {"scene": scene(visual, tile_layers(visual.layout)), "cost": cost}
 
 

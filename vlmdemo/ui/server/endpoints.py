@@ -1,9 +1,8 @@
 """The HTTP API: the only events that are public. Their names, arguments and fields must keep working."""
 
 import secrets
-from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict
 from inspect import isgeneratorfunction
 from pathlib import Path
@@ -23,6 +22,7 @@ from vlmdemo.media import parse_region
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.server.callers import Callers
 
 _MOST_COLUMNS = 8
 
@@ -41,20 +41,9 @@ class _Message(BaseModel):
     span: list[float] | str | None = None
 
 
-def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings) -> None:
-    under_way = Counter[str]()
-
-    @contextmanager
-    def counted(request: gr.Request | None) -> Iterator[None]:
-        """A plain HTTP call has no session, so the engine takes each for another visitor."""
-        caller = (request and (request.username or (request.client and request.client.host))) or ""
-        under_way.update([caller])
-        try:
-            if under_way[caller] > (most := settings.max_queue + engine.most_at_once):
-                raise UserError(f"The server is busy, with {most} calls from you under way. Retry in a moment.")
-            yield
-        finally:
-            under_way.subtract([caller])
+def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, callers: Callers) -> None:
+    def counted(request: gr.Request | None) -> AbstractContextManager[None]:
+        return callers.counted((request and (request.username or (request.client and request.client.host))) or "")
 
     def turns(history: list[_Message] | None, last: _Message) -> list[Turn]:
         found = []

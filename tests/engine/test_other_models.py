@@ -1,0 +1,84 @@
+"""Models of no family, run through their own processor and `generate`."""
+
+import json
+import shutil
+import threading
+from dataclasses import replace
+from importlib import import_module
+
+import pytest
+
+from tests import reference, tiny
+from tests.serving import eventually
+from tests.support import CAT, COFFEE, SMOLVLM, ask, assistant, collect, request, token_ids, user
+from vlmdemo.answer import Token
+from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.engine import Engine
+from vlmdemo.errors import UserError
+from vlmdemo.settings import Settings
+
+every = pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl", "llava"])
+
+
+@every
+def test_a_follow_up_gives_the_tokens_and_the_text_of_generate(engine, tiny_model, name):
+    model, turns = tiny_model(name), (user("What?", CAT), assistant("A cat."), user("And this?", COFFEE))
+    answer, inputs = ask(engine, model, *turns, max_new_tokens=12), reference.inputs_of(model, turns)
+    wanted, _ = reference.generate(model, inputs, 12)
+    assert (token_ids(answer), answer.started.prompt_tokens) == (wanted, inputs["input_ids"].shape[1])
+    assert answer.text == reference.processor_of(model).decode(wanted).removesuffix("<eos>").strip()
+    assert 0 < answer.started.visual_tokens < answer.started.prompt_tokens
+
+
+@every
+@pytest.mark.parametrize("method", ["int4", "nf4"])
+def test_4bit_shrinks_it_and_the_pool_foresees_that(tiny_model, name, method):
+    engine = Engine(Settings(device="cpu", four_bit_method=method))
+    full, small = (ask(engine, tiny_model(name), user("What?", CAT), four_bit=each).started for each in (False, True))
+    assert (small.precision, small.weights_bytes < full.weights_bytes) == (f"4bit-{method}", True)
+    assert engine.pool.weights_bytes(resolve(tiny_model(name)), False) == pytest.approx(full.weights_bytes, rel=0.02)
+
+
+@every
+def test_it_is_held_to_a_schema(engine, tiny_model, name):
+    shape = json.dumps({"properties": {"n": {"enum": [1, 2]}}, "required": ["n"]})
+    assert json.loads(ask(engine, tiny_model(name), user("What?", CAT), fields=shape, max_new_tokens=30).text)["n"] < 3
+
+
+def test_two_at_once_stop_and_continue(engine, tiny_model, clip_path):
+    asked = [request(tiny_model("qwen2_5_vl"), user("What?", path), max_new_tokens=30) for path in (CAT, clip_path)]
+    alone = [token_ids(collect(engine.answer(each))) for each in asked]
+    streams = [engine.answer(each) for each in asked]
+    for stream in streams:
+        next(stream)
+    assert [token_ids(collect(stream)) for stream in streams] == alone
+    assert token_ids(collect(engine.answer(replace(asked[0], answer_prefix=tuple(alone[0][:3]))))) == alone[0][3:]
+    stream = engine.answer(request(tiny_model("qwen2_5_vl"), user("What?", CAT), max_new_tokens=4000))
+    next(event for event in stream if isinstance(event, Token))
+    stream.close()
+    eventually(lambda: not any(model.users for model in engine.pool.models))
+    eventually(lambda: "vlmdemo-device" not in [thread.name for thread in threading.enumerate()])
+
+
+def test_a_users_text_stays_text_and_what_it_lacks_is_said(engine, tiny_model):
+    assert ask(engine, tiny_model("llava"), user("<image>")).started.visual_tokens == 0
+    with pytest.raises(UserError, match="not of the four families"):
+        ask(engine, tiny_model("llava"), user("What?", CAT), closer=True)
+
+
+def test_a_type_that_needs_its_own_code_is_refused(tiny_model, tmp_path):
+    tiny.edit_json(shutil.copytree(tiny_model("llava"), tmp_path / "a") / "config.json", model_type="internvl_chat")
+    with pytest.raises(UserError, match="own code is never run"):
+        resolve(str(tmp_path / "a"))
+
+
+@pytest.mark.weights(SMOLVLM)
+def test_real_smolvlm_down_this_path_answers_as_it_does_in_its_family(tmp_path, monkeypatch):
+    from PIL import Image
+
+    Image.open(CAT).resize((1024, 200)).save(path := tmp_path / "thin.png")  # five crops at the released setting
+    turn = user("What animal is this?", path)
+    known = ask(Engine(Settings(device="cpu")), SMOLVLM, turn, budget="released")
+    monkeypatch.setattr(import_module("vlmdemo.checkpoints.resolve"), "FAMILIES", ())
+    other = ask(Engine(Settings(device="cpu")), SMOLVLM, turn)
+    assert (other.started.family, token_ids(other), other.text) == ("other", token_ids(known), known.text)

@@ -1,0 +1,114 @@
+"""An answer from a model of no family: its own processor, and transformers' `generate` taken a token at a time."""
+
+import math
+from collections.abc import Generator
+from contextlib import closing, suppress
+from queue import SimpleQueue
+from typing import Any, cast
+
+import torch
+from tokenizers.decoders import DecodeStream
+from torch import Tensor
+
+from vlmdemo.answer import Finished, Progress, Token
+from vlmdemo.engine.background import Report, in_thread
+from vlmdemo.engine.checks import check_length
+from vlmdemo.engine.job import Job
+from vlmdemo.engine.local.device_errors import Overflow
+from vlmdemo.engine.local.loading import LoadedModel
+from vlmdemo.engine.local.sampling import Sampler, choose
+from vlmdemo.engine.local.steps import Steps
+from vlmdemo.errors import Unable, first_line
+from vlmdemo.families.other.prompt import ProcessorPrompter
+from vlmdemo.families.prompt import Prompt, messages_of
+
+# Not the checkpoint's own defaults: sampling is the sampler's, and no cache may be kept on a model that is shared.
+_PLAIN = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "cache_implementation": "dynamic"}
+
+
+class _Stop(BaseException):
+    pass
+
+
+def preprocess(job: Job, model: LoadedModel, report: Report) -> tuple[Prompt, Any]:
+    """With `generate`'s inputs."""
+    network, pictures = model.network, []
+    for visual in job.visuals:
+        report(Progress(f"Preparing {visual.media.name}"))
+        pictures += [each for group in range(visual.layout.groups) for each in network.pixels.pictures(visual, group)]
+    turns, system = job.checkpoint.family.grounding.worded(job.request.turns, job.request.options.system)
+    prompter = cast(ProcessorPrompter, network.prompter)
+    try:
+        inputs = prompter.inputs(messages_of(turns, job.visuals, system), pictures)
+    except Exception as error:
+        raise Unable(
+            f"The processor of {job.checkpoint.id} refuses this conversation ({first_line(error)})."
+        ) from error
+    ids = inputs["input_ids"][0].tolist()
+    prompter.slot_ids = {getattr(network.model.config, "image_token_id", -1)}
+    slots = [at for at, token in enumerate(ids) if token in prompter.slot_ids]
+    check_length(job.checkpoint, len(ids), len(slots))
+    opened = prompter.tokenizer.decode(ids[-4:]).rstrip().endswith("<think>")
+    return Prompt(ids, tuple(job.visuals), slots, opened), inputs
+
+
+def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps:
+    """Its tokens have no times yet."""
+    network, prefix = model.network, job.answer_prefix
+    tokenizer, stream = network.prompter.tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=False)
+    limit = min(job.new_tokens, network.geometry.context - inputs["input_ids"].shape[1] - len(prefix))
+    yield Progress("Reading the prompt")
+    inputs = inputs.to(network.model.device, network.model.dtype)
+    with closing(_logits(network.model, inputs, len(prefix) + limit)) as steps:
+        logits = next(steps)
+        for token in prefix:
+            stream.step(tokenizer, token)
+            logits = steps.send(token)
+            yield Progress("Reading the answer so far")
+        for count in range(1, limit + 1):
+            with torch.inference_mode():
+                ((token, probability, others),) = choose(logits, [sampler])
+                if math.isnan(probability):
+                    raise Overflow.of(network.model.dtype)
+                sampler.accept(token)
+            ends = token in network.prompter.stop_ids
+            runners_up = tuple((tokenizer.decode([id], skip_special_tokens=False), chance) for id, chance in others)
+            yield Token(token, "" if ends else stream.step(tokenizer, token) or "", 0.0, probability, runners_up)
+            if ends:
+                yield Finished("stop")
+                return
+            if count < limit:
+                yield model  # others take their steps here
+                logits = steps.send(token)
+    yield Finished("length" if limit == job.new_tokens else "context")
+
+
+def _logits(model: Any, inputs: Any, length: int) -> Generator[Tensor, int, None]:
+    """Takes each token, and gives the next logits. `generate` has a thread, which runs only while the caller waits."""
+    given, chosen = SimpleQueue[Tensor | None](), SimpleQueue[int | None]()
+
+    def hand_over(_: Tensor, logits: Tensor) -> Tensor:
+        # Qwen's models keep an offset of the conversation on themselves, and another may run in between.
+        offset = getattr(model.base_model, "rope_deltas", None)
+        given.put(logits)
+        if (token := chosen.get()) is None:
+            raise _Stop
+        if offset is not None:
+            model.base_model.rope_deltas = offset
+        return torch.full_like(logits, -torch.inf).index_fill_(1, torch.tensor([token], device=logits.device), 0)
+
+    def generate() -> None:
+        try:
+            with suppress(_Stop), torch.inference_mode():
+                model.generate(**inputs, **_PLAIN, max_new_tokens=length + 1, logits_processor=[hand_over])
+        finally:
+            given.put(None)
+
+    running = in_thread(generate, daemon=True)
+    try:
+        while (logits := given.get()) is not None:
+            chosen.put((yield logits))
+    finally:
+        chosen.put(None)
+        running.result()
+    raise Unable("The model ended its answer in a way that its settings do not state. Retry.")
