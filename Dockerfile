@@ -3,8 +3,9 @@
 #   docker run --gpus all -p 127.0.0.1:7860:7860 -v vlmdemo:/data vlmdemo --model Qwen/Qwen3-VL-4B-Instruct
 FROM python:3.12-slim
 
-# For letters beyond Latin in the pictures that the commands draw.
-RUN apt-get update && apt-get install -y --no-install-recommends fonts-dejavu-core && rm -rf /var/lib/apt/lists/*
+# For letters beyond Latin in the pictures that the commands draw, and in PDFs that embed no fonts.
+RUN apt-get update && apt-get install -y --no-install-recommends fonts-dejavu-core fonts-noto-cjk \
+    && rm -rf /var/lib/apt/lists/*
 
 WORKDIR /source
 COPY requirements.txt .

@@ -19,7 +19,7 @@ from vlmdemo.settings import FILE_NAME
 from vlmdemo.settings.reading import read_file
 
 ROOT = Path(__file__).parents[1]
-FILES, FOLDERS = ("app.py", "requirements.txt", "LICENSE"), ("vlmdemo", "assets", "docs")
+FILES, FOLDERS = ("app.py", "requirements.txt", "packages.txt", "LICENSE"), ("vlmdemo", "assets", "docs")
 _LISTS = {
     "cpu.toml": ("cpu",),
     "zerogpu.toml": ("zero",),

@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 NAMES = ("gemma3", "qwen2_5_vl", "llava")
 
 _TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
-_TEXT |= {"num_key_value_heads": 1, "vocab_size": 256, "eos_token_id": 1, "bos_token_id": 2, "pad_token_id": 0}
+_TEXT |= {"num_key_value_heads": 1, "vocab_size": 512, "eos_token_id": 1, "bos_token_id": 2, "pad_token_id": 0}
 _TEXT |= {"initializer_range": 0.3}
 _TOWER = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TOWER |= {"image_size": 56, "patch_size": 14}
@@ -62,6 +62,8 @@ def _llava():
 def build(name, folder):
     config, processor = globals()[f"_{name}"]()
     torch.manual_seed(0)
-    tf.AutoModelForImageTextToText.from_config(config).to(torch.bfloat16).save_pretrained(folder)
+    model = tf.AutoModelForImageTextToText.from_config(config)
+    model.lm_head.weight.data[256:] = 0  # so that it writes no stray bytes
+    model.to(torch.bfloat16).save_pretrained(folder)
     processor.save_pretrained(folder)
     return folder

@@ -1,20 +1,32 @@
 """A damaged copy of any of the project's own files gives a result or the user's error, and nothing else."""
 
 import os
+import zipfile
+from contextlib import suppress
 
+import pyarrow
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from pyarrow import parquet
 
+from tests.batch.test_tables import workbook
 from tests.support import DATA, EXAMPLES
+from vlmdemo.batches.questions import Asking
+from vlmdemo.batches.tables import of_table
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.chat import saved
 from vlmdemo.errors import UserError
 from vlmdemo.families.plan import plan
+from vlmdemo.fields import grammar_of
 from vlmdemo.media import Clip, open_media
 from vlmdemo.settings import Settings
 
 FILES = [path for path in sorted((DATA / "inputs").iterdir()) if path.stat().st_size and path.suffix != ".json"]
 FILES += [EXAMPLES / "ball.mp4", EXAMPLES / "rocket.jpg"]
+FILES += [
+    DATA / "reported" / name for name in ("clean_aperture.mov", "merged_form.pdf", "korean_font_not_embedded.pdf")
+]
 SETTINGS = Settings(max_megapixels=20, decode_seconds=20)
 PLACES = st.one_of(st.integers(0, 300), st.integers(0, 10**6))  # headers are where damage goes furthest
 HARM = st.tuples(st.sampled_from(["write", "insert", "drop", "cut"]), PLACES, st.binary(min_size=1, max_size=8))
@@ -41,3 +53,55 @@ def test_a_result_or_an_error_that_names_the_file(tmp_path_factory, source, harm
             assert {(image.mode, image.size) for image in images} == {("RGB", item.size)}
     except UserError as error:
         assert str(error).startswith(path.name)
+
+
+def survives(read):
+    """Anything but a result or a UserError fails the test."""
+    with suppress(UserError):
+        read()
+    return True
+
+
+@pytest.mark.parametrize(
+    "name", ["multiple_choice.csv", "docvqa_style.json", "inline_pictures.tsv", "a.xlsx", "a.parquet"]
+)
+@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)))
+@given(st.lists(HARM, min_size=1, max_size=3))
+def test_a_damaged_table(tmp_path_factory, name, harms):
+    path, rows = tmp_path_factory.getbasetemp() / name, [["file", "prompt"], ["a.png", "What?"]]
+    if name == "a.xlsx":
+        workbook(*rows).save(path)
+    elif name == "a.parquet":
+        parquet.write_table(pyarrow.table({key: [value] for key, value in zip(*rows, strict=True)}), path)
+    path.write_bytes(damaged((path if name.startswith("a.") else DATA / "reported" / name).read_bytes(), harms))
+    assert survives(lambda: of_table(path, Asking()))
+
+
+@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)) * 5)
+@given(st.lists(HARM, min_size=1, max_size=2))
+def test_a_damaged_schema(harms):
+    schema = (
+        b'{"properties": {"a": {"type": "array", "items": {"enum": [1, "b"]}}, "c": {"$ref": "#"}}, "required": ["a"]}'
+    )
+    assert survives(lambda: grammar_of(damaged(schema, harms).decode(errors="replace")))
+
+
+@pytest.mark.parametrize("inside", [False, True])
+@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)))
+@given(st.lists(HARM, min_size=1, max_size=2))
+def test_a_damaged_saved_file(tmp_path_factory, inside, harms):
+    source, path = DATA / "formats/2/comparison.vlmdemo", tmp_path_factory.getbasetemp() / "damaged.vlmdemo"
+    path.write_bytes(damaged(source.read_bytes(), harms))
+    if inside:
+        with zipfile.ZipFile(source) as whole, zipfile.ZipFile(path, "w") as copy:
+            for name in whole.namelist():
+                copy.writestr(name, damaged(whole.read(name), harms if name.endswith(".json") else []))
+    assert survives(lambda: saved.read(path, path.with_suffix(""), SETTINGS, lambda model: None))
+
+
+def test_a_saved_file_that_unpacks_to_too_much_is_refused_unread(tmp_path):
+    with zipfile.ZipFile(path := tmp_path / "a.vlmdemo", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("conversation.json", b"[0]," * 15_000_000)
+        archive.writestr("padding", os.urandom(10**6))
+    with pytest.raises(UserError, match="holds 60 MB of text and figures; the limit is 50 MB"):
+        saved.read(path, tmp_path, SETTINGS, lambda model: None)

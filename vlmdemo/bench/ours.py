@@ -38,7 +38,8 @@ class _Subject:
 
     @property
     def step(self) -> str:
-        return self.engine.pool.models[-1].decoder.method
+        decoder = self.engine.pool.models[-1].decoder
+        return decoder.method if decoder else "generate"
 
     def _request(self, work: Work) -> Request:
         first = Turn("user", work.texts[0], tuple(self._open(work.photo)) if work.photo else ())

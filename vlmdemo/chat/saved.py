@@ -32,6 +32,11 @@ def read(path: Path, folder: Path, settings: Settings, find: Find) -> Conversati
         with zipfile.ZipFile(path) as archive:
             if sum(each.file_size for each in archive.infolist()) > _MOST_GROWTH * path.stat().st_size:
                 raise ValueError("it unpacks to an unlikely size")
+            if (size := archive.getinfo(_INDEX).file_size / 1e6) > settings.max_saved_mb:
+                raise UserError(
+                    f"{path.name} holds {size:,.0f} MB of text and figures; the limit is {settings.max_saved_mb:g} MB. "
+                    "If you trust it, raise VLMDEMO_MAX_SAVED_MB."
+                )
             return from_json(
                 archive.read(_INDEX), lambda file: _unpack(archive, file, folder, settings), settings, find
             )

@@ -8,8 +8,11 @@ from typing import Any
 
 from PIL import Image, ImageChops, ImageCms, ImageFilter
 
+from vlmdemo.media import hdr
+from vlmdemo.media.backing import BACKINGS, backing_for
 from vlmdemo.media.colour_codes import HDR_TRANSFERS, WIDE_PRIMARIES
 
+CONVERTED = "Colours converted from its own profile to sRGB."
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of a TIFF
 
 
@@ -26,11 +29,13 @@ def to_rgb(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
     profile = info.get("icc_profile")
     if managed := _by_profile(image, profile) if profile else _by_tags(image, info):
         image = managed
-        notes.append("Colours converted from its own profile to sRGB.")
+        notes.append(CONVERTED)
     image = image if image.mode == "RGB" else image.convert("RGB")
     if alpha:  # after the profile, so that white is white
-        image.paste("white", mask=ImageChops.invert(alpha))
-        notes.append("Transparent parts were put on white.")
+        backing = backing_for(image, alpha)
+        image.paste((BACKINGS[backing],) * 3, mask=ImageChops.invert(alpha))
+        why = "" if backing == "white" else ", as light parts would vanish on white"
+        notes.append(f"Transparent parts were put on {backing}{why}.")
     return image, tuple(notes)
 
 
@@ -84,11 +89,9 @@ def _by_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
     codes = info.get("nclx_profile") or {}
     primaries, transfer = codes.get("color_primaries", 1), codes.get("transfer_characteristics", 13)
     if transfer in HDR_TRANSFERS:
-        from vlmdemo.media.ffmpeg_colours import from_hdr  # slow to import
-
-        return from_hdr(image, primaries, transfer)
+        return image.convert("RGB").filter(_to_srgb(primaries, transfer))
     if primaries in WIDE_PRIMARIES and image.mode == "RGB":
-        return image.filter(_narrowing(primaries))
+        return image.filter(_to_srgb(primaries, None))
     power = 1 / (2.2 * (info.get("gamma") or 1 / 2.2))
     if "srgb" in info or not 0.1 < abs(power - 1) < 3:
         return None
@@ -96,12 +99,17 @@ def _by_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
 
 
 @cache
-def _narrowing(primaries: int) -> ImageFilter.Color3DLUT:
-    """FFmpeg's own conversion also shifts the colours that sRGB can show."""
+def _to_srgb(primaries: int, hdr_transfer: int | None) -> ImageFilter.Color3DLUT:
+    """FFmpeg's own conversion shifts the colours that sRGB can show, and either clips HDR or halves its white."""
+    rows = WIDE_PRIMARIES.get(primaries, ((1, 0, 0), (0, 1, 0), (0, 0, 1)))
 
-    def narrow(*colour: float) -> tuple[float, ...]:
-        light = [each / 12.92 if each < 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in colour]
-        mixed = (sum(map(mul, row, light)) for row in WIDE_PRIMARIES[primaries])
+    def convert(*colour: float) -> tuple[float, ...]:
+        if hdr_transfer:
+            light = hdr.light(colour, hdr_transfer)
+        else:
+            light = [each / 12.92 if each < 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in colour]
+        mixed = [sum(map(mul, row, light)) for row in rows]
+        mixed = hdr.tone_mapped(mixed) if hdr_transfer else mixed
         return tuple(max(each, 0) * 12.92 if each < 0.00313 else 1.055 * each ** (1 / 2.4) - 0.055 for each in mixed)
 
-    return ImageFilter.Color3DLUT.generate(49, narrow)
+    return ImageFilter.Color3DLUT.generate(49, convert)

@@ -9,13 +9,26 @@ from itertools import islice
 from pathlib import Path
 
 import pillow_heif
-from PIL import Image, ImageFile, UnidentifiedImageError
+from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
+
+from vlmdemo.media.crops import clean_aperture
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can take megabytes
 
 # Named, because Pillow also claims MPEG video, takes much for TGA, and hands EPS to Ghostscript.
 _FORMATS = "JPEG PNG WEBP GIF TIFF BMP AVIF HEIF JPEG2000 ICO PPM PSD QOI PCX DDS"
 _GREY_STEPS = {"L;2": 85, "L;4": 17}
+
+
+@contextmanager
+def forgiving() -> Iterator[None]:
+    """The switch is the whole process's, and a decoding worker has one thread."""
+    before, ImageFile.LOAD_TRUNCATED_IMAGES = ImageFile.LOAD_TRUNCATED_IMAGES, True
+    try:
+        yield
+    finally:
+        ImageFile.LOAD_TRUNCATED_IMAGES = before
 
 
 def identify(path: Path) -> ImageFile.ImageFile | None:
@@ -28,8 +41,9 @@ def identify(path: Path) -> ImageFile.ImageFile | None:
 
 
 def open_image(path: Path) -> ImageFile.ImageFile:
-    """`info` also gains `bit_depth` and `nclx_profile`, which is how the HEIF reader tells them."""
-    image = Image.open(path, formats=_FORMATS.split())
+    """`info` also gains `bit_depth` and `nclx_profile`, which is how the HEIF reader tells them, and `crop`."""
+    with forgiving():  # of a wrong checksum on a PNG's optional chunk
+        image = Image.open(path, formats=_FORMATS.split())
     image.filename = ""  # with a name, Pillow maps an uncompressed file, and scrambles a TIFF that it must turn
     info, raw = image.info, image.tile[0].args if image.tile else None
     if image.format == "WEBP" and getattr(image, "is_animated", False):
@@ -47,6 +61,7 @@ def open_image(path: Path) -> ImageFile.ImageFile:
     elif image.format in ("AVIF", "JPEG2000"):
         with _mapped(path) as content:
             info.update(_avif_tags(content[: 2**16]) if image.format == "AVIF" else _jpeg2000_tags(content))
+            info["crop"] = clean_aperture(content[: 2**16], image.size) if image.format == "AVIF" else None
     return image
 
 

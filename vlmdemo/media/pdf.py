@@ -12,6 +12,7 @@ from PIL import Image
 from vlmdemo.errors import UserError
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.pages import Pages, page_numbers
+from vlmdemo.media.pdf_contents import Structure, missing_text, scan_scale
 from vlmdemo.media.reading import Found
 from vlmdemo.settings import Settings
 
@@ -21,19 +22,30 @@ _MOST_PIXELS = 40e6  # a poster at full resolution would take gigabytes
 
 def open_pdf(path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
     most = min(_MOST_PIXELS, settings.max_megapixels * 1e6)
-    with closing(_open(path)) as document:
-        for page in page_numbers(path, len(document), wanted, settings.max_pages):
-            index = (page or 1) - 1
-            width, height = document.get_page_size(index)
-            scale = min(_DPI / 72, math.sqrt(most / (width * height)), 30_000 / max(width, height))
-            size = math.ceil(width * scale), math.ceil(height * scale)
-            notes = (f"Rendered at {scale * 72:.0f} dpi.",)
-            yield Found(size, notes, partial(_render, path, index, scale, size), page, scalable=True)
+    with closing(_open(path)) as document, path.open("rb") as file:
+        structure = Structure(file)
+        for number in page_numbers(path, len(document), wanted, settings.max_pages):
+            with closing(document[index := (number or 1) - 1]) as page:
+                (width, height), scanned, lacking = page.get_size(), scan_scale(page), missing_text(page)
+            inch = 72 / structure.unit(index)  # in the page's units
+            scale = min(max(_DPI / inch, scanned), math.sqrt(most / (width * height)), 30_000 / max(width, height))
+            size = math.ceil(round(width * scale, 3)), math.ceil(round(height * scale, 3))
+            note = f"Rendered at {scale * inch:.0f} dpi."
+            if scanned > 1.05 * scale:
+                note += f" Its scan has {scanned * inch:.0f} dpi: choose a region to get that detail."
+            notes = (*structure.notes, *lacking, note)
+            yield Found(size, notes, partial(_render, path, index, scale, size), number, scalable=True)
+
+
+class _Document(pypdfium2.PdfDocument):
+    def get_formtype(self) -> int:
+        """Merging or splitting a form drops its list of fields, and leaves them on the pages."""
+        return pypdfium2.raw.FORMTYPE_ACRO_FORM
 
 
 def _open(path: Path) -> pypdfium2.PdfDocument:
     try:
-        document = pypdfium2.PdfDocument(path)
+        document = _Document(path)
     except pypdfium2.PdfiumError as error:
         if "password" in str(error).lower():
             raise UserError(f"{path.name} is locked with a password. Save a copy without one.") from None

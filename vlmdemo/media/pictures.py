@@ -10,7 +10,8 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from vlmdemo.errors import UserError
 from vlmdemo.media.colours import to_rgb
-from vlmdemo.media.formats import open_image
+from vlmdemo.media.crops import CROPPED
+from vlmdemo.media.formats import forgiving, open_image
 from vlmdemo.media.items import Size
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
@@ -78,6 +79,24 @@ def _load(path: Path, frame: int | None, opening: str, kind: str | None, side: i
 def _decode(path: Path, frame: int | None, _opening: str, rough: bool) -> tuple[Image.Image, Size, tuple[str, ...]]:
     """With its whole size."""
     forget_last()  # or two large pictures would be held at once
+    try:
+        return _read(path, frame, rough)
+    except OSError as error:
+        with open_image(path) as image:
+            if image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
+                raise
+            with forgiving():
+                image.load()
+            # The decoder leaves mid-grey what it had no bytes for.
+            above = image.convert("L").crop((0, 0, image.width, max(image.height - max(16, image.height // 50), 1)))
+            if above.crop((0, above.height - 1, *above.size)).getextrema() == (128, 128):
+                raise
+        with forgiving():
+            picture, size, notes = _read(path, frame, rough)
+        return picture, size, (*notes, "The file's end is missing, so its last rows or its finest detail may be too.")
+
+
+def _read(path: Path, frame: int | None, rough: bool) -> tuple[Image.Image, Size, tuple[str, ...]]:
     with open_image(path) as image:
         if frame:
             image.info.clear()  # or the first page's profile and resolution would stay
@@ -109,6 +128,8 @@ def upright(image: ImageFile.ImageFile) -> tuple[Image.Image, tuple[str, ...]]:
     picture, notes = to_rgb(image)
     if picture is image:  # apart from its file. Only an animation draws on these pixels again.
         picture = image.copy() if getattr(image, "is_animated", False) else image._new(image.im)
+    if (crop := image.info.get("crop")) and not getattr(image, "is_animated", False):
+        picture, notes = picture.crop(crop), (CROPPED, *notes)
     if turn is not None:
         picture = picture.transpose(turn)
     if turn is not None or asked in _TURNS:

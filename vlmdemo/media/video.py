@@ -15,16 +15,20 @@ from av.stream import Disposition
 from PIL import Image
 
 from vlmdemo.errors import UserError
+from vlmdemo.media.crops import video_crop
+from vlmdemo.media.damage import first_damage
 from vlmdemo.media.frames import converted, describe, upright
-from vlmdemo.media.items import Size
+from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.packets import Packets, demuxed, stated_duration, time_past
 from vlmdemo.media.reading import Found, check_duration, check_pixels
 from vlmdemo.settings import Settings
+from vlmdemo.units import show_size
 
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}  # FFmpeg would play a text file as a video
 # Before version 19, PyAV raises on a tag that is not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _PICTURES = {"jpeg_pipe", "j2k_pipe"}  # for MJPEG and for `only_frame`
+_MOST_CHECKED_PIXELS = 1e8  # in all frames, for a clip to be decoded whole when it is opened
 _MOST_LOST = 50  # frames in a row that damage may take before the clip is refused
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency
 
@@ -34,6 +38,7 @@ class _Source:
     path: Path
     size: Size
     stored: Size
+    crop: PixelBox | None
     stamps: Sequence[int]  # each frame's presentation stamp, in order; empty if the container has none to trust
     keyframes: Sequence[int]
     skips: bool  # whether a packet is a whole frame, so that it can be left out
@@ -52,12 +57,21 @@ def open_video(path: Path, settings: Settings) -> Found:
         first = next(_decoded(container, stream), None)
         if first is None:
             raise UserError(f"{path.name} has no frame that can be decoded. Export it again as H.264 in MP4.")
-        size, notes = describe(first, float(stream.sample_aspect_ratio or 1))
+        crop = video_crop(path, stored := (first.width, first.height))
+        size, notes = describe(first, float(stream.sample_aspect_ratio or 1), crop)
+        if (count := len(_video_streams(container))) > 1:
+            notes += (f"It has {count} video streams; the one of {show_size(stored)} is used.",)
         check_pixels(path.name, size, settings)
         skips = stream.codec_context.name in ("h264", "hevc") and not first.interlaced_frame
     timeline, stamps = packets.timeline(first.pts)
     check_duration(path.name, timeline.duration, settings)
     notes += packets.notes
+    damaged = packets.damaged_at
+    if damaged is None and timeline.count * first.width * first.height < _MOST_CHECKED_PIXELS:
+        with _open(path) as (container, stream):
+            damaged = first_damage(container, stream)
+    if damaged is not None:
+        notes += (f"It is damaged near {damaged:.1f} s. Frames there are skipped or smeared, as in a player.",)
     if stated - timeline.duration > max(1, stated / 10):
         notes += (f"Its header states {stated:.1f} s, but it has pictures for {timeline.duration:.1f} s.",)
     elif timeline.uneven_times:
@@ -66,7 +80,7 @@ def open_video(path: Path, settings: Settings) -> Found:
         from vlmdemo.media.video_decord import decord_reader
 
         return Found(size, notes, decord_reader(path, size), None, timeline)
-    source = _Source(path, size, (first.width, first.height), stamps, array("q", sorted(packets.keyframes)), skips)
+    source = _Source(path, size, stored, crop, stamps, array("q", sorted(packets.keyframes)), skips)
     return Found(size, notes, partial(_read, source), None, timeline)
 
 
@@ -100,14 +114,23 @@ def _open(path: Path) -> Iterator[tuple[InputContainer, av.VideoStream]]:
             kind = container.format.name
             if kind in _TEXT_ART or kind.startswith("image2") or (kind.endswith("_pipe") and kind not in _PICTURES):
                 raise UserError(unknown)
-            streams = [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
-            if not streams:
+            if not (streams := _video_streams(container)):
                 raise UserError(f"{path.name} has no video stream, and these models cannot hear. Attach a picture.")
-            stream = max(streams, key=lambda each: bool(each.disposition & Disposition.default))
+            stream = max(streams, key=_importance)
             if stream.codec_context is None:
                 raise UserError(f"{path.name} is in a codec that FFmpeg cannot decode. Export it as H.264 in MP4.")
             stream.thread_type = "AUTO"
             yield container, stream
+
+
+def _video_streams(container: InputContainer) -> list[av.VideoStream]:
+    return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
+
+
+def _importance(stream: av.VideoStream) -> tuple[bool, float]:
+    """Many muxers mark the first stream as the default, so that decides only among those of a like size."""
+    area = stream.width * stream.height if stream.codec_context else 0
+    return stream.frames != 1, area * (2.5 if stream.disposition & Disposition.default else 1)
 
 
 def _decoded(
@@ -128,10 +151,10 @@ def _read(source: _Source, numbers: Sequence[int]) -> Iterator[Image.Image]:
     done = 0
     for frame in _by_seeking(source, numbers) if source.stamps else ():
         done += 1
-        yield upright(frame, source.size, source.stored)
+        yield upright(frame, source.size, source.stored, source.crop)
     if done < len(numbers):
         for frame in _from_the_start(source, numbers[done:]):
-            yield upright(frame, source.size, source.stored)
+            yield upright(frame, source.size, source.stored, source.crop)
 
 
 def _by_seeking(source: _Source, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:

@@ -31,6 +31,8 @@ _KINDS = {
     "history_gb": POSITIVE,
     "keep_hours": POSITIVE,
     "max_file_mb": POSITIVE,
+    "max_uploads_gb": POSITIVE,
+    "max_saved_mb": POSITIVE,
     "max_megapixels": POSITIVE,
     "max_pages": COUNT,
     "max_minutes": POSITIVE,

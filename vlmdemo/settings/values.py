@@ -62,6 +62,8 @@ class Settings:
     keep_hours: float = 24  # for which an idle visitor's chat and files stay
 
     max_file_mb: float = 10_000
+    max_uploads_gb: float = 50  # of all visitors together
+    max_saved_mb: float = 50  # of a saved conversation, unpacked and without its media
     max_megapixels: float = 250
     max_pages: int = 500
     max_minutes: float = 240

@@ -25,7 +25,7 @@ from vlmdemo.ui.server import addresses, manual
 from vlmdemo.ui.server.callers import Callers
 from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
 from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
-from vlmdemo.ui.server.guard import NeededRoutesOnly, OwnUploadsOnly, admit_only_uploads
+from vlmdemo.ui.server.guard import NeededRoutesOnly, OwnUploadsOnly, UploadsWithinLimit, admit_only_uploads
 from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.too_large import add_size_warning
 from vlmdemo.ui.server.uploads import Uploads, every
@@ -112,6 +112,7 @@ def _login_message() -> str:
 def launch(settings: Settings) -> gr.Blocks:
     page, routes = build(settings, uploads := Uploads(bool(settings.login)))
     guards = [Middleware(NeededRoutesOnly), Middleware(OwnUploadsOnly, uploads)]
+    guards.append(Middleware(UploadsWithinLimit, uploads, settings.max_uploads_gb))
     try:
         page.launch(
             server_name=settings.host,

@@ -49,7 +49,7 @@
     for (const { name, given, expected, right } of fields) {
       const line = table.insertRow();
       add(line, "th", { scope: "row", textContent: name });
-      const value = add(line, "td", { dir: "auto", textContent: given || "–" });
+      const value = add(line, "td", { dir: "auto", title: given, textContent: given.length > 80 ? `${given.slice(0, 80)}…` : given || "–" });
       if (right === undefined || grading.blind()) continue;
       value.prepend(Object.assign(document.createElement("b"), { className: right ? "good" : "bad", textContent: right ? "✓ " : "✗ " }));
       if (!right) add(value, "small", { className: "hint", textContent: expected ? `expected ${expected}` : "not expected" });

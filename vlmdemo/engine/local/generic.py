@@ -16,7 +16,7 @@ from vlmdemo.engine.checks import check_length
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.device_errors import Overflow
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.sampling import Sampler, choose
+from vlmdemo.engine.local.sampling import Sampler, TextStream, choose
 from vlmdemo.engine.local.steps import Steps
 from vlmdemo.errors import Unable, first_line
 from vlmdemo.families.other.prompt import ProcessorPrompter
@@ -55,25 +55,23 @@ def preprocess(job: Job, model: LoadedModel, report: Report) -> tuple[Prompt, An
 def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps:
     """Its tokens have no times yet."""
     network, prefix = model.network, job.answer_prefix
-    tokenizer, stream = network.prompter.tokenizer.backend_tokenizer, DecodeStream(skip_special_tokens=False)
+    stream = TextStream(network.prompter.tokenizer)
     limit = min(job.new_tokens, network.geometry.context - inputs["input_ids"].shape[1] - len(prefix))
     yield Progress("Reading the prompt")
     inputs = inputs.to(network.model.device, network.model.dtype)
     with closing(_logits(network.model, inputs, len(prefix) + limit)) as steps:
         logits = next(steps)
         for token in prefix:
-            stream.step(tokenizer, token)
             logits = steps.send(token)
             yield Progress("Reading the answer so far")
         for count in range(1, limit + 1):
             with torch.inference_mode():
-                ((token, probability, others),) = choose(logits, [sampler])
-                if math.isnan(probability):
+                (choice,) = choose(logits, [sampler])
+                if math.isnan(choice.probability):
                     raise Overflow.of(network.model.dtype)
-                sampler.accept(token)
+                sampler.accept(token := choice.token)
             ends = token in network.prompter.stop_ids
-            runners_up = tuple((tokenizer.decode([id], skip_special_tokens=False), chance) for id, chance in others)
-            yield Token(token, "" if ends else stream.step(tokenizer, token) or "", 0.0, probability, runners_up)
+            yield stream.token(choice, ends, count == limit)
             if ends:
                 yield Finished("stop")
                 return

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vlmdemo.answer import Token
 from vlmdemo.engine.defaults import seed_of
 from vlmdemo.request import Options
 
@@ -81,22 +82,34 @@ def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
 
 
 class TextStream:
-    """Holds back the bytes of a character until it is whole. Every family's tokenizer works on bytes."""
+    """Holds back the bytes of a character until it is whole."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer.backend_tokenizer
         self._pending: list[int] = []
+        # SentencePiece drops the space that a text begins with, so tokens are decoded after a letter.
+        self._letter = self._tokenizer.encode("a", add_special_tokens=False).ids[-1:]
+        self._skipped = len(self._tokenizer.decode(self._letter, skip_special_tokens=False))
 
     def add(self, token: int) -> str:
         self._pending.append(token)
         return "" if self._text().endswith("\ufffd") and len(self._pending) < 16 else self.flush()
+
+    def token(self, choice: Choice, ends: bool, is_last: bool) -> Token:
+        """With no time yet. `ends`: it is a stop token, which has no text."""
+        text = ("" if ends else self.add(choice.token)) + (self.flush() if ends or is_last else "")
+        runners_up = tuple((self.spell(id), chance) for id, chance in choice.runners_up)
+        return Token(choice.token, text, 0.0, choice.probability, runners_up)
 
     def flush(self) -> str:
         text, self._pending = self._text(), []
         return text
 
     def spell(self, token: int) -> str:
-        return self._tokenizer.decode([token], skip_special_tokens=False)
+        return self._decoded([token])
 
     def _text(self) -> str:
-        return self._tokenizer.decode(self._pending, skip_special_tokens=False)
+        return self._decoded(self._pending)
+
+    def _decoded(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode([*self._letter, *tokens], skip_special_tokens=False)[self._skipped :]

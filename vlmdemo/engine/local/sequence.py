@@ -96,9 +96,7 @@ class Sequence:
                 raise Overflow.of(network.model.dtype)
             sampler.accept(token := choice.token)
             ends = token in network.prompter.stop_ids
-            text = ("" if ends else stream.add(token)) + (stream.flush() if ends or count == limit else "")
-            runners_up = tuple((stream.spell(id), chance) for id, chance in choice.runners_up)
-            yield Token(token, text, 0.0, choice.probability, runners_up)
+            yield stream.token(choice, ends, count == limit)
             if ends:
                 yield Finished("stop")
                 return

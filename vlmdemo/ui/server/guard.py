@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 import gradio as gr
+from starlette.concurrency import run_in_threadpool
+from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -62,6 +64,38 @@ class OwnUploadsOnly:
             await PlainTextResponse("That file is not yours.", 403)(scope, receive, send)
         else:
             await self._app(scope, receive, sending)
+
+
+class UploadsWithinLimit:
+    """Bytes are counted as they come too, since an upload need not state its length."""
+
+    def __init__(self, app: ASGIApp, uploads: Uploads, most_gb: float) -> None:
+        self._app, self._uploads, self._most_gb = app, uploads, most_gb
+        self._arriving = 0  # as stated by the uploads that are under way
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"].partition(_API)[2].rstrip("/") != "upload":
+            return await self._app(scope, receive, send)
+        room = self._most_gb * 1e9 - await run_in_threadpool(self._uploads.size) - self._arriving
+        full = (
+            f"The server holds at most {self._most_gb:g} GB of uploads, and this one does not fit. "
+            "Delete some entries from the history, or raise VLMDEMO_MAX_UPLOADS_GB."
+        )
+        if (stated := int(Request(scope).headers.get("content-length", 0))) > room:
+            return await PlainTextResponse(full, 413)(scope, receive, send)
+
+        async def counting() -> Message:
+            nonlocal room
+            message = await receive()
+            if (room := room - len(message.get("body", b""))) < 0:
+                raise HTTPException(413, full)
+            return message
+
+        self._arriving += stated
+        try:
+            return await self._app(scope, counting, send)
+        finally:
+            self._arriving -= stated
 
 
 def admit_only_uploads(page: gr.Blocks, uploads: Uploads) -> None:

@@ -16,6 +16,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 _PREFIX, _LOCK = "vlmdemo-uploads-", "lock"
+_BROKEN_S = 300
 
 log = logging.getLogger(__name__)
 
@@ -61,10 +62,22 @@ class Uploads:
                 shutil.rmtree(upload) if upload.is_dir() else upload.unlink()
 
     def expire(self, seconds: float, in_use: Iterable[Path]) -> None:
+        def is_old(path: Path) -> bool:
+            # A whole upload is a folder. A bare file is one that is still arriving, or broke off.
+            return time.time() - path.stat().st_mtime > (seconds if path.is_dir() else min(seconds, _BROKEN_S))
+
         with suppress(OSError):  # one has just been removed
-            self.remove(
-                [path for path in self.folder.iterdir() if time.time() - path.stat().st_mtime > seconds], in_use
-            )
+            self.remove(list(filter(is_old, self.folder.iterdir())), in_use)
+
+    def size(self) -> int:
+        """In bytes. A file with several names counts once."""
+        sizes = {}
+        for root, _, names in os.walk(self.folder):
+            for name in names:
+                with suppress(OSError):
+                    facts = Path(root, name).stat()
+                    sizes[facts.st_ino] = facts.st_size
+        return sum(sizes.values())
 
     def _upload_of(self, path: Path) -> Path | None:
         """An upload is a folder, named after its content, in which that has one name or more."""

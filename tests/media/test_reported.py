@@ -1,0 +1,132 @@
+"""Kinds of file that other tools have been reported to get wrong."""
+
+import io
+import json
+import random
+import struct
+from itertools import pairwise
+
+import av
+import numpy as np
+import pytest
+from PIL import Image, ImageDraw
+
+from tests.support import DATA, assert_quadrants, noise, quadrants, quartered, write_clip
+from vlmdemo.errors import UserError
+from vlmdemo.media import open_media
+
+REPORTED = DATA / "reported"
+CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))
+
+
+def opened(path):
+    (item,) = open_media(REPORTED / path)
+    return item, item.load(), " ".join(item.notes)
+
+
+@pytest.mark.parametrize("name", [name for name, case in CASES.items() if case["kind"] in ("image", "video")])
+def test_size_colours_and_length(name):
+    case, (item, image, _) = CASES[name], opened(name)
+    assert list(image.size) == case.get("size", list(item.size))
+    if "quadrants" in case:
+        assert_quadrants(image, case["quadrants"])
+    if "duration" in case:
+        assert item.timeline.duration == pytest.approx(case["duration"], abs=0.05)
+
+
+@pytest.mark.parametrize("name", ["korean_font_not_embedded.pdf", "chinese_font_not_embedded.pdf"])
+def test_text_is_drawn_or_said_to_be_missing(name):
+    _, image, notes = opened(name)
+    drawn = image.convert("L").crop((0, image.height // 4, *image.size)).getextrema()[0] < 128
+    assert drawn != ("neither in the file nor on this machine" in notes)
+
+
+@pytest.mark.parametrize(("name", "size"), [("card_600dpi.pdf", (2024, 1276)), ("user_unit.pdf", (889, 667))])
+def test_a_page_has_its_true_resolution(name, size):
+    assert opened(name)[0].size == pytest.approx(size, abs=2)
+
+
+@pytest.mark.parametrize(
+    ("name", "said"),
+    [
+        ("xfa_form.pdf", "print it to PDF"),
+        ("portfolio.pdf", "only its cover"),
+        ("interlaced.mts", "nterlaced"),
+        ("preview_stream_first.ts", "2 video streams"),
+        ("no_end_marker.jpg", "end is missing"),
+        ("white_on_transparent.png", "put on black"),
+    ],
+)
+def test_what_was_done_or_is_missing_is_said(name, said):
+    assert said in opened(name)[2]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "backing"),
+    [
+        ([("text", "black")], 255),
+        ([("card", "white"), ("text", "black")], 255),
+        ([("bar", "red"), ("text", "white")], 0),
+        ([("card", "white")], 0),
+        ([("text", "white"), ("low text", "black")], 128),
+    ],
+)
+def test_the_backing_contrasts_and_is_white_where_that_reads_well(tmp_path, shapes, backing):
+    draw = ImageDraw.Draw(image := Image.new("RGBA", (900, 400)))
+    for shape, colour in shapes:
+        if "text" in shape:
+            draw.text((60, 250 if "low" in shape else 60), "Quarterly total", colour, font_size=60)
+        else:
+            draw.rectangle((20, 20, 880, 380) if shape == "card" else (100, 200, 300, 380), colour)
+    image.save(tmp_path / "a.png")
+    assert opened(tmp_path / "a.png")[1].getpixel((0, 0)) == (backing,) * 3
+
+
+def test_half_a_jpeg_is_still_refused(tmp_path):
+    noise((320, 240)).save(whole := io.BytesIO(), "JPEG")
+    (tmp_path / "a.jpg").write_bytes(whole.getvalue()[: whole.tell() // 2])
+    with pytest.raises(UserError, match="cut short"):
+        opened(tmp_path / "a.jpg")
+
+
+def test_an_avifs_crop_is_applied(tmp_path):
+    framed = Image.new("RGB", (192, 128))
+    framed.paste(quartered(), (8, 16))
+    # A profile of the right length holds the place of the box, which Pillow cannot write.
+    framed.save(file := io.BytesIO(), "AVIF", quality=100, icc_profile=bytes(28))
+    clap = b"clap" + struct.pack(">8i", 96, 1, 64, 1, -40, 1, -16, 1)
+    content = bytearray(file.getvalue().replace(b"colrprof" + bytes(28), clap))
+    at = content.index(b"ipma") + 15
+    content[at : at + content[at - 1]] = [each | 0x80 for each in content[at : at + content[at - 1]]]  # essential
+    (tmp_path / "a.avif").write_bytes(content)
+    assert opened(tmp_path / "a.avif")[1].size == (96, 64)
+    assert_quadrants(opened(tmp_path / "a.avif")[1])
+
+
+def test_a_matroskas_crop_is_applied(tmp_path):
+    with av.open(REPORTED / "clean_aperture.mov") as source, av.open(tmp_path / "a.mkv", "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in (each for each in source.demux(video=0) if each.size):
+            packet.stream = stream
+            target.mux(packet)
+    assert opened(tmp_path / "a.mkv")[1].size == (320, 240)
+
+
+def test_hdrs_highlights_stay_apart():
+    shades = [colour[1] for colour in quadrants(opened("phone_hlg_bright.mp4")[1])]
+    assert min(later - shade for shade, later in pairwise(shades)) >= 3
+
+
+def test_combing_is_removed():
+    rows = np.asarray(opened("interlaced.mts")[1].convert("L"), float)
+    assert abs(rows[100] - rows[101]).max() < 40
+
+
+def test_a_damaged_spot_is_noted(tmp_path):
+    content = bytearray((path := write_clip(tmp_path / "a.mp4", 60)).read_bytes())
+    assert "damaged" not in opened(path)[2]
+    with av.open(path) as container:
+        packet = list(container.demux(video=0))[30]
+    content[packet.pos : packet.pos + packet.size] = random.Random(0).randbytes(packet.size)
+    (tmp_path / "b.mp4").write_bytes(content)
+    assert "damaged near" in opened(tmp_path / "b.mp4")[2]

@@ -1,0 +1,71 @@
+"""What a PDF holds that drawing its pages at a fixed resolution would lose."""
+
+import math
+from contextlib import closing, suppress
+from typing import IO, Any
+
+from pypdfium2 import raw
+
+_LEAST_SCAN = 0.5  # of the page's area, for its pictures to be taken for a scan
+_INVISIBLE = (3, 7)  # ways to render text, as in a scan's searchable layer
+
+_XFA = "This is an XFA form, whose content is not shown. Open it in Adobe Reader and print it to PDF."
+_PORTFOLIO = "This is a portfolio, and only its cover was read. Save the documents inside it one by one."
+
+
+class Structure:
+    """What PDFium does not tell. It draws files that pypdf gives up on, so then nothing is known."""
+
+    def __init__(self, file: IO[bytes]) -> None:
+        from pypdf import PdfReader
+
+        self.notes: list[str] = []
+        with suppress(Exception):
+            self._reader = PdfReader(file)
+            catalog: Any = self._reader.root_object
+            self.notes += [_PORTFOLIO] if "/Collection" in catalog else []
+            self.notes += [_XFA] if "/NeedsRendering" in catalog and catalog["/NeedsRendering"].value else []
+
+    def unit(self, index: int) -> float:
+        """In points. Large drawings have more than 1."""
+        with suppress(Exception):
+            return min(max(float(self._reader.pages[index].user_unit), 0.01), 75_000)
+        return 1
+
+
+def scan_scale(page: Any) -> float:
+    """Pixels to a unit of the page, or 0 if it is no scan. A scanner may store a page as strips, or as layers."""
+    found = []
+    for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+        matrix, outer = image.get_matrix(), image
+        while outer := outer.container:
+            matrix = matrix.multiply(outer.get_matrix())
+        if area := abs(matrix.a * matrix.d - matrix.b * matrix.c):
+            found.append((math.sqrt(math.prod(image.get_px_size()) / area), area))
+    covered = 0.0
+    for scale, area in sorted(found, reverse=True):
+        if (covered := covered + area) >= _LEAST_SCAN * math.prod(page.get_size()):
+            return scale
+    return 0
+
+
+def missing_text(page: Any) -> list[str]:
+    """A note, if a font that is not embedded has no stand-in here for its letters."""
+    borrowed = [
+        each
+        for each in page.get_objects([raw.FPDF_PAGEOBJ_TEXT])
+        if not raw.FPDFFont_GetIsEmbedded(raw.FPDFTextObj_GetFont(each))
+        and raw.FPDFTextObj_GetTextRenderMode(each) not in _INVISIBLE
+    ]
+    if not borrowed:
+        return []
+    with closing(page.get_textpage()) as text:
+        for each in borrowed:
+            each.textpage, font = text, raw.FPDFTextObj_GetFont(each)
+            letters = {letter for letter in each.extract() if letter.isalpha() and not letter.isascii()}
+            if not all(raw.FPDFFont_GetGlyphPath(font, ord(letter), 10) for letter in letters):
+                return [
+                    f"Some text is missing: its font, {each.get_font().get_base_name()[:60]}, is neither in the file "
+                    "nor on this machine. Embed the fonts, or install one for that script, such as Noto Sans CJK."
+                ]
+    return []
