@@ -6,6 +6,8 @@ the input and not of the weights. Usage: python -m scripts.check_limits [--budge
 
 import argparse
 import json
+import os
+import zipfile
 import subprocess
 import sys
 import tempfile
@@ -14,6 +16,7 @@ from pathlib import Path
 from typing import Any
 
 import av
+import openpyxl
 from PIL import Image
 
 from scripts.soak import memory_mb
@@ -33,7 +36,7 @@ def run(*arguments: object, **options: Any) -> dict[str, Any]:
                 peak = max(peak, memory_mb(process.pid))
                 time.sleep(0.05)
         out.seek(0)
-        last = json.loads(out.readlines()[-1])
+        last = json.loads(["{}", *out][-1])
     found = {name: last[name] for name in ("error", "visual_tokens", "prompt_tokens") if name in last}
     return {"seconds": round(time.monotonic() - began, 1), "peak_mb": round(peak)} | found
 
@@ -51,6 +54,30 @@ def repeat_clip(piece: Path, path: Path, seconds: int) -> Path:
     return path
 
 
+def hard_documents(folder: Path) -> dict[str, list[object]]:
+    """Commands on small files that unpack to much. Each ends before any model is loaded."""
+    book = openpyxl.Workbook()
+    book.active.append(["file", "prompt"])
+    book.active.append(["a.png", "What?"])
+    book.save(plain := folder / "plain.xlsx")
+    book.active.merged_cells.add("D1:G1048576")
+    book.save(folder / "merged.xlsx")
+    rows = (f'<row r="{at}">' + "".join(f'<c r="{c}{at}" s="0"/>' for c in "ABC") + "</row>" for at in range(3, 2**20))
+    blanks = "".join(rows).encode() + b"</sheetData>"
+    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(folder / "blank.xlsx", "w", zipfile.ZIP_DEFLATED) as copy:
+        for name in source.namelist():
+            copy.writestr(name, source.read(name).replace(b"</sheetData>", blanks))
+    with zipfile.ZipFile(folder / "large.vlmdemo", "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("conversation.json", b"[0]," * 60_000_000)
+        archive.writestr("padding", os.urandom(10**6))
+    (folder / "large.json").write_text(json.dumps({"properties": {f"field {at}": {} for at in range(10**5)}}))
+    tables = {name: ["batch", folder / name, f"--out={folder / name}.out"] for name in ("plain.xlsx", "merged.xlsx", "blank.xlsx")}
+    return tables | {
+        "large.vlmdemo": ["ask", "--repeat", folder / "large.vlmdemo"],
+        "large.json": ["ask", "What?", "--schema", folder / "large.json"],
+    }
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="auto")
@@ -60,6 +87,8 @@ def main() -> None:
         for file, (write, _) in PAST_A_LIMIT.items():
             write(folder / file)
             print(json.dumps({"input": file} | run("ask", "What?", folder / file, preexec_fn=capped)), flush=True)
+        for file, words in hard_documents(folder).items():
+            print(json.dumps({"input": file} | run(*words)), flush=True)
         Image.open(CAT).convert("RGB").resize((12_000, 9000)).save(photo := folder / "108mp.jpg")
         write_clip(piece := folder / "piece.mp4", _PIECE_S, (1920, 1080))
         clips = [repeat_clip(piece, folder / f"{minutes}min.mp4", 60 * minutes) for minutes in (6, 60)]

@@ -27,7 +27,7 @@ def run(code):
 @pytest.mark.weights
 @pytest.mark.parametrize("code", examples("python"), ids=range(len(examples("python"))))
 def test_a_python_example_sees_the_cat(code, tmp_path):
-    if "gradio_client" in code:
+    if "127.0.0.1:7860" in code:
         with serving(tmp_path / "log") as address:
             printed = run(code.replace("http://127.0.0.1:7860", address))
     else:

@@ -14,6 +14,8 @@ usual = Sequence.answer
 
 
 class Scripted:
+    mask = None
+
     def __init__(self, ids):
         self.ids = ids
 

@@ -3,7 +3,9 @@ import sqlite3
 from contextlib import closing
 from dataclasses import replace
 
+import hypothesis
 import pytest
+from tests.media.test_damage import HARM, damaged, survives
 
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, conversation_of, talk, user
@@ -172,3 +174,13 @@ def test_format_1_of_the_history(start, tmp_path):
     assert ("open" in first.answer.text.lower(), first.visuals[0].tokens) == (True, 64)
     assert (items["comparison"].state["secret"], len(items["comparison"].conversation.columns)) == (True, 2)
     assert (items["batch"].state["run"]["total"], len(Results(history.results(items["batch"])).lines())) == (2, 2)
+
+
+@hypothesis.settings(max_examples=20, suppress_health_check=list(hypothesis.HealthCheck))
+@hypothesis.given(hypothesis.strategies.lists(HARM, min_size=1, max_size=3))
+def test_a_damaged_history_does_not_stop_the_start(start, tmp_path, harms):
+    shutil.rmtree(folder := tmp_path / "data/history", ignore_errors=True)
+    path = shutil.copytree(DATA / "formats/history-1", folder) / "history.sqlite"
+    path.write_bytes(damaged(path.read_bytes(), harms))
+    history = start()
+    assert survives(lambda: [history.get(each.id, "") for each in history.summaries("")])

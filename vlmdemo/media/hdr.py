@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 _PQ = 16
 _WHITE_NITS, _PEAK_NITS = 203, 1000  # of paper (ITU-R BT.2408), and of the brightest highlight that is kept apart
-_KNEE, _WHITE = 0.7, 0.86  # light is unchanged up to the first, and paper becomes the second
+_KNEE, _WHITE = 0.7, 0.875  # light is unchanged up to the first, and paper becomes the second
 
 
 def light(colour: Sequence[float], transfer: int) -> list[float]:

@@ -1,0 +1,21 @@
+"""How far `correct` agrees with a benchmark's own marking. Usage: python scripts/check_scores.py FILE
+
+FILE is JSONL with `model`, `text`, `options`, `expected` and the benchmark's `correct`.
+"""
+
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+from vlmdemo.scoring.judge import Context, judge
+
+if __name__ == "__main__":
+    runs = defaultdict(list)
+    for line in map(json.loads, Path(sys.argv[1]).read_text(encoding="utf-8").splitlines()):
+        ours = judge(line["text"], [str(line["expected"])], Context(options=line["options"]))["correct"]
+        runs[line["model"]].append((line["correct"], ours, ours == line["correct"]))
+    for name, marks in runs.items():
+        theirs, ours, agreed = map(fmean, zip(*marks, strict=True))
+        print(f"{name}: {len(marks)} answers, benchmark {theirs:.1%}, correct {ours:.1%}, agreement {agreed:.1%}")
