@@ -7,11 +7,11 @@ the input and not of the weights. Usage: python -m scripts.check_limits [--budge
 import argparse
 import json
 import os
-import zipfile
 import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 from typing import Any
 
@@ -71,7 +71,10 @@ def hard_documents(folder: Path) -> dict[str, list[object]]:
         archive.writestr("conversation.json", b"[0]," * 60_000_000)
         archive.writestr("padding", os.urandom(10**6))
     (folder / "large.json").write_text(json.dumps({"properties": {f"field {at}": {} for at in range(10**5)}}))
-    tables = {name: ["batch", folder / name, f"--out={folder / name}.out"] for name in ("plain.xlsx", "merged.xlsx", "blank.xlsx")}
+    tables = {
+        name: ["batch", folder / name, f"--out={folder / name}.out"]
+        for name in ("plain.xlsx", "merged.xlsx", "blank.xlsx")
+    }
     return tables | {
         "large.vlmdemo": ["ask", "--repeat", folder / "large.vlmdemo"],
         "large.json": ["ask", "What?", "--schema", folder / "large.json"],

@@ -48,5 +48,7 @@ def test_both_painters_draw_one_scene_alike(browser, what):
     page.close()
     ours = paint_at(drawn, Image.new("RGB", (8, 8), "white"), SIZE, TIME)
     # Blurred, since only the browser smooths its edges.
-    ours, theirs = (255 - np.asarray(each.convert("RGB").filter(ImageFilter.BoxBlur(3)), float) for each in (ours, theirs))
+    ours, theirs = (
+        255 - np.asarray(each.convert("RGB").filter(ImageFilter.BoxBlur(3)), float) for each in (ours, theirs)
+    )
     assert abs(ours - theirs).sum() < 0.25 * theirs.sum()

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import hypothesis
 import pytest
-from tests.media.test_damage import HARM, damaged, survives
 
+from tests.media.test_damage import HARM, damaged, survives
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, conversation_of, talk, user
 from vlmdemo.batches.results import Results

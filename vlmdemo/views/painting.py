@@ -1,6 +1,7 @@
 """A scene drawn with Pillow, as the viewer draws it in a browser."""
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from itertools import pairwise, product
 
 from PIL import Image, ImageDraw
@@ -83,12 +84,13 @@ class _Painter:
     def grid(self, shape: Shape, colour: str, layer: Layer) -> None:
         xs, ys = self._edges(shape)
         strong = min((xs[-1] - xs[0]) / (len(xs) - 1), (ys[-1] - ys[0]) / (len(ys) - 1)) >= _FINEST_CELL
-        # A light line beside a dark one shows on any background.
-        for shift, ink in ((1, "#00000046" if strong else "#00000019"), (0, colour + ("82" if strong else "2d"))):
+        # A light line on a dark one shows on any background.
+        for width, ink in ((0.8, "#00000038" if strong else "#00000014"), (0.4, colour + ("a0" if strong else "38"))):
+            width = max(round(width * self.line * (2 if shape["name"] == "global view" else 1)), 1)
             for x in xs[1:-1]:
-                self.draw.line((x + shift, ys[0], x + shift, ys[-1]), ink)
+                self.draw.line((x, ys[0], x, ys[-1]), ink, width)
             for y in ys[1:-1]:
-                self.draw.line((xs[0], y + shift, xs[-1], y + shift), ink)
+                self.draw.line((xs[0], y, xs[-1], y), ink, width)
 
     def cells(self, shape: Shape, colour: str, layer: Layer) -> None:
         xs, ys = self._edges(shape)
@@ -102,36 +104,49 @@ class _Painter:
 
     def hatch(self, shape: Shape, colour: str, layer: Layer) -> None:
         (left, top), (right, bottom) = map(self.spot, shape["points"])
-        step = 4 * self.line
+        step = 5 * self.line
         for total in range((left + top) // step * step + step, right + bottom, step):  # the lines x + y = total
             start, end = max(left, total - bottom), min(right, total - top)
-            self.draw.line((start, total - start, end, total - end), colour, max(1, self.line // 2))
+            self.draw.line((start, total - start, end, total - end), colour, round(0.7 * self.line))
 
     def box(self, shape: Shape, colour: str, layer: Layer) -> None:
         (left, top), (right, bottom) = map(self.spot, shape["points"])
-        inset = round((shape.get("inset", 0) - 0.5) * self.line)
+        inset = shape.get("inset", 0) * self.line
         left, top = left + inset, top + inset
-        box = left, top, max(left, right - inset - 1), max(top, bottom - inset - 1)
-        self.draw.rectangle(box, outline=colour, width=self.line)
-        self._label(shape, (left, top if "inset" in shape else top - 6.5 * self.line), colour)
+        right, bottom = max(left, right - inset), max(top, bottom - inset)
+        corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
+        self._stroke([*corners, *corners[:2]], colour, layer, edged=not inset)
+        self._label(shape, (left, top if inset else top - 6.5 * self.line), colour)
 
     def polygon(self, shape: Shape, colour: str, layer: Layer) -> None:
         spots = list(map(self.spot, shape["points"]))
         self.draw.polygon(spots, colour + "30")
-        self.draw.line([*spots, spots[0]], colour, self.line, "curve")
+        self._stroke([*spots, *spots[:2]], colour, layer)
         self._label(shape, min(spots, key=lambda spot: spot[1]), colour)
 
     def point(self, shape: Shape, colour: str, layer: Layer) -> None:
-        (x, y), radius = self.spot(shape["points"][-1]), 2.5 * self.line
-        self.draw.circle((x, y), radius, colour, "black", max(1, self.line // 2))
+        (x, y), radius = self.spot(shape["points"][-1]), 1.3 * self._width(layer) + 1.55 * self.line
+        self.draw.circle((x, y), radius, colour, "black", round(0.7 * self.line))
         self._label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour, 3 * radius)
 
     def track(self, shape: Shape, colour: str, layer: Layer) -> None:
-        """Frames are painted at the marks' own times, so nothing lies between two points."""
-        passed = shape["points"][: bisect_right(shape["times"], self.time + 0.05)]
-        self.draw.line(list(map(self.spot, passed)), colour, self.line, "curve")
+        points, times = shape["points"], shape["times"]
+        passed = list(points[: (following := bisect_right(times, self.time))])
+        if 0 < following < len(times):  # it ends where its object is now
+            part = (self.time - times[following - 1]) / (times[following] - times[following - 1])
+            passed.append([a + (b - a) * part for a, b in zip(passed[-1], points[following], strict=True)])
+        self._stroke(list(map(self.spot, passed)), colour, layer)
         if self.shows(shape):
             self.point(shape | {"points": passed or shape["points"][:1]}, colour, layer)
+
+    def _width(self, layer: Layer) -> float:
+        return self.line * layer.get("weight", 1.4 if layer.get("marks") else 1)
+
+    def _stroke(self, spots: Sequence[Spot], colour: str, layer: Layer, edged: bool = True) -> None:
+        """A dark edge keeps a light colour visible on any picture."""
+        if edged:
+            self.draw.line(spots, "#000000a0", round(1.7 * self._width(layer)), "curve")
+        self.draw.line(spots, colour, round(self._width(layer)), "curve")
 
     def _edges(self, shape: Shape) -> tuple[list[int], list[int]]:
         return [round(x * self.across) for x in shape["xs"]], [round(y * self.down) for y in shape["ys"]]

@@ -7,10 +7,9 @@ from queue import SimpleQueue
 from typing import Any, cast
 
 import torch
-from tokenizers.decoders import DecodeStream
 from torch import Tensor
 
-from vlmdemo.answer import Finished, Progress, Token
+from vlmdemo.answer import Finished, Progress
 from vlmdemo.engine.background import Report, in_thread
 from vlmdemo.engine.checks import check_length
 from vlmdemo.engine.job import Job
