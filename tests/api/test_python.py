@@ -19,7 +19,7 @@ def _on_the_shared_engine(monkeypatch, engine):
 
 
 def test_the_public_names():
-    assert vlmdemo.__all__ == ["Chat", "UserError", "inspect", "models", "side_by_side"]
+    assert vlmdemo.__all__ == ["Chat", "UserError", "batch", "inspect", "models", "side_by_side"]
     assert all(getattr(vlmdemo, name).__doc__ for name in vlmdemo.__all__)
 
 
@@ -108,7 +108,7 @@ def test_one_pillow_image_serves_several_threads():
 
 
 def test_every_front_end_takes_every_option():
-    names = {each.name for each in fields(Options)}
+    names = {each.name for each in fields(Options)} - {"wording"}  # which a column's prompt sets
     for function in (vlmdemo.Chat, vlmdemo.side_by_side):
         assert names <= inspect.signature(function).parameters.keys()
     for command in (["ask", "Hi"], ["batch", "a", "--out", "b"]):

@@ -60,7 +60,7 @@ def test_retry_edit_undo_and_new(me, tiny_model):
 
     me.press("New")
     expect(me.exchanges).to_have_count(0)
-    expect(me.tiles).to_contain_text("Attach an image")
+    expect(me.page.locator("#showcase")).to_be_visible()
 
 
 @pytest.mark.parametrize("kind", ["drop", "paste"])
@@ -83,7 +83,7 @@ def test_tiles_follow_the_files_the_model_and_the_budget(me):
     expect(me.tiles.locator(".cost")).to_have_text("2,197 visual tokens")
     expect(me.tiles).not_to_contain_text("Below the model’s default")
     me.budget("lots")
-    expect(me.tiles).to_contain_text("it must be auto, released or a whole number")
+    expect(me.tiles).to_contain_text("it must be auto, default or a whole number")
 
 
 def test_a_model_that_cannot_be_had_leaves_the_conversation(me, tiny_model):

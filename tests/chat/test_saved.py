@@ -215,4 +215,5 @@ def test_format_1_of_batch_results_resumes(tmp_path, fake_hub, capsys):
     flags = "--model", SMOLVLM, "--budget", "64", "--device", "cpu", "--json"
     assert main(["batch", str(table), "--out", str(tmp_path), *flags]) == 0
     assert capsys.readouterr().out == ""
-    assert Results(tmp_path).finished() == Results(SAMPLES).finished()
+    (stored,), (line,) = Results(SAMPLES).finished(), Results(tmp_path).finished()
+    assert line == stored | {"correct": stored["contains"], "given": line["given"], "rule": "number"}

@@ -12,8 +12,9 @@ import pytest
 from tests import tiny
 from tests.support import CAT, ask, assistant, collect, noise, request, talk, token_ids, user
 from vlmdemo.answer import Progress, Token
-from vlmdemo.batches.questions import of_folder
+from vlmdemo.batches.questions import Asking
 from vlmdemo.batches.run import Batch
+from vlmdemo.batches.sources import of_source
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.checkpoints import resolve
@@ -138,7 +139,7 @@ def test_a_batchs_cells_and_a_comparisons_columns_share_their_steps(engine, tiny
     model, options = tiny_model("isaac"), Options(max_new_tokens=150)
     for number in range(3):
         noise((64, 64), number).save(tmp_path / f"{number}.png")
-    questions = of_folder(tmp_path, ["Hi"], tmp_path / "out")
+    questions = of_source(tmp_path, Asking(["Hi"]), tmp_path / "out").questions
     list((batch := Batch(questions, [Column(model)], options, tmp_path / "out")).run(engine, Settings()))
     assert max(batches)[0] > 1
     alone = [ask(engine, model, user("Hi", each.path), max_new_tokens=150).text for each in questions]

@@ -64,10 +64,10 @@ def test_a_checkpoints_own_settings_win_once_it_is_here(engine, fake_hub, copy):
 
 
 def test_another_model_type_is_refused_by_name(fake_hub, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llava"}))
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"}))
     fake_hub.folders["someone/other"] = tmp_path
     for model in (str(tmp_path), "someone/other"):
-        with pytest.raises(UserError, match=r"model type 'llava'.*qwen3_vl.*isaac"):
+        with pytest.raises(UserError, match=r"model type 'llama'.*not know as a vision-language model"):
             resolve(model)
 
 

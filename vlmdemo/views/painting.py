@@ -86,7 +86,7 @@ class _Painter:
         strong = min((xs[-1] - xs[0]) / (len(xs) - 1), (ys[-1] - ys[0]) / (len(ys) - 1)) >= _FINEST_CELL
         # A light line on a dark one shows on any background.
         for width, ink in ((0.8, "#00000038" if strong else "#00000014"), (0.4, colour + ("a0" if strong else "38"))):
-            width = max(round(width * self.line * (2 if shape["name"] == "global view" else 1)), 1)
+            width = max(int(width * self.line * (2 if shape["name"] == "global view" else 1)), 1)
             for x in xs[1:-1]:
                 self.draw.line((x, ys[0], x, ys[-1]), ink, width)
             for y in ys[1:-1]:
