@@ -18,6 +18,7 @@ from vlmdemo.batches.results import Results
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command
 from vlmdemo.checkpoints import find_nearby, use_entries
 from vlmdemo.cli import main
@@ -195,6 +196,14 @@ def test_format_2_of_a_comparison(tmp_path):
     assert (comparison.shared, comparison.columns[1].top_k) == (Options(), 20)
     assert (looping.answer.finish, looping.answer.started.options.max_new_tokens) == ("repeat", 1024)
     assert "--presence-penalty=1.5 --temperature=0.7 --top-p=0.8 --top-k=20 --seed=1" in command([sampled])
+
+
+def test_format_2_of_a_region_a_closer_look_and_fields(tmp_path):
+    chat = opened(SAMPLES.with_name("2") / "closer.vlmdemo", tmp_path)
+    exchange, (column,) = chat.exchange(0), chat.columns
+    assert (column.prompt, column.system, chat.shared.fields) == ("{prompt} Be brief.", "You know animals.", "animal")
+    assert (exchange.question.media[0].box, len(exchange.answer.closer.answers)) == ((20, 10, 200, 140), 3)
+    assert [each[:2] for each in fields_of(exchange.answer)] == [("animal", "cat")]
 
 
 def test_format_1_of_votes(tmp_path):
