@@ -10,6 +10,10 @@ class Unable(UserError):
     """The model itself cannot do what was asked, so asking again would not help."""
 
 
+class ServerFailure(UserError):
+    """A model's server is at fault, and not the request."""
+
+
 class Busy(UserError):
     """The same request may pass in a moment."""
 

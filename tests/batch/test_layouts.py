@@ -3,6 +3,7 @@
 import base64
 import json
 import shutil
+from datetime import datetime
 
 import openpyxl
 import pyarrow
@@ -127,7 +128,9 @@ def test_nothing_is_dropped_unsaid(read):
 
 def test_a_limit_takes_an_even_sample(read):
     plan = read("file,prompt\n" + "".join(f"tile.png,{at}\n" for at in range(100)), limit=4)
-    assert [each.prompt for each in plan.questions] == ["12", "37", "62", "87"]
+    assert [int(each.prompt) // 25 for each in plan.questions] == [0, 1, 2, 3]
+    plan = read("file,prompt\n" + "".join(f"tile.png,{at}\n" for at in range(400)), limit=20)
+    assert {int(each.prompt) % 2 for each in plan.questions} == {0, 1}  # POPE's rows alternate between yes and no
 
 
 def test_two_uploads_of_one_name_are_both_kept_or_refused():
@@ -150,3 +153,26 @@ def test_whole_merged_columns_make_no_cells(read, tmp_path, monkeypatch):
     )
     assert [each.file for each in read(None, "a.xlsx").questions] == ["tile.png"] * 2
     assert len(made) < 10
+
+
+def test_cells_that_could_be_misread(read, tmp_path):
+    row = {"image": "tile.png", "question": "Which?"}
+    assert read([row | {"label": "[2014, 2016]"}]).questions[0].expected == ("[2014, 2016]",)
+    assert read([row | {"options": ["cat", "dog"], "answer": "1"}]).questions[0].expected == ("B",)
+    pope = [{"image": "tile.png", "text": text, "label": label} for text, label in (("A?", "yes"), ("B?", "no"))]
+    assert rows(read(pope, prompts=["Be brief."])) == [["tile.png", "A?", ["yes"]], ["tile.png", "B?", ["no"]]]
+    row |= {"image": "gone.png", "decoded_image": {"bytes": TILE}, "answer": datetime(2024, 3, 3)}
+    parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
+    (question,) = read(None, "a.parquet").questions
+    assert (question.picture, question.expected) == (TILE, ("2024-03-03",))
+
+
+def test_an_image_folder_with_splits_or_captions(read, tmp_path):
+    for split in ("test", "train"):
+        (tmp_path / "set" / split).mkdir(parents=True)
+        shutil.copy(tmp_path / "tile.png", tmp_path / "set" / split)
+        read(f"file_name,question,answer\ntile.png,What?,{split}", f"set/{split}/metadata.csv")
+    assert rows(read(None, "set")) == [[f"{split}/tile.png", "What?", [split]] for split in ("test", "train")]
+    assert rows(read("file_name,text\ntile.png,A tile.", prompts=["What?"])) == [["tile.png", "What?", ["A tile."]]]
+    with pytest.raises(UserError, match="has no prompt"):
+        read("file_name,text\ntile.png,A tile.")

@@ -81,6 +81,32 @@ RULES = [
     ),
     ("09/01/2019", ["9-1-19", "9 January 2019", "2019-01-09", "09/01/2019 8:01:11 PM"], ["01/09/2019", "09/01/2018"]),
     ("21/09/2017", ["09/21/2017", "Issued 1/9/2017 and due 21.09.2017 | When is it due?"], ["22/09/2017"]),
+    (
+        "no",
+        ["The image shows a kitchen. There is no dog in it. | Is there a dog in the image?"],
+        ["I can't view the image.", "I cannot help with that request.", "There is a dog with no collar. | Is there a dog?"],
+    ),
+    ("2019", ["Sales peaked in 2019 with 450 units. | In which year did sales peak?"], []),
+    ("45", ["The share rose from 40% in 2019 to 45% in 2020. | What was the share in 2020?"], []),
+    (
+        "368",
+        [
+            "The total is $368.00.\n\nBreakdown:\n- 2 x $100 = $200\n- 3 x $56 = $168 | What is the total?",
+            "The total for invoice 1042 dated March 3, 2024 is $368. | What is the total?",
+        ],
+        [],
+    ),
+    ("3", ["I count 2 people on the left and 1 on the right, for a total of 3. | How many people?"], []),
+    ("0", ["There are no people in the image, only 2 dogs. | How many people?"], ["No dogs, 2 people. | How many people?"]),
+    ("1", ["There is a single person in the image."], []),
+    (
+        "B",
+        ["**B**\n\nThe others are wrong:\n- A: no whiskers\n- C: too large", "The answer is A. Wait, no, so it's B."],
+        [],
+    ),
+    ("20°C", ["20 degrees"], ["20°F"]),
+    ("US$20", ["$20"], ["HK$20"]),
+    ("[2014, 2016]", ["In 2014 and 2016."], ["2014"]),
     ("Paris", ["It is in Paris, France."], ["Parisian"]),
     ("007", ["Agent 007"], ["7"]),
 ]
@@ -115,6 +141,7 @@ ITEMS = '"items": [{"name": "Jam", "n": "one"}, {"name": "Tea", "n": 2}]'
         (f'{{"vendor": "ACME", "total": [1007.5, 3], {ITEMS[:-1]}, {{"name": "ham", "n": 1}}]}}', 5, 8),
         ("{'vendor': 'ACME', 'total': '$1007.50', 'items': [{'name': 'te", 2, 6),
         ("**Vendor:** ACME\n- Total: 1007.50", 2, 6),
+        ("| Field | Value |\n|---|---|\n| Vendor | A.C.M.E. |\n| Total | 1007.50 |", 2, 6),
         ("I cannot read it.", 0, 6),
     ],
 )
@@ -153,3 +180,7 @@ def test_places_score_f1(places, f1):
 )
 def test_a_benchmarks_own_score(metric, text, expected, score):
     assert judge(text, expected, metric=metric)["correct"] == score
+
+
+def test_a_field_that_is_not_stated_is_no_false():
+    assert [judge(f'{{"paid": {each}}}', ['{"paid": false}'])["correct"] for each in ('"not stated"', '"No"')] == [0, 1]

@@ -12,6 +12,7 @@ from tests.support import CAT, EXAMPLES, ask, user
 from vlmdemo.checkpoints import resolve
 from vlmdemo.cli import main
 from vlmdemo.engine.engine import Engine
+from vlmdemo.errors import Unable
 
 
 @pytest.fixture
@@ -116,3 +117,12 @@ def test_llama_cpp(tmp_path, listing):
         answer = ask(engine, "far", user("What animal is this?", CAT), fields="animal", max_new_tokens=40)
     assert "cat" in json.loads(answer.text)["animal"].lower()
     assert answer.started.prompt_tokens > 64
+
+
+@pytest.mark.parametrize(
+    "reply", [events(delta("", "content_filter")), (400, {}, {"error": {"message": "'response_format' is not supported"}})]
+)
+def test_what_a_model_will_never_do_counts_against_it(engine, fake_server, reply):
+    fake_server.replies = [reply]
+    with pytest.raises(Unable):
+        ask(engine, "far", user("Hi"), fields="a")

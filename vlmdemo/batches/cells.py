@@ -53,6 +53,8 @@ def as_texts(cell: Any) -> list[str]:
 
 def as_answers(cell: Any) -> list[str]:
     """The right answers. An object, or a list of boxes, is one answer, in JSON."""
+    if isinstance(cell, str) and re.fullmatch(r"""\s*\[[^][{'"]+]\s*""", cell):
+        return [as_text(cell)]  # one answer of several parts. A list of answers that was printed has quotes.
     items = cell if isinstance(cell := unpacked(cell), list) else [cell]
     if items and all(isinstance(each, dict) and {"answer", "answer_id"} <= each.keys() for each in items):
         items = [each["answer"] for each in items]  # as VQA lists its annotators'

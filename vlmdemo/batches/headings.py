@@ -13,6 +13,7 @@ NAMES = {
         "files",
         "file_name",
         "file_path",
+        "decoded_image",
         "image",
         "path",
         "image_path",
@@ -89,7 +90,8 @@ def roles(headings: Sequence[str], fields: Sequence[str], has_prompts: bool, has
     if found.keys() & {"A", "options"}:
         take("hint", NAMES["hint"])
     # LLaVA and POPE call the question `text`, and an image folder its caption.
-    take("expected" if has_prompts or "prompt" in found else "prompt", ["text"])
+    is_question = bare(found.get("expected")) == "label" or not (has_prompts or bare(found["file"]) == "filename")
+    take("prompt" if is_question and "prompt" not in found else "expected", ["text"])
     misspelt = [each for each in free if get_close_matches(each.lower(), ["expected"], cutoff=0.75)]
     if misspelt and "expected" not in found:
         raise UserError(f"has a column {misspelt[0]!r}, and none named expected. Rename it.")

@@ -28,6 +28,7 @@ class Standing(NamedTuple):
     scores: dict[str, Score]  # none where nothing was expected or graded
     right: dict[tuple[object, ...], float]  # `correct`, by question
     fields: dict[str, tuple[int, int]]  # how many of each were right, and of how many
+    graded: bool  # whether a grade by hand overrides any rule
     error_rate: float | None  # of characters, where that is the metric
     seconds: float | None  # the mean for an answer
     visual_tokens: float | None
@@ -75,6 +76,7 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         {name: wilson(each) for name, each in values.items() if each},
         {question: line["correct"] for question, line in best.items()},
         {name: (sum(rights), len(rights)) for name, rights in fields.items()},
+        any(line.get("grade", {}).get("right") is not None for line in lines),
         fmean(rates) if rates else None,
         fmean(line["seconds"] for line in answered) if answered else None,
         fmean(map(visual_tokens, answered)) if answered else None,

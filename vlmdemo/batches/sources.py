@@ -1,6 +1,7 @@
 """A batch's questions from a folder, a file, a table or a page's uploads, and what to say before any work."""
 
 import os
+import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
@@ -85,9 +86,14 @@ def _of_folder(folder: Path, asking: Asking, out: Path) -> Plan:
     if not media:
         raise UserError(f"{folder} holds no images, documents or videos. Name another folder, or a table.")
     metadata = [path for path in paths if path.stem == "metadata" and is_table(path)]
-    if len(metadata) == 1 and not asking.prompts:  # Hugging Face's imagefolder
+    if metadata and not asking.prompts:  # Hugging Face's imagefolder, which has one for each split
         with suppress(UserError):
-            return _with_unused(of_table(metadata[0], asking), [path for _, path in media])
+            whole = Plan([], [])
+            for table in sorted(metadata):
+                split, (questions, notes) = table.parent.relative_to(folder), of_table(table, asking)
+                whole.questions.extend(replace(each, file=(split / each.file).as_posix()) if each.path else each for each in questions)
+                whole.notes.extend(note for note in notes if note not in whole.notes)
+            return _with_unused(whole, [path for _, path in media])
     plan = _of_files(media, asking)
     if others := [path.relative_to(folder).as_posix() for path in sorted(paths) if not _is_media(path.name)]:
         plan.notes.append(f"Not used, being text or tables: {_some(others)}. To use a table, name it as the source.")
@@ -110,7 +116,9 @@ def _finished(plan: Plan, asking: Asking) -> Plan:
     if unused := [each for each in asking.prompts if not any(each in question.prompt for question in questions)]:
         notes.append(f"Every row has a prompt of its own, so {plural(len(unused), 'prompt')} will not be asked.")
     if (limit := asking.limit) and limit < (count := len(questions)):
-        questions = [questions[(2 * at + 1) * count // (2 * limit)] for at in range(limit)]
+        # One from each stretch, and not at a fixed step, which would meet only one class of rows that alternate.
+        draw = random.Random(0)
+        questions = [questions[draw.randrange(at * count // limit, (at + 1) * count // limit)] for at in range(limit)]
         notes.append(f"It takes an even sample of {limit:,} of the {count:,} questions.")
     if missing := list(dict.fromkeys(each.problem for each in questions if each.problem)):
         notes.append(f"{plural(len(missing), 'file')} cannot be found. The first: {missing[0]}")

@@ -53,8 +53,14 @@ class _Reader:
         # VLMEvalKit holds each picture once, and other rows give that row's index in its place.
         indexed = ((row.cells.get("index"), self._cell(row, "file")) for row in sheet.rows)
         self._pictures = {at: cell for at, cell in indexed if isinstance(at, str) and len(str(cell)) > 64}
-        answers = [self._cell(row, "expected") for row in sheet.rows]
-        self._by_index = "options" in self._roles and all(isinstance(each, Number) for each in answers)
+        self._by_index = "options" in self._roles and all(map(self._is_index, sheet.rows)) and not all(map(self._is_option, sheet.rows))
+
+    def _is_index(self, row: Row) -> bool:
+        return str(self._cell(row, "expected")).isdecimal()
+
+    def _is_option(self, row: Row) -> bool:
+        answer, options = self._cell(row, "expected"), cells.unpacked(self._cell(row, "options"))
+        return not isinstance(answer, Number) and isinstance(options, list) and answer in options
 
     def questions(self) -> list[Question]:
         """Rows that ask the same thing are one question: each gives a right answer, or one of its boxes."""

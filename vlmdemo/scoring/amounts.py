@@ -15,11 +15,11 @@ def _by_spelling(*groups: str) -> dict[str, str]:
 
 
 _CURRENCIES = _by_spelling(
-    *("$ us$ usd dollar dollars s$ sgd a$ aud c$ cad hk$ hkd", "€ eur euro euros", "£ gbp", "¥ jpy yen cny rmb yuan"),
+    *("$ dollar dollars", "us$ usd", "s$ sgd", "a$ aud", "c$ cad", "hk$ hkd", "€ eur euro euros", "£ gbp", "¥ jpy yen cny rmb yuan"),
     *("₹ inr rs rs. rupees", "rm myr ringgit", "chf", "rp idr", "kr sek nok dkk", "zł pln", "₩ krw", "r$ brl"),
 )
 _UNITS = _CURRENCIES | _by_spelling(
-    *("% percent per_cent pct", "° degree degrees °c °f", "kg kilogram kilograms kilos", "g gram grams", "mg"),
+    *("% percent per_cent pct", "° degree degrees", "°c degrees_celsius", "°f degrees_fahrenheit", "kg kilogram kilograms kilos", "g gram grams", "mg"),
     *("lb lbs", "oz ounces", "km kilometers kilometres", "m meter meters metre metres", "mm millimeters millimetres"),
     *("cm centimeters centimetres", "mi mile miles", "ft foot feet", "inch inches", "l liter liters litre litres"),
     *("ml", "s sec second seconds", "ms", "min minute minutes", "h hr hrs hour hours", "day days", "week weeks"),
@@ -66,6 +66,7 @@ class Amount(NamedTuple):
 
 def in_digits(text: str) -> str:
     """English number words become digits, but for a scale after digits, as in 1.5 million."""
+    text = re.sub(r"\ba single\b", "1", text, flags=re.IGNORECASE)
     parts = re.split(rf"(\d ?(?:{_any_of(_SCALES)})\b|{_PRONOUN.pattern}|(?<=\d )second\b|\n)", text, flags=re.I)
     return "".join(part if at % 2 else alpha2digit(part, "en", 0) for at, part in enumerate(parts))
 
@@ -85,7 +86,8 @@ def as_amount(text: str) -> Amount | None:
 
 def same_amount(given: Amount, wanted: Amount, question: str = "") -> bool:
     """A unit may be left out, but not be another. A scale may be left out where the question names it."""
-    if given.unit and wanted.unit and given.unit != wanted.unit:
+    vague, exact = sorted((given.unit, wanted.unit), key=len)
+    if vague and vague != exact and not (vague in "$°" and vague in exact):
         return False
     named = {power for word, power in _SCALES.items() if len(word) > 2 and word in question.lower()}
 

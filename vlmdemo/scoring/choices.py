@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from vlmdemo.scoring.amounts import as_amount, same_amount
-from vlmdemo.scoring.final import CONCLUDES, NEGATED, declared, plain, sentences
+from vlmdemo.scoring.final import CONCLUDES, NEGATED, corrected, declared, plain, sentences
 from vlmdemo.scoring.numbers import final_amount
 from vlmdemo.scoring.text import holds, normal, topic
 
@@ -20,6 +20,7 @@ _SAYS = re.compile(r"(?:^\W*|[,:] |\b(?:so|is) \W?)(yes\b|yeah\b|yep\b|(?:no|nop
 _UNSURE = re.compile(
     r"\b(?:unclear|unsure|uncertain|maybe|might|may|sorry|yes (?:or|and) no|yes/no|not sure|not clear|don't know)\b"
     r"|\b(?:cannot|can't|unable to|impossible to|not possible to|hard to|difficult to) (?:be )?(?:tell|say|determ|answ)"
+    r"|\bi(?:'m| am)? (?:cannot|can't|unable to|not able to) (?:view|help|assist|access|process|analy|see images)"
 )
 _DENIES = re.compile(r"\b(?:no|not|none|never|neither|nothing|cannot)\b|n't\b")
 
@@ -35,6 +36,8 @@ def as_yes_no(text: str) -> str:
 
 def final_letter(text: str, options: Sequence[str] = ()) -> str:
     """Empty if it gave none, or several. An option's own words stand for its letter."""
+    if (last := corrected(text)) and (letter := final_letter(last, options)):
+        return letter
     for passage in declared(text):
         if letters := _alone(passage, options) or _letters(passage) or _named(passage, options):
             return _one(letters)
@@ -46,6 +49,8 @@ def final_letter(text: str, options: Sequence[str] = ()) -> str:
     if letters := _alone(text, options) or _alone(said[-1] if said and len(listed) < 3 else "", options):
         return _one(letters)
     concluded = [each for each in said if CONCLUDES.search(each) and _letters(each, marked=True)]
+    if not concluded and said and (letters := _alone(text.splitlines()[0], options)):
+        return _one(letters)
     if not concluded and len(listed) == 1 and (found := _LEADS.match(text)):
         return _one(_letters(said[0])) or ("" if " or " in said[0] else found[1])
     # Where it goes through the options one by one, only its own words around the list can choose.
@@ -106,11 +111,12 @@ def final_yes_no(text: str, question: str = "") -> str:
     for passage in (*declared(text), *concluding, *said[:1], *said[-1:]):
         if (found := _SAYS.search(passage)) and not re.search(r"yes(?: or | and |/)no", passage, re.IGNORECASE):
             return _YES_NO[found[1].lower()]
-    sentence = next(iter(concluding or said), "").lower()
+    about = topic(question)
+    sentence = max(concluding or said, key=lambda each: len(topic(each) & about), default="").lower()
     if _UNSURE.search(sentence):
         return ""
-    about = topic(question)
-    if _DENIES.search(sentence):
+    # "A dog with no collar" denies the collar alone.
+    if _DENIES.search(max(re.split(r",? (?:with|but|and|who|which) ", sentence), key=lambda each: len(topic(each) & about))):
         return "no"
     affirms = about <= topic(sentence) if about else re.match(r"(?:there|it) (?:is|are)\b", sentence)
     return "yes" if affirms else ""

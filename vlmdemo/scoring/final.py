@@ -46,6 +46,12 @@ def sentences(text: str) -> list[str]:
     return [each.strip() for each in re.split(r"(?<=[.!?。])\s+(?=[A-Z\"(])|\n", text) if each.strip()]
 
 
+def corrected(text: str) -> str:
+    """What follows the reply's last change of mind. Empty if it had none."""
+    *before, last = re.split(r"(?:^|(?<=[.!?] )|(?<=\n))(?:But wait|Wait|Correction|On second thought)\b", text)
+    return last if before else ""
+
+
 def declared(text: str) -> Iterator[str]:
     """What the reply itself calls its answer, in plain text: boxes first, and of each kind the last first."""
     for boxed, tagged in reversed(_BOXED.findall(text)):

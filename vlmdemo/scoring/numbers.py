@@ -4,7 +4,8 @@ import re
 from fractions import Fraction
 
 from vlmdemo.scoring.amounts import Amount, amounts, as_amount, in_digits
-from vlmdemo.scoring.final import CONCLUDES, NEGATED, declared, plain, sentences
+from vlmdemo.scoring.dates import days
+from vlmdemo.scoring.final import CONCLUDES, NEGATED, corrected, declared, plain, sentences
 from vlmdemo.scoring.text import topic
 
 _CLAUSE_END = re.compile(r"[,;] |\(| (?=(?:and|but|while|with|which|because|since|including|out of) )")
@@ -19,10 +20,14 @@ Taken = tuple[str, Amount | None]  # the words, and their value unless they hedg
 def final_amount(text: str, question: str = "") -> Taken:
     asked = {each.value for each in amounts(in_digits(plain(question)))}
     about = topic(question)
+    if (last := corrected(text)) and (taken := final_amount(last, question))[1]:
+        return taken
     for passage in declared(text):
         if re.search(r"\d", passage := in_digits(passage)):
             return _of_sentence(passage, set(), about, leading=True)
     said = sentences(in_digits(plain(text)))
+    if said and (denied := re.search(r"\bno (\w+)", said[0], re.IGNORECASE)) and topic(denied[1]) & about:
+        return denied[0], as_amount("0")
     numbered = [each for each in said if amounts(each)]
     numbered = [each for each in numbered if {one.value for one in amounts(each)} - asked] or numbered
     if not numbered:
@@ -36,7 +41,7 @@ def final_amount(text: str, question: str = "") -> Taken:
     elif alone := [each for each in (said[-1], said[0]) if as_amount(each)]:
         sentence = alone[0]
     elif len(numbered) > _LONG or "=" in text:
-        sentence = numbered[0] if _leads(said[0], numbered, about) and "=" not in text else numbered[-1]
+        sentence = numbered[0] if _leads(said[0], numbered, about) else numbered[-1]
     else:
         sentence = max(numbered, key=lambda each: _relevance(each, about))
     return _of_sentence(sentence, asked, about)
@@ -44,7 +49,7 @@ def final_amount(text: str, question: str = "") -> Taken:
 
 def _leads(first: str, numbered: list[str], about: set[str]) -> bool:
     """Whether the first sentence answers the question, and the rest only lists what it counted."""
-    return first == numbered[0] and _relevance(first, about) > _relevance(numbered[-1], about)
+    return first == numbered[0] and "=" not in first and _relevance(first, about) > _relevance(numbered[-1], about)
 
 
 def _relevance(text: str, about: set[str]) -> tuple[int, bool]:
@@ -55,6 +60,8 @@ def _relevance(text: str, about: set[str]) -> tuple[int, bool]:
 def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: bool = False) -> Taken:
     """`leading`: the reply declared these words its answer."""
     sentence = re.split("[=≈]", _CLAUSE_END.split(sentence)[0] if leading and sentence[0].isdigit() else sentence)[-1]
+    for day in () if "year" in about else days(sentence):
+        sentence = sentence.replace(day.text, "then")
     found = [each for each in amounts(sentence) if not NEGATED.search(sentence[: each.start])]
     found = [each for each in found if each.value not in asked] or found
     if not found:
@@ -63,14 +70,19 @@ def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: 
 
     def rank(amount: Amount) -> tuple[object, ...]:
         start, end = max(at for at in ends if at <= amount.start), min(at for at in ends if at >= amount.end)
+        before = sentence[: amount.start]
         year = not amount.unit and re.search(r"\b(?:in|for|since) (?:19|20)\d\d$", sentence[: amount.end], re.I)
-        return not year, _relevance(sentence[start:end], about), bool(_STATES.search(sentence[: amount.start]))
+        # In "45% in 2020", the year that was asked about belongs to this number.
+        then = next(iter(amounts(sentence[amount.end :])), None)
+        dated = bool(then and then.value in asked and sentence[amount.end :].startswith(" in "))
+        fits = bool(year) == ("year" in about)
+        return fits, dated, before.endswith("total of "), _relevance(sentence[start:end], about), bool(_STATES.search(before))
 
     taken = found[0] if leading else max(found, key=rank)
     for other in found:
         first, last = sorted((taken, other), key=lambda each: each.start)
         between, before = sentence[first.end : last.start], sentence[: first.start]
         ranged = between == " and " and (not before or before.endswith("between "))
-        if other.value != taken.value and (ranged or (_HEDGE.fullmatch(between) and not before.endswith("from "))):
+        if other.value != taken.value and (ranged or (_HEDGE.fullmatch(between) and not re.search(r"\bfrom ", before))):
             return sentence[first.start : last.end], None
     return sentence[taken.start : taken.end].strip(), taken

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from vlmdemo.fields import leaves, object_in, shown
+from vlmdemo.scoring.choices import as_yes_no
 from vlmdemo.scoring.final import plain
 from vlmdemo.scoring.text import normal
 from vlmdemo.scoring.values import rule_on
@@ -29,12 +30,12 @@ def as_object(text: str) -> Any:
 
 
 def field_scores(text: str, wanted: Any) -> list[FieldScore]:
-    """A reply with no JSON may give its fields as `name: value` lines."""
+    """A reply with no JSON may give its fields as `name: value` lines, or as a table of two columns."""
     given = object_in(text)
     if isinstance(given, list) and isinstance(wanted, dict):
         given = given[-1] if given else None
     if given is None:
-        given = dict(re.findall(r"^[-*•\d. \t]*([^:\n]+): *(.+)$", plain(text), re.MULTILINE))
+        given = dict(re.findall(r"^[-*•|\d. \t]*([^:|\n]+?) *[:|] *(.+?)[ |]*$", plain(text), re.MULTILINE))
     return list(_compare(given, wanted, ""))
 
 
@@ -49,7 +50,7 @@ def _compare(given: Any, wanted: Any, name: str) -> Iterator[FieldScore]:
         text, value = shown(given), shown(wanted)
         # A list of guesses would hold the right one sooner or later.
         single = not isinstance(given, dict | list)
-        right = single and rule_on(text, value).right if value else normal(text) in _EMPTY
+        right = single and _same(text, value) if value else normal(text) in _EMPTY
         yield FieldScore(name=name, expected=value, given=text, right=right)
 
 
@@ -69,6 +70,14 @@ def _compare_lists(given: list[Any], wanted: list[Any], name: str) -> Iterator[F
     for at, item in enumerate(spare.values(), len(wanted)):
         for path, value in leaves(item, f"{name}[{at}]"):
             yield FieldScore(name=path, expected="", given=shown(value), right=False)
+
+
+def _same(text: str, wanted: str) -> bool:
+    """A field is a value and no sentence, so a yes or no must be said, and a name's punctuation does not count."""
+    if word := as_yes_no(wanted):
+        return as_yes_no(text) == word
+    ruling = rule_on(text, wanted)
+    return ruling.right or (ruling.rule == "text" and not re.search(r"\d[.,]\d", text + wanted) and _key(text) == _key(wanted))
 
 
 def _key(name: str) -> str:

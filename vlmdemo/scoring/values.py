@@ -1,5 +1,6 @@
 """One value against a reply, by the rule for its kind."""
 
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -30,7 +31,10 @@ def rule_on(text: str, wanted: str, question: str = "", options: Sequence[str] =
     if amount := as_amount(wanted):
         given, value = final_amount(text, question)
         return Ruling(bool(value and same_amount(value, amount, question)), given, "number")
-    right = holds(normal(text), normal(wanted))
+    if listed := re.fullmatch(r"\[(.+,.+)\]", wanted):  # as ChartQA writes an answer of several parts
+        right = all(mentions(text, each.strip()) for each in listed[1].split(","))
+    else:
+        right = holds(normal(text), normal(wanted))
     return Ruling(right, wanted if right else "", "text")
 
 

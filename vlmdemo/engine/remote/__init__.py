@@ -28,7 +28,7 @@ from vlmdemo.engine.job import Job
 from vlmdemo.engine.prompting import build_prompt, most_tokens, notes_of, versions_of
 from vlmdemo.engine.remote.body import request_body
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.errors import UserError
+from vlmdemo.errors import ServerFailure, Unable, UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.notes import Note
 from vlmdemo.request import Request
@@ -75,11 +75,10 @@ class Remote:
         started = replace(started, options=options, notes=started.notes + notes)
         room = min(room, checkpoint.geometry.context - expected.start)
 
-        began = time.perf_counter()
         work = partial(request_body, checkpoint, request, visuals, room)
         body = yield from with_progress(work, Progress("Preparing the request"))
         yield started
-        reader, status, sent_at = _Reader(), Progress("Waiting for the server"), time.perf_counter()
+        reader, status, began = _Reader(), Progress("Waiting for the server"), time.perf_counter()
         with closing(_chunks(checkpoint, body, job.default_length)) as stream:
             for arrived, item in stream:
                 if isinstance(item, dict):
@@ -87,12 +86,13 @@ class Remote:
                 elif isinstance(item, Note):
                     started = replace(started, notes=(*started.notes, item))
                 else:
-                    if item:  # waiting out a busy server is not the model's time
-                        status, began, sent_at = item, began + arrived - sent_at, arrived
+                    if item:  # the clock starts when the request is sent, or sent again
+                        status, began = item, arrived
                     yield status
         if reader.finish in _FAILURES or not (reader.finish or reader.done):
             cause = f"ended the answer for the reason {reader.finish}" if reader.finish else "broke off in mid-answer"
-            raise UserError(f"The server of {checkpoint.id} {cause}. Retry.")
+            kind = Unable if reader.finish == "content_filter" else ServerFailure
+            raise kind(f"The server of {checkpoint.id} {cause}. Retry.")
         if not reader.has_text:
             yield Token(None, "", time.perf_counter() - began)
         yield _counted(started, reader.usage, expected, server)

@@ -24,7 +24,7 @@ import openai
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.engine.background import POLL_S
-from vlmdemo.errors import UserError, first_line
+from vlmdemo.errors import ServerFailure, Unable, UserError, first_line
 from vlmdemo.notes import Note
 from vlmdemo.settings import Server
 
@@ -104,9 +104,11 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
             base_url=server.url, api_key=key or "none", timeout=None, max_retries=0
         ) as client:
             waited = 0.0
+            create = client.chat.completions.with_streaming_response.create  # which imports much, so before the clock
             for tries in count(1):
+                arrived.put((time.perf_counter(), Progress("Waiting for the server")))
                 try:
-                    async for chunk in _reply(client, server, body):
+                    async for chunk in _reply(create, server, body):
                         begun = True
                         arrived.put((time.perf_counter(), chunk))
                     break
@@ -119,21 +121,21 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
                             (time.perf_counter(), Progress(f"The server is busy: asking again in {pause:.0f} s"))
                         )
                         await asyncio.sleep(pause)
-                    arrived.put((time.perf_counter(), Progress("Waiting for the server")))
         for name in sorted(_refused[server] & body.keys() - {"max_tokens", "stream_options"}):
             arrived.put((0, Note("settings", f"This model refuses the setting {name}, so it used its own.")))
         arrived.put(None)
     except Exception as error:
-        kind = BadRequest if isinstance(error, openai.BadRequestError) else UserError
+        kind: type[UserError] = BadRequest if isinstance(error, openai.BadRequestError) else ServerFailure
+        if kind is BadRequest and re.search("response_format|content_filter", str(error)):
+            kind = Unable
         arrived.put(_Failure(kind, _explain(error, server, begun, key)))
 
 
-async def _reply(client: openai.AsyncOpenAI, server: Server, body: Json) -> AsyncIterator[Json]:
+async def _reply(create: Any, server: Server, body: Json) -> AsyncIterator[Json]:
     """Not through the client's own stream, which hides the end mark and takes a login page for an empty answer."""
     sent = {name: value for name, value in body.items() if name not in _refused[server]}
     if "max_tokens" in body.keys() & _refused[server]:
         sent["max_completion_tokens"] = body["max_tokens"]
-    create = client.chat.completions.with_streaming_response.create
     async with asyncio.timeout(server.timeout_s) as deadline, create(stream=True, **sent) as response:
         whole, streamed = [], False
         async for line in response.iter_lines():

@@ -19,13 +19,14 @@ from starlette.routing import Route
 from vlmdemo.api.completions import Completion, Json, chunks, conversation_of, whole
 from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import Busy, UserError
+from vlmdemo.errors import Busy, ServerFailure, UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.server.callers import Callers
 
 _LARGEST_BODY = 100_000_000
-_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_STATUSES: dict[type, int] = {Busy: 429, ServerFailure: 502}
+_TYPES = {502: "server_error", 401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
 
 log = logging.getLogger(__name__)
 
@@ -41,6 +42,7 @@ class OpenAIRoutes:
         self._engine, self._picker, self._settings, self._callers = engine, picker, settings, callers
         self.routes = [
             Route("/v1/models", self._guarded(self._models)),
+            Route("/v1/models/{id:path}", self._guarded(self._models)),
             Route("/v1/chat/completions", self._guarded(self._complete), methods=["POST"]),
         ]
 
@@ -71,7 +73,11 @@ class OpenAIRoutes:
     async def _models(self, request: Request, login: str) -> Response:
         offers = await run_in_threadpool(self._picker.models)
         cards = [{"id": each.model, "object": "model", "created": 0, "owned_by": "vlmdemo"} for each in offers]
-        return JSONResponse({"object": "list", "data": cards})
+        if not (id := request.path_params.get("id")):
+            return JSONResponse({"object": "list", "data": cards})
+        if card := next((each for each in cards if each["id"] == id), None):
+            return JSONResponse(card)
+        raise _Refusal(404, "This server has no such model.", "model_not_found", "model")
 
     async def _complete(self, request: Request, login: str) -> Response:
         body = bytearray()
@@ -145,7 +151,7 @@ def _error(error: Exception) -> tuple[int, Json]:
     if not isinstance(error, UserError):
         log.error("A completion failed", exc_info=error)
         error = _Refusal(500, "The answer failed. The server's log has the cause.")
-    status = error.status if isinstance(error, _Refusal) else 429 if isinstance(error, Busy) else 400
+    status = error.status if isinstance(error, _Refusal) else _STATUSES.get(type(error), 400)
     about = {"type": _TYPES.get(status, "invalid_request_error")}
     return status, {
         "error": {"message": str(error), **about} | {name: getattr(error, name, None) for name in ("param", "code")}
