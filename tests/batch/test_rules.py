@@ -84,7 +84,11 @@ RULES = [
     (
         "no",
         ["The image shows a kitchen. There is no dog in it. | Is there a dog in the image?"],
-        ["I can't view the image.", "I cannot help with that request.", "There is a dog with no collar. | Is there a dog?"],
+        [
+            "I can't view the image.",
+            "I cannot help with that request.",
+            "There is a dog with no collar. | Is there a dog?",
+        ],
     ),
     ("2019", ["Sales peaked in 2019 with 450 units. | In which year did sales peak?"], []),
     ("45", ["The share rose from 40% in 2019 to 45% in 2020. | What was the share in 2020?"], []),
@@ -97,7 +101,11 @@ RULES = [
         [],
     ),
     ("3", ["I count 2 people on the left and 1 on the right, for a total of 3. | How many people?"], []),
-    ("0", ["There are no people in the image, only 2 dogs. | How many people?"], ["No dogs, 2 people. | How many people?"]),
+    (
+        "0",
+        ["There are no people in the image, only 2 dogs. | How many people?"],
+        ["No dogs, 2 people. | How many people?"],
+    ),
     ("1", ["There is a single person in the image."], []),
     (
         "B",

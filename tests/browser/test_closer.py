@@ -137,7 +137,9 @@ def test_a_closer_look_shows_every_answer_and_its_box_can_be_moved(me, script):
     expect(looks.first).to_contain_text("126 visual tokens")
     me.wait()
     viewer = me.part("closer").locator("vlm-viewer")
-    left, top, right, bottom = viewer.evaluate("viewer => viewer.scene.layers[0].shapes[0].points.flat()")
+    left, top, right, bottom = viewer.evaluate(
+        "viewer => viewer.scene.layers[0].shapes[1].points.flat()"
+    )  # the smaller
     middle = np.array([left + right, top + bottom]) / 2
     box = drag(me, viewer, middle, middle + 0.5 * ((225, 150) - middle) + 8)
     assert (box[2] - box[0], box[3] - box[1]) == (right - left, bottom - top)
@@ -152,7 +154,7 @@ def test_the_first_screen_names_the_families_and_suits_the_model(visit, url, tin
     expect(me.page.locator("#showcase figcaption b")).to_have_text(
         ["Qwen3-VL", "Molmo2", "Idefics3 and SmolVLM", "Isaac"]
     )
-    assert not re.search("GB free|loaded|released", me.page.locator("body").inner_text())
+    assert not re.search(r"GB free|\bloaded|released", me.page.locator("body").inner_text())
     examples = me.page.locator("#transcript .examples button:visible")
     expect(examples.nth(2)).to_contain_text("Draw boxes")
     me.choose(tiny_model("idefics3"))

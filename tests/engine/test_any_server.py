@@ -120,7 +120,8 @@ def test_llama_cpp(tmp_path, listing):
 
 
 @pytest.mark.parametrize(
-    "reply", [events(delta("", "content_filter")), (400, {}, {"error": {"message": "'response_format' is not supported"}})]
+    "reply",
+    [events(delta("", "content_filter")), (400, {}, {"error": {"message": "'response_format' is not supported"}})],
 )
 def test_what_a_model_will_never_do_counts_against_it(engine, fake_server, reply):
     fake_server.replies = [reply]

@@ -51,6 +51,12 @@ def test_a_page_has_its_true_resolution(name, size):
     [
         ("xfa_form.pdf", "print it to PDF"),
         ("portfolio.pdf", "only its cover"),
+        ("further/portfolio_aes.pdf", "only its cover"),
+        ("further/xfa_noflag.pdf", "print it to PDF"),
+        ("further/identity_ko_notou.pdf", "Some text is missing"),
+        ("further/bold_white_red_rule.png", "put on black"),
+        ("further/dark_theme_bars.png", "put on black"),
+        *((f"further/{path.name}", "put on white") for path in sorted(REPORTED.glob("further/*_ok.png"))),
         ("interlaced.mts", "nterlaced"),
         ("preview_stream_first.ts", "2 video streams"),
         ("no_end_marker.jpg", "end is missing"),
@@ -80,6 +86,12 @@ def test_the_backing_contrasts_and_is_white_where_that_reads_well(tmp_path, shap
             draw.rectangle((20, 20, 880, 380) if shape == "card" else (100, 200, 300, 380), colour)
     image.save(tmp_path / "a.png")
     assert opened(tmp_path / "a.png")[1].getpixel((0, 0)) == (backing,) * 3
+
+
+def test_each_copy_of_a_form_shows_its_own_value():
+    first, second = (np.asarray(each.load()) for each in open_media(REPORTED / "further/two_forms_append.pdf"))
+    assert (first != second).any()
+    assert np.asarray(opened("further/form_emptyap.pdf")[1])[200:].min() < 128
 
 
 def test_half_a_jpeg_is_still_refused(tmp_path):

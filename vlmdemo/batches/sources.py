@@ -91,7 +91,9 @@ def _of_folder(folder: Path, asking: Asking, out: Path) -> Plan:
             whole = Plan([], [])
             for table in sorted(metadata):
                 split, (questions, notes) = table.parent.relative_to(folder), of_table(table, asking)
-                whole.questions.extend(replace(each, file=(split / each.file).as_posix()) if each.path else each for each in questions)
+                whole.questions.extend(
+                    replace(each, file=(split / each.file).as_posix()) if each.path else each for each in questions
+                )
                 whole.notes.extend(note for note in notes if note not in whole.notes)
             return _with_unused(whole, [path for _, path in media])
     plan = _of_files(media, asking)

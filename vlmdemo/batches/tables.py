@@ -53,7 +53,11 @@ class _Reader:
         # VLMEvalKit holds each picture once, and other rows give that row's index in its place.
         indexed = ((row.cells.get("index"), self._cell(row, "file")) for row in sheet.rows)
         self._pictures = {at: cell for at, cell in indexed if isinstance(at, str) and len(str(cell)) > 64}
-        self._by_index = "options" in self._roles and all(map(self._is_index, sheet.rows)) and not all(map(self._is_option, sheet.rows))
+        self._by_index = (
+            "options" in self._roles
+            and all(map(self._is_index, sheet.rows))
+            and not all(map(self._is_option, sheet.rows))
+        )
 
     def _is_index(self, row: Row) -> bool:
         return str(self._cell(row, "expected")).isdecimal()

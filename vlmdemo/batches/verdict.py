@@ -66,7 +66,9 @@ def _mean(each: Standing) -> float:
 def _tally(each: Standing) -> str:
     if set(each.right.values()) <= {0, 1} and not each.fields:
         return f"{sum(each.right.values()):.0f} of {len(each.right)} right"
-    return f"{_mean(each):.0%} of the fields right" if each.fields and not each.graded else f"a score of {_mean(each):.0%}"
+    return (
+        f"{_mean(each):.0%} of the fields right" if each.fields and not each.graded else f"a score of {_mean(each):.0%}"
+    )
 
 
 def _wins_and_losses(one: Standing, other: Standing) -> tuple[int, int]:

@@ -13,6 +13,7 @@ from vlmdemo.errors import UserError, first_line
 Line = tuple[int, list[Any]]  # its number, and its cells
 
 _LARGEST, _LARGEST_CONTENT = 400_000_000, 60_000_000  # bytes unpacked: in all, and once blank cells are out
+_MOST_CELLS, _LONGEST_MERGE = 250_000, 10_000
 _BLANK_CELL = re.compile(rb'<c r="[^<>/]*(?:/>|></c>)')
 _BLANK_ROW = re.compile(rb'<row r="[^<>/]*(?:/>|></row>)')
 _MERGED = re.compile(rb'<mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)" ?/>')
@@ -52,9 +53,16 @@ def _lean_sheet(part: Any) -> bytes:
 
     def narrowed(found: re.Match[bytes]) -> bytes:
         column, top, bottom = found[1], int(found[2]), int(found[3])
-        return b'<mergeCell ref="%b%d:%b%d"/>' % (column, top, column, max(min(bottom, last), top))
+        return b'<mergeCell ref="%b%d:%b%d"/>' % (
+            column,
+            top,
+            column,
+            max(min(bottom, last, top + _LONGEST_MERGE), top),
+        )
 
-    return _MERGED.sub(narrowed, sheet)
+    if sheet.count(b"<c ") > _MOST_CELLS:
+        raise ValueError(f"a sheet has over {_MOST_CELLS:,} cells, formulas that give nothing included")
+    return _MERGED.sub(narrowed, re.sub(rb"<hyperlink [^<>]*/>", b"", sheet))
 
 
 def _lines(sheet: Any, formulas: Any) -> list[Line]:

@@ -25,6 +25,11 @@ def adds_up(packet: av.Packet) -> bool:
     return 0 < at <= len(content) and not any(content[at:])  # zeros may pad it
 
 
+def is_blanked(packet: av.Packet) -> bool:
+    """H.264 and HEVC escape their zeros, so a long run of them is a part of the file that was lost."""
+    return packet.stream.codec_context.name in ("h264", "hevc") and bytes(64) in bytes(packet).rstrip(b"\0")
+
+
 def first_damage(container: InputContainer, stream: av.VideoStream) -> float | None:
     """By decoding it all. Before the first whole frame, a recording that began in mid-stream is not damaged."""
     stream.thread_type, stream.codec_context.options, begun = "NONE", {"err_detect": "explode"}, False

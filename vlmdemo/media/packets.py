@@ -9,7 +9,7 @@ import av
 from av.container import InputContainer
 from av.format import Flags
 
-from vlmdemo.media.damage import adds_up, has_lengths, seconds_of
+from vlmdemo.media.damage import adds_up, has_lengths, is_blanked, seconds_of
 from vlmdemo.media.items import Timeline
 from vlmdemo.media.reading import check_duration, still_alive
 from vlmdemo.settings import Settings
@@ -64,7 +64,9 @@ class Packets:
         framed = has_lengths(stream)
         for packet in demuxed(container, stream):
             if packet.size and not packet.is_discard:
-                if self.damaged_at is None and (packet.is_corrupt or (framed and not adds_up(packet))):
+                if self.damaged_at is None and (
+                    packet.is_corrupt or is_blanked(packet) or (framed and not adds_up(packet))
+                ):
                     self.damaged_at = seconds_of(packet)
                 self._add(packet)
                 so_far = (self._last[0] - self._stamps[0]) * self._tick if self._stamped else self._count / self._fps

@@ -12,7 +12,7 @@ from PIL import Image
 from vlmdemo.errors import UserError
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.pages import Pages, page_numbers
-from vlmdemo.media.pdf_contents import Structure, missing_text, scan_scale
+from vlmdemo.media.pdf_contents import Structure, missing_text, own_values, scan_scale
 from vlmdemo.media.reading import Found
 from vlmdemo.settings import Settings
 
@@ -50,7 +50,6 @@ def _open(path: Path) -> pypdfium2.PdfDocument:
         if "password" in str(error).lower():
             raise UserError(f"{path.name} is locked with a password. Save a copy without one.") from None
         raise
-    document.init_forms()  # or filled-in fields render empty
     return document
 
 
@@ -65,6 +64,9 @@ def _render(
 ) -> Image.Image:
     """The page, or else its `box` at that `size`."""
     with closing(_open(path)) as document:
+        with closing(document[index]) as page:
+            own_values(page)
+        document.init_forms()  # or filled-in fields render empty
         page, crop = document[index], [0.0] * 4
         if box:
             left, top, right, bottom = (at / whole[axis % 2] * page.get_size()[axis % 2] for axis, at in enumerate(box))

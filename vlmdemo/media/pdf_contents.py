@@ -1,12 +1,14 @@
 """What a PDF holds that drawing its pages at a fixed resolution would lose."""
 
+import ctypes
 import math
 from contextlib import closing, suppress
 from typing import IO, Any
 
 from pypdfium2 import raw
 
-_LEAST_SCAN = 0.5  # of the page's area, for its pictures to be taken for a scan
+_LEAST_SCAN, _LEAST_BARE_SCAN = 0.5, 0.03  # of the area, for pictures to be a scan: beside text, and with none
+_LEAST_APPEARANCE = 32  # bytes of UTF-16; fewer cannot draw any text
 _INVISIBLE = (3, 7)  # ways to render text, as in a scan's searchable layer
 
 _XFA = "This is an XFA form, whose content is not shown. Open it in Adobe Reader and print it to PDF."
@@ -24,13 +26,31 @@ class Structure:
             self._reader = PdfReader(file)
             catalog: Any = self._reader.root_object
             self.notes += [_PORTFOLIO] if "/Collection" in catalog else []
-            self.notes += [_XFA] if "/NeedsRendering" in catalog and catalog["/NeedsRendering"].value else []
+            form = catalog["/AcroForm"]
+            stated = "/NeedsRendering" in catalog and catalog["/NeedsRendering"].value
+            self.notes += [_XFA] if "/XFA" in form and (stated or "/Fields" not in form or not form["/Fields"]) else []
 
     def unit(self, index: int) -> float:
         """In points. Large drawings have more than 1."""
         with suppress(Exception):
             return min(max(float(self._reader.pages[index].user_unit), 0.01), 75_000)
         return 1
+
+
+def own_values(page: Any) -> None:
+    """Makes each text field show the value that it holds. The file itself is not changed."""
+    for at in range(raw.FPDFPage_GetAnnotCount(page)):
+        field = raw.FPDFPage_GetAnnot(page, at)
+        if (
+            raw.FPDFAnnot_GetSubtype(field) == raw.FPDF_ANNOT_WIDGET
+            and raw.FPDFAnnot_GetValueType(field, b"V") == raw.FPDF_OBJECT_STRING
+        ):
+            # Fields of one name share a value, and copies of a form that were merged have the same names.
+            name = ctypes.create_string_buffer(f"vlmdemo {at}\0".encode("utf-16-le"))
+            raw.FPDFAnnot_SetStringValue(field, b"T", ctypes.cast(name, raw.FPDF_WIDESTRING))
+            if raw.FPDFAnnot_GetAP(field, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL, None, 0) < _LEAST_APPEARANCE:
+                raw.FPDFAnnot_SetAP(field, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL, None)  # so that one is made
+        raw.FPDFPage_CloseAnnot(field)
 
 
 def scan_scale(page: Any) -> float:
@@ -42,9 +62,11 @@ def scan_scale(page: Any) -> float:
             matrix = matrix.multiply(outer.get_matrix())
         if area := abs(matrix.a * matrix.d - matrix.b * matrix.c):
             found.append((math.sqrt(math.prod(image.get_px_size()) / area), area))
-    covered = 0.0
+    texts = page.get_objects([raw.FPDF_PAGEOBJ_TEXT])
+    printed = any(raw.FPDFTextObj_GetTextRenderMode(each) not in _INVISIBLE for each in texts)
+    covered, least = 0.0, (_LEAST_SCAN if printed else _LEAST_BARE_SCAN) * math.prod(page.get_size())
     for scale, area in sorted(found, reverse=True):
-        if (covered := covered + area) >= _LEAST_SCAN * math.prod(page.get_size()):
+        if (covered := covered + area) >= least:
             return scale
     return 0
 
@@ -63,7 +85,11 @@ def missing_text(page: Any) -> list[str]:
         for each in borrowed:
             each.textpage, font = text, raw.FPDFTextObj_GetFont(each)
             letters = {letter for letter in each.extract() if letter.isalpha() and not letter.isascii()}
-            if not all(raw.FPDFFont_GetGlyphPath(font, ord(letter), 10) for letter in letters):
+            _, bottom, _, top = each.get_bounds()
+            flat = (
+                bottom == top and not each.extract().strip().isascii()
+            )  # where it is not even known which letters they are
+            if flat or not all(raw.FPDFFont_GetGlyphPath(font, ord(letter), 10) for letter in letters):
                 return [
                     f"Some text is missing: its font, {each.get_font().get_base_name()[:60]}, is neither in the file "
                     "nor on this machine. Embed the fonts, or install one for that script, such as Noto Sans CJK."

@@ -88,8 +88,9 @@ def _decode(path: Path, frame: int | None, _opening: str, rough: bool) -> tuple[
             with forgiving():
                 image.load()
             # The decoder leaves mid-grey what it had no bytes for.
-            above = image.convert("L").crop((0, 0, image.width, max(image.height - max(16, image.height // 50), 1)))
-            if above.crop((0, above.height - 1, *above.size)).getextrema() == (128, 128):
+            row = max(image.height - max(16, image.height // 50), 1)
+            bands = image.crop((0, row - 1, image.width, row)).split()
+            if all(set(band.tobytes()) <= {127, 128} for band in bands):
                 raise
         with forgiving():
             picture, size, notes = _read(path, frame, rough)

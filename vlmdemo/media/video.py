@@ -127,10 +127,10 @@ def _video_streams(container: InputContainer) -> list[av.VideoStream]:
     return [each for each in container.streams.video if not each.disposition & Disposition.attached_pic]
 
 
-def _importance(stream: av.VideoStream) -> tuple[bool, float]:
-    """Many muxers mark the first stream as the default, so that decides only among those of a like size."""
+def _importance(stream: av.VideoStream) -> tuple[bool, int, bool]:
+    """Many muxers mark the first stream as the default, so that decides only among those of one size."""
     area = stream.width * stream.height if stream.codec_context else 0
-    return stream.frames != 1, area * (2.5 if stream.disposition & Disposition.default else 1)
+    return stream.frames != 1, area, bool(stream.disposition & Disposition.default)
 
 
 def _decoded(

@@ -116,7 +116,9 @@ def final_yes_no(text: str, question: str = "") -> str:
     if _UNSURE.search(sentence):
         return ""
     # "A dog with no collar" denies the collar alone.
-    if _DENIES.search(max(re.split(r",? (?:with|but|and|who|which) ", sentence), key=lambda each: len(topic(each) & about))):
+    if _DENIES.search(
+        max(re.split(r",? (?:with|but|and|who|which) ", sentence), key=lambda each: len(topic(each) & about))
+    ):
         return "no"
     affirms = about <= topic(sentence) if about else re.match(r"(?:there|it) (?:is|are)\b", sentence)
     return "yes" if affirms else ""

@@ -76,7 +76,13 @@ def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: 
         then = next(iter(amounts(sentence[amount.end :])), None)
         dated = bool(then and then.value in asked and sentence[amount.end :].startswith(" in "))
         fits = bool(year) == ("year" in about)
-        return fits, dated, before.endswith("total of "), _relevance(sentence[start:end], about), bool(_STATES.search(before))
+        return (
+            fits,
+            dated,
+            before.endswith("total of "),
+            _relevance(sentence[start:end], about),
+            bool(_STATES.search(before)),
+        )
 
     taken = found[0] if leading else max(found, key=rank)
     for other in found:

@@ -77,7 +77,9 @@ def _same(text: str, wanted: str) -> bool:
     if word := as_yes_no(wanted):
         return as_yes_no(text) == word
     ruling = rule_on(text, wanted)
-    return ruling.right or (ruling.rule == "text" and not re.search(r"\d[.,]\d", text + wanted) and _key(text) == _key(wanted))
+    return ruling.right or (
+        ruling.rule == "text" and not re.search(r"\d[.,]\d", text + wanted) and _key(text) == _key(wanted)
+    )
 
 
 def _key(name: str) -> str:

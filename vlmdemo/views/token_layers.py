@@ -15,7 +15,7 @@ _TOP_SHARE = 0.01  # of the cells saturate, or a single sink token would leave a
 
 
 def pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
-    groups = _groups(kept or b"", layout)
+    groups = _groups(kept, layout) if kept else []
     values = ["".join("0" if stayed else "1" for stayed in group) for group in groups]
     shapes = [{"kind": "cells", **edges(layout.grids[0]), "values": values}] if kept else []
     return layer("Dropped tokens", "area", "#6b7280", shapes, ramp=["#00000000", "#6b7280e6"], dropped=True)

@@ -26,7 +26,13 @@ from vlmdemo.ui.server.callers import Callers
 
 _LARGEST_BODY = 100_000_000
 _STATUSES: dict[type, int] = {Busy: 429, ServerFailure: 502}
-_TYPES = {502: "server_error", 401: "authentication_error", 403: "permission_error", 429: "rate_limit_error", 500: "server_error"}
+_TYPES = {
+    502: "server_error",
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+}
 
 log = logging.getLogger(__name__)
 
