@@ -162,6 +162,8 @@ def test_the_first_screen_names_the_families_and_suits_the_model(visit, url, tin
     phone = visit(url, 360, 740)
     expect(phone.box).to_be_in_viewport(ratio=1)
     expect(phone.page.locator("#showcase img").last).to_be_in_viewport()
+    phone.open_tab("Compare")
+    expect(phone.page.locator("#compare-message textarea")).to_be_in_viewport()
     phone.open_tab("Tiles")
     phone.page.locator("#lineup vlm-viewer").nth(3).scroll_into_view_if_needed()
     expect(phone.page.locator("#lineup-budget")).to_be_in_viewport(ratio=0.9)

@@ -84,8 +84,9 @@ def test_a_blind_vote(visit, url, script, tmp_path):
     expect(me.page.locator(".editor .letter")).to_have_count(0)
     comparing.ask("Who?", CAT)
     expect(comparing.cells).to_have_text(
-        [re.compile(rf"^\s*{letter}\s*Reasoning\s*I am \[name\]\.\s*$") for letter in "AB"]
+        [re.compile(rf"^\s*{letter}\s*Reasoning\s*I am \[name\]\.\s*More\s*$") for letter in "AB"]
     )
+    expect(comparing.cells.get_by_role("button")).to_have_count(0)
     assert not re.search("(?i)qwen|molmo|float32", comparing.view.inner_html())
     expect(me.page.get_by_label("Budget of column 1")).to_have_count(0)
     me.page.get_by_role("button", name="B is better").dblclick(delay=80)

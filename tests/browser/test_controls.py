@@ -56,7 +56,8 @@ def fill(me, values, suffix=""):
 
 def switch_on(me, suffix=""):
     for label in ("Trim margins", "Always look closer"):
-        me.page.get_by_role("checkbox", name=label + suffix, exact=True).check()
+        (switch := me.page.get_by_role("checkbox", name=label + suffix, exact=True)).click()
+        expect(switch).to_be_checked()
         me.page.wait_for_timeout(300 if suffix else 0)
 
 
@@ -68,8 +69,10 @@ def set_column_and_options(me, model):
     tab.get_by_text("Trim, closer look and sampling").first.click()
     fill(me, COLUMN, " of column 1")
     switch_on(me, " in column 1")
+    tab.get_by_text("Own prompt").first.click()
+    fill(me, {"Prompt": "Say {prompt}", "System prompt": "One\nTwo"}, " of column 1")
     tab.get_by_text("Settings for all columns").click()
-    fill(me, OPTIONS)
+    fill(me, OPTIONS | {"Fields": "a, b"})
     switch_on(me)
 
 
@@ -99,7 +102,7 @@ def test_chat(visit, url, script, tiny_model, tmp_path):
     me.page.get_by_label("4-bit").check()
     me.budget(200)
     me.page.locator("#pruning input[type=number]").fill("0.5")
-    fill(me, OPTIONS)
+    fill(me, OPTIONS | {"Fields": "a, b"})
     switch_on(me)
     stored = settle(me)
     saved = me.downloaded(me.page.get_by_role("link", name="Save"), tmp_path)
@@ -149,7 +152,10 @@ def test_batch(visit, url, tiny_model):
     me.page.get_by_text("Settings for all columns").click()
     me.page.locator("#batch-files input[type=file]").set_input_files(PDF)
     set_column_and_options(me, tiny_model("molmo2"))
-    fill(me, {"Prompts, one a line": "One\nTwo"})
+    fill(me, {"Prompts, one a line": "One\nTwo", "Sample": "3", "Encoding": "cp1250"})
+    for label, option in (("Task", "Read text"), ("Score", "ANLS")):
+        me.page.get_by_role("combobox", name=label).click()
+        me.page.get_by_role("option", name=option).click()
     assert_all_were_set(untouched, wanted := settle(me))
     assert_they_last(me, "Batch", wanted, "Settings for all columns")
     other = visit(me.page.url)
