@@ -9,6 +9,7 @@ from starlette.routing import Route
 
 from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.scheduler import RUNNING_PER_VISITOR
 from vlmdemo.errors import UserError
 from vlmdemo.history.history import History
 from vlmdemo.media.isolation import warm_up
@@ -44,7 +45,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]
     """With the routes that are not Gradio's."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
-    callers = Callers(settings.max_queue + engine.most_at_once)
+    callers = Callers(settings.max_queue + RUNNING_PER_VISITOR)
     history = History(settings, uploads.results, uploads.place_for, picker.find)
     services = Services(settings, engine, picker, history, Visitors(settings))
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
