@@ -1,5 +1,6 @@
 """Several projections of one input as a single product."""
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
@@ -53,7 +54,7 @@ def _packed(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
 def _has_plain_blocks(part: Any) -> bool:
     """Scales that are quantized themselves have an offset for each layer, so they cannot be joined."""
     state = part.weight.quant_state
-    return not state.nested and state.shape.numel() % state.blocksize == 0
+    return not state.nested and math.prod(state.shape) % state.blocksize == 0
 
 
 def _four_bit(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
