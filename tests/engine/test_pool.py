@@ -51,7 +51,7 @@ def test_each_precision_is_a_model_of_its_own(tiny_model):
 
 
 @pytest.mark.weights
-def test_memory_is_really_returned():
+def test_memory_is_really_returned(whole_weights):
     engine, process = Engine(Settings(device="cpu", memory_gb=3.5)), psutil.Process()
     large = ask(engine, SMOLVLM_500M, user("Hi"), max_new_tokens=1).started.weights_bytes
     gc.collect()

@@ -10,6 +10,7 @@ from tests.engine.test_adapters import EVERY_PROJECTION, write_adapter
 from tests.pretend_gpu import scenarios
 from tests.pretend_gpu.cuda import L4, T4
 from tests.support import CAT, ask, token_ids, user
+from vlmdemo.checkpoints import resolve
 from vlmdemo.settings import ModelEntry
 
 pytestmark = [pytest.mark.pretend_gpu, pytest.mark.quick("qwen3_vl")]
@@ -53,7 +54,8 @@ def test_an_adapter(on_gpu, tiny_model, tmp_path, name, four_bit):
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_a_model_spread_over_two_gpus(on_gpu, engine, tiny_model, name):
     expected = ask(engine, tiny_model(name), user("What?", CAT), budget=64)
-    machine = {"count": 2, "free_bytes": int(expected.started.weights_bytes * 0.9), "dtype": "float32"}
+    in_float32 = engine.pool.weights_bytes(resolve(tiny_model(name)), False)  # a CPU holds less, in 16 bits
+    machine = {"count": 2, "free_bytes": int(in_float32 * 0.9), "dtype": "float32"}
     answer, devices = on_gpu(scenarios.answer, tiny_model(name), **machine)
     assert (token_ids(answer), devices) == (token_ids(expected), {"cuda:0", "cuda:1"})
 

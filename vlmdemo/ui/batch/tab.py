@@ -172,8 +172,12 @@ def _scoring_fields() -> dict[str, Any]:
         return {
             "task": gr.Dropdown(tasks, value="", label="Task", info="The prompt names the object", min_width=150),
             "metric": gr.Dropdown(metrics, value="", label="Score", info="Or a benchmark’s own", min_width=150),
-            "limit": gr.Textbox("", label="Sample", max_lines=1, info="Questions, taken evenly", placeholder="All", min_width=150),
-            "encoding": gr.Textbox("", label="Encoding", max_lines=1, info="Of the table", placeholder="Unicode", min_width=150),
+            "limit": gr.Textbox(
+                "", label="Sample", max_lines=1, info="Questions, taken evenly", placeholder="All", min_width=150
+            ),
+            "encoding": gr.Textbox(
+                "", label="Encoding", max_lines=1, info="Of the table", placeholder="Unicode", min_width=150
+            ),
         }
 
 
