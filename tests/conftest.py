@@ -122,7 +122,13 @@ def clip_path(tmp_path_factory):
 
 
 @pytest.fixture
-def logits(monkeypatch):
+def steady_threads(monkeypatch):
+    """Rounding differs with the number of threads, which otherwise follows the machine's load."""
+    monkeypatch.setattr("vlmdemo.engine.local.cores.Cores.adjust", lambda self: None)
+
+
+@pytest.fixture
+def logits(monkeypatch, steady_threads):
     """Collects the logits of every token that the engine chooses; calling it takes them."""
     import torch
 

@@ -1,8 +1,11 @@
 import pytest
 import torch
 
+from tests.support import ask, user
+from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import cores
 from vlmdemo.engine.local.devices import Device
+from vlmdemo.settings import Settings
 
 
 @pytest.mark.parametrize(
@@ -29,3 +32,15 @@ def test_threads_follow_the_free_cores(monkeypatch, tmp_path, count, usual, quot
             watcher.adjust()
             chosen.append(machine["threads"])
     assert (chosen, machine["threads"]) == (expected, usual)
+
+
+@pytest.mark.parametrize(("max_running", "adjusts"), [(1, False), (2, True)])
+def test_one_at_a_time_keeps_the_threads_so_that_answers_repeat_exactly(tiny_model, monkeypatch, max_running, adjusts):
+    """MKL's products round differently with another number of threads."""
+    asked = []
+    monkeypatch.setattr(cores, "_WINDOW_S", -1)
+    monkeypatch.setattr(cores, "_others_s", lambda: asked.append(True) or 0)
+    engine = Engine(Settings(device="cpu", max_running=max_running))
+    asked.clear()
+    assert ask(engine, tiny_model("isaac"), user("Hi")).tokens
+    assert bool(asked) == adjusts

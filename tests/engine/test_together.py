@@ -66,7 +66,7 @@ class ByHand:
 
 
 @pytest.fixture
-def logits_by_seed(monkeypatch):
+def logits_by_seed(monkeypatch, steady_threads):
     seen, choose = defaultdict(list), Sampler.__call__
     monkeypatch.setattr(
         Sampler, "__call__", lambda self, row: (seen[self.seed].append(row.clone()), choose(self, row))[1]

@@ -120,8 +120,8 @@ def test_special_strings_stay_text(engine, tiny_model, name):
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
-def test_nf4_quantizes_the_language_model_and_nothing_else(nf4, tiny_model, clip_path, name):
-    full = ask(nf4, tiny_model(name), user("What?", CAT))
+def test_nf4_quantizes_the_language_model_and_nothing_else(nf4, whole_weights, tiny_model, clip_path, name):
+    full = ask(whole_weights, tiny_model(name), user("What?", CAT))
     small = ask(nf4, tiny_model(name), user("What?", CAT), four_bit=True)
     network = loaded(nf4).network
     quantized = {module for module in network.model.modules() if isinstance(module, Linear4bit)}

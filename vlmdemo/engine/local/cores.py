@@ -22,7 +22,9 @@ _QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 class Cores:
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: Device, steady: bool = False) -> None:
+        """`steady` keeps one number of threads, since rounding can differ with it."""
+        self._steady = steady
         self._applies, self._most, self._free = device.kind == "cpu", 1, math.inf
         self._sample = monotonic(), _others_s()
 
@@ -41,7 +43,7 @@ class Cores:
         if not self._applies:
             return
         (then, before), now = self._sample, monotonic()
-        if now - then > _WINDOW_S:
+        if now - then > _WINDOW_S and not self._steady:
             self._sample = now, _others_s()
             self._free = len(_usable()) - math.ceil((self._sample[1] - before) / (now - then) - _IGNORED)
         if (threads := int(max(min(self._most, self._free), 1))) != torch.get_num_threads():

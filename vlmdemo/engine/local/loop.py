@@ -33,7 +33,8 @@ _SILENT_S = 1.5  # a caller can stop only between events
 
 class DeviceLoop:
     def __init__(self, pool: Pool, settings: Settings) -> None:
-        self._pool, self._scheduler, self._cores = pool, Scheduler(pool, settings), Cores(pool.device)
+        self._pool, self._scheduler = pool, Scheduler(pool, settings)
+        self._cores = Cores(pool.device, steady=settings.max_running == 1)
         # Calls for the loop's thread to make, or None to wake it. No lock: the garbage collector closes streams too.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None  # while there is any job
