@@ -11,7 +11,7 @@ WORKDIR /source
 COPY requirements.txt .
 RUN pip install --no-cache-dir -r requirements.txt
 COPY pyproject.toml README.md LICENSE ./
-COPY assets/examples assets/examples
+COPY assets assets
 COPY docs docs
 COPY vlmdemo vlmdemo
 RUN pip install --no-cache-dir . && useradd --create-home vlmdemo && install -d -o vlmdemo /data

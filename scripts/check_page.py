@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import timeit
 from pathlib import Path
 from statistics import median
 
@@ -22,8 +23,8 @@ from tests.serving import serving
 from tests.support import CAT
 
 QUESTION, TOKENS, RUNS = "Describe this image in detail.", 200, 5
-DRAWN = """() => new Promise((done) => {
-  const look = () => document.querySelector("#tiles vlm-viewer[aria-busy=false]") ? done() : setTimeout(look, 10);
+APPEARS = """(selector) => new Promise((done) => {
+  const look = () => document.querySelector(selector) ? done() : setTimeout(look, 10);
   look();
 })"""
 
@@ -50,20 +51,21 @@ def speeds(me: Visitor, four_bit: bool) -> tuple[float, float]:
     return median(page), median(terminal)
 
 
-def tile_delay(me: Visitor, photo: Path) -> float:
-    began = time.perf_counter()
+def tile_delays(me: Visitor, photo: Path) -> list[float]:
+    """Until the tiles and their cost show, and until the pixels that the model gets have come too."""
+    began, delays = time.perf_counter(), []
     me.page.locator("#message input[type=file]").set_input_files(photo)
-    me.page.evaluate(DRAWN)
-    return time.perf_counter() - began
+    for selector in ("#tiles vlm-viewer[aria-busy]", "#tiles vlm-viewer[aria-busy=false]"):
+        me.page.evaluate(APPEARS, selector)
+        delays.append(time.perf_counter() - began)
+    return delays
 
 
 def main(folder: Path) -> None:
     photos = [folder / f"{run}.jpg" for run in range(RUNS)]
     for run, photo in enumerate(photos):
         Image.open(CAT).convert("RGB").resize((4032, 3024)).save(photo, quality=90 + run)
-    began = time.perf_counter()
-    vlmdemo("inspect", photos[0])
-    print(f"inspect: {time.perf_counter() - began:.2f} s")
+    print(f"inspect: {median(timeit.repeat(lambda: vlmdemo('inspect', photos[0]), number=1, repeat=RUNS)):.2f} s")
     with serving(folder / "log") as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium())
 
@@ -78,7 +80,9 @@ def main(folder: Path) -> None:
         for four_bit in (False, True):
             page, terminal = speeds(visit(), four_bit)
             print(f"4-bit {four_bit}: page {page:.1f}, command line {terminal:.1f} tokens/s ({page / terminal:.2f})")
-        print("tile view:", ", ".join(f"{tile_delay(visit(), photo):.2f} s" for photo in photos))
+        delays = zip(*(tile_delays(visit(), photo) for photo in photos), strict=True)
+        for name, seconds in zip(("tile view", "as received"), delays, strict=True):
+            print(f"{name}: {median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
 
 
 if __name__ == "__main__":

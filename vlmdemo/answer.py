@@ -1,8 +1,10 @@
 """The events that make up an answer, and the answer they add up to. All of it is picklable."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Media
 from vlmdemo.notes import Note
@@ -51,6 +53,11 @@ class Started:
     def remote(self) -> bool:
         return self.precision == REMOTE
 
+    @property
+    def four_bit_method(self) -> str | None:
+        """As the setting of that name would give it again."""
+        return {"4bit-int4": "int4", "4bit-nf4": "nf4"}.get(self.precision)
+
 
 @dataclass(frozen=True)
 class Token:
@@ -72,6 +79,11 @@ class Attention:
 
     weights: tuple[tuple[float, ...], ...]
     neutral: tuple[tuple[float, ...], ...] = ()  # the same for a neutral prompt, where that was asked for
+
+    def check_fits(self, visuals: Sequence[Visual]) -> None:
+        """A saved answer may be from other weights or settings than those that are here."""
+        if list(map(len, self.weights)) != [visual.layout.visual_tokens for visual in visuals]:
+            raise UserError("The model here cuts the input differently from the one that answered. Retry first.")
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,10 @@ import hashlib
 from functools import cache
 from pathlib import Path
 
-_IN_WHEEL = Path(__file__).parent / "examples"
-FOLDER = _IN_WHEEL if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "assets" / "examples"
-MANUAL = _IN_WHEEL.with_name("manual") if _IN_WHEEL.is_dir() else Path(__file__).parents[1] / "docs"
+_PACKAGE = Path(__file__).parent
+_ROOT = _PACKAGE if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent  # in a wheel, or in a checkout
+ASSETS, MANUAL = _ROOT / "assets", _ROOT / "docs"
+FOLDER = ASSETS / "examples"
 
 
 @cache

@@ -47,3 +47,18 @@ def test_the_notebooks_commands_are_valid(monkeypatch):
     commands = [line for cell in cells for line in cell["source"] if line.startswith("!vlmdemo ")]
     (doctor, _), (serve, settings) = (parse(line.replace("vlmdemo-source/", "").split()[1:]) for line in commands)
     assert (doctor.command, serve.command, settings.share, len(settings.listed)) == ("doctor", "serve", True, 3)
+
+
+def test_every_link_in_the_docs_leads_somewhere():
+    def anchors(path):
+        headings = re.findall(r"^#+ (.+)", path.read_text(), re.MULTILINE)
+        return {re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings}
+
+    broken = []
+    for page in [*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")]:
+        for link in re.findall(r"\]\((?!https?:)([^)]+)\)", page.read_text()):
+            name, _, anchor = link.partition("#")
+            target = page.parent / name if name else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append((page.name, link))
+    assert broken == []

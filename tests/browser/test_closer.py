@@ -112,7 +112,7 @@ def test_the_shrink_warning_leads_to_a_trim_and_a_budget(me, tmp_path):
     me.attach(tmp_path / "scan.png")
     expect(me.tiles.locator(".warn")).to_contain_text("Shrunk 4.")
     expect(me.tiles.locator(".cures button")).to_have_text(
-        [re.compile(rf"{name}.*\d tokens") for name in ("Trim the margins, 9", "Choose a region", "Budget")]
+        [re.compile(rf"{name}.*\d tokens") for name in (r"Trim the margins \(9", "Choose a region", "Budget")]
     )
     me.tiles.get_by_role("button", name="Trim the margins").click()
     expect(me.tiles).to_contain_text("Trimmed: blank margins were 9")

@@ -35,7 +35,7 @@ def test_inspect_covers_the_catalog_with_nothing_downloaded_and_without_torch(fa
     assert all(line["visual_tokens"] > 0 for line in lines)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "PIL" in imported
-    assert not imported & {"torch", "transformers", "gradio"}
+    assert not imported & {"torch", "transformers", "gradio", "numpy"}
 
 
 def test_inspect_an_image(run):

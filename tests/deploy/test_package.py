@@ -42,7 +42,7 @@ def test_an_installed_copy_serves_the_page_and_answers(kind, tmp_path, monkeypat
         assert "#masthead" in config.json()["css"]
         assert httpx.get(f"{address}/favicon.ico").status_code == 200
         assert config.text.count("data:image/jpeg") >= 6  # the examples' cards
-        (clip,) = (tmp_path / "env").glob("lib/*/site-packages/vlmdemo/examples/ball.mp4")
+        (clip,) = (tmp_path / "env").glob("lib/*/site-packages/vlmdemo/assets/examples/ball.mp4")
         assert httpx.get(f"{address}/gradio_api/file={clip}").status_code == 200  # so it is this copy that runs
         client = Client(address, verbose=False, analytics_enabled=False)
         answer = client.predict(

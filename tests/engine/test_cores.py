@@ -20,7 +20,7 @@ def test_threads_follow_the_free_cores(monkeypatch, tmp_path, count, usual, quot
     machine = {"now": 0, "others": 0, "threads": usual}
     (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
     monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setattr(cores, "_usable", lambda: set(range(count)))
+    monkeypatch.setattr(cores, "usable_cores", lambda: set(range(count)))
     monkeypatch.setattr(cores, "_others_s", lambda: machine["others"])
     monkeypatch.setattr(cores, "monotonic", lambda: machine["now"])
     monkeypatch.setattr(torch, "get_num_threads", lambda: machine["threads"])

@@ -5,6 +5,7 @@ import json
 import random
 import struct
 from itertools import pairwise
+from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -14,6 +15,8 @@ from PIL import Image, ImageDraw
 from tests.support import DATA, assert_quadrants, noise, quadrants, quartered, write_clip
 from vlmdemo.errors import UserError
 from vlmdemo.media import open_media
+from vlmdemo.media.video import open_video
+from vlmdemo.settings import Settings
 
 REPORTED = DATA / "reported"
 CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))
@@ -142,3 +145,44 @@ def test_a_damaged_spot_is_noted(tmp_path):
     content[packet.pos : packet.pos + packet.size] = random.Random(0).randbytes(packet.size)
     (tmp_path / "b.mp4").write_bytes(content)
     assert "damaged near" in opened(tmp_path / "b.mp4")[2]
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mov", "mjpeg"), ("a.mkv", "libx265"), ("a.mkv", "libx264")])
+def test_interlacing_that_only_the_container_states(tmp_path, name, codec):
+    combed = np.full((96, 128, 3), 30, np.uint8)
+    combed[::2, 32:96] = 220
+    with av.open(tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, 25, width=128, height=96)
+        stream.pix_fmt, stream.codec_context.field_order = "yuvj420p" if codec == "mjpeg" else "yuv420p", 2
+        for _ in range(3):
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(combed)))
+        container.mux(stream.encode())
+    _, image, notes = opened(tmp_path / name)
+    rows = np.asarray(image.convert("L"), float)
+    assert abs(rows[40] - rows[41]).max() < 40
+    assert "Interlaced" in notes
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.webm", "libvpx"), ("a.mkv", "libx264")])
+def test_packets_that_are_lost_are_noted_in_a_clip_too_long_to_decode(tmp_path, monkeypatch, name, codec):
+    monkeypatch.setattr("vlmdemo.media.video._MOST_CHECKED_PIXELS", 0)
+    with av.open(path := tmp_path / name, "w") as container:
+        stream = container.add_stream(codec, 10, {"g": "5"}, width=128, height=96)
+        for at in range(200):
+            container.mux(stream.encode(av.VideoFrame.from_image(noise((128, 96)).rotate(at))))
+        container.mux(stream.encode())
+    assert open_video(path, Settings()).notes == ()
+    content = path.read_bytes()
+    half, lost = len(content) // 2, len(content) // 20
+    path.write_bytes(content[:half] + random.Random(0).randbytes(lost) + content[half + lost :])
+    assert "damaged near" in " ".join(open_video(path, Settings()).notes)
+
+
+def test_an_avi_that_was_written_to_a_pipe_has_its_true_length(tmp_path):
+    with (tmp_path / "a.avi").open("wb") as file, av.open(SimpleNamespace(write=file.write), "w", "avi") as container:
+        stream = container.add_stream("mpeg4", 10, width=128, height=96)
+        for _ in range(20):
+            container.mux(stream.encode(av.VideoFrame.from_image(noise((128, 96)))))
+        container.mux(stream.encode())
+    clip, _, notes = opened(tmp_path / "a.avi")
+    assert (clip.timeline.duration, notes) == (2, "")

@@ -1,3 +1,4 @@
+import re
 from itertools import islice
 
 import httpx
@@ -8,7 +9,7 @@ from gradio_client.exceptions import AppError
 
 from tests.server.test_guards import call
 from tests.serving import eventually, serving
-from tests.support import CAT, COFFEE, DATA, SMOLVLM, ask, assistant, token_ids, user
+from tests.support import CAT, COFFEE, DATA, ROOT, SMOLVLM, ask, assistant, token_ids, user
 
 ENDLESS = {"max_new_tokens": 30_000, "api_name": "/chat"}
 
@@ -152,5 +153,12 @@ def test_a_plain_http_call_may_leave_out_the_arguments_that_came_later(server):
 
 
 def test_the_manual_is_served_with_its_anchors(server):
-    assert '<h2 id="the-budget">' in httpx.get(f"{server}/manual/page.md").text
+    assert '<h2 id="the-budget">' in httpx.get(f"{server}/manual/options.md").text
     assert httpx.get(f"{server}/manual/missing.md").status_code == 404
+
+
+def test_the_manual_shows_every_picture_that_the_docs_have(server):
+    for page in (ROOT / "docs").glob("*.md"):
+        sources = re.findall(r'<img src="([^"]+)"', httpx.get(f"{server}/manual/{page.name}").text)
+        kinds = [httpx.get(f"{server}/manual/{source}").headers["content-type"][:6] for source in sources]
+        assert kinds == ["image/"] * page.read_text().count("![")

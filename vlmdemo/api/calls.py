@@ -40,12 +40,8 @@ def typed(function: Any, **given: Any) -> dict[str, Any]:
 def options_of(given: Mapping[str, Any]) -> Options:
     """From a function's arguments. Those that are no options are ignored."""
     options = {each.name: given[each.name] for each in fields(Options) if each.name in given}
-    for name in (
-        "pruning",
-        "trim",
-        "closer",
-        "fields",
-    ):  # which an endpoint gets as None from a client that leaves them out
+    # An endpoint gets None for these from a client that leaves them out.
+    for name in ("pruning", "trim", "closer", "fields"):
         if name in options and options[name] is None:
             del options[name]
     if isinstance(shape := options.get("fields"), dict):

@@ -13,9 +13,8 @@ def word_diff(one: str, other: str) -> tuple[str, float]:
     parts = []
     for change, start, end, other_start, other_end in matcher.get_opcodes():
         gone, come = escape("".join(left[start:end])), escape("".join(right[other_start:other_end]))
-        parts.append(
-            come
-            if change == "equal"
-            else (f"<del>{gone}</del>" if gone else "") + (f"<ins>{come}</ins>" if come else "")
-        )
+        if change == "equal":
+            parts.append(come)
+        else:
+            parts += [f"<{tag}>{words}</{tag}>" for tag, words in (("del", gone), ("ins", come)) if words]
     return "".join(parts), matcher.ratio()

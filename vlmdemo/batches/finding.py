@@ -31,9 +31,8 @@ def beside(folder: Path) -> Finder:
                 path /= part
                 continue
             # Benchmarks give a bare name or an id, and keep the pictures in a folder beside the table.
-            alike = listing(path, 1).get(_folded(part)) or listing(path, 1 if parts[1:] else _DEEPEST).get(
-                _folded(part), []
-            )
+            name, depth = _folded(part), 1 if parts[1:] else _DEEPEST
+            alike = listing(path, 1).get(name) or listing(path, depth).get(name, [])
             if not alike:
                 raise UserError(f"there is no file {file}. Paths are relative to the table's folder.")
             if alike[1:]:
@@ -51,15 +50,10 @@ def among(uploads: Sequence[Path]) -> Finder:
 
     def find(file: str) -> Path:
         name = _folded(PurePosixPath(file).name)
-        found = (
-            [path for path in uploads if _folded(path.name) == name]
-            or [
-                path
-                for path in uploads
-                if _letters(path.name) == _letters(name)  # an upload's name loses some signs
-            ]
-            or [path for path in uploads if _folded(path.stem) == name]
-        )
+        found = [path for path in uploads if _folded(path.name) == name]
+        # An upload's name loses some signs, and a benchmark may leave out the suffix.
+        found = found or [path for path in uploads if _letters(path.name) == _letters(name)]
+        found = found or [path for path in uploads if _folded(path.stem) == name]
         if not found:
             raise UserError(f"{file} was not uploaded. Upload it together with the table.")
         if len(found) > 1 or claimed.setdefault(found[0], _folded(file)) != _folded(file):

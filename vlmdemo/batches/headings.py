@@ -9,18 +9,8 @@ from vlmdemo.errors import UserError
 # Where a table has several names for one thing, the first wins.
 NAMES = {
     "file": (
-        "file",
-        "files",
-        "file_name",
-        "file_path",
-        "decoded_image",
-        "image",
-        "path",
-        "image_path",
-        "imgname",
-        "image_name",
-        "img",
-        "image_id",
+        *("file", "files", "file_name", "file_path", "decoded_image", "image", "path", "image_path", "imgname"),
+        *("image_name", "img", "image_id"),
     ),
     "prompt": ("prompt", "prompts", "question", "query", "instruction"),
     "expected": (
@@ -56,7 +46,9 @@ def roles(headings: Sequence[str], fields: Sequence[str], has_prompts: bool, has
     free, found = list(headings), dict[str, str]()
 
     def take(role: str, names: Sequence[str]) -> None:
-        for name in () if role in found else names:
+        if role in found:
+            return
+        for name in names:
             alike = [each for each in free if bare(each) == bare(name)]
             if len(alike) > 1:
                 raise UserError(f"has two columns that mean {role!r}. Remove or rename one.")
@@ -77,14 +69,16 @@ def roles(headings: Sequence[str], fields: Sequence[str], has_prompts: bool, has
     take("prompt", NAMES["prompt"])
     if has_task:
         take("places", NAMES["places"])
-        for corner in CORNERS if has(CORNERS) else ():
+    if has_task and has(CORNERS):
+        for corner in CORNERS:
             take(corner, [corner])
     if found.keys() & {"places", *CORNERS}:
         take("prompt", _OBJECT)
     elif not any(role.startswith("field ") for role in found):
         take("expected", NAMES["expected"])
-    for letter in LETTERS if has(LETTERS[:2]) else ():
-        take(letter, [letter])
+    if has(LETTERS[:2]):
+        for letter in LETTERS:
+            take(letter, [letter])
     for role in ("conversation", "page", "region", "span", *(() if "A" in found else ["options"])):
         take(role, NAMES[role])
     if found.keys() & {"A", "options"}:

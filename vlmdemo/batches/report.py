@@ -6,7 +6,7 @@ reads only when their row is shown, so it opens quickly however many there are.
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from html import escape
 from itertools import groupby
@@ -16,9 +16,9 @@ from typing import IO, Any, NamedTuple
 from vlmdemo.batches.results import REPORT, VERSION, Line, Results, cut_in_reasoning, visual_tokens
 from vlmdemo.batches.scores import Standing
 from vlmdemo.batches.standings import standings_html
-from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.chat.stored import Find
 from vlmdemo.errors import UserError
-from vlmdemo.families.geometry import spread
+from vlmdemo.families.geometry import evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.fields import leaves, shown
@@ -42,7 +42,6 @@ _SIDES = 320, 1400
 _MOST_FRAMES, _MOST_MARKED_FRAMES, _FRAME_SIDE = 8, 16, 480
 
 Cell = tuple[Line, Media | None]
-Find = Callable[[str], Checkpoint | None]
 
 
 class About(NamedTuple):
@@ -150,8 +149,11 @@ def _shown(expected: str) -> str:
 def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: Find) -> dict[str, Any]:
     if "text" not in line:
         return {"error": line["error"], "score": line.get("correct")}
-    facts = [f"{line['seconds']:.1f} s", plural(visual_tokens(line), "visual token")][: 2 if visual_tokens(line) else 1]
-    facts += [] if line.get("cost") is None else [show_money(line["cost"])]
+    facts = [f"{line['seconds']:.1f} s"]
+    if tokens := visual_tokens(line):
+        facts.append(plural(tokens, "visual token"))
+    if line.get("cost") is not None:
+        facts.append(show_money(line["cost"]))
     if closer := line.get("closer"):
         facts.append("first answer kept" if closer["kept"] is None else f"at first: {closer['first_text'][:200]}")
     if cut_in_reasoning(line):
@@ -190,12 +192,9 @@ def _fields(line: Line) -> list[dict[str, Any]]:
 
 
 def _with_few_frames(visual: Visual, marked: list[float]) -> Visual:
-    def some(indices: Sequence[int], most: int) -> set[int]:
-        return {indices[round(at)] for at in spread(0, len(indices) - 1, min(len(indices), most))} if indices else set()
-
     layout, timeline = visual.layout, visual.layout.timeline
     at_marks = sorted({min(round(time * timeline.fps), timeline.count - 1) for time in marked})
-    frames = some(layout.frames, _MOST_FRAMES) | some(at_marks, _MOST_MARKED_FRAMES)
+    frames = {*evenly(layout.frames, _MOST_FRAMES), *evenly(at_marks, _MOST_MARKED_FRAMES)}
     return replace(visual, layout=replace(layout, frames=tuple(sorted(frames)), frames_per_group=1))
 
 

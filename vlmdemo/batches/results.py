@@ -66,8 +66,9 @@ class Results:
 
     def finished(self) -> list[Line]:
         """Every answer ever written here, oldest first."""
-        for name in () if (self.folder / RESULTS).exists() or (self.folder / EARLIER).exists() else (TABLE, REPORT):
-            if (self.folder / name).exists():
+        is_ours = (self.folder / RESULTS).exists() or (self.folder / EARLIER).exists()
+        for name in (TABLE, REPORT):
+            if not is_ours and (self.folder / name).exists():
                 raise UserError(f"{self.folder / name} would be overwritten. Move it, or name another folder.")
         lines = []
         for path in (self.folder / EARLIER, self.folder / RESULTS):

@@ -83,12 +83,12 @@ class Batch:
 
     def run(self, engine: Engine, settings: Settings) -> Generator[Progress | Line, None, None]:
         """Yields each new line once it is on disk. Closing it stops the work, and still writes the report."""
-        folder, checkpoint = Results(self.out), cache(_checkpoint)
+        folder = Results(self.out)
         with folder.held():
             finished, self._grades = folder.finished(), read_grades(folder)
             self.questions = with_pictures(self.questions, self.out)
             self._cells = yield from self._plan(settings)
-            self._resume(folder, finished, engine, settings, checkpoint)
+            self._resume(folder, finished, engine, settings)
             try:
                 yield from self._answer_all(engine, folder)
                 yield Progress("Writing the report", 1)
@@ -130,18 +130,11 @@ class Batch:
             ]
         return cells
 
-    def _resume(
-        self,
-        folder: Results,
-        finished: list[Line],
-        engine: Engine,
-        settings: Settings,
-        find: Callable[[str], Checkpoint | None],
-    ) -> None:
+    def _resume(self, folder: Results, finished: list[Line], engine: Engine, settings: Settings) -> None:
         known = {(line["key"], line["revision"]): line for line in finished}
         any_revision, makers = {line["key"]: line for line in finished}, {}
         for column in self.columns:
-            options, checkpoint = column.options(self.options), find(column.model)
+            options, checkpoint = column.options(self.options), _checkpoint(column.model)
             made = [column.model, keyed_options(options)]
             if checkpoint:
                 budget = checkpoint.budget(options.budget, engine.device.kind)

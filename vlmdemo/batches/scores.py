@@ -63,10 +63,8 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         name: [max(line.get(name, 0) for line in pages) for pages in questions.values() if pages[0]["expected"]]
         for name in OTHER_SCORES
     }
-    answered, rates = (
-        [line for line in lines if "text" in line],
-        [line["cer"] for line in best.values() if "cer" in line],
-    )
+    answered = [line for line in lines if "text" in line]
+    rates = [line["cer"] for line in best.values() if "cer" in line]
     return Standing(
         title,
         spec,

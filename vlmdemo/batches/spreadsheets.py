@@ -175,10 +175,6 @@ def _as_json(value: Any) -> Any:
         return list(map(_as_json, value))
     if value is None or isinstance(value, str | bytes | bool):
         return value
-    return (
-        None
-        if value != value
-        else Number(value)
-        if isinstance(value, int | float)
-        else str(value).removesuffix(" 00:00:00")
-    )
+    if value != value:  # NaN, which is how pandas writes a blank
+        return None
+    return Number(value) if isinstance(value, int | float) else str(value).removesuffix(" 00:00:00")

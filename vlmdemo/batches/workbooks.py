@@ -53,12 +53,8 @@ def _lean_sheet(part: Any) -> bytes:
 
     def narrowed(found: re.Match[bytes]) -> bytes:
         column, top, bottom = found[1], int(found[2]), int(found[3])
-        return b'<mergeCell ref="%b%d:%b%d"/>' % (
-            column,
-            top,
-            column,
-            max(min(bottom, last, top + _LONGEST_MERGE), top),
-        )
+        bottom = max(min(bottom, last, top + _LONGEST_MERGE), top)
+        return b'<mergeCell ref="%b%d:%b%d"/>' % (column, top, column, bottom)
 
     if sheet.count(b"<c ") > _MOST_CELLS:
         raise ValueError(f"a sheet has over {_MOST_CELLS:,} cells, formulas that give nothing included")

@@ -1,1 +1,1 @@
-"""Conversations: columns, exchanges, saved files and the history. No Gradio and no HTML."""
+"""Conversations: columns, exchanges and saved files. No Gradio and no HTML."""

@@ -151,6 +151,7 @@ def _flags(exchange: Exchange) -> list[str]:
     if started.settings_file:
         flags.append(f"--settings={started.settings_file}")
     if request.four_bit:
-        method = made["precision"].removeprefix("4bit-")
-        flags += ["--4bit", *([f"--4bit-method={method}"] if method in ("int4", "nf4") else [])]
+        flags.append("--4bit")
+        if method := started.four_bit_method:
+            flags.append(f"--4bit-method={method}")
     return flags

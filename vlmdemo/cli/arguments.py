@@ -182,14 +182,8 @@ def _text_of(file: str) -> str:
 def _check_ask(arguments: argparse.Namespace) -> None:
     cuts = arguments.region or arguments.trim or arguments.closer
     if arguments.repeat:
-        if (
-            arguments.prompt is not None
-            or arguments.then
-            or arguments.models
-            or arguments.task
-            or arguments.fields
-            or cuts
-        ):
+        others = arguments.then, arguments.models, arguments.task, arguments.fields, cuts
+        if arguments.prompt is not None or any(others):
             raise UserError("--repeat takes the question, the model and its settings from the saved file.")
         return
     if arguments.turn is not None or arguments.column is not None:

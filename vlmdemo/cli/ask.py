@@ -34,17 +34,16 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
+    output = Output(arguments.json)
     if not arguments.code or arguments.json:
-        return _run(arguments, settings)
-    arguments.scripts = []
+        return _run(arguments, settings, output)
     with redirect_stdout(sys.stderr):  # so that the output can be saved and run as it is
-        status = _run(arguments, settings)
-    print("".join(arguments.scripts[-1:]), end="")
+        status = _run(arguments, settings, output)
+    print(output.script, end="")
     return status
 
 
-def _run(arguments: Namespace, settings: Settings) -> int:
-    output = Output(arguments.json)
+def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
     if arguments.repeat:
         _repeat(arguments, settings, output)
         return int(output.failed)
@@ -96,8 +95,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
             try:
                 if not (request and started):
                     raise UserError("That question was saved with no answer, so there is none to repeat.")
-                method = started.precision.removeprefix("4bit-")
-                engine = _engine(replace(settings, four_bit_method=method) if method in ("int4", "nf4") else settings)
+                engine = _engine(replace(settings, four_bit_method=started.four_bit_method or settings.four_bit_method))
                 exchange = Exchange(before.question, request=before.resolved_request)
                 with closing(exchange.run(_again(before, engine))) as events:
                     _show(exchange, events, output, with_notes=len(request.turns) == 1)
@@ -124,8 +122,7 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
         output.result({}, "")  # ends the streamed line
     pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
     if arguments.code:
-        more["code"] = code.script(arguments.code, exchange, arguments.files)
-        vars(arguments).get("scripts", []).append(more["code"])
+        more["code"] = output.script = code.script(arguments.code, exchange, arguments.files)
     if output.as_json:
         output.result(answer_line(exchange) | more | pictures, "")
     else:
@@ -161,8 +158,9 @@ def _show(exchange: Exchange, events: Iterable[Event], output: Output, with_note
         elif output.as_json:
             continue
         elif isinstance(event, Started):
-            for note in (answer.first_look.started or event).notes if with_notes and not answer.tokens else ():
-                output.note(note.text)
+            if with_notes and not answer.tokens:
+                for note in (answer.first_look.started or event).notes:
+                    output.note(note.text)
         elif text := answer.text:
             output.end_progress()
             print(printable(text[shown:]), end="", flush=True)

@@ -1,7 +1,6 @@
 """Results go to standard output; progress, notes and errors to standard error."""
 
 import hashlib
-import io
 import json
 import re
 import shutil
@@ -26,6 +25,7 @@ class Output:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.failed = False
+        self.script = ""  # that of the last answer, for `ask --code`
         self._progress = ""
 
     def result(self, record: dict[str, Any], text: str) -> None:
@@ -61,9 +61,9 @@ class Output:
 
 
 def save_picture(image: Image.Image, folder: Path, *name: str) -> str:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1, icc_profile=None)
-    return save_file(buffer.getvalue(), folder, ".png", *name)
+    from vlmdemo.views.markup import png  # only now, as it loads the Markdown parser
+
+    return save_file(png(image), folder, ".png", *name)
 
 
 def save_file(content: bytes, folder: Path, suffix: str, *name: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.checkpoints import resolve
-from vlmdemo.code.pieces import Inputs, Raw, assembled, call, comment, coordinates, differences, literal
+from vlmdemo.code.pieces import Inputs, Raw, assembled, call, coordinates, differences, literal
 from vlmdemo.engine.prompting import as_sent
 from vlmdemo.engine.remote.body import is_presized, messages_for, option_arguments
 from vlmdemo.families.layout import Layout
@@ -61,9 +61,7 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
         f"reply = {call('client.chat.completions.create', **arguments)}",
         "answer = reply.choices[0].message.content\nprint(answer)",
     ]
-    head = comment(
-        "pip install openai pillow " + " ".join(line.split()[1] for line in inputs.imports if line.startswith("import"))
-    )
+    head = inputs.pip_install("openai")
     if not server:
         room = min(-(-(started.prompt_tokens + length) // _LENGTH_STEP) * _LENGTH_STEP, geometry.context)
         words = ["vllm", "serve", name, "--max-model-len", str(room), "--trust-request-mm-kwargs"]

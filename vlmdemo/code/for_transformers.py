@@ -6,7 +6,7 @@ from typing import Any
 from vlmdemo.answer import Started
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.checkpoints import Checkpoint, resolve
-from vlmdemo.code.pieces import Inputs, Raw, assembled, call, comment, coordinates, differences, literal
+from vlmdemo.code.pieces import Inputs, Raw, assembled, call, coordinates, differences, literal
 from vlmdemo.engine.prompting import as_sent
 from vlmdemo.engine.remote.body import messages_for
 from vlmdemo.errors import UserError
@@ -36,7 +36,7 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
     ]
     options = geometry.processor_options(layouts) if layouts else {}
     if videos := [each for each in layouts if each.is_video]:
-        options |= {"do_sample_frames": False, "video_metadata": list(map(_clock, videos))}
+        options |= {"do_sample_frames": False, "video_metadata": [each.video_metadata for each in videos]}
     template = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}
     template |= {"processor_kwargs": options} if options else {}
     loading, imports = _loading(checkpoint, started)
@@ -47,31 +47,22 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
         f"inputs = {call('processor.apply_chat_template', Raw('messages'), **template)}.to(model.device, model.dtype)",
         _generating(started),
     ]
-    head = comment(
-        "pip install torch torchvision transformers accelerate pillow" + _extras(checkpoint, started, inputs)
-    )
+    head = inputs.pip_install(*_packages(checkpoint, started))
     reasons = [*differences(exchange), *_own_differences(checkpoint, started)]
     return assembled(head, reasons, [*imports, *inputs.imports], inputs.helpers, steps, coordinates(exchange))
-
-
-def _clock(layout: Layout) -> dict[str, Any]:
-    timeline = layout.timeline
-    return {
-        "total_num_frames": timeline.count,
-        "fps": timeline.fps,
-        "duration": timeline.duration,
-        "frames_indices": layout.frames,
-    }
 
 
 def _quantizes(checkpoint: Checkpoint, started: Started) -> bool:
     return started.precision.startswith("4bit") and not checkpoint.quantization
 
 
-def _extras(checkpoint: Checkpoint, started: Started, inputs: Inputs) -> str:
-    names = [line.split()[1] for line in inputs.imports if line.startswith("import")]
-    names += ["bitsandbytes"] * ("bit" in started.precision) + ["peft"] * bool(checkpoint.adapter)
-    return "".join(f" {name}" for name in names)
+def _packages(checkpoint: Checkpoint, started: Started) -> list[str]:
+    names = ["torch", "torchvision", "transformers", "accelerate"]
+    if "bit" in started.precision:
+        names.append("bitsandbytes")
+    if checkpoint.adapter:
+        names.append("peft")
+    return names
 
 
 def _loading(checkpoint: Checkpoint, started: Started) -> tuple[str, list[str]]:

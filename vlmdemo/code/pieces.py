@@ -8,6 +8,7 @@ from typing import Any
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Picture
+from vlmdemo.request import TASKS_WITH_OBJECT
 
 _WIDTH = 110
 _PICTURE = """
@@ -87,6 +88,11 @@ class Inputs:
         used = [_HELPERS[name] for name in _HELPERS if name in map(_reader, visuals)]
         self.helpers, self.imports = [code.strip() for code, _ in used], [line for _, line in used]
 
+    def pip_install(self, *packages: str) -> str:
+        """A comment that names these, and those that read the files."""
+        readers = (line.removeprefix("import ") for line in self.imports if line.startswith("import "))
+        return comment(" ".join(["pip install", *packages, "pillow", *readers]))
+
     def placeholders(self) -> Iterator[tuple[str, bool]]:
         """The code for each of the prompt's placeholders, and whether it is a video."""
         for name, visual in zip(self.names, self._visuals, strict=True):
@@ -109,13 +115,9 @@ class Inputs:
 
 
 def _reader(visual: Visual) -> str:
-    return (
-        "frames"
-        if isinstance(visual.media, Clip)
-        else "page"
-        if visual.media.path.suffix.lower() == ".pdf"
-        else "picture"
-    )
+    if isinstance(visual.media, Clip):
+        return "frames"
+    return "page" if visual.media.path.suffix.lower() == ".pdf" else "picture"
 
 
 def differences(exchange: Exchange) -> Iterator[str]:
@@ -139,12 +141,8 @@ def differences(exchange: Exchange) -> Iterator[str]:
 def coordinates(exchange: Exchange) -> str:
     """The lines that print the answer's places in pixels, if it has or was asked for any."""
     family, visuals = exchange.family, exchange.visuals
-    if not (
-        family
-        and family.grounding.script
-        and visuals
-        and (exchange.marks or exchange.question.task not in (None, "describe", "read"))
-    ):
+    has_places = exchange.marks or exchange.question.task in TASKS_WITH_OBJECT
+    if not (has_places and visuals and family and family.grounding.script):
         return ""
     (left, top), (right, bottom) = (visuals[-1].media.in_whole(*at) for at in ((0, 0), visuals[-1].layout.canvas))
     return (

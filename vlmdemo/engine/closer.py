@@ -12,9 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from vlmdemo.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
 from vlmdemo.engine.best_answer import best_of
 from vlmdemo.engine.peaks import most_attended, peak_regions
-from vlmdemo.errors import UserError
 from vlmdemo.media import Media, Picture
-from vlmdemo.media.trim import trimmed
 from vlmdemo.notes import Note
 from vlmdemo.request import Request
 
@@ -35,6 +33,8 @@ class Start(NamedTuple):
 
 def look_closer(engine: "Engine", request: Request, start: Start | None = None) -> Generator[Event, None, None]:
     """Only progress comes until the answer to keep is known."""
+    from vlmdemo.media.trim import trimmed  # only now, as `inspect` imports this module and needs no NumPy
+
     request = replace(request, options=replace(request.options, closer=False))
     if not any(isinstance(item, Picture) for item in request.media):
         with closing(engine.answer(request)) as events:
@@ -98,8 +98,7 @@ def _attention(
                 attention = event
             else:
                 yield Progress("Finding where to look")
-    if list(map(len, attention.weights)) != [visual.layout.visual_tokens for visual in started.visuals]:
-        raise UserError("The model here cuts the input otherwise than the one that answered. Retry first.")
+    attention.check_fits(started.visuals)
     return attention, time.perf_counter() - began
 
 

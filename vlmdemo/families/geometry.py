@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_right
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Self
+from typing import ClassVar, Self, TypeVar
 
 from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.layout import Layout
@@ -12,6 +12,7 @@ from vlmdemo.media import Size, Timeline
 
 # Where a family can trade detail for frames, frames are dropped before one falls below this many tokens.
 FRAME_TOKENS_FLOOR = 64
+T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -90,6 +91,11 @@ def spread(first: int, last: int, count: int) -> list[float]:
         return [first]
     step = (last - first) / (count - 1)
     return [index * step + first for index in range(count - 1)] + [last]
+
+
+def evenly(items: Sequence[T], most: int) -> list[T]:
+    """At most so many, evenly spaced from the first to the last."""
+    return [items[round(at)] for at in spread(0, len(items) - 1, min(len(items), most))] if items else []
 
 
 def at_rate(timeline: Timeline, fps: float) -> list[int]:

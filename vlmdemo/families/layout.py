@@ -1,6 +1,7 @@
 """How one model cuts one input. Every rectangle is in the input's pixels, which for a region are its own."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from PIL import Image
 
@@ -98,6 +99,17 @@ class Layout:
     @property
     def times(self) -> list[float]:
         return [index / self.timeline.fps for index in self.frames]
+
+    @property
+    def video_metadata(self) -> dict[str, Any]:
+        """The clip's clock, under the names that transformers and vLLM use."""
+        timeline = self.timeline
+        return {
+            "total_num_frames": max(timeline.count, len(self.frames)),
+            "fps": timeline.fps,
+            "duration": timeline.duration,
+            "frames_indices": list(self.frames),
+        }
 
     @property
     def group_times(self) -> list[float]:

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, spread
+from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, evenly
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media, Size, Timeline
 from vlmdemo.notes import Note
@@ -54,8 +54,7 @@ def uncut(media: Media) -> Visual:
     """With no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
     layout = Layout(media.size, media.size, (), (), 0)
     if isinstance(media, Clip):
-        frames = sorted({round(at) for at in spread(media.indices[0], media.indices[-1], _UNCUT_FRAMES)})
-        layout = replace(layout, frames=tuple(frames), timeline=media.timeline)
+        layout = replace(layout, frames=tuple(evenly(media.indices, _UNCUT_FRAMES)), timeline=media.timeline)
     return Visual(media, layout, 0)
 
 
@@ -82,16 +81,14 @@ def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, 
     """As far as a server can be made to follow the budget, with the reason if that falls short."""
     if not geometry.server_api or geometry.accepts_presized or not media:
         return geometry, ""
-    if geometry.server_api != "vllm":
-        released = geometry.image(media[0].size, None).setting
-        return replace(
-            geometry, forced_setting=released
-        ), "Cut at the released setting: this server cannot be told a budget."
-    layouts = [_layout(geometry, item, budget, no_video) for item in media]
-    least = min((each.setting for each in layouts if not each.is_video), default=None)
-    return replace(
-        geometry, forced_setting=least
-    ), "Cut as coarsely as another input: this server takes one setting for all."
+    if geometry.server_api == "vllm":
+        layouts = [_layout(geometry, item, budget, no_video) for item in media]
+        setting = min((each.setting for each in layouts if not each.is_video), default=None)
+        why = "Cut as coarsely as another input: this server takes one setting for all."
+    else:
+        setting = geometry.image(media[0].size, None).setting
+        why = "Cut at the released setting: this server cannot be told a budget."
+    return replace(geometry, forced_setting=setting), why
 
 
 def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
@@ -128,8 +125,7 @@ def _stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | No
     else:
         room = budget or _UNKNOWN_STILL_BUDGET * min(len(frames), _UNKNOWN_STILLS)
         most = min(max(1, room // FRAME_TOKENS_FLOOR), _UNKNOWN_STILLS)
-    if len(frames) > most:
-        frames = [frames[round(at)] for at in spread(0, len(frames) - 1, most)]
+    frames = evenly(frames, most)
     layout = geometry.still(size, room // len(frames))
     note = f"{reason}, so it gets {plural(len(frames), 'timed still')}."
     return replace(layout, frames=tuple(frames), stills=True, notes=(Note("stills", note),))

@@ -1,6 +1,7 @@
 """Finding a damaged spot in a video, so that it can be named."""
 
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 
 import av
 from av.container import InputContainer
@@ -26,8 +27,35 @@ def adds_up(packet: av.Packet) -> bool:
 
 
 def is_blanked(packet: av.Packet) -> bool:
-    """H.264 and HEVC escape their zeros, so a long run of them is a part of the file that was lost."""
-    return packet.stream.codec_context.name in ("h264", "hevc") and bytes(64) in bytes(packet).rstrip(b"\0")
+    """These codecs never write many zeros in a row, so a long run is a part of the file that was lost."""
+    return packet.stream.codec_context.name in ("h264", "hevc", "mpeg4") and bytes(64) in bytes(packet).rstrip(b"\0")
+
+
+class Losses:
+    """Packets that a demuxer passes over on its way to the next sound one, which leave no mark on those that stay."""
+
+    def __init__(self, container: InputContainer, stream: av.VideoStream, errors: list[tuple[int, str, str]]) -> None:
+        self._demuxer, self._errors = container.format.name, errors
+        # AVI's demuxer logs nothing, and numbers the packets that it finds as if none were missing.
+        entries = stream.index_entries if self._demuxer == "avi" else ()
+        self._indexed = iter([each.size for each in entries if each.size])
+
+    def before(self, packet: av.Packet) -> bool:
+        logged = any(name == self._demuxer for _, name, _ in self._errors)
+        self._errors.clear()
+        return logged or next(self._indexed, packet.size) != packet.size
+
+
+@contextmanager
+def logged_errors() -> Iterator[list[tuple[int, str, str]]]:
+    """FFmpeg's, with their level and source. Not while decoding, whose threads could hang on Python's lock."""
+    av.logging.set_level(av.logging.ERROR)
+    av.logging.set_skip_repeated(False)
+    try:
+        with av.logging.Capture() as errors:
+            yield errors
+    finally:
+        av.logging.set_level(None)
 
 
 def first_damage(container: InputContainer, stream: av.VideoStream) -> float | None:

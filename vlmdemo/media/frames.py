@@ -21,11 +21,19 @@ _TURNS = {
     (0, 1, 1, 0): _FLIP.TRANSPOSE,
     (0, -1, -1, 0): _FLIP.TRANSVERSE,
 }
+_PROGRESSIVE = 1  # FFmpeg's field order; 0 is unknown, and the rest are interlaced
 _COMBED = 8  # levels by which the fields differ on average, where something has moved
 _SIDEWAYS = (_FLIP.ROTATE_90, _FLIP.ROTATE_270, _FLIP.TRANSPOSE, _FLIP.TRANSVERSE)
 
 
-def describe(frame: av.VideoFrame, pixel_aspect: float, crop: PixelBox | None) -> tuple[Size, tuple[str, ...]]:
+def states_interlacing(stream: av.VideoStream) -> bool:
+    """For codecs that do not mark their frames. MPEG-2 does, and a film on a DVD is progressive whatever it states."""
+    return stream.codec_context.field_order > _PROGRESSIVE and stream.codec_context.name != "mpeg2video"
+
+
+def describe(
+    frame: av.VideoFrame, pixel_aspect: float, crop: PixelBox | None, interlaced: bool
+) -> tuple[Size, tuple[str, ...]]:
     """Its upright size, and what `upright` does to it."""
     left, top, right, bottom = crop or (0, 0, frame.width, frame.height)
     width, height = max(1, round((right - left) * pixel_aspect)), bottom - top
@@ -33,7 +41,7 @@ def describe(frame: av.VideoFrame, pixel_aspect: float, crop: PixelBox | None) -
     done = {
         "Stretched to square pixels.": width != right - left,
         CROPPED: crop is not None,
-        "Interlaced: where something moves, one of the two fields is used.": frame.interlaced_frame,
+        "Interlaced: where something moves, one of the two fields is used.": interlaced or frame.interlaced_frame,
         "Turned upright, as its container asks.": turn is not None,
         "Converted from HDR, with its highlights dimmed to fit.": is_hdr(frame),
         f"Reduced from {bits} to 8 bits.": bits > 8 and not is_hdr(frame),
@@ -43,11 +51,11 @@ def describe(frame: av.VideoFrame, pixel_aspect: float, crop: PixelBox | None) -
     return ((height, width) if turn in _SIDEWAYS else (width, height)), notes
 
 
-def upright(frame: av.VideoFrame, size: Size, stored: Size, crop: PixelBox | None) -> Image.Image:
+def upright(frame: av.VideoFrame, size: Size, stored: Size, crop: PixelBox | None, interlaced: bool) -> Image.Image:
     """`size` is what the clip's first frame, of the `stored` size, comes to."""
     image = to_rgb(converted(frame))[0]
     image.info = {}
-    if frame.interlaced_frame and image.height > 2:
+    if (interlaced or frame.interlaced_frame) and image.height > 2:
         image = _deinterlaced(image)
     if image.size != stored:  # a recording of a window that was resized
         image = ImageOps.pad(image, stored, color="black")

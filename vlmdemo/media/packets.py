@@ -9,16 +9,19 @@ import av
 from av.container import InputContainer
 from av.format import Flags
 
-from vlmdemo.media.damage import adds_up, has_lengths, is_blanked, seconds_of
+from vlmdemo.media.damage import Losses, adds_up, has_lengths, is_blanked, logged_errors, seconds_of
 from vlmdemo.media.items import Timeline
 from vlmdemo.media.reading import check_duration, still_alive
 from vlmdemo.settings import Settings
 
+_UNFINISHED_AVI = 2**30  # frames in a header that was never filled in, as after a pipe or a crash
 _JUMP_S = 10  # in a broadcast's clock, a longer gap is a join, as FFmpeg has it
 
 
 def stated_duration(container: InputContainer, stream: av.VideoStream) -> float:
     kind = container.format.name
+    if kind == "avi" and stream.frames == _UNFINISHED_AVI:
+        return 0
     if stream.duration and stream.time_base and kind != "asf":
         # Of an AVI that was cut short, FFmpeg guesses the duration from what is left.
         return float(max(stream.duration, (stream.frames if kind == "avi" else 0)) * stream.time_base)
@@ -62,11 +65,11 @@ class Packets:
         self.notes = (f"It states no frame rate, so {self._fps:g} a second is assumed.",) if guessed else ()
         self.damaged_at: float | None = None  # as far as can be told with no decoding
         framed = has_lengths(stream)
-        for packet in demuxed(container, stream):
-            if packet.size and not packet.is_discard:
-                if self.damaged_at is None and (
-                    packet.is_corrupt or is_blanked(packet) or (framed and not adds_up(packet))
-                ):
+        with logged_errors() as errors:
+            losses = Losses(container, stream, errors)
+            for packet in (each for each in demuxed(container, stream) if each.size and not each.is_discard):
+                broken = packet.is_corrupt or is_blanked(packet) or (framed and not adds_up(packet))
+                if (losses.before(packet) or broken) and self.damaged_at is None:
                     self.damaged_at = seconds_of(packet)
                 self._add(packet)
                 so_far = (self._last[0] - self._stamps[0]) * self._tick if self._stamped else self._count / self._fps

@@ -86,9 +86,8 @@ def missing_text(page: Any) -> list[str]:
             each.textpage, font = text, raw.FPDFTextObj_GetFont(each)
             letters = {letter for letter in each.extract() if letter.isalpha() and not letter.isascii()}
             _, bottom, _, top = each.get_bounds()
-            flat = (
-                bottom == top and not each.extract().strip().isascii()
-            )  # where it is not even known which letters they are
+            # With no stand-in at all, the text has no height and its letters cannot be told.
+            flat = bottom == top and not each.extract().strip().isascii()
             if flat or not all(raw.FPDFFont_GetGlyphPath(font, ord(letter), 10) for letter in letters):
                 return [
                     f"Some text is missing: its font, {each.get_font().get_base_name()[:60]}, is neither in the file "

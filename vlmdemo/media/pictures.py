@@ -17,22 +17,18 @@ from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
 from vlmdemo.settings import Settings
 
-_ROUGH_SIDE, _SIDEWAYS = 1000, (5, 6, 7, 8)  # the latter of the orientations
+_ROUGH_SIDE = 1000  # pixels; up to this, a JPEG is decoded at a fraction of its size
+_SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height
 _TAG, _FLIP = ExifTags.Base, Image.Transpose
-_TURNS = dict(
-    enumerate(
-        (
-            _FLIP.FLIP_LEFT_RIGHT,
-            _FLIP.ROTATE_180,
-            _FLIP.FLIP_TOP_BOTTOM,
-            _FLIP.TRANSPOSE,
-            _FLIP.ROTATE_270,
-            _FLIP.TRANSVERSE,
-            _FLIP.ROTATE_90,
-        ),
-        start=2,
-    )
-)
+_TURNS = {  # by EXIF orientation
+    2: _FLIP.FLIP_LEFT_RIGHT,
+    3: _FLIP.ROTATE_180,
+    4: _FLIP.FLIP_TOP_BOTTOM,
+    5: _FLIP.TRANSPOSE,
+    6: _FLIP.ROTATE_270,
+    7: _FLIP.TRANSVERSE,
+    8: _FLIP.ROTATE_90,
+}
 
 
 def limit_pixels(most: int) -> None:

@@ -1,6 +1,6 @@
 """Finding a picture's blank margins. In doubt, a mark counts as content."""
 
-from functools import lru_cache
+from functools import lru_cache, reduce
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -51,7 +51,7 @@ def content_box(image: Image.Image) -> PixelBox | None:
     margins[top:bottom, left:right] = False
     if margins.any():  # a sky or a blurred background has no edges either
         inner = np.s_[band:-band, band:-band]  # or a speck beside a shadow would pass for a part of it
-        other = np.abs(pixels[inner] - np.median(pixels[margins], axis=0)).max(axis=2) > _OTHER_PAPER
+        other = _distance(pixels[inner], np.median(pixels[margins], axis=0)) > _OTHER_PAPER
         ink[inner] |= other & _larger_than(other, 2 * band // 3, band)
         left, top, right, bottom = _bounds(ink)
     pad = max(round(_PADDING * long), 2)
@@ -66,27 +66,32 @@ def content_box(image: Image.Image) -> PixelBox | None:
 def _edges(pixels: np.ndarray, band: int) -> np.ndarray:
     """Where the colour changes sharply. Near the border only a change along it counts, which a shadow lacks."""
     down, across = np.zeros((2, *pixels.shape[:2]), np.int16)
-    down[1:-1] = np.abs(pixels[2:] - pixels[:-2]).max(axis=2)
-    across[:, 1:-1] = np.abs(pixels[:, 2:] - pixels[:, :-2]).max(axis=2)
+    down[1:-1] = _distance(pixels[2:], pixels[:-2])
+    across[:, 1:-1] = _distance(pixels[:, 2:], pixels[:, :-2])
     grain = float(np.percentile(np.maximum(down, across), 40))
     down[:band] = down[-band:] = across[:, :band] = across[:, -band:] = 0
     # In a corner both shadows meet, and only what changes both ways is content.
     ink = np.maximum(down, across) > _FAINTEST + 4 * min(grain, 6)
     for corner in (np.s_[rows, columns] for rows in _ends(band) for columns in _ends(band)):
         part = pixels[corner]
-        twist = np.abs(part[2:, 2:] - part[:-2, 2:] - part[2:, :-2] + part[:-2, :-2]).max(axis=2)
+        twist = _distance(part[2:, 2:] - part[:-2, 2:], part[2:, :-2] - part[:-2, :-2])
         ink[corner][1:-1, 1:-1] = twist > 1.5 * (_FAINTEST + 4 * min(grain, 6))
     return ink
 
 
 def _not_dust(pixels: np.ndarray, ink: np.ndarray) -> np.ndarray:
     """Dust is grey, light and round. Specks also come in clouds, so their nearness to each other proves nothing."""
-    long, chroma = max(ink.shape), np.ptp(pixels, axis=2)
+    long, chroma = max(ink.shape), _distance(pixels, np.roll(pixels, 1, axis=2))
     letter, stroke = max(round(_LETTER * long), 2), max(round(_STROKE * long), 4)
-    darkness = np.abs(pixels - np.median(pixels[::4, ::4], axis=(0, 1))).max(axis=2) * ink
+    darkness = _distance(pixels, np.median(pixels[::4, ::4], axis=(0, 1))) * ink
     heavy = _sums(_sums(darkness, letter, 0), letter, 1) > _DUST * (long / _SIDE) ** 2
     runs = (_sums(_sums(ink, 1, 1 - axis) > 0, stroke, axis) for axis in (0, 1))
     return heavy | (np.maximum(*runs) > 1.6 * stroke) | (chroma > np.median(chroma) + 60)
+
+
+def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
+    """In the channel that differs most. Channel by channel, since NumPy reduces so short an axis slowly."""
+    return reduce(np.maximum, (np.abs(one[..., at] - other[..., at]) for at in range(3)))
 
 
 def _ends(band: int) -> tuple[slice, slice]:

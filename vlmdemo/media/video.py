@@ -17,7 +17,7 @@ from PIL import Image
 from vlmdemo.errors import UserError
 from vlmdemo.media.crops import video_crop
 from vlmdemo.media.damage import first_damage
-from vlmdemo.media.frames import converted, describe, upright
+from vlmdemo.media.frames import converted, describe, states_interlacing, upright
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.packets import Packets, demuxed, stated_duration, time_past
 from vlmdemo.media.reading import Found, check_duration, check_pixels
@@ -39,9 +39,13 @@ class _Source:
     size: Size
     stored: Size
     crop: PixelBox | None
+    interlaced: bool  # by its container
     stamps: Sequence[int]  # each frame's presentation stamp, in order; empty if the container has none to trust
     keyframes: Sequence[int]
     skips: bool  # whether a packet is a whole frame, so that it can be left out
+
+    def upright(self, frame: av.VideoFrame) -> Image.Image:
+        return upright(frame, self.size, self.stored, self.crop, self.interlaced)
 
 
 def open_video(path: Path, settings: Settings) -> Found:
@@ -54,11 +58,12 @@ def open_video(path: Path, settings: Settings) -> Found:
     with _open(path) as (container, stream):
         packets = Packets(container, stream, path.name, settings)
     with _open(path) as (container, stream):
+        interlaced = states_interlacing(stream)
         first = next(_decoded(container, stream), None)
         if first is None:
             raise UserError(f"{path.name} has no frame that can be decoded. Export it again as H.264 in MP4.")
         crop = video_crop(path, stored := (first.width, first.height))
-        size, notes = describe(first, float(stream.sample_aspect_ratio or 1), crop)
+        size, notes = describe(first, float(stream.sample_aspect_ratio or 1), crop, interlaced)
         if (count := len(_video_streams(container))) > 1:
             notes += (f"It has {count} video streams; the one of {show_size(stored)} is used.",)
         check_pixels(path.name, size, settings)
@@ -80,7 +85,7 @@ def open_video(path: Path, settings: Settings) -> Found:
         from vlmdemo.media.video_decord import decord_reader
 
         return Found(size, notes, decord_reader(path, size), None, timeline)
-    source = _Source(path, size, stored, crop, stamps, array("q", sorted(packets.keyframes)), skips)
+    source = _Source(path, size, stored, crop, interlaced, stamps, array("q", sorted(packets.keyframes)), skips)
     return Found(size, notes, partial(_read, source), None, timeline)
 
 
@@ -151,10 +156,10 @@ def _read(source: _Source, numbers: Sequence[int]) -> Iterator[Image.Image]:
     done = 0
     for frame in _by_seeking(source, numbers) if source.stamps else ():
         done += 1
-        yield upright(frame, source.size, source.stored, source.crop)
+        yield source.upright(frame)
     if done < len(numbers):
         for frame in _from_the_start(source, numbers[done:]):
-            yield upright(frame, source.size, source.stored, source.crop)
+            yield source.upright(frame)
 
 
 def _by_seeking(source: _Source, numbers: Sequence[int]) -> Iterator[av.VideoFrame]:

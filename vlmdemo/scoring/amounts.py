@@ -14,30 +14,15 @@ def _by_spelling(*groups: str) -> dict[str, str]:
     return {word.replace("_", " "): group.split()[0] for group in groups for word in group.split()}
 
 
+# In each group, the first spelling stands for all.
 _CURRENCIES = _by_spelling(
-    *(
-        "$ dollar dollars",
-        "us$ usd",
-        "s$ sgd",
-        "a$ aud",
-        "c$ cad",
-        "hk$ hkd",
-        "€ eur euro euros",
-        "£ gbp",
-        "¥ jpy yen cny rmb yuan",
-    ),
-    *("₹ inr rs rs. rupees", "rm myr ringgit", "chf", "rp idr", "kr sek nok dkk", "zł pln", "₩ krw", "r$ brl"),
+    *("$ dollar dollars", "us$ usd", "s$ sgd", "a$ aud", "c$ cad", "hk$ hkd", "€ eur euro euros", "£ gbp"),
+    *("¥ jpy yen cny rmb yuan", "₹ inr rs rs. rupees", "rm myr ringgit", "chf", "rp idr", "kr sek nok dkk"),
+    *("zł pln", "₩ krw", "r$ brl"),
 )
 _UNITS = _CURRENCIES | _by_spelling(
-    *(
-        "% percent per_cent pct",
-        "° degree degrees",
-        "°c degrees_celsius",
-        "°f degrees_fahrenheit",
-        "kg kilogram kilograms kilos",
-        "g gram grams",
-        "mg",
-    ),
+    *("% percent per_cent pct", "° degree degrees", "°c degrees_celsius", "°f degrees_fahrenheit"),
+    *("kg kilogram kilograms kilos", "g gram grams", "mg"),
     *("lb lbs", "oz ounces", "km kilometers kilometres", "m meter meters metre metres", "mm millimeters millimetres"),
     *("cm centimeters centimetres", "mi mile miles", "ft foot feet", "inch inches", "l liter liters litre litres"),
     *("ml", "s sec second seconds", "ms", "min minute minutes", "h hr hrs hour hours", "day days", "week weeks"),

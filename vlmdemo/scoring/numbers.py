@@ -60,8 +60,9 @@ def _relevance(text: str, about: set[str]) -> tuple[int, bool]:
 def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: bool = False) -> Taken:
     """`leading`: the reply declared these words its answer."""
     sentence = re.split("[=≈]", _CLAUSE_END.split(sentence)[0] if leading and sentence[0].isdigit() else sentence)[-1]
-    for day in () if "year" in about else days(sentence):
-        sentence = sentence.replace(day.text, "then")
+    if "year" not in about:
+        for day in days(sentence):
+            sentence = sentence.replace(day.text, "then")
     found = [each for each in amounts(sentence) if not NEGATED.search(sentence[: each.start])]
     found = [each for each in found if each.value not in asked] or found
     if not found:

@@ -9,7 +9,7 @@ from starlette.routing import Route
 
 from vlmdemo.bundled import FOLDER
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.local.scheduler import RUNNING_PER_VISITOR
+from vlmdemo.engine.local.scheduler import RUNNING_PER_CLIENT
 from vlmdemo.errors import UserError
 from vlmdemo.history.history import History
 from vlmdemo.media.isolation import warm_up
@@ -45,7 +45,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]
     """With the routes that are not Gradio's."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
-    callers = Callers(settings.max_queue + RUNNING_PER_VISITOR)
+    callers = Callers(settings.max_queue + RUNNING_PER_CLIENT)
     history = History(settings, uploads.results, uploads.place_for, picker.find)
     services = Services(settings, engine, picker, history, Visitors(settings))
     with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:

@@ -31,7 +31,7 @@ def stretch(layout: Layout) -> float:
 def show_scale(visual: Visual) -> str:
     factor = scale(visual)
     if 0.95 <= factor < 1.05:
-        return "about 1 to 1"
+        return "at about its own size"
     return f"enlarged {factor:,.{int(factor < 20)}f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
 
 

@@ -41,9 +41,10 @@ def markdown(text: str, styled: bool = True) -> str:
     tokens = _PARSER.parse(text)
     if any(token.level >= _DEEPEST for token in tokens):
         return f'<pre class="verbatim" dir="auto">{escape(text)}</pre>'
-    for token in () if styled else (child for each in tokens for child in (each, *(each.children or ()))):
-        token.hidden |= token.tag in ("strong", "em", "s")
-        token.tag = "p" if token.type.startswith("heading") else token.tag
+    if not styled:
+        for token in (child for each in tokens for child in (each, *(each.children or ()))):
+            token.hidden |= token.tag in ("strong", "em", "s")
+            token.tag = "p" if token.type.startswith("heading") else token.tag
     return _PARSER.renderer.render(tokens, _PARSER.options, {})
 
 
@@ -75,9 +76,10 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
             cells = cells[0 if cells[0] else 1 : None if cells[-1] else -1]
         elif token.type == "inline":
             cells = cells[1:]
-        for cell in cells if token.type == "tr_close" else ():
-            content = Token("inline", "", 0, content=cell.strip(), children=[])
-            tokens += [Token("td_open", "td", 1), content, Token("td_close", "td", -1)]
+        elif token.type == "tr_close":
+            for cell in cells:
+                content = Token("inline", "", 0, content=cell.strip(), children=[])
+                tokens += [Token("td_open", "td", 1), content, Token("td_close", "td", -1)]
         tokens.append(token)
     state.tokens[first:] = tokens
     return found

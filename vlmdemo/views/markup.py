@@ -75,6 +75,12 @@ def jpeg(image: Image.Image, quality: int = 88) -> bytes:
     return buffer.getvalue()
 
 
+def png(image: Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG", compress_level=1, icc_profile=None)
+    return buffer.getvalue()
+
+
 def data_url(image: Image.Image, quality: int = 88) -> str:
     return "data:image/jpeg;base64," + base64.b64encode(jpeg(image, quality)).decode()
 

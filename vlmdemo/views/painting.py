@@ -27,8 +27,8 @@ def paint_at(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) ->
     painter = _Painter(scene, image, size, time)
     if box := scene.get("region", {}).get("box"):
         painter.dim_around(box)
-    for layer in scene["layers"]:
-        for shape in layer["shapes"] if layer["on"] else ():
+    for layer in (each for each in scene["layers"] if each["on"]):
+        for shape in layer["shapes"]:
             if shape["kind"] == "track" or (painter.shows(shape) and shape["kind"] != "labels"):
                 getattr(painter, shape["kind"])(shape, shape.get("colour", layer["colour"]), layer)
     unlabelled = any(layer["swatch"] == "labels" and not layer["on"] for layer in scene["layers"])

@@ -5,7 +5,7 @@ from textwrap import wrap
 
 from PIL import Image, ImageDraw
 
-from vlmdemo.families.geometry import spread
+from vlmdemo.families.geometry import evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip
 from vlmdemo.units import plural
@@ -61,7 +61,7 @@ def _views(visual: Visual, drawn: Scene, layers: Sequence[Layer]) -> Iterator[Im
 def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Image.Image]:
     clip, times = visual.media.whole, sorted(set(times)) or visual.layout.times
     assert isinstance(clip, Clip)
-    shown = [times[round(at)] for at in spread(0, len(times) - 1, min(len(times), _MOST_FRAMES))]
+    shown = evenly(times, _MOST_FRAMES)
     indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]
     for time, frame in zip(shown, clip.frames(indices), strict=True):
         view = paint(drawn, frame, _FRAME_WIDTH, time)

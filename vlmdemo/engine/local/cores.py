@@ -4,8 +4,6 @@ Each operation waits for its slowest thread, so one that shares its core with an
 """
 
 import math
-import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,7 +12,7 @@ from time import monotonic, process_time
 import psutil
 import torch
 
-from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.devices import Device, usable_cores
 
 _WINDOW_S = 0.3
 _IGNORED = 0.35  # of a core; less than a busy program gets while it competes with us
@@ -45,18 +43,14 @@ class Cores:
         (then, before), now = self._sample, monotonic()
         if now - then > _WINDOW_S and not self._steady:
             self._sample = now, _others_s()
-            self._free = len(_usable()) - math.ceil((self._sample[1] - before) / (now - then) - _IGNORED)
+            self._free = len(usable_cores()) - math.ceil((self._sample[1] - before) / (now - then) - _IGNORED)
         if (threads := int(max(min(self._most, self._free), 1))) != torch.get_num_threads():
             torch.set_num_threads(threads)
 
 
-def _usable() -> set[int]:
-    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
-
-
 def _others_s() -> float:
     """The time that other processes have spent on our cores."""
-    usable = _usable()
+    usable = usable_cores()
     cores = [each for at, each in enumerate(psutil.cpu_times(percpu=True)) if at in usable]
     return sum(each.user + each.system + getattr(each, "nice", 0) for each in cores) - process_time()
 

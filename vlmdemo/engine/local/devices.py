@@ -45,8 +45,7 @@ class Device:
 
     @property
     def has_spare_core(self) -> bool:
-        usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        return self.kind != "cpu" or usable > torch.get_num_threads()
+        return self.kind != "cpu" or len(usable_cores()) > torch.get_num_threads()
 
     @property
     def tower_batch(self) -> int:
@@ -151,6 +150,10 @@ def find_device(settings: Settings) -> Device:
     preferred = getattr(torch, dtype if settings.dtype == "auto" else settings.dtype)
     graphs = kind == "cuda" and settings.cuda_graphs
     return Device(kind, name, preferred, gpus, method, graphs, settings.zero_gpu, prefill, warning)
+
+
+def usable_cores() -> set[int]:
+    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
 
 
 def _usable_gpus(only: int | None) -> tuple[tuple[int, ...], str]:

@@ -1,6 +1,5 @@
 """An answer from a model of no family: its own processor, and transformers' `generate` taken a token at a time."""
 
-import math
 from collections.abc import Generator
 from contextlib import closing, suppress
 from queue import SimpleQueue
@@ -9,13 +8,13 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
-from vlmdemo.answer import Finished, Progress
+from vlmdemo.answer import Progress
 from vlmdemo.engine.background import Report, in_thread
 from vlmdemo.engine.checks import check_length
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local.device_errors import Overflow
+from vlmdemo.engine.local.answering import answer_from
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.sampling import Sampler, TextStream, choose
+from vlmdemo.engine.local.sampling import Choice, Sampler, choose
 from vlmdemo.engine.local.steps import Steps
 from vlmdemo.errors import Unable, first_line
 from vlmdemo.families.other.prompt import ProcessorPrompter
@@ -51,33 +50,26 @@ def preprocess(job: Job, model: LoadedModel, report: Report) -> tuple[Prompt, An
     return Prompt(ids, tuple(job.visuals), slots, opened), inputs
 
 
+@torch.inference_mode()
 def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps:
     """Its tokens have no times yet."""
     network, prefix = model.network, job.answer_prefix
-    stream = TextStream(network.prompter.tokenizer)
-    limit = min(job.new_tokens, network.geometry.context - inputs["input_ids"].shape[1] - len(prefix))
+    length = inputs["input_ids"].shape[1]
     yield Progress("Reading the prompt")
     inputs = inputs.to(network.model.device, network.model.dtype)
-    with closing(_logits(network.model, inputs, len(prefix) + limit)) as steps:
+    most = min(len(prefix) + job.new_tokens, network.geometry.context - length)
+    with closing(_logits(network.model, inputs, most)) as steps:
         logits = next(steps)
         for token in prefix:
             logits = steps.send(token)
             yield Progress("Reading the answer so far")
-        for count in range(1, limit + 1):
-            with torch.inference_mode():
-                (choice,) = choose(logits, [sampler])
-                if math.isnan(choice.probability):
-                    raise Overflow.of(network.model.dtype)
-                sampler.accept(token := choice.token)
-            ends = token in network.prompter.stop_ids
-            yield stream.token(choice, ends, count == limit)
-            if ends:
-                yield Finished("stop")
-                return
-            if count < limit:
-                yield model  # others take their steps here
-                logits = steps.send(token)
-    yield Finished("length" if limit == job.new_tokens else "context")
+
+        def advance(token: int) -> Generator[LoadedModel, None, Choice]:
+            yield model  # others take their steps here
+            return choose(steps.send(token), [sampler])[0]
+
+        (first,) = choose(logits, [sampler])
+        yield from answer_from(first, advance, network, sampler, job.new_tokens, length + len(prefix))
 
 
 def _logits(model: Any, inputs: Any, length: int) -> Generator[Tensor, int, None]:

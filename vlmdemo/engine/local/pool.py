@@ -57,7 +57,7 @@ class Pool:
         if self.fits(checkpoint, four_bit):
             return
         ways = "Choose a smaller model, or close other programs."
-        if self.capacity_bytes() == int(min(self._limit, 2**63)):
+        if self._limit <= self.device_bytes():
             ways = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
         if self.fits(checkpoint, True):
             ways = f"Switch on 4-bit (--4bit), which needs {show_bytes(self._needed(checkpoint, True))}."

@@ -17,7 +17,7 @@ from vlmdemo.errors import Busy, UserError
 from vlmdemo.settings import Settings
 from vlmdemo.units import plural
 
-RUNNING_PER_VISITOR = 8
+RUNNING_PER_CLIENT = 8
 EVICT_AFTER_S = 5.0  # unread for so long, a job is ended if another needs its memory
 _HEAD_START_S = 1.0  # so that a short prompt is read before the next round of others' long ones
 _UNREAD = "This answer was stopped: nobody was reading it, and another request needed its memory."
@@ -137,7 +137,7 @@ class Scheduler:
         reading = task.job.visuals and any(
             each.visitor == task.visitor and each.job.visuals and not each.has_tokens for each in active
         )
-        if reading or len(own) >= RUNNING_PER_VISITOR or len(active) >= self._settings.max_running:
+        if reading or len(own) >= RUNNING_PER_CLIENT or len(active) >= self._settings.max_running:
             return False
         if self._pool.find(task.job.checkpoint, task.job.request.four_bit):
             return True
@@ -156,8 +156,12 @@ class Scheduler:
         if task.is_ahead or not fits([each for each in self.running if each not in idle]):
             return False
         for each in sorted(idle, key=lambda each: not each.is_ahead):
-            if not fits(self.running):
-                each.suspend() if each.is_ahead else each.end(UserError(_UNREAD))
+            if fits(self.running):
+                break
+            if each.is_ahead:
+                each.suspend()
+            else:
+                each.end(UserError(_UNREAD))
         return True
 
     def _loads_for_another(self, task: Task) -> bool:

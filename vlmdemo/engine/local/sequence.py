@@ -3,25 +3,25 @@
 As a decorator, inference mode holds during each step, on whichever thread, and not in between.
 """
 
+import itertools
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from dataclasses import replace
-from itertools import compress
 
 import torch
 from torch import Tensor
 
 from vlmdemo.answer import Finished, Progress, Token
+from vlmdemo.engine.local.answering import answer_from
 from vlmdemo.engine.local.attention import watching
 from vlmdemo.engine.local.decode.lean import Row
-from vlmdemo.engine.local.device_errors import Overflow
 from vlmdemo.engine.local.encoding import Tower
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pruning import kept_mask
 from vlmdemo.engine.local.reuse.keys import next_key, token_keys, visual_key
 from vlmdemo.engine.local.reuse.kv import KVCache
-from vlmdemo.engine.local.sampling import Sampler, TextStream, choose
+from vlmdemo.engine.local.sampling import Choice, Sampler, choose
 from vlmdemo.engine.local.steps import Decode
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
@@ -86,26 +86,20 @@ class Sequence:
     def answer(self, sampler: Sampler) -> Iterator[Waiting | Decode | Token | Finished]:
         """Its tokens have no times yet."""
         network, kv, length = self._model.network, self.kv, len(self.prompt.ids)
-        (choice,) = choose(network.model.lm_head((yield from self.prefill(length))).view(1, -1), [sampler])
-        stream, last_position = TextStream(network.prompter.tokenizer), int(self._positions.max())
+        positions = itertools.count(int(self._positions.max()) + 1)
+
+        def advance(token: int) -> Generator[Decode, None, Choice]:
+            position = next(positions)
+            yield (step := Decode(self._model, Row(kv, token, position), sampler))
+            choice = step.result()
+            kv.token_keys.append(next_key(kv.token_keys[-1], token, [position] * network.axes))
+            kv.length += 1
+            return choice
+
+        (first,) = choose(network.model.lm_head((yield from self.prefill(length))).view(1, -1), [sampler])
         assert self._request.options.max_new_tokens
         wanted = self._request.options.max_new_tokens - self._answered
-        limit = min(wanted, network.geometry.context - length)
-        for count in range(1, limit + 1):
-            if math.isnan(choice.probability):
-                raise Overflow.of(network.model.dtype)
-            sampler.accept(token := choice.token)
-            ends = token in network.prompter.stop_ids
-            yield stream.token(choice, ends, count == limit)
-            if ends:
-                yield Finished("stop")
-                return
-            if count < limit:
-                yield (step := Decode(self._model, Row(kv, token, last_position + count), sampler))
-                choice = step.result()
-                kv.token_keys.append(next_key(kv.token_keys[-1], token, [last_position + count] * network.axes))
-                kv.length += 1
-        yield Finished("length" if limit == wanted else "context")
+        yield from answer_from(first, advance, network, sampler, wanted, length)
 
     @torch.inference_mode()
     def attention(self, middle_only: bool) -> Generator[Waiting, None, tuple[tuple[float, ...], ...]]:
@@ -138,7 +132,7 @@ class Sequence:
             self.kept.append(mask)
             first += count
         slots = (keep.cumsum(0) - 1)[prompt.slots][keep[prompt.slots]]
-        self.prompt = replace(prompt, ids=list(compress(prompt.ids, keep.tolist())), slots=slots.tolist())
+        self.prompt = replace(prompt, ids=list(itertools.compress(prompt.ids, keep.tolist())), slots=slots.tolist())
         return positions[:, keep]
 
     def _features(self, skipped: int) -> Generator[Waiting, None, Tensor]:

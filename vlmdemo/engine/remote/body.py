@@ -71,18 +71,9 @@ def option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence
     if layouts and (processing := geometry.vllm_options(layouts, is_presized(checkpoint, layouts))):
         extra["mm_processor_kwargs"] = processing
     for layout in (each for each in layouts if each.is_video):
-        extra["media_io_kwargs"] = {"video": _clock(layout)}
+        # Without num_frames, vLLM keeps only the first 32.
+        extra["media_io_kwargs"] = {"video": layout.video_metadata | {"num_frames": len(layout.frames)}}
     return body | {"extra_body": extra}
-
-
-def _clock(layout: Layout) -> Json:
-    return {
-        "fps": layout.timeline.fps,
-        "frames_indices": list(layout.frames),
-        "total_num_frames": max(layout.timeline.count, len(layout.frames)),
-        "duration": layout.timeline.duration,
-        "num_frames": len(layout.frames),  # or vLLM keeps only the first 32
-    }
 
 
 def _parts(visual: Visual, resized: bool, lossless: float, report: Report) -> Iterator[Json]:

@@ -19,12 +19,7 @@ class Idefics3Prompter(Prompter):
 
     def expand(self, layout: Layout) -> str:
         if layout.is_video:
-            metadata = VideoMetadata(
-                total_num_frames=layout.timeline.count,
-                fps=layout.timeline.fps,
-                duration=layout.timeline.duration,
-                frames_indices=list(layout.frames),
-            )
+            metadata = VideoMetadata(**layout.video_metadata)
             return self.processor.replace_video_token({"video_metadata": [metadata]}, 0)
         rows, columns = layout.tiling if len(layout.crops) > 1 else (0, 0)
         return self.processor.replace_image_token({"rows": [[rows]], "cols": [[columns]]}, 0)

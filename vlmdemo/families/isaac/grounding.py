@@ -54,8 +54,10 @@ for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
         return "THINK" in " ".join(_HINT.findall(system)).split()
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+        if not visuals:
+            return Grounded([text])
         grounded, done = Grounded(), 0
-        for tag in _TAGS.finditer(text) if visuals else ():
+        for tag in _TAGS.finditer(text):
             shared, members, *alone = tag.groups()
             inherited = _attributes(shared or "")
             shapes = [alone] if members is None else _SHAPES.findall(members)
@@ -69,7 +71,7 @@ for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
                 grounded.mention(inherited.get("mention") or marks[0].label, marks)
                 done = tag.end()
         grounded.parts.append(text[done:])
-        return grounding.noted(grounded, visuals, len(_BEGUN.findall(text)) - len(grounded.marks) if visuals else 0)
+        return grounding.noted(grounded, visuals, len(_BEGUN.findall(text)) - len(grounded.marks))
 
 
 def _attributes(text: str) -> dict[str, str]:

@@ -41,6 +41,8 @@ for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answe
         return super().wording(task, media)
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+        if not visuals:
+            return Grounded([text])
         grounded, done, left_out = Grounded(), 0, 0
         for tag in _TAG.finditer(text):
             coords, alt = _COORDS.search(tag["attributes"]), _ALT.search(tag["attributes"])
@@ -55,7 +57,7 @@ for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answe
                 done = tag.end()
         grounded.parts.append(text[done:])
         left_out += len(_FIRST_MOLMOS.findall(text))
-        return noted(grounded, visuals, left_out if visuals else 0, names_input=True)
+        return noted(grounded, visuals, left_out, names_input=True)
 
 
 def _sightings(coords: str, visuals: Sequence[Visual]) -> Iterator[_Sighting | None]:
@@ -74,7 +76,7 @@ def _place(key: float | None, visuals: Sequence[Visual]) -> tuple[int, float | N
     """A key is a time where the model got a video, and otherwise an image's number, each still counting as one."""
     if key is None:
         return None
-    if visuals and visuals[0].layout.is_video:
+    if visuals[0].layout.is_video:
         return (0, key) if within(key, visuals[0]) else None
     images = [(at, time) for at, visual in enumerate(visuals) for time in [*visual.layout.times] or (None,)]
     return images[int(key) - 1] if key.is_integer() and 1 <= key <= len(images) else None

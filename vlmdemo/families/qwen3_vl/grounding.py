@@ -59,10 +59,12 @@ for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
         return (grounding.has_clip(media) and on_video.get(task)) or super().wording(task, media)
 
     def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
-        if visuals and _EMPTY.fullmatch(text):
+        if not visuals:
+            return Grounded([text])
+        if _EMPTY.fullmatch(text):
             return Grounded(["Nothing found."])
         grounded, done, read = Grounded(), 0, 0
-        for start, end, entries in _lists(text, visuals) if visuals else ():
+        for start, end, entries in _lists(text, visuals):
             opening = _OPENING.search(text, max(done, start - 40), start)
             closing = _CLOSING.match(text, end)
             assert opening and closing  # both may be empty
@@ -77,7 +79,7 @@ for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
                 grounded.parts += [f" ({more})"] if more else []
             done, read = closing.end(), read + sum(mark is not None for mark, _ in entries)
         grounded.parts.append(text[done:])
-        return grounding.noted(grounded, visuals, left_out=len(_KEY.findall(text)) - read if visuals else 0)
+        return grounding.noted(grounded, visuals, left_out=len(_KEY.findall(text)) - read)
 
 
 def _lists(text: str, visuals: Sequence[Visual]) -> list[tuple[int, int, list[tuple[Mark | None, str]]]]:

@@ -48,9 +48,8 @@ def change_view(exchange: Exchange, view: View, engine: Engine, visitor: str) ->
                 if isinstance(event, Progress):
                     view = _views[exchange] = replace(view, progress=event)
                     yield
-                elif list(map(len, event.weights)) != [visual.layout.visual_tokens for visual in exchange.visuals]:
-                    raise UserError("The model here cuts the input otherwise than the one that answered. Retry first.")
                 else:
+                    event.check_fits(exchange.visuals)
                     view = _views[exchange] = replace(view, attention=event)
     except UserError as error:
         _views[exchange] = replace(view, error=str(error))

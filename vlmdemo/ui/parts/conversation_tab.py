@@ -87,8 +87,10 @@ class ConversationTab(ItemTab):
         saved.write(item.conversation, file)
 
     def refusals(self, item: Item, question: Turn) -> list[UserError]:
+        if not question.task:
+            return []
         found = []
-        for column in item.conversation.columns if question.task else ():
+        for column in item.conversation.columns:
             try:
                 check_task(resolve(column.model), (*item.conversation.questions, question))
             except UserError as error:
@@ -176,8 +178,10 @@ class ConversationTab(ItemTab):
                 self.picker.check(request.model)
                 if action == "closer":
                     conversation.look_closer(at, parse_region(call.data.text))
+                elif action == "continue":
+                    conversation.continue_answer(at)
                 else:
-                    conversation.continue_answer(at) if action == "continue" else conversation.resample(at)
+                    conversation.resample(at)
             return {}
 
         if action == "new":
@@ -185,8 +189,9 @@ class ConversationTab(ItemTab):
             draft.store(call.item)
             Draft("", []).store(item)
             self.history.save_controls(item)
-            lent, own = item.state.get("example_budget", (None, None))
-            restored = self.set_controls(call.item, {"budget": own}) if lent and lent == item.state["budget"] else {}
+            of_example, before = item.state.get("example_budget", (None, None))
+            unchanged = of_example and of_example == item.state["budget"]
+            restored = self.set_controls(call.item, {"budget": before}) if unchanged else {}
             yield restored | self.addressed(call, push=True) | self.redraw(call) | self.beside(call, busy=False)
         elif action != "example" and call.data.revision != item.revision:
             warn(f"This {self.kind} has changed since this page showed it, so nothing was done. It is up to date now.")
@@ -236,11 +241,8 @@ class ConversationTab(ItemTab):
             item.stop_asked = False
             self.changed(item)
             turns = set(range(conversation.first_open if asks else last - 1, len(conversation)))
-            if (
-                asks
-                and 0 <= last < len(conversation)
-                and any(t[last].answer.finish != "stop" for t in conversation.threads)
-            ):
+            last_stays = asks and 0 <= last < len(conversation)
+            if last_stays and any(thread[last].answer.finish != "stop" for thread in conversation.threads):
                 turns.add(last)  # which offered to go on, and no longer can
             first = {self.transcript: transcript.update(turns, asks, since)} | self.message.buttons(asks)
             yield first | self.addressed(call) | self.beside(call, asks) | changed

@@ -21,13 +21,13 @@ def cures(cutting: Cutting, visual: Visual, can_trim: bool, column: int = 0) -> 
     if can_trim and (share := (content := trimmed(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
         after = cutting.plan(content)
         if scale(visual) <= SHRUNK or after.tokens < visual.tokens:
-            label = f"Trim the margins, {min(1 - share, 0.99):.0%} of it"
+            label = f"Trim the margins ({min(1 - share, 0.99):.0%} is blank)"
             found.append(_button(f'data-pick="trim {column}" value="on"', label, _cost(after)))
     if scale(visual) > SHRUNK:
         return "".join(found)
     left, top, right, bottom = media.box
     sharp = tuple(math.ceil(side * scale(visual)) for side in (right - left, bottom - top))
-    cost = f"{plural(visual.tokens, 'token')}, 1 to 1 at {show_size((sharp[0], sharp[1]))}"
+    cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp)} px"
     found.append(_button("data-choose", "Choose a region", cost))
     geometry = cutting.checkpoint.geometry
     larger = cutting._replace(budget=(budget := least_budget(geometry, media, SHRUNK * 1.001))).plan(media)

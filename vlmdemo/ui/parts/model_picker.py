@@ -86,9 +86,7 @@ class ModelPicker:
         current = next((each for each in every if each.model == model), None)
         return {
             "name": short_name(model),
-            "summary": _summary(current, four_bit) + (f" · {_LACKS}" * (current.family == OTHER.name))
-            if current
-            else "",
+            "summary": _summary(current, four_bit) if current else "",
             "table": _table(every, model),
             "memory": self._memory(),
             "warning": self._pool.device.warning,  # set as text in the browser
@@ -130,8 +128,15 @@ def _cannot(model: str) -> dict[str, str]:
 
 
 def _summary(each: ModelInfo, four_bit: bool) -> str:
-    if each.remote:
-        return "runs on a server" + (' · <span class="warn">non-commercial</span>' if each.commercial is False else "")
+    facts = ["runs on a server"] if each.remote else _local_facts(each, four_bit)
+    if each.commercial is False:
+        facts.append('<span class="warn">non-commercial</span>')
+    if each.family == OTHER.name:
+        facts.append(_LACKS)
+    return " · ".join(facts)
+
+
+def _local_facts(each: ModelInfo, four_bit: bool) -> list[str]:
     download = f"{show_bytes(each.download_bytes)} to download" if each.download_bytes else "its weights are not here"
     facts = ["downloaded" if each.downloaded else download, *(["4-bit"] if each.fixed_precision == "4bit" else [])]
     fits = each.fits_4bit if four_bit else each.fits
@@ -139,9 +144,7 @@ def _summary(each: ModelInfo, four_bit: bool) -> str:
         facts.append(f"needs {show_bytes(each.memory_4bit_bytes if four_bit else each.memory_bytes)} of memory")
     if not fits:
         facts.append(f'<span class="warn">{"fits only in 4-bit" if each.fits_4bit else "too large for here"}</span>')
-    if each.commercial is False:
-        facts.append('<span class="warn">non-commercial</span>')
-    return " · ".join(facts)
+    return facts
 
 
 def _table(every: list[ModelInfo], current: str) -> str:

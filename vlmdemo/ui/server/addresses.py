@@ -4,7 +4,6 @@ An address is a keyed hash that belongs to one opening of the page: it answers o
 as long as that page is in use. Nothing is left on disk.
 """
 
-import io
 import secrets
 import tempfile
 import threading
@@ -28,7 +27,7 @@ from vlmdemo.checkpoints.preprocessing import pixels_of
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
-from vlmdemo.views.markup import jpeg, shrunk
+from vlmdemo.views.markup import jpeg, png, shrunk
 
 SMALL, VIEW, FULL = 360, 1400, 10_000  # longest sides
 SQUARE = 160  # squashed, as a global view is
@@ -192,6 +191,4 @@ def _crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Ima
 
 
 def _png(image: Image.Image) -> Response:
-    buffer = io.BytesIO()
-    image.save(buffer, "PNG", compress_level=1, icc_profile=None)
-    return Response(buffer.getvalue(), media_type="image/png")
+    return Response(png(image), media_type="image/png")

@@ -1,5 +1,6 @@
 """How many API calls each caller has under way."""
 
+import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +12,17 @@ class Callers:
     """A plain HTTP call has no session, so the engine would take each for another visitor."""
 
     def __init__(self, most: int) -> None:
-        self._most, self._under_way = most, Counter[str]()
+        self._most, self._under_way, self._lock = most, Counter[str](), threading.Lock()
 
     @contextmanager
     def counted(self, caller: str) -> Iterator[None]:
         """`caller` is a login, or else an address."""
-        self._under_way.update([caller])
-        try:
-            if self._under_way[caller] > self._most:
+        with self._lock:
+            if self._under_way[caller] >= self._most:
                 raise Busy(f"The server is busy, with {self._most} calls from you under way. Retry in a moment.")
+            self._under_way[caller] += 1
+        try:
             yield
         finally:
-            self._under_way.subtract([caller])
+            with self._lock:
+                self._under_way -= Counter([caller])  # which forgets a caller who has none left

@@ -9,21 +9,22 @@ from string import Template
 
 from markdown_it import MarkdownIt
 from starlette.requests import Request
-from starlette.responses import HTMLResponse, PlainTextResponse, Response
+from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from vlmdemo.bundled import MANUAL
+from vlmdemo.bundled import ASSETS, MANUAL
 from vlmdemo.views.markup import STATIC
 
 _PARSER = MarkdownIt("js-default")
-_OUTSIDE = re.compile(r"!?\[([^\]]*)\]\(\.\./[^)]*\)")  # links to the repository's other files, which do not ship
+_PICTURE = re.compile(r"(!\[[^\]]*\]\()\.\./assets/(?:\w+/)?")
+_OUTSIDE = re.compile(r"\[([^\]]*)\]\(\.\./[^)]*\)")  # links to the repository's other files, which are not served
 
 
 def _respond(request: Request) -> Response:
-    pages = {path.name: path for path in MANUAL.glob("*.md")}
-    if (path := pages.get(request.path_params["name"])) is None:
+    files = (*MANUAL.glob("*.md"), *ASSETS.glob("*.png"), *ASSETS.glob("families/*"))
+    if (path := next((each for each in files if each.name == request.path_params["name"]), None)) is None:
         return PlainTextResponse("The manual has no such page.", 404)
-    return HTMLResponse(_page(path))
+    return HTMLResponse(_page(path)) if path.suffix == ".md" else FileResponse(path)
 
 
 ROUTE = Route("/manual/{name}", _respond)
@@ -31,7 +32,7 @@ ROUTE = Route("/manual/{name}", _respond)
 
 @cache
 def _page(path: Path) -> str:
-    tokens = _PARSER.parse(_OUTSIDE.sub(r"\1", path.read_text(encoding="utf-8")))
+    tokens = _PARSER.parse(_OUTSIDE.sub(r"\1", _PICTURE.sub(r"\1", path.read_text(encoding="utf-8"))))
     for token, inside in pairwise(tokens):
         if token.type == "heading_open":  # the anchors that GitHub gives, which the docs link to
             token.attrSet("id", re.sub(r"[^\w -]", "", inside.content.lower()).replace(" ", "-"))

@@ -27,11 +27,11 @@ from vlmdemo.ui.server.callers import Callers
 _LARGEST_BODY = 100_000_000
 _STATUSES: dict[type, int] = {Busy: 429, ServerFailure: 502}
 _TYPES = {
-    502: "server_error",
     401: "authentication_error",
     403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
+    502: "server_error",
 }
 
 log = logging.getLogger(__name__)
@@ -121,9 +121,9 @@ class OpenAIRoutes:
 async def _on_threads(parts: Generator[Json | None, None, None], request: Request) -> AsyncGenerator[Json, None]:
     """A caller who hangs up stops the model."""
     try:
-        while (
-            part := await run_in_threadpool(next, parts, False)
-        ) is not False and not await request.is_disconnected():
+        while (part := await run_in_threadpool(next, parts, False)) is not False:
+            if await request.is_disconnected():
+                return
             if isinstance(part, dict):
                 yield part
     finally:

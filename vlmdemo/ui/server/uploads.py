@@ -59,7 +59,10 @@ class Uploads:
             assert upload
             self._logins.pop(upload, None)
             with suppress(OSError):
-                shutil.rmtree(upload) if upload.is_dir() else upload.unlink()
+                if upload.is_dir():
+                    shutil.rmtree(upload)
+                else:
+                    upload.unlink()
 
     def expire(self, seconds: float, in_use: Iterable[Path]) -> None:
         def is_old(path: Path) -> bool:

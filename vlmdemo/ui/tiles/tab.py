@@ -41,11 +41,8 @@ class TilesTab:
     """Its choices are the visitor's, and not any one conversation's. It knows the visitor by the chat's address."""
 
     def __init__(self, services: Services, chat: ChatTab, tab: gr.Tab) -> None:
-        self._picker, self._settings, self._device_kind = (
-            services.picker,
-            services.settings,
-            services.engine.device.kind,
-        )
+        self._picker, self._settings = services.picker, services.settings
+        self._device_kind = services.engine.device.kind
         with gr.Row(elem_id="lineup-controls"):
             self._upload = gr.UploadButton("Open a file", file_count="multiple", size="md", elem_id="lineup-upload")
             self._input = panel("", "lineup-input")

@@ -40,7 +40,9 @@ def nf4_config(family: Family, dtype: torch.dtype) -> Any:
 
 def force_compute_dtype(model: Any, dtype: torch.dtype) -> None:
     """A checkpoint that was quantized elsewhere keeps its stored dtype, which may be slow or unsafe here."""
-    for weight in model.parameters() if getattr(model, "is_quantized", False) else ():
+    if not getattr(model, "is_quantized", False):
+        return
+    for weight in model.parameters():
         # Packed weights may be stored as floats too.
         if weight.is_floating_point() and weight.dtype != dtype and not hasattr(weight, "quant_state"):
             weight.data = weight.data.to(dtype)
