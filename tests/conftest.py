@@ -4,6 +4,8 @@ import select
 import shutil
 import socket
 from functools import cache
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -81,6 +83,13 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(autouse=True)
+def _counted_seeds(monkeypatch):
+    """Under a seed that is truly random, a tiny model now and then draws its stop token early."""
+    seeds = count(1)
+    monkeypatch.setattr("vlmdemo.engine.defaults.secrets", SimpleNamespace(randbelow=lambda _: next(seeds)))
 
 
 @pytest.fixture(autouse=True)

@@ -60,9 +60,9 @@ def cost_of_a_step(model, step, rows=1, **options):
     reason = "it was asked for" if step == "plain" else None
     with patch("vlmdemo.engine.local.decode.why_not_lean", lambda network: reason):
         loop = loaded(engine_on(cuda_graphs=step == "graph"), model)
-    tasks = [
-        loop.send(request(model, user("Hi" * at), max_new_tokens=60, **options), str(at)) for at in range(1, rows + 1)
-    ]
+    loop.engine.pool.models[-1].network.prompter.stop_ids = set()  # or a sampled row may end before the step
+    options |= {"max_new_tokens": 60, "seed": 1}
+    tasks = [loop.send(request(model, user("Hi" * at), **options), str(at)) for at in range(1, rows + 1)]
     loop.until(lambda: len(tasks[-1].answer.tokens) > 40)
     before = Counter(tensors.operations), Counter(tensors.syncs)
     assert (len(loop.scheduler.step()), loop.engine.pool.models[-1].decoder.method) == (rows, step)

@@ -33,11 +33,7 @@ def set_length(conversation, length):
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "molmo2", "idefics3", "isaac", "thinking"])
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "presence_penalty": 1.5}], ids=["auto", "sampled"])
-def test_continue_gives_the_uncut_answer_and_computes_nothing_again(
-    engine, tiny_model, encoder_runs, monkeypatch, name, sampling
-):
-    seeds = iter(range(1, 9))  # a seed that is truly random now and then draws the stop token
-    monkeypatch.setattr("vlmdemo.engine.defaults.secrets.randbelow", lambda _: next(seeds))
+def test_continue_gives_the_uncut_answer_and_computes_nothing_again(engine, tiny_model, encoder_runs, name, sampling):
     model, question = tiny_model(name), user("What?", CAT)
     chat, _ = asked(engine, model, question, budget=64, max_new_tokens=12, **sampling)
     first, computed = chat.exchange(0).answer.started, []
