@@ -100,12 +100,12 @@ def test_a_model_that_cannot_be_had_leaves_the_conversation(me, tiny_model):
 
 
 def test_the_selector_names_what_is_wrong_with_a_typed_model(me, tmp_path):
-    (tmp_path / "config.json").write_text('{"model_type": "llava"}')
+    (tmp_path / "config.json").write_text('{"model_type": "whisper"}')
     me.page.locator("#selector .current").click()
     expect(me.page.locator('tr[data-model="PerceptronAI/Isaac-0.1"]')).to_contain_text("non-commercial")
     me.page.get_by_label("Another model").fill(str(tmp_path))
     me.press("Use it")
-    expect(me.page.locator("#selector .problem")).to_contain_text("'llava'")
+    expect(me.page.locator("#selector .problem")).to_contain_text("'whisper'")
     expect(me.page.locator("#selector .name")).to_have_text("qwen3_vl")
 
 

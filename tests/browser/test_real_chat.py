@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.serving import SLOW_MS, serving
 from tests.support import CAT, EXAMPLES, SMOLVLM2
+from vlmdemo.engine.local.linear import half
 
 pytestmark = [pytest.mark.browser, pytest.mark.weights]
 
@@ -30,7 +31,8 @@ def test_a_photo_a_follow_up_and_a_stop(visit, url):
     assert "cat" in me.ask("What animal is this?").lower()
     facts = r"SmolVLM-256M-Instruct.*float32.*64 visual of \d+ prompt tokens.*first token [\d.]+ s.*tokens/s.*finished"
     expect(me.part("facts")).to_have_text(re.compile(facts))
-    expect(me.page.locator("#selector .memory")).to_contain_text("SmolVLM-256M-Instruct float32, 1.0 GB")
+    size = "757 MB" if half.is_available() else "1.0 GB"
+    expect(me.page.locator("#selector .memory")).to_contain_text(f"SmolVLM-256M-Instruct float32, {size}")
     assert re.search("green|yellow|brown|hazel", me.ask("What colour are its eyes?").lower())
 
     me.send("Write a very long story about it, with many chapters.")
