@@ -131,14 +131,15 @@ def _body(exchange: Exchange, view: View) -> str:
         spans = token_spans(answer.tokens, view.token)
         return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
     if view.name == "prompt" and answer.started:
-        return f'<pre class="verbatim">{escape(answer.started.prompt)}</pre>'
+        return f'<pre class="verbatim" tabindex="0">{escape(answer.started.prompt)}</pre>'
     if view.name in code.KINDS and answer.started:
         try:
-            return f'<pre class="verbatim script">{escape(code.script(view.name, exchange))}</pre>'
+            return f'<pre class="verbatim script" tabindex="0">{escape(code.script(view.name, exchange))}</pre>'
         except UserError as error:
             return f'<p class="problem">{escape(str(error))}</p>'
     if view.name == "raw":
-        return f'<pre class="verbatim">{escape("".join(token.text for token in answer.tokens).strip())}</pre>'
+        written = "".join(token.text for token in answer.tokens).strip()
+        return f'<pre class="verbatim" tabindex="0">{escape(written)}</pre>'
     return field_table(fields) if (fields := fields_of(answer)) else prose(exchange.grounded)
 
 

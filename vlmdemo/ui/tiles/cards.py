@@ -57,7 +57,7 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
         try:
             prompter = prompter_of(checkpoint)
             ids = prompter.build([Turn("user", text, (visual.media,))], [visual]).ids
-            spelled = f'<pre class="verbatim">{escape(prompter.display_text(ids))}</pre>'
+            spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.display_text(ids))}</pre>'
             return _Column(checkpoint, visual, len(ids), True, spelled)
         except UserError as error:
             prompt = problem(error)
