@@ -1,4 +1,4 @@
-"""Time and peak memory of the commands on very large inputs, and on those past a limit.
+"""Time and peak memory of the commands on very large inputs and on those past a limit, and of a full history.
 
 Each family answers with a tiny random model at its released processor settings, so that the figures are those of
 the input and not of the weights. Usage: python -m scripts.check_limits [--budget auto]
@@ -12,31 +12,41 @@ import sys
 import tempfile
 import time
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
+from timeit import timeit
 from typing import Any
 
 import av
 import openpyxl
 from PIL import Image
 
+from scripts.make_batch_example import page
 from scripts.soak import memory_mb
 from tests import tiny
 from tests.cli.test_inputs import PAST_A_LIMIT, capped
-from tests.support import CAT
+from tests.scripted_engine import QWEN, ScriptedEngine
+from tests.support import CAT, conversation_of, talk, user
 from vlmdemo.bench.video import write_clip
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.checkpoints import find_nearby
+from vlmdemo.history.history import History
+from vlmdemo.history.item import Item
+from vlmdemo.settings import Settings
 
-_PIECE_S = 10
+_PIECE_S, _CHATS, _INVOICES = 10, 5000, 1000
 
 
 def run(*arguments: object, **options: Any) -> dict[str, Any]:
     command, peak, began = [sys.executable, "-m", "vlmdemo", *map(str, arguments), "--json"], 0.0, time.monotonic()
-    with tempfile.TemporaryFile("w+") as out:
-        with subprocess.Popen(command, stdout=out, stderr=subprocess.DEVNULL, **options) as process:
+    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
+        with subprocess.Popen(command, stdout=out, stderr=errors, **options) as process:
             while process.poll() is None:
                 peak = max(peak, memory_mb(process.pid))
                 time.sleep(0.05)
         out.seek(0)
-        last = json.loads(["{}", *out][-1])
+        errors.seek(0)
+        last = json.loads(lines[-1]) if (lines := list(out)) else {"error": ["", *errors][-1].strip()}
     found = {name: last[name] for name in ("error", "visual_tokens", "prompt_tokens") if name in last}
     return {"seconds": round(time.monotonic() - began, 1), "peak_mb": round(peak)} | found
 
@@ -81,6 +91,42 @@ def hard_documents(folder: Path) -> dict[str, list[object]]:
     }
 
 
+def full_history(folder: Path) -> dict[str, float]:
+    """The seconds that each use of a history takes, when it holds many chats and is at its limit."""
+
+    def start(**more: Any) -> History:
+        return History(Settings(data_dir=str(folder), **more), folder, lambda _, digest: folder / digest, find_nearby)
+
+    def chat(history: History, *files: Path) -> str:
+        history.save(item := Item("chat", "", asked(*files) if files else talked))
+        return item.id
+
+    def asked(*files: Path) -> Conversation:
+        return talk(conversation_of(QWEN), ScriptedEngine("A cat sits on a mat. " * 30), user("What?", *files))
+
+    history, talked = start(), asked()
+    *_, last = (chat(history) for _ in range(_CHATS))
+    assert history.store
+    full = start(history_gb=history.store.used_bytes("") / 1e9)
+    uses: dict[str, Callable[[], object]] = {
+        "start": start,
+        "search": lambda: full.summaries("", "cat mat"),
+        "open": lambda: full.get(last, ""),
+        "save": lambda: chat(full),
+        "save a picture": lambda: chat(full, CAT),
+    }
+    return {name: round(timeit(use, number=1), 3) for name, use in uses.items()}
+
+
+def large_batch(folder: Path, *flags: str) -> dict[str, Any]:
+    (files := folder / "invoices").mkdir()
+    for number in range(_INVOICES):
+        page((1000, 1300), [(f"Invoice number: {number}", "")], 30).save(files / f"{number}.png")
+    line = run("batch", files, "--prompt=What is the number?", f"--out={folder / 'results'}", *flags)
+    cells = len((folder / "results/results.jsonl").read_bytes().splitlines())
+    return line | {"cells": cells, "report_mb": round((folder / "results/report.html").stat().st_size / 1e6, 1)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="auto")
@@ -92,6 +138,7 @@ def main() -> None:
             print(json.dumps({"input": file} | run("ask", "What?", folder / file, preexec_fn=capped)), flush=True)
         for file, words in hard_documents(folder).items():
             print(json.dumps({"input": file} | run(*words)), flush=True)
+        print(json.dumps({"input": f"{_CHATS} chats"} | full_history(folder / "data")), flush=True)
         Image.open(CAT).convert("RGB").resize((12_000, 9000)).save(photo := folder / "108mp.jpg")
         write_clip(piece := folder / "piece.mp4", _PIECE_S, (1920, 1080))
         clips = [repeat_clip(piece, folder / f"{minutes}min.mp4", 60 * minutes) for minutes in (6, 60)]
@@ -102,6 +149,8 @@ def main() -> None:
             for title, words in inputs.items():
                 line = run("ask", "What?", *words, f"--model={model}", *usual)
                 print(json.dumps({"input": title, "family": family} | line), flush=True)
+        models = (f"--model={folder / family}" for family in ("qwen3_vl", "idefics3"))
+        print(json.dumps({"input": f"{_INVOICES} invoices"} | large_batch(folder, *models, *usual)))
 
 
 if __name__ == "__main__":

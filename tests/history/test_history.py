@@ -14,6 +14,7 @@ from vlmdemo.checkpoints import find_nearby
 from vlmdemo.errors import UserError
 from vlmdemo.history.history import History
 from vlmdemo.history.item import Item
+from vlmdemo.history.store import Store
 from vlmdemo.settings import Settings
 
 
@@ -102,6 +103,15 @@ def test_above_the_limit_the_oldest_go_and_are_named(start):
         ["Old · chelsea.png"],
     ]
     assert (len(titles(history)), len(titles(history, owner="b"))) == (2, 1)
+
+
+def test_a_full_history_is_not_added_up_again_for_each_entry_that_stays(start, monkeypatch):
+    history, sums, used_bytes = start(), [], Store.used_bytes
+    for number in range(30):
+        chat(history, f"Chat {number:02}")
+    full = start(history_gb=(history.store.used_bytes("") + 500) / 1e9)
+    monkeypatch.setattr(Store, "used_bytes", lambda *given: sums.append(given) or used_bytes(*given))
+    assert (chat(full, "Chat 30").removed, len(sums)) == (["Chat 00"], 3)
 
 
 def test_an_entry_over_the_limit_by_itself_costs_no_other_but_the_last_such(start):

@@ -78,9 +78,12 @@ class History:
             kept = {item.id, exempt, *(each.id for each in self.in_memory() if each.busy.locked())}
             oldest_first = reversed(self.store.summaries(item.owner, ()))
             for old in sorted(oldest_first, key=lambda each: each.id not in too_large):
-                if old.id not in kept and self.store.used_bytes(item.owner, exempt) > self._limit:
-                    self.delete(old.id, item.owner)
-                    removed.append(old.title)
+                if old.id in kept:
+                    continue
+                if self.store.used_bytes(item.owner, exempt) <= self._limit:
+                    break
+                self.delete(old.id, item.owner)
+                removed.append(old.title)
         return removed
 
     def save_controls(self, item: Item) -> None:
