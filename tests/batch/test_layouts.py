@@ -2,7 +2,9 @@
 
 import base64
 import json
+import re
 import shutil
+import zipfile
 from datetime import datetime
 
 import openpyxl
@@ -140,13 +142,58 @@ def test_two_uploads_of_one_name_are_both_kept_or_refused():
         of_uploads([*twins, REPORTED / "label_column.csv"], Asking())
 
 
-def test_whole_merged_columns_make_no_cells(read, tmp_path, monkeypatch):
+SPELLINGS = {
+    "usual": lambda xml: xml,
+    "prefix": lambda xml: re.sub(r"<(/?)(\w)", r"<\1x:\2", xml).replace("xmlns=", "xmlns:x="),
+    "end tags": lambda xml: re.sub(r"<(\w+)([^<>]*)/>", r"<\1\2></\1>", xml),
+    "columns by letter": lambda xml: xml.replace("D1:G1048576", "D:G"),
+    "single quotes": lambda xml: xml.replace('"', "'"),
+    "indented": lambda xml: xml.replace("><c ", ">\n  <c ").replace("></row", ">\n</row").replace("><row", ">\n<row"),
+}
+
+
+def rewrite_sheet(path, change):
+    with zipfile.ZipFile(path) as archive:
+        parts = {name: archive.read(name).decode() for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, xml in parts.items():
+            archive.writestr(name, change(xml) if "worksheets/" in name else xml)
+
+
+def with_rows(path, more, spell=SPELLINGS["usual"]):
+    book = openpyxl.Workbook()
+    book.active.append(["file", "note", "prompt"])
+    book.active.append(["tile.png", "", "Who?"])
+    book.save(path)
+    rewrite_sheet(path, lambda xml: spell(xml.replace("</sheetData>", f"{more}</sheetData>")))
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+@pytest.mark.parametrize(
+    "cell", ['<c s="0" r="{}"/>', '<c r="{}"><v/></c>', '<c r="{}" t="inlineStr"><is><t/></is></c>', '<c s="0"/>']
+)
+def test_blank_cells_do_not_count_however_they_are_written(read, tmp_path, monkeypatch, spell, cell):
+    monkeypatch.setattr("vlmdemo.batches.workbooks._MOST_CELLS", 20)
+    blanks = (f'<row spans="1:2" r="{at}">{cell.format(f"A{at}")}{cell.format(f"B{at}")}</row>' for at in range(3, 99))
+    with_rows(tmp_path / "a.xlsx", "".join(blanks), spell)
+    assert rows(read(None, "a.xlsx")) == [["tile.png", "Who?", []]]
+
+
+def test_a_cell_with_no_address_keeps_its_place_after_a_blank(read, tmp_path):
+    text = '<c t="inlineStr"><is><t>{}</t></is></c>'.format
+    with_rows(tmp_path / "a.xlsx", f'<row r="3">{text("disc.png")}<c r="B3" s="0"/>{text("Why?")}</row>')
+    assert rows(read(None, "a.xlsx"))[1] == ["disc.png", "Why?", []]
+
+
+@pytest.mark.parametrize("spell", SPELLINGS.values(), ids=SPELLINGS)
+def test_whole_merged_columns_make_no_cells(read, tmp_path, monkeypatch, spell):
     book = openpyxl.Workbook()
     for row in (["file", "prompt"], ["tile.png", "Who?"], [None, "Why?"]):
         book.active.append(row)
     book.active.merged_cells.add("A2:A1048576")
     book.active.merged_cells.add("D1:G1048576")
     book.save(tmp_path / "a.xlsx")
+    rewrite_sheet(tmp_path / "a.xlsx", spell)
     made, merged = [], openpyxl.cell.cell.MergedCell.__init__
     monkeypatch.setattr(
         openpyxl.cell.cell.MergedCell, "__init__", lambda *given, **more: made.append(merged(*given, **more))

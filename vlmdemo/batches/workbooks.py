@@ -14,9 +14,17 @@ Line = tuple[int, list[Any]]  # its number, and its cells
 
 _LARGEST, _LARGEST_CONTENT = 400_000_000, 60_000_000  # bytes unpacked: in all, and once blank cells are out
 _MOST_CELLS, _LONGEST_MERGE = 250_000, 10_000
-_BLANK_CELL = re.compile(rb'<c r="[^<>/]*(?:/>|></c>)')
-_BLANK_ROW = re.compile(rb'<row r="[^<>/]*(?:/>|></row>)')
-_MERGED = re.compile(rb'<mergeCell ref="([A-Z]+)(\d+):[A-Z]+(\d+)" ?/>')
+
+# Patterns, since a parser takes several times as long over millions of blanks. `~` is a tag's namespace prefix.
+_ADDRESS = r"""(?:\s[^<>]*?)?\sr\s*=\s*["']"""
+_TAG_END = r"(?=[\s/>])[^<>]*+"
+_NO_VALUE = rf"(?:\s*+</?~(?:v|is|t){_TAG_END}>)*+"
+# A cell or row with no address follows the one before it, so a blank before such a one must stay.
+_BLANK_CELLS = rf"((?:<~c{_TAG_END}(?:(?<=/)>|>{_NO_VALUE}\s*+</~c>)\s*+)++)(?:(?=</~row>|<~c{_ADDRESS})|())"
+_BLANK_ROW = rf"<~row{_TAG_END}(?:(?<=/)>|>\s*+</~row>)\s*+(?=</~sheetData>|<~row{_ADDRESS})"
+_FILLED_ROW = rf"<~row(?:{_ADDRESS}(\d+))?[^<>]*+(?<!/)>\s*+<~c[\s>]"
+_MERGED = r"""(<~mergeCell\s[^<>]*?ref\s*=\s*["'])\$?([A-Z]*)\$?(\d*):\$?[A-Z]*\$?(\d*)"""
+_LINK = rf"<~hyperlink{_TAG_END}(?:(?<=/)>|>\s*</~hyperlink>)"
 
 
 def sheets_of(content: bytes) -> dict[str, list[Line]]:
@@ -47,18 +55,24 @@ def _without_blanks(content: bytes) -> io.BytesIO:
 
 
 def _lean_sheet(part: Any) -> bytes:
+    root = re.search(rb"<([\w.-]+:|)worksheet\b", part.peek(2**12))
+
+    def pattern(text: str) -> re.Pattern[bytes]:
+        return re.compile(text.encode().replace(b"~", re.escape(root[1]) if root else b""))
+
+    cells, rows = pattern(_BLANK_CELLS), pattern(_BLANK_ROW)
     # A blank that is split between two pieces merely stays.
-    sheet = b"".join(_BLANK_ROW.sub(b"", _BLANK_CELL.sub(b"", piece)) for piece in iter(lambda: part.read(2**20), b""))
-    last = max(map(int, re.findall(rb'<row r="(\d+)"[^<>]*><c [^<>/]*>', sheet)), default=1)
+    pieces = iter(lambda: part.read(2**20), b"")
+    sheet = b"".join(rows.sub(b"", cells.sub(lambda run: b"" if run[2] is None else run[1], each)) for each in pieces)
+    if len(pattern(r"<~c[\s/>]").findall(sheet)) > _MOST_CELLS:
+        raise ValueError(f"a sheet has over {_MOST_CELLS:,} cells, formulas that give nothing included")
+    last = max((int(number or 2**20) for number in pattern(_FILLED_ROW).findall(sheet)), default=1)
 
     def narrowed(found: re.Match[bytes]) -> bytes:
-        column, top, bottom = found[1], int(found[2]), int(found[3])
-        bottom = max(min(bottom, last, top + _LONGEST_MERGE), top)
-        return b'<mergeCell ref="%b%d:%b%d"/>' % (column, top, column, bottom)
+        column, top, bottom = found[2] or b"A", int(found[3] or 1), int(found[4] or last)
+        return b"%b%b%d:%b%d" % (found[1], column, top, column, max(min(bottom, last, top + _LONGEST_MERGE), top))
 
-    if sheet.count(b"<c ") > _MOST_CELLS:
-        raise ValueError(f"a sheet has over {_MOST_CELLS:,} cells, formulas that give nothing included")
-    return _MERGED.sub(narrowed, re.sub(rb"<hyperlink [^<>]*/>", b"", sheet))
+    return pattern(_MERGED).sub(narrowed, pattern(_LINK).sub(b"", sheet))
 
 
 def _lines(sheet: Any, formulas: Any) -> list[Line]:
