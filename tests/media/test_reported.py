@@ -3,6 +3,7 @@
 import io
 import json
 import random
+import re
 import struct
 from itertools import pairwise
 from types import SimpleNamespace
@@ -15,6 +16,7 @@ from PIL import Image, ImageDraw
 from tests.support import DATA, assert_quadrants, noise, quadrants, quartered, write_clip
 from vlmdemo.errors import UserError
 from vlmdemo.media import open_media
+from vlmdemo.media.colours import to_rgb
 from vlmdemo.media.video import open_video
 from vlmdemo.settings import Settings
 
@@ -59,6 +61,13 @@ def test_a_page_has_its_true_resolution(name, size):
         ("further/identity_ko_notou.pdf", "Some text is missing"),
         ("further/bold_white_red_rule.png", "put on black"),
         ("further/dark_theme_bars.png", "put on black"),
+        ("further/logo_grey_tagline.png", "put on black"),
+        ("further/three_shades.png", "put on dark grey"),
+        ("further/faint_white.png", "put on black"),
+        ("further/card_beside_white.png", "put on black"),
+        ("further/light_grey.png", "put on black"),
+        ("further/scan_with_footer.pdf", "Rendered at 600 dpi"),
+        ("further/huge_user_unit.pdf", "Rendered at 0.3 dpi"),
         *((f"further/{path.name}", "put on white") for path in sorted(REPORTED.glob("further/*_ok.png"))),
         ("interlaced.mts", "nterlaced"),
         ("preview_stream_first.ts", "2 video streams"),
@@ -91,10 +100,32 @@ def test_the_backing_contrasts_and_is_white_where_that_reads_well(tmp_path, shap
     assert opened(tmp_path / "a.png")[1].getpixel((0, 0)) == (backing,) * 3
 
 
+def test_heavy_white_lettering_is_not_taken_for_a_shape(tmp_path):
+    draw = ImageDraw.Draw(image := Image.new("RGBA", (800, 400)))
+    draw.text((20, 0), "SOS", "white", font_size=280, stroke_width=10)
+    draw.text((20, 330), "Quarterly total", "black", font_size=40)
+    image.save(tmp_path / "a.png")
+    assert "put on grey" in opened(tmp_path / "a.png")[2]
+
+
 def test_each_copy_of_a_form_shows_its_own_value():
     first, second = (np.asarray(each.load()) for each in open_media(REPORTED / "further/two_forms_append.pdf"))
     assert (first != second).any()
     assert np.asarray(opened("further/form_emptyap.pdf")[1])[200:].min() < 128
+
+
+@pytest.mark.parametrize("name", ["form_box_only.pdf", "form_value_on_parent.pdf"])
+def test_a_value_that_its_appearance_leaves_out_is_drawn(name):
+    image = opened(f"further/{name}")[1].convert("L")
+    inside = [round(at * 200 / 72) for at in (23, 63, 217, 87)]  # the field, without its border
+    assert image.crop(inside).getextrema()[0] < 128
+
+
+def test_a_jpeg_that_ends_in_grey_is_not_taken_for_half_of_one(tmp_path):
+    (image := Image.new("RGB", (320, 240), (128,) * 3)).paste(noise((200, 100)))
+    image.save(whole := io.BytesIO(), "JPEG")
+    (tmp_path / "a.jpg").write_bytes(whole.getvalue()[:-2])
+    assert "end is missing" in opened(tmp_path / "a.jpg")[2]
 
 
 def test_half_a_jpeg_is_still_refused(tmp_path):
@@ -130,6 +161,45 @@ def test_a_matroskas_crop_is_applied(tmp_path):
 def test_hdrs_highlights_stay_apart():
     shades = [colour[1] for colour in quadrants(opened("phone_hlg_bright.mp4")[1])]
     assert min(later - shade for shade, later in pairwise(shades)) >= 3
+
+
+@pytest.mark.parametrize("transfer", [16, 18], ids=["pq", "hlg"])
+@pytest.mark.parametrize("tint", [0, 12])
+def test_brighter_hdr_never_comes_out_darker(transfer, tint):
+    ramp = Image.fromarray(np.uint8([[(at, at, max(at - tint, 0)) for at in range(256)]]))
+    ramp.info = {"nclx_profile": {"color_primaries": 9, "transfer_characteristics": transfer}}
+    shades = np.asarray(to_rgb(ramp)[0].convert("L"), int)[0]
+    assert (np.maximum.accumulate(shades) - shades).max() <= 2
+
+
+def two_streams(path, *streams):
+    with av.open(path, "w") as container:
+        added = [container.add_stream("libx264", 10, width=size[0], height=size[1]) for size, _ in streams]
+        for stream, (size, frames) in zip(added, streams, strict=True):
+            for _ in range(frames):
+                container.mux(stream.encode(av.VideoFrame.from_image(noise(size))))
+            container.mux(stream.encode())
+    return path
+
+
+@pytest.mark.parametrize("name", ["a.mkv", "a.mov"])
+def test_a_large_still_is_not_taken_for_the_clip(tmp_path, name):
+    assert opened(two_streams(tmp_path / name, ((128, 96), 20), ((256, 192), 1)))[0].size == (128, 96)
+
+
+@pytest.mark.parametrize(("track", "size"), [(0, (256, 192)), (1, (64, 48))])
+def test_a_crop_belongs_to_its_own_track(tmp_path, track, size):
+    content = bytearray(two_streams(tmp_path / "a.mov", ((128, 96), 5), ((256, 192), 5)).read_bytes())
+    at = [found.start() for found in re.finditer(b"trak", content)][track - 2]
+    starts = [content.rindex(b"moov"), at]
+    for kind in (b"mdia", b"minf", b"stbl", b"stsd", b"avc1"):
+        starts.append(at := content.index(kind, at))
+    end = at - 4 + int.from_bytes(content[at - 4 : at])
+    content[end:end] = struct.pack(">I4s8i", 40, b"clap", 64, 1, 48, 1, 0, 1, 0, 1)
+    for at in starts:
+        content[at - 4 : at] = (int.from_bytes(content[at - 4 : at]) + 40).to_bytes(4)
+    (tmp_path / "b.mov").write_bytes(content)
+    assert opened(tmp_path / "b.mov")[0].size == size
 
 
 def test_combing_is_removed():

@@ -14,6 +14,9 @@ from vlmdemo.media.colour_codes import HDR_TRANSFERS, WIDE_PRIMARIES
 
 CONVERTED = "Colours converted from its own profile to sRGB."
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of a TIFF
+_STEPS, _NEUTRAL = 52, 130  # of a colour table, and the chroma of grey, which lies exactly on one of them
+# Pillow's own YCbCr mode rounds down, which shifts HDR's colours.
+_TO_YCBCR = (0.299, 0.587, 0.114, 0, -0.168736, -0.331264, 0.5, _NEUTRAL, 0.5, -0.418688, -0.081312, _NEUTRAL)
 
 
 def to_rgb(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
@@ -89,7 +92,7 @@ def _by_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
     codes = info.get("nclx_profile") or {}
     primaries, transfer = codes.get("color_primaries", 1), codes.get("transfer_characteristics", 13)
     if transfer in HDR_TRANSFERS:
-        return image.convert("RGB").filter(_to_srgb(primaries, transfer))
+        return image.convert("RGB").convert("RGB", _TO_YCBCR).filter(_to_srgb(primaries, transfer))
     if primaries in WIDE_PRIMARIES and image.mode == "RGB":
         return image.filter(_to_srgb(primaries, None))
     power = 1 / (2.2 * (info.get("gamma") or 1 / 2.2))
@@ -105,11 +108,18 @@ def _to_srgb(primaries: int, hdr_transfer: int | None) -> ImageFilter.Color3DLUT
 
     def convert(*colour: float) -> tuple[float, ...]:
         if hdr_transfer:
-            light = hdr.light(colour, hdr_transfer)
+            light = hdr.light(_from_ycbcr(*colour), hdr_transfer)
         else:
             light = [each / 12.92 if each < 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in colour]
         mixed = [sum(map(mul, row, light)) for row in rows]
         mixed = hdr.tone_mapped(mixed) if hdr_transfer else mixed
         return tuple(max(each, 0) * 12.92 if each < 0.00313 else 1.055 * each ** (1 / 2.4) - 0.055 for each in mixed)
 
-    return ImageFilter.Color3DLUT.generate(49, convert)
+    return ImageFilter.Color3DLUT.generate(_STEPS, convert)
+
+
+def _from_ycbcr(luma: float, blue: float, red: float) -> list[float]:
+    """Tone mapping has a crease along the greys. Across a table of RGB, interpolating it would stripe a sky."""
+    blue, red = blue - _NEUTRAL / 255, red - _NEUTRAL / 255
+    colour = luma + 1.402 * red, luma - 0.344136 * blue - 0.714136 * red, luma + 1.772 * blue
+    return [min(max(each, 0), 1.1) for each in colour]

@@ -30,7 +30,7 @@ def open_pdf(path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
             inch = 72 / structure.unit(index)  # in the page's units
             scale = min(max(_DPI / inch, scanned), math.sqrt(most / (width * height)), 30_000 / max(width, height))
             size = math.ceil(round(width * scale, 3)), math.ceil(round(height * scale, 3))
-            note = f"Rendered at {scale * inch:.0f} dpi."
+            note = f"Rendered at {round(scale * inch) or float(f'{scale * inch:.1g}')} dpi."
             if scanned > 1.05 * scale:
                 note += f" Its scan has {scanned * inch:.0f} dpi: choose a region to get that detail."
             notes = (*structure.notes, *lacking, note)

@@ -2,13 +2,16 @@
 
 import ctypes
 import math
+import re
 from contextlib import closing, suppress
 from typing import IO, Any
 
 from pypdfium2 import raw
 
 _LEAST_SCAN, _LEAST_BARE_SCAN = 0.5, 0.03  # of the area, for pictures to be a scan: beside text, and with none
-_LEAST_APPEARANCE = 32  # bytes of UTF-16; fewer cannot draw any text
+_MOST_STAMP = 0.005  # of the area, for text to be a scanner's footer or a page number
+_SHOWS_TEXT = re.compile(r"""(?<!\(\))(?<!\(\) )\b(?:Tj|TJ|Do)\b|\)\s*['"]""")  # operators, in a field's appearance
+_EMPTY_FIELD = re.compile(r"/Tx\s+BMC|^\s*$")
 _INVISIBLE = (3, 7)  # ways to render text, as in a scan's searchable layer
 
 _XFA = "This is an XFA form, whose content is not shown. Open it in Adobe Reader and print it to PDF."
@@ -41,16 +44,24 @@ def own_values(page: Any) -> None:
     """Makes each text field show the value that it holds. The file itself is not changed."""
     for at in range(raw.FPDFPage_GetAnnotCount(page)):
         field = raw.FPDFPage_GetAnnot(page, at)
-        if (
-            raw.FPDFAnnot_GetSubtype(field) == raw.FPDF_ANNOT_WIDGET
-            and raw.FPDFAnnot_GetValueType(field, b"V") == raw.FPDF_OBJECT_STRING
-        ):
-            # Fields of one name share a value, and copies of a form that were merged have the same names.
-            name = ctypes.create_string_buffer(f"vlmdemo {at}\0".encode("utf-16-le"))
-            raw.FPDFAnnot_SetStringValue(field, b"T", ctypes.cast(name, raw.FPDF_WIDESTRING))
-            if raw.FPDFAnnot_GetAP(field, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL, None, 0) < _LEAST_APPEARANCE:
+        if raw.FPDFAnnot_GetSubtype(field) == raw.FPDF_ANNOT_WIDGET and not raw.FPDFAnnot_HasKey(field, b"AS"):
+            drawn, has_text = _appearance(field), raw.FPDFAnnot_GetValueType(field, b"V") == raw.FPDF_OBJECT_STRING
+            if has_text:
+                # Fields of one name share a value, and copies of a form that were merged have the same names.
+                name = ctypes.create_string_buffer(f"vlmdemo {at}\0".encode("utf-16-le"))
+                raw.FPDFAnnot_SetStringValue(field, b"T", ctypes.cast(name, raw.FPDF_WIDESTRING))
+            filled = has_text and raw.FPDFAnnot_GetStringValue(field, b"V", None, 0) > 2
+            may_inherit = not has_text and raw.FPDFAnnot_HasKey(field, b"Parent") and _EMPTY_FIELD.search(drawn)
+            if (filled or may_inherit) and not _SHOWS_TEXT.search(drawn):
                 raw.FPDFAnnot_SetAP(field, raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL, None)  # so that one is made
         raw.FPDFPage_CloseAnnot(field)
+
+
+def _appearance(field: Any) -> str:
+    normal = raw.FPDF_ANNOT_APPEARANCEMODE_NORMAL
+    content = ctypes.create_string_buffer(raw.FPDFAnnot_GetAP(field, normal, None, 0))
+    raw.FPDFAnnot_GetAP(field, normal, ctypes.cast(content, ctypes.POINTER(raw.FPDF_WCHAR)), len(content))
+    return content.raw.decode("utf-16-le", "replace").rstrip("\0")
 
 
 def scan_scale(page: Any) -> float:
@@ -63,8 +74,9 @@ def scan_scale(page: Any) -> float:
         if area := abs(matrix.a * matrix.d - matrix.b * matrix.c):
             found.append((math.sqrt(math.prod(image.get_px_size()) / area), area))
     texts = page.get_objects([raw.FPDF_PAGEOBJ_TEXT])
-    printed = any(raw.FPDFTextObj_GetTextRenderMode(each) not in _INVISIBLE for each in texts)
-    covered, least = 0.0, (_LEAST_SCAN if printed else _LEAST_BARE_SCAN) * math.prod(page.get_size())
+    boxes = (each.get_bounds() for each in texts if raw.FPDFTextObj_GetTextRenderMode(each) not in _INVISIBLE)
+    printed, whole = sum((right - left) * (top - low) for left, low, right, top in boxes), math.prod(page.get_size())
+    covered, least = 0.0, (_LEAST_SCAN if printed > _MOST_STAMP * whole else _LEAST_BARE_SCAN) * whole
     for scale, area in sorted(found, reverse=True):
         if (covered := covered + area) >= least:
             return scale
@@ -91,6 +103,7 @@ def missing_text(page: Any) -> list[str]:
             if flat or not all(raw.FPDFFont_GetGlyphPath(font, ord(letter), 10) for letter in letters):
                 return [
                     f"Some text is missing: its font, {each.get_font().get_base_name()[:60]}, is neither in the file "
-                    "nor on this machine. Embed the fonts, or install one for that script, such as Noto Sans CJK."
+                    "nor on this machine. Export the PDF again with its fonts embedded. If this machine has no font "
+                    "for that script, installing one such as Noto Sans CJK may be enough."
                 ]
     return []

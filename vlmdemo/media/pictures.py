@@ -1,5 +1,6 @@
 """Whatever Pillow reads: photos, and scans with pages."""
 
+import io
 import math
 import secrets
 from collections.abc import Iterator
@@ -81,16 +82,24 @@ def _decode(path: Path, frame: int | None, _opening: str, rough: bool) -> tuple[
         with open_image(path) as image:
             if image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
                 raise
-            with forgiving():
-                image.load()
-            # The decoder leaves mid-grey what it had no bytes for.
-            row = max(image.height - max(16, image.height // 50), 1)
-            bands = image.crop((0, row - 1, image.width, row)).split()
-            if all(set(band.tobytes()) <= {127, 128} for band in bands):
-                raise
+        if _lacks_rows(path):
+            raise
         with forgiving():
             picture, size, notes = _read(path, frame, rough)
         return picture, size, (*notes, "The file's end is missing, so its last rows or its finest detail may be too.")
+
+
+def _lacks_rows(path: Path) -> bool:
+    """Of a JPEG that is cut short: whether more than its last few rows are lost."""
+    content, tops = path.read_bytes(), []
+    for ending in (b"", bytes(range(1, 255)) * 8):
+        with forgiving(), Image.open(io.BytesIO(content + ending), formats=["JPEG"]) as image:
+            row = max(image.height - max(16, image.height // 50), 1)
+            tops.append(image.crop((0, 0, image.width, row)))
+        # The decoder leaves mid-grey what it had no bytes for.
+        if not set(tops[0].crop((0, row - 1, image.width, row)).tobytes()) <= {127, 128}:
+            return False
+    return tops[0].tobytes() != tops[1].tobytes()  # a grey that is the picture's own stays, whatever follows the file
 
 
 def _read(path: Path, frame: int | None, rough: bool) -> tuple[Image.Image, Size, tuple[str, ...]]:

@@ -1,5 +1,6 @@
 """Video through PyAV: only the wanted stretches are decoded."""
 
+import re
 from array import array
 from bisect import bisect_right
 from collections.abc import Container, Iterator, Sequence
@@ -28,7 +29,7 @@ _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}  # FFmpeg would play a text fil
 # Before version 19, PyAV raises on a tag that is not UTF-8.
 _ANY_TAGS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _PICTURES = {"jpeg_pipe", "j2k_pipe"}  # for MJPEG and for `only_frame`
-_MOST_CHECKED_PIXELS = 1e8  # in all frames, for a clip to be decoded whole when it is opened
+_MOST_CHECKED_PIXELS = 5e8  # in all frames, for a clip to be decoded whole when it is opened
 _MOST_LOST = 50  # frames in a row that damage may take before the clip is refused
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own drop a WebM's transparency
 
@@ -62,7 +63,7 @@ def open_video(path: Path, settings: Settings) -> Found:
         first = next(_decoded(container, stream), None)
         if first is None:
             raise UserError(f"{path.name} has no frame that can be decoded. Export it again as H.264 in MP4.")
-        crop = video_crop(path, stored := (first.width, first.height))
+        crop = video_crop(path, stored := (first.width, first.height), stream.index)
         size, notes = describe(first, float(stream.sample_aspect_ratio or 1), crop, interlaced)
         if (count := len(_video_streams(container))) > 1:
             notes += (f"It has {count} video streams; the one of {show_size(stored)} is used.",)
@@ -135,7 +136,14 @@ def _video_streams(container: InputContainer) -> list[av.VideoStream]:
 def _importance(stream: av.VideoStream) -> tuple[bool, int, bool]:
     """Many muxers mark the first stream as the default, so that decides only among those of one size."""
     area = stream.width * stream.height if stream.codec_context else 0
-    return stream.frames != 1, area, bool(stream.disposition & Disposition.default)
+    return not _is_still(stream), area, bool(stream.disposition & Disposition.default)
+
+
+def _is_still(stream: av.VideoStream) -> bool:
+    """Matroska counts no frames, but its muxers tag each stream with a length."""
+    if found := re.fullmatch(r"00:00:(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+        return float(found[1]) * float(stream.average_rate or 25) < 1.5
+    return stream.frames == 1
 
 
 def _decoded(
