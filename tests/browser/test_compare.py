@@ -184,3 +184,14 @@ def test_a_message_is_edited_for_every_column(visit, url, script):
     me.press("Send")
     expect(comparing.view.locator(".exchanges [data-html=answer]")).to_have_text(["A dog."] * 2)
     expect(comparing.turns).to_contain_text(re.compile(r"chelsea.png\s*Changed"))
+
+
+def test_only_tasks_that_some_column_can_do_are_offered(visit, url):
+    me = visit(url)
+    Comparing(me)
+    point = me.page.get_by_role("button", name="Point", exact=True)
+    for number, offered in ((1, 1), (2, 0)):
+        choice = me.page.locator("#compare-columns").get_by_label(f"Model of column {number}")
+        choice.select_option("HuggingFaceTB/SmolVLM-256M-Instruct")
+        expect(choice.locator("[selected]")).to_contain_text("SmolVLM-256M")
+        expect(point).to_have_count(offered)

@@ -1,5 +1,6 @@
 """The editor of columns, which the Compare and Batch tabs share."""
 
+import json
 import secrets
 from collections.abc import Sequence
 from contextlib import suppress
@@ -12,12 +13,12 @@ from typing import Any
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.sweep import MOST_SWEPT, swept
-from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.checkpoints import find_nearby, resolve, short_name
 from vlmdemo.checkpoints.listing import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.errors import UserError
-from vlmdemo.request import Sampling, show_budget
+from vlmdemo.request import TASKS, Sampling, show_budget
 from vlmdemo.ui.parts.controls import SWITCHES
 from vlmdemo.units import show_bytes
 from vlmdemo.views.scene import colour
@@ -51,7 +52,15 @@ def editor(columns: Sequence[Column], offers: Sequence[ModelInfo], counts: range
     )
     # The nonce forces a redraw, which resets an input that the server rejected.
     attributes = f'data-nonce="{secrets.token_hex(3)}"{" disabled" if locked else ""}'
-    return f'<fieldset class="editor" {attributes}>{cards}{add}</fieldset>'
+    cannot = escape(json.dumps(_beyond_all(columns)))
+    return f'<fieldset class="editor" data-cannot="{cannot}" {attributes}>{cards}{add}</fieldset>'
+
+
+def _beyond_all(columns: Sequence[Column]) -> dict[str, str]:
+    """The tasks that no column can do. A model that is not known here may be able to."""
+    known = [find_nearby(column.model) for column in columns]
+    beyond = (task for task in TASKS if all(each and each.why_not(task) for each in known))
+    return dict.fromkeys(beyond, "None of these models can do that.")
 
 
 def edit(conversation: Conversation, name: str, value: str | bool, counts: range) -> None:
@@ -125,7 +134,7 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool,
         for text, (label, usual) in _TEXTS.items()
     )
     sweep = (
-        f'<button type="button" class="quiet" data-pick="sweep {at}" aria-label="Sweep {name}" '
+        f'<button type="button" class="link" data-pick="sweep {at}" aria-label="Sweep {name}" '
         'title="Try this model at three budgets, in full precision and in 4-bit">Sweep budgets and 4-bit</button>'
     )
     is_set = column.switches or column.settings.keys() & _SAMPLING

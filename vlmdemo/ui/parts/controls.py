@@ -32,7 +32,7 @@ SWITCHES = {
 
 
 def fields_box() -> gr.Textbox:
-    info = "Each answer is made an object with these. Give their names, or paste a JSON Schema."
+    info = "To get each answer as JSON, name its fields or paste a JSON Schema."
     return gr.Textbox("", label="Fields", info=info, placeholder="Such as: vendor, date, total", max_lines=12)
 
 

@@ -4,6 +4,7 @@ const themed = (html) => html.replace(/"><\/iframe>/, `#${document.body.classLis
 function render() {
   const focused = element.contains(document.activeElement);
   fill(element.querySelector(".content"), themed(props.value ?? ""));
+  element.querySelector("[data-cannot]")?.dispatchEvent(new Event("abilities", { bubbles: true }));
   // The button that was pressed may have gone with the redraw.
   if (focused && document.activeElement === document.body) [...element.querySelectorAll("select, button:not(details *)")].at(-1)?.focus({ preventScroll: true });
 }

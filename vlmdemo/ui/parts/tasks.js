@@ -1,5 +1,5 @@
 // Gradio runs this once, with `element`, `props`, `trigger` and `watch` in scope.
-// The value is the chosen task, or empty. The selector, in a tab that has one, says which the model cannot do.
+// The value is the chosen task, or empty. The tab's selector, or its editor of columns, says which cannot be done.
 const tab = element.closest("[role=tabpanel]");
 const PLACEHOLDERS = {
   describe: "Send as it is, or add a wish",
@@ -12,7 +12,8 @@ const PLACEHOLDERS = {
 };
 
 function render() {
-  const [cannot, box] = [tab.cannot ?? {}, tab.querySelector(".message-box textarea")];
+  const cannot = tab.cannot ?? JSON.parse(tab.querySelector("[data-cannot]")?.dataset.cannot ?? "{}");
+  const box = tab.querySelector(".message-box textarea");
   for (const button of element.querySelectorAll("button[value]")) {
     const chosen = button.value === props.value; // which stays, to be put right, if the next model cannot do it
     Object.assign(button, { ariaPressed: chosen, hidden: button.value in cannot && !chosen });
