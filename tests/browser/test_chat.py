@@ -291,3 +291,19 @@ def test_a_double_click_on_an_example_asks_once_and_warns_of_nothing(me):
     expect(me.part("facts")).to_contain_text("cut off")
     me.page.wait_for_timeout(1500)
     assert (me.exchanges.count(), me.warnings.count()) == (1, 0)
+
+
+def test_an_event_that_arrives_late_does_not_bring_back_what_was_sent(me, visit, script):
+    script.write_text("A cat.")
+    me.attach(CAT)
+    me.box.fill("What is it?")
+    with me.page.expect_request(lambda request: "What is it?" in (request.post_data or "")) as early:
+        me.box.blur()
+    me.ask("What is it?")
+    me.page.wait_for_timeout(2000)  # for the events that follow an answer
+    assert me.page.request.post(early.value.url, data=early.value.post_data_json).ok
+    me.page.wait_for_timeout(1000)
+    again = visit(me.page.url)
+    expect(again.exchanges).to_have_count(1)
+    expect(again.tiles.locator(".card")).to_have_count(1, timeout=5000)
+    expect(again.box).to_have_value("")

@@ -37,6 +37,7 @@ _SAVE_EVERY_S, _MOST_SHARE_SAVING = 10, 0.01  # while an answer streams
 _STOP_WAIT_S = 20
 
 _also_redrawn = WeakKeyDictionary[Item, set[int]]()  # earlier turns that a running answer's redraws take along
+_last_sent = WeakKeyDictionary[Item, object]()  # the message box as it was when its message was taken
 
 
 class ConversationTab(ItemTab):
@@ -50,16 +51,17 @@ class ConversationTab(ItemTab):
     def wire(self, *others: Any) -> list[Any]:
         """`others` are the tab's further outputs. Returns the events that change the conversation."""
         box, message = self.message.box, self.message
-        self.inputs |= {box, *self.fields.values()}
+        in_box = {self.address, box, message.sent}
+        self.inputs |= {*in_box, *self.fields.values()}
         self.outputs |= {self.transcript, *message.outputs, *self.fields.values(), *others}
         self.remember_controls()
-        self.listen(box.blur, lambda call: None, (), quiet=True, inputs={self.address, box})
+        self.listen(box.blur, lambda call: None, (), quiet=True, inputs=in_box)
         on(box.stop, None, js="() => window.vlmdemo.stopping()")
         self.listen(box.stop, self.stop, (), inputs={self.address}, queue=False)
         self.listen(self.transcript.show, self.show_view, [self.transcript], inputs={self.address})
         self.listen(self.transcript.redraw, self.redraw, [self.transcript], quiet=True, inputs={self.address})
         attached = message.attached.change, self.attached, [message.pages, message.previews]
-        self.listen(*attached, quiet=True, inputs={self.address, box}, trigger_mode="always_last")
+        self.listen(*attached, quiet=True, inputs=in_box, trigger_mode="always_last")
         changes = (box.submit, self.send), (self.transcript.act, self.act), (self.transcript.region, self.take_region)
         return [self.listen(*change) for change in changes]
 
@@ -101,12 +103,14 @@ class ConversationTab(ItemTab):
 
     def remember(self, item: Item, values: Values) -> None:
         super().remember(item, values)
-        if self.message.box in values:
+        # An event that left the browser before the box was cleared may arrive after the message was sent.
+        if self.message.box in values and self.message.content(values) != _last_sent.get(item):
             box = values[self.message.box] or {}
             item.state["draft"], item.files = box.get("text") or "", list(map(Path, box.get("files") or []))
 
     def show(self, call: Call, push: bool = False, untouched: bool = False) -> Values:
         item = call.item
+        _last_sent.pop(item, None)
         item.stop_asked = True  # an answer that an earlier page left running
         if item.busy.acquire(timeout=_STOP_WAIT_S):
             item.busy.release()
@@ -154,6 +158,7 @@ class ConversationTab(ItemTab):
         def change() -> Values:
             draft = Draft.of(call.item)
             self._ask(call, draft)
+            _last_sent[call.item] = self.message.content(call.values)
             Draft("", []).store(call.item)
             return self.message.accept(draft) | {self.task: ""}
 

@@ -1,10 +1,10 @@
 """A tab that shows one item of the history. The browser holds its address, and sends that with every event."""
 
+import dataclasses
 import json
 import secrets
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from inspect import isgeneratorfunction
 from typing import Any, ClassVar
 
@@ -24,7 +24,7 @@ from vlmdemo.ui.parts.visitor import Visitor, Visitors
 from vlmdemo.ui.parts.widgets import Values, any_of, on, warn
 
 
-@dataclass
+@dataclasses.dataclass
 class Services:
     settings: Settings
     engine: Engine
@@ -33,7 +33,7 @@ class Services:
     visitors: Visitors
 
 
-@dataclass
+@dataclasses.dataclass
 class Call:
     """One event of the page."""
 
@@ -41,6 +41,7 @@ class Call:
     token: str
     item: Item
     data: Any = None  # what the component's script sent
+    values: Values = dataclasses.field(default_factory=dict)  # the controls, as the browser had them
 
 
 class ItemTab:
@@ -145,7 +146,7 @@ class ItemTab:
         address = json.loads(values[self.address] or "{}")
         visitor = self.visitors.current(token := address.get("token", ""))
         item = self.history.get(address["id"], visitor.owner) if address else None
-        return Call(visitor, token, item) if item and item.kind == self.kind else None
+        return Call(visitor, token, item, values=values) if item and item.kind == self.kind else None
 
     def remember(self, item: Item, values: Values) -> None:
         item.state |= {name: values[field] for name, field in self.fields.items() if field in values}

@@ -61,6 +61,11 @@ class MessageBox:
         previews = [self._preview(visitor, draft, file) for file in files]
         return {self.pages: gr.update(**pages), self.previews: json.dumps(previews)}
 
+    def content(self, values: Values) -> object:
+        """Equal for two events only if the box held the same, and no message was taken out of it between them."""
+        box = values[self.box] or {}
+        return values.get(self.sent), box.get("text"), box.get("files")
+
     def accept(self, draft: Draft) -> Values:
         """The update that takes what was sent out of the box."""
         sent = {"text": draft.text, "files": len(draft.files), "name": self._name, "nonce": secrets.token_hex(4)}
