@@ -14,7 +14,8 @@ _FEW = 30  # pixels
 
 
 def backing_for(image: Image.Image, alpha: Image.Image) -> str:
-    small = Image.merge("RGBA", (*image.split(), alpha))
+    small = image.copy()
+    small.putalpha(alpha)
     small.thumbnail((_SIDE, _SIDE), Image.Resampling.BOX)
     *colours, opacity = small.split()
     shade, least = small.convert("L"), min(100, 0.4 * ImageStat.Stat(opacity).extrema[0][1])

@@ -73,6 +73,8 @@ def scan_scale(page: Any) -> float:
             matrix = matrix.multiply(outer.get_matrix())
         if area := abs(matrix.a * matrix.d - matrix.b * matrix.c):
             found.append((math.sqrt(math.prod(image.get_px_size()) / area), area))
+    if not found:
+        return 0
     texts = page.get_objects([raw.FPDF_PAGEOBJ_TEXT])
     boxes = (each.get_bounds() for each in texts if raw.FPDFTextObj_GetTextRenderMode(each) not in _INVISIBLE)
     printed, whole = sum((right - left) * (top - low) for left, low, right, top in boxes), math.prod(page.get_size())
