@@ -31,7 +31,7 @@ def kind_of(server: Server) -> Kind:
         return Kind(server.api)
     if server not in _kinds or time.monotonic() > _kinds[server][1]:
         try:
-            cards = _cards(server)
+            cards = list_models(server)
             own = next((each for each in cards if each["id"] == server.served_as), {})
             api = "vllm" if any(each.get("owned_by") == "vllm" for each in cards) else "openai"
             length = own.get("max_model_len")
@@ -44,7 +44,7 @@ def kind_of(server: Server) -> Kind:
 def add_server(address: str) -> list[str]:
     """Lists its models until this process ends. Returns their names."""
     url = URL.read(address, "The address")
-    cards = _cards(Server(url, ""))
+    cards = list_models(Server(url, ""))
     if not cards:
         raise UserError("That server lists no models. Load one there first.")
     host, names = urlsplit(url).netloc, []
@@ -54,7 +54,8 @@ def add_server(address: str) -> list[str]:
     return names
 
 
-def _cards(server: Server) -> list[dict[str, Any]]:
+def list_models(server: Server) -> list[dict[str, Any]]:
+    """Return what the server says of each of its models, or raise a UserError that says why it gives no list."""
     import openai
 
     key = os.environ.get(server.key_env, "").strip() or "none"
