@@ -144,7 +144,7 @@ ITEMS = '"items": [{"name": "Jam", "n": "one"}, {"name": "Tea", "n": 2}]'
 @pytest.mark.parametrize(
     ("text", "right", "count"),
     [
-        (f'Here it is:\n```json\n{{"Total": 1007.5, "vendor": "Acme Ltd", {ITEMS}}}\n```\nDone.', 6, 6),
+        (f'Here it is:\n```json\n{{"Total": 1007.5, "vendor": "Acme.", {ITEMS}}}\n```\nDone.', 6, 6),
         (f'{{"vendor": "ACME", "total": "1,007.60", {ITEMS}}}', 5, 6),
         (f'{{"vendor": "ACME", "total": [1007.5, 3], {ITEMS[:-1]}, {{"name": "ham", "n": 1}}]}}', 5, 8),
         ("{'vendor': 'ACME', 'total': '$1007.50', 'items': [{'name': 'te", 2, 6),
@@ -192,3 +192,24 @@ def test_a_benchmarks_own_score(metric, text, expected, score):
 
 def test_a_field_that_is_not_stated_is_no_false():
     assert [judge(f'{{"paid": {each}}}', ['{"paid": false}'])["correct"] for each in ('"not stated"', '"No"')] == [0, 1]
+
+
+@pytest.mark.parametrize(
+    ("given", "expected", "right"),
+    [
+        ("not paid", "paid", 0),
+        ("INV-100-7", "INV-100", 0),
+        ("South Sudan", "Sudan", 0),
+        ("Red, green or blue", "red", 0),
+        ("Vitamin B", "B", 0),
+        ("A+", "A", 0),
+        ("15 l bottle", "1.5 l bottle", 0),
+        (" PAID. ", "paid", 1),
+        ("inv 100", "INV-100", 1),
+        ("1.5 L  Bottle", "1.5 l bottle", 1),
+        ("\uff21\uff23\uff2d\uff25, Ltd", "Acme Ltd.", 1),
+        ("(b)", "B", 1),
+    ],
+)
+def test_a_text_field_must_equal_its_value(given, expected, right):
+    assert judge(json.dumps({"field": given}), [json.dumps({"field": expected})])["correct"] == right

@@ -6,7 +6,9 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from vlmdemo.fields import leaves, object_in, shown
-from vlmdemo.scoring.choices import as_yes_no
+from vlmdemo.scoring.amounts import as_amount
+from vlmdemo.scoring.choices import as_letter, as_yes_no
+from vlmdemo.scoring.dates import as_day
 from vlmdemo.scoring.final import plain
 from vlmdemo.scoring.text import normal
 from vlmdemo.scoring.values import rule_on
@@ -73,13 +75,21 @@ def _compare_lists(given: list[Any], wanted: list[Any], name: str) -> Iterator[F
 
 
 def _same(text: str, wanted: str) -> bool:
-    """A field is a value and no sentence, so a yes or no must be said, and a name's punctuation does not count."""
+    """Return whether a field has the wanted value. A field is no sentence, so containing the value is not enough."""
     if word := as_yes_no(wanted):
         return as_yes_no(text) == word
-    ruling = rule_on(text, wanted)
-    return ruling.right or (
-        ruling.rule == "text" and not re.search(r"\d[.,]\d", text + wanted) and _key(text) == _key(wanted)
-    )
+    if letter := as_letter(wanted):
+        return as_letter(normal(text)) == letter
+    if as_day(wanted) or as_amount(wanted):
+        return rule_on(text, wanted).right
+    return _same_text(normal(text), normal(wanted))
+
+
+def _same_text(text: str, wanted: str) -> bool:
+    """Return whether two normalized texts are equal. Punctuation counts only where it could be a decimal point."""
+    if re.search(r"\d[.,]\d", f"{text} {wanted}"):
+        return text == wanted
+    return _key(text) == _key(wanted)
 
 
 def _key(name: str) -> str:
