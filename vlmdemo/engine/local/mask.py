@@ -2,15 +2,23 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from llguidance import LLMatcher, LLTokenizer, hf
 from torch import Tensor
 
 from vlmdemo.answer import CLOSE_REASONING, OPEN_REASONING
+from vlmdemo.engine.local.endings import Endings, find_endings
 from vlmdemo.errors import Unable, UserError, first_line
 from vlmdemo.fields import grammar_of
+
+
+class _Vocabulary(NamedTuple):
+    guidance: LLTokenizer
+    spellings: list[bytes]  # of each token; empty for a special one
+    string_endings: Endings
+    number_endings: Endings
 
 
 class Mask:
@@ -20,7 +28,9 @@ class Mask:
         self, fields: str, tokenizer: Any, stop_ids: Iterable[int | None], reasoning: bool, may_reason: bool
     ) -> None:
         self._tokenizer, self._stops = tokenizer, sorted(each for each in stop_ids if each is not None)
-        self._matcher = LLMatcher(_vocabulary(tokenizer, tuple(self._stops)), grammar_of(fields), log_level=0)
+        self._vocabulary = _read_vocabulary(tokenizer, tuple(self._stops))
+        self._matcher = LLMatcher(self._vocabulary.guidance, grammar_of(fields), log_level=0)
+        self._in_string = self._in_escape = self._in_number = False
         self._reasoning: list[int] | None = [] if reasoning else None  # its last tokens, while it lasts
         self._opener = tokenizer.encode(OPEN_REASONING, add_special_tokens=False)[0] if may_reason else None
         self._allowed = self._next()
@@ -30,7 +40,8 @@ class Mask:
             return logits.index_fill(0, torch.tensor(self._stops, device=logits.device), -torch.inf)
         # A model's head may be wider or narrower than its tokenizer.
         allowed = torch.nn.functional.pad(self._allowed, (0, len(logits) - len(self._allowed)))
-        return logits.masked_fill(allowed.to(logits.device) == 0, -torch.inf)
+        endings = self._vocabulary.number_endings if self._in_number else self._vocabulary.string_endings
+        return endings.redirect(logits, allowed).masked_fill(allowed.to(logits.device) == 0, -torch.inf)
 
     def accept(self, token: int) -> None:
         if self._reasoning is not None:
@@ -41,8 +52,17 @@ class Mask:
             self._reasoning = []
         elif token not in self._stops:
             self._matcher.consume_token(token)
+            self._track_value(self._vocabulary.spellings[token])
         self._opener = None
         self._allowed = self._next()
+
+    def _track_value(self, spelling: bytes) -> None:
+        """Keep track of whether the JSON so far ends inside a string or a number."""
+        for character in map(chr, spelling):
+            if character == '"' and not self._in_escape:
+                self._in_string = not self._in_string
+            self._in_escape = character == "\\" and not self._in_escape
+            self._in_number = character.isdecimal() and not self._in_string
 
     def _next(self) -> Tensor | None:
         if self._reasoning is not None:
@@ -57,8 +77,13 @@ class Mask:
 
 
 @lru_cache(maxsize=4)
-def _vocabulary(tokenizer: Any, stops: tuple[int, ...]) -> LLTokenizer:
+def _read_vocabulary(tokenizer: Any, stops: tuple[int, ...]) -> _Vocabulary:
     try:
-        return hf.from_tokenizer(tokenizer, eos_token=list(stops))
+        guidance = hf.from_tokenizer(tokenizer, eos_token=list(stops))
     except ValueError as error:
         raise Unable(f"This model's tokenizer cannot be held to fields ({first_line(error)}).") from error
+    spellings = [
+        b"" if guidance.is_special_token(token) else guidance.decode_bytes([token])
+        for token in range(guidance.vocab_size)
+    ]
+    return _Vocabulary(guidance, spellings, *find_endings(spellings))

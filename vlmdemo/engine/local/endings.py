@@ -1,0 +1,55 @@
+"""The tokens with which a model ends a JSON value, and what stands in for those that the shape forbids.
+
+A model ends a value and begins what follows with one token, such as `",`. After an object's last field the shape
+forbids that token. If it were only ruled out, the next best would usually be more text, and the value would run on.
+"""
+
+import re
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_ENDS_STRING = re.compile(rb'"[\s,\]}]')
+_ENDS_NUMBER = re.compile(rb"\s*(?:[,\]}]|\Z)")
+# Brackets come first, because a model that ends a number with a line break has left out the comma on purpose.
+_AFTER_NUMBER = (b"}", b"]", b",")
+
+
+class Endings:
+    """Tokens that end a value, each with its stand-ins, best first."""
+
+    def __init__(self, stand_ins: dict[int, list[int]]) -> None:
+        width = 1 + max(map(len, stand_ins.values()), default=0)
+        # Each row begins with the token itself, and is padded with it.
+        rows = [[token, *others] + [token] * (width - 1 - len(others)) for token, others in stand_ins.items()]
+        self._rows = torch.tensor(rows, dtype=torch.long).view(len(rows), width)
+
+    def redirect(self, logits: Tensor, allowed: Tensor) -> Tensor:
+        """Raise the logit of each forbidden ending's first allowed stand-in to that of the ending.
+
+        Taking the maximum, not the sum, means that a greedy model ends a value just when its likeliest token does.
+        """
+        rows = self._rows[(self._rows < len(logits)).all(dim=1)]
+        first_allowed = (allowed[rows] != 0).byte().argmax(dim=1, keepdim=True)
+        endings = rows[:, 0].to(logits.device)
+        stand_ins = rows.gather(1, first_allowed).flatten().to(logits.device)
+        return logits.scatter_reduce(0, stand_ins, logits[endings], "amax")
+
+
+def find_endings(spellings: Sequence[bytes]) -> tuple[Endings, Endings]:
+    """Return the endings of strings and those of numbers, in a vocabulary that is given as each token's bytes."""
+    ids = {spelling: token for token, spelling in enumerate(spellings)}
+    after_number = [ids[spelling] for spelling in _AFTER_NUMBER if spelling in ids]
+
+    def find_prefixes(spelling: bytes) -> list[int]:
+        prefixes = (spelling[:length] for length in range(len(spelling) - 1, 0, -1))
+        return [ids[prefix] for prefix in prefixes if prefix in ids]
+
+    of_strings, of_numbers = {}, {}
+    for token, spelling in enumerate(spellings):
+        if _ENDS_STRING.search(spelling):
+            of_strings[token] = find_prefixes(spelling)
+        if spelling and _ENDS_NUMBER.match(spelling):
+            of_numbers[token] = find_prefixes(spelling) + after_number
+    return Endings(of_strings), Endings(of_numbers)
