@@ -96,3 +96,15 @@ def test_a_picture_with_no_margins_is_not_trimmed_and_says_so(path):
     (visual,) = plan(find_release(ONE_OF_EACH_FAMILY[0]).geometry, [media], None, trim=True)
     assert visual.media == media
     assert "Not trimmed" in visual.notes[-1].text
+
+
+@pytest.mark.parametrize(("text", "height"), [("42", 20), ("42", 28), ("7", 34)])
+def test_trimming_keeps_a_lone_pale_number(tmp_path, text, height):
+    page = Image.new("L", (1654, 2339), 244)
+    draw = ImageDraw.Draw(page)
+    draw.text((200, 200), "\n".join(["Coffee and cake      12.50"] * 10), 20, font_size=28)
+    draw.text((1300, 2000), text, 200, font_size=height)
+    page.save(tmp_path / "page.png")
+    _, _, right, bottom = trimmed(open_media(tmp_path / "page.png")[0]).box
+    assert 1300 + height < right < 1400
+    assert 2000 + height < bottom < 2100

@@ -12,6 +12,7 @@ _SIDE = 1000  # small print on an A4 page is still some pixels high, and a JPEG 
 _FAINTEST = 9  # levels of 255 between neighbouring pixels, on paper with no grain
 _OTHER_PAPER = 48  # levels away from the margins' colour, however softly it sets in
 _DUST = 1100  # pixels times levels, at `_SIDE`: real specks come to 850, and a lone 7-point digit to 1,500
+_SPECK_AREA = 27  # pixels at `_SIDE`, blur included. A larger mark is no speck, however pale.
 _LEAST_GAIN = 0.05  # of the area
 # In shares of the long side:
 _SHADOW = 0.05  # how far a scanner's shadow reaches in from the edge
@@ -80,13 +81,17 @@ def _edges(pixels: np.ndarray, band: int) -> np.ndarray:
 
 
 def _not_dust(pixels: np.ndarray, ink: np.ndarray) -> np.ndarray:
-    """Dust is grey, light and round. Specks also come in clouds, so their nearness to each other proves nothing."""
+    """Return where the ink is no dust, which is grey, light, small and round. Specks also come in clouds."""
     long, chroma = max(ink.shape), _distance(pixels, np.roll(pixels, 1, axis=2))
     letter, stroke = max(round(_LETTER * long), 2), max(round(_STROKE * long), 4)
     darkness = _distance(pixels, np.median(pixels[::4, ::4], axis=(0, 1))) * ink
-    heavy = _sums(_sums(darkness, letter, 0), letter, 1) > _DUST * (long / _SIDE) ** 2
+    weight = _sums(_sums(darkness, letter, 0), letter, 1)
+    heavy = weight > _DUST * (long / _SIDE) ** 2
+    # The squared sum over the sum of squares is a mark's area, whatever the darkness of its ink.
+    squares = _sums(_sums(darkness.astype(np.int32) ** 2, letter, 0), letter, 1)
+    large = weight.astype(np.float32) ** 2 > _SPECK_AREA * squares
     runs = (_sums(_sums(ink, 1, 1 - axis) > 0, stroke, axis) for axis in (0, 1))
-    return heavy | (np.maximum(*runs) > 1.6 * stroke) | (chroma > np.median(chroma) + 60)
+    return heavy | large | (np.maximum(*runs) > 1.6 * stroke) | (chroma > np.median(chroma) + 60)
 
 
 def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
