@@ -84,3 +84,27 @@ def test_a_worker_killed_while_idle_costs_nothing():
             while child.status() != psutil.STATUS_ZOMBIE or child.num_threads() > 1:  # its threads end later
                 time.sleep(0.01)
     assert picture.load().size == (451, 300)
+
+
+def killed_once(flag, after=0):
+    for number in range(3):
+        if number == after and not flag.exists():
+            flag.touch()
+            os.kill(os.getpid(), signal.SIGKILL)
+        yield number
+
+
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_job_whose_worker_was_killed_from_outside_goes_on_in_another(tmp_path, after):
+    assert list(run(killed_once, tmp_path / "killed", after)) == [0, 1, 2]
+
+
+def killed_by(number):
+    yield os.kill(os.getpid(), number)
+
+
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
+def test_a_worker_that_is_killed_again_is_not_blamed_on_damage(number):
+    with pytest.raises(UserError, match=rf"^odd\.png .*stopped from outside \({number.name}\)") as raised:
+        list(run(killed_by, number))
+    assert "damaged" not in str(raised.value)

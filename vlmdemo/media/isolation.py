@@ -2,11 +2,13 @@
 
 import os
 import pickle
+import signal
 import subprocess
 import sys
 import threading
 from collections.abc import Generator, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
+from itertools import islice
 from typing import Any
 
 from vlmdemo.errors import UserError
@@ -14,6 +16,12 @@ from vlmdemo.media.protocol import ALIVE, FAILED, ITEM, Job
 
 _AT_ONCE = 4  # which bounds the memory that decoding takes
 _TURN_S = 5  # after which a slow file no longer counts, so that a few that hang cannot hold up everyone
+# A decoder that crashes ends with another signal, such as SIGSEGV. Windows lacks some of these.
+_SENT_FROM_OUTSIDE = {each for each in signal.Signals if each.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")}
+
+
+class _Killed(UserError):
+    """Something else than the app ended a worker, such as a person or a system that is short of memory."""
 
 
 class _Worker:
@@ -48,13 +56,7 @@ class _Worker:
             try:
                 kind, value = pickle.load(self._process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
-                cause = f"{job.name} crashed its decoder, so it is probably damaged. Export it again."
-                if self._hung:
-                    cause = (
-                        f"{job.name} was still being decoded after {job.seconds:g} s, so it may be damaged. "
-                        "Export it again, or raise VLMDEMO_DECODE_SECONDS."
-                    )
-                raise UserError(cause) from None
+                raise self._explain_end(job) from None
             finally:
                 watchdog.cancel()
         return kind, value
@@ -62,6 +64,22 @@ class _Worker:
     def end(self) -> None:
         with suppress(OSError), self._process:
             self._process.kill()
+
+    def _explain_end(self, job: Job) -> UserError:
+        """Return the error that says why the worker ended before its job did."""
+        if self._hung:
+            return UserError(
+                f"{job.name} was still being decoded after {job.seconds:g} s, so it may be damaged. "
+                "Export it again, or raise VLMDEMO_DECODE_SECONDS."
+            )
+        with suppress(subprocess.TimeoutExpired):
+            status = self._process.wait(timeout=5)  # Its pipe closes a moment before it has ended.
+            if -status in _SENT_FROM_OUTSIDE:
+                return _Killed(
+                    f"{job.name} could not be read, because its decoder was stopped from outside "
+                    f"({signal.Signals(-status).name}). The machine may be short of memory. Try again."
+                )
+        return UserError(f"{job.name} crashed its decoder, so it is probably damaged. Export it again.")
 
     def _give_up(self) -> None:
         self._hung = True
@@ -114,7 +132,22 @@ if hasattr(os, "register_at_fork"):
 
 
 def isolated(job: Job) -> Generator[Any, None, None]:
-    """What the job yields. Closing this halfway kills its worker."""
+    """Yield what the job yields. Closing this halfway kills its worker.
+
+    If the worker is killed from outside, the job runs once more, and what was already yielded is skipped.
+    """
+    yielded = 0
+    try:
+        with closing(_run(job)) as items:
+            for item in items:
+                yield item
+                yielded += 1
+    except _Killed:
+        with closing(_run(job)) as items:
+            yield from islice(items, yielded, None)
+
+
+def _run(job: Job) -> Generator[Any, None, None]:
     worker, kind = None, ITEM
     try:
         with _workers.turn():
