@@ -131,7 +131,9 @@ EXAMPLES = {
             [CLIP],
             [("box", "cat", 0, [(0, 0), (1279, 719)], [2.0])],
         ),
-        ("<point> ( 1200 , 333 ) </point>", [WIDE], [("point", "", 0, [(1279, 240)])]),
+        ("<point> ( 1000 , 333 ) </point>", [WIDE], [("point", "", 0, [(1279, 240)])]),
+        ("<point> (1200,333) </point>", [WIDE], []),
+        ("<point_box> (500,500) (1100,1200) </point_box>", [WIDE], [("box", "", 0, [(640, 360), (1279, 719)])]),
         ('<collection mention="egg"> <point> (100,100) </point> <point> (30', [WIDE], [("point", "", 0, [(128, 72)])]),
         ("<point_box> (5,5) </point_box>", [WIDE], []),
         ("<point> (1.5,2) </point>", [WIDE], []),
@@ -249,6 +251,26 @@ def test_each_family_is_asked_in_its_own_words(release, task, media, text, syste
     assert (turns[0].text, sent) == (text, system)
 
 
+@pytest.mark.parametrize(
+    ("typed", "asked"),
+    [
+        ("All Stars sneakers", "the All Stars sneakers"),
+        ("Every Day Fresh label", "the Every Day Fresh label"),
+        ("The Eiffel Tower", "the Eiffel Tower"),
+        ("all the All Stars sneakers", "the All Stars sneakers"),
+        ("all Converse sneakers", "the Converse sneakers"),
+        ("All mugs.", "the mugs"),
+        ("All the mugs", "the mugs"),
+        ("ALL THE MUGS", "the MUGS"),
+        ("every mug?", "the mug"),
+        ("all", "the all"),
+    ],
+)
+def test_a_leading_article_is_dropped_unless_it_is_part_of_a_name(typed, asked):
+    turns, _ = ISAAC.family.grounding.worded([Turn("user", typed, (WIDE,), "detect")], "")
+    assert turns[0].text == f"Find {asked}."
+
+
 def test_isaacs_hints_share_one_tag():
     _, system = ISAAC.family.grounding.worded([Turn("user", "eggs", (WIDE,), "count")], "<hint>THINK</hint> Be brief.")
     assert system == "<hint>POINT THINK</hint>\n\nBe brief."
@@ -279,6 +301,10 @@ def test_qwen_is_shown_the_form_of_a_timed_box():
         (MOLMO, '<tracks coords="0.0 1 100 500;99.0 1 150 500">x</tracks>', CLIP, "Left out .*: 1 mark"),
         (MOLMO, '<point x="61.5" y="40.4" alt="cup">cup</point>', WIDE, "Left out .*: 1 mark"),
         (ISAAC, "<point_box> (5,5) </point_box> <point> (1,2) </point>", WIDE, "Left out .*: 1 mark"),
+        (ISAAC, "<point> (1200,1500) </point> <point> (1,2) </point>", WIDE, "Left out .*: 1 mark"),
+        (ISAAC, "<point> (-5,20) </point>", WIDE, "Left out .*: 1 mark"),
+        (ISAAC, "<point_box> (1100,0) (1300,500) </point_box>", WIDE, "Left out .*: 1 mark"),
+        (ISAAC, "<polygon> (0,1100) (500,1100) (200,1400) </polygon>", WIDE, "Left out .*: 1 mark"),
         (ISAAC, "<point t=soon> (1,2) </point>", CLIP, "no time .*: 1 mark"),
         (MOLMO, '<points coords="1 1 100 300">x</points>', WIDE, "^$"),
     ],

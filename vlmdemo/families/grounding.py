@@ -74,6 +74,12 @@ def corners(one: Point, other: Point) -> tuple[Point, Point]:
     return (left, top), (right, bottom)
 
 
+def touches_picture(points: Sequence[Point]) -> bool:
+    """Return whether a mark, in the model's coordinates, can be drawn. What only sticks out is cut off at the edge."""
+    xs, ys = zip(*points, strict=True)
+    return max(xs) >= 0 and max(ys) >= 0 and min(xs) <= SCALE and min(ys) <= SCALE
+
+
 def number(text: object) -> float | None:
     found = re.fullmatch(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*(?:s|seconds?)?[\s"']*""", str(text), re.ASCII)
     return float(found[1]) if found else None
@@ -112,4 +118,11 @@ def noted(grounded: Grounded, visuals: Sequence[Visual], left_out: int, names_in
 
 
 def _bare(target: str) -> str:
-    return re.sub(r"^(all |every )?(the )?(?=\S)", "", target.strip().rstrip(".?"), flags=re.IGNORECASE)
+    """Return the object without a leading "all", "every" or "the", since each wording brings its own."""
+    target = target.strip().rstrip(".?")
+    first, _, rest = target.partition(" ")
+    # Two capitals in a row begin a name, such as All Stars.
+    begins_name = first[:1].isupper() and rest[:1].isupper() and not rest.lower().startswith("the ")
+    if first.lower() in ("all", "every") and rest.strip() and not begins_name:
+        target = rest.lstrip()
+    return re.sub(r"^the (?=\S)", "", target, flags=re.IGNORECASE)

@@ -83,9 +83,12 @@ def _mark(name: str, attributes: dict[str, str], body: str, visuals: Sequence[Vi
     time = grounding.seconds(attributes.get("t"))
     at = grounding.unnumbered(visuals, timed=time is not None)
     right, bottom = visuals[at].media.box[2:]
-    if body.count("(") != len(_PAIR.findall(body)):  # a polygon that lacks a corner would be another shape
+    written = [(int(x), int(y)) for x, y in _PAIR.findall(body)]
+    if not written or body.count("(") != len(written):  # a polygon that lacks a corner would be another shape
         return None
-    exact = (in_pixels(int(x), int(y), visuals[at]) for x, y in _PAIR.findall(body))
+    if not grounding.touches_picture(written):
+        return None
+    exact = (in_pixels(x, y, visuals[at]) for x, y in written)
     points = tuple((min(round(x), right - 1), min(round(y), bottom - 1)) for x, y in exact)
     label = attributes.get("mention", "")
     times = (time,) if time is not None and visuals[at].layout.frames and grounding.within(time, visuals[at]) else ()

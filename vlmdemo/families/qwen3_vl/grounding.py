@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import ClassVar
 
 from vlmdemo.families import grounding
-from vlmdemo.families.grounding import SCALE, Grounding, corners, in_pixels, number
+from vlmdemo.families.grounding import Grounding, corners, in_pixels, number, touches_picture
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Mark
 from vlmdemo.media import Media
@@ -119,13 +119,9 @@ def _marks(fields: dict[str, str], label: str, visuals: Sequence[Visual]) -> Ite
     for key in (key for key in ("bbox_2d", "point_2d") if key in fields):
         mark = None
         match key, _numbers(fields[key]):
-            case "bbox_2d", [x1, y1, x2, y2]:
-                (left, top), (right, bottom) = corners((x1, y1), (x2, y2))
-                if right >= 0 and bottom >= 0 and left <= SCALE and top <= SCALE:  # what sticks out is cut off
-                    mark = Mark(
-                        "box", (in_pixels(left, top, visual), in_pixels(right, bottom, visual)), label, at, times
-                    )
-            case "point_2d", [x, y] if 0 <= x <= SCALE and 0 <= y <= SCALE:
+            case "bbox_2d", [x1, y1, x2, y2] if touches_picture([(x1, y1), (x2, y2)]):
+                mark = Mark("box", corners(in_pixels(x1, y1, visual), in_pixels(x2, y2, visual)), label, at, times)
+            case "point_2d", [x, y] if touches_picture([(x, y)]):
                 mark = Mark("point", (in_pixels(x, y, visual),), label, at, times)
         yield None if times and not grounding.within(times[0], visual) else mark
 
