@@ -13,11 +13,15 @@ function copyToClipboard(text, html) {
 
 // An answer's code copies as it is, and its tables as cells for a spreadsheet.
 (() => {
+  // A sign, alone or before one number and its currency. No letter precedes the digits, as in the cell's name A$1.
+  const AMOUNT = /^ ?[+-] ?(?:(?:\p{Sc} ?|[A-Z]{1,3}\$? )?[.,]?\d[\d.,' ]*(?:(?:%|\p{Sc}|[A-Za-z]{1,3}) ?)?)?$/u;
+
   function textOf(cell) {
     const copy = cell.cloneNode(true);
     for (const math of copy.querySelectorAll("math")) math.replaceWith(math.querySelector("annotation").textContent);
+    const text = copy.textContent.replace(/\s+/g, " ");
     // A spreadsheet would run text that begins like a formula.
-    return copy.textContent.replace(/\s+/g, " ").replace(/^(?=[=@]|[+-](?![\d.,\s%]*$))/, "'");
+    return /^ ?[=@+\-\uff1d\uff20\uff0b\uff0d]/.test(text) && !AMOUNT.test(text) ? `'${text}` : text;
   }
 
   addEventListener("click", ({ target }) => {
