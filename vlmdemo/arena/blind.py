@@ -5,13 +5,17 @@ import secrets
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vlmdemo.arena.names import names_of
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
+
+# What may follow a name and belongs to it, as in Qwen2.5-VL or Gemma 3n. A longer number, such as a year, does not.
+_VERSION = r"(?:[\d-][A-Za-z\d_.-]{0,40}[A-Za-z\d]|\d| \d(?:\.\d)?[a-z]?\b(?![.,]?\d))?"
 
 
 def shuffle(conversation: Conversation, device_kind: str) -> None:
@@ -33,7 +37,10 @@ def can_vote(conversation: Conversation) -> bool:
 
 
 def masked(text: str, rivals: Sequence[Exchange]) -> str:
-    """Models introduce themselves, so the names of the round's models and makers are taken out."""
-    names = [re.escape(short_name(each.request.model)) for each in rivals if each.request]
-    names += [rf"{name}(?:[\d-][\w.-]*\w|\d)?" for each in rivals if each.family for name in each.family.aliases]
-    return re.sub(rf"(?<![A-Za-z])(?:{'|'.join(names)})(?![A-Za-z])", "[name]", text, flags=re.IGNORECASE)
+    """Return the text without the names of the round's models and makers, since models introduce themselves."""
+    names = {name for rival in rivals for name in names_of(rival)}
+    if not names:
+        return text
+    longest_first = sorted(names, key=len, reverse=True)
+    any_name = "|".join(re.escape(name).replace(r"\ ", "[ -]?") for name in longest_first)
+    return re.sub(rf"(?<![A-Za-z])(?:{any_name}){_VERSION}(?![A-Za-z])", "[name]", text, flags=re.IGNORECASE)
