@@ -68,12 +68,12 @@ def test_each_case_in_each_family(inspected, name):
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 @pytest.mark.quick("isaac")
 def test_every_family_answers_about_all_that_can_be_read(tiny_model, capsys, family):
-    files = [str(INPUTS / name) for name in EXPECTED]
+    files = [str(INPUTS / name) for name in EXPECTED if name not in CAUSES]
     status = main(
         ["ask", "What?", *files, "--model", tiny_model(family), "--budget=64", "--max-new-tokens=2", "--json"]
     )
-    *failures, answer = map(json.loads, capsys.readouterr().out.splitlines())
-    assert status == 1 and [each["file"] for each in failures] == [str(INPUTS / name) for name in CAUSES]
+    (answer,) = map(json.loads, capsys.readouterr().out.splitlines())
+    assert status == 0
     assert len(answer["token_ids"]) == 2
 
 

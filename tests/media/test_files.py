@@ -67,7 +67,7 @@ def test_pages_in_order_and_within_the_limit(tmp_path, suffix):
     assert [page.load().getpixel((5, 5))[0] for page in pages] == pytest.approx([0, 80, 160], abs=4)
     with pytest.raises(UserError, match="3 pages; the limit is 2"):
         open_media(path, Settings(max_pages=2))
-    assert [page.page for page in open_media(path, Settings(max_pages=2), parse_pages("3,1,9-"))] == [1, 3]
+    assert [page.page for page in open_media(path, Settings(max_pages=2), parse_pages("3-,1"))] == [1, 3]
 
 
 def test_a_file_rewritten_in_place_is_read_anew(tmp_path):

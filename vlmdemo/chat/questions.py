@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media, Pages, Region, cut, open_media, parse_pages
+from vlmdemo.media import Media, Pages, Region, check_range_applies, cut, open_media, parse_pages
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
 
@@ -26,6 +26,7 @@ def make_question(
     if region and not files:
         raise UserError("A region is cut from the message's own files, and it has none. Give the file again.")
     media = tuple(item for file in files for item in open_file(file, settings, wanted))
+    check_range_applies(media, wanted)
     media = tuple(cut(item, region) for item in media) if region else media
     return with_text(Turn("user", "", media, task or None), text, settings)
 

@@ -24,7 +24,7 @@ from vlmdemo.engine.checks import check_message
 from vlmdemo.engine.closer import Start
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media, cut, open_media
+from vlmdemo.media import Media, check_range_applies, cut, open_media
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
 from vlmdemo.views.summary import answer_facts, closer_lines
@@ -52,16 +52,19 @@ def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
     except UserError as error:
         output.failure(error)
         return 1
-    files: list[str] = []
     media: list[Media] = []
     for file in arguments.files:
         try:
             media += [cut(each, arguments.region) for each in open_media(file, settings, arguments.pages)]
-            files.append(file)
         except UserError as error:
             output.failure(error, file=file)
-    if arguments.files and not media:
-        return 1  # an answer about no file at all would pass for one about the files
+    if output.failed:
+        return 1  # An answer about some of the files would pass for one about all of them.
+    try:
+        check_range_applies(media, arguments.pages)
+    except UserError as error:
+        output.failure(error, file=arguments.files[0])
+        return 1
     engine = _engine(settings)
     for model in settings.models or [engine.default_model]:
         conversation = Conversation([Column(model, settings.four_bit)], arguments.options)
@@ -71,7 +74,7 @@ def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
                 conversation.ask(Turn("user", prompt) if thread else Turn("user", prompt, tuple(media), arguments.task))
                 with closing(conversation.run(engine)) as steps:
                     _show(thread[-1], (event for _, event in steps), output, with_notes=len(thread) == 1)
-                _report(thread[-1], engine, arguments, output, command=command(thread, files))
+                _report(thread[-1], engine, arguments, output, command=command(thread, arguments.files))
         except UserError as error:
             output.failure(error, model=model)
     return int(output.failed)

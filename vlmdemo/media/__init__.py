@@ -2,7 +2,7 @@
 
 from vlmdemo.media.files import open_media
 from vlmdemo.media.items import Clip, Media, Picture, Region, Size, Timeline
-from vlmdemo.media.pages import Pages, TooManyPages, parse_pages, show_pages
+from vlmdemo.media.pages import Pages, TooManyPages, check_range_applies, parse_pages, shared_page_range, show_pages
 from vlmdemo.media.regions import cut, parse_region
 
 __all__ = [
@@ -14,9 +14,11 @@ __all__ = [
     "Size",
     "Timeline",
     "TooManyPages",
+    "check_range_applies",
     "cut",
     "open_media",
     "parse_pages",
     "parse_region",
+    "shared_page_range",
     "show_pages",
 ]

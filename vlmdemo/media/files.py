@@ -33,14 +33,16 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
     found = list(isolated(job._replace(arguments=(path, pages, settings))))
     with explained(path.name), path.open("rb") as file:  # last, so that no refusal waits for it
         digest = hashlib.file_digest(file, "sha256").hexdigest()
-    return [
-        Clip(path, digest, size, notes, timeline, partial(_frames, job._replace(work=work)))
-        if timeline
-        else Picture(
-            path, digest, size, notes, partial(_picture, job._replace(work=work)), page=page, scalable=scalable
-        )
-        for size, notes, work, page, timeline, scalable in found
-    ]
+    media: list[Media] = []
+    for size, notes, work, page, timeline, scalable, page_count in found:
+        if timeline:
+            media.append(Clip(path, digest, size, notes, timeline, partial(_frames, job._replace(work=work))))
+        else:
+            decode = partial(_picture, job._replace(work=work))
+            media.append(
+                Picture(path, digest, size, notes, decode, page=page, page_count=page_count, scalable=scalable)
+            )
+    return media
 
 
 def _check_file(path: Path, settings: Settings) -> None:
@@ -92,7 +94,7 @@ def _find(path: Path, pages: Pages, settings: Settings) -> Iterator[tuple[object
 
     for found in find(path, pages, settings):
         work = found.read if found.timeline else partial(_reduced, found.read, found.scalable)
-        yield found.size, found.notes, pickle.dumps(work), found.page, found.timeline, found.scalable
+        yield found.size, found.notes, pickle.dumps(work), found.page, found.timeline, found.scalable, found.page_count
 
 
 def _reduced(

@@ -1,10 +1,11 @@
 """Opening a picture with Pillow, and mending what Pillow gets wrong or leaves out in each format."""
 
+import io
 import mmap
 import re
 import struct
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
 
@@ -12,6 +13,7 @@ import pillow_heif
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
 from vlmdemo.media.crops import clean_aperture
+from vlmdemo.media.jpeg import is_cut_jpeg
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can take megabytes
@@ -32,18 +34,26 @@ def forgiving() -> Iterator[None]:
 
 
 def identify(path: Path) -> ImageFile.ImageFile | None:
-    with suppress(UnidentifiedImageError):
+    """Open the file if it is a picture, and otherwise return None."""
+    try:
         image = open_image(path)
-        if not _is_mjpeg(image, path):
-            return image
+    except UnidentifiedImageError:
+        if is_cut_jpeg(path):  # FFmpeg would take it for a clip of one blank frame.
+            raise OSError("it ends within its header") from None
+        return None
+    if _is_mjpeg(image, path):
         image.close()
-    return None
+        return None
+    return image
 
 
-def open_image(path: Path) -> ImageFile.ImageFile:
-    """`info` also gains `bit_depth` and `nclx_profile`, which is how the HEIF reader tells them, and `crop`."""
+def open_image(path: Path, mended: bytes | None = None) -> ImageFile.ImageFile:
+    """Open the file, or its `mended` content in its place.
+
+    `info` also gains `bit_depth` and `nclx_profile`, which is how the HEIF reader tells them, and `crop`.
+    """
     with forgiving():  # of a wrong checksum on a PNG's optional chunk
-        image = Image.open(path, formats=_FORMATS.split())
+        image = Image.open(io.BytesIO(mended) if mended else path, formats=_FORMATS.split())
     image.filename = ""  # with a name, Pillow maps an uncompressed file, and scrambles a TIFF that it must turn
     info, raw = image.info, image.tile[0].args if image.tile else None
     if image.format == "WEBP" and getattr(image, "is_animated", False):

@@ -34,6 +34,7 @@ class Media:
     size: Size  # upright, of the pixels that it loads
     notes: tuple[str, ...]  # what was done to the input
     page: int | None = field(default=None, kw_only=True)  # from 1, in a file that has pages
+    page_count: int = field(default=0, kw_only=True, compare=False)  # of its document; 0 if it is not from one
     region: Region | None = field(default=None, kw_only=True)
     cut_from: "Media | None" = field(default=None, kw_only=True, compare=False, repr=False)
 

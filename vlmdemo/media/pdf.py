@@ -34,7 +34,8 @@ def open_pdf(path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
             if scanned > 1.05 * scale:
                 note += f" Its scan has {scanned * inch:.0f} dpi: choose a region to get that detail."
             notes = (*structure.notes, *lacking, note)
-            yield Found(size, notes, partial(_render, path, index, scale, size), number, scalable=True)
+            render = partial(_render, path, index, scale, size)
+            yield Found(size, notes, render, number, scalable=True, page_count=len(document))
 
 
 class _Document(pypdfium2.PdfDocument):

@@ -1,6 +1,5 @@
 """Whatever Pillow reads: photos, and scans with pages."""
 
-import io
 import math
 import secrets
 from collections.abc import Iterator
@@ -12,8 +11,9 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence
 from vlmdemo.errors import UserError
 from vlmdemo.media.colours import to_rgb
 from vlmdemo.media.crops import CROPPED
-from vlmdemo.media.formats import forgiving, open_image
+from vlmdemo.media.formats import open_image
 from vlmdemo.media.items import Size
+from vlmdemo.media.jpeg import close_jpeg
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
 from vlmdemo.settings import Settings
@@ -39,10 +39,11 @@ def limit_pixels(most: int) -> None:
 
 def open_pictures(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> Iterator[Found]:
     frames: list[int | None] = [*_tiff_pages(image, path, wanted, settings)] if image.format == "TIFF" else [None]
-    for page in page_numbers(path, len(frames), wanted, settings.max_pages):
+    page_count = len(frames) if len(frames) > 1 else 0  # A TIFF of one page is a picture like any other.
+    for page in page_numbers(path, page_count, wanted, settings.max_pages) if page_count else [None]:
         source = path, frames[(page or 1) - 1], secrets.token_hex(8)
         _, size, notes = _decode(*source, _rough(image.format))  # now, so that a damaged file is refused when attached
-        yield Found(size, notes, partial(_load, *source, image.format), page)
+        yield Found(size, notes, partial(_load, *source, image.format), page, page_count=page_count)
 
 
 def _tiff_pages(image: ImageFile.ImageFile, path: Path, wanted: Pages, settings: Settings) -> list[int]:
@@ -82,28 +83,17 @@ def _decode(path: Path, frame: int | None, _opening: str, rough: bool) -> tuple[
         with open_image(path) as image:
             if image.format not in ("JPEG", "MPO") or "truncated" not in str(error):
                 raise
-        if _lacks_rows(path):
+        closed = close_jpeg(path.read_bytes())
+        if closed is None:
             raise
-        with forgiving():
-            picture, size, notes = _read(path, frame, rough)
+        picture, size, notes = _read(path, frame, rough, closed)
         return picture, size, (*notes, "The file's end is missing, so its last rows or its finest detail may be too.")
 
 
-def _lacks_rows(path: Path) -> bool:
-    """Of a JPEG that is cut short: whether more than its last few rows are lost."""
-    content, tops = path.read_bytes(), []
-    for ending in (b"", bytes(range(1, 255)) * 8):
-        with forgiving(), Image.open(io.BytesIO(content + ending), formats=["JPEG"]) as image:
-            row = max(image.height - max(16, image.height // 50), 1)
-            tops.append(image.crop((0, 0, image.width, row)))
-        # The decoder leaves mid-grey what it had no bytes for.
-        if not set(tops[0].crop((0, row - 1, image.width, row)).tobytes()) <= {127, 128}:
-            return False
-    return tops[0].tobytes() != tops[1].tobytes()  # a grey that is the picture's own stays, whatever follows the file
-
-
-def _read(path: Path, frame: int | None, rough: bool) -> tuple[Image.Image, Size, tuple[str, ...]]:
-    with open_image(path) as image:
+def _read(
+    path: Path, frame: int | None, rough: bool, mended: bytes | None = None
+) -> tuple[Image.Image, Size, tuple[str, ...]]:
+    with open_image(path, mended) as image:
         if frame:
             image.info.clear()  # or the first page's profile and resolution would stay
             image.seek(frame)

@@ -27,6 +27,7 @@ class Found(NamedTuple):
     page: int | None = None
     timeline: Timeline | None = None
     scalable: bool = False  # `read` then also takes a box, and the size at which to draw it
+    page_count: int = 0  # of the document that it is a page of
 
 
 @contextmanager
