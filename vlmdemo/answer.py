@@ -66,6 +66,7 @@ class Token:
     seconds: float  # since the request began, waiting and loading excluded
     probability: float = 1.0  # as the model gave it, before any temperature
     runners_up: tuple[tuple[str, float], ...] = ()
+    refused: str = ""  # text with which the model would have gone on in a field's string, had the shape allowed it
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class Closer:
     kept: int
     input: int  # which of the conversation's pictures the regions are of, from 0
     chosen: bool = False  # the user chose the region
+
+    @property
+    def input_name(self) -> str:
+        """The name of the picture or page that the regions are of."""
+        return self.regions[0].whole.name
 
     @property
     def regions(self) -> list[Media]:

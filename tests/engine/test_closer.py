@@ -2,6 +2,7 @@
 
 import json
 import shlex
+from dataclasses import replace
 
 import pytest
 from PIL import Image
@@ -9,16 +10,34 @@ from PIL import Image
 from tests import tiny
 from tests.chat.test_saved import opened, stored
 from tests.scripted_engine import QWEN, ScriptedEngine
-from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, ask, conversation_of, picture_of, talk, token_ids, user
-from vlmdemo.answer import Answer, Token
+from tests.support import (
+    CAT,
+    COFFEE,
+    DATA,
+    EXAMPLES,
+    SMOLVLM,
+    ask,
+    assistant,
+    collect,
+    conversation_of,
+    picture_of,
+    talk,
+    token_ids,
+    user,
+)
+from vlmdemo.answer import Answer, Closer, Token
 from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.cli import main
 from vlmdemo.engine.best_answer import best_of
+from vlmdemo.engine.closer import on_region
 from vlmdemo.engine.peaks import peak_regions
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Region, cut, open_media
 from vlmdemo.request import Turn
+from vlmdemo.ui.parts.closer_view import closer_view
+from vlmdemo.views.answer_layers import marks_file
+from vlmdemo.views.summary import closer_lines
 
 
 def about(path, *box):
@@ -70,6 +89,38 @@ def test_the_kept_answer_is_that_on_its_region_alone(engine, tiny_model, name):
     assert token_ids(answer) == token_ids(closer.answers[closer.kept])
     alone = ask(engine, tiny_model(name), about([CAT, COFFEE][closer.input], *closer.regions[0].box), budget=64)
     assert token_ids(closer.answers[1]) == token_ids(alone)
+
+
+@pytest.mark.parametrize("earlier", [CAT, COFFEE])
+def test_it_looks_at_the_latest_message_that_has_a_picture(engine, tiny_model, earlier):
+    latest = COFFEE if earlier == CAT else CAT
+    turns = user("What?", earlier), assistant("A."), user("And this?", latest), assistant("B."), user("Sure?")
+    closer = ask(engine, tiny_model("idefics3"), *turns, budget=64, closer=True).closer
+    assert closer.input == 1
+    assert {region.path for region in closer.regions} == {latest}
+
+
+@pytest.fixture
+def look_at_page_two():
+    """A marked answer about a document, whose kept closer look is on the second page."""
+    scripted, question = ScriptedEngine('{"point_2d": [250, 500]}'), user("What?", DATA / "inputs" / "two_pages.pdf")
+    exchange = talk(conversation_of(QWEN), scripted, question).exchange(0)
+    region = cut(question.media[1], Region((0, 0, 100, 100)))
+    look = collect(scripted.answer(on_region(exchange.request, region)))
+    exchange.answer = replace(look, closer=Closer((exchange.answer, look), kept=1, input=1))
+    return exchange
+
+
+def test_the_page_and_the_command_name_what_was_looked_at(look_at_page_two):
+    assert "two_pages.pdf, page 2" in closer_view(look_at_page_two, None).partition('class="hint"')[2]
+    assert "two_pages.pdf, page 2" in closer_lines(look_at_page_two.answer)[1]
+    assert answer_record(look_at_page_two)["closer"]["name"] == "two_pages.pdf, page 2"
+
+
+def test_the_marks_file_numbers_inputs_as_the_conversation_does(look_at_page_two):
+    marks = marks_file(look_at_page_two)
+    assert [each["name"] for each in marks["inputs"]] == ["two_pages.pdf, page 1", "two_pages.pdf, page 2"]
+    assert [mark["input"] for mark in marks["marks"]] == [1]
 
 
 def test_a_region_is_cached_as_itself_and_answered_as_a_cropped_file_is(engine, tiny_model, tmp_path):

@@ -5,8 +5,10 @@ import random
 
 import pytest
 
-from tests.support import SMOLVLM, ask, user
+from tests.scripted_engine import QWEN, ScriptedEngine
+from tests.support import SMOLVLM, ask, conversation_of, talk, user
 from vlmdemo.answer import Finished, Token
+from vlmdemo.chat.record import answer_record
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.repetition import until_repeat
@@ -25,6 +27,8 @@ LOOPS = {
     "a paragraph of reasoning": ("Wait, let me count again. " + " ".join(f"Sheep {n} is white." for n in range(30)))
     * 9,
     "one dotted line": ("Chapter one" + "." * 600 + "7\n") * 12,
+    "endless line items": '{"items": [' + '{"name": "Coffee", "quantity": 1, "price": 3.5}, ' * 400,
+    "a word inside a field": '{"items": [{"name": "a"}, {"name": "' + "the " * 900,
     "endless dots": "Contents" + "." * 20_000,
 }
 NO_LOOPS = {
@@ -37,6 +41,9 @@ NO_LOOPS = {
     "a row of dots": "Name: " + "." * 2000,
     "a rule": "-" * 1500,
     "a matrix": "\n".join(" ".join(_random.choice("0001") for _ in range(60)) for _ in range(60)),
+    "equal line items": json.dumps({"items": [{"name": "Coffee", "quantity": 1, "price": 3.5}] * 120}),
+    "long equal line items": json.dumps([{f"field {n}": "Flat white, large" for n in range(9)}] * 30, indent=2),
+    "equal names in a list": json.dumps(["Flat white, large"] * 100),
     "a refrain": "Row, row, row your boat, gently down the stream.\n" * 4,
     "a count": ", ".join(map(str, range(2000))),
 }
@@ -59,6 +66,15 @@ def test_a_loop_is_ended(name):
 @pytest.mark.parametrize("name", NO_LOOPS)
 def test_what_only_looks_alike_goes_on(name):
     assert ending(NO_LOOPS[name])[0] == "stop"
+
+
+@pytest.mark.parametrize(("count", "incomplete"), [(40, False), (2000, True)])
+def test_equal_items_of_an_extraction_go_on_but_not_for_ever(count, incomplete):
+    text = json.dumps({"items": [{"name": "Tile", "size": [20, 30]}] * count})
+    chat = conversation_of(QWEN, fields='{"properties": {"items": {"type": "array"}}}')
+    record = answer_record(talk(chat, ScriptedEngine(text), user("Read it.")).exchange(0))
+    assert record["finish"] == ("repeat" if incomplete else "stop")
+    assert record["incomplete"] is incomplete
 
 
 def test_the_engine_ends_a_loop_unless_that_is_switched_off(engine, tiny_model, monkeypatch):

@@ -17,8 +17,11 @@ def field_sheet(lines: Sequence[dict[str, Any]]) -> bytes | None:
     from openpyxl.styles import PatternFill
 
     values = [_values(line) for line in lines]
-    if not (names := list(dict.fromkeys(name for each in values for name in each))):
+    names = list(dict.fromkeys(name for each in values for name in each))
+    any_incomplete = any(line.get("incomplete") for line in lines)
+    if not (names or any_incomplete):
         return None
+    about_names = [*_ABOUT, "incomplete"] if any_incomplete else _ABOUT
     book, shade = Workbook(write_only=True), PatternFill("solid", fgColor="FFD9D6")
     answers, mistakes = book.create_sheet("Fields"), book.create_sheet("Wrong fields")
 
@@ -33,9 +36,9 @@ def field_sheet(lines: Sequence[dict[str, Any]]) -> bytes | None:
 
     for sheet, headings in ((answers, names), (mistakes, ["field", "given", "expected"])):
         sheet.freeze_panes = "B2"
-        sheet.append(list(map(cell, [*_ABOUT, *headings])))
+        sheet.append(list(map(cell, [*about_names, *headings])))
     for line, given in zip(lines, values, strict=True):
-        about = [line.get(name) for name in _ABOUT]
+        about = [line.get(name) for name in about_names]
         wrong = {each["name"]: each for each in line.get("field_scores", ()) if not each["right"]}
         answers.append([*map(cell, about), *(cell(given.get(name), name in wrong) for name in names)])
         for name, each in wrong.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 from vlmdemo.answer import Answer, Started
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.extracted import data_of, fields_of
+from vlmdemo.chat.extracted import extract, extraction_of
 from vlmdemo.media import Media, show_pages
 from vlmdemo.request import reworded
 from vlmdemo.units import plural
@@ -47,11 +47,13 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
         exchange.grounded.note,
         reasoning_note(answer, "max_new_tokens (--max-new-tokens)"),
     )
+    extraction = extraction_of(answer)
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
-        "data": data_of(answer),
-        "confidence": {each.name: each.confidence for each in fields_of(answer)},
+        "data": extraction.data,
+        "incomplete": extraction.incomplete,
+        "confidence": {each.name: each.confidence for each in extraction.fields},
         "marks": [mark.record() for mark in exchange.marks],
         **region_record(next((visual.media for visual in reversed(first.visuals)), None)),
         "closer": _closer_record(answer),
@@ -68,6 +70,21 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
     } | provenance(exchange)
 
 
+def check_stored_extraction(record: dict[str, Any]) -> dict[str, Any]:
+    """Return the record with `incomplete`. One that was stored without it also loses any value that was cut."""
+    if "incomplete" in record or "text" not in record:
+        return record
+    if not record.get("fields"):
+        return record | {"incomplete": False}
+    extraction = extract(record["text"], record["fields"])
+    return record | {
+        "data": extraction.data,
+        "incomplete": extraction.incomplete,
+        "confidence": {each.name: record["confidence"].get(each.name) for each in extraction.fields},
+        "notes": list(filter(None, [*record["notes"], extraction.note])),
+    }
+
+
 def region_record(media: Media | None) -> dict[str, Any]:
     box, span = astuple(media.region) if media and media.region else (None, None)
     return {"region": box and list(box), "span": span and list(span)}
@@ -78,6 +95,7 @@ def _closer_record(answer: Answer) -> dict[str, Any] | None:
         return None
     return {
         "input": closer.input,
+        "name": closer.input_name,
         "regions": [list(media.box) for media in closer.regions],
         "first_text": closer.answers[0].text,
         "texts": [each.text for each in closer.answers[1:]],
@@ -87,11 +105,11 @@ def _closer_record(answer: Answer) -> dict[str, Any] | None:
 
 
 def reasoning_note(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
-    """For an answer that was cut before its reasoning ended. `length_setting` is its name where this is shown."""
+    """Say that an answer ended in its reasoning or its object. `length_setting` is its name where this is shown."""
     if answer.finish == "repeat" and answer.reasoning and not answer.text:
         return "The model fell into a loop while reasoning, so there is no answer."
     if not answer.cut_in_reasoning:
-        return ""
+        return _extraction_note(answer, length_setting, can_continue)
     cut = f"The model was still reasoning after {plural(answer.length, 'token')}, so there is no answer yet."
     if answer.finish == "context":
         return f"{cut} Its context is full: lower the budget, or start a new conversation."
@@ -100,6 +118,17 @@ def reasoning_note(answer: Answer, length_setting: str, can_continue: bool = Fal
     if answer.finish == "time":
         return f"{cut} Its time on the GPU ran out: set {length_setting} to ask for more."
     return f"{cut} Raise {length_setting}."
+
+
+def _extraction_note(answer: Answer, length_setting: str, can_continue: bool) -> str:
+    if not answer.finish:
+        return ""
+    extraction = extraction_of(answer)
+    if not extraction.is_closed and can_continue:
+        return f"{extraction.note} Continue goes on from here."
+    if not extraction.is_closed and answer.finish == "length":
+        return f"{extraction.note} Raise {length_setting}."
+    return extraction.note
 
 
 def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> str | None:
@@ -140,7 +169,10 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
 def _flags(exchange: Exchange) -> list[str]:
     made, request, started = provenance(exchange), exchange.request, exchange.answer.started
     assert request and started
-    names = ["model", "budget", "max_new_tokens"]
+    names = ["model", "budget"]
+    # A server may refuse an extraction's long default, and only on Auto is it then asked again without one.
+    if request.options.max_new_tokens or not (made["fields"] and started.remote):
+        names.append("max_new_tokens")
     names += [name for name in ("pruning", "system", "fields", "presence_penalty") if made[name]]
     if made["temperature"]:
         names += ["temperature", "top_p", *(["top_k"] if made["top_k"] else []), "seed"]

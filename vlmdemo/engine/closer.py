@@ -36,7 +36,8 @@ def look_closer(engine: "Engine", request: Request, start: Start | None = None) 
     from vlmdemo.media.trim import trimmed  # only now, as `inspect` imports this module and needs no NumPy
 
     request = replace(request, options=replace(request.options, closer=False))
-    if not any(isinstance(item, Picture) for item in request.media):
+    pictures = _latest_pictures(request)
+    if not pictures:
         with closing(engine.answer(request)) as events:
             for event in events:
                 yield replace(event, notes=(*event.notes, _NO_PICTURE)) if isinstance(event, Started) else event
@@ -49,7 +50,8 @@ def look_closer(engine: "Engine", request: Request, start: Start | None = None) 
         at, regions = start.chosen[0], [start.chosen[1]]
     else:
         attention, searching = yield from _attention(engine, request, first)
-        visual = first.visuals[at := most_attended(first.visuals, attention)]
+        at = most_attended(pictures, attention)
+        visual = first.visuals[at]
         weights = attention.weights[at], attention.neutral[at]
         # Wide margins leave too few tokens on the content to tell its parts apart.
         if (content := trimmed(visual.media)).area <= _MOST_KEPT_BY_TRIM * visual.media.area:
@@ -65,6 +67,16 @@ def look_closer(engine: "Engine", request: Request, start: Start | None = None) 
     answers += yield from _answers(engine, [on_region(smaller, region) for region in regions], "Looking closer")
     chosen = bool(start and start.chosen)
     yield from _events(Closer(tuple(answers), 1 if chosen else best_of(answers), at, chosen), searching)
+
+
+def _latest_pictures(request: Request) -> list[int]:
+    """Return the input numbers of the pictures in the latest message that has any."""
+    latest, first_number = list[int](), 0
+    for turn in request.turns:
+        pictures = [number for number, item in enumerate(turn.media, first_number) if isinstance(item, Picture)]
+        latest = pictures or latest
+        first_number += len(turn.media)
+    return latest
 
 
 def on_region(request: Request, region: Media) -> Request:

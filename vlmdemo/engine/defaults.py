@@ -8,6 +8,7 @@ from typing import Any
 
 from vlmdemo.checkpoints import Checkpoint
 from vlmdemo.families.files import read_template
+from vlmdemo.fields import longest_object
 from vlmdemo.request import Options, Sampling, Turn
 from vlmdemo.settings import Settings
 
@@ -21,7 +22,10 @@ _LOOP_BREAKER = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=
 
 
 def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn], settings: Settings) -> Options:
-    """Afterwards only the seed can be None, which asks for a random one."""
+    """Fill in what was left open. Afterwards only the seed can be None, which asks for a random one.
+
+    With no turns the length is the model's own, whatever the task or the fields. Batch keys hold that one.
+    """
     thinking, sampling, seed = thinks(checkpoint), options.sampling, options.seed
     if thinking and options.temperature is None:  # greedy reasoning is apt to loop
         sampling = options.sampling_over(checkpoint.family.thinking_sampling)
@@ -32,6 +36,9 @@ def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
         length = _TASK_LENGTH
     else:  # a follow-up to a task is usually more of that task
         length = _TASK_LENGTH if any(turn.task not in (None, "describe") for turn in turns) else PLAIN_LENGTH
+    if options.fields and turns:
+        # Memory is set aside for the whole length, so named fields ask only for what they can fill.
+        length += longest_object(options.fields) or settings.max_answer_tokens
     length = options.max_new_tokens or min(length, settings.max_answer_tokens)
     return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=length)
 

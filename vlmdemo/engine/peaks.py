@@ -8,7 +8,7 @@ from typing import NamedTuple
 from vlmdemo.answer import Attention
 from vlmdemo.families.heat import relative
 from vlmdemo.families.layout import Box, Visual
-from vlmdemo.media import Media, Picture, Region, Size, cut
+from vlmdemo.media import Media, Region, Size, cut
 from vlmdemo.media.regions import covering
 
 # Width and height, in shares of the picture's long side. Print runs in lines, and a label often stands far to the left.
@@ -24,9 +24,8 @@ class _Cell(NamedTuple):
         return box[0] <= self.x <= box[2] and box[1] <= self.y <= box[3]
 
 
-def most_attended(visuals: Sequence[Visual], attention: Attention) -> int:
-    """The number of the picture with the highest peak."""
-    pictures = (at for at, visual in enumerate(visuals) if isinstance(visual.media, Picture))
+def most_attended(pictures: Sequence[int], attention: Attention) -> int:
+    """Return the one of these inputs' numbers whose attention has the highest peak."""
     return max(pictures, key=lambda at: max(relative(attention.weights[at], attention.neutral[at])))
 
 

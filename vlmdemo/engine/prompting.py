@@ -18,7 +18,7 @@ from vlmdemo.request import Options, Request, Turn, reworded
 def as_sent(request: Request) -> Request:
     """With its column's own prompt, and any fields asked for in words."""
     *earlier, last = reworded(request.turns, request.options.wording)
-    if (fields := request.options.fields) and "\nAnswer in JSON " not in f"\n{last.text}":
+    if fields := request.options.fields:
         last = replace(last, text=f"{last.text}\n{instruction(fields)}".strip())
     return replace(request, turns=(*earlier, last))
 

@@ -24,14 +24,16 @@ def answer_layers(exchange: Exchange, attention: Attention | None = None, word: 
 
 
 def marks_file(exchange: Exchange) -> dict[str, Any]:
-    started = exchange.answer.started
+    """Return the marks with all the conversation's inputs, also where a closer look saw only one."""
+    started = exchange.answer.first_look.started
+    visuals = started.visuals if started else ()
     return {
         "version": MARKS_VERSION,
         "model": started.model if started else None,
         "text": exchange.answer.text,
         "inputs": [
             {"name": whole.name, "width": whole.size[0], "height": whole.size[1]}
-            for whole in (visual.media.whole for visual in exchange.visuals)
+            for whole in (visual.media.whole for visual in visuals)
         ],
-        "marks": [mark.record() for mark in exchange.grounded.marks],
+        "marks": [mark.record() for mark in exchange.marks],
     }

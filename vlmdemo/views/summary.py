@@ -81,7 +81,7 @@ def closer_lines(answer: Answer) -> list[str]:
     """One for each look."""
     if (closer := answer.closer) is None:
         return []
-    places = ["First look", *(f"At {media.region}" for media in closer.regions)]
+    places = ["First look", *(f"At {media.region} of {closer.input_name}" for media in closer.regions)]
     return [
         f"{place} ({plural(each.started.visual_tokens, 'visual token')}{', kept' if at == closer.kept else ''}): "
         + shorten(each.text, 200, placeholder=" …")

@@ -1,5 +1,6 @@
 """Keeps an answer to the shape of its fields, by ruling out the tokens that would break it."""
 
+import re
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -12,6 +13,8 @@ from vlmdemo.answer import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.local.endings import Endings, find_endings
 from vlmdemo.errors import Unable, UserError, first_line
 from vlmdemo.fields import grammar_of
+
+_NOT_PLAIN = re.compile(r'["\\\x00-\x1f]')  # what ends a JSON string, or must be escaped in one
 
 
 class _Vocabulary(NamedTuple):
@@ -42,6 +45,13 @@ class Mask:
         allowed = torch.nn.functional.pad(self._allowed, (0, len(logits) - len(self._allowed)))
         endings = self._vocabulary.number_endings if self._in_number else self._vocabulary.string_endings
         return endings.redirect(logits, allowed).masked_fill(allowed.to(logits.device) == 0, -torch.inf)
+
+    def refused_text(self, token: int) -> str:
+        """Return the token's text if it would only lengthen the current string and yet is ruled out, else nothing."""
+        if not self._in_string or self._allowed is None or token >= len(self._vocabulary.spellings):
+            return ""
+        text = self._vocabulary.spellings[token].decode(errors="replace")
+        return "" if self._allowed[token] or text.isspace() or _NOT_PLAIN.search(text) else text
 
     def accept(self, token: int) -> None:
         if self._reasoning is not None:

@@ -22,6 +22,7 @@ class Choice(NamedTuple):
     token: int
     probability: float  # NaN if the model overflowed
     runners_up: list[tuple[int, float]]
+    refused: str = ""  # see `Token`
 
 
 class Sampler:
@@ -69,15 +70,19 @@ class Sampler:
 
 def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
     """For each row of [rows, vocabulary]. All of it comes back in one copy, so the host waits for the device once."""
+    favourites = None  # the likeliest tokens before any mask
     if any(each.mask for each in samplers):
+        favourites = logits.argmax(dim=1, keepdim=True)
         logits = torch.stack([each.mask(row) if each.mask else row for each, row in zip(samplers, logits, strict=True)])
     tokens = torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])
     chances, count = logits.softmax(-1, dtype=torch.float32), min(_RUNNERS_UP + 1, logits.shape[1])
     best, ids = chances.topk(count)
+    columns = [tokens, tokens if favourites is None else favourites, chances.gather(1, tokens), ids, best]
     choices = []
-    for token, probability, *rest in torch.cat([tokens, chances.gather(1, tokens), ids, best], dim=1).tolist():
+    for sampler, (token, favourite, probability, *rest) in zip(samplers, torch.cat(columns, 1).tolist(), strict=True):
         others = [(int(id), chance) for id, chance in zip(rest[:count], rest[count:], strict=True) if id != token]
-        choices.append(Choice(int(token), probability, [each for each in others if each[1]][:_RUNNERS_UP]))
+        refused = sampler.mask.refused_text(int(favourite)) if sampler.mask else ""
+        choices.append(Choice(int(token), probability, [each for each in others if each[1]][:_RUNNERS_UP], refused))
     return choices
 
 
@@ -99,7 +104,7 @@ class TextStream:
         """With no time yet. `ends`: it is a stop token, which has no text."""
         text = ("" if ends else self.add(choice.token)) + (self.flush() if ends or is_last else "")
         runners_up = tuple((self.spell(id), chance) for id, chance in choice.runners_up)
-        return Token(choice.token, text, 0.0, choice.probability, runners_up)
+        return Token(choice.token, text, 0.0, choice.probability, runners_up, choice.refused)
 
     def flush(self) -> str:
         text, self._pending = self._text(), []

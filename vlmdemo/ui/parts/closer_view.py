@@ -29,7 +29,8 @@ def closer_view(exchange: Exchange, cutting: Cutting | None) -> str:
     drawn = viewer(uncut(closer.regions[0].whole), [looked], brief=True, cutting=cutting, movable=bool(cutting))
     why = "" if closer.chosen else " The one kept is the surest, counting those that agree with it."
     way = "<span data-last> To look elsewhere, move a box or draw one.</span>" if cutting else ""
-    total = f"{plural(closer.visual_tokens, 'visual token')} in all.{why}{way}"
+    where = f"It looked closer at <bdi>{escape(closer.input_name)}</bdi>."
+    total = f"{where} {plural(closer.visual_tokens, 'visual token')} in all.{why}{way}"
     return f'{drawn}<div><ol>{"".join(rows)}</ol><p class="hint">{total}</p></div>'
 
 
