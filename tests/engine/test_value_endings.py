@@ -35,7 +35,7 @@ def next_text(tokenizer, schema, written, *preferred):
     ids = {tokenizer.decode([token]): token for token in range(len(tokenizer))}
     logits = torch.zeros(len(tokenizer))
     for rank, text in enumerate(preferred):
-        logits[ids[text]] = 10 - rank
+        logits[ids[text]] = 10 - rank / 4
     return tokenizer.decode([int(mask(logits).argmax())])
 
 
@@ -74,3 +74,7 @@ def test_an_ending_that_the_shape_forbids_still_ends_the_value(tokenizer, schema
 )
 def test_a_value_that_the_model_has_not_ended_goes_on(tokenizer, schema, written, preferred, chosen):
     assert next_text(tokenizer, schema, written, *preferred) == chosen
+
+
+def test_the_ways_to_end_a_value_count_together(tokenizer):
+    assert next_text(tokenizer, object_of(a=TEXT), '{"a": "31.00', "0", '",', '"\n') == '"'

@@ -26,15 +26,18 @@ class Endings:
         self._rows = torch.tensor(rows, dtype=torch.long).view(len(rows), width)
 
     def redirect(self, logits: Tensor, allowed: Tensor) -> Tensor:
-        """Raise the logit of each forbidden ending's first allowed stand-in to that of the ending.
-
-        Taking the maximum, not the sum, means that a greedy model ends a value just when its likeliest token does.
-        """
+        """Add the probability of each forbidden ending to that of its first allowed stand-in."""
         rows = self._rows[(self._rows < len(logits)).all(dim=1)]
-        first_allowed = (allowed[rows] != 0).byte().argmax(dim=1, keepdim=True)
-        endings = rows[:, 0].to(logits.device)
-        stand_ins = rows.gather(1, first_allowed).flatten().to(logits.device)
-        return logits.scatter_reduce(0, stand_ins, logits[endings], "amax")
+        first_allowed = (allowed[rows] != 0).byte().argmax(dim=1)  # 0 if the ending itself is allowed, or nothing is
+        (moved,) = first_allowed.nonzero(as_tuple=True)
+        endings = rows[moved, 0]
+        stand_ins, groups = rows[moved, first_allowed[moved]].unique(return_inverse=True)
+        in_group = groups == torch.arange(len(stand_ins))[:, None]  # [stand-ins, endings]
+
+        endings, stand_ins, in_group = (tensor.to(logits.device) for tensor in (endings, stand_ins, in_group))
+        gained = torch.where(in_group, logits[endings].float(), -torch.inf).logsumexp(dim=1)
+        totals = torch.logaddexp(logits[stand_ins].float(), gained)
+        return logits.index_copy(0, stand_ins, totals.to(logits.dtype))
 
 
 def find_endings(spellings: Sequence[bytes]) -> tuple[Endings, Endings]:
