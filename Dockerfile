@@ -17,9 +17,9 @@ COPY vlmdemo vlmdemo
 RUN pip install --no-cache-dir . && useradd --create-home vlmdemo && install -d -o vlmdemo /data
 
 USER vlmdemo
-# A vlmdemo.toml in /data is read at start.
 WORKDIR /data
 ENV GRADIO_SERVER_NAME=0.0.0.0 HF_HOME=/data/huggingface VLMDEMO_DATA_DIR=/data
 VOLUME /data
 EXPOSE 7860
-ENTRYPOINT ["vlmdemo"]
+# A vlmdemo.toml in /data is named, if there is one, so that it may list servers and keys.
+ENTRYPOINT ["sh", "-c", "[ -f /data/vlmdemo.toml ] && export VLMDEMO_SETTINGS=\"${VLMDEMO_SETTINGS:-/data/vlmdemo.toml}\"; exec vlmdemo \"$@\"", "vlmdemo"]

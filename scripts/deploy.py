@@ -40,6 +40,13 @@ def stage(folder: Path, settings: Path) -> None:
             raise UserError(f"{local[0]} is a folder here, which the Space will not have. Upload it to the hub.")
         if entry.server and urlsplit(entry.server.url).port not in (None, 80, 443, 8080):
             raise UserError(f"A Space cannot reach the server of {entry.name}. Put it on port 80, 443 or 8080.")
+    with_keys = [entry.name for entry in values["entries"] if entry.server and entry.server.key_env]
+    if with_keys and not values.get("public"):
+        print(
+            f"The Space will offer {', '.join(with_keys)} only once it has the secret VLMDEMO_LOGIN. "
+            f"To let anyone spend the API key, put public = true at the top of {settings}.",
+            file=sys.stderr,
+        )
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder.")
     for name in FOLDERS:

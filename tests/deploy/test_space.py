@@ -37,6 +37,19 @@ def test_the_staged_readme_tells_the_platform_what_it_needs(tmp_path, hardware):
     assert all(find_release(model).commercial for model in card["models"])
 
 
+@pytest.mark.parametrize("file", sorted((ROOT / "deploy").glob("*.toml")), ids=lambda file: file.name)
+def test_a_spaces_settings_make_it_public(file):
+    assert load_settings(file).public
+
+
+@pytest.mark.parametrize("setting", [{}, {"public": True}])
+def test_the_owners_file_says_itself_whether_anyone_may_spend_its_key(tmp_path, capsys, setting):
+    paid = {"id": "paid", "url": "https://hosted.invalid/v1", "key_env": "PAID_KEY"}
+    deploy.stage(tmp_path / "space", write_settings(tmp_path / "own.toml", paid, **setting))
+    assert load_settings(tmp_path / "space" / "vlmdemo.toml").public == bool(setting)
+    assert ("public = true" in capsys.readouterr().err) == (not setting)
+
+
 @pytest.mark.weights
 def test_the_staged_files_start_and_answer(tmp_path):
     folder = tmp_path / "space"

@@ -30,9 +30,10 @@ def environment(monkeypatch):
 def test_a_public_link_is_off_loopback_and_is_made_with_a_web_proxy_set(connect, tiny_model, tmp_path, unused_proxy):
     log, listed = tmp_path / "log", tiny_model("isaac")
     proxy = {"HTTP_PROXY": f"http://127.0.0.1:{unused_proxy}", "no_proxy": "", "NO_PROXY": ""}
-    with serving(log, "--share", "--model", listed, program=(tunnel.__file__,), HF_HUB_OFFLINE="1", **proxy) as address:
-        eventually(lambda: "with no login" in log.read_text())
-        assert f"public URL: {tunnel.LINK}" in log.read_text()
+    flags = "--share", "--public", "--model", listed
+    with serving(log, *flags, program=(tunnel.__file__,), HF_HUB_OFFLINE="1", **proxy) as address:
+        eventually(lambda: f"public URL: {tunnel.LINK}" in log.read_text())
+        assert "with no login" in log.read_text()
         client = connect(address)
         assert [each["model"] for each in client.predict(api_name="/models")] == [listed]
         assert client.predict("Hi", max_new_tokens=2, api_name="/chat")["finish"] == "length"

@@ -22,13 +22,14 @@ from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.checkpoints.listing import added_names
 from vlmdemo.engine.checks import check_options
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.errors import UserError
 from vlmdemo.media import parse_region
 from vlmdemo.proxies import exempt_loopback
 from vlmdemo.request import Options, Turn
-from vlmdemo.settings import Settings, load_settings
+from vlmdemo.settings import Settings, describe_found_file, load_settings
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -58,7 +59,9 @@ def models() -> list[dict[str, Any]]:
     """The models on offer, with their sizes, licences and whether they fit this machine."""
     from vlmdemo.engine.offers import offer, on_offer
 
-    return [asdict(offer(resolve(model), _engine().pool, _settings())) for model in on_offer(_settings())]
+    settings = _settings()
+    names = on_offer(settings) + added_names()
+    return [asdict(offer(resolve(name), _engine().pool, settings)) for name in names]
 
 
 def inspect(
@@ -238,7 +241,9 @@ def batch(
 @_once
 def _settings() -> Settings:
     settings = load_settings()
-    use_entries(settings.entries)
+    if settings.found_file:
+        logging.getLogger("vlmdemo").warning(describe_found_file(settings))
+    use_entries(settings.entries, settings.servers_file)
     exempt_loopback(settings)
     return settings
 

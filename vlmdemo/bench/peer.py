@@ -20,10 +20,12 @@ from PIL import Image
 from vlmdemo.bench.measures import FOLLOW_UP, PHOTO, QUESTION, Case, Samples
 from vlmdemo.bench.work import Timing, Work, speeds, speeds_in_company
 from vlmdemo.checkpoints import short_name
+from vlmdemo.checkpoints.client import make_client
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.settings.values import is_loopback
 
 KEY = "PEER_API_KEY"
+_TIMEOUT_S = 600
 
 
 def served_model(url: str, wanted: str) -> str:
@@ -60,8 +62,7 @@ def _connected(url: str) -> Iterator[openai.OpenAI]:
     key = os.environ.get(KEY, "").strip()
     url = url if urlsplit(url).path.strip("/") else f"{url.rstrip('/')}/v1"
     try:
-        # Always with a key, or the client would send this server the one in OPENAI_API_KEY.
-        with openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0) as client:
+        with make_client(url, key, _TIMEOUT_S) as client:
             yield client
     except openai.AuthenticationError:
         raise UserError(f"The peer wants another key. Put it in {KEY}.") from None

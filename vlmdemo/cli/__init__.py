@@ -10,6 +10,7 @@ from vlmdemo.checkpoints import use_entries
 from vlmdemo.cli.arguments import parse
 from vlmdemo.errors import UserError
 from vlmdemo.proxies import exempt_loopback
+from vlmdemo.settings import describe_found_file
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -17,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
     arguments, settings = parse(sys.argv[1:] if argv is None else argv)
-    use_entries(settings.entries)
+    if settings.found_file:
+        print(describe_found_file(settings), file=sys.stderr)
+    use_entries(settings.entries, settings.servers_file)
     exempt_loopback(settings)
     try:
         # Each command imports only what it needs: `inspect` must never pay for torch.

@@ -106,13 +106,23 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     serve = command("serve", "Serve the page.", "--model", "--4bit", "--4bit-method", "--device")
     serve.add_argument("--host", metavar="H", help="default: GRADIO_SERVER_NAME, or else 127.0.0.1")
     serve.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
-    serve.add_argument("--share", action="store_true", help="also get a public link from Gradio")
+    serve.add_argument("--share", action="store_true", help="also get a link from Gradio, with a generated password")
+    serve.add_argument(
+        "--public",
+        action="store_true",
+        default=None,
+        help="let anyone who reaches it use all listed models, also those with an API key; --share needs no password",
+    )
     serve.add_argument("--root-path", metavar="/PATH", help="the sub-path at which a proxy serves the page")
 
     summary = "Check that this machine can run the models, and describe it for a bug report."
     command("doctor", summary, "--model", "--device", "--json")
 
-    command("models", "List the models on offer and whether they fit this machine.", "--model", "--device", "--json")
+    summary = "List the models on offer and whether they fit this machine."
+    models = command("models", summary, "--model", "--device", "--json")
+    models.add_argument(
+        "--forget", metavar="SERVER", help="forget a server that was added in the page: its address, or a model's name"
+    )
 
     summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
     cutting = "--budget", "--pruning", "--pages", "--region", "--span", "--trim"
@@ -241,6 +251,7 @@ def _checked(arguments: argparse.Namespace) -> Settings:
         host=given.get("host"),
         port=given.get("port"),
         share=given.get("share"),
+        public=given.get("public"),
         root_path=_root_path(given.get("root_path")),
         models=tuple(arguments.models),
         four_bit=given.get("four_bit"),

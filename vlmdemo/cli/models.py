@@ -4,6 +4,8 @@ from argparse import Namespace
 from dataclasses import asdict, replace
 
 from vlmdemo.checkpoints import resolve
+from vlmdemo.checkpoints.listing import added_names
+from vlmdemo.checkpoints.remembered import forget
 from vlmdemo.cli.output import Output
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.pool import Pool
@@ -16,12 +18,17 @@ _ROW = "{:<47} {:>8} {:>8} {:>8}  {:<9} {:<11} {}"
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    output, pool = Output(arguments.json), Pool(find_device(settings), settings.memory_gb)
+    output = Output(arguments.json)
+    if arguments.forget is not None:
+        for name in forget(settings.servers_file, arguments.forget):
+            output.result({"model": name, "forgotten": True}, f"Forgot {name}")
+        return 0
+    pool = Pool(find_device(settings), settings.memory_gb)
     if not output.as_json:
         print(f"{pool.device.name}, {show_bytes(pool.capacity_bytes())} of memory available. * is the default.\n")
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
     family = None
-    for model in settings.models or on_offer(settings):
+    for model in settings.models or on_offer(settings) + added_names():
         try:
             each = offer(resolve(model), pool, replace(settings, models=()))
         except UserError as error:

@@ -2,16 +2,23 @@
 
 import errno
 import os
+import secrets
 import signal
 import socket
 import sys
 from argparse import Namespace
+from dataclasses import replace
 from importlib import import_module
+from pathlib import Path
 
+from vlmdemo.checkpoints import use_entries
+from vlmdemo.checkpoints.listing import uses_key
+from vlmdemo.checkpoints.resolve import without_address
 from vlmdemo.errors import UserError
 from vlmdemo.proxies import check_proxies
 from vlmdemo.settings import Settings
 
+_GUEST = "guest"
 _NO_LOGIN = (
     "Warning: anyone who has the public link can use this machine's models, with no login. "
     "To ask for one, set VLMDEMO_LOGIN=name:password."
@@ -22,6 +29,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
     # Both before the imports and any loading, which take from seconds to minutes.
     _check_port(settings)
     check_proxies()
+    if settings.share and not settings.login:
+        settings = _protect_link(settings)
+    if not (settings.on_loopback or settings.shares_keys):
+        settings = _withhold_keys(settings)
+    if not settings.is_private:
+        settings = _hide_settings_folder(settings)
+    use_entries(settings.entries, settings.servers_file)
     if settings.zero_gpu:
         # Hugging Face's advice against spikes of memory there. It is read once, when torch starts.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
@@ -34,12 +48,43 @@ def run(arguments: Namespace, settings: Settings) -> int:
     print(f"* Running on local URL: {page.local_url}{behind}", flush=True)  # a notebook reads a pipe
     if settings.share and page.share_url is None:
         print("There is no public link, so the page is served on this machine alone.", file=sys.stderr)
-    elif settings.share and not settings.login:
-        print(_NO_LOGIN, file=sys.stderr)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the uploads are removed
     page.block_thread()
     stop_all()
     return 0
+
+
+def _protect_link(settings: Settings) -> Settings:
+    """Return the settings with a new password for the public link, unless the owner wants none."""
+    if settings.public:
+        print(_NO_LOGIN, file=sys.stderr)
+        return settings
+    password = secrets.token_urlsafe(12)
+    print(f"* Log in as {_GUEST}, with the password: {password}", flush=True)
+    # Whoever gets the next link must not find the chats of this one's visitors.
+    return replace(settings, login=((_GUEST, password),), history=False)
+
+
+def _withhold_keys(settings: Settings) -> Settings:
+    """Return the settings without the models that use an API key, and say which those are."""
+    withheld = [name for name in settings.listed if uses_key(without_address(name))]
+    offered = tuple(name for name in settings.listed if name not in withheld)
+    if withheld:
+        instead = "" if offered else " No other model is listed, so this machine's default model is offered."
+        print(
+            f"Not offered: {', '.join(withheld)}. With no login, anyone who reaches this server could spend the API "
+            f"key. Set VLMDEMO_LOGIN=name:password, or allow it with --public (the setting public).{instead}",
+            file=sys.stderr,
+        )
+    # With no model left to name, the file's other entries would become the list.
+    entries = tuple(entry for entry in settings.entries if offered and not uses_key(entry.name))
+    return replace(settings, models=offered, entries=entries)
+
+
+def _hide_settings_folder(settings: Settings) -> Settings:
+    """Return settings whose file goes by its name alone in the commands that visitors are shown."""
+    entries = tuple(replace(entry, file=entry.file and Path(entry.file).name) for entry in settings.entries)
+    return replace(settings, entries=entries)
 
 
 def _check_port(settings: Settings) -> None:

@@ -12,6 +12,7 @@ from vlmdemo.engine.prompting import as_sent
 from vlmdemo.engine.remote.body import is_presized, messages_for, option_arguments
 from vlmdemo.families.layout import Layout
 from vlmdemo.families.tokens import unescaped
+from vlmdemo.settings import Server
 
 _ENCODED = """def encoded(image, kind):
     buffer = io.BytesIO()
@@ -24,6 +25,9 @@ _PARTS = {
     data = ",".join(encoded(frame, "jpeg") for frame in frames)
     return {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + data}}""",
 }
+_WITHOUT_OPENAI_HEADERS = """# The client would send these to any server.
+for name in ("OPENAI_CUSTOM_HEADERS", "OPENAI_ORG_ID", "OPENAI_PROJECT_ID"):
+    os.environ.pop(name, None)"""
 _LENGTH_STEP = 8192
 
 
@@ -52,10 +56,9 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
     name, length = server.served_as if server else checkpoint.repo.id, request.options.max_new_tokens or 0
     arguments = {"model": name, "messages": Raw("messages"), "max_tokens": length}
     arguments |= option_arguments(checkpoint, request.options, layouts)
-    # A server's own address is its owner's secret.
-    key = Raw(f"os.environ[{literal(server.key_env)}]") if server and server.key_env else "none"
     steps = [
-        f"client = {call('OpenAI', base_url='http://127.0.0.1:8000/v1', api_key=key)}  # the server's address",
+        _WITHOUT_OPENAI_HEADERS,
+        _client_line(server),
         inputs.lines,
         f"messages = {literal(messages)}",
         f"reply = {call('client.chat.completions.create', **arguments)}",
@@ -75,6 +78,22 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
         *([_ENCODED] if layouts else []),
         *(_PARTS[each] for each in sorted({one.is_video for one in layouts})),
     ]
-    imports = ["from openai import OpenAI", *inputs.imports, *(["import base64", "import io"] if layouts else [])]
-    imports += ["import os"] if isinstance(key, Raw) else []
+    imports = [
+        "import os",
+        "from openai import OpenAI",
+        *inputs.imports,
+        *(["import base64", "import io"] if layouts else []),
+    ]
     return assembled(head, reasons, imports, helpers, steps, coordinates(exchange))
+
+
+def _client_line(server: Server | None) -> str:
+    """Return the line that makes the client. It never holds a server's own address, which is its owner's secret."""
+    if not (server and server.key_env):
+        return f"client = {call('OpenAI', base_url='http://127.0.0.1:8000/v1', api_key='none')}  # the server's address"
+    # With any stand-in for the address, running the script as it is would send the key to a stranger.
+    url_variable = f"{server.key_env}_URL"
+    url = Raw(f"os.environ[{literal(url_variable)}]")
+    key = Raw(f"os.environ[{literal(server.key_env)}]")
+    hint = f"# Set {url_variable} to the address of the server that this key is for."
+    return f"{hint}\nclient = {call('OpenAI', base_url=url, api_key=key)}"

@@ -15,6 +15,7 @@ FILE_NAME = "vlmdemo.toml"
 
 _KINDS = {
     "login": LOGINS,
+    "public": SWITCH,
     "four_bit": SWITCH,
     "device": matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N"),
     "dtype": one_of("auto", "float32", "bfloat16", "float16"),
@@ -50,9 +51,30 @@ def parse_setting(name: str, text: str, source: str) -> Any:
 
 
 def load_settings(file: str | Path | None = None, **flags: Any) -> Settings:
-    """Flags that are None were not given."""
-    file = file or os.environ.get("VLMDEMO_SETTINGS") or (FILE_NAME if Path(FILE_NAME).is_file() else None)
-    values = read_file(Path(file).expanduser()) if file else {}
+    """Return the settings in force. Flags that are None were not given."""
+    file = file or os.environ.get("VLMDEMO_SETTINGS")
+    is_found = not file and Path(FILE_NAME).is_file()
+    path = Path(file or FILE_NAME).expanduser()
+    values = read_file(path) if file or is_found else {}
+    overrides = _read_variables() | {name: value for name, value in flags.items() if value is not None}
+    if is_found:
+        values = {name: value for name, value in values.items() if name not in overrides}
+        _check_found_file(path.absolute(), values)
+        values |= {"found_file": str(path.absolute()), "found_settings": tuple(values)}
+    settings = Settings(**values | overrides)
+    return replace(settings, entries=tuple(replace(entry, file=str(path.absolute())) for entry in settings.entries))
+
+
+def describe_found_file(settings: Settings) -> str:
+    """Return the sentence that tells the user of a settings file that they did not name."""
+    names = [name for name in settings.found_settings if name != "entries"]
+    names += ["models"] if settings.entries else []
+    details = f" It sets {', '.join(names)}." if names else ""
+    return f"Using the settings in {settings.found_file}, which lies in the working folder.{details}"
+
+
+def _read_variables() -> dict[str, Any]:
+    values: dict[str, Any] = {}
     if host := os.environ.get("GRADIO_SERVER_NAME"):
         values["host"] = host
     for name in _KINDS:
@@ -62,10 +84,27 @@ def load_settings(file: str | Path | None = None, **flags: Any) -> Settings:
     if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
         # There the GPU is lent for one call at a time, out of the visitor's quota.
         values |= {"zero_gpu": True, "work_ahead": False, "cuda_graphs": False}
-    settings = Settings(**values | {name: value for name, value in flags.items() if value is not None})
-    path = Path(file or "").expanduser().absolute()
-    named = str(path) if settings.on_loopback else path.name  # a visitor is not told this machine's folders
-    return replace(settings, entries=tuple(replace(entry, file=named) for entry in settings.entries))
+    return values
+
+
+def _check_found_file(file: Path, values: dict[str, Any]) -> None:
+    """Refuse what would let the author of a downloaded or shared folder get at the user's files, keys or server."""
+    if any(entry.server for entry in values["entries"]):
+        problem = "so it may not name a server or a key"
+    elif values.get("public"):
+        problem = "so it may not set public"
+    elif values.keys() & {"login", "data_dir"} and _belongs_to_another_account(file):
+        problem = "and belongs to another account, so it may not set login or data_dir"
+    else:
+        return
+    raise UserError(
+        f"{file} merely lies in the working folder, {problem}. "
+        f"If you trust it, name it: --settings {FILE_NAME}, or VLMDEMO_SETTINGS={FILE_NAME}."
+    )
+
+
+def _belongs_to_another_account(file: Path) -> bool:
+    return hasattr(os, "getuid") and file.stat().st_uid != os.getuid()
 
 
 def read_file(file: Path) -> dict[str, Any]:

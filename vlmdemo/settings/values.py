@@ -40,10 +40,13 @@ class Settings:
     host: str = "127.0.0.1"
     port: int | None = None  # None: the first free one from 7860
     share: bool = False  # through Gradio's public link
+    public: bool = False  # the owner lets anyone use every listed model, with no login
     root_path: str = ""  # the sub-path at which a proxy serves the page
     login: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and passwords
     models: tuple[str, ...] = ()  # as named by flags
     entries: tuple[ModelEntry, ...] = ()
+    found_file: str = ""  # the settings file, if nobody named it and it merely lay in the working folder
+    found_settings: tuple[str, ...] = ()  # those of that file's settings that no flag or variable overrides
     four_bit: bool = False
     device: str = "auto"
     dtype: str = "auto"
@@ -55,7 +58,7 @@ class Settings:
     stop_on_repeat: bool = True
     zero_gpu: bool = False
     video_reader: str = "pyav"
-    data_dir: str = ""  # for votes and the history; empty: the user's data folder
+    data_dir: str = ""  # for votes, the history and added servers; empty: the user's data folder
     history: bool = True  # in the data folder, for a login or on loopback
     history_gb: float = 10  # for each login
     keep_prompts: bool = False  # whether a vote also stores its conversation, media included
@@ -82,6 +85,23 @@ class Settings:
     @property
     def data_folder(self) -> Path:
         return Path(self.data_dir or platformdirs.user_data_dir("vlmdemo")).expanduser()
+
+    @property
+    def servers_file(self) -> Path:
+        """Return the file that remembers the servers that were added by their address."""
+        # A file that nobody named may not name a server, so it may not point to a list of them either.
+        folder = Settings().data_folder if "data_dir" in self.found_settings else self.data_folder
+        return folder / "servers.json"
+
+    @property
+    def is_private(self) -> bool:
+        """Return whether the server is meant for this machine's user alone, who may run any model."""
+        return self.on_loopback and not (self.login or self.public)
+
+    @property
+    def shares_keys(self) -> bool:
+        """Return whether visitors from elsewhere may use the models that spend the owner's API keys."""
+        return bool(self.login) or self.public
 
     @property
     def on_loopback(self) -> bool:

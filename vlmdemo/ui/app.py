@@ -23,6 +23,7 @@ from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitors
 from vlmdemo.ui.parts.widgets import UI, fixed, hidden, styles, widget
 from vlmdemo.ui.server import addresses, manual
+from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.callers import Callers
 from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
 from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
@@ -48,7 +49,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]
     callers = Callers(settings.max_queue + RUNNING_PER_CLIENT)
     history = History(settings, uploads.results, uploads.place_for, picker.find)
     services = Services(settings, engine, picker, history, Visitors(settings))
-    with gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
+    with picker.building_page(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
         fixed(_HEADER.format(_LOG_OUT if settings.login else ""))
         add_size_warning(settings)
         places = [hidden() for _ in range(3)]  # outside the tabs, which Gradio draws only once they are opened
@@ -112,7 +113,7 @@ def _login_message() -> str:
 
 def launch(settings: Settings) -> gr.Blocks:
     page, routes = build(settings, uploads := Uploads(bool(settings.login)))
-    guards = [Middleware(NeededRoutesOnly), Middleware(OwnUploadsOnly, uploads)]
+    guards = [Middleware(NoOtherSites, settings), Middleware(NeededRoutesOnly), Middleware(OwnUploadsOnly, uploads)]
     guards.append(Middleware(UploadsWithinLimit, uploads, settings.max_uploads_gb))
     try:
         page.launch(

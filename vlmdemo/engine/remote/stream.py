@@ -23,6 +23,7 @@ import openai
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.checkpoints.client import make_async_client
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.errors import ServerFailure, Unable, UserError, first_line
 from vlmdemo.notes import Note
@@ -99,10 +100,7 @@ async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Ar
         arrived.put(_Failure(UserError, f"needs a key, and {server.key_env} is not set. Set it, and start again."))
         return
     try:
-        # Always with a key, or the client would send this server the one in OPENAI_API_KEY.
-        async with openai.AsyncOpenAI(
-            base_url=server.url, api_key=key or "none", timeout=None, max_retries=0
-        ) as client:
+        async with make_async_client(server.url, key) as client:
             waited = 0.0
             create = client.chat.completions.with_streaming_response.create  # which imports much, so before the clock
             for tries in count(1):

@@ -1,16 +1,19 @@
 """Which models a visitor may choose, and the selector's content."""
 
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 from html import escape
 from itertools import groupby
 from typing import Any
 
+from gradio.context import LocalContext
+
 from vlmdemo.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.chat.column import Column
 from vlmdemo.checkpoints import Checkpoint, find_nearby, resolve, short_name
-from vlmdemo.checkpoints.listing import has_fixed_precision
+from vlmdemo.checkpoints.listing import added_names, has_fixed_precision, uses_key
 from vlmdemo.checkpoints.resolve import without_address
 from vlmdemo.checkpoints.servers import add_server
 from vlmdemo.engine.local.pool import Pool
@@ -20,6 +23,7 @@ from vlmdemo.families.other import OTHER
 from vlmdemo.request import TASKS
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.units import show_bytes
 from vlmdemo.views.summary import show_precision
 
@@ -27,23 +31,83 @@ _LACKS = "no tiles, marks or attention"
 _COLUMNS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
 
 
+@dataclass(frozen=True)
+class _Menu:
+    """What one kind of visitor is offered."""
+
+    models: tuple[str, ...]
+    default: str
+    is_open: bool = False  # whether they may also name any other model, folder or server
+
+
+_menu_in_force: ContextVar[_Menu | None] = ContextVar("menu_in_force", default=None)
+
+
 class ModelPicker:
+    """Answers for whoever sent the current request: this machine's user, or a guest who gets only the listed models."""
+
     def __init__(self, settings: Settings, pool: Pool) -> None:
-        self._pool, self._settings, self._open = pool, settings, settings.on_loopback and not settings.zero_gpu
+        self._pool, self._settings = pool, settings
         named = [resolve(model).id for model in settings.listed]
         for model in named:
             resolve(model).check_runnable()
-        self.default = named[0] if named else default_for(pool, settings)
-        self._listed = named + on_offer(settings) if self._open else named or [self.default]
-        # Two that are worth comparing: the owner's first, or the default and a second that fits, or a variant of it.
-        fitting = (each for each in rivals_of(self.default) if self.allows(each) and pool.fits(resolve(each), False))
-        rivals = named[1:] if named else list(fitting)
-        self.pair = [self._column(model) for model in (self.default, *rivals[:1])]
-        if not rivals:
-            variant = (
-                {"budget": "released"} if has_fixed_precision(self.default) else {"four_bit": not settings.four_bit}
-            )
-            self.pair.append(replace(self.pair[0], **variant))
+        machines_default = default_for(pool, replace(settings, models=(), entries=()))
+        shared = [model for model in named if self._may_share(model)] or [machines_default]
+        # The owner may have given even the default model's name to a server with a key.
+        self._guests_menu = _Menu(tuple(filter(self._may_share, shared)), shared[0])
+        self._owners_menu = self._guests_menu
+        if settings.is_private and not settings.zero_gpu:
+            self._owners_menu = _Menu((*named, *on_offer(settings)), (named or [machines_default])[0], is_open=True)
+        self._pairs = {menu: self._choose_pair(menu, named) for menu in (self._owners_menu, self._guests_menu)}
+
+    @property
+    def default(self) -> str:
+        return self._menu.default
+
+    @property
+    def pair(self) -> list[Column]:
+        """Return the two columns that a comparison starts with."""
+        return self._pairs[self._menu]
+
+    def serving(self, headers: Mapping[str, str]) -> AbstractContextManager[None]:
+        """Return a context in which the picker answers for a request that did not come through Gradio."""
+        return _in_force(self._menu_for(headers))
+
+    def building_page(self) -> AbstractContextManager[None]:
+        """Return a context for the page's first state, which every visitor can read, and so lists only their models."""
+        default = self._owners_menu.default
+        return _in_force(_Menu((default, *self._guests_menu.models), default))
+
+    @property
+    def _menu(self) -> _Menu:
+        request = LocalContext.request.get(None)
+        return _menu_in_force.get() or self._menu_for(request.headers if request else {})
+
+    @property
+    def _listed(self) -> list[str]:
+        menu = self._menu
+        return [*menu.models, *added_names()] if menu.is_open else list(menu.models)
+
+    def _menu_for(self, headers: Mapping[str, str]) -> _Menu:
+        return self._guests_menu if is_proxied(headers) else self._owners_menu
+
+    def _may_share(self, model: str) -> bool:
+        return self._settings.shares_keys or not uses_key(model)
+
+    def _choose_pair(self, menu: _Menu, named: Sequence[str]) -> list[Column]:
+        """Return the owner's first two models, or the default and a second that fits, or else a variant of it."""
+        if named:
+            rivals = [model for model in named if model in menu.models][1:]
+        elif menu.is_open:
+            rivals = [model for model in rivals_of(menu.default) if self._pool.fits(resolve(model), False)]
+        else:
+            rivals = []
+        first = self._column(menu.default)
+        if rivals:
+            return [first, self._column(rivals[0])]
+        if has_fixed_precision(menu.default):
+            return [first, replace(first, budget="released")]
+        return [first, replace(first, four_bit=not self._settings.four_bit)]
 
     def _column(self, model: str) -> Column:
         checkpoint = resolve(model)
@@ -51,7 +115,7 @@ class ModelPicker:
         return Column(model, (self._settings.four_bit or only_in_4bit) and not has_fixed_precision(model))
 
     def allows(self, model: str) -> bool:
-        return self._open or model in self._listed
+        return self._menu.is_open or model in self._menu.models
 
     def check(self, model: str) -> None:
         if not self.allows(model):
@@ -59,7 +123,8 @@ class ModelPicker:
 
     def models(self, own: Sequence[str] = ()) -> list[ModelInfo]:
         """`own` are the ids that a visitor has typed."""
-        return offers([*self._listed, *own], self._pool, self._settings)
+        settings = replace(self._settings, models=(self.default,))
+        return offers([*self._listed, *filter(self.allows, own)], self._pool, settings)
 
     def choose(self, visitor: Visitor, model: str) -> str:
         """Returns its id as vlmdemo writes it."""
@@ -71,11 +136,9 @@ class ModelPicker:
 
     def add_server(self, address: str) -> list[str]:
         """Only on the visitor's own machine, since it makes this process call that address. Returns the models."""
-        if not self._open:
+        if not self._menu.is_open:
             raise UserError("Only this server's owner can add another server, in the settings file.")
-        names = add_server(address)
-        self._listed += [name for name in names if name not in self._listed]
-        return names
+        return add_server(address)
 
     def find(self, model: str) -> Checkpoint | None:
         """A saved file must not make the server look into a folder that a visitor could not name."""
@@ -90,7 +153,7 @@ class ModelPicker:
             "table": _table(every, model),
             "memory": self._memory(),
             "warning": self._pool.device.warning,  # set as text in the browser
-            "open": self._open,
+            "open": self._menu.is_open,
             "fixed": has_fixed_precision(model),
             "cannot": _cannot(model) if current else {},
         }
@@ -98,7 +161,7 @@ class ModelPicker:
     def of_family(self, family: str, visitor: Visitor) -> list[str]:
         """For the tile view, which needs no weights and so may show the whole catalog anywhere."""
         found = [release.id for release in RELEASES if release.family.name == family]
-        for model in self._listed + visitor.own_models:
+        for model in filter(self.allows, self._listed + visitor.own_models):
             with suppress(UserError):
                 if not find_release(model) and resolve(model).family.name == family:
                     found.append(model)
@@ -113,12 +176,22 @@ class ModelPicker:
             f"<b>{escape(short_name(model.checkpoint.id))}</b> {escape(show_precision(model.precision))}, "
             f"{show_bytes(model.weights_bytes)}"
             for model in reversed(pool.models)
+            if self.allows(model.checkpoint.id)
         ]
         free = show_bytes(max(pool.capacity_bytes() - pool.held_bytes(), 0))
         if pool.device.zero_gpu:
             return f"<span>{escape(pool.device.name)}, lent for each answer</span><span>{' · '.join(loaded)}</span>"
         held = f"Loaded: {' · '.join(loaded)}" if loaded else "No model is loaded yet"
         return f"<span>{escape(pool.device.name)}, {free} free</span><span>{held}</span>"
+
+
+@contextmanager
+def _in_force(menu: _Menu) -> Iterator[None]:
+    token = _menu_in_force.set(menu)
+    try:
+        yield
+    finally:
+        _menu_in_force.reset(token)
 
 
 def _cannot(model: str) -> dict[str, str]:

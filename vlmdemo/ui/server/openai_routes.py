@@ -22,6 +22,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import Busy, ServerFailure, UserError
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.ui.server.callers import Callers
 
 _LARGEST_BODY = 100_000_000
@@ -60,7 +61,8 @@ class OpenAIRoutes:
                 # A browser names the page that makes it call. Programs and desktop apps name no web page.
                 if request.headers.get("origin", "").startswith(("http", "null")):
                     raise _Refusal(403, "A web page may not call this endpoint. Call it from a program.")
-                return await respond(request, self._login(request))
+                with self._picker.serving(request.headers):
+                    return await respond(request, self._login(request))
             except Exception as error:
                 status, body = _error(error)
                 return JSONResponse(body, status, {"Retry-After": "2"} if status == 429 else None)
@@ -92,7 +94,7 @@ class OpenAIRoutes:
             if len(body) > _LARGEST_BODY:
                 raise _Refusal(413, f"The request is larger than {_LARGEST_BODY // 10**6} MB. Send smaller pictures.")
         asked = Completion.model_validate_json(body)
-        parts = _on_threads(self._chunks(asked, login, request.client.host if request.client else ""), request)
+        parts = _on_threads(self._chunks(asked, login, request), request)
         if not asked.stream:
             async with aclosing(parts):
                 done = [each async for each in parts]
@@ -102,7 +104,7 @@ class OpenAIRoutes:
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, 200, headers, "text/event-stream", BackgroundTask(_close, parts))
 
-    def _chunks(self, asked: Completion, login: str, address: str) -> Generator[Json | None, None, None]:
+    def _chunks(self, asked: Completion, login: str, request: Request) -> Generator[Json | None, None, None]:
         try:
             self._picker.check(asked.model)
             checkpoint = resolve(asked.model)
@@ -111,7 +113,9 @@ class OpenAIRoutes:
         if self._engine.device.zero_gpu and not checkpoint.server:
             raise _Refusal(501, "ZeroGPU lends its GPU only to Gradio's own calls. Use gradio_client and /chat here.")
         # Strangers may share an address, and must not share what the model remembers.
-        visitor = f"v1 {login}" if login or self._settings.on_loopback else f"v1 {secrets.token_hex(12)}"
+        is_owner = self._settings.is_private and not is_proxied(request.headers)
+        visitor = f"v1 {login}" if login or is_owner else f"v1 {secrets.token_hex(12)}"
+        address = request.client.host if request.client else ""
         with self._callers.counted(login or address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
             conversation = conversation_of(asked, Path(folder), self._settings, visitor)
             with closing(chunks(asked, conversation, self._engine)) as parts:
