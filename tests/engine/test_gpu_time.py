@@ -49,3 +49,14 @@ def test_the_pages_comparison_is_one_call_whose_time_the_columns_share(lent):
     first, second = (thread[0].answer for thread in comparison.threads)
     assert (len(lent.asked), first.finish, second.finish) == (1, "time", "time")
     assert len(first.tokens) == pytest.approx(len(second.tokens), abs=3)
+
+
+def test_a_column_whose_picture_cannot_be_prepared_fails_alone(lent, monkeypatch):
+    def fail(visual):
+        raise ValueError("in the processor")
+
+    monkeypatch.setattr(lent.pool.models[0].network.pixels, "preprocessed", fail)
+    comparison = talk(conversation_of("isaac", "qwen3_vl", max_new_tokens=2), lent, user("Hi", CAT))
+    failed, sound = (thread[0] for thread in comparison.threads)
+    assert "in the processor" in failed.error
+    assert sound.answer.finish == "length"

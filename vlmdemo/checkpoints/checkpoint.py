@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from hashlib import sha256
 from pathlib import Path
 
 from vlmdemo.catalog import RELEASES, AutoBudget, Release
@@ -11,7 +10,6 @@ from vlmdemo.checkpoints.quantization import Quantization
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
-from vlmdemo.families.files import weight_files
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
@@ -24,6 +22,8 @@ ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model as it was when it was resolved. Nothing here reads the disk, so it never changes under a job."""
+
     id: str
     family: Family
     geometry: Geometry
@@ -34,6 +34,9 @@ class Checkpoint:
     quantization: Quantization | None = None  # of a checkpoint that is stored quantized
     entry: ModelEntry | None = None  # where the owner has listed it; `id` is then the entry's name
     adapter_folder: Path | None = None  # once the entry's adapter is here
+    revision: str | None = None  # see `read_revision`; None before the download, and for a server, which does not say
+    has_weights: bool = False
+    has_tokenizer: bool = False
 
     @classmethod
     def of(cls, release: Release) -> "Checkpoint":
@@ -53,31 +56,8 @@ class Checkpoint:
         return self.entry.server if self.entry else None
 
     @property
-    def has_tokenizer(self) -> bool:
-        if self.folder is None or not (self.has_weights or (self.folder / "tokenizer.json").exists()):
-            return False
-        return self.local or hub.is_complete(self.repo, self.folder, weights=False)
-
-    @property
-    def has_weights(self) -> bool:
-        if self.folder is None or not all(path.exists() for path in weight_files(self.folder)):
-            return False
-        return self.local or hub.is_complete(self.repo, self.folder)
-
-    @property
     def downloaded(self) -> bool:
         return self.has_weights and (self.adapter is None or self.adapter_folder is not None)
-
-    @property
-    def revision(self) -> str | None:
-        """The hub's commit; for a local folder, a stamp of its files. An adapter's follows a plus."""
-        if self.folder is None or self.server:  # a server does not say
-            return None
-        base = _stamp(self.folder) if self.local else self.folder.name
-        if self.adapter is None or self.adapter_folder is None:
-            return base
-        local = self.adapter_folder == Path(self.adapter.id)
-        return f"{base}+{_stamp(self.adapter_folder) if local else self.adapter_folder.name}"
 
     @property
     def source(self) -> str | None:
@@ -137,10 +117,3 @@ class Checkpoint:
 
 def short_name(model_id: str) -> str:
     return Path(model_id).name or model_id
-
-
-def _stamp(folder: Path) -> str:
-    """Of its files' names, sizes and times."""
-    paths = sorted(path for path in folder.iterdir() if path.suffix in hub.WANTED and path.exists())
-    stamp = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-    return "local-" + sha256(repr(stamp).encode()).hexdigest()[:12]

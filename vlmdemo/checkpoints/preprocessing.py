@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from vlmdemo.catalog import RELEASES
 from vlmdemo.checkpoints.checkpoint import Checkpoint
+from vlmdemo.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.errors import UserError, first_line
 
 if TYPE_CHECKING:
@@ -21,11 +22,7 @@ _BUILDING = threading.RLock()  # transformers' lazy imports are not safe on two 
 def prompter_of(checkpoint: Checkpoint) -> "Prompter":
     """Its own if its tokenizer is here, or else one built from its settings, which counts text wrongly."""
     with _BUILDING:
-        return (
-            _own_prompter(checkpoint, checkpoint.revision)
-            if checkpoint.has_tokenizer
-            else _synthetic_prompter(checkpoint)
-        )
+        return _own_prompter(checkpoint) if checkpoint.has_tokenizer else _synthetic_prompter(checkpoint)
 
 
 def pixels_of(checkpoint: Checkpoint) -> "Pixels":
@@ -35,10 +32,11 @@ def pixels_of(checkpoint: Checkpoint) -> "Pixels":
 
 
 @lru_cache(maxsize=6)
-def _own_prompter(checkpoint: Checkpoint, _revision: str | None) -> "Prompter":
+def _own_prompter(checkpoint: Checkpoint) -> "Prompter":
     assert checkpoint.folder is not None
     try:
-        return checkpoint.family.prompter(checkpoint.folder)
+        with forbid_hub_calls():
+            return checkpoint.family.prompter(checkpoint.folder)
     except UserError:
         raise
     except Exception as error:

@@ -11,11 +11,12 @@ from vlmdemo.checkpoints import hub
 from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name
 from vlmdemo.checkpoints.listing import entry_of, listed_names
 from vlmdemo.checkpoints.quantization import stated_quantization
+from vlmdemo.checkpoints.revision import read_revision
 from vlmdemo.checkpoints.servers import Kind, kind_of
 from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
-from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.files import SettingsFiles, weight_files
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.other.layout import UnknownGeometry
 from vlmdemo.settings import ModelEntry
@@ -32,7 +33,44 @@ _unknown: set[ModelEntry] = set()  # so that the hub is asked about each only on
 
 def resolve(model_id: str) -> Checkpoint:
     """Touches the network only for a hub id that is neither in the catalog nor in the cache, and then for a few kB."""
-    entry = entry_of(model_id := without_address(model_id))
+    checkpoint = _resolve_name(without_address(model_id))
+    return replace(
+        checkpoint,
+        revision=read_revision(checkpoint),
+        has_weights=_has_weights(checkpoint),
+        has_tokenizer=_has_tokenizer(checkpoint),
+    )
+
+
+def needs_hub(model_id: str) -> bool:
+    """Return whether `resolve` would have to ask the hub about this model."""
+    model_id = without_address(model_id)
+    entry = entry_of(model_id)
+    repo = hub.Repo(entry.id, entry.revision) if entry else hub.Repo(model_id)
+    if entry in _unknown or _is_folder(repo.id) or find_release(repo.id) or not _HUB_ID.fullmatch(repo.id):
+        return False
+    try:
+        return hub.cached_settings(repo) is None
+    except UserError:  # the hub's client refuses such an id without asking
+        return False
+
+
+def _has_weights(checkpoint: Checkpoint) -> bool:
+    folder = checkpoint.folder
+    if folder is None or not all(path.exists() for path in weight_files(folder)):
+        return False
+    return checkpoint.local or hub.is_complete(checkpoint.repo, folder)
+
+
+def _has_tokenizer(checkpoint: Checkpoint) -> bool:
+    folder = checkpoint.folder
+    if folder is None or not ((folder / "tokenizer.json").exists() or _has_weights(checkpoint)):
+        return False
+    return checkpoint.local or hub.is_complete(checkpoint.repo, folder, weights=False)
+
+
+def _resolve_name(model_id: str) -> Checkpoint:
+    entry = entry_of(model_id)
     if entry is None:
         return _resolve(model_id, None)
     base = _on_server(entry) if entry.server else _resolve(entry.id, entry.revision)

@@ -18,6 +18,7 @@ Report = Callable[[Progress], None]
 
 POLL_S = 0.25
 DEVICE_THREAD = "vlmdemo-device"
+JOB_THREAD = "vlmdemo-job"  # it loads a model or prepares inputs for a job on the device
 _MOST_UNREAD = 1000
 
 
@@ -25,7 +26,7 @@ class _Abandoned(BaseException):
     """Not an Exception, so that no library's retry loop swallows it."""
 
 
-def in_thread(work: Callable[[], T], daemon: bool = False) -> Future[T]:
+def in_thread(work: Callable[[], T], daemon: bool = False, name: str | None = None) -> Future[T]:
     """A thread of its own, since one that lives on would keep a team of OpenMP workers that slow the model's."""
     future: Future[T] = Future()
 
@@ -35,14 +36,20 @@ def in_thread(work: Callable[[], T], daemon: bool = False) -> Future[T]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, daemon=daemon).start()
+    threading.Thread(target=run, daemon=daemon, name=name).start()
     return future
 
 
-def with_progress(work: Callable[[Report], T], first: Progress, on_device: bool = False) -> Generator[Any, None, T]:
-    """Run `work` on a thread and yield its latest report. Closing the generator makes the next one raise inside `work`.
+def with_progress(
+    work: Callable[[Report], T],
+    first: Progress,
+    on_device: bool = False,
+    on_abandon: Callable[[Future[T]], None] | None = None,
+) -> Generator[Any, None, T]:
+    """Run `work` on a thread and yield its latest report.
 
-    A step `on_device` must not block, so it yields the future to wait for. Closing it waits for the work to end.
+    Closing the generator returns at once, and makes the next report raise inside `work`. If the work is still
+    running then, `on_abandon` gets its future. A step `on_device` must not block, so it yields the future to wait for.
     """
     latest, abandoned = first, False
 
@@ -53,7 +60,7 @@ def with_progress(work: Callable[[Report], T], first: Progress, on_device: bool 
         latest = progress
 
     yield first
-    future = in_thread(partial(work, report), daemon=True)
+    future = in_thread(partial(work, report), daemon=True, name=JOB_THREAD if on_device else None)
     try:
         while not wait([future], 0 if on_device else POLL_S).done:
             yield latest
@@ -61,8 +68,8 @@ def with_progress(work: Callable[[Report], T], first: Progress, on_device: bool 
                 yield future
     finally:
         abandoned = True
-        if on_device:
-            wait([future])
+        if on_abandon and not future.done():
+            on_abandon(future)
     return future.result()
 
 

@@ -3,14 +3,19 @@
 from collections.abc import Generator
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
+from vlmdemo.checkpoints.resolve import needs_hub
 from vlmdemo.checkpoints.transfer import transfer
-from vlmdemo.engine.background import POLL_S
+from vlmdemo.engine.background import POLL_S, with_progress
 from vlmdemo.errors import UserError
 from vlmdemo.units import show_bytes
+
+
+def fetch_settings(model_id: str) -> Generator[Progress, None, None]:
+    """Ask the hub for all that `resolve` needs, with progress, so that the wait can be stopped."""
+    if needs_hub(model_id):
+        yield from with_progress(lambda report: resolve(model_id), Progress(f"Looking up {short_name(model_id)}"))
 
 
 def download(checkpoint: Checkpoint, weights: bool = True) -> Generator[Progress, None, Checkpoint]:
@@ -26,9 +31,9 @@ def download(checkpoint: Checkpoint, weights: bool = True) -> Generator[Progress
 
 def _fetch(repo: hub.Repo, folder: Path | None, weights: bool) -> Generator[Progress, None, None]:
     message = f"Downloading {short_name(repo.id)}" if weights else f"Downloading the tokenizer of {short_name(repo.id)}"
-    if not constants.HF_HUB_OFFLINE:  # or else the next line refuses
-        yield Progress(message)
-    with transfer(repo, folder, weights) as running:
+    hub.check_online(repo)
+    files = yield from with_progress(lambda report: hub.files_due(repo, folder, weights), Progress(message))
+    with transfer(repo, files, weights) as running:
         while not running.wait(POLL_S):
             done, due = running.done, running.due
             yield Progress(f"{message}: {show_bytes(done)} of {show_bytes(due)}", done / max(due, 1))

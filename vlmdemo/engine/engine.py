@@ -11,10 +11,11 @@ from vlmdemo.answer import Attention, Event, Progress
 from vlmdemo.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.checkpoints.preprocessing import prompter_of
+from vlmdemo.checkpoints.revision import CheckpointChanged
 from vlmdemo.engine.checks import check_length, check_limits, check_task
 from vlmdemo.engine.closer import Start, look_closer
 from vlmdemo.engine.defaults import with_defaults
-from vlmdemo.engine.downloads import download
+from vlmdemo.engine.downloads import download, fetch_settings
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.loop import DeviceLoop
@@ -28,6 +29,8 @@ from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.request import Request
 from vlmdemo.settings import Settings
+
+_MOST_RELOADS = 2  # for one request, of a folder that keeps changing
 
 
 class Engine:
@@ -44,6 +47,7 @@ class Engine:
 
     def answer(self, request: Request, start: Start | None = None) -> Generator[Event, None, None]:
         """Closing the generator stops the work. What the user can mend raises UserError."""
+        yield from fetch_settings(request.model)
         if request.options.closer:
             _check_attention(resolve(request.model), ", so it cannot look closer. Give it a region in place of that")
             yield from look_closer(self, request, start)
@@ -67,12 +71,14 @@ class Engine:
         self, request: Request, answer_prefix: Sequence[int], relative: bool = False
     ) -> Generator[Progress | Attention, None, None]:
         """Where the model looked as it chose the token that follows `answer_prefix`. For `relative`, see `Job`."""
+        yield from fetch_settings(request.model)
         _check_attention(checkpoint := resolve(request.model))
         visuals = self._checked(checkpoint, request := as_sent(request))
         yield from self._run(Job("attention", checkpoint, request, visuals, tuple(answer_prefix), relative=relative))
 
     def load(self, request: Request) -> Generator[Progress, None, None]:
         """Only download and load the request's model."""
+        yield from fetch_settings(request.model)
         checkpoint = resolve(request.model)
         if not (checkpoint.server or self._zero_gpu):
             yield from self._run(Job("load", checkpoint, request, ()))
@@ -87,12 +93,17 @@ class Engine:
 
         On a mere guess, nothing is downloaded and no other model is unloaded.
         """
+        yield from fetch_settings(request.model)
         checkpoint = resolve(request.model)
         if checkpoint.server or not (self._settings.work_ahead and checkpoint.downloaded):
             self.drop_prepared(request.visitor)
             return False
         job = Job("prepare", checkpoint, as_sent(request), self._visuals(checkpoint, request))
-        return (yield from self._loop.stream(job)) and self.pool.find(checkpoint, request.four_bit) is not None
+        try:
+            done = yield from self._loop.stream(job)
+        except CheckpointChanged:
+            return False
+        return done and self.pool.find(checkpoint, request.four_bit) is not None
 
     def drop_prepared(self, visitor: str) -> None:
         self._loop.drop_ahead(visitor)
@@ -122,9 +133,19 @@ class Engine:
         if not checkpoint.downloaded and self.pool.find(checkpoint, job.request.four_bit) is None:
             self.pool.check_fits(checkpoint, job.request.four_bit)  # before gigabytes are fetched in vain
             checkpoint = yield from download(checkpoint)  # outside the loop, so that others go on chatting
-            # Its own settings may differ from the catalog's, and its tokenizer can now count the text.
-            job = replace(job, checkpoint=checkpoint, visuals=self._checked(checkpoint, job.request))
+            job = self._with_checkpoint(job, checkpoint)
+        for _ in range(_MOST_RELOADS):
+            try:
+                yield from self._loop.stream(job)
+                return
+            except CheckpointChanged:  # only a load raises it, so the caller has had nothing but progress
+                job = self._with_checkpoint(job, resolve(job.request.model))
         yield from self._loop.stream(job)
+
+    def _with_checkpoint(self, job: Job, checkpoint: Checkpoint) -> Job:
+        """Check and plan the job again for a newer checkpoint, whose settings and tokenizer may differ."""
+        checkpoint.check_runnable()
+        return replace(job, checkpoint=checkpoint, visuals=self._checked(checkpoint, job.request))
 
     def _checked(self, checkpoint: Checkpoint, request: Request) -> list[Visual]:
         check_limits(request, self._settings)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from vlmdemo.catalog import RELEASES, default_model
 from vlmdemo.checkpoints import Checkpoint, hub, resolve
+from vlmdemo.checkpoints.timeouts import skip_silent_hub
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
@@ -63,7 +64,7 @@ def offers(models: Sequence[str], pool: Pool, settings: Settings) -> list[ModelI
     """In the order of the families. A model that can no longer be resolved is left out."""
     found = {}
     for model in models:
-        with suppress(UserError):
+        with suppress(UserError), skip_silent_hub():
             checkpoint = resolve(model)
             found[checkpoint.id] = offer(checkpoint, pool, settings)
     order = [family.name for family in (*FAMILIES, OTHER)]
@@ -90,6 +91,6 @@ def _download_bytes(checkpoint: Checkpoint) -> int | None:
         return None
     if checkpoint.downloaded and checkpoint.folder:
         return sum(path.stat().st_size for path in weight_files(checkpoint.folder) if path.exists())
-    with suppress(UserError):
+    with suppress(UserError), skip_silent_hub():
         return hub.download_bytes(checkpoint.repo)
     return None

@@ -32,7 +32,7 @@ _DEFAULT_S, _MOST_S = 26, 75
 _LEAST_ANSWER_S = 2  # for each answer, however long the start and the prompts take
 _MARGIN_S = 1
 
-# A job's number with one of its events. A UserError says that the job failed, and None that it is over.
+# A job's number with one of its events. An exception says that the job failed, and None that it is over.
 Numbered = tuple[int, Any]
 
 
@@ -67,11 +67,11 @@ class ZeroGPU:
 
     def share(self, make_jobs: Sequence[Callable[[], Job]]) -> Generator[Numbered, None, None]:
         """Several jobs in one call, in order. One that is refused beforehand costs no quota."""
-        jobs, refusals = dict[int, Job](), dict[int, UserError]()
+        jobs, refusals = dict[int, Job](), dict[int, Exception]()
         for number, make_job in enumerate(make_jobs):
             try:
                 jobs[number] = yield from self._prepared(make_job())
-            except UserError as error:
+            except Exception as error:
                 refusals[number] = error
         if jobs:
             yield 0, Progress("Waiting for a GPU")
@@ -147,7 +147,7 @@ def events_of(number: int, call: Iterator[Numbered]) -> Generator[Any, None, Non
             continue
         if event is None:
             return
-        if isinstance(event, UserError):
+        if isinstance(event, Exception):
             raise event
         yield event
 

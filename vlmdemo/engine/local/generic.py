@@ -6,6 +6,8 @@ from queue import SimpleQueue
 from typing import Any, cast
 
 import torch
+from jinja2 import TemplateError
+from PIL import Image
 from torch import Tensor
 
 from vlmdemo.answer import Progress
@@ -13,6 +15,7 @@ from vlmdemo.engine.background import Report, in_thread
 from vlmdemo.engine.checks import check_length
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.answering import answer_from
+from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose
 from vlmdemo.engine.local.steps import Steps
@@ -30,15 +33,19 @@ class _Stop(BaseException):
 
 def preprocess(job: Job, model: LoadedModel, report: Report) -> tuple[Prompt, Any]:
     """With `generate`'s inputs."""
-    network, pictures = model.network, []
+    network, pictures = model.network, list[Image.Image]()
     for visual in job.visuals:
-        report(Progress(f"Preparing {visual.media.name}"))
-        pictures += [each for group in range(visual.layout.groups) for each in network.pixels.pictures(visual, group)]
+        for group in range(visual.layout.groups):
+            report(Progress(f"Preparing {visual.media.name}"))  # each report is a chance to stop
+            pictures += network.pixels.pictures(visual, group)
     turns, system = job.checkpoint.family.grounding.worded(job.request.turns, job.request.options.system)
     prompter = cast(ProcessorPrompter, network.prompter)
     try:
         inputs = prompter.inputs(messages_of(turns, job.visuals, system), pictures)
-    except Exception as error:
+    except (ValueError, TemplateError) as error:  # how a processor and a template refuse; a batch scores these
+        cause = error.__cause__ or error.__context__
+        if cause and is_out_of_memory(cause):  # transformers reports any failure to build a tensor as a ValueError
+            raise cause from None
         raise Unable(
             f"The processor of {job.checkpoint.id} refuses this conversation ({first_line(error)})."
         ) from error

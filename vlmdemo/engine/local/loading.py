@@ -11,6 +11,8 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.answer import Progress
 from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.checkpoints.revision import check_unchanged
+from vlmdemo.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.background import Report
 from vlmdemo.engine.local.adapter import attach_adapter
 from vlmdemo.engine.local.building import building
@@ -35,13 +37,25 @@ class LoadedModel:
     weights_bytes: int
     caches: Caches
     decoder: Decoder | None  # None for a model that `generate` runs
-    revision: str | None
     device: Device
     users: int = 0  # jobs
     step_times: dict[int, deque[float]] = field(default_factory=dict)  # see steps.py
 
 
 def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
+    """Return the model with the weights of the checkpoint's revision, or raise CheckpointChanged."""
+    check_unchanged(checkpoint)
+    try:
+        with forbid_hub_calls():
+            model = _load(checkpoint, device, four_bit, report)
+    except UserError:
+        check_unchanged(checkpoint)  # files that are half saved are not damaged
+        raise
+    check_unchanged(checkpoint)
+    return model
+
+
+def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
     family, folder = checkpoint.family, checkpoint.folder
     assert folder is not None
     if absent := [path.name for path in weight_files(folder) if not path.exists()]:
@@ -87,13 +101,13 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
             attach_adapter(model, checkpoint)
     if not options:
         model.to(device.kind)
+    if checkpoint.local:  # files in the hub's cache are never written again
+        _copy_mapped_tensors(model)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
-    precision, revision = precision_of(checkpoint, device, four_bit), checkpoint.revision
+    precision = precision_of(checkpoint, device, four_bit)
     if not checkpoint.geometry.known:
-        return LoadedModel(
-            checkpoint, precision, network, measured_bytes(model), Caches(0, device.kind), None, revision, device
-        )
+        return LoadedModel(checkpoint, precision, network, measured_bytes(model), Caches(0, device.kind), None, device)
     if half.is_available() and not (method or checkpoint.adapter):
         half.use_half(model, network.language_model, lambda: report(Progress(message, 1)))
     if onednn.is_faster():
@@ -102,7 +116,15 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
     if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
         decoder.prepare()
-    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, revision, device)
+    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, device)
+
+
+def _copy_mapped_tensors(model: Any) -> None:
+    """Copy the weights that are still mapped from their file, since a save over that file would change them."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        # torch cannot resize memory that it does not own.
+        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from typing import Any
 from weakref import WeakSet
 
 from vlmdemo.answer import Progress, Token
-from vlmdemo.engine.background import DEVICE_THREAD, POLL_S
+from vlmdemo.engine.background import DEVICE_THREAD, JOB_THREAD, POLL_S
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.admission import demand_of
 from vlmdemo.engine.local.cores import Cores
@@ -114,21 +114,26 @@ class DeviceLoop:
                 scheduler.tasks, self._thread = [], None
 
     def _read_inbox(self, idle: bool) -> bool:
-        """Returns whether there is any job left."""
+        """Returns whether there is any work left."""
         self._scheduler.remove_ended()
         with suppress(Empty):
-            call = self._inbox.get(idle and bool(self._scheduler.tasks), POLL_S)
+            call = self._inbox.get(idle and self._has_work(), POLL_S)
             while True:
                 if call:
                     call()
                 call = self._inbox.get_nowait()
         self._scheduler.remove_ended()
-        if not self._scheduler.tasks:
+        if not self._has_work():
             with self._starting:
                 if self._inbox.empty():
                     self._thread = None
                     return False
         return True
+
+    def _has_work(self) -> bool:
+        """Return whether there is a job, or a stopped load whose memory is still to be given back."""
+        released = self._pool.release_stopped_load()
+        return bool(self._scheduler.tasks) or not released
 
 
 _loops = WeakSet[DeviceLoop]()
@@ -139,6 +144,8 @@ def _stop_all() -> None:
     """Python would otherwise end a loop's thread inside a kernel, which aborts the process."""
     for loop in list(_loops):
         loop.stop()
-    for thread in threading.enumerate():  # also one that its loop has let go of, and that is still winding up
-        if thread.name == DEVICE_THREAD:
-            thread.join()
+    # The device's threads come first: as they end, they stop the work of their jobs' threads.
+    for name in (DEVICE_THREAD, JOB_THREAD):
+        for thread in threading.enumerate():  # also one that its loop has let go of, and that is still winding up
+            if thread.name == name:
+                thread.join()

@@ -4,6 +4,7 @@ Only the device's loop changes the pool, and a model that has users is never unl
 """
 
 from collections.abc import Callable, Generator, Hashable
+from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
@@ -25,6 +26,7 @@ class Pool:
         # No other program is likely to want a GPU's free memory, so there the latest conversation may pass the limit.
         self.spares_latest = device.kind == "cuda" and cache_gb is None
         self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
+        self._stopped_load: Future[LoadedModel] | None = None  # its thread goes on until its next report
 
     def held_bytes(self) -> int:
         return sum(model.weights_bytes for model in self.models)
@@ -70,24 +72,38 @@ class Pool:
         precision = precision_of(checkpoint, self.device, four_bit)
         same = (model for model in self.models if _weights(model.checkpoint) == _weights(checkpoint))
         # ZeroGPU can load nothing after its start.
-        current = (model for model in same if self.device.zero_gpu or model.revision == checkpoint.revision)
+        current = (model for model in same if self.device.zero_gpu or model.checkpoint.revision == checkpoint.revision)
         return next((model for model in current if model.precision == precision), None)
 
     def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Any, None, LoadedModel]:
         model = self.find(checkpoint, four_bit)
         if model is None:
+            first = Progress(f"Loading {short_name(checkpoint.id)}")
+            while not self.release_stopped_load():  # one load at a time, and its memory may be needed
+                yield first
+                if self._stopped_load:
+                    yield self._stopped_load
             self._unload_outdated(checkpoint)
             self.check_fits(checkpoint, four_bit)
             self._unload_while(lambda: self._is_crowded_out(checkpoint, four_bit))
             self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
             work = partial(load, checkpoint, self.device, four_bit)
-            first = Progress(f"Loading {short_name(checkpoint.id)}")
             try:
-                model = yield from with_progress(work, first, on_device=True)
+                model = yield from with_progress(work, first, on_device=True, on_abandon=self._keep_stopped_load)
             finally:
                 self.device.release_memory()  # converting weights leaves much behind
         self.models = (*(other for other in self.models if other is not model), model)
         return model
+
+    def release_stopped_load(self) -> bool:
+        """Give back the memory of a stopped load once its thread has ended. Return whether none is left."""
+        if self._stopped_load and self._stopped_load.done():
+            self._stopped_load = None
+            self.device.release_memory()
+        return self._stopped_load is None
+
+    def _keep_stopped_load(self, future: Future[LoadedModel]) -> None:
+        self._stopped_load = future
 
     def place(self, checkpoint: Checkpoint, four_bit: bool) -> None:
         """Load on this very thread, beside all the others."""
@@ -123,7 +139,7 @@ class Pool:
         """A fine-tune may have been saved again to the same folder."""
         weights, revision, count = _weights(checkpoint), checkpoint.revision, len(self.models)
         self.models = tuple(
-            m for m in self.models if m.users or _weights(m.checkpoint) != weights or m.revision == revision
+            m for m in self.models if m.users or _weights(m.checkpoint) != weights or m.checkpoint.revision == revision
         )
         if len(self.models) < count:
             self.device.release_memory()

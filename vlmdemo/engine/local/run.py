@@ -134,7 +134,7 @@ def _started(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: 
         reasoning_open=prompt.reasoning_open,
         notes=(*notes_of(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
         prompt=model.network.prompter.display_text(prompt.ids),
-        revision=model.revision,
+        revision=model.checkpoint.revision,
         source=job.checkpoint.source,
         device=pool.device.name,
         versions=versions_of("torch", "torchvision", "transformers", "pillow", "av", *extras),

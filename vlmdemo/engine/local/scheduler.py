@@ -9,6 +9,7 @@ from vlmdemo.answer import Progress
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.local.admission import fit_together
 from vlmdemo.engine.local.building import stepping
+from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.run import run
 from vlmdemo.engine.local.steps import Decode, decode
@@ -69,14 +70,15 @@ class Scheduler:
         blocked: Task | None = None  # the first that lacks memory
         while waiting:
             waiting.remove(task := min(waiting, key=lambda each: (each.is_ahead, self._turns[each.client])))
-            if (blocked is None or self._may_pass(task, blocked)) and self._has_place(task):
-                if self._make_room(task):
-                    task.steps, task.served = run(task.job, self._pool), -math.inf
-                    task.admitted_at = self._turns[task.client] = time.monotonic()
-                    task.advance()  # as far as its model, so that the pool keeps that
-                    continue
-                blocked = blocked or task
-            task.status = self._status(task)
+            try:
+                if (blocked is None or self._may_pass(task, blocked)) and self._has_place(task):
+                    if self._make_room(task):
+                        self._start(task)
+                        continue
+                    blocked = blocked or task
+                task.status = self._status(task)
+            except Exception as error:  # it must not reach the loop, which would end every task
+                task.end(error)
         self.remove_ended()
 
     def step(self) -> list[Task]:
@@ -99,6 +101,11 @@ class Scheduler:
             begins = not decodes and _decodes(task)
             task.served = -math.inf if begins else (self._clocks[True] if decodes else task.served) + seconds
 
+    def _start(self, task: Task) -> None:
+        task.steps, task.served = run(task.job, self._pool), -math.inf
+        task.admitted_at = self._turns[task.client] = time.monotonic()
+        task.advance()  # as far as its model, so that the pool keeps that
+
     def _next_tasks(self) -> list[Task]:
         """The one of its kind that has had the least time. If it decodes, so do all others on its model."""
         ready = [task for task in self.running if not task.is_paused and _is_ready(task)]
@@ -116,8 +123,11 @@ class Scheduler:
             task.served = max(task.served, self._clocks[decodes] - (0 if decodes else _HEAD_START_S))
         ready.sort(key=lambda task: task.served)
         self._clocks[decodes] = max(self._clocks[decodes], ready[0].served)
-        batch = [task for task in ready if task.demand.model == ready[0].demand.model]
-        return batch[: self._settings.max_running if decodes else 1]
+        if not decodes:
+            return ready[:1]
+        model = _decoding_model(ready[0])
+        batch = [task for task in ready if _decoding_model(task) is model]
+        return batch[: self._settings.max_running]
 
     def _may_pass(self, task: Task, blocked: Task) -> bool:
         """A client's first request may, for as long as the other has to wait anyway."""
@@ -181,6 +191,12 @@ class Scheduler:
 
 def _decodes(task: Task) -> bool:
     return isinstance(task.waits_for, Decode)
+
+
+def _decoding_model(task: Task) -> LoadedModel:
+    """Return the weights that a task's decode step needs. A batch runs on one set of weights, whatever its name."""
+    assert isinstance(task.waits_for, Decode)
+    return task.waits_for.model
 
 
 def _is_ready(task: Task) -> bool:

@@ -7,6 +7,7 @@ import torch
 
 from vlmdemo.answer import REMOTE
 from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.building import building
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear.half import HalfLinear
@@ -94,7 +95,7 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
     assert checkpoint.folder is not None
     network = checkpoint.family.network
     try:
-        with building(), torch.device("meta"):
+        with building(), forbid_hub_calls(), torch.device("meta"):
             model = network.from_config(checkpoint.folder)
     except Exception as error:
         raise UserError(

@@ -47,6 +47,15 @@ class Decode:
         return self.model.step_times.setdefault(max(self.row.kv.length, 255).bit_length(), deque(maxlen=_MOST_TIMED))
 
 
+def as_exception(error: BaseException) -> Exception:
+    """Return an error that callers catch. A panic in a Rust library is no Exception, and would end a whole batch."""
+    if isinstance(error, Exception):
+        return error
+    wrapped = RuntimeError(f"{type(error).__name__}: {error}")
+    wrapped.__cause__ = error
+    return wrapped
+
+
 @torch.inference_mode()
 def decode(batch: Sequence[Decode]) -> None:
     """Gives an outcome to all of them, or to one whose time alone is not known yet."""
@@ -55,9 +64,11 @@ def decode(batch: Sequence[Decode]) -> None:
     assert decoder
     try:
         choices = choose(decoder([each.row for each in batch]), [each.sampler for each in batch])
-    except Exception as error:
+    except (KeyboardInterrupt, SystemExit):  # `run_alone` decodes on its caller's thread
+        raise
+    except BaseException as error:
         if len(batch) == 1:
-            batch[0].outcome = error
+            batch[0].outcome = as_exception(error)
             return
     else:
         seconds = time.perf_counter() - began

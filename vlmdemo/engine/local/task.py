@@ -11,7 +11,7 @@ from vlmdemo.answer import Progress, Token
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.admission import Demand
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.steps import Decode, Steps
+from vlmdemo.engine.local.steps import Decode, Steps, as_exception
 
 PAUSE_S = 1.0  # a job runs on for so long after its stream was last read
 
@@ -65,21 +65,26 @@ class Task:
                 if isinstance(step, Progress):  # which comes before the work that it names
                     self.progress = step
                     return
-        except Exception as error:
-            self.end(error)
+        except BaseException as error:
+            self.end(as_exception(error))
         else:
             self.end(True)
 
     def suspend(self) -> None:
         """Give up the model and the cache. What is done stays in the model's caches."""
-        steps, self.steps, self.waits_for, self.has_model = self.steps, None, None, False
-        if steps:
-            steps.close()
+        if error := self._close_steps():
+            self.end(error)
 
     def end(self, outcome: BaseException | bool) -> None:
-        try:
-            self.suspend()
-        except Exception as error:
-            outcome = error
-        self.events.put(outcome)
+        self.events.put(self._close_steps() or outcome)
         self.ended.set()
+
+    def _close_steps(self) -> Exception | None:
+        """Run the job's clean-up, and return its error, which must not reach the task that it gives way to."""
+        steps, self.steps, self.waits_for, self.has_model = self.steps, None, None, False
+        try:
+            if steps:
+                steps.close()
+        except BaseException as error:
+            return as_exception(error)
+        return None

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from vlmdemo.answer import Progress
+from vlmdemo.engine.local.device_errors import is_device_failure
 from vlmdemo.engine.local.encoding import Encoding, Tower
 from vlmdemo.families.layout import Visual
 
@@ -45,7 +46,17 @@ class Features:
             self._paused = None
 
     def _encode(self, key: bytes, tower: Tower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
-        encoding = self._under_way[key] = self._under_way.get(key) or Encoding(visual, tower)
+        """Join an encoding of the same content that is under way, or else begin one."""
+        while shared := self._under_way.get(key):
+            try:
+                return (yield from self._finish(key, shared, tower))
+            except Exception as error:  # it reads another request's file, and this one's copy may be sound
+                if is_device_failure(error):
+                    raise
+        encoding = self._under_way[key] = Encoding(visual, tower)
+        return (yield from self._finish(key, encoding, tower))
+
+    def _finish(self, key: bytes, encoding: Encoding, tower: Tower) -> Generator[Progress | Future, None, Tensor]:
         if self._paused is encoding:
             self._paused = None
         try:
@@ -60,7 +71,11 @@ class Features:
             raise
         except Exception as error:
             encoding.fail(error)
-            self._under_way.pop(key, None)
+            self._forget(key, encoding)
             raise
-        self._under_way.pop(key, None)
+        self._forget(key, encoding)
         return encoding.features
+
+    def _forget(self, key: bytes, encoding: Encoding) -> None:
+        if self._under_way.get(key) is encoding:  # after a failure, another may have taken its place
+            del self._under_way[key]
