@@ -1,4 +1,5 @@
 import csv
+import io
 import json
 import shlex
 import shutil
@@ -13,7 +14,7 @@ import pytest
 import vlmdemo
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, noise
 from vlmdemo.answer import Progress
-from vlmdemo.batches.grades import grade, graded, read_grades
+from vlmdemo.batches.csv_table import csv_table
 from vlmdemo.batches.questions import Asking
 from vlmdemo.batches.results import Results
 from vlmdemo.batches.run import Batch
@@ -166,11 +167,10 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
     assert "10 cells of 14. The batch is not finished" in (out / "report.html").read_text()
 
 
-def test_the_csv_is_safe_in_a_spreadsheet(tmp_path):
+def test_the_csv_is_safe_in_a_spreadsheet():
     texts = ["=1+1", " +1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
-    Results(tmp_path).write_tables([{"text": text, "seconds": -1} for text in texts])
-    with (tmp_path / "results.csv").open(encoding="utf-8-sig", newline="") as file:
-        rows = list(csv.DictReader(file))
+    content = csv_table([{"text": text, "seconds": -1} for text in texts])
+    rows = list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
     assert [row["text"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
     assert rows[0]["seconds"] == "-1"
 
@@ -231,30 +231,6 @@ def test_a_table_gives_regions_and_a_column_looks_closer(run, folder, tiny_model
     assert answered["region 0,0,200,100", False]["region"] == [0, 0, 200, 100]
     assert all(box[2] <= 200 for box in answered["region 0,0,200,100", True]["closer"]["regions"])
     assert not any("text" in line for line in run(*closer, source="in/table.csv")[1])
-
-
-def test_a_grade_overrides_the_rule_survives_a_rerun_and_can_be_taken_back(run, folder):
-    (folder / "t.csv").write_text("file,prompt,expected\nchelsea.png,A,never said\ncoffee.png,A,")
-    run(source="in/t.csv")
-    wrong, free = written()
-    assert (wrong["correct"], "correct" in free) == (0, False)
-    results = Results(folder.parent / "out")
-    grade(results, wrong["key"], True, "")
-    assert "100%" in grade(results, free["key"], True, "</script>")
-    assert run(source="in/t.csv") == (0, [])
-    assert [(line["correct"], line["grade"]["note"]) for line in written()] == [(1, ""), (1, "</script>")]
-    for line in (wrong, free):
-        grade(results, line["key"], None, "")
-    assert written() == [wrong, free]
-    assert (
-        '"note"' not in (results.folder / "report.html").read_text().split("<!--/scores-->")[0].split('id="grades"')[1]
-    )
-
-
-def test_a_stored_grade_is_read():
-    grades = read_grades(Results(DATA / "formats/1"))
-    assert graded({"key": "0" * 24, "text": "A cat."}, grades)["correct"] == 1
-    assert "correct" not in graded({"key": "0" * 24, "text": "A dog."}, grades)
 
 
 def test_columns_may_differ_in_their_prompts_alone(run, tiny_model):

@@ -33,4 +33,5 @@ def standing_line(each: Standing) -> dict[str, Any]:
         "visual_tokens": each.visual_tokens,
         "cost": each.cost,
         "failed": each.failed,
+        "incomplete": each.incomplete,
     }

@@ -52,7 +52,7 @@ def among(uploads: Sequence[Path]) -> Finder:
         name = _folded(PurePosixPath(file).name)
         found = [path for path in uploads if _folded(path.name) == name]
         # An upload's name loses some signs, and a benchmark may leave out the suffix.
-        found = found or [path for path in uploads if _letters(path.name) == _letters(name)]
+        found = found or [path for path in uploads if _as_uploaded(path.name) == _as_uploaded(name)]
         found = found or [path for path in uploads if _folded(path.stem) == name]
         if not found:
             raise UserError(f"{file} was not uploaded. Upload it together with the table.")
@@ -67,5 +67,6 @@ def _folded(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def _letters(name: str) -> str:
-    return "".join(filter(str.isalnum, _folded(name)))
+def _as_uploaded(name: str) -> str:
+    """Drop the signs that an upload may lose. Separators stay, or a missing 1-12.png would be taken for 11-2.png."""
+    return "".join(sign for sign in _folded(name) if sign.isprintable() and sign not in '<>:"|?*`$!{}')

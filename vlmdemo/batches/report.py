@@ -6,14 +6,16 @@ reads only when their row is shown, so it opens quickly however many there are.
 
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from html import escape
 from itertools import groupby
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from vlmdemo.batches.results import REPORT, VERSION, Line, Results, cut_in_reasoning, visual_tokens
+from vlmdemo.batches.grades import answer_id
+from vlmdemo.batches.results import Line, cut_in_reasoning, is_incomplete, visual_tokens
 from vlmdemo.batches.scores import Standing
 from vlmdemo.batches.standings import standings_html
 from vlmdemo.chat.stored import Find
@@ -35,8 +37,11 @@ from vlmdemo.views.markup import data_url, joined, prose, shrunk
 from vlmdemo.views.scene import scene
 from vlmdemo.views.tile_layers import tile_layers
 
+VERSION = 2
 _STATIC = Path(__file__).parent / "static"
 _START, _END = "<!--scores-->", "<!--/scores-->"
+_FIRST_VERSION = '<meta name="vlmdemo-report" content="1">'
+_ROWS = '<script type="application/json" id="rows">'
 _PIXELS = 150e6  # for all pictures together
 _SIDES = 320, 1400
 _MOST_FRAMES, _MOST_MARKED_FRAMES, _FRAME_SIDE = 8, 16, 480
@@ -48,6 +53,23 @@ class About(NamedTuple):
     total: int  # cells, done or not
     command: str
     notes: Sequence[str]
+    warnings: Sequence[str]
+
+
+class Scores(NamedTuple):
+    """All of a report that a grade changes."""
+
+    standings: Sequence[Standing]
+    metric: str | None
+    grades: dict[str, Line]  # by answer id
+
+    @property
+    def summary(self) -> str:
+        return standings_html(self.standings, self.metric)
+
+    @property
+    def section(self) -> str:
+        return f'{_START}<div id="scores">{self.summary}</div>{_block("grades", self.grades)}{_END}'
 
 
 def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], about: About, find: Find) -> None:
@@ -59,6 +81,8 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
         state += f" of {about.total:,}. The batch is not finished: run it again to go on"
     if looped := sum(line.get("finish") == "repeat" for line, _ in cells):
         state += f". {plural(looped, 'answer')} ended in a loop, which sampling usually avoids"
+    metric = next((line.get("metric") for line, _ in cells), None)
+    grades = {answer_id(line): line["grade"] for line, _ in cells if "grade" in line}
     page = (_STATIC / "report.html").read_text(encoding="utf-8")
     file.write(
         page.format(
@@ -67,30 +91,45 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
             state=escape(state),
             command=escape(about.command),
             notes="".join(f"<li>{escape(note)}</li>" for note in about.notes),
-            scores=_scores([line for line, _ in cells], standings)[0],
+            warnings="".join(f'<p class="warning">{escape(warning)}</p>' for warning in about.warnings),
+            scores=Scores(standings, metric, grades).section,
         )
     )
     blocks, rows, specs = _Blocks(file), list[Any](), [each.spec for each in standings]
     for _, group in groupby(cells, lambda cell: _input_name(cell[0])):
         rows += _rows(list(group), specs, blocks, side, find)
     blocks.write("rows", {"columns": [each.title for each in standings], "rows": rows})
-    file.write(f"<script>{joined(markup.STATIC, 'js')}\n{joined(_STATIC, 'js')}</script></body></html>\n")
+    file.write(_ending())
 
 
-def update(folder: Results, lines: Sequence[Line], standings: Sequence[Standing]) -> str:
-    """Puts new scores into a report, and leaves its pictures as they are. Returns the summary."""
-    before, _, rest = (folder.folder / REPORT).read_text(encoding="utf-8").partition(_START)
-    scores, summary = _scores(lines, standings)
-    with folder.replacing(REPORT) as file:
-        file.writelines([before, scores, rest.partition(_END)[2]])
-    return summary
+def update(page: str, scores: Scores, lines: Iterable[Line]) -> str:
+    """Return a report with new scores, and its pictures as they are. `lines` are read only for one of version 1."""
+    before, start, rest = page.partition(_START)
+    if not start:
+        return page  # It was written before there were grades.
+    after = rest.partition(_END)[2]
+    if _FIRST_VERSION in before:
+        after = _upgrade_grid(after, lines)
+    return before + scores.section + after
 
 
-def _scores(lines: Sequence[Line], standings: Sequence[Standing]) -> tuple[str, str]:
-    """All that a grade changes, and the summary in it."""
-    summary = standings_html(standings, next((line.get("metric") for line in lines), None))
-    grades = _block("grades", {line["key"]: line["grade"] for line in lines if "grade" in line})
-    return f'{_START}<div id="scores">{summary}</div>{grades}{_END}', summary
+def _upgrade_grid(page: str, lines: Iterable[Line]) -> str:
+    """Give the answers their ids, and the page the script that grades by them. Version 1 went by the key alone."""
+    ids = defaultdict(list)
+    for line in lines:
+        if "text" in line:
+            ids[line["key"]].append(answer_id(line))
+    before, _, rest = page.rpartition(_ROWS)
+    grid = json.loads(rest.partition("</script>")[0])
+    for row in grid["rows"]:
+        for cell in row["cells"]:
+            if cell and ids.get(cell.get("key")):
+                cell["id"] = ids[cell["key"]].pop(0)  # Lines with one key come in the order of their columns.
+    return before + _block("rows", grid) + _ending()
+
+
+def _ending() -> str:
+    return f"<script>{joined(markup.STATIC, 'js')}\n{joined(_STATIC, 'js')}</script></body></html>\n"
 
 
 def _block(id: str, content: Any) -> str:
@@ -160,10 +199,13 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
         facts.append("cut off while reasoning: raise the answer length")
     elif line["finish"] != "stop":
         facts.append("repeated itself" if line["finish"] == "repeat" else "cut off")
-    made = [f"{name} {line[name]}" for name in ("revision", "precision", "device", "budget", "seed") if line[name]]
+    names = "revision", "served_model", "precision", "device", "budget", "seed"
+    made = [f"{name.replace('_', ' ')} {line[name]}" for name in names if line.get(name)]
     cell = {"html": markdown(line["text"]), "facts": facts, "seconds": line["seconds"], "command": line["command"]}
-    cell |= {"key": line["key"], "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct")}
+    cell |= {"id": answer_id(line), "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct")}
     cell |= {"given": line.get("given"), "rule": line.get("rule"), "fields": _fields(line)}
+    if is_incomplete(line):
+        cell["incomplete"] = True
     cell["made"] = blocks.add(", ".join([*made, *map(" ".join, line["versions"].items())]))
     if not (media and (checkpoint := find(line["model"]))):
         return cell

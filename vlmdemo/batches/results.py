@@ -1,33 +1,41 @@
-"""A batch's folder. Each cell is a line of `results.jsonl`, on disk as soon as it is done."""
+"""A batch's files of JSON lines. Each cell is a line of `results.jsonl`, on disk as soon as it is done."""
 
-import csv
-import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlmdemo.batches.field_sheet import field_sheet
 from vlmdemo.errors import UserError
 
 VERSION = 1
 RESULTS, EARLIER, TABLE, REPORT = "results.jsonl", "earlier.jsonl", "results.csv", "report.html"
 GRADES, FIELDS = "grades.jsonl", "fields.xlsx"
-_IN_TABLE = (
-    *("file", "page", "prompt", "column", "text", "error", "expected", "exact", "contains", "anls", "seconds"),
-    *("first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "finish", "model", "revision", "precision"),
-    *("budget", "seed", "command", "asked_region", "correct", "given", "rule", "graded", "note", "cost"),
-)
+LINE_START = b'{"version": '  # Every line that we write begins like this.
+
+_LOCK, _PARTIAL = ".vlmdemo-lock", ".vlmdemo-partial"
+_LOCK_WAIT_S = 1  # Storing a grade holds the lock for a moment, which must not turn a run away.
+_IN_EVERY_LINE = ("key", "file", "prompt", "column")
 
 Line = dict[str, Any]
 
 
+class FolderBusy(UserError):
+    """Another batch holds the folder."""
+
+
 def cut_in_reasoning(line: Line) -> bool:
     return line.get("finish") == "length" and bool(line["reasoning"]) and not line["text"]
+
+
+def is_incomplete(line: Line) -> bool:
+    """Tell whether the line is an extraction that was cut. Lines stored without `incomplete` go by how they ended."""
+    if "incomplete" in line:
+        return line["incomplete"]
+    return "text" in line and bool(line.get("fields")) and line["finish"] != "stop"
 
 
 def visual_tokens(line: Line) -> int:
@@ -35,20 +43,31 @@ def visual_tokens(line: Line) -> int:
     return (line.get("closer") or line)["visual_tokens"]
 
 
+def encode_line(line: Line) -> bytes:
+    return json.dumps(line).encode() + b"\n"
+
+
+def not_ours(path: Path) -> UserError:
+    """Return the refusal to overwrite a file."""
+    return UserError(
+        f"{path} was not written by vlmdemo, or has been changed since, and would be overwritten. "
+        "Move it, or name another folder."
+    )
+
+
 class Results:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
-        self.notes: list[str] = []  # on files that could not be replaced
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """For one batch at a time. The system lifts the lock if the process is killed."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.folder / ".lock", timeout=0, thread_local=False):
+            with FileLock(self.folder / _LOCK, timeout=_LOCK_WAIT_S, thread_local=False):
                 yield
         except Timeout:
-            raise UserError(
+            raise FolderBusy(
                 f"Another batch is writing to {self.folder}. Wait for it, or name another folder."
             ) from None
         except OSError as error:
@@ -56,76 +75,85 @@ class Results:
                 f"{self.folder} cannot be written to ({error.strerror}). Mend that and run the same command again."
             ) from error
 
+    def read(self, name: str = RESULTS) -> Iterator[Line]:
+        """Yield the lines of a file of results, and refuse a file that holds anything else.
+
+        The one exception is a last line that a crash cut short.
+        """
+        path = self.folder / name
+        if not os.path.lexists(path):
+            return
+        if not path.is_file():
+            raise not_ours(path)
+        with path.open("rb") as file:
+            for text in file:
+                try:
+                    line = json.loads(text)
+                except (ValueError, RecursionError):
+                    if text.isspace() or _is_torn(text):
+                        continue
+                    raise not_ours(path) from None
+                _check_line(line, path)
+                yield line
+
     def lines(self, name: str = RESULTS) -> list[Line]:
-        """A line that a crash cut short is passed over."""
-        path, lines = self.folder / name, []
-        for text in path.read_bytes().splitlines() if path.exists() else ():
-            with suppress(ValueError):
-                lines.append(json.loads(text))
-        return lines
+        return list(self.read(name))
 
     def finished(self) -> list[Line]:
-        """Every answer ever written here, oldest first."""
-        is_ours = (self.folder / RESULTS).exists() or (self.folder / EARLIER).exists()
-        for name in (TABLE, REPORT):
-            if not is_ours and (self.folder / name).exists():
-                raise UserError(f"{self.folder / name} would be overwritten. Move it, or name another folder.")
-        lines = []
-        for path in (self.folder / EARLIER, self.folder / RESULTS):
-            for line in self.lines(path.name):
-                if not (isinstance(line, dict) and isinstance(line.get("version"), int) and "key" in line):
-                    raise UserError(f"{path} was not written by vlmdemo. Name another folder, so that it is kept.")
-                if line["version"] > VERSION:
-                    raise UserError(f"{path} was written by a newer vlmdemo (format {line['version']}). Upgrade.")
-                if "text" in line:
-                    lines.append(line)
-        return lines
+        """Return every answer that is stored here, oldest first."""
+        return [line for name in (EARLIER, RESULTS) for line in self.read(name) if "text" in line]
 
-    def append(self, line: Line, name: str = RESULTS) -> None:
-        with (self.folder / name).open("a", encoding="utf-8") as file:
-            file.write(json.dumps(line) + "\n")
-            file.flush()
-            os.fsync(file.fileno())
+    def append(self, lines: Iterable[Line], name: str = RESULTS) -> None:
+        """Add the lines to a file, or raise an OSError and leave the file as it was."""
+        content = b"".join(map(encode_line, lines))
+        with (self.folder / name).open("ab+", buffering=0) as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(max(size - 1, 0))
+            if file.read(1) not in (b"", b"\n"):
+                content = b"\n" + content  # A crash cut the last line short, and it must not take the next with it.
+            try:
+                while content:
+                    content = content[file.write(content) :]
+                os.fsync(file.fileno())
+            except OSError:
+                with suppress(OSError):
+                    file.truncate(size)
+                raise
 
     def rewrite(self, name: str, lines: Iterable[Line]) -> None:
-        with self.replacing(name) as file:
-            file.writelines(json.dumps(line) + "\n" for line in lines)
-
-    def write_tables(self, lines: Sequence[Line]) -> None:
-        """Excel locks a file that it has open. The new one then goes beside it."""
-        text = io.StringIO()
-        table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-        table.writerow(_IN_TABLE)
-        for line in lines:
-            grade = line.get("grade", {})
-            line = line | {"graded": {True: "right", False: "wrong"}.get(grade.get("right")), "note": grade.get("note")}
-            table.writerow([_inert(line.get(name)) for name in _IN_TABLE])
-        # Excel takes a file with no mark for Windows-1252.
-        for name, content in ((TABLE, text.getvalue().encode("utf-8-sig", "replace")), (FIELDS, field_sheet(lines))):
-            path, partial = self.folder / name, self.folder / f".{name}.partial"
-            spare = path.with_suffix(f".new{path.suffix}")
-            if content is None:
-                continue
-            partial.write_bytes(content)
-            try:
-                partial.replace(path)
-            except OSError:
-                partial.replace(spare)
-                self.notes.append(f"{name} is open in another program, so the new one is {spare.name}.")
+        """Replace a file of lines. The old one stays until the new one is whole."""
+        with self.drafting() as draft:
+            with draft.open("wb") as file:
+                file.writelines(map(encode_line, lines))
+            put_in_place(draft, self.folder / name)
 
     @contextmanager
-    def replacing(self, name: str) -> Iterator[IO[str]]:
-        """The old file stays until the new one is whole."""
-        partial = self.folder / f".{name}.partial"
-        with partial.open("w", encoding="utf-8", errors="replace", newline="") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(self.folder / name)
+    def drafting(self, purpose: str = "lines") -> Iterator[Path]:
+        """Yield a path at which to write a file before it is put in place. The next run takes over what a kill left."""
+        draft = self.folder / f"{_PARTIAL}-{purpose}"
+        try:
+            yield draft
+        finally:
+            draft.unlink(missing_ok=True)
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    value = " | ".join(value) if isinstance(value, list) else value
-    formula = isinstance(value, str) and value.lstrip().startswith((*"=+-@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
-    return f"'{value}" if formula else value
+def put_in_place(draft: Path, path: Path) -> None:
+    """Rename a finished draft, once its content is on disk."""
+    with draft.open("rb+") as file:
+        os.fsync(file.fileno())
+    draft.replace(path)
+
+
+def _is_torn(text: bytes) -> bool:
+    """Tell whether this is the beginning of one of our lines, with nothing after it."""
+    start = text.rstrip(b"\0")[: len(LINE_START)]  # A power cut may leave zeros in place of the rest.
+    return not text.endswith(b"\n") and LINE_START.startswith(start)
+
+
+def _check_line(line: object, path: Path) -> None:
+    if not (isinstance(line, dict) and isinstance(line.get("version"), int) and "key" in line):
+        raise not_ours(path)
+    if line["version"] > VERSION:
+        raise UserError(f"{path} was written by a newer vlmdemo (format {line['version']}). Upgrade.")
+    if not all(isinstance(line.get(name), str) for name in _IN_EVERY_LINE):
+        raise not_ours(path)

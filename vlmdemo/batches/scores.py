@@ -7,10 +7,14 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from vlmdemo.batches.results import Line, visual_tokens
+from vlmdemo.batches.results import Line, is_incomplete, visual_tokens
 from vlmdemo.chat.column import Column, titles
 
 OTHER_SCORES = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
+_SCORING_FACTS = (
+    *("key", "column", "file", "prompt", "asked_page", "asked_region", "expected", "error", "grade"),
+    *("correct", "field_scores", "cer", *OTHER_SCORES, "seconds", "weights_bytes", "cost"),
+)
 
 
 class Score(NamedTuple):
@@ -24,6 +28,7 @@ class Standing(NamedTuple):
     spec: str
     cells: int
     failed: int
+    incomplete: int  # extractions that were cut
     waiting: list[str]  # the errors of cells that would be scored, and failed through no fault of the model's
     scores: dict[str, Score]  # none where nothing was expected or graded
     right: dict[tuple[object, ...], float]  # `correct`, by question
@@ -42,6 +47,14 @@ def wilson(values: Sequence[float]) -> Score:
     middle = (mean + z**2 / (2 * count)) / (1 + z**2 / count)
     margin = z * math.sqrt(mean * (1 - mean) / count + z**2 / (4 * count**2)) / (1 + z**2 / count)
     return Score(mean, max(middle - margin, 0), min(middle + margin, 1))
+
+
+def scoring_facts(line: Line) -> Line:
+    """Return a line that has only what grades and `standing` read, and so takes a fraction of the memory."""
+    facts = {name: line[name] for name in _SCORING_FACTS if name in line}
+    if "text" in line:
+        facts |= {"text": "", "visual_tokens": visual_tokens(line), "incomplete": is_incomplete(line)}
+    return facts
 
 
 def standings_of(lines: Sequence[Line], columns: Sequence[Column]) -> list[Standing]:
@@ -70,6 +83,7 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         spec,
         len(lines),
         len(lines) - len(answered),
+        sum(map(is_incomplete, answered)),
         [line["error"] for line in lines if line["expected"] and "correct" not in line],
         {name: wilson(each) for name, each in values.items() if each},
         {question: line["correct"] for question, line in best.items()},

@@ -9,7 +9,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmdemo.batches.finding import among
+from vlmdemo.batches.outputs import Outputs
 from vlmdemo.batches.questions import Asking, Plan, Question
+from vlmdemo.batches.results import Results
 from vlmdemo.batches.tables import of_table
 from vlmdemo.errors import UserError
 from vlmdemo.fields import field_names
@@ -149,7 +151,6 @@ def _scoring_notes(questions: Sequence[Question], asking: Asking) -> Iterator[st
 
 def with_pictures(questions: Sequence[Question], out: Path) -> list[Question]:
     """Writes those that the table holds into the results' folder."""
-    for file, picture in {each.file: each.picture for each in questions if each.picture}.items():
-        (out / file).parent.mkdir(exist_ok=True)
-        (out / file).write_bytes(picture)
+    if pictures := {each.file: each.picture for each in questions if each.picture}:
+        Outputs(Results(out)).add_pictures(pictures)
     return [replace(each, path=out / each.file, picture=b"") if each.picture else each for each in questions]

@@ -21,6 +21,7 @@ def figures(each: Standing, metric: str | None) -> dict[str, str]:
         **({} if each.cost is None else {"Cost of 1,000": show_money(each.cost)}),
         "Memory": show_bytes(each.weights_bytes) if each.weights_bytes else "",
         "Failed": f"{each.failed:,} of {each.cells:,}",
+        **({"Incomplete": f"{each.incomplete:,} of {each.cells:,}"} if each.incomplete else {}),
     }
 
 

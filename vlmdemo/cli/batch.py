@@ -50,7 +50,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
                 if output.as_json:
                     output.result(event, "")
     except KeyboardInterrupt:
-        output.note(f"Stopped with {len(batch.lines):,} of {batch.total:,} cells done. The same command goes on.")
+        if batch.total:
+            output.note(f"Stopped with {len(batch.lines):,} of {batch.total:,} cells done. The same command goes on.")
+        else:
+            output.note("Stopped before any work. Any earlier results are as they were.")
         raise
     for note in (note for note in batch.notes if note not in said):
         output.note(note)

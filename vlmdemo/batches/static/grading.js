@@ -3,9 +3,24 @@ function Grading(grades, form, body, { add, extend }) {
   const keys = document.querySelector("#keys");
   const on = () => form.grading.checked;
   const blind = () => on() && form.blind.checked;
-  const score = (cell) => (typeof grades[cell.key]?.right === "boolean" ? +grades[cell.key].right : cell.score);
+  const score = (cell) => (typeof gradeOf(cell).right === "boolean" ? +gradeOf(cell).right : cell.score);
   const places = () => [...body.querySelectorAll("td[tabindex]")];
   const say = (text, bad) => Object.assign(keys.lastElementChild, { textContent: text, className: bad ? "problem" : "" });
+
+  const redraws = new Map(); // by answer id
+  let unsaved = new Map(); // by answer id: the `change` that the page is still to store, and any `error`
+
+  // A grade counts while it is on its way, and no longer once storing it has failed.
+  function gradeOf({ id }) {
+    const waiting = unsaved.get(id);
+    return { right: null, note: "", ...grades[id], ...(waiting?.error ? {} : waiting?.change) };
+  }
+
+  function describeUnsaved({ change, error }) {
+    const marks = { true: "Right", false: "Wrong", null: "Undo" };
+    const parts = [marks[change.right], "note" in change && "the note"].filter(Boolean);
+    return `Not saved: ${parts.join(" and ")}. ${error}`;
+  }
 
   function order(row) {
     const numbers = row.cells.map((_, at) => at);
@@ -20,29 +35,45 @@ function Grading(grades, form, body, { add, extend }) {
   }
 
   function attach(place, node, cell) {
+    const buttons = new Map(); // by the grade that each gives
+    let field;
+
+    // The tools are changed in place, so that news from the server does not disturb a note that is being typed.
     function draw() {
-      const { right = null, note = "" } = grades[cell.key] ?? {};
+      const { right, note } = gradeOf(cell);
+      const waiting = unsaved.get(cell.id);
       const value = blind() && right === null ? null : score(cell);
-      node.replaceChildren();
+      const ruling = document.createDocumentFragment();
       if (value !== null) {
         const words = value === 1 ? "✓ Right" : value ? `◐ ${Math.round(100 * value)}%` : "✗ Wrong";
-        add(node, "b", { className: value === 1 ? "good" : value ? "" : "bad", textContent: words });
-        add(node, "span", { className: "hint", textContent: right === null ? reason(cell) : "by hand" });
+        const isSaving = waiting && !waiting.error && "right" in waiting.change;
+        add(ruling, "b", { className: value === 1 ? "good" : value ? "" : "bad", textContent: words });
+        add(ruling, "span", { className: "hint", textContent: isSaving ? "saving…" : right === null ? reason(cell) : "by hand" });
       }
-      if (!on()) return note && add(node, "p", { className: "hint", textContent: `Note: ${note}` });
-      const tools = add(node, "div", { className: "tools" });
-      for (const [label, mark] of [["Right", true], ["Wrong", false]]) {
-        add(tools, "button", { type: "button", tabIndex: -1, textContent: label, ariaPressed: right === mark, onclick: () => (set({ right: right === mark ? null : mark }), place.focus()) });
-      }
-      const field = add(tools, "input", { value: note, tabIndex: -1, maxLength: 2000, placeholder: "Note", ariaLabel: "Note" });
-      field.onchange = () => set({ note: field.value }, false);
+      if (waiting?.error) add(ruling, "p", { className: "problem", textContent: describeUnsaved(waiting) });
+      if (note && !field) add(ruling, "p", { className: "hint", textContent: `Note: ${note}` });
+      for (const old of node.querySelectorAll(":scope > :not(.tools)")) old.remove();
+      node.prepend(ruling);
+      for (const [mark, button] of buttons) button.ariaPressed = right === mark;
+      if (field && field !== document.activeElement) field.value = waiting?.change.note ?? note;
     }
 
-    function set(change, redraw = true) {
-      const { right, note } = (grades[cell.key] = { right: null, note: "", ...grades[cell.key], ...change });
+    function addTools() {
+      const tools = add(node, "div", { className: "tools" });
+      for (const [label, mark] of [["Right", true], ["Wrong", false]]) {
+        const onclick = () => (set({ right: gradeOf(cell).right === mark ? null : mark }), place.focus());
+        buttons.set(mark, add(tools, "button", { type: "button", tabIndex: -1, textContent: label, onclick }));
+      }
+      field = add(tools, "input", { tabIndex: -1, maxLength: 2000, placeholder: "Note", ariaLabel: "Note" });
+      field.oninput = () => set({ note: field.value }, true);
+      field.onchange = () => unsaved.has(cell.id) && set({ note: field.value });
+    }
+
+    function set(change, isTyping = false) {
+      unsaved.set(cell.id, { change: { ...unsaved.get(cell.id)?.change, ...change } });
       say("Saving…");
-      parent.postMessage({ grade: { key: cell.key, right, note } }, "*");
-      if (redraw) draw();
+      parent.postMessage({ grade: { id: cell.id, change, isTyping } }, "*");
+      draw();
     }
 
     function move(step) {
@@ -50,6 +81,8 @@ function Grading(grades, form, body, { add, extend }) {
       (places()[places().indexOf(place) + step] ?? place).focus();
     }
 
+    if (on()) addTools();
+    redraws.set(cell.id, draw);
     draw();
     if (!on()) return;
     const width = () => place.parentElement.querySelectorAll("td[tabindex]").length;
@@ -57,7 +90,7 @@ function Grading(grades, form, body, { add, extend }) {
       r: () => (set({ right: true }), move(1)),
       w: () => (set({ right: false }), move(1)),
       u: () => set({ right: null }),
-      n: () => node.querySelector("input").focus(),
+      n: () => field.focus(),
       arrowright: () => move(1),
       arrowleft: () => move(-1),
       arrowdown: () => move(width()),
@@ -81,7 +114,14 @@ function Grading(grades, form, body, { add, extend }) {
     if (source !== parent || !data.grading) return;
     document.querySelector("#grading").hidden = false;
     if (data.summary) document.querySelector("#scores").innerHTML = data.summary; // escaped by the server
-    if (data.summary || data.error) say(data.error ? `Not saved: ${data.error}` : "Saved.", data.error);
+    const touched = [...unsaved.keys(), ...Object.keys(data.stored ?? {})];
+    Object.assign(grades, data.stored);
+    unsaved = new Map(data.unsaved.map((grade) => [grade.id, grade]));
+    for (const id of new Set([...touched, ...unsaved.keys()])) redraws.get(id)?.();
+    const failed = data.unsaved.filter((grade) => grade.error);
+    if (failed.length) say(`Not saved: ${failed.length === 1 ? "1 grade" : `${failed.length} grades`}. ${failed[0].error}`, true);
+    else if (unsaved.size) say("Saving…");
+    else if (data.stored) say("Saved.");
   });
   if (parent !== window) parent.postMessage({ report: true }, "*");
   return { attach, blind, changed, order, score };

@@ -1,15 +1,118 @@
-// Carries grades from the report's frame, which has no access to the page, to the server, and the new scores back.
-const report = () => document.querySelector("#batch-outcome iframe")?.contentWindow;
-const tell = (news) => report()?.postMessage({ grading: true, ...news }, "*");
-const due = []; // sent one at a time, so that a grade cannot overtake the one that it corrects
+/* global element, props, trigger, watch */
+// Carries grades from the report's frame, which has no access to the page, to the server, and the outcome back.
+// A grade waits here until the server says that it is stored, so that it outlasts a lost reply, a rerun and a reload.
+const STORAGE = "vlmdemo-grades";
+const TYPING_PAUSE_MS = 500;
+const REPLY_WAIT_MS = 5000;
+const FIRST_RETRY_MS = 2000;
+const LAST_RETRY_MS = 20000;
+
+const frame = () => document.querySelector("#batch-outcome iframe");
+// Each has its `batch`, the answer's `id`, the `change`, any `error`, and `refused` if trying again is of no use.
+let waiting = readStorage();
+let sent = null; // One request at a time, so that a grade cannot overtake the one that it corrects.
+let retryMs = FIRST_RETRY_MS;
+let timer;
+let listening = null; // the frame whose script has started, with the address that it had then
+let missed = []; // news for a frame that was still loading
+
+function readStorage() {
+  try {
+    return JSON.parse(sessionStorage[STORAGE]);
+  } catch {
+    return [];
+  }
+}
+
+function writeStorage() {
+  try {
+    sessionStorage[STORAGE] = JSON.stringify(waiting.filter((grade) => !grade.refused));
+  } catch {
+    // Storage may be full, or barred in a frame. The grades then wait in memory alone.
+  }
+}
+
+function show(news = {}) {
+  writeStorage();
+  const failed = waiting.filter((grade) => grade.error);
+  const count = failed.length === 1 ? "1 grade is" : `${failed.length} grades are`;
+  element.querySelector("p").textContent = failed.length ? `${count} not saved. ${failed[0].error}` : "";
+  const report = frame();
+  if (!report) return;
+  if (listening?.report !== report || listening.address !== report.src) {
+    missed.push(news);
+    return;
+  }
+  const batch = report.dataset.batch;
+  const unsaved = waiting.filter((grade) => grade.batch === batch);
+  report.contentWindow.postMessage({ grading: true, unsaved, ...(news.batch === batch ? news : {}) }, "*");
+}
+
+function sendAfter(milliseconds) {
+  clearTimeout(timer);
+  timer = setTimeout(send, milliseconds);
+}
+
+function send() {
+  const due = waiting.filter((grade) => !grade.refused);
+  if (!due.length) return;
+  const { batch } = due.find((grade) => grade.batch === frame()?.dataset.batch) ?? due[0];
+  const grades = due.filter((grade) => grade.batch === batch);
+  sent = { request: `${Date.now()}-${Math.random()}`, batch, grades, isOverdue: false };
+  if (!navigator.onLine) return fail("There is no connection.");
+  timer = setTimeout(() => fail("The server does not answer."), REPLY_WAIT_MS);
+  trigger("grade", { request: sent.request, batch, changes: Object.fromEntries(grades.map(({ id, change }) => [id, change])) });
+}
+
+function fail(reason) {
+  sent.isOverdue = true;
+  for (const grade of waiting) {
+    if (grade.batch === sent.batch && !grade.refused) grade.error = `${reason} This page keeps trying.`;
+  }
+  show();
+  sendAfter(retryMs);
+  retryMs = Math.min(2 * retryMs, LAST_RETRY_MS);
+}
+
+function receive({ request, error, stored, refused, summary }) {
+  if (!sent || request !== sent.request) return;
+  if (error) return fail(error);
+  const { batch, grades } = sent;
+  for (const grade of grades.filter(({ id }) => id in refused)) {
+    Object.assign(grade, { error: refused[grade.id], refused: true });
+  }
+  // A grade that was changed meanwhile is another object, and so stays.
+  waiting = waiting.filter((grade) => !(grades.includes(grade) && grade.id in stored));
+  sent = null;
+  retryMs = FIRST_RETRY_MS;
+  show({ batch, stored, summary });
+  sendAfter(0);
+}
+
+function add(batch, { id, change, isTyping }) {
+  const earlier = waiting.find((grade) => grade.batch === batch && grade.id === id);
+  waiting = waiting.filter((grade) => grade !== earlier);
+  waiting.push({ batch, id, change: { ...earlier?.change, ...change } });
+  show();
+  if (sent && !sent.isOverdue) return;
+  clearTimeout(timer);
+  if (isTyping) sendAfter(TYPING_PAUSE_MS);
+  else send();
+}
+
+function greet(report) {
+  listening = { report, address: report.src };
+  waiting = waiting.filter((grade) => !grade.refused);
+  for (const news of [...missed.splice(0), {}]) show(news);
+  if (!sent) sendAfter(0);
+}
 
 addEventListener("message", ({ source, data }) => {
-  if (!source || source !== report()) return;
-  if (data.report) (due.splice(0), tell({}));
-  if (data.grade && due.push(data.grade) === 1) trigger("grade", due[0]);
+  const report = frame();
+  if (!source || source !== report?.contentWindow) return;
+  if (data.report) greet(report);
+  if (data.grade) add(report.dataset.batch, data.grade);
 });
-watch("value", () => {
-  due.shift();
-  if (due.length) trigger("grade", due[0]);
-  if (!due.length || props.value.error) tell({ summary: props.value.summary, error: props.value.error });
-});
+addEventListener("online", () => sent?.isOverdue && sendAfter(0));
+watch("value", () => receive(props.value ?? {}));
+sendAfter(FIRST_RETRY_MS);

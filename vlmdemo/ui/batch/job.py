@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from contextvars import copy_context
 from weakref import WeakKeyDictionary
 
@@ -21,23 +21,29 @@ log = logging.getLogger(__name__)
 _STOP_S = 25  # container runtimes kill after 10 to 30 s
 
 running = WeakKeyDictionary[Item, Progress]()
+unsaved = WeakKeyDictionary[Item, str]()  # why the history could not store a batch as its run left it
 
 
 def start(item: Item, services: Services) -> None:
-    """The item's state gets `run`: its `total`, how many were `resumed`, any `error`, and whether it `ended`."""
+    """Start the batch.
+
+    The item's state gets `run`: its `total`, how many were `resumed`, any `error`, and whether it `ended`. These go on
+    describing the last run until this one changes the results, which it never does if it is stopped early enough.
+    """
     batch = _batch(item, services)
     if len(running) >= services.settings.max_queue:
         raise UserError(f"The server is busy with {len(running)} batches. Try again later.")
     if not item.busy.acquire(timeout=1):
         raise UserError("This batch is still running.")
     item.stop_asked, running[item] = False, Progress("Starting")
-    item.state["run"] = {"total": 0, "resumed": 0, "error": "", "ended": False}
+    last_run = item.state.get("run") or {"total": 0, "resumed": 0, "ended": True}
+    item.state["run"] = last_run | {"error": ""}
     # ZeroGPU finds the visitor in the context.
     threading.Thread(target=copy_context().run, args=(_run, batch, item, services), daemon=True).start()
 
 
 def _run(batch: Batch, item: Item, services: Services) -> None:
-    run = item.state["run"]
+    run, has_begun = item.state["run"], False
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
@@ -46,21 +52,34 @@ def _run(batch: Batch, item: Item, services: Services) -> None:
                     break
                 if isinstance(event, Progress):
                     running[item] = event
-                if batch.total != run["total"]:
-                    run |= {"total": batch.total, "resumed": batch.resumed}
-                    with suppress(UserError):
-                        services.history.save_controls(item)
+                if batch.total and not has_begun:
+                    has_begun = True
+                    run |= {"total": batch.total, "resumed": batch.resumed, "ended": False}
+                    save(item, services, used=False)
     except UserError as error:
         run["error"] = str(error)
     except Exception as error:
         log.exception("A batch failed")
         run["error"] = f"The batch failed ({first_line(error)}). What was done is kept: run it again."
     finally:
-        run |= {"total": batch.total, "resumed": batch.resumed, "ended": True}
-        with suppress(UserError):  # the page said so when the batch began
-            services.history.save(item)
-        del running[item]
-        item.busy.release()
+        if batch.total:
+            run |= {"total": batch.total, "resumed": batch.resumed, "ended": True}
+        try:
+            save(item, services)
+        finally:
+            del running[item]
+            item.busy.release()
+
+
+def save(item: Item, services: Services, used: bool = True) -> None:
+    """Store the batch in the history. No page may be open to hear of a failure, so that is kept for the tab to show."""
+    try:
+        services.history.save(item, used)
+    except UserError as error:
+        log.warning("A batch could not be stored in the history: %s", error)
+        unsaved[item] = str(error)
+    else:
+        unsaved.pop(item, None)
 
 
 def stop_all() -> None:

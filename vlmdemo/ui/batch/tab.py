@@ -1,23 +1,22 @@
 """The Batch tab's components and what each event does."""
 
-import secrets
-import shutil
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import gradio as gr
 
 from vlmdemo.batches import results
-from vlmdemo.batches.grades import grade
-from vlmdemo.batches.sources import DEFAULT_PROMPT, is_table
+from vlmdemo.batches.grading import export, read_scoreboard, store_grades
+from vlmdemo.batches.sources import DEFAULT_PROMPT
 from vlmdemo.bundled import FOLDER
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
 from vlmdemo.request import TASKS
 from vlmdemo.scoring.benchmarks import METRICS
 from vlmdemo.ui.batch import job
+from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
 from vlmdemo.ui.parts.column_editor import edit, editor
 from vlmdemo.ui.parts.controls import fields_box, option_fields
 from vlmdemo.ui.parts.item_tab import Call, ItemTab, Services
@@ -54,12 +53,13 @@ class BatchTab(ItemTab):
                 self.fields["fields"] = fields_box()
                 with gr.Accordion("Settings for all columns", open=False):
                     self.fields |= _scoring_fields() | option_fields(with_fields=False)
-        self._plan, self._grading = panel("", "batch-plan"), widget("grading")
+        self._plan = panel("", "batch-plan")
         self._editor = panel("", "batch-columns")
         with gr.Row(elem_id="batch-buttons"):
             self._run = gr.Button("Run the batch", variant="primary", size="md")
             self._stop = gr.Button("Stop", size="md", interactive=False)
             self._new = gr.Button("New", size="md", visible=False)
+        self._grading = widget("grading")
         self._outcome, self._timer = panel("", "batch-outcome"), gr.Timer(_REDRAW_S, active=False)
 
         setup, status = (
@@ -77,7 +77,7 @@ class BatchTab(ItemTab):
         changes = [self.fields[name].blur for name in ("prompts", "fields", "limit", "encoding")]
         changes += [self.fields[name].input for name in ("task", "metric")]
         self.listen(any_of(*changes), self._notes, [self._plan], quiet=True, trigger_mode="always_last")
-        self.listen(self._grading.grade, self.grade, [self._grading], inputs={address}, concurrency_limit=1)
+        self.listen(self._grading.grade, self.grade, [self._grading], quiet=True, inputs={address}, concurrency_limit=1)
         self.listen(self._run.click, self.run, status)
         self.listen(self._new.click, self.new)
         self.listen(self._stop.click, self.stop, (), inputs={address}, queue=False)
@@ -86,29 +86,28 @@ class BatchTab(ItemTab):
     def show(self, call: Call, push: bool = False, untouched: bool = False) -> Values:
         return super().show(call, push, untouched) | self._setup(call) | self._status(call)
 
-    def remember(self, item: Item, values: Values) -> None:
-        """A table takes the place of any earlier table. Uploads of the same name and content have the same path."""
-        super().remember(item, values)
-        new = list(map(Path, values.get(self._upload) or []))
-        kept = [path for path in item.files if not (is_table(path) and any(map(is_table, new)))]
-        item.files = list(dict.fromkeys(kept + new))
-
     def add(self, call: Call) -> Values:
+        add_files(call.item, list(map(Path, call.values.get(self._upload) or [])))
+        call.item.ever_attached.update(call.item.paths)
         self.save(call.item)
         return self._setup(call) | self.addressed(call)
 
     def pick(self, call: Call) -> Values:
         item, name, value = call.item, call.data.name, call.data.value
         try:
-            if name in ("example", "clear"):
-                item.files = sorted(_EXAMPLE.iterdir()) if name == "example" else []
+            if name == "example":
+                add_files(item, sorted(_EXAMPLE.iterdir()))
+            elif name == "clear":
+                remove_all_files(item)
             elif name == "drop":
-                item.files = [path for at, path in enumerate(item.files) if str(at) != value]
+                remove_file(item, str(value))
+            elif name == "undo":
+                undo_removal(item)
             else:
                 edit(item.conversation, name, value, _COUNTS)
-            self.save(item, used=False)
         except UserError as error:
             warn(error)  # and the redraw puts the control back
+        self.save(item, used=False)
         return self._setup(call)
 
     def new(self, call: Call) -> Values:
@@ -128,14 +127,18 @@ class BatchTab(ItemTab):
         return self._status(call) | self.addressed(call)
 
     def grade(self, call: Call) -> Values:
-        right, reply = call.data.right, {"nonce": secrets.token_hex(4)}
+        """Store the grades that the page sends. They name their batch, which may no longer be the one in view."""
+        changes = call.data.changes
+        reply: dict[str, Any] = {"request": call.data.request}
         try:
-            folder = results.Results(self.history.results(call.item))
-            reply["summary"] = grade(
-                folder, str(call.data.key), None if right is None else bool(right), str(call.data.note)
-            )
+            if item := self.history.get(str(call.data.batch), call.visitor.owner):
+                reply |= store_grades(results.Results(self.history.results(item)), changes)._asdict()
+            else:
+                reply |= {"stored": {}, "refused": dict.fromkeys(changes, "That batch is no longer in your history.")}
         except UserError as error:
             reply["error"] = str(error)
+        if refused := reply.get("refused"):
+            warn(f"Not saved: {plural(len(refused), 'grade')}. {next(iter(refused.values()))}")
         return {self._grading: reply}
 
     def _notes(self, call: Call) -> Values:
@@ -149,13 +152,17 @@ class BatchTab(ItemTab):
     def _setup(self, call: Call) -> Values:
         models = self.picker.models(call.visitor.own_models)
         cards = editor(call.item.conversation.columns, models, _COUNTS, locked=False, lettered=False)
-        return {self._files: _file_list(call.item.files), self._editor: cards} | self._notes(call)
+        return {self._files: file_list(call.item), self._editor: cards} | self._notes(call)
 
     def _status(self, call: Call) -> Values:
         item, progress = call.item, job.running.get(call.item)
         outcome, unfinished = ("", False) if progress else _outcome(item, self.history.results(item))
         if progress:
             outcome = f'<p class="waiting" role="status">{progress_bar(progress)}</p>{_GOES_ON}'
+        elif item in job.unsaved:
+            job.save(item, self._services, used=False)  # There may be room by now.
+        if reason := job.unsaved.get(item):
+            outcome = problem(f"This batch is not saved in the history, so download its files. {reason}") + outcome
         return {
             self._outcome: outcome,
             self._run: gr.update(value="Resume the batch" if unfinished else "Run the batch", interactive=not progress),
@@ -181,53 +188,34 @@ def _scoring_fields() -> dict[str, Any]:
         }
 
 
-def _file_list(files: list[Path]) -> str:
-    if not files:
-        return (
-            '<p class="hint">Drop images, documents and videos anywhere on this page. To score the answers, add a CSV, '
-            "XLSX, JSON or Parquet table with the columns <b>file</b>, <b>prompt</b> and <b>expected</b>, or a "
-            "benchmark as it is published.</p>"
-            '<button type="button" class="link" data-pick="example">Use an example with known answers</button>'
-        )
-    tables = sum(map(is_table, files))
-    items = "".join(
-        f'<li>{escape(path.name)}<button type="button" class="quiet" data-pick="drop" value="{at}" '
-        f'aria-label="Remove {escape(path.name)}">✕</button></li>'
-        for at, path in sorted(enumerate(files), key=lambda each: not is_table(each[1]))
-    )
-    return (
-        f"<p><b>{plural(len(files) - tables, 'file')}{' and a table' if tables else ''}</b> "
-        f'<button type="button" class="quiet" data-pick="clear">Remove all</button></p><ul>{items}</ul>'
-    )
-
-
 def _outcome(item: Item, folder: Path) -> tuple[str, bool]:
-    """Of the last run, with whether cells are left to do."""
-
-    def link(name: str) -> str:
-        return download(name, _DOWNLOADS[name], partial(_copy, folder / name), item.id)
-
+    """Return what the last run left as HTML, and whether cells are left to do."""
     run = item.state.get("run")
-    if not run or (run["ended"] and not run["total"]):
-        return problem(run["error"]) if run and run["error"] else "", False
-    lines = results.Results(folder).lines()
-    done, failed, total = len(lines), sum("error" in line for line in lines), run["total"]
-    unfinished = done < total or not run["ended"]
-    facts = [f"Stopped at {done:,} of {total:,} cells" if unfinished else f"{plural(done, 'cell')} done"]
-    facts += [
-        f"{count:,} {what}" for count, what in ((failed, "failed"), (run["resumed"], "from an earlier run")) if count
-    ]
-    head = f'{problem(run["error"]) if run["error"] else ""}<div class="done"><b role="status">{", ".join(facts)}.</b>'
-    if not (run["ended"] and (folder / results.REPORT).exists()):  # the server ended before it could write the report
+    if not run:
+        return "", False
+    error = problem(run["error"]) if run["error"] else ""
+    try:
+        board = read_scoreboard(results.Results(folder))
+    except UserError as unreadable:
+        return error or problem(unreadable), False
+    total = max(run["total"], board.cells)
+    if not total:
+        return error, False
+    # The first release left the report of the run before, where the server ended in mid-run.
+    has_report = run["ended"] and (folder / results.REPORT).exists()
+    unfinished = board.cells < total or not has_report
+    facts = [f"Stopped at {board.cells:,} of {total:,} cells" if unfinished else f"{plural(total, 'cell')} done"]
+    counts = {"failed": board.failed, "incomplete": board.incomplete, "from an earlier run": run["resumed"]}
+    facts += [f"{count:,} {what}" for what, count in counts.items() if count]
+    head = f'{error}<div class="done"><b role="status">{", ".join(facts)}.</b>'
+    if not has_report:
         return f"{head}</div>", unfinished
-    links = "".join(
-        f'<a href="{link(name)}" download="{name}">{name}</a>' for name in _DOWNLOADS if (folder / name).exists()
-    )
-    report = f"{link(results.REPORT)}?{(folder / results.REPORT).stat().st_mtime_ns}"
-    frame = f'<iframe title="The report" allow="fullscreen" src="{report}"></iframe>'
+    addresses = {
+        name: download(name, kind, partial(export, results.Results(folder), name), item.id)
+        for name, kind in _DOWNLOADS.items()
+        if (folder / name).exists()
+    }
+    links = "".join(f'<a href="{address}" download="{name}">{name}</a>' for name, address in addresses.items())
+    report = f"{addresses[results.REPORT]}?{(folder / results.REPORT).stat().st_mtime_ns}"
+    frame = f'<iframe title="The report" allow="fullscreen" data-batch="{item.id}" src="{report}"></iframe>'
     return f"{head}<span>Download:</span>{links}</div>{frame}", unfinished
-
-
-def _copy(path: Path, file: IO[bytes]) -> None:
-    with path.open("rb") as source:
-        shutil.copyfileobj(source, file)

@@ -1,0 +1,145 @@
+"""The Batch tab's handlers, on an engine with no model."""
+
+import re
+import shutil
+import threading
+from types import SimpleNamespace
+
+import gradio as gr
+import pytest
+
+from tests.scripted_engine import QWEN, ScriptedEngine
+from tests.serving import eventually
+from tests.support import noise
+from vlmdemo.batches import run
+from vlmdemo.chat.column import Column
+from vlmdemo.checkpoints import find_nearby
+from vlmdemo.errors import UserError
+from vlmdemo.history.history import History
+from vlmdemo.settings import Settings
+from vlmdemo.ui.batch import job
+from vlmdemo.ui.batch.tab import BatchTab
+from vlmdemo.ui.parts.item_tab import Call, Services
+from vlmdemo.ui.parts.visitor import Visitor, Visitors
+from vlmdemo.ui.parts.widgets import hidden
+
+
+class LoadedEngine(ScriptedEngine):
+    def load(self, request):
+        yield from ()
+
+
+class Page:
+    """One batch in its tab. A second `Page` on the same folder, with the batch's id, is a restart."""
+
+    def __init__(self, folder, id=None):
+        settings = Settings(data_dir=str(folder / "data"))
+        picker = SimpleNamespace(pair=[Column(QWEN)], check=lambda model: None, models=lambda own: [])
+        self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, find_nearby)
+        with gr.Blocks(), gr.Tab() as tab:
+            self.tab = BatchTab(
+                Services(settings, LoadedEngine(), picker, self.history, Visitors(settings)), hidden(), tab
+            )
+        self.item = self.history.get(id, "") if id else self.tab.new_item(Visitor())
+
+    def call(self, data=None, values=None):
+        return Call(Visitor(), "", self.item, data, values or {})
+
+    def add(self, *paths):
+        values = {self.tab._upload: list(map(str, paths))}
+        self.tab.remember(self.item, values)
+        return self.tab.add(self.call(values=values))[self.tab._files]
+
+    def pick(self, name, value=""):
+        return self.tab.pick(self.call(SimpleNamespace(name=name, value=value)))[self.tab._files]
+
+    def run(self):
+        self.tab.run(self.call())
+        return self.outcome()
+
+    def outcome(self):
+        eventually(lambda: self.item not in job.running)
+        return self.tab._status(self.call())[self.tab._outcome]
+
+    @property
+    def names(self):
+        return [path.name for path in self.item.files]
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    paths = [tmp_path / name for name in ("a.png", "b.png", "c.png")]
+    for seed, path in enumerate(paths):
+        noise((32, 32), seed).save(path)
+    return paths
+
+
+@pytest.fixture
+def page(tmp_path, fake_hub, monkeypatch):
+    monkeypatch.setattr("vlmdemo.ui.batch.tab.editor", lambda *arguments, **options: "")
+    return Page(tmp_path)
+
+
+def test_the_same_button_twice_removes_one_file_and_undo_brings_it_back(page, pictures):
+    first, *_ = re.findall(r'data-pick="drop" value="(\w+)"', page.add(*pictures))
+    page.pick("drop", first)
+    shown = page.pick("drop", first)
+    assert page.names == ["b.png", "c.png"]
+    assert "Removed a.png" in shown
+    assert "Undo" not in page.pick("undo")
+    assert page.names == ["a.png", "b.png", "c.png"]
+
+
+def test_undo_brings_back_all_the_files_beside_those_added_since(page, pictures):
+    page.add(*pictures[:2])
+    page.pick("clear")
+    assert "Removed 2 files" in page.pick("clear")
+    page.add(*pictures[1:])
+    page.pick("undo")
+    assert page.names == ["a.png", "b.png", "c.png"]
+
+
+def test_a_new_table_takes_the_place_of_the_old_one_which_can_come_back(page, pictures, tmp_path):
+    for name in ("old.csv", "new.csv"):
+        (tmp_path / name).write_text("file,prompt\na.png,What?")
+        shown = page.add(pictures[0], tmp_path / name)
+    assert page.names == ["a.png", "new.csv"]
+    assert "Removed old.csv" in shown
+
+
+def test_the_same_files_are_not_added_twice_after_a_restart(page, pictures, tmp_path):
+    page.add(*pictures)
+    restarted = Page(tmp_path, page.item.id)
+    restarted.add(*pictures)
+    assert restarted.names == ["a.png", "b.png", "c.png"]
+    (tmp_path / "other").mkdir()
+    restarted.add(shutil.copy(pictures[1], tmp_path / "other/a.png"))
+    assert restarted.names == ["a.png", "b.png", "c.png", "a.png"]
+
+
+def test_a_run_that_is_stopped_at_once_leaves_the_earlier_report(page, pictures, tmp_path, monkeypatch):
+    page.add(*pictures)
+    assert "3 cells done" in page.run()
+    stopped, open_media = threading.Event(), run.open_media
+    monkeypatch.setattr(run, "open_media", lambda *arguments: stopped.wait(60) and open_media(*arguments))
+    page.tab.run(page.call())
+    page.tab.stop(page.call())
+    stopped.set()
+    for shown in (page.outcome(), Page(tmp_path, page.item.id).outcome()):
+        assert "3 cells done" in shown
+        assert "<iframe" in shown
+        assert "results.csv" in shown
+
+
+def test_a_save_that_failed_is_shown_until_one_succeeds(page, pictures, tmp_path, monkeypatch):
+    def refuse(*arguments, **options):
+        raise UserError("The history is full.")
+
+    page.add(*pictures)
+    with monkeypatch.context() as patch:
+        patch.setattr(page.history.store, "save", refuse)
+        shown = page.run()
+    assert "The history is full." in shown
+    assert "results.csv" in shown
+    assert "not saved" not in page.outcome()
+    assert "3 cells done" in Page(tmp_path, page.item.id).outcome()
