@@ -11,6 +11,7 @@ import openpyxl
 import pytest
 
 from tests.batch.test_tables import workbook
+from tests.support import DATA
 from vlmdemo.batches import run
 
 FIELDS = "--fields=animal"
@@ -220,3 +221,15 @@ def test_a_stop_before_any_work_says_so_and_changes_nothing(batch, monkeypatch):
     assert batch.run() == 130
     assert "Stopped before any work" in batch.said
     assert batch.files() == before
+
+
+def test_a_stored_manifest_is_read_and_a_newer_one_is_refused(batch):
+    Path("out").mkdir()
+    Path("out/results.csv").write_text("Written by an earlier run.")
+    manifest = json.loads((DATA / "formats/1/batch-manifest.json").read_text())
+    Path("out/.vlmdemo-files.json").write_text(json.dumps(manifest | {"version": 99}))
+    assert batch.run() == 1
+    assert "newer vlmdemo" in batch.said
+    Path("out/.vlmdemo-files.json").write_text(json.dumps(manifest))
+    assert batch.run() == 0
+    assert b"a.png" in batch.files()["results.csv"]

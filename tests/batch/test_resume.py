@@ -8,6 +8,7 @@ import pytest
 
 from tests.support import DATA
 from vlmdemo.batches.finding import among
+from vlmdemo.batches.results import Results
 from vlmdemo.errors import UserError
 
 TWINS = "far", "far,temperature=0"  # which come to the same settings
@@ -139,3 +140,10 @@ def test_a_row_whose_file_or_page_is_missing_is_not_asked(batch, row):
 def test_a_file_that_was_not_uploaded_is_not_taken_for_one_with_the_same_digits(name):
     with pytest.raises(UserError, match="was not uploaded"):
         among([Path("uploads/11-2.png")])(name)
+
+
+def test_a_model_that_is_swapped_during_the_run_is_reported(batch, monkeypatch):
+    append = Results.append
+    monkeypatch.setattr(Results, "append", lambda *given: (append(*given), setattr(batch.server, "models", ["other"])))
+    batch.run()
+    assert "went from served to other during the run" in batch.said

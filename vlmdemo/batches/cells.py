@@ -14,7 +14,8 @@ from vlmdemo.errors import UserError
 from vlmdemo.scoring.places import as_marks
 
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,)?((?:/9j/|iVBOR|R0lGO|UklGR)[\w+/=\s]{60,})")
-_QUOTED = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+# A text that is never closed runs to the end, so that a search does not begin again inside it.
+_QUOTED = r"""(?:"(?:\\.?|[^"\\])*+"?+|'(?:\\.?|[^'\\])*+'?+)"""
 
 
 def as_text(cell: Any) -> str:

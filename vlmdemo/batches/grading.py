@@ -70,7 +70,8 @@ class Scoreboard:
 
     def score(self, grades: Grades) -> report.Scores:
         """Return the scores with these grades. Only a column whose grades have changed is counted again."""
-        standings, all_grades = [], {}
+        standings = []
+        all_grades: dict[str, Line] = {}
         for title, spec in zip(titles(list(map(Column.parse, self.by_column))), self.by_column, strict=True):
             entries = self.by_column[spec]
             lines = [grades.apply(entry.facts, entry.digest) for entry in entries]

@@ -12,7 +12,7 @@ from vlmdemo.batches.results import Line
 from vlmdemo.chat.column import Column
 from vlmdemo.checkpoints import Checkpoint, resolve
 from vlmdemo.checkpoints.servers import list_models
-from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.defaults import PLAIN_LENGTH, with_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import precision_of
 from vlmdemo.errors import UserError
@@ -79,9 +79,12 @@ class Maker:
         if self.checkpoint is None:
             return True  # The file's name is all that there is to go by.
         # Only the line's key holds the file's digest, so make that key again from the options that the line records.
+        # The line has the seed and the length that were used. The key has no drawn seed, and no task's longer length.
         recorded = replace(self.options, **_recorded_options(line))
-        seeds = line.get("seed"), self.options.seed, None  # A line records a seed only if it was used, or was drawn.
-        return any(line["key"] == replace(self, options=replace(recorded, seed=seed)).key(cell) for seed in seeds)
+        seeds = {recorded.seed, self.options.seed, None}
+        lengths = {recorded.max_new_tokens, self.options.max_new_tokens, PLAIN_LENGTH}
+        candidates = (replace(recorded, seed=seed, max_new_tokens=length) for seed in seeds for length in lengths)
+        return any(replace(self, options=options).key(cell) == line["key"] for options in candidates)
 
     def fits_options(self, line: Line) -> bool:
         """Tell whether a stored answer was made with every option that is set. Those left open could be anything."""

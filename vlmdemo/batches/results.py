@@ -9,6 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from vlmdemo.chat.record import check_stored_extraction
 from vlmdemo.errors import UserError
 
 VERSION = 1
@@ -32,10 +33,8 @@ def cut_in_reasoning(line: Line) -> bool:
 
 
 def is_incomplete(line: Line) -> bool:
-    """Tell whether the line is an extraction that was cut. Lines stored without `incomplete` go by how they ended."""
-    if "incomplete" in line:
-        return line["incomplete"]
-    return "text" in line and bool(line.get("fields")) and line["finish"] != "stop"
+    """Tell whether the line is an extraction that was cut."""
+    return line.get("incomplete", False)
 
 
 def visual_tokens(line: Line) -> int:
@@ -94,7 +93,7 @@ class Results:
                         continue
                     raise not_ours(path) from None
                 _check_line(line, path)
-                yield line
+                yield check_stored_extraction(line) if line.get("fields") else line
 
     def lines(self, name: str = RESULTS) -> list[Line]:
         return list(self.read(name))

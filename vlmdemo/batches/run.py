@@ -135,8 +135,8 @@ class Batch:
     def _warn_of_answers(self, lines: Sequence[Line]) -> None:
         if incomplete := sum(map(is_incomplete, lines)):
             self._warnings.append(
-                f"Incomplete: {plural(incomplete, 'answer')} ended before all the fields were written. "
-                "Raise the answer length (--max-new-tokens), or ask for fewer fields."
+                f"Incomplete: {plural(incomplete, 'extraction')}. The values that were cut are left out, and each "
+                f"line's notes in {results.RESULTS} say what cut them."
             )
         if outdated := sum(map(self._grades.is_outdated, lines)):
             self._warnings.append(

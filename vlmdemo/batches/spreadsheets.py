@@ -47,7 +47,7 @@ def read_sheet(path: Path, encoding: str | None, largest: float) -> Sheet:
     if content.startswith(b"PAR1"):
         return _parquet(path, largest)
     text, notes = _decoded(content, encoding)
-    is_json = re.match(r'\s*(.*\n)?\s*(\[\s*)?\{\s*["\']', text)
+    is_json = re.match(r'\s*+(.*+\n\s*+)?(\[\s*+)?\{\s*+["\']', text)
     return (_of_objects(list(_json_rows(text))) if is_json else _delimited(text))._replace(notes=notes)
 
 

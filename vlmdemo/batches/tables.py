@@ -25,7 +25,7 @@ from vlmdemo.scoring.places import as_marks
 T = TypeVar("T")
 
 _LARGEST = 2e9
-_NUMBERS = re.compile(r"\d'?\s*[,; ]\s*'?\d")
+_NUMBERS = re.compile(r"\d'?(?:\s*+[,;]\s*+|\s++)'?\d")
 _MEANINGS = {"file": "the file", "prompt": "the prompt", "expected": "the right answer", "places": "the true places"}
 
 
@@ -154,7 +154,8 @@ class _Reader:
 
     def _prompts(self, row: Row, expected: tuple[str, ...]) -> list[str]:
         asking = self._asking
-        if prompt := re.sub(r"\s*<image(?: 1)?>\s*", " ", self._read(row, "prompt", cells.as_text)).strip():
+        parts = re.split(r"<image(?: 1)?>", self._read(row, "prompt", cells.as_text))
+        if prompt := " ".join(map(str.strip, parts)).strip():
             return [prompt]
         if asking.prompts:
             return list(asking.prompts)

@@ -22,8 +22,8 @@ _NO_VALUE = rf"(?:\s*+</?~(?:v|is|t){_TAG_END}>)*+"
 # A cell or row with no address follows the one before it, so a blank before such a one must stay.
 _BLANK_CELLS = rf"((?:<~c{_TAG_END}(?:(?<=/)>|>{_NO_VALUE}\s*+</~c>)\s*+)++)(?:(?=</~row>|<~c{_ADDRESS})|())"
 _BLANK_ROW = rf"<~row{_TAG_END}(?:(?<=/)>|>\s*+</~row>)\s*+(?=</~sheetData>|<~row{_ADDRESS})"
-_FILLED_ROW = rf"<~row(?:{_ADDRESS}(\d+))?[^<>]*+(?<!/)>\s*+<~c[\s>]"
-_MERGED = r"""(<~mergeCell\s[^<>]*?ref\s*=\s*["'])\$?([A-Z]*)\$?(\d*):\$?[A-Z]*\$?(\d*)"""
+_FILLED_ROW = rf"<~row(?>{_ADDRESS}(\d+)|)[^<>]*+(?<!/)>\s*+<~c[\s>]"
+_MERGED = r"""(<~mergeCell\s[^<>]*?ref\s*=\s*["'])\$?+([A-Z]*+)\$?+(\d*+):\$?[A-Z]*\$?(\d*)"""
 _LINK = rf"<~hyperlink{_TAG_END}(?:(?<=/)>|>\s*</~hyperlink>)"
 
 
@@ -95,15 +95,15 @@ def _shown(cell: Any) -> str | UserError:
     value = cell.value
     if cell.data_type == "e":
         return UserError(f"is the error {value}")
-    form = re.sub(r"\[\$([^-\]]*)[^\]]*\]", r"\1", cell.number_format.split(";")[0])
-    form = re.sub(r'\[.*?\]|[_*].|["\\]', "", form)
+    form = re.sub(r"\[\$([^-\[\]]*+)[^\[\]]*+\]", r"\1", cell.number_format.split(";")[0])
+    form = re.sub(r'\[[^\[\]]*+\]|[_*].|["\\]', "", form)
     if isinstance(value, date | time):
         if isinstance(value, datetime) and value.time() == time():
             return value.date().isoformat()
         return UserError("is a time, which has many spellings. Format the cell as text and type it again")
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
-    if not (found := re.fullmatch(r"([^#0]*)([#,]*)(0+)(?:\.(0+))?([^#0]*)", form)):
+    if not (found := re.fullmatch(r"([^#0]*+)([#,]*+)(0++)(?:\.(0++))?([^#0]*+)", form)):
         return f"{value:.15g}"
     before, thousands, whole, decimals, after = found.groups("")
     width = len(whole) + len(decimals) + bool(decimals)

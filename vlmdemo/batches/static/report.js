@@ -63,7 +63,7 @@
     const [reply, drawn] = [add(place, "div", { className: "reply" }), cell.scene && row.picture];
     if (drawn && !open && !(grading.blind() && !cell.marks.length)) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, cell, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
-    if (cell.incomplete) add(reply, "p", { className: "problem", textContent: "Incomplete: it ended before all its fields were written." });
+    if (cell.incomplete) add(reply, "p", { className: "problem", textContent: "Incomplete: what was cut is left out." });
     if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
     else add(reply, "div", { className: "prose-text", innerHTML: cell.html }); // escaped when the report was written
     if (grading.blind()) return;
