@@ -4,6 +4,7 @@ import errno
 import json
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import pytest
@@ -208,3 +209,16 @@ def test_a_report_of_the_first_release_shows_its_grades_and_takes_more(batch):
     assert grades_in_report(download("report.html")) == [True, None]
     grade(batch.lines()[1], right=False)
     assert grades_in_report(download("report.html")) == [True, False]
+
+
+def test_a_column_with_no_answers_yet_still_holds_up_the_verdict(batch, monkeypatch):
+    Path("in/t.csv").write_text("file,prompt,expected\na.png,A,cat")
+    append = Results.append
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            Results, "append", lambda *given: (append(*given), batch.asked == 2 and signal.raise_signal(signal.SIGTERM))
+        )
+        batch.run(source="in/t.csv", columns=["far", "far,seed=1", "far,seed=2"])
+    assert len(batch.lines()) == 2
+    assert download("report.html") == batch.files()["report.html"]
+    assert "have not all answered" in grade(batch.lines()[0], right=False).summary

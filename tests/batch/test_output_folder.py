@@ -121,6 +121,13 @@ def test_the_spare_table_goes_once_the_table_can_be_replaced(batch, monkeypatch)
     assert batch.files().keys() == {"report.html", "results.csv", "results.jsonl"}
 
 
+def test_its_own_pictures_stay_when_they_are_the_next_runs_input(batch):
+    table_with_picture("in/a.png")
+    batch.run(source="table.tsv")
+    assert batch.run(source="out/pictures") == 0
+    assert len(list(Path("out/pictures").iterdir())) == 1
+
+
 def test_pictures_of_an_earlier_table_go_and_the_users_own_stay(batch):
     table_with_picture("in/a.png")
     batch.run(source="table.tsv")

@@ -53,6 +53,8 @@ class Scoreboard:
 
     def __init__(self, results: Results) -> None:
         self.by_column: dict[str, list[_Entry]] = defaultdict(list)
+        if (results.folder / REPORT).exists():
+            self.by_column |= {spec: [] for spec in report.read_columns(results.folder / REPORT)}
         self.by_id: dict[str, _Entry] = {}
         self.cells = self.failed = self.incomplete = 0
         self.metric: str | None = None
@@ -84,10 +86,10 @@ class Scoreboard:
 
 
 def read_scoreboard(results: Results) -> Scoreboard:
-    """Return the folder's scoreboard, which is read again only when `results.jsonl` has changed."""
-    path = results.folder / RESULTS
-    facts = path.stat() if path.exists() else None
-    return _read_scoreboard(results.folder, facts and (facts.st_ino, facts.st_size, facts.st_mtime_ns))
+    """Return the folder's scoreboard, which is read again only when a run has changed the folder."""
+    paths = (results.folder / name for name in (RESULTS, REPORT))
+    stats = (path.stat() for path in paths if path.exists())
+    return _read_scoreboard(results.folder, tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
 
 
 @lru_cache(maxsize=4)

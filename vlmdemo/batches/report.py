@@ -9,8 +9,8 @@ import json
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from html import escape
-from itertools import groupby
+from html import escape, unescape
+from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
@@ -41,6 +41,7 @@ VERSION = 2
 _STATIC = Path(__file__).parent / "static"
 _START, _END = "<!--scores-->", "<!--/scores-->"
 _FIRST_VERSION = '<meta name="vlmdemo-report" content="1">'
+_COLUMNS = '<meta name="vlmdemo-columns" content="'
 _ROWS = '<script type="application/json" id="rows">'
 _PIXELS = 150e6  # for all pictures together
 _SIDES = 320, 1400
@@ -87,6 +88,7 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
     file.write(
         page.format(
             version=VERSION,
+            columns=escape(json.dumps([each.spec for each in standings])),
             style=joined(markup.STATIC, "css") + joined(_STATIC, "css"),
             state=escape(state),
             command=escape(about.command),
@@ -102,15 +104,26 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
     file.write(_ending())
 
 
+def read_columns(path: Path) -> list[str]:
+    """Return the specs of a report's columns, which include any with no answers yet. Version 1 does not list them."""
+    with path.open(encoding="utf-8") as file:
+        for line in islice(file, 10):
+            if line.startswith(_COLUMNS):
+                return json.loads(unescape(line.removeprefix(_COLUMNS).removesuffix('">\n')))
+    return []
+
+
 def update(page: str, scores: Scores, lines: Iterable[Line]) -> str:
     """Return a report with new scores, and its pictures as they are. `lines` are read only for one of version 1."""
     before, start, rest = page.partition(_START)
     if not start:
         return page  # It was written before there were grades.
-    after = rest.partition(_END)[2]
-    if _FIRST_VERSION in before:
-        after = _upgrade_grid(after, lines)
-    return before + scores.section + after
+    written, _, after = rest.partition(_END)
+    if _FIRST_VERSION not in before:
+        return before + scores.section + after
+    # Only its own summary knows of a column that has no answers yet, so that stays until there are grades.
+    is_ungraded = not scores.grades and _block("grades", {}) in written
+    return before + (_START + written + _END if is_ungraded else scores.section) + _upgrade_grid(after, lines)
 
 
 def _upgrade_grid(page: str, lines: Iterable[Line]) -> str:

@@ -95,9 +95,10 @@ class Batch:
             yield from self._find_makers(stored, engine, settings)
             self._resume(cells, stored, settings)
             outputs = Outputs(folder)
+            inputs = {Path(self.source), *(question.path for question in self.questions if question.path)}
             try:
                 with defer_signals():
-                    outputs.remove_all_but({question.path for question in self.questions if question.path})
+                    outputs.remove_all_but(inputs)
                     stored.write([cell.line for cell in cells if cell.line])
                     self._cells = cells
                 yield from self._answer_all(engine, folder)
