@@ -34,9 +34,9 @@ def read(path):
         ("RGB", {}),
         ("RGB", {"restart_marker_rows": 1}),
         ("RGB", {"progressive": True}),
-        ("RGB", {"progressive": True, "restart_marker_rows": 1}),
         ("L", {"progressive": True}),
-        ("CMYK", {"progressive": True}),
+        pytest.param("RGB", {"progressive": True, "restart_marker_rows": 1}, marks=pytest.mark.slow),
+        pytest.param("CMYK", {"progressive": True}, marks=pytest.mark.slow),
     ],
 )
 def test_a_jpeg_cut_at_any_byte_is_shown_with_a_note_or_refused(tmp_path, mode, options):

@@ -94,3 +94,14 @@ def test_latex_is_typeset(text, tag):
 @pytest.mark.parametrize("text", [r"$\frac{1$", r"$\nosuch{x}$", r"\(\phantom{12}\)", r"\(5 % 3\)"])
 def test_a_formula_that_would_lose_something_is_shown_as_its_source(text):
     assert ("<math" in markdown(text), shown(text).strip()) == (False, text)
+
+
+def test_a_quote_ends_at_a_line_without_its_sign():
+    quote, _, after = markdown("> Quoted\n> too\nMy own words").partition("</blockquote>")
+    assert "too" in quote
+    assert "My own words" in after
+
+
+def test_a_long_table_stays_one_table():
+    html = markdown("|a|b|c|\n|-|-|-|\n" + "|1|||\n" * 1500)
+    assert html.count("<tr>") == 1501

@@ -81,7 +81,7 @@ def touches_picture(points: Sequence[Point]) -> bool:
 
 
 def number(text: object) -> float | None:
-    found = re.fullmatch(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*(?:s|seconds?)?[\s"']*""", str(text), re.ASCII)
+    found = re.fullmatch(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*+(?:s|seconds?)?[\s"']*""", str(text), re.ASCII)
     return float(found[1]) if found else None
 
 

@@ -14,7 +14,7 @@ from vlmdemo.settings import Settings
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
 _MISTAKES = {
     rb"\W*(<\?xml.*?)?<(!doctype html|html|head|body)": "a web page, not an image or a video. Save the picture itself",
-    rb"\W*<(\?xml|!--|!doctype svg)?.*?<?svg[\s>]": "an SVG drawing, which has no pixels. Export it as PNG",
+    rb"[^\w<]*+<.*?svg[\s>]": "an SVG drawing, which has no pixels. Export it as PNG",
     rb"PK\x03\x04|\xd0\xcf\x11\xe0": "an archive or an office document. Unpack it, or export it as PDF",
     rb"\xff\x0a|\0\0\0\x0cJXL ": "JPEG XL, which cannot be read here. Export it as PNG or JPEG",
     rb"version https://git-lfs": "a Git LFS pointer, not the file itself. Run git lfs pull",

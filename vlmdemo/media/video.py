@@ -141,7 +141,7 @@ def _importance(stream: av.VideoStream) -> tuple[bool, int, bool]:
 
 def _is_still(stream: av.VideoStream) -> bool:
     """Matroska counts no frames, but its muxers tag each stream with a length."""
-    if found := re.fullmatch(r"00:00:(\d+\.?\d*)", stream.metadata.get("DURATION", "")):
+    if found := re.fullmatch(r"00:00:(\d++\.?\d*)", stream.metadata.get("DURATION", "")):
         return float(found[1]) * float(stream.average_rate or 25) < 1.5
     return stream.frames == 1
 

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 from fractions import Fraction
+from functools import lru_cache
 from typing import NamedTuple
 
 from text_to_num import alpha2digit
@@ -56,6 +57,8 @@ _AMOUNT = re.compile(
 _PRONOUN = re.compile(
     r"\b(?:the|this|that|which|each|no|any|every|\w+er|\w+est) one\b|\bone (?=of\b|can\b|another\b)", re.I
 )
+# The reader of number words takes quadratic time, so it gets a long line in parts, of whole sentences where it can.
+_PASSAGE = re.compile(r".{0,2000}(?:[.!?;:] |\Z)|.{2000}", re.DOTALL)
 _ORDINAL = re.compile(r"(?:st|nd|rd|th)\b")
 
 
@@ -71,13 +74,18 @@ def in_digits(text: str) -> str:
     """English number words become digits, but for a scale after digits, as in 1.5 million."""
     text = re.sub(r"\ba single\b", "1", text, flags=re.IGNORECASE)
     parts = re.split(rf"(\d ?(?:{_any_of(_SCALES)})\b|{_PRONOUN.pattern}|(?<=\d )second\b|\n)", text, flags=re.I)
-    return "".join(part if at % 2 else alpha2digit(part, "en", 0) for at, part in enumerate(parts))
+    return "".join(part if at % 2 else _read_number_words(part) for at, part in enumerate(parts))
 
 
-def amounts(text: str) -> list[Amount]:
+def _read_number_words(text: str) -> str:
+    return "".join(alpha2digit(passage, "en", 0) for passage in _PASSAGE.findall(text))
+
+
+@lru_cache(maxsize=8)  # The rules ask for one sentence's amounts several times.
+def amounts(text: str) -> tuple[Amount, ...]:
     """Those that stand alone: no part of a word, a time, a date or a formula. A leading zero makes a code."""
     found = (each for each in _AMOUNT.finditer(text) if len(each[0]) < 60)
-    return [_amount(each) for each in found if not _ORDINAL.match(text, each.end())]
+    return tuple(_amount(each) for each in found if not _ORDINAL.match(text, each.end()))
 
 
 def as_amount(text: str) -> Amount | None:

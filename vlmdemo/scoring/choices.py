@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from vlmdemo.scoring.amounts import as_amount, same_amount
-from vlmdemo.scoring.final import CONCLUDES, NEGATED, corrected, declared, plain, sentences
+from vlmdemo.scoring.final import CONCLUDES, corrected, declared, ends_at, is_negated, plain, sentences
 from vlmdemo.scoring.numbers import final_amount
 from vlmdemo.scoring.text import holds, normal, topic
 
@@ -79,8 +79,8 @@ def _letters(passage: str, marked: bool = False) -> list[str]:
     found = [
         each
         for each in _LETTER.finditer(passage)
-        if not (NEGATED.search(passage[: each.start()]) or _REJECTED.match(passage, each.end()))
-        and (not marked or _MARKED.search(passage[: each.start()]) or passage[each.end() :].startswith(" is correct"))
+        if not (is_negated(passage, each.start()) or _REJECTED.match(passage, each.end()))
+        and (not marked or ends_at(_MARKED, passage, each.start()) or passage.startswith(" is correct", each.end()))
     ]
     if not found:
         return []

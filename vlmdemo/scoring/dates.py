@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from dateutil import parser
 
-from vlmdemo.scoring.final import CONCLUDES, NEGATED, declared, plain, sentences
+from vlmdemo.scoring.final import CONCLUDES, declared, is_negated, plain, sentences
 from vlmdemo.scoring.text import topic
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
@@ -16,8 +16,8 @@ _DATE = re.compile(
     rf"""(?<![\d/.-])(?:
      (?P<iso>\d{{4}}(?P<one>[-/.])\d\d?(?P=one)\d\d?|\d{{4}}年\d\d?月\d\d?日)
     |(?P<numeric>\d\d?(?P<two>[-/.])\d\d?(?P=two){_YEAR})
-    |{_DAY}[-/.\ ]*(?:of\ )?{_MONTH}[-/,\ ]*{_YEAR}
-    |\b{_MONTH}[-/\ ]*{_DAY}[-/,\ ]+{_YEAR}
+    |{_DAY}[-/.\ ]{{0,20}}(?:of\ )?{_MONTH}[-/,\ ]{{0,20}}{_YEAR}
+    |\b{_MONTH}[-/\ ]{{0,20}}{_DAY}[-/,\ ]{{1,20}}{_YEAR}
     )(?![-/.:]?\d)""",
     re.VERBOSE | re.IGNORECASE,
 )
@@ -33,9 +33,15 @@ def days(text: str) -> list[Day]:
     found = []
     for each in _DATE.finditer(text):
         with suppress(ValueError, OverflowError):
-            if not NEGATED.search(text[: each.start()]):
+            if not is_negated(text, each.start()):
                 found.append(_day(each))
     return found
+
+
+def replace_days(text: str, word: str) -> str:
+    """Return the text with the word in place of each of its dates."""
+    written = {day.text for day in days(text)}
+    return _DATE.sub(lambda found: word if found[0] in written else found[0], text)
 
 
 def _day(found: re.Match[str]) -> Day:
@@ -58,7 +64,8 @@ def final_day(text: str, question: str = "") -> Day | None:
     said = [each for each in sentences(plain(text)) if days(each)]
     concluding = [each for each in reversed(said) if CONCLUDES.search(each)]
     clauses = [each for sentence in said for each in re.split(r"; |,? (?:and|but|while) ", sentence)]
-    by_topic = sorted(clauses, key=lambda each: -len(topic(each) & topic(question)))
+    about = topic(question)
+    by_topic = sorted(clauses, key=lambda each: -len(topic(each) & about))
     return next((day for passage in (*declared(text), *concluding, *by_topic) for day in days(passage)), None)
 
 

@@ -27,9 +27,20 @@ _LATEX = (
     (r"\\(?:[()\[\]!]|left\b|right\b)|\$\$|\*\*|`|</?[a-z_]+(?: [^<>\n]*)?>", ""),
 )
 CONCLUDES = re.compile(r"\b(?:therefore|thus|hence|in total|altogether|in conclusion|actually)\b|^so\b", re.IGNORECASE)
-NEGATED = re.compile(
+_NEGATED = re.compile(
     r"(?:\bnot|n't|\bnever|\brather than|\binstead of|\bexcept)(?: be| option| choice)? \(?$", re.IGNORECASE
 )
+_LOOK_BACK = 60  # characters, which hold the few words that can qualify a number or a letter
+
+
+def ends_at(pattern: re.Pattern[str], text: str, position: int) -> bool:
+    """Return whether a pattern that ends in `$` matches the last few words before this position."""
+    return bool(pattern.search(text, max(position - _LOOK_BACK, 0), position))
+
+
+def is_negated(text: str, position: int) -> bool:
+    """Return whether words such as "not" or "rather than" lead up to this position."""
+    return ends_at(_NEGATED, text, position)
 
 
 def plain(text: str) -> str:
@@ -57,5 +68,7 @@ def declared(text: str) -> Iterator[str]:
     for boxed, tagged in reversed(_BOXED.findall(text)):
         yield plain(boxed or tagged)
     text = plain(text)
+    limit = len(text)
     for found in reversed(list(_DECLARED.finditer(text))):
-        yield re.split(r"(?<=[.!?。])\s|\n", text[found.end() : found.end() + 500])[0]
+        yield re.split(r"(?<=[.!?。])\s|\n", text[found.end() : min(found.end() + 500, limit)])[0]
+        limit = found.end()  # What follows has been yielded.

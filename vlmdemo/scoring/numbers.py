@@ -1,16 +1,20 @@
 """Which of a reply's numbers is its answer."""
 
 import re
+from bisect import bisect_left, bisect_right
 from fractions import Fraction
+from functools import cache
+from itertools import pairwise
 
 from vlmdemo.scoring.amounts import Amount, amounts, as_amount, in_digits
-from vlmdemo.scoring.dates import days
-from vlmdemo.scoring.final import CONCLUDES, NEGATED, corrected, declared, plain, sentences
+from vlmdemo.scoring.dates import replace_days
+from vlmdemo.scoring.final import CONCLUDES, corrected, declared, ends_at, is_negated, plain, sentences
 from vlmdemo.scoring.text import topic
 
 _CLAUSE_END = re.compile(r"[,;] |\(| (?=(?:and|but|while|with|which|because|since|including|out of) )")
 _HEDGE = re.compile(r",? (?:or|to)(?: maybe| perhaps| possibly)? | ?[-–] ?")
 _STATES = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?)|:) (?:\w+ly |about |around )?\W?$")
+_YEAR = re.compile(r"\b(?:in|for|since) (?:19|20)\d\d$", re.IGNORECASE)
 _NONE = re.compile(r"\bnone\b|\bthere (?:are|is|were|was)(?: no\b|n't any| not any)|^no \w+s\b", re.IGNORECASE)
 _LONG = 3  # sentences with numbers. A longer reply works its way to the answer, and a shorter one leads with it.
 
@@ -61,35 +65,46 @@ def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: 
     """`leading`: the reply declared these words its answer."""
     sentence = re.split("[=≈]", _CLAUSE_END.split(sentence)[0] if leading and sentence[0].isdigit() else sentence)[-1]
     if "year" not in about:
-        for day in days(sentence):
-            sentence = sentence.replace(day.text, "then")
-    found = [each for each in amounts(sentence) if not NEGATED.search(sentence[: each.start])]
+        sentence = replace_days(sentence, "then")
+    found = [each for each in amounts(sentence) if not is_negated(sentence, each.start)]
     found = [each for each in found if each.value not in asked] or found
     if not found:
         return sentence.strip(), None
-    ends = [0, *(each.end() for each in _CLAUSE_END.finditer(sentence)), len(sentence)]
-
-    def rank(amount: Amount) -> tuple[object, ...]:
-        start, end = max(at for at in ends if at <= amount.start), min(at for at in ends if at >= amount.end)
-        before = sentence[: amount.start]
-        year = not amount.unit and re.search(r"\b(?:in|for|since) (?:19|20)\d\d$", sentence[: amount.end], re.I)
-        # In "45% in 2020", the year that was asked about belongs to this number.
-        then = next(iter(amounts(sentence[amount.end :])), None)
-        dated = bool(then and then.value in asked and sentence[amount.end :].startswith(" in "))
-        fits = bool(year) == ("year" in about)
-        return (
-            fits,
-            dated,
-            before.endswith("total of "),
-            _relevance(sentence[start:end], about),
-            bool(_STATES.search(before)),
-        )
-
-    taken = found[0] if leading else max(found, key=rank)
-    for other in found:
-        first, last = sorted((taken, other), key=lambda each: each.start)
-        between, before = sentence[first.end : last.start], sentence[: first.start]
-        ranged = between == " and " and (not before or before.endswith("between "))
-        if other.value != taken.value and (ranged or (_HEDGE.fullmatch(between) and not re.search(r"\bfrom ", before))):
+    taken = found[0] if leading else _likeliest(found, sentence, asked, about)
+    at = found.index(taken)
+    for first, last in pairwise(found[max(at - 1, 0) : at + 2]):
+        if first.value != last.value and _is_hedge(sentence[: first.start], sentence[first.end : last.start]):
             return sentence[first.start : last.end], None
     return sentence[taken.start : taken.end].strip(), taken
+
+
+def _likeliest(found: list[Amount], sentence: str, asked: set[Fraction], about: set[str]) -> Amount:
+    """Return the one of a sentence's amounts that best fits the question."""
+    ends = [0, *(each.end() for each in _CLAUSE_END.finditer(sentence)), len(sentence)]
+    following = {amount.start: after for amount, after in pairwise(amounts(sentence))}
+
+    @cache
+    def relevance(start: int, end: int) -> tuple[int, bool]:
+        return _relevance(sentence[start:end], about)
+
+    def rank(amount: Amount) -> tuple[object, ...]:
+        is_year = not amount.unit and ends_at(_YEAR, sentence, amount.end)
+        # In "45% in 2020", the year that was asked about belongs to this number.
+        after = following.get(amount.start)
+        dated = bool(after and after.value in asked and sentence.startswith(" in ", amount.end))
+        return (
+            is_year == ("year" in about),
+            dated,
+            sentence.endswith("total of ", 0, amount.start),
+            relevance(ends[bisect_right(ends, amount.start) - 1], ends[bisect_left(ends, amount.end)]),
+            ends_at(_STATES, sentence, amount.start),
+        )
+
+    return max(found, key=rank)
+
+
+def _is_hedge(before: str, between: str) -> bool:
+    """Return whether the words before and between two numbers make them a range or a choice, as in "3 or 4"."""
+    if between == " and ":
+        return not before or before.endswith("between ")
+    return bool(_HEDGE.fullmatch(between)) and not re.search(r"\bfrom ", before)

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from vlmdemo.fields import leaves, object_in, shown
-from vlmdemo.scoring.amounts import as_amount
 from vlmdemo.scoring.choices import as_letter, as_yes_no
-from vlmdemo.scoring.dates import as_day
 from vlmdemo.scoring.final import plain
 from vlmdemo.scoring.text import normal
 from vlmdemo.scoring.values import rule_on
 
 _EMPTY = ("", "null", "none", "n/a")
+_LABELLED = re.compile(r"([^:|]++)[:|](.+)")
 
 
 class FieldScore(TypedDict):
@@ -37,8 +36,17 @@ def field_scores(text: str, wanted: Any) -> list[FieldScore]:
     if isinstance(given, list) and isinstance(wanted, dict):
         given = given[-1] if given else None
     if given is None:
-        given = dict(re.findall(r"^[-*•|\d. \t]*([^:|\n]+?) *[:|] *(.+?)[ |]*$", plain(text), re.MULTILINE))
+        given = dict(_labelled_lines(plain(text)))
     return list(_compare(given, wanted, ""))
+
+
+def _labelled_lines(text: str) -> Iterator[tuple[str, str]]:
+    """Yield the name and the value of each `name: value` line, and of each row of a table."""
+    for line in text.split("\n"):
+        # A list's bullet or number is no part of the name, unless it is all of it.
+        found = _LABELLED.match(line.lstrip("-*•|0123456789. \t")) or _LABELLED.match(line.lstrip("| "))
+        if found:
+            yield found[1].rstrip(" "), found[2].lstrip(" ").rstrip(" |")
 
 
 def _compare(given: Any, wanted: Any, name: str) -> Iterator[FieldScore]:
@@ -80,8 +88,9 @@ def _same(text: str, wanted: str) -> bool:
         return as_yes_no(text) == word
     if letter := as_letter(wanted):
         return as_letter(normal(text)) == letter
-    if as_day(wanted) or as_amount(wanted):
-        return rule_on(text, wanted).right
+    ruling = rule_on(text, wanted)
+    if ruling.rule != "text":
+        return ruling.right
     return _same_text(normal(text), normal(wanted))
 
 

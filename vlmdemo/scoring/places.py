@@ -25,7 +25,7 @@ def as_marks(text: str) -> list[Mark] | None:
     """From a JSON list of `[x0, y0, x1, y1]` and `[x, y]`, which may be empty. None for any other text."""
     try:
         places = [list(map(float, each)) for each in json.loads(text)] if re.match(r"\[\s*[][]", text) else None
-    except (ValueError, TypeError, RecursionError):
+    except (ValueError, TypeError, OverflowError, RecursionError):
         return None
     if places is None or any(len(each) not in (2, 4) or not all(map(math.isfinite, each)) for each in places):
         return None

@@ -31,8 +31,8 @@ def rule_on(text: str, wanted: str, question: str = "", options: Sequence[str] =
     if amount := as_amount(wanted):
         given, value = final_amount(text, question)
         return Ruling(bool(value and same_amount(value, amount, question)), given, "number")
-    if listed := re.fullmatch(r"\[(.+,.+)\]", wanted):  # as ChartQA writes an answer of several parts
-        right = all(mentions(text, each.strip()) for each in listed[1].split(","))
+    if listed := re.fullmatch(r"\[(.[^,\n]*+,.+)\]", wanted):  # as ChartQA writes an answer of several parts
+        right = all(mentions(text, each) for each in {part.strip() for part in listed[1].split(",")})
     else:
         right = holds(normal(text), normal(wanted))
     return Ruling(right, wanted if right else "", "text")

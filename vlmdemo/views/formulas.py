@@ -22,20 +22,25 @@ _ATTRIBUTES = {
 _PARTS = dict.fromkeys(("mfrac", "mroot", "msub", "msup", "munder", "mover"), 2) | {"msubsup": 3, "munderover": 3}
 _THIN_SPACE = '<mspace width="0.17em"></mspace>'
 _ALIGNED = re.compile(r"\\(begin|end)\{(?:aligned|align|split|gathered|gather|eqnarray)\*?\}")
+# Commands that are defined by each other can expand without bound.
+_DEFINITION = re.compile(r"\\(?:newcommand|newenvironment|def|DeclareMathOperator)(?![A-Za-z])")
 _COMMAND = re.compile(r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\\.", re.DOTALL)
 
 
 @lru_cache(maxsize=512)
 def formula(latex: str, source: str, display: bool) -> str:
     """`source` has the delimiters too. It is shown whole wherever typesetting would fail or lose something."""
+    as_source = f'<code class="formula" dir="ltr">{escape(source)}</code>'
+    if len(latex) > _LONGEST or _DEFINITION.search(latex):
+        return as_source
     try:
-        root = _converted(latex[:_LONGEST])
+        root = _converted(latex)
         body = "".join(map(_html, root))
         whole = _is_whole(latex, unescape("".join(root.itertext())))
     except Exception:  # the converter has a dozen error classes, and lets others through
         whole = False
     if not whole:
-        return f'<code class="formula" dir="ltr">{escape(source)}</code>'
+        return as_source
     return (
         f'<math dir="ltr" display="{"block" if display else "inline"}"><semantics><mrow>{body}</mrow>'
         f'<annotation encoding="application/x-tex">{escape(source)}</annotation></semantics></math>'
@@ -59,7 +64,7 @@ def _is_whole(latex: str, shown: str) -> bool:
     """An unknown command comes out as it went in, less its braces."""
     written = Counter(filter(str.isalnum, _COMMAND.sub("", latex)))
     stray = "\\" in shown or shown.count("&") > latex.count(r"\&")
-    return not stray and len(latex) <= _LONGEST and written <= Counter(normalize("NFKC", shown) + shown)
+    return not stray and written <= Counter(normalize("NFKC", shown) + shown)
 
 
 def _html(element: Element) -> str:

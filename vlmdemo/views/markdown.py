@@ -22,12 +22,9 @@ from vlmdemo.views.formulas import formula
 _DEEPEST = 40  # the parser drops what is nested deeper than its limit
 _DIRECTED = {"paragraph_open", "heading_open", "bullet_list_open", "ordered_list_open", "table_open", "blockquote_open"}
 _INTERRUPTED = ["paragraph", "blockquote", "list"]
+_CLOSING = {"\\(": "\\)", "\\[": "\\]", "$$": "$$"}  # of a formula, by its opening
 # A dollar sign that begins a price or a variable closes no formula.
-_FORMULA = re.compile(
-    r"\\\((?P<inline>.+?)\\\)|\\\[(?P<display>.+?)\\\]|\$\$(?P<dollars>.+?)\$\$"
-    r"|(?<![A-Za-z\d])\$(?P<dollar>[^\s$](?:[^$\n]*[^\s$\\])?)\$(?![A-Za-z\d_{(])",
-    re.DOTALL,
-)
+_DOLLARS = re.compile(r"(?<![A-Za-z\d])\$([^\s$](?:[^$\n]*[^\s$\\])?)\$(?![A-Za-z\d_{(])")
 # Between two single dollar signs.
 _NO_PRICE = re.compile(r"[\\^_=]|^[A-Za-z]$|^[A-Za-z]\b[^A-Za-z]|^\d+[a-z]$|^\d+[a-z]? ?[-+*/<>] ?\d*[a-z\d]$")
 _SIGNS = re.compile(r"\*+|_+|~+")
@@ -69,15 +66,16 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """A row keeps any cells that it has beyond the header's."""
     first = len(state.tokens)
     found = table(state, start, end, silent)
-    tokens, cells = list[Token](), list[str]()
+    tokens, cells, shown = list[Token](), list[str](), 0
     for token in state.tokens[first:]:
         if token.type == "tr_open" and token.map:
             cells = escapedSplit(_line(state, token.map[0]))
             cells = cells[0 if cells[0] else 1 : None if cells[-1] else -1]
+            shown = 0
         elif token.type == "inline":
-            cells = cells[1:]
+            shown += 1
         elif token.type == "tr_close":
-            for cell in cells:
+            for cell in cells[shown:]:
                 content = Token("inline", "", 0, content=cell.strip(), children=[])
                 tokens += [Token("td_open", "td", 1), content, Token("td_close", "td", -1)]
         tokens.append(token)
@@ -85,13 +83,31 @@ def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     return found
 
 
+def _ends_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+    """Return whether a quote or a table ends before this line, where going on could take quadratic time.
+
+    A quote ends at a line with no `>`. A table ends once its short rows are padded with far more cells than the
+    text has characters.
+    """
+    if not silent:
+        return False
+    if state.parentType == "table":
+        return len(state.tokens) > 4 * state.bMarks[line] + 3000
+    return state.parentType == "blockquote"
+
+
 def _formula_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
     """Before other rules can take its lines for lists or headings."""
-    closing = {"$$": "$$", "\\[": "\\]"}.get(_line(state, start)[:2])
-    if closing is None or closing in _line(state, start)[2:]:
+    opening = _line(state, start)[:2]
+    if opening not in ("$$", "\\[") or _CLOSING[opening] in _line(state, start)[2:]:
         return False
-    last = next((at for at in range(start + 1, end) if closing in _line(state, at) or not _line(state, at)), None)
-    if last is None or not _line(state, last).endswith(closing):
+    for last in range(start + 1, end):
+        line = _line(state, last)
+        if not line or _CLOSING[opening] in line or line.startswith(opening):
+            break
+    else:
+        return False
+    if not line.endswith(_CLOSING[opening]):
         return False
     if not silent:
         source = "\n".join(_line(state, at) for at in range(start, last + 1))
@@ -100,14 +116,33 @@ def _formula_block(state: StateBlock, start: int, end: int, silent: bool) -> boo
 
 
 def _formula(state: StateInline, silent: bool) -> bool:
-    found = _FORMULA.match(state.src, state.pos, state.posMax)
-    if not (found and found.lastgroup) or (found["dollar"] and not _NO_PRICE.search(found["dollar"])):
-        return False
+    opening = state.src[state.pos : state.pos + 2]
+    if opening in _CLOSING:
+        closing_at = _find_closing(state, _CLOSING[opening], state.pos + 3)
+        if closing_at < 0:
+            return False
+        latex, end = state.src[state.pos + 2 : closing_at], closing_at + 2
+    else:
+        found = _DOLLARS.match(state.src, state.pos, state.posMax)
+        if not (found and _NO_PRICE.search(found[1])):
+            return False
+        latex, end = found[1], found.end()
     if not silent:
-        display = found.lastgroup in ("display", "dollars")
-        state.push("formula", "", 0).content = formula(found[found.lastgroup], found[0], display)
-    state.pos = found.end()
+        display = opening in ("\\[", "$$")
+        state.push("formula", "", 0).content = formula(latex, state.src[state.pos : end], display)
+    state.pos = end
     return True
+
+
+def _find_closing(state: StateInline, closing: str, start: int) -> int:
+    """Return where a formula closes, or -1. A failure is kept, so that later openings do not search again."""
+    unclosed = state.env.setdefault("unclosed", set())
+    if (state, closing) in unclosed:
+        return -1
+    found = state.src.find(closing, start, state.posMax)
+    if found < 0:
+        unclosed.add((state, closing))
+    return found
 
 
 def _emphasis(state: StateInline, silent: bool) -> bool:
@@ -120,7 +155,8 @@ def _emphasis(state: StateInline, silent: bool) -> bool:
     operand = r"[^\W_]" if signs[0] == "*" else r"[A-Za-z\d]"
     is_operator = re.fullmatch(rf"({operand}|[)\]])({operand}|[(\[])", before + after)
     if signs[0][0] == "_" or is_operator or _WILDCARD.match(state.src, state.pos):
-        state.pending, state.pos = state.pending + signs[0], signs.end()
+        state.push("text", "", 0).content = signs[0]
+        state.pos = signs.end()
         return True
     return emphasis.tokenize(state, silent)
 
@@ -171,6 +207,7 @@ def _parser() -> MarkdownIt:
     parser.block.ruler.at("heading", _heading, {"alt": ["paragraph", "blockquote"]})
     parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
     parser.block.ruler.before("table", "formula", _formula_block, {"alt": _INTERRUPTED})
+    parser.block.ruler.before("table", "end", _ends_block, {"alt": ["blockquote"]})
     parser.inline.ruler.at("emphasis", _emphasis)
     parser.inline.ruler.before("backticks", "formula", _formula)
     parser.inline.ruler.before("backticks", "address", _link)

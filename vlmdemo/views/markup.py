@@ -41,7 +41,7 @@ def prose(grounded: Grounded) -> str:
             f'style="--paint:{colours[part.marks[0]]}">{escape(part.label)}{count}</button>'
         )
 
-    return re.sub(rf"<[^>]*>|{_OPEN}(\d{{1,6}}){_CLOSE}", button, markdown(text))  # never inside a tag
+    return re.sub(rf"<[^<>]*>|{_OPEN}(\d{{1,6}}){_CLOSE}", button, markdown(text))  # never inside a tag
 
 
 def token_spans(tokens: Sequence[Token], chosen: int | None = None) -> str:

@@ -16,7 +16,7 @@ _COLLECTION = rf"<collection\b{_ATTRIBUTES}>((?:(?!</?collection\b).)*+)</collec
 _SHAPES, _TAGS = (re.compile(each, re.IGNORECASE | re.DOTALL) for each in (_SHAPE, f"{_COLLECTION}|{_SHAPE}"))
 _OPEN_COLLECTION = re.compile(rf"<collection\b{_ATTRIBUTES}>\s*\Z", re.IGNORECASE)
 _BEGUN = re.compile(rf"<(?:point_box|point|polygon)\b{_ATTRIBUTES}>\s*+[(\[\d]", re.IGNORECASE)
-_ATTRIBUTE = re.compile(r"""(\w++)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""")
+_ATTRIBUTE = re.compile(r"""\b(\w++)\s*=\s*(?:"([^"]*)"|'([^']*)'|([^\s>]+))""")
 _PAIR = re.compile(r"\(\s*(\d{1,9})\s*,\s*(\d{1,9})\s*\)", re.ASCII)
 _HINT = re.compile(r"<hint>([A-Z ]*)</hint>")
 
@@ -75,8 +75,10 @@ for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
 
 
 def _attributes(text: str) -> dict[str, str]:
+    """Return the attributes that a mark uses."""
+    found = {name.lower(): "".join(values) for name, *values in _ATTRIBUTE.findall(text)}
     # The length is bounded because Python refuses to read a character reference of thousands of digits.
-    return {name.lower(): html.unescape("".join(values)[:1000]) for name, *values in _ATTRIBUTE.findall(text)}
+    return {name: html.unescape(found[name][:1000]) for name in ("mention", "t") if name in found}
 
 
 def _mark(name: str, attributes: dict[str, str], body: str, visuals: Sequence[Visual]) -> Mark | None:

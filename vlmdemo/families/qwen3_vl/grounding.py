@@ -14,11 +14,13 @@ from vlmdemo.media import Media
 
 # Entry by entry and not with a JSON parser, so that a cut or a slip in one spares the others.
 _STRING = r'"(?:[^"\\\n]|\\.)*+"'
-_FLAT = rf'\{{(?:[^{{}}"]|{_STRING})*+\}}'
+# What lies between strings. An escaped quote opens none, or each brace of escaped JSON would begin a search to the end.
+_BARE = r'(?:[^{}"\\]|\\(?!"))'
+_FLAT = rf"\{{(?:{_BARE}|{_STRING})*+\}}"
 # An entry may hold objects, such as a name in two languages. One that holds a mark is a container, not an entry.
-_INNER = rf'\{{(?:(?!(?:bbox|point)_2d)[^{{}}"]|(?!"(?:bbox|point)_2d"){_STRING})*+\}}'
-_ENTRY = re.compile(rf'\{{(?:[^{{}}"]|{_STRING}|{_INNER})*+\}}')
-_FIELD = re.compile(rf"""["']?(\w++)["']?\s*+:\s*+({_STRING}|'[^'\n]*+'|\[[^\[\]]*+\]|{_FLAT}|[^,}}\s]++)""")
+_INNER = rf'\{{(?:(?!(?:bbox|point)_2d){_BARE}|(?!"(?:bbox|point)_2d"){_STRING})*+\}}'
+_ENTRY = re.compile(rf"\{{(?:{_BARE}|{_STRING}|{_INNER})*+\}}")
+_FIELD = re.compile(rf"""["']?\b(\w++)["']?\s*+:\s*+({_STRING}|'[^'\n]*+'|\[[^\[\]]*+\]|{_FLAT}|[^,}}\s]++)""")
 _KEY = re.compile(r"""(?:bbox_[23]d|point_2d)["']?\s*+:""")
 _OPENING = re.compile(r"(```\w*\s*)?(\[\s*)?\Z")
 _CLOSING = re.compile(r"(\s*,)?(\s*\{[^}]*\Z|\s*\])?(\s*(```|`{1,2}\Z))?")

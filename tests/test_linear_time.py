@@ -1,0 +1,176 @@
+"""No text, from a user or a model, takes time that grows faster than its length.
+
+Each text is one piece repeated. It is long enough that linear work stays far below the limit on processor time,
+and quadratic work goes far over it.
+"""
+
+import ast
+import json
+import random
+import re
+from contextlib import suppress
+
+import pytest
+
+from tests.patterns import find_slow_text, find_uses, pattern_calls, recipes_for, sources, uses_in
+from tests.scripted_engine import ISAAC, MOLMO, QWEN
+from tests.support import picture_of
+from vlmdemo.arena.agreement import word_diff
+from vlmdemo.arena.blind import masked
+from vlmdemo.catalog import find_release
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.errors import UserError
+from vlmdemo.families.plan import plan
+from vlmdemo.media import parse_pages, parse_region
+from vlmdemo.request import Options, Request, Turn
+from vlmdemo.scoring.benchmarks import METRICS
+from vlmdemo.scoring.judge import Context, judge
+from vlmdemo.views.markdown import markdown
+from vlmdemo.views.markup import prose
+
+EXEMPT = {
+    "vlmdemo/ui/server/manual.py": "its patterns see only the manual",
+    "vlmdemo/engine/repetition.py": "its one quadratic pattern sees at most 4,000 bytes",
+}
+PATHS = [path for path, tree in sources().items() if pattern_calls(tree) and path not in EXEMPT]
+
+
+def slow_patterns(uses):
+    rounds = (1000, None), (10_000, 12), (200_000, 2)
+    found = ((use, find_slow_text(use.apply, recipes_for(use.pattern), rounds, seconds=2)) for use in uses)
+    return [f"line {use.line}: {use.method} of {use.pattern.pattern!r} on {recipe}" for use, recipe in found if recipe]
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_every_pattern_of_the_package(path):
+    assert slow_patterns(uses_in(path)) == []
+
+
+def test_the_search_finds_a_slow_pattern_in_a_table_and_passes_a_quick_one():
+    source = "for pattern, new in TABLE:\n    re.sub(pattern, new, text)"
+    uses = find_uses(ast.parse(source), {"re": re, "TABLE": [(r"\s+", " "), (r"\s*<b>", "")]})
+    (found,) = slow_patterns(uses)
+    assert "<b>" in found
+
+
+def test_patterns_are_made_only_where_the_search_looks():
+    imports = [node for tree in sources().values() for node in ast.walk(tree) if isinstance(node, ast.ImportFrom)]
+    assert [node.names[0].name for node in imports if node.module in ("re", "regex")] == []
+
+
+def recipes(pieces, starts=("",), ends=("", " x"), mixed=40):
+    """Return a recipe for each piece after each start, and some seeded ones that mix the pieces."""
+    draws = random.Random(0)
+    single = [(start, piece, draws.choice(ends)) for start in starts for piece in pieces]
+    mixtures = ("".join(draws.choices(pieces, k=draws.randint(2, 3))) for _ in range(mixed))
+    return single + [(draws.choice(starts), piece, draws.choice(ends)) for piece in mixtures]
+
+
+def assert_linear(function, recipes, length=50_000):
+    def call(text):
+        with suppress(UserError):
+            function(text)
+
+    rounds = (length // 50, None), (length // 8, 5), (length, 2)
+    assert find_slow_text(call, recipes, rounds, seconds=5) is None
+
+
+@pytest.mark.parametrize("parse", [parse_pages, parse_region, Column.parse], ids=lambda parse: parse.__qualname__)
+def test_what_is_typed_into_a_setting(parse):
+    pieces = " ", "1", "1,", "1-,", ",", "=", '="', '\\"', ",trim", "[", ";"
+    assert_linear(parse, recipes(pieces, starts=("", "5-", 'a/b,prompt="')), length=150_000)
+
+
+WORDS = " ", "\n", "A ", "B, ", "not 1 ", "1 ", "2 in ", "one ", "million ", "1/2/2020 ", "answer: ", "answer is x "
+MARKUP = "\\boxed{", "**", "<a ", "a:", "|", "-", ".", "(", "Wait. ", "So no. ", "\u0315\u0300"
+
+
+@pytest.mark.parametrize("expected", ["B", "yes", "3", "12 March 2018", "[red, 4]", '{"total": "3", "to": ["Ann"]}'])
+def test_scoring_a_reply(expected):
+    context = Context("How many were there in 2020?", options=["red", "5 cm"])
+    texts = recipes(WORDS + MARKUP, mixed=15) + recipes((" ", ".", "- "), starts=("1",), ends=("jan 2020",), mixed=0)
+    assert_linear(lambda text: judge(text, [expected], context), texts, length=30_000)
+
+
+def test_scoring_a_reply_that_counts():
+    def score(text):
+        judge(" ".join(map(str, range(len(text) // 5))), ["3"])
+
+    assert_linear(score, [("", " ", "")], length=30_000)
+
+
+def test_scoring_against_a_long_right_answer():
+    assert_linear(
+        lambda text: judge("3", [text]), recipes((*WORDS, ",", "[", "9"), starts=("", "["), mixed=0), length=30_000
+    )
+
+
+@pytest.mark.parametrize("metric", METRICS)
+def test_a_benchmarks_score(metric):
+    assert_linear(lambda text: judge(text, ["red"] * 4, metric=metric), recipes(WORDS + MARKUP, mixed=0))
+
+
+def test_an_expected_box_with_a_huge_number_is_only_text():
+    assert judge("", [json.dumps([[0, 0, 10**400, 5]])])["rule"] == "text"
+
+
+MARKS = {
+    QWEN: (
+        ("", '{"point_2d": [1, 2], "label": ', '{"point_2d": [1'),
+        ("{", '{\\"', '"', "a", " ", "a:", "[", "```", '{"point_2d": [1, 2]}', '{"point_2d": [1, 2], "a": "b"} x'),
+        ("", "x]}"),
+    ),
+    MOLMO: (
+        ("", '<points coords="', '<tracks coords="1 1 1 1">'),
+        ("<points ", '"', "1 ", " ", ";", "</", 'x1="1', '<points coords="1 1 5 5">a</points>'),
+        ("", 'x">a</points>'),
+    ),
+    ISAAC: (
+        ("", "<point ", '<point t="1', "<collection>"),
+        ("<point ", "'", '"', "a", " ", "a=", "(1,", "<collection>", "<point>(1,2)</point>"),
+        ("", 'x">(1,2)</point>', ">(1,2)</point></collection>"),
+    ),
+}
+
+
+@pytest.mark.parametrize("model", MARKS)
+def test_reading_marks(model):
+    release, (starts, pieces, ends) = find_release(model), MARKS[model]
+    visuals = plan(release.geometry, [picture_of((640, 480))], None)
+    texts = [(start, piece, end) for start in starts for piece in pieces for end in ends]
+    assert_linear(lambda text: release.family.grounding.read(text, visuals), texts, length=150_000)
+    assert_linear(lambda text: prose(release.family.grounding.read(text, visuals)), recipes(pieces, mixed=0))
+
+
+INLINE = "\\(", "\\[ ", "$", "$a ", "*a ", "a* ", "_a", "~~a ", "`", "``a`", "<", "](http://a", " ", "|"
+LINES = "\\[\n", "$$a\n", "a\n", "\n", "> ", "> a\n", "> # a\nb\n", "- ", "- a\n", "1. a\n ", "a|b\n", "-|-\n", "```\n"
+
+
+def test_markdown():
+    assert_linear(markdown, recipes(INLINE + LINES, mixed=60))
+
+
+@pytest.mark.parametrize(
+    "piece", ["\\[\n", "\\(a", "> # a\nb\n", "|a" * 200 + "\n" + "|-" * 200 + "\na" * 300 + "\n\n"]
+)
+def test_markdown_that_is_left_open(piece):
+    assert_linear(markdown, [("", piece, "")])
+
+
+def test_a_formula_that_defines_commands():
+    names = ["\\" + "x" * length for length in range(1, 10)]
+    definitions = (f"\\newcommand{{{name}}}{{{inner * 9}}}" for name, inner in zip(names[1:], names, strict=False))
+    source = f"$$\\newcommand{{\\x}}{{a}}{''.join(definitions)}{names[-1]}$$"
+    assert_linear(markdown, [("", source, "")], length=50 * len(source))
+
+
+def test_masking_names():
+    question = Turn("user", "Who?")
+    rivals = [Exchange(question, request=Request(model, (question,), Options())) for model in (QWEN, "gemma3:4b")]
+    pieces = "Qwen", "Qwen-", "Qwen2.", "-", ".", "1", " ", "gemma 3"
+    assert_linear(lambda text: masked(text, rivals), recipes(pieces, starts=("", "Qwen-")), length=150_000)
+
+
+def test_comparing_two_answers():
+    assert_linear(lambda text: word_diff("a " * 1500, text), recipes((" ", "a ", "a b ", "a."), mixed=0))
