@@ -160,8 +160,9 @@ def test_markdown_that_is_left_open(piece):
 
 def test_a_formula_that_defines_commands():
     names = ["\\" + "x" * length for length in range(1, 10)]
-    definitions = (f"\\newcommand{{{name}}}{{{inner * 9}}}" for name, inner in zip(names[1:], names, strict=False))
-    source = f"$$\\newcommand{{\\x}}{{a}}{''.join(definitions)}{names[-1]}$$"
+    bodies = ["a", *(("{" + name + "}") * 9 for name in names[:-1])]
+    definitions = "".join(f"\\newcommand{{{name}}}{{{body}}}" for name, body in zip(names, bodies, strict=True))
+    source = f"$${definitions}{names[-1]}$$"
     assert_linear(markdown, [("", source, "")], length=50 * len(source))
 
 
