@@ -1,8 +1,10 @@
+import atexit
 import gc
 import os
 import select
 import shutil
 import socket
+import tempfile
 from functools import cache
 from itertools import count
 from types import SimpleNamespace
@@ -26,6 +28,9 @@ settings.load_profile("seeded")
 
 for name in [name for name in os.environ if name.startswith(("VLMDEMO_", "GRADIO_SERVER"))]:
     del os.environ[name]
+# Commands read the servers that the data folder remembers, and must not find those of whoever runs the tests.
+os.environ["XDG_DATA_HOME"] = tempfile.mkdtemp(prefix="vlmdemo-tests-")
+atexit.register(shutil.rmtree, os.environ["XDG_DATA_HOME"], ignore_errors=True)
 if "PYTEST_XDIST_WORKER" in os.environ:  # the workers have the cores between them
     os.environ["OMP_NUM_THREADS"] = "1"
 

@@ -23,6 +23,7 @@ class ScriptedEngine:
 
     def __init__(self, text="A cat.", failing=()):
         self.text, self.failing, self.requests = text, failing, []
+        self.fails_after = None  # so many tokens, as a server that drops the connection
 
     def answer(self, request):
         return until_repeat(self._events(request))
@@ -49,5 +50,7 @@ class ScriptedEngine:
         yield Started(request.model, precision, 1, tokens + 10, tokens, budget, seed_of(options), thinks, **facts)
         words = list(enumerate(re.findall(r"\s*\S+", self.text)))[len(request.answer_prefix) :]
         for number, word in words[: options.max_new_tokens]:
+            if number == self.fails_after:
+                raise UserError("The connection broke.")
             yield Token(number, word, number + 1.0)
         yield Finished("length" if len(words) > options.max_new_tokens else "stop")

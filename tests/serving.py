@@ -1,12 +1,14 @@
 """The app, or another server, as a process of its own on loopback."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
 import sys
 import time
 from contextlib import contextmanager, suppress
+from urllib.parse import urlsplit
 
 from tests.support import ROOT
 
@@ -18,6 +20,7 @@ class Address(str):
 
 
 SCRIPTED = (ROOT / "tests/browser/scripted.py",)
+_logs = {}  # by port
 
 
 def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, cwd=None, **environment):
@@ -33,6 +36,7 @@ def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, 
 def listening(log, command, cwd=None, port=None, **environment):
     """The command is given `--port`."""
     port = port or free_port()
+    _logs[port] = log
     command, environment = [*map(str, command), "--port", str(port)], os.environ | environment
     options = {"env": environment, "cwd": cwd, "start_new_session": True}
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, **options) as process:
@@ -44,6 +48,16 @@ def listening(log, command, cwd=None, port=None, **environment):
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)  # with the workers that ZeroGPU forks
+
+
+def as_owner(url):
+    """Return the address with the secret that its server printed, if it printed one."""
+    parts = urlsplit(url)
+    log = _logs.get(parts.port)
+    printed = log and eventually(lambda: re.search(r"Running on local URL: \S+?(token=\w+)?[,\n]", log.read_text()))
+    if not (printed and printed[1]):
+        return url
+    return parts._replace(path=parts.path or "/", query="&".join(filter(None, [parts.query, printed[1]]))).geturl()
 
 
 def free_port():

@@ -3,7 +3,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
-from tests.serving import SCRIPTED, serving
+from tests.serving import SCRIPTED, as_owner, serving
 
 expect.set_options(timeout=30_000)
 
@@ -40,13 +40,15 @@ def script(tmp_path_factory):
 
 @pytest.fixture
 def visit(browser):
-    """Opens the page as a new visitor. No script may fail, and nothing may be asked of another host."""
+    """Opens the page in a new browser, or in a tab `beside` another. Only a `stranger` lacks the owner's secret.
+
+    No script may fail, and nothing may be asked of another host.
+    """
     visitors = []
 
-    def open_page(url, width=1400, height=900, framed=False, login=None):
-        visitors.append(
-            Visitor(browser.new_context(viewport={"width": width, "height": height}).new_page(), url, framed, login)
-        )
+    def open_page(url, width=1400, height=900, framed=False, login=None, stranger=False, beside=None):
+        context = beside.window.context if beside else browser.new_context(viewport={"width": width, "height": height})
+        visitors.append(Visitor(context.new_page(), url if stranger or framed else as_owner(url), framed, login))
         return visitors[-1]
 
     yield open_page

@@ -296,9 +296,10 @@ def test_a_double_click_on_an_example_asks_once_and_warns_of_nothing(me):
 def test_an_event_that_arrives_late_does_not_bring_back_what_was_sent(me, visit, script):
     script.write_text("A cat.")
     me.attach(CAT)
-    me.box.fill("What is it?")
-    with me.page.expect_request(lambda request: "What is it?" in (request.post_data or "")) as early:
-        me.box.blur()
+    with me.page.expect_request(
+        lambda request: request.url.endswith("/pulse") and "is it" in request.post_data
+    ) as early:
+        me.box.fill("What is it?")
     me.ask("What is it?")
     me.page.wait_for_timeout(2000)  # for the events that follow an answer
     assert me.page.request.post(early.value.url, data=early.value.post_data_json).ok

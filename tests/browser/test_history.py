@@ -95,6 +95,7 @@ def test_a_second_window_changes_nothing_by_looking_and_undoes_nothing_unseen(vi
     me = visit(url)
     me.ask("One")
     other = visit(me.page.url)
+    other.page.route("**/pulse", lambda route: route.abort())  # or it would catch up by itself
     me.ask("Two")
     other.press("Undo")
     expect(other.warnings).to_contain_text("has changed since")
@@ -173,7 +174,7 @@ def test_all_of_it_survives_a_kill_and_delete_leaves_nothing(visit, own_server, 
             expect(me.entries).to_have_count(left)
         assert me.page.request.get(picture).status == 404
         files = [path for folder in ("data", "uploads") for path in (tmp_path / folder).rglob("*") if path.is_file()]
-        assert {path.name for path in files} == {"history.sqlite", "lock"}
+        assert {path.name for path in files} == {"history.sqlite", "lock", "secret"}
         assert not re.search(b"quokka|noise|chelsea", b"".join(path.read_bytes() for path in files))
 
 
@@ -199,8 +200,7 @@ def test_the_next_login_in_the_same_tab_gets_nothing_of_the_last(visit, own_serv
         me.page.get_by_role("link", name="Log out").click()
         me.log_in(*SECOND)
         assert {me.page.request.get(each).status for each in theirs} <= {403, 404}
-        stale.get_by_role("button", name="Undo").click()  # a tab that outlived its login
-        expect(stale.locator(".toast-body")).to_contain_text("another login's")
+        expect(stale.get_by_text("Secret question")).to_have_count(0)
         for go in (me.page.go_back, partial(me.page.goto, bookmark)):
             for tab in ("Tiles", "Compare", "Batch", "Chat"):
                 me.open_tab(tab)

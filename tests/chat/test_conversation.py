@@ -5,6 +5,8 @@ import pytest
 from tests.scripted_engine import ISAAC, MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, ask, assistant, conversation_of, talk, token_ids, user
 from vlmdemo.chat.column import Column
+from vlmdemo.chat.stored import from_json, to_json
+from vlmdemo.checkpoints import find_nearby
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import UserError
 from vlmdemo.settings import Settings
@@ -52,7 +54,7 @@ def test_models_are_sent_answers_without_reasoning_or_markup():
 
 
 @pytest.mark.parametrize("models", [[QWEN], [QWEN, MOLMO]])
-def test_an_edit_replaces_what_follows_and_undo_brings_that_back_if_the_edit_failed(models):
+def test_an_edit_replaces_what_follows_and_undo_brings_that_back(models):
     conversation = talk(conversation_of(*models), ScriptedEngine(), user("One"), user("Two"), user("Three"))
     before = texts(conversation)
     conversation.edit(1, user("Changed"))
@@ -63,7 +65,46 @@ def test_an_edit_replaces_what_follows_and_undo_brings_that_back_if_the_edit_fai
         models
     )
     conversation.undo()
-    assert texts(conversation) == [[("One", "A cat.")]] * len(models)
+    assert texts(conversation) == before
+
+
+def test_edits_and_removed_columns_are_undone_in_the_order_made():
+    engine = ScriptedEngine()
+    conversation = talk(conversation_of(QWEN, MOLMO, ISAAC), engine, user("One"), user("Two"))
+    changes = [
+        lambda: conversation.edit(1, user("Second")),
+        lambda: conversation.remove_column(1),
+        lambda: conversation.ask(user("Three")),
+        lambda: conversation.edit(0, user("First")),
+    ]
+    states = []
+    for number, change in enumerate(changes):
+        states.append((list(conversation.columns), texts(conversation)))
+        change()
+        talk(conversation, ScriptedEngine(f"Answer {number}."))
+    conversation = from_json(to_json(conversation), None, Settings(), find_nearby)
+    for state in reversed(states):
+        conversation.undo()
+        assert (conversation.columns, texts(conversation)) == state
+
+
+@pytest.mark.parametrize("tokens", [0, 1, 3])
+def test_a_retry_that_fails_at_any_point_leaves_the_earlier_answer(tokens):
+    conversation, engine = talk(conversation_of(QWEN), ScriptedEngine(), user("One")), ScriptedEngine("A dog in a hat.")
+    engine.fails_after = tokens
+    conversation.retry()
+    assert texts(talk(conversation, engine)) == [[("One", "A cat.")]]
+
+
+def test_a_retry_that_is_stopped_halfway_stays_and_undo_brings_back_the_earlier_answer():
+    conversation = talk(conversation_of(QWEN), ScriptedEngine(), user("One"))
+    conversation.retry()
+    for exchange, _ in (running := conversation.run(ScriptedEngine("A dog in a hat."))):
+        if exchange.answer.text == "A dog":
+            running.close()
+    assert texts(conversation) == [[("One", "A dog")]]
+    assert conversation.undo() is None
+    assert texts(conversation) == [[("One", "A cat.")]]
 
 
 def test_a_retry_that_fails_in_one_column_leaves_its_earlier_answer():

@@ -12,6 +12,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.chat.test_saved import opened, stored
 from tests.engine.test_any_server import delta, events
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import conversation_of, talk, user
@@ -118,7 +119,7 @@ def test_a_code_may_fill_its_limit(shape, value):
     assert record["incomplete"] is False
 
 
-def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, monkeypatch):
+def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, monkeypatch, tmp_path):
     letter = prompter_of(resolve(tiny_model("isaac"))).tokenizer.encode("x")[-1]
 
     def insist_on_the_letter(logits, samplers):
@@ -132,6 +133,7 @@ def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, mon
     assert json.loads(record["text"]) == {"code": "xxx"}
     assert record["data"] == {}
     assert record["incomplete"] is True
+    assert answer_record(opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path).exchange(0)) == record
 
 
 @pytest.mark.parametrize(
@@ -181,7 +183,7 @@ def test_the_spreadsheet_marks_incomplete_rows():
 
 
 def test_a_result_from_before_extractions_were_checked_is_checked_now():
-    stored = {
+    old_record = {
         "text": '{"items": [2, 13',
         "fields": PRICES,
         "finish": "length",
@@ -189,7 +191,7 @@ def test_a_result_from_before_extractions_were_checked_is_checked_now():
         "confidence": {"items[0]": 0.9, "items[1]": 0.8},
         "notes": [],
     }
-    checked = check_stored_extraction(stored)
+    checked = check_stored_extraction(old_record)
     assert checked["data"] == {"items": [2]}
     assert checked["confidence"] == {"items[0]": 0.9}
     assert checked["incomplete"] is True

@@ -100,6 +100,24 @@ def test_what_undo_brings_back_after_a_failed_edit_is_saved(tmp_path):
     assert again.media[0].path.read_bytes() == CAT.read_bytes()
 
 
+def test_a_saved_file_lacks_what_was_edited_away_or_removed(tmp_path):
+    comparison = talk(conversation_of(QWEN, QWEN, QWEN), ScriptedEngine(), user("One"), user("Secret", CAT))
+    comparison.remove_column(2)
+    comparison.edit(0, user("Changed"))
+    with zipfile.ZipFile(stored(talk(comparison, ScriptedEngine()), tmp_path / "a.vlmdemo")) as archive:
+        assert archive.namelist() == ["conversation.json"]
+        assert b"Secret" not in archive.read("conversation.json")
+
+
+@pytest.mark.parametrize("version", ["2", "3"])
+def test_formats_2_and_3_of_an_edit_that_failed(tmp_path, version):
+    chat = opened(SAMPLES.with_name(version) / "failed_edit.vlmdemo", tmp_path)
+    assert chat.undo().text == "Changed"
+    assert [question.text for question in chat.questions] == ["One", "Two"]
+    assert chat.exchange(1).answer.text == "A cat."
+    assert chat.exchange(1).visuals[0].media.name == "thin.png"
+
+
 def test_attention_goes_by_the_budget_that_an_answer_had_on_another_device(engine, tiny_model, tmp_path):
     chat = converse(
         engine, [Column(tiny_model("qwen3_vl"), budget="released")], user("What?", EXAMPLES / "invoice.png")

@@ -3,6 +3,7 @@
 import re
 import shutil
 import threading
+from dataclasses import replace
 from types import SimpleNamespace
 
 import gradio as gr
@@ -19,7 +20,8 @@ from vlmdemo.history.history import History
 from vlmdemo.settings import Settings
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
-from vlmdemo.ui.parts.item_tab import Call, Services
+from vlmdemo.ui.parts.address import Address
+from vlmdemo.ui.parts.item_tab import Services
 from vlmdemo.ui.parts.visitor import Visitor, Visitors
 from vlmdemo.ui.parts.widgets import hidden
 
@@ -32,22 +34,22 @@ class LoadedEngine(ScriptedEngine):
 class Page:
     """One batch in its tab. A second `Page` on the same folder, with the batch's id, is a restart."""
 
-    def __init__(self, folder, id=None):
-        settings = Settings(data_dir=str(folder / "data"))
+    def __init__(self, folder, id=None, **settings):
+        settings = Settings(data_dir=str(folder / "data"), **settings)
         picker = SimpleNamespace(pair=[Column(QWEN)], check=lambda model: None, models=lambda own: [])
         self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, find_nearby)
         with gr.Blocks(), gr.Tab() as tab:
             self.tab = BatchTab(
-                Services(settings, LoadedEngine(), picker, self.history, Visitors(settings)), hidden(), tab
+                Services(settings, LoadedEngine(), picker, self.history, Visitors(), None), hidden(), tab
             )
         self.item = self.history.get(id, "") if id else self.tab.new_item(Visitor())
+        self.opened = self.tab.open(Visitor(), "", self.item)
 
     def call(self, data=None, values=None):
-        return Call(Visitor(), "", self.item, data, values or {})
+        return replace(self.opened, address=Address(revision=self.item.state.revision), data=data, values=values or {})
 
     def add(self, *paths):
         values = {self.tab._upload: list(map(str, paths))}
-        self.tab.remember(self.item, values)
         return self.tab.add(self.call(values=values))[self.tab._files]
 
     def pick(self, name, value=""):
@@ -141,5 +143,16 @@ def test_a_save_that_failed_is_shown_until_one_succeeds(page, pictures, tmp_path
         shown = page.run()
     assert "The history is full." in shown
     assert "results.csv" in shown
+    page.history.retry_saving()
     assert "not saved" not in page.outcome()
     assert "3 cells done" in Page(tmp_path, page.item.id).outcome()
+
+
+def test_a_batch_that_ran_while_the_history_was_full_is_stored_whole_once_there_is_room(page, pictures, tmp_path):
+    full = Page(tmp_path, history_gb=1e-9)
+    full.add(*pictures)
+    assert "no more room" in full.run()
+    assert not list((tmp_path / "data/history/batches").iterdir())
+    full.history.store = page.history.store  # which has a higher limit
+    full.history.retry_saving()
+    assert "3 cells done" in Page(tmp_path, full.item.id).outcome()

@@ -15,12 +15,12 @@ from vlmdemo.arena.votes import Votes
 from vlmdemo.chat.column import Column
 from vlmdemo.errors import UserError
 from vlmdemo.history.history import History
-from vlmdemo.history.item import Item
+from vlmdemo.history.item import Item, Round, State
 from vlmdemo.settings import Settings
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.compare.tab import COUNTS, CompareTab
 from vlmdemo.ui.parts.column_editor import edit
-from vlmdemo.ui.parts.item_tab import Call, Services
+from vlmdemo.ui.parts.item_tab import Services
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitor, Visitors
 from vlmdemo.ui.parts.widgets import hidden
@@ -32,11 +32,11 @@ def tab(engine, tmp_path_factory):
     settings = Settings(data_dir=str(folder), history=False)
     history, picker = History(settings, folder, None, None), ModelPicker(settings, engine.pool)
     with gr.Blocks(), gr.Tab() as tab:
-        return CompareTab(Services(settings, ScriptedEngine(), picker, history, Visitors(settings)), hidden(), tab)
+        return CompareTab(Services(settings, ScriptedEngine(), picker, history, Visitors(), None), hidden(), tab)
 
 
 def compared(*columns, blind=False, length=8):
-    return Item("comparison", "", conversation_of(*columns, max_new_tokens=length), {"blind": blind})
+    return Item("comparison", "", conversation_of(*columns, max_new_tokens=length), State(round=Round(blind=blind)))
 
 
 def send(tab, item, engine, question, until=lambda: False):
@@ -52,7 +52,9 @@ def send(tab, item, engine, question, until=lambda: False):
 
 
 def pick(tab, item, name, value):
-    tab.pick(Call(Visitor(), "", item, SimpleNamespace(name=name, value=value)))
+    call = tab.open(Visitor(), "", item)
+    call.address.revision, call.data = item.state.revision, SimpleNamespace(name=name, value=value)
+    tab.pick(call)
 
 
 def first_round(item):

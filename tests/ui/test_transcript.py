@@ -13,13 +13,17 @@ from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.parts import pacing
 from vlmdemo.ui.parts.transcript import Transcript
 from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.server.pages import TabView
 
 
 def test_a_file_name_stays_text(tmp_path):
     path = shutil.copy(CAT, tmp_path / '"><marquee>.png')
     conversation = talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi", path))
-    item = Item("chat", "", conversation, {"budget": "auto", "pruning": 0, "task": ""})
-    html = Transcript(item).update()["turns"]["0"]["media"] + tiles_panel(Visitor(), item, Settings(), "cpu")
+    item = Item("chat", "", conversation)
+    view = TabView(item.id, {"budget": "auto", "pruning": 0}, MOLMO)
+    html = Transcript(item).update()["turns"]["0"]["media"] + tiles_panel(
+        Visitor(), view, conversation.threads[0], Settings(), "cpu"
+    )
     assert "marquee" not in [tag for tag, _ in tags(html)]
     assert tags(html)[1][1]["alt"] == path.name
 

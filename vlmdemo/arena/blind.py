@@ -28,12 +28,12 @@ def shuffle(conversation: Conversation, device_kind: str) -> None:
     count = len(conversation.columns)
     if len(set(map(resolved, conversation.columns))) < count:
         raise UserError("Two columns are the same, so a vote would say nothing. Change one.")
-    conversation.keep_columns(secrets.SystemRandom().sample(range(count), count))
+    conversation.reorder_columns(secrets.SystemRandom().sample(range(count), count))
 
 
 def can_vote(conversation: Conversation) -> bool:
     exchanges = [exchange for thread in conversation.threads for exchange in thread]
-    return bool(exchanges) and all(e.answer.finish not in (None, "stopped", "error") and not e.error for e in exchanges)
+    return bool(exchanges) and all(e.answer.finish not in (None, "stopped", "error") for e in exchanges)
 
 
 def masked(text: str, rivals: Sequence[Exchange]) -> str:

@@ -1,8 +1,9 @@
 """The same questions put to one or more columns. The page, the commands and both APIs all talk through this."""
 
-from collections.abc import Generator, Iterable, Sequence
-from contextlib import closing
-from dataclasses import replace
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
+from copy import copy
+from dataclasses import dataclass, replace
 from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
@@ -24,6 +25,26 @@ if TYPE_CHECKING:
 Thread = list[Exchange]  # one column's side of the conversation
 Step = tuple[Exchange, Event]
 
+MOST_COLUMNS = 16
+
+
+@dataclass
+class ReplacedTurns:
+    """What an edit, or a retry that was stopped halfway, took away: each column's exchanges from `turn` on."""
+
+    turn: int
+    tails: list[Thread]
+
+
+@dataclass
+class RemovedColumn:
+    """A column that was taken out, with all that it needs to come back."""
+
+    position: int
+    column: Column
+    thread: Thread
+    tails: list[Thread]  # its share of each of the conversation's `replaced` at that time
+
 
 class Conversation:
     def __init__(
@@ -33,8 +54,9 @@ class Conversation:
         self.columns, self.shared, self.visitor, self._earlier = list(columns), shared, visitor, tuple(earlier)
         self.client = ""  # see Request
         self.threads: list[Thread] = [[] for _ in self.columns]
-        # By the number of an edited question that has no answer yet: each column's exchanges from there on, for Undo.
-        self.replaced: dict[int, list[Thread]] = {}
+        # What Undo can bring back, the latest last.
+        self.replaced: list[ReplacedTurns] = []
+        self.removed: list[RemovedColumn] = []
 
     def __len__(self) -> int:
         return len(self.threads[0])
@@ -46,7 +68,7 @@ class Conversation:
     @property
     def media(self) -> list[Media]:
         """All that it holds, including what Undo would bring back."""
-        threads = self.threads[0], *(tails[0] for tails in self.replaced.values())
+        threads = self.threads[0], *(replaced.tails[0] for replaced in self.replaced)
         return [item for thread in threads for exchange in thread for item in exchange.question.media]
 
     @property
@@ -54,6 +76,17 @@ class Conversation:
         """The number of the first question that some column has yet to answer."""
         waiting = (at for thread in self.threads for at, exchange in enumerate(thread) if not exchange.answer.finish)
         return min(waiting, default=len(self))
+
+    @property
+    def next_restored(self) -> ReplacedTurns | RemovedColumn | None:
+        """Return what Undo would bring back now, or None if it would only take back the last message."""
+        if self.removed:
+            removed = self.removed[-1]
+            if len(removed.thread) == len(self) and len(removed.tails) == len(self.replaced):
+                return removed
+        if self.replaced and self.replaced[-1].turn == len(self) - 1:
+            return self.replaced[-1]
+        return None
 
     def exchange(self, turn: int, column: int = 0) -> Exchange:
         if not (0 <= column < len(self.threads) and 0 <= turn < len(self)):
@@ -79,20 +112,23 @@ class Conversation:
         if self.exchange(turn).question == question and turn == len(self) - 1:
             self.retry()
             return
-        self.replaced = {at: tails for at, tails in self.replaced.items() if at <= turn}
-        tails = [thread[turn:] for thread in self.threads]
-        if any(exchange.answer.tokens for tail in tails for exchange in tail):
-            self.replaced.setdefault(turn, tails)
+        self.replaced.append(ReplacedTurns(turn, [thread[turn:] for thread in self.threads]))
         for thread in self.threads:
             thread[turn:] = [Exchange(question)]
 
-    def undo(self) -> Turn:
-        """Take back the last question. If it was an edit that got no answer, what it replaced comes back."""
+    def undo(self) -> Turn | None:
+        """Take back the last message, edit or removal of a column. Return the question that is no longer asked."""
+        restored = self.next_restored
+        if isinstance(restored, RemovedColumn):
+            self._restore_column()
+            return None
         turn = len(self) - 1
-        question, tails = self.exchange(turn).question, self.replaced.pop(turn, None)
-        for at, thread in enumerate(self.threads):
-            thread[turn:] = tails[at] if tails else []
-        return question
+        question = self.exchange(turn).question
+        tails = self.replaced.pop().tails if restored else [[] for _ in self.threads]
+        for thread, tail in zip(self.threads, tails, strict=True):
+            thread[turn:] = tail
+        is_still_asked = tails[0] and tails[0][0].question == question
+        return None if is_still_asked else question
 
     def continue_answer(self, column: int) -> None:
         last = self.exchange(len(self) - 1, column)
@@ -124,21 +160,82 @@ class Conversation:
     def add_column(self, column: Column) -> None:
         """The next run asks it all the questions so far."""
         self.columns.append(column)
-        for threads in (self.threads, *self.replaced.values()):
+        for threads in self._by_column():
             threads.append([Exchange(exchange.question) for exchange in threads[0]])
 
-    def keep_columns(self, numbers: Sequence[int]) -> None:
-        """These alone, in this order."""
-        self.columns = [self.columns[at] for at in numbers]
-        for threads in (self.threads, *self.replaced.values()):
-            threads[:] = [threads[at] for at in numbers]
+    def remove_column(self, position: int) -> None:
+        """Take a column out, so that Undo can bring it back with its answers."""
+        thread, *tails = (threads.pop(position) for threads in self._by_column())
+        self.removed.append(RemovedColumn(position, self.columns.pop(position), thread, tails))
+
+    def reorder_columns(self, order: Sequence[int]) -> None:
+        self.columns = [self.columns[position] for position in order]
+        for threads in self._by_column():
+            threads[:] = [threads[position] for position in order]
+
+    def without_undo(self) -> "Conversation":
+        """Return a copy to hand to others, which lacks what was edited away or removed.
+
+        What an edit replaced stays until that edit has its answers, since it is the only whole version until then.
+        """
+        shared = copy(self)
+        shared.replaced, shared.removed = [], []
+        restored = self.next_restored
+        if isinstance(restored, ReplacedTurns) and not all(thread[-1].has_succeeded for thread in self.threads):
+            shared.replaced = [restored]
+        return shared
+
+    def mark_interrupted(self, cause: str) -> bool:
+        """End the answers that were under way when this conversation was stored. Return whether there were any."""
+        exchanges = [exchange for thread in self.threads for exchange in thread]
+        interrupted = [exchange for exchange in exchanges if exchange.request and not exchange.answer.finish]
+        last_round = [thread[-1] for thread in self.threads if thread]
+        # If some column has answered, the others may have been added since, and will catch up.
+        if not any(exchange.answer.finish for exchange in last_round):
+            interrupted += last_round
+        for exchange in interrupted:
+            exchange.answer.finish, exchange.error = "error", cause
+        return bool(interrupted)
 
     def run(self, engine: "Engine") -> Generator[Step, None, None]:
         """Answer all that is open. Closing the generator stops every column."""
+        with self.answering():
+            yield from self.stream(engine)
+
+    @contextmanager
+    def answering(self, explain_stop: Callable[[], str] = lambda: "") -> Iterator[None]:
+        """Settle the open answers when the block ends, however early that is.
+
+        `explain_stop` says why they were cut short, or returns nothing if the user asked for it.
+        """
+        open_exchanges = [exchange for thread in self.threads for exchange in thread if not exchange.answer.finish]
         try:
-            yield from merge_streams([self._lane(engine, each) for each in lanes(self.columns, engine.is_loaded)])
+            yield
         finally:
-            self._end_run()
+            for thread in self.threads:
+                if not thread[-1].answer.finish:
+                    thread[-1].answer.add(Finished("stopped"))
+            cause = explain_stop()
+            for exchange in open_exchanges:
+                if cause and exchange.answer.finish == "stopped":
+                    exchange.answer.finish, exchange.error = "error", cause
+            self._settle_retries()
+
+    def stream(self, engine: "Engine") -> Generator[Step, None, None]:
+        """Yield the events of every open answer. Call it inside `answering`."""
+        return merge_streams([self._lane(engine, columns) for columns in lanes(self.columns, engine.is_loaded)])
+
+    def _by_column(self) -> list[list[Thread]]:
+        """Return every list that holds one thread for each column."""
+        return [self.threads, *(replaced.tails for replaced in self.replaced)]
+
+    def _restore_column(self) -> None:
+        if len(self.columns) >= MOST_COLUMNS:
+            raise UserError(f"The removed column cannot come back, since there are {MOST_COLUMNS} already.")
+        removed = self.removed.pop()
+        self.columns.insert(removed.position, removed.column)
+        for threads, thread in zip(self._by_column(), [removed.thread, *removed.tails], strict=True):
+            threads.insert(removed.position, thread)
 
     def _lane(self, engine: "Engine", columns: Sequence[int]) -> Generator[Step, None, None]:
         # Question by question, since a column that is catching up needs each answer for the next.
@@ -153,19 +250,24 @@ class Conversation:
                 for _, together in groupby(zip(keys, runs, strict=True), itemgetter(0)):
                     yield from merge_streams([run for _, run in together])
 
-    def _end_run(self) -> None:
-        """A retry that brought nothing gives the earlier answer back."""
-        turn = len(self) - 1
-        if any(thread[turn].answer.tokens for thread in self.threads):
-            self.replaced.pop(turn, None)
+    def _settle_retries(self) -> None:
+        """Let a retry replace the earlier answer only if it succeeded, or if the user stopped it after some text."""
+        earlier_round, is_half_replaced = [], False
         for thread in self.threads:
-            last = thread[turn]
-            previous, last.previous = last.previous, None
-            if not last.answer.finish:
-                last.answer.add(Finished("stopped"))
-            if previous and previous.answer.tokens and not last.answer.tokens:
-                attempt = "closer look" if last.closer_from else "retry"
-                thread[turn] = replace(previous, error=last.error and f"The {attempt} failed. {last.error}")
+            retry = thread[-1]
+            earlier, retry.previous = retry.previous, None
+            if earlier is None or not earlier.answer.tokens:
+                earlier_round.append([retry])
+                continue
+            earlier_round.append([earlier])
+            if retry.answer.finish == "stopped" and retry.answer.tokens:
+                is_half_replaced = True
+            elif not retry.has_succeeded:
+                attempt = "closer look" if retry.closer_from else "retry"
+                error = f"The {attempt} failed. {retry.error}" if retry.error else earlier.error
+                thread[-1] = replace(earlier, error=error)
+        if is_half_replaced:
+            self.replaced.append(ReplacedTurns(len(self) - 1, earlier_round))
 
 
 def _answer(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> Generator[Step, None, None]:

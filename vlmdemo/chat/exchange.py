@@ -13,7 +13,7 @@ from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
 from vlmdemo.marks import Grounded, Mark
-from vlmdemo.media import Picture
+from vlmdemo.media import MissingFile, Picture
 from vlmdemo.request import Request, Turn
 
 log = logging.getLogger(__name__)
@@ -54,6 +54,16 @@ class Exchange:
             yield Finished("error")
 
     @property
+    def has_succeeded(self) -> bool:
+        """Return whether the model wrote something, and was neither stopped nor cut off by a failure."""
+        return bool(self.answer.tokens) and self.answer.finish not in (None, "stopped", "error")
+
+    @property
+    def lacks_files(self) -> bool:
+        """Return whether a file that the model was given has gone from the history since."""
+        return any(isinstance(visual.media, MissingFile) for visual in self.visuals)
+
+    @property
     def visuals(self) -> tuple[Visual, ...]:
         return self.answer.started.visuals if self.answer.started else ()
 
@@ -87,7 +97,7 @@ class Exchange:
     @property
     def can_look_closer(self) -> bool:
         started = self.answer.first_look.started
-        if not (started and self.answer.text and self.answer.finish) or started.remote:
+        if not (started and self.answer.text and self.answer.finish) or started.remote or self.lacks_files:
             return False
         return any(isinstance(visual.media, Picture) and visual.tokens for visual in started.visuals)
 
@@ -108,7 +118,7 @@ class Exchange:
     def grounded(self) -> Grounded:
         state = len(self.answer.tokens), self.answer.finish
         if self._parsed is None or self._parsed[0] != state:
-            grounding = self.family.grounding if self.family else Grounding()
+            grounding = self.family.grounding if self.family and not self.lacks_files else Grounding()
             self._parsed = state, grounding.read(self.answer.text, self.visuals)
         return self._parsed[1]
 

@@ -18,6 +18,7 @@ _MOST_GROWTH = 200  # from the file's size to its content's; more is no conversa
 
 
 def write(conversation: Conversation, file: IO[bytes]) -> None:
+    conversation = conversation.without_undo()
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
         archive.writestr(_INDEX, to_json(conversation), zipfile.ZIP_DEFLATED)
         for digest, item in {item.digest: item for item in conversation.media}.items():
@@ -37,9 +38,11 @@ def read(path: Path, folder: Path, settings: Settings, find: Find) -> Conversati
                     f"{path.name} holds {size:,.0f} MB of text and figures; the limit is {settings.max_saved_mb:g} MB. "
                     "If you trust it, raise VLMDEMO_MAX_SAVED_MB."
                 )
-            return from_json(
+            conversation = from_json(
                 archive.read(_INDEX), lambda file: _unpack(archive, file, folder, settings), settings, find
             )
+        conversation.mark_interrupted("This answer had not ended when the file was saved.")
+        return conversation
     except FileNotFoundError:
         raise UserError(f"{path.name}: no such file. Check the path.") from None
     except NewerFormat as error:

@@ -2,7 +2,8 @@
 
 The classes here are the format, and must go on reading every released version. Version 1 has no top-k, no presence
 penalty, no options left to the model, no layouts, no `replaced`, no regions, trimming or closer looks, no fields or
-columns' own prompts, and notes that are bare text.
+columns' own prompts, and notes that are bare text. Version 2 has `replaced` in place of `earlier`, no removed
+columns, and no `refused`.
 """
 
 import base64
@@ -15,11 +16,11 @@ from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, model_validator
 
 from vlmdemo.answer import Answer, Closer, Finish, Started, Token
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.conversation import Conversation, Thread
+from vlmdemo.chat.conversation import MOST_COLUMNS, Conversation, RemovedColumn, ReplacedTurns, Thread
 from vlmdemo.chat.exchange import Exchange, turns_of
 from vlmdemo.chat.record import made_by
 from vlmdemo.checkpoints import Checkpoint
@@ -27,12 +28,12 @@ from vlmdemo.engine.closer import on_region
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, uncut
-from vlmdemo.media import Clip, Media, Region, cut, open_media, parse_pages, show_pages
+from vlmdemo.media import Clip, Media, MissingFile, Region, cut, open_media, parse_pages, show_pages
 from vlmdemo.notes import Note, NoteKind
 from vlmdemo.request import TASKS, Budget, Options, Request, Turn
 from vlmdemo.settings import Settings
 
-VERSION = 2
+VERSION = 3
 
 Find = Callable[[str], Checkpoint | None]  # a model's checkpoint, if it is known here
 Positive = Annotated[int, Field(gt=0)]
@@ -124,9 +125,10 @@ class _Asked(BaseModel):
 
 class _Answer(BaseModel):
     made: _Made | None
+    refused: dict[int, str] = {}  # by the token's number: what a field's shape kept the model from writing there
     text: str  # for other readers; the tokens hold it too
     tokens: list[tuple[Annotated[int, Field(ge=0)] | None, str, float, float, tuple[tuple[str, float], ...]]]
-    finish: Finish | None  # None: not asked yet, in a column that was added later
+    finish: Finish | None  # None: under way, or not asked yet
 
 
 class _Closer(BaseModel):
@@ -145,6 +147,11 @@ class _Exchange(_Answer):
     closer: _Closer | None = None
 
 
+class _Tail(BaseModel):
+    turn: int = Field(ge=0)
+    exchanges: list[_Exchange] = Field(min_length=1)
+
+
 class _Column(BaseModel):
     model: str
     four_bit: bool
@@ -160,50 +167,100 @@ class _Column(BaseModel):
     prompt: str = ""
     system: str = ""
     exchanges: list[_Exchange]
-    replaced: dict[int, list[_Exchange]] = {}  # what Undo brings back, by the number of the edited question
+    earlier: list[_Tail] = []  # what Undo brings back, the latest last
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade_version_2(cls, column: Any) -> Any:
+        if not (isinstance(column, dict) and isinstance(column.get("replaced"), dict)):
+            return column
+        by_turn = sorted(column["replaced"].items(), key=lambda pair: int(pair[0]))
+        return column | {"earlier": [{"turn": turn, "exchanges": exchanges} for turn, exchanges in by_turn]}
+
+
+class _RemovedColumn(_Column):
+    position: int = Field(ge=0)
 
 
 class _Conversation(BaseModel):
     version: int
     kind: Literal["chat", "comparison"]
     shared: _Options
-    columns: list[_Column] = Field(min_length=1, max_length=16)
+    columns: list[_Column] = Field(min_length=1, max_length=MOST_COLUMNS)
+    removed: list[_RemovedColumn] = []  # the latest last
 
 
 def to_json(conversation: Conversation) -> str:
-    columns = [
-        asdict(column)
-        | {"exchanges": _dump_thread(thread)}
-        | {"replaced": {turn: _dump_thread(tails[at]) for turn, tails in conversation.replaced.items()}}
-        for at, (column, thread) in enumerate(zip(conversation.columns, conversation.threads, strict=True))
+    turns = [replaced.turn for replaced in conversation.replaced]
+    columns = []
+    for position, column in enumerate(conversation.columns):
+        tails = [replaced.tails[position] for replaced in conversation.replaced]
+        columns.append(_dump_column(column, conversation.threads[position], turns, tails))
+    removed = [
+        _dump_column(gone.column, gone.thread, turns, gone.tails) | {"position": gone.position}
+        for gone in conversation.removed
     ]
-    kind = "chat" if len(columns) == 1 else "comparison"
-    content = {"version": VERSION, "kind": kind, "shared": asdict(conversation.shared), "columns": columns}
+    content = {
+        "version": VERSION,
+        "kind": "chat" if len(columns) == 1 else "comparison",
+        "shared": asdict(conversation.shared),
+        "columns": columns,
+        "removed": removed,
+    }
     without_surrogates = json.dumps(content, ensure_ascii=False).encode(errors="replace")
     return _Conversation.model_validate(json.loads(without_surrogates)).model_dump_json()
 
 
 def from_json(text: str | bytes, path_of: Callable[[File], Path], settings: Settings, find: Find) -> Conversation:
-    """`path_of` gives a file's content under its own name. Damage raises ValueError, or another built-in error."""
+    """Read a conversation of any version. Damage raises ValueError, or another built-in error.
+
+    `path_of` gives a file's content under its own name. Where nothing is at that path, a placeholder stands in.
+    """
     content = json.loads(text)
     if content["version"] > VERSION:
         raise NewerFormat(f"was saved by a newer vlmdemo (format {content['version']}). Upgrade.")
     stored = _Conversation.model_validate(content)
+    _check_shape(stored)
     reader = _Reader(stored, path_of, settings, find)
-    columns = [Column(**column.model_dump(exclude={"exchanges", "replaced"})) for column in stored.columns]
-    conversation = Conversation(columns, Options(**stored.shared.model_dump()))
-    conversation.threads = [reader.thread(column.exchanges, []) for column in stored.columns]
-    for turn in stored.columns[0].replaced:
-        pairs = zip(stored.columns, conversation.threads, strict=True)
-        conversation.replaced[turn] = [reader.thread(column.replaced[turn], thread[:turn]) for column, thread in pairs]
-    if any(len(set(map(len, threads))) > 1 for threads in (conversation.threads, *conversation.replaced.values())):
-        raise ValueError("its columns differ in length")
+    conversation = Conversation(map(_column, stored.columns), Options(**stored.shared.model_dump()))
+    conversation.replaced = [ReplacedTurns(tail.turn, []) for tail in stored.columns[0].earlier]
+    for position, column in enumerate(stored.columns):
+        conversation.threads[position], tails = reader.read_column(column)
+        for replaced, tail in zip(conversation.replaced, tails, strict=True):
+            replaced.tails.append(tail)
+    for removed in stored.removed:
+        conversation.removed.append(RemovedColumn(removed.position, _column(removed), *reader.read_column(removed)))
     return conversation
 
 
+def _check_shape(stored: _Conversation) -> None:
+    """Raise ValueError unless all columns have the same turns, now and after any number of undos."""
+
+    def shape_of_tails(column: _Column) -> list[tuple[int, int]]:
+        return [(tail.turn, len(tail.exchanges)) for tail in column.earlier]
+
+    first = stored.columns[0]
+    for column in stored.columns:
+        if len(column.exchanges) != len(first.exchanges) or shape_of_tails(column) != shape_of_tails(first):
+            raise ValueError("its columns differ in length")
+    for removed in stored.removed:
+        if shape_of_tails(removed) != shape_of_tails(first)[: len(removed.earlier)]:
+            raise ValueError("a removed column does not fit the others")
+
+
+def _column(stored: _Column) -> Column:
+    return Column(**stored.model_dump(exclude={"exchanges", "earlier", "position"}))
+
+
+def _dump_column(column: Column, thread: Thread, turns: Sequence[int], tails: Sequence[Thread]) -> dict[str, Any]:
+    # A column that was removed has no tails for the edits that came after that.
+    earlier = [{"turn": turn, "exchanges": _dump_thread(tail)} for turn, tail in zip(turns, tails, strict=False)]
+    return asdict(column) | {"exchanges": _dump_thread(thread), "earlier": earlier}
+
+
 def _dump_thread(thread: Thread) -> list[dict[str, Any]]:
-    # A retry that is under way and has brought nothing yet must not cost the earlier answer.
-    kept = [each.previous if each.previous and not each.answer.tokens else each for each in thread]
+    # A retry that is under way must not cost the earlier answer.
+    kept = [each.previous if each.previous and not each.has_succeeded else each for each in thread]
     return [_dump(each, kept[at - 1].visuals if at else ()) for at, each in enumerate(kept)]
 
 
@@ -218,7 +275,6 @@ def _dump(exchange: Exchange, before: Sequence[Visual]) -> dict[str, Any]:
         "task": question.task,
         "media": files,
         "asked": request and {"model": request.model, "four_bit": request.four_bit, "options": asdict(request.options)},
-        "finish": answer.finish or (request and "stopped"),
         "error": exchange.error,
         "closer": closer and vars(closer) | {"answers": [_dump_answer(each, before) for each in closer.answers]},
     }
@@ -234,7 +290,8 @@ def _dump_answer(answer: Answer, before: Sequence[Visual]) -> dict[str, Any]:
             None if each in before[at : at + 1] else _dump_visual(each) for at, each in enumerate(started.visuals)
         ]
     tokens = [(each.id, each.text, each.seconds, each.probability, each.runners_up) for each in answer.tokens]
-    return {"made": made, "text": answer.text, "tokens": tokens, "finish": answer.finish}
+    refused = {number: token.refused for number, token in enumerate(answer.tokens) if token.refused}
+    return {"made": made, "text": answer.text, "tokens": tokens, "refused": refused, "finish": answer.finish}
 
 
 def _dump_visual(visual: Visual) -> dict[str, Any]:
@@ -254,11 +311,24 @@ class _Reader:
         self._settings = replace(settings, max_pages=sys.maxsize)
         self._opened: dict[tuple[str, str], list[Media]] = {}
         self._pages: defaultdict[str, list[int]] = defaultdict(list)
-        threads = (thread for column in stored.columns for thread in (column.exchanges, *column.replaced.values()))
-        for file in (file for thread in threads for each in thread for file in each.media if file.page):
-            self._pages[file.sha256].append(file.page or 0)
+        for column in (*stored.columns, *stored.removed):
+            for exchange in chain(column.exchanges, *(tail.exchanges for tail in column.earlier)):
+                for file in exchange.media:
+                    if file.page:
+                        self._pages[file.sha256].append(file.page)
 
-    def thread(self, stored: Sequence[_Exchange], before: Thread) -> Thread:
+    def read_column(self, stored: _Column) -> tuple[Thread, list[Thread]]:
+        """Return a column's exchanges, and the tails that Undo brings back."""
+        thread = self._thread(stored.exchanges, [])
+        tails: list[Thread] = []
+        undone = thread  # each tail follows the turns that are there once the later ones have been undone
+        for tail in reversed(stored.earlier):
+            before = undone[: tail.turn]
+            tails.insert(0, self._thread(tail.exchanges, before))
+            undone = before + tails[0]
+        return thread, tails
+
+    def _thread(self, stored: Sequence[_Exchange], before: Thread) -> Thread:
         thread, turns = list[Exchange](), turns_of(before)
         for each in stored:
             if each.task is not None and each.task not in TASKS:
@@ -285,10 +355,14 @@ class _Reader:
         answer.started = self._started(stored.made, request, before) if stored.made else None
 
     def _media(self, file: File) -> Media:
-        if (key := (file.sha256, file.name)) not in self._opened:
+        key = file.sha256, file.name
+        if key not in self._opened:
+            path = self._path_of(file)
+            if not path.exists():
+                return _cut(MissingFile(path, file.sha256, (1, 1), (), page=file.page), file.region)
             # Only the pages that were asked about: the document may have very many.
             pages = parse_pages(show_pages(self._pages[file.sha256]))
-            self._opened[key] = open_media(self._path_of(file), self._settings, pages)
+            self._opened[key] = open_media(path, self._settings, pages)
         (item,) = (each for each in self._opened[key] if each.page == file.page)
         if item.digest != file.sha256:
             raise ValueError(f"{item.path.name} has changed")
@@ -317,11 +391,14 @@ class _Reader:
 
 
 def _answer(stored: _Answer) -> Answer:
-    return Answer(tokens=[Token(*token) for token in stored.tokens], finish=stored.finish)
+    tokens = [Token(*token, stored.refused.get(number, "")) for number, token in enumerate(stored.tokens)]
+    return Answer(tokens=tokens, finish=stored.finish)
 
 
 def _cut(media: Media, stored: _Region | None) -> Media:
     region = Region(stored.box, stored.span) if stored else None
+    if isinstance(media, MissingFile):
+        return replace(media, region=region)
     return media if region == media.region else cut(media, region)
 
 
@@ -335,7 +412,8 @@ def _visual(stored: _Visual, media: Media) -> Visual:
     )
     if isinstance(media, Clip):
         layout = replace(layout, timeline=media.timeline)
-    if bool(layout.frames) != isinstance(media, Clip) or any(at >= layout.timeline.count for at in layout.frames):
+    fits = bool(layout.frames) == isinstance(media, Clip) and all(at < layout.timeline.count for at in layout.frames)
+    if not (fits or isinstance(media, MissingFile)):
         raise ValueError(f"the frames of {media.name} do not fit it")
     return Visual(media, layout, stored.released_tokens, stored.pruning)
 

@@ -43,9 +43,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
     from vlmdemo.ui.app import launch
     from vlmdemo.ui.batch.job import stop_all
 
-    page = launch(settings)
+    page, address = launch(settings)
     behind = f", for a proxy that serves it at {settings.root_path}/" if settings.root_path else ""
-    print(f"* Running on local URL: {page.local_url}{behind}", flush=True)  # a notebook reads a pipe
+    print(f"* Running on local URL: {address}{behind}", flush=True)  # a notebook reads a pipe
     if settings.share and page.share_url is None:
         print("There is no public link, so the page is served on this machine alone.", file=sys.stderr)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the uploads are removed
@@ -62,7 +62,7 @@ def _protect_link(settings: Settings) -> Settings:
     password = secrets.token_urlsafe(12)
     print(f"* Log in as {_GUEST}, with the password: {password}", flush=True)
     # Whoever gets the next link must not find the chats of this one's visitors.
-    return replace(settings, login=((_GUEST, password),), history=False)
+    return replace(settings, login=((_GUEST, password),), login_is_shared=True, history=False)
 
 
 def _withhold_keys(settings: Settings) -> Settings:

@@ -1,32 +1,46 @@
-"""The items that are in use, over the store if there is one. Each is reached only through its owner."""
+"""The items that are in use, over the store if there is one. Each is reached only through its owner.
+
+Every change to an item happens inside `changing` or `noting`, which lock it, bring it up to date and store it.
+Nothing is ever deleted for want of room: an item that cannot be stored stays in memory, and has a `save_problem`.
+"""
 
 import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from weakref import WeakKeyDictionary
+
+from filelock import BaseFileLock, Timeout
 
 from vlmdemo.chat.stored import Find
-from vlmdemo.errors import UserError
+from vlmdemo.errors import Busy, UserError
 from vlmdemo.history.item import Item, Summary
 from vlmdemo.history.store import Store
 from vlmdemo.settings import Settings
 
 _MOST_IN_MEMORY = 3000
 _STOP_WAIT_S = 60
+_CHANGE_WAIT_S = 1  # a column's last edit may be just ahead of a message
+_SERVER_STOPPED = "The server stopped before this answer was finished."
+_ANSWERED_ELSEWHERE = "Another vlmdemo that uses the same data folder is still writing this answer."
 
 log = logging.getLogger(__name__)
 
 
 class History:
     def __init__(self, settings: Settings, scratch: Path, place: Callable[[str, str], Path], find: Find) -> None:
-        """`scratch` holds batches' results where there is no store. `place` gives an owner's folder for a digest."""
-        self._limit, self._scratch, self._place, self._find = settings.history_gb * 1e9, scratch, place, find
+        """`scratch` holds the results of batches that are not stored. `place` gives an owner's folder for a digest."""
+        self._scratch, self._place, self._find = scratch, place, find
         self._items: dict[str, Item] = {}
-        self._lock = threading.RLock()
-        self.store, self.problem = None, ""  # why there is no store, where there should be one
+        self._file_locks = WeakKeyDictionary[Item, BaseFileLock]()
+        self._lock = threading.Lock()
+        self.store: Store | None = None
+        self.problem = ""  # why there is no store, where there should be one
         if settings.history and (settings.login or settings.on_loopback):
             try:
                 self.store = Store(settings)
@@ -39,12 +53,18 @@ class History:
             return self._items.setdefault(item.id, item)
 
     def get(self, id: str, owner: str) -> Item | None:
+        """Return an owner's item as it is now, also if another server has changed or deleted it."""
         item = self._items.get(id)
-        if item is None and self.store:
-            # Outside the lock, since opening its files takes time.
-            loaded = self.store.load(id, owner, partial(self._place, owner), self._find)
-            item = loaded and self.add(loaded)
-        if item is None or item.owner != owner:
+        if item is None:
+            stored = self._load(id, owner)
+            item = stored and self.add(stored)
+        elif item.owner == owner and not item.busy.locked() and item.saving.acquire(blocking=False):
+            try:
+                with suppress(UserError):  # what is in memory still serves when the disk does not
+                    self._refresh(item)
+            finally:
+                item.saving.release()
+        if item is None or item.owner != owner or item.deleted:
             return None
         item.seen = time.monotonic()
         return item
@@ -53,70 +73,206 @@ class History:
         with self._lock:
             return list(self._items.values())
 
+    def unsaved(self, owner: str) -> list[Item]:
+        """Return an owner's items whose latest changes could not be stored."""
+        return [item for item in self.in_memory() if item.owner == owner and item.save_problem]
+
     def summaries(self, owner: str, query: str = "") -> list[Summary]:
-        """Of those that hold every word of the query, the latest first."""
+        """List an owner's items that hold every word of the query, the latest first."""
         words = query.casefold().split()[:20]
-        if self.store:
-            return self.store.summaries(owner, words)
-        found = (each for each in self.in_memory() if each.owner == owner and all(w in each.searchable for w in words))
-        listed = [Summary(each.id, each.kind, each.title, each.updated) for each in found if each.updated]
-        return sorted(listed, key=lambda each: -each.updated)
+        found = {summary.id: summary for summary in self.store.summaries(owner, words)} if self.store else {}
+        for item in self.unsaved(owner) if self.store else self.in_memory():
+            if item.owner != owner or not item.updated:
+                continue
+            text = f"{item.searchable}\n{item.searchable_state}" if words else ""
+            if all(word in text for word in words):
+                size = found[item.id].size if item.id in found else 0
+                found[item.id] = Summary(item.id, item.kind, item.title, item.updated, size, bool(item.save_problem))
+        return sorted(found.values(), key=lambda summary: -summary.updated)
 
     def results(self, item: Item) -> Path:
-        return self.store.results(item.id) if self.store else self._scratch / item.id
+        """Return the folder of a batch's results."""
+        scratch = self._scratch / item.id
+        return self.store.results(item.id) if self.store and item.stamp and not scratch.exists() else scratch
 
-    def save(self, item: Item, used: bool = True) -> list[str]:
-        """List it, and with `used` as the latest. Returns the titles of the old ones that had to make room."""
-        item.updated = time.time() if used or not item.updated else item.updated
-        if self.store is None:
-            return []
-        self.store.save(item)
-        removed = []
-        if self.store.used_bytes(item.owner) > self._limit:
-            # No deleting would make room for an entry that is over the limit by itself, so the latest does not count.
-            exempt, *too_large = self.store.larger_than(item.owner, self._limit) or [""]
-            kept = {item.id, exempt, *(each.id for each in self.in_memory() if each.busy.locked())}
-            oldest_first = reversed(self.store.summaries(item.owner, ()))
-            for old in sorted(oldest_first, key=lambda each: each.id not in too_large):
-                if old.id in kept:
-                    continue
-                if self.store.used_bytes(item.owner, exempt) <= self._limit:
-                    break
-                self.delete(old.id, item.owner)
-                removed.append(old.title)
-        return removed
+    @contextmanager
+    def changing(self, item: Item) -> Iterator[None]:
+        """Give the block sole use of an item's conversation and files, and store the item however the block ends."""
+        if not item.busy.acquire(timeout=_CHANGE_WAIT_S):
+            activity = "the batch" if item.kind == "batch" else "the answer"
+            raise Busy(f"Wait for {activity} to end, or stop it first.")
+        try:
+            with self._lock_out_other_servers(item):
+                item.stop_asked = False
+                try:
+                    yield
+                finally:
+                    item.running_for = None
+                    self.save(item, used=False)
+        finally:
+            item.busy.release()
 
-    def save_controls(self, item: Item) -> None:
-        if self.store and item.updated:
-            self.store.save(item, whole=item.kind == "batch")  # whose title and search words are its prompts
+    @contextmanager
+    def noting(self, item: Item, whole: bool = False) -> Iterator[None]:
+        """Let the block change an item's controls, drafts or name, even during an answer, and store them.
+
+        That is quick however long the conversation is, unless `whole` has the conversation stored too.
+        """
+        with self._lock_out_other_servers(item), item.saving:
+            yield
+            # Until there is a conversation, the title comes from the controls or the draft.
+            whole = whole or not len(item.conversation)
+            self.save(item, used=bool(item.unsent and not item.updated), whole=whole)
+
+    def save(self, item: Item, used: bool = True, whole: bool = True) -> None:
+        """Store an item that is listed. With `used`, list it first as the latest."""
+        with item.saving:
+            if used:
+                item.updated = time.time()
+            if item.deleted or not item.updated:
+                return
+            try:
+                if item.is_empty:
+                    self._unlist(item)
+                elif self.store:
+                    # After a failure, the stored conversation is behind too.
+                    whole = whole or bool(item.save_problem) or not item.stamp
+                    self.store.save(item, self.results(item), whole)
+                    self._move_results(item, self.store)
+                item.save_problem = ""
+            except UserError as error:
+                item.save_problem = str(error)
+
+    def retry_saving(self) -> None:
+        """Store the items that could not be stored before, in case there is room now."""
+        for item in self.in_memory():
+            if item.save_problem:
+                with suppress(UserError), self._lock_out_other_servers(item):
+                    self.save(item, used=False)
 
     def delete(self, id: str, owner: str) -> list[Path]:
-        """Returns the uploads that it held and nothing else does."""
+        """Delete an item for good. Return the uploads that it held and nothing else does."""
         item = self._items.get(id)
-        if item and item.owner == owner:
-            item.deleted = item.stop_asked = True
-            if item.busy.acquire(timeout=_STOP_WAIT_S):
-                item.busy.release()
-            self._forget(item)
+        if item is None or item.owner != owner:
+            if self.store:
+                self.store.delete(id, owner)
+            self.retry_saving()
+            return []
+        item.stop_asked = True
+        if item.busy.acquire(timeout=_STOP_WAIT_S):
+            item.busy.release()
+        with item.saving:
+            if self.store and item.stamp:
+                self.store.delete(id, owner)  # first, so that a failure leaves all of it
+            item.deleted = True
+        self._forget(item)
+        self.retry_saving()
+        return list({*item.paths, *item.ever_attached} - self.paths())
+
+    def hand_over(self, owner: str, new_owner: str) -> None:
+        """Give all of one owner's items to another."""
         if self.store:
-            self.store.delete(id, owner)
-        return list({*item.paths, *item.ever_attached} - self.paths()) if item and item.deleted else []
+            self.store.hand_over(owner, new_owner)
+        for item in self.in_memory():
+            if item.owner == owner:
+                item.owner = new_owner
 
     def expire(self, seconds: float) -> None:
         """Take what has been idle for so long out of memory. In a crowd, the empty ones go first."""
-        idle = sorted((each for each in self.in_memory() if not each.busy.locked()), key=_worth)
-        for at, item in enumerate(idle):
-            if time.monotonic() - item.seen > seconds or at < len(idle) - _MOST_IN_MEMORY:
+        idle = [item for item in self.in_memory() if not (item.busy.locked() or item.save_problem)]
+        idle.sort(key=lambda item: (bool(item.updated), item.seen))
+        for position, item in enumerate(idle):
+            if time.monotonic() - item.seen > seconds or position < len(idle) - _MOST_IN_MEMORY:
                 self._forget(item)
 
     def paths(self) -> set[Path]:
         return {path for item in self.in_memory() for path in item.paths}
 
+    @contextmanager
+    def _lock_out_other_servers(self, item: Item) -> Iterator[None]:
+        """Hold the item's lock in the data folder, which this process's threads share, and take in what is stored."""
+        if self.store is None:
+            yield
+            return
+        with item.saving:
+            lock = self._file_locks.setdefault(item, self.store.lock(item.id))
+            was_held = lock.is_locked
+            try:
+                lock.acquire(timeout=_CHANGE_WAIT_S)
+            except Timeout:
+                raise Busy(f"This {item.kind} is in use in another vlmdemo with the same data folder.") from None
+            except OSError:
+                pass  # The folder cannot be written, which saving will report.
+        try:
+            if not was_held:
+                with item.saving, suppress(UserError):
+                    self._refresh(item)
+            if item.deleted:
+                raise UserError(f"This {item.kind} has been deleted.")
+            yield
+        finally:
+            with item.saving:
+                lock.release()
+
+    def _refresh(self, item: Item) -> None:
+        """Take in what another server has done to an item since this one read or wrote it."""
+        if self.store is None or not item.stamp or self.store.read_stamp(item.id) == item.stamp:
+            return
+        stored = self._load(item.id, item.owner)
+        if item.save_problem:  # both versions have something that the other lacks
+            self.add(_copy_as_new(item))
+            item.save_problem = ""
+        if stored:
+            item.take_content(stored)
+        else:
+            item.deleted = True
+            self._forget(item)
+
+    def _load(self, id: str, owner: str) -> Item | None:
+        item = self.store.load(id, owner, partial(self._place, owner), self._find) if self.store else None
+        if item is None:
+            return None
+        cause = _ANSWERED_ELSEWHERE if self._is_locked_elsewhere(id) else _SERVER_STOPPED
+        if item.conversation.mark_interrupted(cause):
+            item.state.revision += "-interrupted"  # which a page that showed the answer under way has not seen
+        return item
+
+    def _is_locked_elsewhere(self, id: str) -> bool:
+        item = self._items.get(id)
+        own_lock = self._file_locks.get(item) if item else None
+        if self.store is None or (own_lock and own_lock.is_locked):
+            return False
+        try:
+            with self.store.lock(id).acquire(timeout=0):
+                return False
+        except OSError as error:
+            return isinstance(error, Timeout)
+
+    def _unlist(self, item: Item) -> None:
+        """Take a draft that was cleared again off the list."""
+        if self.store and item.stamp:
+            self.store.delete(item.id, item.owner)
+        item.updated, item.stamp = None, ""
+
+    def _move_results(self, item: Item, store: Store) -> None:
+        """Bring along the results of a batch that ran while it could not be stored."""
+        scratch = self._scratch / item.id
+        if scratch.exists() and not item.is_running:
+            try:
+                shutil.copytree(scratch, store.results(item.id), dirs_exist_ok=True)
+            except OSError as error:
+                raise UserError("The batch's results cannot be stored. Make room on the history's disk.") from error
+            shutil.rmtree(scratch)
+
     def _forget(self, item: Item) -> None:
         with self._lock:
             self._items.pop(item.id, None)
         shutil.rmtree(self._scratch / item.id, ignore_errors=True)
+        if self.store and (item.deleted or not item.stamp):
+            with suppress(OSError):
+                Path(self.store.lock(item.id).lock_file).unlink()
 
 
-def _worth(item: Item) -> tuple[bool, float]:
-    return bool(item.updated), item.seen
+def _copy_as_new(item: Item) -> Item:
+    copy = Item(item.kind, item.owner, item.conversation, item.state, item.files, updated=item.updated)
+    return replace(copy, name=f"{item.title} (this server's copy)", save_problem=item.save_problem)

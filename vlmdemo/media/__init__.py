@@ -1,13 +1,14 @@
 """Files to upright RGB pictures and timed clips. Nothing else in the package opens an upload."""
 
 from vlmdemo.media.files import open_media
-from vlmdemo.media.items import Clip, Media, Picture, Region, Size, Timeline
+from vlmdemo.media.items import Clip, Media, MissingFile, Picture, Region, Size, Timeline
 from vlmdemo.media.pages import Pages, TooManyPages, check_range_applies, parse_pages, shared_page_range, show_pages
 from vlmdemo.media.regions import cut, parse_region
 
 __all__ = [
     "Clip",
     "Media",
+    "MissingFile",
     "Pages",
     "Picture",
     "Region",

@@ -9,6 +9,8 @@ from pathlib import Path
 
 from PIL import Image
 
+from vlmdemo.errors import FileError
+
 Size = tuple[int, int]  # width, height
 PixelBox = tuple[int, int, int, int]  # left, top, right, bottom
 
@@ -85,6 +87,14 @@ class Picture(Media):
 
     def load(self, side: int | None = None) -> Image.Image:
         return self.decode(side, self.box, self.size) if self.region else self.decode(side)
+
+
+@dataclass(frozen=True)
+class MissingFile(Media):
+    """Stands for a file that a stored conversation names but no longer has, so that its text can still be read."""
+
+    def load(self, side: int | None = None) -> Image.Image:
+        raise FileError(f"{self.path.name} is missing from the history's folder.")
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Settings:
     public: bool = False  # the owner lets anyone use every listed model, with no login
     root_path: str = ""  # the sub-path at which a proxy serves the page
     login: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and passwords
+    login_is_shared: bool = False  # strangers get one password, so each browser has a history of its own
     models: tuple[str, ...] = ()  # as named by flags
     entries: tuple[ModelEntry, ...] = ()
     found_file: str = ""  # the settings file, if nobody named it and it merely lay in the working folder

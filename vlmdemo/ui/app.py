@@ -22,13 +22,20 @@ from vlmdemo.ui.parts.item_tab import Services
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitors
 from vlmdemo.ui.parts.widgets import UI, fixed, hidden, styles, widget
-from vlmdemo.ui.server import addresses, manual
+from vlmdemo.ui.server import addresses, manual, pages
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.callers import Callers
 from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
 from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
-from vlmdemo.ui.server.guard import NeededRoutesOnly, OwnUploadsOnly, UploadsWithinLimit, admit_only_uploads
+from vlmdemo.ui.server.guard import (
+    NeededRoutesOnly,
+    NoCachedPage,
+    OwnUploadsOnly,
+    UploadsWithinLimit,
+    admit_only_uploads,
+)
 from vlmdemo.ui.server.openai_routes import OpenAIRoutes
+from vlmdemo.ui.server.pulse import Pulse
 from vlmdemo.ui.server.too_large import add_size_warning
 from vlmdemo.ui.server.uploads import Uploads, every
 from vlmdemo.ui.tiles.tab import TilesTab
@@ -38,17 +45,21 @@ _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
 <p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p>
 <button type="button" class="link" data-history hidden>History</button>
 <a href="manual/page.md" target="_blank">Manual</a>{}</header>"""
-_LOG_OUT = '<a href="logout?all_session=false" data-log-out>Log out</a>'
+_LOG_OUT = (
+    '<span data-login title="Who is logged in"></span><a href="logout?all_session=false" data-log-out>Log out</a>'
+)
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
 
-def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]:
-    """With the routes that are not Gradio's."""
+def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route], str]:
+    """Return the page, the routes that are not Gradio's, and the secret that opens the owner's history, if any."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
     callers = Callers(settings.max_queue + RUNNING_PER_CLIENT)
     history = History(settings, uploads.results, uploads.place_for, picker.find)
-    services = Services(settings, engine, picker, history, Visitors(settings))
+    secret = history.store.read_secret() if history.store and not settings.login else ""
+    visitors = Visitors(secret, settings.login_is_shared)
+    services = Services(settings, engine, picker, history, visitors, uploads)
     with picker.building_page(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
         fixed(_HEADER.format(_LOG_OUT if settings.login else ""))
         add_size_warning(settings)
@@ -62,7 +73,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]
                 compare = CompareTab(services, places[1], tab)
             with gr.Tab("Batch", id="batch") as tab:
                 batch = BatchTab(services, places[2], tab)
-        Navigation(page, services, uploads, widget("history", {}), bar, (chat, compare, batch), tiles)
+        Navigation(page, services, widget("history", {}), widget("status"), bar, (chat, compare, batch), tiles)
         add_endpoints(engine, picker, settings, callers)
     # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
     page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
@@ -73,13 +84,15 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route]]
 
     def clear_up() -> None:
         forget_idle(page)
-        for expire in (addresses.expire, history.expire, services.visitors.expire):
+        for expire in (addresses.expire, pages.expire, history.expire, visitors.expire):
             expire(kept_s)
-        uploads.expire(kept_s, history.paths() | services.visitors.paths())
+        history.retry_saving()
+        uploads.expire(kept_s, history.paths() | visitors.paths())
 
     every(min(kept_s / 4, 60), clear_up)
     warm_up()
-    return page, [addresses.ROUTE, manual.ROUTE, *OpenAIRoutes(engine, picker, settings, callers).routes]
+    routes = [addresses.ROUTE, manual.ROUTE, Pulse(services).route]
+    return page, [*routes, *OpenAIRoutes(engine, picker, settings, callers).routes], secret
 
 
 def _most_events(settings: Settings) -> int:
@@ -111,10 +124,14 @@ def _login_message() -> str:
     return message
 
 
-def launch(settings: Settings) -> gr.Blocks:
-    page, routes = build(settings, uploads := Uploads(bool(settings.login)))
+def launch(settings: Settings) -> tuple[gr.Blocks, str]:
+    """Start serving. Return the page, and the address at which its owner should open it."""
+    uploads = Uploads(bool(settings.login))
+    page, routes, secret = build(settings, uploads)
     guards = [Middleware(NoOtherSites, settings), Middleware(NeededRoutesOnly), Middleware(OwnUploadsOnly, uploads)]
     guards.append(Middleware(UploadsWithinLimit, uploads, settings.max_uploads_gb))
+    if settings.login:
+        guards.append(Middleware(NoCachedPage))
     try:
         page.launch(
             server_name=settings.host,
@@ -144,4 +161,4 @@ def launch(settings: Settings) -> gr.Blocks:
             f"Cannot listen on {settings.host}, port {settings.port or '7860 or above'}: the port is taken or the "
             "host is not this machine. Choose another --port or --host."
         ) from error
-    return page
+    return page, f"{page.local_url}?token={secret}" if secret else str(page.local_url)

@@ -12,15 +12,14 @@ import gradio as gr
 
 from vlmdemo.chat import saved
 from vlmdemo.errors import UserError
-from vlmdemo.history.item import Item
+from vlmdemo.history.item import Item, State
 from vlmdemo.ui.chat.tab import ChatTab
-from vlmdemo.ui.compare.tab import COUNTS
+from vlmdemo.ui.parts.address import Address
 from vlmdemo.ui.parts.controls import state_of
-from vlmdemo.ui.parts.history_list import history_list
+from vlmdemo.ui.parts.history_list import OWN_HISTORY, history_list
 from vlmdemo.ui.parts.item_tab import Call, ItemTab, Services
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.visitor import MACHINE_OWNER, Visitor
 from vlmdemo.ui.parts.widgets import Values, hidden, on, warn
-from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.tiles.tab import TilesTab
 
 _SHORTEST_TOKEN, _LONGEST_NAME = 32, 200
@@ -33,13 +32,13 @@ class Navigation:
         self,
         page: gr.Blocks,
         services: Services,
-        uploads: Uploads,
         dialog: gr.HTML,
+        status: gr.HTML,
         bar: gr.Tabs,
         tabs: Sequence[ItemTab],
         tiles: TilesTab,
     ) -> None:
-        self._services, self._history, self._uploads = services, services.history, uploads
+        self._services, self._history, self._uploads = services, services.history, services.uploads
         self._dialog, self._bar, self._tiles, self._tabs = dialog, bar, tiles, {tab.kind: tab for tab in tabs}
         self._wanted, addresses = hidden(), {tab.address for tab in tabs}
         with gr.Column(elem_id="opener"):  # out of sight: the page's own buttons, and a drop, use its input
@@ -65,6 +64,8 @@ class Navigation:
             chat = self._tabs["chat"]
             assert isinstance(chat, ChatTab)
             chat.prepare_after(listen(asked.then, self.arrive, self._wanted).then)
+        for tab in tabs:
+            tab.listen(getattr(status, f"outdated_{tab.kind}"), tab.catch_up, inputs={tab.address}, trigger_mode="once")
         listen(self._upload.upload, self.open_saved, self._upload)
         listen(dialog.choose, self.open)
         listen(dialog.remove, self.delete)
@@ -72,60 +73,51 @@ class Navigation:
         listen(dialog.search, self.search, outputs={dialog}, trigger_mode="always_last")
 
     def arrive(self, values: Values, data: Any) -> Values:
+        """Show the items that the page's address and the browser's history entry name."""
         wanted = json.loads(values[self._wanted])
-        token = wanted["token"] if len(wanted["token"]) >= _SHORTEST_TOKEN else secrets.token_hex(_SHORTEST_TOKEN)
+        token = wanted["token"]
+        if len(token.partition(".")[0]) < _SHORTEST_TOKEN:
+            token = secrets.token_hex(_SHORTEST_TOKEN)
         visitor, ids, selected = self._services.visitors.current(token), wanted["ids"], wanted["tab"]
+        self._welcome_owner(visitor, wanted["brings_secret"])
+        # What each tab showed last, before a reload too.
+        last_shown = {kind: Address.parse(wanted["addresses"].get(kind)) for kind in self._tabs}
         if wanted["open"]:
-            if item := self._find(wanted["open"], visitor):
+            item = self._find(wanted["open"], visitor)
+            if item:
                 ids[item.kind], selected = item.id, item.kind
-            else:
-                warn("That address is not in your history: it was deleted, has expired or is someone else's.")
+            elif not any(address.id == wanted["open"] and address.is_blank for address in last_shown.values()):
+                warn(self._explain_absence(visitor))
         shown = {self._bar: gr.Tabs(selected=selected)} if selected else {}
         for kind, tab in self._tabs.items():
-            current, item = tab.find(values), self._find(ids.get(kind), visitor)
-            if current and current.item is item:
-                continue
-            call = Call(visitor, token, item if item and item.kind == kind else tab.new_item(visitor))
-            draft, typed_in = wanted["drafts"].get(kind) or {}, (current or call).item
-            if (draft.get("visitor"), draft.get("id")) == (visitor.id, typed_in.id if current else ids.get(kind)):
-                typed_in.state["draft"] = str(draft["text"])  # typed since the server last heard of it
-                with suppress(UserError):
-                    self._history.save_controls(typed_in)
-            shown |= self._show(call, untouched=not (item or values[tab.address]))
-            if kind == "chat" and not current:
-                shown |= self._tiles.show(call)
+            shown |= self._arrive_in(tab, values, visitor, token, str(ids.get(kind) or ""), last_shown[kind])
         return shown | {self._dialog: {"used": bool(self._history.summaries(visitor.owner))}}
 
     def open(self, values: Values, data: Any) -> Values:
         visitor, token = self._visitor(values)
-        return self._switch_to(Call(visitor, token, self._item(data.id, visitor)))
+        return self._switch_to(visitor, token, self._item(data.id, visitor))
 
     def open_saved(self, values: Values, data: Any) -> Values:
-        """As a new item, so that it replaces nothing."""
+        """Open a saved file as a new item, so that it replaces nothing."""
         (visitor, token), path, services = self._visitor(values), Path(values[self._upload]), self._services
         conversation = saved.read(path, path.parent / secrets.token_hex(8), services.settings, services.picker.find)
-        first, count = conversation.columns[0], len(conversation.columns)
-        if count > max(COUNTS):
-            raise UserError(f"{path.name} has {count} columns; the page shows at most {max(COUNTS)}.")
-        state, tab = (
-            state_of(conversation.shared, services.settings),
-            self._tabs["chat" if count == 1 else "comparison"],
-        )
-        if count == 1 and not services.picker.allows(first.model):
+        first, is_chat = conversation.columns[0], len(conversation.columns) == 1
+        if is_chat and not services.picker.allows(first.model):
             conversation.columns[0] = replace(first, model=services.picker.default)
-        item = self._history.add(Item(tab.kind, visitor.owner, conversation, state))
-        tab.save(item)
-        return self._switch_to(Call(visitor, token, item))
+        state = State(controls=state_of(conversation.shared, services.settings))
+        item = self._history.add(Item("chat" if is_chat else "comparison", visitor.owner, conversation, state))
+        self._history.save(item)
+        return self._switch_to(visitor, token, item)
 
     def search(self, values: Values, data: Any) -> Values:
-        return self._listed(self._visitor(values)[0], data.query)
+        return self._listed(self._visitor(values)[0], data)
 
     def rename(self, values: Values, data: Any) -> Values:
         visitor, _ = self._visitor(values)
         item = self._item(data.id, visitor)
-        item.name = " ".join(str(data.name).split())[:_LONGEST_NAME]
-        self._history.save(item, used=False)
-        return self._listed(visitor, data.query)
+        with self._history.noting(item, whole=True):
+            item.name = " ".join(str(data.name).split())[:_LONGEST_NAME]
+        return self._listed(visitor, data)
 
     def delete(self, values: Values, data: Any) -> Values:
         (visitor, token), shown = self._visitor(values), Values()
@@ -133,26 +125,66 @@ class Navigation:
         paths = self._history.delete(str(data.id), visitor.owner)
         self._uploads.remove(paths, self._history.paths() | self._services.visitors.paths(but_for_owner=visitor.owner))
         for call in showing:
-            shown |= self._show(Call(visitor, token, self._tabs[call.item.kind].new_item(visitor, like=call.item)))
-        return shown | self._listed(visitor, data.query)
+            shown |= self._show(visitor, token, self._tabs[call.item.kind].new_item(visitor, like=call))
+        return shown | self._listed(visitor, data, deleted=data.id)
 
-    def _switch_to(self, call: Call) -> Values:
-        return self._show(call, push=True) | {self._bar: gr.Tabs(selected=call.item.kind)}
+    def _arrive_in(self, tab: ItemTab, values: Values, visitor: Visitor, token: str, id: str, last: Address) -> Values:
+        is_first_load = not values[tab.address]
+        item = self._find(id, visitor)
+        if item and item.kind == tab.kind:
+            if item.id == Address.parse(values[tab.address]).id:
+                return {}
+            call = self._open(visitor, token, item)
+            shown = tab.show(call)
+        elif id:
+            known = last if (last.id, last.visitor) == (id, visitor.id) else Address(id=id)
+            call = self._open(visitor, token, tab.replace_lost_item(visitor, known))
+            shown = tab.show(call, replaces=id)
+        else:
+            call = self._open(visitor, token, tab.new_item(visitor))
+            shown = tab.show(call, untouched=is_first_load)
+        return shown | (self._tiles.show(call) if tab.kind == "chat" and is_first_load else {})
 
-    def _show(self, call: Call, **how: bool) -> Values:
-        for column in call.item.conversation.columns:  # so that the selectors list them, as if they had been typed
+    def _welcome_owner(self, visitor: Visitor, brings_secret: bool) -> None:
+        """Add what a browser stored on its own to the owner's history, once it has shown the owner's secret."""
+        if visitor.owner == MACHINE_OWNER:
+            with suppress(UserError):  # it is tried again with the next visit
+                self._history.hand_over(visitor.id, MACHINE_OWNER)
+        elif brings_secret and self._services.visitors.secret:
+            warn(f"The token in that address is not this server's. {OWN_HISTORY}")
+
+    def _explain_absence(self, visitor: Visitor) -> str:
+        if self._history.problem:
+            return f"That address cannot be opened. {self._history.problem}"
+        hint = f" {OWN_HISTORY}" if self._lacks_secret(visitor) else ""
+        return f"That address is not in your history: it was deleted, has expired or is someone else's.{hint}"
+
+    def _lacks_secret(self, visitor: Visitor) -> bool:
+        return bool(self._services.visitors.secret) and visitor.owner != MACHINE_OWNER
+
+    def _switch_to(self, visitor: Visitor, token: str, item: Item) -> Values:
+        return self._show(visitor, token, item, push=True) | {self._bar: gr.Tabs(selected=item.kind)}
+
+    def _show(self, visitor: Visitor, token: str, item: Item, push: bool = False) -> Values:
+        return self._tabs[item.kind].show(self._open(visitor, token, item), push)
+
+    def _open(self, visitor: Visitor, token: str, item: Item) -> Call:
+        for column in item.conversation.columns:  # so that the selectors list them, as if they had been typed
             with suppress(UserError):
                 if self._services.picker.find(column.model):
-                    self._services.picker.choose(call.visitor, column.model)
-        return self._tabs[call.item.kind].show(call, **how)
+                    self._services.picker.choose(visitor, column.model)
+        return self._tabs[item.kind].open(visitor, token, item)
 
-    def _listed(self, visitor: Visitor, query: object = "") -> Values:
-        return {self._dialog: history_list(self._history, visitor.owner, self._services.settings, str(query))}
+    def _listed(self, visitor: Visitor, data: Any, **more: Any) -> Values:
+        settings, lacks_secret = self._services.settings, self._lacks_secret(visitor)
+        return {
+            self._dialog: history_list(self._history, visitor.owner, settings, str(data.query), lacks_secret) | more
+        }
 
     def _visitor(self, values: Values) -> tuple[Visitor, str]:
-        if not (address := values[self._tabs["chat"].address]):
+        token = Address.parse(values[self._tabs["chat"].address]).token
+        if not token:
             raise UserError("The page is still loading. Try again.")
-        token = json.loads(address)["token"]
         return self._services.visitors.current(token), token
 
     def _item(self, id: object, visitor: Visitor) -> Item:

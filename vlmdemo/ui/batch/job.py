@@ -3,8 +3,9 @@
 import logging
 import threading
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from contextvars import copy_context
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from vlmdemo.answer import Progress
@@ -12,38 +13,40 @@ from vlmdemo.batches.questions import Asking, Plan
 from vlmdemo.batches.run import Batch
 from vlmdemo.batches.sources import is_table, of_uploads
 from vlmdemo.errors import UserError, first_line
-from vlmdemo.history.item import Item
+from vlmdemo.history.item import BatchRun, Item
 from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.item_tab import Services
+from vlmdemo.ui.parts.item_tab import Call, OutOfDate, Services
 
 log = logging.getLogger(__name__)
 
 _STOP_S = 25  # container runtimes kill after 10 to 30 s
 
 running = WeakKeyDictionary[Item, Progress]()
-unsaved = WeakKeyDictionary[Item, str]()  # why the history could not store a batch as its run left it
 
 
-def start(item: Item, services: Services) -> None:
-    """Start the batch.
-
-    The item's state gets `run`: its `total`, how many were `resumed`, any `error`, and whether it `ended`. These go on
-    describing the last run until this one changes the results, which it never does if it is stopped early enough.
-    """
-    batch = _batch(item, services)
+def start(call: Call, services: Services) -> None:
+    """Start the batch with the settings that the page shows."""
+    item = call.item
     if len(running) >= services.settings.max_queue:
         raise UserError(f"The server is busy with {len(running)} batches. Try again later.")
-    if not item.busy.acquire(timeout=1):
-        raise UserError("This batch is still running.")
-    item.stop_asked, running[item] = False, Progress("Starting")
-    last_run = item.state.get("run") or {"total": 0, "resumed": 0, "ended": True}
-    item.state["run"] = last_run | {"error": ""}
+    with ExitStack() as claim:
+        claim.enter_context(services.history.changing(item))
+        if item.has_changes_unseen_by(call.page.id, call.address.revision):
+            raise OutOfDate(item.kind)
+        services.history.save(item, used=bool(item.files))  # first, since that decides where its results go
+        batch = _batch(item, call.controls, services)
+        run = item.state.run = item.state.run or BatchRun()
+        run.error, item.state.controls = "", call.controls
+        item.running_for, running[item] = call.page.id, Progress("Starting")
+        item.record_change(call.page.id)
+        arguments = batch, item, run, services, claim.pop_all()
     # ZeroGPU finds the visitor in the context.
-    threading.Thread(target=copy_context().run, args=(_run, batch, item, services), daemon=True).start()
+    threading.Thread(target=copy_context().run, args=(_run, *arguments), daemon=True).start()
 
 
-def _run(batch: Batch, item: Item, services: Services) -> None:
-    run, has_begun = item.state["run"], False
+def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: ExitStack) -> None:
+    """Run the batch, and then give up the `claim` on its item, which stores that."""
+    has_begun = False
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
@@ -54,32 +57,20 @@ def _run(batch: Batch, item: Item, services: Services) -> None:
                     running[item] = event
                 if batch.total and not has_begun:
                     has_begun = True
-                    run |= {"total": batch.total, "resumed": batch.resumed, "ended": False}
-                    save(item, services, used=False)
+                    run.total, run.resumed, run.ended = batch.total, batch.resumed, False
+                    services.history.save(item)
     except UserError as error:
-        run["error"] = str(error)
+        run.error = str(error)
     except Exception as error:
         log.exception("A batch failed")
-        run["error"] = f"The batch failed ({first_line(error)}). What was done is kept: run it again."
+        run.error = f"The batch failed ({first_line(error)}). What was done is kept: run it again."
     finally:
         if batch.total:
-            run |= {"total": batch.total, "resumed": batch.resumed, "ended": True}
+            run.total, run.resumed, run.ended = batch.total, batch.resumed, True
         try:
-            save(item, services)
+            claim.close()
         finally:
-            del running[item]
-            item.busy.release()
-
-
-def save(item: Item, services: Services, used: bool = True) -> None:
-    """Store the batch in the history. No page may be open to hear of a failure, so that is kept for the tab to show."""
-    try:
-        services.history.save(item, used)
-    except UserError as error:
-        log.warning("A batch could not be stored in the history: %s", error)
-        unsaved[item] = str(error)
-    else:
-        unsaved.pop(item, None)
+            running.pop(item, None)
 
 
 def stop_all() -> None:
@@ -91,17 +82,16 @@ def stop_all() -> None:
             item.busy.release()
 
 
-def plan_of(item: Item) -> tuple[Asking, Plan]:
-    state = item.state
-    prompts = list(dict.fromkeys(filter(None, map(str.strip, (state["prompts"] or "").splitlines()))))
-    limit = (state.get("limit") or "").strip().replace(",", "")
+def plan_of(item: Item, controls: dict[str, Any]) -> tuple[Asking, Plan]:
+    prompts = list(dict.fromkeys(filter(None, map(str.strip, (controls["prompts"] or "").splitlines()))))
+    limit = (controls.get("limit") or "").strip().replace(",", "")
     if limit and not (limit.isdecimal() and len(limit) < 10):
         raise UserError(f"The sample is {limit!r}; it must be a whole number of questions.")
-    named = {name: (state.get(name) or "").strip() or None for name in ("task", "metric", "encoding")}
+    named = {name: (controls.get(name) or "").strip() or None for name in ("task", "metric", "encoding")}
     own_prompts = all(column.prompt for column in item.conversation.columns)
     asking = Asking(
         prompts,
-        (state.get("fields") or "").strip(),
+        (controls.get("fields") or "").strip(),
         limit=int(limit) if limit else None,
         own_prompts=own_prompts,
         **named,
@@ -109,9 +99,9 @@ def plan_of(item: Item) -> tuple[Asking, Plan]:
     return asking, of_uploads(item.files, asking)
 
 
-def _batch(item: Item, services: Services) -> Batch:
-    options, out = options_of(item.state, services.settings), services.history.results(item)
-    asking, (questions, notes) = plan_of(item)
+def _batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
+    options, out = options_of(controls, services.settings), services.history.results(item)
+    asking, (questions, notes) = plan_of(item, controls)
     for column in item.conversation.columns:
         services.picker.check(column.model)
     source = next((path.name for path in item.files if is_table(path)), ".")

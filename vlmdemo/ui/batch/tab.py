@@ -1,9 +1,11 @@
 """The Batch tab's components and what each event does."""
 
+import time
+from contextlib import AbstractContextManager
 from functools import partial
 from html import escape
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import gradio as gr
 
@@ -12,6 +14,7 @@ from vlmdemo.batches.grading import export, read_scoreboard, store_grades
 from vlmdemo.batches.sources import DEFAULT_PROMPT
 from vlmdemo.bundled import FOLDER
 from vlmdemo.errors import UserError
+from vlmdemo.history.history import History
 from vlmdemo.history.item import Item
 from vlmdemo.request import TASKS
 from vlmdemo.scoring.benchmarks import METRICS
@@ -19,7 +22,7 @@ from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
 from vlmdemo.ui.parts.column_editor import edit, editor
 from vlmdemo.ui.parts.controls import fields_box, option_fields
-from vlmdemo.ui.parts.item_tab import Call, ItemTab, Services
+from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate, Services
 from vlmdemo.ui.parts.reply import progress_bar
 from vlmdemo.ui.parts.widgets import Values, any_of, panel, problem, warn, widget
 from vlmdemo.ui.server.addresses import download
@@ -71,47 +74,45 @@ class BatchTab(ItemTab):
         self.remember_controls()
         self.remember_columns(self._editor)
         self.listen(tab.select, self._setup, setup, quiet=True, inputs={address})
-        self.listen(self._upload.upload, self.add, setup, inputs={address, self._upload})
+        self.listen(self._upload.upload, self.add, inputs={address, self._upload})
         for event in (self._files.pick, self._editor.pick):
-            self.listen(event, self.pick, setup, concurrency_limit=1)  # so that replies keep their order
+            self.listen(event, self.pick, concurrency_limit=1)  # so that replies keep their order
         changes = [self.fields[name].blur for name in ("prompts", "fields", "limit", "encoding")]
         changes += [self.fields[name].input for name in ("task", "metric")]
         self.listen(any_of(*changes), self._notes, [self._plan], quiet=True, trigger_mode="always_last")
         self.listen(self._grading.grade, self.grade, [self._grading], quiet=True, inputs={address}, concurrency_limit=1)
-        self.listen(self._run.click, self.run, status)
-        self.listen(self._new.click, self.new)
+        self.listen(self._run.click, self.run)
+        self.listen(self._new.click, self.new, starts_anew=True)
         self.listen(self._stop.click, self.stop, (), inputs={address}, queue=False)
         self.listen(self._timer.tick, self._status, status, quiet=True, inputs={address}, trigger_mode="once")
 
-    def show(self, call: Call, push: bool = False, untouched: bool = False) -> Values:
-        return super().show(call, push, untouched) | self._setup(call) | self._status(call)
+    def draw_item(self, call: Call) -> Values:
+        return self._setup(call) | self._status(call)
+
+    def claim(self, item: Item) -> AbstractContextManager[None]:
+        """Let the files and columns be changed during a run too, which has its own copy of them."""
+        return self.history.noting(item, whole=True)
 
     def add(self, call: Call) -> Values:
-        add_files(call.item, list(map(Path, call.values.get(self._upload) or [])))
-        call.item.ever_attached.update(call.item.paths)
-        self.save(call.item)
-        return self._setup(call) | self.addressed(call)
+        item = call.item
+        with self.claim(item):  # also on a page that is out of date, which the reply brings up to date
+            add_files(item, list(map(Path, call.values.get(self._upload) or [])))
+            item.ever_attached.update(item.paths)
+            item.record_change(call.page.id)
+            item.updated = time.time()
+        return self.catch_up(call)
 
     def pick(self, call: Call) -> Values:
-        item, name, value = call.item, call.data.name, call.data.value
-        try:
-            if name == "example":
-                add_files(item, sorted(_EXAMPLE.iterdir()))
-            elif name == "clear":
-                remove_all_files(item)
-            elif name == "drop":
-                remove_file(item, str(value))
-            elif name == "undo":
-                undo_removal(item)
-            else:
-                edit(item.conversation, name, value, _COUNTS)
-        except UserError as error:
-            warn(error)  # and the redraw puts the control back
-        self.save(item, used=False)
-        return self._setup(call)
+        with self.changing(call):
+            try:
+                _apply_pick(call.item, call.data.name, call.data.value)
+            except UserError as error:
+                warn(error)  # and the redraw puts the control back
+            call.item.record_change(call.page.id)
+        return self.catch_up(call)
 
     def new(self, call: Call) -> Values:
-        call.item = self.new_item(call.visitor, like=call.item)
+        self.move_to_new_item(call)
         return self.show(call, push=True)
 
     def stop(self, call: Call) -> None:
@@ -119,11 +120,12 @@ class BatchTab(ItemTab):
 
     def run(self, call: Call) -> Values:
         try:
-            job.start(call.item, self._services)
+            job.start(call, self._services)
+        except OutOfDate:
+            raise
         except UserError as error:
             shown = self._status(call)
             return shown | {self._outcome: problem(error) + shown[self._outcome]}
-        self.save(call.item)
         return self._status(call) | self.addressed(call)
 
     def grade(self, call: Call) -> Values:
@@ -144,25 +146,24 @@ class BatchTab(ItemTab):
     def _notes(self, call: Call) -> Values:
         """What a run would take from the table, before any work."""
         try:
-            notes = job.plan_of(call.item)[1].notes if call.item.files else []
+            notes = job.plan_of(call.item, call.controls)[1].notes if call.item.files else []
         except UserError as error:
             return {self._plan: f'<p class="warn" role="status">{escape(str(error))}</p>'}
         return {self._plan: "".join(f'<p class="hint">{escape(note)}</p>' for note in notes)}
 
     def _setup(self, call: Call) -> Values:
         models = self.picker.models(call.visitor.own_models)
-        cards = editor(call.item.conversation.columns, models, _COUNTS, locked=False, lettered=False)
+        cards = editor(call.item.conversation, models, _COUNTS, locked=False, lettered=False)
         return {self._files: file_list(call.item), self._editor: cards} | self._notes(call)
 
     def _status(self, call: Call) -> Values:
         item, progress = call.item, job.running.get(call.item)
-        outcome, unfinished = ("", False) if progress else _outcome(item, self.history.results(item))
+        outcome, unfinished = ("", False) if progress else _outcome(item, self.history)
         if progress:
             outcome = f'<p class="waiting" role="status">{progress_bar(progress)}</p>{_GOES_ON}'
-        elif item in job.unsaved:
-            job.save(item, self._services, used=False)  # There may be room by now.
-        if reason := job.unsaved.get(item):
-            outcome = problem(f"This batch is not saved in the history, so download its files. {reason}") + outcome
+        if item.save_problem:
+            warning = f"This batch is not saved in the history, so download its files. {item.save_problem}"
+            outcome = problem(warning) + outcome
         return {
             self._outcome: outcome,
             self._run: gr.update(value="Resume the batch" if unfinished else "Run the batch", interactive=not progress),
@@ -170,6 +171,20 @@ class BatchTab(ItemTab):
             self._new: gr.update(visible=bool(item.updated)),
             self._timer: gr.update(active=bool(progress)),
         }
+
+
+def _apply_pick(item: Item, name: str, value: Any) -> None:
+    """Do what a control in the list of files or the editor of columns says."""
+    if name == "example":
+        add_files(item, sorted(_EXAMPLE.iterdir()))
+    elif name == "clear":
+        remove_all_files(item)
+    elif name == "drop":
+        remove_file(item, str(value))
+    elif name == "undo":
+        undo_removal(item)
+    else:
+        edit(item.conversation, name, value, _COUNTS)
 
 
 def _scoring_fields() -> dict[str, Any]:
@@ -188,30 +203,35 @@ def _scoring_fields() -> dict[str, Any]:
         }
 
 
-def _outcome(item: Item, folder: Path) -> tuple[str, bool]:
+def _outcome(item: Item, history: History) -> tuple[str, bool]:
     """Return what the last run left as HTML, and whether cells are left to do."""
-    run = item.state.get("run")
+
+    def write(name: str, file: IO[bytes]) -> None:
+        # The folder is looked up again, since it moves when a batch that could not be stored is stored after all.
+        export(results.Results(history.results(item)), name, file)
+
+    run, folder = item.state.run, history.results(item)
     if not run:
         return "", False
-    error = problem(run["error"]) if run["error"] else ""
+    error = problem(run.error) if run.error else ""
     try:
         board = read_scoreboard(results.Results(folder))
     except UserError as unreadable:
         return error or problem(unreadable), False
-    total = max(run["total"], board.cells)
+    total = max(run.total, board.cells)
     if not total:
         return error, False
     # The first release left the report of the run before, where the server ended in mid-run.
-    has_report = run["ended"] and (folder / results.REPORT).exists()
+    has_report = run.ended and (folder / results.REPORT).exists()
     unfinished = board.cells < total or not has_report
     facts = [f"Stopped at {board.cells:,} of {total:,} cells" if unfinished else f"{plural(total, 'cell')} done"]
-    counts = {"failed": board.failed, "incomplete": board.incomplete, "from an earlier run": run["resumed"]}
+    counts = {"failed": board.failed, "incomplete": board.incomplete, "from an earlier run": run.resumed}
     facts += [f"{count:,} {what}" for what, count in counts.items() if count]
     head = f'{error}<div class="done"><b role="status">{", ".join(facts)}.</b>'
     if not has_report:
         return f"{head}</div>", unfinished
     addresses = {
-        name: download(name, kind, partial(export, results.Results(folder), name), item.id)
+        name: download(name, kind, partial(write, name), item.id)
         for name, kind in _DOWNLOADS.items()
         if (folder / name).exists()
     }

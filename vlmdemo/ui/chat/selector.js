@@ -12,6 +12,7 @@ function render() {
   const view = props.value;
   const focused = document.activeElement?.closest("tr[data-model]")?.dataset.model;
   fill(find(".name"), view.name, "textContent");
+  find(".name").dataset.model = view.model ?? "";
   fill(find(".device-warning"), view.warning, "textContent");
   for (const part of ["summary", "memory", "table"]) fill(find("." + part), view[part]);
   element.closest("#toolbar")?.classList.toggle("fixed", view.fixed);

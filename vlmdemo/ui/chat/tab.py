@@ -8,7 +8,6 @@ from contextlib import closing, suppress
 from dataclasses import replace
 from html import escape
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import gradio as gr
 
@@ -16,14 +15,14 @@ from vlmdemo.chat.column import Column
 from vlmdemo.checkpoints.resolve import without_address
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
+from vlmdemo.media import MissingFile
 from vlmdemo.request import Turn
 from vlmdemo.ui.chat.showcase import showcase
 from vlmdemo.ui.chat.tiles_panel import tiles_panel
 from vlmdemo.ui.parts import controls
 from vlmdemo.ui.parts.conversation_tab import ConversationTab
-from vlmdemo.ui.parts.draft import Draft
+from vlmdemo.ui.parts.drafts import make_question
 from vlmdemo.ui.parts.item_tab import Call, Services
-from vlmdemo.ui.parts.viewers import key_of
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import Values, any_of, fixed, panel, widget
 
@@ -43,7 +42,7 @@ class ChatTab(ConversationTab):
 
     def __init__(self, services: Services, address: gr.Textbox) -> None:
         super().__init__(services, address)
-        four_bit, self._shown_loaded = self.settings.four_bit, WeakKeyDictionary[Item, object]()
+        four_bit = self.settings.four_bit
         with gr.Row(elem_id="toolbar"):
             self.selector = widget("selector", self.picker.view(Visitor(), self.picker.default, four_bit))
             self.fields["four_bit"] = gr.Checkbox(four_bit, label="4-bit", container=False, elem_id="four-bit")
@@ -71,13 +70,10 @@ class ChatTab(ConversationTab):
 
         changes, fields = self.wire(self.selector, self.tiles), self.fields
         latest: dict[str, Any] = {"trigger_mode": "always_last", "quiet": True}
-        self.listen(makers.click, lambda call: self.set_controls(call.item, controls.makers_state(_model(call.item))))
-        self.listen(auto.click, lambda call: self.set_controls(call.item, dict.fromkeys(controls.FIELDS, "")))
+        self.listen(makers.click, lambda call: self.set_controls(call, controls.makers_state(call.view.model)))
+        self.listen(auto.click, lambda call: self.set_controls(call, dict.fromkeys(controls.FIELDS, "")))
         self.listen(self.selector.refresh, self.refresh, [self.selector], **latest)
-        cutting = [
-            self.message.attached.change,
-            *(fields[name].input for name in ("pages", "budget", "pruning", "trim")),
-        ]
+        cutting = [self.message.attachments.input, *(fields[name].input for name in ("budget", "pruning", "trim"))]
         changes += [
             self.listen(any_of(*cutting), self.draw, [self.tiles], **latest),
             self.listen(self.tiles.pick, self.cure),
@@ -93,60 +89,71 @@ class ChatTab(ConversationTab):
     def first_columns(self) -> list[Column]:
         return [Column(self.picker.default, self.settings.four_bit)]
 
-    def remember(self, item: Item, values: Values) -> None:
-        super().remember(item, values)
-        _set_column(item, four_bit=bool(item.state["four_bit"]))
+    def shown_columns(self, call: Call) -> list[Column]:
+        column = call.item.conversation.columns[0]
+        return [replace(column, model=call.view.model, four_bit=bool(call.controls["four_bit"]))]
 
-    def show(self, call: Call, push: bool = False, untouched: bool = False) -> Values:
-        item = call.item
-        _set_column(item, four_bit=item.state.setdefault("four_bit", item.conversation.columns[0].four_bit))
-        return super().show(call, push, untouched) | ({} if untouched else self.refresh(call))
+    def apply_controls(self, item: Item, values: dict[str, Any]) -> None:
+        super().apply_controls(item, values)
+        _set_column(item, four_bit=bool(values["four_bit"]))
+
+    def use_own_settings(self, call: Call) -> None:
+        model = call.address.model or call.view.model
+        self.picker.check(model)
+        _set_column(call.item, model=model, four_bit=bool(call.controls["four_bit"]))
+        super().use_own_settings(call)
+
+    def show(self, call: Call, push: bool = False, untouched: bool = False, replaces: str = "") -> Values:
+        return super().show(call, push, untouched, replaces) | self.refresh(call)
 
     def beside(self, call: Call, busy: bool) -> Values:
         return self.draw(call)
 
     def meanwhile(self, call: Call, ended: bool) -> Values:
         """The selector if other models are loaded than it shows, and the tiles once the pruned tokens are known."""
-        shown = self.refresh(call) if self._shown_loaded.get(call.item) != self.picker.loaded() else {}
+        shown = self.refresh(call) if call.view.loaded_models != self.picker.loaded() else {}
         last = call.item.conversation.threads[0][-1:]
         return shown | (self.draw(call) if ended and any(v.pruning for each in last for v in each.visuals) else {})
 
     def draw(self, call: Call) -> Values:
-        return {self.tiles: tiles_panel(call.visitor, call.item, self.settings, self.engine.device.kind)}
+        thread = call.item.conversation.threads[0]
+        return {self.tiles: tiles_panel(call.visitor, call.view, thread, self.settings, self.engine.device.kind)}
 
     def cure(self, call: Call) -> Values:
-        """A button under a picture in the tile view."""
-        item, name, value = call.item, str(call.data.name).partition(" ")[0], str(call.data.value)
-        if name != "whole":
-            changes = {"trim": bool(value)} if name == "trim" else {"budget": value}
-            return self.set_controls(item, changes) | self.draw(call)
-        draft = Draft.of(item)
-        for media in call.visitor.opened():
-            draft = draft.without_region(media) if key_of(media) == value else draft
-        draft.store(item)
-        self.history.save_controls(item)
-        return self.message.attachments(call.visitor, draft) | self.draw(call)
+        """Do what a button under a picture in the tile view says."""
+        name, value = str(call.data.name).partition(" ")[0], str(call.data.value)
+        if name == "whole":
+            page, _, key = value.partition(" ")
+            return self.message.request(call.item.id, "whole", key=key, page=int(page) or None)
+        changes = {"trim": bool(value)} if name == "trim" else {"budget": value}
+        return self.set_controls(call, changes) | self.draw(call)
 
     def refresh(self, call: Call, **more: Any) -> Values:
-        self._shown_loaded[call.item] = self.picker.loaded()
-        return {self.selector: self.picker.view(call.visitor, _model(call.item), call.item.state["four_bit"]) | more}
+        view = call.view
+        view.loaded_models = self.picker.loaded()
+        shown = self.picker.view(call.visitor, view.model, view.controls["four_bit"])
+        return {self.selector: shown | {"model": view.model} | more}
 
     def choose(self, call: Call) -> Values:
-        item, before, problem, added = call.item, _model(call.item), "", []
+        before, problem, added = call.view.model, "", []
         try:
             if re.match("https?://", model := without_address(str(call.data.model))):
                 added = self.picker.add_server(model)
             if len(added) < 2:  # of several, the visitor chooses
-                _set_column(item, model=self.picker.choose(call.visitor, added[0] if added else model))
-                self.save(item, used=False)
+                call.view.model = self.picker.choose(call.visitor, added[0] if added else model)
+                self._store_model(call)
         except UserError as error:
             problem = str(error)
-        following = self.set_controls(item, controls.state_for_next_model(item.state, before, _model(item)))
-        return (
-            self.refresh(call, reply={"request": call.data.request, "problem": problem, "added": added})
-            | self.draw(call)
-            | following
-        )
+        following = self.set_controls(call, controls.state_for_next_model(call.controls, before, call.view.model))
+        reply = {"request": call.data.request, "problem": problem, "added": added}
+        address = self.addressed(call, revision=call.address.revision)
+        return self.refresh(call, reply=reply) | self.draw(call) | following | address
+
+    def _store_model(self, call: Call) -> None:
+        """Make the tab's model the one with which the chat opens next time. A message does that too."""
+        with suppress(UserError), self.history.noting(call.item, whole=True):
+            if not call.item.is_running:  # an answer that is just starting would go to it
+                _set_column(call.item, model=call.view.model)
 
     def prepare(self, call: Call) -> Iterator[Values]:
         """Follows every change, and works ahead on the message being written."""
@@ -157,21 +164,27 @@ class ChatTab(ConversationTab):
                 for status in steps:
                     yield {self.ready: escape(status)} | self.meanwhile(call, ended=False)
         except Exception:
-            log.exception("Working ahead for %s failed", _model(call.item))
+            log.exception("Working ahead for %s failed", call.view.model)
         if status != _READY:
             yield {self.ready: ""} | self.meanwhile(call, ended=False)
 
     def _work_ahead(self, call: Call) -> Generator[str, None, None]:
-        item, conversation, draft = call.item, call.item.conversation, Draft.of(call.item)._replace(text="")
+        item, conversation, task = call.item, call.item.conversation, call.controls["task"]
+        draft = call.view.draft.model_copy(update={"text": ""})
         self.engine.drop_prepared(call.visitor.id)
-        question = self.question_of(call, draft) if draft.files or draft.task else Turn("user")
-        request = conversation.request(0, len(conversation), question)
+        question = (
+            make_question(draft, task, call.visitor, self.settings) if draft.attachments or task else Turn("user")
+        )
+        turns = conversation.request(0, len(conversation), question).turns
+        options = controls.options_of(call.controls, self.settings)
+        request = self.shown_columns(call)[0].request(turns, options, call.visitor.id)
         # After Stop, only a new file starts the work again.
-        if item.busy.locked() or not (question.media if item.stop_asked else request.media):
+        if item.is_running or not (question.media if item.stop_asked else request.media):
+            return
+        if any(isinstance(media, MissingFile) for media in request.media):
             return
         self.picker.check(request.model)
-        options = controls.options_of(item.state, self.settings)
-        steps = self.engine.prepare(replace(request, options=options, visitor=call.visitor.id))
+        steps = self.engine.prepare(request)
         with closing(steps):
             try:
                 while True:
@@ -179,10 +192,6 @@ class ChatTab(ConversationTab):
             except StopIteration as end:
                 if end.value:
                     yield _READY
-
-
-def _model(item: Item) -> str:
-    return item.conversation.columns[0].model
 
 
 def _set_column(item: Item, **changes: Any) -> None:

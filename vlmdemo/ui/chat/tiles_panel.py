@@ -9,15 +9,16 @@ from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
-from vlmdemo.history.item import Item
-from vlmdemo.media import Media, parse_pages
+from vlmdemo.history.draft import Attachment
+from vlmdemo.media import Media, MissingFile
 from vlmdemo.request import parse_budget
 from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.cures import cures
-from vlmdemo.ui.parts.draft import Draft
-from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, key_of, remarks, tiles_viewer, with_overview
+from vlmdemo.ui.parts.drafts import open_attachment
+from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import problem
+from vlmdemo.ui.server.pages import TabView
 from vlmdemo.units import plural
 from vlmdemo.views.summary import layout_facts
 
@@ -25,27 +26,29 @@ _MOST_DRAWN = 12
 _MOST_TRIED_FOR_TRIM = 3  # as each must be decoded
 
 
-def tiles_panel(visitor: Visitor, item: Item, settings: Settings, device_kind: str) -> str:
+def tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Settings, device_kind: str) -> str:
     """The files not yet sent, then those of the conversation, latest turn first."""
-    draft, model, thread = Draft.of(item), item.conversation.columns[0].model, item.conversation.threads[0]
-    budget, pruning = item.state["budget"], min(max(item.state["pruning"] or 0.0, 0.0), 0.99)
-    trim = bool(item.state.get("trim"))
+    model, budget, trim = view.model, view.controls["budget"], bool(view.controls.get("trim"))
+    pruning = min(max(view.controls["pruning"] or 0.0, 0.0), 0.99)
     problems: list[str] = []
     attached: list[Media] = []
+    sources: list[Attachment] = []  # of each of `attached`
     try:
-        check_message("", len(draft.files), settings)
-        parse_pages(draft.pages)
+        check_message("", len(view.draft.attachments), settings)
     except UserError as error:
         return problem(error)
-    for file in draft.files:
+    for attachment in view.draft.attachments:
         try:
-            attached += draft.media(file, visitor, settings)
+            opened = open_attachment(attachment, visitor, settings)
+            attached += opened
+            sources += [attachment] * len(opened)
         except UserError as error:
             problems.append(problem(error))
     try:
         checkpoint = resolve(model)
         resolved = checkpoint.budget(parse_budget(budget), device_kind)
-        latest_first = [media for exchange in reversed(thread) for media in exchange.question.media]
+        sent = [media for exchange in reversed(thread) for media in exchange.question.media]
+        latest_first = [media for media in sent if not isinstance(media, MissingFile)]
         # Laid out together, since a video is treated differently in company.
         visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning, trim)
     except UserError as error:
@@ -74,9 +77,16 @@ def tiles_panel(visitor: Visitor, item: Item, settings: Settings, device_kind: s
         if visual.media != given:
             offered += _way_back("trim 0", "", "Keep the margins")
         if given.region and at < len(attached):
-            offered += _way_back("whole", key_of(given), "Send it whole")
+            offered += _offer_whole(sources[at], given)
         cards.append(_card(thread, cutting, visual, offered, drawn=at < _MOST_DRAWN))
     return f'<div>{"".join(problems)}</div><p class="lead{" prunable" if prunable else ""}">{head}</p>{"".join(cards)}'
+
+
+def _offer_whole(attachment: Attachment, region: Media) -> str:
+    button = _way_back("whole", escape(f"{region.page or 0} {attachment.key}"), "Send it whole")
+    if region.page is None or attachment.pages.strip() == str(region.page):
+        return button
+    return f"<span>While it has a region, the rest of {escape(attachment.name)} is not sent.</span>{button}"
 
 
 def _way_back(name: str, value: str, label: str) -> str:

@@ -21,7 +21,7 @@ _LEFT_OVER = re.compile(r"</?(?:point|track|polygon|collection|think|hint|\|)[^>
 
 def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str]:
     """`rivals` are the answers of all columns."""
-    if exchange.error or not exchange.answer.text:
+    if exchange.answer.finish == "error" or not exchange.answer.text:
         return {"error": "This column gave no answer. Reveal the columns to see why."}
     grounded = exchange.grounded
     text = masked(_LEFT_OVER.sub("", grounded.prose), rivals)
@@ -32,6 +32,8 @@ def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str
         if any(point.input == at for point in points)
     )
     notes = "" if exchange.answer.finish == "stop" else "<p>This answer was cut off.</p>"
+    if exchange.error:  # whose words could name the model
+        notes += "<p>The retry failed, so this is the earlier answer.</p>"
     return {"answer": markdown(text, styled=False), "viewers": "".join(viewers), "notes": notes}
 
 

@@ -33,7 +33,7 @@ _STOPPED = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
 
 def is_secret(item: Item) -> bool:
     """Whether it is a blind round that has not been revealed."""
-    return bool(item.state.get("secret") and len(item.conversation))
+    return bool(item.state.round.secret and len(item.conversation))
 
 
 class Rounds(Transcript):
@@ -47,7 +47,7 @@ class Rounds(Transcript):
             return question(exchanges[0].question) | _blind_round(
                 exchanges, busy and turn == len(self.conversation) - 1
             )
-        parts, pair = super().turn(turn, busy), self.item.state.get("diff", [0, 1])
+        parts, pair = super().turn(turn, busy), self.item.state.round.diff
         if not all(exchange.answer.finish for exchange in exchanges):
             return parts
         state = list(map(state_of, exchanges))
@@ -71,7 +71,7 @@ class Rounds(Transcript):
 
     def _tiles(self, turn: int, column: int, title: str) -> str:
         exchange = self.conversation.exchange(turn, column)
-        if (started := exchange.answer.first_look.started) is None:
+        if (started := exchange.answer.first_look.started) is None or exchange.lacks_files:
             return ""
         own = started.visuals[len(started.visuals) - len(exchange.question.media) :]
         cutting, tiles = Cutting.of(started) if self._on_offer(started.model) else None, ""
@@ -164,7 +164,7 @@ def _vote(item: Item) -> str:
     def button(value: object, label: str, kind: str = "plain") -> str:
         return f'<button type="button" class="{kind}" data-pick="vote" value="{value}">{label}</button>'
 
-    columns, result = item.conversation.columns, item.state.get("result", "")
+    columns, result = item.conversation.columns, item.state.round.result
     if not is_secret(item):
         names = "".join(f"<span>{letter(at)}{escape(column.title)}</span>" for at, column in enumerate(columns))
         return result and f'<b>{escape(result)}</b>{names}<button class="plain" data-do="new">Next round</button>'

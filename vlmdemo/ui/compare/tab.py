@@ -1,12 +1,13 @@
 """The Compare tab: a conversation of several columns, with their editor, blind rounds and the leaderboard."""
 
 from html import escape
-from typing import IO
+from typing import IO, Any
 
 import gradio as gr
 
 from vlmdemo.arena import blind
 from vlmdemo.arena.votes import Votes
+from vlmdemo.chat.column import Column
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item
 from vlmdemo.request import Turn
@@ -14,9 +15,8 @@ from vlmdemo.ui.compare.leaderboard import leaderboard
 from vlmdemo.ui.compare.rounds import Rounds, is_secret
 from vlmdemo.ui.parts.column_editor import LETTERS, edit, editor
 from vlmdemo.ui.parts.controls import option_fields
-from vlmdemo.ui.parts.conversation_tab import BUSY, ConversationTab
+from vlmdemo.ui.parts.conversation_tab import ConversationTab
 from vlmdemo.ui.parts.item_tab import Call, Services
-from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import Values, on, panel, warn
 
 COUNTS = range(2, 5)
@@ -25,8 +25,6 @@ _OUTCOMES = {"tie": "a tie", "all_bad": "all are bad"}
 
 
 class CompareTab(ConversationTab):
-    """Its own facts in an item's state: `blind` (the switch), `secret`, `result` (of the vote) and `diff`."""
-
     kind = "comparison"
 
     def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
@@ -47,31 +45,30 @@ class CompareTab(ConversationTab):
         for event in (self._editor.pick, self.transcript.pick):
             self.listen(event, self.pick, inputs={address}, concurrency_limit=1)  # so that replies keep their order
 
-    def new_item(self, visitor: Visitor, like: Item | None = None) -> Item:
-        item = super().new_item(visitor, like)
-        item.state["blind"] = bool(like and like.state.get("blind"))
-        if like and is_secret(like):  # its order is still to be voted on
-            item.conversation.columns.sort(key=lambda column: column.spec)
-        return item
+    def shown_columns(self, call: Call) -> list[Column]:
+        columns = call.item.conversation.columns
+        # The order of a blind round is still to be voted on.
+        return sorted(columns, key=lambda column: column.spec) if is_secret(call.item) else columns
 
     def transcript_of(self, item: Item) -> Rounds:
         return Rounds(item, self.picker.allows)
 
     def enter(self, call: Call) -> Values:
-        return self.beside(call, call.item.busy.locked())
+        return self.beside(call, call.item.is_running)
 
     def beside(self, call: Call, busy: bool) -> Values:
         item, columns = call.item, call.item.conversation.columns
-        begun, secret, wanted = bool(len(item.conversation)), is_secret(item), bool(item.state.get("blind"))
+        begun, secret, wanted = bool(len(item.conversation)), is_secret(item), item.state.round.blind
         if secret:  # cards above the answers would seem to name them
             names = "; ".join(sorted(column.title for column in columns))
             cards = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
         else:
-            cards = editor(columns, self.picker.models(call.visitor.own_models), COUNTS, busy, begun or not wanted)
+            offers = self.picker.models(call.visitor.own_models)
+            cards = editor(item.conversation, offers, COUNTS, busy, begun or not wanted)
         note = "The columns are shuffled, and stay nameless until you vote."
         if self.settings.keep_prompts:
             note += " <b>With a vote, this server stores the conversation and its files.</b>"
-        if begun and wanted != secret and not item.state.get("result"):
+        if begun and wanted != secret and not item.state.round.result:
             note = "This applies from the next conversation."
         switch = f'<input type="checkbox" data-pick="blind"{" checked" if wanted else ""}{" disabled" if busy else ""}>'
         return {
@@ -83,14 +80,14 @@ class CompareTab(ConversationTab):
 
     def check(self, item: Item, question: Turn) -> None:
         first = not len(item.conversation)
-        secret = bool(item.state.get("blind")) if first else is_secret(item)
+        secret = item.state.round.blind if first else is_secret(item)
         if secret and (refusals := self.refusals(item, question)):  # one column's refusal would name it
             raise min(refusals, key=str)
         super().check(item, question)
         if first:
             if secret:
                 blind.shuffle(item.conversation, self.engine.device.kind)
-            item.state |= {"secret": secret, "result": ""}
+            item.state.round.secret, item.state.round.result = secret, ""
 
     def write_saved(self, item: Item, file: IO[bytes]) -> None:
         if is_secret(item):
@@ -98,26 +95,27 @@ class CompareTab(ConversationTab):
         super().write_saved(item, file)
 
     def pick(self, call: Call) -> Values:
-        item, name, value, more = call.item, str(call.data.name), call.data.value, {}
-        if not item.busy.acquire(timeout=1):
-            raise UserError(BUSY)
-        try:
-            if name == "blind":
-                item.state["blind"] = bool(value)
-            elif name.startswith("diff"):
-                item.state.setdefault("diff", [0, 1])[name == "diff 1"] = int(value)
-            elif name == "vote":
-                more = self._vote(item, value)
-            elif is_secret(item):
-                raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")
-            else:
-                edit(item.conversation, name, value, COUNTS)
-            self.changed(item, used=False)
-        except UserError as error:
-            warn(error)  # and the redraw puts the control back
-        finally:
-            item.busy.release()
-        return self.redraw(call) | self.beside(call, busy=False) | more
+        more = {}
+        with self.changing(call):
+            try:
+                more = self._apply_pick(call.item, str(call.data.name), call.data.value)
+                call.item.record_change(call.page.id)
+            except UserError as error:
+                warn(error)  # and the redraw puts the control back
+        return self.catch_up(call) | more
+
+    def _apply_pick(self, item: Item, name: str, value: Any) -> Values:
+        if name == "vote":
+            return self._vote(item, value)
+        if name == "blind":
+            item.state.round.blind = bool(value)
+        elif name.startswith("diff"):
+            item.state.round.diff[name == "diff 1"] = int(value)
+        elif is_secret(item):
+            raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")
+        else:
+            edit(item.conversation, name, value, COUNTS)
+        return {}
 
     def _vote(self, item: Item, choice: str) -> Values:
         """A second vote on a round, as from a double click, changes nothing."""
@@ -132,5 +130,5 @@ class CompareTab(ConversationTab):
                 item.conversation, "better" if winner is not None else "tie" if choice == "tie" else "all_bad", winner
             )
             result = f"Your vote is in: {_OUTCOMES.get(choice) or f'{LETTERS[winner or 0]} is better'}."
-        item.state |= {"secret": False, "result": result}
+        item.state.round.secret, item.state.round.result = False, result
         return {self._board: leaderboard(self._votes)}

@@ -1,5 +1,6 @@
 """The editor of columns, which the Compare and Batch tabs share."""
 
+import hashlib
 import json
 import secrets
 from collections.abc import Sequence
@@ -11,7 +12,7 @@ from string import ascii_uppercase as LETTERS
 from typing import Any
 
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.sweep import MOST_SWEPT, swept
 from vlmdemo.checkpoints import find_nearby, resolve, short_name
 from vlmdemo.checkpoints.listing import has_fixed_precision
@@ -41,19 +42,35 @@ def letter(at: int) -> str:
     return f'<span class="letter" style="background:{colour(at)}">{LETTERS[at]}</span>'
 
 
-def editor(columns: Sequence[Column], offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool) -> str:
+def editor(conversation: Conversation, offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool) -> str:
     """Its controls are named by what they change and their column's number."""
-    removable, sweeps = len(columns) - 1 in counts, len(columns) + MOST_SWEPT - 1 in counts
-    cards = "".join(_card(at, each, offers, removable, lettered, sweeps) for at, each in enumerate(columns))
+    columns = conversation.columns
+    removable, sweeps = len(columns) > counts.start, len(columns) + MOST_SWEPT - 1 in counts
+    removal = _name_lineup(columns) if removable else ""
+    cards = "".join(_card(at, each, offers, removal, lettered, sweeps) for at, each in enumerate(columns))
     add = (
         '<button type="button" class="plain" data-pick="add 0">Add a column</button>'
         if len(columns) + 1 in counts
         else ""
     )
+    way_back = _offer_removed_column(conversation)
     # The nonce forces a redraw, which resets an input that the server rejected.
     attributes = f'data-nonce="{secrets.token_hex(3)}"{" disabled" if locked else ""}'
     cannot = escape(json.dumps(_beyond_all(columns)))
-    return f'<fieldset class="editor" data-cannot="{cannot}" {attributes}>{cards}{add}</fieldset>'
+    return f'<fieldset class="editor" data-cannot="{cannot}" {attributes}>{cards}{add}{way_back}</fieldset>'
+
+
+def _offer_removed_column(conversation: Conversation) -> str:
+    removed = conversation.next_restored
+    if not isinstance(removed, RemovedColumn):
+        return ""
+    button = '<button type="button" class="link" data-pick="restore 0">Bring it back</button>'
+    return f'<p class="hint removed" role="status">Removed {escape(removed.column.title)}. {button}</p>'
+
+
+def _name_lineup(columns: Sequence[Column]) -> str:
+    """Return a name for these models in this order, so that a ✕ can say which row of cards it was pressed in."""
+    return hashlib.sha256(json.dumps([column.model for column in columns]).encode()).hexdigest()[:8]
 
 
 def _beyond_all(columns: Sequence[Column]) -> dict[str, str]:
@@ -72,8 +89,10 @@ def edit(conversation: Conversation, name: str, value: str | bool, counts: range
         others = [replace(each, four_bit=not each.four_bit) for each in variable]
         others += [replace(each, budget="released") for each in columns]
         conversation.add_column(next((each for each in others if each not in columns), columns[-1]))
-    elif what == "remove" and len(columns) - 1 in counts:
-        conversation.keep_columns([other for other in range(len(columns)) if other != at])
+    elif what == "remove" and len(columns) > counts.start and value == _name_lineup(columns):
+        conversation.remove_column(at)
+    elif what == "restore" and isinstance(conversation.next_restored, RemovedColumn):
+        conversation.undo()
     elif what == "sweep" and len(columns) + MOST_SWEPT - 1 in counts:
         columns[at], *others = swept(columns[at])
         for other in others:
@@ -112,7 +131,7 @@ def _with_model(column: Column, model: str) -> Column:
     return replace(column, model=model)
 
 
-def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool, lettered: bool, sweeps: bool) -> str:
+def _card(at: int, column: Column, offers: Sequence[ModelInfo], removal: str, lettered: bool, sweeps: bool) -> str:
     name = f"column {at + 1}"
 
     def field(setting: str, label: str, usual: str) -> str:
@@ -138,13 +157,16 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removable: bool,
         'title="Try this model at three budgets, in full precision and in 4-bit">Sweep budgets and 4-bit</button>'
     )
     is_set = column.switches or column.settings.keys() & _SAMPLING
-    remove = f'<button type="button" class="quiet" data-pick="remove {at}" aria-label="Remove {name}">✕</button>'
+    remove = (
+        f'<button type="button" class="quiet" data-pick="remove {at}" value="{removal}" '
+        f'aria-label="Remove {name}">✕</button>'
+    )
     checked = " checked" if column.four_bit else ""
     offer = next((each for each in offers if each.model == column.model), None)
     return (
         f'<div class="card"><header>{letter(at) if lettered else "<span></span>"}'
         f'<select data-pick="model {at}" aria-label="Model of {name}">{_options(column.model, offers)}</select>'
-        f'{remove if removable else ""}</header><div class="fields">{field("budget", "Budget", "auto")}'
+        f'{remove if removal else ""}</header><div class="fields">{field("budget", "Budget", "auto")}'
         f"<label{' hidden' if has_fixed_precision(column.model) else ''}>"
         f'<input type="checkbox" data-pick="four_bit {at}" aria-label="4-bit in {name}"{checked}>'
         f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"

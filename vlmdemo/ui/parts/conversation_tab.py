@@ -1,69 +1,71 @@
 """What the Chat and Compare tabs both do with a conversation."""
 
+import secrets
 import time
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
+from html import escape
 from typing import IO, Any
-from weakref import WeakKeyDictionary
-
-import gradio as gr
 
 from vlmdemo.chat import saved
-from vlmdemo.chat.questions import make_question, with_text
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.questions import with_text
 from vlmdemo.checkpoints import resolve
 from vlmdemo.engine.checks import check_task
 from vlmdemo.errors import UserError
+from vlmdemo.history.draft import Attachment, Draft
 from vlmdemo.history.item import Item
-from vlmdemo.media import Media, Pages, cut, parse_region
+from vlmdemo.media import MissingFile, cut, parse_region
 from vlmdemo.request import Turn
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.answer_view import View, change_view
 from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.draft import Draft
-from vlmdemo.ui.parts.examples import EXAMPLES, SMALL_BUDGET, Example, example_cards
-from vlmdemo.ui.parts.item_tab import Call, ItemTab
+from vlmdemo.ui.parts.drafts import drop_drafts, locate_files, make_question
+from vlmdemo.ui.parts.examples import EXAMPLES, SMALL_BUDGET, example_cards
+from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate
 from vlmdemo.ui.parts.message_box import MessageBox
 from vlmdemo.ui.parts.pacing import redraws
 from vlmdemo.ui.parts.transcript import Transcript
 from vlmdemo.ui.parts.viewers import key_of
-from vlmdemo.ui.parts.widgets import Values, on, warn, widget
+from vlmdemo.ui.parts.widgets import Values, on, panel, widget
 from vlmdemo.ui.server.addresses import download
 
-BUSY = "Wait for the answer to end, or stop it first."
 _SAVE_EVERY_S, _MOST_SHARE_SAVING = 10, 0.01  # while an answer streams
-_STOP_WAIT_S = 20
-
-_also_redrawn = WeakKeyDictionary[Item, set[int]]()  # earlier turns that a running answer's redraws take along
-_last_sent = WeakKeyDictionary[Item, object]()  # the message box as it was when its message was taken
+_FOLLOW_EVERY_S = 0.9  # between redraws of an answer that another page asked for
+_PAGE_LEFT = "This answer was cut short, because its page was closed or lost its connection."
+_SHOWN_FIELDS = 60  # characters
 
 
 class ConversationTab(ItemTab):
     def add_conversation(self, names: tuple[str, str, str], welcome: str, placeholder: str) -> None:
-        """`names` are the ids of the transcript, the tasks and the message box."""
+        """Add the transcript, the tasks and the message box, whose ids are `names`."""
         self.transcript = widget("transcript", {}, names[0], examples=example_cards(), welcome=welcome, kind=self.kind)
-        self.task = widget("tasks", "", names[1])
-        self.message = MessageBox(self.address, self.settings, names[2], placeholder)
-        self.fields |= {"task": self.task, "pages": self.message.pages}
+        self.fields["task"] = self.task = widget("tasks", "", names[1])
+        self.message = MessageBox(self.kind, self.settings, names[2], placeholder)
+        self._fields_sign = panel("", f"{names[2]}-fields")
 
     def wire(self, *others: Any) -> list[Any]:
-        """`others` are the tab's further outputs. Returns the events that change the conversation."""
-        box, message = self.message.box, self.message
-        in_box = {self.address, box, message.sent}
-        self.inputs |= {*in_box, *self.fields.values()}
-        self.outputs |= {self.transcript, *message.outputs, *self.fields.values(), *others}
+        """Listen to the conversation's events, and return those that change it. `others` are further outputs."""
+        box, attachments, sign = self.message.box, self.message.attachments, self._fields_sign
+        self.inputs |= set(self.fields.values())
+        self.outputs |= {self.transcript, sign, *self.message.outputs, *self.fields.values(), *others}
+        bare: dict[str, Any] = {"inputs": {self.address}}
+        latest: dict[str, Any] = {"quiet": True, "trigger_mode": "always_last"}
         self.remember_controls()
-        self.listen(box.blur, lambda call: None, (), quiet=True, inputs=in_box)
         on(box.stop, None, js="() => window.vlmdemo.stopping()")
-        self.listen(box.stop, self.stop, (), inputs={self.address}, queue=False)
-        self.listen(self.transcript.show, self.show_view, [self.transcript], inputs={self.address})
-        self.listen(self.transcript.redraw, self.redraw, [self.transcript], quiet=True, inputs={self.address})
-        attached = message.attached.change, self.attached, [message.pages, message.previews]
-        self.listen(*attached, quiet=True, inputs=in_box, trigger_mode="always_last")
-        changes = (box.submit, self.send), (self.transcript.act, self.act), (self.transcript.region, self.take_region)
-        return [self.listen(*change) for change in changes]
+        self.listen(box.stop, self.stop, (), queue=False, **bare)
+        self.listen(self.transcript.show, self.show_view, [self.transcript], **bare)
+        self.listen(self.transcript.redraw, self.follow, quiet=True, **bare)
+        self.listen(attachments.input, self.describe_attachments, [attachments], **latest, **bare)
+        self.listen(self.fields["fields"].input, self._draw_fields_sign, [sign], **latest)
+        self.listen(sign.pick, self._turn_off_fields)
+        return [
+            self.listen(box.submit, self.send, inputs={*self.inputs, box}),  # the box waits for its uploads
+            self.listen(self.transcript.act, self.act),
+            self.listen(self.transcript.renew, self.start_new, starts_anew=True),
+            self.listen(self.transcript.region, self.take_region),
+        ]
 
     # What a tab may add to.
 
@@ -71,21 +73,27 @@ class ConversationTab(ItemTab):
         return Transcript(item, self.picker.allows)
 
     def beside(self, call: Call, busy: bool) -> Values:
-        """The rest of the tab, after a change to the conversation."""
+        """Draw the rest of the tab, after a change to the conversation."""
         return {}
 
     def meanwhile(self, call: Call, ended: bool) -> Values:
-        """The rest of the tab, with each redraw of an answer."""
+        """Draw the rest of the tab, with each redraw of an answer."""
         return {}
 
+    def use_own_settings(self, call: Call) -> None:
+        """Make the next answers run with what this page shows, whatever another page has set."""
+        conversation = call.item.conversation
+        conversation.shared = options_of(call.controls, self.settings)
+        conversation.visitor = call.visitor.id
+        for column in conversation.columns:
+            self.picker.check(column.model)
+
     def check(self, item: Item, question: Turn) -> None:
-        """A task is refused if no column can do it."""
+        """Refuse a task if no column can do it."""
         if len(refusals := self.refusals(item, question)) == len(item.conversation.columns):
             raise refusals[0]
 
     def write_saved(self, item: Item, file: IO[bytes]) -> None:
-        if item.deleted:
-            raise LookupError(item.id)
         saved.write(item.conversation, file)
 
     def refusals(self, item: Item, question: Turn) -> list[UserError]:
@@ -99,49 +107,34 @@ class ConversationTab(ItemTab):
                 found.append(error)
         return found
 
-    # Events.
+    # Drawing.
 
-    def remember(self, item: Item, values: Values) -> None:
-        super().remember(item, values)
-        # An event that left the browser before the box was cleared may arrive after the message was sent.
-        if self.message.box in values and self.message.content(values) != _last_sent.get(item):
-            box = values[self.message.box] or {}
-            item.state["draft"], item.files = box.get("text") or "", list(map(Path, box.get("files") or []))
+    def draw_item(self, call: Call) -> Values:
+        item, busy = call.item, call.item.is_running
+        link = download(
+            self.kind + saved.SUFFIX, "application/zip", partial(self._write_latest, item.id, item.owner), item.id
+        )
+        transcript = self.transcript_of(item).update(busy=busy) | {"save": link}
+        transcript["follow"] = busy and item.running_for != call.page.id
+        rest = self.message.buttons(busy) | self.describe_attachments(call) | self._draw_fields_sign(call)
+        return {self.transcript: transcript} | rest | self.beside(call, busy)
 
-    def show(self, call: Call, push: bool = False, untouched: bool = False) -> Values:
-        item = call.item
-        _last_sent.pop(item, None)
-        item.stop_asked = True  # an answer that an earlier page left running
-        if item.busy.acquire(timeout=_STOP_WAIT_S):
-            item.busy.release()
-        shown = super().show(call, push, untouched) | self.redraw(call) | self.beside(call, busy=False)
-        draft = Draft.of(item)
-        return shown if untouched and not draft.text else shown | self.message.holding(call.visitor, draft)
+    def describe_attachments(self, call: Call) -> Values:
+        return self.message.describe_attachments(call.visitor, call.view.draft)
 
-    def redraw(self, call: Call) -> Values:
-        link = download(self.kind + saved.SUFFIX, "application/zip", partial(self.write_saved, call.item), call.item.id)
-        return {self.transcript: self.transcript_of(call.item).update(busy=call.item in _also_redrawn) | {"save": link}}
-
-    def attached(self, call: Call) -> Values:
-        (draft := Draft.of(call.item)).store(call.item)  # a region goes with its file
-        return self.message.attachments(call.visitor, draft)
-
-    def take_region(self, call: Call) -> Values:
-        """Into the message being written."""
-        draft, visitor = Draft.of(call.item), call.visitor
-        known = [*call.item.conversation.media, *visitor.opened(), *(visitor.tiles.inputs if visitor.tiles else ())]
-        alike = [media for media in known if key_of(media) == call.data.key]
-        if not alike:
-            raise UserError("That picture is no longer here. Attach it again.")
-        attached = [media for media in alike if media.path in draft.files]
-        region = cut((attached or alike)[0], parse_region(call.data.box, call.data.span))
-        (draft := draft.with_region(region, bool(attached))).store(call.item)
-        self.history.save_controls(call.item)
-        busy = call.item.busy.locked()
-        return self.message.holding(visitor, draft, busy) | self.beside(call, busy)
-
-    def stop(self, call: Call) -> None:
-        call.item.stop_asked = True
+    def follow(self, call: Call) -> Iterator[Values]:
+        """Draw the whole conversation, and go on redrawing an answer that another page asked for until it ends."""
+        item, transcript = call.item, self.transcript_of(call.item)
+        revision, first_open, runner = item.state.revision, item.conversation.first_open, item.running_for
+        whole = self.catch_up(call)
+        whole[self.transcript]["follow"] = False
+        yield whole
+        if runner in (None, call.page.id):
+            return
+        while item.is_running and item.state.revision == revision and call.is_in_view:
+            yield {self.transcript: transcript.update(range(first_open, len(item.conversation)), busy=True)}
+            time.sleep(_FOLLOW_EVERY_S)
+        yield self.catch_up(call)
 
     def show_view(self, call: Call) -> Iterator[Values]:
         item, turn, token = call.item, int(call.data.turn), call.data.token
@@ -150,128 +143,223 @@ class ConversationTab(ItemTab):
             self.picker.check(exchange.request.model)
         wanted = View(str(call.data.view), token, bool(call.data.relative))
         for _ in change_view(exchange, wanted, self.engine, call.visitor.id):
-            if (riding := _also_redrawn.get(item)) is not None:
-                riding.add(turn)
-            yield {self.transcript: transcript.update([turn]) if riding is None else gr.skip()}
+            if item.running_for == call.page.id:  # two streams that draw one transcript would overwrite each other
+                call.view.redrawn_turns.add(turn)
+                yield {}
+            else:
+                yield {self.transcript: transcript.update([turn], item.is_running)}
+
+    # The draft.
+
+    def read_event(self, call: Call) -> None:
+        copy = call.address.draft
+        if copy and copy.version > call.view.draft.version:
+            call.view.draft = locate_files(copy, call.item, self.uploads, call.page.username)
+            call.item.ever_attached.update(call.view.draft.paths)
+
+    def take_region(self, call: Call) -> Values:
+        """Add the region that was chosen in a viewer to the message being written."""
+        visitor, attachments = call.visitor, call.view.draft.attachments
+        known = [*call.item.conversation.media, *visitor.opened(), *(visitor.tiles.inputs if visitor.tiles else ())]
+        alike = [media for media in known if key_of(media) == call.data.key and not isinstance(media, MissingFile)]
+        if not alike:
+            raise UserError("That picture is no longer here. Attach it again.")
+        keys = {attachment.path: attachment.key for attachment in attachments}
+        media = next((media for media in alike if media.path in keys), alike[0])
+        attachment = Attachment.of(media.path, [cut(media, parse_region(call.data.box, call.data.span))])
+        attachment.key = keys.get(media.path, attachment.key)
+        return self.message.request(call.item.id, "region", attachment=attachment.model_dump())
+
+    # Changing the conversation.
+
+    def stop(self, call: Call) -> None:
+        call.item.stop_asked = True
 
     def send(self, call: Call) -> Iterator[Values]:
-        def change() -> Values:
-            draft = Draft.of(call.item)
-            self._ask(call, draft)
-            _last_sent[call.item] = self.message.content(call.values)
-            Draft("", []).store(call.item)
-            return self.message.accept(draft) | {self.task: ""}
+        item, copy = call.item, call.address.draft
+        draft = locate_files(copy, item, self.uploads, call.page.username) if copy else Draft()
+        receipt = Draft(id=draft.id, version=draft.version, was_sent=True)
 
-        yield from self._apply(call, change)
+        def change() -> Values:
+            self._ask(call, draft, call.controls["task"])
+            item.keep_draft(receipt)
+            drop_drafts(item, copy.absorbed if copy else [])
+            call.view.draft = receipt
+            keys = [attachment.key for attachment in draft.attachments]
+            return self.message.request(item.id, "sent", text=draft.text, keys=keys) | self._set_task(call, "")
+
+        if item.state.drafts.get(draft.id) == receipt:  # Enter was pressed twice
+            yield {}
+        else:
+            yield from self._answer_after(call, change)
 
     def act(self, call: Call) -> Iterator[Values]:
-        """A button in the transcript. `at` is the number of a turn, a column or an example."""
-        item, action, at = call.item, call.data.do, int(call.data.at)
-        conversation = item.conversation
+        """Do what a button in the transcript says. Its `at` is the number of a turn, a column or an example."""
+        action, at = call.data.do, int(call.data.at)
 
         def change() -> Values:
-            if action == "undo":
-                (draft := Draft.of(item).with_undone(conversation.undo())).store(item)
-                return self.message.holding(call.visitor, draft) | {self.task: draft.task}
+            conversation = call.item.conversation
             if action == "example":
-                return self._ask_example(call, EXAMPLES[at])
+                return self._ask_example(call, at)
+            self._check_shown(call)
+            if action == "edit":
+                question = with_text(conversation.exchange(at).question, str(call.data.text), self.settings)
+                _check_files(conversation.questions[: at + 1])
+                conversation.edit(at, question)
+                return {}
+            _check_files(conversation.questions)
             if action == "retry":
                 conversation.retry()
-            elif action == "edit":
-                conversation.edit(at, with_text(conversation.exchange(at).question, str(call.data.text), self.settings))
-            elif request := conversation.exchange(len(conversation) - 1, at).request:
-                self.picker.check(request.model)
-                if action == "closer":
-                    conversation.look_closer(at, parse_region(call.data.text))
-                elif action == "continue":
-                    conversation.continue_answer(at)
-                else:
-                    conversation.resample(at)
+            else:
+                self._reopen(conversation, action, at, call.data.text)
             return {}
 
-        if action == "new":
-            draft, call.item = Draft.of(item), self.new_item(call.visitor, like=item)
-            draft.store(call.item)
-            Draft("", []).store(item)
-            self.history.save_controls(item)
-            of_example, before = item.state.get("example_budget", (None, None))
-            unchanged = of_example and of_example == item.state["budget"]
-            restored = self.set_controls(call.item, {"budget": before}) if unchanged else {}
-            yield restored | self.addressed(call, push=True) | self.redraw(call) | self.beside(call, busy=False)
-        elif action != "example" and call.data.revision != item.revision:
-            warn(f"This {self.kind} has changed since this page showed it, so nothing was done. It is up to date now.")
-            yield self.redraw(call) | self.beside(call, item.busy.locked())
+        if action == "undo":
+            yield self._undo(call)
         else:
-            yield from self._apply(call, change, asks=action != "undo")
+            yield from self._answer_after(call, change)
 
-    def question_of(self, call: Call, draft: Draft) -> Turn:
-        def open_file(path: Path, settings: Settings, pages: Pages) -> list[Media]:
-            try:
-                return draft.media(path, call.visitor, settings)
-            except UserError as error:
-                way = f"To send without it, remove attachment {draft.files.index(path) + 1} of {len(draft.files)}."
-                raise UserError(f"{error} {way}") from error
+    def start_new(self, call: Call) -> Values:
+        """Start a conversation with the same settings. The draft stays with the one that it was written in."""
+        of_example, before = call.item.state.example_budget or (None, None)
+        self.move_to_new_item(call)
+        if of_example and of_example == call.controls["budget"]:
+            self.set_controls(call, {"budget": before})
+        return self.show(call, push=True)
 
-        return make_question(draft.text, draft.files, self.settings, draft.pages, draft.task, open_file)
+    def _undo(self, call: Call) -> Values:
+        item, returned = call.item, Values()
+        with self.changing(call):
+            self._check_shown(call)
+            question = item.conversation.undo()
+            if question:
+                # It is stored at once, since the reply that puts it into the box may never arrive.
+                draft = Draft.of(question)
+                draft.id, draft.version = secrets.token_hex(8), round(time.time() * 1000)
+                item.keep_draft(draft)
+                returned = self.message.request(item.id, "return", draft=draft.model_dump())
+                returned |= self._set_task(call, question.task or "")
+            item.record_change(call.page.id)
+            item.updated = time.time()
+        return self.catch_up(call) | returned
 
-    def _ask(self, call: Call, draft: Draft) -> None:
-        self.check(call.item, question := self.question_of(call, draft))
+    def _check_shown(self, call: Call) -> None:
+        """Refuse a button that was pressed on anything but the present conversation, as a second click is."""
+        if call.data.revision != call.item.state.revision:
+            raise OutOfDate(self.kind)
+
+    def _reopen(self, conversation: Conversation, action: str, column: int, region: str) -> None:
+        """Go on with the last answer of a column, on the model that gave it."""
+        request = conversation.exchange(len(conversation) - 1, column).request
+        if request is None:
+            raise UserError("That question has not been asked yet.")
+        self.picker.check(request.model)
+        if action == "closer":
+            conversation.look_closer(column, parse_region(region))
+        elif action == "continue":
+            conversation.continue_answer(column)
+        else:
+            conversation.resample(column)
+
+    def _ask(self, call: Call, draft: Draft, task: str) -> None:
+        _check_files(call.item.conversation.questions)
+        question = make_question(draft, task, call.visitor, self.settings)
+        self.check(call.item, question)
         call.item.conversation.ask(question)
 
-    def _ask_example(self, call: Call, example: Example) -> Values:
-        item, conversation = call.item, call.item.conversation
-        self._ask(call, example.draft)
+    def _ask_example(self, call: Call, number: int) -> Values:
+        conversation, example = call.item.conversation, EXAMPLES[number]
+        self._ask(call, example.draft, example.task)
         if example.needs != "closer":
             return {}
         # The control shows the example's budget, and gets its own back with the next chat.
-        item.state["example_budget"] = str(SMALL_BUDGET), item.state["budget"]
-        conversation.shared = replace(conversation.shared, budget=SMALL_BUDGET)
-        asked = conversation.exchange(turn := len(conversation) - 1)
+        call.item.state.example_budget = str(SMALL_BUDGET), call.controls["budget"]
+        shared = replace(conversation.shared, budget=SMALL_BUDGET)
+        changed = self.set_controls(call, {"budget": str(SMALL_BUDGET)})
+        conversation.shared = shared
+        turn = len(conversation) - 1
+        asked = conversation.exchange(turn)
         request = conversation.request(0, turn, asked.question)
         asked.request = replace(request, options=replace(request.options, closer=True))
-        return self.set_controls(item, {"budget": str(SMALL_BUDGET)})
+        return changed
 
-    def _apply(self, call: Call, change: Callable[[], Values], asks: bool = True) -> Iterator[Values]:
-        """Change the conversation, and then answer what is open if that is called for."""
-        item, conversation = call.item, call.item.conversation
-        if not item.busy.acquire(timeout=1):  # a column's last edit may be just ahead of this
-            raise UserError(BUSY)
-        try:
-            if asks:  # first, since a bad setting must leave the conversation as it is
-                conversation.shared, conversation.visitor = options_of(item.state, self.settings), call.visitor.id
-                for column in conversation.columns:
-                    self.picker.check(column.model)
-            since, last, transcript = item.revision, len(conversation) - 1, self.transcript_of(item)
+    def _set_task(self, call: Call, task: str) -> Values:
+        """Change the task, as part of a change that is stored as a whole."""
+        call.view.controls = call.view.controls | {"task": task}
+        call.item.state.controls = call.item.state.controls | {"task": task}
+        return {self.task: task}
+
+    def _answer_after(self, call: Call, change: Callable[[], Values]) -> Iterator[Values]:
+        """Change the conversation, and then answer what is open."""
+        item = call.item
+        with self.changing(call):
+            self.use_own_settings(call)  # first, since a bad setting must leave the conversation as it is
+            conversation, since, last = item.conversation, item.state.revision, len(item.conversation) - 1
             changed = change()
-            item.stop_asked = False
-            self.changed(item)
-            turns = set(range(conversation.first_open if asks else last - 1, len(conversation)))
-            last_stays = asks and 0 <= last < len(conversation)
-            if last_stays and any(thread[last].answer.finish != "stop" for thread in conversation.threads):
-                turns.add(last)  # which offered to go on, and no longer can
-            first = {self.transcript: transcript.update(turns, asks, since)} | self.message.buttons(asks)
-            yield first | self.addressed(call) | self.beside(call, asks) | changed
-            if not asks:
-                return
-            _also_redrawn[item] = turns
-            try:
-                with closing(self._answer(item)) as steps:
+            with conversation.answering(lambda: "" if item.stop_asked else _PAGE_LEFT):
+                item.running_for = call.page.id
+                item.record_change(call.page.id)
+                self.history.save(item)
+                transcript = self.transcript_of(item)
+                turns = call.view.redrawn_turns = _find_turns_to_redraw(conversation, last)
+                first = {self.transcript: transcript.update(turns, True, since)} | self.message.buttons(True)
+                yield first | self.addressed(call) | self.beside(call, True) | changed
+                with closing(self._stream_answers(item)) as steps:
                     for _ in steps:
                         redrawn = {self.transcript: transcript.update(turns.copy(), True, since)}
                         yield redrawn | self.meanwhile(call, ended=False)
-            finally:
-                del _also_redrawn[item]
-                self.save(item)
-        finally:
-            item.busy.release()
         last_redraw = {self.transcript: transcript.update(turns, False, since)} | self.message.buttons(False)
         yield last_redraw | self.meanwhile(call, ended=True)
 
-    def _answer(self, item: Item) -> Generator[None, None, None]:
+    def _stream_answers(self, item: Item) -> Generator[None, None, None]:
+        """Yield whenever the answers are worth a redraw, and store them now and then."""
         due = time.monotonic() + _SAVE_EVERY_S
-        with closing(item.conversation.run(self.engine)) as steps:
+        with closing(item.conversation.stream(self.engine)) as steps:
             for _ in redraws(steps, self.engine.device.has_spare_core, lambda: item.stop_asked):
                 yield
-                if (began := time.monotonic()) > due:
-                    self.save(item)
+                began = time.monotonic()
+                if began > due:
+                    self.history.save(item)
                     due = began + max(_SAVE_EVERY_S, (time.monotonic() - began) / _MOST_SHARE_SAVING)
+
+    def _write_latest(self, id: str, owner: str, file: IO[bytes]) -> None:
+        """Write the saved file of an item, which may have left the memory since its link was made."""
+        item = self.history.get(id, owner)
+        if item is None:
+            raise LookupError(id)
+        self.write_saved(item, file)
+
+    def _draw_fields_sign(self, call: Call) -> Values:
+        """Say beside the box that answers will be tables, since the setting itself is folded away."""
+        fields = " ".join((call.view.controls["fields"] or "").split())
+        if not fields:
+            return {self._fields_sign: ""}
+        is_schema = fields.startswith("{")
+        named = "those of your schema" if is_schema else fields[:_SHOWN_FIELDS] + "…" * (len(fields) > _SHOWN_FIELDS)
+        button = '<button type="button" class="link" data-pick="off">Turn off</button>'
+        return {self._fields_sign: f'<p class="hint fields-sign">Answers come as fields: {escape(named)}. {button}</p>'}
+
+    def _turn_off_fields(self, call: Call) -> Values:
+        return self.set_controls(call, {"fields": ""}) | self._draw_fields_sign(call)
+
+
+def _find_turns_to_redraw(conversation: Conversation, last_before: int) -> set[int]:
+    """Return the open turns, and the one that was last if it offered to go on and no longer can."""
+    turns = set(range(conversation.first_open, len(conversation)))
+    is_still_there = 0 <= last_before < len(conversation)
+    if is_still_there and any(
+        thread[last_before].answer.finish != "stop" or thread[last_before].error for thread in conversation.threads
+    ):
+        turns.add(last_before)
+    return turns
+
+
+def _check_files(questions: list[Turn]) -> None:
+    """Refuse to go on from messages whose files the model could no longer be given."""
+    for question in questions:
+        for media in question.media:
+            if isinstance(media, MissingFile):
+                raise UserError(
+                    f"{media.path.name} is missing from the history's folder, so this conversation cannot go on. "
+                    "Undo the message that holds it, or start a new one."
+                )

@@ -5,9 +5,9 @@ from html import escape
 from typing import NamedTuple
 
 from vlmdemo.bundled import FOLDER
+from vlmdemo.history.draft import Attachment, Draft
 from vlmdemo.media import open_media
 from vlmdemo.request import TASKS
-from vlmdemo.ui.parts.draft import Draft
 from vlmdemo.views.markup import data_url, shrunk
 
 SMALL_BUDGET = 64  # too little for the small print, in any family
@@ -21,9 +21,11 @@ class Example(NamedTuple):
 
     @property
     def draft(self) -> Draft:
-        return Draft(
-            self.prompt, [FOLDER / name for name in self.files], task=self.needs if self.needs in TASKS else ""
-        )
+        return Draft(text=self.prompt, attachments=[Attachment.of(FOLDER / name) for name in self.files])
+
+    @property
+    def task(self) -> str:
+        return self.needs if self.needs in TASKS else ""
 
 
 EXAMPLES = (
@@ -43,7 +45,7 @@ EXAMPLES = (
 def example_cards() -> str:
     cards = []
     for at, example in enumerate(EXAMPLES):
-        images = (shrunk(open_media(path)[0].load(720), 360) for path in example.draft.files)
+        images = (shrunk(open_media(path)[0].load(720), 360) for path in example.draft.paths)
         pictures = "".join(f'<img src="{data_url(image)}" alt="">' for image in images)
         cards.append(
             f'<button type="button" data-do="example" data-at="{at}" data-needs="{example.needs}">'

@@ -5,22 +5,24 @@ const KINDS = { chat: "Chat", comparison: "Comparison", batch: "Batch" };
 const CONFIRM = "Delete for good?";
 let drawn, pause;
 
-function row({ id, kind, title, updated }) {
+function row({ id, kind, title, updated, size, is_unsaved }) {
   const item = find(".blank > li").cloneNode(true);
   const url = new URL(location);
   url.searchParams.set("open", id);
   item.dataset.id = id;
   Object.assign(item.querySelector("a"), { href: url, textContent: title, title });
-  item.querySelector("small").textContent = `${KINDS[kind]} · ${new Date(updated * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}`;
+  item.querySelector("small").textContent = `${KINDS[kind]} · ${new Date(updated * 1000).toLocaleString([], { dateStyle: "medium", timeStyle: "short" })}${is_unsaved ? " · Not stored" : size && ` · ${size}`}`;
   return item;
 }
 
 function render() {
-  const { used, entries, more, query, keeping } = props.value ?? {};
+  const { used, entries, more, query, keeping, problem, deleted } = props.value ?? {};
+  if (deleted) Drafts.forget(deleted);
   if (used) document.querySelector("[data-history]").hidden = false;
   if (!entries) return;
   find(".keeping").textContent = keeping;
-  find(".none").textContent = more ? `${more} older ones are not listed. Search for them.` : entries.length ? "" : query ? "Nothing matches." : "Nothing here yet.";
+  find(".problem").textContent = problem;
+  find(".none").textContent = more ? `${more} more are not listed. Search for them.` : entries.length ? "" : query ? "Nothing matches." : "Nothing here yet.";
   if (drawn !== (drawn = JSON.stringify(entries))) find(".entries").replaceChildren(...entries.map(row));
 }
 

@@ -1,24 +1,25 @@
-"""The message box. Only the browser knows what has been typed since an event left it, so only it clears the box."""
+"""The message box. The browser owns what is in it (see static/drafts.js), so the server only ever asks for a change."""
 
 import json
 import secrets
-from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
 from vlmdemo.errors import UserError
+from vlmdemo.history.draft import Attachment, Draft
+from vlmdemo.history.item import Kind
 from vlmdemo.media import TooManyPages, parse_pages
 from vlmdemo.settings import Settings
-from vlmdemo.ui.parts.draft import Draft
+from vlmdemo.ui.parts.drafts import open_attachment
 from vlmdemo.ui.parts.visitor import Visitor
-from vlmdemo.ui.parts.widgets import Values, hidden, on
+from vlmdemo.ui.parts.widgets import Values, hidden, on, widget
 from vlmdemo.ui.server.addresses import thumbnail
 
 
 class MessageBox:
-    def __init__(self, address: gr.Textbox, settings: Settings, name: str, placeholder: str) -> None:
-        self._name, self._settings = name, settings
+    def __init__(self, kind: Kind, settings: Settings, name: str, placeholder: str) -> None:
+        self._settings = settings
         self.box = gr.MultimodalTextbox(
             label="Message",
             show_label=False,
@@ -28,62 +29,36 @@ class MessageBox:
             max_plain_text_length=10**9,  # or a long pasted prompt turns into a file
             autofocus=name == "message",
             elem_id=name,
-            elem_classes="message-box",
+            elem_classes=["message-box", f"of-{kind}"],
         )
-        self.pages = gr.Textbox(
-            "",
-            label="Pages",
-            placeholder="All, or such as 1-3,7",
-            max_lines=1,
-            visible="hidden",
-            elem_classes="page-range",
-        )
-        # The box changes with every key. The browser boils that down to its files, and only then calls the server.
-        self.attached, self.sent, self.previews = hidden(), hidden(), hidden(f"{name}-previews")
-        on(
-            self.box.change,
-            None,
-            [self.box, address],
-            self.attached,
-            js=f"(...given) => window.vlmdemo.drafted('{name}', ...given)",
-        )
-        on(self.sent.change, None, [self.box, self.sent], self.box, js="(box, sent) => window.vlmdemo.less(box, sent)")
-        on(self.previews.change, None, js=f"() => window.vlmdemo.preview('{name}')")
-        self.outputs = {self.box, self.pages, self.sent, self.previews}
+        self.attachments = widget("attachments", {}, f"{name}-attachments", kind=kind)
+        self.requests = hidden()
+        on(self.box.change, None, self.box, js=f"box => Drafts.attach('{kind}', box.files)")
+        on(self.attachments.fill, None, self.box, self.box, js=f"box => Drafts.fillBox('{kind}', box.files)")
+        on(self.requests.change, None, self.requests, js="request => Drafts.apply(JSON.parse(request))")
+        self.outputs = {self.box, self.attachments, self.requests}
 
-    def attachments(self, visitor: Visitor, draft: Draft, with_range: bool = False) -> Values:
-        """Their thumbnails, since a browser cannot draw a PDF or a HEIC, and the Pages field if one has pages."""
-        files = draft.files[: self._settings.max_attachments]
-        pages: dict[str, Any] = {"visible": "hidden", "value": ""}
-        cut = {part.name for part in draft.parts}
-        if any(visitor.has_pages(file, self._settings) for file in files if file.name not in cut):
-            pages = {"visible": True, "value": draft.pages} if with_range else {"visible": True}
-        previews = [self._preview(visitor, draft, file) for file in files]
-        return {self.pages: gr.update(**pages), self.previews: json.dumps(previews)}
+    def describe_attachments(self, visitor: Visitor, draft: Draft) -> Values:
+        """Tell the browser which files have pages, and give it their thumbnails, since it cannot draw a PDF or HEIC."""
+        attachments = draft.attachments[: self._settings.max_attachments]
+        return {self.attachments: {each.key: self._describe(visitor, each) for each in attachments}}
 
-    def content(self, values: Values) -> object:
-        """Equal for two events only if the box held the same, and no message was taken out of it between them."""
-        box = values[self.box] or {}
-        return values.get(self.sent), box.get("text"), box.get("files")
-
-    def accept(self, draft: Draft) -> Values:
-        """The update that takes what was sent out of the box."""
-        sent = {"text": draft.text, "files": len(draft.files), "name": self._name, "nonce": secrets.token_hex(4)}
-        return {self.sent: json.dumps(sent)}
+    def request(self, item_id: str, action: str, **details: Any) -> Values:
+        """Ask the browser to change its draft for an item. `Drafts.apply` lists the actions."""
+        return {self.requests: json.dumps(details | {"item": item_id, "do": action, "nonce": secrets.token_hex(4)})}
 
     def buttons(self, busy: bool) -> Values:
         return {self.box: gr.update(submit_btn=not busy, stop_btn=busy)}
 
-    def holding(self, visitor: Visitor, draft: Draft, busy: bool = False) -> Values:
-        box = gr.update(value=draft.box, submit_btn=not busy, stop_btn=busy)
-        return {self.box: box} | self.attachments(visitor, draft, with_range=True)
-
-    def _preview(self, visitor: Visitor, draft: Draft, file: Path) -> tuple[str, str | None]:
+    def _describe(self, visitor: Visitor, attachment: Attachment) -> dict[str, Any]:
+        if attachment.path is None:
+            return {"is_missing": True}
+        has_pages = visitor.has_pages(attachment.path, self._settings)
         try:
-            if regions := draft.regions(file, visitor, self._settings):
-                return f"Part of {file.name}", thumbnail(regions[0])
-            return file.name, thumbnail(visitor.open(file, self._settings)[0])
-        except TooManyPages:
-            return file.name, thumbnail(visitor.open(file, self._settings, parse_pages("1"))[0])
+            try:
+                first = open_attachment(attachment, visitor, self._settings)[0]
+            except TooManyPages:
+                first = visitor.open(attachment.path, self._settings, parse_pages("1"))[0]
         except UserError:
-            return file.name, None  # the tile view says why
+            return {"has_pages": has_pages}  # the tile view says what is wrong
+        return {"has_pages": has_pages, "picture": thumbnail(first)}

@@ -16,6 +16,7 @@ element.addEventListener("input", ({ target }) => {
   clearTimeout(pause);
   if (target.matches(":is([type=text], textarea)[data-pick]")) pause = setTimeout(() => target === document.activeElement && trigger("typed", { name: target.dataset.pick, value: target.value }), 500);
 });
-element.addEventListener("click", ({ target }) => pick(target.closest("button[data-pick]")));
+// The second half of a double click would land on whatever has taken the button's place.
+element.addEventListener("click", ({ target, detail }) => detail < 2 && pick(target.closest("button[data-pick]")));
 watch("value", render);
 render();

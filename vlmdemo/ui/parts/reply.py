@@ -11,7 +11,7 @@ from typing import Any
 
 from vlmdemo import code
 from vlmdemo.answer import Answer, Progress, Started
-from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversation import Conversation, ReplacedTurns
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command, provenance, reasoning_note
@@ -51,10 +51,12 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
     """`on_offer` says whether its model may be run here. `reasoning` and `error` are set as text in the browser."""
     exchange = conversation.exchange(turn, column)
     answer, view, latest = exchange.answer, view_of(exchange), on_offer and turn == len(conversation) - 1
+    if exchange.lacks_files:  # nothing can be asked again, or drawn on the picture
+        on_offer = latest = False
     reasoning, text, error = answer.reasoning, answer.text, exchange.error
     if exchange.failure is FileError:
         error += " To go on, undo the message that holds it."
-    if error and turn in conversation.replaced:
+    if exchange.answer.finish == "error" and _is_edit_that_undo_reverts(conversation, turn):
         error += " Undo brings back what this edit replaced."
     if view.name in code.KINDS and not on_offer:
         view = View()
@@ -62,13 +64,14 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
     facts = answer_facts(answer) if answer.started or not error else []
     cut_short = facts[-1:] if answer.finish not in (None, "stop") else []  # which shows while the rest is folded
     draws = on_offer and (answer.closer or view.attention or exchange.grounded.marks)
+    closer_cutting = Cutting.of(_last_look(answer)) if draws and latest else None
     return {
         "progress": "" if answer.finish or text or reasoning else progress_bar(answer.progress or Progress("Starting")),
         "reasoning": reasoning,
         "answer": _in_pieces(body),
         "guide": _guide(view),
         "viewers": _in_pieces(_viewers(exchange, view, Cutting.of(answer.first_look.started) if draws else None)),
-        "closer": closer_view(exchange, Cutting.of(_last_look(answer)) if draws and latest else None),
+        "closer": "" if exchange.lacks_files else closer_view(exchange, closer_cutting),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _notes(exchange, latest) if note),
         "next": _next_step(exchange) if latest else "",
@@ -78,6 +81,11 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
         "raw": text,
         "marks": json.dumps(marks_file(exchange)) if exchange.grounded.marks and answer.finish else "",
     }
+
+
+def _is_edit_that_undo_reverts(conversation: Conversation, turn: int) -> bool:
+    restored = conversation.next_restored
+    return isinstance(restored, ReplacedTurns) and restored.turn == turn
 
 
 def _last_look(answer: Answer) -> Started | None:
@@ -92,7 +100,8 @@ def _in_pieces(html: str) -> list[str]:
 def _notes(exchange: Exchange, latest: bool) -> list[str]:
     answer = exchange.answer
     notes = [*(answer.started.notes if answer.started else ())]
-    notes += [note for visual in exchange.visuals if visual.pruning for note in warnings(visual)]
+    if not exchange.lacks_files:
+        notes += [note for visual in exchange.visuals if visual.pruning for note in warnings(visual)]
     return [
         *(show_note(note) for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
         exchange.grounded.note if answer.finish else "",  # while an answer streams, its last mark is always unfinished

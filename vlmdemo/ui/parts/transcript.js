@@ -3,11 +3,13 @@
 const find = (selector) => element.querySelector(selector);
 const numberOf = (item) => [...item.parentNode.children].indexOf(item);
 const [chat, scroller, list] = [".chat", ".scroller", ".exchanges"].map(find);
-const comparing = props.kind === "comparison";
-let shown = {};
+const comparing = constants.kind === "comparison";
+let shown = {}, acted = false;
 
 function act(action, at, text = "") {
-  trigger("act", { do: action, at, text, revision: shown.revision });
+  acted = true;
+  if (action === "new") trigger("renew");
+  else trigger("act", { do: action, at, text, revision: shown.revision });
   window.vlmdemo.refocus();
 }
 
@@ -22,6 +24,7 @@ function drawTurn(item, turn) {
   resize(item.querySelector(".cells"), turn.cells.length, "cell");
   turn.cells.forEach((parts, at) => {
     const cell = item.querySelector(".cells").children[at];
+    cell.classList.toggle("card", comparing);
     fill(cell.querySelector("header"), parts.head ?? "");
     fill(cell.querySelector(".tiles"), parts.tiles ?? "");
     Reply.render(cell.querySelector(".reply"), parts);
@@ -29,7 +32,7 @@ function drawTurn(item, turn) {
 }
 
 function render() {
-  const { id, revision, since, count, turns, busy, save, vote = "", secret = false } = props.value ?? {};
+  const { id, revision, since, count, turns, busy, save, undo, follow: follows, vote = "", secret = false } = props.value ?? {};
   if (!id) return;
   if (since && !(id === shown.id && [since, revision].includes(shown.revision))) {
     // This page has missed a change. Or the update is a late one for what it showed before, and is dropped.
@@ -41,6 +44,9 @@ function render() {
   const following = other || begins || (streams && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60);
   shown = { id, revision };
 
+  if (follows) trigger("redraw"); // another page asked for this answer
+  chat.dataset.item = id;
+  fill(find(".undo-note"), undo, "textContent");
   if (save) find("footer a").href = save;
   find("footer a").hidden = secret;
   chat.classList.remove("loading");
@@ -51,7 +57,8 @@ function render() {
   resize(list, count, "exchange");
   for (const [at, turn] of Object.entries(turns)) drawTurn(list.children[at], turn);
   fill(find(".vote"), vote);
-  for (const item of begins ? list.querySelectorAll(".editing") : []) edit(item, false);
+  for (const item of begins && acted ? list.querySelectorAll(".editing") : []) edit(item, false);
+  if (begins) acted = false;
   for (const button of element.querySelectorAll("footer button")) button.disabled = busy;
   if (comparing && begins) list.lastElementChild.scrollIntoView({ block: "nearest", behavior: "smooth" });
   else if (!comparing && following && count) requestAnimationFrame(() => follow(scroller, list.lastElementChild));
@@ -116,10 +123,9 @@ tab.addEventListener("abilities", showExamples);
 Reply.listen(element, (reply, request) =>
   trigger("show", { turn: numberOf(reply.closest(".exchange")), column: numberOf(reply.closest(".cell")), ...request }),
 );
-find(".welcome span").textContent = props.welcome;
-find(".welcome [data-open]").textContent = `open a saved ${props.kind}`;
-find(".examples").innerHTML = props.examples;
+find(".welcome span").textContent = constants.welcome;
+find(".welcome [data-open]").textContent = `open a saved ${constants.kind}`;
+find(".examples").innerHTML = constants.examples;
 showExamples();
-find(".blank > .cell").classList.toggle("card", comparing);
 watch("value", render);
 render();

@@ -4,13 +4,15 @@ from collections.abc import Callable, Iterable
 from html import escape
 from typing import Any
 
+from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.history.item import Item
-from vlmdemo.media import Clip, Media
+from vlmdemo.media import Clip, Media, MissingFile
 from vlmdemo.request import TASKS, Turn
 from vlmdemo.ui.parts.answer_view import view_of
 from vlmdemo.ui.parts.reply import reply
 from vlmdemo.ui.server.addresses import thumbnail, video_source
+from vlmdemo.units import plural
 
 Parts = dict[str, Any]
 
@@ -28,10 +30,11 @@ class Transcript:
         numbers = range(count) if turns is None else sorted(turn for turn in turns if 0 <= turn < count)
         return {
             "id": item.id,
-            "revision": item.revision,
-            "since": None if turns is None else since or item.revision,
+            "revision": item.state.revision,
+            "since": None if turns is None else since or item.state.revision,
             "count": count,
             "busy": busy,
+            "undo": "" if busy else _describe_undo(self.conversation),
             "turns": {str(turn): self.turn(turn, busy) for turn in numbers},
         }
 
@@ -65,8 +68,24 @@ def question(turn: Turn) -> dict[str, str]:
     }
 
 
+def _describe_undo(conversation: Conversation) -> str:
+    """Say what Undo would bring back, if it would do more than take back the last message."""
+    restored = conversation.next_restored
+    if restored is None:
+        return ""
+    if isinstance(restored, RemovedColumn):
+        return "Undo brings back the removed column."
+    tail = restored.tails[0]
+    if len(tail) == 1 and tail[0].question == conversation.questions[-1]:
+        return "Undo brings back the earlier answer."
+    return f"Undo brings back the {plural(len(tail), 'message')} that this edit replaced."
+
+
 def _attachment(media: Media) -> str:
-    name, small = escape(media.name), thumbnail(media)
+    name = escape(media.name)
+    if isinstance(media, MissingFile):
+        return f"<figure><p class='missing'>The file is missing</p><figcaption>{name}</figcaption></figure>"
+    small = thumbnail(media)
     if isinstance(media, Clip):
         clip = video_source(media)
         clip += "#t={},{}".format(*media.region.span) if media.region and media.region.span else ""

@@ -1,22 +1,22 @@
 """One browser under one login: whose history it sees, and the files that it has opened."""
 
 import hashlib
+import secrets
 import threading
 import time
 from copy import copy
 from pathlib import Path
 from typing import Any
 
-from gradio.context import LocalContext
-
 from vlmdemo.errors import UserError
 from vlmdemo.media import Media, Pages, TooManyPages, open_media
 from vlmdemo.settings import Settings
-from vlmdemo.ui.server.addresses import current_page
+from vlmdemo.ui.server.pages import current_page
+
+MACHINE_OWNER = ""  # the owner of the history of whoever started the server
 
 _MOST_KEPT = 1000
 _FAILURE_KEPT_S = 30  # so that a file that hangs its decoder does not do so again for each event
-_PROXIED = {"forwarded", "x-forwarded-for", "x-forwarded-host", "x-real-ip"}
 
 
 class Visitor:
@@ -54,16 +54,23 @@ class Visitor:
 
 
 class Visitors:
-    def __init__(self, settings: Settings) -> None:
-        self._on_loopback, self._kept = settings.on_loopback and settings.history, dict[str, Visitor]()
+    def __init__(self, secret: str = "", login_is_shared: bool = False) -> None:
+        """A browser that presents the `secret` gets the history of the machine's owner. Without one, none does."""
+        self.secret, self._login_is_shared = secret, login_is_shared
+        self._kept: dict[str, Visitor] = {}
 
     def current(self, token: str) -> Visitor:
-        """`token` is the browser's own secret. The login is read anew for each event, as a tab may outlive it."""
-        request, username = LocalContext.request.get(None), current_page().username
-        id = hashlib.sha256(repr((username, token)).encode(errors="replace")).hexdigest()
-        # On loopback every browser is this machine's user, unless a proxy brings others in.
-        local = self._on_loopback and not (request and _PROXIED & set(map(str.lower, request.headers)))
-        visitor = self._kept.setdefault(id, Visitor(id, username or ("" if local else id)))
+        """Return the visitor of the event that is being handled. A tab may outlive its login, so that is read anew."""
+        return self.get(token, current_page().username)
+
+    def get(self, token: str, username: str | None) -> Visitor:
+        """Return a browser's visitor. Its `token` is its own secret, then perhaps a dot and the owner's."""
+        own_secret, _, presented = token.partition(".")
+        id = hashlib.sha256(repr((username, own_secret)).encode(errors="replace")).hexdigest()
+        is_owner = self.secret and secrets.compare_digest(presented.encode(errors="replace"), self.secret.encode())
+        visitor = self._kept.setdefault(id, Visitor(id, username if username and not self._login_is_shared else id))
+        if is_owner and not username:
+            visitor.owner = MACHINE_OWNER  # for good, so that its tabs from before it had the secret follow
         visitor.seen = time.monotonic()
         return visitor
 

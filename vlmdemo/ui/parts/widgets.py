@@ -1,5 +1,6 @@
 """What the page's own components share."""
 
+import json
 from functools import partial
 from html import escape
 from pathlib import Path
@@ -12,12 +13,12 @@ UI = Path(__file__).parents[1]
 Values = dict[Any, Any]  # by component
 
 
-def widget(kind: str, /, value: Any = None, name: str | None = None, **props: Any) -> gr.HTML:
-    """A component with a fixed frame, `kind`.html, which `kind`.js fills in from its value."""
+def widget(kind: str, /, value: Any = None, name: str | None = None, **constants: Any) -> gr.HTML:
+    """Make a component with a fixed frame, `kind`.html, which `kind`.js fills in from its value and `constants`."""
     frame, script = (next(UI.glob(f"*/{kind}.{part}")).read_text(encoding="utf-8") for part in ("html", "js"))
-    return gr.HTML(
-        value, html_template=frame, js_on_load=script, elem_id=name or kind, apply_default_css=False, **props
-    )
+    # Not as Gradio's own props, which a component can lose when it is updated before its tab has been opened.
+    script = f"const constants = {json.dumps(constants)};\n{script}"
+    return gr.HTML(value, html_template=frame, js_on_load=script, elem_id=name or kind, apply_default_css=False)
 
 
 def styles() -> str:

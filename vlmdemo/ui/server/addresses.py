@@ -9,12 +9,10 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from functools import lru_cache, partial
 from hashlib import blake2b
 from typing import IO
 
-from gradio.context import LocalContext
 from PIL import Image
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
@@ -27,6 +25,7 @@ from vlmdemo.checkpoints.preprocessing import pixels_of
 from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
+from vlmdemo.ui.server.pages import Page, current_page
 from vlmdemo.views.markup import jpeg, png, shrunk
 
 SMALL, VIEW, FULL = 360, 1400, 10_000  # longest sides
@@ -38,27 +37,7 @@ _HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": 
 Query = Mapping[str, str]
 
 _key, _lock, _rebuilding = secrets.token_bytes(32), threading.Lock(), threading.Lock()
-
-
-@dataclass
-class _Page:
-    id: str
-    username: str | None
-    seen: float = 0.0
-
-
-_pages: dict[tuple[str, str | None], _Page] = {}
-_sources: dict[str, tuple[Callable[[int, Query], Response], _Page]] = {}  # least recently shown first
-
-
-def current_page() -> _Page:
-    """The one whose event is being handled. Asking for it keeps its addresses alive."""
-    request = LocalContext.request.get(None)
-    key = (request.session_hash or "", request.username) if request else ("", None)
-    with _lock:
-        page = _pages.setdefault(key, _Page(*key))
-        page.seen = time.monotonic()
-    return page
+_sources: dict[str, tuple[Callable[[int, Query], Response], Page]] = {}  # least recently shown first
 
 
 def source(media: Media, side: int) -> str:
@@ -124,8 +103,6 @@ def expire(seconds: float) -> None:
         old = [name for name, (_, page) in _sources.items() if page.seen < oldest]
         for name in old:
             del _sources[name]
-        for key in [key for key, page in _pages.items() if page.seen < oldest]:
-            del _pages[key]
     if old:
         _preview.cache_clear()
         _crops.cache_clear()

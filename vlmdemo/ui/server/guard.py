@@ -4,14 +4,13 @@ Gradio offers both: it downloads a file that is given as a URL, relays `/file=<U
 """
 
 import json
-import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 from starlette.concurrency import run_in_threadpool
+from starlette.datastructures import MutableHeaders
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import PlainTextResponse
@@ -38,6 +37,23 @@ class NeededRoutesOnly:
         if scope["type"] == "http" and found and not _NEEDED.fullmatch(route):
             respond = PlainTextResponse("This server does not offer that.", 403)
         await respond(scope, receive, send)
+
+
+class NoCachedPage:
+    """After a logout, Back must ask the server for the page, which then answers with the login form."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def sending(message: Message) -> None:
+            if message["type"] == "http.response.start":
+                headers = MutableHeaders(scope=message)
+                if headers.get("content-type", "").startswith("text/html"):
+                    headers["cache-control"] = "no-store"
+            await send(message)
+
+        await self._app(scope, receive, sending)
 
 
 class OwnUploadsOnly:
@@ -118,7 +134,7 @@ def _check(value: Any, uploads: Uploads, username: str | None) -> None:
             raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
         if not (uploaded or path.is_relative_to(FOLDER.resolve())) or "://" in value["path"]:
             raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
-        value.update(path=str(_as_named(path, value.get("orig_name"), uploads.folder)), url=None)
+        value.update(path=str(uploads.restore_name(path, value.get("orig_name"))), url=None)
     for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
         _check(each, uploads, username)
 
@@ -128,14 +144,3 @@ def _resolved(path: Any) -> Path:
         return Path(path).resolve()
     except (TypeError, ValueError, OSError):
         return Path()
-
-
-def _as_named(path: Path, name: object, folder: Path) -> Path:
-    """Gradio drops some characters from an upload's name, so the file gets a second name that has them."""
-    if isinstance(name, str) and path.parent.parent == folder and name == Path(name).name != path.name:
-        with suppress(OSError, ValueError):  # the file system may not take it
-            with suppress(FileExistsError):
-                os.link(path, path.with_name(name))
-            if path.with_name(name).is_file():
-                return path.with_name(name)
-    return path

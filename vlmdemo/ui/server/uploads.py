@@ -15,6 +15,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
+from vlmdemo.bundled import FOLDER
+
 _PREFIX, _LOCK = "vlmdemo-uploads-", "lock"
 _BROKEN_S = 300
 
@@ -46,6 +48,27 @@ class Uploads:
         """What nobody has claimed is an example, or is on a server with no login."""
         logins = self._logins.get(self._upload_of(path.resolve()) or path)
         return not logins or username in logins
+
+    def find(self, given: str, name: str, username: str | None) -> Path | None:
+        """Return the file at a path that a browser names, if that is an example or an upload which it may use."""
+        try:
+            path = Path(given).resolve()
+            is_allowed = path.is_relative_to(FOLDER.resolve()) or (
+                path.is_relative_to(self.folder) and self.allows(path, username)
+            )
+            return self.restore_name(path, name) if is_allowed and path.is_file() else None
+        except (OSError, ValueError):
+            return None
+
+    def restore_name(self, path: Path, name: object) -> Path:
+        """Give an upload a second name with the characters that Gradio dropped from it, and return that path."""
+        if isinstance(name, str) and path.parent.parent == self.folder and name == Path(name).name != path.name:
+            with suppress(OSError, ValueError):  # the file system may not take it
+                with suppress(FileExistsError):
+                    os.link(path, path.with_name(name))
+                if path.with_name(name).is_file():
+                    return path.with_name(name)
+        return path
 
     def place_for(self, owner: str, digest: str) -> Path:
         """For a file from the history, so that the page can use it as it does an upload."""

@@ -1,6 +1,5 @@
 // What the whole page shares.
 const shownTab = () => [...document.querySelectorAll("[role=tabpanel]")].find((tab) => tab.offsetParent);
-const pauses = {};
 
 window.vlmdemo = {
   stopping() {
@@ -15,36 +14,19 @@ window.vlmdemo = {
   showTab(id) {
     document.querySelector(`#tabs [role=tab][data-tab-id="${id}"]`).click();
   },
-
-  drafted(name, box, address) {
-    Place.keepDraft(address, box?.text ?? "");
-    // The server takes a draft on `blur`.
-    clearTimeout(pauses[name]);
-    pauses[name] = setTimeout(() => document.querySelector(`#${name} textarea`)?.dispatchEvent(new FocusEvent("blur")), 700);
-    return (box?.files ?? []).map((file) => file.path).join();
-  },
-  // Each attachment gets its name, and the server's picture of it.
-  preview(name) {
-    const previews = JSON.parse(document.querySelector(`#${name}-previews :is(input, textarea)`).value || "[]");
-    document.querySelectorAll(`#${name} .thumbnail-wrapper`).forEach((item, at) => {
-      const [title = "", picture] = previews[at] ?? [];
-      item.title = item.dataset.name = title;
-      item.toggleAttribute("data-drawn", Boolean(picture));
-      item.style.setProperty("--picture", picture ? `url("${new URL(picture, document.baseURI)}")` : "none");
-    });
-  },
-  // The message box less what was sent from it.
-  less(box, sent) {
-    const { text, files, name } = JSON.parse(sent);
-    const typed = document.querySelector(`#${name} textarea`).value;
-    return { text: typed.startsWith(text) ? typed.slice(text.length) : typed, files: box.files.slice(files) };
-  },
 };
 
-// A restored draft's files are drawn whenever their tab is first opened.
-addEventListener("animationstart", ({ animationName, target }) => {
-  if (animationName === "attached") window.vlmdemo.preview(target.closest(".message-box").id);
-});
+// A saved conversation opens, also when it is chosen with the paper clip.
+addEventListener("change", (event) => {
+  const { target } = event;
+  if (!target.closest?.(".message-box") || !target.files?.[0]?.name.endsWith(".vlmdemo")) return;
+  event.stopPropagation();
+  const [opener, chosen] = [document.querySelector("#opener input"), new DataTransfer()];
+  chosen.items.add(target.files[0]);
+  target.value = "";
+  opener.files = chosen.files;
+  opener.dispatchEvent(new Event("change", { bubbles: true }));
+}, true);
 
 // Gradio reports typing on `keypress`, which pasting and Backspace do not fire.
 addEventListener("input", ({ target }) => {

@@ -13,38 +13,65 @@ const Place = (() => {
     history[push ? "pushState" : "replaceState"]({ vlmdemo: place }, "", url);
   }
 
+  // The address that the server prints has the owner's secret. It is kept for this origin alone, which a cookie is not.
+  const secret = new URL(location).searchParams.get("token");
+  if (secret) {
+    attempt(() => (localStorage["vlmdemo-secret"] = secret));
+    const url = new URL(location);
+    url.searchParams.delete("token");
+    history.replaceState(history.state, "", url);
+  }
+
   function token() {
-    const fresh = [...crypto.getRandomValues(new Uint8Array(24))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
-    return attempt(() => (localStorage["vlmdemo-token"] ??= here().token ?? fresh)) ?? here().token ?? fresh;
+    const fresh = here().token ?? Session.randomHex(24);
+    const own = attempt(() => (localStorage["vlmdemo-token"] ??= fresh)) ?? fresh;
+    return [own, secret ?? attempt(() => localStorage["vlmdemo-secret"])].filter(Boolean).join(".");
   }
 
   addEventListener("click", ({ target }) => {
     const tab = target.closest?.("#tabs [data-tab-id]")?.dataset.tabId;
     if (tab) go({ ...here(), tab });
-    if (target.matches?.("[data-log-out]")) attempt(() => sessionStorage.removeItem("vlmdemo-drafts"));
   }, true);
   // A page that the browser kept whole would show one login's chat to the next.
   addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
-  const drafts = () => attempt(() => JSON.parse(sessionStorage["vlmdemo-drafts"])) ?? {};
+  const addresses = {}; // by kind
   return {
+    addresses,
     wanted() {
       const { ids, tab } = here();
-      return JSON.stringify({ token: token(), ids, tab, open: new URL(location).searchParams.get("open"), drafts: drafts(), asked: Date.now() });
+      const open = new URL(location).searchParams.get("open");
+      return JSON.stringify({ token: token(), ids, tab, open, addresses: Session.read("vlmdemo-addresses"), brings_secret: Boolean(secret && !addresses.chat), asked: Date.now() });
     },
-    moved(address) {
-      if (!address) return;
-      const [{ kind, id, listed, push, token }, place] = [JSON.parse(address), here()];
+    moved(text) {
+      if (!text) return;
+      const [address, place] = [JSON.parse(text), here()];
+      const { kind, id, listed, push, token, login } = address;
       const opened = push || (id === bookmarked && !place.ids[kind]);
-      const moved = { token, tab: opened ? kind : place.tab, ids: { ...place.ids, [kind]: id }, listed: { ...place.listed, [kind]: listed } };
+      const moved = { token: token.split(".")[0], tab: opened ? kind : place.tab, ids: { ...place.ids, [kind]: id }, listed: { ...place.listed, [kind]: listed } };
       if (push && !place.tab) go({ ...place, tab: "chat" });
       go(moved, push && (id !== place.ids[kind] || kind !== (place.tab ?? "chat")));
       if (listed) document.querySelector("[data-history]").hidden = false;
+      if (login) document.querySelector("[data-login]").textContent = login;
+      addresses[kind] = { ...address, drafts: undefined };
+      Session.write("vlmdemo-addresses", addresses);
+      if (kind !== "batch") Drafts.open(address);
     },
-    // The server hears of a draft only after a pause in typing.
-    keepDraft(address, text) {
-      const { kind, id, visitor } = JSON.parse(address || "{}");
-      if (id) attempt(() => (sessionStorage["vlmdemo-drafts"] = JSON.stringify({ ...drafts(), [kind]: { id, visitor, text } })));
+    // A draft is enough to put a conversation into the history.
+    markListed(kind, listed) {
+      const place = here();
+      if (place.ids[kind] === addresses[kind].id && place.listed[kind] !== listed) go({ ...place, listed: { ...place.listed, [kind]: listed } });
+      if (listed) document.querySelector("[data-history]").hidden = false;
+    },
+    // An event's inputs, with the draft and the model that the tab shows put into the address, which is the first.
+    stamp([text, ...others]) {
+      if (!text) return [text, ...others.map((value) => (value?.files ? null : value))];
+      const address = { ...JSON.parse(text), drafts: undefined };
+      const box = others.find((value) => value?.files);
+      if (box) Drafts.attach(address.kind, box.files);
+      if (address.kind !== "batch" && addresses[address.kind]?.id === address.id) address.draft = Drafts.current(address.kind);
+      if (address.kind === "chat") address.model = document.querySelector("#selector .name")?.dataset.model;
+      return [JSON.stringify(address), ...others.map((value) => (value === box ? null : value))];
     },
   };
 })();

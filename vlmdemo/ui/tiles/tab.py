@@ -78,7 +78,8 @@ class TilesTab:
         """Whatever is new in the chat comes first."""
         if not choices.inputs:
             choices.add([item for name in _EXAMPLES for item in open_media(FOLDER / name, self._settings)])
-        choices.add(list(dict.fromkeys([*call.visitor.opened(), *reversed(call.item.conversation.media)])))
+        sent = [media for media in reversed(call.item.conversation.media) if media.path.exists()]
+        choices.add(list(dict.fromkeys([*call.visitor.opened(), *sent])))
 
     def _open(self, call: Call, choices: _Choices, values: Values) -> None:
         errors = []
@@ -126,7 +127,7 @@ class TilesTab:
     def _column(self, family: str, choices: _Choices, call: Call) -> tuple[Checkpoint, str]:
         """The family's checkpoint, and the select that chooses it."""
         known = self._picker.of_family(family, call.visitor)
-        wanted = choices.models.get(family), call.item.conversation.columns[0].model, *ONE_OF_EACH_FAMILY
+        wanted = choices.models.get(family), call.view.model, *ONE_OF_EACH_FAMILY
         model = next(each for each in wanted if each in known)
         return resolve(model), choice(family, f"{family} model", {each: short_name(each) for each in known}, model)
 

@@ -5,6 +5,7 @@ class RegionPicker {
   static FRAME = `
     <div class="region" role="group" aria-label="Region" hidden>
       <div class="span"><input type="range" min="0" step="0.01" aria-label="From"><input type="range" min="0" step="0.01" aria-label="To"></div>
+      <div class="times"><label>From <input type="number" min="0" step="any" aria-label="Start in seconds"></label><label>to <input type="number" min="0" step="any" aria-label="End in seconds"> s</label></div>
       <output></output>
       <button type="button" data-region="view">Take what is in view</button>
       <button type="button" data-region="cancel">Cancel</button>
@@ -18,11 +19,12 @@ class RegionPicker {
   #fetching = false;
 
   constructor(viewer, element) {
-    Object.assign(this, { viewer, element, ends: [...element.querySelectorAll("input")] });
+    Object.assign(this, { viewer, element, ends: [...element.querySelectorAll(".span input")], times: [...element.querySelectorAll(".times input")] });
     const actions = { view: () => this.#choose({ box: viewer.inView }), cancel: () => this.cancel(), ask: () => this.ask() };
     element.onclick = ({ target }) => actions[target.dataset.region]?.();
-    element.onkeydown = (event) => event.key === "Escape" && this.cancel();
+    element.addEventListener("keydown", (event) => event.key === "Escape" && this.cancel());
     this.ends.forEach((end, at) => (end.oninput = () => this.#slide(at)));
+    this.times.forEach((field, at) => (field.onchange = () => this.#type(at)));
   }
 
   // With the box that there is reason to begin with.
@@ -107,10 +109,11 @@ class RegionPicker {
     if (part("output").textContent !== text) part("output").textContent = text;
     part("[data-region=view]").hidden = !viewer.zoomed || String(box) === String(viewer.inView);
     Object.assign(part("[data-region=ask]"), { disabled: !(box || span), textContent: movable ? "Look here" : "Ask about this" });
-    part(".span").hidden = !frames;
+    part(".span").hidden = part(".times").hidden = !frames;
     this.ends.forEach((end, at) => {
       const time = span?.[at] ?? at * (duration ?? 0);
       Object.assign(end, { max: duration ?? 0, value: time, ariaValueText: `${time.toFixed(2)} seconds` });
+      if (this.times[at] !== document.activeElement) this.times[at].value = Number(time.toFixed(2));
       part(".span").style.setProperty(at ? "--to" : "--from", `${(100 * time) / duration}%`);
     });
   }
@@ -125,6 +128,12 @@ class RegionPicker {
     span[moved] = Number((moved ? Math.max(span[1], span[0] + least) : Math.min(span[0], span[1] - least)).toFixed(2));
     this.#choose({ span: span[0] > 0 || span[1] < duration - 0.01 ? span : null });
     this.viewer.share({ time: span[moved] });
+  }
+
+  #type(at) {
+    if (this.times[at].value) this.ends[at].value = this.times[at].value;
+    this.#slide(at);
+    this.times[at].value = Number((this.choice.span?.[at] ?? at * this.viewer.scene.duration).toFixed(2));
   }
 
   #middle() {
@@ -153,8 +162,9 @@ class RegionPicker {
     const [{ choice, viewer }, { plan }] = [this, this.viewer.scene];
     if (this.#fetching || !plan) return;
     this.#fetching = true;
-    const reply = await fetch(`${plan}?${new URLSearchParams({ region: choice.box ?? "", span: choice.span ?? "" })}`).catch(() => null);
-    const planned = reply?.ok ? await reply.json() : { cost: (await reply?.text()) ?? "The server does not answer." };
+    const planned = await fetch(`${plan}?${new URLSearchParams({ region: choice.box ?? "", span: choice.span ?? "" })}`, { signal: AbortSignal.timeout?.(20_000) })
+      .then(async (reply) => (reply.ok ? reply.json() : { cost: await reply.text() }))
+      .catch(() => ({ cost: "The server does not answer." }));
     this.#fetching = false;
     if (!(this.choice?.box || this.choice?.span)) return;
     this.planned = planned;

@@ -1,0 +1,63 @@
+"""The server's side of a draft: finding its files, keeping a copy of it, and making a question of it."""
+
+from pathlib import Path
+
+from vlmdemo.chat.questions import with_text
+from vlmdemo.engine.checks import check_message
+from vlmdemo.errors import UserError
+from vlmdemo.history.draft import Attachment, Draft
+from vlmdemo.history.history import History
+from vlmdemo.history.item import Item
+from vlmdemo.media import Media, cut, parse_pages, parse_region, show_pages
+from vlmdemo.request import Turn
+from vlmdemo.settings import Settings
+from vlmdemo.ui.parts.address import DraftCopy
+from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.server.uploads import Uploads
+
+
+def locate_files(copy: DraftCopy, item: Item, uploads: Uploads, username: str | None) -> Draft:
+    """Return the draft with the path of each file. After a restart or a long pause, that is the history's copy."""
+    stored = {each.key: each.path for draft in item.state.drafts.values() for each in draft.attachments if each.path}
+    attachments = []
+    for attachment in copy.attachments:
+        path: Path | None = uploads.find(attachment.key, attachment.name, username) or stored.get(attachment.key)
+        attachments.append(attachment.model_copy(update={"path": path if path and path.exists() else None}))
+    return Draft(id=copy.id, version=copy.version, text=copy.text, attachments=attachments)
+
+
+def store_draft(history: History, item: Item, draft: Draft, absorbed: list[str]) -> None:
+    """Keep a copy of a draft, unless a later version of it is there already."""
+    with history.noting(item):
+        known = item.state.drafts.get(draft.id)
+        if known is None or known.version < draft.version:
+            item.keep_draft(draft)
+        drop_drafts(item, absorbed)
+
+
+def drop_drafts(item: Item, ids: list[str]) -> None:
+    item.state.drafts = {id: draft for id, draft in item.state.drafts.items() if id not in ids}
+
+
+def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings) -> list[Media]:
+    """Return what would be sent of a file: its regions if it has any, or else the pages that were chosen."""
+    if attachment.path is None:
+        raise UserError(f"{attachment.name} is no longer on the server. Attach it again.")
+    if not attachment.regions:
+        return visitor.open(attachment.path, settings, parse_pages(attachment.pages))
+    regions = {region.page: parse_region(region.box, region.span) for region in attachment.regions}
+    pages = parse_pages(show_pages(page for page in regions if page))
+    opened = visitor.open(attachment.path, settings, pages)
+    return [cut(media, regions[media.page]) for media in opened if media.page in regions]
+
+
+def make_question(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:
+    count = len(draft.attachments)
+    check_message(draft.text, count, settings)
+    media: list[Media] = []
+    for number, attachment in enumerate(draft.attachments, 1):
+        try:
+            media += open_attachment(attachment, visitor, settings)
+        except UserError as error:
+            raise UserError(f"{error} To send without it, remove attachment {number} of {count}.") from error
+    return with_text(Turn("user", "", tuple(media), task or None), draft.text, settings)
