@@ -9,7 +9,7 @@ from transformers import PreTrainedTokenizerFast
 
 from vlmdemo.engine.local.mask import Mask
 
-WORDS = ['",', '"}', '"]', '"},', '"\n', '%"', '%",', ' "', ' "",', "},", " Ltd"]
+WORDS = ['",', '"}', '"]', '"},', '"\n', '%"', '%",', ' "', ' "",', "},"]
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
 
 
@@ -18,7 +18,8 @@ def tokenizer():
     """Single bytes, and tokens that join a closing quote to what follows it, as every real vocabulary has."""
     byte_level = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     spellings = [*sorted(byte_level.alphabet()), *(byte_level.pre_tokenize_str(word)[0][0] for word in WORDS)]
-    backend = Tokenizer(models.BPE({spelling: number for number, spelling in enumerate(spellings)}, []))
+    ids = {spelling: number for number, spelling in enumerate(spellings)}
+    backend = Tokenizer(models.BPE(ids, merges=[("Ġ", '"')]))
     backend.pre_tokenizer, backend.decoder = byte_level, decoders.ByteLevel()
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>")
 
@@ -78,3 +79,11 @@ def test_a_value_that_the_model_has_not_ended_goes_on(tokenizer, schema, written
 
 def test_the_ways_to_end_a_value_count_together(tokenizer):
     assert next_text(tokenizer, object_of(a=TEXT), '{"a": "31.00', "0", '",', '"\n') == '"'
+
+
+@pytest.mark.parametrize(
+    ("shape", "chosen"),
+    [(TEXT, ' "'), ({"type": ["string", "null"]}, ' "'), (NUMBER, " "), ({"type": ["string", "number"]}, " ")],
+)
+def test_a_model_that_begins_a_number_where_only_text_fits_opens_the_string(tokenizer, shape, chosen):
+    assert next_text(tokenizer, object_of(a=shape), '{"a":', " ") == chosen

@@ -10,18 +10,20 @@ from llguidance import LLMatcher, LLTokenizer, hf
 from torch import Tensor
 
 from vlmdemo.answer import CLOSE_REASONING, OPEN_REASONING
-from vlmdemo.engine.local.endings import Endings, find_endings
+from vlmdemo.engine.local.stand_ins import StandIns, find_endings
 from vlmdemo.errors import Unable, UserError, first_line
 from vlmdemo.fields import grammar_of
 
 _NOT_PLAIN = re.compile(r'["\\\x00-\x1f]')  # what ends a JSON string, or must be escaped in one
+_NUMBER_STARTS = [character.encode() for character in "-0123456789"]
 
 
 class _Vocabulary(NamedTuple):
     guidance: LLTokenizer
     spellings: list[bytes]  # of each token; empty for a special one
-    string_endings: Endings
-    number_endings: Endings
+    ids: dict[bytes, int]
+    string_endings: StandIns
+    number_endings: StandIns
 
 
 class Mask:
@@ -36,6 +38,7 @@ class Mask:
         self._in_string = self._in_escape = self._in_number = False
         self._reasoning: list[int] | None = [] if reasoning else None  # its last tokens, while it lasts
         self._opener = tokenizer.encode(OPEN_REASONING, add_special_tokens=False)[0] if may_reason else None
+        self._stand_ins = self._vocabulary.string_endings
         self._allowed = self._next()
 
     def __call__(self, logits: Tensor) -> Tensor:
@@ -43,8 +46,7 @@ class Mask:
             return logits.index_fill(0, torch.tensor(self._stops, device=logits.device), -torch.inf)
         # A model's head may be wider or narrower than its tokenizer.
         allowed = torch.nn.functional.pad(self._allowed, (0, len(logits) - len(self._allowed)))
-        endings = self._vocabulary.number_endings if self._in_number else self._vocabulary.string_endings
-        return endings.redirect(logits, allowed).masked_fill(allowed.to(logits.device) == 0, -torch.inf)
+        return self._stand_ins.redirect(logits, allowed).masked_fill(allowed.to(logits.device) == 0, -torch.inf)
 
     def refused_text(self, token: int) -> str:
         """Return the token's text if it would only lengthen the current string and yet is ruled out, else nothing."""
@@ -83,7 +85,24 @@ class Mask:
             raise UserError(f"The answer cannot be held to the schema ({cause}). Make the schema simpler.")
         if self._opener is not None:
             allowed[self._opener] = 1
+        self._stand_ins = self._vocabulary.number_endings if self._in_number else self._vocabulary.string_endings
+        if not self._in_string:
+            self._rule_out_lone_space(allowed)
         return allowed
+
+    def _rule_out_lone_space(self, allowed: Tensor) -> None:
+        """Where a string may come and no number, make a space on its own open the string.
+
+        A model writes that space before a number. Denied its digits, it would open the string with a stray `",`.
+        """
+        ids = self._vocabulary.ids
+        space, opening_quote = ids.get(b" "), ids.get(b' "')
+        if space is None or opening_quote is None or not (allowed[space] and allowed[opening_quote]):
+            return
+        number_starts = (ids[start] for start in _NUMBER_STARTS if start in ids)
+        if not any(self._matcher.validate_tokens([space, start]) == 2 for start in number_starts):
+            allowed[space] = 0
+            self._stand_ins = StandIns({space: [opening_quote]})
 
 
 @lru_cache(maxsize=4)
@@ -96,4 +115,6 @@ def _read_vocabulary(tokenizer: Any, stops: tuple[int, ...]) -> _Vocabulary:
         b"" if guidance.is_special_token(token) else guidance.decode_bytes([token])
         for token in range(guidance.vocab_size)
     ]
-    return _Vocabulary(guidance, spellings, *find_endings(spellings))
+    # Where a vocabulary spells a byte twice, the later token is the ordinary one and the earlier a fallback.
+    ids = {spelling: token for token, spelling in enumerate(spellings) if spelling}
+    return _Vocabulary(guidance, spellings, ids, *find_endings(ids))
