@@ -10,6 +10,7 @@ from collections import deque
 from contextlib import contextmanager, suppress
 from functools import cache
 from importlib import import_module
+from itertools import groupby
 from re import _parser
 from typing import NamedTuple
 
@@ -160,7 +161,7 @@ def _pattern_text(node, names):
     return "a"
 
 
-def recipes_for(pattern, samples=12, most=250):
+def recipes_for(pattern, samples=12, most=400):
     """Return seeded recipes of a start, a piece to repeat and an end, cut from texts that the pattern would match."""
     draws, recipes = random.Random(0), {}
     parsed = _parser.parse(pattern.pattern, pattern.flags)
@@ -171,16 +172,22 @@ def recipes_for(pattern, samples=12, most=250):
             some = "".join(pieces[at : at + draws.randint(2, 5)])
             # One repeated part, a few, and all so far, which makes a search begin again and again.
             for before, piece in ((start, first), (start, some), ("", start + first)):
-                recipes |= dict.fromkeys((before, piece, end) for end in ("\0!", "x\n\n!") if piece)
+                recipes |= dict.fromkeys((before, piece, end) for end in ("\0!", "x\n\n!", pieces[0]) if piece)
     return draws.sample(list(recipes), min(len(recipes), most))
 
 
 def _sample(parsed, draws):
     """Yield the pieces of a random text that fits a parsed pattern, whatever its lookarounds ask."""
-    for operation, argument in parsed:
+    for is_literal, parts in groupby(parsed, lambda part: str(part[0]) == "LITERAL"):
+        if is_literal:
+            yield "".join(chr(code) for _, code in parts)  # A word is repeated whole.
+        else:
+            yield from _sample_parts(parts, draws)
+
+
+def _sample_parts(parts, draws):
+    for operation, argument in parts:
         match str(operation):
-            case "LITERAL":
-                yield chr(argument)
             case "ANY" | "NOT_LITERAL":
                 yield _character([each for each in _CHARACTERS if ord(each) != argument], draws)
             case "IN":

@@ -46,10 +46,14 @@ def _ids_of(exchange: Exchange) -> set[str]:
     """Return the name under which the model was chosen, and all that a listed name stands for."""
     if exchange.request is None:
         return set()
-    ids = {exchange.request.model, exchange.answer.started and exchange.answer.started.source}
+    ids = {exchange.request.model}
+    if exchange.answer.started and exchange.answer.started.source:
+        ids.add(exchange.answer.started.source)
     if entry := entry_of(exchange.request.model):
-        ids |= {entry.id, entry.server and entry.server.served_as}
-    return {each for each in ids if each}
+        ids.add(entry.id)
+        if entry.server:
+            ids.add(entry.server.served_as)
+    return ids
 
 
 def _names_in(model_id: str) -> set[str]:
