@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadgroup
 
-.PHONY: run test test-all lint deploy
+.PHONY: run test test-all lint lint-js deploy
 
 run: .venv/.run
 	$(BIN)/vlmdemo serve $(ARGS)
@@ -19,6 +19,9 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+lint-js: node_modules/.installed
+	node_modules/.bin/eslint vlmdemo
+
 deploy: .venv/.run
 	$(BIN)/python scripts/deploy.py --space '$(SPACE)' $(if $(HARDWARE),--hardware '$(HARDWARE)') \
 		$(if $(SETTINGS),--settings '$(SETTINGS)') $(if $(DRY_RUN),--dry-run '$(DRY_RUN)')
@@ -34,3 +37,7 @@ $(BIN)/pip:
 .venv/.dev: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install -e '.[test,lint,decord]'
 	@touch $@ .venv/.run
+
+node_modules/.installed: package.json
+	npm install --no-package-lock --no-audit --no-fund
+	@touch $@
