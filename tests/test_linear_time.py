@@ -29,11 +29,7 @@ from vlmdemo.scoring.judge import Context, judge
 from vlmdemo.views.markdown import markdown
 from vlmdemo.views.markup import prose
 
-EXEMPT = {
-    "vlmdemo/ui/server/manual.py": "its patterns see only the manual",
-    "vlmdemo/engine/repetition.py": "its one quadratic pattern sees at most 4,000 bytes",
-    "vlmdemo/ui/compare/blind.py": "its pattern for left-over markup is still quadratic",
-}
+EXEMPT = {"vlmdemo/ui/server/manual.py"}  # Its patterns see only the manual.
 PATHS = [path for path, tree in sources().items() if pattern_calls(tree) and path not in EXEMPT]
 
 

@@ -1,14 +1,16 @@
 """A file or a page that is missing stops the question."""
 
 import json
+import shlex
 
 import pytest
 from PIL import Image
 
 import vlmdemo
 from tests.scripted_engine import QWEN, ScriptedEngine
-from tests.support import CAT
+from tests.support import CAT, conversation_of, talk
 from vlmdemo.chat.questions import make_question
+from vlmdemo.chat.record import command
 from vlmdemo.cli import main
 from vlmdemo.errors import UserError
 from vlmdemo.media import shared_page_range
@@ -97,6 +99,17 @@ def test_ask_names_all_that_is_missing_and_asks_no_model(folder, monkeypatch, ca
     lines = map(json.loads, capsys.readouterr().out.splitlines())
     for line, error in zip(lines, errors, strict=True):
         assert line["error"].startswith(error)
+
+
+@pytest.mark.parametrize("pages", ["", "1", "2-"])
+def test_an_answers_command_sends_the_same_pages(folder, monkeypatch, pages):
+    engine = ScriptedEngine()
+    question = make_question("What?", [folder / "two.pdf", folder / "three.pdf"], Settings(), pages)
+    (thread,) = talk(conversation_of(QWEN), engine, question).threads
+    monkeypatch.setattr("vlmdemo.cli.ask._engine", lambda settings: engine)
+    monkeypatch.chdir(folder)
+    assert main(shlex.split(command(thread))[1:]) == 0
+    assert engine.requests[1].media == engine.requests[0].media
 
 
 def test_inspect_in_python_names_a_missing_page(folder):

@@ -1,5 +1,6 @@
 """What Copy puts on the clipboard for a table's cell. The script runs in Node, on a stand-in for the page."""
 
+import csv
 import json
 import subprocess
 from pathlib import Path
@@ -8,6 +9,7 @@ import playwright
 import pytest
 
 from tests.support import ROOT
+from vlmdemo.batches.csv_table import csv_table
 
 NODE = Path(playwright.__file__).parent / "driver" / "node"  # Playwright brings its own
 AMOUNTS = [
@@ -65,3 +67,10 @@ def test_a_signed_amount_is_copied_as_it_is():
 @pytest.mark.parametrize("space", ["", " "])
 def test_a_formula_is_copied_as_text(space):
     assert copied([space + each for each in FORMULAS]) == [f"'{space}{each}" for each in FORMULAS]
+
+
+def test_the_results_csv_has_the_cells_that_copy_gives():
+    cells = [*AMOUNTS, *FORMULAS]
+    written = csv_table([{"text": each} for each in cells], ["text"]).decode("utf-8-sig")
+    _, *rows = csv.reader(written.splitlines())
+    assert [text for (text,) in rows] == copied(cells)

@@ -2,6 +2,7 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,6 +13,11 @@ HEADINGS = (
     *("file", "page", "prompt", "column", "text", "error", "expected", "exact", "contains", "anls", "seconds"),
     *("first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "finish", "model", "revision", "precision"),
     *("budget", "seed", "command", "asked_region", "correct", "given", "rule", "graded", "note", "cost", "incomplete"),
+)
+_CURRENCY = "[$¢-¥\u0e3f\u20a0-\u20c0]"
+# A sign, alone or before one number and its currency. `views/static/copy.js` has the same rule.
+_AMOUNT = re.compile(
+    rf"[+-] ?(?:(?:{_CURRENCY} ?|[A-Z]{{1,3}}\$? )?[.,]?[0-9][0-9.,' ]*(?:%|{_CURRENCY}|[A-Za-z]{{1,3}})?)?"
 )
 
 
@@ -35,4 +41,4 @@ def _inert(value: Any) -> Any:
     """A spreadsheet would run text that begins like a formula."""
     value = " | ".join(value) if isinstance(value, list) else value
     formula = isinstance(value, str) and value.lstrip().startswith((*"=+-@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
-    return f"'{value}" if formula else value
+    return f"'{value}" if formula and not _AMOUNT.fullmatch(value.strip()) else value

@@ -8,7 +8,7 @@ from typing import Any
 from vlmdemo.answer import Answer, Started
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extracted import extract, extraction_of
-from vlmdemo.media import Media, show_pages
+from vlmdemo.media import Media, shared_page_range
 from vlmdemo.request import reworded
 from vlmdemo.units import plural
 
@@ -151,7 +151,10 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     names = list(dict.fromkeys(item.path.name for item in media))
     if len(names) != len({item.path for item in media}):
         return None
-    if pages := show_pages(page for item in media if (page := item.page)):
+    pages = shared_page_range(media)
+    if pages is None:
+        return None
+    if pages:
         flags.append(f"--pages={pages}")
     if len(regions := {item.region for item in media}) > 1:
         return None

@@ -21,7 +21,7 @@ _CHECK_EVERY = 8  # tokens
 
 _ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")  # a model that loops in a numbered list goes on counting
 _WORDS = re.compile(r"[^\W\d_]|\ufffd")  # bytes that make no character are no filler either
-_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&.*\\\\")  # in Markdown, TSV, HTML or LaTeX
+_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # in Markdown, TSV, HTML or LaTeX
 _JSON_ITEMS = re.compile(r'["}\]]\s*,\s*["{\[]')
 _COORDINATES = re.compile(r"\[\s*[\d.]+\s*,\s*\d")  # no two things are in one place, so equal boxes are a loop
 

@@ -16,7 +16,9 @@ from vlmdemo.ui.parts.viewers import viewer
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markdown import markdown
 
-_LEFT_OVER = re.compile(r"</?(?:point|track|polygon|collection|think|hint|\|)[^>]*(?:>|\Z)|\{[^{}]*_2d[^{}]*(?:\}|\Z)")
+_LEFT_OVER = re.compile(
+    r"</?(?:point|track|polygon|collection|think|hint|\|)[^>]*(?:>|\Z)|\{(?=[^{}]*_2d)[^{}]*+(?:\}|\Z)"
+)
 
 
 def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str]:
