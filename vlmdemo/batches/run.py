@@ -30,6 +30,7 @@ from vlmdemo.batches.sources import with_pictures
 from vlmdemo.chat.column import Column, by_model
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, command
+from vlmdemo.checkpoints import Checkpoint, find_nearby
 from vlmdemo.engine.background import in_order, merge_streams
 from vlmdemo.engine.engine import Engine
 from vlmdemo.errors import Unable, UserError
@@ -125,13 +126,21 @@ class Batch:
                     draft.write_bytes(content)
         self._warn_of_answers(lines)
         about = About(self.total, self._command(), self.notes, self._warnings)
-        checkpoints = {maker.checkpoint.id: maker.checkpoint for maker in self._makers.values() if maker.checkpoint}
         with (
             outputs.writing(results.REPORT) as draft,
             draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
         ):
-            write_report(file, done, self.standings, about, checkpoints.get)
+            write_report(file, done, self.standings, about, self._find_checkpoints().get)
         self.notes = [*self.notes, *self._warnings, *outputs.notes]
+
+    def _find_checkpoints(self) -> dict[str, Checkpoint]:
+        """Return the columns' checkpoints by id. One that the run had to download now has its own settings."""
+        checkpoints = {}
+        for maker in self._makers.values():
+            if checkpoint := maker.checkpoint:
+                was_here = checkpoint.folder or checkpoint.server
+                checkpoints[checkpoint.id] = checkpoint if was_here else find_nearby(checkpoint.id) or checkpoint
+        return checkpoints
 
     def _warn_of_answers(self, lines: Sequence[Line]) -> None:
         if incomplete := sum(map(is_incomplete, lines)):

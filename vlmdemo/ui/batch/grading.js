@@ -18,7 +18,8 @@ let missed = []; // news for a frame that was still loading
 
 function readStorage() {
   try {
-    return JSON.parse(sessionStorage[STORAGE]);
+    const error = "The page was reloaded before the server confirmed it. This page keeps trying.";
+    return JSON.parse(sessionStorage[STORAGE]).map((grade) => ({ ...grade, error }));
   } catch {
     return [];
   }
