@@ -1,12 +1,15 @@
 """Tables as people and spreadsheets save them."""
 
 import json
+import re
 from datetime import date, time
 from pathlib import Path
 
 import openpyxl
 import pytest
 
+from tests.patterns import find_slow_text, recipes_for
+from vlmdemo.batches import workbooks
 from vlmdemo.batches.finding import among
 from vlmdemo.batches.questions import Asking
 from vlmdemo.batches.sources import of_source
@@ -151,3 +154,9 @@ def test_a_folder_is_read_without_its_litter_and_its_results(read, tmp_path):
         (tmp_path / name).touch()
     asked = [(each.file, each.prompt) for each in of_source(tmp_path, Asking(["A", "B"]), tmp_path / "out").questions]
     assert asked == [(name, prompt) for name in ("b.png", "scans/größe.png") for prompt in "AB"]
+
+
+@pytest.mark.parametrize("name", ["_BLANK_CELLS", "_BLANK_ROW", "_FILLED_ROW", "_MERGED", "_LINK"])
+def test_the_patterns_that_are_made_for_each_sheet_take_linear_time(name):
+    pattern = re.compile(getattr(workbooks, name).replace("~", ""))
+    assert find_slow_text(pattern.findall, recipes_for(pattern), [(1000, None), (200_000, 4)], seconds=2) is None

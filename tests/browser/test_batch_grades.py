@@ -1,5 +1,7 @@
 """A grade in the page is stored, or is shown as not stored. A file that is removed can be brought back."""
 
+import zipfile
+
 import pytest
 from playwright.sync_api import expect
 
@@ -7,7 +9,9 @@ from tests.browser.scripted import SLOWLY
 from tests.browser.test_history import pictures
 from tests.browser.test_verdict import start
 from tests.serving import SLOW_MS
-from tests.support import CAT, COFFEE
+from tests.support import CAT, COFFEE, DATA
+from vlmdemo.batches.grading import export
+from vlmdemo.batches.results import Results
 
 pytestmark = pytest.mark.browser
 
@@ -35,10 +39,11 @@ def reload(me):
     expect(me.page.locator("#batch-outcome iframe")).to_be_visible(timeout=SLOW_MS)
 
 
-def test_a_grade_that_never_arrives_is_shown_as_not_saved_and_is_sent_again(me, report):
-    def lose_grades(route):
-        route.fulfill(json={"event_id": "lost"}) if '"right"' in route.request.post_data else route.fallback()
+def lose_grades(route):
+    route.fulfill(json={"event_id": "lost"}) if '"right"' in route.request.post_data else route.fallback()
 
+
+def test_a_grade_that_never_arrives_is_shown_as_not_saved_and_is_sent_again(me, report):
     me.page.route("**/queue/join*", lose_grades)
     me.page.keyboard.press("r")
     expect(cell(report, 0)).to_contain_text("Not saved: Right.")
@@ -60,15 +65,17 @@ def test_a_grade_given_offline_is_stored_once_the_network_is_back(me, report):
 
 
 def test_a_grade_waits_for_another_tabs_rerun(me, report, visit, script, tmp_path):
+    me.page.route("**/queue/join*", lose_grades)  # until the rerun has begun
+    me.page.keyboard.press("w")
     other = visit(me.page.url)
-    other.page.locator("#batch-files input[type=file]").set_input_files(pictures(tmp_path, 12))
-    expect(other.page.locator("#batch-list")).to_contain_text("14 files")
+    other.page.locator("#batch-files input[type=file]").set_input_files(pictures(tmp_path, 40))
+    expect(other.page.locator("#batch-list")).to_contain_text("42 files")
     script.write_text("x" + SLOWLY)
     other.press("Run the batch")
-    expect(other.page.locator("#batch-outcome")).to_contain_text("of 28 done")
-    cell(report, 0).get_by_role("button", name="Wrong").click()
-    expect(cell(report, 0)).to_contain_text("Not saved: Wrong. The batch is running.")
-    expect(cell(report, 0)).not_to_contain_text("by hand")
+    expect(other.page.locator("#batch-outcome")).to_contain_text("of 84 done")
+    me.page.unroute("**/queue/join*")
+    expect(me.page.locator("#grading")).to_contain_text("1 grade is not saved. The batch is running.")
+    expect(me.page.locator("#grading")).to_be_visible()
     other.press("Stop")
     expect(cell(report, 0)).to_contain_text("✗ Wrongby hand", timeout=SLOW_MS)
 
@@ -98,6 +105,17 @@ def test_grades_follow_their_answers_into_a_rerun_and_a_downloaded_report(me, re
         page.goto(file.as_uri())
         expect(page.locator("#grid .ruling")).to_have_text(["✓ Rightby hand", "", "", "✗ Wrongby hand"])
         expect(page.get_by_label("Grade by hand")).to_be_hidden()
+
+
+def test_a_report_of_the_first_release_shows_its_grade(browser, tmp_path):
+    with zipfile.ZipFile(DATA / "formats/1/batch.zip") as sample:
+        sample.extractall(tmp_path)
+    with (tmp_path / "shown.html").open("wb") as file:
+        export(Results(tmp_path / "out"), "report.html", file)
+    with browser.new_context(offline=True) as context:
+        page = context.new_page()
+        page.goto((tmp_path / "shown.html").as_uri())
+        expect(page.locator("#grid .ruling")).to_contain_text(["✓ Rightby handNote: A tabby.", "✗ Wrong"])
 
 
 def test_a_double_click_removes_one_file_and_undo_brings_it_back(me, tmp_path):

@@ -1,4 +1,4 @@
-/* global element, props, trigger, watch */
+/* global element, props, trigger, watch, Session */
 // Carries grades from the report's frame, which has no access to the page, to the server, and the outcome back.
 // A grade waits here until the server says that it is stored, so that it outlasts a lost reply, a rerun and a reload.
 const STORAGE = "vlmdemo-grades";
@@ -17,24 +17,12 @@ let listening = null; // the frame whose script has started, with the address th
 let missed = []; // news for a frame that was still loading
 
 function readStorage() {
-  try {
-    const error = "The page was reloaded before the server confirmed it. This page keeps trying.";
-    return JSON.parse(sessionStorage[STORAGE]).map((grade) => ({ ...grade, error }));
-  } catch {
-    return [];
-  }
-}
-
-function writeStorage() {
-  try {
-    sessionStorage[STORAGE] = JSON.stringify(waiting.filter((grade) => !grade.refused));
-  } catch {
-    // Storage may be full, or barred in a frame. The grades then wait in memory alone.
-  }
+  const error = "The page was reloaded before the server confirmed it. This page keeps trying.";
+  return (Session.read(STORAGE).waiting ?? []).map((grade) => ({ ...grade, error }));
 }
 
 function show(news = {}) {
-  writeStorage();
+  Session.write(STORAGE, { waiting: waiting.filter((grade) => !grade.refused) });
   const failed = waiting.filter((grade) => grade.error);
   const count = failed.length === 1 ? "1 grade is" : `${failed.length} grades are`;
   element.querySelector("p").textContent = failed.length ? `${count} not saved. ${failed[0].error}` : "";
