@@ -6,10 +6,9 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.browser.scripted import SLOWLY
-from tests.browser.test_history import pictures
 from tests.browser.test_verdict import start
 from tests.serving import SLOW_MS
-from tests.support import CAT, COFFEE, DATA
+from tests.support import CAT, COFFEE, DATA, noise
 from vlmdemo.batches.grading import export
 from vlmdemo.batches.results import Results
 
@@ -28,6 +27,13 @@ def report(me):
     me.press("Run the batch")
     report.get_by_label("Grade by hand").check(timeout=SLOW_MS)
     return report
+
+
+def pictures(folder, count):
+    paths = [folder / f"scan-{at}.png" for at in range(count)]
+    for at, path in enumerate(paths):
+        noise((64, 64), at).save(path)
+    return paths
 
 
 def cell(report, at):
@@ -121,7 +127,7 @@ def test_a_report_of_the_first_release_shows_its_grade(browser, tmp_path):
 def test_a_double_click_removes_one_file_and_undo_brings_it_back(me, tmp_path):
     start(me, *pictures(tmp_path, 3))
     files = me.page.locator("#batch-list li")
-    me.page.get_by_label("Remove noise-0.png").hover()
+    me.page.get_by_label("Remove scan-0.png").hover()
     me.page.mouse.down()
     me.page.mouse.up()
     expect(files).to_have_count(2)
@@ -133,4 +139,4 @@ def test_a_double_click_removes_one_file_and_undo_brings_it_back(me, tmp_path):
     me.press("Undo")
     expect(files).to_have_count(2)
     me.press("Undo")
-    expect(files).to_contain_text(["noise-0", "noise-1", "noise-2"])
+    expect(files).to_contain_text(["scan-0", "scan-1", "scan-2"])
