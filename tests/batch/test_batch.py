@@ -168,7 +168,7 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
 
 
 def test_the_csv_is_safe_in_a_spreadsheet():
-    texts = ["=1+1", " +1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
+    texts = ["=1+1", " +A1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
     content = csv_table([{"text": text, "seconds": -1} for text in texts])
     rows = list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
     assert [row["text"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]

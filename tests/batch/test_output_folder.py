@@ -240,3 +240,11 @@ def test_a_stored_manifest_is_read_and_a_newer_one_is_refused(batch):
     Path("out/.vlmdemo-files.json").write_text(json.dumps(manifest))
     assert batch.run() == 0
     assert b"a.png" in batch.files()["results.csv"]
+
+
+def test_a_table_of_the_first_release_is_known_though_it_escaped_amounts(batch):
+    batch.unpack_first_format()
+    results, table = Path("out/results.jsonl"), Path("out/results.csv")
+    results.write_bytes(results.read_bytes().replace(b"A tabby.", b"-5"))
+    table.write_bytes(table.read_bytes().replace(b"A tabby.", b"'-5"))
+    assert batch.resume_first_format() == 0

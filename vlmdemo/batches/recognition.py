@@ -42,7 +42,7 @@ def _is_our_report(path: Path) -> bool:
 
 
 def _is_our_table(path: Path, last: Sequence[Line], earlier: Sequence[Line]) -> bool:
-    content = path.read_bytes()
+    content = _unescape(path.read_bytes())
     table = csv.DictReader(io.StringIO(content.decode("utf-8-sig", "replace"), newline=""))
     try:
         headings, texts = list(table.fieldnames or ()), {row.get("text") for row in table}
@@ -50,12 +50,18 @@ def _is_our_table(path: Path, last: Sequence[Line], earlier: Sequence[Line]) -> 
         return False
     if "text" not in headings or not set(headings) <= set(HEADINGS):
         return False
-    if content == csv_table(last, headings):
+    if content == _unescape(csv_table(last, headings)):
         return True
     # A run that was killed left the table of the run before it, whose answers are all still stored.
     is_older = path.stat().st_mtime < (path.parent / RESULTS).stat().st_mtime
-    stored = csv.DictReader(io.StringIO(csv_table([*last, *earlier], ["text"]).decode("utf-8-sig"), newline=""))
+    answers = _unescape(csv_table([*last, *earlier], ["text"]))
+    stored = csv.DictReader(io.StringIO(answers.decode("utf-8-sig"), newline=""))
     return is_older and content.startswith(csv_table([], headings)) and texts <= {"", *(row["text"] for row in stored)}
+
+
+def _unescape(table: bytes) -> bytes:
+    """Drop the apostrophes that keep text from running as a formula. Releases differ in which texts get one."""
+    return table.replace(b"\"'", b'"')
 
 
 def _is_our_sheet(path: Path) -> bool:
