@@ -92,13 +92,14 @@ def hard_documents(folder: Path) -> dict[str, list[object]]:
 
 
 def full_history(folder: Path) -> dict[str, float]:
-    """The seconds that each use of a history takes, when it holds many chats and is at its limit."""
+    """The seconds that each use of a history takes, when it holds many chats."""
 
     def start(**more: Any) -> History:
         return History(Settings(data_dir=str(folder), **more), folder, lambda _, digest: folder / digest, find_nearby)
 
     def chat(history: History, *files: Path) -> str:
         history.save(item := Item("chat", "", asked(*files) if files else talked))
+        assert not item.save_problem
         return item.id
 
     def asked(*files: Path) -> Conversation:
@@ -106,8 +107,7 @@ def full_history(folder: Path) -> dict[str, float]:
 
     history, talked = start(), asked()
     *_, last = (chat(history) for _ in range(_CHATS))
-    assert history.store
-    full = start(history_gb=history.store.used_bytes("") / 1e9)
+    full = start()
     uses: dict[str, Callable[[], object]] = {
         "start": start,
         "search": lambda: full.summaries("", "cat mat"),

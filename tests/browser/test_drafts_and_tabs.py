@@ -1,6 +1,7 @@
 """What is being written stays, and a second tab neither disturbs the first nor acts on what it does not show."""
 
 import re
+from threading import Barrier
 
 import pytest
 from PIL import Image
@@ -348,3 +349,30 @@ def test_the_printed_address_opens_the_history_and_the_bare_one_does_not(me, vis
     expect(me.search("quokka")).to_have_text([re.compile("The owner's")])
     # It was the owner after all, who had typed the address.
     expect(visit(url, beside=stranger).search("quokka")).to_have_count(2)
+
+
+def test_an_answer_goes_on_streaming_when_its_chat_is_opened_again(me, model_server):
+    me.ask("Earlier")
+    me.press("New")
+    expect(me.exchanges).to_have_count(0)
+    model_server.gate = Barrier(2)
+    model_server.script = ENDLESS
+    me.send("Later")
+    me.page.go_back()
+    expect(me.part("question")).to_have_text("Earlier")
+    me.page.go_forward()
+    expect(me.part("question")).to_have_text("Later")
+    gate, model_server.gate = model_server.gate, Barrier(1)
+    gate.wait(60)
+    expect(me.part("answer")).to_have_text("So far")
+
+
+def test_the_history_is_searched_by_a_model_that_answered_earlier_and_by_the_draft(me):
+    me.choose("third")
+    me.ask("Wombat")
+    me.choose("far")
+    me.ask("Two")
+    me.box.fill("Numbat")
+    let_it_be_stored(me)
+    expect(me.search("no such word")).to_have_count(0)
+    expect(me.search("wombat third numbat")).to_have_count(1)

@@ -76,7 +76,11 @@ def test_a_file_is_stored_once_and_goes_with_the_last_item_that_holds_it(start, 
     assert len(list(files.iterdir())) == 1
     history.delete(first.id, "")
     history.save(first)  # as an answer that was still running would
-    assert (len(list(files.iterdir())), b"My secret" in on_disk(tmp_path), titles(history)) == (1, False, [second.title])
+    assert (len(list(files.iterdir())), b"My secret" in on_disk(tmp_path), titles(history)) == (
+        1,
+        False,
+        [second.title],
+    )
     history.delete(second.id, "")
     assert (list(files.iterdir()), history.get(second.id, ""), titles(start())) == ([], None, [])
 

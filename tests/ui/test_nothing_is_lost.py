@@ -185,3 +185,17 @@ class TwoPages(RuleBasedStateMachine):
 def test_nothing_that_was_acknowledged_is_lost(servers, tmp_path):
     limits = settings(max_examples=25, stateful_step_count=20)
     run_state_machine_as_test(lambda: TwoPages(servers, tmp_path), settings=limits)
+
+
+def test_a_retry_whose_stream_closes_at_its_first_update_leaves_the_earlier_answer(servers, tmp_path):
+    server = servers[0].start(tmp_path)
+    server.engine.text, server.engine.fails_after = "A cat.", None
+    page = Page(server)
+    page.ask("One")
+    updates = page.begin("act", do="retry")
+    next(updates)
+    updates.close()
+    page.do("catch_up")
+    (cell,) = page.transcript["turns"]["0"]["cells"]
+    assert cell["raw"] == "A cat."
+    assert ">Retry<" in cell["actions"]

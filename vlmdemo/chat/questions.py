@@ -1,15 +1,13 @@
 """A user's text and files to a checked question."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
-from vlmdemo.media import Media, Pages, Region, check_range_applies, cut, open_media, parse_pages
+from vlmdemo.media import Region, check_range_applies, cut, open_media, parse_pages
 from vlmdemo.request import Turn
 from vlmdemo.settings import Settings
-
-Opener = Callable[[Path, Settings, Pages], list[Media]]
 
 
 def make_question(
@@ -18,14 +16,13 @@ def make_question(
     settings: Settings,
     pages: str = "",
     task: str | None = None,
-    open_file: Opener = open_media,
     region: Region | None = None,
 ) -> Turn:
     check_message(text, len(files), settings)
     wanted = parse_pages(str(pages or ""))
     if region and not files:
         raise UserError("A region is cut from the message's own files, and it has none. Give the file again.")
-    media = tuple(item for file in files for item in open_file(file, settings, wanted))
+    media = tuple(item for file in files for item in open_media(file, settings, wanted))
     check_range_applies(media, wanted)
     media = tuple(cut(item, region) for item in media) if region else media
     return with_text(Turn("user", "", media, task or None), text, settings)

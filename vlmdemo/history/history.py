@@ -107,7 +107,7 @@ class History:
                 try:
                     yield
                 finally:
-                    item.running_for = None
+                    item.is_running = False
                     self.save(item, used=False)
         finally:
             item.busy.release()

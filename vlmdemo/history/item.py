@@ -15,6 +15,7 @@ from vlmdemo.history.draft import Draft
 
 Kind = Literal["chat", "comparison", "batch"]
 
+_TEXT_CONTROLS = ("prompts", "system", "fields")
 _TITLE_LENGTH = 80
 _MOST_EMPTY_DRAFTS = 20
 _MOST_CHANGES = 100
@@ -77,7 +78,7 @@ class Item:
     # What follows lasts only as long as the process.
     busy: threading.Lock = field(default_factory=threading.Lock)  # held while it is changed or answered
     saving: threading.RLock = field(default_factory=threading.RLock)  # held while it is written or read again
-    running_for: str | None = None  # the page that started the answer or the batch that is under way
+    is_running: bool = False  # an answer or a batch is under way
     stop_asked: bool = False
     save_problem: str = ""  # why its latest changes are in memory only
     ever_attached: set[Path] = field(default_factory=set)  # for Delete, which must also find what was taken back
@@ -86,13 +87,9 @@ class Item:
     _changes: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MOST_CHANGES))
 
     @property
-    def is_running(self) -> bool:
-        return self.running_for is not None
-
-    @property
     def is_empty(self) -> bool:
         """Return whether it is a conversation that holds nothing which its owner could want back."""
-        has_content = self.name or len(self.conversation) or self.unsent
+        has_content = self.name or len(self.conversation) or self.unsent or self._prompt_text
         return self.kind != "batch" and not has_content
 
     @property
@@ -116,7 +113,14 @@ class Item:
         if self.unsent:
             draft = self.unsent[0]
             return "Draft: " + _make_title(draft.text, [attachment.name for attachment in draft.attachments])
-        return _make_title(self.state.controls.get("prompts") or "", [path.name for path in self.files])
+        return _make_title(self._prompt_text, [path.name for path in self.files])
+
+    @property
+    def _prompt_text(self) -> str:
+        """Return the first text that has been written into its settings, such as a system prompt."""
+        texts = [self.state.controls.get(name) for name in _TEXT_CONTROLS]
+        texts += [text for column in self.conversation.columns for text in column.texts.values()]
+        return next(filter(None, texts), "")
 
     @property
     def searchable(self) -> str:
@@ -133,7 +137,7 @@ class Item:
     @property
     def searchable_state(self) -> str:
         """Return the words of the controls and the drafts by which a search finds it."""
-        texts = [self.state.controls.get(name) or "" for name in ("prompts", "system", "fields")]
+        texts = [self.state.controls.get(name) or "" for name in _TEXT_CONTROLS]
         for draft in self.unsent:
             texts += [draft.text, *(attachment.name for attachment in draft.attachments)]
         return "\n".join(texts).casefold()

@@ -37,7 +37,7 @@ def start(call: Call, services: Services) -> None:
         batch = _batch(item, call.controls, services)
         run = item.state.run = item.state.run or BatchRun()
         run.error, item.state.controls = "", call.controls
-        item.running_for, running[item] = call.page.id, Progress("Starting")
+        item.is_running, running[item] = True, Progress("Starting")
         item.record_change(call.page.id)
         arguments = batch, item, run, services, claim.pop_all()
     # ZeroGPU finds the visitor in the context.

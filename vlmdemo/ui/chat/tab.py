@@ -21,7 +21,7 @@ from vlmdemo.ui.chat.showcase import showcase
 from vlmdemo.ui.chat.tiles_panel import tiles_panel
 from vlmdemo.ui.parts import controls
 from vlmdemo.ui.parts.conversation_tab import ConversationTab
-from vlmdemo.ui.parts.drafts import make_question
+from vlmdemo.ui.parts.drafts import read_draft
 from vlmdemo.ui.parts.item_tab import Call, Services
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import Values, any_of, fixed, panel, widget
@@ -152,7 +152,9 @@ class ChatTab(ConversationTab):
     def _store_model(self, call: Call) -> None:
         """Make the tab's model the one with which the chat opens next time. A message does that too."""
         with suppress(UserError), self.history.noting(call.item, whole=True):
-            if not call.item.is_running:  # an answer that is just starting would go to it
+            thread = call.item.conversation.threads[0]
+            # An answer whose request has not been made yet would go to the new model.
+            if not call.item.busy.locked() or (call.item.is_running and thread[-1].request):
                 _set_column(call.item, model=call.view.model)
 
     def prepare(self, call: Call) -> Iterator[Values]:
@@ -172,9 +174,7 @@ class ChatTab(ConversationTab):
         item, conversation, task = call.item, call.item.conversation, call.controls["task"]
         draft = call.view.draft.model_copy(update={"text": ""})
         self.engine.drop_prepared(call.visitor.id)
-        question = (
-            make_question(draft, task, call.visitor, self.settings) if draft.attachments or task else Turn("user")
-        )
+        question = read_draft(draft, task, call.visitor, self.settings) if draft.attachments or task else Turn("user")
         turns = conversation.request(0, len(conversation), question).turns
         options = controls.options_of(call.controls, self.settings)
         request = self.shown_columns(call)[0].request(turns, options, call.visitor.id)

@@ -3,7 +3,7 @@
 import secrets
 import time
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
 from html import escape
@@ -21,7 +21,7 @@ from vlmdemo.media import MissingFile, cut, parse_region
 from vlmdemo.request import Turn
 from vlmdemo.ui.parts.answer_view import View, change_view
 from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.drafts import drop_drafts, locate_files, make_question
+from vlmdemo.ui.parts.drafts import drop_drafts, locate_files, read_draft
 from vlmdemo.ui.parts.examples import EXAMPLES, SMALL_BUDGET, example_cards
 from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate
 from vlmdemo.ui.parts.message_box import MessageBox
@@ -115,7 +115,7 @@ class ConversationTab(ItemTab):
             self.kind + saved.SUFFIX, "application/zip", partial(self._write_latest, item.id, item.owner), item.id
         )
         transcript = self.transcript_of(item).update(busy=busy) | {"save": link}
-        transcript["follow"] = busy and item.running_for != call.page.id
+        transcript["follow"] = busy and not call.view.is_answering
         rest = self.message.buttons(busy) | self.describe_attachments(call) | self._draw_fields_sign(call)
         return {self.transcript: transcript} | rest | self.beside(call, busy)
 
@@ -125,11 +125,11 @@ class ConversationTab(ItemTab):
     def follow(self, call: Call) -> Iterator[Values]:
         """Draw the whole conversation, and go on redrawing an answer that another page asked for until it ends."""
         item, transcript = call.item, self.transcript_of(call.item)
-        revision, first_open, runner = item.state.revision, item.conversation.first_open, item.running_for
+        revision, first_open = item.state.revision, item.conversation.first_open
         whole = self.catch_up(call)
-        whole[self.transcript]["follow"] = False
+        must_follow = whole[self.transcript].pop("follow")
         yield whole
-        if runner in (None, call.page.id):
+        if not must_follow:
             return
         while item.is_running and item.state.revision == revision and call.is_in_view:
             yield {self.transcript: transcript.update(range(first_open, len(item.conversation)), busy=True)}
@@ -143,7 +143,7 @@ class ConversationTab(ItemTab):
             self.picker.check(exchange.request.model)
         wanted = View(str(call.data.view), token, bool(call.data.relative))
         for _ in change_view(exchange, wanted, self.engine, call.visitor.id):
-            if item.running_for == call.page.id:  # two streams that draw one transcript would overwrite each other
+            if call.view.is_answering:  # two streams that draw one transcript would overwrite each other
                 call.view.redrawn_turns.add(turn)
                 yield {}
             else:
@@ -263,7 +263,7 @@ class ConversationTab(ItemTab):
 
     def _ask(self, call: Call, draft: Draft, task: str) -> None:
         _check_files(call.item.conversation.questions)
-        question = make_question(draft, task, call.visitor, self.settings)
+        question = read_draft(draft, task, call.visitor, self.settings)
         self.check(call.item, question)
         call.item.conversation.ask(question)
 
@@ -296,8 +296,7 @@ class ConversationTab(ItemTab):
             self.use_own_settings(call)  # first, since a bad setting must leave the conversation as it is
             conversation, since, last = item.conversation, item.state.revision, len(item.conversation) - 1
             changed = change()
-            with conversation.answering(lambda: "" if item.stop_asked else _PAGE_LEFT):
-                item.running_for = call.page.id
+            with conversation.answering(lambda: "" if item.stop_asked else _PAGE_LEFT), _mark_answering(call):
                 item.record_change(call.page.id)
                 self.history.save(item)
                 transcript = self.transcript_of(item)
@@ -341,6 +340,15 @@ class ConversationTab(ItemTab):
 
     def _turn_off_fields(self, call: Call) -> Values:
         return self.set_controls(call, {"fields": ""}) | self._draw_fields_sign(call)
+
+
+@contextmanager
+def _mark_answering(call: Call) -> Iterator[None]:
+    call.item.is_running = call.view.is_answering = True
+    try:
+        yield
+    finally:
+        call.view.is_answering = False
 
 
 def _find_turns_to_redraw(conversation: Conversation, last_before: int) -> set[int]:

@@ -51,7 +51,8 @@ def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings
     return [cut(media, regions[media.page]) for media in opened if media.page in regions]
 
 
-def make_question(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:
+def read_draft(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:
+    """Return the question that a draft asks, with its files opened."""
     count = len(draft.attachments)
     check_message(draft.text, count, settings)
     media: list[Media] = []

@@ -18,7 +18,8 @@ class TabView:
     controls: dict[str, Any]
     model: str  # in the Chat tab's selector
     draft: Draft = field(default_factory=Draft)
-    redrawn_turns: set[int] = field(default_factory=set)  # with each update of the answer that it asked for
+    is_answering: bool = False  # it has asked for an answer, whose updates it is being sent
+    redrawn_turns: set[int] = field(default_factory=set)  # those that each of these updates holds
     loaded_models: object = None  # those that the selector lists as loaded
     replaces: str = ""  # the id of a lost item, whose draft the browser carries over
     is_drawn: bool = False  # by this process, so that the addresses of its pictures are alive

@@ -101,7 +101,7 @@ def _is_outdated(page: Page, shown: Shown, item: Item | None) -> bool:
         return True
     if item.has_changes_unseen_by(page.id, shown.revision):
         return True
-    return shown.busy is not None and shown.busy != item.is_running and item.running_for != page.id
+    return shown.busy is not None and shown.busy != item.is_running and not view.is_answering
 
 
 def _name_build(config: dict[str, Any]) -> str:
