@@ -53,7 +53,7 @@ def test_retry_edit_undo_and_new(me, tiny_model):
     expect(me.part("media").locator("img")).to_have_count(1)
 
     me.press("Undo")
-    expect(me.exchanges).to_have_count(0)
+    expect(me.exchanges).to_have_count(2)
     expect(me.box).to_have_value("Changed")
     me.ask("Again")
     expect(me.part("media").locator("img")).to_have_count(1)

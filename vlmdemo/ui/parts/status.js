@@ -43,7 +43,7 @@ function post(tabs, options) {
 function leave(address) {
   hasLeft = true;
   document.body.replaceChildren();
-  if (address) location.replace(address);
+  if (address) location.assign(address);
   else location.reload();
 }
 
@@ -98,11 +98,11 @@ function pulseIn(delay) {
   timer = setTimeout(pulse, delay);
 }
 
-async function forgetLogin() {
+async function forgetLogin(address) {
   hasLeft = true;
   await Drafts.forgetAll();
   Session.clear();
-  leave(location.pathname);
+  leave(address);
 }
 
 async function logOut(link) {
@@ -114,11 +114,11 @@ async function logOut(link) {
     return say("The server cannot be reached, so you are still logged in.");
   }
   logouts.postMessage("");
-  forgetLogin();
+  forgetLogin(link.href);
 }
 
 Drafts.listen((haveFilesChanged) => pulseIn(haveFilesChanged ? 0 : TYPING_PAUSE_MS));
-logouts.onmessage = forgetLogin;
+logouts.onmessage = () => forgetLogin(location.pathname);
 for (const name of ["focus", "blur", "online", "offline"]) addEventListener(name, pulse);
 document.addEventListener("visibilitychange", pulse);
 addEventListener("pagehide", () => {
