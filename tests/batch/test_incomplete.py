@@ -5,6 +5,7 @@ import io
 import json
 from pathlib import Path
 
+import openpyxl
 import pytest
 
 from tests.batch.grading import download
@@ -57,3 +58,15 @@ def test_python_gets_the_count(batch, listing, engine, monkeypatch):
     done = python.batch("in", out="out", columns=["far"], fields="vendor,total")
     assert done["columns"][0]["incomplete"] == 1
     assert any(note.startswith("Incomplete: 1 extraction.") for note in done["notes"])
+
+
+def test_a_value_that_a_length_limit_cut_is_neither_scored_nor_in_the_spreadsheet(batch):
+    cut = "".join(f"word{number} " for number in range(40))[:200]
+    Path("table.csv").write_text("file,vendor\nin/a.png,ACME")
+    batch.say_in_turn(json.dumps({"vendor": cut}))
+    batch.run("--fields=vendor", source="table.csv")
+    (line,) = batch.lines()
+    assert line["incomplete"]
+    assert line["field_scores"][0]["given"] == ""
+    sheets = openpyxl.load_workbook("out/fields.xlsx")
+    assert "word0" not in str([list(sheet.values) for sheet in sheets])

@@ -1,5 +1,6 @@
 """Many files, several prompts, several columns. What is finished on disk is never done again."""
 
+import json
 import secrets
 import shlex
 import threading
@@ -308,7 +309,10 @@ class Batch:
             return {"correct": 0} if question.expected and made.get("model_failed") else {}
         marks = list(map(Mark.of_record, made["marks"]))
         context = Context(question.prompt, question.options, question.task, marks, cell.media.whole.size)
-        return judge(made["text"], question.expected, context, self.asking.metric)
+        text = made["text"]
+        if made.get("incomplete") and made["data"] is not None:
+            text = json.dumps(made["data"], ensure_ascii=False)  # which lacks the values that were cut
+        return judge(text, question.expected, context, self.asking.metric)
 
 
 def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:
