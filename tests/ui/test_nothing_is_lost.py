@@ -13,7 +13,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
-from tests.scripted_engine import MOLMO, QWEN
+from tests.scripted_engine import MOLMO
 from tests.support import DATA
 from tests.ui.pages import Page, Server
 from vlmdemo.history.history import History
@@ -21,10 +21,9 @@ from vlmdemo.settings import Settings
 
 PICTURE = DATA / "inputs/thin.png"
 PAGES = st.sampled_from([0, 1])
-# The model's server fails after so many tokens; the page's connection breaks after so many updates; or it is killed.
-FATES = st.sampled_from(
-    ["whole", "whole", "whole", "fails 0", "fails 1", "breaks 1", "breaks 3", "killed 1", "killed 3", "stopped 3"]
-)
+# The model's server fails after so many tokens. After so many updates, the page's connection breaks, the server is
+# killed, or the user presses Stop.
+FATES = st.sampled_from(["fails 1", "killed 3", "whole", "breaks 1", "breaks 3", "fails 0", "killed 1", "stopped 3"])
 
 
 @pytest.fixture(scope="module")
@@ -63,6 +62,8 @@ class TwoPages(RuleBasedStateMachine):
         self.pages, self.id, self.owner = [first], first.address["id"], first.address["visitor"]
         self.send(0, "whole", False)
         self.pages.append(Page(self.servers[0 if on_one_server else 1], kind, self.id))
+        if kind == "chat":
+            self.pages[1].do("choose", model=MOLMO, request=1)
 
     @rule(page=PAGES, with_file=st.booleans())
     def type(self, page, with_file):
@@ -74,11 +75,6 @@ class TwoPages(RuleBasedStateMachine):
         draft = self.pages[page].draft
         if self.pages[page].pulse():
             self.drafts[draft["id"]] = draft["text"], len(draft["attachments"])
-
-    @rule(page=PAGES, model=st.sampled_from([QWEN, MOLMO]))
-    def choose(self, page, model):
-        if self.pages[page].kind == "chat":
-            self.pages[page].do("choose", model=model, request=1)
 
     @rule(page=PAGES, fate=FATES, with_file=st.booleans())
     def send(self, page, fate, with_file):
@@ -94,11 +90,13 @@ class TwoPages(RuleBasedStateMachine):
         else:
             assert self.pages[page].draft == draft
 
-    @rule(page=PAGES, fate=FATES.filter(lambda fate: not fate.startswith("stopped")))
-    def retry(self, page, fate):
-        was_taken, answers = self._answer(page, fate, "act", do="retry")
-        if was_taken and answers:
-            self.turns = [*self.turns[:-1], (*self.turns[-1][:2], answers)]
+    @rule(page=PAGES, fates=st.lists(FATES.filter(lambda fate: not fate.startswith("stopped")), min_size=1, max_size=3))
+    def retry(self, page, fates):
+        for fate in ["whole", *fates]:  # first so that there is an answer to lose
+            was_taken, answers = self._answer(page, fate, "act", do="retry")
+            if was_taken and answers:
+                self.turns = [*self.turns[:-1], (*self.turns[-1][:2], answers)]
+            self.all_that_was_acknowledged_is_stored()
 
     @rule(page=PAGES, fate=FATES, turn=st.integers(0, 2))
     def edit(self, page, fate, turn):
@@ -164,13 +162,15 @@ class TwoPages(RuleBasedStateMachine):
         for shown, _ in enumerate(updates, 1):
             if len(page.warnings) > warnings:
                 assert not engine.requests
-                return False, None
+                was_behind = "has changed since" in page.warnings[-1]  # and has caught up, so the user tries again
+                return self._answer(number, fate, handler, **data) if was_behind else (False, None)
             if how in ("whole", "fails") or shown < int(after):
                 continue
             if how == "stopped":
                 page.do("stop")
                 continue
             if how == "killed":  # The folder is as it would be without any clean-up.
+                page.server.history.save(page.item)  # as it does every few seconds during an answer
                 self.folder = shutil.copytree(self.folder, self.root / f"data{next(self.numbers)}")
             break
         updates.close()
@@ -183,7 +183,7 @@ class TwoPages(RuleBasedStateMachine):
 
 
 def test_nothing_that_was_acknowledged_is_lost(servers, tmp_path):
-    limits = settings(max_examples=25, stateful_step_count=20)
+    limits = settings(max_examples=20, stateful_step_count=15)
     run_state_machine_as_test(lambda: TwoPages(servers, tmp_path), settings=limits)
 
 

@@ -45,7 +45,7 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
     notes = (
         *map(str, first.notes),
         exchange.grounded.note,
-        reasoning_note(answer, "max_new_tokens (--max-new-tokens)"),
+        cut_note(answer, "max_new_tokens (--max-new-tokens)"),
     )
     extraction = extraction_of(answer)
     return {
@@ -104,7 +104,7 @@ def _closer_record(answer: Answer) -> dict[str, Any] | None:
     }
 
 
-def reasoning_note(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
+def cut_note(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
     """Say that an answer ended in its reasoning or its object. `length_setting` is its name where this is shown."""
     if answer.finish == "repeat" and answer.reasoning and not answer.text:
         return "The model fell into a loop while reasoning, so there is no answer."

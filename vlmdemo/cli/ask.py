@@ -16,7 +16,7 @@ from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.record import command, provenance, reasoning_note
+from vlmdemo.chat.record import command, cut_note, provenance
 from vlmdemo.checkpoints import find_nearby, resolve
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
@@ -135,7 +135,7 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
             *doubts,
             *closer_lines(answer),
             exchange.grounded.note,
-            reasoning_note(answer, "--max-new-tokens"),
+            cut_note(answer, "--max-new-tokens"),
             _loop_note(exchange),
         ]
         for note in filter(None, [*notes, pictures and f"The pictures are in {arguments.out}."]):

@@ -14,7 +14,7 @@ from vlmdemo.answer import Answer, Progress, Started
 from vlmdemo.chat.conversation import Conversation, ReplacedTurns
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extracted import fields_of
-from vlmdemo.chat.record import command, provenance, reasoning_note
+from vlmdemo.chat.record import command, cut_note, provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.checkpoints import short_name
 from vlmdemo.errors import FileError, UserError
@@ -105,7 +105,7 @@ def _notes(exchange: Exchange, latest: bool) -> list[str]:
     return [
         *(show_note(note) for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
         exchange.grounded.note if answer.finish else "",  # while an answer streams, its last mark is always unfinished
-        reasoning_note(answer, "Answer length in the settings below", latest and exchange.can_continue),
+        cut_note(answer, "Answer length in the settings below", latest and exchange.can_continue),
     ]
 
 
