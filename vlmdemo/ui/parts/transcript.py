@@ -12,7 +12,6 @@ from vlmdemo.request import TASKS, Turn
 from vlmdemo.ui.parts.answer_view import view_of
 from vlmdemo.ui.parts.reply import reply
 from vlmdemo.ui.server.addresses import thumbnail, video_source
-from vlmdemo.units import plural
 
 Parts = dict[str, Any]
 
@@ -78,7 +77,8 @@ def _describe_undo(conversation: Conversation) -> str:
     tail = restored.tails[0]
     if len(tail) == 1 and tail[0].question == conversation.questions[-1]:
         return "Undo brings back the earlier answer."
-    return f"Undo brings back the {plural(len(tail), 'message')} that this edit replaced."
+    replaced = "the message" if len(tail) == 1 else f"the {len(tail):,} messages"
+    return f"Undo brings back {replaced} that this edit replaced."
 
 
 def _attachment(media: Media) -> str:
