@@ -140,3 +140,14 @@ def test_a_double_click_removes_one_file_and_undo_brings_it_back(me, tmp_path):
     expect(files).to_have_count(2)
     me.press("Undo")
     expect(files).to_contain_text(["scan-0", "scan-1", "scan-2"])
+
+
+def test_a_grade_from_another_tab_appears_and_its_own_report_stays_as_it_is(me, report, visit):
+    other = visit(me.page.url, beside=me)
+    theirs = other.page.locator("#batch-outcome").frame_locator("iframe")
+    expect(cell(theirs, 0)).to_be_visible()
+    address = me.page.locator("#batch-outcome iframe").get_attribute("src")
+    me.page.keyboard.press("w")
+    expect(cell(theirs, 0)).to_contain_text("✗ Wrongby hand")
+    me.page.wait_for_timeout(3500)
+    assert me.page.locator("#batch-outcome iframe").get_attribute("src") == address

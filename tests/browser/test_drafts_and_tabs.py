@@ -17,6 +17,7 @@ from tests.browser.served import (
 )
 from tests.browser.visitor import Comparing
 from tests.fake_server import DROP, FakeServer
+from tests.serving import as_owner
 from tests.support import CAT, COFFEE, DATA, EXAMPLES
 
 pytestmark = pytest.mark.browser
@@ -376,3 +377,68 @@ def test_the_history_is_searched_by_a_model_that_answered_earlier_and_by_the_dra
     let_it_be_stored(me)
     expect(me.search("no such word")).to_have_count(0)
     expect(me.search("wombat third numbat")).to_have_count(1)
+
+
+@pytest.mark.parametrize("typed", ["", " and less"])
+def test_a_tab_that_sends_an_older_copy_of_a_draft_leaves_the_newer_one(me, visit, typed):
+    me.ask("One")
+    me.box.fill("Precious")
+    let_it_be_stored(me)
+    other = visit(me.page.url, beside=me)
+    expect(other.box).to_have_value("Precious")
+    me.box.press_sequentially(" and more")
+    let_it_be_stored(me)
+    me.page.close()
+    other.box.press_sequentially(typed)
+    other.box.press("Enter")
+    expect(other.exchanges).to_have_count(2)
+    other.wait()
+    other.reload()
+    expect(other.box).to_have_value("Precious and more")
+
+
+def test_an_edit_and_a_system_prompt_that_were_typed_during_a_cut_are_kept(me):
+    me.ask("One")
+    me.page.get_by_text("Answer settings").click()
+    me.exchanges.first.get_by_role("button", name="Edit").click()
+    me.page.context.set_offline(True)
+    me.exchanges.first.get_by_label("Edited message").fill("Changed")
+    me.page.get_by_label("System prompt").first.press_sequentially("Be brief.")
+    expect(me.page.get_by_text("Connection Lost")).to_be_visible()
+    with me.page.expect_event("load"):  # Gradio's own reload
+        me.page.context.set_offline(False)
+    me.loaded()
+    expect(me.exchanges.first.get_by_label("Edited message")).to_have_value("Changed")
+    me.page.get_by_text("Answer settings").click()
+    expect(me.page.get_by_label("System prompt").first).to_have_value("Be brief.")
+
+
+def test_keys_that_come_before_the_server_has_taken_a_message_do_not_send_it_again(me):
+    held = []
+    me.box.fill("Hello!")
+    me.page.route("**/queue/join*", lambda route: held.append(route))
+    with me.page.expect_request("**/queue/join*"):
+        me.box.press("Enter")
+    for key in ("Backspace", "o", "k", "Enter"):
+        me.box.press(key)
+    me.page.wait_for_timeout(500)
+    (message,) = (route for route in held if "Hello" in route.request.post_data)
+    message.continue_()
+    expect(me.part("question")).to_have_text("Hello!")
+    expect(me.box).to_have_value("ok")
+
+
+def test_a_double_click_removes_one_attachment(me):
+    me.attach(CAT, COFFEE)
+    me.page.locator("#message .thumbnail-wrapper").first.hover()
+    me.page.get_by_label("Remove file").first.dblclick(delay=80)
+    me.page.wait_for_timeout(1000)
+    expect_attached(me, COFFEE.name)
+
+
+def test_a_mistyped_token_is_named_and_does_not_replace_the_right_one(me, visit, url):
+    kept = me.page.evaluate("localStorage['vlmdemo-secret']")
+    other = visit(as_owner(url)[:-3], beside=me, stranger=True)
+    expect(other.warnings).to_contain_text("not this server's")
+    assert as_owner(url).endswith(kept)
+    assert other.page.evaluate("localStorage['vlmdemo-secret']") == kept

@@ -85,7 +85,7 @@ def test_a_draft_outlasts_its_time_in_the_servers_memory(visit, start, fake_serv
 
 def test_a_logout_clears_every_tab_and_a_restart_asks_for_the_login(visit, start):
     with start(VLMDEMO_LOGIN=LOGINS) as url:
-        me = visit(url, login=("first", "one"))
+        me = visit(url, 1200, login=("first", "one"))  # the narrowest at which the tabs share the header's line
         me.ask("Secret question")
         other = visit(me.page.url, beside=me)
         me.press("New")

@@ -69,7 +69,7 @@ class Page:
             self._take(self.tab.show(self.tab.open(visitor, TOKEN, item)))
 
     def clear_box(self):
-        self.draft = {"id": f"draft-{next(_clock)}", "version": 0, "text": "", "attachments": [], "absorbed": []}
+        self.draft = {"id": f"draft-{next(_clock)}", "version": 0, "text": "", "attachments": [], "absorbed": {}}
 
     def type(self, text, *files):
         attachments = [*self.draft["attachments"], *map(self.server.upload, files)]

@@ -156,3 +156,11 @@ def test_a_batch_that_ran_while_the_history_was_full_is_stored_whole_once_there_
     full.history.store = page.history.store  # which has a higher limit
     full.history.retry_saving()
     assert "3 cells done" in Page(tmp_path, full.item.id).outcome()
+
+
+def test_a_grade_on_a_batch_that_could_not_be_stored_is_not_called_saved(page, pictures, tmp_path):
+    full = Page(tmp_path, history_gb=1e-9)
+    full.add(*pictures)
+    full.run()
+    reply = full.tab.grade(full.call(SimpleNamespace(request=1, batch=full.item.id, changes={})))
+    assert "no more room" in reply[full.tab._grading]["error"]

@@ -2,11 +2,14 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated
 
 from pydantic import BaseModel, Field
 
 from vlmdemo.media import Media, show_pages
 from vlmdemo.request import Turn
+
+DraftId = Annotated[str, Field(max_length=64)]
 
 
 class PageRegion(BaseModel):
@@ -39,7 +42,7 @@ class Attachment(BaseModel):
 
 
 class Draft(BaseModel):
-    id: str = Field(default="", max_length=64)  # drafts that were begun in different tabs have different ids
+    id: DraftId = ""  # only one page ever writes under an id
     version: int = 0  # rises with each change, so that a copy that arrives late is told from a newer one
     text: str = ""
     attachments: list[Attachment] = []

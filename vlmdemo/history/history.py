@@ -92,8 +92,11 @@ class History:
 
     def results(self, item: Item) -> Path:
         """Return the folder of a batch's results."""
-        scratch = self._scratch / item.id
-        return self.store.results(item.id) if self.store and item.stamp and not scratch.exists() else scratch
+        return self.store.results(item.id) if self.store and self.has_stored_results(item) else self._scratch / item.id
+
+    def has_stored_results(self, item: Item) -> bool:
+        """Return whether a batch's results go to the data folder, and so outlast this process."""
+        return bool(item.stamp) and not (self._scratch / item.id).exists()
 
     @contextmanager
     def changing(self, item: Item) -> Iterator[None]:

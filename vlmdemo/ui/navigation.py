@@ -75,11 +75,9 @@ class Navigation:
     def arrive(self, values: Values, data: Any) -> Values:
         """Show the items that the page's address and the browser's history entry name."""
         wanted = json.loads(values[self._wanted])
-        token = wanted["token"]
-        if len(token.partition(".")[0]) < _SHORTEST_TOKEN:
-            token = secrets.token_hex(_SHORTEST_TOKEN)
+        token = self._check_token(wanted["token"])
         visitor, ids, selected = self._services.visitors.current(token), wanted["ids"], wanted["tab"]
-        self._welcome_owner(visitor, wanted["brings_secret"])
+        self._welcome_owner(visitor, wanted["new_secret"])
         # What each tab showed last, before a reload too.
         last_shown = {kind: Address.parse(wanted["addresses"].get(kind)) for kind in self._tabs}
         if wanted["open"]:
@@ -90,7 +88,8 @@ class Navigation:
                 warn(self._explain_absence(visitor))
         shown = {self._bar: gr.Tabs(selected=selected)} if selected else {}
         for kind, tab in self._tabs.items():
-            shown |= self._arrive_in(tab, values, visitor, token, str(ids.get(kind) or ""), last_shown[kind])
+            id = str(ids.get(kind) or "")
+            shown |= self._arrive_in(tab, values, visitor, token, id, last_shown[kind], wanted["typed"].get(id, {}))
         return shown | {self._dialog: {"used": bool(self._history.summaries(visitor.owner))}}
 
     def open(self, values: Values, data: Any) -> Values:
@@ -128,30 +127,42 @@ class Navigation:
             shown |= self._show(visitor, token, self._tabs[call.item.kind].new_item(visitor, like=call))
         return shown | self._listed(visitor, data, deleted=data.id)
 
-    def _arrive_in(self, tab: ItemTab, values: Values, visitor: Visitor, token: str, id: str, last: Address) -> Values:
-        is_first_load = not values[tab.address]
+    def _arrive_in(
+        self, tab: ItemTab, values: Values, visitor: Visitor, token: str, id: str, last: Address, typed: dict[str, str]
+    ) -> Values:
+        """Show an item in its tab. `typed` are settings that were typed while the server could not be reached."""
+        is_first_load, replaces = not values[tab.address], ""
         item = self._find(id, visitor)
-        if item and item.kind == tab.kind:
-            if item.id == Address.parse(values[tab.address]).id:
-                return {}
-            call = self._open(visitor, token, item)
-            shown = tab.show(call)
-        elif id:
-            known = last if (last.id, last.visitor) == (id, visitor.id) else Address(id=id)
-            call = self._open(visitor, token, tab.replace_lost_item(visitor, known))
-            shown = tab.show(call, replaces=id)
-        else:
-            call = self._open(visitor, token, tab.new_item(visitor))
-            shown = tab.show(call, untouched=is_first_load)
+        if item and item.id == Address.parse(values[tab.address]).id:
+            return {}
+        if not id:
+            item = tab.new_item(visitor)
+        elif item is None or item.kind != tab.kind:
+            if (last.id, last.visitor) != (id, visitor.id):
+                last, typed = Address(id=id), {}
+            item, replaces = tab.replace_lost_item(visitor, last), id
+        call = self._open(visitor, token, item)
+        if typed:
+            tab.set_controls(call, {name: str(text) for name, text in typed.items() if name in tab.fields})
+        shown = tab.show(call, untouched=is_first_load and not id, replaces=replaces)
         return shown | (self._tiles.show(call) if tab.kind == "chat" and is_first_load else {})
 
-    def _welcome_owner(self, visitor: Visitor, brings_secret: bool) -> None:
+    def _check_token(self, token: str) -> str:
+        """Return the browser's own secret, and with it the owner's if that is among those which the browser offers."""
+        own_secret, *offered = token.split(".")
+        if len(own_secret) < _SHORTEST_TOKEN:
+            own_secret = secrets.token_hex(_SHORTEST_TOKEN)
+        right = [secret for secret in offered if self._services.visitors.is_secret(secret)]
+        return ".".join([own_secret, *right[:1]])
+
+    def _welcome_owner(self, visitor: Visitor, new_secret: str | None) -> None:
         """Add what a browser stored on its own to the owner's history, once it has shown the owner's secret."""
+        visitors = self._services.visitors
+        if new_secret and visitors.secret and not visitors.is_secret(new_secret):
+            warn("The token in that address is not this server's. Open the whole address that vlmdemo printed.")
         if visitor.owner == MACHINE_OWNER:
             with suppress(UserError):  # it is tried again with the next visit
                 self._history.hand_over(visitor.id, MACHINE_OWNER)
-        elif brings_secret and self._services.visitors.secret:
-            warn(f"The token in that address is not this server's. {OWN_HISTORY}")
 
     def _explain_absence(self, visitor: Visitor) -> str:
         if self._history.problem:

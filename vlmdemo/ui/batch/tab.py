@@ -89,6 +89,11 @@ class BatchTab(ItemTab):
     def draw_item(self, call: Call) -> Values:
         return self._setup(call) | self._status(call)
 
+    def catch_up(self, call: Call) -> Values:
+        if call.item.has_changes_unseen_by(call.page.id, call.address.revision):
+            call.view.report_revision = call.item.state.revision  # another page may have graded it
+        return super().catch_up(call)
+
     def claim(self, item: Item) -> AbstractContextManager[None]:
         """Let the files and columns be changed during a run too, which has its own copy of them."""
         return self.history.noting(item, whole=True)
@@ -134,14 +139,18 @@ class BatchTab(ItemTab):
         reply: dict[str, Any] = {"request": call.data.request}
         try:
             if item := self.history.get(str(call.data.batch), call.visitor.owner):
+                if item.save_problem and not self.history.has_stored_results(item):
+                    raise UserError(item.save_problem)
                 reply |= store_grades(results.Results(self.history.results(item)), changes)._asdict()
+                item.record_change(call.page.id)  # so that other pages load the report again
             else:
                 reply |= {"stored": {}, "refused": dict.fromkeys(changes, "That batch is no longer in your history.")}
         except UserError as error:
             reply["error"] = str(error)
         if refused := reply.get("refused"):
             warn(f"Not saved: {plural(len(refused), 'grade')}. {next(iter(refused.values()))}")
-        return {self._grading: reply}
+        is_behind = call.item.has_changes_unseen_by(call.page.id, call.address.revision)
+        return {self._grading: reply} | ({} if is_behind else self.addressed(call))
 
     def _notes(self, call: Call) -> Values:
         """What a run would take from the table, before any work."""
@@ -158,7 +167,7 @@ class BatchTab(ItemTab):
 
     def _status(self, call: Call) -> Values:
         item, progress = call.item, job.running.get(call.item)
-        outcome, unfinished = ("", False) if progress else _outcome(item, self.history)
+        outcome, unfinished = ("", False) if progress else _outcome(item, self.history, call.view.report_revision)
         if progress:
             outcome = f'<p class="waiting" role="status">{progress_bar(progress)}</p>{_GOES_ON}'
         if item.save_problem:
@@ -203,7 +212,7 @@ def _scoring_fields() -> dict[str, Any]:
         }
 
 
-def _outcome(item: Item, history: History) -> tuple[str, bool]:
+def _outcome(item: Item, history: History, revision: str) -> tuple[str, bool]:
     """Return what the last run left as HTML, and whether cells are left to do."""
 
     def write(name: str, file: IO[bytes]) -> None:
@@ -236,6 +245,6 @@ def _outcome(item: Item, history: History) -> tuple[str, bool]:
         if (folder / name).exists()
     }
     links = "".join(f'<a href="{address}" download="{name}">{name}</a>' for name, address in addresses.items())
-    report = f"{addresses[results.REPORT]}?{(folder / results.REPORT).stat().st_mtime_ns}"
+    report = f"{addresses[results.REPORT]}?{(folder / results.REPORT).stat().st_mtime_ns}{revision}"
     frame = f'<iframe title="The report" allow="fullscreen" data-batch="{item.id}" src="{report}"></iframe>'
     return f"{head}<span>Download:</span>{links}</div>{frame}", unfinished

@@ -7,13 +7,13 @@ from pydantic import BaseModel, Field
 
 from vlmdemo.chat.column import Column
 from vlmdemo.errors import UserError
-from vlmdemo.history.draft import Draft
+from vlmdemo.history.draft import Draft, DraftId
 
 
 class DraftCopy(Draft):
     """A draft as the browser sends it."""
 
-    absorbed: list[str] = Field(default_factory=list)  # the ids of drafts whose content it has taken over
+    absorbed: dict[DraftId, int] = Field(default_factory=dict)  # the drafts that it took over: their versions, by id
 
 
 class Address(BaseModel):

@@ -21,7 +21,7 @@ from vlmdemo.media import MissingFile, cut, parse_region
 from vlmdemo.request import Turn
 from vlmdemo.ui.parts.answer_view import View, change_view
 from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.drafts import drop_drafts, locate_files, read_draft
+from vlmdemo.ui.parts.drafts import locate_files, read_draft, record_draft
 from vlmdemo.ui.parts.examples import EXAMPLES, SMALL_BUDGET, example_cards
 from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate
 from vlmdemo.ui.parts.message_box import MessageBox
@@ -60,8 +60,10 @@ class ConversationTab(ItemTab):
         self.listen(attachments.input, self.describe_attachments, [attachments], **latest, **bare)
         self.listen(self.fields["fields"].input, self._draw_fields_sign, [sign], **latest)
         self.listen(sign.pick, self._turn_off_fields)
+        sending = self.listen(box.submit, self.send, inputs={*self.inputs, box})  # the box waits for its uploads
+        on(sending.then, None, js=f"() => Drafts.endSending('{self.kind}')")
         return [
-            self.listen(box.submit, self.send, inputs={*self.inputs, box}),  # the box waits for its uploads
+            sending,
             self.listen(self.transcript.act, self.act),
             self.listen(self.transcript.renew, self.start_new, starts_anew=True),
             self.listen(self.transcript.region, self.take_region),
@@ -182,13 +184,12 @@ class ConversationTab(ItemTab):
 
         def change() -> Values:
             self._ask(call, draft, call.controls["task"])
-            item.keep_draft(receipt)
-            drop_drafts(item, copy.absorbed if copy else [])
+            record_draft(item, receipt, copy.absorbed if copy else {})
             call.view.draft = receipt
             keys = [attachment.key for attachment in draft.attachments]
             return self.message.request(item.id, "sent", text=draft.text, keys=keys) | self._set_task(call, "")
 
-        if item.state.drafts.get(draft.id) == receipt:  # Enter was pressed twice
+        if call.view.draft == receipt:  # Enter was pressed twice
             yield {}
         else:
             yield from self._answer_after(call, change)

@@ -6,7 +6,6 @@ from vlmdemo.chat.questions import with_text
 from vlmdemo.engine.checks import check_message
 from vlmdemo.errors import UserError
 from vlmdemo.history.draft import Attachment, Draft
-from vlmdemo.history.history import History
 from vlmdemo.history.item import Item
 from vlmdemo.media import Media, cut, parse_pages, parse_region, show_pages
 from vlmdemo.request import Turn
@@ -26,17 +25,18 @@ def locate_files(copy: DraftCopy, item: Item, uploads: Uploads, username: str | 
     return Draft(id=copy.id, version=copy.version, text=copy.text, attachments=attachments)
 
 
-def store_draft(history: History, item: Item, draft: Draft, absorbed: list[str]) -> None:
-    """Keep a copy of a draft, unless a later version of it is there already."""
-    with history.noting(item):
-        known = item.state.drafts.get(draft.id)
-        if known is None or known.version < draft.version:
-            item.keep_draft(draft)
-        drop_drafts(item, absorbed)
+def record_draft(item: Item, draft: Draft, absorbed: dict[str, int]) -> None:
+    """Keep a copy of a draft, and empty those that it took over. A later version of any of them stays as it is."""
+    emptied = [Draft(id=id, version=version, was_sent=draft.was_sent) for id, version in absorbed.items()]
+    for copy in (*emptied, draft):
+        known = item.state.drafts.get(copy.id)
+        if known is None or _rank(known) < _rank(copy):
+            item.keep_draft(copy)
 
 
-def drop_drafts(item: Item, ids: list[str]) -> None:
-    item.state.drafts = {id: draft for id, draft in item.state.drafts.items() if id not in ids}
+def _rank(draft: Draft) -> tuple[int, bool, bool]:
+    """Order the copies of a draft. Within one version, it is written, then perhaps taken over, and then sent."""
+    return draft.version, draft.is_empty, draft.was_sent
 
 
 def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings) -> list[Media]:

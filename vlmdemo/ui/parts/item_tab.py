@@ -211,6 +211,8 @@ class ItemTab:
 
         # Never on `change`, which also fires for an update from the server.
         for name, field in self.fields.items():
+            if isinstance(field, gr.Textbox):  # for the browser, which keeps what is typed while the server is away
+                field.elem_classes = ["typed-control", f"control-{self.kind}-{name}"]
             inputs = {self.address, field}
             self.listen(field.input, partial(remember, name), (), quiet=True, inputs=inputs, trigger_mode="always_last")
 

@@ -6,7 +6,7 @@ const EVERY_MS = 3000;
 const TYPING_PAUSE_MS = 500;
 const TIMEOUT_MS = 60_000; // storing a large attachment takes a while
 const CATCH_UP_AGAIN_MS = 15_000;
-const UNREACHABLE = "The server cannot be reached. What you type is kept here, and can be sent once it is back.";
+const UNREACHABLE = "The server cannot be reached. Your message is kept here, and can be sent once it is back.";
 // Gradio finds a component's events by reading its script, so each is spelt out.
 const catchUp = {
   chat: () => trigger("outdated_chat"),
@@ -52,6 +52,7 @@ function takeReply(reply, tabs) {
   if (build !== reply.build) return location.reload();
   Drafts.markStored(reply.stored);
   say(reply.problem, true);
+  if (reply.problem) Drafts.keepFiles();
   const tabsNow = describeTabs();
   for (const [kind, shown] of Object.entries(tabs)) {
     const state = JSON.stringify(shown);

@@ -56,6 +56,7 @@ function render() {
   if (other) list.replaceChildren();
   resize(list, count, "exchange");
   for (const [at, turn] of Object.entries(turns)) drawTurn(list.children[at], turn);
+  if (other) reopenEdit();
   fill(find(".vote"), vote);
   for (const item of begins && acted ? list.querySelectorAll(".editing") : []) edit(item, false);
   if (begins) acted = false;
@@ -70,7 +71,21 @@ function follow(scroller, item) {
   scroller.scrollTop = Math.min(scroller.scrollHeight, scroller.scrollTop + end - scroller.getBoundingClientRect().top - 70);
 }
 
+// An edit that is being typed outlasts a reload, such as the one that follows a lost connection.
+function keepEdit(value) {
+  Session.write("vlmdemo-edits", { ...Session.read("vlmdemo-edits"), [shown.id]: value });
+}
+
+function reopenEdit() {
+  const { turn, question, text } = Session.read("vlmdemo-edits")[shown.id] ?? {};
+  const item = list.children[turn];
+  if (!item || item.querySelector("[data-text=question]").textContent !== question) return;
+  edit(item, true);
+  item.querySelector("textarea").value = text;
+}
+
 function edit(item, open) {
+  if (!open) keepEdit(undefined);
   item.classList.toggle("editing", open);
   item.querySelector("form").hidden = !open;
   if (!open) return;
@@ -91,6 +106,10 @@ element.addEventListener("click", ({ target }) => {
 element.addEventListener("submit", (event) => {
   event.preventDefault();
   act("edit", numberOf(event.target.closest(".exchange")), event.target.querySelector("textarea").value);
+});
+element.addEventListener("input", ({ target }) => {
+  const item = target.matches(".user textarea") && target.closest(".exchange");
+  if (item) keepEdit({ turn: numberOf(item), question: item.querySelector("[data-text=question]").textContent, text: target.value });
 });
 element.addEventListener("keydown", (event) => {
   if (!event.target.matches("textarea") || event.isComposing) return;

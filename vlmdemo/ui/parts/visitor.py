@@ -67,12 +67,14 @@ class Visitors:
         """Return a browser's visitor. Its `token` is its own secret, then perhaps a dot and the owner's."""
         own_secret, _, presented = token.partition(".")
         id = hashlib.sha256(repr((username, own_secret)).encode(errors="replace")).hexdigest()
-        is_owner = self.secret and secrets.compare_digest(presented.encode(errors="replace"), self.secret.encode())
         visitor = self._kept.setdefault(id, Visitor(id, username if username and not self._login_is_shared else id))
-        if is_owner and not username:
+        if self.is_secret(presented) and not username:
             visitor.owner = MACHINE_OWNER  # for good, so that its tabs from before it had the secret follow
         visitor.seen = time.monotonic()
         return visitor
+
+    def is_secret(self, text: str) -> bool:
+        return bool(self.secret) and secrets.compare_digest(text.encode(errors="replace"), self.secret.encode())
 
     def expire(self, seconds: float) -> None:
         for at, visitor in enumerate(sorted(self._kept.copy().values(), key=lambda each: -each.seen)):

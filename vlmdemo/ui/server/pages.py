@@ -21,6 +21,7 @@ class TabView:
     is_answering: bool = False  # it has asked for an answer, whose updates it is being sent
     redrawn_turns: set[int] = field(default_factory=set)  # those that each of these updates holds
     loaded_models: object = None  # those that the selector lists as loaded
+    report_revision: str = ""  # part of the address of a batch's report, which loads again when that changes
     replaces: str = ""  # the id of a lost item, whose draft the browser carries over
     is_drawn: bool = False  # by this process, so that the addresses of its pictures are alive
 

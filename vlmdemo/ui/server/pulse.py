@@ -18,7 +18,7 @@ from starlette.routing import Route
 from vlmdemo.errors import UserError
 from vlmdemo.history.item import Item, Kind
 from vlmdemo.ui.parts.address import DraftCopy
-from vlmdemo.ui.parts.drafts import locate_files, store_draft
+from vlmdemo.ui.parts.drafts import locate_files, record_draft
 from vlmdemo.ui.parts.history_list import describe_save_problem
 from vlmdemo.ui.parts.item_tab import Services
 from vlmdemo.ui.parts.visitor import Visitor
@@ -85,7 +85,8 @@ class Pulse:
         with suppress(UserError):  # another server has the item, so the page tries again
             if item:
                 draft = locate_files(copy, item, self._services.uploads, username)
-                store_draft(self._history, item, draft, copy.absorbed)
+                with self._history.noting(item):
+                    record_draft(item, draft, copy.absorbed)
                 return True
         return False
 

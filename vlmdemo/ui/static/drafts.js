@@ -5,9 +5,12 @@
 /* exported Drafts */
 const Drafts = (() => {
   const STORAGE_KEY = "vlmdemo-drafts";
+  const LONGEST_SEND_MS = 15_000;
   const drafts = Session.read(STORAGE_KEY); // by item id
   const tabs = {}; // by kind: { address, view, boxKeys, early }
   const uploads = new Map(); // Gradio's descriptions of the files that were uploaded from this page, by key
+  const sending = new Map(); // by draft, until the server answers: { since, untouched: the characters not edited since }
+  const ownIds = new Set(); // of the drafts that this opening of the page has written
   let onChange = () => {};
 
   const tabOf = (kind) => (tabs[kind] ??= { boxKeys: [], early: makeDraft() });
@@ -17,7 +20,7 @@ const Drafts = (() => {
   const joinTexts = (...texts) => texts.filter(Boolean).join("\n");
 
   function makeDraft() {
-    return { id: Session.randomHex(8), version: 0, storedVersion: 0, text: "", attachments: [], absorbed: [] };
+    return { id: Session.randomHex(8), version: 0, storedVersion: 0, text: "", attachments: [], absorbed: {} };
   }
 
   // Until the page knows its conversation, what is typed goes into a draft of no item.
@@ -36,8 +39,12 @@ const Drafts = (() => {
 
   function change(draft, edit) {
     const filesBefore = JSON.stringify(draft.attachments);
-    // A new message gets a new id, so that it cannot overwrite one that another tab began from the same draft.
-    if (isEmpty(draft) && draft.version <= draft.storedVersion) draft.id = Session.randomHex(8);
+    // A draft has one writer, so that no tab overwrites another's. One that came from elsewhere goes on under a new id.
+    if (!ownIds.has(draft.id)) {
+      if (draft.version) draft.absorbed[draft.id] = draft.version;
+      draft.id = Session.randomHex(8);
+      ownIds.add(draft.id);
+    }
     edit(draft);
     draft.version = Math.max(Date.now(), draft.version + 1);
     save();
@@ -84,24 +91,27 @@ const Drafts = (() => {
   // Choose between this tab's own draft of an item and those that the server holds. The server's only fill an empty box.
   function chooseDraft(own, stored) {
     const copy = own && stored.find(({ id }) => id === own.id);
-    const wasSent = copy?.was_sent && copy.version === own.version;
-    if (own && !wasSent) {
+    const isOvertaken = copy && (copy.version > own.version || (copy.was_sent && copy.version === own.version));
+    if (own && !isOvertaken) {
       own.storedVersion = copy?.version ?? 0;
-      if (!isEmpty(own) || (copy && own.version > copy.version)) return own;
+      const mustStillBeCleared = own.version > own.storedVersion && (copy || stored.some(({ id }) => id in own.absorbed));
+      if (!isEmpty(own) || mustStillBeCleared) return own;
     }
     const [latest] = stored.filter((draft) => !isEmpty(draft)).sort((one, other) => other.version - one.version);
-    return latest ? { ...latest, storedVersion: latest.version, absorbed: [] } : makeDraft();
+    return latest ? { ...latest, storedVersion: latest.version, absorbed: {} } : makeDraft();
   }
 
   const requests = {
     sent(draft, { text, keys }) {
-      if (draft.text.startsWith(text)) draft.text = draft.text.slice(text.length);
+      // A key that was pressed straight after Enter may have cut into what was sent.
+      const length = draft.text.startsWith(text) ? text.length : (sending.get(draft)?.untouched ?? 0);
+      draft.text = draft.text.slice(length);
+      sending.delete(draft);
       draft.attachments = draft.attachments.filter(({ key }) => !keys.includes(key));
-      draft.absorbed = [];
     },
     return(draft, { draft: undone }) {
       prepend(draft, undone);
-      draft.absorbed.push(undone.id);
+      draft.absorbed[undone.id] = undone.version;
     },
     region(draft, { attachment }) {
       const attached = draft.attachments.find(({ key }) => key === attachment.key);
@@ -114,13 +124,41 @@ const Drafts = (() => {
     },
   };
 
-  addEventListener("input", ({ target }) => {
+  // The box holds a message until the server has taken it, so a second Enter before that would send it again.
+  function beginSending(event, kind) {
+    const draft = current(kind);
+    if (Date.now() - sending.get(draft)?.since < LONGEST_SEND_MS) {
+      event.preventDefault();
+      event.stopPropagation();
+    } else {
+      sending.set(draft, { since: Date.now(), untouched: draft.text.length });
+    }
+  }
+
+  function noteCaret({ target }) {
     const kind = target.matches?.("textarea") && kindOf(target);
-    if (kind && current(kind).text !== target.value) change(current(kind), (draft) => (draft.text = target.value));
+    const message = kind && sending.get(current(kind));
+    if (message) message.untouched = Math.min(message.untouched, target.selectionStart);
+  }
+
+  addEventListener("keypress", (event) => {
+    const kind = event.target.matches?.("textarea") && kindOf(event.target);
+    if (kind && event.key === "Enter" && !event.shiftKey) beginSending(event, kind);
   }, true);
-  addEventListener("click", ({ target }) => {
+  addEventListener("beforeinput", noteCaret, true);
+  addEventListener("input", (event) => {
+    const { target } = event;
+    const kind = target.matches?.("textarea") && kindOf(target);
+    if (!kind || current(kind).text === target.value) return;
+    noteCaret(event);
+    change(current(kind), (draft) => (draft.text = target.value));
+  }, true);
+  addEventListener("click", (event) => {
+    const { target } = event;
+    if (target.closest?.(".message-box .submit-button")) return beginSending(event, kindOf(target));
     const thumbnail = target.closest?.(".message-box .delete-button")?.closest(".thumbnail-wrapper");
     if (!thumbnail) return;
+    if (event.detail > 1) return event.stopPropagation(); // the next file has moved under the pointer
     const kind = kindOf(thumbnail);
     const position = [...thumbnail.parentNode.querySelectorAll(".thumbnail-wrapper")].indexOf(thumbnail);
     const [key] = tabOf(kind).boxKeys.splice(position, 1);
@@ -185,6 +223,16 @@ const Drafts = (() => {
       for (const kind of Object.keys(tabs)) if (current(kind) === draft) paint(kind);
     },
 
+    // The server has answered a message, whether it took it or not.
+    endSending(kind) {
+      sending.delete(current(kind));
+    },
+
+    // Keep the attached files in the browser too, since the server has not been able to store them.
+    keepFiles() {
+      for (const [key, file] of uploads) if (isAttachedAnywhere(key)) KeptFiles.keep(key, file.orig_name, file.size);
+    },
+
     attach(kind, files) {
       if (takeUploads(kind, files)) paint(kind);
     },
@@ -206,7 +254,12 @@ const Drafts = (() => {
     unstored: () => Object.fromEntries(Object.entries(drafts).filter(([, draft]) => draft.version > draft.storedVersion)),
 
     markStored(versions) {
-      for (const [id, version] of Object.entries(versions)) if (drafts[id]) drafts[id].storedVersion = version;
+      for (const [id, version] of Object.entries(versions)) {
+        const draft = drafts[id];
+        if (!draft) continue;
+        draft.storedVersion = version;
+        if (draft.version === version) draft.absorbed = {};
+      }
       save();
     },
 

@@ -16,7 +16,6 @@ const Place = (() => {
   // The address that the server prints has the owner's secret. It is kept for this origin alone, which a cookie is not.
   const secret = new URL(location).searchParams.get("token");
   if (secret) {
-    attempt(() => (localStorage["vlmdemo-secret"] = secret));
     const url = new URL(location);
     url.searchParams.delete("token");
     history.replaceState(history.state, "", url);
@@ -25,7 +24,7 @@ const Place = (() => {
   function token() {
     const fresh = here().token ?? Session.randomHex(24);
     const own = attempt(() => (localStorage["vlmdemo-token"] ??= fresh)) ?? fresh;
-    return [own, secret ?? attempt(() => localStorage["vlmdemo-secret"])].filter(Boolean).join(".");
+    return [own, attempt(() => localStorage["vlmdemo-secret"]), secret].filter(Boolean).join(".");
   }
 
   addEventListener("click", ({ target }) => {
@@ -41,7 +40,7 @@ const Place = (() => {
     wanted() {
       const { ids, tab } = here();
       const open = new URL(location).searchParams.get("open");
-      return JSON.stringify({ token: token(), ids, tab, open, addresses: Session.read("vlmdemo-addresses"), brings_secret: Boolean(secret && !addresses.chat), asked: Date.now() });
+      return JSON.stringify({ token: token(), ids, tab, open, addresses: Session.read("vlmdemo-addresses"), typed: TypedControls.unconfirmed, new_secret: addresses.chat ? null : secret, asked: Date.now() });
     },
     moved(text) {
       if (!text) return;
@@ -52,6 +51,9 @@ const Place = (() => {
       if (push && !place.tab) go({ ...place, tab: "chat" });
       go(moved, push && (id !== place.ids[kind] || kind !== (place.tab ?? "chat")));
       if (listed) document.querySelector("[data-history]").hidden = false;
+      // The server sends back only the secret that is right, so a mistyped one replaces nothing.
+      if (secret && token.endsWith(`.${secret}`)) attempt(() => (localStorage["vlmdemo-secret"] = secret));
+      TypedControls.confirm(address);
       if (login) document.querySelector("[data-login]").textContent = login;
       addresses[kind] = { ...address, drafts: undefined };
       Session.write("vlmdemo-addresses", addresses);
