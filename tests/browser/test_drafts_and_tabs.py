@@ -404,9 +404,12 @@ def test_an_edit_and_a_system_prompt_that_were_typed_during_a_cut_are_kept(me):
     me.page.context.set_offline(True)
     me.exchanges.first.get_by_label("Edited message").fill("Changed")
     me.page.get_by_label("System prompt").first.press_sequentially("Be brief.")
-    expect(me.page.get_by_text("Connection Lost")).to_be_visible()
-    with me.page.expect_event("load"):  # Gradio's own reload
-        me.page.context.set_offline(False)
+    expect(me.page.get_by_text("The server cannot be reached")).to_be_visible()
+    me.page.route("**/queue/join*", lambda route: route.abort())  # as Gradio sends nothing more before its own reload
+    me.page.context.set_offline(False)
+    me.page.goto("about:blank")
+    me.page.unroute("**/queue/join*")
+    me.page.go_back()
     me.loaded()
     expect(me.exchanges.first.get_by_label("Edited message")).to_have_value("Changed")
     me.page.get_by_text("Answer settings").click()

@@ -18,7 +18,7 @@ def history_list(history: History, owner: str, settings: Settings, query: str, l
     found, problem = history.summaries(owner, query), describe_save_problem(history, owner)
     if problem:  # what is not stored comes first, and then what the owner is most likely to spare
         found.sort(key=lambda summary: (not summary.is_unsaved, summary.updated))
-        problem += " Those are listed first, and then the stored entries from the oldest on. Nothing is deleted unless you do it."
+        problem += " They are listed first, then the rest from the oldest on. Nothing is deleted unless you do it."
     entries = [summary._asdict() | {"size": show_bytes(summary.size) if problem else ""} for summary in found]
     return {
         "entries": entries[:_MOST_LISTED],
