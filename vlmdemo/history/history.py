@@ -216,6 +216,8 @@ class History:
         finally:
             with item.saving:
                 lock.release()
+                if not lock.is_locked and (item.deleted or not item.stamp):
+                    self.store.remove_lock(item.id)
 
     def _refresh(self, item: Item) -> None:
         """Take in what another server has done to an item since this one read or wrote it."""
@@ -271,9 +273,6 @@ class History:
         with self._lock:
             self._items.pop(item.id, None)
         shutil.rmtree(self._scratch / item.id, ignore_errors=True)
-        if self.store and (item.deleted or not item.stamp):
-            with suppress(OSError):
-                Path(self.store.lock(item.id).lock_file).unlink()
 
 
 def _copy_as_new(item: Item) -> Item:

@@ -5,7 +5,6 @@ import os
 import secrets
 import shutil
 import sqlite3
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
@@ -42,7 +41,6 @@ UPDATE items SET searchable = searchable || char(10) || casefold(
 WHERE json_valid(conversation)"""
 _STATE_FIELD = "CASE WHEN json_valid(state) THEN json_extract(state, '$.{}') END"
 _STAMP = f"coalesce({_STATE_FIELD.format('stamp')}, 'version-1')"
-_OLD_LOCK_S = 24 * 3600
 _WAIT_S = 20  # for another writer
 
 
@@ -71,6 +69,11 @@ class Store:
     def lock(self, id: str) -> BaseFileLock:
         """Return the lock that keeps other servers from writing an item."""
         return FileLock(self.folder / "locks" / id, thread_local=False)
+
+    def remove_lock(self, id: str) -> None:
+        """Remove the lock's file of an item that is not stored, and that no other server can therefore want."""
+        with suppress(OSError):
+            (self.folder / "locks" / id).unlink()
 
     def read_secret(self) -> str:
         """Return the secret that gives a browser the history of this folder's owner. The first call makes it."""
@@ -164,6 +167,7 @@ class Store:
                 was_there = database.execute(statement, (id, owner)).rowcount
         if was_there:
             shutil.rmtree(self.results(id), ignore_errors=True)
+            self.remove_lock(id)
             self._remove_unused_files()
 
     def hand_over(self, owner: str, new_owner: str) -> None:
@@ -187,15 +191,7 @@ class Store:
             for name in ("batches", "locks"):
                 (self.folder / name).mkdir(exist_ok=True)
             self._files.prepare()
-            self._remove_old_locks({id for (id,) in database.execute("SELECT id FROM items")})
         self._remove_unused_files()
-
-    def _remove_old_locks(self, stored_ids: set[str]) -> None:
-        """Remove the lock files that a server left for items which were never stored."""
-        for path in (self.folder / "locks").iterdir():
-            with suppress(OSError):
-                if path.name not in stored_ids and time.time() - path.stat().st_mtime > _OLD_LOCK_S:
-                    path.unlink()
 
     def _check_room(self, item: Item, sizes: Mapping[str, int], conversation: str | None) -> None:
         """Raise HistoryFull if the item would grow, and take its owner's history over the limit."""
