@@ -29,6 +29,8 @@ from vlmdemo.scoring.judge import Context, judge
 from vlmdemo.views.markdown import markdown
 from vlmdemo.views.markup import prose
 
+pytestmark = pytest.mark.slow
+
 EXEMPT = {"vlmdemo/ui/server/manual.py"}  # Its patterns see only the manual.
 PATHS = [path for path, tree in sources().items() if pattern_calls(tree) and path not in EXEMPT]
 

@@ -199,3 +199,13 @@ def test_a_retry_whose_stream_closes_at_its_first_update_leaves_the_earlier_answ
     (cell,) = page.transcript["turns"]["0"]["cells"]
     assert cell["raw"] == "A cat."
     assert ">Retry<" in cell["actions"]
+
+
+def test_one_chat_does_not_collect_drafts_without_end(servers, tmp_path):
+    page = Page(servers[0].start(tmp_path))
+    were_stored = []
+    for number in range(52):
+        page.clear_box()
+        page.type(f"Draft {number}")
+        were_stored.append(page.pulse())
+    assert were_stored == [True] * 50 + [False] * 2

@@ -13,7 +13,8 @@ from vlmdemo.history.draft import Draft, DraftId
 class DraftCopy(Draft):
     """A draft as the browser sends it."""
 
-    absorbed: dict[DraftId, int] = Field(default_factory=dict)  # the drafts that it took over: their versions, by id
+    # The drafts that it took over: their versions, by id.
+    absorbed: dict[DraftId, int] = Field(default_factory=dict, max_length=1000)
 
 
 class Address(BaseModel):

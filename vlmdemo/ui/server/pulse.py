@@ -25,6 +25,8 @@ from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.server.pages import Page, get_page
 
 _MOST_BYTES = 16_000_000
+# Far beyond any real use, so that one visitor cannot make an item grow without end. The browser keeps what is refused.
+_MOST_DRAFTS, _MOST_ATTACHMENTS = 50, 5000
 
 
 class Shown(BaseModel):
@@ -81,14 +83,20 @@ class Pulse:
         return JSONResponse(answer | {"build": _name_build(request.app.get_blocks().config)})
 
     def _store(self, id: str, copy: DraftCopy, visitor: Visitor, username: str | None) -> bool:
+        """Keep a copy of a draft, and return whether that worked."""
         item = self._find(id, visitor)
-        with suppress(UserError):  # another server has the item, so the page tries again
-            if item:
-                draft = locate_files(copy, item, self._services.uploads, username)
-                with self._history.noting(item):
-                    record_draft(item, draft, copy.absorbed)
-                return True
-        return False
+        if item is None or len(copy.attachments) > _MOST_ATTACHMENTS:
+            return False
+        is_new = not copy.is_empty and item.state.drafts.keys().isdisjoint([copy.id, *copy.absorbed])
+        if is_new and len(item.unsent) >= _MOST_DRAFTS:
+            return False
+        try:
+            draft = locate_files(copy, item, self._services.uploads, username)
+            with self._history.noting(item):
+                record_draft(item, draft, copy.absorbed)
+        except UserError:  # another server has the item, so the page tries again
+            return False
+        return True
 
     def _find(self, id: str, visitor: Visitor) -> Item | None:
         with suppress(UserError):
