@@ -16,7 +16,7 @@ jobs:
   ci:
     runs-on: ubuntu-latest
     container: python:3.12-bookworm # Debian, since Ubuntu's chromium is a snap
-    timeout-minutes: 60
+    timeout-minutes: 90
     env:
       HF_HOME: /tmp/huggingface
     steps:
