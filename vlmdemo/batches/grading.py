@@ -49,7 +49,7 @@ class _Entry(NamedTuple):
 
 
 class Scoreboard:
-    """As much of a batch's results as its scores need."""
+    """Holds the parts of a batch's result lines that are needed to score it again after a grade."""
 
     def __init__(self, results: Results) -> None:
         self.by_column: dict[str, list[_Entry]] = defaultdict(list)

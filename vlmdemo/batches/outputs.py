@@ -14,6 +14,7 @@ from pathlib import Path, PurePosixPath
 from vlmdemo.batches.recognition import recognize_outputs
 from vlmdemo.batches.results import Results, not_ours, put_in_place
 from vlmdemo.errors import UserError
+from vlmdemo.media.files import hash_file
 
 VERSION = 1
 MANIFEST, PICTURES = ".vlmdemo-files.json", "pictures"
@@ -92,7 +93,7 @@ class Outputs:
 
     def _publish(self, draft: Path, name: str) -> None:
         # The manifest goes first and keeps the old digest, so that a kill in between leaves either file known as ours.
-        self._digests[name] = [*self._digests.get(name, ()), _digest(draft)]
+        self._digests[name] = [*self._digests.get(name, ()), hash_file(draft)]
         self._write_manifest()
         put_in_place(draft, self._folder / name)
 
@@ -102,12 +103,12 @@ class Outputs:
     def _is_ours(self, name: str) -> bool:
         path = self._folder / name
         is_plain_file = path.is_file() and not path.is_symlink()
-        return name in self._digests and is_plain_file and _digest(path) in self._digests[name]
+        return name in self._digests and is_plain_file and hash_file(path) in self._digests[name]
 
     def _read_manifest(self) -> dict[str, list[str]]:
         path = self._folder / MANIFEST
         if not os.path.lexists(path):
-            return {name: [_digest(self._folder / name)] for name in recognize_outputs(self._results)}
+            return {name: [hash_file(self._folder / name)] for name in recognize_outputs(self._results)}
         try:
             manifest = json.loads(path.read_bytes())
             if manifest["version"] > VERSION:
@@ -133,8 +134,3 @@ def _is_inside(name: str) -> bool:
     """Tell whether a name is of the folder itself or of its pictures. A folder may have come from someone else."""
     name = name.removeprefix(f"{PICTURES}/")
     return name == Path(name).name
-
-
-def _digest(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()

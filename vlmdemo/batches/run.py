@@ -310,7 +310,7 @@ class Batch:
         marks = list(map(Mark.of_record, made["marks"]))
         context = Context(question.prompt, question.options, question.task, marks, cell.media.whole.size)
         text = made["text"]
-        if made.get("incomplete") and made["data"] is not None:
+        if is_incomplete(made) and made["data"] is not None:
             text = json.dumps(made["data"], ensure_ascii=False)  # which lacks the values that were cut
         return judge(text, question.expected, context, self.asking.metric)
 

@@ -1,6 +1,5 @@
 """The files that the history holds, each once under its SHA-256."""
 
-import hashlib
 import os
 import secrets
 import shutil
@@ -9,6 +8,8 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
+
+from vlmdemo.media.files import hash_file
 
 _ABANDONED_S = 24 * 3600
 
@@ -75,13 +76,12 @@ class FileStore:
 
 def digest_of(path: Path) -> str:
     """Return the SHA-256 of a file, which is read again only if it has changed."""
-    return _hash_file(path, path.stat().st_mtime_ns)
+    return _hash_once(path, path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=20_000)
-def _hash_file(path: Path, _changed: int) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _hash_once(path: Path, _changed: int) -> str:
+    return hash_file(path)
 
 
 def _link_or_copy(source: Path, path: Path) -> None:

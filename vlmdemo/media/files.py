@@ -31,8 +31,8 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
         check_installed()
     job = Job(path.name, pickle.dumps(_find), settings.decode_seconds, round(settings.max_megapixels * 1e6))
     found = list(isolated(job._replace(arguments=(path, pages, settings))))
-    with explained(path.name), path.open("rb") as file:  # last, so that no refusal waits for it
-        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    with explained(path.name):  # last, so that no refusal waits for it
+        digest = hash_file(path)
     media: list[Media] = []
     for size, notes, work, page, timeline, scalable, page_count in found:
         if timeline:
@@ -43,6 +43,12 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
                 Picture(path, digest, size, notes, decode, page=page, page_count=page_count, scalable=scalable)
             )
     return media
+
+
+def hash_file(path: Path) -> str:
+    """Return the SHA-256 of a file's content, in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def _check_file(path: Path, settings: Settings) -> None:

@@ -91,7 +91,7 @@ class Mask:
         return allowed
 
     def _rule_out_lone_space(self, allowed: Tensor) -> None:
-        """Where a string may come and no number, make a space on its own open the string.
+        """Redirect a lone space to the opening quote, where the next value may be a string but not a number.
 
         A model writes that space before a number. Denied its digits, it would open the string with a stray `",`.
         """

@@ -31,7 +31,7 @@ def start(call: Call, services: Services) -> None:
         raise UserError(f"The server is busy with {len(running)} batches. Try again later.")
     with ExitStack() as claim:
         claim.enter_context(services.history.changing(item))
-        if item.has_changes_unseen_by(call.page.id, call.address.revision):
+        if call.is_behind:
             raise OutOfDate(item.kind)
         services.history.save(item, used=bool(item.files))  # first, since that decides where its results go
         batch = _batch(item, call.controls, services)

@@ -90,7 +90,7 @@ class BatchTab(ItemTab):
         return self._setup(call) | self._status(call)
 
     def catch_up(self, call: Call) -> Values:
-        if call.item.has_changes_unseen_by(call.page.id, call.address.revision):
+        if call.is_behind:
             call.view.report_revision = call.item.state.revision  # another page may have graded it
         return super().catch_up(call)
 
@@ -149,8 +149,7 @@ class BatchTab(ItemTab):
             reply["error"] = str(error)
         if refused := reply.get("refused"):
             warn(f"Not saved: {plural(len(refused), 'grade')}. {next(iter(refused.values()))}")
-        is_behind = call.item.has_changes_unseen_by(call.page.id, call.address.revision)
-        return {self._grading: reply} | ({} if is_behind else self.addressed(call))
+        return {self._grading: reply} | ({} if call.is_behind else self.addressed(call))
 
     def _notes(self, call: Call) -> Values:
         """What a run would take from the table, before any work."""

@@ -57,6 +57,11 @@ class Call:
         return self.view.controls | self.own_controls
 
     @property
+    def is_behind(self) -> bool:
+        """Return whether someone else has changed the item since the page was last shown it."""
+        return self.item.has_changes_unseen_by(self.page.id, self.address.revision)
+
+    @property
     def is_in_view(self) -> bool:
         """Return whether the tab still shows this item."""
         return self.page.tabs.get(self.item.kind) is self.view
@@ -184,7 +189,7 @@ class ItemTab:
     def changing(self, call: Call) -> Iterator[None]:
         """Let the block change the item, unless the page has missed a change by someone else."""
         with self.claim(call.item):
-            if call.item.has_changes_unseen_by(call.page.id, call.address.revision):
+            if call.is_behind:
                 raise OutOfDate(self.kind)
             yield
 
@@ -285,8 +290,9 @@ class ItemTab:
                     recovery = {}
         except UserError as error:
             warn(error)
-            is_behind = isinstance(error, OutOfDate) and call and call.is_in_view
-            yield recovery | self.catch_up(call) if call and is_behind else recovery
+            if isinstance(error, OutOfDate) and call and call.is_in_view:
+                recovery = recovery | self.catch_up(call)
+            yield recovery
 
     def find(self, values: Values) -> Call | None:
         """Return the event's item with the tab that shows it, or None if the item is gone."""
@@ -300,7 +306,7 @@ class ItemTab:
             # Either this process has not met the page, or the event is a late one for what it showed before.
             view = self._make_view(item, address)
             current_page().tabs.setdefault(self.kind, view)
-        own_controls = {name: values[field] for name, field in self.fields.items() if field in values}
+        own_controls = self._read_controls(values)
         view.controls = view.controls | own_controls
         return Call(visitor, address, item, view, own_controls=own_controls)
 
@@ -313,8 +319,7 @@ class ItemTab:
         if address.visitor != visitor.id:
             raise UserError(f"This {self.kind} is another login's. Reload the page.")
         call = self.open(visitor, address.token, self.replace_lost_item(visitor, address))
-        own_controls = {name: values[field] for name, field in self.fields.items() if field in values}
-        self.set_controls(call, own_controls)
+        self.set_controls(call, self._read_controls(values))
         call.address = address.model_copy(update={"id": call.item.id, "revision": call.item.state.revision})
         shown = self.show(call, replaces=address.id)
         if starts_anew:
@@ -323,6 +328,10 @@ class ItemTab:
             return call, shown
         warn(f"That {self.kind} was deleted or has expired, so this is a new one with the same settings.")
         return None, shown
+
+    def _read_controls(self, values: Values) -> dict[str, Any]:
+        """Return the values of the controls that came with an event, by name."""
+        return {name: values[field] for name, field in self.fields.items() if field in values}
 
     def _make_view(self, item: Item, address: Address | None = None) -> TabView:
         """Describe a tab that shows an item with its stored settings, or with those that its address names."""

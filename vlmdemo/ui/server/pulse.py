@@ -48,6 +48,7 @@ class Report(BaseModel):
 class Pulse:
     def __init__(self, services: Services) -> None:
         self._services, self._history = services, services.history
+        self._build = ""  # named at the first request, since the page's wiring is complete only once it is served
         self.route = Route("/pulse", self._respond, methods=["POST"])
 
     def answer(self, report: Report, username: str | None) -> dict[str, Any] | None:
@@ -80,7 +81,8 @@ class Pulse:
         answer = await run_in_threadpool(self.answer, report, await request.app.get_current_user(request))
         if answer is None:
             return PlainTextResponse("That page is another login's.", 401)
-        return JSONResponse(answer | {"build": _name_build(request.app.get_blocks().config)})
+        self._build = self._build or _name_build(request.app.get_blocks().config)
+        return JSONResponse(answer | {"build": self._build})
 
     def _store(self, id: str, copy: DraftCopy, visitor: Visitor, username: str | None) -> bool:
         """Keep a copy of a draft, and return whether that worked."""
