@@ -64,8 +64,10 @@ def test_a_draft_stays_with_its_chat_through_new_and_back(me):
     me.ask("One")
     me.attach(CAT)
     me.box.fill("Half a thought")
+    place = me.page.url
     me.press("New")
     expect(me.exchanges).to_have_count(0)
+    expect(me.page).not_to_have_url(place)  # The step for Back is added just after the transcript is drawn.
     me.page.go_back()
     expect(me.exchanges).to_have_count(1)
     expect(me.box).to_have_value("Half a thought")
