@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from vlmdemo.cli import main
-from vlmdemo.settings import FILE_NAME
+from vlmdemo.core.settings import FILE_NAME
 
 if __name__ == "__main__":
     # A Space is started with no flags. Whoever put its settings beside this file could as well have changed the code.

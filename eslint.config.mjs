@@ -3,8 +3,8 @@ import globals from "globals";
 
 // These were written before ESLint was set up, and are left as they are.
 const OLDER_SCRIPTS = [
-  "vlmdemo/batches/static/grading.js",
-  "vlmdemo/batches/static/report.js",
+  "vlmdemo/evals/batches/static/grading.js",
+  "vlmdemo/evals/batches/static/report.js",
   "vlmdemo/ui/batch/grading.js",
   "vlmdemo/ui/chat/selector.js",
   "vlmdemo/ui/parts/budget.js",

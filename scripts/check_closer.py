@@ -15,9 +15,9 @@ from statistics import fmean
 from PIL import Image, ImageDraw, ImageFont
 
 import vlmdemo
-from vlmdemo.batches.questions import Asking, Question
-from vlmdemo.batches.tables import of_table
-from vlmdemo.bundled import FOLDER
+from vlmdemo.core.bundled import FOLDER
+from vlmdemo.evals.batches.questions import Asking, Question
+from vlmdemo.evals.batches.tables import of_table
 
 FRUITS = "Apples Bananas Cherries Pears Plums Grapes Lemons Mangoes Figs Limes Melons Dates"
 # Model-labelled, from the pictures.

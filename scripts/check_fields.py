@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import vlmdemo
-from vlmdemo.batches.questions import Asking, Question
-from vlmdemo.batches.scores import wilson
-from vlmdemo.batches.tables import of_table
-from vlmdemo.scoring.objects import FieldScore, as_object, field_scores
+from vlmdemo.evals.batches.questions import Asking, Question
+from vlmdemo.evals.batches.scores import wilson
+from vlmdemo.evals.batches.tables import of_table
+from vlmdemo.evals.scoring.objects import FieldScore, as_object, field_scores
 
 
 def get_answer(question: Question, names: list[str], arguments: argparse.Namespace) -> dict[str, Any]:

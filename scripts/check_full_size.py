@@ -11,8 +11,8 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.catalog import find_release
-from vlmdemo.settings import load_settings
+from vlmdemo.core.settings import load_settings
+from vlmdemo.families.catalog import find_release
 
 MODELS = ("Qwen/Qwen3-VL-2B-Instruct", "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B")
 PHOTO = str(Path(__file__).parents[1] / "assets" / "examples" / "chelsea.png")
@@ -21,7 +21,7 @@ PHOTO = str(Path(__file__).parents[1] / "assets" / "examples" / "chelsea.png")
 def write_checkpoint(model_id: str, folder: Path) -> None:
     from safetensors.torch import load_file, save_file
 
-    from vlmdemo.bench import random_weights
+    from vlmdemo.cli.bench import random_weights
 
     random_weights.write_checkpoint(model_id, folder, load_settings())
     release = find_release(model_id)

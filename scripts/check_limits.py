@@ -27,12 +27,12 @@ from tests import tiny
 from tests.cli.test_inputs import PAST_A_LIMIT, capped
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import CAT, conversation_of, talk, user
-from vlmdemo.bench.video import write_clip
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.checkpoints import find_nearby
-from vlmdemo.history.history import History
-from vlmdemo.history.item import Item
-from vlmdemo.settings import Settings
+from vlmdemo.chat.history.history import History
+from vlmdemo.chat.history.item import Item
+from vlmdemo.cli.bench.video import write_clip
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import find_nearby
 
 _PIECE_S, _CHATS, _INVOICES = 10, 5000, 1000
 

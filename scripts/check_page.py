@@ -17,10 +17,10 @@ from PIL import Image
 from playwright.sync_api import sync_playwright
 
 from scripts import check_streaming
-from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
 from tests.serving import serving
 from tests.support import CAT
+from tests.ui.browser.visitor import Visitor
 
 QUESTION, TOKENS, RUNS = "Describe this image in detail.", 200, 5
 APPEARS = """(selector) => new Promise((done) => {

@@ -12,11 +12,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
-from vlmdemo.answer import Answer
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Answer
 from vlmdemo.engine.engine import Engine
+from vlmdemo.families.request import Options, Request, Turn
 from vlmdemo.media import open_media
-from vlmdemo.request import Options, Request, Turn
-from vlmdemo.settings import Settings
 
 MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
 WORDS = "harbour velvet copper meadow lantern orchard falcon marble thistle quarry saffron glacier walnut ember"

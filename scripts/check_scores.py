@@ -9,7 +9,7 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
-from vlmdemo.scoring.judge import Context, judge
+from vlmdemo.evals.scoring.judge import Context, judge
 
 if __name__ == "__main__":
     runs = defaultdict(list)

@@ -14,11 +14,11 @@ import psutil
 from playwright.sync_api import expect, sync_playwright
 
 from tests import tiny
-from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
 from tests.fake_server import FakeServer
 from tests.serving import SLOW_MS, serving
 from tests.support import write_settings
+from tests.ui.browser.visitor import Visitor
 
 TOKENS_PER_S, TOKENS, EARLIER_TOKENS, RUNS = 100, 1000, 100, 3
 

@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 
 from huggingface_hub import HfApi, SpaceCardData
 
-from vlmdemo.errors import UserError, first_line
-from vlmdemo.settings import FILE_NAME
-from vlmdemo.settings.reading import read_file
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.settings import FILE_NAME
+from vlmdemo.core.settings.reading import read_file
 
 ROOT = Path(__file__).parents[1]
 FILES, FOLDERS = ("app.py", "requirements.txt", "packages.txt", "LICENSE"), ("vlmdemo", "assets", "docs")

@@ -7,10 +7,10 @@ from pathlib import Path
 from PIL import Image
 from playwright.sync_api import expect, sync_playwright
 
-from tests.browser.visitor import Visitor
 from tests.conftest import find_chromium
 from tests.serving import SLOW_MS, serving
 from tests.support import EXAMPLES, ROOT
+from tests.ui.browser.visitor import Visitor
 
 
 def take(me: Visitor, name: str) -> None:

@@ -16,10 +16,10 @@ from tests import tiny
 from tests.fake_hub import FakeHub
 from tests.fake_server import FakeServer
 from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_clip, write_settings
-from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings, load_settings
+from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.downloads import download
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings, load_settings
 
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, suppress_health_check=[HealthCheck.too_slow]

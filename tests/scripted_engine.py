@@ -3,14 +3,14 @@
 import re
 from contextlib import contextmanager
 
-from vlmdemo.answer import Finished, Progress, Started, Token
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Finished, Progress, Started, Token
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sampling import seed_of
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
 
 QWEN, THINKING = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-2B-Thinking"
 MOLMO, ISAAC = "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B"

@@ -19,7 +19,7 @@ class Address(str):
     process: subprocess.Popen
 
 
-SCRIPTED = (ROOT / "tests/browser/scripted.py",)
+SCRIPTED = (ROOT / "tests/ui/browser/scripted.py",)
 _logs = {}  # by port
 
 

@@ -6,11 +6,11 @@ import av
 import numpy as np
 from PIL import Image
 
-from vlmdemo.answer import Answer
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.engine.answer import Answer
+from vlmdemo.families.request import Options, Request, Turn
 from vlmdemo.media import Clip, Picture, Timeline, open_media
-from vlmdemo.request import Options, Request, Turn
 
 ROOT = Path(__file__).parents[1]
 DATA, EXAMPLES = ROOT / "tests" / "data", ROOT / "assets" / "examples"

@@ -15,17 +15,17 @@ import pytest
 from tests.patterns import find_slow_text, find_uses, pattern_calls, recipes_for, sources, uses_in
 from tests.scripted_engine import ISAAC, MOLMO, QWEN
 from tests.support import picture_of
-from vlmdemo.arena.agreement import word_diff
-from vlmdemo.arena.blind import masked
-from vlmdemo.catalog import find_release
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.evals.arena.agreement import word_diff
+from vlmdemo.evals.arena.blind import masked
+from vlmdemo.evals.scoring.benchmarks import METRICS
+from vlmdemo.evals.scoring.judge import Context, judge
+from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
+from vlmdemo.families.request import Options, Request, Turn
 from vlmdemo.media import parse_pages, parse_region
-from vlmdemo.request import Options, Request, Turn
-from vlmdemo.scoring.benchmarks import METRICS
-from vlmdemo.scoring.judge import Context, judge
 from vlmdemo.views.markdown import markdown
 from vlmdemo.views.markup import prose
 

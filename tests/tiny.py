@@ -4,7 +4,7 @@ import json
 import re
 import shutil
 
-from vlmdemo.catalog import find_release
+from vlmdemo.families.catalog import find_release
 
 OLMO = {
     "norm_after": True,
@@ -29,7 +29,7 @@ DECODER_LAYERS = r"\b(language_model\.layers|text_model\.layers|transformer\.blo
 
 def build(name, folder):
     from tests import tiny_others
-    from vlmdemo.doctor.tiny import write_tiny
+    from vlmdemo.cli.doctor.tiny import write_tiny
 
     if name in tiny_others.NAMES:
         return tiny_others.build(name, folder)

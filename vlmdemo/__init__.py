@@ -5,7 +5,7 @@ The names in `__all__` and the command line are the public interface. Modules of
 
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 
 if TYPE_CHECKING:
     from vlmdemo.api.python import Chat, batch, inspect, models, side_by_side

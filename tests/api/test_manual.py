@@ -10,7 +10,7 @@ import pytest
 from tests.serving import serving
 from tests.support import ROOT
 from vlmdemo.cli.arguments import parse
-from vlmdemo.settings import load_settings
+from vlmdemo.core.settings import load_settings
 
 
 def examples(language):

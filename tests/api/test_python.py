@@ -10,7 +10,7 @@ from tests.support import CAT, COFFEE, DATA, ask, assistant, token_ids, user
 from vlmdemo.api import python
 from vlmdemo.cli.arguments import parse
 from vlmdemo.engine.engine import Engine
-from vlmdemo.request import Options
+from vlmdemo.families.request import Options
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,10 @@ from tests.scripted_engine import ISAAC, MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, ask, assistant, conversation_of, talk, token_ids, user
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.stored import from_json, to_json
-from vlmdemo.checkpoints import find_nearby
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import find_nearby
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
 
 
 def texts(conversation):

@@ -16,14 +16,14 @@ from tests.chat.test_saved import opened, stored
 from tests.engine.test_any_server import delta, events
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import conversation_of, talk, user
-from vlmdemo.batches.field_sheet import field_sheet
 from vlmdemo.chat.record import answer_record, check_stored_extraction, command
-from vlmdemo.checkpoints import resolve
-from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.cli import main
+from vlmdemo.core.fields import leaves, object_in
+from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import choose
-from vlmdemo.fields import leaves, object_in
+from vlmdemo.evals.batches.field_sheet import field_sheet
 from vlmdemo.ui.parts.reply import reply
 
 PRICES = json.dumps({"properties": {"items": {"type": "array"}, "total": {"type": "number"}}})

@@ -12,9 +12,9 @@ from tests.support import CAT, conversation_of, talk
 from vlmdemo.chat.questions import make_question
 from vlmdemo.chat.record import command
 from vlmdemo.cli import main
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media import shared_page_range
-from vlmdemo.settings import Settings
 
 
 @pytest.fixture(scope="module")

@@ -12,20 +12,20 @@ import pytest
 
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, SMOLVLM, conversation_of, talk, user
-from vlmdemo.arena.ratings import ratings
-from vlmdemo.arena.votes import Votes
-from vlmdemo.batches.results import Results
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command
-from vlmdemo.checkpoints import find_nearby, use_entries
 from vlmdemo.cli import main
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import find_nearby, use_entries
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.request import Options
-from vlmdemo.settings import Settings
+from vlmdemo.evals.arena.ratings import ratings
+from vlmdemo.evals.arena.votes import Votes
+from vlmdemo.evals.batches.results import Results
+from vlmdemo.families.request import Options
 from vlmdemo.ui.parts.answer_view import View, change_view, view_of
 from vlmdemo.ui.parts.reply import reply
 

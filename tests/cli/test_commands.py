@@ -8,13 +8,13 @@ from xml.etree import ElementTree
 import pytest
 from PIL import Image
 
-from tests.browser import scripted
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, ROOT, SMOLVLM, ask, assistant, token_ids, user
-from vlmdemo.catalog import RELEASES
+from tests.ui.browser import scripted
 from vlmdemo.cli import main
 from vlmdemo.cli.arguments import parse
 from vlmdemo.cli.output import printable
 from vlmdemo.engine.local.sequence import Sequence
+from vlmdemo.families.catalog import RELEASES
 
 
 @pytest.fixture

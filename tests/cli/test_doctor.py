@@ -10,7 +10,7 @@ from PIL import Image
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import ROOT, SMOLVLM
 from vlmdemo.cli import main
-from vlmdemo.doctor import models
+from vlmdemo.cli.doctor import models
 from vlmdemo.engine import engine as engine_module
 from vlmdemo.engine.local.decode.lean import LeanStep
 from vlmdemo.engine.local.devices import find_device

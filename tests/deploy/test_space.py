@@ -13,12 +13,12 @@ from huggingface_hub import HfApi, SpaceCard, SpaceHardware
 from scripts import deploy
 from tests.serving import serving
 from tests.support import CAT, ROOT, SMOLVLM, write_settings
-from vlmdemo.catalog import find_release
-from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import load_settings
+from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import foreseen_bytes, with_working_room
-from vlmdemo.errors import UserError
-from vlmdemo.settings import load_settings
+from vlmdemo.families.catalog import find_release
 
 
 def test_requirements_are_the_projects_less_what_a_space_pins():

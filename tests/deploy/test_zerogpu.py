@@ -13,8 +13,8 @@ from tests import tiny
 from tests.deploy.zero import Scheduler
 from tests.serving import eventually, serving
 from tests.support import CAT, ROOT, ask, token_ids, user, write_settings
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.settings import Settings
 
 pytestmark = [pytest.mark.pretend_gpu, pytest.mark.slow]
 

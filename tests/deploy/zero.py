@@ -57,7 +57,7 @@ def start_app():
     init, pack = imitation.init, imitation.pack
 
     def init_on_the_pretend_gpu(uuid):
-        from tests.pretend_gpu import cuda
+        from tests.engine.pretend_gpu import cuda
 
         cuda.install()
         init(uuid)

@@ -12,10 +12,10 @@ from tests.support import CAT, ask, token_ids, user
 from vlmdemo.api.calls import compared
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.request import Options
+from vlmdemo.families.request import Options
 
 pytestmark = pytest.mark.quick("qwen3_vl")
 

@@ -8,11 +8,11 @@ import pytest
 from tests import tiny
 from tests.engine.test_together import loaded
 from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.settings import Settings, load_settings
+from vlmdemo.engine.answer import Progress
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
-from vlmdemo.settings import Settings, load_settings
 
 pytestmark = pytest.mark.quick("qwen3_vl")
 

@@ -9,12 +9,12 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 from tests import reference, tiny
 from tests.support import CAT, ask, request, token_ids, user
-from vlmdemo.answer import Answer, Started, Token
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Answer, Started, Token
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import Sampler, TextStream
-from vlmdemo.errors import UserError
-from vlmdemo.request import Options
-from vlmdemo.settings import Settings
+from vlmdemo.families.request import Options
 
 
 def advance(events, until):

@@ -9,10 +9,10 @@ import pytest
 from tests.engine.test_remote import parts, pictures
 from tests.serving import listening
 from tests.support import CAT, EXAMPLES, ask, user
-from vlmdemo.checkpoints import resolve
 from vlmdemo.cli import main
+from vlmdemo.core.errors import Unable
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import Unable
 
 
 @pytest.fixture

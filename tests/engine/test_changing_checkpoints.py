@@ -8,13 +8,13 @@ import pytest
 from safetensors.torch import load_file, save, save_file
 
 from tests.support import ask, collect, request, token_ids, user
-from vlmdemo.answer import Progress, Token
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import in_thread
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
 from vlmdemo.families.network import Network
-from vlmdemo.settings import Settings
 
 
 @pytest.fixture

@@ -25,16 +25,16 @@ from tests.support import (
     token_ids,
     user,
 )
-from vlmdemo.answer import Answer, Closer, Token
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.cli import main
+from vlmdemo.engine.answer import Answer, Closer, Token
 from vlmdemo.engine.best_answer import best_of
 from vlmdemo.engine.closer import on_region
 from vlmdemo.engine.peaks import peak_regions
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut, open_media
-from vlmdemo.request import Turn
 from vlmdemo.ui.parts.closer_view import closer_view
 from vlmdemo.views.answer_layers import marks_file
 from vlmdemo.views.summary import closer_lines

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 from tests.support import ask, user
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import cores
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.settings import Settings
 
 
 @pytest.mark.parametrize(

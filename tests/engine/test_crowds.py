@@ -11,21 +11,21 @@ import pytest
 
 from tests import tiny
 from tests.support import CAT, ask, assistant, collect, noise, request, talk, token_ids, user
-from vlmdemo.answer import Progress, Token
-from vlmdemo.batches.questions import Asking
-from vlmdemo.batches.run import Batch
-from vlmdemo.batches.sources import of_source
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Progress, Token
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.sizes import cache_bytes
-from vlmdemo.errors import UserError
+from vlmdemo.evals.batches.questions import Asking
+from vlmdemo.evals.batches.run import Batch
+from vlmdemo.evals.batches.sources import of_source
+from vlmdemo.families.request import Options
 from vlmdemo.media import Picture
-from vlmdemo.request import Options
-from vlmdemo.settings import Settings
 
 
 def until_token(events):

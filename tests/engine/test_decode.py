@@ -9,13 +9,13 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from tests import tiny
 from tests.support import CAT, ask, collect, request, token_ids, user
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import loading
 from vlmdemo.engine.local.decode import Decoder, checks
 from vlmdemo.engine.local.decode.graph import GraphStep, length_bucket
 from vlmdemo.engine.local.decode.lean import Row, why_not_lean
 from vlmdemo.engine.local.linear import onednn
-from vlmdemo.settings import Settings
 
 DENSE = [name for name in tiny.ALL if name != "qwen3_vl_moe"]
 

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from tests.support import ask, user
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
 from vlmdemo.families.network import Network
-from vlmdemo.settings import Settings
 
 FAILED = r"The CPU failed .*Restart vlmdemo.*vlmdemo doctor"
 

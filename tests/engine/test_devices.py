@@ -10,16 +10,16 @@ import torch
 
 from tests import tiny
 from tests.support import CAT, ask, token_ids, user
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine import device_kind, nvidia
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import devices
 from vlmdemo.engine.local.devices import Device, find_device
 from vlmdemo.engine.local.linear import nf4
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.errors import UserError
 from vlmdemo.families import molmo2, qwen3_vl
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitor
 

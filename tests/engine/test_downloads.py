@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants
 
 from tests.support import SMOLVLM
-from vlmdemo.checkpoints import hub, resolve, transfer
+from vlmdemo.engine.checkpoints import hub, resolve, transfer
 from vlmdemo.engine.downloads import download
 
 MODEL = "someone/tuned"

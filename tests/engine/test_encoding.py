@@ -6,10 +6,10 @@ from PIL import Image
 
 from tests import tiny
 from tests.support import CAT, ask, user, write_clip
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import encoding
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.settings import Settings
 
 
 def tower_batches(model, turn, monkeypatch):

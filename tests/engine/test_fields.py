@@ -8,10 +8,10 @@ import torch
 
 from tests.support import CAT, SMOLVLM, ask, collect, request, token_ids, user
 from vlmdemo.chat.extracted import fields_of
-from vlmdemo.checkpoints import resolve
-from vlmdemo.checkpoints.preprocessing import prompter_of
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.local.mask import Mask
-from vlmdemo.errors import UserError
 
 PROPERTIES = {
     "name": {"type": "string", "maxLength": 5},

@@ -10,14 +10,14 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.support import CAT, SMOLVLM, ask, request, token_ids, user
-from vlmdemo.answer import Progress
-from vlmdemo.catalog import RELEASES
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Progress
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.offers import offer
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
+from vlmdemo.families.catalog import RELEASES
 
 pytestmark = pytest.mark.quick("qwen3_vl")
 

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support import CAT, collect, conversation_of, request, talk, user
+from vlmdemo.core.settings import ModelEntry, Settings
 from vlmdemo.engine import zerogpu
 from vlmdemo.engine.engine import Engine
-from vlmdemo.settings import ModelEntry, Settings
 
 CHARGED, DAILY_QUOTA_S = 1.5, 120
 

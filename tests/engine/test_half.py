@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from tests.support import CAT, ask, user
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.linear import half
-from vlmdemo.settings import Settings
 
 pytestmark = pytest.mark.skipif(not half.is_available(), reason="this processor or torch has no such kernel")
 

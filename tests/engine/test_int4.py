@@ -8,9 +8,9 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.support import CAT, ask, user
+from vlmdemo.core.errors import UserError
 from vlmdemo.engine.local.linear.fusing import fuse
 from vlmdemo.engine.local.linear.integer import Int4Linear, Int8Head, Int8Linear
-from vlmdemo.errors import UserError
 
 
 def weights(*shape, seed=0):

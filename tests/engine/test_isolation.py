@@ -9,16 +9,16 @@ from jinja2 import TemplateError
 
 from tests.serving import eventually
 from tests.support import CAT, ask, collect, request, token_ids, user
-from vlmdemo.answer import Progress, Token
+from vlmdemo.core.errors import FileError, Unable, UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import DEVICE_THREAD, in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool, run
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.sequence import Sequence
-from vlmdemo.errors import FileError, Unable, UserError
 from vlmdemo.families.other.prompt import ProcessorPrompter
 from vlmdemo.media import Picture
-from vlmdemo.settings import Settings
 
 
 class Panic(BaseException):

@@ -11,11 +11,11 @@ import pytest
 from tests import reference, tiny
 from tests.serving import eventually
 from tests.support import CAT, COFFEE, SMOLVLM, ask, assistant, collect, request, token_ids, user
-from vlmdemo.answer import Token
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Token
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
 
 every = pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl", "llava"])
 
@@ -79,6 +79,6 @@ def test_real_smolvlm_down_this_path_answers_as_it_does_in_its_family(tmp_path, 
     Image.open(CAT).resize((1024, 200)).save(path := tmp_path / "thin.png")  # five crops at the released setting
     turn = user("What animal is this?", path)
     known = ask(Engine(Settings(device="cpu")), SMOLVLM, turn, budget="released")
-    monkeypatch.setattr(import_module("vlmdemo.checkpoints.resolve"), "FAMILIES", ())
+    monkeypatch.setattr(import_module("vlmdemo.engine.checkpoints.resolve"), "FAMILIES", ())
     other = ask(Engine(Settings(device="cpu")), SMOLVLM, turn)
     assert (other.started.family, token_ids(other), other.text) == ("other", token_ids(known), known.text)

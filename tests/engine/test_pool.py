@@ -8,8 +8,8 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from tests.support import CAT, SMOLVLM, SMOLVLM_500M, ask, token_ids, user
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.settings import Settings
 
 
 def names(engine):

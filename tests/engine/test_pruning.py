@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from tests.support import DATA, ask, assistant, clip_of, noise, request, token_ids, user
-from vlmdemo.catalog import find_release
 from vlmdemo.engine.local.pruning import kept_mask
+from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
 
 GEOMETRY = find_release("Qwen/Qwen3-VL-2B-Instruct").geometry

@@ -7,10 +7,10 @@ import torch
 
 from tests import tiny
 from tests.support import CAT, SMOLVLM, ask, user
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
 
 EVERY_LAYER = r"^(?!.*(embed_tokens|pos_embed|position|wte|patch_embed|lm_head))"
 

@@ -2,8 +2,8 @@ import pytest
 
 from tests import reference
 from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, SMOLVLM2, SMOLVLM_500M, ask, assistant, token_ids, user
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.settings import Settings
 
 pytestmark = pytest.mark.weights
 

@@ -31,14 +31,14 @@ from tests.support import (
     user,
     write_clip,
 )
-from vlmdemo.answer import Progress, Token
 from vlmdemo.api.calls import compared
 from vlmdemo.chat.column import Column
-from vlmdemo.checkpoints import resolve
 from vlmdemo.cli import main
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.answer import Progress, Token
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.request import Options
+from vlmdemo.families.request import Options
 
 KEY = "sk-not-a-real-key"
 

@@ -7,12 +7,12 @@ import pytest
 
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import SMOLVLM, ask, conversation_of, talk, user
-from vlmdemo.answer import Finished, Token
 from vlmdemo.chat.record import answer_record
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Finished, Token
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.settings import Settings
 
 _random = random.Random(0)
 _BOXES = [[x, y, x + 40, y + 30] for y in range(0, 900, 60) for x in range(0, 900, 60)]

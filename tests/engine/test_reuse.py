@@ -12,9 +12,9 @@ from PIL import Image
 
 from tests import tiny
 from tests.support import CAT, COFFEE, assistant, collect, request, token_ids, user
-from vlmdemo.answer import Token
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Token
 from vlmdemo.engine.engine import Engine
-from vlmdemo.settings import Settings
 
 pytestmark = pytest.mark.quick("qwen3_vl")
 

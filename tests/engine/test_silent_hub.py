@@ -10,13 +10,13 @@ import pytest
 from huggingface_hub import constants, hf_api
 
 from tests.support import SMOLVLM, ask, request, user
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import hub, resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import in_thread
+from vlmdemo.engine.checkpoints import hub, resolve
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.offers import offer, offers
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
 
 MODEL = "someone/tuned"
 HANG_S = 15  # far longer than anything here should take
@@ -148,7 +148,7 @@ def test_a_download_that_stalls_times_out(fake_hub, tiny_model, monkeypatch):
     steps = download(resolve(MODEL))
     next(step for step in steps if "model.safetensors" in fake_hub.fetched)
     monkeypatch.setattr(constants, "HF_HUB_DOWNLOAD_TIMEOUT", 0)
-    monkeypatch.setattr("vlmdemo.checkpoints.transfer.STALL_TIMEOUT_S", 0.5, raising=False)
+    monkeypatch.setattr("vlmdemo.engine.checkpoints.transfer.STALL_TIMEOUT_S", 0.5, raising=False)
     with pytest.raises(UserError, match="received nothing"):
         without_hanging(lambda: list(steps))
     assert fake_hub.hung_up.wait(HANG_S)

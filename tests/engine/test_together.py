@@ -14,7 +14,9 @@ from transformers import PreTrainedModel
 from tests import tiny
 from tests.engine.test_decode import graphed
 from tests.support import CAT, collect, request, token_ids, user
-from vlmdemo.answer import Answer, Progress, Token
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Answer, Progress, Token
 from vlmdemo.engine.background import in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.admission import demand_of
@@ -22,8 +24,6 @@ from vlmdemo.engine.local.decode import Decoder
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.local.task import Task
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
 
 
 class ByHand:

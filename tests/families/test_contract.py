@@ -9,10 +9,10 @@ from PIL import Image
 
 from tests import reference, tiny
 from tests.support import CAT, COFFEE, DATA, ask, assistant, request, token_ids, user
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.plan import plan
-from vlmdemo.settings import Settings
 
 CONVERSATIONS = {
     "text": lambda clip: [user("Say hello.")],

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support import DATA, clip_of, picture_of
-from vlmdemo.catalog import find_release
+from vlmdemo.families.catalog import find_release
 from vlmdemo.families.isaac import IsaacGeometry
 from vlmdemo.families.plan import plan
 

@@ -7,10 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import clip_of, picture_of
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.families.marks import Mention
 from vlmdemo.families.plan import plan
-from vlmdemo.marks import Mention
-from vlmdemo.request import Turn
+from vlmdemo.families.request import Turn
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markup import prose
 

@@ -9,8 +9,8 @@ from safetensors.torch import load_file, save_file
 
 from tests import tiny
 from tests.support import DATA, ask, token_ids, user
-from vlmdemo.checkpoints import resolve
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.plan import plan
 
 FOLDER = DATA / "isaac_tiny"

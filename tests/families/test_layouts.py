@@ -13,10 +13,10 @@ from transformers.video_utils import VideoMetadata
 
 from tests import reference
 from tests.support import DATA, clip_of, picture_of
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, RELEASES, find_release
-from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, RELEASES, find_release
 from vlmdemo.families.plan import plan
-from vlmdemo.request import Turn
+from vlmdemo.families.request import Turn
 
 sides = st.integers(1, 130) | st.integers(130, 2600)
 sizes = st.tuples(sides, sides)

@@ -8,7 +8,7 @@ from transformers import AutoModelForImageTextToText, BitsAndBytesConfig
 
 from tests import tiny
 from tests.support import CAT, COFFEE, ask, assistant, user
-from vlmdemo.checkpoints import resolve
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.molmo2 import FAMILY
 from vlmdemo.families.plan import plan
 

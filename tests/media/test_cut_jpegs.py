@@ -7,11 +7,11 @@ import pytest
 from PIL import Image
 
 from tests.support import assert_quadrants, quartered
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media import open_media
 from vlmdemo.media.kinds import find
 from vlmdemo.media.reading import explained
-from vlmdemo.settings import Settings
 
 SCAN, TABLE = b"\xff\xda", b"\xff\xc4"
 

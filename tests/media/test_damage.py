@@ -10,17 +10,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import parquet
 
-from tests.batch.test_tables import workbook
+from tests.evals.batches.test_tables import workbook
 from tests.support import DATA, EXAMPLES
-from vlmdemo.batches.questions import Asking
-from vlmdemo.batches.tables import of_table
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.chat import saved
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.fields import grammar_of
+from vlmdemo.core.settings import Settings
+from vlmdemo.evals.batches.questions import Asking
+from vlmdemo.evals.batches.tables import of_table
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
-from vlmdemo.fields import grammar_of
 from vlmdemo.media import Clip, open_media
-from vlmdemo.settings import Settings
 
 FILES = [path for path in sorted((DATA / "inputs").iterdir()) if path.stat().st_size and path.suffix != ".json"]
 FILES += [EXAMPLES / "ball.mp4", EXAMPLES / "rocket.jpg"]

@@ -6,9 +6,9 @@ import pytest
 from PIL import Image
 
 from tests.support import CAT, frame_number, noise
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media import Clip, open_media, parse_pages
-from vlmdemo.settings import Settings
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 from tests.support import CAT
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.media import open_media, reading
 from vlmdemo.media.isolation import isolated
 from vlmdemo.media.protocol import Job

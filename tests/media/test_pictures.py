@@ -12,7 +12,7 @@ import pytest
 from PIL import ExifTags, Image, ImageCms, TiffImagePlugin
 
 from tests.support import COLOURS, assert_quadrants, in_bt2020, quartered
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.media import Clip, open_media
 
 pillow_heif.register_heif_opener()

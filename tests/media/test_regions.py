@@ -8,8 +8,8 @@ import pytest
 from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, frame_number, noise, write_clip
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Region, cut, open_media, parse_region
 from vlmdemo.media.trim import trimmed

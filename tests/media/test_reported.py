@@ -14,11 +14,11 @@ import pytest
 from PIL import Image, ImageDraw
 
 from tests.support import DATA, assert_quadrants, noise, quadrants, quartered, write_clip
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media import open_media
 from vlmdemo.media.colours import to_rgb
 from vlmdemo.media.video import open_video
-from vlmdemo.settings import Settings
 
 REPORTED = DATA / "reported"
 CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 
 from tests.support import DATA, EXAMPLES, frame_number, numbered_frame, write_clip
-from vlmdemo.catalog import find_release
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.media import open_media, video_decord
-from vlmdemo.settings import Settings
 
 DECORD = Settings(video_reader="decord")
 WANTED = [0, 1, 11, 12, 12, 13, 50, 51, 97, 119]
@@ -90,7 +90,7 @@ def test_decord_is_imported_only_when_chosen(clip_path, reader):
     if reader == "decord":
         pytest.importorskip("decord")
     code = (
-        "import sys, pathlib; from vlmdemo.media.kinds import find; from vlmdemo.settings import Settings;"
+        "import sys, pathlib; from vlmdemo.media.kinds import find; from vlmdemo.core.settings import Settings;"
         "(clip,) = find(pathlib.Path(sys.argv[1]), None, Settings(video_reader=sys.argv[2])); list(clip.read([0]));"
         "print('decord' in sys.modules)"
     )

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from tests.support import COLOURS, assert_quadrants, frame_number, in_bt2020, numbered_frame, quartered, write_clip
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.media import open_media
 
 

@@ -10,9 +10,9 @@ import gradio as gr
 from gradio.context import LocalContext
 
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
+from vlmdemo.chat.history.history import History
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.history.history import History
-from vlmdemo.settings import Settings
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
 from vlmdemo.ui.parts.item_tab import Services

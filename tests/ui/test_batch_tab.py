@@ -12,12 +12,12 @@ import pytest
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.serving import eventually
 from tests.support import noise
-from vlmdemo.batches import run
 from vlmdemo.chat.column import Column
-from vlmdemo.checkpoints import find_nearby
-from vlmdemo.errors import UserError
-from vlmdemo.history.history import History
-from vlmdemo.settings import Settings
+from vlmdemo.chat.history.history import History
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import find_nearby
+from vlmdemo.evals.batches import run
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.parts.address import Address

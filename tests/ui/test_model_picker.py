@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from vlmdemo.catalog import RELEASES
-from vlmdemo.checkpoints import resolve
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.families.catalog import RELEASES
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitor
 

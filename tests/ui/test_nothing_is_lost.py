@@ -16,8 +16,8 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, ru
 from tests.scripted_engine import MOLMO
 from tests.support import DATA
 from tests.ui.pages import Page, Server
-from vlmdemo.history.history import History
-from vlmdemo.settings import Settings
+from vlmdemo.chat.history.history import History
+from vlmdemo.core.settings import Settings
 
 PICTURE = DATA / "inputs/thin.png"
 PAGES = st.sampled_from([0, 1])

@@ -11,10 +11,10 @@ import pytest
 from gradio.context import LocalContext
 
 from tests.support import CAT, DATA, SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_settings
-from vlmdemo.checkpoints import servers
-from vlmdemo.checkpoints.listing import entry_of
 from vlmdemo.cli import main
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import servers
+from vlmdemo.engine.checkpoints.listing import entry_of
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.parts.visitor import Visitor
 
@@ -126,7 +126,7 @@ def test_a_name_keeps_its_address_when_the_host_has_a_second_server(start, fake_
 
 def test_processes_that_add_at_once_lose_nothing(data):
     code = (
-        "import sys, pathlib; from vlmdemo.checkpoints.remembered import remember\n"
+        "import sys, pathlib; from vlmdemo.engine.checkpoints.remembered import remember\n"
         "for n in range(30): remember(pathlib.Path(sys.argv[1]), 'http://127.0.0.1:1/v1', [f'{sys.argv[2]}{n}'])"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code, data / "servers.json", name]) for name in "ab"]

@@ -10,13 +10,13 @@ import pytest
 
 from tests.scripted_engine import ISAAC, MOLMO, QWEN, THINKING, ScriptedEngine
 from tests.support import CAT, conversation_of, user
-from vlmdemo.arena.blind import can_vote
-from vlmdemo.arena.votes import Votes
 from vlmdemo.chat.column import Column
-from vlmdemo.errors import UserError
-from vlmdemo.history.history import History
-from vlmdemo.history.item import Item, Round, State
-from vlmdemo.settings import Settings
+from vlmdemo.chat.history.history import History
+from vlmdemo.chat.history.item import Item, Round, State
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.evals.arena.blind import can_vote
+from vlmdemo.evals.arena.votes import Votes
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.compare.tab import COUNTS, CompareTab
 from vlmdemo.ui.parts.column_editor import edit

@@ -5,9 +5,9 @@ import pytest
 
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, conversation_of, tags, talk, user
-from vlmdemo.answer import Finished, Token
-from vlmdemo.history.item import Item
-from vlmdemo.settings import Settings
+from vlmdemo.chat.history.item import Item
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Finished, Token
 from vlmdemo.ui.chat.tiles_panel import tiles_panel
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.parts import pacing

@@ -9,7 +9,7 @@ import playwright
 import pytest
 
 from tests.support import ROOT
-from vlmdemo.batches.csv_table import csv_table
+from vlmdemo.evals.batches.csv_table import csv_table
 
 NODE = Path(playwright.__file__).parent / "driver" / "node"  # Playwright brings its own
 AMOUNTS = [

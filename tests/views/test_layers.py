@@ -8,11 +8,11 @@ import pytest
 from PIL import Image, ImageColor
 
 from tests.support import clip_of, picture_of
-from vlmdemo.answer import Attention, Token
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.engine.answer import Attention, Token
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.heat import spread_out
+from vlmdemo.families.marks import Grounded, Mark
 from vlmdemo.families.plan import plan
-from vlmdemo.marks import Grounded, Mark
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markup import prose, token_spans, viewer_tag
 from vlmdemo.views.painting import paint

@@ -2,7 +2,7 @@ import pytest
 from PIL import Image, ImageColor
 
 from tests.support import SMOLVLM, clip_of, picture_of
-from vlmdemo.catalog import find_release
+from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.painting import paint

@@ -13,11 +13,11 @@ from pydantic import TypeAdapter, ValidationError
 from vlmdemo.api.lines import Line, layout_line, line_so_far
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
-from vlmdemo.checkpoints import resolve
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.families.request import Options, Turn, parse_budget
 from vlmdemo.media import Region, cut, open_media, parse_pages, parse_region
-from vlmdemo.request import Options, Turn, parse_budget
-from vlmdemo.settings import Settings
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine

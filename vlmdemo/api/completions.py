@@ -17,9 +17,9 @@ from vlmdemo.api import calls
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.errors import UserError
-from vlmdemo.request import Turn
-from vlmdemo.settings import Settings
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.families.request import Turn
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine

@@ -4,7 +4,7 @@ from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, region_record
-from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.families.layout import Visual
 from vlmdemo.views.detail import scale, stretch, warnings
 

@@ -18,18 +18,18 @@ from PIL import Image, ImageOps
 
 from vlmdemo.api import calls
 from vlmdemo.api.lines import answer_line
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.checkpoints import resolve, use_entries
-from vlmdemo.checkpoints.listing import added_names
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.proxies import exempt_loopback
+from vlmdemo.core.settings import Settings, describe_found_file, load_settings
+from vlmdemo.engine.checkpoints import resolve, use_entries
+from vlmdemo.engine.checkpoints.listing import added_names
 from vlmdemo.engine.checks import check_options
 from vlmdemo.engine.device_kind import guess_device_kind
-from vlmdemo.errors import UserError
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.families.request import Options, Turn
 from vlmdemo.media import parse_region
-from vlmdemo.proxies import exempt_loopback
-from vlmdemo.request import Options, Turn
-from vlmdemo.settings import Settings, describe_found_file, load_settings
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -222,8 +222,8 @@ def batch(
 ) -> dict[str, Any]:
     """Run or resume a batch on a folder or a table. Has its `verdict`, `columns`, `results`, `notes` and `report`."""
     from vlmdemo.api.batches import make_batch, standing_line
-    from vlmdemo.batches.results import REPORT
-    from vlmdemo.batches.verdict import verdict
+    from vlmdemo.evals.batches.results import REPORT
+    from vlmdemo.evals.batches.verdict import verdict
 
     given, settings = calls.typed(batch, **locals()), _settings()
     parsed = list(map(Column.parse, given["columns"])) or [Column(_engine().default_model, settings.four_bit)]

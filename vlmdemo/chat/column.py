@@ -7,11 +7,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from vlmdemo.checkpoints import short_name
-from vlmdemo.checkpoints.listing import entry_of
-from vlmdemo.errors import UserError
-from vlmdemo.request import Budget, Options, Request, Turn, parse_option, show_budget
-from vlmdemo.settings import Server
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Server
+from vlmdemo.engine.checkpoints import short_name
+from vlmdemo.engine.checkpoints.listing import entry_of
+from vlmdemo.families.request import Budget, Options, Request, Turn, parse_option, show_budget
 
 SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
 SWITCHES = ("trim", "closer")

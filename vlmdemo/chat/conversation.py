@@ -8,16 +8,16 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from vlmdemo.answer import Event, Finished
 from vlmdemo.chat.column import Column, lanes
 from vlmdemo.chat.exchange import Exchange, turns_of
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.answer import Event, Finished
 from vlmdemo.engine.background import merge_streams
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.closer import Start
 from vlmdemo.engine.defaults import sampling_after_loop
-from vlmdemo.errors import UserError
+from vlmdemo.families.request import Options, Request, Turn
 from vlmdemo.media import Media, Region, cut
-from vlmdemo.request import Options, Request, Turn
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine

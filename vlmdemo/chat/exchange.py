@@ -5,16 +5,16 @@ from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 
-from vlmdemo.answer import Answer, Event, Finished, Started, Token
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.engine.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.engine.closer import Start, on_region
-from vlmdemo.errors import UserError, first_line
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
-from vlmdemo.marks import Grounded, Mark
+from vlmdemo.families.marks import Grounded, Mark
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import MissingFile, Picture
-from vlmdemo.request import Request, Turn
 
 log = logging.getLogger(__name__)
 

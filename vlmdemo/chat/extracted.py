@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
-from vlmdemo.answer import Answer, Token
-from vlmdemo.fields import Path, leaves_by_path, length_limit, name_of, read_object, shown
+from vlmdemo.core.fields import Path, leaves_by_path, length_limit, name_of, read_object, shown
+from vlmdemo.engine.answer import Answer, Token
 
 # A code or a date often has just the length of its limit. A longer text seldom does, unless the limit cut it.
 _LONGEST_CODE = 19

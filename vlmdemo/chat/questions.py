@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checks import check_message
-from vlmdemo.errors import UserError
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, check_range_applies, cut, open_media, parse_pages
-from vlmdemo.request import Turn
-from vlmdemo.settings import Settings
 
 
 def make_question(

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from dataclasses import asdict, astuple
 from typing import Any
 
-from vlmdemo.answer import Answer, Started
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extracted import extract, extraction_of
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Answer, Started
+from vlmdemo.families.request import reworded
 from vlmdemo.media import Media, shared_page_range
-from vlmdemo.request import reworded
-from vlmdemo.units import plural
 
 
 def provenance(exchange: Exchange) -> dict[str, Any]:

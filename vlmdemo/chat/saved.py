@@ -9,8 +9,8 @@ from pydantic import ValidationError
 
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.stored import File, Find, NewerFormat, from_json, to_json
-from vlmdemo.errors import UserError, first_line
-from vlmdemo.settings import Settings
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.settings import Settings
 
 SUFFIX = ".vlmdemo"
 _INDEX = "conversation.json"

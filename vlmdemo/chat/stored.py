@@ -18,20 +18,20 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, model_validator
 
-from vlmdemo.answer import Answer, Closer, Finish, Started, Token
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import MOST_COLUMNS, Conversation, RemovedColumn, ReplacedTurns, Thread
 from vlmdemo.chat.exchange import Exchange, turns_of
 from vlmdemo.chat.record import made_by
-from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.notes import Note, NoteKind
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Answer, Closer, Finish, Started, Token
+from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.closer import on_region
-from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, uncut
+from vlmdemo.families.request import TASKS, Budget, Options, Request, Turn
 from vlmdemo.media import Clip, Media, MissingFile, Region, cut, open_media, parse_pages, show_pages
-from vlmdemo.notes import Note, NoteKind
-from vlmdemo.request import TASKS, Budget, Options, Request, Turn
-from vlmdemo.settings import Settings
 
 VERSION = 3
 

@@ -6,11 +6,21 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from vlmdemo.checkpoints import use_entries
 from vlmdemo.cli.arguments import parse
-from vlmdemo.errors import UserError
-from vlmdemo.proxies import exempt_loopback
-from vlmdemo.settings import describe_found_file
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.proxies import exempt_loopback
+from vlmdemo.core.settings import describe_found_file
+from vlmdemo.engine.checkpoints import use_entries
+
+_COMMAND_MODULES = {
+    "serve": "vlmdemo.cli.serve",
+    "ask": "vlmdemo.cli.ask",
+    "batch": "vlmdemo.cli.batch",
+    "inspect": "vlmdemo.cli.inspect",
+    "models": "vlmdemo.cli.models",
+    "bench": "vlmdemo.cli.bench.command",
+    "doctor": "vlmdemo.cli.doctor.command",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -24,7 +34,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     exempt_loopback(settings)
     try:
         # Each command imports only what it needs: `inspect` must never pay for torch.
-        return import_module(f"vlmdemo.cli.{arguments.command}").run(arguments, settings)
+        return import_module(_COMMAND_MODULES[arguments.command]).run(arguments, settings)
     except UserError as error:
         print(f"vlmdemo: {error}", file=sys.stderr)
         return 1

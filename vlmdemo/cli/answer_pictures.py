@@ -7,12 +7,12 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo.answer import Attention, Progress
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.checkpoints import resolve, short_name
-from vlmdemo.checkpoints.preprocessing import pixels_of
 from vlmdemo.cli.inspect import save_tiles
 from vlmdemo.cli.output import Output, save_picture
+from vlmdemo.engine.answer import Attention, Progress
+from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.engine.checkpoints.preprocessing import pixels_of
 from vlmdemo.views.answer_layers import answer_layers
 from vlmdemo.views.sheet import sheet
 

@@ -6,15 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 
 from vlmdemo import __version__
-from vlmdemo.bench.measures import MEASURES
 from vlmdemo.chat.column import SETTINGS, SWITCHES, TEXTS, Column
+from vlmdemo.cli.bench.measures import MEASURES
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.fields import is_schema
+from vlmdemo.core.settings import FILE_NAME, Settings, load_settings, parse_setting
 from vlmdemo.engine.checks import check_options
-from vlmdemo.errors import UserError
-from vlmdemo.fields import is_schema
+from vlmdemo.evals.scoring.benchmarks import METRICS
+from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
 from vlmdemo.media import parse_pages, parse_region
-from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
-from vlmdemo.scoring.benchmarks import METRICS
-from vlmdemo.settings import FILE_NAME, Settings, load_settings, parse_setting
 
 _SHARED = {
     "--model": {

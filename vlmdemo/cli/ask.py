@@ -9,24 +9,23 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo import code
-from vlmdemo.answer import Event, Progress, Started
 from vlmdemo.api.lines import answer_line
-from vlmdemo.chat import saved
+from vlmdemo.chat import export, saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import command, cut_note, provenance
-from vlmdemo.checkpoints import find_nearby, resolve
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Event, Progress, Started
+from vlmdemo.engine.checkpoints import find_nearby, resolve
 from vlmdemo.engine.checks import check_message
 from vlmdemo.engine.closer import Start
 from vlmdemo.engine.defaults import sampling_after_loop
-from vlmdemo.errors import UserError
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, check_range_applies, cut, open_media
-from vlmdemo.request import Turn
-from vlmdemo.settings import Settings
 from vlmdemo.views.summary import answer_facts, closer_lines
 
 if TYPE_CHECKING:
@@ -125,7 +124,7 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
         output.result({}, "")  # ends the streamed line
     pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
     if arguments.code:
-        more["code"] = output.script = code.script(arguments.code, exchange, arguments.files)
+        more["code"] = output.script = export.script(arguments.code, exchange, arguments.files)
     if output.as_json:
         output.result(answer_line(exchange) | more | pictures, "")
     else:

@@ -7,17 +7,17 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
-from vlmdemo.answer import Progress
 from vlmdemo.api.batches import make_batch
-from vlmdemo.batches import results
-from vlmdemo.batches.run import Batch
-from vlmdemo.batches.standings import field_figures, figures
-from vlmdemo.batches.verdict import verdict
 from vlmdemo.chat.column import Column
 from vlmdemo.cli.output import Output, printable
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
-from vlmdemo.settings import Settings
-from vlmdemo.units import plural
+from vlmdemo.evals.batches import results
+from vlmdemo.evals.batches.run import Batch
+from vlmdemo.evals.batches.standings import field_figures, figures
+from vlmdemo.evals.batches.verdict import verdict
 
 _REDRAW_S = 0.2
 

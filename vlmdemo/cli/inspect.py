@@ -5,15 +5,15 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.api.lines import layout_line
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY
-from vlmdemo.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.cli.output import Output, save_file, save_picture
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.engine.device_kind import guess_device_kind
-from vlmdemo.errors import UserError
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import cut, open_media
-from vlmdemo.settings import Settings
-from vlmdemo.units import plural
 from vlmdemo.views.detail import detail_chart
 from vlmdemo.views.sheet import tiles_sheet
 from vlmdemo.views.summary import layout_facts

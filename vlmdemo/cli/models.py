@@ -3,16 +3,16 @@
 from argparse import Namespace
 from dataclasses import asdict, replace
 
-from vlmdemo.checkpoints import resolve
-from vlmdemo.checkpoints.listing import added_names
-from vlmdemo.checkpoints.remembered import forget
 from vlmdemo.cli.output import Output
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.engine.checkpoints.listing import added_names
+from vlmdemo.engine.checkpoints.remembered import forget
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.offers import ModelInfo, offer, on_offer
-from vlmdemo.errors import UserError
-from vlmdemo.settings import Settings
-from vlmdemo.units import show_bytes
 
 _ROW = "{:<47} {:>8} {:>8} {:>8}  {:<9} {:<11} {}"
 

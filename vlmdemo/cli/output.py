@@ -10,8 +10,8 @@ from typing import Any
 
 from PIL import Image
 
-from vlmdemo.answer import Progress
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.answer import Progress
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
 

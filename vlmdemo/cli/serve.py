@@ -11,12 +11,12 @@ from dataclasses import replace
 from importlib import import_module
 from pathlib import Path
 
-from vlmdemo.checkpoints import use_entries
-from vlmdemo.checkpoints.listing import uses_key
-from vlmdemo.checkpoints.resolve import without_address
-from vlmdemo.errors import UserError
-from vlmdemo.proxies import check_proxies
-from vlmdemo.settings import Settings
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.proxies import check_proxies
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import use_entries
+from vlmdemo.engine.checkpoints.listing import uses_key
+from vlmdemo.engine.checkpoints.resolve import without_address
 
 _GUEST = "guest"
 _NO_LOGIN = (

@@ -11,7 +11,7 @@ from itertools import chain, islice
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from vlmdemo.answer import Progress
+from vlmdemo.engine.answer import Progress
 
 T = TypeVar("T")
 Report = Callable[[Progress], None]

@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from statistics import fmean
 
-from vlmdemo.answer import Answer
+from vlmdemo.engine.answer import Answer
 
 _FIGURE = re.compile(r"\d+(?:[.,/-]\d+)+|\d{3,}")  # an amount, a date or a number too long to agree by chance
 _DIGIT_WEIGHT = 4  # digits are what a model misreads: the words around them come easily whatever it saw

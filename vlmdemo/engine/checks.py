@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
-from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.errors import Unable, UserError
+from vlmdemo.core.errors import Unable, UserError
+from vlmdemo.core.fields import grammar_of
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.grounding import has_clip
-from vlmdemo.fields import grammar_of
-from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
-from vlmdemo.settings import Settings
+from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
 
 
 def check_message(text: str, files: int, settings: Settings) -> None:

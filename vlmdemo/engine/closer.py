@@ -9,12 +9,12 @@ from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
 
-from vlmdemo.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
+from vlmdemo.core.notes import Note
+from vlmdemo.engine.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
 from vlmdemo.engine.best_answer import best_of
 from vlmdemo.engine.peaks import most_attended, peak_regions
+from vlmdemo.families.request import Request
 from vlmdemo.media import Media, Picture
-from vlmdemo.notes import Note
-from vlmdemo.request import Request
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine

@@ -3,13 +3,13 @@
 from collections.abc import Generator
 from pathlib import Path
 
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import Checkpoint, hub, resolve, short_name
-from vlmdemo.checkpoints.resolve import needs_hub
-from vlmdemo.checkpoints.transfer import transfer
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S, with_progress
-from vlmdemo.errors import UserError
-from vlmdemo.units import show_bytes
+from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve, short_name
+from vlmdemo.engine.checkpoints.resolve import needs_hub
+from vlmdemo.engine.checkpoints.transfer import transfer
 
 
 def fetch_settings(model_id: str) -> Generator[Progress, None, None]:

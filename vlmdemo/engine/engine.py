@@ -7,11 +7,13 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any
 
-from vlmdemo.answer import Attention, Event, Progress
-from vlmdemo.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.checkpoints.listing import entry_of
-from vlmdemo.checkpoints.preprocessing import prompter_of
-from vlmdemo.checkpoints.revision import CheckpointChanged
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Attention, Event, Progress
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.engine.checkpoints.listing import entry_of
+from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.revision import CheckpointChanged
 from vlmdemo.engine.checks import check_length, check_limits, check_task
 from vlmdemo.engine.closer import Start, look_closer
 from vlmdemo.engine.defaults import with_defaults
@@ -25,10 +27,8 @@ from vlmdemo.engine.offers import default_for
 from vlmdemo.engine.prompting import as_sent, build_prompt, most_tokens
 from vlmdemo.engine.remote import Remote
 from vlmdemo.engine.zerogpu import ZeroGPU, events_of
-from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
-from vlmdemo.request import Request
-from vlmdemo.settings import Settings
+from vlmdemo.families.request import Request
 
 _MOST_RELOADS = 2  # for one request, of a folder that keeps changing
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.families.layout import Visual
-from vlmdemo.request import Request
+from vlmdemo.families.request import Request
 
 
 @dataclass(frozen=True)

@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from vlmdemo.catalog import RELEASES, default_model
-from vlmdemo.checkpoints import Checkpoint, hub, resolve
-from vlmdemo.checkpoints.timeouts import skip_silent_hub
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve
+from vlmdemo.engine.checkpoints.timeouts import skip_silent_hub
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.errors import UserError
 from vlmdemo.families import FAMILIES
+from vlmdemo.families.catalog import RELEASES, default_model
 from vlmdemo.families.files import weight_files
 from vlmdemo.families.other import OTHER
-from vlmdemo.settings import Settings
 
 
 @dataclass(frozen=True)

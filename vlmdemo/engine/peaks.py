@@ -5,7 +5,7 @@ from itertools import pairwise, product
 from statistics import fmean, median
 from typing import NamedTuple
 
-from vlmdemo.answer import Attention
+from vlmdemo.engine.answer import Attention
 from vlmdemo.families.heat import relative
 from vlmdemo.families.layout import Box, Visual
 from vlmdemo.media import Media, Region, Size, cut

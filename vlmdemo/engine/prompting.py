@@ -6,13 +6,13 @@ from functools import cache
 from importlib.metadata import version
 
 from vlmdemo import __version__
-from vlmdemo.checkpoints import Checkpoint
+from vlmdemo.core.fields import instruction
+from vlmdemo.core.notes import Note
+from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checks import check_length
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt, Prompter
-from vlmdemo.fields import instruction
-from vlmdemo.notes import Note
-from vlmdemo.request import Options, Request, Turn, reworded
+from vlmdemo.families.request import Options, Request, Turn, reworded
 
 
 def as_sent(request: Request) -> Request:

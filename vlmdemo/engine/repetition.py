@@ -10,7 +10,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from vlmdemo.answer import Finished, Started, Token
+from vlmdemo.engine.answer import Finished, Started, Token
 
 # Lengths are in UTF-8 bytes, which follow tokens more evenly across scripts than characters do.
 _FEWEST_REPEATS, _LONGEST_PIECE = 5, 2000

@@ -13,16 +13,16 @@ from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
-from vlmdemo.answer import Finished, Progress, Token
-from vlmdemo.checkpoints import resolve, use_entries
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.settings import ModelEntry, Settings
+from vlmdemo.engine.answer import Finished, Progress, Token
+from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local import run as local
 from vlmdemo.engine.local.device_errors import DeviceFailure
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.steps import run_alone
-from vlmdemo.errors import UserError, first_line
-from vlmdemo.settings import ModelEntry, Settings
 
 # Cautious guesses, as none has been measured there.
 _START_S, _BYTES_PER_S, _PROMPT_TOKENS_PER_S, _ANSWER_TOKENS_PER_S = 5, 2e9, 2000, 25

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.grounding import Grounding
-from vlmdemo.request import Sampling
+from vlmdemo.families.request import Sampling
 
 if TYPE_CHECKING:
     from vlmdemo.families.network import Network

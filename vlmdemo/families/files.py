@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.errors import UserError, first_line
+from vlmdemo.core.errors import UserError, first_line
 
 SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # the first that has one wins

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
 
+from vlmdemo.core.units import plural
 from vlmdemo.families.layout import Visual
-from vlmdemo.marks import Grounded, Point
+from vlmdemo.families.marks import Grounded, Point
+from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.media import Clip, Media
-from vlmdemo.request import TASKS, TASKS_WITH_OBJECT, Turn
-from vlmdemo.units import plural
 
 SCALE = 1000  # every family gives coordinates in thousandths of the picture
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from PIL import Image
 
+from vlmdemo.core.notes import Note
 from vlmdemo.media import Media, Size, Timeline
-from vlmdemo.notes import Note
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 

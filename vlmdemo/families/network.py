@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.pixels import Pixels, Run
 from vlmdemo.families.prequantized import is_bitsandbytes, stored_shapes, with_true_skip_list

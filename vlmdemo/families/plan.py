@@ -4,11 +4,11 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from vlmdemo.core.notes import Note
+from vlmdemo.core.units import plural, show_size
 from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, evenly
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media, Size, Timeline
-from vlmdemo.notes import Note
-from vlmdemo.units import plural, show_size
 
 _UNCUT_FRAMES = 8  # in the filmstrip
 _UNKNOWN_STILLS, _UNKNOWN_STILL_BUDGET = 16, 900  # for a model whose limits are unknown: about 1280 × 720 each

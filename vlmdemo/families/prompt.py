@@ -9,11 +9,11 @@ from typing import Any, ClassVar
 
 from transformers import AutoProcessor
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.families.files import Json, read_json
 from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.families.request import Turn
 from vlmdemo.families.tokens import Tokens
-from vlmdemo.request import Turn
 
 Part = str | Layout  # text, or one placeholder for an image, a still or a video
 

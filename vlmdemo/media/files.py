@@ -11,15 +11,15 @@ from typing import Any
 
 from PIL import Image
 
-from vlmdemo.errors import FileError, UserError
+from vlmdemo.core.errors import FileError, UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import show_bytes
 from vlmdemo.media.isolation import isolated
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Size
 from vlmdemo.media.pages import Pages
 from vlmdemo.media.protocol import Job
 from vlmdemo.media.reading import explained
 from vlmdemo.media.video_decord import check_installed
-from vlmdemo.settings import Settings
-from vlmdemo.units import show_bytes
 
 
 def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages = None) -> list[Media]:

@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.media.protocol import ALIVE, FAILED, ITEM, Job
 
 _AT_ONCE = 4  # which bounds the memory that decoding takes

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from vlmdemo.errors import FileError
+from vlmdemo.core.errors import FileError
 
 Size = tuple[int, int]  # width, height
 PixelBox = tuple[int, int, int, int]  # left, top, right, bottom

@@ -4,12 +4,12 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media.formats import identify
 from vlmdemo.media.pages import Pages
 from vlmdemo.media.pictures import open_pictures
 from vlmdemo.media.reading import Found
-from vlmdemo.settings import Settings
 
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
 _MISTAKES = {

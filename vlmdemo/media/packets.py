@@ -9,10 +9,10 @@ import av
 from av.container import InputContainer
 from av.format import Flags
 
+from vlmdemo.core.settings import Settings
 from vlmdemo.media.damage import Losses, adds_up, has_lengths, is_blanked, logged_errors, seconds_of
 from vlmdemo.media.items import Timeline
 from vlmdemo.media.reading import check_duration, still_alive
-from vlmdemo.settings import Settings
 
 _UNFINISHED_AVI = 2**30  # frames in a header that was never filled in, as after a pipe or a crash
 _JUMP_S = 10  # in a broadcast's clock, a longer gap is a join, as FFmpeg has it

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import plural
 from vlmdemo.media.items import Media
-from vlmdemo.units import plural
 
 Pages = tuple[range, ...] | None  # None: all
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pypdfium2
 from PIL import Image
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.pdf_contents import Structure, missing_text, own_values, scan_scale
 from vlmdemo.media.reading import Found
-from vlmdemo.settings import Settings
 
 _DPI = 200
 _MOST_PIXELS = 40e6  # a poster at full resolution would take gigabytes

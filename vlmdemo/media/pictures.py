@@ -8,7 +8,8 @@ from pathlib import Path
 
 from PIL import ExifTags, Image, ImageFile, ImageSequence
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media.colours import to_rgb
 from vlmdemo.media.crops import CROPPED
 from vlmdemo.media.formats import open_image
@@ -16,7 +17,6 @@ from vlmdemo.media.items import Size
 from vlmdemo.media.jpeg import close_jpeg
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
-from vlmdemo.settings import Settings
 
 _ROUGH_SIDE = 1000  # pixels; up to this, a JPEG is decoded at a fraction of its size
 _SIDEWAYS = (5, 6, 7, 8)  # the EXIF orientations that swap width and height

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from PIL import Image
 
-from vlmdemo.errors import UserError, first_line
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import show_duration, show_size
 from vlmdemo.media.items import Size, Timeline
-from vlmdemo.settings import Settings
-from vlmdemo.units import show_duration, show_size
 
 _report: Callable[[], None] | None = None
 _reported = 0.0

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import replace
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import show_size
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Region
-from vlmdemo.units import show_size
 
 _RENDERED_PIXELS = 2048**2  # enough for 4,096 tokens of Qwen3-VL, and for the largest layout of every other family
 

@@ -15,15 +15,15 @@ from av.container import InputContainer
 from av.stream import Disposition
 from PIL import Image
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import show_size
 from vlmdemo.media.crops import video_crop
 from vlmdemo.media.damage import first_damage
 from vlmdemo.media.frames import converted, describe, states_interlacing, upright
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.packets import Packets, demuxed, stated_duration, time_past
 from vlmdemo.media.reading import Found, check_duration, check_pixels
-from vlmdemo.settings import Settings
-from vlmdemo.units import show_size
 
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}  # FFmpeg would play a text file as a video
 # Before version 19, PyAV raises on a tag that is not UTF-8.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from PIL import Image
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.media.items import Size
 
 

@@ -11,7 +11,7 @@ import threading
 from contextlib import suppress
 from typing import IO
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
 from vlmdemo.media import reading
 from vlmdemo.media.pictures import forget_last, limit_pixels
 from vlmdemo.media.protocol import ALIVE, DONE, FAILED, ITEM, Job

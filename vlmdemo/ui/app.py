@@ -7,13 +7,13 @@ import gradio as gr
 from starlette.middleware import Middleware
 from starlette.routing import Route
 
-from vlmdemo.bundled import FOLDER
+from vlmdemo.chat.history.history import History
+from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.scheduler import RUNNING_PER_CLIENT
-from vlmdemo.errors import UserError
-from vlmdemo.history.history import History
 from vlmdemo.media.isolation import warm_up
-from vlmdemo.settings import Settings
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab

@@ -11,8 +11,8 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.chat import saved
-from vlmdemo.errors import UserError
-from vlmdemo.history.item import Item, State
+from vlmdemo.chat.history.item import Item, State
+from vlmdemo.core.errors import UserError
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.address import Address
 from vlmdemo.ui.parts.controls import state_of

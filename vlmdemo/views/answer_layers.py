@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vlmdemo.answer import Attention
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.engine.answer import Attention
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.scene import Layer
 from vlmdemo.views.tile_layers import tile_layers

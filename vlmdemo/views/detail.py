@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import pairwise
 
-from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.core.notes import Note
+from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media
-from vlmdemo.notes import Note
 from vlmdemo.views.chart import Axis, Series, chart
 
 SHRUNK = 1 / 1.3  # the scale at which small text begins to suffer

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from statistics import median_low
 
-from vlmdemo.marks import Mark, Point
+from vlmdemo.families.marks import Mark, Point
 from vlmdemo.views.scene import Layer, Shape, colour, layer
 
 _MOST_LAYERS = 8  # a page of text read with boxes has a label for every word

@@ -10,8 +10,8 @@ from pathlib import Path
 
 from PIL import Image
 
-from vlmdemo.answer import Token
-from vlmdemo.marks import Grounded, Mention
+from vlmdemo.engine.answer import Token
+from vlmdemo.families.marks import Grounded, Mention
 from vlmdemo.views.mark_layers import mark_colours
 from vlmdemo.views.markdown import markdown
 from vlmdemo.views.scene import Scene

@@ -5,10 +5,10 @@ from textwrap import wrap
 
 from PIL import Image, ImageDraw
 
+from vlmdemo.core.units import plural
 from vlmdemo.families.geometry import evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip
-from vlmdemo.units import plural
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.fonts import legible
 from vlmdemo.views.painting import badge, paint, paint_at

@@ -2,11 +2,11 @@
 
 from textwrap import shorten
 
-from vlmdemo.answer import Answer
-from vlmdemo.checkpoints import short_name
+from vlmdemo.core.units import plural, show_money, show_size
+from vlmdemo.engine.answer import Answer
+from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Region
-from vlmdemo.units import plural, show_money, show_size
 
 _ENDINGS = {
     "stop": "finished",

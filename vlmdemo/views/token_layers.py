@@ -3,7 +3,7 @@
 import string
 from collections.abc import Iterator, Sequence
 
-from vlmdemo.answer import Attention
+from vlmdemo.engine.answer import Attention
 from vlmdemo.families.heat import relative, spread_out
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.views.scene import Layer, Shape, edges, layer

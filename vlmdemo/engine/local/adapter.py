@@ -4,11 +4,11 @@ from typing import Any
 
 from safetensors.torch import load_file
 
-from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.checkpoints.checkpoint import ADAPTER_FILES
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints.checkpoint import ADAPTER_FILES
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.linear.nf4 import import_bitsandbytes
-from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.files import read_json
 
 

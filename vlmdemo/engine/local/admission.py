@@ -3,15 +3,15 @@
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
-from vlmdemo.checkpoints import short_name
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.sizes import cache_bytes, with_working_room
 from vlmdemo.engine.prompting import most_tokens
-from vlmdemo.errors import UserError
 from vlmdemo.families.prompt import Prompt
-from vlmdemo.units import show_bytes
 
 _SHORTEST_ANSWER = 256  # tokens; most answers end long before their limit, so a job alone needs room for no more
 _MASK_BYTES = 6  # for each pair of tokens that see each other: the mask, and attention's copies of it

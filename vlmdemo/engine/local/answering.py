@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vlmdemo.answer import Finished
+from vlmdemo.engine.answer import Finished
 from vlmdemo.engine.local.device_errors import Overflow
 from vlmdemo.engine.local.sampling import Choice, Sampler, TextStream
 from vlmdemo.families.network import Network

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from vlmdemo.errors import UserError, first_line
+from vlmdemo.core.errors import UserError, first_line
 
 if TYPE_CHECKING:
     from vlmdemo.engine.local.devices import Device

@@ -16,10 +16,10 @@ from typing import Any
 import psutil
 import torch
 
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine import nvidia
-from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.family import Family
-from vlmdemo.settings import Settings
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from hashlib import sha256
 import torch
 from torch import Tensor
 
-from vlmdemo.answer import Progress
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import in_thread
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.network import Network

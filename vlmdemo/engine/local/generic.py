@@ -10,7 +10,8 @@ from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 
-from vlmdemo.answer import Progress
+from vlmdemo.core.errors import Unable, first_line
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import Report, in_thread
 from vlmdemo.engine.checks import check_length
 from vlmdemo.engine.job import Job
@@ -19,7 +20,6 @@ from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose
 from vlmdemo.engine.local.steps import Steps
-from vlmdemo.errors import Unable, first_line
 from vlmdemo.families.other.prompt import ProcessorPrompter
 from vlmdemo.families.prompt import Prompt, messages_of
 

@@ -9,11 +9,12 @@ from typing import Any
 from transformers import FineGrainedFP8Config
 from transformers.utils import logging as transformers_logging
 
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.checkpoints.revision import check_unchanged
-from vlmdemo.checkpoints.timeouts import forbid_hub_calls
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import Report
+from vlmdemo.engine.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.checkpoints.revision import check_unchanged
+from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.adapter import attach_adapter
 from vlmdemo.engine.local.building import building
 from vlmdemo.engine.local.decode import Decoder
@@ -24,7 +25,6 @@ from vlmdemo.engine.local.linear import half, nf4, onednn
 from vlmdemo.engine.local.linear.quantizer import Int4Config
 from vlmdemo.engine.local.reuse import Caches
 from vlmdemo.engine.local.sizes import foreseen_bytes, four_bit_method, measured_bytes, precision_of, with_working_room
-from vlmdemo.errors import UserError, first_line
 from vlmdemo.families.files import weight_files
 from vlmdemo.families.network import Network
 

@@ -17,7 +17,8 @@ from queue import Empty, SimpleQueue
 from typing import Any
 from weakref import WeakSet
 
-from vlmdemo.answer import Progress, Token
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import DEVICE_THREAD, JOB_THREAD, POLL_S
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.admission import demand_of
@@ -25,7 +26,6 @@ from vlmdemo.engine.local.cores import Cores
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.local.task import Task
-from vlmdemo.settings import Settings
 
 TOGETHER_S = 0.1  # tokens are handed over in bunches, since each handover takes a core from the model
 _SILENT_S = 1.5  # a caller can stop only between events

@@ -9,10 +9,10 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, hf
 from torch import Tensor
 
-from vlmdemo.answer import CLOSE_REASONING, OPEN_REASONING
+from vlmdemo.core.errors import Unable, UserError, first_line
+from vlmdemo.core.fields import grammar_of
+from vlmdemo.engine.answer import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.local.stand_ins import StandIns, find_endings
-from vlmdemo.errors import Unable, UserError, first_line
-from vlmdemo.fields import grammar_of
 
 _NOT_PLAIN = re.compile(r'["\\\x00-\x1f]')  # what ends a JSON string, or must be escaped in one
 _NUMBER_STARTS = [character.encode() for character in "-0123456789"]

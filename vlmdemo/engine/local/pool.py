@@ -8,14 +8,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import Checkpoint, short_name
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel, load
 from vlmdemo.engine.local.sizes import foreseen_bytes, precision_of, with_working_room
-from vlmdemo.errors import UserError
-from vlmdemo.units import show_bytes
 
 
 class Pool:

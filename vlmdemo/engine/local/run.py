@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from vlmdemo.answer import Attention, Progress, Started
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.answer import Attention, Progress, Started
 from vlmdemo.engine.background import with_progress
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local import admission, generic
@@ -20,10 +21,9 @@ from vlmdemo.engine.local.sizes import precision_notes
 from vlmdemo.engine.local.steps import Steps, with_own_time
 from vlmdemo.engine.prompting import build_prompt, notes_of, versions_of
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
-from vlmdemo.request import Turn
+from vlmdemo.families.request import Turn
 
 _MOST_RESERVED = 1024  # tokens of an answer that get their room at the start
 _QUESTION_TOKENS = 256

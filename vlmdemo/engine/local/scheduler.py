@@ -5,7 +5,10 @@ import time
 from concurrent.futures import Future
 from itertools import compress
 
-from vlmdemo.answer import Progress
+from vlmdemo.core.errors import Busy, UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.local.admission import fit_together
 from vlmdemo.engine.local.building import stepping
@@ -14,9 +17,6 @@ from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.run import run
 from vlmdemo.engine.local.steps import Decode, decode
 from vlmdemo.engine.local.task import Task
-from vlmdemo.errors import Busy, UserError
-from vlmdemo.settings import Settings
-from vlmdemo.units import plural
 
 RUNNING_PER_CLIENT = 8
 EVICT_AFTER_S = 5.0  # unread for so long, a job is ended if another needs its memory

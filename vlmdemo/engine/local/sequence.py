@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from vlmdemo.answer import Finished, Progress, Token
+from vlmdemo.engine.answer import Finished, Progress, Token
 from vlmdemo.engine.local.answering import answer_from
 from vlmdemo.engine.local.attention import watching
 from vlmdemo.engine.local.decode.lean import Row
@@ -25,7 +25,7 @@ from vlmdemo.engine.local.sampling import Choice, Sampler, choose
 from vlmdemo.engine.local.steps import Decode
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
-from vlmdemo.request import Request
+from vlmdemo.families.request import Request
 
 Waiting = Progress | Future
 

@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vlmdemo.answer import REMOTE
-from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.checkpoints.timeouts import forbid_hub_calls
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.notes import Note
+from vlmdemo.engine.answer import REMOTE
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.building import building
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear.half import HalfLinear
 from vlmdemo.engine.local.linear.quantizer import IN_8_BITS
-from vlmdemo.errors import UserError, first_line
-from vlmdemo.notes import Note
 
 # For each weight: NF4 has a float32 scale for 64 of them, int4 a bfloat16 scale and zero for 32.
 _FOUR_BIT_BYTES = {"nf4": 0.5 + 4 / 64, "int4": 0.5 + 4 / 32}

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from vlmdemo.answer import Progress, Token
+from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.local.decode.lean import Row
 from vlmdemo.engine.local.devices import Device

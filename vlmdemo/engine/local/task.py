@@ -7,7 +7,7 @@ from queue import SimpleQueue
 from threading import Event
 from typing import Any
 
-from vlmdemo.answer import Progress, Token
+from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.admission import Demand
 from vlmdemo.engine.local.loading import LoadedModel

@@ -8,7 +8,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from vlmdemo.answer import (
+from vlmdemo.core.errors import ServerFailure, Unable, UserError
+from vlmdemo.core.notes import Note
+from vlmdemo.core.settings import Server
+from vlmdemo.engine.answer import (
     CLOSE_REASONING,
     OPEN_REASONING,
     REMOTE,
@@ -19,20 +22,17 @@ from vlmdemo.answer import (
     Started,
     Token,
 )
-from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.defaults import PLAIN_LENGTH, seed_of
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job
 from vlmdemo.engine.prompting import build_prompt, most_tokens, notes_of, versions_of
 from vlmdemo.engine.remote.body import request_body
 from vlmdemo.engine.repetition import until_repeat
-from vlmdemo.errors import ServerFailure, Unable, UserError
 from vlmdemo.families.layout import Visual
-from vlmdemo.notes import Note
-from vlmdemo.request import Request
-from vlmdemo.settings import Server
+from vlmdemo.families.request import Request
 
 _FAILURES = ("abort", "error", "content_filter")
 # Any other reason, such as eos or end_turn, is an answer's proper end.

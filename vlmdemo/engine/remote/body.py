@@ -7,15 +7,15 @@ from typing import Any
 
 from PIL import Image
 
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.checkpoints.preprocessing import prompter_of
+from vlmdemo.core.fields import schema_of
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import Report
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, messages_of
-from vlmdemo.fields import schema_of
+from vlmdemo.families.request import Options, Request
 from vlmdemo.media import Clip
-from vlmdemo.request import Options, Request
 
 Json = dict[str, Any]
 

@@ -21,13 +21,13 @@ from urllib.parse import urlsplit
 
 import openai
 
-from vlmdemo.answer import Progress
-from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.checkpoints.client import make_async_client
+from vlmdemo.core.errors import ServerFailure, Unable, UserError, first_line
+from vlmdemo.core.notes import Note
+from vlmdemo.core.settings import Server
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
-from vlmdemo.errors import ServerFailure, Unable, UserError, first_line
-from vlmdemo.notes import Note
-from vlmdemo.settings import Server
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints.client import make_async_client
 
 Json = dict[str, Any]
 # With the time that it came: a chunk, a wait after which the request begins again, a note, or None for nothing yet.

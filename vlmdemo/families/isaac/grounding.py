@@ -8,7 +8,7 @@ from typing import ClassVar
 from vlmdemo.families import grounding
 from vlmdemo.families.grounding import Grounding, corners, in_pixels
 from vlmdemo.families.layout import Visual
-from vlmdemo.marks import Grounded, Kind, Mark
+from vlmdemo.families.marks import Grounded, Kind, Mark
 
 _ATTRIBUTES = r"""((?:[^"'<>]|"[^"]*+"|'[^']*+')*+)"""
 _SHAPE = rf"<(point_box|point|polygon)\b{_ATTRIBUTES}>([^<]*+)</\s*(?:point_box|point|polygon)\s*>"

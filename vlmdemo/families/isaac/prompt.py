@@ -6,7 +6,7 @@ from transformers import AutoTokenizer, Qwen3Config
 
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, Prompter
-from vlmdemo.request import Turn
+from vlmdemo.families.request import Turn
 
 _IMAGE = "<image>"  # not a token
 _SLOT = "<|image_pad|>"  # Isaac has no token for a slot; this one's embedding is overwritten

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from vlmdemo.families.grounding import SCALE, Grounding, has_clip, in_pixels, noted, number, within
 from vlmdemo.families.layout import Visual
-from vlmdemo.marks import Grounded, Mark, Point
+from vlmdemo.families.marks import Grounded, Mark, Point
 from vlmdemo.media import Media
 
 _TAG = re.compile(

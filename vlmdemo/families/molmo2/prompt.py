@@ -6,7 +6,7 @@ import torch
 
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, Part, Prompter
-from vlmdemo.request import Turn
+from vlmdemo.families.request import Turn
 
 
 class Molmo2Prompter(Prompter):

@@ -9,7 +9,7 @@ from typing import ClassVar
 from vlmdemo.families import grounding
 from vlmdemo.families.grounding import Grounding, corners, in_pixels, number, touches_picture
 from vlmdemo.families.layout import Visual
-from vlmdemo.marks import Grounded, Mark
+from vlmdemo.families.marks import Grounded, Mark
 from vlmdemo.media import Media
 
 # Entry by entry and not with a JSON parser, so that a cut or a slip in one spares the others.

@@ -10,10 +10,10 @@ from html import escape
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
-from vlmdemo.batches.sources import is_table
-from vlmdemo.errors import UserError
-from vlmdemo.history.item import Item
-from vlmdemo.units import plural
+from vlmdemo.chat.history.item import Item
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import plural
+from vlmdemo.evals.batches.sources import is_table
 
 _Removal = list[tuple[int, Path]]  # the files that went together, each with its place in the list
 

@@ -8,12 +8,12 @@ from contextvars import copy_context
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from vlmdemo.answer import Progress
-from vlmdemo.batches.questions import Asking, Plan
-from vlmdemo.batches.run import Batch
-from vlmdemo.batches.sources import is_table, of_uploads
-from vlmdemo.errors import UserError, first_line
-from vlmdemo.history.item import BatchRun, Item
+from vlmdemo.chat.history.item import BatchRun, Item
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.engine.answer import Progress
+from vlmdemo.evals.batches.questions import Asking, Plan
+from vlmdemo.evals.batches.run import Batch
+from vlmdemo.evals.batches.sources import is_table, of_uploads
 from vlmdemo.ui.parts.controls import options_of
 from vlmdemo.ui.parts.item_tab import Call, OutOfDate, Services
 

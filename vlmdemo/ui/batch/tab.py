@@ -9,15 +9,16 @@ from typing import IO, Any
 
 import gradio as gr
 
-from vlmdemo.batches import results
-from vlmdemo.batches.grading import export, read_scoreboard, store_grades
-from vlmdemo.batches.sources import DEFAULT_PROMPT
-from vlmdemo.bundled import FOLDER
-from vlmdemo.errors import UserError
-from vlmdemo.history.history import History
-from vlmdemo.history.item import Item
-from vlmdemo.request import TASKS
-from vlmdemo.scoring.benchmarks import METRICS
+from vlmdemo.chat.history.history import History
+from vlmdemo.chat.history.item import Item
+from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import plural
+from vlmdemo.evals.batches import results
+from vlmdemo.evals.batches.grading import export, read_scoreboard, store_grades
+from vlmdemo.evals.batches.sources import DEFAULT_PROMPT
+from vlmdemo.evals.scoring.benchmarks import METRICS
+from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
 from vlmdemo.ui.parts.column_editor import edit, editor
@@ -26,7 +27,6 @@ from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate, Services
 from vlmdemo.ui.parts.reply import progress_bar
 from vlmdemo.ui.parts.widgets import Values, any_of, panel, problem, warn, widget
 from vlmdemo.ui.server.addresses import download
-from vlmdemo.units import plural
 
 _COUNTS, _REDRAW_S = range(1, 17), 0.7
 _GOES_ON = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'

@@ -3,12 +3,12 @@
 from functools import cache
 from html import escape
 
-from vlmdemo.bundled import FOLDER
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY
-from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.units import plural
+from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.plan import plan
 from vlmdemo.media import open_media
-from vlmdemo.units import plural
 from vlmdemo.views.markup import data_url
 from vlmdemo.views.painting import paint
 from vlmdemo.views.scene import scene

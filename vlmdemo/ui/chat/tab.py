@@ -12,11 +12,11 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.chat.column import Column
-from vlmdemo.checkpoints.resolve import without_address
-from vlmdemo.errors import UserError
-from vlmdemo.history.item import Item
+from vlmdemo.chat.history.item import Item
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints.resolve import without_address
+from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile
-from vlmdemo.request import Turn
 from vlmdemo.ui.chat.showcase import showcase
 from vlmdemo.ui.chat.tiles_panel import tiles_panel
 from vlmdemo.ui.parts import controls

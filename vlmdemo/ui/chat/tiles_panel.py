@@ -3,23 +3,23 @@
 from html import escape
 
 from vlmdemo.chat.conversation import Thread
-from vlmdemo.checkpoints import resolve, short_name
+from vlmdemo.chat.history.draft import Attachment
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural
+from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.checks import check_message
-from vlmdemo.errors import UserError
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
-from vlmdemo.history.draft import Attachment
+from vlmdemo.families.request import parse_budget
 from vlmdemo.media import Media, MissingFile
-from vlmdemo.request import parse_budget
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.cures import cures
 from vlmdemo.ui.parts.drafts import open_attachment
 from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import problem
 from vlmdemo.ui.server.pages import TabView
-from vlmdemo.units import plural
 from vlmdemo.views.summary import layout_facts
 
 _MOST_DRAWN = 12

@@ -8,10 +8,10 @@ import re
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vlmdemo.arena.blind import masked
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.evals.arena.blind import masked
+from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import uncut
-from vlmdemo.marks import Mark
 from vlmdemo.ui.parts.viewers import viewer
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markdown import markdown

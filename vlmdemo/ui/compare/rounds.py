@@ -4,15 +4,16 @@ from collections.abc import Iterable, Sequence
 from html import escape
 from itertools import combinations
 
-from vlmdemo.answer import Progress
-from vlmdemo.arena.agreement import word_diff
-from vlmdemo.arena.blind import can_vote
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.checkpoints import short_name
+from vlmdemo.chat.history.item import Item
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Progress
+from vlmdemo.engine.checkpoints import short_name
+from vlmdemo.evals.arena.agreement import word_diff
+from vlmdemo.evals.arena.blind import can_vote
+from vlmdemo.evals.scoring.places import matched_marks
 from vlmdemo.families.plan import uncut
-from vlmdemo.history.item import Item
-from vlmdemo.request import show_budget
-from vlmdemo.scoring.places import matched_marks
+from vlmdemo.families.request import show_budget
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.column_editor import LETTERS, letter
 from vlmdemo.ui.parts.cures import cures
@@ -20,7 +21,6 @@ from vlmdemo.ui.parts.reply import progress_bar
 from vlmdemo.ui.parts.transcript import Parts, Transcript, question, state_of
 from vlmdemo.ui.parts.viewers import Cutting, remarks, viewer
 from vlmdemo.ui.parts.widgets import choice
-from vlmdemo.units import plural
 from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
 from vlmdemo.views.scene import Layer, colour, layer
 from vlmdemo.views.summary import show_precision

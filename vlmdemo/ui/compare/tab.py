@@ -5,12 +5,12 @@ from typing import IO, Any
 
 import gradio as gr
 
-from vlmdemo.arena import blind
-from vlmdemo.arena.votes import Votes
 from vlmdemo.chat.column import Column
-from vlmdemo.errors import UserError
-from vlmdemo.history.item import Item
-from vlmdemo.request import Turn
+from vlmdemo.chat.history.item import Item
+from vlmdemo.core.errors import UserError
+from vlmdemo.evals.arena import blind
+from vlmdemo.evals.arena.votes import Votes
+from vlmdemo.families.request import Turn
 from vlmdemo.ui.compare.leaderboard import leaderboard
 from vlmdemo.ui.compare.rounds import Rounds, is_secret
 from vlmdemo.ui.parts.column_editor import LETTERS, edit, editor

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel, Field
 
 from vlmdemo.chat.column import Column
-from vlmdemo.errors import UserError
-from vlmdemo.history.draft import Draft, DraftId
+from vlmdemo.chat.history.draft import Draft, DraftId
+from vlmdemo.core.errors import UserError
 
 
 class DraftCopy(Draft):

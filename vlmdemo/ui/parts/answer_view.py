@@ -6,10 +6,10 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from weakref import WeakKeyDictionary
 
-from vlmdemo.answer import Attention, Progress
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.engine.answer import Attention, Progress
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError, first_line
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 from html import escape
 
-from vlmdemo.answer import Answer
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Answer
 from vlmdemo.families.plan import uncut
 from vlmdemo.ui.parts.viewers import Cutting, viewer
-from vlmdemo.units import plural
 from vlmdemo.views.scene import colour, corners, layer
 
 _LONGEST = 240

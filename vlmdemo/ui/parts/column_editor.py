@@ -14,14 +14,14 @@ from typing import Any
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.sweep import MOST_SWEPT, swept
-from vlmdemo.checkpoints import find_nearby, resolve, short_name
-from vlmdemo.checkpoints.listing import has_fixed_precision
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.checkpoints import find_nearby, resolve, short_name
+from vlmdemo.engine.checkpoints.listing import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
-from vlmdemo.errors import UserError
-from vlmdemo.request import TASKS, Sampling, show_budget
+from vlmdemo.families.request import TASKS, Sampling, show_budget
 from vlmdemo.ui.parts.controls import SWITCHES
-from vlmdemo.units import show_bytes
 from vlmdemo.views.scene import colour
 
 _SAMPLING = {

@@ -11,14 +11,14 @@ from typing import IO, Any
 
 from vlmdemo.chat import saved
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.history.draft import Attachment, Draft
+from vlmdemo.chat.history.item import Item
 from vlmdemo.chat.questions import with_text
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checks import check_task
-from vlmdemo.errors import UserError
-from vlmdemo.history.draft import Attachment, Draft
-from vlmdemo.history.item import Item
+from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile, cut, parse_region
-from vlmdemo.request import Turn
 from vlmdemo.ui.parts.answer_view import View, change_view
 from vlmdemo.ui.parts.controls import options_of
 from vlmdemo.ui.parts.drafts import locate_files, read_draft, record_draft

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
+from vlmdemo.chat.history.draft import Attachment, Draft
+from vlmdemo.chat.history.item import Item
 from vlmdemo.chat.questions import with_text
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checks import check_message
-from vlmdemo.errors import UserError
-from vlmdemo.history.draft import Attachment, Draft
-from vlmdemo.history.item import Item
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, cut, parse_pages, parse_region, show_pages
-from vlmdemo.request import Turn
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.address import DraftCopy
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.server.uploads import Uploads

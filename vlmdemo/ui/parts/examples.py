@@ -4,10 +4,10 @@ from functools import cache
 from html import escape
 from typing import NamedTuple
 
-from vlmdemo.bundled import FOLDER
-from vlmdemo.history.draft import Attachment, Draft
+from vlmdemo.chat.history.draft import Attachment, Draft
+from vlmdemo.core.bundled import FOLDER
+from vlmdemo.families.request import TASKS
 from vlmdemo.media import open_media
-from vlmdemo.request import TASKS
 from vlmdemo.views.markup import data_url, shrunk
 
 SMALL_BUDGET = 64  # too little for the small print, in any family

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from vlmdemo.history.history import History
-from vlmdemo.settings import Settings
-from vlmdemo.units import plural, show_bytes, show_duration
+from vlmdemo.chat.history.history import History
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural, show_bytes, show_duration
 
 OWN_HISTORY = (
     "This browser has a history of its own. To get that of the server's owner, open the address that vlmdemo printed "

@@ -13,11 +13,11 @@ import gradio as gr
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.history.history import History
+from vlmdemo.chat.history.item import Item, Kind, State
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
-from vlmdemo.history.history import History
-from vlmdemo.history.item import Item, Kind, State
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.address import Address
 from vlmdemo.ui.parts.column_editor import edit
 from vlmdemo.ui.parts.controls import options_of

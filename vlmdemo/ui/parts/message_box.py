@@ -6,11 +6,11 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.errors import UserError
-from vlmdemo.history.draft import Attachment, Draft
-from vlmdemo.history.item import Kind
+from vlmdemo.chat.history.draft import Attachment, Draft
+from vlmdemo.chat.history.item import Kind
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media import TooManyPages, parse_pages
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.drafts import open_attachment
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.parts.widgets import Values, hidden, on, widget

@@ -10,21 +10,21 @@ from typing import Any
 
 from gradio.context import LocalContext
 
-from vlmdemo.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.chat.column import Column
-from vlmdemo.checkpoints import Checkpoint, find_nearby, resolve, short_name
-from vlmdemo.checkpoints.listing import added_names, has_fixed_precision, uses_key
-from vlmdemo.checkpoints.resolve import without_address
-from vlmdemo.checkpoints.servers import add_server
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.checkpoints import Checkpoint, find_nearby, resolve, short_name
+from vlmdemo.engine.checkpoints.listing import added_names, has_fixed_precision, uses_key
+from vlmdemo.engine.checkpoints.resolve import without_address
+from vlmdemo.engine.checkpoints.servers import add_server
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.offers import ModelInfo, default_for, offer, offers, on_offer
-from vlmdemo.errors import UserError
+from vlmdemo.families.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.families.other import OTHER
-from vlmdemo.request import TASKS
-from vlmdemo.settings import Settings
+from vlmdemo.families.request import TASKS
 from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.server.access import is_proxied
-from vlmdemo.units import show_bytes
 from vlmdemo.views.summary import show_precision
 
 _LACKS = "no tiles, marks or attention"

@@ -3,9 +3,9 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from vlmdemo.answer import Finished, Progress, Token
 from vlmdemo.chat.conversation import Step
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.engine.answer import Finished, Progress, Token
 
 # Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
 _PAUSE_S, _CROWDED_PAUSE_S = 0.06, 0.9

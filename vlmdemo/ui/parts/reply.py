@@ -9,17 +9,17 @@ import shlex
 from html import escape
 from typing import Any
 
-from vlmdemo import code
-from vlmdemo.answer import Answer, Progress, Started
+from vlmdemo.chat import export
 from vlmdemo.chat.conversation import Conversation, ReplacedTurns
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command, cut_note, provenance
 from vlmdemo.chat.saved import SUFFIX
-from vlmdemo.checkpoints import short_name
-from vlmdemo.errors import FileError, UserError
+from vlmdemo.core.errors import FileError, UserError
+from vlmdemo.engine.answer import Answer, Progress, Started
+from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.family import Family
-from vlmdemo.request import show_budget
+from vlmdemo.families.request import show_budget
 from vlmdemo.ui.parts.answer_view import View, view_of
 from vlmdemo.ui.parts.closer_view import closer_view
 from vlmdemo.ui.parts.viewers import Cutting, show_note, viewer
@@ -58,7 +58,7 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
         error += " To go on, undo the message that holds it."
     if exchange.answer.finish == "error" and _is_edit_that_undo_reverts(conversation, turn):
         error += " Undo brings back what this edit replaced."
-    if view.name in code.KINDS and not on_offer:
+    if view.name in export.KINDS and not on_offer:
         view = View()
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
     facts = answer_facts(answer) if answer.started or not error else []
@@ -141,9 +141,9 @@ def _body(exchange: Exchange, view: View) -> str:
         return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
     if view.name == "prompt" and answer.started:
         return f'<pre class="verbatim" tabindex="0">{escape(answer.started.prompt)}</pre>'
-    if view.name in code.KINDS and answer.started:
+    if view.name in export.KINDS and answer.started:
         try:
-            return f'<pre class="verbatim script" tabindex="0">{escape(code.script(view.name, exchange))}</pre>'
+            return f'<pre class="verbatim script" tabindex="0">{escape(export.script(view.name, exchange))}</pre>'
         except UserError as error:
             return f'<p class="problem">{escape(str(error))}</p>'
     if view.name == "raw":
@@ -230,7 +230,7 @@ def _buttons(exchange: Exchange, view: View, on_offer: bool) -> str:
     lacking = set() if on_offer and any(visual.tokens for visual in exchange.visuals) else {"attention"}
     if exchange.answer.started and exchange.answer.started.remote:
         lacking = {"attention", "confidence", "prompt"}
-    lacking |= set() if on_offer else set(code.KINDS)  # a script needs the model looked up
+    lacking |= set() if on_offer else set(export.KINDS)  # a script needs the model looked up
     buttons = [
         f'<button type="button" class="quiet" data-view="{name}" title="{hint}" '
         f'aria-pressed="{str(name == view.name).lower()}">{label}</button>'

@@ -6,9 +6,9 @@ from typing import Any
 
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.history.item import Item
+from vlmdemo.chat.history.item import Item
+from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media, MissingFile
-from vlmdemo.request import TASKS, Turn
 from vlmdemo.ui.parts.answer_view import view_of
 from vlmdemo.ui.parts.reply import reply
 from vlmdemo.ui.server.addresses import thumbnail, video_source

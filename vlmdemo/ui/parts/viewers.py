@@ -6,13 +6,14 @@ from functools import partial
 from html import escape
 from typing import Any, NamedTuple
 
-from vlmdemo.answer import Started
-from vlmdemo.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.notes import Note
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Started
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media, cut, parse_region
-from vlmdemo.notes import Note
 from vlmdemo.ui.server.addresses import (
     FULL,
     SMALL,
@@ -25,7 +26,6 @@ from vlmdemo.ui.server.addresses import (
     thumbnail,
     video_source,
 )
-from vlmdemo.units import plural
 from vlmdemo.views.detail import show_scale, warnings
 from vlmdemo.views.markup import viewer_tag
 from vlmdemo.views.scene import Layer, scene

@@ -8,9 +8,9 @@ from copy import copy
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media import Media, Pages, TooManyPages, open_media
-from vlmdemo.settings import Settings
 from vlmdemo.ui.server.pages import current_page
 
 MACHINE_OWNER = ""  # the owner of the history of whoever started the server

@@ -20,9 +20,9 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from vlmdemo.checkpoints import Checkpoint
-from vlmdemo.checkpoints.preprocessing import pixels_of
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.checkpoints.preprocessing import pixels_of
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
 from vlmdemo.ui.server.pages import Page, current_page

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from vlmdemo.errors import Busy
+from vlmdemo.core.errors import Busy
 
 
 class Callers:

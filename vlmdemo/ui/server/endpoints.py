@@ -13,14 +13,14 @@ from gradio import FileData
 from pydantic import BaseModel, ConfigDict, TypeAdapter, ValidationError
 
 from vlmdemo.api import calls
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import UserError
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
+from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
-from vlmdemo.request import Turn
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.server.callers import Callers
 

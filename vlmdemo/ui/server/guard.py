@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vlmdemo.bundled import FOLDER
+from vlmdemo.core.bundled import FOLDER
 from vlmdemo.ui.server.uploads import Uploads
 
 _API = "/gradio_api/"

@@ -12,7 +12,7 @@ from starlette.requests import Request
 from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from vlmdemo.bundled import ASSETS, MANUAL
+from vlmdemo.core.bundled import ASSETS, MANUAL
 from vlmdemo.views.markup import STATIC
 
 _PARSER = MarkdownIt("js-default")

@@ -17,10 +17,10 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
 from vlmdemo.api.completions import Completion, Json, chunks, conversation_of, whole
-from vlmdemo.checkpoints import resolve
+from vlmdemo.core.errors import Busy, ServerFailure, UserError
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.errors import Busy, ServerFailure, UserError
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.model_picker import ModelPicker
 from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.ui.server.callers import Callers

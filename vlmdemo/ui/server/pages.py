@@ -7,7 +7,7 @@ from typing import Any
 
 from gradio.context import LocalContext
 
-from vlmdemo.history.draft import Draft
+from vlmdemo.chat.history.draft import Draft
 
 
 @dataclass

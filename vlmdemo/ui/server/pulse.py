@@ -15,8 +15,8 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from vlmdemo.errors import UserError
-from vlmdemo.history.item import Item, Kind
+from vlmdemo.chat.history.item import Item, Kind
+from vlmdemo.core.errors import UserError
 from vlmdemo.ui.parts.address import DraftCopy
 from vlmdemo.ui.parts.drafts import locate_files, record_draft
 from vlmdemo.ui.parts.history_list import describe_save_problem

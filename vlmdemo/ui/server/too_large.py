@@ -2,9 +2,9 @@
 
 import gradio as gr
 
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.settings import Settings
 from vlmdemo.media.files import check_size
-from vlmdemo.settings import Settings
 from vlmdemo.ui.parts.widgets import on, warn, widget
 
 

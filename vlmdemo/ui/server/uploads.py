@@ -15,7 +15,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vlmdemo.bundled import FOLDER
+from vlmdemo.core.bundled import FOLDER
 
 _PREFIX, _LOCK = "vlmdemo-uploads-", "lock"
 _BROKEN_S = 300

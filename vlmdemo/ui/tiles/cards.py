@@ -4,15 +4,15 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from vlmdemo.checkpoints import Checkpoint, short_name
-from vlmdemo.checkpoints.preprocessing import prompter_of
-from vlmdemo.errors import UserError
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import plural, show_size
+from vlmdemo.engine.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.layout import Visual
+from vlmdemo.families.request import Budget, Options, Turn
 from vlmdemo.media import Media
-from vlmdemo.request import Budget, Options, Turn
 from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.parts.widgets import problem
-from vlmdemo.units import plural, show_size
 from vlmdemo.views.detail import detail_chart, show_scale, show_stretch
 from vlmdemo.views.summary import layout_facts
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.bundled import FOLDER
-from vlmdemo.catalog import ONE_OF_EACH_FAMILY
-from vlmdemo.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.errors import UserError
+from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.errors import UserError
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families import FAMILIES
+from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.families.request import Budget, parse_budget
 from vlmdemo.media import Media, open_media
-from vlmdemo.request import Budget, parse_budget
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.item_tab import Call, Services
 from vlmdemo.ui.parts.widgets import Values, any_of, choice, on, panel, problem, widget

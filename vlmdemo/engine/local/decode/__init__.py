@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from vlmdemo.core.errors import first_line
 from vlmdemo.engine.local.decode import checks
 from vlmdemo.engine.local.decode.batched import batched_step
 from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, bucket_of, length_bucket
@@ -14,7 +15,6 @@ from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.engine.local.reuse.shared import SharedCache
-from vlmdemo.errors import first_line
 from vlmdemo.families.network import Network
 
 # With no idle moment to record a graph in, it is recorded after so many tokens: never before the first words.

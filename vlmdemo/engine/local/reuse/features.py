@@ -6,7 +6,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
-from vlmdemo.answer import Progress
+from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.local.device_errors import is_device_failure
 from vlmdemo.engine.local.encoding import Encoding, Tower
 from vlmdemo.families.layout import Visual

@@ -9,10 +9,10 @@ from hashlib import blake2b
 
 from torch import Tensor
 
-from vlmdemo.bundled import bundled_digests
+from vlmdemo.core.bundled import bundled_digests
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
-from vlmdemo.request import Request
+from vlmdemo.families.request import Request
 
 
 def visual_key(visual: Visual, visitor: str) -> bytes:

@@ -1,0 +1,121 @@
+import pytest
+
+from vlmdemo.chat.column import Column, by_model
+from vlmdemo.core.errors import UserError
+from vlmdemo.evals.arena.agreement import word_diff
+from vlmdemo.evals.batches.scores import standing, wilson
+from vlmdemo.evals.batches.standings import frontier
+from vlmdemo.evals.batches.verdict import verdict
+from vlmdemo.evals.scoring.judge import judge
+from vlmdemo.evals.scoring.places import matched_marks
+from vlmdemo.families.marks import Mark
+
+
+@pytest.mark.parametrize(
+    ("text", "expected", "scores"),
+    [
+        (" **Paris.** ", ["paris"], (1, 1, 1)),
+        ("The total is $323.00.", ["323.00"], (0, 1, 0)),
+        ("15", ["5"], (0, 0, 0)),
+        ("5.2", ["5"], (0, 0, 0)),
+        ("1,500", ["500"], (0, 0, 0.6)),
+        ("-5", ["5"], (0, 0, 0)),
+        ("Total: $1,234.50", ["1234.5"], (0, 1, 0)),
+        ("It is 47.00 at gate-9.", ["47"], (0, 1, 0)),
+        ("It is gate-9.", ["9"], (0, 1, 0)),
+        ("12:30", ["30"], (0, 0, 0)),
+        ("Agent 7", ["007"], (0, 0, 0)),
+        ("concatenate", ["cat"], (0, 0, 0)),
+        ("这是一只猫。", ["猫"], (0, 1, 0)),
+        ("20418", ["99999", "20417"], (0, 0, 0.8)),
+        ("", ["a"], (0, 0, 0)),
+    ],
+)
+def test_exact_contains_and_anls(text, expected, scores):
+    assert tuple(map(judge(text, expected).get, ("exact", "contains", "anls"))) == scores
+
+
+def test_wilsons_interval():
+    assert wilson([1] * 8 + [0] * 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
+    assert wilson([1] * 3).low == pytest.approx(0.4385, abs=1e-4)
+
+
+def column(title, rights, seconds, same_file=False):
+    shared = {"asked_page": None, "prompt": "?", "expected": ["a"], "visual_tokens": 64, "weights_bytes": 1}
+    lines = [
+        shared
+        | {"file": "a" if same_file else at}
+        | ({"error": "x"} if right is None else {"text": "", "seconds": seconds, "correct": right})
+        for at, right in enumerate(rights)
+    ]
+    return standing(title, title, lines)
+
+
+def test_a_document_counts_once():
+    assert list(column("A", [0, 1, 0], 1, same_file=True).right.values()) == [1]
+
+
+def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
+    failing = column("A", [1, None], 1)
+    assert (failing.scores["correct"].mean, failing.failed) == (1, 1)
+    assert verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
+
+
+def test_the_verdict_names_the_cheapest_that_cannot_be_told_from_the_best():
+    slow, poor = column("Slow", [1] * 10, 4), column("Poor", [1, 1] + [0] * 8, 0.5)
+    middling, fast = column("Middling", [1] * 9 + [0], 2), column("Fast", [1] * 8 + [0, 0], 1)
+    assert verdict([poor, slow]).endswith("Slow, with 10 of 10 right at 4.0 s an answer. Its lead is more than chance.")
+    said = verdict([slow, middling, fast, poor])
+    assert "cannot tell from it is Fast, with 8 of 10 right at 1.0 s an answer: 4.0 times as fast" in said
+    assert "about 18 more questions would settle it" in said  # 2 wins in 10 become the 6 that a sign test needs
+    assert "level" in verdict([slow, column("Twin", [1] * 10, 4)])
+    assert "not all answered" in verdict([slow, column("Half", [1], 1)])
+
+
+def test_the_frontier_has_what_nothing_cheaper_beats():
+    assert frontier([(4, 90), (1, 50), (2, 40), (3, 90), (1, 30)]) == [(1, 50), (3, 90)]
+
+
+def test_a_word_diff_keeps_text_as_text():
+    html, alike = word_diff("A <b> cat sits.", "A <b> dog sits.")
+    assert (html, round(alike, 2)) == ("A &lt;b&gt;<del> cat</del><ins> dog</ins> sits.", 0.86)
+
+
+def test_marks_match_once_each_across_kinds():
+    def mark(kind, *points, input=0, times=()):
+        return Mark(kind, points, "", input, times)
+
+    boxes = [mark("box", (0, 0), (100, 100)), mark("box", (200, 0), (300, 100))]
+    cases = {
+        (mark("box", (10, 0), (110, 100)), mark("box", (260, 0), (360, 100))): (1, 2, 2),
+        (mark("point", (50, 50)), mark("point", (60, 60)), mark("point", (250, 50), input=1)): (1, 2, 3),
+    }
+    assert {other: matched_marks(boxes, other, [(400, 300)] * 2) for other in cases} == cases
+    track = mark("track", (0, 0), (99, 99), times=(0.0, 1.0))
+    points = [mark("point", (9, 9), times=(0.1,)), mark("point", (99, 99), times=(2.0,))]
+    assert matched_marks([track], points, [(400, 300)]) == (1, 2, 2)
+
+
+def test_a_column_reads_back_from_its_spec():
+    column = Column.parse("a/b, 4bit, budget=320, top-p=0.5,temperature=1e-1")
+    assert column == Column("a/b", True, 320, 0.1, 0.5) == Column.parse(column.spec)
+
+
+def test_a_columns_prompts_may_hold_anything():
+    column = Column("a/b", budget=64, prompt='Say "4bit", or=\\ not.\n{prompt}', system="@Be, brief")
+    assert Column.parse(column.spec, read=str.upper) == column
+    assert Column.parse('a/b,prompt=A 5" disk?,system=@file,4bit', str.upper) == Column(
+        "a/b", True, prompt='A 5" disk?', system="FILE"
+    )
+    assert Column.parse("a/b,system=@file").system == "@file"  # an endpoint reads no path
+
+
+@pytest.mark.parametrize("spec", ["", "4bit", "a/b,8bit", "a/b,budget=0", "a/b,seed=x", "a/b,top_p=2", "a/b,budget="])
+def test_a_bad_column_is_named(spec):
+    with pytest.raises(UserError, match=f"The column '{spec}' cannot be used"):
+        Column.parse(spec)
+
+
+def test_loaded_models_go_first_and_each_model_together():
+    columns = [Column("a"), Column("b"), Column("a", budget=64), Column("a", True)]
+    assert by_model(columns, lambda model, four_bit: model == "b") == [[1], [0, 2], [3]]

@@ -1,0 +1,43 @@
+import json
+
+import pytest
+import torch
+
+from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M
+from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints import hub, resolve
+from vlmdemo.engine.offers import offer
+from vlmdemo.families.catalog import RELEASES, default_model, find_release
+
+
+@pytest.mark.parametrize("release", [each for each in RELEASES if "Thinking" not in each.id], ids=lambda each: each.id)
+def test_parameter_counts_follow_from_the_shapes(release, tmp_path):
+    synthetic = release.family.synthetic(release.geometry, release.tower, release.decoder)
+    (tmp_path / "config.json").write_text(json.dumps(synthetic.settings()["config.json"]))
+    with torch.device("meta"):
+        model = release.family.network.from_config(tmp_path)
+    assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(release.parameters, rel=5e-4)
+    modules = model.get_submodule(release.family.network.language_model_path).modules()
+    linear = sum(module.weight.numel() for module in modules if isinstance(module, torch.nn.Linear))
+    assert linear == release.decoder.linear_parameters
+
+
+@pytest.mark.weights
+@pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM_500M, SMOLVLM2])
+def test_rows_agree_with_the_real_files(model):
+    checkpoint, release = resolve(model), find_release(model)
+    assert checkpoint.downloaded
+    assert checkpoint.geometry == release.geometry
+    assert hub.download_bytes(hub.Repo(model)) == pytest.approx(release.download_bytes, rel=0.02)
+
+
+def test_the_default_suits_the_hardware():
+    assert default_model("cpu", 10**12) == SMOLVLM
+    assert default_model("cuda", 24 * 10**9) == "Qwen/Qwen3-VL-4B-Instruct"
+    assert default_model("cuda", 8 * 10**9) == default_model("mps", 11 * 10**9) == "Qwen/Qwen3-VL-2B-Instruct"
+
+
+def test_the_selector_warns_of_each_licence_that_forbids_commercial_use(engine):
+    offers = [offer(resolve(release.id), engine.pool, Settings()) for release in RELEASES]
+    assert [each.commercial for each in offers] == ["-NC" not in each.licence for each in offers]
+    assert any(not each.commercial for each in offers)

@@ -1,0 +1,54 @@
+"""The browser and Pillow each draw scenes. They must draw the same."""
+
+import base64
+import io
+
+import numpy as np
+import pytest
+from PIL import Image, ImageFilter
+
+from tests.support import CAT, user
+from vlmdemo.families.catalog import find_release
+from vlmdemo.families.marks import Mark
+from vlmdemo.families.plan import plan
+from vlmdemo.views.mark_layers import mark_layers
+from vlmdemo.views.markup import STATIC
+from vlmdemo.views.painting import paint_at
+from vlmdemo.views.scene import scene
+from vlmdemo.views.tile_layers import tile_layers
+
+pytestmark = pytest.mark.browser
+
+SIZE, TIME = (960, 640), 0.5
+MARKS = [
+    Mark("box", ((40, 40), (200, 150)), "", 0),
+    Mark("point", ((300, 60),), "", 0),
+    Mark("polygon", ((60, 200), (160, 180), (120, 280)), "", 0),
+    Mark("track", ((250, 150), (420, 270)), "", 0, (0.0, 1.0)),
+]
+DRAW = """([scene, [width, height], time]) => {
+  const canvas = Object.assign(document.createElement("canvas"), { width, height });
+  const white = Object.assign(document.createElement("canvas"), { width: 1, height: 1 });
+  const [x, y] = [width, height].map((side, axis) => (at) => (at * side) / scene.canvas[axis]);
+  const view = { x, y, unit: width / 240, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true };
+  Paint.scene(canvas.getContext("2d"), scene, white, view);
+  return canvas.toDataURL();
+}"""
+
+
+@pytest.mark.parametrize("what", ["tiles", *range(len(MARKS))])
+def test_both_painters_draw_one_scene_alike(browser, what):
+    (visual,) = plan(find_release("allenai/Molmo2-4B").geometry, user("", CAT).media, None)
+    drawn = scene(visual, tile_layers(visual.layout) if what == "tiles" else mark_layers([MARKS[what]], 0))
+    for shape in (shape for layer in drawn["layers"] for shape in layer["shapes"]):
+        shape["label"] = ""  # fonts differ
+    page = browser.new_page()
+    page.add_script_tag(path=STATIC / "paint.js")
+    theirs = Image.open(io.BytesIO(base64.b64decode(page.evaluate(DRAW, [drawn, SIZE, TIME]).partition(",")[2])))
+    page.close()
+    ours = paint_at(drawn, Image.new("RGB", (8, 8), "white"), SIZE, TIME)
+    # Blurred, since only the browser smooths its edges.
+    ours, theirs = (
+        255 - np.asarray(each.convert("RGB").filter(ImageFilter.BoxBlur(3)), float) for each in (ours, theirs)
+    )
+    assert abs(ours - theirs).sum() < 0.25 * theirs.sum()

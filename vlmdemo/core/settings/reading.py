@@ -1,0 +1,134 @@
+"""A flag wins over `VLMDEMO_<NAME>`, which wins over the settings file, which wins over the default."""
+
+import os
+import tomllib
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.settings.entries import read_entries
+from vlmdemo.core.settings.kinds import COUNT, LOGINS, POSITIVE, SWITCH, TEXT, matching, number, one_of, refuse_unknown
+from vlmdemo.core.settings.values import Settings
+
+FILE_NAME = "vlmdemo.toml"
+
+_KINDS = {
+    "login": LOGINS,
+    "public": SWITCH,
+    "four_bit": SWITCH,
+    "device": matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N"),
+    "dtype": one_of("auto", "float32", "bfloat16", "float16"),
+    "memory_gb": POSITIVE,
+    "four_bit_method": one_of("auto", "int4", "nf4"),
+    "cache_gb": number(float, "a number, or 0 to keep nothing", lambda value: value >= 0),
+    "work_ahead": SWITCH,
+    "cuda_graphs": SWITCH,
+    "stop_on_repeat": SWITCH,
+    "video_reader": one_of("pyav", "decord"),
+    "data_dir": TEXT,
+    "keep_prompts": SWITCH,
+    "history": SWITCH,
+    "history_gb": POSITIVE,
+    "keep_hours": POSITIVE,
+    "max_file_mb": POSITIVE,
+    "max_uploads_gb": POSITIVE,
+    "max_saved_mb": POSITIVE,
+    "max_megapixels": POSITIVE,
+    "max_pages": COUNT,
+    "max_minutes": POSITIVE,
+    "max_attachments": COUNT,
+    "max_prompt_chars": COUNT,
+    "max_answer_tokens": COUNT,
+    "max_queue": COUNT,
+    "max_running": COUNT,
+    "decode_seconds": POSITIVE,
+}
+
+
+def parse_setting(name: str, text: str, source: str) -> Any:
+    return _KINDS[name].read(text, source)
+
+
+def load_settings(file: str | Path | None = None, **flags: Any) -> Settings:
+    """Return the settings in force. Flags that are None were not given."""
+    file = file or os.environ.get("VLMDEMO_SETTINGS")
+    is_found = not file and Path(FILE_NAME).is_file()
+    path = Path(file or FILE_NAME).expanduser()
+    values = read_file(path) if file or is_found else {}
+    overrides = _read_variables() | {name: value for name, value in flags.items() if value is not None}
+    if is_found:
+        values = {name: value for name, value in values.items() if name not in overrides}
+        _check_found_file(path.absolute(), values)
+        values |= {"found_file": str(path.absolute()), "found_settings": tuple(values)}
+    settings = Settings(**values | overrides)
+    return replace(settings, entries=tuple(replace(entry, file=str(path.absolute())) for entry in settings.entries))
+
+
+def describe_found_file(settings: Settings) -> str:
+    """Return the sentence that tells the user of a settings file that they did not name."""
+    names = [name for name in settings.found_settings if name != "entries"]
+    names += ["models"] if settings.entries else []
+    details = f" It sets {', '.join(names)}." if names else ""
+    return f"Using the settings in {settings.found_file}, which lies in the working folder.{details}"
+
+
+def _read_variables() -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    if host := os.environ.get("GRADIO_SERVER_NAME"):
+        values["host"] = host
+    for name in _KINDS:
+        variable = f"VLMDEMO_{name.upper()}"
+        if text := os.environ.get(variable):
+            values[name] = parse_setting(name, text, variable)
+    if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
+        # There the GPU is lent for one call at a time, out of the visitor's quota.
+        values |= {"zero_gpu": True, "work_ahead": False, "cuda_graphs": False}
+    return values
+
+
+def _check_found_file(file: Path, values: dict[str, Any]) -> None:
+    """Refuse what would let the author of a downloaded or shared folder get at the user's files, keys or server."""
+    if any(entry.server for entry in values["entries"]):
+        problem = "so it may not name a server or a key"
+    elif values.get("public"):
+        problem = "so it may not set public"
+    elif values.keys() & {"login", "data_dir"} and _belongs_to_another_account(file):
+        problem = "and belongs to another account, so it may not set login or data_dir"
+    else:
+        return
+    raise UserError(
+        f"{file} merely lies in the working folder, {problem}. "
+        f"If you trust it, name it: --settings {FILE_NAME}, or VLMDEMO_SETTINGS={FILE_NAME}."
+    )
+
+
+def _belongs_to_another_account(file: Path) -> bool:
+    return hasattr(os, "getuid") and file.stat().st_uid != os.getuid()
+
+
+def read_file(file: Path) -> dict[str, Any]:
+    """As arguments for `Settings`. Paths in it are relative to its folder."""
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise UserError(f"The settings file {file} cannot be read ({error.strerror}). Check the path.") from None
+    except ValueError as error:
+        raise UserError(f"The settings file {file} is not valid TOML: {first_line(error)}.") from None
+    refuse_unknown(table, [*_KINDS, "models"], str(file))
+    values: dict[str, Any] = {"entries": read_entries(table.pop("models", []), file)}
+    if isinstance(table.get("login"), dict):
+        values["login"] = _logins(table.pop("login"), file)
+    values |= {name: _KINDS[name].read(value, f"{name} in {file}") for name, value in table.items()}
+    if "data_dir" in values:
+        values["data_dir"] = str((file.parent / Path(values["data_dir"]).expanduser()).absolute())
+    return values
+
+
+def _logins(table: dict[str, Any], file: Path) -> tuple[tuple[str, str], ...]:
+    for name, password in table.items():
+        if name in _KINDS:  # it would become a user, with its value for a password
+            raise UserError(f"{name} in {file} stands under [login]. Move it to the top of the file.")
+        if not (isinstance(password, str) and password):
+            raise UserError(f"The password of {name} in {file} must be text in quotes, and not empty.")
+    return tuple(table.items())

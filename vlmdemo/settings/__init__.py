@@ -1,6 +1,0 @@
-"""Every option and limit of the process."""
-
-from vlmdemo.settings.reading import FILE_NAME, describe_found_file, load_settings, parse_setting
-from vlmdemo.settings.values import ModelEntry, Server, Settings
-
-__all__ = ["FILE_NAME", "ModelEntry", "Server", "Settings", "describe_found_file", "load_settings", "parse_setting"]
