@@ -24,7 +24,7 @@ from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import choose
 from vlmdemo.evals.batches.field_sheet import field_sheet
-from vlmdemo.ui.parts.reply import reply
+from vlmdemo.ui.parts.reply.reply import reply
 
 PRICES = json.dumps({"properties": {"items": {"type": "array"}, "total": {"type": "number"}}})
 INVOICE = {"items": [{"name": f"Bolt M{number}", "price": 1311.56} for number in range(300)], "total": 393468.0}

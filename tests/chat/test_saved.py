@@ -26,8 +26,8 @@ from vlmdemo.evals.arena.ratings import ratings
 from vlmdemo.evals.arena.votes import Votes
 from vlmdemo.evals.batches.results import Results
 from vlmdemo.families.request import Options
-from vlmdemo.ui.parts.answer_view import View, change_view, view_of
-from vlmdemo.ui.parts.reply import reply
+from vlmdemo.ui.parts.reply.answer_view import View, change_view, view_of
+from vlmdemo.ui.parts.reply.reply import reply
 
 SAMPLES = DATA / "formats" / "1"
 SHARED = Options(max_new_tokens=6, system="Be brief.")

@@ -35,7 +35,7 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut, open_media
-from vlmdemo.ui.parts.closer_view import closer_view
+from vlmdemo.ui.parts.reply.closer_view import closer_view
 from vlmdemo.views.answer_layers import marks_file
 from vlmdemo.views.summary import closer_lines
 

@@ -20,8 +20,8 @@ from vlmdemo.engine.local.devices import Device, find_device
 from vlmdemo.engine.local.linear import nf4
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.families import molmo2, qwen3_vl
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.visitor import Visitor
 
 GB = 10**9
 

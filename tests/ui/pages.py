@@ -15,12 +15,12 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
-from vlmdemo.ui.parts.item_tab import Services
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitors
-from vlmdemo.ui.parts.widgets import hidden
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.parts.tabs.item_tab import Services
 from vlmdemo.ui.server.pulse import Pulse, Report
 from vlmdemo.ui.server.uploads import Uploads
+from vlmdemo.ui.visitor import Visitors
+from vlmdemo.ui.widgets import hidden
 
 TOKEN = "t" * 48
 _clock = count(1)

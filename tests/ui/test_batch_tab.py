@@ -20,10 +20,10 @@ from vlmdemo.engine.checkpoints import find_nearby
 from vlmdemo.evals.batches import run
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
-from vlmdemo.ui.parts.address import Address
-from vlmdemo.ui.parts.item_tab import Services
-from vlmdemo.ui.parts.visitor import Visitor, Visitors
-from vlmdemo.ui.parts.widgets import hidden
+from vlmdemo.ui.parts.tabs.address import Address
+from vlmdemo.ui.parts.tabs.item_tab import Services
+from vlmdemo.ui.visitor import Visitor, Visitors
+from vlmdemo.ui.widgets import hidden
 
 
 class LoadedEngine(ScriptedEngine):

@@ -6,8 +6,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.catalog import RELEASES
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.visitor import Visitor
 
 
 def test_on_loopback_a_visitor_may_name_any_model_and_only_they_see_it(engine, tiny_model):

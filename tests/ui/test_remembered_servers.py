@@ -15,8 +15,8 @@ from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import servers
 from vlmdemo.engine.checkpoints.listing import entry_of
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.visitor import Visitor
 
 SAMPLE = DATA / "formats" / "servers-1" / "servers.json"
 

@@ -19,11 +19,11 @@ from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.evals.arena.votes import Votes
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.compare.tab import COUNTS, CompareTab
-from vlmdemo.ui.parts.column_editor import edit
-from vlmdemo.ui.parts.item_tab import Services
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitor, Visitors
-from vlmdemo.ui.parts.widgets import hidden
+from vlmdemo.ui.parts.controls.column_editor import edit
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.parts.tabs.item_tab import Services
+from vlmdemo.ui.visitor import Visitor, Visitors
+from vlmdemo.ui.widgets import hidden
 
 
 @pytest.fixture(scope="module")

@@ -10,10 +10,10 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Token
 from vlmdemo.ui.chat.tiles_panel import tiles_panel
 from vlmdemo.ui.compare.rounds import Rounds
-from vlmdemo.ui.parts import pacing
-from vlmdemo.ui.parts.transcript import Transcript
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.transcript import pacing
+from vlmdemo.ui.parts.transcript.transcript import Transcript
 from vlmdemo.ui.server.pages import TabView
+from vlmdemo.ui.visitor import Visitor
 
 
 def test_a_file_name_stays_text(tmp_path):

@@ -10,7 +10,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.request import Sampling
-from vlmdemo.ui.parts.reply import reply
+from vlmdemo.ui.parts.reply.reply import reply
 
 
 def run(conversation, engine, stop_after=None):

@@ -17,11 +17,9 @@ from vlmdemo.media.isolation import warm_up
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
-from vlmdemo.ui.navigation import Navigation
-from vlmdemo.ui.parts.item_tab import Services
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitors
-from vlmdemo.ui.parts.widgets import UI, fixed, hidden, styles, widget
+from vlmdemo.ui.parts.navigation.navigation import Navigation
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.parts.tabs.item_tab import Services
 from vlmdemo.ui.server import addresses, manual, pages
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.callers import Callers
@@ -39,6 +37,8 @@ from vlmdemo.ui.server.pulse import Pulse
 from vlmdemo.ui.server.too_large import add_size_warning
 from vlmdemo.ui.server.uploads import Uploads, every
 from vlmdemo.ui.tiles.tab import TilesTab
+from vlmdemo.ui.visitor import Visitors
+from vlmdemo.ui.widgets import UI, fixed, hidden, styles, widget
 from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
@@ -49,6 +49,18 @@ _LOG_OUT = (
     '<span data-login title="Who is logged in"></span><a href="logout?all_session=false" data-log-out>Log out</a>'
 )
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
+
+# The scripts that the whole page shares, in load order. They follow the viewer's, and all run before any component's
+# own script, which `widget` attaches to that component.
+_PAGE_SCRIPTS = (
+    "static/browser_storage.js",
+    "parts/message_box/drafts.js",
+    "static/fill.js",
+    "static/frame.js",
+    "static/page.js",
+    "parts/navigation/place.js",
+    "parts/reply/reply.js",
+)
 
 
 def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route], str]:
@@ -138,8 +150,8 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             server_port=settings.port,
             prevent_thread_lock=True,
             theme=_theme(),
-            css=markup.joined(markup.STATIC, "css") + styles(),
-            head=f"<script>{markup.joined(markup.STATIC, 'js')}{markup.joined(UI / 'static', 'js')}</script>",
+            css=markup.viewer_style() + styles(),
+            head=f"<script>{markup.viewer_script()}{markup.join_files(UI, _PAGE_SCRIPTS)}</script>",
             app_kwargs={"routes": routes, "middleware": guards},
             auth=list(settings.login) or None,
             auth_message=_login_message(),

@@ -17,6 +17,9 @@ from vlmdemo.views.markdown import markdown
 from vlmdemo.views.scene import Scene
 
 STATIC = Path(__file__).parent / "static"
+# In load order. viewer.js defines its element as it loads, so all that it uses must come before it.
+_SCRIPTS = ("copy.js", "mentions.js", "paint.js", "pictures.js", "player.js", "region.js", "viewer.js")
+_STYLES = ("colours.css", "prose.css", "viewer.css")
 
 _OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
 
@@ -92,6 +95,16 @@ def shrunk(image: Image.Image, side: int) -> Image.Image:
     return image.resize(size, Image.Resampling.BICUBIC, reducing_gap=1.5)
 
 
-def joined(folder: Path, kind: str) -> str:
-    """All of a folder's scripts, or all its styles."""
-    return "\n".join(path.read_text(encoding="utf-8") for path in sorted(folder.glob(f"*.{kind}")))
+def join_files(folder: Path, names: Sequence[str]) -> str:
+    """Return the text of these scripts or styles as one, in the order given."""
+    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+
+
+def viewer_script() -> str:
+    """Return the script that draws scenes and answers, for the page and for a file that is opened offline."""
+    return join_files(STATIC, _SCRIPTS)
+
+
+def viewer_style() -> str:
+    """Return the style that goes with `viewer_script`."""
+    return join_files(STATIC, _STYLES)

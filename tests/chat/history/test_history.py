@@ -24,7 +24,7 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import find_nearby
 from vlmdemo.evals.batches.results import Results
 from vlmdemo.ui.compare.rounds import Rounds
-from vlmdemo.ui.parts.transcript import Transcript
+from vlmdemo.ui.parts.transcript.transcript import Transcript
 
 
 @pytest.fixture

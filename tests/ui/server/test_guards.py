@@ -15,9 +15,9 @@ from tests.serving import eventually, serving
 from tests.support import CAT, SMOLVLM, noise
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
 from vlmdemo.ui.server.uploads import Uploads
+from vlmdemo.ui.visitor import Visitor
 
 
 @pytest.fixture

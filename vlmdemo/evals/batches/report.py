@@ -33,12 +33,13 @@ from vlmdemo.views import markup
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.mark_layers import mark_layers, truth_layers
 from vlmdemo.views.markdown import markdown
-from vlmdemo.views.markup import data_url, joined, prose, shrunk
+from vlmdemo.views.markup import data_url, prose, shrunk
 from vlmdemo.views.scene import scene
 from vlmdemo.views.tile_layers import tile_layers
 
 VERSION = 2
 _STATIC = Path(__file__).parent / "static"
+_SCRIPTS = ("grading.js", "report.js")  # In load order.
 _START, _END = "<!--scores-->", "<!--/scores-->"
 _FIRST_VERSION = '<meta name="vlmdemo-report" content="1">'
 _COLUMNS = '<meta name="vlmdemo-columns" content="'
@@ -89,7 +90,7 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
         page.format(
             version=VERSION,
             columns=escape(json.dumps([each.spec for each in standings])),
-            style=joined(markup.STATIC, "css") + joined(_STATIC, "css"),
+            style=markup.viewer_style() + markup.join_files(_STATIC, ["report.css"]),
             state=escape(state),
             command=escape(about.command),
             notes="".join(f"<li>{escape(note)}</li>" for note in about.notes),
@@ -142,7 +143,7 @@ def _upgrade_grid(page: str, lines: Iterable[Line]) -> str:
 
 
 def _ending() -> str:
-    return f"<script>{joined(markup.STATIC, 'js')}\n{joined(_STATIC, 'js')}</script></body></html>\n"
+    return f"<script>{markup.viewer_script()}\n{markup.join_files(_STATIC, _SCRIPTS)}</script></body></html>\n"
 
 
 def _block(id: str, content: Any) -> str:

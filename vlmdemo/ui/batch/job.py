@@ -14,8 +14,8 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.batches.questions import Asking, Plan
 from vlmdemo.evals.batches.run import Batch
 from vlmdemo.evals.batches.sources import is_table, of_uploads
-from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.item_tab import Call, OutOfDate, Services
+from vlmdemo.ui.parts.controls.controls import options_of
+from vlmdemo.ui.parts.tabs.item_tab import Call, OutOfDate, Services
 
 log = logging.getLogger(__name__)
 

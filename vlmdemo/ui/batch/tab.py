@@ -21,12 +21,12 @@ from vlmdemo.evals.scoring.benchmarks import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
-from vlmdemo.ui.parts.column_editor import edit, editor
-from vlmdemo.ui.parts.controls import fields_box, option_fields
-from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate, Services
-from vlmdemo.ui.parts.reply import progress_bar
-from vlmdemo.ui.parts.widgets import Values, any_of, panel, problem, warn, widget
+from vlmdemo.ui.parts.controls.column_editor import edit, editor
+from vlmdemo.ui.parts.controls.controls import fields_box, option_fields
+from vlmdemo.ui.parts.reply.reply import progress_bar
+from vlmdemo.ui.parts.tabs.item_tab import Call, ItemTab, OutOfDate, Services
 from vlmdemo.ui.server.addresses import download
+from vlmdemo.ui.widgets import Values, any_of, panel, problem, warn, widget
 
 _COUNTS, _REDRAW_S = range(1, 17), 0.7
 _GOES_ON = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'

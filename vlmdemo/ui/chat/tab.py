@@ -19,12 +19,12 @@ from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile
 from vlmdemo.ui.chat.showcase import showcase
 from vlmdemo.ui.chat.tiles_panel import tiles_panel
-from vlmdemo.ui.parts import controls
-from vlmdemo.ui.parts.conversation_tab import ConversationTab
-from vlmdemo.ui.parts.drafts import read_draft
-from vlmdemo.ui.parts.item_tab import Call, Services
-from vlmdemo.ui.parts.visitor import Visitor
-from vlmdemo.ui.parts.widgets import Values, any_of, fixed, panel, widget
+from vlmdemo.ui.parts.controls import controls
+from vlmdemo.ui.parts.message_box.drafts import read_draft
+from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
+from vlmdemo.ui.parts.tabs.item_tab import Call, Services
+from vlmdemo.ui.visitor import Visitor
+from vlmdemo.ui.widgets import Values, any_of, fixed, panel, widget
 
 _WELCOME = "Drop an image, a PDF or a video anywhere on this page, try an example, or"
 _AUTO = (

@@ -14,12 +14,12 @@ from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import parse_budget
 from vlmdemo.media import Media, MissingFile
-from vlmdemo.ui.parts.cures import cures
-from vlmdemo.ui.parts.drafts import open_attachment
-from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
-from vlmdemo.ui.parts.visitor import Visitor
-from vlmdemo.ui.parts.widgets import problem
+from vlmdemo.ui.parts.message_box.drafts import open_attachment
+from vlmdemo.ui.parts.viewers.cures import cures
+from vlmdemo.ui.parts.viewers.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.server.pages import TabView
+from vlmdemo.ui.visitor import Visitor
+from vlmdemo.ui.widgets import problem
 from vlmdemo.views.summary import layout_facts
 
 _MOST_DRAWN = 12

@@ -12,7 +12,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.evals.arena.blind import masked
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import uncut
-from vlmdemo.ui.parts.viewers import viewer
+from vlmdemo.ui.parts.viewers.viewers import viewer
 from vlmdemo.views.mark_layers import mark_layers
 from vlmdemo.views.markdown import markdown
 

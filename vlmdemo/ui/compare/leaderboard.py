@@ -6,8 +6,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.arena.ratings import Rating, ratings
 from vlmdemo.evals.arena.votes import Votes
-from vlmdemo.ui.parts.widgets import problem
 from vlmdemo.ui.server.addresses import download
+from vlmdemo.ui.widgets import problem
 
 _FEWEST_VOTES = 10  # for a rank
 _HEADS = "Rank", "Model and settings", "Rating", "95% interval", "Votes", "Won", "Tied", "All bad"

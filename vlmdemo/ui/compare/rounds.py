@@ -15,12 +15,12 @@ from vlmdemo.evals.scoring.places import matched_marks
 from vlmdemo.families.plan import uncut
 from vlmdemo.families.request import show_budget
 from vlmdemo.ui.compare.blind import blind_reply
-from vlmdemo.ui.parts.column_editor import LETTERS, letter
-from vlmdemo.ui.parts.cures import cures
-from vlmdemo.ui.parts.reply import progress_bar
-from vlmdemo.ui.parts.transcript import Parts, Transcript, question, state_of
-from vlmdemo.ui.parts.viewers import Cutting, remarks, viewer
-from vlmdemo.ui.parts.widgets import choice
+from vlmdemo.ui.parts.controls.column_editor import LETTERS, letter
+from vlmdemo.ui.parts.reply.reply import progress_bar
+from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, question, state_of
+from vlmdemo.ui.parts.viewers.cures import cures
+from vlmdemo.ui.parts.viewers.viewers import Cutting, remarks, viewer
+from vlmdemo.ui.widgets import choice
 from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
 from vlmdemo.views.scene import Layer, colour, layer
 from vlmdemo.views.summary import show_precision

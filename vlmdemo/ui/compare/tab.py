@@ -13,11 +13,11 @@ from vlmdemo.evals.arena.votes import Votes
 from vlmdemo.families.request import Turn
 from vlmdemo.ui.compare.leaderboard import leaderboard
 from vlmdemo.ui.compare.rounds import Rounds, is_secret
-from vlmdemo.ui.parts.column_editor import LETTERS, edit, editor
-from vlmdemo.ui.parts.controls import option_fields
-from vlmdemo.ui.parts.conversation_tab import ConversationTab
-from vlmdemo.ui.parts.item_tab import Call, Services
-from vlmdemo.ui.parts.widgets import Values, on, panel, warn
+from vlmdemo.ui.parts.controls.column_editor import LETTERS, edit, editor
+from vlmdemo.ui.parts.controls.controls import option_fields
+from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
+from vlmdemo.ui.parts.tabs.item_tab import Call, Services
+from vlmdemo.ui.widgets import Values, on, panel, warn
 
 COUNTS = range(2, 5)
 _WELCOME = "One message goes to every column. Drop in a file, try an example, or"

@@ -1,1 +1,1 @@
-"""What several tabs share. A component’s HTML, script and style lie beside its module."""
+"""The components that the tabs share. Each folder holds one, with its Python, HTML, script and style."""

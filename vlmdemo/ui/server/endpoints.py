@@ -21,7 +21,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
-from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
 from vlmdemo.ui.server.callers import Callers
 
 _MOST_COLUMNS = 8

@@ -21,7 +21,7 @@ from vlmdemo.core.errors import Busy, ServerFailure, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.ui.parts.model_picker import ModelPicker
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
 from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.ui.server.callers import Callers
 

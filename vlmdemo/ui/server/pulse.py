@@ -1,7 +1,7 @@
 """The route by which an open page hands in its drafts, and learns whether it is out of date.
 
 It is plain HTTP, and none of Gradio's events, since those all stop for good when the connection breaks once.
-The browser's half is parts/status.js.
+The browser's half is parts/status/status.js.
 """
 
 import hashlib
@@ -17,12 +17,12 @@ from starlette.routing import Route
 
 from vlmdemo.chat.history.item import Item, Kind
 from vlmdemo.core.errors import UserError
-from vlmdemo.ui.parts.address import DraftCopy
-from vlmdemo.ui.parts.drafts import locate_files, record_draft
-from vlmdemo.ui.parts.history_list import describe_save_problem
-from vlmdemo.ui.parts.item_tab import Services
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.history.history_list import describe_save_problem
+from vlmdemo.ui.parts.message_box.drafts import locate_files, record_draft
+from vlmdemo.ui.parts.tabs.address import DraftCopy
+from vlmdemo.ui.parts.tabs.item_tab import Services
 from vlmdemo.ui.server.pages import Page, get_page
+from vlmdemo.ui.visitor import Visitor
 
 _MOST_BYTES = 16_000_000
 # Far beyond any real use, so that one visitor cannot make an item grow without end. The browser keeps what is refused.

@@ -5,7 +5,7 @@ import gradio as gr
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media.files import check_size
-from vlmdemo.ui.parts.widgets import on, warn, widget
+from vlmdemo.ui.widgets import on, warn, widget
 
 
 def add_size_warning(settings: Settings) -> None:

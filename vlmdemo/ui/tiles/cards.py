@@ -11,8 +11,8 @@ from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Budget, Options, Turn
 from vlmdemo.media import Media
-from vlmdemo.ui.parts.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
-from vlmdemo.ui.parts.widgets import problem
+from vlmdemo.ui.parts.viewers.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
+from vlmdemo.ui.widgets import problem
 from vlmdemo.views.detail import detail_chart, show_scale, show_stretch
 from vlmdemo.views.summary import layout_facts
 

@@ -15,9 +15,9 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.request import Budget, parse_budget
 from vlmdemo.media import Media, open_media
 from vlmdemo.ui.chat.tab import ChatTab
-from vlmdemo.ui.parts.item_tab import Call, Services
-from vlmdemo.ui.parts.widgets import Values, any_of, choice, on, panel, problem, widget
+from vlmdemo.ui.parts.tabs.item_tab import Call, Services
 from vlmdemo.ui.tiles.cards import lineup
+from vlmdemo.ui.widgets import Values, any_of, choice, on, panel, problem, widget
 
 _EXAMPLES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
 _QUESTION = "Describe this."

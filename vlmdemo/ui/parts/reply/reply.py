@@ -20,9 +20,9 @@ from vlmdemo.engine.answer import Answer, Progress, Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.family import Family
 from vlmdemo.families.request import show_budget
-from vlmdemo.ui.parts.answer_view import View, view_of
-from vlmdemo.ui.parts.closer_view import closer_view
-from vlmdemo.ui.parts.viewers import Cutting, show_note, viewer
+from vlmdemo.ui.parts.reply.answer_view import View, view_of
+from vlmdemo.ui.parts.reply.closer_view import closer_view
+from vlmdemo.ui.parts.viewers.viewers import Cutting, show_note, viewer
 from vlmdemo.views.answer_layers import answer_layers, marks_file
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.field_table import field_table

@@ -10,9 +10,9 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checks import check_message
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, cut, parse_pages, parse_region, show_pages
-from vlmdemo.ui.parts.address import DraftCopy
-from vlmdemo.ui.parts.visitor import Visitor
+from vlmdemo.ui.parts.tabs.address import DraftCopy
 from vlmdemo.ui.server.uploads import Uploads
+from vlmdemo.ui.visitor import Visitor
 
 
 def locate_files(copy: DraftCopy, item: Item, uploads: Uploads, username: str | None) -> Draft:

@@ -23,8 +23,8 @@ from vlmdemo.engine.offers import ModelInfo, default_for, offer, offers, on_offe
 from vlmdemo.families.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import TASKS
-from vlmdemo.ui.parts.visitor import Visitor
 from vlmdemo.ui.server.access import is_proxied
+from vlmdemo.ui.visitor import Visitor
 from vlmdemo.views.summary import show_precision
 
 _LACKS = "no tiles, marks or attention"

@@ -6,7 +6,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer
 from vlmdemo.families.plan import uncut
-from vlmdemo.ui.parts.viewers import Cutting, viewer
+from vlmdemo.ui.parts.viewers.viewers import Cutting, viewer
 from vlmdemo.views.scene import colour, corners, layer
 
 _LONGEST = 240

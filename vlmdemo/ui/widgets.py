@@ -8,14 +8,14 @@ from typing import Any
 
 import gradio as gr
 
-UI = Path(__file__).parents[1]
+UI = Path(__file__).parent
 
 Values = dict[Any, Any]  # by component
 
 
 def widget(kind: str, /, value: Any = None, name: str | None = None, **constants: Any) -> gr.HTML:
     """Make a component with a fixed frame, `kind`.html, which `kind`.js fills in from its value and `constants`."""
-    frame, script = (next(UI.glob(f"*/{kind}.{part}")).read_text(encoding="utf-8") for part in ("html", "js"))
+    frame, script = (next(UI.glob(f"**/{kind}.{part}")).read_text(encoding="utf-8") for part in ("html", "js"))
     # Not as Gradio's own props, which a component can lose when it is updated before its tab has been opened.
     script = f"const constants = {json.dumps(constants)};\n{script}"
     return gr.HTML(value, html_template=frame, js_on_load=script, elem_id=name or kind, apply_default_css=False)
@@ -23,7 +23,7 @@ def widget(kind: str, /, value: Any = None, name: str | None = None, **constants
 
 def styles() -> str:
     return "\n".join(
-        path.read_text(encoding="utf-8") for path in sorted(UI.glob("*/*.css"), key=lambda path: path.name)
+        path.read_text(encoding="utf-8") for path in sorted(UI.glob("**/*.css"), key=lambda path: path.name)
     )
 
 

@@ -18,14 +18,14 @@ from vlmdemo.chat.history.item import Item, Kind, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.ui.parts.address import Address
-from vlmdemo.ui.parts.column_editor import edit
-from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.model_picker import ModelPicker
-from vlmdemo.ui.parts.visitor import Visitor, Visitors
-from vlmdemo.ui.parts.widgets import Values, on, warn
+from vlmdemo.ui.parts.controls.column_editor import edit
+from vlmdemo.ui.parts.controls.controls import options_of
+from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.parts.tabs.address import Address
 from vlmdemo.ui.server.pages import Page, TabView, current_page
 from vlmdemo.ui.server.uploads import Uploads
+from vlmdemo.ui.visitor import Visitor, Visitors
+from vlmdemo.ui.widgets import Values, on, warn
 
 
 @dataclasses.dataclass

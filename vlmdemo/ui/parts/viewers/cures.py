@@ -7,7 +7,7 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import least_budget
 from vlmdemo.media import Picture
 from vlmdemo.media.trim import trimmed
-from vlmdemo.ui.parts.viewers import Cutting
+from vlmdemo.ui.parts.viewers.viewers import Cutting
 from vlmdemo.views.detail import SHRUNK, scale, show_scale
 
 _MOST_KEPT_BY_TRIM = 0.75  # of the area, for trimming to be worth a mention

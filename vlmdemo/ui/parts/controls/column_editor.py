@@ -21,7 +21,7 @@ from vlmdemo.engine.checkpoints.listing import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.request import TASKS, Sampling, show_budget
-from vlmdemo.ui.parts.controls import SWITCHES
+from vlmdemo.ui.parts.controls.controls import SWITCHES
 from vlmdemo.views.scene import colour
 
 _SAMPLING = {

@@ -14,19 +14,19 @@ from vlmdemo.chat import saved
 from vlmdemo.chat.history.item import Item, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.chat.tab import ChatTab
-from vlmdemo.ui.parts.address import Address
-from vlmdemo.ui.parts.controls import state_of
-from vlmdemo.ui.parts.history_list import OWN_HISTORY, history_list
-from vlmdemo.ui.parts.item_tab import Call, ItemTab, Services
-from vlmdemo.ui.parts.visitor import MACHINE_OWNER, Visitor
-from vlmdemo.ui.parts.widgets import Values, hidden, on, warn
+from vlmdemo.ui.parts.controls.controls import state_of
+from vlmdemo.ui.parts.history.history_list import OWN_HISTORY, history_list
+from vlmdemo.ui.parts.tabs.address import Address
+from vlmdemo.ui.parts.tabs.item_tab import Call, ItemTab, Services
 from vlmdemo.ui.tiles.tab import TilesTab
+from vlmdemo.ui.visitor import MACHINE_OWNER, Visitor
+from vlmdemo.ui.widgets import Values, hidden, on, warn
 
 _SHORTEST_TOKEN, _LONGEST_NAME = 32, 200
 
 
 class Navigation:
-    """The browser's half is static/place.js."""
+    """The browser's half is place.js."""
 
     def __init__(
         self,

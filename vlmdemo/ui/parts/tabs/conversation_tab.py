@@ -19,17 +19,17 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checks import check_task
 from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile, cut, parse_region
-from vlmdemo.ui.parts.answer_view import View, change_view
-from vlmdemo.ui.parts.controls import options_of
-from vlmdemo.ui.parts.drafts import locate_files, read_draft, record_draft
-from vlmdemo.ui.parts.examples import EXAMPLES, SMALL_BUDGET, example_cards
-from vlmdemo.ui.parts.item_tab import Call, ItemTab, OutOfDate
-from vlmdemo.ui.parts.message_box import MessageBox
-from vlmdemo.ui.parts.pacing import redraws
-from vlmdemo.ui.parts.transcript import Transcript
-from vlmdemo.ui.parts.viewers import key_of
-from vlmdemo.ui.parts.widgets import Values, on, panel, widget
+from vlmdemo.ui.parts.controls.controls import options_of
+from vlmdemo.ui.parts.message_box.drafts import locate_files, read_draft, record_draft
+from vlmdemo.ui.parts.message_box.message_box import MessageBox
+from vlmdemo.ui.parts.reply.answer_view import View, change_view
+from vlmdemo.ui.parts.tabs.item_tab import Call, ItemTab, OutOfDate
+from vlmdemo.ui.parts.transcript.examples import EXAMPLES, SMALL_BUDGET, example_cards
+from vlmdemo.ui.parts.transcript.pacing import redraws
+from vlmdemo.ui.parts.transcript.transcript import Transcript
+from vlmdemo.ui.parts.viewers.viewers import key_of
 from vlmdemo.ui.server.addresses import download
+from vlmdemo.ui.widgets import Values, on, panel, widget
 
 _SAVE_EVERY_S, _MOST_SHARE_SAVING = 10, 0.01  # while an answer streams
 _FOLLOW_EVERY_S = 0.9  # between redraws of an answer that another page asked for

@@ -9,8 +9,8 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media, MissingFile
-from vlmdemo.ui.parts.answer_view import view_of
-from vlmdemo.ui.parts.reply import reply
+from vlmdemo.ui.parts.reply.answer_view import view_of
+from vlmdemo.ui.parts.reply.reply import reply
 from vlmdemo.ui.server.addresses import thumbnail, video_source
 
 Parts = dict[str, Any]

@@ -1,4 +1,4 @@
-"""The message box. The browser owns what is in it (see static/drafts.js), so the server only ever asks for a change."""
+"""The message box. The browser owns what is in it (see drafts.js), so the server only ever asks for a change."""
 
 import json
 import secrets
@@ -11,10 +11,10 @@ from vlmdemo.chat.history.item import Kind
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import TooManyPages, parse_pages
-from vlmdemo.ui.parts.drafts import open_attachment
-from vlmdemo.ui.parts.visitor import Visitor
-from vlmdemo.ui.parts.widgets import Values, hidden, on, widget
+from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.server.addresses import thumbnail
+from vlmdemo.ui.visitor import Visitor
+from vlmdemo.ui.widgets import Values, hidden, on, widget
 
 
 class MessageBox:

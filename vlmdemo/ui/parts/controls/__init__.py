@@ -1,0 +1,1 @@
+"""The controls for a request's options, and the editor of columns."""

@@ -1,0 +1,1 @@
+"""The message box, with its attachments, its task buttons and its drafts."""

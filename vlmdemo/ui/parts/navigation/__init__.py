@@ -1,0 +1,1 @@
+"""Moving between tabs and history items."""

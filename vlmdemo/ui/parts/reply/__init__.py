@@ -1,0 +1,1 @@
+"""One answer as the page shows it, with its views."""
