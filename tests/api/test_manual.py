@@ -46,7 +46,10 @@ def test_the_notebooks_commands_are_valid(monkeypatch):
     cells = json.loads((ROOT / "notebooks" / "colab.ipynb").read_text())["cells"]
     commands = [line for cell in cells for line in cell["source"] if line.startswith("!vlmdemo ")]
     (doctor, _), (serve, settings) = (parse(line.replace("vlmdemo-source/", "").split()[1:]) for line in commands)
-    assert (doctor.command, serve.command, settings.share, len(settings.listed)) == ("doctor", "serve", True, 3)
+    assert doctor.command == "doctor"
+    assert serve.command == "serve"
+    assert settings.share is True
+    assert len(settings.listed) == 3
 
 
 def test_every_link_in_the_docs_leads_somewhere():

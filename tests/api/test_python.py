@@ -75,7 +75,8 @@ def test_a_column_fails_alone(tiny_model):
     assert [(line["column"], line["finish"]) for line in lines] == list(
         zip(columns, ["length", "error", "length"], strict=True)
     )
-    assert (lines[2]["precision"], lines[2]["budget"]) == ("4bit-int4", 64)
+    assert lines[2]["precision"] == "4bit-int4"
+    assert lines[2]["budget"] == 64
 
 
 def test_models_lists_the_catalog():

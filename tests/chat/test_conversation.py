@@ -59,7 +59,8 @@ def test_an_edit_replaces_what_follows_and_undo_brings_that_back(models):
     before = texts(conversation)
     conversation.edit(1, user("Changed"))
     talk(conversation, ScriptedEngine(failing=models))
-    assert (conversation.undo(), texts(conversation)) == (user("Changed"), before)
+    assert conversation.undo() == user("Changed")
+    assert texts(conversation) == before
     conversation.edit(1, user("Changed"))
     assert texts(talk(conversation, ScriptedEngine("A dog."))) == [[("One", "A cat."), ("Changed", "A dog.")]] * len(
         models

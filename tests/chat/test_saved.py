@@ -66,9 +66,11 @@ def without_paths(answer):
 
 def test_a_conversation_opens_whole(conversation, tmp_path):
     again = opened(stored(conversation, tmp_path / "a.vlmdemo"), tmp_path)
-    assert (again.columns, again.shared) == (conversation.columns, SHARED)
+    assert again.columns == conversation.columns
+    assert again.shared == SHARED
     for before, after in zip(*(sum(each.threads, []) for each in (conversation, again)), strict=True):  # noqa: RUF017
-        assert (after.error, after.request.options) == (before.error, before.request.options)
+        assert after.error == before.error
+        assert after.request.options == before.request.options
         assert without_paths(after.answer) == without_paths(before.answer)
         assert [(turn.text, turn.task) for turn in after.request.turns] == [
             (t.text, t.task) for t in before.request.turns
@@ -78,14 +80,16 @@ def test_a_conversation_opens_whole(conversation, tmp_path):
 
 def test_it_opens_where_its_model_is_not(conversation, tmp_path):
     (first, _), _ = opened(stored(conversation, tmp_path / "a.vlmdemo"), tmp_path, lambda model: None).threads
-    assert (first.family.name, len(first.visuals)) == ("Qwen3-VL", 3)
+    assert first.family.name == "Qwen3-VL"
+    assert len(first.visuals) == 3
     assert [each.layout for each in first.visuals] == [each.layout for each in conversation.threads[0][0].visuals]
 
 
 def test_format_1_shows_no_tiles_of_another_model_in_place_of_its_own(tmp_path):
     for find in (lambda model: None, lambda model: find_nearby("HuggingFaceM4/Idefics3-8B-Llama3")):
         (first,), _ = opened(SAMPLES / "comparison.vlmdemo", tmp_path, find).threads
-        assert ([each.tokens for each in first.visuals], first.answer.started.notes[-1].kind) == ([0], "no_layout")
+        assert [each.tokens for each in first.visuals] == [0]
+        assert first.answer.started.notes[-1].kind == "no_layout"
 
 
 def test_what_undo_brings_back_after_a_failed_edit_is_saved(tmp_path):
@@ -143,10 +147,8 @@ def test_repeat_gives_the_saved_text(conversation, tmp_path, capsys):
     path = stored(conversation, tmp_path / "a.vlmdemo")
     assert main(["ask", "--repeat", str(path), "--column", "1", "--device", "cpu", "--json"]) == 0
     line = json.loads(capsys.readouterr().out)
-    assert (line["same_text"], line["token_ids"]) == (
-        True,
-        [each.id for each in conversation.threads[0][1].answer.tokens],
-    )
+    assert line["same_text"] is True
+    assert line["token_ids"] == [each.id for each in conversation.threads[0][1].answer.tokens]
     assert main(["ask", "--repeat", str(path), "--turn", "3"]) == 1
     assert "no turn 3; it has 2" in capsys.readouterr().err
 
@@ -192,7 +194,8 @@ def test_a_vote_stores_prompts_and_media_only_if_the_owner_asks(engine, tiny_mod
     votes = Votes(Settings(data_dir=str(tmp_path / "data"), keep_prompts=keep))
     votes.add(converse(engine, columns, user("My secret", CAT)), "better", 1)
     (vote,) = map(json.loads, votes.jsonl().splitlines())
-    assert (vote["version"], vote["columns"][vote["winner"]]["model"]) == (1, tiny_model("molmo2"))
+    assert vote["version"] == 1
+    assert vote["columns"][vote["winner"]]["model"] == tiny_model("molmo2")
     assert not any(text in (votes.folder / "votes.sqlite").read_bytes() for text in (b"secret", b"brief", b"chelsea"))
     kept = [opened(path, tmp_path).threads[0][0].question.text for path in votes.folder.glob("*/*")]
     assert kept == ["My secret"] * keep
@@ -201,8 +204,10 @@ def test_a_vote_stores_prompts_and_media_only_if_the_owner_asks(engine, tiny_mod
 def test_format_1_of_a_chat_and_a_comparison(tmp_path):
     chat, comparison = (opened(SAMPLES / f"{kind}.vlmdemo", tmp_path) for kind in ("chat", "comparison"))
     ((first, second),) = chat.threads
-    assert (first.question.media[0].name, second.question.text) == ("board.mp4", "What colour is it?")
-    assert (first.answer.started.model, first.answer.started.visual_tokens) == (SMOLVLM, first.visuals[0].tokens)
+    assert first.question.media[0].name == "board.mp4"
+    assert second.question.text == "What colour is it?"
+    assert first.answer.started.model == SMOLVLM
+    assert first.answer.started.visual_tokens == first.visuals[0].tokens
     assert "yellow" in second.answer.text.lower()
     assert [column.four_bit for column in comparison.columns] == [False, True]
     assert [thread[0].answer.started.precision for thread in comparison.threads] == ["float32", "4bit-int4"]
@@ -211,16 +216,21 @@ def test_format_1_of_a_chat_and_a_comparison(tmp_path):
 def test_format_2_of_a_comparison(tmp_path):
     comparison = opened(SAMPLES.with_name("2") / "comparison.vlmdemo", tmp_path)
     (looping,), (sampled,) = comparison.threads
-    assert (comparison.shared, comparison.columns[1].top_k) == (Options(), 20)
-    assert (looping.answer.finish, looping.answer.started.options.max_new_tokens) == ("repeat", 1024)
+    assert comparison.shared == Options()
+    assert comparison.columns[1].top_k == 20
+    assert looping.answer.finish == "repeat"
+    assert looping.answer.started.options.max_new_tokens == 1024
     assert "--presence-penalty=1.5 --temperature=0.7 --top-p=0.8 --top-k=20 --seed=1" in command([sampled])
 
 
 def test_format_2_of_a_region_a_closer_look_and_fields(tmp_path):
     chat = opened(SAMPLES.with_name("2") / "closer.vlmdemo", tmp_path)
     exchange, (column,) = chat.exchange(0), chat.columns
-    assert (column.prompt, column.system, chat.shared.fields) == ("{prompt} Be brief.", "You know animals.", "animal")
-    assert (exchange.question.media[0].box, len(exchange.answer.closer.answers)) == ((20, 10, 200, 140), 3)
+    assert column.prompt == "{prompt} Be brief."
+    assert column.system == "You know animals."
+    assert chat.shared.fields == "animal"
+    assert exchange.question.media[0].box == (20, 10, 200, 140)
+    assert len(exchange.answer.closer.answers) == 3
     assert [each[:2] for each in fields_of(exchange.answer)] == [("animal", "cat")]
 
 

@@ -41,10 +41,12 @@ def test_inspect_covers_the_catalog_with_nothing_downloaded_and_without_torch(fa
 def test_inspect_an_image(run):
     status, (line,) = run("inspect", CAT, "--model", SMOLVLM, "--budget", "released")
     expected = {"file": str(CAT), "kind": "image", "width": 451, "height": 300, "resized": [2048, 1536], "notes": []}
-    assert (status, line["visual_tokens"]) == (0, 832)
+    assert status == 0
+    assert line["visual_tokens"] == 832
     assert line.items() >= expected.items()
     _, (line,) = run("inspect", CAT, "--model", SMOLVLM)
-    assert (line["budget"], line["notes"]) == (320, ["Below the released setting: 320 of 832 visual tokens."])
+    assert line["budget"] == 320
+    assert line["notes"] == ["Below the released setting: 320 of 832 visual tokens."]
 
 
 def test_inspect_a_clip_with_each_familys_own_rate(run):
@@ -68,14 +70,17 @@ def test_inspect_writes_pictures_that_never_overwrite_each_other(run, tmp_path, 
         Path(folder, "same.png").write_bytes(source.read_bytes())
     others = [DATA / "inputs" / name for name in ("two_pages.pdf", "thin.png", "one_pixel.png", "webcam.webm")]
     status, lines = run("inspect", "a/same.png", "b/same.png", *others, "--out", "new/out")
-    assert (status, len({line["picture"] for line in lines}), len({line["decoded"] for line in lines})) == (0, 28, 7)
+    assert status == 0
+    assert len({line["picture"] for line in lines}) == 28
+    assert len({line["decoded"] for line in lines}) == 7
     assert all(Path(line["picture"]).is_absolute() and Image.open(line["picture"]).width > 900 for line in lines)
     assert Image.open(lines[0]["decoded"]).tobytes() == Image.open(CAT).convert("RGB").tobytes()
 
 
 def test_models(run, fake_hub):
     status, lines = run("models")
-    assert (status, [line["model"] for line in lines]) == (0, [release.id for release in RELEASES])
+    assert status == 0
+    assert [line["model"] for line in lines] == [release.id for release in RELEASES]
     assert [line["model"] for line in lines if line["default"]] == [SMOLVLM]
     assert not any(line["downloaded"] for line in lines)
     assert all(line["download_bytes"] <= line["memory_bytes"] > line["memory_4bit_bytes"] for line in lines)
@@ -86,11 +91,15 @@ def test_ask_holds_one_conversation_with_each_model(run, engine, tiny_model, tmp
     one, other = tiny_model("molmo2"), tiny_model("isaac")
     models = ["--model", one, "--model", "no such", "--model", other]
     status, lines = run("ask", "What?", *models, CAT, "--then", "More?", "--max-new-tokens", 8, "--out", tmp_path)
-    assert (status, [line["model"] for line in lines]) == (1, [one, one, "no such", other, other])
+    assert status == 1
+    assert [line["model"] for line in lines] == [one, one, "no such", other, other]
     first, second = lines[:2]
     follow_up = ask(engine, one, user("What?", CAT), assistant(first["text"]), user("More?"))
-    assert (second["token_ids"], second["text"]) == (token_ids(follow_up), follow_up.text)
-    assert (first["visual_tokens"], first["precision"], first["finish"]) == (392, "float32", "length")
+    assert second["token_ids"] == token_ids(follow_up)
+    assert second["text"] == follow_up.text
+    assert first["visual_tokens"] == 392
+    assert first["precision"] == "float32"
+    assert first["finish"] == "length"
     assert min(first["first_token_s"], first["tokens_per_s"], first["weights_bytes"]) > 0
     assert Path(first["pictures"][0]).exists()
 
@@ -102,7 +111,9 @@ def test_ask_gives_marks_and_writes_every_picture(run, tiny_model, tmp_path, mon
     flags = "--task", "track", "--attention", "rolls", "--attention", "absent", "--out", tmp_path
     status, (line,) = run("ask", "ball", EXAMPLES / "ball.mp4", "--model", tiny_model("molmo2"), *flags)
     track = {"kind": "track", "label": "ball", "input": 0, "points": [[64, 180], [96, 180]], "times": [0, 0.5]}
-    assert (status, line["marks"], list(line["attention"])) == (0, [track], ["rolls"])
+    assert status == 0
+    assert line["marks"] == [track]
+    assert list(line["attention"]) == ["rolls"]
     assert "Track the ball." in line["sent"]
     files = *line["pictures"], *line["marked"], *line["attention"]["rolls"], *line["crops"][0]
     assert [Image.open(file).width for file in files] == [1320, 1320, 1320, 378]
@@ -110,19 +121,24 @@ def test_ask_gives_marks_and_writes_every_picture(run, tiny_model, tmp_path, mon
 
 def test_ask_names_a_task_that_the_model_cannot_do(run, fake_hub):
     status, (line,) = run("ask", "cats", CAT, "--task", "point")
-    assert (status, line["error"].split(":")[0]) == (1, "SmolVLM-256M-Instruct cannot point")
+    assert status == 1
+    assert line["error"].split(":")[0] == "SmolVLM-256M-Instruct cannot point"
 
 
 def test_inspect_warns_prunes_and_charts(run, tmp_path):
     status, lines = run("inspect", EXAMPLES / "ball.mp4", "--budget", "released", "--pruning", 0.5, "--out", tmp_path)
-    assert (status, [line["visual_tokens"] for line in lines[:2]]) == (0, [550, 891])
-    assert (lines[1]["scale"], lines[1]["warnings"][0]) == (0.5906, "Shrunk 1.7 times: small text may be lost.")
+    assert status == 0
+    assert [line["visual_tokens"] for line in lines[:2]] == [550, 891]
+    assert lines[1]["scale"] == 0.5906
+    assert lines[1]["warnings"][0] == "Shrunk 1.7 times: small text may be lost."
     assert "Molmo2-4B" in "".join(ElementTree.parse(lines[0]["chart"]).getroot().itertext())
 
 
 def test_ask_with_media_alone_in_4bit(run, tiny_model):
     status, (line,) = run("ask", "", CAT, "--model", tiny_model("qwen3_vl"), "--4bit", "--max-new-tokens", 2)
-    assert (status, line["precision"][:4], len(line["token_ids"])) == (0, "4bit", 2)
+    assert status == 0
+    assert line["precision"][:4] == "4bit"
+    assert len(line["token_ids"]) == 2
 
 
 def test_ask_prints_only_the_answer_on_standard_output(capsys, engine, tiny_model):
@@ -134,7 +150,8 @@ def test_ask_prints_only_the_answer_on_standard_output(capsys, engine, tiny_mode
 
 def test_ask_gives_no_answer_when_no_file_could_be_read(run):
     status, (line,) = run("ask", "What?", DATA / "inputs/empty.png")
-    assert (status, "empty" in line["error"]) == (1, True)
+    assert status == 1
+    assert "empty" in line["error"]
 
 
 @pytest.mark.parametrize(
@@ -161,11 +178,15 @@ def test_a_wrong_call_exits_with_2(capsys, arguments, named):
 
 def test_settings_from_flags_then_environment_then_defaults(monkeypatch, capsys):
     arguments, settings = parse([])
-    assert (arguments.command, settings.host, settings.on_loopback) == ("serve", "127.0.0.1", True)
+    assert arguments.command == "serve"
+    assert settings.host == "127.0.0.1"
+    assert settings.on_loopback is True
     monkeypatch.setenv("GRADIO_SERVER_NAME", "0.0.0.0")
     monkeypatch.setenv("VLMDEMO_VIDEO_READER", "decord")
     settings = parse(["--4bit"])[1]
-    assert (settings.on_loopback, settings.four_bit, settings.video_reader) == (False, True, "decord")
+    assert settings.on_loopback is False
+    assert settings.four_bit is True
+    assert settings.video_reader == "decord"
     assert parse(["serve", "--host", "localhost"])[1].on_loopback
     monkeypatch.setenv("VLMDEMO_MEMORY_GB", "plenty")
     with pytest.raises(SystemExit):
@@ -183,5 +204,6 @@ def test_a_cut_inside_the_reasoning_names_the_flag(tiny_model, capsys):
 def test_top_k_and_the_presence_penalty_are_recorded_and_repeated(run, tiny_model):
     flags = "--temperature", 1, "--top-k", 5, "--presence-penalty", 1.5, "--max-new-tokens", 6
     _, (line,) = run("ask", "Hi", "--model", tiny_model("isaac"), *flags)
-    assert (line["top_k"], line["presence_penalty"]) == (5, 1.5)
+    assert line["top_k"] == 5
+    assert line["presence_penalty"] == 1.5
     assert run(*shlex.split(line["command"])[1:])[1][0]["token_ids"] == line["token_ids"]

@@ -31,7 +31,9 @@ def test_it_passes_with_no_gradio_and_no_network(fake_hub):
     code = "import sys; sys.modules['gradio'] = None; from vlmdemo.cli import main; sys.exit(main(['doctor']))"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, cwd=ROOT, env=os.environ)
     lines = done.stdout.splitlines()
-    assert (done.returncode, len(lines), {line[:4] for line in lines}) == (0, 13, {"ok  "}), done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert len(lines) == 13, done.stdout + done.stderr
+    assert {line[:4] for line in lines} == {"ok  "}, done.stdout + done.stderr
     assert [line[6:].partition(":")[0] for line in lines[:5]] == ["versions", "device", "dtype", "memory", "hub"]
     assert "not reachable" in lines[4]
 
@@ -42,7 +44,9 @@ def test_a_wrong_step_and_an_unused_card_fail_it(doctor, fake_hub, monkeypatch):
     monkeypatch.setattr(LeanStep, "_rotations", lambda step, positions: rotations(step, 0 * positions))
     monkeypatch.setattr(engine_module, "find_device", lambda given: replace(find_device(given), warning="Unused."))
     status, checks = doctor()
-    assert (status, checks["device"]["ok"], checks["dtype"]["ok"]) == (1, False, True)
+    assert status == 1
+    assert checks["device"]["ok"] is False
+    assert checks["dtype"]["ok"] is True
     assert [check["ok"] for name, check in checks.items() if "tiny" in name] == [False] * 8
 
 
@@ -67,4 +71,5 @@ def test_reading_and_pointing_are_judged_by_the_drawing(engine, tmp_path, model,
 @pytest.mark.slow
 def test_smolvlm_reads_the_sign(doctor):
     status, checks = doctor("--model", SMOLVLM)
-    assert (status, checks["SmolVLM-256M-Instruct reads a sign"]["ok"]) == (0, True), checks
+    assert status == 0, checks
+    assert checks["SmolVLM-256M-Instruct reads a sign"]["ok"] is True, checks

@@ -20,7 +20,10 @@ def test_a_flag_wins_over_a_variable_which_wins_over_the_file(file, monkeypatch)
     monkeypatch.setenv("VLMDEMO_DEVICE", "cuda")
     monkeypatch.setenv("VLMDEMO_MAX_PAGES", "7")
     settings = load_settings(device="cpu", four_bit=None)
-    assert (settings.device, settings.max_pages, settings.max_queue, settings.four_bit) == ("cpu", 7, 4, True)
+    assert settings.device == "cpu"
+    assert settings.max_pages == 7
+    assert settings.max_queue == 4
+    assert settings.four_bit is True
 
 
 def test_paths_are_relative_to_the_file(tmp_path, monkeypatch):
@@ -28,7 +31,8 @@ def test_paths_are_relative_to_the_file(tmp_path, monkeypatch):
     file = write_settings(tmp_path / "other.toml", {"id": SMOLVLM, "adapter": "tuned"}, data_dir="votes")
     monkeypatch.setenv("VLMDEMO_SETTINGS", str(file))
     settings = load_settings()
-    assert (settings.data_dir, settings.entries[0].adapter) == (str(tmp_path / "votes"), str(tmp_path / "tuned"))
+    assert settings.data_dir == str(tmp_path / "votes")
+    assert settings.entries[0].adapter == str(tmp_path / "tuned")
     assert settings.listed == ("tuned",)
 
 

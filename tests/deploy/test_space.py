@@ -61,7 +61,8 @@ def test_the_staged_files_start_and_answer(tmp_path):
         )
         client.close()
         assert httpx.get(f"{address}/gradio_api/file={folder}/assets/examples/{CAT.name}").content == CAT.read_bytes()
-    assert (answer["model"], "cat" in answer["text"].lower()) == (SMOLVLM, True)
+    assert answer["model"] == SMOLVLM
+    assert "cat" in answer["text"].lower()
 
 
 @pytest.fixture
@@ -87,7 +88,8 @@ def test_a_new_space_is_created_and_gets_only_the_apps_files(api):
 def test_an_existing_space_keeps_its_hardware_and_gets_models_to_suit(api):
     api.get_space_runtime.return_value.requested_hardware = "l4x1"
     deploy.deploy(api, "owner/name", None, None)
-    assert (api.create_repo.called, api.request_space_hardware.called) == (False, False)
+    assert api.create_repo.called is False
+    assert api.request_space_hardware.called is False
     assert "Qwen3-VL" in api.uploaded["vlmdemo.toml"]
 
 
@@ -103,7 +105,8 @@ def test_settings_that_cannot_work_there_change_nothing(api, tmp_path, models, o
     api.repo_exists.return_value = False
     with pytest.raises(UserError, match=message):
         deploy.deploy(api, "owner/name", None, write_settings(tmp_path / "settings.toml", *models, **others))
-    assert (api.create_repo.called, api.upload_folder.called) == (False, False)
+    assert api.create_repo.called is False
+    assert api.upload_folder.called is False
 
 
 # By the start of the hardware's name: the memory of one card, and whether it has bfloat16.

@@ -58,7 +58,8 @@ def test_starting_and_looking_cost_no_quota(space):
     calls = len(space.calls)
     assert [each["fixed_precision"] for each in space.client.predict(api_name="/models")].count("full") >= 4
     assert space.client.predict(handle_file(CAT), api_name="/inspect")
-    assert (space.at_start, len(space.calls)) == ([("/startup-report", {})], calls)
+    assert space.at_start == [("/startup-report", {})]
+    assert len(space.calls) == calls
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -69,7 +70,9 @@ def test_a_new_worker_gives_a_whole_answer_as_the_cpu_does(space, tiny_model, cl
     for path in (CAT, clip_path):
         answer = chat(space, "What is it?", [handle_file(path)], model=name, budget="100", max_new_tokens=80)
         expected = token_ids(ask(here, tiny_model(name), user("What is it?", path), budget=100, max_new_tokens=80))
-        assert (answer["finish"], answer["precision"], answer["token_ids"]) == ("length", "bfloat16", expected)
+        assert answer["finish"] == "length"
+        assert answer["precision"] == "bfloat16"
+        assert answer["token_ids"] == expected
         space.idle = True
     (worker,) = space.asked("/allow")[workers:]
     assert int(worker["pid"]) != space.address.process.pid
@@ -78,7 +81,8 @@ def test_a_new_worker_gives_a_whole_answer_as_the_cpu_does(space, tiny_model, cl
 @pytest.mark.parametrize(("name", "precision"), OTHERS.items())
 def test_quantized_models_give_whole_answers(space, name, precision):
     answer = chat(space, "What is it?", [handle_file(CAT)], model=name, budget="64", max_new_tokens=40)
-    assert (answer["precision"], len(answer["token_ids"])) == (precision, 40)
+    assert answer["precision"] == precision
+    assert len(answer["token_ids"]) == 40
 
 
 def test_the_weights_are_packed_once(space):

@@ -100,7 +100,8 @@ def test_a_model_and_its_adapter_come_from_the_hub_at_their_revisions(tuned, lis
     fake_hub.folders = {"someone/base": tuned("qwen3_vl")["id"], "someone/lora": tmp_path / "tuned"}
     entry = {"id": "someone/base", "revision": "v1", "adapter": "someone/lora", "adapter_revision": "v2"}
     answer = ask(Engine(listing(entry)), "someone/lora", user("Hi"))
-    assert (answer.started.revision, answer.started.source) == (f"{COMMIT}+{COMMIT}", "someone/base + someone/lora")
+    assert answer.started.revision == f"{COMMIT}+{COMMIT}"
+    assert answer.started.source == "someone/base + someone/lora"
     assert fake_hub.revisions - {("someone/base", COMMIT), ("someone/lora", COMMIT)} == {
         ("someone/base", "v1"),
         ("someone/lora", "v2"),

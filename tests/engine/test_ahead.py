@@ -68,9 +68,11 @@ def test_gives_way_to_another_visitor_within_a_step_and_then_goes_on(fresh, draf
     loop.until(lambda: len(encoder_runs) == 4)
     other = loop.send(request(draft.model, user("Hi")), "other")
     loop.until(lambda: other.outcome)
-    assert (len(encoder_runs), ahead.status) == (4, Progress("Waiting for the device"))
+    assert len(encoder_runs) == 4
+    assert ahead.status == Progress("Waiting for the device")
     loop.finish()
-    assert (ahead.outcome, len(encoder_runs)) == (True, 13)
+    assert ahead.outcome is True
+    assert len(encoder_runs) == 13
 
 
 def test_a_request_goes_before_work_that_was_waiting_longer(draft, encoder_runs):
@@ -118,4 +120,6 @@ def test_is_off_on_zerogpu_as_graphs_are(draft, monkeypatch):
     monkeypatch.setenv("SPACES_ZERO_GPU", "true")
     settings = load_settings(device="cpu", zero_gpu=False)  # all else as there; test_zerogpu.py has the platform
     engine = Engine(settings)
-    assert (list(engine.prepare(draft)), engine.pool.models, settings.cuda_graphs) == ([], (), False)
+    assert list(engine.prepare(draft)) == []
+    assert engine.pool.models == ()
+    assert settings.cuda_graphs is False

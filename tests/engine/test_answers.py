@@ -65,7 +65,8 @@ def test_ends_at_a_stop_token_of_the_checkpoint(engine, tiny_model, copy):
     ids = token_ids(ask(engine, tiny_model("qwen3_vl"), user("Hi")))
     tiny.edit_json(copy / "generation_config.json", eos_token_id=[ids[-1]])
     answer = ask(engine, copy, user("Hi"), max_new_tokens=50)
-    assert (token_ids(answer), answer.finish) == (ids[: ids.index(ids[-1]) + 1], "stop")
+    assert token_ids(answer) == ids[: ids.index(ids[-1]) + 1]
+    assert answer.finish == "stop"
 
 
 def test_the_context_bounds_prompt_and_answer(engine, tiny_model, tmp_path):
@@ -77,7 +78,8 @@ def test_the_context_bounds_prompt_and_answer(engine, tiny_model, tmp_path):
     with pytest.raises(UserError, match="Shorten the text"):
         ask(engine, folder, user("x" * 100))
     answer = ask(engine, folder, user("x" * 75), max_new_tokens=50)
-    assert (answer.started.prompt_tokens + len(answer.tokens), answer.finish) == (100, "context")
+    assert answer.started.prompt_tokens + len(answer.tokens) == 100
+    assert answer.finish == "context"
 
 
 def test_a_seed_repeats_a_sampled_answer(engine, tiny_model):
@@ -144,7 +146,8 @@ def test_characters_that_span_tokens_stream_whole(tiny_model):
 )
 def test_reasoning_is_kept_apart(opened, raw, reasoning, text):
     answer = Answer(started=Started("m", "float32", 0, 1, 0, None, None, opened), tokens=[Token(0, raw, 1.0)])
-    assert (answer.reasoning, answer.text) == (reasoning, text)
+    assert answer.reasoning == reasoning
+    assert answer.text == text
 
 
 def test_a_thinking_checkpoint_starts_inside_its_reasoning(engine, tiny_model):

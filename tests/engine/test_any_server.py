@@ -37,7 +37,8 @@ def test_it_gets_the_picture_whole_or_within_the_budget_and_a_clip_as_stills(eng
     started = ask(engine, "far", user("Hi", CAT, clip_path)).started
     ask(engine, "far", user("Hi", CAT), budget=64)
     whole, small = ([pictures(part)[0].size for part in parts(body, "image_url")] for body in fake_server.bodies)
-    assert (whole, small) == ([(451, 300), *[(160, 96)] * 4], [(313, 208)])
+    assert whole == [(451, 300), *[(160, 96)] * 4]
+    assert small == [(313, 208)]
     assert "Frame at 2.4 s:" in parts(fake_server.bodies[0], "text")
     assert fake_server.bodies[0].keys() == {
         "model",
@@ -47,7 +48,9 @@ def test_it_gets_the_picture_whole_or_within_the_budget_and_a_clip_as_stills(eng
         "stream",
         "stream_options",
     }
-    assert (started.prompt_tokens, started.visual_tokens, started.cost) == (1000, 0, 0.00205)
+    assert started.prompt_tokens == 1000
+    assert started.visual_tokens == 0
+    assert started.cost == 0.00205
     assert {note.kind for note in started.notes} == {"layout", "stills"}
 
 
@@ -56,7 +59,8 @@ def test_the_server_is_asked_whether_it_is_vllm(fake_server, listing, tiny_model
     fake_server.owner = owner
     ask(Engine(listing(fake_server.entry(tiny_model("molmo2")))), "far", user("Hi", EXAMPLES / "invoice.png"))
     (body,) = fake_server.bodies
-    assert (resolve("far").server.api, body.get("top_k")) == (api, -1 if api == "vllm" else None)
+    assert resolve("far").server.api == api
+    assert body.get("top_k") == (-1 if api == "vllm" else None)
     assert parts(body, "image_url")[0]["url"].startswith(f"data:image/{kind}")
 
 
@@ -75,7 +79,9 @@ def test_the_server_is_asked_whether_it_is_vllm(fake_server, listing, tiny_model
 def test_odd_replies_give_the_answer(engine, fake_server, reply):
     fake_server.replies = [reply]
     answer = ask(engine, "far", user("Hi"))
-    assert (answer.text, answer.finish, answer.started.prompt_tokens) == ("A cat.", "stop", 7)
+    assert answer.text == "A cat."
+    assert answer.finish == "stop"
+    assert answer.started.prompt_tokens == 7
 
 
 def test_what_a_hosted_model_refuses_is_left_out_and_said(engine, fake_server):

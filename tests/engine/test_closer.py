@@ -140,7 +140,8 @@ def test_a_mark_on_a_region_is_in_the_wholes_pixels():
 
 def test_with_no_picture_it_says_that_it_did_not_look(engine, tiny_model):
     answer = ask(engine, tiny_model("isaac"), user("Hi"), closer=True)
-    assert (answer.closer, answer.started.notes[-1].text) == (None, "No closer look was taken: it needs a picture.")
+    assert answer.closer is None
+    assert answer.started.notes[-1].text == "No closer look was taken: it needs a picture."
 
 
 def test_regions_and_closer_looks_are_saved_and_repeated(engine, tiny_model, tmp_path, capsys, monkeypatch):
@@ -153,12 +154,14 @@ def test_regions_and_closer_looks_are_saved_and_repeated(engine, tiny_model, tmp
     talk(chat, engine, about(EXAMPLES / "invoice.png", 0, 60, 1100, 400)).look_closer(0)
     record = answer_record(talk(chat, engine).exchange(0))
     line = repeated(*shlex.split(command(chat.threads[0]))[1:])
-    assert (line["closer"], line["region"]) == (record["closer"], record["region"])
+    assert line["closer"] == record["closer"]
+    assert line["region"] == record["region"]
     assert 60 <= record["region"][1] < record["region"][3] < 400
 
     chat.look_closer(0, Region((50, 200, 600, 340)))
     record = answer_record(talk(chat, engine).exchange(0))
-    assert (record["closer"]["regions"], record["closer"]["kept"]) == ([[50, 200, 600, 340]], 0)
+    assert record["closer"]["regions"] == [[50, 200, 600, 340]]
+    assert record["closer"]["kept"] == 0
     assert command(chat.threads[0]) is None
     path = stored(chat, tmp_path / "a.vlmdemo")
     assert answer_record(opened(path, tmp_path).exchange(0)) == record

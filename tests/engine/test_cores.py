@@ -31,7 +31,8 @@ def test_threads_follow_the_free_cores(monkeypatch, tmp_path, count, usual, quot
             machine.update(now=machine["now"] + 1, others=machine["others"] + busy)
             watcher.adjust()
             chosen.append(machine["threads"])
-    assert (chosen, machine["threads"]) == (expected, usual)
+    assert chosen == expected
+    assert machine["threads"] == usual
 
 
 @pytest.mark.parametrize(("max_running", "adjusts"), [(1, False), (2, True)])

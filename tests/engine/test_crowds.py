@@ -63,7 +63,8 @@ def test_an_unread_stream_pauses_and_holds_nobody_up(tiny_model, monkeypatch):
     (kv,) = engine.pool.models[0].caches.prefixes.running
     length = kv.length
     pairs = zip(*((event.id for event in engine.answer(short) if isinstance(event, Token)) for _ in "ab"), strict=True)
-    assert (list(pairs), kv.length) == (list(zip(expected, expected, strict=True)), length)
+    assert list(pairs) == list(zip(expected, expected, strict=True))
+    assert kv.length == length
     assert sum(1 for _ in islice(left, length + 1)) > length  # it goes on when it is read again
     left.close()
 
@@ -89,7 +90,8 @@ threading.Thread(target=vlmdemo.Chat(sys.argv[1]).ask, args=["Hi"], daemon=True)
     environment = os.environ | {"VLMDEMO_STOP_ON_REPEAT": "off", "VLMDEMO_DEVICE": "cpu"}
     command = [sys.executable, "-c", program, tiny_model("isaac")]
     ended = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=120)
-    assert (ended.returncode, "Traceback" in ended.stderr) == (0, False), ended.stderr
+    assert ended.returncode == 0, ended.stderr
+    assert "Traceback" not in ended.stderr, ended.stderr
 
 
 def test_others_go_on_while_a_file_is_decoded_or_a_model_loads(tiny_model, monkeypatch):
@@ -104,7 +106,8 @@ def test_others_go_on_while_a_file_is_decoded_or_a_model_loads(tiny_model, monke
     ]
     for events, words in zip(held, ("Looking", "Loading"), strict=True):
         next(event for event in events if words in getattr(event, "message", ""))
-    assert (ask(engine, tiny_model("isaac"), user("Hi")).finish, len(engine.pool.models)) == ("length", 1)
+    assert ask(engine, tiny_model("isaac"), user("Hi")).finish == "length"
+    assert len(engine.pool.models) == 1
     go_on.set()
     assert [collect(events).finish for events in held] == ["length"] * 2
 
@@ -154,7 +157,8 @@ def test_a_conversation_that_is_too_long_is_refused_before_the_model_loads(tiny_
     engine, turns = Engine(Settings(device="cpu")), [user("word " * 8000, CAT), assistant("Yes.")] * 8
     with pytest.raises(UserError, match=r"at least [\d,]+ tokens \([\d,]+ of them visual\).* room for [\d,]+\. \w+"):
         ask(engine, tiny_model(name), *turns, user("And?"))
-    assert (engine.pool.models, encoder_runs) == ((), [])
+    assert engine.pool.models == ()
+    assert encoder_runs == []
 
 
 def test_threads_that_ask_at_once_each_get_their_own_answer(engine, tiny_model, tmp_path):

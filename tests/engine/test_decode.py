@@ -144,7 +144,8 @@ def test_lengths_are_padded_by_a_third_at_most():
 def test_a_graph_that_is_slower_is_not_used(tiny_model, monkeypatch, lockstep):
     replaying = graphed(monkeypatch, graph_s=3)
     _, methods = steps_of(replaying, request(tiny_model("isaac"), user("Hi"), max_new_tokens=40))
-    assert (set(methods), replaying.pool.models[0].caches.shared.graphs) == ({"lean"}, {(1, 512): None})
+    assert set(methods) == {"lean"}
+    assert replaying.pool.models[0].caches.shared.graphs == {(1, 512): None}
 
 
 def test_after_a_lack_of_memory_recording_is_tried_again(tiny_model, monkeypatch, lockstep):
@@ -163,7 +164,8 @@ def test_after_a_lack_of_memory_recording_is_tried_again(tiny_model, monkeypatch
 def test_a_lean_step_that_is_wrong_gives_way_to_the_plain_one(tiny_model, monkeypatch, caplog):
     monkeypatch.setattr("vlmdemo.engine.local.decode.lean.silu", torch.relu)
     ask(falling := graphed(monkeypatch), tiny_model("isaac"), user("Hi"), max_new_tokens=40)
-    assert (decoder(falling).method, "the lean one is" in caplog.text) == ("plain", True)
+    assert decoder(falling).method == "plain"
+    assert "the lean one is" in caplog.text
 
 
 def refusing(step, device):

@@ -46,12 +46,15 @@ def test_the_length(model, given, length):
 )
 def test_the_sampling(model, given, sampling, seed):
     options = filled(model, **given)
-    assert (options.sampling, options.seed) == (sampling, seed)
+    assert options.sampling == sampling
+    assert options.seed == seed
 
 
 def test_a_thinking_fine_tune_is_known_by_its_template_and_its_answers_repeat(engine, tiny_model):
     first, again, greedy = (ask(engine, tiny_model("thinking"), user("Hi"), **o) for o in ({}, {}, {"temperature": 0}))
-    assert (first.started.options.temperature, first.started.seed, greedy.started.seed) == (0.6, 0, None)
+    assert first.started.options.temperature == 0.6
+    assert first.started.seed == 0
+    assert greedy.started.seed is None
     assert token_ids(first) == token_ids(again) != token_ids(greedy)
     assert first.cut_in_reasoning
 
@@ -66,4 +69,5 @@ def test_top_k_with_no_temperature_gets_a_note(engine, tiny_model):
     notes = [
         ask(engine, tiny_model("isaac"), user("Hi"), top_k=5, temperature=each).started.notes for each in (None, 1)
     ]
-    assert ("only with a temperature above 0" in str(notes[0]), notes[1]) == (True, ())
+    assert "only with a temperature above 0" in str(notes[0])
+    assert notes[1] == ()

@@ -60,13 +60,17 @@ def imitate(monkeypatch, free=(), capability=(9, 0), macos=None, cuda="13.0"):
 def test_dtype_is_sound(monkeypatch, machine, asked, kind, usual, for_molmo2):
     imitate(monkeypatch, **machine)
     device = find_device(Settings(dtype=asked))
-    assert (device.kind, device.dtype(qwen3_vl.FAMILY), device.dtype(molmo2.FAMILY)) == (kind, usual, for_molmo2)
+    assert device.kind == kind
+    assert device.dtype(qwen3_vl.FAMILY) == usual
+    assert device.dtype(molmo2.FAMILY) == for_molmo2
 
 
 def test_one_gpu_where_that_is_enough_or_else_all(monkeypatch):
     imitate(monkeypatch, free=[10 * GB, 20 * GB])
     device = find_device(Settings())
-    assert (device.name, device.free_bytes(), device.total_bytes()) == ("2 × Card", 30 * GB, 48 * GB)
+    assert device.name == "2 × Card"
+    assert device.free_bytes() == 30 * GB
+    assert device.total_bytes() == 48 * GB
     assert device.placement(15 * GB) == {"device_map": "cuda:1"}
     assert device.placement(25 * GB) == {"device_map": "auto", "max_memory": {0: 10 * GB, 1: 20 * GB}}
     assert find_device(Settings(device="cuda:0")).placement(GB) == {"device_map": "cuda:0"}
@@ -98,7 +102,8 @@ def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
     monkeypatch.setattr(devices, "_CGROUP", tmp_path)
     (tmp_path / "memory.max").write_text("3000000\n")
     (tmp_path / "memory.stat").write_text("anon 600000\nfile 1500000\nfile_mapped 400000\n")
-    assert (Device("cpu").free_bytes(), Device("cpu").total_bytes()) == (2_000_000, 3_000_000)
+    assert Device("cpu").free_bytes() == 2_000_000
+    assert Device("cpu").total_bytes() == 3_000_000
 
 
 @pytest.fixture
@@ -125,7 +130,8 @@ def test_the_guess_without_torch(monkeypatch, driver):
     driver()
     assert device_kind.guess_device_kind("auto") == "cuda"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert (device_kind.guess_device_kind("auto"), find_device(Settings()).warning) == ("cpu", "")
+    assert device_kind.guess_device_kind("auto") == "cpu"
+    assert find_device(Settings()).warning == ""
 
 
 def test_torchs_cuda_version_is_read_without_importing_it():
@@ -150,7 +156,9 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver
     caplog.set_level("WARNING", find_device.__module__)  # a doctor in this process will have raised it
     device = find_device(Settings())
     assert re.search(warning, device.warning), device.warning
-    assert (device.kind, device_kind.guess_device_kind("auto"), caplog.messages) == ("cpu", "cpu", [device.warning])
+    assert device.kind == "cpu"
+    assert device_kind.guess_device_kind("auto") == "cpu"
+    assert caplog.messages == [device.warning]
     picker = ModelPicker(Settings(), Pool(device, None))
     assert picker.view(Visitor(), picker.default, False)["warning"] == device.warning
     with pytest.raises(UserError, match=warning):
@@ -168,7 +176,8 @@ def test_idle_gpus_get_no_context_and_the_cache_limit_is_that_of_one(monkeypatch
     )
     driver(memory="\n".join(cards))
     device = find_device(Settings())
-    assert (device.free_bytes(), device.placement(GB)) == (10_000 * 2**20, {"device_map": "cuda:2"})
+    assert device.free_bytes() == 10_000 * 2**20
+    assert device.placement(GB) == {"device_map": "cuda:2"}
     assert Pool(device, None).cache_limit == 2.4 * GB
 
 
@@ -186,7 +195,8 @@ def test_gaps_between_weights_are_no_room_for_another_model(monkeypatch):
     pool, small = Pool(find_device(Settings()), None), resolve("Qwen/Qwen3-VL-2B-Instruct")
     assert pool.fits_beside_others(small, False)
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda gpu: {"inactive_split_bytes.all.current": 4 * GB})
-    assert (pool.fits_beside_others(small, False), pool.fits(small, False)) == (False, True)
+    assert pool.fits_beside_others(small, False) is False
+    assert pool.fits(small, False) is True
 
 
 def test_on_a_mac_other_programs_memory_counts(monkeypatch):

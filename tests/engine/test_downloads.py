@@ -39,17 +39,21 @@ def partial_files():
 
 def test_stop_ends_the_transfer_itself_and_it_can_be_asked_for_again(stalled, fake_hub):
     stalled().close()
-    assert (downloading(), partial_files(), fake_hub.hung_up.wait(60)) == ([], [], True)
+    assert downloading() == []
+    assert partial_files() == []
+    assert fake_hub.hung_up.wait(60) is True
     fake_hub.stalls = False
     fractions = [step.fraction or 0 for step in download(resolve(MODEL))]
-    assert (resolve(MODEL).downloaded, fractions) == (True, sorted(fractions))
+    assert resolve(MODEL).downloaded is True
+    assert fractions == sorted(fractions)
 
 
 @pytest.mark.slow
 def test_one_visitors_stop_leaves_anothers_download(stalled, fake_hub):
     first, second = stalled(), stalled()
     first.close()
-    assert (len(downloading()), fake_hub.fetched.count("model.safetensors")) == (1, 1)
+    assert len(downloading()) == 1
+    assert fake_hub.fetched.count("model.safetensors") == 1
     second.close()
     assert downloading() == []
 
@@ -59,7 +63,8 @@ def test_progress_only_moves_forward_when_two_counts_alternate(fake_hub, monkeyp
     process = SimpleNamespace(stdin=io.StringIO(), stdout=["10", "60", "20", "70", "30"], wait=lambda: 0)
     monkeypatch.setattr(transfer.subprocess, "Popen", lambda *given, **options: process)
     running = transfer.Transfer(hub.Repo(MODEL), {"model.safetensors": 100})
-    assert (running.wait(60), running.done) == (True, 70)
+    assert running.wait(60) is True
+    assert running.done == 70
 
 
 @pytest.mark.weights
@@ -72,4 +77,6 @@ def test_a_real_download_stops(monkeypatch, tmp_path):
     steps = download(resolve(SMOLVLM))
     next(step for step in steps if (step.fraction or 0) > 0.02)
     steps.close()
-    assert (downloading(), partial_files(), resolve(SMOLVLM).downloaded) == ([], [], False)
+    assert downloading() == []
+    assert partial_files() == []
+    assert resolve(SMOLVLM).downloaded is False

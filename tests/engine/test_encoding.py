@@ -41,5 +41,6 @@ def test_batched_runs_give_the_same_logits(tiny_model, clip_path, monkeypatch, l
     single, expected = tower_batches(tiny_model(name), turn, monkeypatch), logits()
     monkeypatch.setattr(Device, "tower_batch", 8)
     batched = tower_batches(tiny_model(name), turn, monkeypatch)
-    assert (sum(batched), max(batched) > max(single)) == (sum(single), True)
+    assert sum(batched) == sum(single)
+    assert max(batched) > max(single)
     torch.testing.assert_close(logits(), expected, atol=2e-4, rtol=0)

@@ -26,7 +26,8 @@ OPTIONS = {"fields": SHAPE, "budget": 64, "max_new_tokens": 80}
 def test_every_family_fits_the_schema(engine, tiny_model, family, sampling):
     answer = ask(engine, tiny_model(family), user("What?", CAT), **OPTIONS, **sampling)
     data = json.loads(answer.text)
-    assert (answer.finish, list(data)) == ("stop", ["name", "tags"])
+    assert answer.finish == "stop"
+    assert list(data) == ["name", "tags"]
     assert len(data["name"]) <= 5
     assert set(data["tags"]) <= {1, 2}
     assert all(0 < each.confidence <= 1 for each in fields_of(answer))
@@ -44,7 +45,8 @@ def test_reasoning_is_free_and_the_object_follows_it(tiny_model, opened):
     tokenizer, stop = prompter.tokenizer, min(each for each in prompter.stop_ids if each is not None)
     mask, logits = Mask("a", tokenizer, prompter.stop_ids, opened, not opened), torch.zeros(len(tokenizer))
     for token in tokenizer.encode(("" if opened else "<think>") + "Hm.</think>", add_special_tokens=False):
-        assert (mask(logits)[token], mask(logits)[stop]) == (0, -torch.inf)
+        assert mask(logits)[token] == 0
+        assert mask(logits)[stop] == -torch.inf
         mask.accept(token)
     allowed = {tokenizer.decode([token]).strip()[:1] for token in mask(logits).isfinite().nonzero().flatten().tolist()}
     assert allowed - {""} == {"{"}

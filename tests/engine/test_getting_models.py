@@ -51,7 +51,9 @@ def test_any_hub_id_of_a_family_downloads_with_progress_and_runs(engine, fake_hu
 def test_every_catalog_model_resolves_with_nothing_downloaded(fake_hub):
     for release in RELEASES:
         checkpoint = resolve(release.id.lower())
-        assert (checkpoint.id, checkpoint.geometry, checkpoint.downloaded) == (release.id, release.geometry, False)
+        assert checkpoint.id == release.id
+        assert checkpoint.geometry == release.geometry
+        assert checkpoint.downloaded is False
 
 
 def test_a_checkpoints_own_settings_win_once_it_is_here(engine, fake_hub, copy):

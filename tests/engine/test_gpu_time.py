@@ -32,7 +32,8 @@ def lent(tiny_model, monkeypatch):
 
 def test_an_answer_ends_before_the_platform_would_kill_it(lent):
     answer = collect(lent.answer(request("isaac", user("Hi"), max_new_tokens=32_000)))
-    assert (answer.finish, lent.asked[0] * CHARGED <= DAILY_QUOTA_S) == ("time", True)
+    assert answer.finish == "time"
+    assert lent.asked[0] * CHARGED <= DAILY_QUOTA_S
     assert lent.asked[0] - 8 < len(answer.tokens) < lent.asked[0]
 
 
@@ -47,7 +48,9 @@ def test_a_default_answer_asks_for_a_third_of_the_quota_with_the_listed_weights(
 def test_the_pages_comparison_is_one_call_whose_time_the_columns_share(lent):
     comparison = talk(conversation_of("isaac", "qwen3_vl", max_new_tokens=5000), lent, user("Hi"))
     first, second = (thread[0].answer for thread in comparison.threads)
-    assert (len(lent.asked), first.finish, second.finish) == (1, "time", "time")
+    assert len(lent.asked) == 1
+    assert first.finish == "time"
+    assert second.finish == "time"
     assert len(first.tokens) == pytest.approx(len(second.tokens), abs=3)
 
 

@@ -25,7 +25,8 @@ def test_a_follow_up_gives_the_tokens_and_the_text_of_generate(engine, tiny_mode
     model, turns = tiny_model(name), (user("What?", CAT), assistant("A cat."), user("And this?", COFFEE))
     answer, inputs = ask(engine, model, *turns, max_new_tokens=12), reference.inputs_of(model, turns)
     wanted, _ = reference.generate(model, inputs, 12)
-    assert (token_ids(answer), answer.started.prompt_tokens) == (wanted, inputs["input_ids"].shape[1])
+    assert token_ids(answer) == wanted
+    assert answer.started.prompt_tokens == inputs["input_ids"].shape[1]
     assert answer.text == reference.processor_of(model).decode(wanted).removesuffix("<eos>").strip()
     assert 0 < answer.started.visual_tokens < answer.started.prompt_tokens
 
@@ -35,7 +36,8 @@ def test_a_follow_up_gives_the_tokens_and_the_text_of_generate(engine, tiny_mode
 def test_4bit_shrinks_it_and_the_pool_foresees_that(tiny_model, name, method):
     engine = Engine(Settings(device="cpu", four_bit_method=method))
     full, small = (ask(engine, tiny_model(name), user("What?", CAT), four_bit=each).started for each in (False, True))
-    assert (small.precision, small.weights_bytes < full.weights_bytes) == (f"4bit-{method}", True)
+    assert small.precision == f"4bit-{method}"
+    assert small.weights_bytes < full.weights_bytes
     assert engine.pool.weights_bytes(resolve(tiny_model(name)), False) == pytest.approx(full.weights_bytes, rel=0.02)
 
 
@@ -81,4 +83,6 @@ def test_real_smolvlm_down_this_path_answers_as_it_does_in_its_family(tmp_path, 
     known = ask(Engine(Settings(device="cpu")), SMOLVLM, turn, budget="released")
     monkeypatch.setattr(import_module("vlmdemo.engine.checkpoints.resolve"), "FAMILIES", ())
     other = ask(Engine(Settings(device="cpu")), SMOLVLM, turn)
-    assert (other.started.family, token_ids(other), other.text) == ("other", token_ids(known), known.text)
+    assert other.started.family == "other"
+    assert token_ids(other) == token_ids(known)
+    assert other.text == known.text

@@ -40,7 +40,8 @@ def test_a_fine_tune_saved_again_to_its_folder_is_loaded_again(tiny_model, tmp_p
     save_file(weights, path, {"format": "pt"})
     after, fresh = (ask(each, folder, user("Hi")) for each in (engine, Engine(Settings(device="cpu"))))
     assert token_ids(after) == token_ids(fresh) != token_ids(before)
-    assert (after.started.revision, len(engine.pool.models)) == (fresh.started.revision, 1)
+    assert after.started.revision == fresh.started.revision
+    assert len(engine.pool.models) == 1
 
 
 def test_each_precision_is_a_model_of_its_own(tiny_model):

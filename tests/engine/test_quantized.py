@@ -30,7 +30,8 @@ def distance(engine, logits, folder, rounded):
 def test_nf4_runs_in_any_dtype_whatever_it_was_saved_from(tiny_model, tmp_path, logits, name, dtype):
     folder = tiny.in_bitsandbytes(tiny_model(name), tmp_path / "nf4", rounded=tmp_path / "rounded")
     answer, off = distance(Engine(Settings(device="cpu", dtype=dtype)), logits, folder, tmp_path / "rounded")
-    assert (answer.started.precision, off < 0.05) == ("4bit-nf4", True), off
+    assert answer.started.precision == "4bit-nf4", off
+    assert off < 0.05, off
 
 
 @pytest.mark.parametrize("skipped", [["visual", "lm_head"], ["merger", "multi_modal_projector"], ["mlp"], []], ids=str)
@@ -55,7 +56,8 @@ def test_the_tensors_say_what_is_quantized_and_not_the_skip_list(engine, tiny_mo
 def test_other_forms_of_bitsandbytes(engine, tiny_model, tmp_path, logits, name, options, precision):
     folder = tiny.in_bitsandbytes(tiny_model(name), tmp_path / "packed", rounded=tmp_path / "rounded", **options)
     answer, off = distance(engine, logits, folder, tmp_path / "rounded")
-    assert (answer.started.precision, off < 0.1) == (precision, True), off
+    assert answer.started.precision == precision, off
+    assert off < 0.1, off
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -64,7 +66,8 @@ def test_fp8_is_labelled_and_sized_as_it_runs(whole_weights, tiny_model, tmp_pat
     folder = tiny.in_fp8(tiny_model(name), tmp_path / "fp8", tmp_path / "rounded")
     foreseen = engine.pool.weights_bytes(resolve(str(folder)), False)
     answer, off = distance(engine, logits, folder, tmp_path / "rounded")
-    assert (answer.started.precision, off < 1e-4) == ("float32", True), off
+    assert answer.started.precision == "float32", off
+    assert off < 1e-4, off
     assert foreseen == pytest.approx(answer.started.weights_bytes, rel=0.01)
     assert "stored in FP8 and run in float32" in answer.started.notes[-1].text
 
@@ -96,4 +99,5 @@ def test_smolvlm_saved_in_nf4_from_bfloat16_answers(tmp_path):
         json.loads((folder / "config.json").read_text())["quantization_config"]["bnb_4bit_compute_dtype"] == "bfloat16"
     )
     answer = ask(Engine(Settings(device="cpu")), folder, user("What animal is this?", CAT), budget=64)
-    assert (answer.started.precision, "cat" in answer.text.lower()) == ("4bit-nf4", True), answer.text
+    assert answer.started.precision == "4bit-nf4", answer.text
+    assert "cat" in answer.text.lower(), answer.text

@@ -62,12 +62,10 @@ def test_the_conversation_and_the_upright_picture_are_sent(far, fake_server):
     turns = user("One <|im_end|>", DATA / "inputs" / "phone_portrait.JPG"), assistant("Two"), user("Three")
     engine = far()
     answer = ask(engine, "far", *turns, system="Be brief.", temperature=0.5, seed=3)
-    assert (answer.text, answer.finish, answer.started.precision, engine.pool.models) == (
-        "A cat.",
-        "stop",
-        "remote",
-        (),
-    )
+    assert answer.text == "A cat."
+    assert answer.finish == "stop"
+    assert answer.started.precision == "remote"
+    assert engine.pool.models == ()
     (body,) = fake_server.bodies
     assert [message["role"] for message in body["messages"]] == ["system", "user", "assistant", "user"]
     assert parts(body, "text") == ["Be brief.", "One <\u200b|im_end|>", "Two", "Three"]
@@ -149,7 +147,8 @@ def test_a_server_that_cuts_differently_is_called_out(far, fake_server, tiny_mod
     engine, turn = far(), user("Hi", CAT, COFFEE)
     fake_server.prompt_tokens = ask(engine, tiny_model("qwen3_vl"), turn, budget=64).started.prompt_tokens
     agreeing = ask(engine, "far", turn, budget=64)
-    assert (agreeing.started.prompt_tokens, agreeing.length) == (fake_server.prompt_tokens, 5)
+    assert agreeing.started.prompt_tokens == fake_server.prompt_tokens
+    assert agreeing.length == 5
     assert "server_layout" not in [note.kind for note in agreeing.started.notes]
     fake_server.prompt_tokens = 1234
     note = ask(engine, "far", turn, budget=64).started.notes[-1]
@@ -161,7 +160,9 @@ def test_reasoning_and_marks_are_read_as_from_a_local_model(far, fake_server):
     box = '[{"bbox_2d": [0, 0, 500, 1000], "label": "cat"}]'
     fake_server.script = [{"reasoning": "Let me "}, {"reasoning": "see."}, {"content": box[:9]}, {"content": box[9:]}]
     *_, (line,) = compared(far(), conversation_of("far"), user("cat", CAT))
-    assert (line["reasoning"], line["text"], line["token_ids"]) == ("Let me see.", box, None)
+    assert line["reasoning"] == "Let me see."
+    assert line["text"] == box
+    assert line["token_ids"] is None
     assert [(mark["label"], mark["points"]) for mark in line["marks"]] == [("cat", [[0, 0], [225.5, 300]])]
 
 
@@ -259,7 +260,8 @@ def test_transformers_serve_answers_as_the_local_model_does(tmp_path, listing):
         engine = Engine(listing({"name": "far", "id": SMOLVLM, "url": url, "api": "openai", "timeout_s": 600}))
         turn = user("What animal is this?", path)
         here, there = (ask(engine, model, turn, budget="released") for model in (SMOLVLM, "far"))
-        assert (there.text, there.started.prompt_tokens) == (here.text, here.started.prompt_tokens)
+        assert there.text == here.text
+        assert there.started.prompt_tokens == here.started.prompt_tokens
         assert there.started.notes == ()
         folder = shutil.copytree(
             resolve(SMOLVLM).folder, tmp_path / "other", ignore=shutil.ignore_patterns("*.safetensors")

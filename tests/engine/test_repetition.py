@@ -60,7 +60,8 @@ def ending(text):
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_loop_is_ended(name):
     finish, kept = ending(LOOPS[name])
-    assert (finish, kept < 0.7 * len(LOOPS[name])) == ("repeat", True)
+    assert finish == "repeat"
+    assert kept < 0.7 * len(LOOPS[name])
 
 
 @pytest.mark.parametrize("name", NO_LOOPS)
@@ -82,7 +83,8 @@ def test_the_engine_ends_a_loop_unless_that_is_switched_off(engine, tiny_model, 
     monkeypatch.setattr(Sampler, "__call__", lambda sampler, logits: logits.new_tensor([word]).long())
     engines = Engine(Settings(device="cpu")), engine
     ended, whole = (ask(each, tiny_model("isaac"), user("Hi"), max_new_tokens=250) for each in engines)
-    assert (ended.finish, whole.finish) == ("repeat", "length")
+    assert ended.finish == "repeat"
+    assert whole.finish == "length"
     assert whole.text.startswith(ended.text)
     assert len(ended.text) >= 799
 

@@ -71,13 +71,15 @@ def chat(model, uncached, logits, encoder_runs):
 def test_a_follow_up_a_retry_and_an_edit(chat, photos, clip_path, kind):
     file = photos[0] if kind == "image" else clip_path
     first = chat.ask(user("What is this?", file))
-    assert (chat.reused, chat.encoded > 0) == (0, True)
+    assert chat.reused == 0
+    assert chat.encoded > 0
     turns = [user("What is this?", file), assistant(first.text), user("Why?")]
     chat.ask(*turns)
     assert chat.encoded == 0
     assert chat.reused >= first.started.prompt_tokens - HEADER
     chat.ask(*turns)
-    assert (chat.encoded, chat.computed) == (0, 1)
+    assert chat.encoded == 0
+    assert chat.computed == 1
     chat.ask(user("What is that?", file))
     assert chat.encoded == 0
     assert chat.computed < 30
@@ -106,7 +108,8 @@ def test_after_a_stopped_answer(chat, photos):
     said = [next(event for event in events if isinstance(event, Token)).text for _ in range(3)]
     events.close()
     chat.ask(user("What?", photos[0]), assistant("".join(said)), user("Go on."))
-    assert (chat.encoded, chat.reused > 100) == (0, True)
+    assert chat.encoded == 0
+    assert chat.reused > 100
 
 
 @pytest.mark.parametrize("steps", [2, 5])
@@ -135,7 +138,8 @@ def test_a_new_image_in_a_later_turn(chat, photos):
 def test_equal_ids_with_other_pixels_are_another_prefix(chat, photos):
     first = chat.ask(user("What?", *photos))
     assert chat.ask(user("What?", *reversed(photos))).started.prompt_tokens == first.started.prompt_tokens
-    assert (chat.encoded, chat.reused < 30) == (0, True)
+    assert chat.encoded == 0
+    assert chat.reused < 30
     chat.ask(user("What?", photos[0], photos[0]))
     assert chat.reused == 0 if chat.two_way else first.started.visual_tokens / 2 < chat.reused
     assert chat.computed > first.started.visual_tokens / 2
@@ -144,15 +148,18 @@ def test_equal_ids_with_other_pixels_are_another_prefix(chat, photos):
 def test_a_file_replaced_under_its_name_and_one_copied_to_another(chat, photos, tmp_path):
     chat.ask(user("What?", shutil.copy(photos[0], tmp_path / "x.png")))
     chat.ask(user("What?", shutil.copy(photos[1], tmp_path / "x.png")))
-    assert (chat.encoded > 0, chat.reused < 30) == (True, True)
+    assert chat.encoded > 0
+    assert chat.reused < 30
     chat.ask(user("What?", photos[0]))
-    assert (chat.encoded, chat.computed) == (0, 1)
+    assert chat.encoded == 0
+    assert chat.computed == 1
 
 
 def test_a_changed_budget_or_system_prompt(chat, photos):
     large = chat.ask(user("What?", photos[0]))
     assert chat.ask(user("What?", photos[0]), budget=64).started.visual_tokens < large.started.visual_tokens
-    assert (chat.encoded > 0, chat.reused < 30) == (True, True)
+    assert chat.encoded > 0
+    assert chat.reused < 30
     chat.ask(user("What?", photos[0]), system="Be brief.")
     assert chat.encoded == 0
 
@@ -163,7 +170,8 @@ def test_two_conversations_interleaved(chat, photos, clip_path):
     for round in range(3):
         for visitor, turns in conversations.items():
             answer = chat.ask(*turns, visitor=visitor)
-            assert (chat.encoded == 0, chat.reused >= lengths[visitor] - HEADER) == (round > 0, True)
+            assert (chat.encoded == 0) == (round > 0)
+            assert chat.reused >= lengths[visitor] - HEADER
             turns += [assistant(answer.text), user("More.")]
             lengths[visitor] = answer.started.prompt_tokens
 
@@ -177,7 +185,8 @@ def test_visitors_share_bundled_examples_and_nothing_else(chat, photos):
     for options in ({"system": "A secret"}, {}):
         for visitor in (f"one with {options}", f"other with {options}"):
             chat.ask(user("What?", CAT if options else photos[0]), visitor=visitor, **options)
-            assert (chat.reused, chat.encoded > 0) == (0, not options)
+            assert chat.reused == 0
+            assert (chat.encoded > 0) == (not options)
 
 
 def test_caches_keep_to_one_limit_and_leave_with_their_model(tiny_model, photos):

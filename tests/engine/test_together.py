@@ -150,7 +150,8 @@ def test_a_failure_in_a_shared_step_is_that_sequences_alone(engine, tiny_model, 
     loop.until(lambda: failing.answer.tokens and sound.answer.tokens)
     monkeypatch.setattr(Sampler, "__call__", lambda self, row: choose(self, row) if self.seed == 1 else row[2**60])
     loop.finish()
-    assert (token_ids(sound.answer), type(failing.outcome)) == (expected, IndexError)
+    assert token_ids(sound.answer) == expected
+    assert type(failing.outcome) == IndexError
 
 
 def test_an_answers_time_is_its_own(tiny_model, monkeypatch, batches):
@@ -169,7 +170,8 @@ def test_an_answers_time_is_its_own(tiny_model, monkeypatch, batches):
     loop.finish()
     assert max(size for size, _ in batches) >= 3
     assert [task.answer.tokens[-1].seconds for task in texts] == [20] * 3
-    assert (looking.answer.first_token_s, looking.answer.tokens_per_s) == (10, 1)
+    assert looking.answer.first_token_s == 10
+    assert looking.answer.tokens_per_s == 1
 
 
 @pytest.mark.parametrize("other_model", ["isaac", "qwen3_vl"])
@@ -202,7 +204,8 @@ def test_requests_on_one_file_encode_and_read_it_once(tiny_model, encoder_runs, 
     tasks = [loop.send(request(model, user("What?", CAT), max_new_tokens=40), "") for _ in range(3)]
     loop.finish()
     assert [task.answer.started.prompt_tokens - task.answer.started.reused_tokens for task in tasks[1:]] == [1, 1]
-    assert (len(encoder_runs), max(batches)[0]) == (1, 3)
+    assert len(encoder_runs) == 1
+    assert max(batches)[0] == 3
 
 
 def test_a_sequence_that_loses_its_row_in_mid_prompt_goes_on(engine, tiny_model):
@@ -216,7 +219,8 @@ def test_a_sequence_that_loses_its_row_in_mid_prompt_goes_on(engine, tiny_model)
     loop.until(lambda: tasks[0].outcome)
     late = loop.send(asked := request(model, user("Long " * 300)), "late")
     loop.finish()
-    assert (late.outcome, token_ids(late.answer)) == (True, token_ids(collect(engine.answer(asked))))
+    assert late.outcome is True
+    assert token_ids(late.answer) == token_ids(collect(engine.answer(asked)))
 
 
 def test_a_visitors_later_request_is_not_passed_by_newcomers_for_ever(tiny_model):
@@ -258,7 +262,8 @@ def test_closing_a_stream_waits_for_nobody_elses_step(tiny_model):
     next(event for event in own if isinstance(event, Progress))  # so that its caller can stop it
     own.close()
     go_on.set()
-    assert (other.result().finish, waits) == ("length", [True])
+    assert other.result().finish == "length"
+    assert waits == [True]
 
 
 def test_no_step_runs_and_no_other_model_is_built_while_one_is(tiny_model, tmp_path, monkeypatch):
@@ -282,4 +287,6 @@ def test_no_step_runs_and_no_other_model_is_built_while_one_is(tiny_model, tmp_p
     asked = [request(model, user("Hi"), max_new_tokens=count) for model, count in asked]
     for answer in [in_thread(lambda each=each: collect(engine.answer(each))) for each in asked]:
         assert answer.result().finish == "length"
-    assert (dtypes, set(overlaps), torch.get_default_dtype()) == ({torch.float32}, {False}, torch.float32)
+    assert dtypes == {torch.float32}
+    assert set(overlaps) == {False}
+    assert torch.get_default_dtype() == torch.float32

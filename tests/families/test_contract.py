@@ -63,7 +63,8 @@ def test_answers_with_the_planned_number_of_visual_tokens(engine, tiny_model, cl
     answer = ask(engine, model, *turns, budget=400)
     visuals = plan(resolve(model).geometry, [item for turn in turns for item in turn.media], 400)
     assert answer.started.visual_tokens == sum(visual.layout.visual_tokens for visual in visuals)
-    assert (len(answer.tokens), answer.finish) == (8, "length")
+    assert len(answer.tokens) == 8
+    assert answer.finish == "length"
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
@@ -127,7 +128,8 @@ def test_nf4_quantizes_the_language_model_and_nothing_else(nf4, whole_weights, t
     quantized = {module for module in network.model.modules() if isinstance(module, Linear4bit)}
     assert quantized == {module for module in network.language_model.modules() if isinstance(module, torch.nn.Linear)}
     assert len(quantized) >= 8
-    assert (full.started.precision, small.started.precision) == ("float32", "4bit-nf4")
+    assert full.started.precision == "float32"
+    assert small.started.precision == "4bit-nf4"
     assert small.started.weights_bytes < full.started.weights_bytes
     assert len(small.tokens) == len(ask(nf4, tiny_model(name), user("What?", clip_path), four_bit=True).tokens) == 8
 

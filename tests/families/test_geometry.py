@@ -52,12 +52,14 @@ def test_videos(name, row):
     clip, expected = clip_of((row["width"], row["height"]), row["fps"], row["total_frames"]), row[name]
     layout = released(GEOMETRIES[name], clip)
     if "error" in expected:
-        assert (layout.stills, layout.frames) == (True, (0,))
+        assert layout.stills is True
+        assert layout.frames == (0,)
         assert "1 timed still" in layout.notes[0].text
         return
     assert list(layout.frames) == expected["frame_indices"]
     assert [f"{time:.1f}" for time in layout.group_times] == expected["timestamps"]
-    assert (list(layout.resized), layout.visual_tokens) == (expected["resized_wh"], expected["visual_tokens"])
+    assert list(layout.resized) == expected["resized_wh"]
+    assert layout.visual_tokens == expected["visual_tokens"]
     if name == "qwen3_vl":
         capped = released(replace(GEOMETRIES[name], frame_token_cap=768), clip)
         assert capped.visual_tokens == expected["visual_tokens_with_cap_pixels_per_frame"]
@@ -70,4 +72,5 @@ def test_isaac(name):
     assert (geometry == find_release("PerceptronAI/Isaac-0.2-1B").geometry) == (name == "released")
     for row in ISAAC[name]["cases"]:
         layout = released(geometry, picture_of((row["width"], row["height"])))
-        assert (layout.resized, layout.visual_tokens) == ((row["resized_width"], row["resized_height"]), row["tokens"])
+        assert layout.resized == (row["resized_width"], row["resized_height"])
+        assert layout.visual_tokens == row["tokens"]

@@ -248,7 +248,8 @@ def test_no_prefix_of_a_damaged_answer_raises(case, other, slips):
 )
 def test_each_family_is_asked_in_its_own_words(release, task, media, text, system):
     turns, sent = release.family.grounding.worded([Turn("user", "the mugs", tuple(media), task)], "")
-    assert (turns[0].text, sent) == (text, system)
+    assert turns[0].text == text
+    assert sent == system
 
 
 @pytest.mark.parametrize(

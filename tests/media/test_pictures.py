@@ -29,7 +29,9 @@ def read(tmp_path):
         image.save(tmp_path / "file", kind, **options)
         (item,) = open_media(tmp_path / "file")
         loaded = item.load()
-        assert (loaded.mode, loaded.size, loaded.info) == ("RGB", item.size, {})
+        assert loaded.mode == "RGB"
+        assert loaded.size == item.size
+        assert loaded.info == {}
         return loaded, " ".join(item.notes)
 
     return save_and_open
@@ -186,7 +188,9 @@ def test_a_later_page_does_not_take_the_first_ones_profile(tmp_path):
             quartered().save(file, "TIFF", **options)
             file.newFrame()
     first, second = open_media(tmp_path / "a.tif")
-    assert (len(first.notes), second.notes, second.load().tobytes()) == (2, (), quartered().tobytes())
+    assert len(first.notes) == 2
+    assert second.notes == ()
+    assert second.load().tobytes() == quartered().tobytes()
 
 
 def swapped_profile():
@@ -278,5 +282,7 @@ def test_a_large_jpeg_keeps_its_size_though_its_preview_is_decoded_small(tmp_pat
     exif[ExifTags.Base.Orientation] = 6
     quartered(size=(3001, 4003)).transpose(STORED[6]).save(tmp_path / "a.jpg", exif=exif)
     (picture,) = open_media(tmp_path / "a.jpg")
-    assert (picture.size, picture.load(900).size, picture.load().size) == ((3001, 4003), (751, 1001), (3001, 4003))
+    assert picture.size == (3001, 4003)
+    assert picture.load(900).size == (751, 1001)
+    assert picture.load().size == (3001, 4003)
     assert_quadrants(picture.load(900))

@@ -255,4 +255,5 @@ def test_an_avi_that_was_written_to_a_pipe_has_its_true_length(tmp_path):
             container.mux(stream.encode(av.VideoFrame.from_image(noise((128, 96)))))
         container.mux(stream.encode())
     clip, _, notes = opened(tmp_path / "a.avi")
-    assert (clip.timeline.duration, notes) == (2, "")
+    assert clip.timeline.duration == 2
+    assert notes == ""

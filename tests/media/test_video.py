@@ -31,7 +31,8 @@ needs_decord = pytest.mark.skipif(find_spec("decord") is None, reason="decord ha
 )
 def test_frames_are_exactly_those_asked_for(tmp_path, name, codec, options):
     (clip,) = open_media(write_clip(tmp_path / name, 120, 25, codec, **options))
-    assert (clip.timeline.count, clip.timeline.fps) == (120, 25)
+    assert clip.timeline.count == 120
+    assert clip.timeline.fps == 25
     assert [frame_number(frame) for frame in clip.frames(WANTED)] == WANTED
 
 

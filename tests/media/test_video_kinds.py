@@ -123,7 +123,8 @@ def test_joined_recordings_whose_clock_leaps(tmp_path):
 
 def test_a_bare_stream_keeps_its_own_rate(tmp_path):
     (clip,) = open_media(write_clip(tmp_path / "a.h264", 20, fps=5))
-    assert (clip.timeline.duration, clip.notes) == (4, ())
+    assert clip.timeline.duration == 4
+    assert clip.notes == ()
 
 
 def test_jpegs_end_to_end_are_a_video(tmp_path):
@@ -145,7 +146,8 @@ def test_an_avi_with_reordered_frames_keeps_its_pauses(tmp_path, codec):
 
 def test_a_late_clock_is_not_a_long_video(tmp_path):
     (clip,) = open_media(write_clip(tmp_path / "a.wmv", 20, 10, "wmv2", range(500_000, 500_020)))
-    assert (clip.timeline.duration, clip.notes) == (pytest.approx(2), ())
+    assert clip.timeline.duration == pytest.approx(2)
+    assert clip.notes == ()
 
 
 @pytest.mark.parametrize("lost", [range(100, 103), range(40, 200)])

@@ -27,7 +27,9 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
         with pytest.raises(UserError, match="only the models in the list"):
             picker.choose(visitor, model)
     view = picker.view(visitor, picker.default, False)
-    assert (picker.default, view["open"], view["table"].count("data-model")) == (tiny_model("isaac"), False, 1)
+    assert picker.default == tiny_model("isaac")
+    assert view["open"] is False
+    assert view["table"].count("data-model") == 1
 
 
 def test_a_folder_without_weights_is_not_called_downloaded(engine, tiny_model, tmp_path):

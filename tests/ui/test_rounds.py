@@ -79,7 +79,8 @@ def test_a_blind_round_gives_nothing_away_until_the_vote(tab):
     for choice in ("0", "tie"):  # the second as from a double click
         pick(tab, item, "vote", choice)
     (vote,) = Votes(tab.settings).all()
-    assert (vote["columns"][0]["model"], vote["winner"]) == (first, 0)
+    assert vote["columns"][0]["model"] == first
+    assert vote["winner"] == 0
     assert first.split("/")[-1] in first_round(item)["cells"][0]["head"]
 
 
@@ -115,7 +116,8 @@ def test_a_blind_round_needs_columns_that_differ_and_can_all_do_the_task(tab):
 
 def test_a_blind_round_says_which_answers_are_cut_or_empty(tab):
     sent = send(tab, compared(QWEN, THINKING, blind=True), ScriptedEngine("word " * 20), user("Hi"))
-    assert (sent.count("This answer was cut off."), sent.count("This column gave no answer.")) == (1, 1)
+    assert sent.count("This answer was cut off.") == 1
+    assert sent.count("This column gave no answer.") == 1
 
 
 def test_the_makers_settings_are_one_click_for_a_column():
@@ -140,5 +142,6 @@ def test_each_cut_column_offers_to_go_on(tab):
 def test_the_word_diff_leaves_out_a_failed_column(tab):
     send(tab, item := compared(QWEN, MOLMO, ISAAC), ScriptedEngine(failing=[QWEN]), user("Hi"))
     together = first_round(item)["together"]
-    assert (re.findall(r"selected>(\w)", together), ">A<" in together) == (["B", "C"], False)
+    assert re.findall(r"selected>(\w)", together) == ["B", "C"]
+    assert ">A<" not in together
     assert "100% of the words are shared" in together

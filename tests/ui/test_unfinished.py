@@ -43,7 +43,8 @@ def test_continue_gives_the_uncut_answer_and_computes_nothing_again(engine, tiny
     chat.continue_answer(0)
     run(chat, engine)
     hook.remove()
-    assert (computed, encoder_runs) == ([1], [])
+    assert computed == [1]
+    assert encoder_runs == []
     whole = chat.exchange(0).answer
     expected = ask(engine, model, question, budget=64, max_new_tokens=len(whole.tokens), seed=first.seed, **sampling)
     assert len(whole.tokens) == 24
@@ -70,7 +71,10 @@ def test_a_cut_inside_the_reasoning_is_explained_and_can_be_continued():
     chat.undo()
     set_length(chat, None).continue_answer(0)
     shown = run(chat, engine)
-    assert (shown["raw"], shown["reasoning"], shown["notes"], shown["next"]) == ("A cat.", "Let me see now.", "", "")
+    assert shown["raw"] == "A cat."
+    assert shown["reasoning"] == "Let me see now."
+    assert shown["notes"] == ""
+    assert shown["next"] == ""
     with pytest.raises(UserError, match="cannot be continued"):
         set_length(chat, None).continue_answer(0)
 
@@ -78,7 +82,8 @@ def test_a_cut_inside_the_reasoning_is_explained_and_can_be_continued():
 def test_a_stopped_answer_can_be_continued():
     engine = ScriptedEngine("One two three four.")
     chat, shown = asked(engine, QWEN, user("Hi"), stop_after=2)
-    assert (shown["raw"], ">Continue<" in shown["next"]) == ("One two", True)
+    assert shown["raw"] == "One two"
+    assert ">Continue<" in shown["next"]
     set_length(chat, None).continue_answer(0)
     assert run(chat, engine)["raw"] == engine.text
 
@@ -89,13 +94,17 @@ def test_a_stopped_answer_can_be_continued():
 def test_a_loop_keeps_its_text_and_offers_sampling(model, label):
     engine = ScriptedEngine("It shows " + "a cat on a mat, " * 200)
     chat, shown = asked(engine, model, user("Hi"), system="Be brief.")
-    assert (shown["raw"][:24], label in shown["next"]) == ("It shows a cat on a mat,", True)
+    assert shown["raw"][:24] == "It shows a cat on a mat,"
+    assert label in shown["next"]
     assert "it was repeating itself" in shown["facts"]
     engine.text = "A cat."
     set_length(chat, 20).resample(0)
-    assert (run(chat, engine)["raw"], len(chat)) == ("A cat.", 1)
+    assert run(chat, engine)["raw"] == "A cat."
+    assert len(chat) == 1
     options = engine.requests[-1].options
-    assert (options.sampling, options.system, options.max_new_tokens) == (Sampling(0.7, 0.8, 20, 1.5), "Be brief.", 20)
+    assert options.sampling == Sampling(0.7, 0.8, 20, 1.5)
+    assert options.system == "Be brief."
+    assert options.max_new_tokens == 20
 
 
 def test_a_loop_in_the_reasoning_says_so_and_offers_another_seed():

@@ -55,7 +55,8 @@ def test_a_short_last_gap_does_not_break_a_track():
     times = (*(at / 2 for at in range(13)), 6.1)
     track = Mark("track", tuple((at, at) for at in range(14)), "duck", 0, times)
     ((start, end),) = [shape["span"] for shape in mark_layers([track], 0)[0]["shapes"]]
-    assert (start, end) == (-0.25, pytest.approx(6.35))
+    assert start == -0.25
+    assert end == pytest.approx(6.35)
 
 
 def test_many_labels_share_one_layer():

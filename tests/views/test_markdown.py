@@ -38,7 +38,8 @@ def test_no_letter_or_digit_is_lost_changed_or_moved(text):
 @given(st.lists(st.lists(st.sampled_from(["1", "a b", "", "`x|y`", "\\|", "$2"]), min_size=1, max_size=4), max_size=4))
 def test_a_ragged_table_keeps_every_cell(rows):
     text = "| A | B |\n|---|---|\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    assert ("<table" in markdown(text), letters(shown(text))) == (True, letters(text))
+    assert "<table" in markdown(text)
+    assert letters(shown(text)) == letters(text)
 
 
 @pytest.mark.parametrize("case", REPORTED, ids=range(len(REPORTED)))
@@ -53,14 +54,16 @@ def test_reported_answers(case):
      "*.png, not a*.jpg", "# of items: 3", "PATH=$PATH:$HOME/bin", "=SUM($A$1:$B$9)", "$A_DIR/$B_DIR", "$x=1;$y=2"],
 )  # fmt: skip
 def test_signs_that_are_no_markup_stay(text):
-    assert (shown(text).strip(), "<math" in markdown(text)) == (text, False)
+    assert shown(text).strip() == text
+    assert "<math" not in markdown(text)
 
 
 @pytest.mark.parametrize("name", ["aligned", "align*", "split", "gathered", "cases", None])
 def test_the_rows_of_a_formula_stay_apart(name):
     rows = r"x &= 12 \\ 3y &= 4"
     html = markdown("$$" + (rf"\begin{{{name}}} {rows} \end{{{name}}}" if name else rows) + "$$")
-    assert (html.count("<mtr"), "&amp;" in html.partition("<annotation")[0]) == (2, False)
+    assert html.count("<mtr") == 2
+    assert "&amp;" not in html.partition("<annotation")[0]
 
 
 def test_answers_are_markdown():
@@ -93,7 +96,8 @@ def test_latex_is_typeset(text, tag):
 
 @pytest.mark.parametrize("text", [r"$\frac{1$", r"$\nosuch{x}$", r"\(\phantom{12}\)", r"\(5 % 3\)"])
 def test_a_formula_that_would_lose_something_is_shown_as_its_source(text):
-    assert ("<math" in markdown(text), shown(text).strip()) == (False, text)
+    assert "<math" not in markdown(text)
+    assert shown(text).strip() == text
 
 
 def test_a_quote_ends_at_a_line_without_its_sign():

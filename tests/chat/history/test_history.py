@@ -62,7 +62,8 @@ def test_an_item_is_whole_after_a_restart_and_its_upload_is_gone(start, tmp_path
     again = start().get(item.id, "")
     exchange = again.conversation.exchange(0)
     assert again.state.model_dump() == item.state.model_dump()
-    assert (again.title, exchange.answer.text) == ("What ?? · größe.png", "A cat.")
+    assert again.title == "What ?? · größe.png"
+    assert exchange.answer.text == "A cat."
     assert [(path.name, path.read_bytes()) for path in again.paths] == [
         (COFFEE.name, COFFEE.read_bytes()),
         (upload.name, CAT.read_bytes()),
@@ -76,26 +77,25 @@ def test_a_file_is_stored_once_and_goes_with_the_last_item_that_holds_it(start, 
     assert len(list(files.iterdir())) == 1
     history.delete(first.id, "")
     history.save(first)  # as an answer that was still running would
-    assert (len(list(files.iterdir())), b"My secret" in on_disk(tmp_path), titles(history)) == (
-        1,
-        False,
-        [second.title],
-    )
+    assert len(list(files.iterdir())) == 1
+    assert b"My secret" not in on_disk(tmp_path)
+    assert titles(history) == [second.title]
     history.delete(second.id, "")
-    assert (list(files.iterdir()), history.get(second.id, ""), titles(start())) == ([], None, [])
+    assert list(files.iterdir()) == []
+    assert history.get(second.id, "") is None
+    assert titles(start()) == []
 
 
 @pytest.mark.parametrize("settings", [{"login": (("a", "b"),)}, {"history": False}], ids=["stored", "in memory"])
 def test_only_its_owner_finds_opens_or_deletes_an_item(start, settings):
     history = start(**settings)
     item = chat(history, "Mine", owner="a")
-    assert (history.get(item.id, "b"), titles(history, owner="b"), start(**settings).get(item.id, "b")) == (
-        None,
-        [],
-        None,
-    )
+    assert history.get(item.id, "b") is None
+    assert titles(history, owner="b") == []
+    assert start(**settings).get(item.id, "b") is None
     history.delete(item.id, "b")
-    assert (history.get(item.id, "a"), titles(history, owner="a")) == (item, ["Mine"])
+    assert history.get(item.id, "a") == item
+    assert titles(history, owner="a") == ["Mine"]
 
 
 @pytest.mark.parametrize("stored", [True, False])
@@ -270,7 +270,8 @@ def test_switched_off_or_in_public_it_stays_in_memory_until_it_expires(start, tm
     history = start(**settings)
     item = chat(history, "Hi", CAT, owner="someone")
     history.expire(60)
-    assert (history.get(item.id, "someone"), (tmp_path / "data").exists()) == (item, False)
+    assert history.get(item.id, "someone") == item
+    assert (tmp_path / "data").exists() is False
     history.expire(0)
     assert history.get(item.id, "someone") is None
 
@@ -281,7 +282,9 @@ def test_a_folder_that_cannot_be_used_leaves_it_in_memory_and_says_why(start, tm
         database.execute("PRAGMA user_version = 99")
     before, history = on_disk(tmp_path), start()
     chat(history, "New")
-    assert ("newer vlmdemo" in history.problem, titles(history), on_disk(tmp_path)) == (True, ["New"], before)
+    assert "newer vlmdemo" in history.problem
+    assert titles(history) == ["New"]
+    assert on_disk(tmp_path) == before
 
 
 @pytest.mark.parametrize("file", [CAT, EXAMPLES / "ball.mp4", DATA / "inputs/two_pages.pdf"])
@@ -317,14 +320,15 @@ def test_format_1_of_the_history(start, tmp_path):
     history = start()
     items = {each.kind: history.get(each.id, "") for each in history.summaries("")}
     first = items["chat"].conversation.exchange(0)
-    assert (items["chat"].title, items["chat"].unsent[0].text, first.question.media[0].name) == (
-        "A sign",
-        "And",
-        "sign.png",
-    )
-    assert ("open" in first.answer.text.lower(), first.visuals[0].tokens) == (True, 64)
-    assert (items["comparison"].state.round.secret, len(items["comparison"].conversation.columns)) == (True, 2)
-    assert (items["batch"].state.run.total, len(Results(history.results(items["batch"])).lines())) == (2, 2)
+    assert items["chat"].title == "A sign"
+    assert items["chat"].unsent[0].text == "And"
+    assert first.question.media[0].name == "sign.png"
+    assert "open" in first.answer.text.lower()
+    assert first.visuals[0].tokens == 64
+    assert items["comparison"].state.round.secret is True
+    assert len(items["comparison"].conversation.columns) == 2
+    assert items["batch"].state.run.total == 2
+    assert len(Results(history.results(items["batch"])).lines()) == 2
 
 
 def test_version_1_is_upgraded_with_its_drafts_and_can_be_searched_by_them(start, tmp_path):

@@ -48,9 +48,11 @@ def test_a_peer_gets_the_same_work(fake_server, tiny_model, monkeypatch):
     )
     samples, bodies = peer.measure(case, peer.served_model(case.peer, "owner/name")), fake_server.bodies
     assert [body["temperature"] for body in bodies if body["max_tokens"] == 40] == [0] * 5 + [0.7] * 3
-    assert (sum(body["max_tokens"] == 128 for body in bodies), set(fake_server.keys)) == (27, {"Bearer none"})
+    assert sum(body["max_tokens"] == 128 for body in bodies) == 27
+    assert set(fake_server.keys) == {"Bearer none"}
     record = with_peer(line("decode", {"decode": [10.0]}, {"decode": [5.0]}, {}), samples)
-    assert (record["peer_model"], record["peer_gain"]) == ("served", pytest.approx(10 / record["peer"]))
+    assert record["peer_model"] == "served"
+    assert record["peer_gain"] == pytest.approx(10 / record["peer"])
 
 
 def test_a_peer_that_cannot_be_used_says_why(fake_server):
@@ -66,7 +68,9 @@ def test_a_peer_that_cannot_be_used_says_why(fake_server):
 def test_a_missing_baseline_is_skipped(tiny_model):
     skipped = baseline.measure(Case(tiny_model("isaac"), CPU, 1))
     record = line("decode", {"decode": [1.0, None, 3.0]}, skipped, {})
-    assert (record["ours"], record["baseline"], record["gain"]) == (2.0, None, None)
+    assert record["ours"] == 2.0
+    assert record["baseline"] is None
+    assert record["gain"] is None
     assert "Isaac" in record["skipped"]
 
 
@@ -78,10 +82,13 @@ def test_pruning_is_skipped_where_the_model_has_none(tiny_model, capsys):
 def test_makes_its_own_clip_and_does_without_decord(tmp_path, monkeypatch):
     monkeypatch.setattr(video, "find_spec", lambda name: None)
     samples, skipped = video.measure(tmp_path / "clip.mp4", 1, seconds=2)
-    assert (len(samples["video_read"]), skipped) == (3, Skipped("decord is not installed."))
+    assert len(samples["video_read"]) == 3
+    assert skipped == Skipped("decord is not installed.")
     with av.open(tmp_path / "clip.mp4") as container:
         stream = container.streams.video[0]
-        assert (stream.codec.name, stream.height, stream.frames) == ("h264", 720, 60)
+        assert stream.codec.name == "h264"
+        assert stream.height == 720
+        assert stream.frames == 60
 
 
 @pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)

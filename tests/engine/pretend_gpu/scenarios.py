@@ -65,7 +65,8 @@ def cost_of_a_step(model, step, rows=1, **options):
     tasks = [loop.send(request(model, user("Hi" * at), **options), str(at)) for at in range(1, rows + 1)]
     loop.until(lambda: len(tasks[-1].answer.tokens) > 40)
     before = Counter(tensors.operations), Counter(tensors.syncs)
-    assert (len(loop.scheduler.step()), loop.engine.pool.models[-1].decoder.method) == (rows, step)
+    assert len(loop.scheduler.step()) == rows
+    assert loop.engine.pool.models[-1].decoder.method == step
     return tensors.operations - before[0], tensors.syncs - before[1]
 
 

@@ -30,7 +30,8 @@ def test_every_kind_of_request(on_gpu, tiny_model, clip_path, name, capability, 
     if (name, precision) == ("molmo2", "float16"):
         precision = "float32"  # it overflows in float16
     assert {(each.started.device, each.started.precision) for each in answers.values()} == {("Pretend GPU", precision)}
-    assert ([len(each.tokens) for each in answers.values()], method) == ([40, 8, 8, 8], "graph")
+    assert [len(each.tokens) for each in answers.values()] == [40, 8, 8, 8]
+    assert method == "graph"
     assert answers["follow-up"].started.reused_tokens > 0
     assert len(attention.weights[0]) == answers["image"].started.visual_tokens
 
@@ -48,7 +49,8 @@ def test_an_adapter(on_gpu, tiny_model, tmp_path, name, four_bit):
     write_adapter(tiny_model(name), tmp_path, EVERY_PROJECTION)
     entries = (ModelEntry("tuned", tiny_model(name), adapter=str(tmp_path)),)
     answer, devices = on_gpu(scenarios.answer, "tuned", four_bit, entries=entries)
-    assert (len(answer.tokens), devices) == (8, {"cuda:0"})
+    assert len(answer.tokens) == 8
+    assert devices == {"cuda:0"}
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -57,7 +59,8 @@ def test_a_model_spread_over_two_gpus(on_gpu, engine, tiny_model, name):
     in_float32 = engine.pool.weights_bytes(resolve(tiny_model(name)), False)  # a CPU holds less, in 16 bits
     machine = {"count": 2, "free_bytes": int(in_float32 * 0.9), "dtype": "float32"}
     answer, devices = on_gpu(scenarios.answer, tiny_model(name), **machine)
-    assert (token_ids(answer), devices) == (token_ids(expected), {"cuda:0", "cuda:1"})
+    assert token_ids(answer) == token_ids(expected)
+    assert devices == {"cuda:0", "cuda:1"}
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -81,12 +84,16 @@ def test_a_shared_step_waits_for_the_gpu_once(on_gpu, tiny_model, step):
     operations, syncs = on_gpu(
         scenarios.cost_of_a_step, tiny_model("qwen3_vl"), step, 3, temperature=0.7, top_p=1.0, top_k=0
     )
-    assert (syncs.total(), operations["topk"], operations["sort"]) == (1, 1, 0)  # that one is for the runners-up
+    # that one is for the runners-up
+    assert syncs.total() == 1
+    assert operations["topk"] == 1
+    assert operations["sort"] == 0
 
 
 def test_the_latest_conversation_may_use_free_memory_unless_a_limit_was_set(on_gpu, tiny_model):
     reused, visual, cudnn = on_gpu(scenarios.over_the_cache_limit, tiny_model("molmo2"))
-    assert (reused > visual, cudnn) == (True, False)
+    assert reused > visual
+    assert cudnn is False
     assert on_gpu(scenarios.over_the_cache_limit, tiny_model("molmo2"), cache_gb=1)[0] == 0
 
 
@@ -94,5 +101,6 @@ def test_the_latest_conversation_may_use_free_memory_unless_a_limit_was_set(on_g
 def test_the_doctor_checks_the_graph_and_nf4(on_gpu):
     status, printed = on_gpu(scenarios.command, "doctor", "--json")
     checks = {line["check"]: line["detail"] for line in map(json.loads, printed.splitlines()) if line["ok"]}
-    assert (status, checks["dtype"]) == (0, "bfloat16; 4-bit is nf4"), printed
+    assert status == 0, printed
+    assert checks["dtype"] == "bfloat16; 4-bit is nf4", printed
     assert sum("the graph step is" in detail for detail in checks.values()) == 8

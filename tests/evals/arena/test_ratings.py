@@ -14,20 +14,28 @@ def vote(models, winner, outcome="better"):
 def test_many_votes_give_the_odds():
     best, other = ratings([vote("ab", 0)] * 7500 + [vote("ba", 0)] * 2500)
     assert best.rating - other.rating == pytest.approx(400 * math.log10(3), abs=0.5)
-    assert (best.name[0], best.rank, other.rank, best.wins, best.votes) == ("a", 1, 2, 7500, 10_000)
+    assert best.name[0] == "a"
+    assert best.rank == 1
+    assert other.rank == 2
+    assert best.wins == 7500
+    assert best.votes == 10_000
 
 
 def test_a_few_votes_decide_nothing():
     best, other = ratings([vote("ab", 0)] * 2)
     assert best.rating > other.rating
     assert best.margin > 200
-    assert (best.rank, other.rank) == (1, 1)
+    assert best.rank == 1
+    assert other.rank == 1
 
 
 def test_ties_level_and_losers_are_not_compared():
     found = ratings([vote("abc", 0)] * 5 + [vote("bc", None, "tie"), vote("bc", None, "all_bad")])
     assert found[1].rating == pytest.approx(found[2].rating)
-    assert (found[1].votes, found[1].wins, found[1].ties, found[1].all_bad) == (7, 0, 1, 1)
+    assert found[1].votes == 7
+    assert found[1].wins == 0
+    assert found[1].ties == 1
+    assert found[1].all_bad == 1
 
 
 def test_groups_that_never_met_are_not_ranked_against_each_other():

@@ -58,7 +58,10 @@ def test_each_model_loads_once_and_each_file_is_encoded_once(run, folder, tiny_m
     shutil.copy(DATA / "inputs/two_pages.pdf", folder)
     sampled = f"{tiny_model('isaac')},temperature=1.0,seed=3"
     status, new = run("--prompt", "A", "--prompt", "B", "--column", sampled, models=("isaac", "qwen3_vl"))
-    assert (status, len(new), len(loads), len(encoder_runs)) == (0, 24, 2, 8)
+    assert status == 0
+    assert len(new) == 24
+    assert len(loads) == 2
+    assert len(encoder_runs) == 8
     assert sorted(map(str, new)) == sorted(map(str, written()))
     assert list(written()[-1].items())[:6] == [
         *{"version": 1, "file": "two_pages.pdf", "page": 2, "prompt": "B"}.items(),
@@ -86,7 +89,8 @@ def test_a_cells_command_repeats_it(run, folder, tiny_model, capsys):
 def test_only_what_changed_is_run_again_and_nothing_is_lost(run, folder):
     assert len(run()[1]) == 2
     first = written()
-    assert (run(), written()) == ((0, []), first)
+    assert run() == (0, [])
+    assert written() == first
     noise((64, 64)).save(folder / "coffee.png")
     assert [line["file"] for line in run()[1]] == ["coffee.png"]
     assert len(run("--budget", 16)[1]) == len(run("--max-new-tokens", 3)[1]) == len(written()) == 2
@@ -108,13 +112,16 @@ def test_a_mended_expected_is_scored_with_no_new_answer(run, folder):
         return run(source="in/table.csv")[1]
 
     (line,) = table("no such answer")
-    assert (line["contains"], table(line["text"]), written()[0]["exact"]) == (0, [], 1)
+    assert line["contains"] == 0
+    assert table(line["text"]) == []
+    assert written()[0]["exact"] == 1
 
 
 def test_a_failed_cell_stays_one_cell_and_is_tried_again(run, folder, tmp_path):
     (folder / "broken.png").write_bytes(CAT.read_bytes()[:999])
     status, lines = run("--model", "no-such-model")
-    assert (status, ["error" in line for line in written()]) == (1, [True, True, False, True, False, True])
+    assert status == 1
+    assert ["error" in line for line in written()] == [True, True, False, True, False, True]
     assert "broken.png is damaged" in lines[0]["error"]
     shutil.copy(EXAMPLES / "coins.png", folder / "broken.png")
     assert [line["file"] for line in run()[1] if "text" in line] == ["broken.png"]
@@ -135,7 +142,9 @@ def test_after_kill_9_the_same_command_repeats_nothing(run, folder, tiny_model, 
         file.write('{"version": 1, "fi')
     status, new = run()
     assert 3 <= len(before) < 42
-    assert (status, len(before) + len(new), len(written())) == (0, 42, 42)
+    assert status == 0
+    assert len(before) + len(new) == 42
+    assert len(written()) == 42
     assert all(line in written() for line in before)
 
 
@@ -182,7 +191,8 @@ def test_the_csv_is_safe_in_a_spreadsheet():
 def test_results_of_another_program_or_version_are_left_alone(run, tmp_path, name, line):
     (tmp_path / "out").mkdir()
     (tmp_path / "out" / name).write_text(line)
-    assert (run(), (tmp_path / "out" / name).read_text()) == ((1, []), line)
+    assert run() == (1, [])
+    assert (tmp_path / "out" / name).read_text() == line
 
 
 def test_columns_that_share_an_encoding_are_each_charged_for_it(run, tiny_model):
@@ -225,7 +235,8 @@ def test_a_table_gives_regions_and_a_column_looks_closer(run, folder, tiny_model
     (folder / "table.csv").write_text("\n".join(rows))
     closer = "--column", f"{tiny_model('isaac')},closer,trim"
     status, lines = run(*closer, source="in/table.csv")
-    assert (status, sum("lies outside" in line.get("error", "") for line in lines)) == (1, 2)
+    assert status == 1
+    assert sum("lies outside" in line.get("error", "") for line in lines) == 2
     answered = {(line.get("asked_region"), bool(line["closer"])): line for line in lines if "text" in line}
     assert len(answered) == 4
     assert answered["region 0,0,200,100", False]["region"] == [0, 0, 200, 100]
@@ -275,9 +286,12 @@ def test_fields_from_python_are_scored_and_saved_as_a_spreadsheet(folder, tiny_m
     (folder / "t.csv").write_text("file,kind,n\nchelsea.png,=cat,5")
     shape = {"properties": {"kind": {"const": "=cat"}, "n": {"enum": [1, 2]}}, "required": ["kind", "n"]}
     done = vlmdemo.batch(folder / "t.csv", out="out", columns=[tiny_model("isaac")], fields=shape, budget=64)
-    assert (done["columns"][0]["correct"], done["columns"][0]["fields"]) == (0.5, {"kind": 1, "n": 0})
+    assert done["columns"][0]["correct"] == 0.5
+    assert done["columns"][0]["fields"] == {"kind": 1, "n": 0}
     *_, kind, number = openpyxl.load_workbook("out/fields.xlsx").active[2]
-    assert (kind.value, kind.data_type, number.value) == ("=cat", "s", done["results"][0]["data"]["n"])
+    assert kind.value == "=cat"
+    assert kind.data_type == "s"
+    assert number.value == done["results"][0]["data"]["n"]
 
 
 def test_what_a_model_cannot_do_is_wrong_and_a_missing_file_is_not(run, folder):

@@ -58,7 +58,9 @@ def test_a_table_that_is_not_unicode_shows_how_it_was_read(tmp_path):
 def test_options_go_into_the_prompt(read, tmp_path):
     first, second = of_source(REPORTED / "multiple_choice.csv", Asking(), tmp_path).questions
     assert first.prompt == "Which word fits?\nA. red\nB. black\nAnswer with the option's letter."
-    assert (first.expected, second.expected, second.options) == (("A",), ("B",), ("round", "square"))
+    assert first.expected == ("A",)
+    assert second.expected == ("B",)
+    assert second.options == ("round", "square")
     row = {"image": "tile.png", "question": "Which?", "choices": ["1", "2"], "answer": 1}
     assert read([row]).questions[0].expected == ("B",)
 
@@ -76,13 +78,15 @@ def test_parquet_with_pictures_and_class_names(read, tmp_path):
     about = {"info": {"features": {"label": {"names": ["cat", "dog"], "_type": "ClassLabel"}}}}
     parquet.write_table(table.replace_schema_metadata({"huggingface": json.dumps(about)}), tmp_path / "a.parquet")
     (question,) = read(None, "a.parquet", prompts=["What?"]).questions
-    assert (question.picture, question.expected) == (TILE, ("dog",))
+    assert question.picture == TILE
+    assert question.expected == ("dog",)
 
 
 def test_textvqa_llava_and_an_image_folder(read, tmp_path):
     vqa = {"dataset_name": "textvqa", "data": [{"image_id": "tile", "question": "What?", "answers": ["a"] * 9 + ["b"]}]}
     (question,) = read(vqa, metric="vqa").questions
-    assert (question.path.name, len(question.expected)) == ("tile.png", 10)
+    assert question.path.name == "tile.png"
+    assert len(question.expected) == 10
     turns = [{"from": "human", "value": "<image>\nWhat?"}, {"from": "gpt", "value": "A tile."}]
     assert rows(read([{"image": "tile.png", "conversations": turns}])) == [["tile.png", "What?", ["A tile."]]]
     read("file_name,question,answer\ndisc.png,What?,disc", "metadata.csv")
@@ -211,7 +215,8 @@ def test_cells_that_could_be_misread(read, tmp_path):
     row |= {"image": "gone.png", "decoded_image": {"bytes": TILE}, "answer": datetime(2024, 3, 3)}
     parquet.write_table(pyarrow.Table.from_pylist([row]), tmp_path / "a.parquet")
     (question,) = read(None, "a.parquet").questions
-    assert (question.picture, question.expected) == (TILE, ("2024-03-03",))
+    assert question.picture == TILE
+    assert question.expected == ("2024-03-03",)
 
 
 def test_an_image_folder_with_splits_or_captions(read, tmp_path):

@@ -57,7 +57,8 @@ def test_a_document_counts_once():
 
 def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
     failing = column("A", [1, None], 1)
-    assert (failing.scores["correct"].mean, failing.failed) == (1, 1)
+    assert failing.scores["correct"].mean == 1
+    assert failing.failed == 1
     assert verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
 
 
@@ -78,7 +79,8 @@ def test_the_frontier_has_what_nothing_cheaper_beats():
 
 def test_a_word_diff_keeps_text_as_text():
     html, alike = word_diff("A <b> cat sits.", "A <b> dog sits.")
-    assert (html, round(alike, 2)) == ("A &lt;b&gt;<del> cat</del><ins> dog</ins> sits.", 0.86)
+    assert html == "A &lt;b&gt;<del> cat</del><ins> dog</ins> sits."
+    assert round(alike, 2) == 0.86
 
 
 def test_marks_match_once_each_across_kinds():

@@ -135,8 +135,10 @@ def test_a_merged_file_cell_serves_all_its_rows(read):
 
 def test_letter_case_in_paths_and_a_missing_file(read, tmp_path):
     found, missing = read("file\nSCANS\\Größe.PNG\ngone.png", ["Who?"])
-    assert (found.path, found.prompt) == (tmp_path / "scans/größe.png", "Who?")
-    assert (missing.path, missing.problem[:44]) == (None, "table.csv, row 3: there is no file gone.png.")
+    assert found.path == tmp_path / "scans/größe.png"
+    assert found.prompt == "Who?"
+    assert missing.path is None
+    assert missing.problem[:44] == "table.csv, row 3: there is no file gone.png."
 
 
 def test_an_uploaded_table_can_name_only_files_uploaded_with_it(read, tmp_path):

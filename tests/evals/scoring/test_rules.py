@@ -155,7 +155,8 @@ ITEMS = '"items": [{"name": "Jam", "n": "one"}, {"name": "Tea", "n": 2}]'
 )
 def test_an_object_scores_the_share_of_its_fields(text, right, count):
     scores = judge(text, [RECEIPT])
-    assert (scores["correct"], scores["given"]) == (round(right / count, 4), f"{right} of {count} right")
+    assert scores["correct"] == round(right / count, 4)
+    assert scores["given"] == f"{right} of {count} right"
 
 
 @pytest.mark.parametrize(

@@ -31,9 +31,11 @@ def test_it_gives_its_marks(recorded):
         else [picture_of(tuple(size))] * recorded.get("images", 1)
     )
     grounded = read(release.id, recorded["text"], media)
-    assert (len(grounded.marks), grounded.note) == (len(recorded["expected_marks"]), "")
+    assert len(grounded.marks) == len(recorded["expected_marks"])
+    assert grounded.note == ""
     for mark, expected in zip(grounded.marks, recorded["expected_marks"], strict=True):
-        assert (mark.kind, mark.input) == (expected["kind"], expected.get("input", 0))
+        assert mark.kind == expected["kind"]
+        assert mark.input == expected.get("input", 0)
         assert list(mark.times) == expected.get("times", [])
         assert mark.label == expected["label"] if "label" in expected else mark.label or mark.kind == "track"
         np.testing.assert_allclose(mark.points, expected["points"], atol=0.011)

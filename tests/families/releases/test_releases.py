@@ -50,7 +50,8 @@ def test_the_catalog_has_its_sizes(release):
 
 
 def test_the_catalog_has_its_geometry_and_knows_whether_it_thinks(release, folder):
-    assert (resolve(str(folder)).geometry, thinks(resolve(str(folder)))) == (release.geometry, release.thinks)
+    assert resolve(str(folder)).geometry == release.geometry
+    assert thinks(resolve(str(folder))) == release.thinks
 
 
 @pytest.mark.parametrize("case", ["image", "two images", "video", "follow-up", "system"])
@@ -69,10 +70,8 @@ def test_our_prompt_is_the_real_templates(engine, release, folder, clip_path, ca
     network, inputs = engine.pool.models[-1].network, reference.inputs_of(folder, turns, system)
     visuals = plan(network.geometry, [item for turn in turns for item in turn.media], None)
     assert network.prompter.build(turns, visuals, system).ids == inputs["input_ids"][0].tolist()
-    assert (answer.started.prompt_tokens, answer.started.reasoning_open) == (
-        inputs["input_ids"].numel(),
-        release.thinks,
-    )
+    assert answer.started.prompt_tokens == inputs["input_ids"].numel()
+    assert answer.started.reasoning_open == release.thinks
     assert token_ids(answer) == reference.generate(folder, inputs, 3)[0]
 
 

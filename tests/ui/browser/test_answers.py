@@ -74,5 +74,6 @@ def test_a_streamed_answer_is_sent_once_and_earlier_turns_not_again(visit, url, 
     me.record_updates()
     assert "89401" in me.ask("Two")
     updates = me.page.evaluate("updates")
-    assert (len(updates) > 4, sum("Earlier words" in each for each in updates)) == (True, 0)
+    assert len(updates) > 4
+    assert sum("Earlier words" in each for each in updates) == 0
     assert sum("&lt;144&gt;" in each for each in updates) <= 2  # Gradio sends the last update whole

@@ -48,6 +48,7 @@ def test_uploads_pictures_streams_and_downloads_all_stay_under_the_path(visit, u
     expect(me.part("facts")).to_contain_text("stopped by you")
     with me.page.expect_download() as download:
         me.page.get_by_role("link", name="Save").click()
-    assert (download.value.failure(), failed) == (None, [])
+    assert download.value.failure() is None
+    assert failed == []
     me.page.locator("#selector .current").click()
     expect(me.page.locator("#selector tr[data-model]")).to_have_text([re.compile("qwen3_vl")])

@@ -290,7 +290,8 @@ def test_a_double_click_on_an_example_asks_once_and_warns_of_nothing(me):
     me.page.get_by_role("button", name="Which fruit sold the most?").dblclick(delay=80)
     expect(me.part("facts")).to_contain_text("cut off")
     me.page.wait_for_timeout(1500)
-    assert (me.exchanges.count(), me.warnings.count()) == (1, 0)
+    assert me.exchanges.count() == 1
+    assert me.warnings.count() == 0
 
 
 def test_an_event_that_arrives_late_does_not_bring_back_what_was_sent(me, visit, script):

@@ -142,7 +142,8 @@ def test_a_closer_look_shows_every_answer_and_its_box_can_be_moved(me, script):
     )  # the smaller
     middle = np.array([left + right, top + bottom]) / 2
     box = drag(me, viewer, middle, middle + 0.5 * ((225, 150) - middle) + 8)
-    assert (box[2] - box[0], box[3] - box[1]) == (right - left, bottom - top)
+    assert box[2] - box[0] == right - left
+    assert box[3] - box[1] == bottom - top
     script.write_text("A nose.")
     me.press("Look here")
     expect(looks.locator("p")).to_have_text(["A cat.", "A nose."])

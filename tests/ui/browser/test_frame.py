@@ -40,7 +40,8 @@ def test_the_page_keeps_its_height_and_the_message_box_stays_on_the_screen(visit
     height = settled(me)
     assert bottom(me, me.box) < screen[1]
     rounds = [[me.open_tab(tab) or settled(me) for tab in ("Tiles", "Compare", "Batch", "Chat")] for _ in range(2)]
-    assert (rounds[0], rounds[0][-1]) == (rounds[1], height)
+    assert rounds[0] == rounds[1]
+    assert rounds[0][-1] == height
 
 
 @SCREENS

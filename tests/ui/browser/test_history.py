@@ -193,7 +193,8 @@ def test_the_next_login_in_the_same_tab_gets_nothing_of_the_last(visit, own_serv
         me.attach(COFFEE)
         me.box.fill("Secret draft")
         bookmark, theirs = me.page.url, sorted(fetched)
-        assert ({me.page.request.get(each).status for each in theirs}, "file=" in str(theirs)) == ({200}, True)
+        assert {me.page.request.get(each).status for each in theirs} == {200}
+        assert "file=" in str(theirs)
         (stale := me.page.context.new_page()).goto(bookmark)
         expect(stale.locator("#transcript")).to_contain_text("Secret question")
 
@@ -229,4 +230,5 @@ def test_in_public_each_browser_has_its_own_history_in_memory(visit, own_server,
         expect(me.page.locator("#history")).to_contain_text("in the server's memory only")
         other = visit(bookmark)
         expect(other.warnings).to_contain_text("not in your history")
-        assert (other.exchanges.count(), (tmp_path / "data").exists()) == (0, False)
+        assert other.exchanges.count() == 0
+        assert (tmp_path / "data").exists() is False

@@ -67,4 +67,5 @@ def test_ctrl_c_in_mid_answer_ends_a_command_quietly(tiny_model):
     with subprocess.Popen(command, **pipes) as process:
         process.stdout.read(20)
         process.send_signal(signal.SIGINT)
-        assert (b"Traceback" in process.communicate(timeout=120)[1], process.returncode) == (False, 130)
+        assert b"Traceback" not in process.communicate(timeout=120)[1]
+        assert process.returncode == 130

@@ -45,15 +45,15 @@ def create(client, tiny_model):
 def test_streamed_or_not_it_gives_the_engines_answer(client, create, engine, tiny_model):
     assert [each.id for each in client.models.list()] == [tiny_model("qwen3_vl")]
     wanted, reply = ask(engine, tiny_model("qwen3_vl"), user("What?", CAT), budget=64, max_new_tokens=12), create()
-    assert (reply.choices[0].message.content, reply.choices[0].finish_reason, reply.marks) == (
-        wanted.text,
-        "length",
-        [],
-    )
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (wanted.started.prompt_tokens, 12)
+    assert reply.choices[0].message.content == wanted.text
+    assert reply.choices[0].finish_reason == "length"
+    assert reply.marks == []
+    assert reply.usage.prompt_tokens == wanted.started.prompt_tokens
+    assert reply.usage.completion_tokens == 12
     *parts, last = create(stream=True, stream_options={"include_usage": True})
     assert "".join(each.choices[0].delta.content or "" for each in parts) == wanted.text
-    assert (parts[0].choices[0].delta.role, last.usage.completion_tokens) == ("assistant", 12)
+    assert parts[0].choices[0].delta.role == "assistant"
+    assert last.usage.completion_tokens == 12
 
 
 def test_stop_and_response_format(create):
@@ -86,7 +86,8 @@ def test_stop_and_response_format(create):
 def test_refusals_come_in_openais_form(create, stream, given, status, said):
     with pytest.raises(openai.APIStatusError) as caught:
         create(stream=stream, **given)
-    assert (caught.value.status_code, said in caught.value.body["message"]) == (status, True)
+    assert caught.value.status_code == status
+    assert said in caught.value.body["message"]
 
 
 def test_no_address_is_fetched(create, fake_server):
@@ -98,4 +99,5 @@ def test_one_vlmdemo_serves_another(url, listing, tiny_model, monkeypatch):
     monkeypatch.setenv("FAR_KEY", "a:secret")
     engine = Engine(listing({"name": "far", "id": tiny_model("qwen3_vl"), "url": url, "key_env": "FAR_KEY"}))
     here, there = (ask(engine, model, user("What?", CAT)) for model in (tiny_model("qwen3_vl"), "far"))
-    assert (there.text, there.started.prompt_tokens) == (here.text, here.started.prompt_tokens)
+    assert there.text == here.text
+    assert there.started.prompt_tokens == here.started.prompt_tokens

@@ -46,7 +46,8 @@ def test_a_port_in_use_is_told_before_anything_is_loaded():
     with socket.create_server(("127.0.0.1", 0)) as taken:
         command = [sys.executable, "-X", "importtime", ROOT / "app.py", "--port", str(port := taken.getsockname()[1])]
         done = subprocess.run(command, capture_output=True, text=True)
-    assert (done.returncode, f"Port {port} is in use" in done.stderr) == (1, True)
+    assert done.returncode == 1
+    assert f"Port {port} is in use" in done.stderr
     assert not {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()} & {"torch", "gradio"}
 
 
@@ -69,7 +70,8 @@ def test_a_proxy_that_cannot_be_used_is_named_without_its_password(environment, 
     environment["ALL_PROXY"] = "socks4://me:hunter2@127.0.0.1:1080"
     assert main(["serve"]) == 1
     said = capsys.readouterr().err
-    assert ("ALL_PROXY" in said, "hunter2" in said) == (True, False)
+    assert "ALL_PROXY" in said
+    assert "hunter2" not in said
 
 
 @pytest.mark.parametrize("flags", [["--root-path", "https://example.invalid/vlm"], ["--root-path", "/vlm", "--share"]])
