@@ -151,7 +151,7 @@ def test_a_failure_in_a_shared_step_is_that_sequences_alone(engine, tiny_model, 
     monkeypatch.setattr(Sampler, "__call__", lambda self, row: choose(self, row) if self.seed == 1 else row[2**60])
     loop.finish()
     assert token_ids(sound.answer) == expected
-    assert type(failing.outcome) == IndexError
+    assert type(failing.outcome) is IndexError
 
 
 def test_an_answers_time_is_its_own(tiny_model, monkeypatch, batches):
