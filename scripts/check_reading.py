@@ -12,10 +12,11 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFont
 
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 
 MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)

@@ -8,8 +8,9 @@ from PIL import Image
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Answer
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Clip, Picture, Timeline, open_media
 
 ROOT = Path(__file__).parents[1]

@@ -18,13 +18,14 @@ from tests.support import picture_of
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.evals.arena.agreement import word_diff
 from vlmdemo.evals.arena.blind import masked
 from vlmdemo.evals.scoring.benchmarks import METRICS
 from vlmdemo.evals.scoring.judge import Context, judge
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import parse_pages, parse_region
 from vlmdemo.views.markdown import markdown
 from vlmdemo.views.markup import prose

@@ -9,8 +9,8 @@ import vlmdemo
 from tests.support import CAT, COFFEE, DATA, ask, assistant, token_ids, user
 from vlmdemo.api import python
 from vlmdemo.cli.arguments import parse
+from vlmdemo.core.options import Options
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Options
 
 
 @pytest.fixture(autouse=True)

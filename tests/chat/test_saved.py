@@ -19,13 +19,13 @@ from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import find_nearby, use_entries
 from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.arena.ratings import ratings
 from vlmdemo.evals.arena.votes import Votes
 from vlmdemo.evals.batches.results import Results
-from vlmdemo.families.request import Options
 from vlmdemo.ui.parts.reply.answer_view import View, change_view, view_of
 from vlmdemo.ui.parts.reply.reply import reply
 

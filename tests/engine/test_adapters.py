@@ -13,9 +13,9 @@ from vlmdemo.api.calls import compared
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Options
 
 pytestmark = pytest.mark.quick("qwen3_vl")
 

@@ -10,11 +10,11 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 from tests import reference, tiny
 from tests.support import CAT, ask, request, token_ids, user
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Started, Token
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import Sampler, TextStream
-from vlmdemo.families.request import Options
 
 
 def advance(events, until):

@@ -8,10 +8,10 @@ from PIL import Image
 
 from tests import tiny
 from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, ask, request, token_ids, user
+from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.heat import spread_out
-from vlmdemo.families.request import Options
 
 
 def attention(engine, asked, said):

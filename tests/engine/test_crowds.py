@@ -14,6 +14,7 @@ from tests.support import CAT, ask, assistant, collect, noise, request, talk, to
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.checkpoints import resolve
@@ -24,7 +25,6 @@ from vlmdemo.engine.local.sizes import cache_bytes
 from vlmdemo.evals.batches.questions import Asking
 from vlmdemo.evals.batches.run import Batch
 from vlmdemo.evals.batches.sources import of_source
-from vlmdemo.families.request import Options
 from vlmdemo.media import Picture
 
 

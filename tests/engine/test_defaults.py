@@ -7,10 +7,10 @@ import pytest
 from tests.scripted_engine import ISAAC, MOLMO, QWEN, THINKING
 from tests.support import ask, token_ids, user
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options, Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.defaults import with_defaults
-from vlmdemo.families.request import Options, Sampling
 
 
 def filled(model, task=None, settings=Settings(), **options):

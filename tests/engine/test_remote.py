@@ -35,10 +35,10 @@ from vlmdemo.api.calls import compared
 from vlmdemo.chat.column import Column
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Options
 
 KEY = "sk-not-a-real-key"
 

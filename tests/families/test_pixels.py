@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from tests.support import frame_number, noise, user
+from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import pixels_of, prompter_of
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
-from vlmdemo.families.request import Options
 
 MODELS = (*ONE_OF_EACH_FAMILY, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "HuggingFaceM4/Idefics3-8B-Llama3")
 

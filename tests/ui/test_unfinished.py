@@ -7,9 +7,9 @@ import pytest
 from tests.scripted_engine import MOLMO, QWEN, THINKING, ScriptedEngine
 from tests.support import CAT, ask, conversation_of, talk, user
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Sampling
 from vlmdemo.ui.parts.reply.reply import reply
 
 

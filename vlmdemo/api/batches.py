@@ -6,11 +6,11 @@ from typing import Any
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.sweep import swept
+from vlmdemo.core.options import Options
 from vlmdemo.evals.batches.questions import Asking
 from vlmdemo.evals.batches.run import Batch
 from vlmdemo.evals.batches.scores import Standing
 from vlmdemo.evals.batches.sources import of_source
-from vlmdemo.families.request import Options
 
 
 def make_batch(source: Path, out: Path, columns: Sequence[Column], options: Options, given: Mapping[str, Any]) -> Batch:

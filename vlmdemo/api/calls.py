@@ -14,9 +14,10 @@ from vlmdemo.api.lines import Line, layout_line, line_so_far
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.families.request import Options, Turn, parse_budget
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut, open_media, parse_pages, parse_region
 
 if TYPE_CHECKING:

@@ -21,6 +21,7 @@ from vlmdemo.api.lines import answer_line
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.proxies import exempt_loopback
 from vlmdemo.core.settings import Settings, describe_found_file, load_settings
 from vlmdemo.engine.checkpoints import resolve, use_entries
@@ -28,7 +29,7 @@ from vlmdemo.engine.checkpoints.listing import added_names
 from vlmdemo.engine.checks import check_options
 from vlmdemo.engine.device_kind import guess_device_kind
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
-from vlmdemo.families.request import Options, Turn
+from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
 
 if TYPE_CHECKING:

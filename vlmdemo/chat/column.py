@@ -8,10 +8,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Budget, Options, parse_option, show_budget
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.checkpoints.listing import entry_of
-from vlmdemo.families.request import Budget, Options, Request, Turn, parse_option, show_budget
+from vlmdemo.families.request import Request, Turn
 
 SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
 SWITCHES = ("trim", "closer")

@@ -11,12 +11,13 @@ from typing import TYPE_CHECKING
 from vlmdemo.chat.column import Column, lanes
 from vlmdemo.chat.exchange import Exchange, turns_of
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Event, Finished
 from vlmdemo.engine.background import merge_streams
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.closer import Start
 from vlmdemo.engine.defaults import sampling_after_loop
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, Region, cut
 
 if TYPE_CHECKING:

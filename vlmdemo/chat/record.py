@@ -9,7 +9,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extracted import extract, extraction_of
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Started
-from vlmdemo.families.request import reworded
+from vlmdemo.families.request import apply_template
 from vlmdemo.media import Media, shared_page_range
 
 
@@ -137,7 +137,7 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     The files go by their names, unless their paths are given.
     """
     flags, wording = _flags(thread[-1]), provenance(thread[-1])["wording"]
-    first, *later = reworded([each.question for each in thread], wording)
+    first, *later = apply_template([each.question for each in thread], wording)
     for earlier in thread[:-1]:
         if earlier.answer.finish not in ("stop", "length", "repeat") or _flags(earlier) != flags:
             return None

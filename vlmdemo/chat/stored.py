@@ -24,13 +24,14 @@ from vlmdemo.chat.exchange import Exchange, turns_of
 from vlmdemo.chat.record import made_by
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note, NoteKind
+from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Closer, Finish, Started, Token
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.closer import on_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, uncut
-from vlmdemo.families.request import TASKS, Budget, Options, Request, Turn
+from vlmdemo.families.request import TASKS, Request, Turn
 from vlmdemo.media import Clip, Media, MissingFile, Region, cut, open_media, parse_pages, show_pages
 
 VERSION = 3

@@ -10,10 +10,11 @@ from vlmdemo.chat.column import SETTINGS, SWITCHES, TEXTS, Column
 from vlmdemo.cli.bench.measures import MEASURES
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import is_schema
+from vlmdemo.core.options import Options, parse_budget
 from vlmdemo.core.settings import FILE_NAME, Settings, load_settings, parse_setting
 from vlmdemo.engine.checks import check_options
 from vlmdemo.evals.scoring.benchmarks import METRICS
-from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Options, parse_budget
+from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT
 from vlmdemo.media import parse_pages, parse_region
 
 _SHARED = {

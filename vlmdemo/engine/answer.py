@@ -6,8 +6,8 @@ from typing import Literal
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note
+from vlmdemo.core.options import Options
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.request import Options
 from vlmdemo.media import Media
 
 Finish = Literal["stop", "length", "context", "time", "repeat", "stopped", "error"]

@@ -4,10 +4,11 @@ from collections.abc import Sequence
 
 from vlmdemo.core.errors import Unable, UserError
 from vlmdemo.core.fields import grammar_of
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.grounding import has_clip
-from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Options, Request, Turn
+from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Request, Turn
 
 
 def check_message(text: str, files: int, settings: Settings) -> None:

@@ -7,10 +7,11 @@ from functools import lru_cache
 from typing import Any
 
 from vlmdemo.core.fields import longest_object
+from vlmdemo.core.options import Options, Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.families.files import read_template
-from vlmdemo.families.request import Options, Sampling, Turn
+from vlmdemo.families.request import Turn
 
 PLAIN_LENGTH = 1024
 _TASK_LENGTH = 4096  # a box takes about 35 tokens, and a dense page a few thousand

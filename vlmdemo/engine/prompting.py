@@ -8,16 +8,17 @@ from importlib.metadata import version
 from vlmdemo import __version__
 from vlmdemo.core.fields import instruction
 from vlmdemo.core.notes import Note
+from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checks import check_length
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt, Prompter
-from vlmdemo.families.request import Options, Request, Turn, reworded
+from vlmdemo.families.request import Request, Turn, apply_template
 
 
 def as_sent(request: Request) -> Request:
     """With its column's own prompt, and any fields asked for in words."""
-    *earlier, last = reworded(request.turns, request.options.wording)
+    *earlier, last = apply_template(request.turns, request.options.wording)
     if fields := request.options.fields:
         last = replace(last, text=f"{last.text}\n{instruction(fields)}".strip())
     return replace(request, turns=(*earlier, last))

@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from vlmdemo.core.options import Sampling
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.grounding import Grounding
-from vlmdemo.families.request import Sampling
 
 if TYPE_CHECKING:
     from vlmdemo.families.network import Network

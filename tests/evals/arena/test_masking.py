@@ -4,8 +4,9 @@ import pytest
 
 from tests.scripted_engine import MOLMO
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.core.options import Options
 from vlmdemo.evals.arena.blind import masked
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 
 
 def rivals(*models):

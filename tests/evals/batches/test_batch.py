@@ -15,6 +15,7 @@ import vlmdemo
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, noise
 from vlmdemo.chat.column import Column
 from vlmdemo.cli import main
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
@@ -24,7 +25,6 @@ from vlmdemo.evals.batches.questions import Asking
 from vlmdemo.evals.batches.results import Results
 from vlmdemo.evals.batches.run import Batch
 from vlmdemo.evals.batches.sources import of_source
-from vlmdemo.families.request import Options
 
 
 @pytest.fixture

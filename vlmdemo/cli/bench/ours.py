@@ -6,9 +6,10 @@ from functools import cache
 
 from vlmdemo.cli.bench.measures import FOLLOW_UP, QUESTION, Case, Samples, peak_gb
 from vlmdemo.cli.bench.work import Timing, Work, speeds, speeds_in_company
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Answer, Token
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 
 

@@ -5,9 +5,10 @@ from collections import defaultdict
 
 from vlmdemo.cli.bench.measures import Case, Samples
 from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Answer
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 
 RATE = 0.75

@@ -13,12 +13,13 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.cli.doctor.check import Check, attempt
 from vlmdemo.cli.doctor.tiny import write_tiny
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.decode.checks import TOLERANCES
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 from vlmdemo.views.summary import answer_facts, show_precision
 

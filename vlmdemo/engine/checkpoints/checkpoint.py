@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.settings import ModelEntry, Server
 from vlmdemo.engine.checkpoints import hub
 from vlmdemo.engine.checkpoints.quantization import Quantization
@@ -14,7 +15,6 @@ from vlmdemo.families.family import Family
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.families.request import Budget, Options
 from vlmdemo.media import Media
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Token
 from vlmdemo.engine.defaults import seed_of
-from vlmdemo.families.request import Options
 
 if TYPE_CHECKING:
     from vlmdemo.engine.local.mask import Mask

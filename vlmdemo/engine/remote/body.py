@@ -8,13 +8,14 @@ from typing import Any
 from PIL import Image
 
 from vlmdemo.core.fields import schema_of
+from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import Report
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, messages_of
-from vlmdemo.families.request import Options, Request
+from vlmdemo.families.request import Request
 from vlmdemo.media import Clip
 
 Json = dict[str, Any]

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
-from vlmdemo.families.request import Options
+from vlmdemo.core.options import Options
 
 # Never add to these: every stored key would change. A later option enters the key only where it has an effect.
 _ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens", "pruning")

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Server, Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.checkpoints.servers import list_models
@@ -17,7 +18,6 @@ from vlmdemo.engine.local.sizes import precision_of
 from vlmdemo.evals.batches.keys import cell_key, keyed_options
 from vlmdemo.evals.batches.questions import Question
 from vlmdemo.evals.batches.results import Line
-from vlmdemo.families.request import Options
 from vlmdemo.media import Media
 
 _ONLY_FOR_SAMPLING = ("top_p", "top_k", "seed")

@@ -16,6 +16,7 @@ from vlmdemo.chat.column import Column, by_model
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.core.errors import Unable, UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress, Token
@@ -40,7 +41,7 @@ from vlmdemo.evals.batches.sources import with_pictures
 from vlmdemo.evals.scoring.judge import NAMES, Context, judge
 from vlmdemo.evals.scoring.objects import as_object
 from vlmdemo.families.marks import Mark
-from vlmdemo.families.request import Options, Request, Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, cut, open_media, parse_pages
 
 _ASKING_FLAGS = ("task", "metric", "limit", "encoding")

@@ -1,7 +1,7 @@
+from vlmdemo.core.options import Sampling
 from vlmdemo.families.family import Family
 from vlmdemo.families.qwen3_vl.grounding import Qwen3VLGrounding
 from vlmdemo.families.qwen3_vl.layout import Qwen3VLGeometry
-from vlmdemo.families.request import Sampling
 
 __all__ = ["FAMILY", "Qwen3VLGeometry"]
 

@@ -5,6 +5,7 @@ from html import escape
 from vlmdemo.chat.conversation import Thread
 from vlmdemo.chat.history.draft import Attachment
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import resolve, short_name
@@ -12,7 +13,6 @@ from vlmdemo.engine.checks import check_message
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
-from vlmdemo.families.request import parse_budget
 from vlmdemo.media import Media, MissingFile
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.parts.viewers.cures import cures

@@ -6,6 +6,7 @@ from itertools import combinations
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
+from vlmdemo.core.options import show_budget
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.checkpoints import short_name
@@ -13,7 +14,6 @@ from vlmdemo.evals.arena.agreement import word_diff
 from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.evals.scoring.places import matched_marks
 from vlmdemo.families.plan import uncut
-from vlmdemo.families.request import show_budget
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, letter
 from vlmdemo.ui.parts.reply.reply import progress_bar

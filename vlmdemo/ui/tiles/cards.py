@@ -5,11 +5,12 @@ from html import escape
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.units import plural, show_size
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.request import Budget, Options, Turn
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Media
 from vlmdemo.ui.parts.viewers.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
 from vlmdemo.ui.widgets import problem

@@ -15,12 +15,13 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.sweep import MOST_SWEPT, swept
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Sampling, show_budget
 from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.checkpoints import find_nearby, resolve, short_name
 from vlmdemo.engine.checkpoints.listing import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
-from vlmdemo.families.request import TASKS, Sampling, show_budget
+from vlmdemo.families.request import TASKS
 from vlmdemo.ui.parts.controls.controls import SWITCHES
 from vlmdemo.views.scene import colour
 

@@ -7,11 +7,11 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options, parse_budget, parse_option
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checks import check_options
 from vlmdemo.engine.defaults import makers_options
-from vlmdemo.families.request import Options, parse_budget, parse_option
 
 State = dict[str, Any]  # each control's value as it was typed, by its option's name
 

@@ -16,10 +16,10 @@ from vlmdemo.chat.extracted import fields_of
 from vlmdemo.chat.record import command, cut_note, provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.core.errors import FileError, UserError
+from vlmdemo.core.options import show_budget
 from vlmdemo.engine.answer import Answer, Progress, Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.family import Family
-from vlmdemo.families.request import show_budget
 from vlmdemo.ui.parts.reply.answer_view import View, view_of
 from vlmdemo.ui.parts.reply.closer_view import closer_view
 from vlmdemo.ui.parts.viewers.viewers import Cutting, show_note, viewer
