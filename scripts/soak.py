@@ -25,7 +25,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from tests.serving import Address, serving
 from tests.support import DATA, SMOLVLM, SMOLVLM2
-from vlmdemo.engine.local.sizes import with_working_room
+from vlmdemo.engine.local.sizes import add_working_room
 
 HANG_S = 300
 GROWTH = 0.05  # the most, for memory to count as level
@@ -169,7 +169,7 @@ def switching(folder: Path, models: list[str], rounds: int) -> dict[str, Any]:
     largest = max(json.loads(line)["memory_bytes"] for line in listed.stdout.splitlines())
     variants, memory = [(model, four_bit) for four_bit in (False, True) for model in models[:2]], []
     with serving(
-        folder / "switching.log", *flags, VLMDEMO_MEMORY_GB=str(with_working_room(largest) * 1.01 / 1e9)
+        folder / "switching.log", *flags, VLMDEMO_MEMORY_GB=str(add_working_room(largest) * 1.01 / 1e9)
     ) as address:
         visitor, loads = Visitor(address, 0, folder, variants), 0
         for number in range(rounds):

@@ -138,7 +138,7 @@ def clip_path(tmp_path_factory):
 @pytest.fixture
 def steady_threads(monkeypatch):
     """Rounding differs with the number of threads, which otherwise follows the machine's load."""
-    monkeypatch.setattr("vlmdemo.engine.local.cores.Cores.adjust", lambda self: None)
+    monkeypatch.setattr("vlmdemo.engine.local.cores.ThreadTuner.adjust", lambda self: None)
 
 
 @pytest.fixture
@@ -166,10 +166,10 @@ def logits(monkeypatch, steady_threads):
 @pytest.fixture
 def encoder_runs(monkeypatch):
     """Gains an item for each crop or group of frames that goes to a vision tower, be it known already or not."""
-    from vlmdemo.engine.local.encoding import Tower
+    from vlmdemo.engine.local.encoding import VisionTower
 
-    runs, encode = [], Tower.__call__
-    monkeypatch.setattr(Tower, "__call__", lambda self, batch: (runs.extend(batch), encode(self, batch))[1])
+    runs, encode = [], VisionTower.__call__
+    monkeypatch.setattr(VisionTower, "__call__", lambda self, batch: (runs.extend(batch), encode(self, batch))[1])
     return runs
 
 
@@ -185,8 +185,8 @@ def whole_weights(monkeypatch):
 @pytest.fixture
 def lockstep(monkeypatch):
     """A job takes a step only while its reader waits for an event."""
-    monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_S", 0)
-    monkeypatch.setattr("vlmdemo.engine.local.loop.TOGETHER_S", 0)
+    monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_AFTER_S", 0)
+    monkeypatch.setattr("vlmdemo.engine.local.loop.TOKEN_BUNCH_S", 0)
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from vlmdemo.core.fields import leaves, object_in
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.local.sampling import choose
+from vlmdemo.engine.local.sampling import choose_tokens
 from vlmdemo.evals.batches.field_sheet import field_sheet
 from vlmdemo.ui.parts.reply.reply import reply
 
@@ -123,10 +123,10 @@ def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, mon
     letter = prompter_of(resolve(tiny_model("isaac"))).tokenizer.encode("x")[-1]
 
     def insist_on_the_letter(logits, samplers):
-        return choose(logits.index_fill(1, torch.tensor([letter]), 1e4), samplers)
+        return choose_tokens(logits.index_fill(1, torch.tensor([letter]), 1e4), samplers)
 
-    monkeypatch.setattr("vlmdemo.engine.local.sequence.choose", insist_on_the_letter)
-    monkeypatch.setattr("vlmdemo.engine.local.steps.choose", insist_on_the_letter)
+    monkeypatch.setattr("vlmdemo.engine.local.sequence.choose_tokens", insist_on_the_letter)
+    monkeypatch.setattr("vlmdemo.engine.local.steps.choose_tokens", insist_on_the_letter)
     schema = json.dumps({"properties": {"code": {"type": "string", "maxLength": 3}}, "required": ["code"]})
     chat = talk(conversation_of(tiny_model("isaac"), fields=schema), engine, user("Hi"))
     record = answer_record(chat.exchange(0))

@@ -17,7 +17,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import load_settings
 from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.engine.local.sizes import foreseen_bytes, with_working_room
+from vlmdemo.engine.local.sizes import add_working_room, estimate_weights_bytes
 from vlmdemo.families.catalog import find_release
 
 
@@ -122,7 +122,7 @@ def test_each_kind_of_hardware_gets_models_that_fit_it_and_a_pair_that_fits_toge
     else:
         gigabytes, ampere = next((card for name, card in CARDS.items() if hardware.startswith(name)), (48, True))
         device = Device("cuda", preferred_dtype=torch.bfloat16 if ampere else torch.float16)
-    needs = [with_working_room(foreseen_bytes(resolve(model), device, False)) / 1e9 for model in settings.listed]
+    needs = [add_working_room(estimate_weights_bytes(resolve(model), device, False)) / 1e9 for model in settings.listed]
     together = needs if hardware.startswith("zero") else needs[:2]
     assert max(*needs, sum(together)) < 0.9 * gigabytes
     assert hardware.startswith(("cpu", "zero", "t4")) or deploy.settings_for(hardware).name != "gpu-16gb.toml"

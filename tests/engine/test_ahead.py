@@ -109,7 +109,7 @@ def test_a_load_under_way_is_finished_for_the_request_that_wants_it(fresh, draft
 
 def test_nothing_is_downloaded_or_unloaded_on_a_guess(fresh, draft, tiny_model, fake_hub):
     assert outcome(fresh.prepare(replace(draft, model="allenai/Molmo2-4B"))) is False
-    size = fresh.pool.weights_bytes(resolve(draft.model), False)
+    size = fresh.pool.estimate_weights_bytes(resolve(draft.model), False)
     small = Engine(Settings(device="cpu", memory_gb=2 * size / 1e9))
     collect(small.answer(request(draft.model, user("Hi"))))
     assert outcome(small.prepare(replace(draft, model=tiny_model("smolvlm2")))) is False

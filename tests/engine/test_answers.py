@@ -14,7 +14,8 @@ from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Started, Token
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.local.sampling import Sampler, TextStream
+from vlmdemo.engine.local.generation import Detokenizer
+from vlmdemo.engine.local.sampling import Sampler
 
 
 def advance(events, until):
@@ -127,7 +128,7 @@ def test_overflow_is_an_error_and_not_a_row_of_nonsense(engine, tiny_model, valu
 
 def test_characters_that_span_tokens_stream_whole(tiny_model):
     tokenizer = reference.processor_of(tiny_model("qwen3_vl")).tokenizer
-    stream = TextStream(tokenizer)
+    stream = Detokenizer(tokenizer)
     assert [text for id in tokenizer.encode("a写🐈<|image_pad|>") if (text := stream.add(id))] == [
         *"a写🐈",
         "<|image_pad|>",

@@ -19,14 +19,14 @@ from vlmdemo.engine.local.devices import Device
 def test_threads_follow_the_free_cores(monkeypatch, tmp_path, count, usual, quota, others, expected):
     machine = {"now": 0, "others": 0, "threads": usual}
     (tmp_path / "cpu.max").write_text(f"{quota} 100000\n")
-    monkeypatch.setattr(cores, "_QUOTA", tmp_path / "cpu.max")
+    monkeypatch.setattr(cores, "_QUOTA_FILE", tmp_path / "cpu.max")
     monkeypatch.setattr(cores, "usable_cores", lambda: set(range(count)))
-    monkeypatch.setattr(cores, "_others_s", lambda: machine["others"])
+    monkeypatch.setattr(cores, "_measure_other_processes_s", lambda: machine["others"])
     monkeypatch.setattr(cores, "monotonic", lambda: machine["now"])
     monkeypatch.setattr(torch, "get_num_threads", lambda: machine["threads"])
     monkeypatch.setattr(torch, "set_num_threads", lambda threads: machine.update(threads=threads))
-    watcher, chosen = cores.Cores(Device("cpu")), []
-    with watcher.chosen():
+    watcher, chosen = cores.ThreadTuner(Device("cpu")), []
+    with watcher.manage_threads():
         for busy in others:
             machine.update(now=machine["now"] + 1, others=machine["others"] + busy)
             watcher.adjust()
@@ -40,7 +40,7 @@ def test_one_at_a_time_keeps_the_threads_so_that_answers_repeat_exactly(tiny_mod
     """MKL's products round differently with another number of threads."""
     asked = []
     monkeypatch.setattr(cores, "_WINDOW_S", -1)
-    monkeypatch.setattr(cores, "_others_s", lambda: asked.append(True) or 0)
+    monkeypatch.setattr(cores, "_measure_other_processes_s", lambda: asked.append(True) or 0)
     engine = Engine(Settings(device="cpu", max_running=max_running))
     asked.clear()
     assert ask(engine, tiny_model("isaac"), user("Hi")).tokens

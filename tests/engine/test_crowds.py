@@ -21,7 +21,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
 from vlmdemo.engine.local.sampling import Sampler
-from vlmdemo.engine.local.sizes import cache_bytes
+from vlmdemo.engine.local.sizes import estimate_kv_bytes
 from vlmdemo.evals.batches.questions import Asking
 from vlmdemo.evals.batches.run import Batch
 from vlmdemo.evals.batches.sources import of_source
@@ -55,7 +55,7 @@ def test_a_model_in_use_is_not_unloaded_for_one_that_waits(tiny_model, lockstep)
 
 
 def test_an_unread_stream_pauses_and_holds_nobody_up(tiny_model, monkeypatch):
-    monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_S", 0.05)
+    monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_AFTER_S", 0.05)
     engine = Engine(Settings(device="cpu", max_running=1, stop_on_repeat=False))
     endless, short = (request(tiny_model("isaac"), user("Hi"), max_new_tokens=count) for count in (8000, 8))
     until_token(left := engine.answer(endless))
@@ -117,8 +117,8 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_tower_and_one_that_can_wa
 ):
     engine, model = Engine(Settings(device="cpu")), tiny_model("qwen3_vl")
     weights = ask(engine, model, user("Hi")).started.weights_bytes
-    room = weights + cache_bytes(resolve(model), engine.device, 500)
-    monkeypatch.setattr(engine.pool, "device_bytes", lambda: room)
+    room = weights + estimate_kv_bytes(resolve(model), engine.device, 500)
+    monkeypatch.setattr(engine.pool, "measure_available_bytes", lambda: room)
     for turn in (user("What?", *[CAT] * 5), user("x" * 600, CAT)):
         with pytest.raises(UserError, match=r"[\d,]+ tokens need .* beside the weights .* Lower the budget"):
             ask(engine, model, turn)
@@ -135,7 +135,7 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_tower_and_one_that_can_wa
 def test_the_foreseen_cache_is_the_real_one(engine, tiny_model, name):
     ask(engine, tiny_model(name), user("Hi"))
     kv = engine.pool.models[-1].caches.prefixes.idle
-    assert kv.nbytes == cache_bytes(resolve(tiny_model(name)), engine.device, kv.capacity)
+    assert kv.nbytes == estimate_kv_bytes(resolve(tiny_model(name)), engine.device, kv.capacity)
 
 
 def test_a_batchs_cells_and_a_comparisons_columns_share_their_steps(engine, tiny_model, tmp_path, batches):
@@ -179,14 +179,14 @@ def test_threads_that_ask_at_once_each_get_their_own_answer(engine, tiny_model, 
 @pytest.mark.slow
 def test_a_process_may_end_while_the_idle_loop_still_winds_up(tiny_model):
     program = """import contextlib, sys, time, torch, vlmdemo
-from vlmdemo.engine.local.cores import Cores
+from vlmdemo.engine.local.cores import ThreadTuner
 @contextlib.contextmanager
 def winding_up(self):
     yield
     until = time.monotonic() + 3
     while time.monotonic() < until:
         torch.ones(200, 200) @ torch.ones(200, 200)
-Cores.chosen = winding_up
+ThreadTuner.manage_threads = winding_up
 vlmdemo.Chat(sys.argv[1], max_new_tokens=2).ask("Hi")
 time.sleep(0.5)"""
     command = [sys.executable, "-c", program, tiny_model("isaac")]

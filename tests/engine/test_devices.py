@@ -178,7 +178,7 @@ def test_idle_gpus_get_no_context_and_the_cache_limit_is_that_of_one(monkeypatch
     device = find_device(Settings())
     assert device.free_bytes() == 10_000 * 2**20
     assert device.placement(GB) == {"device_map": "cuda:2"}
-    assert Pool(device, None).cache_limit == 2.4 * GB
+    assert Pool(device, None).cache_limit_bytes == 2.4 * GB
 
 
 def test_an_idle_model_leaves_before_another_is_spread_over_gpus(monkeypatch, driver):
@@ -186,17 +186,17 @@ def test_an_idle_model_leaves_before_another_is_spread_over_gpus(monkeypatch, dr
     monkeypatch.setattr(torch.cuda, "memory_allocated", lambda gpu: 15 * GB)
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda gpu: 15 * GB)
     pool = Pool(find_device(Settings()), None)
-    assert pool.fits_beside_others(resolve("Qwen/Qwen3-VL-2B-Instruct"), False)
-    assert not pool.fits_beside_others(resolve("Qwen/Qwen3-VL-4B-Instruct"), False)
+    assert pool.can_fit_beside_others(resolve("Qwen/Qwen3-VL-2B-Instruct"), False)
+    assert not pool.can_fit_beside_others(resolve("Qwen/Qwen3-VL-4B-Instruct"), False)
 
 
 def test_gaps_between_weights_are_no_room_for_another_model(monkeypatch):
     imitate(monkeypatch, free=[8 * GB])
     pool, small = Pool(find_device(Settings()), None), resolve("Qwen/Qwen3-VL-2B-Instruct")
-    assert pool.fits_beside_others(small, False)
+    assert pool.can_fit_beside_others(small, False)
     monkeypatch.setattr(torch.cuda, "memory_stats", lambda gpu: {"inactive_split_bytes.all.current": 4 * GB})
-    assert pool.fits_beside_others(small, False) is False
-    assert pool.fits(small, False) is True
+    assert pool.can_fit_beside_others(small, False) is False
+    assert pool.can_fit(small, False) is True
 
 
 def test_on_a_mac_other_programs_memory_counts(monkeypatch):
@@ -205,7 +205,7 @@ def test_on_a_mac_other_programs_memory_counts(monkeypatch):
         monkeypatch.setattr(torch.mps, f"{name}_memory", lambda value=value: value)
     for available, fits in ((7 * GB, True), (3 * GB, False)):
         monkeypatch.setattr(devices.psutil, "virtual_memory", lambda now=available: SimpleNamespace(available=now))
-        assert Pool(find_device(Settings()), None).fits(resolve("Qwen/Qwen3-VL-2B-Instruct"), False) == fits
+        assert Pool(find_device(Settings()), None).can_fit(resolve("Qwen/Qwen3-VL-2B-Instruct"), False) == fits
 
 
 def test_on_a_mac_bitsandbytes_fetches_no_kernel(monkeypatch):

@@ -30,7 +30,9 @@ def test_identical_crops_and_frames_are_encoded_once(tiny_model, tmp_path, monke
         monkeypatch.setattr("tests.support.numbered_frame", lambda number, size: blank.resize(size))
         path = write_clip(tmp_path / "still.mp4", 40)
     once, got = tower_batches(tiny_model(name), user("What?", path), monkeypatch), logits()
-    monkeypatch.setattr(encoding.Tower, "__call__", lambda self, runs: self.network.tower([run for _, run in runs]))
+    monkeypatch.setattr(
+        encoding.VisionTower, "__call__", lambda self, runs: self.network.tower([run for _, run in runs])
+    )
     assert len(tower_batches(tiny_model(name), user("What?", path), monkeypatch)) > len(once) == 1
     assert torch.equal(got, logits())
 

@@ -11,7 +11,7 @@ from vlmdemo.chat.extracted import fields_of
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
-from vlmdemo.engine.local.mask import Mask
+from vlmdemo.engine.local.mask import SchemaMask
 
 PROPERTIES = {
     "name": {"type": "string", "maxLength": 5},
@@ -43,7 +43,7 @@ def test_a_cut_object_is_continued_in_its_shape(engine, tiny_model):
 def test_reasoning_is_free_and_the_object_follows_it(tiny_model, opened):
     prompter = prompter_of(resolve(tiny_model("qwen3_vl")))
     tokenizer, stop = prompter.tokenizer, min(each for each in prompter.stop_ids if each is not None)
-    mask, logits = Mask("a", tokenizer, prompter.stop_ids, opened, not opened), torch.zeros(len(tokenizer))
+    mask, logits = SchemaMask("a", tokenizer, prompter.stop_ids, opened, not opened), torch.zeros(len(tokenizer))
     for token in tokenizer.encode(("" if opened else "<think>") + "Hm.</think>", add_special_tokens=False):
         assert mask(logits)[token] == 0
         assert mask(logits)[stop] == -torch.inf

@@ -72,7 +72,7 @@ def raising(error):
 
 def test_an_error_in_admission_ends_only_that_job(engine, tiny_model, bystander, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("vlmdemo.engine.local.scheduler.fit_together", raising(OSError("no memory figures")))
+        patch.setattr("vlmdemo.engine.local.scheduler.can_fit_together", raising(OSError("no memory figures")))
         with pytest.raises(OSError, match="no memory figures"):
             ask(engine, tiny_model("isaac"), user("Hi"))
     bystander()
@@ -107,7 +107,7 @@ def test_a_prefetch_that_fails_as_it_gives_way_ends_alone(engine, tiny_model, lo
         raise ValueError("in the clean-up")
 
     monkeypatch.setattr(Sequence, "end", fail_once)
-    monkeypatch.setattr("vlmdemo.engine.local.scheduler.fit_together", lambda *arguments: False)
+    monkeypatch.setattr("vlmdemo.engine.local.scheduler.can_fit_together", lambda *arguments: False)
     assert ask(engine, tiny_model("isaac"), user("Hi")).finish == "length"
     with pytest.raises(ValueError, match="in the clean-up"):
         list(prefetch)

@@ -38,7 +38,9 @@ def test_4bit_shrinks_it_and_the_pool_foresees_that(tiny_model, name, method):
     full, small = (ask(engine, tiny_model(name), user("What?", CAT), four_bit=each).started for each in (False, True))
     assert small.precision == f"4bit-{method}"
     assert small.weights_bytes < full.weights_bytes
-    assert engine.pool.weights_bytes(resolve(tiny_model(name)), False) == pytest.approx(full.weights_bytes, rel=0.02)
+    assert engine.pool.estimate_weights_bytes(resolve(tiny_model(name)), False) == pytest.approx(
+        full.weights_bytes, rel=0.02
+    )
 
 
 @every

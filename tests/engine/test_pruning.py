@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support import DATA, ask, assistant, clip_of, noise, request, token_ids, user
-from vlmdemo.engine.local.pruning import kept_mask
+from vlmdemo.engine.local.sequence import select_kept_tokens
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
 
@@ -35,12 +35,12 @@ def test_kept_counts(row):
     clip = clip_of((row["width"], row["height"]), row["fps"], row["total_frames"])
     for rate, expected in row["qwen3_vl"]["evs_kept_tokens"].items():
         (visual,) = plan(GEOMETRY, [clip], None, float(rate))
-        assert visual.tokens == expected == kept_mask(torch.rand(visual.layout.visual_tokens, 4), visual).sum()
+        assert visual.tokens == expected == select_kept_tokens(torch.rand(visual.layout.visual_tokens, 4), visual).sum()
 
 
 def test_ties_go_to_the_earlier_token():
     (visual,) = plan(GEOMETRY, [clip_of((64, 64), 2, 8)], None, 0.5)
-    assert kept_mask(torch.ones(16, 4), visual).tolist() == [True] * 8 + [False] * 8
+    assert select_kept_tokens(torch.ones(16, 4), visual).tolist() == [True] * 8 + [False] * 8
 
 
 def test_the_tokens_around_a_moving_square_are_kept(engine, tiny_model, moving_square):

@@ -64,7 +64,7 @@ def test_other_forms_of_bitsandbytes(engine, tiny_model, tmp_path, logits, name,
 def test_fp8_is_labelled_and_sized_as_it_runs(whole_weights, tiny_model, tmp_path, logits, name):
     engine = whole_weights
     folder = tiny.in_fp8(tiny_model(name), tmp_path / "fp8", tmp_path / "rounded")
-    foreseen = engine.pool.weights_bytes(resolve(str(folder)), False)
+    foreseen = engine.pool.estimate_weights_bytes(resolve(str(folder)), False)
     answer, off = distance(engine, logits, folder, tmp_path / "rounded")
     assert answer.started.precision == "float32", off
     assert off < 1e-4, off

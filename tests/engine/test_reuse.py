@@ -194,7 +194,7 @@ def test_caches_keep_to_one_limit_and_leave_with_their_model(tiny_model, photos)
     for name in ("qwen3_vl", "isaac", "qwen3_vl"):
         for visitor in "abcd":
             collect(engine.answer(replace(request(tiny_model(name), user("What?", *photos)), visitor=visitor)))
-            assert 0 < engine.pool.cached_bytes() <= 500_000
+            assert 0 < engine.pool.count_cached_bytes() <= 500_000
     buffer = weakref.ref(engine.pool.models[-1].caches.prefixes.idle.buffers[0])
     engine.pool.keep_last(0)
     assert buffer() is None
@@ -224,6 +224,6 @@ def test_any_order_of_branching_prompts_under_any_limit(tiny_model, uncached, pr
         asked = request(tiny_model("qwen3_vl"), user("".join(words)), max_new_tokens=4)
         answer = collect(engine.answer(asked))
         assert token_ids(answer) == token_ids(collect(uncached.answer(asked)))
-        assert engine.pool.cached_bytes() <= cache_gb * 1e9
+        assert engine.pool.count_cached_bytes() <= cache_gb * 1e9
         if cache_gb == 1 and words in prompts[:at]:
             assert answer.started.reused_tokens == answer.started.prompt_tokens - 1

@@ -19,7 +19,7 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Progress, Token
 from vlmdemo.engine.background import in_thread
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.local.admission import demand_of
+from vlmdemo.engine.local.admission import estimate_demand
 from vlmdemo.engine.local.decode import Decoder
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.scheduler import Scheduler
@@ -35,7 +35,7 @@ class ByHand:
 
     def send(self, asked, visitor, kind="answer"):
         job = replace(self.engine._answer_job(replace(asked, visitor=visitor)), kind=kind)
-        task = Task(job, demand_of(job, self.engine.pool))
+        task = Task(job, estimate_demand(job, self.engine.pool))
         task.answer, task.outcome, task.read_at = Answer(), None, float("inf")
         self.scheduler.add(task)
         return task

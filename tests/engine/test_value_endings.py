@@ -7,7 +7,7 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
-from vlmdemo.engine.local.mask import Mask
+from vlmdemo.engine.local.mask import SchemaMask
 
 WORDS = ['",', '"}', '"]', '"},', '"\n', '%"', '%",', ' "', ' "",', "},"]
 TEXT, NUMBER = {"type": "string"}, {"type": "number"}
@@ -30,7 +30,7 @@ def object_of(**properties):
 
 def next_text(tokenizer, schema, written, *preferred):
     """Return the greedy choice after `written`, for a model that likes these tokens best, in this order."""
-    mask = Mask(json.dumps(schema), tokenizer, [tokenizer.eos_token_id], False, False)
+    mask = SchemaMask(json.dumps(schema), tokenizer, [tokenizer.eos_token_id], False, False)
     for token in tokenizer.encode(written):
         mask.accept(token)
     ids = {tokenizer.decode([token]): token for token in range(len(tokenizer))}

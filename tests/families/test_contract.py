@@ -139,7 +139,7 @@ def test_nf4_quantizes_the_language_model_and_nothing_else(nf4, whole_weights, t
 def test_foreseen_memory_is_what_the_weights_take(whole_weights, nf4, tiny_model, name, four_bit):
     engine, four_bit = nf4 if four_bit == "nf4" else whole_weights, bool(four_bit)
     answer = ask(engine, tiny_model(name), user("Hi"), four_bit=four_bit, max_new_tokens=1)
-    foreseen = engine.pool.weights_bytes(resolve(tiny_model(name)), four_bit)
+    foreseen = engine.pool.estimate_weights_bytes(resolve(tiny_model(name)), four_bit)
     assert foreseen == pytest.approx(answer.started.weights_bytes, rel=0.01)
 
 

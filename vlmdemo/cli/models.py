@@ -25,7 +25,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
         return 0
     pool = Pool(find_device(settings), settings.memory_gb)
     if not output.as_json:
-        print(f"{pool.device.name}, {show_bytes(pool.capacity_bytes())} of memory available. * is the default.\n")
+        print(
+            f"{pool.device.name}, {show_bytes(pool.measure_capacity_bytes())} of memory available. * is the default.\n"
+        )
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
     family = None
     for model in settings.models or on_offer(settings) + added_names():

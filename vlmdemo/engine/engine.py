@@ -22,7 +22,7 @@ from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.loop import DeviceLoop
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.engine.local.scheduler import RUNNING_PER_CLIENT
+from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
 from vlmdemo.engine.offers import default_for
 from vlmdemo.engine.prompting import as_sent, build_prompt, most_tokens
 from vlmdemo.engine.remote import Remote
@@ -40,7 +40,7 @@ class Engine:
         self.default_model = default_for(self.pool, settings)
         self._loop, self._remote = DeviceLoop(self.pool, settings), Remote()
         # How many of one caller's requests on one local model are worth sending together.
-        self.most_at_once = 1 if self.device.zero_gpu else min(RUNNING_PER_CLIENT, settings.max_running)
+        self.most_at_once = 1 if self.device.zero_gpu else min(MAX_RUNNING_PER_CLIENT, settings.max_running)
         self._zero_gpu = (
             ZeroGPU(self.pool, settings.listed or [self.default_model], settings) if self.device.zero_gpu else None
         )
@@ -106,7 +106,7 @@ class Engine:
         return done and self.pool.find(checkpoint, request.four_bit) is not None
 
     def drop_prepared(self, visitor: str) -> None:
-        self._loop.drop_ahead(visitor)
+        self._loop.cancel_prefetch(visitor)
 
     def _answer_job(self, request: Request) -> Job:
         """Its options are complete, and its answer length is that of the whole answer, any prefix included."""

@@ -19,9 +19,9 @@ from vlmdemo.engine.answer import Finished, Progress, Token
 from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local import run as local
 from vlmdemo.engine.local.device_errors import DeviceFailure
 from vlmdemo.engine.local.pool import Pool
+from vlmdemo.engine.local.run import run_job
 from vlmdemo.engine.local.steps import run_alone
 
 # Cautious guesses, as none has been measured there.
@@ -51,7 +51,7 @@ class ZeroGPU:
             print(f"Placing {entry.name}", file=sys.stderr)
             for _ in download(resolve(entry.name)):
                 pass
-            pool.place(resolve(entry.name), settings.four_bit)
+            pool.load_now(resolve(entry.name), settings.four_bit)
 
         self._warm = False  # it turns true in a worker alone, and tells its later calls that the models are in place
 
@@ -115,7 +115,7 @@ class ZeroGPU:
 
     def _copy_s(self) -> float:
         """A new worker copies every model to the GPU."""
-        return self._pool.held_bytes() / _BYTES_PER_S
+        return self._pool.count_loaded_bytes() / _BYTES_PER_S
 
     def _on_gpu(self, jobs: dict[int, Job]) -> Generator[Numbered, None, None]:
         """Failures are yielded, since an exception would reach the visitor as its class's name alone."""
@@ -127,7 +127,7 @@ class ZeroGPU:
             job = waiting.pop(0)
             try:
                 deadline = time.monotonic() + _prompt_s(job) + share
-                with closing(_until(deadline, run_alone(local.run(job, self._pool)))) as events:
+                with closing(_until(deadline, run_alone(run_job(job, self._pool)))) as events:
                     for event in events:
                         yield number, event
             except DeviceFailure as error:

@@ -12,7 +12,7 @@ from vlmdemo.core.bundled import FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.local.scheduler import RUNNING_PER_CLIENT
+from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
 from vlmdemo.media.isolation import warm_up
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.chat.tab import ChatTab
@@ -67,7 +67,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
     """Return the page, the routes that are not Gradio's, and the secret that opens the owner's history, if any."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
-    callers = Callers(settings.max_queue + RUNNING_PER_CLIENT)
+    callers = Callers(settings.max_queue + MAX_RUNNING_PER_CLIENT)
     history = History(settings, uploads.results, uploads.place_for, picker.find)
     secret = history.store.read_secret() if history.store and not settings.login else ""
     visitors = Visitors(secret, settings.login_is_shared)

@@ -73,7 +73,7 @@ def cost_of_a_step(model, step, rows=1, **options):
 def over_the_cache_limit(model, **settings):
     """The tokens that a follow-up reuses, and those of the first prompt."""
     engine, question = engine_on(**settings), user("What?", CAT)
-    engine.pool.cache_limit = 20_000
+    engine.pool.cache_limit_bytes = 20_000
     first = ask(engine, model, question)
     second = ask(engine, model, question, assistant(first.text), user("Why?"))
     return second.started.reused_tokens, first.started.visual_tokens, torch.backends.cuda.cudnn_sdp_enabled()

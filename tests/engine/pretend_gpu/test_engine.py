@@ -56,7 +56,7 @@ def test_an_adapter(on_gpu, tiny_model, tmp_path, name, four_bit):
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_a_model_spread_over_two_gpus(on_gpu, engine, tiny_model, name):
     expected = ask(engine, tiny_model(name), user("What?", CAT), budget=64)
-    in_float32 = engine.pool.weights_bytes(resolve(tiny_model(name)), False)  # a CPU holds less, in 16 bits
+    in_float32 = engine.pool.estimate_weights_bytes(resolve(tiny_model(name)), False)  # a CPU holds less, in 16 bits
     machine = {"count": 2, "free_bytes": int(in_float32 * 0.9), "dtype": "float32"}
     answer, devices = on_gpu(scenarios.answer, tiny_model(name), **machine)
     assert token_ids(answer) == token_ids(expected)

@@ -165,7 +165,7 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
             if isinstance(event := next(events), Progress):
                 messages.append(event.message)
             else:
-                held.append(engine.pool.cached_bytes())
+                held.append(engine.pool.count_cached_bytes())
         events.close()
         return held, messages
 

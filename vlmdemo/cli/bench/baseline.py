@@ -16,7 +16,7 @@ from vlmdemo.cli.bench.work import Timing, Work, speeds
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.devices import find_device
-from vlmdemo.engine.local.sizes import foreseen_bytes, with_working_room
+from vlmdemo.engine.local.sizes import add_working_room, estimate_weights_bytes
 from vlmdemo.families.files import SettingsFiles
 
 
@@ -49,7 +49,7 @@ def _measure(case: Case) -> Samples | Skipped:
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
     processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    placement = device.placement(with_working_room(foreseen_bytes(checkpoint, device, False)))
+    placement = device.placement(add_working_room(estimate_weights_bytes(checkpoint, device, False)))
     model = AutoModelForImageTextToText.from_pretrained(
         checkpoint.folder,
         dtype=device.dtype(checkpoint.family),

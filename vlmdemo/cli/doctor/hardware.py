@@ -33,11 +33,11 @@ def dtype(device: Device) -> tuple[bool, str]:
 
 def memory(engine: Engine) -> tuple[bool, str]:
     pool, name = engine.pool, short_name(engine.default_model)
-    detail = f"{show_bytes(pool.capacity_bytes())} available of {show_bytes(pool.device.total_bytes())}"
+    detail = f"{show_bytes(pool.measure_capacity_bytes())} available of {show_bytes(pool.device.total_bytes())}"
     if (checkpoint := find_nearby(engine.default_model)) is None or checkpoint.server:
         return True, detail
-    if pool.fits(checkpoint, False):
+    if pool.can_fit(checkpoint, False):
         return True, f"{detail}; {name} fits"
-    if pool.fits(checkpoint, True):
+    if pool.can_fit(checkpoint, True):
         return True, f"{detail}; {name} fits only in 4-bit"
     return False, f"{detail}; {name} does not fit. Close other programs, or choose a smaller one."

@@ -87,7 +87,7 @@ def _points(engine: Engine, model: str, four_bit: bool, folder: Path, report: Re
 
 
 def _request(engine: Engine, model: str, four_bit: bool, question: Turn) -> Request:
-    return Request(model, (question,), four_bit=four_bit or not engine.pool.fits(resolve(model), False))
+    return Request(model, (question,), four_bit=four_bit or not engine.pool.can_fit(resolve(model), False))
 
 
 def _ask(engine: Engine, request: Request, report: Report) -> Exchange:

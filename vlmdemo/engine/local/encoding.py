@@ -18,7 +18,7 @@ _MOST_VALUES = 2**23  # in one step's pixels, so that large frames still go one 
 _KNOWN_BYTES = 2**26
 
 
-class Tower:
+class VisionTower:
     """For one prompt. Identical crops and frames, such as blank paper, are encoded once."""
 
     def __init__(self, network: Network, batch_size: int) -> None:
@@ -40,7 +40,7 @@ class Tower:
 class Encoding:
     """Any sequence that wants this input may take its next step."""
 
-    def __init__(self, visual: Visual, tower: Tower) -> None:
+    def __init__(self, visual: Visual, tower: VisionTower) -> None:
         self._visual, self._read = visual, partial(_read, tower.network.pixels.runs(visual), tower.batch_size)
         self._done, self._total = 0, visual.layout.groups * len(visual.layout.crops)
         self._unpooled: list[Tensor] = []
@@ -64,7 +64,7 @@ class Encoding:
             step = f": crop {done + 1} of {total}" if total > 1 else ""
         return Progress(f"Looking at {self._visual.media.name}{step}", done / total if total > 1 else None)
 
-    def step(self, tower: Tower) -> None:
+    def step(self, tower: VisionTower) -> None:
         runs = self.reading.result()
         assert runs, "the processor made fewer crops than the layout has"
         if self._done + len(runs) < self._total:

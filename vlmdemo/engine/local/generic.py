@@ -15,10 +15,10 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import Report, in_thread
 from vlmdemo.engine.checks import check_length
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local.answering import answer_from
 from vlmdemo.engine.local.device_errors import is_out_of_memory
+from vlmdemo.engine.local.generation import answer_from
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.sampling import Choice, Sampler, choose
+from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 from vlmdemo.engine.local.steps import Steps
 from vlmdemo.families.other.prompt import ProcessorPrompter
 from vlmdemo.families.prompt import Prompt, messages_of
@@ -73,9 +73,9 @@ def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps
 
         def advance(token: int) -> Generator[LoadedModel, None, Choice]:
             yield model  # others take their steps here
-            return choose(steps.send(token), [sampler])[0]
+            return choose_tokens(steps.send(token), [sampler])[0]
 
-        (first,) = choose(logits, [sampler])
+        (first,) = choose_tokens(logits, [sampler])
         yield from answer_from(first, advance, network, sampler, job.new_tokens, length + len(prefix))
 
 

@@ -16,15 +16,21 @@ from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.revision import check_unchanged
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.adapter import attach_adapter
-from vlmdemo.engine.local.building import building
+from vlmdemo.engine.local.build_lock import building
 from vlmdemo.engine.local.decode import Decoder
 from vlmdemo.engine.local.decode.graph import CudaRecorder
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear import half, nf4, onednn
 from vlmdemo.engine.local.linear.quantizer import Int4Config
-from vlmdemo.engine.local.reuse import Caches
-from vlmdemo.engine.local.sizes import foreseen_bytes, four_bit_method, measured_bytes, precision_of, with_working_room
+from vlmdemo.engine.local.reuse.caches import ModelCaches
+from vlmdemo.engine.local.sizes import (
+    add_working_room,
+    choose_precision,
+    estimate_weights_bytes,
+    four_bit_method,
+    measured_bytes,
+)
 from vlmdemo.families.files import weight_files
 from vlmdemo.families.network import Network
 
@@ -35,7 +41,7 @@ class LoadedModel:
     precision: str
     network: Network
     weights_bytes: int
-    caches: Caches
+    caches: ModelCaches
     decoder: Decoder | None  # None for a model that `generate` runs
     device: Device
     users: int = 0  # jobs
@@ -65,7 +71,7 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
     if method:
         with building():
             family = replace(family, kept_out_of_4bit=family.kept_out_of_4bit + family.network.kept_out_of_4bit(folder))
-    options = device.placement(with_working_room(foreseen_bytes(checkpoint, device, four_bit)))
+    options = device.placement(add_working_room(estimate_weights_bytes(checkpoint, device, four_bit)))
     if checkpoint.quantization and checkpoint.quantization.precision:
         nf4.import_bitsandbytes()
     elif checkpoint.quantization:
@@ -105,14 +111,16 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
         _copy_mapped_tensors(model)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
-    precision = precision_of(checkpoint, device, four_bit)
+    precision = choose_precision(checkpoint, device, four_bit)
     if not checkpoint.geometry.known:
-        return LoadedModel(checkpoint, precision, network, measured_bytes(model), Caches(0, device.kind), None, device)
+        return LoadedModel(
+            checkpoint, precision, network, measured_bytes(model), ModelCaches(0, device.kind), None, device
+        )
     if half.is_available() and not (method or checkpoint.adapter):
         half.use_half(model, network.language_model, lambda: report(Progress(message, 1)))
     if onednn.is_faster():
         onednn.use_onednn(model)
-    caches = Caches(len(network.language_model.layers), device.kind)
+    caches = ModelCaches(len(network.language_model.layers), device.kind)
     decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
     if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
         decoder.prepare()

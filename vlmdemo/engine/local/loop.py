@@ -21,20 +21,20 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import DEVICE_THREAD, JOB_THREAD, POLL_S
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local.admission import demand_of
-from vlmdemo.engine.local.cores import Cores
+from vlmdemo.engine.local.admission import estimate_demand
+from vlmdemo.engine.local.cores import ThreadTuner
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.local.task import Task
 
-TOGETHER_S = 0.1  # tokens are handed over in bunches, since each handover takes a core from the model
+TOKEN_BUNCH_S = 0.1  # tokens are handed over in bunches, since each handover takes a core from the model
 _SILENT_S = 1.5  # a caller can stop only between events
 
 
 class DeviceLoop:
     def __init__(self, pool: Pool, settings: Settings) -> None:
         self._pool, self._scheduler = pool, Scheduler(pool, settings)
-        self._cores = Cores(pool.device, steady=settings.max_running == 1)
+        self._cores = ThreadTuner(pool.device, steady=settings.max_running == 1)
         # Calls for the loop's thread to make, or None to wake it. No lock: the garbage collector closes streams too.
         self._inbox: SimpleQueue[Callable[[], None] | None] = SimpleQueue()
         self._thread: threading.Thread | None = None  # while there is any job
@@ -43,7 +43,7 @@ class DeviceLoop:
 
     def stream(self, job: Job) -> Generator[Any, None, bool]:
         """Returns whether the job was done, not dropped. Closing it ends the job before the device's next step."""
-        task = Task(job, demand_of(job, self._pool))
+        task = Task(job, estimate_demand(job, self._pool))
         with self._starting:
             if self._stopped:
                 raise SystemExit
@@ -72,17 +72,17 @@ class DeviceLoop:
             self._stopped = True
         self._inbox.put(sys.exit)
 
-    def drop_ahead(self, visitor: str) -> None:
+    def cancel_prefetch(self, visitor: str) -> None:
         with self._starting:
             if self._thread:
-                self._inbox.put(partial(self._scheduler.drop_ahead, visitor))
+                self._inbox.put(partial(self._scheduler.cancel_prefetch, visitor))
 
     def _read(self, task: Task, streaming: bool) -> Any:
         task.read_at = math.inf
         try:
             if task.events.empty():
                 self._inbox.put(None)  # it may have been paused
-                task.ended.wait(TOGETHER_S if streaming else 0)
+                task.ended.wait(TOKEN_BUNCH_S if streaming else 0)
             return task.events.get(timeout=POLL_S)
         except Empty:
             return task.status
@@ -92,7 +92,7 @@ class DeviceLoop:
     def _run(self) -> None:
         scheduler, seen, due, idle = self._scheduler, None, 0.0, False
         try:
-            with self._cores.chosen():
+            with self._cores.manage_threads():
                 while self._read_inbox(idle):
                     state = [(task, task.is_paused, task.has_model, task.has_tokens) for task in scheduler.tasks]
                     if state != seen or time.monotonic() > due:  # asking for the free memory is too slow for each step

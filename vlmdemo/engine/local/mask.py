@@ -26,7 +26,7 @@ class _Vocabulary(NamedTuple):
     number_endings: StandIns
 
 
-class Mask:
+class SchemaMask:
     """Reasoning is free, but cannot end the answer. `may_reason`: the model opens its reasoning itself."""
 
     def __init__(

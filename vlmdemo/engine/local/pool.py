@@ -15,61 +15,65 @@ from vlmdemo.engine.background import with_progress
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel, load
-from vlmdemo.engine.local.sizes import foreseen_bytes, precision_of, with_working_room
+from vlmdemo.engine.local.sizes import add_working_room, choose_precision, estimate_weights_bytes
 
 
 class Pool:
     def __init__(self, device: Device, limit_gb: float | None, cache_gb: float | None = None) -> None:
         self.device = device
         self._limit = limit_gb * 1e9 if limit_gb else float("inf")
-        self.cache_limit = int(min(device.single_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9)
+        self.cache_limit_bytes = int(
+            min(device.single_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9
+        )
         # No other program is likely to want a GPU's free memory, so there the latest conversation may pass the limit.
         self.spares_latest = device.kind == "cuda" and cache_gb is None
         self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
         self._stopped_load: Future[LoadedModel] | None = None  # its thread goes on until its next report
 
-    def held_bytes(self) -> int:
+    def count_loaded_bytes(self) -> int:
         return sum(model.weights_bytes for model in self.models)
 
-    def cached_bytes(self) -> int:
+    def count_cached_bytes(self) -> int:
         return sum(model.caches.nbytes for model in self.models)
 
-    def device_bytes(self) -> int:
+    def measure_available_bytes(self) -> int:
         """What there would be room for with nothing loaded."""
-        return min(self.device.free_bytes() + self.held_bytes() + self.cached_bytes(), self.device.total_bytes())
+        return min(
+            self.device.free_bytes() + self.count_loaded_bytes() + self.count_cached_bytes(), self.device.total_bytes()
+        )
 
-    def capacity_bytes(self) -> int:
+    def measure_capacity_bytes(self) -> int:
         """For weights."""
-        return int(min(self.device_bytes(), self._limit))
+        return int(min(self.measure_available_bytes(), self._limit))
 
     def key(self, checkpoint: Checkpoint, four_bit: bool) -> Hashable:
-        return _weights(checkpoint), precision_of(checkpoint, self.device, four_bit), checkpoint.revision
+        return _weights(checkpoint), choose_precision(checkpoint, self.device, four_bit), checkpoint.revision
 
-    def weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        return foreseen_bytes(checkpoint, self.device, four_bit)
+    def estimate_weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return estimate_weights_bytes(checkpoint, self.device, four_bit)
 
-    def fits(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+    def can_fit(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
         loaded = self.find(checkpoint, four_bit) is not None
-        return loaded or self._needed(checkpoint, four_bit) <= self.capacity_bytes()
+        return loaded or self._needed(checkpoint, four_bit) <= self.measure_capacity_bytes()
 
-    def fits_beside_others(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+    def can_fit_beside_others(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
         return self.find(checkpoint, four_bit) is not None or not self._is_crowded_out(checkpoint, four_bit)
 
     def check_fits(self, checkpoint: Checkpoint, four_bit: bool) -> None:
-        if self.fits(checkpoint, four_bit):
+        if self.can_fit(checkpoint, four_bit):
             return
         ways = "Choose a smaller model, or close other programs."
-        if self._limit <= self.device_bytes():
+        if self._limit <= self.measure_available_bytes():
             ways = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
-        if self.fits(checkpoint, True):
+        if self.can_fit(checkpoint, True):
             ways = f"Switch on 4-bit (--4bit), which needs {show_bytes(self._needed(checkpoint, True))}."
         raise UserError(
             f"{checkpoint.id} needs about {show_bytes(self._needed(checkpoint, four_bit))} of memory to run, and "
-            f"{show_bytes(self.capacity_bytes())} is available on this {self.device.name}. {ways}"
+            f"{show_bytes(self.measure_capacity_bytes())} is available on this {self.device.name}. {ways}"
         )
 
     def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
-        precision = precision_of(checkpoint, self.device, four_bit)
+        precision = choose_precision(checkpoint, self.device, four_bit)
         same = (model for model in self.models if _weights(model.checkpoint) == _weights(checkpoint))
         # ZeroGPU can load nothing after its start.
         current = (model for model in same if self.device.zero_gpu or model.checkpoint.revision == checkpoint.revision)
@@ -105,7 +109,7 @@ class Pool:
     def _keep_stopped_load(self, future: Future[LoadedModel]) -> None:
         self._stopped_load = future
 
-    def place(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+    def load_now(self, checkpoint: Checkpoint, four_bit: bool) -> None:
         """Load on this very thread, beside all the others."""
         if self.find(checkpoint, four_bit) is None:
             self.models = (*self.models, load(checkpoint, self.device, four_bit, lambda progress: None))
@@ -150,11 +154,11 @@ class Pool:
         return spread or self._spare(checkpoint, four_bit) < 0
 
     def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        room = min(self.device_bytes() - self.device.fragmented_bytes(), self._limit)
-        return int(room) - self.held_bytes() - self._needed(checkpoint, four_bit)
+        room = min(self.measure_available_bytes() - self.device.fragmented_bytes(), self._limit)
+        return int(room) - self.count_loaded_bytes() - self._needed(checkpoint, four_bit)
 
     def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        return with_working_room(self.weights_bytes(checkpoint, four_bit))
+        return add_working_room(self.estimate_weights_bytes(checkpoint, four_bit))
 
 
 def _weights(checkpoint: Checkpoint) -> tuple[object, ...]:

@@ -12,7 +12,7 @@ from vlmdemo.engine.job import Job
 from vlmdemo.engine.local import admission, generic
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.mask import Mask
+from vlmdemo.engine.local.mask import SchemaMask
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.reuse.prefixes import common_length
 from vlmdemo.engine.local.sampling import Sampler
@@ -30,7 +30,7 @@ _QUESTION_TOKENS = 256
 _NEUTRAL_PROMPT = "Write a general description of the image."
 
 
-def run(job: Job, pool: Pool) -> Steps:
+def run_job(job: Job, pool: Pool) -> Steps:
     """However it ends, the caches are left sound and within their limit."""
     usable = True  # after a CUDA error, trimming the caches would only raise it again
     try:
@@ -46,7 +46,7 @@ def run(job: Job, pool: Pool) -> Steps:
             raise
     finally:
         if usable:
-            pool.trim_caches(pool.cache_limit, pool.spares_latest)
+            pool.trim_caches(pool.cache_limit_bytes, pool.spares_latest)
     # Out here the traceback, and with it the failed step's tensors, is gone.
     pool.keep_last(len(pool.models) if pool.device.zero_gpu else 1)
     can_shrink = not (job.request.four_bit or (job.checkpoint.entry and job.checkpoint.entry.precision))
@@ -62,7 +62,7 @@ def _spoils_caches(error: Exception) -> bool:
 
 
 def _steps(job: Job, pool: Pool) -> Steps:
-    if job.kind == "prepare" and not pool.fits_beside_others(job.checkpoint, job.request.four_bit):
+    if job.kind == "prepare" and not pool.can_fit_beside_others(job.checkpoint, job.request.four_bit):
         return
     admission.check_fits(job, pool, sum(visual.tokens for visual in job.visuals))
     model = yield from pool.get(job.checkpoint, job.request.four_bit)
@@ -75,7 +75,7 @@ def _steps(job: Job, pool: Pool) -> Steps:
             yield from until_repeat(events, so_far) if job.stop_on_repeat else events
         elif job.kind == "attention":
             yield from _attention(job, model, pool)
-        elif job.kind == "prepare" and pool.cache_limit and model.decoder:
+        elif job.kind == "prepare" and pool.cache_limit_bytes and model.decoder:
             yield from _prepare(job, model, pool)
     finally:
         model.users -= 1
@@ -85,7 +85,7 @@ def _steps(job: Job, pool: Pool) -> Steps:
 def _running(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterator[tuple[Sequence, int]]:
     """With the most bytes that it may shelve."""
     cache_limit = admission.make_room(job, pool, model, prompt)
-    own, kept = Sequence(model, prompt, job.request), pool.cache_limit
+    own, kept = Sequence(model, prompt, job.request), pool.cache_limit_bytes
     try:
         yield own, cache_limit
     except Exception as error:
@@ -116,7 +116,7 @@ def _sampler(job: Job, model: LoadedModel, prompt: Prompt) -> Sampler:
     options, prompter, mask = job.request.options, model.network.prompter, None
     if options.fields:
         may_reason = job.checkpoint.family.grounding.asks_to_think(options.system)
-        mask = Mask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
+        mask = SchemaMask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
     return Sampler(options, job.answer_prefix, mask)
 
 

@@ -2,17 +2,16 @@
 
 import random
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from vlmdemo.core.options import Options
-from vlmdemo.engine.answer import Token
 from vlmdemo.engine.defaults import seed_of
 
 if TYPE_CHECKING:
-    from vlmdemo.engine.local.mask import Mask
+    from vlmdemo.engine.local.mask import SchemaMask
 
 _RUNNERS_UP = 4
 _LOWEST_TEMPERATURE = 1e-30  # below this it would round to 0 in float32
@@ -28,7 +27,7 @@ class Choice(NamedTuple):
 class Sampler:
     """It works on the logits' own device. Each token takes one random number, so an answer can be resumed exactly."""
 
-    def __init__(self, options: Options, answer_prefix: Sequence[int] = (), mask: "Mask | None" = None) -> None:
+    def __init__(self, options: Options, answer_prefix: Sequence[int] = (), mask: "SchemaMask | None" = None) -> None:
         self._sampling, self.seed, self._prefix = options.sampling, seed_of(options), answer_prefix
         self._random = random.Random(self.seed)
         self._penalties: Tensor | None = None  # for each token of the vocabulary
@@ -68,7 +67,7 @@ class Sampler:
         return at if ids is None else ids[at]
 
 
-def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
+def choose_tokens(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
     """For each row of [rows, vocabulary]. All of it comes back in one copy, so the host waits for the device once."""
     favourites = None  # the likeliest tokens before any mask
     if any(each.mask for each in samplers):
@@ -84,37 +83,3 @@ def choose(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
         refused = sampler.mask.refused_text(int(favourite)) if sampler.mask else ""
         choices.append(Choice(int(token), probability, [each for each in others if each[1]][:_RUNNERS_UP], refused))
     return choices
-
-
-class TextStream:
-    """Holds back the bytes of a character until it is whole."""
-
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer.backend_tokenizer
-        self._pending: list[int] = []
-        # SentencePiece drops the space that a text begins with, so tokens are decoded after a letter.
-        self._letter = self._tokenizer.encode("a", add_special_tokens=False).ids[-1:]
-        self._skipped = len(self._tokenizer.decode(self._letter, skip_special_tokens=False))
-
-    def add(self, token: int) -> str:
-        self._pending.append(token)
-        return "" if self._text().endswith("\ufffd") and len(self._pending) < 16 else self.flush()
-
-    def token(self, choice: Choice, ends: bool, is_last: bool) -> Token:
-        """With no time yet. `ends`: it is a stop token, which has no text."""
-        text = ("" if ends else self.add(choice.token)) + (self.flush() if ends or is_last else "")
-        runners_up = tuple((self.spell(id), chance) for id, chance in choice.runners_up)
-        return Token(choice.token, text, 0.0, choice.probability, runners_up, choice.refused)
-
-    def flush(self) -> str:
-        text, self._pending = self._text(), []
-        return text
-
-    def spell(self, token: int) -> str:
-        return self._decoded([token])
-
-    def _text(self) -> str:
-        return self._decoded(self._pending)
-
-    def _decoded(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode([*self._letter, *tokens], skip_special_tokens=False)[self._skipped :]

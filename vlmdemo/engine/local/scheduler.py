@@ -10,15 +10,15 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
-from vlmdemo.engine.local.admission import fit_together
-from vlmdemo.engine.local.building import stepping
+from vlmdemo.engine.local.admission import can_fit_together
+from vlmdemo.engine.local.build_lock import stepping
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.engine.local.run import run
+from vlmdemo.engine.local.run import run_job
 from vlmdemo.engine.local.steps import Decode, decode
 from vlmdemo.engine.local.task import Task
 
-RUNNING_PER_CLIENT = 8
+MAX_RUNNING_PER_CLIENT = 8
 EVICT_AFTER_S = 5.0  # unread for so long, a job is ended if another needs its memory
 _HEAD_START_S = 1.0  # so that a short prompt is read before the next round of others' long ones
 _UNREAD = "This answer was stopped: nobody was reading it, and another request needed its memory."
@@ -38,7 +38,7 @@ class Scheduler:
         return [task for task in self.tasks if task.steps]
 
     def add(self, task: Task) -> None:
-        self.drop_ahead(task.visitor)  # whatever a visitor wants now outdates it
+        self.cancel_prefetch(task.visitor)  # whatever a visitor wants now outdates it
         self.tasks.append(task)
         self._turns.setdefault(task.client, time.monotonic())
         self.admit()
@@ -50,7 +50,7 @@ class Scheduler:
             task.end(Busy(f"The server is busy, with {plural(most, 'request')} waiting. Retry in a moment."))
             self.tasks.remove(task)
 
-    def drop_ahead(self, visitor: str) -> None:
+    def cancel_prefetch(self, visitor: str) -> None:
         for task in self.tasks:
             task.cancelled |= task.is_ahead and task.visitor == visitor
 
@@ -102,7 +102,7 @@ class Scheduler:
             task.served = -math.inf if begins else (self._clocks[True] if decodes else task.served) + seconds
 
     def _start(self, task: Task) -> None:
-        task.steps, task.served = run(task.job, self._pool), -math.inf
+        task.steps, task.served = run_job(task.job, self._pool), -math.inf
         task.admitted_at = self._turns[task.client] = time.monotonic()
         task.advance()  # as far as its model, so that the pool keeps that
 
@@ -147,7 +147,7 @@ class Scheduler:
         reading = task.job.visuals and any(
             each.visitor == task.visitor and each.job.visuals and not each.has_tokens for each in active
         )
-        if reading or len(own) >= RUNNING_PER_CLIENT or len(active) >= self._settings.max_running:
+        if reading or len(own) >= MAX_RUNNING_PER_CLIENT or len(active) >= self._settings.max_running:
             return False
         if self._pool.find(task.job.checkpoint, task.job.request.four_bit):
             return True
@@ -158,7 +158,7 @@ class Scheduler:
 
     def _make_room(self, task: Task) -> bool:
         def fits(others: list[Task]) -> bool:
-            return not others or fit_together([each.demand for each in (*others, task)], self._pool)
+            return not others or can_fit_together([each.demand for each in (*others, task)], self._pool)
 
         if fits(self.running):
             return True

@@ -7,21 +7,22 @@ import itertools
 import math
 from collections.abc import Generator, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from vlmdemo.engine.answer import Finished, Progress, Token
-from vlmdemo.engine.local.answering import answer_from
-from vlmdemo.engine.local.attention import watching
 from vlmdemo.engine.local.decode.lean import Row
-from vlmdemo.engine.local.encoding import Tower
+from vlmdemo.engine.local.encoding import VisionTower
+from vlmdemo.engine.local.generation import answer_from
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.pruning import kept_mask
 from vlmdemo.engine.local.reuse.keys import next_key, token_keys, visual_key
 from vlmdemo.engine.local.reuse.kv import KVCache
-from vlmdemo.engine.local.sampling import Choice, Sampler, choose
+from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 from vlmdemo.engine.local.steps import Decode
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
@@ -35,7 +36,7 @@ class Sequence:
 
     def __init__(self, model: LoadedModel, prompt: Prompt, request: Request) -> None:
         self._model, self.prompt, self._request = model, prompt, request
-        self._tower = Tower(model.network, model.device.tower_batch)
+        self._tower = VisionTower(model.network, model.device.tower_batch)
         self.kept: list[Tensor | None] = []  # for each visual that is pruned, a mask of its tokens
         self.reused = self._answered = 0
         self.kv: KVCache  # its own, from `begin` on
@@ -96,7 +97,7 @@ class Sequence:
             kv.length += 1
             return choice
 
-        (first,) = choose(network.model.lm_head((yield from self.prefill(length))).view(1, -1), [sampler])
+        (first,) = choose_tokens(network.model.lm_head((yield from self.prefill(length))).view(1, -1), [sampler])
         assert self._request.options.max_new_tokens
         wanted = self._request.options.max_new_tokens - self._answered
         yield from answer_from(first, advance, network, sampler, wanted, length)
@@ -127,7 +128,7 @@ class Sequence:
             mask, count = None, visual.layout.visual_tokens
             if visual.tokens < count:
                 width = self._model.network.language_model.config.hidden_size
-                mask = kept_mask((yield from self._encoded(visual))[:, :width], visual)
+                mask = select_kept_tokens((yield from self._encoded(visual))[:, :width], visual)
                 keep[prompt.slots[first : first + count]] = mask
             self.kept.append(mask)
             first += count
@@ -146,3 +147,33 @@ class Sequence:
 
     def _encoded(self, visual: Visual) -> Generator[Waiting, None, Tensor]:
         return self._model.caches.features.get(visual_key(visual, self._request.visitor), self._tower, visual)
+
+
+def select_kept_tokens(embeddings: Tensor, visual: Visual) -> Tensor:
+    """From the tower's output, [tokens, width]. The first group is kept whole, and ties go to the earlier token."""
+    groups = embeddings.split(visual.layout.group_tokens)
+    changes = [torch.full((len(groups[0]),), torch.inf, dtype=torch.float32)]
+    for before, group in pairwise(groups):
+        changes.append(1 - torch.cosine_similarity(before.float(), group.float(), dim=-1).cpu())
+    mask = torch.zeros(len(embeddings), dtype=torch.bool)
+    mask[torch.cat(changes).argsort(descending=True, stable=True)[: visual.tokens]] = True
+    return mask
+
+
+@contextmanager
+def watching(language_model: Any) -> Iterator[list[Tensor]]:
+    """Collects each layer's mean over its heads. The fast attention function keeps no weights, so it is set aside."""
+    rows: list[Tensor] = []
+    config, usual = language_model.config, language_model.config._attn_implementation
+
+    def keep(module: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        rows.append(output[1][0, :, -1].float().mean(0).cpu())
+
+    hooks = [layer.self_attn.register_forward_hook(keep) for layer in language_model.layers]
+    config._attn_implementation = "eager"
+    try:
+        yield rows
+    finally:
+        config._attn_implementation = usual
+        for hook in hooks:
+            hook.remove()

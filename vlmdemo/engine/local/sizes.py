@@ -10,7 +10,7 @@ from vlmdemo.core.notes import Note
 from vlmdemo.engine.answer import REMOTE
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
-from vlmdemo.engine.local.building import building
+from vlmdemo.engine.local.build_lock import building
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear.half import HalfLinear
 from vlmdemo.engine.local.linear.quantizer import IN_8_BITS
@@ -35,7 +35,7 @@ def four_bit_method(checkpoint: Checkpoint, device: Device, four_bit: bool) -> s
     return "nf4" if checkpoint.adapter else device.four_bit_method  # peft cannot wrap our int4 layers
 
 
-def precision_of(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
+def choose_precision(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str:
     if checkpoint.server:
         return REMOTE
     if stored := checkpoint.quantization and checkpoint.quantization.precision:
@@ -51,7 +51,7 @@ def precision_notes(checkpoint: Checkpoint, precision: str) -> list[Note]:
     return [Note("settings", f"The weights are stored in FP8 and run in {precision}. {way}")]
 
 
-def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> int:
+def estimate_weights_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> int:
     if checkpoint.server:
         return 0
     counts, size = _counts(checkpoint), device.dtype(checkpoint.family).itemsize
@@ -67,11 +67,11 @@ def foreseen_bytes(checkpoint: Checkpoint, device: Device, four_bit: bool) -> in
     return round(total - counts.quantizable * (size - each))
 
 
-def cache_bytes(checkpoint: Checkpoint, device: Device, tokens: int) -> int:
+def estimate_kv_bytes(checkpoint: Checkpoint, device: Device, tokens: int) -> int:
     return tokens * _counts(checkpoint).cached * device.dtype(checkpoint.family).itemsize
 
 
-def with_working_room(weights_bytes: int) -> int:
+def add_working_room(weights_bytes: int) -> int:
     """Weights, and a margin for the activations and the cache of an ordinary conversation."""
     return weights_bytes + min(weights_bytes // 2, 10**9) + weights_bytes // 20
 

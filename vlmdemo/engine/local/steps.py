@@ -20,7 +20,7 @@ from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.local.decode.lean import Row
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.sampling import Choice, Sampler, choose
+from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 
 Steps = Generator[Any, None, None]
 
@@ -63,7 +63,7 @@ def decode(batch: Sequence[Decode]) -> None:
     began, decoder = time.perf_counter(), batch[0].model.decoder
     assert decoder
     try:
-        choices = choose(decoder([each.row for each in batch]), [each.sampler for each in batch])
+        choices = choose_tokens(decoder([each.row for each in batch]), [each.sampler for each in batch])
     except (KeyboardInterrupt, SystemExit):  # `run_alone` decodes on its caller's thread
         raise
     except BaseException as error:

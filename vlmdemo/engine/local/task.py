@@ -13,7 +13,7 @@ from vlmdemo.engine.local.admission import Demand
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.steps import Decode, Steps, as_exception
 
-PAUSE_S = 1.0  # a job runs on for so long after its stream was last read
+PAUSE_AFTER_S = 1.0  # a job runs on for so long after its stream was last read
 
 
 class Task:
@@ -46,7 +46,7 @@ class Task:
     @property
     def is_paused(self) -> bool:
         """A load goes on regardless, since no other can begin before it ends."""
-        return self.unread_s >= PAUSE_S and not self.is_loading
+        return self.unread_s >= PAUSE_AFTER_S and not self.is_loading
 
     def advance(self) -> None:
         """One step, and any events that follow it at once."""

@@ -14,7 +14,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.checkpoints.servers import list_models
 from vlmdemo.engine.defaults import PLAIN_LENGTH, with_defaults
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.engine.local.sizes import precision_of
+from vlmdemo.engine.local.sizes import choose_precision
 from vlmdemo.evals.batches.keys import cell_key, keyed_options
 from vlmdemo.evals.batches.questions import Question
 from vlmdemo.evals.batches.results import Line
@@ -101,7 +101,7 @@ class Maker:
         if checkpoint is None:
             return [self.column.model, options]
         options["budget"] = checkpoint.budget(self.options.budget, self.device.kind)
-        parts = [checkpoint.id, options, precision_of(checkpoint, self.device, self.column.four_bit)]
+        parts = [checkpoint.id, options, choose_precision(checkpoint, self.device, self.column.four_bit)]
         if server := self.column.server:
             parts.append([server.url, server.served_as, server.api or "vllm"])  # Stored keys say vllm for none.
         return parts

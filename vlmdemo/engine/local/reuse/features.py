@@ -8,11 +8,11 @@ from torch import Tensor
 
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.local.device_errors import is_device_failure
-from vlmdemo.engine.local.encoding import Encoding, Tower
+from vlmdemo.engine.local.encoding import Encoding, VisionTower
 from vlmdemo.families.layout import Visual
 
 
-class Features:
+class FeatureCache:
     def __init__(self) -> None:
         self._done: dict[bytes, Tensor] = {}  # least recently used first
         self._under_way = WeakValueDictionary[bytes, Encoding]()
@@ -24,7 +24,7 @@ class Features:
     def nbytes(self) -> int:
         return sum(features.nbytes for features in list(self._done.values()))  # the page asks from another thread
 
-    def get(self, key: bytes, tower: Tower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
+    def get(self, key: bytes, tower: VisionTower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
         features = self._done.pop(key, None)
         if features is None:
             features = yield from self._encode(key, tower, visual)
@@ -45,7 +45,7 @@ class Features:
         if limit <= 0:
             self._paused = None
 
-    def _encode(self, key: bytes, tower: Tower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
+    def _encode(self, key: bytes, tower: VisionTower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
         """Join an encoding of the same content that is under way, or else begin one."""
         while shared := self._under_way.get(key):
             try:
@@ -56,7 +56,7 @@ class Features:
         encoding = self._under_way[key] = Encoding(visual, tower)
         return (yield from self._finish(key, encoding, tower))
 
-    def _finish(self, key: bytes, encoding: Encoding, tower: Tower) -> Generator[Progress | Future, None, Tensor]:
+    def _finish(self, key: bytes, encoding: Encoding, tower: VisionTower) -> Generator[Progress | Future, None, Tensor]:
         if self._paused is encoding:
             self._paused = None
         try:

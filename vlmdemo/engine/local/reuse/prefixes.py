@@ -28,7 +28,7 @@ class _Run:
         return sum(layer.nbytes for layer in self.layers)
 
 
-class Prefixes:
+class PrefixCache:
     def __init__(self, new_cache: Callable[[], KVCache]) -> None:
         self._new_cache = new_cache
         self.running: list[KVCache] = []

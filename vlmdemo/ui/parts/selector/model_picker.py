@@ -99,7 +99,7 @@ class ModelPicker:
         if named:
             rivals = [model for model in named if model in menu.models][1:]
         elif menu.is_open:
-            rivals = [model for model in rivals_of(menu.default) if self._pool.fits(resolve(model), False)]
+            rivals = [model for model in rivals_of(menu.default) if self._pool.can_fit(resolve(model), False)]
         else:
             rivals = []
         first = self._column(menu.default)
@@ -111,7 +111,7 @@ class ModelPicker:
 
     def _column(self, model: str) -> Column:
         checkpoint = resolve(model)
-        only_in_4bit = not self._pool.fits(checkpoint, False) and self._pool.fits(checkpoint, True)
+        only_in_4bit = not self._pool.can_fit(checkpoint, False) and self._pool.can_fit(checkpoint, True)
         return Column(model, (self._settings.four_bit or only_in_4bit) and not has_fixed_precision(model))
 
     def allows(self, model: str) -> bool:
@@ -178,7 +178,7 @@ class ModelPicker:
             for model in reversed(pool.models)
             if self.allows(model.checkpoint.id)
         ]
-        free = show_bytes(max(pool.capacity_bytes() - pool.held_bytes(), 0))
+        free = show_bytes(max(pool.measure_capacity_bytes() - pool.count_loaded_bytes(), 0))
         if pool.device.zero_gpu:
             return f"<span>{escape(pool.device.name)}, lent for each answer</span><span>{' · '.join(loaded)}</span>"
         held = f"Loaded: {' · '.join(loaded)}" if loaded else "No model is loaded yet"
