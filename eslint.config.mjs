@@ -3,8 +3,8 @@ import globals from "globals";
 
 // These were written before ESLint was set up, and are left as they are.
 const OLDER_SCRIPTS = [
-  "vlmdemo/evals/batches/static/grading.js",
-  "vlmdemo/evals/batches/static/report.js",
+  "vlmdemo/evals/batches/reporting/static/grading.js",
+  "vlmdemo/evals/batches/reporting/static/report.js",
   "vlmdemo/ui/batch/grading.js",
   "vlmdemo/ui/parts/selector/selector.js",
   "vlmdemo/ui/parts/controls/budget.js",

@@ -16,8 +16,8 @@ from PIL import Image, ImageDraw, ImageFont
 
 import vlmdemo
 from vlmdemo.core.bundled import FOLDER
-from vlmdemo.evals.batches.questions import Asking, Question
-from vlmdemo.evals.batches.tables import of_table
+from vlmdemo.evals.batches.questions import BatchSpec, Question
+from vlmdemo.evals.batches.reading.tables import read_table
 
 FRUITS = "Apples Bananas Cherries Pears Plums Grapes Lemons Mangoes Figs Limes Melons Dates"
 # Model-labelled, from the pictures.
@@ -95,7 +95,7 @@ if __name__ == "__main__":
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as drawn:
         if given.table:
-            sets = {given.table.name: of_table(given.table, Asking()).questions}
+            sets = {given.table.name: read_table(given.table, BatchSpec()).questions}
         else:
             sets = charts(Path(drawn)) | {"Photographs": list(photographs())}
         for budget in given.budget or (64, 320):

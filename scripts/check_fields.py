@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any
 
 import vlmdemo
-from vlmdemo.evals.batches.questions import Asking, Question
-from vlmdemo.evals.batches.scores import wilson
-from vlmdemo.evals.batches.tables import of_table
-from vlmdemo.evals.scoring.objects import FieldScore, as_object, field_scores
+from vlmdemo.evals.batches.questions import BatchSpec, Question
+from vlmdemo.evals.batches.reading.tables import read_table
+from vlmdemo.evals.batches.reporting.standings import compute_wilson_interval
+from vlmdemo.evals.scoring.objects import FieldScore, parse_object, score_fields
 
 
 def get_answer(question: Question, names: list[str], arguments: argparse.Namespace) -> dict[str, Any]:
@@ -37,7 +37,7 @@ def summarize(files: list[list[FieldScore]]) -> str:
     right = Counter[str]()
     for scores in files:
         right.update({score["name"]: int(score["right"]) for score in scores})
-    share = wilson([sum(score["right"] for score in scores) / len(scores) for scores in files])
+    share = compute_wilson_interval([sum(score["right"] for score in scores) / len(scores) for scores in files])
     counts = ", ".join(f"{name} {count}" for name, count in right.items())
     return f"{counts} of {len(files)}; all fields {share.mean:.0%} ({share.low:.0%} to {share.high:.0%})"
 
@@ -53,12 +53,12 @@ def main() -> None:
 
     scores: dict[str, list[list[FieldScore]]] = {"In order": [], "Reversed": []}
     incomplete = Counter[str]()
-    for question in of_table(arguments.table, Asking(prompts=("Extract the fields.",))).questions:
-        expected = as_object(question.expected[0])
+    for question in read_table(arguments.table, BatchSpec(prompts=("Extract the fields.",))).questions:
+        expected = parse_object(question.expected[0])
         # The two orders follow each other, so that the picture is encoded once.
         for order, names in zip(scores, (list(expected), list(reversed(expected))), strict=True):
             answer = get_answer(question, names, arguments)
-            scores[order].append(field_scores(json.dumps(answer["data"]), expected))
+            scores[order].append(score_fields(json.dumps(answer["data"]), expected))
             incomplete[order] += answer["incomplete"]
 
     for order, files in scores.items():

@@ -9,12 +9,12 @@ from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
 
-from vlmdemo.evals.scoring.judge import Context, judge
+from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 
 if __name__ == "__main__":
     runs = defaultdict(list)
     for line in map(json.loads, Path(sys.argv[1]).read_text(encoding="utf-8").splitlines()):
-        ours = judge(line["text"], [str(line["expected"])], Context(options=line["options"]))["correct"]
+        ours = score_answer(line["text"], [str(line["expected"])], ScoringContext(options=line["options"]))["correct"]
         runs[line["model"]].append((line["correct"], ours, ours == line["correct"]))
     for name, marks in runs.items():
         theirs, ours, agreed = map(fmean, zip(*marks, strict=True))

@@ -19,10 +19,10 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
-from vlmdemo.evals.arena.agreement import word_diff
-from vlmdemo.evals.arena.blind import masked
-from vlmdemo.evals.scoring.benchmarks import METRICS
-from vlmdemo.evals.scoring.judge import Context, judge
+from vlmdemo.evals.arena.masking import mask_names
+from vlmdemo.evals.arena.word_diff import diff_words
+from vlmdemo.evals.scoring.metrics import METRICS
+from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Request, Turn
@@ -88,31 +88,33 @@ MARKUP = "\\boxed{", "**", "<a ", "a:", "|", "-", ".", "(", "Wait. ", "So no. ",
 
 @pytest.mark.parametrize("expected", ["B", "yes", "3", "12 March 2018", "[red, 4]", '{"total": "3", "to": ["Ann"]}'])
 def test_scoring_a_reply(expected):
-    context = Context("How many were there in 2020?", options=["red", "5 cm"])
+    context = ScoringContext("How many were there in 2020?", options=["red", "5 cm"])
     texts = recipes(WORDS + MARKUP, mixed=15) + recipes((" ", ".", "- "), starts=("1",), ends=("jan 2020",), mixed=0)
-    assert_linear(lambda text: judge(text, [expected], context), texts, length=30_000)
+    assert_linear(lambda text: score_answer(text, [expected], context), texts, length=30_000)
 
 
 def test_scoring_a_reply_that_counts():
     def score(text):
-        judge(" ".join(map(str, range(len(text) // 5))), ["3"])
+        score_answer(" ".join(map(str, range(len(text) // 5))), ["3"])
 
     assert_linear(score, [("", " ", "")], length=30_000)
 
 
 def test_scoring_against_a_long_right_answer():
     assert_linear(
-        lambda text: judge("3", [text]), recipes((*WORDS, ",", "[", "9"), starts=("", "["), mixed=0), length=30_000
+        lambda text: score_answer("3", [text]),
+        recipes((*WORDS, ",", "[", "9"), starts=("", "["), mixed=0),
+        length=30_000,
     )
 
 
 @pytest.mark.parametrize("metric", METRICS)
 def test_a_benchmarks_score(metric):
-    assert_linear(lambda text: judge(text, ["red"] * 4, metric=metric), recipes(WORDS + MARKUP, mixed=0))
+    assert_linear(lambda text: score_answer(text, ["red"] * 4, metric=metric), recipes(WORDS + MARKUP, mixed=0))
 
 
 def test_an_expected_box_with_a_huge_number_is_only_text():
-    assert judge("", [json.dumps([[0, 0, 10**400, 5]])])["rule"] == "text"
+    assert score_answer("", [json.dumps([[0, 0, 10**400, 5]])])["rule"] == "text"
 
 
 MARKS = {
@@ -170,8 +172,8 @@ def test_masking_names():
     question = Turn("user", "Who?")
     rivals = [Exchange(question, request=Request(model, (question,), Options())) for model in (QWEN, "gemma3:4b")]
     pieces = "Qwen", "Qwen-", "Qwen2.", "-", ".", "1", " ", "gemma 3"
-    assert_linear(lambda text: masked(text, rivals), recipes(pieces, starts=("", "Qwen-")), length=150_000)
+    assert_linear(lambda text: mask_names(text, rivals), recipes(pieces, starts=("", "Qwen-")), length=150_000)
 
 
 def test_comparing_two_answers():
-    assert_linear(lambda text: word_diff("a " * 1500, text), recipes((" ", "a ", "a b ", "a."), mixed=0))
+    assert_linear(lambda text: diff_words("a " * 1500, text), recipes((" ", "a ", "a b ", "a."), mixed=0))

@@ -23,7 +23,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import choose_tokens
-from vlmdemo.evals.batches.field_sheet import field_sheet
+from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
 from vlmdemo.ui.parts.reply.reply import reply
 
 PRICES = json.dumps({"properties": {"items": {"type": "array"}, "total": {"type": "number"}}})
@@ -174,7 +174,7 @@ def test_ask_says_that_an_extraction_is_incomplete(fake_server, listing, tmp_pat
 
 def test_the_spreadsheet_marks_incomplete_rows():
     lines = [record_of('{"total": 1311.56}'), record_of('{"total": 13')]
-    headings, *rows = openpyxl.load_workbook(io.BytesIO(field_sheet(lines))).active.values
+    headings, *rows = openpyxl.load_workbook(io.BytesIO(build_fields_xlsx(lines))).active.values
     whole, cut = (dict(zip(headings, row, strict=True)) for row in rows)
     assert whole["total"] == 1311.56
     assert cut["total"] is None

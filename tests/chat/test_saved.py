@@ -24,8 +24,8 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import find_nearby, use_entries
 from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.arena.ratings import ratings
-from vlmdemo.evals.arena.votes import Votes
-from vlmdemo.evals.batches.results import Results
+from vlmdemo.evals.arena.votes import VoteStore
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.ui.parts.reply.answer_view import View, change_view, view_of
 from vlmdemo.ui.parts.reply.reply import reply
 
@@ -191,9 +191,9 @@ def test_a_name_in_a_file_cannot_lead_out_of_its_folder(tmp_path):
 @pytest.mark.parametrize("keep", [False, True])
 def test_a_vote_stores_prompts_and_media_only_if_the_owner_asks(engine, tiny_model, tmp_path, keep):
     columns = [Column(tiny_model(name)) for name in ("isaac", "molmo2")]
-    votes = Votes(Settings(data_dir=str(tmp_path / "data"), keep_prompts=keep))
+    votes = VoteStore(Settings(data_dir=str(tmp_path / "data"), keep_prompts=keep))
     votes.add(converse(engine, columns, user("My secret", CAT)), "better", 1)
-    (vote,) = map(json.loads, votes.jsonl().splitlines())
+    (vote,) = map(json.loads, votes.to_jsonl().splitlines())
     assert vote["version"] == 1
     assert vote["columns"][vote["winner"]]["model"] == tiny_model("molmo2")
     assert not any(text in (votes.folder / "votes.sqlite").read_bytes() for text in (b"secret", b"brief", b"chelsea"))
@@ -236,12 +236,12 @@ def test_format_2_of_a_region_a_closer_look_and_fields(tmp_path):
 
 def test_format_1_of_votes(tmp_path):
     shutil.copy(SAMPLES / "votes.sqlite", tmp_path)
-    votes = Votes(Settings(data_dir=str(tmp_path)))
-    assert [(each.wins, each.ties) for each in ratings(votes.all())] == [(1, 1), (0, 1)]
+    votes = VoteStore(Settings(data_dir=str(tmp_path)))
+    assert [(each.wins, each.ties) for each in ratings(votes.read_all())] == [(1, 1), (0, 1)]
     with closing(sqlite3.connect(tmp_path / "votes.sqlite")) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(UserError, match="newer vlmdemo"):
-        votes.all()
+        votes.read_all()
 
 
 def test_format_1_of_batch_results_resumes(tmp_path, fake_hub, capsys):
@@ -252,5 +252,5 @@ def test_format_1_of_batch_results_resumes(tmp_path, fake_hub, capsys):
     flags = "--model", SMOLVLM, "--budget", "64", "--device", "cpu", "--json"
     assert main(["batch", str(table), "--out", str(tmp_path), *flags]) == 0
     assert capsys.readouterr().out == ""
-    (stored,), (line,) = Results(SAMPLES).finished(), Results(tmp_path).finished()
+    (stored,), (line,) = ResultsFolder(SAMPLES).read_lines(), ResultsFolder(tmp_path).read_lines()
     assert line == stored | {"correct": stored["contains"], "given": line["given"], "rule": "number"}

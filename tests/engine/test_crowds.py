@@ -22,9 +22,9 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.sizes import estimate_kv_bytes
-from vlmdemo.evals.batches.questions import Asking
-from vlmdemo.evals.batches.run import Batch
-from vlmdemo.evals.batches.sources import of_source
+from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading.sources import read_source
+from vlmdemo.evals.batches.running.batch import Batch
 from vlmdemo.media import Picture
 
 
@@ -142,7 +142,7 @@ def test_a_batchs_cells_and_a_comparisons_columns_share_their_steps(engine, tiny
     model, options = tiny_model("isaac"), Options(max_new_tokens=150)
     for number in range(3):
         noise((64, 64), number).save(tmp_path / f"{number}.png")
-    questions = of_source(tmp_path, Asking(["Hi"]), tmp_path / "out").questions
+    questions = read_source(tmp_path, BatchSpec(["Hi"]), tmp_path / "out").questions
     list((batch := Batch(questions, [Column(model)], options, tmp_path / "out")).run(engine, Settings()))
     assert max(batches)[0] > 1
     alone = [ask(engine, model, user("Hi", each.path), max_new_tokens=150).text for each in questions]

@@ -16,8 +16,8 @@ from vlmdemo.chat import saved
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import grammar_of
 from vlmdemo.core.settings import Settings
-from vlmdemo.evals.batches.questions import Asking
-from vlmdemo.evals.batches.tables import of_table
+from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading.tables import read_table
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, open_media
@@ -74,7 +74,7 @@ def test_a_damaged_table(tmp_path_factory, name, harms):
     elif name == "a.parquet":
         parquet.write_table(pyarrow.table({key: [value] for key, value in zip(*rows, strict=True)}), path)
     path.write_bytes(damaged((path if name.startswith("a.") else DATA / "reported" / name).read_bytes(), harms))
-    assert survives(lambda: of_table(path, Asking()))
+    assert survives(lambda: read_table(path, BatchSpec()))
 
 
 @settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)) * 5)

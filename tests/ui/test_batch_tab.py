@@ -17,7 +17,7 @@ from vlmdemo.chat.history.history import History
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import find_nearby
-from vlmdemo.evals.batches import run
+from vlmdemo.evals.batches.running import batch as run
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.parts.tabs.address import Address

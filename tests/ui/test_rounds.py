@@ -16,7 +16,7 @@ from vlmdemo.chat.history.item import Item, Round, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.evals.arena.blind import can_vote
-from vlmdemo.evals.arena.votes import Votes
+from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.compare.tab import COUNTS, CompareTab
 from vlmdemo.ui.parts.controls.column_editor import edit
@@ -78,7 +78,7 @@ def test_a_blind_round_gives_nothing_away_until_the_vote(tab):
     first = item.conversation.columns[0].model
     for choice in ("0", "tie"):  # the second as from a double click
         pick(tab, item, "vote", choice)
-    (vote,) = Votes(tab.settings).all()
+    (vote,) = VoteStore(tab.settings).read_all()
     assert vote["columns"][0]["model"] == first
     assert vote["winner"] == 0
     assert first.split("/")[-1] in first_round(item)["cells"][0]["head"]

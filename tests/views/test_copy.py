@@ -9,7 +9,7 @@ import playwright
 import pytest
 
 from tests.support import ROOT
-from vlmdemo.evals.batches.csv_table import csv_table
+from vlmdemo.evals.batches.storage.results_csv import build_results_csv
 
 NODE = Path(playwright.__file__).parent / "driver" / "node"  # Playwright brings its own
 AMOUNTS = [
@@ -71,6 +71,6 @@ def test_a_formula_is_copied_as_text(space):
 
 def test_the_results_csv_has_the_cells_that_copy_gives():
     cells = [*AMOUNTS, *FORMULAS]
-    written = csv_table([{"text": each} for each in cells], ["text"]).decode("utf-8-sig")
+    written = build_results_csv([{"text": each} for each in cells], ["text"]).decode("utf-8-sig")
     _, *rows = csv.reader(written.splitlines())
     assert [text for (text,) in rows] == copied(cells)

@@ -7,23 +7,23 @@ from typing import Any
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.sweep import swept
 from vlmdemo.core.options import Options
-from vlmdemo.evals.batches.questions import Asking
-from vlmdemo.evals.batches.run import Batch
-from vlmdemo.evals.batches.scores import Standing
-from vlmdemo.evals.batches.sources import of_source
+from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading.sources import read_source
+from vlmdemo.evals.batches.reporting.standings import Standing
+from vlmdemo.evals.batches.running.batch import Batch
 
 
 def make_batch(source: Path, out: Path, columns: Sequence[Column], options: Options, given: Mapping[str, Any]) -> Batch:
     """`given` has the other arguments, by the names that both use."""
     columns = [each for column in columns for each in (swept(column) if given["sweep"] else [column])]
     asked = {name: given[name] for name in ("prompts", "task", "metric", "limit", "encoding")}
-    asking = Asking(fields=options.fields, own_prompts=all(each.prompt for each in columns), **asked)
-    questions, notes = of_source(source, asking, out)
-    return Batch(questions, columns, options, out, str(source), asking, notes)
+    spec = BatchSpec(fields=options.fields, columns_have_prompts=all(each.prompt for each in columns), **asked)
+    questions, notes = read_source(source, spec, out)
+    return Batch(questions, columns, options, out, str(source), spec, notes)
 
 
 def standing_line(each: Standing) -> dict[str, Any]:
-    correct = each.scores.get("correct")
+    correct = each.score
     return {
         "column": each.spec,
         "correct": correct and correct.mean,

@@ -223,8 +223,8 @@ def batch(
 ) -> dict[str, Any]:
     """Run or resume a batch on a folder or a table. Has its `verdict`, `columns`, `results`, `notes` and `report`."""
     from vlmdemo.api.batches import make_batch, standing_line
-    from vlmdemo.evals.batches.results import REPORT
-    from vlmdemo.evals.batches.verdict import verdict
+    from vlmdemo.evals.batches.reporting.verdict import build_verdict
+    from vlmdemo.evals.batches.storage.results import REPORT_HTML
 
     given, settings = calls.typed(batch, **locals()), _settings()
     parsed = list(map(Column.parse, given["columns"])) or [Column(_engine().default_model, settings.four_bit)]
@@ -235,8 +235,8 @@ def batch(
     with closing(made.run(_engine(), settings)) as events:
         deque(events, maxlen=0)
     standings = made.standings
-    summary = {"verdict": verdict(standings), "columns": list(map(standing_line, standings))}
-    return summary | {"results": made.lines, "notes": made.notes, "report": str(made.out / REPORT)}
+    summary = {"verdict": build_verdict(standings), "columns": list(map(standing_line, standings))}
+    return summary | {"results": made.lines, "notes": made.notes, "report": str(made.out / REPORT_HTML)}
 
 
 @_once

@@ -14,10 +14,10 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
-from vlmdemo.evals.batches import results
-from vlmdemo.evals.batches.run import Batch
-from vlmdemo.evals.batches.standings import field_figures, figures
-from vlmdemo.evals.batches.verdict import verdict
+from vlmdemo.evals.batches.reporting.summary import field_figures, figures
+from vlmdemo.evals.batches.reporting.verdict import build_verdict
+from vlmdemo.evals.batches.running.batch import Batch
+from vlmdemo.evals.batches.storage import results
 
 _REDRAW_S = 0.2
 
@@ -35,10 +35,10 @@ def run(arguments: Namespace, settings: Settings) -> int:
     try:
         with closing(batch.run(engine, settings)) as events:
             for event in events:
-                if batch.set_aside and results.EARLIER not in said:
-                    said.add(results.EARLIER)
+                if batch.set_aside and results.EARLIER_JSONL not in said:
+                    said.add(results.EARLIER_JSONL)
                     cause = "had other files, prompts, weights or settings, defaults included"
-                    output.note(f"{plural(batch.set_aside, 'earlier answer')} {cause}: see {results.EARLIER}.")
+                    output.note(f"{plural(batch.set_aside, 'earlier answer')} {cause}: see {results.EARLIER_JSONL}.")
                 if isinstance(event, Progress):
                     if time.monotonic() - drawn > _REDRAW_S:
                         drawn = time.monotonic()
@@ -65,16 +65,19 @@ def _sum_up(batch: Batch, output: Output) -> None:
     lines = []
     for each in batch.standings:
         rows = [
-            *figures(each, batch.asking.metric).items(),
+            *figures(each, batch.spec.metric).items(),
             *((f"Field {name}", value) for name, value in field_figures(each).items()),
         ]
         lines += [each.title, *(f"  {name:<15} {value}" for name, value in rows if value)]
     output.end_progress()
-    print(printable("\n".join([*lines, verdict(batch.standings)]).strip()), file=sys.stderr if output.as_json else None)
+    print(
+        printable("\n".join([*lines, build_verdict(batch.standings)]).strip()),
+        file=sys.stderr if output.as_json else None,
+    )
     if cut := sum(map(results.cut_in_reasoning, batch.lines)):
         output.note(f"Cut off while still reasoning, and so empty: {plural(cut, 'answer')}. Raise --max-new-tokens.")
     if looped := sum(line.get("finish") == "repeat" for line in batch.lines):
         way = "Try sampling, such as --temperature 0.7 --presence-penalty 1.5."
         output.note(f"Ended in a loop, and scored as they stand: {plural(looped, 'answer')}. {way}")
     kept = f", {batch.resumed:,} of them from an earlier run" if batch.resumed else ""
-    output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT}")
+    output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT_HTML}")

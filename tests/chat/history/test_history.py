@@ -22,7 +22,7 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import find_nearby
-from vlmdemo.evals.batches.results import Results
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.parts.transcript.transcript import Transcript
 
@@ -328,7 +328,7 @@ def test_format_1_of_the_history(start, tmp_path):
     assert items["comparison"].state.round.secret is True
     assert len(items["comparison"].conversation.columns) == 2
     assert items["batch"].state.run.total == 2
-    assert len(Results(history.results(items["batch"])).lines()) == 2
+    assert len(ResultsFolder(history.results(items["batch"])).read_lines()) == 2
 
 
 def test_version_1_is_upgraded_with_its_drafts_and_can_be_searched_by_them(start, tmp_path):

@@ -5,7 +5,7 @@ import pytest
 from tests.scripted_engine import MOLMO
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.options import Options
-from vlmdemo.evals.arena.blind import masked
+from vlmdemo.evals.arena.masking import mask_names
 from vlmdemo.families.request import Request, Turn
 
 
@@ -31,13 +31,13 @@ def rivals(*models):
     ],
 )
 def test_a_model_outside_the_families_is_masked_with_its_maker(model, said, shown):
-    assert masked(said, rivals(model, MOLMO)) == shown
+    assert mask_names(said, rivals(model, MOLMO)) == shown
 
 
 def test_a_listed_model_is_masked_by_what_its_name_stands_for(listing):
     listing({"name": "house", "id": "acme/tuned", "url": "http://127.0.0.1:9/v1", "served_as": "gemma-3-27b-it"})
-    assert masked("I am Gemma, made by Google.", rivals("house", MOLMO)) == "I am [name], made by [name]."
+    assert mask_names("I am Gemma, made by Google.", rivals("house", MOLMO)) == "I am [name], made by [name]."
 
 
 def test_a_round_with_no_names_leaves_the_text_alone():
-    assert masked("1 + 2", [Exchange(Turn("user", "Who?"))]) == "1 + 2"
+    assert mask_names("1 + 2", [Exchange(Turn("user", "Who?"))]) == "1 + 2"

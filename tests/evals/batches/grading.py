@@ -5,17 +5,17 @@ import json
 import re
 from pathlib import Path
 
-from vlmdemo.evals.batches.grades import answer_id
-from vlmdemo.evals.batches.grading import export, store_grades
-from vlmdemo.evals.batches.results import Results
+from vlmdemo.evals.batches.grading import export_file, store_grades
+from vlmdemo.evals.batches.storage.grades import answer_id
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 
 
 def grade(line, **change):
-    return store_grades(Results(Path("out").resolve()), {answer_id(line): change})
+    return store_grades(ResultsFolder(Path("out").resolve()), {answer_id(line): change})
 
 
 def download(name):
-    export(Results(Path("out").resolve()), name, file := io.BytesIO())
+    export_file(ResultsFolder(Path("out").resolve()), name, file := io.BytesIO())
     return file.getvalue()
 
 

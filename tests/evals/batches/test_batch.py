@@ -20,11 +20,11 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
-from vlmdemo.evals.batches.csv_table import csv_table
-from vlmdemo.evals.batches.questions import Asking
-from vlmdemo.evals.batches.results import Results
-from vlmdemo.evals.batches.run import Batch
-from vlmdemo.evals.batches.sources import of_source
+from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading.sources import read_source
+from vlmdemo.evals.batches.running.batch import Batch
+from vlmdemo.evals.batches.storage.results import ResultsFolder
+from vlmdemo.evals.batches.storage.results_csv import build_results_csv
 
 
 @pytest.fixture
@@ -155,7 +155,7 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
     def stopped(out, **settings):
         engine = Engine(Settings(device="cpu", **settings))
         batch = Batch(
-            of_source(folder, Asking(["A"]), out).questions,
+            read_source(folder, BatchSpec(["A"]), out).questions,
             [Column(tiny_model("qwen3_vl"))],
             Options(max_new_tokens=2),
             out,
@@ -178,7 +178,7 @@ def test_stopping_writes_the_report_and_caches_stay_flat(folder, tiny_model, tmp
 
 def test_the_csv_is_safe_in_a_spreadsheet():
     texts = ["=1+1", " +A1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
-    content = csv_table([{"text": text, "seconds": -1} for text in texts])
+    content = build_results_csv([{"text": text, "seconds": -1} for text in texts])
     rows = list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
     assert [row["text"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
     assert rows[0]["seconds"] == "-1"
@@ -203,7 +203,7 @@ def test_columns_that_share_an_encoding_are_each_charged_for_it(run, tiny_model)
 
 
 def test_two_batches_cannot_share_a_folder(run, tmp_path):
-    with Results(tmp_path / "out").held():
+    with ResultsFolder(tmp_path / "out").lock():
         assert run() == (1, [])
 
 
@@ -273,8 +273,8 @@ def test_a_table_that_is_open_in_excel_does_not_cost_the_report(run, monkeypatch
 
 
 def test_sigterm_does_not_cost_the_report(run, monkeypatch):
-    append, before = Results.append, signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    monkeypatch.setattr(Results, "append", lambda *given: (append(*given), signal.raise_signal(signal.SIGTERM)))
+    append, before = ResultsFolder.append, signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    monkeypatch.setattr(ResultsFolder, "append", lambda *given: (append(*given), signal.raise_signal(signal.SIGTERM)))
     try:
         assert run()[0] == 130
     finally:

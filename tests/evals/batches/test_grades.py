@@ -13,7 +13,7 @@ from tests.evals.batches.grading import download, grade, grades_in_report
 from tests.evals.batches.test_resume import TWINS, store_as_the_first_release_did
 from tests.support import DATA
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.results import Results
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 
 LONGER = "--max-new-tokens=99"
 
@@ -87,7 +87,7 @@ def test_a_grade_after_a_torn_line_is_kept(batch):
 
 def test_a_grade_is_refused_while_the_batch_runs(batch):
     batch.run()
-    with Results(Path("out")).held(), pytest.raises(UserError, match="running"):
+    with ResultsFolder(Path("out")).lock(), pytest.raises(UserError, match="running"):
         grade(batch.lines()[0], right=True)
 
 
@@ -213,10 +213,12 @@ def test_a_report_of_the_first_release_shows_its_grades_and_takes_more(batch):
 
 def test_a_column_with_no_answers_yet_still_holds_up_the_verdict(batch, monkeypatch):
     Path("in/t.csv").write_text("file,prompt,expected\na.png,A,cat")
-    append = Results.append
+    append = ResultsFolder.append
     with monkeypatch.context() as patch:
         patch.setattr(
-            Results, "append", lambda *given: (append(*given), batch.asked == 2 and signal.raise_signal(signal.SIGTERM))
+            ResultsFolder,
+            "append",
+            lambda *given: (append(*given), batch.asked == 2 and signal.raise_signal(signal.SIGTERM)),
         )
         batch.run(source="in/t.csv", columns=["far", "far,seed=1", "far,seed=2"])
     assert len(batch.lines()) == 2

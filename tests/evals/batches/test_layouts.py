@@ -14,8 +14,8 @@ from pyarrow import parquet
 
 from tests.support import DATA
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.questions import Asking
-from vlmdemo.evals.batches.sources import of_source, of_uploads, with_pictures
+from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading.sources import read_source, read_uploads, with_pictures
 
 REPORTED = DATA / "reported"
 CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))
@@ -30,7 +30,7 @@ def read(tmp_path):
     def read(content, name="table.csv", **asking):
         if content is not None:
             (tmp_path / name).write_text(content if isinstance(content, str) else json.dumps(content))
-        return of_source(tmp_path / name, Asking(**asking), tmp_path / "out")
+        return read_source(tmp_path / name, BatchSpec(**asking), tmp_path / "out")
 
     return read
 
@@ -43,20 +43,20 @@ def rows(plan):
     "name", [name for name, case in CASES.items() if case["kind"] == "table" and "questions" in case]
 )
 def test_reported_tables(name, tmp_path):
-    plan = of_source(REPORTED / name, Asking(encoding="cp1250" if "cp1250" in name else None), tmp_path)
+    plan = read_source(REPORTED / name, BatchSpec(encoding="cp1250" if "cp1250" in name else None), tmp_path)
     assert rows(plan) == CASES[name]["questions"]
     assert all(each.path.is_file() for each in plan.questions)
     assert plan.questions[0].page == (1 if "page" in name else None)
 
 
 def test_a_table_that_is_not_unicode_shows_how_it_was_read(tmp_path):
-    notes = " ".join(of_source(REPORTED / "excel_cp1250.csv", Asking(), tmp_path).notes)
+    notes = " ".join(read_source(REPORTED / "excel_cp1250.csv", BatchSpec(), tmp_path).notes)
     assert "read as Windows-1252" in notes
     assert "Jaký je úèet?" in notes
 
 
 def test_options_go_into_the_prompt(read, tmp_path):
-    first, second = of_source(REPORTED / "multiple_choice.csv", Asking(), tmp_path).questions
+    first, second = read_source(REPORTED / "multiple_choice.csv", BatchSpec(), tmp_path).questions
     assert first.prompt == "Which word fits?\nA. red\nB. black\nAnswer with the option's letter."
     assert first.expected == ("A",)
     assert second.expected == ("B",)
@@ -69,7 +69,7 @@ def test_pictures_inside_a_tsv(read, tmp_path):
     large = TILE + bytes(200_000)
     plan = read(f"index\timage\tquestion\n1\t{base64.b64encode(large).decode()}\tWhat?\n2\t1\tWhy?\n", "a.tsv")
     assert [each.path.read_bytes() for each in with_pictures(plan.questions, tmp_path)] == [large] * 2
-    (inline, *_) = of_source(REPORTED / "inline_pictures.tsv", Asking(), tmp_path).questions
+    (inline, *_) = read_source(REPORTED / "inline_pictures.tsv", BatchSpec(), tmp_path).questions
     assert inline.picture.startswith(b"\xff\xd8")
 
 
@@ -141,9 +141,9 @@ def test_a_limit_takes_an_even_sample(read):
 
 def test_two_uploads_of_one_name_are_both_kept_or_refused():
     twins = [REPORTED / "tile.png", REPORTED / "png/tile.png"]
-    assert [each.path for each in of_uploads(twins, Asking()).questions] == twins
+    assert [each.path for each in read_uploads(twins, BatchSpec()).questions] == twins
     with pytest.raises(UserError, match=r"Several files are named tile\.png"):
-        of_uploads([*twins, REPORTED / "label_column.csv"], Asking())
+        read_uploads([*twins, REPORTED / "label_column.csv"], BatchSpec())
 
 
 SPELLINGS = {
@@ -177,7 +177,7 @@ def with_rows(path, more, spell=SPELLINGS["usual"]):
     "cell", ['<c s="0" r="{}"/>', '<c r="{}"><v/></c>', '<c r="{}" t="inlineStr"><is><t/></is></c>', '<c s="0"/>']
 )
 def test_blank_cells_do_not_count_however_they_are_written(read, tmp_path, monkeypatch, spell, cell):
-    monkeypatch.setattr("vlmdemo.evals.batches.workbooks._MOST_CELLS", 20)
+    monkeypatch.setattr("vlmdemo.evals.batches.reading.xlsx._MOST_CELLS", 20)
     blanks = (f'<row spans="1:2" r="{at}">{cell.format(f"A{at}")}{cell.format(f"B{at}")}</row>' for at in range(3, 99))
     with_rows(tmp_path / "a.xlsx", "".join(blanks), spell)
     assert rows(read(None, "a.xlsx")) == [["tile.png", "Who?", []]]

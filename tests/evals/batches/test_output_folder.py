@@ -12,7 +12,7 @@ import pytest
 
 from tests.evals.batches.test_tables import workbook
 from tests.support import DATA
-from vlmdemo.evals.batches import run
+from vlmdemo.evals.batches.running import batch as run
 
 FIELDS = "--fields=animal"
 SUMMARIES = ("report.html", "results.csv", "fields.xlsx")
@@ -75,14 +75,14 @@ def test_an_output_that_was_edited_is_refused(batch, name):
 
 
 def test_a_file_that_appears_during_the_run_is_kept_with_the_table_beside_it(batch, monkeypatch):
-    append = run.Results.append
+    append = run.ResultsFolder.append
 
     def append_and_save_a_file(*arguments):
         append(*arguments)
         for name in ("results.csv", "results.new.csv"):
             Path("out", name).write_text("mine")
 
-    monkeypatch.setattr(run.Results, "append", append_and_save_a_file)
+    monkeypatch.setattr(run.ResultsFolder, "append", append_and_save_a_file)
     assert batch.run() == 0
     files = batch.files()
     assert files["results.csv"] == b"mine"

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import DATA
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.finding import among
-from vlmdemo.evals.batches.results import Results
+from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 
 TWINS = "far", "far,temperature=0"  # which come to the same settings
 
@@ -139,11 +139,13 @@ def test_a_row_whose_file_or_page_is_missing_is_not_asked(batch, row):
 @pytest.mark.parametrize("name", ["1-12.png", "1_12.png", "1.12.png", "1 12.png"])
 def test_a_file_that_was_not_uploaded_is_not_taken_for_one_with_the_same_digits(name):
     with pytest.raises(UserError, match="was not uploaded"):
-        among([Path("uploads/11-2.png")])(name)
+        make_upload_finder([Path("uploads/11-2.png")])(name)
 
 
 def test_a_model_that_is_swapped_during_the_run_is_reported(batch, monkeypatch):
-    append = Results.append
-    monkeypatch.setattr(Results, "append", lambda *given: (append(*given), setattr(batch.server, "models", ["other"])))
+    append = ResultsFolder.append
+    monkeypatch.setattr(
+        ResultsFolder, "append", lambda *given: (append(*given), setattr(batch.server, "models", ["other"]))
+    )
     batch.run()
     assert "went from served to other during the run" in batch.said

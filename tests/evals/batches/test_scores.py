@@ -2,12 +2,12 @@ import pytest
 
 from vlmdemo.chat.column import Column, by_model
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.arena.agreement import word_diff
-from vlmdemo.evals.batches.scores import standing, wilson
-from vlmdemo.evals.batches.standings import frontier
-from vlmdemo.evals.batches.verdict import verdict
-from vlmdemo.evals.scoring.judge import judge
-from vlmdemo.evals.scoring.places import matched_marks
+from vlmdemo.evals.arena.word_diff import diff_words
+from vlmdemo.evals.batches.reporting.standings import compute_wilson_interval, standing
+from vlmdemo.evals.batches.reporting.summary import frontier
+from vlmdemo.evals.batches.reporting.verdict import build_verdict
+from vlmdemo.evals.scoring.places import match_marks
+from vlmdemo.evals.scoring.scorer import score_answer
 from vlmdemo.families.marks import Mark
 
 
@@ -32,12 +32,12 @@ from vlmdemo.families.marks import Mark
     ],
 )
 def test_exact_contains_and_anls(text, expected, scores):
-    assert tuple(map(judge(text, expected).get, ("exact", "contains", "anls"))) == scores
+    assert tuple(map(score_answer(text, expected).get, ("exact", "contains", "anls"))) == scores
 
 
 def test_wilsons_interval():
-    assert wilson([1] * 8 + [0] * 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
-    assert wilson([1] * 3).low == pytest.approx(0.4385, abs=1e-4)
+    assert compute_wilson_interval([1] * 8 + [0] * 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
+    assert compute_wilson_interval([1] * 3).low == pytest.approx(0.4385, abs=1e-4)
 
 
 def column(title, rights, seconds, same_file=False):
@@ -59,18 +59,20 @@ def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
     failing = column("A", [1, None], 1)
     assert failing.scores["correct"].mean == 1
     assert failing.failed == 1
-    assert verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
+    assert build_verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
 
 
 def test_the_verdict_names_the_cheapest_that_cannot_be_told_from_the_best():
     slow, poor = column("Slow", [1] * 10, 4), column("Poor", [1, 1] + [0] * 8, 0.5)
     middling, fast = column("Middling", [1] * 9 + [0], 2), column("Fast", [1] * 8 + [0, 0], 1)
-    assert verdict([poor, slow]).endswith("Slow, with 10 of 10 right at 4.0 s an answer. Its lead is more than chance.")
-    said = verdict([slow, middling, fast, poor])
+    assert build_verdict([poor, slow]).endswith(
+        "Slow, with 10 of 10 right at 4.0 s an answer. Its lead is more than chance."
+    )
+    said = build_verdict([slow, middling, fast, poor])
     assert "cannot tell from it is Fast, with 8 of 10 right at 1.0 s an answer: 4.0 times as fast" in said
     assert "about 18 more questions would settle it" in said  # 2 wins in 10 become the 6 that a sign test needs
-    assert "level" in verdict([slow, column("Twin", [1] * 10, 4)])
-    assert "not all answered" in verdict([slow, column("Half", [1], 1)])
+    assert "level" in build_verdict([slow, column("Twin", [1] * 10, 4)])
+    assert "not all answered" in build_verdict([slow, column("Half", [1], 1)])
 
 
 def test_the_frontier_has_what_nothing_cheaper_beats():
@@ -78,7 +80,7 @@ def test_the_frontier_has_what_nothing_cheaper_beats():
 
 
 def test_a_word_diff_keeps_text_as_text():
-    html, alike = word_diff("A <b> cat sits.", "A <b> dog sits.")
+    html, alike = diff_words("A <b> cat sits.", "A <b> dog sits.")
     assert html == "A &lt;b&gt;<del> cat</del><ins> dog</ins> sits."
     assert round(alike, 2) == 0.86
 
@@ -92,10 +94,10 @@ def test_marks_match_once_each_across_kinds():
         (mark("box", (10, 0), (110, 100)), mark("box", (260, 0), (360, 100))): (1, 2, 2),
         (mark("point", (50, 50)), mark("point", (60, 60)), mark("point", (250, 50), input=1)): (1, 2, 3),
     }
-    assert {other: matched_marks(boxes, other, [(400, 300)] * 2) for other in cases} == cases
+    assert {other: match_marks(boxes, other, [(400, 300)] * 2) for other in cases} == cases
     track = mark("track", (0, 0), (99, 99), times=(0.0, 1.0))
     points = [mark("point", (9, 9), times=(0.1,)), mark("point", (99, 99), times=(2.0,))]
-    assert matched_marks([track], points, [(400, 300)]) == (1, 2, 2)
+    assert match_marks([track], points, [(400, 300)]) == (1, 2, 2)
 
 
 def test_a_column_reads_back_from_its_spec():

@@ -10,11 +10,11 @@ import pytest
 
 from tests.patterns import find_slow_text, recipes_for
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches import workbooks
-from vlmdemo.evals.batches.finding import among
-from vlmdemo.evals.batches.questions import Asking
-from vlmdemo.evals.batches.sources import of_source
-from vlmdemo.evals.batches.tables import of_table
+from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading import xlsx as workbooks
+from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
+from vlmdemo.evals.batches.reading.sources import read_source
+from vlmdemo.evals.batches.reading.tables import read_table
 
 CLEAN = 'file,prompt,expected\nscans/größe.png,"Total, in all?",1.50\nb.png,Who?,\n'
 MEANT = [("scans/größe.png", "Total, in all?", ("1.50",)), ("b.png", "Who?", ())]
@@ -34,7 +34,7 @@ def read(tmp_path):
             content.save(path)
         else:
             path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return of_table(path, Asking(prompts), find).questions
+        return read_table(path, BatchSpec(prompts), find).questions
 
     return read
 
@@ -144,7 +144,7 @@ def test_letter_case_in_paths_and_a_missing_file(read, tmp_path):
 def test_an_uploaded_table_can_name_only_files_uploaded_with_it(read, tmp_path):
     upload = Path("uploads/a.png")
     table = f"file\nC:\\scans\\A.png\nb.png\n{tmp_path / 'b.png'}\n../{tmp_path.name}/b.png\nother/a.png"
-    questions = read(table, ["Who?"], among([upload]))
+    questions = read(table, ["Who?"], make_upload_finder([upload]))
     assert [each.path for each in questions] == [upload, None, None, None, None]
     assert "row 3: b.png was not uploaded" in questions[1].problem
     assert "uploads lose their folders" in questions[4].problem
@@ -154,7 +154,9 @@ def test_a_folder_is_read_without_its_litter_and_its_results(read, tmp_path):
     for name in (".DS_Store", "Thumbs.db", "notes.txt", "out/tiles.png"):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).touch()
-    asked = [(each.file, each.prompt) for each in of_source(tmp_path, Asking(["A", "B"]), tmp_path / "out").questions]
+    asked = [
+        (each.file, each.prompt) for each in read_source(tmp_path, BatchSpec(["A", "B"]), tmp_path / "out").questions
+    ]
     assert asked == [(name, prompt) for name in ("b.png", "scans/größe.png") for prompt in "AB"]
 
 

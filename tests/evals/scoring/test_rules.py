@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.support import DATA
-from vlmdemo.evals.scoring.judge import Context, judge
+from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
 
 REPORTED = [
@@ -17,7 +17,7 @@ REPORTED = [
 
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: f"{case['text']} for {case['expected']}")
 def test_reported_scores(case):
-    scores = judge(case["text"], [case["expected"]])
+    scores = score_answer(case["text"], [case["expected"]])
     assert scores["correct"] == scores["contains"] == case["contains"]
     assert scores["exact"] == case.get("exact", scores["exact"])
 
@@ -126,12 +126,14 @@ RULES = [
 )
 def test_the_final_answer_decides(expected, reply, right):
     text, _, question = reply.partition(" | ")
-    assert judge(text, [expected], Context(question))["correct"] == right
+    assert score_answer(text, [expected], ScoringContext(question))["correct"] == right
 
 
 def test_an_options_words_stand_for_its_letter():
-    context = Context(options=["red", "dark red", "5 cm"])
-    given = [judge(text, ["B"], context)["given"] for text in ("It is dark red.", "Red", "The length is 5.", "Blue")]
+    context = ScoringContext(options=["red", "dark red", "5 cm"])
+    given = [
+        score_answer(text, ["B"], context)["given"] for text in ("It is dark red.", "Red", "The length is 5.", "Blue")
+    ]
     assert given == ["B", "A", "C", ""]
 
 
@@ -154,7 +156,7 @@ ITEMS = '"items": [{"name": "Jam", "n": "one"}, {"name": "Tea", "n": 2}]'
     ],
 )
 def test_an_object_scores_the_share_of_its_fields(text, right, count):
-    scores = judge(text, [RECEIPT])
+    scores = score_answer(text, [RECEIPT])
     assert scores["correct"] == round(right / count, 4)
     assert scores["given"] == f"{right} of {count} right"
 
@@ -171,7 +173,12 @@ def test_an_object_scores_the_share_of_its_fields(text, right, count):
 )
 def test_places_score_f1(places, f1):
     marks = [Mark("box" if each[1:] else "point", tuple(each), "", 0) for each in places]
-    assert judge("", ["[[0, 0, 100, 100], [200, 0, 300, 100]]"], Context(marks=marks, size=(400, 300)))["correct"] == f1
+    assert (
+        score_answer("", ["[[0, 0, 100, 100], [200, 0, 300, 100]]"], ScoringContext(marks=marks, size=(400, 300)))[
+            "correct"
+        ]
+        == f1
+    )
 
 
 @pytest.mark.parametrize(
@@ -188,11 +195,13 @@ def test_places_score_f1(places, f1):
     ],
 )
 def test_a_benchmarks_own_score(metric, text, expected, score):
-    assert judge(text, expected, metric=metric)["correct"] == score
+    assert score_answer(text, expected, metric=metric)["correct"] == score
 
 
 def test_a_field_that_is_not_stated_is_no_false():
-    assert [judge(f'{{"paid": {each}}}', ['{"paid": false}'])["correct"] for each in ('"not stated"', '"No"')] == [0, 1]
+    assert [
+        score_answer(f'{{"paid": {each}}}', ['{"paid": false}'])["correct"] for each in ('"not stated"', '"No"')
+    ] == [0, 1]
 
 
 @pytest.mark.parametrize(
@@ -213,4 +222,4 @@ def test_a_field_that_is_not_stated_is_no_false():
     ],
 )
 def test_a_text_field_must_equal_its_value(given, expected, right):
-    assert judge(json.dumps({"field": given}), [json.dumps({"field": expected})])["correct"] == right
+    assert score_answer(json.dumps({"field": given}), [json.dumps({"field": expected})])["correct"] == right

@@ -9,8 +9,8 @@ from tests.serving import SLOW_MS
 from tests.support import CAT, COFFEE, DATA, noise
 from tests.ui.browser.scripted import SLOWLY
 from tests.ui.browser.test_verdict import start
-from vlmdemo.evals.batches.grading import export
-from vlmdemo.evals.batches.results import Results
+from vlmdemo.evals.batches.grading import export_file
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 
 pytestmark = pytest.mark.browser
 
@@ -117,7 +117,7 @@ def test_a_report_of_the_first_release_shows_its_grade(browser, tmp_path):
     with zipfile.ZipFile(DATA / "formats/1/batch.zip") as sample:
         sample.extractall(tmp_path)
     with (tmp_path / "shown.html").open("wb") as file:
-        export(Results(tmp_path / "out"), "report.html", file)
+        export_file(ResultsFolder(tmp_path / "out"), "report.html", file)
     with browser.new_context(offline=True) as context:
         page = context.new_page()
         page.goto((tmp_path / "shown.html").as_uri())

@@ -25,7 +25,7 @@ Outcome = Literal["better", "tie", "all_bad"]
 Vote = dict[str, Any]
 
 
-class Votes:
+class VoteStore:
     def __init__(self, settings: Settings) -> None:
         self.folder = settings.data_folder
         self._path, self._keep_prompts = self.folder / "votes.sqlite", settings.keep_prompts
@@ -46,15 +46,15 @@ class Votes:
                 with (self.folder / "conversations" / f"{id}{saved.SUFFIX}").open("wb") as file:
                     saved.write(conversation, file)
 
-    def all(self) -> Sequence[Vote]:
+    def read_all(self) -> Sequence[Vote]:
         if not self._path.exists():
             return []
         with self._database() as database:
             rows = database.execute("SELECT * FROM votes ORDER BY rowid").fetchall()
         return [{"version": VERSION, **row, "columns": json.loads(row["columns"])} for row in rows]
 
-    def jsonl(self) -> str:
-        return "".join(json.dumps(vote) + "\n" for vote in self.all())
+    def to_jsonl(self) -> str:
+        return "".join(json.dumps(vote) + "\n" for vote in self.read_all())
 
     @contextmanager
     def _database(self) -> Iterator[sqlite3.Connection]:

@@ -12,22 +12,22 @@ from typing import IO, Any, NamedTuple
 
 from vlmdemo.chat.column import Column, titles
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches import report
-from vlmdemo.evals.batches.csv_table import csv_table
-from vlmdemo.evals.batches.field_sheet import field_sheet
-from vlmdemo.evals.batches.grades import Grade, Grades, answer_id, digest_answer, make_record
-from vlmdemo.evals.batches.results import (
-    FIELDS,
-    REPORT,
-    RESULTS,
-    TABLE,
+from vlmdemo.evals.batches.reporting import report
+from vlmdemo.evals.batches.reporting.standings import Standing, scoring_facts, standing
+from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
+from vlmdemo.evals.batches.storage.grades import Grade, Grades, answer_id, digest_answer, make_record
+from vlmdemo.evals.batches.storage.results import (
+    FIELDS_XLSX,
+    REPORT_HTML,
+    RESULTS_CSV,
+    RESULTS_JSONL,
     FolderBusy,
     Line,
-    Results,
+    ResultsFolder,
     encode_line,
     is_incomplete,
 )
-from vlmdemo.evals.batches.scores import Standing, scoring_facts, standing
+from vlmdemo.evals.batches.storage.results_csv import build_results_csv
 
 _LONGEST_NOTE = 2000
 _RUNNING = "The batch is running."
@@ -51,12 +51,12 @@ class _Entry(NamedTuple):
 class Scoreboard:
     """Holds the parts of a batch's result lines that are needed to score it again after a grade."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: ResultsFolder) -> None:
         self.by_column: dict[str, list[_Entry]] = defaultdict(list)
-        if (results.folder / REPORT).exists():
-            self.by_column |= {spec: [] for spec in report.read_columns(results.folder / REPORT)}
+        if (results.folder / REPORT_HTML).exists():
+            self.by_column |= {spec: [] for spec in report.read_columns(results.folder / REPORT_HTML)}
         self.by_id: dict[str, _Entry] = {}
-        self.cells = self.failed = self.incomplete = 0
+        self.cell_count = self.failed_count = self.incomplete_count = 0
         self.metric: str | None = None
         self._standings: dict[str, tuple[object, Standing]] = {}  # each with the grades that it was made with
         for line in results.read():
@@ -65,9 +65,9 @@ class Scoreboard:
                 entry = _Entry(entry.facts, answer_id(line), digest_answer(line))
                 self.by_id[entry.id] = entry
             self.by_column[line["column"]].append(entry)
-            self.cells += 1
-            self.failed += "text" not in line
-            self.incomplete += is_incomplete(line)
+            self.cell_count += 1
+            self.failed_count += "text" not in line
+            self.incomplete_count += is_incomplete(line)
             self.metric = line.get("metric")
 
     def score(self, grades: Grades) -> report.Scores:
@@ -85,24 +85,24 @@ class Scoreboard:
         return report.Scores(standings, self.metric, all_grades)
 
 
-def read_scoreboard(results: Results) -> Scoreboard:
+def read_scoreboard(results: ResultsFolder) -> Scoreboard:
     """Return the folder's scoreboard, which is read again only when a run has changed the folder."""
-    paths = (results.folder / name for name in (RESULTS, REPORT))
+    paths = (results.folder / name for name in (RESULTS_JSONL, REPORT_HTML))
     stats = (path.stat() for path in paths if path.exists())
     return _read_scoreboard(results.folder, tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
 
 
 @lru_cache(maxsize=4)
 def _read_scoreboard(folder: Path, _version: object) -> Scoreboard:
-    return Scoreboard(Results(folder))
+    return Scoreboard(ResultsFolder(folder))
 
 
-def store_grades(results: Results, changes: Mapping[str, Mapping[str, Any]]) -> Receipt:
+def store_grades(results: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]) -> Receipt:
     """Store changes to the `right` or the `note` of answers, given by id. A UserError means that none was stored."""
     read_scoreboard(results)  # before the folder is held, since it may take seconds the first time
     stored, refused, records = {}, {}, []
     try:
-        with results.held():
+        with results.lock():
             board = read_scoreboard(results)
             grades = Grades(results, board.by_column)
             for id, change in changes.items():
@@ -131,17 +131,17 @@ def _change_grade(entry: _Entry | None, change: Mapping[str, Any], grades: Grade
     return make_record(entry.facts, entry.digest, Grade(None if right is None else bool(right), note))
 
 
-def export(results: Results, name: str, file: IO[bytes]) -> None:
+def export_file(results: ResultsFolder, name: str, file: IO[bytes]) -> None:
     """Write one of the batch's files as it is with all the grades given so far."""
     board = read_scoreboard(results)
     grades = Grades(results, board.by_column)
     lines = map(grades.apply, results.read())
-    if name == REPORT:
-        page = (results.folder / REPORT).read_text(encoding="utf-8")
+    if name == REPORT_HTML:
+        page = (results.folder / REPORT_HTML).read_text(encoding="utf-8")
         file.write(report.update(page, board.score(grades), results.read()).encode(errors="replace"))
-    elif name == TABLE:
-        file.write(csv_table(lines))
-    elif name == FIELDS:
-        file.write(field_sheet(list(lines)) or b"")
+    elif name == RESULTS_CSV:
+        file.write(build_results_csv(lines))
+    elif name == FIELDS_XLSX:
+        file.write(build_fields_xlsx(list(lines)) or b"")
     else:
         file.writelines(map(encode_line, lines))

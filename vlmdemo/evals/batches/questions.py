@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.scoring.benchmarks import METRICS
+from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import Region
 
@@ -26,7 +26,7 @@ class Question:
 
 
 @dataclass(frozen=True)
-class Asking:
+class BatchSpec:
     """What the user said besides the files."""
 
     prompts: Sequence[str] = ()  # for each file, or for the rows that have none
@@ -35,7 +35,7 @@ class Asking:
     metric: str | None = None
     limit: int | None = None
     encoding: str | None = None
-    own_prompts: bool = False  # every column has a prompt that takes the question's place
+    columns_have_prompts: bool = False  # every column has a prompt that takes the question's place
 
     def __post_init__(self) -> None:
         for name, value, known in (("task", self.task, TASKS), ("metric", self.metric, METRICS)):
@@ -45,6 +45,6 @@ class Asking:
             raise UserError(f"The limit is {self.limit}; it must be at least 1 question.")
 
 
-class Plan(NamedTuple):
+class QuestionSet(NamedTuple):
     questions: list[Question]
     notes: list[str]  # to be shown before any work

@@ -22,7 +22,7 @@ class FieldScore(TypedDict):
     right: bool
 
 
-def as_object(text: str) -> Any:
+def parse_object(text: str) -> Any:
     """None unless the text is a JSON object, or a list of them. Numbers keep their spelling."""
     try:
         return json.loads(text, parse_float=str, parse_int=str) if re.match(r'(\[\s*)?\{\s*"', text) else None
@@ -30,7 +30,7 @@ def as_object(text: str) -> Any:
         return None
 
 
-def field_scores(text: str, wanted: Any) -> list[FieldScore]:
+def score_fields(text: str, wanted: Any) -> list[FieldScore]:
     """A reply with no JSON may give its fields as `name: value` lines, or as a table of two columns."""
     given = object_in(text)
     if isinstance(given, list) and isinstance(wanted, dict):

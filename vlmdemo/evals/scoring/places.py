@@ -35,7 +35,7 @@ def as_marks(text: str) -> list[Mark] | None:
     ]
 
 
-def matched_marks(one: Sequence[Mark], other: Sequence[Mark], sizes: Sequence[Size]) -> tuple[int, int, int]:
+def match_marks(one: Sequence[Mark], other: Sequence[Mark], sizes: Sequence[Size]) -> tuple[int, int, int]:
     """How many pairs show the same thing, and how many each side has. A track counts once for each of its points."""
     left, right = list(_sightings(one)), list(_sightings(other))
     pairs = [

@@ -13,7 +13,7 @@ from weakref import WeakKeyDictionary
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.sources import is_table
+from vlmdemo.evals.batches.reading.sources import is_table
 
 _Removal = list[tuple[int, Path]]  # the files that went together, each with its place in the list
 

@@ -11,9 +11,9 @@ from weakref import WeakKeyDictionary
 from vlmdemo.chat.history.item import BatchRun, Item
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Progress
-from vlmdemo.evals.batches.questions import Asking, Plan
-from vlmdemo.evals.batches.run import Batch
-from vlmdemo.evals.batches.sources import is_table, of_uploads
+from vlmdemo.evals.batches.questions import BatchSpec, QuestionSet
+from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
+from vlmdemo.evals.batches.running.batch import Batch
 from vlmdemo.ui.parts.controls.controls import options_of
 from vlmdemo.ui.parts.tabs.item_tab import Call, OutOfDate, Services
 
@@ -82,29 +82,27 @@ def stop_all() -> None:
             item.busy.release()
 
 
-def plan_of(item: Item, controls: dict[str, Any]) -> tuple[Asking, Plan]:
+def plan_of(item: Item, controls: dict[str, Any]) -> tuple[BatchSpec, QuestionSet]:
     prompts = list(dict.fromkeys(filter(None, map(str.strip, (controls["prompts"] or "").splitlines()))))
     limit = (controls.get("limit") or "").strip().replace(",", "")
     if limit and not (limit.isdecimal() and len(limit) < 10):
         raise UserError(f"The sample is {limit!r}; it must be a whole number of questions.")
     named = {name: (controls.get(name) or "").strip() or None for name in ("task", "metric", "encoding")}
-    own_prompts = all(column.prompt for column in item.conversation.columns)
-    asking = Asking(
+    columns_have_prompts = all(column.prompt for column in item.conversation.columns)
+    spec = BatchSpec(
         prompts,
         (controls.get("fields") or "").strip(),
         limit=int(limit) if limit else None,
-        own_prompts=own_prompts,
+        columns_have_prompts=columns_have_prompts,
         **named,
     )
-    return asking, of_uploads(item.files, asking)
+    return spec, read_uploads(item.files, spec)
 
 
 def _batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
     options, out = options_of(controls, services.settings), services.history.results(item)
-    asking, (questions, notes) = plan_of(item, controls)
+    spec, (questions, notes) = plan_of(item, controls)
     for column in item.conversation.columns:
         services.picker.check(column.model)
     source = next((path.name for path in item.files if is_table(path)), ".")
-    return Batch(
-        questions, list(item.conversation.columns), options, out, source, asking, notes, lambda each: each.file
-    )
+    return Batch(questions, list(item.conversation.columns), options, out, source, spec, notes, lambda each: each.file)

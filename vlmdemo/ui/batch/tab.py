@@ -14,10 +14,10 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.core.bundled import FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches import results
-from vlmdemo.evals.batches.grading import export, read_scoreboard, store_grades
-from vlmdemo.evals.batches.sources import DEFAULT_PROMPT
-from vlmdemo.evals.scoring.benchmarks import METRICS
+from vlmdemo.evals.batches.grading import export_file, read_scoreboard, store_grades
+from vlmdemo.evals.batches.reading.sources import DEFAULT_PROMPT
+from vlmdemo.evals.batches.storage import results
+from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
@@ -31,8 +31,12 @@ from vlmdemo.ui.widgets import Values, any_of, panel, problem, warn, widget
 _COUNTS, _REDRAW_S = range(1, 17), 0.7
 _GOES_ON = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
 _EXAMPLE = FOLDER / "batch"
-_DOWNLOADS = {results.REPORT: "text/html", results.TABLE: "text/csv", results.RESULTS: "application/jsonl"}
-_DOWNLOADS[results.FIELDS] = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
+_DOWNLOADS = {
+    results.REPORT_HTML: "text/html",
+    results.RESULTS_CSV: "text/csv",
+    results.RESULTS_JSONL: "application/jsonl",
+}
+_DOWNLOADS[results.FIELDS_XLSX] = "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet"
 
 
 class BatchTab(ItemTab):
@@ -141,7 +145,7 @@ class BatchTab(ItemTab):
             if item := self.history.get(str(call.data.batch), call.visitor.owner):
                 if item.save_problem and not self.history.has_stored_results(item):
                     raise UserError(item.save_problem)
-                reply |= store_grades(results.Results(self.history.results(item)), changes)._asdict()
+                reply |= store_grades(results.ResultsFolder(self.history.results(item)), changes)._asdict()
                 item.record_change(call.page.id)  # so that other pages load the report again
             else:
                 reply |= {"stored": {}, "refused": dict.fromkeys(changes, "That batch is no longer in your history.")}
@@ -216,24 +220,24 @@ def _outcome(item: Item, history: History, revision: str) -> tuple[str, bool]:
 
     def write(name: str, file: IO[bytes]) -> None:
         # The folder is looked up again, since it moves when a batch that could not be stored is stored after all.
-        export(results.Results(history.results(item)), name, file)
+        export_file(results.ResultsFolder(history.results(item)), name, file)
 
     run, folder = item.state.run, history.results(item)
     if not run:
         return "", False
     error = problem(run.error) if run.error else ""
     try:
-        board = read_scoreboard(results.Results(folder))
+        board = read_scoreboard(results.ResultsFolder(folder))
     except UserError as unreadable:
         return error or problem(unreadable), False
-    total = max(run.total, board.cells)
+    total = max(run.total, board.cell_count)
     if not total:
         return error, False
     # The first release left the report of the run before, where the server ended in mid-run.
-    has_report = run.ended and (folder / results.REPORT).exists()
-    unfinished = board.cells < total or not has_report
-    facts = [f"Stopped at {board.cells:,} of {total:,} cells" if unfinished else f"{plural(total, 'cell')} done"]
-    counts = {"failed": board.failed, "incomplete": board.incomplete, "from an earlier run": run.resumed}
+    has_report = run.ended and (folder / results.REPORT_HTML).exists()
+    unfinished = board.cell_count < total or not has_report
+    facts = [f"Stopped at {board.cell_count:,} of {total:,} cells" if unfinished else f"{plural(total, 'cell')} done"]
+    counts = {"failed": board.failed_count, "incomplete": board.incomplete_count, "from an earlier run": run.resumed}
     facts += [f"{count:,} {what}" for what, count in counts.items() if count]
     head = f'{error}<div class="done"><b role="status">{", ".join(facts)}.</b>'
     if not has_report:
@@ -244,6 +248,6 @@ def _outcome(item: Item, history: History, revision: str) -> tuple[str, bool]:
         if (folder / name).exists()
     }
     links = "".join(f'<a href="{address}" download="{name}">{name}</a>' for name, address in addresses.items())
-    report = f"{addresses[results.REPORT]}?{(folder / results.REPORT).stat().st_mtime_ns}{revision}"
+    report = f"{addresses[results.REPORT_HTML]}?{(folder / results.REPORT_HTML).stat().st_mtime_ns}{revision}"
     frame = f'<iframe title="The report" allow="fullscreen" data-batch="{item.id}" src="{report}"></iframe>'
     return f"{head}<span>Download:</span>{links}</div>{frame}", unfinished

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.evals.arena.blind import masked
+from vlmdemo.evals.arena.masking import mask_names
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import uncut
 from vlmdemo.ui.parts.viewers.viewers import viewer
@@ -26,8 +26,8 @@ def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str
     if exchange.answer.finish == "error" or not exchange.answer.text:
         return {"error": "This column gave no answer. Reveal the columns to see why."}
     grounded = exchange.grounded
-    text = masked(_LEFT_OVER.sub("", grounded.prose), rivals)
-    points = [point for mark in exchange.marks for point in _as_points(mark, masked(mark.label, rivals))]
+    text = mask_names(_LEFT_OVER.sub("", grounded.prose), rivals)
+    points = [point for mark in exchange.marks for point in _as_points(mark, mask_names(mark.label, rivals))]
     viewers = (
         f"<figure>{viewer(uncut(media), mark_layers(points, at), brief=True)}</figure>"
         for at, media in enumerate(exchange.request.media if exchange.request else ())

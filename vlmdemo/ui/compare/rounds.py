@@ -10,9 +10,9 @@ from vlmdemo.core.options import show_budget
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.checkpoints import short_name
-from vlmdemo.evals.arena.agreement import word_diff
 from vlmdemo.evals.arena.blind import can_vote
-from vlmdemo.evals.scoring.places import matched_marks
+from vlmdemo.evals.arena.word_diff import diff_words
+from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.families.plan import uncut
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, letter
@@ -109,7 +109,7 @@ def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
         if set(wanted) <= set(answered)
         else list(dict.fromkeys(at for at in (*wanted, *answered) if at in answered))[:2]
     )
-    html, alike = word_diff(*(exchanges[at].grounded.prose.replace("**", "") for at in pair))
+    html, alike = diff_words(*(exchanges[at].grounded.prose.replace("**", "") for at in pair))
     letters = {str(at): LETTERS[at] for at in answered}
     one, other = (choice(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To")))
     return (
@@ -148,7 +148,7 @@ def _overlay(exchanges: Sequence[Exchange]) -> str:
         viewers.append(viewer(visuals[input], with_labels(layers), brief=True))
     lines = []
     for one, other in combinations(marks, 2):
-        same, left, right = matched_marks(marks[one], marks[other], [visual.media.size for visual in visuals])
+        same, left, right = match_marks(marks[one], marks[other], [visual.media.size for visual in visuals])
         lines.append(
             f"<li>{letter(one)}{letter(other)} agree <b>{2 * same / (left + right):.0%}</b>: {plural(same, 'mark')} "
             f"in common, {left - same} only in {LETTERS[one]}, {right - same} only in {LETTERS[other]}</li>"

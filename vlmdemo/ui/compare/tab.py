@@ -9,7 +9,7 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.arena import blind
-from vlmdemo.evals.arena.votes import Votes
+from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.families.request import Turn
 from vlmdemo.ui.compare.leaderboard import leaderboard
 from vlmdemo.ui.compare.rounds import Rounds, is_secret
@@ -29,7 +29,7 @@ class CompareTab(ConversationTab):
 
     def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
         super().__init__(services, address)
-        self._votes, self._editor = Votes(self.settings), panel("", "compare-columns")
+        self._votes, self._editor = VoteStore(self.settings), panel("", "compare-columns")
         names = "comparison", "compare-task", "compare-message"
         self.add_conversation(names, _WELCOME, "Ask every column, or drop or paste a file")
         with gr.Accordion("Settings for all columns", open=False):
@@ -86,7 +86,7 @@ class CompareTab(ConversationTab):
         super().check(item, question)
         if first:
             if secret:
-                blind.shuffle(item.conversation, self.engine.device.kind)
+                blind.shuffle_columns(item.conversation, self.engine.device.kind)
             item.state.round.secret, item.state.round.result = secret, ""
 
     def write_saved(self, item: Item, file: IO[bytes]) -> None:

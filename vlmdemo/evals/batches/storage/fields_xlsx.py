@@ -9,7 +9,7 @@ from vlmdemo.core.fields import leaves, shown
 _ABOUT = ("file", "page", "prompt", "column", "correct")
 
 
-def field_sheet(lines: Sequence[dict[str, Any]]) -> bytes | None:
+def build_fields_xlsx(lines: Sequence[dict[str, Any]]) -> bytes | None:
     """None if no answer has any. A field that was wrong is shaded, with what was expected on the second sheet."""
     from openpyxl import Workbook
     from openpyxl.cell import WriteOnlyCell

@@ -12,8 +12,8 @@ from itertools import count
 from pathlib import Path, PurePosixPath
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.recognition import recognize_outputs
-from vlmdemo.evals.batches.results import Results, not_ours, put_in_place
+from vlmdemo.evals.batches.storage.results import ResultsFolder, not_ours, put_in_place
+from vlmdemo.evals.batches.storage.without_manifest import recognize_outputs
 from vlmdemo.media.files import hash_file
 
 VERSION = 1
@@ -23,7 +23,7 @@ MANIFEST, PICTURES = ".vlmdemo-files.json", "pictures"
 class Outputs:
     """Use it only while the folder is held. Names are paths from the folder, with forward slashes."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: ResultsFolder) -> None:
         self._results, self._folder = results, results.folder
         self._digests = self._read_manifest()
         self.notes: list[str] = []  # on files that went under another name

@@ -13,8 +13,8 @@ from vlmdemo.chat.record import check_stored_extraction
 from vlmdemo.core.errors import UserError
 
 VERSION = 1
-RESULTS, EARLIER, TABLE, REPORT = "results.jsonl", "earlier.jsonl", "results.csv", "report.html"
-GRADES, FIELDS = "grades.jsonl", "fields.xlsx"
+RESULTS_JSONL, EARLIER_JSONL, RESULTS_CSV, REPORT_HTML = "results.jsonl", "earlier.jsonl", "results.csv", "report.html"
+GRADES_JSONL, FIELDS_XLSX = "grades.jsonl", "fields.xlsx"
 LINE_START = b'{"version": '  # Every line that we write begins like this.
 
 _LOCK, _PARTIAL = ".vlmdemo-lock", ".vlmdemo-partial"
@@ -54,12 +54,12 @@ def not_ours(path: Path) -> UserError:
     )
 
 
-class Results:
+class ResultsFolder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
     @contextmanager
-    def held(self) -> Iterator[None]:
+    def lock(self) -> Iterator[None]:
         """For one batch at a time. The system lifts the lock if the process is killed."""
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -74,7 +74,7 @@ class Results:
                 f"{self.folder} cannot be written to ({error.strerror}). Mend that and run the same command again."
             ) from error
 
-    def read(self, name: str = RESULTS) -> Iterator[Line]:
+    def read(self, name: str = RESULTS_JSONL) -> Iterator[Line]:
         """Yield the lines of a file of results, and refuse a file that holds anything else.
 
         The one exception is a last line that a crash cut short.
@@ -95,14 +95,14 @@ class Results:
                 _check_line(line, path)
                 yield check_stored_extraction(line) if line.get("fields") else line
 
-    def lines(self, name: str = RESULTS) -> list[Line]:
+    def read_lines(self, name: str = RESULTS_JSONL) -> list[Line]:
         return list(self.read(name))
 
     def finished(self) -> list[Line]:
         """Return every answer that is stored here, oldest first."""
-        return [line for name in (EARLIER, RESULTS) for line in self.read(name) if "text" in line]
+        return [line for name in (EARLIER_JSONL, RESULTS_JSONL) for line in self.read(name) if "text" in line]
 
-    def append(self, lines: Iterable[Line], name: str = RESULTS) -> None:
+    def append(self, lines: Iterable[Line], name: str = RESULTS_JSONL) -> None:
         """Add the lines to a file, or raise an OSError and leave the file as it was."""
         content = b"".join(map(encode_line, lines))
         with (self.folder / name).open("ab+", buffering=0) as file:

@@ -5,9 +5,9 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 from vlmdemo.evals.scoring.amounts import as_amount
-from vlmdemo.evals.scoring.benchmarks import METRICS, character_error_rate
-from vlmdemo.evals.scoring.objects import as_object, field_scores
-from vlmdemo.evals.scoring.places import as_marks, matched_marks
+from vlmdemo.evals.scoring.metrics import METRICS, character_error_rate
+from vlmdemo.evals.scoring.objects import parse_object, score_fields
+from vlmdemo.evals.scoring.places import as_marks, match_marks
 from vlmdemo.evals.scoring.text import anls, normal
 from vlmdemo.evals.scoring.values import mentions, rule_on
 from vlmdemo.families.marks import Mark
@@ -16,7 +16,7 @@ from vlmdemo.media import Size
 NAMES = ("correct", "given", "rule", "field_scores", "cer", "exact", "contains", "anls")
 
 
-class Context(NamedTuple):
+class ScoringContext(NamedTuple):
     """What a rule may need besides the reply's text."""
 
     question: str = ""
@@ -26,8 +26,8 @@ class Context(NamedTuple):
     size: Size = (1, 1)
 
 
-def judge(
-    text: str, expected: Sequence[str], context: Context = Context(), metric: str | None = None
+def score_answer(
+    text: str, expected: Sequence[str], context: ScoringContext = ScoringContext(), metric: str | None = None
 ) -> dict[str, Any]:
     """The best over the right answers. A `metric` decides in place of the rules."""
     answer, wanted = normal(text), [normal(each) for each in expected]
@@ -46,12 +46,12 @@ def judge(
     }
 
 
-def _ruling(text: str, wanted: str, context: Context) -> dict[str, Any]:
+def _ruling(text: str, wanted: str, context: ScoringContext) -> dict[str, Any]:
     if (true := as_marks(wanted)) is not None and context.task != "count":
-        matched, marked, count = matched_marks(context.marks, true, [context.size])
+        matched, marked, count = match_marks(context.marks, true, [context.size])
         f1 = 2 * matched / (marked + count) if marked + count else 1
         return {"correct": round(f1, 4), "given": f"{matched} of {count} found, {marked - matched} extra", "rule": "F1"}
-    if (shape := as_object(wanted)) and (scores := field_scores(text, shape)):
+    if (shape := parse_object(wanted)) and (scores := score_fields(text, shape)):
         rights = [each["right"] for each in scores]
         given = f"{sum(rights)} of {len(rights)} right"
         return {"correct": round(fmean(rights), 4), "given": given, "rule": "fields", "field_scores": scores}

@@ -4,10 +4,10 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from vlmdemo.chat.column import Column
-from vlmdemo.evals.batches.grades import Grade, Grades, digest_answer, make_record
-from vlmdemo.evals.batches.makers import Cell, Maker
-from vlmdemo.evals.batches.results import Line
-from vlmdemo.evals.batches.resume import StoredAnswers, question_of_cell, question_of_line
+from vlmdemo.evals.batches.running.column_model import Cell, Maker
+from vlmdemo.evals.batches.running.resume import StoredAnswers, question_of_cell, question_of_line
+from vlmdemo.evals.batches.storage.grades import Grade, Grades, digest_answer, make_record
+from vlmdemo.evals.batches.storage.results import Line
 
 
 def carry_grades(grades: Grades, stored: StoredAnswers, cells: Sequence[Cell], makers: Mapping[Column, Maker]) -> None:

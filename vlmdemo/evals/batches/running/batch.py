@@ -23,23 +23,23 @@ from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import in_order, merge_streams
 from vlmdemo.engine.checkpoints import Checkpoint, find_nearby
 from vlmdemo.engine.engine import Engine
-from vlmdemo.evals.batches import results
-from vlmdemo.evals.batches.csv_table import csv_table
-from vlmdemo.evals.batches.field_sheet import field_sheet
-from vlmdemo.evals.batches.grades import Grades
-from vlmdemo.evals.batches.makers import Cell, Maker, ask_served_model
-from vlmdemo.evals.batches.outputs import Outputs
-from vlmdemo.evals.batches.progress import Clock
-from vlmdemo.evals.batches.questions import Asking, Question
-from vlmdemo.evals.batches.regrading import carry_grades
-from vlmdemo.evals.batches.report import About, write_report
-from vlmdemo.evals.batches.results import Line, Results, is_incomplete
-from vlmdemo.evals.batches.resume import StoredAnswers
-from vlmdemo.evals.batches.scores import Standing, standings_of
-from vlmdemo.evals.batches.signals import defer_signals
-from vlmdemo.evals.batches.sources import with_pictures
-from vlmdemo.evals.scoring.judge import NAMES, Context, judge
-from vlmdemo.evals.scoring.objects import as_object
+from vlmdemo.evals.batches.questions import BatchSpec, Question
+from vlmdemo.evals.batches.reading.sources import with_pictures
+from vlmdemo.evals.batches.reporting.report import About, write_report
+from vlmdemo.evals.batches.reporting.standings import Standing, standings_of
+from vlmdemo.evals.batches.running.column_model import Cell, Maker, ask_served_model
+from vlmdemo.evals.batches.running.progress import Clock
+from vlmdemo.evals.batches.running.regrading import carry_grades
+from vlmdemo.evals.batches.running.resume import StoredAnswers
+from vlmdemo.evals.batches.running.signals import defer_signals
+from vlmdemo.evals.batches.storage import results
+from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
+from vlmdemo.evals.batches.storage.grades import Grades
+from vlmdemo.evals.batches.storage.outputs import Outputs
+from vlmdemo.evals.batches.storage.results import Line, ResultsFolder, is_incomplete
+from vlmdemo.evals.batches.storage.results_csv import build_results_csv
+from vlmdemo.evals.scoring.objects import parse_object
+from vlmdemo.evals.scoring.scorer import NAMES, ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, cut, open_media, parse_pages
@@ -56,7 +56,7 @@ class Batch:
     options: Options
     out: Path
     source: str = "."  # the folder or table, as a command gives it
-    asking: Asking = field(default_factory=Asking)
+    spec: BatchSpec = field(default_factory=BatchSpec)
     notes: list[str] = field(default_factory=list)  # on how the source was read, and then on the run
     show_path: Callable[[Question], str] = lambda question: str(question.path)  # for the command that repeats a cell
     resumed: int = 0  # cells that an earlier run had finished
@@ -88,8 +88,8 @@ class Batch:
         Until the cells are planned, the last run's files stay as they are. From then on, it writes a report however
         it ends. While it runs there is none, so that a kill cannot leave one that is out of date.
         """
-        folder = Results(self.out)
-        with folder.held():
+        folder = ResultsFolder(self.out)
+        with folder.lock():
             stored = StoredAnswers(folder)
             self._grades = Grades(folder, {column.spec for column in self.columns})
             Outputs(folder).check_free(self._output_names(), Path(self.source))
@@ -114,22 +114,25 @@ class Batch:
 
     def _output_names(self) -> list[str]:
         expected = (answer for question in self.questions for answer in question.expected)
-        has_fields = self.options.fields or any(map(as_object, expected))
-        return [results.REPORT, results.TABLE, *([results.FIELDS] if has_fields else [])]
+        has_fields = self.options.fields or any(map(parse_object, expected))
+        return [results.REPORT_HTML, results.RESULTS_CSV, *([results.FIELDS_XLSX] if has_fields else [])]
 
-    def _write_outputs(self, folder: Results, outputs: Outputs) -> None:
+    def _write_outputs(self, folder: ResultsFolder, outputs: Outputs) -> None:
         """Write the files that sum up the results. The report takes longest, and goes last."""
         done = [(cell.line, cell.media) for cell in self._cells if cell.line]
         lines = [line for line, _ in done]
-        folder.rewrite(results.RESULTS, lines)
-        for name, content in ((results.TABLE, csv_table(lines)), (results.FIELDS, field_sheet(lines))):
+        folder.rewrite(results.RESULTS_JSONL, lines)
+        for name, content in (
+            (results.RESULTS_CSV, build_results_csv(lines)),
+            (results.FIELDS_XLSX, build_fields_xlsx(lines)),
+        ):
             if content is not None:
                 with outputs.writing(name) as draft:
                     draft.write_bytes(content)
         self._warn_of_answers(lines)
         about = About(self.total, self._command(), self.notes, self._warnings)
         with (
-            outputs.writing(results.REPORT) as draft,
+            outputs.writing(results.REPORT_HTML) as draft,
             draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
         ):
             write_report(file, done, self.standings, about, self._find_checkpoints().get)
@@ -148,12 +151,12 @@ class Batch:
         if incomplete := sum(map(is_incomplete, lines)):
             self._warnings.append(
                 f"Incomplete: {plural(incomplete, 'extraction')}. The values that were cut are left out, and each "
-                f"line's notes in {results.RESULTS} say what cut them."
+                f"line's notes in {results.RESULTS_JSONL} say what cut them."
             )
         if outdated := sum(map(self._grades.is_outdated, lines)):
             self._warnings.append(
                 f"To grade again: {plural(outdated, 'answer')} changed after being graded by hand. "
-                f"The earlier grades stay in {results.GRADES}."
+                f"The earlier grades stay in {results.GRADES_JSONL}."
             )
 
     def _warn_of_swapped_models(self) -> None:
@@ -175,8 +178,8 @@ class Batch:
         flags = [f"--{name.replace('_', '-')}{'' if value is True else f'={value}'}" for name, value in sorted(shared)]
         files = {maker.checkpoint.settings_file for maker in self._makers.values() if maker.checkpoint}
         flags += [f"--settings={file}" for file in files if file]
-        asked = [f"--prompt={prompt}" for prompt in self.asking.prompts]
-        asked += [f"--{name}={value}" for name in _ASKING_FLAGS if (value := getattr(self.asking, name))]
+        asked = [f"--prompt={prompt}" for prompt in self.spec.prompts]
+        asked += [f"--{name}={value}" for name in _ASKING_FLAGS if (value := getattr(self.spec, name))]
         asked += [f"--column={each}" for each in columns]
         return shlex.join(["vlmdemo", "batch", self.source, *asked, *flags, "--out=again"])
 
@@ -217,7 +220,7 @@ class Batch:
             if problem := self._makers[column].problem:
                 self._warnings.append(f"{column.title} keeps its finished answers, but cannot be asked now. {problem}")
 
-    def _answer_all(self, engine: Engine, folder: Results) -> Iterator[Progress | Line]:
+    def _answer_all(self, engine: Engine, folder: ResultsFolder) -> Iterator[Progress | Line]:
         """This machine's models in turn, and beside them each server's. Each works on several cells at once."""
         clock, writing = Clock(self.total, (cell.column for cell in self._cells if cell.line is None)), threading.Lock()
 
@@ -300,7 +303,7 @@ class Batch:
         asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
         asked |= {"asked_region": str(question.region)} if question.region else {}
         asked |= {"task": question.task} if question.task else {}
-        asked |= {"metric": self.asking.metric} if self.asking.metric else {}
+        asked |= {"metric": self.spec.metric} if self.spec.metric else {}
         kept = {name: value for name, value in made.items() if name not in {*about, *NAMES, "grade", "metric"}}
         return self._grades.apply(about | kept | asked | self._scores(cell, made))
 
@@ -309,11 +312,11 @@ class Batch:
         if not (question.expected and cell.media and "text" in made):
             return {"correct": 0} if question.expected and made.get("model_failed") else {}
         marks = list(map(Mark.of_record, made["marks"]))
-        context = Context(question.prompt, question.options, question.task, marks, cell.media.whole.size)
+        context = ScoringContext(question.prompt, question.options, question.task, marks, cell.media.whole.size)
         text = made["text"]
         if is_incomplete(made) and made["data"] is not None:
             text = json.dumps(made["data"], ensure_ascii=False)  # which lacks the values that were cut
-        return judge(text, question.expected, context, self.asking.metric)
+        return score_answer(text, question.expected, context, self.spec.metric)
 
 
 def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple[Question, Media | None, str]]:

@@ -12,7 +12,7 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.results import GRADES, LINE_START, Line, Results
+from vlmdemo.evals.batches.storage.results import GRADES_JSONL, LINE_START, Line, ResultsFolder
 
 VERSION = 1
 
@@ -28,7 +28,7 @@ class Grade(NamedTuple):
 
 
 class Grades:
-    def __init__(self, results: Results, columns: Collection[str]) -> None:
+    def __init__(self, results: ResultsFolder, columns: Collection[str]) -> None:
         """Read the folder's grades. `columns` are the specs of the batch's columns."""
         self._results, self._columns, self._count = results, columns, 0
         self._by_key: dict[str, dict[tuple[str, str | None], Grade]] = defaultdict(dict)
@@ -78,7 +78,7 @@ class Grades:
     def add(self, records: Sequence[Line]) -> None:
         """Store all of the records, or raise an OSError and store none. The folder must be held."""
         if records:
-            self._results.append(records, GRADES)
+            self._results.append(records, GRADES_JSONL)
         for record in records:
             self._remember(record)
 
@@ -116,9 +116,9 @@ def _digest(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def _read_records(results: Results) -> Iterator[Line]:
+def _read_records(results: ResultsFolder) -> Iterator[Line]:
     """Yield the grades, oldest first. Whatever else the file holds is passed over, and stays where it is."""
-    path = results.folder / GRADES
+    path = results.folder / GRADES_JSONL
     for text in path.read_bytes().splitlines() if path.is_file() else ():
         record = _parse(text)
         if not (isinstance(record, dict) and all(isinstance(record.get(name), str) for name in ("key", "answer"))):

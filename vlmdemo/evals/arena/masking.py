@@ -1,6 +1,7 @@
 """What a model may call itself and its maker, which a blind round must not show."""
 
 import re
+from collections.abc import Sequence
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.checkpoints import short_name
@@ -67,3 +68,17 @@ def _names_in(model_id: str) -> set[str]:
         if any(each.lower() in words for each in related):
             names.update(related)
     return names
+
+
+# What may follow a name and belongs to it, as in Qwen2.5-VL or Gemma 3n. A longer number, such as a year, does not.
+_VERSION = r"(?:[\d-][A-Za-z\d_.-]{0,40}[A-Za-z\d]|\d| \d(?:\.\d)?[a-z]?\b(?![.,]?\d))?"
+
+
+def mask_names(text: str, rivals: Sequence[Exchange]) -> str:
+    """Return the text without the names of the round's models and makers, since models introduce themselves."""
+    names = {name for rival in rivals for name in names_of(rival)}
+    if not names:
+        return text
+    longest_first = sorted(names, key=len, reverse=True)
+    any_name = "|".join(re.escape(name).replace(r"\ ", "[ -]?") for name in longest_first)
+    return re.sub(rf"(?<![A-Za-z])(?:{any_name}){_VERSION}(?![A-Za-z])", "[name]", text, flags=re.IGNORECASE)

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from vlmdemo.chat.column import Column
-from vlmdemo.evals.batches.makers import Cell, Maker, ServedModel
-from vlmdemo.evals.batches.results import EARLIER, RESULTS, Line, Results
+from vlmdemo.evals.batches.running.column_model import Cell, Maker, ServedModel
+from vlmdemo.evals.batches.storage.results import EARLIER_JSONL, RESULTS_JSONL, Line, ResultsFolder
 
 
 def question_of_cell(cell: Cell) -> tuple[object, ...]:
@@ -18,13 +18,13 @@ def question_of_line(line: Line) -> tuple[object, ...]:
 
 
 class StoredAnswers:
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: ResultsFolder) -> None:
         self._results = results
-        last = results.lines()
+        last = results.read_lines()
         self.last_columns = list(dict.fromkeys(line["column"] for line in last))
         last_answers = [line for line in last if "text" in line]
         # A crash while answers were being set aside leaves them in both files.
-        earlier = {_identity(line): line for line in results.read(EARLIER) if "text" in line}
+        earlier = {_identity(line): line for line in results.read(EARLIER_JSONL) if "text" in line}
         for line in last_answers:
             earlier.pop(_identity(line), None)
         self.answers = [*earlier.values(), *last_answers]  # oldest first
@@ -85,12 +85,12 @@ class StoredAnswers:
     def write(self, lines: Sequence[Line]) -> None:
         """Make these the results, and move the unused answers to `earlier.jsonl`. A crash midway loses none."""
         results, unused = self._results, self.unused
-        earlier = results.folder / EARLIER
+        earlier = results.folder / EARLIER_JSONL
         if unused or earlier.exists():
-            results.rewrite(EARLIER, self.answers)
-        results.rewrite(RESULTS, lines)
+            results.rewrite(EARLIER_JSONL, self.answers)
+        results.rewrite(RESULTS_JSONL, lines)
         if unused:
-            results.rewrite(EARLIER, unused)
+            results.rewrite(EARLIER_JSONL, unused)
         else:
             earlier.unlink(missing_ok=True)
 

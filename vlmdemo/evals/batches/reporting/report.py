@@ -18,11 +18,11 @@ from vlmdemo.chat.stored import Find
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import leaves, shown
 from vlmdemo.core.units import plural, show_money, show_size
-from vlmdemo.evals.batches.grades import answer_id
-from vlmdemo.evals.batches.results import Line, cut_in_reasoning, is_incomplete, visual_tokens
-from vlmdemo.evals.batches.scores import Standing
-from vlmdemo.evals.batches.standings import standings_html
-from vlmdemo.evals.scoring.objects import as_object
+from vlmdemo.evals.batches.reporting.standings import Standing
+from vlmdemo.evals.batches.reporting.summary import standings_html
+from vlmdemo.evals.batches.storage.grades import answer_id
+from vlmdemo.evals.batches.storage.results import Line, cut_in_reasoning, is_incomplete, visual_tokens
+from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import as_marks
 from vlmdemo.evals.scoring.text import normal
 from vlmdemo.families.geometry import evenly
@@ -195,7 +195,7 @@ def _rows(cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find:
 def _shown(expected: str) -> str:
     if (places := as_marks(expected)) is not None:
         return plural(len(places), "place")
-    shape = as_object(expected)
+    shape = parse_object(expected)
     return "; ".join(f"{name}: {shown(value)}" for name, value in leaves(shape)) if shape else expected
 
 

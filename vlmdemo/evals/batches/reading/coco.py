@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.spreadsheets import Row, Sheet
+from vlmdemo.evals.batches.reading.sheets import Row, Sheet
 
 
 def is_coco(sheet: Sheet) -> bool:

@@ -15,9 +15,9 @@ from vlmdemo.engine.checkpoints.servers import list_models
 from vlmdemo.engine.defaults import PLAIN_LENGTH, with_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import choose_precision
-from vlmdemo.evals.batches.keys import cell_key, keyed_options
 from vlmdemo.evals.batches.questions import Question
-from vlmdemo.evals.batches.results import Line
+from vlmdemo.evals.batches.running.keys import cell_key, keyed_options
+from vlmdemo.evals.batches.storage.results import Line
 from vlmdemo.media import Media
 
 _ONLY_FOR_SAMPLING = ("top_p", "top_k", "seed")

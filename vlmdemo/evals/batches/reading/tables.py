@@ -11,13 +11,13 @@ from typing import Any, TypeVar
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import field_names, schema_of
-from vlmdemo.evals.batches import cells
-from vlmdemo.evals.batches.coco import coco_sheet, is_coco
-from vlmdemo.evals.batches.finding import Finder, beside
-from vlmdemo.evals.batches.headings import CORNERS, LETTERS, roles
-from vlmdemo.evals.batches.questions import Asking, Plan, Question
-from vlmdemo.evals.batches.spreadsheets import Number, Row, Sheet, read_sheet
-from vlmdemo.evals.scoring.objects import as_object
+from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
+from vlmdemo.evals.batches.reading import cell_values as cells
+from vlmdemo.evals.batches.reading.coco import coco_sheet, is_coco
+from vlmdemo.evals.batches.reading.file_lookup import Finder, beside
+from vlmdemo.evals.batches.reading.headings import CORNERS, LETTERS, roles
+from vlmdemo.evals.batches.reading.sheets import Number, Row, Sheet, read_sheet
+from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import as_marks
 from vlmdemo.families.request import TASKS_WITH_OBJECT
 from vlmdemo.media import parse_region
@@ -29,20 +29,20 @@ _NUMBERS = re.compile(r"\d'?(?:\s*+[,;]\s*+|\s++)'?\d")
 _MEANINGS = {"file": "the file", "prompt": "the prompt", "expected": "the right answer", "places": "the true places"}
 
 
-def of_table(table: Path, asking: Asking, find: Finder | None = None, largest: float = _LARGEST) -> Plan:
+def read_table(table: Path, asking: BatchSpec, find: Finder | None = None, largest: float = _LARGEST) -> QuestionSet:
     """Without `find`, paths are relative to the table's folder."""
     try:
         sheet = read_sheet(table, asking.encoding, largest)
         if is_coco(sheet):
             sheet, asking = coco_sheet(sheet), replace(asking, task=asking.task or "detect")
         reader = _Reader(table.name, sheet, asking, find or beside(table.parent))
-        return Plan(reader.questions(), reader.notes())
+        return QuestionSet(reader.questions(), reader.notes())
     except UserError as error:
         raise UserError(f"{table.name}{',' if str(error).startswith('row') else ''} {error}") from None
 
 
 class _Reader:
-    def __init__(self, name: str, sheet: Sheet, asking: Asking, find: Finder) -> None:
+    def __init__(self, name: str, sheet: Sheet, asking: BatchSpec, find: Finder) -> None:
         self._name, self._sheet, self._asking, self._find = name, sheet, asking, find
         self._has_object = asking.task in TASKS_WITH_OBJECT
         self._roles = roles(sheet.headings, field_names(asking.fields), bool(asking.prompts), self._has_object)
@@ -159,9 +159,9 @@ class _Reader:
             return [prompt]
         if asking.prompts:
             return list(asking.prompts)
-        if asking.fields or asking.own_prompts or (asking.task and not self._has_object):
+        if asking.fields or asking.columns_have_prompts or (asking.task and not self._has_object):
             return [""]
-        if isinstance(shape := as_object(next(iter(expected), "")), dict):
+        if isinstance(shape := parse_object(next(iter(expected), "")), dict):
             return [f"Answer in JSON with the keys {', '.join(shape)}."]
         raise UserError(
             "it has no prompt. Fill in a prompt column, or give a prompt for all such rows. "

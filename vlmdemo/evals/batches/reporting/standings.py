@@ -8,7 +8,7 @@ from statistics import fmean
 from typing import NamedTuple
 
 from vlmdemo.chat.column import Column, titles
-from vlmdemo.evals.batches.results import Line, is_incomplete, visual_tokens
+from vlmdemo.evals.batches.storage.results import Line, is_incomplete, visual_tokens
 
 OTHER_SCORES = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
 _SCORING_FACTS = (
@@ -40,8 +40,12 @@ class Standing(NamedTuple):
     weights_bytes: int | None
     cost: float | None  # of a thousand answers
 
+    @property
+    def score(self) -> Score | None:
+        return self.scores.get("correct")
 
-def wilson(values: Sequence[float]) -> Score:
+
+def compute_wilson_interval(values: Sequence[float]) -> Score:
     """The 95% interval. For scores between 0 and 1, such as a share of fields, it errs on the wide side."""
     count, mean, z = len(values), fmean(values), 1.96
     middle = (mean + z**2 / (2 * count)) / (1 + z**2 / count)
@@ -85,7 +89,7 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         len(lines) - len(answered),
         sum(map(is_incomplete, answered)),
         [line["error"] for line in lines if line["expected"] and "correct" not in line],
-        {name: wilson(each) for name, each in values.items() if each},
+        {name: compute_wilson_interval(each) for name, each in values.items() if each},
         {question: line["correct"] for question, line in best.items()},
         {name: (sum(rights), len(rights)) for name, rights in fields.items()},
         any(line.get("grade", {}).get("right") is not None for line in lines),

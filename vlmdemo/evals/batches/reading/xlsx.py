@@ -8,7 +8,7 @@ from datetime import date, datetime, time
 from typing import Any
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.evals.batches.headings import known
+from vlmdemo.evals.batches.reading.headings import known
 
 Line = tuple[int, list[Any]]  # its number, and its cells
 

@@ -11,13 +11,13 @@ from pathlib import Path
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import field_names
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.finding import among
-from vlmdemo.evals.batches.outputs import Outputs
-from vlmdemo.evals.batches.questions import Asking, Plan, Question
-from vlmdemo.evals.batches.results import Results
-from vlmdemo.evals.batches.tables import of_table
-from vlmdemo.evals.scoring.benchmarks import LEAST_VQA_ANSWERS, METRICS
-from vlmdemo.evals.scoring.objects import as_object
+from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
+from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
+from vlmdemo.evals.batches.reading.tables import read_table
+from vlmdemo.evals.batches.storage.outputs import Outputs
+from vlmdemo.evals.batches.storage.results import ResultsFolder
+from vlmdemo.evals.scoring.metrics import LEAST_VQA_ANSWERS, METRICS
+from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT
 
 DEFAULT_PROMPT = "Describe this in detail."
@@ -30,18 +30,18 @@ def is_table(path: Path) -> bool:
     return path.suffix.lower() in _TABLES
 
 
-def of_source(source: Path, asking: Asking, out: Path) -> Plan:
+def read_source(source: Path, asking: BatchSpec, out: Path) -> QuestionSet:
     if source.is_dir():
         return _finished(_of_folder(source, asking, out), asking)
     if source.is_file() and _is_media(source.name):
         return _finished(_of_files([(source.name, source)], asking), asking)
-    plan = of_table(source, asking)
+    plan = read_table(source, asking)
     folders = {each.path.parent for each in plan.questions if each.path}
     near = [path for folder in sorted(folders) for path in sorted(folder.glob("[!.]*")) if path.is_file()]
     return _finished(_with_unused(plan, [path for path in near if _is_media(path.name) and path != source]), asking)
 
 
-def of_uploads(files: Sequence[Path], asking: Asking) -> Plan:
+def read_uploads(files: Sequence[Path], asking: BatchSpec) -> QuestionSet:
     tables, media = list(filter(is_table, files)), [path for path in files if not is_table(path)]
     if len(tables) > 1:
         raise UserError(f"There are {len(tables)} tables ({', '.join(path.name for path in tables)}). Keep one.")
@@ -53,7 +53,7 @@ def of_uploads(files: Sequence[Path], asking: Asking) -> Plan:
             raise UserError(
                 f"Several files are named {twice[0]}, so the table cannot tell them apart. Remove or rename one."
             )
-        plan = _with_unused(of_table(tables[0], asking, among(media), _LARGEST_UPLOAD), media)
+        plan = _with_unused(read_table(tables[0], asking, make_upload_finder(media), _LARGEST_UPLOAD), media)
     if not (media or any(each.picture for each in plan.questions)):
         raise UserError("Add some images, documents or videos first, or use the example.")
     return _finished(plan, asking)
@@ -71,14 +71,16 @@ def _numbered(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
         yield path.name + (f" ({seen[path.name]})" if seen[path.name] > 1 else ""), path
 
 
-def _of_files(files: Iterable[tuple[str, Path]], asking: Asking) -> Plan:
+def _of_files(files: Iterable[tuple[str, Path]], asking: BatchSpec) -> QuestionSet:
     if asking.task in TASKS_WITH_OBJECT and not asking.prompts:
         raise UserError(f"{TASKS[asking.task or '']} needs an object. Give it as the prompt, such as: mugs")
     prompts = asking.prompts or ["" if asking.fields or asking.task else DEFAULT_PROMPT]
-    return Plan([Question(name, path, prompt, task=asking.task) for name, path in files for prompt in prompts], [])
+    return QuestionSet(
+        [Question(name, path, prompt, task=asking.task) for name, path in files for prompt in prompts], []
+    )
 
 
-def _of_folder(folder: Path, asking: Asking, out: Path) -> Plan:
+def _of_folder(folder: Path, asking: BatchSpec, out: Path) -> QuestionSet:
     """With its subfolders, less hidden files and the batch's own results."""
     paths = []
     for root, folders, names in os.walk(folder):
@@ -90,9 +92,9 @@ def _of_folder(folder: Path, asking: Asking, out: Path) -> Plan:
     metadata = [path for path in paths if path.stem == "metadata" and is_table(path)]
     if metadata and not asking.prompts:  # Hugging Face's imagefolder, which has one for each split
         with suppress(UserError):
-            whole = Plan([], [])
+            whole = QuestionSet([], [])
             for table in sorted(metadata):
-                split, (questions, notes) = table.parent.relative_to(folder), of_table(table, asking)
+                split, (questions, notes) = table.parent.relative_to(folder), read_table(table, asking)
                 whole.questions.extend(
                     replace(each, file=(split / each.file).as_posix()) if each.path else each for each in questions
                 )
@@ -104,7 +106,7 @@ def _of_folder(folder: Path, asking: Asking, out: Path) -> Plan:
     return plan
 
 
-def _with_unused(plan: Plan, files: Sequence[Path]) -> Plan:
+def _with_unused(plan: QuestionSet, files: Sequence[Path]) -> QuestionSet:
     used = {each.path for each in plan.questions}
     if unused := [path.name for path in files if path not in used]:
         plan.notes.append(f"No row names {plural(len(unused), 'file')}: {_some(unused)}.")
@@ -115,7 +117,7 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if names[4:] else "")
 
 
-def _finished(plan: Plan, asking: Asking) -> Plan:
+def _finished(plan: QuestionSet, asking: BatchSpec) -> QuestionSet:
     questions, notes = plan
     if unused := [each for each in asking.prompts if not any(each in question.prompt for question in questions)]:
         notes.append(f"Every row has a prompt of its own, so {plural(len(unused), 'prompt')} will not be asked.")
@@ -126,10 +128,10 @@ def _finished(plan: Plan, asking: Asking) -> Plan:
         notes.append(f"It takes an even sample of {limit:,} of the {count:,} questions.")
     if missing := list(dict.fromkeys(each.problem for each in questions if each.problem)):
         notes.append(f"{plural(len(missing), 'file')} cannot be found. The first: {missing[0]}")
-    return Plan(questions, notes + list(_scoring_notes(questions, asking)))
+    return QuestionSet(questions, notes + list(_scoring_notes(questions, asking)))
 
 
-def _scoring_notes(questions: Sequence[Question], asking: Asking) -> Iterator[str]:
+def _scoring_notes(questions: Sequence[Question], asking: BatchSpec) -> Iterator[str]:
     scored, count = [each for each in questions if each.expected], plural(len(questions), "question")
     if asking.metric == "vqa" and (few := [each for each in scored if len(each.expected) < LEAST_VQA_ANSWERS]):
         raise UserError(
@@ -141,7 +143,7 @@ def _scoring_notes(questions: Sequence[Question], asking: Asking) -> Iterator[st
         return
     by = f" by {METRICS[asking.metric][0]}" if asking.metric else ""
     yield f"{len(scored):,} of {count} will be scored{by}."
-    if isinstance(shape := as_object(scored[0].expected[0]), dict):
+    if isinstance(shape := parse_object(scored[0].expected[0]), dict):
         asked = {name.casefold() for name in field_names(asking.fields)}
         if not asked:
             yield f"An object is expected. To hold the answers to it, give the fields {', '.join(shape)}."
@@ -152,5 +154,5 @@ def _scoring_notes(questions: Sequence[Question], asking: Asking) -> Iterator[st
 def with_pictures(questions: Sequence[Question], out: Path) -> list[Question]:
     """Writes those that the table holds into the results' folder."""
     if pictures := {each.file: each.picture for each in questions if each.picture}:
-        Outputs(Results(out)).add_pictures(pictures)
+        Outputs(ResultsFolder(out)).add_pictures(pictures)
     return [replace(each, path=out / each.file, picture=b"") if each.picture else each for each in questions]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.spreadsheets import Number
+from vlmdemo.evals.batches.reading.sheets import Number
 from vlmdemo.evals.scoring.places import as_marks
 
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,)?((?:/9j/|iVBOR|R0lGO|UklGR)[\w+/=\s]{60,})")

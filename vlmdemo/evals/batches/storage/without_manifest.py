@@ -11,24 +11,32 @@ import zipfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from vlmdemo.evals.batches.csv_table import HEADINGS, csv_table
-from vlmdemo.evals.batches.results import EARLIER, FIELDS, REPORT, RESULTS, TABLE, Line, Results
+from vlmdemo.evals.batches.storage.results import (
+    EARLIER_JSONL,
+    FIELDS_XLSX,
+    REPORT_HTML,
+    RESULTS_CSV,
+    RESULTS_JSONL,
+    Line,
+    ResultsFolder,
+)
+from vlmdemo.evals.batches.storage.results_csv import HEADINGS, build_results_csv
 
 _PICTURE = re.compile(r"pictures/(?P<digest>[0-9a-f]{12})\.[a-z]{3,5}")
 
 
-def recognize_outputs(results: Results) -> Iterator[str]:
+def recognize_outputs(results: ResultsFolder) -> Iterator[str]:
     """Yield the names of the files that a batch wrote here, and that show no sign of having been edited."""
     folder = results.folder
-    if not (folder / RESULTS).exists():
+    if not (folder / RESULTS_JSONL).exists():
         return
-    last, earlier = results.lines(), results.lines(EARLIER)
-    if (folder / REPORT).is_file() and _is_our_report(folder / REPORT):
-        yield REPORT
-    for name in (TABLE, "results.new.csv"):
+    last, earlier = results.read_lines(), results.read_lines(EARLIER_JSONL)
+    if (folder / REPORT_HTML).is_file() and _is_our_report(folder / REPORT_HTML):
+        yield REPORT_HTML
+    for name in (RESULTS_CSV, "results.new.csv"):
         if (folder / name).is_file() and _is_our_table(folder / name, last, earlier):
             yield name
-    for name in (FIELDS, "fields.new.xlsx"):
+    for name in (FIELDS_XLSX, "fields.new.xlsx"):
         if (folder / name).is_file() and _is_our_sheet(folder / name):
             yield name
     for name in {line["file"] for line in (*last, *earlier)}:
@@ -50,13 +58,17 @@ def _is_our_table(path: Path, last: Sequence[Line], earlier: Sequence[Line]) -> 
         return False
     if "text" not in headings or not set(headings) <= set(HEADINGS):
         return False
-    if content == _unescape(csv_table(last, headings)):
+    if content == _unescape(build_results_csv(last, headings)):
         return True
     # A run that was killed left the table of the run before it, whose answers are all still stored.
-    is_older = path.stat().st_mtime < (path.parent / RESULTS).stat().st_mtime
-    answers = _unescape(csv_table([*last, *earlier], ["text"]))
+    is_older = path.stat().st_mtime < (path.parent / RESULTS_JSONL).stat().st_mtime
+    answers = _unescape(build_results_csv([*last, *earlier], ["text"]))
     stored = csv.DictReader(io.StringIO(answers.decode("utf-8-sig"), newline=""))
-    return is_older and content.startswith(csv_table([], headings)) and texts <= {"", *(row["text"] for row in stored)}
+    return (
+        is_older
+        and content.startswith(build_results_csv([], headings))
+        and texts <= {"", *(row["text"] for row in stored)}
+    )
 
 
 def _unescape(table: bytes) -> bytes:

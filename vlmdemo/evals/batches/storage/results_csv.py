@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vlmdemo.evals.batches.results import Line, is_incomplete
+from vlmdemo.evals.batches.storage.results import Line, is_incomplete
 
 # A new heading goes last, since programs may read the others by their position.
 HEADINGS = (
@@ -21,7 +21,7 @@ _AMOUNT = re.compile(
 )
 
 
-def csv_table(lines: Iterable[Line], headings: Sequence[str] = HEADINGS) -> bytes:
+def build_results_csv(lines: Iterable[Line], headings: Sequence[str] = HEADINGS) -> bytes:
     """Return the file's content."""
     text = io.StringIO()
     table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from html import escape
 
 from vlmdemo.core.units import show_bytes, show_money
-from vlmdemo.evals.batches.scores import OTHER_SCORES, Standing
-from vlmdemo.evals.batches.verdict import verdict
-from vlmdemo.evals.scoring.benchmarks import METRICS
+from vlmdemo.evals.batches.reporting.standings import OTHER_SCORES, Standing
+from vlmdemo.evals.batches.reporting.verdict import build_verdict
+from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, chart
 
 
@@ -41,7 +41,7 @@ def standings_html(standings: Sequence[Standing], metric: str | None) -> str:
     )
     others = _table(standings, [_scores(each, OTHER_SCORES) for each in standings])
     return (
-        f'<p class="verdict" role="status">{escape(verdict(standings))}</p>'
+        f'<p class="verdict" role="status">{escape(build_verdict(standings))}</p>'
         + _table(standings, [figures(each, metric) for each in standings], specs=True)
         + _table(standings, list(map(field_figures, standings)), "Right, by field")
         + f'<div class="charts">{charts}</div>'

@@ -44,7 +44,7 @@ def beside(folder: Path) -> Finder:
     return find
 
 
-def among(uploads: Sequence[Path]) -> Finder:
+def make_upload_finder(uploads: Sequence[Path]) -> Finder:
     """For a table that came from a visitor, which may name only the files that came with it. They have no folders."""
     claimed: dict[Path, str] = {}
 

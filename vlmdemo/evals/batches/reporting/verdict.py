@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from vlmdemo.core.units import plural, show_money
-from vlmdemo.evals.batches.scores import Standing
+from vlmdemo.evals.batches.reporting.standings import Standing
 
 _CHEAPER = 1.1  # a smaller gap in time is within the noise of one run
 _MOST_GROWTH = 200
 
 
-def verdict(standings: Sequence[Standing]) -> str:
+def build_verdict(standings: Sequence[Standing]) -> str:
     if waiting := [error for each in standings for error in each.waiting]:
         return (
             f"The verdict waits: {plural(len(waiting), 'cell')} failed through no fault of the model's. "

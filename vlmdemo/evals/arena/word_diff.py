@@ -8,7 +8,7 @@ from rapidfuzz.distance import Indel
 _WORD = re.compile(r"\s*+(?:[\u2e80-\u9fff]|\w+(?:[.,'’]\w+)*|\S|\Z)")
 
 
-def word_diff(one: str, other: str) -> tuple[str, float]:
+def diff_words(one: str, other: str) -> tuple[str, float]:
     """As HTML, with `del` for what only `one` has and `ins` for the other's; and the share of words in common."""
     left, right = ([word for word in _WORD.findall(text) if word.strip()] for text in (one, other))
     bare_left, bare_right = ([word.strip() for word in words] for words in (left, right))

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.evals.batches.headings import known, no_file_column
-from vlmdemo.evals.batches.workbooks import Line, sheets_of
+from vlmdemo.evals.batches.reading.headings import known, no_file_column
+from vlmdemo.evals.batches.reading.xlsx import Line, sheets_of
 
 _MOST_ROWS = 1_000_000
 

@@ -1,0 +1,1 @@
+"""A batch's verdict and report."""
