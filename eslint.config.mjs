@@ -17,7 +17,7 @@ const OLDER_SCRIPTS = [
   "vlmdemo/ui/static/fill.js",
   "vlmdemo/ui/static/frame.js",
   "vlmdemo/ui/static/page.js",
-  "vlmdemo/ui/parts/navigation/place.js",
+  "vlmdemo/ui/navigation/place.js",
   "vlmdemo/ui/parts/reply/reply.js",
   "vlmdemo/views/static/copy.js",
   "vlmdemo/views/static/mentions.js",

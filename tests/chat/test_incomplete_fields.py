@@ -24,7 +24,7 @@ from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import choose_tokens
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
-from vlmdemo.ui.parts.reply.reply import reply
+from vlmdemo.ui.parts.reply.reply import render_reply
 
 PRICES = json.dumps({"properties": {"items": {"type": "array"}, "total": {"type": "number"}}})
 INVOICE = {"items": [{"name": f"Bolt M{number}", "price": 1311.56} for number in range(300)], "total": 393468.0}
@@ -159,8 +159,8 @@ def test_the_page_marks_an_extraction_that_was_stopped():
     with closing(chat.run(ScriptedEngine('{"vendor": "ACME", "total": "1 311.56"}'))) as steps:
         while not chat.exchange(0).answer.text.endswith('"1'):
             next(steps)
-        assert reply(chat, 0, 0)["notes"] == ""
-    shown = reply(chat, 0, 0)
+        assert render_reply(chat, 0, 0)["notes"] == ""
+    shown = render_reply(chat, 0, 0)
     assert re.findall('<th scope="row">(.*?)</th>', "".join(shown["answer"])) == ["vendor"]
     assert "incomplete" in shown["notes"]
 

@@ -26,8 +26,8 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.arena.ratings import ratings
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.evals.batches.storage.results import ResultsFolder
-from vlmdemo.ui.parts.reply.answer_view import View, change_view, view_of
-from vlmdemo.ui.parts.reply.reply import reply
+from vlmdemo.ui.parts.reply.answer_view import AnswerView, change_view, get_view
+from vlmdemo.ui.parts.reply.reply import render_reply
 
 SAMPLES = DATA / "formats" / "1"
 SHARED = Options(max_new_tokens=6, system="Be brief.")
@@ -129,9 +129,9 @@ def test_attention_goes_by_the_budget_that_an_answer_had_on_another_device(engin
     first = chat.exchange(0)
     first.request = replace(first.request, options=SHARED)  # on a GPU, auto is the released setting
     again = opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path)
-    list(change_view(again.exchange(0), View("attention", 1), engine, ""))
-    assert len(view_of(again.exchange(0)).attention.weights[0]) == first.visuals[0].tokens > 256
-    assert "of it is on visual tokens" in reply(again, 0, 0)["guide"]
+    list(change_view(again.exchange(0), AnswerView("attention", 1), engine, ""))
+    assert len(get_view(again.exchange(0)).attention.weights[0]) == first.visuals[0].tokens > 256
+    assert "of it is on visual tokens" in render_reply(again, 0, 0)["guide"]
 
 
 def test_the_command_for_a_model_from_a_settings_file_names_that(tiny_model, listing, capsys):

@@ -35,7 +35,7 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, cut, open_media
-from vlmdemo.ui.parts.reply.closer_view import closer_view
+from vlmdemo.ui.parts.reply.closer_view import render_closer_look
 from vlmdemo.views.answer_layers import marks_file
 from vlmdemo.views.summary import closer_lines
 
@@ -112,7 +112,7 @@ def look_at_page_two():
 
 
 def test_the_page_and_the_command_name_what_was_looked_at(look_at_page_two):
-    assert "two_pages.pdf, page 2" in closer_view(look_at_page_two, None).partition('class="hint"')[2]
+    assert "two_pages.pdf, page 2" in render_closer_look(look_at_page_two, None).partition('class="hint"')[2]
     assert "two_pages.pdf, page 2" in closer_lines(look_at_page_two.answer)[1]
     assert answer_record(look_at_page_two)["closer"]["name"] == "two_pages.pdf, page 2"
 

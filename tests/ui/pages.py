@@ -15,12 +15,12 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
-from vlmdemo.ui.parts.tabs.item_tab import Services
+from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.pulse import Pulse, Report
 from vlmdemo.ui.server.uploads import Uploads
+from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitors
-from vlmdemo.ui.widgets import hidden
+from vlmdemo.ui.widgets import create_hidden_field
 
 TOKEN = "t" * 48
 _clock = count(1)
@@ -35,15 +35,15 @@ class Server:
         self.picker = ModelPicker(settings, Engine(settings).pool)
         self.services = Services(settings, self.engine, self.picker, None, None, self.uploads)
         with gr.Blocks():
-            self.tabs = {"chat": ChatTab(self.services, hidden())}
+            self.tabs = {"chat": ChatTab(self.services, create_hidden_field())}
             with gr.Tab() as tab:
-                self.tabs["comparison"] = CompareTab(self.services, hidden(), tab)
+                self.tabs["comparison"] = CompareTab(self.services, create_hidden_field(), tab)
 
     def start(self, folder, **settings):
         self.folder, self.boot = folder, next(_clock)
         self.uploads.expire(-1, ())
         settings = Settings(data_dir=str(folder), **settings)
-        self.history = History(settings, self.uploads.results, self.uploads.place_for, self.picker.find)
+        self.history = History(settings, self.uploads.results, self.uploads.place_for, self.picker.find_checkpoint)
         for holder in (self.services, *self.tabs.values()):
             holder.history = self.history
             holder.visitors = self.services.visitors if holder is not self.services else Visitors()
@@ -64,9 +64,9 @@ class Page:
         self.id, self.model, self.warnings, self.requests = f"page-{next(_clock)}", "", [], []
         self.clear_box()
         with self._as_this_page():
-            visitor = self.tab.visitors.current(TOKEN)
-            item = server.history.get(item_id, visitor.owner) if item_id else self.tab.new_item(visitor)
-            self._take(self.tab.show(self.tab.open(visitor, TOKEN, item)))
+            visitor = self.tab.visitors.get_current(TOKEN)
+            item = server.history.get(item_id, visitor.owner) if item_id else self.tab.create_item(visitor)
+            self._take(self.tab.show_item(self.tab.open_item(visitor, TOKEN, item)))
 
     def clear_box(self):
         self.draft = {"id": f"draft-{next(_clock)}", "version": 0, "text": "", "attachments": [], "absorbed": {}}
@@ -90,7 +90,7 @@ class Page:
         """Yield after each update of an event. Closing the generator is what a broken connection does."""
         address = json.dumps(self.address | {"draft": self.draft, "model": self.model})
         data = SimpleNamespace(**{"at": 0, "text": "", "revision": self.transcript["revision"]} | data)
-        updates = self.tab.handle(getattr(self.tab, handler), {self.tab.address: address}, data)
+        updates = self.tab.handle_event(getattr(self.tab, handler), {self.tab.address: address}, data)
         try:
             while True:
                 with self._as_this_page():
@@ -123,8 +123,8 @@ class Page:
         self.transcript = update.get(self.tab.transcript) or self.transcript
         if self.kind == "chat" and self.tab.selector in update:
             self.model = update[self.tab.selector]["model"]
-        if self.tab.message.requests in update:
-            self.requests.append(json.loads(update[self.tab.message.requests]))
+        if self.tab.message_box.draft_requests in update:
+            self.requests.append(json.loads(update[self.tab.message_box.draft_requests]))
             if self.requests[-1]["do"] == "sent":
                 self.clear_box()
 

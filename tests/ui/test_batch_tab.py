@@ -20,10 +20,10 @@ from vlmdemo.engine.checkpoints import find_nearby
 from vlmdemo.evals.batches.running import batch as run
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
-from vlmdemo.ui.parts.tabs.address import Address
-from vlmdemo.ui.parts.tabs.item_tab import Services
+from vlmdemo.ui.parts.tabs.address import TabAddress
+from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor, Visitors
-from vlmdemo.ui.widgets import hidden
+from vlmdemo.ui.widgets import create_hidden_field
 
 
 class LoadedEngine(ScriptedEngine):
@@ -36,17 +36,21 @@ class Page:
 
     def __init__(self, folder, id=None, **settings):
         settings = Settings(data_dir=str(folder / "data"), **settings)
-        picker = SimpleNamespace(pair=[Column(QWEN)], check=lambda model: None, models=lambda own: [])
+        picker = SimpleNamespace(
+            default_pair=[Column(QWEN)], check_allowed=lambda model: None, list_models=lambda own: []
+        )
         self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, find_nearby)
         with gr.Blocks(), gr.Tab() as tab:
             self.tab = BatchTab(
-                Services(settings, LoadedEngine(), picker, self.history, Visitors(), None), hidden(), tab
+                Services(settings, LoadedEngine(), picker, self.history, Visitors(), None), create_hidden_field(), tab
             )
-        self.item = self.history.get(id, "") if id else self.tab.new_item(Visitor())
-        self.opened = self.tab.open(Visitor(), "", self.item)
+        self.item = self.history.get(id, "") if id else self.tab.create_item(Visitor())
+        self.opened = self.tab.open_item(Visitor(), "", self.item)
 
     def call(self, data=None, values=None):
-        return replace(self.opened, address=Address(revision=self.item.state.revision), data=data, values=values or {})
+        return replace(
+            self.opened, address=TabAddress(revision=self.item.state.revision), data=data, input_values=values or {}
+        )
 
     def add(self, *paths):
         values = {self.tab._upload: list(map(str, paths))}

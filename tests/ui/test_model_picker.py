@@ -6,7 +6,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.catalog import RELEASES
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker
+from vlmdemo.ui.parts.selector.selector import describe_selector
 from vlmdemo.ui.visitor import Visitor
 
 
@@ -14,7 +15,10 @@ def test_on_loopback_a_visitor_may_name_any_model_and_only_they_see_it(engine, t
     picker = ModelPicker(Settings(), engine.pool)
     mine, theirs = Visitor(), Visitor()
     assert picker.choose(mine, tiny_model("isaac")) == tiny_model("isaac")
-    assert [picker.view(each, picker.default, False)["table"].count("data-model") for each in (mine, theirs)] == [
+    assert [
+        describe_selector(picker, each, picker.default_model, False)["table"].count("data-model")
+        for each in (mine, theirs)
+    ] == [
         len(RELEASES) + 1,
         len(RELEASES),
     ]
@@ -26,8 +30,8 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
     for model in (tiny_model("molmo2"), RELEASES[0].id):
         with pytest.raises(UserError, match="only the models in the list"):
             picker.choose(visitor, model)
-    view = picker.view(visitor, picker.default, False)
-    assert picker.default == tiny_model("isaac")
+    view = describe_selector(picker, visitor, picker.default_model, False)
+    assert picker.default_model == tiny_model("isaac")
     assert view["open"] is False
     assert view["table"].count("data-model") == 1
 
@@ -35,7 +39,9 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
 def test_a_folder_without_weights_is_not_called_downloaded(engine, tiny_model, tmp_path):
     shutil.copytree(tiny_model("isaac"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     picker = ModelPicker(Settings(models=(str(tmp_path / "bare"),)), engine.pool)
-    assert picker.view(Visitor(), picker.default, False)["summary"].startswith("its weights are not here")
+    assert describe_selector(picker, Visitor(), picker.default_model, False)["summary"].startswith(
+        "its weights are not here"
+    )
 
 
 @pytest.mark.parametrize(

@@ -110,7 +110,7 @@ class TwoPages(RuleBasedStateMachine):
     def undo(self, page):
         page = self.pages[page]
         page.requests.clear()
-        page.do("act", do="undo")
+        page.do("handle_action", do="undo")
         if page.requests:
             # The reply is dropped here, so the question must be among the stored drafts.
             question, files, _ = self.turns[-1]
@@ -125,7 +125,7 @@ class TwoPages(RuleBasedStateMachine):
             with page.server.history.changing(page.item):
                 page.item.conversation.remove_column(column % 2)
             self.restart(0)
-            page.do("act", do="undo")
+            page.do("handle_action", do="undo")
             assert len(page.item.conversation.columns) == 2
 
     @rule(page=PAGES)
@@ -192,7 +192,7 @@ def test_a_retry_whose_stream_closes_at_its_first_update_leaves_the_earlier_answ
     server.engine.text, server.engine.fails_after = "A cat.", None
     page = Page(server)
     page.ask("One")
-    updates = page.begin("act", do="retry")
+    updates = page.begin("handle_action", do="retry")
     next(updates)
     updates.close()
     page.do("catch_up")

@@ -15,7 +15,8 @@ from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import servers
 from vlmdemo.engine.checkpoints.listing import entry_of
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker
+from vlmdemo.ui.parts.selector.selector import describe_selector
 from vlmdemo.ui.visitor import Visitor
 
 SAMPLE = DATA / "formats" / "servers-1" / "servers.json"
@@ -42,7 +43,7 @@ def proxy():
 
 
 def names(picker):
-    return [each.model for each in picker.models()]
+    return [each.model for each in picker.list_models()]
 
 
 def test_a_server_that_is_switched_off_is_waited_for_once_however_many_models_it_has(start, fake_server, monkeypatch):
@@ -59,7 +60,7 @@ def test_it_is_still_there_after_a_restart(start, fake_server):
     (name,) = start().add_server(fake_server.url)
     picker = start()
     assert name in names(picker)
-    assert picker.find(name).server.url == fake_server.url
+    assert picker.find_checkpoint(name).server.url == fake_server.url
 
 
 def test_a_batch_on_it_runs_and_resumes_in_a_terminal(start, fake_server, tmp_path):
@@ -78,7 +79,7 @@ def test_other_visitors_neither_get_it_nor_add_one_nor_name_a_folder(
 ):
     picker, visitor = start(), Visitor()
     (name,) = picker.add_server(fake_server.url)
-    visitor.own_models.append(name)
+    visitor.typed_models.append(name)
     if closed_by == "proxy":
         proxy()
     elif closed_by == "login":
@@ -86,10 +87,10 @@ def test_other_visitors_neither_get_it_nor_add_one_nor_name_a_folder(
         picker = start()
     else:
         picker = start("--root-path", "/vlm")
-    assert names(picker) == [picker.default]
-    assert name not in str(picker.view(visitor, picker.default, False))
-    assert picker.find(name) is None
-    assert {column.model for column in picker.pair} == {picker.default}
+    assert names(picker) == [picker.default_model]
+    assert name not in str(describe_selector(picker, visitor, picker.default_model, False))
+    assert picker.find_checkpoint(name) is None
+    assert {column.model for column in picker.default_pair} == {picker.default_model}
     for model in (name, str(tmp_path)):
         with pytest.raises(UserError, match="only the models in the list"):
             picker.choose(visitor, model)

@@ -19,11 +19,11 @@ from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.compare.tab import COUNTS, CompareTab
+from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.parts.controls.column_editor import edit
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
-from vlmdemo.ui.parts.tabs.item_tab import Services
+from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor, Visitors
-from vlmdemo.ui.widgets import hidden
+from vlmdemo.ui.widgets import create_hidden_field
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,9 @@ def tab(engine, tmp_path_factory):
     settings = Settings(data_dir=str(folder), history=False)
     history, picker = History(settings, folder, None, None), ModelPicker(settings, engine.pool)
     with gr.Blocks(), gr.Tab() as tab:
-        return CompareTab(Services(settings, ScriptedEngine(), picker, history, Visitors(), None), hidden(), tab)
+        return CompareTab(
+            Services(settings, ScriptedEngine(), picker, history, Visitors(), None), create_hidden_field(), tab
+        )
 
 
 def compared(*columns, blind=False, length=8):
@@ -41,24 +43,24 @@ def compared(*columns, blind=False, length=8):
 
 def send(tab, item, engine, question, until=lambda: False):
     """Returns all that the page would have been sent."""
-    tab.check(item, question)
+    tab.admit_question(item, question)
     item.conversation.ask(question)
     views, running = [], item.conversation.run(engine)
     for _ in running:
-        views.append(Rounds(item).update(busy=True))
+        views.append(Rounds(item).build_update(busy=True))
         if until():
             running.close()
-    return json.dumps([*views, Rounds(item).update()])
+    return json.dumps([*views, Rounds(item).build_update()])
 
 
 def pick(tab, item, name, value):
-    call = tab.open(Visitor(), "", item)
+    call = tab.open_item(Visitor(), "", item)
     call.address.revision, call.data = item.state.revision, SimpleNamespace(name=name, value=value)
     tab.pick(call)
 
 
 def first_round(item):
-    return Rounds(item).update()["turns"]["0"]
+    return Rounds(item).build_update()["turns"]["0"]
 
 
 def test_a_blind_round_gives_nothing_away_until_the_vote(tab):
@@ -71,7 +73,7 @@ def test_a_blind_round_gives_nothing_away_until_the_vote(tab):
         r"(?i)qwen|molmo|alibaba|float32|4.?bit|budget|tokens/s|crop|coords|bbox|strong|Hm\b|Loading |\"box", sent
     )
     with pytest.raises(UserError, match="blind round"):
-        tab.write_saved(item, None)
+        tab.write_saved_file(item, None)
     with pytest.warns(match="blind round"):
         pick(tab, item, "budget 0", "64")
 
@@ -109,9 +111,9 @@ def test_a_blind_round_is_shuffled_and_hides_who_failed(tab):
 
 def test_a_blind_round_needs_columns_that_differ_and_can_all_do_the_task(tab):
     with pytest.raises(UserError, match="Two columns are the same"):
-        tab.check(compared(ISAAC, Column(ISAAC, budget=256), blind=True), user("Hi"))
+        tab.admit_question(compared(ISAAC, Column(ISAAC, budget=256), blind=True), user("Hi"))
     with pytest.raises(UserError, match="cannot detect"):
-        tab.check(compared(ISAAC, MOLMO, blind=True), replace(user("a", CAT), task="detect"))
+        tab.admit_question(compared(ISAAC, MOLMO, blind=True), replace(user("a", CAT), task="detect"))
 
 
 def test_a_blind_round_says_which_answers_are_cut_or_empty(tab):

@@ -21,7 +21,7 @@ def test_a_file_name_stays_text(tmp_path):
     conversation = talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi", path))
     item = Item("chat", "", conversation)
     view = TabView(item.id, {"budget": "auto", "pruning": 0}, MOLMO)
-    html = Transcript(item).update()["turns"]["0"]["media"] + tiles_panel(
+    html = Transcript(item).build_update()["turns"]["0"]["media"] + tiles_panel(
         Visitor(), view, conversation.threads[0], Settings(), "cpu"
     )
     assert "marquee" not in [tag for tag, _ in tags(html)]
@@ -33,7 +33,7 @@ def test_an_update_for_one_turn_is_the_same_however_many_came_before(view, model
     sizes = []
     for count in (10, 99):
         conversation = talk(conversation_of(*models), ScriptedEngine(), *[user("Hi")] * count)
-        update = view(Item("chat", "", conversation)).update([count - 1])
+        update = view(Item("chat", "", conversation)).build_update([count - 1])
         sizes.append(len(json.dumps(list(update["turns"].values()))))
     assert sizes[0] == sizes[1]
 
@@ -48,6 +48,6 @@ def test_a_slow_redraw_does_not_bring_on_the_next(monkeypatch):
             yield exchange, Token(0, "a", 0.0)
         yield exchange, Finished("stop")
 
-    for _ in pacing.redraws(steps(), has_spare_core=True, stopped=lambda: False):
+    for _ in pacing.pace_redraws(steps(), has_spare_core=True, should_stop=lambda: False):
         clock[0] += 0.2
     assert clock[0] < 10 * 1.4

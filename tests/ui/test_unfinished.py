@@ -10,14 +10,14 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
-from vlmdemo.ui.parts.reply.reply import reply
+from vlmdemo.ui.parts.reply.reply import render_reply
 
 
 def run(conversation, engine, stop_after=None):
     for exchange, _ in (running := conversation.run(engine)):
         if len(exchange.answer.tokens) == stop_after:
             running.close()
-    return reply(conversation, 0, 0)
+    return render_reply(conversation, 0, 0)
 
 
 def asked(engine, model, question, stop_after=None, **options):
@@ -67,7 +67,7 @@ def test_a_cut_inside_the_reasoning_is_explained_and_can_be_continued():
     chat, shown = asked(engine, THINKING, user("Hi"), max_new_tokens=3)
     assert "still reasoning after 3 tokens, so there is no answer yet. Continue goes on" in shown["notes"]
     assert ">Continue<" in shown["next"]
-    assert reply(talk(chat, engine, user("And?")), 0, 0)["next"] == ""
+    assert render_reply(talk(chat, engine, user("And?")), 0, 0)["next"] == ""
     chat.undo()
     set_length(chat, None).continue_answer(0)
     shown = run(chat, engine)

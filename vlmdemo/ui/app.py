@@ -17,9 +17,8 @@ from vlmdemo.media.isolation import warm_up
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
-from vlmdemo.ui.parts.navigation.navigation import Navigation
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
-from vlmdemo.ui.parts.tabs.item_tab import Services
+from vlmdemo.ui.model_picker import ModelPicker
+from vlmdemo.ui.navigation.navigation import Navigation
 from vlmdemo.ui.server import addresses, manual, pages
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.callers import Callers
@@ -36,9 +35,10 @@ from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.pulse import Pulse
 from vlmdemo.ui.server.too_large import add_size_warning
 from vlmdemo.ui.server.uploads import Uploads, every
+from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import Visitors
-from vlmdemo.ui.widgets import UI, fixed, hidden, styles, widget
+from vlmdemo.ui.widgets import UI, create_hidden_field, create_static_html, create_widget, styles
 from vlmdemo.views import markup
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
@@ -51,14 +51,14 @@ _LOG_OUT = (
 _EVENTS_PER_VISITOR = 4  # an answer, work ahead, the tile view and one more
 
 # The scripts that the whole page shares, in load order. They follow the viewer's, and all run before any component's
-# own script, which `widget` attaches to that component.
+# own script, which `create_widget` attaches to that component.
 _PAGE_SCRIPTS = (
     "static/browser_storage.js",
     "parts/message_box/drafts.js",
     "static/fill.js",
     "static/frame.js",
     "static/page.js",
-    "parts/navigation/place.js",
+    "navigation/place.js",
     "parts/reply/reply.js",
 )
 
@@ -68,14 +68,16 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
     callers = Callers(settings.max_queue + MAX_RUNNING_PER_CLIENT)
-    history = History(settings, uploads.results, uploads.place_for, picker.find)
+    history = History(settings, uploads.results, uploads.place_for, picker.find_checkpoint)
     secret = history.store.read_secret() if history.store and not settings.login else ""
     visitors = Visitors(secret, settings.login_is_shared)
     services = Services(settings, engine, picker, history, visitors, uploads)
-    with picker.building_page(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
-        fixed(_HEADER.format(_LOG_OUT if settings.login else ""))
+    with picker.use_page_menu(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
+        create_static_html(_HEADER.format(_LOG_OUT if settings.login else ""))
         add_size_warning(settings)
-        places = [hidden() for _ in range(3)]  # outside the tabs, which Gradio draws only once they are opened
+        places = [
+            create_hidden_field() for _ in range(3)
+        ]  # outside the tabs, which Gradio draws only once they are opened
         with gr.Tabs(elem_id="tabs") as bar:
             with gr.Tab("Chat", id="chat"):
                 chat = ChatTab(services, places[0])
@@ -85,7 +87,15 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
                 compare = CompareTab(services, places[1], tab)
             with gr.Tab("Batch", id="batch") as tab:
                 batch = BatchTab(services, places[2], tab)
-        Navigation(page, services, widget("history", {}), widget("status"), bar, (chat, compare, batch), tiles)
+        Navigation(
+            page,
+            services,
+            create_widget(UI / "parts/history/history.html", {}),
+            create_widget(UI / "parts/status/status.html"),
+            bar,
+            (chat, compare, batch),
+            tiles,
+        )
         add_endpoints(engine, picker, settings, callers)
     # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
     page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
@@ -99,7 +109,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
         for expire in (addresses.expire, pages.expire, history.expire, visitors.expire):
             expire(kept_s)
         history.retry_saving()
-        uploads.expire(kept_s, history.paths() | visitors.paths())
+        uploads.expire(kept_s, history.paths() | visitors.collect_paths())
 
     every(min(kept_s / 4, 60), clear_up)
     warm_up()

@@ -295,7 +295,7 @@ def test_an_item_whose_file_is_gone_opens_with_a_placeholder_and_is_whole_when_t
     history = start()
     again = history.get(item.id, "")
     for view in (Transcript, Rounds):
-        shown = json.dumps(view(again).update())
+        shown = json.dumps(view(again).build_update())
         assert "A cat." in shown
         assert "The file is missing" in shown
         assert str(tmp_path) not in shown

@@ -15,7 +15,7 @@ from tests.serving import eventually, serving
 from tests.support import CAT, SMOLVLM, noise
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.visitor import Visitor
 
@@ -81,7 +81,7 @@ def test_off_loopback_only_the_owners_models_are_offered(engine, tiny_model):
     listed, other = tiny_model("isaac"), tiny_model("molmo2")
     for models, offered in (((listed,), listed), ((), SMOLVLM)):
         picker = ModelPicker(Settings(host="0.0.0.0", models=models), engine.pool)
-        assert [each.model for each in picker.models()] == [offered]
+        assert [each.model for each in picker.list_models()] == [offered]
         for model in (other, "Qwen/Qwen3-VL-2B-Instruct"):
             with pytest.raises(UserError, match="only the models in the list"):
                 picker.choose(Visitor(), model)

@@ -15,7 +15,8 @@ from vlmdemo.evals.batches.questions import BatchSpec, QuestionSet
 from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
 from vlmdemo.evals.batches.running.batch import Batch
 from vlmdemo.ui.parts.controls.controls import options_of
-from vlmdemo.ui.parts.tabs.item_tab import Call, OutOfDate, Services
+from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
+from vlmdemo.ui.services import Services
 
 log = logging.getLogger(__name__)
 
@@ -24,21 +25,21 @@ _STOP_S = 25  # container runtimes kill after 10 to 30 s
 running = WeakKeyDictionary[Item, Progress]()
 
 
-def start(call: Call, services: Services) -> None:
+def start(event: TabEvent, services: Services) -> None:
     """Start the batch with the settings that the page shows."""
-    item = call.item
+    item = event.item
     if len(running) >= services.settings.max_queue:
         raise UserError(f"The server is busy with {len(running)} batches. Try again later.")
     with ExitStack() as claim:
         claim.enter_context(services.history.changing(item))
-        if call.is_behind:
+        if event.is_out_of_date:
             raise OutOfDate(item.kind)
         services.history.save(item, used=bool(item.files))  # first, since that decides where its results go
-        batch = _batch(item, call.controls, services)
+        batch = _batch(item, event.controls, services)
         run = item.state.run = item.state.run or BatchRun()
-        run.error, item.state.controls = "", call.controls
+        run.error, item.state.controls = "", event.controls
         item.is_running, running[item] = True, Progress("Starting")
-        item.record_change(call.page.id)
+        item.record_change(event.page.id)
         arguments = batch, item, run, services, claim.pop_all()
     # ZeroGPU finds the visitor in the context.
     threading.Thread(target=copy_context().run, args=(_run, *arguments), daemon=True).start()
@@ -103,6 +104,6 @@ def _batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
     options, out = options_of(controls, services.settings), services.history.results(item)
     spec, (questions, notes) = plan_of(item, controls)
     for column in item.conversation.columns:
-        services.picker.check(column.model)
+        services.picker.check_allowed(column.model)
     source = next((path.name for path in item.files if is_table(path)), ".")
     return Batch(questions, list(item.conversation.columns), options, out, source, spec, notes, lambda each: each.file)

@@ -23,10 +23,13 @@ from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
 from vlmdemo.ui.parts.controls.column_editor import edit, editor
 from vlmdemo.ui.parts.controls.controls import fields_box, option_fields
-from vlmdemo.ui.parts.reply.reply import progress_bar
-from vlmdemo.ui.parts.tabs.item_tab import Call, ItemTab, OutOfDate, Services
+from vlmdemo.ui.parts.panel.panel import create_panel
+from vlmdemo.ui.parts.reply.reply import render_progress_bar
+from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
+from vlmdemo.ui.parts.tabs.item_tab import ItemTab
 from vlmdemo.ui.server.addresses import download
-from vlmdemo.ui.widgets import Values, any_of, panel, problem, warn, widget
+from vlmdemo.ui.services import Services
+from vlmdemo.ui.widgets import Updates, combine_triggers, create_widget, render_problem, warn
 
 _COUNTS, _REDRAW_S = range(1, 17), 0.7
 _GOES_ON = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
@@ -47,135 +50,139 @@ class BatchTab(ItemTab):
         self._services = services
         with gr.Row(elem_id="batch-input", equal_height=True):
             with gr.Column(min_width=320, elem_id="batch-files"):
-                self._files = panel("", "batch-list")
+                self._files = create_panel("", "batch-list")
                 self._upload = gr.UploadButton("Add files", file_count="multiple", size="md", elem_id="batch-upload")
             with gr.Column(min_width=320):
-                self.fields["prompts"] = gr.Textbox(
+                self.control_components["prompts"] = gr.Textbox(
                     "",
                     label="Prompts, one a line",
                     info="Each is put to every file. With a table, they serve the rows that have none.",
                     placeholder=DEFAULT_PROMPT,
                     lines=3,
                 )
-                self.fields["fields"] = fields_box()
+                self.control_components["fields"] = fields_box()
                 with gr.Accordion("Settings for all columns", open=False):
-                    self.fields |= _scoring_fields() | option_fields(with_fields=False)
-        self._plan = panel("", "batch-plan")
-        self._editor = panel("", "batch-columns")
+                    self.control_components |= _scoring_fields() | option_fields(with_fields=False)
+        self._plan = create_panel("", "batch-plan")
+        self._editor = create_panel("", "batch-columns")
         with gr.Row(elem_id="batch-buttons"):
             self._run = gr.Button("Run the batch", variant="primary", size="md")
             self._stop = gr.Button("Stop", size="md", interactive=False)
             self._new = gr.Button("New", size="md", visible=False)
-        self._grading = widget("grading")
-        self._outcome, self._timer = panel("", "batch-outcome"), gr.Timer(_REDRAW_S, active=False)
+        self._grading = create_widget(Path(__file__).with_name("grading.html"))
+        self._outcome, self._timer = create_panel("", "batch-outcome"), gr.Timer(_REDRAW_S, active=False)
 
         setup, status = (
             [self._files, self._plan, self._editor],
             [self._outcome, self._run, self._stop, self._new, self._timer],
         )
-        self.inputs |= set(self.fields.values())
+        self.inputs |= set(self.control_components.values())
         self.outputs |= {*self.inputs, *setup, *status}
-        self.remember_controls()
-        self.remember_columns(self._editor)
-        self.listen(tab.select, self._setup, setup, quiet=True, inputs={address})
+        self.store_controls_on_input()
+        self.store_columns_on_input(self._editor)
+        self.listen(tab.select, self._setup, setup, ignore_if_lost=True, inputs={address})
         self.listen(self._upload.upload, self.add, inputs={address, self._upload})
         for event in (self._files.pick, self._editor.pick):
             self.listen(event, self.pick, concurrency_limit=1)  # so that replies keep their order
-        changes = [self.fields[name].blur for name in ("prompts", "fields", "limit", "encoding")]
-        changes += [self.fields[name].input for name in ("task", "metric")]
-        self.listen(any_of(*changes), self._notes, [self._plan], quiet=True, trigger_mode="always_last")
-        self.listen(self._grading.grade, self.grade, [self._grading], quiet=True, inputs={address}, concurrency_limit=1)
+        changes = [self.control_components[name].blur for name in ("prompts", "fields", "limit", "encoding")]
+        changes += [self.control_components[name].input for name in ("task", "metric")]
+        self.listen(
+            combine_triggers(*changes), self._notes, [self._plan], ignore_if_lost=True, trigger_mode="always_last"
+        )
+        self.listen(
+            self._grading.grade, self.grade, [self._grading], ignore_if_lost=True, inputs={address}, concurrency_limit=1
+        )
         self.listen(self._run.click, self.run)
-        self.listen(self._new.click, self.new, starts_anew=True)
+        self.listen(self._new.click, self.new, starts_new_item=True)
         self.listen(self._stop.click, self.stop, (), inputs={address}, queue=False)
-        self.listen(self._timer.tick, self._status, status, quiet=True, inputs={address}, trigger_mode="once")
+        self.listen(self._timer.tick, self._status, status, ignore_if_lost=True, inputs={address}, trigger_mode="once")
 
-    def draw_item(self, call: Call) -> Values:
-        return self._setup(call) | self._status(call)
+    def draw_item(self, event: TabEvent) -> Updates:
+        return self._setup(event) | self._status(event)
 
-    def catch_up(self, call: Call) -> Values:
-        if call.is_behind:
-            call.view.report_revision = call.item.state.revision  # another page may have graded it
-        return super().catch_up(call)
+    def catch_up(self, event: TabEvent) -> Updates:
+        if event.is_out_of_date:
+            event.view.report_revision = event.item.state.revision  # another page may have graded it
+        return super().catch_up(event)
 
-    def claim(self, item: Item) -> AbstractContextManager[None]:
+    def lock_item(self, item: Item) -> AbstractContextManager[None]:
         """Let the files and columns be changed during a run too, which has its own copy of them."""
         return self.history.noting(item, whole=True)
 
-    def add(self, call: Call) -> Values:
-        item = call.item
-        with self.claim(item):  # also on a page that is out of date, which the reply brings up to date
-            add_files(item, list(map(Path, call.values.get(self._upload) or [])))
+    def add(self, event: TabEvent) -> Updates:
+        item = event.item
+        with self.lock_item(item):  # also on a page that is out of date, which the reply brings up to date
+            add_files(item, list(map(Path, event.input_values.get(self._upload) or [])))
             item.ever_attached.update(item.paths)
-            item.record_change(call.page.id)
+            item.record_change(event.page.id)
             item.updated = time.time()
-        return self.catch_up(call)
+        return self.catch_up(event)
 
-    def pick(self, call: Call) -> Values:
-        with self.changing(call):
+    def pick(self, event: TabEvent) -> Updates:
+        with self.lock_for_change(event):
             try:
-                _apply_pick(call.item, call.data.name, call.data.value)
+                _apply_pick(event.item, event.data.name, event.data.value)
             except UserError as error:
                 warn(error)  # and the redraw puts the control back
-            call.item.record_change(call.page.id)
-        return self.catch_up(call)
+            event.item.record_change(event.page.id)
+        return self.catch_up(event)
 
-    def new(self, call: Call) -> Values:
-        self.move_to_new_item(call)
-        return self.show(call, push=True)
+    def new(self, event: TabEvent) -> Updates:
+        self.move_to_new_item(event)
+        return self.show_item(event, push_history=True)
 
-    def stop(self, call: Call) -> None:
-        call.item.stop_asked = True
+    def stop(self, event: TabEvent) -> None:
+        event.item.stop_asked = True
 
-    def run(self, call: Call) -> Values:
+    def run(self, event: TabEvent) -> Updates:
         try:
-            job.start(call, self._services)
+            job.start(event, self._services)
         except OutOfDate:
             raise
         except UserError as error:
-            shown = self._status(call)
-            return shown | {self._outcome: problem(error) + shown[self._outcome]}
-        return self._status(call) | self.addressed(call)
+            shown = self._status(event)
+            return shown | {self._outcome: render_problem(error) + shown[self._outcome]}
+        return self._status(event) | self.draw_address(event)
 
-    def grade(self, call: Call) -> Values:
+    def grade(self, event: TabEvent) -> Updates:
         """Store the grades that the page sends. They name their batch, which may no longer be the one in view."""
-        changes = call.data.changes
-        reply: dict[str, Any] = {"request": call.data.request}
+        changes = event.data.changes
+        reply: dict[str, Any] = {"request": event.data.request}
         try:
-            if item := self.history.get(str(call.data.batch), call.visitor.owner):
+            if item := self.history.get(str(event.data.batch), event.visitor.owner):
                 if item.save_problem and not self.history.has_stored_results(item):
                     raise UserError(item.save_problem)
                 reply |= store_grades(results.ResultsFolder(self.history.results(item)), changes)._asdict()
-                item.record_change(call.page.id)  # so that other pages load the report again
+                item.record_change(event.page.id)  # so that other pages load the report again
             else:
                 reply |= {"stored": {}, "refused": dict.fromkeys(changes, "That batch is no longer in your history.")}
         except UserError as error:
             reply["error"] = str(error)
         if refused := reply.get("refused"):
             warn(f"Not saved: {plural(len(refused), 'grade')}. {next(iter(refused.values()))}")
-        return {self._grading: reply} | ({} if call.is_behind else self.addressed(call))
+        return {self._grading: reply} | ({} if event.is_out_of_date else self.draw_address(event))
 
-    def _notes(self, call: Call) -> Values:
+    def _notes(self, event: TabEvent) -> Updates:
         """What a run would take from the table, before any work."""
         try:
-            notes = job.plan_of(call.item, call.controls)[1].notes if call.item.files else []
+            notes = job.plan_of(event.item, event.controls)[1].notes if event.item.files else []
         except UserError as error:
             return {self._plan: f'<p class="warn" role="status">{escape(str(error))}</p>'}
         return {self._plan: "".join(f'<p class="hint">{escape(note)}</p>' for note in notes)}
 
-    def _setup(self, call: Call) -> Values:
-        models = self.picker.models(call.visitor.own_models)
-        cards = editor(call.item.conversation, models, _COUNTS, locked=False, lettered=False)
-        return {self._files: file_list(call.item), self._editor: cards} | self._notes(call)
+    def _setup(self, event: TabEvent) -> Updates:
+        models = self.picker.list_models(event.visitor.typed_models)
+        cards = editor(event.item.conversation, models, _COUNTS, locked=False, lettered=False)
+        return {self._files: file_list(event.item), self._editor: cards} | self._notes(event)
 
-    def _status(self, call: Call) -> Values:
-        item, progress = call.item, job.running.get(call.item)
-        outcome, unfinished = ("", False) if progress else _outcome(item, self.history, call.view.report_revision)
+    def _status(self, event: TabEvent) -> Updates:
+        item, progress = event.item, job.running.get(event.item)
+        outcome, unfinished = ("", False) if progress else _outcome(item, self.history, event.view.report_revision)
         if progress:
-            outcome = f'<p class="waiting" role="status">{progress_bar(progress)}</p>{_GOES_ON}'
+            outcome = f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{_GOES_ON}'
         if item.save_problem:
             warning = f"This batch is not saved in the history, so download its files. {item.save_problem}"
-            outcome = problem(warning) + outcome
+            outcome = render_problem(warning) + outcome
         return {
             self._outcome: outcome,
             self._run: gr.update(value="Resume the batch" if unfinished else "Run the batch", interactive=not progress),
@@ -225,11 +232,11 @@ def _outcome(item: Item, history: History, revision: str) -> tuple[str, bool]:
     run, folder = item.state.run, history.results(item)
     if not run:
         return "", False
-    error = problem(run.error) if run.error else ""
+    error = render_problem(run.error) if run.error else ""
     try:
         board = read_scoreboard(results.ResultsFolder(folder))
     except UserError as unreadable:
-        return error or problem(unreadable), False
+        return error or render_problem(unreadable), False
     total = max(run.total, board.cell_count)
     if not total:
         return error, False

@@ -15,11 +15,17 @@ from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media, MissingFile
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
-from vlmdemo.ui.parts.viewers.cures import cures
-from vlmdemo.ui.parts.viewers.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
+from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
+from vlmdemo.ui.parts.viewers.viewers import (
+    LayoutSettings,
+    render_crop_gallery,
+    render_remarks,
+    render_tiles_viewer,
+    render_with_global_view,
+)
 from vlmdemo.ui.server.pages import TabView
 from vlmdemo.ui.visitor import Visitor
-from vlmdemo.ui.widgets import problem
+from vlmdemo.ui.widgets import render_problem
 from vlmdemo.views.summary import layout_facts
 
 _MOST_DRAWN = 12
@@ -36,14 +42,14 @@ def tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Setti
     try:
         check_message("", len(view.draft.attachments), settings)
     except UserError as error:
-        return problem(error)
+        return render_problem(error)
     for attachment in view.draft.attachments:
         try:
             opened = open_attachment(attachment, visitor, settings)
             attached += opened
             sources += [attachment] * len(opened)
         except UserError as error:
-            problems.append(problem(error))
+            problems.append(render_problem(error))
     try:
         checkpoint = resolve(model)
         resolved = checkpoint.budget(parse_budget(budget), device_kind)
@@ -52,13 +58,13 @@ def tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Setti
         # Laid out together, since a video is treated differently in company.
         visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning, trim)
     except UserError as error:
-        return "".join([*problems, problem(error)])
+        return "".join([*problems, render_problem(error)])
     if not visuals:
         return "".join(problems)
     total, context = sum(visual.tokens for visual in visuals), checkpoint.geometry.context
     if total >= context:
         ways = "Lower the budget" + (", or choose fewer pages" if any(media.page for media in attached) else "")
-        problems.append(problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
+        problems.append(render_problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
     setting = "at the model’s default" if resolved is None else f"on a budget of {resolved:,}"
     if not checkpoint.geometry.known:
         setting = (
@@ -71,9 +77,11 @@ def tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Setti
         head += f": {total:,} visual tokens in all"
     prunes = checkpoint.geometry.prunes and not checkpoint.server
     prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
-    cutting, cards = Cutting(checkpoint, resolved, pruning), []
+    cutting, cards = LayoutSettings(checkpoint, resolved, pruning), []
     for at, (visual, given) in enumerate(zip(visuals, attached + latest_first, strict=True)):
-        offered = cures(cutting, visual, not trim and at < _MOST_TRIED_FOR_TRIM) if at < _MOST_DRAWN else ""
+        offered = (
+            render_suggestions(cutting, visual, not trim and at < _MOST_TRIED_FOR_TRIM) if at < _MOST_DRAWN else ""
+        )
         if visual.media != given:
             offered += _way_back("trim 0", "", "Keep the margins")
         if given.region and at < len(attached):
@@ -93,17 +101,17 @@ def _way_back(name: str, value: str, label: str) -> str:
     return f'<button type="button" class="plain" data-pick="{name}" value="{value}">{label}</button>'
 
 
-def _card(thread: Thread, cutting: Cutting, visual: Visual, offered: str, drawn: bool) -> str:
+def _card(thread: Thread, cutting: LayoutSettings, visual: Visual, offered: str, drawn: bool) -> str:
     checkpoint = cutting.checkpoint
     answered = (each for each in thread if each.answer.started and each.answer.started.model == checkpoint.id)
     kept = next(filter(None, (exchange.kept(visual) for exchange in answered)), None)
     facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in layout_facts(visual).items())
     if visual.tokens < visual.layout.visual_tokens and not kept:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
-    viewer = tiles_viewer(cutting, visual, kept, as_received=True) if drawn else ""
+    viewer = render_tiles_viewer(cutting, visual, kept, as_received=True) if drawn else ""
     return (
         f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">'
         f"{plural(visual.tokens, 'visual token') if visual.tokens else 'cutting unknown'}</span></header>{viewer}"
-        f"{remarks(visual, offered)}{with_overview(visual, f'<dl>{facts}</dl>')}"
-        f"{crop_gallery(checkpoint, visual)}</article>"
+        f"{render_remarks(visual, offered)}{render_with_global_view(visual, f'<dl>{facts}</dl>')}"
+        f"{render_crop_gallery(checkpoint, visual)}</article>"
     )

@@ -7,7 +7,7 @@ from vlmdemo.core.units import plural
 from vlmdemo.evals.arena.ratings import Rating, ratings
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.ui.server.addresses import download
-from vlmdemo.ui.widgets import problem
+from vlmdemo.ui.widgets import render_problem
 
 _FEWEST_VOTES = 10  # for a rank
 _HEADS = "Rank", "Model and settings", "Rating", "95% interval", "Votes", "Won", "Tied", "All bad"
@@ -17,7 +17,7 @@ def leaderboard(votes: VoteStore) -> str:
     try:
         every = votes.read_all()
     except UserError as error:
-        return problem(error)
+        return render_problem(error)
     if not (found := ratings(every)):
         return '<p class="hint">No votes yet. Switch on Blind, ask something, and vote.</p>'
     low, high = min(each.rating - each.margin for each in found), max(each.rating + each.margin for each in found)

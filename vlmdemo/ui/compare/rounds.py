@@ -16,11 +16,11 @@ from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.families.plan import uncut
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, letter
-from vlmdemo.ui.parts.reply.reply import progress_bar
-from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, question, state_of
-from vlmdemo.ui.parts.viewers.cures import cures
-from vlmdemo.ui.parts.viewers.viewers import Cutting, remarks, viewer
-from vlmdemo.ui.widgets import choice
+from vlmdemo.ui.parts.panel.panel import render_select
+from vlmdemo.ui.parts.reply.reply import render_progress_bar
+from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key, render_question
+from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
+from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks, render_viewer
 from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
 from vlmdemo.views.scene import Layer, colour, layer
 from vlmdemo.views.summary import show_precision
@@ -37,23 +37,25 @@ def is_secret(item: Item) -> bool:
 
 
 class Rounds(Transcript):
-    def update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
+    def build_update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
         vote = "" if busy else _vote(self.item)
-        return super().update(turns, busy, since) | {"vote": vote, "secret": is_secret(self.item)}
+        return super().build_update(turns, busy, since) | {"vote": vote, "secret": is_secret(self.item)}
 
-    def turn(self, turn: int, busy: bool) -> Parts:
+    def render_turn(self, turn: int, busy: bool) -> Parts:
         exchanges = [thread[turn] for thread in self.conversation.threads]
         if is_secret(self.item):
-            return question(exchanges[0].question) | _blind_round(
+            return render_question(exchanges[0].question) | _blind_round(
                 exchanges, busy and turn == len(self.conversation) - 1
             )
-        parts, pair = super().turn(turn, busy), self.item.state.round.diff
+        parts, pair = super().render_turn(turn, busy), self.item.state.round.diff
         if not all(exchange.answer.finish for exchange in exchanges):
             return parts
-        state = list(map(state_of, exchanges))
-        return parts | {"together": self.cached(turn, state, lambda: _diff(exchanges, pair) + _overlay(exchanges))}
+        state = list(map(make_redraw_key, exchanges))
+        return parts | {
+            "together": self.render_cached(turn, state, lambda: _diff(exchanges, pair) + _overlay(exchanges))
+        }
 
-    def cell(self, turn: int, column: int, busy: bool) -> Parts:
+    def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
         exchange, title = self.conversation.exchange(turn, column), self.conversation.columns[column].title
         if started := exchange.answer.started:  # the column may have been changed since
             started = exchange.answer.first_look.started or started
@@ -66,19 +68,21 @@ class Rounds(Transcript):
                 "guide": "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
             }
         state = exchange, id(started), bool(exchange.grounded.marks)
-        tiles = self.cached(("tiles", turn, column), state, lambda: self._tiles(turn, column, title))
-        return head | super().cell(turn, column, busy) | {"tiles": tiles}
+        tiles = self.render_cached(("tiles", turn, column), state, lambda: self._tiles(turn, column, title))
+        return head | super().render_cell(turn, column, busy) | {"tiles": tiles}
 
     def _tiles(self, turn: int, column: int, title: str) -> str:
         exchange = self.conversation.exchange(turn, column)
         if (started := exchange.answer.first_look.started) is None or exchange.lacks_files:
             return ""
         own = started.visuals[len(started.visuals) - len(exchange.question.media) :]
-        cutting, tiles = Cutting.of(started) if self._on_offer(started.model) else None, ""
+        cutting, tiles = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None, ""
         for each in [visual for visual in own if visual.tokens][:_MOST_DRAWN]:
             layers = [pruning_layer(each.layout, exchange.kept(each)), *tile_layers(each.layout)]
-            offered = cures(cutting, each, not started.options.trim, column) if cutting else ""
-            tiles += viewer(each, layers, "comparison", cutting=cutting, title=title) + remarks(each, offered)
+            offered = render_suggestions(cutting, each, not started.options.trim, column) if cutting else ""
+            tiles += render_viewer(each, layers, "comparison", layout_settings=cutting, title=title) + render_remarks(
+                each, offered
+            )
         folded = "" if exchange.grounded.marks or exchange.answer.closer else " open"
         return tiles and f"<details{folded}><summary>What it saw</summary>{tiles}</details>"
 
@@ -86,7 +90,10 @@ class Rounds(Transcript):
 def _blind_round(exchanges: Sequence[Exchange], running: bool) -> Parts:
     cells = [{"head": letter(at)} for at in range(len(exchanges))]
     if running:
-        return {"cells": cells, "together": f'<p class="waiting">{progress_bar(_hidden_progress(exchanges))}</p>'}
+        return {
+            "cells": cells,
+            "together": f'<p class="waiting">{render_progress_bar(_hidden_progress(exchanges))}</p>',
+        }
     # After a Stop, only the column that ran first would have text, and which one that is can be guessed.
     if any(exchange.answer.finish in ("stopped", None) for exchange in exchanges):
         return {"cells": cells, "together": _STOPPED}
@@ -111,7 +118,9 @@ def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
     )
     html, alike = diff_words(*(exchanges[at].grounded.prose.replace("**", "") for at in pair))
     letters = {str(at): LETTERS[at] for at in answered}
-    one, other = (choice(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To")))
+    one, other = (
+        render_select(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To"))
+    )
     return (
         f"<details><summary>Word diff</summary><p>From {one} to {other} <del>removed</del> <ins>added</ins> "
         f'<span class="hint">· {alike:.0%} of the words are shared</span></p>'
@@ -145,7 +154,7 @@ def _overlay(exchanges: Sequence[Exchange]) -> str:
                     weight=2.2 - 0.45 * len(layers),
                 )
             )
-        viewers.append(viewer(visuals[input], with_labels(layers), brief=True))
+        viewers.append(render_viewer(visuals[input], with_labels(layers), brief=True))
     lines = []
     for one, other in combinations(marks, 2):
         same, left, right = match_marks(marks[one], marks[other], [visual.media.size for visual in visuals])

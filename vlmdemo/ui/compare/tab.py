@@ -15,9 +15,12 @@ from vlmdemo.ui.compare.leaderboard import leaderboard
 from vlmdemo.ui.compare.rounds import Rounds, is_secret
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, edit, editor
 from vlmdemo.ui.parts.controls.controls import option_fields
+from vlmdemo.ui.parts.panel.panel import create_panel
+from vlmdemo.ui.parts.tabs.conversation_display import ConversationIds
 from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
-from vlmdemo.ui.parts.tabs.item_tab import Call, Services
-from vlmdemo.ui.widgets import Values, on, panel, warn
+from vlmdemo.ui.parts.tabs.event import TabEvent
+from vlmdemo.ui.services import Services
+from vlmdemo.ui.widgets import Updates, add_listener, warn
 
 COUNTS = range(2, 5)
 _WELCOME = "One message goes to every column. Drop in a file, try an example, or"
@@ -29,41 +32,41 @@ class CompareTab(ConversationTab):
 
     def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
         super().__init__(services, address)
-        self._votes, self._editor = VoteStore(self.settings), panel("", "compare-columns")
-        names = "comparison", "compare-task", "compare-message"
+        self._votes, self._editor = VoteStore(self.settings), create_panel("", "compare-columns")
+        names = ConversationIds(transcript="comparison", tasks="compare-task", message="compare-message")
         self.add_conversation(names, _WELCOME, "Ask every column, or drop or paste a file")
         with gr.Accordion("Settings for all columns", open=False):
-            self.fields |= option_fields()
+            self.control_components |= option_fields()
         with gr.Accordion("Leaderboard", open=False) as board:
-            self._board = panel("", "leaderboard")
+            self._board = create_panel("", "leaderboard")
 
-        self.wire(self._editor, self._board)
-        self.remember_columns(self._editor)
-        on(board.expand, lambda: leaderboard(self._votes), None, self._board)
+        self.listen_to_conversation(self._editor, self._board)
+        self.store_columns_on_input(self._editor)
+        add_listener(board.expand, lambda: leaderboard(self._votes), None, self._board)
         # For the models that were typed in the Chat tab meanwhile.
-        self.listen(tab.select, self.enter, [self._editor], quiet=True, inputs={address})
+        self.listen(tab.select, self.enter, [self._editor], ignore_if_lost=True, inputs={address})
         for event in (self._editor.pick, self.transcript.pick):
             self.listen(event, self.pick, inputs={address}, concurrency_limit=1)  # so that replies keep their order
 
-    def shown_columns(self, call: Call) -> list[Column]:
-        columns = call.item.conversation.columns
+    def get_shown_columns(self, event: TabEvent) -> list[Column]:
+        columns = event.item.conversation.columns
         # The order of a blind round is still to be voted on.
-        return sorted(columns, key=lambda column: column.spec) if is_secret(call.item) else columns
+        return sorted(columns, key=lambda column: column.spec) if is_secret(event.item) else columns
 
-    def transcript_of(self, item: Item) -> Rounds:
-        return Rounds(item, self.picker.allows)
+    def create_transcript(self, item: Item) -> Rounds:
+        return Rounds(item, self.picker.is_allowed)
 
-    def enter(self, call: Call) -> Values:
-        return self.beside(call, call.item.is_running)
+    def enter(self, event: TabEvent) -> Updates:
+        return self.draw_after_change(event, event.item.is_running)
 
-    def beside(self, call: Call, busy: bool) -> Values:
-        item, columns = call.item, call.item.conversation.columns
+    def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
+        item, columns = event.item, event.item.conversation.columns
         begun, secret, wanted = bool(len(item.conversation)), is_secret(item), item.state.round.blind
         if secret:  # cards above the answers would seem to name them
             names = "; ".join(sorted(column.title for column in columns))
             cards = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
         else:
-            offers = self.picker.models(call.visitor.own_models)
+            offers = self.picker.list_models(event.visitor.typed_models)
             cards = editor(item.conversation, offers, COUNTS, busy, begun or not wanted)
         note = "The columns are shuffled, and stay nameless until you vote."
         if self.settings.keep_prompts:
@@ -75,36 +78,36 @@ class CompareTab(ConversationTab):
             self._editor: f'{cards}<p class="blind"><label>{switch} Blind</label> <span class="hint">{note}</span></p>'
         }
 
-    def meanwhile(self, call: Call, ended: bool) -> Values:
-        return self.beside(call, busy=False) if ended else {}
+    def draw_during_answer(self, event: TabEvent, has_ended: bool) -> Updates:
+        return self.draw_after_change(event, busy=False) if has_ended else {}
 
-    def check(self, item: Item, question: Turn) -> None:
+    def admit_question(self, item: Item, question: Turn) -> None:
         first = not len(item.conversation)
         secret = item.state.round.blind if first else is_secret(item)
-        if secret and (refusals := self.refusals(item, question)):  # one column's refusal would name it
+        if secret and (refusals := self.collect_task_errors(item, question)):  # one column's refusal would name it
             raise min(refusals, key=str)
-        super().check(item, question)
+        super().admit_question(item, question)
         if first:
             if secret:
                 blind.shuffle_columns(item.conversation, self.engine.device.kind)
             item.state.round.secret, item.state.round.result = secret, ""
 
-    def write_saved(self, item: Item, file: IO[bytes]) -> None:
+    def write_saved_file(self, item: Item, file: IO[bytes]) -> None:
         if is_secret(item):
             raise UserError("A blind round can be saved once it is revealed.")
-        super().write_saved(item, file)
+        super().write_saved_file(item, file)
 
-    def pick(self, call: Call) -> Values:
+    def pick(self, event: TabEvent) -> Updates:
         more = {}
-        with self.changing(call):
+        with self.lock_for_change(event):
             try:
-                more = self._apply_pick(call.item, str(call.data.name), call.data.value)
-                call.item.record_change(call.page.id)
+                more = self._apply_pick(event.item, str(event.data.name), event.data.value)
+                event.item.record_change(event.page.id)
             except UserError as error:
                 warn(error)  # and the redraw puts the control back
-        return self.catch_up(call) | more
+        return self.catch_up(event) | more
 
-    def _apply_pick(self, item: Item, name: str, value: Any) -> Values:
+    def _apply_pick(self, item: Item, name: str, value: Any) -> Updates:
         if name == "vote":
             return self._vote(item, value)
         if name == "blind":
@@ -117,7 +120,7 @@ class CompareTab(ConversationTab):
             edit(item.conversation, name, value, COUNTS)
         return {}
 
-    def _vote(self, item: Item, choice: str) -> Values:
+    def _vote(self, item: Item, choice: str) -> Updates:
         """A second vote on a round, as from a double click, changes nothing."""
         if not is_secret(item):
             return {}

@@ -21,7 +21,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.callers import Callers
 
 _MOST_COLUMNS = 8
@@ -60,7 +60,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, calle
 
     def models() -> list[dict]:
         """The models on offer, with their sizes, licences and whether they are downloaded."""
-        return [asdict(each) for each in picker.models()]
+        return [asdict(each) for each in picker.list_models()]
 
     def inspect(
         file: FileData,
@@ -76,7 +76,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, calle
         with _refusing():
             given = calls.typed(inspect, **given)
             if model and not find_release(model):  # the catalog needs no weights, and is open to all
-                picker.check(model)
+                picker.check_allowed(model)
             path, chosen = Path(given["file"].path), [model] if model else ONE_OF_EACH_FAMILY
             lines = calls.layouts(path, chosen, given, settings, engine.device.kind)
             return [{"file": path.name} | line for line in lines]
@@ -110,7 +110,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, calle
         given: dict[str, Any] = locals() | {"budget": str(budget)}
         with _refusing(), counted(request):
             given = calls.typed(chat, **given)
-            picker.check(model := model or picker.default)
+            picker.check_allowed(model := model or picker.default_model)
             column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
             *earlier, question = turns(TypeAdapter(list[_Message]).validate_python(history or []), _last_message(given))
             conversation = Conversation([column], calls.options_of(given), _visitor(request), earlier)
@@ -150,7 +150,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, calle
                 raise UserError(f"There are {len(columns)} columns; a comparison takes 1 to {_MOST_COLUMNS}.")
             parsed = [Column.parse(spec) for spec in columns]
             for column in parsed:
-                picker.check(column.model)
+                picker.check_allowed(column.model)
             (question,) = turns(None, _last_message(given))
             conversation = Conversation(parsed, calls.options_of(given), _visitor(request))
             yield from calls.compared(engine, conversation, question)

@@ -21,7 +21,7 @@ from vlmdemo.core.errors import Busy, ServerFailure, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
+from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.ui.server.callers import Callers
 
@@ -61,7 +61,7 @@ class OpenAIRoutes:
                 # A browser names the page that makes it call. Programs and desktop apps name no web page.
                 if request.headers.get("origin", "").startswith(("http", "null")):
                     raise _Refusal(403, "A web page may not call this endpoint. Call it from a program.")
-                with self._picker.serving(request.headers):
+                with self._picker.use_menu_for(request.headers):
                     return await respond(request, self._login(request))
             except Exception as error:
                 status, body = _error(error)
@@ -79,7 +79,7 @@ class OpenAIRoutes:
         return ""
 
     async def _models(self, request: Request, login: str) -> Response:
-        offers = await run_in_threadpool(self._picker.models)
+        offers = await run_in_threadpool(self._picker.list_models)
         cards = [{"id": each.model, "object": "model", "created": 0, "owned_by": "vlmdemo"} for each in offers]
         if not (id := request.path_params.get("id")):
             return JSONResponse({"object": "list", "data": cards})
@@ -106,7 +106,7 @@ class OpenAIRoutes:
 
     def _chunks(self, asked: Completion, login: str, request: Request) -> Generator[Json | None, None, None]:
         try:
-            self._picker.check(asked.model)
+            self._picker.check_allowed(asked.model)
             checkpoint = resolve(asked.model)
         except UserError as error:
             raise _Refusal(404, str(error), "model_not_found", "model") from None

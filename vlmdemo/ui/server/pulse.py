@@ -17,11 +17,11 @@ from starlette.routing import Route
 
 from vlmdemo.chat.history.item import Item, Kind
 from vlmdemo.core.errors import UserError
-from vlmdemo.ui.parts.history.history_list import describe_save_problem
+from vlmdemo.ui.parts.history.history_dialog import describe_save_problem
 from vlmdemo.ui.parts.message_box.drafts import locate_files, record_draft
 from vlmdemo.ui.parts.tabs.address import DraftCopy
-from vlmdemo.ui.parts.tabs.item_tab import Services
 from vlmdemo.ui.server.pages import Page, get_page
+from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
 
 _MOST_BYTES = 16_000_000

@@ -1,11 +1,13 @@
 """Files over the limit are set aside in the browser, since for one of them Gradio would drop all that were chosen."""
 
+from pathlib import Path
+
 import gradio as gr
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media.files import check_size
-from vlmdemo.ui.widgets import on, warn, widget
+from vlmdemo.ui.widgets import add_listener, create_widget, warn
 
 
 def add_size_warning(settings: Settings) -> None:
@@ -15,4 +17,8 @@ def add_size_warning(settings: Settings) -> None:
         except UserError as error:
             warn(error)
 
-    on(widget("too_large", settings.max_file_mb * 1e6, "too-large").refuse, explain, trigger_mode="multiple")
+    add_listener(
+        create_widget(Path(__file__).with_name("too_large.html"), settings.max_file_mb * 1e6, "too-large").refuse,
+        explain,
+        trigger_mode="multiple",
+    )

@@ -12,8 +12,14 @@ from vlmdemo.engine.checkpoints.preprocessing import prompter_of
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media
-from vlmdemo.ui.parts.viewers.viewers import Cutting, crop_gallery, remarks, tiles_viewer, with_overview
-from vlmdemo.ui.widgets import problem
+from vlmdemo.ui.parts.viewers.viewers import (
+    LayoutSettings,
+    render_crop_gallery,
+    render_remarks,
+    render_tiles_viewer,
+    render_with_global_view,
+)
+from vlmdemo.ui.widgets import render_problem
 from vlmdemo.views.detail import detail_chart, show_scale, show_stretch
 from vlmdemo.views.summary import layout_facts
 
@@ -61,7 +67,7 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
             spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.display_text(ids))}</pre>'
             return _Column(checkpoint, visual, len(ids), True, spelled)
         except UserError as error:
-            prompt = problem(error)
+            prompt = render_problem(error)
     words = checkpoint.geometry.framing_tokens(visual.layout) + _TEMPLATE_TOKENS + len(text) // _LETTERS_A_TOKEN
     return _Column(checkpoint, visual, visual.tokens + words, False, prompt)
 
@@ -71,13 +77,15 @@ def _card(column: _Column, head: str, budget: int | None) -> str:
     facts = [value for name, value in layout_facts(visual).items() if name not in ("Original", "Resized")]
     cut = f"<p>{', '.join(facts).capitalize()}.</p>"
     too_long = (
-        problem("This does not fit the model's context.") if column.prompt_tokens >= checkpoint.geometry.context else ""
+        render_problem("This does not fit the model's context.")
+        if column.prompt_tokens >= checkpoint.geometry.context
+        else ""
     )
     return (
         f'<article class="card"><header>{head}<span class="cost">{plural(visual.tokens, "token")}</span></header>'
-        f"{tiles_viewer(Cutting(checkpoint, budget), visual, link='lineup')}"
-        f"{with_overview(visual, cut + remarks(visual))}"
-        f"{crop_gallery(checkpoint, visual)}{too_long}</article>"
+        f"{render_tiles_viewer(LayoutSettings(checkpoint, budget), visual, link='lineup')}"
+        f"{render_with_global_view(visual, cut + render_remarks(visual))}"
+        f"{render_crop_gallery(checkpoint, visual)}{too_long}</article>"
     )
 
 

@@ -15,9 +15,12 @@ from vlmdemo.families import FAMILIES
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.media import Media, open_media
 from vlmdemo.ui.chat.tab import ChatTab
-from vlmdemo.ui.parts.tabs.item_tab import Call, Services
+from vlmdemo.ui.parts.controls.budget import create_budget_control
+from vlmdemo.ui.parts.panel.panel import create_panel, render_select
+from vlmdemo.ui.parts.tabs.event import TabEvent
+from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.cards import lineup
-from vlmdemo.ui.widgets import Values, any_of, choice, on, panel, problem, widget
+from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, render_problem
 
 _EXAMPLES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
 _QUESTION = "Describe this."
@@ -45,67 +48,67 @@ class TilesTab:
         self._device_kind = services.engine.device.kind
         with gr.Row(elem_id="lineup-controls"):
             self._upload = gr.UploadButton("Open a file", file_count="multiple", size="md", elem_id="lineup-upload")
-            self._input = panel("", "lineup-input")
-            self._budget = widget("budget", "released", "lineup-budget")
-        self._cards = panel("", "lineup")
+            self._input = create_panel("", "lineup-input")
+            self._budget = create_budget_control("released", "lineup-budget")
+        self._cards = create_panel("", "lineup")
         self._question = gr.Textbox(_QUESTION, label="The question in these prompts", elem_id="lineup-question")
         self.outputs = {self._input, self._cards, self._budget, self._question}
 
-        def listen(event: Any, change: Callable[[Call, _Choices, Values], object], *more: Any) -> None:
-            def handle(values: Values, data: gr.EventData) -> Values:
-                if (call := chat.find(values)) is None:
+        def listen(event: Any, change: Callable[[TabEvent, _Choices, InputValues], object], *more: Any) -> None:
+            def handle(values: InputValues, data: gr.EventData) -> Updates:
+                if (event := chat.parse_event(values)) is None:
                     return {self._cards: gr.skip()}
-                call.data = data
-                change(call, _choices(call), values)
-                return self._draw(call)
+                event.data = data
+                change(event, _choices(event), values)
+                return self._draw(event)
 
-            on(event, handle, {chat.address, *more}, {self._input, self._cards}, trigger_mode="always_last")
+            add_listener(event, handle, {chat.address, *more}, {self._input, self._cards}, trigger_mode="always_last")
 
-        listen(tab.select, lambda call, choices, _: self._enter(call, choices))
+        listen(tab.select, lambda event, choices, _: self._enter(event, choices))
         listen(self._upload.upload, self._open, self._upload)
         for event in (self._input.pick, self._cards.pick):
             listen(event, self._pick)
-        listen(any_of(self._budget.input, self._question.input), self._type, self._budget, self._question)
+        listen(combine_triggers(self._budget.input, self._question.input), self._type, self._budget, self._question)
 
-    def show(self, call: Call) -> Values:
+    def show(self, event: TabEvent) -> Updates:
         """As the visitor left it."""
-        if call.visitor.tiles is None:
+        if event.visitor.tiles_choices is None:
             return {}
-        budget, question = _choices(call).typed
-        return {self._budget: budget, self._question: question} | self._draw(call)
+        budget, question = _choices(event).typed
+        return {self._budget: budget, self._question: question} | self._draw(event)
 
-    def _enter(self, call: Call, choices: _Choices) -> None:
+    def _enter(self, event: TabEvent, choices: _Choices) -> None:
         """Whatever is new in the chat comes first."""
         if not choices.inputs:
             choices.add([item for name in _EXAMPLES for item in open_media(FOLDER / name, self._settings)])
-        sent = [media for media in reversed(call.item.conversation.media) if media.path.exists()]
-        choices.add(list(dict.fromkeys([*call.visitor.opened(), *sent])))
+        sent = [media for media in reversed(event.item.conversation.media) if media.path.exists()]
+        choices.add(list(dict.fromkeys([*event.visitor.list_opened_media(), *sent])))
 
-    def _open(self, call: Call, choices: _Choices, values: Values) -> None:
+    def _open(self, event: TabEvent, choices: _Choices, values: InputValues) -> None:
         errors = []
         for path in reversed(values[self._upload] or []):
             try:
-                choices.add(media := call.visitor.open(Path(path), self._settings))
+                choices.add(media := event.visitor.open_file(Path(path), self._settings))
                 choices.chosen = media[0]
             except UserError as error:
                 errors.append(str(error))
         choices.error = " ".join(errors)
 
-    def _pick(self, call: Call, choices: _Choices, values: Values) -> None:
+    def _pick(self, event: TabEvent, choices: _Choices, values: InputValues) -> None:
         choices.error = ""
-        if call.data.name == "input":
-            choices.chosen = choices.inputs[min(int(call.data.value), len(choices.inputs) - 1)]
+        if event.data.name == "input":
+            choices.chosen = choices.inputs[min(int(event.data.value), len(choices.inputs) - 1)]
         else:
-            choices.models[call.data.name] = call.data.value
+            choices.models[event.data.name] = event.data.value
 
-    def _type(self, call: Call, choices: _Choices, values: Values) -> None:
+    def _type(self, event: TabEvent, choices: _Choices, values: InputValues) -> None:
         choices.typed = values[self._budget], values[self._question]
 
-    def _draw(self, call: Call) -> Values:
-        choices = _choices(call)
+    def _draw(self, event: TabEvent) -> Updates:
+        choices = _choices(event)
         choices.inputs = [item for item in choices.inputs if item.path.exists()]  # its chat may have been deleted
         if not choices.inputs:
-            self._enter(call, choices)
+            self._enter(event, choices)
         chosen = choices.chosen if choices.chosen in choices.inputs else choices.inputs[0]
         assert chosen
         names = {str(at): item.name for at, item in enumerate(choices.inputs)}
@@ -115,23 +118,25 @@ class TilesTab:
         except UserError as error:
             errors.append(str(error))
         try:
-            columns = [self._column(family.name, choices, call) for family in FAMILIES]
+            columns = [self._column(family.name, choices, event) for family in FAMILIES]
             content = lineup(columns, chosen, choices.budget, self._device_kind, choices.typed[1])
         except UserError as error:
-            content = problem(error)
+            content = render_problem(error)
         return {
-            self._input: choice("input", "Input", names, str(choices.inputs.index(chosen))),
-            self._cards: f"<div>{''.join(map(problem, errors))}</div>{content}",
+            self._input: render_select("input", "Input", names, str(choices.inputs.index(chosen))),
+            self._cards: f"<div>{''.join(map(render_problem, errors))}</div>{content}",
         }
 
-    def _column(self, family: str, choices: _Choices, call: Call) -> tuple[Checkpoint, str]:
+    def _column(self, family: str, choices: _Choices, event: TabEvent) -> tuple[Checkpoint, str]:
         """The family's checkpoint, and the select that chooses it."""
-        known = self._picker.of_family(family, call.visitor)
-        wanted = choices.models.get(family), call.view.model, *ONE_OF_EACH_FAMILY
+        known = self._picker.list_family_models(family, event.visitor)
+        wanted = choices.models.get(family), event.view.model, *ONE_OF_EACH_FAMILY
         model = next(each for each in wanted if each in known)
-        return resolve(model), choice(family, f"{family} model", {each: short_name(each) for each in known}, model)
+        return resolve(model), render_select(
+            family, f"{family} model", {each: short_name(each) for each in known}, model
+        )
 
 
-def _choices(call: Call) -> _Choices:
-    call.visitor.tiles = call.visitor.tiles or _Choices()
-    return call.visitor.tiles
+def _choices(event: TabEvent) -> _Choices:
+    event.visitor.tiles_choices = event.visitor.tiles_choices or _Choices()
+    return event.visitor.tiles_choices

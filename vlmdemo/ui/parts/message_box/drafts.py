@@ -44,14 +44,14 @@ def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings
     if attachment.path is None:
         raise UserError(f"{attachment.name} is no longer on the server. Attach it again.")
     if not attachment.regions:
-        return visitor.open(attachment.path, settings, parse_pages(attachment.pages))
+        return visitor.open_file(attachment.path, settings, parse_pages(attachment.pages))
     regions = {region.page: parse_region(region.box, region.span) for region in attachment.regions}
     pages = parse_pages(show_pages(page for page in regions if page))
-    opened = visitor.open(attachment.path, settings, pages)
+    opened = visitor.open_file(attachment.path, settings, pages)
     return [cut(media, regions[media.page]) for media in opened if media.page in regions]
 
 
-def read_draft(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:
+def build_question(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:
     """Return the question that a draft asks, with its files opened."""
     count = len(draft.attachments)
     check_message(draft.text, count, settings)

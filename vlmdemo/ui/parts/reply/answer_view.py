@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, eq=False)
-class View:
+class AnswerView:
     name: str = ""  # the prose, or one of `reply.VIEWS`
     token: int | None = None  # whose attention is wanted
     relative: bool = False  # divided by a neutral prompt's
@@ -24,14 +24,14 @@ class View:
     error: str = ""
 
 
-_PROSE, _views = View(), WeakKeyDictionary[Exchange, View]()
+_PROSE, _views = AnswerView(), WeakKeyDictionary[Exchange, AnswerView]()
 
 
-def view_of(exchange: Exchange) -> View:
+def get_view(exchange: Exchange) -> AnswerView:
     return _views.get(exchange, _PROSE)
 
 
-def change_view(exchange: Exchange, view: View, engine: Engine, visitor: str) -> Iterator[None]:
+def change_view(exchange: Exchange, view: AnswerView, engine: Engine, visitor: str) -> Iterator[None]:
     """Yields for each redraw. With a token, it works out that token's attention."""
     if view.token is not None and not (exchange.answer.started and 0 <= view.token < len(exchange.answer.tokens)):
         view = replace(view, token=None)
@@ -43,7 +43,7 @@ def change_view(exchange: Exchange, view: View, engine: Engine, visitor: str) ->
         request = replace(exchange.shown_request, visitor=visitor)
         with closing(engine.attention(request, exchange.answer.token_ids[:token], view.relative)) as events:
             for event in events:
-                if view_of(exchange) is not view:  # another word has been chosen since
+                if get_view(exchange) is not view:  # another word has been chosen since
                     return
                 if isinstance(event, Progress):
                     view = _views[exchange] = replace(view, progress=event)

@@ -6,13 +6,13 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer
 from vlmdemo.families.plan import uncut
-from vlmdemo.ui.parts.viewers.viewers import Cutting, viewer
+from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
 from vlmdemo.views.scene import colour, corners, layer
 
 _LONGEST = 240
 
 
-def closer_view(exchange: Exchange, cutting: Cutting | None) -> str:
+def render_closer_look(exchange: Exchange, cutting: LayoutSettings | None) -> str:
     """With `cutting`, the model can be asked again, and so a box can be moved."""
     if (closer := exchange.answer.closer) is None:
         start = None if exchange.answer.finish else exchange.closer_from
@@ -26,7 +26,9 @@ def closer_view(exchange: Exchange, cutting: Cutting | None) -> str:
             {"kind": "box", "points": corners(region.box), "colour": colour(at), "label": str(at + 1), "mark": -1 - at}
         )
     looked = layer("Where it looked", "box", colour(0), boxes, marks=True)
-    drawn = viewer(uncut(closer.regions[0].whole), [looked], brief=True, cutting=cutting, movable=bool(cutting))
+    drawn = render_viewer(
+        uncut(closer.regions[0].whole), [looked], brief=True, layout_settings=cutting, movable=bool(cutting)
+    )
     why = "" if closer.chosen else " The one kept is the surest, counting those that agree with it."
     way = "<span data-last> To look elsewhere, move a box or draw one.</span>" if cutting else ""
     where = f"It looked closer at <bdi>{escape(closer.input_name)}</bdi>."

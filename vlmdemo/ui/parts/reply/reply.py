@@ -20,9 +20,9 @@ from vlmdemo.core.options import show_budget
 from vlmdemo.engine.answer import Answer, Progress, Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.family import Family
-from vlmdemo.ui.parts.reply.answer_view import View, view_of
-from vlmdemo.ui.parts.reply.closer_view import closer_view
-from vlmdemo.ui.parts.viewers.viewers import Cutting, show_note, viewer
+from vlmdemo.ui.parts.reply.answer_view import AnswerView, get_view
+from vlmdemo.ui.parts.reply.closer_view import render_closer_look
+from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer, show_note
 from vlmdemo.views.answer_layers import answer_layers, marks_file
 from vlmdemo.views.detail import warnings
 from vlmdemo.views.field_table import field_table
@@ -47,10 +47,10 @@ _LEFT_TO_THE_TILE_VIEW = "file", "layout", "detail"
 _MOST_VIEWERS, _PIECE = 12, 200
 
 
-def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = True) -> dict[str, Any]:
+def render_reply(conversation: Conversation, turn: int, column: int, on_offer: bool = True) -> dict[str, Any]:
     """`on_offer` says whether its model may be run here. `reasoning` and `error` are set as text in the browser."""
     exchange = conversation.exchange(turn, column)
-    answer, view, latest = exchange.answer, view_of(exchange), on_offer and turn == len(conversation) - 1
+    answer, view, latest = exchange.answer, get_view(exchange), on_offer and turn == len(conversation) - 1
     if exchange.lacks_files:  # nothing can be asked again, or drawn on the picture
         on_offer = latest = False
     reasoning, text, error = answer.reasoning, answer.text, exchange.error
@@ -59,19 +59,23 @@ def reply(conversation: Conversation, turn: int, column: int, on_offer: bool = T
     if exchange.answer.finish == "error" and _is_edit_that_undo_reverts(conversation, turn):
         error += " Undo brings back what this edit replaced."
     if view.name in export.KINDS and not on_offer:
-        view = View()
+        view = AnswerView()
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
     facts = answer_facts(answer) if answer.started or not error else []
     cut_short = facts[-1:] if answer.finish not in (None, "stop") else []  # which shows while the rest is folded
     draws = on_offer and (answer.closer or view.attention or exchange.grounded.marks)
-    closer_cutting = Cutting.of(_last_look(answer)) if draws and latest else None
+    closer_cutting = LayoutSettings.from_started(_last_look(answer)) if draws and latest else None
     return {
-        "progress": "" if answer.finish or text or reasoning else progress_bar(answer.progress or Progress("Starting")),
+        "progress": ""
+        if answer.finish or text or reasoning
+        else render_progress_bar(answer.progress or Progress("Starting")),
         "reasoning": reasoning,
         "answer": _in_pieces(body),
         "guide": _guide(view),
-        "viewers": _in_pieces(_viewers(exchange, view, Cutting.of(answer.first_look.started) if draws else None)),
-        "closer": "" if exchange.lacks_files else closer_view(exchange, closer_cutting),
+        "viewers": _in_pieces(
+            _viewers(exchange, view, LayoutSettings.from_started(answer.first_look.started) if draws else None)
+        ),
+        "closer": "" if exchange.lacks_files else render_closer_look(exchange, closer_cutting),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _notes(exchange, latest) if note),
         "next": _next_step(exchange) if latest else "",
@@ -109,7 +113,7 @@ def _notes(exchange: Exchange, latest: bool) -> list[str]:
     ]
 
 
-def progress_bar(progress: Progress) -> str:
+def render_progress_bar(progress: Progress) -> str:
     value = "" if progress.fraction is None else f' value="{progress.fraction:.3f}"'
     return f"<progress{value}></progress><span>{escape(progress.message)}</span>"
 
@@ -134,7 +138,7 @@ def _sampled_as_advised(started: Started, family: Family | None) -> bool:
     return started.seed is not None and started.options.sampling in advised
 
 
-def _body(exchange: Exchange, view: View) -> str:
+def _body(exchange: Exchange, view: AnswerView) -> str:
     answer = exchange.answer
     if view.name in ("confidence", "attention"):
         spans = token_spans(answer.tokens, view.token)
@@ -169,7 +173,7 @@ def _recipe(conversation: Conversation, turn: int, column: int) -> str:
     return f'<p class="hint">{hint}</p><pre class="verbatim">{escape(line)}</pre><dl class="made">{rows}</dl>'
 
 
-def _guide(view: View) -> str:
+def _guide(view: AnswerView) -> str:
     if view.name != "attention":
         return _GUIDES.get(view.name, "")
     switch = (
@@ -180,13 +184,13 @@ def _guide(view: View) -> str:
     return f"<span>{_attention_guide(view)}</span>{switch}"
 
 
-def _attention_guide(view: View) -> str:
+def _attention_guide(view: AnswerView) -> str:
     if view.token is None:
         return _GUIDES["attention"]
     if view.error:
         return f'<span class="warn">{escape(view.error)}</span>'
     if view.attention is None:
-        return progress_bar(view.progress or Progress("Starting"))
+        return render_progress_bar(view.progress or Progress("Starting"))
     share = sum(map(sum, view.attention.weights))
     drawn = f"Attention, averaged over heads and layers: {share:.1%} of it is on visual tokens, as drawn."
     if view.relative:
@@ -194,7 +198,7 @@ def _attention_guide(view: View) -> str:
     return f"{drawn} It shows where the model looked, and does not explain its answer."
 
 
-def _viewers(exchange: Exchange, view: View, cutting: Cutting | None) -> str:
+def _viewers(exchange: Exchange, view: AnswerView, cutting: LayoutSettings | None) -> str:
     attention = view.attention
     layers, figures = answer_layers(exchange, attention, _word(exchange, view)), []
     shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(exchange.visuals)
@@ -206,11 +210,11 @@ def _viewers(exchange: Exchange, view: View, cutting: Cutting | None) -> str:
             more["moment"] = times[best * visual.layout.frames_per_group]
         caption = escape(visual.media.name) + (f": {shares[at]:.1%}" if attention else "")
         caption = caption if len(exchange.visuals) > 1 else ""
-        drawn = viewer(
+        drawn = render_viewer(
             visual,
             layers[at],
             brief=True,
-            cutting=cutting,
+            layout_settings=cutting,
             title=short_name(exchange.request.model if exchange.request else ""),
             **more,
         )
@@ -220,13 +224,13 @@ def _viewers(exchange: Exchange, view: View, cutting: Cutting | None) -> str:
     return "".join(figures)
 
 
-def _word(exchange: Exchange, view: View) -> str:
+def _word(exchange: Exchange, view: AnswerView) -> str:
     tokens = [] if view.token is None else exchange.answer.tokens[view.token : view.token + 8]
     found = re.match(r"\s*([\w'’]{1,20}|\S)", "".join(token.text for token in tokens))
     return found[1] if found else ""
 
 
-def _buttons(exchange: Exchange, view: View, on_offer: bool) -> str:
+def _buttons(exchange: Exchange, view: AnswerView, on_offer: bool) -> str:
     lacking = set() if on_offer and any(visual.tokens for visual in exchange.visuals) else {"attention"}
     if exchange.answer.started and exchange.answer.started.remote:
         lacking = {"attention", "confidence", "prompt"}

@@ -17,7 +17,7 @@ class DraftCopy(Draft):
     absorbed: dict[DraftId, int] = Field(default_factory=dict, max_length=1000)
 
 
-class Address(BaseModel):
+class TabAddress(BaseModel):
     id: str = ""
     revision: str = ""
     token: str = ""  # the browser's own secret
@@ -34,7 +34,7 @@ class Address(BaseModel):
     model: str = ""  # the one that the selector names
 
     @classmethod
-    def parse(cls, content: Any) -> "Address":
+    def parse(cls, content: Any) -> "TabAddress":
         try:
             return cls.model_validate(json.loads(content or "{}") if isinstance(content, str | None) else content)
         except ValueError:

@@ -13,67 +13,16 @@ import gradio as gr
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.chat.history.history import History
 from vlmdemo.chat.history.item import Item, Kind, State
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.settings import Settings
-from vlmdemo.engine.engine import Engine
 from vlmdemo.ui.parts.controls.column_editor import edit
 from vlmdemo.ui.parts.controls.controls import options_of
-from vlmdemo.ui.parts.selector.model_picker import ModelPicker
-from vlmdemo.ui.parts.tabs.address import Address
-from vlmdemo.ui.server.pages import Page, TabView, current_page
-from vlmdemo.ui.server.uploads import Uploads
-from vlmdemo.ui.visitor import Visitor, Visitors
-from vlmdemo.ui.widgets import Values, on, warn
-
-
-@dataclasses.dataclass
-class Services:
-    settings: Settings
-    engine: Engine
-    picker: ModelPicker
-    history: History
-    visitors: Visitors
-    uploads: Uploads
-
-
-@dataclasses.dataclass
-class Call:
-    """One event of the page."""
-
-    visitor: Visitor
-    address: Address  # as the browser sent it
-    item: Item
-    view: TabView
-    page: Page = dataclasses.field(default_factory=current_page)
-    data: Any = None  # what the component's script sent
-    own_controls: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that came with this event
-    values: Values = dataclasses.field(default_factory=dict)  # all of the event's inputs
-
-    @property
-    def controls(self) -> dict[str, Any]:
-        """Return the settings that the tab showed when the event left it."""
-        return self.view.controls | self.own_controls
-
-    @property
-    def is_behind(self) -> bool:
-        """Return whether someone else has changed the item since the page was last shown it."""
-        return self.item.has_changes_unseen_by(self.page.id, self.address.revision)
-
-    @property
-    def is_in_view(self) -> bool:
-        """Return whether the tab still shows this item."""
-        return self.page.tabs.get(self.item.kind) is self.view
-
-
-class OutOfDate(UserError):
-    """The page asked for a change to something other than what it shows."""
-
-    def __init__(self, kind: Kind) -> None:
-        super().__init__(
-            f"This {kind} has changed since this page showed it, so nothing was done. It is up to date now."
-        )
+from vlmdemo.ui.parts.tabs.address import TabAddress
+from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
+from vlmdemo.ui.server.pages import TabView, current_page
+from vlmdemo.ui.services import Services
+from vlmdemo.ui.visitor import Visitor
+from vlmdemo.ui.widgets import Updates, add_listener, warn
 
 
 class ItemTab:
@@ -83,28 +32,28 @@ class ItemTab:
         self.address, self.visitors, self.uploads = address, services.visitors, services.uploads
         self.settings, self.engine = services.settings, services.engine
         self.picker, self.history = services.picker, services.history
-        self.fields: dict[str, Any] = {}  # the controls, by their names in the item's state
+        self.control_components: dict[str, Any] = {}  # the controls, by their names in the item's state
         self.inputs: set[Any] = {address}
         self.outputs: set[Any] = {address}
 
     # What a tab may add to.
 
-    def first_columns(self) -> list[Column]:
-        return self.picker.pair
+    def get_default_columns(self) -> list[Column]:
+        return self.picker.default_pair
 
-    def shown_columns(self, call: Call) -> list[Column]:
+    def get_shown_columns(self, event: TabEvent) -> list[Column]:
         """Return the columns as the page knows them."""
-        return call.item.conversation.columns
+        return event.item.conversation.columns
 
-    def draw_item(self, call: Call) -> Values:
+    def draw_item(self, event: TabEvent) -> Updates:
         """Draw all of the tab but its controls."""
         raise NotImplementedError
 
-    def claim(self, item: Item) -> AbstractContextManager[None]:
+    def lock_item(self, item: Item) -> AbstractContextManager[None]:
         """Return the context in which the item's columns and content may be changed."""
         return self.history.changing(item)
 
-    def read_event(self, call: Call) -> None:
+    def sync_view(self, event: TabEvent) -> None:
         """Take in what an event says of the tab besides its controls."""
 
     def apply_controls(self, item: Item, controls: dict[str, Any]) -> None:
@@ -114,71 +63,79 @@ class ItemTab:
 
     # Showing an item.
 
-    def new_item(self, visitor: Visitor, like: Call | None = None) -> Item:
+    def create_item(self, visitor: Visitor, like: TabEvent | None = None) -> Item:
         """Start an empty item, with the columns and controls that the tab of `like` shows."""
-        item = Item(self.kind, visitor.owner, Conversation(self.shown_columns(like) if like else self.first_columns()))
+        item = Item(
+            self.kind, visitor.owner, Conversation(self.get_shown_columns(like) if like else self.get_default_columns())
+        )
         if like:
             item.state.controls = like.controls
             item.state.round.blind = like.item.state.round.blind
         return self.history.add(item)
 
-    def move_to_new_item(self, call: Call) -> None:
+    def move_to_new_item(self, event: TabEvent) -> None:
         """Turn the tab, and the rest of this event, to an empty item with the same settings."""
-        new = self.open(call.visitor, call.address.token, self.new_item(call.visitor, like=call))
-        call.item, call.view, call.own_controls = new.item, new.view, {}
+        new = self.open_item(event.visitor, event.address.token, self.create_item(event.visitor, like=event))
+        event.item, event.view, event.sent_controls = new.item, new.view, {}
 
-    def replace_lost_item(self, visitor: Visitor, address: Address) -> Item:
+    def replace_lost_item(self, visitor: Visitor, address: TabAddress) -> Item:
         """Start an empty item with the settings of one that was deleted, expired or lost in a restart."""
         # Each of several events that find the item gone comes to the same successor.
         id = hashlib.sha256(json.dumps([visitor.owner, address.id]).encode()).hexdigest()[:24]
         if successor := self.history.get(id, visitor.owner):
             return successor
-        state = State(controls={name: value for name, value in address.controls.items() if name in self.fields})
+        state = State(
+            controls={name: value for name, value in address.controls.items() if name in self.control_components}
+        )
         state.round.blind = address.blind
-        conversation = Conversation(address.columns or self.first_columns())
+        conversation = Conversation(address.columns or self.get_default_columns())
         return self.history.add(Item(self.kind, visitor.owner, conversation, state, id=id))
 
-    def open(self, visitor: Visitor, token: str, item: Item) -> Call:
+    def open_item(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
         """Make this the item that the tab shows on the current page."""
-        call = Call(visitor, Address(token=token), item, self._make_view(item))
-        call.page.tabs[self.kind] = call.view
+        event = TabEvent(visitor, TabAddress(token=token), item, self._make_view(item))
+        event.page.tabs[self.kind] = event.view
         if not item.busy.locked():
-            self.apply_controls(item, call.controls)
-        return call
+            self.apply_controls(item, event.controls)
+        return event
 
-    def show(self, call: Call, push: bool = False, untouched: bool = False, replaces: str = "") -> Values:
+    def show_item(
+        self, event: TabEvent, push_history: bool = False, keep_controls: bool = False, replaced_id: str = ""
+    ) -> Updates:
         """Draw all of the tab for an item that was just opened.
 
         `push` makes it a step for Back. An `untouched` page keeps what was set in it as it loaded.
         The browser carries over its draft of the item that this one `replaces`.
         """
-        call.view.is_drawn, call.view.replaces = True, replaces
-        controls = {} if untouched else {field: call.controls[name] for name, field in self.fields.items()}
-        drafts = [draft.model_dump() for draft in call.item.state.drafts.values()]
-        return controls | self.draw_item(call) | self.addressed(call, push=push, drafts=drafts)
+        event.view.is_drawn, event.view.replaces = True, replaced_id
+        controls = (
+            {} if keep_controls else {field: event.controls[name] for name, field in self.control_components.items()}
+        )
+        drafts = [draft.model_dump() for draft in event.item.state.drafts.values()]
+        return controls | self.draw_item(event) | self.draw_address(event, push=push_history, drafts=drafts)
 
-    def catch_up(self, call: Call) -> Values:
+    def catch_up(self, event: TabEvent) -> Updates:
         """Draw the item as it is now, and leave the tab's own settings and draft alone."""
-        call.view.is_drawn = True
-        return self.draw_item(call) | self.addressed(call)
+        event.view.is_drawn = True
+        return self.draw_item(event) | self.draw_address(event)
 
-    def addressed(self, call: Call, **more: Any) -> Values:
-        """Return the update of the tab's address, which `Address` reads when it comes back."""
-        item = call.item
+    def draw_address(self, event: TabEvent, **more: Any) -> Updates:
+        """Return the update of the tab's address, which `TabAddress` reads when it comes back."""
+        item = event.item
         address = {
             "kind": self.kind,
             "id": item.id,
             "revision": item.state.revision,
-            "replaces": call.view.replaces,
+            "replaces": event.view.replaces,
             "listed": bool(item.updated),
-            "token": call.address.token,
-            "visitor": call.visitor.id,
-            "page": call.page.id,
-            "login": call.page.username,
+            "token": event.address.token,
+            "visitor": event.visitor.id,
+            "page": event.page.id,
+            "login": event.page.username,
             "is_on_disk": self.history.store is not None,
             "is_blank": not (len(item.conversation) or item.files),
-            "columns": [dataclasses.asdict(column) for column in self.shown_columns(call)],
-            "controls": call.view.controls,
+            "columns": [dataclasses.asdict(column) for column in self.get_shown_columns(event)],
+            "controls": event.view.controls,
             "blind": item.state.round.blind,
         }
         return {self.address: json.dumps(address | more)}
@@ -186,118 +143,122 @@ class ItemTab:
     # Changing it.
 
     @contextmanager
-    def changing(self, call: Call) -> Iterator[None]:
+    def lock_for_change(self, event: TabEvent) -> Iterator[None]:
         """Let the block change the item, unless the page has missed a change by someone else."""
-        with self.claim(call.item):
-            if call.is_behind:
+        with self.lock_item(event.item):
+            if event.is_out_of_date:
                 raise OutOfDate(self.kind)
             yield
 
-    def set_controls(self, call: Call, changes: dict[str, Any]) -> Values:
+    def set_controls(self, event: TabEvent, changes: dict[str, Any]) -> Updates:
         """Change some controls on the page, and store them."""
-        call.view.controls = call.view.controls | changes
-        call.own_controls |= changes
-        item = call.item
+        event.view.controls = event.view.controls | changes
+        event.sent_controls |= changes
+        item = event.item
         # While another server has the item, the tab still holds the values, and sends them with each request.
         with suppress(UserError), self.history.noting(item):
             item.state.controls = item.state.controls | changes
             if not item.is_running:  # the columns of one round all get the same
                 self.apply_controls(item, self._make_view(item).controls)
-        return {self.fields[name]: value for name, value in changes.items()}
+        return {self.control_components[name]: value for name, value in changes.items()}
 
     # Events.
 
-    def remember_controls(self) -> None:
+    def store_controls_on_input(self) -> None:
         """Store each control when it is used, so that a tab never stores a value that it merely shows."""
 
-        def remember(name: str, call: Call) -> Values:
-            self.set_controls(call, {name: call.controls[name]})
-            return self.addressed(call, revision=call.address.revision)
+        def remember(name: str, event: TabEvent) -> Updates:
+            self.set_controls(event, {name: event.controls[name]})
+            return self.draw_address(event, revision=event.address.revision)
 
         # Never on `change`, which also fires for an update from the server.
-        for name, field in self.fields.items():
+        for name, field in self.control_components.items():
             if isinstance(field, gr.Textbox):  # for the browser, which keeps what is typed while the server is away
                 field.elem_classes = ["typed-control", f"control-{self.kind}-{name}"]
             inputs = {self.address, field}
-            self.listen(field.input, partial(remember, name), (), quiet=True, inputs=inputs, trigger_mode="always_last")
+            self.listen(
+                field.input, partial(remember, name), (), ignore_if_lost=True, inputs=inputs, trigger_mode="always_last"
+            )
 
-    def remember_columns(self, editor: gr.HTML) -> None:
+    def store_columns_on_input(self, editor: gr.HTML) -> None:
         """Store a column's value that is still being typed, with neither a redraw nor a complaint."""
 
-        def remember(call: Call) -> Values:
-            with suppress(UserError), self.changing(call):
-                edit(call.item.conversation, str(call.data.name), str(call.data.value), range(0))
-                call.item.record_change(call.page.id)
-                return self.addressed(call)
+        def remember(event: TabEvent) -> Updates:
+            with suppress(UserError), self.lock_for_change(event):
+                edit(event.item.conversation, str(event.data.name), str(event.data.value), range(0))
+                event.item.record_change(event.page.id)
+                return self.draw_address(event)
             return {}
 
-        self.listen(editor.typed, remember, (), quiet=True, inputs={self.address})
+        self.listen(editor.typed, remember, (), ignore_if_lost=True, inputs={self.address})
 
     def listen(
         self,
-        event: Any,
-        handler: Callable[[Call], Any],
+        trigger: Any,
+        handler: Callable[[TabEvent], Any],
         outputs: Iterable[Any] | None = None,
-        quiet: bool = False,
-        starts_anew: bool = False,
+        ignore_if_lost: bool = False,
+        starts_new_item: bool = False,
         **options: Any,
     ) -> Any:
         """Have `handler` answer an event with updates, which it returns or yields. What it refuses becomes a warning.
 
-        A `quiet` event is dropped if its item is gone. One that `starts_anew` is then answered by the item's successor.
+        If the item is gone, `ignore_if_lost` drops the event, and `starts_new_item` only shows its successor.
         """
         shown = self.outputs if outputs is None else {self.address, *outputs}
         # Only an event that can redraw all of the tab can go on in another item.
-        can_recover = outputs is None and not quiet
+        can_recover = outputs is None and not ignore_if_lost
 
-        def stream(values: Values, data: gr.EventData) -> Iterator[Values]:
-            with closing(self.handle(handler, values, data, can_recover, starts_anew, quiet)) as updates:
+        def stream(values: Updates, data: gr.EventData) -> Iterator[Updates]:
+            with closing(
+                self.handle_event(handler, values, data, can_recover, starts_new_item, ignore_if_lost)
+            ) as updates:
                 for update in updates:
                     yield {part: value for part, value in update.items() if part in shown} or {self.address: gr.skip()}
 
-        def once(values: Values, data: gr.EventData) -> Values:
+        def once(values: Updates, data: gr.EventData) -> Updates:
             return {part: value for update in stream(values, data) for part, value in update.items()}
 
         options = {"trigger_mode": "multiple", "inputs": self.inputs} | options
         respond = stream if isgeneratorfunction(handler) else once
-        return on(event, respond, outputs=shown, js="(...values) => Place.stamp(values)", **options)
+        return add_listener(trigger, respond, outputs=shown, js="(...values) => Place.stamp(values)", **options)
 
-    def handle(
+    def handle_event(
         self,
-        handler: Callable[[Call], Any],
-        values: Values,
+        handler: Callable[[TabEvent], Any],
+        values: Updates,
         data: Any,
         can_recover: bool = True,
-        starts_anew: bool = False,
-        quiet: bool = False,
-    ) -> Generator[Values, None, None]:
+        starts_new_item: bool = False,
+        ignore_if_lost: bool = False,
+    ) -> Generator[Updates, None, None]:
         """Yield the updates that answer an event, and at least one. They are empty once the page has moved on."""
-        call, recovery = None, Values()
+        event, recovery = None, Updates()
         try:
-            call = self.find(values)
-            if call is None and can_recover:
-                call, recovery = self._recover(values, starts_anew)
-            elif call is None and not quiet:
+            event = self.parse_event(values)
+            if event is None and can_recover:
+                event, recovery = self._recover(values, starts_new_item)
+            elif event is None and not ignore_if_lost:
                 raise UserError(f"This {self.kind} was deleted, has expired or is another login's.")
-            if call is None:
+            if event is None:
                 yield recovery
                 return
-            call.data, call.values = data, values
-            self.read_event(call)
-            with closing(_as_stream(handler, call)) as updates:
+            event.data, event.input_values = data, values
+            self.sync_view(event)
+            with closing(_as_stream(handler, event)) as updates:
                 for update in updates:
-                    yield recovery | update if call.is_in_view else {}
+                    yield recovery | update if event.is_item_shown else {}
                     recovery = {}
         except UserError as error:
             warn(error)
-            if isinstance(error, OutOfDate) and call and call.is_in_view:
-                recovery = recovery | self.catch_up(call)
+            if isinstance(error, OutOfDate) and event and event.is_item_shown:
+                recovery = recovery | self.catch_up(event)
             yield recovery
 
-    def find(self, values: Values) -> Call | None:
+    def parse_event(self, values: Updates) -> TabEvent | None:
         """Return the event's item with the tab that shows it, or None if the item is gone."""
-        address = Address.parse(values[self.address])
-        visitor = self.visitors.current(address.token)
+        address = TabAddress.parse(values[self.address])
+        visitor = self.visitors.get_current(address.token)
         item = self.history.get(address.id, visitor.owner) if address.id else None
         if item is None or item.kind != self.kind:
             return None
@@ -308,41 +269,41 @@ class ItemTab:
             current_page().tabs.setdefault(self.kind, view)
         own_controls = self._read_controls(values)
         view.controls = view.controls | own_controls
-        return Call(visitor, address, item, view, own_controls=own_controls)
+        return TabEvent(visitor, address, item, view, sent_controls=own_controls)
 
-    def _recover(self, values: Values, starts_anew: bool) -> tuple[Call | None, Values]:
+    def _recover(self, values: Updates, starts_new_item: bool) -> tuple[TabEvent | None, Updates]:
         """Show a successor to an item that is gone. Return it for the event too, if the page lost nothing with it."""
-        address = Address.parse(values[self.address])
-        visitor = self.visitors.current(address.token)
+        address = TabAddress.parse(values[self.address])
+        visitor = self.visitors.get_current(address.token)
         if not address.id:
             raise UserError("The page is still loading. Try again.")
         if address.visitor != visitor.id:
             raise UserError(f"This {self.kind} is another login's. Reload the page.")
-        call = self.open(visitor, address.token, self.replace_lost_item(visitor, address))
-        self.set_controls(call, self._read_controls(values))
-        call.address = address.model_copy(update={"id": call.item.id, "revision": call.item.state.revision})
-        shown = self.show(call, replaces=address.id)
-        if starts_anew:
+        event = self.open_item(visitor, address.token, self.replace_lost_item(visitor, address))
+        self.set_controls(event, self._read_controls(values))
+        event.address = address.model_copy(update={"id": event.item.id, "revision": event.item.state.revision})
+        shown = self.show_item(event, replaced_id=address.id)
+        if starts_new_item:
             return None, shown
         if address.is_blank:
-            return call, shown
+            return event, shown
         warn(f"That {self.kind} was deleted or has expired, so this is a new one with the same settings.")
         return None, shown
 
-    def _read_controls(self, values: Values) -> dict[str, Any]:
+    def _read_controls(self, values: Updates) -> dict[str, Any]:
         """Return the values of the controls that came with an event, by name."""
-        return {name: values[field] for name, field in self.fields.items() if field in values}
+        return {name: values[field] for name, field in self.control_components.items() if field in values}
 
-    def _make_view(self, item: Item, address: Address | None = None) -> TabView:
+    def _make_view(self, item: Item, address: TabAddress | None = None) -> TabView:
         """Describe a tab that shows an item with its stored settings, or with those that its address names."""
         column = item.conversation.columns[0]
         stored = {"four_bit": column.four_bit} | item.state.controls | (address.controls if address else {})
-        controls = {name: stored.get(name, field.value) for name, field in self.fields.items()}
+        controls = {name: stored.get(name, field.value) for name, field in self.control_components.items()}
         return TabView(item.id, controls, (address and address.model) or column.model)
 
 
-def _as_stream(handler: Callable[[Call], Any], call: Call) -> Generator[Values, None, None]:
+def _as_stream(handler: Callable[[TabEvent], Any], event: TabEvent) -> Generator[Updates, None, None]:
     if isgeneratorfunction(handler):
-        yield from handler(call)
+        yield from handler(event)
     else:
-        yield handler(call) or {}
+        yield handler(event) or {}

@@ -42,7 +42,7 @@ EXAMPLES = (
 
 
 @cache
-def example_cards() -> str:
+def render_example_cards() -> str:
     cards = []
     for at, example in enumerate(EXAMPLES):
         images = (shrunk(open_media(path)[0].load(720), 360) for path in example.draft.paths)

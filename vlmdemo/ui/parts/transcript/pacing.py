@@ -14,12 +14,12 @@ _LONGEST_SILENCE_S = 2  # Gradio finds out that a page has gone only between two
 _BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
 
 
-def redraws(steps: Iterable[Step], has_spare_core: bool, stopped: Callable[[], bool]) -> Iterator[None]:
+def pace_redraws(steps: Iterable[Step], has_spare_core: bool, should_stop: Callable[[], bool]) -> Iterator[None]:
     """The pause is timed from the end of a redraw, so that a slow one does not bring on the next."""
     pause = _PAUSE_S if has_spare_core else _CROWDED_PAUSE_S
     due, last_redraw = 0.0, time.monotonic()
     for exchange, event in steps:
-        if stopped():
+        if should_stop():
             return
         began = time.monotonic()
         if isinstance(event, Token) and began >= due:

@@ -9,8 +9,8 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media, MissingFile
-from vlmdemo.ui.parts.reply.answer_view import view_of
-from vlmdemo.ui.parts.reply.reply import reply
+from vlmdemo.ui.parts.reply.answer_view import get_view
+from vlmdemo.ui.parts.reply.reply import render_reply
 from vlmdemo.ui.server.addresses import thumbnail, video_source
 
 Parts = dict[str, Any]
@@ -20,10 +20,10 @@ class Transcript:
     """Lives for one event, and in that time draws an answer again only if it has changed."""
 
     def __init__(self, item: Item, on_offer: Callable[[str], bool] = lambda model: True) -> None:
-        self.item, self.conversation, self._on_offer = item, item.conversation, on_offer
+        self.item, self.conversation, self.is_model_allowed = item, item.conversation, on_offer
         self._drawn: dict[object, tuple[object, Any]] = {}
 
-    def update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
+    def build_update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
         """With no `turns`, all of it. Otherwise it builds on the revision `since`, by default the present one."""
         item, count = self.item, len(self.conversation)
         numbers = range(count) if turns is None else sorted(turn for turn in turns if 0 <= turn < count)
@@ -34,32 +34,34 @@ class Transcript:
             "count": count,
             "busy": busy,
             "undo": "" if busy else _describe_undo(self.conversation),
-            "turns": {str(turn): self.turn(turn, busy) for turn in numbers},
+            "turns": {str(turn): self.render_turn(turn, busy) for turn in numbers},
         }
 
-    def turn(self, turn: int, busy: bool) -> Parts:
+    def render_turn(self, turn: int, busy: bool) -> Parts:
         asked = self.conversation.exchange(turn).question
-        cells = [self.cell(turn, column, busy) for column in range(len(self.conversation.columns))]
-        return self.cached(("question", turn), asked, lambda: question(asked)) | {"cells": cells}
+        cells = [self.render_cell(turn, column, busy) for column in range(len(self.conversation.columns))]
+        return self.render_cached(("question", turn), asked, lambda: render_question(asked)) | {"cells": cells}
 
-    def cell(self, turn: int, column: int, busy: bool) -> Parts:
+    def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
         exchange = self.conversation.exchange(turn, column)
-        on_offer = exchange.request is None or self._on_offer(exchange.request.model)
-        return self.cached((turn, column), state_of(exchange), lambda: reply(self.conversation, turn, column, on_offer))
+        on_offer = exchange.request is None or self.is_model_allowed(exchange.request.model)
+        return self.render_cached(
+            (turn, column), make_redraw_key(exchange), lambda: render_reply(self.conversation, turn, column, on_offer)
+        )
 
-    def cached(self, place: object, state: object, draw: Callable[[], Any]) -> Any:
+    def render_cached(self, place: object, state: object, draw: Callable[[], Any]) -> Any:
         if place not in self._drawn or self._drawn[place][0] != state:
             self._drawn[place] = state, draw()
         return self._drawn[place][1]
 
 
-def state_of(exchange: Exchange) -> object:
+def make_redraw_key(exchange: Exchange) -> object:
     answer = exchange.answer
-    return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), view_of(exchange)
+    return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), get_view(exchange)
 
 
-def question(turn: Turn) -> dict[str, str]:
-    """`question` and `task` are set as text in the browser."""
+def render_question(turn: Turn) -> dict[str, str]:
+    """`render_question` and `task` are set as text in the browser."""
     return {
         "media": "".join(map(_attachment, turn.media)),
         "question": turn.text,

@@ -35,7 +35,7 @@ from vlmdemo.views.token_layers import pruning_layer
 _MOST_CROPS = 64  # listed; the viewer reaches the rest
 
 
-class Cutting(NamedTuple):
+class LayoutSettings(NamedTuple):
     """How a region that is chosen in a viewer would be cut."""
 
     checkpoint: Checkpoint
@@ -43,7 +43,7 @@ class Cutting(NamedTuple):
     pruning: float = 0.0
 
     @classmethod
-    def of(cls, started: Started | None) -> "Cutting | None":
+    def from_started(cls, started: Started | None) -> "LayoutSettings | None":
         """Only for a model that may be run here, since it is looked up."""
         with suppress(UserError):
             if started:
@@ -54,46 +54,52 @@ class Cutting(NamedTuple):
         return plan(self.checkpoint.geometry, [media], self.budget, self.pruning)[0]
 
 
-def key_of(media: Media) -> str:
+def make_media_key(media: Media) -> str:
     """How the browser names a picture or clip."""
     return f"{media.digest[:16]}:{media.page or 0}"
 
 
-def viewer(
+def render_viewer(
     visual: Visual,
     layers: Iterable[Layer],
     link: str = "",
     brief: bool = False,
-    cutting: Cutting | None = None,
+    layout_settings: LayoutSettings | None = None,
     **more: Any,
 ) -> str:
     media = visual.media.whole
     view = source(media, VIEW)
-    sources = {"input": view, "view": view, "full": source(media, FULL), "key": key_of(media)}
+    sources = {"input": view, "view": view, "full": source(media, FULL), "key": make_media_key(media)}
     if isinstance(media, Clip):
         sources |= {"small": source(media, SMALL), "video": video_source(media)}
-    if cutting:
-        sources["plan"] = json_source(partial(_planned, cutting, media), cutting.checkpoint.id, cutting[1:], media)
+    if layout_settings:
+        sources["plan"] = json_source(
+            partial(_planned, layout_settings, media), layout_settings.checkpoint.id, layout_settings[1:], media
+        )
     return viewer_tag(scene(visual, layers) | sources | more, link, brief)
 
 
-def tiles_viewer(
-    cutting: Cutting, visual: Visual, kept: bytes | None = None, link: str = "", as_received: bool = False
+def render_tiles_viewer(
+    layout_settings: LayoutSettings,
+    visual: Visual,
+    kept: bytes | None = None,
+    link: str = "",
+    as_received: bool = False,
 ) -> str:
-    layout, checkpoint = visual.layout, cutting.checkpoint
+    layout, checkpoint = visual.layout, layout_settings.checkpoint
     received = received_layer(layout, received_source(checkpoint, visual), as_received)
     layers = [received, pruning_layer(layout, kept), *tile_layers(layout)]
-    return viewer(visual, layers, link, cutting=cutting, title=short_name(checkpoint.id))
+    return render_viewer(visual, layers, link, layout_settings=layout_settings, title=short_name(checkpoint.id))
 
 
-def _planned(cutting: Cutting, media: Media, query: Query) -> dict[str, Any]:
-    visual = cutting.plan(cut(media, parse_region(query.get("region"), query.get("span"))))
+def _planned(layout_settings: LayoutSettings, media: Media, query: Query) -> dict[str, Any]:
+    visual = layout_settings.plan(cut(media, parse_region(query.get("region"), query.get("span"))))
     frames = [plural(len(visual.layout.frames), "frame")] if visual.layout.frames else []
     cost = ", ".join([*frames, *([plural(visual.tokens, "visual token")] if visual.tokens else []), show_scale(visual)])
     return {"scene": scene(visual, tile_layers(visual.layout)), "cost": cost}
 
 
-def with_overview(visual: Visual, facts: str) -> str:
+def render_with_global_view(visual: Visual, facts: str) -> str:
     """Some HTML, beside the global view if there is one, squashed to a square as the model gets it."""
     figures = (
         f'<figure><img src="{thumbnail(visual.media, SQUARE)}" alt="">'
@@ -104,7 +110,7 @@ def with_overview(visual: Visual, facts: str) -> str:
     return f'<div class="beside"><div>{facts}</div>{"".join(figures)}</div>'
 
 
-def crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
+def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
     """Folded, so that the crops are neither built nor fetched until someone looks."""
     layout, address = visual.layout, received_source(checkpoint, visual)
     names = [f"{at}: global view" if crop.overview else str(at) for at, crop in enumerate(layout.crops, 1)]
@@ -125,7 +131,7 @@ def show_note(note: Note) -> str:
     return note.text.replace("the released setting", "the model’s default")
 
 
-def remarks(visual: Visual, cures: str = "") -> str:
+def render_remarks(visual: Visual, cures: str = "") -> str:
     """The warnings, what can be done about them, then the notes."""
     items = [f'<li class="warn">{warning}</li>' for warning in warnings(visual)]
     items += [f'<li class="cures">{cures}</li>'] if cures else []

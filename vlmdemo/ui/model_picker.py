@@ -61,19 +61,19 @@ class ModelPicker:
         self._pairs = {menu: self._choose_pair(menu, named) for menu in (self._owners_menu, self._guests_menu)}
 
     @property
-    def default(self) -> str:
+    def default_model(self) -> str:
         return self._menu.default
 
     @property
-    def pair(self) -> list[Column]:
+    def default_pair(self) -> list[Column]:
         """Return the two columns that a comparison starts with."""
         return self._pairs[self._menu]
 
-    def serving(self, headers: Mapping[str, str]) -> AbstractContextManager[None]:
+    def use_menu_for(self, headers: Mapping[str, str]) -> AbstractContextManager[None]:
         """Return a context in which the picker answers for a request that did not come through Gradio."""
         return _in_force(self._menu_for(headers))
 
-    def building_page(self) -> AbstractContextManager[None]:
+    def use_page_menu(self) -> AbstractContextManager[None]:
         """Return a context for the page's first state, which every visitor can read, and so lists only their models."""
         default = self._owners_menu.default
         return _in_force(_Menu((default, *self._guests_menu.models), default))
@@ -114,24 +114,24 @@ class ModelPicker:
         only_in_4bit = not self._pool.can_fit(checkpoint, False) and self._pool.can_fit(checkpoint, True)
         return Column(model, (self._settings.four_bit or only_in_4bit) and not has_fixed_precision(model))
 
-    def allows(self, model: str) -> bool:
+    def is_allowed(self, model: str) -> bool:
         return self._menu.is_open or model in self._menu.models
 
-    def check(self, model: str) -> None:
-        if not self.allows(model):
+    def check_allowed(self, model: str) -> None:
+        if not self.is_allowed(model):
             raise UserError(f"This server offers only the models in the list, and not {short_name(model)}.")
 
-    def models(self, own: Sequence[str] = ()) -> list[ModelInfo]:
+    def list_models(self, own: Sequence[str] = ()) -> list[ModelInfo]:
         """`own` are the ids that a visitor has typed."""
-        settings = replace(self._settings, models=(self.default,))
-        return offers([*self._listed, *filter(self.allows, own)], self._pool, settings)
+        settings = replace(self._settings, models=(self.default_model,))
+        return offers([*self._listed, *filter(self.is_allowed, own)], self._pool, settings)
 
     def choose(self, visitor: Visitor, model: str) -> str:
         """Returns its id as vlmdemo writes it."""
-        self.check(model := without_address(model))
+        self.check_allowed(model := without_address(model))
         model = offer(resolve(model), self._pool, self._settings).model
-        if model not in self._listed + visitor.own_models:
-            visitor.own_models.append(model)
+        if model not in self._listed + visitor.typed_models:
+            visitor.typed_models.append(model)
         return model
 
     def add_server(self, address: str) -> list[str]:
@@ -140,12 +140,12 @@ class ModelPicker:
             raise UserError("Only this server's owner can add another server, in the settings file.")
         return add_server(address)
 
-    def find(self, model: str) -> Checkpoint | None:
+    def find_checkpoint(self, model: str) -> Checkpoint | None:
         """A saved file must not make the server look into a folder that a visitor could not name."""
-        return find_nearby(model) if self.allows(model) or find_release(model) else None
+        return find_nearby(model) if self.is_allowed(model) or find_release(model) else None
 
     def view(self, visitor: Visitor, model: str, four_bit: bool) -> dict[str, Any]:
-        every = self.models(visitor.own_models)
+        every = self.list_models(visitor.typed_models)
         current = next((each for each in every if each.model == model), None)
         return {
             "name": short_name(model),
@@ -158,16 +158,16 @@ class ModelPicker:
             "cannot": _cannot(model) if current else {},
         }
 
-    def of_family(self, family: str, visitor: Visitor) -> list[str]:
+    def list_family_models(self, family: str, visitor: Visitor) -> list[str]:
         """For the tile view, which needs no weights and so may show the whole catalog anywhere."""
         found = [release.id for release in RELEASES if release.family.name == family]
-        for model in filter(self.allows, self._listed + visitor.own_models):
+        for model in filter(self.is_allowed, self._listed + visitor.typed_models):
             with suppress(UserError):
                 if not find_release(model) and resolve(model).family.name == family:
                     found.append(model)
         return found
 
-    def loaded(self) -> set[tuple[str, str]]:
+    def list_loaded_models(self) -> set[tuple[str, str]]:
         return {(model.checkpoint.id, model.precision) for model in self._pool.models}
 
     def _memory(self) -> str:
@@ -176,7 +176,7 @@ class ModelPicker:
             f"<b>{escape(short_name(model.checkpoint.id))}</b> {escape(show_precision(model.precision))}, "
             f"{show_bytes(model.weights_bytes)}"
             for model in reversed(pool.models)
-            if self.allows(model.checkpoint.id)
+            if self.is_allowed(model.checkpoint.id)
         ]
         free = show_bytes(max(pool.measure_capacity_bytes() - pool.count_loaded_bytes(), 0))
         if pool.device.zero_gpu:

@@ -7,19 +7,19 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import least_budget
 from vlmdemo.media import Picture
 from vlmdemo.media.trim import trimmed
-from vlmdemo.ui.parts.viewers.viewers import Cutting
+from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
 from vlmdemo.views.detail import SHRUNK, scale, show_scale
 
 _MOST_KEPT_BY_TRIM = 0.75  # of the area, for trimming to be worth a mention
 
 
-def cures(cutting: Cutting, visual: Visual, can_trim: bool, column: int = 0) -> str:
+def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim: bool, column: int = 0) -> str:
     """The buttons pick `trim` and `budget` for the column, or have the card's viewer choose a region."""
     media, found = visual.media, []
     if not (isinstance(media, Picture) and visual.tokens):
         return ""
     if can_trim and (share := (content := trimmed(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
-        after = cutting.plan(content)
+        after = layout_settings.plan(content)
         if scale(visual) <= SHRUNK or after.tokens < visual.tokens:
             label = f"Trim the margins ({min(1 - share, 0.99):.0%} is blank)"
             found.append(_button(f'data-pick="trim {column}" value="on"', label, _cost(after)))
@@ -29,8 +29,8 @@ def cures(cutting: Cutting, visual: Visual, can_trim: bool, column: int = 0) -> 
     sharp = tuple(math.ceil(side * scale(visual)) for side in (right - left, bottom - top))
     cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp)} px"
     found.append(_button("data-choose", "Choose a region", cost))
-    geometry = cutting.checkpoint.geometry
-    larger = cutting._replace(budget=(budget := least_budget(geometry, media, SHRUNK * 1.001))).plan(media)
+    geometry = layout_settings.checkpoint.geometry
+    larger = layout_settings._replace(budget=(budget := least_budget(geometry, media, SHRUNK * 1.001))).plan(media)
     if visual.tokens < larger.tokens < geometry.context and scale(larger) > scale(visual) * 1.05:
         found.append(_button(f'data-pick="budget {column}" value="{budget}"', f"Budget {budget:,}", _cost(larger)))
     return "".join(found)

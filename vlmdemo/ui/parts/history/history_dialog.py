@@ -13,7 +13,9 @@ OWN_HISTORY = (
 _MOST_LISTED = 200
 
 
-def history_list(history: History, owner: str, settings: Settings, query: str, lacks_secret: bool) -> dict[str, Any]:
+def describe_history(
+    history: History, owner: str, settings: Settings, query: str, lacks_secret: bool
+) -> dict[str, Any]:
     """Return what the dialog shows, whose texts are set as text in the browser."""
     found, problem = history.summaries(owner, query), describe_save_problem(history, owner)
     if problem:  # what is not stored comes first, and then what the owner is most likely to spare

@@ -1,0 +1,1 @@
+"""The panel, which shows HTML from the server and reports the use of its controls."""
