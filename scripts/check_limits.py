@@ -110,7 +110,7 @@ def full_history(folder: Path) -> dict[str, float]:
     full = start()
     uses: dict[str, Callable[[], object]] = {
         "start": start,
-        "search": lambda: full.summaries("", "cat mat"),
+        "search": lambda: full.list_summaries("", "cat mat"),
         "open": lambda: full.get(last, ""),
         "save": lambda: chat(full),
         "save a picture": lambda: chat(full, CAT),

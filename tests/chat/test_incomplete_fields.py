@@ -35,7 +35,7 @@ def extract(text, fields=PRICES, **options):
 
 
 def record_of(text, fields=PRICES, **options):
-    return answer_record(extract(text, fields, **options).exchange(0))
+    return answer_record(extract(text, fields, **options).get_exchange(0))
 
 
 @pytest.mark.parametrize(
@@ -129,11 +129,11 @@ def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, mon
     monkeypatch.setattr("vlmdemo.engine.local.steps.choose_tokens", insist_on_the_letter)
     schema = json.dumps({"properties": {"code": {"type": "string", "maxLength": 3}}, "required": ["code"]})
     chat = talk(conversation_of(tiny_model("isaac"), fields=schema), engine, user("Hi"))
-    record = answer_record(chat.exchange(0))
+    record = answer_record(chat.get_exchange(0))
     assert json.loads(record["text"]) == {"code": "xxx"}
     assert record["data"] == {}
     assert record["incomplete"] is True
-    assert answer_record(opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path).exchange(0)) == record
+    assert answer_record(opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path).get_exchange(0)) == record
 
 
 @pytest.mark.parametrize(
@@ -157,7 +157,7 @@ def test_the_page_marks_an_extraction_that_was_stopped():
     chat = conversation_of(QWEN, fields="vendor, total")
     chat.ask(user("Read it."))
     with closing(chat.run(ScriptedEngine('{"vendor": "ACME", "total": "1 311.56"}'))) as steps:
-        while not chat.exchange(0).answer.text.endswith('"1'):
+        while not chat.get_exchange(0).answer.text.endswith('"1'):
             next(steps)
         assert render_reply(chat, 0, 0)["notes"] == ""
     shown = render_reply(chat, 0, 0)

@@ -15,7 +15,7 @@ from tests.support import CAT, COFFEE, DATA, EXAMPLES, SMOLVLM, conversation_of,
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.chat.extracted import fields_of
+from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.chat.record import command
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
@@ -118,19 +118,19 @@ def test_formats_2_and_3_of_an_edit_that_failed(tmp_path, version):
     chat = opened(SAMPLES.with_name(version) / "failed_edit.vlmdemo", tmp_path)
     assert chat.undo().text == "Changed"
     assert [question.text for question in chat.questions] == ["One", "Two"]
-    assert chat.exchange(1).answer.text == "A cat."
-    assert chat.exchange(1).visuals[0].media.name == "thin.png"
+    assert chat.get_exchange(1).answer.text == "A cat."
+    assert chat.get_exchange(1).visuals[0].media.name == "thin.png"
 
 
 def test_attention_goes_by_the_budget_that_an_answer_had_on_another_device(engine, tiny_model, tmp_path):
     chat = converse(
         engine, [Column(tiny_model("qwen3_vl"), budget="released")], user("What?", EXAMPLES / "invoice.png")
     )
-    first = chat.exchange(0)
+    first = chat.get_exchange(0)
     first.request = replace(first.request, options=SHARED)  # on a GPU, auto is the released setting
     again = opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path)
-    list(change_view(again.exchange(0), AnswerView("attention", 1), engine, ""))
-    assert len(get_view(again.exchange(0)).attention.weights[0]) == first.visuals[0].tokens > 256
+    list(change_view(again.get_exchange(0), AnswerView("attention", 1), engine, ""))
+    assert len(get_view(again.get_exchange(0)).attention.weights[0]) == first.visuals[0].tokens > 256
     assert "of it is on visual tokens" in render_reply(again, 0, 0)["guide"]
 
 
@@ -225,13 +225,13 @@ def test_format_2_of_a_comparison(tmp_path):
 
 def test_format_2_of_a_region_a_closer_look_and_fields(tmp_path):
     chat = opened(SAMPLES.with_name("2") / "closer.vlmdemo", tmp_path)
-    exchange, (column,) = chat.exchange(0), chat.columns
+    exchange, (column,) = chat.get_exchange(0), chat.columns
     assert column.prompt == "{prompt} Be brief."
     assert column.system == "You know animals."
     assert chat.shared.fields == "animal"
     assert exchange.question.media[0].box == (20, 10, 200, 140)
     assert len(exchange.answer.closer.answers) == 3
-    assert [each[:2] for each in fields_of(exchange.answer)] == [("animal", "cat")]
+    assert [each[:2] for each in extract_fields(exchange.answer)] == [("animal", "cat")]
 
 
 def test_format_1_of_votes(tmp_path):

@@ -104,7 +104,7 @@ def test_it_looks_at_the_latest_message_that_has_a_picture(engine, tiny_model, e
 def look_at_page_two():
     """A marked answer about a document, whose kept closer look is on the second page."""
     scripted, question = ScriptedEngine('{"point_2d": [250, 500]}'), user("What?", DATA / "inputs" / "two_pages.pdf")
-    exchange = talk(conversation_of(QWEN), scripted, question).exchange(0)
+    exchange = talk(conversation_of(QWEN), scripted, question).get_exchange(0)
     region = cut(question.media[1], Region((0, 0, 100, 100)))
     look = collect(scripted.answer(on_region(exchange.request, region)))
     exchange.answer = replace(look, closer=Closer((exchange.answer, look), kept=1, input=1))
@@ -135,7 +135,7 @@ def test_a_region_is_cached_as_itself_and_answered_as_a_cropped_file_is(engine, 
 
 def test_a_mark_on_a_region_is_in_the_wholes_pixels():
     chat = talk(conversation_of(QWEN), ScriptedEngine('{"point_2d": [250, 500]}'), about(CAT, 100, 50, 300, 250))
-    assert answer_record(chat.exchange(0))["marks"][0]["points"] == [[150, 150]]
+    assert answer_record(chat.get_exchange(0))["marks"][0]["points"] == [[150, 150]]
 
 
 def test_with_no_picture_it_says_that_it_did_not_look(engine, tiny_model):
@@ -152,19 +152,19 @@ def test_regions_and_closer_looks_are_saved_and_repeated(engine, tiny_model, tmp
     monkeypatch.chdir(EXAMPLES)
     chat = conversation_of(tiny_model("qwen3_vl"), max_new_tokens=6, trim=True)
     talk(chat, engine, about(EXAMPLES / "invoice.png", 0, 60, 1100, 400)).look_closer(0)
-    record = answer_record(talk(chat, engine).exchange(0))
+    record = answer_record(talk(chat, engine).get_exchange(0))
     line = repeated(*shlex.split(command(chat.threads[0]))[1:])
     assert line["closer"] == record["closer"]
     assert line["region"] == record["region"]
     assert 60 <= record["region"][1] < record["region"][3] < 400
 
     chat.look_closer(0, Region((50, 200, 600, 340)))
-    record = answer_record(talk(chat, engine).exchange(0))
+    record = answer_record(talk(chat, engine).get_exchange(0))
     assert record["closer"]["regions"] == [[50, 200, 600, 340]]
     assert record["closer"]["kept"] == 0
     assert command(chat.threads[0]) is None
     path = stored(chat, tmp_path / "a.vlmdemo")
-    assert answer_record(opened(path, tmp_path).exchange(0)) == record
+    assert answer_record(opened(path, tmp_path).get_exchange(0)) == record
     assert repeated("ask", "--repeat", path)["same_text"]
 
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.support import CAT, SMOLVLM, ask, collect, request, token_ids, user
-from vlmdemo.chat.extracted import fields_of
+from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import prompter_of
@@ -30,7 +30,7 @@ def test_every_family_fits_the_schema(engine, tiny_model, family, sampling):
     assert list(data) == ["name", "tags"]
     assert len(data["name"]) <= 5
     assert set(data["tags"]) <= {1, 2}
-    assert all(0 < each.confidence <= 1 for each in fields_of(answer))
+    assert all(0 < each.confidence <= 1 for each in extract_fields(answer))
 
 
 def test_a_cut_object_is_continued_in_its_shape(engine, tiny_model):

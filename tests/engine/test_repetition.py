@@ -73,7 +73,7 @@ def test_what_only_looks_alike_goes_on(name):
 def test_equal_items_of_an_extraction_go_on_but_not_for_ever(count, incomplete):
     text = json.dumps({"items": [{"name": "Tile", "size": [20, 30]}] * count})
     chat = conversation_of(QWEN, fields='{"properties": {"items": {"type": "array"}}}')
-    record = answer_record(talk(chat, ScriptedEngine(text), user("Read it.")).exchange(0))
+    record = answer_record(talk(chat, ScriptedEngine(text), user("Read it.")).get_exchange(0))
     assert record["finish"] == ("repeat" if incomplete else "stop")
     assert record["incomplete"] is incomplete
 

@@ -16,7 +16,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
 from vlmdemo.ui.model_picker import ModelPicker
-from vlmdemo.ui.server.pulse import Pulse, Report
+from vlmdemo.ui.server.pulse import Pulse, PulseReport
 from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitors
@@ -43,7 +43,9 @@ class Server:
         self.folder, self.boot = folder, next(_clock)
         self.uploads.expire(-1, ())
         settings = Settings(data_dir=str(folder), **settings)
-        self.history = History(settings, self.uploads.results, self.uploads.place_for, self.picker.find_checkpoint)
+        self.history = History(
+            settings, self.uploads.results, self.uploads.get_restore_folder, self.picker.find_checkpoint
+        )
         for holder in (self.services, *self.tabs.values()):
             holder.history = self.history
             holder.visitors = self.services.visitors if holder is not self.services else Visitors()
@@ -81,7 +83,7 @@ class Page:
         id, shown = self.address["id"], {"id": self.address["id"], "revision": self.address["revision"]}
         report = {"token": TOKEN, "visitor": self.address["visitor"], "page": self._session}
         drafts = {id: self.draft} if self.draft["version"] else {}
-        reply = Pulse(self.server.services).answer(Report(**report, tabs={self.kind: shown}, drafts=drafts), None)
+        reply = Pulse(self.server.services).answer(PulseReport(**report, tabs={self.kind: shown}, drafts=drafts), None)
         if reply["outdated"]:
             self.do("catch_up")
         return id in reply["stored"]

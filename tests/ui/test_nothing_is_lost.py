@@ -122,7 +122,7 @@ class TwoPages(RuleBasedStateMachine):
         page = self.pages[page]
         if page.kind == "comparison":
             page.pulse()
-            with page.server.history.changing(page.item):
+            with page.server.history.change_content(page.item):
                 page.item.conversation.remove_column(column % 2)
             self.restart(0)
             page.do("handle_action", do="undo")
@@ -136,7 +136,7 @@ class TwoPages(RuleBasedStateMachine):
     def expire(self, page):
         server = self.pages[page].server
         server.history.expire(-1)
-        server.uploads.expire(-1, server.history.paths())
+        server.uploads.expire(-1, server.history.list_paths_in_use())
 
     @invariant()
     def all_that_was_acknowledged_is_stored(self):
@@ -145,7 +145,7 @@ class TwoPages(RuleBasedStateMachine):
         item = history.get(self.id, self.owner)
         assert describe(item.conversation) == self.turns
         assert all(path.read_bytes() == PICTURE.read_bytes() for path in item.paths)
-        stored = {draft.id: (draft.text, len(draft.paths)) for draft in item.unsent}
+        stored = {draft.id: (draft.text, len(draft.paths)) for draft in item.unsent_drafts}
         assert stored.items() >= self.drafts.items()
         for before in reversed(self.undo_steps):
             item.conversation.undo()

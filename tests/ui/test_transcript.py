@@ -8,7 +8,7 @@ from tests.support import CAT, conversation_of, tags, talk, user
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Token
-from vlmdemo.ui.chat.tiles_panel import tiles_panel
+from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.parts.transcript import pacing
 from vlmdemo.ui.parts.transcript.transcript import Transcript
@@ -21,7 +21,7 @@ def test_a_file_name_stays_text(tmp_path):
     conversation = talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi", path))
     item = Item("chat", "", conversation)
     view = TabView(item.id, {"budget": "auto", "pruning": 0}, MOLMO)
-    html = Transcript(item).build_update()["turns"]["0"]["media"] + tiles_panel(
+    html = Transcript(item).build_update()["turns"]["0"]["media"] + render_tiles_panel(
         Visitor(), view, conversation.threads[0], Settings(), "cpu"
     )
     assert "marquee" not in [tag for tag, _ in tags(html)]

@@ -36,7 +36,7 @@ def set_length(conversation, length):
 def test_continue_gives_the_uncut_answer_and_computes_nothing_again(engine, tiny_model, encoder_runs, name, sampling):
     model, question = tiny_model(name), user("What?", CAT)
     chat, _ = asked(engine, model, question, budget=64, max_new_tokens=12, **sampling)
-    first, computed = chat.exchange(0).answer.started, []
+    first, computed = chat.get_exchange(0).answer.started, []
     encoder_runs.clear()
     language_model = engine.pool.models[-1].network.language_model
     hook = language_model.layers[0].register_forward_pre_hook(lambda _, given: computed.append(given[0].shape[1]))
@@ -45,7 +45,7 @@ def test_continue_gives_the_uncut_answer_and_computes_nothing_again(engine, tiny
     hook.remove()
     assert computed == [1]
     assert encoder_runs == []
-    whole = chat.exchange(0).answer
+    whole = chat.get_exchange(0).answer
     expected = ask(engine, model, question, budget=64, max_new_tokens=len(whole.tokens), seed=first.seed, **sampling)
     assert len(whole.tokens) == 24
     assert [(each.id, each.text) for each in whole.tokens[:-1]] == [
@@ -59,7 +59,7 @@ def test_continue_ends_at_the_owners_limit(tiny_model):
     chat, _ = asked(engine, tiny_model("isaac"), user("Hi"), max_new_tokens=8)
     chat.continue_answer(0)
     run(chat, engine)
-    assert len(chat.exchange(0).answer.tokens) == 10
+    assert len(chat.get_exchange(0).answer.tokens) == 10
 
 
 def test_a_cut_inside_the_reasoning_is_explained_and_can_be_continued():

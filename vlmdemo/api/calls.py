@@ -86,7 +86,7 @@ def compared(engine: "Engine", conversation: Conversation, question: Turn) -> Ge
     due = 0.0
     with closing(conversation.run(engine)) as steps:
         for _ in steps:
-            if time.monotonic() >= due and conversation.first_open < len(conversation):
+            if time.monotonic() >= due and conversation.first_unanswered_turn < len(conversation):
                 yield lines()
                 due = time.monotonic() + _UPDATE_S
     yield lines()

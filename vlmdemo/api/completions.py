@@ -164,7 +164,7 @@ def chunks(asked: Completion, conversation: Conversation, engine: "Engine") -> G
                 break
             yield chunk(_settled(text, stops), _settled(answer.reasoning, ["</think>"]).rstrip())
     if exchange.error:
-        raise (exchange.failure or UserError)(exchange.error)
+        raise (exchange.error_type or UserError)(exchange.error)
     last = chunk(
         _before(answer.text, stops)[0], answer.reasoning, "stop" if stopped or answer.finish == "stop" else "length"
     )

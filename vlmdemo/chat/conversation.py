@@ -9,7 +9,7 @@ from operator import itemgetter
 from typing import TYPE_CHECKING
 
 from vlmdemo.chat.column import Column, lanes
-from vlmdemo.chat.exchange import Exchange, turns_of
+from vlmdemo.chat.exchange import Exchange, flatten_to_turns
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Event, Finished
@@ -24,9 +24,9 @@ if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
 Thread = list[Exchange]  # one column's side of the conversation
-Step = tuple[Exchange, Event]
+ExchangeEvent = tuple[Exchange, Event]
 
-MOST_COLUMNS = 16
+MAX_COLUMNS = 16
 
 
 @dataclass
@@ -56,8 +56,8 @@ class Conversation:
         self.client = ""  # see Request
         self.threads: list[Thread] = [[] for _ in self.columns]
         # What Undo can bring back, the latest last.
-        self.replaced: list[ReplacedTurns] = []
-        self.removed: list[RemovedColumn] = []
+        self.replaced_turns: list[ReplacedTurns] = []
+        self.removed_columns: list[RemovedColumn] = []
 
     def __len__(self) -> int:
         return len(self.threads[0])
@@ -69,34 +69,34 @@ class Conversation:
     @property
     def media(self) -> list[Media]:
         """All that it holds, including what Undo would bring back."""
-        threads = self.threads[0], *(replaced.tails[0] for replaced in self.replaced)
+        threads = self.threads[0], *(replaced.tails[0] for replaced in self.replaced_turns)
         return [item for thread in threads for exchange in thread for item in exchange.question.media]
 
     @property
-    def first_open(self) -> int:
+    def first_unanswered_turn(self) -> int:
         """The number of the first question that some column has yet to answer."""
         waiting = (at for thread in self.threads for at, exchange in enumerate(thread) if not exchange.answer.finish)
         return min(waiting, default=len(self))
 
     @property
-    def next_restored(self) -> ReplacedTurns | RemovedColumn | None:
+    def next_to_restore(self) -> ReplacedTurns | RemovedColumn | None:
         """Return what Undo would bring back now, or None if it would only take back the last message."""
-        if self.removed:
-            removed = self.removed[-1]
-            if len(removed.thread) == len(self) and len(removed.tails) == len(self.replaced):
+        if self.removed_columns:
+            removed = self.removed_columns[-1]
+            if len(removed.thread) == len(self) and len(removed.tails) == len(self.replaced_turns):
                 return removed
-        if self.replaced and self.replaced[-1].turn == len(self) - 1:
-            return self.replaced[-1]
+        if self.replaced_turns and self.replaced_turns[-1].turn == len(self) - 1:
+            return self.replaced_turns[-1]
         return None
 
-    def exchange(self, turn: int, column: int = 0) -> Exchange:
+    def get_exchange(self, turn: int, column: int = 0) -> Exchange:
         if not (0 <= column < len(self.threads) and 0 <= turn < len(self)):
             raise UserError("That message is no longer in the conversation.")
         return self.threads[column][turn]
 
-    def request(self, column: int, turn: int, *more: Turn) -> Request:
+    def build_request(self, column: int, turn: int, *more: Turn) -> Request:
         """With the column's exchanges before `turn`, and then `more`."""
-        turns = *self._earlier, *turns_of(self.threads[column][:turn]), *more
+        turns = *self._earlier, *flatten_to_turns(self.threads[column][:turn]), *more
         return self.columns[column].request(turns, self.shared, self.visitor)
 
     def ask(self, question: Turn) -> None:
@@ -104,42 +104,42 @@ class Conversation:
             thread.append(Exchange(question))
 
     def retry(self) -> None:
-        question = self.exchange(len(self) - 1).question
+        question = self.get_exchange(len(self) - 1).question
         for thread in self.threads:
             thread[-1] = Exchange(question, previous=thread[-1])
 
     def edit(self, turn: int, question: Turn) -> None:
         """Replace a question and all that follows it."""
-        if self.exchange(turn).question == question and turn == len(self) - 1:
+        if self.get_exchange(turn).question == question and turn == len(self) - 1:
             self.retry()
             return
-        self.replaced.append(ReplacedTurns(turn, [thread[turn:] for thread in self.threads]))
+        self.replaced_turns.append(ReplacedTurns(turn, [thread[turn:] for thread in self.threads]))
         for thread in self.threads:
             thread[turn:] = [Exchange(question)]
 
     def undo(self) -> Turn | None:
         """Take back the last message, edit or removal of a column. Return the question that is no longer asked."""
-        restored = self.next_restored
+        restored = self.next_to_restore
         if isinstance(restored, RemovedColumn):
             self._restore_column()
             return None
         turn = len(self) - 1
-        question = self.exchange(turn).question
-        tails = self.replaced.pop().tails if restored else [[] for _ in self.threads]
+        question = self.get_exchange(turn).question
+        tails = self.replaced_turns.pop().tails if restored else [[] for _ in self.threads]
         for thread, tail in zip(self.threads, tails, strict=True):
             thread[turn:] = tail
         is_still_asked = tails[0] and tails[0][0].question == question
         return None if is_still_asked else question
 
     def continue_answer(self, column: int) -> None:
-        last = self.exchange(len(self) - 1, column)
+        last = self.get_exchange(len(self) - 1, column)
         if not last.can_continue:
             raise UserError("That answer cannot be continued. Retry it, or send a new message.")
         last.reopen(self.shared.max_new_tokens)
 
     def resample(self, column: int) -> None:
         """Ask the last question again as it was asked, but with sampling that may get the model out of its loop."""
-        last = self.exchange(len(self) - 1, column)
+        last = self.get_exchange(len(self) - 1, column)
         if last.request is None:
             raise UserError("That question has not been asked yet.")
         options = last.request.options.with_sampling(sampling_after_loop(resolve(last.request.model)))
@@ -149,14 +149,14 @@ class Conversation:
 
     def look_closer(self, column: int, region: Region | None = None) -> None:
         """At the last answer. With a `region`, there and not where the model would choose."""
-        last = self.exchange(len(self) - 1, column)
+        last = self.get_exchange(len(self) - 1, column)
         if not last.can_look_closer:
             raise UserError("A closer look needs an answer about a picture, from a model that runs here.")
         request, closer = last.resolved_request, last.answer.closer
         chosen = (closer.input, cut(request.media[closer.input], region)) if closer and region else None
         request = replace(request, options=replace(request.options, closer=True))
         start = Start(last.answer.first_look, chosen)
-        self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_from=start)
+        self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)
 
     def add_column(self, column: Column) -> None:
         """The next run asks it all the questions so far."""
@@ -167,23 +167,23 @@ class Conversation:
     def remove_column(self, position: int) -> None:
         """Take a column out, so that Undo can bring it back with its answers."""
         thread, *tails = (threads.pop(position) for threads in self._by_column())
-        self.removed.append(RemovedColumn(position, self.columns.pop(position), thread, tails))
+        self.removed_columns.append(RemovedColumn(position, self.columns.pop(position), thread, tails))
 
     def reorder_columns(self, order: Sequence[int]) -> None:
         self.columns = [self.columns[position] for position in order]
         for threads in self._by_column():
             threads[:] = [threads[position] for position in order]
 
-    def without_undo(self) -> "Conversation":
+    def copy_without_undo(self) -> "Conversation":
         """Return a copy to hand to others, which lacks what was edited away or removed.
 
         What an edit replaced stays until that edit has its answers, since it is the only whole version until then.
         """
         shared = copy(self)
-        shared.replaced, shared.removed = [], []
-        restored = self.next_restored
+        shared.replaced_turns, shared.removed_columns = [], []
+        restored = self.next_to_restore
         if isinstance(restored, ReplacedTurns) and not all(thread[-1].has_succeeded for thread in self.threads):
-            shared.replaced = [restored]
+            shared.replaced_turns = [restored]
         return shared
 
     def mark_interrupted(self, cause: str) -> bool:
@@ -198,13 +198,13 @@ class Conversation:
             exchange.answer.finish, exchange.error = "error", cause
         return bool(interrupted)
 
-    def run(self, engine: "Engine") -> Generator[Step, None, None]:
+    def run(self, engine: "Engine") -> Generator[ExchangeEvent, None, None]:
         """Answer all that is open. Closing the generator stops every column."""
-        with self.answering():
+        with self.finish_answers_on_exit():
             yield from self.stream(engine)
 
     @contextmanager
-    def answering(self, explain_stop: Callable[[], str] = lambda: "") -> Iterator[None]:
+    def finish_answers_on_exit(self, explain_stop: Callable[[], str] = lambda: "") -> Iterator[None]:
         """Settle the open answers when the block ends, however early that is.
 
         `explain_stop` says why they were cut short, or returns nothing if the user asked for it.
@@ -222,29 +222,29 @@ class Conversation:
                     exchange.answer.finish, exchange.error = "error", cause
             self._settle_retries()
 
-    def stream(self, engine: "Engine") -> Generator[Step, None, None]:
+    def stream(self, engine: "Engine") -> Generator[ExchangeEvent, None, None]:
         """Yield the events of every open answer. Call it inside `answering`."""
         return merge_streams([self._lane(engine, columns) for columns in lanes(self.columns, engine.is_loaded)])
 
     def _by_column(self) -> list[list[Thread]]:
         """Return every list that holds one thread for each column."""
-        return [self.threads, *(replaced.tails for replaced in self.replaced)]
+        return [self.threads, *(replaced.tails for replaced in self.replaced_turns)]
 
     def _restore_column(self) -> None:
-        if len(self.columns) >= MOST_COLUMNS:
-            raise UserError(f"The removed column cannot come back, since there are {MOST_COLUMNS} already.")
-        removed = self.removed.pop()
+        if len(self.columns) >= MAX_COLUMNS:
+            raise UserError(f"The removed column cannot come back, since there are {MAX_COLUMNS} already.")
+        removed = self.removed_columns.pop()
         self.columns.insert(removed.position, removed.column)
         for threads, thread in zip(self._by_column(), [removed.thread, *removed.tails], strict=True):
             threads.insert(removed.position, thread)
 
-    def _lane(self, engine: "Engine", columns: Sequence[int]) -> Generator[Step, None, None]:
+    def _lane(self, engine: "Engine", columns: Sequence[int]) -> Generator[ExchangeEvent, None, None]:
         # Question by question, since a column that is catching up needs each answer for the next.
-        for turn in range(self.first_open, len(self)):
+        for turn in range(self.first_unanswered_turn, len(self)):
             due = {at: self.threads[at][turn] for at in columns if not self.threads[at][turn].answer.finish}
-            requests = [each.request or self.request(at, turn, each.question) for at, each in due.items()]
+            requests = [each.request or self.build_request(at, turn, each.question) for at, each in due.items()]
             sent = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
-            with engine.answers(sent, [each.closer_from for each in due.values()]) as streams:
+            with engine.answers(sent, [each.closer_start for each in due.values()]) as streams:
                 runs = list(map(_answer, due.values(), requests, streams))
                 # Columns on one model share its steps. Models take turns, so that only one needs to fit.
                 keys = [(each.model, each.four_bit) for each in requests] if engine.most_at_once > 1 else runs
@@ -264,14 +264,16 @@ class Conversation:
             if retry.answer.finish == "stopped" and retry.answer.tokens:
                 is_half_replaced = True
             elif not retry.has_succeeded:
-                attempt = "closer look" if retry.closer_from else "retry"
+                attempt = "closer look" if retry.closer_start else "retry"
                 error = f"The {attempt} failed. {retry.error}" if retry.error else earlier.error
                 thread[-1] = replace(earlier, error=error)
         if is_half_replaced:
-            self.replaced.append(ReplacedTurns(len(self) - 1, earlier_round))
+            self.replaced_turns.append(ReplacedTurns(len(self) - 1, earlier_round))
 
 
-def _answer(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> Generator[Step, None, None]:
+def _answer(
+    exchange: Exchange, request: Request, events: Generator[Event, None, None]
+) -> Generator[ExchangeEvent, None, None]:
     exchange.request = request
     with closing(exchange.run(events)) as added:
         yield from ((exchange, event) for event in added)

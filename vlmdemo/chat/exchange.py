@@ -26,8 +26,8 @@ class Exchange:
     error: str = ""
     request: Request | None = None  # once it has been sent
     previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
-    failure: type[Exception] | None = None  # what kind of error it was
-    closer_from: Start | None = None  # for a closer look at an answer that is already there
+    error_type: type[Exception] | None = None  # what kind of error it was
+    closer_start: Start | None = None  # for a closer look at an answer that is already there
     _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
     _resumed_at: float | None = None  # the answer's time when it was last continued
 
@@ -42,11 +42,11 @@ class Exchange:
                     self.answer.add(self._continued(event))
                     yield event
         except UserError as error:
-            self.error, self.failure = str(error), type(error)
+            self.error, self.error_type = str(error), type(error)
         except Exception as error:
             log.exception("An answer from %s failed", self.request and self.request.model)
             self.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."
-            self.failure = Exception
+            self.error_type = Exception
         finally:
             if not self.answer.finish:
                 self.answer.add(Finished("error" if self.error else "stopped"))
@@ -59,7 +59,7 @@ class Exchange:
         return bool(self.answer.tokens) and self.answer.finish not in (None, "stopped", "error")
 
     @property
-    def lacks_files(self) -> bool:
+    def has_missing_files(self) -> bool:
         """Return whether a file that the model was given has gone from the history since."""
         return any(isinstance(visual.media, MissingFile) for visual in self.visuals)
 
@@ -97,7 +97,7 @@ class Exchange:
     @property
     def can_look_closer(self) -> bool:
         started = self.answer.first_look.started
-        if not (started and self.answer.text and self.answer.finish) or started.remote or self.lacks_files:
+        if not (started and self.answer.text and self.answer.finish) or started.remote or self.has_missing_files:
             return False
         return any(isinstance(visual.media, Picture) and visual.tokens for visual in started.visuals)
 
@@ -115,10 +115,10 @@ class Exchange:
         self.answer.finish, self.error, self._parsed = None, "", None
 
     @property
-    def grounded(self) -> Grounded:
+    def grounding_result(self) -> Grounded:
         state = len(self.answer.tokens), self.answer.finish
         if self._parsed is None or self._parsed[0] != state:
-            grounding = self.family.grounding if self.family and not self.lacks_files else Grounding()
+            grounding = self.family.grounding if self.family and not self.has_missing_files else Grounding()
             self._parsed = state, grounding.read(self.answer.text, self.visuals)
         return self._parsed[1]
 
@@ -126,10 +126,10 @@ class Exchange:
     def marks(self) -> list[Mark]:
         """Their inputs are numbered as in the conversation. Those of `grounded` go by `visuals`."""
         if self.answer.closer and self.answer.is_of_region:
-            return [replace(mark, input=self.answer.closer.input) for mark in self.grounded.marks]
-        return self.grounded.marks
+            return [replace(mark, input=self.answer.closer.input) for mark in self.grounding_result.marks]
+        return self.grounding_result.marks
 
-    def kept(self, visual: Visual) -> bytes | None:
+    def find_pruning_mask(self, visual: Visual) -> bytes | None:
         """Which of an input's tokens survived pruning, if this answer's model got it cut this way."""
         masks = self.answer.started.kept if self.answer.started else ()
         mask = next((mask for each, mask in zip(self.visuals, masks, strict=False) if each == visual), None)
@@ -144,7 +144,7 @@ class Exchange:
         return event
 
 
-def turns_of(exchanges: Sequence[Exchange]) -> tuple[Turn, ...]:
+def flatten_to_turns(exchanges: Sequence[Exchange]) -> tuple[Turn, ...]:
     """What a model is sent. Reasoning stays out, and a question that got no answer stays in."""
     turns = []
     for exchange in exchanges:

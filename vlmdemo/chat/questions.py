@@ -25,10 +25,10 @@ def make_question(
     media = tuple(item for file in files for item in open_media(file, settings, wanted))
     check_range_applies(media, wanted)
     media = tuple(cut(item, region) for item in media) if region else media
-    return with_text(Turn("user", "", media, task or None), text, settings)
+    return replace_question_text(Turn("user", "", media, task or None), text, settings)
 
 
-def with_text(question: Turn, text: str, settings: Settings) -> Turn:
+def replace_question_text(question: Turn, text: str, settings: Settings) -> Turn:
     check_message(text, 0, settings)
     if not (text.strip() or question.media or question.task):
         raise UserError("There is nothing to ask: the message is empty and has no file.")

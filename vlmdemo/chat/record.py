@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple
 from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.extracted import extract, extraction_of
+from vlmdemo.chat.extraction import extract_from_answer, extract_from_text
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Started
 from vlmdemo.families.request import apply_template
@@ -44,15 +44,15 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
     assert started and first
     notes = (
         *map(str, first.notes),
-        exchange.grounded.note,
+        exchange.grounding_result.note,
         cut_note(answer, "max_new_tokens (--max-new-tokens)"),
     )
-    extraction = extraction_of(answer)
+    extraction = extract_from_answer(answer)
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
         "data": extraction.data,
-        "incomplete": extraction.incomplete,
+        "incomplete": extraction.is_incomplete,
         "confidence": {each.name: each.confidence for each in extraction.fields},
         "marks": [mark.record() for mark in exchange.marks],
         **region_record(next((visual.media for visual in reversed(first.visuals)), None)),
@@ -76,10 +76,10 @@ def check_stored_extraction(record: dict[str, Any]) -> dict[str, Any]:
         return record
     if not record.get("fields"):
         return record | {"incomplete": False}
-    extraction = extract(record["text"], record["fields"])
+    extraction = extract_from_text(record["text"], record["fields"])
     return record | {
         "data": extraction.data,
-        "incomplete": extraction.incomplete,
+        "incomplete": extraction.is_incomplete,
         "confidence": {each.name: record["confidence"].get(each.name) for each in extraction.fields},
         "notes": list(filter(None, [*record["notes"], extraction.note])),
     }
@@ -123,7 +123,7 @@ def cut_note(answer: Answer, length_setting: str, can_continue: bool = False) ->
 def _extraction_note(answer: Answer, length_setting: str, can_continue: bool) -> str:
     if not answer.finish:
         return ""
-    extraction = extraction_of(answer)
+    extraction = extract_from_answer(answer)
     if not extraction.is_closed and can_continue:
         return f"{extraction.note} Continue goes on from here."
     if not extraction.is_closed and answer.finish == "length":

@@ -18,7 +18,7 @@ _MOST_GROWTH = 200  # from the file's size to its content's; more is no conversa
 
 
 def write(conversation: Conversation, file: IO[bytes]) -> None:
-    conversation = conversation.without_undo()
+    conversation = conversation.copy_without_undo()
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:
         archive.writestr(_INDEX, to_json(conversation), zipfile.ZIP_DEFLATED)
         for digest, item in {item.digest: item for item in conversation.media}.items():

@@ -19,8 +19,8 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Field, model_validator
 
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.conversation import MOST_COLUMNS, Conversation, RemovedColumn, ReplacedTurns, Thread
-from vlmdemo.chat.exchange import Exchange, turns_of
+from vlmdemo.chat.conversation import MAX_COLUMNS, Conversation, RemovedColumn, ReplacedTurns, Thread
+from vlmdemo.chat.exchange import Exchange, flatten_to_turns
 from vlmdemo.chat.record import made_by
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note, NoteKind
@@ -187,19 +187,19 @@ class _Conversation(BaseModel):
     version: int
     kind: Literal["chat", "comparison"]
     shared: _Options
-    columns: list[_Column] = Field(min_length=1, max_length=MOST_COLUMNS)
+    columns: list[_Column] = Field(min_length=1, max_length=MAX_COLUMNS)
     removed: list[_RemovedColumn] = []  # the latest last
 
 
 def to_json(conversation: Conversation) -> str:
-    turns = [replaced.turn for replaced in conversation.replaced]
+    turns = [replaced.turn for replaced in conversation.replaced_turns]
     columns = []
     for position, column in enumerate(conversation.columns):
-        tails = [replaced.tails[position] for replaced in conversation.replaced]
+        tails = [replaced.tails[position] for replaced in conversation.replaced_turns]
         columns.append(_dump_column(column, conversation.threads[position], turns, tails))
     removed = [
         _dump_column(gone.column, gone.thread, turns, gone.tails) | {"position": gone.position}
-        for gone in conversation.removed
+        for gone in conversation.removed_columns
     ]
     content = {
         "version": VERSION,
@@ -224,13 +224,15 @@ def from_json(text: str | bytes, path_of: Callable[[File], Path], settings: Sett
     _check_shape(stored)
     reader = _Reader(stored, path_of, settings, find)
     conversation = Conversation(map(_column, stored.columns), Options(**stored.shared.model_dump()))
-    conversation.replaced = [ReplacedTurns(tail.turn, []) for tail in stored.columns[0].earlier]
+    conversation.replaced_turns = [ReplacedTurns(tail.turn, []) for tail in stored.columns[0].earlier]
     for position, column in enumerate(stored.columns):
         conversation.threads[position], tails = reader.read_column(column)
-        for replaced, tail in zip(conversation.replaced, tails, strict=True):
+        for replaced, tail in zip(conversation.replaced_turns, tails, strict=True):
             replaced.tails.append(tail)
     for removed in stored.removed:
-        conversation.removed.append(RemovedColumn(removed.position, _column(removed), *reader.read_column(removed)))
+        conversation.removed_columns.append(
+            RemovedColumn(removed.position, _column(removed), *reader.read_column(removed))
+        )
     return conversation
 
 
@@ -330,7 +332,7 @@ class _Reader:
         return thread, tails
 
     def _thread(self, stored: Sequence[_Exchange], before: Thread) -> Thread:
-        thread, turns = list[Exchange](), turns_of(before)
+        thread, turns = list[Exchange](), flatten_to_turns(before)
         for each in stored:
             if each.task is not None and each.task not in TASKS:
                 raise ValueError(f"it has the unknown task {each.task!r}")
@@ -341,7 +343,7 @@ class _Reader:
                 exchange.request = Request(asked.model, (*turns, question), options, asked.four_bit)
                 self._complete(exchange.answer, each, exchange.request, thread[-1].visuals if thread else ())
             thread.append(exchange)
-            turns += turns_of([exchange])
+            turns += flatten_to_turns([exchange])
         return thread
 
     def _complete(self, answer: Answer, stored: _Exchange, request: Request, before: Sequence[Visual]) -> None:

@@ -28,14 +28,16 @@ def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: 
     def save_layers(subject: str, attention: Attention | None = None) -> list[str]:
         paths = []
         for at, layers in answer_layers(exchange, attention).items():
-            visual, marks = exchange.visuals[at], () if attention else exchange.grounded.marks
+            visual, marks = exchange.visuals[at], () if attention else exchange.grounding_result.marks
             times = [time for mark in marks if mark.input == at for time in mark.times]
             picture = sheet(visual, layers, [f"{model}: {subject}", f"Asked: {exchange.question.text[:200]}"], times)
             paths.append(save_picture(picture, folder, visual.media.name, model, subject))
         return paths
 
     saved: dict[str, Any] = {
-        "pictures": [save_tiles(visual, request.model, folder, exchange.kept(visual)) for visual in exchange.visuals],
+        "pictures": [
+            save_tiles(visual, request.model, folder, exchange.find_pruning_mask(visual)) for visual in exchange.visuals
+        ],
         "crops": [
             [
                 save_picture(crop, folder, visual.media.name, model, f"crop {number}")

@@ -133,7 +133,7 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
         notes = [
             *doubts,
             *closer_lines(answer),
-            exchange.grounded.note,
+            exchange.grounding_result.note,
             cut_note(answer, "--max-new-tokens"),
             _loop_note(exchange),
         ]

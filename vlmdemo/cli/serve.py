@@ -41,7 +41,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         import_module("spaces")  # before anything can touch CUDA
     from vlmdemo.ui.app import launch
-    from vlmdemo.ui.batch.job import stop_all
+    from vlmdemo.ui.batch.job import stop_all_batches
 
     page, address = launch(settings)
     behind = f", for a proxy that serves it at {settings.root_path}/" if settings.root_path else ""
@@ -50,7 +50,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
         print("There is no public link, so the page is served on this machine alone.", file=sys.stderr)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the uploads are removed
     page.block_thread()
-    stop_all()
+    stop_all_batches()
     return 0
 
 

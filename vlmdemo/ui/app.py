@@ -19,11 +19,11 @@ from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.navigation.navigation import Navigation
-from vlmdemo.ui.server import addresses, manual, pages
+from vlmdemo.ui.server import manual, pages, urls
 from vlmdemo.ui.server.access import NoOtherSites
-from vlmdemo.ui.server.callers import Callers
+from vlmdemo.ui.server.call_limiter import CallLimiter
 from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
-from vlmdemo.ui.server.gradio_patches import forget_idle, patch_gradio
+from vlmdemo.ui.server.gradio_patches import forget_idle_sessions, patch_gradio
 from vlmdemo.ui.server.guard import (
     NeededRoutesOnly,
     NoCachedPage,
@@ -34,7 +34,7 @@ from vlmdemo.ui.server.guard import (
 from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.pulse import Pulse
 from vlmdemo.ui.server.too_large import add_size_warning
-from vlmdemo.ui.server.uploads import Uploads, every
+from vlmdemo.ui.server.uploads import Uploads, run_periodically
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import Visitors
@@ -67,8 +67,8 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
     """Return the page, the routes that are not Gradio's, and the secret that opens the owner's history, if any."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
-    callers = Callers(settings.max_queue + MAX_RUNNING_PER_CLIENT)
-    history = History(settings, uploads.results, uploads.place_for, picker.find_checkpoint)
+    call_limiter = CallLimiter(settings.max_queue + MAX_RUNNING_PER_CLIENT)
+    history = History(settings, uploads.results, uploads.get_restore_folder, picker.find_checkpoint)
     secret = history.store.read_secret() if history.store and not settings.login else ""
     visitors = Visitors(secret, settings.login_is_shared)
     services = Services(settings, engine, picker, history, visitors, uploads)
@@ -96,7 +96,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
             (chat, compare, batch),
             tiles,
         )
-        add_endpoints(engine, picker, settings, callers)
+        add_endpoints(engine, picker, settings, call_limiter)
     # No limit on each event: the engine's scheduler decides who uses the device, and tells those who wait.
     page.queue(default_concurrency_limit=None, max_size=4 * _most_events(settings))
     admit_only_uploads(page, uploads)
@@ -105,16 +105,16 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
     kept_s = settings.keep_hours * 3600
 
     def clear_up() -> None:
-        forget_idle(page)
-        for expire in (addresses.expire, pages.expire, history.expire, visitors.expire):
+        forget_idle_sessions(page)
+        for expire in (urls.expire, pages.expire, history.expire, visitors.expire):
             expire(kept_s)
         history.retry_saving()
-        uploads.expire(kept_s, history.paths() | visitors.collect_paths())
+        uploads.expire(kept_s, history.list_paths_in_use() | visitors.collect_paths())
 
-    every(min(kept_s / 4, 60), clear_up)
+    run_periodically(min(kept_s / 4, 60), clear_up)
     warm_up()
-    routes = [addresses.ROUTE, manual.ROUTE, Pulse(services).route]
-    return page, [*routes, *OpenAIRoutes(engine, picker, settings, callers).routes], secret
+    routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route]
+    return page, [*routes, *OpenAIRoutes(engine, picker, settings, call_limiter).routes], secret
 
 
 def _most_events(settings: Settings) -> int:

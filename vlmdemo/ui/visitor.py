@@ -11,7 +11,7 @@ from typing import Any
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import Media, Pages, TooManyPages, open_media
-from vlmdemo.ui.server.pages import current_page
+from vlmdemo.ui.server.pages import get_current_page
 
 MACHINE_OWNER = ""  # the owner of the history of whoever started the server
 
@@ -61,7 +61,7 @@ class Visitors:
 
     def get_current(self, token: str) -> Visitor:
         """Return the visitor of the event that is being handled. A tab may outlive its login, so that is read anew."""
-        return self.get(token, current_page().username)
+        return self.get(token, get_current_page().username)
 
     def get(self, token: str, username: str | None) -> Visitor:
         """Return a browser's visitor. Its `token` is its own secret, then perhaps a dot and the owner's."""

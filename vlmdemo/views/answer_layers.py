@@ -15,10 +15,10 @@ MARKS_VERSION = 1
 def answer_layers(exchange: Exchange, attention: Attention | None = None, word: str = "") -> dict[int, list[Layer]]:
     """By the input's number, for those that have marks or attention. The tiles are there too, switched off."""
     heat = attention_layers(exchange.visuals, attention, word) if attention else []
-    marks, layers = exchange.grounded.marks, {}
+    marks, layers = exchange.grounding_result.marks, {}
     for at, visual in enumerate(exchange.visuals):
         if heat or any(mark.input == at for mark in marks):
-            dropped = pruning_layer(visual.layout, exchange.kept(visual))
+            dropped = pruning_layer(visual.layout, exchange.find_pruning_mask(visual))
             layers[at] = [*heat[at : at + 1], dropped, *tile_layers(visual.layout, on=False), *mark_layers(marks, at)]
     return layers
 

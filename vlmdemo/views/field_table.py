@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from html import escape
 
-from vlmdemo.chat.extracted import Field
+from vlmdemo.chat.extraction import ExtractedField
 
 _UNSURE = 0.5
 
 
-def field_table(fields: Sequence[Field]) -> str:
+def field_table(fields: Sequence[ExtractedField]) -> str:
     told = any(each.confidence is not None for each in fields)
     sure = '<th scope="col" title="The probability of its least likely token">Confidence</th>' if told else ""
     rows = "".join(

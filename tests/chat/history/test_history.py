@@ -45,7 +45,7 @@ def chat(history, text, *files, owner="", said="A cat."):
 
 
 def titles(history, query="", owner=""):
-    return [each.title for each in history.summaries(owner, query)]
+    return [each.title for each in history.list_summaries(owner, query)]
 
 
 def on_disk(tmp_path):
@@ -55,12 +55,12 @@ def on_disk(tmp_path):
 def test_an_item_is_whole_after_a_restart_and_its_upload_is_gone(start, tmp_path):
     history, upload = start(), shutil.copy(CAT, tmp_path / "größe.png")
     item = chat(history, "What \ud83d?", upload)
-    with history.noting(item):
+    with history.change_state(item):
         item.state.controls = {"temperature": "0."}
-        item.keep_draft(Draft(id="a", text="And \ud83d", attachments=[Attachment.of(COFFEE)]))
+        item.keep_draft(Draft(id="a", text="And \ud83d", attachments=[Attachment.from_path(COFFEE)]))
     upload.unlink()
     again = start().get(item.id, "")
-    exchange = again.conversation.exchange(0)
+    exchange = again.conversation.get_exchange(0)
     assert again.state.model_dump() == item.state.model_dump()
     assert again.title == "What ?? · größe.png"
     assert exchange.answer.text == "A cat."
@@ -68,7 +68,7 @@ def test_an_item_is_whole_after_a_restart_and_its_upload_is_gone(start, tmp_path
         (COFFEE.name, COFFEE.read_bytes()),
         (upload.name, CAT.read_bytes()),
     ]
-    assert exchange.visuals[0].layout == item.conversation.exchange(0).visuals[0].layout
+    assert exchange.visuals[0].layout == item.conversation.get_exchange(0).visuals[0].layout
 
 
 def test_a_file_is_stored_once_and_goes_with_the_last_item_that_holds_it(start, tmp_path):
@@ -103,7 +103,7 @@ def test_a_search_looks_at_names_questions_answers_and_files(start, stored):
     history = start(history=stored)
     first, _ = chat(history, "Straße?", CAT), chat(history, "Two", said="100% of a dog.")
     first.name = "Renamed"
-    history.save(first, used=False)
+    history.save(first, mark_used=False)
     assert titles(history) == ["Two", "Renamed"]
     found = [titles(history, query) for query in ("STRASSE", "chelsea renamed", "DOG", "%", "cat dog")]
     assert found == [["Renamed"], ["Renamed"], ["Two"], ["Two"], []]
@@ -112,9 +112,9 @@ def test_a_search_looks_at_names_questions_answers_and_files(start, stored):
 def test_a_search_finds_earlier_models_the_system_prompt_and_the_draft(start):
     history = start()
     item = chat(history, "Hi")
-    with history.noting(item, whole=True):
+    with history.change_state(item, with_conversation=True):
         item.conversation.columns[0] = Column(MOLMO)
-    with history.noting(item):
+    with history.change_state(item):
         item.state.controls = {"system": "Be brief."}
         item.keep_draft(Draft(id="a", text="Quokka?"))
     for query in ("qwen", "molmo", "brief", "quokka"):
@@ -127,7 +127,7 @@ def test_at_the_limit_nothing_is_deleted_and_storing_goes_on_once_there_is_room(
     old, new = chat(history, "Old", CAT), chat(history, "New", COFFEE)
     assert titles(start()) == ["Old · chelsea.png"]
     assert "no more room" in new.save_problem
-    assert [each.is_unsaved for each in history.summaries("")] == [True, False]
+    assert [each.is_unsaved for each in history.list_summaries("")] == [True, False]
     history.expire(-1)
     history.delete(old.id, "")
     assert new.save_problem == ""
@@ -138,7 +138,7 @@ def test_a_draft_is_listed_while_it_holds_something(start):
     history = start()
     item = history.add(Item("chat", "", conversation_of(QWEN)))
     for text, listed in (("Half a", ["Draft: Half a"]), ("", [])):
-        with history.noting(item):
+        with history.change_state(item):
             item.keep_draft(Draft(id="a", text=text))
         assert titles(start()) == listed
 
@@ -153,7 +153,7 @@ def test_two_servers_on_one_folder_keep_each_others_turns_and_deletions(start):
         history.save(item)
     assert [each.text for each in start().get(id, "").conversation.questions] == ["One", "Two", "Three", "Four"]
     first.delete(id, "")
-    with pytest.raises(UserError, match="deleted"), second.changing(held_by_second):
+    with pytest.raises(UserError, match="deleted"), second.change_content(held_by_second):
         pass
     assert titles(start()) == []
 
@@ -161,15 +161,15 @@ def test_two_servers_on_one_folder_keep_each_others_turns_and_deletions(start):
 def test_an_item_that_one_server_is_answering_is_refused_by_the_other(start):
     first, second = start(), start()
     item = chat(first, "One")
-    with first.changing(item):
+    with first.change_content(item):
         item.conversation.ask(user("Two"))
         first.save(item)
         other = second.get(item.id, "")
-        assert "still writing" in other.conversation.exchange(1).error
-        with pytest.raises(UserError, match="in use in another vlmdemo"), second.changing(other):
+        assert "still writing" in other.conversation.get_exchange(1).error
+        with pytest.raises(UserError, match="in use in another vlmdemo"), second.change_content(other):
             pass
         talk(item.conversation, ScriptedEngine())
-    assert second.get(item.id, "").conversation.exchange(1).answer.text == "A cat."
+    assert second.get(item.id, "").conversation.get_exchange(1).answer.text == "A cat."
 
 
 def test_copying_a_large_file_does_not_hold_up_other_logins(start, monkeypatch):
@@ -233,7 +233,7 @@ def test_a_read_only_folder_still_opens_and_says_why_it_stores_nothing(start, tm
     connect = sqlite3.connect
     monkeypatch.setattr(sqlite3, "connect", lambda path, *rest: connect(f"file:{path}?mode=ro", *rest, uri=True))
     history = start()
-    (summary,) = history.summaries("", "a sign open")[-1:]
+    (summary,) = history.list_summaries("", "a sign open")[-1:]
     assert history.get(summary.id, "").title == summary.title
     assert "readonly" in chat(history, "New").save_problem
 
@@ -245,7 +245,7 @@ def test_an_answer_that_a_crash_cut_short_says_so(start):
     for exchange, _ in conversation.run(ScriptedEngine("One two three.")):
         if exchange.answer.text == "One":
             history.save(item)
-    cut = start().get(item.id, "").conversation.exchange(0)
+    cut = start().get(item.id, "").conversation.get_exchange(0)
     assert cut.answer.text == "One"
     assert "server stopped" in cut.error
 
@@ -254,13 +254,13 @@ def test_a_question_that_a_crash_left_unanswered_says_so(start):
     history, conversation = start(), conversation_of(QWEN)
     conversation.ask(user("Hi"))
     history.save(item := history.add(Item("chat", "", conversation)))
-    assert "server stopped" in start().get(item.id, "").conversation.exchange(0).error
+    assert "server stopped" in start().get(item.id, "").conversation.get_exchange(0).error
 
 
 def test_a_batch_is_found_by_a_prompt_that_has_not_been_run(start):
     history = start()
     history.save(item := history.add(Item("batch", "", conversation_of(QWEN), files=[CAT])))
-    with history.noting(item):
+    with history.change_state(item):
         item.state.controls = {"prompts": "Quokka?"}
     assert titles(history, "quokka") == ["Quokka? · chelsea.png"]
 
@@ -301,8 +301,8 @@ def test_an_item_whose_file_is_gone_opens_with_a_placeholder_and_is_whole_when_t
         assert str(tmp_path) not in shown
     history.save(again)
     shutil.copy(file, kept)
-    layouts = [visual.layout for visual in start().get(item.id, "").conversation.exchange(0).visuals]
-    assert layouts == [visual.layout for visual in item.conversation.exchange(0).visuals]
+    layouts = [visual.layout for visual in start().get(item.id, "").conversation.get_exchange(0).visuals]
+    assert layouts == [visual.layout for visual in item.conversation.get_exchange(0).visuals]
 
 
 def test_a_retry_under_way_does_not_cost_the_stored_answer(start):
@@ -312,23 +312,23 @@ def test_a_retry_under_way_does_not_cost_the_stored_answer(start):
     )
     item.conversation.retry()
     history.save(item)
-    assert start().get("a", "").conversation.exchange(0).answer.text == "A cat."
+    assert start().get("a", "").conversation.get_exchange(0).answer.text == "A cat."
 
 
 def test_format_1_of_the_history(start, tmp_path):
     shutil.copytree(DATA / "formats/history-1", tmp_path / "data/history")
     history = start()
-    items = {each.kind: history.get(each.id, "") for each in history.summaries("")}
-    first = items["chat"].conversation.exchange(0)
+    items = {each.kind: history.get(each.id, "") for each in history.list_summaries("")}
+    first = items["chat"].conversation.get_exchange(0)
     assert items["chat"].title == "A sign"
-    assert items["chat"].unsent[0].text == "And"
+    assert items["chat"].unsent_drafts[0].text == "And"
     assert first.question.media[0].name == "sign.png"
     assert "open" in first.answer.text.lower()
     assert first.visuals[0].tokens == 64
     assert items["comparison"].state.round.secret is True
     assert len(items["comparison"].conversation.columns) == 2
     assert items["batch"].state.run.total == 2
-    assert len(ResultsFolder(history.results(items["batch"])).read_lines()) == 2
+    assert len(ResultsFolder(history.get_results_folder(items["batch"])).read_lines()) == 2
 
 
 def test_version_1_is_upgraded_with_its_drafts_and_can_be_searched_by_them(start, tmp_path):
@@ -339,10 +339,10 @@ def test_version_1_is_upgraded_with_its_drafts_and_can_be_searched_by_them(start
         statement = "UPDATE states SET state = ?, files = ? WHERE item = (SELECT id FROM items WHERE kind = 'chat')"
         database.execute(statement, (json.dumps(state), json.dumps([[digest, "sign.png"]])))
     history = start()
-    (summary,) = history.summaries("", "quokka")
+    (summary,) = history.list_summaries("", "quokka")
     history.save(history.get(summary.id, ""))
     item = start().get(summary.id, "")
-    (attachment,) = item.unsent[0].attachments
+    (attachment,) = item.unsent_drafts[0].attachments
     assert item.state.controls == {"system": "Hm"}
     assert attachment.path.is_file()
     assert attachment.pages == "2"
@@ -352,11 +352,11 @@ def test_version_1_is_upgraded_with_its_drafts_and_can_be_searched_by_them(start
 def test_format_2_of_the_history(start, tmp_path):
     shutil.copytree(DATA / "formats/history-2", tmp_path / "data/history")
     history = start()
-    (summary,) = history.summaries("")
+    (summary,) = history.list_summaries("")
     item = history.get(summary.id, "")
     assert item.state.controls == {"system": "Be brief."}
     assert item.state.round.blind
-    assert [(draft.text, draft.paths[0].name) for draft in item.unsent] == [("And this?", "thin.png")]
+    assert [(draft.text, draft.paths[0].name) for draft in item.unsent_drafts] == [("And this?", "thin.png")]
     assert item.conversation.undo().text == "Changed"
     item.conversation.undo()
     assert [[each.answer.text for each in thread] for thread in item.conversation.threads] == [["A cat."] * 2] * 3
@@ -369,4 +369,4 @@ def test_a_damaged_history_does_not_stop_the_start(start, tmp_path, harms):
     path = shutil.copytree(DATA / "formats/history-1", folder) / "history.sqlite"
     path.write_bytes(damaged(path.read_bytes(), harms))
     history = start()
-    assert survives(lambda: [history.get(each.id, "") for each in history.summaries("")])
+    assert survives(lambda: [history.get(each.id, "") for each in history.list_summaries("")])

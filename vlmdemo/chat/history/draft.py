@@ -33,7 +33,7 @@ class Attachment(BaseModel):
     path: Path | None = Field(default=None, exclude=True)  # where it is now; None if the server no longer has it
 
     @classmethod
-    def of(cls, path: Path, media: Iterable[Media] = ()) -> "Attachment":
+    def from_path(cls, path: Path, media: Iterable[Media] = ()) -> "Attachment":
         """Describe a file of which `media` are to be sent, or all of it if there are none."""
         media = list(media)
         pages = show_pages(part.page for part in media if part.page)
@@ -49,10 +49,12 @@ class Draft(BaseModel):
     was_sent: bool = False  # then it is empty, and only says that this version must not come back
 
     @classmethod
-    def of(cls, question: Turn) -> "Draft":
+    def from_question(cls, question: Turn) -> "Draft":
         """Turn a question back into the message that would ask it."""
         paths = dict.fromkeys(media.path for media in question.media)
-        attachments = [Attachment.of(path, (each for each in question.media if each.path == path)) for path in paths]
+        attachments = [
+            Attachment.from_path(path, (each for each in question.media if each.path == path)) for path in paths
+        ]
         return cls(text=question.text, attachments=attachments)
 
     @property

@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 from filelock import BaseFileLock, Timeout
 
-from vlmdemo.chat.history.item import Item, Summary
+from vlmdemo.chat.history.item import Item, ItemSummary
 from vlmdemo.chat.history.store import Store
 from vlmdemo.chat.stored import Find
 from vlmdemo.core.errors import Busy, UserError
@@ -58,7 +58,7 @@ class History:
         if item is None:
             stored = self._load(id, owner)
             item = stored and self.add(stored)
-        elif item.owner == owner and not item.busy.locked() and item.saving.acquire(blocking=False):
+        elif item.owner == owner and not item.content_lock.locked() and item.saving.acquire(blocking=False):
             try:
                 with suppress(UserError):  # what is in memory still serves when the disk does not
                     self._refresh(item)
@@ -69,68 +69,76 @@ class History:
         item.seen = time.monotonic()
         return item
 
-    def in_memory(self) -> list[Item]:
+    def list_in_memory(self) -> list[Item]:
         with self._lock:
             return list(self._items.values())
 
-    def unsaved(self, owner: str) -> list[Item]:
+    def list_unsaved(self, owner: str) -> list[Item]:
         """Return an owner's items whose latest changes could not be stored."""
-        return [item for item in self.in_memory() if item.owner == owner and item.save_problem]
+        return [item for item in self.list_in_memory() if item.owner == owner and item.save_problem]
 
-    def summaries(self, owner: str, query: str = "") -> list[Summary]:
+    def list_summaries(self, owner: str, query: str = "") -> list[ItemSummary]:
         """List an owner's items that hold every word of the query, the latest first."""
         words = query.casefold().split()[:20]
-        found = {summary.id: summary for summary in self.store.summaries(owner, words)} if self.store else {}
-        for item in self.unsaved(owner) if self.store else self.in_memory():
+        found = {summary.id: summary for summary in self.store.list_summaries(owner, words)} if self.store else {}
+        for item in self.list_unsaved(owner) if self.store else self.list_in_memory():
             if item.owner != owner or not item.updated:
                 continue
             text = f"{item.searchable}\n{item.searchable_state}" if words else ""
             if all(word in text for word in words):
                 size = found[item.id].size if item.id in found else 0
-                found[item.id] = Summary(item.id, item.kind, item.title, item.updated, size, bool(item.save_problem))
+                found[item.id] = ItemSummary(
+                    item.id, item.kind, item.title, item.updated, size, bool(item.save_problem)
+                )
         return sorted(found.values(), key=lambda summary: -summary.updated)
 
-    def results(self, item: Item) -> Path:
+    def get_results_folder(self, item: Item) -> Path:
         """Return the folder of a batch's results."""
-        return self.store.results(item.id) if self.store and self.has_stored_results(item) else self._scratch / item.id
+        return (
+            self.store.get_results_folder(item.id)
+            if self.store and self.has_stored_results(item)
+            else self._scratch / item.id
+        )
 
     def has_stored_results(self, item: Item) -> bool:
         """Return whether a batch's results go to the data folder, and so outlast this process."""
         return bool(item.stamp) and not (self._scratch / item.id).exists()
 
     @contextmanager
-    def changing(self, item: Item) -> Iterator[None]:
+    def change_content(self, item: Item) -> Iterator[None]:
         """Give the block sole use of an item's conversation and files, and store the item however the block ends."""
-        if not item.busy.acquire(timeout=_CHANGE_WAIT_S):
+        if not item.content_lock.acquire(timeout=_CHANGE_WAIT_S):
             activity = "the batch" if item.kind == "batch" else "the answer"
             raise Busy(f"Wait for {activity} to end, or stop it first.")
         try:
             with self._lock_out_other_servers(item):
-                item.stop_asked = False
+                item.stop_requested = False
                 try:
                     yield
                 finally:
                     item.is_running = False
-                    self.save(item, used=False)
+                    self.save(item, mark_used=False)
         finally:
-            item.busy.release()
+            item.content_lock.release()
 
     @contextmanager
-    def noting(self, item: Item, whole: bool = False) -> Iterator[None]:
+    def change_state(self, item: Item, with_conversation: bool = False) -> Iterator[None]:
         """Let the block change an item's controls, drafts or name, even during an answer, and store them.
 
-        That is quick however long the conversation is, unless `whole` has the conversation stored too.
+        That is quick however long the conversation is, unless that is stored too.
         """
         with self._lock_out_other_servers(item), item.saving:
             yield
             # Until there is a conversation, the title comes from the controls or the draft.
-            whole = whole or not len(item.conversation)
-            self.save(item, used=bool(item.unsent and not item.updated), whole=whole)
+            with_conversation = with_conversation or not len(item.conversation)
+            self.save(
+                item, mark_used=bool(item.unsent_drafts and not item.updated), with_conversation=with_conversation
+            )
 
-    def save(self, item: Item, used: bool = True, whole: bool = True) -> None:
+    def save(self, item: Item, mark_used: bool = True, with_conversation: bool = True) -> None:
         """Store an item that is listed. With `used`, list it first as the latest."""
         with item.saving:
-            if used:
+            if mark_used:
                 item.updated = time.time()
             if item.deleted or not item.updated:
                 return
@@ -139,8 +147,8 @@ class History:
                     self._unlist(item)
                 elif self.store:
                     # After a failure, the stored conversation is behind too.
-                    whole = whole or bool(item.save_problem) or not item.stamp
-                    self.store.save(item, self.results(item), whole)
+                    with_conversation = with_conversation or bool(item.save_problem) or not item.stamp
+                    self.store.save(item, self.get_results_folder(item), with_conversation)
                     self._move_results(item, self.store)
                 item.save_problem = ""
             except UserError as error:
@@ -148,10 +156,10 @@ class History:
 
     def retry_saving(self) -> None:
         """Store the items that could not be stored before, in case there is room now."""
-        for item in self.in_memory():
+        for item in self.list_in_memory():
             if item.save_problem:
                 with suppress(UserError), self._lock_out_other_servers(item):
-                    self.save(item, used=False)
+                    self.save(item, mark_used=False)
 
     def delete(self, id: str, owner: str) -> list[Path]:
         """Delete an item for good. Return the uploads that it held and nothing else does."""
@@ -161,35 +169,35 @@ class History:
                 self.store.delete(id, owner)
             self.retry_saving()
             return []
-        item.stop_asked = True
-        if item.busy.acquire(timeout=_STOP_WAIT_S):
-            item.busy.release()
+        item.stop_requested = True
+        if item.content_lock.acquire(timeout=_STOP_WAIT_S):
+            item.content_lock.release()
         with item.saving:
             if self.store and item.stamp:
                 self.store.delete(id, owner)  # first, so that a failure leaves all of it
             item.deleted = True
         self._forget(item)
         self.retry_saving()
-        return list({*item.paths, *item.ever_attached} - self.paths())
+        return list({*item.paths, *item.ever_attached} - self.list_paths_in_use())
 
     def hand_over(self, owner: str, new_owner: str) -> None:
         """Give all of one owner's items to another."""
         if self.store:
             self.store.hand_over(owner, new_owner)
-        for item in self.in_memory():
+        for item in self.list_in_memory():
             if item.owner == owner:
                 item.owner = new_owner
 
     def expire(self, seconds: float) -> None:
         """Take what has been idle for so long out of memory. In a crowd, the empty ones go first."""
-        idle = [item for item in self.in_memory() if not (item.busy.locked() or item.save_problem)]
+        idle = [item for item in self.list_in_memory() if not (item.content_lock.locked() or item.save_problem)]
         idle.sort(key=lambda item: (bool(item.updated), item.seen))
         for position, item in enumerate(idle):
             if time.monotonic() - item.seen > seconds or position < len(idle) - _MOST_IN_MEMORY:
                 self._forget(item)
 
-    def paths(self) -> set[Path]:
-        return {path for item in self.in_memory() for path in item.paths}
+    def list_paths_in_use(self) -> set[Path]:
+        return {path for item in self.list_in_memory() for path in item.paths}
 
     @contextmanager
     def _lock_out_other_servers(self, item: Item) -> Iterator[None]:
@@ -264,7 +272,7 @@ class History:
         scratch = self._scratch / item.id
         if scratch.exists() and not item.is_running:
             try:
-                shutil.copytree(scratch, store.results(item.id), dirs_exist_ok=True)
+                shutil.copytree(scratch, store.get_results_folder(item.id), dirs_exist_ok=True)
             except OSError as error:
                 raise UserError("The batch's results cannot be stored. Make room on the history's disk.") from error
             shutil.rmtree(scratch)

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.draft import Draft
 
-Kind = Literal["chat", "comparison", "batch"]
+ItemKind = Literal["chat", "comparison", "batch"]
 
 _TEXT_CONTROLS = ("prompts", "system", "fields")
 _TITLE_LENGTH = 80
@@ -25,9 +25,9 @@ def _new_revision() -> str:
     return secrets.token_hex(4)
 
 
-class Summary(NamedTuple):
+class ItemSummary(NamedTuple):
     id: str
-    kind: Kind
+    kind: ItemKind
     title: str
     updated: float
     size: int = 0  # bytes in the data folder
@@ -65,7 +65,7 @@ class State(BaseModel):
 
 @dataclass(eq=False)
 class Item:
-    kind: Kind
+    kind: ItemKind
     owner: str
     conversation: Conversation  # a batch has only its columns and shared options here
     state: State = field(default_factory=State)
@@ -76,10 +76,10 @@ class Item:
     stamp: str = ""  # of the stored copy that it was read from or last wrote; empty if there is none
 
     # What follows lasts only as long as the process.
-    busy: threading.Lock = field(default_factory=threading.Lock)  # held while it is changed or answered
+    content_lock: threading.Lock = field(default_factory=threading.Lock)
     saving: threading.RLock = field(default_factory=threading.RLock)  # held while it is written or read again
     is_running: bool = False  # an answer or a batch is under way
-    stop_asked: bool = False
+    stop_requested: bool = False
     save_problem: str = ""  # why its latest changes are in memory only
     ever_attached: set[Path] = field(default_factory=set)  # for Delete, which must also find what was taken back
     deleted: bool = False
@@ -89,18 +89,18 @@ class Item:
     @property
     def is_empty(self) -> bool:
         """Return whether it is a conversation that holds nothing which its owner could want back."""
-        has_content = self.name or len(self.conversation) or self.unsent or self._prompt_text
+        has_content = self.name or len(self.conversation) or self.unsent_drafts or self._prompt_text
         return self.kind != "batch" and not has_content
 
     @property
-    def unsent(self) -> list[Draft]:
+    def unsent_drafts(self) -> list[Draft]:
         """Return the drafts that hold something, the latest first."""
         drafts = [draft for draft in self.state.drafts.values() if not draft.is_empty]
         return sorted(drafts, key=lambda draft: -draft.version)
 
     @property
     def paths(self) -> list[Path]:
-        attached = [path for draft in self.unsent for path in draft.paths]
+        attached = [path for draft in self.unsent_drafts for path in draft.paths]
         return [*self.files, *attached, *(media.path for media in self.conversation.media)]
 
     @property
@@ -108,10 +108,10 @@ class Item:
         if self.name:
             return self.name
         if len(self.conversation):
-            first = self.conversation.exchange(0).question
+            first = self.conversation.get_exchange(0).question
             return _make_title(f"{first.task or ''} {first.text}", [media.path.name for media in first.media])
-        if self.unsent:
-            draft = self.unsent[0]
+        if self.unsent_drafts:
+            draft = self.unsent_drafts[0]
             return "Draft: " + _make_title(draft.text, [attachment.name for attachment in draft.attachments])
         return _make_title(self._prompt_text, [path.name for path in self.files])
 
@@ -138,7 +138,7 @@ class Item:
     def searchable_state(self) -> str:
         """Return the words of the controls and the drafts by which a search finds it."""
         texts = [self.state.controls.get(name) or "" for name in _TEXT_CONTROLS]
-        for draft in self.unsent:
+        for draft in self.unsent_drafts:
             texts += [draft.text, *(attachment.name for attachment in draft.attachments)]
         return "\n".join(texts).casefold()
 

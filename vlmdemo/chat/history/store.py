@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import BaseFileLock, FileLock
 
 from vlmdemo.chat.history.files import FileStore, digest_of
-from vlmdemo.chat.history.item import Item, Summary
+from vlmdemo.chat.history.item import Item, ItemSummary
 from vlmdemo.chat.history.stored_state import dump_state, load_state
 from vlmdemo.chat.stored import Find, NewerFormat, from_json, to_json
 from vlmdemo.core.errors import UserError, first_line
@@ -61,9 +61,11 @@ class Store:
         except UserError:
             if not self._path.is_file():
                 raise
-            self.used_bytes("")  # A folder that is read-only or full still serves, provided that this can read it.
+            self.count_used_bytes(
+                ""
+            )  # A folder that is read-only or full still serves, provided that this can read it.
 
-    def results(self, id: str) -> Path:
+    def get_results_folder(self, id: str) -> Path:
         return self.folder / "batches" / id
 
     def lock(self, id: str) -> BaseFileLock:
@@ -87,7 +89,7 @@ class Store:
             return path.read_text(encoding="utf-8").strip() or secret
         return secret
 
-    def summaries(self, owner: str, words: Sequence[str]) -> list[Summary]:
+    def list_summaries(self, owner: str, words: Sequence[str]) -> list[ItemSummary]:
         """List an owner's items that hold all these words, the latest first."""
         text = f"searchable || char(10) || coalesce({_STATE_FIELD.format('searchable')}, '')"
         conditions = "".join(f" AND instr({text}, ?)" for _ in words)
@@ -97,9 +99,9 @@ class Store:
             f"WHERE owner = ?{conditions} ORDER BY updated DESC"
         )
         with self._connect() as database:
-            return [Summary(*row) for row in database.execute(query, (owner, *map(_make_storable, words)))]
+            return [ItemSummary(*row) for row in database.execute(query, (owner, *map(_make_storable, words)))]
 
-    def used_bytes(self, owner: str) -> int:
+    def count_used_bytes(self, owner: str) -> int:
         with self._connect() as database:
             return _add_up(database, owner)
 
@@ -166,7 +168,7 @@ class Store:
             with self._transaction(journal="MEMORY") as database:
                 was_there = database.execute(statement, (id, owner)).rowcount
         if was_there:
-            shutil.rmtree(self.results(id), ignore_errors=True)
+            shutil.rmtree(self.get_results_folder(id), ignore_errors=True)
             self.remove_lock(id)
             self._remove_unused_files()
 

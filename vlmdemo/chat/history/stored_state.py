@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.chat.history.draft import Attachment, Draft, PageRegion
-from vlmdemo.chat.history.item import Item, Kind, Round, State
+from vlmdemo.chat.history.item import Item, ItemKind, Round, State
 
 FileName = tuple[str, str]  # a digest and a name
 
@@ -27,7 +27,7 @@ def dump_state(item: Item, state: State, digests: Mapping[Path, str]) -> dict[st
 
 
 def load_state(
-    kind: Kind, text: str, files: list[FileName], restore: Callable[[str, str], Path]
+    kind: ItemKind, text: str, files: list[FileName], restore: Callable[[str, str], Path]
 ) -> tuple[State, list[Path]]:
     """Return an item's state and a batch's inputs. `restore` gives the path of a file by its digest and name."""
     content = json.loads(text)

@@ -78,9 +78,9 @@ def _points(engine: Engine, model: str, four_bit: bool, folder: Path, report: Re
     image.save(folder / "shapes.png")
     question = Turn("user", "red circle", tuple(open_media(folder / "shapes.png")), "point")
     exchange = _ask(engine, _request(engine, model, four_bit, question), report)
-    if not exchange.grounded.marks:
+    if not exchange.grounding_result.marks:
         return False, f"the answer has no mark: {exchange.answer.text[:100]!r}"
-    left, top, right, bottom = exchange.grounded.marks[0].bounds  # a model may answer with a box
+    left, top, right, bottom = exchange.grounding_result.marks[0].bounds  # a model may answer with a box
     x, y = (left + right) / 2, (top + bottom) / 2
     inside = DISC[0] <= x <= DISC[2] and DISC[1] <= y <= DISC[3]
     return inside, f"it pointed at ({x:.0f}, {y:.0f}), {'inside' if inside else 'outside'} the circle at {DISC}"

@@ -31,10 +31,10 @@ def start(event: TabEvent, services: Services) -> None:
     if len(running) >= services.settings.max_queue:
         raise UserError(f"The server is busy with {len(running)} batches. Try again later.")
     with ExitStack() as claim:
-        claim.enter_context(services.history.changing(item))
+        claim.enter_context(services.history.change_content(item))
         if event.is_out_of_date:
             raise OutOfDate(item.kind)
-        services.history.save(item, used=bool(item.files))  # first, since that decides where its results go
+        services.history.save(item, mark_used=bool(item.files))  # first, since that decides where its results go
         batch = _batch(item, event.controls, services)
         run = item.state.run = item.state.run or BatchRun()
         run.error, item.state.controls = "", event.controls
@@ -52,7 +52,7 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
                 item.seen = time.monotonic()
-                if item.stop_asked:
+                if item.stop_requested:
                     break
                 if isinstance(event, Progress):
                     running[item] = event
@@ -74,13 +74,13 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
             running.pop(item, None)
 
 
-def stop_all() -> None:
+def stop_all_batches() -> None:
     """For the server's end: each batch writes its report first."""
     for item in list(running):
-        item.stop_asked = True
+        item.stop_requested = True
     for item in list(running):
-        if item.busy.acquire(timeout=_STOP_S):
-            item.busy.release()
+        if item.content_lock.acquire(timeout=_STOP_S):
+            item.content_lock.release()
 
 
 def plan_of(item: Item, controls: dict[str, Any]) -> tuple[BatchSpec, QuestionSet]:
@@ -101,7 +101,7 @@ def plan_of(item: Item, controls: dict[str, Any]) -> tuple[BatchSpec, QuestionSe
 
 
 def _batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
-    options, out = options_of(controls, services.settings), services.history.results(item)
+    options, out = options_of(controls, services.settings), services.history.get_results_folder(item)
     spec, (questions, notes) = plan_of(item, controls)
     for column in item.conversation.columns:
         services.picker.check_allowed(column.model)

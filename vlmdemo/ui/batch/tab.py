@@ -27,7 +27,7 @@ from vlmdemo.ui.parts.panel.panel import create_panel
 from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.parts.tabs.item_tab import ItemTab
-from vlmdemo.ui.server.addresses import download
+from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.widgets import Updates, combine_triggers, create_widget, render_problem, warn
 
@@ -107,7 +107,7 @@ class BatchTab(ItemTab):
 
     def lock_item(self, item: Item) -> AbstractContextManager[None]:
         """Let the files and columns be changed during a run too, which has its own copy of them."""
-        return self.history.noting(item, whole=True)
+        return self.history.change_state(item, with_conversation=True)
 
     def add(self, event: TabEvent) -> Updates:
         item = event.item
@@ -132,7 +132,7 @@ class BatchTab(ItemTab):
         return self.show_item(event, push_history=True)
 
     def stop(self, event: TabEvent) -> None:
-        event.item.stop_asked = True
+        event.item.stop_requested = True
 
     def run(self, event: TabEvent) -> Updates:
         try:
@@ -152,7 +152,7 @@ class BatchTab(ItemTab):
             if item := self.history.get(str(event.data.batch), event.visitor.owner):
                 if item.save_problem and not self.history.has_stored_results(item):
                     raise UserError(item.save_problem)
-                reply |= store_grades(results.ResultsFolder(self.history.results(item)), changes)._asdict()
+                reply |= store_grades(results.ResultsFolder(self.history.get_results_folder(item)), changes)._asdict()
                 item.record_change(event.page.id)  # so that other pages load the report again
             else:
                 reply |= {"stored": {}, "refused": dict.fromkeys(changes, "That batch is no longer in your history.")}
@@ -227,9 +227,9 @@ def _outcome(item: Item, history: History, revision: str) -> tuple[str, bool]:
 
     def write(name: str, file: IO[bytes]) -> None:
         # The folder is looked up again, since it moves when a batch that could not be stored is stored after all.
-        export_file(results.ResultsFolder(history.results(item)), name, file)
+        export_file(results.ResultsFolder(history.get_results_folder(item)), name, file)
 
-    run, folder = item.state.run, history.results(item)
+    run, folder = item.state.run, history.get_results_folder(item)
     if not run:
         return "", False
     error = render_problem(run.error) if run.error else ""
@@ -250,7 +250,7 @@ def _outcome(item: Item, history: History, revision: str) -> tuple[str, bool]:
     if not has_report:
         return f"{head}</div>", unfinished
     addresses = {
-        name: download(name, kind, partial(write, name), item.id)
+        name: make_download_url(name, kind, partial(write, name), item.id)
         for name, kind in _DOWNLOADS.items()
         if (folder / name).exists()
     }

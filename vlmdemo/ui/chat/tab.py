@@ -18,7 +18,7 @@ from vlmdemo.engine.checkpoints.resolve import without_address
 from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile
 from vlmdemo.ui.chat.showcase import showcase
-from vlmdemo.ui.chat.tiles_panel import tiles_panel
+from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.parts.controls import controls
 from vlmdemo.ui.parts.controls.budget import create_budget_control
 from vlmdemo.ui.parts.message_box.drafts import build_question
@@ -134,7 +134,9 @@ class ChatTab(ConversationTab):
 
     def draw(self, event: TabEvent) -> Updates:
         thread = event.item.conversation.threads[0]
-        return {self.tiles: tiles_panel(event.visitor, event.view, thread, self.settings, self.engine.device.kind)}
+        return {
+            self.tiles: render_tiles_panel(event.visitor, event.view, thread, self.settings, self.engine.device.kind)
+        }
 
     def cure(self, event: TabEvent) -> Updates:
         """Do what a button under a picture in the tile view says."""
@@ -168,10 +170,10 @@ class ChatTab(ConversationTab):
 
     def _store_model(self, event: TabEvent) -> None:
         """Make the tab's model the one with which the chat opens next time. A message does that too."""
-        with suppress(UserError), self.history.noting(event.item, whole=True):
+        with suppress(UserError), self.history.change_state(event.item, with_conversation=True):
             thread = event.item.conversation.threads[0]
             # An answer whose request has not been made yet would go to the new model.
-            if not event.item.busy.locked() or (event.item.is_running and thread[-1].request):
+            if not event.item.content_lock.locked() or (event.item.is_running and thread[-1].request):
                 _set_column(event.item, model=event.view.model)
 
     def prepare(self, event: TabEvent) -> Iterator[Updates]:
@@ -194,11 +196,11 @@ class ChatTab(ConversationTab):
         question = (
             build_question(draft, task, event.visitor, self.settings) if draft.attachments or task else Turn("user")
         )
-        turns = conversation.request(0, len(conversation), question).turns
+        turns = conversation.build_request(0, len(conversation), question).turns
         options = controls.options_of(event.controls, self.settings)
         request = self.get_shown_columns(event)[0].request(turns, options, event.visitor.id)
         # After Stop, only a new file starts the work again.
-        if item.is_running or not (question.media if item.stop_asked else request.media):
+        if item.is_running or not (question.media if item.stop_requested else request.media):
             return
         if any(isinstance(media, MissingFile) for media in request.media):
             return

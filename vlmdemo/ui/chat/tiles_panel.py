@@ -32,7 +32,7 @@ _MOST_DRAWN = 12
 _MOST_TRIED_FOR_TRIM = 3  # as each must be decoded
 
 
-def tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Settings, device_kind: str) -> str:
+def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Settings, device_kind: str) -> str:
     """The files not yet sent, then those of the conversation, latest turn first."""
     model, budget, trim = view.model, view.controls["budget"], bool(view.controls.get("trim"))
     pruning = min(max(view.controls["pruning"] or 0.0, 0.0), 0.99)
@@ -104,7 +104,7 @@ def _way_back(name: str, value: str, label: str) -> str:
 def _card(thread: Thread, cutting: LayoutSettings, visual: Visual, offered: str, drawn: bool) -> str:
     checkpoint = cutting.checkpoint
     answered = (each for each in thread if each.answer.started and each.answer.started.model == checkpoint.id)
-    kept = next(filter(None, (exchange.kept(visual) for exchange in answered)), None)
+    kept = next(filter(None, (exchange.find_pruning_mask(visual) for exchange in answered)), None)
     facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in layout_facts(visual).items())
     if visual.tokens < visual.layout.visual_tokens and not kept:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"

@@ -25,7 +25,7 @@ def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str
     """`rivals` are the answers of all columns."""
     if exchange.answer.finish == "error" or not exchange.answer.text:
         return {"error": "This column gave no answer. Reveal the columns to see why."}
-    grounded = exchange.grounded
+    grounded = exchange.grounding_result
     text = mask_names(_LEFT_OVER.sub("", grounded.prose), rivals)
     points = [point for mark in exchange.marks for point in _as_points(mark, mask_names(mark.label, rivals))]
     viewers = (

@@ -6,7 +6,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.arena.ratings import Rating, ratings
 from vlmdemo.evals.arena.votes import VoteStore
-from vlmdemo.ui.server.addresses import download
+from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.ui.widgets import render_problem
 
 _FEWEST_VOTES = 10  # for a rank
@@ -23,7 +23,7 @@ def leaderboard(votes: VoteStore) -> str:
     low, high = min(each.rating - each.margin for each in found), max(each.rating + each.margin for each in found)
     head = "".join(f'<th scope="col">{name}</th>' for name in _HEADS)
     rows = "".join(_row(each, low, high - low or 1) for each in found)
-    link = download("votes.jsonl", "application/jsonl", lambda file: file.write(votes.to_jsonl().encode()), "")
+    link = make_download_url("votes.jsonl", "application/jsonl", lambda file: file.write(votes.to_jsonl().encode()), "")
     return (
         f'<div class="card"><div class="scrolls"><table><thead><tr>{head}</tr></thead><tbody>{rows}</tbody></table>'
         f'</div><p class="hint">Bradley-Terry ratings from {plural(len(every), "vote")}. A lead of 100 means winning '

@@ -56,7 +56,7 @@ class Rounds(Transcript):
         }
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
-        exchange, title = self.conversation.exchange(turn, column), self.conversation.columns[column].title
+        exchange, title = self.conversation.get_exchange(turn, column), self.conversation.columns[column].title
         if started := exchange.answer.started:  # the column may have been changed since
             started = exchange.answer.first_look.started or started
             precision = show_precision(started.precision)
@@ -67,23 +67,23 @@ class Rounds(Transcript):
             return head | {
                 "guide": "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
             }
-        state = exchange, id(started), bool(exchange.grounded.marks)
+        state = exchange, id(started), bool(exchange.grounding_result.marks)
         tiles = self.render_cached(("tiles", turn, column), state, lambda: self._tiles(turn, column, title))
         return head | super().render_cell(turn, column, busy) | {"tiles": tiles}
 
     def _tiles(self, turn: int, column: int, title: str) -> str:
-        exchange = self.conversation.exchange(turn, column)
-        if (started := exchange.answer.first_look.started) is None or exchange.lacks_files:
+        exchange = self.conversation.get_exchange(turn, column)
+        if (started := exchange.answer.first_look.started) is None or exchange.has_missing_files:
             return ""
         own = started.visuals[len(started.visuals) - len(exchange.question.media) :]
         cutting, tiles = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None, ""
         for each in [visual for visual in own if visual.tokens][:_MOST_DRAWN]:
-            layers = [pruning_layer(each.layout, exchange.kept(each)), *tile_layers(each.layout)]
+            layers = [pruning_layer(each.layout, exchange.find_pruning_mask(each)), *tile_layers(each.layout)]
             offered = render_suggestions(cutting, each, not started.options.trim, column) if cutting else ""
             tiles += render_viewer(each, layers, "comparison", layout_settings=cutting, title=title) + render_remarks(
                 each, offered
             )
-        folded = "" if exchange.grounded.marks or exchange.answer.closer else " open"
+        folded = "" if exchange.grounding_result.marks or exchange.answer.closer else " open"
         return tiles and f"<details{folded}><summary>What it saw</summary>{tiles}</details>"
 
 
@@ -116,7 +116,7 @@ def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
         if set(wanted) <= set(answered)
         else list(dict.fromkeys(at for at in (*wanted, *answered) if at in answered))[:2]
     )
-    html, alike = diff_words(*(exchanges[at].grounded.prose.replace("**", "") for at in pair))
+    html, alike = diff_words(*(exchanges[at].grounding_result.prose.replace("**", "") for at in pair))
     letters = {str(at): LETTERS[at] for at in answered}
     one, other = (
         render_select(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To"))

@@ -92,7 +92,7 @@ class Navigation:
         for kind, tab in self._tabs.items():
             id = str(ids.get(kind) or "")
             shown |= self._arrive_in(tab, values, visitor, token, id, last_shown[kind], wanted["typed"].get(id, {}))
-        return shown | {self._dialog: {"used": bool(self._history.summaries(visitor.owner))}}
+        return shown | {self._dialog: {"used": bool(self._history.list_summaries(visitor.owner))}}
 
     def open(self, values: Updates, data: Any) -> Updates:
         visitor, token = self._visitor(values)
@@ -118,7 +118,7 @@ class Navigation:
     def rename(self, values: Updates, data: Any) -> Updates:
         visitor, _ = self._visitor(values)
         item = self._item(data.id, visitor)
-        with self._history.noting(item, whole=True):
+        with self._history.change_state(item, with_conversation=True):
             item.name = " ".join(str(data.name).split())[:_LONGEST_NAME]
         return self._listed(visitor, data)
 
@@ -129,7 +129,8 @@ class Navigation:
         ]
         paths = self._history.delete(str(data.id), visitor.owner)
         self._uploads.remove(
-            paths, self._history.paths() | self._services.visitors.collect_paths(but_for_owner=visitor.owner)
+            paths,
+            self._history.list_paths_in_use() | self._services.visitors.collect_paths(but_for_owner=visitor.owner),
         )
         for event in showing:
             shown |= self._show(visitor, token, self._tabs[event.item.kind].create_item(visitor, like=event))

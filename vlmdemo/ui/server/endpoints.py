@@ -22,7 +22,7 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
 from vlmdemo.ui.model_picker import ModelPicker
-from vlmdemo.ui.server.callers import Callers
+from vlmdemo.ui.server.call_limiter import CallLimiter
 
 _MOST_COLUMNS = 8
 
@@ -41,9 +41,9 @@ class _Message(BaseModel):
     span: list[float] | str | None = None
 
 
-def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, callers: Callers) -> None:
+def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, call_limiter: CallLimiter) -> None:
     def counted(request: gr.Request | None) -> AbstractContextManager[None]:
-        return callers.counted((request and (request.username or (request.client and request.client.host))) or "")
+        return call_limiter.admit((request and (request.username or (request.client and request.client.host))) or "")
 
     def turns(history: list[_Message] | None, last: _Message) -> list[Turn]:
         found = []

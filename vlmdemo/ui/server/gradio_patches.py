@@ -39,7 +39,7 @@ def _hold_unread_streams(page: gr.Blocks) -> None:
     page.process_api = held  # type: ignore[method-assign]
 
 
-def forget_idle(page: gr.Blocks) -> None:
+def forget_idle_sessions(page: gr.Blocks) -> None:
     """Gradio keeps a copy of the page's whole configuration for each client that it has ever met. Ours is elsewhere."""
     holder = getattr(page, "state_holder", None)
     if holder is None:  # not launched yet

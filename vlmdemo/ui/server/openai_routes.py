@@ -23,7 +23,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.access import is_proxied
-from vlmdemo.ui.server.callers import Callers
+from vlmdemo.ui.server.call_limiter import CallLimiter
 
 _LARGEST_BODY = 100_000_000
 _STATUSES: dict[type, int] = {Busy: 429, ServerFailure: 502}
@@ -45,8 +45,8 @@ class _Refusal(UserError):
 
 
 class OpenAIRoutes:
-    def __init__(self, engine: Engine, picker: ModelPicker, settings: Settings, callers: Callers) -> None:
-        self._engine, self._picker, self._settings, self._callers = engine, picker, settings, callers
+    def __init__(self, engine: Engine, picker: ModelPicker, settings: Settings, call_limiter: CallLimiter) -> None:
+        self._engine, self._picker, self._settings, self._call_limiter = engine, picker, settings, call_limiter
         self.routes = [
             Route("/v1/models", self._guarded(self._models)),
             Route("/v1/models/{id:path}", self._guarded(self._models)),
@@ -116,7 +116,7 @@ class OpenAIRoutes:
         is_owner = self._settings.is_private and not is_proxied(request.headers)
         visitor = f"v1 {login}" if login or is_owner else f"v1 {secrets.token_hex(12)}"
         address = request.client.host if request.client else ""
-        with self._callers.counted(login or address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
+        with self._call_limiter.admit(login or address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
             conversation = conversation_of(asked, Path(folder), self._settings, visitor)
             with closing(chunks(asked, conversation, self._engine)) as parts:
                 yield from parts

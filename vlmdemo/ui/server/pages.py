@@ -46,7 +46,7 @@ def get_page(id: str, username: str | None) -> Page:
     return page
 
 
-def current_page() -> Page:
+def get_current_page() -> Page:
     """Return the page whose event is being handled."""
     request = LocalContext.request.get(None)
     return get_page(request.session_hash or "", request.username) if request else get_page("", None)

@@ -15,7 +15,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from vlmdemo.chat.history.item import Item, Kind
+from vlmdemo.chat.history.item import Item, ItemKind
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.parts.history.history_dialog import describe_save_problem
 from vlmdemo.ui.parts.message_box.drafts import locate_files, record_draft
@@ -37,11 +37,11 @@ class Shown(BaseModel):
     busy: bool | None = None  # None where the tab finds out by itself when its work ends
 
 
-class Report(BaseModel):
+class PulseReport(BaseModel):
     token: str
     visitor: str
     page: str = Field(max_length=64)
-    tabs: dict[Kind, Shown] = {}
+    tabs: dict[ItemKind, Shown] = {}
     drafts: dict[str, DraftCopy] = Field(default={}, max_length=20)  # those not stored yet, by their item's id
 
 
@@ -51,7 +51,7 @@ class Pulse:
         self._build = ""  # named at the first request, since the page's wiring is complete only once it is served
         self.route = Route("/pulse", self._respond, methods=["POST"])
 
-    def answer(self, report: Report, username: str | None) -> dict[str, Any] | None:
+    def answer(self, report: PulseReport, username: str | None) -> dict[str, Any] | None:
         """Store a page's drafts, and say what it has missed. Return None if it is now another login's."""
         visitor = self._services.visitors.get(report.token, username)
         if visitor.id != report.visitor:
@@ -75,7 +75,7 @@ class Pulse:
                 body += chunk
                 if len(body) > _MOST_BYTES:
                     return PlainTextResponse("That draft is too long to be stored.", 413)
-            report = Report.model_validate(json.loads(body))
+            report = PulseReport.model_validate(json.loads(body))
         except (ValueError, RecursionError, ClientDisconnect):
             return PlainTextResponse("That is not a page's report.", 400)
         answer = await run_in_threadpool(self.answer, report, await request.app.get_current_user(request))
@@ -90,11 +90,11 @@ class Pulse:
         if item is None or len(copy.attachments) > _MOST_ATTACHMENTS:
             return False
         is_new = not copy.is_empty and item.state.drafts.keys().isdisjoint([copy.id, *copy.absorbed])
-        if is_new and len(item.unsent) >= _MOST_DRAFTS:
+        if is_new and len(item.unsent_drafts) >= _MOST_DRAFTS:
             return False
         try:
             draft = locate_files(copy, item, self._services.uploads, username)
-            with self._history.noting(item):
+            with self._history.change_state(item):
                 record_draft(item, draft, copy.absorbed)
         except UserError:  # another server has the item, so the page tries again
             return False

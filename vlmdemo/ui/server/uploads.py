@@ -70,7 +70,7 @@ class Uploads:
                     return path.with_name(name)
         return path
 
-    def place_for(self, owner: str, digest: str) -> Path:
+    def get_restore_folder(self, owner: str, digest: str) -> Path:
         """For a file from the history, so that the page can use it as it does an upload."""
         folder = self.folder / hashlib.sha256(f"{self._root} {owner} {digest}".encode()).hexdigest()
         if self._has_login:
@@ -110,7 +110,7 @@ class Uploads:
         return self.folder / path.relative_to(self.folder).parts[0] if self.folder in path.parents else None
 
 
-def every(seconds: float, chore: Callable[[], None]) -> None:
+def run_periodically(seconds: float, chore: Callable[[], None]) -> None:
     def repeat() -> None:
         while True:
             time.sleep(seconds)

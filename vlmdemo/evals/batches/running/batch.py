@@ -288,7 +288,7 @@ class Batch:
                     wait = waits.setdefault(same, event.seconds) - event.seconds
                 yield clock.progress(message)
         if exchange.error:
-            return {"error": exchange.error, "model_failed": exchange.failure is Unable}
+            return {"error": exchange.error, "model_failed": exchange.error_type is Unable}
         repeat = command([exchange], [self.show_path(cell.question)])
         made = {"seconds": round(answer.tokens[-1].seconds + wait, 3), "command": repeat, "sha256": cell.media.digest}
         if cell.column.server:

@@ -62,7 +62,7 @@ def editor(conversation: Conversation, offers: Sequence[ModelInfo], counts: rang
 
 
 def _offer_removed_column(conversation: Conversation) -> str:
-    removed = conversation.next_restored
+    removed = conversation.next_to_restore
     if not isinstance(removed, RemovedColumn):
         return ""
     button = '<button type="button" class="link" data-pick="restore 0">Bring it back</button>'
@@ -92,7 +92,7 @@ def edit(conversation: Conversation, name: str, value: str | bool, counts: range
         conversation.add_column(next((each for each in others if each not in columns), columns[-1]))
     elif what == "remove" and len(columns) > counts.start and value == _name_lineup(columns):
         conversation.remove_column(at)
-    elif what == "restore" and isinstance(conversation.next_restored, RemovedColumn):
+    elif what == "restore" and isinstance(conversation.next_to_restore, RemovedColumn):
         conversation.undo()
     elif what == "sweep" and len(columns) + MOST_SWEPT - 1 in counts:
         columns[at], *others = swept(columns[at])

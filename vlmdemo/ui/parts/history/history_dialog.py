@@ -17,7 +17,7 @@ def describe_history(
     history: History, owner: str, settings: Settings, query: str, lacks_secret: bool
 ) -> dict[str, Any]:
     """Return what the dialog shows, whose texts are set as text in the browser."""
-    found, problem = history.summaries(owner, query), describe_save_problem(history, owner)
+    found, problem = history.list_summaries(owner, query), describe_save_problem(history, owner)
     if problem:  # what is not stored comes first, and then what the owner is most likely to spare
         found.sort(key=lambda summary: (not summary.is_unsaved, summary.updated))
         problem += " They are listed first, then the rest from the oldest on. Nothing is deleted unless you do it."
@@ -33,7 +33,7 @@ def describe_history(
 
 def describe_save_problem(history: History, owner: str) -> str:
     """Say what could not be stored and why, or nothing if all is stored."""
-    unsaved = history.unsaved(owner)
+    unsaved = history.list_unsaved(owner)
     if not unsaved:
         return ""
     return (
@@ -48,5 +48,5 @@ def _describe_keeping(history: History, owner: str, settings: Settings) -> str:
         kept = f"Kept in the server's memory only, until it has been unused for {idle} or the server restarts."
         return f"{history.problem} {kept} To keep one for good, Save it.".strip()
     where = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
-    used, limit = show_bytes(history.store.used_bytes(owner)), show_bytes(settings.history_gb * 1e9)
+    used, limit = show_bytes(history.store.count_used_bytes(owner)), show_bytes(settings.history_gb * 1e9)
     return f"Kept {where}, until you delete it. It takes {used} of the {limit} that it may."

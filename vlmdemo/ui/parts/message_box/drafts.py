@@ -4,7 +4,7 @@ from pathlib import Path
 
 from vlmdemo.chat.history.draft import Attachment, Draft
 from vlmdemo.chat.history.item import Item
-from vlmdemo.chat.questions import with_text
+from vlmdemo.chat.questions import replace_question_text
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checks import check_message
@@ -61,4 +61,4 @@ def build_question(draft: Draft, task: str, visitor: Visitor, settings: Settings
             media += open_attachment(attachment, visitor, settings)
         except UserError as error:
             raise UserError(f"{error} To send without it, remove attachment {number} of {count}.") from error
-    return with_text(Turn("user", "", tuple(media), task or None), draft.text, settings)
+    return replace_question_text(Turn("user", "", tuple(media), task or None), draft.text, settings)

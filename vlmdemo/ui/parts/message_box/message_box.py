@@ -8,18 +8,18 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.chat.history.draft import Attachment, Draft
-from vlmdemo.chat.history.item import Kind
+from vlmdemo.chat.history.item import ItemKind
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import TooManyPages, parse_pages
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
-from vlmdemo.ui.server.addresses import thumbnail
+from vlmdemo.ui.server.urls import make_thumbnail_url
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import Updates, add_listener, create_hidden_field, create_widget
 
 
 class MessageBox:
-    def __init__(self, kind: Kind, settings: Settings, name: str, placeholder: str) -> None:
+    def __init__(self, kind: ItemKind, settings: Settings, name: str, placeholder: str) -> None:
         self._settings = settings
         self.textbox = gr.MultimodalTextbox(
             label="Message",
@@ -70,4 +70,4 @@ class MessageBox:
                 first = visitor.open_file(attachment.path, self._settings, parse_pages("1"))[0]
         except UserError:
             return {"has_pages": has_pages}  # the tile view says what is wrong
-        return {"has_pages": has_pages, "picture": thumbnail(first)}
+        return {"has_pages": has_pages, "picture": make_thumbnail_url(first)}

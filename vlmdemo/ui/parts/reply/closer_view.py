@@ -15,7 +15,7 @@ _LONGEST = 240
 def render_closer_look(exchange: Exchange, cutting: LayoutSettings | None) -> str:
     """With `cutting`, the model can be asked again, and so a box can be moved."""
     if (closer := exchange.answer.closer) is None:
-        start = None if exchange.answer.finish else exchange.closer_from
+        start = None if exchange.answer.finish else exchange.closer_start
         return f"<ol>{_row('First look', start.first)}</ol>" if start else ""
     rows, boxes = [_row("First look", closer.answers[0], kept=not closer.kept)], []
     for at, (answer, region) in enumerate(zip(closer.answers[1:], closer.regions, strict=True)):

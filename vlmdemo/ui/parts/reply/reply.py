@@ -12,7 +12,7 @@ from typing import Any
 from vlmdemo.chat import export
 from vlmdemo.chat.conversation import Conversation, ReplacedTurns
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.extracted import fields_of
+from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.chat.record import command, cut_note, provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.core.errors import FileError, UserError
@@ -49,12 +49,12 @@ _MOST_VIEWERS, _PIECE = 12, 200
 
 def render_reply(conversation: Conversation, turn: int, column: int, on_offer: bool = True) -> dict[str, Any]:
     """`on_offer` says whether its model may be run here. `reasoning` and `error` are set as text in the browser."""
-    exchange = conversation.exchange(turn, column)
+    exchange = conversation.get_exchange(turn, column)
     answer, view, latest = exchange.answer, get_view(exchange), on_offer and turn == len(conversation) - 1
-    if exchange.lacks_files:  # nothing can be asked again, or drawn on the picture
+    if exchange.has_missing_files:  # nothing can be asked again, or drawn on the picture
         on_offer = latest = False
     reasoning, text, error = answer.reasoning, answer.text, exchange.error
-    if exchange.failure is FileError:
+    if exchange.error_type is FileError:
         error += " To go on, undo the message that holds it."
     if exchange.answer.finish == "error" and _is_edit_that_undo_reverts(conversation, turn):
         error += " Undo brings back what this edit replaced."
@@ -63,7 +63,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, on_offer: b
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
     facts = answer_facts(answer) if answer.started or not error else []
     cut_short = facts[-1:] if answer.finish not in (None, "stop") else []  # which shows while the rest is folded
-    draws = on_offer and (answer.closer or view.attention or exchange.grounded.marks)
+    draws = on_offer and (answer.closer or view.attention or exchange.grounding_result.marks)
     closer_cutting = LayoutSettings.from_started(_last_look(answer)) if draws and latest else None
     return {
         "progress": ""
@@ -75,7 +75,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, on_offer: b
         "viewers": _in_pieces(
             _viewers(exchange, view, LayoutSettings.from_started(answer.first_look.started) if draws else None)
         ),
-        "closer": "" if exchange.lacks_files else render_closer_look(exchange, closer_cutting),
+        "closer": "" if exchange.has_missing_files else render_closer_look(exchange, closer_cutting),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _notes(exchange, latest) if note),
         "next": _next_step(exchange) if latest else "",
@@ -83,12 +83,12 @@ def render_reply(conversation: Conversation, turn: int, column: int, on_offer: b
         "views": _buttons(exchange, view, on_offer) if answer.tokens else "",
         "actions": _actions(exchange, on_offer, alone=len(conversation.columns) == 1),
         "raw": text,
-        "marks": json.dumps(marks_file(exchange)) if exchange.grounded.marks and answer.finish else "",
+        "marks": json.dumps(marks_file(exchange)) if exchange.grounding_result.marks and answer.finish else "",
     }
 
 
 def _is_edit_that_undo_reverts(conversation: Conversation, turn: int) -> bool:
-    restored = conversation.next_restored
+    restored = conversation.next_to_restore
     return isinstance(restored, ReplacedTurns) and restored.turn == turn
 
 
@@ -104,11 +104,13 @@ def _in_pieces(html: str) -> list[str]:
 def _notes(exchange: Exchange, latest: bool) -> list[str]:
     answer = exchange.answer
     notes = [*(answer.started.notes if answer.started else ())]
-    if not exchange.lacks_files:
+    if not exchange.has_missing_files:
         notes += [note for visual in exchange.visuals if visual.pruning for note in warnings(visual)]
     return [
         *(show_note(note) for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
-        exchange.grounded.note if answer.finish else "",  # while an answer streams, its last mark is always unfinished
+        exchange.grounding_result.note
+        if answer.finish
+        else "",  # while an answer streams, its last mark is always unfinished
         cut_note(answer, "Answer length in the settings below", latest and exchange.can_continue),
     ]
 
@@ -153,7 +155,7 @@ def _body(exchange: Exchange, view: AnswerView) -> str:
     if view.name == "raw":
         written = "".join(token.text for token in answer.tokens).strip()
         return f'<pre class="verbatim" tabindex="0">{escape(written)}</pre>'
-    return field_table(fields) if (fields := fields_of(answer)) else prose(exchange.grounded)
+    return field_table(fields) if (fields := extract_fields(answer)) else prose(exchange.grounding_result)
 
 
 def _recipe(conversation: Conversation, turn: int, column: int) -> str:
@@ -241,7 +243,7 @@ def _buttons(exchange: Exchange, view: AnswerView, on_offer: bool) -> str:
         for name, (label, hint) in VIEWS.items()
         if name not in lacking
     ]
-    if exchange.grounded.marks and exchange.answer.finish:
+    if exchange.grounding_result.marks and exchange.answer.finish:
         buttons.append('<button type="button" class="quiet" data-keep="marks" title="Download as JSON">Marks</button>')
     return "".join(buttons)
 

@@ -13,7 +13,7 @@ from vlmdemo.chat import saved
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.draft import Attachment, Draft
 from vlmdemo.chat.history.item import Item
-from vlmdemo.chat.questions import with_text
+from vlmdemo.chat.questions import replace_question_text
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checks import check_task
@@ -31,7 +31,7 @@ from vlmdemo.ui.parts.transcript.examples import EXAMPLES, SMALL_BUDGET, render_
 from vlmdemo.ui.parts.transcript.pacing import pace_redraws
 from vlmdemo.ui.parts.transcript.transcript import Transcript
 from vlmdemo.ui.parts.viewers.viewers import make_media_key
-from vlmdemo.ui.server.addresses import download
+from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.ui.widgets import UI, Updates, add_listener, create_widget
 
 _SAVE_EVERY_S, _MOST_SHARE_SAVING = 10, 0.01  # while an answer streams
@@ -125,7 +125,7 @@ class ConversationTab(ItemTab):
 
     def draw_item(self, event: TabEvent) -> Updates:
         item, busy = event.item, event.item.is_running
-        link = download(
+        link = make_download_url(
             self.kind + saved.SUFFIX, "application/zip", partial(self._write_latest, item.id, item.owner), item.id
         )
         transcript = self.create_transcript(item).build_update(busy=busy) | {"save": link}
@@ -139,7 +139,7 @@ class ConversationTab(ItemTab):
     def follow(self, event: TabEvent) -> Iterator[Updates]:
         """Draw the whole conversation, and go on redrawing an answer that another page asked for until it ends."""
         item, transcript = event.item, self.create_transcript(event.item)
-        revision, first_open = item.state.revision, item.conversation.first_open
+        revision, first_open = item.state.revision, item.conversation.first_unanswered_turn
         whole = self.catch_up(event)
         must_follow = whole[self.transcript].pop("follow")
         yield whole
@@ -152,7 +152,10 @@ class ConversationTab(ItemTab):
 
     def show_view(self, event: TabEvent) -> Iterator[Updates]:
         item, turn, token = event.item, int(event.data.turn), event.data.token
-        exchange, transcript = item.conversation.exchange(turn, int(event.data.column)), self.create_transcript(item)
+        exchange, transcript = (
+            item.conversation.get_exchange(turn, int(event.data.column)),
+            self.create_transcript(item),
+        )
         if token is not None and exchange.request:
             self.picker.check_allowed(exchange.request.model)
         wanted = AnswerView(str(event.data.view), token, bool(event.data.relative))
@@ -186,14 +189,14 @@ class ConversationTab(ItemTab):
             raise UserError("That picture is no longer here. Attach it again.")
         keys = {attachment.path: attachment.key for attachment in attachments}
         media = next((media for media in alike if media.path in keys), alike[0])
-        attachment = Attachment.of(media.path, [cut(media, parse_region(event.data.box, event.data.span))])
+        attachment = Attachment.from_path(media.path, [cut(media, parse_region(event.data.box, event.data.span))])
         attachment.key = keys.get(media.path, attachment.key)
         return self.message_box.request_draft_change(event.item.id, "region", attachment=attachment.model_dump())
 
     # Changing the conversation.
 
     def stop(self, event: TabEvent) -> None:
-        event.item.stop_asked = True
+        event.item.stop_requested = True
 
     def send(self, event: TabEvent) -> Iterator[Updates]:
         item, copy = event.item, event.address.draft
@@ -224,7 +227,9 @@ class ConversationTab(ItemTab):
                 return self._ask_example(event, at)
             self._check_shown(event)
             if action == "edit":
-                question = with_text(conversation.exchange(at).question, str(event.data.text), self.settings)
+                question = replace_question_text(
+                    conversation.get_exchange(at).question, str(event.data.text), self.settings
+                )
                 _check_files(conversation.questions[: at + 1])
                 conversation.edit(at, question)
                 return {}
@@ -255,7 +260,7 @@ class ConversationTab(ItemTab):
             question = item.conversation.undo()
             if question:
                 # It is stored at once, since the reply that puts it into the box may never arrive.
-                draft = Draft.of(question)
+                draft = Draft.from_question(question)
                 draft.id, draft.version = secrets.token_hex(8), round(time.time() * 1000)
                 item.keep_draft(draft)
                 returned = self.message_box.request_draft_change(item.id, "return", draft=draft.model_dump())
@@ -271,7 +276,7 @@ class ConversationTab(ItemTab):
 
     def _reopen(self, conversation: Conversation, action: str, column: int, region: str) -> None:
         """Go on with the last answer of a column, on the model that gave it."""
-        request = conversation.exchange(len(conversation) - 1, column).request
+        request = conversation.get_exchange(len(conversation) - 1, column).request
         if request is None:
             raise UserError("That question has not been asked yet.")
         self.picker.check_allowed(request.model)
@@ -299,8 +304,8 @@ class ConversationTab(ItemTab):
         changed = self.set_controls(event, {"budget": str(SMALL_BUDGET)})
         conversation.shared = shared
         turn = len(conversation) - 1
-        asked = conversation.exchange(turn)
-        request = conversation.request(0, turn, asked.question)
+        asked = conversation.get_exchange(turn)
+        request = conversation.build_request(0, turn, asked.question)
         asked.request = replace(request, options=replace(request.options, closer=True))
         return changed
 
@@ -317,7 +322,10 @@ class ConversationTab(ItemTab):
             self.apply_page_settings(event)  # first, since a bad setting must leave the conversation as it is
             conversation, since, last = item.conversation, item.state.revision, len(item.conversation) - 1
             changed = change()
-            with conversation.answering(lambda: "" if item.stop_asked else _PAGE_LEFT), _mark_answering(event):
+            with (
+                conversation.finish_answers_on_exit(lambda: "" if item.stop_requested else _PAGE_LEFT),
+                _mark_answering(event),
+            ):
                 item.record_change(event.page.id)
                 self.history.save(item)
                 transcript = self.create_transcript(item)
@@ -339,7 +347,7 @@ class ConversationTab(ItemTab):
         """Yield whenever the answers are worth a redraw, and store them now and then."""
         due = time.monotonic() + _SAVE_EVERY_S
         with closing(item.conversation.stream(self.engine)) as steps:
-            for _ in pace_redraws(steps, self.engine.device.has_spare_core, lambda: item.stop_asked):
+            for _ in pace_redraws(steps, self.engine.device.has_spare_core, lambda: item.stop_requested):
                 yield
                 began = time.monotonic()
                 if began > due:
@@ -378,7 +386,7 @@ def _mark_answering(event: TabEvent) -> Iterator[None]:
 
 def _find_turns_to_redraw(conversation: Conversation, last_before: int) -> set[int]:
     """Return the open turns, and the one that was last if it offered to go on and no longer can."""
-    turns = set(range(conversation.first_open, len(conversation)))
+    turns = set(range(conversation.first_unanswered_turn, len(conversation)))
     is_still_there = 0 <= last_before < len(conversation)
     if is_still_there and any(
         thread[last_before].answer.finish != "stop" or thread[last_before].error for thread in conversation.threads

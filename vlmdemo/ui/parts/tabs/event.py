@@ -3,10 +3,10 @@
 import dataclasses
 from typing import Any
 
-from vlmdemo.chat.history.item import Item, Kind
+from vlmdemo.chat.history.item import Item, ItemKind
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.parts.tabs.address import TabAddress
-from vlmdemo.ui.server.pages import Page, TabView, current_page
+from vlmdemo.ui.server.pages import Page, TabView, get_current_page
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import Updates
 
@@ -19,7 +19,7 @@ class TabEvent:
     address: TabAddress  # as the browser sent it
     item: Item
     view: TabView
-    page: Page = dataclasses.field(default_factory=current_page)
+    page: Page = dataclasses.field(default_factory=get_current_page)
     data: Any = None  # what the component's script sent
     sent_controls: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that came with this event
     input_values: Updates = dataclasses.field(default_factory=dict)  # all of the event's inputs
@@ -43,7 +43,7 @@ class TabEvent:
 class OutOfDate(UserError):
     """The page asked for a change to something other than what it shows."""
 
-    def __init__(self, kind: Kind) -> None:
+    def __init__(self, kind: ItemKind) -> None:
         super().__init__(
             f"This {kind} has changed since this page showed it, so nothing was done. It is up to date now."
         )

@@ -13,20 +13,20 @@ import gradio as gr
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.chat.history.item import Item, Kind, State
+from vlmdemo.chat.history.item import Item, ItemKind, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.parts.controls.column_editor import edit
 from vlmdemo.ui.parts.controls.controls import options_of
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
-from vlmdemo.ui.server.pages import TabView, current_page
+from vlmdemo.ui.server.pages import TabView, get_current_page
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import Updates, add_listener, warn
 
 
 class ItemTab:
-    kind: ClassVar[Kind]
+    kind: ClassVar[ItemKind]
 
     def __init__(self, services: Services, address: gr.Textbox) -> None:
         self.address, self.visitors, self.uploads = address, services.visitors, services.uploads
@@ -51,7 +51,7 @@ class ItemTab:
 
     def lock_item(self, item: Item) -> AbstractContextManager[None]:
         """Return the context in which the item's columns and content may be changed."""
-        return self.history.changing(item)
+        return self.history.change_content(item)
 
     def sync_view(self, event: TabEvent) -> None:
         """Take in what an event says of the tab besides its controls."""
@@ -95,7 +95,7 @@ class ItemTab:
         """Make this the item that the tab shows on the current page."""
         event = TabEvent(visitor, TabAddress(token=token), item, self._make_view(item))
         event.page.tabs[self.kind] = event.view
-        if not item.busy.locked():
+        if not item.content_lock.locked():
             self.apply_controls(item, event.controls)
         return event
 
@@ -156,7 +156,7 @@ class ItemTab:
         event.sent_controls |= changes
         item = event.item
         # While another server has the item, the tab still holds the values, and sends them with each request.
-        with suppress(UserError), self.history.noting(item):
+        with suppress(UserError), self.history.change_state(item):
             item.state.controls = item.state.controls | changes
             if not item.is_running:  # the columns of one round all get the same
                 self.apply_controls(item, self._make_view(item).controls)
@@ -262,11 +262,11 @@ class ItemTab:
         item = self.history.get(address.id, visitor.owner) if address.id else None
         if item is None or item.kind != self.kind:
             return None
-        view = current_page().tabs.get(self.kind)
+        view = get_current_page().tabs.get(self.kind)
         if view is None or view.item_id != item.id:
             # Either this process has not met the page, or the event is a late one for what it showed before.
             view = self._make_view(item, address)
-            current_page().tabs.setdefault(self.kind, view)
+            get_current_page().tabs.setdefault(self.kind, view)
         own_controls = self._read_controls(values)
         view.controls = view.controls | own_controls
         return TabEvent(visitor, address, item, view, sent_controls=own_controls)

@@ -21,7 +21,7 @@ class Example(NamedTuple):
 
     @property
     def draft(self) -> Draft:
-        return Draft(text=self.prompt, attachments=[Attachment.of(FOLDER / name) for name in self.files])
+        return Draft(text=self.prompt, attachments=[Attachment.from_path(FOLDER / name) for name in self.files])
 
     @property
     def task(self) -> str:

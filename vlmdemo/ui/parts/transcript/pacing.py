@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable, Iterator
 
-from vlmdemo.chat.conversation import Step
+from vlmdemo.chat.conversation import ExchangeEvent
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.answer import Finished, Progress, Token
 
@@ -14,7 +14,9 @@ _LONGEST_SILENCE_S = 2  # Gradio finds out that a page has gone only between two
 _BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
 
 
-def pace_redraws(steps: Iterable[Step], has_spare_core: bool, should_stop: Callable[[], bool]) -> Iterator[None]:
+def pace_redraws(
+    steps: Iterable[ExchangeEvent], has_spare_core: bool, should_stop: Callable[[], bool]
+) -> Iterator[None]:
     """The pause is timed from the end of a redraw, so that a slow one does not bring on the next."""
     pause = _PAUSE_S if has_spare_core else _CROWDED_PAUSE_S
     due, last_redraw = 0.0, time.monotonic()

@@ -11,7 +11,7 @@ from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media, MissingFile
 from vlmdemo.ui.parts.reply.answer_view import get_view
 from vlmdemo.ui.parts.reply.reply import render_reply
-from vlmdemo.ui.server.addresses import thumbnail, video_source
+from vlmdemo.ui.server.urls import make_thumbnail_url, make_video_url
 
 Parts = dict[str, Any]
 
@@ -38,12 +38,12 @@ class Transcript:
         }
 
     def render_turn(self, turn: int, busy: bool) -> Parts:
-        asked = self.conversation.exchange(turn).question
+        asked = self.conversation.get_exchange(turn).question
         cells = [self.render_cell(turn, column, busy) for column in range(len(self.conversation.columns))]
         return self.render_cached(("question", turn), asked, lambda: render_question(asked)) | {"cells": cells}
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
-        exchange = self.conversation.exchange(turn, column)
+        exchange = self.conversation.get_exchange(turn, column)
         on_offer = exchange.request is None or self.is_model_allowed(exchange.request.model)
         return self.render_cached(
             (turn, column), make_redraw_key(exchange), lambda: render_reply(self.conversation, turn, column, on_offer)
@@ -71,7 +71,7 @@ def render_question(turn: Turn) -> dict[str, str]:
 
 def _describe_undo(conversation: Conversation) -> str:
     """Say what Undo would bring back, if it would do more than take back the last message."""
-    restored = conversation.next_restored
+    restored = conversation.next_to_restore
     if restored is None:
         return ""
     if isinstance(restored, RemovedColumn):
@@ -87,9 +87,9 @@ def _attachment(media: Media) -> str:
     name = escape(media.name)
     if isinstance(media, MissingFile):
         return f"<figure><p class='missing'>The file is missing</p><figcaption>{name}</figcaption></figure>"
-    small = thumbnail(media)
+    small = make_thumbnail_url(media)
     if isinstance(media, Clip):
-        clip = video_source(media)
+        clip = make_video_url(media)
         clip += "#t={},{}".format(*media.region.span) if media.region and media.region.span else ""
         shown = f'<video controls muted preload="none" poster="{small}" src="{clip}" title="{name}"></video>'
     else:

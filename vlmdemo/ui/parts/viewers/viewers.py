@@ -14,17 +14,17 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media, cut, parse_region
-from vlmdemo.ui.server.addresses import (
-    FULL,
-    SMALL,
-    SQUARE,
-    VIEW,
+from vlmdemo.ui.server.urls import (
+    FULL_SIDE,
+    SMALL_SIDE,
+    SQUARE_SIDE,
+    VIEW_SIDE,
     Query,
-    json_source,
-    received_source,
-    source,
-    thumbnail,
-    video_source,
+    make_crop_url_template,
+    make_json_url,
+    make_picture_url_template,
+    make_thumbnail_url,
+    make_video_url,
 )
 from vlmdemo.views.detail import show_scale, warnings
 from vlmdemo.views.markup import viewer_tag
@@ -68,12 +68,17 @@ def render_viewer(
     **more: Any,
 ) -> str:
     media = visual.media.whole
-    view = source(media, VIEW)
-    sources = {"input": view, "view": view, "full": source(media, FULL), "key": make_media_key(media)}
+    view = make_picture_url_template(media, VIEW_SIDE)
+    sources = {
+        "input": view,
+        "view": view,
+        "full": make_picture_url_template(media, FULL_SIDE),
+        "key": make_media_key(media),
+    }
     if isinstance(media, Clip):
-        sources |= {"small": source(media, SMALL), "video": video_source(media)}
+        sources |= {"small": make_picture_url_template(media, SMALL_SIDE), "video": make_video_url(media)}
     if layout_settings:
-        sources["plan"] = json_source(
+        sources["plan"] = make_json_url(
             partial(_planned, layout_settings, media), layout_settings.checkpoint.id, layout_settings[1:], media
         )
     return viewer_tag(scene(visual, layers) | sources | more, link, brief)
@@ -87,7 +92,7 @@ def render_tiles_viewer(
     as_received: bool = False,
 ) -> str:
     layout, checkpoint = visual.layout, layout_settings.checkpoint
-    received = received_layer(layout, received_source(checkpoint, visual), as_received)
+    received = received_layer(layout, make_crop_url_template(checkpoint, visual), as_received)
     layers = [received, pruning_layer(layout, kept), *tile_layers(layout)]
     return render_viewer(visual, layers, link, layout_settings=layout_settings, title=short_name(checkpoint.id))
 
@@ -102,7 +107,7 @@ def _planned(layout_settings: LayoutSettings, media: Media, query: Query) -> dic
 def render_with_global_view(visual: Visual, facts: str) -> str:
     """Some HTML, beside the global view if there is one, squashed to a square as the model gets it."""
     figures = (
-        f'<figure><img src="{thumbnail(visual.media, SQUARE)}" alt="">'
+        f'<figure><img src="{make_thumbnail_url(visual.media, SQUARE_SIDE)}" alt="">'
         f"<figcaption>{number}: global view</figcaption></figure>"
         for number, crop in enumerate(visual.layout.crops, 1)
         if crop.overview and not visual.layout.frames
@@ -112,7 +117,7 @@ def render_with_global_view(visual: Visual, facts: str) -> str:
 
 def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
     """Folded, so that the crops are neither built nor fetched until someone looks."""
-    layout, address = visual.layout, received_source(checkpoint, visual)
+    layout, address = visual.layout, make_crop_url_template(checkpoint, visual)
     names = [f"{at}: global view" if crop.overview else str(at) for at, crop in enumerate(layout.crops, 1)]
     captions = [f"{time:.2f} s" for time in layout.times for _ in names] or names
     figures = "".join(

@@ -13,7 +13,7 @@ _LONGEST_CODE = 19
 _MOST_NAMED = 3
 
 
-class Field(NamedTuple):
+class ExtractedField(NamedTuple):
     name: str
     value: str
     confidence: float | None  # the probability of its least likely token. A server tells none.
@@ -21,18 +21,18 @@ class Field(NamedTuple):
 
 class Extraction(NamedTuple):
     data: Any  # None if there is no object
-    fields: list[Field]
+    fields: list[ExtractedField]
     is_closed: bool  # whether the text reaches the object's last bracket
     too_long: list[str]  # the names of the fields that their length limit cut
 
     @property
-    def incomplete(self) -> bool:
+    def is_incomplete(self) -> bool:
         return not self.is_closed or bool(self.too_long)
 
     @property
     def note(self) -> str:
         """Say what is missing, or nothing if the object is whole."""
-        if self.data is None and self.incomplete:
+        if self.data is None and self.is_incomplete:
             return "The extraction is incomplete: the answer holds no object."
         causes = [] if self.is_closed else ["the answer ended before its object did, and any cut value is left out"]
         if self.too_long:
@@ -41,18 +41,18 @@ class Extraction(NamedTuple):
         return f"The extraction is incomplete: {'; '.join(causes)}." if causes else ""
 
 
-def extraction_of(answer: Answer) -> Extraction:
+def extract_from_answer(answer: Answer) -> Extraction:
     """Return what the answer has extracted so far. Without fields there is no data, and nothing is missing."""
     if not (answer.started and answer.started.options.fields):
         return Extraction(None, [], is_closed=True, too_long=[])
-    return extract(answer.text, answer.started.options.fields, answer.tokens)
+    return extract_from_text(answer.text, answer.started.options.fields, answer.tokens)
 
 
-def fields_of(answer: Answer) -> list[Field]:
-    return extraction_of(answer).fields
+def extract_fields(answer: Answer) -> list[ExtractedField]:
+    return extract_from_answer(answer).fields
 
 
-def extract(text: str, fields: str, tokens: Sequence[Token] = ()) -> Extraction:
+def extract_from_text(text: str, fields: str, tokens: Sequence[Token] = ()) -> Extraction:
     """Read the whole values in an answer's text. Its tokens, where known, give confidences and show short cuts."""
     data, is_closed, spans = read_object(text)
     finder = _TokenFinder(tokens, text)
@@ -64,7 +64,7 @@ def extract(text: str, fields: str, tokens: Sequence[Token] = ()) -> Extraction:
             continue
         quote = 1 if isinstance(value, str) and value else 0
         probabilities = [token.probability for token in finder.find(start + quote, end - quote)]
-        whole.append(Field(name_of(path), shown(value), min(probabilities, default=None)))
+        whole.append(ExtractedField(name_of(path), shown(value), min(probabilities, default=None)))
     for path in reversed(too_long):  # from the end, so that a list's earlier items keep their numbers
         _remove(data, path)
     return Extraction(data, whole, is_closed, list(map(name_of, too_long)))

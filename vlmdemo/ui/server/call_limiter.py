@@ -8,14 +8,14 @@ from contextlib import contextmanager
 from vlmdemo.core.errors import Busy
 
 
-class Callers:
+class CallLimiter:
     """A plain HTTP call has no session, so the engine would take each for another visitor."""
 
     def __init__(self, most: int) -> None:
         self._most, self._under_way, self._lock = most, Counter[str](), threading.Lock()
 
     @contextmanager
-    def counted(self, caller: str) -> Iterator[None]:
+    def admit(self, caller: str) -> Iterator[None]:
         """`caller` is a login, or else an address."""
         with self._lock:
             if self._under_way[caller] >= self._most:

@@ -25,11 +25,11 @@ from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import pixels_of
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
-from vlmdemo.ui.server.pages import Page, current_page
+from vlmdemo.ui.server.pages import Page, get_current_page
 from vlmdemo.views.markup import jpeg, png, shrunk
 
-SMALL, VIEW, FULL = 360, 1400, 10_000  # longest sides
-SQUARE = 160  # squashed, as a global view is
+SMALL_SIDE, VIEW_SIDE, FULL_SIDE = 360, 1400, 10_000  # longest sides
+SQUARE_SIDE = 160  # squashed, as a global view is
 _LOSSLESS_PIXELS = 5e6  # above this, a PNG takes too long to write
 _MOST_KEPT = 20_000
 _HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
@@ -40,28 +40,28 @@ _key, _lock, _rebuilding = secrets.token_bytes(32), threading.Lock(), threading.
 _sources: dict[str, tuple[Callable[[int, Query], Response], Page]] = {}  # least recently shown first
 
 
-def source(media: Media, side: int) -> str:
+def make_picture_url_template(media: Media, side: int) -> str:
     """The address of a picture. Its `{}` is to be replaced by 0, or by a frame's index in a clip."""
     return _offer(partial(_picture, media, side), media, side)
 
 
-def thumbnail(media: Media, side: int = SMALL) -> str:
-    return source(media, side).format(media.indices.start if isinstance(media, Clip) else 0)
+def make_thumbnail_url(media: Media, side: int = SMALL_SIDE) -> str:
+    return make_picture_url_template(media, side).format(media.indices.start if isinstance(media, Clip) else 0)
 
 
-def video_source(clip: Clip) -> str:
+def make_video_url(clip: Clip) -> str:
     # Browsers go by the content, whatever video type is stated.
     return _offer(lambda _: FileResponse(clip.path, media_type="video/mp4"), clip).format(0)
 
 
-def received_source(checkpoint: Checkpoint, visual: Visual) -> str:
+def make_crop_url_template(checkpoint: Checkpoint, visual: Visual) -> str:
     """The address of the crops as the model gets them, numbered frame after frame."""
     layout = visual.layout
     cut = layout.setting, layout.resized, layout.frames, layout.stills
     return _offer(partial(_received, checkpoint, visual), checkpoint.id, checkpoint.folder, visual.media, cut)
 
 
-def download(name: str, kind: str, write: Callable[[IO[bytes]], object], subject: str) -> str:
+def make_download_url(name: str, kind: str, write: Callable[[IO[bytes]], object], subject: str) -> str:
     """The address of a file that is written when it is asked for. `subject` tells it from others of its name."""
 
     def respond(_: int) -> Response:
@@ -76,7 +76,7 @@ def download(name: str, kind: str, write: Callable[[IO[bytes]], object], subject
     return _offer(respond, name, subject).format(0)
 
 
-def json_source(make: Callable[[Query], object], *identity: object) -> str:
+def make_json_url(make: Callable[[Query], object], *identity: object) -> str:
     """The address of what is made from its query string."""
     return _register(lambda _, query: JSONResponse(make(query)), identity).format(0)
 
@@ -86,7 +86,7 @@ def _offer(respond: Callable[[int], Response], *identity: object) -> str:
 
 
 def _register(respond: Callable[[int, Query], Response], identity: object) -> str:
-    page = current_page()
+    page = get_current_page()
     name = blake2b(repr((page.id, page.username, identity)).encode(), key=_key, digest_size=16).hexdigest()
     with _lock:
         _sources.pop(name, None)
@@ -140,17 +140,17 @@ def _picture(media: Media, side: int, number: int) -> Response:
     if isinstance(media, Clip):
         (image,) = media.frames([range(media.timeline.count)[number]])
     else:
-        image = media.load() if side == FULL else _preview(media)
-    if side == SQUARE:
+        image = media.load() if side == FULL_SIDE else _preview(media)
+    if side == SQUARE_SIDE:
         image = image.resize((side, side), Image.Resampling.BICUBIC)
-    if side == FULL and image.width * image.height <= _LOSSLESS_PIXELS:
+    if side == FULL_SIDE and image.width * image.height <= _LOSSLESS_PIXELS:
         return _png(image)
-    return Response(jpeg(shrunk(image, side), 95 if side == FULL else 88), media_type="image/jpeg")
+    return Response(jpeg(shrunk(image, side), 95 if side == FULL_SIDE else 88), media_type="image/jpeg")
 
 
 @lru_cache(maxsize=16)
 def _preview(media: Media) -> Image.Image:
-    return media.load(VIEW * 2 // 3)
+    return media.load(VIEW_SIDE * 2 // 3)
 
 
 def _received(checkpoint: Checkpoint, visual: Visual, number: int) -> Response:
