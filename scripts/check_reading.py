@@ -38,13 +38,13 @@ def questions(folder: Path) -> Iterator[tuple[Turn, str]]:
     for _ in range(PAGES):
         words = [word.upper() for word in draws.sample(WORDS.split(), 2)]
         sign = tuple(open_media(page(words, draws.randint(30, 70))))
-        yield Turn("user", "What does the sign say?", sign), " ".join(words)
+        yield Turn.from_user("What does the sign say?", sign), " ".join(words)
         number, total = str(draws.randint(10_000, 99_999)), f"{draws.uniform(10, 900):.2f}"
         code = "".join(draws.choices("ABCDEFHKMNPRTUVWXY", k=3) + draws.choices("23456789", k=3))
         lines = [f"Invoice number: {number}", f"Customer code: {code}", "Due in 30 days", f"Total: ${total}"]
         receipt = tuple(open_media(page(lines, draws.randint(14, 26))))
         for field, value in {"invoice number": number, "customer code": code, "total": total}.items():
-            yield Turn("user", f"What is the {field}?", receipt), value
+            yield Turn.from_user(f"What is the {field}?", receipt), value
 
 
 def right_answers(model: str, method: str | None, asked: list[tuple[Turn, str]]) -> int:

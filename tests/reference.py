@@ -23,7 +23,10 @@ def inputs_of(model, turns, system="", **processor_options):
     images, videos, metadata = [], [], []
     for turn in turns:
         content = []
-        for item in turn.media:
+        for item in turn.parts:
+            if isinstance(item, str):
+                content.append({"type": "text", "text": item})
+                continue
             content.append({"type": "video" if isinstance(item, Clip) else "image"})
             if not isinstance(item, Clip):
                 images.append(Image.open(item.path).convert("RGB"))
@@ -35,7 +38,7 @@ def inputs_of(model, turns, system="", **processor_options):
             facts.frames_indices = list(processor.video_processor.sample_frames(facts))
             videos.append(frames[facts.frames_indices])
             metadata.append(facts)
-        chat.append({"role": turn.role, "content": content + [{"type": "text", "text": turn.text}] * bool(turn.text)})
+        chat.append({"role": turn.role, "content": content})
     if images:
         processor_options["images"] = [images]
     if videos:

@@ -22,11 +22,11 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 
 
 def user(text, *paths):
-    return Turn("user", text, tuple(item for path in paths for item in open_media(path)))
+    return Turn.from_user(text, tuple(item for path in paths for item in open_media(path)))
 
 
 def assistant(text):
-    return Turn("assistant", text)
+    return Turn.from_assistant(text)
 
 
 def request(model, *turns, four_bit=False, **options):

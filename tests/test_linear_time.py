@@ -169,7 +169,7 @@ def test_a_formula_that_defines_commands():
 
 
 def test_masking_names():
-    question = Turn("user", "Who?")
+    question = Turn.from_user("Who?")
     rivals = [Exchange(question, request=Request(model, (question,), Options())) for model in (QWEN, "gemma3:4b")]
     pieces = "Qwen", "Qwen-", "Qwen2.", "-", ".", "1", " ", "gemma 3"
     assert_linear(lambda text: mask_names(text, rivals), recipes(pieces, starts=("", "Qwen-")), length=150_000)

@@ -34,7 +34,7 @@ def run(kind, exchange, url=""):
 
 
 def region(turn, box):
-    return replace(turn, media=(cut(turn.media[0], parse_region(box, None)),))
+    return turn.with_media((cut(turn.media[0], parse_region(box, None)),))
 
 
 @pytest.mark.parametrize("case", ["image", "clip", "follow-up"])
@@ -54,7 +54,7 @@ def test_the_transformers_script_gives_the_same_tokens(engine, tiny_model, clip_
 
 def test_a_page_of_a_pdf_is_rendered_at_the_same_size(engine, tiny_model):
     turn = user("What?", DATA / "inputs/two_pages.pdf")
-    _, names = run("transformers", answered(engine, tiny_model("qwen3_vl"), replace(turn, media=turn.media[1:])))
+    _, names = run("transformers", answered(engine, tiny_model("qwen3_vl"), turn.with_media(turn.media[1:])))
     assert names["image_1"].size == turn.media[1].size
 
 

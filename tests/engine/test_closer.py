@@ -41,7 +41,7 @@ from vlmdemo.views.summary import closer_lines
 
 
 def about(path, *box):
-    return Turn("user", "What?", (cut(open_media(path)[0], Region(box)),))
+    return Turn.from_user("What?", (cut(open_media(path)[0], Region(box)),))
 
 
 @pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)

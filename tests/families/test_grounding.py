@@ -247,7 +247,7 @@ def test_no_prefix_of_a_damaged_answer_raises(case, other, slips):
     ],
 )
 def test_each_family_is_asked_in_its_own_words(release, task, media, text, system):
-    turns, sent = release.family.grounding.worded([Turn("user", "the mugs", tuple(media), task)], "")
+    turns, sent = release.family.grounding.worded([Turn.from_user("the mugs", tuple(media), task)], "")
     assert turns[0].text == text
     assert sent == system
 
@@ -268,24 +268,26 @@ def test_each_family_is_asked_in_its_own_words(release, task, media, text, syste
     ],
 )
 def test_a_leading_article_is_dropped_unless_it_is_part_of_a_name(typed, asked):
-    turns, _ = ISAAC.family.grounding.worded([Turn("user", typed, (WIDE,), "detect")], "")
+    turns, _ = ISAAC.family.grounding.worded([Turn.from_user(typed, (WIDE,), "detect")], "")
     assert turns[0].text == f"Find {asked}."
 
 
 def test_isaacs_hints_share_one_tag():
-    _, system = ISAAC.family.grounding.worded([Turn("user", "eggs", (WIDE,), "count")], "<hint>THINK</hint> Be brief.")
+    _, system = ISAAC.family.grounding.worded(
+        [Turn.from_user("eggs", (WIDE,), "count")], "<hint>THINK</hint> Be brief."
+    )
     assert system == "<hint>POINT THINK</hint>\n\nBe brief."
 
 
 def test_isaac_counts_and_reads_in_perceptrons_words():
-    turns, _ = ISAAC.family.grounding.worded([Turn("user", "eggs", (WIDE,), "count")], "")
-    _, system = ISAAC.family.grounding.worded([Turn("user", "", (WIDE,), "read")], "")
+    turns, _ = ISAAC.family.grounding.worded([Turn.from_user("eggs", (WIDE,), "count")], "")
+    _, system = ISAAC.family.grounding.worded([Turn.from_user("", (WIDE,), "read")], "")
     assert turns[0].text == "How many eggs are there? Point to each."
     assert system.startswith("You are an OCR (Optical Character Recognition) system.")
 
 
 def test_qwen_is_shown_the_form_of_a_timed_box():
-    turns, _ = QWEN.family.grounding.worded([Turn("user", "dog", (CLIP,), "track")], "")
+    turns, _ = QWEN.family.grounding.worded([Turn.from_user("dog", (CLIP,), "track")], "")
     assert turns[0].text.startswith('Given the query "dog", for each frame')
     assert '[{"time": 1.0, "bbox_2d": [x_min, y_min, x_max, y_max], "label": ""}, ' in turns[0].text
 

@@ -46,7 +46,7 @@ def processed(prompter, kind, **inputs):
 
 
 def our_ids(prompter, visual):
-    return prompter.build([Turn("user", "Q", (visual.media,))], [visual]).ids
+    return prompter.build([Turn.from_user("Q", (visual.media,))], [visual]).ids
 
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "molmo2", "idefics3", "smolvlm2"])

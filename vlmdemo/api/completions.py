@@ -106,7 +106,7 @@ def conversation_of(asked: Completion, folder: Path, settings: Settings, visitor
             task=asked.task if each is talk[-1] else None,
         )
         if each.role == "user"
-        else Turn("assistant", each.text)
+        else Turn.from_assistant(each.text)
         for each in talk
     ]
     shape, length = asked.response_format or _Format(), asked.max_completion_tokens or asked.max_tokens

@@ -150,5 +150,5 @@ def flatten_to_turns(exchanges: Sequence[Exchange]) -> tuple[Turn, ...]:
     for exchange in exchanges:
         turns.append(exchange.question)
         if text := exchange.answer.text:
-            turns.append(Turn("assistant", text))
+            turns.append(Turn.from_assistant(text))
     return tuple(turns)

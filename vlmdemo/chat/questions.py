@@ -25,11 +25,11 @@ def make_question(
     media = tuple(item for file in files for item in open_media(file, settings, wanted))
     check_range_applies(media, wanted)
     media = tuple(cut(item, region) for item in media) if region else media
-    return replace_question_text(Turn("user", "", media, task or None), text, settings)
+    return replace_question_text(Turn.from_user("", media, task or None), text, settings)
 
 
 def replace_question_text(question: Turn, text: str, settings: Settings) -> Turn:
     check_message(text, 0, settings)
     if not (text.strip() or question.media or question.task):
         raise UserError("There is nothing to ask: the message is empty and has no file.")
-    return Turn("user", text.strip(), question.media, question.task)
+    return Turn.from_user(text.strip(), question.media, question.task)

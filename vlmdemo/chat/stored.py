@@ -336,7 +336,7 @@ class _Reader:
         for each in stored:
             if each.task is not None and each.task not in TASKS:
                 raise ValueError(f"it has the unknown task {each.task!r}")
-            question = Turn("user", each.question, tuple(map(self._media, each.media)), each.task)
+            question = Turn.from_user(each.question, tuple(map(self._media, each.media)), each.task)
             exchange = Exchange(question, _answer(each), each.error)
             if asked := each.asked:
                 options = Options(**asked.options.model_dump())

@@ -70,7 +70,9 @@ def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
         (thread,) = conversation.threads
         try:
             for prompt in [arguments.prompt, *arguments.then]:
-                conversation.ask(Turn("user", prompt) if thread else Turn("user", prompt, tuple(media), arguments.task))
+                conversation.ask(
+                    Turn.from_user(prompt) if thread else Turn.from_user(prompt, tuple(media), arguments.task)
+                )
                 with closing(conversation.run(engine)) as steps:
                     _show(thread[-1], (event for _, event in steps), output, with_notes=len(thread) == 1)
                 _report(thread[-1], engine, arguments, output, command=command(thread, arguments.files))

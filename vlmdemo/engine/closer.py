@@ -81,8 +81,8 @@ def _latest_pictures(request: Request) -> list[int]:
 
 def on_region(request: Request, region: Media) -> Request:
     """With the region as its only input: a small model is misled by the whole picture beside it."""
-    *earlier, last = (replace(turn, media=()) for turn in request.turns)
-    turns = *(turn for turn in earlier if turn.text or turn.task), replace(last, media=(region,))
+    *earlier, last = (turn.with_media(()) for turn in request.turns)
+    turns = *(turn for turn in earlier if turn.text or turn.task), last.with_media((region,))
     return replace(request, turns=turns, options=replace(request.options, trim=False))
 
 

@@ -20,7 +20,7 @@ def as_sent(request: Request) -> Request:
     """With its column's own prompt, and any fields asked for in words."""
     *earlier, last = apply_template(request.turns, request.options.wording)
     if fields := request.options.fields:
-        last = replace(last, text=f"{last.text}\n{instruction(fields)}".strip())
+        last = last.wrap_text(after=f"\n{instruction(fields)}")
     return replace(request, turns=(*earlier, last))
 
 

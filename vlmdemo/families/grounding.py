@@ -33,9 +33,9 @@ class Grounding:
         worded, media = list[Turn](), tuple[Media, ...]()
         for turn in turns:
             media = turn.media or media
-            worded.append(replace(turn, text=self._text(turn.task, turn.text, media), task=None) if turn.task else turn)
+            worded.append(self._phrase_task(turn, turn.task, media) if turn.task else turn)
         last = turns[-1]
-        return worded, self.system(last.task, _bare(last.text), system) if last.task else system
+        return worded, self.system(last.task, _bare(_find_object(last)), system) if last.task else system
 
     def wording(self, task: str, media: Sequence[Media]) -> str:
         # A task that only an earlier model could do stays in the history in everyday words.
@@ -52,10 +52,30 @@ class Grounding:
         """Takes any text, cut off anywhere, and never raises."""
         return Grounded([text])
 
-    def _text(self, task: str, text: str, media: Sequence[Media]) -> str:
+    def _phrase_task(self, turn: Turn, task: str, media: Sequence[Media]) -> Turn:
         medium = "video" if has_clip(media) else "image"
-        words = self.wording(task, media).format(object=_bare(text), medium=medium)
-        return words if task in TASKS_WITH_OBJECT else f"{words} {text}".strip()
+        words = self.wording(task, media).format(object=_bare(_find_object(turn)), medium=medium)
+        if task in TASKS_WITH_OBJECT:
+            return replace(_replace_object(turn, words), task=None)
+        return replace(turn.wrap_text(before=f"{words} "), task=None)
+
+
+def _find_object_index(turn: Turn) -> int | None:
+    """Return which part names the task's object: the last text that is not blank. Earlier texts are context."""
+    indices = [index for index, part in enumerate(turn.parts) if isinstance(part, str) and part.strip()]
+    return indices[-1] if indices else None
+
+
+def _find_object(turn: Turn) -> str:
+    index = _find_object_index(turn)
+    return "" if index is None else str(turn.parts[index])
+
+
+def _replace_object(turn: Turn, prompt: str) -> Turn:
+    index = _find_object_index(turn)
+    if index is None:
+        return turn.with_text(prompt)
+    return replace(turn, parts=(*turn.parts[:index], prompt, *turn.parts[index + 1 :]))
 
 
 def has_clip(media: Sequence[Media]) -> bool:

@@ -55,10 +55,13 @@ def messages_of(
     messages = [Message("system", (escape(system),))] if system.strip() else []
     remaining = iter(visuals)
     for turn in turns:
-        parts = [part for _ in turn.media for part in parts_of(next(remaining).layout)]
-        if turn.text or not parts:
-            parts.append(escape(turn.text))
-        messages.append(Message(turn.role, tuple(parts)))
+        parts: list[Part] = []
+        for part in turn.parts:
+            if isinstance(part, str):
+                parts.append(escape(part))
+            else:
+                parts += parts_of(next(remaining).layout)
+        messages.append(Message(turn.role, tuple(parts) or ("",)))
     return messages
 
 

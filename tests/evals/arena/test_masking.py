@@ -10,7 +10,7 @@ from vlmdemo.families.request import Request, Turn
 
 
 def rivals(*models):
-    question = Turn("user", "Who are you?")
+    question = Turn.from_user("Who are you?")
     return [Exchange(question, request=Request(model, (question,), Options())) for model in models]
 
 
@@ -40,4 +40,4 @@ def test_a_listed_model_is_masked_by_what_its_name_stands_for(listing):
 
 
 def test_a_round_with_no_names_leaves_the_text_alone():
-    assert mask_names("1 + 2", [Exchange(Turn("user", "Who?"))]) == "1 + 2"
+    assert mask_names("1 + 2", [Exchange(Turn.from_user("Who?"))]) == "1 + 2"

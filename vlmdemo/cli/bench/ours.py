@@ -43,8 +43,8 @@ class _Subject:
         return decoder.method if decoder else "generate"
 
     def _request(self, work: Work) -> Request:
-        first = Turn("user", work.texts[0], tuple(self._open(work.photo)) if work.photo else ())
-        later = (Turn("user" if at % 2 else "assistant", text) for at, text in enumerate(work.texts[1:]))
+        first = Turn.from_user(work.texts[0], tuple(self._open(work.photo)) if work.photo else ())
+        later = (Turn(role="user" if at % 2 else "assistant", parts=(text,)) for at, text in enumerate(work.texts[1:]))
         options = Options("released", "", work.temperature, 1.0, work.seed, work.tokens, top_k=0, presence_penalty=0.0)
         return Request(self._model, (first, *later), options, self._four_bit, work.visitor)
 

@@ -16,7 +16,7 @@ RATE = 0.75
 
 def measure(case: Case) -> Samples:
     engine, samples = Engine(case.settings), defaultdict[str, list](list)
-    question = Turn("user", "What happens in this video?", tuple(open_media(FOLDER / "ball.mp4")))
+    question = Turn.from_user("What happens in this video?", tuple(open_media(FOLDER / "ball.mp4")))
 
     def ask(rate: float, system: str) -> tuple[float, int]:
         answer, began = Answer(), time.perf_counter()

@@ -50,7 +50,7 @@ def real_checks(engine: Engine, model: str, four_bit: bool, folder: Path, report
 
 
 def _decodes(engine: Engine, build: Callable[[], Path], four_bit: bool, folder: Path) -> tuple[bool, str]:
-    question = Turn("user", "What is this?", tuple(open_media(_sign(folder))))
+    question = Turn.from_user("What is this?", tuple(open_media(_sign(folder))))
     _ask(engine, Request(str(build()), (question,), Options(64, max_new_tokens=8), four_bit), lambda progress: None)
     model = engine.pool.models[-1]
     assert model.decoder
@@ -64,7 +64,7 @@ def _decodes(engine: Engine, build: Callable[[], Path], four_bit: bool, folder: 
 
 
 def _reads(engine: Engine, model: str, four_bit: bool, folder: Path, report: Report) -> tuple[bool, str]:
-    question = Turn("user", "What does the sign say?", tuple(open_media(_sign(folder))))
+    question = Turn.from_user("What does the sign say?", tuple(open_media(_sign(folder))))
     answer = _ask(engine, _request(engine, model, four_bit, question), report).answer
     read = re.findall(r"\w+", answer.text.upper())
     said = f"it says {SIGN}, and the answer was {answer.text[:100]!r}"
@@ -76,7 +76,7 @@ def _points(engine: Engine, model: str, four_bit: bool, folder: Path, report: Re
     ImageDraw.Draw(image).ellipse(DISC, "red")
     ImageDraw.Draw(image).rectangle((80, 280, 220, 420), "blue")
     image.save(folder / "shapes.png")
-    question = Turn("user", "red circle", tuple(open_media(folder / "shapes.png")), "point")
+    question = Turn.from_user("red circle", tuple(open_media(folder / "shapes.png")), "point")
     exchange = _ask(engine, _request(engine, model, four_bit, question), report)
     if not exchange.grounding_result.marks:
         return False, f"the answer has no mark: {exchange.answer.text[:100]!r}"

@@ -148,7 +148,7 @@ def _started(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: 
 
 def _attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     *history, last = job.request.turns
-    neutral = (*history, replace(last, text=_NEUTRAL_PROMPT, task=None)), ()
+    neutral = (*history, replace(last.with_text(_NEUTRAL_PROMPT), task=None)), ()
     weights: list[tuple[tuple[float, ...], ...]] = []
     # The question comes last, so that it is the one that stays in the cache.
     for turns, answer_prefix in (*([neutral] if job.relative else []), (job.request.turns, job.answer_prefix)):
@@ -161,7 +161,7 @@ def _attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
 def _prepare(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     # Build the prompt with two dummy questions. Their common prefix can be prefilled now.
     *history, last = job.request.turns
-    prompt, other = (_prompt(job, model, (*history, replace(last, text=text))) for text in ("A", "1"))
+    prompt, other = (_prompt(job, model, (*history, last.with_text(text))) for text in ("A", "1"))
     with _running(job, model, pool, prompt) as (own, cache_limit):
         # With room for the question and its answer, so that sending it moves no buffer from under a graph.
         yield from own.begin(cache_limit, _QUESTION_TOKENS + _MOST_RESERVED)

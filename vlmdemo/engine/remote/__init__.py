@@ -67,7 +67,7 @@ class Remote:
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tried.add(checkpoint.id)
         escape = prompter_of(checkpoint).tokens.escape_for_server if known else str
-        turns = tuple(replace(turn, text=escape(turn.text)) for turn in request.turns)
+        turns = tuple(turn.map_texts(escape) for turn in request.turns)
         sent = replace(options, system=escape(options.system), seed=seed_of(options))
         room = request.options.max_new_tokens
         request, visuals = replace(request, turns=turns, options=sent), checkpoint.plan(request.media, sent, "")

@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import groupby
 
 import torch
@@ -46,17 +45,23 @@ class Molmo2Prompter(Prompter):
 
 
 def _with_frame_times(turns: Sequence[Turn], visuals: Sequence[Visual]) -> list[Turn]:
-    """The template moves all images to the front and numbers them, so a still's time must go by that number."""
+    """The template moves all images to the front and numbers them, so the text must refer to them by number."""
     remaining, number, timed = iter(visuals), 0, []
     for turn in turns:
         lines = []
-        for _ in turn.media:
+        is_interleaved = len(turn.leading_media) < len(turn.media)
+        for part in turn.parts:
+            if isinstance(part, str):
+                lines.append(part)
+                continue
             layout = next(remaining).layout
             if layout.stills:
                 times = (f"image {number + at} at {time:.1f} s" for at, time in enumerate(layout.times, 1))
                 lines.append(f"Frames of one video: {', '.join(times)}.")
+            elif is_interleaved and len(visuals) > 1:
+                lines.append(f"Image {number + 1}")
             number += layout.groups
-        timed.append(replace(turn, text="\n".join(filter(None, [*lines, turn.text]))))
+        timed.append(turn.with_text("\n".join(lines)))
     return timed
 
 

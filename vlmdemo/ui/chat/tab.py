@@ -194,7 +194,7 @@ class ChatTab(ConversationTab):
         draft = event.view.draft.model_copy(update={"text": ""})
         self.engine.drop_prepared(event.visitor.id)
         question = (
-            build_question(draft, task, event.visitor, self.settings) if draft.attachments or task else Turn("user")
+            build_question(draft, task, event.visitor, self.settings) if draft.attachments or task else Turn.from_user()
         )
         turns = conversation.build_request(0, len(conversation), question).turns
         options = controls.options_of(event.controls, self.settings)

@@ -53,7 +53,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, call_
                 region = parse_region(each.region, each.span)
                 found.append(calls.question(each.text, files, settings, each.pages, each.task or None, region))
             elif each.role == "assistant" and found and not each.files:
-                found.append(Turn("assistant", each.text))
+                found.append(Turn.from_assistant(each.text))
             else:
                 raise UserError("In history, a role is user or assistant. The user begins, and alone has files.")
         return found

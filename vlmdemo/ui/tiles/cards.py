@@ -63,7 +63,7 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
     if checkpoint.has_tokenizer:
         try:
             prompter = prompter_of(checkpoint)
-            ids = prompter.build([Turn("user", text, (visual.media,))], [visual]).ids
+            ids = prompter.build([Turn.from_user(text, (visual.media,))], [visual]).ids
             spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.display_text(ids))}</pre>'
             return _Column(checkpoint, visual, len(ids), True, spelled)
         except UserError as error:

@@ -44,7 +44,7 @@ def next_key(key: bytes, token: int, position: Sequence[int]) -> bytes:
 
 def _common_tokens(prompt: Prompt, request: Request) -> int:
     """How much of the prompt holds nothing but the template and bundled examples."""
-    opening = request.turns[0].media
+    opening = request.turns[0].leading_media  # Any that follow text are private, like that text.
     if prompt.system.strip() or not opening or any(item.digest not in bundled_digests() for item in opening):
         return 0
     if prompt.bidirectional_prefix:

@@ -263,7 +263,7 @@ class Batch:
         if first is None:
             return ""
         try:
-            with closing(engine.load(self._request(first, Turn("user")))) as steps:
+            with closing(engine.load(self._request(first, Turn.from_user()))) as steps:
                 for step in steps:
                     yield clock.progress(step.message)
         except UserError as error:
@@ -275,7 +275,7 @@ class Batch:
 
     def _answer(self, cell: Cell, engine: Engine, clock: Clock, waits: _Waits) -> Generator[Progress, None, Line]:
         assert cell.media
-        question = Turn("user", cell.question.prompt, (cell.media,), cell.question.task)
+        question = Turn.from_user(cell.question.prompt, (cell.media,), cell.question.task)
         request = self._request(cell, question)
         exchange, message = Exchange(question, request=request), f"{cell.media.name} in {cell.column.title}"
         answer, wait = exchange.answer, 0.0

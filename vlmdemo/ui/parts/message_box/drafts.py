@@ -61,4 +61,4 @@ def build_question(draft: Draft, task: str, visitor: Visitor, settings: Settings
             media += open_attachment(attachment, visitor, settings)
         except UserError as error:
             raise UserError(f"{error} To send without it, remove attachment {number} of {count}.") from error
-    return replace_question_text(Turn("user", "", tuple(media), task or None), draft.text, settings)
+    return replace_question_text(Turn.from_user("", tuple(media), task or None), draft.text, settings)
