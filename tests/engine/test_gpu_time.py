@@ -38,7 +38,7 @@ def test_an_answer_ends_before_the_platform_would_kill_it(lent):
 
 
 def test_a_default_answer_asks_for_a_third_of_the_quota_with_the_listed_weights(lent, monkeypatch):
-    monkeypatch.setattr(lent.pool, "held_bytes", lambda: 15 * 10**9)
+    monkeypatch.setattr(lent.pool, "count_loaded_bytes", lambda: 15 * 10**9)
     turns = user("Hi", CAT), replace(user("cats", CAT), task="detect")
     for model, turn in (("qwen3_vl", turns[0]), ("qwen3_vl", turns[1]), ("thinking", turns[0])):
         assert collect(lent.answer(request(model, turn, max_new_tokens=None))).tokens
