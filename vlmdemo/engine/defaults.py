@@ -33,7 +33,7 @@ def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
         seed = _SEED if seed is None and sampling.temperature else seed
     if thinking or checkpoint.family.grounding.asks_to_think(options.system):
         length = _REASONING_LENGTH
-    elif checkpoint.server and not checkpoint.geometry.known:  # it may reason, and count that, without showing it
+    elif checkpoint.server and not checkpoint.family.writes_prompt:  # it may reason, and count that, without showing it
         length = _TASK_LENGTH
     else:  # a follow-up to a task is usually more of that task
         length = _TASK_LENGTH if any(turn.task not in (None, "describe") for turn in turns) else PLAIN_LENGTH

@@ -152,7 +152,9 @@ class Engine:
         check_task(checkpoint, request.turns)
         visuals = self._visuals(checkpoint, request)
         prompt_args = request.turns, visuals, request.options.system
-        may_be_long = checkpoint.geometry.known and most_tokens(checkpoint, *prompt_args) >= checkpoint.geometry.context
+        may_be_long = (
+            checkpoint.family.writes_prompt and most_tokens(checkpoint, *prompt_args) >= checkpoint.geometry.context
+        )
         if may_be_long and checkpoint.has_tokenizer:
             build_prompt(checkpoint, prompter_of(checkpoint), *prompt_args)
         return visuals

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from importlib import import_module
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from vlmdemo.core.options import Sampling
 from vlmdemo.families.geometry import Geometry
@@ -13,6 +13,9 @@ if TYPE_CHECKING:
     from vlmdemo.families.pixels import Pixels
     from vlmdemo.families.prompt import Prompter
     from vlmdemo.families.synthetic import SyntheticCheckpoint
+
+# What computes an answer: our own decode loop, transformers' `generate`, or a server.
+Runner = Literal["decoder", "generate", "server"]
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,9 @@ class Family:
     grounding: Grounding = field(default_factory=Grounding, compare=False)
     aliases: tuple[str, ...] = ()  # what its models call themselves and their makers, the longest first
     needs_own_code: bool = False  # transformers cannot run it without the code in its checkpoint
+    # Whether we build the prompt's tokens ourselves. If not, the model's own processor or its server does.
+    writes_prompt: bool = True
+    local_runner: Runner = "decoder"  # what runs it when it is not on a server
     float16_safe: bool = True
     sampling: Sampling = field(default_factory=Sampling)  # as its maker advises
     thinking_sampling: Sampling = field(default_factory=Sampling)  # likewise, for releases that always reason

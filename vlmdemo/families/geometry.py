@@ -23,7 +23,7 @@ class Geometry(ABC):
     server_api: str | None = None  # where a server runs the model
     forced_setting: int | None = None  # set when a server applies one size setting to all images
 
-    known: ClassVar[bool] = True  # if not, its layouts have no tokens, and only say what is sent
+    has_layout: ClassVar[bool] = True  # if not, its layouts have no tokens, and only say what is sent
     mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
     prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
     video_in_vllm: ClassVar[bool] = False

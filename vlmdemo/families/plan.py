@@ -34,7 +34,7 @@ def plan(
             notes.append(why_forced)
         if layout.canvas != item.size:
             notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
-        if not geometry.known:
+        if not geometry.has_layout:
             notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if layout.visual_tokens < released:
             notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
@@ -92,7 +92,7 @@ def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, 
 
 
 def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
-    if not geometry.known:
+    if not geometry.has_layout:
         return "It is not known whether this model takes video"
     if not geometry.has_video:
         return "This model has no video input"
@@ -120,7 +120,7 @@ def _stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | No
     # No release has a setting for this. Half the context leaves room for labels, questions and answers.
     room = min(budget or geometry.context, geometry.context // 2)
     frames = at_rate(timeline, 1)
-    if geometry.known:
+    if geometry.has_layout:
         most = max(1, room // geometry.still(size, FRAME_TOKENS_FLOOR).visual_tokens)
     else:
         room = budget or _UNKNOWN_STILL_BUDGET * min(len(frames), _UNKNOWN_STILLS)

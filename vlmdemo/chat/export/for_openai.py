@@ -37,7 +37,9 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
     assert started
     server, geometry = checkpoint.server, checkpoint.geometry
     if not server:
-        checkpoint = replace(checkpoint, geometry=replace(geometry, server_api="vllm" if geometry.known else "openai"))
+        checkpoint = replace(
+            checkpoint, geometry=replace(geometry, server_api="vllm" if geometry.has_layout else "openai")
+        )
     visuals = checkpoint.plan(request.media, request.options, "")
     layouts = [visual.layout for visual in visuals]
     inputs = Inputs(visuals, files, [each.is_video or is_presized(checkpoint, layouts) for each in layouts])

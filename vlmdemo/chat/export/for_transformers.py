@@ -19,9 +19,9 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
     checkpoint = resolve(request.model)
     assert started
     geometry, layouts = checkpoint.geometry, [visual.layout for visual in started.visuals]
-    if checkpoint.server and not geometry.known:
+    if checkpoint.server and not geometry.has_layout:
         raise UserError(f"{checkpoint.id} is known only by its server, so only the openai script can run it.")
-    inputs = Inputs(started.visuals, files, [not geometry.known] * len(layouts))
+    inputs = Inputs(started.visuals, files, [not geometry.has_layout] * len(layouts))
     placeholders = inputs.placeholders()
 
     def typed(part: str | Layout) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from vlmdemo.engine.checkpoints import hub
 from vlmdemo.engine.checkpoints.quantization import Quantization
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.catalog import RELEASES, AutoBudget, Release
-from vlmdemo.families.family import Family
+from vlmdemo.families.family import Family, Runner
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
@@ -54,6 +54,11 @@ class Checkpoint:
     @property
     def server(self) -> Server | None:
         return self.entry.server if self.entry else None
+
+    @property
+    def runner(self) -> Runner:
+        """What computes this model's answers. That is independent of whether it has a layout, and of its prompt."""
+        return "server" if self.server else self.family.local_runner
 
     @property
     def downloaded(self) -> bool:
@@ -106,7 +111,7 @@ class Checkpoint:
     def why_no_attention(self) -> str:
         if self.server:
             return "runs on a server, which does not tell its attention"
-        return "" if self.geometry.known else "is not of the four families, so its attention cannot be placed"
+        return "" if self.runner == "decoder" else "is not of the four families, so its attention cannot be placed"
 
     def budget(self, budget: Budget, device_kind: str) -> int | None:
         """The number that a budget stands for; None for the released setting."""

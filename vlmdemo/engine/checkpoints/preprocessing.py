@@ -27,7 +27,7 @@ def prompter_of(checkpoint: Checkpoint) -> "Prompter":
 
 def pixels_of(checkpoint: Checkpoint) -> "Pixels":
     with _BUILDING:
-        processor = prompter_of(checkpoint).processor if checkpoint.geometry.known else None
+        processor = prompter_of(checkpoint).processor if checkpoint.family.writes_prompt else None
         return checkpoint.family.pixels(processor, checkpoint.geometry)
 
 

@@ -76,7 +76,7 @@ def _resolve_name(model_id: str) -> Checkpoint:
     base = _on_server(entry) if entry.server else _resolve(entry.id, entry.revision)
     geometry = base.geometry
     if entry.server:
-        api, context = kind_of(entry.server) if geometry.known else Kind("openai")
+        api, context = kind_of(entry.server) if geometry.has_layout else Kind("openai")
         geometry = replace(geometry, server_api=api, context=context or geometry.context)
         entry = replace(entry, server=replace(entry.server, api=api))
     entry = replace(entry, id=base.id)
@@ -87,7 +87,7 @@ def _on_server(entry: ModelEntry) -> Checkpoint:
     """A server may run anything, under any name."""
     if entry not in _unknown:
         with suppress(UserError):
-            if (found := _resolve(entry.id, entry.revision)).geometry.known:
+            if (found := _resolve(entry.id, entry.revision)).geometry.has_layout:
                 return found
         _unknown.add(entry)
     return Checkpoint(entry.id, OTHER, UnknownGeometry(), None, None)

@@ -112,7 +112,7 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
     precision = choose_precision(checkpoint, device, four_bit)
-    if not checkpoint.geometry.known:
+    if checkpoint.runner == "generate":
         return LoadedModel(
             checkpoint, precision, network, measured_bytes(model), ModelCaches(0, device.kind), None, device
         )

@@ -61,12 +61,12 @@ class Remote:
         if server.api != "vllm" and options.top_k and options.temperature:
             options = replace(options, top_k=0)
             notes = (Note("settings", "Top-k was not sent, since OpenAI's protocol has none."),)
-        known = checkpoint.geometry.known
-        if known and not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
+        writes_prompt = checkpoint.family.writes_prompt
+        if writes_prompt and not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
             with suppress(UserError):  # without it, the server's count is only checked roughly
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tried.add(checkpoint.id)
-        escape = prompter_of(checkpoint).tokens.escape_for_server if known else str
+        escape = prompter_of(checkpoint).tokens.escape_for_server if writes_prompt else str
         turns = tuple(turn.map_texts(escape) for turn in request.turns)
         sent = replace(options, system=escape(options.system), seed=seed_of(options))
         room = request.options.max_new_tokens
@@ -141,7 +141,7 @@ def _text(content: Any) -> str:
 def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> tuple[Started, range]:
     """With the prompt lengths that would agree with the layouts."""
     prompt_args, visual_tokens = (request.turns, visuals, request.options.system), sum(each.tokens for each in visuals)
-    if checkpoint.has_tokenizer:
+    if checkpoint.family.writes_prompt and checkpoint.has_tokenizer:
         prompt = build_prompt(checkpoint, prompter_of(checkpoint), *prompt_args)
         length, opened, slack = len(prompt.ids), prompt.reasoning_open, 2 + 2 * len(visuals)  # for line breaks
         # Ollama makes each picture a message of its own.
@@ -155,7 +155,7 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         model=checkpoint.id,
         precision=REMOTE,
         weights_bytes=0,
-        prompt_tokens=length if checkpoint.geometry.known else 0,
+        prompt_tokens=length if checkpoint.geometry.has_layout else 0,
         visual_tokens=visual_tokens,
         budget=checkpoint.budget(request.options.budget, ""),
         seed=request.options.seed,

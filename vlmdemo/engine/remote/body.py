@@ -47,7 +47,9 @@ def request_body(
 
 def messages_for(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
     turns, system = checkpoint.family.grounding.worded(request.turns, request.options.system)
-    return (prompter_of(checkpoint).messages if checkpoint.geometry.known else messages_of)(turns, visuals, system)
+    return (prompter_of(checkpoint).messages if checkpoint.family.writes_prompt else messages_of)(
+        turns, visuals, system
+    )
 
 
 def is_presized(checkpoint: Checkpoint, layouts: Sequence[Layout]) -> bool:

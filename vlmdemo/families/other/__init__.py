@@ -9,4 +9,6 @@ class _Words(Grounding):
     limit = "its way of writing coordinates is not known here"
 
 
-OTHER = Family("Other models", __name__, ("other",), UnknownGeometry, (), _Words())
+OTHER = Family(
+    "Other models", __name__, ("other",), UnknownGeometry, (), _Words(), writes_prompt=False, local_runner="generate"
+)

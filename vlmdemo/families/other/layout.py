@@ -17,7 +17,7 @@ TOKEN_SIDE = 32  # pixels, as in Qwen3-VL, so that one budget gives both the sam
 class UnknownGeometry(Geometry):
     context: int = 2**20
 
-    known = False
+    has_layout = False
     accepts_presized = True
 
     @classmethod

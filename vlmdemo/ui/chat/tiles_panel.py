@@ -66,7 +66,7 @@ def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings
         ways = "Lower the budget" + (", or choose fewer pages" if any(media.page for media in attached) else "")
         problems.append(render_problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
     setting = "at the model’s default" if resolved is None else f"on a budget of {resolved:,}"
-    if not checkpoint.geometry.known:
+    if not checkpoint.geometry.has_layout:
         setting = (
             f"gets at most {resolved * TOKEN_SIDE**2 / 1e6:.2g} megapixels an input"
             if resolved
