@@ -32,7 +32,7 @@ from vlmdemo.chat.history.history import History
 from vlmdemo.chat.history.item import Item
 from vlmdemo.cli.bench.video import write_clip
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checkpoints import find_nearby
+from vlmdemo.engine.checkpoints import resolve_if_known
 
 _PIECE_S, _CHATS, _INVOICES = 10, 5000, 1000
 
@@ -95,7 +95,9 @@ def full_history(folder: Path) -> dict[str, float]:
     """The seconds that each use of a history takes, when it holds many chats."""
 
     def start(**more: Any) -> History:
-        return History(Settings(data_dir=str(folder), **more), folder, lambda _, digest: folder / digest, find_nearby)
+        return History(
+            Settings(data_dir=str(folder), **more), folder, lambda _, digest: folder / digest, resolve_if_known
+        )
 
     def chat(history: History, *files: Path) -> str:
         history.save(item := Item("chat", "", asked(*files) if files else talked))

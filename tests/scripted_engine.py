@@ -10,7 +10,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.defaults import with_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sampling import seed_of
-from vlmdemo.engine.repetition import until_repeat
+from vlmdemo.engine.repetition import stop_at_repetition
 
 QWEN, THINKING = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-2B-Thinking"
 MOLMO, ISAAC = "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B"
@@ -19,17 +19,17 @@ MOLMO, ISAAC = "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B"
 class ScriptedEngine:
     """Every model says `text`, a word to a token, but for those in `failing`. `requests` has all that were asked."""
 
-    device, most_at_once = Device("cpu"), 1
+    device, max_concurrent_requests = Device("cpu"), 1
 
     def __init__(self, text="A cat.", failing=()):
         self.text, self.failing, self.requests = text, failing, []
         self.fails_after = None  # so many tokens, as a server that drops the connection
 
     def answer(self, request):
-        return until_repeat(self._events(request))
+        return stop_at_repetition(self._events(request))
 
     @contextmanager
-    def answers(self, requests, starts=()):
+    def answer_together(self, requests, starts=()):
         yield list(map(self.answer, requests))
 
     def is_loaded(self, model, four_bit):
@@ -42,7 +42,10 @@ class ScriptedEngine:
             raise UserError(f"{request.model} needs more memory.")
         checkpoint = resolve(request.model)
         options = with_defaults(request.options, checkpoint, request.turns, Settings())
-        precision, budget = "4bit-int4" if request.four_bit else "float32", checkpoint.budget(options.budget, "cpu")
+        precision, budget = (
+            "4bit-int4" if request.four_bit else "float32",
+            checkpoint.resolve_budget(options.budget, "cpu"),
+        )
         thinks = checkpoint.release.thinks
         visuals = tuple(checkpoint.plan(request.media, options, "cpu"))
         facts = {"options": options, "visuals": visuals, "family": checkpoint.family.model_types[0]}

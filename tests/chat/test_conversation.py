@@ -8,7 +8,7 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.stored import from_json, to_json
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checkpoints import find_nearby
+from vlmdemo.engine.checkpoints import resolve_if_known
 from vlmdemo.engine.engine import Engine
 
 
@@ -83,7 +83,7 @@ def test_edits_and_removed_columns_are_undone_in_the_order_made():
         states.append((list(conversation.columns), texts(conversation)))
         change()
         talk(conversation, ScriptedEngine(f"Answer {number}."))
-    conversation = from_json(to_json(conversation), None, Settings(), find_nearby)
+    conversation = from_json(to_json(conversation), None, Settings(), resolve_if_known)
     for state in reversed(states):
         conversation.undo()
         assert (conversation.columns, texts(conversation)) == state

@@ -20,7 +20,7 @@ from vlmdemo.chat.record import answer_record, check_stored_extraction, command
 from vlmdemo.cli import main
 from vlmdemo.core.fields import leaves, object_in
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import choose_tokens
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
@@ -120,7 +120,7 @@ def test_a_code_may_fill_its_limit(shape, value):
 
 
 def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, monkeypatch, tmp_path):
-    letter = prompter_of(resolve(tiny_model("isaac"))).tokenizer.encode("x")[-1]
+    letter = load_prompter(resolve(tiny_model("isaac"))).tokenizer.encode("x")[-1]
 
     def insist_on_the_letter(logits, samplers):
         return choose_tokens(logits.index_fill(1, torch.tensor([letter]), 1e4), samplers)

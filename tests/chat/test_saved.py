@@ -21,7 +21,7 @@ from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checkpoints import find_nearby, use_entries
+from vlmdemo.engine.checkpoints import resolve_if_known, use_entries
 from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.arena.ratings import ratings
 from vlmdemo.evals.arena.votes import VoteStore
@@ -53,7 +53,7 @@ def stored(conversation, path):
     return path
 
 
-def opened(path, tmp_path, find=find_nearby):
+def opened(path, tmp_path, find=resolve_if_known):
     return saved.read(path, tmp_path / "media", Settings(), find)
 
 
@@ -86,7 +86,7 @@ def test_it_opens_where_its_model_is_not(conversation, tmp_path):
 
 
 def test_format_1_shows_no_tiles_of_another_model_in_place_of_its_own(tmp_path):
-    for find in (lambda model: None, lambda model: find_nearby("HuggingFaceM4/Idefics3-8B-Llama3")):
+    for find in (lambda model: None, lambda model: resolve_if_known("HuggingFaceM4/Idefics3-8B-Llama3")):
         (first,), _ = opened(SAMPLES / "comparison.vlmdemo", tmp_path, find).threads
         assert [each.tokens for each in first.visuals] == [0]
         assert first.answer.started.notes[-1].kind == "no_layout"

@@ -107,7 +107,7 @@ def test_a_model_and_its_adapter_come_from_the_hub_at_their_revisions(tuned, lis
         ("someone/lora", "v2"),
     }
     fake_hub.folders = {}
-    assert resolve("someone/lora").downloaded
+    assert resolve("someone/lora").is_downloaded
 
 
 def test_an_adapter_for_another_model_is_refused_and_the_base_still_answers(tuned, tiny_model, listing):

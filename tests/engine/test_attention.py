@@ -10,12 +10,12 @@ from tests import tiny
 from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, ask, request, token_ids, user
 from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.families.heat import spread_out
 
 
 def attention(engine, asked, said):
-    *_, last = engine.attention(asked, said)
+    *_, last = engine.compute_attention(asked, said)
     return last.weights
 
 
@@ -90,7 +90,7 @@ def test_real_attention_falls_on_the_thing_named(engine, tmp_path, budget, turn)
     question = user("Describe this image.", tmp_path / "collage.png")
     # The answer is begun for the model, since left to itself it does not always name both.
     for name, begun in (("chelsea.png", " The animal is a"), ("coffee.png", " The drink is a cup of")):
-        said = prompter_of(resolve(SMOLVLM)).tokens.encode(begun)
+        said = load_prompter(resolve(SMOLVLM)).tokens.encode(begun)
         (weights,) = attention(engine, request(SMOLVLM, question, budget=budget), said)
         layout = resolve(SMOLVLM).plan(question.media, Options(budget), "cpu")[0].layout
         quarters = [0.0] * 4

@@ -11,7 +11,7 @@ from tests.support import ask, collect, request, token_ids, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress, Token
-from vlmdemo.engine.background import in_thread
+from vlmdemo.engine.background import run_in_thread
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.network import Network
@@ -47,7 +47,7 @@ class Occupant:
 
     def __init__(self, engine, model, visitor):
         self._events, self._stopped = start_long_answer(engine, model, visitor), False
-        self._reading = in_thread(self._read, daemon=True)
+        self._reading = run_in_thread(self._read, daemon=True)
 
     def _read(self):
         for _ in self._events:

@@ -28,9 +28,7 @@ from tests.support import (
 from vlmdemo.chat.record import answer_record, command
 from vlmdemo.cli import main
 from vlmdemo.engine.answer import Answer, Closer, Token
-from vlmdemo.engine.best_answer import best_of
-from vlmdemo.engine.closer import on_region
-from vlmdemo.engine.peaks import peak_regions
+from vlmdemo.engine.closer import find_peak_regions, pick_best_answer, restrict_to_region
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Turn
@@ -59,7 +57,7 @@ def test_regions_lie_around_the_peaks_that_a_neutral_prompt_lacks(model):
         return [1 + sum(high for x, y, high in peaks if a[0] <= x < b[0] and a[1] <= y < b[1]) for a, b in cells]
 
     sink, peaks = (1010, 510, 90), [(2300, 1550, 9), (1300, 1100, 5)]
-    regions = peak_regions(visual, attention(sink, *peaks), attention(sink), 3)
+    regions = find_peak_regions(visual, attention(sink, *peaks), attention(sink), 3)
     for region, (x, y, _), size in zip(regions, [peaks[0], *peaks], [(800, 400), (534, 534), (800, 400)], strict=True):
         left, top, right, bottom = region.box
         assert 1000 <= left < x < right <= 2600
@@ -73,9 +71,9 @@ def said(*tokens, finish="stop"):
 
 def test_the_kept_answer_is_sure_of_its_digits_or_is_borne_out():
     guess = said(*[(word, 0.99) for word in ("The", " total", " is", " ")], ("1.50", 0.5), (".", 0.99))
-    assert best_of([guess, said(("7.50", 0.9), ("", 0.6))]) == 1
-    assert best_of([said(("7.50", 0.9)), said(("$1,50", 0.6)), said(("1.50", 0.7))]) == 2
-    assert best_of([said(("Total 7.50, tax 0.45", 0.99)), said(("8.20", 0.8)), said(("", 1.0))]) == 1
+    assert pick_best_answer([guess, said(("7.50", 0.9), ("", 0.6))]) == 1
+    assert pick_best_answer([said(("7.50", 0.9)), said(("$1,50", 0.6)), said(("1.50", 0.7))]) == 2
+    assert pick_best_answer([said(("Total 7.50, tax 0.45", 0.99)), said(("8.20", 0.8)), said(("", 1.0))]) == 1
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
@@ -106,7 +104,7 @@ def look_at_page_two():
     scripted, question = ScriptedEngine('{"point_2d": [250, 500]}'), user("What?", DATA / "inputs" / "two_pages.pdf")
     exchange = talk(conversation_of(QWEN), scripted, question).get_exchange(0)
     region = cut(question.media[1], Region((0, 0, 100, 100)))
-    look = collect(scripted.answer(on_region(exchange.request, region)))
+    look = collect(scripted.answer(restrict_to_region(exchange.request, region)))
     exchange.answer = replace(look, closer=Closer((exchange.answer, look), kept=1, input=1))
     return exchange
 

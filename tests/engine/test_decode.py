@@ -112,7 +112,7 @@ def test_fused_weights_are_held_once(whole_weights, tiny_model):
 def test_a_graph_recorded_ahead_gives_the_same_answer(engine, tiny_model, logits, monkeypatch, name):
     expected = token_ids(ask(engine, tiny_model(name), user("What?", CAT), budget=64)), logits()
     replaying = graphed(monkeypatch)
-    list(replaying.prepare(request(tiny_model(name), user("", CAT), budget=64)))
+    list(replaying.prefetch(request(tiny_model(name), user("", CAT), budget=64)))
     assert all(graphs := list(replaying.pool.models[0].caches.shared.graphs.values())) and graphs
     assert token_ids(ask(replaying, tiny_model(name), user("What?", CAT), budget=64)) == expected[0]
     assert decoder(replaying).method == "graph"
@@ -193,7 +193,7 @@ def test_a_cuda_graph_passes_its_check_and_decodes(tiny_model, monkeypatch, name
     monkeypatch.setattr(checks, "seconds_of", lambda step, rows: not isinstance(step, GraphStep))
     engines = [Engine(Settings(device="cuda:0", dtype=dtype, cuda_graphs=graphs)) for graphs in (False, True)]
     turn, options = user("What?", CAT), {"four_bit": four_bit, "budget": 64}
-    list(engines[1].prepare(request(tiny_model(name), turn, **options)))
+    list(engines[1].prefetch(request(tiny_model(name), turn, **options)))
     eager, replayed = (token_ids(ask(each, tiny_model(name), turn, **options)) for each in engines)
     assert [decoder(each).method for each in engines] == ["lean", "graph"]
     assert replayed == eager if dtype == "float32" else len(replayed) == len(eager)

@@ -56,7 +56,7 @@ def test_a_thinking_fine_tune_is_known_by_its_template_and_its_answers_repeat(en
     assert first.started.seed == 0
     assert greedy.started.seed is None
     assert token_ids(first) == token_ids(again) != token_ids(greedy)
-    assert first.cut_in_reasoning
+    assert first.is_cut_in_reasoning
 
 
 @pytest.mark.parametrize("given", [{"top_k": -1}, {"presence_penalty": 2.5}, {"presence_penalty": float("nan")}])

@@ -12,7 +12,7 @@ from tests import tiny
 from tests.support import CAT, ask, token_ids, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine import device_kind, nvidia
+from vlmdemo.engine import gpu_probe
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import devices
@@ -29,7 +29,7 @@ GB = 10**9
 
 def imitate(monkeypatch, free=(), capability=(9, 0), macos=None, cuda="13.0"):
     monkeypatch.setattr(torch.version, "cuda", cuda)
-    monkeypatch.setattr(nvidia, "torch_cuda_version", lambda: cuda)
+    monkeypatch.setattr(gpu_probe, "read_torch_cuda_version", lambda: cuda)
     probes = {
         "is_available": lambda: bool(free),
         "device_count": lambda: len(free),
@@ -110,7 +110,7 @@ def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
 @pytest.fixture
 def driver(monkeypatch, tmp_path):
     """Puts an nvidia-smi on the path that answers as the real one does."""
-    monkeypatch.setattr(device_kind.platform, "system", lambda: "Linux")
+    monkeypatch.setattr(gpu_probe.platform, "system", lambda: "Linux")
     monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     devices._free_by_driver.cache_clear()
@@ -127,16 +127,16 @@ def driver(monkeypatch, tmp_path):
 
 def test_the_guess_without_torch(monkeypatch, driver):
     imitate(monkeypatch)
-    assert [device_kind.guess_device_kind(asked) for asked in ("auto", "cuda:1")] == ["cpu", "cuda"]
+    assert [gpu_probe.guess_device_kind(asked) for asked in ("auto", "cuda:1")] == ["cpu", "cuda"]
     driver()
-    assert device_kind.guess_device_kind("auto") == "cuda"
+    assert gpu_probe.guess_device_kind("auto") == "cuda"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert device_kind.guess_device_kind("auto") == "cpu"
+    assert gpu_probe.guess_device_kind("auto") == "cpu"
     assert find_device(Settings()).warning == ""
 
 
 def test_torchs_cuda_version_is_read_without_importing_it():
-    assert nvidia.torch_cuda_version() == torch.version.cuda
+    assert gpu_probe.read_torch_cuda_version() == torch.version.cuda
 
 
 @pytest.mark.parametrize(
@@ -158,7 +158,7 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver
     device = find_device(Settings())
     assert re.search(warning, device.warning), device.warning
     assert device.kind == "cpu"
-    assert device_kind.guess_device_kind("auto") == "cpu"
+    assert gpu_probe.guess_device_kind("auto") == "cpu"
     assert caplog.messages == [device.warning]
     picker = ModelPicker(Settings(), Pool(device, None))
     assert describe_selector(picker, Visitor(), picker.default_model, False)["warning"] == device.warning

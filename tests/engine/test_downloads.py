@@ -44,7 +44,7 @@ def test_stop_ends_the_transfer_itself_and_it_can_be_asked_for_again(stalled, fa
     assert fake_hub.hung_up.wait(60) is True
     fake_hub.stalls = False
     fractions = [step.fraction or 0 for step in download(resolve(MODEL))]
-    assert resolve(MODEL).downloaded is True
+    assert resolve(MODEL).is_downloaded is True
     assert fractions == sorted(fractions)
 
 
@@ -79,4 +79,4 @@ def test_a_real_download_stops(monkeypatch, tmp_path):
     steps.close()
     assert downloading() == []
     assert partial_files() == []
-    assert resolve(SMOLVLM).downloaded is False
+    assert resolve(SMOLVLM).is_downloaded is False

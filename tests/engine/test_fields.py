@@ -10,7 +10,7 @@ from tests.support import CAT, SMOLVLM, ask, collect, request, token_ids, user
 from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.local.mask import SchemaMask
 
 PROPERTIES = {
@@ -41,7 +41,7 @@ def test_a_cut_object_is_continued_in_its_shape(engine, tiny_model):
 
 @pytest.mark.parametrize("opened", [True, False])
 def test_reasoning_is_free_and_the_object_follows_it(tiny_model, opened):
-    prompter = prompter_of(resolve(tiny_model("qwen3_vl")))
+    prompter = load_prompter(resolve(tiny_model("qwen3_vl")))
     tokenizer, stop = prompter.tokenizer, min(each for each in prompter.stop_ids if each is not None)
     mask, logits = SchemaMask("a", tokenizer, prompter.stop_ids, opened, not opened), torch.zeros(len(tokenizer))
     for token in tokenizer.encode(("" if opened else "<think>") + "Hm.</think>", add_special_tokens=False):

@@ -16,7 +16,7 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.engine import Engine
-from vlmdemo.engine.offers import offer
+from vlmdemo.engine.offers import describe_model
 from vlmdemo.families.catalog import RELEASES
 
 pytestmark = pytest.mark.quick("qwen3_vl")
@@ -31,7 +31,7 @@ def copy(tiny_model, tmp_path):
 def test_any_hub_id_of_a_family_downloads_with_progress_and_runs(engine, fake_hub, copy, name):
     folder = fake_hub.folders["someone/tuned"] = copy(name)
     (folder / "modeling_remote.py").write_text("raise SystemExit")
-    before = offer(resolve("someone/tuned"), engine.pool, Settings())
+    before = describe_model(resolve("someone/tuned"), engine.pool, Settings())
     assert not before.downloaded
     assert before.download_bytes > (folder / "model.safetensors").stat().st_size
     assert "model.safetensors" not in fake_hub.fetched
@@ -40,7 +40,7 @@ def test_any_hub_id_of_a_family_downloads_with_progress_and_runs(engine, fake_hu
     progress = [event for event in engine.answer(request("someone/tuned", user("Hi"))) if isinstance(event, Progress)]
     assert any(event.message.startswith("Downloading tuned: ") and event.fraction is not None for event in progress)
     assert any(event.message == "Loading tuned" for event in progress)
-    assert resolve("someone/tuned").downloaded
+    assert resolve("someone/tuned").is_downloaded
     assert "modeling_remote.py" not in fake_hub.fetched
 
     fake_hub.folders.clear()  # from now on the cache is enough
@@ -53,7 +53,7 @@ def test_every_catalog_model_resolves_with_nothing_downloaded(fake_hub):
         checkpoint = resolve(release.id.lower())
         assert checkpoint.id == release.id
         assert checkpoint.geometry == release.geometry
-        assert checkpoint.downloaded is False
+        assert checkpoint.is_downloaded is False
 
 
 def test_a_checkpoints_own_settings_win_once_it_is_here(engine, fake_hub, copy):
@@ -128,7 +128,7 @@ def test_a_download_that_broke_off_is_taken_up_again(engine, fake_hub, copy):
     fake_hub.broken.add("someone/tuned")
     with pytest.raises(UserError, match="HTTP 410"):
         ask(engine, "someone/tuned", user("Hi"))
-    assert not resolve("someone/tuned").downloaded
+    assert not resolve("someone/tuned").is_downloaded
     fake_hub.broken.clear()
     assert len(ask(engine, "someone/tuned", user("Hi")).tokens) == 8
 

@@ -12,7 +12,7 @@ from tests.support import CAT, ask, collect, request, token_ids, user
 from vlmdemo.core.errors import FileError, Unable, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress, Token
-from vlmdemo.engine.background import DEVICE_THREAD, in_thread
+from vlmdemo.engine.background import DEVICE_THREAD, run_in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool, run
 from vlmdemo.engine.local.sampling import Sampler
@@ -39,7 +39,7 @@ def bystander(engine, tiny_model, lockstep, steady_threads):
     first = next(event for event in events if isinstance(event, Token))
 
     def finishes():
-        reading = in_thread(lambda: [event.id for event in events if isinstance(event, Token)], daemon=True)
+        reading = run_in_thread(lambda: [event.id for event in events if isinstance(event, Token)], daemon=True)
         assert [first.id, *reading.result(20)] == expected
 
     return finishes
@@ -98,7 +98,7 @@ def test_a_panic_in_a_decode_step_ends_only_that_job(engine, tiny_model, bystand
 
 
 def test_a_prefetch_that_fails_as_it_gives_way_ends_alone(engine, tiny_model, lockstep, monkeypatch):
-    prefetch = engine.prepare(replace(request(tiny_model("isaac"), user("", CAT)), visitor="typing"))
+    prefetch = engine.prefetch(replace(request(tiny_model("isaac"), user("", CAT)), visitor="typing"))
     next(event for event in prefetch if event.message.startswith("Looking"))
     end = Sequence.end
 

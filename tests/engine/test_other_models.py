@@ -83,7 +83,7 @@ def test_real_smolvlm_down_this_path_answers_as_it_does_in_its_family(tmp_path, 
     Image.open(CAT).resize((1024, 200)).save(path := tmp_path / "thin.png")  # five crops at the released setting
     turn = user("What animal is this?", path)
     known = ask(Engine(Settings(device="cpu")), SMOLVLM, turn, budget="released")
-    monkeypatch.setattr(import_module("vlmdemo.engine.checkpoints.resolve"), "FAMILIES", ())
+    monkeypatch.setattr(import_module("vlmdemo.engine.checkpoints.resolver"), "FAMILIES", ())
     other = ask(Engine(Settings(device="cpu")), SMOLVLM, turn)
     assert other.started.family == "other"
     assert token_ids(other) == token_ids(known)

@@ -98,7 +98,7 @@ def test_a_follow_up_reuses_the_pruned_prefix_and_another_rate_does_not(engine, 
 def test_dropped_tokens_get_no_attention(engine, tiny_model, moving_square):
     asked = tiny_model("qwen3_vl"), user("What?", moving_square)
     kept = ask(engine, *asked, pruning=0.5).started.kept[0]
-    *_, attention = engine.attention(request(*asked, pruning=0.5), [])
+    *_, attention = engine.compute_attention(request(*asked, pruning=0.5), [])
     assert bytes(weight > 0 for weight in attention.weights[0]) == kept
 
 

@@ -12,7 +12,7 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Token
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.sampling import Sampler
-from vlmdemo.engine.repetition import until_repeat
+from vlmdemo.engine.repetition import stop_at_repetition
 
 _random = random.Random(0)
 _BOXES = [[x, y, x + 40, y + 30] for y in range(0, 900, 60) for x in range(0, 900, 60)]
@@ -52,7 +52,7 @@ NO_LOOPS = {
 def ending(text):
     """How it ends, and how much of it is kept, if it comes three characters at a time."""
     tokens = [Token(0, text[at : at + 3], 0) for at in range(0, len(text), 3)]
-    events = list(until_repeat(event for event in (*tokens, Finished("stop"))))
+    events = list(stop_at_repetition(event for event in (*tokens, Finished("stop"))))
     assert events[:-1] == tokens[: len(events) - 1]
     return events[-1].reason, 3 * (len(events) - 1)
 

@@ -13,10 +13,10 @@ from tests.support import SMOLVLM, ask, request, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
-from vlmdemo.engine.background import in_thread
+from vlmdemo.engine.background import run_in_thread
 from vlmdemo.engine.checkpoints import hub, resolve
 from vlmdemo.engine.downloads import download
-from vlmdemo.engine.offers import offer, offers
+from vlmdemo.engine.offers import describe_model, describe_models
 
 MODEL = "someone/tuned"
 HANG_S = 15  # far longer than anything here should take
@@ -69,7 +69,7 @@ def short_timeouts(monkeypatch):
 
 
 def without_hanging(work):
-    return in_thread(work, daemon=True).result(HANG_S)
+    return run_in_thread(work, daemon=True).result(HANG_S)
 
 
 def test_choosing_a_model_times_out_and_hangs_up(silent_hub, short_timeouts):
@@ -87,10 +87,10 @@ def test_a_list_of_models_waits_for_the_hub_only_once(engine, fake_hub, silent_h
     models = ["someone/first", "someone/second"]
     for model in models:
         fake_hub.folders[model] = tiny_model("isaac")
-        offer(resolve(model), engine.pool, Settings())
+        describe_model(resolve(model), engine.pool, Settings())
     silent_hub.begin()
     short_timeouts()
-    found = without_hanging(lambda: offers([*models, "someone/unseen"], engine.pool, Settings()))
+    found = without_hanging(lambda: describe_models([*models, "someone/unseen"], engine.pool, Settings()))
     assert [(each.model, each.download_bytes) for each in found] == [(model, None) for model in models]
     connections = silent_hub.accept_all()
     for connection in connections:

@@ -17,7 +17,7 @@ from tests.support import CAT, collect, request, token_ids, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Progress, Token
-from vlmdemo.engine.background import in_thread
+from vlmdemo.engine.background import run_in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.admission import estimate_demand
 from vlmdemo.engine.local.decode import Decoder
@@ -257,7 +257,7 @@ def test_closing_a_stream_waits_for_nobody_elses_step(tiny_model):
     next(event for event in own if isinstance(event, Token))
     waits, tower = [], engine.pool.models[0].network.model.model.visual
     tower.register_forward_pre_hook(lambda *_: (entered.set(), waits.append(go_on.wait(20)))[0])
-    other = in_thread(lambda: collect(engine.answer(replace(request(model, user("Hi", CAT)), visitor="other"))))
+    other = run_in_thread(lambda: collect(engine.answer(replace(request(model, user("Hi", CAT)), visitor="other"))))
     entered.wait(60)
     next(event for event in own if isinstance(event, Progress))  # so that its caller can stop it
     own.close()
@@ -285,7 +285,7 @@ def test_no_step_runs_and_no_other_model_is_built_while_one_is(tiny_model, tmp_p
     monkeypatch.setattr(PreTrainedModel, "post_init", slowly)
     asked = [(tiny_model("qwen3_vl"), 600), (tiny_model("molmo2"), 2), (unseen, 2)]
     asked = [request(model, user("Hi"), max_new_tokens=count) for model, count in asked]
-    for answer in [in_thread(lambda each=each: collect(engine.answer(each))) for each in asked]:
+    for answer in [run_in_thread(lambda each=each: collect(engine.answer(each))) for each in asked]:
         assert answer.result().finish == "length"
     assert dtypes == {torch.float32}
     assert set(overlaps) == {False}

@@ -6,7 +6,7 @@ import torch
 from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import hub, resolve
-from vlmdemo.engine.offers import offer
+from vlmdemo.engine.offers import describe_model
 from vlmdemo.families.catalog import RELEASES, default_model, find_release
 
 
@@ -26,9 +26,9 @@ def test_parameter_counts_follow_from_the_shapes(release, tmp_path):
 @pytest.mark.parametrize("model", [SMOLVLM, SMOLVLM_500M, SMOLVLM2])
 def test_rows_agree_with_the_real_files(model):
     checkpoint, release = resolve(model), find_release(model)
-    assert checkpoint.downloaded
+    assert checkpoint.is_downloaded
     assert checkpoint.geometry == release.geometry
-    assert hub.download_bytes(hub.Repo(model)) == pytest.approx(release.download_bytes, rel=0.02)
+    assert hub.read_download_bytes(hub.Repo(model)) == pytest.approx(release.download_bytes, rel=0.02)
 
 
 def test_the_default_suits_the_hardware():
@@ -38,6 +38,6 @@ def test_the_default_suits_the_hardware():
 
 
 def test_the_selector_warns_of_each_licence_that_forbids_commercial_use(engine):
-    offers = [offer(resolve(release.id), engine.pool, Settings()) for release in RELEASES]
+    offers = [describe_model(resolve(release.id), engine.pool, Settings()) for release in RELEASES]
     assert [each.commercial for each in offers] == ["-NC" not in each.licence for each in offers]
     assert any(not each.commercial for each in offers)

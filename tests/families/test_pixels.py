@@ -7,7 +7,7 @@ import torch
 from tests.support import frame_number, noise, user
 from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.preprocessing import pixels_of, prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_pixels, load_prompter
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 
 MODELS = (*ONE_OF_EACH_FAMILY, "HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "HuggingFaceM4/Idefics3-8B-Llama3")
@@ -20,7 +20,7 @@ def nothing_downloaded(fake_hub):
 
 def cut(model, path, budget="released"):
     checkpoint = resolve(model)
-    return pixels_of(checkpoint), checkpoint.plan(user("", path).media, Options(budget), "cpu")[0]
+    return load_pixels(checkpoint), checkpoint.plan(user("", path).media, Options(budget), "cpu")[0]
 
 
 @pytest.mark.parametrize("model", MODELS)
@@ -56,7 +56,7 @@ def test_the_spelled_prompt_is_short_and_counts_every_visual_token(tiny_model, n
     noise((900, 700)).save(tmp_path / "a.png")
     checkpoint, question = resolve(tiny_model(name)), user("Why?", tmp_path / "a.png")
     assert checkpoint.has_tokenizer
-    visuals, prompter = checkpoint.plan(question.media, Options("released"), "cpu"), prompter_of(checkpoint)
+    visuals, prompter = checkpoint.plan(question.media, Options("released"), "cpu"), load_prompter(checkpoint)
     ids = prompter.build([question], visuals).ids
     short = spelled = prompter.display_text(ids)
     while "⟨" in spelled:

@@ -16,7 +16,7 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.history.history import History
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checkpoints import find_nearby
+from vlmdemo.engine.checkpoints import resolve_if_known
 from vlmdemo.evals.batches.running import batch as run
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
@@ -39,7 +39,7 @@ class Page:
         picker = SimpleNamespace(
             default_pair=[Column(QWEN)], check_allowed=lambda model: None, list_models=lambda own: []
         )
-        self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, find_nearby)
+        self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, resolve_if_known)
         with gr.Blocks(), gr.Tab() as tab:
             self.tab = BatchTab(
                 Services(settings, LoadedEngine(), picker, self.history, Visitors(), None), create_hidden_field(), tab

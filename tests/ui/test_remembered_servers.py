@@ -14,7 +14,7 @@ from tests.support import CAT, DATA, SMOLVLM, SMOLVLM2, SMOLVLM_500M, write_sett
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import servers
-from vlmdemo.engine.checkpoints.listing import entry_of
+from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.parts.selector.selector import describe_selector
 from vlmdemo.ui.visitor import Visitor
@@ -120,14 +120,14 @@ def test_the_models_command_lists_it_and_forgets_no_other(start, fake_server, ca
 def test_a_name_keeps_its_address_when_the_host_has_a_second_server(start, fake_server):
     picker, other = start(), fake_server.url.replace("/v1", "/other/v1")
     (first,), (second,) = picker.add_server(fake_server.url), picker.add_server(other)
-    assert entry_of(first).server.url == fake_server.url
-    assert entry_of(second).server.url == other
+    assert find_entry(first).server.url == fake_server.url
+    assert find_entry(second).server.url == other
     assert picker.add_server(other) == [second]
 
 
 def test_processes_that_add_at_once_lose_nothing(data):
     code = (
-        "import sys, pathlib; from vlmdemo.engine.checkpoints.remembered import remember\n"
+        "import sys, pathlib; from vlmdemo.engine.checkpoints.servers_file import remember\n"
         "for n in range(30): remember(pathlib.Path(sys.argv[1]), 'http://127.0.0.1:1/v1', [f'{sys.argv[2]}{n}'])"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code, data / "servers.json", name]) for name in "ab"]
@@ -151,8 +151,8 @@ def test_the_first_format_is_read_whole(start, data):
     shutil.copy(SAMPLE, data)
     start("--root-path", "/vlm")
     for model in json.loads(SAMPLE.read_text())["models"]:
-        assert entry_of(model["name"]).server.url == model["url"]
-        assert entry_of(model["name"]).server.served_as == model["served_as"]
+        assert find_entry(model["name"]).server.url == model["url"]
+        assert find_entry(model["name"]).server.served_as == model["served_as"]
 
 
 @pytest.mark.parametrize(
@@ -178,6 +178,6 @@ def test_a_settings_file_that_nobody_named_cannot_bring_servers_in_its_data_fold
     monkeypatch.chdir(data)
     write_settings(data / "vlmdemo.toml", data_dir=".")
     start()
-    assert entry_of("gemma3:4b at 127.0.0.1:11434") is None
+    assert find_entry("gemma3:4b at 127.0.0.1:11434") is None
     start("--settings", "vlmdemo.toml", "--root-path", "/vlm")
-    assert entry_of("gemma3:4b at 127.0.0.1:11434")
+    assert find_entry("gemma3:4b at 127.0.0.1:11434")

@@ -69,7 +69,7 @@ def layouts(file: Path, models: Iterable[str], given: Mapping[str, Any], setting
     checkpoints, options = [resolve(model) for model in models], options_of(given)
     region = parse_region(given["region"], given["span"])
     return [
-        layout_line(each.plan([cut(media, region)], options, kind)[0], each, each.budget(options.budget, kind))
+        layout_line(each.plan([cut(media, region)], options, kind)[0], each, each.resolve_budget(options.budget, kind))
         for media in open_media(file, settings, parse_pages(str(given["pages"] or "")))
         for each in checkpoints
     ]

@@ -44,7 +44,7 @@ def answer_line(exchange: Exchange) -> Line:
         "probabilities": [round(token.probability, 5) for token in answer.tokens],
         "sent": started.prompt,
     }
-    known = dict.fromkeys(detail) if started.remote else detail
+    known = dict.fromkeys(detail) if started.is_remote else detail
     return {"prompt": exchange.question.text} | answer_record(exchange) | known
 
 

@@ -25,9 +25,9 @@ from vlmdemo.core.options import Options
 from vlmdemo.core.proxies import exempt_loopback
 from vlmdemo.core.settings import Settings, describe_found_file, load_settings
 from vlmdemo.engine.checkpoints import resolve, use_entries
-from vlmdemo.engine.checkpoints.listing import added_names
-from vlmdemo.engine.checks import check_options
-from vlmdemo.engine.device_kind import guess_device_kind
+from vlmdemo.engine.checkpoints.registry import list_added_names
+from vlmdemo.engine.gpu_probe import guess_device_kind
+from vlmdemo.engine.job import check_options
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
@@ -58,11 +58,11 @@ def _once(make: Callable[[], T]) -> Callable[[], T]:
 
 def models() -> list[dict[str, Any]]:
     """The models on offer, with their sizes, licences and whether they fit this machine."""
-    from vlmdemo.engine.offers import offer, on_offer
+    from vlmdemo.engine.offers import describe_model, list_offered_models
 
     settings = _settings()
-    names = on_offer(settings) + added_names()
-    return [asdict(offer(resolve(name), _engine().pool, settings)) for name in names]
+    names = list_offered_models(settings) + list_added_names()
+    return [asdict(describe_model(resolve(name), _engine().pool, settings)) for name in names]
 
 
 def inspect(

@@ -11,7 +11,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, Options, parse_option, show_budget
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.checkpoints import short_name
-from vlmdemo.engine.checkpoints.listing import entry_of
+from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.families.request import Request, Turn
 
 SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
@@ -99,7 +99,7 @@ class Column:
 
     @property
     def server(self) -> Server | None:
-        entry = entry_of(self.model)
+        entry = find_entry(self.model)
         return entry.server if entry else None
 
     @property

@@ -15,7 +15,7 @@ from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Event, Finished
 from vlmdemo.engine.background import merge_streams
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.closer import Start
+from vlmdemo.engine.closer import CloserStart
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, Region, cut
@@ -155,7 +155,7 @@ class Conversation:
         request, closer = last.resolved_request, last.answer.closer
         chosen = (closer.input, cut(request.media[closer.input], region)) if closer and region else None
         request = replace(request, options=replace(request.options, closer=True))
-        start = Start(last.answer.first_look, chosen)
+        start = CloserStart(last.answer.first_look, chosen)
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)
 
     def add_column(self, column: Column) -> None:
@@ -244,10 +244,12 @@ class Conversation:
             due = {at: self.threads[at][turn] for at in columns if not self.threads[at][turn].answer.finish}
             requests = [each.request or self.build_request(at, turn, each.question) for at, each in due.items()]
             sent = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
-            with engine.answers(sent, [each.closer_start for each in due.values()]) as streams:
+            with engine.answer_together(sent, [each.closer_start for each in due.values()]) as streams:
                 runs = list(map(_answer, due.values(), requests, streams))
                 # Columns on one model share its steps. Models take turns, so that only one needs to fit.
-                keys = [(each.model, each.four_bit) for each in requests] if engine.most_at_once > 1 else runs
+                keys = (
+                    [(each.model, each.four_bit) for each in requests] if engine.max_concurrent_requests > 1 else runs
+                )
                 for _, together in groupby(zip(keys, runs, strict=True), itemgetter(0)):
                     yield from merge_streams([run for _, run in together])
 

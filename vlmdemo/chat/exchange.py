@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Answer, Event, Finished, Started, Token
-from vlmdemo.engine.closer import Start, on_region
+from vlmdemo.engine.closer import CloserStart, restrict_to_region
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
@@ -27,7 +27,7 @@ class Exchange:
     request: Request | None = None  # once it has been sent
     previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
     error_type: type[Exception] | None = None  # what kind of error it was
-    closer_start: Start | None = None  # for a closer look at an answer that is already there
+    closer_start: CloserStart | None = None  # for a closer look at an answer that is already there
     _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
     _resumed_at: float | None = None  # the answer's time when it was last continued
 
@@ -86,7 +86,7 @@ class Exchange:
         request, started = self.resolved_request, self.answer.started
         assert started
         request = replace(request, options=replace(request.options, budget=started.budget or "released", closer=False))
-        return on_region(request, started.visuals[0].media) if self.answer.is_of_region else request
+        return restrict_to_region(request, started.visuals[0].media) if self.answer.is_of_region else request
 
     @property
     def can_continue(self) -> bool:
@@ -97,7 +97,7 @@ class Exchange:
     @property
     def can_look_closer(self) -> bool:
         started = self.answer.first_look.started
-        if not (started and self.answer.text and self.answer.finish) or started.remote or self.has_missing_files:
+        if not (started and self.answer.text and self.answer.finish) or started.is_remote or self.has_missing_files:
             return False
         return any(isinstance(visual.media, Picture) and visual.tokens for visual in started.visuals)
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checks import check_message
+from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Region, check_range_applies, cut, open_media, parse_pages
 

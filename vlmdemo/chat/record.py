@@ -108,7 +108,7 @@ def cut_note(answer: Answer, length_setting: str, can_continue: bool = False) ->
     """Say that an answer ended in its reasoning or its object. `length_setting` is its name where this is shown."""
     if answer.finish == "repeat" and answer.reasoning and not answer.text:
         return "The model fell into a loop while reasoning, so there is no answer."
-    if not answer.cut_in_reasoning:
+    if not answer.is_cut_in_reasoning:
         return _extraction_note(answer, length_setting, can_continue)
     cut = f"The model was still reasoning after {plural(answer.length, 'token')}, so there is no answer yet."
     if answer.finish == "context":
@@ -174,12 +174,12 @@ def _flags(exchange: Exchange) -> list[str]:
     assert request and started
     names = ["model", "budget"]
     # A server may refuse an extraction's long default, and only on Auto is it then asked again without one.
-    if request.options.max_new_tokens or not (made["fields"] and started.remote):
+    if request.options.max_new_tokens or not (made["fields"] and started.is_remote):
         names.append("max_new_tokens")
     names += [name for name in ("pruning", "system", "fields", "presence_penalty") if made[name]]
     if made["temperature"]:
         names += ["temperature", "top_p", *(["top_k"] if made["top_k"] else []), "seed"]
-    elif request.options.temperature == 0 and (started.reasoning_open or started.remote):
+    elif request.options.temperature == 0 and (started.reasoning_open or started.is_remote):
         names.append("temperature")  # without it, a Thinking model would sample
     flags = [f"--{name.replace('_', '-')}={made[name]}" for name in names]
     flags += [f"--{name}" for name, on in (("trim", made["trim"]), ("closer", exchange.answer.closer)) if on]

@@ -28,7 +28,7 @@ from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Closer, Finish, Started, Token
 from vlmdemo.engine.checkpoints import Checkpoint
-from vlmdemo.engine.closer import on_region
+from vlmdemo.engine.closer import restrict_to_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, uncut
 from vlmdemo.families.request import TASKS, Request, Turn
@@ -348,7 +348,10 @@ class _Reader:
 
     def _complete(self, answer: Answer, stored: _Exchange, request: Request, before: Sequence[Visual]) -> None:
         if closer := stored.closer:
-            answers, on_one = tuple(map(_answer, closer.answers)), on_region(request, request.media[closer.input])
+            answers, on_one = (
+                tuple(map(_answer, closer.answers)),
+                restrict_to_region(request, request.media[closer.input]),
+            )
             for each, part, asked in zip(answers, closer.answers, chain([request], repeat(on_one)), strict=False):
                 each.started = self._started(part.made, asked, before) if part.made else None
             if not (closer.kept < len(answers) and all(each.started for each in answers)):

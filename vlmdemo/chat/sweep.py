@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from vlmdemo.chat.column import Column
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.listing import has_fixed_precision
+from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 
 MOST_SWEPT = 6
 _BUDGETS = (64, 320, 1088, 2560, 5120)  # the first three are 1, 5 and 17 of SmolVLM's tiles

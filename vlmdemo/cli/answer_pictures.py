@@ -12,7 +12,7 @@ from vlmdemo.cli.inspect import save_tiles
 from vlmdemo.cli.output import Output, save_picture
 from vlmdemo.engine.answer import Attention, Progress
 from vlmdemo.engine.checkpoints import resolve, short_name
-from vlmdemo.engine.checkpoints.preprocessing import pixels_of
+from vlmdemo.engine.checkpoints.preprocessing import load_pixels
 from vlmdemo.views.answer_layers import answer_layers
 from vlmdemo.views.sheet import sheet
 
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: Path, output: Output) -> dict[str, Any]:
     """Returns the record's fields that name the files."""
     request = exchange.shown_request
-    model, pixels = short_name(request.model), pixels_of(resolve(request.model))
+    model, pixels = short_name(request.model), load_pixels(resolve(request.model))
 
     def save_layers(subject: str, attention: Attention | None = None) -> list[str]:
         paths = []
@@ -52,7 +52,7 @@ def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: 
         if (at := _token_of(word, exchange)) is None:
             output.note(f"The answer does not hold {word!r}, so there is no attention to draw for it.")
             continue
-        with closing(engine.attention(request, exchange.answer.token_ids[:at])) as events:
+        with closing(engine.compute_attention(request, exchange.answer.token_ids[:at])) as events:
             for event in events:
                 if isinstance(event, Progress):
                     output.progress(event)

@@ -12,7 +12,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import is_schema
 from vlmdemo.core.options import Options, parse_budget
 from vlmdemo.core.settings import FILE_NAME, Settings, load_settings, parse_setting
-from vlmdemo.engine.checks import check_options
+from vlmdemo.engine.job import check_options
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT
 from vlmdemo.media import parse_pages, parse_region

@@ -20,10 +20,10 @@ from vlmdemo.cli.output import Output, printable
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Event, Progress, Started
-from vlmdemo.engine.checkpoints import find_nearby, resolve
-from vlmdemo.engine.checks import check_message
-from vlmdemo.engine.closer import Start
+from vlmdemo.engine.checkpoints import resolve, resolve_if_known
+from vlmdemo.engine.closer import CloserStart
 from vlmdemo.engine.defaults import sampling_after_loop
+from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, check_range_applies, cut, open_media
 from vlmdemo.views.summary import answer_facts, closer_lines
@@ -89,7 +89,7 @@ def _engine(settings: Settings) -> "Engine":
 
 def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        threads = saved.read(arguments.repeat, Path(folder), settings, find_nearby).threads
+        threads = saved.read(arguments.repeat, Path(folder), settings, resolve_if_known).threads
         for name, count in (("column", len(threads)), ("turn", len(threads[0]))):
             if not 1 <= (number := count if vars(arguments)[name] is None else vars(arguments)[name]) <= count:
                 raise UserError(f"{arguments.repeat.name} has no {name} {number}; it has {count}.")
@@ -115,7 +115,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
 def _again(before: Exchange, engine: "Engine") -> Generator[Event, None, None]:
     request, closer = before.resolved_request, before.answer.closer
     if closer and closer.chosen:
-        return engine.answer(request, Start(closer.answers[0], (closer.input, closer.regions[0])))
+        return engine.answer(request, CloserStart(closer.answers[0], (closer.input, closer.regions[0])))
     return engine.answer(request)
 
 

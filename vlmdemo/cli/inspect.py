@@ -10,7 +10,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.engine.device_kind import guess_device_kind
+from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import cut, open_media
@@ -36,7 +36,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
                 if arguments.out and seen:
                     saved["chart"] = save_file(detail_chart(seen).encode(), arguments.out, ".svg", media.name, "detail")
                 for checkpoint, visual in seen:
-                    budget = checkpoint.budget(arguments.budget, device_kind)
+                    budget = checkpoint.resolve_budget(arguments.budget, device_kind)
                     record, text = _inspect(visual, checkpoint, budget, arguments.out)
                     output.result({"file": file} | record | saved, text)
         except UserError as error:

@@ -8,11 +8,11 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.listing import added_names
-from vlmdemo.engine.checkpoints.remembered import forget
+from vlmdemo.engine.checkpoints.registry import list_added_names
+from vlmdemo.engine.checkpoints.servers_file import forget_server
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.engine.offers import ModelInfo, offer, on_offer
+from vlmdemo.engine.offers import ModelInfo, describe_model, list_offered_models
 
 _ROW = "{:<47} {:>8} {:>8} {:>8}  {:<9} {:<11} {}"
 
@@ -20,7 +20,7 @@ _ROW = "{:<47} {:>8} {:>8} {:>8}  {:<9} {:<11} {}"
 def run(arguments: Namespace, settings: Settings) -> int:
     output = Output(arguments.json)
     if arguments.forget is not None:
-        for name in forget(settings.servers_file, arguments.forget):
+        for name in forget_server(settings.servers_file, arguments.forget):
             output.result({"model": name, "forgotten": True}, f"Forgot {name}")
         return 0
     pool = Pool(find_device(settings), settings.memory_gb)
@@ -30,9 +30,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
         )
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
     family = None
-    for model in settings.models or on_offer(settings) + added_names():
+    for model in settings.models or list_offered_models(settings) + list_added_names():
         try:
-            each = offer(resolve(model), pool, replace(settings, models=()))
+            each = describe_model(resolve(model), pool, replace(settings, models=()))
         except UserError as error:
             output.failure(error, model=model)
             continue

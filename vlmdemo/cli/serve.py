@@ -15,8 +15,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.proxies import check_proxies
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import use_entries
-from vlmdemo.engine.checkpoints.listing import uses_key
-from vlmdemo.engine.checkpoints.resolve import without_address
+from vlmdemo.engine.checkpoints.registry import uses_api_key
+from vlmdemo.engine.checkpoints.resolver import parse_model_id
 
 _GUEST = "guest"
 _NO_LOGIN = (
@@ -67,7 +67,7 @@ def _protect_link(settings: Settings) -> Settings:
 
 def _withhold_keys(settings: Settings) -> Settings:
     """Return the settings without the models that use an API key, and say which those are."""
-    withheld = [name for name in settings.listed if uses_key(without_address(name))]
+    withheld = [name for name in settings.listed if uses_api_key(parse_model_id(name))]
     offered = tuple(name for name in settings.listed if name not in withheld)
     if withheld:
         instead = "" if offered else " No other model is listed, so this machine's default model is offered."
@@ -77,7 +77,7 @@ def _withhold_keys(settings: Settings) -> Settings:
             file=sys.stderr,
         )
     # With no model left to name, the file's other entries would become the list.
-    entries = tuple(entry for entry in settings.entries if offered and not uses_key(entry.name))
+    entries = tuple(entry for entry in settings.entries if offered and not uses_api_key(entry.name))
     return replace(settings, models=offered, entries=entries)
 
 

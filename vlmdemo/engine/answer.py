@@ -50,7 +50,7 @@ class Started:
     settings_file: str | None = None  # the one that lists the model
 
     @property
-    def remote(self) -> bool:
+    def is_remote(self) -> bool:
         return self.precision == REMOTE
 
     @property
@@ -154,7 +154,7 @@ class Answer:
         return self._split()[1]
 
     @property
-    def cut_in_reasoning(self) -> bool:
+    def is_cut_in_reasoning(self) -> bool:
         return self.finish in ("length", "context", "time") and bool(self.reasoning) and not self.text
 
     @property

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 from vlmdemo.engine.answer import Progress
 
 T = TypeVar("T")
-Report = Callable[[Progress], None]
+ReportProgress = Callable[[Progress], None]
 
 POLL_S = 0.25
 DEVICE_THREAD = "vlmdemo-device"
@@ -26,7 +26,7 @@ class _Abandoned(BaseException):
     """Not an Exception, so that no library's retry loop swallows it."""
 
 
-def in_thread(work: Callable[[], T], daemon: bool = False, name: str | None = None) -> Future[T]:
+def run_in_thread(work: Callable[[], T], daemon: bool = False, name: str | None = None) -> Future[T]:
     """A thread of its own, since one that lives on would keep a team of OpenMP workers that slow the model's."""
     future: Future[T] = Future()
 
@@ -40,8 +40,8 @@ def in_thread(work: Callable[[], T], daemon: bool = False, name: str | None = No
     return future
 
 
-def with_progress(
-    work: Callable[[Report], T],
+def run_with_progress(
+    work: Callable[[ReportProgress], T],
     first: Progress,
     on_device: bool = False,
     on_abandon: Callable[[Future[T]], None] | None = None,
@@ -60,7 +60,7 @@ def with_progress(
         latest = progress
 
     yield first
-    future = in_thread(partial(work, report), daemon=True, name=JOB_THREAD if on_device else None)
+    future = run_in_thread(partial(work, report), daemon=True, name=JOB_THREAD if on_device else None)
     try:
         while not wait([future], 0 if on_device else POLL_S).done:
             yield latest
@@ -101,7 +101,7 @@ def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[T, Non
             may_start[number + 1].set()
 
     # ZeroGPU finds the visitor in the context. Daemons, so that an unread stream cannot keep the process from ending.
-    futures = [in_thread(partial(copy_context().run, run, number), daemon=True) for number in range(running)]
+    futures = [run_in_thread(partial(copy_context().run, run, number), daemon=True) for number in range(running)]
     try:
         for future in futures:
             future.add_done_callback(arrived.put)
@@ -118,7 +118,7 @@ def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[T, Non
             wait(futures)
 
 
-def in_order(streams: Sequence[Generator[T, None, None]], at_once: int) -> Generator[T, None, None]:
+def merge_with_limit(streams: Sequence[Generator[T, None, None]], at_once: int) -> Generator[T, None, None]:
     """Run so many at a time. Each starts when the one before has its first item."""
     waiting, starting = iter(streams), threading.Lock()
 

@@ -39,7 +39,7 @@ class ModelInfo:
         return self.licence if self.commercial else f"{self.licence}, non-commercial"
 
 
-def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> ModelInfo:
+def describe_model(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> ModelInfo:
     checkpoint.check_runnable()
     release = checkpoint.release
     return ModelInfo(
@@ -50,35 +50,35 @@ def offer(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> ModelInfo:
         memory_4bit_bytes=pool.estimate_weights_bytes(checkpoint, True),
         fits=pool.can_fit(checkpoint, False),
         fits_4bit=pool.can_fit(checkpoint, True),
-        downloaded=not checkpoint.server and (checkpoint.downloaded or pool.find(checkpoint, False) is not None),
+        downloaded=not checkpoint.server and (checkpoint.is_downloaded or pool.find(checkpoint, False) is not None),
         licence=release.licence if release else None,
         commercial=release.commercial if release else None,
         video=checkpoint.geometry.gets_video,
-        default=checkpoint.id == default_for(pool, settings),
+        default=checkpoint.id == choose_default_model(pool, settings),
         remote=checkpoint.server is not None,
         fixed_precision=checkpoint.entry.precision if checkpoint.entry else None,
     )
 
 
-def offers(models: Sequence[str], pool: Pool, settings: Settings) -> list[ModelInfo]:
+def describe_models(models: Sequence[str], pool: Pool, settings: Settings) -> list[ModelInfo]:
     """In the order of the families. A model that can no longer be resolved is left out."""
     found = {}
     for model in models:
         with suppress(UserError), skip_silent_hub():
             checkpoint = resolve(model)
-            found[checkpoint.id] = offer(checkpoint, pool, settings)
+            found[checkpoint.id] = describe_model(checkpoint, pool, settings)
     order = [family.name for family in (*FAMILIES, OTHER)]
     return sorted(found.values(), key=lambda each: order.index(each.family))
 
 
-def on_offer(settings: Settings) -> list[str]:
+def list_offered_models(settings: Settings) -> list[str]:
     """To someone on this machine: the owner's list, then the catalog."""
     return list(
         dict.fromkeys([*settings.listed, *(each.name for each in settings.entries), *(each.id for each in RELEASES)])
     )
 
 
-def default_for(pool: Pool, settings: Settings) -> str:
+def choose_default_model(pool: Pool, settings: Settings) -> str:
     return settings.listed[0] if settings.listed else default_model(pool.device.kind, pool.device.single_bytes())
 
 
@@ -87,10 +87,10 @@ def _download_bytes(checkpoint: Checkpoint) -> int | None:
         return None
     if checkpoint.release:
         return checkpoint.release.download_bytes
-    if checkpoint.local and not checkpoint.downloaded:
+    if checkpoint.is_local and not checkpoint.is_downloaded:
         return None
-    if checkpoint.downloaded and checkpoint.folder:
+    if checkpoint.is_downloaded and checkpoint.folder:
         return sum(path.stat().st_size for path in weight_files(checkpoint.folder) if path.exists())
     with suppress(UserError), skip_silent_hub():
-        return hub.download_bytes(checkpoint.repo)
+        return hub.read_download_bytes(checkpoint.repo)
     return None

@@ -26,7 +26,7 @@ _JSON_ITEMS = re.compile(r'["}\]]\s*,\s*["{\[]')
 _COORDINATES = re.compile(r"\[\s*[\d.]+\s*,\s*\d")  # no two things are in one place, so equal boxes are a loop
 
 
-def until_repeat(events: Generator[Any, None, None], text: str = "") -> Generator[Any, None, None]:
+def stop_at_repetition(events: Generator[Any, None, None], text: str = "") -> Generator[Any, None, None]:
     """`text` is the part of the answer that came before these events."""
     count, has_fields = 0, False
     with closing(events):

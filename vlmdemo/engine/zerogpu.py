@@ -96,9 +96,9 @@ class ZeroGPU:
     def duration(self, jobs: dict[int, Job]) -> int:
         before = _START_S + self._copy_s() + sum(map(_prompt_s, jobs.values()))
         answers = [job for job in jobs.values() if job.kind == "answer"]
-        tokens = sum(job.new_tokens for job in answers)
+        tokens = sum(job.tokens_to_generate for job in answers)
         seconds = before + tokens / _ANSWER_TOKENS_PER_S
-        if all(job.default_length for job in answers):
+        if all(job.has_default_length for job in answers):
             seconds = min(seconds, max(_DEFAULT_S, before + _LEAST_ANSWER_S * len(answers)))
         return min(math.ceil(seconds), _MOST_S)
 

@@ -14,12 +14,12 @@ from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import show_bytes
-from vlmdemo.engine.checkpoints import Checkpoint, find_nearby, resolve, short_name
-from vlmdemo.engine.checkpoints.listing import added_names, has_fixed_precision, uses_key
-from vlmdemo.engine.checkpoints.resolve import without_address
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, resolve_if_known, short_name
+from vlmdemo.engine.checkpoints.registry import has_fixed_precision, list_added_names, uses_api_key
+from vlmdemo.engine.checkpoints.resolver import parse_model_id
 from vlmdemo.engine.checkpoints.servers import add_server
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.engine.offers import ModelInfo, default_for, offer, offers, on_offer
+from vlmdemo.engine.offers import ModelInfo, choose_default_model, describe_model, describe_models, list_offered_models
 from vlmdemo.families.catalog import RELEASES, find_release, rivals_of
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import TASKS
@@ -51,13 +51,15 @@ class ModelPicker:
         named = [resolve(model).id for model in settings.listed]
         for model in named:
             resolve(model).check_runnable()
-        machines_default = default_for(pool, replace(settings, models=(), entries=()))
+        machines_default = choose_default_model(pool, replace(settings, models=(), entries=()))
         shared = [model for model in named if self._may_share(model)] or [machines_default]
         # The owner may have given even the default model's name to a server with a key.
         self._guests_menu = _Menu(tuple(filter(self._may_share, shared)), shared[0])
         self._owners_menu = self._guests_menu
         if settings.is_private and not settings.zero_gpu:
-            self._owners_menu = _Menu((*named, *on_offer(settings)), (named or [machines_default])[0], is_open=True)
+            self._owners_menu = _Menu(
+                (*named, *list_offered_models(settings)), (named or [machines_default])[0], is_open=True
+            )
         self._pairs = {menu: self._choose_pair(menu, named) for menu in (self._owners_menu, self._guests_menu)}
 
     @property
@@ -86,13 +88,13 @@ class ModelPicker:
     @property
     def _listed(self) -> list[str]:
         menu = self._menu
-        return [*menu.models, *added_names()] if menu.is_open else list(menu.models)
+        return [*menu.models, *list_added_names()] if menu.is_open else list(menu.models)
 
     def _menu_for(self, headers: Mapping[str, str]) -> _Menu:
         return self._guests_menu if is_proxied(headers) else self._owners_menu
 
     def _may_share(self, model: str) -> bool:
-        return self._settings.shares_keys or not uses_key(model)
+        return self._settings.shares_keys or not uses_api_key(model)
 
     def _choose_pair(self, menu: _Menu, named: Sequence[str]) -> list[Column]:
         """Return the owner's first two models, or the default and a second that fits, or else a variant of it."""
@@ -124,12 +126,12 @@ class ModelPicker:
     def list_models(self, own: Sequence[str] = ()) -> list[ModelInfo]:
         """`own` are the ids that a visitor has typed."""
         settings = replace(self._settings, models=(self.default_model,))
-        return offers([*self._listed, *filter(self.is_allowed, own)], self._pool, settings)
+        return describe_models([*self._listed, *filter(self.is_allowed, own)], self._pool, settings)
 
     def choose(self, visitor: Visitor, model: str) -> str:
         """Returns its id as vlmdemo writes it."""
-        self.check_allowed(model := without_address(model))
-        model = offer(resolve(model), self._pool, self._settings).model
+        self.check_allowed(model := parse_model_id(model))
+        model = describe_model(resolve(model), self._pool, self._settings).model
         if model not in self._listed + visitor.typed_models:
             visitor.typed_models.append(model)
         return model
@@ -142,7 +144,7 @@ class ModelPicker:
 
     def find_checkpoint(self, model: str) -> Checkpoint | None:
         """A saved file must not make the server look into a folder that a visitor could not name."""
-        return find_nearby(model) if self.is_allowed(model) or find_release(model) else None
+        return resolve_if_known(model) if self.is_allowed(model) or find_release(model) else None
 
     def view(self, visitor: Visitor, model: str, four_bit: bool) -> dict[str, Any]:
         every = self.list_models(visitor.typed_models)

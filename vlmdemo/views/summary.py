@@ -57,7 +57,7 @@ def show_precision(precision: str) -> str:
 def answer_facts(answer: Answer) -> list[str]:
     facts = []
     if started := answer.started:
-        facts += [short_name(started.model), "on a server" if started.remote else show_precision(started.precision)]
+        facts += [short_name(started.model), "on a server" if started.is_remote else show_precision(started.precision)]
         visual = "" if started.visuals and not started.visual_tokens else f"{started.visual_tokens:,} visual of "
         facts.append(
             visual + plural(started.prompt_tokens, "prompt token") if started.prompt_tokens else "no token count"

@@ -21,7 +21,7 @@ from vlmdemo.chat.history.history import History
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checkpoints import find_nearby
+from vlmdemo.engine.checkpoints import resolve_if_known
 from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.parts.transcript.transcript import Transcript
@@ -33,7 +33,9 @@ def start(tmp_path):
 
     def start(**settings):
         settings = Settings(data_dir=str(tmp_path / "data"), **settings)
-        return History(settings, tmp_path / "scratch", lambda owner, digest: tmp_path / "uploads" / digest, find_nearby)
+        return History(
+            settings, tmp_path / "scratch", lambda owner, digest: tmp_path / "uploads" / digest, resolve_if_known
+        )
 
     return start
 

@@ -39,7 +39,7 @@ def conversation(engine, model, clip, four_bit=False):
         "sampled": ask(engine, model, question, **options, **sampling),
         "video": ask(engine, model, user("When?", clip), **options | {"budget": 400}, pruning=0.5),
     }
-    events = engine.attention(request(model, question, **options), first.token_ids[:2])
+    events = engine.compute_attention(request(model, question, **options), first.token_ids[:2])
     (attention,) = (event for event in events if isinstance(event, Attention))
     return answers, method, attention
 

@@ -9,7 +9,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.pieces import Inputs, Raw, assembled, call, coordinates, differences, literal
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.prompting import as_sent
+from vlmdemo.engine.job import apply_prompt_options
 from vlmdemo.engine.remote.body import is_presized, messages_for, option_arguments
 from vlmdemo.families.layout import Layout
 from vlmdemo.families.tokens import unescaped
@@ -32,7 +32,7 @@ _LENGTH_STEP = 8192
 
 
 def script(exchange: Exchange, files: Sequence[str]) -> str:
-    request, started = as_sent(exchange.shown_request), exchange.answer.started
+    request, started = apply_prompt_options(exchange.shown_request), exchange.answer.started
     checkpoint = resolve(request.model)
     assert started
     server, geometry = checkpoint.server, checkpoint.geometry
@@ -70,7 +70,7 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
     if not server:
         room = min(-(-(started.prompt_tokens + length) // _LENGTH_STEP) * _LENGTH_STEP, geometry.context)
         words = ["vllm", "serve", name, "--max-model-len", str(room), "--trust-request-mm-kwargs"]
-        words += [] if checkpoint.local else ["--revision", (started.revision or "main").partition("+")[0]]
+        words += [] if checkpoint.is_local else ["--revision", (started.revision or "main").partition("+")[0]]
         words += ["--trust-remote-code"] if checkpoint.family.needs_own_code else []
         head += "\n# " + " ".join(shlex.join(words).split())
     reasons = [*differences(exchange), *([] if server else ["vLLM has kernels of its own, and runs in full precision"])]

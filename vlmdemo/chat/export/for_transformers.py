@@ -8,14 +8,14 @@ from vlmdemo.chat.export.pieces import Inputs, Raw, assembled, call, coordinates
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
-from vlmdemo.engine.prompting import as_sent
+from vlmdemo.engine.job import apply_prompt_options
 from vlmdemo.engine.remote.body import messages_for
 from vlmdemo.families.layout import Layout
 from vlmdemo.families.tokens import unescaped
 
 
 def script(exchange: Exchange, files: Sequence[str]) -> str:
-    request, started = as_sent(exchange.shown_request), exchange.answer.started
+    request, started = apply_prompt_options(exchange.shown_request), exchange.answer.started
     checkpoint = resolve(request.model)
     assert started
     geometry, layouts = checkpoint.geometry, [visual.layout for visual in started.visuals]
@@ -67,7 +67,7 @@ def _packages(checkpoint: Checkpoint, started: Started) -> list[str]:
 
 def _loading(checkpoint: Checkpoint, started: Started) -> tuple[str, list[str]]:
     revision = (started.revision or "").partition("+")[0] or checkpoint.repo.revision
-    source: dict[str, Any] = {"revision": revision} if revision and not checkpoint.local else {}
+    source: dict[str, Any] = {"revision": revision} if revision and not checkpoint.is_local else {}
     source |= {"trust_remote_code": True} if checkpoint.family.needs_own_code else {}
     plain = started.precision if "float" in started.precision else "float32" if started.device == "CPU" else "bfloat16"
     options = source | {"dtype": Raw(f"torch.{plain}"), "device_map": "auto"}
@@ -104,7 +104,7 @@ def _own_differences(checkpoint: Checkpoint, started: Started) -> Iterator[str]:
     layouts = [visual.layout for visual in started.visuals]
     if checkpoint.family.needs_own_code:
         yield f"transformers has no {checkpoint.family.name}, so this runs its maker's code, untested"
-    if started.remote:
+    if started.is_remote:
         yield "the answer came from a server"
     if started.options.fields:
         yield "the answer was held to its fields by llguidance, and here they are only asked for"

@@ -8,7 +8,7 @@ from vlmdemo.cli.output import Output
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.proxies import exempt_loopback
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.device_kind import guess_device_kind
+from vlmdemo.engine.gpu_probe import guess_device_kind
 
 _ROW = "{:<22} {:>15} {:>15} {:>7}  {}"
 

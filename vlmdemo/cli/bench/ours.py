@@ -35,7 +35,7 @@ class _Subject:
         self.engine.pool.trim_caches(0)
 
     def prepare(self) -> None:
-        list(self.engine.prepare(self._request(Work(("",)))))
+        list(self.engine.prefetch(self._request(Work(("",)))))
 
     @property
     def step(self) -> str:

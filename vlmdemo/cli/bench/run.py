@@ -13,7 +13,7 @@ from typing import Any
 from vlmdemo.cli.bench.measures import MEASURES, Case, Line, Samples, Skipped, line, with_peer
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, use_entries
-from vlmdemo.engine.device_kind import guess_device_kind
+from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.families.catalog import RELEASES, default_model
 
 
@@ -55,7 +55,7 @@ def _with_weights(
     case: Case, checkpoint: Checkpoint, random_weights: bool, folder: Path, say: Callable[[str], None]
 ) -> tuple[Case, dict[str, Any]]:
     """The case with a model that can be loaded here, and what its lines say of that model."""
-    random_weights = random_weights or (checkpoint.release is not None and not checkpoint.downloaded)
+    random_weights = random_weights or (checkpoint.release is not None and not checkpoint.is_downloaded)
     if random_weights and not (folder / "config.json").exists():
         say(f"Building {checkpoint.id} with random weights")
         _apart("random_weights", "write_checkpoint", checkpoint.id, folder, case.settings)

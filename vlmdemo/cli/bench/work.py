@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from vlmdemo.cli.bench.measures import FEWEST_TIMED, LONG, NEW_TOKENS, PHOTO, QUESTION, TEMPERATURE, Case, Samples
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 
 _STORY, _STORY_TOKENS, _TOGETHER = "Write a long story about a lighthouse keeper.", 128, 8
 _FILLER = "The tide came in at noon, and the boats went out. "
@@ -55,7 +55,7 @@ def speeds(ask: Ask, case: Case, repeats: int) -> Samples:
     for name in (name for name in case.measures if name in LONG):
         checkpoint = resolve(str(case.model))
         if LONG[name] + 500 < checkpoint.geometry.context:
-            each = len(prompter_of(checkpoint).tokens.encode(_FILLER * 100)) / 100
+            each = len(load_prompter(checkpoint).tokens.encode(_FILLER * 100)) / 100
             work = Work((_FILLER * int(LONG[name] / each) + _STORY,), None, TEMPERATURE if "sampled" in name else 0)
             samples[name] = [ask(work._replace(seed=number)).tokens_per_s for number in range(repeats * case.runs)]
     return samples

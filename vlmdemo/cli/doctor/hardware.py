@@ -3,8 +3,8 @@
 import torch
 
 from vlmdemo.core.units import plural, show_bytes
-from vlmdemo.engine import nvidia
-from vlmdemo.engine.checkpoints import find_nearby, short_name
+from vlmdemo.engine import gpu_probe
+from vlmdemo.engine.checkpoints import resolve_if_known, short_name
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.families import FAMILIES
@@ -15,7 +15,7 @@ def describe(device: Device) -> tuple[bool, str]:
     if device.kind == "cuda":
         facts.append("compute capability {}.{}".format(*torch.cuda.get_device_capability(device.gpus[0])))
         facts.append(f"CUDA {torch.version.cuda}")
-        facts += [f"driver {card.driver}" for card in nvidia.cards()[:1] if card.driver]
+        facts += [f"driver {card.driver}" for card in gpu_probe.list_cards()[:1] if card.driver]
     elif device.kind == "cpu":
         facts += [torch.backends.cpu.get_cpu_capability(), plural(torch.get_num_threads(), "thread")]
     return not device.warning, ". ".join(filter(None, [", ".join(facts), device.warning]))
@@ -34,7 +34,7 @@ def dtype(device: Device) -> tuple[bool, str]:
 def memory(engine: Engine) -> tuple[bool, str]:
     pool, name = engine.pool, short_name(engine.default_model)
     detail = f"{show_bytes(pool.measure_capacity_bytes())} available of {show_bytes(pool.device.total_bytes())}"
-    if (checkpoint := find_nearby(engine.default_model)) is None or checkpoint.server:
+    if (checkpoint := resolve_if_known(engine.default_model)) is None or checkpoint.server:
         return True, detail
     if pool.can_fit(checkpoint, False):
         return True, f"{detail}; {name} fits"

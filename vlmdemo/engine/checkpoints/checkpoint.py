@@ -3,19 +3,49 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.settings import ModelEntry, Server
 from vlmdemo.engine.checkpoints import hub
-from vlmdemo.engine.checkpoints.quantization import Quantization
 from vlmdemo.families import FAMILIES
 from vlmdemo.families.catalog import RELEASES, AutoBudget, Release
 from vlmdemo.families.family import Family, Runner
+from vlmdemo.families.files import SettingsFiles
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media
+
+_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX", "hqq": "HQQ", "fp8": "FP8"}
+
+
+class Quantization(NamedTuple):
+    method: str
+    precision: str | None = None  # what bitsandbytes' layers run in; FP8 is expanded to the device's dtype
+
+    @property
+    def name(self) -> str:
+        return _NAMES.get(self.method, self.method)
+
+    @property
+    def runs_here(self) -> bool:
+        return self.method in ("bitsandbytes", "fp8")
+
+
+def stated_quantization(files: SettingsFiles) -> Quantization | None:
+    if "quantization" in files.config:  # MLX's own key, beside which it may copy any other
+        return Quantization("mlx")
+    stated = files.config.get("quantization_config") or files.text.get("quantization_config")
+    if not stated:
+        return None
+    if stated.get("load_in_4bit") or stated.get("_load_in_4bit"):
+        return Quantization("bitsandbytes", f"4bit-{stated.get('bnb_4bit_quant_type', 'fp4')}")
+    if stated.get("load_in_8bit") or stated.get("_load_in_8bit"):
+        return Quantization("bitsandbytes", "8bit-bitsandbytes")
+    return Quantization(str(stated.get("quant_method") or "a method that it does not name").lower())
+
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -30,7 +60,7 @@ class Checkpoint:
     auto: AutoBudget | None  # None: pictures go at their own size
     release: Release | None
     folder: Path | None = None  # where its settings files are, once they are here
-    local: bool = False
+    is_local: bool = False
     quantization: Quantization | None = None  # of a checkpoint that is stored quantized
     entry: ModelEntry | None = None  # where the owner has listed it; `id` is then the entry's name
     adapter_folder: Path | None = None  # once the entry's adapter is here
@@ -61,7 +91,7 @@ class Checkpoint:
         return "server" if self.server else self.family.local_runner
 
     @property
-    def downloaded(self) -> bool:
+    def is_downloaded(self) -> bool:
         return self.has_weights and (self.adapter is None or self.adapter_folder is not None)
 
     @property
@@ -93,12 +123,14 @@ class Checkpoint:
             "switch on 4-bit (--4bit), or put this one on a server such as vLLM and give its url in the settings."
         )
 
-    def in_4bit(self, asked: bool) -> bool:
+    def uses_4bit(self, asked: bool) -> bool:
         """The owner's choice wins over the visitor's."""
         return self.entry.precision == "4bit" if self.entry and self.entry.precision else asked
 
     def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
-        return plan(self.geometry, media, self.budget(options.budget, device_kind), options.pruning, options.trim)
+        return plan(
+            self.geometry, media, self.resolve_budget(options.budget, device_kind), options.pruning, options.trim
+        )
 
     def why_not(self, task: str) -> str | None:
         """Why the model cannot do a task, and which can."""
@@ -113,7 +145,7 @@ class Checkpoint:
             return "runs on a server, which does not tell its attention"
         return "" if self.runner == "decoder" else "is not of the four families, so its attention cannot be placed"
 
-    def budget(self, budget: Budget, device_kind: str) -> int | None:
+    def resolve_budget(self, budget: Budget, device_kind: str) -> int | None:
         """The number that a budget stands for; None for the released setting."""
         if budget == "auto":
             return self.auto and (self.auto.cuda if self.server else getattr(self.auto, device_kind))

@@ -75,7 +75,7 @@ def fetch_settings(repo: Repo) -> Path:
     return folder
 
 
-def download_bytes(repo: Repo) -> int:
+def read_download_bytes(repo: Repo) -> int:
     return sum((_cached_listing(repo) or _listing(repo, LOOKUP_TIMEOUT_S)).values())
 
 

@@ -19,15 +19,15 @@ if TYPE_CHECKING:
 _BUILDING = threading.RLock()  # transformers' lazy imports are not safe on two threads at once
 
 
-def prompter_of(checkpoint: Checkpoint) -> "Prompter":
+def load_prompter(checkpoint: Checkpoint) -> "Prompter":
     """Its own if its tokenizer is here, or else one built from its settings, which counts text wrongly."""
     with _BUILDING:
         return _own_prompter(checkpoint) if checkpoint.has_tokenizer else _synthetic_prompter(checkpoint)
 
 
-def pixels_of(checkpoint: Checkpoint) -> "Pixels":
+def load_pixels(checkpoint: Checkpoint) -> "Pixels":
     with _BUILDING:
-        processor = prompter_of(checkpoint).processor if checkpoint.family.writes_prompt else None
+        processor = load_prompter(checkpoint).processor if checkpoint.family.writes_prompt else None
         return checkpoint.family.pixels(processor, checkpoint.geometry)
 
 

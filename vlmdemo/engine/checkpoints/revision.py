@@ -19,7 +19,7 @@ def read_revision(checkpoint: Checkpoint) -> str | None:
     """
     if checkpoint.folder is None or checkpoint.server:
         return None
-    base = _stamp_folder(checkpoint.folder) if checkpoint.local else checkpoint.folder.name
+    base = _stamp_folder(checkpoint.folder) if checkpoint.is_local else checkpoint.folder.name
     adapter, folder = checkpoint.adapter, checkpoint.adapter_folder
     if adapter is None or folder is None:
         return base

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Server
 from vlmdemo.core.settings.kinds import URL
-from vlmdemo.engine.checkpoints.listing import add_models
+from vlmdemo.engine.checkpoints.registry import add_models
 
 _TIMEOUT_S, _RETRY_S = 5, 15
 

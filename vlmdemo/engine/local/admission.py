@@ -6,11 +6,10 @@ from typing import NamedTuple
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.checkpoints import short_name
-from vlmdemo.engine.job import Job
+from vlmdemo.engine.job import Job, estimate_max_prompt_tokens
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.sizes import add_working_room, estimate_kv_bytes
-from vlmdemo.engine.prompting import most_tokens
 from vlmdemo.families.prompt import Prompt
 
 _SHORTEST_ANSWER = 256  # tokens; most answers end long before their limit, so a job alone needs room for no more
@@ -25,8 +24,10 @@ class Demand(NamedTuple):
 
 def estimate_demand(job: Job, pool: Pool) -> Demand:
     checkpoint, request = job.checkpoint, job.request
-    prompt = most_tokens(checkpoint, request.turns, job.visuals, request.options.system) + len(job.answer_prefix)
-    tokens = 0 if job.kind == "load" else min(prompt + job.new_tokens, checkpoint.geometry.context)
+    prompt = estimate_max_prompt_tokens(checkpoint, request.turns, job.visuals, request.options.system) + len(
+        job.answer_prefix
+    )
+    tokens = 0 if job.kind == "load" else min(prompt + job.tokens_to_generate, checkpoint.geometry.context)
     loaded = pool.find(checkpoint, request.four_bit)
     weights = loaded.weights_bytes if loaded else pool.estimate_weights_bytes(checkpoint, request.four_bit)
     return Demand(pool.key(checkpoint, request.four_bit), weights, estimate_kv_bytes(checkpoint, pool.device, tokens))
@@ -47,7 +48,7 @@ def check_fits(job: Job, pool: Pool, prompt_tokens: int, two_way_tokens: int = 0
     checkpoint, four_bit = job.checkpoint, job.request.four_bit
     if job.kind == "load" or not pool.can_fit(checkpoint, four_bit):
         return
-    needed = _needed(job, pool, prompt_tokens + min(job.new_tokens, _SHORTEST_ANSWER), two_way_tokens)
+    needed = _needed(job, pool, prompt_tokens + min(job.tokens_to_generate, _SHORTEST_ANSWER), two_way_tokens)
     if needed > (room := pool.measure_available_bytes() - estimate_demand(job, pool).weights_bytes):
         raise UserError(
             f"This conversation's {prompt_tokens:,} tokens need {show_bytes(needed)} beside the weights of "
@@ -61,7 +62,7 @@ def make_room(job: Job, pool: Pool, model: LoadedModel, prompt: Prompt) -> int:
     pruned = len(prompt.slots) - sum(visual.tokens for visual in prompt.visuals)
     tokens = len(prompt.ids) - pruned + len(job.answer_prefix)
     check_fits(job, pool, tokens, prompt.bidirectional_prefix)
-    needed = _needed(job, pool, tokens + job.new_tokens, prompt.bidirectional_prefix)
+    needed = _needed(job, pool, tokens + job.tokens_to_generate, prompt.bidirectional_prefix)
     needed += add_working_room(model.weights_bytes) - model.weights_bytes
     if (idle := model.caches.prefixes.idle) is not None:  # which the job takes over
         needed -= min(idle.nbytes, estimate_kv_bytes(job.checkpoint, pool.device, tokens))

@@ -18,7 +18,7 @@ import torch
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine import nvidia
+from vlmdemo.engine import gpu_probe
 from vlmdemo.families.family import Family
 
 log = logging.getLogger(__name__)
@@ -163,19 +163,19 @@ def _usable_gpus(only: int | None) -> tuple[tuple[int, ...], str]:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
         seen = {
-            gpu: nvidia.Card(torch.cuda.get_device_name(gpu), None, torch.cuda.get_device_capability(gpu))
+            gpu: gpu_probe.Card(torch.cuda.get_device_name(gpu), None, torch.cuda.get_device_capability(gpu))
             for gpu in range(count)
             if only in (None, gpu)
         }
     if count:
         built_for = torch.cuda.get_arch_list()  # a torch built for AMD's cards has no CUDA version
-        causes = {gpu: cuda and nvidia.why_unusable(card, cuda, built_for) for gpu, card in seen.items()}
+        causes = {gpu: cuda and gpu_probe.why_unusable(card, cuda, built_for) for gpu, card in seen.items()}
         unusable = [f"The {seen[gpu].name} is not used: {cause}" for gpu, cause in causes.items() if cause]
         return tuple(gpu for gpu, cause in causes.items() if not cause), next(iter(unusable), "")
-    for card in nvidia.cards()[:1]:
+    for card in gpu_probe.list_cards()[:1]:
         said = f" ({first_line(Exception(complaints[0].message))})" if complaints else ""
         unknown = f"PyTorch cannot start CUDA{said}. Check CUDA_VISIBLE_DEVICES, and after a new driver, reboot."
-        return (), f"The {card.name} is not used: {nvidia.why_unusable(card, cuda) or unknown}"
+        return (), f"The {card.name} is not used: {gpu_probe.why_unusable(card, cuda) or unknown}"
     return (), ""
 
 
@@ -198,7 +198,7 @@ def _gpu_free(gpu: int, alone: bool) -> int:
 
 @lru_cache(maxsize=1)
 def _free_by_driver(period: float) -> dict[str, int]:
-    return nvidia.free_bytes()
+    return gpu_probe.read_free_bytes()
 
 
 def _host_memory() -> tuple[int, int]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from vlmdemo.engine.answer import Progress
-from vlmdemo.engine.background import in_thread
+from vlmdemo.engine.background import run_in_thread
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.network import Network
 from vlmdemo.families.pixels import Run
@@ -45,7 +45,7 @@ class Encoding:
         self._done, self._total = 0, visual.layout.groups * len(visual.layout.crops)
         self._unpooled: list[Tensor] = []
         self._parts: list[Tensor] = []
-        self.reading = in_thread(self._read)
+        self.reading = run_in_thread(self._read)
 
     @property
     def is_done(self) -> bool:
@@ -68,7 +68,7 @@ class Encoding:
         runs = self.reading.result()
         assert runs, "the processor made fewer crops than the layout has"
         if self._done + len(runs) < self._total:
-            self.reading = in_thread(self._read)
+            self.reading = run_in_thread(self._read)
         for (_, run), output in zip(runs, tower(runs), strict=True):
             self._unpooled.append(output)
             if (part := tower.network.tokens(self._unpooled, run)) is not None:

@@ -12,9 +12,8 @@ from torch import Tensor
 
 from vlmdemo.core.errors import Unable, first_line
 from vlmdemo.engine.answer import Progress
-from vlmdemo.engine.background import Report, in_thread
-from vlmdemo.engine.checks import check_length
-from vlmdemo.engine.job import Job
+from vlmdemo.engine.background import ReportProgress, run_in_thread
+from vlmdemo.engine.job import Job, check_length
 from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.generation import answer_from
 from vlmdemo.engine.local.loading import LoadedModel
@@ -31,7 +30,7 @@ class _Stop(BaseException):
     pass
 
 
-def preprocess(job: Job, model: LoadedModel, report: Report) -> tuple[Prompt, Any]:
+def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Prompt, Any]:
     """With `generate`'s inputs."""
     network, pictures = model.network, list[Image.Image]()
     for visual in job.visuals:
@@ -64,7 +63,7 @@ def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps
     length = inputs["input_ids"].shape[1]
     yield Progress("Reading the prompt")
     inputs = inputs.to(network.model.device, network.model.dtype)
-    most = min(len(prefix) + job.new_tokens, network.geometry.context - length)
+    most = min(len(prefix) + job.tokens_to_generate, network.geometry.context - length)
     with closing(_logits(network.model, inputs, most)) as steps:
         logits = next(steps)
         for token in prefix:
@@ -76,7 +75,7 @@ def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps
             return choose_tokens(steps.send(token), [sampler])[0]
 
         (first,) = choose_tokens(logits, [sampler])
-        yield from answer_from(first, advance, network, sampler, job.new_tokens, length + len(prefix))
+        yield from answer_from(first, advance, network, sampler, job.tokens_to_generate, length + len(prefix))
 
 
 def _logits(model: Any, inputs: Any, length: int) -> Generator[Tensor, int, None]:
@@ -100,7 +99,7 @@ def _logits(model: Any, inputs: Any, length: int) -> Generator[Tensor, int, None
         finally:
             given.put(None)
 
-    running = in_thread(generate, daemon=True)
+    running = run_in_thread(generate, daemon=True)
     try:
         while (logits := given.get()) is not None:
             chosen.put((yield logits))

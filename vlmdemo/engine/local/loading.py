@@ -11,7 +11,7 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Progress
-from vlmdemo.engine.background import Report
+from vlmdemo.engine.background import ReportProgress
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.revision import check_unchanged
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
@@ -48,7 +48,7 @@ class LoadedModel:
     step_times: dict[int, deque[float]] = field(default_factory=dict)  # see steps.py
 
 
-def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
+def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> LoadedModel:
     """Return the model with the weights of the checkpoint's revision, or raise CheckpointChanged."""
     check_unchanged(checkpoint)
     try:
@@ -61,7 +61,7 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report)
     return model
 
 
-def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report) -> LoadedModel:
+def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> LoadedModel:
     family, folder = checkpoint.family, checkpoint.folder
     assert folder is not None
     if absent := [path.name for path in weight_files(folder) if not path.exists()]:
@@ -107,7 +107,7 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
             attach_adapter(model, checkpoint)
     if not options:
         model.to(device.kind)
-    if checkpoint.local:  # files in the hub's cache are never written again
+    if checkpoint.is_local:  # files in the hub's cache are never written again
         _copy_mapped_tensors(model)
     pixels = family.pixels(prompter.processor, checkpoint.geometry)
     network = family.network(model.eval().requires_grad_(False), prompter, pixels)
@@ -136,7 +136,7 @@ def _copy_mapped_tensors(model: Any) -> None:
 
 
 @contextmanager
-def _reporting(message: str, report: Report) -> Iterator[None]:
+def _reporting(message: str, report: ReportProgress) -> Iterator[None]:
     """Send transformers' progress through the tensors to `report` instead of the terminal.
 
     By the first tensor the model is built, so from there on other models' steps can run.

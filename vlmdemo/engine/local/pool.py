@@ -11,7 +11,7 @@ from typing import Any
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.answer import Progress
-from vlmdemo.engine.background import with_progress
+from vlmdemo.engine.background import run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel, load
@@ -93,7 +93,7 @@ class Pool:
             self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
             work = partial(load, checkpoint, self.device, four_bit)
             try:
-                model = yield from with_progress(work, first, on_device=True, on_abandon=self._keep_stopped_load)
+                model = yield from run_with_progress(work, first, on_device=True, on_abandon=self._keep_stopped_load)
             finally:
                 self.device.release_memory()  # converting weights leaves much behind
         self.models = (*(other for other in self.models if other is not model), model)

@@ -7,8 +7,8 @@ from functools import partial
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.answer import Attention, Progress, Started
-from vlmdemo.engine.background import with_progress
-from vlmdemo.engine.job import Job
+from vlmdemo.engine.background import run_with_progress
+from vlmdemo.engine.job import Job, build_prompt, collect_notes, read_versions
 from vlmdemo.engine.local import admission, generic
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
@@ -19,8 +19,7 @@ from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.sequence import Sequence
 from vlmdemo.engine.local.sizes import precision_notes
 from vlmdemo.engine.local.steps import Steps, with_own_time
-from vlmdemo.engine.prompting import build_prompt, notes_of, versions_of
-from vlmdemo.engine.repetition import until_repeat
+from vlmdemo.engine.repetition import stop_at_repetition
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.families.request import Turn
@@ -62,7 +61,7 @@ def _spoils_caches(error: Exception) -> bool:
 
 
 def _steps(job: Job, pool: Pool) -> Steps:
-    if job.kind == "prepare" and not pool.can_fit_beside_others(job.checkpoint, job.request.four_bit):
+    if job.kind == "prefetch" and not pool.can_fit_beside_others(job.checkpoint, job.request.four_bit):
         return
     admission.check_fits(job, pool, sum(visual.tokens for visual in job.visuals))
     model = yield from pool.get(job.checkpoint, job.request.four_bit)
@@ -72,10 +71,10 @@ def _steps(job: Job, pool: Pool) -> Steps:
         if job.kind == "answer":
             events = with_own_time((_answer if model.decoder else _generic_answer)(job, model, pool), pool.device)
             so_far = model.network.prompter.tokenizer.decode(list(job.answer_prefix))
-            yield from until_repeat(events, so_far) if job.stop_on_repeat else events
+            yield from stop_at_repetition(events, so_far) if job.stop_on_repeat else events
         elif job.kind == "attention":
             yield from _attention(job, model, pool)
-        elif job.kind == "prepare" and pool.cache_limit_bytes and model.decoder:
+        elif job.kind == "prefetch" and pool.cache_limit_bytes and model.decoder:
             yield from _prepare(job, model, pool)
     finally:
         model.users -= 1
@@ -98,7 +97,7 @@ def _running(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterat
 def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     sampler = _sampler(job, model, prompt := _prompt(job, model))
     with _running(job, model, pool, prompt) as (own, cache_limit):
-        yield from own.begin(cache_limit, min(job.new_tokens, _MOST_RESERVED), job.answer_prefix)
+        yield from own.begin(cache_limit, min(job.tokens_to_generate, _MOST_RESERVED), job.answer_prefix)
         kept = tuple(None if mask is None else bytes(mask.tolist()) for mask in own.kept)
         yield replace(_started(job, model, pool, own.prompt, sampler), reused_tokens=own.reused, kept=kept)
         yield from own.answer(sampler)
@@ -106,7 +105,7 @@ def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
 
 def _generic_answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     work = partial(generic.preprocess, job, model)
-    prompt, inputs = yield from with_progress(work, Progress("Preparing the prompt"), on_device=True)
+    prompt, inputs = yield from run_with_progress(work, Progress("Preparing the prompt"), on_device=True)
     admission.make_room(job, pool, model, replace(prompt, slots=[]))  # nothing is pruned
     yield _started(job, model, pool, prompt, sampler := _sampler(job, model, prompt))
     yield from generic.answer(job, model, inputs, sampler)
@@ -129,15 +128,15 @@ def _started(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: 
         weights_bytes=model.weights_bytes,
         prompt_tokens=len(prompt.ids),
         visual_tokens=len(prompt.slots),
-        budget=job.checkpoint.budget(options.budget, pool.device.kind),
+        budget=job.checkpoint.resolve_budget(options.budget, pool.device.kind),
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
-        notes=(*notes_of(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
+        notes=(*collect_notes(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
         prompt=model.network.prompter.display_text(prompt.ids),
         revision=model.checkpoint.revision,
         source=job.checkpoint.source,
         device=pool.device.name,
-        versions=versions_of("torch", "torchvision", "transformers", "pillow", "av", *extras),
+        versions=read_versions("torch", "torchvision", "transformers", "pillow", "av", *extras),
         options=options,
         # Without the pixels that ZeroGPU's visuals hold.
         visuals=tuple(Visual(each.media, each.layout, each.released_tokens, each.pruning) for each in job.visuals),

@@ -30,7 +30,7 @@ class _Counts(NamedTuple):
 
 def four_bit_method(checkpoint: Checkpoint, device: Device, four_bit: bool) -> str | None:
     """None where it is not to be quantized."""
-    if checkpoint.quantization or not checkpoint.in_4bit(four_bit):
+    if checkpoint.quantization or not checkpoint.uses_4bit(four_bit):
         return None
     return "nf4" if checkpoint.adapter else device.four_bit_method  # peft cannot wrap our int4 layers
 

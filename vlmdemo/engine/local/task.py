@@ -22,7 +22,7 @@ class Task:
     def __init__(self, job: Job, demand: Demand) -> None:
         self.job, self.demand, self.visitor = job, demand, job.request.visitor
         self.client = job.request.client or self.visitor
-        self.is_ahead = job.kind == "prepare"  # work on a guess, while its visitor types
+        self.is_ahead = job.kind == "prefetch"  # work on a guess, while its visitor types
         self.events: SimpleQueue[Any] = SimpleQueue()  # the last is an error, or whether the job was done
         self.read_at = time.monotonic()  # infinite while the caller waits for an event
         self.cancelled, self.ended = False, Event()

@@ -10,9 +10,9 @@ from PIL import Image
 from vlmdemo.core.fields import schema_of
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Progress
-from vlmdemo.engine.background import Report
+from vlmdemo.engine.background import ReportProgress
 from vlmdemo.engine.checkpoints import Checkpoint
-from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, messages_of
 from vlmdemo.families.request import Request
@@ -25,7 +25,7 @@ _LOSSLESS_PIXELS_ELSEWHERE = 4e5  # about 1 MB for a photograph: hosted gateways
 
 
 def request_body(
-    checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], max_tokens: int, report: Report
+    checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], max_tokens: int, report: ReportProgress
 ) -> Json:
     """The arguments for the client's `create`."""
     layouts = [visual.layout for visual in visuals]
@@ -47,7 +47,7 @@ def request_body(
 
 def messages_for(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
     turns, system = checkpoint.family.grounding.worded(request.turns, request.options.system)
-    return (prompter_of(checkpoint).messages if checkpoint.family.writes_prompt else messages_of)(
+    return (load_prompter(checkpoint).messages if checkpoint.family.writes_prompt else messages_of)(
         turns, visuals, system
     )
 
@@ -79,7 +79,7 @@ def option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence
     return body | {"extra_body": extra}
 
 
-def _parts(visual: Visual, resized: bool, lossless: float, report: Report) -> Iterator[Json]:
+def _parts(visual: Visual, resized: bool, lossless: float, report: ReportProgress) -> Iterator[Json]:
     """One for each of the visual's placeholders."""
     media, layout, frames = visual.media, visual.layout, []
     for count, image in enumerate(media.frames(layout.frames) if isinstance(media, Clip) else [media.load()]):

@@ -15,7 +15,7 @@ def shuffle_columns(conversation: Conversation, device_kind: str) -> None:
     def resolved(column: Column) -> tuple[object, ...]:
         checkpoint = resolve(column.model)
         options = with_defaults(column.options(conversation.shared), checkpoint, (), Settings())
-        budget = checkpoint.budget(options.budget, device_kind)
+        budget = checkpoint.resolve_budget(options.budget, device_kind)
         return column.model, column.four_bit, budget, replace(options, budget="auto", seed=None)
 
     count = len(conversation.columns)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.checkpoints import short_name
-from vlmdemo.engine.checkpoints.listing import entry_of
+from vlmdemo.engine.checkpoints.registry import find_entry
 
 # An id such as gemma3:4b does not name its maker. If an id has any name of a row, the whole row is masked.
 _RELATED_NAMES = (
@@ -50,7 +50,7 @@ def _ids_of(exchange: Exchange) -> set[str]:
     ids = {exchange.request.model}
     if exchange.answer.started and exchange.answer.started.source:
         ids.add(exchange.answer.started.source)
-    if entry := entry_of(exchange.request.model):
+    if entry := find_entry(exchange.request.model):
         ids.add(entry.id)
         if entry.server:
             ids.add(entry.server.served_as)

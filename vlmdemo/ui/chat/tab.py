@@ -14,7 +14,7 @@ import gradio as gr
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
-from vlmdemo.engine.checkpoints.resolve import without_address
+from vlmdemo.engine.checkpoints.resolver import parse_model_id
 from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile
 from vlmdemo.ui.chat.showcase import showcase
@@ -156,7 +156,7 @@ class ChatTab(ConversationTab):
     def choose(self, event: TabEvent) -> Updates:
         before, problem, added = event.view.model, "", []
         try:
-            if re.match("https?://", model := without_address(str(event.data.model))):
+            if re.match("https?://", model := parse_model_id(str(event.data.model))):
                 added = self.picker.add_server(model)
             if len(added) < 2:  # of several, the visitor chooses
                 event.view.model = self.picker.choose(event.visitor, added[0] if added else model)
@@ -192,7 +192,7 @@ class ChatTab(ConversationTab):
     def _work_ahead(self, event: TabEvent) -> Generator[str, None, None]:
         item, conversation, task = event.item, event.item.conversation, event.controls["task"]
         draft = event.view.draft.model_copy(update={"text": ""})
-        self.engine.drop_prepared(event.visitor.id)
+        self.engine.cancel_prefetch(event.visitor.id)
         question = (
             build_question(draft, task, event.visitor, self.settings) if draft.attachments or task else Turn.from_user()
         )
@@ -205,7 +205,7 @@ class ChatTab(ConversationTab):
         if any(isinstance(media, MissingFile) for media in request.media):
             return
         self.picker.check_allowed(request.model)
-        steps = self.engine.prepare(request)
+        steps = self.engine.prefetch(request)
         with closing(steps):
             try:
                 while True:

@@ -9,7 +9,7 @@ from vlmdemo.core.options import parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import resolve, short_name
-from vlmdemo.engine.checks import check_message
+from vlmdemo.engine.job import check_message
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import TOKEN_SIDE
 from vlmdemo.families.plan import plan
@@ -52,7 +52,7 @@ def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings
             problems.append(render_problem(error))
     try:
         checkpoint = resolve(model)
-        resolved = checkpoint.budget(parse_budget(budget), device_kind)
+        resolved = checkpoint.resolve_budget(parse_budget(budget), device_kind)
         sent = [media for exchange in reversed(thread) for media in exchange.question.media]
         latest_first = [media for media in sent if not isinstance(media, MissingFile)]
         # Laid out together, since a video is treated differently in company.

@@ -22,7 +22,7 @@ from starlette.routing import Route
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import Checkpoint
-from vlmdemo.engine.checkpoints.preprocessing import pixels_of
+from vlmdemo.engine.checkpoints.preprocessing import load_pixels
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
 from vlmdemo.ui.server.pages import Page, get_current_page
@@ -164,7 +164,7 @@ def _received(checkpoint: Checkpoint, visual: Visual, number: int) -> Response:
 
 @lru_cache(maxsize=4)
 def _crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Image]:
-    return pixels_of(checkpoint).pictures(visual, group)
+    return load_pixels(checkpoint).pictures(visual, group)
 
 
 def _png(image: Image.Image) -> Response:

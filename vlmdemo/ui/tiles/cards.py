@@ -8,7 +8,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.units import plural, show_size
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
-from vlmdemo.engine.checkpoints.preprocessing import prompter_of
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media
@@ -40,7 +40,7 @@ def lineup(models: Sequence[tuple[Checkpoint, str]], media: Media, budget: Budge
         _column(checkpoint, checkpoint.plan([media], Options(budget), device_kind)[0], text) for checkpoint, _ in models
     ]
     cards = "".join(
-        _card(column, head, column.checkpoint.budget(budget, device_kind))
+        _card(column, head, column.checkpoint.resolve_budget(budget, device_kind))
         for column, (_, head) in zip(columns, models, strict=True)
     )
     chart = detail_chart([(column.checkpoint, column.visual) for column in columns])
@@ -62,7 +62,7 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
     prompt = '<p class="hint">The exact prompt needs this model’s tokenizer, which comes with its first answer.</p>'
     if checkpoint.has_tokenizer:
         try:
-            prompter = prompter_of(checkpoint)
+            prompter = load_prompter(checkpoint)
             ids = prompter.build([Turn.from_user(text, (visual.media,))], [visual]).ids
             spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.display_text(ids))}</pre>'
             return _Column(checkpoint, visual, len(ids), True, spelled)

@@ -20,8 +20,8 @@ from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress, Token
-from vlmdemo.engine.background import in_order, merge_streams
-from vlmdemo.engine.checkpoints import Checkpoint, find_nearby
+from vlmdemo.engine.background import merge_streams, merge_with_limit
+from vlmdemo.engine.checkpoints import Checkpoint, resolve_if_known
 from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.batches.questions import BatchSpec, Question
 from vlmdemo.evals.batches.reading.sources import with_pictures
@@ -144,7 +144,7 @@ class Batch:
         for maker in self._makers.values():
             if checkpoint := maker.checkpoint:
                 was_here = checkpoint.folder or checkpoint.server
-                checkpoints[checkpoint.id] = checkpoint if was_here else find_nearby(checkpoint.id) or checkpoint
+                checkpoints[checkpoint.id] = checkpoint if was_here else resolve_if_known(checkpoint.id) or checkpoint
         return checkpoints
 
     def _warn_of_answers(self, lines: Sequence[Line]) -> None:
@@ -242,10 +242,10 @@ class Batch:
                 files = [sorted(same, key=self._budget) for _, same in groupby(cells, lambda cell: cell.media)]
                 server = cells[0].column.server  # which can reuse a file only once it has answered on it
                 parts = files if server else [[cell] for file in files for cell in file]
-                at_once = server.concurrency if server else engine.most_at_once
+                at_once = server.concurrency if server else engine.max_concurrent_requests
                 if not server and any(cell.column.options(self.options).closer for cell in cells):
                     at_once = 1  # the next file would push out the features that a closer look comes back to
-                yield from in_order([answer(part, problem, waits) for part in parts], at_once)
+                yield from merge_with_limit([answer(part, problem, waits) for part in parts], at_once)
 
         local, remote = list[list[Cell]](), list[list[Cell]]()
         for group in by_model(self.columns, engine.is_loaded):

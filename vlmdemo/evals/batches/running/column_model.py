@@ -100,7 +100,7 @@ class Maker:
         checkpoint, options = self.checkpoint, keyed_options(self.options)
         if checkpoint is None:
             return [self.column.model, options]
-        options["budget"] = checkpoint.budget(self.options.budget, self.device.kind)
+        options["budget"] = checkpoint.resolve_budget(self.options.budget, self.device.kind)
         parts = [checkpoint.id, options, choose_precision(checkpoint, self.device, self.column.four_bit)]
         if server := self.column.server:
             parts.append([server.url, server.served_as, server.api or "vllm"])  # Stored keys say vllm for none.

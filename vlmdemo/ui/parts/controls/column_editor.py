@@ -17,8 +17,8 @@ from vlmdemo.chat.sweep import MOST_SWEPT, swept
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Sampling, show_budget
 from vlmdemo.core.units import show_bytes
-from vlmdemo.engine.checkpoints import find_nearby, resolve, short_name
-from vlmdemo.engine.checkpoints.listing import has_fixed_precision
+from vlmdemo.engine.checkpoints import resolve, resolve_if_known, short_name
+from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.request import TASKS
@@ -76,7 +76,7 @@ def _name_lineup(columns: Sequence[Column]) -> str:
 
 def _beyond_all(columns: Sequence[Column]) -> dict[str, str]:
     """The tasks that no column can do. A model that is not known here may be able to."""
-    known = [find_nearby(column.model) for column in columns]
+    known = [resolve_if_known(column.model) for column in columns]
     beyond = (task for task in TASKS if all(each and each.why_not(task) for each in known))
     return dict.fromkeys(beyond, "None of these models can do that.")
 

@@ -10,8 +10,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options, parse_budget, parse_option
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checks import check_options
 from vlmdemo.engine.defaults import makers_options
+from vlmdemo.engine.job import check_options
 
 State = dict[str, Any]  # each control's value as it was typed, by its option's name
 

@@ -7,7 +7,7 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.chat.questions import replace_question_text
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.checks import check_message
+from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, cut, parse_pages, parse_region, show_pages
 from vlmdemo.ui.parts.tabs.address import DraftCopy

@@ -41,7 +41,7 @@ def change_view(exchange: Exchange, view: AnswerView, engine: Engine, visitor: s
         return
     try:
         request = replace(exchange.shown_request, visitor=visitor)
-        with closing(engine.attention(request, exchange.answer.token_ids[:token], view.relative)) as events:
+        with closing(engine.compute_attention(request, exchange.answer.token_ids[:token], view.relative)) as events:
             for event in events:
                 if get_view(exchange) is not view:  # another word has been chosen since
                     return

@@ -234,7 +234,7 @@ def _word(exchange: Exchange, view: AnswerView) -> str:
 
 def _buttons(exchange: Exchange, view: AnswerView, on_offer: bool) -> str:
     lacking = set() if on_offer and any(visual.tokens for visual in exchange.visuals) else {"attention"}
-    if exchange.answer.started and exchange.answer.started.remote:
+    if exchange.answer.started and exchange.answer.started.is_remote:
         lacking = {"attention", "confidence", "prompt"}
     lacking |= set() if on_offer else set(export.KINDS)  # a script needs the model looked up
     buttons = [

@@ -16,7 +16,7 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.chat.questions import replace_question_text
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.checks import check_task
+from vlmdemo.engine.job import check_task
 from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile, cut, parse_region
 from vlmdemo.ui.parts.controls.controls import options_of

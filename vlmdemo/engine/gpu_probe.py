@@ -1,6 +1,7 @@
 """NVIDIA's cards as the driver lists them, and why PyTorch might not use one. It imports no torch."""
 
 import os
+import platform
 import runpy
 import shutil
 import subprocess
@@ -9,6 +10,16 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
+
+
+def guess_device_kind(device: str) -> str:
+    if device != "auto":
+        return device.partition(":")[0]
+    if platform.system() == "Darwin":
+        return "mps" if platform.machine() == "arm64" else "cpu"
+    usable = any(why_unusable(card, read_torch_cuda_version()) is None for card in list_cards())
+    return "cuda" if usable else "cpu"
+
 
 Capability = tuple[int, int]
 
@@ -24,7 +35,7 @@ class Card(NamedTuple):
     capability: Capability | None = None
 
 
-def cards() -> list[Card]:
+def list_cards() -> list[Card]:
     """Empty if CUDA_VISIBLE_DEVICES hides them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
@@ -36,7 +47,7 @@ def cards() -> list[Card]:
     return [Card(name, (drivers.get(at) or (None,))[0], capabilities.get(at)) for at, name in enumerate(names)]
 
 
-def free_bytes() -> dict[str, int]:
+def read_free_bytes() -> dict[str, int]:
     """By UUID. Unlike torch's own query, this leaves no CUDA context on the cards."""
     free = {}
     for line in _query("uuid,memory.free,memory.used,compute_mode"):
@@ -47,7 +58,7 @@ def free_bytes() -> dict[str, int]:
     return free
 
 
-def torch_cuda_version() -> str | None:
+def read_torch_cuda_version() -> str | None:
     """The CUDA that the installed torch was built for, or None for a CPU build."""
     spec = find_spec("torch")
     return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] if spec and spec.origin else None

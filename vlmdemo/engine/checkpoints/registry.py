@@ -10,7 +10,7 @@ from pathlib import Path
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import ModelEntry
-from vlmdemo.engine.checkpoints.remembered import name_models, read_remembered, remember
+from vlmdemo.engine.checkpoints.servers_file import name_models, read_remembered, remember
 
 log = logging.getLogger(__name__)
 
@@ -40,15 +40,15 @@ def add_models(url: str, ids: Sequence[str]) -> list[str]:
 
 
 def listed_names() -> list[str]:
-    return [*_entries, *added_names()]
+    return [*_entries, *list_added_names()]
 
 
-def added_names() -> list[str]:
+def list_added_names() -> list[str]:
     """Return the names of the models whose servers were added by their address."""
     return list(_added_entries())
 
 
-def entry_of(name: str) -> ModelEntry | None:
+def find_entry(name: str) -> ModelEntry | None:
     # Only an added model is called "ID at HOST", so other names cost no look at the disk.
     if name in _entries or " at " not in name:
         return _entries.get(name)
@@ -56,13 +56,13 @@ def entry_of(name: str) -> ModelEntry | None:
 
 
 def has_fixed_precision(name: str) -> bool:
-    entry = entry_of(name)
+    entry = find_entry(name)
     return bool(entry and (entry.precision or entry.server))
 
 
-def uses_key(name: str) -> bool:
+def uses_api_key(name: str) -> bool:
     """Return whether asking this model spends the owner's API key."""
-    entry = entry_of(name)
+    entry = find_entry(name)
     return bool(entry and entry.server and entry.server.key_env)
 
 

@@ -9,9 +9,8 @@ from pathlib import Path
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import ModelEntry
 from vlmdemo.engine.checkpoints import hub
-from vlmdemo.engine.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name
-from vlmdemo.engine.checkpoints.listing import entry_of, listed_names
-from vlmdemo.engine.checkpoints.quantization import stated_quantization
+from vlmdemo.engine.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, short_name, stated_quantization
+from vlmdemo.engine.checkpoints.registry import find_entry, listed_names
 from vlmdemo.engine.checkpoints.revision import read_revision
 from vlmdemo.engine.checkpoints.servers import Kind, kind_of
 from vlmdemo.families import FAMILIES
@@ -33,7 +32,7 @@ _unknown: set[ModelEntry] = set()  # so that the hub is asked about each only on
 
 def resolve(model_id: str) -> Checkpoint:
     """Touches the network only for a hub id that is neither in the catalog nor in the cache, and then for a few kB."""
-    checkpoint = _resolve_name(without_address(model_id))
+    checkpoint = _resolve_name(parse_model_id(model_id))
     return replace(
         checkpoint,
         revision=read_revision(checkpoint),
@@ -44,8 +43,8 @@ def resolve(model_id: str) -> Checkpoint:
 
 def needs_hub(model_id: str) -> bool:
     """Return whether `resolve` would have to ask the hub about this model."""
-    model_id = without_address(model_id)
-    entry = entry_of(model_id)
+    model_id = parse_model_id(model_id)
+    entry = find_entry(model_id)
     repo = hub.Repo(entry.id, entry.revision) if entry else hub.Repo(model_id)
     if entry in _unknown or _is_folder(repo.id) or find_release(repo.id) or not _HUB_ID.fullmatch(repo.id):
         return False
@@ -59,18 +58,18 @@ def _has_weights(checkpoint: Checkpoint) -> bool:
     folder = checkpoint.folder
     if folder is None or not all(path.exists() for path in weight_files(folder)):
         return False
-    return checkpoint.local or hub.is_complete(checkpoint.repo, folder)
+    return checkpoint.is_local or hub.is_complete(checkpoint.repo, folder)
 
 
 def _has_tokenizer(checkpoint: Checkpoint) -> bool:
     folder = checkpoint.folder
     if folder is None or not ((folder / "tokenizer.json").exists() or _has_weights(checkpoint)):
         return False
-    return checkpoint.local or hub.is_complete(checkpoint.repo, folder, weights=False)
+    return checkpoint.is_local or hub.is_complete(checkpoint.repo, folder, weights=False)
 
 
 def _resolve_name(model_id: str) -> Checkpoint:
-    entry = entry_of(model_id)
+    entry = find_entry(model_id)
     if entry is None:
         return _resolve(model_id, None)
     base = _on_server(entry) if entry.server else _resolve(entry.id, entry.revision)
@@ -93,7 +92,7 @@ def _on_server(entry: ModelEntry) -> Checkpoint:
     return Checkpoint(entry.id, OTHER, UnknownGeometry(), None, None)
 
 
-def without_address(text: str) -> str:
+def parse_model_id(text: str) -> str:
     """A model's id, from itself or from the address of its page on the hub."""
     if not (found := _HUB_PAGE.fullmatch(text.strip())):
         return text.strip()
@@ -135,10 +134,10 @@ def _resolve(model_id: str, revision: str | None) -> Checkpoint:
     return _read(model_id, hub.fetch_settings(repo), None)
 
 
-def find_nearby(model_id: str) -> Checkpoint | None:
+def resolve_if_known(model_id: str) -> Checkpoint | None:
     """What can be told of a model without the network, or None."""
     with suppress(UserError):
-        known = entry_of(model_id) or find_release(model_id) or _is_folder(model_id)
+        known = find_entry(model_id) or find_release(model_id) or _is_folder(model_id)
         if known or hub.cached_settings(hub.Repo(model_id)):
             return resolve(model_id)
     return None

@@ -45,7 +45,7 @@ def remember(file: Path, url: str, ids: Iterable[str]) -> list[ModelEntry]:
     return added
 
 
-def forget(file: Path, server: str) -> list[str]:
+def forget_server(file: Path, server: str) -> list[str]:
     """Remove a server, given by its address, its host or one of its models' names. Return the models' names."""
     with _editing(file) as entries:
         urls = {name: entry.server.url for name, entry in entries.items() if entry.server}
