@@ -27,8 +27,8 @@ from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import parse_pages, parse_region
-from vlmdemo.views.markdown import markdown
-from vlmdemo.views.markup import prose
+from vlmdemo.views.answer_html import render_prose
+from vlmdemo.views.markdown import render_markdown
 
 pytestmark = pytest.mark.slow
 
@@ -142,7 +142,7 @@ def test_reading_marks(model):
     visuals = plan(release.geometry, [picture_of((640, 480))], None)
     texts = [(start, piece, end) for start in starts for piece in pieces for end in ends]
     assert_linear(lambda text: release.family.grounding.read(text, visuals), texts, length=150_000)
-    assert_linear(lambda text: prose(release.family.grounding.read(text, visuals)), recipes(pieces, mixed=0))
+    assert_linear(lambda text: render_prose(release.family.grounding.read(text, visuals)), recipes(pieces, mixed=0))
 
 
 INLINE = "\\(", "\\[ ", "$", "$a ", "*a ", "a* ", "_a", "~~a ", "`", "``a`", "<", "](http://a", " ", "|"
@@ -150,14 +150,14 @@ LINES = "\\[\n", "$$a\n", "a\n", "\n", "> ", "> a\n", "> # a\nb\n", "- ", "- a\n
 
 
 def test_markdown():
-    assert_linear(markdown, recipes(INLINE + LINES, mixed=60))
+    assert_linear(render_markdown, recipes(INLINE + LINES, mixed=60))
 
 
 @pytest.mark.parametrize(
     "piece", ["\\[\n", "\\(a", "> # a\nb\n", "|a" * 200 + "\n" + "|-" * 200 + "\na" * 300 + "\n\n"]
 )
 def test_markdown_that_is_left_open(piece):
-    assert_linear(markdown, [("", piece, "")])
+    assert_linear(render_markdown, [("", piece, "")])
 
 
 def test_a_formula_that_defines_commands():
@@ -165,7 +165,7 @@ def test_a_formula_that_defines_commands():
     bodies = ["a", *(("{" + name + "}") * 9 for name in names[:-1])]
     definitions = "".join(f"\\newcommand{{{name}}}{{{body}}}" for name, body in zip(names, bodies, strict=True))
     source = f"$${definitions}{names[-1]}$$"
-    assert_linear(markdown, [("", source, "")], length=50 * len(source))
+    assert_linear(render_markdown, [("", source, "")], length=50 * len(source))
 
 
 def test_masking_names():

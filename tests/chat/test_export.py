@@ -15,7 +15,7 @@ from vlmdemo.chat.export.pieces import coordinates
 from vlmdemo.cli import main
 from vlmdemo.engine.answer import Token
 from vlmdemo.engine.engine import Engine
-from vlmdemo.media import cut, parse_region
+from vlmdemo.media import cut_region, parse_region
 
 AWKWARD = 'Say """hi"""\n\\ it\'s {x} # \u2028 größe'
 
@@ -34,7 +34,7 @@ def run(kind, exchange, url=""):
 
 
 def region(turn, box):
-    return turn.with_media((cut(turn.media[0], parse_region(box, None)),))
+    return turn.with_media((cut_region(turn.media[0], parse_region(box, None)),))
 
 
 @pytest.mark.parametrize("case", ["image", "clip", "follow-up"])

@@ -14,7 +14,7 @@ from vlmdemo.chat.record import command
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media import shared_page_range
+from vlmdemo.media import find_shared_page_range
 
 
 @pytest.fixture(scope="module")
@@ -75,11 +75,11 @@ def test_a_range_applies_to_documents_and_an_open_one_ends_with_each(folder, nam
     ],
 )
 def test_the_range_that_repeats_a_question_names_no_missing_page(folder, names, pages, shared):
-    assert shared_page_range(media_of(folder, names, pages)) == shared
+    assert find_shared_page_range(media_of(folder, names, pages)) == shared
 
 
 def test_no_range_repeats_different_pages_of_two_documents(folder):
-    assert shared_page_range([*media_of(folder, "two.pdf", "1"), *media_of(folder, "three.pdf", "2")]) is None
+    assert find_shared_page_range([*media_of(folder, "two.pdf", "1"), *media_of(folder, "three.pdf", "2")]) is None
 
 
 @pytest.mark.parametrize(

@@ -32,22 +32,22 @@ from vlmdemo.engine.closer import find_peak_regions, pick_best_answer, restrict_
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Region, cut, open_media
+from vlmdemo.media import Region, cut_region, open_media
 from vlmdemo.ui.parts.reply.closer_view import render_closer_look
-from vlmdemo.views.answer_layers import marks_file
-from vlmdemo.views.summary import closer_lines
+from vlmdemo.views.answer_layers import build_marks_file
+from vlmdemo.views.summary import describe_closer_looks
 
 
 def about(path, *box):
-    return Turn.from_user("What?", (cut(open_media(path)[0], Region(box)),))
+    return Turn.from_user("What?", (cut_region(open_media(path)[0], Region(box)),))
 
 
 @pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)
 def test_regions_lie_around_the_peaks_that_a_neutral_prompt_lacks(model):
-    media = cut(picture_of((3000, 2000)), Region((1000, 500, 2600, 1700)))
+    media = cut_region(picture_of((3000, 2000)), Region((1000, 500, 2600, 1700)))
     (visual,) = plan(find_release(model).geometry, [media], 400)
     cells = [
-        (media.in_whole(left, top), media.in_whole(right, bottom))
+        (media.map_to_whole(left, top), media.map_to_whole(right, bottom))
         for grid in visual.layout.grids
         for top, bottom in zip(grid.ys, grid.ys[1:], strict=False)
         for left, right in zip(grid.xs, grid.xs[1:], strict=False)
@@ -103,7 +103,7 @@ def look_at_page_two():
     """A marked answer about a document, whose kept closer look is on the second page."""
     scripted, question = ScriptedEngine('{"point_2d": [250, 500]}'), user("What?", DATA / "inputs" / "two_pages.pdf")
     exchange = talk(conversation_of(QWEN), scripted, question).get_exchange(0)
-    region = cut(question.media[1], Region((0, 0, 100, 100)))
+    region = cut_region(question.media[1], Region((0, 0, 100, 100)))
     look = collect(scripted.answer(restrict_to_region(exchange.request, region)))
     exchange.answer = replace(look, closer=Closer((exchange.answer, look), kept=1, input=1))
     return exchange
@@ -111,12 +111,12 @@ def look_at_page_two():
 
 def test_the_page_and_the_command_name_what_was_looked_at(look_at_page_two):
     assert "two_pages.pdf, page 2" in render_closer_look(look_at_page_two, None).partition('class="hint"')[2]
-    assert "two_pages.pdf, page 2" in closer_lines(look_at_page_two.answer)[1]
+    assert "two_pages.pdf, page 2" in describe_closer_looks(look_at_page_two.answer)[1]
     assert answer_record(look_at_page_two)["closer"]["name"] == "two_pages.pdf, page 2"
 
 
 def test_the_marks_file_numbers_inputs_as_the_conversation_does(look_at_page_two):
-    marks = marks_file(look_at_page_two)
+    marks = build_marks_file(look_at_page_two)
     assert [each["name"] for each in marks["inputs"]] == ["two_pages.pdf, page 1", "two_pages.pdf, page 2"]
     assert [mark["input"] for mark in marks["marks"]] == [1]
 

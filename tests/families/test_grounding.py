@@ -11,8 +11,8 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.marks import Mention
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Turn
-from vlmdemo.views.mark_layers import mark_layers
-from vlmdemo.views.markup import prose
+from vlmdemo.views.answer_html import render_prose
+from vlmdemo.views.mark_layers import build_mark_layers
 
 QWEN, MOLMO, IDEFICS, ISAAC = map(find_release, ONE_OF_EACH_FAMILY)
 WIDE, CLIP = picture_of((1280, 720)), clip_of((1280, 720), 30, 300)
@@ -182,11 +182,11 @@ def check_every_prefix(model, text, media):
         grounded = grounding.read(text[:end], visuals)
         mentioned = [at for part in grounded.parts if isinstance(part, Mention) for at in part.marks]
         assert mentioned == list(range(len(grounded.marks)))
-        assert prose(grounded).count('class="mention"') <= len(grounded.marks)
+        assert render_prose(grounded).count('class="mention"') <= len(grounded.marks)
         for mark in grounded.marks:
             width, height = media[mark.input].size
             assert all(0 <= x <= width and 0 <= y <= height for x, y in mark.points)
-            assert mark_layers(grounded.marks, mark.input)
+            assert build_mark_layers(grounded.marks, mark.input)
         yield grounded.marks
 
 

@@ -11,8 +11,8 @@ from tests.support import CAT, COFFEE, DATA, EXAMPLES, frame_number, noise, writ
 from vlmdemo.core.errors import UserError
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Region, cut, open_media, parse_region
-from vlmdemo.media.trim import trimmed
+from vlmdemo.media import Region, cut_region, open_media, parse_region
+from vlmdemo.media.trim import trim_margins
 
 
 @pytest.mark.parametrize("given", ["10,20,30,40", " 10; 20; 30; 40 ", "[10, 20, 30, 40]", (10.7, 20, 29.2, 40)])
@@ -34,7 +34,7 @@ def test_a_region_is_read_as_people_write_it(given):
 )
 def test_a_wrong_region_is_named(box, span, said):
     with pytest.raises(UserError, match=said):
-        cut(open_media(CAT)[0], parse_region(box, span))
+        cut_region(open_media(CAT)[0], parse_region(box, span))
 
 
 def test_a_region_has_the_upright_originals_own_pixels_and_an_identity(tmp_path):
@@ -42,16 +42,16 @@ def test_a_region_has_the_upright_originals_own_pixels_and_an_identity(tmp_path)
     exif[0x0112] = 6
     image.rotate(90, expand=True).save(tmp_path / "a.png", exif=exif)
     (whole,) = open_media(tmp_path / "a.png")
-    region = pickle.loads(pickle.dumps(cut(whole, Region((20, 330, 400, 390)))))
+    region = pickle.loads(pickle.dumps(cut_region(whole, Region((20, 330, 400, 390)))))
     assert region.load().tobytes() == image.crop((20, 330, 300, 390)).tobytes()
     assert "past the edge" in region.notes[-1]
-    assert len({each.identity for each in (whole, region, cut(region, Region((0, 0, 280, 60))))}) == 3
+    assert len({each.identity for each in (whole, region, cut_region(region, Region((0, 0, 280, 60))))}) == 3
 
 
 def test_a_region_of_a_pdf_is_rendered_anew_in_its_place():
     page = open_media(DATA / "inputs/two_pages.pdf")[1]
     left, top, right, _ = page.load().convert("L").point(lambda value: 255 * (value < 128)).getbbox()
-    region = cut(page, Region(box := (left, top, (left + right) // 2, top + 100)))
+    region = cut_region(page, Region(box := (left, top, (left + right) // 2, top + 100)))
     image, coarse = region.load(), page.load().crop(box)
     assert image.size == region.size > coarse.size
     assert np.abs(np.asarray(image.resize(coarse.size, Image.Resampling.BOX), int) - np.asarray(coarse)).mean() < 8
@@ -60,7 +60,7 @@ def test_a_region_of_a_pdf_is_rendered_anew_in_its_place():
 @pytest.mark.parametrize("model", ONE_OF_EACH_FAMILY)
 def test_a_spans_frames_lie_in_it_and_keep_their_times(tmp_path, model):
     (clip,) = open_media(write_clip(tmp_path / "a.mp4", 100))
-    (visual,) = plan(find_release(model).geometry, [cut(clip, parse_region(None, "4,7"))], None)
+    (visual,) = plan(find_release(model).geometry, [cut_region(clip, parse_region(None, "4,7"))], None)
     times = visual.layout.times
     assert 4 == times[0] < 6 < times[-1] < 7
     assert [frame_number(frame) / 10 for frame in visual.media.frames(sorted(visual.layout.frames))] == times
@@ -86,7 +86,7 @@ def scan(seed, size=(1654, 2339)):
 def test_trimming_sees_through_a_scanners_grey_specks_and_shadows_and_cuts_no_print(tmp_path, seed):
     image, bounds = scan(seed)
     image.save(tmp_path / "scan.jpg", quality=85)
-    room = (np.array(bounds) - trimmed(open_media(tmp_path / "scan.jpg")[0]).box) * (1, 1, -1, -1)
+    room = (np.array(bounds) - trim_margins(open_media(tmp_path / "scan.jpg")[0]).box) * (1, 1, -1, -1)
     assert 0 < room.min() <= room.max() < 60
 
 
@@ -105,6 +105,6 @@ def test_trimming_keeps_a_lone_pale_number(tmp_path, text, height):
     draw.text((200, 200), "\n".join(["Coffee and cake      12.50"] * 10), 20, font_size=28)
     draw.text((1300, 2000), text, 200, font_size=height)
     page.save(tmp_path / "page.png")
-    _, _, right, bottom = trimmed(open_media(tmp_path / "page.png")[0]).box
+    _, _, right, bottom = trim_margins(open_media(tmp_path / "page.png")[0]).box
     assert 1300 + height < right < 1400
     assert 2000 + height < bottom < 2100

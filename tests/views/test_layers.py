@@ -13,11 +13,12 @@ from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.heat import spread_out
 from vlmdemo.families.marks import Grounded, Mark
 from vlmdemo.families.plan import plan
-from vlmdemo.views.mark_layers import mark_layers
-from vlmdemo.views.markup import prose, token_spans, viewer_tag
-from vlmdemo.views.painting import paint
-from vlmdemo.views.scene import PALETTE, scene
-from vlmdemo.views.token_layers import attention_layers
+from vlmdemo.views.answer_html import render_prose, render_token_spans
+from vlmdemo.views.mark_layers import build_mark_layers
+from vlmdemo.views.painting import paint_scene
+from vlmdemo.views.scene import PALETTE, build_scene
+from vlmdemo.views.token_layers import build_attention_layers
+from vlmdemo.views.viewer_html import render_viewer_tag
 
 
 def cut(model, media):
@@ -33,7 +34,9 @@ def test_a_tokens_attention_lights_its_own_rectangle(model):
         weights = [0.0] * layout.visual_tokens
         weights[first + 2 * grid.columns + 5] = 1.0
         first += grid.tokens
-        view = paint(scene(visual, attention_layers([visual], Attention((weights,)))), Image.new("RGB", (9, 6)), 900)
+        view = paint_scene(
+            build_scene(visual, build_attention_layers([visual], Attention((weights,)))), Image.new("RGB", (9, 6)), 900
+        )
         left, top, right, bottom = view.convert("L").point(lambda value: 255 * (value > 90)).getbbox()
         assert grid.xs[5] <= (left + right) / 2 <= grid.xs[6]
         assert grid.ys[2] <= (top + bottom) / 2 <= grid.ys[3]
@@ -41,34 +44,37 @@ def test_a_tokens_attention_lights_its_own_rectangle(model):
 
 def test_a_mark_is_painted_on_its_pixel_and_at_its_time():
     visual = cut(ONE_OF_EACH_FAMILY[1], clip_of((480, 320), 10, 50))
-    drawn = scene(visual, mark_layers([Mark("point", ((120, 200),), "", 0, (2.0,))], 0))
-    colours = [paint(drawn, Image.new("RGB", (3, 2)), 960, time).getpixel((240, 400)) for time in (1.0, 2.0, 3.0)]
+    drawn = build_scene(visual, build_mark_layers([Mark("point", ((120, 200),), "", 0, (2.0,))], 0))
+    colours = [paint_scene(drawn, Image.new("RGB", (3, 2)), 960, time).getpixel((240, 400)) for time in (1.0, 2.0, 3.0)]
     assert colours == [(0, 0, 0), ImageColor.getrgb(PALETTE[0]), (0, 0, 0)]
 
 
 def test_no_trail_bridges_the_time_that_an_object_is_hidden():
     track = Mark("track", ((0, 0), (1, 1), (5, 5), (6, 6)), "duck", 0, (0.0, 0.5, 3.0, 3.5))
-    assert [shape["span"] for shape in mark_layers([track], 0)[0]["shapes"]] == [[-0.25, 0.75], [2.75, 3.75]]
+    assert [shape["span"] for shape in build_mark_layers([track], 0)[0]["shapes"]] == [[-0.25, 0.75], [2.75, 3.75]]
 
 
 def test_a_short_last_gap_does_not_break_a_track():
     times = (*(at / 2 for at in range(13)), 6.1)
     track = Mark("track", tuple((at, at) for at in range(14)), "duck", 0, times)
-    ((start, end),) = [shape["span"] for shape in mark_layers([track], 0)[0]["shapes"]]
+    ((start, end),) = [shape["span"] for shape in build_mark_layers([track], 0)[0]["shapes"]]
     assert start == -0.25
     assert end == pytest.approx(6.35)
 
 
 def test_many_labels_share_one_layer():
     marks = [Mark("point", ((at, at),), str(at), 0) for at in range(50)]
-    assert [(layer["name"], layer["on"]) for layer in mark_layers(marks, 0)] == [("Marks", True), ("Labels", False)]
+    assert [(layer["name"], layer["on"]) for layer in build_mark_layers(marks, 0)] == [
+        ("Marks", True),
+        ("Labels", False),
+    ]
 
 
 def test_points_are_counted_across_inputs_and_each_track_has_a_colour():
     points = [Mark("point", ((at, at),), "kite", at // 2) for at in range(3)]
-    assert [shape["label"] for shape in mark_layers(points, 1)[0]["shapes"]] == ["kite 3"]
+    assert [shape["label"] for shape in build_mark_layers(points, 1)[0]["shapes"]] == ["kite 3"]
     tracks = [Mark("track", ((at, at),), "duck", 0, (0.0,)) for at in range(2)]
-    assert [shape["colour"] for shape in mark_layers(tracks, 0)[0]["shapes"]] == list(PALETTE[:2])
+    assert [shape["colour"] for shape in build_mark_layers(tracks, 0)[0]["shapes"]] == list(PALETTE[:2])
 
 
 @pytest.mark.parametrize(("before", "after"), [("", ""), ("\ue0000\ue001 **", "**"), ('[a](http://a.invalid "', '")')])
@@ -76,7 +82,7 @@ def test_a_label_stays_text_wherever_it_stands(before, after):
     grounded = Grounded([before])
     grounded.mention('"><img src=x> *a*', [Mark("point", ((1, 1),), "", 0)])
     grounded.parts.append(after)
-    html = prose(grounded)
+    html = render_prose(grounded)
     assert "<img" not in html
     assert "<em" not in html
     assert html.count('class="mention"') == 1
@@ -86,7 +92,7 @@ def test_a_scene_survives_its_tag():
     drawn = {"name": "'\"><b>&amp;"}
     assert (
         json.loads(
-            unescape(re.fullmatch(r"<vlm-viewer scene='([^'<]*)' link=\"\"></vlm-viewer>", viewer_tag(drawn))[1])
+            unescape(re.fullmatch(r"<vlm-viewer scene='([^'<]*)' link=\"\"></vlm-viewer>", render_viewer_tag(drawn))[1])
         )
         == drawn
     )
@@ -96,7 +102,7 @@ def test_a_word_of_several_tokens_is_chosen_as_one():
     tokens = [
         Token(0, text, 0.0, chance) for text, chance in [("A", 1), (" tab", 1), ("by", 1), ("", 0.2), ("猫", 0.9)]
     ]
-    assert re.findall(r'data-word="(\d)".*?--p:([\d.]+)', token_spans(tokens)) == [
+    assert re.findall(r'data-word="(\d)".*?--p:([\d.]+)', render_token_spans(tokens)) == [
         ("0", "1.0000"),
         ("1", "1.0000"),
         ("1", "1.0000"),

@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.support import DATA, tags
-from vlmdemo.views.markdown import markdown
+from vlmdemo.views.markdown import render_markdown
 
 REPORTED = [json.loads(line) for path in DATA.glob("answers/*.jsonl") for line in path.read_text("utf-8").splitlines()]
 SIGNS = r"* ** _ __ ~~ ` ``` ~~~ | |---|---| :- === --- \ [ ] ( ) ![ < > <b> <!-- --> &amp; &#65; ^ { } % $ $$"
@@ -20,7 +20,7 @@ PIECES = *SIGNS.split(), *WORDS.split(), *SPACED
 
 def shown(text):
     """As a reader sees it, with a typeset formula standing for its source."""
-    html = re.sub(r"<math.*?<annotation[^>]*>", "", markdown(text), flags=re.DOTALL)
+    html = re.sub(r"<math.*?<annotation[^>]*>", "", render_markdown(text), flags=re.DOTALL)
     return unescape(re.sub(r"<[^>]*>", "", html))
 
 
@@ -38,7 +38,7 @@ def test_no_letter_or_digit_is_lost_changed_or_moved(text):
 @given(st.lists(st.lists(st.sampled_from(["1", "a b", "", "`x|y`", "\\|", "$2"]), min_size=1, max_size=4), max_size=4))
 def test_a_ragged_table_keeps_every_cell(rows):
     text = "| A | B |\n|---|---|\n" + "\n".join(f"| {' | '.join(row)} |" for row in rows)
-    assert "<table" in markdown(text)
+    assert "<table" in render_markdown(text)
     assert letters(shown(text)) == letters(text)
 
 
@@ -55,19 +55,19 @@ def test_reported_answers(case):
 )  # fmt: skip
 def test_signs_that_are_no_markup_stay(text):
     assert shown(text).strip() == text
-    assert "<math" not in markdown(text)
+    assert "<math" not in render_markdown(text)
 
 
 @pytest.mark.parametrize("name", ["aligned", "align*", "split", "gathered", "cases", None])
 def test_the_rows_of_a_formula_stay_apart(name):
     rows = r"x &= 12 \\ 3y &= 4"
-    html = markdown("$$" + (rf"\begin{{{name}}} {rows} \end{{{name}}}" if name else rows) + "$$")
+    html = render_markdown("$$" + (rf"\begin{{{name}}} {rows} \end{{{name}}}" if name else rows) + "$$")
     assert html.count("<mtr") == 2
     assert "&amp;" not in html.partition("<annotation")[0]
 
 
 def test_answers_are_markdown():
-    found = [tag for tag, _ in tags(markdown("# A\n**Two**:\n\n- *a*\n- `b`")) if tag != "div"]
+    found = [tag for tag, _ in tags(render_markdown("# A\n**Two**:\n\n- *a*\n- `b`")) if tag != "div"]
     assert found == ["h1", "p", "strong", "ul", "li", "em", "li", "code"]
 
 
@@ -77,7 +77,7 @@ def test_answers_are_markdown():
      r"$\href{javascript:1}{a}$", r"$\text{<img src=x>}$", r"$\style{background:url(x)}{a}$"],
 )  # fmt: skip
 def test_an_answer_can_neither_run_nor_fetch_anything(raw):
-    for tag, attributes in tags(markdown(raw)):
+    for tag, attributes in tags(render_markdown(raw)):
         assert tag in ("p", "a", "code", "semantics", "annotation") or tag.startswith("m")
         assert not attributes.keys() & {"src", "style"}
         assert attributes.get("href", "http").startswith("http")
@@ -91,21 +91,21 @@ def test_an_answer_can_neither_run_nor_fetch_anything(raw):
      ("这是**重点**内容", "strong")],
 )  # fmt: skip
 def test_latex_is_typeset(text, tag):
-    assert f"<{tag}" in markdown(text)
+    assert f"<{tag}" in render_markdown(text)
 
 
 @pytest.mark.parametrize("text", [r"$\frac{1$", r"$\nosuch{x}$", r"\(\phantom{12}\)", r"\(5 % 3\)"])
 def test_a_formula_that_would_lose_something_is_shown_as_its_source(text):
-    assert "<math" not in markdown(text)
+    assert "<math" not in render_markdown(text)
     assert shown(text).strip() == text
 
 
 def test_a_quote_ends_at_a_line_without_its_sign():
-    quote, _, after = markdown("> Quoted\n> too\nMy own words").partition("</blockquote>")
+    quote, _, after = render_markdown("> Quoted\n> too\nMy own words").partition("</blockquote>")
     assert "too" in quote
     assert "My own words" in after
 
 
 def test_a_long_table_stays_one_table():
-    html = markdown("|a|b|c|\n|-|-|-|\n" + "|1|||\n" * 1500)
+    html = render_markdown("|a|b|c|\n|-|-|-|\n" + "|1|||\n" * 1500)
     assert html.count("<tr>") == 1501

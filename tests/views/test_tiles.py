@@ -4,10 +4,10 @@ from PIL import Image, ImageColor
 from tests.support import SMOLVLM, clip_of, picture_of
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
-from vlmdemo.views.detail import warnings
-from vlmdemo.views.painting import paint
-from vlmdemo.views.scene import PALETTE, scene
-from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.painting import paint_scene
+from vlmdemo.views.scene import PALETTE, build_scene
+from vlmdemo.views.tile_layers import build_tile_layers
 
 GREY = (128, 128, 128)
 QWEN, MOLMO = "Qwen/Qwen3-VL-2B-Instruct", "allenai/Molmo2-4B"
@@ -18,13 +18,13 @@ def cut(model, media, budget=None):
 
 
 def layers(visual):
-    return {layer["name"]: layer for layer in scene(visual, tile_layers(visual.layout))["layers"]}
+    return {layer["name"]: layer for layer in build_scene(visual, build_tile_layers(visual.layout))["layers"]}
 
 
 def drawn(model, size, budget=None, without=""):
     visual = cut(model, picture_of(size), budget)
     shown = [layer for name, layer in layers(visual).items() if name != without]
-    return paint(scene(visual, shown), Image.new("RGB", size, GREY), 960), layers(visual).get("Global view")
+    return paint_scene(build_scene(visual, shown), Image.new("RGB", size, GREY), 960), layers(visual).get("Global view")
 
 
 def test_each_tile_is_outlined_where_it_lies():
@@ -53,7 +53,7 @@ def test_each_crop_discards_its_half_of_the_overlap():
     ],
 )
 def test_warnings(model, media, budget, expected):
-    assert list(map(str, warnings(cut(model, media, budget)))) == expected
+    assert list(map(str, list_detail_warnings(cut(model, media, budget)))) == expected
 
 
 def test_only_the_overlap_of_crops_is_shaded():

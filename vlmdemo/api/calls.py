@@ -18,7 +18,7 @@ from vlmdemo.core.options import Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Region, cut, open_media, parse_pages, parse_region
+from vlmdemo.media import Region, cut_region, open_media, parse_pages, parse_region
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -69,7 +69,9 @@ def layouts(file: Path, models: Iterable[str], given: Mapping[str, Any], setting
     checkpoints, options = [resolve(model) for model in models], options_of(given)
     region = parse_region(given["region"], given["span"])
     return [
-        layout_line(each.plan([cut(media, region)], options, kind)[0], each, each.resolve_budget(options.budget, kind))
+        layout_line(
+            each.plan([cut_region(media, region)], options, kind)[0], each, each.resolve_budget(options.budget, kind)
+        )
         for media in open_media(file, settings, parse_pages(str(given["pages"] or "")))
         for each in checkpoints
     ]

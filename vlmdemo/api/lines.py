@@ -6,7 +6,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import answer_record, region_record
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.families.layout import Visual
-from vlmdemo.views.detail import scale, stretch, warnings
+from vlmdemo.views.detail import compute_scale, compute_stretch, list_detail_warnings
 
 Line = dict[str, Any]
 
@@ -22,13 +22,13 @@ def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> L
         **region_record(media),
         "resized": list(layout.resized),
         "crops": len(layout.crops),
-        "scale": round(scale(visual), 4),
-        "stretch": round(stretch(layout), 4),
+        "scale": round(compute_scale(visual), 4),
+        "stretch": round(compute_stretch(layout), 4),
         "visual_tokens": visual.tokens,
         "released_visual_tokens": visual.released_tokens,
         "budget": budget or "released",
         "notes": list(map(str, visual.notes)),
-        "warnings": list(map(str, warnings(visual))),
+        "warnings": list(map(str, list_detail_warnings(visual))),
     }
     if layout.frames:
         line |= {"duration": round(layout.timeline.duration, 4), "timestamps": [round(t, 4) for t in layout.times]}

@@ -18,7 +18,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.closer import CloserStart
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.families.request import Request, Turn
-from vlmdemo.media import Media, Region, cut
+from vlmdemo.media import Media, Region, cut_region
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -153,7 +153,7 @@ class Conversation:
         if not last.can_look_closer:
             raise UserError("A closer look needs an answer about a picture, from a model that runs here.")
         request, closer = last.resolved_request, last.answer.closer
-        chosen = (closer.input, cut(request.media[closer.input], region)) if closer and region else None
+        chosen = (closer.input, cut_region(request.media[closer.input], region)) if closer and region else None
         request = replace(request, options=replace(request.options, closer=True))
         start = CloserStart(last.answer.first_look, chosen)
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)

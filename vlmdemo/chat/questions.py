@@ -7,7 +7,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Region, check_range_applies, cut, open_media, parse_pages
+from vlmdemo.media import Region, check_range_applies, cut_region, open_media, parse_pages
 
 
 def make_question(
@@ -24,7 +24,7 @@ def make_question(
         raise UserError("A region is cut from the message's own files, and it has none. Give the file again.")
     media = tuple(item for file in files for item in open_media(file, settings, wanted))
     check_range_applies(media, wanted)
-    media = tuple(cut(item, region) for item in media) if region else media
+    media = tuple(cut_region(item, region) for item in media) if region else media
     return replace_question_text(Turn.from_user("", media, task or None), text, settings)
 
 

@@ -10,7 +10,7 @@ from vlmdemo.chat.extraction import extract_from_answer, extract_from_text
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Started
 from vlmdemo.families.request import apply_template
-from vlmdemo.media import Media, shared_page_range
+from vlmdemo.media import Media, find_shared_page_range
 
 
 def provenance(exchange: Exchange) -> dict[str, Any]:
@@ -151,7 +151,7 @@ def command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> s
     names = list(dict.fromkeys(item.path.name for item in media))
     if len(names) != len({item.path for item in media}):
         return None
-    pages = shared_page_range(media)
+    pages = find_shared_page_range(media)
     if pages is None:
         return None
     if pages:

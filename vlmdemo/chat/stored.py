@@ -32,7 +32,7 @@ from vlmdemo.engine.closer import restrict_to_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, uncut
 from vlmdemo.families.request import TASKS, Request, Turn
-from vlmdemo.media import Clip, Media, MissingFile, Region, cut, open_media, parse_pages, show_pages
+from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, open_media, parse_pages, show_pages
 
 VERSION = 3
 
@@ -405,7 +405,7 @@ def _cut(media: Media, stored: _Region | None) -> Media:
     region = Region(stored.box, stored.span) if stored else None
     if isinstance(media, MissingFile):
         return replace(media, region=region)
-    return media if region == media.region else cut(media, region)
+    return media if region == media.region else cut_region(media, region)
 
 
 def _visual(stored: _Visual, media: Media) -> Visual:

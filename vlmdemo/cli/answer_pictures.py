@@ -13,8 +13,8 @@ from vlmdemo.cli.output import Output, save_picture
 from vlmdemo.engine.answer import Attention, Progress
 from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.checkpoints.preprocessing import load_pixels
-from vlmdemo.views.answer_layers import answer_layers
-from vlmdemo.views.sheet import sheet
+from vlmdemo.views.answer_layers import build_answer_layers
+from vlmdemo.views.sheet import paint_sheet
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -27,10 +27,12 @@ def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: 
 
     def save_layers(subject: str, attention: Attention | None = None) -> list[str]:
         paths = []
-        for at, layers in answer_layers(exchange, attention).items():
+        for at, layers in build_answer_layers(exchange, attention).items():
             visual, marks = exchange.visuals[at], () if attention else exchange.grounding_result.marks
             times = [time for mark in marks if mark.input == at for time in mark.times]
-            picture = sheet(visual, layers, [f"{model}: {subject}", f"Asked: {exchange.question.text[:200]}"], times)
+            picture = paint_sheet(
+                visual, layers, [f"{model}: {subject}", f"Asked: {exchange.question.text[:200]}"], times
+            )
             paths.append(save_picture(picture, folder, visual.media.name, model, subject))
         return paths
 

@@ -25,8 +25,8 @@ from vlmdemo.engine.closer import CloserStart
 from vlmdemo.engine.defaults import sampling_after_loop
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Media, check_range_applies, cut, open_media
-from vlmdemo.views.summary import answer_facts, closer_lines
+from vlmdemo.media import Media, check_range_applies, cut_region, open_media
+from vlmdemo.views.summary import describe_closer_looks, list_answer_facts
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
@@ -54,7 +54,7 @@ def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
     media: list[Media] = []
     for file in arguments.files:
         try:
-            media += [cut(each, arguments.region) for each in open_media(file, settings, arguments.pages)]
+            media += [cut_region(each, arguments.region) for each in open_media(file, settings, arguments.pages)]
         except UserError as error:
             output.failure(error, file=file)
     if output.failed:
@@ -130,11 +130,11 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
     if output.as_json:
         output.result(answer_line(exchange) | more | pictures, "")
     else:
-        output.note(f"[{', '.join(answer_facts(answer))}]")
+        output.note(f"[{', '.join(list_answer_facts(answer))}]")
         doubts = [note.text for note in answer.started.notes if note.kind == "server_layout"]
         notes = [
             *doubts,
-            *closer_lines(answer),
+            *describe_closer_looks(answer),
             exchange.grounding_result.note,
             cut_note(answer, "--max-new-tokens"),
             _loop_note(exchange),

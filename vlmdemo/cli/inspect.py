@@ -13,10 +13,10 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
-from vlmdemo.media import cut, open_media
-from vlmdemo.views.detail import detail_chart
-from vlmdemo.views.sheet import tiles_sheet
-from vlmdemo.views.summary import layout_facts
+from vlmdemo.media import cut_region, open_media
+from vlmdemo.views.detail import render_detail_chart
+from vlmdemo.views.sheet import paint_tiles_sheet
+from vlmdemo.views.summary import describe_layout
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
@@ -30,11 +30,13 @@ def run(arguments: Namespace, settings: Settings) -> int:
     for file in arguments.files:
         try:
             for whole in open_media(file, settings, arguments.pages):
-                media = cut(whole, arguments.region)
+                media = cut_region(whole, arguments.region)
                 saved = {"decoded": save_picture(media.load(), arguments.out, media.name)} if arguments.out else {}
                 seen = [(each, each.plan([media], arguments.options, device_kind)[0]) for each in checkpoints]
                 if arguments.out and seen:
-                    saved["chart"] = save_file(detail_chart(seen).encode(), arguments.out, ".svg", media.name, "detail")
+                    saved["chart"] = save_file(
+                        render_detail_chart(seen).encode(), arguments.out, ".svg", media.name, "detail"
+                    )
                 for checkpoint, visual in seen:
                     budget = checkpoint.resolve_budget(arguments.budget, device_kind)
                     record, text = _inspect(visual, checkpoint, budget, arguments.out)
@@ -45,7 +47,9 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def save_tiles(visual: Visual, model: str, folder: Path, kept: bytes | None = None) -> str:
-    return save_picture(tiles_sheet(visual, short_name(model), kept), folder, visual.media.name, short_name(model))
+    return save_picture(
+        paint_tiles_sheet(visual, short_name(model), kept), folder, visual.media.name, short_name(model)
+    )
 
 
 def _inspect(
@@ -53,7 +57,7 @@ def _inspect(
 ) -> tuple[dict[str, Any], str]:
     media, layout = visual.media, visual.layout
     record = layout_line(visual, checkpoint, budget)
-    facts = layout_facts(visual)
+    facts = describe_layout(visual)
     if layout.frames:
         times = [f"{time:.1f}" for time in layout.times]
         facts["Times"] = ", ".join(times if len(times) <= 12 else [*times[:9], "…", *times[-2:]]) + " s"

@@ -61,9 +61,9 @@ class Output:
 
 
 def save_picture(image: Image.Image, folder: Path, *name: str) -> str:
-    from vlmdemo.views.markup import png  # only now, as it loads the Markdown parser
+    from vlmdemo.views.images import encode_png
 
-    return save_file(png(image), folder, ".png", *name)
+    return save_file(encode_png(image), folder, ".png", *name)
 
 
 def save_file(content: bytes, folder: Path, suffix: str, *name: str) -> str:

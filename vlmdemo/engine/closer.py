@@ -18,8 +18,8 @@ from vlmdemo.engine.answer import Answer, Attention, Closer, Event, Finished, Pr
 from vlmdemo.families.heat import relative
 from vlmdemo.families.layout import Box, Visual
 from vlmdemo.families.request import Request
-from vlmdemo.media import Media, Picture, Region, Size, cut
-from vlmdemo.media.regions import covering
+from vlmdemo.media import Media, Picture, Region, Size, cut_region
+from vlmdemo.media.regions import round_box_outward
 
 _FIGURE = re.compile(r"\d+(?:[.,/-]\d+)+|\d{3,}")  # an amount, a date or a number too long to agree by chance
 _DIGIT_WEIGHT = 4  # digits are what a model misreads: the words around them come easily whatever it saw
@@ -75,8 +75,11 @@ def find_peak_regions(visual: Visual, weights: Sequence[float], neutral: Sequenc
     boxes = [_at_peak(cells, shape, media.size) for shape in (_WIDE, _SQUARE)]
     if others := [cell for cell in cells if not cell.is_in(boxes[0])]:
         boxes.append(_at_peak(others, _WIDE, media.size))
-    found = (covering(round(at, 6) for at in (*media.in_whole(*box[:2]), *media.in_whole(*box[2:]))) for box in boxes)
-    return [cut(media, Region(box)) for box in list(dict.fromkeys(found))[:count]]
+    found = (
+        round_box_outward(round(at, 6) for at in (*media.map_to_whole(*box[:2]), *media.map_to_whole(*box[2:])))
+        for box in boxes
+    )
+    return [cut_region(media, Region(box)) for box in list(dict.fromkeys(found))[:count]]
 
 
 def _at_peak(cells: Sequence[_Cell], shape: tuple[float, float], size: Size) -> Box:
@@ -112,7 +115,7 @@ class CloserStart(NamedTuple):
 
 def look_closer(engine: "Engine", request: Request, start: CloserStart | None = None) -> Generator[Event, None, None]:
     """Only progress comes until the answer to keep is known."""
-    from vlmdemo.media.trim import trimmed  # only now, as `inspect` imports this module and needs no NumPy
+    from vlmdemo.media.trim import trim_margins  # only now, as `inspect` imports this module and needs no NumPy
 
     request = replace(request, options=replace(request.options, closer=False))
     pictures = _latest_pictures(request)
@@ -133,7 +136,7 @@ def look_closer(engine: "Engine", request: Request, start: CloserStart | None = 
         visual = first.visuals[at]
         weights = attention.weights[at], attention.neutral[at]
         # Wide margins leave too few tokens on the content to tell its parts apart.
-        if (content := trimmed(visual.media)).area <= _MOST_KEPT_BY_TRIM * visual.media.area:
+        if (content := trim_margins(visual.media)).area <= _MOST_KEPT_BY_TRIM * visual.media.area:
             answers += yield from _answers(
                 engine, [on_content := restrict_to_region(request, content)], "Without the margins"
             )

@@ -85,7 +85,7 @@ def has_clip(media: Sequence[Media]) -> bool:
 def in_pixels(x: float, y: float, visual: Visual) -> Point:
     """The model measures the padded canvas; the result is in the whole original's pixels, and lies within the input."""
     (width, height), (right, bottom) = visual.layout.canvas, visual.media.size
-    x, y = visual.media.in_whole(min(max(x * width / SCALE, 0), right), min(max(y * height / SCALE, 0), bottom))
+    x, y = visual.media.map_to_whole(min(max(x * width / SCALE, 0), right), min(max(y * height / SCALE, 0), bottom))
     return round(x, 2), round(y, 2)
 
 

@@ -20,9 +20,9 @@ def plan(
     """The budget holds for each image or video on its own, before any pruning."""
     given = media
     if trim:
-        from vlmdemo.media.trim import trimmed  # only now, as NumPy would double the time that `inspect` takes
+        from vlmdemo.media.trim import trim_margins  # only now, as NumPy would double the time that `inspect` takes
 
-        media = list(map(trimmed, given))
+        media = list(map(trim_margins, given))
     no_video, prunes = _why_no_video(geometry, media), geometry.prunes and not geometry.server_api
     (forced, why_forced), visuals = _for_server(geometry, media, budget, no_video), []
     for item, untrimmed in zip(media, given, strict=True):

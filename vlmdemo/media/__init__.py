@@ -2,8 +2,15 @@
 
 from vlmdemo.media.files import open_media
 from vlmdemo.media.items import Clip, Media, MissingFile, Picture, Region, Size, Timeline
-from vlmdemo.media.pages import Pages, TooManyPages, check_range_applies, parse_pages, shared_page_range, show_pages
-from vlmdemo.media.regions import cut, parse_region
+from vlmdemo.media.pages import (
+    Pages,
+    TooManyPages,
+    check_range_applies,
+    find_shared_page_range,
+    parse_pages,
+    show_pages,
+)
+from vlmdemo.media.regions import cut_region, parse_region
 
 __all__ = [
     "Clip",
@@ -16,10 +23,10 @@ __all__ = [
     "Timeline",
     "TooManyPages",
     "check_range_applies",
-    "cut",
+    "cut_region",
+    "find_shared_page_range",
     "open_media",
     "parse_pages",
     "parse_region",
-    "shared_page_range",
     "show_pages",
 ]

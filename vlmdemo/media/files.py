@@ -14,12 +14,12 @@ from PIL import Image
 from vlmdemo.core.errors import FileError, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import show_bytes
-from vlmdemo.media.isolation import isolated
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Size
 from vlmdemo.media.pages import Pages
 from vlmdemo.media.protocol import Job
 from vlmdemo.media.reading import explained
 from vlmdemo.media.video_decord import check_installed
+from vlmdemo.media.worker_pool import run_in_worker
 
 
 def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages = None) -> list[Media]:
@@ -30,7 +30,7 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
     if settings.video_reader == "decord":
         check_installed()
     job = Job(path.name, pickle.dumps(_find), settings.decode_seconds, round(settings.max_megapixels * 1e6))
-    found = list(isolated(job._replace(arguments=(path, pages, settings))))
+    found = list(run_in_worker(job._replace(arguments=(path, pages, settings))))
     with explained(path.name):  # last, so that no refusal waits for it
         digest = hash_file(path)
     media: list[Media] = []
@@ -59,10 +59,10 @@ def _check_file(path: Path, settings: Settings) -> None:
         raise UserError(f"{path.name} is a pipe or a device, which can be read only once. Save it to a file first.")
     if not status.st_size:
         raise UserError(f"{path.name} is empty (0 bytes). Copy or download it again.")
-    check_size(path.name, status.st_size, settings)
+    check_file_size(path.name, status.st_size, settings)
 
 
-def check_size(name: str, size: int, settings: Settings) -> None:
+def check_file_size(name: str, size: int, settings: Settings) -> None:
     if size > settings.max_file_mb * 1e6:
         raise UserError(
             f"{name} is {show_bytes(size)}; the limit is {show_bytes(settings.max_file_mb * 1e6)}. "
@@ -72,12 +72,12 @@ def check_size(name: str, size: int, settings: Settings) -> None:
 
 def _picture(job: Job, side: int | None, box: PixelBox | None = None, size: Size | None = None) -> Image.Image:
     with _as_file_error():
-        (image,) = isolated(job._replace(arguments=(side, box, size)))
+        (image,) = run_in_worker(job._replace(arguments=(side, box, size)))
     return image
 
 
 def _frames(job: Job, numbers: Sequence[int]) -> Iterator[Image.Image]:
-    with _as_file_error(), closing(isolated(job._replace(arguments=(numbers,)))) as frames:
+    with _as_file_error(), closing(run_in_worker(job._replace(arguments=(numbers,)))) as frames:
         for count, frame in enumerate(frames, 1):
             if count == len(numbers):
                 next(frames, None)  # a caller who has all it wants may never come back to free the worker

@@ -70,7 +70,7 @@ class Media:
         left, top, right, bottom = self.box
         return max(self.size) / max(right - left, bottom - top)
 
-    def in_whole(self, x: float, y: float) -> tuple[float, float]:
+    def map_to_whole(self, x: float, y: float) -> tuple[float, float]:
         left, top, right, bottom = self.box
         return left + x * ((right - left) / self.size[0]), top + y * ((bottom - top) / self.size[1])
 

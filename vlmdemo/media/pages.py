@@ -39,7 +39,7 @@ def show_pages(numbers: Iterable[int]) -> str:
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
-def shared_page_range(media: Sequence[Media]) -> str | None:
+def find_shared_page_range(media: Sequence[Media]) -> str | None:
     """Return the one range that chooses just these pages from each of their documents, or None if there is none."""
     chosen: dict[tuple[Path, int], set[int]] = {}
     for item in media:

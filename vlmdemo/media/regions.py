@@ -27,15 +27,15 @@ def parse_region(box: object = None, span: object = None) -> Region | None:
         raise UserError(f"The span is {span!r}; it must begin at 0 or later, and end after it begins.")
     if not (corners or times):
         return None
-    return Region(covering(corners) if corners else None, (times[0], times[1]) if times else None)
+    return Region(round_box_outward(corners) if corners else None, (times[0], times[1]) if times else None)
 
 
-def covering(box: Iterable[float]) -> PixelBox:
+def round_box_outward(box: Iterable[float]) -> PixelBox:
     left, top, right, bottom = box
     return math.floor(left), math.floor(top), math.ceil(right), math.ceil(bottom)
 
 
-def cut(media: Media, region: Region | None) -> Media:
+def cut_region(media: Media, region: Region | None) -> Media:
     """Of the whole, also if `media` is a region itself. What reaches over the edge is left out, with a note."""
     whole = media.whole
     if region is None:

@@ -6,7 +6,7 @@ import numpy as np
 from PIL import Image, ImageFilter
 
 from vlmdemo.media.items import Media, Picture, PixelBox, Region
-from vlmdemo.media.regions import covering, cut
+from vlmdemo.media.regions import cut_region, round_box_outward
 
 _SIDE = 1000  # small print on an A4 page is still some pixels high, and a JPEG can be decoded at a fraction
 _FAINTEST = 9  # levels of 255 between neighbouring pixels, on paper with no grain
@@ -22,7 +22,7 @@ _PADDING = 0.012
 
 
 @lru_cache(maxsize=256)
-def trimmed(media: Media) -> Media:
+def trim_margins(media: Media) -> Media:
     """Itself if it is a clip, is blank, or has next to no margins."""
     if not isinstance(media, Picture):
         return media
@@ -33,8 +33,10 @@ def trimmed(media: Media) -> Media:
     left, top, right, bottom = (at * media.size[axis % 2] / image.size[axis % 2] for axis, at in enumerate(box))
     if (right - left) * (bottom - top) > (1 - _LEAST_GAIN) * media.size[0] * media.size[1]:
         return media
-    found = covering(round(at, 6) for at in (*media.in_whole(left, top), *media.in_whole(right, bottom)))
-    return cut(media, Region(found))
+    found = round_box_outward(
+        round(at, 6) for at in (*media.map_to_whole(left, top), *media.map_to_whole(right, bottom))
+    )
+    return cut_region(media, Region(found))
 
 
 def content_box(image: Image.Image) -> PixelBox | None:

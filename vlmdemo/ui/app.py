@@ -13,7 +13,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
-from vlmdemo.media.isolation import warm_up
+from vlmdemo.media.worker_pool import warm_up_worker
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.compare.tab import CompareTab
@@ -39,7 +39,7 @@ from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import Visitors
 from vlmdemo.ui.widgets import UI, create_hidden_field, create_static_html, create_widget, styles
-from vlmdemo.views import markup
+from vlmdemo.views.viewer_html import join_files, read_viewer_script, read_viewer_style
 
 _HEADER = """<header id="masthead"><h1>vlmdemo</h1>
 <p>Chat with a vision-language model, and see exactly how it cuts up your image or video.</p>
@@ -112,7 +112,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
         uploads.expire(kept_s, history.list_paths_in_use() | visitors.collect_paths())
 
     run_periodically(min(kept_s / 4, 60), clear_up)
-    warm_up()
+    warm_up_worker()
     routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route]
     return page, [*routes, *OpenAIRoutes(engine, picker, settings, call_limiter).routes], secret
 
@@ -160,8 +160,8 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             server_port=settings.port,
             prevent_thread_lock=True,
             theme=_theme(),
-            css=markup.viewer_style() + styles(),
-            head=f"<script>{markup.viewer_script()}{markup.join_files(UI, _PAGE_SCRIPTS)}</script>",
+            css=read_viewer_style() + styles(),
+            head=f"<script>{read_viewer_script()}{join_files(UI, _PAGE_SCRIPTS)}</script>",
             app_kwargs={"routes": routes, "middleware": guards},
             auth=list(settings.login) or None,
             auth_message=_login_message(),

@@ -23,7 +23,7 @@ class Axis(NamedTuple):
     title: str
     unit: str = ""
     log: bool = False
-    most: float | None = None  # a linear axis starts at 0
+    maximum: float | None = None  # a linear axis starts at 0
 
 
 class Series(NamedTuple):
@@ -43,7 +43,7 @@ class _Scale:
             ticks = (step * 10.0**power for power in powers for step in steps)
             self.ticks = [tick for tick in ticks if self._low <= math.log10(tick) <= self._high]
             return
-        most = axis.most or 1.1 * max(values) or 1
+        most = axis.maximum or 1.1 * max(values) or 1
         power = 10.0 ** math.floor(math.log10(most / 5))
         step = next(step * power for step in (1, 2, 5, 10) if most / (step * power) <= 5)
         self._low, self._high, self.ticks = 0, most, [at * step for at in range(int(most / step) + 1)]
@@ -56,7 +56,7 @@ class _Scale:
         return (f"{value:,.0f}" if value >= 100 else f"{value:.3g}") + self.axis.unit
 
 
-def chart(series: Sequence[Series], across: Axis, up: Axis, frontier: Sequence[Point] = ()) -> str:
+def render_chart(series: Sequence[Series], across: Axis, up: Axis, frontier: Sequence[Point] = ()) -> str:
     xs, ys = zip(*(point for each in series for point in (*each.line, each.marked)), strict=True)
     x, y = _Scale(across, xs, _LEFT, _RIGHT), _Scale(up, ys, _BOTTOM, _TOP)
     rules = [f"M{x(tick)} {_TOP}V{_BOTTOM}" for tick in x.ticks] + [f"M{_LEFT} {y(tick)}H{_RIGHT}" for tick in y.ticks]

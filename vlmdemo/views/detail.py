@@ -11,42 +11,42 @@ from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media
-from vlmdemo.views.chart import Axis, Series, chart
+from vlmdemo.views.chart import Axis, Series, render_chart
 
-SHRUNK = 1 / 1.3  # the scale at which small text begins to suffer
+SMALL_TEXT_SCALE = 1 / 1.3  # the scale at which small text begins to suffer
 _BUDGETS_TRIED = 40
 
 
-def scale(visual: Visual) -> float:
+def compute_scale(visual: Visual) -> float:
     """Model pixels to an original pixel, along the side that fares worse."""
     return min(_scales(visual.layout)) * visual.media.zoom
 
 
-def stretch(layout: Layout) -> float:
+def compute_stretch(layout: Layout) -> float:
     """Above 1, the picture is made wider; below, taller."""
     across, down = _scales(layout)
     return across / down
 
 
 def show_scale(visual: Visual) -> str:
-    factor = scale(visual)
+    factor = compute_scale(visual)
     if 0.95 <= factor < 1.05:
         return "at about its own size"
     return f"enlarged {factor:,.{int(factor < 20)}f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
 
 
 def show_stretch(layout: Layout) -> str:
-    factor = stretch(layout)
+    factor = compute_stretch(layout)
     if abs(factor - 1) < 0.005:
         return "none"
     times, way = (factor, "wider") if factor > 1 else (1 / factor, "taller")
     return f"{times - 1:.0%} {way}" if times < 3 else f"{times:,.0f} times {way}"
 
 
-def warnings(visual: Visual) -> list[Note]:
+def list_detail_warnings(visual: Visual) -> list[Note]:
     layout, found = visual.layout, []
-    factor, distortion, media = scale(visual), stretch(layout), visual.media
-    if factor <= SHRUNK:
+    factor, distortion, media = compute_scale(visual), compute_stretch(layout), visual.media
+    if factor <= SMALL_TEXT_SCALE:
         found.append(f"Shrunk {1 / factor:,.1f} times: small text {'will' if factor <= 0.4 else 'may'} be lost.")
     elif factor / media.zoom >= 2:
         found.append(f"Enlarged {factor / media.zoom:,.1f} times: the extra tokens carry no new detail.")
@@ -63,15 +63,15 @@ def warnings(visual: Visual) -> list[Note]:
     return notes
 
 
-def detail_chart(seen: Sequence[tuple[Checkpoint, Visual]]) -> str:
+def render_detail_chart(seen: Sequence[tuple[Checkpoint, Visual]]) -> str:
     """As SVG: for each model, every layout that a budget can give this input, with the present one marked."""
     media, clip = seen[0][1].media, bool(seen[0][1].layout.frames)
     series = [
         Series(short_name(checkpoint.id), _curve(checkpoint.geometry, media), _point(visual.layout))
         for checkpoint, visual in seen
     ]
-    kept = Axis("Megapixels kept, over all frames", log=True) if clip else Axis("Resolution kept", "%", most=100)
-    return chart(series, Axis("Visual tokens", log=True), kept)
+    kept = Axis("Megapixels kept, over all frames", log=True) if clip else Axis("Resolution kept", "%", maximum=100)
+    return render_chart(series, Axis("Visual tokens", log=True), kept)
 
 
 def _scales(layout: Layout) -> tuple[float, float]:

@@ -5,7 +5,7 @@ from itertools import pairwise
 from statistics import median_low
 
 from vlmdemo.families.marks import Mark, Point
-from vlmdemo.views.scene import Layer, Shape, colour, layer
+from vlmdemo.views.scene import Layer, Shape, make_layer, pick_colour
 
 _MOST_LAYERS = 8  # a page of text read with boxes has a label for every word
 _MOST_LABELS = 40
@@ -15,47 +15,49 @@ _LONGEST_STAY_S = 0.5  # on either side of a mark's time
 Numbered = list[tuple[int, Mark]]
 
 
-def mark_colours(marks: Sequence[Mark]) -> list[str]:
+def assign_mark_colours(marks: Sequence[Mark]) -> list[str]:
     """One for each label and for each track, in order of appearance, so that none changes while an answer streams."""
     keys = [at if mark.kind == "track" else mark.label for at, mark in enumerate(marks)]
     order = {key: at for at, key in enumerate(dict.fromkeys(keys))}
-    return [colour(order[key]) for key in keys]
+    return [pick_colour(order[key]) for key in keys]
 
 
-def mark_layers(marks: Sequence[Mark], input: int) -> list[Layer]:
-    colours, layers = mark_colours(marks), []
-    for label, alike in by_label(marks).items():
+def build_mark_layers(marks: Sequence[Mark], input: int) -> list[Layer]:
+    colours, layers = assign_mark_colours(marks), []
+    for label, alike in group_by_label(marks).items():
         if here := [number for number, mark in alike if mark.input == input]:
-            shapes = (shape | {"colour": colours[shape.get("mark", here[0])]} for shape in mark_shapes(alike, input))
+            shapes = (
+                shape | {"colour": colours[shape.get("mark", here[0])]} for shape in build_mark_shapes(alike, input)
+            )
             kind = marks[here[0]].kind
-            layers.append(layer(label or kind, kind, colours[here[0]], shapes, count=len(here), marks=True))
+            layers.append(make_layer(label or kind, kind, colours[here[0]], shapes, count=len(here), marks=True))
     if len(layers) > _MOST_LAYERS:
         every, count = [shape for each in layers for shape in each["shapes"]], sum(each["count"] for each in layers)
-        layers = [layer("Marks", layers[0]["swatch"], colour(0), every, count=count, marks=True)]
-    return with_labels(layers)
+        layers = [make_layer("Marks", layers[0]["swatch"], pick_colour(0), every, count=count, marks=True)]
+    return add_labels_switch(layers)
 
 
-def truth_layers(marks: Sequence[Mark]) -> list[Layer]:
+def build_ground_truth_layers(marks: Sequence[Mark]) -> list[Layer]:
     """The places that were expected, to lie under a model's own."""
     shapes = [{"kind": mark.kind, "points": mark.points, "label": "", "colour": _TRUTH} for mark in marks]
-    return [layer("Expected", marks[0].kind, _TRUTH, shapes, count=len(marks), marks=True)] if marks else []
+    return [make_layer("Expected", marks[0].kind, _TRUTH, shapes, count=len(marks), marks=True)] if marks else []
 
 
-def with_labels(layers: list[Layer]) -> list[Layer]:
+def add_labels_switch(layers: list[Layer]) -> list[Layer]:
     """Adds the switch for the marks' labels, which is off where they would hide the picture."""
     labelled = [shape for each in layers for shape in each["shapes"] if shape["label"]]
     on = sum("span" not in shape for shape in labelled) <= _MOST_LABELS
-    return layers + ([layer("Labels", "labels", "#8793a5", [{"kind": "labels"}], on)] if labelled else [])
+    return layers + ([make_layer("Labels", "labels", "#8793a5", [{"kind": "labels"}], on)] if labelled else [])
 
 
-def by_label(marks: Sequence[Mark]) -> dict[str, Numbered]:
+def group_by_label(marks: Sequence[Mark]) -> dict[str, Numbered]:
     found: dict[str, Numbered] = {}
     for number, mark in enumerate(marks):
         found.setdefault(mark.label, []).append((number, mark))
     return found
 
 
-def mark_shapes(alike: Numbered, input: int) -> Iterator[Shape]:
+def build_mark_shapes(alike: Numbered, input: int) -> Iterator[Shape]:
     """For marks with one label. Several points or tracks are numbered, so that they can be counted and followed."""
     times = sorted({time for _, mark in alike for time in mark.times})
     # The last gap is often short, as a clip's last frame is always sent.

@@ -33,7 +33,7 @@ _URL = re.compile(r"\((https?://[^\s()<>\"]+)\)")
 _COPY = '<button type="button" class="copy" aria-label="Copy the {}"></button>'
 
 
-def markdown(text: str, styled: bool = True) -> str:
+def render_markdown(text: str, styled: bool = True) -> str:
     """Unless `styled`, it has no bold, italics or headings."""
     tokens = _PARSER.parse(text)
     if any(token.level >= _DEEPEST for token in tokens):

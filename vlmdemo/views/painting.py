@@ -18,12 +18,12 @@ _LONGEST_LABEL = 40
 Spot = tuple[float, float]
 
 
-def paint(scene: Scene, image: Image.Image, width: int = 960, time: float = 0.0) -> Image.Image:
+def paint_scene(scene: Scene, image: Image.Image, width: int = 960, time: float = 0.0) -> Image.Image:
     """The layers that are on. `image` is the picture, or the frame at `time`, at any scale."""
-    return paint_at(scene, image, _fit(scene["canvas"], (width, round(width * _TALLEST))), time)
+    return paint_scene_at_size(scene, image, _fit(scene["canvas"], (width, round(width * _TALLEST))), time)
 
 
-def paint_at(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) -> Image.Image:
+def paint_scene_at_size(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) -> Image.Image:
     painter = _Painter(scene, image, size, time)
     if box := scene.get("region", {}).get("box"):
         painter.dim_around(box)

@@ -29,16 +29,16 @@ Scene = dict[str, Any]
 PALETTE = ("#e69f00", "#56b4e9", "#f0e442", "#00b282", "#d683b1", "#f0743c")
 
 
-def colour(number: int) -> str:
+def pick_colour(number: int) -> str:
     return PALETTE[number % len(PALETTE)]
 
 
-def layer(name: str, swatch: str, paint: str, shapes: Iterable[Shape], on: bool = True, **more: Any) -> Layer:
+def make_layer(name: str, swatch: str, paint: str, shapes: Iterable[Shape], on: bool = True, **more: Any) -> Layer:
     """`swatch` is the kind of shape that the legend shows. A shape with no colour of its own takes `paint`."""
     return {"name": name, "swatch": swatch, "colour": paint, "on": on, "shapes": list(shapes), **more}
 
 
-def scene(visual: Visual, layers: Iterable[Layer]) -> Scene:
+def build_scene(visual: Visual, layers: Iterable[Layer]) -> Scene:
     """The first layer is drawn first. Empty ones are left out. A region is shown in its place in the whole."""
     layout, media = visual.layout, visual.media
     layers = [each for each in layers if each["shapes"]]
@@ -71,10 +71,10 @@ def _placed(layer: Layer, media: Media) -> Layer:
 
 
 def _in_whole(media: Media, x: float, y: float) -> list[float]:
-    return [round(value, 2) for value in media.in_whole(x, y)]
+    return [round(value, 2) for value in media.map_to_whole(x, y)]
 
 
-def corners(box: Box) -> list[list[float]]:
+def convert_box_to_points(box: Box) -> list[list[float]]:
     return [[round(value, 2) for value in corner] for corner in (box[:2], box[2:])]
 
 

@@ -9,27 +9,33 @@ from vlmdemo.core.units import plural
 from vlmdemo.families.geometry import evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip
-from vlmdemo.views.detail import warnings
+from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.fonts import legible
-from vlmdemo.views.painting import badge, paint, paint_at
-from vlmdemo.views.scene import Layer, Scene, scene
-from vlmdemo.views.summary import layout_facts
-from vlmdemo.views.tile_layers import tile_layers
-from vlmdemo.views.token_layers import pruning_layer
+from vlmdemo.views.painting import badge, paint_scene, paint_scene_at_size
+from vlmdemo.views.scene import Layer, Scene, build_scene
+from vlmdemo.views.summary import describe_layout
+from vlmdemo.views.tile_layers import build_tile_layers
+from vlmdemo.views.token_layers import build_pruning_layer
 
 _WIDTH, _GAP, _LINE = 1320, 16, 30
 _MOST_FRAMES, _FRAME_WIDTH, _OVERVIEW_SIDE = 32, 316, 288
 
 
-def tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
-    facts = " ".join(f"{name}: {value}." for name, value in layout_facts(visual).items())
-    lines = [f"{title}: {plural(visual.tokens, 'visual token')}", facts, *map(str, (*visual.notes, *warnings(visual)))]
-    return sheet(visual, [pruning_layer(visual.layout, kept), *tile_layers(visual.layout)], lines)
+def paint_tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
+    facts = " ".join(f"{name}: {value}." for name, value in describe_layout(visual).items())
+    lines = [
+        f"{title}: {plural(visual.tokens, 'visual token')}",
+        facts,
+        *map(str, (*visual.notes, *list_detail_warnings(visual))),
+    ]
+    return paint_sheet(visual, [build_pruning_layer(visual.layout, kept), *build_tile_layers(visual.layout)], lines)
 
 
-def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: Sequence[float] = ()) -> Image.Image:
+def paint_sheet(
+    visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: Sequence[float] = ()
+) -> Image.Image:
     """A clip is shown at `times`, or else at its sampled frames; of very many, an even selection."""
-    drawn = scene(visual, layers)
+    drawn = build_scene(visual, layers)
     lines = [part for line in lines for part in wrap(line, 115)]
     left, top, bottom, placed = _GAP, 2 * _GAP + _LINE * (len(lines) + 1), 0, []
     for view in _frames(visual, drawn, times) if visual.layout.frames else _views(visual, drawn, layers):
@@ -49,11 +55,11 @@ def sheet(visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: 
 
 
 def _views(visual: Visual, drawn: Scene, layers: Sequence[Layer]) -> Iterator[Image.Image]:
-    yield paint(drawn, visual.media.whole.load())
+    yield paint_scene(drawn, visual.media.whole.load())
     overviews = (number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
     if grids := [layer | {"on": True} for layer in layers if layer.get("overview") and layer["shapes"]]:
         own = {"size": visual.media.size, "canvas": visual.layout.canvas, "layers": grids}
-        view = paint_at(own, visual.media.load(), (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
+        view = paint_scene_at_size(own, visual.media.load(), (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
         badge(view, (0, _OVERVIEW_SIDE), f"{next(overviews)}: global view", "white", 14)
         yield view
 
@@ -64,7 +70,7 @@ def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Im
     shown = evenly(times, _MOST_FRAMES)
     indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]
     for time, frame in zip(shown, clip.frames(indices), strict=True):
-        view = paint(drawn, frame, _FRAME_WIDTH, time)
+        view = paint_scene(drawn, frame, _FRAME_WIDTH, time)
         layout = visual.layout
         paired = layout.frames_per_group > 1 and time in layout.times
         pair = f", pair {layout.times.index(time) // layout.frames_per_group + 1}" if paired else ""

@@ -19,7 +19,7 @@ _ENDINGS = {
 }
 
 
-def layout_facts(visual: Visual) -> dict[str, str]:
+def describe_layout(visual: Visual) -> dict[str, str]:
     layout, timeline = visual.layout, visual.layout.timeline
     media, facts = visual.media, {"Original": show_size(visual.media.whole.size)}
     if media.region and media.region.box:
@@ -54,7 +54,7 @@ def show_precision(precision: str) -> str:
     return f"{bits}-bit {method.upper() if method in ('nf4', 'fp4', 'fp8') else method}" if dash else precision
 
 
-def answer_facts(answer: Answer) -> list[str]:
+def list_answer_facts(answer: Answer) -> list[str]:
     facts = []
     if started := answer.started:
         facts += [short_name(started.model), "on a server" if started.is_remote else show_precision(started.precision)]
@@ -77,7 +77,7 @@ def answer_facts(answer: Answer) -> list[str]:
     return facts + ([_ENDINGS[answer.finish]] if answer.finish else [])
 
 
-def closer_lines(answer: Answer) -> list[str]:
+def describe_closer_looks(answer: Answer) -> list[str]:
     """One for each look."""
     if (closer := answer.closer) is None:
         return []

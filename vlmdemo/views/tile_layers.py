@@ -4,14 +4,16 @@ from collections.abc import Iterator
 from itertools import accumulate, combinations
 
 from vlmdemo.families.layout import Box, Crop, Layout
-from vlmdemo.views.scene import Layer, Shape, colour, corners, edges, layer
+from vlmdemo.views.scene import Layer, Shape, convert_box_to_points, edges, make_layer, pick_colour
 
 
-def tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
+def build_tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
     numbered = [(number, crop) for number, crop in enumerate(layout.crops, 1) if not crop.overview]
-    overlaps = [{"kind": "area", "points": corners(box)} for box in _overlaps([crop.box for _, crop in numbered])]
+    overlaps = [
+        {"kind": "area", "points": convert_box_to_points(box)} for box in _overlaps([crop.box for _, crop in numbered])
+    ]
     margins = [
-        {"kind": "hatch", "points": corners(box), "colour": colour(number - 1)}
+        {"kind": "hatch", "points": convert_box_to_points(box), "colour": pick_colour(number - 1)}
         for number, crop in numbered
         for box in _margins(crop)
     ]
@@ -19,29 +21,40 @@ def tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
     for at, (number, crop) in enumerate(numbered if len(layout.crops) > 1 else ()):
         # Overlapping crops share edges, so every other one steps inwards to stay visible.
         inset = sum(divmod(at, layout.tiling[1])) % 2 if overlaps else 0
-        box = {"kind": "box", "points": corners(crop.box), "label": str(number), "inset": inset + 0.5}
-        boxes.append(box | {"colour": colour(number - 1)})
+        box = {"kind": "box", "points": convert_box_to_points(crop.box), "label": str(number), "inset": inset + 0.5}
+        boxes.append(box | {"colour": pick_colour(number - 1)})
     grids = list(_grids(layout))
     layers = [
-        layer("Overlap", "area", "#ffffff", overlaps, on),
-        layer("Discarded margins", "hatch", colour(1), margins, on),
-        layer("Tokens", "grid", "#ffffff", (grid for overview, grid in grids if not overview), on),
-        layer(
-            "Global view", "grid", colour(2), (grid for overview, grid in grids if overview), on=False, overview=True
+        make_layer("Overlap", "area", "#ffffff", overlaps, on),
+        make_layer("Discarded margins", "hatch", pick_colour(1), margins, on),
+        make_layer("Tokens", "grid", "#ffffff", (grid for overview, grid in grids if not overview), on),
+        make_layer(
+            "Global view",
+            "grid",
+            pick_colour(2),
+            (grid for overview, grid in grids if overview),
+            on=False,
+            overview=True,
         ),
-        layer("Crops", "box", colour(0), boxes, on),
+        make_layer("Crops", "box", pick_colour(0), boxes, on),
     ]
     return [each | {"layout": True} for each in layers]
 
 
-def received_layer(layout: Layout, source: str, on: bool = False) -> Layer:
+def build_received_layer(layout: Layout, source: str, on: bool = False) -> Layer:
     """The crops that the model gets, put back in their places. `source` serves them by number."""
     shapes = (
-        {"kind": "picture", "points": corners(crop.box), "source": source, "offset": at, "stride": len(layout.crops)}
+        {
+            "kind": "picture",
+            "points": convert_box_to_points(crop.box),
+            "source": source,
+            "offset": at,
+            "stride": len(layout.crops),
+        }
         for at, crop in enumerate(layout.crops)
         if not crop.overview
     )
-    return layer("As received", "picture", "#8793a5", shapes, on, hint="The very pixels that the model gets")
+    return make_layer("As received", "picture", "#8793a5", shapes, on, hint="The very pixels that the model gets")
 
 
 def _grids(layout: Layout) -> Iterator[tuple[bool, Shape]]:

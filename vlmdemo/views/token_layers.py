@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from vlmdemo.engine.answer import Attention
 from vlmdemo.families.heat import relative, spread_out
 from vlmdemo.families.layout import Layout, Visual
-from vlmdemo.views.scene import Layer, Shape, edges, layer
+from vlmdemo.views.scene import Layer, Shape, edges, make_layer
 
 _DIGITS = string.digits + string.ascii_lowercase
 # From dark to light, as in the inferno colour map, so that it reads without colour vision too.
@@ -14,14 +14,14 @@ _HEAT = ((4, 4, 30, 165), (87, 16, 110, 135), (188, 55, 84, 135), (249, 142, 9, 
 _TOP_SHARE = 0.01  # of the cells saturate, or a single sink token would leave all else dark
 
 
-def pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
+def build_pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
     groups = _groups(kept, layout) if kept else []
     values = ["".join("0" if stayed else "1" for stayed in group) for group in groups]
     shapes = [{"kind": "cells", **edges(layout.grids[0]), "values": values}] if kept else []
-    return layer("Dropped tokens", "area", "#6b7280", shapes, ramp=["#00000000", "#6b7280e6"], dropped=True)
+    return make_layer("Dropped tokens", "area", "#6b7280", shapes, ramp=["#00000000", "#6b7280e6"], dropped=True)
 
 
-def attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
+def build_attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
     """One for each input, all on the same scale. Where it comes with a neutral prompt's, it is divided by that."""
     each_input = map(relative, attention.weights, attention.neutral) if attention.neutral else attention.weights
     maps = [
@@ -31,7 +31,7 @@ def attention_layers(visuals: Sequence[Visual], attention: Attention, word: str 
     ranked = sorted(value for groups in maps for grids in groups for values in grids for value in values)
     top = ranked[int((len(ranked) - 1) * (1 - _TOP_SHARE) + 0.5)] or ranked[-1] or 1.0
     return [
-        layer("Attention", "ramp", "#f98e09", _cells(visual.layout, groups, top), ramp=_ramp(), word=word)
+        make_layer("Attention", "ramp", "#f98e09", _cells(visual.layout, groups, top), ramp=_ramp(), word=word)
         for visual, groups in zip(visuals, maps, strict=True)
     ]
 

@@ -11,11 +11,11 @@ from tests.support import CAT, user
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan
-from vlmdemo.views.mark_layers import mark_layers
-from vlmdemo.views.markup import STATIC
-from vlmdemo.views.painting import paint_at
-from vlmdemo.views.scene import scene
-from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.views.mark_layers import build_mark_layers
+from vlmdemo.views.painting import paint_scene_at_size
+from vlmdemo.views.scene import build_scene
+from vlmdemo.views.tile_layers import build_tile_layers
+from vlmdemo.views.viewer_html import STATIC
 
 pytestmark = pytest.mark.browser
 
@@ -39,14 +39,16 @@ DRAW = """([scene, [width, height], time]) => {
 @pytest.mark.parametrize("what", ["tiles", *range(len(MARKS))])
 def test_both_painters_draw_one_scene_alike(browser, what):
     (visual,) = plan(find_release("allenai/Molmo2-4B").geometry, user("", CAT).media, None)
-    drawn = scene(visual, tile_layers(visual.layout) if what == "tiles" else mark_layers([MARKS[what]], 0))
+    drawn = build_scene(
+        visual, build_tile_layers(visual.layout) if what == "tiles" else build_mark_layers([MARKS[what]], 0)
+    )
     for shape in (shape for layer in drawn["layers"] for shape in layer["shapes"]):
         shape["label"] = ""  # fonts differ
     page = browser.new_page()
     page.add_script_tag(path=STATIC / "paint.js")
     theirs = Image.open(io.BytesIO(base64.b64decode(page.evaluate(DRAW, [drawn, SIZE, TIME]).partition(",")[2])))
     page.close()
-    ours = paint_at(drawn, Image.new("RGB", (8, 8), "white"), SIZE, TIME)
+    ours = paint_scene_at_size(drawn, Image.new("RGB", (8, 8), "white"), SIZE, TIME)
     # Blurred, since only the browser smooths its edges.
     ours, theirs = (
         255 - np.asarray(each.convert("RGB").filter(ImageFilter.BoxBlur(3)), float) for each in (ours, theirs)

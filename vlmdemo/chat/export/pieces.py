@@ -144,7 +144,7 @@ def coordinates(exchange: Exchange) -> str:
     has_places = exchange.marks or exchange.question.task in TASKS_WITH_OBJECT
     if not (has_places and visuals and family and family.grounding.script):
         return ""
-    (left, top), (right, bottom) = (visuals[-1].media.in_whole(*at) for at in ((0, 0), visuals[-1].layout.canvas))
+    (left, top), (right, bottom) = (visuals[-1].media.map_to_whole(*at) for at in ((0, 0), visuals[-1].layout.canvas))
     return (
         "def in_pixels(x, y):\n"
         '    """From thousandths of what the model was shown to the pixels of the whole, upright file."""\n'

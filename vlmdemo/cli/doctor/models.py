@@ -21,7 +21,7 @@ from vlmdemo.engine.local.decode.checks import TOLERANCES
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
-from vlmdemo.views.summary import answer_facts, show_precision
+from vlmdemo.views.summary import list_answer_facts, show_precision
 
 Report = Callable[[Progress], None]
 
@@ -68,7 +68,7 @@ def _reads(engine: Engine, model: str, four_bit: bool, folder: Path, report: Rep
     answer = _ask(engine, _request(engine, model, four_bit, question), report).answer
     read = re.findall(r"\w+", answer.text.upper())
     said = f"it says {SIGN}, and the answer was {answer.text[:100]!r}"
-    return set(SIGN.split()) <= set(read), f"{said} ({', '.join(answer_facts(answer)[1:])})"
+    return set(SIGN.split()) <= set(read), f"{said} ({', '.join(list_answer_facts(answer)[1:])})"
 
 
 def _points(engine: Engine, model: str, four_bit: bool, folder: Path, report: Report) -> tuple[bool, str]:

@@ -9,11 +9,11 @@ from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.plan import plan
 from vlmdemo.media import open_media
-from vlmdemo.views.markup import data_url
-from vlmdemo.views.painting import paint
-from vlmdemo.views.scene import scene
-from vlmdemo.views.summary import layout_facts
-from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.views.images import encode_data_url
+from vlmdemo.views.painting import paint_scene
+from vlmdemo.views.scene import build_scene
+from vlmdemo.views.summary import describe_layout
+from vlmdemo.views.tile_layers import build_tile_layers
 
 _PICTURE, _WIDTH = "coffee.png", 560
 
@@ -24,11 +24,11 @@ def showcase() -> str:
     image = media.load()
     for checkpoint in map(resolve, ONE_OF_EACH_FAMILY):
         (visual,) = plan(checkpoint.geometry, [media], None)
-        painted = paint(scene(visual, tile_layers(visual.layout)), image, _WIDTH)
-        how = escape(f"{short_name(checkpoint.id)}: {layout_facts(visual)['Cut into']}")
+        painted = paint_scene(build_scene(visual, build_tile_layers(visual.layout)), image, _WIDTH)
+        how = escape(f"{short_name(checkpoint.id)}: {describe_layout(visual)['Cut into']}")
         costs.append(visual.tokens)
         figures.append(
-            f'<figure title="{how}"><img src="{data_url(painted, 82)}" alt="{how}"><figcaption>'
+            f'<figure title="{how}"><img src="{encode_data_url(painted, 82)}" alt="{how}"><figcaption>'
             f'<b>{checkpoint.family.name}</b><span class="cost">{plural(visual.tokens, "token")}</span>'
             "</figcaption></figure>"
         )

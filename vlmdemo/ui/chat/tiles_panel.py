@@ -26,7 +26,7 @@ from vlmdemo.ui.parts.viewers.viewers import (
 from vlmdemo.ui.server.pages import TabView
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import render_problem
-from vlmdemo.views.summary import layout_facts
+from vlmdemo.views.summary import describe_layout
 
 _MOST_DRAWN = 12
 _MOST_TRIED_FOR_TRIM = 3  # as each must be decoded
@@ -105,7 +105,7 @@ def _card(thread: Thread, cutting: LayoutSettings, visual: Visual, offered: str,
     checkpoint = cutting.checkpoint
     answered = (each for each in thread if each.answer.started and each.answer.started.model == checkpoint.id)
     kept = next(filter(None, (exchange.find_pruning_mask(visual) for exchange in answered)), None)
-    facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in layout_facts(visual).items())
+    facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in describe_layout(visual).items())
     if visual.tokens < visual.layout.visual_tokens and not kept:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
     viewer = render_tiles_viewer(cutting, visual, kept, as_received=True) if drawn else ""

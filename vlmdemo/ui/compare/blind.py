@@ -13,8 +13,8 @@ from vlmdemo.evals.arena.masking import mask_names
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import uncut
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
-from vlmdemo.views.mark_layers import mark_layers
-from vlmdemo.views.markdown import markdown
+from vlmdemo.views.mark_layers import build_mark_layers
+from vlmdemo.views.markdown import render_markdown
 
 _LEFT_OVER = re.compile(
     r"</?(?:point|track|polygon|collection|think|hint|\|)[^>]*(?:>|\Z)|\{(?=[^{}]*_2d)[^{}]*+(?:\}|\Z)"
@@ -29,14 +29,14 @@ def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str
     text = mask_names(_LEFT_OVER.sub("", grounded.prose), rivals)
     points = [point for mark in exchange.marks for point in _as_points(mark, mask_names(mark.label, rivals))]
     viewers = (
-        f"<figure>{render_viewer(uncut(media), mark_layers(points, at), brief=True)}</figure>"
+        f"<figure>{render_viewer(uncut(media), build_mark_layers(points, at), brief=True)}</figure>"
         for at, media in enumerate(exchange.request.media if exchange.request else ())
         if any(point.input == at for point in points)
     )
     notes = "" if exchange.answer.finish == "stop" else "<p>This answer was cut off.</p>"
     if exchange.error:  # whose words could name the model
         notes += "<p>The retry failed, so this is the earlier answer.</p>"
-    return {"answer": markdown(text, styled=False), "viewers": "".join(viewers), "notes": notes}
+    return {"answer": render_markdown(text, styled=False), "viewers": "".join(viewers), "notes": notes}
 
 
 def _as_points(mark: Mark, label: str) -> list[Mark]:

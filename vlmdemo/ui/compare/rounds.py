@@ -21,11 +21,11 @@ from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key, render_question
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks, render_viewer
-from vlmdemo.views.mark_layers import by_label, mark_shapes, with_labels
-from vlmdemo.views.scene import Layer, colour, layer
+from vlmdemo.views.mark_layers import add_labels_switch, build_mark_shapes, group_by_label
+from vlmdemo.views.scene import Layer, make_layer, pick_colour
 from vlmdemo.views.summary import show_precision
-from vlmdemo.views.tile_layers import tile_layers
-from vlmdemo.views.token_layers import pruning_layer
+from vlmdemo.views.tile_layers import build_tile_layers
+from vlmdemo.views.token_layers import build_pruning_layer
 
 _MOST_DRAWN = 3
 _STOPPED = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
@@ -78,7 +78,10 @@ class Rounds(Transcript):
         own = started.visuals[len(started.visuals) - len(exchange.question.media) :]
         cutting, tiles = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None, ""
         for each in [visual for visual in own if visual.tokens][:_MOST_DRAWN]:
-            layers = [pruning_layer(each.layout, exchange.find_pruning_mask(each)), *tile_layers(each.layout)]
+            layers = [
+                build_pruning_layer(each.layout, exchange.find_pruning_mask(each)),
+                *build_tile_layers(each.layout),
+            ]
             offered = render_suggestions(cutting, each, not started.options.trim, column) if cutting else ""
             tiles += render_viewer(each, layers, "comparison", layout_settings=cutting, title=title) + render_remarks(
                 each, offered
@@ -137,24 +140,24 @@ def _overlay(exchanges: Sequence[Exchange]) -> str:
     for input in sorted({mark.input for found in marks.values() for mark in found})[:12]:
         layers: list[Layer] = []
         for at, found in marks.items():
-            shapes = [shape for alike in by_label(found).values() for shape in mark_shapes(alike, input)]
+            shapes = [shape for alike in group_by_label(found).values() for shape in build_mark_shapes(alike, input)]
             shapes = [
                 shape | {"label": (f"{LETTERS[at]} {shape['label']}" if "mark" in shape else "")} for shape in shapes
             ]
             # Each is drawn thinner than the last, so that marks in the same place all show.
             count = sum(mark.input == input for mark in found)
             layers.append(
-                layer(
+                make_layer(
                     LETTERS[at],
                     found[0].kind,
-                    colour(at),
+                    pick_colour(at),
                     shapes,
                     count=count,
                     marks=True,
                     weight=2.2 - 0.45 * len(layers),
                 )
             )
-        viewers.append(render_viewer(visuals[input], with_labels(layers), brief=True))
+        viewers.append(render_viewer(visuals[input], add_labels_switch(layers), brief=True))
     lines = []
     for one, other in combinations(marks, 2):
         same, left, right = match_marks(marks[one], marks[other], [visual.media.size for visual in visuals])

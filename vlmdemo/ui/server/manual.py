@@ -13,7 +13,7 @@ from starlette.responses import FileResponse, HTMLResponse, PlainTextResponse, R
 from starlette.routing import Route
 
 from vlmdemo.core.bundled import ASSETS, MANUAL
-from vlmdemo.views.markup import STATIC
+from vlmdemo.views.viewer_html import STATIC
 
 _PARSER = MarkdownIt("js-default")
 _PICTURE = re.compile(r"(!\[[^\]]*\]\()\.\./assets/(?:\w+/)?")

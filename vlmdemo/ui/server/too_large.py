@@ -6,14 +6,14 @@ import gradio as gr
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.files import check_size
+from vlmdemo.media.files import check_file_size
 from vlmdemo.ui.widgets import add_listener, create_widget, warn
 
 
 def add_size_warning(settings: Settings) -> None:
     def explain(event: gr.EventData) -> None:
         try:
-            check_size(str(event.name), int(event.size), settings)
+            check_file_size(str(event.name), int(event.size), settings)
         except UserError as error:
             warn(error)
 

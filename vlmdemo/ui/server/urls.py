@@ -26,7 +26,7 @@ from vlmdemo.engine.checkpoints.preprocessing import load_pixels
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
 from vlmdemo.ui.server.pages import Page, get_current_page
-from vlmdemo.views.markup import jpeg, png, shrunk
+from vlmdemo.views.images import encode_jpeg, encode_png, shrink_image
 
 SMALL_SIDE, VIEW_SIDE, FULL_SIDE = 360, 1400, 10_000  # longest sides
 SQUARE_SIDE = 160  # squashed, as a global view is
@@ -145,7 +145,7 @@ def _picture(media: Media, side: int, number: int) -> Response:
         image = image.resize((side, side), Image.Resampling.BICUBIC)
     if side == FULL_SIDE and image.width * image.height <= _LOSSLESS_PIXELS:
         return _png(image)
-    return Response(jpeg(shrunk(image, side), 95 if side == FULL_SIDE else 88), media_type="image/jpeg")
+    return Response(encode_jpeg(shrink_image(image, side), 95 if side == FULL_SIDE else 88), media_type="image/jpeg")
 
 
 @lru_cache(maxsize=16)
@@ -168,4 +168,4 @@ def _crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Ima
 
 
 def _png(image: Image.Image) -> Response:
-    return Response(png(image), media_type="image/png")
+    return Response(encode_png(image), media_type="image/png")

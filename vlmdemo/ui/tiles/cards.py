@@ -20,8 +20,8 @@ from vlmdemo.ui.parts.viewers.viewers import (
     render_with_global_view,
 )
 from vlmdemo.ui.widgets import render_problem
-from vlmdemo.views.detail import detail_chart, show_scale, show_stretch
-from vlmdemo.views.summary import layout_facts
+from vlmdemo.views.detail import render_detail_chart, show_scale, show_stretch
+from vlmdemo.views.summary import describe_layout
 
 _TEMPLATE_TOKENS, _LETTERS_A_TOKEN = 10, 4  # roughly, for an estimate
 
@@ -43,7 +43,7 @@ def lineup(models: Sequence[tuple[Checkpoint, str]], media: Media, budget: Budge
         _card(column, head, column.checkpoint.resolve_budget(budget, device_kind))
         for column, (_, head) in zip(columns, models, strict=True)
     )
-    chart = detail_chart([(column.checkpoint, column.visual) for column in columns])
+    chart = render_detail_chart([(column.checkpoint, column.visual) for column in columns])
     prompts = "".join(
         f"<section><h4>{escape(short_name(each.checkpoint.id))}</h4>{each.prompt}</section>" for each in columns
     )
@@ -74,7 +74,7 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
 
 def _card(column: _Column, head: str, budget: int | None) -> str:
     checkpoint, visual = column.checkpoint, column.visual
-    facts = [value for name, value in layout_facts(visual).items() if name not in ("Original", "Resized")]
+    facts = [value for name, value in describe_layout(visual).items() if name not in ("Original", "Resized")]
     cut = f"<p>{', '.join(facts).capitalize()}.</p>"
     too_long = (
         render_problem("This does not fit the model's context.")

@@ -28,14 +28,15 @@ from vlmdemo.evals.scoring.text import normal
 from vlmdemo.families.geometry import evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Clip, Media, cut, parse_region
-from vlmdemo.views import markup
-from vlmdemo.views.detail import warnings
-from vlmdemo.views.mark_layers import mark_layers, truth_layers
-from vlmdemo.views.markdown import markdown
-from vlmdemo.views.markup import data_url, prose, shrunk
-from vlmdemo.views.scene import scene
-from vlmdemo.views.tile_layers import tile_layers
+from vlmdemo.media import Clip, Media, cut_region, parse_region
+from vlmdemo.views.answer_html import render_prose
+from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.images import encode_data_url, shrink_image
+from vlmdemo.views.mark_layers import build_ground_truth_layers, build_mark_layers
+from vlmdemo.views.markdown import render_markdown
+from vlmdemo.views.scene import build_scene
+from vlmdemo.views.tile_layers import build_tile_layers
+from vlmdemo.views.viewer_html import join_files, read_viewer_script, read_viewer_style
 
 VERSION = 2
 _STATIC = Path(__file__).parent / "static"
@@ -90,7 +91,7 @@ def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Stand
         page.format(
             version=VERSION,
             columns=escape(json.dumps([each.spec for each in standings])),
-            style=markup.viewer_style() + markup.join_files(_STATIC, ["report.css"]),
+            style=read_viewer_style() + join_files(_STATIC, ["report.css"]),
             state=escape(state),
             command=escape(about.command),
             notes="".join(f"<li>{escape(note)}</li>" for note in about.notes),
@@ -143,7 +144,7 @@ def _upgrade_grid(page: str, lines: Iterable[Line]) -> str:
 
 
 def _ending() -> str:
-    return f"<script>{markup.viewer_script()}\n{markup.join_files(_STATIC, _SCRIPTS)}</script></body></html>\n"
+    return f"<script>{read_viewer_script()}\n{join_files(_STATIC, _SCRIPTS)}</script></body></html>\n"
 
 
 def _block(id: str, content: Any) -> str:
@@ -215,7 +216,12 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
         facts.append("repeated itself" if line["finish"] == "repeat" else "cut off")
     names = "revision", "served_model", "precision", "device", "budget", "seed"
     made = [f"{name.replace('_', ' ')} {line[name]}" for name in names if line.get(name)]
-    cell = {"html": markdown(line["text"]), "facts": facts, "seconds": line["seconds"], "command": line["command"]}
+    cell = {
+        "html": render_markdown(line["text"]),
+        "facts": facts,
+        "seconds": line["seconds"],
+        "command": line["command"],
+    }
     cell |= {"id": answer_id(line), "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct")}
     cell |= {"given": line.get("given"), "rule": line.get("rule"), "fields": _fields(line)}
     if is_incomplete(line):
@@ -227,18 +233,28 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
     box = line.get("region")  # which trimming may have narrowed
     if closer and closer["kept"] is not None:
         box, budget = closer["regions"][closer["kept"]], line["visual_tokens"]
-    (visual,) = plan(checkpoint.geometry, [cut(media, parse_region(box, line.get("span")))], budget, line["pruning"])
+    (visual,) = plan(
+        checkpoint.geometry, [cut_region(media, parse_region(box, line.get("span")))], budget, line["pruning"]
+    )
     grounded = checkpoint.family.grounding.read(line["text"], [visual])
-    notes = [f"Resized to {show_size(visual.layout.resized)}.", *map(str, (*warnings(visual), *visual.layout.notes))]
+    notes = [
+        f"Resized to {show_size(visual.layout.resized)}.",
+        *map(str, (*list_detail_warnings(visual), *visual.layout.notes)),
+    ]
     if isinstance(media, Clip):
         sampled = len(visual.layout.frames)
         visual = _with_few_frames(visual, [time for mark in grounded.marks for time in mark.times])
         frames.update(visual.layout.frames)
         notes.append(f"The model got {plural(sampled, 'frame')}; this report holds a selection.")
     true = [mark for each in line["expected"] for mark in as_marks(each) or ()]
-    tiles = scene(visual, tile_layers(visual.layout, on=not (grounded.marks or true))) | {"name": ""}
-    marks = truth_layers(true) + mark_layers(grounded.marks, 0)
-    return cell | {"html": prose(grounded), "notes": blocks.add(notes), "scene": blocks.add(tiles), "marks": marks}
+    tiles = build_scene(visual, build_tile_layers(visual.layout, on=not (grounded.marks or true))) | {"name": ""}
+    marks = build_ground_truth_layers(true) + build_mark_layers(grounded.marks, 0)
+    return cell | {
+        "html": render_prose(grounded),
+        "notes": blocks.add(notes),
+        "scene": blocks.add(tiles),
+        "marks": marks,
+    }
 
 
 def _fields(line: Line) -> list[dict[str, Any]]:
@@ -258,9 +274,9 @@ def _picture(media: Media, frames: set[int], side: int) -> dict[int, str] | None
     """By frame index; a picture is frame 0."""
     try:
         if not isinstance(media, Clip):
-            return {0: data_url(shrunk(media.load(2 * side), side), 75)}
+            return {0: encode_data_url(shrink_image(media.load(2 * side), side), 75)}
         indices = sorted(frames | {0})
-        views = (data_url(shrunk(frame, min(side, _FRAME_SIDE)), 75) for frame in media.frames(indices))
+        views = (encode_data_url(shrink_image(frame, min(side, _FRAME_SIDE)), 75) for frame in media.frames(indices))
         return dict(zip(indices, views, strict=True))
     except UserError:
         return None  # it has gone since it was answered

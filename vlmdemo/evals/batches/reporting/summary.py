@@ -8,7 +8,7 @@ from vlmdemo.core.units import show_bytes, show_money
 from vlmdemo.evals.batches.reporting.standings import OTHER_SCORES, Standing
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.metrics import METRICS
-from vlmdemo.views.chart import Axis, Point, Series, chart
+from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
 
 def figures(each: Standing, metric: str | None) -> dict[str, str]:
@@ -93,4 +93,6 @@ def _chart(standings: Sequence[Standing], cost: str, title: str, metric: str | N
         for each in standings
         for mean, low, high in [each.scores["correct"]]
     ]
-    return chart(series, Axis(title), Axis(_title(metric), "%", most=100), frontier([each.marked for each in series]))
+    return render_chart(
+        series, Axis(title), Axis(_title(metric), "%", maximum=100), frontier([each.marked for each in series])
+    )

@@ -42,7 +42,7 @@ from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.scorer import NAMES, ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.request import Request, Turn
-from vlmdemo.media import Media, cut, open_media, parse_pages
+from vlmdemo.media import Media, cut_region, open_media, parse_pages
 
 _ASKING_FLAGS = ("task", "metric", "limit", "encoding")
 
@@ -331,7 +331,7 @@ def _with_media(questions: list[Question], settings: Settings) -> Iterator[tuple
                 opened[page] = open_media(question.path, settings, parse_pages(str(page or "")))
             if page and (opened[page][0].page or 1) != page:
                 raise UserError(f"{question.file} has no page {page}.")
-            yield from [(question, cut(media, question.region), "") for media in opened[page]]
+            yield from [(question, cut_region(media, question.region), "") for media in opened[page]]
         except UserError as error:
             yield question, None, str(error)
 

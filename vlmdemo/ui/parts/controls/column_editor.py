@@ -23,7 +23,7 @@ from vlmdemo.engine.defaults import makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.parts.controls.controls import SWITCHES
-from vlmdemo.views.scene import colour
+from vlmdemo.views.scene import pick_colour
 
 _SAMPLING = {
     "temperature": ("Temperature", "auto"),
@@ -40,7 +40,7 @@ _TEXTS = {
 
 
 def letter(at: int) -> str:
-    return f'<span class="letter" style="background:{colour(at)}">{LETTERS[at]}</span>'
+    return f'<span class="letter" style="background:{pick_colour(at)}">{LETTERS[at]}</span>'
 
 
 def editor(conversation: Conversation, offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool) -> str:

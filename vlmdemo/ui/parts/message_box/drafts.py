@@ -9,7 +9,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Media, cut, parse_pages, parse_region, show_pages
+from vlmdemo.media import Media, cut_region, parse_pages, parse_region, show_pages
 from vlmdemo.ui.parts.tabs.address import DraftCopy
 from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.visitor import Visitor
@@ -48,7 +48,7 @@ def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings
     regions = {region.page: parse_region(region.box, region.span) for region in attachment.regions}
     pages = parse_pages(show_pages(page for page in regions if page))
     opened = visitor.open_file(attachment.path, settings, pages)
-    return [cut(media, regions[media.page]) for media in opened if media.page in regions]
+    return [cut_region(media, regions[media.page]) for media in opened if media.page in regions]
 
 
 def build_question(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:

@@ -7,7 +7,7 @@ from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer
 from vlmdemo.families.plan import uncut
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
-from vlmdemo.views.scene import colour, corners, layer
+from vlmdemo.views.scene import convert_box_to_points, make_layer, pick_colour
 
 _LONGEST = 240
 
@@ -19,13 +19,19 @@ def render_closer_look(exchange: Exchange, cutting: LayoutSettings | None) -> st
         return f"<ol>{_row('First look', start.first)}</ol>" if start else ""
     rows, boxes = [_row("First look", closer.answers[0], kept=not closer.kept)], []
     for at, (answer, region) in enumerate(zip(closer.answers[1:], closer.regions, strict=True)):
-        name = f'<i style="background:{colour(at)}"></i>{"Your box" if closer.chosen else f"Closer look {at + 1}"}'
+        name = f'<i style="background:{pick_colour(at)}"></i>{"Your box" if closer.chosen else f"Closer look {at + 1}"}'
         rows.append(_row(name, answer, kept=closer.kept == at + 1))
         # Below 0, so that no mention in the answer takes it for its own mark.
         boxes.append(
-            {"kind": "box", "points": corners(region.box), "colour": colour(at), "label": str(at + 1), "mark": -1 - at}
+            {
+                "kind": "box",
+                "points": convert_box_to_points(region.box),
+                "colour": pick_colour(at),
+                "label": str(at + 1),
+                "mark": -1 - at,
+            }
         )
-    looked = layer("Where it looked", "box", colour(0), boxes, marks=True)
+    looked = make_layer("Where it looked", "box", pick_colour(0), boxes, marks=True)
     drawn = render_viewer(
         uncut(closer.regions[0].whole), [looked], brief=True, layout_settings=cutting, movable=bool(cutting)
     )

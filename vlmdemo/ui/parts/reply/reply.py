@@ -23,11 +23,10 @@ from vlmdemo.families.family import Family
 from vlmdemo.ui.parts.reply.answer_view import AnswerView, get_view
 from vlmdemo.ui.parts.reply.closer_view import render_closer_look
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer, show_note
-from vlmdemo.views.answer_layers import answer_layers, marks_file
-from vlmdemo.views.detail import warnings
-from vlmdemo.views.field_table import field_table
-from vlmdemo.views.markup import prose, token_spans
-from vlmdemo.views.summary import answer_facts
+from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
+from vlmdemo.views.answer_layers import build_answer_layers, build_marks_file
+from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.summary import list_answer_facts
 
 VIEWS = {
     "raw": ("Raw", "The text as the model wrote it"),
@@ -61,7 +60,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, on_offer: b
     if view.name in export.KINDS and not on_offer:
         view = AnswerView()
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
-    facts = answer_facts(answer) if answer.started or not error else []
+    facts = list_answer_facts(answer) if answer.started or not error else []
     cut_short = facts[-1:] if answer.finish not in (None, "stop") else []  # which shows while the rest is folded
     draws = on_offer and (answer.closer or view.attention or exchange.grounding_result.marks)
     closer_cutting = LayoutSettings.from_started(_last_look(answer)) if draws and latest else None
@@ -83,7 +82,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, on_offer: b
         "views": _buttons(exchange, view, on_offer) if answer.tokens else "",
         "actions": _actions(exchange, on_offer, alone=len(conversation.columns) == 1),
         "raw": text,
-        "marks": json.dumps(marks_file(exchange)) if exchange.grounding_result.marks and answer.finish else "",
+        "marks": json.dumps(build_marks_file(exchange)) if exchange.grounding_result.marks and answer.finish else "",
     }
 
 
@@ -105,7 +104,7 @@ def _notes(exchange: Exchange, latest: bool) -> list[str]:
     answer = exchange.answer
     notes = [*(answer.started.notes if answer.started else ())]
     if not exchange.has_missing_files:
-        notes += [note for visual in exchange.visuals if visual.pruning for note in warnings(visual)]
+        notes += [note for visual in exchange.visuals if visual.pruning for note in list_detail_warnings(visual)]
     return [
         *(show_note(note) for note in notes if note.kind not in _LEFT_TO_THE_TILE_VIEW),
         exchange.grounding_result.note
@@ -143,7 +142,7 @@ def _sampled_as_advised(started: Started, family: Family | None) -> bool:
 def _body(exchange: Exchange, view: AnswerView) -> str:
     answer = exchange.answer
     if view.name in ("confidence", "attention"):
-        spans = token_spans(answer.tokens, view.token)
+        spans = render_token_spans(answer.tokens, view.token)
         return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
     if view.name == "prompt" and answer.started:
         return f'<pre class="verbatim" tabindex="0">{escape(answer.started.prompt)}</pre>'
@@ -155,7 +154,7 @@ def _body(exchange: Exchange, view: AnswerView) -> str:
     if view.name == "raw":
         written = "".join(token.text for token in answer.tokens).strip()
         return f'<pre class="verbatim" tabindex="0">{escape(written)}</pre>'
-    return field_table(fields) if (fields := extract_fields(answer)) else prose(exchange.grounding_result)
+    return render_field_table(fields) if (fields := extract_fields(answer)) else render_prose(exchange.grounding_result)
 
 
 def _recipe(conversation: Conversation, turn: int, column: int) -> str:
@@ -202,7 +201,7 @@ def _attention_guide(view: AnswerView) -> str:
 
 def _viewers(exchange: Exchange, view: AnswerView, cutting: LayoutSettings | None) -> str:
     attention = view.attention
-    layers, figures = answer_layers(exchange, attention, _word(exchange, view)), []
+    layers, figures = build_answer_layers(exchange, attention, _word(exchange, view)), []
     shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(exchange.visuals)
     for at in sorted(sorted(layers, key=lambda at: -shares[at])[:_MOST_VIEWERS]):
         visual, more = exchange.visuals[at], dict[str, Any]()

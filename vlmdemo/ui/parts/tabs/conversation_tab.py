@@ -18,7 +18,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.job import check_task
 from vlmdemo.families.request import Turn
-from vlmdemo.media import MissingFile, cut, parse_region
+from vlmdemo.media import MissingFile, cut_region, parse_region
 from vlmdemo.ui.parts.controls.controls import options_of
 from vlmdemo.ui.parts.message_box.drafts import build_question, locate_files, record_draft
 from vlmdemo.ui.parts.message_box.message_box import MessageBox
@@ -189,7 +189,9 @@ class ConversationTab(ItemTab):
             raise UserError("That picture is no longer here. Attach it again.")
         keys = {attachment.path: attachment.key for attachment in attachments}
         media = next((media for media in alike if media.path in keys), alike[0])
-        attachment = Attachment.from_path(media.path, [cut(media, parse_region(event.data.box, event.data.span))])
+        attachment = Attachment.from_path(
+            media.path, [cut_region(media, parse_region(event.data.box, event.data.span))]
+        )
         attachment.key = keys.get(media.path, attachment.key)
         return self.message_box.request_draft_change(event.item.id, "region", attachment=attachment.model_dump())
 

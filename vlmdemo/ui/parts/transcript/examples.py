@@ -8,7 +8,7 @@ from vlmdemo.chat.history.draft import Attachment, Draft
 from vlmdemo.core.bundled import FOLDER
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import open_media
-from vlmdemo.views.markup import data_url, shrunk
+from vlmdemo.views.images import encode_data_url, shrink_image
 
 SMALL_BUDGET = 64  # too little for the small print, in any family
 
@@ -45,8 +45,8 @@ EXAMPLES = (
 def render_example_cards() -> str:
     cards = []
     for at, example in enumerate(EXAMPLES):
-        images = (shrunk(open_media(path)[0].load(720), 360) for path in example.draft.paths)
-        pictures = "".join(f'<img src="{data_url(image)}" alt="">' for image in images)
+        images = (shrink_image(open_media(path)[0].load(720), 360) for path in example.draft.paths)
+        pictures = "".join(f'<img src="{encode_data_url(image)}" alt="">' for image in images)
         cards.append(
             f'<button type="button" data-do="example" data-at="{at}" data-needs="{example.needs}">'
             f'<span class="pictures">{pictures}</span>'

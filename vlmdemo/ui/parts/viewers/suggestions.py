@@ -6,9 +6,9 @@ from vlmdemo.core.units import plural, show_size
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import least_budget
 from vlmdemo.media import Picture
-from vlmdemo.media.trim import trimmed
+from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
-from vlmdemo.views.detail import SHRUNK, scale, show_scale
+from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, show_scale
 
 _MOST_KEPT_BY_TRIM = 0.75  # of the area, for trimming to be worth a mention
 
@@ -18,20 +18,22 @@ def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim
     media, found = visual.media, []
     if not (isinstance(media, Picture) and visual.tokens):
         return ""
-    if can_trim and (share := (content := trimmed(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
+    if can_trim and (share := (content := trim_margins(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
         after = layout_settings.plan(content)
-        if scale(visual) <= SHRUNK or after.tokens < visual.tokens:
+        if compute_scale(visual) <= SMALL_TEXT_SCALE or after.tokens < visual.tokens:
             label = f"Trim the margins ({min(1 - share, 0.99):.0%} is blank)"
             found.append(_button(f'data-pick="trim {column}" value="on"', label, _cost(after)))
-    if scale(visual) > SHRUNK:
+    if compute_scale(visual) > SMALL_TEXT_SCALE:
         return "".join(found)
     left, top, right, bottom = media.box
-    sharp = tuple(math.ceil(side * scale(visual)) for side in (right - left, bottom - top))
+    sharp = tuple(math.ceil(side * compute_scale(visual)) for side in (right - left, bottom - top))
     cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp)} px"
     found.append(_button("data-choose", "Choose a region", cost))
     geometry = layout_settings.checkpoint.geometry
-    larger = layout_settings._replace(budget=(budget := least_budget(geometry, media, SHRUNK * 1.001))).plan(media)
-    if visual.tokens < larger.tokens < geometry.context and scale(larger) > scale(visual) * 1.05:
+    larger = layout_settings._replace(budget=(budget := least_budget(geometry, media, SMALL_TEXT_SCALE * 1.001))).plan(
+        media
+    )
+    if visual.tokens < larger.tokens < geometry.context and compute_scale(larger) > compute_scale(visual) * 1.05:
         found.append(_button(f'data-pick="budget {column}" value="{budget}"', f"Budget {budget:,}", _cost(larger)))
     return "".join(found)
 

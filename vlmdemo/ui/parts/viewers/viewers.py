@@ -13,7 +13,7 @@ from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Clip, Media, cut, parse_region
+from vlmdemo.media import Clip, Media, cut_region, parse_region
 from vlmdemo.ui.server.urls import (
     FULL_SIDE,
     SMALL_SIDE,
@@ -26,11 +26,11 @@ from vlmdemo.ui.server.urls import (
     make_thumbnail_url,
     make_video_url,
 )
-from vlmdemo.views.detail import show_scale, warnings
-from vlmdemo.views.markup import viewer_tag
-from vlmdemo.views.scene import Layer, scene
-from vlmdemo.views.tile_layers import received_layer, tile_layers
-from vlmdemo.views.token_layers import pruning_layer
+from vlmdemo.views.detail import list_detail_warnings, show_scale
+from vlmdemo.views.scene import Layer, build_scene
+from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
+from vlmdemo.views.token_layers import build_pruning_layer
+from vlmdemo.views.viewer_html import render_viewer_tag
 
 _MOST_CROPS = 64  # listed; the viewer reaches the rest
 
@@ -81,7 +81,7 @@ def render_viewer(
         sources["plan"] = make_json_url(
             partial(_planned, layout_settings, media), layout_settings.checkpoint.id, layout_settings[1:], media
         )
-    return viewer_tag(scene(visual, layers) | sources | more, link, brief)
+    return render_viewer_tag(build_scene(visual, layers) | sources | more, link, brief)
 
 
 def render_tiles_viewer(
@@ -92,16 +92,16 @@ def render_tiles_viewer(
     as_received: bool = False,
 ) -> str:
     layout, checkpoint = visual.layout, layout_settings.checkpoint
-    received = received_layer(layout, make_crop_url_template(checkpoint, visual), as_received)
-    layers = [received, pruning_layer(layout, kept), *tile_layers(layout)]
+    received = build_received_layer(layout, make_crop_url_template(checkpoint, visual), as_received)
+    layers = [received, build_pruning_layer(layout, kept), *build_tile_layers(layout)]
     return render_viewer(visual, layers, link, layout_settings=layout_settings, title=short_name(checkpoint.id))
 
 
 def _planned(layout_settings: LayoutSettings, media: Media, query: Query) -> dict[str, Any]:
-    visual = layout_settings.plan(cut(media, parse_region(query.get("region"), query.get("span"))))
+    visual = layout_settings.plan(cut_region(media, parse_region(query.get("region"), query.get("span"))))
     frames = [plural(len(visual.layout.frames), "frame")] if visual.layout.frames else []
     cost = ", ".join([*frames, *([plural(visual.tokens, "visual token")] if visual.tokens else []), show_scale(visual)])
-    return {"scene": scene(visual, tile_layers(visual.layout)), "cost": cost}
+    return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": cost}
 
 
 def render_with_global_view(visual: Visual, facts: str) -> str:
@@ -138,7 +138,7 @@ def show_note(note: Note) -> str:
 
 def render_remarks(visual: Visual, cures: str = "") -> str:
     """The warnings, what can be done about them, then the notes."""
-    items = [f'<li class="warn">{warning}</li>' for warning in warnings(visual)]
+    items = [f'<li class="warn">{warning}</li>' for warning in list_detail_warnings(visual)]
     items += [f'<li class="cures">{cures}</li>'] if cures else []
     items += [f"<li>{escape(show_note(note))}</li>" for note in visual.notes]
     return f'<ul class="notes">{"".join(items)}</ul>'

@@ -131,7 +131,7 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_workers.forget)  # a child must not talk on its parent's pipes
 
 
-def isolated(job: Job) -> Generator[Any, None, None]:
+def run_in_worker(job: Job) -> Generator[Any, None, None]:
     """Yield what the job yields. Closing this halfway kills its worker.
 
     If the worker is killed from outside, the job runs once more, and what was already yielded is skipped.
@@ -167,6 +167,6 @@ def _run(job: Job) -> Generator[Any, None, None]:
         raise value
 
 
-def warm_up() -> None:
+def warm_up_worker() -> None:
     """Start a worker now, so that the first upload does not wait for one."""
     _workers.put_back(_workers.take())
