@@ -93,7 +93,7 @@ class TwoPages(RuleBasedStateMachine):
     @rule(page=PAGES, fates=st.lists(FATES.filter(lambda fate: not fate.startswith("stopped")), min_size=1, max_size=3))
     def retry(self, page, fates):
         for fate in ["whole", *fates]:  # first so that there is an answer to lose
-            was_taken, answers = self._answer(page, fate, "act", do="retry")
+            was_taken, answers = self._answer(page, fate, "handle_action", do="retry")
             if was_taken and answers:
                 self.turns = [*self.turns[:-1], (*self.turns[-1][:2], answers)]
             self.all_that_was_acknowledged_is_stored()
@@ -101,7 +101,7 @@ class TwoPages(RuleBasedStateMachine):
     @rule(page=PAGES, fate=FATES, turn=st.integers(0, 2))
     def edit(self, page, fate, turn):
         text = f"edited{next(self.numbers)}"
-        was_taken, answers = self._answer(page, fate, "act", do="edit", at=turn, text=text)
+        was_taken, answers = self._answer(page, fate, "handle_action", do="edit", at=turn, text=text)
         if was_taken:
             self.undo_steps.append(self.turns)
             self.turns = [*self.turns[:turn], (text, self.turns[turn][1], answers)]
