@@ -141,8 +141,8 @@ def test_reading_marks(model):
     release, (starts, pieces, ends) = find_release(model), MARKS[model]
     visuals = plan(release.geometry, [picture_of((640, 480))], None)
     texts = [(start, piece, end) for start in starts for piece in pieces for end in ends]
-    assert_linear(lambda text: release.family.grounding.read(text, visuals), texts, length=150_000)
-    assert_linear(lambda text: render_prose(release.family.grounding.read(text, visuals)), recipes(pieces, mixed=0))
+    assert_linear(lambda text: release.family.grounding.parse(text, visuals), texts, length=150_000)
+    assert_linear(lambda text: render_prose(release.family.grounding.parse(text, visuals)), recipes(pieces, mixed=0))
 
 
 INLINE = "\\(", "\\[ ", "$", "$a ", "*a ", "a* ", "_a", "~~a ", "`", "``a`", "<", "](http://a", " ", "|"

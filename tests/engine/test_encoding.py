@@ -16,7 +16,9 @@ def tower_batches(model, turn, monkeypatch):
     engine, sizes = Engine(Settings(device="cpu")), []
     ask(engine, model, user("Hi"), max_new_tokens=1)
     network = engine.pool.models[0].network
-    monkeypatch.setattr(network, "tower", lambda runs, tower=network.tower: (sizes.append(len(runs)), tower(runs))[1])
+    monkeypatch.setattr(
+        network, "run_tower", lambda runs, tower=network.run_tower: (sizes.append(len(runs)), tower(runs))[1]
+    )
     ask(engine, model, turn, budget="released", max_new_tokens=2)
     return sizes
 
@@ -31,7 +33,7 @@ def test_identical_crops_and_frames_are_encoded_once(tiny_model, tmp_path, monke
         path = write_clip(tmp_path / "still.mp4", 40)
     once, got = tower_batches(tiny_model(name), user("What?", path), monkeypatch), logits()
     monkeypatch.setattr(
-        encoding.VisionTower, "__call__", lambda self, runs: self.network.tower([run for _, run in runs])
+        encoding.VisionTower, "__call__", lambda self, runs: self.network.run_tower([run for _, run in runs])
     )
     assert len(tower_batches(tiny_model(name), user("What?", path), monkeypatch)) > len(once) == 1
     assert torch.equal(got, logits())

@@ -69,14 +69,14 @@ def test_pruning_equals_hiding_the_dropped_tokens_from_the_whole_model(engine, t
     kept = ask(engine, model, question, pruning=0.6, max_new_tokens=1).started.kept[0]
     network = engine.pool.models[-1].network
     (visual,) = plan(network.geometry, question.media, None)
-    prompt, runs = network.prompter.build([question], [visual]), list(network.pixels.runs(visual))
+    prompt, runs = network.prompter.build([question], [visual]), list(network.pixels.preprocess(visual))
     seen = torch.ones(len(prompt.ids), dtype=torch.long)
     seen[prompt.slots] = torch.tensor(list(kept))
     with torch.inference_mode():
         expected = network.model(
             input_ids=torch.tensor([prompt.ids]),
             attention_mask=seen[None],
-            position_ids=network.position_ids(network.positions(prompt)),
+            position_ids=network.to_position_ids(network.compute_positions(prompt)),
             pixel_values_videos=torch.cat([run["pixels"] for run in runs]),
             video_grid_thw=torch.tensor([[4, 12, 16]]),
             use_cache=False,

@@ -7,13 +7,13 @@ from tests.support import SMOLVLM, SMOLVLM2, SMOLVLM_500M
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import hub, resolve
 from vlmdemo.engine.offers import describe_model
-from vlmdemo.families.catalog import RELEASES, default_model, find_release
+from vlmdemo.families.catalog import RELEASES, choose_model_for_device, find_release
 
 
 @pytest.mark.parametrize("release", [each for each in RELEASES if "Thinking" not in each.id], ids=lambda each: each.id)
 def test_parameter_counts_follow_from_the_shapes(release, tmp_path):
     synthetic = release.family.synthetic(release.geometry, release.tower, release.decoder)
-    (tmp_path / "config.json").write_text(json.dumps(synthetic.settings()["config.json"]))
+    (tmp_path / "config.json").write_text(json.dumps(synthetic.build_settings()["config.json"]))
     with torch.device("meta"):
         model = release.family.network.from_config(tmp_path)
     assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(release.parameters, rel=5e-4)
@@ -32,9 +32,13 @@ def test_rows_agree_with_the_real_files(model):
 
 
 def test_the_default_suits_the_hardware():
-    assert default_model("cpu", 10**12) == SMOLVLM
-    assert default_model("cuda", 24 * 10**9) == "Qwen/Qwen3-VL-4B-Instruct"
-    assert default_model("cuda", 8 * 10**9) == default_model("mps", 11 * 10**9) == "Qwen/Qwen3-VL-2B-Instruct"
+    assert choose_model_for_device("cpu", 10**12) == SMOLVLM
+    assert choose_model_for_device("cuda", 24 * 10**9) == "Qwen/Qwen3-VL-4B-Instruct"
+    assert (
+        choose_model_for_device("cuda", 8 * 10**9)
+        == choose_model_for_device("mps", 11 * 10**9)
+        == "Qwen/Qwen3-VL-2B-Instruct"
+    )
 
 
 def test_the_selector_warns_of_each_licence_that_forbids_commercial_use(engine):

@@ -145,7 +145,7 @@ CASES = [(model, *example) for model, examples in EXAMPLES.items() for example i
 
 def read(model, text, media):
     release = find_release(model)
-    return release.family.grounding.read(text, plan(release.geometry, media, None))
+    return release.family.grounding.parse(text, plan(release.geometry, media, None))
 
 
 @pytest.mark.parametrize(("model", "text", "media", "expected"), CASES)
@@ -179,7 +179,7 @@ def test_labels_stand_in_place_of_the_markup(release, text, expected):
 def check_every_prefix(model, text, media):
     grounding, visuals = find_release(model).family.grounding, plan(find_release(model).geometry, media, None)
     for end in range(len(text) + 1):
-        grounded = grounding.read(text[:end], visuals)
+        grounded = grounding.parse(text[:end], visuals)
         mentioned = [at for part in grounded.parts if isinstance(part, Mention) for at in part.marks]
         assert mentioned == list(range(len(grounded.marks)))
         assert render_prose(grounded).count('class="mention"') <= len(grounded.marks)
@@ -247,7 +247,7 @@ def test_no_prefix_of_a_damaged_answer_raises(case, other, slips):
     ],
 )
 def test_each_family_is_asked_in_its_own_words(release, task, media, text, system):
-    turns, sent = release.family.grounding.worded([Turn.from_user("the mugs", tuple(media), task)], "")
+    turns, sent = release.family.grounding.phrase_tasks([Turn.from_user("the mugs", tuple(media), task)], "")
     assert turns[0].text == text
     assert sent == system
 
@@ -268,26 +268,26 @@ def test_each_family_is_asked_in_its_own_words(release, task, media, text, syste
     ],
 )
 def test_a_leading_article_is_dropped_unless_it_is_part_of_a_name(typed, asked):
-    turns, _ = ISAAC.family.grounding.worded([Turn.from_user(typed, (WIDE,), "detect")], "")
+    turns, _ = ISAAC.family.grounding.phrase_tasks([Turn.from_user(typed, (WIDE,), "detect")], "")
     assert turns[0].text == f"Find {asked}."
 
 
 def test_isaacs_hints_share_one_tag():
-    _, system = ISAAC.family.grounding.worded(
+    _, system = ISAAC.family.grounding.phrase_tasks(
         [Turn.from_user("eggs", (WIDE,), "count")], "<hint>THINK</hint> Be brief."
     )
     assert system == "<hint>POINT THINK</hint>\n\nBe brief."
 
 
 def test_isaac_counts_and_reads_in_perceptrons_words():
-    turns, _ = ISAAC.family.grounding.worded([Turn.from_user("eggs", (WIDE,), "count")], "")
-    _, system = ISAAC.family.grounding.worded([Turn.from_user("", (WIDE,), "read")], "")
+    turns, _ = ISAAC.family.grounding.phrase_tasks([Turn.from_user("eggs", (WIDE,), "count")], "")
+    _, system = ISAAC.family.grounding.phrase_tasks([Turn.from_user("", (WIDE,), "read")], "")
     assert turns[0].text == "How many eggs are there? Point to each."
     assert system.startswith("You are an OCR (Optical Character Recognition) system.")
 
 
 def test_qwen_is_shown_the_form_of_a_timed_box():
-    turns, _ = QWEN.family.grounding.worded([Turn.from_user("dog", (CLIP,), "track")], "")
+    turns, _ = QWEN.family.grounding.phrase_tasks([Turn.from_user("dog", (CLIP,), "track")], "")
     assert turns[0].text.startswith('Given the query "dog", for each frame')
     assert '[{"time": 1.0, "bbox_2d": [x_min, y_min, x_max, y_max], "label": ""}, ' in turns[0].text
 

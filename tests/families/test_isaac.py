@@ -51,10 +51,10 @@ def test_matches_the_reference(engine, logits, folder, case):
     visuals = plan(network.geometry, [item for turn in turns for item in turn.media], None)
     prompt = network.prompter.build(turns, visuals)
     assert prompt.ids == CASES[case]["input_ids"]
-    assert torch.equal(network.positions(prompt), EXPECTED[f"{case}.position_ids"])
+    assert torch.equal(network.compute_positions(prompt), EXPECTED[f"{case}.position_ids"])
     if visuals:
-        runs = [run for visual in visuals for run in network.pixels.runs(visual)]
-        close(torch.cat([network.tower([run])[0] for run in runs]), f"{case}.vision_embeddings")
+        runs = [run for visual in visuals for run in network.pixels.preprocess(visual)]
+        close(torch.cat([network.run_tower([run])[0] for run in runs]), f"{case}.vision_embeddings")
 
 
 @pytest.mark.parametrize("image", ["image_a", "image_b"])
@@ -62,7 +62,9 @@ def test_each_stage_of_the_tower(engine, image):
     turn = user("", FOLDER / f"{image}.png")
     ask(engine, FOLDER, turn, max_new_tokens=1)
     network = engine.pool.models[-1].network
-    (run,) = network.pixels.of_image(turn.media[0].load(), network.geometry.image(turn.media[0].size, None))
+    (run,) = network.pixels.preprocess_image(
+        turn.media[0].load(), network.geometry.lay_out_image(turn.media[0].size, None)
+    )
     patches = run["pixels"]
     tower = network.model.model.vision_embedding[0]
     close(patches.flatten(0, 1).mean(-1), f"{image}.patch_means")

@@ -97,8 +97,8 @@ def test_whole_expansions_have_the_recorded_length(parts):
     for row in json.loads((DATA / "geometry.json").read_text())["images"]:
         for name, column in columns.items():
             geometry, prompter = parts[name]
-            text = prompter.expand(geometry.image((row["width"], row["height"]), None))
-            assert "error" in row[column] or len(prompter.tokens.encode(text)) == row[column]["total_tokens"]
+            text = prompter.expand(geometry.lay_out_image((row["width"], row["height"]), None))
+            assert "error" in row[column] or len(prompter.safe_tokenizer.encode(text)) == row[column]["total_tokens"]
 
 
 def coordinates(size):
@@ -114,7 +114,7 @@ def centre(box, size):
 @pytest.mark.parametrize("name", ["molmo2", "idefics3"])
 @pytest.mark.parametrize("size", [(1000, 700), (500, 1900)])
 def test_crops_hold_the_pixels_that_the_layout_says(tiny_model, name, size):
-    layout = resolve(tiny_model(name)).geometry.image(size, None)
+    layout = resolve(tiny_model(name)).geometry.lay_out_image(size, None)
     inputs = reference.processor_of(tiny_model(name)).image_processor([[coordinates(size)]], return_tensors="pt")
     pixels = inputs["pixel_values"]
     means = pixels.reshape(len(pixels), -1, 3).mean(1) if name == "molmo2" else pixels[0].mean((2, 3))
@@ -140,7 +140,10 @@ def test_idefics3_with_an_unusual_longest_edge(parts, edge, size):
     inputs = prompter.processor.image_processor(
         [[Image.new("RGB", size)]], size={"longest_edge": edge}, return_row_col_info=True
     )
-    assert replace(geometry, longest_edge=edge).image(size, None).tiling == (inputs["rows"][0][0], inputs["cols"][0][0])
+    assert replace(geometry, longest_edge=edge).lay_out_image(size, None).tiling == (
+        inputs["rows"][0][0],
+        inputs["cols"][0][0],
+    )
 
 
 @pytest.mark.parametrize("model", [*ONE_OF_EACH_FAMILY, "HuggingFaceTB/SmolVLM2-2.2B-Instruct"])
@@ -156,10 +159,10 @@ def test_budget_is_kept_or_else_noted(model, size, count, budget):
         assert tokens == plan(geometry, [media], 1)[0].layout.visual_tokens
     if not count:  # the largest: no other budget finds a layout that is larger and still within this one
         for larger in (budget + 1, budget + 50, 2 * budget):
-            assert not tokens < geometry.image(size, larger).visual_tokens <= budget
+            assert not tokens < geometry.lay_out_image(size, larger).visual_tokens <= budget
 
 
 def test_auto_keeps_a_12_megapixel_photo_far_below_qwens_released_cost():
     for release in (each for each in RELEASES if each.family.name == "Qwen3-VL"):
-        assert release.geometry.image((3024, 4032), None).visual_tokens == 11_844
-        assert 1024 < release.geometry.image((3024, 4032), release.auto.cuda).visual_tokens <= 2048
+        assert release.geometry.lay_out_image((3024, 4032), None).visual_tokens == 11_844
+        assert 1024 < release.geometry.lay_out_image((3024, 4032), release.auto.cuda).visual_tokens <= 2048

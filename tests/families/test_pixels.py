@@ -28,9 +28,9 @@ def test_each_crop_shows_its_box_and_loses_nothing_of_its_tensor(model, tmp_path
     image = noise((9, 7)).resize((900, 700))  # smooth, so that any resampler gives much the same
     image.save(tmp_path / "a.png")
     pixels, visual = cut(model, tmp_path / "a.png")
-    pictures = pixels.pictures(visual, 0)
+    pictures = pixels.render_pictures(visual, 0)
     assert [picture.size for picture in pictures] == [crop.pixels for crop in visual.layout.crops]
-    for picture, crop, run in zip(pictures, visual.layout.crops, pixels.runs(visual), strict=True):
+    for picture, crop, run in zip(pictures, visual.layout.crops, pixels.preprocess(visual), strict=True):
         expected = image.resize(crop.pixels, box=crop.box)
         assert np.abs(np.asarray(picture, float) - np.asarray(expected, float)).mean() < 1.5
         again = torch.tensor(np.array(picture)).flatten().unique() / 127.5 - 1
@@ -41,13 +41,17 @@ def test_a_picture_that_needs_no_resizing_comes_back_to_the_bit(tmp_path):
     noise((640, 480)).save(tmp_path / "a.png")
     for model in (ONE_OF_EACH_FAMILY[0], ONE_OF_EACH_FAMILY[3]):
         pixels, visual = cut(model, tmp_path / "a.png")
-        assert pixels.pictures(visual, 0)[0].tobytes() == noise((640, 480)).tobytes()
+        assert pixels.render_pictures(visual, 0)[0].tobytes() == noise((640, 480)).tobytes()
 
 
 @pytest.mark.parametrize("model", MODELS)
 def test_frames_are_those_of_the_layout(model, clip_path):
     pixels, visual = cut(model, clip_path)
-    numbers = [frame_number(frame) for group in range(visual.layout.groups) for frame in pixels.pictures(visual, group)]
+    numbers = [
+        frame_number(frame)
+        for group in range(visual.layout.group_count)
+        for frame in pixels.render_pictures(visual, group)
+    ]
     assert numbers[: len(visual.layout.frames)] == list(visual.layout.frames)
 
 
@@ -58,7 +62,7 @@ def test_the_spelled_prompt_is_short_and_counts_every_visual_token(tiny_model, n
     assert checkpoint.has_tokenizer
     visuals, prompter = checkpoint.plan(question.media, Options("released"), "cpu"), load_prompter(checkpoint)
     ids = prompter.build([question], visuals).ids
-    short = spelled = prompter.display_text(ids)
+    short = spelled = prompter.format_for_display(ids)
     while "⟨" in spelled:
         before, _, rest = spelled.rpartition("⟨")
         run, _, after = rest.partition("⟩")

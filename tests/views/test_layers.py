@@ -10,8 +10,8 @@ from PIL import Image, ImageColor
 from tests.support import clip_of, picture_of
 from vlmdemo.engine.answer import Attention, Token
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
-from vlmdemo.families.heat import spread_out
-from vlmdemo.families.marks import Grounded, Mark
+from vlmdemo.families.heat import spread_over_crops
+from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.families.plan import plan
 from vlmdemo.views.answer_html import render_prose, render_token_spans
 from vlmdemo.views.mark_layers import build_mark_layers
@@ -29,7 +29,7 @@ def cut(model, media):
 def test_a_tokens_attention_lights_its_own_rectangle(model):
     visual = cut(model, picture_of((900, 600)))
     layout, first = visual.layout, 0
-    assert sum(map(sum, spread_out(layout, [1.0] * layout.visual_tokens))) == pytest.approx(layout.visual_tokens)
+    assert sum(map(sum, spread_over_crops(layout, [1.0] * layout.visual_tokens))) == pytest.approx(layout.visual_tokens)
     for grid in layout.grids:
         weights = [0.0] * layout.visual_tokens
         weights[first + 2 * grid.columns + 5] = 1.0
@@ -79,8 +79,8 @@ def test_points_are_counted_across_inputs_and_each_track_has_a_colour():
 
 @pytest.mark.parametrize(("before", "after"), [("", ""), ("\ue0000\ue001 **", "**"), ('[a](http://a.invalid "', '")')])
 def test_a_label_stays_text_wherever_it_stands(before, after):
-    grounded = Grounded([before])
-    grounded.mention('"><img src=x> *a*', [Mark("point", ((1, 1),), "", 0)])
+    grounded = GroundedAnswer([before])
+    grounded.add_mention('"><img src=x> *a*', [Mark("point", ((1, 1),), "", 0)])
     grounded.parts.append(after)
     html = render_prose(grounded)
     assert "<img" not in html

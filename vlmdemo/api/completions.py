@@ -188,7 +188,11 @@ def _figures(exchange: Exchange) -> Json:
     assert started
     usage: Json = {"prompt_tokens": started.prompt_tokens, "completion_tokens": answer.length}
     usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": started.reused_tokens}}
-    return {"usage": usage, "marks": [mark.record() for mark in exchange.marks], "notes": list(map(str, started.notes))}
+    return {
+        "usage": usage,
+        "marks": [mark.to_record() for mark in exchange.marks],
+        "notes": list(map(str, started.notes)),
+    }
 
 
 def whole(parts: Sequence[Json]) -> Json:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field, replace
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.engine.closer import CloserStart, restrict_to_region
-from vlmdemo.families import FAMILIES
+from vlmdemo.families.catalog import FAMILIES
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import Grounded, Mark
+from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import MissingFile, Picture
 
@@ -28,7 +28,7 @@ class Exchange:
     previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
     error_type: type[Exception] | None = None  # what kind of error it was
     closer_start: CloserStart | None = None  # for a closer look at an answer that is already there
-    _parsed: tuple[object, Grounded] | None = None  # with the state of the answer that it was parsed from
+    _parsed: tuple[object, GroundedAnswer] | None = None  # with the state of the answer that it was parsed from
     _resumed_at: float | None = None  # the answer's time when it was last continued
 
     def run(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
@@ -115,11 +115,11 @@ class Exchange:
         self.answer.finish, self.error, self._parsed = None, "", None
 
     @property
-    def grounding_result(self) -> Grounded:
+    def grounding_result(self) -> GroundedAnswer:
         state = len(self.answer.tokens), self.answer.finish
         if self._parsed is None or self._parsed[0] != state:
             grounding = self.family.grounding if self.family and not self.has_missing_files else Grounding()
-            self._parsed = state, grounding.read(self.answer.text, self.visuals)
+            self._parsed = state, grounding.parse(self.answer.text, self.visuals)
         return self._parsed[1]
 
     @property

@@ -54,7 +54,7 @@ def answer_record(exchange: Exchange) -> dict[str, Any]:
         "data": extraction.data,
         "incomplete": extraction.is_incomplete,
         "confidence": {each.name: each.confidence for each in extraction.fields},
-        "marks": [mark.record() for mark in exchange.marks],
+        "marks": [mark.to_record() for mark in exchange.marks],
         **region_record(next((visual.media for visual in reversed(first.visuals)), None)),
         "closer": _closer_record(answer),
         "finish": answer.finish,

@@ -30,7 +30,7 @@ from vlmdemo.engine.answer import Answer, Closer, Finish, Started, Token
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.closer import restrict_to_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
-from vlmdemo.families.plan import plan, uncut
+from vlmdemo.families.plan import plan, plan_without_tokens
 from vlmdemo.families.request import TASKS, Request, Turn
 from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, open_media, parse_pages, show_pages
 
@@ -383,7 +383,7 @@ class _Reader:
             checkpoint = self._find(made.model)
             visuals = plan(checkpoint.geometry, request.media, budget, request.options.pruning) if checkpoint else []
             if sum(visual.tokens for visual in visuals) != made.visual_tokens:
-                visuals = list(map(uncut, request.media))
+                visuals = list(map(plan_without_tokens, request.media))
                 notes.append(_NO_LAYOUT)
         return Started(
             **made.model_dump(exclude={"budget", "versions", "kept", "options", "notes", "visuals"}),

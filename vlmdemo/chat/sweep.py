@@ -13,7 +13,7 @@ _PAGE = (1500, 2000)
 
 def swept(column: Column) -> list[Column]:
     """The three lowest budgets that the model can keep to."""
-    least = resolve(column.model).geometry.image(_PAGE, 1).visual_tokens
+    least = resolve(column.model).geometry.lay_out_image(_PAGE, 1).visual_tokens
     budgets = [budget for budget in _BUDGETS if budget >= least][:3] or [least]
     precisions = [False] if has_fixed_precision(column.model) else [False, True]
     return [replace(column, budget=budget, four_bit=four_bit) for budget in budgets for four_bit in precisions]

@@ -43,7 +43,7 @@ def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: 
         "crops": [
             [
                 save_picture(crop, folder, visual.media.name, model, f"crop {number}")
-                for number, crop in enumerate(pixels.pictures(visual, 0), 1)
+                for number, crop in enumerate(pixels.render_pictures(visual, 0), 1)
             ]
             for visual in exchange.visuals
         ],

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from vlmdemo.core.notes import Note
 from vlmdemo.engine.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
-from vlmdemo.families.heat import relative
+from vlmdemo.families.heat import divide_by_neutral
 from vlmdemo.families.layout import Box, Visual
 from vlmdemo.families.request import Request
 from vlmdemo.media import Media, Picture, Region, Size, cut_region
@@ -60,12 +60,12 @@ class _Cell(NamedTuple):
 
 def most_attended(pictures: Sequence[int], attention: Attention) -> int:
     """Return the one of these inputs' numbers whose attention has the highest peak."""
-    return max(pictures, key=lambda at: max(relative(attention.weights[at], attention.neutral[at])))
+    return max(pictures, key=lambda at: max(divide_by_neutral(attention.weights[at], attention.neutral[at])))
 
 
 def find_peak_regions(visual: Visual, weights: Sequence[float], neutral: Sequence[float], count: int) -> list[Media]:
     """Up to three: the highest peak in two shapes, which are seldom misread alike, then the next peak."""
-    media, values = visual.media, relative(weights, neutral)
+    media, values = visual.media, divide_by_neutral(weights, neutral)
     usual = median(values)
     spans = (span for grid in visual.layout.grids for span in product(pairwise(grid.ys), pairwise(grid.xs)))
     cells = [

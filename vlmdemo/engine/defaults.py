@@ -31,7 +31,7 @@ def with_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
     if thinking and options.temperature is None:  # greedy reasoning is apt to loop
         sampling = options.sampling_over(checkpoint.family.thinking_sampling)
         seed = _SEED if seed is None and sampling.temperature else seed
-    if thinking or checkpoint.family.grounding.asks_to_think(options.system):
+    if thinking or checkpoint.family.grounding.is_reasoning_requested(options.system):
         length = _REASONING_LENGTH
     elif checkpoint.server and not checkpoint.family.writes_prompt:  # it may reason, and count that, without showing it
         length = _TASK_LENGTH

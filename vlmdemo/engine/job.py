@@ -97,7 +97,7 @@ def build_prompt(
     checkpoint: Checkpoint, prompter: Prompter, turns: Sequence[Turn], visuals: Sequence[Visual], system: str
 ) -> Prompt:
     """Refuses one that is too long."""
-    worded, system = checkpoint.family.grounding.worded(turns, system)
+    worded, system = checkpoint.family.grounding.phrase_tasks(turns, system)
     prompt, kept = prompter.build(worded, visuals, system), sum(visual.tokens for visual in visuals)
     check_length(checkpoint, len(prompt.ids) - len(prompt.slots) + kept, kept)
     return prompt
@@ -108,7 +108,9 @@ def estimate_max_prompt_tokens(
 ) -> int:
     """A generous bound on the prompt's length that needs no tokenizer: no token is shorter than a byte."""
     text = sum(len(each.encode(errors="replace")) + 100 for each in (system, *(turn.text for turn in turns)))
-    return text + sum(visual.tokens + 3 * checkpoint.geometry.framing_tokens(visual.layout) for visual in visuals)
+    return text + sum(
+        visual.tokens + 3 * checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals
+    )
 
 
 def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:

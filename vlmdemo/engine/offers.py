@@ -9,9 +9,8 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve
 from vlmdemo.engine.checkpoints.timeouts import skip_silent_hub
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.families import FAMILIES
-from vlmdemo.families.catalog import RELEASES, default_model
-from vlmdemo.families.files import weight_files
+from vlmdemo.families.catalog import FAMILIES, RELEASES, choose_model_for_device
+from vlmdemo.families.files import list_weight_files
 from vlmdemo.families.other import OTHER
 
 
@@ -53,7 +52,7 @@ def describe_model(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Mo
         downloaded=not checkpoint.server and (checkpoint.is_downloaded or pool.find(checkpoint, False) is not None),
         licence=release.licence if release else None,
         commercial=release.commercial if release else None,
-        video=checkpoint.geometry.gets_video,
+        video=checkpoint.geometry.can_receive_video,
         default=checkpoint.id == choose_default_model(pool, settings),
         remote=checkpoint.server is not None,
         fixed_precision=checkpoint.entry.precision if checkpoint.entry else None,
@@ -79,7 +78,9 @@ def list_offered_models(settings: Settings) -> list[str]:
 
 
 def choose_default_model(pool: Pool, settings: Settings) -> str:
-    return settings.listed[0] if settings.listed else default_model(pool.device.kind, pool.device.single_bytes())
+    return (
+        settings.listed[0] if settings.listed else choose_model_for_device(pool.device.kind, pool.device.single_bytes())
+    )
 
 
 def _download_bytes(checkpoint: Checkpoint) -> int | None:
@@ -90,7 +91,7 @@ def _download_bytes(checkpoint: Checkpoint) -> int | None:
     if checkpoint.is_local and not checkpoint.is_downloaded:
         return None
     if checkpoint.is_downloaded and checkpoint.folder:
-        return sum(path.stat().st_size for path in weight_files(checkpoint.folder) if path.exists())
+        return sum(path.stat().st_size for path in list_weight_files(checkpoint.folder) if path.exists())
     with suppress(UserError), skip_silent_hub():
         return hub.read_download_bytes(checkpoint.repo)
     return None

@@ -110,7 +110,7 @@ class ZeroGPU:
         visuals = []
         for visual in job.visuals:
             yield 0, Progress(f"Preparing {visual.media.name}")
-            visuals.append(model.network.pixels.preprocessed(visual))
+            visuals.append(model.network.pixels.preprocess_ahead(visual))
         return replace(job, visuals=visuals)
 
     def _copy_s(self) -> float:

@@ -6,7 +6,9 @@ from typing import NamedTuple
 from vlmdemo.families import idefics3, isaac, molmo2, qwen3_vl
 from vlmdemo.families.family import Family
 from vlmdemo.families.geometry import Geometry
-from vlmdemo.families.shape import Decoder, Tower
+from vlmdemo.families.shape import DecoderShape, TowerShape
+
+FAMILIES: tuple[Family, ...] = (qwen3_vl.FAMILY, molmo2.FAMILY, idefics3.FAMILY, isaac.FAMILY)
 
 
 class AutoBudget(NamedTuple):
@@ -22,8 +24,8 @@ class Release:
     id: str
     family: Family
     geometry: Geometry
-    tower: Tower
-    decoder: Decoder
+    tower: TowerShape
+    decoder: DecoderShape
     millions: float  # of parameters
     auto: AutoBudget
     stored_bytes: int = 2  # for each parameter, in the download
@@ -41,29 +43,32 @@ class Release:
 
 
 _SIGLIP_BASE, _SIGLIP_LARGE, _SIGLIP_400M = (
-    Tower(768, 3072, 12, 12),
-    Tower(1024, 4096, 24, 16),
-    Tower(1152, 4304, 27, 16),
+    TowerShape(768, 3072, 12, 12),
+    TowerShape(1024, 4096, 24, 16),
+    TowerShape(1152, 4304, 27, 16),
 )
-_QWEN3_600M, _QWEN3_2B = Decoder(1024, 3072, 28, 16, 8), Decoder(2048, 6144, 28, 16, 8)
-_QWEN3_4B, _QWEN3_8B = Decoder(2560, 9728, 36, 32, 8), Decoder(4096, 12288, 36, 32, 8)
-_OLMO3_7B = Decoder(4096, 11008, 32, 32, 32, vocab=100_278, extra={"norm_after": True, "qk_norm_type": "olmo"})
-_SMOLLM_135M, _SMOLLM_360M = Decoder(576, 1536, 30, 9, 3, 64, 49_280), Decoder(960, 2560, 32, 15, 5, 64, 49_280)
-_SMOLLM_2B = Decoder(2048, 8192, 24, 32, 32, 64, 49_280)
+_QWEN3_600M, _QWEN3_2B = DecoderShape(1024, 3072, 28, 16, 8), DecoderShape(2048, 6144, 28, 16, 8)
+_QWEN3_4B, _QWEN3_8B = DecoderShape(2560, 9728, 36, 32, 8), DecoderShape(4096, 12288, 36, 32, 8)
+_OLMO3_7B = DecoderShape(4096, 11008, 32, 32, 32, vocab=100_278, extra={"norm_after": True, "qk_norm_type": "olmo"})
+_SMOLLM_135M, _SMOLLM_360M = (
+    DecoderShape(576, 1536, 30, 9, 3, 64, 49_280),
+    DecoderShape(960, 2560, 32, 15, 5, 64, 49_280),
+)
+_SMOLLM_2B = DecoderShape(2048, 8192, 24, 32, 32, 64, 49_280)
 
 
-def _qwen3_vl(size: str, tower: Tower, decoder: Decoder, millions: float) -> list[Release]:
+def _qwen3_vl(size: str, tower: TowerShape, decoder: DecoderShape, millions: float) -> list[Release]:
     geometry, auto = qwen3_vl.Qwen3VLGeometry(), AutoBudget(256, 1024, 2048)
     instruct = Release(f"Qwen/Qwen3-VL-{size}-Instruct", qwen3_vl.FAMILY, geometry, tower, decoder, millions, auto)
     return [instruct, replace(instruct, id=f"Qwen/Qwen3-VL-{size}-Thinking", thinks=True)]
 
 
-def _molmo2(size: str, decoder: Decoder, millions: float, context: int = 36_864) -> Release:
+def _molmo2(size: str, decoder: DecoderShape, millions: float, context: int = 36_864) -> Release:
     geometry, auto = molmo2.Molmo2Geometry(context=context), AutoBudget(392, 1316, 5184)
     return Release(f"allenai/Molmo2-{size}", molmo2.FAMILY, geometry, _SIGLIP_400M, decoder, millions, auto, 4)
 
 
-def _smolvlm(name: str, decoder: Decoder, millions: float, stored_bytes: int, context: int = 8192) -> Release:
+def _smolvlm(name: str, decoder: DecoderShape, millions: float, stored_bytes: int, context: int = 8192) -> Release:
     frames = 64 if name.startswith("SmolVLM2") else 0
     geometry = idefics3.Idefics3Geometry(
         context=context, tile=512, longest_edge=2048, tile_tokens=64, max_frames=frames
@@ -75,7 +80,7 @@ def _smolvlm(name: str, decoder: Decoder, millions: float, stored_bytes: int, co
     return Release(f"HuggingFaceTB/{name}", idefics3.FAMILY, geometry, tower, decoder, millions, auto, stored_bytes)
 
 
-def _isaac(name: str, decoder: Decoder, millions: float) -> Release:
+def _isaac(name: str, decoder: DecoderShape, millions: float) -> Release:
     geometry, auto = isaac.IsaacGeometry(), AutoBudget(256, 1024, 2048)
     release = Release(f"PerceptronAI/Isaac-{name}", isaac.FAMILY, geometry, _SIGLIP_400M, decoder, millions, auto, 4)
     return replace(release, licence="CC BY-NC 4.0", commercial=False)
@@ -85,9 +90,9 @@ RELEASES: tuple[Release, ...] = (
     *_qwen3_vl("2B", _SIGLIP_LARGE, replace(_QWEN3_2B, tied=True), 2127.5),
     *_qwen3_vl("4B", _SIGLIP_LARGE, replace(_QWEN3_4B, tied=True), 4437.8),
     *_qwen3_vl("8B", _SIGLIP_400M, _QWEN3_8B, 8767.1),
-    *_qwen3_vl("32B", _SIGLIP_400M, Decoder(5120, 25600, 64, 64, 8), 33_357.4),
-    *_qwen3_vl("30B-A3B", _SIGLIP_400M, Decoder(2048, 768, 48, 32, 4, experts=128), 31_070.8),
-    *_qwen3_vl("235B-A22B", _SIGLIP_400M, Decoder(4096, 1536, 94, 64, 4, experts=128), 235_670.0),
+    *_qwen3_vl("32B", _SIGLIP_400M, DecoderShape(5120, 25600, 64, 64, 8), 33_357.4),
+    *_qwen3_vl("30B-A3B", _SIGLIP_400M, DecoderShape(2048, 768, 48, 32, 4, experts=128), 31_070.8),
+    *_qwen3_vl("235B-A22B", _SIGLIP_400M, DecoderShape(4096, 1536, 94, 64, 4, experts=128), 235_670.0),
     _molmo2("4B", _QWEN3_4B, 4850.9),
     _molmo2("8B", _QWEN3_8B, 8661.7),
     _molmo2("O-7B", _OLMO3_7B, 7760.8, context=65_536),
@@ -102,7 +107,7 @@ RELEASES: tuple[Release, ...] = (
         idefics3.FAMILY,
         idefics3.Idefics3Geometry(),
         _SIGLIP_400M,
-        Decoder(4096, 14336, 32, 32, 8, vocab=128_259),
+        DecoderShape(4096, 14336, 32, 32, 8, vocab=128_259),
         8462.1,
         AutoBudget(169, 845, 2873),
     ),
@@ -122,12 +127,12 @@ def find_release(model_id: str) -> Release | None:
     return next((release for release in RELEASES if release.id.lower() == model_id.lower()), None)
 
 
-def rivals_of(default: str) -> tuple[str, ...]:
+def choose_rivals(default: str) -> tuple[str, ...]:
     """What a comparison starts with, best first."""
     return ("HuggingFaceTB/SmolVLM-500M-Instruct",) if default == _CPU_DEFAULT else ("allenai/Molmo2-4B", _CPU_DEFAULT)
 
 
-def default_model(device_kind: str, memory_bytes: int = 0) -> str:
+def choose_model_for_device(device_kind: str, memory_bytes: int = 0) -> str:
     if device_kind == "cpu":
         return _CPU_DEFAULT
     roomy = {release.id for release in RELEASES if 2 * (2 * release.parameters) <= memory_bytes}

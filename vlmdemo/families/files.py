@@ -42,7 +42,7 @@ def read_template(folder: Path) -> str | None:
     return next((template for template in templates if isinstance(template, str)), None)
 
 
-def weight_files(folder: Path) -> list[Path]:
+def list_weight_files(folder: Path) -> list[Path]:
     """The files that should hold the weights, whether or not they are there."""
     shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
     whole = folder / "model.safetensors"

@@ -24,8 +24,8 @@ class Geometry(ABC):
     forced_setting: int | None = None  # set when a server applies one size setting to all images
 
     has_layout: ClassVar[bool] = True  # if not, its layouts have no tokens, and only say what is sent
-    mixes_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
-    prunes: ClassVar[bool] = False  # whether tokens may be dropped from a video
+    can_mix_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
+    can_prune: ClassVar[bool] = False  # whether tokens may be dropped from a video
     video_in_vllm: ClassVar[bool] = False
     accepts_presized: ClassVar[bool] = False  # the processor does not resize an image that we have resized
 
@@ -34,42 +34,42 @@ class Geometry(ABC):
     def from_files(cls, files: SettingsFiles) -> Self: ...
 
     @abstractmethod
-    def image(self, size: Size, budget: int | None) -> Layout: ...
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout: ...
 
     @abstractmethod
-    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         """The `mm_processor_kwargs` that give these layouts.
 
         Frames of a video are always sent at their layout's size, and images if `resized`.
         """
 
-    def processor_options(self, layouts: Sequence[Layout]) -> Json:
+    def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
         """What transformers' processor needs to give these layouts from the pictures and frames as they are."""
-        return self.vllm_options(layouts, False)
+        return self.build_vllm_options(layouts, False)
 
     @property
     def has_video(self) -> bool:
         return False
 
     @property
-    def gets_video(self) -> bool:
+    def can_receive_video(self) -> bool:
         """Also through its server, if it has one."""
         return self.has_video and (self.server_api is None or (self.server_api == "vllm" and self.video_in_vllm))
 
-    def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
+    def lay_out_video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
         """None where the model's video path cannot take this clip."""
         return None
 
-    def framing_tokens(self, layout: Layout) -> int:
+    def estimate_framing_tokens(self, layout: Layout) -> int:
         """About how many tokens of markers and times surround the visual ones, for when no tokenizer is at hand."""
-        return layout.groups * (5 + 13 * layout.stills)
+        return layout.group_count * (5 + 13 * layout.stills)
 
-    def still(self, size: Size, budget: int) -> Layout:
+    def lay_out_still(self, size: Size, budget: int) -> Layout:
         """One frame of a clip that goes in as images."""
-        return self.image(size, budget)
+        return self.lay_out_image(size, budget)
 
 
-def largest(settings: Sequence[int], build: Callable[[int], Layout], budget: int | None) -> Layout:
+def fit_to_budget(settings: Sequence[int], build: Callable[[int], Layout], budget: int | None) -> Layout:
     """The largest layout within the budget, or else the smallest. The last setting is the released one."""
     released = build(settings[-1])
     if budget is None or released.visual_tokens <= budget:
@@ -85,7 +85,7 @@ def _cost(layout: Layout) -> int:
     return layout.visual_tokens
 
 
-def spread(first: int, last: int, count: int) -> list[float]:
+def linspace(first: int, last: int, count: int) -> list[float]:
     """numpy.linspace to the last bit, since samplers truncate its values."""
     if count == 1:
         return [first]
@@ -93,12 +93,12 @@ def spread(first: int, last: int, count: int) -> list[float]:
     return [index * step + first for index in range(count - 1)] + [last]
 
 
-def evenly(items: Sequence[T], most: int) -> list[T]:
+def pick_evenly(items: Sequence[T], most: int) -> list[T]:
     """At most so many, evenly spaced from the first to the last."""
-    return [items[round(at)] for at in spread(0, len(items) - 1, min(len(items), most))] if items else []
+    return [items[round(at)] for at in linspace(0, len(items) - 1, min(len(items), most))] if items else []
 
 
-def at_rate(timeline: Timeline, fps: float) -> list[int]:
+def sample_at_rate(timeline: Timeline, fps: float) -> list[int]:
     """Frames at a steady rate from the first, and always the last."""
     step, last = timeline.fps / fps, timeline.count - 1
     return sorted({round(index * step) for index in range(int(last / step) + 1)} | {last})

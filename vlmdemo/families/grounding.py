@@ -7,7 +7,7 @@ from typing import ClassVar
 
 from vlmdemo.core.units import plural
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import Grounded, Point
+from vlmdemo.families.marks import GroundedAnswer, Point
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.media import Clip, Media
 
@@ -22,13 +22,15 @@ _PLAIN = {
 
 class Grounding:
     wordings: ClassVar[dict[str, str]] = {}  # by task, in place of the plain ones or beyond them
-    limit: ClassVar[str] = "it answers in words only"  # why it cannot do the others
-    script: ClassVar[str] = ""  # Python for a user's own program, which prints the places in `answer` by `in_pixels`
+    limitation: ClassVar[str] = "it answers in words only"  # why it cannot do the others
+    parser_script: ClassVar[str] = (
+        ""  # Python for a user's own program, which prints the places in `answer` by `in_pixels`
+    )
 
-    def can(self, task: str) -> bool:
+    def can_do(self, task: str) -> bool:
         return task in self.wordings or task in _PLAIN
 
-    def worded(self, turns: Sequence[Turn], system: str) -> tuple[list[Turn], str]:
+    def phrase_tasks(self, turns: Sequence[Turn], system: str) -> tuple[list[Turn], str]:
         """The conversation with each task put in this family's words."""
         worded, media = list[Turn](), tuple[Media, ...]()
         for turn in turns:
@@ -44,13 +46,13 @@ class Grounding:
     def system(self, task: str, target: str, system: str) -> str:
         return system
 
-    def asks_to_think(self, system: str) -> bool:
+    def is_reasoning_requested(self, system: str) -> bool:
         """Whether this system prompt switches reasoning on."""
         return False
 
-    def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+    def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
         """Takes any text, cut off anywhere, and never raises."""
-        return Grounded([text])
+        return GroundedAnswer([text])
 
     def _phrase_task(self, turn: Turn, task: str, media: Sequence[Media]) -> Turn:
         medium = "video" if has_clip(media) else "image"
@@ -124,7 +126,9 @@ def unnumbered(visuals: Sequence[Visual], timed: bool) -> int:
     return clips[-1] if timed and clips else len(visuals) - 1
 
 
-def noted(grounded: Grounded, visuals: Sequence[Visual], left_out: int, names_input: bool = False) -> Grounded:
+def noted(
+    grounded: GroundedAnswer, visuals: Sequence[Visual], left_out: int, names_input: bool = False
+) -> GroundedAnswer:
     """Says what became of the marks that could not be drawn as the model wrote them."""
     notes = []
     if grounded.marks and len(visuals) > 1 and not names_input:

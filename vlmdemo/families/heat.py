@@ -10,13 +10,13 @@ from vlmdemo.families.layout import Grid, Layout
 _FLOOR = 0.01  # of the mean, so that a token that neither prompt attends to cannot come out on top
 
 
-def relative(weights: Sequence[float], neutral: Sequence[float]) -> list[float]:
+def divide_by_neutral(weights: Sequence[float], neutral: Sequence[float]) -> list[float]:
     """Attention divided by a neutral prompt's, which cancels what draws the model whatever it is asked."""
     floor = _FLOOR * fmean(neutral) or 1.0
     return [weight / (usual + floor) for weight, usual in zip(weights, neutral, strict=True)]
 
 
-def spread_out(layout: Layout, weights: Sequence[float]) -> list[list[float]]:
+def spread_over_crops(layout: Layout, weights: Sequence[float]) -> list[list[float]]:
     """One group's weights on its grids of crops. A token of the global view shares its weight among those it covers."""
     starts = accumulate((grid.tokens for grid in layout.grids), initial=0)
     parts = [(grid, weights[at : at + grid.tokens]) for grid, at in zip(layout.grids, starts, strict=False)]

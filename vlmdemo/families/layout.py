@@ -72,7 +72,7 @@ class Layout:
         grid = Grid.even(box, resized[1] // token_side, resized[0] // token_side)
         return cls(canvas, resized, (Crop(box, resized),), (grid,), setting)
 
-    def padded(self, image: Image.Image) -> Image.Image:
+    def pad(self, image: Image.Image) -> Image.Image:
         if image.size == self.canvas:
             return image
         canvas = Image.new("RGB", self.canvas, "white")
@@ -80,7 +80,7 @@ class Layout:
         return canvas
 
     @property
-    def groups(self) -> int:
+    def group_count(self) -> int:
         return max(1, -(-len(self.frames) // self.frames_per_group))
 
     @property
@@ -89,7 +89,7 @@ class Layout:
 
     @property
     def visual_tokens(self) -> int:
-        return self.groups * self.group_tokens
+        return self.group_count * self.group_tokens
 
     @property
     def is_video(self) -> bool:

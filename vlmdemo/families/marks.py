@@ -21,13 +21,13 @@ class Mark:
         return min(xs), min(ys), max(xs), max(ys)
 
     @classmethod
-    def of_record(cls, record: dict[str, Any]) -> "Mark":
+    def from_record(cls, record: dict[str, Any]) -> "Mark":
         times = record.get("times") or ([] if record.get("time") is None else [record["time"]])
         return cls(
             record["kind"], tuple((x, y) for x, y in record["points"]), record["label"], record["input"], tuple(times)
         )
 
-    def record(self) -> dict[str, Any]:
+    def to_record(self) -> dict[str, Any]:
         record = {"kind": self.kind, "label": self.label, "input": self.input, "points": list(map(list, self.points))}
         return record | (
             {"times": list(self.times)} if self.kind == "track" else {"time": next(iter(self.times), None)}
@@ -43,14 +43,14 @@ class Mention:
 
 
 @dataclass
-class Grounded:
+class GroundedAnswer:
     """An answer as prose, with its markup turned into marks."""
 
     parts: list[str | Mention] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     note: str = ""
 
-    def mention(self, label: str, marks: list[Mark]) -> None:
+    def add_mention(self, label: str, marks: list[Mark]) -> None:
         if not marks:
             self.parts.append(label)
             return

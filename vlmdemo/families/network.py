@@ -15,7 +15,7 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.families.geometry import Geometry
-from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.pixels import Pixels, TowerInput
 from vlmdemo.families.prequantized import is_bitsandbytes, stored_shapes, with_true_skip_list
 from vlmdemo.families.prompt import Prompt, Prompter
 
@@ -23,20 +23,22 @@ from vlmdemo.families.prompt import Prompt, Prompter
 class Network:
     geometry: Geometry
     language_model_path: ClassVar[str] = "model.language_model"
-    axes: ClassVar[int] = 1  # of a position
-    usual_layers: ClassVar[tuple[str, ...]]  # decoder layers, by class name, that the lean decode step can stand in for
+    position_axes: ClassVar[int] = 1  # of a position
+    lean_layer_classes: ClassVar[
+        tuple[str, ...]
+    ]  # decoder layers, by class name, that the lean decode step can stand in for
 
     def __init__(self, model: Any, prompter: Prompter, pixels: Pixels) -> None:
         self.model, self.processor, self.geometry = model, prompter.processor, pixels.geometry
         self.prompter, self.pixels = prompter, pixels
-        self.language_model = self.language_model_of(model)
+        self.language_model = self.get_language_model(model)
 
     @classmethod
-    def language_model_of(cls, model: Any) -> Any:
+    def get_language_model(cls, model: Any) -> Any:
         return model.get_submodule(cls.language_model_path)
 
     @classmethod
-    def kept_out_of_4bit(cls, folder: Path) -> tuple[str, ...]:
+    def find_modules_kept_out_of_4bit(cls, folder: Path) -> tuple[str, ...]:
         """Modules beyond those that the family names."""
         return ()
 
@@ -68,19 +70,19 @@ class Network:
         return [rename_source_key(name, renamings, [])[0] for name in released_names]
 
     @classmethod
-    def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def convert_adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """Under this model's names, for an adapter that was trained on the released layout."""
         return dict(zip(cls.own_names(model, tensors), tensors.values(), strict=True))
 
-    def tower(self, runs: list[Run]) -> list[Tensor]:
+    def run_tower(self, runs: list[TowerInput]) -> list[Tensor]:
         """Runs of one shape, as a batch. Each one's output depends on its own pixels alone."""
         raise NotImplementedError
 
-    def tokens(self, outputs: list[Tensor], last: Run) -> Tensor | None:
+    def pool_tokens(self, outputs: list[Tensor], last: TowerInput) -> Tensor | None:
         """[tokens, width] from the tower's outputs since the last tokens, or None if they take further runs."""
         return outputs[0]
 
-    def positions(self, prompt: Prompt) -> Tensor:
+    def compute_positions(self, prompt: Prompt) -> Tensor:
         """[axes, tokens]. Generated tokens go on from one past the largest value, on every axis."""
         return torch.arange(len(prompt.ids))[None]
 
@@ -93,7 +95,7 @@ class Network:
         extra: dict[str, Any] = {}
         if features is not None:
             extra = self.insert(embeddings, ids, slots.to(embeddings.device), features.to(embeddings), cache)
-        position_ids = self.position_ids(positions.to(embeddings.device))
+        position_ids = self.to_position_ids(positions.to(embeddings.device))
         output = self.language_model(
             inputs_embeds=embeddings[None], position_ids=position_ids, cache=cache, use_cache=True, **extra
         )
@@ -104,11 +106,11 @@ class Network:
         embeddings[slots] = features
         return {}
 
-    def position_ids(self, positions: Tensor) -> Tensor:
+    def to_position_ids(self, positions: Tensor) -> Tensor:
         """[axes, tokens] in the shape that the language model takes."""
         return positions
 
-    def rotaries(self) -> list[Any]:
+    def list_rotary_embeddings(self) -> list[Any]:
         """Each decoder layer's rotary embedding."""
         return [self.language_model.rotary_emb] * len(self.language_model.layers)
 

@@ -13,11 +13,11 @@ from torchvision.transforms.v2.functional import to_pil_image
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip
 
-Run = dict[str, Tensor]  # what one run of the tower takes: "pixels", and whatever else the family needs
+TowerInput = dict[str, Tensor]  # what one run of the tower takes: "pixels", and whatever else the family needs
 
 
 @dataclass(frozen=True)
-class Preprocessed(Visual):
+class PreprocessedVisual(Visual):
     """With its runs made already, to be sent to another process. Arrays, since tensors go through shared memory."""
 
     runs: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
@@ -27,42 +27,42 @@ class Pixels(ABC):
     def __init__(self, processor: Any, geometry: Any) -> None:
         self.processor, self.geometry = processor, geometry
 
-    def runs(self, visual: Visual, group: int | None = None) -> Iterator[Run]:
+    def preprocess(self, visual: Visual, group: int | None = None) -> Iterator[TowerInput]:
         """One for each crop of each group of frames, or of the one group named."""
         media, layout = visual.media, visual.layout
-        if isinstance(visual, Preprocessed):
+        if isinstance(visual, PreprocessedVisual):
             yield from ({name: torch.from_numpy(array) for name, array in run.items()} for run in visual.runs)
             return
         if not isinstance(media, Clip):
-            yield from self.of_image(layout.padded(media.load()), layout)
+            yield from self.preprocess_image(layout.pad(media.load()), layout)
             return
         size, frames = layout.frames_per_group, list[Image.Image]()
         wanted = layout.frames if group is None else layout.frames[group * size : (group + 1) * size]
         for count, frame in enumerate(media.frames(wanted), 1):
-            frames.append(layout.padded(frame))
+            frames.append(layout.pad(frame))
             if layout.stills:
-                yield from self.of_image(frames.pop(), layout)
+                yield from self.preprocess_image(frames.pop(), layout)
             elif len(frames) == size or count == len(wanted):
-                yield self.of_frames(frames, layout)
+                yield self.preprocess_frames(frames, layout)
                 frames = []
 
-    def preprocessed(self, visual: Visual) -> Preprocessed:
-        runs = tuple({name: tensor.numpy() for name, tensor in run.items()} for run in self.runs(visual))
-        return Preprocessed(visual.media, visual.layout, visual.released_tokens, visual.pruning, runs)
+    def preprocess_ahead(self, visual: Visual) -> PreprocessedVisual:
+        runs = tuple({name: tensor.numpy() for name, tensor in run.items()} for run in self.preprocess(visual))
+        return PreprocessedVisual(visual.media, visual.layout, visual.released_tokens, visual.pruning, runs)
 
-    def pictures(self, visual: Visual, group: int) -> list[Image.Image]:
+    def render_pictures(self, visual: Visual, group: int) -> list[Image.Image]:
         """The crops of one group in feeding order, or its frames where they share a run."""
         layout, pictures = visual.layout, []
         mean, deviation = (torch.tensor(values).view(-1, 1, 1) for values in self.normalization(layout))
-        for run in self.runs(visual, group):
+        for run in self.preprocess(visual, group):
             for view in self.unpatched(run["pixels"], layout):
                 pictures.append(to_pil_image(((view * deviation + mean) * 255).round().clamp(0, 255).byte()))
         return pictures
 
     @abstractmethod
-    def of_image(self, image: Image.Image, layout: Layout) -> Iterator[Run]: ...
+    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]: ...
 
-    def of_frames(self, frames: list[Image.Image], layout: Layout) -> Run:
+    def preprocess_frames(self, frames: list[Image.Image], layout: Layout) -> TowerInput:
         """Only families with a video path are asked."""
         raise NotImplementedError
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from vlmdemo.core.notes import Note
 from vlmdemo.core.units import plural, show_size
-from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, at_rate, evenly
+from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, pick_evenly, sample_at_rate
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media, Size, Timeline
 
@@ -23,7 +23,7 @@ def plan(
         from vlmdemo.media.trim import trim_margins  # only now, as NumPy would double the time that `inspect` takes
 
         media = list(map(trim_margins, given))
-    no_video, prunes = _why_no_video(geometry, media), geometry.prunes and not geometry.server_api
+    no_video, prunes = _why_no_video(geometry, media), geometry.can_prune and not geometry.server_api
     (forced, why_forced), visuals = _for_server(geometry, media, budget, no_video), []
     for item, untrimmed in zip(media, given, strict=True):
         layout = _layout(forced, item, budget, no_video)
@@ -50,23 +50,23 @@ def plan(
     return visuals
 
 
-def uncut(media: Media) -> Visual:
+def plan_without_tokens(media: Media) -> Visual:
     """With no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
     layout = Layout(media.size, media.size, (), (), 0)
     if isinstance(media, Clip):
-        layout = replace(layout, frames=tuple(evenly(media.indices, _UNCUT_FRAMES)), timeline=media.timeline)
+        layout = replace(layout, frames=tuple(pick_evenly(media.indices, _UNCUT_FRAMES)), timeline=media.timeline)
     return Visual(media, layout, 0)
 
 
-def least_budget(geometry: Geometry, media: Media, scale: float) -> int:
+def find_min_budget(geometry: Geometry, media: Media, scale: float) -> int:
     """The smallest that keeps `scale` of a picture's own pixels each way, or else that of its largest layout."""
 
     def keeps(budget: int) -> bool:
-        layout = geometry.image(media.size, budget)
+        layout = geometry.lay_out_image(media.size, budget)
         return min(new / old for new, old in zip(layout.resized, layout.canvas, strict=True)) * media.zoom >= scale
 
-    most = geometry.image(media.size, None).visual_tokens
-    return geometry.image(media.size, bisect_left(range(most), True, lo=1, key=keeps)).visual_tokens
+    most = geometry.lay_out_image(media.size, None).visual_tokens
+    return geometry.lay_out_image(media.size, bisect_left(range(most), True, lo=1, key=keeps)).visual_tokens
 
 
 def _trim_note(before: Media, after: Media) -> str:
@@ -86,7 +86,7 @@ def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, 
         setting = min((each.setting for each in layouts if not each.is_video), default=None)
         why = "Cut as coarsely as another input: this server takes one setting for all."
     else:
-        setting = geometry.image(media[0].size, None).setting
+        setting = geometry.lay_out_image(media[0].size, None).setting
         why = "Cut at the released setting: this server cannot be told a budget."
     return replace(geometry, forced_setting=setting), why
 
@@ -96,9 +96,9 @@ def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
         return "It is not known whether this model takes video"
     if not geometry.has_video:
         return "This model has no video input"
-    if not geometry.gets_video:
+    if not geometry.can_receive_video:
         return "This model's server takes no video"
-    if len(media) > 1 and not geometry.mixes_media:
+    if len(media) > 1 and not geometry.can_mix_media:
         return "This model cannot mix a video with other media"
     if geometry.server_api and sum(isinstance(item, Clip) for item in media) > 1:
         return "This model's server takes one video at a time"
@@ -107,10 +107,10 @@ def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
 
 def _layout(geometry: Geometry, item: Media, budget: int | None, no_video: str) -> Layout:
     if not isinstance(item, Clip):
-        return geometry.image(item.size, budget)
+        return geometry.lay_out_image(item.size, budget)
     # A span is sampled as if it were a clip, and its frames keep their times in the whole.
     span = Timeline(item.timeline.fps, len(item.indices))
-    layout = None if no_video else geometry.video(item.size, span, budget)
+    layout = None if no_video else geometry.lay_out_video(item.size, span, budget)
     reason = no_video or "The clip is too short for this model's video input"
     layout = layout or _stills(geometry, item.size, span, budget, reason)
     return replace(layout, frames=tuple(item.indices.start + at for at in layout.frames), timeline=item.timeline)
@@ -119,13 +119,13 @@ def _layout(geometry: Geometry, item: Media, budget: int | None, no_video: str) 
 def _stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | None, reason: str) -> Layout:
     # No release has a setting for this. Half the context leaves room for labels, questions and answers.
     room = min(budget or geometry.context, geometry.context // 2)
-    frames = at_rate(timeline, 1)
+    frames = sample_at_rate(timeline, 1)
     if geometry.has_layout:
-        most = max(1, room // geometry.still(size, FRAME_TOKENS_FLOOR).visual_tokens)
+        most = max(1, room // geometry.lay_out_still(size, FRAME_TOKENS_FLOOR).visual_tokens)
     else:
         room = budget or _UNKNOWN_STILL_BUDGET * min(len(frames), _UNKNOWN_STILLS)
         most = min(max(1, room // FRAME_TOKENS_FLOOR), _UNKNOWN_STILLS)
-    frames = evenly(frames, most)
-    layout = geometry.still(size, room // len(frames))
+    frames = pick_evenly(frames, most)
+    layout = geometry.lay_out_still(size, room // len(frames))
     note = f"{reason}, so it gets {plural(len(frames), 'timed still')}."
     return replace(layout, frames=tuple(frames), stills=True, notes=(Note("stills", note),))

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 
-from vlmdemo.families.files import Json, read_json, weight_files
+from vlmdemo.families.files import Json, list_weight_files, read_json
 
 _MARK = re.compile(r"\.(weight\.quant_state\.bitsandbytes__\w+|SCB)$")  # of a 4-bit layer, and of an 8-bit one
 
@@ -23,7 +23,7 @@ def is_bitsandbytes(folder: Path) -> bool:
 
 def stored_shapes(folder: Path) -> dict[str, list[int]]:
     shapes: dict[str, list[int]] = {}
-    for path in weight_files(folder):
+    for path in list_weight_files(folder):
         with safe_open(path, "pt") as file:
             shapes |= {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118 (not a dict)
     return shapes

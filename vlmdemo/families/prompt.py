@@ -13,7 +13,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.families.files import Json, read_json
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.request import Turn
-from vlmdemo.families.tokens import Tokens
+from vlmdemo.families.tokens import SafeTokenizer
 
 Part = str | Layout  # text, or one placeholder for an image, a still or a video
 
@@ -45,7 +45,7 @@ def _parts(layout: Layout) -> list[Part]:
     return [part for time in layout.times for part in (f"Frame at {time:.1f} s:", layout)]
 
 
-def messages_of(
+def build_messages(
     turns: Sequence[Turn],
     visuals: Sequence[Visual],
     system: str,
@@ -77,17 +77,21 @@ class Prompter:
         self.template = self.processor.chat_template or self.tokenizer.chat_template
         if not self.template:
             raise UserError(f"{folder} has no chat template. Copy chat_template.jinja from the base model into it.")
-        self.tokens = Tokens(self.tokenizer, str(self.template), self.placeholders + self.slot_tokens + self.markers)
-        self.slot_ids = self.tokens.ids_of(self.slot_tokens)
+        self.safe_tokenizer = SafeTokenizer(
+            self.tokenizer, str(self.template), self.placeholders + self.slot_tokens + self.markers
+        )
+        self.slot_ids = self.safe_tokenizer.ids_of(self.slot_tokens)
         stated = read_json(folder / "generation_config.json").get("eos_token_id")
-        self.stop_ids = self.tokens.ids_of(self.stop_tokens) | set(stated if isinstance(stated, list) else [stated])
+        self.stop_ids = self.safe_tokenizer.ids_of(self.stop_tokens) | set(
+            stated if isinstance(stated, list) else [stated]
+        )
 
     def load_processor(self, folder: Path) -> Any:
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
 
     def build(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str = "") -> Prompt:
         """`visuals` are the media of all turns, in order."""
-        messages = self.messages(turns, visuals, system)
+        messages = self.build_messages(turns, visuals, system)
         layouts = [part for message in messages for part in message.parts if isinstance(part, Layout)]
         pieces = re.split("|".join(map(re.escape, self.placeholders)), self.render(messages))
         if len(pieces) != len(layouts) + 1:
@@ -96,7 +100,7 @@ class Prompter:
                 "Copy the base model's chat template into it."
             )
         text = pieces[0] + "".join(self.expand(each) + after for each, after in zip(layouts, pieces[1:], strict=True))
-        ids = self.tokens.encode(text)
+        ids = self.safe_tokenizer.encode(text)
         slots = [at for at, token in enumerate(ids) if token in self.slot_ids]
         expected = sum(visual.layout.visual_tokens for visual in visuals)
         if len(slots) != expected:
@@ -108,7 +112,7 @@ class Prompter:
             ids, tuple(visuals), slots, text.rstrip().endswith("<think>"), self.bidirectional_prefix(ids), system
         )
 
-    def display_text(self, ids: Sequence[int]) -> str:
+    def format_for_display(self, ids: Sequence[int]) -> str:
         """The prompt as text, with each run of visual tokens, and each run of equal rows of them, written once."""
         pieces = []
         for visual, run in groupby(ids, self.slot_ids.__contains__):
@@ -118,8 +122,8 @@ class Prompter:
         rows = r"(⟨[^⟩]{1,40}⟩<\w{1,20}>)\1+"
         return re.sub(rows, lambda found: f"⟨{found[1]} × {len(found[0]) // len(found[1])}⟩", "".join(pieces))
 
-    def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
-        return messages_of(turns, visuals, system, self.tokens.escape_special, self.parts)
+    def build_messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
+        return build_messages(turns, visuals, system, self.safe_tokenizer.escape_special, self.parts)
 
     def parts(self, layout: Layout) -> list[Part]:
         return _parts(layout)

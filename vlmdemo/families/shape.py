@@ -6,7 +6,7 @@ from vlmdemo.families.files import Json
 
 
 @dataclass(frozen=True)
-class Tower:
+class TowerShape:
     width: int
     mlp: int
     layers: int
@@ -14,7 +14,7 @@ class Tower:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class DecoderShape:
     width: int
     mlp: int  # of one expert, where there are experts
     layers: int

@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from vlmdemo.families.files import Json
-from vlmdemo.families.shape import Decoder, Tower
+from vlmdemo.families.shape import DecoderShape, TowerShape
 
 NORMALIZATION = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
 DROP_PAST_REASONING = (  # from `text`, as Qwen3's templates do
@@ -25,8 +25,8 @@ _LETTERS = str.maketrans("0123456789", "abcdefghij")
 @dataclass
 class SyntheticCheckpoint(ABC):
     geometry: Any  # the family's own
-    tower: Tower
-    decoder: Decoder
+    tower: TowerShape
+    decoder: DecoderShape
     thinks: bool = False
 
     special_tokens: ClassVar[tuple[str, ...]]  # they end the vocabulary
@@ -38,10 +38,10 @@ class SyntheticCheckpoint(ABC):
     def template(self) -> str: ...
 
     @abstractmethod
-    def settings(self) -> dict[str, Json]:
+    def build_settings(self) -> dict[str, Json]:
         """The settings files, by name."""
 
-    def id(self, token: str) -> int:
+    def get_token_id(self, token: str) -> int:
         tokens = self.special_tokens + self.tokens_past_vocabulary
         return self.decoder.vocab - len(self.special_tokens) + tokens.index(token)
 
@@ -72,8 +72,11 @@ class SyntheticCheckpoint(ABC):
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        files = self.settings() | {
-            "generation_config.json": {"eos_token_id": self.id(self.eos), "pad_token_id": self.id(self.eos)},
+        files = self.build_settings() | {
+            "generation_config.json": {
+                "eos_token_id": self.get_token_id(self.eos),
+                "pad_token_id": self.get_token_id(self.eos),
+            },
             "tokenizer_config.json": {"tokenizer_class": "TokenizersBackend", "eos_token": self.eos},
         }
         for name, content in files.items():
@@ -84,7 +87,7 @@ class SyntheticCheckpoint(ABC):
     def _tokenizer(self) -> Any:
         words = sorted(pre_tokenizers.ByteLevel.alphabet())
         # Words of letters alone are not split, so an answer reads back as the tokens that wrote it.
-        words += [f"Ġz{id}".translate(_LETTERS) for id in range(len(words), self.id(self.special_tokens[0]))]
+        words += [f"Ġz{id}".translate(_LETTERS) for id in range(len(words), self.get_token_id(self.special_tokens[0]))]
         tokenizer = Tokenizer(models.BPE({word: id for id, word in enumerate(words)}, [], ignore_merges=True))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()

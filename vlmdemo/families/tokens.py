@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 _BREAK = "\ufdd0"
 
 
-class Tokens:
+class SafeTokenizer:
     def __init__(self, tokenizer: Any, template: str, markers: Iterable[str]) -> None:
         added = tokenizer.added_tokens_decoder
         self._added: dict[str, int] = {token.content: id for id, token in added.items()}
@@ -51,5 +51,5 @@ def _any_of(strings: Iterable[str]) -> re.Pattern[str]:
     return re.compile("(" + "|".join(map(re.escape, sorted(strings, key=len, reverse=True))) + ")")
 
 
-def unescaped(text: str) -> str:
+def unescape(text: str) -> str:
     return text.replace(_BREAK, "")

@@ -20,7 +20,7 @@ from vlmdemo.engine.checkpoints.resolver import parse_model_id
 from vlmdemo.engine.checkpoints.servers import add_server
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.offers import ModelInfo, choose_default_model, describe_model, describe_models, list_offered_models
-from vlmdemo.families.catalog import RELEASES, find_release, rivals_of
+from vlmdemo.families.catalog import RELEASES, choose_rivals, find_release
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.server.access import is_proxied
@@ -101,7 +101,7 @@ class ModelPicker:
         if named:
             rivals = [model for model in named if model in menu.models][1:]
         elif menu.is_open:
-            rivals = [model for model in rivals_of(menu.default) if self._pool.can_fit(resolve(model), False)]
+            rivals = [model for model in choose_rivals(menu.default) if self._pool.can_fit(resolve(model), False)]
         else:
             rivals = []
         first = self._column(menu.default)

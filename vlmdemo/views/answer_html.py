@@ -7,14 +7,14 @@ from html import escape
 
 from vlmdemo.chat.extraction import ExtractedField
 from vlmdemo.engine.answer import Token
-from vlmdemo.families.marks import Grounded, Mention
+from vlmdemo.families.marks import GroundedAnswer, Mention
 from vlmdemo.views.mark_layers import assign_mark_colours
 from vlmdemo.views.markdown import render_markdown
 
 _OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
 
 
-def render_prose(grounded: Grounded) -> str:
+def render_prose(grounded: GroundedAnswer) -> str:
     """The answer as Markdown, with each mention a button that names its marks."""
     if not grounded.marks:
         return render_markdown(grounded.prose)

@@ -42,5 +42,5 @@ def build_marks_file(exchange: Exchange) -> dict[str, Any]:
             {"name": whole.name, "width": whole.size[0], "height": whole.size[1]}
             for whole in (visual.media.whole for visual in visuals)
         ],
-        "marks": [mark.record() for mark in exchange.marks],
+        "marks": [mark.to_record() for mark in exchange.marks],
     }

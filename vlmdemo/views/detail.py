@@ -57,7 +57,7 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     if (gap := max((later - time for time, later in pairwise(moments)), default=0)) > 1.5:
         found.append(f"Up to {gap:,.1f} s without a frame: anything briefer may be missed.")
     notes = [Note("detail", text) for text in found]
-    if layout.groups > 1 and visual.tokens == layout.group_tokens:
+    if layout.group_count > 1 and visual.tokens == layout.group_tokens:
         left = layout.times[layout.frames_per_group - 1]
         notes.append(Note("pruning", f"Pruning leaves only the first {left:.1f} s: lower the rate."))
     return notes

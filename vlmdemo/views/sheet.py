@@ -6,7 +6,7 @@ from textwrap import wrap
 from PIL import Image, ImageDraw
 
 from vlmdemo.core.units import plural
-from vlmdemo.families.geometry import evenly
+from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip
 from vlmdemo.views.detail import list_detail_warnings
@@ -67,7 +67,7 @@ def _views(visual: Visual, drawn: Scene, layers: Sequence[Layer]) -> Iterator[Im
 def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Image.Image]:
     clip, times = visual.media.whole, sorted(set(times)) or visual.layout.times
     assert isinstance(clip, Clip)
-    shown = evenly(times, _MOST_FRAMES)
+    shown = pick_evenly(times, _MOST_FRAMES)
     indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]
     for time, frame in zip(shown, clip.frames(indices), strict=True):
         view = paint_scene(drawn, frame, _FRAME_WIDTH, time)

@@ -4,7 +4,7 @@ import string
 from collections.abc import Iterator, Sequence
 
 from vlmdemo.engine.answer import Attention
-from vlmdemo.families.heat import relative, spread_out
+from vlmdemo.families.heat import divide_by_neutral, spread_over_crops
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.views.scene import Layer, Shape, edges, make_layer
 
@@ -23,9 +23,11 @@ def build_pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
 
 def build_attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
     """One for each input, all on the same scale. Where it comes with a neutral prompt's, it is divided by that."""
-    each_input = map(relative, attention.weights, attention.neutral) if attention.neutral else attention.weights
+    each_input = (
+        map(divide_by_neutral, attention.weights, attention.neutral) if attention.neutral else attention.weights
+    )
     maps = [
-        [spread_out(visual.layout, group) for group in _groups(weights, visual.layout)]
+        [spread_over_crops(visual.layout, group) for group in _groups(weights, visual.layout)]
         for visual, weights in zip(visuals, each_input, strict=True)
     ]
     ranked = sorted(value for groups in maps for grids in groups for values in grids for value in values)

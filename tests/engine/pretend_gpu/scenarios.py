@@ -102,7 +102,7 @@ def capture_a_read():
 
 def answer_with_positions_left_on_the_cpu(model):
     on_the_cpu = lambda network, positions: positions.cpu()  # noqa: E731
-    with patch("vlmdemo.families.network.Network.position_ids", on_the_cpu):
+    with patch("vlmdemo.families.network.Network.to_position_ids", on_the_cpu):
         return collect(engine_on().answer(request(model, user("Hi"))))
 
 

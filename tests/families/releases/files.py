@@ -75,7 +75,7 @@ def build(release, folder):
 
     torch.manual_seed(0)
     model = release.family.network.from_config(folder, dtype=torch.float32)
-    randomize(model, min(map(int, added)) if added else synthetic.id(synthetic.special_tokens[0]))
+    randomize(model, min(map(int, added)) if added else synthetic.get_token_id(synthetic.special_tokens[0]))
     save_as_released(model, release, folder / "weights")
     shutil.move(folder / "weights" / "model.safetensors", folder)
     return folder

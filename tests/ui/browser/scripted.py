@@ -30,7 +30,7 @@ def answer(self, sampler):
     text = Path(os.environ["SCRIPT"]).read_text(encoding="utf-8")
     time.sleep(1 if text.endswith(SLOWLY) else 0)
     text, prompter = text.removesuffix(SLOWLY), self._model.network.prompter
-    ids = [*prompter.tokens.encode(text), min(prompter.stop_ids - {None})]
+    ids = [*prompter.safe_tokenizer.encode(text), min(prompter.stop_ids - {None})]
     return usual(self, Scripted(ids) if text else sampler)
 
 

@@ -12,7 +12,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.job import apply_prompt_options
 from vlmdemo.engine.remote.body import is_presized, messages_for, option_arguments
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.tokens import unescaped
+from vlmdemo.families.tokens import unescape
 
 _ENCODED = """def encoded(image, kind):
     buffer = io.BytesIO()
@@ -47,7 +47,7 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
 
     def typed(part: str | Layout) -> Any:
         if isinstance(part, str):
-            return {"type": "text", "text": unescaped(part)}
+            return {"type": "text", "text": unescape(part)}
         code, is_video = next(placeholders)
         return Raw(f"{'video' if is_video else 'image'}_part({code})")
 

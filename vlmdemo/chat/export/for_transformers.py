@@ -11,7 +11,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.job import apply_prompt_options
 from vlmdemo.engine.remote.body import messages_for
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.tokens import unescaped
+from vlmdemo.families.tokens import unescape
 
 
 def script(exchange: Exchange, files: Sequence[str]) -> str:
@@ -26,7 +26,7 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
 
     def typed(part: str | Layout) -> dict[str, Any]:
         if isinstance(part, str):
-            return {"type": "text", "text": unescaped(part)}
+            return {"type": "text", "text": unescape(part)}
         code, is_video = next(placeholders)
         return {"type": (kind := "video" if is_video else "image"), kind: Raw(code)}
 
@@ -34,7 +34,7 @@ def script(exchange: Exchange, files: Sequence[str]) -> str:
         {"role": each.role, "content": list(map(typed, each.parts))}
         for each in messages_for(checkpoint, request, started.visuals)
     ]
-    options = geometry.processor_options(layouts) if layouts else {}
+    options = geometry.build_processor_options(layouts) if layouts else {}
     if videos := [each for each in layouts if each.is_video]:
         options |= {"do_sample_frames": False, "video_metadata": [each.video_metadata for each in videos]}
     template = {"add_generation_prompt": True, "tokenize": True, "return_dict": True, "return_tensors": "pt"}

@@ -97,7 +97,7 @@ class Inputs:
         """The code for each of the prompt's placeholders, and whether it is a video."""
         for name, visual in zip(self.names, self._visuals, strict=True):
             if visual.layout.stills:
-                yield from ((f"{name}[{at}]", False) for at in range(visual.layout.groups))
+                yield from ((f"{name}[{at}]", False) for at in range(visual.layout.group_count))
             else:
                 yield name, visual.layout.is_video
 
@@ -142,14 +142,14 @@ def coordinates(exchange: Exchange) -> str:
     """The lines that print the answer's places in pixels, if it has or was asked for any."""
     family, visuals = exchange.family, exchange.visuals
     has_places = exchange.marks or exchange.question.task in TASKS_WITH_OBJECT
-    if not (has_places and visuals and family and family.grounding.script):
+    if not (has_places and visuals and family and family.grounding.parser_script):
         return ""
     (left, top), (right, bottom) = (visuals[-1].media.map_to_whole(*at) for at in ((0, 0), visuals[-1].layout.canvas))
     return (
         "def in_pixels(x, y):\n"
         '    """From thousandths of what the model was shown to the pixels of the whole, upright file."""\n'
         f"    return {left:g} + float(x) * {right - left:g} / 1000, {top:g} + float(y) * {bottom - top:g} / 1000\n\n\n"
-        + family.grounding.script.strip()
+        + family.grounding.parser_script.strip()
     )
 
 

@@ -14,7 +14,7 @@ from vlmdemo.cli.bench.measures import MEASURES, Case, Line, Samples, Skipped, l
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, use_entries
 from vlmdemo.engine.gpu_probe import guess_device_kind
-from vlmdemo.families.catalog import RELEASES, default_model
+from vlmdemo.families.catalog import RELEASES, choose_model_for_device
 
 
 def benchmark(case: Case, random_weights: bool, say: Callable[[str], None]) -> Iterator[Line]:
@@ -34,8 +34,8 @@ def benchmark(case: Case, random_weights: bool, say: Callable[[str], None]) -> I
 
 def _pruning_line(case: Case, random_weights: bool, folder: Path, say: Callable[[str], None]) -> Line:
     checkpoint = _checkpoint(case)
-    if not checkpoint.geometry.prunes:
-        able = next(release.id for release in RELEASES if release.geometry.prunes)
+    if not checkpoint.geometry.can_prune:
+        able = next(release.id for release in RELEASES if release.geometry.can_prune)
         reason = f"This model does not prune video. Try --model {able} --only prefill_pruned"
         return line("prefill_pruned", {"prefill_pruned": []}, Skipped(reason), {})
     case, about = _with_weights(case, checkpoint, random_weights, folder, say)
@@ -45,7 +45,7 @@ def _pruning_line(case: Case, random_weights: bool, folder: Path, say: Callable[
 
 
 def _checkpoint(case: Case) -> Checkpoint:
-    checkpoint = resolve(case.model or default_model(guess_device_kind(case.settings.device)))
+    checkpoint = resolve(case.model or choose_model_for_device(guess_device_kind(case.settings.device)))
     if checkpoint.server or checkpoint.adapter:
         raise UserError(f"{checkpoint.id} has a server or an adapter, which the baseline has not. Name its id instead.")
     return checkpoint

@@ -55,7 +55,7 @@ def speeds(ask: Ask, case: Case, repeats: int) -> Samples:
     for name in (name for name in case.measures if name in LONG):
         checkpoint = resolve(str(case.model))
         if LONG[name] + 500 < checkpoint.geometry.context:
-            each = len(load_prompter(checkpoint).tokens.encode(_FILLER * 100)) / 100
+            each = len(load_prompter(checkpoint).safe_tokenizer.encode(_FILLER * 100)) / 100
             work = Work((_FILLER * int(LONG[name] / each) + _STORY,), None, TEMPERATURE if "sampled" in name else 0)
             samples[name] = [ask(work._replace(seed=number)).tokens_per_s for number in range(repeats * case.runs)]
     return samples

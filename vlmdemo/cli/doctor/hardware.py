@@ -7,7 +7,7 @@ from vlmdemo.engine import gpu_probe
 from vlmdemo.engine.checkpoints import resolve_if_known, short_name
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.families import FAMILIES
+from vlmdemo.families.catalog import FAMILIES
 
 
 def describe(device: Device) -> tuple[bool, str]:

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from vlmdemo.families.catalog import Release
-from vlmdemo.families.shape import Decoder, Tower
+from vlmdemo.families.shape import DecoderShape, TowerShape
 
-TOWER, DECODER = Tower(32, 64, 3, 2), Decoder(64, 128, 2, 4, 2, head_dim=16, vocab=320)
+TOWER, DECODER = TowerShape(32, 64, 3, 2), DecoderShape(64, 128, 2, 4, 2, head_dim=16, vocab=320)
 
 
 def write_tiny(release: Release, folder: Path, **decoder: Any) -> Path:
@@ -18,7 +18,7 @@ def write_tiny(release: Release, folder: Path, **decoder: Any) -> Path:
     synthetic.write(folder)
     torch.manual_seed(0)
     model = release.family.network.from_config(folder, dtype=torch.float32)
-    randomize(model, first_special=synthetic.id(synthetic.special_tokens[0]))
+    randomize(model, first_special=synthetic.get_token_id(synthetic.special_tokens[0]))
     save_as_released(model, release, folder)
     synthetic.write(folder)  # again, to restore the released form of the settings
     return folder

@@ -9,8 +9,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.settings import ModelEntry, Server
 from vlmdemo.engine.checkpoints import hub
-from vlmdemo.families import FAMILIES
-from vlmdemo.families.catalog import RELEASES, AutoBudget, Release
+from vlmdemo.families.catalog import FAMILIES, RELEASES, AutoBudget, Release
 from vlmdemo.families.family import Family, Runner
 from vlmdemo.families.files import SettingsFiles
 from vlmdemo.families.geometry import Geometry
@@ -134,10 +133,10 @@ class Checkpoint:
 
     def why_not(self, task: str) -> str | None:
         """Why the model cannot do a task, and which can."""
-        if self.family.grounding.can(task):
+        if self.family.grounding.can_do(task):
             return None
-        able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can(task)).rsplit(", ", 1))
-        return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limit}. {able} can."
+        able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can_do(task)).rsplit(", ", 1))
+        return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limitation}. {able} can."
 
     @property
     def why_no_attention(self) -> str:

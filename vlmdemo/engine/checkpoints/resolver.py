@@ -13,10 +13,9 @@ from vlmdemo.engine.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, sho
 from vlmdemo.engine.checkpoints.registry import find_entry, listed_names
 from vlmdemo.engine.checkpoints.revision import read_revision
 from vlmdemo.engine.checkpoints.servers import Kind, kind_of
-from vlmdemo.families import FAMILIES
-from vlmdemo.families.catalog import RELEASES, Release, find_release
+from vlmdemo.families.catalog import FAMILIES, RELEASES, Release, find_release
 from vlmdemo.families.family import Family
-from vlmdemo.families.files import SettingsFiles, weight_files
+from vlmdemo.families.files import SettingsFiles, list_weight_files
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.other.layout import UnknownGeometry
 
@@ -56,7 +55,7 @@ def needs_hub(model_id: str) -> bool:
 
 def _has_weights(checkpoint: Checkpoint) -> bool:
     folder = checkpoint.folder
-    if folder is None or not all(path.exists() for path in weight_files(folder)):
+    if folder is None or not all(path.exists() for path in list_weight_files(folder)):
         return False
     return checkpoint.is_local or hub.is_complete(checkpoint.repo, folder)
 
@@ -170,7 +169,9 @@ def _read(model_id: str, folder: Path, release: Release | None, local: bool = Fa
     family = family or _other(model_id, kind)
     try:
         geometry = family.geometry.from_files(files)
-        geometry.image((640, 480), None)  # so that a value of the wrong kind fails here, under this model's name
+        geometry.lay_out_image(
+            (640, 480), None
+        )  # so that a value of the wrong kind fails here, under this model's name
         width = int(files.text.get("hidden_size") or files.config.get("hidden_size") or 0)
         quantization = stated_quantization(files)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:

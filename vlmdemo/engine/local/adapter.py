@@ -40,7 +40,7 @@ def _attach(model: Any, checkpoint: Checkpoint) -> None:
     if not _targets(tensors) <= modules.keys():
         if config.rank_pattern or config.alpha_pattern:
             raise ValueError("it sets ranks by the names of layers that this model calls otherwise")
-        tensors = checkpoint.family.network.adapter_tensors(model, tensors)
+        tensors = checkpoint.family.network.convert_adapter_tensors(model, tensors)
     _refuse("this model has no layer", _targets(tensors) - modules.keys())
     # By its tensors, since the settings' patterns may match more or fewer layers here than they did in training.
     config.target_modules, config.exclude_modules, config.layers_to_transform = _targets(tensors), None, None

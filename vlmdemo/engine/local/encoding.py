@@ -12,7 +12,7 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import run_in_thread
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.network import Network
-from vlmdemo.families.pixels import Run
+from vlmdemo.families.pixels import TowerInput
 
 _MOST_VALUES = 2**23  # in one step's pixels, so that large frames still go one at a time
 _KNOWN_BYTES = 2**26
@@ -25,10 +25,10 @@ class VisionTower:
         self.network, self.batch_size = network, batch_size
         self._known: dict[bytes, Tensor] = {}  # by the pixels' digest, least recently used first
 
-    def __call__(self, runs: list[tuple[bytes, Run]]) -> list[Tensor]:
+    def __call__(self, runs: list[tuple[bytes, TowerInput]]) -> list[Tensor]:
         known = self._known
         if new := {digest: run for digest, run in runs if digest not in known}:
-            known.update(zip(new, self.network.tower(list(new.values())), strict=True))
+            known.update(zip(new, self.network.run_tower(list(new.values())), strict=True))
         for digest, _ in runs:
             known[digest] = known.pop(digest)
         outputs, held = [known[digest] for digest, _ in runs], sum(each.nbytes for each in known.values())
@@ -41,8 +41,8 @@ class Encoding:
     """Any sequence that wants this input may take its next step."""
 
     def __init__(self, visual: Visual, tower: VisionTower) -> None:
-        self._visual, self._read = visual, partial(_read, tower.network.pixels.runs(visual), tower.batch_size)
-        self._done, self._total = 0, visual.layout.groups * len(visual.layout.crops)
+        self._visual, self._read = visual, partial(_read, tower.network.pixels.preprocess(visual), tower.batch_size)
+        self._done, self._total = 0, visual.layout.group_count * len(visual.layout.crops)
         self._unpooled: list[Tensor] = []
         self._parts: list[Tensor] = []
         self.reading = run_in_thread(self._read)
@@ -71,7 +71,7 @@ class Encoding:
             self.reading = run_in_thread(self._read)
         for (_, run), output in zip(runs, tower(runs), strict=True):
             self._unpooled.append(output)
-            if (part := tower.network.tokens(self._unpooled, run)) is not None:
+            if (part := tower.network.pool_tokens(self._unpooled, run)) is not None:
                 self._parts.append(part)
                 self._unpooled = []
         self._done += len(runs)
@@ -82,7 +82,7 @@ class Encoding:
         self.reading.set_exception(error)
 
 
-def _read(runs: Iterator[Run], count: int) -> list[tuple[bytes, Run]]:
+def _read(runs: Iterator[TowerInput], count: int) -> list[tuple[bytes, TowerInput]]:
     taken = []
     for run in runs:
         pixels = run["pixels"].contiguous()

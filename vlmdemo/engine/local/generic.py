@@ -20,7 +20,7 @@ from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 from vlmdemo.engine.local.steps import Steps
 from vlmdemo.families.other.prompt import ProcessorPrompter
-from vlmdemo.families.prompt import Prompt, messages_of
+from vlmdemo.families.prompt import Prompt, build_messages
 
 # Not the checkpoint's own defaults: sampling is the sampler's, and no cache may be kept on a model that is shared.
 _PLAIN = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "cache_implementation": "dynamic"}
@@ -34,13 +34,13 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
     """With `generate`'s inputs."""
     network, pictures = model.network, list[Image.Image]()
     for visual in job.visuals:
-        for group in range(visual.layout.groups):
+        for group in range(visual.layout.group_count):
             report(Progress(f"Preparing {visual.media.name}"))  # each report is a chance to stop
-            pictures += network.pixels.pictures(visual, group)
-    turns, system = job.checkpoint.family.grounding.worded(job.request.turns, job.request.options.system)
+            pictures += network.pixels.render_pictures(visual, group)
+    turns, system = job.checkpoint.family.grounding.phrase_tasks(job.request.turns, job.request.options.system)
     prompter = cast(ProcessorPrompter, network.prompter)
     try:
-        inputs = prompter.inputs(messages_of(turns, job.visuals, system), pictures)
+        inputs = prompter.build_inputs(build_messages(turns, job.visuals, system), pictures)
     except (ValueError, TemplateError) as error:  # how a processor and a template refuse; a batch scores these
         cause = error.__cause__ or error.__context__
         if cause and is_out_of_memory(cause):  # transformers reports any failure to build a tensor as a ValueError

@@ -31,7 +31,7 @@ from vlmdemo.engine.local.sizes import (
     four_bit_method,
     measured_bytes,
 )
-from vlmdemo.families.files import weight_files
+from vlmdemo.families.files import list_weight_files
 from vlmdemo.families.network import Network
 
 
@@ -64,13 +64,15 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportP
 def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> LoadedModel:
     family, folder = checkpoint.family, checkpoint.folder
     assert folder is not None
-    if absent := [path.name for path in weight_files(folder) if not path.exists()]:
+    if absent := [path.name for path in list_weight_files(folder) if not path.exists()]:
         raise UserError(f"{checkpoint.id} lacks its weights ({', '.join(absent)}). Download the checkpoint again.")
     dtype = device.dtype(family)
     method = four_bit_method(checkpoint, device, four_bit)
     if method:
         with building():
-            family = replace(family, kept_out_of_4bit=family.kept_out_of_4bit + family.network.kept_out_of_4bit(folder))
+            family = replace(
+                family, kept_out_of_4bit=family.kept_out_of_4bit + family.network.find_modules_kept_out_of_4bit(folder)
+            )
     options = device.placement(add_working_room(estimate_weights_bytes(checkpoint, device, four_bit)))
     if checkpoint.quantization and checkpoint.quantization.precision:
         nf4.import_bitsandbytes()

@@ -114,7 +114,7 @@ def _generic_answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
 def _sampler(job: Job, model: LoadedModel, prompt: Prompt) -> Sampler:
     options, prompter, mask = job.request.options, model.network.prompter, None
     if options.fields:
-        may_reason = job.checkpoint.family.grounding.asks_to_think(options.system)
+        may_reason = job.checkpoint.family.grounding.is_reasoning_requested(options.system)
         mask = SchemaMask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
     return Sampler(options, job.answer_prefix, mask)
 
@@ -132,7 +132,7 @@ def _started(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: 
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
         notes=(*collect_notes(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
-        prompt=model.network.prompter.display_text(prompt.ids),
+        prompt=model.network.prompter.format_for_display(prompt.ids),
         revision=model.checkpoint.revision,
         source=job.checkpoint.source,
         device=pool.device.name,

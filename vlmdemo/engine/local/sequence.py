@@ -49,9 +49,9 @@ class Sequence:
             caches.features.hold_only(
                 {visual_key(each, self._request.visitor): each.media.whole.identity for each in self.prompt.visuals}
             )
-        positions = yield from self._prune(network.positions(self.prompt))
+        positions = yield from self._prune(network.compute_positions(self.prompt))
         following = torch.arange(len(answer_prefix)) + positions.max() + 1
-        self._positions = torch.cat([positions, following.expand(network.axes, -1)], dim=1)
+        self._positions = torch.cat([positions, following.expand(network.position_axes, -1)], dim=1)
         prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *answer_prefix])
         self._keys = token_keys(prompt, self._positions, self._request)
         kv = self.kv = caches.prefixes.take(self._keys, room, cache_limit, evict_after)
@@ -93,7 +93,7 @@ class Sequence:
             position = next(positions)
             yield (step := Decode(self._model, Row(kv, token, position), sampler))
             choice = step.result()
-            kv.token_keys.append(next_key(kv.token_keys[-1], token, [position] * network.axes))
+            kv.token_keys.append(next_key(kv.token_keys[-1], token, [position] * network.position_axes))
             kv.length += 1
             return choice
 

@@ -102,7 +102,7 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
             f"The config.json of {checkpoint.id} does not describe a {checkpoint.family.name} model "
             f"({first_line(error)}). Download the checkpoint again."
         ) from error
-    modules = list(network.language_model_of(model).named_modules())
+    modules = list(network.get_language_model(model).named_modules())
     linear = {path: module.weight.numel() for path, module in modules if isinstance(module, torch.nn.Linear)}
     narrow = sum(count for path, count in linear.items() if path.endswith(IN_8_BITS))
     head = model.get_output_embeddings().weight

@@ -65,7 +65,7 @@ class RemoteBackend:
             with suppress(UserError):  # without it, the server's count is only checked roughly
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tried.add(checkpoint.id)
-        escape = load_prompter(checkpoint).tokens.escape_for_server if writes_prompt else str
+        escape = load_prompter(checkpoint).safe_tokenizer.escape_for_server if writes_prompt else str
         turns = tuple(turn.map_texts(escape) for turn in request.turns)
         sent = replace(options, system=escape(options.system), seed=seed_of(options))
         room = request.options.max_new_tokens
@@ -144,11 +144,15 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         prompt = build_prompt(checkpoint, load_prompter(checkpoint), *prompt_args)
         length, opened, slack = len(prompt.ids), prompt.reasoning_open, 2 + 2 * len(visuals)  # for line breaks
         # Ollama makes each picture a message of its own.
-        apart = 0 if checkpoint.geometry.server_api == "vllm" else 12 * sum(each.layout.groups for each in visuals)
+        apart = 0 if checkpoint.geometry.server_api == "vllm" else 12 * sum(each.layout.group_count for each in visuals)
         expected = range(length - slack, length + slack + apart + 1)
     else:
         text = len(request.options.system) + sum(len(turn.text) + 20 for turn in request.turns)
-        length = visual_tokens + sum(checkpoint.geometry.framing_tokens(each.layout) for each in visuals) + text // 4
+        length = (
+            visual_tokens
+            + sum(checkpoint.geometry.estimate_framing_tokens(each.layout) for each in visuals)
+            + text // 4
+        )
         opened, expected = False, range(visual_tokens, estimate_max_prompt_tokens(checkpoint, *prompt_args))
     started = Started(
         model=checkpoint.id,

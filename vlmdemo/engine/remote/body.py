@@ -14,7 +14,7 @@ from vlmdemo.engine.background import ReportProgress
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.families.layout import Layout, Visual
-from vlmdemo.families.prompt import Message, messages_of
+from vlmdemo.families.prompt import Message, build_messages
 from vlmdemo.families.request import Request
 from vlmdemo.media import Clip
 
@@ -46,8 +46,8 @@ def request_body(
 
 
 def messages_for(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
-    turns, system = checkpoint.family.grounding.worded(request.turns, request.options.system)
-    return (load_prompter(checkpoint).messages if checkpoint.family.writes_prompt else messages_of)(
+    turns, system = checkpoint.family.grounding.phrase_tasks(request.turns, request.options.system)
+    return (load_prompter(checkpoint).build_messages if checkpoint.family.writes_prompt else build_messages)(
         turns, visuals, system
     )
 
@@ -71,7 +71,7 @@ def option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence
     # vLLM would otherwise sample as the checkpoint's generation_config says, and drop the tags of marks.
     # For no top-k, SGLang takes only -1.
     extra: Json = {"top_k": sampling.top_k or -1, "repetition_penalty": 1.0, "skip_special_tokens": False}
-    if layouts and (processing := geometry.vllm_options(layouts, is_presized(checkpoint, layouts))):
+    if layouts and (processing := geometry.build_vllm_options(layouts, is_presized(checkpoint, layouts))):
         extra["mm_processor_kwargs"] = processing
     for layout in (each for each in layouts if each.is_video):
         # Without num_frames, vLLM keeps only the first 32.
@@ -84,7 +84,7 @@ def _parts(visual: Visual, resized: bool, lossless: float, report: ReportProgres
     media, layout, frames = visual.media, visual.layout, []
     for count, image in enumerate(media.frames(layout.frames) if isinstance(media, Clip) else [media.load()]):
         report(Progress(f"Preparing {media.name}", count / len(layout.frames) if layout.frames else None))
-        image = layout.padded(image)
+        image = layout.pad(image)
         if resized or layout.is_video:
             image = image.resize(layout.resized, Image.Resampling.BICUBIC)
         kind = "jpeg" if layout.frames or image.width * image.height > lossless else "png"

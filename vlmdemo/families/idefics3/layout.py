@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from vlmdemo.families.files import Json, SettingsFiles
-from vlmdemo.families.geometry import Geometry, largest, spread
+from vlmdemo.families.geometry import Geometry, fit_to_budget, linspace
 from vlmdemo.families.layout import Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
 
@@ -45,16 +45,16 @@ class Idefics3Geometry(Geometry):
     def has_video(self) -> bool:
         return self.max_frames > 0
 
-    def image(self, size: Size, budget: int | None) -> Layout:
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout:
         edges = [*range(self.tile, self.longest_edge, self.tile), self.longest_edge]
-        return largest(
+        return fit_to_budget(
             [self.forced_setting] if self.forced_setting else edges, lambda edge: self._image(size, edge), budget
         )
 
-    def still(self, size: Size, budget: int) -> Layout:
+    def lay_out_still(self, size: Size, budget: int) -> Layout:
         return self._image(size, self.forced_setting or self.tile)
 
-    def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
+    def lay_out_video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         view = self._image(size, self.tile)
 
         def build(most: int) -> Layout:
@@ -64,19 +64,19 @@ class Idefics3Geometry(Geometry):
             if first >= last:
                 first, last = 0, timeline.count - 1
             count = max(1, min(round(timeline.duration * self.fps), most))
-            frames = sorted({int(at) for at in spread(first, last, count)})
+            frames = sorted({int(at) for at in linspace(first, last, count)})
             return replace(view, setting=most, frames=tuple(frames), timeline=timeline)
 
-        return largest(range(1, self.max_frames + 1), build, budget)
+        return fit_to_budget(range(1, self.max_frames + 1), build, budget)
 
-    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         return {"size": {"longest_edge": layouts[0].setting}}
 
-    def processor_options(self, layouts: Sequence[Layout]) -> Json:
-        return {} if layouts[0].is_video else super().processor_options(layouts)  # a video comes alone
+    def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
+        return {} if layouts[0].is_video else super().build_processor_options(layouts)  # a video comes alone
 
-    def framing_tokens(self, layout: Layout) -> int:
-        return layout.groups * (2 * len(layout.crops) + layout.tiling[0] + (9 if layout.frames else 0))
+    def estimate_framing_tokens(self, layout: Layout) -> int:
+        return layout.group_count * (2 * len(layout.crops) + layout.tiling[0] + (9 if layout.frames else 0))
 
     def _image(self, size: Size, longest_edge: int) -> Layout:
         rows, columns = self._tiling(size, longest_edge)

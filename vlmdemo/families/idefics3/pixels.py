@@ -5,11 +5,11 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import normalize
 
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.pixels import Pixels, TowerInput
 
 
 class Idefics3Pixels(Pixels):
-    def of_image(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
         # The crops stay bytes until their turn comes.
         processor, later = self.processor.image_processor, {"do_rescale": False, "do_normalize": False, "do_pad": False}
         inputs = processor(images=[[image]], size={"longest_edge": layout.setting}, return_tensors="pt", **later)
@@ -21,7 +21,7 @@ class Idefics3Pixels(Pixels):
                 "pixels": normalize(crop.float(), *([each * top for each in values] for values in (mean, deviation)))
             }
 
-    def of_frames(self, frames: list[Image.Image], layout: Layout) -> Run:
+    def preprocess_frames(self, frames: list[Image.Image], layout: Layout) -> TowerInput:
         inputs = self.processor.video_processor(videos=[frames], do_sample_frames=False, return_tensors="pt")
         return {"pixels": inputs["pixel_values"][0, 0]}
 

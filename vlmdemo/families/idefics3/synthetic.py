@@ -23,7 +23,7 @@ class Idefics3Synthetic(SyntheticCheckpoint):
             "{{ '<end_of_utterance>\n' }}{% endfor %}{{ 'Assistant:' if add_generation_prompt }}"
         )
 
-    def settings(self) -> dict[str, Json]:
+    def build_settings(self) -> dict[str, Json]:
         geometry = self.geometry
         name, patch = "SmolVLM" if geometry.has_video else "Idefics3", 16 if geometry.tile == 512 else 14
         image = NORMALIZATION | {
@@ -42,8 +42,8 @@ class Idefics3Synthetic(SyntheticCheckpoint):
                 "text_config": self.text_config() | {"model_type": "llama"},
                 "vision_config": self.vision_config() | {"image_size": geometry.tile, "patch_size": patch},
                 "scale_factor": geometry.tile // patch // math.isqrt(geometry.tile_tokens),
-                "image_token_id": self.id("<image>"),
-                "pad_token_id": self.id(self.eos),
+                "image_token_id": self.get_token_id("<image>"),
+                "pad_token_id": self.get_token_id(self.eos),
                 "tie_word_embeddings": False,
                 "use_cache": not geometry.has_video,  # as released
             },

@@ -8,7 +8,7 @@ from typing import ClassVar
 from vlmdemo.families import grounding
 from vlmdemo.families.grounding import Grounding, corners, in_pixels
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import Grounded, Kind, Mark
+from vlmdemo.families.marks import GroundedAnswer, Kind, Mark
 
 _ATTRIBUTES = r"""((?:[^"'<>]|"[^"]*+"|'[^']*+')*+)"""
 _SHAPE = rf"<(point_box|point|polygon)\b{_ATTRIBUTES}>([^<]*+)</\s*(?:point_box|point|polygon)\s*>"
@@ -30,7 +30,7 @@ _OCR = (
 
 
 class IsaacGrounding(Grounding):
-    script = r"""
+    parser_script = r"""
 for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
     print([in_pixels(x, y) for x, y in re.findall(r"\((\d+),\s*(\d+)\)", shape)])
 """
@@ -40,7 +40,7 @@ for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
         "outline": "Outline the {object}.",
         "count": "How many {object} are there? Point to each.",
     }
-    limit = "it sees only stills"
+    limitation = "it sees only stills"
 
     def system(self, task: str, target: str, system: str) -> str:
         if task not in (*_HINTS, "read"):
@@ -50,13 +50,13 @@ for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
         lines = f"<hint>{hints}</hint>" if hints else "", goal, _HINT.sub("", system)  # all hints share one tag
         return "\n\n".join(line.strip() for line in lines if line.strip())
 
-    def asks_to_think(self, system: str) -> bool:
+    def is_reasoning_requested(self, system: str) -> bool:
         return "THINK" in " ".join(_HINT.findall(system)).split()
 
-    def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+    def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
         if not visuals:
-            return Grounded([text])
-        grounded, done = Grounded(), 0
+            return GroundedAnswer([text])
+        grounded, done = GroundedAnswer(), 0
         for tag in _TAGS.finditer(text):
             shared, members, *alone = tag.groups()
             inherited = _attributes(shared or "")
@@ -68,7 +68,7 @@ for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
             ]
             if marks:
                 grounded.parts.append(_OPEN_COLLECTION.sub("", text[done : tag.start()]))
-                grounded.mention(inherited.get("mention") or marks[0].label, marks)
+                grounded.add_mention(inherited.get("mention") or marks[0].label, marks)
                 done = tag.end()
         grounded.parts.append(text[done:])
         return grounding.noted(grounded, visuals, len(_BEGUN.findall(text)) - len(grounded.marks))

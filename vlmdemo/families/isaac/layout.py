@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from vlmdemo.families.files import Json, SettingsFiles
-from vlmdemo.families.geometry import Geometry, largest
+from vlmdemo.families.geometry import Geometry, fit_to_budget
 from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size
 
@@ -39,14 +39,14 @@ class IsaacGeometry(Geometry):
             max_patches=setting("max_num_patches", "vision_max_num_patches", released=cls.max_patches),
         )
 
-    def image(self, size: Size, budget: int | None) -> Layout:
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout:
         def build(most: int) -> Layout:
             return Layout.single(size, self._resized(size, most), self.patch * self.shuffle, most)
 
         fewest = min(_FEWEST_TOKENS * self.shuffle**2, self.max_patches)
-        return largest(range(fewest, self.max_patches + 1), build, budget)
+        return fit_to_budget(range(fewest, self.max_patches + 1), build, budget)
 
-    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         bounds = [math.prod(each.resized) // self.patch**2 if resized else each.setting for each in layouts]
         return {"vision_min_num_patches": min(self.min_patches or 0, *bounds), "vision_max_num_patches": max(bounds)}
 

@@ -10,15 +10,15 @@ from vlmdemo.families.isaac.layout import IsaacGeometry
 from vlmdemo.families.isaac.model import Isaac, read_config
 from vlmdemo.families.isaac.weights import load_isaac, renamed
 from vlmdemo.families.network import Network
-from vlmdemo.families.pixels import Run
+from vlmdemo.families.pixels import TowerInput
 from vlmdemo.families.prompt import Prompt
 
 
 class IsaacNetwork(Network):
     geometry: IsaacGeometry
     language_model_path = "model.text_model"
-    axes = 3
-    usual_layers = ("Qwen3DecoderLayer",)
+    position_axes = 3
+    lean_layer_classes = ("Qwen3DecoderLayer",)
 
     @classmethod
     def from_config(cls, folder: Path, **options: Any) -> Any:
@@ -32,14 +32,14 @@ class IsaacNetwork(Network):
     def own_names(cls, model: Any, released_names: Iterable[str]) -> list[str]:
         return list(map(renamed, released_names))
 
-    def tower(self, runs: list[Run]) -> list[Tensor]:
+    def run_tower(self, runs: list[TowerInput]) -> list[Tensor]:
         return list(self.model.model.vision_embedding(self.on_device(torch.stack([run["pixels"] for run in runs]))))
 
-    def positions(self, prompt: Prompt) -> Tensor:
+    def compute_positions(self, prompt: Prompt) -> Tensor:
         """A whole image takes one step of the counter, and its rows and columns count from 0."""
         steps = torch.ones(len(prompt.ids), dtype=torch.long)
         images, done = [], 0
-        for layout in (visual.layout for visual in prompt.visuals for _ in range(visual.layout.groups)):
+        for layout in (visual.layout for visual in prompt.visuals for _ in range(visual.layout.group_count)):
             start, grid = prompt.slots[done], layout.grids[0]
             steps[start + 1 : start + grid.tokens] = 0
             images.append((start, grid))
@@ -50,7 +50,7 @@ class IsaacNetwork(Network):
             positions[1:, start : start + grid.tokens] = cells.T
         return positions
 
-    def position_ids(self, positions: Tensor) -> Tensor:
+    def to_position_ids(self, positions: Tensor) -> Tensor:
         return positions.T[None]
 
 

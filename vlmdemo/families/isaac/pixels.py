@@ -6,11 +6,11 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.pixels import Pixels, TowerInput
 
 
 class IsaacPixels(Pixels):
-    def of_image(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
         """The pixels are [rows, columns, patch], each patch channel-last."""
         (width, height), side = layout.resized, self.geometry.patch
         # As in training: on the bytes themselves, and without antialiasing.

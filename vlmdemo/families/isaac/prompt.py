@@ -21,9 +21,9 @@ class IsaacPrompter(Prompter):
         # With a config at hand, transformers does not try to read Isaac's, which points at remote code.
         return AutoTokenizer.from_pretrained(folder, config=Qwen3Config(), trust_remote_code=False)
 
-    def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
+    def build_messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
         # As in training, each image and each text is a turn of its own.
-        whole = super().messages(turns, visuals, system)
+        whole = super().build_messages(turns, visuals, system)
         return [Message(message.role, (part,)) for message in whole for part in message.parts]
 
     def render(self, messages: list[Message]) -> str:

@@ -14,7 +14,7 @@ class IsaacSynthetic(SyntheticCheckpoint):
             "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
         )
 
-    def settings(self) -> dict[str, Json]:
+    def build_settings(self) -> dict[str, Json]:
         geometry = self.geometry
         vision = {"patch_size": geometry.patch, "num_patches": 256, "pixel_shuffle_scale_factor": geometry.shuffle}
         return {

@@ -7,7 +7,7 @@ from typing import ClassVar, NamedTuple
 
 from vlmdemo.families.grounding import SCALE, Grounding, has_clip, in_pixels, noted, number, within
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import Grounded, Mark, Point
+from vlmdemo.families.marks import GroundedAnswer, Mark, Point
 from vlmdemo.media import Media
 
 _TAG = re.compile(
@@ -27,23 +27,23 @@ class _Sighting(NamedTuple):
 
 
 class Molmo2Grounding(Grounding):
-    script = r"""
+    parser_script = r"""
 for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answer))):
     values = group.split()[1:]  # after the picture's number or the time, each point is an id, x and y
     print([in_pixels(x, y) for x, y in zip(values[1::3], values[2::3])])
 """
     wordings: ClassVar = {"point": "Point to the {object}.", "track": "Track the {object}."}
-    limit = "it gives points and tracks only"
+    limitation = "it gives points and tracks only"
 
     def wording(self, task: str, media: Sequence[Media]) -> str:
         if task == "point" and len(media) > 1 and not has_clip(media):
             return "Point to the {object} in all images."
         return super().wording(task, media)
 
-    def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+    def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
         if not visuals:
-            return Grounded([text])
-        grounded, done, left_out = Grounded(), 0, 0
+            return GroundedAnswer([text])
+        grounded, done, left_out = GroundedAnswer(), 0, 0
         for tag in _TAG.finditer(text):
             coords, alt = _COORDS.search(tag["attributes"]), _ALT.search(tag["attributes"])
             # In a value that is still open, the last number may lack digits.
@@ -53,7 +53,7 @@ for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answe
             left_out += sightings.count(None)
             if marks := _marks(list(filter(None, sightings)), label, tracks=tag["name"] == "tracks"):
                 grounded.parts.append(text[done : tag.start()])
-                grounded.mention(label, marks)
+                grounded.add_mention(label, marks)
                 done = tag.end()
         grounded.parts.append(text[done:])
         left_out += len(_FIRST_MOLMOS.findall(text))

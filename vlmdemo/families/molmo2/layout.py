@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from vlmdemo.families.files import Json, SettingsFiles
-from vlmdemo.families.geometry import Geometry, at_rate, largest, spread
+from vlmdemo.families.geometry import Geometry, fit_to_budget, linspace, sample_at_rate
 from vlmdemo.families.layout import Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
 
@@ -47,26 +47,26 @@ class Molmo2Geometry(Geometry):
     def has_video(self) -> bool:
         return True
 
-    def image(self, size: Size, budget: int | None) -> Layout:
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout:
         settings = [self.forced_setting] if self.forced_setting else range(1, self.max_crops + 1)
-        return largest(settings, lambda max_crops: self._image(size, max_crops), budget)
+        return fit_to_budget(settings, lambda max_crops: self._image(size, max_crops), budget)
 
-    def still(self, size: Size, budget: int) -> Layout:
+    def lay_out_still(self, size: Size, budget: int) -> Layout:
         return self._image(size, self.forced_setting or 1)
 
-    def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
+    def lay_out_video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         view = (self.crop, self.crop)
         grid = self._grid(size, view, self.video_pooling)
 
         def build(most: int) -> Layout:
             if self.fps and timeline.duration <= (most - 1) / self.fps:
-                frames = at_rate(timeline, self.fps)
+                frames = sample_at_rate(timeline, self.fps)
             else:
-                frames = [int(at) for at in spread(0, timeline.count - 1, min(most, timeline.count))]
+                frames = [int(at) for at in linspace(0, timeline.count - 1, min(most, timeline.count))]
             crops = (Crop((0, 0, *size), view),)
             return Layout(size, view, crops, (grid,), most, frames=tuple(frames), timeline=timeline)
 
-        return largest(range(1, self.max_frames + 1), build, budget)
+        return fit_to_budget(range(1, self.max_frames + 1), build, budget)
 
     def _image(self, size: Size, max_crops: int) -> Layout:
         overlap = sum(self.margins) * self.patch
@@ -91,11 +91,11 @@ class Molmo2Geometry(Geometry):
         before, after, end = *(margin * self.patch for margin in self.margins), start + self.crop
         return start + (before if start > 0 else 0), end - (after if end < length else 0)
 
-    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         return {} if layouts[0].is_video else {"max_crops": layouts[0].setting}  # a video comes alone
 
-    def framing_tokens(self, layout: Layout) -> int:
-        return layout.groups * (7 if layout.is_video else 4 + sum(grid.rows for grid in layout.grids[1:]))
+    def estimate_framing_tokens(self, layout: Layout) -> int:
+        return layout.group_count * (7 if layout.is_video else 4 + sum(grid.rows for grid in layout.grids[1:]))
 
     def _grid(self, size: Size, resized: Size, pooling: tuple[int, int], overview: bool = False) -> Grid:
         def edges(length: int, patches: int, pool: int) -> tuple[float, ...]:

@@ -9,13 +9,13 @@ from transformers.masking_utils import create_causal_mask
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
 from vlmdemo.families.molmo2.prequantized import expanded_fp8, fused_rows, unfused_tensors
 from vlmdemo.families.network import Network, load_whole
-from vlmdemo.families.pixels import Run
+from vlmdemo.families.pixels import TowerInput
 from vlmdemo.families.prequantized import is_bitsandbytes
 
 
 class Molmo2Network(Network):
     geometry: Molmo2Geometry
-    usual_layers = ("Molmo2DecoderLayer",)
+    lean_layer_classes = ("Molmo2DecoderLayer",)
 
     @classmethod
     def from_pretrained(cls, folder: Path, **options: Any) -> Any:
@@ -31,10 +31,10 @@ class Molmo2Network(Network):
         return load_whole(Molmo2ForConditionalGeneration, None, config=config, state_dict=tensors, **options)
 
     @classmethod
-    def adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def convert_adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
         """A fused layer's parts share its first matrix, and each takes its own rows of the second."""
         split = {}
-        for name, tensor in super().adapter_tensors(model, tensors).items():
+        for name, tensor in super().convert_adapter_tensors(model, tensors).items():
             fused, parts = next((each for each in fused_rows(model.config).items() if each[0] in name), ("", {}))
             if not fused:
                 split[name] = tensor
@@ -43,19 +43,19 @@ class Molmo2Network(Network):
             split |= {name.replace(fused, part): piece for part, piece in zip(parts, pieces, strict=True)}
         return split
 
-    def tower(self, runs: list[Run]) -> list[Tensor]:
+    def run_tower(self, runs: list[TowerInput]) -> list[Tensor]:
         crops = self.on_device(torch.stack([run["pixels"] for run in runs]))
         states = self.model.model.vision_tower(crops, output_hidden_states=True).hidden_states
         layers = self.model.config.adapter_config.vision_feature_layer
         return list(torch.cat([self.on_device(states[layer + 1 if layer >= 0 else layer]) for layer in layers], dim=-1))
 
-    def tokens(self, outputs: list[Tensor], last: Run) -> Tensor | None:
+    def pool_tokens(self, outputs: list[Tensor], last: TowerInput) -> Tensor | None:
         if "pooling" not in last:  # tokens are pooled across the crops' borders, so none is complete before the last
             return None
         projector = self.model.model.multi_modal_projector
         return projector(torch.stack(outputs), self.on_device(last["pooling"])).last_hidden_state
 
-    def rotaries(self) -> list[Any]:
+    def list_rotary_embeddings(self) -> list[Any]:
         model = self.language_model
         return [model.rotary_emb if kind == "scaled" else model.rotary_emb_unscaled for kind in model.rope_types]
 

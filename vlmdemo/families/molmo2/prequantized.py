@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig
 
-from vlmdemo.families.files import Json, weight_files
+from vlmdemo.families.files import Json, list_weight_files
 
 _STATE = ".weight.quant_state.bitsandbytes__"
 
@@ -54,7 +54,7 @@ def fused_rows(config: Any) -> dict[str, dict[str, int]]:
 
 
 def _stored(folder: Path) -> dict[str, Tensor]:
-    return {name: tensor for path in weight_files(folder) for name, tensor in load_file(path).items()}
+    return {name: tensor for path in list_weight_files(folder) for name, tensor in load_file(path).items()}
 
 
 def _split_8bit(tensors: dict[str, Tensor], module: str, rows: dict[str, int]) -> None:

@@ -14,11 +14,13 @@ class Molmo2Prompter(Prompter):
     stop_tokens = ("<|im_end|>",)
     markers = ("<im_start>", "<im_end>", "<im_col>", "<im_low>", "<low_res_im_start>", "<frame_start>", "<frame_end>")
 
-    def messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
+    def build_messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
         turns = _with_frame_times(turns, visuals)
         messages = []
         # The template has no system role and demands that roles alternate, so neighbouring turns are joined.
-        for is_answer, run in groupby(super().messages(turns, visuals, system), lambda each: each.role == "assistant"):
+        for is_answer, run in groupby(
+            super().build_messages(turns, visuals, system), lambda each: each.role == "assistant"
+        ):
             parts = [part for message in run for part in message.parts]
             text = "\n\n".join(part for part in parts if isinstance(part, str))
             media = [part for part in parts if isinstance(part, Layout)]
@@ -26,7 +28,7 @@ class Molmo2Prompter(Prompter):
         return messages
 
     def parts(self, layout: Layout) -> list[Part]:
-        return [layout] * (layout.groups if layout.stills else 1)
+        return [layout] * (layout.group_count if layout.stills else 1)
 
     def render(self, messages: list[Message]) -> str:
         # The processor adds BOS, unless the template already has.
@@ -36,7 +38,7 @@ class Molmo2Prompter(Prompter):
     def expand(self, layout: Layout) -> str:
         shape = [length for grid in layout.grids for length in (grid.rows, grid.columns)]
         if layout.is_video:
-            return self.processor.get_video_string(torch.tensor([layout.groups, *shape]), layout.times)
+            return self.processor.get_video_string(torch.tensor([layout.group_count, *shape]), layout.times)
         return self.processor.replace_image_token({"image_grids": [shape]}, 0)
 
     def bidirectional_prefix(self, ids: list[int]) -> int:
@@ -60,7 +62,7 @@ def _with_frame_times(turns: Sequence[Turn], visuals: Sequence[Visual]) -> list[
                 lines.append(f"Frames of one video: {', '.join(times)}.")
             elif is_interleaved and len(visuals) > 1:
                 lines.append(f"Image {number + 1}")
-            number += layout.groups
+            number += layout.group_count
         timed.append(turn.with_text("\n".join(lines)))
     return timed
 

@@ -24,7 +24,7 @@ class Molmo2Synthetic(SyntheticCheckpoint):
             "{% endfor %}{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
         )
 
-    def settings(self) -> dict[str, Json]:
+    def build_settings(self) -> dict[str, Json]:
         geometry, tower, decoder = self.geometry, self.tower, self.decoder
         attention = {
             "model_type": "molmo2",
@@ -52,12 +52,12 @@ class Molmo2Synthetic(SyntheticCheckpoint):
                     "text_hidden_size": decoder.width,
                     "vit_layers": [-3, -9] if tower.layers >= 9 else [-2, -3],
                 },
-                "image_start_token_id": self.id("<im_start>"),
-                "image_end_token_id": self.id("<im_end>"),
-                "image_patch_id": self.id("<im_patch>"),
-                "low_res_image_start_token_id": self.id("<low_res_im_start>"),
-                "frame_start_token_id": self.id("<frame_start>"),
-                "frame_end_token_id": self.id("<frame_end>"),
+                "image_start_token_id": self.get_token_id("<im_start>"),
+                "image_end_token_id": self.get_token_id("<im_end>"),
+                "image_patch_id": self.get_token_id("<im_patch>"),
+                "low_res_image_start_token_id": self.get_token_id("<low_res_im_start>"),
+                "frame_start_token_id": self.get_token_id("<frame_start>"),
+                "frame_end_token_id": self.get_token_id("<frame_end>"),
             },
             "preprocessor_config.json": views
             | {

@@ -6,7 +6,7 @@ from vlmdemo.families.other.layout import UnknownGeometry
 
 
 class _Words(Grounding):
-    limit = "its way of writing coordinates is not known here"
+    limitation = "its way of writing coordinates is not known here"
 
 
 OTHER = Family(

@@ -24,10 +24,10 @@ class UnknownGeometry(Geometry):
     def from_files(cls, files: SettingsFiles) -> Self:
         return cls(context=int((files.text or files.config).get("max_position_embeddings") or cls.context))
 
-    def image(self, size: Size, budget: int | None) -> Layout:
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout:
         scale = min(TOKEN_SIDE * math.sqrt(budget / math.prod(size)), 1) if budget else 1
         resized = max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)
         return Layout(size, resized, (Crop((0, 0, *size), resized),), (), 0)
 
-    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         return {}

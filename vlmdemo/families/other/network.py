@@ -10,14 +10,14 @@ class WholeNetwork(Network):
     """The engine does not take it apart: `generate` runs it."""
 
     @classmethod
-    def language_model_of(cls, model: Any) -> Any:
+    def get_language_model(cls, model: Any) -> Any:
         return model.get_decoder()
 
     @classmethod
-    def kept_out_of_4bit(cls, folder: Path) -> tuple[str, ...]:
+    def find_modules_kept_out_of_4bit(cls, folder: Path) -> tuple[str, ...]:
         with torch.device("meta"):
             model = cls.from_config(folder)
-        inside = set(cls.language_model_of(model).modules())
+        inside = set(cls.get_language_model(model).modules())
         linear = ((path, each) for path, each in model.named_modules() if isinstance(each, torch.nn.Linear))
         return tuple(path for path, each in linear if each not in inside)
 

@@ -6,13 +6,13 @@ from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.pixels import Pixels, TowerInput
 
 
 class PlainPixels(Pixels):
     """Each picture or still as it is handed over, in bytes. The model's own processor does the rest."""
 
-    def of_image(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
         yield {"pixels": pil_to_tensor(image.resize(layout.resized, Image.Resampling.BICUBIC))}
 
     def unpatched(self, pixels: Tensor, layout: Layout) -> Tensor:

@@ -17,13 +17,13 @@ class ProcessorPrompter(Prompter):
         super().__init__(folder)
         self.stop_ids = (self.stop_ids | {self.tokenizer.eos_token_id}) - {None}
 
-    def inputs(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Any:
+    def build_inputs(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Any:
         remaining = iter(pictures)
 
         def typed(part: str | Layout) -> dict[str, Any]:
             if isinstance(part, Layout):
                 return {"type": "image", "image": next(remaining)}
-            return {"type": "text", "text": self.tokens.escape_for_server(part)}
+            return {"type": "text", "text": self.safe_tokenizer.escape_for_server(part)}
 
         chat = [{"role": each.role, "content": list(map(typed, each.parts))} for each in messages]
         own = None if self.processor.chat_template else self.template

@@ -9,7 +9,7 @@ from typing import ClassVar
 from vlmdemo.families import grounding
 from vlmdemo.families.grounding import Grounding, corners, in_pixels, number, touches_picture
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import Grounded, Mark
+from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.media import Media
 
 # Entry by entry and not with a JSON parser, so that a cut or a slip in one spares the others.
@@ -43,7 +43,7 @@ _TIMED_POINTS = _TIMED % {"mark": '"point_2d": [x, y]'}
 
 
 class Qwen3VLGrounding(Grounding):
-    script = r"""
+    parser_script = r"""
 for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
     values = numbers.split(",")
     print([in_pixels(x, y) for x, y in zip(values[::2], values[1::2])])
@@ -54,18 +54,18 @@ for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
         "count": _POINTS + " Then say how many there are.",
         "track": _TIMED_BOXES,
     }
-    limit = "it gives points and boxes only"
+    limitation = "it gives points and boxes only"
 
     def wording(self, task: str, media: Sequence[Media]) -> str:
         on_video = {"point": _TIMED_POINTS, "detect": _TIMED_BOXES, "count": Grounding().wording(task, ())}
         return (grounding.has_clip(media) and on_video.get(task)) or super().wording(task, media)
 
-    def read(self, text: str, visuals: Sequence[Visual]) -> Grounded:
+    def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
         if not visuals:
-            return Grounded([text])
+            return GroundedAnswer([text])
         if _EMPTY.fullmatch(text):
-            return Grounded(["Nothing found."])
-        grounded, done, read = Grounded(), 0, 0
+            return GroundedAnswer(["Nothing found."])
+        grounded, done, read = GroundedAnswer(), 0, 0
         for start, end, entries in _lists(text, visuals):
             opening = _OPENING.search(text, max(done, start - 40), start)
             closing = _CLOSING.match(text, end)
@@ -77,7 +77,7 @@ for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
                     alike.setdefault((mark.label, more), {})[mark] = None
             for at, ((label, more), marks) in enumerate(alike.items()):
                 grounded.parts += [", "] if at else []
-                grounded.mention(label, list(marks))
+                grounded.add_mention(label, list(marks))
                 grounded.parts += [f" ({more})"] if more else []
             done, read = closing.end(), read + sum(mark is not None for mark, _ in entries)
         grounded.parts.append(text[done:])

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from vlmdemo.families.files import Json, SettingsFiles
-from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, largest, spread
+from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, fit_to_budget, linspace
 from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size, Timeline
 
@@ -26,8 +26,8 @@ class Qwen3VLGeometry(Geometry):
     frame_range: tuple[int, int] = (4, 768)
     frame_token_cap: int | None = None
 
-    mixes_media = True
-    prunes = True
+    can_mix_media = True
+    can_prune = True
     video_in_vllm = True
     accepts_presized = True
 
@@ -54,15 +54,15 @@ class Qwen3VLGeometry(Geometry):
     def has_video(self) -> bool:
         return True
 
-    def image(self, size: Size, budget: int | None) -> Layout:
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout:
         canvas = _padded(size)
 
         def build(area: int) -> Layout:
             return Layout.single(canvas, self._resized(canvas, 1, self.image_area[0], area), self.token_side, area)
 
-        return largest(self._areas(1, self.image_area[1]), build, budget)
+        return fit_to_budget(self._areas(1, self.image_area[1]), build, budget)
 
-    def video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
+    def lay_out_video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
         fewest, most = self.frame_range
         count = min(max(int(timeline.duration * self.fps), fewest), most, timeline.count)
         if count < self.frames_per_group:
@@ -73,29 +73,29 @@ class Qwen3VLGeometry(Geometry):
         groups = max(1, budget // min(released.group_tokens, FRAME_TOKENS_FLOOR))
         return self._video(size, timeline, min(count, groups * self.frames_per_group), budget)
 
-    def vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
         options = {}
         for scope, is_video, least in (("images", False, self.image_area[0]), ("videos", True, self.video_area[0])):
             if group := [each for each in layouts if each.is_video == is_video]:
                 bounds = [each.setting for each in group]
                 if is_video or resized:
-                    frames = [each.groups * each.frames_per_group if is_video else 1 for each in group]
+                    frames = [each.group_count * each.frames_per_group if is_video else 1 for each in group]
                     bounds = [count * math.prod(each.resized) for count, each in zip(frames, group, strict=True)]
                 size = {"shortest_edge": min(least, *bounds), "longest_edge": max(bounds)}
                 options[f"{scope}_kwargs"] = {"size": size}
         return options
 
-    def processor_options(self, layouts: Sequence[Layout]) -> Json:
-        options = self.vllm_options([each for each in layouts if not each.is_video], False)
+    def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
+        options = self.build_vllm_options([each for each in layouts if not each.is_video], False)
         for area in (each.setting for each in layouts if each.is_video):
             options["videos_kwargs"] = {"size": {"shortest_edge": min(self.video_area[0], area), "longest_edge": area}}
         return options
 
-    def framing_tokens(self, layout: Layout) -> int:
-        return layout.groups * (8 if layout.is_video else 2)
+    def estimate_framing_tokens(self, layout: Layout) -> int:
+        return layout.group_count * (8 if layout.is_video else 2)
 
     def _video(self, size: Size, timeline: Timeline, count: int, budget: int | None) -> Layout:
-        frames = tuple(round(at) for at in spread(0, timeline.count - 1, count))
+        frames = tuple(round(at) for at in linspace(0, timeline.count - 1, count))
         padded_count = math.ceil(count / self.frames_per_group) * self.frames_per_group
         canvas = _padded(size)
         grow = max(1, self.token_side / min(canvas))
@@ -108,7 +108,7 @@ class Qwen3VLGeometry(Geometry):
             layout = Layout.single(canvas, self._resized(grown, padded_count, least, area), self.token_side, area)
             return replace(layout, frames=frames, timeline=timeline, frames_per_group=self.frames_per_group)
 
-        return largest(self._areas(padded_count, most), build, budget)
+        return fit_to_budget(self._areas(padded_count, most), build, budget)
 
     def _areas(self, frames: int, most: int) -> range:
         return range(min(frames * _FEWEST_TOKENS * self.token_side**2, most), most + 1)

@@ -8,16 +8,16 @@ from transformers import BaseVideoProcessor
 from transformers.image_utils import SizeDict
 
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.pixels import Pixels, Run
+from vlmdemo.families.pixels import Pixels, TowerInput
 
 
 class Qwen3VLPixels(Pixels):
-    def of_image(self, image: Image.Image, layout: Layout) -> Iterator[Run]:
+    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
         area = {"shortest_edge": min(self.geometry.image_area[0], layout.setting), "longest_edge": layout.setting}
         inputs = self.processor.image_processor(images=[image], size=area, return_tensors="pt")
         yield {"pixels": inputs["pixel_values"], "grid": inputs["image_grid_thw"]}
 
-    def of_frames(self, frames: list[Image.Image], layout: Layout) -> Run:
+    def preprocess_frames(self, frames: list[Image.Image], layout: Layout) -> TowerInput:
         # The tower never looks across pairs, but the size depends on the whole clip, so it is set from the layout.
         processor, (width, height) = self.processor.video_processor, layout.resized
         pair = torch.stack([pil_to_tensor(frame) for frame in frames])

@@ -20,7 +20,7 @@ class Qwen3VLSynthetic(SyntheticCheckpoint):
             + f"{{{{ '{answer}' if add_generation_prompt }}}}"
         )
 
-    def settings(self) -> dict[str, Json]:
+    def build_settings(self) -> dict[str, Json]:
         geometry, tower, decoder = self.geometry, self.tower, self.decoder
         kind = "qwen3_vl_moe" if decoder.experts else "qwen3_vl"
         spatial = decoder.head_dim * 5 // 32
@@ -64,10 +64,10 @@ class Qwen3VLSynthetic(SyntheticCheckpoint):
                 "text_config": text,
                 "vision_config": vision,
                 "tie_word_embeddings": decoder.tied,
-                "image_token_id": self.id("<|image_pad|>"),
-                "video_token_id": self.id("<|video_pad|>"),
-                "vision_start_token_id": self.id("<|vision_start|>"),
-                "vision_end_token_id": self.id("<|vision_end|>"),
+                "image_token_id": self.get_token_id("<|image_pad|>"),
+                "video_token_id": self.get_token_id("<|video_pad|>"),
+                "vision_start_token_id": self.get_token_id("<|vision_start|>"),
+                "vision_end_token_id": self.get_token_id("<|vision_end|>"),
             },
             "preprocessor_config.json": processor(geometry.image_area)
             | {"image_processor_type": "Qwen2VLImageProcessorFast"},

@@ -75,7 +75,7 @@ def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings
     head = f"<b>{escape(short_name(model))}</b> {setting}"
     if len(visuals) > 1 and total:
         head += f": {total:,} visual tokens in all"
-    prunes = checkpoint.geometry.prunes and not checkpoint.server
+    prunes = checkpoint.geometry.can_prune and not checkpoint.server
     prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
     cutting, cards = LayoutSettings(checkpoint, resolved, pruning), []
     for at, (visual, given) in enumerate(zip(visuals, attached + latest_first, strict=True)):

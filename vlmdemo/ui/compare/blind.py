@@ -11,7 +11,7 @@ from dataclasses import replace
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.evals.arena.masking import mask_names
 from vlmdemo.families.marks import Mark
-from vlmdemo.families.plan import uncut
+from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.markdown import render_markdown
@@ -29,7 +29,7 @@ def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str
     text = mask_names(_LEFT_OVER.sub("", grounded.prose), rivals)
     points = [point for mark in exchange.marks for point in _as_points(mark, mask_names(mark.label, rivals))]
     viewers = (
-        f"<figure>{render_viewer(uncut(media), build_mark_layers(points, at), brief=True)}</figure>"
+        f"<figure>{render_viewer(plan_without_tokens(media), build_mark_layers(points, at), brief=True)}</figure>"
         for at, media in enumerate(exchange.request.media if exchange.request else ())
         if any(point.input == at for point in points)
     )

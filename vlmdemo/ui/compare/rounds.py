@@ -13,7 +13,7 @@ from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.evals.arena.word_diff import diff_words
 from vlmdemo.evals.scoring.places import match_marks
-from vlmdemo.families.plan import uncut
+from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.compare.blind import blind_reply
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, letter
 from vlmdemo.ui.parts.panel.panel import render_select
@@ -136,7 +136,7 @@ def _overlay(exchanges: Sequence[Exchange]) -> str:
     if len(marks) < 2:
         return ""
     request, viewers = exchanges[next(iter(marks))].request, []
-    visuals = [uncut(media.whole) for media in request.media] if request else []
+    visuals = [plan_without_tokens(media.whole) for media in request.media] if request else []
     for input in sorted({mark.input for found in marks.values() for mark in found})[:12]:
         layers: list[Layer] = []
         for at, found in marks.items():

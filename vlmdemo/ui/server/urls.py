@@ -164,7 +164,7 @@ def _received(checkpoint: Checkpoint, visual: Visual, number: int) -> Response:
 
 @lru_cache(maxsize=4)
 def _crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Image]:
-    return load_pixels(checkpoint).pictures(visual, group)
+    return load_pixels(checkpoint).render_pictures(visual, group)
 
 
 def _png(image: Image.Image) -> Response:

@@ -64,11 +64,13 @@ def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
         try:
             prompter = load_prompter(checkpoint)
             ids = prompter.build([Turn.from_user(text, (visual.media,))], [visual]).ids
-            spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.display_text(ids))}</pre>'
+            spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.format_for_display(ids))}</pre>'
             return _Column(checkpoint, visual, len(ids), True, spelled)
         except UserError as error:
             prompt = render_problem(error)
-    words = checkpoint.geometry.framing_tokens(visual.layout) + _TEMPLATE_TOKENS + len(text) // _LETTERS_A_TOKEN
+    words = (
+        checkpoint.geometry.estimate_framing_tokens(visual.layout) + _TEMPLATE_TOKENS + len(text) // _LETTERS_A_TOKEN
+    )
     return _Column(checkpoint, visual, visual.tokens + words, False, prompt)
 
 

@@ -11,8 +11,7 @@ from vlmdemo.core.bundled import FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.families import FAMILIES
-from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.families.catalog import FAMILIES, ONE_OF_EACH_FAMILY
 from vlmdemo.media import Media, open_media
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.budget import create_budget_control

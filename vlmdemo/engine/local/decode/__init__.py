@@ -63,7 +63,10 @@ class Decoder:
         """Through transformers' own layers, one row after another."""
         network, states = self._network, []
         for kv, token, position in rows:
-            ids, positions = torch.tensor([token], device=network.model.device), torch.full((network.axes, 1), position)
+            ids, positions = (
+                torch.tensor([token], device=network.model.device),
+                torch.full((network.position_axes, 1), position),
+            )
             length = kv.length
             try:
                 states.append(network.forward(ids, torch.zeros(1, dtype=torch.bool), None, positions, kv))

@@ -38,7 +38,7 @@ def why_not_lean(network: Network) -> str | None:
     if any(hasattr(each, "base_layer") or hasattr(each, "original_module") for each in language_model.modules()):
         return "it has an adapter"
     for layer in language_model.layers:
-        if type(layer).__name__ not in network.usual_layers:
+        if type(layer).__name__ not in network.lean_layer_classes:
             return f"it has a {type(layer).__name__}"
         if getattr(layer.self_attn, "sliding_window", None):
             return "it has sliding-window attention"
@@ -51,7 +51,7 @@ def why_not_lean(network: Network) -> str | None:
 class LeanStep:
     def __init__(self, network: Network) -> None:
         self._network, language_model = network, network.language_model
-        rotaries = network.rotaries()
+        rotaries = network.list_rotary_embeddings()
         self._rotaries = list(dict.fromkeys(rotaries))
         self._layers = [
             _Layer(layer, self._rotaries.index(rotary))
@@ -94,7 +94,7 @@ class LeanStep:
     def _rotations(self, positions: Tensor) -> list[Tensor]:
         """Each rotary embedding as a matrix for each row: one product then does the work of five operations."""
         network, shape = self._network, (len(positions), 1, -1)
-        position_ids = network.position_ids(positions.expand(network.axes, -1))
+        position_ids = network.to_position_ids(positions.expand(network.position_axes, -1))
         waves = [rotary(self._same, position_ids) for rotary in self._rotaries]
         return [(self._same * cos.view(shape)).addcmul_(self._turned, sin.view(shape)) for cos, sin in waves]
 

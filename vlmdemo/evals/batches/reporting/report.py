@@ -25,7 +25,7 @@ from vlmdemo.evals.batches.storage.results import Line, cut_in_reasoning, is_inc
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import as_marks
 from vlmdemo.evals.scoring.text import normal
-from vlmdemo.families.geometry import evenly
+from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media, cut_region, parse_region
@@ -236,7 +236,7 @@ def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], fi
     (visual,) = plan(
         checkpoint.geometry, [cut_region(media, parse_region(box, line.get("span")))], budget, line["pruning"]
     )
-    grounded = checkpoint.family.grounding.read(line["text"], [visual])
+    grounded = checkpoint.family.grounding.parse(line["text"], [visual])
     notes = [
         f"Resized to {show_size(visual.layout.resized)}.",
         *map(str, (*list_detail_warnings(visual), *visual.layout.notes)),
@@ -266,7 +266,7 @@ def _fields(line: Line) -> list[dict[str, Any]]:
 def _with_few_frames(visual: Visual, marked: list[float]) -> Visual:
     layout, timeline = visual.layout, visual.layout.timeline
     at_marks = sorted({min(round(time * timeline.fps), timeline.count - 1) for time in marked})
-    frames = {*evenly(layout.frames, _MOST_FRAMES), *evenly(at_marks, _MOST_MARKED_FRAMES)}
+    frames = {*pick_evenly(layout.frames, _MOST_FRAMES), *pick_evenly(at_marks, _MOST_MARKED_FRAMES)}
     return replace(visual, layout=replace(layout, frames=tuple(sorted(frames)), frames_per_group=1))
 
 

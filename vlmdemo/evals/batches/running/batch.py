@@ -311,7 +311,7 @@ class Batch:
         question = cell.question
         if not (question.expected and cell.media and "text" in made):
             return {"correct": 0} if question.expected and made.get("model_failed") else {}
-        marks = list(map(Mark.of_record, made["marks"]))
+        marks = list(map(Mark.from_record, made["marks"]))
         context = ScoringContext(question.prompt, question.options, question.task, marks, cell.media.whole.size)
         text = made["text"]
         if is_incomplete(made) and made["data"] is not None:

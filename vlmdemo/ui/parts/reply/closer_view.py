@@ -5,7 +5,7 @@ from html import escape
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer
-from vlmdemo.families.plan import uncut
+from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
 from vlmdemo.views.scene import convert_box_to_points, make_layer, pick_colour
 
@@ -33,7 +33,11 @@ def render_closer_look(exchange: Exchange, cutting: LayoutSettings | None) -> st
         )
     looked = make_layer("Where it looked", "box", pick_colour(0), boxes, marks=True)
     drawn = render_viewer(
-        uncut(closer.regions[0].whole), [looked], brief=True, layout_settings=cutting, movable=bool(cutting)
+        plan_without_tokens(closer.regions[0].whole),
+        [looked],
+        brief=True,
+        layout_settings=cutting,
+        movable=bool(cutting),
     )
     why = "" if closer.chosen else " The one kept is the surest, counting those that agree with it."
     way = "<span data-last> To look elsewhere, move a box or draw one.</span>" if cutting else ""

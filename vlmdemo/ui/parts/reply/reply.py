@@ -207,7 +207,9 @@ def _viewers(exchange: Exchange, view: AnswerView, cutting: LayoutSettings | Non
         visual, more = exchange.visuals[at], dict[str, Any]()
         if attention and (times := visual.layout.times):  # open on the frame that got most
             size, weights = visual.layout.group_tokens, attention.weights[at]
-            best = max(range(visual.layout.groups), key=lambda group: sum(weights[group * size : (group + 1) * size]))
+            best = max(
+                range(visual.layout.group_count), key=lambda group: sum(weights[group * size : (group + 1) * size])
+            )
             more["moment"] = times[best * visual.layout.frames_per_group]
         caption = escape(visual.media.name) + (f": {shares[at]:.1%}" if attention else "")
         caption = caption if len(exchange.visuals) > 1 else ""

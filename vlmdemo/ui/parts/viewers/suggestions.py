@@ -4,7 +4,7 @@ import math
 
 from vlmdemo.core.units import plural, show_size
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.plan import least_budget
+from vlmdemo.families.plan import find_min_budget
 from vlmdemo.media import Picture
 from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
@@ -30,9 +30,9 @@ def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim
     cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp)} px"
     found.append(_button("data-choose", "Choose a region", cost))
     geometry = layout_settings.checkpoint.geometry
-    larger = layout_settings._replace(budget=(budget := least_budget(geometry, media, SMALL_TEXT_SCALE * 1.001))).plan(
-        media
-    )
+    larger = layout_settings._replace(
+        budget=(budget := find_min_budget(geometry, media, SMALL_TEXT_SCALE * 1.001))
+    ).plan(media)
     if visual.tokens < larger.tokens < geometry.context and compute_scale(larger) > compute_scale(visual) * 1.05:
         found.append(_button(f'data-pick="budget {column}" value="{budget}"', f"Budget {budget:,}", _cost(larger)))
     return "".join(found)
