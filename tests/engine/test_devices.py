@@ -5,6 +5,7 @@ import sys
 from importlib import import_module
 from types import SimpleNamespace
 
+import pynvml
 import pytest
 import torch
 
@@ -107,22 +108,84 @@ def test_a_containers_memory_limit_counts(monkeypatch, tmp_path):
     assert Device("cpu").total_bytes() == 3_000_000
 
 
+def nvml_card(free_mib=0, used_mib=0, mode=pynvml.NVML_COMPUTEMODE_DEFAULT, mig=None, is_lost=False):
+    """`mig` is None for a card that does not support MIG."""
+    return SimpleNamespace(free=free_mib * 2**20, used=used_mib * 2**20, mode=mode, mig=mig, is_lost=is_lost)
+
+
 @pytest.fixture
-def driver(monkeypatch, tmp_path):
-    """Puts an nvidia-smi on the path that answers as the real one does."""
+def driver(monkeypatch):
+    """Return a function that installs a stand-in for NVIDIA's driver. Until it is called, the machine has none."""
     monkeypatch.setattr(gpu_probe.platform, "system", lambda: "Linux")
-    monkeypatch.setenv("PATH", str(tmp_path))
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     devices._free_by_driver.cache_clear()
+    sessions = []
 
-    def install(name="Card", version="580.65.06", capability="8.9", memory=""):
-        answers = {"-L": f"GPU 0: {name} (UUID: GPU-0)", "*driver_version": version, "*compute_cap": capability}
-        cases = "".join(f"{asked}) echo '{said}';;\n" for asked, said in (answers | {"*": memory}).items())
-        (tmp_path / "nvidia-smi").write_text(f'#!/bin/sh\ncase "$1" in\n{cases}esac\n')
-        (tmp_path / "nvidia-smi").chmod(0o755)
+    def fail(code):
+        raise pynvml.NVMLError(code)
 
+    def install(name="Card", version="580.65.06", capability="8.9", cards=None):
+        cards = cards or [nvml_card()]
+
+        def get_capability(index):
+            if capability is None:
+                fail(pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
+            return tuple(map(int, capability.split(".")))
+
+        def get_memory(index, version=None):
+            reserved = 0 if version == pynvml.nvmlMemory_v2 else 450 * 2**20
+            return SimpleNamespace(free=cards[index].free, used=cards[index].used + reserved)
+
+        def get_mig_mode(index):
+            if cards[index].mig is None:
+                fail(pynvml.NVML_ERROR_NOT_SUPPORTED)
+            return [cards[index].mig] * 2
+
+        def get_handle(index):
+            return fail(pynvml.NVML_ERROR_GPU_IS_LOST) if cards[index].is_lost else index
+
+        functions = {
+            "nvmlInit": lambda: sessions.append("open"),
+            "nvmlShutdown": sessions.pop,
+            "nvmlSystemGetDriverVersion": lambda: version,
+            "nvmlDeviceGetCount": lambda: len(cards),
+            "nvmlDeviceGetHandleByIndex": get_handle,
+            "nvmlDeviceGetName": lambda index: name,
+            "nvmlDeviceGetUUID": lambda index: f"GPU-card-{index}",
+            "nvmlDeviceGetCudaComputeCapability": get_capability,
+            "nvmlDeviceGetMemoryInfo": get_memory,
+            "nvmlDeviceGetComputeMode": lambda index: cards[index].mode,
+            "nvmlDeviceGetMigMode": get_mig_mode,
+        }
+        for function_name, function in functions.items():
+            monkeypatch.setattr(pynvml, function_name, function)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     yield install
     devices._free_by_driver.cache_clear()
+    assert sessions == []
+
+
+def test_with_no_driver_there_are_no_cards(driver):
+    assert gpu_probe.list_cards() == []
+    assert gpu_probe.read_free_bytes() == {}
+
+
+def test_a_card_is_listed_though_its_old_driver_tells_no_capability(driver):
+    driver("K80", "384.81", capability=None)
+    assert gpu_probe.list_cards() == [gpu_probe.Card("K80", 384, None)]
+
+
+def test_free_memory_is_that_which_this_process_could_use(driver):
+    cards = [
+        nvml_card(1000, mode=pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS),
+        nvml_card(1000, mode=pynvml.NVML_COMPUTEMODE_PROHIBITED),
+        nvml_card(1000, mig=pynvml.NVML_DEVICE_MIG_ENABLE),
+        nvml_card(1000, is_lost=True),
+        nvml_card(2000, mig=pynvml.NVML_DEVICE_MIG_DISABLE),
+    ]
+    driver(cards=cards)
+    assert gpu_probe.read_free_bytes() == {"card-0": 1000 * 2**20, "card-1": 0, "card-4": 2000 * 2**20}
 
 
 def test_the_guess_without_torch(monkeypatch, driver):
@@ -170,12 +233,8 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver
 def test_idle_gpus_get_no_context_and_the_cache_limit_is_that_of_one(monkeypatch, driver):
     imitate(monkeypatch, free=[0] * 3)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda gpu: pytest.fail("this makes a context"))
-    cards = (
-        "GPU-card-0, 1000, 23000, Default",
-        "GPU-card-1, 20000, 4000, Exclusive_Process",
-        "GPU-card-2, 9000, 0, Default",
-    )
-    driver(memory="\n".join(cards))
+    in_exclusive_use = nvml_card(20000, 4000, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+    driver(cards=[nvml_card(1000, 23000), in_exclusive_use, nvml_card(9000)])
     device = find_device(Settings())
     assert device.free_bytes() == 10_000 * 2**20
     assert device.placement(GB) == {"device_map": "cuda:2"}

@@ -1,136 +1,195 @@
-"""NVIDIA's cards as the driver lists them, and why PyTorch might not use one. It imports no torch."""
+"""Finds out about this machine's GPUs without importing torch or starting CUDA.
+
+NVIDIA's cards are read through NVML, the driver's management library, which `nvidia-smi` uses too. The rest of the
+module explains why the installed PyTorch cannot use a card, and which command fixes that.
+"""
 
 import os
 import platform
 import runpy
-import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import pynvml
+
+T = TypeVar("T")
+Capability = tuple[int, int]  # A card's compute capability, such as (8, 9).
+
+# These three are keyed by CUDA's major version.
+_OLDEST_DRIVER = {12: 525, 13: 580}
+_OLDEST_CAPABILITY = {12: (5, 0), 13: (7, 5)}
+_TORCH_BUILD = {12: "cu126", 13: "cu130"}
+
+_NEEDS_CUDA_13_FROM = (10, 0)  # PyTorch's build for CUDA 12.6 has no kernels for this capability or later ones.
+_TORCH_INDEX_URL = "https://download.pytorch.org/whl"
+_MAX_IDLE_BYTES = 100 * 2**20  # Any CUDA context takes more than this.
+_EXCLUSIVE_MODES = (pynvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
+
+
+class Card(NamedTuple):
+    """An NVIDIA card. What could not be found out is None."""
+
+    name: str
+    driver: int | None = None  # The driver's major version.
+    capability: Capability | None = None
 
 
 def guess_device_kind(device: str) -> str:
+    """Return cpu, cuda or mps for the `device` setting, for commands that cannot afford to import torch."""
     if device != "auto":
         return device.partition(":")[0]
     if platform.system() == "Darwin":
         return "mps" if platform.machine() == "arm64" else "cpu"
-    usable = any(why_unusable(card, read_torch_cuda_version()) is None for card in list_cards())
-    return "cuda" if usable else "cpu"
-
-
-Capability = tuple[int, int]
-
-_OLDEST_DRIVER = {12: 525, 13: 580}  # by CUDA's major version
-_OLDEST_CARD = {12: (5, 0), 13: (7, 5)}
-_IDLE_MIB = 100  # less than any CUDA context takes
-_WHEELS = "https://download.pytorch.org/whl"
-
-
-class Card(NamedTuple):
-    name: str
-    driver: int | None = None  # the major version
-    capability: Capability | None = None
+    has_usable_card = any(why_unusable(card, read_torch_cuda_version()) is None for card in list_cards())
+    return "cuda" if has_usable_card else "cpu"
 
 
 def list_cards() -> list[Card]:
-    """Empty if CUDA_VISIBLE_DEVICES hides them all."""
+    """Return the driver's cards. The list is empty with no driver, or if CUDA_VISIBLE_DEVICES hides them all."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
-    names = [line.partition(": ")[2].partition(" (UUID")[0] for line in _smi("-L") if line.startswith("GPU")]
-    if not names:
-        return []
-    # Asked apart, since an old driver refuses a query that names the capability.
-    drivers, capabilities = (dict(enumerate(map(_version, _query(name)))) for name in ("driver_version", "compute_cap"))
-    return [Card(name, (drivers.get(at) or (None,))[0], capabilities.get(at)) for at, name in enumerate(names)]
+    return _query_cards(_read_card)
 
 
 def read_free_bytes() -> dict[str, int]:
-    """By UUID. Unlike torch's own query, this leaves no CUDA context on the cards."""
-    free = {}
-    for line in _query("uuid,memory.free,memory.used,compute_mode"):
-        match line.removeprefix("GPU-").split(", "):
-            case [uuid, unused, used, mode] if unused.isdecimal() and used.isdecimal():
-                taken = mode == "Prohibited" or (mode.startswith("Exclusive") and int(used) > _IDLE_MIB)
-                free[uuid] = 0 if taken else int(unused) * 2**20
-    return free
+    """Return each card's free memory by its UUID. Unlike torch's query, this leaves no CUDA context on the cards.
+
+    A card is left out if the driver cannot tell how much of it this process may use.
+    """
+    return dict(_query_cards(_read_uuid_and_free_bytes))
 
 
 def read_torch_cuda_version() -> str | None:
-    """The CUDA that the installed torch was built for, or None for a CPU build."""
+    """Return the CUDA version that the installed torch was built for, or None for a CPU build."""
     spec = find_spec("torch")
-    return runpy.run_path(str(Path(spec.origin).with_name("version.py")))["cuda"] if spec and spec.origin else None
+    if spec is None or not spec.origin:
+        return None
+    version_file = Path(spec.origin).with_name("version.py")
+    return runpy.run_path(str(version_file))["cuda"]
 
 
-def why_unusable(card: Card, cuda: str | None, architectures: Sequence[str] = ()) -> str | None:
-    """The cause and its cure, where one is known. `architectures` are torch's, such as sm_80 and compute_120."""
-    if cuda is None:
-        return f"this PyTorch was built without CUDA. {_cure(card)}"
-    major = int(cuda.partition(".")[0])
-    if card.capability and not _has_kernels(card.capability, major, architectures):
-        capability = "{}.{}".format(*card.capability)
-        return f"this PyTorch has no kernels for its compute capability, {capability}. {_cure(card)}"
-    if card.driver and card.driver < (oldest := _OLDEST_DRIVER.get(major, 0)):
-        cause = f"its driver, version {card.driver}, is too old for this PyTorch's CUDA {cuda}"
-        if card.driver < _OLDEST_DRIVER[12] or _needs_cuda_13(card):
-            return f"{cause}. Update the NVIDIA driver to {oldest} or newer."
-        return f"{cause}. Update the NVIDIA driver to {oldest} or newer, or run: {_install('cu126')}"
-    return None
+def why_unusable(card: Card, cuda_version: str | None, architectures: Sequence[str] = ()) -> str | None:
+    """Return why PyTorch cannot use the card and how to fix that, or None if no reason is known.
+
+    `architectures` are those that torch has kernels for, such as sm_80 and compute_120. Without them, the CUDA
+    version decides which cards are too old.
+    """
+    if cuda_version is None:
+        return f"this PyTorch was built without CUDA. {_suggest_fix(card)}"
+
+    cuda_major = int(cuda_version.partition(".")[0])
+    if card.capability and not _has_kernels(card.capability, cuda_major, architectures):
+        major, minor = card.capability
+        return f"this PyTorch has no kernels for its compute capability, {major}.{minor}. {_suggest_fix(card)}"
+
+    if not _is_driver_too_old(card, cuda_major):
+        return None
+    cause = f"its driver, version {card.driver}, is too old for this PyTorch's CUDA {cuda_version}"
+    update = f"Update the NVIDIA driver to {_OLDEST_DRIVER[cuda_major]} or newer"
+    if _is_driver_too_old(card, cuda_major=12) or _needs_cuda_13(card):
+        return f"{cause}. {update}."
+    return f"{cause}. {update}, or run: {_format_install_command(cuda_major=12)}"
+
+
+def _query_cards(read: Callable[[Any], T | None]) -> list[T]:
+    """Call `read` with each card's NVML handle, and return the results. A card that fails or gives None is skipped."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # There is no driver, or it does not work.
+        return []
+    results = []
+    with suppress(pynvml.NVMLError):
+        try:
+            for index in range(pynvml.nvmlDeviceGetCount()):
+                with suppress(pynvml.NVMLError):
+                    results.append(read(pynvml.nvmlDeviceGetHandleByIndex(index)))
+        finally:
+            pynvml.nvmlShutdown()  # So that a forked process, such as ZeroGPU's worker, inherits no open session.
+    return [result for result in results if result is not None]
+
+
+def _read_card(handle: Any) -> Card:
+    driver_version = pynvml.nvmlSystemGetDriverVersion()  # Such as 580.65.06.
+    driver_major = driver_version.partition(".")[0]
+    try:
+        capability = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+    except pynvml.NVMLError:  # An old driver does not tell it.
+        capability = None
+    return Card(
+        name=pynvml.nvmlDeviceGetName(handle),
+        driver=int(driver_major) if driver_major.isdecimal() else None,
+        capability=capability,
+    )
+
+
+def _read_uuid_and_free_bytes(handle: Any) -> tuple[str, int] | None:
+    if _is_partitioned(handle):
+        return None  # NVML's figures would be those of the whole card, and not of this process's slice.
+    uuid = pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-")  # Torch writes it without the prefix.
+    # Version 1 of this query counts the driver's own reserve as used, so that no card would look idle.
+    memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
+    mode = pynvml.nvmlDeviceGetComputeMode(handle)
+    is_held_by_another_process = mode in _EXCLUSIVE_MODES and memory.used > _MAX_IDLE_BYTES
+    if mode == pynvml.NVML_COMPUTEMODE_PROHIBITED or is_held_by_another_process:
+        return uuid, 0
+    return uuid, memory.free
+
+
+def _is_partitioned(handle: Any) -> bool:
+    """Return whether the card is split into slices by MIG (Multi-Instance GPU)."""
+    try:
+        current_mode, _pending_mode = pynvml.nvmlDeviceGetMigMode(handle)
+    except pynvml.NVMLError:  # Most cards do not support MIG.
+        return False
+    return current_mode == pynvml.NVML_DEVICE_MIG_ENABLE
 
 
 def _has_kernels(capability: Capability, cuda_major: int, architectures: Sequence[str]) -> bool:
     if not architectures:
-        return capability >= _OLDEST_CARD.get(cuda_major, max(_OLDEST_CARD.values()))
+        strictest = max(_OLDEST_CAPABILITY.values())
+        return capability >= _OLDEST_CAPABILITY.get(cuda_major, strictest)
     for architecture in architectures:
-        kind, _, number = architecture.rstrip("af").partition("_")
-        if not number.isdecimal():  # one of AMD's
+        kind, _, number = architecture.rstrip("af").partition("_")  # Variants have a suffix, as in sm_90a.
+        if not number.isdecimal():  # It is one of AMD's, which these rules do not cover.
             return True
-        # A binary runs on later cards of its own generation, and PTX on any later card.
-        built = divmod(int(number), 10)
-        if built <= capability and (kind == "compute" or built[0] == capability[0]):
+        built_for = divmod(int(number), 10)
+        # A binary (sm) runs on later cards of its own generation, and PTX (compute) on any later card.
+        is_same_generation = built_for[0] == capability[0]
+        if built_for <= capability and (kind == "compute" or is_same_generation):
             return True
     return False
 
 
 def _needs_cuda_13(card: Card) -> bool:
-    return bool(card.capability and card.capability >= (10, 0))
+    return card.capability is not None and card.capability >= _NEEDS_CUDA_13_FROM
 
 
-def _cure(card: Card) -> str:
-    if card.capability and card.capability < _OLDEST_CARD[12]:
+def _is_card_too_old(card: Card, cuda_major: int) -> bool:
+    return card.capability is not None and card.capability < _OLDEST_CAPABILITY[cuda_major]
+
+
+def _is_driver_too_old(card: Card, cuda_major: int) -> bool:
+    return card.driver is not None and card.driver < _OLDEST_DRIVER.get(cuda_major, 0)
+
+
+def _suggest_fix(card: Card) -> str:
+    """Return a sentence that says how to get a PyTorch build that runs on this card."""
+    if _is_card_too_old(card, cuda_major=12):
         return "No PyTorch that vlmdemo runs on supports so old a card."
-    old_card = card.capability and card.capability < _OLDEST_CARD[13]
-    old_driver = card.driver and card.driver < _OLDEST_DRIVER[13] and not _needs_cuda_13(card)
-    major = 12 if old_card or old_driver else 13
-    command = _install("cu126" if major == 12 else "cu130")
-    if card.driver and card.driver < _OLDEST_DRIVER[major]:
-        return f"Update the NVIDIA driver to {_OLDEST_DRIVER[major]} or newer, and run: {command}"
+    can_avoid_driver_update = _is_driver_too_old(card, cuda_major=13) and not _needs_cuda_13(card)
+    cuda_major = 12 if _is_card_too_old(card, cuda_major=13) or can_avoid_driver_update else 13
+    command = _format_install_command(cuda_major)
+    if _is_driver_too_old(card, cuda_major):
+        return f"Update the NVIDIA driver to {_OLDEST_DRIVER[cuda_major]} or newer, and run: {command}"
     return f"To mend that, run: {command}"
 
 
-def _install(build: str) -> str:
-    """With this very Python, whose environment may not be activated."""
-    python = subprocess.list2cmdline([sys.executable])
-    return f"{python} -m pip install --force-reinstall torch torchvision --index-url {_WHEELS}/{build}"
-
-
-def _version(text: str) -> tuple[int, int] | None:
-    major, _, minor = text.strip().partition(".")
-    minor = minor.partition(".")[0]
-    return (int(major), int(minor)) if major.isdecimal() and minor.isdecimal() else None
-
-
-def _query(fields: str) -> list[str]:
-    return _smi(f"--query-gpu={fields}", "--format=csv,noheader,nounits")
-
-
-def _smi(*arguments: str) -> list[str]:
-    if (tool := shutil.which("nvidia-smi")) is None:
-        return []
-    try:
-        done = subprocess.run([tool, *arguments], capture_output=True, text=True, timeout=10, check=False)
-    except (OSError, ValueError, subprocess.TimeoutExpired):
-        return []
-    return done.stdout.splitlines()
+def _format_install_command(cuda_major: int) -> str:
+    python = subprocess.list2cmdline([sys.executable])  # The full path, since its environment may not be activated.
+    index_url = f"{_TORCH_INDEX_URL}/{_TORCH_BUILD[cuda_major]}"
+    return f"{python} -m pip install --force-reinstall torch torchvision --index-url {index_url}"
