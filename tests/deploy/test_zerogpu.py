@@ -65,7 +65,7 @@ def test_starting_and_looking_cost_no_quota(space):
 @pytest.mark.parametrize("name", tiny.FAMILIES)
 def test_a_new_worker_gives_a_whole_answer_as_the_cpu_does(space, tiny_model, clip_path, name):
     here = Engine(Settings(device="cpu", dtype="bfloat16", stop_on_repeat=False))
-    here.pool.device = replace(here.device, prefill_tokens=4096)  # as on a GPU, or bfloat16 would round otherwise
+    here.pool.device = replace(here.device, prefill_chunk_tokens=4096)  # as on a GPU, or bfloat16 would round otherwise
     space.idle, workers = False, len(space.asked("/allow"))  # so the first call gets a new one
     for path in (CAT, clip_path):
         answer = chat(space, "What is it?", [handle_file(path)], model=name, budget="100", max_new_tokens=80)

@@ -1,6 +1,6 @@
 import pytest
 
-from vlmdemo.engine.local.decode import Decoder
+from vlmdemo.engine.local.decode.decoder import Decoder
 
 
 @pytest.fixture

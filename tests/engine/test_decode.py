@@ -12,7 +12,8 @@ from tests.support import CAT, ask, collect, request, token_ids, user
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import loading
-from vlmdemo.engine.local.decode import Decoder, checks
+from vlmdemo.engine.local.decode import checks
+from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.decode.graph import GraphStep, length_bucket
 from vlmdemo.engine.local.decode.lean import Row, why_not_lean
 from vlmdemo.engine.local.linear import onednn
@@ -47,7 +48,7 @@ def record_operations(step, device):
 def graphed(monkeypatch, record=record_operations, graph_s=1):
     """An ungraphed step is said to take 2 s."""
     monkeypatch.setattr(loading, "Decoder", lambda *arguments: Decoder(*arguments[:-1], lambda: record))
-    monkeypatch.setattr(checks, "seconds_of", lambda step, rows: graph_s if isinstance(step, GraphStep) else 2)
+    monkeypatch.setattr(checks, "measure_seconds", lambda step, rows: graph_s if isinstance(step, GraphStep) else 2)
     return Engine(Settings(device="cpu", stop_on_repeat=False))
 
 
@@ -71,9 +72,9 @@ def test_the_lean_step_gives_the_plain_steps_logits(tiny_model, name, settings, 
     ask(engine, tiny_model(name), user("What?", CAT), four_bit=four_bit)
     rows = [Row(engine.pool.models[0].caches.prefixes.idle, 0, 500)]
     with torch.inference_mode():
-        assert checks.error_of(decoder(engine), decoder(engine).plain, rows) < tolerance
+        assert checks.measure_error(decoder(engine), decoder(engine).plain_step, rows) < tolerance
     assert decoder(engine).method == "lean"
-    assert decoder(engine).errors()["lean"] < tolerance
+    assert decoder(engine).measure_errors()["lean"] < tolerance
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)
@@ -156,7 +157,7 @@ def test_after_a_lack_of_memory_recording_is_tried_again(tiny_model, monkeypatch
             raise failures.pop()
         return record_operations(step, device)
 
-    monkeypatch.setattr("vlmdemo.engine.local.decode._STEPS_BEFORE_RETRY", 2)
+    monkeypatch.setattr("vlmdemo.engine.local.decode.decoder._STEPS_BEFORE_RETRY", 2)
     _, methods = steps_of(graphed(monkeypatch, record), request(tiny_model("isaac"), user("Hi"), max_new_tokens=60))
     assert [method for method, _ in groupby(methods)] == ["lean", "graph"]
 
@@ -190,11 +191,11 @@ def test_a_failed_graph_falls_back_with_its_reason(engine, tiny_model, monkeypat
 @pytest.mark.parametrize("name", DENSE)
 @pytest.mark.parametrize(("dtype", "four_bit"), [("float32", False), ("auto", False), ("auto", True)])
 def test_a_cuda_graph_passes_its_check_and_decodes(tiny_model, monkeypatch, name, dtype, four_bit):
-    monkeypatch.setattr(checks, "seconds_of", lambda step, rows: not isinstance(step, GraphStep))
+    monkeypatch.setattr(checks, "measure_seconds", lambda step, rows: not isinstance(step, GraphStep))
     engines = [Engine(Settings(device="cuda:0", dtype=dtype, cuda_graphs=graphs)) for graphs in (False, True)]
     turn, options = user("What?", CAT), {"four_bit": four_bit, "budget": 64}
     list(engines[1].prefetch(request(tiny_model(name), turn, **options)))
     eager, replayed = (token_ids(ask(each, tiny_model(name), turn, **options)) for each in engines)
     assert [decoder(each).method for each in engines] == ["lean", "graph"]
     assert replayed == eager if dtype == "float32" else len(replayed) == len(eager)
-    assert engines[1].pool.models[-1].decoder.errors()["graph"] < 0.08  # for several rows
+    assert engines[1].pool.models[-1].decoder.measure_errors()["graph"] < 0.08  # for several rows

@@ -73,8 +73,8 @@ def test_one_gpu_where_that_is_enough_or_else_all(monkeypatch):
     assert device.name == "2 × Card"
     assert device.free_bytes() == 30 * GB
     assert device.total_bytes() == 48 * GB
-    assert device.placement(15 * GB) == {"device_map": "cuda:1"}
-    assert device.placement(25 * GB) == {"device_map": "auto", "max_memory": {0: 10 * GB, 1: 20 * GB}}
+    assert device.choose_placement(15 * GB) == {"device_map": "cuda:1"}
+    assert device.choose_placement(25 * GB) == {"device_map": "auto", "max_memory": {0: 10 * GB, 1: 20 * GB}}
     assert find_device(Settings(device="cuda:0")).placement(GB) == {"device_map": "cuda:0"}
 
 
@@ -94,7 +94,7 @@ def test_a_model_that_accelerate_has_split_gives_the_same_tokens(engine, tiny_mo
     ancestors = {away.rsplit(".", depth)[0] for depth in range(1, 4)} | {""}
     paths = [path for path, _ in network.model.named_modules() if path and path.rpartition(".")[0] in ancestors]
     device_map = {path: "disk" if path == away else "cpu" for path in paths if path not in ancestors}
-    monkeypatch.setattr(Device, "placement", lambda *_: {"device_map": device_map, "offload_folder": tmp_path})
+    monkeypatch.setattr(Device, "choose_placement", lambda *_: {"device_map": device_map, "offload_folder": tmp_path})
     split = Engine(Settings(device="cpu"))
     assert token_ids(ask(split, tiny_model(name), user("What?", CAT))) == token_ids(expected)
     assert hasattr(split.pool.models[0].network.model.get_submodule(away), "_hf_hook")
@@ -237,7 +237,7 @@ def test_idle_gpus_get_no_context_and_the_cache_limit_is_that_of_one(monkeypatch
     driver(cards=[nvml_card(1000, 23000), in_exclusive_use, nvml_card(9000)])
     device = find_device(Settings())
     assert device.free_bytes() == 10_000 * 2**20
-    assert device.placement(GB) == {"device_map": "cuda:2"}
+    assert device.choose_placement(GB) == {"device_map": "cuda:2"}
     assert Pool(device, None).cache_limit_bytes == 2.4 * GB
 
 

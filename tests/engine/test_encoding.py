@@ -43,7 +43,7 @@ def test_identical_crops_and_frames_are_encoded_once(tiny_model, tmp_path, monke
 def test_batched_runs_give_the_same_logits(tiny_model, clip_path, monkeypatch, logits, name):
     turn = user("What?", CAT if name in ("idefics3", "molmo2") else clip_path)
     single, expected = tower_batches(tiny_model(name), turn, monkeypatch), logits()
-    monkeypatch.setattr(Device, "tower_batch", 8)
+    monkeypatch.setattr(Device, "tower_batch_size", 8)
     batched = tower_batches(tiny_model(name), turn, monkeypatch)
     assert sum(batched) == sum(single)
     assert max(batched) > max(single)

@@ -24,7 +24,7 @@ pytestmark = pytest.mark.gpu
 @pytest.fixture
 def gpu_engine(monkeypatch):
     """Returns a function that makes an engine on the GPU, which keeps every graph that is right."""
-    monkeypatch.setattr(checks, "seconds_of", lambda step, rows: not isinstance(step, GraphStep))
+    monkeypatch.setattr(checks, "measure_seconds", lambda step, rows: not isinstance(step, GraphStep))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # so that float32 can be compared with the CPU
     return lambda **settings: Engine(Settings(device="cuda:0", stop_on_repeat=False, **settings))
 

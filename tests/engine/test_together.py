@@ -20,7 +20,7 @@ from vlmdemo.engine.answer import Answer, Progress, Token
 from vlmdemo.engine.background import run_in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.admission import estimate_demand
-from vlmdemo.engine.local.decode import Decoder
+from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.local.task import Task
@@ -100,7 +100,7 @@ def test_with_mixed_lengths_stops_and_joins(
     logits_by_seed.clear()
     batches.clear()
 
-    monkeypatch.setattr("vlmdemo.engine.local.decode._STEPS_BEFORE_RECORDING", 1)
+    monkeypatch.setattr("vlmdemo.engine.local.decode.decoder._STEPS_BEFORE_RECORDING", 1)
     loop = loaded(graphed(monkeypatch) if method == "graph" else Engine(Settings(device="cpu")), model)
     tasks = []
     for at, each in enumerate(asked(model)):

@@ -79,7 +79,9 @@ def list_offered_models(settings: Settings) -> list[str]:
 
 def choose_default_model(pool: Pool, settings: Settings) -> str:
     return (
-        settings.listed[0] if settings.listed else choose_model_for_device(pool.device.kind, pool.device.single_bytes())
+        settings.listed[0]
+        if settings.listed
+        else choose_model_for_device(pool.device.kind, pool.device.largest_card_bytes())
     )
 
 

@@ -23,7 +23,7 @@ def engine_on(capability=cuda.L4, count=1, free_bytes=24 * 10**9, **settings):
     vars(cuda.card).update(capability=capability, count=count, free_bytes=free_bytes)
     settings = Settings(stop_on_repeat=False, **settings)
     use_entries(settings.entries)
-    checks.seconds_of = lambda step, rows: not isinstance(step, GraphStep)  # times mean nothing here
+    checks.measure_seconds = lambda step, rows: not isinstance(step, GraphStep)  # times mean nothing here
     return Engine(settings)
 
 
@@ -58,7 +58,7 @@ def answer(model, four_bit=False, **machine):
 def cost_of_a_step(model, step, rows=1, **options):
     """The operations and the syncs from one token to the next, by name."""
     reason = "it was asked for" if step == "plain" else None
-    with patch("vlmdemo.engine.local.decode.why_not_lean", lambda network: reason):
+    with patch("vlmdemo.engine.local.decode.decoder.why_not_lean", lambda network: reason):
         loop = loaded(engine_on(cuda_graphs=step == "graph"), model)
     loop.engine.pool.models[-1].network.prompter.stop_ids = set()  # or a sampled row may end before the step
     options |= {"max_new_tokens": 60, "seed": 1}

@@ -49,7 +49,7 @@ def _measure(case: Case) -> Samples | Skipped:
     transformers_logging.disable_progress_bar()
     transformers_logging.set_verbosity_error()
     processor = AutoProcessor.from_pretrained(checkpoint.folder, trust_remote_code=False)
-    placement = device.placement(add_working_room(estimate_weights_bytes(checkpoint, device, False)))
+    placement = device.choose_placement(add_working_room(estimate_weights_bytes(checkpoint, device, False)))
     model = AutoModelForImageTextToText.from_pretrained(
         checkpoint.folder,
         dtype=device.dtype(checkpoint.family),

@@ -54,7 +54,7 @@ def _decodes(engine: Engine, build: Callable[[], Path], four_bit: bool, folder: 
     _ask(engine, Request(str(build()), (question,), Options(64, max_new_tokens=8), four_bit), lambda progress: None)
     model = engine.pool.models[-1]
     assert model.decoder
-    errors = model.decoder.errors()
+    errors = model.decoder.measure_errors()
     most = max(TOLERANCES[model.network.model.dtype], _QUANTIZED_TOLERANCE if four_bit else 0)
     found = [f"the {step} step is {error:.2%} off the plain one" for step, error in errors.items()]
     lacking = {"lean", *(["graph"] if engine.device.graphs else [])} - errors.keys()

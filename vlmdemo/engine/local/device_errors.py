@@ -22,7 +22,7 @@ _DEVICE = re.compile(
 
 class Overflow(UserError):
     @classmethod
-    def of(cls, dtype: object) -> "Overflow":
+    def in_dtype(cls, dtype: object) -> "Overflow":
         return cls(f"The model overflowed in {dtype}. Set VLMDEMO_DTYPE=float32 and start again.")
 
 
@@ -30,7 +30,7 @@ class DeviceFailure(UserError):
     """After most of these, CUDA refuses all further work in the process."""
 
     @classmethod
-    def of(cls, error: BaseException, device: "Device") -> "DeviceFailure":
+    def from_error(cls, error: BaseException, device: "Device") -> "DeviceFailure":
         way = "Retry." if device.zero_gpu else "Restart vlmdemo; if it happens again, run `vlmdemo doctor`."
         return cls(f"The {device.name} failed ({first_line(error)}). {way}")
 

@@ -36,7 +36,7 @@ class Device:
     four_bit_method: str = "nf4"
     graphs: bool = False  # whether the decode step is replayed as a CUDA graph
     zero_gpu: bool = False  # CUDA exists only inside a `spaces.GPU` call
-    prefill_tokens: int = 256  # to a step of the prefill: a few seconds' work for a small model on a CPU
+    prefill_chunk_tokens: int = 256  # to a step of the prefill: a few seconds' work for a small model on a CPU
     warning: str = ""  # names a GPU that is here but cannot be used, and the cure
 
     def dtype(self, family: Family) -> torch.dtype:
@@ -48,12 +48,12 @@ class Device:
         return self.kind != "cpu" or len(usable_cores()) > torch.get_num_threads()
 
     @property
-    def tower_batch(self) -> int:
+    def tower_batch_size(self) -> int:
         """Crops or frames to a step. One keeps a CPU busy, and lets Stop act soonest."""
         return 8 if self.kind == "cuda" else 1
 
     @property
-    def free_padding(self) -> int:
+    def max_padding_tokens(self) -> int:
         """The tokens that attention reads for a row in about the time that the row's own operations would take."""
         return 384 if self.kind == "cpu" else 8192
 
@@ -65,9 +65,9 @@ class Device:
                 torch.cuda.synchronize(gpu)
 
     def total_bytes(self) -> int:
-        return sum(map(_gpu_total, self.gpus)) if self.kind == "cuda" else self.single_bytes()
+        return sum(map(_gpu_total, self.gpus)) if self.kind == "cuda" else self.largest_card_bytes()
 
-    def single_bytes(self) -> int:
+    def largest_card_bytes(self) -> int:
         """Of the largest GPU alone, where there are several. A model and its caches usually live on one."""
         if self.kind == "cuda":
             return max(map(_gpu_total, self.gpus))
@@ -86,7 +86,7 @@ class Device:
         """Of those that are free: the gaps in torch's blocks, as fusing leaves them. They hold caches, but no model."""
         return sum(torch.cuda.memory_stats(gpu).get("inactive_split_bytes.all.current", 0) for gpu in self.gpus)
 
-    def wants_room_on_one_gpu(self, needed_bytes: int) -> bool:
+    def unloading_avoids_split(self, needed_bytes: int) -> bool:
         """Whether no single GPU has the room now, though one would if our own models left it."""
         if len(self.gpus) < 2:
             return False
@@ -96,7 +96,7 @@ class Device:
     def _free_by_gpu(self) -> dict[int, int]:
         return {gpu: _gpu_free(gpu, alone=len(self.gpus) == 1) for gpu in self.gpus}
 
-    def placement(self, needed_bytes: int) -> dict[str, Any]:
+    def choose_placement(self, needed_bytes: int) -> dict[str, Any]:
         """Arguments for `from_pretrained`: one GPU where that is enough, as it is faster, or else all of them."""
         if self.kind != "cuda" or self.zero_gpu:
             return {"device_map": self.kind}

@@ -23,7 +23,7 @@ def answer_from(
     stream, limit = Detokenizer(network.prompter.tokenizer), min(wanted, network.geometry.context - prompt_tokens)
     for count in range(1, limit + 1):
         if math.isnan(choice.probability):
-            raise Overflow.of(network.model.dtype)
+            raise Overflow.in_dtype(network.model.dtype)
         sampler.accept(choice.token)
         ends = choice.token in network.prompter.stop_ids
         yield stream.token(choice, ends, count == limit)

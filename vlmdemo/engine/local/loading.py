@@ -17,7 +17,7 @@ from vlmdemo.engine.checkpoints.revision import check_unchanged
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.adapter import attach_adapter
 from vlmdemo.engine.local.build_lock import building
-from vlmdemo.engine.local.decode import Decoder
+from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.decode.graph import CudaRecorder
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.devices import Device
@@ -73,7 +73,7 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
             family = replace(
                 family, kept_out_of_4bit=family.kept_out_of_4bit + family.network.find_modules_kept_out_of_4bit(folder)
             )
-    options = device.placement(add_working_room(estimate_weights_bytes(checkpoint, device, four_bit)))
+    options = device.choose_placement(add_working_room(estimate_weights_bytes(checkpoint, device, four_bit)))
     if checkpoint.quantization and checkpoint.quantization.precision:
         nf4.import_bitsandbytes()
     elif checkpoint.quantization:
@@ -125,7 +125,7 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
     caches = ModelCaches(len(network.language_model.layers), device.kind)
     decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
     if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
-        decoder.prepare()
+        decoder.build_lean_step()
     return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, device)
 
 

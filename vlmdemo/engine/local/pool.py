@@ -23,7 +23,7 @@ class Pool:
         self.device = device
         self._limit = limit_gb * 1e9 if limit_gb else float("inf")
         self.cache_limit_bytes = int(
-            min(device.single_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9
+            min(device.largest_card_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9
         )
         # No other program is likely to want a GPU's free memory, so there the latest conversation may pass the limit.
         self.spares_latest = device.kind == "cuda" and cache_gb is None
@@ -150,7 +150,7 @@ class Pool:
 
     def _is_crowded_out(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
         """A model spread over several GPUs decodes slowly, so it is better to unload an idle one."""
-        spread = self.device.wants_room_on_one_gpu(self._needed(checkpoint, four_bit))
+        spread = self.device.unloading_avoids_split(self._needed(checkpoint, four_bit))
         return spread or self._spare(checkpoint, four_bit) < 0
 
     def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:

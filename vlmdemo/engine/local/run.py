@@ -38,7 +38,7 @@ def run_job(job: Job, pool: Pool) -> Steps:
     except Exception as error:
         if is_device_failure(error):
             usable = False
-            raise DeviceFailure.of(error, pool.device) from error
+            raise DeviceFailure.from_error(error, pool.device) from error
         if _spoils_caches(error):
             pool.trim_caches(0)
         if not is_out_of_memory(error):
@@ -167,7 +167,7 @@ def _prepare(job: Job, model: LoadedModel, pool: Pool) -> Steps:
         pruned = len(prompt.ids) - len(own.prompt.ids)
         yield from own.prefill(common_length(prompt.ids, other.ids) - pruned)
         assert model.decoder
-        model.decoder.warm(own.kv)
+        model.decoder.record_graph_for(own.kv)
 
 
 def _prompt(job: Job, model: LoadedModel, turns: tuple[Turn, ...] | None = None) -> Prompt:

@@ -36,7 +36,7 @@ class Sequence:
 
     def __init__(self, model: LoadedModel, prompt: Prompt, request: Request) -> None:
         self._model, self.prompt, self._request = model, prompt, request
-        self._tower = VisionTower(model.network, model.device.tower_batch)
+        self._tower = VisionTower(model.network, model.device.tower_batch_size)
         self.kept: list[Tensor | None] = []  # for each visual that is pruned, a mask of its tokens
         self.reused = self._answered = 0
         self.kv: KVCache  # its own, from `begin` on
@@ -57,7 +57,7 @@ class Sequence:
         kv = self.kv = caches.prefixes.take(self._keys, room, cache_limit, evict_after)
         # The last token is always computed, for its logits.
         self.reused = min(kv.length, len(prompt.ids) - 1) if kv.length >= prompt.bidirectional_prefix else 0
-        kv.cut(self.reused)
+        kv.truncate(self.reused)
 
     def end(self, cache_limit: int) -> None:
         if hasattr(self, "kv"):
@@ -74,8 +74,10 @@ class Sequence:
         features, state = (yield from self._features(int(slots[:start].sum()))), None
         while start < end:
             yield Progress("Reading the prompt", (start - first) / (end - first) or None)
-            step = slice(start, max(min(start + self._model.device.prefill_tokens, end), prompt.bidirectional_prefix))
-            kv.grow(len(ids))  # it is cut to size if it loses its row in the shared cache
+            step = slice(
+                start, max(min(start + self._model.device.prefill_chunk_tokens, end), prompt.bidirectional_prefix)
+            )
+            kv.ensure_capacity(len(ids))  # it is cut to size if it loses its row in the shared cache
             count = int(slots[step].sum())
             part, features = (features[:count], features[count:]) if count else (None, features)
             state = network.forward(ids[step], slots[step], part, self._positions[:, step], kv)

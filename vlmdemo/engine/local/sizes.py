@@ -13,7 +13,7 @@ from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.build_lock import building
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear.half import HalfLinear
-from vlmdemo.engine.local.linear.quantizer import IN_8_BITS
+from vlmdemo.engine.local.linear.quantizer import INT8_PROJECTIONS
 
 # For each weight: NF4 has a float32 scale for 64 of them, int4 a bfloat16 scale and zero for 32.
 _FOUR_BIT_BYTES = {"nf4": 0.5 + 4 / 64, "int4": 0.5 + 4 / 32}
@@ -104,7 +104,7 @@ def _counts(checkpoint: Checkpoint) -> _Counts:
         ) from error
     modules = list(network.get_language_model(model).named_modules())
     linear = {path: module.weight.numel() for path, module in modules if isinstance(module, torch.nn.Linear)}
-    narrow = sum(count for path, count in linear.items() if path.endswith(IN_8_BITS))
+    narrow = sum(count for path, count in linear.items() if path.endswith(INT8_PROJECTIONS))
     head = model.get_output_embeddings().weight
     tied = head is model.get_input_embeddings().weight
     cached = sum(len(module.weight) for path, module in modules if path.endswith(("k_proj", "v_proj")))

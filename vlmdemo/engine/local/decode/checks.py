@@ -14,13 +14,13 @@ Step = Callable[[Sequence[Row]], Tensor]
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08, torch.float16: 0.08}
 
 
-def error_of(step: Step, reference: Step, rows: Sequence[Row]) -> float:
+def measure_error(step: Step, reference: Step, rows: Sequence[Row]) -> float:
     """The caches need room for two more tokens."""
     expected, got = _trial(reference, rows), _trial(step, rows)
     return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
 
 
-def seconds_of(step: Step, rows: Sequence[Row]) -> float:
+def measure_seconds(step: Step, rows: Sequence[Row]) -> float:
     times = []
     for _ in range(3):
         began = time.perf_counter()

@@ -10,7 +10,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from vlmdemo.engine.local.linear.integer import GROUP, Int4Linear, Int8Head, Int8Linear
 
 _METHOD, _HEAD = "vlmdemo_int4", "lm_head"
-IN_8_BITS = ("q_proj", "k_proj", "v_proj", "o_proj")  # a quarter of the weights, and most of 4-bit's error
+INT8_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj")  # a quarter of the weights, and most of 4-bit's error
 
 
 class Int4Config(QuantizationConfigMixin):
@@ -53,7 +53,7 @@ class _Quantizer(HfQuantizer):
                 if weight.shape != self._shapes[name]:
                     raise ValueError(f"{name} has the shape {list(weight.shape)}, not {list(self._shapes[name])}")
                 self._shrunk[path] = (
-                    Int8Head if path == _HEAD else Int8Linear if path.endswith(IN_8_BITS) else Int4Linear
+                    Int8Head if path == _HEAD else Int8Linear if path.endswith(INT8_PROJECTIONS) else Int4Linear
                 ).of(weight)
                 weight = weight.new_empty(0)
             emptied[name] = weight

@@ -70,7 +70,7 @@ class KVCache(Cache):
         for layer in self.layers:
             layer.length = length
 
-    def cut(self, length: int) -> None:
+    def truncate(self, length: int) -> None:
         del self.token_keys[length:]
         self.length = length
 
@@ -87,7 +87,7 @@ class KVCache(Cache):
         if tokens > self.capacity or (self.capacity > 4 * wanted and self.row is None):
             self.resize(wanted)
 
-    def grow(self, tokens: int) -> None:
+    def ensure_capacity(self, tokens: int) -> None:
         if tokens > self.capacity:
             self.reserve(tokens)
 

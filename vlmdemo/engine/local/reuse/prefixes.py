@@ -45,7 +45,7 @@ class PrefixCache:
         """A cache with the longest known beginning of `keys`, and `room` for more tokens than those."""
         kv, self.idle = self._new_cache() if self.idle is None else self.idle, None
         self._shelve_tail(kv, length := common_length(kv.token_keys, keys), limit)
-        kv.cut(length)
+        kv.truncate(length)
         kv.reserve(len(keys) + room)
         self._unshelve(kv, keys)
         for other in self.running:
@@ -73,7 +73,7 @@ class PrefixCache:
         if (kv := self.idle) is not None and kv.nbytes > limit:
             capacity, self.idle = limit * kv.capacity // kv.nbytes, None
             if capacity >= max(self._idle_needs, 1):
-                kv.cut(min(capacity, kv.length))
+                kv.truncate(min(capacity, kv.length))
                 kv.resize(capacity)
                 self.idle = kv
 
