@@ -7,9 +7,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Progress, Started, Token
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.defaults import choose_seed, fill_defaults
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.engine.local.sampling import seed_of
 from vlmdemo.engine.repetition import stop_at_repetition
 
 QWEN, THINKING = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-2B-Thinking"
@@ -41,7 +40,7 @@ class ScriptedEngine:
         if request.model in self.failing:
             raise UserError(f"{request.model} needs more memory.")
         checkpoint = resolve(request.model)
-        options = with_defaults(request.options, checkpoint, request.turns, Settings())
+        options = fill_defaults(request.options, checkpoint, request.turns, Settings())
         precision, budget = (
             "4bit-int4" if request.four_bit else "float32",
             checkpoint.resolve_budget(options.budget, "cpu"),
@@ -50,7 +49,7 @@ class ScriptedEngine:
         visuals = tuple(checkpoint.plan(request.media, options, "cpu"))
         facts = {"options": options, "visuals": visuals, "family": checkpoint.family.model_types[0]}
         tokens = sum(visual.tokens for visual in visuals)
-        yield Started(request.model, precision, 1, tokens + 10, tokens, budget, seed_of(options), thinks, **facts)
+        yield Started(request.model, precision, 1, tokens + 10, tokens, budget, choose_seed(options), thinks, **facts)
         words = list(enumerate(re.findall(r"\s*\S+", self.text)))[len(request.answer_prefix) :]
         for number, word in words[: options.max_new_tokens]:
             if number == self.fails_after:

@@ -9,7 +9,7 @@ import pytest
 
 from tests.serving import serving
 from tests.support import ROOT
-from vlmdemo.cli.arguments import parse
+from vlmdemo.cli.arguments import parse_arguments
 from vlmdemo.core.settings import load_settings
 
 
@@ -45,7 +45,9 @@ def test_the_notebooks_commands_are_valid(monkeypatch):
     monkeypatch.chdir(ROOT)
     cells = json.loads((ROOT / "notebooks" / "colab.ipynb").read_text())["cells"]
     commands = [line for cell in cells for line in cell["source"] if line.startswith("!vlmdemo ")]
-    (doctor, _), (serve, settings) = (parse(line.replace("vlmdemo-source/", "").split()[1:]) for line in commands)
+    (doctor, _), (serve, settings) = (
+        parse_arguments(line.replace("vlmdemo-source/", "").split()[1:]) for line in commands
+    )
     assert doctor.command == "doctor"
     assert serve.command == "serve"
     assert settings.share is True

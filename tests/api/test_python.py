@@ -8,14 +8,14 @@ from PIL import Image
 import vlmdemo
 from tests.support import CAT, COFFEE, DATA, ask, assistant, token_ids, user
 from vlmdemo.api import python
-from vlmdemo.cli.arguments import parse
+from vlmdemo.cli.arguments import parse_arguments
 from vlmdemo.core.options import Options
 from vlmdemo.engine.engine import Engine
 
 
 @pytest.fixture(autouse=True)
 def _on_the_shared_engine(monkeypatch, engine):
-    monkeypatch.setattr(python, "_engine", lambda: engine)
+    monkeypatch.setattr(python, "_get_engine", lambda: engine)
 
 
 def test_the_public_names():
@@ -97,8 +97,8 @@ def test_a_half_read_stream_does_not_block_the_next_question(tiny_model):
 )
 def test_splitting_off_a_servers_reasoning_loses_no_text(monkeypatch, listing, fake_server, tiny_model, model, pieces):
     settings = listing(fake_server.entry(tiny_model(model)))
-    monkeypatch.setattr(python, "_settings", lambda: settings)
-    monkeypatch.setattr(python, "_engine", lambda: Engine(settings))
+    monkeypatch.setattr(python, "_get_settings", lambda: settings)
+    monkeypatch.setattr(python, "_get_engine", lambda: Engine(settings))
     fake_server.script = [{"content": piece} for piece in pieces]
     assert "".join(vlmdemo.Chat("far").stream("Total?")) == "The total is 368"
 
@@ -109,8 +109,8 @@ def test_one_pillow_image_serves_several_threads():
 
 
 def test_every_front_end_takes_every_option():
-    names = {each.name for each in fields(Options)} - {"wording"}  # which a column's prompt sets
+    names = {each.name for each in fields(Options)} - {"prompt_template"}  # which a column's prompt sets
     for function in (vlmdemo.Chat, vlmdemo.side_by_side):
         assert names <= inspect.signature(function).parameters.keys()
     for command in (["ask", "Hi"], ["batch", "a", "--out", "b"]):
-        assert names <= vars(parse(command)[0]).keys()
+        assert names <= vars(parse_arguments(command)[0]).keys()

@@ -5,7 +5,8 @@ import pytest
 from tests.scripted_engine import ISAAC, MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, ask, assistant, conversation_of, talk, token_ids, user
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.stored import from_json, to_json
+from vlmdemo.chat.stored.reader import from_json
+from vlmdemo.chat.stored.writer import to_json
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve_if_known

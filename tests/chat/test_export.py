@@ -9,9 +9,9 @@ from dataclasses import replace
 import pytest
 
 from tests.support import CAT, COFFEE, DATA, conversation_of, talk, user
-from vlmdemo.chat import export
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.export.pieces import coordinates
+from vlmdemo.chat.export.script import make_script
 from vlmdemo.cli import main
 from vlmdemo.engine.answer import Token
 from vlmdemo.engine.engine import Engine
@@ -27,7 +27,7 @@ def answered(engine, model, *questions, **options):
 
 
 def run(kind, exchange, url=""):
-    text = export.script(kind, exchange, [str(media.path) for media in exchange.request.media])
+    text = make_script(kind, exchange, [str(media.path) for media in exchange.request.media])
     assert "vlmdemo" not in text.partition("import ")[2].replace(str(CAT.parent), "")
     exec(text.replace("http://127.0.0.1:8000/v1", url), names := {})
     return text, names
@@ -67,7 +67,7 @@ def test_a_page_of_a_pdf_is_rendered_at_the_same_size(engine, tiny_model):
     ],
 )
 def test_the_first_comment_says_why_it_cannot(engine, tiny_model, clip_path, name, column, why):
-    text = export.script("transformers", answered(engine, Column(tiny_model(name), **column), user("What?", clip_path)))
+    text = make_script("transformers", answered(engine, Column(tiny_model(name), **column), user("What?", clip_path)))
     assert why in " ".join(text.partition("# pip install")[0].replace("# ", "").split())
     ast.parse(text)
 

@@ -16,7 +16,8 @@ from tests.chat.test_saved import opened, stored
 from tests.engine.test_any_server import delta, events
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import conversation_of, talk, user
-from vlmdemo.chat.record import answer_record, check_stored_extraction, command
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.record import make_answer_record, upgrade_extraction_record
 from vlmdemo.cli import main
 from vlmdemo.core.fields import leaves, object_in
 from vlmdemo.engine.checkpoints import resolve
@@ -35,7 +36,7 @@ def extract(text, fields=PRICES, **options):
 
 
 def record_of(text, fields=PRICES, **options):
-    return answer_record(extract(text, fields, **options).get_exchange(0))
+    return make_answer_record(extract(text, fields, **options).get_exchange(0))
 
 
 @pytest.mark.parametrize(
@@ -129,11 +130,11 @@ def test_a_short_limit_that_stops_a_local_model_is_a_cut(engine, tiny_model, mon
     monkeypatch.setattr("vlmdemo.engine.local.steps.choose_tokens", insist_on_the_letter)
     schema = json.dumps({"properties": {"code": {"type": "string", "maxLength": 3}}, "required": ["code"]})
     chat = talk(conversation_of(tiny_model("isaac"), fields=schema), engine, user("Hi"))
-    record = answer_record(chat.get_exchange(0))
+    record = make_answer_record(chat.get_exchange(0))
     assert json.loads(record["text"]) == {"code": "xxx"}
     assert record["data"] == {}
     assert record["incomplete"] is True
-    assert answer_record(opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path).get_exchange(0)) == record
+    assert make_answer_record(opened(stored(chat, tmp_path / "a.vlmdemo"), tmp_path).get_exchange(0)) == record
 
 
 @pytest.mark.parametrize(
@@ -150,7 +151,7 @@ def test_on_auto_a_server_is_allowed_the_longest_answer_and_the_command_leaves_i
     engine = Engine(listing(fake_server.entry("gemma3:4b"), max_answer_tokens=20_000))
     chat = talk(conversation_of("far", fields=PRICES), engine, user("Hi"))
     assert fake_server.bodies[0]["max_tokens"] == 20_000
-    assert "--max-new-tokens" not in command(chat.threads[0])
+    assert "--max-new-tokens" not in make_command(chat.threads[0])
 
 
 def test_the_page_marks_an_extraction_that_was_stopped():
@@ -191,11 +192,11 @@ def test_a_result_from_before_extractions_were_checked_is_checked_now():
         "confidence": {"items[0]": 0.9, "items[1]": 0.8},
         "notes": [],
     }
-    checked = check_stored_extraction(old_record)
+    checked = upgrade_extraction_record(old_record)
     assert checked["data"] == {"items": [2]}
     assert checked["confidence"] == {"items[0]": 0.9}
     assert checked["incomplete"] is True
-    assert check_stored_extraction(checked) == checked
+    assert upgrade_extraction_record(checked) == checked
 
 
 def test_a_prompt_that_asks_for_json_still_gets_the_list_of_fields(fake_server, listing):

@@ -9,8 +9,8 @@ from PIL import Image
 import vlmdemo
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import CAT, conversation_of, talk
+from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.questions import make_question
-from vlmdemo.chat.record import command
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
@@ -108,7 +108,7 @@ def test_an_answers_command_sends_the_same_pages(folder, monkeypatch, pages):
     (thread,) = talk(conversation_of(QWEN), engine, question).threads
     monkeypatch.setattr("vlmdemo.cli.ask._engine", lambda settings: engine)
     monkeypatch.chdir(folder)
-    assert main(shlex.split(command(thread))[1:]) == 0
+    assert main(shlex.split(make_command(thread))[1:]) == 0
     assert engine.requests[1].media == engine.requests[0].media
 
 

@@ -15,15 +15,15 @@ from tests.support import CAT, COFFEE, DATA, EXAMPLES, SMOLVLM, conversation_of,
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.extraction import extract_fields
-from vlmdemo.chat.record import command
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve_if_known, use_entries
 from vlmdemo.engine.engine import Engine
-from vlmdemo.evals.arena.ratings import ratings
+from vlmdemo.evals.arena.ratings import compute_ratings
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.ui.parts.reply.answer_view import AnswerView, change_view, get_view
@@ -138,12 +138,12 @@ def test_the_command_for_a_model_from_a_settings_file_names_that(tiny_model, lis
     settings = listing({"name": "mine", "id": tiny_model("isaac")})
     (thread,) = converse(Engine(settings), [Column("mine")], user("Hi")).threads
     use_entries(())
-    assert main([*shlex.split(command(thread))[1:], "--device=cpu", "--json"]) == 0
+    assert main([*shlex.split(make_command(thread))[1:], "--device=cpu", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["text"] == thread[0].answer.text
 
 
 def test_repeat_gives_the_saved_text(conversation, tmp_path, capsys):
-    assert command(conversation.threads[0]) is None  # a file came with the second question
+    assert make_command(conversation.threads[0]) is None  # a file came with the second question
     path = stored(conversation, tmp_path / "a.vlmdemo")
     assert main(["ask", "--repeat", str(path), "--column", "1", "--device", "cpu", "--json"]) == 0
     line = json.loads(capsys.readouterr().out)
@@ -156,7 +156,7 @@ def test_repeat_gives_the_saved_text(conversation, tmp_path, capsys):
 def test_a_follow_ups_command_repeats_it(engine, tiny_model, capsys, monkeypatch):
     (thread,) = converse(engine, [Column(tiny_model("isaac"), budget=100)], user("One's", CAT), user("--two")).threads
     monkeypatch.chdir(EXAMPLES)
-    assert main([*shlex.split(command(thread))[1:], "--device=cpu", "--json"]) == 0
+    assert main([*shlex.split(make_command(thread))[1:], "--device=cpu", "--json"]) == 0
     assert [json.loads(line)["text"] for line in capsys.readouterr().out.splitlines()] == [
         e.answer.text for e in thread
     ]
@@ -220,7 +220,7 @@ def test_format_2_of_a_comparison(tmp_path):
     assert comparison.columns[1].top_k == 20
     assert looping.answer.finish == "repeat"
     assert looping.answer.started.options.max_new_tokens == 1024
-    assert "--presence-penalty=1.5 --temperature=0.7 --top-p=0.8 --top-k=20 --seed=1" in command([sampled])
+    assert "--presence-penalty=1.5 --temperature=0.7 --top-p=0.8 --top-k=20 --seed=1" in make_command([sampled])
 
 
 def test_format_2_of_a_region_a_closer_look_and_fields(tmp_path):
@@ -237,7 +237,7 @@ def test_format_2_of_a_region_a_closer_look_and_fields(tmp_path):
 def test_format_1_of_votes(tmp_path):
     shutil.copy(SAMPLES / "votes.sqlite", tmp_path)
     votes = VoteStore(Settings(data_dir=str(tmp_path)))
-    assert [(each.wins, each.ties) for each in ratings(votes.read_all())] == [(1, 1), (0, 1)]
+    assert [(each.wins, each.ties) for each in compute_ratings(votes.read_all())] == [(1, 1), (0, 1)]
     with closing(sqlite3.connect(tmp_path / "votes.sqlite")) as database:
         database.execute("PRAGMA user_version = 99")
     with pytest.raises(UserError, match="newer vlmdemo"):

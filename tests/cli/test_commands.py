@@ -11,7 +11,7 @@ from PIL import Image
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, ROOT, SMOLVLM, ask, assistant, token_ids, user
 from tests.ui.browser import scripted
 from vlmdemo.cli import main
-from vlmdemo.cli.arguments import parse
+from vlmdemo.cli.arguments import parse_arguments
 from vlmdemo.cli.output import printable
 from vlmdemo.engine.local.sequence import Sequence
 from vlmdemo.families.catalog import RELEASES
@@ -177,20 +177,20 @@ def test_a_wrong_call_exits_with_2(capsys, arguments, named):
 
 
 def test_settings_from_flags_then_environment_then_defaults(monkeypatch, capsys):
-    arguments, settings = parse([])
+    arguments, settings = parse_arguments([])
     assert arguments.command == "serve"
     assert settings.host == "127.0.0.1"
     assert settings.on_loopback is True
     monkeypatch.setenv("GRADIO_SERVER_NAME", "0.0.0.0")
     monkeypatch.setenv("VLMDEMO_VIDEO_READER", "decord")
-    settings = parse(["--4bit"])[1]
+    settings = parse_arguments(["--4bit"])[1]
     assert settings.on_loopback is False
     assert settings.four_bit is True
     assert settings.video_reader == "decord"
-    assert parse(["serve", "--host", "localhost"])[1].on_loopback
+    assert parse_arguments(["serve", "--host", "localhost"])[1].on_loopback
     monkeypatch.setenv("VLMDEMO_MEMORY_GB", "plenty")
     with pytest.raises(SystemExit):
-        parse([])
+        parse_arguments([])
     assert "VLMDEMO_MEMORY_GB is 'plenty'" in capsys.readouterr().err
 
 

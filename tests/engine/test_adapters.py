@@ -9,7 +9,7 @@ from safetensors.torch import load_file, save_file
 from tests import reference, tiny
 from tests.fake_hub import COMMIT
 from tests.support import CAT, ask, token_ids, user
-from vlmdemo.api.calls import compared
+from vlmdemo.api.calls import stream_answers
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
@@ -88,7 +88,7 @@ def test_base_and_adapted_are_compared_in_both_precisions(name, tuned, listing):
     entry = tuned(name)
     columns = [Column(model, four_bit) for four_bit in (False, True) for model in (entry["id"], "tuned")]
     options = Options(budget=200, max_new_tokens=8)
-    *_, lines = compared(Engine(listing(entry)), Conversation(columns, options), user("What is it?", CAT))
+    *_, lines = stream_answers(Engine(listing(entry)), Conversation(columns, options), user("What is it?", CAT))
     assert [line.get("precision") for line in lines] == ["float32", "float32", "4bit-int4", "4bit-nf4"], lines
     assert lines[0]["token_ids"] != lines[1]["token_ids"]
     assert lines[2]["token_ids"] != lines[3]["token_ids"]

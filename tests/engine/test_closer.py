@@ -25,7 +25,8 @@ from tests.support import (
     token_ids,
     user,
 )
-from vlmdemo.chat.record import answer_record, command
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.record import make_answer_record
 from vlmdemo.cli import main
 from vlmdemo.engine.answer import Answer, Closer, Token
 from vlmdemo.engine.closer import find_peak_regions, pick_best_answer, restrict_to_region
@@ -112,7 +113,7 @@ def look_at_page_two():
 def test_the_page_and_the_command_name_what_was_looked_at(look_at_page_two):
     assert "two_pages.pdf, page 2" in render_closer_look(look_at_page_two, None).partition('class="hint"')[2]
     assert "two_pages.pdf, page 2" in describe_closer_looks(look_at_page_two.answer)[1]
-    assert answer_record(look_at_page_two)["closer"]["name"] == "two_pages.pdf, page 2"
+    assert make_answer_record(look_at_page_two)["closer"]["name"] == "two_pages.pdf, page 2"
 
 
 def test_the_marks_file_numbers_inputs_as_the_conversation_does(look_at_page_two):
@@ -133,7 +134,7 @@ def test_a_region_is_cached_as_itself_and_answered_as_a_cropped_file_is(engine, 
 
 def test_a_mark_on_a_region_is_in_the_wholes_pixels():
     chat = talk(conversation_of(QWEN), ScriptedEngine('{"point_2d": [250, 500]}'), about(CAT, 100, 50, 300, 250))
-    assert answer_record(chat.get_exchange(0))["marks"][0]["points"] == [[150, 150]]
+    assert make_answer_record(chat.get_exchange(0))["marks"][0]["points"] == [[150, 150]]
 
 
 def test_with_no_picture_it_says_that_it_did_not_look(engine, tiny_model):
@@ -150,19 +151,19 @@ def test_regions_and_closer_looks_are_saved_and_repeated(engine, tiny_model, tmp
     monkeypatch.chdir(EXAMPLES)
     chat = conversation_of(tiny_model("qwen3_vl"), max_new_tokens=6, trim=True)
     talk(chat, engine, about(EXAMPLES / "invoice.png", 0, 60, 1100, 400)).look_closer(0)
-    record = answer_record(talk(chat, engine).get_exchange(0))
-    line = repeated(*shlex.split(command(chat.threads[0]))[1:])
+    record = make_answer_record(talk(chat, engine).get_exchange(0))
+    line = repeated(*shlex.split(make_command(chat.threads[0]))[1:])
     assert line["closer"] == record["closer"]
     assert line["region"] == record["region"]
     assert 60 <= record["region"][1] < record["region"][3] < 400
 
     chat.look_closer(0, Region((50, 200, 600, 340)))
-    record = answer_record(talk(chat, engine).get_exchange(0))
+    record = make_answer_record(talk(chat, engine).get_exchange(0))
     assert record["closer"]["regions"] == [[50, 200, 600, 340]]
     assert record["closer"]["kept"] == 0
-    assert command(chat.threads[0]) is None
+    assert make_command(chat.threads[0]) is None
     path = stored(chat, tmp_path / "a.vlmdemo")
-    assert answer_record(opened(path, tmp_path).get_exchange(0)) == record
+    assert make_answer_record(opened(path, tmp_path).get_exchange(0)) == record
     assert repeated("ask", "--repeat", path)["same_text"]
 
 

@@ -85,7 +85,7 @@ from concurrent.futures import ThreadPoolExecutor
 chats = list(ThreadPoolExecutor(9).map(lambda _: vlmdemo.Chat(sys.argv[1], max_new_tokens=8000), range(9)))
 streams = [chat.stream("Hi") for chat in chats]
 assert len(set(ThreadPoolExecutor(9).map(next, streams))) == 1
-assert len(vlmdemo.api.python._engine().pool.models[0].caches.prefixes.running) == 9
+assert len(vlmdemo.api.python._get_engine().pool.models[0].caches.prefixes.running) == 9
 threading.Thread(target=vlmdemo.Chat(sys.argv[1]).ask, args=["Hi"], daemon=True).start()"""
     environment = os.environ | {"VLMDEMO_STOP_ON_REPEAT": "off", "VLMDEMO_DEVICE": "cpu"}
     command = [sys.executable, "-c", program, tiny_model("isaac")]

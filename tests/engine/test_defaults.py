@@ -10,11 +10,11 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options, Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.defaults import fill_defaults
 
 
 def filled(model, task=None, settings=Settings(), **options):
-    return with_defaults(Options(**options), resolve(model), [replace(user("cats"), task=task)], settings)
+    return fill_defaults(Options(**options), resolve(model), [replace(user("cats"), task=task)], settings)
 
 
 @pytest.mark.parametrize(

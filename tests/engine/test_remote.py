@@ -31,7 +31,7 @@ from tests.support import (
     user,
     write_clip,
 )
-from vlmdemo.api.calls import compared
+from vlmdemo.api.calls import stream_answers
 from vlmdemo.chat.column import Column
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
@@ -159,7 +159,7 @@ def test_a_server_that_cuts_differently_is_called_out(far, fake_server, tiny_mod
 def test_reasoning_and_marks_are_read_as_from_a_local_model(far, fake_server):
     box = '[{"bbox_2d": [0, 0, 500, 1000], "label": "cat"}]'
     fake_server.script = [{"reasoning": "Let me "}, {"reasoning": "see."}, {"content": box[:9]}, {"content": box[9:]}]
-    *_, (line,) = compared(far(), conversation_of("far"), user("cat", CAT))
+    *_, (line,) = stream_answers(far(), conversation_of("far"), user("cat", CAT))
     assert line["reasoning"] == "Let me see."
     assert line["text"] == box
     assert line["token_ids"] is None
@@ -229,7 +229,7 @@ def test_stop_closes_the_connection(far, fake_server, said):
 def test_columns_on_servers_run_at_once_beside_a_local_one(far, fake_server, tiny_model):
     fake_server.gate = threading.Barrier(3)
     columns = [Column(tiny_model("isaac")), *(Column("far", budget=budget) for budget in (64, 128, 256))]
-    *_, lines = compared(far(), conversation_of(*columns, max_new_tokens=4), user("Hi", CAT))
+    *_, lines = stream_answers(far(), conversation_of(*columns, max_new_tokens=4), user("Hi", CAT))
     assert [line["finish"] for line in lines] == ["length", "stop", "stop", "stop"]
 
 

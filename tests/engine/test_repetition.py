@@ -7,7 +7,7 @@ import pytest
 
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import SMOLVLM, ask, conversation_of, talk, user
-from vlmdemo.chat.record import answer_record
+from vlmdemo.chat.record import make_answer_record
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Token
 from vlmdemo.engine.engine import Engine
@@ -73,7 +73,7 @@ def test_what_only_looks_alike_goes_on(name):
 def test_equal_items_of_an_extraction_go_on_but_not_for_ever(count, incomplete):
     text = json.dumps({"items": [{"name": "Tile", "size": [20, 30]}] * count})
     chat = conversation_of(QWEN, fields='{"properties": {"items": {"type": "array"}}}')
-    record = answer_record(talk(chat, ScriptedEngine(text), user("Read it.")).get_exchange(0))
+    record = make_answer_record(talk(chat, ScriptedEngine(text), user("Read it.")).get_exchange(0))
     assert record["finish"] == ("repeat" if incomplete else "stop")
     assert record["incomplete"] is incomplete
 

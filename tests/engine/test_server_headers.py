@@ -6,7 +6,7 @@ import pytest
 
 from tests import fake_server as stand_in
 from tests.support import ask, conversation_of, talk, user
-from vlmdemo.chat import export
+from vlmdemo.chat.export.script import make_script
 from vlmdemo.cli.bench import peer
 from vlmdemo.engine.checkpoints.servers import add_server
 from vlmdemo.engine.engine import Engine
@@ -38,7 +38,7 @@ def check(headers, key):
 def server_script(listing, entry):
     conversation = conversation_of("far")
     talk(conversation, Engine(listing(entry)), user("Hi"))
-    return export.script("openai", conversation.threads[0][-1])
+    return make_script("openai", conversation.threads[0][-1])
 
 
 @pytest.mark.parametrize(("setting", "key"), [({}, "none"), ({"key_env": "FAR_KEY"}, "own")])

@@ -20,7 +20,7 @@ from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.ui.compare.rounds import Rounds
 from vlmdemo.ui.compare.tab import COUNTS, CompareTab
 from vlmdemo.ui.model_picker import ModelPicker
-from vlmdemo.ui.parts.controls.column_editor import edit
+from vlmdemo.ui.parts.controls.column_editor import apply_edit
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor, Visitors
 from vlmdemo.ui.widgets import create_hidden_field
@@ -125,14 +125,14 @@ def test_a_blind_round_says_which_answers_are_cut_or_empty(tab):
 def test_the_makers_settings_are_one_click_for_a_column():
     conversation = conversation_of(Column(QWEN, top_p=0.1), THINKING, Column(MOLMO, temperature=1.0))
     for at in range(3):
-        edit(conversation, f"makers {at}", "", COUNTS)
+        apply_edit(conversation, f"makers {at}", "", COUNTS)
     assert [column.settings for column in conversation.columns] == [
         {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
         {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "seed": 0},
         {},
     ]
     for at, model in enumerate((THINKING, MOLMO)):
-        edit(conversation, f"model {at}", model, COUNTS)
+        apply_edit(conversation, f"model {at}", model, COUNTS)
     assert [column.settings.get("temperature") for column in conversation.columns[:2]] == [0.6, None]
 
 

@@ -4,8 +4,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.chat.column import Column
-from vlmdemo.chat.sweep import swept
+from vlmdemo.chat.column import Column, expand_sweep
 from vlmdemo.core.options import Options
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_source
@@ -15,7 +14,7 @@ from vlmdemo.evals.batches.running.batch import Batch
 
 def make_batch(source: Path, out: Path, columns: Sequence[Column], options: Options, given: Mapping[str, Any]) -> Batch:
     """`given` has the other arguments, by the names that both use."""
-    columns = [each for column in columns for each in (swept(column) if given["sweep"] else [column])]
+    columns = [each for column in columns for each in (expand_sweep(column) if given["sweep"] else [column])]
     asked = {name: given[name] for name in ("prompts", "task", "metric", "limit", "encoding")}
     spec = BatchSpec(fields=options.fields, columns_have_prompts=all(each.prompt for each in columns), **asked)
     questions, notes = read_source(source, spec, out)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vlmdemo.api.lines import Line, layout_line, line_so_far
+from vlmdemo.api.lines import Line, line_so_far, make_layout_line
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
 from vlmdemo.core.errors import UserError
@@ -69,7 +69,7 @@ def layouts(file: Path, models: Iterable[str], given: Mapping[str, Any], setting
     checkpoints, options = [resolve(model) for model in models], options_of(given)
     region = parse_region(given["region"], given["span"])
     return [
-        layout_line(
+        make_layout_line(
             each.plan([cut_region(media, region)], options, kind)[0], each, each.resolve_budget(options.budget, kind)
         )
         for media in open_media(file, settings, parse_pages(str(given["pages"] or "")))
@@ -77,7 +77,7 @@ def layouts(file: Path, models: Iterable[str], given: Mapping[str, Any], setting
     ]
 
 
-def compared(engine: "Engine", conversation: Conversation, question: Turn) -> Generator[list[Line], None, None]:
+def stream_answers(engine: "Engine", conversation: Conversation, question: Turn) -> Generator[list[Line], None, None]:
     """Each column's answer so far, now and then and at the end. A column that fails has `error`."""
     conversation.ask(question)
 

@@ -62,7 +62,7 @@ class _Format(BaseModel):
     json_schema: Json = {}
 
 
-class Completion(BaseModel):
+class CompletionRequest(BaseModel):
     model: str
     messages: list[_Message]
     stream: bool | None = False
@@ -88,7 +88,7 @@ class Completion(BaseModel):
     task: str | None = None
 
 
-def conversation_of(asked: Completion, folder: Path, settings: Settings, visitor: str) -> Conversation:
+def build_conversation(asked: CompletionRequest, folder: Path, settings: Settings, visitor: str) -> Conversation:
     """With its question asked. Pictures are written to `folder`."""
     lacking = [name for name in ("tools", "logprobs", "logit_bias", "frequency_penalty") if getattr(asked, name)]
     if lacking := lacking + (["n above 1"] if (asked.n or 1) > 1 else []):
@@ -136,7 +136,9 @@ def _written(url: str, folder: Path) -> Path:
     return path
 
 
-def chunks(asked: Completion, conversation: Conversation, engine: "Engine") -> Generator[Json | None, None, None]:
+def stream_chunks(
+    asked: CompletionRequest, conversation: Conversation, engine: "Engine"
+) -> Generator[Json | None, None, None]:
     """None while there is nothing new. The last has the finish, the usage and the marks. A failure raises."""
     stops = list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop or ()))
     head = {
@@ -195,7 +197,7 @@ def _figures(exchange: Exchange) -> Json:
     }
 
 
-def whole(parts: Sequence[Json]) -> Json:
+def join_chunks(parts: Sequence[Json]) -> Json:
     """The reply that is not streamed."""
     deltas, last = [each["choices"][0]["delta"] for each in parts], parts[-1]
     content, reasoning = ("".join(each.get(name, "") for each in deltas) for name in ("content", "reasoning_content"))

@@ -3,7 +3,7 @@
 from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.record import answer_record, region_record
+from vlmdemo.chat.record import make_answer_record, make_region_record
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.families.layout import Visual
 from vlmdemo.views.detail import compute_scale, compute_stretch, list_detail_warnings
@@ -11,7 +11,7 @@ from vlmdemo.views.detail import compute_scale, compute_stretch, list_detail_war
 Line = dict[str, Any]
 
 
-def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
+def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
     media, layout = visual.media, visual.layout
     line: Line = {
         "page": media.page,
@@ -19,7 +19,7 @@ def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> L
         "kind": "video" if layout.frames else "image",
         "width": media.whole.size[0],
         "height": media.whole.size[1],
-        **region_record(media),
+        **make_region_record(media),
         "resized": list(layout.resized),
         "crops": len(layout.crops),
         "scale": round(compute_scale(visual), 4),
@@ -35,7 +35,7 @@ def layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> L
     return line
 
 
-def answer_line(exchange: Exchange) -> Line:
+def make_answer_line(exchange: Exchange) -> Line:
     """Of an answer that has ended."""
     answer, started = exchange.answer, exchange.answer.started
     assert started is not None
@@ -45,14 +45,14 @@ def answer_line(exchange: Exchange) -> Line:
         "sent": started.prompt,
     }
     known = dict.fromkeys(detail) if started.is_remote else detail
-    return {"prompt": exchange.question.text} | answer_record(exchange) | known
+    return {"prompt": exchange.question.text} | make_answer_record(exchange) | known
 
 
 def line_so_far(exchange: Exchange, model: str) -> Line:
     """At any moment. `finish` is None until the answer has ended."""
     answer = exchange.answer
     if answer.finish and answer.started and not exchange.error:
-        return answer_line(exchange)
+        return make_answer_line(exchange)
     line = {"model": model, "text": answer.text, "reasoning": answer.reasoning, "finish": answer.finish}
     return line | (
         {"error": exchange.error} if exchange.error else {"progress": answer.progress and answer.progress.message}

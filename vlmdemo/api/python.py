@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from PIL import Image, ImageOps
 
 from vlmdemo.api import calls
-from vlmdemo.api.lines import answer_line
+from vlmdemo.api.lines import make_answer_line
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
@@ -60,9 +60,9 @@ def models() -> list[dict[str, Any]]:
     """The models on offer, with their sizes, licences and whether they fit this machine."""
     from vlmdemo.engine.offers import describe_model, list_offered_models
 
-    settings = _settings()
+    settings = _get_settings()
     names = list_offered_models(settings) + list_added_names()
-    return [asdict(describe_model(resolve(name), _engine().pool, settings)) for name in names]
+    return [asdict(describe_model(resolve(name), _get_engine().pool, settings)) for name in names]
 
 
 def inspect(
@@ -76,7 +76,7 @@ def inspect(
     trim: bool = False,
 ) -> list[dict[str, Any]]:
     """How a model, or else one of each family, cuts up each page of a file. No weights are needed."""
-    given, settings, path = dict(locals()), _settings(), _path(file)
+    given, settings, path = dict(locals()), _get_settings(), _path(file)
     chosen = ONE_OF_EACH_FAMILY if model is None else [str(model)]
     lines = calls.layouts(path, chosen, given, settings, guess_device_kind(settings.device))
     return [{"file": str(path)} | line for line in lines]
@@ -103,8 +103,8 @@ class Chat:
         closer: bool = False,
         fields: Fields = "",
     ) -> None:
-        options, settings = calls.options_of(locals()), _settings()  # which also makes the listed names known
-        model = _engine().default_model if model is None else resolve(str(model)).id
+        options, settings = calls.options_of(locals()), _get_settings()  # which also makes the listed names known
+        model = _get_engine().default_model if model is None else resolve(str(model)).id
         self._conversation = Conversation([Column(model, settings.four_bit if four_bit is None else four_bit)], options)
         self._conversation.client, self._options = str(id(self)), options
         self._open: weakref.ref[Generator[str, None, None]] | None = None  # weak, so that leaving its loop closes it
@@ -112,7 +112,7 @@ class Chat:
     @property
     def answers(self) -> list[dict[str, Any]]:
         """All so far, as `ask` returns them."""
-        return [answer_line(each) for each in self._conversation.threads[0] if each.answer.finish]
+        return [make_answer_line(each) for each in self._conversation.threads[0] if each.answer.finish]
 
     def ask(
         self,
@@ -130,7 +130,7 @@ class Chat:
             prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer
         ):
             pass
-        return answer_line(self._conversation.threads[0][-1])
+        return make_answer_line(self._conversation.threads[0][-1])
 
     def stream(
         self,
@@ -148,7 +148,7 @@ class Chat:
         def pieces() -> Generator[str, None, None]:
             switches = {name: on for name, on in (("trim", trim), ("closer", closer)) if on is not None}
             options, paths = replace(self._options, **calls.typed(Options, **switches)), list(map(_path, files))
-            question = calls.question(prompt, paths, _settings(), pages, task, parse_region(region, span))
+            question = calls.question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
             if earlier := self._open and self._open():  # a half-read answer ends before the next question
                 earlier.close()
             self._open, self._conversation.shared = own, options
@@ -162,7 +162,7 @@ class Chat:
         self._conversation.ask(question)
         exchange, given = self._conversation.threads[0][-1], 0
         try:
-            with closing(self._conversation.run(_engine())) as steps:
+            with closing(self._conversation.run(_get_engine())) as steps:
                 for _ in steps:
                     if piece := exchange.answer.text[given:]:
                         given += len(piece)
@@ -201,8 +201,8 @@ def side_by_side(
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
     conversation = Conversation(map(Column.parse, columns), options)
     conversation.client = str(id(conversation))
-    question = calls.question(prompt, list(map(_path, files)), _settings(), pages, task, parse_region(region, span))
-    return deque(calls.compared(_engine(), conversation, question), maxlen=1).pop()
+    question = calls.question(prompt, list(map(_path, files)), _get_settings(), pages, task, parse_region(region, span))
+    return deque(calls.stream_answers(_get_engine(), conversation, question), maxlen=1).pop()
 
 
 def batch(
@@ -226,13 +226,13 @@ def batch(
     from vlmdemo.evals.batches.reporting.verdict import build_verdict
     from vlmdemo.evals.batches.storage.results import REPORT_HTML
 
-    given, settings = calls.typed(batch, **locals()), _settings()
-    parsed = list(map(Column.parse, given["columns"])) or [Column(_engine().default_model, settings.four_bit)]
+    given, settings = calls.typed(batch, **locals()), _get_settings()
+    parsed = list(map(Column.parse, given["columns"])) or [Column(_get_engine().default_model, settings.four_bit)]
     made = make_batch(Path(source).expanduser(), Path(out).expanduser(), parsed, calls.options_of(given), given)
     check_options(made.options, settings)
     for note in made.notes:
         logging.getLogger("vlmdemo").info(note)
-    with closing(made.run(_engine(), settings)) as events:
+    with closing(made.run(_get_engine(), settings)) as events:
         deque(events, maxlen=0)
     standings = made.standings
     summary = {"verdict": build_verdict(standings), "columns": list(map(standing_line, standings))}
@@ -240,7 +240,7 @@ def batch(
 
 
 @_once
-def _settings() -> Settings:
+def _get_settings() -> Settings:
     settings = load_settings()
     if settings.found_file:
         logging.getLogger("vlmdemo").warning(describe_found_file(settings))
@@ -250,10 +250,10 @@ def _settings() -> Settings:
 
 
 @_once
-def _engine() -> "Engine":
+def _get_engine() -> "Engine":
     from vlmdemo.engine.engine import Engine
 
-    return Engine(_settings())
+    return Engine(_get_settings())
 
 
 @_once

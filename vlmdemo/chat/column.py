@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import Budget, Options, parse_option, show_budget
+from vlmdemo.core.options import OPTIONS_BY_NAME, Budget, Options, show_budget
 from vlmdemo.core.settings import Server
-from vlmdemo.engine.checkpoints import short_name
-from vlmdemo.engine.checkpoints.registry import find_entry
+from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.engine.checkpoints.registry import find_entry, has_fixed_precision
 from vlmdemo.families.request import Request, Turn
 
 SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
@@ -41,7 +41,7 @@ class Column:
     system: str = ""
 
     def __post_init__(self) -> None:
-        self.options(Options())  # which checks the values
+        self.merge_options(Options())  # which checks the values
 
     @classmethod
     def parse(cls, spec: str, read: Callable[[str], str] | None = None) -> "Column":
@@ -70,7 +70,7 @@ class Column:
 
     def with_setting(self, name: str, text: str) -> "Column":
         """An empty text takes the setting away."""
-        return replace(self, **{name: parse_option(name, text)})
+        return replace(self, **{name: OPTIONS_BY_NAME[name].parse(text)})
 
     def with_switch(self, name: str, on: Any) -> "Column":
         return replace(self, **{name: on})
@@ -84,7 +84,7 @@ class Column:
         return {name: text for name in TEXTS if (text := getattr(self, name))}
 
     @property
-    def texts_id(self) -> str:
+    def texts_digest(self) -> str:
         """Stands for its prompts where their words are not kept."""
         return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:6] if self.texts else ""
 
@@ -118,12 +118,12 @@ class Column:
         precision = ["4-bit"] if self.four_bit else []
         return ", ".join([short_name(self.model), *precision, *settings, *self.switches, *texts])
 
-    def options(self, shared: Options) -> Options:
+    def merge_options(self, shared: Options) -> Options:
         own = {name: getattr(self, name) or getattr(shared, name) for name in (*SWITCHES, "system")}
-        return replace(shared, wording=self.prompt, **own, **self.settings)
+        return replace(shared, prompt_template=self.prompt, **own, **self.settings)
 
-    def request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
-        return Request(self.model, tuple(turns), self.options(shared), self.four_bit, visitor)
+    def make_request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
+        return Request(self.model, tuple(turns), self.merge_options(shared), self.four_bit, visitor)
 
 
 def _unquoted(text: str, read: Callable[[str], str] | None) -> str:
@@ -140,7 +140,7 @@ def _opening(text: str) -> str:
     return text if len(text) <= _SHOWN else text[:_SHOWN].rstrip() + "…"
 
 
-def by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
+def group_by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
     """The columns' numbers, in groups that need one load each. Those that need none come first."""
     groups: dict[tuple[str, bool], list[int]] = {}
     for at, column in enumerate(columns):
@@ -148,17 +148,30 @@ def by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) 
     return [groups[model] for model in sorted(groups, key=lambda model: not is_loaded(*model))]
 
 
-def lanes(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
+def assign_lanes(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
     """The columns' numbers, in lists that can run at once: one for all that need the device, and one for each other."""
-    ordered = [at for group in by_model(columns, is_loaded) for at in group]
+    ordered = [at for group in group_by_model(columns, is_loaded) for at in group]
     local = [at for at in ordered if not columns[at].server]
     return [*([at] for at in ordered if columns[at].server), *([local] if local else [])]
 
 
-def titles(columns: Sequence[Column]) -> list[str]:
+def make_titles(columns: Sequence[Column]) -> list[str]:
     """Short, unless two models share a name or two prompts their first words."""
     short = [column.title for column in columns]
     return [
         title if short.count(title) == 1 else f"{title} (column {at})" if each.texts else each.spec
         for at, (title, each) in enumerate(zip(short, columns, strict=True), 1)
     ]
+
+
+MAX_SWEEP_COLUMNS = 6
+_BUDGETS = (64, 320, 1088, 2560, 5120)  # the first three are 1, 5 and 17 of SmolVLM's tiles
+_PAGE = (1500, 2000)
+
+
+def expand_sweep(column: Column) -> list[Column]:
+    """The three lowest budgets that the model can keep to."""
+    least = resolve(column.model).geometry.lay_out_image(_PAGE, 1).visual_tokens
+    budgets = [budget for budget in _BUDGETS if budget >= least][:3] or [least]
+    precisions = [False] if has_fixed_precision(column.model) else [False, True]
+    return [replace(column, budget=budget, four_bit=four_bit) for budget in budgets for four_bit in precisions]

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import TYPE_CHECKING
 
-from vlmdemo.chat.column import Column, lanes
+from vlmdemo.chat.column import Column, assign_lanes
 from vlmdemo.chat.exchange import Exchange, flatten_to_turns
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
@@ -16,7 +16,7 @@ from vlmdemo.engine.answer import Event, Finished
 from vlmdemo.engine.background import merge_streams
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.closer import CloserStart
-from vlmdemo.engine.defaults import sampling_after_loop
+from vlmdemo.engine.defaults import choose_sampling_after_loop
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, Region, cut_region
 
@@ -97,7 +97,7 @@ class Conversation:
     def build_request(self, column: int, turn: int, *more: Turn) -> Request:
         """With the column's exchanges before `turn`, and then `more`."""
         turns = *self._earlier, *flatten_to_turns(self.threads[column][:turn]), *more
-        return self.columns[column].request(turns, self.shared, self.visitor)
+        return self.columns[column].make_request(turns, self.shared, self.visitor)
 
     def ask(self, question: Turn) -> None:
         for thread in self.threads:
@@ -142,7 +142,7 @@ class Conversation:
         last = self.get_exchange(len(self) - 1, column)
         if last.request is None:
             raise UserError("That question has not been asked yet.")
-        options = last.request.options.with_sampling(sampling_after_loop(resolve(last.request.model)))
+        options = last.request.options.with_sampling(choose_sampling_after_loop(resolve(last.request.model)))
         options = replace(options, seed=None, max_new_tokens=self.shared.max_new_tokens)
         request = replace(last.request, options=options, answer_prefix=())
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last)
@@ -224,7 +224,7 @@ class Conversation:
 
     def stream(self, engine: "Engine") -> Generator[ExchangeEvent, None, None]:
         """Yield the events of every open answer. Call it inside `answering`."""
-        return merge_streams([self._lane(engine, columns) for columns in lanes(self.columns, engine.is_loaded)])
+        return merge_streams([self._lane(engine, columns) for columns in assign_lanes(self.columns, engine.is_loaded)])
 
     def _by_column(self) -> list[list[Thread]]:
         """Return every list that holds one thread for each column."""

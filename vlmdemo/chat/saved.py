@@ -8,7 +8,8 @@ from typing import IO
 from pydantic import ValidationError
 
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.chat.stored import File, Find, NewerFormat, from_json, to_json
+from vlmdemo.chat.stored.reader import File, FindCheckpoint, NewerFormat, from_json
+from vlmdemo.chat.stored.writer import to_json
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
 
@@ -27,7 +28,7 @@ def write(conversation: Conversation, file: IO[bytes]) -> None:
             archive.write(item.path, f"media/{digest}")
 
 
-def read(path: Path, folder: Path, settings: Settings, find: Find) -> Conversation:
+def read(path: Path, folder: Path, settings: Settings, find: FindCheckpoint) -> Conversation:
     """The media are unpacked into `folder`."""
     try:
         with zipfile.ZipFile(path) as archive:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from importlib import import_module
 
-from vlmdemo.cli.arguments import parse
+from vlmdemo.cli.arguments import parse_arguments
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.proxies import exempt_loopback
 from vlmdemo.core.settings import describe_found_file
@@ -27,7 +27,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
-    arguments, settings = parse(sys.argv[1:] if argv is None else argv)
+    arguments, settings = parse_arguments(sys.argv[1:] if argv is None else argv)
     if settings.found_file:
         print(describe_found_file(settings), file=sys.stderr)
     use_entries(settings.entries, settings.servers_file)

@@ -71,7 +71,7 @@ _SHARED = {
 }
 
 
-def parse(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
+def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     """Exits with status 2 on a wrong call."""
     parser = argparse.ArgumentParser(
         prog="vlmdemo",

@@ -9,12 +9,14 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo.api.lines import answer_line
-from vlmdemo.chat import export, saved
+from vlmdemo.api.lines import make_answer_line
+from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.record import command, cut_note, provenance
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.export.script import make_script
+from vlmdemo.chat.record import explain_cut_answer, get_provenance
 from vlmdemo.cli.answer_pictures import save_answer
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.core.errors import UserError
@@ -22,7 +24,7 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Event, Progress, Started
 from vlmdemo.engine.checkpoints import resolve, resolve_if_known
 from vlmdemo.engine.closer import CloserStart
-from vlmdemo.engine.defaults import sampling_after_loop
+from vlmdemo.engine.defaults import choose_sampling_after_loop
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, check_range_applies, cut_region, open_media
@@ -75,7 +77,7 @@ def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
                 )
                 with closing(conversation.run(engine)) as steps:
                     _show(thread[-1], (event for _, event in steps), output, with_notes=len(thread) == 1)
-                _report(thread[-1], engine, arguments, output, command=command(thread, arguments.files))
+                _report(thread[-1], engine, arguments, output, command=make_command(thread, arguments.files))
         except UserError as error:
             output.failure(error, model=model)
     return int(output.failed)
@@ -103,7 +105,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
                 exchange = Exchange(before.question, request=before.resolved_request)
                 with closing(exchange.run(_again(before, engine))) as events:
                     _show(exchange, events, output, with_notes=len(request.turns) == 1)
-                was, now = provenance(before), provenance(exchange)
+                was, now = get_provenance(before), get_provenance(exchange)
                 same = exchange.answer.text == before.answer.text
                 _report(exchange, engine, arguments, output, same_text=same)
                 changes = [f"{name} was {was[name]} and is {now[name]}" for name in was if was[name] != now[name]]
@@ -126,9 +128,9 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
         output.result({}, "")  # ends the streamed line
     pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
     if arguments.code:
-        more["code"] = output.script = export.script(arguments.code, exchange, arguments.files)
+        more["code"] = output.script = make_script(arguments.code, exchange, arguments.files)
     if output.as_json:
-        output.result(answer_line(exchange) | more | pictures, "")
+        output.result(make_answer_line(exchange) | more | pictures, "")
     else:
         output.note(f"[{', '.join(list_answer_facts(answer))}]")
         doubts = [note.text for note in answer.started.notes if note.kind == "server_layout"]
@@ -136,7 +138,7 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
             *doubts,
             *describe_closer_looks(answer),
             exchange.grounding_result.note,
-            cut_note(answer, "--max-new-tokens"),
+            explain_cut_answer(answer, "--max-new-tokens"),
             _loop_note(exchange),
         ]
         for note in filter(None, [*notes, pictures and f"The pictures are in {arguments.out}."]):
@@ -146,10 +148,10 @@ def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: 
 def _loop_note(exchange: Exchange) -> str:
     if exchange.answer.finish != "repeat" or exchange.request is None:
         return ""
-    sampling = asdict(sampling_after_loop(resolve(exchange.request.model)))
+    sampling = asdict(choose_sampling_after_loop(resolve(exchange.request.model)))
     if exchange.answer.started and sampling == asdict(exchange.answer.started.options.sampling):
         return "The model fell into a loop. Retry with another --seed."
-    flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in sampling.items())
+    flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in sampling.items() if value is not None)
     return f"The model fell into a loop. Retry with sampling: {flags}"
 
 

@@ -4,7 +4,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.api.lines import layout_line
+from vlmdemo.api.lines import make_layout_line
 from vlmdemo.cli.output import Output, save_file, save_picture
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
@@ -56,7 +56,7 @@ def _inspect(
     visual: Visual, checkpoint: Checkpoint, budget: int | None, out: Path | None
 ) -> tuple[dict[str, Any], str]:
     media, layout = visual.media, visual.layout
-    record = layout_line(visual, checkpoint, budget)
+    record = make_layout_line(visual, checkpoint, budget)
     facts = describe_layout(visual)
     if layout.frames:
         times = [f"{time:.1f}" for time in layout.times]

@@ -15,7 +15,7 @@ from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.engine.checkpoints.revision import CheckpointChanged
 from vlmdemo.engine.closer import CloserStart, look_closer
-from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.defaults import fill_defaults
 from vlmdemo.engine.downloads import download, look_up_model
 from vlmdemo.engine.job import (
     Job,
@@ -117,7 +117,7 @@ class Engine:
     def _answer_job(self, request: Request) -> Job:
         """Its options are complete, and its answer length is that of the whole answer, any prefix included."""
         checkpoint, answered = resolve(request.model), len(request.answer_prefix)
-        options = with_defaults(request.options, checkpoint, request.turns, self._settings)
+        options = fill_defaults(request.options, checkpoint, request.turns, self._settings)
         visuals = self._checked(checkpoint, request := apply_prompt_options(request))
         length = min(answered + (options.max_new_tokens or 0), self._settings.max_answer_tokens)
         return Job(

@@ -10,7 +10,7 @@ from vlmdemo import __version__
 from vlmdemo.core.errors import Unable, UserError
 from vlmdemo.core.fields import grammar_of, instruction
 from vlmdemo.core.notes import Note
-from vlmdemo.core.options import Options
+from vlmdemo.core.options import Options, explain_ignored_sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.grounding import has_clip
@@ -34,7 +34,7 @@ def check_message(text: str, files: int, settings: Settings) -> None:
 
 def check_options(options: Options, settings: Settings) -> None:
     check_message(options.system, 0, settings)
-    check_message(options.wording, 0, settings)
+    check_message(options.prompt_template, 0, settings)
     if options.fields:
         grammar_of(options.fields)
     if options.max_new_tokens and options.max_new_tokens > settings.max_answer_tokens:
@@ -87,7 +87,7 @@ def check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> Non
 
 def apply_prompt_options(request: Request) -> Request:
     """With its column's own prompt, and any fields asked for in words."""
-    *earlier, last = apply_template(request.turns, request.options.wording)
+    *earlier, last = apply_template(request.turns, request.options.prompt_template)
     if fields := request.options.fields:
         last = last.wrap_text(after=f"\n{instruction(fields)}")
     return replace(request, turns=(*earlier, last))
@@ -115,9 +115,8 @@ def estimate_max_prompt_tokens(
 
 def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:
     notes = [Note(note.kind, f"{visual.media.name}: {note}") for visual in visuals for note in visual.notes]
-    sampling = options.sampling
-    if not sampling.temperature and (sampling.top_k or sampling.top_p < 1):
-        notes.append(Note("settings", "This answer is greedy: top-k and top-p apply only with a temperature above 0."))
+    if explanation := explain_ignored_sampling(options):
+        notes.append(Note("settings", explanation))
     return tuple(notes)
 
 

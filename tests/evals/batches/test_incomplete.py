@@ -52,8 +52,8 @@ def test_a_download_of_old_results_marks_it_too(batch):
 
 def test_python_gets_the_count(batch, listing, engine, monkeypatch):
     settings = listing(batch.server.entry("served", concurrency=1))
-    monkeypatch.setattr(python, "_settings", lambda: settings)
-    monkeypatch.setattr(python, "_engine", lambda: engine)
+    monkeypatch.setattr(python, "_get_settings", lambda: settings)
+    monkeypatch.setattr(python, "_get_engine", lambda: engine)
     batch.say_in_turn(WHOLE, CUT)
     done = python.batch("in", out="out", columns=["far"], fields="vendor,total")
     assert done["columns"][0]["incomplete"] == 1

@@ -1,6 +1,6 @@
 import pytest
 
-from vlmdemo.chat.column import Column, by_model
+from vlmdemo.chat.column import Column, group_by_model
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.arena.word_diff import diff_words
 from vlmdemo.evals.batches.reporting.standings import compute_wilson_interval, standing
@@ -122,4 +122,4 @@ def test_a_bad_column_is_named(spec):
 
 def test_loaded_models_go_first_and_each_model_together():
     columns = [Column("a"), Column("b"), Column("a", budget=64), Column("a", True)]
-    assert by_model(columns, lambda model, four_bit: model == "b") == [[1], [0, 2], [3]]
+    assert group_by_model(columns, lambda model, four_bit: model == "b") == [[1], [0, 2], [3]]

@@ -11,7 +11,7 @@ from tests.families.releases import files
 from tests.support import CAT, COFFEE, ask, assistant, token_ids, user
 from vlmdemo.cli.doctor.tiny import DECODER, TOWER
 from vlmdemo.engine.checkpoints import resolve, short_name
-from vlmdemo.engine.defaults import thinks
+from vlmdemo.engine.defaults import is_thinking_model
 from vlmdemo.families.catalog import RELEASES
 from vlmdemo.families.files import read_json, read_template
 from vlmdemo.families.plan import plan
@@ -51,7 +51,7 @@ def test_the_catalog_has_its_sizes(release):
 
 def test_the_catalog_has_its_geometry_and_knows_whether_it_thinks(release, folder):
     assert resolve(str(folder)).geometry == release.geometry
-    assert thinks(resolve(str(folder))) == release.thinks
+    assert is_thinking_model(resolve(str(folder))) == release.thinks
 
 
 @pytest.mark.parametrize("case", ["image", "two images", "video", "follow-up", "system"])

@@ -19,7 +19,7 @@ from filelock import BaseFileLock, Timeout
 
 from vlmdemo.chat.history.item import Item, ItemSummary
 from vlmdemo.chat.history.store import Store
-from vlmdemo.chat.stored import Find
+from vlmdemo.chat.stored.reader import FindCheckpoint
 from vlmdemo.core.errors import Busy, UserError
 from vlmdemo.core.settings import Settings
 
@@ -33,7 +33,9 @@ log = logging.getLogger(__name__)
 
 
 class History:
-    def __init__(self, settings: Settings, scratch: Path, place: Callable[[str, str], Path], find: Find) -> None:
+    def __init__(
+        self, settings: Settings, scratch: Path, place: Callable[[str, str], Path], find: FindCheckpoint
+    ) -> None:
         """`scratch` holds the results of batches that are not stored. `place` gives an owner's folder for a digest."""
         self._scratch, self._place, self._find = scratch, place, find
         self._items: dict[str, Item] = {}

@@ -14,7 +14,8 @@ from filelock import BaseFileLock, FileLock
 from vlmdemo.chat.history.files import FileStore, digest_of
 from vlmdemo.chat.history.item import Item, ItemSummary
 from vlmdemo.chat.history.stored_state import dump_state, load_state
-from vlmdemo.chat.stored import Find, NewerFormat, from_json, to_json
+from vlmdemo.chat.stored.reader import FindCheckpoint, NewerFormat, from_json
+from vlmdemo.chat.stored.writer import to_json
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import show_bytes
@@ -135,7 +136,7 @@ class Store:
         if dropped:
             self._remove_unused_files()
 
-    def load(self, id: str, owner: str, place: Callable[[str], Path], find: Find) -> Item | None:
+    def load(self, id: str, owner: str, place: Callable[[str], Path], find: FindCheckpoint) -> Item | None:
         """Read an item. `place` gives the folder in which the file with a digest is to get its own name again."""
         query = f"SELECT kind, name, updated, conversation, state, files, {_STAMP} FROM items JOIN states ON item = id"
         with self._connect() as database:

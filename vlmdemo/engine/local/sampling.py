@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from vlmdemo.core.options import Options
-from vlmdemo.engine.defaults import seed_of
+from vlmdemo.engine.defaults import choose_seed
 
 if TYPE_CHECKING:
     from vlmdemo.engine.local.mask import SchemaMask
@@ -28,7 +28,7 @@ class Sampler:
     """It works on the logits' own device. Each token takes one random number, so an answer can be resumed exactly."""
 
     def __init__(self, options: Options, answer_prefix: Sequence[int] = (), mask: "SchemaMask | None" = None) -> None:
-        self._sampling, self.seed, self._prefix = options.sampling, seed_of(options), answer_prefix
+        self._sampling, self.seed, self._prefix = options.sampling, choose_seed(options), answer_prefix
         self._random = random.Random(self.seed)
         self._penalties: Tensor | None = None  # for each token of the vocabulary
         for _ in range(len(answer_prefix) + 1):

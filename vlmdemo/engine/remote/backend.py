@@ -25,10 +25,10 @@ from vlmdemo.engine.answer import (
 from vlmdemo.engine.background import run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
-from vlmdemo.engine.defaults import PLAIN_LENGTH, seed_of
+from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job, build_prompt, collect_notes, estimate_max_prompt_tokens, read_versions
-from vlmdemo.engine.remote.body import request_body
+from vlmdemo.engine.remote.body import build_request_body, drop_unsendable_options
 from vlmdemo.engine.repetition import stop_at_repetition
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
@@ -56,10 +56,7 @@ class RemoteBackend:
         assert server and request.options.max_new_tokens
         if job.answer_prefix:  # of a saved answer, from before this name stood for a server
             raise UserError(f"{checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
-        options, notes = request.options, tuple[Note, ...]()
-        if server.api != "vllm" and options.top_k and options.temperature:
-            options = replace(options, top_k=0)
-            notes = (Note("settings", "Top-k was not sent, since OpenAI's protocol has none."),)
+        options, notes = drop_unsendable_options(request.options, server)
         writes_prompt = checkpoint.family.writes_prompt
         if writes_prompt and not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
             with suppress(UserError):  # without it, the server's count is only checked roughly
@@ -67,14 +64,14 @@ class RemoteBackend:
             self._tried.add(checkpoint.id)
         escape = load_prompter(checkpoint).safe_tokenizer.escape_for_server if writes_prompt else str
         turns = tuple(turn.map_texts(escape) for turn in request.turns)
-        sent = replace(options, system=escape(options.system), seed=seed_of(options))
+        sent = replace(options, system=escape(options.system), seed=choose_seed(options))
         room = request.options.max_new_tokens
         request, visuals = replace(request, turns=turns, options=sent), checkpoint.plan(request.media, sent, "")
         started, expected = _foreseen(checkpoint, request, visuals)
         started = replace(started, options=options, notes=started.notes + notes)
         room = min(room, checkpoint.geometry.context - expected.start)
 
-        work = partial(request_body, checkpoint, request, visuals, room)
+        work = partial(build_request_body, checkpoint, request, visuals, room)
         body = yield from run_with_progress(work, Progress("Preparing the request"))
         yield started
         reader, status, began = _Reader(), Progress("Waiting for the server"), time.perf_counter()
@@ -104,7 +101,7 @@ def _chunks(checkpoint: Checkpoint, body: dict[str, Any], has_default_length: bo
     try:
         yield from chunks(checkpoint, body)
     except BadRequest:
-        if not has_default_length or body["max_tokens"] <= PLAIN_LENGTH:
+        if not has_default_length or body["max_tokens"] <= PLAIN_ANSWER_TOKENS:
             raise
         # A server started with a short context refuses our long default. Without one, it allows what is left.
         yield from chunks(checkpoint, {name: value for name, value in body.items() if name != "max_tokens"})

@@ -3,12 +3,15 @@
 import base64
 import io
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from PIL import Image
 
 from vlmdemo.core.fields import schema_of
-from vlmdemo.core.options import Options
+from vlmdemo.core.notes import Note
+from vlmdemo.core.options import SAMPLING_OPTIONS, Options
+from vlmdemo.core.settings import Server
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import ReportProgress
 from vlmdemo.engine.checkpoints import Checkpoint
@@ -24,7 +27,7 @@ _LOSSLESS_PIXELS = 5e6
 _LOSSLESS_PIXELS_ELSEWHERE = 4e5  # about 1 MB for a photograph: hosted gateways refuse from 2 MB on
 
 
-def request_body(
+def build_request_body(
     checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], max_tokens: int, report: ReportProgress
 ) -> Json:
     """The arguments for the client's `create`."""
@@ -98,3 +101,15 @@ def _parts(visual: Visual, resized: bool, lossless: float, report: ReportProgres
             yield {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{data}"}}
     if frames:
         yield {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(frames)}}
+
+
+def drop_unsendable_options(options: Options, server: Server) -> tuple[Options, tuple[Note, ...]]:
+    """Return the options without those that the server has no argument for, and a note on each that is dropped."""
+    if server.api == "vllm":
+        return options, ()
+    notes = []
+    for option in SAMPLING_OPTIONS:
+        if option.server_api == "vllm" and option.has_effect(options.get(option), options.temperature):
+            options = replace(options, **{option.name: option.neutral})
+            notes.append(Note("settings", f"{option.label} was not sent, since OpenAI's protocol has none."))
+    return options, tuple(notes)

@@ -23,6 +23,7 @@ import openai
 
 from vlmdemo.core.errors import ServerFailure, Unable, UserError, first_line
 from vlmdemo.core.notes import Note
+from vlmdemo.core.options import OPTIONS
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
@@ -36,7 +37,7 @@ Arrival = tuple[float, Json | Progress | Note | None]
 DONE: Json = {"done": True}
 _BUSY, _FAILING = (429, 503, 529), (500, 502, 504)
 _MOST_TRIES_IF_FAILING, _LONGEST_PAUSE_S = 3, 20
-_OPTIONAL = ("max_tokens", "temperature", "top_p", "seed", "presence_penalty", "stream_options")
+_OPTIONAL = ("max_tokens", "stream_options", *(option.name for option in OPTIONS if option.server_api == "openai"))
 _REFUSES = re.compile("support|unrecognized|unknown|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE)
 
 _refused: defaultdict[Server, set[str]] = defaultdict(set)

@@ -8,13 +8,13 @@ from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.defaults import with_defaults
+from vlmdemo.engine.defaults import fill_defaults
 
 
 def shuffle_columns(conversation: Conversation, device_kind: str) -> None:
     def resolved(column: Column) -> tuple[object, ...]:
         checkpoint = resolve(column.model)
-        options = with_defaults(column.options(conversation.shared), checkpoint, (), Settings())
+        options = fill_defaults(column.merge_options(conversation.shared), checkpoint, (), Settings())
         budget = checkpoint.resolve_budget(options.budget, device_kind)
         return column.model, column.four_bit, budget, replace(options, budget="auto", seed=None)
 

@@ -46,7 +46,7 @@ def contestant(made: dict[str, Any]) -> Contestant:
     return made["model"], ", ".join(words)
 
 
-def ratings(votes: Sequence[Vote]) -> list[Rating]:
+def compute_ratings(votes: Sequence[Vote]) -> list[Rating]:
     """Best first."""
     names = sorted({contestant(made) for vote in votes for made in vote["columns"]})
     if not names:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 
 from vlmdemo.chat import saved
 from vlmdemo.chat.conversation import Conversation
-from vlmdemo.chat.record import provenance
+from vlmdemo.chat.record import get_provenance
 from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.options import OPTIONS
 from vlmdemo.core.settings import Settings
 
 VERSION = 1
@@ -19,7 +20,7 @@ _SCHEMA = """CREATE TABLE IF NOT EXISTS votes (
     id TEXT PRIMARY KEY, time TEXT NOT NULL, outcome TEXT NOT NULL, winner INTEGER, turns INTEGER NOT NULL,
     columns TEXT NOT NULL)"""
 
-_VISITORS_TEXT = ("system", "wording", "fields")
+_VISITORS_TEXT = [option.stored_name for option in OPTIONS if option.is_text]
 
 Outcome = Literal["better", "tie", "all_bad"]
 Vote = dict[str, Any]
@@ -34,8 +35,8 @@ class VoteStore:
         """`winner` is a column's number, in the order that they were shown."""
         id, time = secrets.token_hex(8), datetime.now(UTC).isoformat(timespec="seconds")
         columns = [
-            {name: value for name, value in provenance(thread[-1]).items() if name not in _VISITORS_TEXT}
-            | {"closer": thread[-1].answer.closer is not None, "prompts": column.texts_id}
+            {name: value for name, value in get_provenance(thread[-1]).items() if name not in _VISITORS_TEXT}
+            | {"closer": thread[-1].answer.closer is not None, "prompts": column.texts_digest}
             for column, thread in zip(conversation.columns, conversation.threads, strict=True)
         ]
         with self._database() as database:

@@ -10,7 +10,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from vlmdemo.chat.column import Column, titles
+from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.reporting import report
 from vlmdemo.evals.batches.reporting.standings import Standing, scoring_facts, standing
@@ -74,7 +74,7 @@ class Scoreboard:
         """Return the scores with these grades. Only a column whose grades have changed is counted again."""
         standings = []
         all_grades: dict[str, Line] = {}
-        for title, spec in zip(titles(list(map(Column.parse, self.by_column))), self.by_column, strict=True):
+        for title, spec in zip(make_titles(list(map(Column.parse, self.by_column))), self.by_column, strict=True):
             entries = self.by_column[spec]
             lines = [grades.apply(entry.facts, entry.digest) for entry in entries]
             own = {entry.id: line["grade"] for entry, line in zip(entries, lines, strict=True) if "grade" in line}

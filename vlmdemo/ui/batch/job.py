@@ -14,7 +14,7 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.batches.questions import BatchSpec, QuestionSet
 from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
 from vlmdemo.evals.batches.running.batch import Batch
-from vlmdemo.ui.parts.controls.controls import options_of
+from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.services import Services
 
@@ -101,7 +101,7 @@ def plan_of(item: Item, controls: dict[str, Any]) -> tuple[BatchSpec, QuestionSe
 
 
 def _batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
-    options, out = options_of(controls, services.settings), services.history.get_results_folder(item)
+    options, out = read_options(controls, services.settings), services.history.get_results_folder(item)
     spec, (questions, notes) = plan_of(item, controls)
     for column in item.conversation.columns:
         services.picker.check_allowed(column.model)

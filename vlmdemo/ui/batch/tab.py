@@ -21,8 +21,8 @@ from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.files import add_files, file_list, remove_all_files, remove_file, undo_removal
-from vlmdemo.ui.parts.controls.column_editor import edit, editor
-from vlmdemo.ui.parts.controls.controls import fields_box, option_fields
+from vlmdemo.ui.parts.controls.column_editor import apply_edit, render_editor
+from vlmdemo.ui.parts.controls.controls import add_fields_box, add_option_controls
 from vlmdemo.ui.parts.panel.panel import create_panel
 from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
@@ -60,9 +60,9 @@ class BatchTab(ItemTab):
                     placeholder=DEFAULT_PROMPT,
                     lines=3,
                 )
-                self.control_components["fields"] = fields_box()
+                self.control_components["fields"] = add_fields_box()
                 with gr.Accordion("Settings for all columns", open=False):
-                    self.control_components |= _scoring_fields() | option_fields(with_fields=False)
+                    self.control_components |= _scoring_fields() | add_option_controls(with_fields=False)
         self._plan = create_panel("", "batch-plan")
         self._editor = create_panel("", "batch-columns")
         with gr.Row(elem_id="batch-buttons"):
@@ -172,7 +172,7 @@ class BatchTab(ItemTab):
 
     def _setup(self, event: TabEvent) -> Updates:
         models = self.picker.list_models(event.visitor.typed_models)
-        cards = editor(event.item.conversation, models, _COUNTS, locked=False, lettered=False)
+        cards = render_editor(event.item.conversation, models, _COUNTS, locked=False, lettered=False)
         return {self._files: file_list(event.item), self._editor: cards} | self._notes(event)
 
     def _status(self, event: TabEvent) -> Updates:
@@ -203,7 +203,7 @@ def _apply_pick(item: Item, name: str, value: Any) -> None:
     elif name == "undo":
         undo_removal(item)
     else:
-        edit(item.conversation, name, value, _COUNTS)
+        apply_edit(item.conversation, name, value, _COUNTS)
 
 
 def _scoring_fields() -> dict[str, Any]:

@@ -63,10 +63,7 @@ class ChatTab(ConversationTab):
                     self.ready = create_static_html("", "ready")
                 create_static_html(showcase(), "showcase")
                 self.control_components["budget"] = create_budget_control("auto")
-                info = "The share of a video's tokens to drop: those that change least from frame to frame"
-                self.control_components["pruning"] = gr.Slider(
-                    0, 0.95, 0, step=0.05, label="Pruning", info=info, elem_id="pruning"
-                )
+                self.control_components["pruning"] = controls.add_pruning_slider()
                 self.tiles = create_panel("", "tiles")
         with talking:
             self.add_conversation(
@@ -75,7 +72,7 @@ class ChatTab(ConversationTab):
                 "Ask, or drop or paste a file",
             )
             with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
-                self.control_components |= controls.option_fields()
+                self.control_components |= controls.add_option_controls()
                 with gr.Row(elem_id="answer-presets"):
                     create_static_html(_AUTO)
                     makers, auto = (
@@ -85,8 +82,8 @@ class ChatTab(ConversationTab):
 
         changes, fields = self.listen_to_conversation(self.selector, self.tiles), self.control_components
         latest: dict[str, Any] = {"trigger_mode": "always_last", "ignore_if_lost": True}
-        self.listen(makers.click, lambda event: self.set_controls(event, controls.makers_state(event.view.model)))
-        self.listen(auto.click, lambda event: self.set_controls(event, dict.fromkeys(controls.FIELDS, "")))
+        self.listen(makers.click, lambda event: self.set_controls(event, controls.get_makers_values(event.view.model)))
+        self.listen(auto.click, lambda event: self.set_controls(event, dict.fromkeys(controls.NUMBER_CONTROLS, "")))
         self.listen(self.selector.refresh, self.refresh, [self.selector], **latest)
         cutting = [self.message_box.attachments.input, *(fields[name].input for name in ("budget", "pruning", "trim"))]
         changes += [
@@ -163,7 +160,7 @@ class ChatTab(ConversationTab):
                 self._store_model(event)
         except UserError as error:
             problem = str(error)
-        following = self.set_controls(event, controls.state_for_next_model(event.controls, before, event.view.model))
+        following = self.set_controls(event, controls.switch_makers_values(event.controls, before, event.view.model))
         reply = {"request": event.data.request, "problem": problem, "added": added}
         address = self.draw_address(event, revision=event.address.revision)
         return self.refresh(event, reply=reply) | self.draw(event) | following | address
@@ -197,8 +194,8 @@ class ChatTab(ConversationTab):
             build_question(draft, task, event.visitor, self.settings) if draft.attachments or task else Turn.from_user()
         )
         turns = conversation.build_request(0, len(conversation), question).turns
-        options = controls.options_of(event.controls, self.settings)
-        request = self.get_shown_columns(event)[0].request(turns, options, event.visitor.id)
+        options = controls.read_options(event.controls, self.settings)
+        request = self.get_shown_columns(event)[0].make_request(turns, options, event.visitor.id)
         # After Stop, only a new file starts the work again.
         if item.is_running or not (question.media if item.stop_requested else request.media):
             return

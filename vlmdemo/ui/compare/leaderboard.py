@@ -4,7 +4,7 @@ from html import escape
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
-from vlmdemo.evals.arena.ratings import Rating, ratings
+from vlmdemo.evals.arena.ratings import Rating, compute_ratings
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.ui.widgets import render_problem
@@ -18,7 +18,7 @@ def leaderboard(votes: VoteStore) -> str:
         every = votes.read_all()
     except UserError as error:
         return render_problem(error)
-    if not (found := ratings(every)):
+    if not (found := compute_ratings(every)):
         return '<p class="hint">No votes yet. Switch on Blind, ask something, and vote.</p>'
     low, high = min(each.rating - each.margin for each in found), max(each.rating + each.margin for each in found)
     head = "".join(f'<th scope="col">{name}</th>' for name in _HEADS)

@@ -15,7 +15,7 @@ from vlmdemo.evals.arena.word_diff import diff_words
 from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.compare.blind import blind_reply
-from vlmdemo.ui.parts.controls.column_editor import LETTERS, letter
+from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
 from vlmdemo.ui.parts.panel.panel import render_select
 from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key, render_question
@@ -62,7 +62,7 @@ class Rounds(Transcript):
             precision = show_precision(started.precision)
             budget = f"budget {started.budget}" if started.budget else show_budget(None)
             title = f"{short_name(started.model)}, {precision}, {budget}"
-        head = {"head": f"{letter(column)}<b>{escape(title)}</b>"}
+        head = {"head": f"{render_letter(column)}<b>{escape(title)}</b>"}
         if not (exchange.request or exchange.answer.finish):
             return head | {
                 "guide": "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
@@ -91,7 +91,7 @@ class Rounds(Transcript):
 
 
 def _blind_round(exchanges: Sequence[Exchange], running: bool) -> Parts:
-    cells = [{"head": letter(at)} for at in range(len(exchanges))]
+    cells = [{"head": render_letter(at)} for at in range(len(exchanges))]
     if running:
         return {
             "cells": cells,
@@ -162,7 +162,8 @@ def _overlay(exchanges: Sequence[Exchange]) -> str:
     for one, other in combinations(marks, 2):
         same, left, right = match_marks(marks[one], marks[other], [visual.media.size for visual in visuals])
         lines.append(
-            f"<li>{letter(one)}{letter(other)} agree <b>{2 * same / (left + right):.0%}</b>: {plural(same, 'mark')} "
+            f"<li>{render_letter(one)}{render_letter(other)} agree <b>{2 * same / (left + right):.0%}</b>: "
+            f"{plural(same, 'mark')} "
             f"in common, {left - same} only in {LETTERS[one]}, {right - same} only in {LETTERS[other]}</li>"
         )
     return (
@@ -178,7 +179,7 @@ def _vote(item: Item) -> str:
 
     columns, result = item.conversation.columns, item.state.round.result
     if not is_secret(item):
-        names = "".join(f"<span>{letter(at)}{escape(column.title)}</span>" for at, column in enumerate(columns))
+        names = "".join(f"<span>{render_letter(at)}{escape(column.title)}</span>" for at, column in enumerate(columns))
         return result and f'<b>{escape(result)}</b>{names}<button class="plain" data-do="new">Next round</button>'
     choices = [button(at, f"{LETTERS[at]} is better") for at in range(len(columns))]
     choices += [button("tie", "Tie"), button("all_bad", "All are bad")]

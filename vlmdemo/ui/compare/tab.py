@@ -13,8 +13,8 @@ from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.families.request import Turn
 from vlmdemo.ui.compare.leaderboard import leaderboard
 from vlmdemo.ui.compare.rounds import Rounds, is_secret
-from vlmdemo.ui.parts.controls.column_editor import LETTERS, edit, editor
-from vlmdemo.ui.parts.controls.controls import option_fields
+from vlmdemo.ui.parts.controls.column_editor import LETTERS, apply_edit, render_editor
+from vlmdemo.ui.parts.controls.controls import add_option_controls
 from vlmdemo.ui.parts.panel.panel import create_panel
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationIds
 from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
@@ -36,7 +36,7 @@ class CompareTab(ConversationTab):
         names = ConversationIds(transcript="comparison", tasks="compare-task", message="compare-message")
         self.add_conversation(names, _WELCOME, "Ask every column, or drop or paste a file")
         with gr.Accordion("Settings for all columns", open=False):
-            self.control_components |= option_fields()
+            self.control_components |= add_option_controls()
         with gr.Accordion("Leaderboard", open=False) as board:
             self._board = create_panel("", "leaderboard")
 
@@ -67,7 +67,7 @@ class CompareTab(ConversationTab):
             cards = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
         else:
             offers = self.picker.list_models(event.visitor.typed_models)
-            cards = editor(item.conversation, offers, COUNTS, busy, begun or not wanted)
+            cards = render_editor(item.conversation, offers, COUNTS, busy, begun or not wanted)
         note = "The columns are shuffled, and stay nameless until you vote."
         if self.settings.keep_prompts:
             note += " <b>With a vote, this server stores the conversation and its files.</b>"
@@ -117,7 +117,7 @@ class CompareTab(ConversationTab):
         elif is_secret(item):
             raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")
         else:
-            edit(item.conversation, name, value, COUNTS)
+            apply_edit(item.conversation, name, value, COUNTS)
         return {}
 
     def _vote(self, item: Item, choice: str) -> Updates:

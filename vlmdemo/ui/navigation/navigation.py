@@ -14,7 +14,7 @@ from vlmdemo.chat import saved
 from vlmdemo.chat.history.item import Item, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.chat.tab import ChatTab
-from vlmdemo.ui.parts.controls.controls import state_of
+from vlmdemo.ui.parts.controls.controls import make_control_values
 from vlmdemo.ui.parts.history.history_dialog import OWN_HISTORY, describe_history
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import TabEvent
@@ -107,7 +107,7 @@ class Navigation:
         first, is_chat = conversation.columns[0], len(conversation.columns) == 1
         if is_chat and not services.picker.is_allowed(first.model):
             conversation.columns[0] = replace(first, model=services.picker.default_model)
-        state = State(controls=state_of(conversation.shared, services.settings))
+        state = State(controls=make_control_values(conversation.shared, services.settings))
         item = self._history.add(Item("chat" if is_chat else "comparison", visitor.owner, conversation, state))
         self._history.save(item)
         return self._switch_to(visitor, token, item)

@@ -114,7 +114,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, call_
             column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
             *earlier, question = turns(TypeAdapter(list[_Message]).validate_python(history or []), _last_message(given))
             conversation = Conversation([column], calls.options_of(given), _visitor(request), earlier)
-            with closing(calls.compared(engine, conversation, question)) as updates:
+            with closing(calls.stream_answers(engine, conversation, question)) as updates:
                 for (line,) in updates:
                     if "error" in line:
                         raise UserError(line["error"])
@@ -153,7 +153,7 @@ def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, call_
                 picker.check_allowed(column.model)
             (question,) = turns(None, _last_message(given))
             conversation = Conversation(parsed, calls.options_of(given), _visitor(request))
-            yield from calls.compared(engine, conversation, question)
+            yield from calls.stream_answers(engine, conversation, question)
 
     for endpoint in (models, inspect, chat, compare):
         if isgeneratorfunction(endpoint):  # Gradio wants the type of an item

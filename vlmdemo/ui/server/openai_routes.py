@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from vlmdemo.api.completions import Completion, Json, chunks, conversation_of, whole
+from vlmdemo.api.completions import CompletionRequest, Json, build_conversation, join_chunks, stream_chunks
 from vlmdemo.core.errors import Busy, ServerFailure, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
@@ -93,18 +93,18 @@ class OpenAIRoutes:
             body += piece
             if len(body) > _LARGEST_BODY:
                 raise _Refusal(413, f"The request is larger than {_LARGEST_BODY // 10**6} MB. Send smaller pictures.")
-        asked = Completion.model_validate_json(body)
+        asked = CompletionRequest.model_validate_json(body)
         parts = _on_threads(self._chunks(asked, login, request), request)
         if not asked.stream:
             async with aclosing(parts):
                 done = [each async for each in parts]
-            return JSONResponse(whole(done)) if done else Response(status_code=499)
+            return JSONResponse(join_chunks(done)) if done else Response(status_code=499)
         first = await anext(parts, None)  # so that a refusal still gets its status
         events = _events(first, parts, bool((asked.stream_options or {}).get("include_usage")))
         headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
         return StreamingResponse(events, 200, headers, "text/event-stream", BackgroundTask(_close, parts))
 
-    def _chunks(self, asked: Completion, login: str, request: Request) -> Generator[Json | None, None, None]:
+    def _chunks(self, asked: CompletionRequest, login: str, request: Request) -> Generator[Json | None, None, None]:
         try:
             self._picker.check_allowed(asked.model)
             checkpoint = resolve(asked.model)
@@ -117,8 +117,8 @@ class OpenAIRoutes:
         visitor = f"v1 {login}" if login or is_owner else f"v1 {secrets.token_hex(12)}"
         address = request.client.host if request.client else ""
         with self._call_limiter.admit(login or address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
-            conversation = conversation_of(asked, Path(folder), self._settings, visitor)
-            with closing(chunks(asked, conversation, self._engine)) as parts:
+            conversation = build_conversation(asked, Path(folder), self._settings, visitor)
+            with closing(stream_chunks(asked, conversation, self._engine)) as parts:
                 yield from parts
 
 

@@ -14,7 +14,7 @@ from itertools import groupby, islice
 from pathlib import Path
 from typing import IO, Any, NamedTuple
 
-from vlmdemo.chat.stored import Find
+from vlmdemo.chat.stored.reader import FindCheckpoint
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import leaves, shown
 from vlmdemo.core.units import plural, show_money, show_size
@@ -75,7 +75,9 @@ class Scores(NamedTuple):
         return f'{_START}<div id="scores">{self.summary}</div>{_block("grades", self.grades)}{_END}'
 
 
-def write_report(file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], about: About, find: Find) -> None:
+def write_report(
+    file: IO[str], cells: Sequence[Cell], standings: Sequence[Standing], about: About, find: FindCheckpoint
+) -> None:
     """`cells` come input by input."""
     count = len({_input_name(line) for line, _ in cells})
     side = min(max(round((_PIXELS / max(count, 1)) ** 0.5), _SIDES[0]), _SIDES[1])
@@ -172,7 +174,9 @@ def _input_name(line: Line) -> str:
     return ", ".join(filter(None, [line["file"], line["page"] and f"page {line['page']}", line.get("asked_region")]))
 
 
-def _rows(cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find: Find) -> Iterator[dict[str, Any]]:
+def _rows(
+    cells: list[Cell], specs: list[str], blocks: _Blocks, side: int, find: FindCheckpoint
+) -> Iterator[dict[str, Any]]:
     """One input's, a row for each prompt."""
     media, frames = cells[0][1], set[int]()
     by_prompt: dict[str, dict[str, Any]] = {}
@@ -200,7 +204,7 @@ def _shown(expected: str) -> str:
     return "; ".join(f"{name}: {shown(value)}" for name, value in leaves(shape)) if shape else expected
 
 
-def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: Find) -> dict[str, Any]:
+def _cell(line: Line, media: Media | None, blocks: _Blocks, frames: set[int], find: FindCheckpoint) -> dict[str, Any]:
     if "text" not in line:
         return {"error": line["error"], "score": line.get("correct")}
     facts = [f"{line['seconds']:.1f} s"]

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from vlmdemo.chat.column import Column, titles
+from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.evals.batches.storage.results import Line, is_incomplete, visual_tokens
 
 OTHER_SCORES = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
@@ -64,7 +64,7 @@ def scoring_facts(line: Line) -> Line:
 def standings_of(lines: Sequence[Line], columns: Sequence[Column]) -> list[Standing]:
     return [
         standing(title, spec, [line for line in lines if line["column"] == spec])
-        for title, spec in zip(titles(columns), (column.spec for column in columns), strict=True)
+        for title, spec in zip(make_titles(columns), (column.spec for column in columns), strict=True)
     ]
 
 

@@ -12,9 +12,10 @@ from functools import cache
 from itertools import groupby
 from pathlib import Path
 
-from vlmdemo.chat.column import Column, by_model
+from vlmdemo.chat.column import Column, group_by_model
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.record import answer_record, command
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.record import make_answer_record
 from vlmdemo.core.errors import Unable, UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
@@ -243,12 +244,12 @@ class Batch:
                 server = cells[0].column.server  # which can reuse a file only once it has answered on it
                 parts = files if server else [[cell] for file in files for cell in file]
                 at_once = server.concurrency if server else engine.max_concurrent_requests
-                if not server and any(cell.column.options(self.options).closer for cell in cells):
+                if not server and any(cell.column.merge_options(self.options).closer for cell in cells):
                     at_once = 1  # the next file would push out the features that a closer look comes back to
                 yield from merge_with_limit([answer(part, problem, waits) for part in parts], at_once)
 
         local, remote = list[list[Cell]](), list[list[Cell]]()
-        for group in by_model(self.columns, engine.is_loaded):
+        for group in group_by_model(self.columns, engine.is_loaded):
             columns = [self.columns[at] for at in group]
             if due := [cell for cell in self._cells if cell.line is None and cell.column in columns]:
                 (remote if columns[0].server else local).append(due)
@@ -271,7 +272,7 @@ class Batch:
         return ""
 
     def _request(self, cell: Cell, question: Turn) -> Request:
-        return replace(cell.column.request([question], self.options, self._visitor), evict_after=True)
+        return replace(cell.column.make_request([question], self.options, self._visitor), evict_after=True)
 
     def _answer(self, cell: Cell, engine: Engine, clock: Clock, waits: _Waits) -> Generator[Progress, None, Line]:
         assert cell.media
@@ -284,16 +285,16 @@ class Batch:
                 if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:
                     # A column that found the file encoded by another is charged the same wait, or it would win.
                     cutting = answer.started.budget, request.options.pruning, request.options.trim
-                    same = cell.media, cutting, question.text, cell.column.texts_id, answer.closer and cell.column
+                    same = cell.media, cutting, question.text, cell.column.texts_digest, answer.closer and cell.column
                     wait = waits.setdefault(same, event.seconds) - event.seconds
                 yield clock.progress(message)
         if exchange.error:
             return {"error": exchange.error, "model_failed": exchange.error_type is Unable}
-        repeat = command([exchange], [self.show_path(cell.question)])
+        repeat = make_command([exchange], [self.show_path(cell.question)])
         made = {"seconds": round(answer.tokens[-1].seconds + wait, 3), "command": repeat, "sha256": cell.media.digest}
         if cell.column.server:
             made["served_model"] = self._weights[cell.column].get("served_model")
-        return answer_record(exchange) | made
+        return make_answer_record(exchange) | made
 
     def _line(self, cell: Cell, made: Line) -> Line:
         """Scored afresh, so that a mended `expected` needs no new answer."""

@@ -2,25 +2,24 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any, NamedTuple
 
 from vlmdemo.chat.column import Column
+from vlmdemo.chat.record import read_recorded_options
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import Options
+from vlmdemo.core.options import OPTIONS_BY_NAME, Options
 from vlmdemo.core.settings import Server, Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.checkpoints.servers import list_models
-from vlmdemo.engine.defaults import PLAIN_LENGTH, with_defaults
+from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, fill_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import choose_precision
 from vlmdemo.evals.batches.questions import Question
 from vlmdemo.evals.batches.running.keys import cell_key, keyed_options
 from vlmdemo.evals.batches.storage.results import Line
 from vlmdemo.media import Media
-
-_ONLY_FOR_SAMPLING = ("top_p", "top_k", "seed")
 
 
 @dataclass(eq=False)
@@ -54,12 +53,12 @@ class Maker:
 
     @classmethod
     def find(cls, column: Column, shared: Options, device: Device, settings: Settings) -> "Maker":
-        options = column.options(shared)
+        options = column.merge_options(shared)
         try:
             checkpoint = resolve(column.model)
         except UserError as error:
             return cls(column, options, device, problem=str(error))
-        return cls(column, with_defaults(options, checkpoint, (), settings), device, checkpoint)
+        return cls(column, fill_defaults(options, checkpoint, (), settings), device, checkpoint)
 
     def key(self, cell: Cell) -> str:
         """Return the key under which this model's answer to the cell is stored."""
@@ -80,18 +79,18 @@ class Maker:
             return True  # The file's name is all that there is to go by.
         # Only the line's key holds the file's digest, so make that key again from the options that the line records.
         # The line has the seed and the length that were used. The key has no drawn seed, and no task's longer length.
-        recorded = replace(self.options, **_recorded_options(line))
+        recorded = replace(self.options, **read_recorded_options(line))
         seeds = {recorded.seed, self.options.seed, None}
-        lengths = {recorded.max_new_tokens, self.options.max_new_tokens, PLAIN_LENGTH}
+        lengths = {recorded.max_new_tokens, self.options.max_new_tokens, PLAIN_ANSWER_TOKENS}
         candidates = (replace(recorded, seed=seed, max_new_tokens=length) for seed in seeds for length in lengths)
         return any(replace(self, options=options).key(cell) == line["key"] for options in candidates)
 
     def fits_options(self, line: Line) -> bool:
         """Tell whether a stored answer was made with every option that is set. Those left open could be anything."""
-        for name, recorded in _recorded_options(line).items():
+        for name, recorded in read_recorded_options(line).items():
             wanted = getattr(self.options, name)
             is_open = wanted is None or (name == "budget" and wanted == "auto")
-            had_no_effect = name in _ONLY_FOR_SAMPLING and not line["temperature"]
+            had_no_effect = OPTIONS_BY_NAME[name].needs_temperature and not line["temperature"]
             if not (is_open or had_no_effect or wanted == recorded):
                 return False
         return True
@@ -135,8 +134,3 @@ def _identity(card: dict[str, Any]) -> str:
     # Results get passed around, so they do not spell out the server's folders.
     digest = hashlib.sha256(json.dumps([source, card.get("meta")], sort_keys=True).encode()).hexdigest()[:8]
     return f"{PureWindowsPath(source).name if is_path else source} ({digest})"
-
-
-def _recorded_options(line: Line) -> dict[str, Any]:
-    recorded = {field.name: line[field.name] for field in fields(Options) if field.name in line}
-    return recorded | {"closer": bool(line.get("closer"))}

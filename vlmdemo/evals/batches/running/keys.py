@@ -2,10 +2,9 @@
 
 import hashlib
 import json
-from dataclasses import asdict
 from typing import Any
 
-from vlmdemo.core.options import Options
+from vlmdemo.core.options import OPTIONS, Options
 
 # Never add to these: every stored key would change. A later option enters the key only where it has an effect.
 _ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens", "pruning")
@@ -13,7 +12,11 @@ _ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_t
 
 def keyed_options(options: Options) -> dict[str, Any]:
     """`options` have their defaults filled in."""
-    return {name: value for name, value in asdict(options).items() if name in _ALWAYS_IN_KEY or value}
+    return {
+        option.stored_name: options.get(option)
+        for option in OPTIONS
+        if option.name in _ALWAYS_IN_KEY or not option.is_neutral(options.get(option))
+    }
 
 
 def cell_key(file: str, digest: str | None, page: int | None, prompt: str, made: list[Any]) -> str:

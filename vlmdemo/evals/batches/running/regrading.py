@@ -36,7 +36,7 @@ def carry_grades(grades: Grades, stored: StoredAnswers, cells: Sequence[Cell], m
 
 def _asks_the_same(line: Line, cell: Cell, maker: Maker) -> bool:
     """The same words may be right for one picture or instruction, and wrong for another."""
-    same_prompts = all(line.get(name, "") == getattr(maker.options, name) for name in ("wording", "system"))
+    same_prompts = all(line.get(name, "") == maker.options.to_stored()[name] for name in ("wording", "system"))
     return same_prompts and maker.saw_same_file(line, cell)
 
 

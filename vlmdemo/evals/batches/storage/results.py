@@ -9,7 +9,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from vlmdemo.chat.record import check_stored_extraction
+from vlmdemo.chat.record import upgrade_extraction_record
 from vlmdemo.core.errors import UserError
 
 VERSION = 1
@@ -93,7 +93,7 @@ class ResultsFolder:
                         continue
                     raise not_ours(path) from None
                 _check_line(line, path)
-                yield check_stored_extraction(line) if line.get("fields") else line
+                yield upgrade_extraction_record(line) if line.get("fields") else line
 
     def read_lines(self, name: str = RESULTS_JSONL) -> list[Line]:
         return list(self.read(name))

@@ -11,15 +11,14 @@ from itertools import groupby
 from string import ascii_uppercase as LETTERS
 from typing import Any
 
-from vlmdemo.chat.column import Column
+from vlmdemo.chat.column import MAX_SWEEP_COLUMNS, Column, expand_sweep
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
-from vlmdemo.chat.sweep import MOST_SWEPT, swept
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Sampling, show_budget
 from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.checkpoints import resolve, resolve_if_known, short_name
 from vlmdemo.engine.checkpoints.registry import has_fixed_precision
-from vlmdemo.engine.defaults import makers_options
+from vlmdemo.engine.defaults import get_makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.parts.controls.controls import SWITCHES
@@ -39,14 +38,16 @@ _TEXTS = {
 }
 
 
-def letter(at: int) -> str:
+def render_letter(at: int) -> str:
     return f'<span class="letter" style="background:{pick_colour(at)}">{LETTERS[at]}</span>'
 
 
-def editor(conversation: Conversation, offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool) -> str:
+def render_editor(
+    conversation: Conversation, offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool
+) -> str:
     """Its controls are named by what they change and their column's number."""
     columns = conversation.columns
-    removable, sweeps = len(columns) > counts.start, len(columns) + MOST_SWEPT - 1 in counts
+    removable, sweeps = len(columns) > counts.start, len(columns) + MAX_SWEEP_COLUMNS - 1 in counts
     removal = _name_lineup(columns) if removable else ""
     cards = "".join(_card(at, each, offers, removal, lettered, sweeps) for at, each in enumerate(columns))
     add = (
@@ -81,7 +82,7 @@ def _beyond_all(columns: Sequence[Column]) -> dict[str, str]:
     return dict.fromkeys(beyond, "None of these models can do that.")
 
 
-def edit(conversation: Conversation, name: str, value: str | bool, counts: range) -> None:
+def apply_edit(conversation: Conversation, name: str, value: str | bool, counts: range) -> None:
     """Apply what a control says."""
     (what, _, number), columns = name.partition(" "), conversation.columns
     at = min(int(number), len(columns) - 1)
@@ -94,8 +95,8 @@ def edit(conversation: Conversation, name: str, value: str | bool, counts: range
         conversation.remove_column(at)
     elif what == "restore" and isinstance(conversation.next_to_restore, RemovedColumn):
         conversation.undo()
-    elif what == "sweep" and len(columns) + MOST_SWEPT - 1 in counts:
-        columns[at], *others = swept(columns[at])
+    elif what == "sweep" and len(columns) + MAX_SWEEP_COLUMNS - 1 in counts:
+        columns[at], *others = expand_sweep(columns[at])
         for other in others:
             if other not in columns:
                 conversation.add_column(other)
@@ -118,7 +119,8 @@ def _makers(model: str) -> dict[str, Any]:
     """Greedy values are left on Auto, which gives the same and keeps the column's title short."""
     neutral = asdict(Sampling())
     return {
-        name: None if value == neutral.get(name) else value for name, value in makers_options(resolve(model)).items()
+        name: None if value == neutral.get(name) else value
+        for name, value in get_makers_options(resolve(model)).items()
     }
 
 
@@ -165,7 +167,7 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removal: str, le
     checked = " checked" if column.four_bit else ""
     offer = next((each for each in offers if each.model == column.model), None)
     return (
-        f'<div class="card"><header>{letter(at) if lettered else "<span></span>"}'
+        f'<div class="card"><header>{render_letter(at) if lettered else "<span></span>"}'
         f'<select data-pick="model {at}" aria-label="Model of {name}">{_options(column.model, offers)}</select>'
         f'{remove if removal else ""}</header><div class="fields">{field("budget", "Budget", "auto")}'
         f"<label{' hidden' if has_fixed_precision(column.model) else ''}>"
@@ -175,7 +177,7 @@ def _card(at: int, column: Column, offers: Sequence[ModelInfo], removal: str, le
         f'<div class="fields">{switches}</div>'
         f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
         f'<button type="button" class="quiet" data-pick="makers {at}">Use the maker’s settings</button>'
-        f"</details><details><summary>Own prompt{f' ({column.texts_id})' if column.texts else ''}</summary>{texts}"
+        f"</details><details><summary>Own prompt{f' ({column.texts_digest})' if column.texts else ''}</summary>{texts}"
         f"</details>{sweep if sweeps and column.budget is None else ''}</div>"
     )
 

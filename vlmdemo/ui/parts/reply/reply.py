@@ -9,11 +9,12 @@ import shlex
 from html import escape
 from typing import Any
 
-from vlmdemo.chat import export
 from vlmdemo.chat.conversation import Conversation, ReplacedTurns
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.export.script import SCRIPT_KINDS, make_script
 from vlmdemo.chat.extraction import extract_fields
-from vlmdemo.chat.record import command, cut_note, provenance
+from vlmdemo.chat.record import explain_cut_answer, get_provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.core.errors import FileError, UserError
 from vlmdemo.core.options import show_budget
@@ -57,7 +58,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, on_offer: b
         error += " To go on, undo the message that holds it."
     if exchange.answer.finish == "error" and _is_edit_that_undo_reverts(conversation, turn):
         error += " Undo brings back what this edit replaced."
-    if view.name in export.KINDS and not on_offer:
+    if view.name in SCRIPT_KINDS and not on_offer:
         view = AnswerView()
     body = _recipe(conversation, turn, column) if view.name == "repeat" and answer.started else _body(exchange, view)
     facts = list_answer_facts(answer) if answer.started or not error else []
@@ -110,7 +111,7 @@ def _notes(exchange: Exchange, latest: bool) -> list[str]:
         exchange.grounding_result.note
         if answer.finish
         else "",  # while an answer streams, its last mark is always unfinished
-        cut_note(answer, "Answer length in the settings below", latest and exchange.can_continue),
+        explain_cut_answer(answer, "Answer length in the settings below", latest and exchange.can_continue),
     ]
 
 
@@ -146,9 +147,9 @@ def _body(exchange: Exchange, view: AnswerView) -> str:
         return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
     if view.name == "prompt" and answer.started:
         return f'<pre class="verbatim" tabindex="0">{escape(answer.started.prompt)}</pre>'
-    if view.name in export.KINDS and answer.started:
+    if view.name in SCRIPT_KINDS and answer.started:
         try:
-            return f'<pre class="verbatim script" tabindex="0">{escape(export.script(view.name, exchange))}</pre>'
+            return f'<pre class="verbatim script" tabindex="0">{escape(make_script(view.name, exchange))}</pre>'
         except UserError as error:
             return f'<p class="problem">{escape(str(error))}</p>'
     if view.name == "raw":
@@ -159,12 +160,12 @@ def _body(exchange: Exchange, view: AnswerView) -> str:
 
 def _recipe(conversation: Conversation, turn: int, column: int) -> str:
     thread = conversation.threads[column][: turn + 1]
-    made = provenance(thread[-1])
+    made = get_provenance(thread[-1])
     made["versions"] = ", ".join(map(" ".join, made["versions"].items()))
     made |= {"budget": show_budget(made["budget"]), "trim": "yes" if made["trim"] else None}
     shown = {name: value for name, value in made.items() if value not in (None, "")}
     rows = "".join(f"<dt>{name.replace('_', ' ')}</dt><dd>{escape(str(value))}</dd>" for name, value in shown.items())
-    line, hint = command(thread), "Run this in the folder that holds the files."
+    line, hint = make_command(thread), "Run this in the folder that holds the files."
     if line is None:
         kind, flags = ("chat", []) if len(conversation.columns) == 1 else ("comparison", ["--column", str(column + 1)])
         if settings_file := thread[-1].answer.started and thread[-1].answer.started.settings_file:
@@ -237,7 +238,7 @@ def _buttons(exchange: Exchange, view: AnswerView, on_offer: bool) -> str:
     lacking = set() if on_offer and any(visual.tokens for visual in exchange.visuals) else {"attention"}
     if exchange.answer.started and exchange.answer.started.is_remote:
         lacking = {"attention", "confidence", "prompt"}
-    lacking |= set() if on_offer else set(export.KINDS)  # a script needs the model looked up
+    lacking |= set() if on_offer else set(SCRIPT_KINDS)  # a script needs the model looked up
     buttons = [
         f'<button type="button" class="quiet" data-view="{name}" title="{hint}" '
         f'aria-pressed="{str(name == view.name).lower()}">{label}</button>'

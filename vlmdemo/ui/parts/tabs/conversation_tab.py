@@ -19,7 +19,7 @@ from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.job import check_task
 from vlmdemo.families.request import Turn
 from vlmdemo.media import MissingFile, cut_region, parse_region
-from vlmdemo.ui.parts.controls.controls import options_of
+from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.message_box.drafts import build_question, locate_files, record_draft
 from vlmdemo.ui.parts.message_box.message_box import MessageBox
 from vlmdemo.ui.parts.panel.panel import create_panel
@@ -97,7 +97,7 @@ class ConversationTab(ItemTab):
     def apply_page_settings(self, event: TabEvent) -> None:
         """Make the next answers run with what this page shows, whatever another page has set."""
         conversation = event.item.conversation
-        conversation.shared = options_of(event.controls, self.settings)
+        conversation.shared = read_options(event.controls, self.settings)
         conversation.visitor = event.visitor.id
         for column in conversation.columns:
             self.picker.check_allowed(column.model)

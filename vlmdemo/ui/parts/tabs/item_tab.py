@@ -15,8 +15,8 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item, ItemKind, State
 from vlmdemo.core.errors import UserError
-from vlmdemo.ui.parts.controls.column_editor import edit
-from vlmdemo.ui.parts.controls.controls import options_of
+from vlmdemo.ui.parts.controls.column_editor import apply_edit
+from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.server.pages import TabView, get_current_page
@@ -59,7 +59,7 @@ class ItemTab:
     def apply_controls(self, item: Item, controls: dict[str, Any]) -> None:
         """Put the controls' values into the conversation, so that Save has them."""
         with suppress(UserError):  # a control that is half typed must not stand in the way of Save
-            item.conversation.shared = options_of(controls, self.settings)
+            item.conversation.shared = read_options(controls, self.settings)
 
     # Showing an item.
 
@@ -185,7 +185,7 @@ class ItemTab:
 
         def remember(event: TabEvent) -> Updates:
             with suppress(UserError), self.lock_for_change(event):
-                edit(event.item.conversation, str(event.data.name), str(event.data.value), range(0))
+                apply_edit(event.item.conversation, str(event.data.name), str(event.data.value), range(0))
                 event.item.record_change(event.page.id)
                 return self.draw_address(event)
             return {}

@@ -11,7 +11,7 @@ import json
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, astuple, replace
+from dataclasses import replace
 from itertools import chain, repeat
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,7 +21,6 @@ from pydantic import BaseModel, Field, model_validator
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import MAX_COLUMNS, Conversation, RemovedColumn, ReplacedTurns, Thread
 from vlmdemo.chat.exchange import Exchange, flatten_to_turns
-from vlmdemo.chat.record import made_by
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note, NoteKind
 from vlmdemo.core.options import Budget, Options
@@ -36,7 +35,7 @@ from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, open_med
 
 VERSION = 3
 
-Find = Callable[[str], Checkpoint | None]  # a model's checkpoint, if it is known here
+FindCheckpoint = Callable[[str], Checkpoint | None]  # a model's checkpoint, if it is known here
 Positive = Annotated[int, Field(gt=0)]
 _Size = tuple[Positive, Positive]
 _Box = tuple[float, float, float, float]
@@ -191,28 +190,9 @@ class _Conversation(BaseModel):
     removed: list[_RemovedColumn] = []  # the latest last
 
 
-def to_json(conversation: Conversation) -> str:
-    turns = [replaced.turn for replaced in conversation.replaced_turns]
-    columns = []
-    for position, column in enumerate(conversation.columns):
-        tails = [replaced.tails[position] for replaced in conversation.replaced_turns]
-        columns.append(_dump_column(column, conversation.threads[position], turns, tails))
-    removed = [
-        _dump_column(gone.column, gone.thread, turns, gone.tails) | {"position": gone.position}
-        for gone in conversation.removed_columns
-    ]
-    content = {
-        "version": VERSION,
-        "kind": "chat" if len(columns) == 1 else "comparison",
-        "shared": asdict(conversation.shared),
-        "columns": columns,
-        "removed": removed,
-    }
-    without_surrogates = json.dumps(content, ensure_ascii=False).encode(errors="replace")
-    return _Conversation.model_validate(json.loads(without_surrogates)).model_dump_json()
-
-
-def from_json(text: str | bytes, path_of: Callable[[File], Path], settings: Settings, find: Find) -> Conversation:
+def from_json(
+    text: str | bytes, path_of: Callable[[File], Path], settings: Settings, find: FindCheckpoint
+) -> Conversation:
     """Read a conversation of any version. Damage raises ValueError, or another built-in error.
 
     `path_of` gives a file's content under its own name. Where nothing is at that path, a placeholder stands in.
@@ -223,7 +203,7 @@ def from_json(text: str | bytes, path_of: Callable[[File], Path], settings: Sett
     stored = _Conversation.model_validate(content)
     _check_shape(stored)
     reader = _Reader(stored, path_of, settings, find)
-    conversation = Conversation(map(_column, stored.columns), Options(**stored.shared.model_dump()))
+    conversation = Conversation(map(_column, stored.columns), Options.from_stored(stored.shared.model_dump()))
     conversation.replaced_turns = [ReplacedTurns(tail.turn, []) for tail in stored.columns[0].earlier]
     for position, column in enumerate(stored.columns):
         conversation.threads[position], tails = reader.read_column(column)
@@ -255,61 +235,10 @@ def _column(stored: _Column) -> Column:
     return Column(**stored.model_dump(exclude={"exchanges", "earlier", "position"}))
 
 
-def _dump_column(column: Column, thread: Thread, turns: Sequence[int], tails: Sequence[Thread]) -> dict[str, Any]:
-    # A column that was removed has no tails for the edits that came after that.
-    earlier = [{"turn": turn, "exchanges": _dump_thread(tail)} for turn, tail in zip(turns, tails, strict=False)]
-    return asdict(column) | {"exchanges": _dump_thread(thread), "earlier": earlier}
-
-
-def _dump_thread(thread: Thread) -> list[dict[str, Any]]:
-    # A retry that is under way must not cost the earlier answer.
-    kept = [each.previous if each.previous and not each.has_succeeded else each for each in thread]
-    return [_dump(each, kept[at - 1].visuals if at else ()) for at, each in enumerate(kept)]
-
-
-def _dump(exchange: Exchange, before: Sequence[Visual]) -> dict[str, Any]:
-    question, request, answer, closer = exchange.question, exchange.request, exchange.answer, exchange.answer.closer
-    files = [
-        {"name": item.path.name, "sha256": item.digest, "page": item.page, "region": _dump_region(item)}
-        for item in question.media
-    ]
-    return _dump_answer(answer, before) | {
-        "question": question.text,
-        "task": question.task,
-        "media": files,
-        "asked": request and {"model": request.model, "four_bit": request.four_bit, "options": asdict(request.options)},
-        "error": exchange.error,
-        "closer": closer and vars(closer) | {"answers": [_dump_answer(each, before) for each in closer.answers]},
-    }
-
-
-def _dump_answer(answer: Answer, before: Sequence[Visual]) -> dict[str, Any]:
-    made = None
-    if started := answer.started:
-        made = vars(started) | made_by(started) | {"options": asdict(started.options)}
-        made["notes"] = list(map(astuple, started.notes))
-        made["kept"] = [mask and base64.b64encode(mask).decode() for mask in started.kept]
-        made["visuals"] = [
-            None if each in before[at : at + 1] else _dump_visual(each) for at, each in enumerate(started.visuals)
-        ]
-    tokens = [(each.id, each.text, each.seconds, each.probability, each.runners_up) for each in answer.tokens]
-    refused = {number: token.refused for number, token in enumerate(answer.tokens) if token.refused}
-    return {"made": made, "text": answer.text, "tokens": tokens, "refused": refused, "finish": answer.finish}
-
-
-def _dump_visual(visual: Visual) -> dict[str, Any]:
-    layout = visual.layout
-    parts = {name: list(map(astuple, getattr(layout, name))) for name in ("crops", "grids", "notes")}
-    own = {"released_tokens": visual.released_tokens, "pruning": visual.pruning, "region": _dump_region(visual.media)}
-    return vars(layout) | parts | own | {"timeline": None}
-
-
-def _dump_region(media: Media) -> dict[str, Any] | None:
-    return asdict(media.region) if media.region else None
-
-
 class _Reader:
-    def __init__(self, stored: _Conversation, path_of: Callable[[File], Path], settings: Settings, find: Find) -> None:
+    def __init__(
+        self, stored: _Conversation, path_of: Callable[[File], Path], settings: Settings, find: FindCheckpoint
+    ) -> None:
         self._path_of, self._find = path_of, find
         self._settings = replace(settings, max_pages=sys.maxsize)
         self._opened: dict[tuple[str, str], list[Media]] = {}
@@ -339,7 +268,7 @@ class _Reader:
             question = Turn.from_user(each.question, tuple(map(self._media, each.media)), each.task)
             exchange = Exchange(question, _answer(each), each.error)
             if asked := each.asked:
-                options = Options(**asked.options.model_dump())
+                options = Options.from_stored(asked.options.model_dump())
                 exchange.request = Request(asked.model, (*turns, question), options, asked.four_bit)
                 self._complete(exchange.answer, each, exchange.request, thread[-1].visuals if thread else ())
             thread.append(exchange)
@@ -387,7 +316,7 @@ class _Reader:
                 notes.append(_NO_LAYOUT)
         return Started(
             **made.model_dump(exclude={"budget", "versions", "kept", "options", "notes", "visuals"}),
-            options=Options(**made.options.model_dump()) if made.options else request.options,
+            options=Options.from_stored(made.options.model_dump()) if made.options else request.options,
             budget=budget,
             versions=tuple(made.versions.items()),
             kept=tuple(base64.b64decode(mask) if mask else None for mask in made.kept),
