@@ -1,4 +1,7 @@
-"""Render an answer as HTML."""
+"""Render an answer as HTML: as prose, token by token, or as a table of its fields.
+
+Every text that reaches the HTML goes through `escape` or `render_markdown`.
+"""
 
 import json
 import re
@@ -11,67 +14,110 @@ from vlmdemo.families.marks import GroundedAnswer, Mention
 from vlmdemo.views.mark_layers import assign_mark_colours
 from vlmdemo.views.markdown import render_markdown
 
-_OPEN, _CLOSE = "\ue000", "\ue001"  # private characters, which hold a mention's place while Markdown is rendered
+# While the Markdown is rendered, a mention's place is held by its index between these two private-use characters.
+_PLACEHOLDER_START = "\ue000"
+_PLACEHOLDER_END = "\ue001"
+_REPLACEMENT_CHARACTER = "\ufffd"
+# Tags are matched too, so that a placeholder inside one is passed over.
+_TAG_OR_PLACEHOLDER = re.compile(rf"<[^<>]*>|{_PLACEHOLDER_START}(?P<index>\d{{1,6}}){_PLACEHOLDER_END}")
+
+_TWO_WORD_CHARACTERS = re.compile(r"[\w'’]{2}")
+_FIRST_CJK_CHARACTER = "\u2e80"
+_LOW_CONFIDENCE = 0.5
 
 
 def render_prose(grounded: GroundedAnswer) -> str:
-    """The answer as Markdown, with each mention a button that names its marks."""
+    """Return the HTML of an answer's Markdown, in which each mention is a button that names its marks."""
     if not grounded.marks:
         return render_markdown(grounded.prose)
-    colours = assign_mark_colours(grounded.marks)
-    text = "".join(
-        part.replace(_OPEN, "\ufffd") if isinstance(part, str) else f"{_OPEN}{at}{_CLOSE}"
-        for at, part in enumerate(grounded.parts)
+
+    pieces = []
+    mentions: dict[int, Mention] = {}
+    for index, part in enumerate(grounded.parts):
+        if isinstance(part, str):
+            # The model's own text must not pass for a placeholder.
+            pieces.append(part.replace(_PLACEHOLDER_START, _REPLACEMENT_CHARACTER))
+        else:
+            pieces.append(f"{_PLACEHOLDER_START}{index}{_PLACEHOLDER_END}")
+            mentions[index] = part
+    mark_colours = assign_mark_colours(grounded.marks)
+
+    def replace_placeholder(match: re.Match[str]) -> str:
+        if match["index"] is None or int(match["index"]) not in mentions:
+            return match[0]
+        return _render_mention(mentions[int(match["index"])], mark_colours)
+
+    return _TAG_OR_PLACEHOLDER.sub(replace_placeholder, render_markdown("".join(pieces)))
+
+
+def _render_mention(mention: Mention, mark_colours: Sequence[str]) -> str:
+    mark_indices = " ".join(str(index) for index in mention.marks)
+    colour = mark_colours[mention.marks[0]]
+    count = f"<small>{len(mention.marks)}</small>" if len(mention.marks) > 1 else ""
+    return (
+        f'<button type="button" class="mention" data-marks="{mark_indices}" '
+        f'style="--paint:{colour}">{escape(mention.label)}{count}</button>'
     )
 
-    def button(found: re.Match[str]) -> str:
-        part = grounded.parts[int(found[1])] if found[1] and int(found[1]) < len(grounded.parts) else None
-        if not isinstance(part, Mention):
-            return found[0]
-        count = f"<small>{len(part.marks)}</small>" if len(part.marks) > 1 else ""
-        return (
-            f'<button type="button" class="mention" data-marks="{" ".join(map(str, part.marks))}" '
-            f'style="--paint:{colours[part.marks[0]]}">{escape(part.label)}{count}</button>'
-        )
 
-    return re.sub(rf"<[^<>]*>|{_OPEN}(\d{{1,6}}){_CLOSE}", button, render_markdown(text))  # never inside a tag
+def render_token_spans(tokens: Sequence[Token], chosen_word: int | None = None) -> str:
+    """Return a `<span>` for each token, with its probability, its runners-up and its word.
 
+    A word is identified by the index of its first token, and so is the `chosen_word`, which is highlighted.
 
-def render_token_spans(tokens: Sequence[Token], chosen: int | None = None) -> str:
-    """Each with its probability, its runners-up, and the first token of its word."""
-    spans, word, first, before, doubt = [], 0, 0, "", None
-    for at, token in enumerate(tokens):
-        # A character of several tokens shows once, with the least sure of them.
-        doubt = min(doubt or token, token, key=lambda each: each.probability)
+    A character may take several tokens, of which only the last has text. They share one span, which shows the least
+    probable of them.
+    """
+    spans = []
+    span_start = 0
+    word_start = 0
+    previous_text = ""
+    for index, token in enumerate(tokens):
         if not token.text:
             continue
-        goes_on = re.fullmatch(r"[\w'’]{2}", before[-1:] + token.text[0]) and token.text[0] < "\u2e80"  # not CJK
-        word = word if goes_on else first
-        odds = json.dumps([[text, round(chance, 4)] for text, chance in doubt.runners_up], ensure_ascii=False)
-        spans.append(
-            f'<span data-word="{word}" data-odds="{escape(odds)}" style="--p:{doubt.probability:.4f}"'
-            f"{' aria-current=true' if word == chosen else ''}>{escape(token.text)}</span>"
-        )
-        first, before, doubt = at + 1, token.text, None
+        if not _is_same_word(previous_text, token.text):
+            word_start = span_start
+        least_probable = min(tokens[span_start : index + 1], key=lambda candidate: candidate.probability)
+        spans.append(_render_token_span(token.text, least_probable, word_start, is_chosen=word_start == chosen_word))
+        span_start = index + 1
+        previous_text = token.text
     return "".join(spans)
 
 
-_UNSURE = 0.5
+def _is_same_word(previous_text: str, text: str) -> bool:
+    """Return whether a token continues the word before it. CJK has no spaces, so there each token is a word."""
+    if text[0] >= _FIRST_CJK_CHARACTER:
+        return False
+    return bool(_TWO_WORD_CHARACTERS.fullmatch(previous_text[-1:] + text[0]))
+
+
+def _render_token_span(text: str, token: Token, word_start: int, is_chosen: bool) -> str:
+    runners_up = [[other_text, round(probability, 4)] for other_text, probability in token.runners_up]
+    runners_up_json = json.dumps(runners_up, ensure_ascii=False)
+    chosen_attribute = " aria-current=true" if is_chosen else ""
+    return (
+        f'<span data-word="{word_start}" data-odds="{escape(runners_up_json)}" style="--p:{token.probability:.4f}"'
+        f"{chosen_attribute}>{escape(text)}</span>"
+    )
 
 
 def render_field_table(fields: Sequence[ExtractedField]) -> str:
-    told = any(each.confidence is not None for each in fields)
-    sure = '<th scope="col" title="The probability of its least likely token">Confidence</th>' if told else ""
-    rows = "".join(
-        f'<tr><th scope="row">{escape(name)}</th><td dir="auto">{escape(value)}</td>'
-        f"{_confidence(confidence) if told else ''}</tr>"
-        for name, value, confidence in fields
-    )
-    head = f'<tr><th scope="col">Field</th><th scope="col">Value</th>{sure}</tr>'
-    return f'<table class="field-table"><thead>{head}</thead><tbody>{rows}</tbody></table>'
+    """Return a table of the fields. It has a column of confidences only if any is known."""
+    has_confidences = any(field.confidence is not None for field in fields)
+    headings = '<th scope="col">Field</th><th scope="col">Value</th>'
+    if has_confidences:
+        headings += '<th scope="col" title="The probability of its least likely token">Confidence</th>'
+    rows = []
+    for name, value, confidence in fields:
+        cells = f'<th scope="row">{escape(name)}</th><td dir="auto">{escape(value)}</td>'
+        if has_confidences:
+            cells += _render_confidence_cell(confidence)
+        rows.append(f"<tr>{cells}</tr>")
+    return f'<table class="field-table"><thead><tr>{headings}</tr></thead><tbody>{"".join(rows)}</tbody></table>'
 
 
-def _confidence(value: float | None) -> str:
-    if value is None:
+def _render_confidence_cell(confidence: float | None) -> str:
+    if confidence is None:
         return "<td></td>"
-    return f'<td{" class=warn" if value < _UNSURE else ""}><meter value="{value:.2f}"></meter> {value:.0%}</td>'
+    class_attribute = " class=warn" if confidence < _LOW_CONFIDENCE else ""
+    return f'<td{class_attribute}><meter value="{confidence:.2f}"></meter> {confidence:.0%}</td>'

@@ -1,4 +1,4 @@
-"""What an answer draws on each of its inputs."""
+"""Collect what an answer draws on each of its inputs, as layers for a viewer or as JSON for download."""
 
 from typing import Any
 
@@ -15,32 +15,41 @@ MARKS_VERSION = 1
 def build_answer_layers(
     exchange: Exchange, attention: Attention | None = None, word: str = ""
 ) -> dict[int, list[Layer]]:
-    """By the input's number, for those that have marks or attention. The tiles are there too, switched off."""
-    heat = build_attention_layers(exchange.visuals, attention, word) if attention else []
-    marks, layers = exchange.grounding_result.marks, {}
-    for at, visual in enumerate(exchange.visuals):
-        if heat or any(mark.input == at for mark in marks):
-            dropped = build_pruning_layer(visual.layout, exchange.find_pruning_mask(visual))
-            layers[at] = [
-                *heat[at : at + 1],
-                dropped,
-                *build_tile_layers(visual.layout, on=False),
-                *build_mark_layers(marks, at),
-            ]
-    return layers
+    """Return the layers of each input that has marks or attention, by the input's index.
+
+    The layers of its tiles are included, switched off. `word` is the word of the answer that `attention` is for.
+    """
+    attention_layers = build_attention_layers(exchange.visuals, attention, word) if attention else []
+    marks = exchange.grounding_result.marks
+    layers_by_input = {}
+    for index, visual in enumerate(exchange.visuals):
+        has_marks = any(mark.input == index for mark in marks)
+        if not (attention_layers or has_marks):
+            continue
+        layers = [attention_layers[index]] if attention_layers else []
+        layers.append(build_pruning_layer(visual.layout, exchange.find_pruning_mask(visual)))
+        layers += build_tile_layers(visual.layout, on=False)
+        layers += build_mark_layers(marks, index)
+        layers_by_input[index] = layers
+    return layers_by_input
 
 
 def build_marks_file(exchange: Exchange) -> dict[str, Any]:
-    """Return the marks with all the conversation's inputs, also where a closer look saw only one."""
+    """Return the content of the JSON file of an answer's marks.
+
+    It lists all the conversation's inputs, even where a closer look saw only one: marks refer to them by index.
+    """
     started = exchange.answer.first_look.started
     visuals = started.visuals if started else ()
+    inputs = []
+    for visual in visuals:
+        original = visual.media.whole
+        width, height = original.size
+        inputs.append({"name": original.name, "width": width, "height": height})
     return {
         "version": MARKS_VERSION,
         "model": started.model if started else None,
         "text": exchange.answer.text,
-        "inputs": [
-            {"name": whole.name, "width": whole.size[0], "height": whole.size[1]}
-            for whole in (visual.media.whole for visual in visuals)
-        ],
+        "inputs": inputs,
         "marks": [mark.to_record() for mark in exchange.marks],
     }

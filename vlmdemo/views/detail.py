@@ -1,4 +1,4 @@
-"""How much of an input reaches a model: scale, stretch, plain warnings, and detail against tokens."""
+"""Say how much of an input's detail reaches a model: as numbers, as warnings, and as a chart against tokens."""
 
 import math
 from collections.abc import Sequence
@@ -11,84 +11,141 @@ from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media
-from vlmdemo.views.chart import Axis, Series, render_chart
+from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
-SMALL_TEXT_SCALE = 1 / 1.3  # the scale at which small text begins to suffer
-_BUDGETS_TRIED = 40
+SMALL_TEXT_SCALE = 1 / 1.3  # At this scale, small text begins to suffer.
+_ILLEGIBLE_SCALE = 0.4  # At this scale, small text is lost.
+_WASTEFUL_SCALE = 2
+_DISTORTING_STRETCH = 1.2
+_MAX_FRAME_GAP_S = 1.5
+
+# The chart tries budgets that are evenly spaced on a logarithmic scale.
+_MIN_CHART_BUDGET = 32
+_CHART_BUDGET_STEPS = 40
 
 
 def compute_scale(visual: Visual) -> float:
-    """Model pixels to an original pixel, along the side that fares worse."""
-    return min(_scales(visual.layout)) * visual.media.zoom
+    """Return how many of the model's pixels stand for one of the original's, along the side that is shrunk more."""
+    return min(_compute_side_scales(visual.layout)) * visual.media.zoom
 
 
 def compute_stretch(layout: Layout) -> float:
-    """Above 1, the picture is made wider; below, taller."""
-    across, down = _scales(layout)
-    return across / down
+    """Return the factor by which resizing changes the aspect ratio. Above 1 it gets wider, and below 1 taller."""
+    scale_x, scale_y = _compute_side_scales(layout)
+    return scale_x / scale_y
 
 
 def show_scale(visual: Visual) -> str:
-    factor = compute_scale(visual)
-    if 0.95 <= factor < 1.05:
+    """Return the scale in words, such as `shrunk 2.5×`."""
+    scale = compute_scale(visual)
+    if scale < 0.95:
+        return f"shrunk {1 / scale:,.1f}×"
+    if scale < 1.05:
         return "at about its own size"
-    return f"enlarged {factor:,.{int(factor < 20)}f}×" if factor > 1 else f"shrunk {1 / factor:,.1f}×"
+    decimals = 1 if scale < 20 else 0
+    return f"enlarged {scale:,.{decimals}f}×"
 
 
 def show_stretch(layout: Layout) -> str:
-    factor = compute_stretch(layout)
-    if abs(factor - 1) < 0.005:
+    """Return the stretch in words, such as `12% wider`."""
+    stretch = compute_stretch(layout)
+    if abs(stretch - 1) < 0.005:
         return "none"
-    times, way = (factor, "wider") if factor > 1 else (1 / factor, "taller")
-    return f"{times - 1:.0%} {way}" if times < 3 else f"{times:,.0f} times {way}"
+    direction = "wider" if stretch > 1 else "taller"
+    factor = max(stretch, 1 / stretch)
+    if factor < 3:
+        return f"{factor - 1:.0%} {direction}"
+    return f"{factor:,.0f} times {direction}"
 
 
 def list_detail_warnings(visual: Visual) -> list[Note]:
-    layout, found = visual.layout, []
-    factor, distortion, media = compute_scale(visual), compute_stretch(layout), visual.media
-    if factor <= SMALL_TEXT_SCALE:
-        found.append(f"Shrunk {1 / factor:,.1f} times: small text {'will' if factor <= 0.4 else 'may'} be lost.")
-    elif factor / media.zoom >= 2:
-        found.append(f"Enlarged {factor / media.zoom:,.1f} times: the extra tokens carry no new detail.")
-    if max(distortion, 1 / distortion) >= 1.2:
-        found.append(f"Stretched {show_stretch(layout)}: shapes are distorted.")
-    indices = (media.indices.start, *layout.frames, media.indices.stop) if isinstance(media, Clip) else ()
-    moments = [index / layout.timeline.fps for index in indices]
-    if (gap := max((later - time for time, later in pairwise(moments)), default=0)) > 1.5:
-        found.append(f"Up to {gap:,.1f} s without a frame: anything briefer may be missed.")
-    notes = [Note("detail", text) for text in found]
-    if layout.group_count > 1 and visual.tokens == layout.group_tokens:
-        left = layout.times[layout.frames_per_group - 1]
-        notes.append(Note("pruning", f"Pruning leaves only the first {left:.1f} s: lower the rate."))
-    return notes
+    """Return a warning for each way in which the model's view of an input loses detail or wastes tokens."""
+    layout = visual.layout
+    warnings = []
+
+    scale = compute_scale(visual)
+    # A region of a PDF is rendered at a higher resolution, which does add detail, so that part does not count.
+    enlargement = scale / visual.media.zoom
+    if scale <= SMALL_TEXT_SCALE:
+        verb = "will" if scale <= _ILLEGIBLE_SCALE else "may"
+        warnings.append(Note("detail", f"Shrunk {1 / scale:,.1f} times: small text {verb} be lost."))
+    elif enlargement >= _WASTEFUL_SCALE:
+        warnings.append(Note("detail", f"Enlarged {enlargement:,.1f} times: the extra tokens carry no new detail."))
+
+    stretch = compute_stretch(layout)
+    if max(stretch, 1 / stretch) >= _DISTORTING_STRETCH:
+        warnings.append(Note("detail", f"Stretched {show_stretch(layout)}: shapes are distorted."))
+
+    gap_s = _find_longest_frame_gap(visual)
+    if gap_s > _MAX_FRAME_GAP_S:
+        warnings.append(Note("detail", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
+
+    only_first_group_is_kept = layout.group_count > 1 and visual.tokens == layout.group_tokens
+    if only_first_group_is_kept:
+        kept_s = layout.times[layout.frames_per_group - 1]
+        warnings.append(Note("pruning", f"Pruning leaves only the first {kept_s:.1f} s: lower the rate."))
+    return warnings
 
 
-def render_detail_chart(seen: Sequence[tuple[Checkpoint, Visual]]) -> str:
-    """As SVG: for each model, every layout that a budget can give this input, with the present one marked."""
-    media, clip = seen[0][1].media, bool(seen[0][1].layout.frames)
-    series = [
-        Series(short_name(checkpoint.id), _curve(checkpoint.geometry, media), _point(visual.layout))
-        for checkpoint, visual in seen
+def render_detail_chart(columns: Sequence[tuple[Checkpoint, Visual]]) -> str:
+    """Return an SVG chart of the detail that each model keeps of one input, against the tokens that it costs.
+
+    A model's line goes through every layout that a budget can give this input, and its marker is the present one.
+    """
+    _, first_visual = columns[0]
+    all_series = [
+        Series(
+            name=short_name(checkpoint.id),
+            line=_compute_detail_curve(checkpoint.geometry, first_visual.media),
+            marked=_compute_chart_point(visual.layout),
+        )
+        for checkpoint, visual in columns
     ]
-    kept = Axis("Megapixels kept, over all frames", log=True) if clip else Axis("Resolution kept", "%", maximum=100)
-    return render_chart(series, Axis("Visual tokens", log=True), kept)
+    if first_visual.layout.frames:
+        detail_axis = Axis("Megapixels kept, over all frames", log=True)
+    else:
+        detail_axis = Axis("Resolution kept", "%", maximum=100)
+    return render_chart(all_series, Axis("Visual tokens", log=True), detail_axis)
 
 
-def _scales(layout: Layout) -> tuple[float, float]:
-    return layout.resized[0] / layout.canvas[0], layout.resized[1] / layout.canvas[1]
+def _compute_side_scales(layout: Layout) -> tuple[float, float]:
+    """Return the factors by which the width and the height are resized."""
+    resized_width, resized_height = layout.resized
+    canvas_width, canvas_height = layout.canvas
+    return resized_width / canvas_width, resized_height / canvas_height
 
 
-def _point(layout: Layout) -> tuple[float, float]:
-    """Enlarging adds no detail, so each side counts up to the original's."""
-    share = math.prod(min(side, 1) for side in _scales(layout))
+def _find_longest_frame_gap(visual: Visual) -> float:
+    """Return the most seconds without a sampled frame, counting from the clip's start to its end. A picture has 0."""
+    if not isinstance(visual.media, Clip):
+        return 0
+    indices = [visual.media.indices.start, *visual.layout.frames, visual.media.indices.stop]
+    times = [index / visual.layout.timeline.fps for index in indices]
+    return max(later - earlier for earlier, later in pairwise(times))
+
+
+def _compute_chart_point(layout: Layout) -> Point:
+    """Return a layout's visual tokens and the detail that it keeps: megapixels of a clip, or percent of resolution."""
+    scale_x, scale_y = _compute_side_scales(layout)
+    kept_share = min(scale_x, 1) * min(scale_y, 1)  # Enlarging adds no detail.
     if layout.frames:
-        return layout.visual_tokens, share * math.prod(layout.canvas) * len(layout.frames) / 1e6
-    return layout.visual_tokens, 100 * math.sqrt(share)
+        megapixels = kept_share * math.prod(layout.canvas) * len(layout.frames) / 1e6
+        return layout.visual_tokens, megapixels
+    return layout.visual_tokens, 100 * math.sqrt(kept_share)
 
 
 @lru_cache(maxsize=32)
-def _curve(geometry: Geometry, media: Media) -> tuple[tuple[float, float], ...]:
-    most = plan(geometry, [media], None)[0].layout.visual_tokens
-    least = min(32, most)
-    budgets = {round(least * (most / least) ** (step / _BUDGETS_TRIED)) for step in range(_BUDGETS_TRIED + 1)}
-    return tuple(sorted({_point(plan(geometry, [media], budget)[0].layout) for budget in budgets}))
+def _compute_detail_curve(geometry: Geometry, media: Media) -> tuple[Point, ...]:
+    """Return the chart points of the layouts from a tiny budget up to the model's released setting, in order."""
+    (released,) = plan(geometry, [media], None)
+    max_budget = released.layout.visual_tokens
+    min_budget = min(_MIN_CHART_BUDGET, max_budget)
+    budgets = {
+        round(min_budget * (max_budget / min_budget) ** (step / _CHART_BUDGET_STEPS))
+        for step in range(_CHART_BUDGET_STEPS + 1)
+    }
+    points = set()
+    for budget in budgets:
+        (visual,) = plan(geometry, [media], budget)
+        points.add(_compute_chart_point(visual.layout))
+    return tuple(sorted(points))

@@ -1,37 +1,63 @@
-"""A font for a text. Pillow's own has little beyond ASCII, so the system's are tried for the rest."""
+"""Choose a font that can draw a text. Pillow's built-in font has little beyond ASCII, so system fonts are tried too."""
 
 import unicodedata
-from contextlib import suppress
 from functools import cache
 
 from PIL import ImageFont
 
 Font = ImageFont.FreeTypeFont | ImageFont.ImageFont
 
-# Found by name on Linux, macOS and Windows; those with Chinese, Japanese and Korean last.
-_SYSTEM = ("DejaVuSans.ttf", "arial.ttf", "Arial Unicode.ttf", "NotoSansCJK-Regular.ttc", "msyh.ttc", "malgun.ttf")
+_BUILT_IN_FONT = None
+# Pillow finds these by name on Linux, macOS and Windows, and they are tried in this order. DejaVu Sans covers most
+# texts, so it goes before the built-in font, and the lines of one picture usually match. The fonts for Chinese,
+# Japanese and Korean come last.
+_FONT_NAMES = (
+    "DejaVuSans.ttf",
+    _BUILT_IN_FONT,
+    "arial.ttf",
+    "Arial Unicode.ttf",
+    "NotoSansCJK-Regular.ttc",
+    "msyh.ttc",
+    "malgun.ttf",
+)
+_NONCHARACTER = "\U0010ffff"  # No font has a glyph for it.
+_PROBE_SIZE = 16
 
 
-def legible(text: str, size: int) -> tuple[str, Font]:
-    """The text on one line, and a font that has all its characters. If none has, they are spelled in ASCII."""
+def choose_font(text: str, size: int) -> tuple[str, Font]:
+    """Return the text on one line, and a font that has all its characters. If none has, the text is put in ASCII."""
     text = " ".join(text.split())
-    for name in (_SYSTEM[0], None, *_SYSTEM[1:]):  # the first has most, so that the lines of a picture match
-        if (font := _font(name, size)) and all(_has(name, letter) for letter in text):
+    for font_name in _FONT_NAMES:
+        font = _load_font(font_name, size)
+        if font and all(_has_glyph(font_name, character) for character in text):
             return text, font
-    plain = unicodedata.normalize("NFKD", text.replace("×", "x"))
-    letters = (letter if letter.isascii() else "?" for letter in plain if not unicodedata.combining(letter))
-    return "".join(letters), ImageFont.load_default(size)
+    return _convert_to_ascii(text), ImageFont.load_default(size)
+
+
+def _convert_to_ascii(text: str) -> str:
+    """Drop the accents, and put a question mark for any other character outside ASCII."""
+    decomposed = unicodedata.normalize("NFKD", text.replace("×", "x"))
+    unaccented = [character for character in decomposed if not unicodedata.combining(character)]
+    return "".join(character if character.isascii() else "?" for character in unaccented)
 
 
 @cache
-def _font(name: str | None, size: int) -> Font | None:
-    with suppress(OSError):
-        return ImageFont.truetype(name, size) if name else ImageFont.load_default(size)
-    return None
+def _load_font(font_name: str | None, size: int) -> Font | None:
+    """Return the font, or None if this machine lacks it."""
+    try:
+        if font_name is _BUILT_IN_FONT:
+            return ImageFont.load_default(size)
+        return ImageFont.truetype(font_name, size)
+    except OSError:
+        return None
 
 
 @cache
-def _has(name: str | None, letter: str) -> bool:
-    """A missing character is drawn like one that no font has."""
-    font = _font(name, 16)
-    return letter.isascii() or (font is not None and bytes(font.getmask(letter)) != bytes(font.getmask("\U0010ffff")))
+def _has_glyph(font_name: str | None, character: str) -> bool:
+    """Return whether a font has a character. It draws all those that it lacks as the same placeholder."""
+    if character.isascii():
+        return True
+    font = _load_font(font_name, _PROBE_SIZE)
+    if font is None:
+        return False
+    return bytes(font.getmask(character)) != bytes(font.getmask(_NONCHARACTER))

@@ -1,4 +1,4 @@
-"""LaTeX to MathML, which browsers typeset themselves: no script, font or other host is needed."""
+"""Convert LaTeX to MathML, which browsers typeset themselves, so that no script, font or other host is needed."""
 
 import re
 from collections import Counter
@@ -9,69 +9,115 @@ from xml.etree.ElementTree import Element
 
 from latex2mathml.converter import convert_to_element
 
-_LONGEST = 4000
-# A model wrote the source, so only markup that lays out a formula is passed on: no link, style or hidden text.
-_TAGS = {
-    *("mrow", "mi", "mn", "mo", "mtext", "mspace", "mfrac", "msqrt", "mroot", "mstyle", "mpadded", "menclose"),
-    *("msub", "msup", "msubsup", "munder", "mover", "munderover", "mtable", "mtr", "mtd"),
+_MAX_LATEX_CHARS = 4000
+
+# A model wrote the LaTeX, so only markup that lays out a formula is passed on: no link, style or hidden text.
+_TEXT_TAGS = {"mi", "mn", "mo", "mtext", "mspace"}
+_LAYOUT_TAGS = {"mrow", "mfrac", "msqrt", "mroot", "mstyle", "mpadded", "menclose"}
+_SCRIPT_TAGS = {"msub", "msup", "msubsup", "munder", "mover", "munderover"}
+_TABLE_TAGS = {"mtable", "mtr", "mtd"}
+_ALLOWED_TAGS = _TEXT_TAGS | _LAYOUT_TAGS | _SCRIPT_TAGS | _TABLE_TAGS
+_ALLOWED_ATTRIBUTES = {
+    "accent",
+    "columnalign",
+    "displaystyle",
+    "fence",
+    "form",
+    "linethickness",
+    "mathvariant",
+    "maxsize",
+    "minsize",
+    "movablelimits",
+    "notation",
+    "stretchy",
+    "width",
 }
-_ATTRIBUTES = {
-    *("accent", "columnalign", "displaystyle", "fence", "form", "linethickness", "mathvariant", "movablelimits"),
-    *("notation", "stretchy", "minsize", "maxsize", "width"),
-}
-_PARTS = dict.fromkeys(("mfrac", "mroot", "msub", "msup", "munder", "mover"), 2) | {"msubsup": 3, "munderover": 3}
+# MathML requires these elements to have exactly this many children, such as a numerator and a denominator.
+_CHILD_COUNTS = {"mfrac": 2, "mroot": 2, "msub": 2, "msup": 2, "munder": 2, "mover": 2, "msubsup": 3, "munderover": 3}
 _THIN_SPACE = '<mspace width="0.17em"></mspace>'
-_ALIGNED = re.compile(r"\\(begin|end)\{(?:aligned|align|split|gathered|gather|eqnarray)\*?\}")
-# Commands that are defined by each other can expand without bound.
-_DEFINITION = re.compile(r"\\(?:newcommand|newenvironment|def|DeclareMathOperator)(?![A-Za-z])")
-_COMMAND = re.compile(r"\\(?:begin|end)\{\w+\*?\}(?:\{[lcr|]+\})?|\\[A-Za-z]+|\\.", re.DOTALL)
+
+_MULTILINE_ENVIRONMENT = r"\{(?:aligned|align|split|gathered|gather|eqnarray)\*?\}"
+_MULTILINE_BEGIN = re.compile(r"\\begin" + _MULTILINE_ENVIRONMENT)
+_MULTILINE_END = re.compile(r"\\end" + _MULTILINE_ENVIRONMENT)
+# Macros that are defined by each other can expand without bound, so a formula that defines one is not converted.
+_MACRO_DEFINITION = re.compile(r"\\(?:newcommand|newenvironment|def|DeclareMathOperator)(?![A-Za-z])")
+_COMMAND = re.compile(
+    r"""
+    \\(?:begin|end)\{\w+\*?\}(?:\{[lcr|]+\})?  # an environment, with any alignment of its columns
+    | \\[A-Za-z]+                              # a named command
+    | \\.                                      # an escaped character
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_FUNCTION_NAME = re.compile("[a-z]{2,}")  # such as sin or log
 
 
 @lru_cache(maxsize=512)
-def formula(latex: str, source: str, display: bool) -> str:
-    """`source` has the delimiters too. It is shown whole wherever typesetting would fail or lose something."""
-    as_source = f'<code class="formula" dir="ltr">{escape(source)}</code>'
-    if len(latex) > _LONGEST or _DEFINITION.search(latex):
-        return as_source
-    try:
-        root = _converted(latex)
-        body = "".join(map(_html, root))
-        whole = _is_whole(latex, unescape("".join(root.itertext())))
-    except Exception:  # the converter has a dozen error classes, and lets others through
-        whole = False
-    if not whole:
-        return as_source
+def render_formula(latex: str, source: str, display: bool) -> str:
+    """Return a formula as MathML, on a line of its own if `display` is set.
+
+    `source` is the LaTeX with its delimiters. It is shown as code wherever typesetting would fail or lose something.
+    """
+    mathml = _convert_to_mathml(latex)
+    if mathml is None:
+        return f'<code class="formula" dir="ltr">{escape(source)}</code>'
     return (
-        f'<math dir="ltr" display="{"block" if display else "inline"}"><semantics><mrow>{body}</mrow>'
+        f'<math dir="ltr" display="{"block" if display else "inline"}"><semantics><mrow>{mathml}</mrow>'
         f'<annotation encoding="application/x-tex">{escape(source)}</annotation></semantics></math>'
     )
 
 
-def _converted(latex: str) -> Element:
-    """Rows become a table, since browsers break no line in a formula."""
-    latex = _ALIGNED.sub(lambda found: r"\begin{array}{rlrl}" if found[1] == "begin" else r"\end{array}", latex)
+def _convert_to_mathml(latex: str) -> str | None:
+    """Return the content of a `<math>` element, or None if the formula cannot be typeset safely and completely."""
+    if len(latex) > _MAX_LATEX_CHARS or _MACRO_DEFINITION.search(latex):
+        return None
+    try:
+        root = _parse_latex(latex)
+        mathml = "".join(map(_render_element, root))
+        typeset_text = unescape("".join(root.itertext()))
+    except Exception:  # The converter has a dozen error classes, and lets others through too.
+        return None
+    return mathml if _is_typeset_completely(latex, typeset_text) else None
+
+
+def _parse_latex(latex: str) -> Element:
+    """Return the MathML tree of a formula. Several lines become a table, since browsers break no line in a formula."""
+    latex = _MULTILINE_BEGIN.sub(r"\\begin{array}{rlrl}", latex)
+    latex = _MULTILINE_END.sub(r"\\end{array}", latex)
     root = convert_to_element(latex)
-    if any(map(_is_break, root.iter())):
-        root = convert_to_element(rf"\begin{{array}}{{cl}}{latex}\end{{array}}")
+    if any(_is_line_break(element) for element in root.iter()):
+        root = convert_to_element(r"\begin{array}{cl}" + latex + r"\end{array}")
     return root
 
 
-def _is_break(element: Element) -> bool:
+def _is_line_break(element: Element) -> bool:
     return "linebreak" in element.attrib
 
 
-def _is_whole(latex: str, shown: str) -> bool:
-    """An unknown command comes out as it went in, less its braces."""
-    written = Counter(filter(str.isalnum, _COMMAND.sub("", latex)))
-    stray = "\\" in shown or shown.count("&") > latex.count(r"\&")
-    return not stray and written <= Counter(normalize("NFKC", shown) + shown)
+def _is_typeset_completely(latex: str, typeset_text: str) -> bool:
+    """Return whether the converter understood every command, and kept every letter and digit."""
+    # An unknown command comes out as it went in, but without its braces.
+    has_unknown_command = "\\" in typeset_text
+    has_stray_column_separator = typeset_text.count("&") > latex.count(r"\&")
+    if has_unknown_command or has_stray_column_separator:
+        return False
+    written = Counter(character for character in _COMMAND.sub("", latex) if character.isalnum())
+    # NFKC turns styled letters, such as those of \mathbb, back into the plain ones that were written.
+    typeset = Counter(normalize("NFKC", typeset_text) + typeset_text)
+    return written <= typeset
 
 
-def _html(element: Element) -> str:
-    if element.tag not in _TAGS or _is_break(element) or len(element) != _PARTS.get(element.tag, len(element)):
-        raise ValueError(element.tag)
-    attributes = "".join(f' {name}="{escape(value)}"' for name, value in element.items() if name in _ATTRIBUTES)
-    content = escape(unescape(element.text or "")) + "".join(map(_html, element))
-    html = f"<{element.tag}{attributes}>{content}</{element.tag}>"
-    is_function = element.tag == "mi" and re.fullmatch("[a-z]{2,}", content)
-    return f"<mrow>{_THIN_SPACE}{html}{_THIN_SPACE}</mrow>" if is_function else html
+def _render_element(element: Element) -> str:
+    """Return an element's HTML without the attributes that are not allowed, or raise if it cannot be shown."""
+    tag = element.tag
+    has_wrong_child_count = tag in _CHILD_COUNTS and len(element) != _CHILD_COUNTS[tag]
+    if tag not in _ALLOWED_TAGS or _is_line_break(element) or has_wrong_child_count:
+        raise ValueError(tag)
+    attributes = "".join(f' {name}="{escape(value)}"' for name, value in element.items() if name in _ALLOWED_ATTRIBUTES)
+    # The converter writes symbols as character references, which must not be escaped a second time.
+    text = escape(unescape(element.text or ""))
+    content = text + "".join(map(_render_element, element))
+    html = f"<{tag}{attributes}>{content}</{tag}>"
+    if tag == "mi" and _FUNCTION_NAME.fullmatch(content):
+        return f"<mrow>{_THIN_SPACE}{html}{_THIN_SPACE}</mrow>"
+    return html

@@ -1,8 +1,12 @@
-"""A model's Markdown as HTML that shows every letter and digit of it, in the order written.
+"""Render a model's Markdown as HTML that shows every letter and digit of it, in the order written.
 
 Markdown's usual rules lose text: they renumber lists, drop a row's extra cells and a link's address, and read the
-asterisks of 30*20*10 as italics. There is no raw HTML, and no image, which would make the browser fetch what a model
-names.
+asterisks of 30*20*10 as italics. So this module replaces several of markdown-it's rules. There is no raw HTML, and no
+image, which would make the browser fetch whatever a model names.
+
+The `_parse_*` functions are markdown-it rules. A rule looks at the text at the parser's position, and returns whether
+it matches. If so, it adds its tokens and moves the position on. With `silent`, the parser only asks whether it would
+match, and no token may be added. A block rule gets a range of lines, and an inline rule reads `state.pos`.
 """
 
 import re
@@ -17,209 +21,342 @@ from markdown_it.rules_core import StateCore
 from markdown_it.rules_inline import StateInline, emphasis
 from markdown_it.token import Token
 
-from vlmdemo.views.formulas import formula
+from vlmdemo.views.formulas import render_formula
 
-_DEEPEST = 40  # the parser drops what is nested deeper than its limit
-_DIRECTED = {"paragraph_open", "heading_open", "bullet_list_open", "ordered_list_open", "table_open", "blockquote_open"}
-_INTERRUPTED = ["paragraph", "blockquote", "list"]
-_CLOSING = {"\\(": "\\)", "\\[": "\\]", "$$": "$$"}  # of a formula, by its opening
-# A dollar sign that begins a price or a variable closes no formula.
-_DOLLARS = re.compile(r"(?<![A-Za-z\d])\$([^\s$](?:[^$\n]*[^\s$\\])?)\$(?![A-Za-z\d_{(])")
-# Between two single dollar signs.
-_NO_PRICE = re.compile(r"[\\^_=]|^[A-Za-z]$|^[A-Za-z]\b[^A-Za-z]|^\d+[a-z]$|^\d+[a-z]? ?[-+*/<>] ?\d*[a-z\d]$")
-_SIGNS = re.compile(r"\*+|_+|~+")
-_WILDCARD = re.compile(r"\*\.\w")
-_URL = re.compile(r"\((https?://[^\s()<>\"]+)\)")
-_COPY = '<button type="button" class="copy" aria-label="Copy the {}"></button>'
+_MAX_NESTING = 40  # The parser drops what is nested deeper than its own limit, so text this deep is shown verbatim.
+_EMPHASIS_TAGS = ("strong", "em", "s")
+# These blocks get dir="auto", so that each one runs in the direction of its own script.
+_DIRECTIONAL_BLOCKS = {
+    "paragraph_open",
+    "heading_open",
+    "bullet_list_open",
+    "ordered_list_open",
+    "table_open",
+    "blockquote_open",
+}
+# A table ends once the document has more tokens than these limits allow for the characters so far.
+_MAX_TOKENS_PER_CHAR = 4
+_FREE_TOKENS = 3000
+
+_BARE_LIST_MARKER = re.compile(r"\d+[.)]|[-+*]")
+_COMPARISON = re.compile(r">=|> ?\$?\d[^.)]")  # such as ">= 5" or "> $20", but not "> 1. Item"
+
+_FORMULA_CLOSINGS = {"\\(": "\\)", "\\[": "\\]", "$$": "$$"}  # by the opening delimiter
+_DISPLAY_FORMULA_OPENINGS = ("\\[", "$$")
+_DELIMITER_LENGTH = 2
+_BETWEEN_SINGLE_DOLLARS = re.compile(
+    r"""
+    (?<![A-Za-z\d])\$
+    (?P<latex>[^\s$](?:[^$\n]*[^\s$\\])?)  # on one line, with no space at either end
+    \$(?![A-Za-z\d_{(])                    # A dollar sign that begins a price or a variable closes no formula.
+    """,
+    re.VERBOSE,
+)
+# The text between two single dollar signs may be prose between two prices, so it is a formula only if it matches this.
+_LOOKS_LIKE_MATH = re.compile(
+    r"""
+    [\\^_=]                                      # a command, a superscript, a subscript or an equation
+    | ^[A-Za-z]$                                 # x
+    | ^[A-Za-z]\b[^A-Za-z]                       # f(x) or x + 1
+    | ^\d+[a-z]$                                 # 2x
+    | ^\d+[a-z]?[ ]?[-+*/<>][ ]?\d*[a-z\d]$      # 2x + 3
+    """,
+    re.VERBOSE,
+)
+
+_EMPHASIS_RUN = re.compile(r"\*+|_+")
+_FILE_WILDCARD = re.compile(r"\*\.\w")  # such as *.png
+# These match the character before a run of asterisks followed by the one after it, as in 30*20 or (a)**2. Scripts with
+# no spaces have their bold words between letters, so around several asterisks only ASCII counts as an operand.
+_OPERANDS_IN_ANY_SCRIPT = re.compile(r"([^\W_]|[)\]])([^\W_]|[(\[])")
+_OPERANDS_IN_ASCII = re.compile(r"[A-Za-z\d)\]][A-Za-z\d(\[]")
+
+_URL_IN_PARENTHESES = re.compile(r"\((?P<url>https?://[^\s()<>\"]+)\)")
 
 
 def render_markdown(text: str, styled: bool = True) -> str:
-    """Unless `styled`, it has no bold, italics or headings."""
+    """Return the HTML of some Markdown. If it is not `styled`, it has no bold, italics or headings."""
     tokens = _PARSER.parse(text)
-    if any(token.level >= _DEEPEST for token in tokens):
+    if any(token.level >= _MAX_NESTING for token in tokens):
         return f'<pre class="verbatim" dir="auto">{escape(text)}</pre>'
     if not styled:
-        for token in (child for each in tokens for child in (each, *(each.children or ()))):
-            token.hidden |= token.tag in ("strong", "em", "s")
-            token.tag = "p" if token.type.startswith("heading") else token.tag
+        _remove_styling(tokens)
     return _PARSER.renderer.render(tokens, _PARSER.options, {})
 
 
-def _line(state: StateBlock, number: int) -> str:
-    return getLine(state, number).strip()
+def _remove_styling(tokens: Sequence[Token]) -> None:
+    for token in tokens:
+        if token.type in ("heading_open", "heading_close"):
+            token.tag = "p"
+        for child in token.children or ():
+            if child.tag in _EMPHASIS_TAGS:
+                child.hidden = True
 
 
-def _list(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A bare "1995." is an answer, and no list with nothing in it."""
-    return not re.fullmatch(r"\d+[.)]|[-+*]", _line(state, start)) and list_block(state, start, end, silent)
+# Block rules
 
 
-def _heading(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    return not _line(state, start).startswith("# of ") and heading(state, start, end, silent)
+def _get_line(state: StateBlock, line_index: int) -> str:
+    return getLine(state, line_index).strip()
 
 
-def _quote(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    return not re.match(r">=|> ?\$?\d[^.)]", _line(state, start) + " ") and blockquote(state, start, end, silent)
+def _parse_list(state: StateBlock, start_line: int, end_line: int, silent: bool) -> bool:
+    """Parse a list, unless the line is only a marker. A bare "1995." is an answer, and not an empty list."""
+    if _BARE_LIST_MARKER.fullmatch(_get_line(state, start_line)):
+        return False
+    return list_block(state, start_line, end_line, silent)
 
 
-def _table(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """A row keeps any cells that it has beyond the header's."""
-    first = len(state.tokens)
-    found = table(state, start, end, silent)
-    tokens, cells, shown = list[Token](), list[str](), 0
-    for token in state.tokens[first:]:
+def _parse_heading(state: StateBlock, start_line: int, end_line: int, silent: bool) -> bool:
+    """Parse a heading, unless its sign means "number", as in "# of items"."""
+    if _get_line(state, start_line).startswith("# of "):
+        return False
+    return heading(state, start_line, end_line, silent)
+
+
+def _parse_quote(state: StateBlock, start_line: int, end_line: int, silent: bool) -> bool:
+    """Parse a quote, unless its sign means "greater than"."""
+    if _COMPARISON.match(_get_line(state, start_line) + " "):  # The space lets a last digit match.
+        return False
+    return blockquote(state, start_line, end_line, silent)
+
+
+def _parse_table(state: StateBlock, start_line: int, end_line: int, silent: bool) -> bool:
+    """Parse a table, and put back the cells that markdown-it drops from a row that is longer than the header."""
+    first_new = len(state.tokens)
+    is_table = table(state, start_line, end_line, silent)
+    tokens: list[Token] = []
+    written_cells: list[str] = []
+    parsed_cell_count = 0
+    for token in state.tokens[first_new:]:
         if token.type == "tr_open" and token.map:
-            cells = escapedSplit(_line(state, token.map[0]))
-            cells = cells[0 if cells[0] else 1 : None if cells[-1] else -1]
-            shown = 0
+            written_cells = _split_row(_get_line(state, token.map[0]))
+            parsed_cell_count = 0
         elif token.type == "inline":
-            shown += 1
+            parsed_cell_count += 1
         elif token.type == "tr_close":
-            for cell in cells[shown:]:
-                content = Token("inline", "", 0, content=cell.strip(), children=[])
-                tokens += [Token("td_open", "td", 1), content, Token("td_close", "td", -1)]
+            for cell in written_cells[parsed_cell_count:]:
+                tokens += _make_cell_tokens(cell)
         tokens.append(token)
-    state.tokens[first:] = tokens
-    return found
+    state.tokens[first_new:] = tokens
+    return is_table
 
 
-def _ends_block(state: StateBlock, line: int, end: int, silent: bool) -> bool:
+def _split_row(line: str) -> list[str]:
+    """Return the cells of a table's row, whose first and last pipes are optional."""
+    cells = escapedSplit(line)
+    start = 0 if cells[0] else 1
+    end = len(cells) if cells[-1] else len(cells) - 1
+    return cells[start:end]
+
+
+def _make_cell_tokens(text: str) -> list[Token]:
+    return [
+        Token("td_open", tag="td", nesting=1),
+        Token("inline", tag="", nesting=0, content=text.strip(), children=[]),
+        Token("td_close", tag="td", nesting=-1),
+    ]
+
+
+def _should_end_block(state: StateBlock, line_index: int, end_line: int, silent: bool) -> bool:
     """Return whether a quote or a table ends before this line, where going on could take quadratic time.
 
+    This rule parses nothing. The parser tries it, with `silent`, to learn whether a line interrupts the open block.
     A quote ends at a line with no `>`. A table ends once its short rows are padded with far more cells than the
     text has characters.
     """
     if not silent:
         return False
     if state.parentType == "table":
-        return len(state.tokens) > 4 * state.bMarks[line] + 3000
+        chars_so_far = state.bMarks[line_index]
+        return len(state.tokens) > _MAX_TOKENS_PER_CHAR * chars_so_far + _FREE_TOKENS
     return state.parentType == "blockquote"
 
 
-def _formula_block(state: StateBlock, start: int, end: int, silent: bool) -> bool:
-    """Before other rules can take its lines for lists or headings."""
-    opening = _line(state, start)[:2]
-    if opening not in ("$$", "\\[") or _CLOSING[opening] in _line(state, start)[2:]:
-        return False
-    for last in range(start + 1, end):
-        line = _line(state, last)
-        if not line or _CLOSING[opening] in line or line.startswith(opening):
-            break
-    else:
-        return False
-    if not line.endswith(_CLOSING[opening]):
+def _parse_formula_block(state: StateBlock, start_line: int, end_line: int, silent: bool) -> bool:
+    """Parse a formula of several lines, before other rules can take its lines for lists or headings."""
+    last_line = _find_last_formula_line(state, start_line, end_line)
+    if last_line is None:
         return False
     if not silent:
-        source = "\n".join(_line(state, at) for at in range(start, last + 1))
-        state.push("formula", "", 0).content, state.line = formula(source[2:-2], source, display=True), last + 1
+        source = "\n".join(_get_line(state, line_index) for line_index in range(start_line, last_line + 1))
+        latex = source[_DELIMITER_LENGTH:-_DELIMITER_LENGTH]
+        token = state.push("formula", "", 0)
+        token.content = render_formula(latex, source, display=True)
+        state.line = last_line + 1
     return True
 
 
-def _formula(state: StateInline, silent: bool) -> bool:
-    opening = state.src[state.pos : state.pos + 2]
-    if opening in _CLOSING:
-        closing_at = _find_closing(state, _CLOSING[opening], state.pos + 3)
-        if closing_at < 0:
+def _find_last_formula_line(state: StateBlock, start_line: int, end_line: int) -> int | None:
+    """Return the later line that ends with the closing of a display formula that opens `start_line`, if any does."""
+    first_line = _get_line(state, start_line)
+    opening = first_line[:_DELIMITER_LENGTH]
+    if opening not in _DISPLAY_FORMULA_OPENINGS:
+        return None
+    closing = _FORMULA_CLOSINGS[opening]
+    if closing in first_line[_DELIMITER_LENGTH:]:
+        return None  # The inline rule takes a formula of one line.
+    for line_index in range(start_line + 1, end_line):
+        line = _get_line(state, line_index)
+        if line.endswith(closing):
+            return line_index
+        if not line or closing in line or line.startswith(opening):
+            return None
+    return None
+
+
+# Inline rules
+
+
+def _parse_inline_formula(state: StateInline, silent: bool) -> bool:
+    """Parse a formula within a paragraph, between two-character delimiters or between single dollar signs."""
+    latex_start = state.pos + _DELIMITER_LENGTH
+    opening = state.src[state.pos : latex_start]
+    if opening in _FORMULA_CLOSINGS:
+        latex_end = _find_closing(state, _FORMULA_CLOSINGS[opening], latex_start + 1)  # A formula is never empty.
+        if latex_end is None:
             return False
-        latex, end = state.src[state.pos + 2 : closing_at], closing_at + 2
+        latex = state.src[latex_start:latex_end]
+        source_end = latex_end + _DELIMITER_LENGTH
     else:
-        found = _DOLLARS.match(state.src, state.pos, state.posMax)
-        if not (found and _NO_PRICE.search(found[1])):
+        match = _BETWEEN_SINGLE_DOLLARS.match(state.src, state.pos, state.posMax)
+        if not match or not _LOOKS_LIKE_MATH.search(match["latex"]):
             return False
-        latex, end = found[1], found.end()
+        latex = match["latex"]
+        source_end = match.end()
     if not silent:
-        display = opening in ("\\[", "$$")
-        state.push("formula", "", 0).content = formula(latex, state.src[state.pos : end], display)
-    state.pos = end
+        source = state.src[state.pos : source_end]
+        token = state.push("formula", "", 0)
+        token.content = render_formula(latex, source, display=opening in _DISPLAY_FORMULA_OPENINGS)
+    state.pos = source_end
     return True
 
 
-def _find_closing(state: StateInline, closing: str, start: int) -> int:
-    """Return where a formula closes, or -1. A failure is kept, so that later openings do not search again."""
-    unclosed = state.env.setdefault("unclosed", set())
-    if (state, closing) in unclosed:
-        return -1
-    found = state.src.find(closing, start, state.posMax)
-    if found < 0:
-        unclosed.add((state, closing))
-    return found
+def _find_closing(state: StateInline, closing: str, start: int) -> int | None:
+    """Return where a formula closes, or None. A failure is remembered, so that later openings do not search again."""
+    failed_searches = state.env.setdefault("failed_searches", set())
+    if (state, closing) in failed_searches:
+        return None
+    position = state.src.find(closing, start, state.posMax)
+    if position < 0:
+        failed_searches.add((state, closing))
+        return None
+    return position
 
 
-def _emphasis(state: StateInline, silent: bool) -> bool:
-    """Underscores stay, as in __init__, and so do asterisks that could mean times or a power."""
-    signs = _SIGNS.match(state.src, state.pos)
-    if silent or not signs or signs[0][0] == "~":
+def _parse_emphasis(state: StateInline, silent: bool) -> bool:
+    """Parse the signs for bold and italics, but leave as text those that may mean something else."""
+    run = _EMPHASIS_RUN.match(state.src, state.pos)
+    if silent or not run:
         return False
-    before, after = state.src[max(state.pos - 1, 0) : state.pos], state.src[signs.end() : signs.end() + 1]
-    # Scripts with no spaces have their bold words between letters.
-    operand = r"[^\W_]" if signs[0] == "*" else r"[A-Za-z\d]"
-    is_operator = re.fullmatch(rf"({operand}|[)\]])({operand}|[(\[])", before + after)
-    if signs[0][0] == "_" or is_operator or _WILDCARD.match(state.src, state.pos):
-        state.push("text", "", 0).content = signs[0]
-        state.pos = signs.end()
+    if not _is_literal_run(run):
+        return emphasis.tokenize(state, silent)
+    token = state.push("text", "", 0)
+    token.content = run[0]
+    state.pos = run.end()
+    return True
+
+
+def _is_literal_run(run: re.Match[str]) -> bool:
+    """Return whether these are underscores, as in __init__, or asterisks that may mean times, a power or a wildcard."""
+    signs = run[0]
+    text = run.string
+    if signs.startswith("_") or _FILE_WILDCARD.match(text, run.start()):
         return True
-    return emphasis.tokenize(state, silent)
+    character_before = text[max(run.start() - 1, 0) : run.start()]
+    character_after = text[run.end() : run.end() + 1]
+    operands = _OPERANDS_IN_ANY_SCRIPT if signs == "*" else _OPERANDS_IN_ASCII
+    return bool(operands.fullmatch(character_before + character_after))
 
 
-def _link(state: StateInline, silent: bool) -> bool:
-    """Of [words](address), both stay in view, and the address is the link."""
-    found = state.src[state.pos] == "]" and _URL.match(state.src, state.pos + 1, state.posMax)
-    if not found:
+def _parse_link_address(state: StateInline, silent: bool) -> bool:
+    """Parse the `](address` of `[words](address)`. Both parts stay in view, and the address is the link."""
+    if state.src[state.pos] != "]":
+        return False
+    match = _URL_IN_PARENTHESES.match(state.src, state.pos + 1, state.posMax)
+    if not match:
         return False
     if not silent:
         state.pending += "]("
-        state.push("link_open", "a", 1).attrSet("href", found[1])
-        state.push("text", "", 0).content = found[1]
+        link = state.push("link_open", "a", 1)
+        link.attrSet("href", match["url"])
+        link_text = state.push("text", "", 0)
+        link_text.content = match["url"]
         state.push("link_close", "a", -1)
-    state.pos = found.end() - 1
+    state.pos = match.end("url")
     return True
 
 
-def _attributes(state: StateCore) -> None:
+def _add_attributes(state: StateCore) -> None:
+    """Once all is parsed, let each block find its own text direction, and make links open in a new tab."""
     for token in state.tokens:
-        if token.type in _DIRECTED:
+        if token.type in _DIRECTIONAL_BLOCKS:
             token.attrSet("dir", "auto")
-        for link in (child for child in token.children or () if child.type == "link_open"):
-            link.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
+        for child in token.children or ():
+            if child.type == "link_open":
+                child.attrs |= {"target": "_blank", "rel": "noopener noreferrer"}
 
 
-def _render_item(renderer: Any, tokens: Sequence[Token], at: int, *_: Any) -> str:
-    """Its number is text, so that it is the one that the model wrote, and is never clipped."""
-    item = tokens[at]
-    return f'<li><span class="number">{item.info}{item.markup}</span><div>' if item.info else "<li><div>"
+# Render rules. Each returns the HTML of `tokens[index]`.
 
 
-def _render_code(renderer: Any, tokens: Sequence[Token], at: int, *_: Any) -> str:
-    label, code = escape(tokens[at].info.strip()), escape(tokens[at].content)
-    head = f"<small>{label}</small>{_COPY.format('code')}"
-    return f'<div class="copyable">{head}<pre dir="ltr"><code>{code}</code></pre></div>\n'
+def _render_formula_token(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
+    return tokens[index].content  # The rules that parse formulas have already rendered it.
 
 
-def _render_table(renderer: Any, *_: Any) -> str:
-    return f'<div class="copyable">{_COPY.format("table")}<div class="scrolls"><table dir="auto">'
+def _render_list_item_open(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
+    """Open a list item. Its number is text, so that it is the one that the model wrote, and is never clipped."""
+    number = tokens[index].info
+    if not number:
+        return "<li><div>"
+    punctuation = tokens[index].markup
+    return f'<li><span class="number">{number}{punctuation}</span><div>'
 
 
-def _parser() -> MarkdownIt:
-    parser = MarkdownIt("js-default", {"html": False, "breaks": True, "maxNesting": 2 * _DEEPEST})
+def _render_code(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
+    language = escape(tokens[index].info.strip())
+    code = escape(tokens[index].content)
+    header = f"<small>{language}</small>{_render_copy_button('code')}"
+    return f'<div class="copyable">{header}<pre dir="ltr"><code>{code}</code></pre></div>\n'
+
+
+def _render_table_open(*_: Any) -> str:
+    return f'<div class="copyable">{_render_copy_button("table")}<div class="scrolls"><table dir="auto">'
+
+
+def _render_copy_button(subject: str) -> str:
+    return f'<button type="button" class="copy" aria-label="Copy the {subject}"></button>'
+
+
+def _build_parser() -> MarkdownIt:
+    parser = MarkdownIt("js-default", {"html": False, "breaks": True, "maxNesting": 2 * _MAX_NESTING})
+    # Each of these rules would hide some of what was written. "lheading" is a heading made by underlining it.
     parser.disable(["image", "link", "reference", "entity", "escape", "lheading"])
-    parser.block.ruler.at("list", _list, {"alt": ["paragraph", "blockquote"]})
-    parser.block.ruler.at("blockquote", _quote, {"alt": _INTERRUPTED})
-    parser.block.ruler.at("heading", _heading, {"alt": ["paragraph", "blockquote"]})
-    parser.block.ruler.at("table", _table, {"alt": ["paragraph"]})
-    parser.block.ruler.before("table", "formula", _formula_block, {"alt": _INTERRUPTED})
-    parser.block.ruler.before("table", "end", _ends_block, {"alt": ["blockquote"]})
-    parser.inline.ruler.at("emphasis", _emphasis)
-    parser.inline.ruler.before("backticks", "formula", _formula)
-    parser.inline.ruler.before("backticks", "address", _link)
-    parser.core.ruler.push("attributes", _attributes)
-    parser.add_render_rule("formula", lambda renderer, tokens, at, *_: tokens[at].content)
-    parser.add_render_rule("list_item_open", _render_item)
+
+    # `alt` lists the kinds of block that a rule may interrupt. A table is interrupted by the same rules as a quote.
+    block_rules = parser.block.ruler
+    block_rules.at("list", _parse_list, {"alt": ["paragraph", "blockquote"]})
+    block_rules.at("blockquote", _parse_quote, {"alt": ["paragraph", "blockquote", "list"]})
+    block_rules.at("heading", _parse_heading, {"alt": ["paragraph", "blockquote"]})
+    block_rules.at("table", _parse_table, {"alt": ["paragraph"]})
+    block_rules.before("table", "formula", _parse_formula_block, {"alt": ["paragraph", "blockquote", "list"]})
+    block_rules.before("table", "end", _should_end_block, {"alt": ["blockquote"]})
+
+    inline_rules = parser.inline.ruler
+    inline_rules.at("emphasis", _parse_emphasis)
+    inline_rules.before("backticks", "formula", _parse_inline_formula)
+    inline_rules.before("backticks", "address", _parse_link_address)
+
+    parser.core.ruler.push("attributes", _add_attributes)
+
+    parser.add_render_rule("formula", _render_formula_token)
+    parser.add_render_rule("list_item_open", _render_list_item_open)
     parser.add_render_rule("list_item_close", lambda *_: "</div></li>\n")
     parser.add_render_rule("fence", _render_code)
     parser.add_render_rule("code_block", _render_code)
-    parser.add_render_rule("table_open", _render_table)
+    parser.add_render_rule("table_open", _render_table_open)
     parser.add_render_rule("table_close", lambda *_: "</table></div></div>\n")
     return parser
 
 
-_PARSER = _parser()
+_PARSER = _build_parser()

@@ -1,156 +1,307 @@
-"""A scene drawn with Pillow, as the viewer draws it in a browser."""
+"""Draw a scene with Pillow, as `static/paint.js` draws it in a browser.
+
+A scene's coordinates are in the original's pixels, and a *position* is in the pixels of the picture being painted.
+Thicknesses and distances are multiples of a *line width*, which grows with that picture.
+"""
 
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise, product
+from typing import NamedTuple, assert_never
 
 from PIL import Image, ImageDraw
 
 from vlmdemo.families.layout import Box
 from vlmdemo.media import Size
-from vlmdemo.views.fonts import legible
-from vlmdemo.views.scene import Layer, Scene, Shape
+from vlmdemo.views.fonts import choose_font
+from vlmdemo.views.scene import (
+    AnnotationShape,
+    AreaShape,
+    CellsShape,
+    GridLines,
+    GridShape,
+    Layer,
+    MarkShape,
+    Point,
+    Scene,
+    Shape,
+    TrackShape,
+)
 
-_FINEST_CELL = 7  # pixels; denser token lines would hide the picture
-_TALLEST = 1.5  # times the width
-_LONGEST_LABEL = 40
+_MAX_HEIGHT_TO_WIDTH = 1.5
+_MAX_LABEL_CHARS = 40
+_MIN_BOLD_CELL_PX = 7  # A grid with smaller cells is drawn faintly, or its lines would hide the picture.
+_MARK_WEIGHT = 1.4  # The thickness of a mark's outline, in line widths.
+_DIMMING_COLOUR = "#0f172a80"
+_EDGE_COLOUR = "#000000a0"
 
-Spot = tuple[float, float]
+Position = tuple[float, float]
+
+
+class _Label(NamedTuple):
+    """A shape's label, which waits until all the shapes are drawn."""
+
+    text: str
+    top_left: Position
+    colour: str
+    flip_distance: float  # See `draw_badge`.
+    is_crop_number: bool
 
 
 def paint_scene(scene: Scene, image: Image.Image, width: int = 960, time: float = 0.0) -> Image.Image:
-    """The layers that are on. `image` is the picture, or the frame at `time`, at any scale."""
-    return paint_scene_at_size(scene, image, _fit(scene["canvas"], (width, round(width * _TALLEST))), time)
+    """Return the picture with the layers that are switched on, scaled to at most this width.
+
+    `image` is the whole picture, or a clip's frame at `time`, at any scale.
+    """
+    max_size = (width, round(width * _MAX_HEIGHT_TO_WIDTH))
+    return paint_scene_at_size(scene, image, _scale_to_fit(scene["canvas"], max_size), time)
 
 
 def paint_scene_at_size(scene: Scene, image: Image.Image, size: Size, time: float = 0.0) -> Image.Image:
+    """Paint as `paint_scene` does, but stretch the scene's canvas to exactly this size."""
     painter = _Painter(scene, image, size, time)
-    if box := scene.get("region", {}).get("box"):
-        painter.dim_around(box)
-    for layer in (each for each in scene["layers"] if each["on"]):
-        for shape in layer["shapes"]:
-            if shape["kind"] == "track" or (painter.shows(shape) and shape["kind"] != "labels"):
-                getattr(painter, shape["kind"])(shape, shape.get("colour", layer["colour"]), layer)
-    unlabelled = any(layer["swatch"] == "labels" and not layer["on"] for layer in scene["layers"])
-    for spot, shape, colour, flip in painter.badges:
-        if not (unlabelled and "inset" not in shape):
-            badge(painter.view, spot, shape["label"], colour, max(12, size[0] // 48), flip)
-    return painter.view
+    region = scene.get("region")
+    if region and region["box"]:
+        painter.dim_outside(region["box"])
+    for layer in scene["layers"]:
+        if layer["on"]:
+            for shape in layer["shapes"]:
+                painter.draw_shape(shape, layer)
+    labels_are_off = any(layer["swatch"] == "labels" and not layer["on"] for layer in scene["layers"])
+    painter.draw_labels(only_crop_numbers=labels_are_off)
+    return painter.picture
 
 
-def badge(view: Image.Image, corner: Spot, text: str, colour: str, height: int, flip: float = 0) -> None:
-    """With `flip`, a badge that has no room on the right ends that far left of `corner`."""
-    text, font = legible(text if len(text) <= _LONGEST_LABEL else text[: _LONGEST_LABEL - 3] + "...", height)
-    draw, (left, top) = ImageDraw.Draw(view), corner
-    width, tall = font.getlength(text) + height * 0.7, height * 1.35
-    if flip and left + width > view.width:
-        left -= flip + width
-    left, top = max(0, min(left, view.width - width)), max(0, min(top, view.height - tall))
-    draw.rectangle((left, top, left + width, top + tall), fill=colour)
-    draw.text((left + width / 2, top + tall / 2), text, fill="black", font=font, anchor="mm")
+def draw_badge(
+    picture: Image.Image, top_left: Position, text: str, colour: str, font_size: int, flip_distance: float = 0
+) -> None:
+    """Draw black text on a coloured rectangle, which is moved as far as needed to lie inside the picture.
+
+    With a `flip_distance`, a badge that has no room on the right ends that far to the left of `top_left`. That keeps
+    it from covering the point that it labels.
+    """
+    if len(text) > _MAX_LABEL_CHARS:
+        text = text[: _MAX_LABEL_CHARS - len("...")] + "..."
+    text, font = choose_font(text, font_size)
+    width = font.getlength(text) + font_size * 0.7
+    height = font_size * 1.35
+
+    left, top = top_left
+    if flip_distance and left + width > picture.width:
+        left -= flip_distance + width
+    left = max(0, min(left, picture.width - width))
+    top = max(0, min(top, picture.height - height))
+
+    draw = ImageDraw.Draw(picture)
+    draw.rectangle((left, top, left + width, top + height), fill=colour)
+    draw.text((left + width / 2, top + height / 2), text, fill="black", font=font, anchor="mm")
 
 
-def _fit(size: Size, room: Size) -> Size:
-    """Scale to fill the room. A sliver is thickened, so that there is something to see."""
-    scale, thinnest = min(room[0] / size[0], room[1] / size[1]), max(1, min(room) // 30)
-    return max(thinnest, round(size[0] * scale)), max(thinnest, round(size[1] * scale))
+def _scale_to_fit(size: tuple[float, float], max_size: Size) -> Size:
+    """Return the largest size of the same shape that fits. A sliver is thickened, so that there is something to see."""
+    width, height = size
+    max_width, max_height = max_size
+    scale = min(max_width / width, max_height / height)
+    min_side = max(1, min(max_size) // 30)
+    return max(min_side, round(width * scale)), max(min_side, round(height * scale))
+
+
+def _find_frame_group(scene: Scene, time: float) -> int:
+    """Return the index of the frame group that holds the sampled frame nearest to this time."""
+    if "frames" not in scene:
+        return 0
+    distances = [abs(frame - time * scene["fps"]) for frame in scene["frames"]]
+    nearest_frame = distances.index(min(distances))
+    return nearest_frame // scene["perGroup"]
 
 
 class _Painter:
-    """Has a method for each kind of shape."""
+    """Draws the shapes of one scene, at one time, onto `picture`.
+
+    A colour is `#rrggbb`, and two more hexadecimal digits are appended to give it an opacity.
+    """
 
     def __init__(self, scene: Scene, image: Image.Image, size: Size, time: float) -> None:
-        self.across, self.down = size[0] / scene["canvas"][0], size[1] / scene["canvas"][1]
-        width, height = self.spot(scene["size"])
-        self.view = Image.new("RGB", size, "white")
-        self.view.paste(image.resize((max(1, width), max(1, height)), Image.Resampling.BICUBIC, reducing_gap=1.5))
-        self.draw, self.line = ImageDraw.Draw(self.view, "RGBA"), max(2, size[0] // 240)
-        self.badges: list[tuple[Spot, Shape, str, float]] = []  # drawn last, over everything
-        frames = scene.get("frames", [0])
-        nearest = min(range(len(frames)), key=lambda at: abs(frames[at] - time * scene.get("fps", 1)))
-        self.time, self.group = time, nearest // scene.get("perGroup", 1)
+        width, height = size
+        canvas_width, canvas_height = scene["canvas"]
+        self._scale_x = width / canvas_width
+        self._scale_y = height / canvas_height
+        self._line_width = max(2, width // 240)
+        self._font_size = max(12, width // 48)
+        self._time = time
+        self._frame_group = _find_frame_group(scene, time)
+        self._labels: list[_Label] = []
 
-    def spot(self, point: Spot) -> tuple[int, int]:
-        return round(point[0] * self.across), round(point[1] * self.down)
+        image_width, image_height = self._scale_point(scene["size"])
+        image_size = (max(1, image_width), max(1, image_height))
+        self.picture = Image.new("RGB", size, "white")
+        self.picture.paste(image.resize(image_size, Image.Resampling.BICUBIC, reducing_gap=1.5))
+        self._draw = ImageDraw.Draw(self.picture, "RGBA")
 
-    def shows(self, shape: Shape) -> bool:
-        return "span" not in shape or shape["span"][0] <= self.time < shape["span"][1]
+    def dim_outside(self, box: Box) -> None:
+        scaled_box = self._scale_corners([box[:2], box[2:]])
+        inside = self.picture.crop(scaled_box)
+        self._draw.rectangle((0, 0, *self.picture.size), fill=_DIMMING_COLOUR)
+        self.picture.paste(inside, scaled_box)
 
-    def dim_around(self, box: Box) -> None:
-        inside = self.view.crop(place := (*self.spot(box[:2]), *self.spot(box[2:])))
-        self.draw.rectangle((0, 0, *self.view.size), "#0f172a80")
-        self.view.paste(inside, place)
+    def draw_shape(self, shape: Shape, layer: Layer) -> None:
+        """Draw a shape if it shows at this time. Its label is left for `draw_labels`."""
+        if shape["kind"] != "track" and not self._is_within_span(shape):
+            return
+        colour = shape.get("colour", layer["colour"])
+        match shape["kind"]:
+            case "grid":
+                self._draw_grid(shape, colour, layer)
+            case "cells":
+                self._draw_cells(shape, layer)
+            case "area":
+                self._draw.rectangle(self._scale_corners(shape["points"]), fill=colour + "38")
+            case "hatch":
+                self._draw_hatch(shape, colour)
+            case "box":
+                self._draw_box(shape, colour, layer)
+            case "polygon":
+                self._draw_polygon(shape, colour, layer)
+            case "point":
+                self._draw_dot(shape, shape["points"][-1], colour, layer)
+            case "track":
+                self._draw_track(shape, colour, layer)
+            case "labels":
+                pass
+            case "picture":
+                raise ValueError("Only the browser can fetch and draw a picture shape.")
+            case _:
+                assert_never(shape)
 
-    def grid(self, shape: Shape, colour: str, layer: Layer) -> None:
-        xs, ys = self._edges(shape)
-        strong = min((xs[-1] - xs[0]) / (len(xs) - 1), (ys[-1] - ys[0]) / (len(ys) - 1)) >= _FINEST_CELL
+    def draw_labels(self, only_crop_numbers: bool) -> None:
+        """Draw the labels of the shapes so far. This comes last, so that no shape covers a label."""
+        for label in self._labels:
+            if label.is_crop_number or not only_crop_numbers:
+                draw_badge(self.picture, label.top_left, label.text, label.colour, self._font_size, label.flip_distance)
+
+    def _draw_grid(self, shape: GridShape, colour: str, layer: Layer) -> None:
+        xs, ys = self._scale_grid_lines(shape)
+        cell_width = (xs[-1] - xs[0]) / (len(xs) - 1)
+        cell_height = (ys[-1] - ys[0]) / (len(ys) - 1)
+        if min(cell_width, cell_height) >= _MIN_BOLD_CELL_PX:
+            dark_colour = "#00000038"
+            light_colour = colour + "a0"
+        else:
+            dark_colour = "#00000014"
+            light_colour = colour + "38"
+        line_width = 2 * self._line_width if layer.get("overview") else self._line_width
         # A light line on a dark one shows on any background.
-        for width, ink in ((0.8, "#00000038" if strong else "#00000014"), (0.4, colour + ("a0" if strong else "38"))):
-            width = max(int(width * self.line * (2 if shape["name"] == "global view" else 1)), 1)
-            for x in xs[1:-1]:
-                self.draw.line((x, ys[0], x, ys[-1]), ink, width)
-            for y in ys[1:-1]:
-                self.draw.line((xs[0], y, xs[-1], y), ink, width)
+        self._draw_inner_lines(xs, ys, dark_colour, 0.8 * line_width)
+        self._draw_inner_lines(xs, ys, light_colour, 0.4 * line_width)
 
-    def cells(self, shape: Shape, colour: str, layer: Layer) -> None:
-        xs, ys = self._edges(shape)
-        places = product(pairwise(ys), pairwise(xs))
-        for digit, ((top, bottom), (left, right)) in zip(shape["values"][self.group], places, strict=True):
+    def _draw_inner_lines(self, xs: Sequence[int], ys: Sequence[int], colour: str, thickness: float) -> None:
+        width = max(int(thickness), 1)
+        for x in xs[1:-1]:
+            self._draw.line((x, ys[0], x, ys[-1]), fill=colour, width=width)
+        for y in ys[1:-1]:
+            self._draw.line((xs[0], y, xs[-1], y), fill=colour, width=width)
+
+    def _draw_cells(self, shape: CellsShape, layer: Layer) -> None:
+        xs, ys = self._scale_grid_lines(shape)
+        digits = shape["values"][self._frame_group]
+        cells = product(pairwise(ys), pairwise(xs))
+        for digit, ((top, bottom), (left, right)) in zip(digits, cells, strict=True):
             if left < right and top < bottom:
-                self.draw.rectangle((left, top, right - 1, bottom - 1), layer["ramp"][int(digit, 36)])
+                self._draw.rectangle((left, top, right - 1, bottom - 1), fill=layer["ramp"][int(digit, 36)])
 
-    def area(self, shape: Shape, colour: str, layer: Layer) -> None:
-        self.draw.rectangle(list(map(self.spot, shape["points"])), colour + "38")
+    def _draw_hatch(self, shape: AreaShape, colour: str) -> None:
+        """Fill a rectangle with the diagonal lines x + y = c, for evenly spaced values of c."""
+        left, top, right, bottom = self._scale_corners(shape["points"])
+        spacing = 5 * self._line_width
+        thickness = round(0.7 * self._line_width)
+        first_diagonal = ((left + top) // spacing + 1) * spacing
+        for diagonal in range(first_diagonal, right + bottom, spacing):
+            start_x = max(left, diagonal - bottom)
+            end_x = min(right, diagonal - top)
+            self._draw.line((start_x, diagonal - start_x, end_x, diagonal - end_x), fill=colour, width=thickness)
 
-    def hatch(self, shape: Shape, colour: str, layer: Layer) -> None:
-        (left, top), (right, bottom) = map(self.spot, shape["points"])
-        step = 5 * self.line
-        for total in range((left + top) // step * step + step, right + bottom, step):  # the lines x + y = total
-            start, end = max(left, total - bottom), min(right, total - top)
-            self.draw.line((start, total - start, end, total - end), colour, round(0.7 * self.line))
-
-    def box(self, shape: Shape, colour: str, layer: Layer) -> None:
-        (left, top), (right, bottom) = map(self.spot, shape["points"])
-        inset = shape.get("inset", 0) * self.line
-        left, top = left + inset, top + inset
-        right, bottom = max(left, right - inset), max(top, bottom - inset)
+    def _draw_box(self, shape: AnnotationShape, colour: str, layer: Layer) -> None:
+        outer_left, outer_top, outer_right, outer_bottom = self._scale_corners(shape["points"])
+        inset = shape.get("inset", 0) * self._line_width
+        left = outer_left + inset
+        top = outer_top + inset
+        right = max(left, outer_right - inset)
+        bottom = max(top, outer_bottom - inset)
         corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
-        self._stroke([*corners, *corners[:2]], colour, layer, edged=not inset)
-        self._label(shape, (left, top if inset else top - 6.5 * self.line), colour)
+        self._draw_outline(corners, colour, layer, dark_edge=not inset)
+        # A crop's number goes inside its box, and a mark's label above it.
+        label_top = top if inset else top - 6.5 * self._line_width
+        self._add_label(shape, (left, label_top), colour)
 
-    def polygon(self, shape: Shape, colour: str, layer: Layer) -> None:
-        spots = list(map(self.spot, shape["points"]))
-        self.draw.polygon(spots, colour + "30")
-        self._stroke([*spots, *spots[:2]], colour, layer)
-        self._label(shape, min(spots, key=lambda spot: spot[1]), colour)
+    def _draw_polygon(self, shape: AnnotationShape, colour: str, layer: Layer) -> None:
+        corners = [self._scale_point(point) for point in shape["points"]]
+        self._draw.polygon(corners, fill=colour + "30")
+        self._draw_outline(corners, colour, layer)
+        highest_corner = min(corners, key=lambda corner: corner[1])
+        self._add_label(shape, highest_corner, colour)
 
-    def point(self, shape: Shape, colour: str, layer: Layer) -> None:
-        (x, y), radius = self.spot(shape["points"][-1]), 1.3 * self._width(layer) + 1.55 * self.line
-        self.draw.circle((x, y), radius, colour, "black", round(0.7 * self.line))
-        self._label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour, 3 * radius)
+    def _draw_dot(self, shape: MarkShape, point: Point, colour: str, layer: Layer) -> None:
+        x, y = self._scale_point(point)
+        radius = 1.3 * self._compute_thickness(layer) + 1.55 * self._line_width
+        self._draw.circle((x, y), radius, fill=colour, outline="black", width=round(0.7 * self._line_width))
+        self._add_label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour, flip_distance=3 * radius)
 
-    def track(self, shape: Shape, colour: str, layer: Layer) -> None:
-        points, times = shape["points"], shape["times"]
-        passed = list(points[: (following := bisect_right(times, self.time))])
-        if 0 < following < len(times):  # it ends where its object is now
-            part = (self.time - times[following - 1]) / (times[following] - times[following - 1])
-            passed.append([a + (b - a) * part for a, b in zip(passed[-1], points[following], strict=True)])
-        self._stroke(list(map(self.spot, passed)), colour, layer)
-        if self.shows(shape):
-            self.point(shape | {"points": passed or shape["points"][:1]}, colour, layer)
+    def _draw_track(self, shape: TrackShape, colour: str, layer: Layer) -> None:
+        trail = self._find_trail(shape)
+        self._draw_line([self._scale_point(point) for point in trail], colour, layer)
+        if self._is_within_span(shape):
+            head = trail[-1] if trail else shape["points"][0]
+            self._draw_dot(shape, head, colour, layer)
 
-    def _width(self, layer: Layer) -> float:
-        return self.line * layer.get("weight", 1.4 if layer.get("marks") else 1)
+    def _find_trail(self, track: TrackShape) -> list[Point]:
+        """Return the points that a track has passed by this time, ending where its object is now."""
+        points = track["points"]
+        times = track["times"]
+        passed_count = bisect_right(times, self._time)
+        trail = list(points[:passed_count])
+        if 0 < passed_count < len(times):
+            last_time = times[passed_count - 1]
+            fraction = (self._time - last_time) / (times[passed_count] - last_time)
+            last_x, last_y = trail[-1]
+            next_x, next_y = points[passed_count]
+            trail.append((last_x + (next_x - last_x) * fraction, last_y + (next_y - last_y) * fraction))
+        return trail
 
-    def _stroke(self, spots: Sequence[Spot], colour: str, layer: Layer, edged: bool = True) -> None:
-        """A dark edge keeps a light colour visible on any picture."""
-        if edged:
-            self.draw.line(spots, "#000000a0", round(1.7 * self._width(layer)), "curve")
-        self.draw.line(spots, colour, round(self._width(layer)), "curve")
+    def _draw_outline(self, corners: Sequence[Position], colour: str, layer: Layer, dark_edge: bool = True) -> None:
+        # The line goes on to the second corner again, so that Pillow draws a joint at the first one too.
+        self._draw_line([*corners, *corners[:2]], colour, layer, dark_edge)
 
-    def _edges(self, shape: Shape) -> tuple[list[int], list[int]]:
-        return [round(x * self.across) for x in shape["xs"]], [round(y * self.down) for y in shape["ys"]]
+    def _draw_line(self, positions: Sequence[Position], colour: str, layer: Layer, dark_edge: bool = True) -> None:
+        """Draw a line through the positions. A dark edge keeps a light colour visible on any picture."""
+        thickness = self._compute_thickness(layer)
+        if dark_edge:
+            self._draw.line(positions, fill=_EDGE_COLOUR, width=round(1.7 * thickness), joint="curve")
+        self._draw.line(positions, fill=colour, width=round(thickness), joint="curve")
 
-    def _label(self, shape: Shape, spot: Spot, colour: str, flip: float = 0) -> None:
+    def _add_label(self, shape: MarkShape, top_left: Position, colour: str, flip_distance: float = 0) -> None:
         if shape["label"]:
-            self.badges.append((spot, shape, colour, flip))
+            self._labels.append(_Label(shape["label"], top_left, colour, flip_distance, "inset" in shape))
+
+    def _is_within_span(self, shape: Shape) -> bool:
+        if "span" not in shape:
+            return True
+        start, end = shape["span"]
+        return start <= self._time < end
+
+    def _compute_thickness(self, layer: Layer) -> float:
+        default_weight = _MARK_WEIGHT if layer.get("marks") else 1
+        return self._line_width * layer.get("weight", default_weight)
+
+    def _scale_point(self, point: Point) -> tuple[int, int]:
+        x, y = point
+        return round(x * self._scale_x), round(y * self._scale_y)
+
+    def _scale_corners(self, corners: Sequence[Point]) -> tuple[int, int, int, int]:
+        """Return the left, top, right and bottom of a rectangle in the painted picture."""
+        top_left, bottom_right = corners
+        return *self._scale_point(top_left), *self._scale_point(bottom_right)
+
+    def _scale_grid_lines(self, grid: GridLines) -> tuple[list[int], list[int]]:
+        xs = [round(x * self._scale_x) for x in grid["xs"]]
+        ys = [round(y * self._scale_y) for y in grid["ys"]]
+        return xs, ys

@@ -1,82 +1,254 @@
-"""What is drawn over one input, as JSON: layers of shapes in the original's pixels.
+"""Define the scene, which is the JSON that says what to draw over one picture or clip.
 
-The browser's viewer (`static/`) and Pillow (`painting`) both draw it, and decide nothing themselves.
+A scene is a stack of layers, and a layer is a list of shapes that the user switches on and off together. Coordinates
+are in the pixels of the whole, upright original, and times are in seconds. The browser's viewer (`static/`) and Pillow
+(`painting`) both draw a scene and decide nothing themselves. The scripts read these keys by name.
 
-| kind                | has                                                                          |
-| grid                | `xs`, `ys`, `first` (its first token's number in the group, from 0), `name`  |
-| box, point, polygon | `points`, `label`; a box may have an `inset`, in line widths                 |
-| area, hatch         | `points`: two corners                                                        |
-| track               | `points` and `times`; its trail is always drawn, its head only in its `span` |
-| cells               | `xs`, `ys`, and `values`: for each group of frames, a base-36 digit a cell   |
-| picture             | `points`, `source`, and its number as `offset` + `stride` × the frame        |
-| labels              | nothing: its layer is the switch for the labels of marks                     |
-
-A shape with a `span` shows only between those two times. One with a `mark` is that mark of the answer.
-What lies outside the `box` of a scene's `region` is dimmed. A layer with `layout` fades as the viewer zooms in.
+A *frame group* is a run of a clip's sampled frames that share their visual tokens. A picture is one frame group.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterable, Sequence
+from typing import Literal, NotRequired, TypedDict, Unpack
 
 from vlmdemo.families.layout import Box, Grid, Visual
-from vlmdemo.media import Media
+from vlmdemo.media import Media, Size
 
-Shape = dict[str, Any]
-Layer = dict[str, Any]
-Scene = dict[str, Any]
-
-# The lighter of Okabe and Ito's colours: told apart with any colour vision, and legible under black text.
+# These are the lighter of Okabe and Ito's colours. They can be told apart with any colour vision, and black text is
+# legible on them.
 PALETTE = ("#e69f00", "#56b4e9", "#f0e442", "#00b282", "#d683b1", "#f0743c")
+NEUTRAL_COLOUR = "#8793a5"  # The legend shows this for a layer that has no colour to show.
+
+Point = Sequence[float]  # x, y
+TimeSpan = Sequence[float]  # start, end
 
 
-def pick_colour(number: int) -> str:
-    return PALETTE[number % len(PALETTE)]
+class _ShapeOptions(TypedDict, total=False):
+    """These are the keys that any shape may have."""
+
+    colour: str  # Without it, the shape takes its layer's colour.
+    span: TimeSpan  # The shape shows only from the start until just before the end.
 
 
-def make_layer(name: str, swatch: str, paint: str, shapes: Iterable[Shape], on: bool = True, **more: Any) -> Layer:
-    """`swatch` is the kind of shape that the legend shows. A shape with no colour of its own takes `paint`."""
-    return {"name": name, "swatch": swatch, "colour": paint, "on": on, "shapes": list(shapes), **more}
+class _LabelledShape(_ShapeOptions):
+    points: Sequence[Point]
+    label: str  # An empty label is not drawn.
+    mark: NotRequired[int]  # The index of the answer's mark that this shape draws.
+
+
+class AnnotationShape(_LabelledShape):
+    """A labelled box, point or polygon. The points of a box are its top left and bottom right corners."""
+
+    kind: Literal["box", "point", "polygon"]
+    inset: NotRequired[float]  # Only a crop's box has it: how many line widths inside its corners it is drawn.
+
+
+class TrackShape(_LabelledShape):
+    """The path of a moving object. The trail so far is always drawn, but the dot at its head only within `span`."""
+
+    kind: Literal["track"]
+    times: Sequence[float]  # One for each point, ascending.
+
+
+class AreaShape(_ShapeOptions):
+    """A rectangle that is tinted (`area`) or filled with diagonal lines (`hatch`)."""
+
+    kind: Literal["area", "hatch"]
+    points: Sequence[Point]  # The top left and bottom right corners.
+
+
+class GridLines(TypedDict):
+    """The positions of the vertical and horizontal lines of a grid, including its outer edges."""
+
+    xs: Sequence[float]
+    ys: Sequence[float]
+
+
+class GridShape(GridLines, _ShapeOptions):
+    """The lines between visual tokens."""
+
+    kind: Literal["grid"]
+    first: int  # The index of the grid's first token within its frame group.
+    name: str  # What the viewer calls the grid when the pointer is over it. It may be empty.
+
+
+class CellsShape(GridLines, _ShapeOptions):
+    """A grid whose cells are filled with colours, such as a heat map."""
+
+    kind: Literal["cells"]
+    # There is a string for each frame group, with a base-36 digit for each cell, row by row. The digit is an index
+    # into the layer's `ramp`.
+    values: Sequence[str]
+
+
+class PictureShape(_ShapeOptions):
+    """A picture that is fetched and drawn in a rectangle. Only the browser draws it."""
+
+    kind: Literal["picture"]
+    points: Sequence[Point]  # The top left and bottom right corners.
+    source: str  # A URL, whose `{}` is replaced by `offset + stride * frame`. The sampled frames count from 0.
+    offset: int
+    stride: int
+
+
+class LabelsShape(_ShapeOptions):
+    """A placeholder that draws nothing. It keeps the layer that switches the marks' labels from being empty."""
+
+    kind: Literal["labels"]
+    points: NotRequired[Sequence[Point]]  # Always empty.
+
+
+MarkShape = AnnotationShape | TrackShape
+Shape = MarkShape | AreaShape | GridShape | CellsShape | PictureShape | LabelsShape
+# The icon beside a layer's name in the legend.
+Swatch = Literal["box", "point", "polygon", "track", "area", "hatch", "grid", "picture", "labels", "ramp"]
+
+
+class LayerOptions(TypedDict, total=False):
+    """These are the keys that only some layers have."""
+
+    marks: bool  # The layer shows marks. They have thicker lines, and are in the whole original's pixels already.
+    count: int  # The number of marks, for the legend.
+    weight: float  # The thickness of its lines, in line widths.
+    layout: bool  # The layer shows crops or token grids, which fade as the viewer zooms in.
+    overview: bool  # The layer shows the token grid of the global view.
+    ramp: Sequence[str]  # The colours of a `CellsShape`, by digit.
+    dropped: bool  # The layer's cells are 1 for the tokens that pruning dropped, and 0 for the rest.
+    word: str  # The word of the answer whose attention the layer shows.
+    hint: str  # The tooltip of its entry in the legend.
+
+
+class Layer(LayerOptions):
+    """Shapes that are switched on and off together, under one entry in the legend."""
+
+    name: str
+    swatch: Swatch
+    colour: str
+    on: bool  # Whether it shows before the user has touched its switch.
+    shapes: Sequence[Shape]
+
+
+class SceneRegion(TypedDict):
+    """The part of the original that the model gets. What lies outside the box is dimmed."""
+
+    box: Box | None
+    span: TimeSpan | None
+
+
+class SceneSources(TypedDict, total=False):
+    """Where the browser gets a scene's pixels. The `{}` in a URL is replaced by a frame's index, or by 0."""
+
+    input: str  # It identifies the picture or clip, so that linked viewers of the same one move together.
+    view: str  # The URL of the picture at the size of a screen.
+    full: str  # The URL of the picture at full size, for zooming in.
+    key: str  # The name under which the browser sends a chosen region. Without it, no region can be chosen.
+    small: str  # The URL of a clip's thumbnails.
+    video: str  # The URL of a clip's file.
+    plan: str  # The URL that answers with the layout and cost of a chosen region.
+
+
+class ViewerOptions(TypedDict, total=False):
+    """How the browser's viewer presents a scene."""
+
+    title: str  # It is added to the caption of a downloaded picture.
+    movable: bool  # The user can drag a box to choose another region.
+    moment: float  # The time at which a clip opens.
+
+
+class Scene(SceneSources, ViewerOptions):
+    """Everything that is drawn over one picture or clip."""
+
+    name: str
+    size: Size  # The size of the whole original.
+    canvas: tuple[float, float]  # The size of the drawing, which exceeds `size` where the model pads the picture.
+    region: NotRequired[SceneRegion]
+    groupTokens: int  # The number of visual tokens in one frame group.
+    layers: Sequence[Layer]  # The first is drawn first, so it lies at the bottom.
+    # Only a clip has these.
+    frames: NotRequired[Sequence[int]]  # The timeline indices of the frames that the model gets.
+    fps: NotRequired[float]
+    duration: NotRequired[float]
+    perGroup: NotRequired[int]  # The number of frames in a frame group.
+
+
+def pick_colour(index: int) -> str:
+    """Return a colour of the palette, which starts again after its last one."""
+    return PALETTE[index % len(PALETTE)]
+
+
+def convert_box_to_points(box: Box) -> list[Point]:
+    """Return the top left and bottom right corners of a box, as the points of a shape."""
+    left, top, right, bottom = box
+    return [_round_coordinates([left, top]), _round_coordinates([right, bottom])]
+
+
+def convert_grid_to_lines(grid: Grid) -> GridLines:
+    return {"xs": _round_coordinates(grid.xs), "ys": _round_coordinates(grid.ys)}
+
+
+def make_layer(
+    name: str, swatch: Swatch, colour: str, shapes: Iterable[Shape], on: bool = True, **options: Unpack[LayerOptions]
+) -> Layer:
+    return {"name": name, "swatch": swatch, "colour": colour, "on": on, "shapes": list(shapes), **options}
 
 
 def build_scene(visual: Visual, layers: Iterable[Layer]) -> Scene:
-    """The first layer is drawn first. Empty ones are left out. A region is shown in its place in the whole."""
-    layout, media = visual.layout, visual.media
-    layers = [each for each in layers if each["shapes"]]
-    drawn: Scene = {"name": media.name, "size": media.whole.size, "canvas": layout.canvas}
+    """Return the scene of an input, without the layers that are empty. A region is shown in its place in the whole."""
+    media = visual.media
+    layout = visual.layout
+    filled_layers = [layer for layer in layers if layer["shapes"]]
+
+    scene: Scene
     if media.region:
-        drawn["canvas"] = tuple(map(max, media.whole.size, _in_whole(media, *layout.canvas)))
-        drawn["region"] = {"box": media.region.box, "span": media.region.span}
-        layers = [each if each.get("marks") else _placed(each, media) for each in layers]
-    drawn |= {"groupTokens": layout.group_tokens, "layers": layers}
-    if not layout.frames:
-        return drawn
-    return drawn | {
-        "frames": layout.frames,
-        "fps": layout.timeline.fps,
-        "duration": layout.timeline.duration,
-        "perGroup": layout.frames_per_group,
-    }
+        whole_width, whole_height = media.whole.size
+        padded_right, padded_bottom = _map_point_to_whole(layout.canvas, media)
+        scene = {
+            "name": media.name,
+            "size": media.whole.size,
+            "canvas": (max(whole_width, padded_right), max(whole_height, padded_bottom)),
+            "region": {"box": media.region.box, "span": media.region.span},
+            "groupTokens": layout.group_tokens,
+            "layers": [_map_layer_to_whole(layer, media) for layer in filled_layers],
+        }
+    else:
+        scene = {
+            "name": media.name,
+            "size": media.size,
+            "canvas": layout.canvas,
+            "groupTokens": layout.group_tokens,
+            "layers": filled_layers,
+        }
+
+    if layout.frames:
+        scene["frames"] = layout.frames
+        scene["fps"] = layout.timeline.fps
+        scene["duration"] = layout.timeline.duration
+        scene["perGroup"] = layout.frames_per_group
+    return scene
 
 
-def _placed(layer: Layer, media: Media) -> Layer:
-    """From a region's own pixels, in which its layout is. Marks are in the whole's already."""
-
-    def placed(shape: Shape) -> Shape:
-        if "xs" not in shape:
-            return shape | {"points": [_in_whole(media, *point) for point in shape.get("points", ())]}
-        xs, ys = [_in_whole(media, x, 0)[0] for x in shape["xs"]], [_in_whole(media, 0, y)[1] for y in shape["ys"]]
-        return shape | {"xs": xs, "ys": ys}
-
-    return layer | {"shapes": list(map(placed, layer["shapes"]))}
+def _map_layer_to_whole(layer: Layer, media: Media) -> Layer:
+    """Return the layer in the whole original's pixels. A region's layout is in the region's own pixels."""
+    if layer.get("marks"):
+        return layer
+    mapped = layer.copy()
+    mapped["shapes"] = [_map_shape_to_whole(shape, media) for shape in layer["shapes"]]
+    return mapped
 
 
-def _in_whole(media: Media, x: float, y: float) -> list[float]:
-    return [round(value, 2) for value in media.map_to_whole(x, y)]
+def _map_shape_to_whole(shape: Shape, media: Media) -> Shape:
+    mapped = shape.copy()
+    if mapped["kind"] == "grid" or mapped["kind"] == "cells":
+        mapped["xs"] = [_map_point_to_whole((x, 0), media)[0] for x in mapped["xs"]]
+        mapped["ys"] = [_map_point_to_whole((0, y), media)[1] for y in mapped["ys"]]
+    else:
+        mapped["points"] = [_map_point_to_whole(point, media) for point in mapped.get("points", ())]
+    return mapped
 
 
-def convert_box_to_points(box: Box) -> list[list[float]]:
-    return [[round(value, 2) for value in corner] for corner in (box[:2], box[2:])]
+def _map_point_to_whole(point: Point, media: Media) -> Point:
+    x, y = point
+    return _round_coordinates(media.map_to_whole(x, y))
 
 
-def edges(grid: Grid) -> Shape:
-    return {"xs": [round(x, 2) for x in grid.xs], "ys": [round(y, 2) for y in grid.ys]}
+def _round_coordinates(coordinates: Iterable[float]) -> list[float]:
+    return [round(coordinate, 2) for coordinate in coordinates]

@@ -1,4 +1,8 @@
-"""One input with its layers as a single picture, to be saved."""
+"""Paint a sheet: one input with its layers, as a single picture that can be saved.
+
+From the top, a sheet has a title, further lines of text, a legend, and rows of panels. A panel is the painted
+picture, its global view, or one frame of a clip.
+"""
 
 from collections.abc import Iterator, Sequence
 from textwrap import wrap
@@ -7,89 +11,161 @@ from PIL import Image, ImageDraw
 
 from vlmdemo.core.units import plural
 from vlmdemo.families.geometry import pick_evenly
-from vlmdemo.families.layout import Visual
+from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip
 from vlmdemo.views.detail import list_detail_warnings
-from vlmdemo.views.fonts import legible
-from vlmdemo.views.painting import badge, paint_scene, paint_scene_at_size
+from vlmdemo.views.fonts import choose_font
+from vlmdemo.views.painting import draw_badge, paint_scene, paint_scene_at_size
 from vlmdemo.views.scene import Layer, Scene, build_scene
 from vlmdemo.views.summary import describe_layout
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 
-_WIDTH, _GAP, _LINE = 1320, 16, 30
-_MOST_FRAMES, _FRAME_WIDTH, _OVERVIEW_SIDE = 32, 316, 288
+_MAX_FRAMES = 32
+_MAX_LINE_CHARS = 115
+_MAX_LEGEND_NAME_CHARS = 40
+_MAX_SWATCH_COLOURS = 3
+_SWATCH_STRIPES = 9
+
+# These are in pixels.
+_SHEET_WIDTH = 1320
+_MARGIN = 16
+_PANEL_GAP = 8
+_LINE_HEIGHT = 30
+_FRAME_WIDTH = 316  # Four frames fill a row.
+_GLOBAL_VIEW_SIDE = 288
+_STRIPE_WIDTH = 2
+_TITLE_FONT_SIZE = 24
+_TEXT_FONT_SIZE = 18
+_LEGEND_FONT_SIZE = 17
 
 
 def paint_tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
+    """Return a sheet that shows how a model cuts an input. `kept` is 1 for each token that pruning left."""
+    heading = f"{title}: {plural(visual.tokens, 'visual token')}"
     facts = " ".join(f"{name}: {value}." for name, value in describe_layout(visual).items())
-    lines = [
-        f"{title}: {plural(visual.tokens, 'visual token')}",
-        facts,
-        *map(str, (*visual.notes, *list_detail_warnings(visual))),
-    ]
-    return paint_sheet(visual, [build_pruning_layer(visual.layout, kept), *build_tile_layers(visual.layout)], lines)
+    notes = [str(note) for note in (*visual.notes, *list_detail_warnings(visual))]
+    layers = [build_pruning_layer(visual.layout, kept), *build_tile_layers(visual.layout)]
+    return paint_sheet(visual, layers, [heading, facts, *notes])
 
 
 def paint_sheet(
     visual: Visual, layers: Sequence[Layer], lines: Sequence[str], times: Sequence[float] = ()
 ) -> Image.Image:
-    """A clip is shown at `times`, or else at its sampled frames; of very many, an even selection."""
-    drawn = build_scene(visual, layers)
-    lines = [part for line in lines for part in wrap(line, 115)]
-    left, top, bottom, placed = _GAP, 2 * _GAP + _LINE * (len(lines) + 1), 0, []
-    for view in _frames(visual, drawn, times) if visual.layout.frames else _views(visual, drawn, layers):
-        if left + view.width > _WIDTH:
-            left, top = _GAP, bottom + _GAP // 2
-        placed.append((view, (left, top)))
-        left, bottom = left + view.width + _GAP // 2, max(bottom, top + view.height)
-    page = Image.new("RGB", (_WIDTH, bottom + _GAP), "white")
-    draw = ImageDraw.Draw(page)
-    for at, line in enumerate(lines):
-        text, font = legible(line, 18 if at else 24)
-        draw.text((_GAP, _GAP + at * _LINE), text, fill="black", font=font)
-    _legend(page, drawn, _GAP + _LINE * len(lines))
-    for view, corner in placed:
-        page.paste(view, corner)
-    return page
+    """Return a sheet with these layers under these lines of text, of which the first is the title.
+
+    A clip is shown at `times`, or else at its sampled frames. If those are very many, an even selection is shown.
+    """
+    scene = build_scene(visual, layers)
+    if visual.layout.frames:
+        panels = list(_paint_frame_panels(visual, scene, times))
+    else:
+        panels = list(_paint_picture_panels(visual, scene, layers))
+
+    wrapped_lines = [part for line in lines for part in wrap(line, _MAX_LINE_CHARS)]
+    legend_top = _MARGIN + _LINE_HEIGHT * len(wrapped_lines)
+    corners, panels_bottom = _arrange_in_rows(panels, top=legend_top + _LINE_HEIGHT + _MARGIN)
+
+    sheet = Image.new("RGB", (_SHEET_WIDTH, panels_bottom + _MARGIN), "white")
+    _draw_text_lines(sheet, wrapped_lines)
+    _draw_legend(sheet, scene, legend_top)
+    for panel, corner in zip(panels, corners, strict=True):
+        sheet.paste(panel, corner)
+    return sheet
 
 
-def _views(visual: Visual, drawn: Scene, layers: Sequence[Layer]) -> Iterator[Image.Image]:
-    yield paint_scene(drawn, visual.media.whole.load())
-    overviews = (number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
-    if grids := [layer | {"on": True} for layer in layers if layer.get("overview") and layer["shapes"]]:
-        own = {"size": visual.media.size, "canvas": visual.layout.canvas, "layers": grids}
-        view = paint_scene_at_size(own, visual.media.load(), (_OVERVIEW_SIDE, _OVERVIEW_SIDE))  # squashed, as it is fed
-        badge(view, (0, _OVERVIEW_SIDE), f"{next(overviews)}: global view", "white", 14)
-        yield view
+def _paint_picture_panels(visual: Visual, scene: Scene, layers: Sequence[Layer]) -> Iterator[Image.Image]:
+    """Yield the painted picture, and then its global view with that view's token grid, if it has one."""
+    yield paint_scene(scene, visual.media.whole.load())
+
+    overview_layers = [layer.copy() for layer in layers if layer.get("overview") and layer["shapes"]]
+    if not overview_layers:
+        return
+    for layer in overview_layers:
+        layer["on"] = True
+    # The global view of a region shows only that region, so this scene stays in the region's own pixels.
+    overview_scene: Scene = {
+        "name": visual.media.name,
+        "size": visual.media.size,
+        "canvas": visual.layout.canvas,
+        "groupTokens": visual.layout.group_tokens,
+        "layers": overview_layers,
+    }
+    square = (_GLOBAL_VIEW_SIDE, _GLOBAL_VIEW_SIDE)  # The model gets it squashed to a square too.
+    panel = paint_scene_at_size(overview_scene, visual.media.load(), square)
+    crop_number = next(number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
+    draw_badge(panel, (0, panel.height), f"{crop_number}: global view", "white", font_size=14)
+    yield panel
 
 
-def _frames(visual: Visual, drawn: Scene, times: Sequence[float]) -> Iterator[Image.Image]:
-    clip, times = visual.media.whole, sorted(set(times)) or visual.layout.times
+def _paint_frame_panels(visual: Visual, scene: Scene, times: Sequence[float]) -> Iterator[Image.Image]:
+    clip = visual.media.whole
     assert isinstance(clip, Clip)
-    shown = pick_evenly(times, _MOST_FRAMES)
-    indices = [min(round(time * clip.timeline.fps), clip.timeline.count - 1) for time in shown]
-    for time, frame in zip(shown, clip.frames(indices), strict=True):
-        view = paint_scene(drawn, frame, _FRAME_WIDTH, time)
-        layout = visual.layout
-        paired = layout.frames_per_group > 1 and time in layout.times
-        pair = f", pair {layout.times.index(time) // layout.frames_per_group + 1}" if paired else ""
-        badge(view, (0, view.height), f"{time:.2f} s{pair}", "white", 16)
-        yield view
+    wanted_times = sorted(set(times)) if times else visual.layout.times
+    shown_times = pick_evenly(wanted_times, _MAX_FRAMES)
+    last_index = clip.timeline.count - 1
+    indices = [min(round(time * clip.timeline.fps), last_index) for time in shown_times]
+    for time, frame in zip(shown_times, clip.frames(indices), strict=True):
+        panel = paint_scene(scene, frame, _FRAME_WIDTH, time)
+        draw_badge(panel, (0, panel.height), _format_frame_caption(visual.layout, time), "white", font_size=16)
+        yield panel
 
 
-def _swatch(layer: Layer) -> list[str]:
-    colours = list(dict.fromkeys(shape.get("colour", layer["colour"]) for shape in layer["shapes"]))[:3]
-    return [colours[at * len(colours) // 9] for at in range(9)]
+def _format_frame_caption(layout: Layout, time: float) -> str:
+    """Return a frame's time and, if the model takes frames in pairs and this is one of them, its pair's number."""
+    if layout.frames_per_group > 1 and time in layout.times:
+        pair_number = layout.times.index(time) // layout.frames_per_group + 1
+        return f"{time:.2f} s, pair {pair_number}"
+    return f"{time:.2f} s"
 
 
-def _legend(page: Image.Image, drawn: Scene, top: int) -> None:
-    draw, left = ImageDraw.Draw(page, "RGBA"), float(_GAP)
-    for layer in (layer for layer in drawn["layers"] if layer["on"] and layer["swatch"] != "labels"):
-        colours = layer["ramp"] if layer["swatch"] == "ramp" else _swatch(layer)
-        for at, colour in enumerate(colours):
-            draw.rectangle((left + 2 * at, top + 4, left + 2 * at + 1, top + 22), colour)
-        draw.rectangle((left, top + 4, left + 2 * len(colours), top + 22), outline="#555555")
-        name, font = legible(layer["name"][:40], 17)
-        draw.text((left + 2 * len(colours) + 8, top + 3), name, fill="black", font=font)
-        left += 2 * len(colours) + font.getlength(name) + 32
+def _arrange_in_rows(panels: Sequence[Image.Image], top: int) -> tuple[list[tuple[int, int]], int]:
+    """Return the top left corner of each panel, and the bottom of the last row."""
+    corners = []
+    left = _MARGIN
+    bottom = 0
+    for panel in panels:
+        if left + panel.width > _SHEET_WIDTH:
+            left = _MARGIN
+            top = bottom + _PANEL_GAP
+        corners.append((left, top))
+        left += panel.width + _PANEL_GAP
+        bottom = max(bottom, top + panel.height)
+    return corners, bottom
+
+
+def _draw_text_lines(sheet: Image.Image, lines: Sequence[str]) -> None:
+    draw = ImageDraw.Draw(sheet)
+    for index, line in enumerate(lines):
+        font_size = _TITLE_FONT_SIZE if index == 0 else _TEXT_FONT_SIZE
+        text, font = choose_font(line, font_size)
+        draw.text((_MARGIN, _MARGIN + index * _LINE_HEIGHT), text, fill="black", font=font)
+
+
+def _draw_legend(sheet: Image.Image, scene: Scene, top: int) -> None:
+    """Draw a swatch of vertical stripes and a name for each layer that is switched on, in one row."""
+    draw = ImageDraw.Draw(sheet, "RGBA")
+    swatch_top = top + 4
+    swatch_bottom = top + 22
+    left: float = _MARGIN
+    for layer in scene["layers"]:
+        if not layer["on"] or layer["swatch"] == "labels":
+            continue
+        stripe_colours = _choose_stripe_colours(layer)
+        for index, colour in enumerate(stripe_colours):
+            stripe_left = left + _STRIPE_WIDTH * index
+            draw.rectangle((stripe_left, swatch_top, stripe_left + _STRIPE_WIDTH - 1, swatch_bottom), fill=colour)
+        swatch_width = _STRIPE_WIDTH * len(stripe_colours)
+        draw.rectangle((left, swatch_top, left + swatch_width, swatch_bottom), outline="#555555")
+        name, font = choose_font(layer["name"][:_MAX_LEGEND_NAME_CHARS], _LEGEND_FONT_SIZE)
+        draw.text((left + swatch_width + 8, top + 3), name, fill="black", font=font)
+        left += swatch_width + font.getlength(name) + 32
+
+
+def _choose_stripe_colours(layer: Layer) -> Sequence[str]:
+    """Return a heat map's whole ramp, or else the first few colours of the layer's shapes in equal parts."""
+    if layer["swatch"] == "ramp":
+        return layer["ramp"]
+    shape_colours = [shape.get("colour", layer["colour"]) for shape in layer["shapes"]]
+    colours = list(dict.fromkeys(shape_colours))[:_MAX_SWATCH_COLOURS]
+    return [colours[stripe * len(colours) // _SWATCH_STRIPES] for stripe in range(_SWATCH_STRIPES)]

@@ -1,14 +1,14 @@
-"""A layout and an answer's figures in words."""
+"""Describe a layout, and an answer's figures, in plain text for the page and the terminal."""
 
 from textwrap import shorten
 
 from vlmdemo.core.units import plural, show_money, show_size
-from vlmdemo.engine.answer import Answer
+from vlmdemo.engine.answer import Answer, Closer, Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Region
 
-_ENDINGS = {
+_FINISH_DESCRIPTIONS = {
     "stop": "finished",
     "length": "cut off at the answer length",
     "context": "cut off: the context is full",
@@ -17,74 +17,127 @@ _ENDINGS = {
     "stopped": "stopped by you",
     "error": "failed",
 }
+_UPPER_CASE_METHODS = ("nf4", "fp4", "fp8")
+_MAX_EXCERPT_CHARS = 200
 
 
 def describe_layout(visual: Visual) -> dict[str, str]:
-    layout, timeline = visual.layout, visual.layout.timeline
-    media, facts = visual.media, {"Original": show_size(visual.media.whole.size)}
+    """Return the facts of how an input is resized and cut, by their headings, in the order in which to show them."""
+    media = visual.media
+    layout = visual.layout
+    facts = {"Original": show_size(media.whole.size)}
     if media.region and media.region.box:
         left, top, right, bottom = media.box
         facts["Region"] = f"{show_size((right - left, bottom - top))} at {left}, {top}"
+
+    if not layout.grids:  # This model's preprocessing is unknown, so all that can be told is what it is sent.
+        facts["Sent"] = show_size(layout.resized)
+        if layout.frames:
+            facts["Sent"] += f", {plural(len(layout.frames), 'still')}"
+        facts["Cut into"] = "unknown"
+        return facts
+
     facts["Resized"] = show_size(layout.resized)
-    if not layout.grids:
-        facts["Sent"] = facts.pop("Resized") + (f", {plural(len(layout.frames), 'still')}" if layout.frames else "")
-        return facts | {"Cut into": "unknown"}
-    if not layout.frames:
-        return facts | {"Cut into": _cut(layout)}
-    group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
-    span = f" from {Region(span=media.region.span)}" if media.region and media.region.span else ""
-    return facts | {
-        "Sampled": f"{plural(len(layout.frames), 'frame')}{span} of a {timeline.duration:.1f} s clip",
-        "Cost": f"{plural(layout.group_tokens, 'token')} per {group}",
-    }
+    if layout.frames:
+        facts["Sampled"] = _describe_sampling(visual)
+        frame_group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
+        facts["Cost"] = f"{plural(layout.group_tokens, 'token')} per {frame_group}"
+    else:
+        facts["Cut into"] = _describe_crops(layout)
+    return facts
 
 
-def _cut(layout: Layout) -> str:
+def _describe_sampling(visual: Visual) -> str:
+    frames = plural(len(visual.layout.frames), "frame")
+    region = visual.media.region
+    if region and region.span:
+        frames += f" from {Region(span=region.span)}"
+    return f"{frames} of a {visual.layout.timeline.duration:.1f} s clip"
+
+
+def _describe_crops(layout: Layout) -> str:
     if len(layout.crops) == 1:
-        return f"one grid of {layout.grids[0].columns} × {layout.grids[0].rows} tokens"
+        grid = layout.grids[0]
+        return f"one grid of {grid.columns} × {grid.rows} tokens"
     rows, columns = layout.tiling
-    crop = layout.crops[0].pixels[0]
-    overlapping = " overlapping" if columns * crop > layout.resized[0] or rows * crop > layout.resized[1] else ""
-    crops = "1 crop" if rows * columns == 1 else f"{columns} × {rows}{overlapping} crops"
-    return f"{crops} of {crop} px and a global view"
+    crop_side, _ = layout.crops[0].pixels
+    resized_width, resized_height = layout.resized
+    if rows * columns == 1:
+        crops = "1 crop"
+    elif columns * crop_side > resized_width or rows * crop_side > resized_height:
+        crops = f"{columns} × {rows} overlapping crops"
+    else:
+        crops = f"{columns} × {rows} crops"
+    return f"{crops} of {crop_side} px and a global view"
 
 
 def show_precision(precision: str) -> str:
-    bits, dash, method = precision.partition("bit-")
-    return f"{bits}-bit {method.upper() if method in ('nf4', 'fp4', 'fp8') else method}" if dash else precision
+    """Return a precision's name for a reader, such as `4-bit NF4` for `4bit-nf4`. A plain dtype is left as it is."""
+    if "bit-" not in precision:
+        return precision
+    bits, method = precision.split("bit-", maxsplit=1)
+    if method in _UPPER_CASE_METHODS:
+        method = method.upper()
+    return f"{bits}-bit {method}"
 
 
 def list_answer_facts(answer: Answer) -> list[str]:
+    """Return short phrases on an answer's model, tokens, cost, speed and ending, as far as they are known yet."""
     facts = []
-    if started := answer.started:
-        facts += [short_name(started.model), "on a server" if started.is_remote else show_precision(started.precision)]
-        visual = "" if started.visuals and not started.visual_tokens else f"{started.visual_tokens:,} visual of "
-        facts.append(
-            visual + plural(started.prompt_tokens, "prompt token") if started.prompt_tokens else "no token count"
-        )
-        if started.reused_tokens:
-            facts[-1] += f", {started.reused_tokens:,} reused"
-        if answer.closer:
-            facts.append(f"{answer.closer.visual_tokens:,} visual in all {len(answer.closer.answers)} looks")
-        if started.cost is not None:
-            facts.append(f"{show_money(started.cost)}, or {show_money(1000 * started.cost)} a thousand")
-        if started.seed is not None:
-            facts.append(f"seed {started.seed}")
+    if answer.started:
+        facts += _list_request_facts(answer.started, answer.closer)
     if answer.first_token_s is not None:
-        facts.append(f"first token {answer.first_token_s:.{2 if answer.first_token_s < 1 else 1}f} s")
+        decimals = 2 if answer.first_token_s < 1 else 1
+        facts.append(f"first token {answer.first_token_s:.{decimals}f} s")
     if answer.tokens_per_s is not None:
         facts.append(f"{answer.tokens_per_s:.1f} tokens/s")
-    return facts + ([_ENDINGS[answer.finish]] if answer.finish else [])
+    if answer.finish:
+        facts.append(_FINISH_DESCRIPTIONS[answer.finish])
+    return facts
+
+
+def _list_request_facts(started: Started, closer: Closer | None) -> list[str]:
+    facts = [
+        short_name(started.model),
+        "on a server" if started.is_remote else show_precision(started.precision),
+        _describe_prompt_tokens(started),
+    ]
+    if closer:
+        facts.append(f"{closer.visual_tokens:,} visual in all {len(closer.answers)} looks")
+    if started.cost is not None:
+        facts.append(f"{show_money(started.cost)}, or {show_money(1000 * started.cost)} a thousand")
+    if started.seed is not None:
+        facts.append(f"seed {started.seed}")
+    return facts
+
+
+def _describe_prompt_tokens(started: Started) -> str:
+    visual_count_is_unknown = bool(started.visuals) and not started.visual_tokens
+    if not started.prompt_tokens:
+        description = "no token count"
+    elif visual_count_is_unknown:
+        description = plural(started.prompt_tokens, "prompt token")
+    else:
+        description = f"{started.visual_tokens:,} visual of {plural(started.prompt_tokens, 'prompt token')}"
+    if started.reused_tokens:
+        description += f", {started.reused_tokens:,} reused"
+    return description
 
 
 def describe_closer_looks(answer: Answer) -> list[str]:
-    """One for each look."""
-    if (closer := answer.closer) is None:
+    """Return a line for each look of a closer look: where it was, what it cost, and how its answer begins."""
+    closer = answer.closer
+    if closer is None:
         return []
-    places = ["First look", *(f"At {media.region} of {closer.input_name}" for media in closer.regions)]
-    return [
-        f"{place} ({plural(each.started.visual_tokens, 'visual token')}{', kept' if at == closer.kept else ''}): "
-        + shorten(each.text, 200, placeholder=" …")
-        for at, (place, each) in enumerate(zip(places, closer.answers, strict=True))
-        if each.started
-    ]
+    places = ["First look"]
+    places += [f"At {media.region} of {closer.input_name}" for media in closer.regions]
+    lines = []
+    for index, (place, look) in enumerate(zip(places, closer.answers, strict=True)):
+        if not look.started:
+            continue
+        details = plural(look.started.visual_tokens, "visual token")
+        if index == closer.kept:
+            details += ", kept"
+        excerpt = shorten(look.text, _MAX_EXCERPT_CHARS, placeholder=" …")
+        lines.append(f"{place} ({details}): {excerpt}")
+    return lines

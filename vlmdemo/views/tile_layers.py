@@ -1,80 +1,153 @@
-"""A layout as layers: crops in feeding order, their overlap and margins, and the grids of visual tokens."""
+"""Build the layers that show a layout: the crops, their overlap and discarded margins, and the grids of tokens.
 
-from collections.abc import Iterator
-from itertools import accumulate, combinations
+Crops are numbered from 1, in the order in which the model gets them.
+"""
+
+from collections.abc import Sequence
+from itertools import combinations
 
 from vlmdemo.families.layout import Box, Crop, Layout
-from vlmdemo.views.scene import Layer, Shape, convert_box_to_points, edges, make_layer, pick_colour
+from vlmdemo.views.scene import (
+    NEUTRAL_COLOUR,
+    AnnotationShape,
+    AreaShape,
+    GridShape,
+    Layer,
+    PictureShape,
+    convert_box_to_points,
+    convert_grid_to_lines,
+    make_layer,
+    pick_colour,
+)
+
+_WHITE = "#ffffff"
 
 
 def build_tile_layers(layout: Layout, on: bool = True) -> list[Layer]:
-    numbered = [(number, crop) for number, crop in enumerate(layout.crops, 1) if not crop.overview]
-    overlaps = [
-        {"kind": "area", "points": convert_box_to_points(box)} for box in _overlaps([crop.box for _, crop in numbered])
+    """Return the layers of a layout, from the bottom up. The global view's grid always starts switched off."""
+    overlaps = _build_overlap_shapes(layout)
+    margins = _build_margin_shapes(layout)
+    crop_grids = _build_grid_shapes(layout, overview=False)
+    overview_grids = _build_grid_shapes(layout, overview=True)
+    crop_boxes = _build_crop_shapes(layout, crops_overlap=bool(overlaps))
+    return [
+        make_layer("Overlap", "area", _WHITE, overlaps, on, layout=True),
+        make_layer("Discarded margins", "hatch", pick_colour(1), margins, on, layout=True),
+        make_layer("Tokens", "grid", _WHITE, crop_grids, on, layout=True),
+        make_layer("Global view", "grid", pick_colour(2), overview_grids, on=False, overview=True, layout=True),
+        make_layer("Crops", "box", pick_colour(0), crop_boxes, on, layout=True),
     ]
-    margins = [
-        {"kind": "hatch", "points": convert_box_to_points(box), "colour": pick_colour(number - 1)}
-        for number, crop in numbered
-        for box in _margins(crop)
-    ]
-    boxes = []
-    for at, (number, crop) in enumerate(numbered if len(layout.crops) > 1 else ()):
-        # Overlapping crops share edges, so every other one steps inwards to stay visible.
-        inset = sum(divmod(at, layout.tiling[1])) % 2 if overlaps else 0
-        box = {"kind": "box", "points": convert_box_to_points(crop.box), "label": str(number), "inset": inset + 0.5}
-        boxes.append(box | {"colour": pick_colour(number - 1)})
-    grids = list(_grids(layout))
-    layers = [
-        make_layer("Overlap", "area", "#ffffff", overlaps, on),
-        make_layer("Discarded margins", "hatch", pick_colour(1), margins, on),
-        make_layer("Tokens", "grid", "#ffffff", (grid for overview, grid in grids if not overview), on),
-        make_layer(
-            "Global view",
-            "grid",
-            pick_colour(2),
-            (grid for overview, grid in grids if overview),
-            on=False,
-            overview=True,
-        ),
-        make_layer("Crops", "box", pick_colour(0), boxes, on),
-    ]
-    return [each | {"layout": True} for each in layers]
 
 
 def build_received_layer(layout: Layout, source: str, on: bool = False) -> Layer:
-    """The crops that the model gets, put back in their places. `source` serves them by number."""
-    shapes = (
+    """Return a layer that shows the crops as the model gets them, each put back in its place.
+
+    `source` is the URL that serves the crops by index, frame after frame.
+    """
+    shapes: list[PictureShape] = [
         {
             "kind": "picture",
             "points": convert_box_to_points(crop.box),
             "source": source,
-            "offset": at,
+            "offset": index,
             "stride": len(layout.crops),
         }
-        for at, crop in enumerate(layout.crops)
-        if not crop.overview
-    )
-    return make_layer("As received", "picture", "#8793a5", shapes, on, hint="The very pixels that the model gets")
+        for index, crop in _list_tiles(layout)
+    ]
+    return make_layer("As received", "picture", NEUTRAL_COLOUR, shapes, on, hint="The very pixels that the model gets")
 
 
-def _grids(layout: Layout) -> Iterator[tuple[bool, Shape]]:
-    own_grids = len(layout.grids) == len(layout.crops) > 2  # each crop has one, rather than all sharing one
-    firsts = accumulate((grid.tokens for grid in layout.grids), initial=0)
-    for number, (grid, first) in enumerate(zip(layout.grids, firsts, strict=False), 1):
-        name = "global view" if grid.overview else f"crop {number}" if own_grids else ""
-        yield grid.overview, {"kind": "grid", **edges(grid), "first": first, "name": name}
+def _list_tiles(layout: Layout) -> list[tuple[int, Crop]]:
+    """Return every crop but the global view, each after its index among all the crops."""
+    return [(index, crop) for index, crop in enumerate(layout.crops) if not crop.overview]
 
 
-def _overlaps(boxes: list[Box]) -> Iterator[Box]:
-    for one, other in combinations(boxes, 2):
-        left, top, right, bottom = *map(max, one[:2], other[:2]), *map(min, one[2:], other[2:])
-        beside = one[0] == other[0] or one[1] == other[1]  # diagonal neighbours would shade a corner once more
-        if beside and left < right and top < bottom:
-            yield left, top, right, bottom
+def _build_crop_shapes(layout: Layout, crops_overlap: bool) -> list[AnnotationShape]:
+    """Return a numbered box for each crop, or none if the picture is a single crop."""
+    if len(layout.crops) <= 1:
+        return []
+    _, columns = layout.tiling
+    shapes: list[AnnotationShape] = []
+    for position, (index, crop) in enumerate(_list_tiles(layout)):
+        inset = 0.5
+        row, column = divmod(position, columns)
+        if crops_overlap and (row + column) % 2 == 1:
+            inset += 1  # Overlapping crops share edges, so every other one steps inwards to stay visible.
+        shapes.append(
+            {
+                "kind": "box",
+                "points": convert_box_to_points(crop.box),
+                "label": str(index + 1),
+                "inset": inset,
+                "colour": pick_colour(index),
+            }
+        )
+    return shapes
 
 
-def _margins(crop: Crop) -> list[Box]:
-    (left, top, right, bottom), kept = crop.box, crop.kept or crop.box
-    above, below = (left, top, right, kept[1]), (left, kept[3], right, bottom)
-    sides = (left, kept[1], kept[0], kept[3]), (kept[2], kept[1], right, kept[3])
-    return [box for box in (above, below, *sides) if box[0] < box[2] and box[1] < box[3]]
+def _build_grid_shapes(layout: Layout, overview: bool) -> list[GridShape]:
+    """Return the token grids of the global view, or else those of the other crops."""
+    # Some families give each crop a grid, and others lay one grid over all the crops. One crop and the global view
+    # make two grids, which need no numbers.
+    has_grid_per_crop = len(layout.grids) == len(layout.crops) and len(layout.crops) > 2
+    shapes: list[GridShape] = []
+    first_token = 0
+    for number, grid in enumerate(layout.grids, 1):
+        if grid.overview:
+            name = "global view"
+        elif has_grid_per_crop:
+            name = f"crop {number}"
+        else:
+            name = ""
+        if grid.overview == overview:
+            shapes.append({"kind": "grid", **convert_grid_to_lines(grid), "first": first_token, "name": name})
+        first_token += grid.tokens
+    return shapes
+
+
+def _build_overlap_shapes(layout: Layout) -> list[AreaShape]:
+    overlaps = _find_overlaps([crop.box for _, crop in _list_tiles(layout)])
+    return [{"kind": "area", "points": convert_box_to_points(overlap)} for overlap in overlaps]
+
+
+def _find_overlaps(boxes: Sequence[Box]) -> list[Box]:
+    """Return the intersections of boxes in the same row or column. Diagonal neighbours would shade a corner again."""
+    overlaps = []
+    for first, second in combinations(boxes, 2):
+        in_same_column = first[0] == second[0]
+        in_same_row = first[1] == second[1]
+        intersection = (
+            max(first[0], second[0]),
+            max(first[1], second[1]),
+            min(first[2], second[2]),
+            min(first[3], second[3]),
+        )
+        if (in_same_column or in_same_row) and _has_area(intersection):
+            overlaps.append(intersection)
+    return overlaps
+
+
+def _build_margin_shapes(layout: Layout) -> list[AreaShape]:
+    shapes: list[AreaShape] = []
+    for index, crop in _list_tiles(layout):
+        for margin in _find_discarded_margins(crop):
+            shapes.append({"kind": "hatch", "points": convert_box_to_points(margin), "colour": pick_colour(index)})
+    return shapes
+
+
+def _find_discarded_margins(crop: Crop) -> list[Box]:
+    """Return the strips around a crop that the vision tower sees but that do not become tokens."""
+    left, top, right, bottom = crop.box
+    kept_left, kept_top, kept_right, kept_bottom = crop.kept or crop.box
+    margins = [
+        (left, top, right, kept_top),  # above
+        (left, kept_bottom, right, bottom),  # below
+        (left, kept_top, kept_left, kept_bottom),  # on the left
+        (kept_right, kept_top, right, kept_bottom),  # on the right
+    ]
+    return [margin for margin in margins if _has_area(margin)]
+
+
+def _has_area(box: Box) -> bool:
+    left, top, right, bottom = box
+    return left < right and top < bottom

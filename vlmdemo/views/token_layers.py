@@ -1,57 +1,97 @@
-"""A value for each visual token, mapped back through the layout: attention, and what pruning dropped."""
+"""Build the layers that colour each visual token: the attention heat map, and the tokens that pruning dropped."""
 
 import string
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from vlmdemo.engine.answer import Attention
 from vlmdemo.families.heat import divide_by_neutral, spread_over_crops
 from vlmdemo.families.layout import Layout, Visual
-from vlmdemo.views.scene import Layer, Shape, edges, make_layer
+from vlmdemo.views.scene import CellsShape, Layer, convert_grid_to_lines, make_layer
 
-_DIGITS = string.digits + string.ascii_lowercase
-# From dark to light, as in the inferno colour map, so that it reads without colour vision too.
-_HEAT = ((4, 4, 30, 165), (87, 16, 110, 135), (188, 55, 84, 135), (249, 142, 9, 150), (252, 255, 164, 175))
-_TOP_SHARE = 0.01  # of the cells saturate, or a single sink token would leave all else dark
+_BASE_36_DIGITS = string.digits + string.ascii_lowercase
+# These RGBA colours go from dark to light, as in the inferno colour map, so that they read without colour vision too.
+_HEAT_STOPS = ((4, 4, 30, 165), (87, 16, 110, 135), (188, 55, 84, 135), (249, 142, 9, 150), (252, 255, 164, 175))
+# This share of the cells gets the hottest colour. Otherwise a single attention sink would leave all the rest dark.
+_SATURATED_SHARE = 0.01
+_DROPPED_RAMP = ("#00000000", "#6b7280e6")  # A kept token stays clear, and a dropped one is covered in grey.
+
+_GroupHeat = list[list[float]]  # For one frame group: the weights of the cells of each grid but the global view's.
 
 
 def build_pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
-    groups = _groups(kept, layout) if kept else []
-    values = ["".join("0" if stayed else "1" for stayed in group) for group in groups]
-    shapes = [{"kind": "cells", **edges(layout.grids[0]), "values": values}] if kept else []
-    return make_layer("Dropped tokens", "area", "#6b7280", shapes, ramp=["#00000000", "#6b7280e6"], dropped=True)
+    """Return a layer that greys out the dropped tokens. `kept` has a byte for each token, which is 1 if it stayed."""
+    shapes: list[CellsShape] = []
+    if kept:
+        values = []
+        for group in _split_into_frame_groups(kept, layout):
+            values.append("".join("0" if is_kept else "1" for is_kept in group))
+        shapes.append({"kind": "cells", **convert_grid_to_lines(layout.grids[0]), "values": values})
+    return make_layer("Dropped tokens", "area", "#6b7280", shapes, ramp=list(_DROPPED_RAMP), dropped=True)
 
 
 def build_attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
-    """One for each input, all on the same scale. Where it comes with a neutral prompt's, it is divided by that."""
-    each_input = (
-        map(divide_by_neutral, attention.weights, attention.neutral) if attention.neutral else attention.weights
-    )
-    maps = [
-        [spread_over_crops(visual.layout, group) for group in _groups(weights, visual.layout)]
-        for visual, weights in zip(visuals, each_input, strict=True)
-    ]
-    ranked = sorted(value for groups in maps for grids in groups for values in grids for value in values)
-    top = ranked[int((len(ranked) - 1) * (1 - _TOP_SHARE) + 0.5)] or ranked[-1] or 1.0
-    return [
-        make_layer("Attention", "ramp", "#f98e09", _cells(visual.layout, groups, top), ramp=_ramp(), word=word)
-        for visual, groups in zip(visuals, maps, strict=True)
-    ]
+    """Return a heat map for each input, all on the same colour scale.
+
+    If the attention comes with that of a neutral prompt, it is divided by it.
+    """
+    weights_by_input: Sequence[Sequence[float]] = attention.weights
+    if attention.neutral:
+        weights_by_input = list(map(divide_by_neutral, attention.weights, attention.neutral))
+
+    heat_by_input = []
+    for visual, weights in zip(visuals, weights_by_input, strict=True):
+        groups = _split_into_frame_groups(weights, visual.layout)
+        heat_by_input.append([spread_over_crops(visual.layout, group) for group in groups])
+
+    saturation = _find_saturation_weight(heat_by_input)
+    layers = []
+    for visual, heat in zip(visuals, heat_by_input, strict=True):
+        shapes = _build_heat_shapes(visual.layout, heat, saturation)
+        layers.append(make_layer("Attention", "ramp", "#f98e09", shapes, ramp=_build_heat_ramp(), word=word))
+    return layers
 
 
-def _groups(values: Sequence[float], layout: Layout) -> list[Sequence[float]]:
-    return [values[at : at + layout.group_tokens] for at in range(0, len(values), layout.group_tokens)]
+def _split_into_frame_groups(token_values: Sequence[float], layout: Layout) -> list[Sequence[float]]:
+    group_size = layout.group_tokens
+    return [token_values[start : start + group_size] for start in range(0, len(token_values), group_size)]
 
 
-def _cells(layout: Layout, groups: list[list[list[float]]], top: float) -> Iterator[Shape]:
-    for at, grid in enumerate(grid for grid in layout.grids if not grid.overview):
-        values = ["".join(_DIGITS[round(min(value / top, 1) * 35)] for value in grids[at]) for grids in groups]
-        yield {"kind": "cells", **edges(grid), "values": values}
+def _find_saturation_weight(heat_by_input: Sequence[Sequence[_GroupHeat]]) -> float:
+    """Return the weight from which a cell gets the hottest colour. It is never 0, since weights are divided by it."""
+    weights: list[float] = []
+    for heat in heat_by_input:
+        for group_heat in heat:
+            for grid_weights in group_heat:
+                weights += grid_weights
+    weights.sort()
+    percentile_index = int((len(weights) - 1) * (1 - _SATURATED_SHARE) + 0.5)
+    return weights[percentile_index] or weights[-1] or 1.0
 
 
-def _ramp() -> list[str]:
+def _build_heat_shapes(layout: Layout, heat: Sequence[_GroupHeat], saturation: float) -> list[CellsShape]:
+    grids = [grid for grid in layout.grids if not grid.overview]
+    shapes: list[CellsShape] = []
+    for index, grid in enumerate(grids):
+        values = [_encode_as_digits(group_heat[index], saturation) for group_heat in heat]
+        shapes.append({"kind": "cells", **convert_grid_to_lines(grid), "values": values})
+    return shapes
+
+
+def _encode_as_digits(weights: Sequence[float], saturation: float) -> str:
+    """Return a base-36 digit for each weight, from `0` for none to `z` for `saturation` or more."""
+    top_level = len(_BASE_36_DIGITS) - 1
+    levels = (round(min(weight / saturation, 1) * top_level) for weight in weights)
+    return "".join(_BASE_36_DIGITS[level] for level in levels)
+
+
+def _build_heat_ramp() -> list[str]:
+    """Return a `#rrggbbaa` colour for each base-36 digit, interpolated between the stops."""
     colours = []
-    for level in range(len(_DIGITS)):
-        stop, part = divmod(level * (len(_HEAT) - 1) / len(_DIGITS), 1)
-        channels = zip(_HEAT[int(stop)], _HEAT[int(stop) + 1], strict=True)
-        colours.append("#" + bytes(round(low + (high - low) * part) for low, high in channels).hex())
+    for level in range(len(_BASE_36_DIGITS)):
+        position = level * (len(_HEAT_STOPS) - 1) / len(_BASE_36_DIGITS)
+        stop = int(position)
+        fraction = position - stop
+        channel_ranges = zip(_HEAT_STOPS[stop], _HEAT_STOPS[stop + 1], strict=True)
+        channels = [round(start + (end - start) * fraction) for start, end in channel_ranges]
+        colours.append("#" + bytes(channels).hex())
     return colours

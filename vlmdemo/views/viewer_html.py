@@ -1,4 +1,4 @@
-"""Render a scene as HTML."""
+"""Put the viewer on a page. It is the `<vlm-viewer>` element, which the scripts in `static/` define to draw a scene."""
 
 import json
 from collections.abc import Sequence
@@ -8,20 +8,22 @@ from pathlib import Path
 from vlmdemo.views.scene import Scene
 
 STATIC = Path(__file__).parent / "static"
-# In load order. viewer.js defines its element as it loads, so all that it uses must come before it.
+# They are in load order. viewer.js defines its element as it loads, so all that it uses must come before it.
 _SCRIPTS = ("copy.js", "mentions.js", "paint.js", "pictures.js", "player.js", "region.js", "viewer.js")
 _STYLES = ("colours.css", "prose.css", "viewer.css")
 
 
 def render_viewer_tag(scene: Scene, link: str = "", brief: bool = False) -> str:
-    """A `brief` one has no line for the token under the pointer."""
-    content = json.dumps(scene, separators=(",", ":")).replace("&", "&amp;").replace("'", "&#39;").replace("<", "&lt;")
-    return f"<vlm-viewer scene='{content}' link=\"{escape(link)}\"{' brief' if brief else ''}></vlm-viewer>"
+    """Return the element that shows a scene.
 
-
-def join_files(folder: Path, names: Sequence[str]) -> str:
-    """Return the text of these scripts or styles as one, in the order given."""
-    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)
+    Viewers of the same input with the same `link` zoom and play together. A `brief` viewer lacks the line that
+    describes the token under the pointer.
+    """
+    scene_json = json.dumps(scene, separators=(",", ":"))
+    # The attribute is in single quotes, so that JSON's many double quotes need no escaping.
+    scene_attribute = scene_json.replace("&", "&amp;").replace("'", "&#39;").replace("<", "&lt;")
+    brief_attribute = " brief" if brief else ""
+    return f"<vlm-viewer scene='{scene_attribute}' link=\"{escape(link)}\"{brief_attribute}></vlm-viewer>"
 
 
 def read_viewer_script() -> str:
@@ -30,5 +32,10 @@ def read_viewer_script() -> str:
 
 
 def read_viewer_style() -> str:
-    """Return the style that goes with `viewer_script`."""
+    """Return the CSS that goes with `read_viewer_script`."""
     return join_files(STATIC, _STYLES)
+
+
+def join_files(folder: Path, names: Sequence[str]) -> str:
+    """Return the text of these scripts or styles as one, in the order given."""
+    return "\n".join((folder / name).read_text(encoding="utf-8") for name in names)

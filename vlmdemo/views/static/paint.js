@@ -41,12 +41,12 @@ const Paint = (() => {
       if (picture) image(pen, picture, rectangle(shape, view), view);
       else Object.assign(pen, { fillStyle: "#8793a5" }).fillRect(...rectangle(shape, view)); // never pass for it
     },
-    grid(pen, shape, view, colour) {
+    grid(pen, shape, view, colour, layer) {
       const [xs, ys] = [shape.xs.map(view.x), shape.ys.map(view.y)];
       const strong = Math.min((xs.at(-1) - xs[0]) / (xs.length - 1), (ys.at(-1) - ys[0]) / (ys.length - 1)) >= FINEST_CELL;
       for (const x of xs.slice(1, -1)) pen.moveTo(x, ys[0]), pen.lineTo(x, ys.at(-1));
       for (const y of ys.slice(1, -1)) pen.moveTo(xs[0], y), pen.lineTo(xs.at(-1), y);
-      const width = view.unit * (shape.name === "global view" ? 0.8 : 0.4);
+      const width = view.unit * (layer.overview ? 0.8 : 0.4);
       stroke(pen, strong ? "#00000038" : "#00000014", width * 2, false);
       stroke(pen, colour + (strong ? "a0" : "38"), width, false);
     },
