@@ -7,7 +7,7 @@ from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
-from vlmdemo.views.scene import convert_box_to_points, make_layer, pick_colour
+from vlmdemo.views.scene import AnnotationShape, convert_box_to_points, make_layer, pick_colour
 
 _LONGEST = 240
 
@@ -17,7 +17,8 @@ def render_closer_look(exchange: Exchange, cutting: LayoutSettings | None) -> st
     if (closer := exchange.answer.closer) is None:
         start = None if exchange.answer.finish else exchange.closer_start
         return f"<ol>{_row('First look', start.first)}</ol>" if start else ""
-    rows, boxes = [_row("First look", closer.answers[0], kept=not closer.kept)], []
+    rows = [_row("First look", closer.answers[0], kept=not closer.kept)]
+    boxes: list[AnnotationShape] = []
     for at, (answer, region) in enumerate(zip(closer.answers[1:], closer.regions, strict=True)):
         name = f'<i style="background:{pick_colour(at)}"></i>{"Your box" if closer.chosen else f"Closer look {at + 1}"}'
         rows.append(_row(name, answer, kept=closer.kept == at + 1))

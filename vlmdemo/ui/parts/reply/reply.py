@@ -27,6 +27,7 @@ from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer, show
 from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
 from vlmdemo.views.answer_layers import build_answer_layers, build_marks_file
 from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.scene import ViewerOptions
 from vlmdemo.views.summary import list_answer_facts
 
 VIEWS = {
@@ -205,7 +206,8 @@ def _viewers(exchange: Exchange, view: AnswerView, cutting: LayoutSettings | Non
     layers, figures = build_answer_layers(exchange, attention, _word(exchange, view)), []
     shares = [sum(weights) for weights in attention.weights] if attention else [0.0] * len(exchange.visuals)
     for at in sorted(sorted(layers, key=lambda at: -shares[at])[:_MOST_VIEWERS]):
-        visual, more = exchange.visuals[at], dict[str, Any]()
+        visual = exchange.visuals[at]
+        more: ViewerOptions = {"title": short_name(exchange.request.model if exchange.request else "")}
         if attention and (times := visual.layout.times):  # open on the frame that got most
             size, weights = visual.layout.group_tokens, attention.weights[at]
             best = max(
@@ -219,7 +221,6 @@ def _viewers(exchange: Exchange, view: AnswerView, cutting: LayoutSettings | Non
             layers[at],
             brief=True,
             layout_settings=cutting,
-            title=short_name(exchange.request.model if exchange.request else ""),
             **more,
         )
         figures.append(f"<figure>{drawn}<figcaption>{caption}</figcaption></figure>")

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Unpack
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note
@@ -27,7 +27,7 @@ from vlmdemo.ui.server.urls import (
     make_video_url,
 )
 from vlmdemo.views.detail import list_detail_warnings, show_scale
-from vlmdemo.views.scene import Layer, build_scene
+from vlmdemo.views.scene import Layer, SceneSources, ViewerOptions, build_scene
 from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 from vlmdemo.views.viewer_html import render_viewer_tag
@@ -65,11 +65,11 @@ def render_viewer(
     link: str = "",
     brief: bool = False,
     layout_settings: LayoutSettings | None = None,
-    **more: Any,
+    **more: Unpack[ViewerOptions],
 ) -> str:
     media = visual.media.whole
     view = make_picture_url_template(media, VIEW_SIDE)
-    sources = {
+    sources: SceneSources = {
         "input": view,
         "view": view,
         "full": make_picture_url_template(media, FULL_SIDE),
