@@ -253,4 +253,5 @@ def test_format_1_of_batch_results_resumes(tmp_path, fake_hub, capsys):
     assert main(["batch", str(table), "--out", str(tmp_path), *flags]) == 0
     assert capsys.readouterr().out == ""
     (stored,), (line,) = ResultsFolder(SAMPLES).read_lines(), ResultsFolder(tmp_path).read_lines()
-    assert line == stored | {"correct": stored["contains"], "given": line["given"], "rule": "number"}
+    kept = {name: value for name, value in stored.items() if name not in ("exact", "contains", "anls")}
+    assert line == kept | {"version": 2, "correct": stored["contains"], "given": line["given"], "rule": "number"}

@@ -71,6 +71,6 @@ def test_a_formula_is_copied_as_text(space):
 
 def test_the_results_csv_has_the_cells_that_copy_gives():
     cells = [*AMOUNTS, *FORMULAS]
-    written = build_results_csv([{"text": each} for each in cells], ["text"]).decode("utf-8-sig")
+    written = build_results_csv([{"text": each} for each in cells], ["answer"]).decode("utf-8-sig")
     _, *rows = csv.reader(written.splitlines())
     assert [text for (text,) in rows] == copied(cells)

@@ -64,7 +64,7 @@ def test_each_model_loads_once_and_each_file_is_encoded_once(run, folder, tiny_m
     assert len(encoder_runs) == 8
     assert sorted(map(str, new)) == sorted(map(str, written()))
     assert list(written()[-1].items())[:6] == [
-        *{"version": 1, "file": "two_pages.pdf", "page": 2, "prompt": "B"}.items(),
+        *{"version": 2, "file": "two_pages.pdf", "page": 2, "prompt": "B"}.items(),
         *{"column": sampled, "model": tiny_model("isaac")}.items(),
     ]
 
@@ -106,15 +106,15 @@ def test_changed_weights_are_run_again(run, tiny_model, tmp_path):
 
 
 def test_a_mended_expected_is_scored_with_no_new_answer(run, folder):
-    def table(expected):
+    def table(expected, *flags):
         with (folder / "table.csv").open("w", newline="", encoding="utf-8") as file:
             csv.writer(file).writerows([("file", "prompt", "expected"), ("chelsea.png", "Who?", expected)])
-        return run(source="in/table.csv")[1]
+        return run(*flags, source="in/table.csv")[1]
 
     (line,) = table("no such answer")
-    assert line["contains"] == 0
-    assert table(line["text"]) == []
-    assert written()[0]["exact"] == 1
+    assert line["correct"] == 0
+    assert table(line["text"], "--metric=exact") == []
+    assert written()[0]["correct"] == 1
 
 
 def test_a_failed_cell_stays_one_cell_and_is_tried_again(run, folder, tmp_path):
@@ -180,7 +180,7 @@ def test_the_csv_is_safe_in_a_spreadsheet():
     texts = ["=1+1", " +A1", "-x", "@SUM(A1)", "\t=1", "plain, with\na break"]
     content = build_results_csv([{"text": text, "seconds": -1} for text in texts])
     rows = list(csv.DictReader(io.StringIO(content.decode("utf-8-sig"), newline="")))
-    assert [row["text"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
+    assert [row["answer"] for row in rows] == [*(f"'{text}" for text in texts[:-1]), texts[-1]]
     assert rows[0]["seconds"] == "-1"
 
 

@@ -8,6 +8,7 @@ from vlmdemo.evals.batches.reporting.summary import frontier
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.evals.scoring.scorer import score_answer
+from vlmdemo.evals.scoring.values import mentions
 from vlmdemo.families.marks import Mark
 
 
@@ -31,8 +32,11 @@ from vlmdemo.families.marks import Mark
         ("", ["a"], (0, 0, 0)),
     ],
 )
-def test_exact_contains_and_anls(text, expected, scores):
-    assert tuple(map(score_answer(text, expected).get, ("exact", "contains", "anls"))) == scores
+def test_exact_match_a_mention_and_anls(text, expected, scores):
+    exact, mentioned, anls = scores
+    assert score_answer(text, expected, metric="exact")["correct"] == exact
+    assert any(mentions(text, value) for value in expected) == mentioned
+    assert score_answer(text, expected, metric="anls")["correct"] == anls
 
 
 def test_wilsons_interval():
@@ -57,7 +61,7 @@ def test_a_document_counts_once():
 
 def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
     failing = column("A", [1, None], 1)
-    assert failing.scores["correct"].mean == 1
+    assert failing.score.mean == 1
     assert failing.failed == 1
     assert build_verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
 

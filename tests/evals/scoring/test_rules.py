@@ -6,6 +6,7 @@ import pytest
 
 from tests.support import DATA
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
+from vlmdemo.evals.scoring.values import mentions
 from vlmdemo.families.marks import Mark
 
 REPORTED = [
@@ -17,9 +18,11 @@ REPORTED = [
 
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: f"{case['text']} for {case['expected']}")
 def test_reported_scores(case):
-    scores = score_answer(case["text"], [case["expected"]])
-    assert scores["correct"] == scores["contains"] == case["contains"]
-    assert scores["exact"] == case.get("exact", scores["exact"])
+    text, expected = case["text"], case["expected"]
+    assert score_answer(text, [expected])["correct"] == case["contains"]
+    assert mentions(text, expected) == case["contains"]
+    if "exact" in case:
+        assert score_answer(text, [expected], metric="exact")["correct"] == case["exact"]
 
 
 # Expected, right replies and wrong ones. A question may follow a bar.

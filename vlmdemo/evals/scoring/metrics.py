@@ -50,6 +50,7 @@ def character_error_rate(text: str, expected: Sequence[str]) -> float:
 
 # The title, and a score from 0 to 1 of which more is better.
 METRICS: dict[str, tuple[str, Callable[[str, Sequence[str]], float]]] = {
+    "exact": ("Exact match", lambda text, expected: float(normal(text) in map(normal, expected))),
     "relaxed": ("Relaxed accuracy", relaxed),
     "vqa": ("VQA accuracy", vqa),
     "anls": ("ANLS", lambda text, expected: max(anls(normal(text), normal(each)) for each in expected)),

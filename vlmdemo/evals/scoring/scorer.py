@@ -8,12 +8,11 @@ from vlmdemo.evals.scoring.amounts import as_amount
 from vlmdemo.evals.scoring.metrics import METRICS, character_error_rate
 from vlmdemo.evals.scoring.objects import parse_object, score_fields
 from vlmdemo.evals.scoring.places import as_marks, match_marks
-from vlmdemo.evals.scoring.text import anls, normal
-from vlmdemo.evals.scoring.values import mentions, rule_on
+from vlmdemo.evals.scoring.values import rule_on
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-NAMES = ("correct", "given", "rule", "field_scores", "cer", "exact", "contains", "anls")
+NAMES = ("correct", "given", "rule", "field_scores", "cer")
 
 
 class ScoringContext(NamedTuple):
@@ -30,7 +29,6 @@ def score_answer(
     text: str, expected: Sequence[str], context: ScoringContext = ScoringContext(), metric: str | None = None
 ) -> dict[str, Any]:
     """The best over the right answers. A `metric` decides in place of the rules."""
-    answer, wanted = normal(text), [normal(each) for each in expected]
     if metric:
         title, score = METRICS[metric]
         ruling: dict[str, Any] = {"correct": round(score(text, expected), 4), "given": "", "rule": title}
@@ -39,11 +37,7 @@ def score_answer(
         ruling = max(
             (_ruling(text, each, context) for each in dict.fromkeys(expected)), key=lambda each: each["correct"]
         )
-    return ruling | {
-        "exact": int(answer in wanted),
-        "contains": int(any(mentions(text, each) for each in expected)),
-        "anls": max(anls(answer, each) for each in wanted),
-    }
+    return ruling
 
 
 def _ruling(text: str, wanted: str, context: ScoringContext) -> dict[str, Any]:

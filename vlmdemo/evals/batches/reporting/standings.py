@@ -10,10 +10,9 @@ from typing import NamedTuple
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.evals.batches.storage.results import Line, is_incomplete, visual_tokens
 
-OTHER_SCORES = {"contains": "Contains", "exact": "Exact match", "anls": "ANLS"}
 _SCORING_FACTS = (
     *("key", "column", "file", "prompt", "asked_page", "asked_region", "expected", "error", "grade"),
-    *("correct", "field_scores", "cer", *OTHER_SCORES, "seconds", "weights_bytes", "cost"),
+    *("correct", "field_scores", "cer", "seconds", "weights_bytes", "cost"),
 )
 
 
@@ -30,7 +29,7 @@ class Standing(NamedTuple):
     failed: int
     incomplete: int  # extractions that were cut
     waiting: list[str]  # the errors of cells that would be scored, and failed through no fault of the model's
-    scores: dict[str, Score]  # none where nothing was expected or graded
+    score: Score | None  # None where nothing was expected or graded
     right: dict[tuple[object, ...], float]  # `correct`, by question
     fields: dict[str, tuple[int, int]]  # how many of each were right, and of how many
     graded: bool  # whether a grade by hand overrides any rule
@@ -39,10 +38,6 @@ class Standing(NamedTuple):
     visual_tokens: float | None
     weights_bytes: int | None
     cost: float | None  # of a thousand answers
-
-    @property
-    def score(self) -> Score | None:
-        return self.scores.get("correct")
 
 
 def compute_wilson_interval(values: Sequence[float]) -> Score:
@@ -76,10 +71,7 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
     best = {question: max(pages, key=lambda line: line["correct"]) for question, pages in questions.items()}
     for each in (each for line in best.values() for each in line.get("field_scores", ())):
         fields[re.sub(r"\[\d+\]", "[]", each["name"])].append(each["right"])
-    values = {"correct": [line["correct"] for line in best.values()]} | {
-        name: [max(line.get(name, 0) for line in pages) for pages in questions.values() if pages[0]["expected"]]
-        for name in OTHER_SCORES
-    }
+    values = [line["correct"] for line in best.values()]
     answered = [line for line in lines if "text" in line]
     rates = [line["cer"] for line in best.values() if "cer" in line]
     return Standing(
@@ -89,7 +81,7 @@ def standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         len(lines) - len(answered),
         sum(map(is_incomplete, answered)),
         [line["error"] for line in lines if line["expected"] and "correct" not in line],
-        {name: compute_wilson_interval(each) for name, each in values.items() if each},
+        compute_wilson_interval(values) if values else None,
         {question: line["correct"] for question, line in best.items()},
         {name: (sum(rights), len(rights)) for name, rights in fields.items()},
         any(line.get("grade", {}).get("right") is not None for line in lines),

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from html import escape
 
 from vlmdemo.core.units import show_bytes, show_money
-from vlmdemo.evals.batches.reporting.standings import OTHER_SCORES, Standing
+from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
@@ -14,7 +14,7 @@ from vlmdemo.views.chart import Axis, Point, Series, render_chart
 def figures(each: Standing, metric: str | None) -> dict[str, str]:
     """The deciding score with its interval, then the costs."""
     answered = each.seconds is not None
-    return _scores(each, {"correct": _title(metric)}) | {
+    return _score(each, metric) | {
         **({} if each.error_rate is None else {"Character error rate": f"{each.error_rate:.1%}"}),
         "Time an answer": f"{each.seconds:.2f} s" if answered else "",
         "Visual tokens": f"{each.visual_tokens:,.0f}" if each.visual_tokens else "",
@@ -30,7 +30,7 @@ def field_figures(each: Standing) -> dict[str, str]:
 
 
 def standings_html(standings: Sequence[Standing], metric: str | None) -> str:
-    scored = [each for each in standings if each.scores and each.seconds]
+    scored = [each for each in standings if each.score and each.seconds]
     note = "Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. " if scored else ""
     note += "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
     costs = {"seconds": "Seconds an answer", "visual_tokens": "Visual tokens", "cost": "Dollars for 1,000 answers"}
@@ -39,14 +39,12 @@ def standings_html(standings: Sequence[Standing], metric: str | None) -> str:
         for cost, title in costs.items()
         if (having := [each for each in scored if getattr(each, cost)])
     )
-    others = _table(standings, [_scores(each, OTHER_SCORES) for each in standings])
     return (
         f'<p class="verdict" role="status">{escape(build_verdict(standings))}</p>'
         + _table(standings, [figures(each, metric) for each in standings], specs=True)
         + _table(standings, list(map(field_figures, standings)), "Right, by field")
         + f'<div class="charts">{charts}</div>'
         + f'<p class="hint">{note}</p>'
-        + (f"<details><summary>Other scores</summary>{others}</details>" if others else "")
     )
 
 
@@ -54,12 +52,9 @@ def _title(metric: str | None) -> str:
     return METRICS[metric][0] if metric else "Correct"
 
 
-def _scores(each: Standing, titles: dict[str, str]) -> dict[str, str]:
-    return {
-        titles[name]: f"{mean:.0%} ({low:.0%}–{high:.0%})"
-        for name, (mean, low, high) in each.scores.items()
-        if name in titles
-    }
+def _score(each: Standing, metric: str | None) -> dict[str, str]:
+    score = each.score
+    return {_title(metric): f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"} if score else {}
 
 
 def _table(
@@ -91,7 +86,8 @@ def _chart(standings: Sequence[Standing], cost: str, title: str, metric: str | N
     series = [
         Series(each.title, (), (getattr(each, cost), 100 * mean), (100 * low, 100 * high))
         for each in standings
-        for mean, low, high in [each.scores["correct"]]
+        if each.score
+        for mean, low, high in [each.score]
     ]
     return render_chart(
         series, Axis(title), Axis(_title(metric), "%", maximum=100), frontier([each.marked for each in series])

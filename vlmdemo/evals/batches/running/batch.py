@@ -303,9 +303,15 @@ class Batch:
         about |= {"column": cell.column.spec, "model": made.get("model", cell.column.model)}
         asked = {"expected": list(question.expected), "asked_page": question.page, "key": cell.key}
         asked |= {"asked_region": str(question.region)} if question.region else {}
+        if question.region and question.region.span and "text" not in made:
+            made = made | {"span": list(question.region.span)}
         asked |= {"task": question.task} if question.task else {}
         asked |= {"metric": self.spec.metric} if self.spec.metric else {}
-        kept = {name: value for name, value in made.items() if name not in {*about, *NAMES, "grade", "metric"}}
+        kept = {
+            name: value
+            for name, value in made.items()
+            if name not in {*about, *NAMES, *results.VERSION_1_SCORES, "grade", "metric"}
+        }
         return self._grades.apply(about | kept | asked | self._scores(cell, made))
 
     def _scores(self, cell: Cell, made: Line) -> Line:

@@ -12,7 +12,8 @@ from filelock import FileLock, Timeout
 from vlmdemo.chat.record import upgrade_extraction_record
 from vlmdemo.core.errors import UserError
 
-VERSION = 1
+VERSION = 2
+VERSION_1_SCORES = ("exact", "contains", "anls")  # Every scored line had these, and version 2 has none.
 RESULTS_JSONL, EARLIER_JSONL, RESULTS_CSV, REPORT_HTML = "results.jsonl", "earlier.jsonl", "results.csv", "report.html"
 GRADES_JSONL, FIELDS_XLSX = "grades.jsonl", "fields.xlsx"
 LINE_START = b'{"version": '  # Every line that we write begins like this.

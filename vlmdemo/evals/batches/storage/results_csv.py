@@ -8,11 +8,11 @@ from typing import Any
 
 from vlmdemo.evals.batches.storage.results import Line, is_incomplete
 
-# A new heading goes last, since programs may read the others by their position.
 HEADINGS = (
-    *("file", "page", "prompt", "column", "text", "error", "expected", "exact", "contains", "anls", "seconds"),
-    *("first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "finish", "model", "revision", "precision"),
-    *("budget", "seed", "command", "asked_region", "correct", "given", "rule", "graded", "note", "cost", "incomplete"),
+    *("file", "page", "span", "prompt", "column", "answer", "expected", "correct"),
+    *("given", "rule", "graded", "note", "error", "incomplete", "asked_region", "finish"),
+    *("seconds", "first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "cost"),
+    *("model", "revision", "precision", "budget", "seed", "command"),
 )
 _CURRENCY = "[$¢-¥\u0e3f\u20a0-\u20c0]"
 # A sign, alone or before one number and its currency. `views/static/copy.js` has the same rule.
@@ -29,6 +29,8 @@ def build_results_csv(lines: Iterable[Line], headings: Sequence[str] = HEADINGS)
     for line in lines:
         grade = line.get("grade", {})
         values = line | {
+            "answer": line.get("text"),
+            "span": ",".join(f"{seconds:.10g}" for seconds in line.get("span") or ()),
             "graded": {True: "right", False: "wrong"}.get(grade.get("right")),
             "note": grade.get("note"),
             "incomplete": int(is_incomplete(line)),

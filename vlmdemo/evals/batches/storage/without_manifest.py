@@ -17,6 +17,7 @@ from vlmdemo.evals.batches.storage.results import (
     REPORT_HTML,
     RESULTS_CSV,
     RESULTS_JSONL,
+    VERSION_1_SCORES,
     Line,
     ResultsFolder,
 )
@@ -53,10 +54,10 @@ def _is_our_table(path: Path, last: Sequence[Line], earlier: Sequence[Line]) -> 
     content = _unescape(path.read_bytes())
     table = csv.DictReader(io.StringIO(content.decode("utf-8-sig", "replace"), newline=""))
     try:
-        headings, texts = list(table.fieldnames or ()), {row.get("text") for row in table}
+        headings, texts = list(table.fieldnames or ()), {row.get("answer", row.get("text")) for row in table}
     except csv.Error:
         return False
-    if "text" not in headings or not set(headings) <= set(HEADINGS):
+    if not {"answer", "text"} & set(headings) or not set(headings) <= {*HEADINGS, "text", *VERSION_1_SCORES}:
         return False
     if content == _unescape(build_results_csv(last, headings)):
         return True
