@@ -118,7 +118,7 @@ def driver(monkeypatch):
     """Return a function that installs a stand-in for NVIDIA's driver. Until it is called, the machine has none."""
     monkeypatch.setattr(gpu_probe.platform, "system", lambda: "Linux")
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    devices._free_by_driver.cache_clear()
+    devices._ask_driver_for_free_bytes.cache_clear()
     sessions = []
 
     def fail(code):
@@ -162,7 +162,7 @@ def driver(monkeypatch):
 
     monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
     yield install
-    devices._free_by_driver.cache_clear()
+    devices._ask_driver_for_free_bytes.cache_clear()
     assert sessions == []
 
 

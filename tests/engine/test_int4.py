@@ -24,20 +24,20 @@ def error(got, expected):
 @pytest.mark.parametrize("shape", [(16, 32), (80, 64), (1104, 1024)])
 def test_int4_is_closer_to_the_weights_than_nf4(shape):
     weight = weights(*shape)
-    int4 = Int4Linear.of(weight)(torch.eye(shape[1])).T
+    int4 = Int4Linear.from_weight(weight)(torch.eye(shape[1])).T
     assert error(int4, weight) < error(dequantize_4bit(*quantize_4bit(weight, quant_type="nf4")), weight)
 
 
 def test_groups_of_one_value_survive():
     weight = torch.tensor([0.0, 0.5]).repeat_interleave(32).repeat(16, 1)
-    assert torch.equal(Int4Linear.of(weight)(torch.eye(64)).T, weight)
+    assert torch.equal(Int4Linear.from_weight(weight)(torch.eye(64)).T, weight)
 
 
 @pytest.mark.parametrize("rows", [(128, 64, 64), (64, 32, 32)])
 @pytest.mark.parametrize("later", [Int4Linear, Int8Linear])
 def test_fused_layers_and_their_parts_compute_what_they_did(rows, later):
     parts, states = (
-        [(later if at else Int4Linear).of(weights(count, 96, seed=at)) for at, count in enumerate(rows)],
+        [(later if at else Int4Linear).from_weight(weights(count, 96, seed=at)) for at, count in enumerate(rows)],
         weights(3, 96),
     )
     expected = torch.cat([part(states) for part in parts], dim=-1)
@@ -60,7 +60,7 @@ def test_the_head_tells_close_leaders_apart():
     weight, state = weights(1000, 64), torch.ones(64)
     weight[[3, 7]] = 0.5
     weight[3, 0] = 0.496  # 31.996 against 32, which are one number in bfloat16
-    logits = Int8Head.of(weight)(state)
+    logits = Int8Head.from_weight(weight)(state)
     assert logits.argmax() == 7
     assert error(logits, weight @ state) < 0.01
 

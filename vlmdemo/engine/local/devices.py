@@ -1,4 +1,4 @@
-"""Where models run, in which dtype, and how much memory is there."""
+"""The device on which models run: finding it, choosing its dtype and step sizes, and measuring its memory."""
 
 import ctypes
 import gc
@@ -8,10 +8,10 @@ import sys
 import time
 import warnings
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -23,193 +23,262 @@ from vlmdemo.families.family import Family
 
 log = logging.getLogger(__name__)
 
-_DRIVER_ASKED_EVERY_S = 2
+_DRIVER_POLL_S = 2
 _CGROUP = Path("/sys/fs/cgroup")
+_AMPERE = 8  # The first compute capability with bfloat16 in hardware.
 
 
 @dataclass(frozen=True)
 class Device:
+    """The CPU, Apple's GPU, or all usable CUDA cards together."""
+
     kind: str  # cpu, mps or cuda
     name: str = "CPU"
     preferred_dtype: torch.dtype = torch.float32
-    gpus: tuple[int, ...] = ()
+    gpus: tuple[int, ...] = ()  # CUDA's indices of the cards
     four_bit_method: str = "nf4"
-    graphs: bool = False  # whether the decode step is replayed as a CUDA graph
-    zero_gpu: bool = False  # CUDA exists only inside a `spaces.GPU` call
-    prefill_chunk_tokens: int = 256  # to a step of the prefill: a few seconds' work for a small model on a CPU
-    warning: str = ""  # names a GPU that is here but cannot be used, and the cure
+    graphs: bool = False  # Whether the decode step is replayed as a CUDA graph.
+    zero_gpu: bool = False  # On Hugging Face's ZeroGPU, CUDA exists only inside a `spaces.GPU` call.
+    prefill_chunk_tokens: int = 256  # In one step. This is a few seconds' work for a small model on a CPU.
+    warning: str = ""  # Names a GPU that is here but cannot be used, and says how to fix that.
 
     def dtype(self, family: Family) -> torch.dtype:
-        unsafe = self.preferred_dtype == torch.float16 and not family.float16_safe
-        return torch.float32 if unsafe else self.preferred_dtype
+        """Return the dtype for this family's models: the preferred one, unless they would overflow in it."""
+        if self.preferred_dtype == torch.float16 and not family.float16_safe:
+            return torch.float32
+        return self.preferred_dtype
 
     @property
     def has_spare_core(self) -> bool:
+        """Whether a running model leaves a CPU core free for other work, such as redrawing the page."""
         return self.kind != "cpu" or len(usable_cores()) > torch.get_num_threads()
 
     @property
     def tower_batch_size(self) -> int:
-        """Crops or frames to a step. One keeps a CPU busy, and lets Stop act soonest."""
+        """The crops or frames that the vision tower encodes in a step. One fills a CPU, and lets Stop act soonest."""
         return 8 if self.kind == "cuda" else 1
 
     @property
     def max_padding_tokens(self) -> int:
-        """The tokens that attention reads for a row in about the time that the row's own operations would take."""
+        """The padding for each sequence up to which one attention operation for a whole batch is worthwhile.
+
+        Reading this many tokens takes about as long as the operations of attending to one sequence separately.
+        """
         return 384 if self.kind == "cpu" else 8192
 
     def synchronize(self) -> None:
+        """Wait until the device has finished all work that was queued on it."""
         if self.kind == "mps":
             torch.mps.synchronize()
         for gpu in self.gpus:
-            if len(self.gpus) == 1 or torch.cuda.memory_reserved(gpu):  # an idle card gets no context
+            # Synchronizing a card that we do not use would create a CUDA context on it.
+            if len(self.gpus) == 1 or torch.cuda.memory_reserved(gpu):
                 torch.cuda.synchronize(gpu)
 
     def total_bytes(self) -> int:
-        return sum(map(_gpu_total, self.gpus)) if self.kind == "cuda" else self.largest_card_bytes()
+        """Return the device's memory, summed over its cards."""
+        if self.kind == "cuda":
+            return sum(_get_card_bytes(gpu) for gpu in self.gpus)
+        return self.largest_card_bytes()
 
     def largest_card_bytes(self) -> int:
-        """Of the largest GPU alone, where there are several. A model and its caches usually live on one."""
+        """Return the device's memory, counting only the largest of several cards, as a model usually lives on one."""
         if self.kind == "cuda":
-            return max(map(_gpu_total, self.gpus))
-        return torch.mps.recommended_max_memory() if self.kind == "mps" else _host_memory()[1]
+            return max(_get_card_bytes(gpu) for gpu in self.gpus)
+        if self.kind == "mps":
+            return torch.mps.recommended_max_memory()
+        return _measure_host_memory().total_bytes
 
     def free_bytes(self) -> int:
+        """Return the memory that new tensors could take, including what torch's allocator holds unused."""
         if self.kind == "cuda":
-            return sum(self._free_by_gpu().values())
-        if self.kind == "mps":  # other programs draw on the same memory
-            held = torch.mps.driver_allocated_memory()
-            free = min(self.total_bytes() - held, psutil.virtual_memory().available)
-            return free + held - torch.mps.current_allocated_memory()  # what torch's allocator has cached is free
-        return _host_memory()[0]
+            return sum(self._measure_free_bytes_by_card().values())
+        if self.kind == "mps":
+            held_bytes = torch.mps.driver_allocated_memory()
+            unused_bytes = held_bytes - torch.mps.current_allocated_memory()
+            # A Mac's GPU shares its memory with all other programs.
+            return min(self.total_bytes() - held_bytes, psutil.virtual_memory().available) + unused_bytes
+        return _measure_host_memory().free_bytes
 
     def fragmented_bytes(self) -> int:
-        """Of those that are free: the gaps in torch's blocks, as fusing leaves them. They hold caches, but no model."""
+        """Return the part of `free_bytes` that lies in gaps inside torch's blocks, as fusing weights leaves them.
+
+        Those gaps can hold caches, but not a model.
+        """
         return sum(torch.cuda.memory_stats(gpu).get("inactive_split_bytes.all.current", 0) for gpu in self.gpus)
 
     def unloading_avoids_split(self, needed_bytes: int) -> bool:
-        """Whether no single GPU has the room now, though one would if our own models left it."""
+        """Return whether a model would have to be split over cards now, but would fit on one if ours were unloaded."""
         if len(self.gpus) < 2:
             return False
-        free = self._free_by_gpu()
-        return max(free.values()) < needed_bytes <= max(free[gpu] + torch.cuda.memory_allocated(gpu) for gpu in free)
-
-    def _free_by_gpu(self) -> dict[int, int]:
-        return {gpu: _gpu_free(gpu, alone=len(self.gpus) == 1) for gpu in self.gpus}
+        free_by_card = self._measure_free_bytes_by_card()
+        free_now = max(free_by_card.values())
+        free_after_unloading = max(free + torch.cuda.memory_allocated(gpu) for gpu, free in free_by_card.items())
+        return free_now < needed_bytes <= free_after_unloading
 
     def choose_placement(self, needed_bytes: int) -> dict[str, Any]:
-        """Arguments for `from_pretrained`: one GPU where that is enough, as it is faster, or else all of them."""
+        """Return arguments for `from_pretrained`: one card where that is enough, as it is faster, or else all."""
         if self.kind != "cuda" or self.zero_gpu:
             return {"device_map": self.kind}
-        free = self._free_by_gpu()
-        roomiest = max(free, key=free.__getitem__)
-        if len(free) == 1 or free[roomiest] >= needed_bytes:
-            return {"device_map": f"cuda:{roomiest}"}
-        return {"device_map": "auto", "max_memory": free}
+        free_by_card = self._measure_free_bytes_by_card()
+        emptiest = max(free_by_card, key=lambda gpu: free_by_card[gpu])
+        if len(free_by_card) == 1 or free_by_card[emptiest] >= needed_bytes:
+            return {"device_map": f"cuda:{emptiest}"}
+        return {"device_map": "auto", "max_memory": free_by_card}
 
     def release_memory(self) -> None:
-        """Hand what Python has dropped back to the system."""
+        """Give the memory of objects that are no longer used back to the system."""
         gc.collect()
         if self.kind == "cuda":
-            with suppress(RuntimeError):  # an earlier CUDA error is raised again here, and is reported already
+            with suppress(RuntimeError):  # An earlier CUDA error is raised again here, and has been reported already.
                 torch.cuda.empty_cache()
-            _free_by_driver.cache_clear()
+            _ask_driver_for_free_bytes.cache_clear()
         elif self.kind == "mps":
             torch.mps.empty_cache()
         if sys.platform == "linux":
-            with suppress(AttributeError):  # only glibc has it, and only glibc hoards
+            with suppress(AttributeError):  # Only glibc has this function, and only glibc holds on to freed memory.
                 ctypes.CDLL(None).malloc_trim(0)
+
+    def _measure_free_bytes_by_card(self) -> dict[int, int]:
+        return {gpu: _measure_free_bytes(gpu, is_only_card=len(self.gpus) == 1) for gpu in self.gpus}
 
 
 def find_device(settings: Settings) -> Device:
+    """Return the device that the settings ask for. `auto` prefers CUDA, then Apple's GPU, then the CPU."""
     kind, _, index = settings.device.partition(":")
-    gpus, warning = _usable_gpus(int(index) if index else None) if kind in ("auto", "cuda") else ((), "")
-    available = {"cuda": bool(gpus), "mps": torch.backends.mps.is_available(), "cpu": True}
+    gpus: tuple[int, ...] = ()
+    warning = ""
+    if kind in ("auto", "cuda"):
+        gpus, warning = _find_usable_gpus(int(index) if index else None)
+
+    is_present = {"cuda": bool(gpus), "mps": torch.backends.mps.is_available(), "cpu": True}
     if kind == "auto":
-        kind = next(kind for kind, present in available.items() if present)
-    if not available[kind]:
+        kind = next(candidate for candidate in is_present if is_present[candidate])
+    if not is_present[kind]:
         raise UserError(
             warning or f"The device {settings.device} was asked for, but PyTorch does not see it. Try --device auto."
         )
     if warning:
         log.warning("%s", warning)
-    if kind == "cuda":
-        # The newest cards would prefer cuDNN's attention, which builds a plan for each new length, so at each token.
-        torch.backends.cuda.enable_cudnn_sdp(False)
-        name = (f"{len(gpus)} × " if len(gpus) > 1 else "") + torch.cuda.get_device_name(gpus[0])
-        ampere = all(torch.cuda.get_device_capability(gpu)[0] >= 8 for gpu in gpus)
-        # Older cards only emulate bfloat16. Before torch 2.14 their attention also holds every score of a step.
-        dtype, prefill = ("bfloat16", 4096) if ampere else ("float16", 1024)
-    elif kind == "mps":
-        name, prefill = "Apple GPU", 1024
-        dtype = "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float16"
-    else:
-        name, dtype, prefill = "CPU", "float32", 256  # bfloat16 is three times slower on most processors
+
+    device = _set_up_device(kind, gpus)
     if settings.four_bit_method == "int4" and kind != "cpu":
-        raise UserError(f"The 4-bit method int4 runs only on a CPU. Choose nf4 for this {name}, or --device cpu.")
-    method = "int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4"
-    preferred = getattr(torch, dtype if settings.dtype == "auto" else settings.dtype)
-    graphs = kind == "cuda" and settings.cuda_graphs
-    return Device(kind, name, preferred, gpus, method, graphs, settings.zero_gpu, prefill, warning)
+        raise UserError(
+            f"The 4-bit method int4 runs only on a CPU. Choose nf4 for this {device.name}, or --device cpu."
+        )
+    return replace(
+        device,
+        preferred_dtype=device.preferred_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype),
+        four_bit_method="int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4",
+        graphs=kind == "cuda" and settings.cuda_graphs,
+        zero_gpu=settings.zero_gpu,
+        warning=warning,
+    )
 
 
 def usable_cores() -> set[int]:
-    return os.sched_getaffinity(0) if sys.platform == "linux" else set(range(os.cpu_count() or 1))
+    """Return the numbers of the CPU cores on which this process may run."""
+    if sys.platform == "linux":
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))
 
 
-def _usable_gpus(only: int | None) -> tuple[tuple[int, ...], str]:
-    """With a warning about the first card that is here and is not among them."""
-    cuda = torch.version.cuda
-    with warnings.catch_warnings(record=True) as complaints:
+def _set_up_device(kind: str, gpus: tuple[int, ...]) -> Device:
+    """Return a device of this kind with the defaults that suit its hardware."""
+    if kind == "cpu":
+        return Device("cpu", "CPU", torch.float32)  # bfloat16 is three times slower on most processors.
+    if kind == "mps":
+        dtype = torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
+        return Device("mps", "Apple GPU", dtype, prefill_chunk_tokens=1024)
+
+    # The newest cards would prefer cuDNN's attention, which builds a plan for each new length, so at each token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    name = torch.cuda.get_device_name(gpus[0])
+    if len(gpus) > 1:
+        name = f"{len(gpus)} × {name}"
+    if all(torch.cuda.get_device_capability(gpu)[0] >= _AMPERE for gpu in gpus):
+        return Device("cuda", name, torch.bfloat16, gpus, prefill_chunk_tokens=4096)
+    # Older cards only emulate bfloat16. Before torch 2.14, their attention also holds every score of a chunk in memory.
+    return Device("cuda", name, torch.float16, gpus, prefill_chunk_tokens=1024)
+
+
+def _find_usable_gpus(only_index: int | None) -> tuple[tuple[int, ...], str]:
+    """Return the indices of the cards that torch can use, and a warning about the first one that it cannot, if any."""
+    with warnings.catch_warnings(record=True) as torch_warnings:
         warnings.simplefilter("always")
         count = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        seen = {
+        cards = {
             gpu: gpu_probe.Card(torch.cuda.get_device_name(gpu), None, torch.cuda.get_device_capability(gpu))
             for gpu in range(count)
-            if only in (None, gpu)
+            if only_index in (None, gpu)
         }
-    if count:
-        built_for = torch.cuda.get_arch_list()  # a torch built for AMD's cards has no CUDA version
-        causes = {gpu: cuda and gpu_probe.why_unusable(card, cuda, built_for) for gpu, card in seen.items()}
-        unusable = [f"The {seen[gpu].name} is not used: {cause}" for gpu, cause in causes.items() if cause]
-        return tuple(gpu for gpu, cause in causes.items() if not cause), next(iter(unusable), "")
-    for card in gpu_probe.list_cards()[:1]:
-        said = f" ({first_line(Exception(complaints[0].message))})" if complaints else ""
-        unknown = f"PyTorch cannot start CUDA{said}. Check CUDA_VISIBLE_DEVICES, and after a new driver, reboot."
-        return (), f"The {card.name} is not used: {gpu_probe.why_unusable(card, cuda) or unknown}"
-    return (), ""
+    if not count:
+        return (), _explain_missing_cuda(torch_warnings)
+    if not torch.version.cuda:  # This torch was built for AMD's cards, of which we know nothing.
+        return tuple(cards), ""
+
+    usable = []
+    warning = ""
+    for gpu, card in cards.items():
+        cause = gpu_probe.why_unusable(card, torch.version.cuda, torch.cuda.get_arch_list())
+        if not cause:
+            usable.append(gpu)
+        elif not warning:
+            warning = f"The {card.name} is not used: {cause}"
+    return tuple(usable), warning
 
 
-def _gpu_total(gpu: int) -> int:
+def _explain_missing_cuda(torch_warnings: list[warnings.WarningMessage]) -> str:
+    """Return why torch sees no card though the driver has one, or an empty text if the driver has none either."""
+    cards = gpu_probe.list_cards()
+    if not cards:
+        return ""
+    cause = gpu_probe.why_unusable(cards[0], torch.version.cuda)
+    if not cause:
+        detail = f" ({first_line(Exception(torch_warnings[0].message))})" if torch_warnings else ""
+        cause = f"PyTorch cannot start CUDA{detail}. Check CUDA_VISIBLE_DEVICES, and after a new driver, reboot."
+    return f"The {cards[0].name} is not used: {cause}"
+
+
+def _get_card_bytes(gpu: int) -> int:
     return torch.cuda.get_device_properties(gpu).total_memory
 
 
-def _gpu_free(gpu: int, alone: bool) -> int:
-    """Asking CUDA makes a context of some hundred MB, so of a card that we may never use, the driver is asked."""
-    reserved = torch.cuda.memory_reserved(gpu)
-    if not (alone or reserved):
+def _measure_free_bytes(gpu: int, is_only_card: bool) -> int:
+    reserved_bytes = torch.cuda.memory_reserved(gpu)
+    if not is_only_card and not reserved_bytes:
+        # Asking CUDA would create a context of some hundred MB on a card that we may never use. The driver needs none.
         uuid = str(torch.cuda.get_device_properties(gpu).uuid)
-        if (free := _free_by_driver(time.monotonic() // _DRIVER_ASKED_EVERY_S).get(uuid)) is not None:
-            return free
+        free_by_uuid = _ask_driver_for_free_bytes(time.monotonic() // _DRIVER_POLL_S)
+        if uuid in free_by_uuid:
+            return free_by_uuid[uuid]
     try:
-        return torch.cuda.mem_get_info(gpu)[0] + reserved - torch.cuda.memory_allocated(gpu)
-    except RuntimeError:  # another program has it in exclusive use, or it has failed
+        free_bytes, _ = torch.cuda.mem_get_info(gpu)
+        return free_bytes + reserved_bytes - torch.cuda.memory_allocated(gpu)
+    except RuntimeError:  # Another program has the card in exclusive use, or it has failed.
         return 0
 
 
 @lru_cache(maxsize=1)
-def _free_by_driver(period: float) -> dict[str, int]:
+def _ask_driver_for_free_bytes(time_slot: float) -> dict[str, int]:
+    """Return each card's free memory by its UUID. The answer is cached until `time_slot` changes."""
     return gpu_probe.read_free_bytes()
 
 
-def _host_memory() -> tuple[int, int]:
-    """Free and total. In a container the kernel's figures are the host's, and the limit is the cgroup's."""
+class _HostMemory(NamedTuple):
+    free_bytes: int
+    total_bytes: int
+
+
+def _measure_host_memory() -> _HostMemory:
+    """Return the RAM of this machine, or of the container if that has a lower limit."""
     memory = psutil.virtual_memory()
-    # Weights mapped straight from their files count as available, though they are in use.
-    free = memory.available - getattr(psutil.Process().memory_info(), "shared", 0)
+    # The kernel counts weights that are mapped straight from their files as available, though they are in use.
+    free_bytes = memory.available - getattr(psutil.Process().memory_info(), "shared", 0)
     try:
-        limit = int((_CGROUP / "memory.max").read_text())
-        stat = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
-        used = int(stat["anon"]) + int(stat["file_mapped"])
-    except (OSError, ValueError, KeyError):
-        return free, memory.total
-    return min(free, limit - used), min(memory.total, limit)
+        limit_bytes = int((_CGROUP / "memory.max").read_text())
+        statistics = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())
+        used_bytes = int(statistics["anon"]) + int(statistics["file_mapped"])
+    except (OSError, ValueError, KeyError):  # There is no container, or its limit is "max".
+        return _HostMemory(free_bytes, memory.total)
+    return _HostMemory(min(free_bytes, limit_bytes - used_bytes), min(memory.total, limit_bytes))

@@ -1,1 +1,1 @@
-"""Linear layers in place of torch's own: smaller, faster, or both."""
+"""Replacements for torch's linear layer that are smaller, faster, or both."""

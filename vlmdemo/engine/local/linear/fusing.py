@@ -1,4 +1,4 @@
-"""Several projections of one input as a single product."""
+"""Fusing linear layers that read the same input, such as query, key and value, into one matrix product."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,63 +9,84 @@ import torch
 from torch import Tensor, nn
 
 from vlmdemo.engine.local.linear.half import HalfPart
-from vlmdemo.engine.local.linear.integer import BLOCK, Int4Linear, Int8Linear
+from vlmdemo.engine.local.linear.integer import BLOCK_ROWS, Int4Linear, Int8Linear
 from vlmdemo.engine.local.linear.onednn import OneDnnLinear
 
-
-def fuse(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
-    """The parts go on working, as views of the whole, so no weight is held twice."""
-    products = [product for _, alike in groupby(parts, type) for product in _products(list(alike))]
-    return products[0] if len(products) == 1 else lambda states: torch.cat([each(states) for each in products], dim=-1)
+Projection = Callable[[Tensor], Tensor]
 
 
-def _products(alike: Sequence[Any]) -> list[Callable[[Tensor], Tensor]]:
-    kind = type(alike[0])
-    if kind is HalfPart:
-        return [alike[0].whole.forward]
-    if len(alike) > 1 and all(part.bias is None for part in alike):
-        if kind in (nn.Linear, OneDnnLinear):
-            return [_dense(alike)]
-        if kind in (Int4Linear, Int8Linear) and not any(len(part.packed) % BLOCK for part in alike):
-            return [_packed(alike)]
-        if kind.__name__ == "Linear4bit" and all(map(_has_plain_blocks, alike)):
-            return [_four_bit(alike)]
-    return [part.forward for part in alike]
+def fuse(layers: Sequence[Any]) -> Projection:
+    """Return a function that gives the outputs of all these layers side by side, in as few products as possible.
+
+    The layers go on working. Their weights become views of the fused one, so that no weight is held twice.
+    """
+    projections: list[Projection] = []
+    for _, same_class in groupby(layers, type):
+        projections += _fuse_same_class(list(same_class))
+    if len(projections) == 1:
+        return projections[0]
+    return lambda states: torch.cat([projection(states) for projection in projections], dim=-1)
 
 
-def _dense(parts: Sequence[nn.Linear]) -> Callable[[Tensor], Tensor]:
-    rows = [part.out_features for part in parts]
-    whole = type(parts[0])(parts[0].in_features, sum(rows), bias=False, device="meta")
-    whole.weight = nn.Parameter(torch.cat([part.weight for part in parts]), requires_grad=False)
-    for part, view in zip(parts, whole.weight.split(rows), strict=True):
-        part.weight.data = view
-    return whole.forward
+def _fuse_same_class(layers: Sequence[Any]) -> list[Projection]:
+    """Return one projection for layers of one class, or one for each where they cannot be fused."""
+    layer_class = type(layers[0])
+    if layer_class is HalfPart:  # These were fused when they were packed.
+        return [layers[0].whole.forward]
+    if len(layers) > 1 and all(layer.bias is None for layer in layers):
+        if layer_class in (nn.Linear, OneDnnLinear):
+            return [_fuse_dense(layers)]
+        if layer_class in (Int4Linear, Int8Linear) and all(len(layer.packed) % BLOCK_ROWS == 0 for layer in layers):
+            return [_fuse_integer(layers)]
+        # bitsandbytes' class is known by its name, so that it need not be imported.
+        if layer_class.__name__ == "Linear4bit" and all(_can_fuse_nf4(layer) for layer in layers):
+            return [_fuse_nf4(layers)]
+    return [layer.forward for layer in layers]
 
 
-def _packed(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
-    whole, rows = parts[0].stacked(parts), [len(part.packed) for part in parts]
-    for part, packed, scales in zip(
-        parts, whole.packed.split(rows), whole.scales.split(rows, whole.scales_axis), strict=True
-    ):
-        part.packed, part.scales = packed, scales
-    return whole.forward
+def _fuse_dense(layers: Sequence[nn.Linear]) -> Projection:
+    row_counts = [layer.out_features for layer in layers]
+    fused = type(layers[0])(layers[0].in_features, sum(row_counts), bias=False, device="meta")
+    fused.weight = nn.Parameter(torch.cat([layer.weight for layer in layers]), requires_grad=False)
+    for layer, weight in zip(layers, fused.weight.split(row_counts), strict=True):
+        layer.weight.data = weight
+    return fused.forward
 
 
-def _has_plain_blocks(part: Any) -> bool:
-    """Scales that are quantized themselves have an offset for each layer, so they cannot be joined."""
-    state = part.weight.quant_state
+def _fuse_integer(layers: Sequence[Any]) -> Projection:
+    row_counts = [len(layer.packed) for layer in layers]
+    fused = layers[0].concatenate(layers)
+    packed_views = fused.packed.split(row_counts)
+    scale_views = fused.scales.split(row_counts, fused.scales_axis)
+    for layer, packed, scales in zip(layers, packed_views, scale_views, strict=True):
+        layer.packed = packed
+        layer.scales = scales
+    return fused.forward
+
+
+def _can_fuse_nf4(layer: Any) -> bool:
+    """Return whether the layer's weights fill whole blocks, whose scales can be joined to another layer's.
+
+    "Nested" scales are quantized themselves, with an offset for each layer, so they cannot.
+    """
+    state = layer.weight.quant_state
     return not state.nested and math.prod(state.shape) % state.blocksize == 0
 
 
-def _four_bit(parts: Sequence[Any]) -> Callable[[Tensor], Tensor]:
+def _fuse_nf4(layers: Sequence[Any]) -> Projection:
     from bitsandbytes import matmul_4bit
     from bitsandbytes.functional import QuantState
 
-    states, first = [part.weight.quant_state for part in parts], parts[0].weight.quant_state
-    packed, scales = torch.cat([part.weight.data for part in parts]), torch.cat([each.absmax for each in states])
-    rows, blocks = [len(part.weight) for part in parts], [len(each.absmax) for each in states]
-    for part, own, own_scales in zip(parts, packed.split(rows), scales.split(blocks), strict=True):
-        part.weight.data, part.weight.quant_state.absmax = own, own_scales
-    shape = torch.Size([sum(each.shape[0] for each in states), first.shape[1]])
-    whole = QuantState(scales, shape, first.code, first.blocksize, first.quant_type, first.dtype)
-    return lambda inputs: matmul_4bit(inputs, packed, quant_state=whole)
+    states = [layer.weight.quant_state for layer in layers]
+    packed = torch.cat([layer.weight.data for layer in layers])
+    scales = torch.cat([state.absmax for state in states])  # bitsandbytes calls a block's scale its absmax.
+    packed_views = packed.split([len(layer.weight) for layer in layers])
+    scale_views = scales.split([len(state.absmax) for state in states])
+    for layer, packed_view, scale_view in zip(layers, packed_views, scale_views, strict=True):
+        layer.weight.data = packed_view
+        layer.weight.quant_state.absmax = scale_view
+
+    first = states[0]
+    shape = torch.Size([sum(state.shape[0] for state in states), first.shape[1]])
+    fused_state = QuantState(scales, shape, first.code, first.blocksize, first.quant_type, first.dtype)
+    return lambda inputs: matmul_4bit(inputs, packed, quant_state=fused_state)

@@ -1,49 +1,74 @@
-"""16-bit weights with float32 arithmetic. Decoding is bound by memory, so half the bytes take half the time.
+"""Linear layers for a CPU that hold their weights in float16 and compute in float32.
 
-Only FBGEMM's kernel does this quickly. It is for x86 alone and torch means to retire it, so it is tried before use.
+Decoding is limited by memory bandwidth, so half the bytes take half the time. Only FBGEMM's kernel does this quickly.
+It exists only for x86 and torch means to retire it, so `is_available` tries it before it is used.
 """
 
 import platform
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-_TOGETHER = ("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",)
-_MOST_ERROR = 1e-6  # relative to the largest weight; bfloat16's smallest values fall between float16's
+# The projections in each group read the same input, so they are packed as one matrix.
+_PROJECTION_GROUPS = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",))
+# Relative to the largest weight. It is not 0, since the smallest bfloat16 values fall between those of float16.
+_MAX_ROUNDING_ERROR = 1e-6
+_MAX_WEIGHT = 6e4  # float16 overflows just above this.
+_ROWS_PER_CHECK = 256
 
 
 class HalfLinear(nn.Module):
+    """A linear layer with no bias, whose weight is packed in float16."""
+
     def __init__(self, weight: Tensor) -> None:
         super().__init__()
-        self.nbytes, self._packed = 2 * weight.numel(), torch.ops.quantized.linear_prepack_fp16(weight, None)
-        self._product = torch.ops.quantized.linear_dynamic_fp16._op  # torch's wrapper searches each call's arguments
+        self.nbytes = 2 * weight.numel()
+        self._packed = torch.ops.quantized.linear_prepack_fp16(weight, None)
+        # `_op` bypasses torch's Python wrapper, which would search the arguments of each call.
+        self._kernel = torch.ops.quantized.linear_dynamic_fp16._op
 
     def forward(self, states: Tensor) -> Tensor:
-        return self._product(states[None], self._packed)[0] if states.ndim == 1 else self._product(states, self._packed)
+        if states.ndim == 1:
+            return self._kernel(states[None], self._packed)[0]
+        return self._kernel(states, self._packed)
+
+
+class _PendingOutput(NamedTuple):
+    """The output of one part, computed together with another part's, and the input that it belongs to."""
+
+    states: Tensor
+    output: Tensor
 
 
 class HalfPart(nn.Module):
-    """One of several projections of the same input. Packed weights have no views, so they share one product."""
+    """One projection of a group, such as the query of query, key and value.
 
-    def __init__(
-        self, whole: HalfLinear, sizes: list[int], number: int, unread: dict[int, tuple[Tensor, Tensor]]
-    ) -> None:
+    A packed weight cannot be sliced. So the first part that is called computes the outputs of the whole group, and
+    leaves the others' in `pending`, a dictionary by the parts' indices that the group shares.
+    """
+
+    def __init__(self, whole: HalfLinear, sizes: list[int], index: int, pending: dict[int, _PendingOutput]) -> None:
         super().__init__()
-        self.whole, self._sizes, self._number, self._unread = whole, sizes, number, unread
+        self.whole = whole
+        self._sizes = sizes
+        self._index = index
+        self._pending = pending
 
     def forward(self, states: Tensor) -> Tensor:
-        if self._number not in self._unread or self._unread[self._number][0] is not states:
-            parts = self.whole(states).split(self._sizes, dim=-1)
-            self._unread.update((number, (states, part)) for number, part in enumerate(parts))
-        return self._unread.pop(self._number)[1]
+        waiting = self._pending.get(self._index)
+        if waiting is None or waiting.states is not states:
+            for index, output in enumerate(self.whole(states).split(self._sizes, dim=-1)):
+                self._pending[index] = _PendingOutput(states, output)
+        return self._pending.pop(self._index).output
 
 
 @cache
 def is_available() -> bool:
+    """Return whether this machine has the kernel, and whether it gives a right result."""
     if platform.machine().lower() not in ("x86_64", "amd64"):
         return False
     try:
@@ -54,28 +79,46 @@ def is_available() -> bool:
 
 
 def use_half(model: Any, language_model: nn.Module, report: Callable[[], None] = lambda: None) -> None:
-    """For the language model and its head, wherever 16 bits hold the weights. A tower is bound by arithmetic."""
+    """Replace the linear layers of the language model and its head, wherever float16 holds their weights.
+
+    The vision tower stays as it is, since arithmetic limits its speed. `report` is called after each group of layers.
+    """
     groups: list[tuple[nn.Module, tuple[str, ...]]] = [(model, ("lm_head",))]
-    groups += [(each, names) for each in language_model.modules() for names in _TOGETHER if hasattr(each, names[0])]
-    with ThreadPoolExecutor(torch.get_num_threads()) as threads:  # the packing itself uses one
-        for _ in threads.map(_convert, *zip(*groups, strict=True)):
+    for module in language_model.modules():
+        groups += [(module, names) for names in _PROJECTION_GROUPS if hasattr(module, names[0])]
+    # Packing one weight uses a single thread, so several are packed at once.
+    with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+        for _ in threads.map(lambda group: _replace_group(*group), groups):
             report()
 
 
-def _convert(parent: nn.Module, names: tuple[str, ...]) -> None:
-    parts: list[Any] = [getattr(parent, name) for name in names]
-    plain = all(type(part) is nn.Linear and part.bias is None and not hasattr(part, "_hf_hook") for part in parts)
-    if plain and all(_is_16_bit(part.weight) for part in parts):
-        whole = HalfLinear(torch.cat([part.weight for part in parts]) if parts[1:] else parts[0].weight)
-        sizes, unread = [part.out_features for part in parts], dict[int, tuple[Tensor, Tensor]]()
-        for number, name in enumerate(names):
-            setattr(parent, name, HalfPart(whole, sizes, number, unread) if parts[1:] else whole)
+def _replace_group(parent: nn.Module, names: tuple[str, ...]) -> None:
+    """Replace these layers of `parent` by packed ones, if all of them allow it."""
+    layers: list[Any] = [getattr(parent, name) for name in names]
+    if not all(_is_plain_linear(layer) and _fits_in_float16(layer.weight) for layer in layers):
+        return
+    if len(layers) == 1:
+        setattr(parent, names[0], HalfLinear(layers[0].weight))
+        return
+    whole = HalfLinear(torch.cat([layer.weight for layer in layers]))
+    sizes = [layer.out_features for layer in layers]
+    pending: dict[int, _PendingOutput] = {}
+    for index, name in enumerate(names):
+        setattr(parent, name, HalfPart(whole, sizes, index, pending))
 
 
-def _is_16_bit(weight: Tensor) -> bool:
+def _is_plain_linear(layer: Any) -> bool:
+    # accelerate adds `_hf_hook` to a layer that it moves between devices.
+    return type(layer) is nn.Linear and layer.bias is None and not hasattr(layer, "_hf_hook")
+
+
+def _fits_in_float16(weight: Tensor) -> bool:
+    """Return whether this is a float32 weight on the CPU that rounding to float16 would leave all but unchanged."""
     if not (weight.is_cpu and weight.dtype == torch.float32):
         return False
-    # In NumPy and by pieces, which start no further threads and take little memory.
-    pieces = [piece.numpy() for piece in weight.split(256)]
+    # NumPy starts no further threads, and checking by pieces takes little memory.
+    pieces = [piece.numpy() for piece in weight.split(_ROWS_PER_CHECK)]
     largest = max(abs(piece).max() for piece in pieces)
-    return bool(largest < 6e4 and all(abs(p.astype("float16") - p).max() <= _MOST_ERROR * largest for p in pieces))
+    if not largest < _MAX_WEIGHT:
+        return False
+    return all(abs(piece.astype("float16") - piece).max() <= _MAX_ROUNDING_ERROR * largest for piece in pieces)

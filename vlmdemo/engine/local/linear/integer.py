@@ -1,4 +1,7 @@
-"""Weights as small integers, on torch's packed CPU kernels. Both kernels are fast only for bfloat16 inputs."""
+"""Linear layers for a CPU whose weights are quantized to 4 or 8 bits, on torch's packed kernels.
+
+Both kernels are fast only for bfloat16 inputs, so the layers round their inputs to that.
+"""
 
 from collections.abc import Sequence
 from typing import ClassVar, Self
@@ -6,16 +9,18 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-GROUP = 32  # weights that share a scale; with 64, small models misread text
-BLOCK = 64  # rows that the kernel interleaves
-_CHUNK = 2**19  # weights quantized at a time, so that the work stays in the processor's cache
+GROUP_SIZE = 32  # So many int4 weights share a scale. With 64, small models misread text.
+BLOCK_ROWS = 64  # The int4 kernel interleaves so many rows, so a packed weight can be cut only at multiples of this.
+_CHUNK_WEIGHTS = 2**19  # So many are quantized at a time, so that the work stays in the processor's cache.
 _REFINEMENTS = 3
+_TINY = 1e-30  # Keeps a scale from being 0.
+_EXACT_LOGITS = 16
 
 
-class _Packed(nn.Module):
-    packed: Tensor  # one row for each output
+class _QuantizedLinear(nn.Module):
+    packed: Tensor  # The integers, with one row for each output.
     scales: Tensor
-    scales_axis: ClassVar[int] = 0  # the one that runs over the outputs
+    scales_axis: ClassVar[int] = 0  # The axis of `scales` that runs over the outputs.
 
     def __init__(self, packed: Tensor, scales: Tensor) -> None:
         super().__init__()
@@ -24,81 +29,104 @@ class _Packed(nn.Module):
         self.bias: Tensor | None = None
 
     @classmethod
-    def stacked(cls, parts: Sequence[Self]) -> Self:
-        """All but the last must have whole blocks of rows."""
-        return cls(
-            torch.cat([part.packed for part in parts]), torch.cat([part.scales for part in parts], cls.scales_axis)
-        )
+    def concatenate(cls, layers: Sequence[Self]) -> Self:
+        """Return one layer with the outputs of all these. All but the last must have whole blocks of rows."""
+        packed = torch.cat([layer.packed for layer in layers])
+        scales = torch.cat([layer.scales for layer in layers], cls.scales_axis)
+        return cls(packed, scales)
 
-    def product(self, rows: Tensor) -> Tensor:
+    def multiply(self, rows: Tensor) -> Tensor:
+        """Return the product of bfloat16 rows, [rows, inputs], with the weight."""
         raise NotImplementedError
 
     def forward(self, states: Tensor) -> Tensor:
-        if states.ndim != 2:
-            return _Packed.forward(self, states.reshape(-1, states.shape[-1])).view(*states.shape[:-1], -1)
-        product = self.product(states.bfloat16().contiguous()).type_as(states)
-        return product if self.bias is None else product + self.bias
+        is_matrix = states.ndim == 2  # as in a decode step, which is spared the reshaping
+        rows = states if is_matrix else states.reshape(-1, states.shape[-1])
+        output = self.multiply(rows.bfloat16().contiguous()).type_as(states)
+        if self.bias is not None:
+            output = output + self.bias
+        return output if is_matrix else output.view(*states.shape[:-1], -1)
 
 
-class Int4Linear(_Packed):
-    """The scales are [columns / GROUP, rows, 2]: a weight is (its integer - 8) * the first + the second."""
+class Int4Linear(_QuantizedLinear):
+    """A layer in which each weight is (its 4-bit integer - 8) * scale + offset.
+
+    `scales` is [inputs / GROUP_SIZE, outputs, 2], and holds the scale and the offset of each group.
+    """
 
     scales_axis = 1
 
     @staticmethod
-    def takes(linear: nn.Linear) -> bool:
-        return linear.in_features % GROUP == 0 and linear.out_features % 16 == 0
+    def can_quantize(linear: nn.Linear) -> bool:
+        """Return whether the kernel accepts this layer's shape."""
+        return linear.in_features % GROUP_SIZE == 0 and linear.out_features % 16 == 0
 
     @classmethod
-    def of(cls, weight: Tensor) -> Self:
-        rows = max(1, _CHUNK // weight.shape[1] // BLOCK) * BLOCK
-        return cls.stacked([cls(*_pack(part.float())) for part in weight.split(rows)])
+    def from_weight(cls, weight: Tensor) -> Self:
+        blocks_per_chunk = max(1, _CHUNK_WEIGHTS // weight.shape[1] // BLOCK_ROWS)
+        chunks = weight.split(blocks_per_chunk * BLOCK_ROWS)
+        return cls.concatenate([cls(*_quantize_to_int4(chunk.float())) for chunk in chunks])
 
-    def product(self, rows: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm_for_cpu(rows, self.packed, GROUP, self.scales.contiguous())
-
-
-def _pack(weight: Tensor) -> tuple[Tensor, Tensor]:
-    groups = weight.view(len(weight), -1, GROUP)
-    low, high = groups.aminmax(dim=-1, keepdim=True)
-    scale, zero = (high - low) / 15, (7 * low + 8 * high) / 15
-    mean = groups.mean(-1, keepdim=True)
-
-    def levels() -> Tensor:
-        return (groups - zero).div_(scale.clamp(min=1e-30)).round_().clamp_(-8, 7)
-
-    for _ in range(_REFINEMENTS):  # the least-squares line through each group's levels, then its levels again
-        centred = levels()
-        middle = centred.mean(-1, keepdim=True)
-        centred -= middle
-        scale = (centred * groups).sum(-1, keepdim=True) / centred.square_().sum(-1, keepdim=True).clamp(min=1e-6)
-        zero = mean - scale * middle
-    scale, zero = scale.bfloat16(), zero.bfloat16()
-    integers = levels().add_(8).int().view_as(weight)
-    return torch._convert_weight_to_int4pack_for_cpu(integers, 1), torch.cat([scale, zero], dim=-1).transpose(0, 1)
+    def multiply(self, rows: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm_for_cpu(rows, self.packed, GROUP_SIZE, self.scales.contiguous())
 
 
-class Int8Linear(_Packed):
-    """With one scale for each row."""
+def _quantize_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the packed integers and the scales of an `Int4Linear` for this weight."""
+    groups = weight.view(len(weight), -1, GROUP_SIZE)
+    # At first, level -8 is each group's lowest weight, and level 7 its highest.
+    lowest, highest = groups.aminmax(dim=-1, keepdim=True)
+    scale = (highest - lowest) / 15
+    offset = (7 * lowest + 8 * highest) / 15
+    mean_weight = groups.mean(-1, keepdim=True)
+
+    # Each round fits a least-squares line from a group's levels to its weights, and the next rounds to that line.
+    for _ in range(_REFINEMENTS):
+        levels = _round_to_levels(groups, scale, offset)
+        mean_level = levels.mean(-1, keepdim=True)
+        levels -= mean_level
+        covariance = (levels * groups).sum(-1, keepdim=True)
+        variance = levels.square_().sum(-1, keepdim=True)
+        scale = covariance / variance.clamp(min=1e-6)
+        offset = mean_weight - scale * mean_level
+
+    scale = scale.bfloat16()
+    offset = offset.bfloat16()
+    integers = _round_to_levels(groups, scale, offset).add_(8).int().view_as(weight)
+    packed = torch._convert_weight_to_int4pack_for_cpu(integers, 1)
+    return packed, torch.cat([scale, offset], dim=-1).transpose(0, 1)
+
+
+def _round_to_levels(groups: Tensor, scale: Tensor, offset: Tensor) -> Tensor:
+    """Return the nearest of the 16 levels, from -8 to 7, for each weight."""
+    return (groups - offset).div_(scale.clamp(min=_TINY)).round_().clamp_(-8, 7)
+
+
+class Int8Linear(_QuantizedLinear):
+    """A layer in which each weight is its 8-bit integer times the scale of its row."""
 
     @classmethod
-    def of(cls, weight: Tensor) -> Self:
-        whole = cls(torch.empty(weight.shape, dtype=torch.int8), torch.empty(len(weight), dtype=torch.bfloat16))
-        rows = max(1, _CHUNK // weight.shape[1])
-        for part, integers, scales in zip(*(each.split(rows) for each in (weight, *whole.buffers())), strict=True):
-            scales[:] = part.abs().amax(-1).float().clamp(min=1e-30) / 127
-            integers[:] = (part.float() / scales[:, None]).round_().clamp_(-127, 127)
-        return whole
+    def from_weight(cls, weight: Tensor) -> Self:
+        integers = torch.empty(weight.shape, dtype=torch.int8)
+        scales = torch.empty(len(weight), dtype=torch.bfloat16)
+        rows_per_chunk = max(1, _CHUNK_WEIGHTS // weight.shape[1])
+        for start in range(0, len(weight), rows_per_chunk):
+            rows = slice(start, start + rows_per_chunk)
+            scales[rows] = weight[rows].abs().amax(-1).float().clamp(min=_TINY) / 127
+            integers[rows] = (weight[rows].float() / scales[rows, None]).round_().clamp_(-127, 127)
+        return cls(integers, scales)
 
-    def product(self, rows: Tensor) -> Tensor:
+    def multiply(self, rows: Tensor) -> Tensor:
         return torch._weight_int8pack_mm(rows, self.packed, self.scales)
 
 
 class Int8Head(Int8Linear):
+    """The output layer. bfloat16 would round the highest logits into ties, so those are computed again in float32."""
+
     def forward(self, states: Tensor) -> Tensor:
         rows = states.view(-1, states.shape[-1])
         logits = super().forward(rows).float()
-        # bfloat16 would round the leaders into ties, so those are worked out again.
-        leaders = logits.topk(16, sorted=False).indices
-        exact = self.packed[leaders].float().bmm(rows.float()[..., None])[..., 0] * self.scales[leaders]
-        return logits.scatter_(1, leaders, exact).view(*states.shape[:-1], -1)
+        top_tokens = logits.topk(_EXACT_LOGITS, sorted=False).indices  # [rows, top tokens]
+        top_weights = self.packed[top_tokens].float()  # [rows, top tokens, inputs]
+        exact_logits = top_weights.bmm(rows.float()[..., None])[..., 0] * self.scales[top_tokens]
+        return logits.scatter_(1, top_tokens, exact_logits).view(*states.shape[:-1], -1)

@@ -1,8 +1,4 @@
-"""bitsandbytes, made to behave the same on every processor.
-
-On those with AVX512-BF16 it would fetch a kernel from the hub when imported, and round its weights again to suit it.
-On a Mac it would fetch one at first use.
-"""
+"""4-bit NF4 weights through bitsandbytes, set up so that it behaves in the same way on every machine."""
 
 import logging
 import sys
@@ -18,18 +14,25 @@ from vlmdemo.families.family import Family
 
 @cache
 def import_bitsandbytes() -> None:
-    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # it reports the missing kernel
+    """Import bitsandbytes without letting it download a kernel from the hub.
+
+    On a processor with AVX512-BF16 it would fetch one as it is imported, and on a Mac at its first use.
+    """
+    logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would report the missing kernel.
+    # It downloads through the `kernels` package, and None in `sys.modules` makes the import of that fail.
     kernels = import_module("kernels")
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         import_module("bitsandbytes")
     finally:
         sys.modules["kernels"] = kernels
-    if mps := sys.modules.get("bitsandbytes.backends.mps.ops"):
-        mps._kernel_load_failed = True  # type: ignore[attr-defined]
+    mac_backend = sys.modules.get("bitsandbytes.backends.mps.ops")
+    if mac_backend:
+        mac_backend._kernel_load_failed = True  # type: ignore[attr-defined]
 
 
 def nf4_config(family: Family, dtype: torch.dtype) -> Any:
+    """Return the `quantization_config` that loads a model of this family in NF4, to compute in `dtype`."""
     return BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
@@ -39,14 +42,18 @@ def nf4_config(family: Family, dtype: torch.dtype) -> Any:
 
 
 def force_compute_dtype(model: Any, dtype: torch.dtype) -> None:
-    """A checkpoint that was quantized elsewhere keeps its stored dtype, which may be slow or unsafe here."""
+    """Make a quantized model compute in `dtype`.
+
+    A checkpoint that was quantized elsewhere would keep its stored dtype, which may be slow or overflow here.
+    """
     if not getattr(model, "is_quantized", False):
         return
     for weight in model.parameters():
-        # Packed weights may be stored as floats too.
-        if weight.is_floating_point() and weight.dtype != dtype and not hasattr(weight, "quant_state"):
+        is_packed = hasattr(weight, "quant_state")  # Packed bits may be stored in a float dtype, and must stay.
+        if weight.is_floating_point() and weight.dtype != dtype and not is_packed:
             weight.data = weight.data.to(dtype)
     for module in model.modules():
         if hasattr(module, "compute_dtype"):
             module.compute_dtype = dtype
+            # With AVX512-BF16, bitsandbytes would round the weights once more to suit its kernel for that.
             module.support_avx512bf16_for_cpu = False

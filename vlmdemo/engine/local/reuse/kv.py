@@ -1,60 +1,83 @@
-"""One sequence's keys and values, in buffers that are written in place."""
+"""The KV cache of one sequence: the attention keys and values of its tokens, in buffers that are written in place.
 
+transformers' own cache copies all of its tokens at each step. This one is allocated ahead, so that a step only writes
+its new token, and so that it can be truncated and used again for another prompt that begins the same way.
+"""
+
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from torch import Tensor
 from transformers.cache_utils import Cache, CacheLayerMixin
 
+_MAX_OVERSIZE = 4  # A cache shrinks when it has more than this many times the room that is asked for.
 
-class _Layer(CacheLayerMixin):
+
+class _LayerCache(CacheLayerMixin):
+    """The cache of one decoder layer, with the methods that transformers' attention calls."""
+
     is_sliding = False
-    buffer: Tensor  # [keys and values, heads, capacity, width], on the layer's own device
+    buffer: Tensor  # [2 (keys, values), KV heads, capacity, head size], on the layer's own device
 
     def __init__(self) -> None:
         super().__init__()
-        self.length = self.capacity = 0
+        self.length = 0
+        self.capacity = 0
         self.is_initialized = False
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
-        self.buffer = keys.new_empty(2, keys.shape[1], self.capacity, keys.shape[3])
+        """Allocate an empty buffer with the dtype, device, heads and head size of these keys."""
+        _, heads, _, head_size = keys.shape
+        self.buffer = keys.new_empty(2, heads, self.capacity, head_size)
         self.is_initialized = True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
+        """Append new keys and values, [1, KV heads, tokens, head size], and return those of all tokens so far."""
         if not self.is_initialized:
             self.lazy_initialization(keys, values)
-        start, self.length = self.length, self.length + keys.shape[2]
-        self.buffer[:1, :, start : self.length], self.buffer[1:, :, start : self.length] = keys, values
+        start = self.length
+        self.length += keys.shape[2]
+        self.buffer[:1, :, start : self.length] = keys
+        self.buffer[1:, :, start : self.length] = values
         return self.buffer[:1, :, : self.length], self.buffer[1:, :, : self.length]
 
     def resize(self, capacity: int) -> None:
+        """Copy the tokens into a new buffer with room for `capacity` of them."""
         self.capacity = capacity
         if self.is_initialized:
-            kept = self.buffer[:, :, : self.length]
-            self.lazy_initialization(kept, kept)
-            self.buffer[:, :, : self.length] = kept
+            in_use = self.buffer[:, :, : self.length]
+            self.lazy_initialization(in_use, in_use)
+            self.buffer[:, :, : self.length] = in_use
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
+        """Return the length and the offset of the keys that the attention mask must cover."""
         return self.length + query_length, 0
 
     def get_seq_length(self) -> int:
         return self.length
 
     def get_max_length(self) -> int:
-        return -1
+        return -1  # transformers' sign for a cache with no limit
 
 
 class KVCache(Cache):
+    """The caches of all layers for one sequence. `length` tokens are in use, and there is room for `capacity`."""
+
     def __init__(self, layers: int, block: int) -> None:
-        super().__init__(layers=[_Layer() for _ in range(layers)])
-        self.block = block  # buffers grow by whole blocks of tokens
+        super().__init__(layers=[_LayerCache() for _ in range(layers)])
+        self.block_size = block  # The buffers grow by multiples of this many tokens.
         self.capacity = 0
-        self.token_keys: list[bytes] = []  # one for each token; whoever extends the buffers extends these
-        self.row: int | None = None  # of the model's `SharedCache`, while the buffers are views of that
-        self.evict_after = False  # a batch's cell, which is not worth shelving
+        # A hash for each token, of it and all before it (see keys.py). Whoever appends tokens appends their hashes.
+        self.token_keys: list[bytes] = []
+        # While the buffers are views of a row of the model's `SharedCache`, this is that row.
+        self.row: int | None = None
+        # The cache of a batch's cell is dropped when the next cell starts, since no later prompt will begin with it.
+        self.evict_after = False
 
     @property
     def buffers(self) -> list[Tensor]:
+        """Each layer's buffer. There are none until the first tokens have been written."""
         return [layer.buffer for layer in self.layers if layer.is_initialized]
 
     @property
@@ -71,35 +94,46 @@ class KVCache(Cache):
             layer.length = length
 
     def truncate(self, length: int) -> None:
+        """Forget all tokens after the first `length`."""
         del self.token_keys[length:]
         self.length = length
 
     def extend(self, token_keys: Sequence[bytes], buffers: Sequence[Tensor], start: int, end: int) -> None:
-        """By a stretch of another cache."""
-        if start < end:
-            for layer, buffer in zip(self.layers, buffers, strict=True):
-                layer.update(*buffer[:, :, start:end].chunk(2))
-            self.token_keys += token_keys[start:end]
+        """Append the tokens from `start` to `end` of another cache, given as its token keys and its buffers."""
+        if start >= end:
+            return
+        for layer, buffer in zip(self.layers, buffers, strict=True):
+            keys, values = buffer[:, :, start:end].chunk(2)
+            layer.update(keys, values)
+        self.token_keys += token_keys[start:end]
 
     def reserve(self, tokens: int) -> None:
-        """Make room for so many tokens in all, and give back what a far longer conversation left."""
-        wanted = -(-tokens // self.block) * self.block
-        if tokens > self.capacity or (self.capacity > 4 * wanted and self.row is None):
-            self.resize(wanted)
+        """Make room for this many tokens in all, and give back the memory that a far longer conversation left."""
+        capacity = math.ceil(tokens / self.block_size) * self.block_size
+        is_oversized = self.row is None and self.capacity > _MAX_OVERSIZE * capacity
+        if tokens > self.capacity or is_oversized:
+            self.resize(capacity)
 
     def ensure_capacity(self, tokens: int) -> None:
+        """Make room for this many tokens in all. Unlike `reserve`, this never shrinks the cache."""
         if tokens > self.capacity:
             self.reserve(tokens)
 
     def resize(self, capacity: int) -> None:
+        """Copy the tokens into new buffers of the cache's own, which takes it out of the shared cache."""
         self.row = None
         for layer in self.layers:
             layer.resize(capacity)
         self.capacity = capacity
 
     def move_to(self, buffers: Sequence[Tensor], row: int) -> None:
+        """Copy the tokens into these views of a row of the shared cache, and use those as buffers from now on."""
+        capacity = buffers[0].shape[2]
         for layer, buffer in zip(self.layers, buffers, strict=True):
             buffer[:, :, : layer.length] = layer.buffer[:, :, : layer.length]
-            buffer[:, :, layer.length :] = 0  # no mask hides a NaN that an earlier sequence left
-            layer.buffer, layer.capacity = buffer, buffer.shape[2]
-        self.capacity, self.row = buffers[0].shape[2], row
+            # An earlier sequence may have left a NaN in the row, which would get through an attention mask.
+            buffer[:, :, layer.length :] = 0
+            layer.buffer = buffer
+            layer.capacity = capacity
+        self.capacity = capacity
+        self.row = row

@@ -1,4 +1,8 @@
-"""Sequences that decode together, or in a graph, move into the rows of one cache whose addresses stay the same."""
+"""One large KV cache for a model, with a row for each sequence that is decoded in a batch or by a CUDA graph.
+
+A batch needs it so that one operation can attend for all of its sequences. A graph needs it because it replays its
+operations on fixed addresses. A sequence still owns its `KVCache`, whose buffers become views of its row.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,61 +15,89 @@ from vlmdemo.engine.local.reuse.kv import KVCache
 
 
 class SharedCache:
+    """The buffers with their rows, the sequences that occupy them, and the graphs that were recorded on them."""
+
     def __init__(self) -> None:
-        # For each layer, [keys and values, rows, heads, capacity + 1, width]. Idle rows write to the last slot.
+        # For each layer, [2 (keys, values), rows, KV heads, capacity + 1, head size]. A graph computes all of its rows,
+        # so those with no sequence in this step write to the extra slot at the end, where they do no harm.
         self.buffers: list[Tensor] = []
-        self.rows = self.capacity = 0
-        self.graphs: dict[tuple[int, int], Any] = {}  # by rows and length, or None where it was slower
-        self._owners = WeakValueDictionary[int, KVCache]()
+        self.rows = 0
+        self.capacity = 0
+        # By the rows and the length that each covers. None means that the graph was slower than the step without it.
+        self.graphs: dict[tuple[int, int], Any] = {}
+        self._occupants = WeakValueDictionary[int, KVCache]()
 
     @property
     def nbytes(self) -> int:
         return sum(buffer.nbytes for buffer in self.buffers)
 
-    def reserve(self, like: KVCache, rows: int, capacity: int, most_bytes: Callable[[], int]) -> bool:
-        """Returns whether there is the room. It keeps its earlier size too where it can, to be replaced less often."""
+    def reserve(self, example: KVCache, rows: int, capacity: int, get_max_bytes: Callable[[], int]) -> bool:
+        """Make room for `rows` sequences of `capacity` tokens, and return whether the memory allowed that.
+
+        `example` is any cache of this model, and gives the shape and dtype. New buffers end all recorded graphs.
+        """
         if rows <= self.rows and capacity <= self.capacity:
             return True
-        sizes = (max(rows, self.rows), max(capacity, self.capacity)), (rows, capacity)
-        fitting = [size for size in sizes if size[0] * size[1] * like.nbytes / like.capacity <= most_bytes()]
-        if fitting:
-            self.clear()
-            rows, capacity = fitting[0]
-            self.buffers = [
-                each.new_zeros(2, rows, each.shape[1], capacity + 1, each.shape[3]) for each in like.buffers
-            ]
-            self.rows, self.capacity = rows, capacity
-        return bool(fitting)
+        bytes_per_token = example.nbytes / example.capacity
+        max_bytes = get_max_bytes()
+        # If neither dimension shrinks, the buffers are replaced less often.
+        generous_size = max(rows, self.rows), max(capacity, self.capacity)
+        for new_rows, new_capacity in (generous_size, (rows, capacity)):
+            if new_rows * new_capacity * bytes_per_token <= max_bytes:
+                self._allocate(example, new_rows, new_capacity)
+                return True
+        return False
 
     def place(self, caches: Sequence[KVCache], rows: int) -> list[int]:
-        """Each cache's row, all among the first `rows`. One that is there already stays."""
-        placed = {kv.row for kv in caches}
-        free = sorted((row for row in range(rows) if row not in placed), key=lambda row: self._owner(row) is not None)
+        """Give each cache one of the first `rows` rows, and return those. A cache that already has one keeps it."""
+        taken_rows = {kv.row for kv in caches}
+        free_rows = [row for row in range(rows) if row not in taken_rows]
+        free_rows.sort(key=lambda row: self._find_occupant(row) is not None)  # An empty row saves a copy.
         for kv in caches:
             if kv.row is None or kv.row >= rows:
-                self._vacate(row := free.pop(0))
+                row = free_rows.pop(0)
+                self._vacate(row)
                 kv.move_to([buffer[:, row, :, :-1] for buffer in self.buffers], row)
-                self._owners[row] = kv
+                self._occupants[row] = kv
         return [kv.row for kv in caches if kv.row is not None]
 
     @torch.inference_mode()
     def clear(self) -> None:
+        """Copy every sequence out to buffers of its own, and free the shared ones."""
         for row in range(self.rows):
             self._vacate(row)
         self.abandon()
 
     def abandon(self) -> None:
-        """Needs no memory. The owners keep their views, to which no graph writes again."""
-        for kv in self._owners.values():
-            kv.row = None
-        self.buffers, self.rows, self.capacity = [], 0, 0
-        self.graphs.clear()
-        self._owners.clear()
+        """Let go of the buffers and the graphs without copying anything, which is safe even when memory has run out.
 
-    def _owner(self, row: int) -> KVCache | None:
-        kv = self._owners.get(row)
+        The sequences keep their views of the old buffers, to which no graph will write again.
+        """
+        for kv in self._occupants.values():
+            kv.row = None
+        self.buffers = []
+        self.rows = 0
+        self.capacity = 0
+        self.graphs.clear()
+        self._occupants.clear()
+
+    def _allocate(self, example: KVCache, rows: int, capacity: int) -> None:
+        self.clear()
+        buffers = []
+        for buffer in example.buffers:
+            _, heads, _, head_size = buffer.shape
+            buffers.append(buffer.new_zeros(2, rows, heads, capacity + 1, head_size))
+        self.buffers = buffers
+        self.rows = rows
+        self.capacity = capacity
+
+    def _find_occupant(self, row: int) -> KVCache | None:
+        """Return the cache that is in this row. One that was placed there may have left since, by being resized."""
+        kv = self._occupants.get(row)
         return kv if kv is not None and kv.row == row else None
 
     def _vacate(self, row: int) -> None:
-        if (kv := self._owner(row)) is not None:
-            kv.resize(min(kv.capacity, kv.length + kv.block))
+        """Copy the row's sequence, if it has one, out to buffers of its own."""
+        kv = self._find_occupant(row)
+        if kv is not None:
+            kv.resize(min(kv.capacity, kv.length + kv.block_size))
