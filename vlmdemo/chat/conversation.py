@@ -1,12 +1,19 @@
-"""The same questions put to one or more columns. The page, the commands and both APIs all talk through this."""
+"""A conversation puts the same questions to one or more columns. The page, the commands and both APIs all use it.
+
+- A *column* is a model with its own settings. A chat has one column, and a comparison has several.
+- An *exchange* is one question with one column's answer.
+- A *thread* is one column's exchanges, in order. All threads of a conversation have the same length.
+- A *turn* number is a position in the threads, from 0.
+
+Methods such as `ask`, `retry` and `edit` only add unanswered exchanges. `run` then has the models answer them.
+"""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from copy import copy
 from dataclasses import dataclass, replace
 from itertools import groupby
-from operator import itemgetter
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from vlmdemo.chat.column import Column, assign_lanes
 from vlmdemo.chat.exchange import Exchange, flatten_to_turns
@@ -23,43 +30,63 @@ from vlmdemo.media import Media, Region, cut_region
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
-Thread = list[Exchange]  # one column's side of the conversation
-ExchangeEvent = tuple[Exchange, Event]
-
 MAX_COLUMNS = 16
+
+Thread = list[Exchange]
+
+
+class ExchangeEvent(NamedTuple):
+    """An event of an answer, with the exchange that it belongs to."""
+
+    exchange: Exchange
+    event: Event
+
+
+EventStream = Generator[ExchangeEvent, None, None]
 
 
 @dataclass
 class ReplacedTurns:
-    """What an edit, or a retry that was stopped halfway, took away: each column's exchanges from `turn` on."""
+    """The exchanges that were replaced by an edit, or by a retry that was stopped halfway. Undo restores them."""
 
-    turn: int
-    tails: list[Thread]
+    turn: int  # The first turn that was replaced.
+    tails: list[Thread]  # For each column, its exchanges from that turn on.
 
 
 @dataclass
 class RemovedColumn:
-    """A column that was taken out, with all that it needs to come back."""
+    """A column that was removed, with everything that Undo needs to restore it."""
 
     position: int
     column: Column
     thread: Thread
-    tails: list[Thread]  # its share of each of the conversation's `replaced` at that time
+    tails: list[Thread]  # The column's tail from each of the conversation's `replaced_turns`, as of its removal.
 
 
 class Conversation:
+    """The columns, their threads, and the changes that Undo can reverse."""
+
     def __init__(
         self, columns: Iterable[Column], shared: Options = Options(), visitor: str = "", earlier: Sequence[Turn] = ()
     ) -> None:
-        """`visitor` says whose caches it may use. `earlier` are turns that the caller keeps, as an HTTP client does."""
-        self.columns, self.shared, self.visitor, self._earlier = list(columns), shared, visitor, tuple(earlier)
-        self.client = ""  # see Request
+        """Start a conversation with no questions.
+
+        `shared` holds the options for all columns, which a column may override. `visitor` says whose caches the
+        requests may use. `earlier` holds turns that the caller keeps itself, as an HTTP client does. They are put at
+        the start of every request.
+        """
+        self.columns = list(columns)
+        self.shared = shared
+        self.visitor = visitor
+        self.client = ""  # Who gets a fair share of the device, where several share one visitor's caches.
+        self._earlier_turns = tuple(earlier)
         self.threads: list[Thread] = [[] for _ in self.columns]
-        # What Undo can bring back, the latest last.
+        # These are the two stacks for Undo. The latest change is last.
         self.replaced_turns: list[ReplacedTurns] = []
         self.removed_columns: list[RemovedColumn] = []
 
     def __len__(self) -> int:
+        """Return the number of questions."""
         return len(self.threads[0])
 
     @property
@@ -68,166 +95,152 @@ class Conversation:
 
     @property
     def media(self) -> list[Media]:
-        """All that it holds, including what Undo would bring back."""
-        threads = self.threads[0], *(replaced.tails[0] for replaced in self.replaced_turns)
-        return [item for thread in threads for exchange in thread for item in exchange.question.media]
+        """Return the media of all questions, including the questions that Undo could restore."""
+        exchanges = list(self.threads[0])
+        for replaced in self.replaced_turns:
+            exchanges += replaced.tails[0]
+        return [media for exchange in exchanges for media in exchange.question.media]
 
     @property
     def first_unanswered_turn(self) -> int:
-        """The number of the first question that some column has yet to answer."""
-        waiting = (at for thread in self.threads for at, exchange in enumerate(thread) if not exchange.answer.finish)
-        return min(waiting, default=len(self))
+        """Return the first turn that some column has not finished answering, or `len(self)` if there is none."""
+        unanswered_turns = [
+            turn for thread in self.threads for turn, exchange in enumerate(thread) if not exchange.answer.finish
+        ]
+        return min(unanswered_turns, default=len(self))
 
     @property
     def next_to_restore(self) -> ReplacedTurns | RemovedColumn | None:
-        """Return what Undo would bring back now, or None if it would only take back the last message."""
+        """Return what Undo would restore now, or None if it would only take back the last message."""
         if self.removed_columns:
             removed = self.removed_columns[-1]
+            # A column fits again only once the messages and edits since its removal have been undone.
             if len(removed.thread) == len(self) and len(removed.tails) == len(self.replaced_turns):
                 return removed
-        if self.replaced_turns and self.replaced_turns[-1].turn == len(self) - 1:
+        if self.replaced_turns and self.replaced_turns[-1].turn == self._last_turn:
             return self.replaced_turns[-1]
         return None
 
+    @property
+    def _last_turn(self) -> int:
+        return len(self) - 1
+
     def get_exchange(self, turn: int, column: int = 0) -> Exchange:
+        """Return a column's exchange at a turn. Raise UserError if there is none, as when a page is out of date."""
         if not (0 <= column < len(self.threads) and 0 <= turn < len(self)):
             raise UserError("That message is no longer in the conversation.")
         return self.threads[column][turn]
 
-    def build_request(self, column: int, turn: int, *more: Turn) -> Request:
-        """With the column's exchanges before `turn`, and then `more`."""
-        turns = *self._earlier, *flatten_to_turns(self.threads[column][:turn]), *more
+    def build_request(self, column: int, turn: int, question: Turn) -> Request:
+        """Return the request that asks a column a question, after the column's exchanges before `turn`."""
+        history = flatten_to_turns(self.threads[column][:turn])
+        turns = (*self._earlier_turns, *history, question)
         return self.columns[column].make_request(turns, self.shared, self.visitor)
 
+    # Changing the questions.
+
     def ask(self, question: Turn) -> None:
+        """Add a question for every column."""
         for thread in self.threads:
             thread.append(Exchange(question))
 
     def retry(self) -> None:
-        question = self.get_exchange(len(self) - 1).question
+        """Ask every column the last question again. An earlier answer comes back if its retry fails."""
+        question = self.get_exchange(self._last_turn).question
         for thread in self.threads:
             thread[-1] = Exchange(question, previous=thread[-1])
 
     def edit(self, turn: int, question: Turn) -> None:
-        """Replace a question and all that follows it."""
-        if self.get_exchange(turn).question == question and turn == len(self) - 1:
+        """Replace a question and everything after it."""
+        is_unchanged = self.get_exchange(turn).question == question
+        if is_unchanged and turn == self._last_turn:
             self.retry()
             return
-        self.replaced_turns.append(ReplacedTurns(turn, [thread[turn:] for thread in self.threads]))
+        tails = [thread[turn:] for thread in self.threads]
+        self.replaced_turns.append(ReplacedTurns(turn, tails))
         for thread in self.threads:
             thread[turn:] = [Exchange(question)]
 
     def undo(self) -> Turn | None:
         """Take back the last message, edit or removal of a column. Return the question that is no longer asked."""
-        restored = self.next_to_restore
-        if isinstance(restored, RemovedColumn):
+        to_restore = self.next_to_restore
+        if isinstance(to_restore, RemovedColumn):
             self._restore_column()
             return None
-        turn = len(self) - 1
+        turn = self._last_turn
         question = self.get_exchange(turn).question
-        tails = self.replaced_turns.pop().tails if restored else [[] for _ in self.threads]
-        for thread, tail in zip(self.threads, tails, strict=True):
+        if to_restore is None:
+            for thread in self.threads:
+                del thread[turn:]
+            return question
+        self.replaced_turns.pop()
+        for thread, tail in zip(self.threads, to_restore.tails, strict=True):
             thread[turn:] = tail
-        is_still_asked = tails[0] and tails[0][0].question == question
-        return None if is_still_asked else question
+        if turn < len(self) and self.threads[0][turn].question == question:
+            return None  # Only the answers had been replaced.
+        return question
+
+    # Reworking one column's last answer.
 
     def continue_answer(self, column: int) -> None:
-        last = self.get_exchange(len(self) - 1, column)
+        """Reopen a column's last answer, so that the next run continues it from where it was cut off."""
+        last = self.get_exchange(self._last_turn, column)
         if not last.can_continue:
             raise UserError("That answer cannot be continued. Retry it, or send a new message.")
         last.reopen(self.shared.max_new_tokens)
 
     def resample(self, column: int) -> None:
-        """Ask the last question again as it was asked, but with sampling that may get the model out of its loop."""
-        last = self.get_exchange(len(self) - 1, column)
+        """Repeat a column's last request, with sampling settings that may get the model out of a repetition loop."""
+        last = self.get_exchange(self._last_turn, column)
         if last.request is None:
             raise UserError("That question has not been asked yet.")
-        options = last.request.options.with_sampling(choose_sampling_after_loop(resolve(last.request.model)))
+        sampling = choose_sampling_after_loop(resolve(last.request.model))
+        options = last.request.options.with_sampling(sampling)
         options = replace(options, seed=None, max_new_tokens=self.shared.max_new_tokens)
         request = replace(last.request, options=options, answer_prefix=())
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last)
 
     def look_closer(self, column: int, region: Region | None = None) -> None:
-        """At the last answer. With a `region`, there and not where the model would choose."""
-        last = self.get_exchange(len(self) - 1, column)
+        """Redo a column's last answer with a closer look, which asks again about regions of the picture.
+
+        The model chooses the regions, unless the user gives a `region` after an earlier closer look.
+        """
+        last = self.get_exchange(self._last_turn, column)
         if not last.can_look_closer:
             raise UserError("A closer look needs an answer about a picture, from a model that runs here.")
-        request, closer = last.resolved_request, last.answer.closer
-        chosen = (closer.input, cut_region(request.media[closer.input], region)) if closer and region else None
+        request = last.resolved_request
+        earlier_closer = last.answer.closer
+        chosen_region = None
+        if earlier_closer and region:
+            picture = request.media[earlier_closer.input]
+            chosen_region = (earlier_closer.input, cut_region(picture, region))
         request = replace(request, options=replace(request.options, closer=True))
-        start = CloserStart(last.answer.first_look, chosen)
+        start = CloserStart(last.answer.first_look, chosen_region)
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)
 
+    # Changing the columns.
+
     def add_column(self, column: Column) -> None:
-        """The next run asks it all the questions so far."""
+        """Add a column. The next run asks it all the questions so far."""
         self.columns.append(column)
-        for threads in self._by_column():
+        for threads in self._list_thread_groups():
             threads.append([Exchange(exchange.question) for exchange in threads[0]])
 
     def remove_column(self, position: int) -> None:
-        """Take a column out, so that Undo can bring it back with its answers."""
-        thread, *tails = (threads.pop(position) for threads in self._by_column())
-        self.removed_columns.append(RemovedColumn(position, self.columns.pop(position), thread, tails))
+        """Remove a column, in such a way that Undo can restore it with its answers."""
+        thread = self.threads.pop(position)
+        tails = [replaced.tails.pop(position) for replaced in self.replaced_turns]
+        column = self.columns.pop(position)
+        self.removed_columns.append(RemovedColumn(position, column, thread, tails))
 
     def reorder_columns(self, order: Sequence[int]) -> None:
+        """Rearrange the columns. `order` lists their present positions in the new order."""
         self.columns = [self.columns[position] for position in order]
-        for threads in self._by_column():
+        for threads in self._list_thread_groups():
             threads[:] = [threads[position] for position in order]
 
-    def copy_without_undo(self) -> "Conversation":
-        """Return a copy to hand to others, which lacks what was edited away or removed.
-
-        What an edit replaced stays until that edit has its answers, since it is the only whole version until then.
-        """
-        shared = copy(self)
-        shared.replaced_turns, shared.removed_columns = [], []
-        restored = self.next_to_restore
-        if isinstance(restored, ReplacedTurns) and not all(thread[-1].has_succeeded for thread in self.threads):
-            shared.replaced_turns = [restored]
-        return shared
-
-    def mark_interrupted(self, cause: str) -> bool:
-        """End the answers that were under way when this conversation was stored. Return whether there were any."""
-        exchanges = [exchange for thread in self.threads for exchange in thread]
-        interrupted = [exchange for exchange in exchanges if exchange.request and not exchange.answer.finish]
-        last_round = [thread[-1] for thread in self.threads if thread]
-        # If some column has answered, the others may have been added since, and will catch up.
-        if not any(exchange.answer.finish for exchange in last_round):
-            interrupted += last_round
-        for exchange in interrupted:
-            exchange.answer.finish, exchange.error = "error", cause
-        return bool(interrupted)
-
-    def run(self, engine: "Engine") -> Generator[ExchangeEvent, None, None]:
-        """Answer all that is open. Closing the generator stops every column."""
-        with self.finish_answers_on_exit():
-            yield from self.stream(engine)
-
-    @contextmanager
-    def finish_answers_on_exit(self, explain_stop: Callable[[], str] = lambda: "") -> Iterator[None]:
-        """Settle the open answers when the block ends, however early that is.
-
-        `explain_stop` says why they were cut short, or returns nothing if the user asked for it.
-        """
-        open_exchanges = [exchange for thread in self.threads for exchange in thread if not exchange.answer.finish]
-        try:
-            yield
-        finally:
-            for thread in self.threads:
-                if not thread[-1].answer.finish:
-                    thread[-1].answer.add(Finished("stopped"))
-            cause = explain_stop()
-            for exchange in open_exchanges:
-                if cause and exchange.answer.finish == "stopped":
-                    exchange.answer.finish, exchange.error = "error", cause
-            self._settle_retries()
-
-    def stream(self, engine: "Engine") -> Generator[ExchangeEvent, None, None]:
-        """Yield the events of every open answer. Call it inside `answering`."""
-        return merge_streams([self._lane(engine, columns) for columns in assign_lanes(self.columns, engine.is_loaded)])
-
-    def _by_column(self) -> list[list[Thread]]:
-        """Return every list that holds one thread for each column."""
+    def _list_thread_groups(self) -> list[list[Thread]]:
+        """Return every list that holds one thread for each column, and so must change when the columns do."""
         return [self.threads, *(replaced.tails for replaced in self.replaced_turns)]
 
     def _restore_column(self) -> None:
@@ -235,47 +248,145 @@ class Conversation:
             raise UserError(f"The removed column cannot come back, since there are {MAX_COLUMNS} already.")
         removed = self.removed_columns.pop()
         self.columns.insert(removed.position, removed.column)
-        for threads, thread in zip(self._by_column(), [removed.thread, *removed.tails], strict=True):
-            threads.insert(removed.position, thread)
+        self.threads.insert(removed.position, removed.thread)
+        for replaced, tail in zip(self.replaced_turns, removed.tails, strict=True):
+            replaced.tails.insert(removed.position, tail)
 
-    def _lane(self, engine: "Engine", columns: Sequence[int]) -> Generator[ExchangeEvent, None, None]:
-        # Question by question, since a column that is catching up needs each answer for the next.
+    # Saving and loading.
+
+    def copy_without_undo(self) -> "Conversation":
+        """Return a shallow copy to share with others, without the turns and columns that were edited away or removed.
+
+        The turns that an edit replaced are kept until that edit has its answers, since until then they are the only
+        complete version.
+        """
+        duplicate = copy(self)
+        duplicate.replaced_turns = []
+        duplicate.removed_columns = []
+        to_restore = self.next_to_restore
+        if isinstance(to_restore, ReplacedTurns) and not all(thread[-1].has_succeeded for thread in self.threads):
+            duplicate.replaced_turns = [to_restore]
+        return duplicate
+
+    def mark_interrupted(self, cause: str) -> bool:
+        """Fail the answers that were under way when this conversation was stored. Return whether there were any."""
+        interrupted = [exchange for exchange in self._list_unanswered() if exchange.request]
+        last_exchanges = [thread[-1] for thread in self.threads if thread]
+        # A question that no column has answered was interrupted too, even if no request had been sent yet.
+        # If some column has answered it, the others may have been added since, and will catch up in the next run.
+        if not any(exchange.answer.finish for exchange in last_exchanges):
+            interrupted += last_exchanges
+        for exchange in interrupted:
+            exchange.mark_failed(cause)
+        return bool(interrupted)
+
+    # Answering.
+
+    def run(self, engine: "Engine") -> EventStream:
+        """Answer every unanswered exchange, and yield the events. Closing the generator stops every column."""
+        with self.finish_answers_on_exit():
+            yield from self.stream(engine)
+
+    @contextmanager
+    def finish_answers_on_exit(self, explain_stop: Callable[[], str] = lambda: "") -> Iterator[None]:
+        """Give every column's last answer a final state when the block ends, however early that is.
+
+        `explain_stop` returns the error to show on the answers that were cut short, or an empty string if the user
+        asked to stop them.
+        """
+        unanswered_at_entry = self._list_unanswered()
+        try:
+            yield
+        finally:
+            for thread in self.threads:
+                if not thread[-1].answer.finish:
+                    thread[-1].answer.add(Finished("stopped"))
+            cause = explain_stop()
+            if cause:
+                for exchange in unanswered_at_entry:
+                    if exchange.answer.finish == "stopped":
+                        exchange.mark_failed(cause)
+            self._commit_or_revert_retries()
+
+    def stream(self, engine: "Engine") -> EventStream:
+        """Yield the events of every unanswered exchange. Call this inside `finish_answers_on_exit`."""
+        # The lanes run in parallel: one for all the columns on this machine, and one for each column on a server.
+        column_lanes = assign_lanes(self.columns, engine.is_loaded)
+        return merge_streams([self._stream_lane(engine, lane) for lane in column_lanes])
+
+    def _list_unanswered(self) -> list[Exchange]:
+        return [exchange for thread in self.threads for exchange in thread if not exchange.answer.finish]
+
+    def _stream_lane(self, engine: "Engine", columns: Sequence[int]) -> EventStream:
+        """Answer these columns turn by turn, since a column that is catching up needs each answer for the next."""
         for turn in range(self.first_unanswered_turn, len(self)):
-            due = {at: self.threads[at][turn] for at in columns if not self.threads[at][turn].answer.finish}
-            requests = [each.request or self.build_request(at, turn, each.question) for at, each in due.items()]
-            sent = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
-            with engine.answer_together(sent, [each.closer_start for each in due.values()]) as streams:
-                runs = list(map(_answer, due.values(), requests, streams))
-                # Columns on one model share its steps. Models take turns, so that only one needs to fit.
-                keys = (
-                    [(each.model, each.four_bit) for each in requests] if engine.max_concurrent_requests > 1 else runs
-                )
-                for _, together in groupby(zip(keys, runs, strict=True), itemgetter(0)):
-                    yield from merge_streams([run for _, run in together])
+            exchanges = []
+            requests = []
+            for column in columns:
+                exchange = self.threads[column][turn]
+                if not exchange.answer.finish:
+                    exchanges.append(exchange)
+                    requests.append(exchange.request or self.build_request(column, turn, exchange.question))
+            yield from self._stream_turn(engine, exchanges, requests)
 
-    def _settle_retries(self) -> None:
+    def _stream_turn(self, engine: "Engine", exchanges: Sequence[Exchange], requests: Sequence[Request]) -> EventStream:
+        """Send each exchange's request to the engine, and yield the events of the answers."""
+        requests_to_send = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
+        closer_starts = [exchange.closer_start for exchange in exchanges]
+        with engine.answer_together(requests_to_send, closer_starts) as engine_streams:
+            streams = [
+                _run_exchange(exchange, request, events)
+                for exchange, request, events in zip(exchanges, requests, engine_streams, strict=False)
+            ]
+            if engine.max_concurrent_requests > 1:
+                # Columns on one model run together, and share its decode steps. Different models run one after
+                # another, so that only one of them needs to fit in memory.
+                groups = _group_by_model(requests, streams)
+            else:
+                groups = [[stream] for stream in streams]
+            for group in groups:
+                yield from merge_streams(group)
+
+    def _commit_or_revert_retries(self) -> None:
         """Let a retry replace the earlier answer only if it succeeded, or if the user stopped it after some text."""
-        earlier_round, is_half_replaced = [], False
+        tails_before_retry = []
+        has_partial_retry = False
         for thread in self.threads:
             retry = thread[-1]
-            earlier, retry.previous = retry.previous, None
-            if earlier is None or not earlier.answer.tokens:
-                earlier_round.append([retry])
+            earlier = retry.previous
+            retry.previous = None
+            if earlier is None or not earlier.answer.tokens:  # There is no earlier answer that could be lost.
+                tails_before_retry.append([retry])
                 continue
-            earlier_round.append([earlier])
+            tails_before_retry.append([earlier])
             if retry.answer.finish == "stopped" and retry.answer.tokens:
-                is_half_replaced = True
+                has_partial_retry = True
             elif not retry.has_succeeded:
-                attempt = "closer look" if retry.closer_start else "retry"
-                error = f"The {attempt} failed. {retry.error}" if retry.error else earlier.error
-                thread[-1] = replace(earlier, error=error)
-        if is_half_replaced:
-            self.replaced_turns.append(ReplacedTurns(len(self) - 1, earlier_round))
+                thread[-1] = _revert_retry(retry, earlier)
+        if has_partial_retry:  # Let Undo restore the complete answers.
+            self.replaced_turns.append(ReplacedTurns(self._last_turn, tails_before_retry))
 
 
-def _answer(
-    exchange: Exchange, request: Request, events: Generator[Event, None, None]
-) -> Generator[ExchangeEvent, None, None]:
+def _run_exchange(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> EventStream:
+    """Add the engine's events to an exchange's answer, and yield each one together with the exchange."""
     exchange.request = request
-    with closing(exchange.run(events)) as added:
-        yield from ((exchange, event) for event in added)
+    with closing(exchange.run(events)) as recorded_events:
+        for event in recorded_events:
+            yield ExchangeEvent(exchange, event)
+
+
+def _group_by_model(requests: Sequence[Request], streams: Sequence[EventStream]) -> list[list[EventStream]]:
+    """Group the streams of neighbouring requests that use the same model at the same precision."""
+    models = [(request.model, request.four_bit) for request in requests]
+    groups = []
+    for _, indices in groupby(range(len(streams)), key=lambda index: models[index]):
+        groups.append([streams[index] for index in indices])
+    return groups
+
+
+def _revert_retry(retry: Exchange, earlier: Exchange) -> Exchange:
+    """Return a copy of the earlier exchange, which shows the retry's error if there was one."""
+    if not retry.error:
+        return replace(earlier)
+    attempt = "closer look" if retry.closer_start else "retry"
+    return replace(earlier, error=f"The {attempt} failed. {retry.error}")

@@ -1,9 +1,10 @@
-"""A question with its answer."""
+"""An exchange is one question with one column's answer, and the request that produced that answer."""
 
 import logging
 from collections.abc import Generator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Answer, Event, Finished, Started, Token
@@ -19,32 +20,44 @@ from vlmdemo.media import MissingFile, Picture
 log = logging.getLogger(__name__)
 
 
+class _CachedGrounding(NamedTuple):
+    """The marks that were parsed from an answer, which stay valid until it grows or finishes."""
+
+    token_count: int
+    finish: str | None
+    result: GroundedAnswer
+
+
 @dataclass(eq=False)
 class Exchange:
+    """A question and its answer, which may be waiting, streaming, complete or failed."""
+
     question: Turn
     answer: Answer = field(default_factory=Answer)
-    error: str = ""
-    request: Request | None = None  # once it has been sent
-    previous: "Exchange | None" = None  # what a retry replaces, until the retry has ended
-    error_type: type[Exception] | None = None  # what kind of error it was
-    closer_start: CloserStart | None = None  # for a closer look at an answer that is already there
-    _parsed: tuple[object, GroundedAnswer] | None = None  # with the state of the answer that it was parsed from
-    _resumed_at: float | None = None  # the answer's time when it was last continued
+    error: str = ""  # The message to show if the answer failed.
+    request: Request | None = None  # Set when it is sent, or in advance if it differs from the column's usual one.
+    previous: "Exchange | None" = None  # The exchange that this one retries, until the retry has ended.
+    error_type: type[Exception] | None = None  # The class of a UserError, or `Exception` for an unexpected error.
+    closer_start: CloserStart | None = None  # Set for a closer look at an answer that already exists.
+    _cached_grounding: _CachedGrounding | None = None
+    _continued_at_s: float | None = None  # The answer's elapsed time when it was last continued.
 
     def run(self, events: Generator[Event, None, None]) -> Generator[Event, None, None]:
-        """The one answer loop: it adds the request's events to the answer, and passes them on.
+        """Add the engine's events to the answer, and yield them. Every answer in the program goes through this loop.
 
-        A failure becomes `error`. Closing the generator stops the model. Either way, what has come so far stays.
+        A failure is not raised, but stored in `error`. Closing the generator stops the model. In both cases the answer
+        keeps what has arrived so far.
         """
         try:
             with closing(events):
                 for event in events:
-                    self.answer.add(self._continued(event))
+                    self.answer.add(self._merge_continuation(event))
                     yield event
         except UserError as error:
-            self.error, self.error_type = str(error), type(error)
+            self.error = str(error)
+            self.error_type = type(error)
         except Exception as error:
-            log.exception("An answer from %s failed", self.request and self.request.model)
+            log.exception("An answer from %s failed", self.request.model if self.request else None)
             self.error = f"The answer failed ({first_line(error)}). Retry, or choose another model."
             self.error_type = Exception
         finally:
@@ -53,6 +66,11 @@ class Exchange:
         if self.error:
             yield Finished("error")
 
+    def mark_failed(self, error: str) -> None:
+        """End the answer with an error message, and keep the text that it has."""
+        self.answer.finish = "error"
+        self.error = error
+
     @property
     def has_succeeded(self) -> bool:
         """Return whether the model wrote something, and was neither stopped nor cut off by a failure."""
@@ -60,95 +78,156 @@ class Exchange:
 
     @property
     def has_missing_files(self) -> bool:
-        """Return whether a file that the model was given has gone from the history since."""
+        """Return whether a file that the model was given has since gone missing from the history."""
         return any(isinstance(visual.media, MissingFile) for visual in self.visuals)
 
     @property
     def visuals(self) -> tuple[Visual, ...]:
+        """Return the images and videos that the model received, each with its layout. It is empty until it starts."""
         return self.answer.started.visuals if self.answer.started else ()
 
     @property
     def family(self) -> Family | None:
+        """Return the family of the model that answered, or None if it has none or has not started."""
         started = self.answer.started
-        return next((each for each in FAMILIES if started and started.family in each.model_types), None)
+        if started is None:
+            return None
+        for family in FAMILIES:
+            if started.family in family.model_types:
+                return family
+        return None
 
     @property
     def resolved_request(self) -> Request:
-        """With the budget, the sampling and the seed that the answer had, so that it means the same on any device."""
-        request, started = self.request, self.answer.first_look.started
-        assert request and started
-        options = replace(started.options, budget=started.budget or "released", seed=started.seed)
-        return replace(request, options=replace(options, closer=self.answer.closer is not None), answer_prefix=())
+        """Return the request with the budget, sampling and seed that the answer actually used.
+
+        Unlike the original, which may leave them to defaults, it means the same on any device.
+        """
+        started = self.answer.first_look.started
+        assert self.request and started
+        options = replace(
+            started.options,
+            budget=started.budget or "released",
+            seed=started.seed,
+            closer=self.answer.closer is not None,
+        )
+        return replace(self.request, options=options, answer_prefix=())
 
     @property
     def shown_request(self) -> Request:
-        """The single request that gave the answer's text: after a closer look, the one that was kept."""
-        request, started = self.resolved_request, self.answer.started
+        """Return the single request that produced the text shown. A closer look makes several, and keeps one."""
+        request = self.resolved_request
+        started = self.answer.started
         assert started
-        request = replace(request, options=replace(request.options, budget=started.budget or "released", closer=False))
-        return restrict_to_region(request, started.visuals[0].media) if self.answer.is_of_region else request
+        options = replace(request.options, budget=started.budget or "released", closer=False)
+        request = replace(request, options=options)
+        if self.answer.is_of_region:
+            return restrict_to_region(request, started.visuals[0].media)
+        return request
 
     @property
     def can_continue(self) -> bool:
-        """A server gives no token ids to go on from."""
-        cut = self.answer.finish in ("length", "time", "stopped", "error")
-        return cut and bool(self.answer.token_ids) and not self.answer.closer
+        """Return whether the answer was cut off, and has token ids to continue from. A server gives no token ids."""
+        was_cut_off = self.answer.finish in ("length", "time", "stopped", "error")
+        return was_cut_off and bool(self.answer.token_ids) and not self.answer.closer
 
     @property
     def can_look_closer(self) -> bool:
+        """Return whether this is a finished answer about a picture, by a local model whose layout is known."""
         started = self.answer.first_look.started
-        if not (started and self.answer.text and self.answer.finish) or started.is_remote or self.has_missing_files:
+        if not (started and self.answer.text and self.answer.finish):
+            return False
+        if started.is_remote or self.has_missing_files:
             return False
         return any(isinstance(visual.media, Picture) and visual.tokens for visual in started.visuals)
 
-    def reopen(self, length: int | None) -> None:
-        """Make the request go on from the cut answer, for `length` more tokens, as it would have without the cut."""
-        request, tokens = self.resolved_request, self.answer.tokens
-        self._resumed_at, had = tokens[-1].seconds, len(tokens)
-        # A cut may fall inside a character. Its first bytes are generated again, so that it is decoded whole.
-        if tokens[-1].text[-1:] in ("", "\ufffd"):
-            tokens.pop()
-            while tokens and not tokens[-1].text:
-                tokens.pop()
-        options = replace(request.options, max_new_tokens=length and length + had - len(tokens))
+    def reopen(self, max_new_tokens: int | None) -> None:
+        """Prepare a cut-off answer to continue for `max_new_tokens` more tokens, as if it had never been cut off."""
+        request = self.resolved_request
+        self._continued_at_s = self.answer.tokens[-1].seconds
+        dropped_count = _drop_incomplete_character(self.answer.tokens)
+        if max_new_tokens:
+            max_new_tokens += dropped_count  # The dropped tokens are generated again, and do not count as new.
+        options = replace(request.options, max_new_tokens=max_new_tokens)
         self.request = replace(request, options=options, answer_prefix=tuple(self.answer.token_ids))
-        self.answer.finish, self.error, self._parsed = None, "", None
+        self.answer.finish = None
+        self.error = ""
+        self._cached_grounding = None
 
     @property
     def grounding_result(self) -> GroundedAnswer:
-        state = len(self.answer.tokens), self.answer.finish
-        if self._parsed is None or self._parsed[0] != state:
-            grounding = self.family.grounding if self.family and not self.has_missing_files else Grounding()
-            self._parsed = state, grounding.parse(self.answer.text, self.visuals)
-        return self._parsed[1]
+        """Return the answer's text parsed into prose and marks (points, boxes and so on).
+
+        Each mark's `input` is an index into `visuals`.
+        """
+        token_count = len(self.answer.tokens)
+        finish = self.answer.finish
+        cached = self._cached_grounding
+        if cached and cached.token_count == token_count and cached.finish == finish:
+            return cached.result
+        family = self.family
+        # The base class finds no marks, and leaves the text as it is.
+        grounding = family.grounding if family and not self.has_missing_files else Grounding()
+        result = grounding.parse(self.answer.text, self.visuals)
+        self._cached_grounding = _CachedGrounding(token_count, finish, result)
+        return result
 
     @property
     def marks(self) -> list[Mark]:
-        """Their inputs are numbered as in the conversation. Those of `grounded` go by `visuals`."""
+        """Return the answer's marks, with each one's `input` as an index into the conversation's inputs.
+
+        That differs from `grounding_result.marks` only after a closer look, when the model saw a single region.
+        """
+        marks = self.grounding_result.marks
         if self.answer.closer and self.answer.is_of_region:
-            return [replace(mark, input=self.answer.closer.input) for mark in self.grounding_result.marks]
-        return self.grounding_result.marks
+            return [replace(mark, input=self.answer.closer.input) for mark in marks]
+        return marks
 
     def find_pruning_mask(self, visual: Visual) -> bytes | None:
-        """Which of an input's tokens survived pruning, if this answer's model got it cut this way."""
-        masks = self.answer.started.kept if self.answer.started else ()
-        mask = next((mask for each, mask in zip(self.visuals, masks, strict=False) if each == visual), None)
-        return mask if mask and len(mask) == visual.layout.visual_tokens else None
+        """Return a byte for each of an input's tokens, which is 1 if the token survived pruning.
 
-    def _continued(self, event: Event) -> Event:
-        """A continued answer keeps its first part's figures for the prompt, and its clock runs on."""
-        if self._resumed_at is not None and isinstance(event, Started) and self.answer.started:
+        Return None unless this answer's model received the input in this same layout, and pruned it.
+        """
+        masks = self.answer.started.kept if self.answer.started else ()
+        for received_visual, mask in zip(self.visuals, masks, strict=False):
+            if received_visual == visual:
+                return mask if mask and len(mask) == visual.layout.visual_tokens else None
+        return None
+
+    def _merge_continuation(self, event: Event) -> Event:
+        """Adjust an event of a continued answer, so that the prompt's figures stay and the clock keeps running."""
+        if self._continued_at_s is None:
+            return event
+        if isinstance(event, Started) and self.answer.started:
             return replace(self.answer.started, options=event.options)
-        if self._resumed_at is not None and isinstance(event, Token):
-            return replace(event, seconds=self._resumed_at + event.seconds)
+        if isinstance(event, Token):
+            return replace(event, seconds=self._continued_at_s + event.seconds)
         return event
 
 
+def _drop_incomplete_character(tokens: list[Token]) -> int:
+    """Remove the last tokens if they hold only the first bytes of a character. Return how many were removed.
+
+    An answer can be cut off inside a multi-byte character. Generating those bytes again lets it be decoded whole.
+    """
+    count_before = len(tokens)
+    last_text = tokens[-1].text
+    if not last_text or last_text.endswith("\N{REPLACEMENT CHARACTER}"):
+        tokens.pop()
+        while tokens and not tokens[-1].text:
+            tokens.pop()
+    return count_before - len(tokens)
+
+
 def flatten_to_turns(exchanges: Sequence[Exchange]) -> tuple[Turn, ...]:
-    """What a model is sent. Reasoning stays out, and a question that got no answer stays in."""
+    """Return the user and assistant turns that a model is sent for these exchanges.
+
+    An answer's reasoning is left out. A question that got no answer stays in.
+    """
     turns = []
     for exchange in exchanges:
         turns.append(exchange.question)
-        if text := exchange.answer.text:
-            turns.append(Turn.from_assistant(text))
+        answer_text = exchange.answer.text
+        if answer_text:
+            turns.append(Turn.from_assistant(answer_text))
     return tuple(turns)

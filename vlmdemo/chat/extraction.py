@@ -1,104 +1,141 @@
-"""The object in an answer that was given fields, without any value that was cut, and how sure the model was."""
+"""Read the JSON object out of an answer that was asked for fields (structured output).
+
+A value that was cut short would pass for a complete one, so it is left out and reported. That happens when the answer
+ends early, or when a string reaches the length limit of its field. Each other value gets a confidence, which comes
+from the probabilities of the tokens that wrote it.
+"""
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
-from itertools import accumulate, chain, repeat
 from typing import Any, NamedTuple
 
 from vlmdemo.core.fields import Path, leaves_by_path, length_limit, name_of, read_object, shown
 from vlmdemo.engine.answer import Answer, Token
 
-# A code or a date often has just the length of its limit. A longer text seldom does, unless the limit cut it.
-_LONGEST_CODE = 19
-_MOST_NAMED = 3
+# A short value, such as a code or a date, often has exactly the length of its limit. A longer text seldom does,
+# unless the limit cut it.
+_MAX_CODE_LENGTH = 19
+_MAX_FIELDS_IN_NOTE = 3
 
 
 class ExtractedField(NamedTuple):
+    """One complete value of the object, as it is shown to the user."""
+
     name: str
     value: str
-    confidence: float | None  # the probability of its least likely token. A server tells none.
+    confidence: float | None  # The probability of its least likely token. A server does not report any.
 
 
 class Extraction(NamedTuple):
-    data: Any  # None if there is no object
+    """The complete values in an answer, and what is missing from it."""
+
+    data: Any  # The parsed object, or None if the answer has none.
     fields: list[ExtractedField]
-    is_closed: bool  # whether the text reaches the object's last bracket
-    too_long: list[str]  # the names of the fields that their length limit cut
+    is_closed: bool  # Whether the text reaches the object's closing bracket.
+    truncated_fields: list[str]  # The names of the fields that were cut short by their length limit.
 
     @property
     def is_incomplete(self) -> bool:
-        return not self.is_closed or bool(self.too_long)
+        return not self.is_closed or bool(self.truncated_fields)
 
     @property
     def note(self) -> str:
-        """Say what is missing, or nothing if the object is whole."""
-        if self.data is None and self.is_incomplete:
+        """Return a sentence that says what is missing, or an empty string if the object is complete."""
+        if not self.is_incomplete:
+            return ""
+        if self.data is None:
             return "The extraction is incomplete: the answer holds no object."
-        causes = [] if self.is_closed else ["the answer ended before its object did, and any cut value is left out"]
-        if self.too_long:
-            names = ", ".join(self.too_long[:_MOST_NAMED]) + (" and more" if len(self.too_long) > _MOST_NAMED else "")
+        causes = []
+        if not self.is_closed:
+            causes.append("the answer ended before its object did, and any cut value is left out")
+        if self.truncated_fields:
+            names = ", ".join(self.truncated_fields[:_MAX_FIELDS_IN_NOTE])
+            if len(self.truncated_fields) > _MAX_FIELDS_IN_NOTE:
+                names += " and more"
             causes.append(f"a length limit cut {names}, which is left out (a schema can set a larger maxLength)")
-        return f"The extraction is incomplete: {'; '.join(causes)}." if causes else ""
+        return f"The extraction is incomplete: {'; '.join(causes)}."
 
 
 def extract_from_answer(answer: Answer) -> Extraction:
-    """Return what the answer has extracted so far. Without fields there is no data, and nothing is missing."""
+    """Return what an answer has extracted so far. If it was not asked for fields, it has no data and lacks nothing."""
     if not (answer.started and answer.started.options.fields):
-        return Extraction(None, [], is_closed=True, too_long=[])
+        return Extraction(data=None, fields=[], is_closed=True, truncated_fields=[])
     return extract_from_text(answer.text, answer.started.options.fields, answer.tokens)
 
 
 def extract_fields(answer: Answer) -> list[ExtractedField]:
+    """Return the complete values that an answer has extracted so far."""
     return extract_from_answer(answer).fields
 
 
 def extract_from_text(text: str, fields: str, tokens: Sequence[Token] = ()) -> Extraction:
-    """Read the whole values in an answer's text. Its tokens, where known, give confidences and show short cuts."""
+    """Read the complete values in an answer's text. `fields` is the list of names or the schema that was asked for.
+
+    The answer's `tokens`, if they are known, give the confidences, and reveal when even a short string was truncated.
+    """
     data, is_closed, spans = read_object(text)
-    finder = _TokenFinder(tokens, text)
-    whole, too_long = [], []
-    written = leaves_by_path(data) if data else ()
-    for (path, value), (start, end) in zip(written, chain(spans, repeat((0, 0))), strict=False):
-        if isinstance(value, str) and _was_cut(value, length_limit(fields, path), finder.find(start, end)):
-            too_long.append(path)
+    leaves = leaves_by_path(data) if data else ()
+    token_finder = _TokenFinder(tokens, text)
+    complete_fields = []
+    truncated_paths = []
+    for index, (path, value) in enumerate(leaves):
+        # The span is the value's place in the text. A value without one gets no tokens, and so no confidence.
+        start, end = spans[index] if index < len(spans) else (0, 0)
+        if isinstance(value, str) and _was_truncated(value, length_limit(fields, path), token_finder.find(start, end)):
+            truncated_paths.append(path)
             continue
-        quote = 1 if isinstance(value, str) and value else 0
-        probabilities = [token.probability for token in finder.find(start + quote, end - quote)]
-        whole.append(ExtractedField(name_of(path), shown(value), min(probabilities, default=None)))
-    for path in reversed(too_long):  # from the end, so that a list's earlier items keep their numbers
-        _remove(data, path)
-    return Extraction(data, whole, is_closed, list(map(name_of, too_long)))
+        if isinstance(value, str) and value:  # Leave out the quotation marks.
+            start += 1
+            end -= 1
+        confidence = min((token.probability for token in token_finder.find(start, end)), default=None)
+        complete_fields.append(ExtractedField(name_of(path), shown(value), confidence))
+    # Remove from the end, so that the earlier items of a list keep their indices.
+    for path in reversed(truncated_paths):
+        _remove_value(data, path)
+    truncated_fields = [name_of(path) for path in truncated_paths]
+    return Extraction(data=data, fields=complete_fields, is_closed=is_closed, truncated_fields=truncated_fields)
 
 
-def _was_cut(value: str, limit: int | None, tokens: Sequence[Token]) -> bool:
-    """Return whether the limit, and not the model, ended this string."""
-    if limit is None:
+def _was_truncated(value: str, max_length: int | None, tokens: Sequence[Token]) -> bool:
+    """Return whether the length limit, and not the model, ended this string."""
+    if max_length is None:
         return False
-    if any(token.refused and len(value) + len(token.refused) > limit for token in tokens):
-        return True
-    return len(value) == limit > _LONGEST_CODE
+    for token in tokens:
+        # `refused` is the text that the model wanted to write here, but that the schema did not allow.
+        if token.refused and len(value) + len(token.refused) > max_length:
+            return True
+    return len(value) == max_length and max_length > _MAX_CODE_LENGTH
 
 
-def _remove(data: Any, path: Path) -> None:
-    for step in path[:-1]:
-        data = data[step]
-    del data[path[-1]]
+def _remove_value(data: Any, path: Path) -> None:
+    """Delete the value at a path of keys and indices from nested dictionaries and lists."""
+    parent = data
+    for key in path[:-1]:
+        parent = parent[key]
+    del parent[path[-1]]
 
 
 class _TokenFinder:
-    """Finds the tokens that wrote a part of an answer's text."""
+    """Finds the tokens that wrote a range of characters in an answer's text."""
 
     def __init__(self, tokens: Sequence[Token], text: str) -> None:
         self._tokens = tokens
-        offset = "".join(token.text for token in tokens).rfind(text)  # reasoning may come first
-        edges = list(accumulate((len(token.text) for token in tokens), initial=-offset))
-        self._starts = edges[:-1]
-        # A token with no text holds the first bytes of the character that follows it.
-        self._ends = [start + max(len(token.text), 1) for start, token in zip(self._starts, tokens, strict=True)]
+        # These are each token's first and end positions, counted from the start of `text`.
+        self._starts: list[int] = []
+        self._ends: list[int] = []
+        # The tokens may begin with reasoning, which is not in `text`. Those tokens get negative positions.
+        full_text = "".join(token.text for token in tokens)
+        position = -full_text.rfind(text)
+        for token in tokens:
+            self._starts.append(position)
+            # A token with no text holds the first bytes of the next character, so it overlaps that character.
+            self._ends.append(position + max(len(token.text), 1))
+            position += len(token.text)
 
     def find(self, start: int, end: int) -> list[Token]:
-        """Return the tokens that overlap these characters. A server's pieces of text are no tokens."""
+        """Return the tokens that overlap `text[start:end]`. The pieces of text that a server sends do not count."""
         if start >= end:
             return []
-        overlapping = self._tokens[bisect_right(self._ends, start) : bisect_left(self._starts, end)]
-        return [token for token in overlapping if token.id is not None]
+        first_index = bisect_right(self._ends, start)
+        end_index = bisect_left(self._starts, end)
+        return [token for token in self._tokens[first_index:end_index] if token.id is not None]

@@ -1,4 +1,4 @@
-"""A user's text and files to a checked question."""
+"""Turn a user's text and files into a question that has passed the checks on a message."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,7 +7,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Region, check_range_applies, cut_region, open_media, parse_pages
+from vlmdemo.media import Media, Region, check_range_applies, cut_region, open_media, parse_pages
 
 
 def make_question(
@@ -18,18 +18,28 @@ def make_question(
     task: str | None = None,
     region: Region | None = None,
 ) -> Turn:
+    """Open the files, and return a user's turn that holds them and the text.
+
+    `pages` is a page range as the user typed it, such as "1-3". With a `region`, only that part of each file is sent.
+    """
     check_message(text, len(files), settings)
-    wanted = parse_pages(str(pages or ""))
+    wanted_pages = parse_pages(str(pages or ""))
     if region and not files:
         raise UserError("A region is cut from the message's own files, and it has none. Give the file again.")
-    media = tuple(item for file in files for item in open_media(file, settings, wanted))
-    check_range_applies(media, wanted)
-    media = tuple(cut_region(item, region) for item in media) if region else media
-    return replace_question_text(Turn.from_user("", media, task or None), text, settings)
+    inputs: list[Media] = []
+    for file in files:
+        inputs += open_media(file, settings, wanted_pages)
+    check_range_applies(inputs, wanted_pages)
+    if region:
+        inputs = [cut_region(media, region) for media in inputs]
+    question = Turn.from_user("", tuple(inputs), task or None)
+    return replace_question_text(question, text, settings)
 
 
 def replace_question_text(question: Turn, text: str, settings: Settings) -> Turn:
-    check_message(text, 0, settings)
-    if not (text.strip() or question.media or question.task):
+    """Return a question with the same files and task, and this text. Raise UserError if that asks nothing."""
+    check_message(text, 0, settings)  # Count no files, since the question's files have been checked already.
+    text = text.strip()
+    if not (text or question.media or question.task):
         raise UserError("There is nothing to ask: the message is empty and has no file.")
-    return Turn.from_user(text.strip(), question.media, question.task)
+    return Turn.from_user(text, question.media, question.task)

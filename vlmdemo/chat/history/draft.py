@@ -1,4 +1,7 @@
-"""A message that has not been sent. The browser owns it, and the server keeps a copy."""
+"""A draft is a message that has not been sent. The browser owns it, and the server keeps a copy.
+
+The browser's scripts and the stored history both use the field names of these classes.
+"""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -16,45 +19,50 @@ class PageRegion(BaseModel):
     """The part of a picture, a page or a clip that is to be sent."""
 
     page: int | None = None
-    box: tuple[int, int, int, int] | None = None
-    span: tuple[float, float] | None = None
+    box: tuple[int, int, int, int] | None = None  # Left, top, right and bottom, in pixels.
+    span: tuple[float, float] | None = None  # Start and end in a clip, in seconds.
 
     @classmethod
-    def of(cls, media: Media) -> "PageRegion":
-        region = media.region
-        return cls(page=media.page, box=region.box if region else None, span=region.span if region else None)
+    def from_media(cls, media: Media) -> "PageRegion":
+        if media.region is None:
+            return cls(page=media.page)
+        return cls(page=media.page, box=media.region.box, span=media.region.span)
 
 
 class Attachment(BaseModel):
-    key: str  # what the browser calls it: the path that it had when it was attached
+    """A file in a draft, with the pages or regions of it that are to be sent."""
+
+    key: str  # The browser's name for it, which is the path that it had when it was attached.
     name: str
-    pages: str = ""  # as typed
-    regions: list[PageRegion] = []  # if there are any, nothing else of the file is sent
-    path: Path | None = Field(default=None, exclude=True)  # where it is now; None if the server no longer has it
+    pages: str = ""  # A page range, as the user typed it.
+    regions: list[PageRegion] = []  # If there are any, the rest of the file is not sent.
+    path: Path | None = Field(default=None, exclude=True)  # Where it is now, or None if the server no longer has it.
 
     @classmethod
-    def from_path(cls, path: Path, media: Iterable[Media] = ()) -> "Attachment":
-        """Describe a file of which `media` are to be sent, or all of it if there are none."""
-        media = list(media)
-        pages = show_pages(part.page for part in media if part.page)
-        regions = [PageRegion.of(part) for part in media if part.region]
+    def from_path(cls, path: Path, parts: Iterable[Media] = ()) -> "Attachment":
+        """Describe a file of which only these `parts` (pages or regions) are to be sent. With none, all of it is."""
+        parts = list(parts)
+        pages = show_pages(part.page for part in parts if part.page)
+        regions = [PageRegion.from_media(part) for part in parts if part.region]
         return cls(key=str(path), name=path.name, pages=pages, regions=regions, path=path)
 
 
 class Draft(BaseModel):
-    id: DraftId = ""  # only one page ever writes under an id
-    version: int = 0  # rises with each change, so that a copy that arrives late is told from a newer one
+    """The text and the attachments in one page's message box."""
+
+    id: DraftId = ""  # Only one page ever writes under a given id.
+    version: int = 0  # It rises with each change, so that a copy that arrives late can be told from a newer one.
     text: str = ""
     attachments: list[Attachment] = []
-    was_sent: bool = False  # then it is empty, and only says that this version must not come back
+    was_sent: bool = False  # A sent draft is empty. It is kept only so that a late copy cannot bring it back.
 
     @classmethod
     def from_question(cls, question: Turn) -> "Draft":
-        """Turn a question back into the message that would ask it."""
-        paths = dict.fromkeys(media.path for media in question.media)
-        attachments = [
-            Attachment.from_path(path, (each for each in question.media if each.path == path)) for path in paths
-        ]
+        """Turn a question back into the draft that would ask it."""
+        parts_by_path: dict[Path, list[Media]] = {}
+        for media in question.media:
+            parts_by_path.setdefault(media.path, []).append(media)
+        attachments = [Attachment.from_path(path, parts) for path, parts in parts_by_path.items()]
         return cls(text=question.text, attachments=attachments)
 
     @property
@@ -63,4 +71,5 @@ class Draft(BaseModel):
 
     @property
     def paths(self) -> list[Path]:
+        """Return the paths of the attachments that the server still has."""
         return [attachment.path for attachment in self.attachments if attachment.path]

@@ -1,4 +1,4 @@
-"""The files that the history holds, each once under its SHA-256."""
+"""Content-addressed storage for the history's files. Each is stored once, named by its SHA-256 digest."""
 
 import os
 import secrets
@@ -11,88 +11,104 @@ from pathlib import Path
 
 from vlmdemo.media.files import hash_file
 
-_ABANDONED_S = 24 * 3600
+_STAGING_ABANDONED_AFTER_S = 24 * 3600
+
+PathsByDigest = Mapping[str, Path]
 
 
 class FileStore:
-    """Copying takes long, so it goes to a staging folder first. Only the renaming needs the database's lock."""
+    """The stored files, which are added in two steps.
+
+    Copying is slow, so `stage` does it into a staging folder with no lock held. `commit` then only has to rename the
+    copies while the database is locked.
+    """
 
     def __init__(self, folder: Path) -> None:
-        self._kept = folder / "files"
-        self._staging = folder / "staging"
+        self._files_folder = folder / "files"
+        self._staging_folder = folder / "staging"
 
     def prepare(self) -> None:
-        """Make the folders, and clear what a killed process left halfway."""
-        self._kept.mkdir(exist_ok=True)
-        self._staging.mkdir(exist_ok=True)
-        for folder in self._staging.iterdir():
+        """Create the folders, and remove the staged files that a killed process left behind."""
+        self._files_folder.mkdir(exist_ok=True)
+        self._staging_folder.mkdir(exist_ok=True)
+        for folder in self._staging_folder.iterdir():
             with suppress(FileNotFoundError):
-                if time.time() - folder.stat().st_mtime > _ABANDONED_S:
+                age_s = time.time() - folder.stat().st_mtime
+                if age_s > _STAGING_ABANDONED_AFTER_S:
                     shutil.rmtree(folder, ignore_errors=True)
 
-    def measure(self, files: Mapping[str, Path]) -> dict[str, int]:
-        """Return the size of each file by its digest. One that is nowhere any more has none."""
+    def measure_sizes(self, files: PathsByDigest) -> dict[str, int]:
+        """Return each file's size in bytes, by digest. It is 0 if neither the file nor a stored copy exists."""
         sizes = dict.fromkeys(files, 0)
         for digest, path in files.items():
-            for copy in (path, self._kept / digest):
+            for location in (path, self._files_folder / digest):
                 with suppress(FileNotFoundError):
-                    sizes[digest] = copy.stat().st_size
+                    sizes[digest] = location.stat().st_size
         return sizes
 
     @contextmanager
-    def stage(self, files: Mapping[str, Path]) -> Iterator[Path]:
-        """Copy the files that are not kept yet into a folder, which is removed afterwards."""
-        folder = self._staging / secrets.token_hex(8)
+    def stage(self, files: PathsByDigest) -> Iterator[Path]:
+        """Copy the files that are not stored yet into a temporary folder, and yield that folder."""
+        folder = self._staging_folder / secrets.token_hex(8)
         try:
-            for digest, path in self._find_new(files).items():
+            for digest, path in self._find_unstored(files).items():
                 _link_or_copy(path, folder / digest)
             yield folder
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
-    def keep(self, files: Mapping[str, Path], staged: Path) -> None:
-        """Move staged files into place. Call it under the database's lock."""
-        for digest, path in self._find_new(files).items():
-            if (staged / digest).exists():
-                (staged / digest).replace(self._kept / digest)
-            else:  # it was kept when the others were staged, and has been removed since
-                _link_or_copy(path, self._kept / digest)
+    def commit(self, files: PathsByDigest, staged_folder: Path) -> None:
+        """Move staged files into the store. Call this while the database is locked."""
+        for digest, path in self._find_unstored(files).items():
+            staged_path = staged_folder / digest
+            if staged_path.exists():
+                staged_path.replace(self._files_folder / digest)
+            else:
+                # It was not staged because it was in the store then, and it has been removed since.
+                _link_or_copy(path, self._files_folder / digest)
 
     def restore(self, digest: str, path: Path) -> Path:
-        """Give a kept file its own name again, unless it is missing, and return that path."""
-        if not path.exists() and (self._kept / digest).exists():
-            _link_or_copy(self._kept / digest, path)
+        """Make a stored file available at `path`, and return that path. If the file is missing, nothing is there."""
+        stored_path = self._files_folder / digest
+        if not path.exists() and stored_path.exists():
+            _link_or_copy(stored_path, path)
         return path
 
-    def remove_all_but(self, digests: Collection[str]) -> None:
-        """Remove the files that no item holds. Call it under the database's lock."""
-        for path in self._kept.iterdir():
+    def remove_all_except(self, digests: Collection[str]) -> None:
+        """Remove every stored file that is not one of these. Call this while the database is locked."""
+        for path in self._files_folder.iterdir():
             if path.name not in digests:
                 path.unlink(missing_ok=True)
 
-    def _find_new(self, files: Mapping[str, Path]) -> dict[str, Path]:
-        return {digest: path for digest, path in files.items() if not (self._kept / digest).exists() and path.exists()}
+    def _find_unstored(self, files: PathsByDigest) -> dict[str, Path]:
+        """Return the files that exist and are not in the store yet."""
+        return {
+            digest: path
+            for digest, path in files.items()
+            if not (self._files_folder / digest).exists() and path.exists()
+        }
 
 
-def digest_of(path: Path) -> str:
-    """Return the SHA-256 of a file, which is read again only if it has changed."""
-    return _hash_once(path, path.stat().st_mtime_ns)
+def hash_file_cached(path: Path) -> str:
+    """Return a file's SHA-256 digest. The file is read again only if it has been modified."""
+    return _hash_file_version(path, path.stat().st_mtime_ns)
 
 
 @lru_cache(maxsize=20_000)
-def _hash_once(path: Path, _changed: int) -> str:
+def _hash_file_version(path: Path, _modified_ns: int) -> str:
+    """Hash a file. Its modification time is an argument only to be part of the cache's key."""
     return hash_file(path)
 
 
-def _link_or_copy(source: Path, path: Path) -> None:
-    """Make `path` appear whole or not at all."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with suppress(OSError):  # across file systems
-        os.link(source, path)
+def _link_or_copy(source: Path, destination: Path) -> None:
+    """Hard-link or copy a file atomically, so that the destination appears complete or not at all."""
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    with suppress(OSError):  # A link fails across file systems.
+        os.link(source, destination)
         return
-    partial = path.with_name(f".{secrets.token_hex(8)}")
+    temporary_path = destination.with_name(f".{secrets.token_hex(8)}")
     try:
-        shutil.copyfile(source, partial)
-        partial.replace(path)
+        shutil.copyfile(source, temporary_path)
+        temporary_path.replace(destination)
     finally:
-        partial.unlink(missing_ok=True)
+        temporary_path.unlink(missing_ok=True)

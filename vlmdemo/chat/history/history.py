@@ -1,16 +1,17 @@
-"""The items that are in use, over the store if there is one. Each is reached only through its owner.
+"""The history that the page uses: the items in memory, backed by a `Store` on disk if the settings allow one.
 
-Every change to an item happens inside `changing` or `noting`, which lock it, bring it up to date and store it.
-Nothing is ever deleted for want of room: an item that cannot be stored stays in memory, and has a `save_problem`.
+An item can be reached only by giving its owner. Every change to it happens inside `change_content` or `change_state`,
+which lock it, reload it if another server has written it, and save it afterwards.
+
+Nothing is ever deleted to make room. An item that cannot be stored stays in memory, and has a `save_problem`.
 """
 
 import logging
 import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from weakref import WeakKeyDictionary
@@ -23,9 +24,11 @@ from vlmdemo.chat.stored.reader import FindCheckpoint
 from vlmdemo.core.errors import Busy, UserError
 from vlmdemo.core.settings import Settings
 
-_MOST_IN_MEMORY = 3000
-_STOP_WAIT_S = 60
-_CHANGE_WAIT_S = 1  # a column's last edit may be just ahead of a message
+_MAX_IDLE_ITEMS_IN_MEMORY = 3000
+_MAX_SEARCH_WORDS = 20
+_STOP_TIMEOUT_S = 60
+# Wait briefly for a lock, because a message may arrive while the last edit of a column is still being handled.
+_LOCK_TIMEOUT_S = 1
 _SERVER_STOPPED = "The server stopped before this answer was finished."
 _ANSWERED_ELSEWHERE = "Another vlmdemo that uses the same data folder is still writing this answer."
 
@@ -33,16 +36,29 @@ log = logging.getLogger(__name__)
 
 
 class History:
+    """All owners' items. Several threads use it at once, and several servers may share its store."""
+
     def __init__(
-        self, settings: Settings, scratch: Path, place: Callable[[str, str], Path], find: FindCheckpoint
+        self,
+        settings: Settings,
+        scratch_folder: Path,
+        get_restore_folder: Callable[[str, str], Path],
+        find_checkpoint: FindCheckpoint,
     ) -> None:
-        """`scratch` holds the results of batches that are not stored. `place` gives an owner's folder for a digest."""
-        self._scratch, self._place, self._find = scratch, place, find
+        """Open the store, if the history is to be kept on disk.
+
+        `scratch_folder` holds the results of batches that are not stored. `get_restore_folder` takes an owner and a
+        digest, and returns the folder in which that stored file is made available under its original name.
+        `find_checkpoint` looks up the checkpoint of a model that a stored conversation names.
+        """
+        self._scratch_folder = scratch_folder
+        self._get_restore_folder = get_restore_folder
+        self._find_checkpoint = find_checkpoint
         self._items: dict[str, Item] = {}
+        self._items_lock = threading.Lock()
         self._file_locks = WeakKeyDictionary[Item, BaseFileLock]()
-        self._lock = threading.Lock()
         self.store: Store | None = None
-        self.problem = ""  # why there is no store, where there should be one
+        self.problem = ""  # Why the store could not be opened.
         if settings.history and (settings.login or settings.on_loopback):
             try:
                 self.store = Store(settings)
@@ -50,29 +66,30 @@ class History:
                 self.problem = str(error)
                 log.warning("%s", error)
 
+    # Finding items.
+
     def add(self, item: Item) -> Item:
-        with self._lock:
+        """Keep an item in memory and return it. If one with the same id is there already, return that one instead."""
+        with self._items_lock:
             return self._items.setdefault(item.id, item)
 
-    def get(self, id: str, owner: str) -> Item | None:
-        """Return an owner's item as it is now, also if another server has changed or deleted it."""
-        item = self._items.get(id)
+    def get(self, item_id: str, owner: str) -> Item | None:
+        """Return an owner's item as it is now, even if another server has changed it. Return None if there is none."""
+        item = self._items.get(item_id)
         if item is None:
-            stored = self._load(id, owner)
-            item = stored and self.add(stored)
-        elif item.owner == owner and not item.content_lock.locked() and item.saving.acquire(blocking=False):
-            try:
-                with suppress(UserError):  # what is in memory still serves when the disk does not
-                    self._refresh(item)
-            finally:
-                item.saving.release()
-        if item is None or item.owner != owner or item.deleted:
+            stored_item = self._load(item_id, owner)
+            if stored_item is None:
+                return None
+            item = self.add(stored_item)
+        elif item.owner == owner:
+            self._refresh_if_idle(item)
+        if item.owner != owner or item.is_deleted:
             return None
-        item.seen = time.monotonic()
+        item.last_seen = time.monotonic()
         return item
 
     def list_in_memory(self) -> list[Item]:
-        with self._lock:
+        with self._items_lock:
             return list(self._items.values())
 
     def list_unsaved(self, owner: str) -> list[Item]:
@@ -80,36 +97,51 @@ class History:
         return [item for item in self.list_in_memory() if item.owner == owner and item.save_problem]
 
     def list_summaries(self, owner: str, query: str = "") -> list[ItemSummary]:
-        """List an owner's items that hold every word of the query, the latest first."""
-        words = query.casefold().split()[:20]
-        found = {summary.id: summary for summary in self.store.list_summaries(owner, words)} if self.store else {}
-        for item in self.list_unsaved(owner) if self.store else self.list_in_memory():
-            if item.owner != owner or not item.updated:
+        """Return a summary of each of an owner's listed items that holds every word of the query, the latest first."""
+        words = query.casefold().split()[:_MAX_SEARCH_WORDS]
+        if self.store:
+            summaries = {summary.id: summary for summary in self.store.list_summaries(owner, words)}
+            unstored_items = self.list_unsaved(owner)
+        else:
+            summaries = {}
+            unstored_items = self.list_in_memory()
+        for item in unstored_items:
+            if item.owner != owner or not item.updated or not _has_all_words(item, words):
                 continue
-            text = f"{item.searchable}\n{item.searchable_state}" if words else ""
-            if all(word in text for word in words):
-                size = found[item.id].size if item.id in found else 0
-                found[item.id] = ItemSummary(
-                    item.id, item.kind, item.title, item.updated, size, bool(item.save_problem)
-                )
-        return sorted(found.values(), key=lambda summary: -summary.updated)
+            stored_summary = summaries.get(item.id)
+            summaries[item.id] = ItemSummary(
+                id=item.id,
+                kind=item.kind,
+                title=item.title,
+                updated=item.updated,
+                size=stored_summary.size if stored_summary else 0,
+                is_unsaved=bool(item.save_problem),
+            )
+        return sorted(summaries.values(), key=lambda summary: summary.updated, reverse=True)
+
+    def list_paths_in_use(self) -> set[Path]:
+        """Return the files that the items in memory hold, which must not be removed from the uploads folder."""
+        return {path for item in self.list_in_memory() for path in item.paths}
 
     def get_results_folder(self, item: Item) -> Path:
         """Return the folder of a batch's results."""
-        return (
-            self.store.get_results_folder(item.id)
-            if self.store and self.has_stored_results(item)
-            else self._scratch / item.id
-        )
+        if self.store and self.has_stored_results(item):
+            return self.store.get_results_folder(item.id)
+        return self._scratch_folder / item.id
 
     def has_stored_results(self, item: Item) -> bool:
         """Return whether a batch's results go to the data folder, and so outlast this process."""
-        return bool(item.stamp) and not (self._scratch / item.id).exists()
+        return bool(item.stamp) and not (self._scratch_folder / item.id).exists()
+
+    # Changing items.
 
     @contextmanager
     def change_content(self, item: Item) -> Iterator[None]:
-        """Give the block sole use of an item's conversation and files, and store the item however the block ends."""
-        if not item.content_lock.acquire(timeout=_CHANGE_WAIT_S):
+        """Give the block sole use of an item's conversation and files, and save the item however the block ends.
+
+        Raise Busy if an answer or a batch is under way in it.
+        """
+        if not item.content_lock.acquire(timeout=_LOCK_TIMEOUT_S):
             activity = "the batch" if item.kind == "batch" else "the answer"
             raise Busy(f"Wait for {activity} to end, or stop it first.")
         try:
@@ -125,33 +157,37 @@ class History:
 
     @contextmanager
     def change_state(self, item: Item, with_conversation: bool = False) -> Iterator[None]:
-        """Let the block change an item's controls, drafts or name, even during an answer, and store them.
+        """Let the block change an item's controls, drafts or name, even during an answer, and then save them.
 
-        That is quick however long the conversation is, unless that is stored too.
+        That is quick however long the conversation is. `with_conversation` also writes the conversation and the title.
         """
-        with self._lock_out_other_servers(item), item.saving:
+        with self._lock_out_other_servers(item), item.storage_lock:
             yield
-            # Until there is a conversation, the title comes from the controls or the draft.
-            with_conversation = with_conversation or not len(item.conversation)
-            self.save(
-                item, mark_used=bool(item.unsent_drafts and not item.updated), with_conversation=with_conversation
-            )
+            if not len(item.conversation):
+                # Until the first question, the title comes from the controls or the draft, so it may have changed.
+                with_conversation = True
+            has_first_draft = bool(item.unsent_drafts) and not item.updated
+            self.save(item, mark_used=has_first_draft, with_conversation=with_conversation)
 
     def save(self, item: Item, mark_used: bool = True, with_conversation: bool = True) -> None:
-        """Store an item that is listed. With `used`, list it first as the latest."""
-        with item.saving:
+        """Store an item if it is listed. A failure is not raised, but recorded in the item's `save_problem`.
+
+        `mark_used` first lists the item, as the most recently used one.
+        """
+        with item.storage_lock:
             if mark_used:
                 item.updated = time.time()
-            if item.deleted or not item.updated:
+            if item.is_deleted or not item.updated:
                 return
             try:
                 if item.is_empty:
                     self._unlist(item)
                 elif self.store:
-                    # After a failure, the stored conversation is behind too.
-                    with_conversation = with_conversation or bool(item.save_problem) or not item.stamp
+                    # After a failed save, the stored conversation may be out of date too.
+                    if item.save_problem or not item.stamp:
+                        with_conversation = True
                     self.store.save(item, self.get_results_folder(item), with_conversation)
-                    self._move_results(item, self.store)
+                    self._move_results_to_store(item, self.store)
                 item.save_problem = ""
             except UserError as error:
                 item.save_problem = str(error)
@@ -163,24 +199,25 @@ class History:
                 with suppress(UserError), self._lock_out_other_servers(item):
                     self.save(item, mark_used=False)
 
-    def delete(self, id: str, owner: str) -> list[Path]:
-        """Delete an item for good. Return the uploads that it held and nothing else does."""
-        item = self._items.get(id)
+    def delete(self, item_id: str, owner: str) -> list[Path]:
+        """Stop an item's work and delete it permanently. Return the uploads that it held and no other item holds."""
+        item = self._items.get(item_id)
         if item is None or item.owner != owner:
             if self.store:
-                self.store.delete(id, owner)
+                self.store.delete(item_id, owner)
             self.retry_saving()
             return []
         item.stop_requested = True
-        if item.content_lock.acquire(timeout=_STOP_WAIT_S):
-            item.content_lock.release()
-        with item.saving:
+        item.wait_until_idle(_STOP_TIMEOUT_S)
+        with item.storage_lock:
+            # Delete from the store first, so that a failure there leaves the whole item in place.
             if self.store and item.stamp:
-                self.store.delete(id, owner)  # first, so that a failure leaves all of it
-            item.deleted = True
-        self._forget(item)
+                self.store.delete(item_id, owner)
+            item.is_deleted = True
+        self._drop_from_memory(item)
         self.retry_saving()
-        return list({*item.paths, *item.ever_attached} - self.list_paths_in_use())
+        item_paths = {*item.paths, *item.ever_attached}
+        return list(item_paths - self.list_paths_in_use())
 
     def hand_over(self, owner: str, new_owner: str) -> None:
         """Give all of one owner's items to another."""
@@ -190,101 +227,148 @@ class History:
             if item.owner == owner:
                 item.owner = new_owner
 
-    def expire(self, seconds: float) -> None:
-        """Take what has been idle for so long out of memory. In a crowd, the empty ones go first."""
-        idle = [item for item in self.list_in_memory() if not (item.content_lock.locked() or item.save_problem)]
-        idle.sort(key=lambda item: (bool(item.updated), item.seen))
-        for position, item in enumerate(idle):
-            if time.monotonic() - item.seen > seconds or position < len(idle) - _MOST_IN_MEMORY:
-                self._forget(item)
+    def expire(self, max_idle_s: float) -> None:
+        """Drop items from memory if they have been idle for too long, or if there are too many idle items."""
+        idle_items = [item for item in self.list_in_memory() if not (item.content_lock.locked() or item.save_problem)]
+        # When there are too many, the unlisted ones go first, and then those that have been idle for longest.
+        idle_items.sort(key=lambda item: (bool(item.updated), item.last_seen))
+        excess_count = len(idle_items) - _MAX_IDLE_ITEMS_IN_MEMORY
+        for position, item in enumerate(idle_items):
+            idle_s = time.monotonic() - item.last_seen
+            if idle_s > max_idle_s or position < excess_count:
+                self._drop_from_memory(item)
 
-    def list_paths_in_use(self) -> set[Path]:
-        return {path for item in self.list_in_memory() for path in item.paths}
+    def _unlist(self, item: Item) -> None:
+        """Take an item off the list and out of the store, as when its only draft has been cleared."""
+        if self.store and item.stamp:
+            self.store.delete(item.id, item.owner)
+        item.updated = None
+        item.stamp = ""
+
+    def _move_results_to_store(self, item: Item, store: Store) -> None:
+        """Move a batch's results into the data folder, if it ran while it could not be stored."""
+        scratch_results = self._scratch_folder / item.id
+        if not scratch_results.exists() or item.is_running:
+            return
+        try:
+            shutil.copytree(scratch_results, store.get_results_folder(item.id), dirs_exist_ok=True)
+        except OSError as error:
+            raise UserError("The batch's results cannot be stored. Make room on the history's disk.") from error
+        shutil.rmtree(scratch_results)
+
+    def _drop_from_memory(self, item: Item) -> None:
+        with self._items_lock:
+            self._items.pop(item.id, None)
+        shutil.rmtree(self._scratch_folder / item.id, ignore_errors=True)
+
+    # Sharing the store with other servers.
 
     @contextmanager
     def _lock_out_other_servers(self, item: Item) -> Iterator[None]:
-        """Hold the item's lock in the data folder, which this process's threads share, and take in what is stored."""
+        """Hold the item's file lock during the block, and first reload the item if another server has written it.
+
+        The lock is reentrant, and all threads of this process share it.
+        """
         if self.store is None:
             yield
             return
-        with item.saving:
-            lock = self._file_locks.setdefault(item, self.store.lock(item.id))
-            was_held = lock.is_locked
+        with item.storage_lock:
+            file_lock = self._file_locks.setdefault(item, self.store.make_file_lock(item.id))
+            was_already_held = file_lock.is_locked
             try:
-                lock.acquire(timeout=_CHANGE_WAIT_S)
+                file_lock.acquire(timeout=_LOCK_TIMEOUT_S)
             except Timeout:
                 raise Busy(f"This {item.kind} is in use in another vlmdemo with the same data folder.") from None
             except OSError:
                 pass  # The folder cannot be written, which saving will report.
         try:
-            if not was_held:
-                with item.saving, suppress(UserError):
+            if not was_already_held:
+                with item.storage_lock, suppress(UserError):
                     self._refresh(item)
-            if item.deleted:
+            if item.is_deleted:
                 raise UserError(f"This {item.kind} has been deleted.")
             yield
         finally:
-            with item.saving:
-                lock.release()
-                if not lock.is_locked and (item.deleted or not item.stamp):
-                    self.store.remove_lock(item.id)
+            with item.storage_lock:
+                file_lock.release()
+                is_stored = bool(item.stamp) and not item.is_deleted
+                if not file_lock.is_locked and not is_stored:
+                    self.store.remove_lock_file(item.id)
+
+    def _refresh_if_idle(self, item: Item) -> None:
+        """Refresh an item without waiting, unless this server is changing or saving it."""
+        if item.content_lock.locked():
+            return
+        if not item.storage_lock.acquire(blocking=False):
+            return
+        try:
+            with suppress(UserError):  # If the disk cannot be read, the copy in memory is still usable.
+                self._refresh(item)
+        finally:
+            item.storage_lock.release()
 
     def _refresh(self, item: Item) -> None:
-        """Take in what another server has done to an item since this one read or wrote it."""
-        if self.store is None or not item.stamp or self.store.read_stamp(item.id) == item.stamp:
+        """Reload or drop an item if another server has changed or deleted it since this server read or wrote it."""
+        if self.store is None or not item.stamp:
             return
-        stored = self._load(item.id, item.owner)
-        if item.save_problem:  # both versions have something that the other lacks
-            self.add(_copy_as_new(item))
+        if self.store.read_stamp(item.id) == item.stamp:
+            return
+        stored_item = self._load(item.id, item.owner)
+        if item.save_problem:
+            # Each version has changes that the other lacks, so keep both.
+            self.add(_copy_under_new_id(item))
             item.save_problem = ""
-        if stored:
-            item.take_content(stored)
+        if stored_item:
+            item.replace_content(stored_item)
         else:
-            item.deleted = True
-            self._forget(item)
+            item.is_deleted = True
+            self._drop_from_memory(item)
 
-    def _load(self, id: str, owner: str) -> Item | None:
-        item = self.store.load(id, owner, partial(self._place, owner), self._find) if self.store else None
+    def _load(self, item_id: str, owner: str) -> Item | None:
+        """Read an item from the store, and fail the answers that were under way when it was stored."""
+        if self.store is None:
+            return None
+        item = self.store.load(item_id, owner, partial(self._get_restore_folder, owner), self._find_checkpoint)
         if item is None:
             return None
-        cause = _ANSWERED_ELSEWHERE if self._is_locked_elsewhere(id) else _SERVER_STOPPED
+        cause = _ANSWERED_ELSEWHERE if self._is_locked_by_other_server(item_id) else _SERVER_STOPPED
         if item.conversation.mark_interrupted(cause):
-            item.state.revision += "-interrupted"  # which a page that showed the answer under way has not seen
+            # Change the revision, so that a page that still shows the answer as under way is redrawn.
+            item.state.revision += "-interrupted"
         return item
 
-    def _is_locked_elsewhere(self, id: str) -> bool:
-        item = self._items.get(id)
-        own_lock = self._file_locks.get(item) if item else None
-        if self.store is None or (own_lock and own_lock.is_locked):
+    def _is_locked_by_other_server(self, item_id: str) -> bool:
+        if self.store is None:
+            return False
+        item = self._items.get(item_id)
+        our_lock = self._file_locks.get(item) if item else None
+        if our_lock and our_lock.is_locked:
             return False
         try:
-            with self.store.lock(id).acquire(timeout=0):
+            with self.store.make_file_lock(item_id).acquire(timeout=0):
                 return False
-        except OSError as error:
-            return isinstance(error, Timeout)
-
-    def _unlist(self, item: Item) -> None:
-        """Take a draft that was cleared again off the list."""
-        if self.store and item.stamp:
-            self.store.delete(item.id, item.owner)
-        item.updated, item.stamp = None, ""
-
-    def _move_results(self, item: Item, store: Store) -> None:
-        """Bring along the results of a batch that ran while it could not be stored."""
-        scratch = self._scratch / item.id
-        if scratch.exists() and not item.is_running:
-            try:
-                shutil.copytree(scratch, store.get_results_folder(item.id), dirs_exist_ok=True)
-            except OSError as error:
-                raise UserError("The batch's results cannot be stored. Make room on the history's disk.") from error
-            shutil.rmtree(scratch)
-
-    def _forget(self, item: Item) -> None:
-        with self._lock:
-            self._items.pop(item.id, None)
-        shutil.rmtree(self._scratch / item.id, ignore_errors=True)
+        except Timeout:
+            return True
+        except OSError:
+            return False
 
 
-def _copy_as_new(item: Item) -> Item:
-    copy = Item(item.kind, item.owner, item.conversation, item.state, item.files, updated=item.updated)
-    return replace(copy, name=f"{item.title} (this server's copy)", save_problem=item.save_problem)
+def _has_all_words(item: Item, words: Sequence[str]) -> bool:
+    if not words:
+        return True
+    text = f"{item.conversation_search_text}\n{item.state_search_text}"
+    return all(word in text for word in words)
+
+
+def _copy_under_new_id(item: Item) -> Item:
+    """Return a new item with this server's unsaved version of an item, and a name that says so."""
+    return Item(
+        kind=item.kind,
+        owner=item.owner,
+        conversation=item.conversation,
+        state=item.state,
+        files=item.files,
+        name=f"{item.title} (this server's copy)",
+        updated=item.updated,
+        save_problem=item.save_problem,
+    )

@@ -1,4 +1,12 @@
-"""One chat, comparison or batch, with all that the page needs to show it again."""
+"""An item is one entry of the history: a chat, a comparison or a batch, with all that is needed to show it again.
+
+An item starts *unlisted*, in memory only. It is *listed* (shown in the history, and stored) once it has content.
+
+Two random tokens tell its versions apart:
+
+- The *revision* changes with its questions, columns or files. It shows whether a browser's page is out of date.
+- The *stamp* changes with every write to the database. It shows whether another server has written the item.
+"""
 
 import secrets
 import threading
@@ -15,167 +23,212 @@ from vlmdemo.chat.history.draft import Draft
 
 ItemKind = Literal["chat", "comparison", "batch"]
 
-_TEXT_CONTROLS = ("prompts", "system", "fields")
-_TITLE_LENGTH = 80
-_MOST_EMPTY_DRAFTS = 20
-_MOST_CHANGES = 100
+_FREE_TEXT_CONTROLS = ("prompts", "system", "fields")
+_MAX_TITLE_TEXT_LENGTH = 80
+_MAX_EMPTY_DRAFTS = 20
+_MAX_REMEMBERED_CHANGES = 100
 
 
-def _new_revision() -> str:
+def _make_revision() -> str:
     return secrets.token_hex(4)
 
 
 class ItemSummary(NamedTuple):
+    """An item's row in the history list."""
+
     id: str
     kind: ItemKind
     title: str
-    updated: float
-    size: int = 0  # bytes in the data folder
-    is_unsaved: bool = False  # its latest changes could not be stored
+    updated: float  # When it was last used, as a Unix time.
+    size: int = 0  # The bytes that it takes in the data folder.
+    is_unsaved: bool = False  # Whether its latest changes could not be stored.
 
 
 class Round(BaseModel):
-    """What a comparison holds besides its conversation."""
+    """The state of a comparison. In a blind round, the columns are anonymous until the user has voted."""
 
-    blind: bool = False  # the switch, which applies from a conversation's first message
-    secret: bool = False  # the columns have not been revealed
-    result: str = ""  # of the vote
-    diff: list[int] = [0, 1]  # the columns whose words are compared
+    blind: bool = False  # The Blind switch. It takes effect at a conversation's first message.
+    secret: bool = False  # Whether the columns' identities are hidden now.
+    result: str = ""  # The sentence that reports the vote.
+    diff: list[int] = [0, 1]  # The two columns whose answers are compared word by word.
 
 
 class BatchRun(BaseModel):
-    """What a batch's last run left. It stays so until a later run changes the results."""
+    """The outcome of a batch's last run. It is kept until a later run changes the results."""
 
-    total: int = 0  # cells
-    resumed: int = 0  # of those, how many an earlier run had done
+    total: int = 0  # The number of cells.
+    resumed: int = 0  # How many of those cells an earlier run had already done.
     error: str = ""
-    ended: bool = True
+    ended: bool = True  # It is stored as False during the run, so it stays False if the server is killed.
 
 
 class State(BaseModel):
-    """All of an item besides its conversation and its files. The history stores it in this shape."""
+    """Everything about an item except its conversation and its files. The history stores it under these names."""
 
-    revision: str = Field(default_factory=_new_revision)  # changes with the questions, the columns or the files
-    controls: dict[str, Any] = {}  # each control's value as it was typed, by the control's name
-    drafts: dict[str, Draft] = {}  # by id
+    revision: str = Field(default_factory=_make_revision)
+    controls: dict[str, Any] = {}  # Each control's value as it was typed, by the control's name.
+    drafts: dict[str, Draft] = {}  # By the draft's id.
     round: Round = Round()
-    example_budget: tuple[str, str] | None = None  # the budget that an example set, and the one before it
+    example_budget: tuple[str, str] | None = None  # The budget that an example set, and the budget before that.
     run: BatchRun | None = None
+
+
+class _Change(NamedTuple):
+    """A record that a page changed an item."""
+
+    previous_revision: str
+    page_id: str
 
 
 @dataclass(eq=False)
 class Item:
+    """A chat, a comparison or a batch. Change it only inside `History.change_content` or `History.change_state`."""
+
     kind: ItemKind
     owner: str
-    conversation: Conversation  # a batch has only its columns and shared options here
+    conversation: Conversation  # A batch keeps only its columns and shared options here.
     state: State = field(default_factory=State)
-    files: list[Path] = field(default_factory=list)  # a batch's inputs
+    files: list[Path] = field(default_factory=list)  # A batch's input files.
     id: str = field(default_factory=lambda: secrets.token_hex(12))
-    name: str = ""  # as the owner renamed it
-    updated: float | None = None  # None until it is worth listing
-    stamp: str = ""  # of the stored copy that it was read from or last wrote; empty if there is none
+    name: str = ""  # The title that the owner gave it, if any.
+    updated: float | None = None  # When it was last used, as a Unix time. It is None while the item is unlisted.
+    stamp: str = ""  # The stamp that this server last read or wrote. It is empty while the item is not stored.
 
-    # What follows lasts only as long as the process.
+    # The remaining fields are not stored.
+
+    # This lock is held while the conversation or the files are changed, and for the whole of an answer or a batch.
     content_lock: threading.Lock = field(default_factory=threading.Lock)
-    saving: threading.RLock = field(default_factory=threading.RLock)  # held while it is written or read again
-    is_running: bool = False  # an answer or a batch is under way
+    # This lock is held while the item is written to the store or reloaded from it.
+    storage_lock: threading.RLock = field(default_factory=threading.RLock)
+    is_running: bool = False  # Whether an answer or a batch is under way.
     stop_requested: bool = False
-    save_problem: str = ""  # why its latest changes are in memory only
-    ever_attached: set[Path] = field(default_factory=set)  # for Delete, which must also find what was taken back
-    deleted: bool = False
-    seen: float = field(default_factory=time.monotonic)
-    _changes: deque[tuple[str, str]] = field(default_factory=lambda: deque(maxlen=_MOST_CHANGES))
+    save_problem: str = ""  # Why its latest changes are only in memory.
+    ever_attached: set[Path] = field(default_factory=set)  # Delete must also remove files that were detached again.
+    is_deleted: bool = False
+    last_seen: float = field(default_factory=time.monotonic)
+    _changes: deque[_Change] = field(default_factory=lambda: deque(maxlen=_MAX_REMEMBERED_CHANGES))
 
     @property
     def is_empty(self) -> bool:
-        """Return whether it is a conversation that holds nothing which its owner could want back."""
-        has_content = self.name or len(self.conversation) or self.unsent_drafts or self._prompt_text
-        return self.kind != "batch" and not has_content
+        """Return whether this is a chat or a comparison with nothing in it that its owner could want back."""
+        if self.kind == "batch":
+            return False
+        return not (self.name or len(self.conversation) or self.unsent_drafts or self._find_settings_text())
 
     @property
     def unsent_drafts(self) -> list[Draft]:
-        """Return the drafts that hold something, the latest first."""
+        """Return the drafts that are not empty, the latest first."""
         drafts = [draft for draft in self.state.drafts.values() if not draft.is_empty]
-        return sorted(drafts, key=lambda draft: -draft.version)
+        return sorted(drafts, key=lambda draft: draft.version, reverse=True)
 
     @property
     def paths(self) -> list[Path]:
-        attached = [path for draft in self.unsent_drafts for path in draft.paths]
-        return [*self.files, *attached, *(media.path for media in self.conversation.media)]
+        """Return the paths of all its files: a batch's inputs, the drafts' attachments and the conversation's media."""
+        draft_paths = [path for draft in self.unsent_drafts for path in draft.paths]
+        media_paths = [media.path for media in self.conversation.media]
+        return [*self.files, *draft_paths, *media_paths]
 
     @property
     def title(self) -> str:
+        """Return the owner's name for it, or else a title made from its first question, its draft or its settings."""
         if self.name:
             return self.name
         if len(self.conversation):
-            first = self.conversation.get_exchange(0).question
-            return _make_title(f"{first.task or ''} {first.text}", [media.path.name for media in first.media])
-        if self.unsent_drafts:
-            draft = self.unsent_drafts[0]
-            return "Draft: " + _make_title(draft.text, [attachment.name for attachment in draft.attachments])
-        return _make_title(self._prompt_text, [path.name for path in self.files])
+            question = self.conversation.get_exchange(0).question
+            text = f"{question.task or ''} {question.text}"
+            return _make_title(text, [media.path.name for media in question.media])
+        drafts = self.unsent_drafts
+        if drafts:
+            file_names = [attachment.name for attachment in drafts[0].attachments]
+            return "Draft: " + _make_title(drafts[0].text, file_names)
+        return _make_title(self._find_settings_text(), [path.name for path in self.files])
+
+    def _find_settings_text(self) -> str:
+        """Return the first free text in its settings, such as a system prompt, or an empty string if there is none."""
+        texts = [self.state.controls.get(name) for name in _FREE_TEXT_CONTROLS]
+        for column in self.conversation.columns:
+            texts += column.texts.values()
+        for text in texts:
+            if text:
+                return text
+        return ""
 
     @property
-    def _prompt_text(self) -> str:
-        """Return the first text that has been written into its settings, such as a system prompt."""
-        texts = [self.state.controls.get(name) for name in _TEXT_CONTROLS]
-        texts += [text for column in self.conversation.columns for text in column.texts.values()]
-        return next(filter(None, texts), "")
-
-    @property
-    def searchable(self) -> str:
-        """Return the words of the conversation by which a search finds it."""
-        texts = [self.title, *(path.name for path in self.files)]
+    def conversation_search_text(self) -> str:
+        """Return the case-folded text by which a search finds its title, files, models, questions and answers."""
+        texts = [self.title]
+        texts += [path.name for path in self.files]
         texts += [media.path.name for media in self.conversation.media]
         for column, thread in zip(self.conversation.columns, self.conversation.threads, strict=True):
             texts += [column.model, *column.texts.values()]
             for exchange in thread:
                 texts += [exchange.question.text, exchange.answer.text]
-                texts += [exchange.request.model, exchange.request.options.system] if exchange.request else []
-        return "\n".join(dict.fromkeys(texts)).casefold()
+                if exchange.request:
+                    texts += [exchange.request.model, exchange.request.options.system]
+        distinct_texts = dict.fromkeys(texts)
+        return "\n".join(distinct_texts).casefold()
 
     @property
-    def searchable_state(self) -> str:
-        """Return the words of the controls and the drafts by which a search finds it."""
-        texts = [self.state.controls.get(name) or "" for name in _TEXT_CONTROLS]
+    def state_search_text(self) -> str:
+        """Return the case-folded text by which a search finds its controls and drafts."""
+        texts = [self.state.controls.get(name) or "" for name in _FREE_TEXT_CONTROLS]
         for draft in self.unsent_drafts:
-            texts += [draft.text, *(attachment.name for attachment in draft.attachments)]
+            texts.append(draft.text)
+            texts += [attachment.name for attachment in draft.attachments]
         return "\n".join(texts).casefold()
 
     def keep_draft(self, draft: Draft) -> None:
-        """Keep a copy of a draft in place of any earlier version of it."""
+        """Keep a draft in place of any earlier version of it, and forget the oldest empty drafts."""
+        # Build a new dictionary, since other threads may be reading the present one.
         drafts = self.state.drafts | {draft.id: draft}
-        empty = sorted((each for each in drafts.values() if each.is_empty), key=lambda each: -each.version)
-        for old in empty[_MOST_EMPTY_DRAFTS:]:
-            del drafts[old.id]
-        self.state.drafts = drafts  # replaced whole, since other threads read it
+        empty_drafts = [candidate for candidate in drafts.values() if candidate.is_empty]
+        empty_drafts.sort(key=lambda empty_draft: empty_draft.version, reverse=True)
+        for old_draft in empty_drafts[_MAX_EMPTY_DRAFTS:]:
+            del drafts[old_draft.id]
+        self.state.drafts = drafts
         self.ever_attached.update(draft.paths)
 
-    def record_change(self, page: str) -> None:
-        """Start a new revision, so that other pages can tell that they are out of date."""
-        self._changes.append((self.state.revision, page))
-        self.state.revision = _new_revision()
+    def record_change(self, page_id: str) -> None:
+        """Start a new revision after a change by this page, so that other pages can tell that they are out of date."""
+        self._changes.append(_Change(self.state.revision, page_id))
+        self.state.revision = _make_revision()
 
-    def has_changes_unseen_by(self, page: str, revision: str) -> bool:
-        """Return whether anyone else has changed it since a page was shown this revision."""
+    def has_changes_unseen_by(self, page_id: str, revision: str) -> bool:
+        """Return whether anyone but this page has changed the item since the page was shown this revision."""
         if revision == self.state.revision:
             return False
-        for replaced_revision, changed_by in reversed(list(self._changes)):
-            if changed_by != page:
+        for change in reversed(list(self._changes)):  # It is copied, since another thread may add to it.
+            if change.page_id != page_id:
                 return True
-            if replaced_revision == revision:
+            if change.previous_revision == revision:
                 return False
-        return True
+        return True  # The revision is older than the changes that are remembered.
 
-    def take_content(self, stored: "Item") -> None:
-        """Become what another server has stored under the same id."""
-        self.conversation, self.state, self.files = stored.conversation, stored.state, stored.files
-        self.name, self.updated, self.stamp = stored.name, stored.updated, stored.stamp
+    def wait_until_idle(self, timeout_s: float) -> None:
+        """Wait until no change, answer or batch is under way in this item, or until the timeout."""
+        if self.content_lock.acquire(timeout=timeout_s):
+            self.content_lock.release()
+
+    def replace_content(self, stored: "Item") -> None:
+        """Replace everything that is stored of this item with the version that another server has written."""
+        self.conversation = stored.conversation
+        self.state = stored.state
+        self.files = stored.files
+        self.name = stored.name
+        self.updated = stored.updated
+        self.stamp = stored.stamp
         self._changes.clear()
 
 
 def _make_title(text: str, file_names: list[str]) -> str:
-    names = list(dict.fromkeys(file_names))
-    files = f"{names[0]} and {len(names) - 1:,} more" if len(names) > 1 else "".join(names)
-    opening = " ".join(text.split())[:_TITLE_LENGTH]
-    return " · ".join(filter(None, [opening, files])) or "Empty"
+    """Return a title such as "What is this? · cat.png and 2 more"."""
+    parts = []
+    opening = " ".join(text.split())[:_MAX_TITLE_TEXT_LENGTH]
+    if opening:
+        parts.append(opening)
+    distinct_names = list(dict.fromkeys(file_names))
+    if len(distinct_names) > 1:
+        parts.append(f"{distinct_names[0]} and {len(distinct_names) - 1:,} more")
+    elif distinct_names and distinct_names[0]:
+        parts.append(distinct_names[0])
+    return " · ".join(parts) or "Empty"

@@ -1,4 +1,14 @@
-"""The history in the data folder: SQLite, the files that its items hold, and a folder for each batch's results."""
+"""The history on disk. Its folder holds:
+
+- `history.sqlite`, the database;
+- `files/` and `staging/`, the attached files (see `FileStore`);
+- `batches/ID/`, each batch's results;
+- `locks/ID`, a lock file for each item;
+- `secret`, the token that gives a browser the history of whoever started the server.
+
+The database has three tables. `items` holds each item's title and conversation. `states` holds its controls and drafts,
+which change often and can be written without the conversation. `files` records which stored files it uses.
+"""
 
 import json
 import os
@@ -11,9 +21,9 @@ from pathlib import Path
 
 from filelock import BaseFileLock, FileLock
 
-from vlmdemo.chat.history.files import FileStore, digest_of
-from vlmdemo.chat.history.item import Item, ItemSummary
-from vlmdemo.chat.history.stored_state import dump_state, load_state
+from vlmdemo.chat.history.files import FileStore, hash_file_cached
+from vlmdemo.chat.history.item import Item, ItemSummary, State
+from vlmdemo.chat.history.stored_state import StoredFile, dump_state, load_state
 from vlmdemo.chat.stored.reader import FindCheckpoint, NewerFormat, from_json
 from vlmdemo.chat.stored.writer import to_json
 from vlmdemo.core.errors import UserError, first_line
@@ -21,6 +31,9 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import show_bytes
 
 VERSION = 2
+
+_WRITE_LOCK_TIMEOUT_S = 20  # How long to wait for another writer.
+
 _SCHEMA = (
     """CREATE TABLE IF NOT EXISTS items (
     id TEXT PRIMARY KEY, owner TEXT NOT NULL, kind TEXT NOT NULL, name TEXT NOT NULL, title TEXT NOT NULL,
@@ -33,208 +46,258 @@ _SCHEMA = (
     "CREATE INDEX IF NOT EXISTS by_owner ON items (owner, updated)",
     "CREATE INDEX IF NOT EXISTS by_content ON files (sha256)",
 )
-# Version 1 could not be searched by the models that answered earlier, the system prompt or the draft.
-_INDEX_VERSION_1 = """
+
+# Version 1 left the models of earlier answers, the system prompt and the draft out of an item's search text.
+_ADD_SEARCH_TEXT_TO_VERSION_1 = """
 UPDATE items SET searchable = searchable || char(10) || casefold(
     (SELECT group_concat(DISTINCT value) FROM json_tree(conversation) WHERE key IN ('model', 'system')),
     (SELECT json_extract(state, '$.draft') FROM states WHERE item = items.id AND json_valid(state)),
     (SELECT json_extract(state, '$.system') FROM states WHERE item = items.id AND json_valid(state)))
 WHERE json_valid(conversation)"""
-_STATE_FIELD = "CASE WHEN json_valid(state) THEN json_extract(state, '$.{}') END"
-_STAMP = f"coalesce({_STATE_FIELD.format('stamp')}, 'version-1')"
-_WAIT_S = 20  # for another writer
+
+# These SQL expressions read the JSON in `states.state`. They test it first, so one damaged row cannot fail a query.
+_STAMP_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.stamp') END, 'version-1')"
+_STATE_SEARCH_TEXT_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.searchable') END, '')"
 
 
 class HistoryFull(UserError):
-    """Storing this would take its owner's history over the limit."""
+    """Storing an item would take its owner's history over the size limit."""
 
 
 class Store:
-    """Several servers may share it. One that writes an item holds that item's `lock`."""
+    """The history's folder. Several servers may share it, so a server holds an item's file lock to write that item.
+
+    A failure of the disk or the database is raised as a UserError.
+    """
 
     def __init__(self, settings: Settings) -> None:
         self.folder = settings.data_folder / "history"
         self._settings = settings
-        self._path = self.folder / "history.sqlite"
+        self._database_path = self.folder / "history.sqlite"
         self._files = FileStore(self.folder)
         try:
-            self._prepare()
+            self._create_or_upgrade()
         except UserError:
-            if not self._path.is_file():
+            if not self._database_path.is_file():
                 raise
-            self.count_used_bytes(
-                ""
-            )  # A folder that is read-only or full still serves, provided that this can read it.
+            # A read-only or full folder is still useful if its database can be read. This query raises if it cannot.
+            self.count_used_bytes(owner="")
 
-    def get_results_folder(self, id: str) -> Path:
-        return self.folder / "batches" / id
+    def get_results_folder(self, item_id: str) -> Path:
+        return self.folder / "batches" / item_id
 
-    def lock(self, id: str) -> BaseFileLock:
-        """Return the lock that keeps other servers from writing an item."""
-        return FileLock(self.folder / "locks" / id, thread_local=False)
+    def make_file_lock(self, item_id: str) -> BaseFileLock:
+        """Return a lock, not yet acquired, that keeps other servers from writing an item."""
+        return FileLock(self.folder / "locks" / item_id, thread_local=False)
 
-    def remove_lock(self, id: str) -> None:
-        """Remove the lock's file of an item that is not stored, and that no other server can therefore want."""
+    def remove_lock_file(self, item_id: str) -> None:
+        """Remove an item's lock file. That is safe only if the item is not stored, so no other server can want it."""
         with suppress(OSError):
-            (self.folder / "locks" / id).unlink()
+            (self.folder / "locks" / item_id).unlink()
 
     def read_secret(self) -> str:
-        """Return the secret that gives a browser the history of this folder's owner. The first call makes it."""
-        path, secret = self.folder / "secret", secrets.token_hex(24)
-        # Where it cannot be kept, it serves until this process ends.
+        """Return the secret that gives a browser the history of this folder's owner. The first call creates it.
+
+        If it cannot be written, the one that is returned is valid until this process ends.
+        """
+        path = self.folder / "secret"
+        new_secret = secrets.token_hex(24)
+        # The transaction serves as a lock, so that two servers that start together get the same secret.
         with suppress(OSError, UserError), self._transaction():
-            if not (path.exists() and path.stat().st_size):
-                with os.fdopen(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as file:
-                    file.write(secret)
-        with suppress(OSError):
-            return path.read_text(encoding="utf-8").strip() or secret
-        return secret
+            has_secret = path.exists() and path.stat().st_size > 0
+            if not has_secret:
+                descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
+                with os.fdopen(descriptor, "w") as file:
+                    file.write(new_secret)
+        try:
+            return path.read_text(encoding="utf-8").strip() or new_secret
+        except OSError:
+            return new_secret
 
     def list_summaries(self, owner: str, words: Sequence[str]) -> list[ItemSummary]:
-        """List an owner's items that hold all these words, the latest first."""
-        text = f"searchable || char(10) || coalesce({_STATE_FIELD.format('searchable')}, '')"
-        conditions = "".join(f" AND instr({text}, ?)" for _ in words)
+        """Return a summary of each of an owner's items that holds all these case-folded words, the latest first."""
+        search_text = f"searchable || char(10) || {_STATE_SEARCH_TEXT_SQL}"
+        word_conditions = f" AND instr({search_text}, ?)" * len(words)
         size = "bytes + (SELECT total(bytes) FROM files WHERE item = id)"
         query = (
             f"SELECT id, kind, title, updated, CAST({size} AS INTEGER) FROM items JOIN states ON item = id "
-            f"WHERE owner = ?{conditions} ORDER BY updated DESC"
+            f"WHERE owner = ?{word_conditions} ORDER BY updated DESC"
         )
+        parameters = [owner, *(_replace_lone_surrogates(word) for word in words)]
         with self._connect() as database:
-            return [ItemSummary(*row) for row in database.execute(query, (owner, *map(_make_storable, words)))]
+            return [ItemSummary(*row) for row in database.execute(query, parameters)]
 
     def count_used_bytes(self, owner: str) -> int:
+        """Return the bytes that an owner's items take."""
         with self._connect() as database:
-            return _add_up(database, owner)
+            return _sum_owner_bytes(database, owner)
 
-    def read_stamp(self, id: str) -> str:
-        """Return what tells an item's last write from any other, or nothing if it is not stored."""
+    def read_stamp(self, item_id: str) -> str:
+        """Return the stamp of an item's last write, or an empty string if the item is not stored."""
         with self._connect() as database:
-            row = database.execute(f"SELECT {_STAMP} FROM states WHERE item = ?", (id,)).fetchone()
+            row = database.execute(f"SELECT {_STAMP_SQL} FROM states WHERE item = ?", (item_id,)).fetchone()
         return row[0] if row else ""
 
-    def save(self, item: Item, results: Path, whole: bool = True) -> None:
-        """Write an item, whose results lie in `results`. Without `whole`, its conversation stays as it is stored."""
-        with _explain_errors():
-            state = item.state.model_copy(deep=True)
-            unsent = [*item.files, *(path for draft in state.drafts.values() for path in draft.paths)]
-            digests = {path: digest_of(path) for path in unsent if path.exists()}
-            files = {digest: path for path, digest in digests.items()}
-            files |= {media.digest: media.path for media in item.conversation.media}
-            sizes = self._files.measure(files)
-            conversation = to_json(item.conversation) if whole else None
-            self._check_room(item, sizes, conversation)
+    def save(self, item: Item, results_folder: Path, with_conversation: bool = True) -> None:
+        """Write an item and its files, and give it a new stamp. Raise HistoryFull if there is no room for it.
+
+        A batch's `results_folder` counts towards its size. Without `with_conversation`, its row in `items` is left as
+        it is. The slow work of hashing and copying files is done before the database is locked.
+        """
+        with _translate_storage_errors():
+            state = item.state.model_copy(deep=True)  # A snapshot, since other threads may change the state.
+            digests = _hash_inputs_and_attachments(item, state)
+            paths_by_digest = {digest: path for path, digest in digests.items()}
+            paths_by_digest |= {media.digest: media.path for media in item.conversation.media}
+            file_sizes = self._files.measure_sizes(paths_by_digest)
+            conversation_json = to_json(item.conversation) if with_conversation else None
+            self._check_size_limit(item, file_sizes, conversation_json)
             stored_state = dump_state(item, state, digests)
-            inputs = [(digests[path], path.name) for path in item.files if path in digests]
-            with self._files.stage(files) as staged, self._transaction() as database:
-                if conversation is not None:
-                    _write_item(database, item, conversation, results)
-                row = item.id, json.dumps(stored_state), json.dumps(inputs)
-                database.execute("REPLACE INTO states VALUES (?, ?, ?)", row)
-                dropped = _list_files(database, item.id, sizes)
-                self._files.keep(files, staged)
+            input_files = [StoredFile(digests[path], path.name) for path in item.files if path in digests]
+            with self._files.stage(paths_by_digest) as staged_folder, self._transaction() as database:
+                if conversation_json is not None:
+                    _write_item_row(database, item, conversation_json, results_folder)
+                state_row = (item.id, json.dumps(stored_state), json.dumps(input_files))
+                database.execute("REPLACE INTO states VALUES (?, ?, ?)", state_row)
+                dropped_digests = _replace_file_rows(database, item.id, file_sizes)
+                self._files.commit(paths_by_digest, staged_folder)
         item.stamp = stored_state["stamp"]
-        if dropped:
+        if dropped_digests:
             self._remove_unused_files()
 
-    def load(self, id: str, owner: str, place: Callable[[str], Path], find: FindCheckpoint) -> Item | None:
-        """Read an item. `place` gives the folder in which the file with a digest is to get its own name again."""
-        query = f"SELECT kind, name, updated, conversation, state, files, {_STAMP} FROM items JOIN states ON item = id"
+    def load(
+        self, item_id: str, owner: str, get_restore_folder: Callable[[str], Path], find_checkpoint: FindCheckpoint
+    ) -> Item | None:
+        """Read an item, or return None if this owner has none with that id.
+
+        Each of its files is made available under its original name, in the folder that `get_restore_folder` returns
+        for its digest.
+        """
+        query = (
+            f"SELECT kind, name, updated, conversation, state, files, {_STAMP_SQL} "
+            "FROM items JOIN states ON item = id WHERE id = ? AND owner = ?"
+        )
         with self._connect() as database:
-            row = database.execute(f"{query} WHERE id = ? AND owner = ?", (id, owner)).fetchone()
+            row = database.execute(query, (item_id, owner)).fetchone()
         if row is None:
             return None
+        kind, name, updated, conversation_json, state_json, files_json, stamp = row
 
-        def restore(digest: str, name: str) -> Path:
-            return self._files.restore(digest, place(digest) / name)
+        def restore_file(digest: str, file_name: str) -> Path:
+            return self._files.restore(digest, get_restore_folder(digest) / file_name)
 
-        kind, name, updated, text, stored_state, files, stamp = row
         try:
-            conversation = from_json(text, lambda file: restore(file.sha256, file.name), self._settings, find)
-            state, inputs = load_state(kind, stored_state, json.loads(files), restore)
+            conversation = from_json(
+                conversation_json, lambda file: restore_file(file.sha256, file.name), self._settings, find_checkpoint
+            )
+            state, input_paths = load_state(kind, state_json, json.loads(files_json), restore_file)
         except NewerFormat as error:
             raise UserError(f"That {kind} {error}") from None
         except OSError as error:
             raise UserError(f"The files of that {kind} cannot be read ({error.strerror}).") from error
         except (ValueError, LookupError, TypeError) as error:
             raise UserError(f"That {kind} is damaged in the data folder ({first_line(error)}).") from error
-        return Item(kind, owner, conversation, state, inputs, id, name, updated, stamp)
+        return Item(
+            kind=kind,
+            owner=owner,
+            conversation=conversation,
+            state=state,
+            files=input_paths,
+            id=item_id,
+            name=name,
+            updated=updated,
+            stamp=stamp,
+        )
 
-    def delete(self, id: str, owner: str) -> None:
+    def delete(self, item_id: str, owner: str) -> None:
+        """Delete an owner's item, its results, and each of its files that no other item uses."""
         statement = "DELETE FROM items WHERE id = ? AND owner = ?"
         try:
             with self._transaction() as database:
-                was_there = database.execute(statement, (id, owner)).rowcount
+                deleted_count = database.execute(statement, (item_id, owner)).rowcount
         except UserError:
-            # Deleting is how a full disk gets room again, and the journal would need some of it first.
-            with self._transaction(journal="MEMORY") as database:
-                was_there = database.execute(statement, (id, owner)).rowcount
-        if was_there:
-            shutil.rmtree(self.get_results_folder(id), ignore_errors=True)
-            self.remove_lock(id)
+            # Deleting is how the user makes room on a full disk, where the journal cannot be written.
+            with self._transaction(journal_mode="MEMORY") as database:
+                deleted_count = database.execute(statement, (item_id, owner)).rowcount
+        if deleted_count:
+            shutil.rmtree(self.get_results_folder(item_id), ignore_errors=True)
+            self.remove_lock_file(item_id)
             self._remove_unused_files()
 
     def hand_over(self, owner: str, new_owner: str) -> None:
+        """Give all of one owner's items to another. Nothing is written if there are none."""
         with self._connect() as database:
             has_items = database.execute("SELECT 1 FROM items WHERE owner = ?", (owner,)).fetchone()
         if has_items:
             with self._transaction() as database:
                 database.execute("UPDATE items SET owner = ? WHERE owner = ?", (new_owner, owner))
 
-    def _prepare(self) -> None:
-        """Make the folder and the tables, or upgrade those of an earlier version."""
-        with _explain_errors():
+    def _create_or_upgrade(self) -> None:
+        """Create the folders and the tables, or upgrade those of an earlier version."""
+        with _translate_storage_errors():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with self._transaction() as database:
             for statement in _SCHEMA:
                 database.execute(statement)
-            if database.execute("PRAGMA user_version").fetchone() == (1,):
-                database.create_function("casefold", -1, lambda *texts: "\n".join(filter(None, texts)).casefold())
-                database.execute(_INDEX_VERSION_1)
+            if _read_version(database) == 1:
+                database.create_function("casefold", -1, _join_and_casefold)  # It takes any number of arguments.
+                database.execute(_ADD_SEARCH_TEXT_TO_VERSION_1)
             database.execute(f"PRAGMA user_version = {VERSION}")
-            for name in ("batches", "locks"):
-                (self.folder / name).mkdir(exist_ok=True)
+            (self.folder / "batches").mkdir(exist_ok=True)
+            (self.folder / "locks").mkdir(exist_ok=True)
             self._files.prepare()
         self._remove_unused_files()
 
-    def _check_room(self, item: Item, sizes: Mapping[str, int], conversation: str | None) -> None:
-        """Raise HistoryFull if the item would grow, and take its owner's history over the limit."""
-        owned = "SELECT 1 FROM files JOIN items ON item = id WHERE sha256 = ? AND owner = ?"
+    def _check_size_limit(self, item: Item, file_sizes: Mapping[str, int], conversation_json: str | None) -> None:
+        """Raise HistoryFull if saving the item would make it grow, and take its owner's history over the limit."""
+        owner_has_file = "SELECT 1 FROM files JOIN items ON item = id WHERE sha256 = ? AND owner = ?"
         with self._connect() as database:
-            new = [digest for digest in sizes if not database.execute(owned, (digest, item.owner)).fetchone()]
-            growth = sum(sizes[digest] for digest in new)
-            if conversation is not None:
+            added_bytes = 0
+            for digest, size in file_sizes.items():
+                if not database.execute(owner_has_file, (digest, item.owner)).fetchone():
+                    added_bytes += size
+            if conversation_json is not None:
                 row = database.execute("SELECT length(conversation) FROM items WHERE id = ?", (item.id,)).fetchone()
-                growth += len(conversation) - (row[0] if row else 0)
-            limit = self._settings.history_gb * 1e9
-            if growth > 0 and _add_up(database, item.owner) + growth > limit:
-                raise HistoryFull(f"The history has no more room within its limit of {show_bytes(limit)}.")
+                stored_length = row[0] if row else 0
+                added_bytes += len(conversation_json) - stored_length
+            limit_bytes = self._settings.history_gb * 1e9
+            if added_bytes > 0 and _sum_owner_bytes(database, item.owner) + added_bytes > limit_bytes:
+                raise HistoryFull(f"The history has no more room within its limit of {show_bytes(limit_bytes)}.")
 
     def _remove_unused_files(self) -> None:
-        # What is left now goes with the next deletion or start.
+        """Remove the files that no item uses. If that fails, the next deletion or the next start removes them."""
         with suppress(UserError), self._transaction() as database:
-            self._files.remove_all_but({digest for (digest,) in database.execute("SELECT sha256 FROM files")})
+            used_digests = {digest for (digest,) in database.execute("SELECT sha256 FROM files")}
+            self._files.remove_all_except(used_digests)
 
     @contextmanager
-    def _transaction(self, journal: str = "DELETE") -> Iterator[sqlite3.Connection]:
-        """Write in one transaction, which keeps out every other writer, and which a kill rolls back."""
+    def _transaction(self, journal_mode: str = "DELETE") -> Iterator[sqlite3.Connection]:
+        """Yield a connection in a write transaction. It locks out every other writer, and a kill rolls it back."""
+        # Used as a context, the connection commits if the block succeeds, and rolls back if it raises.
         with self._connect() as database, database:
-            # secure_delete overwrites what is deleted.
             database.executescript(
-                f"PRAGMA journal_mode = {journal}; PRAGMA foreign_keys = ON; PRAGMA secure_delete = ON; BEGIN IMMEDIATE"
+                f"PRAGMA journal_mode = {journal_mode}; "
+                "PRAGMA foreign_keys = ON; "
+                "PRAGMA secure_delete = ON; "  # This overwrites deleted text in the database's file.
+                "BEGIN IMMEDIATE"
             )
             yield database
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:
-        with _explain_errors(), closing(sqlite3.connect(self._path, _WAIT_S)) as database:
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version > VERSION:
-                raise UserError(f"The history was stored by a newer vlmdemo (format {version}). Upgrade.")
-            yield database
+        """Yield a new connection. Refuse a database that a newer version of the program has written."""
+        with _translate_storage_errors():
+            connection = sqlite3.connect(self._database_path, _WRITE_LOCK_TIMEOUT_S)
+            with closing(connection):
+                version = _read_version(connection)
+                if version > VERSION:
+                    raise UserError(f"The history was stored by a newer vlmdemo (format {version}). Upgrade.")
+                yield connection
 
 
 @contextmanager
-def _explain_errors() -> Iterator[None]:
+def _translate_storage_errors() -> Iterator[None]:
+    """Raise an error of the disk or of SQLite as a UserError that says what to do."""
     try:
         yield
     except (OSError, sqlite3.Error) as error:
@@ -245,33 +308,64 @@ def _explain_errors() -> Iterator[None]:
         ) from error
 
 
-def _write_item(database: sqlite3.Connection, item: Item, conversation: str, results: Path) -> None:
-    size = len(conversation)
-    for path in results.glob("*"):
-        with suppress(FileNotFoundError):  # a batch that is running replaces its files
+def _read_version(database: sqlite3.Connection) -> int:
+    return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _hash_inputs_and_attachments(item: Item, state: State) -> dict[Path, str]:
+    """Return the digest of each of a batch's inputs and each of the drafts' attachments that still exists."""
+    paths = list(item.files)
+    for draft in state.drafts.values():
+        paths += draft.paths
+    return {path: hash_file_cached(path) for path in paths if path.exists()}
+
+
+def _write_item_row(database: sqlite3.Connection, item: Item, conversation_json: str, results_folder: Path) -> None:
+    """Insert or update an item's row in `items`."""
+    size = len(conversation_json)
+    for path in results_folder.glob("*"):
+        with suppress(FileNotFoundError):  # A running batch replaces its files.
             size += path.stat().st_size
-    texts = map(_make_storable, (item.name, item.title, item.searchable))
+    row = {
+        "id": item.id,
+        "owner": item.owner,
+        "kind": item.kind,
+        "name": _replace_lone_surrogates(item.name),
+        "title": _replace_lone_surrogates(item.title),
+        "searchable": _replace_lone_surrogates(item.conversation_search_text),
+        "updated": item.updated,
+        "bytes": size,
+        "conversation": conversation_json,
+    }
     database.execute(
-        "INSERT INTO items (name, title, searchable, id, owner, kind, updated, bytes, conversation) "
-        "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?7, ?8, ?9) ON CONFLICT (id) DO UPDATE SET "
-        "name = ?1, title = ?2, searchable = ?3, updated = ?7, bytes = ?8, conversation = ?9",
-        (*texts, item.id, item.owner, item.kind, item.updated, size, conversation),
+        "INSERT INTO items (id, owner, kind, name, title, searchable, updated, bytes, conversation) "
+        "VALUES (:id, :owner, :kind, :name, :title, :searchable, :updated, :bytes, :conversation) "
+        "ON CONFLICT (id) DO UPDATE SET name = :name, title = :title, searchable = :searchable, "
+        "updated = :updated, bytes = :bytes, conversation = :conversation",
+        row,
     )
 
 
-def _list_files(database: sqlite3.Connection, id: str, sizes: Mapping[str, int]) -> set[str]:
-    """Record which files an item holds. Return the digests of those that it held before and no longer does."""
-    before = database.execute("DELETE FROM files WHERE item = ? RETURNING sha256", (id,)).fetchall()
-    database.executemany("INSERT INTO files VALUES (?, ?, ?)", [(id, digest, size) for digest, size in sizes.items()])
-    return {digest for (digest,) in before} - sizes.keys()
+def _replace_file_rows(database: sqlite3.Connection, item_id: str, file_sizes: Mapping[str, int]) -> set[str]:
+    """Record which files an item uses. Return the digests of those that it used before and no longer does."""
+    old_rows = database.execute("DELETE FROM files WHERE item = ? RETURNING sha256", (item_id,)).fetchall()
+    new_rows = [(item_id, digest, size) for digest, size in file_sizes.items()]
+    database.executemany("INSERT INTO files VALUES (?, ?, ?)", new_rows)
+    old_digests = {digest for (digest,) in old_rows}
+    return old_digests - file_sizes.keys()
 
 
-def _add_up(database: sqlite3.Connection, owner: str) -> int:
-    """Return the bytes that an owner's items take. A file that several of them hold counts once."""
-    files = "SELECT DISTINCT sha256, files.bytes FROM files JOIN items ON item = id WHERE owner = :owner"
-    query = f"SELECT (SELECT total(bytes) FROM ({files})) + total(bytes) FROM items WHERE owner = :owner"
+def _sum_owner_bytes(database: sqlite3.Connection, owner: str) -> int:
+    """Return the bytes that an owner's items take. A file that several of them use counts once."""
+    distinct_files = "SELECT DISTINCT sha256, files.bytes FROM files JOIN items ON item = id WHERE owner = :owner"
+    query = f"SELECT (SELECT total(bytes) FROM ({distinct_files})) + total(bytes) FROM items WHERE owner = :owner"
     return int(database.execute(query, {"owner": owner}).fetchone()[0])
 
 
-def _make_storable(text: str) -> str:
-    return text.encode(errors="replace").decode()  # SQLite refuses a lone surrogate
+def _join_and_casefold(*texts: str | None) -> str:
+    return "\n".join(text for text in texts if text).casefold()
+
+
+def _replace_lone_surrogates(text: str) -> str:
+    """Return the text with a question mark for each half of a surrogate pair, which SQLite would refuse."""
+    return text.encode(errors="replace").decode()

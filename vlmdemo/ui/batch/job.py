@@ -51,7 +51,7 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
-                item.seen = time.monotonic()
+                item.last_seen = time.monotonic()
                 if item.stop_requested:
                     break
                 if isinstance(event, Progress):
