@@ -1,1 +1,1 @@
-"""What stands between the browser and the page's events: guards, uploads, addresses and the HTTP API."""
+"""The HTTP side of the app: the security guards around Gradio, the uploads folder, and the routes that we add."""

@@ -1,4 +1,4 @@
-"""How many API calls each caller has under way."""
+"""A limit on the number of API calls that one caller has under way."""
 
 import threading
 from collections import Counter
@@ -9,20 +9,27 @@ from vlmdemo.core.errors import Busy
 
 
 class CallLimiter:
-    """A plain HTTP call has no session, so the engine would take each for another visitor."""
+    """Counts each caller's calls, and refuses those over the limit.
 
-    def __init__(self, most: int) -> None:
-        self._most, self._under_way, self._lock = most, Counter[str](), threading.Lock()
+    The engine cannot do this. A plain HTTP call has no session, so the engine would take each for another visitor.
+    """
+
+    def __init__(self, max_calls: int) -> None:
+        self._max_calls = max_calls
+        self._calls_under_way = Counter[str]()
+        self._lock = threading.Lock()
 
     @contextmanager
     def admit(self, caller: str) -> Iterator[None]:
-        """`caller` is a login, or else an address."""
+        """Count a call for the length of the block, or raise Busy. `caller` is a login, or else an IP address."""
         with self._lock:
-            if self._under_way[caller] >= self._most:
-                raise Busy(f"The server is busy, with {self._most} calls from you under way. Retry in a moment.")
-            self._under_way[caller] += 1
+            if self._calls_under_way[caller] >= self._max_calls:
+                raise Busy(f"The server is busy, with {self._max_calls} calls from you under way. Retry in a moment.")
+            self._calls_under_way[caller] += 1
         try:
             yield
         finally:
             with self._lock:
-                self._under_way -= Counter([caller])  # which forgets a caller who has none left
+                self._calls_under_way[caller] -= 1
+                if self._calls_under_way[caller] == 0:
+                    del self._calls_under_way[caller]

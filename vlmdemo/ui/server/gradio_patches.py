@@ -1,4 +1,7 @@
-"""Keep Gradio from taking the cores and the memory that the model needs. All of this reaches into its internals."""
+"""Patches that keep Gradio from using the CPU time and the memory that the model needs.
+
+All of them reach into Gradio's internals, so check them whenever Gradio's version is raised.
+"""
 
 import asyncio
 import time
@@ -10,57 +13,82 @@ from typing import Any
 import gradio as gr
 from jinja2 import FunctionLoader
 
-_KEPT_S = 60
-_MOST_UNSENT, _HELD_S = 30, 300  # the API sends ten messages a second
+_MAX_SESSION_IDLE_S = 60
+_MAX_UNREAD_MESSAGES = 30  # The API sends ten messages a second.
+_UNREAD_STREAM_TIMEOUT_S = 300
+_UNREAD_STREAM_POLL_S = 0.2
 
 
 def patch_gradio(page: gr.Blocks) -> None:
-    # By default the queue is polled a thousand times a second.
-    page._queue.sleep_when_free, page._queue.progress_update_sleep_when_free = 0.03, 0.1
-    _slow_the_stopwatch()
-    _hold_unread_streams(page)
-
-
-def _hold_unread_streams(page: gr.Blocks) -> None:
-    """Gradio would run a stream to its end into a queue that its client has never opened."""
-    process, unsent = page.process_api, page._queue.pending_messages_per_session
-
-    async def held(*arguments: Any, **options: Any) -> Any:
-        until = time.monotonic() + _HELD_S
-        event = page._queue.event_ids_to_events.get(options.get("event_id") or "")
-        while options.get("iterator") and event and event.alive and (queue := unsent.get(event.session_hash)):
-            if queue.qsize() <= _MOST_UNSENT:
-                break
-            if time.monotonic() > until:
-                raise gr.Error(f"This call was ended, since nobody read it for {_HELD_S} s.", print_exception=False)
-            await asyncio.sleep(0.2)
-        return await process(*arguments, **options)
-
-    page.process_api = held  # type: ignore[method-assign]
+    """Apply every patch. Call this once the page's queue has been set up."""
+    # By default, Gradio polls its queue a thousand times a second.
+    page._queue.sleep_when_free = 0.03
+    page._queue.progress_update_sleep_when_free = 0.1
+    _slow_down_loading_stopwatch()
+    _pause_unread_streams(page)
 
 
 def forget_idle_sessions(page: gr.Blocks) -> None:
-    """Gradio keeps a copy of the page's whole configuration for each client that it has ever met. Ours is elsewhere."""
-    holder = getattr(page, "state_holder", None)
-    if holder is None:  # not launched yet
+    """Drop Gradio's state for the sessions that have been idle for a minute.
+
+    Gradio keeps a copy of the page's whole configuration for every session that it has ever seen. Dropping that loses
+    nothing, since the app keeps its own state elsewhere.
+    """
+    state_holder = getattr(page, "state_holder", None)
+    if state_holder is None:  # The page has not been launched yet.
         return
-    with holder.lock:
-        for client, used in list(holder.time_last_used.items()):
-            if (datetime.now() - used).total_seconds() > _KEPT_S:
-                holder.session_data.pop(client, None)
-                del holder.time_last_used[client]
+    with state_holder.lock:
+        for session_id, last_used in list(state_holder.time_last_used.items()):
+            idle_s = (datetime.now() - last_used).total_seconds()
+            if idle_s > _MAX_SESSION_IDLE_S:
+                state_holder.session_data.pop(session_id, None)
+                del state_holder.time_last_used[session_id]
 
 
-@cache
-def _slow_the_stopwatch() -> None:
-    """The script matches Gradio 6.34's own, and must run before that, which is too early for `head=`."""
-    environment = getattr(getattr(gr.routes, "templates", None), "env", None)
+def _pause_unread_streams(page: gr.Blocks) -> None:
+    """Make a streaming event wait while its client is not reading, and end it if that goes on for too long.
+
+    Gradio would run the stream to its end, into a queue that the client may never open.
+    """
+    original_process_api = page.process_api
+    unread_messages_by_session = page._queue.pending_messages_per_session
+
+    def is_client_behind(event: Any) -> bool:
+        if not (event and event.alive):
+            return False
+        unread_messages = unread_messages_by_session.get(event.session_hash)
+        return unread_messages is not None and unread_messages.qsize() > _MAX_UNREAD_MESSAGES
+
+    async def process_api_when_read(*arguments: Any, **options: Any) -> Any:
+        # Gradio calls this once for each step of a stream, and passes `iterator` from the second step on.
+        deadline = time.monotonic() + _UNREAD_STREAM_TIMEOUT_S
+        event = page._queue.event_ids_to_events.get(options.get("event_id") or "")
+        while options.get("iterator") and is_client_behind(event):
+            if time.monotonic() > deadline:
+                message = f"This call was ended, since nobody read it for {_UNREAD_STREAM_TIMEOUT_S} s."
+                raise gr.Error(message, print_exception=False)
+            await asyncio.sleep(_UNREAD_STREAM_POLL_S)
+        return await original_process_api(*arguments, **options)
+
+    page.process_api = process_api_when_read  # type: ignore[method-assign]
+
+
+@cache  # Gradio's templates are global, so they must be patched only once.
+def _slow_down_loading_stopwatch() -> None:
+    """Add stopwatch.js to Gradio's HTML templates. It slows a timer that Gradio leaves running in the browser.
+
+    The script recognizes Gradio 6.34's minified code. It must run before that code, which is too early for `head=`.
+    """
+    templates = getattr(gr.routes, "templates", None)
+    environment = getattr(templates, "env", None)
     if environment is None:
         return
-    loader, script = environment.loader, Path(__file__).with_name("stopwatch.js").read_text(encoding="utf-8")
+    original_loader = environment.loader
+    script = Path(__file__).with_name("stopwatch.js").read_text(encoding="utf-8")
+    script_tag = "{% raw %}<script>" + script + "</script>{% endraw %}"
 
-    def source(name: str) -> str:
-        html = loader.get_source(environment, name)[0]
-        return html.replace("</head>", "{% raw %}<script>" + script + "</script>{% endraw %}</head>", 1)
+    def load_template(name: str) -> str:
+        html, _path, _is_up_to_date = original_loader.get_source(environment, name)
+        return html.replace("</head>", script_tag + "</head>", 1)
 
-    environment.loader = FunctionLoader(source)
+    environment.loader = FunctionLoader(load_template)

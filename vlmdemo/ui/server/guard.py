@@ -1,6 +1,9 @@
-"""Nothing that a visitor sends may make the server fetch an address or read a file that was not uploaded.
+"""Guards around Gradio. Nothing that a visitor sends may make the server fetch a URL or read a file of its own.
 
-Gradio offers both: it downloads a file that is given as a URL, relays `/file=<URL>`, and has routes that run FFmpeg.
+Left alone, Gradio does both: it downloads a file that is given as a URL, it relays `/file=<URL>`, and it has routes
+that run FFmpeg. The guards also keep one login's uploads from another, and limit the total size of the uploads.
+
+The classes here are ASGI middleware.
 """
 
 import json
@@ -19,127 +22,172 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from vlmdemo.core.bundled import FOLDER
 from vlmdemo.ui.server.uploads import Uploads
 
-_API = "/gradio_api/"
-_NEEDED = re.compile(
-    r"(queue|call|run|api|heartbeat)/.*|file=(?!\W*\w{2,}:).*"
+_API_PREFIX = "/gradio_api/"
+# These are the routes under that prefix which the page and the API clients need.
+_NEEDED_ROUTES = re.compile(
+    r"(queue|call|run|api|heartbeat)/.*"
+    r"|file=(?!\W*\w{2,}:).*"  # A file, but nothing that starts with a URL scheme. A drive letter is allowed.
     r"|(info|openapi\.json|upload|upload_progress|cancel|reset|startup-events|app_id|user|login_check|theme\.css)/?",
     re.DOTALL,
 )
 
 
 class NeededRoutesOnly:
+    """Refuses every route of Gradio's API that this app does not need."""
+
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        _, found, route = scope.get("path", "").partition(_API)
-        respond = self._app
-        if scope["type"] == "http" and found and not _NEEDED.fullmatch(route):
-            respond = PlainTextResponse("This server does not offer that.", 403)
-        await respond(scope, receive, send)
+        is_api_request = scope["type"] == "http" and _API_PREFIX in scope.get("path", "")
+        if is_api_request and not _NEEDED_ROUTES.fullmatch(_get_api_route(scope)):
+            await PlainTextResponse("This server does not offer that.", status_code=403)(scope, receive, send)
+        else:
+            await self._app(scope, receive, send)
 
 
 class NoCachedPage:
-    """After a logout, Back must ask the server for the page, which then answers with the login form."""
+    """Keeps the browser from caching HTML. After a logout, Back must ask the server, and so get the login form."""
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def sending(message: Message) -> None:
+        async def send_uncached(message: Message) -> None:
             if message["type"] == "http.response.start":
                 headers = MutableHeaders(scope=message)
                 if headers.get("content-type", "").startswith("text/html"):
                     headers["cache-control"] = "no-store"
             await send(message)
 
-        await self._app(scope, receive, sending)
+        await self._app(scope, receive, send_uncached)
 
 
 class OwnUploadsOnly:
-    """Gradio would serve one login's uploads to any other that has their address."""
+    """Records which login uploaded each file, and serves it to no other. Gradio would serve anyone who has its URL."""
 
     def __init__(self, app: ASGIApp, uploads: Uploads) -> None:
-        self._app, self._uploads = app, uploads
+        self._app = app
+        self._uploads = uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        route = scope.get("path", "").partition(_API)[2]
-        username = await scope["app"].get_current_user(Request(scope)) if scope["type"] == "http" else None
+        route = _get_api_route(scope)
+        username = None
+        if scope["type"] == "http":
+            username = await scope["app"].get_current_user(Request(scope))
+        if not username or not route.startswith(("file=", "upload")):
+            await self._app(scope, receive, send)
+            return
+        if route.startswith("file="):
+            requested_path = _resolve_untrusted_path(route.removeprefix("file="))
+            if not self._uploads.is_allowed(requested_path, username):
+                await PlainTextResponse("That file is not yours.", status_code=403)(scope, receive, send)
+                return
 
-        async def sending(message: Message) -> None:
+        async def send_and_record_owner(message: Message) -> None:
             if message["type"] == "http.response.start":
+                # Without this header, the browser's cache would serve the file to the next login.
                 message["headers"] = [*message["headers"], (b"vary", b"Cookie")]
-            elif route.rstrip("/") == "upload" and message.get("body", b"").startswith(b"["):
+            elif _is_upload_route(route) and message.get("body", b"").startswith(b"["):
+                # Gradio answers a successful upload with a JSON list of the paths where it put the files.
                 for path in json.loads(message["body"]):
-                    self._uploads.claim(Path(path).resolve(), username or "")
+                    self._uploads.add_owner(Path(path).resolve(), username)
             await send(message)
 
-        if not (username and route.startswith(("file=", "upload"))):
-            await self._app(scope, receive, send)
-        elif route.startswith("file=") and not self._uploads.allows(_resolved(route.removeprefix("file=")), username):
-            await PlainTextResponse("That file is not yours.", 403)(scope, receive, send)
-        else:
-            await self._app(scope, receive, sending)
+        await self._app(scope, receive, send_and_record_owner)
 
 
 class UploadsWithinLimit:
-    """Bytes are counted as they come too, since an upload need not state its length."""
+    """Refuses an upload that would take the uploads folder over its size limit."""
 
-    def __init__(self, app: ASGIApp, uploads: Uploads, most_gb: float) -> None:
-        self._app, self._uploads, self._most_gb = app, uploads, most_gb
-        self._arriving = 0  # as stated by the uploads that are under way
+    def __init__(self, app: ASGIApp, uploads: Uploads, max_gb: float) -> None:
+        self._app = app
+        self._uploads = uploads
+        self._max_gb = max_gb
+        self._reserved_bytes = 0  # The sum of the declared lengths of the uploads that are under way.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "http" or scope["path"].partition(_API)[2].rstrip("/") != "upload":
-            return await self._app(scope, receive, send)
-        room = self._most_gb * 1e9 - await run_in_threadpool(self._uploads.size) - self._arriving
-        full = (
-            f"The server holds at most {self._most_gb:g} GB of uploads, and this one does not fit. "
+        if scope["type"] != "http" or not _is_upload_route(_get_api_route(scope)):
+            await self._app(scope, receive, send)
+            return
+        used_bytes = await run_in_threadpool(self._uploads.count_used_bytes)
+        free_bytes = self._max_gb * 1e9 - used_bytes - self._reserved_bytes
+        refusal = (
+            f"The server holds at most {self._max_gb:g} GB of uploads, and this one does not fit. "
             "Delete some entries from the history, or raise VLMDEMO_MAX_UPLOADS_GB."
         )
-        if (stated := int(Request(scope).headers.get("content-length", 0))) > room:
-            return await PlainTextResponse(full, 413)(scope, receive, send)
+        declared_bytes = int(Request(scope).headers.get("content-length", 0))
+        if declared_bytes > free_bytes:
+            await PlainTextResponse(refusal, status_code=413)(scope, receive, send)
+            return
 
-        async def counting() -> Message:
-            nonlocal room
+        # An upload need not declare its length, so its bytes are also counted as they arrive.
+        async def receive_within_limit() -> Message:
+            nonlocal free_bytes
             message = await receive()
-            if (room := room - len(message.get("body", b""))) < 0:
-                raise HTTPException(413, full)
+            free_bytes -= len(message.get("body", b""))
+            if free_bytes < 0:
+                raise HTTPException(413, refusal)
             return message
 
-        self._arriving += stated
+        self._reserved_bytes += declared_bytes
         try:
-            return await self._app(scope, counting, send)
+            await self._app(scope, receive_within_limit, send)
         finally:
-            self._arriving -= stated
+            self._reserved_bytes -= declared_bytes
 
 
 def admit_only_uploads(page: gr.Blocks, uploads: Uploads) -> None:
-    """Every event's inputs pass here before Gradio looks at them."""
-    process = page.process_api
+    """Check every event's inputs before Gradio reads them, so that they can name only uploads and bundled examples."""
+    original_process_api = page.process_api
 
-    async def checked(block_fn: Any, inputs: list[Any], **options: Any) -> Any:
-        if options.get("iterator") is None:  # the later steps of a stream do not read them again
-            _check(inputs, uploads, getattr(options.get("request"), "username", None))
-        return await process(block_fn, inputs, **options)
+    async def process_api_with_check(block_fn: Any, inputs: list[Any], **options: Any) -> Any:
+        is_first_step = options.get("iterator") is None  # The later steps of a stream do not read the inputs again.
+        if is_first_step:
+            username = getattr(options.get("request"), "username", None)
+            _check_nested_files(inputs, uploads, username)
+        return await original_process_api(block_fn, inputs, **options)
 
-    page.process_api = checked  # type: ignore[method-assign, assignment]
-
-
-def _check(value: Any, uploads: Uploads, username: str | None) -> None:
-    if isinstance(value, dict) and "path" in value:
-        path = _resolved(value["path"])
-        uploaded = path.is_relative_to(uploads.folder)
-        if uploaded and not uploads.allows(path, username):
-            raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
-        if not (uploaded or path.is_relative_to(FOLDER.resolve())) or "://" in value["path"]:
-            raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
-        value.update(path=str(uploads.restore_name(path, value.get("orig_name"))), url=None)
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _check(each, uploads, username)
+    page.process_api = process_api_with_check  # type: ignore[method-assign, assignment]
 
 
-def _resolved(path: Any) -> Path:
+def _check_nested_files(value: Any, uploads: Uploads, username: str | None) -> None:
+    """Check every file at any depth of a JSON value. Gradio describes a file by a dictionary with the key "path"."""
+    if isinstance(value, dict):
+        if "path" in value:
+            _check_file(value, uploads, username)
+        for child in value.values():
+            _check_nested_files(child, uploads, username)
+    elif isinstance(value, list):
+        for child in value:
+            _check_nested_files(child, uploads, username)
+
+
+def _check_file(file_data: dict[str, Any], uploads: Uploads, username: str | None) -> None:
+    """Refuse a file that this user may not read. Otherwise, replace its path by the checked one, and drop its URL."""
+    path = _resolve_untrusted_path(file_data["path"])
+    is_upload = path.is_relative_to(uploads.folder)
+    if is_upload and not uploads.is_allowed(path, username):
+        raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
+    is_upload_or_example = is_upload or path.is_relative_to(FOLDER.resolve())
+    if not is_upload_or_example or "://" in file_data["path"]:
+        raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
+    file_data["path"] = str(uploads.restore_name(path, file_data.get("orig_name")))
+    file_data["url"] = None
+
+
+def _get_api_route(scope: Scope) -> str:
+    """Return the part of a request's path after Gradio's API prefix, or an empty string if it has no such prefix."""
+    _, _, route = scope.get("path", "").partition(_API_PREFIX)
+    return route
+
+
+def _is_upload_route(route: str) -> bool:
+    return route.rstrip("/") == "upload"
+
+
+def _resolve_untrusted_path(path: Any) -> Path:
+    """Resolve what a client sent as a path. If it is not one, return an empty path, which is inside no folder."""
     try:
         return Path(path).resolve()
     except (TypeError, ValueError, OSError):

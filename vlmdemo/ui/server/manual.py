@@ -1,4 +1,4 @@
-"""The manual, from the docs that ship with this copy, so that it needs no other host."""
+"""Serve the manual as HTML, from the Markdown files that ship with this copy, so that it needs no other host."""
 
 import re
 from functools import cache
@@ -15,36 +15,63 @@ from starlette.routing import Route
 from vlmdemo.core.bundled import ASSETS, MANUAL
 from vlmdemo.views.viewer_html import STATIC
 
-_PARSER = MarkdownIt("js-default")
-_PICTURE = re.compile(r"(!\[[^\]]*\]\()\.\./assets/(?:\w+/)?")
-_OUTSIDE = re.compile(r"\[([^\]]*)\]\(\.\./[^)]*\)")  # links to the repository's other files, which are not served
+_MARKDOWN = MarkdownIt("js-default")
+# This matches the start of an image, such as `![alt](../assets/families/`. Group 1 is the part before the folder.
+_IMAGE_FOLDER_PATTERN = re.compile(r"(!\[[^\]]*\]\()\.\./assets/(?:\w+/)?")
+# This matches a link to a file of the repository outside the manual. Group 1 is the link's text.
+_OUTSIDE_LINK_PATTERN = re.compile(r"\[([^\]]*)\]\(\.\./[^)]*\)")
 
 
-def _respond(request: Request) -> Response:
-    files = (*MANUAL.glob("*.md"), *ASSETS.glob("*.png"), *ASSETS.glob("families/*"))
-    if (path := next((each for each in files if each.name == request.path_params["name"]), None)) is None:
-        return PlainTextResponse("The manual has no such page.", 404)
-    return HTMLResponse(_page(path)) if path.suffix == ".md" else FileResponse(path)
+def _serve_file(request: Request) -> Response:
+    """Respond with a page or an image of the manual. The name is only compared with theirs, never used as a path."""
+    name = request.path_params["name"]
+    served_paths = [*MANUAL.glob("*.md"), *ASSETS.glob("*.png"), *ASSETS.glob("families/*")]
+    for path in served_paths:
+        if path.name == name:
+            return HTMLResponse(_render_page(path)) if path.suffix == ".md" else FileResponse(path)
+    return PlainTextResponse("The manual has no such page.", status_code=404)
 
 
-ROUTE = Route("/manual/{name}", _respond)
+ROUTE = Route("/manual/{name}", _serve_file)
 
 
 @cache
-def _page(path: Path) -> str:
-    tokens = _PARSER.parse(_OUTSIDE.sub(r"\1", _PICTURE.sub(r"\1", path.read_text(encoding="utf-8"))))
-    for token, inside in pairwise(tokens):
-        if token.type == "heading_open":  # the anchors that GitHub gives, which the docs link to
-            token.attrSet("id", re.sub(r"[^\w -]", "", inside.content.lower()).replace(" ", "-"))
-    links = "".join(
-        f'<a href="{each.name}"{" aria-current=page" if each == path else ""}>{_title(each)}</a>'
-        for each in sorted(MANUAL.glob("*.md"), key=_title)
+def _render_page(path: Path) -> str:
+    """Return a Markdown file as a complete HTML page, with links to all the other pages."""
+    template = Template(Path(__file__).with_suffix(".html").read_text(encoding="utf-8"))
+    return template.substitute(
+        title=_read_escaped_title(path),
+        colours=(STATIC / "colours.css").read_text(encoding="utf-8"),
+        links=_render_navigation(current_page=path),
+        body=_render_body(path.read_text(encoding="utf-8")),
     )
-    colours = (STATIC / "colours.css").read_text(encoding="utf-8")
-    frame = Path(__file__).with_suffix(".html").read_text(encoding="utf-8")
-    body = _PARSER.renderer.render(tokens, _PARSER.options, {})
-    return Template(frame).substitute(title=_title(path), colours=colours, links=links, body=body)
 
 
-def _title(path: Path) -> str:
-    return escape(path.read_text(encoding="utf-8").partition("\n")[0].lstrip("# "))
+def _render_body(markdown: str) -> str:
+    # The images are served beside the pages. The repository's other files are not served, so their links become text.
+    markdown = _IMAGE_FOLDER_PATTERN.sub(r"\1", markdown)
+    markdown = _OUTSIDE_LINK_PATTERN.sub(r"\1", markdown)
+    tokens = _MARKDOWN.parse(markdown)
+    for token, next_token in pairwise(tokens):
+        if token.type == "heading_open":
+            token.attrSet("id", _make_anchor(heading=next_token.content))
+    return _MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {})
+
+
+def _make_anchor(heading: str) -> str:
+    """Return the anchor that GitHub gives a heading, since the links in the manual use those."""
+    without_punctuation = re.sub(r"[^\w -]", "", heading.lower())
+    return without_punctuation.replace(" ", "-")
+
+
+def _render_navigation(current_page: Path) -> str:
+    links = []
+    for page in sorted(MANUAL.glob("*.md"), key=_read_escaped_title):
+        current_attribute = " aria-current=page" if page == current_page else ""
+        links.append(f'<a href="{page.name}"{current_attribute}>{_read_escaped_title(page)}</a>')
+    return "".join(links)
+
+
+def _read_escaped_title(path: Path) -> str:
+    first_line = path.read_text(encoding="utf-8").partition("\n")[0]
+    return escape(first_line.lstrip("# "))

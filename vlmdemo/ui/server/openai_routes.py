@@ -1,4 +1,8 @@
-"""`/v1/models` and `/v1/chat/completions`. They are outside Gradio's routes, so they keep their own door."""
+"""The routes of the OpenAI-compatible API: `/v1/models` and `/v1/chat/completions`.
+
+They are outside Gradio's routes, so they check the login and the request's origin themselves. This module handles
+HTTP only. `api/completions.py` translates between OpenAI's JSON and a conversation.
+"""
 
 import json
 import logging
@@ -25,144 +29,210 @@ from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.access import is_proxied
 from vlmdemo.ui.server.call_limiter import CallLimiter
 
-_LARGEST_BODY = 100_000_000
-_STATUSES: dict[type, int] = {Busy: 429, ServerFailure: 502}
-_TYPES = {
+_MAX_BODY_MB = 100
+_CLIENT_CLOSED_REQUEST = 499  # This status is nginx's convention.
+_STATUS_BY_ERROR_CLASS: dict[type, int] = {Busy: 429, ServerFailure: 502}
+_OPENAI_ERROR_TYPE_BY_STATUS = {
     401: "authentication_error",
     403: "permission_error",
     429: "rate_limit_error",
     500: "server_error",
     502: "server_error",
 }
+_END_OF_CHUNKS = object()
 
 log = logging.getLogger(__name__)
 
 
-class _Refusal(UserError):
+class _ApiError(UserError):
+    """An error with its HTTP status, and the `code` and `param` fields of OpenAI's error format."""
+
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
 
 class OpenAIRoutes:
+    """The handlers of the API. Add `routes` to the server."""
+
     def __init__(self, engine: Engine, picker: ModelPicker, settings: Settings, call_limiter: CallLimiter) -> None:
-        self._engine, self._picker, self._settings, self._call_limiter = engine, picker, settings, call_limiter
+        self._engine = engine
+        self._picker = picker
+        self._settings = settings
+        self._call_limiter = call_limiter
         self.routes = [
-            Route("/v1/models", self._guarded(self._models)),
-            Route("/v1/models/{id:path}", self._guarded(self._models)),
-            Route("/v1/chat/completions", self._guarded(self._complete), methods=["POST"]),
+            Route("/v1/models", self._add_guard(self._describe_models)),
+            Route("/v1/models/{id:path}", self._add_guard(self._describe_models)),
+            Route("/v1/chat/completions", self._add_guard(self._complete_chat), methods=["POST"]),
         ]
 
-    def _guarded(
-        self, respond: Callable[[Request, str], Awaitable[Response]]
+    def _add_guard(
+        self, handler: Callable[[Request, str], Awaitable[Response]]
     ) -> Callable[[Request], Awaitable[Response]]:
-        async def guarded(request: Request) -> Response:
+        """Wrap a handler so that it gets the caller's login, refuses web pages, and reports errors as OpenAI does."""
+
+        async def handle(request: Request) -> Response:
             try:
-                # A browser names the page that makes it call. Programs and desktop apps name no web page.
+                # A browser sends the origin of the page that makes the call, which is "null" for a sandboxed page.
+                # Programs send no origin, and desktop apps send one that is not a web address.
                 if request.headers.get("origin", "").startswith(("http", "null")):
-                    raise _Refusal(403, "A web page may not call this endpoint. Call it from a program.")
+                    raise _ApiError(403, "A web page may not call this endpoint. Call it from a program.")
                 with self._picker.use_menu_for(request.headers):
-                    return await respond(request, self._login(request))
+                    username = self._authenticate(request)
+                    return await handler(request, username)
             except Exception as error:
-                status, body = _error(error)
-                return JSONResponse(body, status, {"Retry-After": "2"} if status == 429 else None)
+                api_error = _to_api_error(error)
+                headers = {"Retry-After": "2"} if api_error.status == 429 else None
+                return JSONResponse(_format_error(api_error), status_code=api_error.status, headers=headers)
 
-        return guarded
+        return handle
 
-    def _login(self, request: Request) -> str:
-        key = request.headers.get("authorization", "").partition(" ")[2].strip().encode("latin-1")
-        for name, password in self._settings.login:
-            if secrets.compare_digest(key, f"{name}:{password}".encode()):
-                return name
+    def _authenticate(self, request: Request) -> str:
+        """Return the name of the login that the API key gives, or an empty string if the server has no logins."""
+        _scheme, _, api_key = request.headers.get("authorization", "").partition(" ")
+        # Starlette decodes headers as Latin-1, so this gives back the bytes that were sent.
+        api_key_bytes = api_key.strip().encode("latin-1")
+        for username, password in self._settings.login:
+            if secrets.compare_digest(api_key_bytes, f"{username}:{password}".encode()):
+                return username
         if self._settings.login:
-            raise _Refusal(401, "This server has a login. Give name:password as the API key.", "invalid_api_key")
+            message = "This server has a login. Give name:password as the API key."
+            raise _ApiError(401, message, code="invalid_api_key")
         return ""
 
-    async def _models(self, request: Request, login: str) -> Response:
-        offers = await run_in_threadpool(self._picker.list_models)
-        cards = [{"id": each.model, "object": "model", "created": 0, "owned_by": "vlmdemo"} for each in offers]
-        if not (id := request.path_params.get("id")):
+    async def _describe_models(self, request: Request, username: str) -> Response:
+        """Respond with the list of models, or with the one model that the path names."""
+        models = await run_in_threadpool(self._picker.list_models)
+        cards = [{"id": info.model, "object": "model", "created": 0, "owned_by": "vlmdemo"} for info in models]
+        model_id = request.path_params.get("id")
+        if not model_id:
             return JSONResponse({"object": "list", "data": cards})
-        if card := next((each for each in cards if each["id"] == id), None):
-            return JSONResponse(card)
-        raise _Refusal(404, "This server has no such model.", "model_not_found", "model")
+        for card in cards:
+            if card["id"] == model_id:
+                return JSONResponse(card)
+        raise _ApiError(404, "This server has no such model.", code="model_not_found", param="model")
 
-    async def _complete(self, request: Request, login: str) -> Response:
-        body = bytearray()
-        async for piece in request.stream():
-            body += piece
-            if len(body) > _LARGEST_BODY:
-                raise _Refusal(413, f"The request is larger than {_LARGEST_BODY // 10**6} MB. Send smaller pictures.")
-        asked = CompletionRequest.model_validate_json(body)
-        parts = _on_threads(self._chunks(asked, login, request), request)
-        if not asked.stream:
-            async with aclosing(parts):
-                done = [each async for each in parts]
-            return JSONResponse(join_chunks(done)) if done else Response(status_code=499)
-        first = await anext(parts, None)  # so that a refusal still gets its status
-        events = _events(first, parts, bool((asked.stream_options or {}).get("include_usage")))
-        headers = {"Cache-Control": "no-store", "X-Accel-Buffering": "no"}
-        return StreamingResponse(events, 200, headers, "text/event-stream", BackgroundTask(_close, parts))
+    async def _complete_chat(self, request: Request, username: str) -> Response:
+        """Respond with a chat completion, as one JSON object or as a stream of server-sent events."""
+        completion = CompletionRequest.model_validate_json(await _read_body(request))
+        chunk_stream = _iterate_in_threads(self._generate_chunks(completion, username, request), request)
+        if not completion.stream:
+            async with aclosing(chunk_stream):
+                all_chunks = [chunk async for chunk in chunk_stream]
+            if not all_chunks:
+                return Response(status_code=_CLIENT_CLOSED_REQUEST)
+            return JSONResponse(join_chunks(all_chunks))
+        # Wait for the first chunk before the response starts, so that an early error still gets its own status.
+        first_chunk = await anext(chunk_stream, None)
+        include_usage = bool((completion.stream_options or {}).get("include_usage"))
+        return StreamingResponse(
+            _format_event_stream(first_chunk, chunk_stream, include_usage),
+            headers={"Cache-Control": "no-store", "X-Accel-Buffering": "no"},
+            media_type="text/event-stream",
+            background=BackgroundTask(_close_stream, chunk_stream),
+        )
 
-    def _chunks(self, asked: CompletionRequest, login: str, request: Request) -> Generator[Json | None, None, None]:
+    def _generate_chunks(
+        self, completion: CompletionRequest, username: str, request: Request
+    ) -> Generator[Json | None, None, None]:
+        """Run the model, and yield the completion's chunks. Yield None for a step that adds nothing to send."""
         try:
-            self._picker.check_allowed(asked.model)
-            checkpoint = resolve(asked.model)
+            self._picker.check_allowed(completion.model)
+            checkpoint = resolve(completion.model)
         except UserError as error:
-            raise _Refusal(404, str(error), "model_not_found", "model") from None
+            raise _ApiError(404, str(error), code="model_not_found", param="model") from None
         if self._engine.device.zero_gpu and not checkpoint.server:
-            raise _Refusal(501, "ZeroGPU lends its GPU only to Gradio's own calls. Use gradio_client and /chat here.")
-        # Strangers may share an address, and must not share what the model remembers.
-        is_owner = self._settings.is_private and not is_proxied(request.headers)
-        visitor = f"v1 {login}" if login or is_owner else f"v1 {secrets.token_hex(12)}"
-        address = request.client.host if request.client else ""
-        with self._call_limiter.admit(login or address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
-            conversation = build_conversation(asked, Path(folder), self._settings, visitor)
-            with closing(stream_chunks(asked, conversation, self._engine)) as parts:
-                yield from parts
+            raise _ApiError(501, "ZeroGPU lends its GPU only to Gradio's own calls. Use gradio_client and /chat here.")
+        visitor = self._choose_visitor(username, request)
+        ip_address = request.client.host if request.client else ""
+        with self._call_limiter.admit(username or ip_address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
+            conversation = build_conversation(completion, Path(folder), self._settings, visitor)
+            with closing(stream_chunks(completion, conversation, self._engine)) as chunk_stream:
+                yield from chunk_stream
+
+    def _choose_visitor(self, username: str, request: Request) -> str:
+        """Return the name under which a call uses the engine's caches."""
+        is_machine_owner = self._settings.is_private and not is_proxied(request.headers)
+        if username or is_machine_owner:
+            return f"v1 {username}"
+        # Strangers may share an IP address, and must not share cached prompts, so each call gets a name of its own.
+        return f"v1 {secrets.token_hex(12)}"
 
 
-async def _on_threads(parts: Generator[Json | None, None, None], request: Request) -> AsyncGenerator[Json, None]:
-    """A caller who hangs up stops the model."""
+async def _read_body(request: Request) -> bytearray:
+    """Read a request's body, and refuse it as soon as it is too large."""
+    body = bytearray()
+    async for piece in request.stream():
+        body += piece
+        if len(body) > _MAX_BODY_MB * 1_000_000:
+            raise _ApiError(413, f"The request is larger than {_MAX_BODY_MB} MB. Send smaller pictures.")
+    return body
+
+
+async def _iterate_in_threads(
+    chunk_stream: Generator[Json | None, None, None], request: Request
+) -> AsyncGenerator[Json, None]:
+    """Yield the chunks of a blocking generator without blocking the event loop. Stop the model if the caller leaves."""
     try:
-        while (part := await run_in_threadpool(next, parts, False)) is not False:
-            if await request.is_disconnected():
+        while True:
+            chunk = await run_in_threadpool(next, chunk_stream, _END_OF_CHUNKS)
+            if chunk is _END_OF_CHUNKS or await request.is_disconnected():
                 return
-            if isinstance(part, dict):
-                yield part
+            if isinstance(chunk, dict):
+                yield chunk
     finally:
+        # Closing the generator stops the model, which must happen even if this task has been cancelled.
         with anyio.CancelScope(shield=True):
-            await run_in_threadpool(parts.close)
+            await run_in_threadpool(chunk_stream.close)
 
 
-async def _close(parts: AsyncGenerator[Json, None]) -> None:
-    await parts.aclose()
+async def _close_stream(chunk_stream: AsyncGenerator[Json, None]) -> None:
+    """Close a stream. BackgroundTask would not recognize `aclose` itself as a function to await."""
+    await chunk_stream.aclose()
 
 
-async def _events(part: Json | None, rest: AsyncGenerator[Json, None], with_usage: bool) -> AsyncGenerator[str, None]:
+async def _format_event_stream(
+    first_chunk: Json | None, later_chunks: AsyncGenerator[Json, None], include_usage: bool
+) -> AsyncGenerator[str, None]:
+    """Yield the chunks as server-sent events. An error becomes an event too, since the status has been sent."""
+    chunk = first_chunk
     try:
-        while part:
-            usage = part.pop("usage", None)
-            yield f"data: {json.dumps(part)}\n\n"
-            if usage and with_usage:
-                head = {name: part[name] for name in ("id", "object", "created", "model")}
-                yield f"data: {json.dumps(head | {'choices': [], 'usage': usage})}\n\n"
-            part = await anext(rest, None)
+        while chunk:
+            # In OpenAI's protocol, the usage comes in a chunk of its own, and only on request.
+            usage = chunk.pop("usage", None)
+            yield _format_event(chunk)
+            if usage and include_usage:
+                common_fields = {name: chunk[name] for name in ("id", "object", "created", "model")}
+                yield _format_event(common_fields | {"choices": [], "usage": usage})
+            chunk = await anext(later_chunks, None)
     except Exception as error:
-        yield f"data: {json.dumps(_error(error)[1])}\n\n"
+        yield _format_event(_format_error(_to_api_error(error)))
     yield "data: [DONE]\n\n"
 
 
-def _error(error: Exception) -> tuple[int, Json]:
+def _format_event(data: Json) -> str:
+    return f"data: {json.dumps(data)}\n\n"
+
+
+def _to_api_error(error: Exception) -> _ApiError:
+    """Return the error to report for an exception. An unexpected one is logged, and its details are not revealed."""
+    if isinstance(error, _ApiError):
+        return error
     if isinstance(error, ValidationError):
-        deepest = max(error.errors(), key=lambda each: len(each["loc"]))
-        where = ".".join(str(part) for part in deepest["loc"] if "[" not in str(part))
-        error = _Refusal(400, f"{where or 'The request'} cannot be used: {deepest['msg']}.", param=where or None)
-    if not isinstance(error, UserError):
-        log.error("A completion failed", exc_info=error)
-        error = _Refusal(500, "The answer failed. The server's log has the cause.")
-    status = error.status if isinstance(error, _Refusal) else _STATUSES.get(type(error), 400)
-    about = {"type": _TYPES.get(status, "invalid_request_error")}
-    return status, {
-        "error": {"message": str(error), **about} | {name: getattr(error, name, None) for name in ("param", "code")}
-    }
+        # A union gives one error for each of its types. The one with the longest location is the most specific.
+        detail = max(error.errors(), key=lambda candidate: len(candidate["loc"]))
+        # A location also names the types that were tried, such as `list[...]`, which mean nothing to the caller.
+        param = ".".join(str(part) for part in detail["loc"] if "[" not in str(part))
+        return _ApiError(400, f"{param or 'The request'} cannot be used: {detail['msg']}.", param=param or None)
+    if isinstance(error, UserError):
+        status = _STATUS_BY_ERROR_CLASS.get(type(error), 400)
+        return _ApiError(status, str(error))
+    log.error("A completion failed", exc_info=error)
+    return _ApiError(500, "The answer failed. The server's log has the cause.")
+
+
+def _format_error(error: _ApiError) -> Json:
+    error_type = _OPENAI_ERROR_TYPE_BY_STATUS.get(error.status, "invalid_request_error")
+    return {"error": {"message": str(error), "type": error_type, "param": error.param, "code": error.code}}

@@ -1,9 +1,13 @@
-"""What the server knows of each open page: whose it is, and what each of its tabs shows."""
+"""What the server knows of each open page: whose it is, and what each of its tabs shows.
+
+A *page* is one loading of the app in a browser, which Gradio calls a session. A *tab* is one of the app's own tabs,
+such as Chat or Batch. Each of those shows one item of the history.
+"""
 
 import threading
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from gradio.context import LocalContext
 
@@ -12,49 +16,59 @@ from vlmdemo.chat.history.draft import Draft
 
 @dataclass
 class TabView:
-    """One tab of one page. Another page may show the same item with other settings and another draft."""
+    """What one tab of one page shows. Another page may show the same item with other settings and another draft."""
 
     item_id: str
-    controls: dict[str, Any]
-    model: str  # in the Chat tab's selector
+    controls: dict[str, Any]  # Each control's value, by the control's name.
+    model: str  # The model that is chosen in the Chat tab's selector.
     draft: Draft = field(default_factory=Draft)
-    is_answering: bool = False  # it has asked for an answer, whose updates it is being sent
-    redrawn_turns: set[int] = field(default_factory=set)  # those that each of these updates holds
-    loaded_models: object = None  # those that the selector lists as loaded
-    report_revision: str = ""  # part of the address of a batch's report, which loads again when that changes
-    replaces: str = ""  # the id of a lost item, whose draft the browser carries over
-    is_drawn: bool = False  # by this process, so that the addresses of its pictures are alive
+    is_answering: bool = False  # Whether this tab has asked for an answer, and is being sent its updates.
+    redrawn_turns: set[int] = field(default_factory=set)  # The turns that each of those updates redraws.
+    loaded_models: object = None  # The models that the selector shows as loaded, to tell when it needs a redraw.
+    report_revision: str = ""  # It is part of the URL of a batch's report, so changing it reloads the report.
+    replaces: str = ""  # The id of a lost item that this one replaces. The browser carries that item's draft over.
+    is_drawn: bool = False  # Whether this process has drawn the tab. If not, the URLs of its pictures do not work.
 
 
 @dataclass
 class Page:
+    """One loading of the app in a browser."""
+
     id: str
     username: str | None
-    seen: float = 0.0
-    tabs: dict[str, TabView] = field(default_factory=dict)  # by the kind of their item
+    last_seen: float = 0.0  # On the clock of `time.monotonic`.
+    tabs: dict[str, TabView] = field(default_factory=dict)  # By the kind of item that the tab shows.
 
 
-_pages: dict[tuple[str, str | None], Page] = {}
-_lock = threading.Lock()
+class _PageKey(NamedTuple):
+    page_id: str
+    username: str | None
 
 
-def get_page(id: str, username: str | None) -> Page:
-    """Return a page's record, which is new after a restart or a long pause. Asking for it keeps it alive."""
-    with _lock:
-        page = _pages.setdefault((id, username), Page(id, username))
-        page.seen = time.monotonic()
+_pages: dict[_PageKey, Page] = {}
+_pages_lock = threading.Lock()
+
+
+def get_page(page_id: str, username: str | None) -> Page:
+    """Return a page's record, and mark it as in use. After a restart or a long pause, the record is a new one."""
+    with _pages_lock:
+        page = _pages.setdefault(_PageKey(page_id, username), Page(page_id, username))
+        page.last_seen = time.monotonic()
     return page
 
 
 def get_current_page() -> Page:
-    """Return the page whose event is being handled."""
+    """Return the page whose event is being handled. Outside an event, return an anonymous page."""
     request = LocalContext.request.get(None)
-    return get_page(request.session_hash or "", request.username) if request else get_page("", None)
+    if not request:
+        return get_page("", None)
+    return get_page(request.session_hash or "", request.username)
 
 
-def expire(seconds: float) -> None:
-    """Forget the pages that have been idle for so long."""
-    oldest = time.monotonic() - seconds
-    with _lock:
-        for key in [key for key, page in _pages.items() if page.seen < oldest]:
+def expire(max_idle_s: float) -> None:
+    """Forget the pages that have been idle for longer than this."""
+    cutoff = time.monotonic() - max_idle_s
+    with _pages_lock:
+        expired_keys = [key for key, page in _pages.items() if page.last_seen < cutoff]
+        for key in expired_keys:
             del _pages[key]

@@ -1,4 +1,8 @@
-"""Files over the limit are set aside in the browser, since for one of them Gradio would drop all that were chosen."""
+"""Warn about files that are over the size limit.
+
+If one of the chosen files is too large, Gradio drops them all. So too_large.js takes such files out of the selection
+before Gradio sees it, and reports each one here.
+"""
 
 from pathlib import Path
 
@@ -11,14 +15,14 @@ from vlmdemo.ui.widgets import add_listener, create_widget, warn
 
 
 def add_size_warning(settings: Settings) -> None:
-    def explain(event: gr.EventData) -> None:
+    """Add the invisible component that filters the chosen files, and the listener that shows the warning."""
+
+    def explain_refusal(event: gr.EventData) -> None:
         try:
             check_file_size(str(event.name), int(event.size), settings)
         except UserError as error:
             warn(error)
 
-    add_listener(
-        create_widget(Path(__file__).with_name("too_large.html"), settings.max_file_mb * 1e6, "too-large").refuse,
-        explain,
-        trigger_mode="multiple",
-    )
+    max_bytes = settings.max_file_mb * 1e6
+    size_filter = create_widget(Path(__file__).with_name("too_large.html"), max_bytes, "too-large")
+    add_listener(size_filter.refuse, explain_refusal, trigger_mode="multiple")

@@ -1,4 +1,8 @@
-"""The folder that uploads go to: private to this process, emptied as visitors leave, and gone with it."""
+"""The temporary folder for uploads. It is private to this process, emptied as visitors leave, and removed at exit.
+
+Gradio puts each upload in a subfolder that is named after its content. The same content can be in there under several
+file names. This module calls that subfolder an *upload*, and tracks and removes it as a whole.
+"""
 
 import atexit
 import hashlib
@@ -17,97 +21,125 @@ from filelock import FileLock, Timeout
 
 from vlmdemo.core.bundled import FOLDER
 
-_PREFIX, _LOCK = "vlmdemo-uploads-", "lock"
-_BROKEN_S = 300
+_ROOT_PREFIX = "vlmdemo-uploads-"
+_LOCK_NAME = "lock"
+_MAX_PARTIAL_UPLOAD_AGE_S = 300
 
 log = logging.getLogger(__name__)
 
 
 class Uploads:
+    """The uploads folder, and which logins may read each upload."""
+
     def __init__(self, has_login: bool = False) -> None:
-        """Before any component is made, since those note the folder."""
+        """Create the folder, and point Gradio to it. Do this before creating any component, as each records it."""
         self._has_login = has_login
         parent = Path(os.environ.get("GRADIO_TEMP_DIR") or tempfile.gettempdir()).resolve()
         parent.mkdir(parents=True, exist_ok=True)
-        _remove_abandoned(parent)
-        self._root = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
-        self._held = FileLock(self._root / _LOCK)
-        self._held.acquire()
-        self.folder, self.results = self._root / "files", self._root / "results"  # Gradio serves only the first
+        _remove_abandoned_roots(parent)
+        self._root = Path(tempfile.mkdtemp(prefix=_ROOT_PREFIX, dir=parent))
+        # Holding this lock for the life of the process tells other processes that the folder is not abandoned.
+        self._root_lock = FileLock(self._root / _LOCK_NAME)
+        self._root_lock.acquire()
+        self.folder = self._root / "files"
+        self.results = self._root / "results"  # For the results of batches that are not stored. Gradio cannot serve it.
         self.folder.mkdir()
         self.results.mkdir()
-        self._logins: defaultdict[Path, set[str]] = defaultdict(set)  # of those who uploaded each
+        self._owners_by_upload: defaultdict[Path, set[str]] = defaultdict(set)
         os.environ["GRADIO_TEMP_DIR"] = str(self.folder)
         atexit.register(shutil.rmtree, self._root, ignore_errors=True)
 
-    def claim(self, path: Path, username: str) -> None:
-        if upload := self._upload_of(path):
-            self._logins[upload].add(username)
+    def add_owner(self, path: Path, username: str) -> None:
+        """Record that this login has uploaded the file at `path`."""
+        upload = self._find_upload(path)
+        if upload:
+            self._owners_by_upload[upload].add(username)
 
-    def allows(self, path: Path, username: str | None) -> bool:
-        """What nobody has claimed is an example, or is on a server with no login."""
-        logins = self._logins.get(self._upload_of(path.resolve()) or path)
-        return not logins or username in logins
+    def is_allowed(self, path: Path, username: str | None) -> bool:
+        """Return False if the file belongs to other logins only.
 
-    def find(self, given: str, name: str, username: str | None) -> Path | None:
-        """Return the file at a path that a browser names, if that is an example or an upload which it may use."""
+        A file with no owner is a bundled example, or is on a server that has no logins.
+        """
+        upload = self._find_upload(path.resolve())
+        owners = self._owners_by_upload.get(upload or path)
+        return not owners or username in owners
+
+    def find(self, untrusted_path: str, name: str, username: str | None) -> Path | None:
+        """Return the file at a path that a browser sent, if it is a bundled example or an upload that the user may use.
+
+        The path that is returned has the file's original `name`, where that is possible.
+        """
         try:
-            path = Path(given).resolve()
-            is_allowed = path.is_relative_to(FOLDER.resolve()) or (
-                path.is_relative_to(self.folder) and self.allows(path, username)
-            )
-            return self.restore_name(path, name) if is_allowed and path.is_file() else None
+            path = Path(untrusted_path).resolve()
+            is_example = path.is_relative_to(FOLDER.resolve())
+            is_allowed_upload = path.is_relative_to(self.folder) and self.is_allowed(path, username)
+            if (is_example or is_allowed_upload) and path.is_file():
+                return self.restore_name(path, name)
+            return None
         except (OSError, ValueError):
             return None
 
-    def restore_name(self, path: Path, name: object) -> Path:
-        """Give an upload a second name with the characters that Gradio dropped from it, and return that path."""
-        if isinstance(name, str) and path.parent.parent == self.folder and name == Path(name).name != path.name:
-            with suppress(OSError, ValueError):  # the file system may not take it
-                with suppress(FileExistsError):
-                    os.link(path, path.with_name(name))
-                if path.with_name(name).is_file():
-                    return path.with_name(name)
+    def restore_name(self, path: Path, original_name: object) -> Path:
+        """Link an upload to its original name, from which Gradio drops some characters, and return the new path.
+
+        The name comes from the browser. If it cannot be used, return `path` unchanged.
+        """
+        if not isinstance(original_name, str):
+            return path
+        is_in_an_upload = path.parent.parent == self.folder
+        is_bare_file_name = Path(original_name).name == original_name
+        if not is_in_an_upload or not is_bare_file_name or original_name == path.name:
+            return path
+        with suppress(OSError, ValueError):  # The file system may not accept the name.
+            named_path = path.with_name(original_name)
+            with suppress(FileExistsError):
+                os.link(path, named_path)
+            if named_path.is_file():
+                return named_path
         return path
 
     def get_restore_folder(self, owner: str, digest: str) -> Path:
-        """For a file from the history, so that the page can use it as it does an upload."""
+        """Return the folder for a file from the history, where the page can use it like one of the owner's uploads."""
         folder = self.folder / hashlib.sha256(f"{self._root} {owner} {digest}".encode()).hexdigest()
         if self._has_login:
-            self.claim(folder, owner)
+            self.add_owner(folder, owner)
         return folder
 
-    def remove(self, paths: Iterable[Path], in_use: Iterable[Path]) -> None:
-        for upload in set(map(self._upload_of, paths)) - set(map(self._upload_of, in_use)) - {None}:
-            assert upload
-            self._logins.pop(upload, None)
+    def remove(self, paths: Iterable[Path], paths_in_use: Iterable[Path]) -> None:
+        """Remove the uploads that hold these paths, except those that also hold a path that is in use."""
+        for upload in self._find_uploads(paths) - self._find_uploads(paths_in_use):
+            self._owners_by_upload.pop(upload, None)
             with suppress(OSError):
                 if upload.is_dir():
                     shutil.rmtree(upload)
                 else:
                     upload.unlink()
 
-    def expire(self, seconds: float, in_use: Iterable[Path]) -> None:
-        def is_old(path: Path) -> bool:
-            # A whole upload is a folder. A bare file is one that is still arriving, or broke off.
-            return time.time() - path.stat().st_mtime > (seconds if path.is_dir() else min(seconds, _BROKEN_S))
+    def expire(self, max_age_s: float, paths_in_use: Iterable[Path]) -> None:
+        """Remove the uploads that are older than this and not in use."""
+        with suppress(OSError):  # An upload may be removed while the folder is being read.
+            expired_uploads = [upload for upload in self.folder.iterdir() if _has_expired(upload, max_age_s)]
+            self.remove(expired_uploads, paths_in_use)
 
-        with suppress(OSError):  # one has just been removed
-            self.remove(list(filter(is_old, self.folder.iterdir())), in_use)
-
-    def size(self) -> int:
-        """In bytes. A file with several names counts once."""
-        sizes = {}
-        for root, _, names in os.walk(self.folder):
+    def count_used_bytes(self) -> int:
+        """Return the total size of the uploads. A file with several names counts once."""
+        sizes_by_inode = {}
+        for folder, _, names in os.walk(self.folder):
             for name in names:
                 with suppress(OSError):
-                    facts = Path(root, name).stat()
-                    sizes[facts.st_ino] = facts.st_size
-        return sum(sizes.values())
+                    status = Path(folder, name).stat()
+                    sizes_by_inode[status.st_ino] = status.st_size
+        return sum(sizes_by_inode.values())
 
-    def _upload_of(self, path: Path) -> Path | None:
-        """An upload is a folder, named after its content, in which that has one name or more."""
-        return self.folder / path.relative_to(self.folder).parts[0] if self.folder in path.parents else None
+    def _find_upload(self, path: Path) -> Path | None:
+        """Return the upload that holds a path, or None if the path is outside the uploads folder."""
+        if self.folder not in path.parents:
+            return None
+        return self.folder / path.relative_to(self.folder).parts[0]
+
+    def _find_uploads(self, paths: Iterable[Path]) -> set[Path]:
+        uploads = (self._find_upload(path) for path in paths)
+        return {upload for upload in uploads if upload is not None}
 
 
 def run_periodically(seconds: float, chore: Callable[[], None]) -> None:
@@ -122,8 +154,16 @@ def run_periodically(seconds: float, chore: Callable[[], None]) -> None:
     threading.Thread(target=repeat, daemon=True).start()
 
 
-def _remove_abandoned(parent: Path) -> None:
-    """What a process left behind that was killed."""
-    for lock in parent.glob(f"{_PREFIX}*/{_LOCK}"):
-        with suppress(Timeout, OSError), FileLock(lock, timeout=0):
-            shutil.rmtree(lock.parent, ignore_errors=True)
+def _has_expired(upload: Path, max_age_s: float) -> bool:
+    age_s = time.time() - upload.stat().st_mtime
+    # A complete upload is a folder. A bare file is one that is still arriving, or that broke off.
+    if upload.is_dir():
+        return age_s > max_age_s
+    return age_s > min(max_age_s, _MAX_PARTIAL_UPLOAD_AGE_S)
+
+
+def _remove_abandoned_roots(parent: Path) -> None:
+    """Remove the folders of processes that were killed. Those are the folders whose lock nobody holds."""
+    for lock_path in parent.glob(f"{_ROOT_PREFIX}*/{_LOCK_NAME}"):
+        with suppress(Timeout, OSError), FileLock(lock_path, timeout=0):
+            shutil.rmtree(lock_path.parent, ignore_errors=True)

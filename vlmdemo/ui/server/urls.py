@@ -1,7 +1,10 @@
-"""Pictures and downloads, made when the browser asks for them.
+"""URLs for pictures, videos, downloads and JSON, whose content is produced only when the browser asks for it.
 
-An address is a keyed hash that belongs to one opening of the page: it answers only under that page's login, and for
-as long as that page is in use. Nothing is left on disk.
+Each `make_...` function registers how to produce something, and returns a relative URL, `pictures/KEY/NUMBER`. The
+number selects a frame or a crop. A *URL template* has `{}` in its place, which the caller or the browser fills in.
+
+The key is a keyed hash of the page and of what is served, so the same content keeps its URL when a page is redrawn.
+A URL works only under that page's login, and only while that page is in use. Nothing is left on disk.
 """
 
 import secrets
@@ -11,7 +14,7 @@ import time
 from collections.abc import Callable, Mapping
 from functools import lru_cache, partial
 from hashlib import blake2b
-from typing import IO
+from typing import IO, NamedTuple
 
 from PIL import Image
 from starlette.background import BackgroundTask
@@ -28,144 +31,190 @@ from vlmdemo.media import Clip, Media
 from vlmdemo.ui.server.pages import Page, get_current_page
 from vlmdemo.views.images import encode_jpeg, encode_png, shrink_image
 
-SMALL_SIDE, VIEW_SIDE, FULL_SIDE = 360, 1400, 10_000  # longest sides
-SQUARE_SIDE = 160  # squashed, as a global view is
-_LOSSLESS_PIXELS = 5e6  # above this, a PNG takes too long to write
-_MOST_KEPT = 20_000
-_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
+# These are the sizes in which a picture is served, as its longest side in pixels.
+SMALL_SIDE = 360
+VIEW_SIDE = 1400
+FULL_SIDE = 10_000
+SQUARE_SIDE = 160  # In this size the picture is squashed to a square, as in a model's global view of it.
+
+_MAX_PNG_PIXELS = 5e6  # A larger PNG takes too long to encode.
+_FULL_JPEG_QUALITY = 95
+_PREVIEW_JPEG_QUALITY = 88
+_DOWNLOAD_CHUNK_BYTES = 2**20
+_MAX_RESOURCES = 20_000
+_DEFAULT_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
 
 Query = Mapping[str, str]
+_Responder = Callable[[int, Query], Response]  # It is given the URL's number and its query string.
 
-_key, _lock, _rebuilding = secrets.token_bytes(32), threading.Lock(), threading.Lock()
-_sources: dict[str, tuple[Callable[[int, Query], Response], Page]] = {}  # least recently shown first
+
+class _Resource(NamedTuple):
+    """What a URL serves, and the page that it belongs to."""
+
+    respond: _Responder
+    page: Page
+
+
+_hash_secret = secrets.token_bytes(32)
+_resources: dict[str, _Resource] = {}  # By key, with the least recently registered first.
+_resources_lock = threading.Lock()
+_crops_lock = threading.Lock()
+
+
+# Making URLs.
 
 
 def make_picture_url_template(media: Media, side: int) -> str:
-    """The address of a picture. Its `{}` is to be replaced by 0, or by a frame's index in a clip."""
-    return _offer(partial(_picture, media, side), media, side)
+    """Return the URL template of a picture or a clip's frames. The number is 0 for a picture, or a frame's index."""
+    return _register(lambda number, _query: _respond_with_picture(media, side, number), identity=(media, side))
 
 
 def make_thumbnail_url(media: Media, side: int = SMALL_SIDE) -> str:
-    return make_picture_url_template(media, side).format(media.indices.start if isinstance(media, Clip) else 0)
+    """Return the URL of a picture, or of a clip's first frame."""
+    frame_index = media.indices.start if isinstance(media, Clip) else 0
+    return make_picture_url_template(media, side).format(frame_index)
 
 
 def make_video_url(clip: Clip) -> str:
-    # Browsers go by the content, whatever video type is stated.
-    return _offer(lambda _: FileResponse(clip.path, media_type="video/mp4"), clip).format(0)
+    """Return the URL of a clip's video file."""
+
+    def respond(_number: int, _query: Query) -> Response:
+        # Browsers detect the real format from the content, whichever video type is stated.
+        return FileResponse(clip.path, media_type="video/mp4")
+
+    return _register(respond, identity=(clip,)).format(0)
 
 
 def make_crop_url_template(checkpoint: Checkpoint, visual: Visual) -> str:
-    """The address of the crops as the model gets them, numbered frame after frame."""
+    """Return the URL template of an input's crops as the model receives them. They are numbered frame after frame."""
     layout = visual.layout
-    cut = layout.setting, layout.resized, layout.frames, layout.stills
-    return _offer(partial(_received, checkpoint, visual), checkpoint.id, checkpoint.folder, visual.media, cut)
+    layout_identity = (layout.setting, layout.resized, layout.frames, layout.stills)
+    identity = (checkpoint.id, checkpoint.folder, visual.media, layout_identity)
+    return _register(lambda number, _query: _respond_with_crop(checkpoint, visual, number), identity)
 
 
-def make_download_url(name: str, kind: str, write: Callable[[IO[bytes]], object], subject: str) -> str:
-    """The address of a file that is written when it is asked for. `subject` tells it from others of its name."""
+def make_download_url(file_name: str, media_type: str, write: Callable[[IO[bytes]], object], subject: str) -> str:
+    """Return the URL of a file that `write` produces on request. `subject` tells it from other files of that name."""
 
-    def respond(_: int) -> Response:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (closed once it is sent)
+    def respond(_number: int, _query: Query) -> Response:
+        file = tempfile.TemporaryFile()  # noqa: SIM115 (The response closes it once it has been sent.)
         write(file)
         file.seek(0)
-        headers = {"Content-Disposition": f'attachment; filename="{name}"', "Cache-Control": "no-store"}
-        if kind == "text/html":  # shown in a frame, with no access to the page
-            headers = {"Content-Security-Policy": "sandbox allow-scripts allow-downloads", "Cache-Control": "no-store"}
-        return StreamingResponse(iter(partial(file.read, 2**20), b""), 200, headers, kind, BackgroundTask(file.close))
+        if media_type == "text/html":
+            # HTML is shown in a frame, where the sandbox denies it any access to the page around it.
+            headers = {"Content-Security-Policy": "sandbox allow-scripts allow-downloads"}
+        else:
+            headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
+        headers["Cache-Control"] = "no-store"
+        chunks = iter(partial(file.read, _DOWNLOAD_CHUNK_BYTES), b"")
+        return StreamingResponse(chunks, headers=headers, media_type=media_type, background=BackgroundTask(file.close))
 
-    return _offer(respond, name, subject).format(0)
-
-
-def make_json_url(make: Callable[[Query], object], *identity: object) -> str:
-    """The address of what is made from its query string."""
-    return _register(lambda _, query: JSONResponse(make(query)), identity).format(0)
-
-
-def _offer(respond: Callable[[int], Response], *identity: object) -> str:
-    return _register(lambda number, _: respond(number), identity)
+    return _register(respond, identity=(file_name, subject)).format(0)
 
 
-def _register(respond: Callable[[int, Query], Response], identity: object) -> str:
+def make_json_url(compute: Callable[[Query], object], *identity: object) -> str:
+    """Return the URL of the JSON that `compute` makes from a query string. `identity` is all else that it rests on."""
+    return _register(lambda _number, query: JSONResponse(compute(query)), identity).format(0)
+
+
+def _register(respond: _Responder, identity: object) -> str:
+    """Register a resource for the current page, and return its URL template. Equal identities get the same URL."""
     page = get_current_page()
-    name = blake2b(repr((page.id, page.username, identity)).encode(), key=_key, digest_size=16).hexdigest()
-    with _lock:
-        _sources.pop(name, None)
-        _sources[name] = respond, page
-        if len(_sources) > _MOST_KEPT:
-            del _sources[next(iter(_sources))]
-    return f"pictures/{name}/{{}}"
+    description = repr((page.id, page.username, identity))
+    key = blake2b(description.encode(), key=_hash_secret, digest_size=16).hexdigest()
+    with _resources_lock:
+        _resources.pop(key, None)  # Inserting it again moves it to the end.
+        _resources[key] = _Resource(respond, page)
+        if len(_resources) > _MAX_RESOURCES:
+            oldest_key = next(iter(_resources))
+            del _resources[oldest_key]
+    return f"pictures/{key}/{{}}"
 
 
-def expire(seconds: float) -> None:
-    """Take back the addresses of pages that have been idle for so long, and let go of their pixels."""
-    oldest = time.monotonic() - seconds
-    with _lock:
-        old = [name for name, (_, page) in _sources.items() if page.seen < oldest]
-        for name in old:
-            del _sources[name]
-    if old:
-        _preview.cache_clear()
-        _crops.cache_clear()
+def expire(max_idle_s: float) -> None:
+    """Revoke the URLs of the pages that have been idle for longer than this, and free the cached images."""
+    cutoff = time.monotonic() - max_idle_s
+    with _resources_lock:
+        expired_keys = [key for key, resource in _resources.items() if resource.page.last_seen < cutoff]
+        for key in expired_keys:
+            del _resources[key]
+    if expired_keys:
+        _load_preview.cache_clear()
+        _render_crops.cache_clear()
 
 
-async def _admit(request: Request) -> Response:
+# Serving them.
+
+
+async def _handle_request(request: Request) -> Response:
     if not await request.app.is_authenticated(request):
-        return PlainTextResponse("Log in first.", 401)
+        return PlainTextResponse("Log in first.", status_code=401)
     username = await request.app.get_current_user(request)
-    name, number = request.path_params["name"], request.path_params["number"]
-    return await run_in_threadpool(_serve, name, number, request.query_params, username)
+    key = request.path_params["key"]
+    number = request.path_params["number"]
+    return await run_in_threadpool(_serve_resource, key, number, request.query_params, username)
 
 
-def _serve(name: str, number: int, query: Query, username: str | None) -> Response:
+ROUTE = Route("/pictures/{key}/{number:int}", _handle_request)
+
+
+def _serve_resource(key: str, number: int, query: Query, username: str | None) -> Response:
+    """Respond with a resource. Another login's resource gets the same response as one that does not exist."""
     try:
-        respond, page = _sources[name]
-        if page.username != username:
-            raise LookupError(name)
-        response = respond(number, query)
+        resource = _resources[key]
+        if resource.page.username != username:
+            raise LookupError(key)
+        response = resource.respond(number, query)
     except (LookupError, FileNotFoundError):
-        return PlainTextResponse("This is no longer here. Reload the page.", 404)
+        return PlainTextResponse("This is no longer here. Reload the page.", status_code=404)
     except UserError as error:
-        return PlainTextResponse(str(error), 422)
-    for header, value in _HEADERS.items():
+        return PlainTextResponse(str(error), status_code=422)
+    for header, value in _DEFAULT_HEADERS.items():
         response.headers.setdefault(header, value)
-    response.headers["Vary"] = "Cookie"  # or the browser's cache would answer the next login
+    response.headers["Vary"] = "Cookie"  # Without this, the browser's cache would serve it to the next login.
     return response
 
 
-ROUTE = Route("/pictures/{name}/{number:int}", _admit)
-
-
-def _picture(media: Media, side: int, number: int) -> Response:
-    media.path.stat()  # a deleted file must not live on in a cache
+def _respond_with_picture(media: Media, side: int, frame_index: int) -> Response:
+    _check_file_exists(media)
     if isinstance(media, Clip):
-        (image,) = media.frames([range(media.timeline.count)[number]])
+        if frame_index >= media.timeline.count:
+            raise IndexError(frame_index)
+        (image,) = media.frames([frame_index])
+    elif side == FULL_SIDE:
+        image = media.load()
     else:
-        image = media.load() if side == FULL_SIDE else _preview(media)
+        image = _load_preview(media)
     if side == SQUARE_SIDE:
         image = image.resize((side, side), Image.Resampling.BICUBIC)
-    if side == FULL_SIDE and image.width * image.height <= _LOSSLESS_PIXELS:
-        return _png(image)
-    return Response(encode_jpeg(shrink_image(image, side), 95 if side == FULL_SIDE else 88), media_type="image/jpeg")
+    if side == FULL_SIDE and image.width * image.height <= _MAX_PNG_PIXELS:
+        return Response(encode_png(image), media_type="image/png")
+    quality = _FULL_JPEG_QUALITY if side == FULL_SIDE else _PREVIEW_JPEG_QUALITY
+    return Response(encode_jpeg(shrink_image(image, side), quality), media_type="image/jpeg")
+
+
+def _respond_with_crop(checkpoint: Checkpoint, visual: Visual, crop_number: int) -> Response:
+    _check_file_exists(visual.media)
+    # A group is the frames that the model encodes together. A picture has only one.
+    crops_per_group = len(visual.layout.crops) * visual.layout.frames_per_group
+    group, index_in_group = divmod(crop_number, crops_per_group)
+    # The browser asks for all crops at once. With the lock, the first request renders them and the rest use the cache.
+    with _crops_lock:
+        crops = _render_crops(checkpoint, visual, group)
+    return Response(encode_png(crops[index_in_group]), media_type="image/png")
+
+
+def _check_file_exists(media: Media) -> None:
+    """Raise FileNotFoundError if the file has been deleted, so that it is not served from a cache."""
+    media.path.stat()
 
 
 @lru_cache(maxsize=16)
-def _preview(media: Media) -> Image.Image:
+def _load_preview(media: Media) -> Image.Image:
+    """Decode a picture for any size but the full one. The decoder may reduce it, to no less than this side."""
     return media.load(VIEW_SIDE * 2 // 3)
 
 
-def _received(checkpoint: Checkpoint, visual: Visual, number: int) -> Response:
-    visual.media.path.stat()
-    layout = visual.layout
-    group, within = divmod(number, len(layout.crops) * layout.frames_per_group)
-    with _rebuilding:  # the browser asks for all of a picture's crops at once, and one run makes them all
-        crops = _crops(checkpoint, visual, group)
-    return _png(crops[within])
-
-
 @lru_cache(maxsize=4)
-def _crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Image]:
+def _render_crops(checkpoint: Checkpoint, visual: Visual, group: int) -> list[Image.Image]:
     return load_pixels(checkpoint).render_pictures(visual, group)
-
-
-def _png(image: Image.Image) -> Response:
-    return Response(encode_png(image), media_type="image/png")
