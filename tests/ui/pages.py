@@ -44,7 +44,7 @@ class Server:
         self.uploads.expire(-1, ())
         settings = Settings(data_dir=str(folder), **settings)
         self.history = History(
-            settings, self.uploads.results, self.uploads.get_restore_folder, self.picker.find_checkpoint
+            settings, self.uploads.results_folder, self.uploads.get_restore_folder, self.picker.find_checkpoint
         )
         for holder in (self.services, *self.tabs.values()):
             holder.history = self.history
@@ -83,7 +83,9 @@ class Page:
         id, shown = self.address["id"], {"id": self.address["id"], "revision": self.address["revision"]}
         report = {"token": TOKEN, "visitor": self.address["visitor"], "page": self._session}
         drafts = {id: self.draft} if self.draft["version"] else {}
-        reply = Pulse(self.server.services).answer(PulseReport(**report, tabs={self.kind: shown}, drafts=drafts), None)
+        reply = Pulse(self.server.services).handle_report(
+            PulseReport(**report, tabs={self.kind: shown}, drafts=drafts), None
+        )
         if reply["outdated"]:
             self.do("catch_up")
         return id in reply["stored"]

@@ -53,19 +53,19 @@ class Page:
         )
 
     def add(self, *paths):
-        values = {self.tab._upload: list(map(str, paths))}
-        return self.tab.add(self.call(values=values))[self.tab._files]
+        values = {self.tab._upload_button: list(map(str, paths))}
+        return self.tab.add_uploads(self.call(values=values))[self.tab._file_list]
 
     def pick(self, name, value=""):
-        return self.tab.pick(self.call(SimpleNamespace(name=name, value=value)))[self.tab._files]
+        return self.tab.handle_pick(self.call(SimpleNamespace(name=name, value=value)))[self.tab._file_list]
 
     def run(self):
-        self.tab.run(self.call())
+        self.tab.start_batch(self.call())
         return self.outcome()
 
     def outcome(self):
-        eventually(lambda: self.item not in job.running)
-        return self.tab._status(self.call())[self.tab._outcome]
+        eventually(lambda: self.item not in job.running_batches)
+        return self.tab._draw_status(self.call())[self.tab._outcome]
 
     @property
     def names(self):
@@ -82,7 +82,7 @@ def pictures(tmp_path):
 
 @pytest.fixture
 def page(tmp_path, fake_hub, monkeypatch):
-    monkeypatch.setattr("vlmdemo.ui.batch.tab.editor", lambda *arguments, **options: "")
+    monkeypatch.setattr("vlmdemo.ui.batch.tab.render_editor", lambda *arguments, **options: "")
     return Page(tmp_path)
 
 
@@ -128,8 +128,8 @@ def test_a_run_that_is_stopped_at_once_leaves_the_earlier_report(page, pictures,
     assert "3 cells done" in page.run()
     stopped, open_media = threading.Event(), run.open_media
     monkeypatch.setattr(run, "open_media", lambda *arguments: stopped.wait(60) and open_media(*arguments))
-    page.tab.run(page.call())
-    page.tab.stop(page.call())
+    page.tab.start_batch(page.call())
+    page.tab.stop_batch(page.call())
     stopped.set()
     for shown in (page.outcome(), Page(tmp_path, page.item.id).outcome()):
         assert "3 cells done" in shown
@@ -166,5 +166,5 @@ def test_a_grade_on_a_batch_that_could_not_be_stored_is_not_called_saved(page, p
     full = Page(tmp_path, history_gb=1e-9)
     full.add(*pictures)
     full.run()
-    reply = full.tab.grade(full.call(SimpleNamespace(request=1, batch=full.item.id, changes={})))
+    reply = full.tab.save_grades(full.call(SimpleNamespace(request=1, batch=full.item.id, changes={})))
     assert "no more room" in reply[full.tab._grading]["error"]

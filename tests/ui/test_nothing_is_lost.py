@@ -63,7 +63,7 @@ class TwoPages(RuleBasedStateMachine):
         self.send(0, "whole", False)
         self.pages.append(Page(self.servers[0 if on_one_server else 1], kind, self.id))
         if kind == "chat":
-            self.pages[1].do("choose", model=MOLMO, request=1)
+            self.pages[1].do("choose_model", model=MOLMO, request=1)
 
     @rule(page=PAGES, with_file=st.booleans())
     def type(self, page, with_file):

@@ -17,8 +17,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.evals.arena.votes import VoteStore
-from vlmdemo.ui.compare.rounds import Rounds
-from vlmdemo.ui.compare.tab import COUNTS, CompareTab
+from vlmdemo.ui.compare.tab import ALLOWED_COLUMN_COUNTS, CompareTab
+from vlmdemo.ui.compare.transcript import ComparisonTranscript
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.parts.controls.column_editor import apply_edit
 from vlmdemo.ui.services import Services
@@ -47,20 +47,20 @@ def send(tab, item, engine, question, until=lambda: False):
     item.conversation.ask(question)
     views, running = [], item.conversation.run(engine)
     for _ in running:
-        views.append(Rounds(item).build_update(busy=True))
+        views.append(ComparisonTranscript(item).build_update(busy=True))
         if until():
             running.close()
-    return json.dumps([*views, Rounds(item).build_update()])
+    return json.dumps([*views, ComparisonTranscript(item).build_update()])
 
 
 def pick(tab, item, name, value):
     call = tab.open_item(Visitor(), "", item)
     call.address.revision, call.data = item.state.revision, SimpleNamespace(name=name, value=value)
-    tab.pick(call)
+    tab.handle_pick(call)
 
 
 def first_round(item):
-    return Rounds(item).build_update()["turns"]["0"]
+    return ComparisonTranscript(item).build_update()["turns"]["0"]
 
 
 def test_a_blind_round_gives_nothing_away_until_the_vote(tab):
@@ -125,14 +125,14 @@ def test_a_blind_round_says_which_answers_are_cut_or_empty(tab):
 def test_the_makers_settings_are_one_click_for_a_column():
     conversation = conversation_of(Column(QWEN, top_p=0.1), THINKING, Column(MOLMO, temperature=1.0))
     for at in range(3):
-        apply_edit(conversation, f"makers {at}", "", COUNTS)
+        apply_edit(conversation, f"makers {at}", "", ALLOWED_COLUMN_COUNTS)
     assert [column.settings for column in conversation.columns] == [
         {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "presence_penalty": 1.5},
         {"temperature": 0.6, "top_p": 0.95, "top_k": 20, "seed": 0},
         {},
     ]
     for at, model in enumerate((THINKING, MOLMO)):
-        apply_edit(conversation, f"model {at}", model, COUNTS)
+        apply_edit(conversation, f"model {at}", model, ALLOWED_COLUMN_COUNTS)
     assert [column.settings.get("temperature") for column in conversation.columns[:2]] == [0.6, None]
 
 

@@ -9,7 +9,7 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Finished, Token
 from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
-from vlmdemo.ui.compare.rounds import Rounds
+from vlmdemo.ui.compare.transcript import ComparisonTranscript
 from vlmdemo.ui.parts.transcript import pacing
 from vlmdemo.ui.parts.transcript.transcript import Transcript
 from vlmdemo.ui.server.pages import TabView
@@ -28,7 +28,7 @@ def test_a_file_name_stays_text(tmp_path):
     assert tags(html)[1][1]["alt"] == path.name
 
 
-@pytest.mark.parametrize(("view", "models"), [(Transcript, [MOLMO]), (Rounds, [MOLMO, QWEN])])
+@pytest.mark.parametrize(("view", "models"), [(Transcript, [MOLMO]), (ComparisonTranscript, [MOLMO, QWEN])])
 def test_an_update_for_one_turn_is_the_same_however_many_came_before(view, models):
     sizes = []
     for count in (10, 99):

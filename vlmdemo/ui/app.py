@@ -1,6 +1,10 @@
 """Build and launch the page."""
 
+import logging
 import os
+import threading
+import time
+from collections.abc import Callable
 from html import escape
 
 import gradio as gr
@@ -34,7 +38,7 @@ from vlmdemo.ui.server.guard import (
 from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.pulse import Pulse
 from vlmdemo.ui.server.too_large import add_size_warning
-from vlmdemo.ui.server.uploads import Uploads, run_periodically
+from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import Visitors
@@ -62,13 +66,15 @@ _PAGE_SCRIPTS = (
     "parts/reply/reply.js",
 )
 
+log = logging.getLogger(__name__)
+
 
 def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route], str]:
     """Return the page, the routes that are not Gradio's, and the secret that opens the owner's history, if any."""
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
     call_limiter = CallLimiter(settings.max_queue + MAX_RUNNING_PER_CLIENT)
-    history = History(settings, uploads.results, uploads.get_restore_folder, picker.find_checkpoint)
+    history = History(settings, uploads.results_folder, uploads.get_restore_folder, picker.find_checkpoint)
     secret = history.store.read_secret() if history.store and not settings.login else ""
     visitors = Visitors(secret, settings.login_is_shared)
     services = Services(settings, engine, picker, history, visitors, uploads)
@@ -111,7 +117,7 @@ def build(settings: Settings, uploads: Uploads) -> tuple[gr.Blocks, list[Route],
         history.retry_saving()
         uploads.expire(kept_s, history.list_paths_in_use() | visitors.collect_paths())
 
-    run_periodically(min(kept_s / 4, 60), clear_up)
+    _clean_up_periodically(min(kept_s / 4, 60), clear_up)
     warm_up_worker()
     routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route]
     return page, [*routes, *OpenAIRoutes(engine, picker, settings, call_limiter).routes], secret
@@ -184,3 +190,17 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             "host is not this machine. Choose another --port or --host."
         ) from error
     return page, f"{page.local_url}?token={secret}" if secret else str(page.local_url)
+
+
+def _clean_up_periodically(interval_s: float, clean_up: Callable[[], None]) -> None:
+    """Start a thread that calls `clean_up` at this interval until the process ends, even after a failure."""
+
+    def repeat() -> None:
+        while True:
+            time.sleep(interval_s)
+            try:
+                clean_up()
+            except Exception:
+                log.exception("Clearing up failed")
+
+    threading.Thread(target=repeat, daemon=True).start()

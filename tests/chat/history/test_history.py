@@ -23,7 +23,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve_if_known
 from vlmdemo.evals.batches.storage.results import ResultsFolder
-from vlmdemo.ui.compare.rounds import Rounds
+from vlmdemo.ui.compare.transcript import ComparisonTranscript
 from vlmdemo.ui.parts.transcript.transcript import Transcript
 
 
@@ -296,7 +296,7 @@ def test_an_item_whose_file_is_gone_opens_with_a_placeholder_and_is_whole_when_t
     kept.unlink()
     history = start()
     again = history.get(item.id, "")
-    for view in (Transcript, Rounds):
+    for view in (Transcript, ComparisonTranscript):
         shown = json.dumps(view(again).build_update())
         assert "A cat." in shown
         assert "The file is missing" in shown

@@ -22,14 +22,14 @@ log = logging.getLogger(__name__)
 
 _STOP_S = 25  # container runtimes kill after 10 to 30 s
 
-running = WeakKeyDictionary[Item, Progress]()
+running_batches = WeakKeyDictionary[Item, Progress]()
 
 
 def start(event: TabEvent, services: Services) -> None:
     """Start the batch with the settings that the page shows."""
     item = event.item
-    if len(running) >= services.settings.max_queue:
-        raise UserError(f"The server is busy with {len(running)} batches. Try again later.")
+    if len(running_batches) >= services.settings.max_queue:
+        raise UserError(f"The server is busy with {len(running_batches)} batches. Try again later.")
     with ExitStack() as claim:
         claim.enter_context(services.history.change_content(item))
         if event.is_out_of_date:
@@ -38,7 +38,7 @@ def start(event: TabEvent, services: Services) -> None:
         batch = _batch(item, event.controls, services)
         run = item.state.run = item.state.run or BatchRun()
         run.error, item.state.controls = "", event.controls
-        item.is_running, running[item] = True, Progress("Starting")
+        item.is_running, running_batches[item] = True, Progress("Starting")
         item.record_change(event.page.id)
         arguments = batch, item, run, services, claim.pop_all()
     # ZeroGPU finds the visitor in the context.
@@ -55,7 +55,7 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
                 if item.stop_requested:
                     break
                 if isinstance(event, Progress):
-                    running[item] = event
+                    running_batches[item] = event
                 if batch.total and not has_begun:
                     has_begun = True
                     run.total, run.resumed, run.ended = batch.total, batch.resumed, False
@@ -71,14 +71,14 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
         try:
             claim.close()
         finally:
-            running.pop(item, None)
+            running_batches.pop(item, None)
 
 
 def stop_all_batches() -> None:
     """For the server's end: each batch writes its report first."""
-    for item in list(running):
+    for item in list(running_batches):
         item.stop_requested = True
-    for item in list(running):
+    for item in list(running_batches):
         if item.content_lock.acquire(timeout=_STOP_S):
             item.content_lock.release()
 

@@ -50,8 +50,10 @@ class BatchTab(ItemTab):
         self._services = services
         with gr.Row(elem_id="batch-input", equal_height=True):
             with gr.Column(min_width=320, elem_id="batch-files"):
-                self._files = create_panel("", "batch-list")
-                self._upload = gr.UploadButton("Add files", file_count="multiple", size="md", elem_id="batch-upload")
+                self._file_list = create_panel("", "batch-list")
+                self._upload_button = gr.UploadButton(
+                    "Add files", file_count="multiple", size="md", elem_id="batch-upload"
+                )
             with gr.Column(min_width=320):
                 self.control_components["prompts"] = gr.Textbox(
                     "",
@@ -73,7 +75,7 @@ class BatchTab(ItemTab):
         self._outcome, self._timer = create_panel("", "batch-outcome"), gr.Timer(_REDRAW_S, active=False)
 
         setup, status = (
-            [self._files, self._plan, self._editor],
+            [self._file_list, self._plan, self._editor],
             [self._outcome, self._run, self._stop, self._new, self._timer],
         )
         self.inputs |= set(self.control_components.values())
@@ -81,24 +83,31 @@ class BatchTab(ItemTab):
         self.store_controls_on_input()
         self.store_columns_on_input(self._editor)
         self.listen(tab.select, self._setup, setup, ignore_if_lost=True, inputs={address})
-        self.listen(self._upload.upload, self.add, inputs={address, self._upload})
-        for event in (self._files.pick, self._editor.pick):
-            self.listen(event, self.pick, concurrency_limit=1)  # so that replies keep their order
+        self.listen(self._upload_button.upload, self.add_uploads, inputs={address, self._upload_button})
+        for event in (self._file_list.pick, self._editor.pick):
+            self.listen(event, self.handle_pick, concurrency_limit=1)  # so that replies keep their order
         changes = [self.control_components[name].blur for name in ("prompts", "fields", "limit", "encoding")]
         changes += [self.control_components[name].input for name in ("task", "metric")]
         self.listen(
             combine_triggers(*changes), self._notes, [self._plan], ignore_if_lost=True, trigger_mode="always_last"
         )
         self.listen(
-            self._grading.grade, self.grade, [self._grading], ignore_if_lost=True, inputs={address}, concurrency_limit=1
+            self._grading.grade,
+            self.save_grades,
+            [self._grading],
+            ignore_if_lost=True,
+            inputs={address},
+            concurrency_limit=1,
         )
-        self.listen(self._run.click, self.run)
+        self.listen(self._run.click, self.start_batch)
         self.listen(self._new.click, self.new, starts_new_item=True)
-        self.listen(self._stop.click, self.stop, (), inputs={address}, queue=False)
-        self.listen(self._timer.tick, self._status, status, ignore_if_lost=True, inputs={address}, trigger_mode="once")
+        self.listen(self._stop.click, self.stop_batch, (), inputs={address}, queue=False)
+        self.listen(
+            self._timer.tick, self._draw_status, status, ignore_if_lost=True, inputs={address}, trigger_mode="once"
+        )
 
     def draw_item(self, event: TabEvent) -> Updates:
-        return self._setup(event) | self._status(event)
+        return self._setup(event) | self._draw_status(event)
 
     def catch_up(self, event: TabEvent) -> Updates:
         if event.is_out_of_date:
@@ -109,16 +118,16 @@ class BatchTab(ItemTab):
         """Let the files and columns be changed during a run too, which has its own copy of them."""
         return self.history.change_state(item, with_conversation=True)
 
-    def add(self, event: TabEvent) -> Updates:
+    def add_uploads(self, event: TabEvent) -> Updates:
         item = event.item
         with self.lock_item(item):  # also on a page that is out of date, which the reply brings up to date
-            add_files(item, list(map(Path, event.input_values.get(self._upload) or [])))
+            add_files(item, list(map(Path, event.input_values.get(self._upload_button) or [])))
             item.ever_attached.update(item.paths)
             item.record_change(event.page.id)
             item.updated = time.time()
         return self.catch_up(event)
 
-    def pick(self, event: TabEvent) -> Updates:
+    def handle_pick(self, event: TabEvent) -> Updates:
         with self.lock_for_change(event):
             try:
                 _apply_pick(event.item, event.data.name, event.data.value)
@@ -131,20 +140,20 @@ class BatchTab(ItemTab):
         self.move_to_new_item(event)
         return self.show_item(event, push_history=True)
 
-    def stop(self, event: TabEvent) -> None:
+    def stop_batch(self, event: TabEvent) -> None:
         event.item.stop_requested = True
 
-    def run(self, event: TabEvent) -> Updates:
+    def start_batch(self, event: TabEvent) -> Updates:
         try:
             job.start(event, self._services)
         except OutOfDate:
             raise
         except UserError as error:
-            shown = self._status(event)
+            shown = self._draw_status(event)
             return shown | {self._outcome: render_problem(error) + shown[self._outcome]}
-        return self._status(event) | self.draw_address(event)
+        return self._draw_status(event) | self.draw_address(event)
 
-    def grade(self, event: TabEvent) -> Updates:
+    def save_grades(self, event: TabEvent) -> Updates:
         """Store the grades that the page sends. They name their batch, which may no longer be the one in view."""
         changes = event.data.changes
         reply: dict[str, Any] = {"request": event.data.request}
@@ -173,10 +182,10 @@ class BatchTab(ItemTab):
     def _setup(self, event: TabEvent) -> Updates:
         models = self.picker.list_models(event.visitor.typed_models)
         cards = render_editor(event.item.conversation, models, _COUNTS, locked=False, lettered=False)
-        return {self._files: file_list(event.item), self._editor: cards} | self._notes(event)
+        return {self._file_list: file_list(event.item), self._editor: cards} | self._notes(event)
 
-    def _status(self, event: TabEvent) -> Updates:
-        item, progress = event.item, job.running.get(event.item)
+    def _draw_status(self, event: TabEvent) -> Updates:
+        item, progress = event.item, job.running_batches.get(event.item)
         outcome, unfinished = ("", False) if progress else _outcome(item, self.history, event.view.report_revision)
         if progress:
             outcome = f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{_GOES_ON}'

@@ -89,13 +89,13 @@ class ChatTab(ConversationTab):
         changes += [
             self.listen(combine_triggers(*cutting), self.draw, [self.tiles], **latest),
             self.listen(self.tiles.pick, self.cure),
-            self.listen(self.selector.choose, self.choose, trigger_mode="always_last"),
+            self.listen(self.selector.choose, self.choose_model, trigger_mode="always_last"),
             self.listen(fields["four_bit"].input, self.refresh, [self.selector], **latest),
         ]
         for event in (fields["system"].blur, self.task_buttons.input, *(change.then for change in changes)):
-            self.prepare_after(event)
+            self.prefetch_after(event)
 
-    def prepare_after(self, event: Any) -> None:
+    def prefetch_after(self, event: Any) -> None:
         self.listen(event, self.prepare, [self.ready, self.selector], ignore_if_lost=True)
 
     def get_default_columns(self) -> list[Column]:
@@ -150,7 +150,7 @@ class ChatTab(ConversationTab):
         shown = describe_selector(self.picker, event.visitor, view.model, view.controls["four_bit"])
         return {self.selector: shown | {"model": view.model} | more}
 
-    def choose(self, event: TabEvent) -> Updates:
+    def choose_model(self, event: TabEvent) -> Updates:
         before, problem, added = event.view.model, "", []
         try:
             if re.match("https?://", model := parse_model_id(str(event.data.model))):

@@ -12,7 +12,7 @@ from vlmdemo.evals.arena import blind
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.families.request import Turn
 from vlmdemo.ui.compare.leaderboard import leaderboard
-from vlmdemo.ui.compare.rounds import Rounds, is_secret
+from vlmdemo.ui.compare.transcript import ComparisonTranscript, is_secret
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, apply_edit, render_editor
 from vlmdemo.ui.parts.controls.controls import add_option_controls
 from vlmdemo.ui.parts.panel.panel import create_panel
@@ -22,7 +22,7 @@ from vlmdemo.ui.parts.tabs.event import TabEvent
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.widgets import Updates, add_listener, warn
 
-COUNTS = range(2, 5)
+ALLOWED_COLUMN_COUNTS = range(2, 5)
 _WELCOME = "One message goes to every column. Drop in a file, try an example, or"
 _OUTCOMES = {"tie": "a tie", "all_bad": "all are bad"}
 
@@ -46,15 +46,17 @@ class CompareTab(ConversationTab):
         # For the models that were typed in the Chat tab meanwhile.
         self.listen(tab.select, self.enter, [self._editor], ignore_if_lost=True, inputs={address})
         for event in (self._editor.pick, self.transcript.pick):
-            self.listen(event, self.pick, inputs={address}, concurrency_limit=1)  # so that replies keep their order
+            self.listen(
+                event, self.handle_pick, inputs={address}, concurrency_limit=1
+            )  # so that replies keep their order
 
     def get_shown_columns(self, event: TabEvent) -> list[Column]:
         columns = event.item.conversation.columns
         # The order of a blind round is still to be voted on.
         return sorted(columns, key=lambda column: column.spec) if is_secret(event.item) else columns
 
-    def create_transcript(self, item: Item) -> Rounds:
-        return Rounds(item, self.picker.is_allowed)
+    def create_transcript(self, item: Item) -> ComparisonTranscript:
+        return ComparisonTranscript(item, self.picker.is_allowed)
 
     def enter(self, event: TabEvent) -> Updates:
         return self.draw_after_change(event, event.item.is_running)
@@ -67,7 +69,7 @@ class CompareTab(ConversationTab):
             cards = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
         else:
             offers = self.picker.list_models(event.visitor.typed_models)
-            cards = render_editor(item.conversation, offers, COUNTS, busy, begun or not wanted)
+            cards = render_editor(item.conversation, offers, ALLOWED_COLUMN_COUNTS, busy, begun or not wanted)
         note = "The columns are shuffled, and stay nameless until you vote."
         if self.settings.keep_prompts:
             note += " <b>With a vote, this server stores the conversation and its files.</b>"
@@ -97,7 +99,7 @@ class CompareTab(ConversationTab):
             raise UserError("A blind round can be saved once it is revealed.")
         super().write_saved_file(item, file)
 
-    def pick(self, event: TabEvent) -> Updates:
+    def handle_pick(self, event: TabEvent) -> Updates:
         more = {}
         with self.lock_for_change(event):
             try:
@@ -117,7 +119,7 @@ class CompareTab(ConversationTab):
         elif is_secret(item):
             raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")
         else:
-            apply_edit(item.conversation, name, value, COUNTS)
+            apply_edit(item.conversation, name, value, ALLOWED_COLUMN_COUNTS)
         return {}
 
     def _vote(self, item: Item, choice: str) -> Updates:

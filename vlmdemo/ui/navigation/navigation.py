@@ -65,7 +65,7 @@ class Navigation:
             asked = add_listener(event, None, None, self._wanted, js="() => Place.wanted()")
             chat = self._tabs["chat"]
             assert isinstance(chat, ChatTab)
-            chat.prepare_after(listen(asked.then, self.arrive, self._wanted).then)
+            chat.prefetch_after(listen(asked.then, self.arrive, self._wanted).then)
         for tab in tabs:
             tab.listen(getattr(status, f"outdated_{tab.kind}"), tab.catch_up, inputs={tab.address}, trigger_mode="once")
         listen(self._upload.upload, self.open_saved, self._upload)
@@ -161,7 +161,7 @@ class Navigation:
         if typed:
             tab.set_controls(event, {name: str(text) for name, text in typed.items() if name in tab.control_components})
         shown = tab.show_item(event, keep_controls=is_first_load and not id, replaced_id=replaces)
-        return shown | (self._tiles.show(event) if tab.kind == "chat" and is_first_load else {})
+        return shown | (self._tiles.restore_choices(event) if tab.kind == "chat" and is_first_load else {})
 
     def _check_token(self, token: str) -> str:
         """Return the browser's own secret, and with it the owner's if that is among those which the browser offers."""

@@ -67,7 +67,7 @@ class Pulse:
         self._build_id = ""  # It is computed at the first request, since the page is not complete until it is served.
         self.route = Route("/pulse", self._handle_request, methods=["POST"])
 
-    def answer(self, report: PulseReport, username: str | None) -> PulseReply | None:
+    def handle_report(self, report: PulseReport, username: str | None) -> PulseReply | None:
         """Store a page's drafts, and say what it has missed. Return None if the browser now has another login."""
         visitor = self._services.visitors.get(report.token, username)
         if visitor.id != report.visitor:
@@ -99,7 +99,7 @@ class Pulse:
         except (ValueError, RecursionError, ClientDisconnect):
             return PlainTextResponse("That is not a page's report.", status_code=400)
         username = await request.app.get_current_user(request)
-        reply = await run_in_threadpool(self.answer, report, username)
+        reply = await run_in_threadpool(self.handle_report, report, username)
         if reply is None:
             return PlainTextResponse("That page is another login's.", status_code=401)
         if not self._build_id:

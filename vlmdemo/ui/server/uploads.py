@@ -6,14 +6,12 @@ file names. This module calls that subfolder an *upload*, and tracks and removes
 
 import atexit
 import hashlib
-import logging
 import os
 import shutil
 import tempfile
-import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -24,8 +22,6 @@ from vlmdemo.core.bundled import FOLDER
 _ROOT_PREFIX = "vlmdemo-uploads-"
 _LOCK_NAME = "lock"
 _MAX_PARTIAL_UPLOAD_AGE_S = 300
-
-log = logging.getLogger(__name__)
 
 
 class Uploads:
@@ -42,9 +38,10 @@ class Uploads:
         self._root_lock = FileLock(self._root / _LOCK_NAME)
         self._root_lock.acquire()
         self.folder = self._root / "files"
-        self.results = self._root / "results"  # For the results of batches that are not stored. Gradio cannot serve it.
+        # This is for the results of batches that are not stored. It lies outside the folder that Gradio serves.
+        self.results_folder = self._root / "results"
         self.folder.mkdir()
-        self.results.mkdir()
+        self.results_folder.mkdir()
         self._owners_by_upload: defaultdict[Path, set[str]] = defaultdict(set)
         os.environ["GRADIO_TEMP_DIR"] = str(self.folder)
         atexit.register(shutil.rmtree, self._root, ignore_errors=True)
@@ -64,7 +61,7 @@ class Uploads:
         owners = self._owners_by_upload.get(upload or path)
         return not owners or username in owners
 
-    def find(self, untrusted_path: str, name: str, username: str | None) -> Path | None:
+    def find_allowed(self, untrusted_path: str, name: str, username: str | None) -> Path | None:
         """Return the file at a path that a browser sent, if it is a bundled example or an upload that the user may use.
 
         The path that is returned has the file's original `name`, where that is possible.
@@ -140,18 +137,6 @@ class Uploads:
     def _find_uploads(self, paths: Iterable[Path]) -> set[Path]:
         uploads = (self._find_upload(path) for path in paths)
         return {upload for upload in uploads if upload is not None}
-
-
-def run_periodically(seconds: float, chore: Callable[[], None]) -> None:
-    def repeat() -> None:
-        while True:
-            time.sleep(seconds)
-            try:
-                chore()
-            except Exception:
-                log.exception("Clearing up failed")
-
-    threading.Thread(target=repeat, daemon=True).start()
 
 
 def _has_expired(upload: Path, max_age_s: float) -> bool:

@@ -69,7 +69,7 @@ class TilesTab:
             listen(event, self._pick)
         listen(combine_triggers(self._budget.input, self._question.input), self._type, self._budget, self._question)
 
-    def show(self, event: TabEvent) -> Updates:
+    def restore_choices(self, event: TabEvent) -> Updates:
         """As the visitor left it."""
         if event.visitor.tiles_choices is None:
             return {}

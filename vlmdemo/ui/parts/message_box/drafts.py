@@ -20,7 +20,9 @@ def locate_files(copy: DraftCopy, item: Item, uploads: Uploads, username: str | 
     stored = {each.key: each.path for draft in item.state.drafts.values() for each in draft.attachments if each.path}
     attachments = []
     for attachment in copy.attachments:
-        path: Path | None = uploads.find(attachment.key, attachment.name, username) or stored.get(attachment.key)
+        path: Path | None = uploads.find_allowed(attachment.key, attachment.name, username) or stored.get(
+            attachment.key
+        )
         attachments.append(attachment.model_copy(update={"path": path if path and path.exists() else None}))
     return Draft(id=copy.id, version=copy.version, text=copy.text, attachments=attachments)
 

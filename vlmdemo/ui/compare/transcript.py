@@ -36,7 +36,7 @@ def is_secret(item: Item) -> bool:
     return bool(item.state.round.secret and len(item.conversation))
 
 
-class Rounds(Transcript):
+class ComparisonTranscript(Transcript):
     def build_update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
         vote = "" if busy else _vote(self.item)
         return super().build_update(turns, busy, since) | {"vote": vote, "secret": is_secret(self.item)}
