@@ -62,7 +62,9 @@ def test_a_wrong_step_and_an_unused_card_fail_it(doctor, fake_hub, monkeypatch):
 def test_reading_and_pointing_are_judged_by_the_drawing(engine, tmp_path, model, said, passed):
     scripted = ScriptedEngine(said)
     scripted.pool = engine.pool
-    assert [check.ok for check in models.real_checks(scripted, model, False, tmp_path, lambda progress: None)] == passed
+    assert [
+        check.ok for check in models.check_real_model(scripted, model, False, tmp_path, lambda progress: None)
+    ] == passed
     if len(passed) == 2:
         assert Image.open(tmp_path / "shapes.png").getpixel((640 * 0.734, 480 * 0.312)) == (255, 0, 0)
 

@@ -1,1 +1,1 @@
-"""Checks that this machine can run the models. Each gives a line for a bug report."""
+"""`vlmdemo doctor`: checks that this machine can run the models. Each check gives one line for a bug report."""

@@ -1,4 +1,4 @@
-"""A check's result, and running one so that its failure leaves the others to be done."""
+"""The result of a check, and running one so that its failure does not keep the others from running."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,16 +6,27 @@ from typing import NamedTuple
 from vlmdemo.core.errors import UserError, first_line
 
 
+class Finding(NamedTuple):
+    """What a check function returns: whether it passed, and what it saw."""
+
+    ok: bool
+    detail: str
+
+
 class Check(NamedTuple):
+    """A finding under its check's name. The fields are the keys of `doctor --json`."""
+
     check: str
     ok: bool
     detail: str
 
 
-def attempt(name: str, work: Callable[[], tuple[bool, str]]) -> Check:
+def run_check(name: str, check: Callable[[], Finding]) -> Check:
+    """Run the check, and turn any error that it raises into a failure."""
     try:
-        return Check(name, *work())
+        finding = check()
     except UserError as error:
         return Check(name, False, str(error))
     except Exception as error:
         return Check(name, False, f"{type(error).__name__}: {first_line(error)}")
+    return Check(name, finding.ok, finding.detail)

@@ -1,15 +1,15 @@
-"""`vlmdemo doctor`."""
+"""The `vlmdemo doctor` command, which runs the checks in order and prints their results."""
 
 import logging
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 
 from vlmdemo.cli.doctor import installation
-from vlmdemo.cli.doctor.check import Check, attempt
+from vlmdemo.cli.doctor.check import Check, Finding, run_check
 from vlmdemo.cli.output import Output
 from vlmdemo.core.errors import first_line
 from vlmdemo.core.settings import Settings
@@ -17,33 +17,46 @@ from vlmdemo.core.units import plural
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    output, failed = Output(arguments.json), 0
-    for check in _checks(replace(settings, zero_gpu=False), output):
-        failed += not check.ok
-        output.result(check._asdict(), f"{'ok  ' if check.ok else 'FAIL'}  {check.check}: {check.detail}")
-    output.note(f"{plural(failed, 'check')} failed." if failed else "All checks passed.")
-    return int(bool(failed))
+    """Print each check's result as it comes, and return the exit status."""
+    output = Output(arguments.json)
+    failures = 0
+    for check in _run_checks(replace(settings, zero_gpu=False), output):
+        if not check.ok:
+            failures += 1
+        verdict = "ok  " if check.ok else "FAIL"
+        output.result(check._asdict(), f"{verdict}  {check.check}: {check.detail}")
+    output.note(f"{plural(failures, 'check')} failed." if failures else "All checks passed.")
+    return 1 if failures else 0
 
 
-def _checks(settings: Settings, output: Output) -> Iterator[Check]:
-    yield attempt("versions", installation.versions)
+def _run_checks(settings: Settings, output: Output) -> Iterator[Check]:
+    """Yield the result of every check that can run. Without torch or a device, only the hub is left to check."""
+    yield run_check("versions", installation.check_versions)
     try:
         from vlmdemo.cli.doctor import hardware, models
         from vlmdemo.engine.engine import Engine
-    except Exception as error:  # a broken installation is what this command is for
+    except Exception as error:  # A broken installation is what this command is for.
         yield Check("imports", False, f"{type(error).__name__}: {first_line(error)}")
-        yield attempt("hub", installation.hub)
+        yield run_check("hub", installation.check_hub)
         return
-    logging.getLogger("vlmdemo.engine.local.devices").setLevel(logging.ERROR)  # the device's line has its warning
-    engine = cache(partial(Engine, settings))
-    yield attempt("device", lambda: hardware.describe(engine().device))
-    if not engine.cache_info().currsize:
-        yield attempt("hub", installation.hub)
+
+    # The device's line will have the warning that this would log.
+    logging.getLogger("vlmdemo.engine.local.devices").setLevel(logging.ERROR)
+    engine: Engine | None = None
+
+    def start_engine() -> Finding:
+        nonlocal engine
+        engine = Engine(settings)
+        return hardware.check_device(engine.device)
+
+    yield run_check("device", start_engine)
+    if engine is None:
+        yield run_check("hub", installation.check_hub)
         return
-    yield attempt("dtype", lambda: hardware.dtype(engine().device))
-    yield attempt("memory", lambda: hardware.memory(engine()))
-    yield attempt("hub", installation.hub)
+    yield run_check("dtype", partial(hardware.check_dtype, engine.device))
+    yield run_check("memory", partial(hardware.check_memory, engine))
+    yield run_check("hub", installation.check_hub)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-        yield from models.tiny_checks(engine(), Path(folder))
+        yield from models.check_tiny_models(engine, Path(folder))
         for model in settings.models:
-            yield from models.real_checks(engine(), model, settings.four_bit, Path(folder), output.progress)
+            yield from models.check_real_model(engine, model, settings.four_bit, Path(folder), output.progress)

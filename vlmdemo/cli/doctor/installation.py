@@ -1,4 +1,4 @@
-"""What is installed, and whether the hub can be used. None of this needs a working torch."""
+"""Checks of what is installed, and of whether the Hugging Face hub can be used. None needs a working torch."""
 
 import os
 import platform
@@ -11,52 +11,54 @@ import huggingface_hub
 from huggingface_hub import constants
 
 from vlmdemo import __version__
+from vlmdemo.cli.doctor.check import Finding
 from vlmdemo.core.errors import first_line
 from vlmdemo.core.units import show_bytes
 
-_NEEDED = ("torch", "torchvision", "transformers", "accelerate", "bitsandbytes", "huggingface_hub", "pillow", "av")
-_OPTIONAL = ("peft", "gradio")  # for adapters, and for the page
+_REQUIRED = ("torch", "torchvision", "transformers", "accelerate", "bitsandbytes", "huggingface_hub", "pillow", "av")
+_OPTIONAL = ("peft", "gradio")  # Only adapters need the first, and only the page the second.
 _HUB_TIMEOUT_S = 3
 
 
-def versions() -> tuple[bool, str]:
-    found = {name: _version(name) for name in (*_NEEDED, *_OPTIONAL)}
-    listed = ", ".join(f"{name} {number or 'missing'}" for name, number in found.items())
-    detail = f"vlmdemo {__version__}, Python {platform.python_version()}, {listed}, on {platform.platform()}"
+def check_versions() -> Finding:
+    """List the main libraries' versions. The check fails if one is missing, or if torch cannot be imported."""
+    versions = {name: _find_version(name) for name in (*_REQUIRED, *_OPTIONAL)}
+    libraries = ", ".join(f"{name} {number or 'missing'}" for name, number in versions.items())
+    detail = f"vlmdemo {__version__}, Python {platform.python_version()}, {libraries}, on {platform.platform()}"
     try:
-        import_module("torchvision")  # which fails beside a torch that it was not built for
+        import_module("torchvision")  # This fails beside a torch that it was not built for.
     except Exception as error:
-        return (
-            False,
-            f"{detail}. They cannot be imported ({first_line(error)}): install torch and torchvision together.",
-        )
-    return all(found[name] for name in _NEEDED), detail
+        problem = f"They cannot be imported ({first_line(error)}): install torch and torchvision together."
+        return Finding(False, f"{detail}. {problem}")
+    return Finding(all(versions[name] for name in _REQUIRED), detail)
 
 
-def hub() -> tuple[bool, str]:
-    """Being offline is no failure: models that are here still run."""
-    cache = Path(constants.HF_HUB_CACHE)
-    existing = next(folder for folder in (cache, *cache.absolute().parents) if folder.exists())
-    place = str(cache).replace(str(Path.home()), "~", 1)
-    signed = "signed in" if huggingface_hub.get_token() else "not signed in"
-    detail = f"{_reach()}; {signed}; {show_bytes(shutil.disk_usage(existing).free)} of disk free for {place}"
-    if existing.is_dir() and (os.access(existing, os.W_OK) or constants.HF_HUB_OFFLINE):
-        return True, detail
-    return False, f"{detail}, which cannot be written to. Set HF_HOME to a folder that can."
+def check_hub() -> Finding:
+    """Check that downloads can be stored. Being offline is no failure, since downloaded models still run."""
+    cache_folder = Path(constants.HF_HUB_CACHE)
+    nearest_existing = next(path for path in (cache_folder, *cache_folder.absolute().parents) if path.exists())
+    free_disk = show_bytes(shutil.disk_usage(nearest_existing).free)
+    shown_path = str(cache_folder).replace(str(Path.home()), "~", 1)
+    login = "signed in" if huggingface_hub.get_token() else "not signed in"
+    detail = f"{_describe_connection()}; {login}; {free_disk} of disk free for {shown_path}"
+    if nearest_existing.is_dir() and (os.access(nearest_existing, os.W_OK) or constants.HF_HUB_OFFLINE):
+        return Finding(True, detail)
+    return Finding(False, f"{detail}, which cannot be written to. Set HF_HOME to a folder that can.")
 
 
-def _reach() -> str:
+def _describe_connection() -> str:
     if constants.HF_HUB_OFFLINE:
         return "not asked, since HF_HUB_OFFLINE is set"
     try:
         huggingface_hub.get_session().head(constants.ENDPOINT, timeout=_HUB_TIMEOUT_S)
-    except Exception as error:  # by its class alone, as its text may hold a proxy's password
+    except Exception as error:
+        # Only its class is shown, since its message may hold a proxy's password.
         return f"not reachable ({type(error).__name__}), so only downloaded models will run"
     return "reachable"
 
 
-def _version(name: str) -> str | None:
+def _find_version(package: str) -> str | None:
     try:
-        return version(name)
+        return version(package)
     except PackageNotFoundError:
         return None

@@ -1,4 +1,7 @@
-"""Tiny random-weight checkpoints with a release's layout, dtype and processor settings. They are never offered."""
+"""Tiny checkpoints with random weights, but with a release's file layout, dtype and processor settings.
+
+The doctor and the tests run them through the same code as real models. They are never offered to a user.
+"""
 
 from dataclasses import replace
 from pathlib import Path
@@ -9,31 +12,38 @@ import torch
 from vlmdemo.families.catalog import Release
 from vlmdemo.families.shape import DecoderShape, TowerShape
 
-TOWER, DECODER = TowerShape(32, 64, 3, 2), DecoderShape(64, 128, 2, 4, 2, head_dim=16, vocab=320)
+TOWER = TowerShape(32, 64, 3, 2)
+DECODER = DecoderShape(64, 128, 2, 4, 2, head_dim=16, vocab=320)
+
+_WEIGHT_DEVIATION = 0.2  # At the usual 0.02, a tiny model's answer would not depend on the picture.
 
 
-def write_tiny(release: Release, folder: Path, **decoder: Any) -> Path:
-    """`decoder` changes the language model's shape."""
-    synthetic = release.family.synthetic(release.geometry, TOWER, replace(DECODER, **decoder), release.thinks)
+def write_tiny(release: Release, folder: Path, **decoder_changes: Any) -> Path:
+    """Write a tiny checkpoint of this release to the folder. `decoder_changes` replace fields of `DECODER`."""
+    synthetic = release.family.synthetic(release.geometry, TOWER, replace(DECODER, **decoder_changes), release.thinks)
     synthetic.write(folder)
     torch.manual_seed(0)
     model = release.family.network.from_config(folder, dtype=torch.float32)
     randomize(model, first_special=synthetic.get_token_id(synthetic.special_tokens[0]))
     save_as_released(model, release, folder)
-    synthetic.write(folder)  # again, to restore the released form of the settings
+    synthetic.write(folder)  # Saving rewrote the settings files, so their released form is restored.
     return folder
 
 
 def save_as_released(model: Any, release: Release, folder: Path) -> None:
-    """transformers writes the released tensor names."""
-    model.to(torch.bfloat16 if release.stored_bytes == 2 else torch.float32).save_pretrained(folder)
+    """Save the weights in the release's dtype. transformers itself gives the tensors their released names."""
+    dtype = torch.bfloat16 if release.stored_bytes == 2 else torch.float32
+    model.to(dtype).save_pretrained(folder)
 
 
 @torch.no_grad()
 def randomize(model: Any, first_special: int) -> None:
-    for key, weight in model.named_parameters():
-        # At the usual 0.02 a tiny model is blind, and norms left at 1 would hide a mix-up among them.
-        weight.normal_(1 if "norm" in key and weight.ndim == 1 and "bias" not in key else 0, 0.2)
-        if weight.ndim > 1 and ("embed_tokens" in key or "lm_head" in key):
-            # Keep answers from ending at once, and from holding placeholders, which `generate` would trip on.
+    """Fill the model with random weights. `first_special` is the lowest id of a special token."""
+    for name, weight in model.named_parameters():
+        # A norm's scales are random too, around 1. If all were exactly 1, a mix-up among the norms would not show.
+        is_norm_scale = "norm" in name and weight.ndim == 1 and "bias" not in name
+        weight.normal_(1 if is_norm_scale else 0, _WEIGHT_DEVIATION)
+        if weight.ndim > 1 and ("embed_tokens" in name or "lm_head" in name):
+            # Special tokens become unlikely, so that answers neither end at once nor hold an image placeholder,
+            # on which `generate` would fail.
             weight[first_special:] *= 0.05
