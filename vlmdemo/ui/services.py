@@ -1,6 +1,6 @@
-"""The objects that the whole page shares."""
+"""The objects that last as long as the server, and that all tabs and routes share."""
 
-import dataclasses
+from dataclasses import dataclass
 
 from vlmdemo.chat.history.history import History
 from vlmdemo.core.settings import Settings
@@ -10,8 +10,10 @@ from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.visitor import Visitors
 
 
-@dataclasses.dataclass
+@dataclass
 class Services:
+    """What `app.build` creates once and hands to each tab."""
+
     settings: Settings
     engine: Engine
     picker: ModelPicker

@@ -1,4 +1,10 @@
-"""One browser under one login: whose history it sees, and the files that it has opened."""
+"""Who is using the page: whose history a browser sees, and which files it has opened.
+
+A visitor is one browser under one login. The browser identifies itself by a token: a random secret of its own, which
+may be followed by a dot and the owner's secret. The owner's secret is in the URL that vlmdemo prints when it starts,
+and opens the history of whoever started the server. Nothing but the token and the login decides whose history a
+browser sees. In particular, the request's headers do not.
+"""
 
 import hashlib
 import secrets
@@ -6,83 +12,118 @@ import threading
 import time
 from copy import copy
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import Media, Pages, TooManyPages, open_media
 from vlmdemo.ui.server.pages import get_current_page
 
-MACHINE_OWNER = ""  # the owner of the history of whoever started the server
+MACHINE_OWNER = ""  # the name under which the history of whoever started the server is kept
 
-_MOST_KEPT = 1000
-_FAILURE_KEPT_S = 30  # so that a file that hangs its decoder does not do so again for each event
+_MAX_VISITORS = 1000
+# A failure to open a file is remembered, so that a file that hangs its decoder does not do so again for each event.
+_REMEMBER_FAILURE_S = 30
+
+
+class _Failure(NamedTuple):
+    """Why a file could not be opened, and when."""
+
+    error: UserError
+    failed_at: float
 
 
 class Visitor:
+    """One browser under one login."""
+
     def __init__(self, id: str = "", owner: str = "") -> None:
-        self.id, self.owner = id, owner  # the id keeps its caches in the engine apart; the owner, its history
-        self.typed_models: list[str] = []  # ids that this visitor typed
-        self.tiles_choices: Any = None  # the Tiles tab's choices
-        self.seen = time.monotonic()
-        self._opened: dict[tuple[Path, Pages], list[Media]] = {}
-        self._failed: dict[tuple[Path, Pages], tuple[UserError, float]] = {}
-        self._opening = threading.Lock()  # several events ask for a new file at once
+        self.id = id  # keeps this visitor's caches in the engine apart from those of others
+        self.owner = owner  # whose history this visitor sees
+        self.typed_models: list[str] = []  # the ids of models that are not listed, but that this visitor has named
+        self.tiles_choices: Any = None  # what was chosen in the Tiles tab, which defines its type
+        self.last_seen = time.monotonic()
+        self._opened_files: dict[tuple[Path, Pages], list[Media]] = {}
+        self._failures: dict[tuple[Path, Pages], _Failure] = {}
+        self._open_lock = threading.Lock()  # several events ask for a new file at once
 
     def open_file(self, path: Path, settings: Settings, pages: Pages = None) -> list[Media]:
-        if (key := (path, pages)) not in self._opened:
-            with self._opening:
-                failure, when = self._failed.get(key, (None, 0.0))
-                if failure and time.monotonic() - when < _FAILURE_KEPT_S:
-                    raise copy(failure)
+        """Return a file's pictures, pages or clip. The file is opened only the first time."""
+        key = (path, pages)
+        if key in self._opened_files:
+            return self._opened_files[key]
+        with self._open_lock:
+            failure = self._failures.get(key)
+            if failure and time.monotonic() - failure.failed_at < _REMEMBER_FAILURE_S:
+                raise copy(failure.error)
+            if not self._opened_files.get(key):  # another event may have opened it while this one waited
                 try:
-                    self._opened[key] = self._opened.get(key) or open_media(path, settings, pages)
+                    self._opened_files[key] = open_media(path, settings, pages)
                 except UserError as error:
-                    self._failed[key] = copy(error), time.monotonic()
+                    self._failures[key] = _Failure(copy(error), time.monotonic())
                     raise
-        return self._opened[key]
+        return self._opened_files[key]
 
     def has_several_pages(self, path: Path, settings: Settings) -> bool:
+        """Return whether a file has pages to choose from. One that cannot be read has none."""
         try:
             return len(self.open_file(path, settings)) > 1
-        except UserError as error:
-            return isinstance(error, TooManyPages)
+        except TooManyPages:
+            return True
+        except UserError:
+            return False
 
     def list_opened_media(self) -> list[Media]:
-        """All that was attached and has not been deleted, latest first."""
-        return [item for media in reversed(list(self._opened.values())) for item in media if item.path.exists()]
+        """Return all that this visitor has opened and that has not been deleted since, the latest file first."""
+        files = list(self._opened_files.values())
+        return [media for file in reversed(files) for media in file if media.path.exists()]
 
 
 class Visitors:
-    def __init__(self, secret: str = "", login_is_shared: bool = False) -> None:
-        """A browser that presents the `secret` gets the history of the machine's owner. Without one, none does."""
-        self.owner_secret, self._login_is_shared = secret, login_is_shared
-        self._kept: dict[str, Visitor] = {}
+    """The visitors that the server has seen lately."""
+
+    def __init__(self, owner_secret: str = "", login_is_shared: bool = False) -> None:
+        """If `owner_secret` is empty, no browser gets the history of the machine's owner.
+
+        With `login_is_shared`, many people use one login, so each browser has a history of its own.
+        """
+        self.owner_secret = owner_secret
+        self._login_is_shared = login_is_shared
+        self._by_id: dict[str, Visitor] = {}
 
     def get_current(self, token: str) -> Visitor:
-        """Return the visitor of the event that is being handled. A tab may outlive its login, so that is read anew."""
+        """Return the visitor whose event is being handled.
+
+        The login is read anew for each event, since a page may stay open after its login has ended.
+        """
         return self.get(token, get_current_page().username)
 
     def get(self, token: str, username: str | None) -> Visitor:
-        """Return a browser's visitor. Its `token` is its own secret, then perhaps a dot and the owner's."""
-        own_secret, _, presented = token.partition(".")
-        id = hashlib.sha256(repr((username, own_secret)).encode(errors="replace")).hexdigest()
-        visitor = self._kept.setdefault(id, Visitor(id, username if username and not self._login_is_shared else id))
-        if self.is_owner_secret(presented) and not username:
-            visitor.owner = MACHINE_OWNER  # for good, so that its tabs from before it had the secret follow
-        visitor.seen = time.monotonic()
+        """Return the visitor for a browser's token and login, and create it if it is new."""
+        browser_secret, _, offered_secret = token.partition(".")
+        identity = repr((username, browser_secret))
+        visitor_id = hashlib.sha256(identity.encode(errors="replace")).hexdigest()
+        owner = username if username and not self._login_is_shared else visitor_id
+        visitor = self._by_id.setdefault(visitor_id, Visitor(visitor_id, owner))
+        if self.is_owner_secret(offered_secret) and not username:
+            # This lasts, so that it also holds for the pages that the browser opened before it had the secret.
+            visitor.owner = MACHINE_OWNER
+        visitor.last_seen = time.monotonic()
         return visitor
 
     def is_owner_secret(self, text: str) -> bool:
-        return bool(self.owner_secret) and secrets.compare_digest(
-            text.encode(errors="replace"), self.owner_secret.encode()
-        )
+        if not self.owner_secret:
+            return False
+        return secrets.compare_digest(text.encode(errors="replace"), self.owner_secret.encode())
 
-    def expire(self, seconds: float) -> None:
-        for at, visitor in enumerate(sorted(self._kept.copy().values(), key=lambda each: -each.seen)):
-            if at >= _MOST_KEPT or time.monotonic() - visitor.seen > seconds:
-                del self._kept[visitor.id]
+    def expire(self, max_idle_s: float) -> None:
+        """Forget the visitors that have been idle for too long, and the idlest ones if there are too many."""
+        latest_first = sorted(self._by_id.copy().values(), key=lambda visitor: visitor.last_seen, reverse=True)
+        for rank, visitor in enumerate(latest_first):
+            idle_s = time.monotonic() - visitor.last_seen
+            if rank >= _MAX_VISITORS or idle_s > max_idle_s:
+                del self._by_id[visitor.id]
 
-    def collect_paths(self, but_for_owner: str | None = None) -> set[Path]:
-        others = (visitor for visitor in self._kept.copy().values() if visitor.owner != but_for_owner)
-        return {media.path for visitor in others for media in visitor.list_opened_media()}
+    def collect_paths(self, except_owner: str | None = None) -> set[Path]:
+        """Return the files that visitors have opened, leaving out the visitors who see one owner's history."""
+        visitors = [visitor for visitor in self._by_id.copy().values() if visitor.owner != except_owner]
+        return {media.path for visitor in visitors for media in visitor.list_opened_media()}

@@ -1,4 +1,11 @@
-"""What the page's own components share."""
+"""Helpers for creating Gradio components, listening to their events, and telling the visitor of a problem.
+
+A widget is a component of our own: a `gr.HTML` with a fixed HTML template, and a script that fills the template in
+from the component's value. The script raises events by calling `trigger("name")`, and Gradio then offers each as an
+attribute of the component, as in `selector.choose`.
+
+A trigger is such an attribute, or a built-in one like `button.click`. Calling it adds a listener.
+"""
 
 import json
 from functools import partial
@@ -8,52 +15,55 @@ from typing import Any
 
 import gradio as gr
 
-UI = Path(__file__).parent
+InputValues = dict[Any, Any]  # what a handler receives: the value of each input, keyed by its component
+Updates = dict[Any, Any]  # what a handler returns: the new value of some outputs, keyed by their components
 
-Updates = dict[Any, Any]  # by component
-InputValues = dict[Any, Any]  # by component
+_WARNING_DURATION_S = 12
 
 
 def create_widget(template: Path, /, value: Any = None, elem_id: str | None = None, **constants: Any) -> gr.HTML:
-    """Make a component with a fixed frame, `kind`.html, which `kind`.js fills in from its value and `constants`."""
-    frame, script = (template.with_suffix(f".{part}").read_text(encoding="utf-8") for part in ("html", "js"))
-    # Not as Gradio's own props, which a component can lose when it is updated before its tab has been opened.
+    """Add a widget to the page, made of an HTML template and the `.js` file of the same name beside it.
+
+    The script finds the keyword arguments in `constants`. The element's id defaults to the template's name.
+    """
+    html = template.read_text(encoding="utf-8")
+    script = template.with_suffix(".js").read_text(encoding="utf-8")
+    # These are not passed as Gradio's props, which a component can lose when it is updated before its tab is opened.
     script = f"const constants = {json.dumps(constants)};\n{script}"
     return gr.HTML(
-        value, html_template=frame, js_on_load=script, elem_id=elem_id or template.stem, apply_default_css=False
+        value, html_template=html, js_on_load=script, elem_id=elem_id or template.stem, apply_default_css=False
     )
 
 
-def styles() -> str:
-    return "\n".join(
-        path.read_text(encoding="utf-8") for path in sorted(UI.glob("**/*.css"), key=lambda path: path.name)
-    )
+def create_static_html(html: str, elem_id: str | None = None) -> gr.HTML:
+    """Add HTML to the page that has no script and raises no events."""
+    return gr.HTML(html, js_on_load=None, elem_id=elem_id, apply_default_css=False)
 
 
-def create_hidden_field(name: str | None = None) -> gr.Textbox:
-    """A value that the server and the page's scripts pass to each other."""
-    return gr.Textbox(visible="hidden", elem_id=name)
+def create_hidden_field(elem_id: str | None = None) -> gr.Textbox:
+    """Add an invisible text field, through which the server and the page's scripts pass a value to each other."""
+    return gr.Textbox(visible="hidden", elem_id=elem_id)
 
 
-def create_static_html(html: str, name: str | None = None) -> gr.HTML:
-    """A component with no script."""
-    return gr.HTML(html, js_on_load=None, elem_id=name, apply_default_css=False)
+def add_listener(trigger: Any, *arguments: Any, **options: Any) -> Any:
+    """Add a listener that is no part of the public API and shows no spinner. The other arguments are Gradio's."""
+    # Even a hidden spinner has the browser draw sixty frames a second, unless it is shown on no component at all.
+    return trigger(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
 
 
-def add_listener(event: Any, *arguments: Any, **options: Any) -> Any:
-    """Listen as page plumbing: no part of the API, and with no spinner of Gradio's."""
-    # Even a hidden spinner has the browser draw sixty frames a second, unless it is shown on nothing.
-    return event(*arguments, api_visibility="private", show_progress="hidden", show_progress_on=[], **options)
+def combine_triggers(*triggers: Any) -> Any:
+    """Return one trigger that fires for any of these.
 
-
-def combine_triggers(*events: Any) -> Any:
-    """As one event, so that the reply to an earlier one cannot overtake that to a later one."""
-    return partial(gr.on, events)
+    With a listener for each, the reply to an earlier event could arrive after the reply to a later one.
+    """
+    return partial(gr.on, triggers)
 
 
 def warn(message: object) -> None:
-    gr.Warning(escape(str(message)), duration=12)
+    """Show a pop-up warning on the page whose event is being handled."""
+    gr.Warning(escape(str(message)), duration=_WARNING_DURATION_S)
 
 
 def render_problem(message: object) -> str:
+    """Return an error message as a paragraph of HTML."""
     return f'<p class="problem" role="alert">{escape(str(message))}</p>'

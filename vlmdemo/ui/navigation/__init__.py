@@ -1,1 +1,1 @@
-"""Moving between tabs and history items."""
+"""Moving between tabs and between the items of the history."""

@@ -1,228 +1,314 @@
-"""Which item each tab shows: from the page's address, from Back, from the history, or from a saved file."""
+"""Decides which item each tab shows: after a page load or Back, from the history dialog, or from a saved file.
+
+The browser's half is place.js. It keeps the visitor's place, which is each tab's item and the tab in view, in the
+browser's history entry. It also puts the id of the item in view into the URL, as `?open=ID`.
+"""
 
 import json
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import gradio as gr
 
 from vlmdemo.chat import saved
-from vlmdemo.chat.history.item import Item, State
+from vlmdemo.chat.history.item import Item, ItemKind, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.controls import make_control_values
-from vlmdemo.ui.parts.history.history_dialog import OWN_HISTORY, describe_history
+from vlmdemo.ui.parts.history.history_dialog import SEPARATE_HISTORY_HINT, describe_history
+from vlmdemo.ui.parts.status.status import get_outdated_trigger
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import TabEvent
 from vlmdemo.ui.parts.tabs.item_tab import ItemTab
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import MACHINE_OWNER, Visitor
-from vlmdemo.ui.widgets import Updates, add_listener, create_hidden_field, warn
+from vlmdemo.ui.widgets import InputValues, Updates, add_listener, create_hidden_field, warn
 
-_SHORTEST_TOKEN, _LONGEST_NAME = 32, 200
+_MIN_BROWSER_SECRET_LENGTH = 32
+_MAX_NAME_LENGTH = 200
+
+
+class _Place(TypedDict):
+    """Where the browser wants to be, as `Place.wanted` in place.js reports it."""
+
+    token: str  # the browser's own secret, and after a dot each secret that may be the owner's
+    new_secret: str | None  # the `?token=` of the URL that was just opened
+    open: str | None  # the id in the URL's `?open=`
+    tab: str | None  # the tab in view
+    ids: dict[str, str]  # the id of each tab's item, by its kind
+    addresses: dict[str, Any]  # the address that each tab had last, even before a reload, by its kind
+    typed: dict[str, dict[str, str]]  # the controls that were typed while the server was out of reach, by item id
 
 
 class Navigation:
-    """The browser's half is place.js."""
+    """Handles the events that turn a tab to another item, and those of the history dialog.
+
+    Each handler takes the values of the event's inputs, which include every tab's address, and the data that the
+    component's script sent.
+    """
 
     def __init__(
-        self,
-        page: gr.Blocks,
-        services: Services,
-        dialog: gr.HTML,
-        status: gr.HTML,
-        bar: gr.Tabs,
-        tabs: Sequence[ItemTab],
-        tiles: TilesTab,
+        self, services: Services, history_dialog: gr.HTML, tab_bar: gr.Tabs, tabs: Sequence[ItemTab], tiles: TilesTab
     ) -> None:
-        self._services, self._history, self._uploads = services, services.history, services.uploads
-        self._dialog, self._bar, self._tiles, self._tabs = dialog, bar, tiles, {tab.kind: tab for tab in tabs}
-        self._wanted, addresses = create_hidden_field(), {tab.address for tab in tabs}
-        with gr.Column(elem_id="opener"):  # out of sight: the page's own buttons, and a drop, use its input
-            self._upload = gr.UploadButton()
-        everything = {bar, dialog, *tiles.outputs, *(output for tab in tabs for output in tab.outputs)}
+        self._settings = services.settings
+        self._picker = services.picker
+        self._history = services.history
+        self._visitors = services.visitors
+        self._uploads = services.uploads
+        self._dialog = history_dialog
+        self._tab_bar = tab_bar
+        self._tabs = {tab.kind: tab for tab in tabs}
+        self._tiles = tiles
+        self._place_field = create_hidden_field()
+        # This button is out of sight. The page's own Open buttons, and a dropped file, use its file input.
+        with gr.Column(elem_id="opener"):
+            self._upload_button = gr.UploadButton()
 
-        def listen(
-            event: Any, handler: Callable[..., Updates], *more: Any, outputs: Any = everything, **options: Any
-        ) -> Any:
-            def handle(values: Updates, data: gr.EventData) -> Updates:
-                try:
-                    return handler(values, data)
-                except UserError as error:
-                    warn(error)
-                    return {dialog: gr.skip()}
+    def add_listeners(self, page: gr.Blocks, status_line: gr.HTML) -> None:
+        dialog = self._dialog
+        chat = self._tabs["chat"]
+        assert isinstance(chat, ChatTab)
+        for tab in self._tabs.values():
+            add_listener(tab.address.change, None, tab.address, js="address => Place.moved(address)")
+        for trigger in (page.load, dialog.went):
+            place_reported = add_listener(trigger, None, None, self._place_field, js="() => Place.wanted()")
+            place_restored = self._listen(place_reported.then, self.restore_place, extra_inputs=[self._place_field])
+            chat.prefetch_after(place_restored.then)
+        for tab in self._tabs.values():
+            outdated = get_outdated_trigger(status_line, tab.kind)
+            tab.listen(outdated, tab.catch_up, inputs={tab.address}, trigger_mode="once")
+        self._listen(self._upload_button.upload, self.open_saved_file, extra_inputs=[self._upload_button])
+        self._listen(dialog.choose, self.open_from_history)
+        self._listen(dialog.remove, self.delete_item)
+        self._listen(dialog.rename, self.rename_item, outputs={dialog})
+        self._listen(dialog.search, self.search_history, outputs={dialog}, trigger_mode="always_last")
 
-            return add_listener(event, handle, {*addresses, *more}, outputs, **{"trigger_mode": "multiple"} | options)
-
-        for address in addresses:
-            add_listener(address.change, None, address, js="address => Place.moved(address)")
-        for event in (page.load, dialog.went):
-            asked = add_listener(event, None, None, self._wanted, js="() => Place.wanted()")
-            chat = self._tabs["chat"]
-            assert isinstance(chat, ChatTab)
-            chat.prefetch_after(listen(asked.then, self.arrive, self._wanted).then)
-        for tab in tabs:
-            tab.listen(getattr(status, f"outdated_{tab.kind}"), tab.catch_up, inputs={tab.address}, trigger_mode="once")
-        listen(self._upload.upload, self.open_saved, self._upload)
-        listen(dialog.choose, self.open)
-        listen(dialog.remove, self.delete)
-        listen(dialog.rename, self.rename, outputs={dialog})
-        listen(dialog.search, self.search, outputs={dialog}, trigger_mode="always_last")
-
-    def arrive(self, values: Updates, data: Any) -> Updates:
-        """Show the items that the page's address and the browser's history entry name."""
-        wanted = json.loads(values[self._wanted])
-        token = self._check_token(wanted["token"])
-        visitor, ids, selected = self._services.visitors.get_current(token), wanted["ids"], wanted["tab"]
-        self._welcome_owner(visitor, wanted["new_secret"])
-        # What each tab showed last, before a reload too.
-        last_shown = {kind: TabAddress.parse(wanted["addresses"].get(kind)) for kind in self._tabs}
-        if wanted["open"]:
-            item = self._find(wanted["open"], visitor)
-            if item:
-                ids[item.kind], selected = item.id, item.kind
-            elif not any(address.id == wanted["open"] and address.is_blank for address in last_shown.values()):
-                warn(self._explain_absence(visitor))
-        shown = {self._bar: gr.Tabs(selected=selected)} if selected else {}
-        for kind, tab in self._tabs.items():
-            id = str(ids.get(kind) or "")
-            shown |= self._arrive_in(tab, values, visitor, token, id, last_shown[kind], wanted["typed"].get(id, {}))
-        return shown | {self._dialog: {"used": bool(self._history.list_summaries(visitor.owner))}}
-
-    def open(self, values: Updates, data: Any) -> Updates:
-        visitor, token = self._visitor(values)
-        return self._switch_to(visitor, token, self._item(data.id, visitor))
-
-    def open_saved(self, values: Updates, data: Any) -> Updates:
-        """Open a saved file as a new item, so that it replaces nothing."""
-        (visitor, token), path, services = self._visitor(values), Path(values[self._upload]), self._services
-        conversation = saved.read(
-            path, path.parent / secrets.token_hex(8), services.settings, services.picker.find_checkpoint
-        )
-        first, is_chat = conversation.columns[0], len(conversation.columns) == 1
-        if is_chat and not services.picker.is_allowed(first.model):
-            conversation.columns[0] = replace(first, model=services.picker.default_model)
-        state = State(controls=make_control_values(conversation.shared, services.settings))
-        item = self._history.add(Item("chat" if is_chat else "comparison", visitor.owner, conversation, state))
-        self._history.save(item)
-        return self._switch_to(visitor, token, item)
-
-    def search(self, values: Updates, data: Any) -> Updates:
-        return self._listed(self._visitor(values)[0], data)
-
-    def rename(self, values: Updates, data: Any) -> Updates:
-        visitor, _ = self._visitor(values)
-        item = self._item(data.id, visitor)
-        with self._history.change_state(item, with_conversation=True):
-            item.name = " ".join(str(data.name).split())[:_LONGEST_NAME]
-        return self._listed(visitor, data)
-
-    def delete(self, values: Updates, data: Any) -> Updates:
-        (visitor, token), shown = self._visitor(values), Updates()
-        showing = [
-            event for tab in self._tabs.values() if (event := tab.parse_event(values)) and event.item.id == data.id
-        ]
-        paths = self._history.delete(str(data.id), visitor.owner)
-        self._uploads.remove(
-            paths,
-            self._history.list_paths_in_use() | self._services.visitors.collect_paths(but_for_owner=visitor.owner),
-        )
-        for event in showing:
-            shown |= self._show(visitor, token, self._tabs[event.item.kind].create_item(visitor, like=event))
-        return shown | self._listed(visitor, data, deleted=data.id)
-
-    def _arrive_in(
+    def _listen(
         self,
-        tab: ItemTab,
-        values: Updates,
-        visitor: Visitor,
-        token: str,
-        id: str,
-        last: TabAddress,
-        typed: dict[str, str],
-    ) -> Updates:
-        """Show an item in its tab. `typed` are settings that were typed while the server could not be reached."""
-        is_first_load, replaces = not values[tab.address], ""
-        item = self._find(id, visitor)
-        if item and item.id == TabAddress.parse(values[tab.address]).id:
-            return {}
-        if not id:
-            item = tab.create_item(visitor)
-        elif item is None or item.kind != tab.kind:
-            if (last.id, last.visitor) != (id, visitor.id):
-                last, typed = TabAddress(id=id), {}
-            item, replaces = tab.replace_lost_item(visitor, last), id
-        event = self._open(visitor, token, item)
-        if typed:
-            tab.set_controls(event, {name: str(text) for name, text in typed.items() if name in tab.control_components})
-        shown = tab.show_item(event, keep_controls=is_first_load and not id, replaced_id=replaces)
-        return shown | (self._tiles.restore_choices(event) if tab.kind == "chat" and is_first_load else {})
+        trigger: Any,
+        handler: Callable[[InputValues, Any], Updates],
+        extra_inputs: Iterable[Any] = (),
+        outputs: set[Any] | None = None,
+        trigger_mode: str = "multiple",
+    ) -> Any:
+        """Add a listener that shows a `UserError` as a warning. By default it may update the whole page."""
 
-    def _check_token(self, token: str) -> str:
-        """Return the browser's own secret, and with it the owner's if that is among those which the browser offers."""
-        own_secret, *offered = token.split(".")
-        if len(own_secret) < _SHORTEST_TOKEN:
-            own_secret = secrets.token_hex(_SHORTEST_TOKEN)
-        right = [secret for secret in offered if self._services.visitors.is_owner_secret(secret)]
-        return ".".join([own_secret, *right[:1]])
+        def respond(values: InputValues, data: gr.EventData) -> Updates:
+            try:
+                return handler(values, data)
+            except UserError as error:
+                warn(error)
+                return {self._dialog: gr.skip()}
 
-    def _welcome_owner(self, visitor: Visitor, new_secret: str | None) -> None:
-        """Add what a browser stored on its own to the owner's history, once it has shown the owner's secret."""
-        visitors = self._services.visitors
-        if new_secret and visitors.owner_secret and not visitors.is_owner_secret(new_secret):
-            warn("The token in that address is not this server's. Open the whole address that vlmdemo printed.")
+        inputs = {tab.address for tab in self._tabs.values()} | set(extra_inputs)
+        if outputs is None:
+            outputs = {self._tab_bar, self._dialog, *self._tiles.outputs}
+            for tab in self._tabs.values():
+                outputs |= tab.outputs
+        return add_listener(trigger, respond, inputs, outputs, trigger_mode=trigger_mode)
+
+    # A page load, Back and Forward.
+
+    def restore_place(self, values: InputValues, data: Any) -> Updates:
+        """Show the items that the page's URL and the browser's history entry name."""
+        place: _Place = json.loads(values[self._place_field])
+        token = self._clean_token(place["token"])
+        visitor = self._visitors.get_current(token)
+        self._warn_of_wrong_secret(place["new_secret"])
         if visitor.owner == MACHINE_OWNER:
-            with suppress(UserError):  # it is tried again with the next visit
+            # What this browser stored before it had the owner's secret joins the owner's history.
+            with suppress(UserError):  # it is tried again at the next visit
                 self._history.hand_over(visitor.id, MACHINE_OWNER)
 
-    def _explain_absence(self, visitor: Visitor) -> str:
-        if self._history.problem:
-            return f"That address cannot be opened. {self._history.problem}"
-        hint = f" {OWN_HISTORY}" if self._lacks_secret(visitor) else ""
-        return f"That address is not in your history: it was deleted, has expired or is someone else's.{hint}"
+        item_ids = place["ids"]
+        selected_tab = place["tab"]
+        last_addresses = {kind: TabAddress.parse(place["addresses"].get(kind)) for kind in self._tabs}
+        linked_item = self._find_linked_item(place["open"], visitor, last_addresses.values())
+        if linked_item:
+            item_ids[linked_item.kind] = linked_item.id
+            selected_tab = linked_item.kind
 
-    def _lacks_secret(self, visitor: Visitor) -> bool:
-        return bool(self._services.visitors.owner_secret) and visitor.owner != MACHINE_OWNER
+        updates: Updates = {}
+        if selected_tab:
+            updates[self._tab_bar] = gr.Tabs(selected=selected_tab)
+        for kind, tab in self._tabs.items():
+            item_id = str(item_ids.get(kind) or "")
+            typed_controls = place["typed"].get(item_id, {})
+            updates |= self._restore_tab(tab, values, visitor, token, item_id, last_addresses[kind], typed_controls)
+        has_history = bool(self._history.list_summaries(visitor.owner))
+        updates[self._dialog] = {"used": has_history}
+        return updates
 
-    def _switch_to(self, visitor: Visitor, token: str, item: Item) -> Updates:
-        return self._show(visitor, token, item, push_history=True) | {self._bar: gr.Tabs(selected=item.kind)}
+    def _restore_tab(
+        self,
+        tab: ItemTab,
+        values: InputValues,
+        visitor: Visitor,
+        token: str,
+        item_id: str,
+        last_address: TabAddress,
+        typed_controls: dict[str, str],
+    ) -> Updates:
+        """Show the item with this id in its tab: a new one if the id is empty, or a successor if it is gone."""
+        is_first_load = not values[tab.address]
+        item = self._find_item(item_id, visitor)
+        if item and item.id == TabAddress.parse(values[tab.address]).id:
+            return {}  # the tab shows it already
 
-    def _show(self, visitor: Visitor, token: str, item: Item, push_history: bool = False) -> Updates:
-        return self._tabs[item.kind].show_item(self._open(visitor, token, item), push_history)
+        replaced_id = ""
+        if not item_id:
+            item = tab.create_item(visitor)
+        elif item is None or item.kind != tab.kind:
+            # The successor inherits settings only if they are those of the lost item, under the same login.
+            if last_address.id != item_id or last_address.visitor != visitor.id:
+                last_address = TabAddress(id=item_id)
+                typed_controls = {}
+            item = tab.replace_lost_item(visitor, last_address)
+            replaced_id = item_id
 
-    def _open(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
-        for column in item.conversation.columns:  # so that the selectors list them, as if they had been typed
-            with suppress(UserError):
-                if self._services.picker.find_checkpoint(column.model):
-                    self._services.picker.choose(visitor, column.model)
-        return self._tabs[item.kind].open_item(visitor, token, item)
+        event = self._open_item(visitor, token, item)
+        if typed_controls:
+            changes = {name: str(text) for name, text in typed_controls.items() if name in tab.control_components}
+            tab.set_controls(event, changes)
+        updates = tab.show_item(event, keep_controls=is_first_load and not item_id, replaced_id=replaced_id)
+        if tab.kind == "chat" and is_first_load:
+            updates |= self._tiles.restore_choices(event)
+        return updates
 
-    def _listed(self, visitor: Visitor, data: Any, **more: Any) -> Updates:
-        settings, lacks_secret = self._services.settings, self._lacks_secret(visitor)
-        return {
-            self._dialog: describe_history(self._history, visitor.owner, settings, str(data.query), lacks_secret) | more
-        }
+    def _clean_token(self, token: str) -> str:
+        """Return the browser's own secret, followed by the owner's if that is among those that the browser offers."""
+        browser_secret, *offered_secrets = token.split(".")
+        if len(browser_secret) < _MIN_BROWSER_SECRET_LENGTH:
+            browser_secret = secrets.token_hex(_MIN_BROWSER_SECRET_LENGTH)
+        for secret in offered_secrets:
+            if self._visitors.is_owner_secret(secret):
+                return f"{browser_secret}.{secret}"
+        return browser_secret
 
-    def _visitor(self, values: Updates) -> tuple[Visitor, str]:
-        token = TabAddress.parse(values[self._tabs["chat"].address]).token
-        if not token:
-            raise UserError("The page is still loading. Try again.")
-        return self._services.visitors.get_current(token), token
+    def _warn_of_wrong_secret(self, secret: str | None) -> None:
+        if secret and self._visitors.owner_secret and not self._visitors.is_owner_secret(secret):
+            warn("The token in that address is not this server's. Open the whole address that vlmdemo printed.")
 
-    def _item(self, id: object, visitor: Visitor) -> Item:
-        if item := self._history.get(str(id), visitor.owner):
-            return item
-        raise UserError("That is no longer in your history.")
+    def _find_linked_item(
+        self, item_id: str | None, visitor: Visitor, last_addresses: Iterable[TabAddress]
+    ) -> Item | None:
+        """Return the item that the URL names. If it is gone, warn of that, unless the page knew it to be empty."""
+        if not item_id:
+            return None
+        item = self._find_item(item_id, visitor)
+        was_blank = any(address.id == item_id and address.is_blank for address in last_addresses)
+        if item is None and not was_blank:
+            warn(self._explain_missing_item(visitor))
+        return item
 
-    def _find(self, id: object, visitor: Visitor) -> Item | None:
-        """One that is damaged must not keep the page from opening."""
+    def _find_item(self, item_id: str, visitor: Visitor) -> Item | None:
+        """Return an item if it exists. A damaged one gives only a warning, so that the page still opens."""
+        if not item_id:
+            return None
         try:
-            return self._history.get(str(id), visitor.owner) if id else None
+            return self._history.get(str(item_id), visitor.owner)
         except UserError as error:
             warn(error)
             return None
+
+    def _explain_missing_item(self, visitor: Visitor) -> str:
+        if self._history.problem:
+            return f"That address cannot be opened. {self._history.problem}"
+        hint = f" {SEPARATE_HISTORY_HINT}" if self._lacks_owner_secret(visitor) else ""
+        return f"That address is not in your history: it was deleted, has expired or is someone else's.{hint}"
+
+    # A saved file.
+
+    def open_saved_file(self, values: InputValues, data: Any) -> Updates:
+        """Open an uploaded chat or comparison as a new item, so that it replaces nothing."""
+        visitor, token = self._identify_visitor(values)
+        path = Path(values[self._upload_button])
+        media_folder = path.parent / secrets.token_hex(8)
+        conversation = saved.read(path, media_folder, self._settings, self._picker.find_checkpoint)
+        kind: ItemKind = "chat" if len(conversation.columns) == 1 else "comparison"
+        first_column = conversation.columns[0]
+        if kind == "chat" and not self._picker.is_allowed(first_column.model):
+            conversation.columns[0] = replace(first_column, model=self._picker.default_model)
+        state = State(controls=make_control_values(conversation.shared, self._settings))
+        item = self._history.add(Item(kind, visitor.owner, conversation, state))
+        self._history.save(item)
+        return self._switch_to(visitor, token, item)
+
+    # The history dialog.
+
+    def open_from_history(self, values: InputValues, data: Any) -> Updates:
+        visitor, token = self._identify_visitor(values)
+        return self._switch_to(visitor, token, self._require_item(str(data.id), visitor))
+
+    def search_history(self, values: InputValues, data: Any) -> Updates:
+        visitor, _ = self._identify_visitor(values)
+        return self._draw_dialog(visitor, str(data.query))
+
+    def rename_item(self, values: InputValues, data: Any) -> Updates:
+        visitor, _ = self._identify_visitor(values)
+        item = self._require_item(str(data.id), visitor)
+        with self._history.change_state(item, with_conversation=True):
+            name_on_one_line = " ".join(str(data.name).split())
+            item.name = name_on_one_line[:_MAX_NAME_LENGTH]
+        return self._draw_dialog(visitor, str(data.query))
+
+    def delete_item(self, values: InputValues, data: Any) -> Updates:
+        """Delete an item, and its uploads unless they are used elsewhere. A tab that shows it gets a new item."""
+        visitor, token = self._identify_visitor(values)
+        tab_events = [tab.parse_event(values) for tab in self._tabs.values()]  # while the item can still be found
+        paths = self._history.delete(str(data.id), visitor.owner)
+        paths_in_use = self._history.list_paths_in_use() | self._visitors.collect_paths(except_owner=visitor.owner)
+        self._uploads.remove(paths, paths_in_use)
+
+        updates: Updates = {}
+        for event in tab_events:
+            if event and event.item.id == data.id:
+                tab = self._tabs[event.item.kind]
+                new_item = tab.create_item(visitor, settings_from=event)
+                updates |= tab.show_item(self._open_item(visitor, token, new_item))
+        return updates | self._draw_dialog(visitor, str(data.query), deleted=data.id)
+
+    def _draw_dialog(self, visitor: Visitor, query: str, **extra_fields: Any) -> Updates:
+        content = describe_history(
+            self._history, visitor.owner, self._settings, query, self._lacks_owner_secret(visitor)
+        )
+        return {self._dialog: content | extra_fields}
+
+    def _require_item(self, item_id: str, visitor: Visitor) -> Item:
+        item = self._history.get(item_id, visitor.owner)
+        if item is None:
+            raise UserError("That is no longer in your history.")
+        return item
+
+    # What the handlers share.
+
+    def _identify_visitor(self, values: InputValues) -> tuple[Visitor, str]:
+        """Return the visitor who sent an event, and their browser's token. Any tab's address holds that token."""
+        chat_address = TabAddress.parse(values[self._tabs["chat"].address])
+        token = chat_address.token
+        if not token:
+            raise UserError("The page is still loading. Try again.")
+        return self._visitors.get_current(token), token
+
+    def _lacks_owner_secret(self, visitor: Visitor) -> bool:
+        """Return whether the machine's owner has a history that this visitor does not see."""
+        return bool(self._visitors.owner_secret) and visitor.owner != MACHINE_OWNER
+
+    def _switch_to(self, visitor: Visitor, token: str, item: Item) -> Updates:
+        """Show an item and select its tab, as a step that Back can undo."""
+        event = self._open_item(visitor, token, item)
+        updates = self._tabs[item.kind].show_item(event, push_history=True)
+        return updates | {self._tab_bar: gr.Tabs(selected=item.kind)}
+
+    def _open_item(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
+        """Make an item the one that its tab shows. Its models are listed as if the visitor had typed them."""
+        for column in item.conversation.columns:
+            with suppress(UserError):
+                if self._picker.find_checkpoint(column.model):
+                    self._picker.choose(visitor, column.model)
+        return self._tabs[item.kind].open_item(visitor, token, item)

@@ -1,1 +1,1 @@
-"""The components that the tabs share. Each folder holds one, with its Python, HTML, script and style."""
+"""What the tabs share. `tabs/` has their base classes. Each other folder has one component, with all of its files."""

@@ -1,38 +1,59 @@
-"""The history as its dialog shows it."""
+"""The dialog that lists a visitor's history. The browser's half is history.js, and `Navigation` handles its events."""
 
+from pathlib import Path
 from typing import Any
+
+import gradio as gr
 
 from vlmdemo.chat.history.history import History
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural, show_bytes, show_duration
+from vlmdemo.ui.widgets import create_widget
 
-OWN_HISTORY = (
+SEPARATE_HISTORY_HINT = (
     "This browser has a history of its own. To get that of the server's owner, open the address that vlmdemo printed "
     "when it started."
 )
-_MOST_LISTED = 200
+_MAX_ENTRIES = 200
+
+
+def create_history_dialog() -> gr.HTML:
+    """Add the dialog to the page.
+
+    It triggers `search`, `choose`, `rename` and `remove` for its list, and `went` for the browser's Back and Forward.
+    """
+    return create_widget(Path(__file__).with_name("history.html"), {})
 
 
 def describe_history(
-    history: History, owner: str, settings: Settings, query: str, lacks_secret: bool
+    history: History, owner: str, settings: Settings, query: str, lacks_owner_secret: bool
 ) -> dict[str, Any]:
-    """Return what the dialog shows, whose texts are set as text in the browser."""
-    found, problem = history.list_summaries(owner, query), describe_save_problem(history, owner)
-    if problem:  # what is not stored comes first, and then what the owner is most likely to spare
-        found.sort(key=lambda summary: (not summary.is_unsaved, summary.updated))
+    """Return the dialog's value for a search. Its texts are not escaped, since the browser sets them as text."""
+    summaries = history.list_summaries(owner, query)
+    problem = describe_save_problem(history, owner)
+    if problem:
+        # The items that are not stored come first, and then the oldest, which the owner is most likely to spare.
+        summaries.sort(key=lambda summary: (not summary.is_unsaved, summary.updated))
         problem += " They are listed first, then the rest from the oldest on. Nothing is deleted unless you do it."
-    entries = [summary._asdict() | {"size": show_bytes(summary.size) if problem else ""} for summary in found]
+
+    entries = []
+    for summary in summaries[:_MAX_ENTRIES]:
+        size = show_bytes(summary.size) if problem else ""
+        entries.append(summary._asdict() | {"size": size})
+    storage = _describe_storage(history, owner, settings)
+    if lacks_owner_secret:
+        storage += f" {SEPARATE_HISTORY_HINT}"
     return {
-        "entries": entries[:_MOST_LISTED],
-        "more": max(len(found) - _MOST_LISTED, 0),
+        "entries": entries,
+        "more": len(summaries) - len(entries),
         "query": query,
-        "keeping": _describe_keeping(history, owner, settings) + (f" {OWN_HISTORY}" if lacks_secret else ""),
+        "keeping": storage,
         "problem": problem,
     }
 
 
 def describe_save_problem(history: History, owner: str) -> str:
-    """Say what could not be stored and why, or nothing if all is stored."""
+    """Return a message that says what could not be stored and why, or "" if everything is stored."""
     unsaved = history.list_unsaved(owner)
     if not unsaved:
         return ""
@@ -42,11 +63,13 @@ def describe_save_problem(history: History, owner: str) -> str:
     )
 
 
-def _describe_keeping(history: History, owner: str, settings: Settings) -> str:
+def _describe_storage(history: History, owner: str, settings: Settings) -> str:
+    """Return a message that says where the history is kept, and for how long."""
     if history.store is None:
-        idle = show_duration(settings.keep_hours * 3600)
-        kept = f"Kept in the server's memory only, until it has been unused for {idle} or the server restarts."
-        return f"{history.problem} {kept} To keep one for good, Save it.".strip()
-    where = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
-    used, limit = show_bytes(history.store.count_used_bytes(owner)), show_bytes(settings.history_gb * 1e9)
-    return f"Kept {where}, until you delete it. It takes {used} of the {limit} that it may."
+        max_idle = show_duration(settings.keep_hours * 3600)
+        lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
+        return f"{history.problem} {lifetime} To keep one for good, Save it.".strip()
+    location = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
+    used = show_bytes(history.store.count_used_bytes(owner))
+    limit = show_bytes(settings.history_gb * 1e9)
+    return f"Kept {location}, until you delete it. It takes {used} of the {limit} that it may."

@@ -1,4 +1,7 @@
-"""The server's side of a draft: finding its files, keeping a copy of it, and making a question of it."""
+"""The server's side of a draft: finding its files, keeping a copy of it, and making a question of it.
+
+A draft is a message that is still being written. The browser owns it: see drafts.js.
+"""
 
 from pathlib import Path
 
@@ -15,29 +18,44 @@ from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.visitor import Visitor
 
 
-def locate_files(copy: DraftCopy, item: Item, uploads: Uploads, username: str | None) -> Draft:
-    """Return the draft with the path of each file. After a restart or a long pause, that is the history's copy."""
-    stored = {each.key: each.path for draft in item.state.drafts.values() for each in draft.attachments if each.path}
+def locate_files(browser_draft: DraftCopy, item: Item, uploads: Uploads, username: str | None) -> Draft:
+    """Return the browser's draft with the path of each attachment, or None as the path of one that is gone.
+
+    After a restart or a long pause the upload is gone, and the path is that of the history's copy.
+    """
+    stored_paths: dict[str, Path] = {}
+    for stored_draft in item.state.drafts.values():
+        for attachment in stored_draft.attachments:
+            if attachment.path:
+                stored_paths[attachment.key] = attachment.path
+
     attachments = []
-    for attachment in copy.attachments:
-        path: Path | None = uploads.find_allowed(attachment.key, attachment.name, username) or stored.get(
-            attachment.key
-        )
-        attachments.append(attachment.model_copy(update={"path": path if path and path.exists() else None}))
-    return Draft(id=copy.id, version=copy.version, text=copy.text, attachments=attachments)
+    for attachment in browser_draft.attachments:
+        upload_path = uploads.find_allowed(attachment.key, attachment.name, username)
+        path = upload_path or stored_paths.get(attachment.key)
+        if path and not path.exists():
+            path = None
+        attachments.append(attachment.model_copy(update={"path": path}))
+    return Draft(id=browser_draft.id, version=browser_draft.version, text=browser_draft.text, attachments=attachments)
 
 
 def record_draft(item: Item, draft: Draft, absorbed: dict[str, int]) -> None:
-    """Keep a copy of a draft, and empty those that it took over. A later version of any of them stays as it is."""
-    emptied = [Draft(id=id, version=version, was_sent=draft.was_sent) for id, version in absorbed.items()]
-    for copy in (*emptied, draft):
-        known = item.state.drafts.get(copy.id)
-        if known is None or _rank(known) < _rank(copy):
-            item.keep_draft(copy)
+    """Keep a copy of a draft in the item, and empty the drafts whose content it has taken over.
+
+    `absorbed` has the version of each of those, by its id. No stored copy is replaced by an older one.
+    """
+    emptied = [Draft(id=draft_id, version=version, was_sent=draft.was_sent) for draft_id, version in absorbed.items()]
+    for new_copy in (*emptied, draft):
+        stored_copy = item.state.drafts.get(new_copy.id)
+        if stored_copy is None or _rank_by_age(stored_copy) < _rank_by_age(new_copy):
+            item.keep_draft(new_copy)
 
 
-def _rank(draft: Draft) -> tuple[int, bool, bool]:
-    """Order the copies of a draft. Within one version, it is written, then perhaps taken over, and then sent."""
+def _rank_by_age(draft: Draft) -> tuple[int, bool, bool]:
+    """Return a key that sorts the copies of one draft from old to new.
+
+    Within one version, a draft is written, then perhaps emptied because another took it over, and then sent.
+    """
     return draft.version, draft.is_empty, draft.was_sent
 
 
@@ -47,10 +65,12 @@ def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings
         raise UserError(f"{attachment.name} is no longer on the server. Attach it again.")
     if not attachment.regions:
         return visitor.open_file(attachment.path, settings, parse_pages(attachment.pages))
-    regions = {region.page: parse_region(region.box, region.span) for region in attachment.regions}
-    pages = parse_pages(show_pages(page for page in regions if page))
-    opened = visitor.open_file(attachment.path, settings, pages)
-    return [cut_region(media, regions[media.page]) for media in opened if media.page in regions]
+
+    # In a file without pages, the region's page is None.
+    regions_by_page = {region.page: parse_region(region.box, region.span) for region in attachment.regions}
+    page_ranges = show_pages(page for page in regions_by_page if page)
+    opened_media = visitor.open_file(attachment.path, settings, parse_pages(page_ranges))
+    return [cut_region(media, regions_by_page[media.page]) for media in opened_media if media.page in regions_by_page]
 
 
 def build_question(draft: Draft, task: str, visitor: Visitor, settings: Settings) -> Turn:
@@ -63,4 +83,5 @@ def build_question(draft: Draft, task: str, visitor: Visitor, settings: Settings
             media += open_attachment(attachment, visitor, settings)
         except UserError as error:
             raise UserError(f"{error} To send without it, remove attachment {number} of {count}.") from error
-    return replace_question_text(Turn.from_user("", tuple(media), task or None), draft.text, settings)
+    question_without_text = Turn.from_user("", tuple(media), task or None)
+    return replace_question_text(question_without_text, draft.text, settings)

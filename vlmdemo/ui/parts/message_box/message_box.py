@@ -1,4 +1,7 @@
-"""The message box. The browser owns what is in it (see drafts.js), so the server only ever asks for a change."""
+"""The message box, with the list of its attachments and the task buttons.
+
+The browser owns what is in the box (see drafts.js). So the server never writes to it, and only asks for a change.
+"""
 
 import json
 import secrets
@@ -18,8 +21,15 @@ from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import Updates, add_listener, create_hidden_field, create_widget
 
 
+def create_task_buttons(elem_id: str) -> gr.HTML:
+    """Add the buttons that choose a task, such as pointing. Their value is the task, or "" for none."""
+    return create_widget(Path(__file__).with_name("tasks.html"), "", elem_id)
+
+
 class MessageBox:
-    def __init__(self, kind: ItemKind, settings: Settings, name: str, placeholder: str) -> None:
+    """The components in which a message is written. Creating it adds them to the page."""
+
+    def __init__(self, kind: ItemKind, settings: Settings, elem_id: str, placeholder: str) -> None:
         self._settings = settings
         self.textbox = gr.MultimodalTextbox(
             label="Message",
@@ -27,47 +37,48 @@ class MessageBox:
             placeholder=placeholder,
             file_count="multiple",
             max_lines=8,
-            max_plain_text_length=10**9,  # or a long pasted prompt turns into a file
-            autofocus=name == "message",
-            elem_id=name,
+            max_plain_text_length=10**9,  # or Gradio turns a long pasted prompt into a file
+            autofocus=kind == "chat",
+            elem_id=elem_id,
             elem_classes=["message-box", f"of-{kind}"],
         )
-        self.attachments = create_widget(
-            Path(__file__).with_name("attachments.html"), {}, f"{name}-attachments", kind=kind
-        )
-        self.draft_requests = create_hidden_field()
-        add_listener(self.textbox.change, None, self.textbox, js=f"box => Drafts.attach('{kind}', box.files)")
-        add_listener(
-            self.attachments.fill, None, self.textbox, self.textbox, js=f"box => Drafts.fillBox('{kind}', box.files)"
-        )
-        add_listener(
-            self.draft_requests.change, None, self.draft_requests, js="request => Drafts.apply(JSON.parse(request))"
-        )
+        template = Path(__file__).with_name("attachments.html")
+        self.attachments = create_widget(template, {}, f"{elem_id}-attachments", kind=kind)
+        self.draft_requests = create_hidden_field()  # carries what `request_draft_change` asks of the browser
         self.outputs = {self.textbox, self.attachments, self.draft_requests}
 
-    def describe_attachments(self, visitor: Visitor, draft: Draft) -> Updates:
-        """Tell the browser which files have pages, and give it their thumbnails, since it cannot draw a PDF or HEIC."""
-        attachments = draft.attachments[: self._settings.max_attachments]
-        return {self.attachments: {each.key: self._describe(visitor, each) for each in attachments}}
+        # These run in the browser alone, and keep the box and the draft in step.
+        textbox = self.textbox
+        requests = self.draft_requests
+        add_listener(textbox.change, None, textbox, js=f"box => Drafts.attach('{kind}', box.files)")
+        add_listener(self.attachments.fill, None, textbox, textbox, js=f"box => Drafts.fillBox('{kind}', box.files)")
+        add_listener(requests.change, None, requests, js="request => Drafts.apply(JSON.parse(request))")
 
     def request_draft_change(self, item_id: str, action: str, **details: Any) -> Updates:
-        """Ask the browser to change its draft for an item. `Drafts.apply` lists the actions."""
-        return {
-            self.draft_requests: json.dumps(details | {"item": item_id, "do": action, "nonce": secrets.token_hex(4)})
-        }
+        """Ask the browser to change its draft for an item. `requests` in drafts.js lists the actions."""
+        # The nonce makes the field's value change even if the same request is made twice.
+        request = details | {"item": item_id, "do": action, "nonce": secrets.token_hex(4)}
+        return {self.draft_requests: json.dumps(request)}
 
     def draw_buttons(self, busy: bool) -> Updates:
+        """Show Stop while an answer is under way, and Send otherwise."""
         return {self.textbox: gr.update(submit_btn=not busy, stop_btn=busy)}
 
-    def _describe(self, visitor: Visitor, attachment: Attachment) -> dict[str, Any]:
+    def draw_attachments(self, visitor: Visitor, draft: Draft) -> Updates:
+        """Tell the browser which files have pages, and give it their thumbnails, since it cannot draw a PDF or HEIC."""
+        attachments = draft.attachments[: self._settings.max_attachments]
+        descriptions = {attachment.key: self._describe_attachment(visitor, attachment) for attachment in attachments}
+        return {self.attachments: descriptions}
+
+    def _describe_attachment(self, visitor: Visitor, attachment: Attachment) -> dict[str, Any]:
         if attachment.path is None:
             return {"is_missing": True}
         has_pages = visitor.has_several_pages(attachment.path, self._settings)
         try:
             try:
-                first = open_attachment(attachment, visitor, self._settings)[0]
-            except TooManyPages:
-                first = visitor.open_file(attachment.path, self._settings, parse_pages("1"))[0]
+                media = open_attachment(attachment, visitor, self._settings)
+            except TooManyPages:  # the first page can still serve as the thumbnail
+                media = visitor.open_file(attachment.path, self._settings, parse_pages("1"))
         except UserError:
             return {"has_pages": has_pages}  # the tile view says what is wrong
-        return {"has_pages": has_pages, "picture": make_thumbnail_url(first)}
+        return {"has_pages": has_pages, "picture": make_thumbnail_url(media[0])}

@@ -1,4 +1,9 @@
-"""The panel."""
+"""The panel: a widget that shows HTML from the server, and reports the use of the controls in that HTML.
+
+A select, input or button with a `data-pick` attribute triggers the panel's `pick` event. The event's data has that
+attribute as its `name`, and the control's value as its `value`. A text input also triggers `typed`, with the same
+data, when the typing pauses. The browser's half is panel.js.
+"""
 
 from html import escape
 from pathlib import Path
@@ -9,14 +14,14 @@ from vlmdemo.ui.widgets import create_widget
 
 
 def create_panel(html: str, elem_id: str) -> gr.HTML:
-    """Add HTML that is changed in place, so that its viewers keep their zoom. Its controls trigger `pick`."""
+    """Add a panel to the page. The browser patches its HTML in place, so that the viewers in it keep their zoom."""
     return create_widget(Path(__file__).with_name("panel.html"), html, elem_id)
 
 
 def render_select(name: str, label: str, options: dict[str, str], chosen: str) -> str:
-    """A select for a panel. `options` are captions by value."""
-    items = "".join(
-        f'<option value="{escape(value)}"{" selected" if value == chosen else ""}>{escape(caption)}</option>'
-        for value, caption in options.items()
-    )
-    return f'<select data-pick="{escape(name)}" aria-label="{escape(label)}">{items}</select>'
+    """Return a select that triggers `pick` under this name. `options` maps each value to its caption."""
+    items = []
+    for value, caption in options.items():
+        selected = " selected" if value == chosen else ""
+        items.append(f'<option value="{escape(value)}"{selected}>{escape(caption)}</option>')
+    return f'<select data-pick="{escape(name)}" aria-label="{escape(label)}">{"".join(items)}</select>'

@@ -1,1 +1,1 @@
-"""One answer as the page shows it, with its views."""
+"""A reply: one answer as the page shows it. `reply.py` puts it together from the other modules."""

@@ -1,57 +1,79 @@
-"""A closer look as the page shows it: where the model looked, and each answer with its cost."""
+"""A closer look as the page shows it: the regions where the model looked, and each answer with its cost.
+
+In a closer look, the model first answers about the whole picture, then about a few regions of it, and one of those
+answers is kept.
+"""
 
 from html import escape
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.units import plural
-from vlmdemo.engine.answer import Answer
+from vlmdemo.engine.answer import Answer, Closer
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_viewer
 from vlmdemo.views.scene import AnnotationShape, convert_box_to_points, make_layer, pick_colour
 
-_LONGEST = 240
+_MAX_ANSWER_LENGTH = 240  # characters
 
 
-def render_closer_look(exchange: Exchange, cutting: LayoutSettings | None) -> str:
-    """With `cutting`, the model can be asked again, and so a box can be moved."""
-    if (closer := exchange.answer.closer) is None:
-        start = None if exchange.answer.finish else exchange.closer_start
-        return f"<ol>{_row('First look', start.first)}</ol>" if start else ""
-    rows = [_row("First look", closer.answers[0], kept=not closer.kept)]
-    boxes: list[AnnotationShape] = []
-    for at, (answer, region) in enumerate(zip(closer.answers[1:], closer.regions, strict=True)):
-        name = f'<i style="background:{pick_colour(at)}"></i>{"Your box" if closer.chosen else f"Closer look {at + 1}"}'
-        rows.append(_row(name, answer, kept=closer.kept == at + 1))
-        # Below 0, so that no mention in the answer takes it for its own mark.
-        boxes.append(
-            {
-                "kind": "box",
-                "points": convert_box_to_points(region.box),
-                "colour": pick_colour(at),
-                "label": str(at + 1),
-                "mark": -1 - at,
-            }
-        )
-    looked = make_layer("Where it looked", "box", pick_colour(0), boxes, marks=True)
-    drawn = render_viewer(
-        plan_without_tokens(closer.regions[0].whole),
-        [looked],
-        brief=True,
-        layout_settings=cutting,
-        movable=bool(cutting),
+def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | None) -> str:
+    """Return the HTML of an answer's closer look, or "" if it has none.
+
+    Pass `layout_settings` only if the model can be asked again, since the visitor can then move or draw a box.
+    """
+    closer = exchange.answer.closer
+    if closer is None:
+        if exchange.closer_start and not exchange.answer.finish:  # it is under way, so only the first look is known
+            return f"<ol>{_render_look('First look', exchange.closer_start.first)}</ol>"
+        return ""
+
+    viewer = _render_regions(closer, layout_settings)
+    summary = (
+        f"It looked closer at <bdi>{escape(closer.input_name)}</bdi>. "
+        f"{plural(closer.visual_tokens, 'visual token')} in all."
     )
-    why = "" if closer.chosen else " The one kept is the surest, counting those that agree with it."
-    way = "<span data-last> To look elsewhere, move a box or draw one.</span>" if cutting else ""
-    where = f"It looked closer at <bdi>{escape(closer.input_name)}</bdi>."
-    total = f"{where} {plural(closer.visual_tokens, 'visual token')} in all.{why}{way}"
-    return f'{drawn}<div><ol>{"".join(rows)}</ol><p class="hint">{total}</p></div>'
+    if not closer.chosen:
+        summary += " The one kept is the surest, counting those that agree with it."
+    if layout_settings:
+        summary += "<span data-last> To look elsewhere, move a box or draw one.</span>"
+    return f'{viewer}<div><ol>{_render_looks(closer)}</ol><p class="hint">{summary}</p></div>'
 
 
-def _row(name: str, answer: Answer, kept: bool = False) -> str:
+def _render_regions(closer: Closer, layout_settings: LayoutSettings | None) -> str:
+    """Return a viewer of the whole picture, with a numbered box for each region."""
+    boxes: list[AnnotationShape] = [
+        {
+            "kind": "box",
+            "points": convert_box_to_points(region.box),
+            "colour": pick_colour(index),
+            "label": str(index + 1),
+            "mark": -1 - index,  # negative, so that no mention in the answer takes the box for one of its own marks
+        }
+        for index, region in enumerate(closer.regions)
+    ]
+    layer = make_layer("Where it looked", "box", pick_colour(0), boxes, marks=True)
+    picture = plan_without_tokens(closer.regions[0].whole)
+    is_movable = layout_settings is not None
+    return render_viewer(picture, [layer], brief=True, layout_settings=layout_settings, movable=is_movable)
+
+
+def _render_looks(closer: Closer) -> str:
+    """Return a list item for the first answer, and one for that on each region."""
+    first_answer, *region_answers = closer.answers
+    items = [_render_look("First look", first_answer, is_kept=closer.kept == 0)]
+    for number, answer in enumerate(region_answers, 1):
+        swatch = f'<i style="background:{pick_colour(number - 1)}"></i>'
+        name = "Your box" if closer.chosen else f"Closer look {number}"
+        items.append(_render_look(swatch + name, answer, is_kept=closer.kept == number))
+    return "".join(items)
+
+
+def _render_look(heading: str, answer: Answer, is_kept: bool = False) -> str:
+    """Return a list item with the beginning of an answer and its cost. `heading` is HTML."""
     cost = plural(answer.started.visual_tokens if answer.started else 0, "visual token")
     text = " ".join(answer.text.split()) or "(no answer)"
-    text = text if len(text) <= _LONGEST else text[:_LONGEST] + "…"
-    return (
-        f"<li{' class=kept' if kept else ''}><small>{name} · {cost}{' · <b>kept</b>' if kept else ''}</small>"
-        f'<p dir="auto">{escape(text)}</p></li>'
-    )
+    if len(text) > _MAX_ANSWER_LENGTH:
+        text = text[:_MAX_ANSWER_LENGTH] + "…"
+    kept_class = " class=kept" if is_kept else ""
+    kept_label = " · <b>kept</b>" if is_kept else ""
+    return f'<li{kept_class}><small>{heading} · {cost}{kept_label}</small><p dir="auto">{escape(text)}</p></li>'

@@ -1,18 +1,154 @@
-"""The model selector."""
+"""The model selector of the Chat tab: a button that names the chosen model, and a dialog with a table of all.
 
+The browser's half is selector.js. `ModelPicker` decides which models are listed.
+"""
+
+from html import escape
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
+from vlmdemo.core.units import show_bytes
+from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.engine.checkpoints.registry import has_fixed_precision
+from vlmdemo.engine.offers import ModelInfo
+from vlmdemo.families.other import OTHER
+from vlmdemo.families.request import TASKS
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import create_widget
+from vlmdemo.views.summary import show_precision
+
+_OTHER_FAMILY_LIMITS = "no tiles, marks or attention"
+_FACT_HEADINGS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
 
 
 def create_selector(content: dict[str, Any]) -> gr.HTML:
+    """Add the selector to the page. It triggers `refresh` when its dialog opens, and `choose` for a model."""
     return create_widget(Path(__file__).with_name("selector.html"), content)
 
 
 def describe_selector(picker: ModelPicker, visitor: Visitor, model: str, four_bit: bool) -> dict[str, Any]:
-    return picker.view(visitor, model, four_bit)
+    """Return the selector's value for a visitor who has chosen this model."""
+    offers = picker.list_models(visitor.typed_models)
+    chosen = next((offer for offer in offers if offer.model == model), None)
+    return {
+        "name": short_name(model),
+        "summary": _render_summary(chosen, four_bit) if chosen else "",
+        "table": _render_table(offers, model),
+        "memory": _render_memory(picker),
+        "warning": picker.pool.device.warning,  # not escaped, since the browser sets it as text
+        "open": picker.is_menu_open,
+        "fixed": has_fixed_precision(model),
+        "cannot": _explain_missing_abilities(model) if chosen else {},
+    }
+
+
+def _explain_missing_abilities(model: str) -> dict[str, str]:
+    """Return the reason for each task that a model cannot do, and under "closer" why it cannot look closer."""
+    checkpoint = resolve(model)
+    reasons = {}
+    for task in TASKS:
+        reason = checkpoint.why_not(task)
+        if reason:
+            reasons[task] = reason
+    if checkpoint.why_no_attention:
+        reasons["closer"] = f"It {checkpoint.why_no_attention}."
+    return reasons
+
+
+def _render_summary(offer: ModelInfo, four_bit: bool) -> str:
+    """Return the line of facts that goes with the chosen model's name."""
+    facts = ["runs on a server"] if offer.remote else _list_local_facts(offer, four_bit)
+    if offer.commercial is False:
+        facts.append(_render_warning("non-commercial"))
+    if offer.family == OTHER.name:
+        facts.append(_OTHER_FAMILY_LIMITS)
+    return " · ".join(facts)
+
+
+def _list_local_facts(offer: ModelInfo, four_bit: bool) -> list[str]:
+    """Return what it takes to run a model on this machine, as pieces of HTML."""
+    if offer.downloaded:
+        facts = ["downloaded"]
+    elif offer.download_bytes:
+        facts = [f"{show_bytes(offer.download_bytes)} to download"]
+    else:
+        facts = ["its weights are not here"]
+    if offer.fixed_precision == "4bit":
+        facts.append("4-bit")
+
+    fits = offer.fits_4bit if four_bit else offer.fits
+    memory_bytes = offer.memory_4bit_bytes if four_bit else offer.memory_bytes
+    if four_bit or not fits:  # only then does the memory matter to the visitor
+        facts.append(f"needs {show_bytes(memory_bytes)} of memory")
+    if not fits:
+        facts.append(_render_warning("fits only in 4-bit" if offer.fits_4bit else "too large for here"))
+    return facts
+
+
+def _render_memory(picker: ModelPicker) -> str:
+    """Return the device's name, its free memory, and those of the loaded models that the visitor may use."""
+    pool = picker.pool
+    loaded_models = []
+    for model in reversed(pool.models):
+        if picker.is_allowed(model.checkpoint.id):
+            name = escape(short_name(model.checkpoint.id))
+            precision = escape(show_precision(model.precision))
+            loaded_models.append(f"<b>{name}</b> {precision}, {show_bytes(model.weights_bytes)}")
+    model_list = " · ".join(loaded_models)
+    device_name = escape(pool.device.name)
+    if pool.device.zero_gpu:
+        return f"<span>{device_name}, lent for each answer</span><span>{model_list}</span>"
+
+    free_bytes = max(pool.measure_capacity_bytes() - pool.count_loaded_bytes(), 0)
+    loaded_line = f"Loaded: {model_list}" if loaded_models else "No model is loaded yet"
+    return f"<span>{device_name}, {show_bytes(free_bytes)} free</span><span>{loaded_line}</span>"
+
+
+def _render_table(offers: list[ModelInfo], chosen_model: str) -> str:
+    """Return the table of models, with a section for each family."""
+    headings = ("Model", *_FACT_HEADINGS)
+    header = "".join(f'<th scope="col">{heading}</th>' for heading in headings)
+    sections = []
+    for family, members in groupby(offers, key=lambda offer: offer.family):
+        title = escape(family)
+        if family == OTHER.name:
+            title += f" <small>{_OTHER_FAMILY_LIMITS}</small>"
+        title_row = f'<tr class="family"><th colspan="{len(headings)}" scope="rowgroup">{title}</th></tr>'
+        rows = "".join(_render_row(offer, is_chosen=offer.model == chosen_model) for offer in members)
+        sections.append(f"<tbody>{title_row}{rows}</tbody>")
+    return f"<table><thead><tr>{header}</tr></thead>{''.join(sections)}</table>"
+
+
+def _render_row(offer: ModelInfo, is_chosen: bool) -> str:
+    model = escape(offer.model)
+    button = f'<button type="button" title="{model}">{escape(short_name(offer.model))}</button>'
+    facts = zip(_FACT_HEADINGS, _list_row_facts(offer), strict=True)
+    cells = "".join(f'<td data-label="{heading}">{fact}</td>' for heading, fact in facts)
+    aria_current = "true" if is_chosen else "false"
+    return f'<tr data-model="{model}" aria-current="{aria_current}"><th scope="row">{button}</th>{cells}</tr>'
+
+
+def _list_row_facts(offer: ModelInfo) -> list[str]:
+    """Return a model's HTML for each of `_FACT_HEADINGS`."""
+    licence = _render_warning(offer.terms) if offer.commercial is False else offer.terms
+    if offer.remote:
+        return ["none: on a server", "–", "–", "–", licence]
+
+    download = show_bytes(offer.download_bytes) if offer.download_bytes else "unknown"
+    if offer.downloaded:
+        download += ' <span class="good">✓ downloaded</span>'
+    if offer.fits:
+        fits = "yes"
+    elif offer.fits_4bit:
+        fits = _render_warning("in 4-bit")
+    else:
+        fits = _render_warning("no")
+    return [download, show_bytes(offer.memory_bytes), show_bytes(offer.memory_4bit_bytes), fits, licence]
+
+
+def _render_warning(html: str) -> str:
+    return f'<span class="warn">{html}</span>'

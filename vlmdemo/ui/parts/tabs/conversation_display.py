@@ -1,6 +1,26 @@
-"""The drawing of a conversation."""
+"""How the Chat and Compare tabs draw a conversation. `conversation_tab.py` adds the events that change it."""
 
-from typing import NamedTuple
+import time
+from collections.abc import Iterator
+from functools import partial
+from html import escape
+from typing import IO, NamedTuple
+
+from vlmdemo.chat import saved
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.history.item import Item
+from vlmdemo.ui.parts.message_box.drafts import locate_files
+from vlmdemo.ui.parts.message_box.message_box import MessageBox, create_task_buttons
+from vlmdemo.ui.parts.panel.panel import create_panel
+from vlmdemo.ui.parts.reply.answer_view import AnswerView, change_view
+from vlmdemo.ui.parts.tabs.event import TabEvent
+from vlmdemo.ui.parts.tabs.item_tab import ItemTab
+from vlmdemo.ui.parts.transcript.transcript import Transcript, create_transcript_widget
+from vlmdemo.ui.server.urls import make_download_url
+from vlmdemo.ui.widgets import Updates
+
+_FOLLOW_INTERVAL_S = 0.9  # between redraws of an answer that another page asked for
+_MAX_FIELDS_NOTICE_LENGTH = 60  # characters
 
 
 class ConversationIds(NamedTuple):
@@ -9,3 +29,176 @@ class ConversationIds(NamedTuple):
     transcript: str
     tasks: str
     message: str
+
+
+class AnswerRedraw(NamedTuple):
+    """What each redraw of the transcript needs while answers stream."""
+
+    transcript: Transcript
+    turns: set[int]  # the turns to redraw; another event may add one while the answers stream
+    base_revision: str  # the revision that the page showed before the change
+
+
+class ConversationDisplay(ItemTab):
+    """A tab that draws a transcript and a message box."""
+
+    def add_conversation(self, ids: ConversationIds, welcome: str, placeholder: str) -> None:
+        """Add the transcript, the task buttons and the message box to the page. `welcome` shows while it is empty."""
+        self.transcript = create_transcript_widget(self.kind, ids.transcript, welcome)
+        self.task_buttons = create_task_buttons(ids.tasks)
+        self.control_components["task"] = self.task_buttons
+        self.message_box = MessageBox(self.kind, self.settings, ids.message, placeholder)
+        self.fields_notice = create_panel("", f"{ids.message}-fields")
+
+    # Hooks for subclasses.
+
+    def create_transcript(self, item: Item) -> Transcript:
+        """Return the object that renders the item's turns during one event."""
+        return Transcript(item, self.picker.is_allowed)
+
+    def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
+        """Draw the subclass's own components, when the conversation was opened or changed.
+
+        `busy` says whether an answer is under way.
+        """
+        return {}
+
+    def draw_during_answer(self, event: TabEvent, has_ended: bool) -> Updates:
+        """Draw the subclass's own components with each redraw of a streaming answer, and once more when it ends."""
+        return {}
+
+    def write_saved_file(self, item: Item, file: IO[bytes]) -> None:
+        """Write the file that the Save link downloads."""
+        saved.write(item.conversation, file)
+
+    # The whole tab.
+
+    def draw_item(self, event: TabEvent) -> Updates:
+        item = event.item
+        busy = item.is_running
+        write_file = partial(self._write_saved_file_by_id, item.id, item.owner)
+        save_url = make_download_url(self.kind + saved.SUFFIX, "application/zip", write_file, item.id)
+        transcript = self.create_transcript(item).build_update(busy=busy)
+        transcript["save"] = save_url
+        # If another page asked for the running answer, this has the browser trigger `follow_conversation`.
+        transcript["follow"] = busy and not event.view.is_answering
+
+        updates = {self.transcript: transcript}
+        updates |= self.message_box.draw_buttons(busy)
+        updates |= self.draw_attachments(event)
+        updates |= self.draw_fields_notice(event)
+        updates |= self.draw_after_change(event, busy)
+        return updates
+
+    def follow_conversation(self, event: TabEvent) -> Iterator[Updates]:
+        """Draw the whole conversation. If another page asked for an answer, go on redrawing it until it ends."""
+        item = event.item
+        transcript = self.create_transcript(item)
+        revision = item.state.revision
+        first_open_turn = item.conversation.first_unanswered_turn
+        updates = self.catch_up(event)
+        # The flag is taken out, or the browser would trigger this handler again.
+        must_follow = updates[self.transcript].pop("follow")
+        yield updates
+        if not must_follow:
+            return
+        while item.is_running and item.state.revision == revision and event.is_item_shown:
+            open_turns = range(first_open_turn, len(item.conversation))
+            yield {self.transcript: transcript.build_update(open_turns, busy=True)}
+            time.sleep(_FOLLOW_INTERVAL_S)
+        yield self.catch_up(event)
+
+    def _write_saved_file_by_id(self, item_id: str, owner: str, file: IO[bytes]) -> None:
+        """Look an item up again and write its saved file. It may have left the memory since its link was made."""
+        item = self.history.get(item_id, owner)
+        if item is None:
+            raise LookupError(item_id)
+        self.write_saved_file(item, file)
+
+    # Answers.
+
+    def plan_answer_redraw(self, event: TabEvent, base_revision: str, previous_last_turn: int) -> AnswerRedraw:
+        """Decide which turns to redraw after a change, given the revision and the last turn from before it."""
+        turns = _find_turns_to_redraw(event.item.conversation, previous_last_turn)
+        event.view.redrawn_turns = turns
+        return AnswerRedraw(self.create_transcript(event.item), turns, base_revision)
+
+    def draw_answer_start(self, event: TabEvent, redraw: AnswerRedraw) -> Updates:
+        updates = self._draw_turns(redraw, busy=True)
+        updates |= self.message_box.draw_buttons(busy=True)
+        updates |= self.draw_address(event)
+        updates |= self.draw_after_change(event, busy=True)
+        return updates
+
+    def draw_answer_progress(self, event: TabEvent, redraw: AnswerRedraw) -> Updates:
+        return self._draw_turns(redraw, busy=True) | self.draw_during_answer(event, has_ended=False)
+
+    def draw_answer_end(self, event: TabEvent, redraw: AnswerRedraw) -> Updates:
+        updates = self._draw_turns(redraw, busy=False)
+        updates |= self.message_box.draw_buttons(busy=False)
+        updates |= self.draw_during_answer(event, has_ended=True)
+        return updates
+
+    def _draw_turns(self, redraw: AnswerRedraw, busy: bool) -> Updates:
+        turns = redraw.turns.copy()  # since another thread may add to them
+        return {self.transcript: redraw.transcript.build_update(turns, busy, redraw.base_revision)}
+
+    def show_answer_view(self, event: TabEvent) -> Iterator[Updates]:
+        """Show another view of an answer, such as its raw text, or the attention for one of its tokens."""
+        item = event.item
+        turn = int(event.data.turn)
+        token_index = event.data.token
+        exchange = item.conversation.get_exchange(turn, int(event.data.column))
+        transcript = self.create_transcript(item)
+        if token_index is not None and exchange.request:  # computing attention runs the model
+            self.picker.check_allowed(exchange.request.model)
+        view = AnswerView(str(event.data.view), token_index, bool(event.data.relative))
+        for _ in change_view(exchange, view, self.engine, event.visitor.id):
+            if event.view.is_answering:
+                # Two streams that draw one transcript would overwrite each other, so the answer's draws this turn too.
+                event.view.redrawn_turns.add(turn)
+                yield {}
+            else:
+                yield {self.transcript: transcript.build_update([turn], item.is_running)}
+
+    # The message being written.
+
+    def sync_view(self, event: TabEvent) -> None:
+        """Take in the draft that came with the event, unless the server has seen a later version of it."""
+        sent_draft = event.address.draft
+        if sent_draft and sent_draft.version > event.view.draft.version:
+            event.view.draft = locate_files(sent_draft, event.item, self.uploads, event.page.username)
+            event.item.ever_attached.update(event.view.draft.paths)
+
+    def draw_attachments(self, event: TabEvent) -> Updates:
+        return self.message_box.draw_attachments(event.visitor, event.view.draft)
+
+    def draw_fields_notice(self, event: TabEvent) -> Updates:
+        """Say beside the message box that answers will come as fields, since the Fields setting is folded away."""
+        typed_fields = event.view.controls["fields"] or ""
+        fields = " ".join(typed_fields.split())
+        if not fields:
+            return {self.fields_notice: ""}
+        is_json_schema = fields.startswith("{")
+        if is_json_schema:
+            description = "those of your schema"
+        elif len(fields) > _MAX_FIELDS_NOTICE_LENGTH:
+            description = fields[:_MAX_FIELDS_NOTICE_LENGTH] + "…"
+        else:
+            description = fields
+        button = '<button type="button" class="link" data-pick="off">Turn off</button>'
+        notice = f'<p class="hint fields-sign">Answers come as fields: {escape(description)}. {button}</p>'
+        return {self.fields_notice: notice}
+
+
+def _find_turns_to_redraw(conversation: Conversation, previous_last_turn: int) -> set[int]:
+    """Return the turns that await an answer, and the previous last turn if one of its answers did not end well.
+
+    Such an answer shows a button like Continue, which must go once its turn is no longer the last.
+    """
+    turns = set(range(conversation.first_unanswered_turn, len(conversation)))
+    if 0 <= previous_last_turn < len(conversation):
+        exchanges = [thread[previous_last_turn] for thread in conversation.threads]
+        if any(exchange.answer.finish != "stop" or exchange.error for exchange in exchanges):
+            turns.add(previous_last_turn)
+    return turns

@@ -1,4 +1,8 @@
-"""What the Chat and Compare tabs both do with a conversation."""
+"""The events that change a conversation in the Chat and Compare tabs: Send, Stop, Retry, Edit, Undo, New and more.
+
+Most of them go through `_change_and_answer`, which locks the item, applies the change, and streams the answers that
+the conversation then lacks. The drawing is in `conversation_display.py`.
+"""
 
 import secrets
 import time
@@ -6,10 +10,8 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 from functools import partial
-from html import escape
-from typing import IO, Any
+from typing import Any
 
-from vlmdemo.chat import saved
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.draft import Attachment, Draft
 from vlmdemo.chat.history.item import Item
@@ -18,81 +20,70 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.job import check_task
 from vlmdemo.families.request import Turn
-from vlmdemo.media import MissingFile, cut_region, parse_region
+from vlmdemo.media import Media, MissingFile, cut_region, parse_region
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.message_box.drafts import build_question, locate_files, record_draft
-from vlmdemo.ui.parts.message_box.message_box import MessageBox
-from vlmdemo.ui.parts.panel.panel import create_panel
-from vlmdemo.ui.parts.reply.answer_view import AnswerView, change_view
-from vlmdemo.ui.parts.tabs.conversation_display import ConversationIds
+from vlmdemo.ui.parts.tabs.conversation_display import ConversationDisplay
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
-from vlmdemo.ui.parts.tabs.item_tab import ItemTab
-from vlmdemo.ui.parts.transcript.examples import EXAMPLES, SMALL_BUDGET, render_example_cards
+from vlmdemo.ui.parts.transcript.examples import CLOSER_EXAMPLE_BUDGET, EXAMPLES
 from vlmdemo.ui.parts.transcript.pacing import pace_redraws
-from vlmdemo.ui.parts.transcript.transcript import Transcript
 from vlmdemo.ui.parts.viewers.viewers import make_media_key
-from vlmdemo.ui.server.urls import make_download_url
-from vlmdemo.ui.widgets import UI, Updates, add_listener, create_widget
+from vlmdemo.ui.widgets import Updates, add_listener
 
-_SAVE_EVERY_S, _MOST_SHARE_SAVING = 10, 0.01  # while an answer streams
-_FOLLOW_EVERY_S = 0.9  # between redraws of an answer that another page asked for
-_PAGE_LEFT = "This answer was cut short, because its page was closed or lost its connection."
-_SHOWN_FIELDS = 60  # characters
+# While answers stream, the item is stored this often, unless that would take more than this share of the time.
+_SAVE_INTERVAL_S = 10
+_MAX_SHARE_OF_TIME_SAVING = 0.01
+
+_PAGE_CLOSED = "This answer was cut short, because its page was closed or lost its connection."
 
 
-class ConversationTab(ItemTab):
-    def add_conversation(self, names: ConversationIds, welcome: str, placeholder: str) -> None:
-        """Add the transcript, the tasks and the message box, whose ids are `names`."""
-        self.transcript = create_widget(
-            UI / "parts/transcript/transcript.html",
-            {},
-            names[0],
-            examples=render_example_cards(),
-            welcome=welcome,
-            kind=self.kind,
-        )
-        self.control_components["task"] = self.task_buttons = create_widget(
-            UI / "parts/message_box/tasks.html", "", names[1]
-        )
-        self.message_box = MessageBox(self.kind, self.settings, names[2], placeholder)
-        self._fields_sign = create_panel("", f"{names[2]}-fields")
+class ConversationTab(ConversationDisplay):
+    """The base class of the Chat and Compare tabs."""
 
-    def listen_to_conversation(self, *others: Any) -> list[Any]:
-        """Listen to the conversation's events, and return those that change it. `others` are further outputs."""
-        box, attachments, sign = self.message_box.textbox, self.message_box.attachments, self._fields_sign
-        self.inputs |= set(self.control_components.values())
-        self.outputs |= {self.transcript, sign, *self.message_box.outputs, *self.control_components.values(), *others}
-        bare: dict[str, Any] = {"inputs": {self.address}}
-        latest: dict[str, Any] = {"ignore_if_lost": True, "trigger_mode": "always_last"}
+    def listen_to_conversation(self, *extra_outputs: Any) -> list[Any]:
+        """Add the listeners for the conversation's components. Return those that change it or its draft.
+
+        `extra_outputs` are the subclass's own components that these events may update.
+        """
+        textbox = self.message_box.textbox
+        attachments = self.message_box.attachments
+        controls = self.control_components.values()
+        self.inputs |= set(controls)
+        self.outputs |= {self.transcript, self.fields_notice, *self.message_box.outputs, *controls, *extra_outputs}
+        address_only = {self.address}
+
         self.store_controls_on_input()
-        add_listener(box.stop, None, js="() => window.vlmdemo.stopping()")
-        self.listen(box.stop, self.stop, (), queue=False, **bare)
-        self.listen(self.transcript.show, self.show_view, [self.transcript], **bare)
-        self.listen(self.transcript.redraw, self.follow, ignore_if_lost=True, **bare)
-        self.listen(attachments.input, self.describe_attachments, [attachments], **latest, **bare)
-        self.listen(self.control_components["fields"].input, self._draw_fields_sign, [sign], **latest)
-        self.listen(sign.pick, self._turn_off_fields)
-        sending = self.listen(box.submit, self.send, inputs={*self.inputs, box})  # the box waits for its uploads
-        add_listener(sending.then, None, js=f"() => Drafts.endSending('{self.kind}')")
+        add_listener(textbox.stop, None, js="() => window.vlmdemo.stopping()")
+        self.listen(textbox.stop, self.stop, outputs=(), queue=False, inputs=address_only)
+        self.listen(self.transcript.show, self.show_answer_view, outputs=[self.transcript], inputs=address_only)
+        self.listen(self.transcript.redraw, self.follow_conversation, ignore_if_lost=True, inputs=address_only)
+        self.listen(
+            attachments.input,
+            self.draw_attachments,
+            outputs=[attachments],
+            ignore_if_lost=True,
+            trigger_mode="always_last",
+            inputs=address_only,
+        )
+        self.listen(
+            self.control_components["fields"].input,
+            self.draw_fields_notice,
+            outputs=[self.fields_notice],
+            ignore_if_lost=True,
+            trigger_mode="always_last",
+        )
+        self.listen(self.fields_notice.pick, self.turn_off_fields)
+        # The message comes in the address. The box is an input only so that the event waits for the box's uploads.
+        send_listener = self.listen(textbox.submit, self.send, inputs={*self.inputs, textbox})
+        add_listener(send_listener.then, None, js=f"() => Drafts.endSending('{self.kind}')")
         return [
-            sending,
+            send_listener,
             self.listen(self.transcript.act, self.handle_action),
-            self.listen(self.transcript.renew, self.start_new, starts_new_item=True),
-            self.listen(self.transcript.region, self.take_region),
+            self.listen(self.transcript.renew, self.start_new_conversation, starts_new_item=True),
+            self.listen(self.transcript.region, self.attach_region),
         ]
 
-    # What a tab may add to.
-
-    def create_transcript(self, item: Item) -> Transcript:
-        return Transcript(item, self.picker.is_allowed)
-
-    def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
-        """Draw the rest of the tab, after a change to the conversation."""
-        return {}
-
-    def draw_during_answer(self, event: TabEvent, has_ended: bool) -> Updates:
-        """Draw the rest of the tab, with each redraw of an answer."""
-        return {}
+    # Hooks for subclasses.
 
     def apply_page_settings(self, event: TabEvent) -> None:
         """Make the next answers run with what this page shows, whatever another page has set."""
@@ -103,181 +94,172 @@ class ConversationTab(ItemTab):
             self.picker.check_allowed(column.model)
 
     def admit_question(self, item: Item, question: Turn) -> None:
-        """Refuse a task if no column can do it."""
-        if len(refusals := self.collect_task_errors(item, question)) == len(item.conversation.columns):
-            raise refusals[0]
-
-    def write_saved_file(self, item: Item, file: IO[bytes]) -> None:
-        saved.write(item.conversation, file)
+        """Raise an error if no column can do a question's task. This runs just before the question is asked."""
+        errors = self.collect_task_errors(item, question)
+        if len(errors) == len(item.conversation.columns):
+            raise errors[0]
 
     def collect_task_errors(self, item: Item, question: Turn) -> list[UserError]:
+        """Return an error for each column that cannot do a question's task."""
         if not question.task:
             return []
-        found = []
+        errors = []
         for column in item.conversation.columns:
             try:
                 check_task(resolve(column.model), (*item.conversation.questions, question))
             except UserError as error:
-                found.append(error)
-        return found
+                errors.append(error)
+        return errors
 
-    # Drawing.
+    # The message box.
 
-    def draw_item(self, event: TabEvent) -> Updates:
-        item, busy = event.item, event.item.is_running
-        link = make_download_url(
-            self.kind + saved.SUFFIX, "application/zip", partial(self._write_latest, item.id, item.owner), item.id
-        )
-        transcript = self.create_transcript(item).build_update(busy=busy) | {"save": link}
-        transcript["follow"] = busy and not event.view.is_answering
-        rest = self.message_box.draw_buttons(busy) | self.describe_attachments(event) | self._draw_fields_sign(event)
-        return {self.transcript: transcript} | rest | self.draw_after_change(event, busy)
-
-    def describe_attachments(self, event: TabEvent) -> Updates:
-        return self.message_box.describe_attachments(event.visitor, event.view.draft)
-
-    def follow(self, event: TabEvent) -> Iterator[Updates]:
-        """Draw the whole conversation, and go on redrawing an answer that another page asked for until it ends."""
-        item, transcript = event.item, self.create_transcript(event.item)
-        revision, first_open = item.state.revision, item.conversation.first_unanswered_turn
-        whole = self.catch_up(event)
-        must_follow = whole[self.transcript].pop("follow")
-        yield whole
-        if not must_follow:
+    def send(self, event: TabEvent) -> Iterator[Updates]:
+        """Ask the draft that came with the event, and stream the answers."""
+        item = event.item
+        browser_draft = event.address.draft
+        if browser_draft:
+            draft = locate_files(browser_draft, item, self.uploads, event.page.username)
+            absorbed = browser_draft.absorbed
+        else:
+            draft = Draft()
+            absorbed = {}
+        # This empty draft takes the place of the one that is sent, so that a late copy of that cannot bring it back.
+        sent_marker = Draft(id=draft.id, version=draft.version, was_sent=True)
+        if event.view.draft == sent_marker:  # Enter was pressed twice
+            yield {}
             return
-        while item.is_running and item.state.revision == revision and event.is_item_shown:
-            yield {self.transcript: transcript.build_update(range(first_open, len(item.conversation)), busy=True)}
-            time.sleep(_FOLLOW_EVERY_S)
-        yield self.catch_up(event)
 
-    def show_view(self, event: TabEvent) -> Iterator[Updates]:
-        item, turn, token = event.item, int(event.data.turn), event.data.token
-        exchange, transcript = (
-            item.conversation.get_exchange(turn, int(event.data.column)),
-            self.create_transcript(item),
-        )
-        if token is not None and exchange.request:
-            self.picker.check_allowed(exchange.request.model)
-        wanted = AnswerView(str(event.data.view), token, bool(event.data.relative))
-        for _ in change_view(exchange, wanted, self.engine, event.visitor.id):
-            if event.view.is_answering:  # two streams that draw one transcript would overwrite each other
-                event.view.redrawn_turns.add(turn)
-                yield {}
-            else:
-                yield {self.transcript: transcript.build_update([turn], item.is_running)}
+        def ask_draft() -> Updates:
+            self._ask(event, draft, event.controls["task"])
+            record_draft(item, sent_marker, absorbed)
+            event.view.draft = sent_marker
+            keys = [attachment.key for attachment in draft.attachments]
+            clear_box = self.message_box.request_draft_change(item.id, "sent", text=draft.text, keys=keys)
+            return clear_box | self._set_task(event, "")
 
-    # The draft.
-
-    def sync_view(self, event: TabEvent) -> None:
-        copy = event.address.draft
-        if copy and copy.version > event.view.draft.version:
-            event.view.draft = locate_files(copy, event.item, self.uploads, event.page.username)
-            event.item.ever_attached.update(event.view.draft.paths)
-
-    def take_region(self, event: TabEvent) -> Updates:
-        """Add the region that was chosen in a viewer to the message being written."""
-        visitor, attachments = event.visitor, event.view.draft.attachments
-        known = [
-            *event.item.conversation.media,
-            *visitor.list_opened_media(),
-            *(visitor.tiles_choices.inputs if visitor.tiles_choices else ()),
-        ]
-        alike = [
-            media for media in known if make_media_key(media) == event.data.key and not isinstance(media, MissingFile)
-        ]
-        if not alike:
-            raise UserError("That picture is no longer here. Attach it again.")
-        keys = {attachment.path: attachment.key for attachment in attachments}
-        media = next((media for media in alike if media.path in keys), alike[0])
-        attachment = Attachment.from_path(
-            media.path, [cut_region(media, parse_region(event.data.box, event.data.span))]
-        )
-        attachment.key = keys.get(media.path, attachment.key)
-        return self.message_box.request_draft_change(event.item.id, "region", attachment=attachment.model_dump())
-
-    # Changing the conversation.
+        yield from self._change_and_answer(event, ask_draft)
 
     def stop(self, event: TabEvent) -> None:
         event.item.stop_requested = True
 
-    def send(self, event: TabEvent) -> Iterator[Updates]:
-        item, copy = event.item, event.address.draft
-        draft = locate_files(copy, item, self.uploads, event.page.username) if copy else Draft()
-        receipt = Draft(id=draft.id, version=draft.version, was_sent=True)
+    def attach_region(self, event: TabEvent) -> Updates:
+        """Add the region that was chosen in a viewer to the message being written."""
+        candidates = _find_media_by_key(event, event.data.key)
+        if not candidates:
+            raise UserError("That picture is no longer here. Attach it again.")
+        # The same picture may lie at several paths. If the draft has one of them, that attachment gets the region.
+        attachment_keys = {attachment.path: attachment.key for attachment in event.view.draft.attachments}
+        attached_candidates = [media for media in candidates if media.path in attachment_keys]
+        media = attached_candidates[0] if attached_candidates else candidates[0]
 
-        def change() -> Updates:
-            self._ask(event, draft, event.controls["task"])
-            record_draft(item, receipt, copy.absorbed if copy else {})
-            event.view.draft = receipt
-            keys = [attachment.key for attachment in draft.attachments]
-            return self.message_box.request_draft_change(item.id, "sent", text=draft.text, keys=keys) | self._set_task(
-                event, ""
-            )
+        region = cut_region(media, parse_region(event.data.box, event.data.span))
+        attachment = Attachment.from_path(media.path, [region])
+        attachment.key = attachment_keys.get(media.path, attachment.key)
+        return self.message_box.request_draft_change(event.item.id, "region", attachment=attachment.model_dump())
 
-        if event.view.draft == receipt:  # Enter was pressed twice
-            yield {}
-        else:
-            yield from self._answer_after(event, change)
+    def turn_off_fields(self, event: TabEvent) -> Updates:
+        return self.set_controls(event, {"fields": ""}) | self.draw_fields_notice(event)
+
+    def _ask(self, event: TabEvent, draft: Draft, task: str) -> None:
+        """Add a draft to the conversation as its next question."""
+        conversation = event.item.conversation
+        _check_files_exist(conversation.questions)
+        question = build_question(draft, task, event.visitor, self.settings)
+        self.admit_question(event.item, question)
+        conversation.ask(question)
+
+    def _set_task(self, event: TabEvent, task: str) -> Updates:
+        """Choose a task's button. Unlike `set_controls`, this leaves the storing to the caller, who holds the lock."""
+        event.view.controls = event.view.controls | {"task": task}
+        event.item.state.controls = event.item.state.controls | {"task": task}
+        return {self.task_buttons: task}
+
+    # The transcript's buttons.
 
     def handle_action(self, event: TabEvent) -> Iterator[Updates]:
-        """Do what a button in the transcript says. Its `at` is the number of a turn, a column or an example."""
-        action, at = event.data.do, int(event.data.at)
+        """Do what a button in the transcript says.
 
-        def change() -> Updates:
-            conversation = event.item.conversation
-            if action == "example":
-                return self._ask_example(event, at)
-            self._check_shown(event)
-            if action == "edit":
-                question = replace_question_text(
-                    conversation.get_exchange(at).question, str(event.data.text), self.settings
-                )
-                _check_files(conversation.questions[: at + 1])
-                conversation.edit(at, question)
-                return {}
-            _check_files(conversation.questions)
-            if action == "retry":
-                conversation.retry()
-            else:
-                self._reopen(conversation, action, at, event.data.text)
-            return {}
-
+        The event's data has the action as `do`, and as `at` the index of the example, turn or column that it is for.
+        Its `text` is the edited message, or the box of a closer look.
+        """
+        action = event.data.do
+        index = int(event.data.at)
         if action == "undo":
             yield self._undo(event)
+        elif action == "example":
+            yield from self._change_and_answer(event, partial(self._ask_example, event, index))
         else:
-            yield from self._answer_after(event, change)
+            yield from self._change_and_answer(event, partial(self._ask_again, event, action, index))
 
-    def start_new(self, event: TabEvent) -> Updates:
+    def start_new_conversation(self, event: TabEvent) -> Updates:
         """Start a conversation with the same settings. The draft stays with the one that it was written in."""
-        of_example, before = event.item.state.example_budget or (None, None)
+        budgets = event.item.state.example_budget
         self.move_to_new_item(event)
-        if of_example and of_example == event.controls["budget"]:
-            self.set_controls(event, {"budget": before})
+        if budgets:
+            example_budget, previous_budget = budgets
+            if event.controls["budget"] == example_budget:  # an example set it, and the visitor has not since
+                self.set_controls(event, {"budget": previous_budget})
         return self.show_item(event, push_history=True)
 
     def _undo(self, event: TabEvent) -> Updates:
-        item, returned = event.item, Updates()
+        """Take back the last change. If that removes a question, put it back into the message box."""
+        item = event.item
+        box_updates: Updates = {}
         with self.lock_for_change(event):
-            self._check_shown(event)
+            self._check_revision(event)
             question = item.conversation.undo()
             if question:
-                # It is stored at once, since the reply that puts it into the box may never arrive.
                 draft = Draft.from_question(question)
-                draft.id, draft.version = secrets.token_hex(8), round(time.time() * 1000)
+                draft.id = secrets.token_hex(8)
+                draft.version = round(time.time() * 1000)  # the browser's versions are times in milliseconds too
+                # It is stored at once, since the reply that puts it into the box may never arrive.
                 item.keep_draft(draft)
-                returned = self.message_box.request_draft_change(item.id, "return", draft=draft.model_dump())
-                returned |= self._set_task(event, question.task or "")
+                box_updates = self.message_box.request_draft_change(item.id, "return", draft=draft.model_dump())
+                box_updates |= self._set_task(event, question.task or "")
             item.record_change(event.page.id)
             item.updated = time.time()
-        return self.catch_up(event) | returned
+        return self.catch_up(event) | box_updates
 
-    def _check_shown(self, event: TabEvent) -> None:
-        """Refuse a button that was pressed on anything but the present conversation, as a second click is."""
-        if event.data.revision != event.item.state.revision:
-            raise OutOfDate(self.kind)
+    def _ask_example(self, event: TabEvent, index: int) -> Updates:
+        """Ask one of the examples. That of a closer look runs on a small budget, and looks closer unasked."""
+        example = EXAMPLES[index]
+        conversation = event.item.conversation
+        self._ask(event, example.draft, example.task)
+        if example.ability != "closer":
+            return {}
 
-    def _reopen(self, conversation: Conversation, action: str, column: int, region: str) -> None:
-        """Go on with the last answer of a column, on the model that gave it."""
+        # The control shows the example's budget, and gets its previous value back in `start_new_conversation`.
+        budget_text = str(CLOSER_EXAMPLE_BUDGET)
+        event.item.state.example_budget = (budget_text, event.controls["budget"])
+        options = replace(conversation.shared, budget=CLOSER_EXAMPLE_BUDGET)
+        updates = self.set_controls(event, {"budget": budget_text})
+        conversation.shared = options  # `set_controls` has put in the stored controls, which may be another page's
+
+        turn = len(conversation) - 1
+        exchange = conversation.get_exchange(turn)
+        request = conversation.build_request(0, turn, exchange.question)
+        exchange.request = replace(request, options=replace(request.options, closer=True))
+        return updates
+
+    def _ask_again(self, event: TabEvent, action: str, index: int) -> Updates:
+        """Reopen a question that was asked before: edit it, retry it, or go on with one column's answer."""
+        self._check_revision(event)
+        conversation = event.item.conversation
+        if action == "edit":
+            old_question = conversation.get_exchange(index).question
+            question = replace_question_text(old_question, str(event.data.text), self.settings)
+            _check_files_exist(conversation.questions[: index + 1])
+            conversation.edit(index, question)
+            return {}
+        _check_files_exist(conversation.questions)
+        if action == "retry":
+            conversation.retry()
+        else:
+            self._reopen_last_answer(conversation, action, column=index, region=event.data.text)
+        return {}
+
+    def _reopen_last_answer(self, conversation: Conversation, action: str, column: int, region: str) -> None:
+        """Look closer at, continue or resample the last answer of a column, on the model that gave it."""
         request = conversation.get_exchange(len(conversation) - 1, column).request
         if request is None:
             raise UserError("That question has not been asked yet.")
@@ -289,115 +271,71 @@ class ConversationTab(ItemTab):
         else:
             conversation.resample(column)
 
-    def _ask(self, event: TabEvent, draft: Draft, task: str) -> None:
-        _check_files(event.item.conversation.questions)
-        question = build_question(draft, task, event.visitor, self.settings)
-        self.admit_question(event.item, question)
-        event.item.conversation.ask(question)
+    def _check_revision(self, event: TabEvent) -> None:
+        """Refuse a button that was pressed on an earlier revision, as the second click of a double click is."""
+        if event.data.revision != event.item.state.revision:
+            raise OutOfDate(self.kind)
 
-    def _ask_example(self, event: TabEvent, number: int) -> Updates:
-        conversation, example = event.item.conversation, EXAMPLES[number]
-        self._ask(event, example.draft, example.task)
-        if example.needs != "closer":
-            return {}
-        # The control shows the example's budget, and gets its own back with the next chat.
-        event.item.state.example_budget = str(SMALL_BUDGET), event.controls["budget"]
-        shared = replace(conversation.shared, budget=SMALL_BUDGET)
-        changed = self.set_controls(event, {"budget": str(SMALL_BUDGET)})
-        conversation.shared = shared
-        turn = len(conversation) - 1
-        asked = conversation.get_exchange(turn)
-        request = conversation.build_request(0, turn, asked.question)
-        asked.request = replace(request, options=replace(request.options, closer=True))
-        return changed
+    # Answering.
 
-    def _set_task(self, event: TabEvent, task: str) -> Updates:
-        """Change the task, as part of a change that is stored as a whole."""
-        event.view.controls = event.view.controls | {"task": task}
-        event.item.state.controls = event.item.state.controls | {"task": task}
-        return {self.task_buttons: task}
-
-    def _answer_after(self, event: TabEvent, change: Callable[[], Updates]) -> Iterator[Updates]:
-        """Change the conversation, and then answer what is open."""
+    def _change_and_answer(self, event: TabEvent, change: Callable[[], Updates]) -> Iterator[Updates]:
+        """Lock the item, call `change` to change its conversation, and stream the answers that it then lacks."""
         item = event.item
+
+        def explain_stop() -> str:
+            return "" if item.stop_requested else _PAGE_CLOSED
+
         with self.lock_for_change(event):
             self.apply_page_settings(event)  # first, since a bad setting must leave the conversation as it is
-            conversation, since, last = item.conversation, item.state.revision, len(item.conversation) - 1
-            changed = change()
-            with (
-                conversation.finish_answers_on_exit(lambda: "" if item.stop_requested else _PAGE_LEFT),
-                _mark_answering(event),
-            ):
+            conversation = item.conversation
+            base_revision = item.state.revision
+            previous_last_turn = len(conversation) - 1
+            change_updates = change()
+            with conversation.finish_answers_on_exit(explain_stop), _mark_answering(event):
                 item.record_change(event.page.id)
                 self.history.save(item)
-                transcript = self.create_transcript(item)
-                turns = event.view.redrawn_turns = _find_turns_to_redraw(conversation, last)
-                first = {self.transcript: transcript.build_update(turns, True, since)} | self.message_box.draw_buttons(
-                    True
-                )
-                yield first | self.draw_address(event) | self.draw_after_change(event, True) | changed
-                with closing(self._stream_answers(item)) as steps:
-                    for _ in steps:
-                        redrawn = {self.transcript: transcript.build_update(turns.copy(), True, since)}
-                        yield redrawn | self.draw_during_answer(event, has_ended=False)
-        last_redraw = {self.transcript: transcript.build_update(turns, False, since)} | self.message_box.draw_buttons(
-            False
-        )
-        yield last_redraw | self.draw_during_answer(event, has_ended=True)
+                redraw = self.plan_answer_redraw(event, base_revision, previous_last_turn)
+                yield self.draw_answer_start(event, redraw) | change_updates
+                with closing(self._stream_answers(item)) as redraw_moments:
+                    for _ in redraw_moments:
+                        yield self.draw_answer_progress(event, redraw)
+        yield self.draw_answer_end(event, redraw)
 
     def _stream_answers(self, item: Item) -> Generator[None, None, None]:
-        """Yield whenever the answers are worth a redraw, and store them now and then."""
-        due = time.monotonic() + _SAVE_EVERY_S
-        with closing(item.conversation.stream(self.engine)) as steps:
-            for _ in pace_redraws(steps, self.engine.device.has_spare_core, lambda: item.stop_requested):
+        """Run the open answers, yield whenever they are worth a redraw, and store them now and then."""
+        next_save_at = time.monotonic() + _SAVE_INTERVAL_S
+        has_spare_core = self.engine.device.has_spare_core
+        with closing(item.conversation.stream(self.engine)) as answer_events:
+            for _ in pace_redraws(answer_events, has_spare_core, should_stop=lambda: item.stop_requested):
                 yield
-                began = time.monotonic()
-                if began > due:
+                now = time.monotonic()
+                if now > next_save_at:
                     self.history.save(item)
-                    due = began + max(_SAVE_EVERY_S, (time.monotonic() - began) / _MOST_SHARE_SAVING)
-
-    def _write_latest(self, id: str, owner: str, file: IO[bytes]) -> None:
-        """Write the saved file of an item, which may have left the memory since its link was made."""
-        item = self.history.get(id, owner)
-        if item is None:
-            raise LookupError(id)
-        self.write_saved_file(item, file)
-
-    def _draw_fields_sign(self, event: TabEvent) -> Updates:
-        """Say beside the box that answers will be tables, since the setting itself is folded away."""
-        fields = " ".join((event.view.controls["fields"] or "").split())
-        if not fields:
-            return {self._fields_sign: ""}
-        is_schema = fields.startswith("{")
-        named = "those of your schema" if is_schema else fields[:_SHOWN_FIELDS] + "…" * (len(fields) > _SHOWN_FIELDS)
-        button = '<button type="button" class="link" data-pick="off">Turn off</button>'
-        return {self._fields_sign: f'<p class="hint fields-sign">Answers come as fields: {escape(named)}. {button}</p>'}
-
-    def _turn_off_fields(self, event: TabEvent) -> Updates:
-        return self.set_controls(event, {"fields": ""}) | self._draw_fields_sign(event)
+                    save_s = time.monotonic() - now
+                    next_save_at = now + max(_SAVE_INTERVAL_S, save_s / _MAX_SHARE_OF_TIME_SAVING)
 
 
 @contextmanager
 def _mark_answering(event: TabEvent) -> Iterator[None]:
-    event.item.is_running = event.view.is_answering = True
+    """Record that this tab is being sent an answer. `item.is_running` is reset when the item is unlocked."""
+    event.item.is_running = True
+    event.view.is_answering = True
     try:
         yield
     finally:
         event.view.is_answering = False
 
 
-def _find_turns_to_redraw(conversation: Conversation, last_before: int) -> set[int]:
-    """Return the open turns, and the one that was last if it offered to go on and no longer can."""
-    turns = set(range(conversation.first_unanswered_turn, len(conversation)))
-    is_still_there = 0 <= last_before < len(conversation)
-    if is_still_there and any(
-        thread[last_before].answer.finish != "stop" or thread[last_before].error for thread in conversation.threads
-    ):
-        turns.add(last_before)
-    return turns
+def _find_media_by_key(event: TabEvent, key: str) -> list[Media]:
+    """Return the media that a viewer names by this key, from the conversation, the opened files and the Tiles tab."""
+    visitor = event.visitor
+    known_media = [*event.item.conversation.media, *visitor.list_opened_media()]
+    if visitor.tiles_choices:
+        known_media += visitor.tiles_choices.inputs
+    return [media for media in known_media if make_media_key(media) == key and not isinstance(media, MissingFile)]
 
 
-def _check_files(questions: list[Turn]) -> None:
+def _check_files_exist(questions: list[Turn]) -> None:
     """Refuse to go on from messages whose files the model could no longer be given."""
     for question in questions:
         for media in question.media:

@@ -1,6 +1,6 @@
-"""One event of a tab."""
+"""What a tab's handlers receive for each event of the page."""
 
-import dataclasses
+from dataclasses import dataclass, field
 from typing import Any
 
 from vlmdemo.chat.history.item import Item, ItemKind
@@ -8,40 +8,40 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.server.pages import Page, TabView, get_current_page
 from vlmdemo.ui.visitor import Visitor
-from vlmdemo.ui.widgets import Updates
+from vlmdemo.ui.widgets import InputValues
 
 
-@dataclasses.dataclass
+@dataclass
 class TabEvent:
-    """One event of the page."""
+    """One event of a tab, such as a click on Send, with who sent it and the item that it is about."""
 
     visitor: Visitor
     address: TabAddress  # as the browser sent it
-    item: Item
-    view: TabView
-    page: Page = dataclasses.field(default_factory=get_current_page)
-    data: Any = None  # what the component's script sent
-    sent_controls: dict[str, Any] = dataclasses.field(default_factory=dict)  # those that came with this event
-    input_values: Updates = dataclasses.field(default_factory=dict)  # all of the event's inputs
+    item: Item  # shared by all the pages that show it
+    view: TabView  # the server's record of what this tab of this page shows
+    page: Page = field(default_factory=get_current_page)
+    data: Any = None  # what the component's script passed to `trigger`
+    sent_controls: dict[str, Any] = field(default_factory=dict)  # the controls that came with this event, by name
+    input_values: InputValues = field(default_factory=dict)  # all of the event's inputs
 
     @property
     def controls(self) -> dict[str, Any]:
-        """Return the settings that the tab showed when the event left it."""
+        """The value that each of the tab's controls had when the event was sent, by the control's name."""
         return self.view.controls | self.sent_controls
 
     @property
     def is_out_of_date(self) -> bool:
-        """Return whether someone else has changed the item since the page was last shown it."""
+        """Whether someone else has changed the item since this page was last shown it."""
         return self.item.has_changes_unseen_by(self.page.id, self.address.revision)
 
     @property
     def is_item_shown(self) -> bool:
-        """Return whether the tab still shows this item."""
+        """Whether the tab still shows this item. The visitor may have opened another since the event was sent."""
         return self.page.tabs.get(self.item.kind) is self.view
 
 
 class OutOfDate(UserError):
-    """The page asked for a change to something other than what it shows."""
+    """The page asked to change an item, but shows an older revision of it."""
 
     def __init__(self, kind: ItemKind) -> None:
         super().__init__(

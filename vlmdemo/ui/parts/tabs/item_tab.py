@@ -1,10 +1,17 @@
-"""A tab that shows one item of the history. The browser holds its address, and sends that with every event."""
+"""The base class of the tabs that show an item of the history: a chat, a comparison or a batch.
 
-import dataclasses
+Each event carries the tab's address (see `address.py`), from which `ItemTab` finds the item and makes a `TabEvent` for
+the handler. To draw something means to return the updates for its components, which Gradio then sends to the browser.
+
+An item is lost when a page still shows it but the server no longer has it: it was deleted, has expired, or did not
+survive a restart. The tab then goes on with a successor, which is an empty item with the same settings.
+"""
+
 import hashlib
 import json
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from dataclasses import asdict
 from functools import partial
 from inspect import isgeneratorfunction
 from typing import Any, ClassVar
@@ -22,105 +29,138 @@ from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.server.pages import TabView, get_current_page
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
-from vlmdemo.ui.widgets import Updates, add_listener, warn
+from vlmdemo.ui.widgets import InputValues, Updates, add_listener, warn
+
+# A handler returns updates or None, or is a generator function that yields updates.
+Handler = Callable[[TabEvent], Any]
+
+_ITEM_ID_LENGTH = 24
 
 
 class ItemTab:
+    """A tab that shows one item at a time. One instance serves all visitors, so it holds no visitor's state."""
+
     kind: ClassVar[ItemKind]
 
     def __init__(self, services: Services, address: gr.Textbox) -> None:
-        self.address, self.visitors, self.uploads = address, services.visitors, services.uploads
-        self.settings, self.engine = services.settings, services.engine
-        self.picker, self.history = services.picker, services.history
-        self.control_components: dict[str, Any] = {}  # the controls, by their names in the item's state
-        self.inputs: set[Any] = {address}
-        self.outputs: set[Any] = {address}
+        self.settings = services.settings
+        self.engine = services.engine
+        self.picker = services.picker
+        self.history = services.history
+        self.visitors = services.visitors
+        self.uploads = services.uploads
+        self.address = address  # the hidden field that holds the tab's address
+        self.control_components: dict[str, Any] = {}  # by the names under which the item's state stores their values
+        self.inputs: set[Any] = {address}  # the components whose values an event sends by default
+        self.outputs: set[Any] = {address}  # the components that an event may update by default
 
-    # What a tab may add to.
+    # Hooks for subclasses.
+
+    def draw_item(self, event: TabEvent) -> Updates:
+        """Draw all of the tab but its controls and its address."""
+        raise NotImplementedError
 
     def get_default_columns(self) -> list[Column]:
+        """Return the columns that a new item starts with."""
         return self.picker.default_pair
 
     def get_shown_columns(self, event: TabEvent) -> list[Column]:
-        """Return the columns as the page knows them."""
+        """Return the columns as this page knows them, which may differ from those of the item."""
         return event.item.conversation.columns
 
-    def draw_item(self, event: TabEvent) -> Updates:
-        """Draw all of the tab but its controls."""
-        raise NotImplementedError
-
     def lock_item(self, item: Item) -> AbstractContextManager[None]:
-        """Return the context in which the item's columns and content may be changed."""
+        """Return the context in which the item's columns and content may be changed, and which stores them."""
         return self.history.change_content(item)
 
     def sync_view(self, event: TabEvent) -> None:
-        """Take in what an event says of the tab besides its controls."""
+        """Copy into `event.view` what the event says of the tab besides its controls. This runs before the handler."""
 
     def apply_controls(self, item: Item, controls: dict[str, Any]) -> None:
-        """Put the controls' values into the conversation, so that Save has them."""
+        """Put the controls' values into the conversation, so that a saved file has them."""
         with suppress(UserError):  # a control that is half typed must not stand in the way of Save
             item.conversation.shared = read_options(controls, self.settings)
 
-    # Showing an item.
+    # Creating and opening items.
 
-    def create_item(self, visitor: Visitor, like: TabEvent | None = None) -> Item:
-        """Start an empty item, with the columns and controls that the tab of `like` shows."""
-        item = Item(
-            self.kind, visitor.owner, Conversation(self.get_shown_columns(like) if like else self.get_default_columns())
-        )
-        if like:
-            item.state.controls = like.controls
-            item.state.round.blind = like.item.state.round.blind
+    def create_item(self, visitor: Visitor, settings_from: TabEvent | None = None) -> Item:
+        """Add an empty item to the history, with the default settings or with those that an event's tab shows."""
+        columns = self.get_shown_columns(settings_from) if settings_from else self.get_default_columns()
+        item = Item(self.kind, visitor.owner, Conversation(columns))
+        if settings_from:
+            item.state.controls = settings_from.controls
+            item.state.round.blind = settings_from.item.state.round.blind
         return self.history.add(item)
 
-    def move_to_new_item(self, event: TabEvent) -> None:
-        """Turn the tab, and the rest of this event, to an empty item with the same settings."""
-        new = self.open_item(event.visitor, event.address.token, self.create_item(event.visitor, like=event))
-        event.item, event.view, event.sent_controls = new.item, new.view, {}
-
     def replace_lost_item(self, visitor: Visitor, address: TabAddress) -> Item:
-        """Start an empty item with the settings of one that was deleted, expired or lost in a restart."""
-        # Each of several events that find the item gone comes to the same successor.
-        id = hashlib.sha256(json.dumps([visitor.owner, address.id]).encode()).hexdigest()[:24]
-        if successor := self.history.get(id, visitor.owner):
+        """Return the successor of the lost item that an address names, and create it if need be."""
+        # The id derives from the lost one, so that several events that find the item gone get the same successor.
+        lost_identity = json.dumps([visitor.owner, address.id])
+        successor_id = hashlib.sha256(lost_identity.encode()).hexdigest()[:_ITEM_ID_LENGTH]
+        successor = self.history.get(successor_id, visitor.owner)
+        if successor:
             return successor
-        state = State(
-            controls={name: value for name, value in address.controls.items() if name in self.control_components}
-        )
+        controls = {name: value for name, value in address.controls.items() if name in self.control_components}
+        state = State(controls=controls)
         state.round.blind = address.blind
         conversation = Conversation(address.columns or self.get_default_columns())
-        return self.history.add(Item(self.kind, visitor.owner, conversation, state, id=id))
+        return self.history.add(Item(self.kind, visitor.owner, conversation, state, id=successor_id))
 
     def open_item(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
-        """Make this the item that the tab shows on the current page."""
-        event = TabEvent(visitor, TabAddress(token=token), item, self._make_view(item))
+        """Record that the current page's tab now shows this item, and return an event to pass to `show_item`."""
+        event = TabEvent(visitor=visitor, address=TabAddress(token=token), item=item, view=self._make_view(item))
         event.page.tabs[self.kind] = event.view
         if not item.content_lock.locked():
             self.apply_controls(item, event.controls)
         return event
+
+    def move_to_new_item(self, event: TabEvent) -> None:
+        """Open an empty item with the same settings, and make the event refer to it from here on."""
+        item = self.create_item(event.visitor, settings_from=event)
+        opened = self.open_item(event.visitor, event.address.token, item)
+        event.item = opened.item
+        event.view = opened.view
+        event.sent_controls = {}
+
+    def _make_view(self, item: Item, address: TabAddress | None = None) -> TabView:
+        """Return the record of a tab that shows an item. Settings in the address win over the stored ones."""
+        column = item.conversation.columns[0]
+        model = column.model
+        values = {"four_bit": column.four_bit} | item.state.controls
+        if address:
+            model = address.model or model
+            values |= address.controls
+        controls = {name: values.get(name, component.value) for name, component in self.control_components.items()}
+        return TabView(item.id, controls, model)
+
+    # Drawing.
 
     def show_item(
         self, event: TabEvent, push_history: bool = False, keep_controls: bool = False, replaced_id: str = ""
     ) -> Updates:
         """Draw all of the tab for an item that was just opened.
 
-        `push` makes it a step for Back. An `untouched` page keeps what was set in it as it loaded.
-        The browser carries over its draft of the item that this one `replaces`.
+        `push_history` adds an entry to the browser's history, so that Back returns to the previous item.
+        `keep_controls` leaves the controls alone, so that what the visitor set while the page was loading stays.
+        `replaced_id` names the lost item that this one succeeds, whose draft the browser then carries over.
         """
-        event.view.is_drawn, event.view.replaces = True, replaced_id
-        controls = (
-            {} if keep_controls else {field: event.controls[name] for name, field in self.control_components.items()}
-        )
+        event.view.is_drawn = True
+        event.view.replaces = replaced_id
+        updates: Updates = {}
+        if not keep_controls:
+            controls = event.controls
+            updates = {component: controls[name] for name, component in self.control_components.items()}
         drafts = [draft.model_dump() for draft in event.item.state.drafts.values()]
-        return controls | self.draw_item(event) | self.draw_address(event, push=push_history, drafts=drafts)
+        updates |= self.draw_item(event)
+        updates |= self.draw_address(event, push=push_history, drafts=drafts)
+        return updates
 
     def catch_up(self, event: TabEvent) -> Updates:
-        """Draw the item as it is now, and leave the tab's own settings and draft alone."""
+        """Draw the item as it is now, and leave the tab's own controls and draft alone."""
         event.view.is_drawn = True
         return self.draw_item(event) | self.draw_address(event)
 
-    def draw_address(self, event: TabEvent, **more: Any) -> Updates:
-        """Return the update of the tab's address, which `TabAddress` reads when it comes back."""
+    def draw_address(self, event: TabEvent, **overrides: Any) -> Updates:
+        """Draw the tab's address. `TabAddress` reads some of its fields, and the page's scripts read the others."""
         item = event.item
         address = {
             "kind": self.kind,
@@ -133,176 +173,201 @@ class ItemTab:
             "page": event.page.id,
             "login": event.page.username,
             "is_on_disk": self.history.store is not None,
-            "is_blank": not (len(item.conversation) or item.files),
-            "columns": [dataclasses.asdict(column) for column in self.get_shown_columns(event)],
+            "is_blank": len(item.conversation) == 0 and not item.files,
+            "columns": [asdict(column) for column in self.get_shown_columns(event)],
             "controls": event.view.controls,
             "blind": item.state.round.blind,
         }
-        return {self.address: json.dumps(address | more)}
+        return {self.address: json.dumps(address | overrides)}
 
-    # Changing it.
+    # Changing the item.
 
     @contextmanager
     def lock_for_change(self, event: TabEvent) -> Iterator[None]:
-        """Let the block change the item, unless the page has missed a change by someone else."""
+        """Let the block change the item, or raise `OutOfDate` if the page has missed a change by someone else."""
         with self.lock_item(event.item):
             if event.is_out_of_date:
                 raise OutOfDate(self.kind)
             yield
 
     def set_controls(self, event: TabEvent, changes: dict[str, Any]) -> Updates:
-        """Change some controls on the page, and store them."""
+        """Store new values for some controls, and draw them."""
         event.view.controls = event.view.controls | changes
         event.sent_controls |= changes
         item = event.item
-        # While another server has the item, the tab still holds the values, and sends them with each request.
+        # Storing fails while another server process has locked the item. The tab then still holds the values, and
+        # sends them with each request.
         with suppress(UserError), self.history.change_state(item):
             item.state.controls = item.state.controls | changes
-            if not item.is_running:  # the columns of one round all get the same
+            if not item.is_running:  # all the columns of a running round must get the same options
                 self.apply_controls(item, self._make_view(item).controls)
         return {self.control_components[name]: value for name, value in changes.items()}
 
-    # Events.
-
     def store_controls_on_input(self) -> None:
-        """Store each control when it is used, so that a tab never stores a value that it merely shows."""
+        """Store each control when the visitor uses it, so that a tab never stores a value that it merely shows."""
 
-        def remember(name: str, event: TabEvent) -> Updates:
+        def store_control(name: str, event: TabEvent) -> Updates:
             self.set_controls(event, {name: event.controls[name]})
+            # The item is not redrawn, so the address keeps the revision that the page shows.
             return self.draw_address(event, revision=event.address.revision)
 
-        # Never on `change`, which also fires for an update from the server.
-        for name, field in self.control_components.items():
-            if isinstance(field, gr.Textbox):  # for the browser, which keeps what is typed while the server is away
-                field.elem_classes = ["typed-control", f"control-{self.kind}-{name}"]
-            inputs = {self.address, field}
+        for name, component in self.control_components.items():
+            if isinstance(component, gr.Textbox):
+                # By these classes, browser_storage.js keeps what is typed while the server is out of reach.
+                component.elem_classes = ["typed-control", f"control-{self.kind}-{name}"]
             self.listen(
-                field.input, partial(remember, name), (), ignore_if_lost=True, inputs=inputs, trigger_mode="always_last"
+                component.input,  # not `change`, which also fires for an update from the server
+                partial(store_control, name),
+                outputs=(),
+                ignore_if_lost=True,
+                inputs={self.address, component},
+                trigger_mode="always_last",
             )
 
     def store_columns_on_input(self, editor: gr.HTML) -> None:
-        """Store a column's value that is still being typed, with neither a redraw nor a complaint."""
+        """Store a column's setting while it is still being typed, with neither a redraw nor a warning."""
 
-        def remember(event: TabEvent) -> Updates:
-            with suppress(UserError), self.lock_for_change(event):
-                apply_edit(event.item.conversation, str(event.data.name), str(event.data.value), range(0))
-                event.item.record_change(event.page.id)
-                return self.draw_address(event)
-            return {}
+        def store_setting(event: TabEvent) -> Updates:
+            no_column_counts = range(0)  # so that no column can be added this way
+            try:
+                with self.lock_for_change(event):
+                    apply_edit(event.item.conversation, str(event.data.name), str(event.data.value), no_column_counts)
+                    event.item.record_change(event.page.id)
+                    return self.draw_address(event)
+            except UserError:
+                return {}
 
-        self.listen(editor.typed, remember, (), ignore_if_lost=True, inputs={self.address})
+        self.listen(editor.typed, store_setting, outputs=(), ignore_if_lost=True, inputs={self.address})
+
+    # Dispatching events.
 
     def listen(
         self,
         trigger: Any,
-        handler: Callable[[TabEvent], Any],
+        handler: Handler,
         outputs: Iterable[Any] | None = None,
         ignore_if_lost: bool = False,
         starts_new_item: bool = False,
         **options: Any,
     ) -> Any:
-        """Have `handler` answer an event with updates, which it returns or yields. What it refuses becomes a warning.
+        """Have `handler` answer a trigger's events, and return Gradio's listener. `options` are Gradio's.
 
-        If the item is gone, `ignore_if_lost` drops the event, and `starts_new_item` only shows its successor.
+        Of the handler's updates, only those for `outputs` and the address are sent. By default, all are.
+        If the item is lost, the tab shows its successor, or only warns if it has limited `outputs`.
+        With `ignore_if_lost`, it does neither. With `starts_new_item`, the successor stands in for the item that the
+        handler would have started.
         """
-        shown = self.outputs if outputs is None else {self.address, *outputs}
+        components = self.outputs if outputs is None else {self.address, *outputs}
         # Only an event that can redraw all of the tab can go on in another item.
         can_recover = outputs is None and not ignore_if_lost
 
-        def stream(values: Updates, data: gr.EventData) -> Iterator[Updates]:
-            with closing(
-                self.handle_event(handler, values, data, can_recover, starts_new_item, ignore_if_lost)
-            ) as updates:
-                for update in updates:
-                    yield {part: value for part, value in update.items() if part in shown} or {self.address: gr.skip()}
+        # Gradio reads the annotations of these two functions to learn that they take the event's data.
+        def stream_updates(values: InputValues, data: gr.EventData) -> Iterator[Updates]:
+            stream = self.handle_event(handler, values, data, can_recover, starts_new_item, ignore_if_lost)
+            with closing(stream):
+                for updates in stream:
+                    allowed = {component: value for component, value in updates.items() if component in components}
+                    # Gradio takes a dict as updates by component only if it is not empty.
+                    yield allowed or {self.address: gr.skip()}
 
-        def once(values: Updates, data: gr.EventData) -> Updates:
-            return {part: value for update in stream(values, data) for part, value in update.items()}
+        def return_updates(values: InputValues, data: gr.EventData) -> Updates:
+            merged: Updates = {}
+            for updates in stream_updates(values, data):
+                merged |= updates
+            return merged
 
+        respond = stream_updates if isgeneratorfunction(handler) else return_updates
         options = {"trigger_mode": "multiple", "inputs": self.inputs} | options
-        respond = stream if isgeneratorfunction(handler) else once
-        return add_listener(trigger, respond, outputs=shown, js="(...values) => Place.stamp(values)", **options)
+        return add_listener(trigger, respond, outputs=components, js="(...values) => Place.stamp(values)", **options)
 
     def handle_event(
         self,
-        handler: Callable[[TabEvent], Any],
-        values: Updates,
+        handler: Handler,
+        values: InputValues,
         data: Any,
         can_recover: bool = True,
         starts_new_item: bool = False,
         ignore_if_lost: bool = False,
     ) -> Generator[Updates, None, None]:
-        """Yield the updates that answer an event, and at least one. They are empty once the page has moved on."""
-        event, recovery = None, Updates()
+        """Run a handler for one event and yield its updates. A `UserError` becomes a warning.
+
+        The updates are empty once the tab has turned to another item. `listen` explains the flags.
+        """
+        event = None
+        recovery_updates: Updates = {}  # those that show a successor, which go out with the handler's first
         try:
             event = self.parse_event(values)
             if event is None and can_recover:
-                event, recovery = self._recover(values, starts_new_item)
+                event, recovery_updates = self._recover_from_lost_item(values, starts_new_item)
             elif event is None and not ignore_if_lost:
                 raise UserError(f"This {self.kind} was deleted, has expired or is another login's.")
             if event is None:
-                yield recovery
+                yield recovery_updates
                 return
-            event.data, event.input_values = data, values
+
+            event.data = data
+            event.input_values = values
             self.sync_view(event)
-            with closing(_as_stream(handler, event)) as updates:
-                for update in updates:
-                    yield recovery | update if event.is_item_shown else {}
-                    recovery = {}
+            with closing(_run_as_generator(handler, event)) as stream:
+                for updates in stream:
+                    yield (recovery_updates | updates) if event.is_item_shown else {}
+                    recovery_updates = {}
         except UserError as error:
             warn(error)
             if isinstance(error, OutOfDate) and event and event.is_item_shown:
-                recovery = recovery | self.catch_up(event)
-            yield recovery
+                recovery_updates = recovery_updates | self.catch_up(event)
+            yield recovery_updates
 
-    def parse_event(self, values: Updates) -> TabEvent | None:
-        """Return the event's item with the tab that shows it, or None if the item is gone."""
+    def parse_event(self, values: InputValues) -> TabEvent | None:
+        """Return the event that these input values describe, or None if its item is lost."""
         address = TabAddress.parse(values[self.address])
         visitor = self.visitors.get_current(address.token)
         item = self.history.get(address.id, visitor.owner) if address.id else None
         if item is None or item.kind != self.kind:
             return None
-        view = get_current_page().tabs.get(self.kind)
-        if view is None or view.item_id != item.id:
-            # Either this process has not met the page, or the event is a late one for what it showed before.
-            view = self._make_view(item, address)
-            get_current_page().tabs.setdefault(self.kind, view)
-        own_controls = self._read_controls(values)
-        view.controls = view.controls | own_controls
-        return TabEvent(visitor, address, item, view, sent_controls=own_controls)
 
-    def _recover(self, values: Updates, starts_new_item: bool) -> tuple[TabEvent | None, Updates]:
-        """Show a successor to an item that is gone. Return it for the event too, if the page lost nothing with it."""
+        page = get_current_page()
+        view = page.tabs.get(self.kind)
+        if view is None:  # this process has not met the page yet
+            view = self._make_view(item, address)
+            page.tabs.setdefault(self.kind, view)
+        elif view.item_id != item.id:  # the event is a late one, for an item that the tab showed before
+            view = self._make_view(item, address)
+        sent_controls = self._read_controls(values)
+        view.controls = view.controls | sent_controls
+        return TabEvent(visitor=visitor, address=address, item=item, view=view, sent_controls=sent_controls)
+
+    def _recover_from_lost_item(self, values: InputValues, starts_new_item: bool) -> tuple[TabEvent | None, Updates]:
+        """Open the successor of a lost item. Return the event for the handler, and the updates that show the item.
+
+        The event is None if the handler must not run: it would start another item, or act on content that is gone.
+        """
         address = TabAddress.parse(values[self.address])
         visitor = self.visitors.get_current(address.token)
         if not address.id:
             raise UserError("The page is still loading. Try again.")
         if address.visitor != visitor.id:
             raise UserError(f"This {self.kind} is another login's. Reload the page.")
-        event = self.open_item(visitor, address.token, self.replace_lost_item(visitor, address))
+
+        successor = self.replace_lost_item(visitor, address)
+        event = self.open_item(visitor, address.token, successor)
         self.set_controls(event, self._read_controls(values))
-        event.address = address.model_copy(update={"id": event.item.id, "revision": event.item.state.revision})
-        shown = self.show_item(event, replaced_id=address.id)
+        event.address = address.model_copy(update={"id": successor.id, "revision": successor.state.revision})
+        updates = self.show_item(event, replaced_id=address.id)
         if starts_new_item:
-            return None, shown
-        if address.is_blank:
-            return event, shown
+            return None, updates
+        if address.is_blank:  # the visitor has lost nothing
+            return event, updates
         warn(f"That {self.kind} was deleted or has expired, so this is a new one with the same settings.")
-        return None, shown
+        return None, updates
 
-    def _read_controls(self, values: Updates) -> dict[str, Any]:
+    def _read_controls(self, values: InputValues) -> dict[str, Any]:
         """Return the values of the controls that came with an event, by name."""
-        return {name: values[field] for name, field in self.control_components.items() if field in values}
-
-    def _make_view(self, item: Item, address: TabAddress | None = None) -> TabView:
-        """Describe a tab that shows an item with its stored settings, or with those that its address names."""
-        column = item.conversation.columns[0]
-        stored = {"four_bit": column.four_bit} | item.state.controls | (address.controls if address else {})
-        controls = {name: stored.get(name, field.value) for name, field in self.control_components.items()}
-        return TabView(item.id, controls, (address and address.model) or column.model)
+        return {name: values[component] for name, component in self.control_components.items() if component in values}
 
 
-def _as_stream(handler: Callable[[TabEvent], Any], event: TabEvent) -> Generator[Updates, None, None]:
+def _run_as_generator(handler: Handler, event: TabEvent) -> Generator[Updates, None, None]:
+    """Yield a handler's updates, whether it yields or returns them."""
     if isgeneratorfunction(handler):
         yield from handler(event)
     else:

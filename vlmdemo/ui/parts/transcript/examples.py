@@ -1,7 +1,8 @@
-"""The examples on the empty page."""
+"""The examples that an empty conversation offers. The page shows the first six that the model can do."""
 
 from functools import cache
 from html import escape
+from pathlib import Path
 from typing import NamedTuple
 
 from vlmdemo.chat.history.draft import Attachment, Draft
@@ -10,28 +11,34 @@ from vlmdemo.families.request import TASKS
 from vlmdemo.media import open_media
 from vlmdemo.views.images import encode_data_url, shrink_image
 
-SMALL_BUDGET = 64  # too little for the small print, in any family
+# The example of a closer look runs on this budget, which is too little for its small print in any family.
+CLOSER_EXAMPLE_BUDGET = 64
+
+_THUMBNAIL_SIDE_PX = 360
 
 
 class Example(NamedTuple):
-    kind: str
+    """A message that one click sends."""
+
+    title: str
     prompt: str
-    files: tuple[str, ...]
-    needs: str = ""  # a task, or `closer`. The page shows the first six that the model can do.
+    file_names: tuple[str, ...]  # of files that come with the package
+    ability: str = ""  # what the model must be able to do: a task, or "closer" for a closer look
 
     @property
     def draft(self) -> Draft:
-        return Draft(text=self.prompt, attachments=[Attachment.from_path(FOLDER / name) for name in self.files])
+        attachments = [Attachment.from_path(FOLDER / name) for name in self.file_names]
+        return Draft(text=self.prompt, attachments=attachments)
 
     @property
     def task(self) -> str:
-        return self.needs if self.needs in TASKS else ""
+        return self.ability if self.ability in TASKS else ""
 
 
 EXAMPLES = (
-    Example("Look closer", "What is the ticket number?", ("ticket.png",), "closer"),
-    Example("Point at", "the spoon", ("coffee.png",), "point"),
-    Example("Draw boxes around", "coins", ("coins.png",), "detect"),
+    Example("Look closer", "What is the ticket number?", ("ticket.png",), ability="closer"),
+    Example("Point at", "the spoon", ("coffee.png",), ability="point"),
+    Example("Draw boxes around", "coins", ("coins.png",), ability="detect"),
     Example("Photo", "Describe this animal in one sentence.", ("chelsea.png",)),
     Example("Video", "What happens in this video?", ("ball.mp4",)),
     Example("Chart", "Which fruit sold the most?", ("chart.png",)),
@@ -43,13 +50,20 @@ EXAMPLES = (
 
 @cache
 def render_example_cards() -> str:
+    """Return a button for each example, with its pictures and its prompt."""
     cards = []
-    for at, example in enumerate(EXAMPLES):
-        images = (shrink_image(open_media(path)[0].load(720), 360) for path in example.draft.paths)
-        pictures = "".join(f'<img src="{encode_data_url(image)}" alt="">' for image in images)
+    for index, example in enumerate(EXAMPLES):
+        thumbnails = "".join(_render_thumbnail(path) for path in example.draft.paths)
         cards.append(
-            f'<button type="button" data-do="example" data-at="{at}" data-needs="{example.needs}">'
-            f'<span class="pictures">{pictures}</span>'
-            f"<small>{example.kind}</small><span>{escape(example.prompt)}</span></button>"
+            f'<button type="button" data-do="example" data-at="{index}" data-needs="{example.ability}">'
+            f'<span class="pictures">{thumbnails}</span>'
+            f"<small>{example.title}</small><span>{escape(example.prompt)}</span></button>"
         )
     return "".join(cards)
+
+
+def _render_thumbnail(path: Path) -> str:
+    media = open_media(path)[0]
+    image = media.load(2 * _THUMBNAIL_SIDE_PX)
+    thumbnail = shrink_image(image, _THUMBNAIL_SIDE_PX)
+    return f'<img src="{encode_data_url(thumbnail)}" alt="">'

@@ -1,4 +1,4 @@
-"""When an answer's events are worth a redraw."""
+"""Decides when a streaming answer is worth a redraw, since drawing every token would slow the model down."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -7,35 +7,48 @@ from vlmdemo.chat.conversation import ExchangeEvent
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.answer import Finished, Progress, Token
 
-# Where the model has every core, whatever the server and a local browser spend on a redraw stalls it.
-_PAUSE_S, _CROWDED_PAUSE_S = 0.06, 0.9
-_MOST_SHARE = 0.25  # of the time, for redraws
-_LONGEST_SILENCE_S = 2  # Gradio finds out that a page has gone only between two redraws
-_BRIEF_PREFILL = 32  # tokens; over before a redraw could show it
+_MIN_PAUSE_S = 0.06  # between two redraws for tokens
+# Where the model uses every core, whatever the server and a local browser spend on a redraw stalls it.
+_MIN_PAUSE_WITHOUT_SPARE_CORE_S = 0.9
+_PAUSE_PER_REDRAW_TIME = 3  # so that redraws take at most a quarter of the time
+_MAX_SILENCE_S = 2  # Gradio finds out that a page has closed only between two redraws
+_BRIEF_PREFILL_TOKENS = 32  # a prefill this short is over before a redraw could show its progress
 
 
 def pace_redraws(
-    steps: Iterable[ExchangeEvent], has_spare_core: bool, should_stop: Callable[[], bool]
+    events: Iterable[ExchangeEvent], has_spare_core: bool, should_stop: Callable[[], bool]
 ) -> Iterator[None]:
-    """The pause is timed from the end of a redraw, so that a slow one does not bring on the next."""
-    pause = _PAUSE_S if has_spare_core else _CROWDED_PAUSE_S
-    due, last_redraw = 0.0, time.monotonic()
-    for exchange, event in steps:
+    """Consume the answers' events, and yield whenever the caller should redraw.
+
+    The pause is timed from the end of a redraw, so that a slow redraw is not followed at once by the next.
+    """
+    min_pause_s = _MIN_PAUSE_S if has_spare_core else _MIN_PAUSE_WITHOUT_SPARE_CORE_S
+    next_token_redraw_at = 0.0
+    last_redraw_at = time.monotonic()
+    for exchange, event in events:
         if should_stop():
             return
-        began = time.monotonic()
-        if isinstance(event, Token) and began >= due:
-            yield
-            last_redraw = time.monotonic()
-            due = last_redraw + max(pause, (last_redraw - began) * (1 / _MOST_SHARE - 1))
-        elif isinstance(event, Finished) or (
-            isinstance(event, Progress) and (_is_worth_showing(exchange) or began > last_redraw + _LONGEST_SILENCE_S)
-        ):
-            yield
-            last_redraw = time.monotonic()
+        now = time.monotonic()
+        if isinstance(event, Token):
+            should_redraw = now >= next_token_redraw_at
+        elif isinstance(event, Progress):
+            should_redraw = _is_progress_worth_showing(exchange) or now > last_redraw_at + _MAX_SILENCE_S
+        else:
+            should_redraw = isinstance(event, Finished)
+        if not should_redraw:
+            continue
+
+        yield
+        last_redraw_at = time.monotonic()
+        if isinstance(event, Token):
+            redraw_s = last_redraw_at - now
+            next_token_redraw_at = last_redraw_at + max(min_pause_s, redraw_s * _PAUSE_PER_REDRAW_TIME)
 
 
-def _is_worth_showing(exchange: Exchange) -> bool:
-    """Return whether an answer's progress may last long enough to be seen."""
+def _is_progress_worth_showing(exchange: Exchange) -> bool:
+    """Return whether the step that an answer is waiting for may last long enough to be seen."""
     started = exchange.answer.started
-    return not started or started.prompt_tokens - started.reused_tokens > _BRIEF_PREFILL
+    if started is None:
+        return True
+    prefill_tokens = started.prompt_tokens - started.reused_tokens
+    return prefill_tokens > _BRIEF_PREFILL_TOKENS

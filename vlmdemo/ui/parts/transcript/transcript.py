@@ -1,97 +1,147 @@
-"""A conversation as the page shows it. An update holds only the turns that may have changed: see transcript.js."""
+"""The transcript: a conversation as the page shows it. The browser's half is transcript.js.
+
+Each turn shows a question, and a cell for each column's answer. An update of the widget holds only the turns that may
+have changed since some revision of the item. A page that does not have that revision asks for all the turns.
+"""
 
 from collections.abc import Callable, Iterable
 from html import escape
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import gradio as gr
 
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.history.item import Item
+from vlmdemo.chat.history.item import Item, ItemKind
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media, MissingFile
 from vlmdemo.ui.parts.reply.answer_view import get_view
 from vlmdemo.ui.parts.reply.reply import render_reply
+from vlmdemo.ui.parts.transcript.examples import render_example_cards
 from vlmdemo.ui.server.urls import make_thumbnail_url, make_video_url
+from vlmdemo.ui.widgets import create_widget
 
-Parts = dict[str, Any]
+Parts = dict[str, Any]  # JSON for transcript.js: the content of each part of the transcript, a turn or a cell, by name
+
+
+def create_transcript_widget(kind: ItemKind, elem_id: str, welcome: str) -> gr.HTML:
+    """Add a transcript to the page. While it is empty, it shows the `welcome` text and the examples.
+
+    It triggers `act` for a button such as Retry, `renew` for New, `show` for another view of an answer, `region` for
+    a region that was chosen in a viewer, `pick` as a panel does, and `redraw` when it needs all the turns.
+    """
+    template = Path(__file__).with_name("transcript.html")
+    return create_widget(template, {}, elem_id, examples=render_example_cards(), welcome=welcome, kind=kind)
+
+
+class _CacheEntry(NamedTuple):
+    state: object  # what the content was rendered from
+    content: Any
 
 
 class Transcript:
-    """Lives for one event, and in that time draws an answer again only if it has changed."""
+    """Renders an item's turns. It lives for one event, and in that time renders again only what has changed."""
 
-    def __init__(self, item: Item, on_offer: Callable[[str], bool] = lambda model: True) -> None:
-        self.item, self.conversation, self.is_model_allowed = item, item.conversation, on_offer
-        self._drawn: dict[object, tuple[object, Any]] = {}
+    def __init__(self, item: Item, is_model_allowed: Callable[[str], bool] = lambda model: True) -> None:
+        self.item = item
+        self.conversation = item.conversation
+        self.is_model_allowed = is_model_allowed
+        self._cache: dict[object, _CacheEntry] = {}
 
     def build_update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
-        """With no `turns`, all of it. Otherwise it builds on the revision `since`, by default the present one."""
-        item, count = self.item, len(self.conversation)
-        numbers = range(count) if turns is None else sorted(turn for turn in turns if 0 <= turn < count)
+        """Return the widget's value, with all the turns or only with these.
+
+        An update with only some turns builds on the revision `since`, which is the current one by default.
+        `busy` says whether an answer is under way.
+        """
+        revision = self.item.state.revision
+        turn_count = len(self.conversation)
+        if turns is None:
+            drawn_turns = list(range(turn_count))
+            base_revision = None
+        else:
+            drawn_turns = sorted(turn for turn in turns if 0 <= turn < turn_count)
+            base_revision = since or revision
         return {
-            "id": item.id,
-            "revision": item.state.revision,
-            "since": None if turns is None else since or item.state.revision,
-            "count": count,
+            "id": self.item.id,
+            "revision": revision,
+            "since": base_revision,
+            "count": turn_count,
             "busy": busy,
             "undo": "" if busy else _describe_undo(self.conversation),
-            "turns": {str(turn): self.render_turn(turn, busy) for turn in numbers},
+            "turns": {str(turn): self.render_turn(turn, busy) for turn in drawn_turns},
         }
 
     def render_turn(self, turn: int, busy: bool) -> Parts:
-        asked = self.conversation.get_exchange(turn).question
+        """Return the parts of a turn's question, and under "cells" those of each column's answer."""
+        question = self.conversation.get_exchange(turn).question
         cells = [self.render_cell(turn, column, busy) for column in range(len(self.conversation.columns))]
-        return self.render_cached(("question", turn), asked, lambda: render_question(asked)) | {"cells": cells}
+        question_parts = self.render_cached(("question", turn), question, lambda: render_question(question))
+        return question_parts | {"cells": cells}
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
+        """Return the parts of one answer. `busy` is there for subclasses."""
         exchange = self.conversation.get_exchange(turn, column)
-        on_offer = exchange.request is None or self.is_model_allowed(exchange.request.model)
+        is_model_allowed = exchange.request is None or self.is_model_allowed(exchange.request.model)
         return self.render_cached(
-            (turn, column), make_redraw_key(exchange), lambda: render_reply(self.conversation, turn, column, on_offer)
+            (turn, column),
+            make_redraw_key(exchange),
+            lambda: render_reply(self.conversation, turn, column, is_model_allowed),
         )
 
-    def render_cached(self, place: object, state: object, draw: Callable[[], Any]) -> Any:
-        if place not in self._drawn or self._drawn[place][0] != state:
-            self._drawn[place] = state, draw()
-        return self._drawn[place][1]
+    def render_cached(self, slot: object, state: object, render: Callable[[], Any]) -> Any:
+        """Return the content of a slot in the transcript. Call `render` only if `state` has changed since last time."""
+        entry = self._cache.get(slot)
+        if entry is None or entry.state != state:
+            entry = _CacheEntry(state, render())
+            self._cache[slot] = entry
+        return entry.content
 
 
 def make_redraw_key(exchange: Exchange) -> object:
+    """Return a value that changes whenever an answer must be rendered again."""
     answer = exchange.answer
     return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), get_view(exchange)
 
 
 def render_question(turn: Turn) -> dict[str, str]:
-    """`render_question` and `task` are set as text in the browser."""
+    """Return a question's parts. "question" and "task" are not escaped, since the browser sets them as text."""
     return {
-        "media": "".join(map(_attachment, turn.media)),
+        "media": "".join(_render_attachment(media) for media in turn.media),
         "question": turn.text,
         "task": TASKS.get(turn.task or "", ""),
     }
 
 
-def _describe_undo(conversation: Conversation) -> str:
-    """Say what Undo would bring back, if it would do more than take back the last message."""
-    restored = conversation.next_to_restore
-    if restored is None:
-        return ""
-    if isinstance(restored, RemovedColumn):
-        return "Undo brings back the removed column."
-    tail = restored.tails[0]
-    if len(tail) == 1 and tail[0].question == conversation.questions[-1]:
-        return "Undo brings back the earlier answer."
-    replaced = "the message" if len(tail) == 1 else f"the {len(tail):,} messages"
-    return f"Undo brings back {replaced} that this edit replaced."
-
-
-def _attachment(media: Media) -> str:
+def _render_attachment(media: Media) -> str:
     name = escape(media.name)
     if isinstance(media, MissingFile):
         return f"<figure><p class='missing'>The file is missing</p><figcaption>{name}</figcaption></figure>"
-    small = make_thumbnail_url(media)
+    thumbnail_url = make_thumbnail_url(media)
     if isinstance(media, Clip):
-        clip = make_video_url(media)
-        clip += "#t={},{}".format(*media.region.span) if media.region and media.region.span else ""
-        shown = f'<video controls muted preload="none" poster="{small}" src="{clip}" title="{name}"></video>'
+        video_url = make_video_url(media)
+        if media.region and media.region.span:
+            start_s, end_s = media.region.span
+            video_url += f"#t={start_s},{end_s}"  # has the browser play only this span
+        preview = (
+            f'<video controls muted preload="none" poster="{thumbnail_url}" src="{video_url}" title="{name}"></video>'
+        )
     else:
-        shown = f'<img loading="lazy" src="{small}" alt="{name}" title="{name}">'
-    return f"<figure>{shown}<figcaption title='{name}'>{name}</figcaption></figure>"
+        preview = f'<img loading="lazy" src="{thumbnail_url}" alt="{name}" title="{name}">'
+    return f"<figure>{preview}<figcaption title='{name}'>{name}</figcaption></figure>"
+
+
+def _describe_undo(conversation: Conversation) -> str:
+    """Return a note on what Undo would bring back, or "" if it would only take back the last message."""
+    restorable = conversation.next_to_restore
+    if restorable is None:
+        return ""
+    if isinstance(restorable, RemovedColumn):
+        return "Undo brings back the removed column."
+    replaced_exchanges = restorable.tails[0]  # every column has the same questions, so the first will do
+    if len(replaced_exchanges) != 1:
+        return f"Undo brings back the {len(replaced_exchanges):,} messages that this edit replaced."
+    if replaced_exchanges[0].question == conversation.questions[-1]:
+        return "Undo brings back the earlier answer."
+    return "Undo brings back the message that this edit replaced."

@@ -1,4 +1,8 @@
-"""What would save a picture's detail or its tokens, as buttons, each with its cost."""
+"""The buttons under a picture that suggest how to keep more of its detail, or spend fewer tokens on it.
+
+Each shows what the picture would then cost. A scale is the share of the original's pixels, each way, that the model
+gets. At `SMALL_TEXT_SCALE` or less, small text begins to suffer.
+"""
 
 import math
 
@@ -10,37 +14,73 @@ from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
 from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, show_scale
 
-_MOST_KEPT_BY_TRIM = 0.75  # of the area, for trimming to be worth a mention
+_MAX_AREA_KEPT_BY_TRIM = 0.75  # trimming that would keep more of the picture is not worth a mention
+_MAX_BLANK_SHARE_SHOWN = 0.99  # so that a picture with some content never reads as 100% blank
+_TARGET_SCALE = SMALL_TEXT_SCALE * 1.001  # just above the scale that brings a warning
+_MIN_SCALE_GAIN = 1.05  # for a larger budget to be worth a mention
 
 
 def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim: bool, column: int = 0) -> str:
-    """The buttons pick `trim` and `budget` for the column, or have the card's viewer choose a region."""
-    media, found = visual.media, []
-    if not (isinstance(media, Picture) and visual.tokens):
+    """Return the buttons that apply to an input. A clip, or a picture whose layout is unknown, gets none.
+
+    They trigger `pick` under the name "trim N" or "budget N" for column N, or have the viewer choose a region.
+    """
+    media = visual.media
+    if not isinstance(media, Picture) or not visual.tokens:
         return ""
-    if can_trim and (share := (content := trim_margins(media)).area / media.area) <= _MOST_KEPT_BY_TRIM:
-        after = layout_settings.plan(content)
-        if compute_scale(visual) <= SMALL_TEXT_SCALE or after.tokens < visual.tokens:
-            label = f"Trim the margins ({min(1 - share, 0.99):.0%} is blank)"
-            found.append(_button(f'data-pick="trim {column}" value="on"', label, _cost(after)))
-    if compute_scale(visual) > SMALL_TEXT_SCALE:
-        return "".join(found)
-    left, top, right, bottom = media.box
-    sharp = tuple(math.ceil(side * compute_scale(visual)) for side in (right - left, bottom - top))
-    cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp)} px"
-    found.append(_button("data-choose", "Choose a region", cost))
+    buttons = []
+    if can_trim:
+        buttons.append(_suggest_trim(layout_settings, visual, media, column))
+    if _loses_small_text(visual):
+        buttons.append(_suggest_region(visual, media))
+        buttons.append(_suggest_larger_budget(layout_settings, visual, media, column))
+    return "".join(buttons)
+
+
+def _loses_small_text(visual: Visual) -> bool:
+    return compute_scale(visual) <= SMALL_TEXT_SCALE
+
+
+def _suggest_trim(layout_settings: LayoutSettings, visual: Visual, picture: Picture, column: int) -> str:
+    """Return a button that trims wide blank margins, if that would save tokens or small text."""
+    content = trim_margins(picture)
+    kept_share = content.area / picture.area
+    if kept_share > _MAX_AREA_KEPT_BY_TRIM:
+        return ""
+    trimmed_visual = layout_settings.plan(content)
+    saves_tokens = trimmed_visual.tokens < visual.tokens
+    if not saves_tokens and not _loses_small_text(visual):
+        return ""
+    blank_share = min(1 - kept_share, _MAX_BLANK_SHARE_SHOWN)
+    label = f"Trim the margins ({blank_share:.0%} is blank)"
+    return _render_button(f'data-pick="trim {column}" value="on"', label, _describe_cost(trimmed_visual))
+
+
+def _suggest_region(visual: Visual, picture: Picture) -> str:
+    """Return a button that starts choosing a region, with the largest size that would not be scaled down."""
+    left, top, right, bottom = picture.box
+    scale = compute_scale(visual)
+    sharp_size = (math.ceil((right - left) * scale), math.ceil((bottom - top) * scale))
+    cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp_size)} px"
+    return _render_button("data-choose", "Choose a region", cost)
+
+
+def _suggest_larger_budget(layout_settings: LayoutSettings, visual: Visual, picture: Picture, column: int) -> str:
+    """Return a button for the smallest budget that keeps small text, if that fits the model and gains enough."""
     geometry = layout_settings.checkpoint.geometry
-    larger = layout_settings._replace(
-        budget=(budget := find_min_budget(geometry, media, SMALL_TEXT_SCALE * 1.001))
-    ).plan(media)
-    if visual.tokens < larger.tokens < geometry.context and compute_scale(larger) > compute_scale(visual) * 1.05:
-        found.append(_button(f'data-pick="budget {column}" value="{budget}"', f"Budget {budget:,}", _cost(larger)))
-    return "".join(found)
+    budget = find_min_budget(geometry, picture, _TARGET_SCALE)
+    larger_visual = layout_settings._replace(budget=budget).plan(picture)
+    if not visual.tokens < larger_visual.tokens < geometry.context:
+        return ""
+    if compute_scale(larger_visual) <= compute_scale(visual) * _MIN_SCALE_GAIN:
+        return ""
+    attributes = f'data-pick="budget {column}" value="{budget}"'
+    return _render_button(attributes, f"Budget {budget:,}", _describe_cost(larger_visual))
 
 
-def _cost(visual: Visual) -> str:
+def _describe_cost(visual: Visual) -> str:
     return f"{plural(visual.tokens, 'token')}, {show_scale(visual)}"
 
 
-def _button(attributes: str, label: str, cost: str) -> str:
+def _render_button(attributes: str, label: str, cost: str) -> str:
     return f'<button type="button" class="plain" {attributes}>{label}<small>{cost}</small></button>'

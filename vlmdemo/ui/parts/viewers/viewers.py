@@ -1,7 +1,10 @@
-"""Viewers whose pictures come from this server."""
+"""Viewers for the page, and the crops and remarks that go under them.
+
+A viewer is the element that shows a picture or clip with layers over it, such as a model's tiles or an answer's marks.
+`vlmdemo.views` builds the scene that it draws. This module adds the URLs at which this server offers its pictures.
+"""
 
 from collections.abc import Iterable
-from contextlib import suppress
 from functools import partial
 from html import escape
 from typing import Any, NamedTuple, Unpack
@@ -11,7 +14,7 @@ from vlmdemo.core.notes import Note
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
-from vlmdemo.families.layout import Visual
+from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media, cut_region, parse_region
 from vlmdemo.ui.server.urls import (
@@ -32,30 +35,37 @@ from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 from vlmdemo.views.viewer_html import render_viewer_tag
 
-_MOST_CROPS = 64  # listed; the viewer reaches the rest
+_MAX_GALLERY_CROPS = 64  # the rest can still be seen in the viewer
 
 
 class LayoutSettings(NamedTuple):
-    """How a region that is chosen in a viewer would be cut."""
+    """All that decides how a picture or clip is cut into crops and visual tokens."""
 
     checkpoint: Checkpoint
-    budget: int | None
+    budget: int | None  # None for the model's default
     pruning: float = 0.0
 
     @classmethod
     def from_started(cls, started: Started | None) -> "LayoutSettings | None":
-        """Only for a model that may be run here, since it is looked up."""
-        with suppress(UserError):
-            if started:
-                return cls(resolve(started.model), started.budget, started.options.pruning)
-        return None
+        """Return the settings that an answer ran with, or None if it has not started or its model cannot be found.
+
+        This resolves the model, which may look into a folder. So call it only for a model that the visitor may run.
+        """
+        if started is None:
+            return None
+        try:
+            checkpoint = resolve(started.model)
+        except UserError:
+            return None
+        return cls(checkpoint, started.budget, started.options.pruning)
 
     def plan(self, media: Media) -> Visual:
+        """Return a picture or clip with the layout that these settings give it."""
         return plan(self.checkpoint.geometry, [media], self.budget, self.pruning)[0]
 
 
 def make_media_key(media: Media) -> str:
-    """How the browser names a picture or clip."""
+    """Return the name by which the browser refers to a picture or clip when it sends a region of it."""
     return f"{media.digest[:16]}:{media.page or 0}"
 
 
@@ -65,80 +75,114 @@ def render_viewer(
     link: str = "",
     brief: bool = False,
     layout_settings: LayoutSettings | None = None,
-    **more: Unpack[ViewerOptions],
+    **options: Unpack[ViewerOptions],
 ) -> str:
+    """Return a viewer that draws these layers over an input. `render_viewer_tag` explains `link` and `brief`.
+
+    With `layout_settings`, the viewer can show how a region that the visitor chooses would be cut, and what it costs.
+    """
     media = visual.media.whole
-    view = make_picture_url_template(media, VIEW_SIDE)
+    view_url = make_picture_url_template(media, VIEW_SIDE)
     sources: SceneSources = {
-        "input": view,
-        "view": view,
+        "input": view_url,
+        "view": view_url,
         "full": make_picture_url_template(media, FULL_SIDE),
         "key": make_media_key(media),
     }
     if isinstance(media, Clip):
-        sources |= {"small": make_picture_url_template(media, SMALL_SIDE), "video": make_video_url(media)}
+        sources["small"] = make_picture_url_template(media, SMALL_SIDE)
+        sources["video"] = make_video_url(media)
     if layout_settings:
-        sources["plan"] = make_json_url(
-            partial(_planned, layout_settings, media), layout_settings.checkpoint.id, layout_settings[1:], media
-        )
-    return render_viewer_tag(build_scene(visual, layers) | sources | more, link, brief)
+        checkpoint, budget, pruning = layout_settings
+        preview_region = partial(_preview_region, layout_settings, media)
+        sources["plan"] = make_json_url(preview_region, checkpoint.id, (budget, pruning), media)
+    return render_viewer_tag(build_scene(visual, layers) | sources | options, link, brief)
 
 
 def render_tiles_viewer(
     layout_settings: LayoutSettings,
     visual: Visual,
-    kept: bytes | None = None,
+    pruning_mask: bytes | None = None,
     link: str = "",
     as_received: bool = False,
 ) -> str:
-    layout, checkpoint = visual.layout, layout_settings.checkpoint
-    received = build_received_layer(layout, make_crop_url_template(checkpoint, visual), as_received)
-    layers = [received, build_pruning_layer(layout, kept), *build_tile_layers(layout)]
+    """Return a viewer that shows how a model cuts an input into crops and tokens.
+
+    `pruning_mask` says which tokens survived pruning, if that is known. With `as_received`, the viewer starts out
+    showing the crops as the model gets them, and not the original.
+    """
+    checkpoint = layout_settings.checkpoint
+    layout = visual.layout
+    layers = [
+        build_received_layer(layout, make_crop_url_template(checkpoint, visual), as_received),
+        build_pruning_layer(layout, pruning_mask),
+        *build_tile_layers(layout),
+    ]
     return render_viewer(visual, layers, link, layout_settings=layout_settings, title=short_name(checkpoint.id))
 
 
-def _planned(layout_settings: LayoutSettings, media: Media, query: Query) -> dict[str, Any]:
-    visual = layout_settings.plan(cut_region(media, parse_region(query.get("region"), query.get("span"))))
-    frames = [plural(len(visual.layout.frames), "frame")] if visual.layout.frames else []
-    cost = ", ".join([*frames, *([plural(visual.tokens, "visual token")] if visual.tokens else []), show_scale(visual)])
-    return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": cost}
+def _preview_region(layout_settings: LayoutSettings, media: Media, query: Query) -> dict[str, Any]:
+    """Return the scene and the cost of the region that a viewer asks about."""
+    region = parse_region(query.get("region"), query.get("span"))
+    visual = layout_settings.plan(cut_region(media, region))
+    costs = []
+    if visual.layout.frames:
+        costs.append(plural(len(visual.layout.frames), "frame"))
+    if visual.tokens:
+        costs.append(plural(visual.tokens, "visual token"))
+    costs.append(show_scale(visual))
+    return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": ", ".join(costs)}
 
 
-def render_with_global_view(visual: Visual, facts: str) -> str:
-    """Some HTML, beside the global view if there is one, squashed to a square as the model gets it."""
-    figures = (
-        f'<figure><img src="{make_thumbnail_url(visual.media, SQUARE_SIDE)}" alt="">'
-        f"<figcaption>{number}: global view</figcaption></figure>"
-        for number, crop in enumerate(visual.layout.crops, 1)
-        if crop.overview and not visual.layout.frames
-    )
-    return f'<div class="beside"><div>{facts}</div>{"".join(figures)}</div>'
+def render_with_global_view(visual: Visual, html: str) -> str:
+    """Return some HTML with a picture's global view beside it, if the model gets one.
+
+    The global view is the crop that holds the whole picture. It is shown squashed to a square, as the model gets it.
+    """
+    figures = []
+    for number, crop in enumerate(visual.layout.crops, 1):
+        if crop.overview and not visual.layout.frames:
+            url = make_thumbnail_url(visual.media, SQUARE_SIDE)
+            figures.append(f'<figure><img src="{url}" alt=""><figcaption>{number}: global view</figcaption></figure>')
+    return f'<div class="beside"><div>{html}</div>{"".join(figures)}</div>'
 
 
 def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
-    """Folded, so that the crops are neither built nor fetched until someone looks."""
-    layout, address = visual.layout, make_crop_url_template(checkpoint, visual)
-    names = [f"{at}: global view" if crop.overview else str(at) for at, crop in enumerate(layout.crops, 1)]
-    captions = [f"{time:.2f} s" for time in layout.times for _ in names] or names
-    figures = "".join(
-        f'<a href="{address.format(at)}" target="_blank" title="Open at full size">'
-        f'<img loading="lazy" src="{address.format(at)}" alt="" style="aspect-ratio:{width}/{height}">{caption}</a>'
-        for at, caption in enumerate(captions[:_MOST_CROPS])
-        for width, height in [layout.crops[at % len(names)].pixels]
-    )
-    count = f"the first {_MOST_CROPS} of {len(captions):,}" if len(captions) > _MOST_CROPS else len(captions)
-    summary = f"{'Frames' if layout.frames else 'Crops'} as the model gets them ({count})"
-    return f'<details><summary>{summary}</summary><div class="gallery">{figures}</div></details>'
+    """Return an input's crops as the model gets them. They are folded away, so none is made until someone looks."""
+    layout = visual.layout
+    url_template = make_crop_url_template(checkpoint, visual)
+    captions = _list_crop_captions(layout)
+    links = []
+    for index, caption in enumerate(captions[:_MAX_GALLERY_CROPS]):
+        url = url_template.format(index)
+        width, height = layout.crops[index % len(layout.crops)].pixels  # each frame of a clip has the same crops
+        image = f'<img loading="lazy" src="{url}" alt="" style="aspect-ratio:{width}/{height}">'
+        links.append(f'<a href="{url}" target="_blank" title="Open at full size">{image}{caption}</a>')
+
+    count = str(len(captions))
+    if len(captions) > _MAX_GALLERY_CROPS:
+        count = f"the first {_MAX_GALLERY_CROPS} of {len(captions):,}"
+    subject = "Frames" if layout.frames else "Crops"
+    summary = f"{subject} as the model gets them ({count})"
+    return f'<details><summary>{summary}</summary><div class="gallery">{"".join(links)}</div></details>'
+
+
+def _list_crop_captions(layout: Layout) -> list[str]:
+    """Return a caption for each crop: its number in a picture, or in a clip the time of its frame."""
+    if layout.times:
+        return [f"{time_s:.2f} s" for time_s in layout.times for _crop in layout.crops]
+    return [f"{number}: global view" if crop.overview else str(number) for number, crop in enumerate(layout.crops, 1)]
+
+
+def render_remarks(visual: Visual, suggestions: str = "") -> str:
+    """Return the list under a viewer: warnings of lost detail, the HTML of `suggestions`, and the layout's notes."""
+    items = [f'<li class="warn">{warning}</li>' for warning in list_detail_warnings(visual)]
+    if suggestions:
+        items.append(f'<li class="cures">{suggestions}</li>')
+    items += [f"<li>{escape(show_note(note))}</li>" for note in visual.notes]
+    return f'<ul class="notes">{"".join(items)}</ul>'
 
 
 def show_note(note: Note) -> str:
     """Commands and saved files call the setting by its flag's name, which a visitor never sees."""
     return note.text.replace("the released setting", "the model’s default")
-
-
-def render_remarks(visual: Visual, cures: str = "") -> str:
-    """The warnings, what can be done about them, then the notes."""
-    items = [f'<li class="warn">{warning}</li>' for warning in list_detail_warnings(visual)]
-    items += [f'<li class="cures">{cures}</li>'] if cures else []
-    items += [f"<li>{escape(show_note(note))}</li>" for note in visual.notes]
-    return f'<ul class="notes">{"".join(items)}</ul>'

@@ -1,0 +1,79 @@
+"""The body of a reply in each of its views: prose, raw text, tokens, prompt, a script, or how to repeat it."""
+
+import shlex
+from html import escape
+
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.export.script import SCRIPT_KINDS, make_script
+from vlmdemo.chat.extraction import extract_fields
+from vlmdemo.chat.record import get_provenance
+from vlmdemo.chat.saved import SUFFIX
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import show_budget
+from vlmdemo.ui.parts.reply.answer_view import AnswerView
+from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
+
+
+def render_body(conversation: Conversation, turn: int, column: int, view: AnswerView) -> str:
+    """Return an answer's HTML in a view. One that has not started yet has no prompt, script or settings to show."""
+    exchange = conversation.get_exchange(turn, column)
+    answer = exchange.answer
+    if view.name in ("confidence", "attention"):
+        spans = render_token_spans(answer.tokens, view.token_index)
+        return f'<p class="tokens {view.name}" tabindex="0" aria-label="Tokens: use the arrow keys">{spans}</p>'
+    if view.name == "raw":
+        raw_text = "".join(token.text for token in answer.tokens).strip()
+        return f'<pre class="verbatim" tabindex="0">{escape(raw_text)}</pre>'
+    if view.name == "prompt" and answer.started:
+        return f'<pre class="verbatim" tabindex="0">{escape(answer.started.prompt)}</pre>'
+    if view.name in SCRIPT_KINDS and answer.started:
+        return _render_script(view.name, exchange)
+    if view.name == "repeat" and answer.started:
+        return _render_repeat_command(conversation, turn, column) + _render_provenance(exchange)
+
+    fields = extract_fields(answer)
+    if fields:
+        return render_field_table(fields)
+    return render_prose(exchange.grounding_result)
+
+
+def _render_script(kind: str, exchange: Exchange) -> str:
+    try:
+        script = make_script(kind, exchange)
+    except UserError as error:
+        return f'<p class="problem">{escape(str(error))}</p>'
+    return f'<pre class="verbatim script" tabindex="0">{escape(script)}</pre>'
+
+
+def _render_repeat_command(conversation: Conversation, turn: int, column: int) -> str:
+    """Return the command that repeats an answer. Where flags cannot describe the conversation, it uses a saved file."""
+    thread = conversation.threads[column][: turn + 1]
+    command = make_command(thread)
+    hint = "Run this in the folder that holds the files."
+    if command is None:
+        kind = "chat" if len(conversation.columns) == 1 else "comparison"
+        arguments = ["vlmdemo", "ask", "--repeat", kind + SUFFIX, "--turn", str(turn + 1)]
+        if kind == "comparison":
+            arguments += ["--column", str(column + 1)]
+        started = thread[-1].answer.started
+        if started and started.settings_file:
+            arguments.append(f"--settings={started.settings_file}")
+        command = shlex.join(arguments)
+        hint = f"Save the {kind}, then run this."
+    return f'<p class="hint">{hint}</p><pre class="verbatim">{escape(command)}</pre>'
+
+
+def _render_provenance(exchange: Exchange) -> str:
+    """Return the list of what made an answer: its model, options and library versions. What is unset is left out."""
+    provenance = get_provenance(exchange)
+    provenance["versions"] = ", ".join(f"{library} {version}" for library, version in provenance["versions"].items())
+    provenance["budget"] = show_budget(provenance["budget"])
+    provenance["trim"] = "yes" if provenance["trim"] else None
+    rows = []
+    for name, value in provenance.items():
+        if value not in (None, ""):
+            label = name.replace("_", " ")
+            rows.append(f"<dt>{label}</dt><dd>{escape(str(value))}</dd>")
+    return f'<dl class="made">{"".join(rows)}</dl>'

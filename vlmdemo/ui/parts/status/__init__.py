@@ -1,0 +1,1 @@
+"""The status line, which keeps the page in touch with the server."""
