@@ -64,7 +64,7 @@ def test_progress_only_moves_forward_when_two_counts_alternate(fake_hub, monkeyp
     monkeypatch.setattr(transfer.subprocess, "Popen", lambda *given, **options: process)
     running = transfer.Transfer(hub.Repo(MODEL), {"model.safetensors": 100})
     assert running.wait(60) is True
-    assert running.done == 70
+    assert running.done_bytes == 70
 
 
 @pytest.mark.weights

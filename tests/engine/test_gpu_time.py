@@ -20,13 +20,13 @@ def lent(tiny_model, monkeypatch):
     monkeypatch.setattr(zerogpu, "time", SimpleNamespace(monotonic=count().__next__))
     entries = tuple(ModelEntry(name, tiny_model(name)) for name in ("isaac", "qwen3_vl", "thinking"))
     engine = Engine(Settings(device="cpu", zero_gpu=True, entries=entries, stop_on_repeat=False))
-    engine.asked, on_gpu = [], engine._zero_gpu._on_gpu
+    engine.asked, on_gpu = [], engine._zero_gpu._run_in_worker
 
     def noting(jobs):
-        engine.asked.append(engine._zero_gpu.duration(jobs))
+        engine.asked.append(engine._zero_gpu._choose_duration_s(jobs))
         return on_gpu(jobs)
 
-    monkeypatch.setattr(engine._zero_gpu, "_on_gpu", noting)
+    monkeypatch.setattr(engine._zero_gpu, "_run_in_worker", noting)
     return engine
 
 

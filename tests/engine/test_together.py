@@ -34,7 +34,7 @@ class ByHand:
         self.scheduler.charge = lambda tasks, decodes, seconds: Scheduler.charge(self.scheduler, tasks, decodes, 1)
 
     def send(self, asked, visitor, kind="answer"):
-        job = replace(self.engine._answer_job(replace(asked, visitor=visitor)), kind=kind)
+        job = replace(self.engine._make_answer_job(replace(asked, visitor=visitor)), kind=kind)
         task = Task(job, estimate_demand(job, self.engine.pool))
         task.answer, task.outcome, task.read_at = Answer(), None, float("inf")
         self.scheduler.add(task)

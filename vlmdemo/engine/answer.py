@@ -1,8 +1,13 @@
-"""The events that make up an answer, and the answer they add up to. All of it is picklable."""
+"""The events that the engine yields while it answers, and the `Answer` that they add up to.
+
+A stream has any number of `Progress` events, then `Started`, a `Token` for each token, and `Finished`. After a closer
+look, a `Closer` comes just before `Started`. All of these can be pickled. A saved conversation stores the fields of
+`Started` and `Closer` under their names, so renaming one changes that format.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note
@@ -10,44 +15,60 @@ from vlmdemo.core.options import Options
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Media
 
-Finish = Literal["stop", "length", "context", "time", "repeat", "stopped", "error"]
+# Why an answer ended.
+Finish = Literal[
+    "stop",  # The model ended it.
+    "length",  # It reached `max_new_tokens`.
+    "context",  # It filled the model's context window.
+    "time",  # It used up the time of a ZeroGPU call.
+    "repeat",  # It fell into a loop.
+    "stopped",  # The user stopped it.
+    "error",
+]
 
-REMOTE = "remote"  # in place of a precision, which a server does not tell
-OPEN_REASONING, CLOSE_REASONING = "<think>", "</think>"
+REMOTE = "remote"  # The `precision` of an answer from a server, which does not tell its real one.
+OPEN_REASONING = "<think>"
+CLOSE_REASONING = "</think>"
 
 
 @dataclass(frozen=True)
 class Progress:
+    """What the engine is busy with. `fraction` is the part of it that is done, from 0 to 1, if that is known."""
+
     message: str
     fraction: float | None = None
 
 
 @dataclass(frozen=True)
 class Started:
-    """What is known once the model is loaded and the prompt is built."""
+    """How an answer is being made, as known once the model is loaded and the prompt is built.
+
+    For a server this event comes a second time before `Finished`, with the server's own token counts.
+    """
 
     model: str
-    precision: str
+    precision: str  # Such as bfloat16 or 4bit-nf4, or `REMOTE`.
     weights_bytes: int
     prompt_tokens: int
     visual_tokens: int
-    budget: int | None  # None: the released setting
-    seed: int | None  # None: greedy
-    reasoning_open: bool  # the prompt ends inside a reasoning block
+    budget: int | None  # None stands for the setting that the model was released with.
+    seed: int | None  # None for greedy decoding.
+    reasoning_open: bool  # Whether the prompt ends inside a reasoning block.
     notes: tuple[Note, ...] = ()
-    reused_tokens: int = 0
-    prompt: str = ""  # as sent, with runs of visual tokens collapsed
-    kept: tuple[bytes | None, ...] = ()  # for each input that was pruned, a byte for each token: 1 if it stayed
-    revision: str | None = None
-    source: str | None = None  # what a name in the settings file stood for
+    reused_tokens: int = 0  # The prompt tokens that came from the KV cache.
+    prompt: str = ""  # The prompt as it was sent, with each run of visual tokens collapsed.
+    # A mask for each input, with a byte for each visual token: 1 if pruning kept it. None if the input was not pruned.
+    kept: tuple[bytes | None, ...] = ()
+    revision: str | None = None  # See `Checkpoint.revision`.
+    source: str | None = None  # What the model's name stood for, if the name is from the settings file.
     device: str = ""
-    versions: tuple[tuple[str, str], ...] = ()  # of the libraries, by name
-    answer_tokens: int | None = None  # a server's count, with which it sends this event again at the end
-    cost: float | None = None  # in dollars, where a server has prices and has counted
-    options: Options = field(default_factory=Options)  # with the model's and the task's defaults filled in
-    visuals: tuple[Visual, ...] = ()  # all the conversation's inputs, as this model got them
-    family: str = ""  # by its first model type
-    settings_file: str | None = None  # the one that lists the model
+    versions: tuple[tuple[str, str], ...] = ()  # The name and version of each library that was involved.
+    answer_tokens: int | None = None  # The answer's length as a server counted it.
+    cost: float | None = None  # In dollars. It is known if a server has prices and reported its token counts.
+    options: Options = field(default_factory=Options)  # The model's and the task's defaults are filled in.
+    visuals: tuple[Visual, ...] = ()  # All the conversation's inputs, as this model got them.
+    family: str = ""  # The first of the family's model types, such as qwen3_vl.
+    settings_file: str | None = None  # The settings file that lists the model.
 
     @property
     def is_remote(self) -> bool:
@@ -55,18 +76,22 @@ class Started:
 
     @property
     def four_bit_method(self) -> str | None:
-        """As the setting of that name would give it again."""
+        """The value of the setting `four_bit_method` that gives this precision, if there is one."""
         return {"4bit-int4": "int4", "4bit-nf4": "nf4"}.get(self.precision)
 
 
 @dataclass(frozen=True)
 class Token:
-    id: int | None  # None from a server, which sends pieces of text
-    text: str  # empty while a character that spans several tokens is incomplete
-    seconds: float  # since the request began, waiting and loading excluded
-    probability: float = 1.0  # as the model gave it, before any temperature
-    runners_up: tuple[tuple[str, float], ...] = ()
-    refused: str = ""  # text with which the model would have gone on in a field's string, had the shape allowed it
+    """One token of an answer, or one piece of text from a server."""
+
+    id: int | None  # None from a server.
+    text: str  # Empty while a character that spans several tokens is incomplete.
+    seconds: float  # The time since the request began, not counting waiting and loading.
+    probability: float = 1.0  # The model's own, before any temperature is applied.
+    runners_up: tuple[tuple[str, float], ...] = ()  # The text and probability of the likeliest other tokens.
+    # When the answer must fit a schema: the text with which the model would have continued a field's string,
+    # had the schema allowed it.
+    refused: str = ""
 
 
 @dataclass(frozen=True)
@@ -76,48 +101,60 @@ class Finished:
 
 @dataclass(frozen=True)
 class Attention:
-    """The share of one position's attention on each visual token of each input. The rest is on text."""
+    """The share of one position's attention that is on each visual token. The rest of it is on text."""
 
-    weights: tuple[tuple[float, ...], ...]
-    neutral: tuple[tuple[float, ...], ...] = ()  # the same for a neutral prompt, where that was asked for
+    weights: tuple[tuple[float, ...], ...]  # Indexed by input, and then by visual token.
+    neutral: tuple[tuple[float, ...], ...] = ()  # The same for a neutral prompt, if asked for: see `Job.relative`.
 
     def check_fits(self, visuals: Sequence[Visual]) -> None:
-        """A saved answer may be from other weights or settings than those that are here."""
-        if list(map(len, self.weights)) != [visual.layout.visual_tokens for visual in visuals]:
+        """Raise a UserError unless there is one weight for each visual token of these inputs.
+
+        A saved answer may come from other weights or settings than those on this machine.
+        """
+        weight_counts = [len(input_weights) for input_weights in self.weights]
+        token_counts = [visual.layout.visual_tokens for visual in visuals]
+        if weight_counts != token_counts:
             raise UserError("The model here cuts the input differently from the one that answered. Retry first.")
 
 
 @dataclass(frozen=True)
 class Closer:
-    """A closer look: the first answer, then one on each region. The events that follow are those of the kept one."""
+    """The result of a closer look (see `closer.py`). The events that follow it are those of the kept answer."""
 
-    answers: tuple["Answer", ...]
-    kept: int
-    input: int  # which of the conversation's pictures the regions are of, from 0
-    chosen: bool = False  # the user chose the region
+    answers: tuple["Answer", ...]  # The first look's answer, and then one for each region.
+    kept: int  # The index in `answers` of the one that counts as the answer.
+    input: int  # The index, among all the conversation's inputs, of the picture that the regions are cut from.
+    chosen: bool = False  # Whether the user chose the region.
 
     @property
     def input_name(self) -> str:
-        """The name of the picture or page that the regions are of."""
+        """The name of the picture or page that the regions are cut from."""
         return self.regions[0].whole.name
 
     @property
     def regions(self) -> list[Media]:
-        return [each.started.visuals[0].media for each in self.answers[1:] if each.started]
+        region_answers = self.answers[1:]
+        return [answer.started.visuals[0].media for answer in region_answers if answer.started]
 
     @property
     def visual_tokens(self) -> int:
-        return sum(each.started.visual_tokens for each in self.answers if each.started)
+        """The visual tokens of all the looks together."""
+        return sum(answer.started.visual_tokens for answer in self.answers if answer.started)
 
 
 Event = Progress | Closer | Started | Token | Finished
 
 
+class _SplitText(NamedTuple):
+    reasoning: str
+    text: str
+
+
 @dataclass
 class Answer:
-    """The sum of the events so far, so that an answer stopped halfway still has its text and figures."""
+    """The sum of the events so far, so that an answer that was stopped halfway still has its text and figures."""
 
-    progress: Progress | None = None
+    progress: Progress | None = None  # Set only while the latest event is a `Progress`.
     started: Started | None = None
     tokens: list[Token] = field(default_factory=list)
     finish: Finish | None = None
@@ -137,29 +174,35 @@ class Answer:
 
     @property
     def first_look(self) -> "Answer":
-        """The answer on the inputs as they were asked about."""
+        """The answer on the inputs as the user gave them. Without a closer look, that is this answer."""
         return self.closer.answers[0] if self.closer else self
 
     @property
     def is_of_region(self) -> bool:
-        """Whether it is a closer look's answer, for which the model got one region in place of all inputs."""
-        return bool(self.closer and self.closer.kept)
+        """Whether a closer look kept an answer for which the model got one region in place of all the inputs."""
+        return self.closer is not None and self.closer.kept != 0
 
     @property
     def reasoning(self) -> str:
-        return self._split()[0]
+        """What the model wrote inside its reasoning block."""
+        return self._split_text().reasoning
 
     @property
     def text(self) -> str:
-        return self._split()[1]
+        """The answer's text without the reasoning."""
+        return self._split_text().text
 
     @property
     def is_cut_in_reasoning(self) -> bool:
+        """Whether a limit ended the answer while the model was still reasoning."""
         return self.finish in ("length", "context", "time") and bool(self.reasoning) and not self.text
 
     @property
     def length(self) -> int:
-        return (self.started and self.started.answer_tokens) or len(self.tokens)
+        """The number of tokens. A server's own count is preferred, since its pieces of text need not be tokens."""
+        if self.started and self.started.answer_tokens:
+            return self.started.answer_tokens
+        return len(self.tokens)
 
     @property
     def token_ids(self) -> list[int]:
@@ -171,16 +214,23 @@ class Answer:
 
     @property
     def tokens_per_s(self) -> float | None:
-        """Decoding speed after the first token."""
-        if len(self.tokens) < 2 or self.tokens[-1].seconds <= self.tokens[0].seconds:
+        """The decoding speed after the first token, or None if it cannot be measured."""
+        if len(self.tokens) < 2:
             return None
-        return (self.length - 1) / (self.tokens[-1].seconds - self.tokens[0].seconds)
+        decode_s = self.tokens[-1].seconds - self.tokens[0].seconds
+        if decode_s <= 0:
+            return None
+        return (self.length - 1) / decode_s
 
-    def _split(self) -> tuple[str, str]:
-        raw = "".join(token.text for token in self.tokens).strip()
-        if not self.finish and OPEN_REASONING.startswith(raw):  # a server may send the tag in pieces
-            return "", ""
-        reasoning, closed, text = raw.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
-        # A server may keep the reasoning to itself, and send the final text alone.
-        opened = self.started and self.started.reasoning_open and (closed or self.finish != "stop")
-        return (reasoning.strip(), text.strip()) if opened or raw.startswith(OPEN_REASONING) else ("", raw)
+    def _split_text(self) -> _SplitText:
+        """Split what the model wrote into its reasoning and its final text."""
+        written = "".join(token.text for token in self.tokens).strip()
+        if not self.finish and OPEN_REASONING.startswith(written):  # A server may send the tag in pieces.
+            return _SplitText(reasoning="", text="")
+        reasoning, closing_tag, text = written.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
+        is_opened_by_prompt = self.started is not None and self.started.reasoning_open
+        # A server may keep the reasoning to itself. The answer then ends normally, with no closing tag.
+        is_reasoning_withheld = self.finish == "stop" and not closing_tag
+        if written.startswith(OPEN_REASONING) or (is_opened_by_prompt and not is_reasoning_withheld):
+            return _SplitText(reasoning=reasoning.strip(), text=text.strip())
+        return _SplitText(reasoning="", text=written)

@@ -1,4 +1,4 @@
-"""Work on other threads, made to look like the rest of an answer: a generator that closing stops."""
+"""Runs work on other threads, behind the interface that the whole engine uses: a generator that stops when closed."""
 
 import sys
 import threading
@@ -6,28 +6,32 @@ from collections.abc import Callable, Generator, Sequence
 from concurrent.futures import Future, wait
 from contextlib import closing
 from contextvars import copy_context
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from vlmdemo.engine.answer import Progress
 
 T = TypeVar("T")
 ReportProgress = Callable[[Progress], None]
 
-POLL_S = 0.25
-DEVICE_THREAD = "vlmdemo-device"
-JOB_THREAD = "vlmdemo-job"  # it loads a model or prepares inputs for a job on the device
-_MOST_UNREAD = 1000
+POLL_S = 0.25  # How often a waiting generator yields, which gives its caller a chance to close it.
+DEVICE_THREAD = "vlmdemo-device"  # The name of the thread that computes on the device.
+JOB_THREAD = "vlmdemo-job"  # The name of any thread that loads a model or prepares inputs for a job on the device.
+_MAX_UNREAD_ITEMS = 1000
 
 
 class _Abandoned(BaseException):
-    """Not an Exception, so that no library's retry loop swallows it."""
+    """Ends work whose result nobody waits for. It is no Exception, so that no library's retry loop swallows it."""
 
 
 def run_in_thread(work: Callable[[], T], daemon: bool = False, name: str | None = None) -> Future[T]:
-    """A thread of its own, since one that lives on would keep a team of OpenMP workers that slow the model's."""
+    """Start `work` on a new thread, and return the future of its result.
+
+    There is no thread pool, because a thread that lived on would keep a team of OpenMP workers that slow the model's.
+    """
     future: Future[T] = Future()
 
     def run() -> None:
@@ -42,93 +46,120 @@ def run_in_thread(work: Callable[[], T], daemon: bool = False, name: str | None 
 
 def run_with_progress(
     work: Callable[[ReportProgress], T],
-    first: Progress,
+    first_progress: Progress,
     on_device: bool = False,
     on_abandon: Callable[[Future[T]], None] | None = None,
 ) -> Generator[Any, None, T]:
-    """Run `work` on a thread and yield its latest report.
+    """Run `work` on a thread, keep yielding the latest progress that it has reported, and return its result.
 
     Closing the generator returns at once, and makes the next report raise inside `work`. If the work is still
-    running then, `on_abandon` gets its future. A step `on_device` must not block, so it yields the future to wait for.
+    running then, `on_abandon` is called with its future.
+
+    Set `on_device` in a job that the device's thread drives. That thread must not block, so the generator then also
+    yields the work's future, for the scheduler to wait on.
     """
-    latest, abandoned = first, False
+    latest_progress = first_progress
+    is_abandoned = False
 
     def report(progress: Progress) -> None:
-        nonlocal latest
-        if abandoned:
+        nonlocal latest_progress
+        if is_abandoned:
             raise _Abandoned
-        latest = progress
+        latest_progress = progress
 
-    yield first
+    yield first_progress
     future = run_in_thread(partial(work, report), daemon=True, name=JOB_THREAD if on_device else None)
+    timeout_s = 0 if on_device else POLL_S
     try:
-        while not wait([future], 0 if on_device else POLL_S).done:
-            yield latest
+        while not wait([future], timeout_s).done:
+            yield latest_progress
             if on_device:
                 yield future
     finally:
-        abandoned = True
+        is_abandoned = True
         if on_abandon and not future.done():
             on_abandon(future)
     return future.result()
 
 
-def merge_streams(lanes: Sequence[Generator[T, None, None]]) -> Generator[T, None, None]:
-    """Run generators at once, and yield their items as they come. Closing waits for each one's step.
+@dataclass(slots=True)
+class _Item(Generic[T]):
+    """Wraps a stream's item in the queue, to tell it from the future that marks a stream's end."""
 
-    Each starts when the one before has its first item, and all pause while nobody reads.
+    value: T
+
+
+def merge_streams(streams: Sequence[Generator[T, None, None]]) -> Generator[T, None, None]:
+    """Run the generators on a thread each, and yield their items as they come.
+
+    Each starts once the one before it has yielded its first item. They all pause while too many items are unread.
+    An error in one is raised here. Closing this generator waits until each has finished its current step.
     """
-    if len(lanes) == 1:
-        yield from lanes[0]
+    if len(streams) == 1:
+        yield from streams[0]
         return
-    arrived: SimpleQueue[tuple[T] | Future[None]] = SimpleQueue()
-    closed, running = threading.Event(), len(lanes)
-    may_start = [threading.Event() for _ in range(running + 1)]
+
+    queue: SimpleQueue[_Item[T] | Future[None]] = SimpleQueue()
+    closed = threading.Event()
+    may_start = [threading.Event() for _ in range(len(streams) + 1)]  # The last stream sets a spare one.
     may_start[0].set()
 
-    def run(number: int) -> None:
-        may_start[number].wait()
+    def read_stream(index: int) -> None:
+        may_start[index].wait()
         try:
-            with closing(lanes[number]):
-                for item in () if closed.is_set() else lanes[number]:
-                    arrived.put((item,))
-                    may_start[number + 1].set()
-                    while arrived.qsize() > _MOST_UNREAD and not closed.is_set():
+            with closing(streams[index]) as stream:
+                if closed.is_set():
+                    return
+                for value in stream:
+                    queue.put(_Item(value))
+                    may_start[index + 1].set()
+                    while queue.qsize() > _MAX_UNREAD_ITEMS and not closed.is_set():
                         closed.wait(POLL_S)
                     if closed.is_set():
                         return
         finally:
-            may_start[number + 1].set()
+            may_start[index + 1].set()
 
-    # ZeroGPU finds the visitor in the context. Daemons, so that an unread stream cannot keep the process from ending.
-    futures = [run_in_thread(partial(copy_context().run, run, number), daemon=True) for number in range(running)]
+    readers = []
+    for index in range(len(streams)):
+        context = copy_context()  # ZeroGPU finds the visitor in the context variables.
+        # The threads are daemons, so that an unread stream cannot keep the process from ending.
+        readers.append(run_in_thread(partial(context.run, read_stream, index), daemon=True))
     try:
-        for future in futures:
-            future.add_done_callback(arrived.put)
-        while running:
-            if isinstance(each := arrived.get(), Future):
-                running -= 1
-                each.result()
+        for reader in readers:
+            reader.add_done_callback(queue.put)
+        running_count = len(readers)
+        while running_count > 0:
+            arrival = queue.get()
+            if isinstance(arrival, Future):
+                running_count -= 1
+                arrival.result()  # This raises the stream's error, if it had one.
             else:
-                yield each[0]
+                yield arrival.value
     finally:
         closed.set()
-        # The garbage collector may close this where the lanes could never end.
-        if not (sys.is_finalizing() or threading.current_thread().name == DEVICE_THREAD):
-            wait(futures)
+        # The garbage collector may close this generator at exit or on the device's thread. Waiting there would hang,
+        # because the streams could never end.
+        is_on_device_thread = threading.current_thread().name == DEVICE_THREAD
+        if not (sys.is_finalizing() or is_on_device_thread):
+            wait(readers)
 
 
-def merge_with_limit(streams: Sequence[Generator[T, None, None]], at_once: int) -> Generator[T, None, None]:
-    """Run so many at a time. Each starts when the one before has its first item."""
-    waiting, starting = iter(streams), threading.Lock()
+def merge_with_limit(streams: Sequence[Generator[T, None, None]], max_running: int) -> Generator[T, None, None]:
+    """Merge the generators as `merge_streams` does, in the same starting order, but run only so many at a time."""
+    waiting_streams = iter(streams)
+    start_lock = threading.Lock()
 
-    def lane() -> Generator[T, None, None]:
+    def run_waiting_streams() -> Generator[T, None, None]:
         while True:
-            with starting:
-                if (stream := next(waiting, None)) is None:
+            with start_lock:  # It is held until the stream has yielded once, so that the next one starts after that.
+                stream = next(waiting_streams, None)
+                if stream is None:
                     return
-                first = list(islice(stream, 1))
+                first_items = list(islice(stream, 1))
             with closing(stream):
-                yield from chain(first, stream)
+                yield from first_items
+                yield from stream
 
-    return merge_streams([lane() for _ in streams[:at_once]])
+    worker_count = min(max_running, len(streams))
+    return merge_streams([run_waiting_streams() for _ in range(worker_count)])

@@ -1,4 +1,10 @@
-"""A closer look: the model's attention chooses regions, and the question is asked again on each.
+"""A closer look: the model's attention picks regions of a picture, and the question is asked again on each.
+
+1. The first look answers on the inputs as they are.
+2. The model's attention for the question is divided by its attention for a neutral prompt. The peaks of the result
+   show where the question draws the model.
+3. The question is asked on a few regions around those peaks.
+4. The answer with the most support is kept.
 
 The idea is from Zhang et al., "MLLMs Know Where to Look" (ICLR 2025).
 """
@@ -7,11 +13,11 @@ import math
 import re
 import time
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from dataclasses import replace
 from itertools import pairwise, product
 from statistics import fmean, median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple, Protocol
 
 from vlmdemo.core.notes import Note
 from vlmdemo.engine.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
@@ -19,192 +25,333 @@ from vlmdemo.families.heat import divide_by_neutral
 from vlmdemo.families.layout import Box, Visual
 from vlmdemo.families.request import Request
 from vlmdemo.media import Media, Picture, Region, Size, cut_region
+from vlmdemo.media.items import PixelBox
 from vlmdemo.media.regions import round_box_outward
 
-_FIGURE = re.compile(r"\d+(?:[.,/-]\d+)+|\d{3,}")  # an amount, a date or a number too long to agree by chance
-_DIGIT_WEIGHT = 4  # digits are what a model misreads: the words around them come easily whatever it saw
+_MAX_LOOKS = 4  # The first look is one of them.
+_MIN_REGION_TOKENS = 128  # A region gets fewer only if the first look had fewer.
+_MAX_TRIMMED_SHARE = 0.5  # Trimming the margins is worth one of the looks if it leaves at most this much of the area.
+_NO_PICTURE_NOTE = Note("settings", "No closer look was taken: it needs a picture.")
+
+_FIGURE = re.compile(r"\d+(?:[.,/-]\d+)+|\d{3,}")  # An amount, a date, or a number too long to agree by chance.
+_DIGIT_WEIGHT = 4  # Digits are what a model misreads. The words around them come easily, whatever it saw.
+_MIN_PROBABILITY = 1e-9  # The logarithm needs more than zero.
+_MIN_CELL_WEIGHT = 1e-12  # A weighted mean needs weights that are not all zero.
 
 
-def pick_best_answer(answers: Sequence[Answer]) -> int:
-    """The number of the one with most support: its own confidence, and that of the others that share a figure."""
-    figures = [{re.sub(r"\D", "", each) for each in _FIGURE.findall(answer.text)} for answer in answers]
-    # One that lists many figures has copied the region out, and not chosen among them.
-    own = [_confidence(answer) / max(len(found), 1) for answer, found in zip(answers, figures, strict=True)]
+class Answerer(Protocol):
+    """What a closer look needs from the engine. See `Engine` for the methods."""
 
-    def support(at: int) -> tuple[float, float]:
-        return math.fsum(each for other, each in enumerate(own) if other == at or figures[other] & figures[at]), own[at]
+    def answer(self, request: Request, /) -> Generator[Event, None, None]: ...
 
-    return max(range(len(answers)), key=support)
+    def answer_together(
+        self, requests: Sequence[Request], /
+    ) -> AbstractContextManager[list[Generator[Event, None, None]]]: ...
 
-
-def _confidence(answer: Answer) -> float:
-    """The weighted geometric mean of its tokens' probabilities."""
-    if not answer.text:
-        return 0.0
-    weights = [_DIGIT_WEIGHT if any(map(str.isdigit, token.text)) else 1 for token in answer.tokens]
-    return math.exp(fmean([math.log(max(token.probability, 1e-9)) for token in answer.tokens], weights))
+    def compute_attention(
+        self, request: Request, answer_prefix: Sequence[int], relative: bool
+    ) -> Generator[Progress | Attention, None, None]: ...
 
 
-# Width and height, in shares of the picture's long side. Print runs in lines, and a label often stands far to the left.
-_WIDE, _SQUARE = (1 / 2, 1 / 4), (1 / 3, 1 / 3)
+class CloserStart(NamedTuple):
+    """What is already known when the user asks for a closer look at an existing answer."""
+
+    first: Answer
+    # If the user drew the region: the index of its picture among the conversation's inputs, and the region itself.
+    chosen_region: tuple[int, Media] | None = None
+
+
+class _Search(NamedTuple):
+    """The outcome of deciding where to look."""
+
+    input_index: int  # The picture, among all the conversation's inputs.
+    regions: list[Media]
+    trimmed_answer: Answer | None = None  # The answer on the picture without its margins, if it was trimmed.
+    attention_s: float = 0.0  # The time spent on computing attention.
+
+
+class _Shape(NamedTuple):
+    """A region's size, in shares of the picture's long side."""
+
+    width: float
+    height: float
+
+
+_WIDE = _Shape(width=1 / 2, height=1 / 4)  # Print runs in lines, and a label often stands far to the left.
+_SQUARE = _Shape(width=1 / 3, height=1 / 3)
 
 
 class _Cell(NamedTuple):
-    value: float
+    """One visual token: how much attention it has above the median, and its centre in the picture's pixels."""
+
+    attention: float
     x: float
     y: float
 
     def is_in(self, box: Box) -> bool:
-        return box[0] <= self.x <= box[2] and box[1] <= self.y <= box[3]
+        left, top, right, bottom = box
+        return left <= self.x <= right and top <= self.y <= bottom
 
 
-def most_attended(pictures: Sequence[int], attention: Attention) -> int:
-    """Return the one of these inputs' numbers whose attention has the highest peak."""
-    return max(pictures, key=lambda at: max(divide_by_neutral(attention.weights[at], attention.neutral[at])))
-
-
-def find_peak_regions(visual: Visual, weights: Sequence[float], neutral: Sequence[float], count: int) -> list[Media]:
-    """Up to three: the highest peak in two shapes, which are seldom misread alike, then the next peak."""
-    media, values = visual.media, divide_by_neutral(weights, neutral)
-    usual = median(values)
-    spans = (span for grid in visual.layout.grids for span in product(pairwise(grid.ys), pairwise(grid.xs)))
-    cells = [
-        _Cell(max(value - usual, 0), min(fmean(across), media.size[0]), min(fmean(down), media.size[1]))
-        for value, (down, across) in zip(values, spans, strict=True)
-    ]
-    boxes = [_at_peak(cells, shape, media.size) for shape in (_WIDE, _SQUARE)]
-    if others := [cell for cell in cells if not cell.is_in(boxes[0])]:
-        boxes.append(_at_peak(others, _WIDE, media.size))
-    found = (
-        round_box_outward(round(at, 6) for at in (*media.map_to_whole(*box[:2]), *media.map_to_whole(*box[2:])))
-        for box in boxes
-    )
-    return [cut_region(media, Region(box)) for box in list(dict.fromkeys(found))[:count]]
-
-
-def _at_peak(cells: Sequence[_Cell], shape: tuple[float, float], size: Size) -> Box:
-    """A token is coarse, and its neighbours tell on which side of it the thing lies."""
-    peak = max(cells)
-    rough = _around(peak.x, peak.y, shape, size)
-    near = [cell for cell in cells if cell is peak or cell.is_in(rough)]
-    pull = [cell.value**2 or 1e-12 for cell in near]
-    return _around(fmean([cell.x for cell in near], pull), fmean([cell.y for cell in near], pull), shape, size)
-
-
-def _around(x: float, y: float, shape: tuple[float, float], size: Size) -> Box:
-    """Moved back inside where it would reach over an edge."""
-    width, height = (min(share * max(size), side) for share, side in zip(shape, size, strict=True))
-    left, top = min(max(x - width / 2, 0), size[0] - width), min(max(y - height / 2, 0), size[1] - height)
-    return left, top, left + width, top + height
-
-
-if TYPE_CHECKING:
-    from vlmdemo.engine.engine import Engine
-
-_LEAST_TOKENS = 128  # for a region, unless the first look had fewer, which then also gets one look less
-_MOST_KEPT_BY_TRIM = 0.5  # of the area, for trimming to be worth one of the looks
-_NO_PICTURE = Note("settings", "No closer look was taken: it needs a picture.")
-
-
-class CloserStart(NamedTuple):
-    """What a closer look need not find out for itself."""
-
-    first: Answer
-    chosen: tuple[int, Media] | None = None  # an input's number, and the region of it that the user chose
-
-
-def look_closer(engine: "Engine", request: Request, start: CloserStart | None = None) -> Generator[Event, None, None]:
-    """Only progress comes until the answer to keep is known."""
-    from vlmdemo.media.trim import trim_margins  # only now, as `inspect` imports this module and needs no NumPy
-
+def look_closer(engine: Answerer, request: Request, start: CloserStart | None = None) -> Generator[Event, None, None]:
+    """Yield progress until the answer to keep is known, and then a `Closer` event and that answer's events."""
     request = replace(request, options=replace(request.options, closer=False))
-    pictures = _latest_pictures(request)
-    if not pictures:
-        with closing(engine.answer(request)) as events:
-            for event in events:
-                yield replace(event, notes=(*event.notes, _NO_PICTURE)) if isinstance(event, Started) else event
+    picture_indices = _find_latest_pictures(request)
+    if not picture_indices:
+        yield from _answer_without_picture(engine, request)
         return
-    answers = [start.first] if start else (yield from _answers(engine, [request], "First look"))
-    first, searching = answers[0].started, 0.0
-    assert first
-    request = replace(request, options=replace(first.options, budget=first.budget or "released", seed=first.seed))
-    if start and start.chosen:
-        at, regions = start.chosen[0], [start.chosen[1]]
+
+    if start:
+        first_answer = start.first
     else:
-        attention, searching = yield from _attention(engine, request, first)
-        at = most_attended(pictures, attention)
-        visual = first.visuals[at]
-        weights = attention.weights[at], attention.neutral[at]
-        # Wide margins leave too few tokens on the content to tell its parts apart.
-        if (content := trim_margins(visual.media)).area <= _MOST_KEPT_BY_TRIM * visual.media.area:
-            answers += yield from _answers(
-                engine, [on_content := restrict_to_region(request, content)], "Without the margins"
-            )
-            assert answers[-1].started
-            attention, seconds = yield from _attention(engine, on_content, answers[-1].started)
-            (visual,), searching = answers[-1].started.visuals, searching + seconds
-            weights = attention.weights[0], attention.neutral[0]
-        looks = 3 if first.visuals[at].tokens <= _LEAST_TOKENS else 4
-        regions = find_peak_regions(visual, *weights, count=looks - len(answers))
-    tokens = first.visuals[at].tokens
-    smaller = replace(request, options=replace(request.options, budget=max(tokens // 3, min(tokens, _LEAST_TOKENS))))
-    answers += yield from _answers(
-        engine, [restrict_to_region(smaller, region) for region in regions], "Looking closer"
-    )
-    chosen = bool(start and start.chosen)
-    yield from _events(Closer(tuple(answers), 1 if chosen else pick_best_answer(answers), at, chosen), searching)
+        (first_answer,) = yield from _collect_answers(engine, [request], "First look")
+    first_look = first_answer.started
+    assert first_look
+    # The later looks use the options that the first one really ran with.
+    options = replace(first_look.options, budget=first_look.budget or "released", seed=first_look.seed)
+    request = replace(request, options=options)
 
+    chosen_region = start.chosen_region if start else None
+    if chosen_region:
+        input_index, region = chosen_region
+        search = _Search(input_index, [region])
+    else:
+        search = yield from _search_regions(engine, request, first_look, picture_indices)
 
-def _latest_pictures(request: Request) -> list[int]:
-    """Return the input numbers of the pictures in the latest message that has any."""
-    latest, first_number = list[int](), 0
-    for turn in request.turns:
-        pictures = [number for number, item in enumerate(turn.media, first_number) if isinstance(item, Picture)]
-        latest = pictures or latest
-        first_number += len(turn.media)
-    return latest
+    answers = [first_answer]
+    if search.trimmed_answer:
+        answers.append(search.trimmed_answer)
+    region_budget = _choose_region_budget(first_look.visuals[search.input_index].tokens)
+    request = replace(request, options=replace(options, budget=region_budget))
+    region_requests = [restrict_to_region(request, region) for region in search.regions]
+    answers += yield from _collect_answers(engine, region_requests, "Looking closer")
+
+    kept_index = 1 if chosen_region else pick_best_answer(answers)  # The answer on the user's region is always kept.
+    closer = Closer(tuple(answers), kept=kept_index, input=search.input_index, chosen=chosen_region is not None)
+    yield from _replay_kept_answer(closer, search.attention_s)
 
 
 def restrict_to_region(request: Request, region: Media) -> Request:
-    """With the region as its only input: a small model is misled by the whole picture beside it."""
-    *earlier, last = (turn.with_media(()) for turn in request.turns)
-    turns = *(turn for turn in earlier if turn.text or turn.task), last.with_media((region,))
+    """Return the request with the region as its only input. A small model is misled by the whole picture beside it."""
+    *history, question = request.turns
+    text_history = [turn.with_media(()) for turn in history if turn.text or turn.task]
+    turns = (*text_history, question.with_media((region,)))
     return replace(request, turns=turns, options=replace(request.options, trim=False))
 
 
-def _answers(engine: "Engine", requests: Sequence[Request], stage: str) -> Generator[Progress, None, list[Answer]]:
+def _find_latest_pictures(request: Request) -> list[int]:
+    """Return the indices, among all the conversation's inputs, of the pictures in the latest turn that has any."""
+    latest_indices: list[int] = []
+    first_index = 0
+    for turn in request.turns:
+        indices = [index for index, item in enumerate(turn.media, first_index) if isinstance(item, Picture)]
+        if indices:
+            latest_indices = indices
+        first_index += len(turn.media)
+    return latest_indices
+
+
+def _answer_without_picture(engine: Answerer, request: Request) -> Generator[Event, None, None]:
+    """Yield a plain answer, with a note that no closer look was taken."""
+    with closing(engine.answer(request)) as events:
+        for event in events:
+            if isinstance(event, Started):
+                event = replace(event, notes=(*event.notes, _NO_PICTURE_NOTE))
+            yield event
+
+
+def _collect_answers(
+    engine: Answerer, requests: Sequence[Request], stage: str
+) -> Generator[Progress, None, list[Answer]]:
+    """Return the complete answers to the requests. Meanwhile, yield progress under the name of this `stage`."""
     answers = [Answer() for _ in requests]
     with engine.answer_together(requests) as streams:
-        for number, (answer, stream) in enumerate(zip(answers, streams, strict=True), 1):
-            name = f"{stage}, {number} of {len(requests)}" if len(requests) > 1 else stage
+        for number, (answer, stream) in enumerate(zip(answers, streams, strict=True), start=1):
+            label = f"{stage}, {number} of {len(requests)}" if len(requests) > 1 else stage
             with closing(stream):
                 for event in stream:
                     answer.add(event)
-                    step = answer.progress or Progress("Answering")
-                    yield replace(step, message=f"{name}: {step.message[0].lower()}{step.message[1:]}")
+                    progress = answer.progress or Progress("Answering")
+                    activity = progress.message[0].lower() + progress.message[1:]
+                    yield replace(progress, message=f"{label}: {activity}")
     return answers
 
 
-def _attention(
-    engine: "Engine", request: Request, started: Started
+def _search_regions(
+    engine: Answerer, request: Request, first_look: Started, picture_indices: Sequence[int]
+) -> Generator[Progress, None, _Search]:
+    """Pick the picture on which the question's attention peaks highest, and the regions of it to ask about."""
+    from vlmdemo.media.trim import trim_margins  # `vlmdemo inspect` imports this module, and needs no NumPy.
+
+    attention, attention_s = yield from _measure_attention(engine, request, first_look)
+    input_index = _pick_most_attended(picture_indices, attention)
+    visual = first_look.visuals[input_index]
+    region_count = _MAX_LOOKS - 1
+    if visual.tokens <= _MIN_REGION_TOKENS:  # Each region will then cost as much as the first look.
+        region_count -= 1
+
+    content = trim_margins(visual.media)
+    if content.area > _MAX_TRIMMED_SHARE * visual.media.area:
+        weights = attention.weights[input_index]
+        regions = find_peak_regions(visual, weights, attention.neutral[input_index], region_count)
+        return _Search(input_index, regions, attention_s=attention_s)
+
+    # Wide margins leave too few tokens on the content to tell its parts apart, so search again without them.
+    trimmed_request = restrict_to_region(request, content)
+    (trimmed_answer,) = yield from _collect_answers(engine, [trimmed_request], "Without the margins")
+    assert trimmed_answer.started
+    attention, trimmed_attention_s = yield from _measure_attention(engine, trimmed_request, trimmed_answer.started)
+    (trimmed_visual,) = trimmed_answer.started.visuals
+    regions = find_peak_regions(trimmed_visual, attention.weights[0], attention.neutral[0], region_count - 1)
+    return _Search(input_index, regions, trimmed_answer, attention_s + trimmed_attention_s)
+
+
+def _measure_attention(
+    engine: Answerer, request: Request, started: Started
 ) -> Generator[Progress, None, tuple[Attention, float]]:
-    """With the seconds that it took."""
-    began = time.perf_counter()
-    with closing(engine.compute_attention(request, (), relative=True)) as events:
+    """Return the attention at the prompt's last token, and the seconds it took to compute."""
+    start_time = time.perf_counter()
+    with closing(engine.compute_attention(request, answer_prefix=(), relative=True)) as events:
         for event in events:
             if isinstance(event, Attention):
                 attention = event
             else:
                 yield Progress("Finding where to look")
     attention.check_fits(started.visuals)
-    return attention, time.perf_counter() - began
+    return attention, time.perf_counter() - start_time
 
 
-def _events(closer: Closer, searching: float) -> Iterator[Event]:
-    """The kept answer's, with all the other work counted as the wait for its first token."""
+def _choose_region_budget(first_look_tokens: int) -> int:
+    """Return a region's visual tokens: a third of the first look's or the minimum, but never more than it had."""
+    return min(max(first_look_tokens // 3, _MIN_REGION_TOKENS), first_look_tokens)
+
+
+def _replay_kept_answer(closer: Closer, attention_s: float) -> Iterator[Event]:
+    """Yield the kept answer's events. All the other work is counted as the wait for its first token."""
     kept = closer.answers[closer.kept]
-    wait = searching + sum(each.tokens[-1].seconds for each in closer.answers if each is not kept and each.tokens)
     assert kept.started and kept.finish
-    yield from (closer, kept.started)
-    yield from (replace(token, seconds=token.seconds + wait) for token in kept.tokens)
+    others = [answer for answer in closer.answers if answer is not kept and answer.tokens]
+    wait_s = attention_s + sum(answer.tokens[-1].seconds for answer in others)
+    yield closer
+    yield kept.started
+    for token in kept.tokens:
+        yield replace(token, seconds=token.seconds + wait_s)
     yield Finished(kept.finish)
+
+
+# Finding the regions
+
+
+def _pick_most_attended(picture_indices: Sequence[int], attention: Attention) -> int:
+    """Return the index of the picture whose attention, relative to the neutral prompt's, has the highest peak."""
+
+    def measure_peak(index: int) -> float:
+        return max(divide_by_neutral(attention.weights[index], attention.neutral[index]))
+
+    return max(picture_indices, key=measure_peak)
+
+
+def find_peak_regions(visual: Visual, weights: Sequence[float], neutral: Sequence[float], count: int) -> list[Media]:
+    """Return up to `count` regions of a picture, from its attention for the question and for a neutral prompt.
+
+    There are at most three. The first two show the highest peak in two shapes, which are seldom misread in the same
+    way. The third shows the highest peak outside the first.
+    """
+    media = visual.media
+    cells = _make_cells(visual, divide_by_neutral(weights, neutral))
+    wide_box = _place_box_at_peak(cells, _WIDE, media.size)
+    boxes = [wide_box, _place_box_at_peak(cells, _SQUARE, media.size)]
+    cells_outside = [cell for cell in cells if not cell.is_in(wide_box)]
+    if cells_outside:
+        boxes.append(_place_box_at_peak(cells_outside, _WIDE, media.size))
+    pixel_boxes = [_map_box_to_whole(box, media) for box in boxes]
+    distinct_boxes = list(dict.fromkeys(pixel_boxes))
+    return [cut_region(media, Region(box)) for box in distinct_boxes[:count]]
+
+
+def _make_cells(visual: Visual, token_attention: Sequence[float]) -> list[_Cell]:
+    """Return a cell for each visual token. A centre that lies in the padding is moved to the picture's edge."""
+    width, height = visual.media.size
+    centres = []
+    for grid in visual.layout.grids:
+        for y_range, x_range in product(pairwise(grid.ys), pairwise(grid.xs)):
+            centres.append((min(fmean(x_range), width), min(fmean(y_range), height)))
+    baseline = median(token_attention)
+    return [
+        _Cell(max(attention - baseline, 0), x, y) for attention, (x, y) in zip(token_attention, centres, strict=True)
+    ]
+
+
+def _place_box_at_peak(cells: Sequence[_Cell], shape: _Shape, picture_size: Size) -> Box:
+    """Return a box of this shape around the cell with the most attention.
+
+    A token is coarse, and its neighbours tell on which side of it the object lies. So the box is centred on the
+    weighted mean of the cells near the peak.
+    """
+    peak = max(cells)
+    rough_box = _centre_box(peak.x, peak.y, shape, picture_size)
+    nearby_cells = [cell for cell in cells if cell is peak or cell.is_in(rough_box)]
+    weights = [cell.attention**2 or _MIN_CELL_WEIGHT for cell in nearby_cells]
+    x = fmean([cell.x for cell in nearby_cells], weights)
+    y = fmean([cell.y for cell in nearby_cells], weights)
+    return _centre_box(x, y, shape, picture_size)
+
+
+def _centre_box(x: float, y: float, shape: _Shape, picture_size: Size) -> Box:
+    """Return a box of this shape around a point, moved back inside the picture if it would reach over an edge."""
+    picture_width, picture_height = picture_size
+    long_side = max(picture_size)
+    width = min(shape.width * long_side, picture_width)
+    height = min(shape.height * long_side, picture_height)
+    left = min(max(x - width / 2, 0), picture_width - width)
+    top = min(max(y - height / 2, 0), picture_height - height)
+    return left, top, left + width, top + height
+
+
+def _map_box_to_whole(box: Box, media: Media) -> PixelBox:
+    """Convert a box on `media`, which may itself be a region, to whole pixels of the uncut picture."""
+    left, top, right, bottom = box
+    coordinates = (*media.map_to_whole(left, top), *media.map_to_whole(right, bottom))
+    # Without the first rounding, a floating-point error could grow the box by a pixel.
+    return round_box_outward(round(coordinate, 6) for coordinate in coordinates)
+
+
+# Choosing the answer
+
+
+def pick_best_answer(answers: Sequence[Answer]) -> int:
+    """Return the index of the answer with the most support.
+
+    An answer's support is its own score plus the scores of the answers that share a figure with it. Its own score
+    breaks a tie.
+    """
+    figures = [_extract_figures(answer.text) for answer in answers]
+    scores = []
+    for answer, answer_figures in zip(answers, figures, strict=True):
+        # An answer that lists many figures has copied out its region, and has not chosen among them.
+        scores.append(_compute_confidence(answer) / max(len(answer_figures), 1))
+
+    def rank(index: int) -> tuple[float, float]:
+        supporters = [other for other in range(len(answers)) if other == index or figures[other] & figures[index]]
+        support = math.fsum(scores[supporter] for supporter in supporters)
+        return support, scores[index]
+
+    return max(range(len(answers)), key=rank)
+
+
+def _extract_figures(text: str) -> set[str]:
+    """Return the digits of each figure in the text, so that 1.50 and 1,50 are the same."""
+    return {re.sub(r"\D", "", figure) for figure in _FIGURE.findall(text)}
+
+
+def _compute_confidence(answer: Answer) -> float:
+    """Return the geometric mean of the answer's token probabilities, in which tokens with digits weigh more."""
+    if not answer.text:
+        return 0.0
+    log_probabilities = []
+    weights = []
+    for token in answer.tokens:
+        log_probabilities.append(math.log(max(token.probability, _MIN_PROBABILITY)))
+        has_digit = any(character.isdigit() for character in token.text)
+        weights.append(_DIGIT_WEIGHT if has_digit else 1)
+    return math.exp(fmean(log_probabilities, weights))

@@ -1,4 +1,8 @@
-"""A checked request, as the local, ZeroGPU and remote backends take it."""
+"""A `Job`, which is a checked request as the backends take it, and the steps from a request to its prompt.
+
+The checks refuse a request that a model cannot take before any work is done. The prompt and the notes are built here
+so that the local, ZeroGPU and remote backends all do it alike.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -18,25 +22,62 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt, Prompter
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Request, Turn, apply_template
 
+# Allowances in the upper bound on a prompt's length.
+_MAX_EXTRA_TOKENS_PER_MESSAGE = 100  # For what the chat template and a task's phrasing add to a message.
+_FRAMING_SAFETY_FACTOR = 3  # For the tokens around an input's visual tokens, whose number is only estimated.
 
-def check_message(text: str, files: int, settings: Settings) -> None:
+
+@dataclass(frozen=True)
+class Job:
+    """A request that has passed the checks, with its model resolved and its inputs laid out. It can be pickled.
+
+    There are four kinds:
+
+    - "load" only loads the model.
+    - "prefetch" does the work that does not depend on the last message's text, while the user still types it.
+    - "answer" generates an answer.
+    - "attention" computes where the model looks as it chooses the token after `answer_prefix`.
+    """
+
+    kind: Literal["load", "prefetch", "answer", "attention"]
+    checkpoint: Checkpoint
+    request: Request
+    visuals: Sequence[Visual]  # Each of the conversation's inputs, with its layout for this model.
+    answer_prefix: tuple[int, ...] = ()  # The token ids of the answer so far.
+    stop_on_repeat: bool = False  # Whether to end an answer that falls into a loop.
+    has_default_length: bool = False  # Whether `max_new_tokens` is our default, because the user set none.
+    # Whether attention is read from the middle layers only, and also for a neutral prompt to compare it with.
+    relative: bool = False
+
+    @property
+    def tokens_to_generate(self) -> int:
+        """The most tokens that this job adds to the answer."""
+        if self.kind != "answer":
+            return 0
+        max_answer_tokens = self.request.options.max_new_tokens or 0
+        return max_answer_tokens - len(self.answer_prefix)
+
+
+def check_message(text: str, file_count: int, settings: Settings) -> None:
+    """Refuse a message with more text or more attachments than the settings allow."""
     if len(text) > settings.max_prompt_chars:
         raise UserError(
             f"The prompt has {len(text):,} characters; the limit is {settings.max_prompt_chars:,}. "
             "Shorten it, or raise VLMDEMO_MAX_PROMPT_CHARS."
         )
-    if files > settings.max_attachments:
+    if file_count > settings.max_attachments:
         raise UserError(
-            f"The message has {files:,} attachments; the limit is {settings.max_attachments:,}. "
+            f"The message has {file_count:,} attachments; the limit is {settings.max_attachments:,}. "
             "Remove some, use a batch, or raise VLMDEMO_MAX_ATTACHMENTS."
         )
 
 
 def check_options(options: Options, settings: Settings) -> None:
-    check_message(options.system, 0, settings)
-    check_message(options.prompt_template, 0, settings)
+    """Refuse options that exceed the settings' limits, or whose fields make no valid schema."""
+    check_message(options.system, file_count=0, settings=settings)
+    check_message(options.prompt_template, file_count=0, settings=settings)
     if options.fields:
-        grammar_of(options.fields)
+        grammar_of(options.fields)  # This raises if the fields are not valid.
     if options.max_new_tokens and options.max_new_tokens > settings.max_answer_tokens:
         raise UserError(
             f"The answer length is {options.max_new_tokens:,} tokens; the limit is {settings.max_answer_tokens:,}. "
@@ -44,77 +85,97 @@ def check_options(options: Options, settings: Settings) -> None:
         )
 
 
-def check_limits(request: Request, settings: Settings) -> None:
+def check_request(request: Request, settings: Settings) -> None:
+    """Run the checks that do not depend on the model."""
     check_options(request.options, settings)
     if len(request.answer_prefix) >= settings.max_answer_tokens:
         raise UserError(
             f"The answer cannot go on: it has reached the limit of {settings.max_answer_tokens:,} tokens. "
             "Ask for the rest in a new message, or raise VLMDEMO_MAX_ANSWER_TOKENS."
         )
-    if request.options.fields and (task := request.turns[-1].task) in TASKS_WITH_OBJECT:
-        raise UserError(f"{TASKS[task]} has its own form of answer, so it cannot have fields. Clear one of the two.")
+    if request.options.fields:
+        task = request.turns[-1].task
+        if task in TASKS_WITH_OBJECT:
+            raise UserError(
+                f"{TASKS[task]} has its own form of answer, so it cannot have fields. Clear one of the two."
+            )
     for turn in request.turns:
-        check_message(turn.text, len({item.path for item in turn.media}), settings)
+        files = {item.path for item in turn.media}  # The pages of a document count as one file.
+        check_message(turn.text, len(files), settings)
 
 
 def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
-    last, media = turns[-1], [item for turn in turns for item in turn.media]
-    if last.task is None:
+    """Refuse the last turn's task if the model cannot do it, or if the conversation lacks what it needs."""
+    question = turns[-1]
+    task = question.task
+    if task is None:
         return
-    if last.task not in TASKS:
-        raise UserError(f"The task is {last.task!r}; it must be one of {', '.join(TASKS)}.")
-    if reason := checkpoint.why_not(last.task):
+    if task not in TASKS:
+        raise UserError(f"The task is {task!r}; it must be one of {', '.join(TASKS)}.")
+    if reason := checkpoint.why_not(task):
         raise Unable(reason)
-    if last.task == "track" and not has_clip(media):
+    media = [item for turn in turns for item in turn.media]
+    if task == "track" and not has_clip(media):
         raise UserError("Track needs a video. Attach one, or choose Point.")
     if not media:
-        raise UserError(f"{TASKS[last.task]} needs an image or a video. Attach one first.")
-    if last.task in TASKS_WITH_OBJECT and not last.text.strip():
-        raise UserError(f"{TASKS[last.task]} needs an object. Name it, such as: red cars")
+        raise UserError(f"{TASKS[task]} needs an image or a video. Attach one first.")
+    if task in TASKS_WITH_OBJECT and not question.text.strip():
+        raise UserError(f"{TASKS[task]} needs an object. Name it, such as: red cars")
 
 
-def check_length(checkpoint: Checkpoint, tokens: int, visual_tokens: int) -> None:
-    context = checkpoint.geometry.context
-    if tokens >= context:
-        ways = "Shorten the text, undo the long message"
-        if visual_tokens > context // 10:
-            ways = "Lower the budget, remove some attachments"
-        raise Unable(
-            f"This conversation takes at least {tokens:,} tokens ({visual_tokens:,} of them visual), and "
-            f"{short_name(checkpoint.id)} has room for {context:,}. {ways}, or start a new conversation."
-        )
+def check_length(checkpoint: Checkpoint, prompt_tokens: int, visual_tokens: int) -> None:
+    """Refuse a prompt that leaves no room for an answer in the model's context window."""
+    context_tokens = checkpoint.geometry.context
+    if prompt_tokens < context_tokens:
+        return
+    if visual_tokens > context_tokens // 10:  # The inputs take enough room that shrinking them would help.
+        advice = "Lower the budget, remove some attachments"
+    else:
+        advice = "Shorten the text, undo the long message"
+    raise Unable(
+        f"This conversation takes at least {prompt_tokens:,} tokens ({visual_tokens:,} of them visual), and "
+        f"{short_name(checkpoint.id)} has room for {context_tokens:,}. {advice}, or start a new conversation."
+    )
 
 
 def apply_prompt_options(request: Request) -> Request:
-    """With its column's own prompt, and any fields asked for in words."""
-    *earlier, last = apply_template(request.turns, request.options.prompt_template)
-    if fields := request.options.fields:
-        last = last.wrap_text(after=f"\n{instruction(fields)}")
-    return replace(request, turns=(*earlier, last))
+    """Return the request with its column's prompt template applied, and with a sentence that asks for any fields."""
+    *history, question = apply_template(request.turns, request.options.prompt_template)
+    if request.options.fields:
+        question = question.wrap_text(after=f"\n{instruction(request.options.fields)}")
+    return replace(request, turns=(*history, question))
 
 
 def build_prompt(
     checkpoint: Checkpoint, prompter: Prompter, turns: Sequence[Turn], visuals: Sequence[Visual], system: str
 ) -> Prompt:
-    """Refuses one that is too long."""
-    worded, system = checkpoint.family.grounding.phrase_tasks(turns, system)
-    prompt, kept = prompter.build(worded, visuals, system), sum(visual.tokens for visual in visuals)
-    check_length(checkpoint, len(prompt.ids) - len(prompt.slots) + kept, kept)
+    """Return the tokenized prompt, with tasks in the family's own words. Refuse one that is too long."""
+    phrased_turns, phrased_system = checkpoint.family.grounding.phrase_tasks(turns, system)
+    prompt = prompter.build(phrased_turns, visuals, phrased_system)
+    # The prompt has a slot for every visual token, but only those that pruning keeps take up context.
+    text_tokens = len(prompt.ids) - len(prompt.slots)
+    visual_tokens = sum(visual.tokens for visual in visuals)
+    check_length(checkpoint, text_tokens + visual_tokens, visual_tokens)
     return prompt
 
 
 def estimate_max_prompt_tokens(
     checkpoint: Checkpoint, turns: Sequence[Turn], visuals: Sequence[Visual], system: str
 ) -> int:
-    """A generous bound on the prompt's length that needs no tokenizer: no token is shorter than a byte."""
-    text = sum(len(each.encode(errors="replace")) + 100 for each in (system, *(turn.text for turn in turns)))
-    return text + sum(
-        visual.tokens + 3 * checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals
-    )
+    """Return a generous upper bound on the prompt's length, without a tokenizer."""
+    texts = [system, *(turn.text for turn in turns)]
+    text_bytes = sum(len(text.encode(errors="replace")) for text in texts)  # No token is shorter than a byte.
+    extra_tokens = _MAX_EXTRA_TOKENS_PER_MESSAGE * len(texts)
+    visual_tokens = sum(visual.tokens for visual in visuals)
+    framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
+    return text_bytes + extra_tokens + visual_tokens + _FRAMING_SAFETY_FACTOR * framing_tokens
 
 
 def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:
-    notes = [Note(note.kind, f"{visual.media.name}: {note}") for visual in visuals for note in visual.notes]
+    """Return the notes for an answer's `Started` event: those on each input, and one on options that have no effect."""
+    notes = []
+    for visual in visuals:
+        notes += [Note(note.kind, f"{visual.media.name}: {note}") for note in visual.notes]
     if explanation := explain_ignored_sampling(options):
         notes.append(Note("settings", explanation))
     return tuple(notes)
@@ -122,23 +183,6 @@ def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ..
 
 @cache
 def read_versions(*libraries: str) -> tuple[tuple[str, str], ...]:
-    return ("vlmdemo", __version__), *((name, version(name)) for name in libraries)
-
-
-@dataclass(frozen=True)
-class Job:
-    """Picklable, and checked already."""
-
-    kind: Literal["load", "prefetch", "answer", "attention"]
-    checkpoint: Checkpoint
-    request: Request
-    visuals: Sequence[Visual]
-    answer_prefix: tuple[int, ...] = ()  # the answer so far: to go on from, or to find the next token's attention
-    stop_on_repeat: bool = False
-    has_default_length: bool = False  # the user set none
-    relative: bool = False  # attention is that of the middle layers, and comes with a neutral prompt's
-
-    @property
-    def tokens_to_generate(self) -> int:
-        """The most that it generates."""
-        return (self.request.options.max_new_tokens or 0) - len(self.answer_prefix) if self.kind == "answer" else 0
+    """Return the name and version of vlmdemo, and then of each of these installed libraries."""
+    library_versions = [(name, version(name)) for name in libraries]
+    return (("vlmdemo", __version__), *library_versions)

@@ -1,4 +1,4 @@
-"""What the selector and `vlmdemo models` say of each model."""
+"""Which models are offered, and what the page's selector and `vlmdemo models` say about each."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -16,40 +16,44 @@ from vlmdemo.families.other import OTHER
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """A model's size, licence and fit on this machine. The fields are the keys that `vlmdemo.models()` returns."""
+
     model: str
     family: str
-    download_bytes: int | None  # None where the hub cannot be asked
-    memory_bytes: int  # the weights alone
+    download_bytes: int | None  # None for a server, and where the hub cannot be asked.
+    memory_bytes: int  # For the weights alone.
     memory_4bit_bytes: int
-    fits: bool  # with room to work
+    fits: bool  # Whether the weights fit in memory, with room left to work.
     fits_4bit: bool
     downloaded: bool
-    licence: str | None  # None outside the catalog
-    commercial: bool | None
-    video: bool
-    default: bool
-    remote: bool  # it runs on a server, and takes nothing here
-    fixed_precision: str | None  # full or 4bit, where the owner has chosen
+    licence: str | None  # None for a model that is not in the catalog.
+    commercial: bool | None  # Whether the licence allows commercial use.
+    video: bool  # Whether the model has a video input of its own, also through its server.
+    default: bool  # Whether it is the model that is used when none is named.
+    remote: bool  # Whether it runs on a server, and so takes no disk or memory here.
+    fixed_precision: str | None  # "full" or "4bit", if the settings file fixes it.
 
     @property
     def terms(self) -> str:
+        """The licence, as a table of models shows it."""
         if self.licence is None:
             return "see its card"
         return self.licence if self.commercial else f"{self.licence}, non-commercial"
 
 
 def describe_model(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> ModelInfo:
+    """Return the model's facts, or raise a UserError if it is stored in a format that cannot run here."""
     checkpoint.check_runnable()
     release = checkpoint.release
     return ModelInfo(
         model=checkpoint.id,
         family=checkpoint.family.name,
-        download_bytes=_download_bytes(checkpoint),
-        memory_bytes=pool.estimate_weights_bytes(checkpoint, False),
-        memory_4bit_bytes=pool.estimate_weights_bytes(checkpoint, True),
-        fits=pool.can_fit(checkpoint, False),
-        fits_4bit=pool.can_fit(checkpoint, True),
-        downloaded=not checkpoint.server and (checkpoint.is_downloaded or pool.find(checkpoint, False) is not None),
+        download_bytes=_find_download_bytes(checkpoint),
+        memory_bytes=pool.estimate_weights_bytes(checkpoint, four_bit=False),
+        memory_4bit_bytes=pool.estimate_weights_bytes(checkpoint, four_bit=True),
+        fits=pool.can_fit(checkpoint, four_bit=False),
+        fits_4bit=pool.can_fit(checkpoint, four_bit=True),
+        downloaded=_is_on_this_machine(checkpoint, pool),
         licence=release.licence if release else None,
         commercial=release.commercial if release else None,
         video=checkpoint.geometry.can_receive_video,
@@ -60,32 +64,39 @@ def describe_model(checkpoint: Checkpoint, pool: Pool, settings: Settings) -> Mo
 
 
 def describe_models(models: Sequence[str], pool: Pool, settings: Settings) -> list[ModelInfo]:
-    """In the order of the families. A model that can no longer be resolved is left out."""
-    found = {}
+    """Return the models' facts, sorted by family. A model that can no longer be resolved is left out."""
+    infos_by_id = {}  # Two names may stand for the same model.
     for model in models:
         with suppress(UserError), skip_silent_hub():
             checkpoint = resolve(model)
-            found[checkpoint.id] = describe_model(checkpoint, pool, settings)
-    order = [family.name for family in (*FAMILIES, OTHER)]
-    return sorted(found.values(), key=lambda each: order.index(each.family))
+            infos_by_id[checkpoint.id] = describe_model(checkpoint, pool, settings)
+    family_names = [family.name for family in (*FAMILIES, OTHER)]
+    return sorted(infos_by_id.values(), key=lambda info: family_names.index(info.family))
 
 
 def list_offered_models(settings: Settings) -> list[str]:
-    """To someone on this machine: the owner's list, then the catalog."""
-    return list(
-        dict.fromkeys([*settings.listed, *(each.name for each in settings.entries), *(each.id for each in RELEASES)])
-    )
+    """Return the names that someone on this machine can choose from: those in the settings, and then the catalog."""
+    entry_names = [entry.name for entry in settings.entries]
+    catalog_ids = [release.id for release in RELEASES]
+    return list(dict.fromkeys([*settings.listed, *entry_names, *catalog_ids]))
 
 
 def choose_default_model(pool: Pool, settings: Settings) -> str:
-    return (
-        settings.listed[0]
-        if settings.listed
-        else choose_model_for_device(pool.device.kind, pool.device.largest_card_bytes())
-    )
+    """Return the first model that the settings list, or else the catalog's choice for this device."""
+    if settings.listed:
+        return settings.listed[0]
+    return choose_model_for_device(pool.device.kind, pool.device.largest_card_bytes())
 
 
-def _download_bytes(checkpoint: Checkpoint) -> int | None:
+def _is_on_this_machine(checkpoint: Checkpoint, pool: Pool) -> bool:
+    """Return whether the weights are on disk or in memory. On ZeroGPU the files may be deleted once they are loaded."""
+    if checkpoint.server:
+        return False
+    return checkpoint.is_downloaded or pool.find(checkpoint, four_bit=False) is not None
+
+
+def _find_download_bytes(checkpoint: Checkpoint) -> int | None:
+    """Return the model's size from the catalog, the disk or the hub, or None if none of them tells it."""
     if checkpoint.server:
         return None
     if checkpoint.release:
@@ -94,6 +105,8 @@ def _download_bytes(checkpoint: Checkpoint) -> int | None:
         return None
     if checkpoint.is_downloaded and checkpoint.folder:
         return sum(path.stat().st_size for path in list_weight_files(checkpoint.folder) if path.exists())
-    with suppress(UserError), skip_silent_hub():
-        return hub.read_download_bytes(checkpoint.repo)
-    return None
+    try:
+        with skip_silent_hub():
+            return hub.read_download_bytes(checkpoint.repo)
+    except UserError:
+        return None

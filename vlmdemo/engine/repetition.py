@@ -1,8 +1,10 @@
-"""Ends an answer that has fallen into a loop: one whose last stretch is a single piece of text, over and over.
+"""Ends an answer that has fallen into a loop, which means that its end is one piece of text, over and over.
 
-Rows of a table and boxes in a list differ in their values, so they are no loop however alike they look. What can
-rightly repeat exactly, such as dots, empty rows or a receipt's equal line items, must go on for much longer
-before it counts.
+The rows of a table and the boxes in a list differ in their values, so they are no loop however alike they look. Some
+text can rightly repeat exactly: filler such as dots or empty rows, and equal JSON items such as a receipt's lines.
+That must go on for much longer before it counts as a loop.
+
+Lengths are in UTF-8 bytes, which follow the number of tokens more evenly across scripts than characters do.
 """
 
 import re
@@ -12,56 +14,88 @@ from typing import Any
 
 from vlmdemo.engine.answer import Finished, Started, Token
 
-# Lengths are in UTF-8 bytes, which follow tokens more evenly across scripts than characters do.
-_FEWEST_REPEATS, _LONGEST_PIECE = 5, 2000
-_SHORTEST_LOOP, _SHORTEST_FILLER_LOOP = 800, 6000
-_MOST_EQUAL_ITEMS, _LONGEST_ITEM_RUN = 200, 16_000
-_KEPT_CHARACTERS = 2 * _FEWEST_REPEATS * _LONGEST_PIECE
-_CHECK_EVERY = 8  # tokens
+_MIN_REPEATS = 5
+_MAX_PIECE_BYTES = 2000
+_MIN_LOOP_BYTES = 800
+_MIN_FILLER_LOOP_BYTES = 6000
+# Equal JSON items count as a loop from this many items or this many bytes, whichever comes first.
+_MAX_EQUAL_ITEMS = 200
+_MAX_EQUAL_ITEMS_BYTES = 16_000
 
-_ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")  # a model that loops in a numbered list goes on counting
-_WORDS = re.compile(r"[^\W\d_]|\ufffd")  # bytes that make no character are no filler either
-_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # in Markdown, TSV, HTML or LaTeX
-_JSON_ITEMS = re.compile(r'["}\]]\s*,\s*["{\[]')
-_COORDINATES = re.compile(r"\[\s*[\d.]+\s*,\s*\d")  # no two things are in one place, so equal boxes are a loop
+_WINDOW_CHARS = 2 * _MIN_REPEATS * _MAX_PIECE_BYTES  # How much of the answer's end is kept for the check.
+_TOKENS_BETWEEN_CHECKS = 8
+
+_ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")
+_UNFINISHED_ITEM_NUMBER = re.compile(r"(?<=\n)[ \t]*\d+[.)]?\Z")
+_LETTER = re.compile(r"[^\W\d_]|\ufffd")  # U+FFFD stands for bytes that make no character. Those are no filler either.
+_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # In Markdown, TSV, HTML or LaTeX.
+_JSON_ITEM_SEPARATOR = re.compile(r'["}\]]\s*,\s*["{\[]')
+_COORDINATES = re.compile(r"\[\s*[\d.]+\s*,\s*\d")
 
 
-def stop_at_repetition(events: Generator[Any, None, None], text: str = "") -> Generator[Any, None, None]:
-    """`text` is the part of the answer that came before these events."""
-    count, has_fields = 0, False
+def stop_at_repetition(events: Generator[Any, None, None], earlier_text: str = "") -> Generator[Any, None, None]:
+    """Pass an answer's events on, and end it with `Finished("repeat")` if it falls into a loop.
+
+    `earlier_text` is the part of a continued answer that came before these events.
+    """
+    recent_text = earlier_text
+    token_count = 0
+    has_fields = False
     with closing(events):
         for event in events:
             yield event
             if isinstance(event, Started):
                 has_fields = bool(event.options.fields)
             elif isinstance(event, Token):
-                text, count = (text + event.text)[-_KEPT_CHARACTERS:], count + 1
-                if count % _CHECK_EVERY == 0 and ends_in_loop(text, has_fields):
+                recent_text = (recent_text + event.text)[-_WINDOW_CHARS:]
+                token_count += 1
+                if token_count % _TOKENS_BETWEEN_CHECKS == 0 and _is_looping(recent_text, has_fields):
                     yield Finished("repeat")
                     return
 
 
-def ends_in_loop(text: str, has_fields: bool) -> bool:
-    # The last line may be an item's number that is not whole yet.
-    text = _ITEM_NUMBER.sub("", re.sub(r"(?<=\n)[ \t]*\d+[.)]?\Z", "", text))
-    backwards = text.encode(errors="replace")[::-1]
-    # In any loop, the last half of the shortest one occurs again exactly one piece earlier.
-    tail, size = backwards[: _SHORTEST_LOOP // 2], 0
-    while (size := backwards.find(tail, size + 1, _LONGEST_PIECE + len(tail))) > 0:
-        if _repeats(backwards, size, _FEWEST_REPEATS * size):
-            piece = backwards[: 2 * size][::-1].decode(errors="ignore")  # twice, since it may begin in mid-row
-            return _repeats(backwards, size, _shortest_loop(piece, size, has_fields))
-    return False
+def _is_looping(text: str, has_fields: bool) -> bool:
+    """Return whether the text ends in a loop. `has_fields` tells whether the answer must fit a schema."""
+    # A model that loops in a numbered list goes on counting, so the items' numbers are ignored.
+    text = _UNFINISHED_ITEM_NUMBER.sub("", text)
+    text = _ITEM_NUMBER.sub("", text)
+    reversed_text = text.encode(errors="replace")[::-1]  # A loop at the text's end is now at the start.
+    piece_bytes = _find_piece_length(reversed_text)
+    if piece_bytes is None:
+        return False
+    # Two pieces are taken, since a single one may begin in the middle of a row.
+    sample = reversed_text[: 2 * piece_bytes][::-1].decode(errors="ignore")
+    min_loop_bytes = _choose_min_loop_bytes(sample, piece_bytes, has_fields)
+    return _is_periodic(reversed_text, piece_bytes, min_loop_bytes)
 
 
-def _shortest_loop(piece: str, size: int, has_fields: bool) -> int:
-    """Return over how many bytes a piece of `size` bytes must repeat to count as a loop."""
-    if _JSON_ITEMS.search(piece) and (has_fields or not _COORDINATES.search(piece)):
-        return max(_SHORTEST_FILLER_LOOP, min(_MOST_EQUAL_ITEMS * size, _LONGEST_ITEM_RUN))
-    is_filler = not _WORDS.search(piece) or _TABLE_ROW.search(piece)
-    return _SHORTEST_FILLER_LOOP if is_filler else _SHORTEST_LOOP
+def _find_piece_length(text: bytes) -> int | None:
+    """Return the length of the shortest piece that is repeated at the text's start, or None if there is none."""
+    # In any loop, its first bytes occur again exactly one piece later. So only those distances need to be tried.
+    probe = text[: _MIN_LOOP_BYTES // 2]
+    search_end = _MAX_PIECE_BYTES + len(probe)
+    distance = text.find(probe, 1, search_end)
+    while distance > 0:
+        if _is_periodic(text, distance, _MIN_REPEATS * distance):
+            return distance
+        distance = text.find(probe, distance + 1, search_end)
+    return None
 
 
-def _repeats(text: bytes, size: int, span: int) -> bool:
-    """Whether the first `span` bytes are a piece of this size, over and over."""
-    return len(text) >= span and text[size:span] == text[: max(span - size, 0)]
+def _choose_min_loop_bytes(sample: str, piece_bytes: int, has_fields: bool) -> int:
+    """Return over how many bytes a piece must repeat to count as a loop, given a `sample` of the repeated text."""
+    # No two things are in one place, so equal boxes get no allowance. An answer with fields is exempt from this.
+    is_list_of_boxes = not has_fields and _COORDINATES.search(sample)
+    if _JSON_ITEM_SEPARATOR.search(sample) and not is_list_of_boxes:
+        equal_items_bytes = min(_MAX_EQUAL_ITEMS * piece_bytes, _MAX_EQUAL_ITEMS_BYTES)
+        return max(_MIN_FILLER_LOOP_BYTES, equal_items_bytes)
+    is_filler = not _LETTER.search(sample) or _TABLE_ROW.search(sample)
+    return _MIN_FILLER_LOOP_BYTES if is_filler else _MIN_LOOP_BYTES
+
+
+def _is_periodic(text: bytes, piece_bytes: int, span_bytes: int) -> bool:
+    """Return whether the text's first `span_bytes` are one piece of `piece_bytes`, over and over."""
+    if len(text) < span_bytes:
+        return False
+    shifted_by_one_piece = text[piece_bytes:span_bytes]
+    return text.startswith(shifted_by_one_piece)

@@ -1,4 +1,8 @@
-"""What a model id stands for: the owner's entry, a folder, a copy in the hub's cache, or a catalog row. No torch."""
+"""Finds out what a model's name stands for, and downloads its files. Importing this package does not import torch.
+
+A name may be an entry of the settings file, a local folder, or a hub id, which may also be a release in the catalog.
+`resolve` turns any of them into a `Checkpoint`. The "owner" is whoever runs vlmdemo and writes its settings file.
+"""
 
 from vlmdemo.engine.checkpoints.checkpoint import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.registry import use_entries

@@ -1,4 +1,4 @@
-"""All that is known of a model before it is loaded."""
+"""The `Checkpoint`, which holds all that is known about a model before it is loaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,68 +17,64 @@ from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media
 
-_NAMES = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX", "hqq": "HQQ", "fp8": "FP8"}
+ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_QUANTIZATION_LABELS = {"awq": "AWQ", "gptq": "GPTQ", "mlx": "MLX", "hqq": "HQQ", "fp8": "FP8"}
 
 
 class Quantization(NamedTuple):
+    """The format of weights that are stored quantized."""
+
     method: str
-    precision: str | None = None  # what bitsandbytes' layers run in; FP8 is expanded to the device's dtype
+    # The precision that bitsandbytes' layers run in. FP8 has none, since it is expanded to the device's dtype.
+    precision: str | None = None
 
     @property
-    def name(self) -> str:
-        return _NAMES.get(self.method, self.method)
+    def label(self) -> str:
+        return _QUANTIZATION_LABELS.get(self.method, self.method)
 
     @property
-    def runs_here(self) -> bool:
+    def can_run_locally(self) -> bool:
         return self.method in ("bitsandbytes", "fp8")
 
 
-def stated_quantization(files: SettingsFiles) -> Quantization | None:
-    if "quantization" in files.config:  # MLX's own key, beside which it may copy any other
-        return Quantization("mlx")
-    stated = files.config.get("quantization_config") or files.text.get("quantization_config")
-    if not stated:
-        return None
-    if stated.get("load_in_4bit") or stated.get("_load_in_4bit"):
-        return Quantization("bitsandbytes", f"4bit-{stated.get('bnb_4bit_quant_type', 'fp4')}")
-    if stated.get("load_in_8bit") or stated.get("_load_in_8bit"):
-        return Quantization("bitsandbytes", "8bit-bitsandbytes")
-    return Quantization(str(stated.get("quant_method") or "a method that it does not name").lower())
-
-
-ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Checkpoint:
     """A model as it was when it was resolved. Nothing here reads the disk, so it never changes under a job."""
 
-    id: str
+    id: str  # A hub id, a folder, or the name of the model's entry if it has one.
     family: Family
     geometry: Geometry
-    auto: AutoBudget | None  # None: pictures go at their own size
-    release: Release | None
-    folder: Path | None = None  # where its settings files are, once they are here
-    is_local: bool = False
-    quantization: Quantization | None = None  # of a checkpoint that is stored quantized
-    entry: ModelEntry | None = None  # where the owner has listed it; `id` is then the entry's name
-    adapter_folder: Path | None = None  # once the entry's adapter is here
-    revision: str | None = None  # see `read_revision`; None before the download, and for a server, which does not say
+    auto_budget: AutoBudget | None = None  # What the budget "auto" stands for. With None, pictures keep their size.
+    release: Release | None = None  # Its row in the catalog.
+    folder: Path | None = None  # Where its settings files are, once they are on this machine.
+    is_local: bool = False  # Whether `folder` is the user's own, and not a snapshot in the hub's cache.
+    quantization: Quantization | None = None
+    entry: ModelEntry | None = None  # Its entry, if the owner has listed it or added its server.
+    adapter_folder: Path | None = None  # Where the entry's peft adapter is, once it is on this machine.
+    revision: str | None = None  # See `read_revision`. None before the download, and for a server, which does not say.
     has_weights: bool = False
     has_tokenizer: bool = False
 
     @classmethod
-    def of(cls, release: Release) -> "Checkpoint":
-        """As the catalog has it."""
-        return cls(release.id, release.family, release.geometry, release.auto, release)
+    def from_release(cls, release: Release) -> "Checkpoint":
+        """Return the checkpoint as the catalog describes it, with none of its files."""
+        return cls(
+            id=release.id, family=release.family, geometry=release.geometry, auto_budget=release.auto, release=release
+        )
 
     @property
     def repo(self) -> hub.Repo:
-        return hub.Repo(self.entry.id, self.entry.revision) if self.entry else hub.Repo(self.id)
+        """Where the weights come from: a repository on the hub, or a folder."""
+        if self.entry:
+            return hub.Repo(self.entry.id, self.entry.revision)
+        return hub.Repo(self.id)
 
     @property
     def adapter(self) -> hub.Repo | None:
-        return hub.Repo(self.entry.adapter, self.entry.adapter_revision) if self.entry and self.entry.adapter else None
+        """Where the entry's peft adapter comes from, if it has one."""
+        if self.entry and self.entry.adapter:
+            return hub.Repo(self.entry.adapter, self.entry.adapter_revision)
+        return None
 
     @property
     def server(self) -> Server | None:
@@ -91,65 +87,116 @@ class Checkpoint:
 
     @property
     def is_downloaded(self) -> bool:
-        return self.has_weights and (self.adapter is None or self.adapter_folder is not None)
+        """Whether the weights and any adapter are on this machine."""
+        lacks_adapter = self.adapter is not None and self.adapter_folder is None
+        return self.has_weights and not lacks_adapter
 
     @property
     def source(self) -> str | None:
-        """What the owner's name stands for, where that is more than the name. Folders go by their last part."""
+        """What the entry's name stands for, such as "owner/model + adapter". None if that adds nothing to the name."""
         if self.entry is None:
             return None
-        ids = filter(None, (self.entry.id, self.entry.adapter))
-        source = " + ".join(short_name(each) if Path(each).is_absolute() else each for each in ids)
+        names = []
+        for location in (self.entry.id, self.entry.adapter):
+            if location:
+                is_folder = Path(location).is_absolute()
+                names.append(short_name(location) if is_folder else location)
+        source = " + ".join(names)
         if self.server and self.server.served_as != self.entry.id:
             source += f", served as {self.server.served_as}"
         return None if source == self.id else source
 
     @property
     def settings_file(self) -> str | None:
-        """The one without which its name would mean something else, or nothing."""
-        entry = self.entry
-        return entry.file if entry and entry != ModelEntry(entry.id, entry.id) else None
-
-    def check_runnable(self) -> None:
-        """A server may run any format, and the tile view needs none."""
-        if self.server or self.quantization is None or self.quantization.runs_here:
-            return
-        name = short_name(self.repo.id).lower()
-        bases = [each.id for each in RELEASES if short_name(each.id).lower() in name and each.id != self.repo.id]
-        base = max(bases, key=len, default="the model that it was made from")
-        raise UserError(
-            f"{self.id} is quantized with {self.quantization.name}, which vlmdemo cannot run. Choose {base} and "
-            "switch on 4-bit (--4bit), or put this one on a server such as vLLM and give its url in the settings."
-        )
-
-    def uses_4bit(self, asked: bool) -> bool:
-        """The owner's choice wins over the visitor's."""
-        return self.entry.precision == "4bit" if self.entry and self.entry.precision else asked
-
-    def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
-        return plan(
-            self.geometry, media, self.resolve_budget(options.budget, device_kind), options.pruning, options.trim
-        )
-
-    def why_not(self, task: str) -> str | None:
-        """Why the model cannot do a task, and which can."""
-        if self.family.grounding.can_do(task):
+        """The settings file that lists this model, if its name would mean something else or nothing without it."""
+        if self.entry is None:
             return None
-        able = " and ".join(", ".join(each.name for each in FAMILIES if each.grounding.can_do(task)).rsplit(", ", 1))
-        return f"{short_name(self.id)} cannot {task}: {self.family.grounding.limitation}. {able} can."
+        plain_entry = ModelEntry(name=self.entry.id, id=self.entry.id)
+        return None if self.entry == plain_entry else self.entry.file
 
     @property
     def why_no_attention(self) -> str:
+        """Why its attention cannot be shown, in words that follow the model's name. Empty if it can be shown."""
         if self.server:
             return "runs on a server, which does not tell its attention"
-        return "" if self.runner == "decoder" else "is not of the four families, so its attention cannot be placed"
+        if self.runner != "decoder":
+            return "is not of the four families, so its attention cannot be placed"
+        return ""
+
+    def why_not(self, task: str) -> str | None:
+        """Return a message that says why the model cannot do a task and which families can, or None if it can."""
+        grounding = self.family.grounding
+        if grounding.can_do(task):
+            return None
+        able_families = [family.name for family in FAMILIES if family.grounding.can_do(task)]
+        return f"{short_name(self.id)} cannot {task}: {grounding.limitation}. {_join_with_and(able_families)} can."
+
+    def check_runnable(self) -> None:
+        """Refuse weights whose quantization cannot run on this machine.
+
+        `resolve` does not do this, because a server may run any format, and the tile view needs no weights.
+        """
+        if self.server or self.quantization is None or self.quantization.can_run_locally:
+            return
+        base_model = self._guess_unquantized_release() or "the model that it was made from"
+        raise UserError(
+            f"{self.id} is quantized with {self.quantization.label}, which vlmdemo cannot run. Choose {base_model} and "
+            "switch on 4-bit (--4bit), or put this one on a server such as vLLM and give its url in the settings."
+        )
+
+    def uses_4bit(self, requested: bool) -> bool:
+        """Return whether the model is loaded in 4-bit. A precision in the owner's entry overrides the request's."""
+        if self.entry and self.entry.precision:
+            return self.entry.precision == "4bit"
+        return requested
+
+    def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
+        """Return each input with the layout that this model gives it under these options."""
+        budget = self.resolve_budget(options.budget, device_kind)
+        return plan(self.geometry, media, budget, options.pruning, options.trim)
 
     def resolve_budget(self, budget: Budget, device_kind: str) -> int | None:
-        """The number that a budget stands for; None for the released setting."""
-        if budget == "auto":
-            return self.auto and (self.auto.cuda if self.server else getattr(self.auto, device_kind))
-        return None if budget == "released" else budget
+        """Return the number of visual tokens that a budget stands for, or None for the model's released setting."""
+        if budget == "released":
+            return None
+        if budget != "auto":
+            return budget
+        if self.auto_budget is None:
+            return None
+        if self.server:  # A server is assumed to have a GPU, whatever this machine has.
+            return self.auto_budget.cuda
+        return getattr(self.auto_budget, device_kind)
+
+    def _guess_unquantized_release(self) -> str | None:
+        """Return the longest id in the catalog whose name is a part of this model's name."""
+        own_name = short_name(self.repo.id).lower()
+        other_ids = [release.id for release in RELEASES if release.id != self.repo.id]
+        matching_ids = [release_id for release_id in other_ids if short_name(release_id).lower() in own_name]
+        return max(matching_ids, key=len, default=None)
 
 
 def short_name(model_id: str) -> str:
+    """Return the last part of a hub id or of a folder's path."""
     return Path(model_id).name or model_id
+
+
+def read_quantization(files: SettingsFiles) -> Quantization | None:
+    """Return the quantization that a model's config states, or None if its weights are not quantized."""
+    if "quantization" in files.config:  # This is MLX's own key. It comes first, since MLX may copy the other one too.
+        return Quantization("mlx")
+    config = files.config.get("quantization_config") or files.text.get("quantization_config")
+    if not config:
+        return None
+    if config.get("load_in_4bit") or config.get("_load_in_4bit"):
+        quant_type = config.get("bnb_4bit_quant_type", "fp4")
+        return Quantization("bitsandbytes", f"4bit-{quant_type}")
+    if config.get("load_in_8bit") or config.get("_load_in_8bit"):
+        return Quantization("bitsandbytes", "8bit-bitsandbytes")
+    method = config.get("quant_method") or "a method that it does not name"
+    return Quantization(str(method).lower())
+
+
+def _join_with_and(names: Sequence[str]) -> str:
+    if len(names) < 2:
+        return "".join(names)
+    return f"{', '.join(names[:-1])} and {names[-1]}"

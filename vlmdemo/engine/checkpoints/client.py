@@ -11,12 +11,16 @@ import openai
 from vlmdemo import __version__
 
 
-class _OwnHeaders:
+class _FixedHeaders:
+    """A mixin that replaces all of a client's default headers, so that no environment variable can add one.
+
+    That also covers any variable that a later release of the client may read.
+    """
+
     api_key: str
 
     @property
     def default_headers(self) -> dict[str, Any]:
-        """Return these in place of the client's own, so that no variable of a later release can add one either."""
         return {
             "Accept": "application/json",
             "Content-Type": "application/json",
@@ -25,24 +29,24 @@ class _OwnHeaders:
         }
 
 
-class _Client(_OwnHeaders, openai.OpenAI):
+class _Client(_FixedHeaders, openai.OpenAI):
     pass
 
 
-class _AsyncClient(_OwnHeaders, openai.AsyncOpenAI):
+class _AsyncClient(_FixedHeaders, openai.AsyncOpenAI):
     pass
 
 
 def make_client(url: str, key: str, timeout_s: float) -> openai.OpenAI:
     """Return a client that sends the server this key, which may be empty, and nothing from the environment."""
-    return _Client(**_arguments(url, key), timeout=timeout_s)
+    return _Client(**_make_client_arguments(url, key), timeout=timeout_s)
 
 
 def make_async_client(url: str, key: str) -> openai.AsyncOpenAI:
-    """Return a client like `make_client`'s for an event loop. The caller keeps the time."""
-    return _AsyncClient(**_arguments(url, key), timeout=None)
+    """Return a client like `make_client`'s for an event loop. It has no timeout, so the caller must set one."""
+    return _AsyncClient(**_make_client_arguments(url, key), timeout=None)
 
 
-def _arguments(url: str, key: str) -> dict[str, Any]:
-    # Always with a key, or the client would take the one in OPENAI_API_KEY.
+def _make_client_arguments(url: str, key: str) -> dict[str, Any]:
+    # There is always a key, or the client would take the one in OPENAI_API_KEY.
     return {"base_url": url, "api_key": key or "none", "max_retries": 0}

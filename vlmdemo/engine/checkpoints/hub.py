@@ -1,8 +1,12 @@
-"""The Hugging Face hub and its cache, with each way it can fail put in the user's terms."""
+"""Access to the Hugging Face hub and its local cache. Each way that it can fail becomes a UserError with advice.
+
+A snapshot is the cache's folder for one revision of a repository. A listing gives the size in bytes of each of a
+repository's model files, by name. A model's settings files are the small JSON files, such as config.json.
+"""
 
 import errno
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -16,17 +20,19 @@ from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.checkpoints.timeouts import call_with_timeout
 from vlmdemo.families.files import SETTINGS_FILES, TEMPLATE_FILES
 
-# Top-level data only: no code, no pickles, no ONNX copies.
-_WEIGHTS = ".safetensors"
-WANTED = (".json", ".jinja", ".txt", _WEIGHTS)
+_WEIGHTS_SUFFIX = ".safetensors"
+# Only data files at a repository's top level are downloaded: no code, no pickles and no ONNX copies.
+MODEL_FILE_SUFFIXES = (".json", ".jinja", ".txt", _WEIGHTS_SUFFIX)
 
-LOOKUP_TIMEOUT_S = 5.0  # for each request about a model's settings or size, while the page waits
-LISTING_TIMEOUT_S = 25.0  # for the list of files to download, while the user sees progress and can stop
+LOOKUP_TIMEOUT_S = 5.0  # For each request about a model's settings or size, while the page waits.
+LISTING_TIMEOUT_S = 25.0  # For the list of files to download, while the user sees progress and can stop.
 
-_fetched_settings: set[Path] = set()  # snapshots for which this process has fetched every settings file
+_snapshots_with_settings: set[Path] = set()  # Those for which this process has fetched every settings file.
 
 
 class Repo(NamedTuple):
+    """A repository on the hub. With no revision, it means the main branch."""
+
     id: str
     revision: str | None = None
 
@@ -34,157 +40,196 @@ class Repo(NamedTuple):
         return f"{self.id} at revision {self.revision}" if self.revision else self.id
 
 
-def cached_folder(repo: Repo, names: Sequence[str]) -> Path | None:
-    """The cached snapshot, if it has these files."""
-    with _explained(repo):
-        first = huggingface_hub.try_to_load_from_cache(repo.id, names[0], revision=repo.revision)
-    folder = Path(first).parent if isinstance(first, str) else None
-    return folder if folder and all((folder / name).exists() for name in names) else None
+def find_snapshot(repo: Repo, file_names: Sequence[str]) -> Path | None:
+    """Return the cached snapshot if it has all these files, or else None."""
+    with _explain_errors(repo):
+        first_file = huggingface_hub.try_to_load_from_cache(repo.id, file_names[0], revision=repo.revision)
+    if not isinstance(first_file, str):
+        return None
+    snapshot = Path(first_file).parent
+    return snapshot if _has_files(snapshot, file_names) else None
 
 
-def cached_settings(repo: Repo) -> Path | None:
-    """The cached snapshot, if enough of it is there to tell the model's own settings."""
-    folder = cached_folder(repo, ["config.json"])
-    if folder is None or folder in _fetched_settings or (folder / "preprocessor_config.json").exists():
-        return folder
-    listed = _cached_listing(repo)
-    return folder if listed and all((folder / name).exists() for name in SETTINGS_FILES if name in listed) else None
+def find_snapshot_with_settings(repo: Repo) -> Path | None:
+    """Return the cached snapshot if enough of it is there to read the model's settings, or else None."""
+    snapshot = find_snapshot(repo, ["config.json"])
+    if snapshot is None:
+        return None
+    if snapshot in _snapshots_with_settings or (snapshot / "preprocessor_config.json").exists():
+        return snapshot
+    # Some models have no preprocessor_config.json, and only the listing can tell whether a file is missing.
+    listing = _read_cached_listing(repo)
+    if not listing:
+        return None
+    settings_files = [name for name in SETTINGS_FILES if name in listing]
+    return snapshot if _has_files(snapshot, settings_files) else None
 
 
-def is_complete(repo: Repo, folder: Path, weights: bool = True) -> bool:
+def is_complete(repo: Repo, snapshot: Path, weights: bool = True) -> bool:
+    """Return whether the snapshot has all the model's files. Without `weights`, those do not count."""
     # A download made by transformers itself leaves no listing, and only the files that it needed.
-    names = _cached_listing(repo) or ["tokenizer_config.json"]
-    return all((folder / name).exists() for name in names if weights or not name.endswith(_WEIGHTS))
+    file_names = list(_read_cached_listing(repo)) or ["tokenizer_config.json"]
+    if not weights:
+        file_names = [name for name in file_names if not _is_weights_file(name)]
+    return _has_files(snapshot, file_names)
 
 
 def fetch_settings(repo: Repo) -> Path:
     """Download a model's settings files and chat template, and return the snapshot that holds them."""
     from huggingface_hub.utils.tqdm import silent_tqdm
 
-    listed = _listing(repo, LOOKUP_TIMEOUT_S)
-    if "config.json" not in listed:
+    listing = _fetch_listing(repo, LOOKUP_TIMEOUT_S)
+    if "config.json" not in listing:
         raise UserError(f"{repo} has no config.json, so it is not a transformers checkpoint.")
     download = partial(huggingface_hub.hf_hub_download, repo.id, revision=repo.revision, tqdm_class=silent_tqdm)
-    others = [name for name in (*SETTINGS_FILES, *TEMPLATE_FILES) if name in listed and name != "config.json"]
-    # config.json comes last, so that a fetch that broke off does not leave a snapshot that looks complete.
-    with _explained(repo):
-        for name in (*others, "config.json"):
-            path = call_with_timeout(partial(download, name), LOOKUP_TIMEOUT_S)
-    folder = Path(path).parent
-    _fetched_settings.add(folder)
-    return folder
+    other_files = [name for name in (*SETTINGS_FILES, *TEMPLATE_FILES) if name in listing and name != "config.json"]
+    with _explain_errors(repo):
+        for name in other_files:
+            call_with_timeout(partial(download, name), LOOKUP_TIMEOUT_S)
+        # config.json comes last, so that a fetch that broke off does not leave a snapshot that looks complete.
+        config_file = call_with_timeout(partial(download, "config.json"), LOOKUP_TIMEOUT_S)
+    snapshot = Path(config_file).parent
+    _snapshots_with_settings.add(snapshot)
+    return snapshot
 
 
 def read_download_bytes(repo: Repo) -> int:
-    return sum((_cached_listing(repo) or _listing(repo, LOOKUP_TIMEOUT_S)).values())
+    """Return the size of all the model's files. The hub is asked only if the cache has no listing."""
+    listing = _read_cached_listing(repo) or _fetch_listing(repo, LOOKUP_TIMEOUT_S)
+    return sum(listing.values())
 
 
-def files_due(repo: Repo, folder: Path | None, weights: bool = True) -> dict[str, int]:
-    """What `folder`, the cached snapshot, lacks, as the bytes due for each file. It refuses what cannot be had."""
-    listed = _listing(repo, LISTING_TIMEOUT_S)
-    wanted = {name: size for name, size in listed.items() if weights or not name.endswith(_WEIGHTS)}
-    if weights and not any(name.endswith(_WEIGHTS) for name in wanted):
+def list_missing_bytes(repo: Repo, snapshot: Path | None, weights: bool = True) -> dict[str, int]:
+    """Return the bytes to download for each of the model's files, which is 0 for one that the snapshot has.
+
+    Without `weights`, those files are left out. With them, a repository that has no safetensors is refused.
+    """
+    listing = _fetch_listing(repo, LISTING_TIMEOUT_S)
+    if not weights:
+        listing = {name: size for name, size in listing.items() if not _is_weights_file(name)}
+    elif not any(_is_weights_file(name) for name in listing):
         raise UserError(f"{repo} has no safetensors weights, and other formats are not loaded. Convert it first.")
-    return {name: 0 if folder and (folder / name).exists() else size for name, size in wanted.items()}
+    missing_bytes = {}
+    for name, size in listing.items():
+        is_cached = snapshot is not None and (snapshot / name).exists()
+        missing_bytes[name] = 0 if is_cached else size
+    return missing_bytes
 
 
 def check_online(repo: Repo) -> None:
     """Refuse a download while HF_HUB_OFFLINE is set."""
     if constants.HF_HUB_OFFLINE:
-        raise UserError(_explain(repo, errors.OfflineModeIsEnabled()))
+        raise UserError(_describe_error(repo, errors.OfflineModeIsEnabled()))
 
 
-def check_disk(repo: Repo, needed: int) -> None:
-    """Refuse a download of `needed` bytes that the cache has no room for."""
-    with _explained(repo):
+def check_disk_space(repo: Repo, needed_bytes: int) -> None:
+    """Refuse a download that the cache has no room for."""
+    with _explain_errors(repo):
         cache = Path(constants.HF_HUB_CACHE)
         cache.mkdir(parents=True, exist_ok=True)
-        free = shutil.disk_usage(cache).free
-    if free < needed:
-        raise UserError(f"{repo} needs {show_bytes(needed)} of disk and has {show_bytes(free)}. {_more_disk()}")
+        free_bytes = shutil.disk_usage(cache).free
+    if free_bytes < needed_bytes:
+        shortage = f"{repo} needs {show_bytes(needed_bytes)} of disk and has {show_bytes(free_bytes)}."
+        raise UserError(f"{shortage} {_advise_on_full_disk()}")
 
 
-def fetch(repo: Repo, names: Sequence[str], report: Callable[[int], None]) -> None:
-    """`report` gets the bytes done. Nothing interrupts this: `transfer.py` runs it in a process that can be killed."""
+def download_files(repo: Repo, file_names: Sequence[str], report_done_bytes: Callable[[int], None]) -> None:
+    """Download these files into the cache. Nothing interrupts this, so `transfer.py` runs it in a process to kill."""
     from tqdm import tqdm
 
-    class Bar(tqdm):
+    class ReportingBar(tqdm):
+        """A progress bar that draws nothing, and reports its count if that is in bytes."""
+
         def __init__(self, *args: Any, **options: Any) -> None:
-            super().__init__(*args, **options | {"disable": True})
-            self.counts_bytes, self.done = options.get("unit") == "B", 0
+            options["disable"] = True
+            super().__init__(*args, **options)
+            self.is_counting_bytes = options.get("unit") == "B"
+            self.done_bytes = 0
 
         def update(self, n: int = 1) -> None:
-            if self.counts_bytes:
-                self.done += n
-                report(self.done)
+            if self.is_counting_bytes:
+                self.done_bytes += n
+                report_done_bytes(self.done_bytes)
 
-    with _explained(repo):
-        huggingface_hub.snapshot_download(repo.id, revision=repo.revision, allow_patterns=list(names), tqdm_class=Bar)
+    with _explain_errors(repo):
+        huggingface_hub.snapshot_download(
+            repo.id, revision=repo.revision, allow_patterns=list(file_names), tqdm_class=ReportingBar
+        )
 
 
-def partial_bytes(repo: Repo) -> int:
+def count_partial_bytes(repo: Repo) -> int:
     """Return the size of the files that any process is downloading for this repository."""
-    total = 0
-    for path in _partial_files(repo):
-        with suppress(OSError):  # it has just been completed
-            total += path.stat().st_size
-    return total
+    total_bytes = 0
+    for path in _find_partial_files(repo):
+        with suppress(OSError):  # The file has just been completed.
+            total_bytes += path.stat().st_size
+    return total_bytes
 
 
 def remove_partial_files(repo: Repo) -> None:
-    """Those that a killed download left. The hub's client never takes one up again."""
+    """Delete the half-written files that a killed download left. The hub's client never resumes one."""
     from filelock import FileLock
 
-    for path in _partial_files(repo):
-        # Whoever is writing a file holds the lock of its etag.
-        locks = Path(constants.HF_HUB_CACHE) / ".locks" / path.parents[1].name
-        with suppress(OSError), FileLock(locks / f"{path.name.partition('.')[0]}.lock", timeout=0):
+    for path in _find_partial_files(repo):
+        # Whoever is still writing a file holds the lock of its etag. Taking the lock then fails, and the file stays.
+        repo_folder = path.parent.parent
+        etag = path.name.partition(".")[0]
+        lock_file = Path(constants.HF_HUB_CACHE) / ".locks" / repo_folder.name / f"{etag}.lock"
+        with suppress(OSError), FileLock(lock_file, timeout=0):
             path.unlink()
 
 
-def _partial_files(repo: Repo) -> Iterator[Path]:
+def _find_partial_files(repo: Repo) -> Iterator[Path]:
     from huggingface_hub.file_download import repo_folder_name
 
-    folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo.id, repo_type="model")
-    return (folder / "blobs").glob("*.incomplete")
+    repo_folder = Path(constants.HF_HUB_CACHE) / repo_folder_name(repo_id=repo.id, repo_type="model")
+    return (repo_folder / "blobs").glob("*.incomplete")
 
 
-def _wanted(files: Any) -> dict[str, int]:
-    return {file.path: file.size for file in files if "/" not in file.path and file.path.endswith(WANTED)}
+def _has_files(folder: Path, file_names: Iterable[str]) -> bool:
+    return all((folder / name).exists() for name in file_names)
 
 
-def _listing(repo: Repo, timeout_s: float) -> dict[str, int]:
-    def list_files() -> dict[str, int]:
-        return _wanted(huggingface_hub.list_repo_tree(repo.id, revision=repo.revision))
-
-    with _explained(repo):
-        return call_with_timeout(list_files, timeout_s)
+def _is_weights_file(name: str) -> bool:
+    return name.endswith(_WEIGHTS_SUFFIX)
 
 
-def _cached_listing(repo: Repo) -> dict[str, int]:
+def _make_listing(repo_tree: Iterable[Any]) -> dict[str, int]:
+    top_level_files = [file for file in repo_tree if "/" not in file.path]
+    return {file.path: file.size for file in top_level_files if file.path.endswith(MODEL_FILE_SUFFIXES)}
+
+
+def _fetch_listing(repo: Repo, timeout_s: float) -> dict[str, int]:
+    def fetch() -> dict[str, int]:
+        return _make_listing(huggingface_hub.list_repo_tree(repo.id, revision=repo.revision))
+
+    with _explain_errors(repo):
+        return call_with_timeout(fetch, timeout_s)
+
+
+def _read_cached_listing(repo: Repo) -> dict[str, int]:
+    """Return the listing that an earlier download left in the cache, or an empty one."""
     try:
-        return _wanted(huggingface_hub.get_cached_repo_tree(repo.id, revision=repo.revision))
+        return _make_listing(huggingface_hub.get_cached_repo_tree(repo.id, revision=repo.revision))
     except errors.CachedRepoTreeNotFoundError:
         return {}
 
 
-def _more_disk() -> str:
-    return f"Free some space in {constants.HF_HUB_CACHE}, set HF_HOME to a larger disk, or choose a smaller model."
-
-
 @contextmanager
-def _explained(repo: Repo) -> Iterator[None]:
+def _explain_errors(repo: Repo) -> Iterator[None]:
+    """Turn any error in the block into a UserError."""
     try:
         yield
     except UserError:
         raise
     except Exception as error:
-        raise UserError(_explain(repo, error)) from error
+        raise UserError(_describe_error(repo, error)) from error
 
 
-def _explain(repo: Repo, error: BaseException) -> str:
-    instead = "choose a model that is already downloaded, or name a local folder."
-    if isinstance(error, errors.LocalEntryNotFoundError):
+def _describe_error(repo: Repo, error: BaseException) -> str:
+    """Return a message that says what went wrong with this repository, and what the user can do."""
+    alternatives = "choose a model that is already downloaded, or name a local folder."
+    if isinstance(error, errors.LocalEntryNotFoundError):  # The client wraps the real cause in this error.
         error = error.__cause__ or error
     match error:
         case errors.HFValidationError():
@@ -202,17 +247,21 @@ def _explain(repo: Repo, error: BaseException) -> str:
                 "for a private model, sign in with `hf auth login` or set HF_TOKEN."
             )
         case errors.OfflineModeIsEnabled():
-            return f"{repo} is not downloaded and HF_HUB_OFFLINE is set. Unset it, {instead}"
+            return f"{repo} is not downloaded and HF_HUB_OFFLINE is set. Unset it, {alternatives}"
         case errors.HfHubHTTPError():
             return (
                 f"The hub refused to serve {repo} (HTTP {error.response.status_code}). "
-                f"Check the name, your token and any proxy, {instead}"
+                f"Check the name, your token and any proxy, {alternatives}"
             )
         case OSError(errno=errno.ENOSPC | errno.EDQUOT):
-            return f"The disk filled up while {repo} was downloading. {_more_disk()}"
+            return f"The disk filled up while {repo} was downloading. {_advise_on_full_disk()}"
         case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOTDIR):
             return f"{repo} cannot be saved in {constants.HF_HUB_CACHE}. Set HF_HOME to a folder you can write to."
     return (
         f"{repo} could not be downloaded ({first_line(error)}). "
-        f"If this machine is offline, connect it and try again, {instead}"
+        f"If this machine is offline, connect it and try again, {alternatives}"
     )
+
+
+def _advise_on_full_disk() -> str:
+    return f"Free some space in {constants.HF_HUB_CACHE}, set HF_HOME to a larger disk, or choose a smaller model."

@@ -1,4 +1,7 @@
-"""A checkpoint's processors without its weights. Building one imports torch, so they are built on first use."""
+"""Loads a checkpoint's preprocessing without its weights: a `Prompter` for text, and `Pixels` for pictures.
+
+Building either imports torch, so they are built on first use.
+"""
 
 import tempfile
 import threading
@@ -16,23 +19,30 @@ if TYPE_CHECKING:
     from vlmdemo.families.pixels import Pixels
     from vlmdemo.families.prompt import Prompter
 
-_BUILDING = threading.RLock()  # transformers' lazy imports are not safe on two threads at once
+_SYNTHETIC_VOCAB_SIZE = 512
+_build_lock = threading.RLock()  # transformers' lazy imports are not safe on two threads at once.
 
 
 def load_prompter(checkpoint: Checkpoint) -> "Prompter":
-    """Its own if its tokenizer is here, or else one built from its settings, which counts text wrongly."""
-    with _BUILDING:
-        return _own_prompter(checkpoint) if checkpoint.has_tokenizer else _synthetic_prompter(checkpoint)
+    """Return the checkpoint's own prompter, or a synthetic one if its tokenizer is not downloaded.
+
+    A synthetic prompter has the checkpoint's settings and a toy tokenizer, so its token counts for text are wrong.
+    """
+    with _build_lock:
+        if checkpoint.has_tokenizer:
+            return _load_real_prompter(checkpoint)
+        return _build_synthetic_prompter(checkpoint)
 
 
 def load_pixels(checkpoint: Checkpoint) -> "Pixels":
-    with _BUILDING:
+    """Return the object that turns pictures into this model's input tensors, and back."""
+    with _build_lock:
         processor = load_prompter(checkpoint).processor if checkpoint.family.writes_prompt else None
         return checkpoint.family.pixels(processor, checkpoint.geometry)
 
 
 @lru_cache(maxsize=6)
-def _own_prompter(checkpoint: Checkpoint) -> "Prompter":
+def _load_real_prompter(checkpoint: Checkpoint) -> "Prompter":
     assert checkpoint.folder is not None
     try:
         with forbid_hub_calls():
@@ -46,9 +56,12 @@ def _own_prompter(checkpoint: Checkpoint) -> "Prompter":
 
 
 @lru_cache(maxsize=16)
-def _synthetic_prompter(checkpoint: Checkpoint) -> "Prompter":
+def _build_synthetic_prompter(checkpoint: Checkpoint) -> "Prompter":
+    """Write the files of a synthetic checkpoint to a temporary folder, and load a prompter from them."""
     family = checkpoint.family
-    release = checkpoint.release or next(each for each in RELEASES if each.family is family)
+    release = checkpoint.release or next(release for release in RELEASES if release.family is family)
+    decoder_shape = replace(release.decoder, vocab=_SYNTHETIC_VOCAB_SIZE)
+    synthetic_checkpoint = family.synthetic(checkpoint.geometry, release.tower, decoder_shape)
     with tempfile.TemporaryDirectory() as folder:
-        family.synthetic(checkpoint.geometry, release.tower, replace(release.decoder, vocab=512)).write(Path(folder))
+        synthetic_checkpoint.write(Path(folder))
         return family.prompter(Path(folder))

@@ -1,4 +1,4 @@
-"""Which version of a model's files is on disk."""
+"""Tells which version of a model's files is on disk, and notices when that changes."""
 
 from hashlib import sha256
 from pathlib import Path
@@ -13,18 +13,19 @@ class CheckpointChanged(UserError):
 
 
 def read_revision(checkpoint: Checkpoint) -> str | None:
-    """Return the hub's commit, or a stamp of a local folder as it is now. An adapter's follows a plus.
+    """Return the model's revision as it is now, followed by a plus sign and its adapter's if it has one.
 
-    Batch results are stored with this text, so its form must not change.
+    A revision is a commit on the hub, or a digest for a local folder. Batch results are stored with this text, so its
+    form must not change.
     """
     if checkpoint.folder is None or checkpoint.server:
         return None
-    base = _stamp_folder(checkpoint.folder) if checkpoint.is_local else checkpoint.folder.name
-    adapter, folder = checkpoint.adapter, checkpoint.adapter_folder
-    if adapter is None or folder is None:
-        return base
-    is_local = folder == Path(adapter.id)
-    return f"{base}+{_stamp_folder(folder) if is_local else folder.name}"
+    model_revision = _read_folder_revision(checkpoint.folder, checkpoint.is_local)
+    if checkpoint.adapter is None or checkpoint.adapter_folder is None:
+        return model_revision
+    is_adapter_local = checkpoint.adapter_folder == Path(checkpoint.adapter.id)
+    adapter_revision = _read_folder_revision(checkpoint.adapter_folder, is_adapter_local)
+    return f"{model_revision}+{adapter_revision}"
 
 
 def check_unchanged(checkpoint: Checkpoint) -> None:
@@ -35,11 +36,14 @@ def check_unchanged(checkpoint: Checkpoint) -> None:
         )
 
 
-def _stamp_folder(folder: Path) -> str:
-    """Return a digest of the names, sizes and modification times of a folder's model files."""
+def _read_folder_revision(folder: Path, is_local: bool) -> str:
+    """Return a snapshot's commit, or a digest of the names, sizes and modification times of a local folder's files."""
+    if not is_local:
+        return folder.name  # The hub's cache names each snapshot by its commit.
     try:
-        paths = sorted(path for path in folder.iterdir() if path.suffix in hub.WANTED and path.exists())
-        stamp = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        paths = sorted(path for path in folder.iterdir() if path.suffix in hub.MODEL_FILE_SUFFIXES and path.exists())
+        file_stamps = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
     except OSError as error:
         raise UserError(f"{folder} cannot be read ({first_line(error)}). Check that it is still there.") from error
-    return "local-" + sha256(repr(stamp).encode()).hexdigest()[:12]
+    digest = sha256(repr(file_stamps).encode()).hexdigest()
+    return f"local-{digest[:12]}"

@@ -1,5 +1,6 @@
-"""What a server says of itself, when it is asked for its models."""
+"""Asks a server for its list of models, to add them or to find out which API it speaks."""
 
+import math
 import os
 import time
 from typing import Any, NamedTuple
@@ -9,67 +10,84 @@ from vlmdemo.core.settings import Server
 from vlmdemo.core.settings.kinds import URL
 from vlmdemo.engine.checkpoints.registry import add_models
 
-_TIMEOUT_S, _RETRY_S = 5, 15
+_TIMEOUT_S = 5
+_RETRY_AFTER_S = 15  # A server that gave no list is not asked again for this long.
 
 
-class Kind(NamedTuple):
-    api: str
-    context: int | None = None
+class ServerInfo(NamedTuple):
+    api: str  # "vllm" if the server takes vLLM's extra fields, or else "openai".
+    context: int | None = None  # The model's context window in tokens, if the server tells it.
+
+
+class _CachedInfo(NamedTuple):
+    info: ServerInfo
+    expires_at: float  # On the monotonic clock.
 
 
 class _Unreachable(UserError):
-    pass
+    """The server did not answer, or failed."""
 
 
-_kinds: dict[Server, tuple[Kind, float]] = {}  # each with the time until which it holds
-_retry_at: dict[str, float] = {}  # by address, for servers that could not be reached
+_info_cache: dict[Server, _CachedInfo] = {}
+_retry_times_by_url: dict[str, float] = {}  # When to ask again, for each address that could not be reached.
 
 
-def kind_of(server: Server) -> Kind:
-    """One that cannot be reached is taken for vLLM until it can."""
-    if server.api:
-        return Kind(server.api)
-    if server in _kinds and time.monotonic() <= _kinds[server][1]:
-        return _kinds[server][0]
+def probe_server(server: Server) -> ServerInfo:
+    """Return the API and context window of a model's server. It is assumed to be vLLM until it can be reached."""
+    if server.api:  # The owner has stated it.
+        return ServerInfo(server.api)
+    cached = _info_cache.get(server)
+    if cached and time.monotonic() <= cached.expires_at:
+        return cached.info
     # A remembered server may be switched off, and must not cost a timeout for each of its models.
-    if time.monotonic() < _retry_at.get(server.url, 0):
-        return Kind("vllm")
+    if time.monotonic() < _retry_times_by_url.get(server.url, 0):
+        return ServerInfo("vllm")
+
     try:
-        cards = list_models(server)
-        own = next((each for each in cards if each["id"] == server.served_as), {})
-        api = "vllm" if any(each.get("owned_by") == "vllm" for each in cards) else "openai"
-        length = own.get("max_model_len")
-        _kinds[server] = Kind(api, length if isinstance(length, int) else None), float("inf")
+        info = _fetch_info(server)
+        expires_at = math.inf
     except _Unreachable:
-        _retry_at[server.url] = time.monotonic() + _RETRY_S
-        return Kind("vllm")
-    except UserError:
-        _kinds[server] = Kind("openai"), time.monotonic() + _RETRY_S
-    return _kinds[server][0]
+        _retry_times_by_url[server.url] = time.monotonic() + _RETRY_AFTER_S
+        return ServerInfo("vllm")
+    except UserError:  # It answers, but gives no list.
+        info = ServerInfo("openai")
+        expires_at = time.monotonic() + _RETRY_AFTER_S
+    _info_cache[server] = _CachedInfo(info, expires_at)
+    return info
 
 
 def add_server(address: str) -> list[str]:
-    """List and remember the models of the server at this address, and return their names."""
+    """Add and remember the models of the server at this address, and return their names."""
     url = URL.read(address, "The address")
-    cards = list_models(Server(url, ""))
-    if not cards:
+    models = list_models(Server(url, served_as=""))
+    if not models:
         raise UserError("That server lists no models. Load one there first.")
-    return add_models(url, [str(card["id"]) for card in cards])
+    return add_models(url, [str(model["id"]) for model in models])
 
 
 def list_models(server: Server) -> list[dict[str, Any]]:
     """Return what the server says of each of its models, or raise a UserError that says why it gives no list."""
-    import openai
+    import openai  # This takes a second.
 
     from vlmdemo.engine.checkpoints.client import make_client
 
     key = os.environ.get(server.key_env, "").strip()
     try:
         with make_client(server.url, key, _TIMEOUT_S) as client:
-            return [{**each, "id": each["id"]} for each in client.get("/models", cast_to=object)["data"]]  # type: ignore[index]
+            reply: Any = client.get("/models", cast_to=object)
+            # Looking up the id makes a malformed entry fail here, and not in a caller.
+            return [{**model, "id": model["id"]} for model in reply["data"]]
     except (openai.APIConnectionError, openai.InternalServerError):
         raise _Unreachable("That server cannot be reached. Check that it is running, and its address.") from None
     except (openai.AuthenticationError, openai.PermissionDeniedError):
         raise UserError("That server asks for a key. List it in the settings file, with key_env.") from None
     except (openai.OpenAIError, LookupError, TypeError, ValueError):
         raise UserError("That address gives no list of models. It usually ends in /v1.") from None
+
+
+def _fetch_info(server: Server) -> ServerInfo:
+    models = list_models(server)
+    is_vllm = any(model.get("owned_by") == "vllm" for model in models)
+    served_model = next((model for model in models if model["id"] == server.served_as), {})
+    context = served_model.get("max_model_len")
+    return ServerInfo(api="vllm" if is_vllm else "openai", context=context if isinstance(context, int) else None)

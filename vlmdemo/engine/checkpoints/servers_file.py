@@ -1,8 +1,12 @@
-"""The file in the data folder that remembers the models of servers that were added by their address."""
+"""Reads and writes `servers.json`, which remembers the models of servers that were added by their address.
+
+The file is in the data folder. It holds a `version`, and `models`: a list of `name`, `url` and `served_as`.
+"""
 
 import json
 import os
 import tempfile
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,10 +19,10 @@ from vlmdemo.core.settings import ModelEntry, Server
 from vlmdemo.core.settings.kinds import URL
 
 VERSION = 1
-_LOCK_WAIT_S = 30
+_LOCK_TIMEOUT_S = 30
 
 
-def read_remembered(file: Path) -> dict[str, ModelEntry]:
+def read_entries(file: Path) -> dict[str, ModelEntry]:
     """Return the remembered models by name. This needs no lock, since the file is only ever replaced whole."""
     try:
         stored = json.loads(file.read_text(encoding="utf-8"))
@@ -37,68 +41,75 @@ def read_remembered(file: Path) -> dict[str, ModelEntry]:
     return {entry.name: entry for entry in entries}
 
 
-def remember(file: Path, url: str, ids: Iterable[str]) -> list[ModelEntry]:
+def remember_models(file: Path, url: str, model_ids: Iterable[str]) -> list[ModelEntry]:
     """Add these models of the server at `url` to the file, and return their entries."""
-    with _editing(file) as entries:
-        added = name_models(url, ids, entries)
-        entries.update({entry.name: entry for entry in added})
-    return added
+    with _edit_entries(file) as entries:
+        new_entries = make_unique_entries(url, model_ids, existing=entries)
+        entries.update({entry.name: entry for entry in new_entries})
+    return new_entries
 
 
 def forget_server(file: Path, server: str) -> list[str]:
     """Remove a server, given by its address, its host or one of its models' names. Return the models' names."""
-    with _editing(file) as entries:
-        urls = {name: entry.server.url for name, entry in entries.items() if entry.server}
-        wanted = URL.read(server, "The address") if "://" in server else urls.get(server, server)
-        names = [name for name, url in urls.items() if wanted in (url, urlsplit(url).netloc)]
+    with _edit_entries(file) as entries:
+        urls_by_name = {name: entry.server.url for name, entry in entries.items() if entry.server}
+        is_address = "://" in server
+        url_or_host = URL.read(server, "The address") if is_address else urls_by_name.get(server, server)
+        names = [name for name, url in urls_by_name.items() if url_or_host in (url, urlsplit(url).netloc)]
         if not names:
-            known = f"These models are: {', '.join(urls)}." if urls else "None has been added by its address."
-            raise UserError(f"No such server is remembered in {file}. {known}")
+            hint = "None has been added by its address."
+            if urls_by_name:
+                hint = f"These models are: {', '.join(urls_by_name)}."
+            raise UserError(f"No such server is remembered in {file}. {hint}")
         for name in names:
             del entries[name]
     return names
 
 
-def name_models(url: str, ids: Iterable[str], taken: Mapping[str, ModelEntry]) -> list[ModelEntry]:
-    """Return an entry for each id, under a name that stands for no other server or model."""
-    named: dict[str, ModelEntry] = {}
-    for id in ids:
-        # A column is written ID,4bit,budget=N.
-        plain_name = f"{id} at {urlsplit(url).netloc}".replace(",", " ").replace("=", " ").strip()
-        entry, number = _make_entry(plain_name, url, id), 1
-        while (named.get(entry.name) or taken.get(entry.name, entry)) != entry:
+def make_unique_entries(url: str, model_ids: Iterable[str], existing: Mapping[str, ModelEntry]) -> list[ModelEntry]:
+    """Return an entry for each model, named "ID at HOST". A number is appended if another model has that name."""
+    new_entries: dict[str, ModelEntry] = {}
+    all_entries = ChainMap(new_entries, dict(existing))
+    for model_id in model_ids:
+        # A name must have no comma or equals sign, because a column is written as NAME,4bit,budget=N.
+        plain_name = f"{model_id} at {urlsplit(url).netloc}".replace(",", " ").replace("=", " ").strip()
+        entry = _make_entry(plain_name, url, model_id)
+        number = 1
+        while entry.name in all_entries and all_entries[entry.name] != entry:
             number += 1
-            entry = _make_entry(f"{plain_name} ({number})", url, id)
-        named[entry.name] = entry
-    return list(named.values())
+            entry = _make_entry(f"{plain_name} ({number})", url, model_id)
+        new_entries[entry.name] = entry
+    return list(new_entries.values())
 
 
-def _make_entry(name: str, url: str, id: str) -> ModelEntry:
-    return ModelEntry(name, id, server=Server(url, id))
+def _make_entry(name: str, url: str, model_id: str) -> ModelEntry:
+    return ModelEntry(name=name, id=model_id, server=Server(url, served_as=model_id))
 
 
 @contextmanager
-def _editing(file: Path) -> Iterator[dict[str, ModelEntry]]:
+def _edit_entries(file: Path) -> Iterator[dict[str, ModelEntry]]:
     """Yield the file's entries and then store them, while other processes wait to do the same."""
     try:
-        file.parent.mkdir(0o700, parents=True, exist_ok=True)
-        with FileLock(file.with_suffix(".lock"), timeout=_LOCK_WAIT_S):
-            entries = read_remembered(file)
+        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with FileLock(file.with_suffix(".lock"), timeout=_LOCK_TIMEOUT_S):
+            entries = read_entries(file)
             yield entries
-            _write(file, entries.values())
+            _write_entries(file, entries.values())
     except OSError as error:
         raise UserError(f"{file} cannot be written ({error.strerror or first_line(error)}).") from None
 
 
-def _write(file: Path, entries: Iterable[ModelEntry]) -> None:
+def _write_entries(file: Path, entries: Iterable[ModelEntry]) -> None:
+    """Replace the file in one step, so that a reader never sees half of it."""
     models = [{"name": entry.name, "url": entry.server.url, "served_as": entry.id} for entry in entries if entry.server]
-    # Only its owner can read a temporary file, which suits addresses whose path may be a secret.
-    descriptor, temporary = tempfile.mkstemp(dir=file.parent, prefix=f"{file.name}.")
+    # Only its owner can read a file from mkstemp, which suits addresses whose path may be a secret.
+    descriptor, temporary_name = tempfile.mkstemp(dir=file.parent, prefix=f"{file.name}.")
+    temporary_file = Path(temporary_name)
     try:
-        with os.fdopen(descriptor, "w", encoding="utf-8") as out:
-            json.dump({"version": VERSION, "models": models}, out, indent=2)
-            out.flush()
+        with os.fdopen(descriptor, "w", encoding="utf-8") as output:
+            json.dump({"version": VERSION, "models": models}, output, indent=2)
+            output.flush()
             os.fsync(descriptor)
-        Path(temporary).replace(file)
+        temporary_file.replace(file)
     finally:
-        Path(temporary).unlink(missing_ok=True)
+        temporary_file.unlink(missing_ok=True)

@@ -1,4 +1,8 @@
-"""A time limit for calls of the hub's client, which has none for some requests and retries others for minutes."""
+"""Limits the calls of the hub's client, which has no timeout for some requests and retries others for minutes.
+
+The client is shared by the whole process, so the limits are held in context variables. A hook on the client reads
+them before each request, and leaves other code's requests alone.
+"""
 
 import threading
 import time
@@ -13,35 +17,39 @@ from huggingface_hub import constants, errors
 
 T = TypeVar("T")
 
-_SKIP_FOR_S = 60
+_SKIP_AFTER_TIMEOUT_S = 60
+# A request may outlast its call by this much, so that the caller times out first, and so that a file that is nearly
+# here still reaches the cache.
+_GRACE_S = 1
 
 _deadline = ContextVar[float | None]("hub_deadline", default=None)
 _is_optional = ContextVar("hub_call_is_optional", default=False)
 _is_forbidden = ContextVar("hub_call_is_forbidden", default=False)
-_timed_out_at: dict[str, float] = {}  # by the hub's address
+_last_timeout_by_endpoint: dict[str, float] = {}  # When a call to each hub address last timed out.
 
 
-def call_with_timeout(call: Callable[[], T], seconds: float) -> T:
-    """Return what a call of the hub's client returns, or raise TimeoutError when it has taken `seconds`."""
-    endpoint, now = constants.ENDPOINT, time.monotonic()
-    if _is_optional.get() and endpoint in _timed_out_at and now - _timed_out_at[endpoint] < _SKIP_FOR_S:
+def call_with_timeout(call: Callable[[], T], timeout_s: float) -> T:
+    """Return what a call of the hub's client returns, or raise TimeoutError if it takes too long."""
+    endpoint = constants.ENDPOINT
+    if _is_optional.get() and _has_just_timed_out(endpoint):
         raise TimeoutError("the hub did not answer a moment ago")
+    deadline = time.monotonic() + timeout_s
     outcome: Future[T] = Future()
 
     def run() -> None:
-        _deadline.set(now + seconds)
+        _deadline.set(deadline)
         try:
             _install_hook()
             outcome.set_result(call())
         except Exception as error:
             outcome.set_exception(error)
 
-    # A thread, because a socket's timeout covers neither a name lookup nor the client's pauses between retries.
+    # This needs a thread, because a socket's timeout covers neither a name lookup nor the pauses between retries.
     threading.Thread(target=run, daemon=True).start()
-    if not wait([outcome], seconds).done:
-        _timed_out_at[endpoint] = time.monotonic()
-        raise TimeoutError(f"the hub did not answer within {seconds:g} s")
-    _timed_out_at.pop(endpoint, None)
+    if not wait([outcome], timeout_s).done:
+        _last_timeout_by_endpoint[endpoint] = time.monotonic()
+        raise TimeoutError(f"the hub did not answer within {timeout_s:g} s")
+    _last_timeout_by_endpoint.pop(endpoint, None)
     return outcome.result()
 
 
@@ -57,17 +65,22 @@ def skip_silent_hub() -> Iterator[None]:
 
 @contextmanager
 def forbid_hub_calls() -> Iterator[None]:
-    """Keep a library on this thread to the files on disk.
+    """Make every request to the hub from this thread fail, so that a library uses only the files on disk.
 
     A checkpoint's settings can name another repository, which transformers would fetch with no progress and no Stop.
     """
-    with suppress(Exception):  # a client that cannot be built, as with a wrong proxy setting, calls nobody
+    with suppress(Exception):  # A client that cannot be built, as with a wrong proxy setting, makes no requests either.
         _install_hook()
     token = _is_forbidden.set(True)
     try:
         yield
     finally:
         _is_forbidden.reset(token)
+
+
+def _has_just_timed_out(endpoint: str) -> bool:
+    timed_out_at = _last_timeout_by_endpoint.get(endpoint)
+    return timed_out_at is not None and time.monotonic() - timed_out_at < _SKIP_AFTER_TIMEOUT_S
 
 
 def _install_hook() -> None:
@@ -78,14 +91,13 @@ def _install_hook() -> None:
 
 
 def _limit_request(request: Any) -> None:
-    """Make a call that was given up close its connection and stop retrying. Others' requests are left alone."""
+    """Apply this thread's limits to a request, so that a call that timed out closes its connection and stops."""
     if _is_forbidden.get():
         raise errors.OfflineModeIsEnabled(f"{request.url} is not downloaded, and loading a model does not fetch it.")
     deadline = _deadline.get()
     if deadline is None:
         return
-    remaining = deadline - time.monotonic()
-    if remaining <= 0:
+    remaining_s = deadline - time.monotonic()
+    if remaining_s <= 0:
         raise TimeoutError("the hub did not answer in time")
-    # The extra second lets the caller time out first, and lets a file that is nearly here reach the cache.
-    request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), remaining + 1)
+    request.extensions["timeout"] = dict.fromkeys(("connect", "read", "write", "pool"), remaining_s + _GRACE_S)

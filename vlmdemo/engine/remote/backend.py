@@ -1,12 +1,16 @@
-"""Answers from a vLLM server, or any other that speaks OpenAI's protocol. They do not wait for the device."""
+"""The backend for models on a server. Its answers do not wait for this machine's device.
+
+`body.py` builds the request, and `stream.py` sends it. This module turns the server's chunks into the same events that
+a local model gives, and checks the server's token count against the layouts that the user is shown.
+"""
 
 import re
 import time
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import ServerFailure, Unable, UserError
 from vlmdemo.core.notes import Note
@@ -33,133 +37,218 @@ from vlmdemo.engine.repetition import stop_at_repetition
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
 
-_FAILURES = ("abort", "error", "content_filter")
-# Any other reason, such as eos or end_turn, is an answer's proper end.
-_ENDINGS: dict[str, Finish] = {
+_FAILURE_REASONS = ("abort", "error", "content_filter")
+# Any other reason that a server gives, such as eos or end_turn, is an answer's proper end.
+_FINISH_BY_REASON: dict[str, Finish] = {
     "length": "length",
     "max_tokens": "length",
     "model_length": "context",
     "repetition": "repeat",
 }
+_TOKENS_PER_PRICE = 1e6  # Prices are for a million tokens.
+
+# By how much a server's count of the prompt may differ from our tokenizer's.
+_LINE_BREAK_TOKENS = 2  # Once for the prompt, and once for each input.
+_MESSAGE_TOKENS = 12  # For each picture, since Ollama makes each a message of its own.
+# For a rough count when the tokenizer is not here.
+_CHARS_PER_TOKEN = 4
+_TEMPLATE_CHARS_PER_TURN = 20
+
+
+class _PromptEstimate(NamedTuple):
+    """What can be told about the prompt before the server has seen it."""
+
+    tokens: int
+    plausible_tokens: range  # The server's counts that would agree with our layouts.
+    reasoning_open: bool
 
 
 class RemoteBackend:
+    """Answers jobs whose models run on servers."""
+
     def __init__(self) -> None:
-        self._tried: set[str] = set()  # models whose tokenizer has been asked for
+        self._tokenizer_attempts: set[str] = set()  # The models whose tokenizer we have tried to download.
 
     def answer(self, job: Job) -> Generator[Event, None, None]:
-        events = self._answer(job)
+        events = self._ask_server(job)
         return stop_at_repetition(events) if job.stop_on_repeat else events
 
-    def _answer(self, job: Job) -> Generator[Event, None, None]:
-        checkpoint, request, server = job.checkpoint, job.request, job.checkpoint.server
-        assert server and request.options.max_new_tokens
-        if job.answer_prefix:  # of a saved answer, from before this name stood for a server
-            raise UserError(f"{checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
-        options, notes = drop_unsendable_options(request.options, server)
-        writes_prompt = checkpoint.family.writes_prompt
-        if writes_prompt and not checkpoint.has_tokenizer and checkpoint.id not in self._tried:
-            with suppress(UserError):  # without it, the server's count is only checked roughly
-                checkpoint = yield from download(checkpoint, weights=False)
-            self._tried.add(checkpoint.id)
-        escape = load_prompter(checkpoint).safe_tokenizer.escape_for_server if writes_prompt else str
-        turns = tuple(turn.map_texts(escape) for turn in request.turns)
-        sent = replace(options, system=escape(options.system), seed=choose_seed(options))
-        room = request.options.max_new_tokens
-        request, visuals = replace(request, turns=turns, options=sent), checkpoint.plan(request.media, sent, "")
-        started, expected = _foreseen(checkpoint, request, visuals)
-        started = replace(started, options=options, notes=started.notes + notes)
-        room = min(room, checkpoint.geometry.context - expected.start)
+    def _ask_server(self, job: Job) -> Generator[Event, None, None]:
+        server = job.checkpoint.server
+        options = job.request.options
+        assert server and options.max_new_tokens
+        max_new_tokens = options.max_new_tokens
+        if job.answer_prefix:  # It is from a saved answer, made before this name stood for a server.
+            raise UserError(f"{job.checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
+        options, option_notes = drop_unsendable_options(options, server)
 
-        work = partial(build_request_body, checkpoint, request, visuals, room)
-        body = yield from run_with_progress(work, Progress("Preparing the request"))
+        checkpoint = yield from self._try_to_download_tokenizer(job.checkpoint)
+        request = replace(job.request, options=replace(options, seed=choose_seed(options)))
+        request = _escape_special_tokens(checkpoint, request)
+        visuals = checkpoint.plan(request.media, request.options, device_kind="")  # A server's budget ignores it.
+        estimate = _estimate_prompt(checkpoint, request, visuals)
+        started = _make_started(checkpoint, request, visuals, estimate)
+        # The event reports the options without the escaping and without a seed that was drawn at random.
+        started = replace(started, options=options, notes=(*started.notes, *option_notes))
+
+        max_tokens = min(max_new_tokens, checkpoint.geometry.context - estimate.plausible_tokens.start)
+        build_body = partial(build_request_body, checkpoint, request, visuals, max_tokens)
+        body = yield from run_with_progress(build_body, Progress("Preparing the request"))
         yield started
-        reader, status, began = _Reader(), Progress("Waiting for the server"), time.perf_counter()
-        with closing(_chunks(checkpoint, body, job.has_default_length)) as stream:
-            for arrived, item in stream:
-                if isinstance(item, dict):
-                    yield from (Token(None, text, arrived - began) for text in list(reader.read(item)))
-                elif isinstance(item, Note):
-                    started = replace(started, notes=(*started.notes, item))
-                else:
-                    if item:  # the clock starts when the request is sent, or sent again
-                        status, began = item, arrived
-                    yield status
-        if reader.finish in _FAILURES or not (reader.finish or reader.done):
-            cause = f"ended the answer for the reason {reader.finish}" if reader.finish else "broke off in mid-answer"
-            kind = Unable if reader.finish == "content_filter" else ServerFailure
-            raise kind(f"The server of {checkpoint.id} {cause}. Retry.")
-        if not reader.has_text:
-            yield Token(None, "", time.perf_counter() - began)
-        yield _counted(started, reader.usage, expected, server)
-        yield Finished(_ENDINGS.get(reader.finish or "", "stop"))
+
+        reply = yield from _read_reply(checkpoint, body, job.has_default_length)
+        started = replace(started, notes=(*started.notes, *reply.notes))
+        yield _apply_usage(started, reply.usage, estimate, server)
+        yield Finished(_FINISH_BY_REASON.get(reply.finish_reason or "", "stop"))
+
+    def _try_to_download_tokenizer(self, checkpoint: Checkpoint) -> Generator[Progress, None, Checkpoint]:
+        """Return the checkpoint, with its tokenizer if that can be had. Each model is tried only once."""
+        needs_tokenizer = checkpoint.family.writes_prompt and not checkpoint.has_tokenizer
+        if needs_tokenizer and checkpoint.id not in self._tokenizer_attempts:
+            with suppress(UserError):  # Without it, the server's token count is only checked roughly.
+                checkpoint = yield from download(checkpoint, weights=False)
+            self._tokenizer_attempts.add(checkpoint.id)
+        return checkpoint
 
 
-def _chunks(checkpoint: Checkpoint, body: dict[str, Any], has_default_length: bool) -> Generator[Any, None, None]:
-    from vlmdemo.engine.remote.stream import BadRequest, chunks  # the client takes a second to import
+class _Reply:
+    """Collects a server's reply, chunk by chunk."""
+
+    def __init__(self) -> None:
+        self.finish_reason: str | None = None
+        self.usage: dict[str, Any] = {}  # The server's token counts.
+        self.notes: list[Note] = []
+        self.has_end_mark = False
+        self.has_text = False
+        self._is_reasoning = False
+
+    def add_chunk(self, chunk: dict[str, Any]) -> list[str]:
+        """Take in a chunk, and return its pieces of text.
+
+        A server sends reasoning in a field of its own. Here it is put back between tags, as a local model writes it.
+        """
+        self.usage = chunk.get("usage") or self.usage
+        self.has_end_mark = chunk.get("done", False)
+        choices = chunk.get("choices")
+        if not choices:
+            return []
+        choice = choices[0]
+        self.finish_reason = choice.get("finish_reason") or self.finish_reason
+        delta = choice.get("delta") or choice.get("message") or {}  # A reply that is not streamed has a message.
+
+        pieces = []
+        reasoning = _extract_text(delta.get("reasoning") or delta.get("reasoning_content"))
+        if reasoning:
+            pieces.append(reasoning if self._is_reasoning else OPEN_REASONING + reasoning)
+            self._is_reasoning = True
+        content = _extract_text(delta.get("content") or delta.get("refusal"))
+        if content:
+            pieces.append(CLOSE_REASONING + content if self._is_reasoning else content)
+            self._is_reasoning = False
+        if pieces:
+            self.has_text = True
+        return pieces
+
+    def check_complete(self, model: str) -> None:
+        """Raise an error if the server ended the answer with a failure, or never said that it had ended."""
+        if self.finish_reason in _FAILURE_REASONS:
+            error_type = Unable if self.finish_reason == "content_filter" else ServerFailure
+            raise error_type(f"The server of {model} ended the answer for the reason {self.finish_reason}. Retry.")
+        if not (self.finish_reason or self.has_end_mark):
+            raise ServerFailure(f"The server of {model} broke off in mid-answer. Retry.")
+
+
+def _extract_text(content: Any) -> str:
+    """Return the text of a message's content, which may be a string, a part with a `text`, or a list of those."""
+    if isinstance(content, list):
+        return "".join(_extract_text(part) for part in content)
+    if isinstance(content, dict):
+        return _extract_text(content.get("text"))
+    return str(content or "")
+
+
+def _read_reply(
+    checkpoint: Checkpoint, body: dict[str, Any], has_default_length: bool
+) -> Generator[Progress | Token, None, _Reply]:
+    """Send the request, yield progress and the answer's text as they come, and return the rest of the reply."""
+    reply = _Reply()
+    progress = Progress("Waiting for the server")
+    sent_at = time.perf_counter()
+    with closing(_send_request(checkpoint, body, has_default_length)) as arrivals:
+        for arrived_at, item in arrivals:
+            if isinstance(item, dict):
+                for text in reply.add_chunk(item):
+                    yield Token(id=None, text=text, seconds=arrived_at - sent_at)
+            elif isinstance(item, Note):
+                reply.notes.append(item)
+            elif isinstance(item, Progress):  # The request is sent, or sent again, so the clock starts here.
+                progress = item
+                sent_at = arrived_at
+                yield progress
+            else:  # Nothing has come. Yielding gives the caller a chance to stop.
+                yield progress
+    reply.check_complete(checkpoint.id)
+    if not reply.has_text:  # An empty token records how long the answer took.
+        yield Token(id=None, text="", seconds=time.perf_counter() - sent_at)
+    return reply
+
+
+def _send_request(checkpoint: Checkpoint, body: dict[str, Any], has_default_length: bool) -> Generator[Any, None, None]:
+    """Yield each `Arrival` from the server. If it refuses a long default answer length, ask again without one."""
+    from vlmdemo.engine.remote.stream import BadRequest, stream_reply  # OpenAI's client takes a second to import.
 
     try:
-        yield from chunks(checkpoint, body)
+        yield from stream_reply(checkpoint, body)
     except BadRequest:
         if not has_default_length or body["max_tokens"] <= PLAIN_ANSWER_TOKENS:
             raise
-        # A server started with a short context refuses our long default. Without one, it allows what is left.
-        yield from chunks(checkpoint, {name: value for name, value in body.items() if name != "max_tokens"})
+        # A server that was started with a short context refuses our long default. With no limit, it allows what fits.
+        body_without_limit = {name: value for name, value in body.items() if name != "max_tokens"}
+        yield from stream_reply(checkpoint, body_without_limit)
 
 
-class _Reader:
-    """Puts reasoning back between its tags, as a local model writes it."""
-
-    def __init__(self) -> None:
-        self.finish: str | None = None
-        self.usage: dict[str, Any] = {}
-        self.done = self.has_text = self._reasoning = False
-
-    def read(self, chunk: dict[str, Any]) -> Iterator[str]:
-        self.usage, self.done = chunk.get("usage") or self.usage, chunk.get("done", False)
-        for choice in (chunk.get("choices") or [])[:1]:
-            delta = choice.get("delta") or choice.get("message") or {}  # the second, where it is not streamed
-            self.finish = choice.get("finish_reason") or self.finish
-            if reasoning := _text(delta.get("reasoning") or delta.get("reasoning_content")):
-                yield reasoning if self._reasoning else OPEN_REASONING + reasoning
-                self.has_text = self._reasoning = True
-            if content := _text(delta.get("content") or delta.get("refusal")):
-                yield (CLOSE_REASONING if self._reasoning else "") + content
-                self.has_text, self._reasoning = True, False
+def _escape_special_tokens(checkpoint: Checkpoint, request: Request) -> Request:
+    """Return the request with its texts escaped, so that the server does not read any of them as a special token."""
+    if not checkpoint.family.writes_prompt:
+        return request
+    escape = load_prompter(checkpoint).safe_tokenizer.escape_for_server
+    turns = tuple(turn.map_texts(escape) for turn in request.turns)
+    options = replace(request.options, system=escape(request.options.system))
+    return replace(request, turns=turns, options=options)
 
 
-def _text(content: Any) -> str:
-    if isinstance(content, list):
-        return "".join(map(_text, content))
-    return _text(content.get("text")) if isinstance(content, dict) else str(content or "")
-
-
-def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> tuple[Started, range]:
-    """With the prompt lengths that would agree with the layouts."""
-    prompt_args, visual_tokens = (request.turns, visuals, request.options.system), sum(each.tokens for each in visuals)
+def _estimate_prompt(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> _PromptEstimate:
+    """Count the prompt with the model's tokenizer if that is here, and otherwise from its number of characters."""
+    system = request.options.system
     if checkpoint.family.writes_prompt and checkpoint.has_tokenizer:
-        prompt = build_prompt(checkpoint, load_prompter(checkpoint), *prompt_args)
-        length, opened, slack = len(prompt.ids), prompt.reasoning_open, 2 + 2 * len(visuals)  # for line breaks
-        # Ollama makes each picture a message of its own.
-        apart = 0 if checkpoint.geometry.server_api == "vllm" else 12 * sum(each.layout.group_count for each in visuals)
-        expected = range(length - slack, length + slack + apart + 1)
-    else:
-        text = len(request.options.system) + sum(len(turn.text) + 20 for turn in request.turns)
-        length = (
-            visual_tokens
-            + sum(checkpoint.geometry.estimate_framing_tokens(each.layout) for each in visuals)
-            + text // 4
-        )
-        opened, expected = False, range(visual_tokens, estimate_max_prompt_tokens(checkpoint, *prompt_args))
-    started = Started(
+        prompt = build_prompt(checkpoint, load_prompter(checkpoint), request.turns, visuals, system)
+        tokens = len(prompt.ids)
+        tolerance = _LINE_BREAK_TOKENS * (1 + len(visuals))
+        max_tokens = tokens + tolerance
+        if checkpoint.geometry.server_api != "vllm":
+            max_tokens += _MESSAGE_TOKENS * sum(visual.layout.group_count for visual in visuals)
+        return _PromptEstimate(tokens, range(tokens - tolerance, max_tokens + 1), prompt.reasoning_open)
+
+    visual_tokens = sum(visual.tokens for visual in visuals)
+    framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
+    text_chars = len(system) + sum(len(turn.text) + _TEMPLATE_CHARS_PER_TURN for turn in request.turns)
+    tokens = visual_tokens + framing_tokens + text_chars // _CHARS_PER_TOKEN
+    max_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, visuals, system)
+    return _PromptEstimate(tokens, range(visual_tokens, max_tokens), reasoning_open=False)
+
+
+def _make_started(
+    checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], estimate: _PromptEstimate
+) -> Started:
+    return Started(
         model=checkpoint.id,
         precision=REMOTE,
         weights_bytes=0,
-        prompt_tokens=length if checkpoint.geometry.has_layout else 0,
-        visual_tokens=visual_tokens,
-        budget=checkpoint.resolve_budget(request.options.budget, ""),
+        prompt_tokens=estimate.tokens if checkpoint.geometry.has_layout else 0,
+        visual_tokens=sum(visual.tokens for visual in visuals),
+        budget=checkpoint.resolve_budget(request.options.budget, device_kind=""),
         seed=request.options.seed,
-        reasoning_open=opened,
+        reasoning_open=estimate.reasoning_open,
         notes=collect_notes(visuals, request.options),
         source=checkpoint.source,
         device="a server",
@@ -168,34 +257,42 @@ def _foreseen(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual
         settings_file=checkpoint.settings_file,
         versions=read_versions("openai", "pillow", "av"),
     )
-    return started, expected
 
 
-def _counted(started: Started, usage: dict[str, Any], expected: range, server: Server) -> Started:
-    reported, written, notes = _count(usage.get("prompt_tokens")), _count(usage.get("completion_tokens")), started.notes
-    if started.visual_tokens and reported and reported not in expected:
+def _apply_usage(started: Started, usage: dict[str, Any], estimate: _PromptEstimate, server: Server) -> Started:
+    """Return the event with the server's token counts and the cost, and with a note if the counts are not plausible."""
+    prompt_tokens = _parse_count(usage.get("prompt_tokens"))
+    answer_tokens = _parse_count(usage.get("completion_tokens"))
+    prompt_details = usage.get("prompt_tokens_details") or {}
+    notes = list(started.notes)
+
+    if started.visual_tokens and prompt_tokens and prompt_tokens not in estimate.plausible_tokens:
         text = (
-            f"The server cut the input differently: it counted {reported:,} prompt tokens where the tiles shown come "
-            f"to about {started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget."
+            f"The server cut the input differently: it counted {prompt_tokens:,} prompt tokens where the tiles shown "
+            f"come to about {started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget."
         )
-        shorter = " It may also have cut the prompt to fit its context." if reported < expected.start else ""
-        notes += (Note("server_layout", text + shorter),)
+        if prompt_tokens < estimate.plausible_tokens.start:
+            text += " It may also have cut the prompt to fit its context."
+        notes.append(Note("server_layout", text))
+
     cost = None
     if server.price_in is not None and server.price_out is not None:
-        if reported:
-            cost = (reported * server.price_in + written * server.price_out) / 1e6
+        if prompt_tokens:
+            cost = (prompt_tokens * server.price_in + answer_tokens * server.price_out) / _TOKENS_PER_PRICE
         else:
-            notes += (Note("settings", "The server gave no token counts, so the cost is unknown."),)
+            notes.append(Note("settings", "The server gave no token counts, so the cost is unknown."))
+
     return replace(
         started,
-        prompt_tokens=reported or started.prompt_tokens,
-        reused_tokens=_count((usage.get("prompt_tokens_details") or {}).get("cached_tokens")),
-        answer_tokens=written or None,
-        notes=notes,
+        prompt_tokens=prompt_tokens or started.prompt_tokens,
+        reused_tokens=_parse_count(prompt_details.get("cached_tokens")),
+        answer_tokens=answer_tokens or None,
+        notes=tuple(notes),
         cost=cost,
     )
 
 
-def _count(value: object) -> int:
-    """Some servers give their counts as text."""
-    return int(found[0]) if (found := re.match(r"\d{1,12}", str(value))) else 0
+def _parse_count(value: object) -> int:
+    """Return a token count, which some servers give as text, or 0 if the value is none."""
+    digits = re.match(r"\d{1,12}", str(value))
+    return int(digits[0]) if digits else 0

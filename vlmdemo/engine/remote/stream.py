@@ -1,6 +1,7 @@
-"""The connection to a server, with each way that it can fail put in the user's terms.
+"""Sends a request to a server and streams its reply, with retries. Each way that it can fail becomes a UserError.
 
-It runs on an event loop of its own, since only a cancelled task lets go of a connection that is waiting.
+The connection runs on an asyncio loop in a thread of its own, because only cancelling a task lets go of a connection
+that is waiting. What arrives is handed to the caller's thread through a queue.
 """
 
 import asyncio
@@ -31,204 +32,311 @@ from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.client import make_async_client
 
 Json = dict[str, Any]
-# With the time that it came: a chunk, a wait after which the request begins again, a note, or None for nothing yet.
-Arrival = tuple[float, Json | Progress | Note | None]
 
-DONE: Json = {"done": True}
-_BUSY, _FAILING = (429, 503, 529), (500, 502, 504)
-_MOST_TRIES_IF_FAILING, _LONGEST_PAUSE_S = 3, 20
-_OPTIONAL = ("max_tokens", "stream_options", *(option.name for option in OPTIONS if option.server_api == "openai"))
-_REFUSES = re.compile("support|unrecognized|unknown|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE)
+_END_MARK: Json = {"done": True}  # The chunk that stands for the protocol's [DONE] line.
 
-_refused: defaultdict[Server, set[str]] = defaultdict(set)
+_BUSY_STATUSES = (429, 503, 529)  # These are retried until the server's timeout is used up.
+_FAILING_STATUSES = (500, 502, 504)
+_INVALID_REQUEST_STATUSES = (400, 422)
+_TOO_LARGE_STATUS = 413
+_MAX_ATTEMPTS_IF_FAILING = 3
+_MIN_PAUSE_S = 0.1
+_MAX_BACKOFF_S = 20
+_MAX_QUOTED_CHARS = 400
+
+# The parameters that a request can do without, and the words with which a server says that it does not take one.
+_OPTIONAL_PARAMETERS = (
+    "max_tokens",
+    "stream_options",
+    *(option.name for option in OPTIONS if option.server_api == "openai"),
+)
+_UNSUPPORTED = re.compile("support|unrecognized|unknown|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE)
+
+_refused_parameters: defaultdict[Server, set[str]] = defaultdict(set)  # Later requests leave these out.
 
 
-class _Reported(Exception):
-    """An error that came in place of a chunk."""
+class Arrival(NamedTuple):
+    """Something from the connection, with the `perf_counter` time at which it came."""
+
+    time: float
+    # A chunk of the reply; a Progress, after which the request is sent or sent again; a Note for the answer; or None
+    # if nothing has come for a while.
+    item: Json | Progress | Note | None
+
+
+class BadRequest(UserError):
+    """The server answered HTTP 400, before any of the answer."""
+
+
+class _Failure(NamedTuple):
+    """An error as it goes through the queue. It is only text, so that no traceback can carry the key into a log."""
+
+    error_type: type[UserError]
+    description: str  # Words that follow "The server of MODEL".
+
+
+class _ErrorChunk(Exception):
+    """The server sent an error in place of a chunk."""
 
     def __init__(self, body: object) -> None:
         self.body = body
 
 
-class _Unfit(Exception):
-    """A reply that is no answer, in words that follow the server's name."""
+class _NotAnAnswer(Exception):
+    """The reply is not in OpenAI's form. The message follows "The server of MODEL"."""
 
 
-class BadRequest(UserError):
-    """HTTP 400, before any of the answer."""
+_ArrivalQueue = SimpleQueue[Arrival | _Failure | None]  # None ends a reply that was complete.
 
 
-class _Failure(NamedTuple):
-    kind: type[UserError]
-    text: str
+def stream_reply(checkpoint: Checkpoint, body: Json) -> Generator[Arrival, None, None]:
+    """Send the request, and yield what arrives. Closing the generator closes the connection."""
+    assert checkpoint.server is not None
+    queue: _ArrivalQueue = SimpleQueue()
+    loop = asyncio.new_event_loop()
+    task = loop.create_task(_fill_queue(queue, checkpoint.server, body))
 
-
-def chunks(checkpoint: Checkpoint, body: dict[str, Any]) -> Generator[Arrival, None, None]:
-    """Each with the time that it came, and None while none comes. Closing this closes the connection."""
-    server, loop = checkpoint.server, asyncio.new_event_loop()
-    assert server is not None
-    arrived: SimpleQueue[Arrival | _Failure | None] = SimpleQueue()
-    task = loop.create_task(_receive(server, body, arrived))
-
-    def run() -> None:
+    def run_loop() -> None:
         with suppress(asyncio.CancelledError):
             loop.run_until_complete(task)
         loop.run_until_complete(loop.shutdown_asyncgens())
 
-    thread = threading.Thread(target=run, daemon=True)
+    thread = threading.Thread(target=run_loop, daemon=True)
     thread.start()
     try:
         while True:
             try:
-                item = arrived.get(timeout=POLL_S)
+                arrival = queue.get(timeout=POLL_S)
             except Empty:
-                item = time.perf_counter(), None
-            if item is None:
+                arrival = Arrival(time.perf_counter(), None)
+            if arrival is None:
                 return
-            if isinstance(item, _Failure):
-                raise item.kind(f"The server of {checkpoint.id} {item.text}")
-            yield item
+            if isinstance(arrival, _Failure):
+                raise arrival.error_type(f"The server of {checkpoint.id} {arrival.description}")
+            yield arrival
     finally:
         loop.call_soon_threadsafe(task.cancel)
         thread.join()
         loop.close()
 
 
-async def _receive(server: Server, body: dict[str, Any], arrived: SimpleQueue[Arrival | _Failure | None]) -> None:
-    """A failure arrives as text alone, so that no traceback can carry the key into a log."""
-    key, begun = os.environ.get(server.key_env, "").strip(), False
+async def _fill_queue(queue: _ArrivalQueue, server: Server, body: Json) -> None:
+    """Put the reply's arrivals in the queue, and then None or a `_Failure`."""
+    key = os.environ.get(server.key_env, "").strip()
     if server.key_env and not key:
-        arrived.put(_Failure(UserError, f"needs a key, and {server.key_env} is not set. Set it, and start again."))
+        queue.put(_Failure(UserError, f"needs a key, and {server.key_env} is not set. Set it, and start again."))
         return
+
+    has_answer_begun = False
     try:
         async with make_async_client(server.url, key) as client:
-            waited = 0.0
-            create = client.chat.completions.with_streaming_response.create  # which imports much, so before the clock
-            for tries in count(1):
-                arrived.put((time.perf_counter(), Progress("Waiting for the server")))
-                try:
-                    async for chunk in _reply(create, server, body):
-                        begun = True
-                        arrived.put((time.perf_counter(), chunk))
-                    break
-                except openai.APIStatusError as error:
-                    pause = 0 if _learn(error, server, body) else _pause(error, tries)
-                    if pause is None or (waited := waited + pause) > server.timeout_s:
-                        raise
-                    if pause:
-                        arrived.put(
-                            (time.perf_counter(), Progress(f"The server is busy: asking again in {pause:.0f} s"))
-                        )
-                        await asyncio.sleep(pause)
-        for name in sorted(_refused[server] & body.keys() - {"max_tokens", "stream_options"}):
-            arrived.put((0, Note("settings", f"This model refuses the setting {name}, so it used its own.")))
-        arrived.put(None)
+            async for item in _request_with_retries(client, server, body):
+                if isinstance(item, dict):
+                    has_answer_begun = True
+                queue.put(Arrival(time.perf_counter(), item))
+        for note in _note_refused_parameters(server, body):
+            queue.put(Arrival(time.perf_counter(), note))
+        queue.put(None)
     except Exception as error:
-        kind: type[UserError] = BadRequest if isinstance(error, openai.BadRequestError) else ServerFailure
-        if kind is BadRequest and re.search("response_format|content_filter", str(error)):
-            kind = Unable
-        arrived.put(_Failure(kind, _explain(error, server, begun, key)))
+        queue.put(_Failure(_choose_error_type(error), _describe_error(error, server, key, has_answer_begun)))
 
 
-async def _reply(create: Any, server: Server, body: Json) -> AsyncIterator[Json]:
-    """Not through the client's own stream, which hides the end mark and takes a login page for an empty answer."""
-    sent = {name: value for name, value in body.items() if name not in _refused[server]}
-    if "max_tokens" in body.keys() & _refused[server]:
-        sent["max_completion_tokens"] = body["max_tokens"]
-    async with asyncio.timeout(server.timeout_s) as deadline, create(stream=True, **sent) as response:
-        whole, streamed = [], False
+async def _request_with_retries(
+    client: openai.AsyncOpenAI, server: Server, body: Json
+) -> AsyncIterator[Json | Progress]:
+    """Yield a Progress before each attempt and each pause, and then the reply's chunks."""
+    # Looking this up imports much, so it is done before the first Progress starts the answer's clock.
+    create_completion = client.chat.completions.with_streaming_response.create
+    total_pause_s = 0.0
+    for attempt in count(start=1):
+        yield Progress("Waiting for the server")
+        try:
+            async for chunk in _request_once(create_completion, server, body):
+                yield chunk
+            return
+        except openai.APIStatusError as error:
+            if _record_refused_parameters(error, server, body):
+                continue
+            pause_s = _choose_pause_s(error, attempt)
+            if pause_s is None or total_pause_s + pause_s > server.timeout_s:
+                raise
+            total_pause_s += pause_s
+            yield Progress(f"The server is busy: asking again in {pause_s:.0f} s")
+            await asyncio.sleep(pause_s)
+
+
+async def _request_once(create_completion: Any, server: Server, body: Json) -> AsyncIterator[Json]:
+    """Send the request once, and yield the reply's chunks. A reply that is not streamed becomes a single chunk.
+
+    The server-sent events are read here, because the client's own stream hides the end mark and takes a login page
+    for an empty answer.
+    """
+    arguments = _drop_refused_parameters(server, body)
+    async with asyncio.timeout(server.timeout_s) as timeout, create_completion(stream=True, **arguments) as response:
+        is_streamed = False
+        plain_lines = []
         async for line in response.iter_lines():
             if not line.startswith("data:"):
-                whole += [] if streamed else [line]
-            elif (data := line.removeprefix("data:").strip()) == "[DONE]":
-                yield DONE
+                if not is_streamed:
+                    plain_lines.append(line)
+                continue
+            data = line.removeprefix("data:").strip()
+            if data == "[DONE]":
+                yield _END_MARK
                 return
-            elif data:
-                chunk, streamed = _parsed(data), True
-                if _has_news(chunk):  # a ping must not put the time-out off
-                    deadline.reschedule(asyncio.get_running_loop().time() + server.timeout_s)
+            if data:
+                is_streamed = True
+                chunk = _parse_chunk(data)
+                if _has_content(chunk):  # A ping must not put the timeout off.
+                    timeout.reschedule(asyncio.get_running_loop().time() + server.timeout_s)
                 yield chunk
-        if not streamed:
-            if "choices" not in (chunk := _parsed("\n".join(whole))):
-                raise _Unfit("sent JSON that holds no answer. Check its url, which usually ends in /v1.")
+        if not is_streamed:
+            chunk = _parse_chunk("\n".join(plain_lines))
+            if "choices" not in chunk:
+                raise _NotAnAnswer("sent JSON that holds no answer. Check its url, which usually ends in /v1.")
             yield chunk
-            yield DONE
+            yield _END_MARK
 
 
-def _parsed(text: str) -> Json:
+def _parse_chunk(text: str) -> Json:
     try:
         chunk = dict(json.loads(text))
     except (ValueError, TypeError):
         if text.lstrip().startswith("<"):
-            raise _Unfit(
-                "sent a web page, perhaps one to log in, in place of an answer. Check its url and key."
-            ) from None
-        raise _Unfit("sent something that is not an answer in OpenAI's form. Check its url.") from None
-    if error := chunk.get("error"):
-        raise _Reported(error)
+            problem = "sent a web page, perhaps one to log in, in place of an answer. Check its url and key."
+        else:
+            problem = "sent something that is not an answer in OpenAI's form. Check its url."
+        raise _NotAnAnswer(problem) from None
+    if chunk.get("error"):
+        raise _ErrorChunk(chunk["error"])
     return chunk
 
 
-def _has_news(chunk: Json) -> bool:
-    deltas = (each.get("delta") or {} for each in chunk.get("choices") or ())
-    return any(value for delta in deltas for name, value in delta.items() if name != "role")
+def _has_content(chunk: Json) -> bool:
+    """Return whether the chunk adds anything to the answer, other than the speaker's role."""
+    for choice in chunk.get("choices") or ():
+        delta = choice.get("delta") or {}
+        if any(value for name, value in delta.items() if name != "role"):
+            return True
+    return False
 
 
-def _learn(error: openai.APIStatusError, server: Server, body: Json) -> bool:
-    """Whether it names a setting that the model does not take. OpenAI's reasoning models refuse several."""
-    if error.status_code not in (400, 422) or not _REFUSES.search(error.message):
+# Parameters that a model does not take. OpenAI's reasoning models refuse several.
+
+
+def _record_refused_parameters(error: openai.APIStatusError, server: Server, body: Json) -> bool:
+    """Remember any optional parameters that the error refuses. Return whether a retry would now send fewer."""
+    if error.status_code not in _INVALID_REQUEST_STATUSES or not _UNSUPPORTED.search(error.message):
         return False
-    named = {name for name in _OPTIONAL if name in body and re.search(rf"\b{name}\b", error.message)}
-    named -= set() if "max_completion_tokens" in error.message else {"max_tokens"}
-    sent = json.loads(error.request.content).keys()  # another request may have learnt it meanwhile
-    _refused[server] |= named
-    return bool(named & sent)
+    refused = {name for name in _OPTIONAL_PARAMETERS if name in body and re.search(rf"\b{name}\b", error.message)}
+    if "max_completion_tokens" not in error.message:  # `max_tokens` is only given up for this newer name.
+        refused.discard("max_tokens")
+    # Go by what was really sent, since another request may have recorded the same refusal meanwhile.
+    sent_parameters = json.loads(error.request.content).keys()
+    _refused_parameters[server] |= refused
+    return not refused.isdisjoint(sent_parameters)
 
 
-def _pause(error: openai.APIStatusError, tries: int) -> float | None:
-    """In seconds, or None if asking again would not help."""
-    passing = error.status_code in _BUSY or (error.status_code in _FAILING and tries < _MOST_TRIES_IF_FAILING)
-    if not passing or error.code == "insufficient_quota":
+def _drop_refused_parameters(server: Server, body: Json) -> Json:
+    """Return the body without the parameters that this server has refused. `max_tokens` gets its newer name."""
+    refused = _refused_parameters[server]
+    arguments = {name: value for name, value in body.items() if name not in refused}
+    if "max_tokens" in body and "max_tokens" in refused:
+        arguments["max_completion_tokens"] = body["max_tokens"]
+    return arguments
+
+
+def _note_refused_parameters(server: Server, body: Json) -> list[Note]:
+    """Return a note for each of the user's sampling settings that had to be left out."""
+    dropped = _refused_parameters[server] & body.keys()
+    dropped -= {"max_tokens", "stream_options"}  # The answer is the same without these.
+    return [Note("settings", f"This model refuses the setting {name}, so it used its own.") for name in sorted(dropped)]
+
+
+# Errors
+
+
+def _choose_pause_s(error: openai.APIStatusError, attempt: int) -> float | None:
+    """Return how long to wait before the next attempt, or None if asking again would not help."""
+    is_busy = error.status_code in _BUSY_STATUSES
+    may_recover = error.status_code in _FAILING_STATUSES and attempt < _MAX_ATTEMPTS_IF_FAILING
+    if not (is_busy or may_recover) or error.code == "insufficient_quota":
         return None
-    stated = error.response.headers.get("retry-after", "")
-    with suppress(ValueError):
-        seconds = float(stated) if stated[:1].isdigit() else parsedate_to_datetime(stated).timestamp() - time.time()
-        return max(seconds, 0.1)
-    return min(2 ** (tries - 1), _LONGEST_PAUSE_S) * random.uniform(1, 1.3)  # so that a batch's cells spread out
+    requested_s = _parse_retry_after(error.response.headers.get("retry-after", ""))
+    if requested_s is not None:
+        return max(requested_s, _MIN_PAUSE_S)
+    backoff_s = min(2 ** (attempt - 1), _MAX_BACKOFF_S)
+    return backoff_s * random.uniform(1, 1.3)  # The jitter spreads out the retries of a batch's cells.
 
 
-def _explain(error: Exception, server: Server, begun: bool, key: str) -> str:
-    message = getattr(error, "body", None)
-    message = str((message.get("message") or message.get("detail") if isinstance(message, dict) else message) or error)
-    for secret, name in ((key, "[the key]"), (urlsplit(server.url).netloc, "[the server]")):
-        message = message.replace(secret, name) if secret else message
-    message = first_line(Exception(message))[:400]
+def _parse_retry_after(header: str) -> float | None:
+    """Return the seconds that a Retry-After header asks for, as a number or as a date. Return None if it is neither."""
+    try:
+        if header[:1].isdigit():
+            return float(header)
+        return parsedate_to_datetime(header).timestamp() - time.time()
+    except ValueError:
+        return None
+
+
+def _choose_error_type(error: Exception) -> type[UserError]:
+    if not isinstance(error, openai.BadRequestError):
+        return ServerFailure
+    is_beyond_the_model = re.search("response_format|content_filter", str(error))
+    return Unable if is_beyond_the_model else BadRequest
+
+
+def _describe_error(error: Exception, server: Server, key: str, has_answer_begun: bool) -> str:
+    """Return what went wrong and what the user can do, in words that follow "The server of MODEL"."""
+    if isinstance(error, _NotAnAnswer):
+        return str(error)
+    if isinstance(error, openai.APIStatusError):
+        return _describe_http_error(error, server, key)
+    if "Timeout" in type(error).__name__:  # asyncio, OpenAI's client and its HTTP library each have their own.
+        return f"sent nothing for {server.timeout_s:g} s. Retry, or raise timeout_s in the settings."
+    if isinstance(error, _ErrorChunk):
+        return f"failed in mid-answer: {_quote_error(error, server, key)}. Retry."
+    if has_answer_begun:
+        return "broke off in mid-answer. Retry."
+    if isinstance(error, openai.APIConnectionError):
+        return "cannot be reached. Check that it is running, and its url in the settings."
+    return f"could not be asked ({type(error).__name__}). Check the key."
+
+
+def _describe_http_error(error: openai.APIStatusError, server: Server, key: str) -> str:
+    quote = _quote_error(error, server, key)
     match error:
-        case _Unfit():
-            return str(error)
         case openai.RateLimitError() if error.code == "insufficient_quota":
-            return f"says that the account is out of credit (HTTP 429): {message}."
-        case openai.AuthenticationError() | openai.PermissionDeniedError():
-            where = f"Check the key in {server.key_env}" if key else "Name the variable that holds one in key_env"
-            return f"{'refused the key' if key else 'asks for a key'}. {where}."
+            return f"says that the account is out of credit (HTTP 429): {quote}."
         case openai.RateLimitError():
-            wait = error.response.headers.get("retry-after", "")
-            return f"has too many requests (HTTP 429). Retry in {f'{wait} s' if wait.isdecimal() else 'a moment'}."
+            retry_after = error.response.headers.get("retry-after", "")
+            wait = f"{retry_after} s" if retry_after.isdecimal() else "a moment"
+            return f"has too many requests (HTTP 429). Retry in {wait}."
+        case openai.AuthenticationError() | openai.PermissionDeniedError():
+            if key:
+                return f"refused the key. Check the key in {server.key_env}."
+            return "asks for a key. Name the variable that holds one in key_env."
         case openai.NotFoundError():
             return f"does not know the model {server.served_as} (HTTP 404). Check url and served_as in the settings."
         case openai.InternalServerError():
-            return f"failed (HTTP {error.status_code}): {message}. Retry."
-        case openai.APIStatusError():
-            extended = server.api == "vllm" and error.status_code in (400, 422)
-            other = """ With api = "openai", none of vLLM's own fields are sent.""" if extended else ""
-            other = " Lower the budget, or send fewer pictures." if error.status_code == 413 else other
-            return f"refused the request (HTTP {error.status_code}): {message}.{other}"
-        case _ if "Timeout" in type(error).__name__:
-            return f"sent nothing for {server.timeout_s:g} s. Retry, or raise timeout_s in the settings."
-        case openai.APIConnectionError() if not begun:
-            return "cannot be reached. Check that it is running, and its url in the settings."
-        case _Reported():
-            return f"failed in mid-answer: {message}. Retry."
-    return (
-        "broke off in mid-answer. Retry." if begun else f"could not be asked ({type(error).__name__}). Check the key."
-    )
+            return f"failed (HTTP {error.status_code}): {quote}. Retry."
+
+    description = f"refused the request (HTTP {error.status_code}): {quote}."
+    if error.status_code == _TOO_LARGE_STATUS:
+        return f"{description} Lower the budget, or send fewer pictures."
+    if error.status_code in _INVALID_REQUEST_STATUSES and server.api == "vllm":
+        return f"""{description} With api = "openai", none of vLLM's own fields are sent."""
+    return description
+
+
+def _quote_error(error: openai.APIStatusError | _ErrorChunk, server: Server, key: str) -> str:
+    """Return the first line of the server's own message, with the key and the server's host masked."""
+    detail = error.body
+    if isinstance(detail, dict):
+        detail = detail.get("message") or detail.get("detail")
+    message = str(detail or error)
+    if key:
+        message = message.replace(key, "[the key]")
+    if host := urlsplit(server.url).netloc:
+        message = message.replace(host, "[the server]")
+    return first_line(Exception(message))[:_MAX_QUOTED_CHARS]
