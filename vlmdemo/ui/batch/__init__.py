@@ -1,1 +1,7 @@
-"""The Batch tab."""
+"""The Batch tab, which puts many questions to one or more columns. A *cell* is one question for one column.
+
+- `tab` has the components and their handlers.
+- `files` keeps the list of input files.
+- `job` runs the batch in the background.
+- `outcome` shows what a run produced.
+"""

@@ -1,4 +1,4 @@
-"""A batch that runs on a thread of its own, so that it goes on when its page has closed."""
+"""Run a batch on a thread of its own, so that it goes on after its page has closed."""
 
 import logging
 import threading
@@ -11,43 +11,110 @@ from weakref import WeakKeyDictionary
 from vlmdemo.chat.history.item import BatchRun, Item
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Progress
-from vlmdemo.evals.batches.questions import BatchSpec, QuestionSet
+from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
 from vlmdemo.evals.batches.running.batch import Batch
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.services import Services
 
+_SHUTDOWN_TIMEOUT_S = 25  # Container runtimes kill a process 10 to 30 s after asking it to stop.
+_MAX_SAMPLE_DIGITS = 9
+
 log = logging.getLogger(__name__)
 
-_STOP_S = 25  # container runtimes kill after 10 to 30 s
-
+# This holds the latest progress of each batch that is running.
 running_batches = WeakKeyDictionary[Item, Progress]()
 
 
-def start(event: TabEvent, services: Services) -> None:
-    """Start the batch with the settings that the page shows."""
+def start_in_background(event: TabEvent, services: Services) -> None:
+    """Start the event's batch, with the settings that its page shows. Raise UserError if it cannot start."""
     item = event.item
     if len(running_batches) >= services.settings.max_queue:
         raise UserError(f"The server is busy with {len(running_batches)} batches. Try again later.")
-    with ExitStack() as claim:
-        claim.enter_context(services.history.change_content(item))
+    with ExitStack() as stack:
+        stack.enter_context(services.history.change_content(item))
         if event.is_out_of_date:
             raise OutOfDate(item.kind)
-        services.history.save(item, mark_used=bool(item.files))  # first, since that decides where its results go
-        batch = _batch(item, event.controls, services)
-        run = item.state.run = item.state.run or BatchRun()
-        run.error, item.state.controls = "", event.controls
-        item.is_running, running_batches[item] = True, Progress("Starting")
+        # Save first, since the folder for the results depends on whether the item could be stored.
+        services.history.save(item, mark_used=bool(item.files))
+        batch = _build_batch(item, event.controls, services)
+        run = item.state.run or BatchRun()
+        run.error = ""
+        item.state.run = run
+        item.state.controls = event.controls
+        item.is_running = True
+        running_batches[item] = Progress("Starting")
         item.record_change(event.page.id)
-        arguments = batch, item, run, services, claim.pop_all()
-    # ZeroGPU finds the visitor in the context.
-    threading.Thread(target=copy_context().run, args=(_run, *arguments), daemon=True).start()
+        item_lock = stack.pop_all()  # The item stays locked after this block. The thread unlocks it.
+    context = copy_context()  # ZeroGPU finds the visitor in the context variables.
+    thread_arguments = (_run_batch, batch, item, run, services, item_lock)
+    threading.Thread(target=context.run, args=thread_arguments, daemon=True).start()
 
 
-def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: ExitStack) -> None:
-    """Run the batch, and then give up the `claim` on its item, which stores that."""
-    has_begun = False
+def stop_all_batches() -> None:
+    """Stop every batch, and wait for each to write its report. Call this when the server shuts down."""
+    for item in list(running_batches):
+        item.stop_requested = True
+    for item in list(running_batches):
+        item.wait_until_idle(_SHUTDOWN_TIMEOUT_S)
+
+
+def read_batch_spec(item: Item, controls: dict[str, Any]) -> BatchSpec:
+    """Return what the tab's controls say about the questions to ask and how to score them."""
+
+    def read_text(name: str) -> str:
+        return (controls.get(name) or "").strip()
+
+    lines = [line.strip() for line in read_text("prompts").splitlines()]
+    distinct_prompts = dict.fromkeys(line for line in lines if line)
+    return BatchSpec(
+        prompts=list(distinct_prompts),
+        fields=read_text("fields"),
+        task=read_text("task") or None,
+        metric=read_text("metric") or None,
+        limit=_parse_sample_size(read_text("limit")),
+        encoding=read_text("encoding") or None,
+        columns_have_prompts=all(column.prompt for column in item.conversation.columns),
+    )
+
+
+def _parse_sample_size(text: str) -> int | None:
+    """Return the number in the Sample box, or None if the box is empty, which means all questions."""
+    digits = text.replace(",", "")
+    if not digits:
+        return None
+    if not digits.isdecimal() or len(digits) > _MAX_SAMPLE_DIGITS:
+        raise UserError(f"The sample is {digits!r}; it must be a whole number of questions.")
+    return int(digits)
+
+
+def _build_batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
+    """Read the item's files and settings into a batch that is ready to run."""
+    options = read_options(controls, services.settings)
+    results_folder = services.history.get_results_folder(item)
+    spec = read_batch_spec(item, controls)
+    question_set = read_uploads(item.files, spec)
+    for column in item.conversation.columns:
+        services.picker.check_allowed(column.model)
+    # The report gives commands that repeat the batch or a cell. They name the files as the user knows them, and not
+    # by their paths on the server.
+    table_names = [path.name for path in item.files if is_table(path)]
+    return Batch(
+        questions=question_set.questions,
+        columns=list(item.conversation.columns),
+        options=options,
+        out=results_folder,
+        source=table_names[0] if table_names else ".",
+        spec=spec,
+        notes=question_set.notes,
+        show_path=lambda question: question.file,
+    )
+
+
+def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, item_lock: ExitStack) -> None:
+    """Run a batch, and record its outcome in `run`. Then close `item_lock`, which saves and unlocks the item."""
+    has_saved_start = False
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
@@ -56,9 +123,10 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
                     break
                 if isinstance(event, Progress):
                     running_batches[item] = event
-                if batch.total and not has_begun:
-                    has_begun = True
-                    run.total, run.resumed, run.ended = batch.total, batch.resumed, False
+                # The total is 0 until the batch has listed its cells. Until then, the earlier run's figures stay.
+                if batch.total and not has_saved_start:
+                    has_saved_start = True
+                    _record_counts(run, batch, has_ended=False)
                     services.history.save(item)
     except UserError as error:
         run.error = str(error)
@@ -67,43 +135,14 @@ def _run(batch: Batch, item: Item, run: BatchRun, services: Services, claim: Exi
         run.error = f"The batch failed ({first_line(error)}). What was done is kept: run it again."
     finally:
         if batch.total:
-            run.total, run.resumed, run.ended = batch.total, batch.resumed, True
+            _record_counts(run, batch, has_ended=True)
         try:
-            claim.close()
+            item_lock.close()
         finally:
             running_batches.pop(item, None)
 
 
-def stop_all_batches() -> None:
-    """For the server's end: each batch writes its report first."""
-    for item in list(running_batches):
-        item.stop_requested = True
-    for item in list(running_batches):
-        if item.content_lock.acquire(timeout=_STOP_S):
-            item.content_lock.release()
-
-
-def plan_of(item: Item, controls: dict[str, Any]) -> tuple[BatchSpec, QuestionSet]:
-    prompts = list(dict.fromkeys(filter(None, map(str.strip, (controls["prompts"] or "").splitlines()))))
-    limit = (controls.get("limit") or "").strip().replace(",", "")
-    if limit and not (limit.isdecimal() and len(limit) < 10):
-        raise UserError(f"The sample is {limit!r}; it must be a whole number of questions.")
-    named = {name: (controls.get(name) or "").strip() or None for name in ("task", "metric", "encoding")}
-    columns_have_prompts = all(column.prompt for column in item.conversation.columns)
-    spec = BatchSpec(
-        prompts,
-        (controls.get("fields") or "").strip(),
-        limit=int(limit) if limit else None,
-        columns_have_prompts=columns_have_prompts,
-        **named,
-    )
-    return spec, read_uploads(item.files, spec)
-
-
-def _batch(item: Item, controls: dict[str, Any], services: Services) -> Batch:
-    options, out = read_options(controls, services.settings), services.history.get_results_folder(item)
-    spec, (questions, notes) = plan_of(item, controls)
-    for column in item.conversation.columns:
-        services.picker.check_allowed(column.model)
-    source = next((path.name for path in item.files if is_table(path)), ".")
-    return Batch(questions, list(item.conversation.columns), options, out, source, spec, notes, lambda each: each.file)
+def _record_counts(run: BatchRun, batch: Batch, has_ended: bool) -> None:
+    run.total = batch.total
+    run.resumed = batch.resumed
+    run.ended = has_ended

@@ -1,12 +1,18 @@
-"""For the empty page: one picture as each family cuts it. It is worked out at start, with no weights."""
+"""The showcase fills the tile view of an empty chat: one picture, tiled by each model family.
+
+It is computed once, when the server starts, and needs no weights.
+"""
 
 from functools import cache
 from html import escape
 
+from PIL import Image
+
 from vlmdemo.core.bundled import FOLDER
 from vlmdemo.core.units import plural
-from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import open_media
 from vlmdemo.views.images import encode_data_url
@@ -15,27 +21,40 @@ from vlmdemo.views.scene import build_scene
 from vlmdemo.views.summary import describe_layout
 from vlmdemo.views.tile_layers import build_tile_layers
 
-_PICTURE, _WIDTH = "coffee.png", 560
+_PICTURE_NAME = "coffee.png"
+_FIGURE_WIDTH_PX = 560
+_JPEG_QUALITY = 82
 
 
 @cache
-def showcase() -> str:
-    (media,), figures, costs = open_media(FOLDER / _PICTURE), [], []
+def render_showcase() -> str:
+    """Return the HTML of the showcase, with its pictures inline."""
+    (media,) = open_media(FOLDER / _PICTURE_NAME)
     image = media.load()
-    for checkpoint in map(resolve, ONE_OF_EACH_FAMILY):
-        (visual,) = plan(checkpoint.geometry, [media], None)
-        painted = paint_scene(build_scene(visual, build_tile_layers(visual.layout)), image, _WIDTH)
-        how = escape(f"{short_name(checkpoint.id)}: {describe_layout(visual)['Cut into']}")
-        costs.append(visual.tokens)
-        figures.append(
-            f'<figure title="{how}"><img src="{encode_data_url(painted, 82)}" alt="{how}"><figcaption>'
-            f'<b>{checkpoint.family.name}</b><span class="cost">{plural(visual.tokens, "token")}</span>'
-            "</figcaption></figure>"
-        )
+    figures = []
+    token_counts = []
+    for model in ONE_OF_EACH_FAMILY:
+        checkpoint = resolve(model)
+        (visual,) = plan(checkpoint.geometry, [media], budget=None)
+        figures.append(_render_figure(checkpoint, visual, image))
+        token_counts.append(visual.tokens)
     return (
-        f"<p>Four model families, one picture, {min(costs):,} to {max(costs):,} tokens. "
+        f"<p>Four model families, one picture, {min(token_counts):,} to {max(token_counts):,} tokens. "
         "How a model cuts your picture decides what it can read, and what you pay.</p>"
         f'<div class="families">{"".join(figures)}</div>'
         '<p class="hint">Each cell is one token, at the model’s default. Attach a file to see it cut here, or '
         '<button type="button" class="link" data-tab="tiles">set all four side by side</button>.</p>'
+    )
+
+
+def _render_figure(checkpoint: Checkpoint, visual: Visual, image: Image.Image) -> str:
+    """Return the picture with one model's tiles painted on it, captioned with the family and the token count."""
+    scene = build_scene(visual, build_tile_layers(visual.layout))
+    painted_image = paint_scene(scene, image, _FIGURE_WIDTH_PX)
+    image_url = encode_data_url(painted_image, _JPEG_QUALITY)
+    description = escape(f"{short_name(checkpoint.id)}: {describe_layout(visual)['Cut into']}")
+    return (
+        f'<figure title="{description}"><img src="{image_url}" alt="{description}"><figcaption>'
+        f'<b>{checkpoint.family.name}</b><span class="cost">{plural(visual.tokens, "token")}</span>'
+        "</figcaption></figure>"
     )

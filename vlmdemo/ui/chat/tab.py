@@ -1,7 +1,10 @@
-"""The Chat tab: a conversation of one column, with the model selector and the tile view."""
+"""The Chat tab: a conversation of one column, with the model selector above it and the tile view beside it.
+
+While a message is being written, the tab *prefetches*: it has the engine load the model and process the conversation
+and the attached files, so that only the message's text is left to process when it is sent.
+"""
 
 import logging
-import re
 import time
 from collections.abc import Generator, Iterator
 from contextlib import closing, suppress
@@ -15,9 +18,9 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints.resolver import parse_model_id
-from vlmdemo.families.request import Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import MissingFile
-from vlmdemo.ui.chat.showcase import showcase
+from vlmdemo.ui.chat.showcase import render_showcase
 from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.parts.controls import controls
 from vlmdemo.ui.parts.controls.budget import create_budget_control
@@ -32,185 +35,262 @@ from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import Updates, combine_triggers, create_static_html
 
 _WELCOME = "Drop an image, a PDF or a video anywhere on this page, try an example, or"
-_AUTO = (
+_PLACEHOLDER = "Ask, or drop or paste a file"
+_AUTO_HINT = (
     '<p class="hint">On Auto, answers are greedy, except that a Thinking model takes its maker’s settings. '
     "The length follows the model and the task.</p>"
 )
-_READY = "Ready for your question"
-_TILES_FIRST_S = 0.4  # for the browser to fetch and draw the tile view
+_READY_STATUS = "Ready for your question"
+# Where the model uses every core, prefetching waits this long, so that the browser can draw the tile view first.
+_PREFETCH_DELAY_S = 0.4
 
 log = logging.getLogger(__name__)
 
 
 class ChatTab(ConversationTab):
+    """The components of the Chat tab, and the handlers of the events that only this tab has."""
+
     kind = "chat"
 
     def __init__(self, services: Services, address: gr.Textbox) -> None:
         super().__init__(services, address)
+        self._add_toolbar()
+        with gr.Row(elem_id="workspace"):
+            conversation_column = gr.Column(scale=3, min_width=340, elem_id="talking")
+            with gr.Column(scale=2, min_width=320, elem_id="seeing"):
+                self._add_tile_view()
+        with conversation_column:
+            ids = ConversationIds(transcript="transcript", tasks="tasks", message="message")
+            self.add_conversation(ids, _WELCOME, _PLACEHOLDER)
+            self._add_answer_settings()
+        self._add_listeners()
+
+    # Building the tab.
+
+    def _add_toolbar(self) -> None:
         four_bit = self.settings.four_bit
         with gr.Row(elem_id="toolbar"):
-            self.selector = create_selector(
-                describe_selector(self.picker, Visitor(), self.picker.default_model, four_bit)
-            )
-            self.control_components["four_bit"] = gr.Checkbox(
-                four_bit, label="4-bit", container=False, elem_id="four-bit"
-            )
-        with gr.Row(elem_id="workspace"):
-            talking = gr.Column(scale=3, min_width=340, elem_id="talking")
-            with gr.Column(scale=2, min_width=320, elem_id="seeing"):
-                with gr.Row(elem_id="seeing-head"):
-                    create_static_html("<h2>What the model sees</h2>")
-                    self.ready = create_static_html("", "ready")
-                create_static_html(showcase(), "showcase")
-                self.control_components["budget"] = create_budget_control("auto")
-                self.control_components["pruning"] = controls.add_pruning_slider()
-                self.tiles = create_panel("", "tiles")
-        with talking:
-            self.add_conversation(
-                ConversationIds(transcript="transcript", tasks="tasks", message="message"),
-                _WELCOME,
-                "Ask, or drop or paste a file",
-            )
-            with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
-                self.control_components |= controls.add_option_controls()
-                with gr.Row(elem_id="answer-presets"):
-                    create_static_html(_AUTO)
-                    makers, auto = (
-                        gr.Button("Use the maker’s settings", size="sm"),
-                        gr.Button("Back to Auto", size="sm"),
-                    )
+            initial_value = describe_selector(self.picker, Visitor(), self.picker.default_model, four_bit)
+            self.selector = create_selector(initial_value)
+            four_bit_checkbox = gr.Checkbox(four_bit, label="4-bit", container=False, elem_id="four-bit")
+            self.control_components["four_bit"] = four_bit_checkbox
 
-        changes, fields = self.listen_to_conversation(self.selector, self.tiles), self.control_components
-        latest: dict[str, Any] = {"trigger_mode": "always_last", "ignore_if_lost": True}
-        self.listen(makers.click, lambda event: self.set_controls(event, controls.get_makers_values(event.view.model)))
-        self.listen(auto.click, lambda event: self.set_controls(event, dict.fromkeys(controls.NUMBER_CONTROLS, "")))
-        self.listen(self.selector.refresh, self.refresh, [self.selector], **latest)
-        cutting = [self.message_box.attachments.input, *(fields[name].input for name in ("budget", "pruning", "trim"))]
-        changes += [
-            self.listen(combine_triggers(*cutting), self.draw, [self.tiles], **latest),
-            self.listen(self.tiles.pick, self.cure),
+    def _add_tile_view(self) -> None:
+        with gr.Row(elem_id="seeing-head"):
+            create_static_html("<h2>What the model sees</h2>")
+            self._prefetch_status = create_static_html("", "ready")
+        create_static_html(render_showcase(), "showcase")
+        self.control_components["budget"] = create_budget_control("auto")
+        self.control_components["pruning"] = controls.add_pruning_slider()
+        self._tiles_panel = create_panel("", "tiles")
+
+    def _add_answer_settings(self) -> None:
+        with gr.Accordion("Answer settings", open=False, elem_id="answer-settings"):
+            self.control_components |= controls.add_option_controls()
+            with gr.Row(elem_id="answer-presets"):
+                create_static_html(_AUTO_HINT)
+                self._makers_settings_button = gr.Button("Use the maker’s settings", size="sm")
+                self._auto_button = gr.Button("Back to Auto", size="sm")
+
+    def _add_listeners(self) -> None:
+        components = self.control_components
+        # A mere redraw needs only the latest of several quick events, and is pointless if the item is gone.
+        redraw_options: dict[str, Any] = {"trigger_mode": "always_last", "ignore_if_lost": True}
+
+        conversation_listeners = self.listen_to_conversation(self.selector, self._tiles_panel)
+        self.listen(self._makers_settings_button.click, self._use_makers_settings)
+        self.listen(self._auto_button.click, self._reset_to_auto)
+        self.listen(self.selector.refresh, self._draw_selector, [self.selector], **redraw_options)
+        layout_changed = combine_triggers(
+            self.message_box.attachments.input,
+            components["budget"].input,
+            components["pruning"].input,
+            components["trim"].input,
+        )
+        settings_listeners = [
+            self.listen(layout_changed, self._draw_tiles, [self._tiles_panel], **redraw_options),
+            self.listen(self._tiles_panel.pick, self._apply_suggestion),
             self.listen(self.selector.choose, self.choose_model, trigger_mode="always_last"),
-            self.listen(fields["four_bit"].input, self.refresh, [self.selector], **latest),
+            self.listen(components["four_bit"].input, self._draw_selector, [self.selector], **redraw_options),
         ]
-        for event in (fields["system"].blur, self.task_buttons.input, *(change.then for change in changes)):
-            self.prefetch_after(event)
 
-    def prefetch_after(self, event: Any) -> None:
-        self.listen(event, self.prepare, [self.ready, self.selector], ignore_if_lost=True)
+        # Prefetch again after everything that changes the next request.
+        self.prefetch_after(components["system"].blur)
+        self.prefetch_after(self.task_buttons.input)
+        for listener in (*conversation_listeners, *settings_listeners):
+            self.prefetch_after(listener.then)
+
+    def prefetch_after(self, trigger: Any) -> None:
+        """Start a prefetch whenever this Gradio event fires."""
+        self.listen(trigger, self._prefetch, [self._prefetch_status, self.selector], ignore_if_lost=True)
+
+    # Hooks of the base classes.
 
     def get_default_columns(self) -> list[Column]:
         return [Column(self.picker.default_model, self.settings.four_bit)]
 
     def get_shown_columns(self, event: TabEvent) -> list[Column]:
+        """Return the column with the model and the precision that this page shows, which may not be the stored ones."""
         column = event.item.conversation.columns[0]
         return [replace(column, model=event.view.model, four_bit=bool(event.controls["four_bit"]))]
 
     def apply_controls(self, item: Item, values: dict[str, Any]) -> None:
         super().apply_controls(item, values)
-        _set_column(item, four_bit=bool(values["four_bit"]))
+        _update_column(item, four_bit=bool(values["four_bit"]))
 
     def apply_page_settings(self, event: TabEvent) -> None:
         model = event.address.model or event.view.model
         self.picker.check_allowed(model)
-        _set_column(event.item, model=model, four_bit=bool(event.controls["four_bit"]))
+        _update_column(event.item, model=model, four_bit=bool(event.controls["four_bit"]))
         super().apply_page_settings(event)
 
     def show_item(
         self, event: TabEvent, push_history: bool = False, keep_controls: bool = False, replaced_id: str = ""
     ) -> Updates:
-        return super().show_item(event, push_history, keep_controls, replaced_id) | self.refresh(event)
+        return super().show_item(event, push_history, keep_controls, replaced_id) | self._draw_selector(event)
 
     def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
-        return self.draw(event)
+        return self._draw_tiles(event)
 
     def draw_during_answer(self, event: TabEvent, has_ended: bool) -> Updates:
-        """The selector if other models are loaded than it shows, and the tiles once the pruned tokens are known."""
-        shown = self.refresh(event) if event.view.loaded_models != self.picker.list_loaded_models() else {}
-        last = event.item.conversation.threads[0][-1:]
-        return shown | (self.draw(event) if has_ended and any(v.pruning for each in last for v in each.visuals) else {})
-
-    def draw(self, event: TabEvent) -> Updates:
+        """Redraw the selector when other models are loaded, and the tiles once it is known which tokens were pruned."""
+        updates = self._draw_selector_if_outdated(event)
         thread = event.item.conversation.threads[0]
-        return {
-            self.tiles: render_tiles_panel(event.visitor, event.view, thread, self.settings, self.engine.device.kind)
-        }
+        if has_ended and thread and any(visual.pruning for visual in thread[-1].visuals):
+            updates |= self._draw_tiles(event)
+        return updates
 
-    def cure(self, event: TabEvent) -> Updates:
-        """Do what a button under a picture in the tile view says."""
-        name, value = str(event.data.name).partition(" ")[0], str(event.data.value)
-        if name == "whole":
-            page, _, key = value.partition(" ")
-            return self.message_box.request_draft_change(event.item.id, "whole", key=key, page=int(page) or None)
-        changes = {"trim": bool(value)} if name == "trim" else {"budget": value}
-        return self.set_controls(event, changes) | self.draw(event)
+    # The answer settings.
 
-    def refresh(self, event: TabEvent, **more: Any) -> Updates:
+    def _use_makers_settings(self, event: TabEvent) -> Updates:
+        """Fill in the sampling settings that the model's publisher recommends."""
+        return self.set_controls(event, controls.get_makers_values(event.view.model))
+
+    def _reset_to_auto(self, event: TabEvent) -> Updates:
+        """Empty the numeric settings, since an empty one means Auto."""
+        return self.set_controls(event, dict.fromkeys(controls.NUMBER_CONTROLS, ""))
+
+    # The tile view.
+
+    def _draw_tiles(self, event: TabEvent) -> Updates:
+        thread = event.item.conversation.threads[0]
+        html = render_tiles_panel(event.visitor, event.view, thread, self.settings, self.engine.device.kind)
+        return {self._tiles_panel: html}
+
+    def _apply_suggestion(self, event: TabEvent) -> Updates:
+        """Handle a button under a picture in the tile view. It sends a file whole, or sets trimming or the budget."""
+        action, _, _column_number = str(event.data.name).partition(" ")
+        value = str(event.data.value)
+        if action == "whole":
+            page_number, _, attachment_key = value.partition(" ")
+            page = int(page_number) or None  # A file without pages has the number 0.
+            return self.message_box.request_draft_change(event.item.id, "whole", key=attachment_key, page=page)
+        changes = {"trim": bool(value)} if action == "trim" else {"budget": value}
+        return self.set_controls(event, changes) | self._draw_tiles(event)
+
+    # The model selector.
+
+    def _draw_selector(self, event: TabEvent, **extra_fields: Any) -> Updates:
         view = event.view
         view.loaded_models = self.picker.list_loaded_models()
-        shown = describe_selector(self.picker, event.visitor, view.model, view.controls["four_bit"])
-        return {self.selector: shown | {"model": view.model} | more}
+        value = describe_selector(self.picker, event.visitor, view.model, view.controls["four_bit"])
+        return {self.selector: value | {"model": view.model} | extra_fields}
+
+    def _draw_selector_if_outdated(self, event: TabEvent) -> Updates:
+        if event.view.loaded_models == self.picker.list_loaded_models():
+            return {}
+        return self._draw_selector(event)
 
     def choose_model(self, event: TabEvent) -> Updates:
-        before, problem, added = event.view.model, "", []
+        """Switch to the model that was picked or typed in the selector. Typing a URL adds that server's models."""
+        previous_model = event.view.model
+        problem = ""
+        added_models = []
         try:
-            if re.match("https?://", model := parse_model_id(str(event.data.model))):
-                added = self.picker.add_server(model)
-            if len(added) < 2:  # of several, the visitor chooses
-                event.view.model = self.picker.choose(event.visitor, added[0] if added else model)
+            model = parse_model_id(str(event.data.model))
+            if model.startswith(("http://", "https://")):
+                added_models = self.picker.add_server(model)
+            if len(added_models) == 1:
+                model = added_models[0]
+            if len(added_models) <= 1:  # If a server has several models, the visitor chooses among them next.
+                event.view.model = self.picker.choose(event.visitor, model)
                 self._store_model(event)
         except UserError as error:
             problem = str(error)
-        following = self.set_controls(event, controls.switch_makers_values(event.controls, before, event.view.model))
-        reply = {"request": event.data.request, "problem": problem, "added": added}
-        address = self.draw_address(event, revision=event.address.revision)
-        return self.refresh(event, reply=reply) | self.draw(event) | following | address
+        control_changes = controls.switch_makers_values(event.controls, previous_model, event.view.model)
+        control_updates = self.set_controls(event, control_changes)
+        reply = {"request": event.data.request, "problem": problem, "added": added_models}
+        # The transcript is not redrawn here, so the page keeps the revision that it had.
+        address_update = self.draw_address(event, revision=event.address.revision)
+        return self._draw_selector(event, reply=reply) | self._draw_tiles(event) | control_updates | address_update
 
     def _store_model(self, event: TabEvent) -> None:
-        """Make the tab's model the one with which the chat opens next time. A message does that too."""
-        with suppress(UserError), self.history.change_state(event.item, with_conversation=True):
-            thread = event.item.conversation.threads[0]
-            # An answer whose request has not been made yet would go to the new model.
-            if not event.item.content_lock.locked() or (event.item.is_running and thread[-1].request):
-                _set_column(event.item, model=event.view.model)
+        """Make the tab's model the one with which this chat opens next time. Sending a message does that too."""
+        item = event.item
+        with suppress(UserError), self.history.change_state(item, with_conversation=True):
+            thread = item.conversation.threads[0]
+            # Leave the column alone if an answer is about to start, since its request would go to the new model.
+            is_idle = not item.content_lock.locked()
+            if is_idle or (item.is_running and thread[-1].request is not None):
+                _update_column(item, model=event.view.model)
 
-    def prepare(self, event: TabEvent) -> Iterator[Updates]:
-        """Follows every change, and works ahead on the message being written."""
-        time.sleep(0 if self.engine.device.has_spare_core else _TILES_FIRST_S)
+    # Prefetching.
+
+    def _prefetch(self, event: TabEvent) -> Iterator[Updates]:
+        """Prefetch for the message that is being written, and show the progress above the tile view."""
+        if not self.engine.device.has_spare_core:
+            time.sleep(_PREFETCH_DELAY_S)
         status = ""
         try:
-            with suppress(UserError), closing(self._work_ahead(event)) as steps:  # the tile view says what is wrong
-                for status in steps:
-                    yield {self.ready: escape(status)} | self.draw_during_answer(event, has_ended=False)
+            with closing(self._run_prefetch(event)) as statuses:
+                for status in statuses:
+                    yield {self._prefetch_status: escape(status)} | self._draw_selector_if_outdated(event)
+        except UserError:
+            pass  # The tile view already says what is wrong.
         except Exception:
             log.exception("Working ahead for %s failed", event.view.model)
-        if status != _READY:
-            yield {self.ready: ""} | self.draw_during_answer(event, has_ended=False)
+        if status != _READY_STATUS:
+            yield {self._prefetch_status: ""} | self._draw_selector_if_outdated(event)
 
-    def _work_ahead(self, event: TabEvent) -> Generator[str, None, None]:
-        item, conversation, task = event.item, event.item.conversation, event.controls["task"]
-        draft = event.view.draft.model_copy(update={"text": ""})
+    def _run_prefetch(self, event: TabEvent) -> Generator[str, None, None]:
+        """Replace the visitor's prefetch by one for the present draft, and yield its status messages."""
         self.engine.cancel_prefetch(event.visitor.id)
-        question = (
-            build_question(draft, task, event.visitor, self.settings) if draft.attachments or task else Turn.from_user()
-        )
-        turns = conversation.build_request(0, len(conversation), question).turns
-        options = controls.read_options(event.controls, self.settings)
-        request = self.get_shown_columns(event)[0].make_request(turns, options, event.visitor.id)
-        # After Stop, only a new file starts the work again.
-        if item.is_running or not (question.media if item.stop_requested else request.media):
-            return
-        if any(isinstance(media, MissingFile) for media in request.media):
+        request = self._build_prefetch_request(event)
+        if request is None:
             return
         self.picker.check_allowed(request.model)
-        steps = self.engine.prefetch(request)
-        with closing(steps):
+        with closing(self.engine.prefetch(request)) as steps:
             try:
                 while True:
                     yield next(steps).message
-            except StopIteration as end:
-                if end.value:
-                    yield _READY
+            except StopIteration as end:  # A `for` loop would discard the generator's return value.
+                is_ready = end.value
+        if is_ready:
+            yield _READY_STATUS
+
+    def _build_prefetch_request(self, event: TabEvent) -> Request | None:
+        """Return the request that the draft would make without its text, or None if there is nothing to prefetch."""
+        item = event.item
+        task = event.controls["task"]
+        draft = event.view.draft.model_copy(update={"text": ""})
+        if draft.attachments or task:
+            question = build_question(draft, task, event.visitor, self.settings)
+        else:
+            question = Turn.from_user()
+        turns = item.conversation.build_request(column=0, turn=len(item.conversation), question=question).turns
+        options = controls.read_options(event.controls, self.settings)
+        (column,) = self.get_shown_columns(event)
+        request = column.make_request(turns, options, event.visitor.id)
+
+        if item.is_running or not request.media:
+            return None
+        if item.stop_requested and not question.media:  # After Stop, only a new file starts the work again.
+            return None
+        if any(isinstance(media, MissingFile) for media in request.media):
+            return None
+        return request
 
 
-def _set_column(item: Item, **changes: Any) -> None:
+def _update_column(item: Item, **changes: Any) -> None:
+    """Change some fields of a chat's only column."""
     item.conversation.columns[0] = replace(item.conversation.columns[0], **changes)

@@ -1,6 +1,8 @@
-"""The panel beside the chat: each input as the chosen model cuts it."""
+"""The tile view beside the chat, as HTML. It has a card for each input, which shows how the chosen model tiles it."""
 
+from collections.abc import Sequence
 from html import escape
+from typing import NamedTuple
 
 from vlmdemo.chat.conversation import Thread
 from vlmdemo.chat.history.draft import Attachment
@@ -8,7 +10,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
-from vlmdemo.engine.checkpoints import resolve, short_name
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import TOKEN_SIDE
@@ -28,90 +30,150 @@ from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import render_problem
 from vlmdemo.views.summary import describe_layout
 
-_MOST_DRAWN = 12
-_MOST_TRIED_FOR_TRIM = 3  # as each must be decoded
+_MAX_VIEWERS = 12  # Further cards have only text.
+_MAX_INPUTS_CHECKED_FOR_MARGINS = 3  # Finding a picture's blank margins means decoding it.
+_MAX_PRUNING = 0.99
+
+
+class _Input(NamedTuple):
+    """A picture, a page or a clip that gets a card."""
+
+    media: Media
+    attachment: Attachment | None  # The draft's attachment that it comes from, or None if it has been sent.
 
 
 def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Settings, device_kind: str) -> str:
-    """The files not yet sent, then those of the conversation, latest turn first."""
-    model, budget, trim = view.model, view.controls["budget"], bool(view.controls.get("trim"))
-    pruning = min(max(view.controls["pruning"] or 0.0, 0.0), 0.99)
-    problems: list[str] = []
-    attached: list[Media] = []
-    sources: list[Attachment] = []  # of each of `attached`
+    """Return the panel's HTML. The draft's files come first, then those of the conversation, from the latest turn."""
+    trim = bool(view.controls.get("trim"))
+    pruning = min(max(view.controls["pruning"] or 0.0, 0.0), _MAX_PRUNING)
     try:
         check_message("", len(view.draft.attachments), settings)
     except UserError as error:
         return render_problem(error)
+
+    problems = ""
+    inputs: list[_Input] = []
     for attachment in view.draft.attachments:
         try:
-            opened = open_attachment(attachment, visitor, settings)
-            attached += opened
-            sources += [attachment] * len(opened)
+            inputs += [_Input(media, attachment) for media in open_attachment(attachment, visitor, settings)]
         except UserError as error:
-            problems.append(render_problem(error))
+            problems += render_problem(error)
+    inputs += [_Input(media, attachment=None) for media in _list_sent_media(thread)]
+
     try:
-        checkpoint = resolve(model)
-        resolved = checkpoint.resolve_budget(parse_budget(budget), device_kind)
-        sent = [media for exchange in reversed(thread) for media in exchange.question.media]
-        latest_first = [media for media in sent if not isinstance(media, MissingFile)]
-        # Laid out together, since a video is treated differently in company.
-        visuals = plan(checkpoint.geometry, attached + latest_first, resolved, pruning, trim)
+        checkpoint = resolve(view.model)
+        budget = checkpoint.resolve_budget(parse_budget(view.controls["budget"]), device_kind)
+        # All inputs are laid out in one call, since a video's layout depends on what is sent with it.
+        visuals = plan(checkpoint.geometry, [media for media, _ in inputs], budget, pruning, trim)
     except UserError as error:
-        return "".join([*problems, render_problem(error)])
+        return problems + render_problem(error)
     if not visuals:
-        return "".join(problems)
-    total, context = sum(visual.tokens for visual in visuals), checkpoint.geometry.context
-    if total >= context:
-        ways = "Lower the budget" + (", or choose fewer pages" if any(media.page for media in attached) else "")
-        problems.append(render_problem(f"{total:,} visual tokens do not fit this model's {context:,}. {ways}."))
-    setting = "at the model’s default" if resolved is None else f"on a budget of {resolved:,}"
-    if not checkpoint.geometry.has_layout:
-        setting = (
-            f"gets at most {resolved * TOKEN_SIDE**2 / 1e6:.2g} megapixels an input"
-            if resolved
-            else "gets each picture at its own size"
-        )
-    head = f"<b>{escape(short_name(model))}</b> {setting}"
-    if len(visuals) > 1 and total:
-        head += f": {total:,} visual tokens in all"
-    prunes = checkpoint.geometry.can_prune and not checkpoint.server
-    prunable = (prunes or pruning > 0) and any(visual.layout.frames for visual in visuals)
-    cutting, cards = LayoutSettings(checkpoint, resolved, pruning), []
-    for at, (visual, given) in enumerate(zip(visuals, attached + latest_first, strict=True)):
-        offered = (
-            render_suggestions(cutting, visual, not trim and at < _MOST_TRIED_FOR_TRIM) if at < _MOST_DRAWN else ""
-        )
-        if visual.media != given:
-            offered += _way_back("trim 0", "", "Keep the margins")
-        if given.region and at < len(attached):
-            offered += _offer_whole(sources[at], given)
-        cards.append(_card(thread, cutting, visual, offered, drawn=at < _MOST_DRAWN))
-    return f'<div>{"".join(problems)}</div><p class="lead{" prunable" if prunable else ""}">{head}</p>{"".join(cards)}'
+        return problems
+
+    layout_settings = LayoutSettings(checkpoint, budget, pruning)
+    problems += _render_context_overflow(checkpoint, inputs, visuals)
+    heading = _render_heading(view.model, layout_settings, visuals)
+    cards = []
+    for index, (card_input, visual) in enumerate(zip(inputs, visuals, strict=True)):
+        has_viewer = index < _MAX_VIEWERS
+        buttons = ""
+        if has_viewer:
+            can_suggest_trim = not trim and index < _MAX_INPUTS_CHECKED_FOR_MARGINS
+            buttons = render_suggestions(layout_settings, visual, can_suggest_trim)
+        buttons += _render_revert_buttons(card_input, visual)
+        pruning_mask = _find_pruning_mask(thread, checkpoint, visual)
+        cards.append(_render_card(layout_settings, visual, pruning_mask, buttons, has_viewer))
+    return f"<div>{problems}</div>{heading}{''.join(cards)}"
 
 
-def _offer_whole(attachment: Attachment, region: Media) -> str:
-    button = _way_back("whole", escape(f"{region.page or 0} {attachment.key}"), "Send it whole")
-    if region.page is None or attachment.pages.strip() == str(region.page):
-        return button
-    return f"<span>While it has a region, the rest of {escape(attachment.name)} is not sent.</span>{button}"
+def _list_sent_media(thread: Thread) -> list[Media]:
+    """Return the conversation's inputs whose files still exist, from the latest turn to the first."""
+    sent_media = [media for exchange in reversed(thread) for media in exchange.question.media]
+    return [media for media in sent_media if not isinstance(media, MissingFile)]
 
 
-def _way_back(name: str, value: str, label: str) -> str:
-    return f'<button type="button" class="plain" data-pick="{name}" value="{value}">{label}</button>'
+def _render_context_overflow(checkpoint: Checkpoint, inputs: Sequence[_Input], visuals: Sequence[Visual]) -> str:
+    """Return a warning if the visual tokens alone fill the model's context, or else an empty string."""
+    total_tokens = sum(visual.tokens for visual in visuals)
+    context_length = checkpoint.geometry.context
+    if total_tokens < context_length:
+        return ""
+    advice = "Lower the budget"
+    if any(attachment and media.page for media, attachment in inputs):
+        advice += ", or choose fewer pages"
+    return render_problem(f"{total_tokens:,} visual tokens do not fit this model's {context_length:,}. {advice}.")
 
 
-def _card(thread: Thread, cutting: LayoutSettings, visual: Visual, offered: str, drawn: bool) -> str:
-    checkpoint = cutting.checkpoint
-    answered = (each for each in thread if each.answer.started and each.answer.started.model == checkpoint.id)
-    kept = next(filter(None, (exchange.find_pruning_mask(visual) for exchange in answered)), None)
+def _render_heading(model: str, layout_settings: LayoutSettings, visuals: Sequence[Visual]) -> str:
+    """Return the line above the cards, which names the model, its budget and the total of visual tokens."""
+    checkpoint = layout_settings.checkpoint
+    text = f"<b>{escape(short_name(model))}</b> {_describe_budget(checkpoint, layout_settings.budget)}"
+    total_tokens = sum(visual.tokens for visual in visuals)
+    if len(visuals) > 1 and total_tokens:
+        text += f": {total_tokens:,} visual tokens in all"
+    # The style sheet shows the Pruning slider only beside a heading with the class "prunable".
+    model_can_prune = checkpoint.geometry.can_prune and not checkpoint.server
+    has_video = any(visual.layout.frames for visual in visuals)
+    shows_pruning_slider = has_video and (model_can_prune or layout_settings.pruning > 0)
+    css_classes = "lead prunable" if shows_pruning_slider else "lead"
+    return f'<p class="{css_classes}">{text}</p>'
+
+
+def _describe_budget(checkpoint: Checkpoint, budget: int | None) -> str:
+    """Return the words that follow the model's name in the heading."""
+    if checkpoint.geometry.has_layout:
+        return "at the model’s default" if budget is None else f"on a budget of {budget:,}"
+    # For a model whose tiling is unknown, a budget can only limit the size of the pictures that it is given.
+    if not budget:
+        return "gets each picture at its own size"
+    megapixels = budget * TOKEN_SIDE**2 / 1e6
+    return f"gets at most {megapixels:.2g} megapixels an input"
+
+
+def _render_revert_buttons(card_input: _Input, visual: Visual) -> str:
+    """Return the buttons that undo the trimming of an input, and the choice of a region in the draft."""
+    media, attachment = card_input
+    html = ""
+    was_trimmed = visual.media != media
+    if was_trimmed:
+        html += _render_button(name="trim 0", value="", label="Keep the margins")
+    if media.region and attachment:
+        has_other_pages = media.page is not None and attachment.pages.strip() != str(media.page)
+        if has_other_pages:
+            html += f"<span>While it has a region, the rest of {escape(attachment.name)} is not sent.</span>"
+        html += _render_button(name="whole", value=f"{media.page or 0} {attachment.key}", label="Send it whole")
+    return html
+
+
+def _render_button(name: str, value: str, label: str) -> str:
+    """Return a button that makes the panel send a `pick` event with this name and value."""
+    return f'<button type="button" class="plain" data-pick="{name}" value="{escape(value)}">{label}</button>'
+
+
+def _find_pruning_mask(thread: Thread, checkpoint: Checkpoint, visual: Visual) -> bytes | None:
+    """Return which of an input's tokens survived pruning, if an answer by this model has shown that."""
+    for exchange in thread:
+        started = exchange.answer.started
+        if started and started.model == checkpoint.id:
+            mask = exchange.find_pruning_mask(visual)
+            if mask:
+                return mask
+    return None
+
+
+def _render_card(
+    layout_settings: LayoutSettings, visual: Visual, pruning_mask: bytes | None, buttons: str, has_viewer: bool
+) -> str:
     facts = "".join(f"<dt>{name}</dt><dd>{value}</dd>" for name, value in describe_layout(visual).items())
-    if visual.tokens < visual.layout.visual_tokens and not kept:
+    will_be_pruned = visual.tokens < visual.layout.visual_tokens
+    if will_be_pruned and not pruning_mask:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
-    viewer = render_tiles_viewer(cutting, visual, kept, as_received=True) if drawn else ""
+    viewer = render_tiles_viewer(layout_settings, visual, pruning_mask, as_received=True) if has_viewer else ""
+    cost = plural(visual.tokens, "visual token") if visual.tokens else "cutting unknown"
+    remarks = render_remarks(visual, buttons)
+    details = render_with_global_view(visual, f"<dl>{facts}</dl>")
+    gallery = render_crop_gallery(layout_settings.checkpoint, visual)
     return (
-        f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">'
-        f"{plural(visual.tokens, 'visual token') if visual.tokens else 'cutting unknown'}</span></header>{viewer}"
-        f"{render_remarks(visual, offered)}{render_with_global_view(visual, f'<dl>{facts}</dl>')}"
-        f"{render_crop_gallery(checkpoint, visual)}</article>"
+        f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">{cost}</span></header>'
+        f"{viewer}{remarks}{details}{gallery}</article>"
     )

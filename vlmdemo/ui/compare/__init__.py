@@ -1,1 +1,5 @@
-"""The Compare tab."""
+"""The Compare tab, which puts each message to several columns.
+
+A *round* is one such conversation. In a *blind* round the columns are shuffled, and stay anonymous until the user has
+voted for the best one or has revealed them. The votes make up the leaderboard.
+"""

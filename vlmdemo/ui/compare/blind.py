@@ -1,7 +1,8 @@
-"""An answer with nothing left that would give its model away.
+"""Render the answers of a blind round with nothing that would reveal which model wrote them.
 
-That takes names, figures, tiles, reasoning, markup, bold and headings; the kind of its marks, which all become
-points; and its pace, since no column is shown until all have answered.
+That hides a model's name, its figures and tiles, its reasoning, its markup, and its use of bold and headings. Every
+mark becomes a point, since families differ in the kinds of mark that they write. Speed is hidden too: no answer is
+shown until all columns have finished.
 """
 
 import re
@@ -9,39 +10,92 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.history.item import Item
+from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.arena.masking import mask_names
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan_without_tokens
+from vlmdemo.ui.parts.controls.column_editor import render_letter
+from vlmdemo.ui.parts.reply.reply import render_progress_bar
+from vlmdemo.ui.parts.transcript.transcript import Parts
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.markdown import render_markdown
 
-_LEFT_OVER = re.compile(
-    r"</?(?:point|track|polygon|collection|think|hint|\|)[^>]*(?:>|\Z)|\{(?=[^{}]*_2d)[^{}]*+(?:\}|\Z)"
+# This matches a family's markup that was not parsed into marks, even if the answer ends in the middle of it.
+_LEFTOVER_MARKUP = re.compile(
+    r"</?(?:point|track|polygon|collection|think|hint|\|)[^>]*(?:>|\Z)"  # A tag, or a special token such as <|...|>.
+    r"|\{(?=[^{}]*_2d)[^{}]*+(?:\}|\Z)"  # A JSON object with a key such as "bbox_2d".
 )
+_STOPPED_HINT = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
 
 
-def blind_reply(exchange: Exchange, rivals: Sequence[Exchange]) -> dict[str, str]:
-    """`rivals` are the answers of all columns."""
+def is_secret(item: Item) -> bool:
+    """Return whether a comparison is a blind round that has begun and has not been revealed."""
+    return item.state.round.secret and len(item.conversation) > 0
+
+
+def render_blind_answers(exchanges: Sequence[Exchange], is_running: bool) -> Parts:
+    """Return the transcript's parts for all columns' answers to one question, with only letters as their headings."""
+    cells = [{"head": render_letter(column)} for column in range(len(exchanges))]
+    if is_running:
+        progress_bar = render_progress_bar(_summarize_progress(exchanges))
+        return {"cells": cells, "together": f'<p class="waiting">{progress_bar}</p>'}
+    # After a Stop, only the column that ran first would have text, and the user could guess which one that is.
+    if any(exchange.answer.finish in ("stopped", None) for exchange in exchanges):
+        return {"cells": cells, "together": _STOPPED_HINT}
+    for cell, exchange in zip(cells, exchanges, strict=True):
+        cell.update(_render_blind_answer(exchange, exchanges))
+    return {"cells": cells}
+
+
+def _summarize_progress(exchanges: Sequence[Exchange]) -> Progress:
+    """Return a progress report that says how many columns have finished, but not which."""
+    finished_count = sum(1 for exchange in exchanges if exchange.answer.finish)
+    message = f"{finished_count} of {len(exchanges)} have answered. They are shown together."
+    fraction = finished_count / len(exchanges) if finished_count else None
+    return Progress(message, fraction)
+
+
+def _render_blind_answer(exchange: Exchange, all_exchanges: Sequence[Exchange]) -> dict[str, str]:
+    """Return the parts of one column's cell. The names of the models of `all_exchanges` are masked in it."""
     if exchange.answer.finish == "error" or not exchange.answer.text:
         return {"error": "This column gave no answer. Reveal the columns to see why."}
-    grounded = exchange.grounding_result
-    text = mask_names(_LEFT_OVER.sub("", grounded.prose), rivals)
-    points = [point for mark in exchange.marks for point in _as_points(mark, mask_names(mark.label, rivals))]
-    viewers = (
-        f"<figure>{render_viewer(plan_without_tokens(media), build_mark_layers(points, at), brief=True)}</figure>"
-        for at, media in enumerate(exchange.request.media if exchange.request else ())
-        if any(point.input == at for point in points)
-    )
-    notes = "" if exchange.answer.finish == "stop" else "<p>This answer was cut off.</p>"
-    if exchange.error:  # whose words could name the model
+    prose = _LEFTOVER_MARKUP.sub("", exchange.grounding_result.prose)
+    text = mask_names(prose, all_exchanges)
+    points = []
+    for mark in exchange.marks:
+        points += _convert_to_points(mark, label=mask_names(mark.label, all_exchanges))
+    notes = ""
+    if exchange.answer.finish != "stop":
+        notes += "<p>This answer was cut off.</p>"
+    if exchange.error:  # The error's own text is not shown, since it could name the model.
         notes += "<p>The retry failed, so this is the earlier answer.</p>"
-    return {"answer": render_markdown(text, styled=False), "viewers": "".join(viewers), "notes": notes}
+    return {
+        "answer": render_markdown(text, styled=False),
+        "viewers": _render_point_viewers(exchange, points),
+        "notes": notes,
+    }
 
 
-def _as_points(mark: Mark, label: str) -> list[Mark]:
+def _render_point_viewers(exchange: Exchange, points: Sequence[Mark]) -> str:
+    """Return a viewer, without tiles, for each input that has a point on it."""
+    inputs = exchange.request.media if exchange.request else []
+    figures = []
+    for input_index, media in enumerate(inputs):
+        if any(point.input == input_index for point in points):
+            viewer = render_viewer(plan_without_tokens(media), build_mark_layers(points, input_index), brief=True)
+            figures.append(f"<figure>{viewer}</figure>")
+    return "".join(figures)
+
+
+def _convert_to_points(mark: Mark, label: str) -> list[Mark]:
+    """Return a point for each position of a track, or one point at the centre of any other mark."""
     if mark.kind == "track":
-        sightings = zip(mark.points, mark.times, strict=True)
-        return [Mark("point", (point,), label, mark.input, (time,)) for point, time in sightings]
+        return [
+            Mark(kind="point", points=(point,), label=label, input=mark.input, times=(time_s,))
+            for point, time_s in zip(mark.points, mark.times, strict=True)
+        ]
     left, top, right, bottom = mark.bounds
-    return [replace(mark, kind="point", label=label, points=((round((left + right) / 2), round((top + bottom) / 2)),))]
+    centre = (round((left + right) / 2), round((top + bottom) / 2))
+    return [replace(mark, kind="point", label=label, points=(centre,))]

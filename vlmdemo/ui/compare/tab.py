@@ -1,4 +1,4 @@
-"""The Compare tab: a conversation of several columns, with their editor, blind rounds and the leaderboard."""
+"""The Compare tab: a conversation of several columns, with the column editor, blind rounds and the leaderboard."""
 
 from html import escape
 from typing import IO, Any
@@ -6,13 +6,15 @@ from typing import IO, Any
 import gradio as gr
 
 from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.arena import blind
+from vlmdemo.evals.arena.blind import can_vote, shuffle_columns
 from vlmdemo.evals.arena.votes import VoteStore
 from vlmdemo.families.request import Turn
-from vlmdemo.ui.compare.leaderboard import leaderboard
-from vlmdemo.ui.compare.transcript import ComparisonTranscript, is_secret
+from vlmdemo.ui.compare.blind import is_secret
+from vlmdemo.ui.compare.leaderboard import render_leaderboard
+from vlmdemo.ui.compare.transcript import ComparisonTranscript
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, apply_edit, render_editor
 from vlmdemo.ui.parts.controls.controls import add_option_controls
 from vlmdemo.ui.parts.panel.panel import create_panel
@@ -23,117 +25,165 @@ from vlmdemo.ui.services import Services
 from vlmdemo.ui.widgets import Updates, add_listener, warn
 
 ALLOWED_COLUMN_COUNTS = range(2, 5)
+
 _WELCOME = "One message goes to every column. Drop in a file, try an example, or"
-_OUTCOMES = {"tie": "a tie", "all_bad": "all are bad"}
+_PLACEHOLDER = "Ask every column, or drop or paste a file"
 
 
 class CompareTab(ConversationTab):
+    """The components of the Compare tab, and the handlers of the events that only this tab has."""
+
     kind = "comparison"
 
     def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
         super().__init__(services, address)
-        self._votes, self._editor = VoteStore(self.settings), create_panel("", "compare-columns")
-        names = ConversationIds(transcript="comparison", tasks="compare-task", message="compare-message")
-        self.add_conversation(names, _WELCOME, "Ask every column, or drop or paste a file")
+        self._votes = VoteStore(self.settings)
+
+        self._column_editor = create_panel("", "compare-columns")
+        ids = ConversationIds(transcript="comparison", tasks="compare-task", message="compare-message")
+        self.add_conversation(ids, _WELCOME, _PLACEHOLDER)
         with gr.Accordion("Settings for all columns", open=False):
             self.control_components |= add_option_controls()
-        with gr.Accordion("Leaderboard", open=False) as board:
-            self._board = create_panel("", "leaderboard")
+        with gr.Accordion("Leaderboard", open=False) as leaderboard_section:
+            self._leaderboard = create_panel("", "leaderboard")
 
-        self.listen_to_conversation(self._editor, self._board)
-        self.store_columns_on_input(self._editor)
-        add_listener(board.expand, lambda: leaderboard(self._votes), None, self._board)
-        # For the models that were typed in the Chat tab meanwhile.
-        self.listen(tab.select, self.enter, [self._editor], ignore_if_lost=True, inputs={address})
-        for event in (self._editor.pick, self.transcript.pick):
-            self.listen(
-                event, self.handle_pick, inputs={address}, concurrency_limit=1
-            )  # so that replies keep their order
+        self.listen_to_conversation(self._column_editor, self._leaderboard)
+        self.store_columns_on_input(self._column_editor)
+        add_listener(leaderboard_section.expand, lambda: render_leaderboard(self._votes), None, self._leaderboard)
+        self.listen(tab.select, self._redraw_on_select, [self._column_editor], ignore_if_lost=True, inputs={address})
+        for trigger in (self._column_editor.pick, self.transcript.pick):
+            # These are handled one at a time, so that the replies keep their order.
+            self.listen(trigger, self.handle_pick, inputs={address}, concurrency_limit=1)
+
+    # Hooks of the base classes.
 
     def get_shown_columns(self, event: TabEvent) -> list[Column]:
+        """Return the columns for the browser. During a blind round they are sorted, since their order is the secret."""
         columns = event.item.conversation.columns
-        # The order of a blind round is still to be voted on.
-        return sorted(columns, key=lambda column: column.spec) if is_secret(event.item) else columns
+        if is_secret(event.item):
+            return sorted(columns, key=lambda column: column.spec)
+        return columns
 
     def create_transcript(self, item: Item) -> ComparisonTranscript:
         return ComparisonTranscript(item, self.picker.is_allowed)
 
-    def enter(self, event: TabEvent) -> Updates:
-        return self.draw_after_change(event, event.item.is_running)
-
     def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
-        item, columns = event.item, event.item.conversation.columns
-        begun, secret, wanted = bool(len(item.conversation)), is_secret(item), item.state.round.blind
-        if secret:  # cards above the answers would seem to name them
-            names = "; ".join(sorted(column.title for column in columns))
-            cards = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
-        else:
-            offers = self.picker.list_models(event.visitor.typed_models)
-            cards = render_editor(item.conversation, offers, ALLOWED_COLUMN_COUNTS, busy, begun or not wanted)
-        note = "The columns are shuffled, and stay nameless until you vote."
-        if self.settings.keep_prompts:
-            note += " <b>With a vote, this server stores the conversation and its files.</b>"
-        if begun and wanted != secret and not item.state.round.result:
-            note = "This applies from the next conversation."
-        switch = f'<input type="checkbox" data-pick="blind"{" checked" if wanted else ""}{" disabled" if busy else ""}>'
-        return {
-            self._editor: f'{cards}<p class="blind"><label>{switch} Blind</label> <span class="hint">{note}</span></p>'
-        }
+        return self._draw_column_editor(event, busy)
 
     def draw_during_answer(self, event: TabEvent, has_ended: bool) -> Updates:
-        return self.draw_after_change(event, busy=False) if has_ended else {}
+        """Unlock the column editor when the answers have ended."""
+        return self._draw_column_editor(event, busy=False) if has_ended else {}
 
     def admit_question(self, item: Item, question: Turn) -> None:
-        first = not len(item.conversation)
-        secret = item.state.round.blind if first else is_secret(item)
-        if secret and (refusals := self.collect_task_errors(item, question)):  # one column's refusal would name it
-            raise min(refusals, key=str)
+        """Check a question before it is asked. If it is the first and the Blind switch is on, start a blind round."""
+        round_state = item.state.round
+        is_first_question = len(item.conversation) == 0
+        is_blind = round_state.blind if is_first_question else is_secret(item)
+        if is_blind:
+            # A column that refused the task would give itself away, so the question is refused for all of them.
+            task_errors = self.collect_task_errors(item, question)
+            if task_errors:
+                raise min(task_errors, key=str)  # The choice must not depend on the secret order of the columns.
         super().admit_question(item, question)
-        if first:
-            if secret:
-                blind.shuffle_columns(item.conversation, self.engine.device.kind)
-            item.state.round.secret, item.state.round.result = secret, ""
+        if is_first_question:
+            if is_blind:
+                shuffle_columns(item.conversation, self.engine.device.kind)
+            round_state.secret = is_blind
+            round_state.result = ""
 
     def write_saved_file(self, item: Item, file: IO[bytes]) -> None:
         if is_secret(item):
             raise UserError("A blind round can be saved once it is revealed.")
         super().write_saved_file(item, file)
 
+    # The column editor.
+
+    def _redraw_on_select(self, event: TabEvent) -> Updates:
+        """Redraw the editor when the tab is opened, to offer the models that were typed in the Chat tab meanwhile."""
+        return self._draw_column_editor(event, event.item.is_running)
+
+    def _draw_column_editor(self, event: TabEvent, busy: bool) -> Updates:
+        item = event.item
+        conversation = item.conversation
+        if is_secret(item):
+            # The editor's cards would stand above the answers, and would seem to name them.
+            names = "; ".join(sorted(column.title for column in conversation.columns))
+            cards = f'<p class="hint">In this round, in a secret order: {escape(names)}.</p>'
+        else:
+            models = self.picker.list_models(event.visitor.typed_models)
+            will_be_shuffled = item.state.round.blind and len(conversation) == 0
+            cards = render_editor(
+                conversation, models, ALLOWED_COLUMN_COUNTS, locked=busy, lettered=not will_be_shuffled
+            )
+        return {self._column_editor: cards + self._render_blind_switch(item, busy)}
+
+    def _render_blind_switch(self, item: Item, busy: bool) -> str:
+        round_state = item.state.round
+        has_begun = len(item.conversation) > 0
+        was_toggled_during_round = has_begun and round_state.blind != is_secret(item) and not round_state.result
+        if was_toggled_during_round:
+            note = "This applies from the next conversation."
+        else:
+            note = "The columns are shuffled, and stay nameless until you vote."
+            if self.settings.keep_prompts:
+                note += " <b>With a vote, this server stores the conversation and its files.</b>"
+        checked = " checked" if round_state.blind else ""
+        disabled = " disabled" if busy else ""
+        checkbox = f'<input type="checkbox" data-pick="blind"{checked}{disabled}>'
+        return f'<p class="blind"><label>{checkbox} Blind</label> <span class="hint">{note}</span></p>'
+
+    # Changes.
+
     def handle_pick(self, event: TabEvent) -> Updates:
-        more = {}
+        """Handle a control in the column editor or the transcript, and redraw the tab."""
+        extra_updates = {}
         with self.lock_for_change(event):
             try:
-                more = self._apply_pick(event.item, str(event.data.name), event.data.value)
+                extra_updates = self._apply_pick(event.item, str(event.data.name), event.data.value)
                 event.item.record_change(event.page.id)
             except UserError as error:
-                warn(error)  # and the redraw puts the control back
-        return self.catch_up(event) | more
+                warn(error)  # The redraw below puts the control back as it was.
+        return self.catch_up(event) | extra_updates
 
     def _apply_pick(self, item: Item, name: str, value: Any) -> Updates:
+        """Apply the value of the control with this name. Return any updates that a redraw of the tab would lack."""
         if name == "vote":
-            return self._vote(item, value)
+            return self._end_blind_round(item, value)
         if name == "blind":
             item.state.round.blind = bool(value)
         elif name.startswith("diff"):
-            item.state.round.diff[name == "diff 1"] = int(value)
+            side = 1 if name == "diff 1" else 0
+            item.state.round.diff[side] = int(value)
         elif is_secret(item):
             raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")
         else:
             apply_edit(item.conversation, name, value, ALLOWED_COLUMN_COUNTS)
         return {}
 
-    def _vote(self, item: Item, choice: str) -> Updates:
-        """A second vote on a round, as from a double click, changes nothing."""
+    def _end_blind_round(self, item: Item, choice: str) -> Updates:
+        """Record the vote, unless the choice is "reveal". Then reveal the columns, and redraw the leaderboard."""
         if not is_secret(item):
-            return {}
-        result = "No vote was recorded."
-        if choice != "reveal":
-            winner = None if choice in _OUTCOMES else int(choice)
-            if not blind.can_vote(item.conversation) or winner not in (None, *range(len(item.conversation.columns))):
-                raise UserError("There is nothing to vote on: every column must have answered.")
-            self._votes.add(
-                item.conversation, "better" if winner is not None else "tie" if choice == "tie" else "all_bad", winner
-            )
-            result = f"Your vote is in: {_OUTCOMES.get(choice) or f'{LETTERS[winner or 0]} is better'}."
-        item.state.round.secret, item.state.round.result = False, result
-        return {self._board: leaderboard(self._votes)}
+            return {}  # A second vote on a round, as from a double click, changes nothing.
+        if choice == "reveal":
+            result = "No vote was recorded."
+        else:
+            outcome = self._record_vote(item.conversation, choice)
+            result = f"Your vote is in: {outcome}."
+        item.state.round.secret = False
+        item.state.round.result = result
+        return {self._leaderboard: render_leaderboard(self._votes)}
+
+    def _record_vote(self, conversation: Conversation, choice: str) -> str:
+        """Store a vote, which is "tie", "all_bad" or the winning column's index. Return the outcome in words."""
+        winner = None if choice in ("tie", "all_bad") else int(choice)
+        is_valid_choice = winner is None or 0 <= winner < len(conversation.columns)
+        if not can_vote(conversation) or not is_valid_choice:
+            raise UserError("There is nothing to vote on: every column must have answered.")
+        if winner is not None:
+            self._votes.add(conversation, "better", winner)
+            return f"{LETTERS[winner]} is better"
+        if choice == "tie":
+            self._votes.add(conversation, "tie", winner=None)
+            return "a tie"
+        self._votes.add(conversation, "all_bad", winner=None)
+        return "all are bad"

@@ -1,186 +1,126 @@
-"""A comparison's transcript: a card for each column, and under each round what the columns have in common."""
+"""A comparison's transcript: under each question, a card for each column, and then how the answers differ.
 
-from collections.abc import Iterable, Sequence
+The keys of the dictionaries that are returned here are read by parts/transcript/transcript.js.
+"""
+
+from collections.abc import Iterable
 from html import escape
-from itertools import combinations
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.options import show_budget
-from vlmdemo.core.units import plural
-from vlmdemo.engine.answer import Progress
+from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.blind import can_vote
-from vlmdemo.evals.arena.word_diff import diff_words
-from vlmdemo.evals.scoring.places import match_marks
-from vlmdemo.families.plan import plan_without_tokens
-from vlmdemo.ui.compare.blind import blind_reply
+from vlmdemo.ui.compare.blind import is_secret, render_blind_answers
+from vlmdemo.ui.compare.differences import render_marks_overlay, render_word_diff
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
-from vlmdemo.ui.parts.panel.panel import render_select
-from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key, render_question
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks, render_viewer
-from vlmdemo.views.mark_layers import add_labels_switch, build_mark_shapes, group_by_label
-from vlmdemo.views.scene import Layer, make_layer, pick_colour
 from vlmdemo.views.summary import show_precision
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 
-_MOST_DRAWN = 3
-_STOPPED = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
-
-
-def is_secret(item: Item) -> bool:
-    """Whether it is a blind round that has not been revealed."""
-    return bool(item.state.round.secret and len(item.conversation))
+_MAX_TILE_VIEWERS_PER_CELL = 3
 
 
 class ComparisonTranscript(Transcript):
+    """A transcript that adds column headings, tile views, differences and the bar for voting."""
+
     def build_update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
-        vote = "" if busy else _vote(self.item)
-        return super().build_update(turns, busy, since) | {"vote": vote, "secret": is_secret(self.item)}
+        vote_bar = "" if busy else _render_vote_bar(self.item)
+        return super().build_update(turns, busy, since) | {"vote": vote_bar, "secret": is_secret(self.item)}
 
     def render_turn(self, turn: int, busy: bool) -> Parts:
         exchanges = [thread[turn] for thread in self.conversation.threads]
         if is_secret(self.item):
-            return render_question(exchanges[0].question) | _blind_round(
-                exchanges, busy and turn == len(self.conversation) - 1
-            )
-        parts, pair = super().render_turn(turn, busy), self.item.state.round.diff
+            is_running = busy and turn == len(self.conversation) - 1
+            return render_question(exchanges[0].question) | render_blind_answers(exchanges, is_running)
+        parts = super().render_turn(turn, busy)
         if not all(exchange.answer.finish for exchange in exchanges):
             return parts
-        state = list(map(make_redraw_key, exchanges))
-        return parts | {
-            "together": self.render_cached(turn, state, lambda: _diff(exchanges, pair) + _overlay(exchanges))
-        }
+
+        def render_differences() -> str:
+            return render_word_diff(exchanges, self.item.state.round.diff) + render_marks_overlay(exchanges)
+
+        redraw_key = [make_redraw_key(exchange) for exchange in exchanges]
+        return parts | {"together": self.render_cached(turn, redraw_key, render_differences)}
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
-        exchange, title = self.conversation.get_exchange(turn, column), self.conversation.columns[column].title
-        if started := exchange.answer.started:  # the column may have been changed since
-            started = exchange.answer.first_look.started or started
-            precision = show_precision(started.precision)
-            budget = f"budget {started.budget}" if started.budget else show_budget(None)
-            title = f"{short_name(started.model)}, {precision}, {budget}"
-        head = {"head": f"{render_letter(column)}<b>{escape(title)}</b>"}
-        if not (exchange.request or exchange.answer.finish):
-            return head | {
-                "guide": "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
-            }
-        state = exchange, id(started), bool(exchange.grounding_result.marks)
-        tiles = self.render_cached(("tiles", turn, column), state, lambda: self._tiles(turn, column, title))
-        return head | super().render_cell(turn, column, busy) | {"tiles": tiles}
-
-    def _tiles(self, turn: int, column: int, title: str) -> str:
         exchange = self.conversation.get_exchange(turn, column)
-        if (started := exchange.answer.first_look.started) is None or exchange.has_missing_files:
-            return ""
-        own = started.visuals[len(started.visuals) - len(exchange.question.media) :]
-        cutting, tiles = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None, ""
-        for each in [visual for visual in own if visual.tokens][:_MOST_DRAWN]:
-            layers = [
-                build_pruning_layer(each.layout, exchange.find_pruning_mask(each)),
-                *build_tile_layers(each.layout),
-            ]
-            offered = render_suggestions(cutting, each, not started.options.trim, column) if cutting else ""
-            tiles += render_viewer(each, layers, "comparison", layout_settings=cutting, title=title) + render_remarks(
-                each, offered
-            )
-        folded = "" if exchange.grounding_result.marks or exchange.answer.closer else " open"
-        return tiles and f"<details{folded}><summary>What it saw</summary>{tiles}</details>"
+        started = exchange.answer.started
+        if started:
+            # Name what actually answered, since the column may have been changed since.
+            started = exchange.answer.first_look.started or started
+            title = _describe_answering_model(started)
+        else:
+            title = self.conversation.columns[column].title
+        heading = {"head": f"{render_letter(column)}<b>{escape(title)}</b>"}
 
-
-def _blind_round(exchanges: Sequence[Exchange], running: bool) -> Parts:
-    cells = [{"head": render_letter(at)} for at in range(len(exchanges))]
-    if running:
-        return {
-            "cells": cells,
-            "together": f'<p class="waiting">{render_progress_bar(_hidden_progress(exchanges))}</p>',
-        }
-    # After a Stop, only the column that ran first would have text, and which one that is can be guessed.
-    if any(exchange.answer.finish in ("stopped", None) for exchange in exchanges):
-        return {"cells": cells, "together": _STOPPED}
-    return {"cells": [cell | blind_reply(each, exchanges) for cell, each in zip(cells, exchanges, strict=True)]}
-
-
-def _hidden_progress(exchanges: Sequence[Exchange]) -> Progress:
-    done = sum(bool(exchange.answer.finish) for exchange in exchanges)
-    return Progress(
-        f"{done} of {len(exchanges)} have answered. They are shown together.", done / len(exchanges) or None
-    )
-
-
-def _diff(exchanges: Sequence[Exchange], wanted: Sequence[int]) -> str:
-    answered = [at for at, each in enumerate(exchanges) if each.answer.text]
-    if len(answered) < 2:
-        return ""
-    pair = (
-        wanted
-        if set(wanted) <= set(answered)
-        else list(dict.fromkeys(at for at in (*wanted, *answered) if at in answered))[:2]
-    )
-    html, alike = diff_words(*(exchanges[at].grounding_result.prose.replace("**", "") for at in pair))
-    letters = {str(at): LETTERS[at] for at in answered}
-    one, other = (
-        render_select(f"diff {side}", name, letters, str(pair[side])) for side, name in enumerate(("From", "To"))
-    )
-    return (
-        f"<details><summary>Word diff</summary><p>From {one} to {other} <del>removed</del> <ins>added</ins> "
-        f'<span class="hint">· {alike:.0%} of the words are shared</span></p>'
-        f'<p class="diff" dir="auto">{html}</p></details>'
-    )
-
-
-def _overlay(exchanges: Sequence[Exchange]) -> str:
-    marks = {at: exchange.marks for at, exchange in enumerate(exchanges) if exchange.marks}
-    if len(marks) < 2:
-        return ""
-    request, viewers = exchanges[next(iter(marks))].request, []
-    visuals = [plan_without_tokens(media.whole) for media in request.media] if request else []
-    for input in sorted({mark.input for found in marks.values() for mark in found})[:12]:
-        layers: list[Layer] = []
-        for at, found in marks.items():
-            shapes = [shape for alike in group_by_label(found).values() for shape in build_mark_shapes(alike, input)]
-            shapes = [
-                shape | {"label": (f"{LETTERS[at]} {shape['label']}" if "mark" in shape else "")} for shape in shapes
-            ]
-            # Each is drawn thinner than the last, so that marks in the same place all show.
-            count = sum(mark.input == input for mark in found)
-            layers.append(
-                make_layer(
-                    LETTERS[at],
-                    found[0].kind,
-                    pick_colour(at),
-                    shapes,
-                    count=count,
-                    marks=True,
-                    weight=2.2 - 0.45 * len(layers),
-                )
-            )
-        viewers.append(render_viewer(visuals[input], add_labels_switch(layers), brief=True))
-    lines = []
-    for one, other in combinations(marks, 2):
-        same, left, right = match_marks(marks[one], marks[other], [visual.media.size for visual in visuals])
-        lines.append(
-            f"<li>{render_letter(one)}{render_letter(other)} agree <b>{2 * same / (left + right):.0%}</b>: "
-            f"{plural(same, 'mark')} "
-            f"in common, {left - same} only in {LETTERS[one]}, {right - same} only in {LETTERS[other]}</li>"
+        has_been_asked = exchange.request is not None or exchange.answer.finish is not None
+        if not has_been_asked:
+            guide = "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
+            return heading | {"guide": guide}
+        # The tiles do not change while an answer streams, except that they fold away at its first mark.
+        redraw_key = (exchange, id(started), bool(exchange.grounding_result.marks))
+        tiles = self.render_cached(
+            ("tiles", turn, column), redraw_key, lambda: self._render_tiles(exchange, column, title)
         )
-    return (
-        f'<details open><summary>All marks together</summary><div class="overlay"><div>{"".join(viewers)}</div><div>'
-        f'<ul>{"".join(lines)}</ul><p class="hint">Two boxes match if they overlap by half, a point and a box if it '
-        "lies inside, and two points within 5% of the diagonal. Labels are not compared.</p></div></div></details>"
+        return heading | super().render_cell(turn, column, busy) | {"tiles": tiles}
+
+    def _render_tiles(self, exchange: Exchange, column: int, title: str) -> str:
+        """Return the "What it saw" section, which shows how a column's model tiled the files of one question."""
+        started = exchange.answer.first_look.started
+        if started is None or exchange.has_missing_files:
+            return ""
+        # The model received the inputs of the whole conversation. Those of this question come last.
+        first_index = len(started.visuals) - len(exchange.question.media)
+        visuals = [visual for visual in started.visuals[first_index:] if visual.tokens]
+        layout_settings = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None
+        viewers = ""
+        for visual in visuals[:_MAX_TILE_VIEWERS_PER_CELL]:
+            pruning_layer = build_pruning_layer(visual.layout, exchange.find_pruning_mask(visual))
+            layers = [pruning_layer, *build_tile_layers(visual.layout)]
+            suggestions = ""
+            if layout_settings:
+                can_suggest_trim = not started.options.trim
+                suggestions = render_suggestions(layout_settings, visual, can_suggest_trim, column)
+            viewers += render_viewer(visual, layers, "comparison", layout_settings=layout_settings, title=title)
+            viewers += render_remarks(visual, suggestions)
+        if not viewers:
+            return ""
+        # An answer with marks or a closer look shows a picture of its own, so this section starts folded.
+        has_own_picture = bool(exchange.grounding_result.marks or exchange.answer.closer)
+        open_attribute = "" if has_own_picture else " open"
+        return f"<details{open_attribute}><summary>What it saw</summary>{viewers}</details>"
+
+
+def _describe_answering_model(started: Started) -> str:
+    budget = f"budget {started.budget}" if started.budget else show_budget(None)
+    return f"{short_name(started.model)}, {show_precision(started.precision)}, {budget}"
+
+
+def _render_vote_bar(item: Item) -> str:
+    """Return the buttons for voting during a blind round, or the result after one. Otherwise it is empty."""
+    columns = item.conversation.columns
+    if is_secret(item):
+        buttons = []
+        if can_vote(item.conversation):
+            for index in range(len(columns)):
+                buttons.append(_render_vote_button(str(index), f"{LETTERS[index]} is better"))
+            buttons.append(_render_vote_button("tie", "Tie"))
+            buttons.append(_render_vote_button("all_bad", "All are bad"))
+        buttons.append(_render_vote_button("reveal", "Reveal without voting", css_class="quiet"))
+        return "".join(buttons)
+    result = item.state.round.result
+    if not result:
+        return ""
+    names = "".join(
+        f"<span>{render_letter(index)}{escape(column.title)}</span>" for index, column in enumerate(columns)
     )
+    return f'<b>{escape(result)}</b>{names}<button class="plain" data-do="new">Next round</button>'
 
 
-def _vote(item: Item) -> str:
-    def button(value: object, label: str, kind: str = "plain") -> str:
-        return f'<button type="button" class="{kind}" data-pick="vote" value="{value}">{label}</button>'
-
-    columns, result = item.conversation.columns, item.state.round.result
-    if not is_secret(item):
-        names = "".join(f"<span>{render_letter(at)}{escape(column.title)}</span>" for at, column in enumerate(columns))
-        return result and f'<b>{escape(result)}</b>{names}<button class="plain" data-do="new">Next round</button>'
-    choices = [button(at, f"{LETTERS[at]} is better") for at in range(len(columns))]
-    choices += [button("tie", "Tie"), button("all_bad", "All are bad")]
-    return "".join(choices if can_vote(item.conversation) else ()) + button("reveal", "Reveal without voting", "quiet")
+def _render_vote_button(value: str, label: str, css_class: str = "plain") -> str:
+    return f'<button type="button" class="{css_class}" data-pick="vote" value="{value}">{label}</button>'

@@ -1,6 +1,7 @@
-"""One input in several models, as HTML: a card for each, a table, a chart and the prompts."""
+"""The lineup, as HTML: one input as several models tile it, with a card for each, a table, a chart and the prompts."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from html import escape
 from typing import NamedTuple
 
@@ -23,95 +24,136 @@ from vlmdemo.ui.widgets import render_problem
 from vlmdemo.views.detail import render_detail_chart, show_scale, show_stretch
 from vlmdemo.views.summary import describe_layout
 
-_TEMPLATE_TOKENS, _LETTERS_A_TOKEN = 10, 4  # roughly, for an estimate
+# These rough figures estimate a prompt's length when the tokenizer is not available.
+_CHAT_TEMPLATE_TOKENS = 10
+_CHARACTERS_PER_TOKEN = 4
+
+_MIN_SHOWN_CONTEXT_SHARE = 0.001  # A smaller share would be shown as 0.0%.
+_NO_TOKENIZER_HINT = (
+    '<p class="hint">The exact prompt needs this model’s tokenizer, which comes with its first answer.</p>'
+)
 
 
-class _Column(NamedTuple):
+class LineupModel(NamedTuple):
+    """A model to show in the lineup."""
+
     checkpoint: Checkpoint
+    header_html: str  # The start of its card's header.
+
+
+class _Prompt(NamedTuple):
+    """The prompt that a model would get for the input and the question."""
+
+    token_count: int
+    is_exact: bool  # If not, the count is an estimate.
+    html: str  # The prompt's text, or the reason why it cannot be shown.
+
+
+@dataclass(frozen=True)
+class _Column:
+    """Everything that the lineup shows about one model."""
+
+    checkpoint: Checkpoint
+    header_html: str
+    budget: int | None
     visual: Visual
-    prompt_tokens: int
-    exact: bool
-    prompt: str  # HTML
+    prompt: _Prompt
 
 
-def lineup(models: Sequence[tuple[Checkpoint, str]], media: Media, budget: Budget, device_kind: str, text: str) -> str:
-    """Each model comes with the HTML that heads its card."""
-    columns = [
-        _column(checkpoint, checkpoint.plan([media], Options(budget), device_kind)[0], text) for checkpoint, _ in models
-    ]
-    cards = "".join(
-        _card(column, head, column.checkpoint.resolve_budget(budget, device_kind))
-        for column, (_, head) in zip(columns, models, strict=True)
-    )
+def render_lineup(models: Sequence[LineupModel], media: Media, budget: Budget, device_kind: str, question: str) -> str:
+    """Return the HTML that compares how these models would receive one input and one question."""
+    columns = [_build_column(model, media, budget, device_kind, question) for model in models]
+    cards = "".join(_render_card(column) for column in columns)
     chart = render_detail_chart([(column.checkpoint, column.visual) for column in columns])
     prompts = "".join(
-        f"<section><h4>{escape(short_name(each.checkpoint.id))}</h4>{each.prompt}</section>" for each in columns
+        f"<section><h4>{escape(short_name(column.checkpoint.id))}</h4>{column.prompt.html}</section>"
+        for column in columns
     )
     return (
         f'<p class="hint">{escape(media.name)} is {show_size(media.size)}. Zoom in and switch on <b>As received</b> to '
         f'see what survives in each model.</p><div class="columns">{cards}</div>'
         '<div class="figures">'
-        f'<section class="card"><h3>Cost</h3><div class="scrolls">{_table(columns)}</div></section>'
+        f'<section class="card"><h3>Cost</h3><div class="scrolls">{_render_cost_table(columns)}</div></section>'
         f'<section class="card"><h3>Detail against tokens</h3>{chart}<p class="hint">A line is all that a budget can '
         "buy for this input, and its marker is the present layout.</p></section></div>"
         f'<section class="card"><h3>Prompts</h3><div class="columns">{prompts}</div></section>'
     )
 
 
-def _column(checkpoint: Checkpoint, visual: Visual, text: str) -> _Column:
-    prompt = '<p class="hint">The exact prompt needs this model’s tokenizer, which comes with its first answer.</p>'
-    if checkpoint.has_tokenizer:
-        try:
-            prompter = load_prompter(checkpoint)
-            ids = prompter.build([Turn.from_user(text, (visual.media,))], [visual]).ids
-            spelled = f'<pre class="verbatim" tabindex="0">{escape(prompter.format_for_display(ids))}</pre>'
-            return _Column(checkpoint, visual, len(ids), True, spelled)
-        except UserError as error:
-            prompt = render_problem(error)
-    words = (
-        checkpoint.geometry.estimate_framing_tokens(visual.layout) + _TEMPLATE_TOKENS + len(text) // _LETTERS_A_TOKEN
+def _build_column(model: LineupModel, media: Media, budget: Budget, device_kind: str, question: str) -> _Column:
+    checkpoint = model.checkpoint
+    visual = checkpoint.plan([media], Options(budget=budget), device_kind)[0]
+    return _Column(
+        checkpoint=checkpoint,
+        header_html=model.header_html,
+        budget=checkpoint.resolve_budget(budget, device_kind),
+        visual=visual,
+        prompt=_build_prompt(checkpoint, visual, question),
     )
-    return _Column(checkpoint, visual, visual.tokens + words, False, prompt)
 
 
-def _card(column: _Column, head: str, budget: int | None) -> str:
-    checkpoint, visual = column.checkpoint, column.visual
+def _build_prompt(checkpoint: Checkpoint, visual: Visual, question: str) -> _Prompt:
+    """Return the exact prompt if the model's tokenizer is here and works, or else an estimate of its length."""
+    if not checkpoint.has_tokenizer:
+        return _estimate_prompt(checkpoint, visual, question, reason_html=_NO_TOKENIZER_HINT)
+    try:
+        prompter = load_prompter(checkpoint)
+        token_ids = prompter.build([Turn.from_user(question, (visual.media,))], [visual]).ids
+        text = prompter.format_for_display(token_ids)
+    except UserError as error:
+        return _estimate_prompt(checkpoint, visual, question, reason_html=render_problem(error))
+    return _Prompt(len(token_ids), is_exact=True, html=f'<pre class="verbatim" tabindex="0">{escape(text)}</pre>')
+
+
+def _estimate_prompt(checkpoint: Checkpoint, visual: Visual, question: str, reason_html: str) -> _Prompt:
+    framing_tokens = checkpoint.geometry.estimate_framing_tokens(visual.layout)
+    question_tokens = len(question) // _CHARACTERS_PER_TOKEN
+    token_count = visual.tokens + framing_tokens + _CHAT_TEMPLATE_TOKENS + question_tokens
+    return _Prompt(token_count, is_exact=False, html=reason_html)
+
+
+def _render_card(column: _Column) -> str:
+    checkpoint = column.checkpoint
+    visual = column.visual
+    # The two sizes are left out, since they are shown above the cards and in the table.
     facts = [value for name, value in describe_layout(visual).items() if name not in ("Original", "Resized")]
-    cut = f"<p>{', '.join(facts).capitalize()}.</p>"
-    too_long = (
-        render_problem("This does not fit the model's context.")
-        if column.prompt_tokens >= checkpoint.geometry.context
-        else ""
-    )
+    summary = f"<p>{', '.join(facts).capitalize()}.</p>"
+    cost = plural(visual.tokens, "token")
+    viewer = render_tiles_viewer(LayoutSettings(checkpoint, column.budget), visual, link="lineup")
+    details = render_with_global_view(visual, summary + render_remarks(visual))
+    gallery = render_crop_gallery(checkpoint, visual)
+    overflow_warning = ""
+    if column.prompt.token_count >= checkpoint.geometry.context:
+        overflow_warning = render_problem("This does not fit the model's context.")
     return (
-        f'<article class="card"><header>{head}<span class="cost">{plural(visual.tokens, "token")}</span></header>'
-        f"{render_tiles_viewer(LayoutSettings(checkpoint, budget), visual, link='lineup')}"
-        f"{render_with_global_view(visual, cut + render_remarks(visual))}"
-        f"{render_crop_gallery(checkpoint, visual)}{too_long}</article>"
+        f'<article class="card"><header>{column.header_html}<span class="cost">{cost}</span></header>'
+        f"{viewer}{details}{gallery}{overflow_warning}</article>"
     )
 
 
-def _table(columns: Sequence[_Column]) -> str:
-    cells = [_cells(column) for column in columns]
-    head = "".join(f'<th scope="col">{escape(short_name(column.checkpoint.id))}</th>' for column in columns)
-    rows = "".join(
-        f'<tr><th scope="row">{name}</th>{"".join(f"<td>{each[name]}</td>" for each in cells)}</tr>'
-        for name in cells[0]
-    )
-    return f"<table><thead><tr><td></td>{head}</tr></thead><tbody>{rows}</tbody></table>"
+def _render_cost_table(columns: Sequence[_Column]) -> str:
+    headings = "".join(f'<th scope="col">{escape(short_name(column.checkpoint.id))}</th>' for column in columns)
+    costs_by_column = [_describe_costs(column) for column in columns]
+    rows = []
+    for row_name in costs_by_column[0]:
+        cells = "".join(f"<td>{costs[row_name]}</td>" for costs in costs_by_column)
+        rows.append(f'<tr><th scope="row">{row_name}</th>{cells}</tr>')
+    return f"<table><thead><tr><td></td>{headings}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
 
 
-def _cells(column: _Column) -> dict[str, str]:
-    layout, context = column.visual.layout, column.checkpoint.geometry.context
-    estimate = "" if column.exact else "<small>estimate</small>"
+def _describe_costs(column: _Column) -> dict[str, str]:
+    """Return the HTML of one model's cells in the cost table, by the name of their row."""
+    layout = column.visual.layout
     cells = {"Resized": show_size(layout.resized), "Scale": show_scale(column.visual), "Stretch": show_stretch(layout)}
     if layout.frames:
         cells["Frames"] = f"{len(layout.frames):,}"
         cells["Tokens a frame"] = f"{layout.group_tokens / layout.frames_per_group:,g}"
     else:
         cells["Crops"] = str(len(layout.crops))
-    return cells | {
-        "Visual tokens": f"{layout.visual_tokens:,}",
-        "Prompt tokens": f"{column.prompt_tokens:,}{estimate}",
-        "Share of the context": f"{max(column.prompt_tokens / context, 0.001):.1%} of {context:,}{estimate}",
-    }
+    context_length = column.checkpoint.geometry.context
+    context_share = max(column.prompt.token_count / context_length, _MIN_SHOWN_CONTEXT_SHARE)
+    estimate_note = "" if column.prompt.is_exact else "<small>estimate</small>"
+    cells["Visual tokens"] = f"{layout.visual_tokens:,}"
+    cells["Prompt tokens"] = f"{column.prompt.token_count:,}{estimate_note}"
+    cells["Share of the context"] = f"{context_share:.1%} of {context_length:,}{estimate_note}"
+    return cells

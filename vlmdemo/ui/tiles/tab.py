@@ -1,4 +1,7 @@
-"""The Tiles tab: one input through all four families, side by side, with no weights."""
+"""The Tiles tab shows one input as each of the four families tiles it, side by side. It needs no weights.
+
+Unlike the other tabs, it shows no item of the history. What is chosen in it belongs to the visitor.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,7 +13,7 @@ import gradio as gr
 from vlmdemo.core.bundled import FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
-from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.families.catalog import FAMILIES, ONE_OF_EACH_FAMILY
 from vlmdemo.media import Media, open_media
 from vlmdemo.ui.chat.tab import ChatTab
@@ -18,124 +21,164 @@ from vlmdemo.ui.parts.controls.budget import create_budget_control
 from vlmdemo.ui.parts.panel.panel import create_panel, render_select
 from vlmdemo.ui.parts.tabs.event import TabEvent
 from vlmdemo.ui.services import Services
-from vlmdemo.ui.tiles.cards import lineup
+from vlmdemo.ui.tiles.cards import LineupModel, render_lineup
+from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, render_problem
 
-_EXAMPLES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
-_QUESTION = "Describe this."
+_EXAMPLE_NAMES = ("invoice.png", "chelsea.png", "chart.png", "ball.mp4")
+_DEFAULT_QUESTION = "Describe this."
 
 
 @dataclass
 class _Choices:
-    inputs: list[Media] = field(default_factory=list)  # latest first
-    chosen: Media | None = None
-    models: dict[str, str] = field(default_factory=dict)  # by family
-    budget: Budget = "released"  # the last that could be read
-    typed: tuple[str, str] = "released", _QUESTION  # the budget and the question
-    error: str = ""
+    """What one visitor has chosen in the tab."""
 
-    def add(self, media: list[Media]) -> None:
-        if new := [item for item in media if item not in self.inputs]:
-            self.inputs, self.chosen = new + self.inputs, new[0]
+    inputs: list[Media] = field(default_factory=list)  # The inputs in the menu, the latest first.
+    selected_input: Media | None = None
+    models_by_family: dict[str, str] = field(default_factory=dict)
+    budget_text: str = "released"  # The budget as it was typed, which may not be valid.
+    budget: Budget = "released"  # The last budget that was valid.
+    question: str = _DEFAULT_QUESTION
+    upload_error: str = ""
+
+    def add_inputs(self, inputs: list[Media]) -> None:
+        """Put the inputs that are new at the top of the menu, and select the first of them."""
+        new_inputs = [media for media in inputs if media not in self.inputs]
+        if new_inputs:
+            self.inputs = new_inputs + self.inputs
+            self.selected_input = new_inputs[0]
 
 
 class TilesTab:
-    """Its choices are the visitor's, and not any one conversation's. It knows the visitor by the chat's address."""
+    """The components of the Tiles tab, and their handlers.
+
+    Its events carry the Chat tab's address, which identifies the visitor and the chat whose files are offered here.
+    """
 
     def __init__(self, services: Services, chat: ChatTab, tab: gr.Tab) -> None:
-        self._picker, self._settings = services.picker, services.settings
+        self._chat = chat
+        self._picker = services.picker
+        self._settings = services.settings
         self._device_kind = services.engine.device.kind
+
         with gr.Row(elem_id="lineup-controls"):
-            self._upload = gr.UploadButton("Open a file", file_count="multiple", size="md", elem_id="lineup-upload")
-            self._input = create_panel("", "lineup-input")
-            self._budget = create_budget_control("released", "lineup-budget")
-        self._cards = create_panel("", "lineup")
-        self._question = gr.Textbox(_QUESTION, label="The question in these prompts", elem_id="lineup-question")
-        self.outputs = {self._input, self._cards, self._budget, self._question}
+            self._upload_button = gr.UploadButton(
+                "Open a file", file_count="multiple", size="md", elem_id="lineup-upload"
+            )
+            self._input_menu = create_panel("", "lineup-input")
+            self._budget_control = create_budget_control("released", "lineup-budget")
+        self._lineup = create_panel("", "lineup")
+        self._question_box = gr.Textbox(
+            _DEFAULT_QUESTION, label="The question in these prompts", elem_id="lineup-question"
+        )
+        self.outputs = {self._input_menu, self._lineup, self._budget_control, self._question_box}
 
-        def listen(event: Any, change: Callable[[TabEvent, _Choices, InputValues], object], *more: Any) -> None:
-            def handle(values: InputValues, data: gr.EventData) -> Updates:
-                if (event := chat.parse_event(values)) is None:
-                    return {self._cards: gr.skip()}
-                event.data = data
-                change(event, _choices(event), values)
-                return self._draw(event)
-
-            add_listener(event, handle, {chat.address, *more}, {self._input, self._cards}, trigger_mode="always_last")
-
-        listen(tab.select, lambda event, choices, _: self._enter(event, choices))
-        listen(self._upload.upload, self._open, self._upload)
-        for event in (self._input.pick, self._cards.pick):
-            listen(event, self._pick)
-        listen(combine_triggers(self._budget.input, self._question.input), self._type, self._budget, self._question)
+        self._listen(tab.select, self._collect_inputs)
+        self._listen(self._upload_button.upload, self._open_uploads, self._upload_button)
+        self._listen(self._input_menu.pick, self._apply_pick)
+        self._listen(self._lineup.pick, self._apply_pick)
+        text_typed = combine_triggers(self._budget_control.input, self._question_box.input)
+        self._listen(text_typed, self._remember_typed_text, self._budget_control, self._question_box)
 
     def restore_choices(self, event: TabEvent) -> Updates:
-        """As the visitor left it."""
+        """Draw the tab as the visitor left it, for a page that has just loaded."""
         if event.visitor.tiles_choices is None:
             return {}
-        budget, question = _choices(event).typed
-        return {self._budget: budget, self._question: question} | self._draw(event)
+        choices = _get_choices(event.visitor)
+        return {self._budget_control: choices.budget_text, self._question_box: choices.question} | self._draw(event)
 
-    def _enter(self, event: TabEvent, choices: _Choices) -> None:
-        """Whatever is new in the chat comes first."""
+    def _listen(self, trigger: Any, change_choices: Callable[[TabEvent, _Choices], None], *extra_inputs: Any) -> None:
+        """Whenever a Gradio event fires, let a function change the visitor's choices, and then redraw the tab."""
+
+        def handle(values: InputValues, data: gr.EventData) -> Updates:
+            event = self._chat.parse_event(values)
+            if event is None:
+                return {self._lineup: gr.skip()}
+            event.data = data
+            event.input_values = values
+            change_choices(event, _get_choices(event.visitor))
+            return self._draw(event)
+
+        inputs = {self._chat.address, *extra_inputs}
+        outputs = {self._input_menu, self._lineup}
+        add_listener(trigger, handle, inputs, outputs, trigger_mode="always_last")
+
+    def _collect_inputs(self, event: TabEvent, choices: _Choices) -> None:
+        """Fill an empty menu with the examples. Then add the files that the visitor has attached or sent since."""
         if not choices.inputs:
-            choices.add([item for name in _EXAMPLES for item in open_media(FOLDER / name, self._settings)])
-        sent = [media for media in reversed(event.item.conversation.media) if media.path.exists()]
-        choices.add(list(dict.fromkeys([*event.visitor.list_opened_media(), *sent])))
+            examples = [media for name in _EXAMPLE_NAMES for media in open_media(FOLDER / name, self._settings)]
+            choices.add_inputs(examples)
+        sent_media = [media for media in reversed(event.item.conversation.media) if media.path.exists()]
+        distinct_media = dict.fromkeys([*event.visitor.list_opened_media(), *sent_media])
+        choices.add_inputs(list(distinct_media))
 
-    def _open(self, event: TabEvent, choices: _Choices, values: InputValues) -> None:
+    def _open_uploads(self, event: TabEvent, choices: _Choices) -> None:
         errors = []
-        for path in reversed(values[self._upload] or []):
+        paths = event.input_values[self._upload_button] or []
+        for path in reversed(paths):  # Each goes to the top of the menu, so the first file ends up first.
             try:
-                choices.add(media := event.visitor.open_file(Path(path), self._settings))
-                choices.chosen = media[0]
+                file_media = event.visitor.open_file(Path(path), self._settings)
             except UserError as error:
                 errors.append(str(error))
-        choices.error = " ".join(errors)
+                continue
+            choices.add_inputs(file_media)
+            choices.selected_input = file_media[0]  # Select it even if it was in the menu already.
+        choices.upload_error = " ".join(errors)
 
-    def _pick(self, event: TabEvent, choices: _Choices, values: InputValues) -> None:
-        choices.error = ""
+    def _apply_pick(self, event: TabEvent, choices: _Choices) -> None:
+        """Apply a choice in the menu of inputs, or in a card's menu of models, which is named after its family."""
+        choices.upload_error = ""
         if event.data.name == "input":
-            choices.chosen = choices.inputs[min(int(event.data.value), len(choices.inputs) - 1)]
+            index = min(int(event.data.value), len(choices.inputs) - 1)
+            choices.selected_input = choices.inputs[index]
         else:
-            choices.models[event.data.name] = event.data.value
+            choices.models_by_family[event.data.name] = event.data.value
 
-    def _type(self, event: TabEvent, choices: _Choices, values: InputValues) -> None:
-        choices.typed = values[self._budget], values[self._question]
+    def _remember_typed_text(self, event: TabEvent, choices: _Choices) -> None:
+        choices.budget_text = event.input_values[self._budget_control]
+        choices.question = event.input_values[self._question_box]
 
     def _draw(self, event: TabEvent) -> Updates:
-        choices = _choices(event)
-        choices.inputs = [item for item in choices.inputs if item.path.exists()]  # its chat may have been deleted
+        choices = _get_choices(event.visitor)
+        # A file is removed when the chat that held it is deleted.
+        choices.inputs = [media for media in choices.inputs if media.path.exists()]
         if not choices.inputs:
-            self._enter(event, choices)
-        chosen = choices.chosen if choices.chosen in choices.inputs else choices.inputs[0]
-        assert chosen
-        names = {str(at): item.name for at, item in enumerate(choices.inputs)}
-        errors = [choices.error] if choices.error else []
+            self._collect_inputs(event, choices)
+        selected_input = choices.selected_input
+        if selected_input is None or selected_input not in choices.inputs:
+            selected_input = choices.inputs[0]
+
+        problems = render_problem(choices.upload_error) if choices.upload_error else ""
         try:
-            choices.budget = parse_budget(choices.typed[0])
+            choices.budget = parse_budget(choices.budget_text)
         except UserError as error:
-            errors.append(str(error))
+            problems += render_problem(error)
         try:
-            columns = [self._column(family.name, choices, event) for family in FAMILIES]
-            content = lineup(columns, chosen, choices.budget, self._device_kind, choices.typed[1])
+            models = [self._choose_family_model(family.name, choices, event) for family in FAMILIES]
+            lineup = render_lineup(models, selected_input, choices.budget, self._device_kind, choices.question)
         except UserError as error:
-            content = render_problem(error)
+            lineup = render_problem(error)
+
+        names_by_index = {str(index): media.name for index, media in enumerate(choices.inputs)}
+        selected_index = choices.inputs.index(selected_input)
         return {
-            self._input: render_select("input", "Input", names, str(choices.inputs.index(chosen))),
-            self._cards: f"<div>{''.join(map(render_problem, errors))}</div>{content}",
+            self._input_menu: render_select("input", "Input", names_by_index, str(selected_index)),
+            self._lineup: f"<div>{problems}</div>{lineup}",
         }
 
-    def _column(self, family: str, choices: _Choices, event: TabEvent) -> tuple[Checkpoint, str]:
-        """The family's checkpoint, and the select that chooses it."""
-        known = self._picker.list_family_models(family, event.visitor)
-        wanted = choices.models.get(family), event.view.model, *ONE_OF_EACH_FAMILY
-        model = next(each for each in wanted if each in known)
-        return resolve(model), render_select(
-            family, f"{family} model", {each: short_name(each) for each in known}, model
-        )
+    def _choose_family_model(self, family: str, choices: _Choices, event: TabEvent) -> LineupModel:
+        """Return the model that stands for a family, with a menu of that family's models as its card's header."""
+        family_models = self._picker.list_family_models(family, event.visitor)
+        # Prefer the model that was picked here, then the chat's model, and then the family's default.
+        candidates = (choices.models_by_family.get(family), event.view.model, *ONE_OF_EACH_FAMILY)
+        model = next(candidate for candidate in candidates if candidate in family_models)
+        checkpoint = resolve(model)
+        names_by_id = {model_id: short_name(model_id) for model_id in family_models}
+        return LineupModel(checkpoint, header_html=render_select(family, f"{family} model", names_by_id, model))
 
 
-def _choices(event: TabEvent) -> _Choices:
-    event.visitor.tiles_choices = event.visitor.tiles_choices or _Choices()
-    return event.visitor.tiles_choices
+def _get_choices(visitor: Visitor) -> _Choices:
+    """Return a visitor's choices, which are created when the tab is first used."""
+    if visitor.tiles_choices is None:
+        visitor.tiles_choices = _Choices()
+    return visitor.tiles_choices
