@@ -75,7 +75,7 @@ def test_one_gpu_where_that_is_enough_or_else_all(monkeypatch):
     assert device.total_bytes() == 48 * GB
     assert device.choose_placement(15 * GB) == {"device_map": "cuda:1"}
     assert device.choose_placement(25 * GB) == {"device_map": "auto", "max_memory": {0: 10 * GB, 1: 20 * GB}}
-    assert find_device(Settings(device="cuda:0")).placement(GB) == {"device_map": "cuda:0"}
+    assert find_device(Settings(device="cuda:0")).choose_placement(GB) == {"device_map": "cuda:0"}
 
 
 @pytest.mark.parametrize("asked", ["cuda:1", "mps"])

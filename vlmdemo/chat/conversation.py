@@ -22,7 +22,7 @@ from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Event, Finished
 from vlmdemo.engine.background import merge_streams
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.engine.closer import CloserStart
+from vlmdemo.engine.closer import ChosenRegion, CloserStart
 from vlmdemo.engine.defaults import choose_sampling_after_loop
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, Region, cut_region
@@ -213,7 +213,7 @@ class Conversation:
         chosen_region = None
         if earlier_closer and region:
             picture = request.media[earlier_closer.input]
-            chosen_region = (earlier_closer.input, cut_region(picture, region))
+            chosen_region = ChosenRegion(earlier_closer.input, cut_region(picture, region))
         request = replace(request, options=replace(request.options, closer=True))
         start = CloserStart(last.answer.first_look, chosen_region)
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)

@@ -23,7 +23,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Event, Progress, Started
 from vlmdemo.engine.checkpoints import resolve, resolve_if_known
-from vlmdemo.engine.closer import CloserStart
+from vlmdemo.engine.closer import ChosenRegion, CloserStart
 from vlmdemo.engine.defaults import choose_sampling_after_loop
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
@@ -117,7 +117,7 @@ def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
 def _again(before: Exchange, engine: "Engine") -> Generator[Event, None, None]:
     request, closer = before.resolved_request, before.answer.closer
     if closer and closer.chosen:
-        return engine.answer(request, CloserStart(closer.answers[0], (closer.input, closer.regions[0])))
+        return engine.answer(request, CloserStart(closer.answers[0], ChosenRegion(closer.input, closer.regions[0])))
     return engine.answer(request)
 
 

@@ -53,12 +53,18 @@ class Answerer(Protocol):
     ) -> Generator[Progress | Attention, None, None]: ...
 
 
+class ChosenRegion(NamedTuple):
+    """A region that the user drew."""
+
+    input_index: int  # Its picture, among all the conversation's inputs.
+    region: Media
+
+
 class CloserStart(NamedTuple):
     """What is already known when the user asks for a closer look at an existing answer."""
 
-    first: Answer
-    # If the user drew the region: the index of its picture among the conversation's inputs, and the region itself.
-    chosen_region: tuple[int, Media] | None = None
+    first_answer: Answer
+    chosen_region: ChosenRegion | None = None
 
 
 class _Search(NamedTuple):
@@ -102,7 +108,7 @@ def look_closer(engine: Answerer, request: Request, start: CloserStart | None = 
         return
 
     if start:
-        first_answer = start.first
+        first_answer = start.first_answer
     else:
         (first_answer,) = yield from _collect_answers(engine, [request], "First look")
     first_look = first_answer.started
@@ -113,8 +119,7 @@ def look_closer(engine: Answerer, request: Request, start: CloserStart | None = 
 
     chosen_region = start.chosen_region if start else None
     if chosen_region:
-        input_index, region = chosen_region
-        search = _Search(input_index, [region])
+        search = _Search(chosen_region.input_index, [chosen_region.region])
     else:
         search = yield from _search_regions(engine, request, first_look, picture_indices)
 

@@ -24,7 +24,7 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
     closer = exchange.answer.closer
     if closer is None:
         if exchange.closer_start and not exchange.answer.finish:  # it is under way, so only the first look is known
-            return f"<ol>{_render_look('First look', exchange.closer_start.first)}</ol>"
+            return f"<ol>{_render_look('First look', exchange.closer_start.first_answer)}</ol>"
         return ""
 
     viewer = _render_regions(closer, layout_settings)
