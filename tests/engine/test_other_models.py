@@ -60,7 +60,7 @@ def test_two_at_once_stop_and_continue(engine, tiny_model, clip_path):
     stream = engine.answer(request(tiny_model("qwen2_5_vl"), user("What?", CAT), max_new_tokens=4000))
     next(event for event in stream if isinstance(event, Token))
     stream.close()
-    eventually(lambda: not any(model.users for model in engine.pool.models))
+    eventually(lambda: all(model.is_idle for model in engine.pool.models))
     eventually(lambda: "vlmdemo-device" not in [thread.name for thread in threading.enumerate()])
 
 

@@ -1,5 +1,6 @@
 """Sequences that share their steps get the logits that they have alone."""
 
+import math
 import shutil
 import time
 from collections import defaultdict
@@ -26,17 +27,33 @@ from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.local.task import Task
 
 
+class EqualStepsScheduler(Scheduler):
+    """Charges every step one second, so that the order of steps does not depend on the machine's speed."""
+
+    def record_prefill(self, task, seconds):
+        super().record_prefill(task, 1)
+
+    def record_decode(self, batch, seconds):
+        super().record_decode(batch, 1)
+
+
 class ByHand:
-    """The device's loop, a step at a time on the test's own thread. Every step counts as equally long."""
+    """Drives the scheduler a step at a time on the test's own thread, in place of the device loop.
+
+    It shows the order of steps exactly, but nothing of threads, streams or Stop. Test those on the engine itself.
+    """
 
     def __init__(self, engine):
-        self.engine, self.scheduler = engine, Scheduler(engine.pool, engine._settings)
-        self.scheduler.charge = lambda tasks, decodes, seconds: Scheduler.charge(self.scheduler, tasks, decodes, 1)
+        self.engine = engine
+        self.scheduler = EqualStepsScheduler(engine.pool, engine._settings)
 
     def send(self, asked, visitor, kind="answer"):
+        """Add a request, and return its task, whose `answer` and `outcome` are filled in as it is stepped."""
         job = replace(self.engine._make_answer_job(replace(asked, visitor=visitor)), kind=kind)
         task = Task(job, estimate_demand(job, self.engine.pool))
-        task.answer, task.outcome, task.read_at = Answer(), None, float("inf")
+        task.answer = Answer()
+        task.outcome = None
+        task.read_at = math.inf  # As if its caller were always waiting for an event, so that it never pauses.
         self.scheduler.add(task)
         return task
 
@@ -47,13 +64,14 @@ class ByHand:
         wait([task.waits_for for task in tasks if isinstance(task.waits_for, Future)], 1)
         for task in tasks:
             while not task.events.empty():
-                if isinstance(event := task.events.get(), bool | Exception):
+                event = task.events.get()
+                if isinstance(event, bool | Exception):
                     task.outcome = event
                 else:
                     task.answer.add(event)
 
     def until(self, condition):
-        """Returns the number of steps."""
+        """Step until the condition holds, and return the number of steps."""
         steps = 0
         while not condition():
             assert self.scheduler.tasks
@@ -67,14 +85,20 @@ class ByHand:
 
 @pytest.fixture
 def logits_by_seed(monkeypatch, steady_threads):
-    seen, choose = defaultdict(list), Sampler.__call__
-    monkeypatch.setattr(
-        Sampler, "__call__", lambda self, row: (seen[self.seed].append(row.clone()), choose(self, row))[1]
-    )
+    """Collects the logits of every token that is sampled, under the seed of its answer."""
+    seen = defaultdict(list)
+    sample = Sampler.__call__
+
+    def record_and_sample(sampler, logits):
+        seen[sampler.seed].append(logits.clone())
+        return sample(sampler, logits)
+
+    monkeypatch.setattr(Sampler, "__call__", record_and_sample)
     return seen
 
 
 def loaded(engine, model):
+    """Load the model, and return a `ByHand` for the engine."""
     list(engine.load(request(model, user("Hi"))))
     return ByHand(engine)
 
@@ -156,14 +180,22 @@ def test_a_failure_in_a_shared_step_is_that_sequences_alone(engine, tiny_model, 
 
 def test_an_answers_time_is_its_own(tiny_model, monkeypatch, batches):
     """On a clock that only the model moves: a second for each row of a step, and ten for each crop."""
-    now, step = [0.0], Decoder.__call__
-    monkeypatch.setattr("vlmdemo.engine.local.steps.time.perf_counter", lambda: now[0])
-    monkeypatch.setattr(
-        Decoder, "__call__", lambda self, rows: (now.append(now.pop() + len(rows)), step(self, rows))[1]
-    )
+    now_s = 0.0
+    decode = Decoder.__call__
+
+    def pass_time(seconds):
+        nonlocal now_s
+        now_s += seconds
+
+    def decode_slowly(decoder, rows):
+        pass_time(len(rows))
+        return decode(decoder, rows)
+
+    monkeypatch.setattr("vlmdemo.engine.local.steps.time.perf_counter", lambda: now_s)
+    monkeypatch.setattr(Decoder, "__call__", decode_slowly)
     loop = loaded(Engine(Settings(device="cpu")), model := tiny_model("qwen3_vl"))
     tower = loop.engine.pool.models[0].network.model.model.visual
-    tower.register_forward_hook(lambda *_: now.append(now.pop() + 10))
+    tower.register_forward_hook(lambda *_: pass_time(10))
     texts = [loop.send(request(model, user("Hi"), max_new_tokens=21), visitor) for visitor in "abc"]
     loop.until(lambda: texts[0].answer.tokens)
     looking = loop.send(request(model, user("Hi", CAT), max_new_tokens=21), "d")
@@ -183,7 +215,7 @@ def test_a_short_question_starts_within_a_few_steps_beside_34_long_ones(tiny_mod
     long = [
         loop.send(request(tiny_model("isaac"), user("Hi"), max_new_tokens=999), str(at % visitors)) for at in range(34)
     ]
-    loop.until(lambda: all(len(task.answer.tokens) > 5 for task in long if task.steps))
+    loop.until(lambda: all(len(task.answer.tokens) > 5 for task in long if task.is_running))
     assert sum(bool(task.answer.tokens) for task in long) == (8 if visitors == 1 else 34)
     short = loop.send(request(tiny_model(other_model), user("Hi")), "newcomer")
     assert loop.until(lambda: short.answer.tokens) <= 5
@@ -194,7 +226,7 @@ def test_a_short_question_starts_within_a_few_steps_beside_34_long_ones(tiny_mod
 def test_a_visitor_whose_queue_is_full_shuts_nobody_else_out(tiny_model):
     loop = loaded(Engine(Settings(device="cpu", max_running=1, max_queue=2)), tiny_model("isaac"))
     tasks = [loop.send(request(tiny_model("isaac"), user("Hi")), visitor) for visitor in "aaaabc"]
-    assert [isinstance(task.events.get() if task.ended.is_set() else None, UserError) for task in tasks] == [
+    assert [isinstance(task.events.get() if task.has_ended else None, UserError) for task in tasks] == [
         visitor.isupper() for visitor in "aaaAbC"
     ]
 
@@ -255,8 +287,14 @@ def test_closing_a_stream_waits_for_nobody_elses_step(tiny_model):
     engine, entered, go_on = Engine(Settings(device="cpu", stop_on_repeat=False)), Event(), Event()
     own = engine.answer(request(model := tiny_model("qwen3_vl"), user("Hi"), max_new_tokens=9000))
     next(event for event in own if isinstance(event, Token))
-    waits, tower = [], engine.pool.models[0].network.model.model.visual
-    tower.register_forward_pre_hook(lambda *_: (entered.set(), waits.append(go_on.wait(20)))[0])
+    waits = []
+
+    def hold_the_step(*_):
+        entered.set()
+        waits.append(go_on.wait(20))
+
+    tower = engine.pool.models[0].network.model.model.visual
+    tower.register_forward_pre_hook(hold_the_step)
     other = run_in_thread(lambda: collect(engine.answer(replace(request(model, user("Hi", CAT)), visitor="other"))))
     entered.wait(60)
     next(event for event in own if isinstance(event, Progress))  # so that its caller can stop it

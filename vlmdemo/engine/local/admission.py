@@ -1,6 +1,6 @@
-"""The memory that a job will need is foreseen, so that it waits or is refused before any of its work."""
+"""Estimates the memory that a job will need, so that it waits or is refused before any of its work is done."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
@@ -8,66 +8,98 @@ from vlmdemo.core.units import show_bytes
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.job import Job, estimate_max_prompt_tokens
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.pool import Pool
+from vlmdemo.engine.local.pool import ModelKey, Pool
 from vlmdemo.engine.local.sizes import add_working_room, estimate_kv_bytes
 from vlmdemo.families.prompt import Prompt
 
-_SHORTEST_ANSWER = 256  # tokens; most answers end long before their limit, so a job alone needs room for no more
-_MASK_BYTES = 6  # for each pair of tokens that see each other: the mask, and attention's copies of it
+# Most answers end long before their limit, so a job is refused only if it lacks the room for this many new tokens.
+_MIN_ANSWER_TOKENS = 256
+
+# For each pair of tokens that attend to each other both ways: the attention mask, and attention's copies of it.
+_MASK_BYTES_PER_PAIR = 6
 
 
-class Demand(NamedTuple):
-    model: Hashable  # the same for jobs that share their weights
+class MemoryDemand(NamedTuple):
+    """The memory that a job takes while it runs."""
+
+    model_key: ModelKey  # Jobs with the same key share their weights.
     weights_bytes: int
-    cache_bytes: int  # with the longest answer
+    kv_bytes: int  # Its KV cache, if the answer runs to its limit.
 
 
-def estimate_demand(job: Job, pool: Pool) -> Demand:
-    checkpoint, request = job.checkpoint, job.request
-    prompt = estimate_max_prompt_tokens(checkpoint, request.turns, job.visuals, request.options.system) + len(
-        job.answer_prefix
+def estimate_demand(job: Job, pool: Pool) -> MemoryDemand:
+    """Return an upper bound on a job's memory. It needs neither the model nor its tokenizer."""
+    checkpoint = job.checkpoint
+    request = job.request
+    prompt_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, job.visuals, request.options.system)
+    total_tokens = prompt_tokens + len(job.answer_prefix) + job.tokens_to_generate
+    kv_tokens = 0 if job.kind == "load" else min(total_tokens, checkpoint.geometry.context)
+
+    model = pool.find(checkpoint, request.four_bit)
+    weights_bytes = model.weights_bytes if model else pool.estimate_weights_bytes(checkpoint, request.four_bit)
+    return MemoryDemand(
+        model_key=pool.make_key(checkpoint, request.four_bit),
+        weights_bytes=weights_bytes,
+        kv_bytes=estimate_kv_bytes(checkpoint, pool.device, kv_tokens),
     )
-    tokens = 0 if job.kind == "load" else min(prompt + job.tokens_to_generate, checkpoint.geometry.context)
-    loaded = pool.find(checkpoint, request.four_bit)
-    weights = loaded.weights_bytes if loaded else pool.estimate_weights_bytes(checkpoint, request.four_bit)
-    return Demand(pool.key(checkpoint, request.four_bit), weights, estimate_kv_bytes(checkpoint, pool.device, tokens))
 
 
-def can_fit_together(demands: Sequence[Demand], pool: Pool) -> bool:
-    """Once all that is idle has left."""
-    sizes = sorted({each.model: each.weights_bytes for each in demands}.values())
-    weights = sum(sizes[:-1]) + add_working_room(sizes[-1])
-    caches = sum(each.cache_bytes for each in demands) + sum(model.caches.pinned_bytes for model in pool.models)
-    return (
-        len(sizes) == 1 or weights <= pool.measure_capacity_bytes()
-    ) and weights + caches <= pool.measure_available_bytes()
+def can_fit_together(demands: Sequence[MemoryDemand], pool: Pool) -> bool:
+    """Return whether these jobs could run at once, if all idle models and caches were dropped."""
+    weights_by_model = {demand.model_key: demand.weights_bytes for demand in demands}
+    # Only one step runs at a time, so only the largest model needs working room.
+    *smaller_bytes, largest_bytes = sorted(weights_by_model.values())
+    weights_bytes = sum(smaller_bytes) + add_working_room(largest_bytes)
+    if len(weights_by_model) > 1 and weights_bytes > pool.measure_capacity_bytes():
+        return False
+
+    kv_bytes = sum(demand.kv_bytes for demand in demands)
+    pinned_bytes = sum(model.caches.pinned_bytes for model in pool.models)
+    return weights_bytes + kv_bytes + pinned_bytes <= pool.measure_available_bytes()
 
 
-def check_fits(job: Job, pool: Pool, prompt_tokens: int, two_way_tokens: int = 0) -> None:
-    """With the device to itself. Weights that do not fit are the pool's to refuse."""
-    checkpoint, four_bit = job.checkpoint, job.request.four_bit
-    if job.kind == "load" or not pool.can_fit(checkpoint, four_bit):
+def check_prompt_fits(job: Job, pool: Pool, prompt_tokens: int, bidirectional_tokens: int = 0) -> None:
+    """Raise a UserError if the prompt would not fit beside the model's weights even on an otherwise empty device."""
+    checkpoint = job.checkpoint
+    if job.kind == "load":
         return
-    needed = _needed(job, pool, prompt_tokens + min(job.tokens_to_generate, _SHORTEST_ANSWER), two_way_tokens)
-    if needed > (room := pool.measure_available_bytes() - estimate_demand(job, pool).weights_bytes):
+    if not pool.can_fit(checkpoint, job.request.four_bit):
+        return  # The weights alone are too large, and the pool has the message for that.
+
+    total_tokens = prompt_tokens + min(job.tokens_to_generate, _MIN_ANSWER_TOKENS)
+    needed_bytes = _estimate_sequence_bytes(job, pool, total_tokens, bidirectional_tokens)
+    room_bytes = pool.measure_available_bytes() - estimate_demand(job, pool).weights_bytes
+    if needed_bytes > room_bytes:
         raise UserError(
-            f"This conversation's {prompt_tokens:,} tokens need {show_bytes(needed)} beside the weights of "
-            f"{short_name(checkpoint.id)}, and this {pool.device.name} has {show_bytes(max(room, 0))}. "
+            f"This conversation's {prompt_tokens:,} tokens need {show_bytes(needed_bytes)} beside the weights of "
+            f"{short_name(checkpoint.id)}, and this {pool.device.name} has {show_bytes(max(room_bytes, 0))}. "
             "Lower the budget, remove some attachments, start a new conversation or choose a smaller model."
         )
 
 
-def make_room(job: Job, pool: Pool, model: LoadedModel, prompt: Prompt) -> int:
-    """Frees what is idle, as far as the job needs it. Returns the bytes that the caches may still grow by."""
-    pruned = len(prompt.slots) - sum(visual.tokens for visual in prompt.visuals)
-    tokens = len(prompt.ids) - pruned + len(job.answer_prefix)
-    check_fits(job, pool, tokens, prompt.bidirectional_prefix)
-    needed = _needed(job, pool, tokens + job.tokens_to_generate, prompt.bidirectional_prefix)
-    needed += add_working_room(model.weights_bytes) - model.weights_bytes
-    if (idle := model.caches.prefixes.idle) is not None:  # which the job takes over
-        needed -= min(idle.nbytes, estimate_kv_bytes(job.checkpoint, pool.device, tokens))
-    return min(pool.free_up(needed, model), pool.cache_limit_bytes)
+def make_room_for_prompt(job: Job, pool: Pool, model: LoadedModel, prompt: Prompt) -> int:
+    """Drop idle caches and models until the prompt and its answer fit, or refuse a prompt that never could.
+
+    Return how many bytes may then still be spent on keeping earlier work for reuse.
+    """
+    pruned_tokens = len(prompt.slots) - sum(visual.tokens for visual in prompt.visuals)
+    prompt_tokens = len(prompt.ids) - pruned_tokens + len(job.answer_prefix)
+    check_prompt_fits(job, pool, prompt_tokens, prompt.bidirectional_prefix)
+
+    sequence_bytes = _estimate_sequence_bytes(
+        job, pool, prompt_tokens + job.tokens_to_generate, prompt.bidirectional_prefix
+    )
+    working_bytes = add_working_room(model.weights_bytes) - model.weights_bytes
+    needed_bytes = sequence_bytes + working_bytes
+    idle_kv = model.caches.prefixes.idle
+    if idle_kv is not None:  # The job takes this KV cache over, so that much is allocated already.
+        needed_bytes -= min(idle_kv.nbytes, estimate_kv_bytes(job.checkpoint, pool.device, prompt_tokens))
+
+    spare_bytes = pool.free_up(needed_bytes, model)
+    return min(spare_bytes, pool.cache_limit_bytes)
 
 
-def _needed(job: Job, pool: Pool, tokens: int, two_way_tokens: int) -> int:
-    return estimate_kv_bytes(job.checkpoint, pool.device, tokens) + _MASK_BYTES * two_way_tokens**2
+def _estimate_sequence_bytes(job: Job, pool: Pool, total_tokens: int, bidirectional_tokens: int) -> int:
+    """Return the size of a sequence's KV cache, plus the attention mask of its bidirectional prefix."""
+    mask_bytes = _MASK_BYTES_PER_PAIR * bidirectional_tokens**2
+    return estimate_kv_bytes(job.checkpoint, pool.device, total_tokens) + mask_bytes

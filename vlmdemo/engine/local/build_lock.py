@@ -1,5 +1,6 @@
-"""While transformers builds a model, it changes torch's default dtype and more of its state, for every thread.
+"""Keeps the building of a model apart from all other work with torch.
 
+While transformers builds a model's modules, it changes torch's default dtype and other global state, for every thread.
 So meanwhile no other model may be built, and no step may run.
 """
 
@@ -8,23 +9,29 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+_POLL_S = 0.001
+
 _lock = threading.RLock()
-_waiting: set[int] = set()  # threads
+_builder_threads: set[int] = set()  # The threads that are building a model, or waiting to.
 
 
 @contextmanager
-def building() -> Iterator[None]:
-    _waiting.add(thread := threading.get_ident())
+def lock_for_build() -> Iterator[None]:
+    """Hold the lock while a model is built."""
+    thread = threading.get_ident()
+    _builder_threads.add(thread)
     try:
         with _lock:
             yield
     finally:
-        _waiting.discard(thread)
+        _builder_threads.discard(thread)
 
 
 @contextmanager
-def stepping() -> Iterator[None]:
-    while _waiting:  # a lock is not fair, and steps follow each other at once
-        time.sleep(0.001)
+def lock_for_step() -> Iterator[None]:
+    """Hold the lock for one step on the device, after any builders have had their turn."""
+    # Python's locks are not fair, and steps follow each other at once, so a builder might otherwise never get the lock.
+    while _builder_threads:
+        time.sleep(_POLL_S)
     with _lock:
         yield

@@ -1,6 +1,6 @@
-"""The model's threads follow the cores that are really free.
+"""Makes torch's number of threads on a CPU follow the number of cores that other programs leave free.
 
-Each operation waits for its slowest thread, so one that shares its core with another program stalls them all.
+Each operation waits for its slowest thread, so one thread that shares its core with another program stalls them all.
 """
 
 import math
@@ -14,51 +14,75 @@ import torch
 
 from vlmdemo.engine.local.devices import Device, usable_cores
 
-_WINDOW_S = 0.3
-_IGNORED = 0.35  # of a core; less than a busy program gets while it competes with us
+_WINDOW_S = 0.3  # Other programs' load is averaged over at least this long.
+_IGNORED_LOAD_CORES = 0.35  # This is less than the share of a core that a busy program gets while it competes with us.
 _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 
 class ThreadTuner:
-    def __init__(self, device: Device, steady: bool = False) -> None:
-        """`steady` keeps one number of threads, since rounding can differ with it."""
-        self._steady = steady
-        self._applies, self._most, self._free = device.kind == "cpu", 1, math.inf
-        self._sample = monotonic(), _measure_other_processes_s()
+    """Sets torch's number of threads. Call `adjust` before each step, inside `manage_threads`."""
+
+    def __init__(self, device: Device, keep_constant: bool = False) -> None:
+        """With `keep_constant`, other programs' load is ignored, since rounding differs with the number of threads."""
+        self._is_cpu = device.kind == "cpu"
+        self._keep_constant = keep_constant
+        self._max_threads = 1
+        self._free_cores = math.inf
+        self._sampled_at = monotonic()
+        self._other_processes_s = _measure_other_processes_s()
 
     @contextmanager
     def manage_threads(self) -> Iterator[None]:
-        """On the thread that computes. torch's own number, which the user may have set, is never passed."""
-        usual = torch.get_num_threads()
-        self._most = int(min(usual, _quota()))
+        """Take over torch's number of threads, and restore it afterwards. Enter this on the thread that computes.
+
+        The number that torch has at the start, which the user may have set, is never exceeded.
+        """
+        original_threads = torch.get_num_threads()
+        self._max_threads = int(min(original_threads, _read_quota_cores()))
         try:
             yield
         finally:
-            if torch.get_num_threads() != usual:
-                torch.set_num_threads(usual)
+            if torch.get_num_threads() != original_threads:
+                torch.set_num_threads(original_threads)
 
     def adjust(self) -> None:
-        if not self._applies:
+        """Use one thread for each free core, and at least one."""
+        if not self._is_cpu:
             return
-        (then, before), now = self._sample, monotonic()
-        if now - then > _WINDOW_S and not self._steady:
-            self._sample = now, _measure_other_processes_s()
-            self._free = len(usable_cores()) - math.ceil((self._sample[1] - before) / (now - then) - _IGNORED)
-        if (threads := int(max(min(self._most, self._free), 1))) != torch.get_num_threads():
+        now = monotonic()
+        if now - self._sampled_at > _WINDOW_S and not self._keep_constant:
+            self._update_free_cores(now)
+        threads = int(min(self._max_threads, self._free_cores))
+        threads = max(threads, 1)
+        if threads != torch.get_num_threads():
             torch.set_num_threads(threads)
+
+    def _update_free_cores(self, now: float) -> None:
+        other_processes_s = _measure_other_processes_s()
+        load_cores = (other_processes_s - self._other_processes_s) / (now - self._sampled_at)
+        busy_cores = math.ceil(load_cores - _IGNORED_LOAD_CORES)
+        self._free_cores = len(usable_cores()) - busy_cores
+        self._sampled_at = now
+        self._other_processes_s = other_processes_s
 
 
 def _measure_other_processes_s() -> float:
-    """The time that other processes have spent on our cores."""
-    usable = usable_cores()
-    cores = [each for at, each in enumerate(psutil.cpu_times(percpu=True)) if at in usable]
-    return sum(each.user + each.system + getattr(each, "nice", 0) for each in cores) - process_time()
+    """Return the total CPU time that other processes have spent on the cores that this one may use."""
+    our_cores = usable_cores()
+    busy_s = 0.0
+    for core, times in enumerate(psutil.cpu_times(percpu=True)):
+        if core in our_cores:
+            busy_s += times.user + times.system + getattr(times, "nice", 0)  # Windows has no `nice`.
+    return busy_s - process_time()
 
 
-def _quota() -> float:
-    """A container sees all its host's cores, and torch would start a thread for each."""
+def _read_quota_cores() -> float:
+    """Return how many cores a container's CPU quota allows, or infinity if there is no quota.
+
+    A container sees all of its host's cores, and torch would start a thread for each.
+    """
     try:
-        allowed, period = _QUOTA_FILE.read_text().split()
-        return math.ceil(int(allowed) / int(period))
-    except (OSError, ValueError):
+        allowed_us, period_us = _QUOTA_FILE.read_text().split()
+        return math.ceil(int(allowed_us) / int(period_us))
+    except (OSError, ValueError):  # With no quota, the file is missing or its first word is "max".
         return math.inf

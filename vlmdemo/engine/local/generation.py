@@ -1,4 +1,4 @@
-"""The loop from one token to the next, for a model of any kind."""
+"""The loop that generates an answer token by token, and turns the tokens into text. Models of every kind share it."""
 
 import math
 from collections.abc import Callable, Generator, Iterator
@@ -11,59 +11,87 @@ from vlmdemo.engine.local.device_errors import Overflow
 from vlmdemo.engine.local.sampling import Choice, Sampler
 from vlmdemo.families.network import Network
 
-# Feeds a token to the model, yielding any steps that this takes, and returns the next choice.
-Advance = Callable[[int], Generator[Any, None, Choice]]
+# Feeds a token to the model, yields any steps that this takes, and returns the choice of the next token.
+FeedToken = Callable[[int], Generator[Any, None, Choice]]
+
+_REPLACEMENT_CHARACTER = "\ufffd"  # What the bytes of an incomplete character decode to.
+_MAX_PENDING_TOKENS = 16  # Tokens are not held back for ever, in case their bytes never make a character.
 
 
 @torch.inference_mode()
-def answer_from(
-    choice: Choice, advance: Advance, network: Network, sampler: Sampler, wanted: int, prompt_tokens: int
+def generate_tokens(
+    first_choice: Choice,
+    feed_token: FeedToken,
+    network: Network,
+    sampler: Sampler,
+    max_new_tokens: int,
+    prompt_tokens: int,
 ) -> Iterator[Any]:
-    """At most `wanted` tokens, and no more than the context has room for. They have no times yet."""
-    stream, limit = Detokenizer(network.prompter.tokenizer), min(wanted, network.geometry.context - prompt_tokens)
+    """Yield an answer's `Token` events, with the steps of `feed_token` between them, and then `Finished`.
+
+    The answer ends at a stop token, after `max_new_tokens`, or when the context is full. The tokens' times are not
+    filled in yet.
+    """
+    detokenizer = Detokenizer(network.prompter.tokenizer)
+    limit = min(max_new_tokens, network.geometry.context - prompt_tokens)
+    choice = first_choice
     for count in range(1, limit + 1):
         if math.isnan(choice.probability):
             raise Overflow.in_dtype(network.model.dtype)
         sampler.accept(choice.token)
-        ends = choice.token in network.prompter.stop_ids
-        yield stream.token(choice, ends, count == limit)
-        if ends:
+
+        is_stop = choice.token in network.prompter.stop_ids
+        is_at_limit = count == limit
+        text = "" if is_stop else detokenizer.add(choice.token)
+        if is_stop or is_at_limit:
+            text += detokenizer.flush()
+        yield _make_token_event(choice, text, detokenizer)
+
+        if is_stop:
             yield Finished("stop")
             return
-        if count < limit:
-            choice = yield from advance(choice.token)
-    yield Finished("length" if limit == wanted else "context")
+        if not is_at_limit:
+            choice = yield from feed_token(choice.token)
+    yield Finished("length" if limit == max_new_tokens else "context")
 
 
 class Detokenizer:
-    """Holds back the bytes of a character until it is whole."""
+    """Turns a stream of tokens into text. A character that spans several tokens is held back until it is whole."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._tokenizer = tokenizer.backend_tokenizer
         self._pending: list[int] = []
-        # SentencePiece drops the space that a text begins with, so tokens are decoded after a letter.
-        self._letter = self._tokenizer.encode("a", add_special_tokens=False).ids[-1:]
-        self._skipped = len(self._tokenizer.decode(self._letter, skip_special_tokens=False))
+        # SentencePiece drops a text's leading space. So tokens are decoded after a letter, which is then cut off.
+        self._lead_ids = self._tokenizer.encode("a", add_special_tokens=False).ids[-1:]
+        self._lead_length = len(self._tokenizer.decode(self._lead_ids, skip_special_tokens=False))
 
     def add(self, token: int) -> str:
+        """Take the next token, and return the text that it completes, which may be empty."""
         self._pending.append(token)
-        return "" if self._text().endswith("\ufffd") and len(self._pending) < 16 else self.flush()
-
-    def token(self, choice: Choice, ends: bool, is_last: bool) -> Token:
-        """With no time yet. `ends`: it is a stop token, which has no text."""
-        text = ("" if ends else self.add(choice.token)) + (self.flush() if ends or is_last else "")
-        runners_up = tuple((self.spell(id), chance) for id, chance in choice.runners_up)
-        return Token(choice.token, text, 0.0, choice.probability, runners_up, choice.refused)
+        is_incomplete = self.decode(self._pending).endswith(_REPLACEMENT_CHARACTER)
+        if is_incomplete and len(self._pending) < _MAX_PENDING_TOKENS:
+            return ""
+        return self.flush()
 
     def flush(self) -> str:
-        text, self._pending = self._text(), []
+        """Return the text of the tokens that are held back, whole or not."""
+        text = self.decode(self._pending)
+        self._pending = []
         return text
 
-    def spell(self, token: int) -> str:
-        return self._decoded([token])
+    def decode(self, tokens: list[int]) -> str:
+        """Return the text of any tokens. This does not affect the stream."""
+        text = self._tokenizer.decode([*self._lead_ids, *tokens], skip_special_tokens=False)
+        return text[self._lead_length :]
 
-    def _text(self) -> str:
-        return self._decoded(self._pending)
 
-    def _decoded(self, tokens: list[int]) -> str:
-        return self._tokenizer.decode([*self._letter, *tokens], skip_special_tokens=False)[self._skipped :]
+def _make_token_event(choice: Choice, text: str, detokenizer: Detokenizer) -> Token:
+    runners_up = tuple((detokenizer.decode([token]), probability) for token, probability in choice.runners_up)
+    return Token(
+        id=choice.token,
+        text=text,
+        seconds=0.0,
+        probability=choice.probability,
+        runners_up=runners_up,
+        refused=choice.refused,
+    )

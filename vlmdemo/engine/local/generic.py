@@ -1,4 +1,8 @@
-"""An answer from a model of no family: its own processor, and transformers' `generate` taken a token at a time."""
+"""Answers with a model that belongs to none of the families, using its own processor and transformers' `generate`.
+
+`generate` runs a whole answer in one call, while the device loop needs one token at a time, chosen by our sampler. So
+`generate` gets a thread of its own, and a logits processor halts it at each token to trade the logits for our choice.
+"""
 
 from collections.abc import Generator
 from contextlib import closing, suppress
@@ -15,95 +19,126 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import ReportProgress, run_in_thread
 from vlmdemo.engine.job import Job, check_length
 from vlmdemo.engine.local.device_errors import is_out_of_memory
-from vlmdemo.engine.local.generation import answer_from
+from vlmdemo.engine.local.generation import generate_tokens
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 from vlmdemo.engine.local.steps import Steps
 from vlmdemo.families.other.prompt import ProcessorPrompter
 from vlmdemo.families.prompt import Prompt, build_messages
 
-# Not the checkpoint's own defaults: sampling is the sampler's, and no cache may be kept on a model that is shared.
-_PLAIN = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "cache_implementation": "dynamic"}
+# These override the checkpoint's own defaults. Sampling is left to our sampler, and a cache of another kind might be
+# kept on the model, which other conversations share.
+_GENERATE_OPTIONS = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "cache_implementation": "dynamic"}
+
+_THINK_TAG_TOKENS = 4  # A prompt's last tokens, which are searched for a tag that opens the reasoning.
 
 
-class _Stop(BaseException):
-    pass
+class _StopGenerate(BaseException):
+    """Raised inside `generate` to end it early."""
 
 
 def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Prompt, Any]:
-    """With `generate`'s inputs."""
-    network, pictures = model.network, list[Image.Image]()
+    """Run the model's own processor on the conversation. Return the prompt, and the inputs for `generate`."""
+    network = model.network
+    pictures: list[Image.Image] = []
     for visual in job.visuals:
         for group in range(visual.layout.group_count):
-            report(Progress(f"Preparing {visual.media.name}"))  # each report is a chance to stop
+            report(Progress(f"Preparing {visual.media.name}"))  # Each report is a chance to stop.
             pictures += network.pixels.render_pictures(visual, group)
-    turns, system = job.checkpoint.family.grounding.phrase_tasks(job.request.turns, job.request.options.system)
+
     prompter = cast(ProcessorPrompter, network.prompter)
+    inputs = _build_inputs(job, prompter, pictures)
+    ids = inputs["input_ids"][0].tolist()
+    prompter.slot_ids = {getattr(network.model.config, "image_token_id", -1)}
+    slots = [index for index, token in enumerate(ids) if token in prompter.slot_ids]
+    check_length(job.checkpoint, len(ids), len(slots))
+
+    ending = prompter.tokenizer.decode(ids[-_THINK_TAG_TOKENS:])
+    reasoning_open = ending.rstrip().endswith("<think>")
+    return Prompt(ids, tuple(job.visuals), slots, reasoning_open), inputs
+
+
+def _build_inputs(job: Job, prompter: ProcessorPrompter, pictures: list[Image.Image]) -> Any:
+    """Return the processor's tensors. If it refuses the conversation, raise `Unable`, which a batch scores as wrong."""
+    turns, system = job.checkpoint.family.grounding.phrase_tasks(job.request.turns, job.request.options.system)
     try:
-        inputs = prompter.build_inputs(build_messages(turns, job.visuals, system), pictures)
-    except (ValueError, TemplateError) as error:  # how a processor and a template refuse; a batch scores these
+        return prompter.build_inputs(build_messages(turns, job.visuals, system), pictures)
+    except (ValueError, TemplateError) as error:  # This is how a processor and a chat template refuse.
+        # transformers reports any failure to build a tensor as a ValueError, even a lack of memory.
         cause = error.__cause__ or error.__context__
-        if cause and is_out_of_memory(cause):  # transformers reports any failure to build a tensor as a ValueError
+        if cause and is_out_of_memory(cause):
             raise cause from None
         raise Unable(
             f"The processor of {job.checkpoint.id} refuses this conversation ({first_line(error)})."
         ) from error
-    ids = inputs["input_ids"][0].tolist()
-    prompter.slot_ids = {getattr(network.model.config, "image_token_id", -1)}
-    slots = [at for at, token in enumerate(ids) if token in prompter.slot_ids]
-    check_length(job.checkpoint, len(ids), len(slots))
-    opened = prompter.tokenizer.decode(ids[-4:]).rstrip().endswith("<think>")
-    return Prompt(ids, tuple(job.visuals), slots, opened), inputs
 
 
 @torch.inference_mode()
 def answer(job: Job, model: LoadedModel, inputs: Any, sampler: Sampler) -> Steps:
-    """Its tokens have no times yet."""
-    network, prefix = model.network, job.answer_prefix
-    length = inputs["input_ids"].shape[1]
+    """Yield the steps and the tokens of an answer. The tokens' times are not filled in yet."""
+    network = model.network
+    prompt_tokens = inputs["input_ids"].shape[1]
+    prefix_tokens = len(job.answer_prefix)
+    max_answer_tokens = min(prefix_tokens + job.tokens_to_generate, network.geometry.context - prompt_tokens)
+
     yield Progress("Reading the prompt")
     inputs = inputs.to(network.model.device, network.model.dtype)
-    most = min(len(prefix) + job.tokens_to_generate, network.geometry.context - length)
-    with closing(_logits(network.model, inputs, most)) as steps:
-        logits = next(steps)
-        for token in prefix:
-            logits = steps.send(token)
+    with closing(_stream_logits(network.model, inputs, max_answer_tokens)) as logits_stream:
+        logits = next(logits_stream)
+        for token in job.answer_prefix:
+            logits = logits_stream.send(token)
             yield Progress("Reading the answer so far")
 
-        def advance(token: int) -> Generator[LoadedModel, None, Choice]:
-            yield model  # others take their steps here
-            return choose_tokens(steps.send(token), [sampler])[0]
+        def feed_token(token: int) -> Generator[LoadedModel, None, Choice]:
+            yield model  # This ends the step, so that other jobs can take theirs.
+            next_logits = logits_stream.send(token)
+            return choose_tokens(next_logits, [sampler])[0]
 
-        (first,) = choose_tokens(logits, [sampler])
-        yield from answer_from(first, advance, network, sampler, job.tokens_to_generate, length + len(prefix))
+        first_choice = choose_tokens(logits, [sampler])[0]
+        yield from generate_tokens(
+            first_choice, feed_token, network, sampler, job.tokens_to_generate, prompt_tokens + prefix_tokens
+        )
 
 
-def _logits(model: Any, inputs: Any, length: int) -> Generator[Tensor, int, None]:
-    """Takes each token, and gives the next logits. `generate` has a thread, which runs only while the caller waits."""
-    given, chosen = SimpleQueue[Tensor | None](), SimpleQueue[int | None]()
+def _stream_logits(model: Any, inputs: Any, max_new_tokens: int) -> Generator[Tensor, int, None]:
+    """Yield the logits after the prompt, [1, vocabulary], and then the logits after each token that is sent in.
 
-    def hand_over(_: Tensor, logits: Tensor) -> Tensor:
-        # Qwen's models keep an offset of the conversation on themselves, and another may run in between.
-        offset = getattr(model.base_model, "rope_deltas", None)
-        given.put(logits)
-        if (token := chosen.get()) is None:
-            raise _Stop
-        if offset is not None:
-            model.base_model.rope_deltas = offset
-        return torch.full_like(logits, -torch.inf).index_fill_(1, torch.tensor([token], device=logits.device), 0)
+    `generate` runs on another thread, but only while the caller waits for it, so the two never compute at once.
+    """
+    logits_queue = SimpleQueue[Tensor | None]()  # None says that `generate` has ended.
+    token_queue = SimpleQueue[int | None]()  # None tells it to stop.
+
+    def trade_logits_for_token(input_ids: Tensor, logits: Tensor) -> Tensor:
+        """Hand the logits to the caller, and return logits that force `generate` to pick the caller's token."""
+        # Qwen's models keep a conversation's position offset on the model, and another may run while this one waits.
+        rope_deltas = getattr(model.base_model, "rope_deltas", None)
+        logits_queue.put(logits)
+        token = token_queue.get()
+        if token is None:
+            raise _StopGenerate
+        if rope_deltas is not None:
+            model.base_model.rope_deltas = rope_deltas
+        forced_logits = torch.full_like(logits, -torch.inf)
+        return forced_logits.index_fill_(1, torch.tensor([token], device=logits.device), 0)
 
     def generate() -> None:
         try:
-            with suppress(_Stop), torch.inference_mode():
-                model.generate(**inputs, **_PLAIN, max_new_tokens=length + 1, logits_processor=[hand_over])
+            with suppress(_StopGenerate), torch.inference_mode():
+                model.generate(
+                    **inputs,
+                    **_GENERATE_OPTIONS,
+                    max_new_tokens=max_new_tokens + 1,  # One to spare, so that the caller stops first.
+                    logits_processor=[trade_logits_for_token],
+                )
         finally:
-            given.put(None)
+            logits_queue.put(None)
 
-    running = run_in_thread(generate, daemon=True)
+    generation = run_in_thread(generate, daemon=True)
     try:
-        while (logits := given.get()) is not None:
-            chosen.put((yield logits))
+        while (logits := logits_queue.get()) is not None:
+            token = yield logits
+            token_queue.put(token)
     finally:
-        chosen.put(None)
-        running.result()
+        token_queue.put(None)
+        generation.result()  # This waits for the thread, and raises its error.
     raise Unable("The model ended its answer in a way that its settings do not state. Retry.")

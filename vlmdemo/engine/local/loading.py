@@ -1,9 +1,10 @@
-"""A downloaded checkpoint to a model on the device."""
+"""Loads a downloaded checkpoint onto the device, in the wanted precision, and gives it its caches and its decoder."""
 
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 from transformers import FineGrainedFP8Config
@@ -16,7 +17,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.revision import check_unchanged
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.adapter import attach_adapter
-from vlmdemo.engine.local.build_lock import building
+from vlmdemo.engine.local.build_lock import lock_for_build
 from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.decode.graph import CudaRecorder
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
@@ -26,26 +27,35 @@ from vlmdemo.engine.local.linear.quantizer import Int4Config
 from vlmdemo.engine.local.reuse.caches import ModelCaches
 from vlmdemo.engine.local.sizes import (
     add_working_room,
+    choose_four_bit_method,
     choose_precision,
     estimate_weights_bytes,
-    four_bit_method,
-    measured_bytes,
+    measure_weights_bytes,
 )
 from vlmdemo.families.files import list_weight_files
 from vlmdemo.families.network import Network
 
+# On a GPU, transformers would otherwise fetch compiled kernels from the hub, and fail without them.
+_NO_HUB_KERNELS = {"attn_implementation": "sdpa", "use_kernels": False}
+
 
 @dataclass(eq=False)
 class LoadedModel:
+    """A model's weights on the device, with everything that lives as long as they do."""
+
     checkpoint: Checkpoint
     precision: str
     network: Network
     weights_bytes: int
     caches: ModelCaches
-    decoder: Decoder | None  # None for a model that `generate` runs
+    decoder: Decoder | None  # It is None for a model that transformers' `generate` runs.
     device: Device
-    users: int = 0  # jobs
-    step_times: dict[int, deque[float]] = field(default_factory=dict)  # see steps.py
+    job_count: int = 0  # The number of jobs that are using the model.
+    solo_samples_s: dict[int, deque[float]] = field(default_factory=dict)  # See `DecodeStep.solo_samples_s`.
+
+    @property
+    def is_idle(self) -> bool:
+        return self.job_count == 0
 
 
 def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> LoadedModel:
@@ -53,47 +63,128 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportP
     check_unchanged(checkpoint)
     try:
         with forbid_hub_calls():
-            model = _load(checkpoint, device, four_bit, report)
+            network = _load_network(checkpoint, device, four_bit, report)
+            model = _prepare_to_run(network, checkpoint, device, four_bit, report)
     except UserError:
-        check_unchanged(checkpoint)  # files that are half saved are not damaged
+        check_unchanged(checkpoint)  # Files that are half saved must not be reported as damaged.
         raise
     check_unchanged(checkpoint)
     return model
 
 
-def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> LoadedModel:
-    family, folder = checkpoint.family, checkpoint.folder
+def _load_network(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> Network:
+    """Read the weights onto the device, and return them together with the checkpoint's tokenizer and processor."""
+    family = checkpoint.family
+    folder = checkpoint.folder
     assert folder is not None
-    if absent := [path.name for path in list_weight_files(folder) if not path.exists()]:
-        raise UserError(f"{checkpoint.id} lacks its weights ({', '.join(absent)}). Download the checkpoint again.")
+    missing_files = [path.name for path in list_weight_files(folder) if not path.exists()]
+    if missing_files:
+        raise UserError(
+            f"{checkpoint.id} lacks its weights ({', '.join(missing_files)}). Download the checkpoint again."
+        )
+
     dtype = device.dtype(family)
-    method = four_bit_method(checkpoint, device, four_bit)
-    if method:
-        with building():
-            family = replace(
-                family, kept_out_of_4bit=family.kept_out_of_4bit + family.network.find_modules_kept_out_of_4bit(folder)
-            )
-    options = device.choose_placement(add_working_room(estimate_weights_bytes(checkpoint, device, four_bit)))
-    if checkpoint.quantization and checkpoint.quantization.precision:
+    options = _choose_load_options(checkpoint, folder, device, four_bit)
+    message = _describe_load(checkpoint)
+    with _explain_load_errors(checkpoint):
+        prompter = family.prompter(folder)
+        report(Progress(message))  # Each report is a chance to stop.
+        with _lock_build_and_report(message, report):
+            model = family.network.from_pretrained(folder, dtype=dtype, **_NO_HUB_KERNELS, **options)
+
+    nf4.force_compute_dtype(model, dtype)
+    if checkpoint.adapter:
+        with lock_for_build():
+            attach_adapter(model, checkpoint)
+    if not options:  # With no options, it was loaded into the host's memory.
+        model.to(device.kind)
+    if checkpoint.is_local:  # Files in the hub's cache are never written again, so those can stay mapped.
+        _copy_mapped_tensors(model)
+
+    model.eval().requires_grad_(False)
+    pixels = family.pixels(prompter.processor, checkpoint.geometry)
+    return family.network(model, prompter, pixels)
+
+
+def _choose_load_options(checkpoint: Checkpoint, folder: Path, device: Device, four_bit: bool) -> dict[str, Any]:
+    """Return the arguments for `from_pretrained` that place and quantize the weights."""
+    method = choose_four_bit_method(checkpoint, device, four_bit)
+    needed_bytes = add_working_room(estimate_weights_bytes(checkpoint, device, four_bit))
+    options = device.choose_placement(needed_bytes)
+
+    if method is not None:
+        options["quantization_config"] = _make_four_bit_config(checkpoint, folder, device, method)
+    elif checkpoint.quantization and checkpoint.quantization.precision:  # It is stored in a format of bitsandbytes.
         nf4.import_bitsandbytes()
     elif checkpoint.quantization:
-        # transformers' FP8 layers would fetch their kernels from the hub.
+        # It is stored in FP8. That is converted, since transformers' FP8 layers would fetch their kernels from the hub.
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
-    elif method == "nf4":
-        nf4.import_bitsandbytes()
-        options["quantization_config"] = nf4.nf4_config(family, dtype)
-    elif method:
-        options["quantization_config"] = Int4Config(family.kept_out_of_4bit)
     elif device.zero_gpu:
-        options = {}  # there, only a quantizer may load straight onto the device
-    message = f"Loading {short_name(checkpoint.id)}"
+        return {}  # There, only a quantizer may load straight onto the device.
+    return options
+
+
+def _make_four_bit_config(checkpoint: Checkpoint, folder: Path, device: Device, method: str) -> Any:
+    """Return the configuration with which transformers quantizes the weights as it loads them."""
+    family = checkpoint.family
+    with lock_for_build():
+        further_modules = family.network.find_modules_kept_out_of_4bit(folder)
+    family = replace(family, kept_out_of_4bit=family.kept_out_of_4bit + further_modules)
+    if method == "nf4":
+        nf4.import_bitsandbytes()
+        return nf4.nf4_config(family, device.dtype(family))
+    return Int4Config(family.kept_out_of_4bit)
+
+
+def _prepare_to_run(
+    network: Network, checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress
+) -> LoadedModel:
+    """Give the model its caches, and its decoder unless `generate` runs it."""
+    if checkpoint.runner == "generate":
+        caches = ModelCaches(layer_count=0, device_kind=device.kind)
+        decoder = None
+    else:
+        is_quantized_here = choose_four_bit_method(checkpoint, device, four_bit) is not None
+        if half.is_available() and not is_quantized_here and not checkpoint.adapter:
+            all_read = Progress(_describe_load(checkpoint), 1)
+            half.use_half(network.model, network.language_model, lambda: report(all_read))
+        if onednn.is_faster():
+            onednn.use_onednn(network.model)
+        caches = ModelCaches(layer_count=len(network.language_model.layers), device_kind=device.kind)
+        decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
+        # Building the lean step fuses weights. ZeroGPU would pack a fused weight and each of its views separately, so
+        # there it is left to the worker's first token.
+        if not device.zero_gpu:
+            decoder.build_lean_step()
+
+    return LoadedModel(
+        checkpoint=checkpoint,
+        precision=choose_precision(checkpoint, device, four_bit),
+        network=network,
+        weights_bytes=measure_weights_bytes(network.model),
+        caches=caches,
+        decoder=decoder,
+        device=device,
+    )
+
+
+def _describe_load(checkpoint: Checkpoint) -> str:
+    return f"Loading {short_name(checkpoint.id)}"
+
+
+def _copy_mapped_tensors(model: Any) -> None:
+    """Copy the weights that are still mapped from their file, since a save over that file would change them."""
+    for tensor in (*model.parameters(), *model.buffers()):
+        # A mapped tensor is told by its storage: torch cannot resize memory that it does not own.
+        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
+            tensor.data = tensor.data.clone()
+
+
+@contextmanager
+def _explain_load_errors(checkpoint: Checkpoint) -> Iterator[None]:
+    """Turn an error into a UserError that names the checkpoint, unless it is the device's fault."""
     try:
-        prompter = family.prompter(folder)
-        report(Progress(message))  # each report is a chance to stop
-        with _reporting(message, report):
-            # On a GPU, transformers would otherwise fetch compiled kernels from the hub, and fail without them.
-            plain = {"attn_implementation": "sdpa", "use_kernels": False}
-            model = family.network.from_pretrained(folder, dtype=dtype, **plain, **options)
+        yield
     except UserError as error:
         raise UserError(f"{checkpoint.id} cannot be loaded. {error}") from error
     except Exception as error:
@@ -101,59 +192,31 @@ def _load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: Report
             raise
         raise UserError(
             f"{checkpoint.id} cannot be loaded ({first_line(error)}). "
-            f"If its files in {folder} are damaged, delete them and download it again."
+            f"If its files in {checkpoint.folder} are damaged, delete them and download it again."
         ) from error
-    nf4.force_compute_dtype(model, dtype)
-    if checkpoint.adapter:
-        with building():
-            attach_adapter(model, checkpoint)
-    if not options:
-        model.to(device.kind)
-    if checkpoint.is_local:  # files in the hub's cache are never written again
-        _copy_mapped_tensors(model)
-    pixels = family.pixels(prompter.processor, checkpoint.geometry)
-    network = family.network(model.eval().requires_grad_(False), prompter, pixels)
-    precision = choose_precision(checkpoint, device, four_bit)
-    if checkpoint.runner == "generate":
-        return LoadedModel(
-            checkpoint, precision, network, measured_bytes(model), ModelCaches(0, device.kind), None, device
-        )
-    if half.is_available() and not (method or checkpoint.adapter):
-        half.use_half(model, network.language_model, lambda: report(Progress(message, 1)))
-    if onednn.is_faster():
-        onednn.use_onednn(model)
-    caches = ModelCaches(len(network.language_model.layers), device.kind)
-    decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
-    if not device.zero_gpu:  # ZeroGPU would pack a fused weight and each of its views apart, so there the worker fuses
-        decoder.build_lean_step()
-    return LoadedModel(checkpoint, precision, network, measured_bytes(model), caches, decoder, device)
-
-
-def _copy_mapped_tensors(model: Any) -> None:
-    """Copy the weights that are still mapped from their file, since a save over that file would change them."""
-    for tensor in (*model.parameters(), *model.buffers()):
-        # torch cannot resize memory that it does not own.
-        if tensor.device.type == "cpu" and not tensor.untyped_storage().resizable():
-            tensor.data = tensor.data.clone()
 
 
 @contextmanager
-def _reporting(message: str, report: ReportProgress) -> Iterator[None]:
-    """Send transformers' progress through the tensors to `report` instead of the terminal.
+def _lock_build_and_report(message: str, report: ReportProgress) -> Iterator[None]:
+    """Around `from_pretrained`, hold the build lock while it builds the modules, and report its progress.
 
-    By the first tensor the model is built, so from there on other models' steps can run.
+    Both go through transformers' hook for progress bars. When the bar for the weights starts, the model's modules have
+    been built, so other models' steps can run again.
     """
 
-    def bar(items: Any) -> Iterator[Any]:
-        built.close()
-        for done, item in enumerate(items):
-            report(Progress(message, done / len(items)))
-            yield item
+    def report_each_tensor(tensors: Any) -> Iterator[Any]:
+        build_lock.close()
+        for index, tensor in enumerate(tensors):
+            report(Progress(message, index / len(tensors)))
+            yield tensor
 
-    def hook(factory: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-        return bar(args[0]) if options.get("desc") == "Loading weights" else factory(*args, **options)
+    def make_progress_bar(make_usual_bar: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if options.get("desc") == "Loading weights":
+            return report_each_tensor(args[0])
+        return make_usual_bar(*args, **options)
 
-    with ExitStack() as hooked, ExitStack() as built:
-        built.enter_context(building())
-        hooked.callback(transformers_logging.set_tqdm_hook, transformers_logging.set_tqdm_hook(hook))
+    with ExitStack() as cleanup, ExitStack() as build_lock:
+        build_lock.enter_context(lock_for_build())
+        previous_hook = transformers_logging.set_tqdm_hook(make_progress_bar)
+        cleanup.callback(transformers_logging.set_tqdm_hook, previous_hook)
         yield

@@ -1,12 +1,16 @@
-"""The loaded models. They stay while they fit, and the least recently used leaves first.
+"""The pool of loaded models. They stay loaded while they fit, and the least recently used is unloaded first.
 
-Only the device's loop changes the pool, and a model that has users is never unloaded.
+Only the device loop changes the pool, and a model that a job is using is never unloaded.
+
+The pool knows three amounts of memory. *Free* is what the device has unused now. *Available* is what would be free if
+the pool held nothing. *Capacity* is the part of that which weights may take, under the user's memory limit.
 """
 
-from collections.abc import Callable, Generator, Hashable
+import math
+from collections.abc import Callable, Generator
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import show_bytes
@@ -17,149 +21,229 @@ from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel, load
 from vlmdemo.engine.local.sizes import add_working_room, choose_precision, estimate_weights_bytes
 
+_BYTES_PER_GB = 1e9
+_MEMORY_TO_CACHE_RATIO = 10  # Unless the user sets a limit, the caches may keep a tenth of the memory.
+
+
+class ModelKey(NamedTuple):
+    """Identifies one set of loaded weights."""
+
+    location: tuple[object, ...]
+    precision: str
+    revision: str | None
+
 
 class Pool:
+    """Loads and unloads models, and keeps their caches within one shared limit."""
+
     def __init__(self, device: Device, limit_gb: float | None, cache_gb: float | None = None) -> None:
         self.device = device
-        self._limit = limit_gb * 1e9 if limit_gb else float("inf")
-        self.cache_limit_bytes = int(
-            min(device.largest_card_bytes(), self._limit) / 10 if cache_gb is None else cache_gb * 1e9
-        )
-        # No other program is likely to want a GPU's free memory, so there the latest conversation may pass the limit.
-        self.spares_latest = device.kind == "cuda" and cache_gb is None
-        self.models: tuple[LoadedModel, ...] = ()  # least recently used first; replaced whole, so safe to read
-        self._stopped_load: Future[LoadedModel] | None = None  # its thread goes on until its next report
+        self._weights_limit_bytes = limit_gb * _BYTES_PER_GB if limit_gb else math.inf
+
+        # What all the models' caches together may keep for reuse.
+        if cache_gb is None:
+            memory_bytes = min(device.largest_card_bytes(), self._weights_limit_bytes)
+            self.cache_limit_bytes = int(memory_bytes / _MEMORY_TO_CACHE_RATIO)
+        else:
+            self.cache_limit_bytes = int(cache_gb * _BYTES_PER_GB)
+        # No other program is likely to want a GPU's free memory, so there the latest conversation may exceed the limit.
+        self.exempts_latest = device.kind == "cuda" and cache_gb is None
+
+        # The least recently used comes first. The tuple is replaced whole, so other threads can safely read it.
+        self.models: tuple[LoadedModel, ...] = ()
+        # A load whose job was stopped. Its thread runs on, and holds memory, until it next reports its progress.
+        self._stopped_load: Future[LoadedModel] | None = None
+
+    # How much memory there is
 
     def count_loaded_bytes(self) -> int:
+        """Return the size of all the loaded weights."""
         return sum(model.weights_bytes for model in self.models)
 
     def count_cached_bytes(self) -> int:
+        """Return the size of all the models' caches, including the KV caches of running sequences."""
         return sum(model.caches.nbytes for model in self.models)
 
     def measure_available_bytes(self) -> int:
-        """What there would be room for with nothing loaded."""
-        return min(
-            self.device.free_bytes() + self.count_loaded_bytes() + self.count_cached_bytes(), self.device.total_bytes()
-        )
+        """Return the memory that would be free if the pool held nothing."""
+        available_bytes = self.device.free_bytes() + self.count_loaded_bytes() + self.count_cached_bytes()
+        return min(available_bytes, self.device.total_bytes())
 
     def measure_capacity_bytes(self) -> int:
-        """For weights."""
-        return int(min(self.measure_available_bytes(), self._limit))
+        """Return the memory that weights may take in all."""
+        return int(min(self.measure_available_bytes(), self._weights_limit_bytes))
 
-    def key(self, checkpoint: Checkpoint, four_bit: bool) -> Hashable:
-        return _weights(checkpoint), choose_precision(checkpoint, self.device, four_bit), checkpoint.revision
+    # Whether a model fits
 
     def estimate_weights_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
         return estimate_weights_bytes(checkpoint, self.device, four_bit)
 
     def can_fit(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
-        loaded = self.find(checkpoint, four_bit) is not None
-        return loaded or self._needed(checkpoint, four_bit) <= self.measure_capacity_bytes()
+        """Return whether the model is loaded, or would fit if all others were unloaded."""
+        if self.find(checkpoint, four_bit) is not None:
+            return True
+        return self._estimate_needed_bytes(checkpoint, four_bit) <= self.measure_capacity_bytes()
 
     def can_fit_beside_others(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
-        return self.find(checkpoint, four_bit) is not None or not self._is_crowded_out(checkpoint, four_bit)
+        """Return whether the model is loaded, or could be loaded without unloading another."""
+        if self.find(checkpoint, four_bit) is not None:
+            return True
+        return not self._is_crowded_out(checkpoint, four_bit)
 
     def check_fits(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+        """Raise a UserError, with advice, if the model would not fit even alone."""
         if self.can_fit(checkpoint, four_bit):
             return
-        ways = "Choose a smaller model, or close other programs."
-        if self._limit <= self.measure_available_bytes():
-            ways = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
-        if self.can_fit(checkpoint, True):
-            ways = f"Switch on 4-bit (--4bit), which needs {show_bytes(self._needed(checkpoint, True))}."
+        if self.can_fit(checkpoint, four_bit=True):
+            four_bit_bytes = self._estimate_needed_bytes(checkpoint, four_bit=True)
+            advice = f"Switch on 4-bit (--4bit), which needs {show_bytes(four_bit_bytes)}."
+        elif self._weights_limit_bytes <= self.measure_available_bytes():
+            advice = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
+        else:
+            advice = "Choose a smaller model, or close other programs."
+        needed_bytes = self._estimate_needed_bytes(checkpoint, four_bit)
         raise UserError(
-            f"{checkpoint.id} needs about {show_bytes(self._needed(checkpoint, four_bit))} of memory to run, and "
-            f"{show_bytes(self.measure_capacity_bytes())} is available on this {self.device.name}. {ways}"
+            f"{checkpoint.id} needs about {show_bytes(needed_bytes)} of memory to run, and "
+            f"{show_bytes(self.measure_capacity_bytes())} is available on this {self.device.name}. {advice}"
         )
 
-    def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
-        precision = choose_precision(checkpoint, self.device, four_bit)
-        same = (model for model in self.models if _weights(model.checkpoint) == _weights(checkpoint))
-        # ZeroGPU can load nothing after its start.
-        current = (model for model in same if self.device.zero_gpu or model.checkpoint.revision == checkpoint.revision)
-        return next((model for model in current if model.precision == precision), None)
+    def _estimate_needed_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        return add_working_room(self.estimate_weights_bytes(checkpoint, four_bit))
 
-    def get(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Any, None, LoadedModel]:
+    def _is_crowded_out(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
+        """Return whether the loaded models leave too little room for this one."""
+        # A model that is spread over several GPUs decodes slowly, so it is better to unload an idle one.
+        if self.device.unloading_avoids_split(self._estimate_needed_bytes(checkpoint, four_bit)):
+            return True
+        return self._estimate_spare_bytes(checkpoint, four_bit) < 0
+
+    def _estimate_spare_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:
+        """Return the memory that would be left for caches if this model were added. It is negative if it lacks room."""
+        usable_bytes = self.measure_available_bytes() - self.device.fragmented_bytes()
+        room_bytes = int(min(usable_bytes, self._weights_limit_bytes))
+        return room_bytes - self.count_loaded_bytes() - self._estimate_needed_bytes(checkpoint, four_bit)
+
+    # Finding and loading
+
+    def make_key(self, checkpoint: Checkpoint, four_bit: bool) -> ModelKey:
+        precision = choose_precision(checkpoint, self.device, four_bit)
+        return ModelKey(_locate_weights(checkpoint), precision, checkpoint.revision)
+
+    def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
+        """Return the model if it is loaded, in this precision and at this revision."""
+        key = self.make_key(checkpoint, four_bit)
+        for model in self.models:
+            if _locate_weights(model.checkpoint) != key.location or model.precision != key.precision:
+                continue
+            # ZeroGPU can load nothing after its start, so there an older revision has to do.
+            if self.device.zero_gpu or model.checkpoint.revision == key.revision:
+                return model
+        return None
+
+    def find_or_load(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Any, None, LoadedModel]:
+        """Return the model, and mark it as the most recently used. If it must be loaded, yield that work's steps."""
         model = self.find(checkpoint, four_bit)
         if model is None:
-            first = Progress(f"Loading {short_name(checkpoint.id)}")
-            while not self.release_stopped_load():  # one load at a time, and its memory may be needed
-                yield first
-                if self._stopped_load:
-                    yield self._stopped_load
-            self._unload_outdated(checkpoint)
-            self.check_fits(checkpoint, four_bit)
-            self._unload_while(lambda: self._is_crowded_out(checkpoint, four_bit))
-            self.trim_caches(max(self._spare(checkpoint, four_bit), 0))
-            work = partial(load, checkpoint, self.device, four_bit)
-            try:
-                model = yield from run_with_progress(work, first, on_device=True, on_abandon=self._keep_stopped_load)
-            finally:
-                self.device.release_memory()  # converting weights leaves much behind
-        self.models = (*(other for other in self.models if other is not model), model)
+            model = yield from self._load_in_background(checkpoint, four_bit)
+        self._mark_most_recent(model)
         return model
 
+    def load_now(self, checkpoint: Checkpoint, four_bit: bool) -> None:
+        """Load a model on the caller's thread, without unloading any other. ZeroGPU does this at its start."""
+        if self.find(checkpoint, four_bit) is None:
+            model = load(checkpoint, self.device, four_bit, lambda progress: None)
+            self.models = (*self.models, model)
+
     def release_stopped_load(self) -> bool:
-        """Give back the memory of a stopped load once its thread has ended. Return whether none is left."""
-        if self._stopped_load and self._stopped_load.done():
+        """Give back the memory of a stopped load if its thread has ended. Return whether no stopped load is left."""
+        if self._stopped_load is not None and self._stopped_load.done():
             self._stopped_load = None
             self.device.release_memory()
         return self._stopped_load is None
 
-    def _keep_stopped_load(self, future: Future[LoadedModel]) -> None:
+    def _load_in_background(self, checkpoint: Checkpoint, four_bit: bool) -> Generator[Any, None, LoadedModel]:
+        """Make room for a model and load it on another thread, yielding progress and the futures to wait for."""
+        progress = Progress(f"Loading {short_name(checkpoint.id)}")
+        # Only one model loads at a time, and the stopped load's memory may be needed.
+        while not self.release_stopped_load():
+            yield progress
+            if self._stopped_load is not None:
+                yield self._stopped_load
+
+        self._unload_other_revisions(checkpoint)
+        self.check_fits(checkpoint, four_bit)
+        self._unload_idle_while(lambda: self._is_crowded_out(checkpoint, four_bit))
+        spare_bytes = self._estimate_spare_bytes(checkpoint, four_bit)
+        self.trim_caches(max(spare_bytes, 0))
+
+        work = partial(load, checkpoint, self.device, four_bit)
+        try:
+            return (
+                yield from run_with_progress(work, progress, on_device=True, on_abandon=self._remember_stopped_load)
+            )
+        finally:
+            self.device.release_memory()  # Converting the weights leaves much garbage behind.
+
+    def _remember_stopped_load(self, future: Future[LoadedModel]) -> None:
         self._stopped_load = future
 
-    def load_now(self, checkpoint: Checkpoint, four_bit: bool) -> None:
-        """Load on this very thread, beside all the others."""
-        if self.find(checkpoint, four_bit) is None:
-            self.models = (*self.models, load(checkpoint, self.device, four_bit, lambda progress: None))
+    def _mark_most_recent(self, model: LoadedModel) -> None:
+        others = [other for other in self.models if other is not model]
+        self.models = (*others, model)
+
+    # Freeing memory. A model is freed only once nothing refers to it, so these keep none in a local variable.
 
     def keep_last(self, count: int) -> None:
-        """Unload all but the most recently used."""
-        self._unload_while(lambda: len(self.models) > count)
+        """Unload idle models until only the `count` most recently used are left."""
+        self._unload_idle_while(lambda: len(self.models) > count)
         self.device.release_memory()
 
-    def trim_caches(self, limit: int, spare_latest: bool = False) -> None:
-        """The most recently used model has the first claim."""
+    def trim_caches(self, limit_bytes: int, exempt_latest: bool = False) -> None:
+        """Trim what the models keep for reuse to one limit, on which the most recently used has the first claim.
+
+        With `exempt_latest`, that model's latest conversation stays whole.
+        """
         for model in reversed(self.models):
-            model.caches.trim(limit, spare_latest and model is self.models[-1])
-            limit = max(limit - model.caches.kept_bytes, 0)
+            is_most_recent = model is self.models[-1]
+            model.caches.trim(limit_bytes, exempt_latest=exempt_latest and is_most_recent)
+            limit_bytes = max(limit_bytes - model.caches.evictable_bytes, 0)
 
-    def free_up(self, needed: int, user: LoadedModel) -> int:
-        """Caches go first, and then idle models. Returns the bytes that are free beyond those needed."""
-        self.models = (*(other for other in self.models if other is not user), user)
-        if (lacking := needed - self.device.free_bytes()) > 0:
-            self.trim_caches(max(sum(model.caches.kept_bytes for model in self.models) - lacking, 0), spare_latest=True)
-            self._unload_while(lambda: not self.device.zero_gpu and self.device.free_bytes() < needed)
-            lacking = needed - self.device.free_bytes()
-        return max(-lacking, 0)
+    def free_up(self, needed_bytes: int, model_in_use: LoadedModel) -> int:
+        """Drop caches, and then idle models, until `needed_bytes` are free. Return how many more than that are free."""
+        self._mark_most_recent(model_in_use)
+        missing_bytes = needed_bytes - self.device.free_bytes()
+        if missing_bytes <= 0:
+            return -missing_bytes
 
-    def _unload_while(self, crowded: Callable[[], bool]) -> None:
-        while (idle := [at for at, model in enumerate(self.models) if not model.users]) and crowded():
-            self.models = self.models[: idle[0]] + self.models[idle[0] + 1 :]
+        evictable_bytes = sum(model.caches.evictable_bytes for model in self.models)
+        self.trim_caches(max(evictable_bytes - missing_bytes, 0), exempt_latest=True)
+        if not self.device.zero_gpu:  # ZeroGPU could not load a model again.
+            self._unload_idle_while(lambda: self.device.free_bytes() < needed_bytes)
+        return max(self.device.free_bytes() - needed_bytes, 0)
+
+    def _unload_idle_while(self, is_crowded: Callable[[], bool]) -> None:
+        """Unload the models that no job is using, least recently used first, for as long as `is_crowded()` holds."""
+        while True:
+            idle_indexes = [index for index, model in enumerate(self.models) if model.is_idle]
+            if not idle_indexes or not is_crowded():
+                return
+            oldest = idle_indexes[0]
+            self.models = self.models[:oldest] + self.models[oldest + 1 :]
             self.device.release_memory()
 
-    def _unload_outdated(self, checkpoint: Checkpoint) -> None:
-        """A fine-tune may have been saved again to the same folder."""
-        weights, revision, count = _weights(checkpoint), checkpoint.revision, len(self.models)
-        self.models = tuple(
-            m for m in self.models if m.users or _weights(m.checkpoint) != weights or m.checkpoint.revision == revision
-        )
-        if len(self.models) < count:
+    def _unload_other_revisions(self, checkpoint: Checkpoint) -> None:
+        """Unload idle models that came from the same folder at another revision, as when a fine-tune is saved again."""
+
+        def is_outdated(model: LoadedModel) -> bool:
+            is_same_location = _locate_weights(model.checkpoint) == _locate_weights(checkpoint)
+            return model.is_idle and is_same_location and model.checkpoint.revision != checkpoint.revision
+
+        count_before = len(self.models)
+        self.models = tuple(model for model in self.models if not is_outdated(model))
+        if len(self.models) < count_before:
             self.device.release_memory()
 
-    def _is_crowded_out(self, checkpoint: Checkpoint, four_bit: bool) -> bool:
-        """A model spread over several GPUs decodes slowly, so it is better to unload an idle one."""
-        spread = self.device.unloading_avoids_split(self._needed(checkpoint, four_bit))
-        return spread or self._spare(checkpoint, four_bit) < 0
 
-    def _spare(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        room = min(self.measure_available_bytes() - self.device.fragmented_bytes(), self._limit)
-        return int(room) - self.count_loaded_bytes() - self._needed(checkpoint, four_bit)
-
-    def _needed(self, checkpoint: Checkpoint, four_bit: bool) -> int:
-        return add_working_room(self.estimate_weights_bytes(checkpoint, four_bit))
-
-
-def _weights(checkpoint: Checkpoint) -> tuple[object, ...]:
+def _locate_weights(checkpoint: Checkpoint) -> tuple[object, ...]:
+    """Return where a checkpoint's weights come from. It is the same for two names of one model."""
     return checkpoint.folder, checkpoint.adapter, checkpoint.server

@@ -1,175 +1,242 @@
-"""A job's steps, for a model that is hosted in this process."""
+"""Turns a job into its steps: get the model, and then answer, compute an attention map or prefetch.
 
-from collections.abc import Iterator
+`steps.py` says what a job may yield, and who drives it.
+"""
+
+from collections.abc import Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.answer import Attention, Progress, Started
 from vlmdemo.engine.background import run_with_progress
 from vlmdemo.engine.job import Job, build_prompt, collect_notes, read_versions
-from vlmdemo.engine.local import admission, generic
+from vlmdemo.engine.local import generic
+from vlmdemo.engine.local.admission import check_prompt_fits, make_room_for_prompt
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.mask import SchemaMask
 from vlmdemo.engine.local.pool import Pool
-from vlmdemo.engine.local.reuse.prefixes import common_length
+from vlmdemo.engine.local.reuse.prefixes import count_common_prefix
 from vlmdemo.engine.local.sampling import Sampler
-from vlmdemo.engine.local.sequence import Sequence
-from vlmdemo.engine.local.sizes import precision_notes
-from vlmdemo.engine.local.steps import Steps, with_own_time
+from vlmdemo.engine.local.sequence import AttentionWeights, Sequence
+from vlmdemo.engine.local.sizes import make_precision_notes
+from vlmdemo.engine.local.steps import Steps, add_solo_times
 from vlmdemo.engine.repetition import stop_at_repetition
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.families.request import Turn
 
-_MOST_RESERVED = 1024  # tokens of an answer that get their room at the start
-_QUESTION_TOKENS = 256
-_NEUTRAL_PROMPT = "Write a general description of the image."
+_MAX_RESERVED_ANSWER_TOKENS = 1024  # The KV cache gets room for this much of an answer at once, and grows if need be.
+_RESERVED_QUESTION_TOKENS = 256  # A prefetch leaves room for a question of this length.
+_NEUTRAL_QUESTION = "Write a general description of the image."  # The baseline of a relative attention map.
 
 
 def run_job(job: Job, pool: Pool) -> Steps:
-    """However it ends, the caches are left sound and within their limit."""
-    usable = True  # after a CUDA error, trimming the caches would only raise it again
+    """Yield a job's steps. However the job ends, the caches are left valid and within their limit."""
+    is_device_usable = True
     try:
-        yield from _steps(job, pool)
+        yield from _run_with_model(job, pool)
         return
     except Exception as error:
         if is_device_failure(error):
-            usable = False
+            is_device_usable = False
             raise DeviceFailure.from_error(error, pool.device) from error
-        if _spoils_caches(error):
+        if _can_corrupt_caches(error):
             pool.trim_caches(0)
         if not is_out_of_memory(error):
             raise
     finally:
-        if usable:
-            pool.trim_caches(pool.cache_limit_bytes, pool.spares_latest)
-    # Out here the traceback, and with it the failed step's tensors, is gone.
+        if is_device_usable:  # After a CUDA error, trimming the caches would only raise it again.
+            pool.trim_caches(pool.cache_limit_bytes, pool.exempts_latest)
+
+    # The job ran out of memory. That is handled after the `except` block, because until its end the traceback keeps
+    # the failed step's tensors alive. ZeroGPU keeps all its models, since it could not load them again.
     pool.keep_last(len(pool.models) if pool.device.zero_gpu else 1)
-    can_shrink = not (job.request.four_bit or (job.checkpoint.entry and job.checkpoint.entry.precision))
-    raise UserError(
-        f"{job.request.model} ran out of memory on this {pool.device.name}. Lower the budget, send fewer images, "
-        f"{'switch on 4-bit, ' if can_shrink else ''}or choose a smaller model."
-    )
+    raise _make_out_of_memory_error(job, pool)
 
 
-def _spoils_caches(error: Exception) -> bool:
-    """They may hold a half-written step or NaNs."""
+def _can_corrupt_caches(error: Exception) -> bool:
+    """Return whether the error may have left NaNs or a half-written step in the caches."""
     return isinstance(error, Overflow) or not isinstance(error, UserError)
 
 
-def _steps(job: Job, pool: Pool) -> Steps:
+def _make_out_of_memory_error(job: Job, pool: Pool) -> UserError:
+    entry = job.checkpoint.entry
+    has_fixed_precision = entry is not None and entry.precision
+    four_bit_advice = "" if job.request.four_bit or has_fixed_precision else "switch on 4-bit, "
+    return UserError(
+        f"{job.request.model} ran out of memory on this {pool.device.name}. Lower the budget, send fewer images, "
+        f"{four_bit_advice}or choose a smaller model."
+    )
+
+
+def _run_with_model(job: Job, pool: Pool) -> Steps:
+    """Get the job's model, and keep it loaded while the job does its work. A job of the kind "load" has no more."""
     if job.kind == "prefetch" and not pool.can_fit_beside_others(job.checkpoint, job.request.four_bit):
-        return
-    admission.check_fits(job, pool, sum(visual.tokens for visual in job.visuals))
-    model = yield from pool.get(job.checkpoint, job.request.four_bit)
-    model.users += 1
+        return  # No model is unloaded for a mere guess.
+    # The visual tokens are known without the model, so a prompt that is far too large is refused before the load.
+    visual_tokens = sum(visual.tokens for visual in job.visuals)
+    check_prompt_fits(job, pool, visual_tokens)
+
+    model = yield from pool.find_or_load(job.checkpoint, job.request.four_bit)
+    model.job_count += 1
     try:
         yield model
         if job.kind == "answer":
-            events = with_own_time((_answer if model.decoder else _generic_answer)(job, model, pool), pool.device)
-            so_far = model.network.prompter.tokenizer.decode(list(job.answer_prefix))
-            yield from stop_at_repetition(events, so_far) if job.stop_on_repeat else events
+            yield from _answer(job, model, pool)
         elif job.kind == "attention":
-            yield from _attention(job, model, pool)
-        elif job.kind == "prefetch" and pool.cache_limit_bytes and model.decoder:
-            yield from _prepare(job, model, pool)
+            yield from _compute_attention(job, model, pool)
+        elif job.kind == "prefetch":
+            yield from _prefetch(job, model, pool)
     finally:
-        model.users -= 1
-
-
-@contextmanager
-def _running(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterator[tuple[Sequence, int]]:
-    """With the most bytes that it may shelve."""
-    cache_limit = admission.make_room(job, pool, model, prompt)
-    own, kept = Sequence(model, prompt, job.request), pool.cache_limit_bytes
-    try:
-        yield own, cache_limit
-    except Exception as error:
-        kept = 0 if _spoils_caches(error) else kept
-        raise
-    finally:
-        own.end(kept)
+        model.job_count -= 1
 
 
 def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    sampler = _sampler(job, model, prompt := _prompt(job, model))
-    with _running(job, model, pool, prompt) as (own, cache_limit):
-        yield from own.begin(cache_limit, min(job.tokens_to_generate, _MOST_RESERVED), job.answer_prefix)
-        kept = tuple(None if mask is None else bytes(mask.tolist()) for mask in own.kept)
-        yield replace(_started(job, model, pool, own.prompt, sampler), reused_tokens=own.reused, kept=kept)
-        yield from own.answer(sampler)
+    """Return the steps of an answer, with its tokens timed, and cut off if it repeats itself and the job says so."""
+    answer = _answer_with_generate if model.decoder is None else _answer_with_decoder
+    steps = add_solo_times(answer(job, model, pool), pool.device)
+    if not job.stop_on_repeat:
+        return steps
+    text_so_far = model.network.prompter.tokenizer.decode(list(job.answer_prefix))
+    return stop_at_repetition(steps, text_so_far)
 
 
-def _generic_answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    work = partial(generic.preprocess, job, model)
-    prompt, inputs = yield from run_with_progress(work, Progress("Preparing the prompt"), on_device=True)
-    admission.make_room(job, pool, model, replace(prompt, slots=[]))  # nothing is pruned
-    yield _started(job, model, pool, prompt, sampler := _sampler(job, model, prompt))
+def _answer_with_decoder(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    """Answer with a model of one of the families, using our own prefill, caches and decode step."""
+    prompt = _build_prompt(job, model, job.request.turns)
+    sampler = _make_sampler(job, model, prompt)
+    with _open_sequence(job, model, pool, prompt) as sequence:
+        reserved_tokens = min(job.tokens_to_generate, _MAX_RESERVED_ANSWER_TOKENS)
+        yield from sequence.begin(reserved_tokens, job.answer_prefix)
+
+        started = _make_started_event(job, model, pool, sequence.prompt, sampler)
+        kept = tuple(None if mask is None else bytes(mask.tolist()) for mask in sequence.kept_masks)
+        yield replace(started, reused_tokens=sequence.reused_tokens, kept=kept)
+        yield from sequence.answer(sampler)
+
+
+def _answer_with_generate(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    """Answer with any other model, using its own processor and transformers' `generate`."""
+    preprocess = partial(generic.preprocess, job, model)
+    prompt, inputs = yield from run_with_progress(preprocess, Progress("Preparing the prompt"), on_device=True)
+    make_room_for_prompt(job, pool, model, replace(prompt, slots=[]))  # With no slots, none counts as pruned.
+    sampler = _make_sampler(job, model, prompt)
+    yield _make_started_event(job, model, pool, prompt, sampler)
     yield from generic.answer(job, model, inputs, sampler)
 
 
-def _sampler(job: Job, model: LoadedModel, prompt: Prompt) -> Sampler:
-    options, prompter, mask = job.request.options, model.network.prompter, None
-    if options.fields:
-        may_reason = job.checkpoint.family.grounding.is_reasoning_requested(options.system)
-        mask = SchemaMask(options.fields, prompter.tokenizer, prompter.stop_ids, prompt.reasoning_open, may_reason)
+def _compute_attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    """Yield the attention of the position after the answer prefix. A relative map has a neutral question's too."""
+
+    def measure(turns: tuple[Turn, ...], answer_prefix: tuple[int, ...]) -> Generator[Any, None, AttentionWeights]:
+        prompt = _build_prompt(job, model, turns)
+        with _open_sequence(job, model, pool, prompt) as sequence:
+            yield from sequence.begin(reserved_tokens=1, answer_prefix=answer_prefix)
+            return (yield from sequence.compute_attention(middle_layers_only=job.relative))
+
+    if not job.relative:
+        weights = yield from measure(job.request.turns, job.answer_prefix)
+        yield Attention(weights)
+        return
+
+    *history, question = job.request.turns
+    neutral_question = replace(question.with_text(_NEUTRAL_QUESTION), task=None)
+    neutral_weights = yield from measure((*history, neutral_question), ())
+    # The real question is measured last, so that it is the one that stays in the cache.
+    weights = yield from measure(job.request.turns, job.answer_prefix)
+    yield Attention(weights, neutral_weights)
+
+
+def _prefetch(job: Job, model: LoadedModel, pool: Pool) -> Steps:
+    """Prefill the part of the prompt that comes before the question, which the visitor is still typing."""
+    if not pool.cache_limit_bytes or model.decoder is None:
+        return  # Nothing would be kept for the request.
+
+    # Build the prompt with two dummy questions. What they have in common does not depend on the question.
+    *history, question = job.request.turns
+    prompt = _build_prompt(job, model, (*history, question.with_text("A")))
+    other_prompt = _build_prompt(job, model, (*history, question.with_text("1")))
+    known_tokens = count_common_prefix(prompt.ids, other_prompt.ids)
+
+    with _open_sequence(job, model, pool, prompt) as sequence:
+        # Reserve room for the question and its answer now. Growing the KV cache later would move the buffers that
+        # the CUDA graph was recorded on.
+        yield from sequence.begin(_RESERVED_QUESTION_TOKENS + _MAX_RESERVED_ANSWER_TOKENS)
+        pruned_tokens = len(prompt.ids) - len(sequence.prompt.ids)
+        yield from sequence.prefill(known_tokens - pruned_tokens)
+        model.decoder.record_graph_for(sequence.kv)
+
+
+@contextmanager
+def _open_sequence(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt) -> Iterator[Sequence]:
+    """Make room for a prompt and provide its sequence. Afterwards its KV cache is kept for reuse, if it is valid."""
+    shelf_limit_bytes = make_room_for_prompt(job, pool, model, prompt)
+    sequence = Sequence(model, prompt, job.request, shelf_limit_bytes)
+    cache_limit_bytes = pool.cache_limit_bytes
+    try:
+        yield sequence
+    except Exception as error:
+        if _can_corrupt_caches(error):
+            cache_limit_bytes = 0
+        raise
+    finally:
+        sequence.end(cache_limit_bytes)
+
+
+def _build_prompt(job: Job, model: LoadedModel, turns: tuple[Turn, ...]) -> Prompt:
+    return build_prompt(job.checkpoint, model.network.prompter, turns, job.visuals, job.request.options.system)
+
+
+def _make_sampler(job: Job, model: LoadedModel, prompt: Prompt) -> Sampler:
+    """Return the job's sampler, with a schema mask if the request asks for fields."""
+    options = job.request.options
+    if not options.fields:
+        return Sampler(options, job.answer_prefix)
+    prompter = model.network.prompter
+    mask = SchemaMask(
+        options.fields,
+        prompter.tokenizer,
+        prompter.stop_ids,
+        starts_in_reasoning=prompt.reasoning_open,
+        can_open_reasoning=job.checkpoint.family.grounding.is_reasoning_requested(options.system),
+    )
     return Sampler(options, job.answer_prefix, mask)
 
 
-def _started(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: Sampler) -> Started:
+def _make_started_event(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt, sampler: Sampler) -> Started:
+    """Return the event that opens an answer, and records how it was made."""
+    checkpoint = job.checkpoint
     options = job.request.options
-    extras = (["bitsandbytes"] if model.precision.endswith("f4") else []) + (["peft"] if job.checkpoint.adapter else [])
+    libraries = ["torch", "torchvision", "transformers", "pillow", "av"]
+    if model.precision.endswith("f4"):  # NF4 or FP4
+        libraries.append("bitsandbytes")
+    if checkpoint.adapter:
+        libraries.append("peft")
+    # On ZeroGPU a job's visuals also hold their preprocessed pixels, which these copies leave out.
+    visuals = tuple(
+        Visual(visual.media, visual.layout, visual.released_tokens, visual.pruning) for visual in job.visuals
+    )
     return Started(
-        model=job.checkpoint.id,
+        model=checkpoint.id,
         precision=model.precision,
         weights_bytes=model.weights_bytes,
         prompt_tokens=len(prompt.ids),
         visual_tokens=len(prompt.slots),
-        budget=job.checkpoint.resolve_budget(options.budget, pool.device.kind),
+        budget=checkpoint.resolve_budget(options.budget, pool.device.kind),
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
-        notes=(*collect_notes(job.visuals, options), *precision_notes(job.checkpoint, model.precision)),
+        notes=(*collect_notes(job.visuals, options), *make_precision_notes(checkpoint, model.precision)),
         prompt=model.network.prompter.format_for_display(prompt.ids),
         revision=model.checkpoint.revision,
-        source=job.checkpoint.source,
+        source=checkpoint.source,
         device=pool.device.name,
-        versions=read_versions("torch", "torchvision", "transformers", "pillow", "av", *extras),
+        versions=read_versions(*libraries),
         options=options,
-        # Without the pixels that ZeroGPU's visuals hold.
-        visuals=tuple(Visual(each.media, each.layout, each.released_tokens, each.pruning) for each in job.visuals),
-        family=job.checkpoint.family.model_types[0],
-        settings_file=job.checkpoint.settings_file,
+        visuals=visuals,
+        family=checkpoint.family.model_types[0],
+        settings_file=checkpoint.settings_file,
     )
-
-
-def _attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    *history, last = job.request.turns
-    neutral = (*history, replace(last.with_text(_NEUTRAL_PROMPT), task=None)), ()
-    weights: list[tuple[tuple[float, ...], ...]] = []
-    # The question comes last, so that it is the one that stays in the cache.
-    for turns, answer_prefix in (*([neutral] if job.relative else []), (job.request.turns, job.answer_prefix)):
-        with _running(job, model, pool, _prompt(job, model, turns)) as (own, cache_limit):
-            yield from own.begin(cache_limit, 1, answer_prefix)
-            weights.insert(0, (yield from own.attention(job.relative)))
-    yield Attention(*weights)
-
-
-def _prepare(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    # Build the prompt with two dummy questions. Their common prefix can be prefilled now.
-    *history, last = job.request.turns
-    prompt, other = (_prompt(job, model, (*history, last.with_text(text))) for text in ("A", "1"))
-    with _running(job, model, pool, prompt) as (own, cache_limit):
-        # With room for the question and its answer, so that sending it moves no buffer from under a graph.
-        yield from own.begin(cache_limit, _QUESTION_TOKENS + _MOST_RESERVED)
-        pruned = len(prompt.ids) - len(own.prompt.ids)
-        yield from own.prefill(common_length(prompt.ids, other.ids) - pruned)
-        assert model.decoder
-        model.decoder.record_graph_for(own.kv)
-
-
-def _prompt(job: Job, model: LoadedModel, turns: tuple[Turn, ...] | None = None) -> Prompt:
-    turns, system = turns or job.request.turns, job.request.options.system
-    return build_prompt(job.checkpoint, model.network.prompter, turns, job.visuals, system)

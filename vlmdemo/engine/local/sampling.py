@@ -1,4 +1,8 @@
-"""Logits to a token, and tokens to text."""
+"""Chooses the next token from a model's logits.
+
+All the work happens on the logits' own device. Whenever the host reads a tensor from a GPU it has to wait for it, so
+that is done only once for a whole batch, in `choose_tokens`.
+"""
 
 import random
 from collections.abc import Sequence
@@ -13,73 +17,121 @@ from vlmdemo.engine.defaults import choose_seed
 if TYPE_CHECKING:
     from vlmdemo.engine.local.mask import SchemaMask
 
-_RUNNERS_UP = 4
-_LOWEST_TEMPERATURE = 1e-30  # below this it would round to 0 in float32
+_MAX_RUNNERS_UP = 4
+_MIN_TEMPERATURE = 1e-30  # A lower one would round to 0 in float32.
 
 
 class Choice(NamedTuple):
+    """A chosen token, and what else the model considered."""
+
     token: int
-    probability: float  # NaN if the model overflowed
-    runners_up: list[tuple[int, float]]
-    refused: str = ""  # see `Token`
+    probability: float  # It is NaN if the model overflowed.
+    runners_up: list[tuple[int, float]]  # The likeliest other tokens, each with its probability.
+    refused: str = ""  # The text with which the model would have gone on in a string, if the schema forbade it.
 
 
 class Sampler:
-    """It works on the logits' own device. Each token takes one random number, so an answer can be resumed exactly."""
+    """Picks the tokens of one answer. Call it with the logits, and then `accept` the token that it picked.
+
+    Each token uses up exactly one random number, so an answer that is resumed from `answer_prefix` comes out the same.
+    """
 
     def __init__(self, options: Options, answer_prefix: Sequence[int] = (), mask: "SchemaMask | None" = None) -> None:
-        self._sampling, self.seed, self._prefix = options.sampling, choose_seed(options), answer_prefix
+        self.seed = choose_seed(options)
+        self.mask = mask  # `choose_tokens` applies it to the logits.
+        self._sampling = options.sampling
+        self._answer_prefix = answer_prefix
+        self._penalties: Tensor | None = None  # [vocabulary]. It is made at the first call, on the logits' device.
         self._random = random.Random(self.seed)
-        self._penalties: Tensor | None = None  # for each token of the vocabulary
-        for _ in range(len(answer_prefix) + 1):
-            self._number = self._random.random()
-        self.mask = mask
-        if mask:
-            for token in answer_prefix:
-                mask.accept(token)
+        self._random_number = self._random.random()  # The one for the next token.
+        for token in answer_prefix:
+            self.accept(token)
 
     def __call__(self, logits: Tensor) -> Tensor:
-        """The token, [1]. The host waits for nothing, and until `accept` the same logits give the same token."""
-        if penalty := self._sampling.presence_penalty:
-            if self._penalties is None:
-                self._penalties = torch.zeros_like(logits, dtype=torch.float32)
-                self._penalties[list(self._prefix)] = penalty
-            logits = logits - self._penalties
-        best, token = logits.max(dim=-1, keepdim=True)
-        return self._draw(logits.float() - best) if self._sampling.temperature else token
+        """Return the token for logits of shape [vocabulary], as a tensor of shape [1].
+
+        Until `accept` is called, the same logits give the same token, so a decode step that failed can be repeated.
+        """
+        if self._sampling.presence_penalty:
+            logits = self._apply_presence_penalty(logits)
+        best_logit, best_token = logits.max(dim=-1, keepdim=True)
+        if not self._sampling.temperature:
+            return best_token
+        return self._draw(logits.float() - best_logit)
 
     def accept(self, token: int) -> None:
-        self._number = self._random.random()
-        if self.mask:
+        """Record that this token is part of the answer, and move on to the next."""
+        self._random_number = self._random.random()
+        if self.mask is not None:
             self.mask.accept(token)
         if self._penalties is not None:
             self._penalties[token].fill_(self._sampling.presence_penalty)
 
-    def _draw(self, scores: Tensor) -> Tensor:
-        sampling, ids = self._sampling, None
+    def _apply_presence_penalty(self, logits: Tensor) -> Tensor:
+        """Lower the logit of every token that the answer holds already."""
+        if self._penalties is None:
+            self._penalties = torch.zeros_like(logits, dtype=torch.float32)
+            self._penalties[list(self._answer_prefix)] = self._sampling.presence_penalty
+        return logits - self._penalties
+
+    def _draw(self, logits: Tensor) -> Tensor:
+        """Draw a token with the temperature, top-k and top-p, from logits whose maximum is 0."""
+        sampling = self._sampling
+        sorted_tokens = None
         if sampling.top_k or sampling.top_p < 1:
-            scores, ids = scores.topk(min(sampling.top_k or len(scores), len(scores)))
-        chances = (scores / max(sampling.temperature, _LOWEST_TEMPERATURE)).softmax(-1)
-        totals = chances.cumsum(-1)
-        # Top-p keeps the tokens up to the one that brings the total to p, so the draw is within their total.
-        kept = totals.masked_fill(totals - chances >= sampling.top_p, 0).max() if sampling.top_p < 1 else totals[-1]
-        at = torch.searchsorted(totals, kept.view(1) * (1 - self._number)).clamp_(max=len(totals) - 1)  # for NaNs
-        return at if ids is None else ids[at]
+            # Top-p needs the candidates in descending order, so without top-k the whole vocabulary is sorted.
+            candidate_count = min(sampling.top_k or len(logits), len(logits))
+            logits, sorted_tokens = logits.topk(candidate_count)
+
+        temperature = max(sampling.temperature, _MIN_TEMPERATURE)
+        probabilities = (logits / temperature).softmax(-1)
+        cumulative = probabilities.cumsum(-1)
+        if sampling.top_p < 1:
+            # Top-p keeps the tokens up to the one that brings the total to p, so the draw is within their total.
+            is_cut_off = cumulative - probabilities >= sampling.top_p
+            kept_total = cumulative.masked_fill(is_cut_off, 0).max()
+        else:
+            kept_total = cumulative[-1]
+
+        threshold = kept_total.view(1) * (1 - self._random_number)
+        index = torch.searchsorted(cumulative, threshold)
+        index.clamp_(max=len(cumulative) - 1)  # With NaNs, the search ends past the last token.
+        return index if sorted_tokens is None else sorted_tokens[index]
 
 
 def choose_tokens(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
-    """For each row of [rows, vocabulary]. All of it comes back in one copy, so the host waits for the device once."""
-    favourites = None  # the likeliest tokens before any mask
-    if any(each.mask for each in samplers):
-        favourites = logits.argmax(dim=1, keepdim=True)
-        logits = torch.stack([each.mask(row) if each.mask else row for each, row in zip(samplers, logits, strict=True)])
-    tokens = torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])
-    chances, count = logits.softmax(-1, dtype=torch.float32), min(_RUNNERS_UP + 1, logits.shape[1])
-    best, ids = chances.topk(count)
-    columns = [tokens, tokens if favourites is None else favourites, chances.gather(1, tokens), ids, best]
-    choices = []
-    for sampler, (token, favourite, probability, *rest) in zip(samplers, torch.cat(columns, 1).tolist(), strict=True):
-        others = [(int(id), chance) for id, chance in zip(rest[:count], rest[count:], strict=True) if id != token]
-        refused = sampler.mask.refused_text(int(favourite)) if sampler.mask else ""
-        choices.append(Choice(int(token), probability, [each for each in others if each[1]][:_RUNNERS_UP], refused))
-    return choices
+    """Return the choice for each row of `logits`, [rows, vocabulary], made by that row's sampler."""
+    unmasked_favourites = None  # Each row's likeliest token before its schema mask is applied.
+    if any(sampler.mask is not None for sampler in samplers):
+        unmasked_favourites = logits.argmax(dim=1, keepdim=True)
+        logits = _apply_masks(logits, samplers)
+
+    tokens = torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])  # [rows, 1]
+    if unmasked_favourites is None:
+        unmasked_favourites = tokens  # It only fills the column, which is read for no row without a mask.
+    probabilities = logits.softmax(-1, dtype=torch.float32)
+    top_count = min(_MAX_RUNNERS_UP + 1, logits.shape[1])  # One more, since the chosen token may be among them.
+    top_probabilities, top_tokens = probabilities.topk(top_count)
+
+    # Everything goes into one table of floats, so that a single copy brings it to the host.
+    columns = [tokens, unmasked_favourites, probabilities.gather(1, tokens), top_tokens, top_probabilities]
+    table = torch.cat(columns, dim=1).tolist()
+    return [_read_choice(row, top_count, sampler) for row, sampler in zip(table, samplers, strict=True)]
+
+
+def _apply_masks(logits: Tensor, samplers: Sequence[Sampler]) -> Tensor:
+    rows = []
+    for sampler, row in zip(samplers, logits, strict=True):
+        rows.append(row if sampler.mask is None else sampler.mask(row))
+    return torch.stack(rows)
+
+
+def _read_choice(row: list[float], top_count: int, sampler: Sampler) -> Choice:
+    """Unpack one row of the table that `choose_tokens` makes."""
+    token, unmasked_favourite, probability, *top = row
+    runners_up = []
+    for other_token, other_probability in zip(top[:top_count], top[top_count:], strict=True):
+        if other_token != token and other_probability != 0:
+            runners_up.append((int(other_token), other_probability))
+    refused = "" if sampler.mask is None else sampler.mask.find_refused_text(int(unmasked_favourite))
+    return Choice(int(token), probability, runners_up[:_MAX_RUNNERS_UP], refused)

@@ -1,9 +1,20 @@
-"""Which jobs run, and whose step is next. Only the loop's thread comes here."""
+"""Decides which tasks run, and whose step is next. Only the device loop's thread uses the scheduler.
+
+The policy:
+
+1. Clients take turns to start a waiting task, which needs a free slot and memory beside the running tasks.
+2. While there is both prefill and decode work, each kind gets half of the device's time.
+3. Within a kind, the least-served task goes next: a prefill step alone, a decode step batched with all on its model.
+4. A prefetch computes only while no request does, and is preempted when a request needs its memory or has to load.
+5. A task whose stream is not read is paused after 1 s, and after 5 s it is ended if a request needs its memory.
+
+`task.py` explains task, request, prefetch, client and visitor. Here "prefill" covers every step that is not a batched
+decode step: also loading a model, encoding an image, and a token from a model that transformers' `generate` runs.
+"""
 
 import math
 import time
 from concurrent.futures import Future
-from itertools import compress
 
 from vlmdemo.core.errors import Busy, UserError
 from vlmdemo.core.settings import Settings
@@ -11,195 +22,331 @@ from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.local.admission import can_fit_together
-from vlmdemo.engine.local.build_lock import stepping
-from vlmdemo.engine.local.loading import LoadedModel
+from vlmdemo.engine.local.build_lock import lock_for_step
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.run import run_job
-from vlmdemo.engine.local.steps import Decode, decode
+from vlmdemo.engine.local.steps import run_decode_batch
 from vlmdemo.engine.local.task import Task
 
 MAX_RUNNING_PER_CLIENT = 8
-EVICT_AFTER_S = 5.0  # unread for so long, a job is ended if another needs its memory
-_HEAD_START_S = 1.0  # so that a short prompt is read before the next round of others' long ones
-_UNREAD = "This answer was stopped: nobody was reading it, and another request needed its memory."
+EVICT_AFTER_S = 5.0  # A task that has gone unread for this long is ended if a request needs its memory.
+
+# A new task starts this far below the others' service time. So a short prompt is prefilled in one go, and does not
+# wait for a step of every long prompt between each two of its own.
+_PREFILL_HEAD_START_S = 1.0
+
+_EVICTED_MESSAGE = "This answer was stopped: nobody was reading it, and another request needed its memory."
 
 
 class Scheduler:
+    """Holds the waiting and running tasks. `admit` starts waiting ones, and `step` advances running ones."""
+
     def __init__(self, pool: Pool, settings: Settings) -> None:
-        self._pool, self._settings = pool, settings
-        self.tasks: list[Task] = []  # in order of arrival
-        self._turns: dict[str, float] = {}  # when each client last came, or had a job begin or end
-        # For reading prompts and for decoding: the time that the least served task has had.
-        self._clocks = {False: 0.0, True: 0.0}
-        self._owed = 0.0  # to decoding, which gets as much time as all the reading together
+        self._pool = pool
+        self._settings = settings
+        self.tasks: list[Task] = []  # In order of arrival.
+
+        # When each client arrived, or last had a task start or finish an answer. The earliest client goes next.
+        self._client_served_at: dict[str, float] = {}
+
+        # Virtual clocks, as in fair queueing. Each follows the service time of the least-served task of its kind.
+        self._prefill_clock_s = 0.0
+        self._decode_clock_s = 0.0
+
+        # The time spent on prefill less the time spent on decoding, while both have had work.
+        self._decode_credit_s = 0.0
 
     @property
     def running(self) -> list[Task]:
-        return [task for task in self.tasks if task.steps]
+        """The tasks that have started, including the paused ones, which still hold their memory."""
+        return [task for task in self.tasks if task.is_running]
+
+    @property
+    def waiting(self) -> list[Task]:
+        """The tasks that have not started yet, or were preempted."""
+        return [task for task in self.tasks if not task.is_running]
+
+    @property
+    def _active_requests(self) -> list[Task]:
+        """The running requests that are not paused. Each of them takes up one of the `max_running` slots."""
+        return [task for task in self.running if not task.is_prefetch and not task.is_paused]
+
+    # Adding and removing tasks
 
     def add(self, task: Task) -> None:
-        self.cancel_prefetch(task.visitor)  # whatever a visitor wants now outdates it
+        """Queue a task, and start it at once if it can. If the queue is full, the task ends with `Busy`."""
+        self.cancel_prefetch(task.visitor)  # Whatever the visitor asks for now makes an earlier guess obsolete.
         self.tasks.append(task)
-        self._turns.setdefault(task.client, time.monotonic())
+        self._client_served_at.setdefault(task.client, time.monotonic())
         self.admit()
-        # A batch sends a cell when another has ended, so it is never refused.
-        waiting = [each for each in self.tasks if not (each.steps or each.is_ahead or each.job.request.evict_after)]
-        clients, most = [each.client for each in waiting], self._settings.max_queue
-        # One client's queue is no reason to refuse another's first request.
-        if task in waiting and len(set(clients) if clients.count(task.client) == 1 else clients) > most:
-            task.end(Busy(f"The server is busy, with {plural(most, 'request')} waiting. Retry in a moment."))
+        if self._is_over_queue_limit(task):
+            waiting_requests = plural(self._settings.max_queue, "request")
+            task.end(Busy(f"The server is busy, with {waiting_requests} waiting. Retry in a moment."))
             self.tasks.remove(task)
 
     def cancel_prefetch(self, visitor: str) -> None:
         for task in self.tasks:
-            task.cancelled |= task.is_ahead and task.visitor == visitor
+            if task.is_prefetch and task.visitor == visitor:
+                task.cancelled = True
 
     def remove_ended(self) -> None:
+        """End the cancelled tasks, and forget all that have ended."""
         for task in self.tasks:
-            if task.cancelled and not task.ended.is_set() and not (task.is_ahead and self._loads_for_another(task)):
+            if task.cancelled and not task.has_ended and not self._is_loading_for_another(task):
                 task.end(False)
-            if task.ended.is_set() and task.has_tokens:
-                self._turns[task.client] = time.monotonic()
-        self.tasks = [task for task in self.tasks if not task.ended.is_set()]
-        self._turns = {task.client: self._turns[task.client] for task in self.tasks}
+            if task.has_ended and task.has_tokens:
+                self._client_served_at[task.client] = time.monotonic()
+        self.tasks = [task for task in self.tasks if not task.has_ended]
+        self._client_served_at = {task.client: self._client_served_at[task.client] for task in self.tasks}
+
+    def _is_over_queue_limit(self, task: Task) -> bool:
+        """Return whether a task that was just added has to wait, and makes the queue longer than `max_queue`."""
+        # A batch sends a cell only when another has ended, so its cells are neither counted nor refused.
+        queue = [other for other in self.waiting if not other.is_prefetch and not other.is_batch_cell]
+        if task not in queue:
+            return False
+        clients = [other.client for other in queue]
+        if clients.count(task.client) == 1:
+            # One client's long queue is no reason to refuse another's first request, so each client counts once.
+            return len(set(clients)) > self._settings.max_queue
+        return len(queue) > self._settings.max_queue
+
+    def _is_loading_for_another(self, task: Task) -> bool:
+        """Return whether this is a prefetch that is loading a model which another task wants too.
+
+        Such a prefetch is neither ended nor preempted, because a load that is stopped has to start from scratch.
+        """
+        if not (task.is_prefetch and task.is_loading):
+            return False
+        others = [other for other in self.tasks if other is not task and not other.cancelled]
+        return any(other.demand.model_key == task.demand.model_key for other in others)
+
+    # Admission: from waiting to running
 
     def admit(self) -> None:
-        """Clients take turns, and work ahead comes last."""
+        """Start every waiting task that can start, and tell the others what they are waiting for."""
         self.remove_ended()
-        waiting = [task for task in self.tasks if not (task.steps or task.is_paused)]
-        blocked: Task | None = None  # the first that lacks memory
-        while waiting:
-            waiting.remove(task := min(waiting, key=lambda each: (each.is_ahead, self._turns[each.client])))
+        candidates = [task for task in self.waiting if not task.is_paused]
+        blocked: Task | None = None  # The first task that lacks memory. Later ones must not keep taking it.
+        while candidates:
+            # The order changes as tasks start, since starting one sends its client to the back.
+            task = min(candidates, key=self._rank_for_admission)
+            candidates.remove(task)
             try:
-                if (blocked is None or self._may_pass(task, blocked)) and self._has_place(task):
+                has_turn = blocked is None or self._can_overtake(task, blocked)
+                if has_turn and self._has_slot(task) and self._make_way_for_load(task):
                     if self._make_room(task):
                         self._start(task)
                         continue
-                    blocked = blocked or task
-                task.status = self._status(task)
-            except Exception as error:  # it must not reach the loop, which would end every task
+                    if blocked is None:
+                        blocked = task
+                task.status = self._describe_wait(task)
+            except Exception as error:  # It must not reach the loop, which would end every task.
                 task.end(error)
         self.remove_ended()
 
-    def step(self) -> list[Task]:
-        """Returns those that took part."""
-        with stepping():
-            tasks, began = self._next_tasks(), time.perf_counter()
-            decodes = bool(batch := [task.waits_for for task in tasks if isinstance(task.waits_for, Decode)])
-            if decodes:
-                decode(batch)
-                tasks = list(compress(tasks, [each.outcome is not None for each in batch]))
-                batch.clear()  # a failed step's tensors must be free to go
-            for task in tasks:
-                task.advance()
-        self.charge(tasks, decodes, time.perf_counter() - began)
-        return tasks
+    def _rank_for_admission(self, task: Task) -> tuple[bool, float]:
+        """Return a sort key that puts requests before prefetches, and then the client that has waited longest."""
+        return task.is_prefetch, self._client_served_at[task.client]
 
-    def charge(self, tasks: list[Task], decodes: bool, seconds: float) -> None:
-        self._owed += -seconds if decodes else seconds
-        for task in tasks:
-            begins = not decodes and _decodes(task)
-            task.served = -math.inf if begins else (self._clocks[True] if decodes else task.served) + seconds
+    def _can_overtake(self, task: Task, blocked: Task) -> bool:
+        """Return whether `task` may start before `blocked`, which is ahead of it but lacks memory.
 
-    def _start(self, task: Task) -> None:
-        task.steps, task.served = run_job(task.job, self._pool), -math.inf
-        task.admitted_at = self._turns[task.client] = time.monotonic()
-        task.advance()  # as far as its model, so that the pool keeps that
-
-    def _next_tasks(self) -> list[Task]:
-        """The one of its kind that has had the least time. If it decodes, so do all others on its model."""
-        ready = [task for task in self.running if not task.is_paused and _is_ready(task)]
-        if any(not task.is_ahead for task in self._active()):
-            for task in (task for task in ready if task.is_ahead and not task.is_loading):
-                task.status = self._status(task)
-            ready = [task for task in ready if task.is_loading or not task.is_ahead]
-        if len(kinds := set(map(_decodes, ready))) < 2:
-            self._owed = 0.0
-        if not ready:
-            return []
-        decodes = self._owed > 0 if len(kinds) == 2 else kinds.pop()
-        ready = [task for task in ready if _decodes(task) == decodes]
-        for task in ready:  # time that it could not use is not saved up
-            task.served = max(task.served, self._clocks[decodes] - (0 if decodes else _HEAD_START_S))
-        ready.sort(key=lambda task: task.served)
-        self._clocks[decodes] = max(self._clocks[decodes], ready[0].served)
-        if not decodes:
-            return ready[:1]
-        model = _decoding_model(ready[0])
-        batch = [task for task in ready if _decoding_model(task) is model]
-        return batch[: self._settings.max_running]
-
-    def _may_pass(self, task: Task, blocked: Task) -> bool:
-        """A client's first request may, for as long as the other has to wait anyway."""
-        running = [each for each in self.running if not each.is_ahead]
-        is_first = all(each.client != task.client for each in running)
-        return is_first and any(each.admitted_at < blocked.arrived_at for each in running)
-
-    def _active(self) -> list[Task]:
-        return [task for task in self.running if not task.is_paused]
-
-    def _has_place(self, task: Task) -> bool:
-        if task.is_ahead:
-            return all(each is task or each.is_paused or (each.is_ahead and not each.steps) for each in self.tasks)
-        active = [each for each in self._active() if not each.is_ahead]
-        own = [each for each in active if each.client == task.client]
-        # A visitor's files are read one after another, since the next request may reuse much of the last.
-        reading = task.job.visuals and any(
-            each.visitor == task.visitor and each.job.visuals and not each.has_tokens for each in active
-        )
-        if reading or len(own) >= MAX_RUNNING_PER_CLIENT or len(active) >= self._settings.max_running:
+        It may if its client has no request running, but only while `blocked` has to wait anyway, for a request that
+        was already running when `blocked` arrived. So newcomers cannot starve `blocked`.
+        """
+        requests = [other for other in self.running if not other.is_prefetch]
+        if any(request.client == task.client for request in requests):
             return False
-        if self._pool.find(task.job.checkpoint, task.job.request.four_bit):
+        return any(request.started_at < blocked.arrived_at for request in requests)
+
+    def _has_slot(self, task: Task) -> bool:
+        """Return whether the limits on what runs at the same time let this task start."""
+        if task.is_prefetch:
+            # It needs the device to itself. Only paused tasks and other waiting prefetches do not count.
+            others = [other for other in self.tasks if other is not task and not other.is_paused]
+            return all(other.is_prefetch and not other.is_running for other in others)
+
+        active = self._active_requests
+        if len(active) >= self._settings.max_running:
+            return False
+        same_client = [other for other in active if other.client == task.client]
+        if len(same_client) >= MAX_RUNNING_PER_CLIENT:
+            return False
+        if task.job.visuals:
+            # A visitor's prompts with media are prefilled one after another, since each may reuse much of the last.
+            same_visitor = [other for other in active if other.visitor == task.visitor]
+            return not any(other.job.visuals and not other.has_tokens for other in same_visitor)
+        return True
+
+    def _make_way_for_load(self, task: Task) -> bool:
+        """Return whether the task's model is loaded, or can be loaded now. Only one model loads at a time.
+
+        For a request's load, a prefetch's load is preempted.
+        """
+        if task.is_prefetch:
+            return True  # It has a slot only when no other task is loading.
+        if self._pool.find(task.job.checkpoint, task.job.request.four_bit) is not None:
             return True
-        for each in self.running:  # one load at a time
-            if each.is_ahead and each.is_loading and not self._loads_for_another(each):
-                each.suspend()
-        return not any(each.is_loading for each in self.running)
+        for other in self.running:
+            if other.is_prefetch and other.is_loading and not self._is_loading_for_another(other):
+                other.preempt()
+        return not any(other.is_loading for other in self.running)
 
     def _make_room(self, task: Task) -> bool:
-        def fits(others: list[Task]) -> bool:
-            return not others or can_fit_together([each.demand for each in (*others, task)], self._pool)
-
-        if fits(self.running):
+        """Return whether there is memory for the task. For a request, take it from prefetches and unread tasks."""
+        if self._can_fit_beside(task, self.running):
             return True
-        idle = [each for each in self.running if each.is_ahead or (each.is_paused and each.unread_s > EVICT_AFTER_S)]
-        if task.is_ahead or not fits([each for each in self.running if each not in idle]):
+        if task.is_prefetch:
             return False
-        for each in sorted(idle, key=lambda each: not each.is_ahead):
-            if fits(self.running):
+
+        prefetches = [other for other in self.running if other.is_prefetch]
+        unread = [other for other in self.running if not other.is_prefetch and _is_evictable(other)]
+        victims = prefetches + unread  # Prefetches go first, since they can be run again.
+        survivors = [other for other in self.running if other not in victims]
+        if not self._can_fit_beside(task, survivors):
+            return False
+
+        for victim in victims:
+            if self._can_fit_beside(task, self.running):
                 break
-            if each.is_ahead:
-                each.suspend()
+            if victim.is_prefetch:
+                victim.preempt()
             else:
-                each.end(UserError(_UNREAD))
+                victim.end(UserError(_EVICTED_MESSAGE))
         return True
 
-    def _loads_for_another(self, task: Task) -> bool:
-        """A load cannot be resumed."""
-        wanted = (each.demand.model for each in self.tasks if not (each is task or each.cancelled))
-        return task.is_loading and task.demand.model in wanted
+    def _can_fit_beside(self, task: Task, others: list[Task]) -> bool:
+        if not others:
+            return True  # Waiting would not help. If the job is too large even alone, it says so itself.
+        demands = [other.demand for other in others]
+        return can_fit_together([*demands, task.demand], self._pool)
 
-    def _status(self, task: Task) -> Progress:
-        if task.is_ahead:
+    def _start(self, task: Task) -> None:
+        task.start(run_job(task.job, self._pool))
+        task.service_time_s = -math.inf  # `_schedule_prefill` raises it to just below the others'.
+        self._client_served_at[task.client] = task.started_at
+        task.advance()  # If its model is loaded, this step marks it as in use, so that the pool keeps it.
+
+    def _describe_wait(self, task: Task) -> Progress:
+        """Return the status to show for a task that cannot go on yet."""
+        if task.is_prefetch:
             return Progress("Waiting for the device")
+
         earlier = self.tasks[: self.tasks.index(task)]
-        if count := len({each for each in (*earlier, *self.running) if not each.is_ahead}):
-            return Progress(f"Waiting for {plural(count, 'earlier request')}")
-        own = (each.progress for each in earlier if each.visitor == task.visitor)  # and no word of another's files
-        return next(own, None) or Progress("Starting")
+        requests_ahead = {other for other in earlier + self.running if not other.is_prefetch}
+        if requests_ahead:
+            return Progress(f"Waiting for {plural(len(requests_ahead), 'earlier request')}")
+
+        # Only prefetches are ahead. Show the visitor's own, and never another's, whose progress names their files.
+        for prefetch in earlier:
+            if prefetch.visitor == task.visitor:
+                return prefetch.progress or Progress("Starting")
+        return Progress("Starting")
+
+    # Stepping the running tasks
+
+    def step(self) -> list[Task]:
+        """Run one prefill step or one batched decode step, and return the tasks that took part, if any."""
+        with lock_for_step():
+            tasks = self._schedule()
+            if not tasks:
+                return []
+            began = time.perf_counter()
+            is_decode = tasks[0].is_decoding
+            if is_decode:
+                tasks = _decode(tasks)
+            for task in tasks:
+                task.advance()
+
+        seconds = time.perf_counter() - began
+        if is_decode:
+            self.record_decode(tasks, seconds)
+        else:
+            self.record_prefill(tasks[0], seconds)
+        return tasks
+
+    def record_prefill(self, task: Task, seconds: float) -> None:
+        """Charge a prefill step to its task, and credit decoding with the same time."""
+        self._decode_credit_s += seconds
+        if task.is_decoding:
+            task.service_time_s = -math.inf  # Its prefill just ended, so it goes to the front of the decoding tasks.
+        else:
+            task.service_time_s += seconds
+
+    def record_decode(self, batch: list[Task], seconds: float) -> None:
+        """Charge a batched decode step to every task in it."""
+        self._decode_credit_s -= seconds
+        for task in batch:
+            task.service_time_s = self._decode_clock_s + seconds
+
+    def _schedule(self) -> list[Task]:
+        """Pick the next tasks to step: the least-served prefill, or the decodes on one model, or none."""
+        ready = self._find_ready()
+        prefills = [task for task in ready if not task.is_decoding]
+        decodes = [task for task in ready if task.is_decoding]
+
+        if not prefills or not decodes:
+            self._decode_credit_s = 0.0  # Neither kind is owed anything for time in which it had no work.
+        if decodes and self._decode_credit_s >= 0:
+            return self._schedule_decode(decodes)
+        if prefills:
+            return [self._schedule_prefill(prefills)]
+        return []
+
+    def _find_ready(self) -> list[Task]:
+        """Return the running tasks that can take a step now. While a request is active, a prefetch may only load."""
+        ready = [task for task in self.running if not task.is_paused and _can_step(task)]
+        prefetches = [task for task in ready if task.is_prefetch and not task.is_loading]
+        if prefetches and self._active_requests:
+            for prefetch in prefetches:
+                prefetch.status = self._describe_wait(prefetch)
+                ready.remove(prefetch)
+        return ready
+
+    def _schedule_prefill(self, prefills: list[Task]) -> Task:
+        """Return the least-served task."""
+        task = _sort_by_service_time(prefills, floor_s=self._prefill_clock_s - _PREFILL_HEAD_START_S)[0]
+        self._prefill_clock_s = max(self._prefill_clock_s, task.service_time_s)
+        return task
+
+    def _schedule_decode(self, decodes: list[Task]) -> list[Task]:
+        """Return the least-served task, together with the others that decode on its model."""
+        decodes = _sort_by_service_time(decodes, floor_s=self._decode_clock_s)
+        least_served = decodes[0]
+        self._decode_clock_s = max(self._decode_clock_s, least_served.service_time_s)
+        # A batch runs on one set of weights, and two loaded models can have the same name, so compare by identity.
+        model = least_served.decode_step.model
+        batch = [task for task in decodes if task.decode_step.model is model]
+        return batch[: self._settings.max_running]
 
 
-def _decodes(task: Task) -> bool:
-    return isinstance(task.waits_for, Decode)
+def _is_evictable(task: Task) -> bool:
+    return task.is_paused and task.unread_s > EVICT_AFTER_S
 
 
-def _decoding_model(task: Task) -> LoadedModel:
-    """Return the weights that a task's decode step needs. A batch runs on one set of weights, whatever its name."""
-    assert isinstance(task.waits_for, Decode)
-    return task.waits_for.model
-
-
-def _is_ready(task: Task) -> bool:
-    if not isinstance(task.waits_for, Future):
+def _can_step(task: Task) -> bool:
+    """Return whether the task is not waiting for another thread, or is due to report the progress of its load."""
+    future = task.waits_for
+    if not isinstance(future, Future) or future.done():
         return True
-    return task.waits_for.done() or (task.is_loading and time.monotonic() - task.stepped_at > POLL_S)
+    return task.is_loading and time.monotonic() - task.stepped_at > POLL_S
+
+
+def _sort_by_service_time(tasks: list[Task], floor_s: float) -> list[Task]:
+    """Raise each task's service time to at least `floor_s`, and return the tasks with the least served first.
+
+    The floor keeps a task from saving up the time in which it was waiting or paused, and then hogging the device.
+    """
+    for task in tasks:
+        task.service_time_s = max(task.service_time_s, floor_s)
+    return sorted(tasks, key=lambda task: task.service_time_s)
+
+
+def _decode(tasks: list[Task]) -> list[Task]:
+    """Run the tasks' decode steps as a batch, and return the tasks whose step has an outcome.
+
+    The steps are not kept beyond this call: a failed one holds its tensors, which its job must be able to free.
+    """
+    run_decode_batch([task.decode_step for task in tasks])
+    return [task for task in tasks if task.decode_step.outcome is not None]

@@ -1,6 +1,11 @@
-"""From a prompt to tokens: encode the media, prefill, decode. Every step ends in a yield, so closing stops the work.
+"""A sequence is one prompt on one model: its media are encoded, its tokens prefilled, and its answer decoded.
 
-As a decorator, inference mode holds during each step, on whichever thread, and not in between.
+A *slot* is a place in the prompt that holds a visual token. The vision tower's *features* for that token take the
+place of its embedding. *Pruning* is Efficient Video Sampling: it drops the video tokens that changed least since the
+frames before.
+
+The methods that compute are generators that yield after each step, so closing one stops the work. On a generator, the
+decorator `torch.inference_mode()` applies during each step, on whichever thread takes it, and not in between.
 """
 
 import itertools
@@ -9,7 +14,6 @@ from collections.abc import Generator, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from dataclasses import replace
-from itertools import pairwise
 from typing import Any
 
 import torch
@@ -18,164 +22,266 @@ from torch import Tensor
 from vlmdemo.engine.answer import Finished, Progress, Token
 from vlmdemo.engine.local.decode.lean import Row
 from vlmdemo.engine.local.encoding import VisionTower
-from vlmdemo.engine.local.generation import answer_from
+from vlmdemo.engine.local.generation import generate_tokens
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.reuse.keys import next_key, token_keys, visual_key
+from vlmdemo.engine.local.reuse.keys import make_next_key, make_token_keys, make_visual_key
 from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
-from vlmdemo.engine.local.steps import Decode
+from vlmdemo.engine.local.steps import DecodeStep
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.families.request import Request
 
-Waiting = Progress | Future
+PrefillYield = Progress | Future  # What a sequence yields until it has its first token.
+AttentionWeights = tuple[tuple[float, ...], ...]  # For each visual, the weight of each of its tokens.
 
 
 class Sequence:
-    """One prompt on one model, starting from whatever of it the model remembers."""
+    """One prompt on one model. It reuses whatever part of the prompt the model's caches hold.
 
-    def __init__(self, model: LoadedModel, prompt: Prompt, request: Request) -> None:
-        self._model, self.prompt, self._request = model, prompt, request
+    Run `begin` first, then `answer`, `compute_attention` or `prefill`, and always call `end`.
+    """
+
+    def __init__(self, model: LoadedModel, prompt: Prompt, request: Request, shelf_limit_bytes: int) -> None:
+        """`shelf_limit_bytes` is the most that the prefix cache may keep of other prompts, to leave room for this."""
+        self.prompt = prompt  # `begin` prunes it and appends the answer prefix.
+        self._model = model
+        self._request = request
+        self._shelf_limit_bytes = shelf_limit_bytes
         self._tower = VisionTower(model.network, model.device.tower_batch_size)
-        self.kept: list[Tensor | None] = []  # for each visual that is pruned, a mask of its tokens
-        self.reused = self._answered = 0
-        self.kv: KVCache  # its own, from `begin` on
+
+        # These are set by `begin`.
+        self.kept_masks: list[Tensor | None] = []  # For each visual, the tokens that are kept, or None if all are.
+        self.reused_tokens = 0
+        self.kv: KVCache
+        self._positions: Tensor  # [axes, prompt tokens]
+        self._token_keys: list[bytes]  # The cache key of each prompt token.
+        self._answer_prefix_tokens = 0
 
     @torch.inference_mode()
-    def begin(self, cache_limit: int, room: int, answer_prefix: tuple[int, ...] = ()) -> Iterator[Waiting]:
-        """Prune the prompt and find it in the cache. `answer_prefix` is the part of an answer to go on from."""
-        network, caches, self._answered = self._model.network, self._model.caches, len(answer_prefix)
-        if evict_after := self._request.evict_after:
-            caches.features.hold_only(
-                {visual_key(each, self._request.visitor): each.media.whole.identity for each in self.prompt.visuals}
-            )
-        positions = yield from self._prune(network.compute_positions(self.prompt))
-        following = torch.arange(len(answer_prefix)) + positions.max() + 1
-        self._positions = torch.cat([positions, following.expand(network.position_axes, -1)], dim=1)
-        prompt = self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *answer_prefix])
-        self._keys = token_keys(prompt, self._positions, self._request)
-        kv = self.kv = caches.prefixes.take(self._keys, room, cache_limit, evict_after)
-        # The last token is always computed, for its logits.
-        self.reused = min(kv.length, len(prompt.ids) - 1) if kv.length >= prompt.bidirectional_prefix else 0
-        kv.truncate(self.reused)
+    def begin(self, reserved_tokens: int, answer_prefix: tuple[int, ...] = ()) -> Iterator[PrefillYield]:
+        """Prune the prompt, and take a KV cache that holds as much of it as has been computed before.
 
-    def end(self, cache_limit: int) -> None:
-        if hasattr(self, "kv"):
-            self._model.caches.prefixes.give_back(self.kv, cache_limit, self.prompt.bidirectional_prefix)
+        The cache gets room for `reserved_tokens` beyond the prompt. `answer_prefix` is the answer so far, if any.
+        """
+        caches = self._model.caches
+        is_batch_cell = self._request.evict_after
+        if is_batch_cell:
+            source_by_key = {self._make_key(visual): visual.media.whole.identity for visual in self.prompt.visuals}
+            caches.features.start_batch_cell(source_by_key)
+
+        self._positions = self._model.network.compute_positions(self.prompt)
+        yield from self._prune()
+        self._append_answer_prefix(answer_prefix)
+
+        self._token_keys = make_token_keys(self.prompt, self._positions, self._request)
+        self.kv = caches.prefixes.take(self._token_keys, reserved_tokens, self._shelf_limit_bytes, is_batch_cell)
+        if self.kv.length < self.prompt.bidirectional_prefix:
+            self.reused_tokens = 0  # Tokens that attend to each other both ways can only be computed together.
+        else:
+            # The last token is always computed, since its logits are needed.
+            self.reused_tokens = min(self.kv.length, len(self.prompt.ids) - 1)
+        self.kv.truncate(self.reused_tokens)
+
+    def end(self, cache_limit_bytes: int) -> None:
+        """Give the KV cache back to the prefix cache. With a limit of 0, it is dropped."""
+        if hasattr(self, "kv"):  # The job may have ended before `begin` took one.
+            self._model.caches.prefixes.give_back(self.kv, cache_limit_bytes, self.prompt.bidirectional_prefix)
 
     @torch.inference_mode()
-    def prefill(self, end: int) -> Generator[Waiting, None, Tensor | None]:
-        """Bring the cache up to token `end`. Returns the last hidden state, if any token was computed."""
-        prompt, network, kv = self.prompt, self._model.network, self.kv
-        ids = torch.tensor(prompt.ids, device=network.model.device)
-        slots = torch.zeros(len(ids), dtype=torch.bool)
-        slots[prompt.slots] = True
-        first = start = kv.length
-        features, state = (yield from self._features(int(slots[:start].sum()))), None
+    def prefill(self, end: int) -> Generator[PrefillYield, None, Tensor | None]:
+        """Extend the KV cache to the prompt's first `end` tokens, a chunk at a step.
+
+        Return the last token's hidden state, or None if the cache held all of them already.
+        """
+        network = self._model.network
+        ids = torch.tensor(self.prompt.ids, device=network.model.device)
+        is_slot = torch.zeros(len(ids), dtype=torch.bool)
+        is_slot[self.prompt.slots] = True
+
+        cached_tokens = self.kv.length
+        cached_slots = int(is_slot[:cached_tokens].sum())
+        features = yield from self._collect_features(first_slot=cached_slots)
+
+        hidden_state = None
+        start = cached_tokens
         while start < end:
-            yield Progress("Reading the prompt", (start - first) / (end - first) or None)
-            step = slice(
-                start, max(min(start + self._model.device.prefill_chunk_tokens, end), prompt.bidirectional_prefix)
-            )
-            kv.ensure_capacity(len(ids))  # it is cut to size if it loses its row in the shared cache
-            count = int(slots[step].sum())
-            part, features = (features[:count], features[count:]) if count else (None, features)
-            state = network.forward(ids[step], slots[step], part, self._positions[:, step], kv)
-            kv.token_keys += self._keys[step]
-            start = step.stop
-        return state
+            fraction_done = (start - cached_tokens) / (end - cached_tokens)
+            yield Progress("Reading the prompt", fraction_done if fraction_done > 0 else None)
+
+            stop = min(start + self._model.device.prefill_chunk_tokens, end)
+            stop = max(stop, self.prompt.bidirectional_prefix)  # That prefix cannot be split.
+            chunk = slice(start, stop)
+            chunk_slots = int(is_slot[chunk].sum())
+            chunk_features = None
+            if chunk_slots > 0:
+                chunk_features = features[:chunk_slots]
+                features = features[chunk_slots:]
+
+            # Between two steps, the cache may have lost its row in the shared cache, which shrinks it.
+            self.kv.ensure_capacity(len(ids))
+            positions = self._positions[:, chunk]
+            hidden_state = network.forward(ids[chunk], is_slot[chunk], chunk_features, positions, self.kv)
+            self.kv.token_keys += self._token_keys[chunk]
+            start = stop
+        return hidden_state
 
     @torch.inference_mode()
-    def answer(self, sampler: Sampler) -> Iterator[Waiting | Decode | Token | Finished]:
-        """Its tokens have no times yet."""
-        network, kv, length = self._model.network, self.kv, len(self.prompt.ids)
-        positions = itertools.count(int(self._positions.max()) + 1)
+    def answer(self, sampler: Sampler) -> Iterator[PrefillYield | DecodeStep | Token | Finished]:
+        """Prefill the prompt, and yield the answer's tokens, whose times are not filled in yet."""
+        network = self._model.network
+        kv = self.kv
+        next_positions = itertools.count(int(self._positions.max()) + 1)
 
-        def advance(token: int) -> Generator[Decode, None, Choice]:
-            position = next(positions)
-            yield (step := Decode(self._model, Row(kv, token, position), sampler))
-            choice = step.result()
-            kv.token_keys.append(next_key(kv.token_keys[-1], token, [position] * network.position_axes))
+        def feed_token(token: int) -> Generator[DecodeStep, None, Choice]:
+            position = next(next_positions)
+            step = DecodeStep(self._model, Row(kv, token, position), sampler)
+            yield step
+            choice = step.get_choice()
+            # The step wrote the token's keys and values. They count only now, so that a failed step can be repeated.
+            kv.token_keys.append(make_next_key(kv.token_keys[-1], token, [position] * network.position_axes))
             kv.length += 1
             return choice
 
-        (first,) = choose_tokens(network.model.lm_head((yield from self.prefill(length))).view(1, -1), [sampler])
-        assert self._request.options.max_new_tokens
-        wanted = self._request.options.max_new_tokens - self._answered
-        yield from answer_from(first, advance, network, sampler, wanted, length)
+        first_choice = yield from self._choose_first_token(sampler)
+        max_answer_tokens = self._request.options.max_new_tokens
+        assert max_answer_tokens
+        max_new_tokens = max_answer_tokens - self._answer_prefix_tokens
+        yield from generate_tokens(first_choice, feed_token, network, sampler, max_new_tokens, len(self.prompt.ids))
 
     @torch.inference_mode()
-    def attention(self, middle_only: bool) -> Generator[Waiting, None, tuple[tuple[float, ...], ...]]:
-        """Of the last token, which is the position that chose the next."""
-        prompt, network = self.prompt, self._model.network
-        yield from self.prefill(len(prompt.ids) - 1)
-        ids, no_slot = torch.tensor(prompt.ids[-1:], device=network.model.device), torch.zeros(1, dtype=torch.bool)
-        with watching(network.language_model) as rows:
-            network.forward(ids, no_slot, None, self._positions[:, -1:], self.kv)
-        self.kv.token_keys.append(self._keys[-1])
-        if middle_only:  # early layers attend by position, and the last ones to the text
-            rows = rows[len(rows) // 3 : math.ceil(len(rows) * 5 / 6)]
-        on_slots = torch.stack(rows).mean(0)[prompt.slots].split([visual.tokens for visual in prompt.visuals])
-        whole = (
-            weights if kept is None else weights.new_zeros(len(kept)).masked_scatter_(kept, weights)
-            for weights, kept in zip(on_slots, self.kept, strict=True)
+    def compute_attention(self, middle_layers_only: bool) -> Generator[PrefillYield, None, AttentionWeights]:
+        """Return the last token's attention to each visual token, averaged over heads and layers.
+
+        The last token's position is the one that chooses the next token. Pruned tokens get a weight of 0.
+        """
+        network = self._model.network
+        yield from self.prefill(len(self.prompt.ids) - 1)
+
+        last_id = torch.tensor(self.prompt.ids[-1:], device=network.model.device)
+        is_slot = torch.zeros(1, dtype=torch.bool)
+        with _record_attention(network.language_model) as layer_weights:
+            network.forward(last_id, is_slot, None, self._positions[:, -1:], self.kv)
+        self.kv.token_keys.append(self._token_keys[-1])
+
+        if middle_layers_only:  # Early layers attend by position, and the last ones attend to the text.
+            layer_count = len(layer_weights)
+            layer_weights = layer_weights[layer_count // 3 : math.ceil(layer_count * 5 / 6)]
+        token_weights = torch.stack(layer_weights).mean(0)
+        slot_weights = token_weights[self.prompt.slots]
+        visual_weights = slot_weights.split([visual.tokens for visual in self.prompt.visuals])
+        return tuple(
+            _restore_pruned(weights, kept_mask)
+            for weights, kept_mask in zip(visual_weights, self.kept_masks, strict=True)
         )
-        return tuple(tuple(weights.tolist()) for weights in whole)
 
-    def _prune(self, positions: Tensor) -> Generator[Waiting, None, Tensor]:
-        """Takes dropped tokens out of the prompt. Returns the positions of the rest, which stay as they were."""
-        prompt, first = self.prompt, 0
-        keep = torch.ones(len(prompt.ids), dtype=torch.bool)
+    def _choose_first_token(self, sampler: Sampler) -> Generator[PrefillYield, None, Choice]:
+        """Prefill the whole prompt, and return the token that is chosen from its last position's logits."""
+        hidden_state = yield from self.prefill(len(self.prompt.ids))
+        logits = self._model.network.model.lm_head(hidden_state).view(1, -1)
+        return choose_tokens(logits, [sampler])[0]
+
+    def _prune(self) -> Generator[PrefillYield, None, None]:
+        """Take the pruned visual tokens out of the prompt. The other tokens keep the positions that they had."""
+        prompt = self.prompt
+        is_kept = torch.ones(len(prompt.ids), dtype=torch.bool)
+        first_slot = 0
         for visual in prompt.visuals:
-            mask, count = None, visual.layout.visual_tokens
-            if visual.tokens < count:
-                width = self._model.network.language_model.config.hidden_size
-                mask = select_kept_tokens((yield from self._encoded(visual))[:, :width], visual)
-                keep[prompt.slots[first : first + count]] = mask
-            self.kept.append(mask)
-            first += count
-        slots = (keep.cumsum(0) - 1)[prompt.slots][keep[prompt.slots]]
-        self.prompt = replace(prompt, ids=list(itertools.compress(prompt.ids, keep.tolist())), slots=slots.tolist())
-        return positions[:, keep]
+            slot_count = visual.layout.visual_tokens
+            kept_mask = None
+            if visual.tokens < slot_count:
+                features = yield from self._encode(visual)
+                # Features may have further columns after the embedding, which are inputs to deeper layers.
+                embedding_width = self._model.network.language_model.config.hidden_size
+                kept_mask = select_kept_tokens(features[:, :embedding_width], visual)
+                is_kept[prompt.slots[first_slot : first_slot + slot_count]] = kept_mask
+            self.kept_masks.append(kept_mask)
+            first_slot += slot_count
 
-    def _features(self, skipped: int) -> Generator[Waiting, None, Tensor]:
-        """For the visual tokens after the first `skipped`. Media that lie wholly before are not even looked up."""
+        new_indexes = is_kept.cumsum(0) - 1  # Where each token stands once the pruned ones are gone.
+        is_slot_kept = is_kept[prompt.slots]
+        kept_slots = new_indexes[prompt.slots][is_slot_kept].tolist()
+        kept_ids = list(itertools.compress(prompt.ids, is_kept.tolist()))
+        self.prompt = replace(prompt, ids=kept_ids, slots=kept_slots)
+        self._positions = self._positions[:, is_kept]
+
+    def _append_answer_prefix(self, answer_prefix: tuple[int, ...]) -> None:
+        """Add the answer so far to the prompt, at the positions that its tokens had when they were generated."""
+        self._answer_prefix_tokens = len(answer_prefix)
+        new_positions = torch.arange(len(answer_prefix)) + self._positions.max() + 1
+        on_every_axis = new_positions.expand(self._model.network.position_axes, -1)
+        self._positions = torch.cat([self._positions, on_every_axis], dim=1)
+        self.prompt = replace(self.prompt, ids=[*self.prompt.ids, *answer_prefix])
+
+    def _collect_features(self, first_slot: int) -> Generator[PrefillYield, None, Tensor]:
+        """Return the features of the prompt's slots from `first_slot` on, as [slots, width]."""
+        prompt = self.prompt
         parts = []
-        for first, visual, kept in zip(self.prompt.first_slots, self.prompt.visuals, self.kept, strict=True):
-            if first + visual.tokens > skipped:
-                features = yield from self._encoded(visual)
-                parts.append((features if kept is None else features[kept])[max(skipped - first, 0) :])
-        return parts[0] if len(parts) == 1 else torch.cat(parts or [torch.empty(0)])
+        for visual, visual_start, kept_mask in zip(prompt.visuals, prompt.first_slots, self.kept_masks, strict=True):
+            if visual_start + visual.tokens <= first_slot:
+                continue  # The KV cache holds all of this visual, so it need not even be encoded.
+            features = yield from self._encode(visual)
+            if kept_mask is not None:
+                features = features[kept_mask]
+            skipped_slots = max(first_slot - visual_start, 0)
+            parts.append(features[skipped_slots:])
 
-    def _encoded(self, visual: Visual) -> Generator[Waiting, None, Tensor]:
-        return self._model.caches.features.get(visual_key(visual, self._request.visitor), self._tower, visual)
+        if not parts:
+            return torch.empty(0)
+        if len(parts) == 1:
+            return parts[0]  # `cat` would copy it.
+        return torch.cat(parts)
+
+    def _encode(self, visual: Visual) -> Generator[PrefillYield, None, Tensor]:
+        """Return the features of all of a visual's tokens, before pruning."""
+        return self._model.caches.features.find_or_encode(self._make_key(visual), self._tower, visual)
+
+    def _make_key(self, visual: Visual) -> bytes:
+        return make_visual_key(visual, self._request.visitor)
 
 
 def select_kept_tokens(embeddings: Tensor, visual: Visual) -> Tensor:
-    """From the tower's output, [tokens, width]. The first group is kept whole, and ties go to the earlier token."""
+    """Return a mask of the `visual.tokens` tokens of a video that changed most since the group of frames before.
+
+    `embeddings` is [tokens, width]. The first group is kept whole, and ties go to the earlier token.
+    """
     groups = embeddings.split(visual.layout.group_tokens)
     changes = [torch.full((len(groups[0]),), torch.inf, dtype=torch.float32)]
-    for before, group in pairwise(groups):
-        changes.append(1 - torch.cosine_similarity(before.float(), group.float(), dim=-1).cpu())
-    mask = torch.zeros(len(embeddings), dtype=torch.bool)
-    mask[torch.cat(changes).argsort(descending=True, stable=True)[: visual.tokens]] = True
-    return mask
+    for previous_group, group in itertools.pairwise(groups):
+        similarity = torch.cosine_similarity(previous_group.float(), group.float(), dim=-1)
+        changes.append(1 - similarity.cpu())
+    most_changed_first = torch.cat(changes).argsort(descending=True, stable=True)
+    kept_mask = torch.zeros(len(embeddings), dtype=torch.bool)
+    kept_mask[most_changed_first[: visual.tokens]] = True
+    return kept_mask
+
+
+def _restore_pruned(weights: Tensor, kept_mask: Tensor | None) -> tuple[float, ...]:
+    """Return a visual's attention weights with a 0 in the place of each pruned token."""
+    if kept_mask is not None:
+        weights = weights.new_zeros(len(kept_mask)).masked_scatter_(kept_mask, weights)
+    return tuple(weights.tolist())
 
 
 @contextmanager
-def watching(language_model: Any) -> Iterator[list[Tensor]]:
-    """Collects each layer's mean over its heads. The fast attention function keeps no weights, so it is set aside."""
-    rows: list[Tensor] = []
-    config, usual = language_model.config, language_model.config._attn_implementation
+def _record_attention(language_model: Any) -> Iterator[list[Tensor]]:
+    """Provide a list that gains, for each layer that runs, the last token's attention weights averaged over heads.
 
-    def keep(module: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
-        rows.append(output[1][0, :, -1].float().mean(0).cpu())
+    Run only one token inside it. Then the weights are a single row, whose memory is linear in the prompt's length.
+    """
+    layer_weights: list[Tensor] = []
 
-    hooks = [layer.self_attn.register_forward_hook(keep) for layer in language_model.layers]
-    config._attn_implementation = "eager"
+    def record(module: Any, inputs: Any, output: tuple[Tensor, Tensor]) -> None:
+        weights = output[1]  # [batch, heads, queries, keys]
+        layer_weights.append(weights[0, :, -1].float().mean(0).cpu())
+
+    config = language_model.config
+    original_implementation = config._attn_implementation
+    hooks = [layer.self_attn.register_forward_hook(record) for layer in language_model.layers]
+    config._attn_implementation = "eager"  # The fast implementations do not return their weights.
     try:
-        yield rows
+        yield layer_weights
     finally:
-        config._attn_implementation = usual
+        config._attn_implementation = original_implementation
         for hook in hooks:
             hook.remove()

@@ -1,7 +1,15 @@
-"""A job is a generator of steps, which it takes between its yields.
+"""How a job talks to its driver, which is the scheduler, or `run_alone` on ZeroGPU.
 
-Besides its events it yields its `LoadedModel` once it has that, a `Future` to wait for, or a `Decode`, which whoever
-drives it carries out, together with any others on that model.
+A job is a generator. It never blocks, and it computes only for a short while between two yields. That stretch of work
+is a *step*. A job may yield:
+
+- an event for its caller, such as `Progress`, `Started` or `Token`;
+- its `LoadedModel`, to say that it has its model, or later just to let other jobs take a step;
+- a `Future`, to wait for work on another thread. It may be resumed early, and then yields the future again;
+- a `DecodeStep`, which the driver runs before it resumes the job, in one batch with others on the same model.
+
+The times that an answer reports should not depend on how busy the device was. So they are *solo times*: what the job
+would have taken with the device to itself.
 """
 
 import time
@@ -24,31 +32,88 @@ from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 
 Steps = Generator[Any, None, None]
 
-_FEWEST_TIMED, _MOST_TIMED = 3, 15  # steps taken alone, by which shared ones are counted
+# The solo time of a batched decode step is the median of recent steps that really ran alone. These bound their number.
+_MIN_SOLO_SAMPLES = 3
+_MAX_SOLO_SAMPLES = 15
+
+# Samples are kept apart by the sequence's length, in buckets of powers of two. The first reaches up to this length.
+_FIRST_BUCKET_TOKENS = 255
 
 
 @dataclass(eq=False)
-class Decode:
+class DecodeStep:
+    """A job's request to feed one token to its model and choose the next. The driver fills in the last two fields."""
+
     model: LoadedModel
     row: Row
     sampler: Sampler
     outcome: Choice | Exception | None = None
-    seconds: float = 0.0  # what the step took, or would have taken alone
+    solo_s: float = 0.0
 
-    def result(self) -> Choice:
+    def get_choice(self) -> Choice:
+        """Return the token that the step chose, or raise the step's error."""
         if isinstance(self.outcome, Exception):
             raise self.outcome
-        assert self.outcome
+        assert self.outcome is not None
         return self.outcome
 
     @property
-    def times_alone(self) -> deque[float]:
-        """Of this model's latest unshared steps at about this length."""
-        return self.model.step_times.setdefault(max(self.row.kv.length, 255).bit_length(), deque(maxlen=_MOST_TIMED))
+    def solo_samples_s(self) -> deque[float]:
+        """The times of this model's latest unbatched decode steps, for sequences of about this one's length."""
+        bucket = max(self.row.kv.length, _FIRST_BUCKET_TOKENS).bit_length()
+        return self.model.solo_samples_s.setdefault(bucket, deque(maxlen=_MAX_SOLO_SAMPLES))
 
 
-def as_exception(error: BaseException) -> Exception:
-    """Return an error that callers catch. A panic in a Rust library is no Exception, and would end a whole batch."""
+@torch.inference_mode()
+def run_decode_batch(batch: Sequence[DecodeStep]) -> None:
+    """Run decode steps of one model together, and set each one's outcome to its choice or its error.
+
+    If there are too few samples to tell a step's solo time, only that step runs, which adds a sample. The others are
+    left without an outcome, and the driver has to pass them again.
+    """
+    for step in batch:
+        if len(step.solo_samples_s) < _MIN_SOLO_SAMPLES:
+            batch = [step]
+            break
+
+    try:
+        _decode_together(batch)
+        return
+    except (KeyboardInterrupt, SystemExit):  # These are meant for the caller, on whose thread `run_alone` decodes.
+        raise
+    except BaseException as error:
+        if len(batch) == 1:
+            batch[0].outcome = wrap_as_exception(error)
+            return
+
+    # The batch failed. Run its steps one by one, so that only the one at fault fails.
+    for step in batch:
+        run_decode_batch([step])
+
+
+def _decode_together(batch: Sequence[DecodeStep]) -> None:
+    """Compute and sample the next token of every step in one pass, and set the outcomes and solo times."""
+    decoder = batch[0].model.decoder
+    assert decoder is not None
+    began = time.perf_counter()
+    logits = decoder([step.row for step in batch])
+    choices = choose_tokens(logits, [step.sampler for step in batch])
+    seconds = time.perf_counter() - began
+
+    for step, choice in zip(batch, choices, strict=True):
+        step.outcome = choice
+        if len(batch) == 1:
+            step.solo_s = seconds
+            step.solo_samples_s.append(seconds)
+        else:
+            step.solo_s = min(seconds, median(step.solo_samples_s))
+
+
+def wrap_as_exception(error: BaseException) -> Exception:
+    """Return the error as an `Exception`, so that callers catch it.
+
+    A panic in a Rust library is only a `BaseException`, and would end a whole batch or comparison.
+    """
     if isinstance(error, Exception):
         return error
     wrapped = RuntimeError(f"{type(error).__name__}: {error}")
@@ -56,57 +121,45 @@ def as_exception(error: BaseException) -> Exception:
     return wrapped
 
 
-@torch.inference_mode()
-def decode(batch: Sequence[Decode]) -> None:
-    """Gives an outcome to all of them, or to one whose time alone is not known yet."""
-    batch = [each for each in batch if len(each.times_alone) < _FEWEST_TIMED][:1] or batch
-    began, decoder = time.perf_counter(), batch[0].model.decoder
-    assert decoder
-    try:
-        choices = choose_tokens(decoder([each.row for each in batch]), [each.sampler for each in batch])
-    except (KeyboardInterrupt, SystemExit):  # `run_alone` decodes on its caller's thread
-        raise
-    except BaseException as error:
-        if len(batch) == 1:
-            batch[0].outcome = as_exception(error)
-            return
-    else:
-        seconds = time.perf_counter() - began
-        for each, choice in zip(batch, choices, strict=True):
-            each.outcome, each.seconds = choice, min(seconds, median(each.times_alone)) if batch[1:] else seconds
-        if len(batch) == 1:
-            batch[0].times_alone.append(seconds)
-        return
-    for each in batch:  # so that only the one at fault fails
-        decode([each])
-
-
-def with_own_time(steps: Steps, device: Device) -> Steps:
-    """Gives each token the time that its own job has taken so far, so that company does not change it."""
-    seconds, began = 0.0, time.perf_counter()
+def add_solo_times(steps: Steps, device: Device) -> Steps:
+    """Pass on a job's steps, and stamp each token with the solo time that the job has taken so far."""
+    solo_s = 0.0
+    resumed_at = time.perf_counter()
     with closing(steps):
-        for step in steps:
-            if isinstance(step, Progress):
-                device.synchronize()  # or a GPU's work would be counted for whoever next waits for it
-            now, ready = time.perf_counter(), list[float]()
-            seconds += now - began
-            if isinstance(step, Future):
-                step.add_done_callback(lambda _, ready=ready: ready.append(time.perf_counter()))  # type: ignore[misc]
-            yield replace(step, seconds=seconds) if isinstance(step, Token) else step
-            began = time.perf_counter()
-            if isinstance(step, Future):
-                seconds += min([began, *ready]) - now
-            elif isinstance(step, Decode):
-                seconds += step.seconds
+        for item in steps:
+            if isinstance(item, Progress):
+                device.synchronize()  # Otherwise a GPU's queued work would count for whichever job next waits for it.
+            solo_s += time.perf_counter() - resumed_at
+
+            if isinstance(item, Token):
+                yield replace(item, seconds=solo_s)
+            elif isinstance(item, DecodeStep):
+                yield item
+                solo_s += item.solo_s
+            elif isinstance(item, Future):
+                solo_s += yield from _time_future(item)
+            else:
+                yield item
+            resumed_at = time.perf_counter()
+
+
+def _time_future(future: Future) -> Generator[Future, None, float]:
+    """Yield a future, and return the seconds until it was done or the job was resumed, whichever came first."""
+    began = time.perf_counter()
+    end_times: list[float] = []
+    future.add_done_callback(lambda _: end_times.append(time.perf_counter()))
+    yield future
+    end_times.append(time.perf_counter())
+    return min(end_times) - began
 
 
 def run_alone(steps: Steps) -> Steps:
-    """A job's events, on the caller's thread."""
+    """Drive one job on the caller's thread, with no scheduler, and yield its events."""
     with closing(steps):
-        for step in steps:
-            if isinstance(step, Decode):
-                decode([step])
-            elif isinstance(step, Future):
-                wait([step], POLL_S)
-            elif not isinstance(step, LoadedModel):
-                yield step
+        for item in steps:
+            if isinstance(item, DecodeStep):
+                run_decode_batch([item])
+            elif isinstance(item, Future):
+                wait([item], POLL_S)
+            elif not isinstance(item, LoadedModel):
+                yield item

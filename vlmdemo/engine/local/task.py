@@ -1,4 +1,17 @@
-"""A job in the device's loop, and the stream by which its caller reads it."""
+"""A task is a job inside the device loop, with its state and the queue from which its caller reads its events.
+
+A task is one of two kinds:
+
+- A *request* is work that somebody is waiting for: an answer, an attention map or a load.
+- A *prefetch* is work done on a guess while a visitor is still typing. It loads the model, encodes the attachments
+  and prefills the part of the prompt that is already known. The manual calls this "work ahead".
+
+The *visitor* is whose caches a task may use. The *client* is who it counts against when tasks take turns. They are
+the same, unless several clients share one visitor's caches.
+
+A task is *waiting* until the scheduler starts it, and then *running* until it ends. A running prefetch can be
+*preempted*, which makes it wait again. In either state, a task is *paused* while nobody reads its events.
+"""
 
 import math
 import time
@@ -9,82 +22,136 @@ from typing import Any
 
 from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.job import Job
-from vlmdemo.engine.local.admission import Demand
+from vlmdemo.engine.local.admission import MemoryDemand
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.steps import Decode, Steps, as_exception
+from vlmdemo.engine.local.steps import DecodeStep, Steps, wrap_as_exception
 
-PAUSE_AFTER_S = 1.0  # a job runs on for so long after its stream was last read
+PAUSE_AFTER_S = 1.0  # A task runs on for this long after its events were last read.
 
 
 class Task:
-    """The caller's thread reads `events` and sets `read_at` and `cancelled`. All else is the loop's to change."""
+    """A job and its state.
 
-    def __init__(self, job: Job, demand: Demand) -> None:
-        self.job, self.demand, self.visitor = job, demand, job.request.visitor
+    The caller's thread reads `events`, and sets `read_at` and `cancelled`. Only the loop's thread changes the rest.
+    """
+
+    def __init__(self, job: Job, demand: MemoryDemand) -> None:
+        self.job = job
+        self.demand = demand
+        self.visitor = job.request.visitor
         self.client = job.request.client or self.visitor
-        self.is_ahead = job.kind == "prefetch"  # work on a guess, while its visitor types
-        self.events: SimpleQueue[Any] = SimpleQueue()  # the last is an error, or whether the job was done
-        self.read_at = time.monotonic()  # infinite while the caller waits for an event
-        self.cancelled, self.ended = False, Event()
-        self.status: Progress | None = Progress("Starting")  # for the caller, while no event is on its way
-        self.progress: Progress | None = None  # the latest
-        self.steps: Steps | None = None  # None while it waits to be admitted
-        self.waits_for: Future | Decode | None = None
-        self.has_model = self.has_tokens = False
-        self.served = 0.0  # its time on the device, on the scheduler's clock
-        self.arrived_at, self.admitted_at, self.stepped_at = time.monotonic(), math.inf, 0.0
+        self.is_prefetch = job.kind == "prefetch"
+        self.is_batch_cell = job.request.evict_after
+
+        # Shared with the caller.
+        self.events: SimpleQueue[Any] = SimpleQueue()  # The last item is the outcome that was passed to `end`.
+        self.read_at = time.monotonic()  # When the caller last read an event, or infinity while it waits for one.
+        self.cancelled = False
+        self.ended = Event()
+        self.status: Progress | None = Progress("Starting")  # Why the task is held up. None while it takes steps.
+        self.progress: Progress | None = None  # The latest that the job itself reported.
+
+        # How far the job has come.
+        self._steps: Steps | None = None  # None unless the task is running.
+        self.waits_for: Future | DecodeStep | None = None  # What must be done before the job can go on.
+        self.has_model = False
+        self.has_tokens = False
+
+        # For the scheduler.
+        self.service_time_s = 0.0  # The device time that the task has had, on the scheduler's virtual clock.
+        self.arrived_at = time.monotonic()
+        self.started_at = math.inf
+        self.stepped_at = 0.0
 
     @property
-    def unread_s(self) -> float:
-        read_at = self.read_at
-        return -math.inf if read_at == math.inf and self.events.empty() else max(time.monotonic() - read_at, 0)
+    def is_running(self) -> bool:
+        return self._steps is not None
+
+    @property
+    def has_ended(self) -> bool:
+        return self.ended.is_set()
 
     @property
     def is_loading(self) -> bool:
-        return self.steps is not None and not self.has_model
+        return self.is_running and not self.has_model
+
+    @property
+    def is_decoding(self) -> bool:
+        return isinstance(self.waits_for, DecodeStep)
+
+    @property
+    def decode_step(self) -> DecodeStep:
+        """The step that a decoding task is waiting for."""
+        assert isinstance(self.waits_for, DecodeStep)
+        return self.waits_for
+
+    @property
+    def unread_s(self) -> float:
+        """The time since the caller last read an event, or minus infinity while it waits on an empty queue."""
+        read_at = self.read_at  # Read it once, since the caller's thread changes it.
+        if read_at == math.inf and self.events.empty():
+            return -math.inf
+        return max(time.monotonic() - read_at, 0)
 
     @property
     def is_paused(self) -> bool:
-        """A load goes on regardless, since no other can begin before it ends."""
+        """Whether nobody is reading the events. A load is never paused, since no other can begin before it ends."""
         return self.unread_s >= PAUSE_AFTER_S and not self.is_loading
 
+    def start(self, steps: Steps) -> None:
+        self._steps = steps
+        self.started_at = time.monotonic()
+
     def advance(self) -> None:
-        """One step, and any events that follow it at once."""
-        assert self.steps
-        self.waits_for, self.status, self.stepped_at = None, None, time.monotonic()
+        """Run the job for one step, and queue the events that it yields on the way. Its error ends only this task."""
+        assert self._steps is not None
+        self.waits_for = None
+        self.status = None
+        self.stepped_at = time.monotonic()
         try:
-            for step in self.steps:
-                if isinstance(step, Future | Decode):
-                    self.waits_for = step
+            for item in self._steps:
+                if isinstance(item, Future | DecodeStep):
+                    self.waits_for = item
                     return
-                if isinstance(step, LoadedModel):
+                if isinstance(item, LoadedModel):
                     self.has_model = True
                     return
-                self.events.put(step)
-                self.has_tokens |= isinstance(step, Token)
-                if isinstance(step, Progress):  # which comes before the work that it names
-                    self.progress = step
-                    return
+                self.events.put(item)
+                if isinstance(item, Token):
+                    self.has_tokens = True
+                if isinstance(item, Progress):
+                    self.progress = item
+                    return  # It announces work that is still to be done, and that work is the next step.
         except BaseException as error:
-            self.end(as_exception(error))
+            self.end(wrap_as_exception(error))
         else:
             self.end(True)
 
-    def suspend(self) -> None:
-        """Give up the model and the cache. What is done stays in the model's caches."""
-        if error := self._close_steps():
-            self.end(error)
+    def preempt(self) -> None:
+        """Give up the model and the KV cache, and wait again. The work done so far stays in the model's caches."""
+        cleanup_error = self._close_steps()
+        if cleanup_error is not None:
+            self.end(cleanup_error)
 
     def end(self, outcome: BaseException | bool) -> None:
-        self.events.put(self._close_steps() or outcome)
+        """Stop the job, and tell the caller how it ended: True if done, False if cancelled, or with an error."""
+        cleanup_error = self._close_steps()
+        self.events.put(outcome if cleanup_error is None else cleanup_error)
         self.ended.set()
 
     def _close_steps(self) -> Exception | None:
-        """Run the job's clean-up, and return its error, which must not reach the task that it gives way to."""
-        steps, self.steps, self.waits_for, self.has_model = self.steps, None, None, False
+        """Run the job's clean-up, and return its error, if any.
+
+        The error is not raised, because it would then end the task that this one is making way for.
+        """
+        steps = self._steps
+        self._steps = None
+        self.waits_for = None
+        self.has_model = False
+        if steps is None:
+            return None
         try:
-            if steps:
-                steps.close()
+            steps.close()
         except BaseException as error:
-            return as_exception(error)
+            return wrap_as_exception(error)
         return None

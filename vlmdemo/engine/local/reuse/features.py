@@ -1,6 +1,6 @@
-"""Vision features by content and settings, encoded step by step."""
+"""Keeps the vision tower's features for each image and video, so that a later request need not encode it again."""
 
-from collections.abc import Generator, Hashable
+from collections.abc import Generator, Hashable, Mapping
 from concurrent.futures import Future
 from weakref import WeakValueDictionary
 
@@ -11,71 +11,92 @@ from vlmdemo.engine.local.device_errors import is_device_failure
 from vlmdemo.engine.local.encoding import Encoding, VisionTower
 from vlmdemo.families.layout import Visual
 
+_EncodingSteps = Generator[Progress | Future, None, Tensor]  # Yields the steps of an encoding, and returns features.
+
 
 class FeatureCache:
+    """Features by `make_visual_key`. Sequences that want the same features at the same time share one encoding."""
+
     def __init__(self) -> None:
-        self._done: dict[bytes, Tensor] = {}  # least recently used first
-        self._under_way = WeakValueDictionary[bytes, Encoding]()
-        # The encoding that was last interrupted, to go on from there. Only one, as it holds a decoded picture.
-        self._paused: Encoding | None = None
-        self._batch_keys: dict[bytes, Hashable] = {}  # each with the picture or clip that it is of
+        self._features: dict[bytes, Tensor] = {}  # The least recently used come first.
+        # An unfinished encoding lives only as long as a sequence is working on it, or it is `_interrupted`.
+        self._in_progress = WeakValueDictionary[bytes, Encoding]()
+        # The encoding that was last stopped, so that it can be resumed. Only one is kept: it holds a decoded picture.
+        self._interrupted: Encoding | None = None
+        # The features that a batch's cells added, each with the identity of the whole picture or clip that it is from.
+        self._batch_sources: dict[bytes, Hashable] = {}
 
     @property
     def nbytes(self) -> int:
-        return sum(features.nbytes for features in list(self._done.values()))  # the page asks from another thread
+        all_features = list(self._features.values())  # It is copied, since the page asks from another thread.
+        return sum(features.nbytes for features in all_features)
 
-    def get(self, key: bytes, tower: VisionTower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
-        features = self._done.pop(key, None)
+    def find_or_encode(self, key: bytes, tower: VisionTower, visual: Visual) -> _EncodingSteps:
+        """Return a visual's features, [tokens, width]. If they are not cached, yield the steps of encoding it."""
+        features = self._features.pop(key, None)
         if features is None:
             features = yield from self._encode(key, tower, visual)
-        self._done[key] = features
+        self._features[key] = features
         return features
 
-    def hold_only(self, keys: dict[bytes, Hashable]) -> None:
-        """Drop earlier batch cells' features unless they are of this cell's input, or of a region of it."""
-        for key in [key for key, whole in self._batch_keys.items() if whole not in keys.values()]:
-            self._done.pop(key, None)
-            del self._batch_keys[key]
-        self._batch_keys |= {key: whole for key, whole in keys.items() if key not in self._done}
+    def start_batch_cell(self, source_by_key: Mapping[bytes, Hashable]) -> None:
+        """Drop the features that a batch's earlier cells added, unless they are from the same files as this cell's.
 
-    def trim(self, limit: int) -> None:
-        held = self.nbytes
-        while self._done and held > limit:
-            held -= self._done.pop(next(iter(self._done))).nbytes
-        if limit <= 0:
-            self._paused = None
+        `source_by_key` has the key of each of this cell's visuals, with the identity of its whole picture or clip. So
+        features of another region of the same file stay too. Features that were cached before the batch are not
+        marked as the batch's, and are never dropped here.
+        """
+        for key, source in list(self._batch_sources.items()):
+            if source not in source_by_key.values():
+                self._features.pop(key, None)
+                del self._batch_sources[key]
+        for key, source in source_by_key.items():
+            if key not in self._features:
+                self._batch_sources[key] = source
 
-    def _encode(self, key: bytes, tower: VisionTower, visual: Visual) -> Generator[Progress | Future, None, Tensor]:
-        """Join an encoding of the same content that is under way, or else begin one."""
-        while shared := self._under_way.get(key):
+    def trim(self, limit_bytes: int) -> None:
+        """Drop the least recently used features until the rest are within the limit."""
+        total_bytes = self.nbytes
+        while self._features and total_bytes > limit_bytes:
+            oldest = next(iter(self._features))
+            total_bytes -= self._features.pop(oldest).nbytes
+        if limit_bytes <= 0:
+            self._interrupted = None
+
+    def _encode(self, key: bytes, tower: VisionTower, visual: Visual) -> _EncodingSteps:
+        """Join an encoding of the same content that is in progress, or else begin one."""
+        while (joined := self._in_progress.get(key)) is not None:
             try:
-                return (yield from self._finish(key, shared, tower))
-            except Exception as error:  # it reads another request's file, and this one's copy may be sound
+                return (yield from self._run_to_end(key, joined, tower))
+            except Exception as error:
+                # That encoding reads another request's file. This request's copy may be sound, so it tries again.
                 if is_device_failure(error):
                     raise
-        encoding = self._under_way[key] = Encoding(visual, tower)
-        return (yield from self._finish(key, encoding, tower))
+        encoding = Encoding(visual, tower)
+        self._in_progress[key] = encoding
+        return (yield from self._run_to_end(key, encoding, tower))
 
-    def _finish(self, key: bytes, encoding: Encoding, tower: VisionTower) -> Generator[Progress | Future, None, Tensor]:
-        if self._paused is encoding:
-            self._paused = None
+    def _run_to_end(self, key: bytes, encoding: Encoding, tower: VisionTower) -> _EncodingSteps:
+        """Take an encoding's remaining steps. At each yield, another sequence may take some of them."""
+        if self._interrupted is encoding:
+            self._interrupted = None
         try:
             while not encoding.is_done:
                 yield encoding.progress
-                while not encoding.reading.done():
-                    yield encoding.reading
+                while not encoding.next_batch.done():
+                    yield encoding.next_batch
                 if not encoding.is_done:
                     encoding.step(tower)
         except GeneratorExit:
-            self._paused = encoding
+            self._interrupted = encoding
             raise
         except Exception as error:
             encoding.fail(error)
-            self._forget(key, encoding)
+            self._remove_in_progress(key, encoding)
             raise
-        self._forget(key, encoding)
+        self._remove_in_progress(key, encoding)
         return encoding.features
 
-    def _forget(self, key: bytes, encoding: Encoding) -> None:
-        if self._under_way.get(key) is encoding:  # after a failure, another may have taken its place
-            del self._under_way[key]
+    def _remove_in_progress(self, key: bytes, encoding: Encoding) -> None:
+        if self._in_progress.get(key) is encoding:  # After a failure, another may have taken its place.
+            del self._in_progress[key]

@@ -1,8 +1,13 @@
-"""Reuse of the language model's cache by longest common prefix.
+"""Prefix caching: a new sequence starts from the longest prefix of its prompt that has been computed before.
 
-A running sequence owns its cache, and the last to end leaves its own as the idle one. When the next sequence parts from
-that, the tail is shelved under its first token's key. The shelf is thus a tree in which conversations share their
-beginnings.
+Computed tokens are in one of three places:
+
+- A *running* sequence owns its KV cache. A new sequence can copy from it.
+- The last sequence to end leaves its KV cache as the *idle* one. The next sequence takes that over without a copy, so
+  a follow-up question in the same conversation has only its new tokens to prefill.
+- Where the new prompt differs from the idle cache, the rest of that cache is copied to the *shelf*, as a *segment*
+  that is filed under its first token's key. A token's key depends on all the tokens before it (see `keys.py`), so the
+  shelf is a tree in which conversations share their beginnings.
 """
 
 from collections.abc import Callable, Sequence
@@ -16,88 +21,145 @@ from vlmdemo.engine.local.reuse.kv import KVCache
 
 
 @dataclass(frozen=True)
-class _Run:
-    keys: list[bytes]
-    layers: list[Tensor]
+class _Segment:
+    """Consecutive tokens from a KV cache."""
 
-    def part(self, start: int, end: int) -> "_Run":
-        return _Run(self.keys[start:end], [layer[:, :, start:end].clone() for layer in self.layers])
+    token_keys: list[bytes]
+    buffers: list[Tensor]  # For each layer, [keys and values, heads, tokens, width].
 
     @property
     def nbytes(self) -> int:
-        return sum(layer.nbytes for layer in self.layers)
+        return sum(buffer.nbytes for buffer in self.buffers)
+
+    def copy_range(self, start: int, end: int) -> "_Segment":
+        buffers = [buffer[:, :, start:end].clone() for buffer in self.buffers]
+        return _Segment(self.token_keys[start:end], buffers)
 
 
 class PrefixCache:
-    def __init__(self, new_cache: Callable[[], KVCache]) -> None:
-        self._new_cache = new_cache
+    """Lends KV caches to one model's sequences. Each calls `take` when it begins, and `give_back` when it ends."""
+
+    def __init__(self, make_kv_cache: Callable[[], KVCache]) -> None:
+        self._make_kv_cache = make_kv_cache
         self.running: list[KVCache] = []
         self.idle: KVCache | None = None
-        self._idle_needs = 0  # the fewest of its tokens that are of any use
-        self._last_cell: KVCache | None = None  # of a batch, whose next cell may be on the same file
-        self._shelf: dict[bytes, _Run] = {}  # oldest first, which puts every run before the one it continues
+        self._idle_min_reusable_tokens = 0  # Cut to fewer tokens than this, the idle cache would be of no use.
+        # Of a batch's cells, only the latest to start is worth keeping: the next cell may be about the same file.
+        self._latest_batch_cell: KVCache | None = None
+        # The oldest segment comes first. So each segment stands, and is dropped, before the one that it continues.
+        self._shelf: dict[bytes, _Segment] = {}
 
     @property
     def shelved_bytes(self) -> int:
-        return sum(run.nbytes for run in list(self._shelf.values()))  # the page asks from another thread
+        segments = list(self._shelf.values())  # It is copied, since the page asks from another thread.
+        return sum(segment.nbytes for segment in segments)
 
-    def take(self, keys: Sequence[bytes], room: int, limit: int, evict_after: bool) -> KVCache:
-        """A cache with the longest known beginning of `keys`, and `room` for more tokens than those."""
-        kv, self.idle = self._new_cache() if self.idle is None else self.idle, None
-        self._shelve_tail(kv, length := common_length(kv.token_keys, keys), limit)
-        kv.truncate(length)
-        kv.reserve(len(keys) + room)
-        self._unshelve(kv, keys)
-        for other in self.running:
-            kv.extend(other.token_keys, other.buffers, kv.length, common_length(other.token_keys, keys))
-        self._unshelve(kv, keys)
-        self.trim_shelved(limit)
+    def take(
+        self, token_keys: Sequence[bytes], reserved_tokens: int, shelf_limit_bytes: int, is_batch_cell: bool
+    ) -> KVCache:
+        """Return a KV cache that holds the longest known prefix of a prompt.
+
+        It has room for the whole prompt and `reserved_tokens` more.
+        """
+        kv = self._make_kv_cache() if self.idle is None else self.idle
+        self.idle = None
+        common_tokens = count_common_prefix(kv.token_keys, token_keys)
+        self._shelve_tail(kv, common_tokens, shelf_limit_bytes)
+        kv.truncate(common_tokens)
+        kv.reserve(len(token_keys) + reserved_tokens)
+
+        self._extend_from_shelf(kv, token_keys)
+        self._extend_from_running(kv, token_keys)
+        self._extend_from_shelf(kv, token_keys)  # A segment may go on from where a running sequence's tokens end.
+        self.trim_shelf(shelf_limit_bytes)
+
         self.running.append(kv)
-        kv.evict_after, self._last_cell = evict_after, kv if evict_after else self._last_cell
+        kv.evict_after = is_batch_cell
+        if is_batch_cell:
+            self._latest_batch_cell = kv
         return kv
 
     @torch.inference_mode()
-    def give_back(self, kv: KVCache, limit: int, needs: int) -> None:
-        """With a `limit` of 0 it is dropped. No fewer than its first `needs` tokens can be reused."""
+    def give_back(self, kv: KVCache, limit_bytes: int, min_reusable_tokens: int) -> None:
+        """Make the KV cache of a sequence that has ended the idle one. With a limit of 0, drop it.
+
+        A prefix of it that is shorter than `min_reusable_tokens` cannot be reused.
+        """
         self.running.remove(kv)
-        outdated = kv.evict_after and kv is not self._last_cell
-        if kv is self._last_cell:
-            self._last_cell = None
-        if limit and kv.token_keys and not outdated:
-            earlier, self.idle, self._idle_needs = self.idle, kv, needs
-            if earlier is not None:
-                self._shelve_tail(earlier, common_length(earlier.token_keys, kv.token_keys), limit)
+        if kv is self._latest_batch_cell:
+            self._latest_batch_cell = None
+        elif kv.evict_after:
+            return  # A later cell of the batch has started.
+        if limit_bytes == 0 or not kv.token_keys:
+            return
+
+        previous = self.idle
+        self.idle = kv
+        self._idle_min_reusable_tokens = min_reusable_tokens
+        if previous is not None:
+            common_tokens = count_common_prefix(previous.token_keys, kv.token_keys)
+            self._shelve_tail(previous, common_tokens, limit_bytes)
 
     @torch.inference_mode()
-    def trim_idle(self, limit: int) -> None:
-        if (kv := self.idle) is not None and kv.nbytes > limit:
-            capacity, self.idle = limit * kv.capacity // kv.nbytes, None
-            if capacity >= max(self._idle_needs, 1):
-                kv.truncate(min(capacity, kv.length))
-                kv.resize(capacity)
-                self.idle = kv
+    def trim_idle(self, limit_bytes: int) -> None:
+        """Cut the idle KV cache down to the limit, or drop it if too little of it would be left."""
+        kv = self.idle
+        if kv is None or kv.nbytes <= limit_bytes:
+            return
+        capacity = _count_tokens_within(kv, limit_bytes)
+        self.idle = None  # If resizing it fails, it stays dropped.
+        if capacity >= max(self._idle_min_reusable_tokens, 1):
+            kv.truncate(min(capacity, kv.length))
+            kv.resize(capacity)
+            self.idle = kv
 
-    def trim_shelved(self, limit: int) -> None:
-        held = self.shelved_bytes
-        while self._shelf and held > limit:
-            held -= self._shelf.pop(next(iter(self._shelf))).nbytes
+    def trim_shelf(self, limit_bytes: int) -> None:
+        """Drop the oldest segments until the rest are within the limit."""
+        total_bytes = self.shelved_bytes
+        while self._shelf and total_bytes > limit_bytes:
+            oldest = next(iter(self._shelf))
+            total_bytes -= self._shelf.pop(oldest).nbytes
 
-    def _unshelve(self, kv: KVCache, keys: Sequence[bytes]) -> None:
-        while kv.length < len(keys) and (run := self._shelf.pop(keys[kv.length], None)):
-            kv.extend(run.keys, run.layers, 0, count := common_length(run.keys, keys[kv.length :]))
-            self._shelve(run, count, len(run.keys))
+    def _extend_from_running(self, kv: KVCache, token_keys: Sequence[bytes]) -> None:
+        """Copy into `kv` any further tokens of the prompt that a running sequence has computed."""
+        for other in self.running:
+            common_tokens = count_common_prefix(other.token_keys, token_keys)
+            kv.extend(other.token_keys, other.buffers, kv.length, common_tokens)
 
-    def _shelve_tail(self, kv: KVCache, start: int, limit: int) -> None:
-        if start < kv.length and not kv.evict_after:
-            most = limit * kv.capacity // kv.nbytes
-            self._shelve(_Run(kv.token_keys, kv.buffers), start, min(kv.length, start + most))
+    def _extend_from_shelf(self, kv: KVCache, token_keys: Sequence[bytes]) -> None:
+        """Move into `kv` any further tokens of the prompt that are on the shelf."""
+        while kv.length < len(token_keys):
+            segment = self._shelf.pop(token_keys[kv.length], None)
+            if segment is None:
+                return
+            common_tokens = count_common_prefix(segment.token_keys, token_keys[kv.length :])
+            kv.extend(segment.token_keys, segment.buffers, 0, common_tokens)
+            self._shelve(segment, common_tokens, len(segment.token_keys))  # The part that differs goes back.
 
-    def _shelve(self, run: _Run, start: int, end: int) -> None:
-        if start < end:
-            self._shelf.pop(run.keys[start], None)
-            self._shelf[run.keys[start]] = run.part(start, end)
+    def _shelve_tail(self, kv: KVCache, start: int, limit_bytes: int) -> None:
+        """Copy a KV cache's tokens from `start` on to the shelf, as many as the limit holds, unless it is a batch's."""
+        if start >= kv.length or kv.evict_after:
+            return
+        end = min(kv.length, start + _count_tokens_within(kv, limit_bytes))
+        self._shelve(_Segment(kv.token_keys, kv.buffers), start, end)
+
+    def _shelve(self, segment: _Segment, start: int, end: int) -> None:
+        """Copy a range of a segment's tokens to the shelf, as its newest entry."""
+        if start >= end:
+            return
+        first_key = segment.token_keys[start]
+        self._shelf.pop(first_key, None)  # Otherwise the new entry would keep the old one's place in the order.
+        self._shelf[first_key] = segment.copy_range(start, end)
 
 
-def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
-    differing = (at for at, (mine, theirs) in enumerate(zip(one, other, strict=False)) if mine != theirs)
-    return next(differing, min(len(one), len(other)))
+def count_common_prefix(first: Sequence[Any], second: Sequence[Any]) -> int:
+    """Return how many items at the start of two sequences are equal."""
+    for index, (first_item, second_item) in enumerate(zip(first, second, strict=False)):
+        if first_item != second_item:
+            return index
+    return min(len(first), len(second))
+
+
+def _count_tokens_within(kv: KVCache, limit_bytes: int) -> int:
+    """Return how many tokens of this KV cache fit in the limit."""
+    return limit_bytes * kv.capacity // kv.nbytes
