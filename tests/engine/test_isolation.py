@@ -183,7 +183,7 @@ def wrapped_memory_error():
     ids=["memory", "wrapped memory", "system", "processor", "template"],
 )
 def test_only_a_processors_refusal_counts_against_the_model(engine, tiny_model, monkeypatch, error, kind, message):
-    monkeypatch.setattr(ProcessorPrompter, "inputs", raising(error))
+    monkeypatch.setattr(ProcessorPrompter, "build_inputs", raising(error))
     with pytest.raises(Exception, match=message) as raised:
         ask(engine, tiny_model("llava"), user("Hi"))
     assert type(raised.value) is kind

@@ -47,7 +47,7 @@ def test_the_tokens_around_a_moving_square_are_kept(engine, tiny_model, moving_s
     started = ask(engine, tiny_model("qwen3_vl"), user("What?", moving_square), pruning=1 - 54.5 / 192).started
     kept = np.frombuffer(started.kept[0], np.uint8).reshape(4, 6, 8)
     assert started.visual_tokens == 54
-    assert kept[0].all() is True
+    assert kept[0].all()
     for pair in (1, 2, 3):  # where it was, and where it is
         assert np.argwhere(kept[pair]).tolist() == [[2, 2 * pair - 2], [2, 2 * pair]]
 
