@@ -109,7 +109,10 @@ def test_this_machines_user_gets_every_model(url, connect):
     assert connect(url).predict("Hi", api_name="/chat")["model"] == "paid"
 
 
-@pytest.mark.parametrize("header", ["X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Forwarded", "Via"])
+@pytest.mark.parametrize(
+    "header",
+    ["X-Forwarded-For", "X-Forwarded-Proto", "X-Real-IP", "Forwarded", "Via", "CF-Connecting-IP", "True-Client-IP"],
+)
 def test_behind_a_proxy_v1_offers_only_listed_models_without_a_key(url, header):
     headers = {header: "http"}
     assert models_at(url, headers) == {"free"}
