@@ -3,6 +3,9 @@
 from dataclasses import dataclass
 from typing import Literal
 
+# How a note names the budget "released". The page, which never shows that word, puts its own term in place of this one.
+RELEASED_SETTING = "the released setting"
+
 NoteKind = Literal[
     "file",  # what was done to the file as it was read
     "layout",  # how it was cut, where that is not the released way

@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vlmdemo.core.notes import Note
+from vlmdemo.core.notes import RELEASED_SETTING, Note
 from vlmdemo.core.units import plural, show_size
 from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, pick_evenly, sample_at_rate
 from vlmdemo.families.layout import Layout, Visual
@@ -37,7 +37,7 @@ def plan(
         if not geometry.has_layout:
             notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if layout.visual_tokens < released:
-            notes.append(f"Below the released setting: {layout.visual_tokens:,} of {released:,} visual tokens.")
+            notes.append(f"Below {RELEASED_SETTING}: {layout.visual_tokens:,} of {released:,} visual tokens.")
         if budget is not None and layout.visual_tokens > budget and not recut:
             notes.append(f"Over the budget of {budget:,}: this is the model's smallest layout.")
         visual = Visual(item, layout, released, pruning if layout.is_video and prunes else 0.0)
@@ -87,7 +87,7 @@ def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, 
         why = "Cut as coarsely as another input: this server takes one setting for all."
     else:
         setting = geometry.lay_out_image(media[0].size, None).setting
-        why = "Cut at the released setting: this server cannot be told a budget."
+        why = f"Cut at {RELEASED_SETTING}: this server cannot be told a budget."
     return replace(geometry, forced_setting=setting), why
 
 

@@ -10,7 +10,7 @@ from html import escape
 from typing import Any, NamedTuple, Unpack
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.notes import Note
+from vlmdemo.core.notes import RELEASED_SETTING, Note
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
@@ -179,10 +179,10 @@ def render_remarks(visual: Visual, suggestions: str = "") -> str:
     items = [f'<li class="warn">{warning}</li>' for warning in list_detail_warnings(visual)]
     if suggestions:
         items.append(f'<li class="cures">{suggestions}</li>')
-    items += [f"<li>{escape(show_note(note))}</li>" for note in visual.notes]
+    items += [f"<li>{escape(_format_note(note))}</li>" for note in visual.notes]
     return f'<ul class="notes">{"".join(items)}</ul>'
 
 
-def show_note(note: Note) -> str:
-    """Commands and saved files call the setting by its flag's name, which a visitor never sees."""
-    return note.text.replace("the released setting", "the model’s default")
+def _format_note(note: Note) -> str:
+    """Return a note's text in the page's terms. Commands and saved files keep the name that `--budget` uses."""
+    return note.text.replace(RELEASED_SETTING, "the model’s default")
