@@ -49,6 +49,15 @@ def test_a_mark_is_painted_on_its_pixel_and_at_its_time():
     assert colours == [(0, 0, 0), ImageColor.getrgb(PALETTE[0]), (0, 0, 0)]
 
 
+def test_a_track_is_painted_on_no_frame_before_it_begins():
+    visual = cut(ONE_OF_EACH_FAMILY[1], clip_of((480, 320), 10, 50))
+    track = Mark("track", ((120, 200), (160, 200)), "", 0, (2.0, 2.5))
+    scene = build_scene(visual, build_mark_layers([track], 0))
+    black = Image.new("RGB", (3, 2))
+    assert paint_scene(scene, black, time=1.0).getbbox() is None
+    assert paint_scene(scene, black, time=2.0).getbbox() is not None
+
+
 def test_no_trail_bridges_the_time_that_an_object_is_hidden():
     track = Mark("track", ((0, 0), (1, 1), (5, 5), (6, 6)), "duck", 0, (0.0, 0.5, 3.0, 3.5))
     assert [shape["span"] for shape in build_mark_layers([track], 0)[0]["shapes"]] == [[-0.25, 0.75], [2.75, 3.75]]

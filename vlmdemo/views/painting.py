@@ -248,7 +248,8 @@ class _Painter:
 
     def _draw_track(self, shape: TrackShape, colour: str, layer: Layer) -> None:
         trail = self._find_trail(shape)
-        self._draw_line([self._scale_point(point) for point in trail], colour, layer)
+        if trail:
+            self._draw_line([self._scale_point(point) for point in trail], colour, layer)
         if self._is_within_span(shape):
             head = trail[-1] if trail else shape["points"][0]
             self._draw_dot(shape, head, colour, layer)
