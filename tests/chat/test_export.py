@@ -10,7 +10,7 @@ import pytest
 
 from tests.support import CAT, COFFEE, DATA, conversation_of, talk, user
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.export.pieces import coordinates
+from vlmdemo.chat.export.pieces import write_mark_parser
 from vlmdemo.chat.export.script import make_script
 from vlmdemo.cli import main
 from vlmdemo.engine.answer import Token
@@ -84,7 +84,7 @@ def test_coordinates_become_the_same_pixels(engine, tiny_model, name, said):
     exchange = answered(engine, tiny_model(name), region(user("cat", CAT), "50,100,450,300"))
     exchange.answer.tokens[:] = [Token(1, said, 0)]
     with redirect_stdout(printed := io.StringIO()):
-        exec("import re\n" + coordinates(exchange), {"answer": said})
+        exec("import re\n" + write_mark_parser(exchange), {"answer": said})
     assert ast.literal_eval(printed.getvalue()) == [point for mark in exchange.marks for point in mark.points]
 
 

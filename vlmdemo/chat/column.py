@@ -1,4 +1,9 @@
-"""A model with its own precision, budget, sampling and prompts."""
+"""A column: a model with its own precision, budget, sampling and prompts.
+
+A chat has one column, and a comparison or a batch has several. A column's spec is the text that stands for it on the
+command line and in results, such as `owner/name,4bit,budget=320,trim,prompt="Be brief."`. In a spec, a setting is an
+option with a number or a budget, a switch is a bare name, and a text is a prompt in quotation marks.
+"""
 
 import hashlib
 import json
@@ -8,23 +13,35 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import OPTIONS_BY_NAME, Budget, Options, show_budget
+from vlmdemo.core.options import OPTIONS, Budget, Options, show_budget
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.checkpoints.registry import find_entry, has_fixed_precision
 from vlmdemo.families.request import Request, Turn
 
-SETTINGS = ("budget", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning")
-SWITCHES = ("trim", "closer")
-TEXTS = ("prompt", "system")
+IsLoaded = Callable[[str, bool], bool]  # Takes a model and whether it is in 4-bit.
+ReadFile = Callable[[str], str]  # Takes a path, and returns the file's text.
 
-_WORD = re.compile(r'(?:^|,)((?:=\s*"(?:\\.|[^"\\])*"|[^,])*)', re.DOTALL)
-_SHOWN = 28  # characters of a prompt, in a title
+# The options that a column can set, by the name that they have in a spec and in `Column`.
+_NAMES_IN_COLUMN = {"prompt_template": "prompt"}
+COLUMN_OPTIONS = {_NAMES_IN_COLUMN.get(option.name, option.name): option for option in OPTIONS if option.is_per_column}
+SWITCHES = tuple(name for name, option in COLUMN_OPTIONS.items() if option.is_switch)
+TEXTS = tuple(name for name, option in COLUMN_OPTIONS.items() if option.is_text)
+SETTINGS = tuple(name for name in COLUMN_OPTIONS if name not in SWITCHES and name not in TEXTS)
+
+# One comma-separated part of a spec. A comma inside a quoted value, as in prompt="a, b", does not end the part.
+_SPEC_PART = re.compile(r'(?:^|,)((?:=\s*"(?:\\.|[^"\\])*"|[^,])*)', re.DOTALL)
+_TITLE_PROMPT_CHARS = 28
+
+_SWEEP_BUDGETS = (64, 320, 1088, 2560, 5120)  # The first three are 1, 5 and 17 of SmolVLM's tiles.
+_BUDGETS_PER_SWEEP = 3
+_TYPICAL_PAGE_SIZE = (1500, 2000)
+MAX_SWEEP_COLUMNS = 2 * _BUDGETS_PER_SWEEP  # Each budget is tried in full precision and in 4-bit.
 
 
 @dataclass(frozen=True)
 class Column:
-    """What is None is left to the options that all columns share."""
+    """A model and the options that it sets for itself. Those that it leaves unset come from the shared options."""
 
     model: str
     four_bit: bool = False
@@ -37,141 +54,188 @@ class Column:
     presence_penalty: float | None = None
     trim: bool = False
     closer: bool = False
-    prompt: str = ""  # in place of the question, or around it: see `reworded`
+    prompt: str = ""  # It takes the question's place, or goes around it: see `apply_template`.
     system: str = ""
 
     def __post_init__(self) -> None:
-        self.merge_options(Options())  # which checks the values
+        for name, option in COLUMN_OPTIONS.items():
+            option.check(getattr(self, name))
 
     @classmethod
-    def parse(cls, spec: str, read: Callable[[str], str] | None = None) -> "Column":
-        """From `ID,4bit,budget=N,prompt="Text, in JSON's quotes"`. With `read`, a text may be `@FILE`."""
-        model, *words = (word.strip() for word in _WORD.findall(spec))
-        column = cls(model)
+    def parse(cls, spec: str, read: ReadFile | None = None) -> "Column":
+        """Return the column that a spec describes. Only if `read` is given may a text be written `@FILE`."""
+        model, *parts = (part.strip() for part in _SPEC_PART.findall(spec))
         try:
             if not model or "=" in model or model.lower() == "4bit":
                 raise UserError("It must begin with a model id.")
-            for word in filter(None, words):
-                name, equals, value = word.lower().replace("-", "_").partition("=")
-                if name in ("4bit", "4_bit") and not equals:
-                    column = replace(column, four_bit=True)
-                elif name in SWITCHES and not equals:
-                    column = column.with_switch(name, True)
-                elif name.strip() in SETTINGS and value:
-                    column = column.with_setting(name.strip(), word.partition("=")[2])
-                elif name.strip() in TEXTS and value:
-                    column = column.with_text(name.strip(), _unquoted(word.partition("=")[2].strip(), read))
-                else:
-                    known = ", ".join([*SWITCHES, *(f"{each}=" for each in (*SETTINGS, *TEXTS))])
-                    raise UserError(f"{word!r} is neither 4bit nor one of {known}.")
+            column = cls(model)
+            for part in parts:
+                if part:
+                    column = column._with_spec_part(part, read)
         except UserError as error:
             raise UserError(f"The column {spec!r} cannot be used. {error}") from None
         return column
 
-    def with_setting(self, name: str, text: str) -> "Column":
-        """An empty text takes the setting away."""
-        return replace(self, **{name: OPTIONS_BY_NAME[name].parse(text)})
+    def _with_spec_part(self, part: str, read: ReadFile | None) -> "Column":
+        name, equals_sign, value = part.partition("=")
+        name = name.strip().lower().replace("-", "_")
+        if name in ("4bit", "4_bit") and not equals_sign:
+            return replace(self, four_bit=True)
+        if name in SWITCHES and not equals_sign:
+            return self.with_values({name: True})
+        if name in SETTINGS and value:
+            return self.with_typed_value(name, value)
+        if name in TEXTS and value:
+            return self.with_typed_value(name, _parse_text(value.strip(), read))
+        raise UserError(f"{part!r} is neither 4bit nor one of {list_spec_parts()}.")
 
-    def with_switch(self, name: str, on: Any) -> "Column":
-        return replace(self, **{name: on})
+    def with_values(self, values: dict[str, Any]) -> "Column":
+        """Return a copy in which these options, given by name, are replaced."""
+        return replace(self, **values)
 
-    def with_text(self, name: str, text: Any) -> "Column":
-        return replace(self, **{name: text.replace("\r\n", "\n").strip()})
-
-    @property
-    def texts(self) -> dict[str, str]:
-        """Those that are set."""
-        return {name: text for name in TEXTS if (text := getattr(self, name))}
-
-    @property
-    def texts_digest(self) -> str:
-        """Stands for its prompts where their words are not kept."""
-        return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:6] if self.texts else ""
-
-    @property
-    def switches(self) -> list[str]:
-        """Those that are on."""
-        return [name for name in SWITCHES if getattr(self, name)]
+    def with_typed_value(self, name: str, text: str) -> "Column":
+        """Return a copy with a setting or a text as a person typed it. A blank one unsets it."""
+        if name in TEXTS:
+            return self.with_values({name: text.replace("\r\n", "\n").strip()})
+        return self.with_values({name: COLUMN_OPTIONS[name].parse(text)})
 
     @property
     def settings(self) -> dict[str, Any]:
-        return {name: value for name in SETTINGS if (value := getattr(self, name)) is not None}
+        """The budget and the numbers that the column sets, by name."""
+        return {name: getattr(self, name) for name in SETTINGS if getattr(self, name) is not None}
+
+    @property
+    def switches(self) -> list[str]:
+        """The names of the switches that are on."""
+        return [name for name in SWITCHES if getattr(self, name)]
+
+    @property
+    def texts(self) -> dict[str, str]:
+        """The prompts that the column sets, by name."""
+        return {name: getattr(self, name) for name in TEXTS if getattr(self, name)}
+
+    @property
+    def texts_digest(self) -> str:
+        """A short hash that stands for the prompts where their words are not kept. It is empty if there are none."""
+        if not self.texts:
+            return ""
+        return hashlib.sha256(json.dumps(self.texts).encode()).hexdigest()[:6]
 
     @property
     def server(self) -> Server | None:
+        """The server that runs the model, or None if it runs on this machine."""
         entry = find_entry(self.model)
         return entry.server if entry else None
 
     @property
     def spec(self) -> str:
-        settings = (f"{name}={value}" for name, value in self.settings.items())
-        texts = (f"{name}={json.dumps(text, ensure_ascii=False)}" for name, text in self.texts.items())
-        return ",".join([self.model, *(["4bit"] if self.four_bit else []), *settings, *self.switches, *texts])
+        """The text that `parse` turns back into this column."""
+        parts = [self.model]
+        if self.four_bit:
+            parts.append("4bit")
+        parts += [f"{name}={value}" for name, value in self.settings.items()]
+        parts += self.switches
+        parts += [f"{name}={json.dumps(text, ensure_ascii=False)}" for name, text in self.texts.items()]
+        return ",".join(parts)
 
     @property
     def title(self) -> str:
-        settings = (
-            show_budget(value) if value == "released" else f"{name.replace('_', '-')} {value}"
-            for name, value in self.settings.items()
-        )
-        texts = (f"{name} “{_opening(text)}”" for name, text in self.texts.items())
-        precision = ["4-bit"] if self.four_bit else []
-        return ", ".join([short_name(self.model), *precision, *settings, *self.switches, *texts])
+        """A short description for people to read, such as "SmolVLM-256M-Instruct, 4-bit, budget 320"."""
+        parts = [short_name(self.model)]
+        if self.four_bit:
+            parts.append("4-bit")
+        for name, value in self.settings.items():
+            parts.append(show_budget(value) if value == "released" else f"{name.replace('_', '-')} {value}")
+        parts += self.switches
+        parts += [f"{name} “{_shorten_prompt(text)}”" for name, text in self.texts.items()]
+        return ", ".join(parts)
 
     def merge_options(self, shared: Options) -> Options:
-        own = {name: getattr(self, name) or getattr(shared, name) for name in (*SWITCHES, "system")}
-        return replace(shared, prompt_template=self.prompt, **own, **self.settings)
+        """Return the shared options, with the column's own in place of them wherever it sets one."""
+        own_values = self.settings | dict.fromkeys(self.switches, True) | self.texts
+        changes = {COLUMN_OPTIONS[name].name: value for name, value in own_values.items()}
+        changes["prompt_template"] = self.prompt  # Only a column has one, so it is never taken from `shared`.
+        return replace(shared, **changes)
 
     def make_request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:
         return Request(self.model, tuple(turns), self.merge_options(shared), self.four_bit, visitor)
 
 
-def _unquoted(text: str, read: Callable[[str], str] | None) -> str:
-    if read and text.startswith("@"):
-        return read(text[1:])
+def list_spec_parts() -> str:
+    """Return the options that a spec may hold, as a list for help and error messages."""
+    with_values = [f"{name}=" for name in (*SETTINGS, *TEXTS)]
+    return ", ".join([*SWITCHES, *with_values])
+
+
+def _parse_text(value: str, read: ReadFile | None) -> str:
+    """Return the text that a spec gives as `@FILE`, as a JSON string or as bare words."""
+    if read and value.startswith("@"):
+        return read(value.removeprefix("@"))
+    if not value.startswith('"'):
+        return value
     try:
-        return json.loads(text, strict=False) if text.startswith('"') else text
+        return json.loads(value, strict=False)
     except ValueError:
-        raise UserError(f'{text} is not one text in quotation marks. Inside them, write \\" and \\\\.') from None
+        raise UserError(f'{value} is not one text in quotation marks. Inside them, write \\" and \\\\.') from None
 
 
-def _opening(text: str) -> str:
-    text = " ".join(text.replace("{prompt}", "…").split())
-    return text if len(text) <= _SHOWN else text[:_SHOWN].rstrip() + "…"
-
-
-def group_by_model(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
-    """The columns' numbers, in groups that need one load each. Those that need none come first."""
-    groups: dict[tuple[str, bool], list[int]] = {}
-    for at, column in enumerate(columns):
-        groups.setdefault((column.model, column.four_bit), []).append(at)
-    return [groups[model] for model in sorted(groups, key=lambda model: not is_loaded(*model))]
-
-
-def assign_lanes(columns: Sequence[Column], is_loaded: Callable[[str, bool], bool]) -> list[list[int]]:
-    """The columns' numbers, in lists that can run at once: one for all that need the device, and one for each other."""
-    ordered = [at for group in group_by_model(columns, is_loaded) for at in group]
-    local = [at for at in ordered if not columns[at].server]
-    return [*([at] for at in ordered if columns[at].server), *([local] if local else [])]
+def _shorten_prompt(prompt: str) -> str:
+    one_line = " ".join(prompt.replace("{prompt}", "…").split())
+    if len(one_line) <= _TITLE_PROMPT_CHARS:
+        return one_line
+    return one_line[:_TITLE_PROMPT_CHARS].rstrip() + "…"
 
 
 def make_titles(columns: Sequence[Column]) -> list[str]:
-    """Short, unless two models share a name or two prompts their first words."""
-    short = [column.title for column in columns]
-    return [
-        title if short.count(title) == 1 else f"{title} (column {at})" if each.texts else each.spec
-        for at, (title, each) in enumerate(zip(short, columns, strict=True), 1)
-    ]
+    """Return a title for each column that tells it from the others.
+
+    Short titles clash when two models share a name, or two prompts share their first words.
+    """
+    short_titles = [column.title for column in columns]
+    titles = []
+    for number, (column, title) in enumerate(zip(columns, short_titles, strict=True), start=1):
+        if short_titles.count(title) == 1:
+            titles.append(title)
+        elif column.texts:
+            titles.append(f"{title} (column {number})")
+        else:
+            titles.append(column.spec)
+    return titles
 
 
-MAX_SWEEP_COLUMNS = 6
-_BUDGETS = (64, 320, 1088, 2560, 5120)  # the first three are 1, 5 and 17 of SmolVLM's tiles
-_PAGE = (1500, 2000)
+def group_by_model(columns: Sequence[Column], is_loaded: IsLoaded) -> list[list[int]]:
+    """Return the columns' indices, grouped by the weights that they use. Groups whose weights are loaded come first."""
+    groups: dict[tuple[str, bool], list[int]] = {}
+    for index, column in enumerate(columns):
+        groups.setdefault((column.model, column.four_bit), []).append(index)
+    loaded_first = sorted(groups, key=lambda weights: not is_loaded(*weights))
+    return [groups[weights] for weights in loaded_first]
+
+
+def assign_lanes(columns: Sequence[Column], is_loaded: IsLoaded) -> list[list[int]]:
+    """Return the columns' indices in lanes, which are lists that can run at the same time as each other.
+
+    Each column on a server has a lane to itself. All those that need this machine's device share the last lane.
+    """
+    lanes = []
+    local_lane = []
+    for group in group_by_model(columns, is_loaded):
+        for index in group:
+            if columns[index].server:
+                lanes.append([index])
+            else:
+                local_lane.append(index)
+    if local_lane:
+        lanes.append(local_lane)
+    return lanes
 
 
 def expand_sweep(column: Column) -> list[Column]:
-    """The three lowest budgets that the model can keep to."""
-    least = resolve(column.model).geometry.lay_out_image(_PAGE, 1).visual_tokens
-    budgets = [budget for budget in _BUDGETS if budget >= least][:3] or [least]
-    precisions = [False] if has_fixed_precision(column.model) else [False, True]
-    return [replace(column, budget=budget, four_bit=four_bit) for budget in budgets for four_bit in precisions]
+    """Return copies of a column at the three lowest budgets that its model can keep to, in each precision."""
+    # No layout fits a budget of 1, so this gives the smallest that the model has.
+    smallest_layout = resolve(column.model).geometry.lay_out_image(_TYPICAL_PAGE_SIZE, 1)
+    min_tokens = smallest_layout.visual_tokens
+    possible_budgets = [budget for budget in _SWEEP_BUDGETS if budget >= min_tokens]
+    budgets = possible_budgets[:_BUDGETS_PER_SWEEP] or [min_tokens]
+    four_bit_choices = [False] if has_fixed_precision(column.model) else [False, True]
+    return [replace(column, budget=budget, four_bit=four_bit) for budget in budgets for four_bit in four_bit_choices]

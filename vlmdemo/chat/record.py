@@ -1,62 +1,89 @@
-"""What made an answer, and the command that makes it again."""
+"""An answer as a record: the plain dictionary that `--json`, the APIs and a batch's results give.
 
-from dataclasses import asdict, astuple
+Part of a record is its provenance, which is the model, the options and the library versions that made the answer.
+The keys are public and are stored, so they must not change.
+"""
+
 from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extraction import extract_from_answer, extract_from_text
-from vlmdemo.core.options import OPTIONS, Options, is_stored
+from vlmdemo.core.options import OPTIONS, Options, is_stored, sort_options
 from vlmdemo.core.units import plural
-from vlmdemo.engine.answer import Answer, Started
+from vlmdemo.engine.answer import Answer, Closer, Started
 from vlmdemo.media import Media
 
+Record = dict[str, Any]
 
-def get_provenance(exchange: Exchange) -> dict[str, Any]:
+# Whether there was a closer look is told by the record's own `closer`, which describes the look.
+_PROVENANCE_OPTIONS = sort_options(
+    [option for option in OPTIONS if option.name != "closer"],
+    first=("budget", "pruning", "trim", "system", "prompt_template", "fields"),
+    last=("seed", "max_new_tokens"),
+)
+
+
+def get_provenance(exchange: Exchange) -> Record:
+    """Return the provenance of an answer that has started. After a closer look, it is that of the first answer."""
     started = exchange.answer.first_look.started
     assert started
-    return made_by(started)
+    return _make_provenance(started)
 
 
-def made_by(started: Started) -> dict[str, Any]:
-    return {
+def _make_provenance(started: Started) -> Record:
+    provenance: Record = {
         "model": started.model,
         "source": started.source,
         "revision": started.revision,
         "precision": started.precision,
         "device": started.device,
-        "budget": started.budget or "released",
-        "pruning": started.options.pruning,
-        "trim": started.options.trim,
-        "system": started.options.system,
-        "wording": started.options.prompt_template,
-        "fields": started.options.fields,
-        **asdict(started.options.sampling),
-        "seed": started.seed,
-        "max_new_tokens": started.options.max_new_tokens,
-        "versions": dict(started.versions),
     }
+    options = started.options.with_sampling(started.options.sampling)
+    for option in _PROVENANCE_OPTIONS:
+        if is_stored(option, options.get(option)):
+            provenance[option.stored_name] = options.get(option)
+    # The options may leave these two open, and the record tells what they came to.
+    provenance["budget"] = started.budget or "released"
+    provenance["seed"] = started.seed
+    provenance["versions"] = dict(started.versions)
+    return provenance
 
 
-def make_answer_record(exchange: Exchange) -> dict[str, Any]:
-    answer, started, first = exchange.answer, exchange.answer.started, exchange.answer.first_look.started
-    assert started and first
-    notes = (
-        *map(str, first.notes),
-        exchange.grounding_result.note,
-        explain_cut_answer(answer, "max_new_tokens (--max-new-tokens)"),
-    )
+def read_recorded_options(record: Record) -> dict[str, Any]:
+    """Return the options that a record tells, by their names in `Options`."""
+    defaults = Options()
+    values = {}
+    for option in OPTIONS:
+        if option.stored_name in record:
+            values[option.name] = record[option.stored_name]
+        elif not is_stored(option, defaults.get(option)):
+            values[option.name] = defaults.get(option)  # A record leaves this option out while it is unset.
+    values["closer"] = bool(record.get("closer"))
+    return values
+
+
+def make_answer_record(exchange: Exchange) -> Record:
+    """Return the record of an answer that has started: its text, marks, figures and provenance."""
+    answer = exchange.answer
+    started = answer.started
+    first_started = answer.first_look.started
+    assert started and first_started
+    notes = [str(note) for note in first_started.notes]
+    notes.append(exchange.grounding_result.note)
+    notes.append(explain_cut_answer(answer, "max_new_tokens (--max-new-tokens)"))
+    last_media = first_started.visuals[-1].media if first_started.visuals else None
     extraction = extract_from_answer(answer)
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
         "data": extraction.data,
         "incomplete": extraction.is_incomplete,
-        "confidence": {each.name: each.confidence for each in extraction.fields},
+        "confidence": {field.name: field.confidence for field in extraction.fields},
         "marks": [mark.to_record() for mark in exchange.marks],
-        **make_region_record(next((visual.media for visual in reversed(first.visuals)), None)),
-        "closer": _closer_record(answer),
+        **make_region_record(last_media),
+        "closer": _make_closer_record(answer.closer) if answer.closer else None,
         "finish": answer.finish,
-        "notes": list(filter(None, notes)),
+        "notes": [note for note in notes if note],
         "prompt_tokens": started.prompt_tokens,
         "visual_tokens": started.visual_tokens,
         "reused_tokens": started.reused_tokens,
@@ -65,60 +92,68 @@ def make_answer_record(exchange: Exchange) -> dict[str, Any]:
         "tokens_per_s": answer.tokens_per_s,
         "cost": started.cost,
         "weights_bytes": started.weights_bytes,
-    } | get_provenance(exchange)
+        **get_provenance(exchange),
+    }
 
 
-def upgrade_extraction_record(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the record with `incomplete`. One that was stored without it also loses any value that was cut."""
+def make_region_record(media: Media | None) -> Record:
+    """Return the box and the time span to which a picture or clip was cut. Each is None if it was not."""
+    region = media.region if media else None
+    return {
+        "region": list(region.box) if region and region.box else None,
+        "span": list(region.span) if region and region.span else None,
+    }
+
+
+def _make_closer_record(closer: Closer) -> Record:
+    first_answer, *region_answers = closer.answers
+    return {
+        "input": closer.input,
+        "name": closer.input_name,
+        "regions": [list(media.box) for media in closer.regions],
+        "first_text": first_answer.text,
+        "texts": [answer.text for answer in region_answers],
+        "kept": closer.kept - 1 if closer.kept else None,  # An index into `texts`, or None for the first answer.
+        "visual_tokens": closer.visual_tokens,
+    }
+
+
+def upgrade_extraction_record(record: Record) -> Record:
+    """Return the record with `incomplete`. One that was stored without it also loses any value that was cut off."""
     if "incomplete" in record or "text" not in record:
         return record
     if not record.get("fields"):
         return record | {"incomplete": False}
     extraction = extract_from_text(record["text"], record["fields"])
+    notes = [*record["notes"], extraction.note]
     return record | {
         "data": extraction.data,
         "incomplete": extraction.is_incomplete,
-        "confidence": {each.name: record["confidence"].get(each.name) for each in extraction.fields},
-        "notes": list(filter(None, [*record["notes"], extraction.note])),
-    }
-
-
-def make_region_record(media: Media | None) -> dict[str, Any]:
-    box, span = astuple(media.region) if media and media.region else (None, None)
-    return {"region": box and list(box), "span": span and list(span)}
-
-
-def _closer_record(answer: Answer) -> dict[str, Any] | None:
-    if (closer := answer.closer) is None:
-        return None
-    return {
-        "input": closer.input,
-        "name": closer.input_name,
-        "regions": [list(media.box) for media in closer.regions],
-        "first_text": closer.answers[0].text,
-        "texts": [each.text for each in closer.answers[1:]],
-        "kept": closer.kept - 1 if closer.kept else None,
-        "visual_tokens": closer.visual_tokens,
+        "confidence": {field.name: record["confidence"].get(field.name) for field in extraction.fields},
+        "notes": [note for note in notes if note],
     }
 
 
 def explain_cut_answer(answer: Answer, length_setting: str, can_continue: bool = False) -> str:
-    """Say that an answer ended in its reasoning or its object. `length_setting` is its name where this is shown."""
+    """Return a note if an answer ended inside its reasoning or its JSON object, or else an empty string.
+
+    `length_setting` is what the answer length is called in the place where the note is shown.
+    """
     if answer.finish == "repeat" and answer.reasoning and not answer.text:
         return "The model fell into a loop while reasoning, so there is no answer."
     if not answer.is_cut_in_reasoning:
-        return _extraction_note(answer, length_setting, can_continue)
-    cut = f"The model was still reasoning after {plural(answer.length, 'token')}, so there is no answer yet."
+        return _explain_incomplete_extraction(answer, length_setting, can_continue)
+    problem = f"The model was still reasoning after {plural(answer.length, 'token')}, so there is no answer yet."
     if answer.finish == "context":
-        return f"{cut} Its context is full: lower the budget, or start a new conversation."
+        return f"{problem} Its context is full: lower the budget, or start a new conversation."
     if can_continue:
-        return f"{cut} Continue goes on from here. To allow more at once, set {length_setting}."
+        return f"{problem} Continue goes on from here. To allow more at once, set {length_setting}."
     if answer.finish == "time":
-        return f"{cut} Its time on the GPU ran out: set {length_setting} to ask for more."
-    return f"{cut} Raise {length_setting}."
+        return f"{problem} Its time on the GPU ran out: set {length_setting} to ask for more."
+    return f"{problem} Raise {length_setting}."
 
 
-def _extraction_note(answer: Answer, length_setting: str, can_continue: bool) -> str:
+def _explain_incomplete_extraction(answer: Answer, length_setting: str, can_continue: bool) -> str:
     if not answer.finish:
         return ""
     extraction = extract_from_answer(answer)
@@ -127,16 +162,3 @@ def _extraction_note(answer: Answer, length_setting: str, can_continue: bool) ->
     if not extraction.is_closed and answer.finish == "length":
         return f"{extraction.note} Raise {length_setting}."
     return extraction.note
-
-
-def read_recorded_options(record: dict[str, Any]) -> dict[str, Any]:
-    """Return the options that a record tells, by their names in `Options`."""
-    values = {}
-    for option in OPTIONS:
-        unset = Options().get(option)
-        if option.stored_name in record:
-            values[option.name] = record[option.stored_name]
-        elif not is_stored(option, unset):
-            values[option.name] = unset
-    values["closer"] = bool(record.get("closer"))  # The record describes the closer look, or has null.
-    return values

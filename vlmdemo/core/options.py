@@ -268,11 +268,11 @@ def is_stored(option: Option, value: Any) -> bool:
     return option.name in _ALWAYS_STORED or not is_unset
 
 
-def sort_options(options: Iterable[Option], first: Sequence[str]) -> list[Option]:
-    """Return the options that `first` names, in its order, followed by all the others in their own order."""
+def sort_options(options: Iterable[Option], first: Sequence[str], last: Sequence[str] = ()) -> list[Option]:
+    """Return the options with those named in `first` at the start and those in `last` at the end, in that order."""
     by_name = {option.name: option for option in options}
-    leading = [by_name.pop(name) for name in first]
-    return leading + list(by_name.values())
+    others = [name for name in by_name if name not in first and name not in last]
+    return [by_name[name] for name in (*first, *others, *last)]
 
 
 @dataclass(frozen=True)

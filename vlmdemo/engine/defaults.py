@@ -1,4 +1,8 @@
-"""The options that the user left open, by model and task."""
+"""Choose values for the options that the user left on Auto, according to the model and the task.
+
+A Thinking model is one that reasons before every answer. A model's maker is the lab that released it, and "the maker's
+settings" are the sampling options that the lab recommends.
+"""
 
 import secrets
 from collections.abc import Sequence
@@ -14,73 +18,94 @@ from vlmdemo.families.files import read_template
 from vlmdemo.families.request import Turn
 
 PLAIN_ANSWER_TOKENS = 1024
-_TASK_LENGTH = 4096  # a box takes about 35 tokens, and a dense page a few thousand
-_REASONING_LENGTH = 16_384  # recorded detections by Qwen3-VL-30B-A3B-Thinking took up to 13,539
-_SEED = 0  # for sampling that the user did not ask for, so that the same question gets the same answer
+_TASK_ANSWER_TOKENS = 4096  # A bounding box takes about 35 tokens, and a dense page a few thousand.
+_REASONING_ANSWER_TOKENS = 16_384  # Recorded detections by Qwen3-VL-30B-A3B-Thinking took up to 13,539.
 
-# For a model whose maker advises greedy decoding, which would only run into the same loop again.
-_LOOP_BREAKER = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)
+_DEFAULT_SEED = 0  # For sampling that the user did not ask for, so that the same question gets the same answer.
+_RANDOM_SEED_LIMIT = 10**9
+
+# The sampling for a retry when the maker advises greedy decoding, which would only run into the same loop again.
+_LOOP_BREAKING_SAMPLING = Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5)
 
 
 def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn], settings: Settings) -> Options:
-    """Fill in what was left open. Afterwards only the seed can be None, which asks for a random one.
+    """Return the options with the sampling and the answer length filled in. A seed of None asks for a random one.
 
-    With no turns the length is the model's own, whatever the task or the fields. Batch keys hold that one.
+    With no turns, the length is the model's own, whatever the task or the fields. Batch keys hold that length.
     """
-    thinking, sampling, seed = is_thinking_model(checkpoint), options.sampling, options.seed
-    if thinking and options.temperature is None:  # greedy reasoning is apt to loop
+    is_thinking = is_thinking_model(checkpoint)
+    sampling = options.sampling
+    seed = options.seed
+    if is_thinking and options.temperature is None:  # Greedy reasoning is apt to loop.
         sampling = options.merge_sampling(checkpoint.family.thinking_sampling)
-        seed = _SEED if seed is None and sampling.temperature else seed
-    if thinking or checkpoint.family.grounding.is_reasoning_requested(options.system):
-        length = _REASONING_LENGTH
-    elif checkpoint.server and not checkpoint.family.writes_prompt:  # it may reason, and count that, without showing it
-        length = _TASK_LENGTH
-    else:  # a follow-up to a task is usually more of that task
-        length = _TASK_LENGTH if any(turn.task not in (None, "describe") for turn in turns) else PLAIN_ANSWER_TOKENS
+        if seed is None and sampling.temperature:
+            seed = _DEFAULT_SEED
+
+    default_tokens = _choose_answer_tokens(checkpoint, is_thinking, options.system, turns)
     if options.fields and turns:
         # Memory is set aside for the whole length, so named fields ask only for what they can fill.
-        length += longest_object(options.fields) or settings.max_answer_tokens
-    length = options.max_new_tokens or min(length, settings.max_answer_tokens)
-    return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=length)
+        default_tokens += longest_object(options.fields) or settings.max_answer_tokens
+    max_new_tokens = options.max_new_tokens or min(default_tokens, settings.max_answer_tokens)
+    return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=max_new_tokens)
+
+
+def _choose_answer_tokens(checkpoint: Checkpoint, is_thinking: bool, system: str, turns: Sequence[Turn]) -> int:
+    if is_thinking or checkpoint.family.grounding.is_reasoning_requested(system):
+        return _REASONING_ANSWER_TOKENS
+    if checkpoint.server and not checkpoint.family.writes_prompt:
+        return _TASK_ANSWER_TOKENS  # An unknown model on a server may spend tokens on reasoning that it does not show.
+    # A task in any turn counts, since a follow-up to a task is usually more of that task.
+    if any(turn.task not in (None, "describe") for turn in turns):
+        return _TASK_ANSWER_TOKENS
+    return PLAIN_ANSWER_TOKENS
 
 
 def choose_seed(options: Options) -> int | None:
-    """None for a greedy answer; drawn at random if the options name none."""
+    """Return the seed to sample with, which is random if the options have none. A greedy answer gets None."""
     if not options.temperature:
         return None
-    return secrets.randbelow(10**9) if options.seed is None else options.seed
-
-
-def makers_sampling(checkpoint: Checkpoint) -> Sampling:
-    return checkpoint.family.thinking_sampling if is_thinking_model(checkpoint) else checkpoint.family.sampling
+    if options.seed is None:
+        return secrets.randbelow(_RANDOM_SEED_LIMIT)
+    return options.seed
 
 
 def get_makers_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """What "the maker's settings" fills in. A Thinking model keeps the seed that it has on Auto."""
-    return asdict(makers_sampling(checkpoint)) | ({"seed": _SEED} if is_thinking_model(checkpoint) else {})
+    """Return the maker's settings, by option name. A Thinking model also keeps the seed that it has on Auto."""
+    values = asdict(_get_makers_sampling(checkpoint))
+    if is_thinking_model(checkpoint):
+        values["seed"] = _DEFAULT_SEED
+    return values
 
 
 def choose_sampling_after_loop(checkpoint: Checkpoint) -> Sampling:
-    makers = makers_sampling(checkpoint)
-    return makers if makers.temperature else _LOOP_BREAKER
+    """Return the sampling with which to retry an answer that fell into a loop."""
+    sampling = _get_makers_sampling(checkpoint)
+    return sampling if sampling.temperature else _LOOP_BREAKING_SAMPLING
+
+
+def _get_makers_sampling(checkpoint: Checkpoint) -> Sampling:
+    family = checkpoint.family
+    return family.thinking_sampling if is_thinking_model(checkpoint) else family.sampling
 
 
 def is_thinking_model(checkpoint: Checkpoint) -> bool:
-    """Whether every answer begins inside a reasoning block. It is known before the tokenizer or weights are here."""
-    if checkpoint.folder and (template := read_template(checkpoint.folder)):
-        return _opens_reasoning(template)
+    """Tell whether every answer begins inside a reasoning block. This needs neither the tokenizer nor the weights."""
+    chat_template = read_template(checkpoint.folder) if checkpoint.folder else None
+    if chat_template:
+        return _is_thinking_template(chat_template)
     return bool(checkpoint.release and checkpoint.release.thinks)
 
 
 @lru_cache(maxsize=32)
-def _opens_reasoning(template: str) -> bool:
-    if "<think>" not in template:
+def _is_thinking_template(chat_template: str) -> bool:
+    """Tell whether the prompts that a chat template makes end by opening a reasoning block."""
+    if "<think>" not in chat_template:
         return False
     from transformers.utils.chat_template_utils import render_jinja_template
 
     chat = [{"role": "user", "content": [{"type": "text", "text": "Hello."}]}]
     try:
-        (prompt,), _ = render_jinja_template([chat], chat_template=template, add_generation_prompt=True)
-    except Exception:  # a template that fails on a real prompt too is reported then
+        (prompt,), _ = render_jinja_template([chat], chat_template=chat_template, add_generation_prompt=True)
+    except Exception:  # If the template fails on a real prompt too, the error is reported then.
         return False
     return prompt.rstrip().endswith("<think>")

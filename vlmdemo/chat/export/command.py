@@ -1,70 +1,115 @@
-"""The command that repeats an answer."""
+"""Write the `vlmdemo ask` command that repeats an answer."""
 
 import shlex
 from collections.abc import Sequence
+from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.record import get_provenance
+from vlmdemo.core.options import SHARED_OPTIONS, Option, Options, sort_options
 from vlmdemo.families.request import apply_template
-from vlmdemo.media import find_shared_page_range
+from vlmdemo.media import Media, find_shared_page_range
+
+_OPTIONS_IN_FLAG_ORDER = sort_options(
+    SHARED_OPTIONS, first=("budget", "max_new_tokens", "pruning", "system", "fields", "presence_penalty")
+)
+_REPEATABLE_FINISHES = ("stop", "length", "repeat")  # A second run would end at the same token.
 
 
 def make_command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> str | None:
-    """For the last answer. None where flags cannot retell its conversation, and only a saved file can.
+    """Return the command that gives a thread's last answer again, or None if only a saved file can describe it.
 
-    The files go by their names, unless their paths are given.
+    The attachments are named by their file names, unless `files` has their paths.
     """
-    flags, wording = _flags(thread[-1]), get_provenance(thread[-1])["wording"]
-    first, *later = apply_template([each.question for each in thread], wording)
-    for earlier in thread[:-1]:
-        if earlier.answer.finish not in ("stop", "length", "repeat") or _flags(earlier) != flags:
-            return None
-        if get_provenance(earlier)["wording"] != wording:
-            return None
-    if any(each.answer.closer and each.answer.closer.chosen for each in thread):
+    if not _has_repeatable_answers(thread):
         return None
-    if any(each.media or each.task for each in later):
+    prompt_template = thread[-1].resolved_request.options.prompt_template
+    first, *follow_ups = apply_template([exchange.question for exchange in thread], prompt_template)
+    if any(turn.media or turn.task for turn in follow_ups):
+        return None  # `--then` takes only a text.
+    file_names = list(dict.fromkeys(media.path.name for media in first.media))
+    if len(file_names) != len({media.path for media in first.media}):
+        return None  # Two files have the same name.
+    media_flags = _list_media_flags(first.media)
+    if media_flags is None:
         return None
-    media = first.media
-    names = list(dict.fromkeys(item.path.name for item in media))
-    if len(names) != len({item.path for item in media}):
-        return None
+
+    flags = _list_model_flags(thread[-1]) + media_flags
+    if first.task:
+        flags.append(f"--task={first.task}")
+    flags += [f"--then={turn.text}" for turn in follow_ups]
+    positionals = [first.text, *(file_names if files is None else files)]
+    if any(positional.startswith("-") for positional in positionals):
+        return shlex.join(["vlmdemo", "ask", *flags, "--", *positionals])
+    return shlex.join(["vlmdemo", "ask", *positionals, *flags])
+
+
+def _has_repeatable_answers(thread: Sequence[Exchange]) -> bool:
+    """Tell whether one set of flags would give all of a thread's answers again."""
+    *earlier_exchanges, last = thread
+    for earlier in earlier_exchanges:
+        if earlier.answer.finish not in _REPEATABLE_FINISHES:
+            return False
+        if _list_model_flags(earlier) != _list_model_flags(last):
+            return False
+        if earlier.resolved_request.options.prompt_template != last.resolved_request.options.prompt_template:
+            return False
+    # No flag stands for a closer look at a region that the user chose.
+    return not any(exchange.answer.closer and exchange.answer.closer.chosen for exchange in thread)
+
+
+def _list_media_flags(media: Sequence[Media]) -> list[str] | None:
+    """Return the flags for the pages and the region, or None if those differ from file to file."""
     pages = find_shared_page_range(media)
-    if pages is None:
+    regions = {item.region for item in media}
+    if pages is None or len(regions) > 1:
         return None
+    flags = []
     if pages:
         flags.append(f"--pages={pages}")
-    if len(regions := {item.region for item in media}) > 1:
-        return None
-    for region in filter(None, regions):
-        parts = ("region", region.box), ("span", region.span)
-        flags += [f"--{name}={','.join(map(str, values))}" for name, values in parts if values]
-    flags += [f"--task={first.task}"] if first.task else []
-    flags += [f"--then={each.text}" for each in later]
-    words = [first.text, *(names if files is None else files)]
-    if any(word.startswith("-") for word in words):
-        return shlex.join(["vlmdemo", "ask", *flags, "--", *words])
-    return shlex.join(["vlmdemo", "ask", *words, *flags])
+    region = media[0].region if media else None
+    if region and region.box:
+        flags.append("--region=" + ",".join(str(edge) for edge in region.box))
+    if region and region.span:
+        flags.append("--span=" + ",".join(str(seconds) for seconds in region.span))
+    return flags
 
 
-def _flags(exchange: Exchange) -> list[str]:
-    made, request, started = get_provenance(exchange), exchange.request, exchange.answer.started
-    assert request and started
-    names = ["model", "budget"]
-    # A server may refuse an extraction's long default, and only on Auto is it then asked again without one.
-    if request.options.max_new_tokens or not (made["fields"] and started.is_remote):
-        names.append("max_new_tokens")
-    names += [name for name in ("pruning", "system", "fields", "presence_penalty") if made[name]]
-    if made["temperature"]:
-        names += ["temperature", "top_p", *(["top_k"] if made["top_k"] else []), "seed"]
-    elif request.options.temperature == 0 and (started.reasoning_open or started.is_remote):
-        names.append("temperature")  # without it, a Thinking model would sample
-    flags = [f"--{name.replace('_', '-')}={made[name]}" for name in names]
-    flags += [f"--{name}" for name, on in (("trim", made["trim"]), ("closer", exchange.answer.closer)) if on]
+def _list_model_flags(exchange: Exchange) -> list[str]:
+    """Return the flags for the model, its precision and the options that the answer had."""
+    request = exchange.request
+    started = exchange.answer.started
+    first_started = exchange.answer.first_look.started
+    assert request and started and first_started
+    options = exchange.resolved_request.options
+    options = options.with_sampling(options.sampling)
+
+    flags = [f"--model={first_started.model}"]
+    for option in _OPTIONS_IN_FLAG_ORDER:
+        if _needs_flag(option, options, exchange):
+            flags.append(_format_flag(option, options.get(option)))
     if started.settings_file:
         flags.append(f"--settings={started.settings_file}")
     if request.four_bit:
         flags.append("--4bit")
-        if method := started.four_bit_method:
-            flags.append(f"--4bit-method={method}")
+        if started.four_bit_method:
+            flags.append(f"--4bit-method={started.four_bit_method}")
     return flags
+
+
+def _needs_flag(option: Option, resolved: Options, exchange: Exchange) -> bool:
+    """Tell whether the command must state an option. `resolved` are the options with their defaults filled in."""
+    started = exchange.answer.started
+    assert exchange.request and started
+    requested = exchange.request.options
+    if option.name == "max_new_tokens" and not requested.max_new_tokens and resolved.fields and started.is_remote:
+        # A server may refuse an extraction's long default, and only on Auto is it then asked again without one.
+        return False
+    if option.name == "temperature" and requested.temperature == 0 and (started.reasoning_open or started.is_remote):
+        return True  # Without the flag, a Thinking model would sample.
+    if option.name == "top_p":
+        return bool(resolved.temperature)  # Even a top-p of 1 is stated beside the temperature.
+    return option.has_effect(resolved.get(option), resolved.temperature)
+
+
+def _format_flag(option: Option, value: Any) -> str:
+    return option.flag if option.is_switch else f"{option.flag}={value}"

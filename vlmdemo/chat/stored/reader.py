@@ -1,31 +1,34 @@
-"""A conversation as JSON, for a saved file and for the history.
-
-The classes here are the format, and must go on reading every released version. Version 1 has no top-k, no presence
-penalty, no options left to the model, no layouts, no `replaced`, no regions, trimming or closer looks, no fields or
-columns' own prompts, and notes that are bare text. Version 2 has `replaced` in place of `earlier`, no removed
-columns, and no `refused`.
-"""
+"""Read a conversation from JSON in any released version of the format that `schema.py` defines."""
 
 import base64
 import json
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain, repeat
 from pathlib import Path
-from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field, model_validator
-
-from vlmdemo.chat.column import Column
-from vlmdemo.chat.conversation import MAX_COLUMNS, Conversation, RemovedColumn, ReplacedTurns, Thread
+from vlmdemo.chat.column import COLUMN_OPTIONS, Column
+from vlmdemo.chat.conversation import Conversation, RemovedColumn, ReplacedTurns, Thread
 from vlmdemo.chat.exchange import Exchange, flatten_to_turns
+from vlmdemo.chat.stored.schema import (
+    VERSION,
+    StoredAnswer,
+    StoredCloser,
+    StoredColumn,
+    StoredConversation,
+    StoredExchange,
+    StoredFile,
+    StoredNote,
+    StoredRegion,
+    StoredStarted,
+    StoredVisual,
+)
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.notes import Note, NoteKind
-from vlmdemo.core.options import Budget, Options
+from vlmdemo.core.notes import Note
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.answer import Answer, Closer, Finish, Started, Token
+from vlmdemo.engine.answer import Answer, Closer, Started, Token
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.closer import restrict_to_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
@@ -33,329 +36,268 @@ from vlmdemo.families.plan import plan, plan_without_tokens
 from vlmdemo.families.request import TASKS, Request, Turn
 from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, open_media, parse_pages, show_pages
 
-VERSION = 3
-
-FindCheckpoint = Callable[[str], Checkpoint | None]  # a model's checkpoint, if it is known here
-Positive = Annotated[int, Field(gt=0)]
-_Size = tuple[Positive, Positive]
-_Box = tuple[float, float, float, float]
-_Edges = Annotated[tuple[float, ...], Field(min_length=2)]
+FindCheckpoint = Callable[[str], Checkpoint | None]  # Returns a model's checkpoint, if the model is known here.
+LocateFile = Callable[[StoredFile], Path]  # Returns a path that has an attachment's content and its original name.
 
 _NO_LAYOUT = Note("no_layout", "Its tiles are not shown: the file does not hold them, and its model is not here.")
 
 
 class NewerFormat(UserError):
-    pass
-
-
-class _Region(BaseModel):
-    box: tuple[int, int, int, int] | None
-    span: tuple[float, float] | None
-
-
-class File(BaseModel):
-    name: str
-    sha256: str = Field(pattern="^[0-9a-f]{64}$")
-    page: Positive | None = None
-    region: _Region | None = None
-
-
-class _Options(BaseModel):
-    budget: Positive | Literal["auto", "released"]
-    system: str
-    temperature: float | None
-    top_p: float | None
-    seed: int | None
-    max_new_tokens: int | None
-    pruning: float
-    top_k: int | None = None
-    presence_penalty: float | None = None
-    trim: bool = False
-    closer: bool = False
-    fields: str = ""
-    wording: str = ""
-
-
-class _Visual(BaseModel):
-    canvas: _Size
-    resized: _Size
-    crops: list[tuple[_Box, _Size, bool, _Box | None]]  # box, pixels, overview, kept
-    grids: list[tuple[_Edges, _Edges, bool]]  # across, down, overview
-    setting: int
-    tiling: _Size
-    frames: tuple[Annotated[int, Field(ge=0)], ...]
-    frames_per_group: Positive
-    stills: bool
-    notes: list[tuple[NoteKind, str]]
-    released_tokens: int
-    pruning: float = Field(ge=0, lt=1)
-    region: _Region | None = None  # what the model got of the whole, which trimming may have narrowed
-
-
-class _Made(BaseModel):
-    model: str
-    source: str | None = None
-    revision: str | None
-    precision: str
-    device: str
-    budget: Positive | Literal["released"]
-    seed: int | None
-    versions: dict[str, str]
-    family: str  # by its first model type
-    weights_bytes: int
-    prompt_tokens: int
-    visual_tokens: int
-    reused_tokens: int
-    reasoning_open: bool
-    notes: list[tuple[NoteKind, str] | str]
-    prompt: str
-    kept: list[str | None]  # base64
-    answer_tokens: int | None = None
-    cost: float | None = None
-    options: _Options | None = None  # with the defaults filled in
-    visuals: list[_Visual | None] | None = None  # for each input so far; None where it is as in the answer before
-    settings_file: str | None = None
-
-
-class _Asked(BaseModel):
-    model: str
-    four_bit: bool
-    options: _Options
-
-
-class _Answer(BaseModel):
-    made: _Made | None
-    refused: dict[int, str] = {}  # by the token's number: what a field's shape kept the model from writing there
-    text: str  # for other readers; the tokens hold it too
-    tokens: list[tuple[Annotated[int, Field(ge=0)] | None, str, float, float, tuple[tuple[str, float], ...]]]
-    finish: Finish | None  # None: under way, or not asked yet
-
-
-class _Closer(BaseModel):
-    answers: list[_Answer] = Field(min_length=2)
-    kept: int = Field(ge=0)
-    input: int = Field(ge=0)
-    chosen: bool
-
-
-class _Exchange(_Answer):
-    question: str
-    task: str | None
-    media: list[File]
-    asked: _Asked | None
-    error: str
-    closer: _Closer | None = None
-
-
-class _Tail(BaseModel):
-    turn: int = Field(ge=0)
-    exchanges: list[_Exchange] = Field(min_length=1)
-
-
-class _Column(BaseModel):
-    model: str
-    four_bit: bool
-    budget: Budget | None
-    temperature: float | None
-    top_p: float | None
-    seed: int | None
-    pruning: float | None
-    top_k: int | None = None
-    presence_penalty: float | None = None
-    trim: bool = False
-    closer: bool = False
-    prompt: str = ""
-    system: str = ""
-    exchanges: list[_Exchange]
-    earlier: list[_Tail] = []  # what Undo brings back, the latest last
-
-    @model_validator(mode="before")
-    @classmethod
-    def _upgrade_version_2(cls, column: Any) -> Any:
-        if not (isinstance(column, dict) and isinstance(column.get("replaced"), dict)):
-            return column
-        by_turn = sorted(column["replaced"].items(), key=lambda pair: int(pair[0]))
-        return column | {"earlier": [{"turn": turn, "exchanges": exchanges} for turn, exchanges in by_turn]}
-
-
-class _RemovedColumn(_Column):
-    position: int = Field(ge=0)
-
-
-class _Conversation(BaseModel):
-    version: int
-    kind: Literal["chat", "comparison"]
-    shared: _Options
-    columns: list[_Column] = Field(min_length=1, max_length=MAX_COLUMNS)
-    removed: list[_RemovedColumn] = []  # the latest last
+    """A later release stored the conversation. The caller puts the conversation's name in front of the message."""
 
 
 def from_json(
-    text: str | bytes, path_of: Callable[[File], Path], settings: Settings, find: FindCheckpoint
+    text: str | bytes, locate_file: LocateFile, settings: Settings, find_checkpoint: FindCheckpoint
 ) -> Conversation:
-    """Read a conversation of any version. Damage raises ValueError, or another built-in error.
+    """Return the conversation that the JSON holds. Damage raises ValueError, or another built-in error.
 
-    `path_of` gives a file's content under its own name. Where nothing is at that path, a placeholder stands in.
+    An attachment that is not at the path from `locate_file` becomes a `MissingFile`.
     """
     content = json.loads(text)
     if content["version"] > VERSION:
         raise NewerFormat(f"was saved by a newer vlmdemo (format {content['version']}). Upgrade.")
-    stored = _Conversation.model_validate(content)
-    _check_shape(stored)
-    reader = _Reader(stored, path_of, settings, find)
-    conversation = Conversation(map(_column, stored.columns), Options.from_stored(stored.shared.model_dump()))
+    stored = StoredConversation.model_validate(content)
+    _check_columns_match(stored)
+    reader = _ThreadReader(_AttachmentOpener(stored, locate_file, settings), find_checkpoint)
+
+    columns = [_read_column(stored_column) for stored_column in stored.columns]
+    conversation = Conversation(columns, Options.from_stored(stored.shared.model_dump()))
     conversation.replaced_turns = [ReplacedTurns(tail.turn, []) for tail in stored.columns[0].earlier]
-    for position, column in enumerate(stored.columns):
-        conversation.threads[position], tails = reader.read_column(column)
+    for position, stored_column in enumerate(stored.columns):
+        thread, tails = reader.read_thread_and_tails(stored_column)
+        conversation.threads[position] = thread
         for replaced, tail in zip(conversation.replaced_turns, tails, strict=True):
             replaced.tails.append(tail)
     for removed in stored.removed:
-        conversation.removed_columns.append(
-            RemovedColumn(removed.position, _column(removed), *reader.read_column(removed))
-        )
+        column = _read_column(removed)
+        thread, tails = reader.read_thread_and_tails(removed)
+        conversation.removed_columns.append(RemovedColumn(removed.position, column, thread, tails))
     return conversation
 
 
-def _check_shape(stored: _Conversation) -> None:
+def _check_columns_match(stored: StoredConversation) -> None:
     """Raise ValueError unless all columns have the same turns, now and after any number of undos."""
 
-    def shape_of_tails(column: _Column) -> list[tuple[int, int]]:
+    def measure_tails(column: StoredColumn) -> list[tuple[int, int]]:
         return [(tail.turn, len(tail.exchanges)) for tail in column.earlier]
 
     first = stored.columns[0]
     for column in stored.columns:
-        if len(column.exchanges) != len(first.exchanges) or shape_of_tails(column) != shape_of_tails(first):
+        if len(column.exchanges) != len(first.exchanges) or measure_tails(column) != measure_tails(first):
             raise ValueError("its columns differ in length")
     for removed in stored.removed:
-        if shape_of_tails(removed) != shape_of_tails(first)[: len(removed.earlier)]:
+        if measure_tails(removed) != measure_tails(first)[: len(removed.earlier)]:
             raise ValueError("a removed column does not fit the others")
 
 
-def _column(stored: _Column) -> Column:
-    return Column(**stored.model_dump(exclude={"exchanges", "earlier", "position"}))
+def _read_column(stored: StoredColumn) -> Column:
+    option_values = {name: getattr(stored, name) for name in COLUMN_OPTIONS}
+    return Column(stored.model, stored.four_bit, **option_values)
 
 
-class _Reader:
-    def __init__(
-        self, stored: _Conversation, path_of: Callable[[File], Path], settings: Settings, find: FindCheckpoint
-    ) -> None:
-        self._path_of, self._find = path_of, find
+class _AttachmentOpener:
+    """Opens a conversation's attachments, each file only once."""
+
+    def __init__(self, stored: StoredConversation, locate_file: LocateFile, settings: Settings) -> None:
+        self._locate_file = locate_file
         self._settings = replace(settings, max_pages=sys.maxsize)
-        self._opened: dict[tuple[str, str], list[Media]] = {}
-        self._pages: defaultdict[str, list[int]] = defaultdict(list)
-        for column in (*stored.columns, *stored.removed):
-            for exchange in chain(column.exchanges, *(tail.exchanges for tail in column.earlier)):
-                for file in exchange.media:
-                    if file.page:
-                        self._pages[file.sha256].append(file.page)
+        self._open_files: dict[tuple[str, str], list[Media]] = {}  # By digest and name.
+        self._pages_by_digest: defaultdict[str, list[int]] = defaultdict(list)
+        for exchange in _list_all_exchanges(stored):
+            for file in exchange.media:
+                if file.page:
+                    self._pages_by_digest[file.sha256].append(file.page)
 
-    def read_column(self, stored: _Column) -> tuple[Thread, list[Thread]]:
+    def open(self, file: StoredFile) -> Media:
+        """Return the picture, page or clip that was attached, cut to its region."""
+        key = (file.sha256, file.name)
+        if key not in self._open_files:
+            path = self._locate_file(file)
+            if not path.exists():
+                placeholder = MissingFile(path, file.sha256, (1, 1), (), page=file.page)
+                return _apply_region(placeholder, file.region)
+            # Open only the pages that were asked about, since the document may have very many.
+            pages = parse_pages(show_pages(self._pages_by_digest[file.sha256]))
+            self._open_files[key] = open_media(path, self._settings, pages)
+        (media,) = (media for media in self._open_files[key] if media.page == file.page)
+        if media.digest != file.sha256:
+            raise ValueError(f"{media.path.name} has changed")
+        return _apply_region(media, file.region)
+
+
+def _list_all_exchanges(stored: StoredConversation) -> Iterator[StoredExchange]:
+    """Yield every exchange, also those that were edited away or are in a removed column."""
+    for column in (*stored.columns, *stored.removed):
+        yield from column.exchanges
+        for tail in column.earlier:
+            yield from tail.exchanges
+
+
+class _ThreadReader:
+    """Turns stored exchanges into live ones. `previous_visuals` are always the inputs of the answer one turn back."""
+
+    def __init__(self, attachments: _AttachmentOpener, find_checkpoint: FindCheckpoint) -> None:
+        self._attachments = attachments
+        self._find_checkpoint = find_checkpoint
+
+    def read_thread_and_tails(self, stored: StoredColumn) -> tuple[Thread, list[Thread]]:
         """Return a column's exchanges, and the tails that Undo brings back."""
-        thread = self._thread(stored.exchanges, [])
+        thread = self._read_exchanges(stored.exchanges, preceding=[])
         tails: list[Thread] = []
-        undone = thread  # each tail follows the turns that are there once the later ones have been undone
-        for tail in reversed(stored.earlier):
-            before = undone[: tail.turn]
-            tails.insert(0, self._thread(tail.exchanges, before))
-            undone = before + tails[0]
+        # A tail follows the turns that are there once all later edits have been undone, so go back edit by edit.
+        thread_after_undo = thread
+        for stored_tail in reversed(stored.earlier):
+            preceding = thread_after_undo[: stored_tail.turn]
+            tail = self._read_exchanges(stored_tail.exchanges, preceding)
+            tails.insert(0, tail)
+            thread_after_undo = preceding + tail
         return thread, tails
 
-    def _thread(self, stored: Sequence[_Exchange], before: Thread) -> Thread:
-        thread, turns = list[Exchange](), flatten_to_turns(before)
-        for each in stored:
-            if each.task is not None and each.task not in TASKS:
-                raise ValueError(f"it has the unknown task {each.task!r}")
-            question = Turn.from_user(each.question, tuple(map(self._media, each.media)), each.task)
-            exchange = Exchange(question, _answer(each), each.error)
-            if asked := each.asked:
-                options = Options.from_stored(asked.options.model_dump())
-                exchange.request = Request(asked.model, (*turns, question), options, asked.four_bit)
-                self._complete(exchange.answer, each, exchange.request, thread[-1].visuals if thread else ())
-            thread.append(exchange)
-            turns += flatten_to_turns([exchange])
-        return thread
+    def _read_exchanges(self, stored_exchanges: Sequence[StoredExchange], preceding: Thread) -> Thread:
+        exchanges = []
+        earlier_turns = flatten_to_turns(preceding)
+        previous_visuals: Sequence[Visual] = ()  # The writer also starts each tail with none.
+        for stored in stored_exchanges:
+            exchange = self._read_exchange(stored, earlier_turns, previous_visuals)
+            exchanges.append(exchange)
+            earlier_turns += flatten_to_turns([exchange])
+            previous_visuals = exchange.visuals
+        return exchanges
 
-    def _complete(self, answer: Answer, stored: _Exchange, request: Request, before: Sequence[Visual]) -> None:
-        if closer := stored.closer:
-            answers, on_one = (
-                tuple(map(_answer, closer.answers)),
-                restrict_to_region(request, request.media[closer.input]),
-            )
-            for each, part, asked in zip(answers, closer.answers, chain([request], repeat(on_one)), strict=False):
-                each.started = self._started(part.made, asked, before) if part.made else None
-            if not (closer.kept < len(answers) and all(each.started for each in answers)):
-                raise ValueError("a closer look lacks an answer")
-            answer.closer = Closer(answers, closer.kept, closer.input, closer.chosen)
-            request = on_one if closer.kept else request
-        answer.started = self._started(stored.made, request, before) if stored.made else None
+    def _read_exchange(
+        self, stored: StoredExchange, earlier_turns: Sequence[Turn], previous_visuals: Sequence[Visual]
+    ) -> Exchange:
+        if stored.task is not None and stored.task not in TASKS:
+            raise ValueError(f"it has the unknown task {stored.task!r}")
+        media = [self._attachments.open(file) for file in stored.media]
+        question = Turn.from_user(stored.question, media, stored.task)
+        answer = _read_tokens(stored)
+        if not stored.asked:
+            return Exchange(question, answer, stored.error)
 
-    def _media(self, file: File) -> Media:
-        key = file.sha256, file.name
-        if key not in self._opened:
-            path = self._path_of(file)
-            if not path.exists():
-                return _cut(MissingFile(path, file.sha256, (1, 1), (), page=file.page), file.region)
-            # Only the pages that were asked about: the document may have very many.
-            pages = parse_pages(show_pages(self._pages[file.sha256]))
-            self._opened[key] = open_media(path, self._settings, pages)
-        (item,) = (each for each in self._opened[key] if each.page == file.page)
-        if item.digest != file.sha256:
-            raise ValueError(f"{item.path.name} has changed")
-        return _cut(item, file.region)
+        options = Options.from_stored(stored.asked.options.model_dump())
+        request = Request(stored.asked.model, (*earlier_turns, question), options, stored.asked.four_bit)
+        answered_request = request
+        if stored.closer:
+            answer.closer = self._read_closer(stored.closer, request, previous_visuals)
+            if answer.is_of_region:
+                answered_request = restrict_to_region(request, request.media[stored.closer.input])
+        if stored.made:
+            answer.started = self._read_started(stored.made, answered_request, previous_visuals)
+        return Exchange(question, answer, stored.error, request)
 
-    def _started(self, made: _Made, request: Request, before: Sequence[Visual]) -> Started:
-        budget, notes = None if made.budget == "released" else made.budget, list(map(_note, made.notes))
-        if made.visuals is not None:
-            pairs = enumerate(zip(made.visuals, request.media, strict=True))
-            visuals = [_visual(stored, media) if stored else before[at] for at, (stored, media) in pairs]
-        else:  # only its own model's layouts will do, and only if they come to the tokens that were counted
-            checkpoint = self._find(made.model)
+    def _read_closer(self, stored: StoredCloser, request: Request, previous_visuals: Sequence[Visual]) -> Closer:
+        # The first answer saw all the inputs. The others saw only the one that their regions are of.
+        region_request = restrict_to_region(request, request.media[stored.input])
+        answers = []
+        for index, stored_answer in enumerate(stored.answers):
+            answer = _read_tokens(stored_answer)
+            if stored_answer.made:
+                answered_request = request if index == 0 else region_request
+                answer.started = self._read_started(stored_answer.made, answered_request, previous_visuals)
+            answers.append(answer)
+        if stored.kept >= len(answers) or not all(answer.started for answer in answers):
+            raise ValueError("a closer look lacks an answer")
+        return Closer(tuple(answers), stored.kept, stored.input, stored.chosen)
+
+    def _read_started(self, stored: StoredStarted, request: Request, previous_visuals: Sequence[Visual]) -> Started:
+        budget = None if stored.budget == "released" else stored.budget
+        notes = [_read_note(note) for note in stored.notes]
+        if stored.visuals is not None:
+            visuals = _read_visuals(stored.visuals, request.media, previous_visuals)
+        else:
+            # Version 1 has no layouts. Only those of its own model will do, and only if they come to the same tokens.
+            checkpoint = self._find_checkpoint(stored.model)
             visuals = plan(checkpoint.geometry, request.media, budget, request.options.pruning) if checkpoint else []
-            if sum(visual.tokens for visual in visuals) != made.visual_tokens:
-                visuals = list(map(plan_without_tokens, request.media))
+            if sum(visual.tokens for visual in visuals) != stored.visual_tokens:
+                visuals = [plan_without_tokens(media) for media in request.media]
                 notes.append(_NO_LAYOUT)
         return Started(
-            **made.model_dump(exclude={"budget", "versions", "kept", "options", "notes", "visuals"}),
-            options=Options.from_stored(made.options.model_dump()) if made.options else request.options,
+            model=stored.model,
+            source=stored.source,
+            revision=stored.revision,
+            precision=stored.precision,
+            device=stored.device,
             budget=budget,
-            versions=tuple(made.versions.items()),
-            kept=tuple(base64.b64decode(mask) if mask else None for mask in made.kept),
+            seed=stored.seed,
+            versions=tuple(stored.versions.items()),
+            family=stored.family,
+            weights_bytes=stored.weights_bytes,
+            prompt_tokens=stored.prompt_tokens,
+            visual_tokens=stored.visual_tokens,
+            reused_tokens=stored.reused_tokens,
+            reasoning_open=stored.reasoning_open,
             notes=tuple(notes),
+            prompt=stored.prompt,
+            kept=tuple(base64.b64decode(mask) if mask else None for mask in stored.kept),
+            answer_tokens=stored.answer_tokens,
+            cost=stored.cost,
+            options=Options.from_stored(stored.options.model_dump()) if stored.options else request.options,
             visuals=tuple(visuals),
+            settings_file=stored.settings_file,
         )
 
 
-def _answer(stored: _Answer) -> Answer:
-    tokens = [Token(*token, stored.refused.get(number, "")) for number, token in enumerate(stored.tokens)]
+def _read_tokens(stored: StoredAnswer) -> Answer:
+    """Return an answer that has only its tokens and its finish."""
+    tokens = [Token(*token, refused=stored.refused.get(index, "")) for index, token in enumerate(stored.tokens)]
     return Answer(tokens=tokens, finish=stored.finish)
 
 
-def _cut(media: Media, stored: _Region | None) -> Media:
-    region = Region(stored.box, stored.span) if stored else None
-    if isinstance(media, MissingFile):
-        return replace(media, region=region)
-    return media if region == media.region else cut_region(media, region)
+def _read_visuals(
+    stored_visuals: Sequence[StoredVisual | None], media: Sequence[Media], previous_visuals: Sequence[Visual]
+) -> list[Visual]:
+    visuals = []
+    for index, (stored, item) in enumerate(zip(stored_visuals, media, strict=True)):
+        visuals.append(_read_visual(stored, item) if stored else previous_visuals[index])
+    return visuals
 
 
-def _visual(stored: _Visual, media: Media) -> Visual:
-    media = _cut(media, stored.region)
+def _read_visual(stored: StoredVisual, media: Media) -> Visual:
+    media = _apply_region(media, stored.region)
     layout = Layout(
-        **stored.model_dump(exclude={"crops", "grids", "notes", "released_tokens", "pruning", "region"}),
+        canvas=stored.canvas,
+        resized=stored.resized,
         crops=tuple(Crop(*crop) for crop in stored.crops),
         grids=tuple(Grid(*grid) for grid in stored.grids),
+        setting=stored.setting,
+        tiling=stored.tiling,
+        frames=stored.frames,
+        frames_per_group=stored.frames_per_group,
+        stills=stored.stills,
         notes=tuple(Note(*note) for note in stored.notes),
     )
     if isinstance(media, Clip):
         layout = replace(layout, timeline=media.timeline)
-    fits = bool(layout.frames) == isinstance(media, Clip) and all(at < layout.timeline.count for at in layout.frames)
-    if not (fits or isinstance(media, MissingFile)):
+    if not _has_fitting_frames(layout, media):
         raise ValueError(f"the frames of {media.name} do not fit it")
     return Visual(media, layout, stored.released_tokens, stored.pruning)
 
 
-def _note(stored: tuple[NoteKind, str] | str) -> Note:
+def _has_fitting_frames(layout: Layout, media: Media) -> bool:
+    """Tell whether a clip's layout names frames that the clip has, and a picture's layout names none."""
+    if isinstance(media, MissingFile):
+        return True
+    if isinstance(media, Clip):
+        return bool(layout.frames) and max(layout.frames) < layout.timeline.count
+    return not layout.frames
+
+
+def _apply_region(media: Media, stored: StoredRegion | None) -> Media:
+    region = Region(stored.box, stored.span) if stored else None
+    if isinstance(media, MissingFile):
+        return replace(media, region=region)
+    if region == media.region:
+        return media
+    return cut_region(media, region)
+
+
+def _read_note(stored: StoredNote | str) -> Note:
     if not isinstance(stored, str):
         return Note(*stored)
-    if stored.startswith("The server cut the input differently"):  # version 1's words, which no longer change
+    # Version 1 stored only the text, so its words are all that tells the kind. They can no longer change.
+    if stored.startswith("The server cut the input differently"):
         return Note("server_layout", stored)
-    return Note("stills" if "timed still" in stored else "layout", stored)
+    if "timed still" in stored:
+        return Note("stills", stored)
+    return Note("layout", stored)

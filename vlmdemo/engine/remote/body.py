@@ -1,4 +1,8 @@
-"""A request as a server takes it: the upright, decoded media, in the turns that the family's own prompt has."""
+"""Build the body of a chat completion request for a model server.
+
+The media are sent decoded and upright, in the same messages that the family's own prompt would have. A server with
+vLLM's API also takes arguments that OpenAI's lacks, which go into `extra_body`.
+"""
 
 import base64
 import io
@@ -23,84 +27,52 @@ from vlmdemo.media import Clip
 
 Json = dict[str, Any]
 
-_LOSSLESS_PIXELS = 5e6
-_LOSSLESS_PIXELS_ELSEWHERE = 4e5  # about 1 MB for a photograph: hosted gateways refuse from 2 MB on
+# A picture with more pixels than this is sent as a JPEG, and a smaller one as a PNG.
+_MAX_PNG_PIXELS_FOR_VLLM = 5e6
+_MAX_PNG_PIXELS_FOR_OTHERS = 4e5  # This is about 1 MB for a photograph, and hosted gateways refuse from 2 MB on.
+_MAX_JPEG_SIDE = 65_500  # The format allows no more.
 
 
 def build_request_body(
     checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], max_tokens: int, report: ReportProgress
 ) -> Json:
-    """The arguments for the client's `create`."""
-    layouts = [visual.layout for visual in visuals]
-    lossless = _LOSSLESS_PIXELS if checkpoint.geometry.server_api == "vllm" else _LOSSLESS_PIXELS_ELSEWHERE
-    media = (part for visual in visuals for part in _parts(visual, is_presized(checkpoint, layouts), lossless, report))
-    messages = [
-        {
-            "role": message.role,
-            "content": [
-                next(media) if isinstance(each, Layout) else {"type": "text", "text": each} for each in message.parts
-            ],
-        }
-        for message in messages_for(checkpoint, request, visuals)
-    ]
+    """Return the arguments for the `openai` client's `chat.completions.create`."""
     assert checkpoint.server
-    body = {"model": checkpoint.server.served_as, "messages": messages, "max_tokens": max_tokens}
-    return body | {"stream_options": {"include_usage": True}} | option_arguments(checkpoint, request.options, layouts)
+    layouts = [visual.layout for visual in visuals]
+    media_parts = _encode_media(checkpoint, visuals, report)
+    messages = []
+    for message in build_request_messages(checkpoint, request, visuals):
+        # In a message, a layout is the placeholder for the next picture or video.
+        content = [
+            next(media_parts) if isinstance(part, Layout) else {"type": "text", "text": part} for part in message.parts
+        ]
+        messages.append({"role": message.role, "content": content})
+    return {
+        "model": checkpoint.server.served_as,
+        "messages": messages,
+        "max_tokens": max_tokens,
+        "stream_options": {"include_usage": True},
+        **build_option_arguments(checkpoint, request.options, layouts),
+    }
 
 
-def messages_for(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
+def build_request_messages(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
+    """Return a request's messages, with its tasks put into the family's own words."""
     turns, system = checkpoint.family.grounding.phrase_tasks(request.turns, request.options.system)
-    return (load_prompter(checkpoint).build_messages if checkpoint.family.writes_prompt else build_messages)(
-        turns, visuals, system
-    )
+    if checkpoint.family.writes_prompt:
+        return load_prompter(checkpoint).build_messages(turns, visuals, system)
+    return build_messages(turns, visuals, system)
 
 
-def is_presized(checkpoint: Checkpoint, layouts: Sequence[Layout]) -> bool:
-    """Where the server cannot be told each image's setting, images that it will not scale again are scaled here."""
-    told = checkpoint.geometry.server_api == "vllm" and len({each.setting for each in layouts if not each.is_video}) < 2
-    return checkpoint.geometry.accepts_presized and not told
+def should_presize(checkpoint: Checkpoint, layouts: Sequence[Layout]) -> bool:
+    """Tell whether to resize the pictures before they are sent.
 
-
-def option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence[Layout]) -> Json:
-    sampling, geometry = options.sampling, checkpoint.geometry
-    body: Json = {"temperature": sampling.temperature}
-    body |= {"top_p": sampling.top_p, "seed": options.seed} if sampling.temperature else {}
-    body |= {"presence_penalty": sampling.presence_penalty} if sampling.presence_penalty else {}
-    if options.fields:
-        schema = {"name": "fields", "schema": schema_of(options.fields)}
-        body["response_format"] = {"type": "json_schema", "json_schema": schema}
-    if geometry.server_api != "vllm":
-        return body
-    # vLLM would otherwise sample as the checkpoint's generation_config says, and drop the tags of marks.
-    # For no top-k, SGLang takes only -1.
-    extra: Json = {"top_k": sampling.top_k or -1, "repetition_penalty": 1.0, "skip_special_tokens": False}
-    if layouts and (processing := geometry.build_vllm_options(layouts, is_presized(checkpoint, layouts))):
-        extra["mm_processor_kwargs"] = processing
-    for layout in (each for each in layouts if each.is_video):
-        # Without num_frames, vLLM keeps only the first 32.
-        extra["media_io_kwargs"] = {"video": layout.video_metadata | {"num_frames": len(layout.frames)}}
-    return body | {"extra_body": extra}
-
-
-def _parts(visual: Visual, resized: bool, lossless: float, report: ReportProgress) -> Iterator[Json]:
-    """One for each of the visual's placeholders."""
-    media, layout, frames = visual.media, visual.layout, []
-    for count, image in enumerate(media.frames(layout.frames) if isinstance(media, Clip) else [media.load()]):
-        report(Progress(f"Preparing {media.name}", count / len(layout.frames) if layout.frames else None))
-        image = layout.pad(image)
-        if resized or layout.is_video:
-            image = image.resize(layout.resized, Image.Resampling.BICUBIC)
-        kind = "jpeg" if layout.frames or image.width * image.height > lossless else "png"
-        kind = "png" if max(image.size) > 65_500 else kind  # the most that a JPEG can be
-        buffer = io.BytesIO()
-        image.save(buffer, kind, quality=95, subsampling=0, compress_level=1)
-        data = base64.b64encode(buffer.getvalue()).decode()
-        if layout.is_video:
-            frames.append(data)
-        else:
-            yield {"type": "image_url", "image_url": {"url": f"data:image/{kind};base64,{data}"}}
-    if frames:
-        yield {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(frames)}}
+    That is done when the server cannot be told their size setting, provided that the model's processor will then leave
+    them as they are. Only vLLM can be told, and it takes one setting for all the pictures of a request.
+    """
+    size_settings = {layout.setting for layout in layouts if not layout.is_video}
+    can_tell_server = checkpoint.geometry.server_api == "vllm" and len(size_settings) <= 1
+    return checkpoint.geometry.accepts_presized and not can_tell_server
 
 
 def drop_unsendable_options(options: Options, server: Server) -> tuple[Options, tuple[Note, ...]]:
@@ -113,3 +85,93 @@ def drop_unsendable_options(options: Options, server: Server) -> tuple[Options, 
             options = replace(options, **{option.name: option.neutral})
             notes.append(Note("settings", f"{option.label} was not sent, since OpenAI's protocol has none."))
     return options, tuple(notes)
+
+
+def build_option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence[Layout]) -> Json:
+    """Return the arguments that carry a request's sampling, its fields and its inputs' size settings."""
+    sampling = options.sampling
+    # These are sent even at their neutral values, since a server has defaults of its own.
+    arguments: Json = {"temperature": sampling.temperature}
+    if sampling.temperature:
+        arguments |= {"top_p": sampling.top_p, "seed": options.seed}
+    arguments |= _collect_sampling_arguments(options, "openai")
+    if options.fields:
+        schema = {"name": "fields", "schema": schema_of(options.fields)}
+        arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
+    if checkpoint.geometry.server_api == "vllm":
+        arguments["extra_body"] = _build_vllm_arguments(checkpoint, options, layouts)
+    return arguments
+
+
+def _collect_sampling_arguments(options: Options, server_api: str) -> Json:
+    """Return the sampling options that belong to this API and have an effect on the answer."""
+    return {
+        option.name: options.get(option)
+        for option in SAMPLING_OPTIONS
+        if option.server_api == server_api and option.has_effect(options.get(option), options.temperature)
+    }
+
+
+def _build_vllm_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence[Layout]) -> Json:
+    arguments: Json = {
+        # Without these two, vLLM would sample as the checkpoint's generation_config says.
+        "top_k": options.top_k or -1,  # For no top-k, SGLang takes only -1.
+        "repetition_penalty": 1.0,
+        "skip_special_tokens": False,  # Or vLLM would drop the tags in which a model writes its marks.
+    }
+    arguments |= _collect_sampling_arguments(options, "vllm")
+    if layouts:
+        processor_options = checkpoint.geometry.build_vllm_options(layouts, should_presize(checkpoint, layouts))
+        if processor_options:
+            arguments["mm_processor_kwargs"] = processor_options
+    for layout in layouts:
+        if layout.is_video:
+            # Without num_frames, vLLM keeps only the first 32.
+            arguments["media_io_kwargs"] = {"video": layout.video_metadata | {"num_frames": len(layout.frames)}}
+    return arguments
+
+
+def _encode_media(checkpoint: Checkpoint, visuals: Sequence[Visual], report: ReportProgress) -> Iterator[Json]:
+    """Yield a content part for each placeholder: one for a picture or a video, and one for each still of a clip."""
+    is_vllm = checkpoint.geometry.server_api == "vllm"
+    max_png_pixels = _MAX_PNG_PIXELS_FOR_VLLM if is_vllm else _MAX_PNG_PIXELS_FOR_OTHERS
+    presize = should_presize(checkpoint, [visual.layout for visual in visuals])
+    for visual in visuals:
+        video_frames = []
+        for image in _prepare_images(visual, presize, report):
+            image_format = _choose_format(image, bool(visual.layout.frames), max_png_pixels)
+            encoded = _encode_base64(image, image_format)
+            if visual.layout.is_video:
+                video_frames.append(encoded)
+            else:
+                yield {"type": "image_url", "image_url": {"url": f"data:image/{image_format};base64,{encoded}"}}
+        if video_frames:
+            yield {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(video_frames)}}
+
+
+def _prepare_images(visual: Visual, presize: bool, report: ReportProgress) -> Iterator[Image.Image]:
+    """Yield a picture, or each chosen frame of a clip, padded and resized as it is to be sent."""
+    media = visual.media
+    layout = visual.layout
+    images = media.frames(layout.frames) if isinstance(media, Clip) else [media.load()]
+    for index, image in enumerate(images):
+        fraction = index / len(layout.frames) if layout.frames else None
+        report(Progress(f"Preparing {media.name}", fraction))
+        image = layout.pad(image)
+        if presize or layout.is_video:
+            image = image.resize(layout.resized, Image.Resampling.BICUBIC)
+        yield image
+
+
+def _choose_format(image: Image.Image, is_frame: bool, max_png_pixels: float) -> str:
+    if max(image.size) > _MAX_JPEG_SIDE:
+        return "png"
+    if is_frame or image.width * image.height > max_png_pixels:
+        return "jpeg"
+    return "png"
+
+
+def _encode_base64(image: Image.Image, image_format: str) -> str:
+    buffer = io.BytesIO()
+    image.save(buffer, image_format, quality=95, subsampling=0, compress_level=1)
+    return base64.b64encode(buffer.getvalue()).decode()

@@ -1,7 +1,10 @@
 """Bradley-Terry ratings from blind votes, on the Elo scale.
 
-A normal prior keeps a model with no losses finite, and the intervals come from the posterior's curvature. So few
-votes give wide intervals, where a bootstrap would give none.
+A contestant is a model together with the settings that it answered with. Its strength is on the scale of log odds:
+it beats another with the probability sigmoid(its strength - the other's strength).
+
+A normal prior keeps the strength of a contestant with no losses finite, and the intervals come from the posterior's
+curvature. So a few votes give wide intervals, where a bootstrap would give none.
 """
 
 import math
@@ -12,92 +15,147 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from vlmdemo.core.options import OPTIONS, sort_options
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.votes import Vote
 from vlmdemo.views.summary import show_precision
 
-_ELO = 400 / math.log(10)  # points to a unit of log odds
-_MEAN, _PRIOR_DEVIATION = 1000, 350
+_ELO_PER_LOG_ODDS = 400 / math.log(10)
+_MEAN_ELO = 1000
+_PRIOR_DEVIATION_ELO = 350
+_Z_95 = 1.96  # A 95% interval reaches this many standard deviations to each side.
+_MAX_NEWTON_STEPS = 200
+_CONVERGED_STEP = 1e-9
 
-Contestant = tuple[str, str]  # a model, and its settings in words
+# The numbers and switches that tell contestants apart. The seed and the answer length do not.
+_IDENTIFYING_OPTIONS = sort_options(
+    [
+        option
+        for option in OPTIONS
+        if (option.is_number or option.is_switch) and option.name not in ("seed", "max_new_tokens")
+    ],
+    first=("pruning",),
+)
+
+
+class Contestant(NamedTuple):
+    model: str
+    settings: str  # In words, such as "4-bit, budget 320, trim".
 
 
 class Rating(NamedTuple):
     name: str
     rating: float
-    margin: float  # of the 95% interval
-    rank: int  # 1, and one more for each that is surely better
+    margin: float  # Half the width of the 95% interval.
+    rank: int  # 1, plus the number of contestants that are surely better.
     votes: int
     wins: int
     ties: int
     all_bad: int
 
 
-def contestant(made: dict[str, Any]) -> Contestant:
-    words = [show_precision(made["precision"]), f"budget {made['budget']}"]
-    words += [f"{name} {made[name]:g}" for name in ("pruning", "temperature") if made[name]]
-    words += [f"top-p {made['top_p']:g}"] if made["temperature"] and made["top_p"] < 1 else []
-    # Older votes have none of these.
-    words += [f"top-k {made['top_k']}"] if made["temperature"] and made.get("top_k") else []
-    words += [f"presence penalty {made['presence_penalty']:g}"] if made.get("presence_penalty") else []
-    words += [name for name in ("trim", "closer") if made.get(name)]
-    words += [f"prompt {made['prompts']}"] if made.get("prompts") else []
-    words += [f"from {made['source']}"] if made.get("source") else []  # a name may be given to another model
-    return made["model"], ", ".join(words)
+def identify_contestant(column: dict[str, Any]) -> Contestant:
+    """Return the contestant behind one column of a stored vote.
+
+    Only options that had an effect are named. So votes from before an option existed, which lack its key, count for
+    the same contestant as later ones that leave it unset.
+    """
+    words = [show_precision(column["precision"]), f"budget {column['budget']}"]
+    for option in _IDENTIFYING_OPTIONS:
+        value = column.get(option.stored_name)
+        if not option.has_effect(value, column["temperature"]):
+            continue
+        if option.is_switch:
+            words.append(option.name)
+        elif option.value_type is float:
+            words.append(f"{option.label.lower()} {value:g}")
+        else:
+            words.append(f"{option.label.lower()} {value}")
+    if column.get("prompts"):
+        words.append(f"prompt {column['prompts']}")
+    if column.get("source"):  # A name in the settings file may later be given to another model.
+        words.append(f"from {column['source']}")
+    return Contestant(column["model"], ", ".join(words))
 
 
 def compute_ratings(votes: Sequence[Vote]) -> list[Rating]:
-    """Best first."""
-    names = sorted({contestant(made) for vote in votes for made in vote["columns"]})
-    if not names:
+    """Return the rating of every contestant in the votes, best first."""
+    contestants = sorted({identify_contestant(column) for vote in votes for column in vote["columns"]})
+    if not contestants:
         return []
-    wins, counts = np.zeros((len(names), len(names))), [Counter[str]() for _ in names]
-    for vote in votes:
-        numbers = [names.index(contestant(made)) for made in vote["columns"]]
-        for winner, loser, weight in _games(len(numbers), vote["winner"]):
-            wins[numbers[winner], numbers[loser]] += weight
-        for at, number in enumerate(numbers):
-            counts[number]["lost" if vote["winner"] not in (None, at) else vote["outcome"]] += 1
-    np.fill_diagonal(wins, 0)
-    strength, covariance = _fit(wins)
-    variance = covariance.diagonal()
-    surely_behind = strength - strength[:, None] > 1.96 * np.sqrt(variance + variance[:, None] - 2 * covariance + 1e-12)
-    found = [
-        Rating(
-            f"{short_name(model)}, {settings}",
-            _MEAN + _ELO * float(strength[at]),
-            1.96 * _ELO * math.sqrt(max(variance[at], 0)),
-            1 + int(surely_behind[at].sum()),
-            count.total(),
-            count["better"],
-            count["tie"],
-            count["all_bad"],
+    wins, outcome_counts = _tally(votes, contestants)
+    strength, covariance = _fit_strengths(wins)
+    ranks = _compute_ranks(strength, covariance)
+    ratings = []
+    for index, contestant in enumerate(contestants):
+        deviation = math.sqrt(max(covariance[index, index], 0))
+        outcomes = outcome_counts[index]
+        rating = Rating(
+            name=f"{short_name(contestant.model)}, {contestant.settings}",
+            rating=_MEAN_ELO + _ELO_PER_LOG_ODDS * float(strength[index]),
+            margin=_Z_95 * _ELO_PER_LOG_ODDS * deviation,
+            rank=int(ranks[index]),
+            votes=outcomes.total(),
+            wins=outcomes["better"],
+            ties=outcomes["tie"],
+            all_bad=outcomes["all_bad"],
         )
-        for at, ((model, settings), count) in enumerate(zip(names, counts, strict=True))
-    ]
-    return sorted(found, key=lambda each: -each.rating)
+        ratings.append(rating)
+    return sorted(ratings, key=lambda rating: -rating.rating)
 
 
-def _games(count: int, winner: int | None) -> Iterator[tuple[int, int, float]]:
-    """A vote weighs one game, however many columns it had. Nothing is known of how the losers compare."""
-    pairs = [pair for pair in combinations(range(count), 2) if winner is None or winner in pair]
-    for one, other in pairs:
-        share = 0.5 if winner is None else float(winner == one)
-        yield one, other, share / len(pairs)
-        yield other, one, (1 - share) / len(pairs)
+def _tally(votes: Sequence[Vote], contestants: Sequence[Contestant]) -> tuple[np.ndarray, list[Counter[str]]]:
+    """Return the matrix in which [i, j] is how many games i won against j, and each contestant's count of outcomes."""
+    wins = np.zeros((len(contestants), len(contestants)))
+    outcome_counts: list[Counter[str]] = [Counter() for _ in contestants]
+    for vote in votes:
+        indices = [contestants.index(identify_contestant(column)) for column in vote["columns"]]
+        for winner, loser, weight in _split_into_games(len(indices), vote["winner"]):
+            wins[indices[winner], indices[loser]] += weight
+        for position, index in enumerate(indices):
+            has_lost = vote["winner"] is not None and vote["winner"] != position
+            outcome_counts[index]["lost" if has_lost else vote["outcome"]] += 1
+    np.fill_diagonal(wins, 0)
+    return wins, outcome_counts
 
 
-def _fit(wins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """By Newton's method. Both results are relative to the mean of all."""
-    count, games, prior = len(wins), wins + wins.T, (_ELO / _PRIOR_DEVIATION) ** 2
+def _split_into_games(column_count: int, winner: int | None) -> Iterator[tuple[int, int, float]]:
+    """Yield a vote as games between two columns: the winner's position, the loser's, and the game's weight.
+
+    The weights add up to 1, however many columns there were. A vote says nothing of how its losers compare. With no
+    winner, each pair draws, which counts as half a win for each.
+    """
+    pairs = [pair for pair in combinations(range(column_count), 2) if winner is None or winner in pair]
+    for first, second in pairs:
+        first_score = 0.5 if winner is None else float(winner == first)
+        yield first, second, first_score / len(pairs)
+        yield second, first, (1 - first_score) / len(pairs)
+
+
+def _fit_strengths(wins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return the likeliest strengths and their covariance, by Newton's method. Both are relative to the mean of all."""
+    count = len(wins)
+    games = wins + wins.T
+    prior_precision = (_ELO_PER_LOG_ODDS / _PRIOR_DEVIATION_ELO) ** 2
     strength = np.zeros(count)
-    for _ in range(200):
-        chance = 1 / (1 + np.exp(strength - strength[:, None]))
-        weights = games * chance * (1 - chance)
-        curvature = np.diag(weights.sum(1) + prior) - weights
-        step = np.linalg.solve(curvature, (wins - games * chance).sum(1) - prior * strength)
-        strength += step / max(1, np.abs(step).max())
-        if np.abs(step).max() < 1e-9:
+    for _ in range(_MAX_NEWTON_STEPS):
+        win_probability = 1 / (1 + np.exp(strength - strength[:, None]))  # [i, j] is the chance that i beats j.
+        gradient = (wins - games * win_probability).sum(axis=1) - prior_precision * strength
+        pair_information = games * win_probability * (1 - win_probability)
+        curvature = np.diag(pair_information.sum(axis=1) + prior_precision) - pair_information
+        step = np.linalg.solve(curvature, gradient)
+        largest_change = np.abs(step).max()
+        strength += step / max(1, largest_change)  # No strength moves by more than 1 in a step.
+        if largest_change < _CONVERGED_STEP:
             break
-    centring = np.eye(count) - 1 / count
+    centring = np.eye(count) - 1 / count  # This matrix subtracts the mean.
     return centring @ strength, centring @ np.linalg.inv(curvature) @ centring
+
+
+def _compute_ranks(strength: np.ndarray, covariance: np.ndarray) -> np.ndarray:
+    """Return for each contestant 1 plus the number of others that lead it by more than the 95% margin."""
+    variance = covariance.diagonal()
+    lead = strength - strength[:, None]  # [i, j] is how far j is ahead of i.
+    lead_variance = variance + variance[:, None] - 2 * covariance + 1e-12  # Rounding must not take it below 0.
+    is_surely_ahead = lead > _Z_95 * np.sqrt(lead_variance)
+    return 1 + is_surely_ahead.sum(axis=1)

@@ -1,17 +1,20 @@
-"""The editor of columns, which the Compare and Batch tabs share."""
+"""The editor of columns, which the Compare and Batch tabs share. It shows a card for each column.
+
+Each control in it has a `data-pick` attribute such as "temperature 2", which names an action or an option, and then
+the column's index. The browser sends that name with the control's value, and `apply_edit` acts on it.
+"""
 
 import hashlib
 import json
 import secrets
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import asdict, replace
 from html import escape
 from itertools import groupby
-from string import ascii_uppercase as LETTERS
+from string import ascii_uppercase
 from typing import Any
 
-from vlmdemo.chat.column import MAX_SWEEP_COLUMNS, Column, expand_sweep
+from vlmdemo.chat.column import COLUMN_OPTIONS, MAX_SWEEP_COLUMNS, SETTINGS, SWITCHES, TEXTS, Column, expand_sweep
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Sampling, show_budget
@@ -21,48 +24,148 @@ from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 from vlmdemo.engine.defaults import get_makers_options
 from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.request import TASKS
-from vlmdemo.ui.parts.controls.controls import SWITCHES
 from vlmdemo.views.scene import pick_colour
 
-_SAMPLING = {
-    "temperature": ("Temperature", "auto"),
-    "top_p": ("Top-p", "auto"),
-    "top_k": ("Top-k", "auto"),
-    "presence_penalty": ("Presence penalty", "auto"),
-    "seed": ("Seed", "auto"),
-    "pruning": ("Video pruning", "0"),
-}
-_TEXTS = {
-    "prompt": ("Prompt", "In place of the question. Or write {prompt} where the question goes."),
-    "system": ("System prompt", "As for all columns"),
-}
+LETTERS = ascii_uppercase  # They name the columns.
+
+_FOLDED_SETTINGS = [name for name in SETTINGS if name != "budget"]  # A card shows these only when it is unfolded.
+
+# Where a card's words differ from those of the options table.
+_LABELS = {"pruning": "Video pruning"}
+_PLACEHOLDERS = {"pruning": "0", "system": "As for all columns"}
 
 
-def render_letter(at: int) -> str:
-    return f'<span class="letter" style="background:{pick_colour(at)}">{LETTERS[at]}</span>'
+# Applying an edit.
+
+
+def apply_edit(conversation: Conversation, name: str, value: str | bool, allowed_counts: range) -> None:
+    """Change the conversation's columns as a control asks. `allowed_counts` is how many columns the tab may have."""
+    columns = conversation.columns
+    action, _, index_text = name.partition(" ")
+    index = min(int(index_text), len(columns) - 1)
+    if action == "add":
+        if _can_add(columns, allowed_counts):
+            conversation.add_column(_suggest_new_column(columns))
+    elif action == "remove":
+        if _can_remove(columns, allowed_counts) and value == _hash_models(columns):
+            conversation.remove_column(index)
+    elif action == "restore":
+        if isinstance(conversation.next_to_restore, RemovedColumn):
+            conversation.undo()
+    elif action == "sweep":
+        if _can_sweep(columns, allowed_counts):
+            _sweep_column(conversation, index)
+    else:
+        columns[index] = _edit_column(columns[index], action, value)
+    for position, column in enumerate(columns):
+        if has_fixed_precision(column.model):
+            columns[position] = replace(column, four_bit=False)
+
+
+def _can_add(columns: Sequence[Column], allowed_counts: range) -> bool:
+    return len(columns) + 1 in allowed_counts
+
+
+def _can_remove(columns: Sequence[Column], allowed_counts: range) -> bool:
+    return len(columns) > allowed_counts.start
+
+
+def _can_sweep(columns: Sequence[Column], allowed_counts: range) -> bool:
+    return len(columns) - 1 + MAX_SWEEP_COLUMNS in allowed_counts  # A sweep replaces the column that it starts from.
+
+
+def _hash_models(columns: Sequence[Column]) -> str:
+    """Return a hash of these models in this order.
+
+    Each ✕ carries it, so that a press in an outdated row of cards does not remove another column.
+    """
+    return hashlib.sha256(json.dumps([column.model for column in columns]).encode()).hexdigest()[:8]
+
+
+def _suggest_new_column(columns: Sequence[Column]) -> Column:
+    """Return a variant of a column that is not there yet: in the other precision, or else at the released budget."""
+    variants = [
+        replace(column, four_bit=not column.four_bit)
+        for column in reversed(columns)
+        if not has_fixed_precision(column.model)
+    ]
+    variants += [replace(column, budget="released") for column in columns]
+    for variant in variants:
+        if variant not in columns:
+            return variant
+    return columns[-1]
+
+
+def _sweep_column(conversation: Conversation, index: int) -> None:
+    first, *others = expand_sweep(conversation.columns[index])
+    conversation.columns[index] = first
+    for column in others:
+        if column not in conversation.columns:
+            conversation.add_column(column)
+
+
+def _edit_column(column: Column, action: str, value: str | bool) -> Column:
+    """Return the column as one of its card's controls changes it. An unknown action changes nothing."""
+    if action == "model":
+        return _change_model(column, str(value))
+    if action == "makers":
+        return column.with_values(_get_makers_settings(column.model))
+    if action == "four_bit" or action in SWITCHES:
+        return column.with_values({action: bool(value)})
+    if action in SETTINGS or action in TEXTS:
+        return column.with_typed_value(action, str(value))
+    return column
+
+
+def _get_makers_settings(model: str) -> dict[str, Any]:
+    """Return the maker's settings for a column.
+
+    Greedy decoding's values are left on Auto, which gives the same answer and keeps the column's title short.
+    """
+    greedy = asdict(Sampling())
+    makers = get_makers_options(resolve(model))
+    return {name: None if value == greedy.get(name) else value for name, value in makers.items()}
+
+
+def _change_model(column: Column, model: str) -> Column:
+    """Return the column with another model. If it has the old maker's settings, it takes those of the new one."""
+    changed = replace(column, model=model)
+    try:
+        old_settings = _get_makers_settings(column.model)
+        if old_settings["temperature"] and column == column.with_values(old_settings):
+            return changed.with_values(dict.fromkeys(old_settings) | _get_makers_settings(model))
+    except UserError:
+        pass  # One of the models cannot be found, so the settings stay.
+    return changed
+
+
+# Drawing the editor.
+
+
+def render_letter(index: int) -> str:
+    """Return the HTML of a column's letter, in its colour."""
+    return f'<span class="letter" style="background:{pick_colour(index)}">{LETTERS[index]}</span>'
 
 
 def render_editor(
-    conversation: Conversation, offers: Sequence[ModelInfo], counts: range, locked: bool, lettered: bool
+    conversation: Conversation, offers: Sequence[ModelInfo], allowed_counts: range, locked: bool, lettered: bool
 ) -> str:
-    """Its controls are named by what they change and their column's number."""
+    """Return the editor's HTML. If it is `locked`, its controls are disabled. If `lettered`, cards show letters."""
     columns = conversation.columns
-    removable, sweeps = len(columns) > counts.start, len(columns) + MAX_SWEEP_COLUMNS - 1 in counts
-    removal = _name_lineup(columns) if removable else ""
-    cards = "".join(_card(at, each, offers, removal, lettered, sweeps) for at, each in enumerate(columns))
-    add = (
-        '<button type="button" class="plain" data-pick="add 0">Add a column</button>'
-        if len(columns) + 1 in counts
-        else ""
+    parts = [_render_card(columns, index, offers, allowed_counts, lettered) for index in range(len(columns))]
+    if _can_add(columns, allowed_counts):
+        parts.append('<button type="button" class="plain" data-pick="add 0">Add a column</button>')
+    parts.append(_render_restore_button(conversation))
+    impossible_tasks = escape(json.dumps(_find_impossible_tasks(columns)))
+    nonce = secrets.token_hex(3)  # It forces a redraw, which resets an input that the server rejected.
+    disabled = " disabled" if locked else ""
+    return (
+        f'<fieldset class="editor" data-cannot="{impossible_tasks}" data-nonce="{nonce}"{disabled}>'
+        f"{''.join(parts)}</fieldset>"
     )
-    way_back = _offer_removed_column(conversation)
-    # The nonce forces a redraw, which resets an input that the server rejected.
-    attributes = f'data-nonce="{secrets.token_hex(3)}"{" disabled" if locked else ""}'
-    cannot = escape(json.dumps(_beyond_all(columns)))
-    return f'<fieldset class="editor" data-cannot="{cannot}" {attributes}>{cards}{add}{way_back}</fieldset>'
 
 
-def _offer_removed_column(conversation: Conversation) -> str:
+def _render_restore_button(conversation: Conversation) -> str:
     removed = conversation.next_to_restore
     if not isinstance(removed, RemovedColumn):
         return ""
@@ -70,139 +173,146 @@ def _offer_removed_column(conversation: Conversation) -> str:
     return f'<p class="hint removed" role="status">Removed {escape(removed.column.title)}. {button}</p>'
 
 
-def _name_lineup(columns: Sequence[Column]) -> str:
-    """Return a name for these models in this order, so that a ✕ can say which row of cards it was pressed in."""
-    return hashlib.sha256(json.dumps([column.model for column in columns]).encode()).hexdigest()[:8]
-
-
-def _beyond_all(columns: Sequence[Column]) -> dict[str, str]:
-    """The tasks that no column can do. A model that is not known here may be able to."""
-    known = [resolve_if_known(column.model) for column in columns]
-    beyond = (task for task in TASKS if all(each and each.why_not(task) for each in known))
-    return dict.fromkeys(beyond, "None of these models can do that.")
-
-
-def apply_edit(conversation: Conversation, name: str, value: str | bool, counts: range) -> None:
-    """Apply what a control says."""
-    (what, _, number), columns = name.partition(" "), conversation.columns
-    at = min(int(number), len(columns) - 1)
-    if what == "add" and len(columns) + 1 in counts:
-        variable = (each for each in reversed(columns) if not has_fixed_precision(each.model))
-        others = [replace(each, four_bit=not each.four_bit) for each in variable]
-        others += [replace(each, budget="released") for each in columns]
-        conversation.add_column(next((each for each in others if each not in columns), columns[-1]))
-    elif what == "remove" and len(columns) > counts.start and value == _name_lineup(columns):
-        conversation.remove_column(at)
-    elif what == "restore" and isinstance(conversation.next_to_restore, RemovedColumn):
-        conversation.undo()
-    elif what == "sweep" and len(columns) + MAX_SWEEP_COLUMNS - 1 in counts:
-        columns[at], *others = expand_sweep(columns[at])
-        for other in others:
-            if other not in columns:
-                conversation.add_column(other)
-    elif what in _TEXTS:
-        columns[at] = columns[at].with_text(what, str(value))
-    elif what == "model":
-        columns[at] = _with_model(columns[at], str(value))
-    elif what == "four_bit":
-        columns[at] = replace(columns[at], four_bit=bool(value))
-    elif what in SWITCHES:
-        columns[at] = columns[at].with_switch(what, bool(value))
-    elif what == "makers":
-        columns[at] = replace(columns[at], **_makers(columns[at].model))
-    elif what in ("budget", *_SAMPLING):
-        columns[at] = columns[at].with_setting(what, str(value))
-    columns[:] = [replace(each, four_bit=False) if has_fixed_precision(each.model) else each for each in columns]
-
-
-def _makers(model: str) -> dict[str, Any]:
-    """Greedy values are left on Auto, which gives the same and keeps the column's title short."""
-    neutral = asdict(Sampling())
+def _find_impossible_tasks(columns: Sequence[Column]) -> dict[str, str]:
+    """Return the tasks that no column can do, each with the reason. A model that is not known here may do any."""
+    checkpoints = [resolve_if_known(column.model) for column in columns]
     return {
-        name: None if value == neutral.get(name) else value
-        for name, value in get_makers_options(resolve(model)).items()
+        task: "None of these models can do that."
+        for task in TASKS
+        if all(checkpoint and checkpoint.why_not(task) for checkpoint in checkpoints)
     }
 
 
-def _with_model(column: Column, model: str) -> Column:
-    """The settings of one maker give way to those of the next."""
-    with suppress(UserError):
-        before = _makers(column.model)
-        if before["temperature"] and column == replace(column, **before):
-            cleared: dict[str, Any] = dict.fromkeys(before)
-            return replace(column, model=model, **cleared | _makers(model))
-    return replace(column, model=model)
+def _render_card(
+    columns: Sequence[Column], index: int, offers: Sequence[ModelInfo], allowed_counts: range, lettered: bool
+) -> str:
+    column = columns[index]
+    card = _Card(column, index)
+    letter = render_letter(index) if lettered else "<span></span>"
+    remove_button = card.render_remove_button(_hash_models(columns)) if _can_remove(columns, allowed_counts) else ""
+    offers_sweep = _can_sweep(columns, allowed_counts) and column.budget is None
+    sweep_button = card.render_sweep_button() if offers_sweep else ""
+    return (
+        f'<div class="card"><header>{letter}{card.render_model_menu(offers)}{remove_button}</header>'
+        f"{card.render_budget_and_precision(offers)}{card.render_folded_options()}{card.render_prompts()}"
+        f"{sweep_button}</div>"
+    )
 
 
-def _card(at: int, column: Column, offers: Sequence[ModelInfo], removal: str, lettered: bool, sweeps: bool) -> str:
-    name = f"column {at + 1}"
+class _Card:
+    """Draws the controls of one column."""
 
-    def field(setting: str, label: str, usual: str) -> str:
-        value = column.settings.get(setting, "")
-        value = escape(show_budget(value) if value == "released" else str(value))
+    def __init__(self, column: Column, index: int) -> None:
+        self._column = column
+        self._index = index
+        self._name = f"column {index + 1}"  # For screen readers.
+
+    def render_model_menu(self, offers: Sequence[ModelInfo]) -> str:
+        entries = []
+        for family, members in groupby(offers, key=lambda offer: offer.family):
+            models = "".join(self._render_menu_entry(offer.model, _describe_location(offer)) for offer in members)
+            entries.append(f'<optgroup label="{escape(family)}">{models}</optgroup>')
+        if self._find_offer(offers) is None:
+            entries.append(self._render_menu_entry(self._column.model, " (not here)"))
+        return f'<select data-pick="model {self._index}" aria-label="Model of {self._name}">{"".join(entries)}</select>'
+
+    def render_remove_button(self, models_hash: str) -> str:
         return (
-            f'<label>{label}<input type="text" data-pick="{setting} {at}" value="{value}" placeholder="{usual}" '
-            f'aria-label="{label} of {name}"></label>'
+            f'<button type="button" class="quiet" data-pick="remove {self._index}" value="{models_hash}" '
+            f'aria-label="Remove {self._name}">✕</button>'
         )
 
-    switches = "".join(
-        f'<label title="{hint}"><input type="checkbox" data-pick="{switch} {at}" aria-label="{label} in {name}"'
-        f"{' checked' if switch in column.switches else ''}>{label}</label>"
-        for switch, (label, hint) in SWITCHES.items()
-    )
-    texts = "".join(
-        f'<label class="text">{label}<textarea rows="3" data-pick="{text} {at}" placeholder="{usual}" '
-        f'aria-label="{label} of {name}">{escape(getattr(column, text))}</textarea></label>'
-        for text, (label, usual) in _TEXTS.items()
-    )
-    sweep = (
-        f'<button type="button" class="link" data-pick="sweep {at}" aria-label="Sweep {name}" '
-        'title="Try this model at three budgets, in full precision and in 4-bit">Sweep budgets and 4-bit</button>'
-    )
-    is_set = column.switches or column.settings.keys() & _SAMPLING
-    remove = (
-        f'<button type="button" class="quiet" data-pick="remove {at}" value="{removal}" '
-        f'aria-label="Remove {name}">✕</button>'
-    )
-    checked = " checked" if column.four_bit else ""
-    offer = next((each for each in offers if each.model == column.model), None)
-    return (
-        f'<div class="card"><header>{render_letter(at) if lettered else "<span></span>"}'
-        f'<select data-pick="model {at}" aria-label="Model of {name}">{_options(column.model, offers)}</select>'
-        f'{remove if removal else ""}</header><div class="fields">{field("budget", "Budget", "auto")}'
-        f"<label{' hidden' if has_fixed_precision(column.model) else ''}>"
-        f'<input type="checkbox" data-pick="four_bit {at}" aria-label="4-bit in {name}"{checked}>'
-        f"4-bit</label><small>{_needs(offer, column.four_bit) if offer else ''}</small></div>"
-        f"<details><summary>Trim, closer look and sampling{' (set)' if is_set else ''}</summary>"
-        f'<div class="fields">{switches}</div>'
-        f'<div class="fields">{"".join(field(setting, *words) for setting, words in _SAMPLING.items())}</div>'
-        f'<button type="button" class="quiet" data-pick="makers {at}">Use the maker’s settings</button>'
-        f"</details><details><summary>Own prompt{f' ({column.texts_digest})' if column.texts else ''}</summary>{texts}"
-        f"</details>{sweep if sweeps and column.budget is None else ''}</div>"
-    )
+    def render_budget_and_precision(self, offers: Sequence[ModelInfo]) -> str:
+        hidden = " hidden" if has_fixed_precision(self._column.model) else ""
+        checked = " checked" if self._column.four_bit else ""
+        offer = self._find_offer(offers)
+        requirements = _render_requirements(offer, self._column.four_bit) if offer else ""
+        return (
+            f'<div class="fields">{self._render_setting("budget")}<label{hidden}>'
+            f'<input type="checkbox" data-pick="four_bit {self._index}" aria-label="4-bit in {self._name}"{checked}>'
+            f"4-bit</label><small>{requirements}</small></div>"
+        )
+
+    def render_folded_options(self) -> str:
+        is_any_set = self._column.switches or any(name in self._column.settings for name in _FOLDED_SETTINGS)
+        suffix = " (set)" if is_any_set else ""
+        switches = "".join(self._render_switch(name) for name in SWITCHES)
+        settings = "".join(self._render_setting(name) for name in _FOLDED_SETTINGS)
+        return (
+            f"<details><summary>Trim, closer look and sampling{suffix}</summary>"
+            f'<div class="fields">{switches}</div><div class="fields">{settings}</div>'
+            f'<button type="button" class="quiet" data-pick="makers {self._index}">Use the maker’s settings</button>'
+            "</details>"
+        )
+
+    def render_prompts(self) -> str:
+        suffix = f" ({self._column.texts_digest})" if self._column.texts else ""
+        text_areas = "".join(self._render_text_area(name) for name in TEXTS)
+        return f"<details><summary>Own prompt{suffix}</summary>{text_areas}</details>"
+
+    def render_sweep_button(self) -> str:
+        return (
+            f'<button type="button" class="link" data-pick="sweep {self._index}" aria-label="Sweep {self._name}" '
+            'title="Try this model at three budgets, in full precision and in 4-bit">Sweep budgets and 4-bit</button>'
+        )
+
+    def _find_offer(self, offers: Sequence[ModelInfo]) -> ModelInfo | None:
+        return next((offer for offer in offers if offer.model == self._column.model), None)
+
+    def _render_menu_entry(self, model: str, suffix: str) -> str:
+        selected = " selected" if model == self._column.model else ""
+        return f'<option value="{escape(model)}"{selected}>{escape(short_name(model))}{suffix}</option>'
+
+    def _render_setting(self, name: str) -> str:
+        label = _LABELS.get(name, COLUMN_OPTIONS[name].label)
+        placeholder = _PLACEHOLDERS.get(name, "auto")
+        value = self._column.settings.get(name, "")
+        text = show_budget(value) if value == "released" else str(value)
+        return (
+            f'<label>{label}<input type="text" data-pick="{name} {self._index}" value="{escape(text)}" '
+            f'placeholder="{placeholder}" aria-label="{label} of {self._name}"></label>'
+        )
+
+    def _render_switch(self, name: str) -> str:
+        option = COLUMN_OPTIONS[name]
+        checked = " checked" if name in self._column.switches else ""
+        return (
+            f'<label title="{option.hint}"><input type="checkbox" data-pick="{name} {self._index}" '
+            f'aria-label="{option.label} in {self._name}"{checked}>{option.label}</label>'
+        )
+
+    def _render_text_area(self, name: str) -> str:
+        option = COLUMN_OPTIONS[name]
+        placeholder = _PLACEHOLDERS.get(name, option.hint)
+        text = self._column.texts.get(name, "")
+        return (
+            f'<label class="text">{option.label}<textarea rows="3" data-pick="{name} {self._index}" '
+            f'placeholder="{placeholder}" aria-label="{option.label} of {self._name}">{escape(text)}</textarea></label>'
+        )
 
 
-def _options(chosen: str, offers: Sequence[ModelInfo]) -> str:
-    def option(model: str, tail: str = "") -> str:
-        selected = " selected" if model == chosen else ""
-        return f'<option value="{escape(model)}"{selected}>{escape(short_name(model))}{tail}</option>'
-
-    groups = (
-        f'<optgroup label="{escape(family)}">{"".join(option(each.model, _where(each)) for each in members)}</optgroup>'
-        for family, members in groupby(offers, lambda each: each.family)
-    )
-    return "".join(groups) + (option(chosen, " (not here)") if all(each.model != chosen for each in offers) else "")
+def _describe_location(offer: ModelInfo) -> str:
+    if offer.remote:
+        return " (on a server)"
+    if offer.downloaded:
+        return " (downloaded)"
+    return ""
 
 
-def _where(offer: ModelInfo) -> str:
-    return " (on a server)" if offer.remote else (" (downloaded)" if offer.downloaded else "")
-
-
-def _needs(offer: ModelInfo, four_bit: bool) -> str:
+def _render_requirements(offer: ModelInfo, four_bit: bool) -> str:
+    """Return what stands in the way of running a model here, or else the memory that it takes."""
     if offer.remote:
         return "on a server"
-    if not (offer.fits_4bit if four_bit else offer.fits):
-        return f'<span class="warn">{"fits only in 4-bit" if offer.fits_4bit else "too large for here"}</span>'
-    facts = [f"{show_bytes(offer.download_bytes)} to download"] if offer.download_bytes and not offer.downloaded else []
-    facts += ['<span class="warn">non-commercial</span>'] if offer.commercial is False else []
-    return ", ".join(facts) or f"{show_bytes(offer.memory_4bit_bytes if four_bit else offer.memory_bytes)} of memory"
+    fits = offer.fits_4bit if four_bit else offer.fits
+    if not fits:
+        problem = "fits only in 4-bit" if offer.fits_4bit else "too large for here"
+        return f'<span class="warn">{problem}</span>'
+    facts = []
+    if offer.download_bytes and not offer.downloaded:
+        facts.append(f"{show_bytes(offer.download_bytes)} to download")
+    if offer.commercial is False:  # None means that the licence is not known.
+        facts.append('<span class="warn">non-commercial</span>')
+    if facts:
+        return ", ".join(facts)
+    memory_bytes = offer.memory_4bit_bytes if four_bit else offer.memory_bytes
+    return f"{show_bytes(memory_bytes)} of memory"

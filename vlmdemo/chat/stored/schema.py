@@ -1,0 +1,198 @@
+"""The format of a stored conversation. These classes define it, and must go on reading every released version.
+
+The field names are the keys of the JSON, so they stay as they are even where the running code uses other words.
+A field that is added needs a default, which is what older files get.
+
+Version 1 has no top-k, presence penalty, layouts, regions, trimming, closer looks, fields, columns' own prompts or
+Undo. It leaves no option to the model, and its notes are bare text. Version 2 has `replaced` in place of `earlier`,
+no removed columns, and no `refused`.
+"""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field, model_validator
+
+from vlmdemo.chat.conversation import MAX_COLUMNS
+from vlmdemo.core.notes import NoteKind
+from vlmdemo.core.options import Budget
+from vlmdemo.engine.answer import Finish
+
+VERSION = 3
+
+_Positive = Annotated[int, Field(gt=0)]
+_Index = Annotated[int, Field(ge=0)]
+_Size = tuple[_Positive, _Positive]
+_Box = tuple[float, float, float, float]
+_Edges = Annotated[tuple[float, ...], Field(min_length=2)]
+
+# These are stored as JSON arrays, whose items are in the order of the comment.
+_Crop = tuple[_Box, _Size, bool, _Box | None]  # box, pixels, overview, kept
+_Grid = tuple[_Edges, _Edges, bool]  # xs, ys, overview
+_RunnerUp = tuple[str, float]  # text, probability
+_Token = tuple[_Index | None, str, float, float, tuple[_RunnerUp, ...]]  # id, text, seconds, probability, runners-up
+StoredNote = tuple[NoteKind, str]  # kind, text
+
+
+class StoredRegion(BaseModel):
+    box: tuple[int, int, int, int] | None
+    span: tuple[float, float] | None
+
+
+class StoredFile(BaseModel):
+    """An attachment. Its content is stored elsewhere, under its SHA-256."""
+
+    name: str
+    sha256: str = Field(pattern="^[0-9a-f]{64}$")
+    page: _Positive | None = None
+    region: StoredRegion | None = None
+
+
+class StoredOptions(BaseModel):
+    """An `Options`, as `Options.to_stored` gives it."""
+
+    budget: _Positive | Literal["auto", "released"]
+    system: str
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    max_new_tokens: int | None
+    pruning: float
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    trim: bool = False
+    closer: bool = False
+    fields: str = ""
+    wording: str = ""  # `Options.prompt_template`
+
+
+class StoredVisual(BaseModel):
+    """A `Visual`, which is one input as a model got it, with the fields of its `Layout`."""
+
+    canvas: _Size
+    resized: _Size
+    crops: list[_Crop]
+    grids: list[_Grid]
+    setting: int
+    tiling: _Size
+    frames: tuple[_Index, ...]
+    frames_per_group: _Positive
+    stills: bool
+    notes: list[StoredNote]
+    released_tokens: int
+    pruning: float = Field(ge=0, lt=1)
+    region: StoredRegion | None = None  # The part of the file that the model got, which trimming may have narrowed.
+
+
+class StoredStarted(BaseModel):
+    """An answer's `Started` event, which tells what made the answer."""
+
+    model: str
+    source: str | None = None
+    revision: str | None
+    precision: str
+    device: str
+    budget: _Positive | Literal["released"]
+    seed: int | None
+    versions: dict[str, str]
+    family: str  # The first of the family's model types.
+    weights_bytes: int
+    prompt_tokens: int
+    visual_tokens: int
+    reused_tokens: int
+    reasoning_open: bool
+    notes: list[StoredNote | str]
+    prompt: str
+    kept: list[str | None]  # Each input's pruning mask, in base64.
+    answer_tokens: int | None = None
+    cost: float | None = None
+    options: StoredOptions | None = None  # With the defaults filled in.
+    # One for each input of the conversation so far. None stands for the same one as in the answer before.
+    visuals: list[StoredVisual | None] | None = None
+    settings_file: str | None = None
+
+
+class StoredRequest(BaseModel):
+    """A `Request` without its turns, which follow from the exchanges before it."""
+
+    model: str
+    four_bit: bool
+    options: StoredOptions
+
+
+class StoredAnswer(BaseModel):
+    made: StoredStarted | None
+    refused: dict[int, str] = {}  # `Token.refused`, by the token's index.
+    text: str  # This is for other programs that read the file. vlmdemo takes the text from the tokens.
+    tokens: list[_Token]
+    finish: Finish | None  # None if the answer was under way, or not yet asked for.
+
+
+class StoredCloser(BaseModel):
+    """A closer look: the first answer, and then one for each region."""
+
+    answers: list[StoredAnswer] = Field(min_length=2)
+    kept: _Index
+    input: _Index
+    chosen: bool
+
+
+class StoredExchange(StoredAnswer):
+    """An answer together with its question."""
+
+    question: str
+    task: str | None
+    media: list[StoredFile]
+    asked: StoredRequest | None
+    error: str
+    closer: StoredCloser | None = None
+
+
+class StoredTail(BaseModel):
+    """The exchanges of one column that an edit replaced, from the edited turn on."""
+
+    turn: _Index
+    exchanges: list[StoredExchange] = Field(min_length=1)
+
+
+class StoredColumn(BaseModel):
+    """A `Column` and its exchanges."""
+
+    model: str
+    four_bit: bool
+    budget: Budget | None
+    temperature: float | None
+    top_p: float | None
+    seed: int | None
+    pruning: float | None
+    top_k: int | None = None
+    presence_penalty: float | None = None
+    trim: bool = False
+    closer: bool = False
+    prompt: str = ""
+    system: str = ""
+    exchanges: list[StoredExchange]
+    earlier: list[StoredTail] = []  # What Undo brings back, the latest last.
+
+    @model_validator(mode="before")
+    @classmethod
+    def _upgrade_version_2(cls, column: Any) -> Any:
+        """Turn version 2's `replaced`, which has each tail under the number of its turn, into `earlier`."""
+        if not (isinstance(column, dict) and isinstance(column.get("replaced"), dict)):
+            return column
+        replaced = column["replaced"]
+        tails = [{"turn": turn, "exchanges": replaced[turn]} for turn in sorted(replaced, key=int)]
+        return column | {"earlier": tails}
+
+
+class StoredRemovedColumn(StoredColumn):
+    """A column that was removed, and that Undo puts back at `position`."""
+
+    position: _Index
+
+
+class StoredConversation(BaseModel):
+    version: int
+    kind: Literal["chat", "comparison"]
+    shared: StoredOptions
+    columns: list[StoredColumn] = Field(min_length=1, max_length=MAX_COLUMNS)
+    removed: list[StoredRemovedColumn] = []  # The latest is last.
