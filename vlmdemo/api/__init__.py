@@ -1,1 +1,1 @@
-"""What the Python functions, the HTTP endpoints and the commands share, and the Python functions themselves."""
+"""The Python API and OpenAI's protocol, with the code that they share with the HTTP endpoints and the commands."""

@@ -1,4 +1,4 @@
-"""A batch from a path, as the command and the Python function both set it up."""
+"""Set up a batch for `vlmdemo batch` and for `vlmdemo.batch()`, and sum up its columns for the latter."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -12,25 +12,39 @@ from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.running.batch import Batch
 
 
-def make_batch(source: Path, out: Path, columns: Sequence[Column], options: Options, given: Mapping[str, Any]) -> Batch:
-    """`given` has the other arguments, by the names that both use."""
-    columns = [each for column in columns for each in (expand_sweep(column) if given["sweep"] else [column])]
-    asked = {name: given[name] for name in ("prompts", "task", "metric", "limit", "encoding")}
-    spec = BatchSpec(fields=options.fields, columns_have_prompts=all(each.prompt for each in columns), **asked)
+def make_batch(
+    source: Path, out: Path, columns: Sequence[Column], options: Options, arguments: Mapping[str, Any]
+) -> Batch:
+    """Read the questions from a folder or a table, and return a batch that has not run yet.
+
+    `arguments` are the remaining arguments of the command or the function, which both give them the same names.
+    """
+    if arguments["sweep"]:
+        columns = [variant for column in columns for variant in expand_sweep(column)]
+    spec = BatchSpec(
+        prompts=arguments["prompts"],
+        task=arguments["task"],
+        metric=arguments["metric"],
+        limit=arguments["limit"],
+        encoding=arguments["encoding"],
+        fields=options.fields,
+        columns_have_prompts=all(column.prompt for column in columns),
+    )
     questions, notes = read_source(source, spec, out)
-    return Batch(questions, columns, options, out, str(source), spec, notes)
+    return Batch(questions, list(columns), options, out, str(source), spec, notes)
 
 
-def standing_line(each: Standing) -> dict[str, Any]:
-    correct = each.score
+def make_standing_line(standing: Standing) -> dict[str, Any]:
+    """Return one column's results over the whole batch, as `vlmdemo.batch()` gives them in `columns`."""
+    score = standing.score
     return {
-        "column": each.spec,
-        "correct": correct and correct.mean,
-        "interval": correct and [correct.low, correct.high],
-        "fields": {name: right / count for name, (right, count) in each.fields.items()},
-        "seconds": each.seconds,
-        "visual_tokens": each.visual_tokens,
-        "cost": each.cost,
-        "failed": each.failed,
-        "incomplete": each.incomplete,
+        "column": standing.spec,
+        "correct": score.mean if score else None,
+        "interval": [score.low, score.high] if score else None,
+        "fields": {name: right / count for name, (right, count) in standing.fields.items()},
+        "seconds": standing.seconds,
+        "visual_tokens": standing.visual_tokens,
+        "cost": standing.cost,
+        "failed": standing.failed,
+        "incomplete": standing.incomplete,
     }

@@ -1,20 +1,23 @@
-"""The calls behind both the Python functions and the HTTP endpoints."""
+"""The work behind both the Python functions and the HTTP endpoints.
+
+Those take many keyword arguments. Each passes them on to here as one mapping, which it gets from `locals()`, so that
+an option is named only in its signature.
+"""
 
 import json
 import time
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vlmdemo.api.lines import Line, line_so_far, make_layout_line
+from vlmdemo.api.lines import Line, make_layout_line, make_progress_line
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import Options, parse_budget
+from vlmdemo.core.options import SHARED_OPTIONS, Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.request import Turn
@@ -23,36 +26,40 @@ from vlmdemo.media import Region, cut_region, open_media, parse_pages, parse_reg
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
-_UPDATE_S = 0.1
+Arguments = Mapping[str, Any]
+
+_UPDATE_INTERVAL_S = 0.1
 
 
-def typed(function: Any, **given: Any) -> dict[str, Any]:
-    """The arguments, held to the function's annotations. Neither Python nor Gradio does that."""
-    found = {}
-    for name, kind in function.__annotations__.items():
+def validate_arguments(function: Any, arguments: Arguments, skip: Collection[str] = ()) -> dict[str, Any]:
+    """Return the arguments, converted to the types in the function's annotations. Neither Python nor Gradio checks.
+
+    One that does not fit raises UserError. Names that are in `skip`, or that the function lacks, are left out.
+    """
+    validated = {}
+    for name, annotation in function.__annotations__.items():
+        if name in skip or name not in arguments:
+            continue
         try:
-            if name in given and name not in ("request", "source", "out"):
-                found[name] = TypeAdapter(kind).validate_python(given[name])
+            validated[name] = TypeAdapter(annotation).validate_python(arguments[name])
         except ValidationError as error:
             raise UserError(f"The argument {name} cannot be used: {error.errors()[0]['msg']}.") from None
-    return found
+    return validated
 
 
-def options_of(given: Mapping[str, Any]) -> Options:
-    """From a function's arguments. Those that are no options are ignored."""
-    options = {each.name: given[each.name] for each in fields(Options) if each.name in given}
-    # An endpoint gets None for these from a client that leaves them out.
-    for name in ("pruning", "trim", "closer", "fields"):
-        if name in options and options[name] is None:
-            del options[name]
-    if isinstance(shape := options.get("fields"), dict):
-        options["fields"] = json.dumps(shape, default=str)
-    elif isinstance(shape, list | tuple):
-        options["fields"] = ", ".join(map(str, shape))
-    return Options(**typed(Options, **options | {"budget": parse_budget(given["budget"])}))
+def build_options(arguments: Arguments) -> Options:
+    """Return the options among a function's arguments. Its other arguments are ignored."""
+    values = {option.name: arguments[option.name] for option in SHARED_OPTIONS if option.name in arguments}
+    values["budget"] = parse_budget(arguments["budget"])
+    fields = values.get("fields")
+    if isinstance(fields, dict):
+        values["fields"] = json.dumps(fields, default=str)
+    elif isinstance(fields, list | tuple):
+        values["fields"] = ", ".join(str(name) for name in fields)
+    return Options(**validate_arguments(Options, values))
 
 
-def question(
+def build_question(
     prompt: str,
     files: Sequence[Path],
     settings: Settings,
@@ -60,35 +67,46 @@ def question(
     task: str | None = None,
     region: Region | None = None,
 ) -> Turn:
-    typed(question, prompt=prompt, task=task)
+    """Open the files, and return the user's turn. The prompt and the task come from a caller, so they are checked."""
+    validate_arguments(build_question, {"prompt": prompt, "task": task})
     return make_question(prompt, files, settings, pages, task, region=region)
 
 
-def layouts(file: Path, models: Iterable[str], given: Mapping[str, Any], settings: Settings, kind: str) -> list[Line]:
-    """For each page and model. `given` are the arguments of `inspect`, and `kind` is the class of device."""
-    checkpoints, options = [resolve(model) for model in models], options_of(given)
-    region = parse_region(given["region"], given["span"])
-    return [
-        make_layout_line(
-            each.plan([cut_region(media, region)], options, kind)[0], each, each.resolve_budget(options.budget, kind)
-        )
-        for media in open_media(file, settings, parse_pages(str(given["pages"] or "")))
-        for each in checkpoints
-    ]
+def inspect_file(
+    path: Path, models: Iterable[str], arguments: Arguments, settings: Settings, device_kind: str
+) -> list[Line]:
+    """Return a layout line for each page of a file in each model. `arguments` are those of `inspect`."""
+    checkpoints = [resolve(model) for model in models]
+    options = build_options(arguments)
+    region = parse_region(arguments["region"], arguments["span"])
+    pages = parse_pages(str(arguments["pages"] or ""))
+    lines = []
+    for media in open_media(path, settings, pages):
+        for checkpoint in checkpoints:
+            (visual,) = checkpoint.plan([cut_region(media, region)], options, device_kind)
+            budget = checkpoint.resolve_budget(options.budget, device_kind)
+            lines.append(make_layout_line(visual, checkpoint, budget))
+    return lines
 
 
 def stream_answers(engine: "Engine", conversation: Conversation, question: Turn) -> Generator[list[Line], None, None]:
-    """Each column's answer so far, now and then and at the end. A column that fails has `error`."""
+    """Ask the question, and yield a line for each column now and then, and once more when all have ended.
+
+    A column that fails has `error` in its line, and does not stop the others.
+    """
     conversation.ask(question)
-
-    def lines() -> list[Line]:
-        pairs = zip(conversation.columns, conversation.threads, strict=True)
-        return [{"column": column.spec} | line_so_far(thread[-1], column.model) for column, thread in pairs]
-
-    due = 0.0
+    next_update_s = 0.0
     with closing(conversation.run(engine)) as steps:
         for _ in steps:
-            if time.monotonic() >= due and conversation.first_unanswered_turn < len(conversation):
-                yield lines()
-                due = time.monotonic() + _UPDATE_S
-    yield lines()
+            is_answering = conversation.first_unanswered_turn < len(conversation)
+            if is_answering and time.monotonic() >= next_update_s:
+                yield _make_column_lines(conversation)
+                next_update_s = time.monotonic() + _UPDATE_INTERVAL_S
+    yield _make_column_lines(conversation)
+
+
+def _make_column_lines(conversation: Conversation) -> list[Line]:
+    return [
+        {"column": column.spec} | make_progress_line(thread[-1], column.model)
+        for column, thread in zip(conversation.columns, conversation.threads, strict=True)
+    ]

@@ -1,4 +1,7 @@
-"""OpenAI's chat completions: a request as a conversation, and its answer as chunks."""
+"""OpenAI's chat completions protocol: a request becomes a conversation, and its answer becomes chunks.
+
+The HTTP side is in `ui/server/openai_routes.py`.
+"""
 
 import base64
 import binascii
@@ -18,7 +21,9 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import OPTIONS_BY_NAME, Options
 from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import CLOSE_REASONING
 from vlmdemo.families.request import Turn
 
 if TYPE_CHECKING:
@@ -26,8 +31,8 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
-_DATA_URL = re.compile(r"data:\w+/([a-z0-9]{1,8})?[^,]{0,100};base64,", re.IGNORECASE)
-_ANY_OBJECT = {"type": "object", "properties": {}, "additionalProperties": True}
+_DATA_URL_PREFIX = re.compile(r"data:\w+/(?P<subtype>[a-z0-9]{1,8})?[^,]{0,100};base64,", re.IGNORECASE)
+_ANY_OBJECT_SCHEMA = {"type": "object", "properties": {}, "additionalProperties": True}
 
 
 class _Url(BaseModel):
@@ -40,6 +45,11 @@ class _Part(BaseModel):
     image_url: _Url | str = ""
     video_url: _Url | str = ""
 
+    @property
+    def url(self) -> str:
+        value = self.image_url or self.video_url
+        return value if isinstance(value, str) else value.url
+
 
 class _Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
@@ -47,14 +57,15 @@ class _Message(BaseModel):
 
     @property
     def text(self) -> str:
-        parts = self.content
-        return "\n".join(each.text for each in parts if each.text) if isinstance(parts, list) else parts or ""
+        if isinstance(self.content, list):
+            return "\n".join(part.text for part in self.content if part.text)
+        return self.content or ""
 
     @property
-    def urls(self) -> list[str]:
-        parts = self.content if isinstance(self.content, list) else ()
-        given = (each.image_url or each.video_url for each in parts if each.type != "text")
-        return [each if isinstance(each, str) else each.url for each in given]
+    def media_urls(self) -> list[str]:
+        if isinstance(self.content, list):
+            return [part.url for part in self.content if part.type != "text"]
+        return []
 
 
 class _Format(BaseModel):
@@ -63,6 +74,8 @@ class _Format(BaseModel):
 
 
 class CompletionRequest(BaseModel):
+    """The body of a request. A field that has the name of an option sets that option."""
+
     model: str
     messages: list[_Message]
     stream: bool | None = False
@@ -75,132 +88,207 @@ class CompletionRequest(BaseModel):
     seed: int | None = None
     stop: str | list[str] | None = None
     response_format: _Format | None = None
-    # These would change the answer, so they are refused and not ignored.
+    # These are not supported. They would change the answer, so they are refused and not ignored.
     n: int | None = None
     tools: list[Any] | None = None
     logprobs: bool | None = None
     logit_bias: Json | None = None
     frequency_penalty: float | None = None
-    # Not OpenAI's.
+    # OpenAI's protocol does not have these.
     top_k: int | None = None
     budget: int | str = "auto"
     four_bit: bool | None = None
     task: str | None = None
 
+    @property
+    def stop_strings(self) -> list[str]:
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        return [stop for stop in stops or [] if stop]
 
-def build_conversation(asked: CompletionRequest, folder: Path, settings: Settings, visitor: str) -> Conversation:
-    """With its question asked. Pictures are written to `folder`."""
-    lacking = [name for name in ("tools", "logprobs", "logit_bias", "frequency_penalty") if getattr(asked, name)]
-    if lacking := lacking + (["n above 1"] if (asked.n or 1) > 1 else []):
-        raise UserError(f"This server does not take {lacking[0]}. Leave it out.")
-    talk = [each for each in asked.messages if each.role in ("user", "assistant")]
-    if not talk or talk[-1].role != "user":
-        raise UserError("The last message must be the user's.")
-    if any(each.urls for each in asked.messages if each.role != "user"):
-        raise UserError("Only the user's messages may hold pictures.")
-    turns = [
-        calls.question(
-            each.text,
-            [_written(url, folder) for url in each.urls],
-            settings,
-            task=asked.task if each is talk[-1] else None,
-        )
-        if each.role == "user"
-        else Turn.from_assistant(each.text)
-        for each in talk
-    ]
-    shape, length = asked.response_format or _Format(), asked.max_completion_tokens or asked.max_tokens
-    schema = {"json_object": _ANY_OBJECT, "json_schema": shape.json_schema.get("schema", {})}.get(shape.type)
-    given = asked.model_dump(include={"budget", "temperature", "top_p", "presence_penalty", "seed"}) | {
-        "top_k": asked.top_k and max(asked.top_k, 0),
-        "max_new_tokens": length and min(length, settings.max_answer_tokens),
-        "system": "\n\n".join(each.text for each in asked.messages if each.role in ("system", "developer")),
-        "fields": "" if schema is None else json.dumps(schema),
-    }
-    column = Column(asked.model, settings.four_bit if asked.four_bit is None else asked.four_bit)
-    conversation = Conversation([column], calls.options_of(given), visitor, turns[:-1])
-    conversation.ask(turns[-1])
+
+# From a request to a conversation.
+
+
+def build_conversation(request: CompletionRequest, folder: Path, settings: Settings, visitor: str) -> Conversation:
+    """Return a conversation in which the last message is asked, but not yet answered. Media are written to `folder`."""
+    _refuse_unsupported(request)
+    *earlier_turns, question = _build_turns(request, folder, settings)
+    column = Column(request.model, settings.four_bit if request.four_bit is None else request.four_bit)
+    conversation = Conversation([column], _build_options(request, settings), visitor, earlier_turns)
+    conversation.ask(question)
     return conversation
 
 
-def _written(url: str, folder: Path) -> Path:
-    if not (found := _DATA_URL.match(url)):
+def _refuse_unsupported(request: CompletionRequest) -> None:
+    for name in ("tools", "logprobs", "logit_bias", "frequency_penalty"):
+        if getattr(request, name):
+            raise UserError(f"This server does not take {name}. Leave it out.")
+    if request.n and request.n > 1:
+        raise UserError("This server does not take n above 1. Leave it out.")
+
+
+def _build_turns(request: CompletionRequest, folder: Path, settings: Settings) -> list[Turn]:
+    dialogue = [message for message in request.messages if message.role in ("user", "assistant")]
+    if not dialogue or dialogue[-1].role != "user":
+        raise UserError("The last message must be the user's.")
+    if any(message.media_urls for message in request.messages if message.role != "user"):
+        raise UserError("Only the user's messages may hold pictures.")
+    turns = []
+    for message in dialogue:
+        if message.role == "user":
+            paths = [_save_data_url(url, folder) for url in message.media_urls]
+            task = request.task if message is dialogue[-1] else None
+            turns.append(calls.build_question(message.text, paths, settings, task=task))
+        else:
+            turns.append(Turn.from_assistant(message.text))
+    return turns
+
+
+def _save_data_url(url: str, folder: Path) -> Path:
+    prefix = _DATA_URL_PREFIX.match(url)
+    if not prefix:
         raise UserError(
             "A picture must be a data URL, data:image/png;base64,... No address is fetched, and no path read."
         )
-    path = folder / f"input-{len(list(folder.iterdir())) + 1}.{found[1] or 'file'}"
+    number = len(list(folder.iterdir())) + 1
+    suffix = prefix["subtype"] or "file"
+    path = folder / f"input-{number}.{suffix}"
     try:
-        path.write_bytes(base64.b64decode(url[found.end() :]))
+        path.write_bytes(base64.b64decode(url[prefix.end() :]))
     except (binascii.Error, ValueError):
         raise UserError("A picture's data URL is not valid base64.") from None
     return path
 
 
+def _build_options(request: CompletionRequest, settings: Settings) -> Options:
+    values = request.model_dump(include=set(OPTIONS_BY_NAME))
+    if request.top_k is not None and request.top_k < 0:
+        values["top_k"] = 0  # Clients of vLLM send -1 for all tokens.
+    max_tokens = request.max_completion_tokens or request.max_tokens
+    if max_tokens is not None:
+        values["max_new_tokens"] = min(max_tokens, settings.max_answer_tokens)
+    system_messages = [message for message in request.messages if message.role in ("system", "developer")]
+    values["system"] = "\n\n".join(message.text for message in system_messages)
+    schema = _get_answer_schema(request.response_format or _Format())
+    if schema is not None:
+        values["fields"] = json.dumps(schema)
+    return calls.build_options(values)
+
+
+def _get_answer_schema(response_format: _Format) -> Any:
+    """Return the JSON Schema that the answer must fit, or None for free text."""
+    if response_format.type == "json_object":
+        return _ANY_OBJECT_SCHEMA
+    if response_format.type == "json_schema":
+        return response_format.json_schema.get("schema", {})
+    return None
+
+
+# From an answer to chunks.
+
+
 def stream_chunks(
-    asked: CompletionRequest, conversation: Conversation, engine: "Engine"
+    request: CompletionRequest, conversation: Conversation, engine: "Engine"
 ) -> Generator[Json | None, None, None]:
-    """None while there is nothing new. The last has the finish, the usage and the marks. A failure raises."""
-    stops = list(filter(None, [asked.stop] if isinstance(asked.stop, str) else asked.stop or ()))
-    head = {
-        "id": f"chatcmpl-{secrets.token_hex(12)}",
-        "object": "chat.completion.chunk",
-        "created": int(time.time()),
-        "model": asked.model,
-    }
-    exchange, sent, stopped = conversation.threads[0][-1], {"content": 0, "reasoning_content": 0}, False
+    """Run the conversation, and yield its answer as chunks. A failure raises.
+
+    A step that brings no new text yields None, so that the caller can notice a client that has hung up. The last chunk
+    has the finish reason, the usage and the marks.
+    """
+    stops = request.stop_strings
+    chunker = _Chunker(request.model)
+    exchange = conversation.threads[0][-1]
     answer = exchange.answer
-
-    def chunk(content: str, reasoning: str, finish: str | None = None) -> Json | None:
-        texts = {"content": content, "reasoning_content": reasoning}
-        delta = {name: text[sent[name] :] for name, text in texts.items() if text[sent[name] :]}
-        if not (delta or finish):
-            return None
-        role = {} if any(sent.values()) else {"role": "assistant"}
-        sent.update({name: max(len(text), sent[name]) for name, text in texts.items()})
-        return head | {"choices": [{"index": 0, "delta": role | delta, "finish_reason": finish}]}
-
+    has_hit_stop = False
     with closing(conversation.run(engine)) as steps:
         for _ in steps:
-            text, stopped = _before(answer.text, stops)
-            if stopped:
+            text = answer.text
+            has_hit_stop = any(stop in text for stop in stops)
+            if has_hit_stop:
                 break
-            yield chunk(_settled(text, stops), _settled(answer.reasoning, ["</think>"]).rstrip())
+            content = _hold_back_partial_marker(text, stops)
+            reasoning = _hold_back_partial_marker(answer.reasoning, [CLOSE_REASONING]).rstrip()
+            yield chunker.make_chunk(content, reasoning)
     if exchange.error:
-        raise (exchange.error_type or UserError)(exchange.error)
-    last = chunk(
-        _before(answer.text, stops)[0], answer.reasoning, "stop" if stopped or answer.finish == "stop" else "length"
-    )
-    assert last
-    yield last | _figures(exchange)
+        error_type = exchange.error_type or UserError
+        raise error_type(exchange.error)
+    finish_reason = "stop" if has_hit_stop or answer.finish == "stop" else "length"
+    last_chunk = chunker.make_chunk(_cut_at_first_stop(answer.text, stops), answer.reasoning, finish_reason)
+    assert last_chunk
+    yield last_chunk | _make_closing_fields(exchange)
 
 
-def _before(text: str, stops: Sequence[str]) -> tuple[str, bool]:
-    end = min((at for stop in stops if (at := text.find(stop)) >= 0), default=None)
-    return text[:end], end is not None
+class _Chunker:
+    """Turns the growing text and reasoning of one answer into chunks, each of which holds only what is new."""
+
+    def __init__(self, model: str) -> None:
+        self._header = {
+            "id": f"chatcmpl-{secrets.token_hex(12)}",
+            "object": "chat.completion.chunk",
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._sent_content_chars = 0
+        self._sent_reasoning_chars = 0
+
+    def make_chunk(self, content: str, reasoning: str, finish_reason: str | None = None) -> Json | None:
+        """Return the next chunk, given all the text so far. Return None if there is nothing to send."""
+        new_content = content[self._sent_content_chars :]
+        new_reasoning = reasoning[self._sent_reasoning_chars :]
+        if not (new_content or new_reasoning or finish_reason):
+            return None
+        delta = {}
+        if not (self._sent_content_chars or self._sent_reasoning_chars):
+            delta["role"] = "assistant"
+        if new_content:
+            delta["content"] = new_content
+        if new_reasoning:
+            delta["reasoning_content"] = new_reasoning
+        self._sent_content_chars += len(new_content)
+        self._sent_reasoning_chars += len(new_reasoning)
+        return self._header | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}]}
 
 
-def _settled(text: str, marks: Sequence[str]) -> str:
-    """Without an ending that may turn out to begin one of the marks."""
-    begun = (size for mark in marks for size in range(1, min(len(mark), len(text) + 1)) if text.endswith(mark[:size]))
-    return text[: len(text) - max(begun, default=0)]
+def _cut_at_first_stop(text: str, stops: Sequence[str]) -> str:
+    positions = [text.index(stop) for stop in stops if stop in text]
+    return text[: min(positions, default=len(text))]
 
 
-def _figures(exchange: Exchange) -> Json:
-    answer, started = exchange.answer, exchange.answer.started
+def _hold_back_partial_marker(text: str, markers: Sequence[str]) -> str:
+    """Return the text without an ending that may turn out to be the start of one of the markers."""
+    held_chars = 0
+    for marker in markers:
+        longest_partial = min(len(marker) - 1, len(text))
+        for length in range(1, longest_partial + 1):
+            if text.endswith(marker[:length]):
+                held_chars = max(held_chars, length)
+    return text[: len(text) - held_chars]
+
+
+def _make_closing_fields(exchange: Exchange) -> Json:
+    """Return what only the last chunk has: OpenAI's `usage`, and our own `marks` and `notes`."""
+    answer = exchange.answer
+    started = answer.started
     assert started
-    usage: Json = {"prompt_tokens": started.prompt_tokens, "completion_tokens": answer.length}
-    usage |= {"total_tokens": sum(usage.values()), "prompt_tokens_details": {"cached_tokens": started.reused_tokens}}
     return {
-        "usage": usage,
+        "usage": {
+            "prompt_tokens": started.prompt_tokens,
+            "completion_tokens": answer.length,
+            "total_tokens": started.prompt_tokens + answer.length,
+            "prompt_tokens_details": {"cached_tokens": started.reused_tokens},
+        },
         "marks": [mark.to_record() for mark in exchange.marks],
-        "notes": list(map(str, started.notes)),
+        "notes": [str(note) for note in started.notes],
     }
 
 
-def join_chunks(parts: Sequence[Json]) -> Json:
-    """The reply that is not streamed."""
-    deltas, last = [each["choices"][0]["delta"] for each in parts], parts[-1]
-    content, reasoning = ("".join(each.get(name, "") for each in deltas) for name in ("content", "reasoning_content"))
-    message = {"role": "assistant", "content": content} | ({"reasoning_content": reasoning} if reasoning else {})
-    choice = {"index": 0, "message": message, "finish_reason": last["choices"][0]["finish_reason"]}
-    return last | {"object": "chat.completion", "choices": [choice]}
+def join_chunks(chunks: Sequence[Json]) -> Json:
+    """Return the reply to a request that is not streamed, from all the chunks of its answer."""
+    deltas = [chunk["choices"][0]["delta"] for chunk in chunks]
+    message = {"role": "assistant", "content": "".join(delta.get("content", "") for delta in deltas)}
+    reasoning = "".join(delta.get("reasoning_content", "") for delta in deltas)
+    if reasoning:
+        message["reasoning_content"] = reasoning
+    last_chunk = chunks[-1]
+    choice = {"index": 0, "message": message, "finish_reason": last_chunk["choices"][0]["finish_reason"]}
+    return last_chunk | {"object": "chat.completion", "choices": [choice]}

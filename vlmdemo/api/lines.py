@@ -1,4 +1,7 @@
-"""Results as plain data. Their fields are public, and the same in Python, over HTTP and with `--json`."""
+"""Results as lines: plain dictionaries, each of which `--json` prints on a line of its own.
+
+Their keys are public, and are the same in Python, over HTTP and on the command line.
+"""
 
 from typing import Any
 
@@ -12,13 +15,16 @@ Line = dict[str, Any]
 
 
 def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
-    media, layout = visual.media, visual.layout
+    """Return how a model cuts up one picture, page or clip. A `budget` of None stands for the released one."""
+    media = visual.media
+    layout = visual.layout
+    width, height = media.whole.size
     line: Line = {
         "page": media.page,
         "model": checkpoint.id,
         "kind": "video" if layout.frames else "image",
-        "width": media.whole.size[0],
-        "height": media.whole.size[1],
+        "width": width,
+        "height": height,
         **make_region_record(media),
         "resized": list(layout.resized),
         "crops": len(layout.crops),
@@ -27,33 +33,38 @@ def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None)
         "visual_tokens": visual.tokens,
         "released_visual_tokens": visual.released_tokens,
         "budget": budget or "released",
-        "notes": list(map(str, visual.notes)),
-        "warnings": list(map(str, list_detail_warnings(visual))),
+        "notes": [str(note) for note in visual.notes],
+        "warnings": [str(warning) for warning in list_detail_warnings(visual)],
     }
     if layout.frames:
-        line |= {"duration": round(layout.timeline.duration, 4), "timestamps": [round(t, 4) for t in layout.times]}
+        line["duration"] = round(layout.timeline.duration, 4)
+        line["timestamps"] = [round(time_s, 4) for time_s in layout.times]
     return line
 
 
 def make_answer_line(exchange: Exchange) -> Line:
-    """Of an answer that has ended."""
-    answer, started = exchange.answer, exchange.answer.started
+    """Return the line of an answer that has ended: its question, its record and its tokens."""
+    answer = exchange.answer
+    started = answer.started
     assert started is not None
-    detail = {
+    token_details: Line = {
         "token_ids": answer.token_ids,
         "probabilities": [round(token.probability, 5) for token in answer.tokens],
         "sent": started.prompt,
     }
-    known = dict.fromkeys(detail) if started.is_remote else detail
-    return {"prompt": exchange.question.text} | make_answer_record(exchange) | known
+    if started.is_remote:
+        token_details = dict.fromkeys(token_details, None)  # A server tells none of these.
+    return {"prompt": exchange.question.text} | make_answer_record(exchange) | token_details
 
 
-def line_so_far(exchange: Exchange, model: str) -> Line:
-    """At any moment. `finish` is None until the answer has ended."""
+def make_progress_line(exchange: Exchange, model: str) -> Line:
+    """Return the line of an answer at any moment. Until it has ended well, that has only the text so far."""
     answer = exchange.answer
     if answer.finish and answer.started and not exchange.error:
         return make_answer_line(exchange)
     line = {"model": model, "text": answer.text, "reasoning": answer.reasoning, "finish": answer.finish}
-    return line | (
-        {"error": exchange.error} if exchange.error else {"progress": answer.progress and answer.progress.message}
-    )
+    if exchange.error:
+        line["error"] = exchange.error
+    else:
+        line["progress"] = answer.progress.message if answer.progress else None
+    return line

@@ -1,4 +1,8 @@
-"""The functions of `vlmdemo.__all__`. They read the settings that the commands do, once, on first use."""
+"""The Python API: the names in `vlmdemo.__all__`.
+
+They read the same settings as the commands do, once, on first use, and they all share one engine. The engine is
+imported late, so that `inspect` does not load torch.
+"""
 
 import hashlib
 import logging
@@ -6,7 +10,6 @@ import os
 import tempfile
 import threading
 import weakref
-from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from dataclasses import asdict, replace
@@ -19,7 +22,7 @@ from PIL import Image, ImageOps
 from vlmdemo.api import calls
 from vlmdemo.api.lines import make_answer_line
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversation import Conversation, Thread
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.proxies import exempt_loopback
@@ -36,28 +39,21 @@ if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
 File = str | os.PathLike[str] | Image.Image
-Fields = str | Sequence[str] | dict[str, Any]  # names, or a JSON Schema
+Fields = str | Sequence[str] | dict[str, Any]  # Names, or a JSON Schema.
 Numbers = Sequence[float] | str | None
 
 T = TypeVar("T")
 
-_writing, _making = threading.Lock(), threading.RLock()
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")  # A Pillow image in any other mode is written as a TIFF.
 
+log = logging.getLogger("vlmdemo")
 
-def _once(make: Callable[[], T]) -> Callable[[], T]:
-    """Also when several threads ask at the same time."""
-    made = cache(make)
-
-    @wraps(made)
-    def get() -> T:
-        with _making:
-            return made()
-
-    return get
+_image_lock = threading.Lock()
+_setup_lock = threading.RLock()  # It is reentrant, since making the engine asks for the settings.
 
 
 def models() -> list[dict[str, Any]]:
-    """The models on offer, with their sizes, licences and whether they fit this machine."""
+    """Return the models on offer, with their sizes, licences and whether they fit this machine."""
     from vlmdemo.engine.offers import describe_model, list_offered_models
 
     settings = _get_settings()
@@ -75,10 +71,12 @@ def inspect(
     span: Numbers = None,
     trim: bool = False,
 ) -> list[dict[str, Any]]:
-    """How a model, or else one of each family, cuts up each page of a file. No weights are needed."""
-    given, settings, path = dict(locals()), _get_settings(), _path(file)
-    chosen = ONE_OF_EACH_FAMILY if model is None else [str(model)]
-    lines = calls.layouts(path, chosen, given, settings, guess_device_kind(settings.device))
+    """Return how a model, or else one of each family, cuts up each page of a file. No weights are needed."""
+    arguments = dict(locals())
+    settings = _get_settings()
+    path = _make_path(file)
+    model_ids = ONE_OF_EACH_FAMILY if model is None else [str(model)]
+    lines = calls.inspect_file(path, model_ids, arguments, settings, guess_device_kind(settings.device))
     return [{"file": str(path)} | line for line in lines]
 
 
@@ -103,16 +101,19 @@ class Chat:
         closer: bool = False,
         fields: Fields = "",
     ) -> None:
-        options, settings = calls.options_of(locals()), _get_settings()  # which also makes the listed names known
-        model = _get_engine().default_model if model is None else resolve(str(model)).id
-        self._conversation = Conversation([Column(model, settings.four_bit if four_bit is None else four_bit)], options)
-        self._conversation.client, self._options = str(id(self)), options
-        self._open: weakref.ref[Generator[str, None, None]] | None = None  # weak, so that leaving its loop closes it
+        self._options = calls.build_options(locals())
+        settings = _get_settings()  # This comes before `resolve`, since it makes the settings file's names known.
+        model_id = _get_engine().default_model if model is None else resolve(str(model)).id
+        column = Column(model_id, settings.four_bit if four_bit is None else four_bit)
+        self._conversation = Conversation([column], self._options)
+        self._conversation.client = str(id(self))
+        # The reference is weak, so that a stream is closed as soon as its caller drops it.
+        self._latest_stream: weakref.ref[Generator[str, None, None]] | None = None
 
     @property
     def answers(self) -> list[dict[str, Any]]:
-        """All so far, as `ask` returns them."""
-        return [make_answer_line(each) for each in self._conversation.threads[0] if each.answer.finish]
+        """All the answers so far, as `ask` returns them."""
+        return [make_answer_line(exchange) for exchange in self._thread if exchange.answer.finish]
 
     def ask(
         self,
@@ -125,12 +126,11 @@ class Chat:
         trim: bool | None = None,
         closer: bool | None = None,
     ) -> dict[str, Any]:
-        """The answer, with its `text`, its `marks` and its figures. `trim` and `closer` hold for this one alone."""
-        for _ in self.stream(
-            prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer
-        ):
+        """Return the answer, with its `text`, `marks` and figures. `trim` and `closer` hold for this one alone."""
+        pieces = self.stream(prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer)
+        for _ in pieces:
             pass
-        return make_answer_line(self._conversation.threads[0][-1])
+        return make_answer_line(self._thread[-1])
 
     def stream(
         self,
@@ -143,29 +143,47 @@ class Chat:
         trim: bool | None = None,
         closer: bool | None = None,
     ) -> Iterator[str]:
-        """The answer's text, piece by piece. Dropping it stops the model, and what has come so far is kept."""
+        """Yield the answer's text, piece by piece. Dropping the stream stops the model, and keeps what has come."""
 
-        def pieces() -> Generator[str, None, None]:
-            switches = {name: on for name, on in (("trim", trim), ("closer", closer)) if on is not None}
-            options, paths = replace(self._options, **calls.typed(Options, **switches)), list(map(_path, files))
-            question = calls.question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
-            if earlier := self._open and self._open():  # a half-read answer ends before the next question
-                earlier.close()
-            self._open, self._conversation.shared = own, options
+        def generate_pieces() -> Generator[str, None, None]:
+            options = self._override_switches(trim=trim, closer=closer)
+            paths = [_make_path(file) for file in files]
+            question = calls.build_question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
+            self._close_latest_stream()
+            self._latest_stream = stream_reference
+            self._conversation.shared = options
             yield from self._answer(question)
 
-        stream = pieces()
-        own = weakref.ref(stream)
+        stream = generate_pieces()
+        stream_reference = weakref.ref(stream)
         return stream
 
+    @property
+    def _thread(self) -> Thread:
+        return self._conversation.threads[0]
+
+    def _override_switches(self, **switches: bool | None) -> Options:
+        """Return the chat's options with these switches changed. One that is None stays as it is."""
+        changes = {name: is_on for name, is_on in switches.items() if is_on is not None}
+        return replace(self._options, **calls.validate_arguments(Options, changes))
+
+    def _close_latest_stream(self) -> None:
+        """End an answer that was only half read, so that the next question can be asked."""
+        stream = self._latest_stream() if self._latest_stream else None
+        if stream:
+            stream.close()
+
     def _answer(self, question: Turn) -> Generator[str, None, None]:
+        """Yield the answer's new text as it comes. If it fails or has no token, the question is taken back."""
         self._conversation.ask(question)
-        exchange, given = self._conversation.threads[0][-1], 0
+        exchange = self._thread[-1]
+        yielded_chars = 0
         try:
             with closing(self._conversation.run(_get_engine())) as steps:
                 for _ in steps:
-                    if piece := exchange.answer.text[given:]:
-                        given += len(piece)
+                    piece = exchange.answer.text[yielded_chars:]
+                    if piece:
+                        yielded_chars += len(piece)
                         yield piece
         finally:
             if exchange.error or not exchange.answer.tokens:
@@ -180,29 +198,33 @@ def side_by_side(
     columns: Sequence[str],
     task: str | None = None,
     pages: str = "",
-    system: str = "",
-    max_new_tokens: int | None = None,
+    region: Numbers = None,
+    span: Numbers = None,
     budget: int | str = "auto",
+    system: str = "",
     temperature: float | None = None,
     top_p: float | None = None,
     top_k: int | None = None,
     presence_penalty: float | None = None,
     seed: int | None = None,
+    max_new_tokens: int | None = None,
     pruning: float = 0.0,
-    region: Numbers = None,
-    span: Numbers = None,
     trim: bool = False,
     closer: bool = False,
     fields: Fields = "",
 ) -> list[dict[str, Any]]:
-    """One question put to several columns, each written `ID,4bit,budget=N`. One that fails has `error`."""
-    options = calls.options_of(locals())
+    """Put one question to several columns, each written `ID,4bit,budget=N`. The answer of one that fails has `error`."""
+    options = calls.build_options(locals())
     if isinstance(columns, str) or not columns:
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
-    conversation = Conversation(map(Column.parse, columns), options)
+    conversation = Conversation([Column.parse(spec) for spec in columns], options)
     conversation.client = str(id(conversation))
-    question = calls.question(prompt, list(map(_path, files)), _get_settings(), pages, task, parse_region(region, span))
-    return deque(calls.stream_answers(_get_engine(), conversation, question), maxlen=1).pop()
+    paths = [_make_path(file) for file in files]
+    question = calls.build_question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
+    latest_lines: list[dict[str, Any]] = []
+    for lines in calls.stream_answers(_get_engine(), conversation, question):
+        latest_lines = lines
+    return latest_lines
 
 
 def batch(
@@ -221,56 +243,87 @@ def batch(
     max_new_tokens: int | None = None,
     budget: int | str = "auto",
 ) -> dict[str, Any]:
-    """Run or resume a batch on a folder or a table. Has its `verdict`, `columns`, `results`, `notes` and `report`."""
-    from vlmdemo.api.batches import make_batch, standing_line
+    """Run or resume a batch on a folder or a table. Return its `verdict`, `columns`, `results`, `notes` and `report`."""
+    arguments = calls.validate_arguments(batch, locals(), skip=("source", "out"))
+
+    from vlmdemo.api.batches import make_batch, make_standing_line
     from vlmdemo.evals.batches.reporting.verdict import build_verdict
     from vlmdemo.evals.batches.storage.results import REPORT_HTML
 
-    given, settings = calls.typed(batch, **locals()), _get_settings()
-    parsed = list(map(Column.parse, given["columns"])) or [Column(_get_engine().default_model, settings.four_bit)]
-    made = make_batch(Path(source).expanduser(), Path(out).expanduser(), parsed, calls.options_of(given), given)
-    check_options(made.options, settings)
-    for note in made.notes:
-        logging.getLogger("vlmdemo").info(note)
-    with closing(made.run(_get_engine(), settings)) as events:
-        deque(events, maxlen=0)
-    standings = made.standings
-    summary = {"verdict": build_verdict(standings), "columns": list(map(standing_line, standings))}
-    return summary | {"results": made.lines, "notes": made.notes, "report": str(made.out / REPORT_HTML)}
+    settings = _get_settings()
+    parsed_columns = [Column.parse(spec) for spec in arguments["columns"]]
+    if not parsed_columns:
+        parsed_columns = [Column(_get_engine().default_model, settings.four_bit)]
+    options = calls.build_options(arguments)
+    batch_run = make_batch(Path(source).expanduser(), Path(out).expanduser(), parsed_columns, options, arguments)
+    check_options(options, settings)
+    for note in batch_run.notes:
+        log.info(note)
+    with closing(batch_run.run(_get_engine(), settings)) as events:
+        for _ in events:
+            pass
+    standings = batch_run.standings
+    return {
+        "verdict": build_verdict(standings),
+        "columns": [make_standing_line(standing) for standing in standings],
+        "results": batch_run.lines,
+        "notes": batch_run.notes,
+        "report": str(batch_run.out / REPORT_HTML),
+    }
 
 
-@_once
+def _run_once(create: Callable[[], T]) -> Callable[[], T]:
+    """Cache a function's result. Unlike with `functools.cache` alone, it runs once even if threads call it together."""
+    cached = cache(create)
+
+    @wraps(cached)
+    def get() -> T:
+        with _setup_lock:
+            return cached()
+
+    return get
+
+
+@_run_once
 def _get_settings() -> Settings:
     settings = load_settings()
     if settings.found_file:
-        logging.getLogger("vlmdemo").warning(describe_found_file(settings))
+        log.warning(describe_found_file(settings))
     use_entries(settings.entries, settings.servers_file)
     exempt_loopback(settings)
     return settings
 
 
-@_once
+@_run_once
 def _get_engine() -> "Engine":
     from vlmdemo.engine.engine import Engine
 
     return Engine(_get_settings())
 
 
-@_once
-def _scratch() -> tempfile.TemporaryDirectory[str]:
+@_run_once
+def _get_scratch_folder() -> tempfile.TemporaryDirectory[str]:
     return tempfile.TemporaryDirectory(prefix="vlmdemo-")
 
 
-def _path(file: File) -> Path:
+def _make_path(file: File) -> Path:
+    """Return a file's path. A Pillow image is written to a temporary file first."""
     if isinstance(file, str | os.PathLike):
         return Path(file).expanduser()
-    if not isinstance(file, Image.Image):
-        raise UserError(f"A file must be a path or a Pillow image, not a {type(file).__name__}.")
+    if isinstance(file, Image.Image):
+        return _save_image(file)
+    raise UserError(f"A file must be a path or a Pillow image, not a {type(file).__name__}.")
+
+
+def _save_image(image: Image.Image) -> Path:
+    """Write an image, upright, to a file that is named after its content, and return the path."""
     # Pillow reads a file's pixels on first use, which two threads must not do at once.
-    with _writing:
-        image = ImageOps.exif_transpose(file)
-        name = hashlib.sha256(repr((image.size, image.getpalette(), image.info)).encode() + image.tobytes()).hexdigest()
-        kind = "png" if image.mode in ("1", "L", "LA", "P", "RGB", "RGBA") else "tiff"
-        if not (path := Path(_scratch().name) / f"image-{name[:12]}.{kind}").exists():  # another thread may be reading
-            image.save(path, compress_level=1)
+    with _image_lock:
+        upright = ImageOps.exif_transpose(image)
+        description = repr((upright.size, upright.getpalette(), upright.info)).encode()
+        digest = hashlib.sha256(description + upright.tobytes()).hexdigest()
+        suffix = "png" if upright.mode in _PNG_MODES else "tiff"
+        path = Path(_get_scratch_folder().name) / f"image-{digest[:12]}.{suffix}"
+        if not path.exists():  # Never write it again, since another thread may be reading it.
+            upright.save(path, compress_level=1)
     return path

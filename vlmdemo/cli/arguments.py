@@ -1,23 +1,47 @@
+"""Define the commands and their flags, and turn a command line into checked arguments and settings."""
+
 import argparse
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import fields
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from vlmdemo import __version__
-from vlmdemo.chat.column import SETTINGS, SWITCHES, TEXTS, Column
+from vlmdemo.chat.column import Column, list_spec_parts
 from vlmdemo.cli.bench.measures import MEASURES
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import is_schema
-from vlmdemo.core.options import Options, parse_budget
+from vlmdemo.core.options import SHARED_OPTIONS, Option, Options, parse_budget
 from vlmdemo.core.settings import FILE_NAME, Settings, load_settings, parse_setting
 from vlmdemo.engine.job import check_options
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT
 from vlmdemo.media import parse_pages, parse_region
 
-_SHARED = {
+if TYPE_CHECKING:
+    _Commands = argparse._SubParsersAction[argparse.ArgumentParser]
+
+_MAX_PORT = 65535
+_ROOT_PATH = re.compile(r"/?([\w~-][\w.~@-]*/)*([\w~-][\w.~@-]*)?", re.ASCII)  # No segment begins with a dot or an @.
+
+
+def _define_option_flag(option: Option) -> dict[str, Any]:
+    """Return the arguments for `add_argument` that make an option's flag."""
+    if option.is_switch:
+        return {"action": "store_true", "help": option.help}
+    return {
+        "type": option.value_type if option.is_number else str,
+        "default": Options().get(option),
+        "metavar": option.metavar,
+        "help": option.help,
+    }
+
+
+_OPTION_FLAGS = {option.flag: _define_option_flag(option) for option in SHARED_OPTIONS}
+
+# The flags that several commands have, each with its arguments for `add_argument`.
+_SHARED_FLAGS: dict[str, dict[str, Any]] = {
     "--model": {
         "action": "append",
         "default": [],
@@ -37,42 +61,23 @@ _SHARED = {
         "help": "what 4-bit means (default: int4 on a CPU, nf4 on a GPU)",
     },
     "--device": {"metavar": "D", "help": "auto (the default), cpu, mps, cuda or cuda:N"},
-    "--budget": {
-        "default": "auto",
-        "metavar": "N|auto|released",
-        "help": "most visual tokens for one image or video (default: auto)",
-    },
-    "--pruning": {
-        "type": float,
-        "default": 0.0,
-        "metavar": "RATE",
-        "help": "the share of a video's tokens to drop, where the model allows (default: 0)",
-    },
-    "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
-    "--max-new-tokens": {"type": int, "metavar": "N", "help": "default: 1024, more for a task or a model that reasons"},
-    "--temperature": {
-        "type": float,
-        "metavar": "T",
-        "help": "default: 0, which is greedy; for a Thinking model, its maker's sampling with seed 0",
-    },
-    "--top-p": {"type": float, "metavar": "P", "help": "default: 1"},
-    "--top-k": {"type": int, "metavar": "N", "help": "sample among the N likeliest tokens (default: 0, all)"},
-    "--presence-penalty": {"type": float, "metavar": "P", "help": "against tokens already used (default: 0)"},
-    "--seed": {"type": int, "metavar": "N", "help": "default: drawn at random, and reported"},
-    "--system": {"default": "", "metavar": "TEXT", "help": "a system prompt"},
-    "--fields": {"default": "", "metavar": "A,B,C", "help": "make the answer a JSON object with these fields"},
+    **_OPTION_FLAGS,
     "--schema": {"metavar": "FILE", "help": "make the answer fit this JSON Schema"},
     "--pages": {"metavar": "RANGE", "help": "of each document, such as 2 or 1-3,7 (default: all)"},
     "--region": {"metavar": "X0,Y0,X1,Y1", "help": "only this box of each file, in the upright original's pixels"},
     "--span": {"metavar": "START,END", "help": "only these seconds of each clip"},
-    "--trim": {"action": "store_true", "help": "leave out the blank margins of pictures"},
-    "--closer": {"action": "store_true", "help": "ask again where the model looked, and keep the surest answer"},
+    "--out": {"type": Path, "metavar": "DIR", "help": "write the pictures to this folder"},
     "--json": {"action": "store_true", "help": "print one JSON object a line"},
 }
+_MODEL_FLAGS = ("--model", "--4bit", "--4bit-method", "--device")
+_EXCERPT_FLAGS = ("--pages", "--region", "--span")
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
-    """Exits with status 2 on a wrong call."""
+    """Return a command line's arguments, and the settings as they change them. A wrong call exits with status 2.
+
+    Besides the flags' values, the arguments have `command`, and `options`, which is an `Options`.
+    """
     parser = argparse.ArgumentParser(
         prog="vlmdemo",
         description="Chat with vision-language models and see how each one cuts up its input.",
@@ -80,31 +85,49 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     )
     parser.add_argument("--version", action="version", version=f"vlmdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    _add_commands(commands)
-    if not argv or (argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")):
+    for add_command in (_add_serve, _add_doctor, _add_models, _add_inspect, _add_ask, _add_batch, _add_bench):
+        add_command(commands)
+
+    if _lacks_command(argv):
         argv = ["serve", *argv]
-    if argv[0] not in commands.choices:
-        parser.parse_args(argv)  # prints the help, the version or the error, and exits
-    command = commands.choices[argv[0]]
-    # parse_intermixed_args mishandles "--".
-    read = command.parse_args if "--" in argv else command.parse_intermixed_args
-    arguments = read(argv[1:], argparse.Namespace(command=argv[0]))
+    name, *command_argv = argv
+    if name not in commands.choices:
+        parser.parse_args(argv)  # This prints the help, the version or the error, and exits.
+    command = commands.choices[name]
+    # parse_intermixed_args lets flags stand between a prompt and its files, but it mishandles "--".
+    parse = command.parse_args if "--" in argv else command.parse_intermixed_args
+    arguments = parse(command_argv, argparse.Namespace(command=name))
     try:
-        return arguments, _checked(arguments)
+        _convert_and_check(arguments)
+        settings = _load_settings(arguments)
+        arguments.options = _collect_options(arguments)
+        check_options(arguments.options, settings)
     except UserError as error:
         command.error(str(error))
+    return arguments, settings
 
 
-def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
-    def command(name: str, summary: str, *shared: str) -> argparse.ArgumentParser:
-        # No abbreviations: a later flag could make one ambiguous and break a script.
-        parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
-        for flag in shared:
-            parser.add_argument(flag, **_SHARED[flag])  # type: ignore[arg-type]
-        parser.add_argument("--settings", type=Path, metavar="FILE", help=f"default: {FILE_NAME}, if it is here")
-        return parser
+def _lacks_command(argv: Sequence[str]) -> bool:
+    if not argv:
+        return True
+    return argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version")
 
-    serve = command("serve", "Serve the page.", "--model", "--4bit", "--4bit-method", "--device")
+
+# The commands.
+
+
+def _add_command(commands: "_Commands", name: str, summary: str, flags: Sequence[str]) -> argparse.ArgumentParser:
+    """Add a command that has these shared flags and `--settings`, and return its parser."""
+    # No abbreviations are allowed: a later flag could make one ambiguous, and break a script.
+    parser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    for flag in flags:
+        parser.add_argument(flag, **_SHARED_FLAGS[flag])
+    parser.add_argument("--settings", type=Path, metavar="FILE", help=f"default: {FILE_NAME}, if it is here")
+    return parser
+
+
+def _add_serve(commands: "_Commands") -> None:
+    serve = _add_command(commands, "serve", "Serve the page.", _MODEL_FLAGS)
     serve.add_argument("--host", metavar="H", help="default: GRADIO_SERVER_NAME, or else 127.0.0.1")
     serve.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
     serve.add_argument("--share", action="store_true", help="also get a link from Gradio, with a generated password")
@@ -116,21 +139,30 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     )
     serve.add_argument("--root-path", metavar="/PATH", help="the sub-path at which a proxy serves the page")
 
-    summary = "Check that this machine can run the models, and describe it for a bug report."
-    command("doctor", summary, "--model", "--device", "--json")
 
+def _add_doctor(commands: "_Commands") -> None:
+    summary = "Check that this machine can run the models, and describe it for a bug report."
+    _add_command(commands, "doctor", summary, ["--model", "--device", "--json"])
+
+
+def _add_models(commands: "_Commands") -> None:
     summary = "List the models on offer and whether they fit this machine."
-    models = command("models", summary, "--model", "--device", "--json")
+    models = _add_command(commands, "models", summary, ["--model", "--device", "--json"])
     models.add_argument(
         "--forget", metavar="SERVER", help="forget a server that was added in the page: its address, or a model's name"
     )
 
+
+def _add_inspect(commands: "_Commands") -> None:
     summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
-    cutting = "--budget", "--pruning", "--pages", "--region", "--span", "--trim"
-    inspect = command("inspect", summary, "--model", *cutting, "--device", "--out", "--json")
+    flags = ["--model", "--budget", "--pruning", *_EXCERPT_FLAGS, "--trim", "--device", "--out", "--json"]
+    inspect = _add_command(commands, "inspect", summary, flags)
     inspect.add_argument("files", nargs="+", metavar="FILE")
 
-    ask = command("ask", "Ask models about files.", *_SHARED)
+
+def _add_ask(commands: "_Commands") -> None:
+    flags = [*_MODEL_FLAGS, *_OPTION_FLAGS, "--schema", *_EXCERPT_FLAGS, "--out", "--json"]
+    ask = _add_command(commands, "ask", "Ask models about files.", flags)
     ask.add_argument("prompt", nargs="?", metavar="PROMPT", help="an empty one sends the files alone")
     ask.add_argument("files", nargs="*", default=[], metavar="FILE")
     ask.add_argument("--then", action="append", default=[], metavar="PROMPT", help="a follow-up; may be repeated")
@@ -141,23 +173,22 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
     ask.add_argument("--column", type=int, metavar="N", help="with --repeat: which column, from 1 (default: each)")
 
+
+def _add_batch(commands: "_Commands") -> None:
     summary = (
         "Put prompts to every file of a folder, or a table's questions, in several models. Run it again to resume."
     )
-    batch = command(
-        "batch", summary, *(flag for flag in _SHARED if flag not in ("--out", "--pages", "--region", "--span"))
-    )
+    batch = _add_command(commands, "batch", summary, [*_MODEL_FLAGS, *_OPTION_FLAGS, "--schema", "--json"])
     batch.add_argument(
         "source", type=Path, metavar="FOLDER|TABLE", help="CSV, XLSX, JSON or Parquet: file, prompt, expected"
     )
-    own = ", ".join([*SWITCHES, *(f"{name}=" for name in (*SETTINGS, *TEXTS))])
     batch.add_argument(
         "--column",
         action="append",
         default=[],
         dest="columns",
         metavar="'ID,4bit,budget=N'",
-        help=f"a model with settings of its own: {own}; may be repeated",
+        help=f"a model with settings of its own: {list_spec_parts()}; may be repeated",
     )
     batch.add_argument("--prompt", action="append", default=[], dest="prompts", metavar="TEXT", help="may be repeated")
     batch.add_argument("--sweep", action="store_true", help="try each column at three budgets, and in 4-bit too")
@@ -167,34 +198,72 @@ def _add_commands(commands: "argparse._SubParsersAction[argparse.ArgumentParser]
     batch.add_argument("--encoding", metavar="NAME", help="of a table that is not Unicode (default: cp1252)")
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
+
+def _add_bench(commands: "_Commands") -> None:
     summary = "Time vlmdemo against transformers' generate, and its video reader against decord."
-    bench = command("bench", summary, "--model", "--4bit-method", "--device", "--json")
+    bench = _add_command(commands, "bench", summary, ["--model", "--4bit-method", "--device", "--json"])
     bench.add_argument("--runs", type=int, default=1, metavar="N", help="repeat, and report medians (default: 1)")
     bench.add_argument("--only", action="append", choices=MEASURES, metavar="MEASURE", help="may be repeated")
-    bench.add_argument("--peer", type=_address, metavar="URL", help="also measure this OpenAI-compatible server")
+    bench.add_argument("--peer", type=_parse_url, metavar="URL", help="also measure this OpenAI-compatible server")
     bench.add_argument(
         "--random-weights", action="store_true", help="the default for a catalog model that is not downloaded"
     )
 
 
-def _address(text: str) -> str:
+def _parse_url(text: str) -> str:
     if not text.startswith(("http://", "https://")):
         raise argparse.ArgumentTypeError("it must be an address such as http://127.0.0.1:8080/v1")
     return text
 
 
-def _text_of(file: str) -> str:
+# What argparse cannot check. A command's arguments have attributes only for the flags that it takes.
+
+
+def _convert_and_check(arguments: argparse.Namespace) -> None:
+    """Replace the texts among the arguments by what they stand for, and refuse flags that do not go together."""
+    if "budget" in arguments:
+        arguments.budget = parse_budget(arguments.budget)
+    if "schema" in arguments and arguments.schema:
+        if arguments.fields:
+            raise UserError("--fields and --schema both give the answer's shape. Leave one out.")
+        arguments.fields = _read_schema(arguments.schema)
+    if "region" in arguments:
+        arguments.region = parse_region(arguments.region, arguments.span)
+
+    if arguments.command == "ask":
+        _check_ask(arguments)
+    elif arguments.command == "batch":
+        arguments.columns = [Column.parse(spec, _read_text) for spec in arguments.columns]
+    elif arguments.command == "serve":
+        _check_serve(arguments)
+    elif arguments.command == "bench" and arguments.runs < 1:
+        raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")
+
+    if "pages" in arguments and arguments.pages is not None:
+        arguments.pages = parse_pages(arguments.pages)
+
+
+def _read_text(file: str) -> str:
     try:
         return Path(file).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise UserError(f"{file} cannot be read ({getattr(error, 'strerror', 'it is not UTF-8')}).") from None
+    except OSError as error:
+        raise UserError(f"{file} cannot be read ({error.strerror}).") from None
+    except UnicodeError:
+        raise UserError(f"{file} cannot be read (it is not UTF-8).") from None
+
+
+def _read_schema(file: str) -> str:
+    schema = _read_text(file).strip()
+    if not is_schema(schema):
+        raise UserError(f"{file} is not a JSON Schema, which begins with {{.")
+    return schema
 
 
 def _check_ask(arguments: argparse.Namespace) -> None:
-    cuts = arguments.region or arguments.trim or arguments.closer
+    has_file_flags = bool(arguments.region or arguments.trim or arguments.closer)
     if arguments.repeat:
-        others = arguments.then, arguments.models, arguments.task, arguments.fields, cuts
-        if arguments.prompt is not None or any(others):
+        has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, has_file_flags])
+        if arguments.prompt is not None or has_other_flags:
             raise UserError("--repeat takes the question, the model and its settings from the saved file.")
         return
     if arguments.turn is not None or arguments.column is not None:
@@ -203,11 +272,12 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("--code prints one script. Name one model, or add --json.")
     if arguments.prompt is None:
         raise UserError("PROMPT is missing.")
-    if not (arguments.prompt.strip() or arguments.files) or not all(map(str.strip, arguments.then)):
+    is_first_question_empty = not arguments.prompt.strip() and not arguments.files
+    if is_first_question_empty or any(not follow_up.strip() for follow_up in arguments.then):
         raise UserError("There is nothing to ask: a prompt is empty and has no file.")
-    if os.path.splitext(arguments.prompt)[1] and os.path.isfile(arguments.prompt):  # noqa: PTH113, PTH122 (never raise)
+    if _is_file_name(arguments.prompt):
         raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
-    if cuts and not arguments.files:
+    if has_file_flags and not arguments.files:
         raise UserError("--region, --span, --trim and --closer work on a file, and none is given.")
     if arguments.attention and not (arguments.out and arguments.files):
         raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
@@ -215,50 +285,48 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
 
 
-def _root_path(given: str | None) -> str | None:
-    if given is None:
-        return None
-    if not re.fullmatch(r"/?([\w~-][\w.~@-]*/)*([\w~-][\w.~@-]*)?", given, re.ASCII):
-        raise UserError(f"--root-path is {given!r}; it must be a path such as /vlm, with no host.")
-    return f"/{given.strip('/')}".rstrip("/")
+def _is_file_name(prompt: str) -> bool:
+    """Tell whether a prompt names an existing file that has a suffix.
+
+    This uses `os.path`, which never raises, where `pathlib` would for a prompt that is too long to be a path.
+    """
+    _, suffix = os.path.splitext(prompt)  # noqa: PTH122
+    return bool(suffix) and os.path.isfile(prompt)  # noqa: PTH113
 
 
-def _checked(arguments: argparse.Namespace) -> Settings:
-    given = vars(arguments)
-    if "budget" in given:
-        arguments.budget = parse_budget(arguments.budget)
-    if given.get("schema"):
-        if arguments.fields:
-            raise UserError("--fields and --schema both give the answer's shape. Leave one out.")
-        arguments.fields = _text_of(arguments.schema).strip()
-        if not is_schema(arguments.fields):
-            raise UserError(f"{arguments.schema} is not a JSON Schema, which begins with {{.")
-    if "region" in given:
-        arguments.region = parse_region(arguments.region, arguments.span)
-    if arguments.command == "ask":
-        _check_ask(arguments)
-    if arguments.command == "batch":
-        arguments.columns = [Column.parse(spec, _text_of) for spec in arguments.columns]
-    if given.get("pages") is not None:
-        arguments.pages = parse_pages(arguments.pages)
-    if given.get("runs", 1) < 1:
-        raise UserError(f"--runs is {arguments.runs}; it must be at least 1.")
-    if given.get("port") is not None and not 0 < arguments.port < 65536:
-        raise UserError(f"--port is {arguments.port}; it must be from 1 to 65535.")
-    if given.get("share") and given.get("root_path"):
+def _check_serve(arguments: argparse.Namespace) -> None:
+    if arguments.port is not None and not 1 <= arguments.port <= _MAX_PORT:
+        raise UserError(f"--port is {arguments.port}; it must be from 1 to {_MAX_PORT}.")
+    if arguments.share and arguments.root_path:
         raise UserError("--share gives a link of its own, which has no sub-path. Leave out --root-path.")
-    settings = load_settings(
+
+
+def _load_settings(arguments: argparse.Namespace) -> Settings:
+    """Return the settings, with the flags' values in place of those from the file and the environment."""
+    flags = vars(arguments)
+    root_path = flags.get("root_path")
+    return load_settings(
         arguments.settings,
-        host=given.get("host"),
-        port=given.get("port"),
-        share=given.get("share"),
-        public=given.get("public"),
-        root_path=_root_path(given.get("root_path")),
+        host=flags.get("host"),
+        port=flags.get("port"),
+        share=flags.get("share"),
+        public=flags.get("public"),
+        root_path=None if root_path is None else _normalize_root_path(root_path),
         models=tuple(arguments.models),
-        four_bit=given.get("four_bit"),
-        four_bit_method=given.get("four_bit_method"),
+        four_bit=flags.get("four_bit"),
+        four_bit_method=flags.get("four_bit_method"),
         device=None if arguments.device is None else parse_setting("device", arguments.device, "--device"),
     )
-    arguments.options = Options(**{each.name: given[each.name] for each in fields(Options) if each.name in given})
-    check_options(arguments.options, settings)
-    return settings
+
+
+def _normalize_root_path(root_path: str) -> str:
+    """Return the path with a slash at its start and none at its end. The root itself is the empty string."""
+    if not _ROOT_PATH.fullmatch(root_path):
+        raise UserError(f"--root-path is {root_path!r}; it must be a path such as /vlm, with no host.")
+    segments = root_path.strip("/")
+    return f"/{segments}" if segments else ""
+
+
+def _collect_options(arguments: argparse.Namespace) -> Options:
+    values = {option.name: getattr(arguments, option.name) for option in SHARED_OPTIONS if option.name in arguments}
+    return Options(**values)

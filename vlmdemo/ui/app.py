@@ -29,7 +29,7 @@ from vlmdemo.ui.parts.status.status import create_status_line
 from vlmdemo.ui.server import manual, pages, urls
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.call_limiter import CallLimiter
-from vlmdemo.ui.server.endpoints import add_endpoints, allow_short_calls
+from vlmdemo.ui.server.endpoints import add_endpoints
 from vlmdemo.ui.server.gradio_patches import forget_idle_sessions, patch_gradio
 from vlmdemo.ui.server.guard import (
     NeededRoutesOnly,
@@ -125,7 +125,6 @@ def build(settings: Settings, uploads: Uploads) -> App:
     max_queued_events = _QUEUED_EVENTS_PER_THREAD * _count_event_threads(settings)
     page.queue(default_concurrency_limit=None, max_size=max_queued_events)
     admit_only_uploads(page, uploads)
-    allow_short_calls(page)
     patch_gradio(page)
 
     threading.Thread(target=_clean_up_periodically, args=(page, services), daemon=True).start()

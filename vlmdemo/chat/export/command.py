@@ -46,12 +46,14 @@ def make_command(thread: Sequence[Exchange], files: Sequence[str] | None = None)
 def _has_repeatable_answers(thread: Sequence[Exchange]) -> bool:
     """Tell whether one set of flags would give all of a thread's answers again."""
     *earlier_exchanges, last = thread
+    flags = _list_model_flags(last)
+    prompt_template = last.resolved_request.options.prompt_template
     for earlier in earlier_exchanges:
         if earlier.answer.finish not in _REPEATABLE_FINISHES:
             return False
-        if _list_model_flags(earlier) != _list_model_flags(last):
+        if _list_model_flags(earlier) != flags:
             return False
-        if earlier.resolved_request.options.prompt_template != last.resolved_request.options.prompt_template:
+        if earlier.resolved_request.options.prompt_template != prompt_template:
             return False
     # No flag stands for a closer look at a region that the user chose.
     return not any(exchange.answer.closer and exchange.answer.closer.chosen for exchange in thread)

@@ -1,12 +1,15 @@
-"""The HTTP API: the only events that are public. Their names, arguments and fields must keep working."""
+"""The HTTP API for `gradio_client`: the only Gradio events that are public.
+
+The endpoints' names, their arguments' names and the fields of their results must keep working. Gradio publishes each
+endpoint's signature and docstring at /gradio_api/info.
+"""
 
 import secrets
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import asdict
-from inspect import isgeneratorfunction
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 import gradio as gr
 from gradio import FileData
@@ -24,12 +27,14 @@ from vlmdemo.media import parse_region
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.server.call_limiter import CallLimiter
 
-_MOST_COLUMNS = 8
+_MAX_COLUMNS = 8
 
-_FIRST_ARGUMENTS = {"inspect": 4, "chat": 13, "compare": 7}  # how many each had in the first release
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 class _Message(BaseModel):
+    """One turn of the `history` argument."""
+
     model_config = ConfigDict(extra="forbid")
 
     role: str
@@ -42,153 +47,187 @@ class _Message(BaseModel):
 
 
 def add_endpoints(engine: Engine, picker: ModelPicker, settings: Settings, call_limiter: CallLimiter) -> None:
-    def counted(request: gr.Request | None) -> AbstractContextManager[None]:
-        return call_limiter.admit((request and (request.username or (request.client and request.client.host))) or "")
+    """Add the four endpoints to the page that is being built."""
+    endpoints = _Endpoints(engine, picker, settings, call_limiter)
+    for endpoint in (endpoints.models, endpoints.inspect, endpoints.chat, endpoints.compare):
+        gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
 
-    def turns(history: list[_Message] | None, last: _Message) -> list[Turn]:
-        found = []
-        for each in [*(history or []), last]:
-            if each.role == "user":
-                files = [Path(file.path) for file in each.files]
-                region = parse_region(each.region, each.span)
-                found.append(calls.question(each.text, files, settings, each.pages, each.task or None, region))
-            elif each.role == "assistant" and found and not each.files:
-                found.append(Turn.from_assistant(each.text))
-            else:
-                raise UserError("In history, a role is user or assistant. The user begins, and alone has files.")
-        return found
 
-    def models() -> list[dict]:
+def _publish_item_type(generator: _Function) -> _Function:
+    """Change a generator's return annotation from `Iterator[X]` to `X`, since Gradio wants the type of one item."""
+    (item_type,) = get_args(generator.__annotations__["return"])
+    generator.__annotations__["return"] = item_type
+    return generator
+
+
+class _Endpoints:
+    """Each public method is an endpoint. Gradio fills in `request`, and does not show it to clients."""
+
+    def __init__(self, engine: Engine, picker: ModelPicker, settings: Settings, call_limiter: CallLimiter) -> None:
+        self._engine = engine
+        self._picker = picker
+        self._settings = settings
+        self._call_limiter = call_limiter
+
+    def models(self) -> list[dict]:
         """The models on offer, with their sizes, licences and whether they are downloaded."""
-        return [asdict(each) for each in picker.list_models()]
+        return [asdict(model) for model in self._picker.list_models()]
 
     def inspect(
+        self,
         file: FileData,
         model: str = "",
         budget: str = "auto",
         pages: str = "",
         region: list[float] | None = None,
         span: list[float] | None = None,
-        trim: bool | None = None,
+        trim: bool = False,
     ) -> list[dict]:
         """How a model, or else one of each family, cuts up each page of a file."""
-        given: dict[str, Any] = locals() | {"budget": str(budget)}
-        with _refusing():
-            given = calls.typed(inspect, **given)
-            if model and not find_release(model):  # the catalog needs no weights, and is open to all
-                picker.check_allowed(model)
-            path, chosen = Path(given["file"].path), [model] if model else ONE_OF_EACH_FAMILY
-            lines = calls.layouts(path, chosen, given, settings, engine.device.kind)
+        with _report_errors_to_client():
+            arguments = _validate_arguments(self.inspect, locals())
+            if model and not find_release(model):  # The catalog's layouts need no weights, and are open to all.
+                self._picker.check_allowed(model)
+            path = Path(arguments["file"].path)
+            model_ids = [model] if model else ONE_OF_EACH_FAMILY
+            lines = calls.inspect_file(path, model_ids, arguments, self._settings, self._engine.device.kind)
             return [{"file": path.name} | line for line in lines]
 
+    @_publish_item_type
     def chat(
+        self,
         prompt: str,
         files: list[FileData] | None = None,
         history: list[dict] | None = None,
         model: str = "",
         four_bit: bool | None = None,
-        budget: str = "auto",
         task: str = "",
         pages: str = "",
+        region: list[float] | None = None,
+        span: list[float] | None = None,
+        budget: str = "auto",
         system: str = "",
         temperature: float | None = None,
         top_p: float | None = None,
-        seed: int | None = None,
-        max_new_tokens: int | None = None,
         top_k: int | None = None,
         presence_penalty: float | None = None,
-        pruning: float | None = None,
-        region: list[float] | None = None,
-        span: list[float] | None = None,
-        trim: bool | None = None,
-        closer: bool | None = None,
-        fields: str | None = None,
+        seed: int | None = None,
+        max_new_tokens: int | None = None,
+        pruning: float = 0.0,
+        trim: bool = False,
+        closer: bool = False,
+        fields: str = "",
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
         with role (user or assistant), text and, for the user, files."""
-        given: dict[str, Any] = locals() | {"budget": str(budget)}
-        with _refusing(), counted(request):
-            given = calls.typed(chat, **given)
-            picker.check_allowed(model := model or picker.default_model)
-            column = Column(model, settings.four_bit if four_bit is None else given["four_bit"])
-            *earlier, question = turns(TypeAdapter(list[_Message]).validate_python(history or []), _last_message(given))
-            conversation = Conversation([column], calls.options_of(given), _visitor(request), earlier)
-            with closing(calls.stream_answers(engine, conversation, question)) as updates:
+        with _report_errors_to_client(), self._admit(request):
+            arguments = _validate_arguments(self.chat, locals())
+            model = model or self._picker.default_model
+            self._picker.check_allowed(model)
+            column = Column(model, self._settings.four_bit if four_bit is None else arguments["four_bit"])
+            messages = TypeAdapter(list[_Message]).validate_python(history or [])
+            *earlier_turns, question = self._build_turns([*messages, _make_last_message(arguments)])
+            conversation = Conversation([column], calls.build_options(arguments), _name_visitor(request), earlier_turns)
+            with closing(calls.stream_answers(self._engine, conversation, question)) as updates:
                 for (line,) in updates:
                     if "error" in line:
                         raise UserError(line["error"])
                     yield {name: value for name, value in line.items() if name != "column"}
 
+    @_publish_item_type
     def compare(
+        self,
         prompt: str,
         columns: list[str],
         files: list[FileData] | None = None,
         task: str = "",
         pages: str = "",
+        region: list[float] | None = None,
+        span: list[float] | None = None,
+        budget: str = "auto",
         system: str = "",
-        max_new_tokens: int | None = None,
-        budget: str | None = None,
         temperature: float | None = None,
         top_p: float | None = None,
         top_k: int | None = None,
         presence_penalty: float | None = None,
         seed: int | None = None,
-        pruning: float | None = None,
-        region: list[float] | None = None,
-        span: list[float] | None = None,
-        trim: bool | None = None,
-        closer: bool | None = None,
-        fields: str | None = None,
+        max_new_tokens: int | None = None,
+        pruning: float = 0.0,
+        trim: bool = False,
+        closer: bool = False,
+        fields: str = "",
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[list[dict]]:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""
-        given: dict[str, Any] = locals() | {"budget": str(budget or "auto")}
-        with _refusing(), counted(request):
-            given = calls.typed(compare, **given)
-            if not 0 < len(columns) <= _MOST_COLUMNS:
-                raise UserError(f"There are {len(columns)} columns; a comparison takes 1 to {_MOST_COLUMNS}.")
-            parsed = [Column.parse(spec) for spec in columns]
-            for column in parsed:
-                picker.check_allowed(column.model)
-            (question,) = turns(None, _last_message(given))
-            conversation = Conversation(parsed, calls.options_of(given), _visitor(request))
-            yield from calls.stream_answers(engine, conversation, question)
+        with _report_errors_to_client(), self._admit(request):
+            arguments = _validate_arguments(self.compare, locals())
+            if not 0 < len(columns) <= _MAX_COLUMNS:
+                raise UserError(f"There are {len(columns)} columns; a comparison takes 1 to {_MAX_COLUMNS}.")
+            parsed_columns = [Column.parse(spec) for spec in columns]
+            for column in parsed_columns:
+                self._picker.check_allowed(column.model)
+            (question,) = self._build_turns([_make_last_message(arguments)])
+            conversation = Conversation(parsed_columns, calls.build_options(arguments), _name_visitor(request))
+            yield from calls.stream_answers(self._engine, conversation, question)
 
-    for endpoint in (models, inspect, chat, compare):
-        if isgeneratorfunction(endpoint):  # Gradio wants the type of an item
-            (endpoint.__annotations__["return"],) = get_args(endpoint.__annotations__["return"])
-        gr.api(endpoint, api_name=endpoint.__name__, concurrency_limit=None)
+    def _admit(self, request: gr.Request | None) -> AbstractContextManager[None]:
+        """Count a call against the limit of its login, or else of its address."""
+        caller = ""
+        if request and request.username:
+            caller = request.username
+        elif request and request.client:
+            caller = request.client.host or ""
+        return self._call_limiter.admit(caller)
+
+    def _build_turns(self, messages: Sequence[_Message]) -> list[Turn]:
+        turns: list[Turn] = []
+        for message in messages:
+            if message.role == "user":
+                paths = [Path(file.path) for file in message.files]
+                region = parse_region(message.region, message.span)
+                task = message.task or None
+                turns.append(calls.build_question(message.text, paths, self._settings, message.pages, task, region))
+            elif message.role == "assistant" and turns and not message.files:
+                turns.append(Turn.from_assistant(message.text))
+            else:
+                raise UserError("In history, a role is user or assistant. The user begins, and alone has files.")
+        return turns
 
 
-def _last_message(given: dict[str, Any]) -> _Message:
-    more = {name: given[name] for name in ("pages", "task", "region", "span")}
-    return _Message(role="user", text=given["prompt"], files=given["files"] or [], **more)
+def _validate_arguments(endpoint: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """Return an endpoint's arguments in their declared types. A client may also send the budget as a number."""
+    arguments = arguments | {"budget": str(arguments["budget"])}
+    return calls.validate_arguments(endpoint, arguments, skip=("request",))
 
 
-def allow_short_calls(page: gr.Blocks) -> None:
-    """Plain HTTP gives arguments by position, and Gradio wants them all. Those added later go last, with None."""
-    preprocess = page.preprocess_data
+def _make_last_message(arguments: dict[str, Any]) -> _Message:
+    """Return the question that an endpoint's arguments describe, in the form that the turns of `history` have."""
+    return _Message(
+        role="user",
+        text=arguments["prompt"],
+        files=arguments["files"] or [],
+        pages=arguments["pages"],
+        task=arguments["task"],
+        region=arguments["region"],
+        span=arguments["span"],
+    )
 
-    async def padded(block_fn: Any, inputs: list[Any], *others: Any, **options: Any) -> Any:
-        if len(inputs) >= _FIRST_ARGUMENTS.get(block_fn.api_name, len(block_fn.inputs)):
-            inputs = inputs + [None] * (len(block_fn.inputs) - len(inputs))
-        return await preprocess(block_fn, inputs, *others, **options)
 
-    page.preprocess_data = padded  # type: ignore[method-assign]
+def _name_visitor(request: gr.Request | None) -> str:
+    """Return the visitor whose caches a call may use. Calls share caches only if they come from the same client."""
+    session = request.session_hash if request else None
+    return f"api {session or secrets.token_hex(12)}"
 
 
 @contextmanager
-def _refusing() -> Iterator[None]:
+def _report_errors_to_client() -> Iterator[None]:
+    """Turn a caller's mistake into a Gradio error, which the client raises with the same message."""
     try:
         yield
     except UserError as error:
         raise gr.Error(str(error), print_exception=False) from None
     except ValidationError as error:
-        first = error.errors()[0]
-        raise gr.Error(f"history cannot be used, at {first['loc']}: {first['msg']}.", print_exception=False) from None
-
-
-def _visitor(request: gr.Request | None) -> str:
-    """Whose caches a call may use: those of its client."""
-    return "api " + ((request and request.session_hash) or secrets.token_hex(12))
+        first_error = error.errors()[0]
+        message = f"history cannot be used, at {first_error['loc']}: {first_error['msg']}."
+        raise gr.Error(message, print_exception=False) from None
