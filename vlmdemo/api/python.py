@@ -213,7 +213,7 @@ def side_by_side(
     closer: bool = False,
     fields: Fields = "",
 ) -> list[dict[str, Any]]:
-    """Put one question to several columns, each written `ID,4bit,budget=N`. The answer of one that fails has `error`."""
+    """Put one question to several columns, each written `ID,4bit,budget=N`. A column that fails has `error`."""
     options = calls.build_options(locals())
     if isinstance(columns, str) or not columns:
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
@@ -243,7 +243,10 @@ def batch(
     max_new_tokens: int | None = None,
     budget: int | str = "auto",
 ) -> dict[str, Any]:
-    """Run or resume a batch on a folder or a table. Return its `verdict`, `columns`, `results`, `notes` and `report`."""
+    """Run or resume a batch on a folder or a table.
+
+    Return its `verdict`, `columns`, `results` and `notes`, and the path of its `report`.
+    """
     arguments = calls.validate_arguments(batch, locals(), skip=("source", "out"))
 
     from vlmdemo.api.batches import make_batch, make_standing_line

@@ -152,7 +152,7 @@ class Column:
 
     def merge_options(self, shared: Options) -> Options:
         """Return the shared options, with the column's own in place of them wherever it sets one."""
-        own_values = self.settings | dict.fromkeys(self.switches, True) | self.texts
+        own_values: dict[str, Any] = self.settings | dict.fromkeys(self.switches, True) | self.texts
         changes = {COLUMN_OPTIONS[name].name: value for name, value in own_values.items()}
         changes["prompt_template"] = self.prompt  # Only a column has one, so it is never taken from `shared`.
         return replace(shared, **changes)

@@ -9,7 +9,7 @@ from gradio_client.exceptions import AppError
 
 from tests.serving import eventually, serving
 from tests.support import CAT, COFFEE, DATA, ROOT, SMOLVLM, ask, assistant, token_ids, user
-from tests.ui.server.test_guards import call
+from tests.ui.server.test_guards import call, list_arguments
 
 ENDLESS = {"max_new_tokens": 30_000, "api_name": "/chat"}
 
@@ -20,13 +20,12 @@ def test_only_four_endpoints_are_public_and_each_is_typed_and_described(server):
         name: " ".join(each["parameter_name"] for each in about["parameters"])
         for name, about in info["named_endpoints"].items()
     }
+    options = "budget system temperature top_p top_k presence_penalty seed max_new_tokens pruning trim closer fields"
     assert arguments == {
         "/models": "",
         "/inspect": "file model budget pages region span trim",
-        "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens "
-        "top_k presence_penalty pruning region span trim closer fields",
-        "/compare": "prompt columns files task pages system max_new_tokens "
-        "budget temperature top_p top_k presence_penalty seed pruning region span trim closer fields",
+        "/chat": f"prompt files history model four_bit task pages region span {options}",
+        "/compare": f"prompt columns files task pages region span {options}",
     }
     assert not info["unnamed_endpoints"]
     for about in info["named_endpoints"].values():
@@ -123,7 +122,7 @@ def test_a_queue_tells_places_refuses_when_full_and_moves_on_after_a_cancel(conn
 
 
 def test_a_client_that_disconnects_frees_the_device(server, client):
-    data = ["Hi", None, None, "", None, "auto", "", "", "", 0, 1, None, ENDLESS["max_new_tokens"]]
+    data = list_arguments(server, "chat", prompt="Hi", temperature=0, max_new_tokens=ENDLESS["max_new_tokens"])
     event = httpx.post(f"{server}/gradio_api/call/chat", json={"data": data}).json()["event_id"]
     with httpx.stream("GET", f"{server}/gradio_api/call/chat/{event}", timeout=120) as response:
         lines = response.iter_lines()
@@ -135,8 +134,8 @@ def test_a_client_that_disconnects_frees_the_device(server, client):
 
 @pytest.mark.slow
 def test_a_flood_of_calls_that_are_never_read_shuts_nobody_out_and_comes_to_rest(tiny_model, tmp_path, connect):
-    data = ["Hi", None, None, "", None, "auto", "", "", "", 0, 1, None, ENDLESS["max_new_tokens"]]
     with serving(tmp_path / "log", "--model", tiny_model("qwen3_vl")) as address:
+        data = list_arguments(address, "chat", prompt="Hi", temperature=0, max_new_tokens=ENDLESS["max_new_tokens"])
         events = [
             httpx.post(f"{address}/gradio_api/call/chat", json={"data": data}).json()["event_id"] for _ in range(34)
         ]
@@ -147,9 +146,8 @@ def test_a_flood_of_calls_that_are_never_read_shuts_nobody_out_and_comes_to_rest
             assert set(islice(updates, 60)) == {"event: generating"}  # more than were waiting, so it has gone on
 
 
-def test_a_plain_http_call_may_leave_out_the_arguments_that_came_later(server):
-    first_release = ["Hi", None, None, "", None, "auto", "", "", "", 0, 1, None, 2]
-    assert '"finish": "length"' in call(server, "chat", *first_release)
+def test_a_plain_http_call_gives_every_argument_by_position(server):
+    assert '"finish": "length"' in call(server, "chat", prompt="Hi", max_new_tokens=2)
 
 
 def test_the_manual_is_served_with_its_anchors(server):

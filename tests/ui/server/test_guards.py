@@ -28,8 +28,17 @@ def bait(fake_hub):
     assert not fake_hub.revisions
 
 
-def call(server, endpoint, *data):
-    """Without the client, which would upload a file that it is given."""
+def list_arguments(server, endpoint, **arguments):
+    """Return all of an endpoint's arguments by position, as plain HTTP takes them. Those not given have defaults."""
+    parameters = httpx.get(f"{server}/gradio_api/info").json()["named_endpoints"][f"/{endpoint}"]["parameters"]
+    defaults = {parameter["parameter_name"]: parameter["parameter_default"] for parameter in parameters}
+    assert arguments.keys() <= defaults.keys()
+    return list((defaults | arguments).values())
+
+
+def call(server, endpoint, **arguments):
+    """Call an endpoint without the client, which would upload a file that it is given."""
+    data = list_arguments(server, endpoint, **arguments)
     event = httpx.post(f"{server}/gradio_api/call/{endpoint}", json={"data": data}).json()["event_id"]
     return httpx.get(f"{server}/gradio_api/call/{endpoint}/{event}", timeout=120).text
 
@@ -38,13 +47,13 @@ def call(server, endpoint, *data):
 def test_a_path_or_a_url_is_not_a_file(server, bait, tmp_path, meta):
     noise((64, 64)).save(private := tmp_path / "private.png")
     (uploaded,) = httpx.post(f"{server}/gradio_api/upload", files={"files": ("a.png", CAT.read_bytes())}).json()
-    assert '"width": 451' in call(server, "inspect", {"path": uploaded, "url": bait} | meta, "", "auto", "")
+    assert '"width": 451' in call(server, "inspect", file={"path": uploaded, "url": bait} | meta)
     for path in (str(private), bait, f"{Path(uploaded).parent}/{os.path.relpath(private, Path(uploaded).parent)}"):
         file = {"path": path} | meta
-        history, rest = [{"role": "user", "files": [file]}], ("", None, "auto", "", "", "", 0, 1, None, 1)
-        assert "Only uploaded files are read" in call(server, "inspect", file, "", "auto", "")
-        assert "Only uploaded files are read" in call(server, "chat", "Hi", None, history, *rest)
-    assert "argument file cannot be used" in call(server, "inspect", str(private), "", "auto", "")
+        history = [{"role": "user", "files": [file]}]
+        assert "Only uploaded files are read" in call(server, "inspect", file=file)
+        assert "Only uploaded files are read" in call(server, "chat", prompt="Hi", history=history, max_new_tokens=1)
+    assert "argument file cannot be used" in call(server, "inspect", file=str(private))
     assert httpx.get(f"{server}/gradio_api/file={private}").status_code == 403
 
 
