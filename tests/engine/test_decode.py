@@ -14,7 +14,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import loading
 from vlmdemo.engine.local.decode import checks
 from vlmdemo.engine.local.decode.decoder import Decoder
-from vlmdemo.engine.local.decode.graph import GraphStep, length_bucket
+from vlmdemo.engine.local.decode.graph import GraphStep, round_up_length
 from vlmdemo.engine.local.decode.lean import Row, why_not_lean
 from vlmdemo.engine.local.linear import onednn
 
@@ -139,7 +139,7 @@ def test_recording_waits_for_the_first_words_and_a_graph_reads_no_more_than_its_
 
 
 def test_lengths_are_padded_by_a_third_at_most():
-    assert [length_bucket(n) for n in (1, 512, 513, 769, 3000, 32_001)] == [512, 512, 768, 1024, 3072, 32_768]
+    assert [round_up_length(n) for n in (1, 512, 513, 769, 3000, 32_001)] == [512, 512, 768, 1024, 3072, 32_768]
 
 
 def test_a_graph_that_is_slower_is_not_used(tiny_model, monkeypatch, lockstep):

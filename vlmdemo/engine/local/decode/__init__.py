@@ -1,1 +1,8 @@
-"""The decode step: from the latest token of each sequence to the logits of its next one."""
+"""The decode step, which turns the latest token of each sequence into the logits of its next one.
+
+There are three ways to take it, and `Decoder` chooses among them.
+
+- The *plain* step calls transformers' own layers. It works for every model, and the others are checked against it.
+- The *lean* step is our own forward pass, with far fewer operations. It also takes several sequences at once.
+- A *graph* is the lean step recorded as a CUDA graph, so that one launch replays all of its kernels.
+"""

@@ -1,4 +1,4 @@
-"""The lean step on the shared cache, where one operation attends for all the rows."""
+"""The lean step on the model's shared KV cache, where one operation attends for all sequences of a batch."""
 
 from collections.abc import Sequence
 
@@ -9,27 +9,41 @@ from vlmdemo.engine.local.decode.lean import LeanStep, Row
 from vlmdemo.engine.local.reuse.shared import SharedCache
 
 
-def batched_step(lean: LeanStep, shared: SharedCache, rows: Sequence[Row]) -> Tensor:
-    numbers = shared.place([row.kv for row in rows], len(rows))
-    inputs = lean.uploaded([rows[numbers.index(number)] for number in range(len(rows))])
-    return rows_of(forward(lean, shared.buffers, inputs, max(row.kv.length for row in rows) + 1), numbers)
+def step_batched(lean: LeanStep, shared: SharedCache, rows: Sequence[Row]) -> Tensor:
+    """Move the sequences into the shared cache, take a step, and return their logits in the order of `rows`."""
+    cache_rows = shared.place([row.kv for row in rows], len(rows))
+    rows_in_cache_order = [rows[cache_rows.index(cache_row)] for cache_row in range(len(rows))]
+    length = max(row.kv.length for row in rows) + 1
+    logits = forward_on_shared_cache(lean, shared.buffers, lean.upload_inputs(rows_in_cache_order), length)
+    return select_rows(logits, cache_rows)
 
 
-def rows_of(logits: Tensor, numbers: list[int]) -> Tensor:
-    """Indexing by the list would make the host wait while it is uploaded."""
-    return torch.stack([logits[number] for number in numbers])
+def select_rows(logits: Tensor, indices: list[int]) -> Tensor:
+    """Return a copy of `logits[indices]`. That expression would make the host wait while the list is uploaded."""
+    return torch.stack([logits[index] for index in indices])
 
 
-def forward(lean: LeanStep, buffers: Sequence[Tensor], inputs: Tensor, length: int) -> Tensor:
-    """For the buffers' first rows, up to `length`. No shape depends on the inputs' values, as a graph needs."""
-    (tokens, positions, slots), (_, _, heads, _, width), device = inputs, buffers[0].shape, inputs.device
-    numbers, unseen = torch.arange(len(slots), device=device), torch.arange(length, device=device) > slots[:, None]
-    mask = buffers[0].new_zeros(len(slots), heads, length).masked_fill_(unseen[:, None], -torch.inf).view(-1, 1, length)
+def forward_on_shared_cache(lean: LeanStep, buffers: Sequence[Tensor], inputs: Tensor, length: int) -> Tensor:
+    """Return the logits for the first rows of the shared cache, each of which is read up to `length` and masked.
 
-    def attend(layer: int, queries: Tensor, new: Tensor, scale: float) -> Tensor:
-        buffers[layer][:, numbers, :, slots] = new
-        keys, values = buffers[layer][:, : len(slots), :, :length].view(2, -1, length, width)
-        # With a mask, a GPU's fused kernels would give each head's whole length to a single block of threads.
-        return mask.baddbmm(queries.flatten(0, 1), keys.mT, alpha=scale).softmax(-1).bmm(values)
+    `inputs` is [3, rows]: the tokens, their positions, and the slots that take their keys and values. No shape depends
+    on those values, so a CUDA graph can record this.
+    """
+    tokens, positions, slots = inputs
+    rows = len(slots)
+    _, _, kv_heads, _, head_size = buffers[0].shape
+    row_indices = torch.arange(rows, device=inputs.device)
+    is_padding = torch.arange(length, device=inputs.device) > slots[:, None]  # [rows, length]
+    mask = buffers[0].new_zeros(rows, kv_heads, length).masked_fill_(is_padding[:, None], -torch.inf)
+    mask = mask.view(rows * kv_heads, 1, length)
+
+    def attend(layer_index: int, queries: Tensor, new_keys_and_values: Tensor, scale: float) -> Tensor:
+        buffer = buffers[layer_index]
+        buffer[:, row_indices, :, slots] = new_keys_and_values
+        keys, values = buffer[:, :rows, :, :length].view(2, rows * kv_heads, length, head_size)
+        # This is written out, because with a mask a GPU's fused attention kernels would give each head's whole length
+        # to a single block of threads.
+        scores = mask.baddbmm(queries.flatten(0, 1), keys.mT, alpha=scale)
+        return scores.softmax(-1).bmm(values)
 
     return lean.forward(tokens, positions, attend)

@@ -1,4 +1,4 @@
-"""One way to take a step against another, on caches whose tokens stay as they are."""
+"""Comparing two ways to take a decode step, by their logits and their time. The sequences' tokens are left intact."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -10,34 +10,46 @@ from vlmdemo.engine.local.decode.lean import Row
 
 Step = Callable[[Sequence[Row]], Tensor]
 
-# How far a step's logits may be from the plain step's, relative to their size.
+# The most that `measure_error` may give for a step that is right, by the model's dtype.
 TOLERANCES = {torch.float32: 1e-3, torch.bfloat16: 0.08, torch.float16: 0.08}
+TRIAL_STEPS = 2  # The second step must read what the first one wrote.
+_TRIAL_TOKEN = 100  # Any ordinary token would do.
+_TIMED_RUNS = 3
 
 
 def measure_error(step: Step, reference: Step, rows: Sequence[Row]) -> float:
-    """The caches need room for two more tokens."""
-    expected, got = _trial(reference, rows), _trial(step, rows)
-    return float(((got - expected).norm(dim=-1) / expected.norm(dim=-1)).max())
+    """Return how far the step's logits are from the reference's, relative to their norm, in the worst row.
+
+    Each cache must have room for `TRIAL_STEPS` more tokens.
+    """
+    expected = _run_trial(reference, rows)
+    actual = _run_trial(step, rows)
+    errors = (actual - expected).norm(dim=-1) / expected.norm(dim=-1)
+    return float(errors.max())
 
 
 def measure_seconds(step: Step, rows: Sequence[Row]) -> float:
-    times = []
-    for _ in range(3):
+    """Return the shortest time that the step takes in a few runs."""
+    durations = []
+    for _ in range(_TIMED_RUNS):
         began = time.perf_counter()
-        step(rows)[0, 0].item()
-        times.append(time.perf_counter() - began)
-    return min(times)
+        step(rows)[0, 0].item()  # Reading a value waits for the GPU.
+        durations.append(time.perf_counter() - began)
+    return min(durations)
 
 
-def _trial(step: Step, rows: Sequence[Row]) -> Tensor:
-    """Two steps, so that the second must read what the first wrote."""
-    lengths, logits = [row.kv.length for row in rows], []
+def _run_trial(step: Step, rows: Sequence[Row]) -> Tensor:
+    """Return the logits of a few steps side by side, and put the caches' lengths back."""
+    lengths = [row.kv.length for row in rows]
+    # What the other trial wrote is cleared, or a step that wrote nothing would pass.
     for row in rows:
         for buffer in row.kv.buffers:
-            buffer.narrow(2, row.kv.length, 2).zero_()
+            buffer.narrow(2, row.kv.length, TRIAL_STEPS).zero_()
+    logits = []
     try:
-        for at in range(2):
-            logits.append(step([Row(row.kv, 100 + at, row.position + at) for row in rows]).float())
+        for offset in range(TRIAL_STEPS):
+            trial_rows = [Row(row.kv, _TRIAL_TOKEN + offset, row.position + offset) for row in rows]
+            logits.append(step(trial_rows).float())
             for row in rows:
                 row.kv.length += 1
     finally:

@@ -1,4 +1,4 @@
-"""From each sequence's token to its next logits, by the fastest step that is known to be right for the model."""
+"""Taking each decode step in the fastest way that is known to be right for the model: graph, lean or plain."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vlmdemo.core.errors import first_line
 from vlmdemo.engine.local.decode import checks
-from vlmdemo.engine.local.decode.batched import batched_step
-from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, bucket_of, length_bucket
+from vlmdemo.engine.local.decode.batched import step_batched
+from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, choose_bucket, round_up_length
 from vlmdemo.engine.local.decode.lean import LeanStep, Row, why_not_lean
 from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.devices import Device
@@ -17,144 +17,190 @@ from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.engine.local.reuse.shared import SharedCache
 from vlmdemo.families.network import Network
 
-# With no idle moment to record a graph in, it is recorded after so many tokens: never before the first words.
-_STEPS_BEFORE_RECORDING, _STEPS_BEFORE_RETRY = 32, 256
-_MOST_FAILURES = 3
+# If no prefetch has recorded a graph, it is recorded after so many steps, so that it never delays the first words.
+_STEPS_BEFORE_RECORDING = 32
+_STEPS_BEFORE_RETRY = 256  # After a recording that failed or found no memory.
+_MAX_RECORDING_FAILURES = 3  # Then graphs are given up for this model. A lack of memory does not count.
 
 log = logging.getLogger(__name__)
 
 
 class Decoder:
-    def __init__(
-        self, network: Network, shared: SharedCache, device: Device, new_recorder: Callable[[], Recorder] | None
-    ) -> None:
-        self._network, self._shared, self._device, self._new_recorder = network, shared, device, new_recorder
-        if reason := why_not_lean(network):
-            log.info("Decoding with the plain step, since %s.", reason)
-        self.method = "plain" if reason else "lean"  # of the last step
-        self._lean: LeanStep | None = None
-        self._record: Recorder | None = None
-        self._steps_to_recording, self._failures = _STEPS_BEFORE_RECORDING, 0
+    """Takes the decode steps of one loaded model. `make_recorder` is None where CUDA graphs are not to be used."""
 
-    def build_lean_step(self) -> None:
-        """Build the lean step, which fuses the weights in place. The first token does so if nothing else has."""
-        if self.method != "plain" and self._lean is None:
-            with torch.inference_mode(False), torch.no_grad():  # the weights must stay ordinary tensors
-                self._lean = LeanStep(self._network)
+    def __init__(
+        self, network: Network, shared: SharedCache, device: Device, make_recorder: Callable[[], Recorder] | None
+    ) -> None:
+        self._network = network
+        self._shared = shared
+        self._device = device
+        self._make_recorder = make_recorder
+        self._recorder: Recorder | None = None
+        self._lean: LeanStep | None = None
+        self._steps_until_recording = _STEPS_BEFORE_RECORDING
+        self._recording_failures = 0
+
+        self.method = "lean"  # How the latest step was taken: "graph", "lean" or "plain".
+        reason = why_not_lean(network)
+        if reason:
+            log.info("Decoding with the plain step, since %s.", reason)
+            self.method = "plain"
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
+        """Take one step for these sequences, and return their logits, [rows, vocabulary]."""
         self.build_lean_step()
         for row in rows:
             row.kv.ensure_capacity(row.kv.length + 1)
-        graph = self._graph_for(rows) if self._new_recorder else None
-        self.method = "graph" if graph else "lean" if self._lean else "plain"
+        graph = self._find_or_record_graph(rows)
         try:
-            return (graph or self._ungraphed)(rows)
+            if graph:
+                self.method = "graph"
+                return graph(rows)
+            self.method = "lean" if self._lean else "plain"
+            return self._step_without_graph(rows)
         except Exception:
-            self._shared.abandon()  # a sequence may have been half moved
+            self._shared.abandon()  # A sequence may have been moved only halfway into its row.
             raise
 
-    def _ungraphed(self, rows: Sequence[Row]) -> Tensor:
-        if self._lean and len(rows) > 1 and self._is_even(rows) and self._reserve(rows, bucket_of(rows)[1]):
-            return batched_step(self._lean, self._shared, rows)
-        return (self._lean or self.plain_step)(rows)
+    def build_lean_step(self) -> None:
+        """Build the lean step if the model can use it. The first decode step calls this if nothing else has."""
+        if self.method != "plain" and self._lean is None:
+            # The fused weights replace the model's own, and so must not be inference tensors.
+            with torch.inference_mode(False), torch.no_grad():
+                self._lean = LeanStep(self._network)
 
     def plain_step(self, rows: Sequence[Row]) -> Tensor:
-        """Through transformers' own layers, one row after another."""
-        network, states = self._network, []
+        """Return the logits from transformers' own layers, which take one sequence after another."""
+        network = self._network
+        states = []
         for kv, token, position in rows:
-            ids, positions = (
-                torch.tensor([token], device=network.model.device),
-                torch.full((network.position_axes, 1), position),
-            )
+            ids = torch.tensor([token], device=network.model.device)
+            is_visual = torch.zeros(1, dtype=torch.bool)
+            positions = torch.full((network.position_axes, 1), position)
             length = kv.length
             try:
-                states.append(network.forward(ids, torch.zeros(1, dtype=torch.bool), None, positions, kv))
+                states.append(network.forward(ids, is_visual, None, positions, kv))
             finally:
-                kv.length = length
+                kv.length = length  # transformers advanced it, which is left to the caller.
         return network.model.lm_head(torch.stack(states))
 
     @torch.inference_mode()
     def record_graph_for(self, kv: KVCache) -> None:
-        """Record the graph that this sequence would use, if there is to be one."""
-        if self._new_recorder and kv.length:
-            self._steps_to_recording = 0
-            self._graph_for([Row(kv, 0, kv.length)])
-            self._steps_to_recording = max(self._steps_to_recording, _STEPS_BEFORE_RECORDING)
+        """Record now the graph that this sequence would use alone, if graphs are in use."""
+        if self._make_recorder and kv.length:
+            self._steps_until_recording = 0
+            self._find_or_record_graph([Row(kv, 0, kv.length)])
+            self._steps_until_recording = max(self._steps_until_recording, _STEPS_BEFORE_RECORDING)
 
     @torch.inference_mode()
     def measure_errors(self) -> dict[str, float]:
-        """How far each faster step is from the plain one, for three sequences of different lengths."""
+        """Return how far "lean" and "graph" are from the plain step. One that cannot be used is left out."""
         self.build_lean_step()
-        rows = [Row(KVCache(len(self._network.language_model.layers), 64), 0, length) for length in (1, 5, 2)]
-        for kv, _, length in rows:
-            kv.reserve(length)
-            for at in range(length):
-                self.plain_step([Row(kv, 50 + length + at, at)])
-                kv.length += 1
-        steps: list[checks.Step] = [self._lean, self._ungraphed] if self._lean else []
-        errors = {"lean": max(checks.measure_error(step, self.plain_step, rows) for step in steps)} if steps else {}
-        if self._lean and self._new_recorder and (graph := self._recorded(rows)):
+        if not self._lean:
+            return {}
+        rows = [self._make_trial_row(length) for length in (1, 5, 2)]
+        separate_error = checks.measure_error(self._lean, self.plain_step, rows)
+        batched_error = checks.measure_error(self._step_without_graph, self.plain_step, rows)
+        errors = {"lean": max(separate_error, batched_error)}
+        graph = self._record_graph(rows) if self._make_recorder else None
+        if graph:
             errors["graph"] = checks.measure_error(graph, self.plain_step, rows)
         return errors
 
-    def _is_even(self, rows: Sequence[Row]) -> bool:
-        """One long sequence beside short ones is quicker if each attends on its own."""
+    def _make_trial_row(self, length: int) -> Row:
+        """Return a new sequence of so many arbitrary tokens."""
+        kv = KVCache(len(self._network.language_model.layers), block=64)
+        kv.reserve(length)
+        for position in range(length):
+            self.plain_step([Row(kv, 50 + length + position, position)])
+            kv.length += 1
+        return Row(kv, 0, length)
+
+    def _step_without_graph(self, rows: Sequence[Row]) -> Tensor:
+        if not self._lean:
+            return self.plain_step(rows)
+        is_worth_batching = len(rows) > 1 and self._have_similar_lengths(rows)
+        if is_worth_batching and self._reserve_shared_cache(rows, choose_bucket(rows).length):
+            return step_batched(self._lean, self._shared, rows)
+        return self._lean(rows)
+
+    def _have_similar_lengths(self, rows: Sequence[Row]) -> bool:
+        """Return whether padding all sequences to the longest is faster than letting each attend on its own."""
         lengths = [row.kv.length for row in rows]
-        return max(lengths) * len(rows) - sum(lengths) <= self._device.max_padding_tokens * len(rows)
+        padding = max(lengths) * len(rows) - sum(lengths)
+        return padding <= self._device.max_padding_tokens * len(rows)
 
-    def _reserve(self, rows: Sequence[Row], capacity: int) -> bool:
-        """The shared cache may take half of the free memory."""
-        shared = self._shared
-        return shared.reserve(
-            rows[0].kv, bucket_of(rows)[0], capacity, lambda: (self._device.free_bytes() + shared.nbytes) // 2
-        )
+    def _reserve_shared_cache(self, rows: Sequence[Row], capacity: int) -> bool:
+        """Make room for these sequences in the shared cache, and return whether half of the free memory was enough."""
 
-    def _graph_for(self, rows: Sequence[Row]) -> GraphStep | None:
-        bucket, graphs = bucket_of(rows), self._shared.graphs
-        if not (self._lean and self._is_even(rows)):
+        def get_max_bytes() -> int:
+            return (self._device.free_bytes() + self._shared.nbytes) // 2
+
+        return self._shared.reserve(rows[0].kv, choose_bucket(rows).rows, capacity, get_max_bytes)
+
+    def _find_or_record_graph(self, rows: Sequence[Row]) -> GraphStep | None:
+        """Return the graph for these sequences. If their bucket has none, count down to recording one."""
+        if not (self._make_recorder and self._lean and self._have_similar_lengths(rows)):
             return None
-        if bucket not in graphs:
-            self._steps_to_recording -= 1
-            if self._steps_to_recording < 0:
+        bucket = choose_bucket(rows)
+        if bucket not in self._shared.graphs:
+            self._steps_until_recording -= 1
+            if self._steps_until_recording < 0:
                 self._try_recording(rows)
-        return graphs.get(bucket)
+        return self._shared.graphs.get(bucket)
 
     def _try_recording(self, rows: Sequence[Row]) -> None:
-        """A graph is kept if it is right and faster. Only a fault of the lean step's own costs the lean step."""
-        assert self._lean
-        lean, tolerance = self._lean, checks.TOLERANCES[self._network.model.dtype]
-        self._steps_to_recording = _STEPS_BEFORE_RETRY
+        """Record a graph for these sequences' bucket. A failure costs only the graph, and is logged."""
+        self._steps_until_recording = _STEPS_BEFORE_RETRY
         try:
             for row in rows:
-                row.kv.ensure_capacity(row.kv.length + 2)
-            if (
-                self._record is None
-                and not (error := checks.measure_error(lean, self.plain_step, rows[:1])) < tolerance
-            ):
-                log.warning("Decoding with the plain step, since the lean one is %.1f%% off it.", 100 * error)
-                self._lean, self.method = None, "plain"
-            elif graph := self._recorded(rows):
-                if not (error := checks.measure_error(graph, lean, rows)) < tolerance:
-                    raise ArithmeticError(f"its logits are {error:.1%} off the ungraphed step's")
-                faster = checks.measure_seconds(graph, rows) < checks.measure_seconds(self._ungraphed, rows)
-                self._shared.graphs[bucket_of(rows)] = graph if faster else None
-                self._steps_to_recording = _STEPS_BEFORE_RECORDING
-        except Exception as failure:
-            log.warning("Decoding without a CUDA graph, since that failed: %s.", first_line(failure))
+                row.kv.ensure_capacity(row.kv.length + checks.TRIAL_STEPS)
+            if self._recorder is None:  # Graphs are checked against the lean step, so that is checked first, once.
+                self._drop_lean_step_if_wrong(rows[:1])
+            graph = self._record_graph(rows) if self._lean else None
+            if graph:
+                self._keep_if_right_and_faster(graph, rows)
+                self._steps_until_recording = _STEPS_BEFORE_RECORDING
+        except Exception as error:
+            log.warning("Decoding without a CUDA graph, since that failed: %s.", first_line(error))
             self._shared.abandon()
-            self._failures += not is_out_of_memory(failure)
-            if self._failures == _MOST_FAILURES:
-                self._new_recorder = None
+            if not is_out_of_memory(error):
+                self._recording_failures += 1
+            if self._recording_failures == _MAX_RECORDING_FAILURES:
+                self._make_recorder = None
 
-    def _recorded(self, rows: Sequence[Row]) -> GraphStep | None:
-        """With room for the answers to come, so that it need not be recorded again."""
-        assert self._lean and self._new_recorder
-        shared, bucket, caches = self._shared, bucket_of(rows), [row.kv for row in rows]
-        capacity = length_bucket(max(kv.capacity if kv.row is None else kv.length + 2 for kv in caches))
-        if not self._reserve(rows, capacity):
+    def _drop_lean_step_if_wrong(self, rows: Sequence[Row]) -> None:
+        assert self._lean
+        error = checks.measure_error(self._lean, self.plain_step, rows)
+        if not self._is_tolerable(error):
+            log.warning("Decoding with the plain step, since the lean one is %.1f%% off it.", 100 * error)
+            self._lean = None
+            self.method = "plain"
+
+    def _keep_if_right_and_faster(self, graph: GraphStep, rows: Sequence[Row]) -> None:
+        """Store the graph for its bucket, or None if it is slower. A wrong graph raises ArithmeticError."""
+        assert self._lean
+        error = checks.measure_error(graph, self._lean, rows)
+        if not self._is_tolerable(error):
+            raise ArithmeticError(f"its logits are {error:.1%} off the ungraphed step's")
+        is_faster = checks.measure_seconds(graph, rows) < checks.measure_seconds(self._step_without_graph, rows)
+        self._shared.graphs[choose_bucket(rows)] = graph if is_faster else None
+
+    def _is_tolerable(self, error: float) -> bool:
+        """Return whether rounding can explain this error. A NaN is not tolerable."""
+        return error < checks.TOLERANCES[self._network.model.dtype]
+
+    def _record_graph(self, rows: Sequence[Row]) -> GraphStep | None:
+        """Move the sequences into the shared cache and record their graph. Return None if memory is short."""
+        assert self._lean and self._make_recorder
+        caches = [row.kv for row in rows]
+        # A cache of a sequence's own has room for its whole answer. The shared cache gets as much, since growing it
+        # later would end all graphs.
+        wanted_tokens = max(kv.capacity if kv.row is None else kv.length + checks.TRIAL_STEPS for kv in caches)
+        if not self._reserve_shared_cache(rows, round_up_length(wanted_tokens)):
             return None
-        shared.place(caches, bucket[0])
-        if not (self._record and shared.graphs):  # so that the memory of graphs that are gone is given back
-            self._record = self._new_recorder()
-        return GraphStep(self._lean, shared, bucket, self._record)
+        bucket = choose_bucket(rows)
+        self._shared.place(caches, bucket.rows)
+        if self._recorder is None or not self._shared.graphs:
+            self._recorder = self._make_recorder()  # Dropping the old one frees the memory of graphs that are gone.
+        return GraphStep(self._lean, self._shared, bucket, self._recorder)

@@ -1,40 +1,71 @@
-"""The lean step recorded once and replayed, which spares a GPU the launch of each operation."""
+"""The lean step as a CUDA graph, which is recorded once and then replayed with a single launch.
+
+A graph has fixed shapes. So there is one for each *bucket*: a number of rows and a cache length, both rounded up.
+"""
 
 from collections.abc import Callable, Sequence
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from vlmdemo.engine.local.decode.batched import forward, rows_of
+from vlmdemo.engine.local.decode.batched import forward_on_shared_cache, select_rows
+from vlmdemo.engine.local.decode.checks import TRIAL_STEPS
 from vlmdemo.engine.local.decode.lean import LeanStep, Row
 from vlmdemo.engine.local.reuse.shared import SharedCache
 
-# Takes a step that reads and writes fixed tensors, and returns one that does the same faster.
+# record(step, device) takes a function that reads and writes fixed tensors, and returns one that replays it.
 Recorder = Callable[[Callable[[], Tensor], torch.device], Callable[[], Tensor]]
 
-_SHORTEST = 512
+_MIN_LENGTH = 512
+
+
+class Bucket(NamedTuple):
+    rows: int
+    length: int
+
+
+def choose_bucket(rows: Sequence[Row]) -> Bucket:
+    """Return the smallest bucket that holds these sequences, with room for the steps that check a new graph."""
+    longest = max(row.kv.length for row in rows)
+    return Bucket(_round_up_to_power_of_two(len(rows)), round_up_length(longest + TRIAL_STEPS))
+
+
+def round_up_length(tokens: int) -> int:
+    """Round up to 512, 768, 1024, 1536 and so on, so that at most a third of what attention reads is padding."""
+    if tokens <= _MIN_LENGTH:
+        return _MIN_LENGTH
+    power_of_two = _round_up_to_power_of_two(tokens)
+    three_quarters = power_of_two * 3 // 4
+    return three_quarters if tokens <= three_quarters else power_of_two
+
+
+def _round_up_to_power_of_two(number: int) -> int:
+    return 1 << (number - 1).bit_length()
 
 
 class CudaRecorder:
-    """Its graphs share their working memory, since only one runs at a time."""
+    """A `Recorder` for CUDA. Its graphs share one pool of working memory, since only one runs at a time."""
 
     def __init__(self) -> None:
-        self._first: Any = None
+        self._first_graph: Any = None  # It is kept because it owns the pool.
 
     def __call__(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
         with torch.cuda.device(device):
-            stream, graph = _side_stream(device), torch.cuda.CUDAGraph()
+            stream = _get_recording_stream(device)
             stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(stream):
-                step()  # libraries set up their workspaces on first use, which cannot be recorded
+                step()  # Libraries set up their workspaces on first use, which cannot be recorded.
             torch.cuda.current_stream().wait_stream(stream)
-            # Meanwhile another thread may load a model, or ask for the free memory.
-            pool = self._first and self._first.pool()
+
+            graph = torch.cuda.CUDAGraph()
+            pool = self._first_graph.pool() if self._first_graph else None
+            # "thread_local" lets another thread load a model or ask for the free memory in the meantime.
             with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
                 logits = step()
-        self._first = self._first or graph
+        if self._first_graph is None:
+            self._first_graph = graph
 
         def replay() -> Tensor:
             with torch.cuda.device(device):
@@ -45,33 +76,29 @@ class CudaRecorder:
 
 
 @cache
-def _side_stream(device: torch.device) -> Any:
+def _get_recording_stream(device: torch.device) -> Any:
+    """Return the side stream on which graphs are recorded, since CUDA cannot record on the default one."""
     return torch.cuda.Stream()
 
 
-def bucket_of(rows: Sequence[Row]) -> tuple[int, int]:
-    """The rows and the length of the graph that serves them."""
-    return 1 << (len(rows) - 1).bit_length(), length_bucket(max(row.kv.length for row in rows) + 2)
-
-
-def length_bucket(tokens: int) -> int:
-    """512, 768, 1024, 1536 and so on, so that at most a third of what attention reads is padding."""
-    whole = max(1 << (tokens - 1).bit_length(), _SHORTEST)
-    return whole * 3 // 4 if _SHORTEST < tokens <= whole * 3 // 4 else whole
-
-
 class GraphStep:
-    """Good for as long as the shared cache keeps its buffers."""
+    """The recorded step of one bucket. It is valid for as long as the shared cache keeps its buffers."""
 
-    def __init__(self, lean: LeanStep, shared: SharedCache, bucket: tuple[int, int], record: Recorder) -> None:
-        (rows, length), buffers = bucket, shared.buffers
-        self._place, self._rows, self._idle = shared.place, rows, (0, 0, shared.capacity)
-        inputs = self._inputs = torch.tensor([self._idle] * rows, device=buffers[0].device)
-        self._replay = record(lambda: forward(lean, buffers, inputs.T, length), inputs.device)
+    def __init__(self, lean: LeanStep, shared: SharedCache, bucket: Bucket, record: Recorder) -> None:
+        buffers = shared.buffers
+        self._shared = shared
+        self._bucket = bucket
+        # The token, position and slot for a row that has no sequence. The slot is the spare one past the capacity.
+        self._idle_input = (0, 0, shared.capacity)
+        inputs = torch.tensor([self._idle_input] * bucket.rows, device=buffers[0].device)
+        self._inputs = inputs
+        self._replay = record(lambda: forward_on_shared_cache(lean, buffers, inputs.T, bucket.length), inputs.device)
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
-        numbers, inputs = self._place([row.kv for row in rows], self._rows), [self._idle] * self._rows
-        for number, row in zip(numbers, rows, strict=True):
-            inputs[number] = row.token, row.position, row.kv.length
+        """Return the logits, [rows, vocabulary]."""
+        cache_rows = self._shared.place([row.kv for row in rows], self._bucket.rows)
+        inputs = [self._idle_input] * self._bucket.rows
+        for cache_row, row in zip(cache_rows, rows, strict=True):
+            inputs[cache_row] = row.token, row.position, row.kv.length
         self._inputs.copy_(torch.tensor(inputs), non_blocking=True)
-        return rows_of(self._replay(), numbers)
+        return select_rows(self._replay(), cache_rows)

@@ -1,4 +1,7 @@
-"""One decode step for all families, in as few operations as will do. At one token, their number is much of the cost."""
+"""The lean step: one forward pass for the language models of all families, in as few operations as possible.
+
+With a single token for each sequence, much of the time goes on starting operations rather than on their arithmetic.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -12,30 +15,39 @@ from vlmdemo.engine.local.linear.fusing import fuse
 from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.families.network import Network
 
-_LINEAR = {"Linear", "OneDnnLinear", "HalfLinear", "HalfPart", "Int4Linear", "Int8Linear", "Linear4bit"}
+# The linear layers that `fuse` knows. Linear4bit is bitsandbytes'.
+_LINEAR_CLASSES = {"Linear", "OneDnnLinear", "HalfLinear", "HalfPart", "Int4Linear", "Int8Linear", "Linear4bit"}
 
-# From a layer's number, its queries [rows, key heads, heads to each, width], its new keys and values
-# [rows, 2, key heads, width] and its scale. It stores those, and returns the values mixed, in the queries' shape.
+# attend(layer_index, queries, new_keys_and_values, scale) stores the new keys and values in that layer's KV cache, and
+# returns the attention's output.
+#   queries:             [rows, KV heads, query heads for each KV head, head size], as is the output
+#   new_keys_and_values: [rows, 2 (keys, values), KV heads, head size]
 Attend = Callable[[int, Tensor, Tensor, float], Tensor]
+Normalize = Callable[[Tensor], Tensor]
 
 
 class Row(NamedTuple):
-    """A sequence's part of a step. The step writes to the cache's next slot, and leaves its length as it is."""
+    """One sequence's input to a decode step.
+
+    The step writes the token's keys and values to the next free slot of `kv`, but leaves `kv.length` for the caller to
+    advance. So a step that failed can be taken again.
+    """
 
     kv: KVCache
     token: int
-    position: int  # a text token has the same on every axis
+    position: int  # For the rotary embedding. Where that has several axes, a text token has the same on each.
 
 
 def why_not_lean(network: Network) -> str | None:
-    """What, if anything, makes this model's layers other than those that `LeanStep` stands in for."""
+    """Return what keeps `LeanStep` from reproducing this model's layers, or None if nothing does."""
     language_model = network.language_model
+    modules = list(language_model.modules())
     if getattr(language_model.config, "hidden_act", None) != "silu":
         return "its activation is not SiLU"
-    if any(hasattr(module, "_hf_hook") for module in language_model.modules()):
+    if any(hasattr(module, "_hf_hook") for module in modules):  # accelerate's hook, which moves tensors between cards
         return "it is spread over several devices"
-    # peft names its wrappers after the layers they wrap.
-    if any(hasattr(each, "base_layer") or hasattr(each, "original_module") for each in language_model.modules()):
+    # peft's wrappers have the class names of the layers that they wrap, so they are known by their attributes.
+    if any(hasattr(module, "base_layer") or hasattr(module, "original_module") for module in modules):
         return "it has an adapter"
     for layer in language_model.layers:
         if type(layer).__name__ not in network.lean_layer_classes:
@@ -43,103 +55,153 @@ def why_not_lean(network: Network) -> str | None:
         if getattr(layer.self_attn, "sliding_window", None):
             return "it has sliding-window attention"
         for name, module in layer.named_modules():
-            if name.endswith("_proj") and type(module).__name__ not in _LINEAR:
+            if name.endswith("_proj") and type(module).__name__ not in _LINEAR_CLASSES:
                 return f"its {name} is a {type(module).__name__}"
     return None
 
 
 class LeanStep:
+    """The forward pass, on the model's own weights. Building it fuses those weights in place."""
+
     def __init__(self, network: Network) -> None:
-        self._network, language_model = network, network.language_model
-        rotaries = network.list_rotary_embeddings()
-        self._rotaries = list(dict.fromkeys(rotaries))
+        language_model = network.language_model
+        self._network = network
+        self._embeddings = language_model.embed_tokens.weight
+        self._final_norm = _build_norm(language_model.norm)
+
+        # Layers share their rotary embeddings, of which most models have only one. Each is computed once for a step.
+        layer_rotaries = network.list_rotary_embeddings()
+        self._rotaries = list(dict.fromkeys(layer_rotaries))
         self._layers = [
-            _Layer(layer, self._rotaries.index(rotary))
-            for layer, rotary in zip(language_model.layers, rotaries, strict=True)
+            _Layer(layer, index, self._rotaries.index(rotary))
+            for index, (layer, rotary) in enumerate(zip(language_model.layers, layer_rotaries, strict=True))
         ]
-        self._embeddings, self._norm = language_model.embed_tokens.weight, _norm(language_model.norm)
-        width = language_model.layers[0].self_attn.head_dim
-        self._same = torch.eye(width, dtype=self._embeddings.dtype, device=self._embeddings.device)
-        self._turned = self._same.roll(width // 2, dims=1)  # x @ this is transformers' rotate_half(x)
-        self._turned[width // 2 :] *= -1
+
+        head_size = language_model.layers[0].self_attn.head_dim
+        self._identity = torch.eye(head_size, dtype=self._embeddings.dtype, device=self._embeddings.device)
+        self._rotate_half = self._identity.roll(head_size // 2, dims=1)  # x @ this is transformers' rotate_half(x).
+        self._rotate_half[head_size // 2 :] *= -1
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
-        """The logits, [rows, vocabulary]. Each row attends to its own cache, and only as far as that is in use."""
+        """Return the logits, [rows, vocabulary]. Each row attends to its own cache, with no padding and no mask."""
         caches = [(row.kv.buffers, row.kv.length) for row in rows]
+        is_single = len(rows) == 1  # Then the slicing and joining of rows can be left out.
 
-        def attend(layer: int, queries: Tensor, new: Tensor, scale: float) -> Tensor:
-            mixed = []
-            for at, (buffers, length) in enumerate(caches):
-                buffers[layer].select(2, length).copy_(new[at])
-                keys, values = buffers[layer].narrow(2, 0, length + 1).chunk(2)
-                own = queries.narrow(0, at, 1) if caches[1:] else queries
-                mixed.append(scaled_dot_product_attention(own, keys, values, scale=scale))
-            return torch.cat(mixed) if mixed[1:] else mixed[0]
+        def attend(layer_index: int, queries: Tensor, new_keys_and_values: Tensor, scale: float) -> Tensor:
+            outputs = []
+            for index, (buffers, length) in enumerate(caches):
+                buffer = buffers[layer_index]
+                buffer.select(2, length).copy_(new_keys_and_values[index])
+                keys, values = buffer.narrow(2, 0, length + 1).chunk(2)
+                row_queries = queries if is_single else queries.narrow(0, index, 1)
+                outputs.append(scaled_dot_product_attention(row_queries, keys, values, scale=scale))
+            return outputs[0] if is_single else torch.cat(outputs)
 
-        tokens, positions, _ = self.uploaded(rows)
+        tokens, positions, _ = self.upload_inputs(rows)
         return self.forward(tokens, positions, attend)
 
-    def uploaded(self, rows: Sequence[Row]) -> Tensor:
-        """The tokens, their positions and their slots, with no wait for a GPU."""
+    def upload_inputs(self, rows: Sequence[Row]) -> Tensor:
+        """Return the rows' tokens, positions and cache slots as [3, rows] on the device, without waiting for a GPU."""
         inputs = torch.tensor([(row.token, row.position, row.kv.length) for row in rows])
-        return inputs.to(self._same.device, non_blocking=self._same.is_cuda).T
+        return inputs.to(self._embeddings.device, non_blocking=self._embeddings.is_cuda).T
 
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        states, rotations = self._embeddings.index_select(0, tokens), self._rotations(positions)
-        for number, layer in enumerate(self._layers):
-            layer.add_attention(states, rotations[layer.rotary], attend, number)
+        """Return the logits, [rows, vocabulary]. `attend` alone knows where the keys and values are kept."""
+        states = self._embeddings.index_select(0, tokens)
+        rotations = self._build_rotations(positions)
+        for layer in self._layers:
+            layer.add_attention(states, rotations[layer.rotary_index], attend)
             layer.add_mlp(states)
-        return self._network.model.lm_head(self._norm(states))
+        return self._network.model.lm_head(self._final_norm(states))
 
-    def _rotations(self, positions: Tensor) -> list[Tensor]:
-        """Each rotary embedding as a matrix for each row: one product then does the work of five operations."""
-        network, shape = self._network, (len(positions), 1, -1)
-        position_ids = network.to_position_ids(positions.expand(network.position_axes, -1))
-        waves = [rotary(self._same, position_ids) for rotary in self._rotaries]
-        return [(self._same * cos.view(shape)).addcmul_(self._turned, sin.view(shape)) for cos, sin in waves]
+    def _build_rotations(self, positions: Tensor) -> list[Tensor]:
+        """Return each rotary embedding at these positions as matrices, [rows, head size, head size].
+
+        One product with them does the five operations of `x * cos + rotate_half(x) * sin`, in every layer.
+        """
+        position_ids = self._network.to_position_ids(positions.expand(self._network.position_axes, -1))
+        shape = (len(positions), 1, -1)
+        rotations = []
+        for rotary in self._rotaries:
+            cos, sin = rotary(self._identity, position_ids)  # The first argument gives only the dtype and the device.
+            rotations.append((self._identity * cos.view(shape)).addcmul_(self._rotate_half, sin.view(shape)))
+        return rotations
 
 
 class _Layer:
-    def __init__(self, layer: Any, rotary: int) -> None:
-        attention, mlp, config = layer.self_attn, layer.mlp, layer.self_attn.config
-        self.rotary, self._scaling, self._width = rotary, attention.scaling, attention.head_dim
-        self._heads, self._kv_heads = config.num_attention_heads, config.num_key_value_heads
-        self._qkv, self._out = fuse([attention.q_proj, attention.k_proj, attention.v_proj]), fuse([attention.o_proj])
-        self._gate_up, self._down = fuse([mlp.gate_proj, mlp.up_proj]), fuse([mlp.down_proj])
-        self._attention_norm, self._mlp_norm = _norm(layer.input_layernorm), _norm(layer.post_attention_layernorm)
-        self._norm_after = getattr(layer, "norm_after", False)
-        self._qk_norm = _qk_norm(attention, self._heads, self._kv_heads) if hasattr(attention, "q_norm") else None
+    """One decoder layer. Its methods add their output to the hidden states, [rows, width], in place."""
 
-    def add_attention(self, states: Tensor, rotation: Tensor, attend: Attend, number: int) -> None:
-        rows, heads, kv_heads, width = len(states), self._heads, self._kv_heads, self._width
-        qkv = self._qkv(states if self._norm_after else self._attention_norm(states)).view(rows, -1, width)
-        qk = qkv.narrow(1, 0, heads + kv_heads)
-        qk.copy_((self._qk_norm(qk) if self._qk_norm else qk).bmm(rotation))
-        queries, new = qkv.split_with_sizes([heads, 2 * kv_heads], 1)
-        # Heads that share their keys pose as several queries of one head, so the keys are read once and never copied.
-        mixed = attend(number, queries.view(rows, kv_heads, -1, width), new.view(rows, 2, -1, width), self._scaling)
-        change = self._out(mixed.reshape(rows, -1))
-        states += self._attention_norm(change) if self._norm_after else change
+    def __init__(self, layer: Any, index: int, rotary_index: int) -> None:
+        attention = layer.self_attn
+        self._index = index
+        self.rotary_index = rotary_index
+        self._scale = attention.scaling
+        self._head_size = attention.head_dim
+        self._query_heads = attention.config.num_attention_heads
+        self._kv_heads = attention.config.num_key_value_heads
+
+        self._qkv_proj = fuse([attention.q_proj, attention.k_proj, attention.v_proj])
+        self._o_proj = fuse([attention.o_proj])
+        self._gate_up_proj = fuse([layer.mlp.gate_proj, layer.mlp.up_proj])
+        self._down_proj = fuse([layer.mlp.down_proj])
+
+        self._attention_norm = _build_norm(layer.input_layernorm)
+        self._mlp_norm = _build_norm(layer.post_attention_layernorm)
+        self._norms_output = getattr(layer, "norm_after", False)  # OLMo normalizes a block's output, not its input.
+        self._qk_norm: Normalize | None = None
+        if hasattr(attention, "q_norm"):
+            self._qk_norm = _build_qk_norm(attention, self._query_heads, self._kv_heads)
+
+    def add_attention(self, states: Tensor, rotation: Tensor, attend: Attend) -> None:
+        rows = len(states)
+        inputs = states if self._norms_output else self._attention_norm(states)
+        # Axis 1 has the query heads, then the key heads, then the value heads.
+        qkv = self._qkv_proj(inputs).view(rows, -1, self._head_size)
+
+        queries_and_keys = qkv.narrow(1, 0, self._query_heads + self._kv_heads)
+        normalized = self._qk_norm(queries_and_keys) if self._qk_norm else queries_and_keys
+        queries_and_keys.copy_(normalized.bmm(rotation))
+
+        queries, keys_and_values = qkv.split_with_sizes([self._query_heads, 2 * self._kv_heads], 1)
+        # Query heads that share a KV head pose as several queries of one head, so its keys are never copied.
+        queries = queries.view(rows, self._kv_heads, -1, self._head_size)
+        attended = attend(self._index, queries, keys_and_values.view(rows, 2, -1, self._head_size), self._scale)
+        output = self._o_proj(attended.reshape(rows, -1))
+        states += self._attention_norm(output) if self._norms_output else output
 
     def add_mlp(self, states: Tensor) -> None:
-        gate, up = self._gate_up(states if self._norm_after else self._mlp_norm(states)).chunk(2, dim=-1)
-        change = self._down(silu(gate).mul_(up))
-        states += self._mlp_norm(change) if self._norm_after else change
+        inputs = states if self._norms_output else self._mlp_norm(states)
+        gate, up = self._gate_up_proj(inputs).chunk(2, dim=-1)
+        output = self._down_proj(silu(gate).mul_(up))
+        states += self._mlp_norm(output) if self._norms_output else output
 
 
-def _norm(module: Any) -> Callable[[Tensor], Tensor]:
-    weight, epsilon = module.weight.data, module.variance_epsilon
+def _build_norm(module: Any) -> Normalize:
+    """Return a function that does what this RMSNorm module does."""
+    weight = module.weight.data
+    epsilon = module.variance_epsilon
     if not (weight.is_cpu and weight.dtype == torch.float32):
         return lambda states: rms_norm(states, weight.shape, weight, epsilon)
-    # The same in half as many operations, since the CPU has no kernel for it.
-    scaled, floor = weight * len(weight) ** 0.5, weight.new_tensor((len(weight) * epsilon) ** 0.5)
-    return lambda states: (states * scaled).div_(vector_norm(states, dim=-1, keepdim=True).hypot_(floor))
+    # The CPU has no fused kernel for it. For a width n, this form takes half as many operations as the usual one:
+    #   x * weight / sqrt(mean(x²) + epsilon)  =  x * weight * sqrt(n) / hypot(norm(x), sqrt(n * epsilon))
+    width = len(weight)
+    scaled_weight = weight * width**0.5
+    floor = weight.new_tensor((width * epsilon) ** 0.5)
+    return lambda states: (states * scaled_weight).div_(vector_norm(states, dim=-1, keepdim=True).hypot_(floor))
 
 
-def _qk_norm(attention: Any, heads: int, kv_heads: int) -> Callable[[Tensor], Tensor]:
-    query, key, width = attention.q_norm, attention.k_norm, attention.head_dim
-    if len(query.weight) == width:
-        weights = torch.cat([query.weight.expand(heads, -1), key.weight.expand(kv_heads, -1)])
-        return lambda qk: rms_norm(qk, [width], None, query.variance_epsilon).mul_(weights)
-    # OLMo normalizes across all heads at once.
-    return lambda qk: torch.cat([query(qk[:, :heads].flatten(1)), key(qk[:, heads:].flatten(1))], 1).view(qk.shape)
+def _build_qk_norm(attention: Any, query_heads: int, kv_heads: int) -> Normalize:
+    """Return a function that applies `q_norm` and `k_norm` to [rows, query heads + KV heads, head size]."""
+    q_norm = attention.q_norm
+    k_norm = attention.k_norm
+    head_size = attention.head_dim
+    if len(q_norm.weight) == head_size:  # Each head is normalized alone, so one call serves queries and keys.
+        weights = torch.cat([q_norm.weight.expand(query_heads, -1), k_norm.weight.expand(kv_heads, -1)])
+        return lambda heads: rms_norm(heads, [head_size], None, q_norm.variance_epsilon).mul_(weights)
+
+    def normalize_across_heads(heads: Tensor) -> Tensor:  # as OLMo does
+        queries = q_norm(heads[:, :query_heads].flatten(1))
+        keys = k_norm(heads[:, query_heads:].flatten(1))
+        return torch.cat([queries, keys], 1).view(heads.shape)
+
+    return normalize_across_heads
