@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import version
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from vlmdemo import __version__
 from vlmdemo.core.errors import Unable, UserError
@@ -19,8 +19,10 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.grounding import has_clip
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.prompt import Prompt, Prompter
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Request, Turn, apply_template
+
+if TYPE_CHECKING:  # That module imports torch, and the commands run these checks without it.
+    from vlmdemo.families.prompt import Prompt, Prompter
 
 # Allowances in the upper bound on a prompt's length.
 _MAX_EXTRA_TOKENS_PER_MESSAGE = 100  # For what the chat template and a task's phrasing add to a message.
@@ -147,8 +149,8 @@ def apply_prompt_options(request: Request) -> Request:
 
 
 def build_prompt(
-    checkpoint: Checkpoint, prompter: Prompter, turns: Sequence[Turn], visuals: Sequence[Visual], system: str
-) -> Prompt:
+    checkpoint: Checkpoint, prompter: "Prompter", turns: Sequence[Turn], visuals: Sequence[Visual], system: str
+) -> "Prompt":
     """Return the tokenized prompt, with tasks in the family's own words. Refuse one that is too long."""
     phrased_turns, phrased_system = checkpoint.family.grounding.phrase_tasks(turns, system)
     prompt = prompter.build(phrased_turns, visuals, phrased_system)
