@@ -97,7 +97,7 @@ def test_whole_expansions_have_the_recorded_length(parts):
     for row in json.loads((DATA / "geometry.json").read_text())["images"]:
         for name, column in columns.items():
             geometry, prompter = parts[name]
-            text = prompter.expand(geometry.lay_out_image((row["width"], row["height"]), None))
+            text = prompter.expand_placeholder(geometry.lay_out_image((row["width"], row["height"]), None))
             assert "error" in row[column] or len(prompter.safe_tokenizer.encode(text)) == row[column]["total_tokens"]
 
 

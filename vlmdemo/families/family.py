@@ -1,4 +1,11 @@
-"""What a family states about itself, as data."""
+"""The record that describes one family, and that leads to the rest of its code.
+
+A model has three independent aspects. The engine asks about each one separately, and never infers one from another:
+
+- Whether we know how it cuts up a picture: `Geometry.has_layout`.
+- Whether we build its prompt: `Family.writes_prompt`. Its `Grounding` says how it is asked to point.
+- What runs it: a server if the settings name one, and otherwise `Family.local_runner`.
+"""
 
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -18,24 +25,28 @@ if TYPE_CHECKING:
 Runner = Literal["decoder", "generate", "server"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Family:
+    """The facts about one family of models."""
+
     name: str
-    package: str
-    model_types: tuple[str, ...]
+    package: str  # The dotted name of the package with its `prompt`, `pixels`, `network` and `synthetic` modules.
+    model_types: tuple[str, ...]  # The values of `model_type` in config.json that belong to it.
     geometry: type[Geometry]
-    kept_out_of_4bit: tuple[str, ...]  # full module paths; any list replaces the default one, so name the head too
+    # The full paths of the modules that 4-bit leaves as they are. Any such list replaces transformers' default one,
+    # so it must name the output head too.
+    kept_out_of_4bit: tuple[str, ...]
     grounding: Grounding = field(default_factory=Grounding, compare=False)
-    aliases: tuple[str, ...] = ()  # what its models call themselves and their makers, the longest first
-    needs_own_code: bool = False  # transformers cannot run it without the code in its checkpoint
+    aliases: tuple[str, ...] = ()  # What its models call themselves and their makers, which a blind round masks.
     # Whether we build the prompt's tokens ourselves. If not, the model's own processor or its server does.
     writes_prompt: bool = True
-    local_runner: Runner = "decoder"  # what runs it when it is not on a server
+    local_runner: Runner = "decoder"  # What runs it when it is not on a server.
+    needs_own_code: bool = False  # transformers alone cannot run it without the Python code in its checkpoint.
     float16_safe: bool = True
-    sampling: Sampling = field(default_factory=Sampling)  # as its maker advises
-    thinking_sampling: Sampling = field(default_factory=Sampling)  # likewise, for releases that always reason
+    sampling: Sampling = field(default_factory=Sampling)  # What its maker advises.
+    thinking_sampling: Sampling = field(default_factory=Sampling)  # The same, for releases that always reason.
 
-    # The parts below import torch, so they are fetched only when a model is to run.
+    # The classes below need torch or other slow imports, so their modules are imported on first use.
 
     @property
     def prompter(self) -> "type[Prompter]":

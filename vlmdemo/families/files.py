@@ -1,4 +1,4 @@
-"""A checkpoint's settings files, read without transformers."""
+"""Read a checkpoint's settings files and find its weights, without importing transformers."""
 
 import json
 from pathlib import Path
@@ -7,13 +7,14 @@ from typing import Any
 from vlmdemo.core.errors import UserError, first_line
 
 SETTINGS_FILES = ("config.json", "preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
-TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")  # the first that has one wins
+# The files that may hold the chat template. The first that has one wins.
+TEMPLATE_FILES = ("chat_template.jinja", "chat_template.json", "tokenizer_config.json")
 
 Json = dict[str, Any]
 
 
 def read_json(path: Path) -> Json:
-    """Empty if the file is absent."""
+    """Return the JSON object in a file, or an empty one if there is no such file."""
     try:
         content = json.loads(path.read_text(encoding="utf-8"))
         if not isinstance(content, dict):
@@ -26,24 +27,38 @@ def read_json(path: Path) -> Json:
 
 
 class SettingsFiles:
+    """The contents of a checkpoint's settings files. A file that is absent counts as empty.
+
+    `config`, `preprocessor` and `processor` are whole files. `text`, `image` and `video` are the settings of the
+    language model, the image processor and the video processor, from whichever file holds them.
+    """
+
     def __init__(self, folder: Path) -> None:
-        self.config, self.preprocessor, self.processor, video = (read_json(folder / name) for name in SETTINGS_FILES)
+        contents = [read_json(folder / name) for name in SETTINGS_FILES]
+        self.config, self.preprocessor, self.processor, video_preprocessor = contents
         self.text: Json = self.config.get("text_config") or {}
-        # Releases keep a file for each processor. transformers 5 saves them nested in one, and prefers that.
+        # Releases keep a file for each processor. transformers 5 saves them nested in one file, and prefers that.
         self.image: Json = self.processor.get("image_processor") or self.preprocessor
-        self.video: Json = self.processor.get("video_processor") or video or self.preprocessor
+        self.video: Json = self.processor.get("video_processor") or video_preprocessor or self.preprocessor
 
 
 def read_template(folder: Path) -> str | None:
-    plain, *wrapped = (folder / name for name in TEMPLATE_FILES)
-    if plain.is_file():
-        return plain.read_text(encoding="utf-8", errors="replace")
-    templates = (read_json(path).get("chat_template") for path in wrapped)
-    return next((template for template in templates if isinstance(template, str)), None)
+    """Return a checkpoint's chat template, or None if it has none."""
+    jinja_name, *json_names = TEMPLATE_FILES
+    if (folder / jinja_name).is_file():
+        return (folder / jinja_name).read_text(encoding="utf-8", errors="replace")
+    for name in json_names:
+        template = read_json(folder / name).get("chat_template")
+        if isinstance(template, str):
+            return template
+    return None
 
 
 def list_weight_files(folder: Path) -> list[Path]:
-    """The files that should hold the weights, whether or not they are there."""
-    shards = set(read_json(folder / "model.safetensors.index.json").get("weight_map", {}).values())
-    whole = folder / "model.safetensors"
-    return [folder / shard for shard in sorted(shards)] if shards and not whole.exists() else [whole]
+    """Return the files that should hold the weights, whether or not they are there."""
+    index = read_json(folder / "model.safetensors.index.json")
+    shards = set(index.get("weight_map", {}).values())
+    single_file = folder / "model.safetensors"
+    if shards and not single_file.exists():
+        return [folder / shard for shard in sorted(shards)]
+    return [single_file]

@@ -1,4 +1,10 @@
-"""A checkpoint's preprocessing as pure arithmetic, and the search that fits it to a budget."""
+"""A checkpoint's preprocessing as pure arithmetic: from an input's size and a budget to a `Layout`.
+
+Each family's processor has one *size setting* that decides how many tokens an input takes, such as the maximum area
+or the maximum number of crops. The *released* setting is the value that the model's maker published. A *budget* is
+the number of visual tokens that one input may take, and it is met by lowering the size setting. A budget of None
+means the released setting.
+"""
 
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -10,95 +16,116 @@ from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size, Timeline
 
-# Where a family can trade detail for frames, frames are dropped before one falls below this many tokens.
-FRAME_TOKENS_FLOOR = 64
+# Where a family can trade detail for frames, frames are dropped before any falls below this many tokens.
+MIN_TOKENS_PER_FRAME = 64
+
+# More settings than this are a range of pixels or frames, over which the cost only grows, so bisection works.
+_MAX_SETTINGS_TO_TRY = 32
+_MARKER_TOKENS_PER_IMAGE = 5
+_LABEL_TOKENS_PER_STILL = 13
+
 T = TypeVar("T")
 
 
 @dataclass(frozen=True, kw_only=True)
 class Geometry(ABC):
-    """Field defaults are the released values. A budget of None means the released setting."""
+    """The preprocessing settings of one checkpoint. In each family's subclass, the defaults are the released values."""
 
-    context: int
-    server_api: str | None = None  # where a server runs the model
-    forced_setting: int | None = None  # set when a server applies one size setting to all images
+    context: int  # The context length in tokens.
+    server_api: str | None = None  # "vllm" or "openai", if a server runs the model.
+    forced_setting: int | None = None  # Set when a server applies one size setting to all images.
 
-    has_layout: ClassVar[bool] = True  # if not, its layouts have no tokens, and only say what is sent
-    can_mix_media: ClassVar[bool] = False  # whether a video may share a conversation with other media
-    can_prune: ClassVar[bool] = False  # whether tokens may be dropped from a video
-    video_in_vllm: ClassVar[bool] = False
-    accepts_presized: ClassVar[bool] = False  # the processor does not resize an image that we have resized
+    # Whether we know how the model cuts up an input. If not, its layouts have no tokens and only say what is sent.
+    has_layout: ClassVar[bool] = True
+    can_mix_media: ClassVar[bool] = False  # Whether a video may share a conversation with other media.
+    can_prune: ClassVar[bool] = False  # Whether tokens may be dropped from a video.
+    video_in_vllm: ClassVar[bool] = False  # Whether vLLM offers the model's video input.
+    accepts_presized: ClassVar[bool] = False  # Whether the processor keeps the size of an image that we have resized.
 
     @classmethod
     @abstractmethod
-    def from_files(cls, files: SettingsFiles) -> Self: ...
-
-    @abstractmethod
-    def lay_out_image(self, size: Size, budget: int | None) -> Layout: ...
-
-    @abstractmethod
-    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
-        """The `mm_processor_kwargs` that give these layouts.
-
-        Frames of a video are always sent at their layout's size, and images if `resized`.
-        """
-
-    def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
-        """What transformers' processor needs to give these layouts from the pictures and frames as they are."""
-        return self.build_vllm_options(layouts, False)
+    def from_files(cls, files: SettingsFiles) -> Self:
+        """Read a checkpoint's own settings, and take the released value for any that it lacks."""
 
     @property
     def has_video(self) -> bool:
+        """Whether the model has a video input of its own."""
         return False
 
     @property
     def can_receive_video(self) -> bool:
-        """Also through its server, if it has one."""
-        return self.has_video and (self.server_api is None or (self.server_api == "vllm" and self.video_in_vllm))
+        """Whether the model has a video input that can be reached, through its server if it has one."""
+        if self.server_api is None:
+            return self.has_video
+        return self.has_video and self.server_api == "vllm" and self.video_in_vllm
+
+    @abstractmethod
+    def lay_out_image(self, size: Size, budget: int | None) -> Layout:
+        """Return a picture's largest layout within the budget, or its smallest if none fits."""
 
     def lay_out_video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout | None:
-        """None where the model's video path cannot take this clip."""
+        """Return a clip's layout for the model's video input, or None if that input cannot take this clip."""
         return None
 
-    def estimate_framing_tokens(self, layout: Layout) -> int:
-        """About how many tokens of markers and times surround the visual ones, for when no tokenizer is at hand."""
-        return layout.group_count * (5 + 13 * layout.stills)
-
     def lay_out_still(self, size: Size, budget: int) -> Layout:
-        """One frame of a clip that goes in as images."""
+        """Return the layout of one frame of a clip that is sent as stills."""
         return self.lay_out_image(size, budget)
 
+    @abstractmethod
+    def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
+        """Return the `mm_processor_kwargs` that make vLLM produce these layouts.
 
-def fit_to_budget(settings: Sequence[int], build: Callable[[int], Layout], budget: int | None) -> Layout:
-    """The largest layout within the budget, or else the smallest. The last setting is the released one."""
-    released = build(settings[-1])
+        `presized` says that images are sent at their layout's size. The frames of a video always are.
+        """
+
+    def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
+        """Return the options that make transformers' processor produce these layouts from inputs at their own size."""
+        return self.build_vllm_options(layouts, presized=False)
+
+    def estimate_framing_tokens(self, layout: Layout) -> int:
+        """Estimate, without a tokenizer, how many tokens of markers and times surround the visual tokens."""
+        label_tokens = _LABEL_TOKENS_PER_STILL if layout.stills else 0
+        return layout.group_count * (_MARKER_TOKENS_PER_IMAGE + label_tokens)
+
+
+def fit_to_budget(settings: Sequence[int], lay_out: Callable[[int], Layout], budget: int | None) -> Layout:
+    """Return the largest layout within the budget, or the smallest if none fits.
+
+    `settings` are the candidate size settings in ascending order, and the last of them is the released one.
+    """
+    released = lay_out(settings[-1])
     if budget is None or released.visual_tokens <= budget:
         return released
-    if len(settings) > 32:  # a range of pixels or frames, over which the cost only grows
-        fitting = bisect_right(settings, budget, key=lambda setting: build(setting).visual_tokens)
-        return build(settings[max(fitting - 1, 0)])
-    layouts = sorted(map(build, settings), key=_cost)
-    return max((each for each in layouts if each.visual_tokens <= budget), key=_cost, default=layouts[0])
-
-
-def _cost(layout: Layout) -> int:
-    return layout.visual_tokens
+    if len(settings) > _MAX_SETTINGS_TO_TRY:
+        fitting_count = bisect_right(settings, budget, key=lambda setting: lay_out(setting).visual_tokens)
+        return lay_out(settings[max(fitting_count - 1, 0)])
+    layouts = [lay_out(setting) for setting in settings]
+    fitting = [layout for layout in layouts if layout.visual_tokens <= budget]
+    if fitting:
+        return max(fitting, key=lambda layout: layout.visual_tokens)
+    return min(layouts, key=lambda layout: layout.visual_tokens)
 
 
 def linspace(first: int, last: int, count: int) -> list[float]:
-    """numpy.linspace to the last bit, since samplers truncate its values."""
+    """Return what numpy.linspace does, to the last bit, since the processors' frame samplers truncate its values."""
     if count == 1:
         return [first]
     step = (last - first) / (count - 1)
     return [index * step + first for index in range(count - 1)] + [last]
 
 
-def pick_evenly(items: Sequence[T], most: int) -> list[T]:
-    """At most so many, evenly spaced from the first to the last."""
-    return [items[round(at)] for at in linspace(0, len(items) - 1, min(len(items), most))] if items else []
+def pick_evenly(items: Sequence[T], max_count: int) -> list[T]:
+    """Return at most `max_count` of the items, evenly spaced from the first to the last."""
+    if not items:
+        return []
+    positions = linspace(0, len(items) - 1, min(len(items), max_count))
+    return [items[round(position)] for position in positions]
 
 
 def sample_at_rate(timeline: Timeline, fps: float) -> list[int]:
-    """Frames at a steady rate from the first, and always the last."""
-    step, last = timeline.fps / fps, timeline.count - 1
-    return sorted({round(index * step) for index in range(int(last / step) + 1)} | {last})
+    """Return the indices of frames at a steady rate from the first. The last frame is always among them."""
+    step = timeline.fps / fps
+    last = timeline.count - 1
+    frames = {round(index * step) for index in range(int(last / step) + 1)}
+    frames.add(last)
+    return sorted(frames)

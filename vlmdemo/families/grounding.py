@@ -1,4 +1,8 @@
-"""How a family is asked to do a task, and how its answer is read. The base class is a model that cannot point."""
+"""How a family is asked to do a task, and how the marks in its answer are parsed.
+
+*Grounding* is a model's ability to say where in a picture something is. Each family that has it subclasses
+`Grounding`, and builds its parser from the functions at the end of this module.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,142 +15,186 @@ from vlmdemo.families.marks import GroundedAnswer, Point
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.media import Clip, Media
 
-SCALE = 1000  # every family gives coordinates in thousandths of the picture
+COORDINATE_SCALE = 1000  # Every family gives coordinates in thousandths of the picture.
 
-_PLAIN = {
+# The prompts for the tasks that any model can do in words. `{medium}` becomes "image" or "video".
+PLAIN_PROMPTS = {
     "describe": "Describe this {medium} in detail.",
     "read": "Read all the text in this {medium}.",
     "count": "How many {object} are there?",
 }
 
+# Prompts round their times, so a model may name one a little past the end of the clip.
+_TIME_TOLERANCE_S = 0.5
+# A number that may be in quotes, and may be followed by "s" or "seconds".
+_NUMBER = re.compile(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*+(?:s|seconds?)?[\s"']*""", re.ASCII)
+_CLOCK_TIME = re.compile(r"(?:(?P<hours>\d{1,3}):)?(?P<minutes>\d{1,4}):(?P<seconds>\d\d?(?:\.\d{1,9})?)", re.ASCII)
+
 
 class Grounding:
-    wordings: ClassVar[dict[str, str]] = {}  # by task, in place of the plain ones or beyond them
-    limitation: ClassVar[str] = "it answers in words only"  # why it cannot do the others
-    parser_script: ClassVar[str] = (
-        ""  # Python for a user's own program, which prints the places in `answer` by `in_pixels`
-    )
+    """A family's prompts for tasks, and its parser for marks. This base class is for a model that cannot point."""
+
+    # The family's prompt for each task. These add to `PLAIN_PROMPTS`, and win over them.
+    task_prompts: ClassVar[dict[str, str]] = {}
+    # Why it cannot do the other tasks. This ends the sentence "X cannot point: ...".
+    limitation: ClassVar[str] = "it answers in words only"
+    # Python for an exported script, which prints the marks. That script defines `answer` and `in_pixels` for it.
+    parser_script: ClassVar[str] = ""
 
     def can_do(self, task: str) -> bool:
-        return task in self.wordings or task in _PLAIN
+        return task in self.task_prompts or task in PLAIN_PROMPTS
 
     def phrase_tasks(self, turns: Sequence[Turn], system: str) -> tuple[list[Turn], str]:
-        """The conversation with each task put in this family's words."""
-        worded, media = list[Turn](), tuple[Media, ...]()
+        """Return the turns and the system prompt, with each task put in this family's words."""
+        phrased_turns = []
+        latest_media: tuple[Media, ...] = ()  # A task without media of its own is about the ones before it.
         for turn in turns:
-            media = turn.media or media
-            worded.append(self._phrase_task(turn, turn.task, media) if turn.task else turn)
-        last = turns[-1]
-        return worded, self.system(last.task, _bare(_find_object(last)), system) if last.task else system
+            if turn.media:
+                latest_media = turn.media
+            if turn.task:
+                turn = self._phrase_task(turn, turn.task, latest_media)
+            phrased_turns.append(turn)
+        last_turn = turns[-1]
+        if last_turn.task:
+            system = self.build_system_prompt(last_turn.task, _read_object_name(last_turn), system)
+        return phrased_turns, system
 
-    def wording(self, task: str, media: Sequence[Media]) -> str:
-        # A task that only an earlier model could do stays in the history in everyday words.
-        return self.wordings.get(task) or _PLAIN.get(task) or TASKS[task] + ": {object}."
+    def choose_task_prompt(self, task: str, media: Sequence[Media]) -> str:
+        """Return the prompt for a task on these media, with `{object}` and `{medium}` still to be filled in."""
+        if task in self.task_prompts:
+            return self.task_prompts[task]
+        if task in PLAIN_PROMPTS:
+            return PLAIN_PROMPTS[task]
+        # Only an earlier model of this conversation could do the task. It stays in the history in everyday words.
+        return TASKS[task] + ": {object}."
 
-    def system(self, task: str, target: str, system: str) -> str:
+    def build_system_prompt(self, task: str, object_name: str, system: str) -> str:
+        """Return the user's system prompt with whatever the family needs there for this task."""
         return system
 
     def is_reasoning_requested(self, system: str) -> bool:
-        """Whether this system prompt switches reasoning on."""
+        """Return whether this system prompt switches the model's reasoning on."""
         return False
 
     def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
-        """Takes any text, cut off anywhere, and never raises."""
+        """Turn the markup in an answer into marks. This takes any text, cut off anywhere, and never raises."""
         return GroundedAnswer([text])
 
     def _phrase_task(self, turn: Turn, task: str, media: Sequence[Media]) -> Turn:
         medium = "video" if has_clip(media) else "image"
-        words = self.wording(task, media).format(object=_bare(_find_object(turn)), medium=medium)
+        prompt = self.choose_task_prompt(task, media).format(object=_read_object_name(turn), medium=medium)
         if task in TASKS_WITH_OBJECT:
-            return replace(_replace_object(turn, words), task=None)
-        return replace(turn.wrap_text(before=f"{words} "), task=None)
-
-
-def _find_object_index(turn: Turn) -> int | None:
-    """Return which part names the task's object: the last text that is not blank. Earlier texts are context."""
-    indices = [index for index, part in enumerate(turn.parts) if isinstance(part, str) and part.strip()]
-    return indices[-1] if indices else None
-
-
-def _find_object(turn: Turn) -> str:
-    index = _find_object_index(turn)
-    return "" if index is None else str(turn.parts[index])
-
-
-def _replace_object(turn: Turn, prompt: str) -> Turn:
-    index = _find_object_index(turn)
-    if index is None:
-        return turn.with_text(prompt)
-    return replace(turn, parts=(*turn.parts[:index], prompt, *turn.parts[index + 1 :]))
+            phrased = _replace_object_name(turn, prompt)
+        else:
+            phrased = turn.wrap_text(before=f"{prompt} ")
+        return replace(phrased, task=None)
 
 
 def has_clip(media: Sequence[Media]) -> bool:
     return any(isinstance(item, Clip) for item in media)
 
 
-def in_pixels(x: float, y: float, visual: Visual) -> Point:
-    """The model measures the padded canvas; the result is in the whole original's pixels, and lies within the input."""
-    (width, height), (right, bottom) = visual.layout.canvas, visual.media.size
-    x, y = visual.media.map_to_whole(min(max(x * width / SCALE, 0), right), min(max(y * height / SCALE, 0), bottom))
-    return round(x, 2), round(y, 2)
+def _find_object_part(turn: Turn) -> int | None:
+    """Return the index of the part that names a task's object, which is the last text that is not blank.
+
+    Any earlier texts, such as captions between pictures, are context and stay as they are.
+    """
+    indices = [index for index, part in enumerate(turn.parts) if isinstance(part, str) and part.strip()]
+    return indices[-1] if indices else None
 
 
-def corners(one: Point, other: Point) -> tuple[Point, Point]:
-    (left, right), (top, bottom) = sorted((one[0], other[0])), sorted((one[1], other[1]))
+def _read_object_name(turn: Turn) -> str:
+    index = _find_object_part(turn)
+    if index is None:
+        return ""
+    return _strip_determiners(str(turn.parts[index]))
+
+
+def _replace_object_name(turn: Turn, prompt: str) -> Turn:
+    index = _find_object_part(turn)
+    if index is None:
+        return turn.with_text(prompt)
+    return replace(turn, parts=(*turn.parts[:index], prompt, *turn.parts[index + 1 :]))
+
+
+def _strip_determiners(object_name: str) -> str:
+    """Return the name without a leading "all", "every" or "the", since each task's prompt brings its own."""
+    object_name = object_name.strip().rstrip(".?")
+    first_word, _, rest = object_name.partition(" ")
+    # Two capitalized words in a row begin a proper name, such as All Stars.
+    is_proper_name = first_word[:1].isupper() and rest[:1].isupper() and not rest.lower().startswith("the ")
+    if first_word.lower() in ("all", "every") and rest.strip() and not is_proper_name:
+        object_name = rest.lstrip()
+    return re.sub(r"^the (?=\S)", "", object_name, flags=re.IGNORECASE)
+
+
+def to_pixels(x: float, y: float, visual: Visual) -> Point:
+    """Convert a model's coordinates to the pixels of the whole original, clamped so that they lie within the input.
+
+    The model measures the padded canvas, of an input that may be only a region of the original.
+    """
+    canvas_width, canvas_height = visual.layout.canvas
+    width, height = visual.media.size
+    input_x = min(max(x * canvas_width / COORDINATE_SCALE, 0), width)
+    input_y = min(max(y * canvas_height / COORDINATE_SCALE, 0), height)
+    original_x, original_y = visual.media.map_to_whole(input_x, input_y)
+    return round(original_x, 2), round(original_y, 2)
+
+
+def sort_corners(corner: Point, opposite: Point) -> tuple[Point, Point]:
+    """Return a box's top left and bottom right, given any two opposite corners."""
+    left, right = sorted((corner[0], opposite[0]))
+    top, bottom = sorted((corner[1], opposite[1]))
     return (left, top), (right, bottom)
 
 
-def touches_picture(points: Sequence[Point]) -> bool:
-    """Return whether a mark, in the model's coordinates, can be drawn. What only sticks out is cut off at the edge."""
+def is_on_picture(points: Sequence[Point]) -> bool:
+    """Return whether a mark, in the model's coordinates, touches the picture. What sticks out is cut off later."""
     xs, ys = zip(*points, strict=True)
-    return max(xs) >= 0 and max(ys) >= 0 and min(xs) <= SCALE and min(ys) <= SCALE
+    return max(xs) >= 0 and max(ys) >= 0 and min(xs) <= COORDINATE_SCALE and min(ys) <= COORDINATE_SCALE
 
 
-def number(text: object) -> float | None:
-    found = re.fullmatch(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*+(?:s|seconds?)?[\s"']*""", str(text), re.ASCII)
-    return float(found[1]) if found else None
+def is_within_clip(time_s: float, visual: Visual) -> bool:
+    return 0 <= time_s <= visual.layout.timeline.duration + _TIME_TOLERANCE_S
 
 
-def seconds(text: object) -> float | None:
-    """A number, or a clock's reading such as 00:02.50 or 1:02:03."""
-    bare = str(text).strip(" \"'<>")
-    if found := re.fullmatch(r"(?:(\d{1,3}):)?(\d{1,4}):(\d\d?(?:\.\d{1,9})?)", bare, re.ASCII):
-        return int(found[1] or 0) * 3600 + int(found[2]) * 60 + float(found[3])
-    return number(bare)
+def parse_number(text: str) -> float | None:
+    """Return the number that a model wrote, or None if the text is anything else."""
+    match = _NUMBER.fullmatch(text)
+    return float(match[1]) if match else None
 
 
-def within(time: float, visual: Visual) -> bool:
-    """Prompts round their times, so a model may name one a little past the end."""
-    return 0 <= time <= visual.layout.timeline.duration + 0.5
+def parse_seconds(text: str) -> float | None:
+    """Return the seconds in a number or in a clock time such as 00:02.50 or 1:02:03, or None if it is neither."""
+    text = text.strip(" \"'<>")
+    clock = _CLOCK_TIME.fullmatch(text)
+    if clock is None:
+        return parse_number(text)
+    return int(clock["hours"] or 0) * 3600 + int(clock["minutes"]) * 60 + float(clock["seconds"])
 
 
-def unnumbered(visuals: Sequence[Visual], timed: bool) -> int:
-    """The input meant by a format that names none: the last clip if there is a time, or else the last input."""
-    clips = [at for at, visual in enumerate(visuals) if visual.layout.frames]
-    return clips[-1] if timed and clips else len(visuals) - 1
+def guess_input(visuals: Sequence[Visual], has_time: bool) -> int:
+    """Return the index of the input that a mark is on, for a format that does not say.
+
+    That is the last clip if the mark has a time, and otherwise the last input.
+    """
+    clip_indices = [index for index, visual in enumerate(visuals) if visual.layout.frames]
+    if has_time and clip_indices:
+        return clip_indices[-1]
+    return len(visuals) - 1
 
 
-def noted(
-    grounded: GroundedAnswer, visuals: Sequence[Visual], left_out: int, names_input: bool = False
-) -> GroundedAnswer:
-    """Says what became of the marks that could not be drawn as the model wrote them."""
-    notes = []
-    if grounded.marks and len(visuals) > 1 and not names_input:
-        notes.append("This model does not say which input it means, so its marks are drawn on the last.")
-    if left_out:
-        notes.append(f"Left out as malformed or out of range: {plural(left_out, 'mark')}.")
-    if untimed := sum(bool(visuals[mark.input].layout.frames) and not mark.times for mark in grounded.marks):
-        notes.append(f"With no time that fits the clip, and so shown on every frame: {plural(untimed, 'mark')}.")
-    grounded.note = " ".join(notes)
-    return grounded
-
-
-def _bare(target: str) -> str:
-    """Return the object without a leading "all", "every" or "the", since each wording brings its own."""
-    target = target.strip().rstrip(".?")
-    first, _, rest = target.partition(" ")
-    # Two capitals in a row begin a name, such as All Stars.
-    begins_name = first[:1].isupper() and rest[:1].isupper() and not rest.lower().startswith("the ")
-    if first.lower() in ("all", "every") and rest.strip() and not begins_name:
-        target = rest.lstrip()
-    return re.sub(r"^the (?=\S)", "", target, flags=re.IGNORECASE)
+def describe_problems(
+    answer: GroundedAnswer, visuals: Sequence[Visual], left_out_count: int, is_input_guessed: bool
+) -> str:
+    """Return the note that says what became of the marks that could not be drawn as the model wrote them."""
+    sentences = []
+    if is_input_guessed and answer.marks and len(visuals) > 1:
+        sentences.append("This model does not say which input it means, so its marks are drawn on the last.")
+    if left_out_count:
+        sentences.append(f"Left out as malformed or out of range: {plural(left_out_count, 'mark')}.")
+    untimed = [mark for mark in answer.marks if visuals[mark.input].layout.frames and not mark.times]
+    if untimed:
+        count = plural(len(untimed), "mark")
+        sentences.append(f"With no time that fits the clip, and so shown on every frame: {count}.")
+    return " ".join(sentences)

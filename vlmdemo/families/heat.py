@@ -1,46 +1,80 @@
-"""A value for each visual token, laid over the picture."""
+"""The arithmetic of a heat map, which lays a weight for each visual token, such as its attention, over the picture."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, pairwise, product
+from itertools import pairwise, product
 from statistics import fmean
+from typing import NamedTuple
 
-from vlmdemo.families.layout import Grid, Layout
+from vlmdemo.families.layout import Box, Grid, Layout
 
-_FLOOR = 0.01  # of the mean, so that a token that neither prompt attends to cannot come out on top
+# This share of the mean is added to each divisor, so that a token that neither prompt attends to cannot come first.
+_FLOOR_SHARE = 0.01
+
+
+class _WeightedGrid(NamedTuple):
+    grid: Grid
+    weights: Sequence[float]  # One for each token, row by row.
 
 
 def divide_by_neutral(weights: Sequence[float], neutral: Sequence[float]) -> list[float]:
-    """Attention divided by a neutral prompt's, which cancels what draws the model whatever it is asked."""
-    floor = _FLOOR * fmean(neutral) or 1.0
-    return [weight / (usual + floor) for weight, usual in zip(weights, neutral, strict=True)]
+    """Divide attention by that under a neutral prompt. This cancels what draws the model whatever it is asked."""
+    floor = _FLOOR_SHARE * fmean(neutral)
+    if floor == 0:
+        floor = 1.0
+    return [weight / (neutral_weight + floor) for weight, neutral_weight in zip(weights, neutral, strict=True)]
 
 
 def spread_over_crops(layout: Layout, weights: Sequence[float]) -> list[list[float]]:
-    """One group's weights on its grids of crops. A token of the global view shares its weight among those it covers."""
-    starts = accumulate((grid.tokens for grid in layout.grids), initial=0)
-    parts = [(grid, weights[at : at + grid.tokens]) for grid, at in zip(layout.grids, starts, strict=False)]
-    overviews = [part for part in parts if part[0].overview]
-    return [
-        [
-            weight + sum(_share(*overview, across, down) for overview in overviews)
-            for weight, (down, across) in zip(own, product(pairwise(grid.ys), pairwise(grid.xs)), strict=True)
-        ]
-        for grid, own in parts
-        if not grid.overview
-    ]
+    """Return the weights of one group's tokens as a list for each grid but the global view's.
+
+    Each token of the global view shares out its weight among the other tokens that it covers.
+    """
+    weighted_grids = _split_by_grid(layout, weights)
+    global_views = [weighted for weighted in weighted_grids if weighted.grid.overview]
+    heat_maps = []
+    for grid, grid_weights in weighted_grids:
+        if grid.overview:
+            continue
+        heat_map = []
+        for weight, cell in zip(grid_weights, _list_cells(grid), strict=True):
+            heat_map.append(weight + sum(_sum_weight_within(view, cell) for view in global_views))
+        heat_maps.append(heat_map)
+    return heat_maps
 
 
-def _share(grid: Grid, weights: Sequence[float], across: tuple[float, float], down: tuple[float, float]) -> float:
+def _split_by_grid(layout: Layout, weights: Sequence[float]) -> list[_WeightedGrid]:
+    weighted_grids = []
+    start = 0
+    for grid in layout.grids:
+        weighted_grids.append(_WeightedGrid(grid, weights[start : start + grid.tokens]))
+        start += grid.tokens
+    return weighted_grids
+
+
+def _list_cells(grid: Grid) -> list[Box]:
+    """Return the rectangle of each token, row by row."""
+    return [(left, top, right, bottom) for top, bottom in pairwise(grid.ys) for left, right in pairwise(grid.xs)]
+
+
+def _sum_weight_within(view: _WeightedGrid, box: Box) -> float:
+    """Return how much of a grid's weight lies in `box`. A token counts by the share of its area that is covered."""
+    grid, weights = view
+    left, top, right, bottom = box
+    rows = _find_covered_cells(grid.ys, top, bottom)
+    columns = _find_covered_cells(grid.xs, left, right)
     return sum(
-        weights[row * grid.columns + column] * tall * wide
-        for (row, tall), (column, wide) in product(_covered(grid.ys, *down), _covered(grid.xs, *across))
+        weights[row * grid.columns + column] * row_share * column_share
+        for (row, row_share), (column, column_share) in product(rows, columns)
     )
 
 
-def _covered(lines: Sequence[float], start: float, end: float) -> Iterator[tuple[int, float]]:
-    """The cells along one axis that a stretch meets, each with the share of it that is covered."""
-    for at in range(max(bisect_right(lines, start) - 1, 0), len(lines) - 1):
-        if lines[at] >= end:
+def _find_covered_cells(edges: Sequence[float], start: float, end: float) -> Iterator[tuple[int, float]]:
+    """Yield the index of each cell along one axis that an interval meets, with the share of it that is covered."""
+    first_cell = max(bisect_right(edges, start) - 1, 0)
+    for cell in range(first_cell, len(edges) - 1):
+        cell_start, cell_end = edges[cell], edges[cell + 1]
+        if cell_start >= end:
             return
-        yield at, (min(end, lines[at + 1]) - max(start, lines[at])) / (lines[at + 1] - lines[at])
+        overlap = min(end, cell_end) - max(start, cell_start)
+        yield cell, overlap / (cell_end - cell_start)

@@ -1,7 +1,19 @@
-"""How one model cuts one input. Every rectangle is in the input's pixels, which for a region are its own."""
+"""How one model cuts up one input, as plain data.
 
+A model resizes a picture and may cut it into *crops*, each of which its vision tower (the image encoder) sees on its
+own. Some models add a *global view*: the whole picture, squashed into one more crop. The tower's output becomes
+*visual tokens*, each of which stands for one cell of a *grid* over the picture.
+
+A clip is sampled into frames. A *group* is the frames that share one set of tokens: two for Qwen3-VL, and otherwise
+one. A model that cannot take the clip as a video gets the frames as *stills*, which are ordinary images.
+
+Every rectangle is in the input's pixels. For a region, those are the region's own and not the whole picture's.
+The fields of `Grid`, `Crop` and `Layout` are stored in saved conversations.
+"""
+
+import math
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from PIL import Image
 
@@ -13,14 +25,15 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 
 @dataclass(frozen=True)
 class Grid:
-    """A run of visual tokens, row by row, given by the edges between them."""
+    """A block of visual tokens, which the model reads row by row. It is given by the edges of its cells."""
 
-    xs: tuple[float, ...]
-    ys: tuple[float, ...]
-    overview: bool = False  # belongs to the global view
+    xs: tuple[float, ...]  # From left to right; one more than there are columns.
+    ys: tuple[float, ...]  # From top to bottom; one more than there are rows.
+    overview: bool = False  # Whether it belongs to the global view.
 
     @classmethod
-    def even(cls, box: Box, rows: int, columns: int, overview: bool = False) -> "Grid":
+    def divide_evenly(cls, box: Box, rows: int, columns: int, overview: bool = False) -> Self:
+        """Return the grid that divides `box` into equal cells."""
         left, top, right, bottom = box
         xs = tuple(left + (right - left) * step / columns for step in range(columns + 1))
         ys = tuple(top + (bottom - top) * step / rows for step in range(rows + 1))
@@ -43,36 +56,38 @@ class Grid:
 class Crop:
     """One picture that the vision tower is shown."""
 
-    box: Box
-    pixels: Size
-    overview: bool = False  # the global view of the whole image
-    kept: Box | None = None  # the part that becomes tokens, where margins are seen and then discarded
+    box: Box  # The part of the input that it shows.
+    pixels: Size  # The size to which that part is resized.
+    overview: bool = False  # Whether it is the global view.
+    kept: Box | None = None  # The part that becomes tokens, if the tower sees margins that are then discarded.
 
 
 @dataclass(frozen=True)
 class Layout:
-    """For a video, the crops and grids are those of each frame, or of each group of frames that share tokens."""
+    """The crops and tokens of one input. For a clip, the crops and grids are those of each group of frames."""
 
-    canvas: Size  # the original's size, or more where it is padded on the right or below
-    resized: Size
-    crops: tuple[Crop, ...]  # in feeding order
-    grids: tuple[Grid, ...]  # in token order
-    setting: int  # the value of the family's own size setting that gives this layout
-    tiling: tuple[int, int] = (1, 1)  # rows and columns of crops, the global view aside
-    frames: tuple[int, ...] = ()  # timeline indices; none for an image
+    canvas: Size  # The input's size, or more where it is padded on the right or below.
+    resized: Size  # The size to which the canvas is scaled before it is cut into crops.
+    crops: tuple[Crop, ...]  # In the order in which the tower gets them.
+    grids: tuple[Grid, ...]  # In the order of their tokens.
+    setting: int  # The value of the family's size setting that gives this layout. See `geometry.py`.
+    tiling: tuple[int, int] = (1, 1)  # The rows and columns of crops, without the global view.
+    frames: tuple[int, ...] = ()  # The sampled frames, as indices into `timeline`. A picture has none.
     timeline: Timeline = Timeline(1, 1)
     frames_per_group: int = 1
-    stills: bool = False  # the frames go in as images, each after its time
+    stills: bool = False  # Whether the frames go in as images, each labelled with its time.
     notes: tuple[Note, ...] = ()
 
     @classmethod
-    def single(cls, canvas: Size, resized: Size, token_side: int, setting: int) -> "Layout":
-        """The whole picture as one view with one even grid of tokens."""
-        box = (0, 0, *canvas)
-        grid = Grid.even(box, resized[1] // token_side, resized[0] // token_side)
-        return cls(canvas, resized, (Crop(box, resized),), (grid,), setting)
+    def from_single_crop(cls, canvas: Size, resized: Size, token_side: int, setting: int) -> Self:
+        """Return the layout of a picture that is seen whole, with a token for each square of `token_side` pixels."""
+        whole = (0, 0, *canvas)
+        width, height = resized
+        grid = Grid.divide_evenly(whole, rows=height // token_side, columns=width // token_side)
+        return cls(canvas=canvas, resized=resized, crops=(Crop(whole, resized),), grids=(grid,), setting=setting)
 
     def pad(self, image: Image.Image) -> Image.Image:
+        """Return the image, extended with white to the size of the canvas."""
         if image.size == self.canvas:
             return image
         canvas = Image.new("RGB", self.canvas, "white")
@@ -81,10 +96,12 @@ class Layout:
 
     @property
     def group_count(self) -> int:
-        return max(1, -(-len(self.frames) // self.frames_per_group))
+        """The number of groups of frames. A picture counts as one group."""
+        return max(1, math.ceil(len(self.frames) / self.frames_per_group))
 
     @property
     def group_tokens(self) -> int:
+        """The number of visual tokens in one group."""
         return sum(grid.tokens for grid in self.grids)
 
     @property
@@ -93,45 +110,52 @@ class Layout:
 
     @property
     def is_video(self) -> bool:
-        """Whether it takes the model's own video path."""
+        """Whether it goes to the model's own video input. That is false for a clip that is sent as stills."""
         return bool(self.frames) and not self.stills
 
     @property
     def times(self) -> list[float]:
+        """Each frame's time in seconds."""
         return [index / self.timeline.fps for index in self.frames]
 
     @property
-    def video_metadata(self) -> dict[str, Any]:
-        """The clip's clock, under the names that transformers and vLLM use."""
-        timeline = self.timeline
-        return {
-            "total_num_frames": max(timeline.count, len(self.frames)),
-            "fps": timeline.fps,
-            "duration": timeline.duration,
-            "frames_indices": list(self.frames),
-        }
+    def group_times(self) -> list[float]:
+        """The time that the prompt states for each group, which is the middle of its first and last frame."""
+        times = self.times
+        middles = []
+        for start in range(0, len(times), self.frames_per_group):
+            group = times[start : start + self.frames_per_group]
+            middles.append((group[0] + group[-1]) / 2)
+        return middles
 
     @property
-    def group_times(self) -> list[float]:
-        """The times that the prompt states: the middle of each group."""
-        times, step = self.times, self.frames_per_group
-        return [(times[at] + times[at : at + step][-1]) / 2 for at in range(0, len(times), step)]
+    def video_metadata(self) -> dict[str, Any]:
+        """The clip's timing, under the names that transformers and vLLM use."""
+        return {
+            "total_num_frames": max(self.timeline.count, len(self.frames)),
+            "fps": self.timeline.fps,
+            "duration": self.timeline.duration,
+            "frames_indices": list(self.frames),
+        }
 
 
 @dataclass(frozen=True)
 class Visual:
-    """An input with the way it is cut."""
+    """A picture or a clip, together with its layout for one model."""
 
     media: Media
     layout: Layout
-    released_tokens: int
-    pruning: float = 0.0
+    released_tokens: int  # The visual tokens that it would take with no budget, at the maker's own setting.
+    pruning: float = 0.0  # The share of a video's tokens that is dropped after the vision tower.
 
     @property
     def tokens(self) -> int:
-        """What reaches the language model."""
-        return max(self.layout.group_tokens, int(self.layout.visual_tokens * (1 - self.pruning)))
+        """The number of tokens that reach the language model. Pruning keeps at least one group's worth."""
+        after_pruning = int(self.layout.visual_tokens * (1 - self.pruning))
+        return max(self.layout.group_tokens, after_pruning)
 
     @property
     def notes(self) -> tuple[Note, ...]:
-        return *(Note("file", text) for text in self.media.notes), *self.layout.notes
+        """The notes about the file, and then those about its layout."""
+        file_notes = tuple(Note("file", text) for text in self.media.notes)
+        return (*file_notes, *self.layout.notes)

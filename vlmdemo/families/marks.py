@@ -1,37 +1,56 @@
-"""Where a model pointed, in one form for all families."""
+"""Where a model pointed, in one form for all families.
+
+A *mark* is a point, a bounding box, a polygon, or a track (a point that moves through a clip). Each family writes
+marks in a markup of its own, and its `Grounding` parses that into a `GroundedAnswer`.
+"""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-Point = tuple[float, float]
+Point = tuple[float, float]  # x, y
 Kind = Literal["point", "box", "polygon", "track"]
 
 
 @dataclass(frozen=True)
 class Mark:
+    """One place that a model pointed to."""
+
     kind: Kind
-    points: tuple[Point, ...]  # in the upright original's pixels; a box has its top left and bottom right
+    points: tuple[Point, ...]  # In the upright original's pixels. A box has its top left and its bottom right.
     label: str
-    input: int  # which of the conversation's pictures and clips, from 0
-    times: tuple[float, ...] = ()  # seconds: one for each point of a track, or one for any other mark on a clip
+    input: int  # Which of the conversation's pictures and clips it is on, counted from 0.
+    times: tuple[float, ...] = ()  # In seconds: one for each point of a track, or one for any other mark on a clip.
 
     @property
     def bounds(self) -> tuple[float, float, float, float]:
+        """The left, top, right and bottom of the box around its points."""
         xs, ys = zip(*self.points, strict=True)
         return min(xs), min(ys), max(xs), max(ys)
 
     @classmethod
-    def from_record(cls, record: dict[str, Any]) -> "Mark":
-        times = record.get("times") or ([] if record.get("time") is None else [record["time"]])
-        return cls(
-            record["kind"], tuple((x, y) for x, y in record["points"]), record["label"], record["input"], tuple(times)
-        )
+    def from_record(cls, record: dict[str, Any]) -> Self:
+        """Read a mark that `to_record` wrote."""
+        times: tuple[float, ...] = ()
+        if record.get("times"):
+            times = tuple(record["times"])
+        elif record.get("time") is not None:
+            times = (record["time"],)
+        points = tuple((x, y) for x, y in record["points"])
+        return cls(kind=record["kind"], points=points, label=record["label"], input=record["input"], times=times)
 
     def to_record(self) -> dict[str, Any]:
-        record = {"kind": self.kind, "label": self.label, "input": self.input, "points": list(map(list, self.points))}
-        return record | (
-            {"times": list(self.times)} if self.kind == "track" else {"time": next(iter(self.times), None)}
-        )
+        """Return the mark as the APIs and the results give it. A track has `times`, and any other mark a `time`."""
+        record: dict[str, Any] = {
+            "kind": self.kind,
+            "label": self.label,
+            "input": self.input,
+            "points": [list(point) for point in self.points],
+        }
+        if self.kind == "track":
+            record["times"] = list(self.times)
+        else:
+            record["time"] = self.times[0] if self.times else None
+        return record
 
 
 @dataclass(frozen=True)
@@ -39,24 +58,26 @@ class Mention:
     """Words of an answer that stand for some of its marks."""
 
     label: str
-    marks: tuple[int, ...]
+    marks: tuple[int, ...]  # Indices into the answer's `marks`.
 
 
 @dataclass
 class GroundedAnswer:
-    """An answer as prose, with its markup turned into marks."""
+    """An answer as prose, in which each piece of markup has been replaced by a mention of its marks."""
 
     parts: list[str | Mention] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
-    note: str = ""
+    note: str = ""  # What became of the marks that could not be drawn as the model wrote them.
 
     def add_mention(self, label: str, marks: list[Mark]) -> None:
+        """Append the marks, and words that stand for them. With no marks, the label is appended as plain text."""
         if not marks:
             self.parts.append(label)
             return
-        first = len(self.marks)
+        first_index = len(self.marks)
         self.marks += marks
-        self.parts.append(Mention(label or marks[0].kind, tuple(range(first, len(self.marks)))))
+        indices = tuple(range(first_index, len(self.marks)))
+        self.parts.append(Mention(label or marks[0].kind, indices))
 
     @property
     def prose(self) -> str:

@@ -1,4 +1,4 @@
-"""Pictures to the tensors that a vision tower gets, and those tensors back to pictures. No weights are needed."""
+"""Preprocessing: from pictures to the tensors that a vision tower gets, and back again. No weights are needed."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
@@ -13,63 +13,88 @@ from torchvision.transforms.v2.functional import to_pil_image
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip
 
-TowerInput = dict[str, Tensor]  # what one run of the tower takes: "pixels", and whatever else the family needs
+# What the tower takes for one crop or one group of frames: "pixels", and whatever else the family needs.
+TowerInput = dict[str, Tensor]
 
 
 @dataclass(frozen=True)
 class PreprocessedVisual(Visual):
-    """With its runs made already, to be sent to another process. Arrays, since tensors go through shared memory."""
+    """A visual whose tower inputs are made already, so that it can be sent to another process."""
 
-    runs: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
+    # These are NumPy arrays, since tensors would be sent through shared memory.
+    tower_inputs: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
 
 
 class Pixels(ABC):
+    """The preprocessing of one checkpoint. Each family has a subclass, which follows the layout that it is given."""
+
     def __init__(self, processor: Any, geometry: Any) -> None:
-        self.processor, self.geometry = processor, geometry
+        self.processor = processor
+        self.geometry = geometry
 
     def preprocess(self, visual: Visual, group: int | None = None) -> Iterator[TowerInput]:
-        """One for each crop of each group of frames, or of the one group named."""
-        media, layout = visual.media, visual.layout
+        """Yield a tower input for each crop of each group of frames, or of only the group with this index."""
         if isinstance(visual, PreprocessedVisual):
-            yield from ({name: torch.from_numpy(array) for name, array in run.items()} for run in visual.runs)
-            return
-        if not isinstance(media, Clip):
-            yield from self.preprocess_image(layout.pad(media.load()), layout)
-            return
-        size, frames = layout.frames_per_group, list[Image.Image]()
-        wanted = layout.frames if group is None else layout.frames[group * size : (group + 1) * size]
-        for count, frame in enumerate(media.frames(wanted), 1):
-            frames.append(layout.pad(frame))
-            if layout.stills:
-                yield from self.preprocess_image(frames.pop(), layout)
-            elif len(frames) == size or count == len(wanted):
-                yield self.preprocess_frames(frames, layout)
-                frames = []
+            for arrays in visual.tower_inputs:
+                yield {name: torch.from_numpy(array) for name, array in arrays.items()}
+        elif isinstance(visual.media, Clip):
+            yield from self._preprocess_clip(visual.media, visual.layout, group)
+        else:
+            yield from self.preprocess_image(visual.layout.pad(visual.media.load()), visual.layout)
 
     def preprocess_ahead(self, visual: Visual) -> PreprocessedVisual:
-        runs = tuple({name: tensor.numpy() for name, tensor in run.items()} for run in self.preprocess(visual))
-        return PreprocessedVisual(visual.media, visual.layout, visual.released_tokens, visual.pruning, runs)
+        """Return the visual with all its tower inputs made."""
+        tower_inputs = []
+        for tensors in self.preprocess(visual):
+            tower_inputs.append({name: tensor.numpy() for name, tensor in tensors.items()})
+        return PreprocessedVisual(
+            media=visual.media,
+            layout=visual.layout,
+            released_tokens=visual.released_tokens,
+            pruning=visual.pruning,
+            tower_inputs=tuple(tower_inputs),
+        )
 
     def render_pictures(self, visual: Visual, group: int) -> list[Image.Image]:
-        """The crops of one group in feeding order, or its frames where they share a run."""
-        layout, pictures = visual.layout, []
-        mean, deviation = (torch.tensor(values).view(-1, 1, 1) for values in self.normalization(layout))
-        for run in self.preprocess(visual, group):
-            for view in self.unpatched(run["pixels"], layout):
-                pictures.append(to_pil_image(((view * deviation + mean) * 255).round().clamp(0, 255).byte()))
+        """Return what the tower sees of one group: its crops in order, or its frames if they share one input."""
+        mean, std = self.get_normalization(visual.layout)
+        mean = torch.tensor(mean).view(-1, 1, 1)  # [channels, 1, 1]
+        std = torch.tensor(std).view(-1, 1, 1)
+        pictures = []
+        for tower_input in self.preprocess(visual, group):
+            for normalized in self.unpatchify(tower_input["pixels"], visual.layout):  # [channels, height, width]
+                values = (normalized * std + mean) * 255
+                pictures.append(to_pil_image(values.round().clamp(0, 255).byte()))
         return pictures
 
     @abstractmethod
-    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]: ...
+    def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
+        """Yield a tower input for each crop of a picture or a still."""
 
     def preprocess_frames(self, frames: list[Image.Image], layout: Layout) -> TowerInput:
-        """Only families with a video path are asked."""
+        """Return the tower input for one group of a video's frames. Only a family with a video input needs this."""
         raise NotImplementedError
 
     @abstractmethod
-    def unpatched(self, pixels: Tensor, layout: Layout) -> Tensor:
-        """A run's pixels as [pictures, channels, height, width]."""
+    def unpatchify(self, pixels: Tensor, layout: Layout) -> Tensor:
+        """Rearrange the "pixels" of one tower input as [pictures, channels, height, width], still normalized."""
 
-    def normalization(self, layout: Layout) -> tuple[Any, Any]:
+    def get_normalization(self, layout: Layout) -> tuple[Any, Any]:
+        """Return the mean and the standard deviation by which pixels are normalized, for each channel or for all."""
         processor = self.processor.video_processor if layout.is_video else self.processor.image_processor
         return processor.image_mean, processor.image_std
+
+    def _preprocess_clip(self, clip: Clip, layout: Layout, group: int | None) -> Iterator[TowerInput]:
+        group_size = layout.frames_per_group
+        frame_indices = layout.frames
+        if group is not None:
+            frame_indices = frame_indices[group * group_size : (group + 1) * group_size]
+        pending_frames = []
+        for frames_read, frame in enumerate(clip.frames(frame_indices), start=1):
+            if layout.stills:
+                yield from self.preprocess_image(layout.pad(frame), layout)
+                continue
+            pending_frames.append(layout.pad(frame))
+            if len(pending_frames) == group_size or frames_read == len(frame_indices):
+                yield self.preprocess_frames(pending_frames, layout)
+                pending_frames = []

@@ -1,4 +1,9 @@
-"""Lay out all the media of a conversation for one model and one budget."""
+"""Lay out all the media of a conversation for one model and one budget.
+
+A `Geometry` lays out one input. This module adds what depends on the others and on the server: whether a clip goes
+in as a video or as stills, and whether all images must share one size setting. It also writes the notes that tell
+the user what was done.
+"""
 
 from bisect import bisect_left
 from collections.abc import Sequence
@@ -6,92 +11,153 @@ from dataclasses import replace
 
 from vlmdemo.core.notes import RELEASED_SETTING, Note
 from vlmdemo.core.units import plural, show_size
-from vlmdemo.families.geometry import FRAME_TOKENS_FLOOR, Geometry, pick_evenly, sample_at_rate
+from vlmdemo.families.geometry import MIN_TOKENS_PER_FRAME, Geometry, pick_evenly, sample_at_rate
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media, Size, Timeline
 
-_UNCUT_FRAMES = 8  # in the filmstrip
-_UNKNOWN_STILLS, _UNKNOWN_STILL_BUDGET = 16, 900  # for a model whose limits are unknown: about 1280 × 720 each
+_FILMSTRIP_FRAMES = 8
+_STILLS_PER_SECOND = 1
+# These two are for a model without a layout, whose limits we do not know.
+_MAX_STILLS_WITHOUT_LAYOUT = 16
+_STILL_BUDGET_WITHOUT_LAYOUT = 900  # About 1280 × 720 pixels.
 
 
 def plan(
     geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0, trim: bool = False
 ) -> list[Visual]:
-    """The budget holds for each image or video on its own, before any pruning."""
-    given = media
-    if trim:
-        from vlmdemo.media.trim import trim_margins  # only now, as NumPy would double the time that `inspect` takes
+    """Return each input with its layout. The budget holds for each input on its own, before any pruning.
 
-        media = list(map(trim_margins, given))
-    no_video, prunes = _why_no_video(geometry, media), geometry.can_prune and not geometry.server_api
-    (forced, why_forced), visuals = _for_server(geometry, media, budget, no_video), []
-    for item, untrimmed in zip(media, given, strict=True):
-        layout = _layout(forced, item, budget, no_video)
-        released = _layout(geometry if geometry.server_api == "vllm" else forced, item, None, no_video).visual_tokens
-        notes = [_trim_note(untrimmed, item)] if trim else []
-        recut = why_forced and layout.visual_tokens != _layout(geometry, item, budget, no_video).visual_tokens
-        if recut:
-            notes.append(why_forced)
-        if layout.canvas != item.size:
-            notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
-        if not geometry.has_layout:
-            notes.append("This is what the model is sent. How it then cuts that up is unknown.")
-        if layout.visual_tokens < released:
-            notes.append(f"Below {RELEASED_SETTING}: {layout.visual_tokens:,} of {released:,} visual tokens.")
-        if budget is not None and layout.visual_tokens > budget and not recut:
-            notes.append(f"Over the budget of {budget:,}: this is the model's smallest layout.")
-        visual = Visual(item, layout, released, pruning if layout.is_video and prunes else 0.0)
-        if visual.pruning:
-            notes.append(f"Pruned to {visual.tokens:,} of its {layout.visual_tokens:,} visual tokens.")
-        elif pruning and layout.frames:
-            notes.append("Not pruned: this model keeps every token of this clip.")
-        noted = replace(layout, notes=(*layout.notes, *(Note("layout", text) for text in notes)))
-        visuals.append(replace(visual, layout=noted))
+    `pruning` is the share of a video's tokens to drop. With `trim`, blank margins are cut off pictures first.
+    """
+    inputs = _trim_all(media) if trim else media
+    planner = _Planner(geometry, inputs, budget, pruning)
+    visuals = []
+    for item, untrimmed in zip(inputs, media, strict=True):
+        trim_notes = [_describe_trim(untrimmed, item)] if trim else []
+        visuals.append(planner.plan_input(item, trim_notes))
     return visuals
 
 
 def plan_without_tokens(media: Media) -> Visual:
-    """With no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
-    layout = Layout(media.size, media.size, (), (), 0)
+    """Return an input with no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
+    layout = Layout(canvas=media.size, resized=media.size, crops=(), grids=(), setting=0)
     if isinstance(media, Clip):
-        layout = replace(layout, frames=tuple(pick_evenly(media.indices, _UNCUT_FRAMES)), timeline=media.timeline)
-    return Visual(media, layout, 0)
+        frames = pick_evenly(media.indices, _FILMSTRIP_FRAMES)
+        layout = replace(layout, frames=tuple(frames), timeline=media.timeline)
+    return Visual(media, layout, released_tokens=0)
 
 
 def find_min_budget(geometry: Geometry, media: Media, scale: float) -> int:
-    """The smallest that keeps `scale` of a picture's own pixels each way, or else that of its largest layout."""
+    """Return the smallest budget that keeps `scale` of a picture's own resolution along both axes.
 
-    def keeps(budget: int) -> bool:
+    If no budget does, return the tokens of the picture's largest layout.
+    """
+
+    def is_enough(budget: int) -> bool:
         layout = geometry.lay_out_image(media.size, budget)
-        return min(new / old for new, old in zip(layout.resized, layout.canvas, strict=True)) * media.zoom >= scale
+        width_scale = layout.resized[0] / layout.canvas[0]
+        height_scale = layout.resized[1] / layout.canvas[1]
+        return min(width_scale, height_scale) * media.zoom >= scale
 
-    most = geometry.lay_out_image(media.size, None).visual_tokens
-    return geometry.lay_out_image(media.size, bisect_left(range(most), True, lo=1, key=keeps)).visual_tokens
+    max_tokens = geometry.lay_out_image(media.size, None).visual_tokens
+    first_enough = bisect_left(range(max_tokens), True, lo=1, key=is_enough)
+    return geometry.lay_out_image(media.size, first_enough).visual_tokens
 
 
-def _trim_note(before: Media, after: Media) -> str:
+class _Planner:
+    """Lays out the inputs of one conversation, and holds the decisions that apply to all of them."""
+
+    def __init__(self, geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float) -> None:
+        self._geometry = geometry
+        self._budget = budget
+        self._pruning = pruning
+        self._no_video_reason = _explain_no_video(geometry, media)
+        self._effective_geometry, self._server_note = self._apply_server_limits(media)
+
+    def plan_input(self, item: Media, first_notes: Sequence[str]) -> Visual:
+        """Return one input with its layout, whose notes say how it differs from what the user might expect."""
+        geometry = self._geometry
+        layout = self._lay_out(item, self._effective_geometry, self._budget)
+        # What vLLM is forced to depends on the budget, so the released layout is worked out without that.
+        released_geometry = geometry if geometry.server_api == "vllm" else self._effective_geometry
+        released_tokens = self._lay_out(item, released_geometry, None).visual_tokens
+        can_prune = layout.is_video and geometry.can_prune and not geometry.server_api
+        visual = Visual(item, layout, released_tokens, pruning=self._pruning if can_prune else 0.0)
+
+        notes = [Note("layout", text) for text in (*first_notes, *self._write_notes(visual))]
+        return replace(visual, layout=replace(layout, notes=(*layout.notes, *notes)))
+
+    def _apply_server_limits(self, media: Sequence[Media]) -> tuple[Geometry, str]:
+        """Return the geometry as far as a server can be made to follow the budget, and a note for when it cannot."""
+        geometry = self._geometry
+        if not geometry.server_api or geometry.accepts_presized or not media:
+            return geometry, ""
+        if geometry.server_api == "vllm":
+            layouts = [self._lay_out(item, geometry, self._budget) for item in media]
+            setting = min((layout.setting for layout in layouts if not layout.is_video), default=None)
+            note = "Cut as coarsely as another input: this server takes one setting for all."
+        else:
+            setting = geometry.lay_out_image(media[0].size, None).setting
+            note = f"Cut at {RELEASED_SETTING}: this server cannot be told a budget."
+        return replace(geometry, forced_setting=setting), note
+
+    def _lay_out(self, item: Media, geometry: Geometry, budget: int | None) -> Layout:
+        if not isinstance(item, Clip):
+            return geometry.lay_out_image(item.size, budget)
+        # A span of a clip is sampled as if it were a clip of its own, but its frames keep their times in the whole.
+        span = Timeline(item.timeline.fps, len(item.indices))
+        layout = None if self._no_video_reason else geometry.lay_out_video(item.size, span, budget)
+        if layout is None:
+            reason = self._no_video_reason or "The clip is too short for this model's video input"
+            layout = _lay_out_stills(geometry, item.size, span, budget, reason)
+        frames = tuple(item.indices.start + index for index in layout.frames)
+        return replace(layout, frames=frames, timeline=item.timeline)
+
+    def _is_changed_by_server(self, visual: Visual) -> bool:
+        if not self._server_note:
+            return False
+        wanted = self._lay_out(visual.media, self._geometry, self._budget)
+        return visual.layout.visual_tokens != wanted.visual_tokens
+
+    def _write_notes(self, visual: Visual) -> list[str]:
+        layout = visual.layout
+        tokens = layout.visual_tokens
+        is_changed_by_server = self._is_changed_by_server(visual)
+        notes = []
+        if is_changed_by_server:
+            notes.append(self._server_note)
+        if layout.canvas != visual.media.size:
+            notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
+        if not self._geometry.has_layout:
+            notes.append("This is what the model is sent. How it then cuts that up is unknown.")
+        if tokens < visual.released_tokens:
+            notes.append(f"Below {RELEASED_SETTING}: {tokens:,} of {visual.released_tokens:,} visual tokens.")
+        if self._budget is not None and tokens > self._budget and not is_changed_by_server:
+            notes.append(f"Over the budget of {self._budget:,}: this is the model's smallest layout.")
+        if visual.pruning:
+            notes.append(f"Pruned to {visual.tokens:,} of its {tokens:,} visual tokens.")
+        elif self._pruning and layout.frames:
+            notes.append("Not pruned: this model keeps every token of this clip.")
+        return notes
+
+
+def _trim_all(media: Sequence[Media]) -> list[Media]:
+    from vlmdemo.media.trim import trim_margins  # Imported late, as NumPy would double the time that `inspect` takes.
+
+    return [trim_margins(item) for item in media]
+
+
+def _describe_trim(before: Media, after: Media) -> str:
     if isinstance(before, Clip):
         return "Not trimmed: only pictures are."
     if after == before:
         return "Not trimmed: it has no blank margins to speak of."
-    return f"Trimmed: blank margins were {min(1 - after.area / before.area, 0.99):.0%} of it."
+    removed_share = min(1 - after.area / before.area, 0.99)  # It must not be rounded up to 100%.
+    return f"Trimmed: blank margins were {removed_share:.0%} of it."
 
 
-def _for_server(geometry: Geometry, media: Sequence[Media], budget: int | None, no_video: str) -> tuple[Geometry, str]:
-    """As far as a server can be made to follow the budget, with the reason if that falls short."""
-    if not geometry.server_api or geometry.accepts_presized or not media:
-        return geometry, ""
-    if geometry.server_api == "vllm":
-        layouts = [_layout(geometry, item, budget, no_video) for item in media]
-        setting = min((each.setting for each in layouts if not each.is_video), default=None)
-        why = "Cut as coarsely as another input: this server takes one setting for all."
-    else:
-        setting = geometry.lay_out_image(media[0].size, None).setting
-        why = f"Cut at {RELEASED_SETTING}: this server cannot be told a budget."
-    return replace(geometry, forced_setting=setting), why
-
-
-def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
+def _explain_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
+    """Return why this conversation's clips must be sent as stills, or "" if they can be sent as videos."""
     if not geometry.has_layout:
         return "It is not known whether this model takes video"
     if not geometry.has_video:
@@ -100,32 +166,25 @@ def _why_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
         return "This model's server takes no video"
     if len(media) > 1 and not geometry.can_mix_media:
         return "This model cannot mix a video with other media"
-    if geometry.server_api and sum(isinstance(item, Clip) for item in media) > 1:
+    clip_count = sum(isinstance(item, Clip) for item in media)
+    if geometry.server_api and clip_count > 1:
         return "This model's server takes one video at a time"
     return ""
 
 
-def _layout(geometry: Geometry, item: Media, budget: int | None, no_video: str) -> Layout:
-    if not isinstance(item, Clip):
-        return geometry.lay_out_image(item.size, budget)
-    # A span is sampled as if it were a clip, and its frames keep their times in the whole.
-    span = Timeline(item.timeline.fps, len(item.indices))
-    layout = None if no_video else geometry.lay_out_video(item.size, span, budget)
-    reason = no_video or "The clip is too short for this model's video input"
-    layout = layout or _stills(geometry, item.size, span, budget, reason)
-    return replace(layout, frames=tuple(item.indices.start + at for at in layout.frames), timeline=item.timeline)
-
-
-def _stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | None, reason: str) -> Layout:
-    # No release has a setting for this. Half the context leaves room for labels, questions and answers.
-    room = min(budget or geometry.context, geometry.context // 2)
-    frames = sample_at_rate(timeline, 1)
+def _lay_out_stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | None, reason: str) -> Layout:
+    """Return the layout of a clip that is sent as images, which share the budget. `reason` begins its note."""
+    frames = sample_at_rate(timeline, _STILLS_PER_SECOND)
     if geometry.has_layout:
-        most = max(1, room // geometry.lay_out_still(size, FRAME_TOKENS_FLOOR).visual_tokens)
+        # No release has a setting for this. Half the context leaves room for labels, questions and answers.
+        total_budget = min(budget or geometry.context, geometry.context // 2)
+        smallest_still = geometry.lay_out_still(size, MIN_TOKENS_PER_FRAME)
+        max_stills = max(1, total_budget // smallest_still.visual_tokens)
     else:
-        room = budget or _UNKNOWN_STILL_BUDGET * min(len(frames), _UNKNOWN_STILLS)
-        most = min(max(1, room // FRAME_TOKENS_FLOOR), _UNKNOWN_STILLS)
-    frames = pick_evenly(frames, most)
-    layout = geometry.lay_out_still(size, room // len(frames))
-    note = f"{reason}, so it gets {plural(len(frames), 'timed still')}."
-    return replace(layout, frames=tuple(frames), stills=True, notes=(Note("stills", note),))
+        default_budget = _STILL_BUDGET_WITHOUT_LAYOUT * min(len(frames), _MAX_STILLS_WITHOUT_LAYOUT)
+        total_budget = budget or default_budget
+        max_stills = min(max(1, total_budget // MIN_TOKENS_PER_FRAME), _MAX_STILLS_WITHOUT_LAYOUT)
+    frames = pick_evenly(frames, max_stills)
+    layout = geometry.lay_out_still(size, total_budget // len(frames))
+    note = Note("stills", f"{reason}, so it gets {plural(len(frames), 'timed still')}.")
+    return replace(layout, frames=tuple(frames), stills=True, notes=(note,))

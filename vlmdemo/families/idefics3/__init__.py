@@ -1,3 +1,5 @@
+"""Idefics3 and SmolVLM, by Hugging Face. They see a picture as tiles, and cannot point. SmolVLM2 takes video."""
+
 from vlmdemo.families.family import Family
 from vlmdemo.families.idefics3.layout import Idefics3Geometry
 

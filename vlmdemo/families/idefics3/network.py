@@ -1,3 +1,5 @@
+"""The network of Idefics3 and SmolVLM."""
+
 import torch
 from torch import Tensor
 
@@ -9,10 +11,13 @@ class Idefics3Network(Network):
     language_model_path = "model.text_model"
     lean_layer_classes = ("LlamaDecoderLayer",)
 
-    def run_tower(self, runs: list[TowerInput]) -> list[Tensor]:
-        # Not by `get_image_features`, which takes a crop of zeros for padding and drops it.
-        model, pixels = self.model.model, self.on_device(torch.stack([run["pixels"] for run in runs]))
-        return list(model.connector(model.vision_model(pixel_values=pixels).last_hidden_state))
+    def run_tower(self, inputs: list[TowerInput]) -> list[Tensor]:
+        # We avoid the model's `get_image_features`, which mistakes a crop of zeros for padding and drops it.
+        model = self.model.model
+        crops = torch.stack([tower_input["pixels"] for tower_input in inputs])  # [crops, channels, side, side]
+        output = model.vision_model(pixel_values=self.move_to_model(crops))
+        features = model.connector(output.last_hidden_state)  # [crops, tokens, width]
+        return list(features)
 
 
 NETWORK = Idefics3Network

@@ -1,3 +1,5 @@
+"""Isaac, by Perceptron. It sees a picture whole, takes no video, and gives points, bounding boxes and polygons."""
+
 from vlmdemo.families.family import Family
 from vlmdemo.families.isaac.grounding import IsaacGrounding
 from vlmdemo.families.isaac.layout import IsaacGeometry

@@ -1,3 +1,5 @@
+"""Isaac's prompt. Its chat template is Qwen3's for plain text, and an image is a run of slots with no markers."""
+
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,34 +10,34 @@ from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, Prompter
 from vlmdemo.families.request import Turn
 
-_IMAGE = "<image>"  # not a token
-_SLOT = "<|image_pad|>"  # Isaac has no token for a slot; this one's embedding is overwritten
+_IMAGE_PLACEHOLDER = "<image>"  # This is plain text, and not a token.
+_SLOT = "<|image_pad|>"  # Isaac has no token for a slot. We borrow this one, whose embedding is then overwritten.
 
 
 class IsaacPrompter(Prompter):
-    placeholders = (_IMAGE,)
+    placeholders = (_IMAGE_PLACEHOLDER,)
     slot_tokens = (_SLOT,)
     stop_tokens = ("<|im_end|>", "<|endoftext|>")
 
     def load_processor(self, folder: Path) -> Any:
-        # With a config at hand, transformers does not try to read Isaac's, which points at remote code.
+        # Given a config, transformers does not try to read Isaac's, which points at remote code.
         return AutoTokenizer.from_pretrained(folder, config=Qwen3Config(), trust_remote_code=False)
 
     def build_messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
-        # As in training, each image and each text is a turn of its own.
-        whole = super().build_messages(turns, visuals, system)
-        return [Message(message.role, (part,)) for message in whole for part in message.parts]
+        # As in training, each image and each text is a message of its own.
+        messages = super().build_messages(turns, visuals, system)
+        return [Message(message.role, (part,)) for message in messages for part in message.parts]
 
     def render(self, messages: list[Message]) -> str:
-        # The template drops all but strings.
-        chat = [
-            {"role": message.role, "content": part if isinstance(part, str) else _IMAGE}
-            for message in messages
-            for part in message.parts
-        ]
+        # The template silently drops content that is not a plain string, so we write the placeholders ourselves.
+        chat = []
+        for message in messages:
+            for part in message.parts:
+                content = part if isinstance(part, str) else _IMAGE_PLACEHOLDER
+                chat.append({"role": message.role, "content": content})
         return self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
 
-    def expand(self, layout: Layout) -> str:
+    def expand_placeholder(self, layout: Layout) -> str:
         return _SLOT * layout.group_tokens
 
 

@@ -1,3 +1,5 @@
+"""The settings file and the chat template of a synthetic Isaac checkpoint."""
+
 from vlmdemo.families.files import Json
 from vlmdemo.families.synthetic import DROP_PAST_REASONING, SyntheticCheckpoint
 
@@ -7,6 +9,7 @@ class IsaacSynthetic(SyntheticCheckpoint):
 
     @property
     def template(self) -> str:
+        """The chat template. Like the released one, it writes nothing for content that is not a plain string."""
         return (
             "{% for turn in messages %}{% set text = turn.content if turn.content is string else '' %}"
             + DROP_PAST_REASONING
@@ -16,13 +19,18 @@ class IsaacSynthetic(SyntheticCheckpoint):
 
     def build_settings(self) -> dict[str, Json]:
         geometry = self.geometry
-        vision = {"patch_size": geometry.patch, "num_patches": 256, "pixel_shuffle_scale_factor": geometry.shuffle}
+        vision_config = {
+            **self.build_vision_config(),
+            "patch_size": geometry.patch,
+            "num_patches": 256,  # This is the size of the table of positions, and no limit on a picture.
+            "pixel_shuffle_scale_factor": geometry.shuffle,
+        }
         return {
             "config.json": {
                 "model_type": "isaac",
                 "auto_map": {"AutoConfig": "modular_isaac.IsaacConfig"},
-                "text_config": self.text_config(),
-                "vision_config": self.vision_config() | vision,
+                "text_config": self.build_text_config(),
+                "vision_config": vision_config,
                 "max_sequence_length": geometry.context,
                 "pixel_shuffle_scale": geometry.shuffle,
                 "vision_min_num_patches": geometry.min_patches,

@@ -1,3 +1,5 @@
+"""Molmo2, by Ai2. It sees a picture as overlapping crops, takes video, and gives points and tracks."""
+
 from vlmdemo.families.family import Family
 from vlmdemo.families.molmo2.grounding import Molmo2Grounding
 from vlmdemo.families.molmo2.layout import Molmo2Geometry
@@ -12,5 +14,5 @@ FAMILY = Family(
     aliases=("Molmo", "OLMo", "Ai2", "AI2", "Allen Institute for AI", "Allen Institute", "AllenAI"),
     kept_out_of_4bit=("model.vision_tower", "model.multi_modal_projector", "lm_head"),
     grounding=Molmo2Grounding(),
-    float16_safe=False,  # its activations overflow
+    float16_safe=False,  # Its activations overflow.
 )

@@ -1,95 +1,178 @@
-"""Molmo2 answers with `<points>` and `<tracks>`. Their `coords` are groups: a key, then triples of id, x and y."""
+"""Molmo2's prompts for tasks, and the parser for its marks.
+
+It answers with `<points>` and `<tracks>` tags inside its prose:
+
+    <points coords="1 1 250 500 2 075 040">mugs</points>
+    <tracks coords="0.0 1 100 500;0.5 1 150 500">ducks</tracks>
+
+`coords` holds groups that are separated by semicolons. A group is a *key*, followed by an object's id, x and y for
+each point. The key is a time in seconds if the model got a video, and otherwise an image's number, counted from 1.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-from itertools import zip_longest
+from collections.abc import Sequence
 from typing import ClassVar, NamedTuple
 
-from vlmdemo.families.grounding import SCALE, Grounding, has_clip, in_pixels, noted, number, within
+from vlmdemo.families.grounding import (
+    COORDINATE_SCALE,
+    Grounding,
+    describe_problems,
+    has_clip,
+    is_within_clip,
+    parse_number,
+    to_pixels,
+)
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import GroundedAnswer, Mark, Point
 from vlmdemo.media import Media
 
+# An answer may be cut off anywhere, so each part of a tag may also end where the text does (`\Z`).
 _TAG = re.compile(
-    r"""<(?P<name>points|tracks)\b(?P<attributes>(?:[^"<>]|"[^"<]*+(?:"|\Z))*+)"""
-    r"""(?:(?<=/)>|>(?P<label>(?:(?!</?(?:points|tracks)\b|</\w*\Z|<\Z).)*+)(?:</\w*+(?:>|\Z)|<\Z)?|\Z)""",
+    r"<(?P<name>points|tracks)\b"
+    r'(?P<attributes>(?:[^"<>]|"[^"<]*+(?:"|\Z))*+)'
+    r"(?:"
+    r"(?<=/)>"  # Either the tag closes itself,
+    r"|>(?P<label>(?:(?!</?(?:points|tracks)\b|</\w*\Z|<\Z).)*+)"  # or a label follows, up to the next such tag,
+    r"(?:</\w*+(?:>|\Z)|<\Z)?"  # with as much of the closing tag as there is,
+    r"|\Z"  # or the text ends.
+    r")",
     re.DOTALL,
 )
-_COORDS, _ALT = re.compile(r'\bcoords="([^"]*)("?)'), re.compile(r'\balt="([^"]*)"')
-_FIRST_MOLMOS = re.compile(r'\bx\d*="[\d.]+" y\d*="')  # its form of a point, on another scale
+_COORDS = re.compile(r'\bcoords="(?P<value>[^"]*)(?P<closing_quote>"?)')
+_ALT = re.compile(r'\balt="([^"]*)"')
+_GROUP_SEPARATOR = re.compile(r"[;:,\t]")  # Ai2's own parser takes all of these.
+# A point as the first Molmo wrote it. That has another scale, so it counts as left out.
+_MOLMO1_POINT = re.compile(r'\bx\d*="[\d.]+" y\d*="')
+_WORDS_PER_POINT = 3
+
+
+class _Frame(NamedTuple):
+    """What a key refers to: a picture, or one moment of a clip."""
+
+    input_index: int
+    time_s: float | None
 
 
 class _Sighting(NamedTuple):
-    id: str
-    input: int
-    time: float | None
+    """One object's place in one frame."""
+
+    object_id: str
+    frame: _Frame
     point: Point
 
 
 class Molmo2Grounding(Grounding):
+    task_prompts: ClassVar = {"point": "Point to the {object}.", "track": "Track the {object}."}
+    limitation = "it gives points and tracks only"
     parser_script = r"""
 for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answer))):
     values = group.split()[1:]  # after the picture's number or the time, each point is an id, x and y
     print([in_pixels(x, y) for x, y in zip(values[1::3], values[2::3])])
 """
-    wordings: ClassVar = {"point": "Point to the {object}.", "track": "Track the {object}."}
-    limitation = "it gives points and tracks only"
 
-    def wording(self, task: str, media: Sequence[Media]) -> str:
+    def choose_task_prompt(self, task: str, media: Sequence[Media]) -> str:
         if task == "point" and len(media) > 1 and not has_clip(media):
             return "Point to the {object} in all images."
-        return super().wording(task, media)
+        return super().choose_task_prompt(task, media)
 
     def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
         if not visuals:
             return GroundedAnswer([text])
-        grounded, done, left_out = GroundedAnswer(), 0, 0
+        answer = GroundedAnswer()
+        prose_start = 0
+        left_out_count = len(_MOLMO1_POINT.findall(text))
         for tag in _TAG.finditer(text):
-            coords, alt = _COORDS.search(tag["attributes"]), _ALT.search(tag["attributes"])
-            # In a value that is still open, the last number may lack digits.
-            values = "" if not coords else coords[1] if coords[2] else coords[1].rstrip("0123456789.")
-            label = (tag["label"] or (alt[1] if alt else "")).strip()
-            sightings = list(_sightings(values, visuals))
-            left_out += sightings.count(None)
-            if marks := _marks(list(filter(None, sightings)), label, tracks=tag["name"] == "tracks"):
-                grounded.parts.append(text[done : tag.start()])
-                grounded.add_mention(label, marks)
-                done = tag.end()
-        grounded.parts.append(text[done:])
-        left_out += len(_FIRST_MOLMOS.findall(text))
-        return noted(grounded, visuals, left_out, names_input=True)
+            sightings, invalid_count = _parse_sightings(_read_coords(tag["attributes"]), visuals)
+            left_out_count += invalid_count
+            if not sightings:
+                continue  # The tag stays in the prose as it was written.
+            label = _read_label(tag)
+            answer.parts.append(text[prose_start : tag.start()])
+            answer.add_mention(label, _build_marks(sightings, label, is_tracking=tag["name"] == "tracks"))
+            prose_start = tag.end()
+        answer.parts.append(text[prose_start:])
+        answer.note = describe_problems(answer, visuals, left_out_count, is_input_guessed=False)
+        return answer
 
 
-def _sightings(coords: str, visuals: Sequence[Visual]) -> Iterator[_Sighting | None]:
-    """None for one that cannot be drawn."""
-    for group in re.split(r"[;:,\t]", coords):
-        key, *words = group.split() or [""]
-        place = _place(number(key), visuals)
-        for id, x, y in zip_longest(words[::3], map(number, words[1::3]), map(number, words[2::3])):
-            if place and x is not None and y is not None and 0 <= x <= SCALE and 0 <= y <= SCALE:
-                yield _Sighting(id, *place, in_pixels(x, y, visuals[place[0]]))
+def _read_coords(attributes: str) -> str:
+    coords = _COORDS.search(attributes)
+    if coords is None:
+        return ""
+    if coords["closing_quote"]:
+        return coords["value"]
+    return coords["value"].rstrip("0123456789.")  # The value is cut off, so its last number may lack digits.
+
+
+def _read_label(tag: re.Match[str]) -> str:
+    """Return the text inside a tag, or else its `alt` attribute."""
+    if tag["label"]:
+        return tag["label"].strip()
+    alt = _ALT.search(tag["attributes"])
+    return alt[1].strip() if alt else ""
+
+
+def _parse_sightings(coords: str, visuals: Sequence[Visual]) -> tuple[list[_Sighting], int]:
+    """Return the points of a `coords` value that can be drawn, and the number of those that cannot."""
+    sightings = []
+    invalid_count = 0
+    for group in _GROUP_SEPARATOR.split(coords):
+        if not group.strip():
+            continue
+        key, *words = group.split()
+        frame = _find_frame(parse_number(key), visuals)
+        for start in range(0, len(words), _WORDS_PER_POINT):
+            object_id, *coordinates = words[start : start + _WORDS_PER_POINT]
+            point = _parse_point(coordinates)
+            if frame is None or point is None:
+                invalid_count += 1
             else:
-                yield None
+                sightings.append(_Sighting(object_id, frame, to_pixels(*point, visuals[frame.input_index])))
+    return sightings, invalid_count
 
 
-def _place(key: float | None, visuals: Sequence[Visual]) -> tuple[int, float | None] | None:
-    """A key is a time where the model got a video, and otherwise an image's number, each still counting as one."""
+def _parse_point(words: list[str]) -> Point | None:
+    """Return a point in the model's coordinates, or None if it is incomplete or outside the picture."""
+    if len(words) != 2:
+        return None
+    x = parse_number(words[0])
+    y = parse_number(words[1])
+    if x is None or y is None:
+        return None
+    is_inside = 0 <= x <= COORDINATE_SCALE and 0 <= y <= COORDINATE_SCALE
+    return (x, y) if is_inside else None
+
+
+def _find_frame(key: float | None, visuals: Sequence[Visual]) -> _Frame | None:
+    """Return what a group's key refers to, or None if there is no such time or image."""
     if key is None:
         return None
-    if visuals[0].layout.is_video:
-        return (0, key) if within(key, visuals[0]) else None
-    images = [(at, time) for at, visual in enumerate(visuals) for time in [*visual.layout.times] or (None,)]
-    return images[int(key) - 1] if key.is_integer() and 1 <= key <= len(images) else None
-
-
-def _marks(sightings: list[_Sighting], label: str, tracks: bool) -> list[Mark]:
-    marks, paths = [], dict[tuple[int, str], dict[float, Point]]()
-    for id, at, time, point in sightings:
-        if tracks and time is not None:
-            paths.setdefault((at, id), {})[time] = point
+    if visuals[0].layout.is_video:  # A video is always the only input.
+        return _Frame(0, key) if is_within_clip(key, visuals[0]) else None
+    images = []
+    for input_index, visual in enumerate(visuals):
+        if visual.layout.frames:  # The model numbers each still like any other image.
+            images += [_Frame(input_index, time_s) for time_s in visual.layout.times]
         else:
-            marks.append(Mark("point", (point,), label, at, () if time is None else (time,)))
-    for (at, _), path in paths.items():
-        times = tuple(sorted(path))
-        marks.append(Mark("track", tuple(path[time] for time in times), label, at, times))
+            images.append(_Frame(input_index, None))
+    if key.is_integer() and 1 <= key <= len(images):
+        return images[int(key) - 1]
+    return None
+
+
+def _build_marks(sightings: list[_Sighting], label: str, is_tracking: bool) -> list[Mark]:
+    """Return a point for each sighting. When tracking, the sightings of one object in a clip form a track instead."""
+    marks = []
+    tracks: dict[tuple[int, str], dict[float, Point]] = {}  # By input and object, the point at each time.
+    for object_id, (input_index, time_s), point in sightings:
+        if time_s is None:
+            marks.append(Mark("point", (point,), label, input_index))
+        elif is_tracking:
+            tracks.setdefault((input_index, object_id), {})[time_s] = point
+        else:
+            marks.append(Mark("point", (point,), label, input_index, (time_s,)))
+    for (input_index, _), points_by_time in tracks.items():
+        times = tuple(sorted(points_by_time))
+        points = tuple(points_by_time[time_s] for time_s in times)
+        marks.append(Mark("track", points, label, input_index, times))
     return marks

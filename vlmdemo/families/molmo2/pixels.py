@@ -1,3 +1,10 @@
+"""Molmo2's preprocessing, through its transformers processors.
+
+A tower input's "pixels" are one crop or one frame, as [patches, side * side * channels]. A frame, and the last crop
+of a picture, also have "pooling", which is [tokens, patches in a token]. It holds the indices of each token's
+patches, counted over all the crops of the picture.
+"""
+
 from collections.abc import Iterator
 
 from PIL import Image
@@ -8,13 +15,12 @@ from vlmdemo.families.pixels import Pixels, TowerInput
 
 
 class Molmo2Pixels(Pixels):
-    """The last run of a picture also holds `pooling`: the patches of each token, counted over all its crops."""
-
     def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
         inputs = self.processor.image_processor(images=[image], max_crops=layout.setting, return_tensors="pt")
-        *crops, last = inputs["pixel_values"]
-        yield from ({"pixels": crop} for crop in crops)
-        yield {"pixels": last, "pooling": inputs["image_token_pooling"]}
+        *earlier_crops, last_crop = inputs["pixel_values"]
+        for crop in earlier_crops:
+            yield {"pixels": crop}
+        yield {"pixels": last_crop, "pooling": inputs["image_token_pooling"]}
 
     def preprocess_frames(self, frames: list[Image.Image], layout: Layout) -> TowerInput:
         inputs = self.processor.video_processor(
@@ -22,9 +28,15 @@ class Molmo2Pixels(Pixels):
         )
         return {"pixels": inputs["pixel_values_videos"][0], "pooling": inputs["video_token_pooling"]}
 
-    def unpatched(self, pixels: Tensor, layout: Layout) -> Tensor:
-        crop, side = self.geometry.crop, self.geometry.patch
-        return pixels.view(crop // side, crop // side, side, side, 3).permute(4, 0, 2, 1, 3).reshape(1, 3, crop, crop)
+    def unpatchify(self, pixels: Tensor, layout: Layout) -> Tensor:
+        crop_side = self.geometry.crop
+        patch_side = self.geometry.patch
+        patches_per_side = crop_side // patch_side
+        # [patch row, patch column, pixel row, pixel column, channel]
+        patches = pixels.view(patches_per_side, patches_per_side, patch_side, patch_side, 3)
+        # [channel, patch row, pixel row, patch column, pixel column]
+        patches = patches.permute(4, 0, 2, 1, 3)
+        return patches.reshape(1, 3, crop_side, crop_side)
 
 
 PIXELS = Molmo2Pixels

@@ -1,12 +1,22 @@
-"""Molmo2 checkpoints quantized with bitsandbytes or stored in FP8.
+"""Read the tensors of a Molmo2 checkpoint that is quantized with bitsandbytes or stored in FP8.
 
-The released layout fuses q, k and v, and up and gate. transformers splits such tensors while loading, but cannot
-split packed ones, so that is done here first. No weight changes its value.
+The released files have *fused* layers: one matrix holds the rows of the query, key and value projections, and another
+those of the MLP's up and gate projections. transformers' model has a layer for each of these parts. It splits plain
+tensors while it loads them, but cannot split quantized ones, so that is done here first. No weight changes its value.
+
+bitsandbytes stores a 4-bit layer as these tensors:
+
+- `weight`: the 4-bit codes, two in a byte, row after row.
+- `weight.quant_map`: the value of each of the 16 codes.
+- `weight.absmax`: a scale for each block of weights. With double quantization, these scales are 8-bit codes
+  themselves, with a `weight.nested_quant_map` and a `weight.nested_absmax` of their own.
+- `weight.quant_state.bitsandbytes__nf4`, or `__fp4`: the *state*, which is JSON with the shape and the block size.
+
+It stores an 8-bit layer as `weight`, and a scale for each row in `SCB`.
 """
 
 import json
 import math
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -17,93 +27,142 @@ from transformers import AutoConfig
 
 from vlmdemo.families.files import Json, list_weight_files
 
-_STATE = ".weight.quant_state.bitsandbytes__"
+_STATE_INFIX = ".weight.quant_state.bitsandbytes__"  # It stands between a module's path and "nf4" or "fp4".
+_CODE_COUNT = 16
+_CODES_PER_BYTE = 2
 
 
-def unfused_tensors(folder: Path) -> dict[str, Tensor]:
-    tensors = _stored(folder)
-    rows = fused_rows(AutoConfig.from_pretrained(folder, trust_remote_code=False))
-    for module, kind in [name.split(_STATE) for name in tensors if _STATE in name]:
-        if parts := rows.get(module.rpartition(".")[2]):
-            _split_4bit(tensors, module, kind, parts)
-    for module in [name.removesuffix(".SCB") for name in tensors if name.endswith(".SCB")]:
-        if parts := rows.get(module.rpartition(".")[2]):
-            _split_8bit(tensors, module, parts)
-    return tensors
-
-
-def expanded_fp8(folder: Path, block: list[int] | None, dtype: torch.dtype) -> dict[str, Tensor]:
-    """Each `block` of a weight has a scale of its own, or with none, the whole of it has."""
-    tensors = _stored(folder)
-    for name in [name.removesuffix("_scale_inv") for name in tensors if name.endswith(".weight_scale_inv")]:
-        scales, (rows, columns) = tensors.pop(f"{name}_scale_inv"), tensors[name].shape
-        if block:
-            scales = scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[:rows, :columns]
-        tensors[name] = (tensors[name].float() * scales).to(dtype)
-    return tensors
-
-
-def fused_rows(config: Any) -> dict[str, dict[str, int]]:
-    """Each fused layer's parts, in order, with their rows."""
+def describe_fused_layers(config: Any) -> dict[str, dict[str, int]]:
+    """Return, for each fused layer's name, the names of its parts in order, with the number of rows of each."""
     text = config.text_config
-    queries, keys = text.num_attention_heads * text.head_dim, text.num_key_value_heads * text.head_dim
+    query_rows = text.num_attention_heads * text.head_dim
+    key_rows = text.num_key_value_heads * text.head_dim
     return {
-        "att_proj": {"q_proj": queries, "k_proj": keys, "v_proj": keys},
+        "att_proj": {"q_proj": query_rows, "k_proj": key_rows, "v_proj": key_rows},
         "ff_proj": {"up_proj": text.intermediate_size, "gate_proj": text.intermediate_size},
     }
 
 
-def _stored(folder: Path) -> dict[str, Tensor]:
-    return {name: tensor for path in list_weight_files(folder) for name, tensor in load_file(path).items()}
+def load_unfused_bitsandbytes(folder: Path) -> dict[str, Tensor]:
+    """Return a bitsandbytes checkpoint's tensors, with each quantized fused layer split into its parts."""
+    tensors = _load_tensors(folder)
+    fused_layers = describe_fused_layers(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+
+    for name in list(tensors):
+        if _STATE_INFIX in name:
+            path, quant_type = name.split(_STATE_INFIX)
+            rows_by_part = _find_parts(path, fused_layers)
+            if rows_by_part:
+                _split_4bit(tensors, path, quant_type, rows_by_part)
+        elif name.endswith(".SCB"):
+            path = name.removesuffix(".SCB")
+            rows_by_part = _find_parts(path, fused_layers)
+            if rows_by_part:
+                _split_8bit(tensors, path, rows_by_part)
+    return tensors
 
 
-def _split_8bit(tensors: dict[str, Tensor], module: str, rows: dict[str, int]) -> None:
-    """Each row has a scale of its own."""
-    tensors.pop(f"{module}.weight_format", None)
-    for suffix in ("weight", "SCB"):
-        pieces = tensors.pop(f"{module}.{suffix}").split(list(rows.values()))
-        tensors |= {
-            f"{module.rpartition('.')[0]}.{part}.{suffix}": each for part, each in zip(rows, pieces, strict=True)
-        }
+def load_dequantized_fp8(folder: Path, block_size: list[int] | None, dtype: torch.dtype) -> dict[str, Tensor]:
+    """Return an FP8 checkpoint's tensors, with each quantized weight multiplied by its scales and given `dtype`.
+
+    Each block of `block_size` rows and columns has a scale of its own. With no block size, a weight has one scale.
+    """
+    tensors = _load_tensors(folder)
+    scale_names = [name for name in tensors if name.endswith(".weight_scale_inv")]
+    for scale_name in scale_names:
+        weight_name = scale_name.removesuffix("_scale_inv")
+        weight = tensors[weight_name]
+        rows, columns = weight.shape
+        scales = tensors.pop(scale_name)  # [blocks down, blocks across]
+        if block_size:
+            scales = scales.repeat_interleave(block_size[0], dim=0).repeat_interleave(block_size[1], dim=1)
+            scales = scales[:rows, :columns]  # The last blocks may be partial.
+        tensors[weight_name] = (weight.float() * scales).to(dtype)
+    return tensors
 
 
-def _split_4bit(tensors: dict[str, Tensor], module: str, kind: str, rows: dict[str, int]) -> None:
-    stored = {name.removeprefix(module): tensors.pop(name) for name in list(tensors) if name.startswith(f"{module}.")}
-    states = list(_states(stored[_STATE + kind]))
-    width, block = states[0]["shape"][1], states[0]["blocksize"]
-    packed = stored[".weight"].flatten().view(torch.uint8).split([count * width // 2 for count in rows.values()])
-    scales = _scales(stored, states).split([count * width // block for count in rows.values()])
-    for (part, count), weight, scale in zip(rows.items(), packed, scales, strict=True):
-        name = f"{module.rpartition('.')[0]}.{part}"
-        state = {key: states[0][key] for key in ("quant_type", "blocksize", "dtype")} | {"shape": [count, width]}
-        tensors[f"{name}.weight"], tensors[f"{name}.weight.absmax"] = (
-            weight.view(stored[".weight"].dtype)[:, None],
-            scale,
-        )
-        tensors[f"{name}.weight.quant_map"] = stored[".weight.quant_map"][:16]
-        tensors[name + _STATE + kind] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+def _load_tensors(folder: Path) -> dict[str, Tensor]:
+    tensors = {}
+    for path in list_weight_files(folder):
+        tensors.update(load_file(path))
+    return tensors
 
 
-def _states(encoded: Tensor) -> Iterator[Json]:
-    """One if the tensor was quantized whole; several, end to end, if transformers fused it while saving."""
+def _find_parts(path: str, fused_layers: dict[str, dict[str, int]]) -> dict[str, int]:
+    """Return the full paths of a layer's parts, with the number of rows of each. A layer that is not fused has none."""
+    parent_path, _, layer_name = path.rpartition(".")
+    rows_by_name = fused_layers.get(layer_name, {})
+    return {f"{parent_path}.{part_name}": rows for part_name, rows in rows_by_name.items()}
+
+
+def _split_8bit(tensors: dict[str, Tensor], path: str, rows_by_part: dict[str, int]) -> None:
+    """Replace the tensors of the fused 8-bit layer at `path` by those of its parts."""
+    tensors.pop(f"{path}.weight_format", None)
+    for suffix in ("weight", "SCB"):  # [rows, columns] and [rows]
+        pieces = tensors.pop(f"{path}.{suffix}").split(list(rows_by_part.values()))
+        for part_path, piece in zip(rows_by_part, pieces, strict=True):
+            tensors[f"{part_path}.{suffix}"] = piece
+
+
+def _split_4bit(tensors: dict[str, Tensor], path: str, quant_type: str, rows_by_part: dict[str, int]) -> None:
+    """Replace the tensors of the fused 4-bit layer at `path` by those of its parts."""
+    fused_names = [name for name in tensors if name.startswith(f"{path}.")]
+    fused = {name.removeprefix(path): tensors.pop(name) for name in fused_names}  # By suffix, such as ".weight".
+    states = _decode_states(fused[_STATE_INFIX + quant_type])
+    _, columns = states[0]["shape"]
+    weight_counts = [rows * columns for rows in rows_by_part.values()]
+
+    # The packed bytes may be stored under another dtype, which the parts must have too.
+    storage_dtype = fused[".weight"].dtype
+    packed_bytes = fused[".weight"].flatten().view(torch.uint8)  # [weights / 2]
+    part_bytes = packed_bytes.split([count // _CODES_PER_BYTE for count in weight_counts])
+    scales = _dequantize_scales(fused, states)  # [weights / block size]
+    part_scales = scales.split([count // states[0]["blocksize"] for count in weight_counts])
+
+    shared_state = {key: states[0][key] for key in ("quant_type", "blocksize", "dtype")}
+    for index, (part_path, rows) in enumerate(rows_by_part.items()):
+        tensors[f"{part_path}.weight"] = part_bytes[index].view(storage_dtype)[:, None]
+        tensors[f"{part_path}.weight.absmax"] = part_scales[index]
+        # If transformers fused the layer while saving, the map is there once for each part.
+        tensors[f"{part_path}.weight.quant_map"] = fused[".weight.quant_map"][:_CODE_COUNT]
+        tensors[part_path + _STATE_INFIX + quant_type] = _encode_state(shared_state | {"shape": [rows, columns]})
+
+
+def _encode_state(state: Json) -> Tensor:
+    return torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+
+
+def _decode_states(encoded: Tensor) -> list[Json]:
+    """Return the states in a tensor of bytes.
+
+    There is one if the fused layer was quantized as a whole. There are several, end to end, if its parts were
+    quantized and transformers fused them while saving.
+    """
     text = bytes(encoded.tolist()).decode()
+    states = []
     while text:
         state, end = json.JSONDecoder().raw_decode(text)
-        yield state
+        states.append(state)
         text = text[end:]
+    return states
 
 
-def _scales(stored: dict[str, Tensor], states: list[Json]) -> Tensor:
-    """Each block's scale. Scales that are themselves quantized run across the parts' borders, so expand them."""
-    scales = stored[".weight.absmax"]
+def _dequantize_scales(fused: dict[str, Tensor], states: list[Json]) -> Tensor:
+    """Return the scale of each block of weights, as [blocks].
+
+    Scales that are quantized themselves come in blocks that run across the borders of the parts. They could not be
+    split in that form, so they are dequantized.
+    """
+    stored_scales = fused[".weight.absmax"]
     if "nested_offset" not in states[0]:
-        return scales
-    block, counts = states[0]["nested_blocksize"], [math.prod(each["shape"]) // each["blocksize"] for each in states]
-    outer = stored[".weight.nested_absmax"].split([math.ceil(count / block) for count in counts])
-    values = stored[".weight.nested_quant_map"][scales.long()].split(counts)
-    return torch.cat(
-        [
-            value * scale.repeat_interleave(block)[: len(value)] + state["nested_offset"]
-            for value, scale, state in zip(values, outer, states, strict=True)
-        ]
-    )
+        return stored_scales
+    nested_block_size = states[0]["nested_blocksize"]
+    scale_counts = [math.prod(state["shape"]) // state["blocksize"] for state in states]
+    nested_scale_counts = [math.ceil(count / nested_block_size) for count in scale_counts]
+    nested_scales_by_state = fused[".weight.nested_absmax"].split(nested_scale_counts)
+    values_by_state = fused[".weight.nested_quant_map"][stored_scales.long()].split(scale_counts)
+    scales = []
+    for values, nested_scales, state in zip(values_by_state, nested_scales_by_state, states, strict=True):
+        multipliers = nested_scales.repeat_interleave(nested_block_size)[: len(values)]
+        scales.append(values * multipliers + state["nested_offset"])
+    return torch.cat(scales)

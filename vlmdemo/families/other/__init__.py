@@ -1,14 +1,25 @@
-"""Any model beside the four families. Nothing is known of how it cuts its input, so it is not one of `FAMILIES`."""
+"""Any model that belongs to none of the four families, and is therefore not in `FAMILIES`.
+
+We do not know how it cuts up a picture. Its own processor builds its prompt, and transformers' `generate` runs it,
+unless a server does both.
+"""
 
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.other.layout import UnknownGeometry
 
 
-class _Words(Grounding):
+class _UnknownGrounding(Grounding):
     limitation = "its way of writing coordinates is not known here"
 
 
 OTHER = Family(
-    "Other models", __name__, ("other",), UnknownGeometry, (), _Words(), writes_prompt=False, local_runner="generate"
+    name="Other models",
+    package=__name__,
+    model_types=("other",),
+    geometry=UnknownGeometry,
+    kept_out_of_4bit=(),  # They differ from model to model, so `WholeNetwork` finds them.
+    grounding=_UnknownGrounding(),
+    writes_prompt=False,
+    local_runner="generate",
 )

@@ -1,4 +1,4 @@
-"""What is sent to a model whose own cutting is unknown: the picture whole, shrunk if there is a budget."""
+"""What is sent to a model whose preprocessing is unknown: the whole picture, shrunk if there is a budget."""
 
 import math
 from collections.abc import Sequence
@@ -10,11 +10,14 @@ from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Crop, Layout
 from vlmdemo.media import Size
 
-TOKEN_SIDE = 32  # pixels, as in Qwen3-VL, so that one budget gives both the same area
+# Each token of a budget buys a square of this many pixels, as in Qwen3-VL, so one budget gives both the same area.
+TOKEN_SIDE = 32
 
 
 @dataclass(frozen=True, kw_only=True)
 class UnknownGeometry(Geometry):
+    """Its layouts have one crop, which is the picture as it is sent, and no tokens."""
+
     context: int = 2**20
 
     has_layout = False
@@ -22,12 +25,17 @@ class UnknownGeometry(Geometry):
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
-        return cls(context=int((files.text or files.config).get("max_position_embeddings") or cls.context))
+        text_config = files.text or files.config
+        return cls(context=int(text_config.get("max_position_embeddings") or cls.context))
 
     def lay_out_image(self, size: Size, budget: int | None) -> Layout:
-        scale = min(TOKEN_SIDE * math.sqrt(budget / math.prod(size)), 1) if budget else 1
-        resized = max(int(size[0] * scale), 1), max(int(size[1] * scale), 1)
-        return Layout(size, resized, (Crop((0, 0, *size), resized),), (), 0)
+        width, height = size
+        scale = 1.0
+        if budget:
+            scale = min(TOKEN_SIDE * math.sqrt(budget / (width * height)), 1.0)
+        resized = max(int(width * scale), 1), max(int(height * scale), 1)
+        crop = Crop((0, 0, width, height), resized)
+        return Layout(canvas=size, resized=resized, crops=(crop,), grids=(), setting=0)
 
-    def build_vllm_options(self, layouts: Sequence[Layout], resized: bool) -> Json:
+    def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         return {}

@@ -1,3 +1,5 @@
+"""The network of a model of no family."""
+
 from pathlib import Path
 from typing import Any
 
@@ -7,7 +9,7 @@ from vlmdemo.families.network import Network
 
 
 class WholeNetwork(Network):
-    """The engine does not take it apart: `generate` runs it."""
+    """A model that transformers' `generate` runs as a whole. The engine never calls its tower or `forward`."""
 
     @classmethod
     def get_language_model(cls, model: Any) -> Any:
@@ -15,11 +17,15 @@ class WholeNetwork(Network):
 
     @classmethod
     def find_modules_kept_out_of_4bit(cls, folder: Path) -> tuple[str, ...]:
+        """Return the paths of all linear layers outside the language model."""
         with torch.device("meta"):
-            model = cls.from_config(folder)
-        inside = set(cls.get_language_model(model).modules())
-        linear = ((path, each) for path, each in model.named_modules() if isinstance(each, torch.nn.Linear))
-        return tuple(path for path, each in linear if each not in inside)
+            empty_model = cls.from_config(folder)
+        language_modules = set(cls.get_language_model(empty_model).modules())
+        return tuple(
+            path
+            for path, module in empty_model.named_modules()
+            if isinstance(module, torch.nn.Linear) and module not in language_modules
+        )
 
 
 NETWORK = WholeNetwork

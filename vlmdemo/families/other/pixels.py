@@ -1,3 +1,5 @@
+"""The preprocessing for a model of no family, which only resizes. The model's own processor does the rest."""
+
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,15 +12,16 @@ from vlmdemo.families.pixels import Pixels, TowerInput
 
 
 class PlainPixels(Pixels):
-    """Each picture or still as it is handed over, in bytes. The model's own processor does the rest."""
+    """Its "pixels" are each picture or still as the processor will get it: [channels, height, width], as bytes."""
 
     def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
-        yield {"pixels": pil_to_tensor(image.resize(layout.resized, Image.Resampling.BICUBIC))}
+        resized = image.resize(layout.resized, Image.Resampling.BICUBIC)
+        yield {"pixels": pil_to_tensor(resized)}
 
-    def unpatched(self, pixels: Tensor, layout: Layout) -> Tensor:
+    def unpatchify(self, pixels: Tensor, layout: Layout) -> Tensor:
         return pixels[None] / 255
 
-    def normalization(self, layout: Layout) -> tuple[Any, Any]:
+    def get_normalization(self, layout: Layout) -> tuple[Any, Any]:
         return [0.0], [1.0]
 
 

@@ -1,3 +1,5 @@
+"""Qwen3-VL, by Alibaba. It sees a picture whole, takes video, and gives points and bounding boxes."""
+
 from vlmdemo.core.options import Sampling
 from vlmdemo.families.family import Family
 from vlmdemo.families.qwen3_vl.grounding import Qwen3VLGrounding

@@ -1,3 +1,9 @@
+"""Qwen3-VL's preprocessing, through its transformers processors.
+
+A tower input is a whole picture or a pair of frames. Its "pixels" are [patches, channels * frames * side * side],
+where the patches of one token follow each other. Its "grid" is [1, 3]: the patches in time, down and across.
+"""
+
 from collections.abc import Iterator
 
 import torch
@@ -9,18 +15,21 @@ from transformers.image_utils import SizeDict
 
 from vlmdemo.families.layout import Layout
 from vlmdemo.families.pixels import Pixels, TowerInput
+from vlmdemo.families.qwen3_vl.layout import build_size_option
 
 
 class Qwen3VLPixels(Pixels):
     def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
-        area = {"shortest_edge": min(self.geometry.image_area[0], layout.setting), "longest_edge": layout.setting}
-        inputs = self.processor.image_processor(images=[image], size=area, return_tensors="pt")
+        size = build_size_option([layout.setting], self.geometry.image_area)
+        inputs = self.processor.image_processor(images=[image], size=size, return_tensors="pt")
         yield {"pixels": inputs["pixel_values"], "grid": inputs["image_grid_thw"]}
 
     def preprocess_frames(self, frames: list[Image.Image], layout: Layout) -> TowerInput:
-        # The tower never looks across pairs, but the size depends on the whole clip, so it is set from the layout.
-        processor, (width, height) = self.processor.video_processor, layout.resized
-        pair = torch.stack([pil_to_tensor(frame) for frame in frames])
+        # The tower never looks across pairs of frames, so each pair is processed alone. The size depends on the whole
+        # clip, though, so we resize to the layout's size here and keep the processor from choosing one.
+        processor = self.processor.video_processor
+        width, height = layout.resized
+        pair = torch.stack([pil_to_tensor(frame) for frame in frames])  # [frames, channels, height, width]
         pair = BaseVideoProcessor.resize(processor, pair, SizeDict(height=height, width=width), processor.resample)
         inputs = processor(
             videos=[pair],
@@ -32,11 +41,17 @@ class Qwen3VLPixels(Pixels):
         )
         return {"pixels": inputs["pixel_values_videos"], "grid": inputs["video_grid_thw"]}
 
-    def unpatched(self, pixels: Tensor, layout: Layout) -> Tensor:
-        (width, height), grid, merge, side = layout.resized, layout.grids[0], self.geometry.merge, self.geometry.patch
+    def unpatchify(self, pixels: Tensor, layout: Layout) -> Tensor:
+        width, height = layout.resized
+        grid = layout.grids[0]
+        merge = self.geometry.merge
+        side = self.geometry.patch
+        # [token row, token column, patch row, patch column, channel, frame, pixel row, pixel column]
         blocks = pixels.view(grid.rows, grid.columns, merge, merge, 3, -1, side, side)
-        frames = blocks.permute(5, 4, 0, 2, 6, 1, 3, 7).reshape(-1, 3, height, width)
-        return frames if layout.is_video else frames[:1]  # an image goes in as two equal frames
+        # [frame, channel, token row, patch row, pixel row, token column, patch column, pixel column]
+        blocks = blocks.permute(5, 4, 0, 2, 6, 1, 3, 7)
+        frames = blocks.reshape(-1, 3, height, width)
+        return frames if layout.is_video else frames[:1]  # An image goes in as two equal frames.
 
 
 PIXELS = Qwen3VLPixels

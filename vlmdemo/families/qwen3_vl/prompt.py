@@ -1,20 +1,24 @@
+"""Qwen3-VL's prompt. An image is one run of slots, and a video is a timestamp and a run for each pair of frames."""
+
 from vlmdemo.families.layout import Layout
 from vlmdemo.families.prompt import Prompter
 
-_IMAGE, _VIDEO = "<|image_pad|>", "<|video_pad|>"
-_START, _END = "<|vision_start|>", "<|vision_end|>"
+_IMAGE_SLOT = "<|image_pad|>"
+_VIDEO_SLOT = "<|video_pad|>"
+_VISION_START = "<|vision_start|>"
+_VISION_END = "<|vision_end|>"
 
 
 class Qwen3VLPrompter(Prompter):
-    placeholders = (_START + _IMAGE + _END, _START + _VIDEO + _END)
-    slot_tokens = (_IMAGE, _VIDEO)
+    placeholders = (_VISION_START + _IMAGE_SLOT + _VISION_END, _VISION_START + _VIDEO_SLOT + _VISION_END)
+    slot_tokens = (_IMAGE_SLOT, _VIDEO_SLOT)
     stop_tokens = ("<|im_end|>", "<|endoftext|>")
 
-    def expand(self, layout: Layout) -> str:
+    def expand_placeholder(self, layout: Layout) -> str:
         if not layout.is_video:
-            return _START + _IMAGE * layout.group_tokens + _END
-        pair = _START + _VIDEO * layout.group_tokens + _END
-        return "".join(f"<{time:.1f} seconds>{pair}" for time in layout.group_times)
+            return _VISION_START + _IMAGE_SLOT * layout.group_tokens + _VISION_END
+        frame_pair = _VISION_START + _VIDEO_SLOT * layout.group_tokens + _VISION_END
+        return "".join(f"<{time_s:.1f} seconds>{frame_pair}" for time_s in layout.group_times)
 
 
 PROMPTER = Qwen3VLPrompter
