@@ -13,6 +13,8 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.plan import plan
+from vlmdemo.families.request import Turn
+from vlmdemo.media import open_media
 
 CONVERSATIONS = {
     "text": lambda clip: [user("Say hello.")],
@@ -20,10 +22,13 @@ CONVERSATIONS = {
     "image alone": lambda clip: [user("", CAT)],
     "two images": lambda clip: [user("What differs?", CAT, COFFEE)],
     "video": lambda clip: [user("What happens?", clip)],
+    "interleaved": lambda clip: [Turn(role="user", parts=("Left", *open_media(CAT), "Right", *open_media(COFFEE)))],
     "turns": lambda clip: [user("What is this?", CAT), assistant("A cat."), user("And this?", COFFEE)],
 }
 AS_IN_TRANSFORMERS = [(name, case) for name in tiny.NATIVE for case in CONVERSATIONS]
 AS_IN_TRANSFORMERS.remove(("idefics3", "video"))  # its processor ignores video
+for name in ("molmo2", "molmo2_olmo"):
+    AS_IN_TRANSFORMERS.remove((name, "interleaved"))  # its template loses the order, so we add the images' numbers
 
 
 @pytest.fixture(scope="module")
