@@ -54,7 +54,7 @@ def test_asking_for_a_servers_models_carries_no_secret(heard, fake_server):
 
 def test_the_benchmarks_peer_gets_only_its_own_key(heard, fake_server, monkeypatch):
     monkeypatch.setenv("PEER_API_KEY", "own")
-    peer.served_model(fake_server.url, "owner/name")
+    peer.find_served_model(fake_server.url, "owner/name")
     check(heard[-1], "own")
 
 

@@ -9,7 +9,7 @@ import pytest
 from tests.support import CAT, ask, assistant, user
 from vlmdemo.cli import main
 from vlmdemo.cli.bench import baseline, ours, peer, random_weights, video
-from vlmdemo.cli.bench.measures import MEASURES, Case, Skipped, line, with_peer
+from vlmdemo.cli.bench.measures import MEASURES, Case, Skipped, add_peer, make_line
 from vlmdemo.cli.doctor import tiny
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
@@ -46,20 +46,20 @@ def test_a_peer_gets_the_same_work(fake_server, tiny_model, monkeypatch):
     case = Case(
         tiny_model("isaac"), CPU, 1, ("decode_sampled", "decode_8_at_once"), fake_server.url.removesuffix("/v1")
     )
-    samples, bodies = peer.measure(case, peer.served_model(case.peer, "owner/name")), fake_server.bodies
+    samples, bodies = peer.measure(case, peer.find_served_model(case.peer, "owner/name")), fake_server.bodies
     assert [body["temperature"] for body in bodies if body["max_tokens"] == 40] == [0] * 5 + [0.7] * 3
     assert sum(body["max_tokens"] == 128 for body in bodies) == 27
     assert set(fake_server.keys) == {"Bearer none"}
-    record = with_peer(line("decode", {"decode": [10.0]}, {"decode": [5.0]}, {}), samples)
+    record = add_peer(make_line("decode", {"decode": [10.0]}, {"decode": [5.0]}, {}), samples)
     assert record["peer_model"] == "served"
     assert record["peer_gain"] == pytest.approx(10 / record["peer"])
 
 
 def test_a_peer_that_cannot_be_used_says_why(fake_server):
     fake_server.models = ["one", "Name-Q8_0.gguf"]
-    assert peer.served_model(fake_server.url, "owner/name") == "Name-Q8_0.gguf"
+    assert peer.find_served_model(fake_server.url, "owner/name") == "Name-Q8_0.gguf"
     with pytest.raises(UserError, match="It has: one, Name"):
-        peer.served_model(fake_server.url, "owner/other")
+        peer.find_served_model(fake_server.url, "owner/other")
     fake_server.refusal = 401, "No."
     with pytest.raises(UserError, match="PEER_API_KEY"):
         peer.measure(Case("x", CPU, 1, peer=fake_server.url), "one")
@@ -67,7 +67,7 @@ def test_a_peer_that_cannot_be_used_says_why(fake_server):
 
 def test_a_missing_baseline_is_skipped(tiny_model):
     skipped = baseline.measure(Case(tiny_model("isaac"), CPU, 1))
-    record = line("decode", {"decode": [1.0, None, 3.0]}, skipped, {})
+    record = make_line("decode", {"decode": [1.0, None, 3.0]}, skipped, {})
     assert record["ours"] == 2.0
     assert record["baseline"] is None
     assert record["gain"] is None

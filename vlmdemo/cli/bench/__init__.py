@@ -1,1 +1,4 @@
-"""vlmdemo against plain `generate`."""
+"""`vlmdemo bench`: times vlmdemo against transformers' `generate`, and perhaps against a server.
+
+`ours`, `baseline` and `peer` are the three *sides*. Each is given the same work, and returns its samples by name.
+"""

@@ -1,4 +1,4 @@
-"""What is measured, on which task, and how two sides' samples become a line."""
+"""What the benchmark measures, and how the samples of its sides become a line of results."""
 
 import sys
 from dataclasses import dataclass
@@ -7,28 +7,27 @@ from typing import Any, NamedTuple
 
 import psutil
 
-from vlmdemo.core.bundled import FOLDER
 from vlmdemo.core.settings import Settings
 
-PHOTO = FOLDER / "chelsea.png"
-QUESTION, FOLLOW_UP = "Describe this image in detail.", "What is in the background?"
-NEW_TOKENS, TEMPERATURE = 40, 0.7
-FEWEST_TIMED = 16  # tokens in an answer, for its speed to count
-# With their prompts' tokens. They take a CPU far too long, so there they must be asked for.
-LONG = {f"decode_{size}k{how}": 1000 * size for size in (3, 32) for how in ("", "_sampled")}
+# The measures that decode after a long prompt, with the prompt's length in tokens. A CPU would take far too long for
+# them, so there they run only if they are asked for.
+LONG_PROMPT_TOKENS = {"decode_3k": 3000, "decode_3k_sampled": 3000, "decode_32k": 32_000, "decode_32k_sampled": 32_000}
 
+# One side's values by name, one for each run. Besides measures, it holds facts such as "device" and "token_ids".
 Samples = dict[str, list[Any]]
-Line = dict[str, Any]
+Line = dict[str, Any]  # One line of `bench --json`.
 
 
 class Skipped(NamedTuple):
+    """Stands in for the samples of a side that could not run."""
+
     reason: str
 
 
 class Measure(NamedTuple):
     unit: str
-    baseline: str  # the baseline's samples that it is held against
-    own_baseline: bool = False  # those are the same side's, in easier conditions
+    baseline_name: str  # The name of the samples with which it is compared.
+    own_baseline: bool = False  # Whether those are vlmdemo's own samples in easier conditions, and not `generate`'s.
 
 
 MEASURES = {
@@ -40,7 +39,7 @@ MEASURES = {
     "decode_sampled": Measure("tokens/s", "decode_sampled"),
     "decode_8_at_once": Measure("tokens/s", "decode_alone", own_baseline=True),
     "decode_busy": Measure("tokens/s", "decode_idle", own_baseline=True),
-    **{name: Measure("tokens/s", name) for name in LONG},
+    **{name: Measure("tokens/s", name) for name in LONG_PROMPT_TOKENS},
     "peak_memory": Measure("GB", "peak_memory"),
     "video_read": Measure("s", "video_read"),
     "prefill_pruned": Measure("s", "prefill_whole"),
@@ -49,51 +48,70 @@ MEASURES = {
 
 @dataclass(frozen=True)
 class Case:
-    model: str | None  # None: the device's default
+    """One model to benchmark, and what to measure on it."""
+
+    model: str | None  # None stands for the device's default model.
     settings: Settings
     runs: int
-    measures: tuple[str, ...] = ("first_token_cold", "first_token_follow_up", "decode")
-    peer: str | None = None  # an OpenAI-compatible server's address
+    measures: tuple[str, ...] = ("first_token_cold", "first_token_follow_up", "decode")  # in the order of MEASURES
+    peer: str | None = None  # The address of an OpenAI-compatible server.
 
 
-def line(name: str, ours: Samples, baseline: Samples | Skipped, facts: dict[str, Any]) -> Line:
-    unit, against, own_baseline = MEASURES[name]
-    baseline = ours if own_baseline else baseline
-    mine = _median(ours.get(name, []))
-    theirs = None if isinstance(baseline, Skipped) else _median(baseline.get(against, []))
-    record: Line = {"measure": name, "ours": mine, "baseline": theirs, "gain": _gain(mine, theirs, unit), "unit": unit}
-    if name in LONG and name not in ours:
-        record["skipped"] = "The model's context is too short."
-    elif mine is None or theirs is None:
-        record["skipped"] = baseline.reason if isinstance(baseline, Skipped) else "The answer was too short to time."
-    return record | facts
+def make_line(name: str, ours: Samples, baseline: Samples | Skipped, facts: dict[str, Any]) -> Line:
+    """Return the result of one measure: both sides' medians and the gain, or why it was skipped, and then `facts`."""
+    measure = MEASURES[name]
+    if measure.own_baseline:
+        baseline = ours
+    our_value = _take_median(ours, name)
+    baseline_value = None if isinstance(baseline, Skipped) else _take_median(baseline, measure.baseline_name)
+    line: Line = {
+        "measure": name,
+        "ours": our_value,
+        "baseline": baseline_value,
+        "gain": _compute_gain(our_value, baseline_value, measure.unit),
+        "unit": measure.unit,
+    }
+    if name in LONG_PROMPT_TOKENS and name not in ours:
+        line["skipped"] = "The model's context is too short."
+    elif isinstance(baseline, Skipped):
+        line["skipped"] = baseline.reason
+    elif our_value is None or baseline_value is None:
+        line["skipped"] = "The answer was too short to time."
+    return line | facts
 
 
-def with_peer(record: Line, peer: Samples) -> Line:
-    theirs = _median(peer.get(record["measure"], []))
-    about = {f"peer_{name}": next(iter(peer[name]), None) for name in ("model", "prompt_tokens")}
-    return record | {"peer": theirs, "peer_gain": _gain(record["ours"], theirs, record["unit"])} | about
+def add_peer(line: Line, peer: Samples) -> Line:
+    """Return the line with the server's figure for the same measure."""
+    peer_value = _take_median(peer, line["measure"])
+    return line | {
+        "peer": peer_value,
+        "peer_gain": _compute_gain(line["ours"], peer_value, line["unit"]),
+        "peer_model": peer["model"][0],
+        "peer_prompt_tokens": peer["prompt_tokens"][0] if peer["prompt_tokens"] else None,
+    }
 
 
-def _gain(mine: float | None, theirs: float | None, unit: str) -> float | None:
-    if mine is None or theirs is None:
+def _compute_gain(ours: float | None, theirs: float | None, unit: str) -> float | None:
+    """Return the ratio that is above 1 where vlmdemo is the better."""
+    if ours is None or theirs is None:
         return None
-    return mine / theirs if unit == "tokens/s" else theirs / mine
+    return ours / theirs if unit == "tokens/s" else theirs / ours
 
 
-def _median(samples: list[float | None]) -> float | None:
-    taken = [sample for sample in samples if sample is not None]
-    return median(taken) if taken else None
+def _take_median(samples: Samples, name: str) -> float | None:
+    values = [value for value in samples.get(name, []) if value is not None]
+    return median(values) if values else None
 
 
-def peak_gb(gpus: tuple[int, ...]) -> float:
-    """Of this process since it began: on its GPUs if it has any, or else resident."""
+def measure_peak_gb(gpus: tuple[int, ...]) -> float:
+    """Return the most memory that this process has used: on these GPUs, or with none, resident in RAM."""
     if gpus:
         import torch
 
-        return sum(map(torch.cuda.max_memory_allocated, gpus)) / 1e9
+        return sum(torch.cuda.max_memory_allocated(gpu) for gpu in gpus) / 1e9
     if sys.platform == "win32":
         return psutil.Process().memory_info().peak_wset / 1e9
     import resource
 
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    bytes_per_unit = 1 if sys.platform == "darwin" else 1024
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * bytes_per_unit / 1e9

@@ -1,11 +1,19 @@
-"""The task through the engine that the page uses. Times run from the call, as a caller sees them."""
+"""vlmdemo's side of the benchmark, through the same engine that the page uses."""
 
 import time
 from collections import defaultdict
 from functools import cache
 
-from vlmdemo.cli.bench.measures import FOLLOW_UP, QUESTION, Case, Samples, peak_gb
-from vlmdemo.cli.bench.work import Timing, Work, speeds, speeds_in_company
+from vlmdemo.cli.bench.measures import Case, Samples, measure_peak_gb
+from vlmdemo.cli.bench.work import (
+    FOLLOW_UP,
+    GREETING,
+    QUESTION,
+    Timing,
+    Work,
+    measure_sampled_and_long,
+    measure_under_load,
+)
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Answer, Token
 from vlmdemo.engine.engine import Engine
@@ -13,65 +21,94 @@ from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 
 
-class _Subject:
+class _TimedEngine:
+    """An engine with the case's model loaded, which answers `Work` and times it."""
+
     def __init__(self, case: Case, four_bit: bool) -> None:
-        self.engine, self._model, self._four_bit = Engine(case.settings), str(case.model), four_bit
-        self.samples: Samples = defaultdict(list, device=[self.engine.device.name])
-        self._open = cache(open_media)
-        # Loads the model. Other devices than the CPU also set their kernels up on first use.
-        self.ask(Work(("Hello.",), None) if self.engine.device.kind == "cpu" else Work())
-        self.precision = self.engine.pool.models[-1].precision
+        self.engine = Engine(case.settings)
+        self._model = str(case.model)
+        self._four_bit = four_bit
+        self._open_media = cache(open_media)
+        # This loads the model. A GPU also sets up its kernels on first use, so it does the whole task once.
+        self.ask(GREETING if self.engine.device.kind == "cpu" else Work())
+
+    @property
+    def precision(self) -> str:
+        return self.engine.pool.models[-1].precision
+
+    @property
+    def step_method(self) -> str:
+        """How the latest decode step was taken."""
+        decoder = self.engine.pool.models[-1].decoder
+        return decoder.method if decoder else "generate"
 
     def ask(self, work: Work) -> Timing:
-        request, answer, times = self._request(work), Answer(), []
+        request = self._build_request(work)
+        answer = Answer()
+        token_times = []
         began = time.perf_counter()
         for event in self.engine.answer(request):
             answer.add(event)
             if isinstance(event, Token):
-                times.append(time.perf_counter() - began)
-        return Timing(times[0], times[-1], len(times), answer.text, answer.token_ids)
+                token_times.append(time.perf_counter() - began)
+        return Timing(token_times[0], token_times[-1], len(token_times), answer.text, answer.token_ids)
 
-    def forget(self) -> None:
+    def clear_caches(self) -> None:
         self.engine.pool.trim_caches(0)
 
-    def prepare(self) -> None:
-        list(self.engine.prefetch(self._request(Work(("",)))))
+    def prefetch_photo(self) -> None:
+        """Do what the page does when the photo has been attached, and nothing has been typed yet."""
+        list(self.engine.prefetch(self._build_request(Work(texts=("",)))))
 
-    @property
-    def step(self) -> str:
-        decoder = self.engine.pool.models[-1].decoder
-        return decoder.method if decoder else "generate"
-
-    def _request(self, work: Work) -> Request:
-        first = Turn.from_user(work.texts[0], tuple(self._open(work.photo)) if work.photo else ())
-        later = (Turn(role="user" if at % 2 else "assistant", parts=(text,)) for at, text in enumerate(work.texts[1:]))
-        options = Options("released", "", work.temperature, 1.0, work.seed, work.tokens, top_k=0, presence_penalty=0.0)
-        return Request(self._model, (first, *later), options, self._four_bit, work.visitor)
+    def _build_request(self, work: Work) -> Request:
+        media = tuple(self._open_media(work.photo)) if work.photo else ()
+        turns = [Turn.from_user(work.texts[0], media)]
+        turns += [Turn(role=role, parts=(text,)) for role, text in work.list_messages()[1:]]
+        options = Options(
+            budget="released",
+            temperature=work.temperature,
+            top_p=1.0,
+            top_k=0,
+            presence_penalty=0.0,
+            seed=work.seed,
+            max_new_tokens=work.max_tokens,
+        )
+        return Request(self._model, tuple(turns), options, self._four_bit, work.visitor)
 
 
 def measure(case: Case) -> Samples:
-    subject = _Subject(case, four_bit=False)
-    samples = subject.samples
+    """Return the samples for the case's measures in full precision."""
+    engine = _TimedEngine(case, four_bit=False)
+    device = engine.engine.device
+    samples: Samples = defaultdict(list, device=[device.name], precision=[engine.precision])
     for _ in range(case.runs):
         if "first_token_cold" in case.measures:
-            subject.forget()
-            samples["first_token_cold"].append(subject.ask(Work()).first_s)
+            engine.clear_caches()
+            samples["first_token_cold"].append(engine.ask(Work()).first_s)
         if "first_token_prepared" in case.measures:
-            subject.forget()
-        subject.prepare()
-        answer = subject.ask(Work())
+            engine.clear_caches()
+        engine.prefetch_photo()
+        answer = engine.ask(Work())
         samples["first_token_prepared"].append(answer.first_s)
         samples["token_ids"].append(answer.ids)
-        samples["first_token_follow_up"].append(subject.ask(Work((QUESTION, answer.text, FOLLOW_UP))).first_s)
-        samples["decode"] += [answer.tokens_per_s, *(subject.ask(Work()).tokens_per_s for _ in range(2))]
-        samples["step"].append(subject.step)
-    samples["peak_memory"].append(peak_gb(subject.engine.device.gpus))  # before the work that the baseline never gets
-    others = speeds(subject.ask, case, repeats=3) | speeds_in_company(subject.ask, case)
-    return dict(samples | others, precision=[subject.precision])
+        samples["first_token_follow_up"].append(engine.ask(Work((QUESTION, answer.text, FOLLOW_UP))).first_s)
+        samples["decode"].append(answer.tokens_per_s)
+        samples["decode"] += [engine.ask(Work()).tokens_per_s for _ in range(2)]
+        samples["step"].append(engine.step_method)
+    samples["peak_memory"].append(measure_peak_gb(device.gpus))  # Before the further work, as for the baseline.
+    samples |= measure_sampled_and_long(engine.ask, case, repeats=3)
+    samples |= measure_under_load(engine.ask, case)
+    return dict(samples)
 
 
 def measure_4bit(case: Case) -> Samples:
-    subject = _Subject(case, four_bit=True)
-    subject.prepare()
-    rates = [subject.ask(Work()).tokens_per_s for _ in range(3 * case.runs)]
-    return dict(subject.samples, decode_4bit=rates, precision_4bit=[subject.precision], step_4bit=[subject.step])
+    """Return the samples for decoding in 4-bit."""
+    engine = _TimedEngine(case, four_bit=True)
+    engine.prefetch_photo()
+    speeds = [engine.ask(Work()).tokens_per_s for _ in range(3 * case.runs)]
+    return {
+        "device": [engine.engine.device.name],
+        "decode_4bit": speeds,
+        "precision_4bit": [engine.precision],
+        "step_4bit": [engine.step_method],
+    }

@@ -1,4 +1,7 @@
-"""The prefill of a clip, pruned against whole. The vision tower runs in full either way, so it is left out."""
+"""The benchmark of video pruning: the prefill of a clip, pruned and whole.
+
+The vision tower runs in full either way, so it is left out of the time.
+"""
 
 import time
 from collections import defaultdict
@@ -11,25 +14,31 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 
-RATE = 0.75
+_RATE = 0.75
 
 
 def measure(case: Case) -> Samples:
-    engine, samples = Engine(case.settings), defaultdict[str, list](list)
+    """Return the times of both prefills, and under "tokens" the visual tokens that were kept and that there were."""
+    engine = Engine(case.settings)
     question = Turn.from_user("What happens in this video?", tuple(open_media(FOLDER / "ball.mp4")))
 
-    def ask(rate: float, system: str) -> tuple[float, int]:
-        answer, began = Answer(), time.perf_counter()
-        options = Options("released", system, max_new_tokens=1, pruning=rate)
+    def time_prefill(rate: float, system: str) -> tuple[float, int]:
+        """Return the seconds to the first token, and the number of visual tokens."""
+        options = Options(budget="released", system=system, max_new_tokens=1, pruning=rate)
+        answer = Answer()
+        began = time.perf_counter()
         for event in engine.answer(Request(str(case.model), (question,), options)):
             answer.add(event)
         assert answer.started is not None
         return time.perf_counter() - began, answer.started.visual_tokens
 
-    ask(RATE, "Warm up.")  # loads the model and encodes the clip
+    time_prefill(_RATE, "Warm up.")  # This loads the model and encodes the clip.
+    samples: Samples = defaultdict(list, device=[engine.device.name])
     for run in range(case.runs):
-        # A new system prompt each time, so that the clip's features are reused and its prefix is not.
-        (whole, every), (pruned, kept) = ask(0, f"A{run}"), ask(RATE, f"B{run}")
-        samples["prefill_whole"].append(whole)
-        samples["prefill_pruned"].append(pruned)
-    return dict(samples, device=[engine.device.name], tokens=[(kept, every)])
+        # With a new system prompt each time, the clip's vision features are reused, and its KV cache is not.
+        whole_s, all_tokens = time_prefill(0, f"A{run}")
+        pruned_s, kept_tokens = time_prefill(_RATE, f"B{run}")
+        samples["prefill_whole"].append(whole_s)
+        samples["prefill_pruned"].append(pruned_s)
+        samples["tokens"].append((kept_tokens, all_tokens))
+    return dict(samples)

@@ -1,4 +1,4 @@
-"""From a clip's path to evenly spaced RGB frames, by our reader and by decord."""
+"""The benchmark of video reading: from a clip's path to evenly spaced RGB frames, by our reader and by decord."""
 
 import time
 from collections.abc import Callable
@@ -9,49 +9,60 @@ import av
 import numpy as np
 from PIL import Image
 
-from vlmdemo.cli.bench.measures import PHOTO, Samples, Skipped
+from vlmdemo.cli.bench.measures import Samples, Skipped
+from vlmdemo.cli.bench.work import PHOTO
 from vlmdemo.media import Clip, open_media
 
-_SIZE, _FPS, _SECONDS, _FRAMES = (1280, 720), 30, 120, 32
+_SIZE = 1280, 720
+_FPS = 30
+_SECONDS = 120
+_FRAMES_READ = 32
+_MIN_RUNS = 3
 
 
 def write_clip(path: Path, seconds: int = _SECONDS, size: tuple[int, int] = _SIZE) -> None:
-    """A pan across the photo, with x264's usual B-frames and key-frame interval."""
+    """Write a clip that pans across the photo, with x264's usual B-frames and key-frame interval."""
     width, height = size
+    # The frames are cut from a picture that is already in YUV 4:2:0, where the two colour planes have half the size.
     scene = np.asarray(Image.open(PHOTO).convert("YCbCr").resize((2 * width, 2 * height), Image.Resampling.BICUBIC))
-    luma, colours = scene[..., 0].copy(), scene[::2, ::2, 1:].transpose(2, 0, 1).copy()
+    luma = scene[..., 0].copy()
+    chroma = scene[::2, ::2, 1:].transpose(2, 0, 1).copy()
     with av.open(path, "w") as container:
         stream = container.add_stream("libx264", _FPS, {"preset": "superfast"}, width=width, height=height)
         stream.thread_type = "AUTO"
         for number in range(seconds * _FPS):
-            x, y = int(width / 4 * (1 + np.sin(number / 90))), int(height / 4 * (1 + np.cos(number / 140)))
-            planes = luma[2 * y :, 2 * x :][:height, :width], colours[:, y:, x:][:, : height // 2, : width // 2]
-            picture = np.concatenate([plane.reshape(-1, width) for plane in planes])
-            container.mux(stream.encode(av.VideoFrame.from_ndarray(picture, format="yuv420p")))
+            # The frame's corner, in the colour planes' pixels.
+            x = int(width / 4 * (1 + np.sin(number / 90)))
+            y = int(height / 4 * (1 + np.cos(number / 140)))
+            frame_luma = luma[2 * y : 2 * y + height, 2 * x : 2 * x + width]
+            frame_chroma = chroma[:, y : y + height // 2, x : x + width // 2]
+            planes = np.concatenate([frame_luma, frame_chroma.reshape(-1, width)])
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(planes, format="yuv420p")))
         container.mux(stream.encode())
 
 
 def measure(path: Path, runs: int, seconds: int = _SECONDS) -> tuple[Samples, Samples | Skipped]:
+    """Write a clip to the path, and return our samples and decord's for reading it."""
     write_clip(path, seconds)
-    numbers = np.linspace(0, seconds * _FPS - 1, _FRAMES).round().astype(int).tolist()
+    frame_numbers = np.linspace(0, seconds * _FPS - 1, _FRAMES_READ).round().astype(int).tolist()
 
-    def ours() -> None:
+    def read_with_ours() -> None:
         (clip,) = open_media(path)
         assert isinstance(clip, Clip)
-        list(clip.frames(numbers))
+        list(clip.frames(frame_numbers))
 
-    mine = _timed(ours, runs)
+    our_samples = _time_reading(read_with_ours, runs)
     if find_spec("decord") is None:
-        return mine, Skipped("decord is not installed.")
+        return our_samples, Skipped("decord is not installed.")
     import decord
 
-    return mine, _timed(lambda: decord.VideoReader(str(path)).get_batch(numbers).asnumpy(), runs)
+    return our_samples, _time_reading(lambda: decord.VideoReader(str(path)).get_batch(frame_numbers).asnumpy(), runs)
 
 
-def _timed(read: Callable[[], object], runs: int) -> Samples:
-    seconds = []
-    for _ in range(max(runs, 3)):
+def _time_reading(read: Callable[[], object], runs: int) -> Samples:
+    durations = []
+    for _ in range(max(runs, _MIN_RUNS)):
         began = time.perf_counter()
         read()
-        seconds.append(time.perf_counter() - began)
-    return {"video_read": seconds}
+        durations.append(time.perf_counter() - began)
+    return {"video_read": durations}

@@ -1,4 +1,4 @@
-"""The work behind the decode measures, which each side is given alike and which is timed as its caller sees it."""
+"""The work that every side of the benchmark is given, and the decode measures that are taken alike on each."""
 
 import subprocess
 import sys
@@ -8,29 +8,55 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from vlmdemo.cli.bench.measures import FEWEST_TIMED, LONG, NEW_TOKENS, PHOTO, QUESTION, TEMPERATURE, Case, Samples
+from vlmdemo.cli.bench.measures import LONG_PROMPT_TOKENS, Case, Samples
+from vlmdemo.core.bundled import FOLDER
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 
-_STORY, _STORY_TOKENS, _TOGETHER = "Write a long story about a lighthouse keeper.", 128, 8
+PHOTO = FOLDER / "chelsea.png"
+QUESTION = "Describe this image in detail."
+FOLLOW_UP = "What is in the background?"
+MIN_TIMED_TOKENS = 16  # The speed of a shorter answer does not count.
+
+_TEMPERATURE = 0.7
+_STORY = "Write a long story about a lighthouse keeper."
+_STORY_TOKENS = 128
+_CONCURRENT_REQUESTS = 8
 _FILLER = "The tide came in at noon, and the boats went out. "
-_SPIN = """import sys, threading
-(reading := threading.Thread(target=sys.stdin.read)).start()
-while reading.is_alive(): pass"""
+_CONTEXT_MARGIN_TOKENS = 500  # Beside the filler, for the chat template, the question and the answer.
+# A program that keeps one core busy until its input closes, so that it cannot outlive the benchmark.
+_BUSY_PROGRAM = """
+import sys, threading
+reader = threading.Thread(target=sys.stdin.read)
+reader.start()
+while reader.is_alive():
+    pass
+"""
 
 
 class Work(NamedTuple):
-    texts: tuple[str, ...] = (QUESTION,)  # the user's and the model's in turn
-    photo: Path | None = PHOTO
-    temperature: float = 0.0  # with no top-k or top-p
+    """One request. The defaults are the benchmark's plain task."""
+
+    texts: tuple[str, ...] = (QUESTION,)  # The user's and the model's messages in turn.
+    photo: Path | None = PHOTO  # It goes with the first message.
+    temperature: float = 0.0  # There is never a top-k or a top-p.
     seed: int = 0
-    tokens: int = NEW_TOKENS
+    max_tokens: int = 40
     visitor: str = ""
+
+    def list_messages(self) -> list[tuple[Literal["user", "assistant"], str]]:
+        """Return the role and the text of each message."""
+        return [("assistant" if index % 2 else "user", text) for index, text in enumerate(self.texts)]
+
+
+GREETING = Work(("Hello.",), photo=None)  # The least work that loads a model.
 
 
 class Timing(NamedTuple):
+    """An answer, with the seconds from the call to its first and its last token, as the caller saw them."""
+
     first_s: float
     last_s: float
     tokens: int
@@ -39,54 +65,69 @@ class Timing(NamedTuple):
 
     @property
     def tokens_per_s(self) -> float | None:
-        timed = self.tokens >= FEWEST_TIMED and self.last_s > self.first_s
-        return (self.tokens - 1) / (self.last_s - self.first_s) if timed else None
+        if self.tokens < MIN_TIMED_TOKENS or self.last_s <= self.first_s:
+            return None
+        return (self.tokens - 1) / (self.last_s - self.first_s)
 
 
 Ask = Callable[[Work], Timing]
 
 
-def speeds(ask: Ask, case: Case, repeats: int) -> Samples:
-    """For those of the case's measures that are more than the plain task. A side with no cache repeats less."""
-    samples: Samples = defaultdict(list)
-    for number in range(repeats * case.runs):
-        if "decode_sampled" in case.measures:
-            samples["decode_sampled"].append(ask(Work(temperature=TEMPERATURE, seed=number)).tokens_per_s)
-    for name in (name for name in case.measures if name in LONG):
-        checkpoint = resolve(str(case.model))
-        if LONG[name] + 500 < checkpoint.geometry.context:
-            each = len(load_prompter(checkpoint).safe_tokenizer.encode(_FILLER * 100)) / 100
-            work = Work((_FILLER * int(LONG[name] / each) + _STORY,), None, TEMPERATURE if "sampled" in name else 0)
-            samples[name] = [ask(work._replace(seed=number)).tokens_per_s for number in range(repeats * case.runs)]
-    return samples
+def measure_sampled_and_long(ask: Ask, case: Case, repeats: int) -> Samples:
+    """Measure decoding with sampling and after long prompts, as far as the case asks for these.
+
+    Each is taken `repeats` times in a run. A side with no cache pays a whole prefill each time, so it repeats less.
+    """
+    seeds = range(repeats * case.runs)
+    works: dict[str, Work] = {}
+    if "decode_sampled" in case.measures:
+        works["decode_sampled"] = Work(temperature=_TEMPERATURE)
+    for name in case.measures:
+        prompt = _write_long_prompt(str(case.model), LONG_PROMPT_TOKENS[name]) if name in LONG_PROMPT_TOKENS else None
+        if prompt:
+            works[name] = Work((prompt,), photo=None, temperature=_TEMPERATURE if name.endswith("_sampled") else 0)
+    return {name: [ask(work._replace(seed=seed)).tokens_per_s for seed in seeds] for name, work in works.items()}
 
 
-def speeds_in_company(ask: Ask, case: Case) -> Samples:
-    """Each beside the same work in easier conditions, in turn, since a machine's speed drifts."""
+def _write_long_prompt(model: str, tokens: int) -> str | None:
+    """Return a prompt of about so many tokens, or None if the model's context is too short for it."""
+    checkpoint = resolve(model)
+    if tokens + _CONTEXT_MARGIN_TOKENS >= checkpoint.geometry.context:
+        return None
+    tokens_per_filler = len(load_prompter(checkpoint).safe_tokenizer.encode(_FILLER * 100)) / 100
+    return _FILLER * int(tokens / tokens_per_filler) + _STORY
+
+
+def measure_under_load(ask: Ask, case: Case) -> Samples:
+    """Measure decoding for several requests at once, and beside a busy process, as far as the case asks for these.
+
+    Each alternates with the same work without the load, since a machine's speed drifts.
+    """
     samples: Samples = defaultdict(list)
     for _ in range(3 * case.runs):
         if "decode_8_at_once" in case.measures:
-            samples["decode_alone"].append(_all_tokens_per_s(ask, 1))
-            samples["decode_8_at_once"].append(_all_tokens_per_s(ask, _TOGETHER))
+            samples["decode_alone"].append(_measure_throughput(ask, 1))
+            samples["decode_8_at_once"].append(_measure_throughput(ask, _CONCURRENT_REQUESTS))
         if "decode_busy" in case.measures:
             samples["decode_idle"].append(ask(Work()).tokens_per_s)
-            with _busy_process():
+            with _keep_a_core_busy():
                 samples["decode_busy"].append(ask(Work()).tokens_per_s)
     return samples
 
 
-def _all_tokens_per_s(ask: Ask, count: int) -> float:
-    """From the first question to the last token."""
-    works = [Work((_STORY,), None, tokens=_STORY_TOKENS, visitor=str(number)) for number in range(count)]
-    with ThreadPoolExecutor(count) as threads:
+def _measure_throughput(ask: Ask, requests: int) -> float:
+    """Return the tokens a second of so many requests together, from the first question to the last token."""
+    works = [Work((_STORY,), photo=None, max_tokens=_STORY_TOKENS, visitor=str(index)) for index in range(requests)]
+    with ThreadPoolExecutor(requests) as threads:
         began = time.perf_counter()
-        return sum(timing.tokens for timing in threads.map(ask, works)) / (time.perf_counter() - began)
+        tokens = sum(timing.tokens for timing in threads.map(ask, works))
+        return tokens / (time.perf_counter() - began)
 
 
 @contextmanager
-def _busy_process() -> Iterator[None]:
-    """It ends when its input closes, so it cannot outlive this one."""
-    with subprocess.Popen([sys.executable, "-c", _SPIN], stdin=subprocess.PIPE):
+def _keep_a_core_busy() -> Iterator[None]:
+    # The pauses let the engine's number of threads follow the change in load.
+    with subprocess.Popen([sys.executable, "-c", _BUSY_PROGRAM], stdin=subprocess.PIPE):
         time.sleep(1)
         yield
     time.sleep(1)

@@ -12,8 +12,8 @@ import torch
 from vlmdemo.families.catalog import Release
 from vlmdemo.families.shape import DecoderShape, TowerShape
 
-TOWER = TowerShape(32, 64, 3, 2)
-DECODER = DecoderShape(64, 128, 2, 4, 2, head_dim=16, vocab=320)
+TOWER = TowerShape(width=32, mlp=64, layers=3, heads=2)
+DECODER = DecoderShape(width=64, mlp=128, layers=2, heads=4, kv_heads=2, head_dim=16, vocab=320)
 
 _WEIGHT_DEVIATION = 0.2  # At the usual 0.02, a tiny model's answer would not depend on the picture.
 
