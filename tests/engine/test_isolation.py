@@ -1,5 +1,6 @@
 """One job's error, or its Stop, costs other jobs nothing. These tests run the real device loop."""
 
+import math
 import shutil
 import threading
 from dataclasses import replace
@@ -15,6 +16,7 @@ from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import DEVICE_THREAD, run_in_thread
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool, run
+from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.sequence import Sequence
 from vlmdemo.families.other.prompt import ProcessorPrompter
@@ -95,6 +97,66 @@ def test_a_panic_in_a_decode_step_ends_only_that_job(engine, tiny_model, bystand
     with pytest.raises(BaseException, match="in the mask"):
         collect(events)
     bystander()
+
+
+@pytest.fixture
+def shared_steps(engine, tiny_model, monkeypatch, steady_threads):
+    return SharedSteps(engine, tiny_model("isaac"), monkeypatch)
+
+
+class SharedSteps:
+    """Runs a short answer beside a long one, so that their decode steps are batched."""
+
+    LONG_SEED = 7
+
+    def __init__(self, engine, model, monkeypatch):
+        monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_AFTER_S", math.inf)  # The long one runs on unread.
+        self.engine = engine
+        self.monkeypatch = monkeypatch
+        self.short = request(model, user("Hi"), max_new_tokens=30)
+        self.short_tokens = token_ids(collect(engine.answer(self.short)))
+        # It is in effect greedy, so it never stops early, but it has a seed to be told by.
+        long = request(model, user("Hello"), max_new_tokens=8000, temperature=1e-9, seed=self.LONG_SEED)
+        self.long_events = engine.answer(long)
+        self.batch_sizes = []
+
+    def run(self, during_batch):
+        """Call `during_batch` inside the first batched step, and check that the short answer is as it is alone."""
+        decode = Decoder.__call__
+
+        def decode_and_interfere(decoder, rows):
+            self.batch_sizes.append(len(rows))
+            if len(rows) == 2 and self.batch_sizes.count(2) == 1:
+                during_batch()
+            return decode(decoder, rows)
+
+        self.monkeypatch.setattr(Decoder, "__call__", decode_and_interfere)
+        next(event for event in self.long_events if isinstance(event, Token))
+        reading = run_in_thread(lambda: collect(self.engine.answer(self.short)), daemon=True)
+        assert token_ids(reading.result(60)) == self.short_tokens
+
+
+def test_an_error_in_a_batched_step_ends_only_the_job_at_fault(shared_steps, monkeypatch):
+    sample = Sampler.__call__
+
+    def fail_for_the_long_answer(sampler, logits):
+        if sampler.seed == SharedSteps.LONG_SEED:
+            raise IndexError("in the sampler")
+        return sample(sampler, logits)
+
+    shared_steps.run(during_batch=lambda: monkeypatch.setattr(Sampler, "__call__", fail_for_the_long_answer))
+    assert shared_steps.batch_sizes.count(2) == 1
+    with pytest.raises(IndexError, match="in the sampler"):
+        collect(shared_steps.long_events)
+
+
+def test_stop_during_a_batched_step_ends_only_that_job_and_before_the_next_step(engine, shared_steps):
+    def stop_the_long_answer():
+        run_in_thread(shared_steps.long_events.close, daemon=True).result(20)
+
+    shared_steps.run(during_batch=stop_the_long_answer)
+    assert shared_steps.batch_sizes.count(2) == 1
+    assert engine.pool.models[0].is_idle
 
 
 def test_a_prefetch_that_fails_as_it_gives_way_ends_alone(engine, tiny_model, lockstep, monkeypatch):
