@@ -6,10 +6,11 @@ import shutil
 import sqlite3
 import zipfile
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import pytest
 
+from tests.option_values import OPTION_VALUES, make_column
 from tests.scripted_engine import QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, SMOLVLM, conversation_of, talk, user
 from vlmdemo.chat import saved
@@ -19,8 +20,10 @@ from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.cli import main
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Answer, Closer, Token
 from vlmdemo.engine.checkpoints import resolve_if_known, use_entries
 from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.arena.ratings import compute_ratings
@@ -61,15 +64,63 @@ def without_paths(answer):
     if not answer.started:
         return answer
     visuals = [(each.media.digest, each.layout, each.released_tokens, each.pruning) for each in answer.started.visuals]
-    return replace(answer, started=replace(answer.started, visuals=visuals))
+    closer = answer.closer and replace(answer.closer, answers=[without_paths(look) for look in answer.closer.answers])
+    return replace(answer, started=replace(answer.started, visuals=visuals), closer=closer)
 
 
-def test_a_conversation_opens_whole(conversation, tmp_path):
+def list_defaulted_fields(instance):
+    return [field.name for field in fields(instance) if getattr(instance, field.name) == field.default]
+
+
+@pytest.fixture
+def conversation_with_every_field():
+    """A chat in which no field of the column, the options, the first event, the token or the closer look is unset."""
+    column = replace(make_column(OPTION_VALUES), four_bit=True)
+    question = replace(user("What?", EXAMPLES / "ball.mp4", CAT), task="describe")
+    chat = talk(Conversation([column], Options(**OPTION_VALUES)), ScriptedEngine(), question)
+    exchange = chat.get_exchange(0)
+    started = replace(
+        exchange.answer.started,
+        reasoning_open=True,
+        notes=(Note("settings", "A note."),),
+        reused_tokens=3,
+        prompt="As sent",
+        kept=(b"\x01\x00", None),
+        revision="abc",
+        source="owner/name",
+        device="CPU",
+        versions=(("torch", "2"),),
+        answer_tokens=5,
+        cost=0.25,
+        settings_file="mine.toml",
+    )
+    token = Token(7, "cat", 1.5, 0.75, (("dog", 0.25),), "s")
+    first_look = Answer(started=started, tokens=[token], finish="length")
+    on_region = replace(first_look, started=replace(started, visuals=started.visuals[-1:], kept=(None,)))
+    closer = Closer((first_look, on_region), 1, 1, True)
+    exchange.answer = replace(on_region, closer=closer)
+    exchange.error = "It broke."
+    for instance in (column, chat.shared, exchange.request.options, started, token, closer):
+        assert list_defaulted_fields(instance) == []
+    return chat
+
+
+def test_a_conversation_of_a_model_opens_whole(conversation, tmp_path):
+    assert_opens_whole(conversation, tmp_path)
+
+
+def test_a_conversation_with_every_field_set_opens_whole(conversation_with_every_field, tmp_path):
+    assert_opens_whole(conversation_with_every_field, tmp_path)
+
+
+def assert_opens_whole(conversation, tmp_path):
     again = opened(stored(conversation, tmp_path / "a.vlmdemo"), tmp_path)
     assert again.columns == conversation.columns
-    assert again.shared == SHARED
+    assert again.shared == conversation.shared
     for before, after in zip(*(sum(each.threads, []) for each in (conversation, again)), strict=True):  # noqa: RUF017
         assert after.error == before.error
+        assert after.request.model == before.request.model
+        assert after.request.four_bit == before.request.four_bit
         assert after.request.options == before.request.options
         assert without_paths(after.answer) == without_paths(before.answer)
         assert [(turn.text, turn.task) for turn in after.request.turns] == [

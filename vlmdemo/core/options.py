@@ -4,7 +4,15 @@
 Command-line flags, the page's controls, column specs, records, ratings, batch keys, requests to servers and exported
 scripts are all made by loops over that table. `Options` holds the values of one request.
 
-The architecture page lists the few other places to edit for a new option.
+To add an option:
+
+1. Give it a row in `OPTIONS` and a field in `Options`. If it steers the choice of tokens, add it to `Sampling`.
+2. Name it in the public signatures and the stored formats, which are written out: `api/python.py`,
+   `api/completions.py`, `ui/server/endpoints.py`, `chat/column.py` and `chat/stored/schema.py`.
+3. Write the code that acts on it.
+
+Its default must be None, False or "" everywhere, in `Sampling` too. It then stays out of stored data until it is set.
+`tests/test_every_option.py` fails if any of this is missing.
 """
 
 import math

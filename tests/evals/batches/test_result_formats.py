@@ -45,8 +45,8 @@ def test_a_line_has_one_score_and_exact_match_is_a_metric(batch):
 
 def test_exact_match_from_python(batch, listing, engine, monkeypatch):
     settings = listing(batch.server.entry("served", concurrency=1))
-    monkeypatch.setattr(python, "_settings", lambda: settings)
-    monkeypatch.setattr(python, "_engine", lambda: engine)
+    monkeypatch.setattr(python, "_get_settings", lambda: settings)
+    monkeypatch.setattr(python, "_get_engine", lambda: engine)
     Path("in/t.csv").write_text("file,prompt,expected\na.png,What?,cat\nb.png,What?,a CAT")
     done = python.batch("in/t.csv", out="out", columns=["far"], metric="exact")
     assert done["columns"][0]["correct"] == 0.5
