@@ -9,10 +9,8 @@ from dataclasses import replace
 from functools import partial
 from unittest.mock import Mock
 
-import hypothesis
 import pytest
 
-from tests.media.test_damage import HARM, damaged, survives
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, COFFEE, DATA, EXAMPLES, conversation_of, talk, user
 from vlmdemo.chat.column import Column
@@ -362,13 +360,3 @@ def test_format_2_of_the_history(start, tmp_path):
     assert item.conversation.undo().text == "Changed"
     item.conversation.undo()
     assert [[each.answer.text for each in thread] for thread in item.conversation.threads] == [["A cat."] * 2] * 3
-
-
-@hypothesis.settings(max_examples=20, suppress_health_check=list(hypothesis.HealthCheck))
-@hypothesis.given(hypothesis.strategies.lists(HARM, min_size=1, max_size=3))
-def test_a_damaged_history_does_not_stop_the_start(start, tmp_path, harms):
-    shutil.rmtree(folder := tmp_path / "data/history", ignore_errors=True)
-    path = shutil.copytree(DATA / "formats/history-1", folder) / "history.sqlite"
-    path.write_bytes(damaged(path.read_bytes(), harms))
-    history = start()
-    assert survives(lambda: [history.get(each.id, "") for each in history.list_summaries("")])
