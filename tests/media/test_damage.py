@@ -1,15 +1,15 @@
 """A damaged copy of any of the project's own files gives a result or the user's error, and nothing else."""
 
+import json
 import os
 import zipfile
-from contextlib import suppress
 
 import pyarrow
 import pytest
 from hypothesis import given, settings
-from hypothesis import strategies as st
 from pyarrow import parquet
 
+from tests.damage import COPIES, HARMS, JSON_HARMS, damage
 from tests.evals.batches.test_tables import workbook
 from tests.support import DATA, EXAMPLES
 from vlmdemo.chat import saved
@@ -28,24 +28,14 @@ FILES += [
     DATA / "reported" / name for name in ("clean_aperture.mov", "merged_form.pdf", "korean_font_not_embedded.pdf")
 ]
 SETTINGS = Settings(max_megapixels=20, decode_seconds=20)
-PLACES = st.one_of(st.integers(0, 300), st.integers(0, 10**6))  # headers are where damage goes furthest
-HARM = st.tuples(st.sampled_from(["write", "insert", "drop", "cut"]), PLACES, st.binary(min_size=1, max_size=8))
-
-
-def damaged(content, harms):
-    for how, at, data in harms:
-        at %= len(content) + 1
-        tail = {"write": data + content[at + len(data) :], "insert": data + content[at:], "drop": content[at + 37 :]}
-        content = content[:at] + tail.get(how, b"")
-    return content
 
 
 @pytest.mark.parametrize("source", FILES, ids=lambda path: path.name)
-@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)))
-@given(st.lists(HARM, min_size=1, max_size=3))
+@settings(max_examples=COPIES)
+@given(HARMS)
 def test_a_result_or_an_error_that_names_the_file(tmp_path_factory, source, harms):
     path = tmp_path_factory.getbasetemp() / f"damaged{source.suffix}"
-    path.write_bytes(damaged(source.read_bytes(), harms))
+    path.write_bytes(damage(source.read_bytes(), harms))
     try:
         for item in open_media(path, SETTINGS):
             layouts = [plan(find_release(each).geometry, [item], 256)[0].layout for each in ONE_OF_EACH_FAMILY]
@@ -55,48 +45,48 @@ def test_a_result_or_an_error_that_names_the_file(tmp_path_factory, source, harm
         assert str(error).startswith(path.name)
 
 
-def survives(read):
-    """Anything but a result or a UserError fails the test."""
-    with suppress(UserError):
-        read()
-    return True
-
-
 @pytest.mark.parametrize(
     "name", ["multiple_choice.csv", "docvqa_style.json", "inline_pictures.tsv", "a.xlsx", "a.parquet"]
 )
-@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)))
-@given(st.lists(HARM, min_size=1, max_size=3))
+@settings(max_examples=COPIES)
+@given(HARMS)
 def test_a_damaged_table(tmp_path_factory, name, harms):
     path, rows = tmp_path_factory.getbasetemp() / name, [["file", "prompt"], ["a.png", "What?"]]
     if name == "a.xlsx":
         workbook(*rows).save(path)
     elif name == "a.parquet":
         parquet.write_table(pyarrow.table({key: [value] for key, value in zip(*rows, strict=True)}), path)
-    path.write_bytes(damaged((path if name.startswith("a.") else DATA / "reported" / name).read_bytes(), harms))
-    assert survives(lambda: read_table(path, BatchSpec()))
+    path.write_bytes(damage((path if name.startswith("a.") else DATA / "reported" / name).read_bytes(), harms))
+    content = path.read_bytes()
+    try:
+        questions = read_table(path, BatchSpec()).questions
+    except UserError as error:
+        assert str(error).startswith(name)
+    else:
+        assert questions
+        for question in questions:
+            assert question.path or question.picture or question.problem
+    assert path.read_bytes() == content
 
 
-@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)) * 5)
-@given(st.lists(HARM, min_size=1, max_size=2))
+@settings(max_examples=COPIES * 5)
+@given(JSON_HARMS)
 def test_a_damaged_schema(harms):
     schema = (
         b'{"properties": {"a": {"type": "array", "items": {"enum": [1, "b"]}}, "c": {"$ref": "#"}}, "required": ["a"]}'
     )
-    assert survives(lambda: grammar_of(damaged(schema, harms).decode(errors="replace")))
-
-
-@pytest.mark.parametrize("inside", [False, True])
-@settings(max_examples=int(os.environ.get("DAMAGED_COPIES", 20)))
-@given(st.lists(HARM, min_size=1, max_size=2))
-def test_a_damaged_saved_file(tmp_path_factory, inside, harms):
-    source, path = DATA / "formats/2/comparison.vlmdemo", tmp_path_factory.getbasetemp() / "damaged.vlmdemo"
-    path.write_bytes(damaged(source.read_bytes(), harms))
-    if inside:
-        with zipfile.ZipFile(source) as whole, zipfile.ZipFile(path, "w") as copy:
-            for name in whole.namelist():
-                copy.writestr(name, damaged(whole.read(name), harms if name.endswith(".json") else []))
-    assert survives(lambda: saved.read(path, path.with_suffix(""), SETTINGS, lambda model: None))
+    fields = damage(schema, harms).decode(errors="replace")
+    try:
+        grammar = grammar_of(fields)
+    except UserError as error:
+        assert str(error).startswith(("The schema ", "The fields "))
+    else:
+        # The grammar holds an answer to the schema as it was written. Text that is no JSON is a list of names.
+        enforced = json.loads(grammar.partition("%json ")[2])
+        if fields.lstrip().startswith("{"):
+            assert enforced.items() >= json.loads(fields).items()
+        else:
+            assert enforced["required"] == list(enforced["properties"])
 
 
 def test_a_saved_file_that_unpacks_to_too_much_is_refused_unread(tmp_path):
