@@ -5,11 +5,14 @@ from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-_ROOT = _PACKAGE if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent  # in a wheel, or in a checkout
-ASSETS, MANUAL = _ROOT / "assets", _ROOT / "docs"
+# A wheel has them inside the package, and a checkout beside it.
+_ROOT = _PACKAGE if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent
+ASSETS = _ROOT / "assets"
+MANUAL = _ROOT / "docs"
 FOLDER = ASSETS / "examples"
 
 
 @cache
 def bundled_digests() -> frozenset[str]:
+    """Return the SHA-256 of each example file. These are public, so all visitors may share what is cached for them."""
     return frozenset(hashlib.sha256(path.read_bytes()).hexdigest() for path in FOLDER.iterdir() if path.is_file())

@@ -1,5 +1,8 @@
+"""The errors that are shown to users, as opposed to bugs."""
+
+
 class UserError(Exception):
-    """Something the user can mend. The message names the file or setting, the cause and the way out."""
+    """A problem that the user can fix. The message names the file or setting, the cause and the way out."""
 
 
 class FileError(UserError):
@@ -15,10 +18,10 @@ class ServerFailure(UserError):
 
 
 class Busy(UserError):
-    """The same request may pass in a moment."""
+    """There is no capacity now, and the same request may succeed in a moment."""
 
 
 def first_line(error: BaseException) -> str:
-    """A library's error, short enough to quote in a message."""
+    """Return the first line of a library's error, with no full stop, for quoting in a message."""
     lines = str(error).strip().splitlines()
     return lines[0].rstrip(".") if lines else type(error).__name__

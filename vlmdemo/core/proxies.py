@@ -1,4 +1,7 @@
-"""The proxy settings that every HTTP client in the process reads, Gradio's own calls to itself included."""
+"""The proxy variables of the environment, which every HTTP client in the process reads.
+
+That includes Gradio, which calls its own server as it starts.
+"""
 
 import os
 from urllib.parse import urlsplit
@@ -12,35 +15,43 @@ _SCHEMES = ("http", "https", "all")
 
 
 def exempt_loopback(settings: Settings, *urls: str) -> None:
+    """If a proxy is set, add this machine to NO_PROXY, under each name that the settings or these URLs use for it."""
     proxies = getproxies()
-    if not proxies.keys() & _SCHEMES:
+    proxied_schemes = proxies.keys() & _SCHEMES
+    if not proxied_schemes:
         return
-    # Written out, since the system's own settings (on Windows and macOS) are ignored once NO_PROXY is set.
-    for scheme in proxies.keys() & _SCHEMES:
+    # On Windows and macOS, the system's own proxy settings are ignored once NO_PROXY is set. So they become variables.
+    for scheme in proxied_schemes:
         # Desktops write socks:// for SOCKS 5, which httpx does not know by that name.
-        _set(f"{scheme}_proxy", proxies[scheme].replace("socks://", "socks5://", 1))
-    urls += tuple(entry.server.url for entry in settings.entries if entry.server)
-    servers = (urlsplit(url).hostname or "" for url in urls)
-    own = ["localhost", "127.0.0.1", "::1", settings.host, *filter(is_loopback, servers)]
-    hosts = [each.strip().strip("[]") for each in (*proxies.get("no", "").split(","), *own)]
-    _set("no_proxy", "*" if "*" in hosts else ",".join(dict.fromkeys(filter(None, hosts))))
+        _set_variable(f"{scheme}_proxy", proxies[scheme].replace("socks://", "socks5://", 1))
+
+    server_urls = [*urls, *(entry.server.url for entry in settings.entries if entry.server)]
+    server_hosts = [urlsplit(url).hostname or "" for url in server_urls]
+    hosts = [*proxies.get("no", "").split(","), "localhost", "127.0.0.1", "::1", settings.host]
+    hosts += [host for host in server_hosts if is_loopback(host)]
+    hosts = [host.strip().strip("[]") for host in hosts]  # NO_PROXY takes an IPv6 address without its brackets.
+    unique_hosts = dict.fromkeys(host for host in hosts if host)
+    _set_variable("no_proxy", "*" if "*" in unique_hosts else ",".join(unique_hosts))
 
 
 def check_proxies() -> None:
-    """Gradio cannot start with a proxy setting that its client refuses, even if it would not use it."""
-    if not (names := [f"{scheme.upper()}_PROXY" for scheme in (*_SCHEMES, "no") if scheme in getproxies()]):
+    """Raise a UserError for a proxy setting that httpx refuses. Gradio cannot start with one, even if it is unused."""
+    variables = [f"{scheme.upper()}_PROXY" for scheme in (*_SCHEMES, "no") if scheme in getproxies()]
+    if not variables:
         return
     import httpx
 
     try:
         httpx.Client().close()
     except (ValueError, ImportError, httpx.InvalidURL) as error:
-        cause = first_line(error).partition(" URL(")[0]  # the address may hold a password
+        cause = first_line(error).partition(" URL(")[0]  # The address is cut off, since it may hold a password.
         raise UserError(
-            f"The proxy settings in {', '.join(names)} cannot be used ({cause}). "
+            f"The proxy settings in {', '.join(variables)} cannot be used ({cause}). "
             "Write a proxy as http://host:port or socks5://host:port, or unset it."
         ) from None
 
 
-def _set(name: str, value: str) -> None:
-    os.environ[name] = os.environ[name.upper()] = value
+def _set_variable(name: str, value: str) -> None:
+    """Set an environment variable in lower and in upper case, since clients differ in which they read."""
+    os.environ[name] = value
+    os.environ[name.upper()] = value

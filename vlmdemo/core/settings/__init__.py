@@ -1,4 +1,4 @@
-"""Every option and limit of the process."""
+"""The settings and limits of the whole process, as opposed to the options of one request."""
 
 from vlmdemo.core.settings.reading import FILE_NAME, describe_found_file, load_settings, parse_setting
 from vlmdemo.core.settings.values import ModelEntry, Server, Settings

@@ -1,4 +1,8 @@
-"""A flag wins over `VLMDEMO_<NAME>`, which wins over the settings file, which wins over the default."""
+"""Reading the settings. A flag wins over `VLMDEMO_<NAME>`, which wins over the settings file and then the default.
+
+A settings file is either *named*, by a flag or a variable, or *found* in the working folder. A found one may have come
+with someone else's folder, so it is trusted less.
+"""
 
 import os
 import tomllib
@@ -8,45 +12,16 @@ from typing import Any
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings.entries import read_entries
-from vlmdemo.core.settings.kinds import COUNT, LOGINS, POSITIVE, SWITCH, TEXT, matching, number, one_of, refuse_unknown
+from vlmdemo.core.settings.kinds import collect_kinds, refuse_unknown
 from vlmdemo.core.settings.values import Settings
 
 FILE_NAME = "vlmdemo.toml"
 
-_KINDS = {
-    "login": LOGINS,
-    "public": SWITCH,
-    "four_bit": SWITCH,
-    "device": matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N"),
-    "dtype": one_of("auto", "float32", "bfloat16", "float16"),
-    "memory_gb": POSITIVE,
-    "four_bit_method": one_of("auto", "int4", "nf4"),
-    "cache_gb": number(float, "a number, or 0 to keep nothing", lambda value: value >= 0),
-    "work_ahead": SWITCH,
-    "cuda_graphs": SWITCH,
-    "stop_on_repeat": SWITCH,
-    "video_reader": one_of("pyav", "decord"),
-    "data_dir": TEXT,
-    "keep_prompts": SWITCH,
-    "history": SWITCH,
-    "history_gb": POSITIVE,
-    "keep_hours": POSITIVE,
-    "max_file_mb": POSITIVE,
-    "max_uploads_gb": POSITIVE,
-    "max_saved_mb": POSITIVE,
-    "max_megapixels": POSITIVE,
-    "max_pages": COUNT,
-    "max_minutes": POSITIVE,
-    "max_attachments": COUNT,
-    "max_prompt_chars": COUNT,
-    "max_answer_tokens": COUNT,
-    "max_queue": COUNT,
-    "max_running": COUNT,
-    "decode_seconds": POSITIVE,
-}
+_KINDS = collect_kinds(Settings)
 
 
 def parse_setting(name: str, text: str, source: str) -> Any:
+    """Return the value of one setting. `source` says in an error where the text came from."""
     return _KINDS[name].read(text, source)
 
 
@@ -56,24 +31,28 @@ def load_settings(file: str | Path | None = None, **flags: Any) -> Settings:
     is_found = not file and Path(FILE_NAME).is_file()
     path = Path(file or FILE_NAME).expanduser()
     values = read_file(path) if file or is_found else {}
-    overrides = _read_variables() | {name: value for name, value in flags.items() if value is not None}
+    given_flags = {name: value for name, value in flags.items() if value is not None}
+    overrides = _read_variables() | given_flags
     if is_found:
         values = {name: value for name, value in values.items() if name not in overrides}
         _check_found_file(path.absolute(), values)
         values |= {"found_file": str(path.absolute()), "found_settings": tuple(values)}
-    settings = Settings(**values | overrides)
-    return replace(settings, entries=tuple(replace(entry, file=str(path.absolute())) for entry in settings.entries))
+    settings = Settings(**(values | overrides))
+    entries = tuple(replace(entry, file=str(path.absolute())) for entry in settings.entries)
+    return replace(settings, entries=entries)
 
 
 def describe_found_file(settings: Settings) -> str:
     """Return the sentence that tells the user of a settings file that they did not name."""
     names = [name for name in settings.found_settings if name != "entries"]
-    names += ["models"] if settings.entries else []
+    if settings.entries:
+        names.append("models")
     details = f" It sets {', '.join(names)}." if names else ""
     return f"Using the settings in {settings.found_file}, which lies in the working folder.{details}"
 
 
 def _read_variables() -> dict[str, Any]:
+    """Return the settings that the environment gives, as arguments for `Settings`."""
     values: dict[str, Any] = {}
     if host := os.environ.get("GRADIO_SERVER_NAME"):
         values["host"] = host
@@ -82,7 +61,7 @@ def _read_variables() -> dict[str, Any]:
         if text := os.environ.get(variable):
             values[name] = parse_setting(name, text, variable)
     if os.environ.get("SPACES_ZERO_GPU", "").lower() in ("1", "t", "true"):
-        # There the GPU is lent for one call at a time, out of the visitor's quota.
+        # On ZeroGPU, the GPU is lent for one call at a time, out of the visitor's quota.
         values |= {"zero_gpu": True, "work_ahead": False, "cuda_graphs": False}
     return values
 
@@ -108,7 +87,7 @@ def _belongs_to_another_account(file: Path) -> bool:
 
 
 def read_file(file: Path) -> dict[str, Any]:
-    """As arguments for `Settings`. Paths in it are relative to its folder."""
+    """Return the file's settings as arguments for `Settings`. Paths in the file are relative to its folder."""
     try:
         table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
     except OSError as error:
@@ -118,16 +97,17 @@ def read_file(file: Path) -> dict[str, Any]:
     refuse_unknown(table, [*_KINDS, "models"], str(file))
     values: dict[str, Any] = {"entries": read_entries(table.pop("models", []), file)}
     if isinstance(table.get("login"), dict):
-        values["login"] = _logins(table.pop("login"), file)
+        values["login"] = _read_login_table(table.pop("login"), file)
     values |= {name: _KINDS[name].read(value, f"{name} in {file}") for name, value in table.items()}
     if "data_dir" in values:
         values["data_dir"] = str((file.parent / Path(values["data_dir"]).expanduser()).absolute())
     return values
 
 
-def _logins(table: dict[str, Any], file: Path) -> tuple[tuple[str, str], ...]:
+def _read_login_table(table: dict[str, Any], file: Path) -> tuple[tuple[str, str], ...]:
+    """Return the names and passwords of the file's [login] table."""
     for name, password in table.items():
-        if name in _KINDS:  # it would become a user, with its value for a password
+        if name in _KINDS:  # A setting would otherwise become a user, with its value for a password.
             raise UserError(f"{name} in {file} stands under [login]. Move it to the top of the file.")
         if not (isinstance(password, str) and password):
             raise UserError(f"The password of {name} in {file} must be text in quotes, and not empty.")

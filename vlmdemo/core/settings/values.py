@@ -1,86 +1,124 @@
-"""The settings and their defaults."""
+"""The settings of the process, each declared once with its default.
+
+A field that is `Annotated` with a kind can be written in the settings file, and for `Settings`, also as the variable
+VLMDEMO_<NAME>. The other fields come from flags, or are worked out as the settings are read.
+"""
 
 import ipaddress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated
 
 import platformdirs
+
+from vlmdemo.core.settings.kinds import (
+    COUNT,
+    LOGINS,
+    NOT_NEGATIVE,
+    POSITIVE,
+    SWITCH,
+    TEXT,
+    URL,
+    number_above_zero,
+    one_of,
+    text_matching,
+)
+
+_KEY_VARIABLE = text_matching(
+    r"[A-Z_][A-Z0-9_]*", "the name of the variable that holds the key", keep_case=True, is_secret=True
+)
+# A column is written as NAME,4bit,budget=N, so these two signs would be ambiguous in a name.
+_MODEL_NAME = text_matching("[^,=]+", "text with no comma or =", keep_case=True)
+_DEVICE = text_matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N")
+_CACHE_SIZE = number_above_zero(float, "a number, or 0 to keep nothing", or_zero=True)
 
 
 @dataclass(frozen=True)
 class Server:
     """An OpenAI-compatible server that runs a model."""
 
-    url: str = field(repr=False)
-    served_as: str
-    api: str = ""  # vllm, or openai for a server without vLLM's extensions; empty: the server is asked
-    key_env: str = ""  # the variable that holds the key, which is never copied into any object of ours
-    timeout_s: float = 120.0
-    concurrency: int = 8  # of a batch's requests
-    price_in: float | None = None  # dollars for a million tokens
-    price_out: float | None = None
+    url: Annotated[str, URL] = field(repr=False)
+    served_as: Annotated[str, TEXT]  # The model's name on that server.
+    # "openai" is any server without vLLM's extensions. If this is empty, the server is asked which it is.
+    api: Annotated[str, one_of("vllm", "openai")] = ""
+    # The variable that holds the key. The key itself is never copied into any object of ours.
+    key_env: Annotated[str, _KEY_VARIABLE] = ""
+    timeout_s: Annotated[float, POSITIVE] = 120.0
+    concurrency: Annotated[int, COUNT] = 8  # How many of a batch's requests are sent at once.
+    price_in: Annotated[float | None, NOT_NEGATIVE] = None  # Dollars for a million tokens of prompt.
+    price_out: Annotated[float | None, NOT_NEGATIVE] = None  # Dollars for a million tokens of answer.
 
 
 @dataclass(frozen=True)
 class ModelEntry:
-    """A model as the owner lists it."""
+    """A model as the settings file lists it."""
 
-    name: str  # what visitors and `--model` call it
-    id: str
-    revision: str | None = None
-    precision: str | None = None  # full or 4bit; None leaves it to the visitor
-    adapter: str | None = None
-    adapter_revision: str | None = None
+    name: Annotated[str, _MODEL_NAME]  # What visitors and `--model` call it.
+    id: Annotated[str, TEXT]  # A hub id or a folder.
+    revision: Annotated[str | None, TEXT] = None
+    precision: Annotated[str | None, one_of("full", "4bit")] = None  # None leaves the choice to the visitor.
+    adapter: Annotated[str | None, TEXT] = None
+    adapter_revision: Annotated[str | None, TEXT] = None
     server: Server | None = None
-    file: str | None = field(default=None, compare=False)  # the settings file, as a command should name it
+    file: str | None = field(default=None, compare=False)  # The settings file, as a printed command should name it.
 
 
 @dataclass(frozen=True)
 class Settings:
-    host: str = "127.0.0.1"
-    port: int | None = None  # None: the first free one from 7860
-    share: bool = False  # through Gradio's public link
-    public: bool = False  # the owner lets anyone use every listed model, with no login
-    root_path: str = ""  # the sub-path at which a proxy serves the page
-    login: tuple[tuple[str, str], ...] = field(default=(), repr=False)  # names and passwords
-    login_is_shared: bool = False  # strangers get one password, so each browser has a history of its own
-    models: tuple[str, ...] = ()  # as named by flags
-    entries: tuple[ModelEntry, ...] = ()
-    found_file: str = ""  # the settings file, if nobody named it and it merely lay in the working folder
-    found_settings: tuple[str, ...] = ()  # those of that file's settings that no flag or variable overrides
-    four_bit: bool = False
-    device: str = "auto"
-    dtype: str = "auto"
-    memory_gb: float | None = None  # a cap on what loaded models may take together
-    four_bit_method: str = "auto"  # int4 on a CPU, nf4 elsewhere
-    cache_gb: float | None = None  # for all models together; None: a tenth of the device's memory
-    work_ahead: bool = True
-    cuda_graphs: bool = True
-    stop_on_repeat: bool = True
-    zero_gpu: bool = False
-    video_reader: str = "pyav"
-    data_dir: str = ""  # for votes, the history and added servers; empty: the user's data folder
-    history: bool = True  # in the data folder, for a login or on loopback
-    history_gb: float = 10  # for each login
-    keep_prompts: bool = False  # whether a vote also stores its conversation, media included
-    keep_hours: float = 24  # for which an idle visitor's chat and files stay
+    """All settings. docs/settings.md describes them for users."""
 
-    max_file_mb: float = 10_000
-    max_uploads_gb: float = 50  # of all visitors together
-    max_saved_mb: float = 50  # of a saved conversation, unpacked and without its media
-    max_megapixels: float = 250
-    max_pages: int = 500
-    max_minutes: float = 240
-    max_attachments: int = 100
-    max_prompt_chars: int = 1_000_000
-    max_answer_tokens: int = 32_768
-    max_queue: int = 32
-    max_running: int = 64  # requests that share the device; 1 takes them one at a time
-    decode_seconds: float = 120  # for one picture, page or frame
+    # Who can reach the page.
+    host: str = "127.0.0.1"
+    port: int | None = None  # None takes the first free one from 7860.
+    share: bool = False  # Whether to open Gradio's public link.
+    root_path: str = ""  # The sub-path at which a proxy serves the page.
+    login: Annotated[tuple[tuple[str, str], ...], LOGINS] = field(default=(), repr=False)  # Names and passwords.
+    login_is_shared: bool = False  # Strangers get one password, so each browser has a history of its own.
+    public: Annotated[bool, SWITCH] = False  # The owner lets anyone use every listed model, with no login.
+
+    # Which models there are.
+    models: tuple[str, ...] = ()  # Those that flags named.
+    entries: tuple[ModelEntry, ...] = ()  # Those that the settings file lists.
+    found_file: str = ""  # The settings file, if nobody named it and it merely lay in the working folder.
+    found_settings: tuple[str, ...] = ()  # The names that this file sets, and that no flag or variable overrides.
+
+    # How they run.
+    four_bit: Annotated[bool, SWITCH] = False
+    device: Annotated[str, _DEVICE] = "auto"
+    dtype: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
+    memory_gb: Annotated[float | None, POSITIVE] = None  # The most that all loaded models may take together.
+    four_bit_method: Annotated[str, one_of("auto", "int4", "nf4")] = "auto"  # auto is int4 on a CPU, and else nf4.
+    cache_gb: Annotated[float | None, _CACHE_SIZE] = None  # For all models. None is a tenth of the device's memory.
+    work_ahead: Annotated[bool, SWITCH] = True  # Whether to prefetch: to load and prefill while the user types.
+    cuda_graphs: Annotated[bool, SWITCH] = True
+    stop_on_repeat: Annotated[bool, SWITCH] = True
+    zero_gpu: bool = False  # Whether this is a Space on Hugging Face's ZeroGPU.
+    video_reader: Annotated[str, one_of("pyav", "decord")] = "pyav"
+
+    # What is stored.
+    data_dir: Annotated[str, TEXT] = ""  # For votes, the history and added servers. Empty is the user's data folder.
+    keep_prompts: Annotated[bool, SWITCH] = False  # Whether a vote also stores its conversation, media included.
+    history: Annotated[bool, SWITCH] = True  # Whether the history is stored on disk, for a login or on loopback.
+    history_gb: Annotated[float, POSITIVE] = 10  # For each login.
+    keep_hours: Annotated[float, POSITIVE] = 24  # How long an idle visitor's chats and files are kept.
+
+    # Limits.
+    max_file_mb: Annotated[float, POSITIVE] = 10_000
+    max_uploads_gb: Annotated[float, POSITIVE] = 50  # Of all visitors together.
+    max_saved_mb: Annotated[float, POSITIVE] = 50  # Of a saved conversation, unpacked and without its media.
+    max_megapixels: Annotated[float, POSITIVE] = 250
+    max_pages: Annotated[int, COUNT] = 500
+    max_minutes: Annotated[float, POSITIVE] = 240
+    max_attachments: Annotated[int, COUNT] = 100
+    max_prompt_chars: Annotated[int, COUNT] = 1_000_000
+    max_answer_tokens: Annotated[int, COUNT] = 32_768
+    max_queue: Annotated[int, COUNT] = 32
+    max_running: Annotated[int, COUNT] = 64  # Requests that share the device. 1 takes them one at a time.
+    decode_seconds: Annotated[float, POSITIVE] = 120  # For decoding one picture, page or frame of a file.
 
     @property
     def listed(self) -> tuple[str, ...]:
-        """The owner's models, the default first."""
+        """The names of the models that the owner offers, with the default first."""
         return self.models or tuple(entry.name for entry in self.entries)
 
     @property
@@ -89,19 +127,19 @@ class Settings:
 
     @property
     def servers_file(self) -> Path:
-        """Return the file that remembers the servers that were added by their address."""
-        # A file that nobody named may not name a server, so it may not point to a list of them either.
+        """The file that remembers the servers that were added by their address."""
+        # A settings file that nobody named may not name a server, so it may not point to a list of them either.
         folder = Settings().data_folder if "data_dir" in self.found_settings else self.data_folder
         return folder / "servers.json"
 
     @property
     def is_private(self) -> bool:
-        """Return whether the server is meant for this machine's user alone, who may run any model."""
+        """Whether the page is meant for this machine's user alone, who may run any model."""
         return self.on_loopback and not (self.login or self.public)
 
     @property
     def shares_keys(self) -> bool:
-        """Return whether visitors from elsewhere may use the models that spend the owner's API keys."""
+        """Whether visitors from elsewhere may use the models that spend the owner's API keys."""
         return bool(self.login) or self.public
 
     @property
