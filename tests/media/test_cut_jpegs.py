@@ -10,7 +10,7 @@ from tests.support import assert_quadrants, quartered
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import open_media
-from vlmdemo.media.kinds import find
+from vlmdemo.media.decoders.probe import find
 from vlmdemo.media.reading import explained
 
 SCAN, TABLE = b"\xff\xda", b"\xff\xc4"

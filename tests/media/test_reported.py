@@ -17,8 +17,8 @@ from tests.support import DATA, assert_quadrants, noise, quadrants, quartered, w
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import open_media
-from vlmdemo.media.colours import to_rgb
-from vlmdemo.media.video import open_video
+from vlmdemo.media.decoders.colours import to_rgb
+from vlmdemo.media.decoders.video import open_video
 
 REPORTED = DATA / "reported"
 CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))
@@ -235,7 +235,7 @@ def test_interlacing_that_only_the_container_states(tmp_path, name, codec):
 
 @pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.webm", "libvpx"), ("a.mkv", "libx264")])
 def test_packets_that_are_lost_are_noted_in_a_clip_too_long_to_decode(tmp_path, monkeypatch, name, codec):
-    monkeypatch.setattr("vlmdemo.media.video._MOST_CHECKED_PIXELS", 0)
+    monkeypatch.setattr("vlmdemo.media.decoders.video._MOST_CHECKED_PIXELS", 0)
     with av.open(path := tmp_path / name, "w") as container:
         stream = container.add_stream(codec, 10, {"g": "5"}, width=128, height=96)
         for at in range(200):

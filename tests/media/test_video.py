@@ -91,7 +91,7 @@ def test_decord_is_imported_only_when_chosen(clip_path, reader):
     if reader == "decord":
         pytest.importorskip("decord")
     code = (
-        "import sys, pathlib; from vlmdemo.media.kinds import find; from vlmdemo.core.settings import Settings;"
+        "import sys, pathlib; from vlmdemo.media.decoders.probe import find; from vlmdemo.core.settings import Settings;"
         "(clip,) = find(pathlib.Path(sys.argv[1]), None, Settings(video_reader=sys.argv[2])); list(clip.read([0]));"
         "print('decord' in sys.modules)"
     )

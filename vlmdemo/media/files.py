@@ -96,7 +96,7 @@ def _as_file_error() -> Iterator[None]:
 
 
 def _find(path: Path, pages: Pages, settings: Settings) -> Iterator[tuple[object, ...]]:
-    from vlmdemo.media.kinds import find
+    from vlmdemo.media.decoders.probe import find
 
     for found in find(path, pages, settings):
         work = found.read if found.timeline else partial(_reduced, found.read, found.scalable)

@@ -13,7 +13,7 @@ from typing import IO
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.media import reading
-from vlmdemo.media.pictures import forget_last, limit_pixels
+from vlmdemo.media.decoders.pictures import forget_last, limit_pixels
 from vlmdemo.media.protocol import ALIVE, DONE, FAILED, ITEM, Job
 
 _KEEP_LAST_S = 10

@@ -11,11 +11,11 @@ from PIL import Image, ImageFile
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.formats import open_image
+from vlmdemo.media.decoders.picture_formats import open_image
+from vlmdemo.media.decoders.pictures import upright
+from vlmdemo.media.decoders.video import packet_lengths
 from vlmdemo.media.items import Size, Timeline
-from vlmdemo.media.pictures import upright
 from vlmdemo.media.reading import Found, check_duration, still_alive
-from vlmdemo.media.video import packet_lengths
 
 
 def open_animation(image: ImageFile.ImageFile, path: Path, settings: Settings) -> Found:

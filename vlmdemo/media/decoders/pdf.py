@@ -11,9 +11,9 @@ from PIL import Image
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
+from vlmdemo.media.decoders.pdf_contents import Structure, missing_text, own_values, scan_scale
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.pages import Pages, page_numbers
-from vlmdemo.media.pdf_contents import Structure, missing_text, own_values, scan_scale
 from vlmdemo.media.reading import Found
 
 _DPI = 200

@@ -5,8 +5,8 @@ import struct
 import av
 from PIL import Image, ImageChops, ImageFilter, ImageOps
 
-from vlmdemo.media.colours import CONVERTED, to_rgb
-from vlmdemo.media.crops import CROPPED
+from vlmdemo.media.decoders.colours import CONVERTED, to_rgb
+from vlmdemo.media.decoders.container_crop import CROPPED
 from vlmdemo.media.ffmpeg_colours import converted, is_hdr
 from vlmdemo.media.items import PixelBox, Size
 

@@ -10,11 +10,11 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.colours import to_rgb
-from vlmdemo.media.crops import CROPPED
-from vlmdemo.media.formats import open_image
+from vlmdemo.media.decoders.colours import to_rgb
+from vlmdemo.media.decoders.container_crop import CROPPED
+from vlmdemo.media.decoders.picture_formats import open_image
+from vlmdemo.media.decoders.truncated_jpeg import close_jpeg
 from vlmdemo.media.items import Size
-from vlmdemo.media.jpeg import close_jpeg
 from vlmdemo.media.pages import Pages, page_numbers
 from vlmdemo.media.reading import Found, check_pixels, still_alive
 
@@ -105,7 +105,7 @@ def _read(
         if image.format in ("MPO", "HEIF") and getattr(image, "n_frames", 1) > 1:
             notes.append("It holds further pictures; only the main one is used.")
         if notes and image.format == "JPEG2000":  # Pillow would round its brightest values up to black
-            from vlmdemo.media.video import only_frame
+            from vlmdemo.media.decoders.video import only_frame
 
             picture, more = to_rgb(only_frame(path, image.info))
         else:

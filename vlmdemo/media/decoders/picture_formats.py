@@ -12,8 +12,8 @@ from pathlib import Path
 import pillow_heif
 from PIL import Image, ImageFile, PngImagePlugin, UnidentifiedImageError
 
-from vlmdemo.media.crops import clean_aperture
-from vlmdemo.media.jpeg import is_cut_jpeg
+from vlmdemo.media.decoders.container_crop import clean_aperture
+from vlmdemo.media.decoders.truncated_jpeg import is_cut_jpeg
 
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY  # an editor's history can take megabytes

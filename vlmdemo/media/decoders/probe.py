@@ -6,9 +6,9 @@ from pathlib import Path
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.formats import identify
+from vlmdemo.media.decoders.picture_formats import identify
+from vlmdemo.media.decoders.pictures import open_pictures
 from vlmdemo.media.pages import Pages
-from vlmdemo.media.pictures import open_pictures
 from vlmdemo.media.reading import Found
 
 _ANIMATED = {"GIF", "PNG", "WEBP", "AVIF"}
@@ -30,7 +30,7 @@ def find(path: Path, pages: Pages, settings: Settings) -> Iterator[Found]:
     if image := identify(path):
         with image:
             if image.format in _ANIMATED and getattr(image, "is_animated", False):
-                from vlmdemo.media.animation import open_animation  # it loads FFmpeg
+                from vlmdemo.media.decoders.animation import open_animation  # it loads FFmpeg
 
                 yield open_animation(image, path, settings)
             else:
@@ -39,10 +39,10 @@ def find(path: Path, pages: Pages, settings: Settings) -> Iterator[Found]:
         raise UserError(f"{path.name} is a TIFF that is damaged or of a rare kind. Export it as PNG.")
     # These two load large native libraries, which a photo does not need.
     elif b"%PDF-" in head:
-        from vlmdemo.media.pdf import open_pdf
+        from vlmdemo.media.decoders.pdf import open_pdf
 
         yield from open_pdf(path, pages, settings)
     else:
-        from vlmdemo.media.video import open_video
+        from vlmdemo.media.decoders.video import open_video
 
         yield open_video(path, settings)

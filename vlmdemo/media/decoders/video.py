@@ -18,11 +18,11 @@ from PIL import Image
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import show_size
-from vlmdemo.media.crops import video_crop
-from vlmdemo.media.damage import first_damage
-from vlmdemo.media.frames import converted, describe, states_interlacing, upright
+from vlmdemo.media.decoders.container_crop import video_crop
+from vlmdemo.media.decoders.video_damage import first_damage
+from vlmdemo.media.decoders.video_frames import converted, describe, states_interlacing, upright
+from vlmdemo.media.decoders.video_timeline import Packets, demuxed, stated_duration, time_past
 from vlmdemo.media.items import PixelBox, Size
-from vlmdemo.media.packets import Packets, demuxed, stated_duration, time_past
 from vlmdemo.media.reading import Found, check_duration, check_pixels
 
 _TEXT_ART = {"tty", "bin", "adf", "idf", "xbin"}  # FFmpeg would play a text file as a video

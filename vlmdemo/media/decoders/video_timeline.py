@@ -10,7 +10,7 @@ from av.container import InputContainer
 from av.format import Flags
 
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.damage import Losses, adds_up, has_lengths, is_blanked, logged_errors, seconds_of
+from vlmdemo.media.decoders.video_damage import Losses, adds_up, has_lengths, is_blanked, logged_errors, seconds_of
 from vlmdemo.media.items import Timeline
 from vlmdemo.media.reading import check_duration, still_alive
 

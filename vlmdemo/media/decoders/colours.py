@@ -9,8 +9,8 @@ from typing import Any
 from PIL import Image, ImageChops, ImageCms, ImageFilter
 
 from vlmdemo.media import hdr
-from vlmdemo.media.backing import BACKINGS, backing_for
 from vlmdemo.media.colour_codes import HDR_TRANSFERS, WIDE_PRIMARIES
+from vlmdemo.media.decoders.background import BACKINGS, backing_for
 
 CONVERTED = "Colours converted from its own profile to sRGB."
 _BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of a TIFF
