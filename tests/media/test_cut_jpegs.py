@@ -10,8 +10,8 @@ from tests.support import assert_quadrants, quartered
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import open_media
-from vlmdemo.media.decoders.probe import find
-from vlmdemo.media.reading import explained
+from vlmdemo.media.decoders.probe import probe_file
+from vlmdemo.media.decoding import explain_errors
 
 SCAN, TABLE = b"\xff\xda", b"\xff\xc4"
 
@@ -23,9 +23,9 @@ def jpeg(image, **options):
 
 def read(path):
     """Return the picture and its notes, decoded in this process, which is quicker than a worker."""
-    with explained(path.name):
-        (found,) = find(path, None, Settings())
-        return found.read(None), " ".join(found.notes)
+    with explain_errors(path.name):
+        (info,) = probe_file(path, None, Settings())
+        return info.read(None), " ".join(info.notes)
 
 
 @pytest.mark.parametrize(

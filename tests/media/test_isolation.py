@@ -11,8 +11,8 @@ import pytest
 
 from tests.support import CAT
 from vlmdemo.core.errors import UserError
-from vlmdemo.media import open_media, reading
-from vlmdemo.media.protocol import Job
+from vlmdemo.media import open_media
+from vlmdemo.media.decoding import Job, send_heartbeat
 from vlmdemo.media.worker_pool import run_in_worker
 
 
@@ -37,7 +37,7 @@ def hoard():
 def plod():
     for _ in range(30):
         time.sleep(0.1)
-        reading.still_alive()
+        send_heartbeat()
     yield "done"
 
 

@@ -17,8 +17,8 @@ from tests.support import DATA, assert_quadrants, noise, quadrants, quartered, w
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import open_media
-from vlmdemo.media.decoders.colours import to_rgb
-from vlmdemo.media.decoders.video import open_video
+from vlmdemo.media.decoders.colours import convert_to_rgb
+from vlmdemo.media.decoders.video import probe_video
 
 REPORTED = DATA / "reported"
 CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))
@@ -168,7 +168,7 @@ def test_hdrs_highlights_stay_apart():
 def test_brighter_hdr_never_comes_out_darker(transfer, tint):
     ramp = Image.fromarray(np.uint8([[(at, at, max(at - tint, 0)) for at in range(256)]]))
     ramp.info = {"nclx_profile": {"color_primaries": 9, "transfer_characteristics": transfer}}
-    shades = np.asarray(to_rgb(ramp)[0].convert("L"), int)[0]
+    shades = np.asarray(convert_to_rgb(ramp)[0].convert("L"), int)[0]
     assert (np.maximum.accumulate(shades) - shades).max() <= 2
 
 
@@ -235,17 +235,17 @@ def test_interlacing_that_only_the_container_states(tmp_path, name, codec):
 
 @pytest.mark.parametrize(("name", "codec"), [("a.avi", "mpeg4"), ("a.webm", "libvpx"), ("a.mkv", "libx264")])
 def test_packets_that_are_lost_are_noted_in_a_clip_too_long_to_decode(tmp_path, monkeypatch, name, codec):
-    monkeypatch.setattr("vlmdemo.media.decoders.video._MOST_CHECKED_PIXELS", 0)
+    monkeypatch.setattr("vlmdemo.media.decoders.video._MAX_FULLY_DECODED_PIXELS", 0)
     with av.open(path := tmp_path / name, "w") as container:
         stream = container.add_stream(codec, 10, {"g": "5"}, width=128, height=96)
         for at in range(200):
             container.mux(stream.encode(av.VideoFrame.from_image(noise((128, 96)).rotate(at))))
         container.mux(stream.encode())
-    assert open_video(path, Settings()).notes == ()
+    assert probe_video(path, Settings()).notes == ()
     content = path.read_bytes()
     half, lost = len(content) // 2, len(content) // 20
     path.write_bytes(content[:half] + random.Random(0).randbytes(lost) + content[half + lost :])
-    assert "damaged near" in " ".join(open_video(path, Settings()).notes)
+    assert "damaged near" in " ".join(probe_video(path, Settings()).notes)
 
 
 def test_an_avi_that_was_written_to_a_pipe_has_its_true_length(tmp_path):

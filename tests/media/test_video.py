@@ -10,7 +10,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
-from vlmdemo.media import open_media, video_decord
+from vlmdemo.media import files, open_media
 
 DECORD = Settings(video_reader="decord")
 WANTED = [0, 1, 11, 12, 12, 13, 50, 51, 97, 119]
@@ -81,7 +81,7 @@ def test_what_decord_cannot_read_points_back_to_pyav(name):
 
 
 def test_choosing_decord_without_it_says_how_to_install_it(monkeypatch, clip_path):
-    monkeypatch.setattr(video_decord, "find_spec", lambda name: None)
+    monkeypatch.setattr(files, "find_spec", lambda name: None)
     with pytest.raises(UserError, match=r"pip install '\.\[decord\]'"):
         open_media(clip_path, DECORD)
 
@@ -91,8 +91,10 @@ def test_decord_is_imported_only_when_chosen(clip_path, reader):
     if reader == "decord":
         pytest.importorskip("decord")
     code = (
-        "import sys, pathlib; from vlmdemo.media.decoders.probe import find; from vlmdemo.core.settings import Settings;"
-        "(clip,) = find(pathlib.Path(sys.argv[1]), None, Settings(video_reader=sys.argv[2])); list(clip.read([0]));"
+        "import sys, pathlib; from vlmdemo.media.decoders.probe import probe_file;"
+        "from vlmdemo.core.settings import Settings;"
+        "(clip,) = probe_file(pathlib.Path(sys.argv[1]), None, Settings(video_reader=sys.argv[2]));"
+        "list(clip.read([0]));"
         "print('decord' in sys.modules)"
     )
     said = subprocess.check_output([sys.executable, "-c", code, clip_path, reader], text=True)

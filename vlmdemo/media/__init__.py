@@ -1,4 +1,8 @@
-"""Files to upright RGB pictures and timed clips. Nothing else in the package opens an upload."""
+"""Open files as upright RGB pictures and timed clips. No other part of the program decodes an upload.
+
+`open_media` returns the small descriptions that `items` defines. Their pixels are decoded on demand, by the modules in
+`decoders/`, in worker processes that `worker_pool` starts and watches.
+"""
 
 from vlmdemo.media.files import open_media
 from vlmdemo.media.items import Clip, Media, MissingFile, Picture, Region, Size, Timeline

@@ -1,100 +1,149 @@
-"""Which pages of a document are wanted."""
+"""Parse, format and apply a page range, such as `1-3,7`, which says which pages of a document are wanted.
+
+A range is made of *spans*, separated by commas. An *open* span, such as `5-`, runs to the document's end.
+"""
 
 import re
 from collections.abc import Iterable, Sequence
-from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.media.items import Media
 
-Pages = tuple[range, ...] | None  # None: all
+Pages = tuple[range, ...] | None  # The spans of page numbers, from 1. None means all pages.
 
-_NO_END = 10**9
-_SPAN = re.compile(r"\s*+(\d{1,8})\s*+(?:([-–])\s*+(\d{0,8})\s*+)?", re.ASCII)
+_OPEN_END = 10**9  # It stands for the last page of an open span. No number that `_SPAN` matches is as large.
+_SPAN = re.compile(r"\s*+(?P<first>\d{1,8})\s*+(?:(?P<dash>[-–])\s*+(?P<last>\d{0,8})\s*+)?", re.ASCII)
 
 
 class TooManyPages(UserError):
-    """A page range would mend it."""
+    """A document has more pages than the limit, which a narrower page range would fix."""
+
+
+class _Document(NamedTuple):
+    path: Path
+    page_count: int
 
 
 def parse_pages(text: str) -> Pages:
-    """From `2`, `1-3,7` or `5-`."""
+    """Parse a range such as `2`, `1-3,7` or `5-`. An empty text and `all` mean all pages."""
     if text.strip().lower() in ("", "all"):
         return None
     spans = []
     for part in text.split(","):
-        found = _SPAN.fullmatch(part)
-        first, last = (int(found[1]), int(found[3] or _NO_END) if found[2] else int(found[1])) if found else (0, 0)
-        if not 0 < first <= last:
+        span = _parse_span(part)
+        if span is None:
             raise UserError(f"The pages are {text!r}; they must be numbers from 1, such as 2 or 1-3,7.")
-        spans.append(range(first, last + 1))
+        spans.append(span)
     return tuple(spans)
 
 
+def _parse_span(text: str) -> range | None:
+    """Return the pages of one span, or None if it is not valid."""
+    match = _SPAN.fullmatch(text)
+    if not match:
+        return None
+    first = int(match["first"])
+    if match["last"]:
+        last = int(match["last"])
+    elif match["dash"]:
+        last = _OPEN_END
+    else:
+        last = first
+    if not 1 <= first <= last:
+        return None
+    return range(first, last + 1)
+
+
 def show_pages(numbers: Iterable[int]) -> str:
-    """As `parse_pages` reads them."""
-    runs = ([page for _, page in run] for _, run in groupby(enumerate(sorted(set(numbers))), lambda at: at[1] - at[0]))
+    """Return these page numbers as a range that `parse_pages` reads."""
+    runs: list[list[int]] = []
+    for number in sorted(set(numbers)):
+        if runs and runs[-1][-1] == number - 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
     return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
 
 
 def find_shared_page_range(media: Sequence[Media]) -> str | None:
-    """Return the one range that chooses just these pages from each of their documents, or None if there is none."""
-    chosen: dict[tuple[Path, int], set[int]] = {}
+    """Return the one range that chooses just these pages from each of their documents, or None if there is none.
+
+    The range is empty if every document is there in full.
+    """
+    pages_by_document: dict[_Document, set[int]] = {}
     for item in media:
         if item.page_count:
-            chosen.setdefault((item.path, item.page_count), set()).add(item.page or 1)
-    if all(len(pages) == count for (_, count), pages in chosen.items()):
+            document = _Document(item.path, item.page_count)
+            pages_by_document.setdefault(document, set()).add(item.page or 1)
+    if all(len(pages) == document.page_count for document, pages in pages_by_document.items()):
         return ""
-    longest = max(chosen.values(), key=max)
-    if all(pages == longest for pages in chosen.values()):
-        return show_pages(longest)
-    # Documents of different lengths may share a range that has no end.
-    open_from = max(longest)
-    while open_from - 1 in longest:
-        open_from -= 1
-    before = {page for page in longest if page < open_from}
-    for (_, count), pages in chosen.items():
-        if count < open_from or pages != before | set(range(open_from, count + 1)):
+    furthest_pages = max(pages_by_document.values(), key=max)
+    if all(pages == furthest_pages for pages in pages_by_document.values()):
+        return show_pages(furthest_pages)
+
+    # Documents of different lengths may share a range that ends with an open span. That span can only be the last
+    # run of pages in the document whose pages reach furthest.
+    open_start = max(furthest_pages)
+    while open_start - 1 in furthest_pages:
+        open_start -= 1
+    earlier_pages = {page for page in furthest_pages if page < open_start}
+    for document, pages in pages_by_document.items():
+        open_pages = set(range(open_start, document.page_count + 1))
+        if not open_pages or pages != earlier_pages | open_pages:
             return None
-    return f"{show_pages(before)},{open_from}-".lstrip(",")
+    if earlier_pages:
+        return f"{show_pages(earlier_pages)},{open_start}-"
+    return f"{open_start}-"
 
 
 def check_range_applies(media: Sequence[Media], pages: Pages) -> None:
     """Refuse a range that names a later page when no file has pages. Beside a document, a photo is sent whole."""
-    if media and not any(item.page_count for item in media) and (missing := _first_missing(pages, 1)):
-        raise UserError(f"{media[0].path.name} has no page {missing}; it is no document. Leave the page range out.")
+    has_document = any(item.page_count for item in media)
+    if not media or has_document:
+        return
+    missing_page = _find_first_missing_page(pages, page_count=1)
+    if missing_page:
+        raise UserError(
+            f"{media[0].path.name} has no page {missing_page}; it is no document. Leave the page range out."
+        )
 
 
-def _first_missing(pages: Pages, count: int) -> int | None:
-    """Return the first page of the range that a document of `count` pages lacks. An open span names only its start."""
-    missing = []
-    for span in pages or ():
-        last_named = span.start if span[-1] == _NO_END else span[-1]
-        if last_named > count:
-            missing.append(max(span.start, count + 1))
-    return min(missing, default=None)
-
-
-def page_numbers(path: Path, count: int, pages: Pages, max_pages: int) -> Sequence[int | None]:
-    """Return the wanted pages of a document in order, or refuse a range that names a page which it lacks.
+def select_pages(path: Path, page_count: int, pages: Pages, max_pages: int) -> Sequence[int | None]:
+    """Return the numbers of the wanted pages of a document in order, or refuse a range that names a page it lacks.
 
     The page of a one-page document has no number, so that it is named and stored as a picture is.
     """
-    if missing := _first_missing(pages, count):
-        raise UserError(f"{path.name} has no page {missing}; it has {plural(count, 'page')}. Change the page range.")
-    if count == 1:
+    missing_page = _find_first_missing_page(pages, page_count)
+    if missing_page:
+        raise UserError(
+            f"{path.name} has no page {missing_page}; it has {plural(page_count, 'page')}. Change the page range."
+        )
+    if page_count == 1:
         return [None]
-    wanted: list[int] = []
-    for span in sorted(pages or [range(1, count + 1)], key=lambda span: span.start):
-        first_new = max(span.start, wanted[-1] + 1) if wanted else span.start
-        wanted += range(first_new, min(span.stop, count + 1))
-    if not wanted:
+
+    spans = pages or [range(1, page_count + 1)]
+    numbers: list[int] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        first_new = max(span.start, numbers[-1] + 1) if numbers else span.start  # Spans may overlap.
+        numbers += range(first_new, min(span.stop, page_count + 1))
+    if not numbers:
         raise UserError(f"{path.name} has no pages. Export it again.")
-    if len(wanted) > max_pages:
+    if len(numbers) > max_pages:
         raise TooManyPages(
-            f"{path.name} has {len(wanted):,} pages{' in the range' if pages else ''}; the limit is {max_pages}. "
+            f"{path.name} has {len(numbers):,} pages{' in the range' if pages else ''}; the limit is {max_pages}. "
             "Give a page range, such as 1-10, or raise VLMDEMO_MAX_PAGES."
         )
-    return wanted
+    return numbers
+
+
+def _find_first_missing_page(pages: Pages, page_count: int) -> int | None:
+    """Return the first page that the range names and the document lacks. An open span names only its start."""
+    missing_pages = []
+    for span in pages or ():
+        last_named = span.start if span[-1] == _OPEN_END else span[-1]
+        if last_named > page_count:
+            missing_pages.append(max(span.start, page_count + 1))
+    return min(missing_pages, default=None)

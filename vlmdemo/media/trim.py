@@ -1,6 +1,17 @@
-"""Finding a picture's blank margins. In doubt, a mark counts as content."""
+"""Find a picture's blank margins, and cut them off. In doubt, a blot counts as content.
+
+The work is done on a small copy, in three steps:
+
+1. *Ink* is wherever the colour changes sharply. A scanner leaves a shadow along the border, so in that *shadow band*
+   only a change along the border counts.
+2. *Dust* is taken out of the ink. It is grey, light, small and round.
+3. Large areas whose colour is not that of the margins are added, since a sky or a blurred background has no edges.
+
+A *level* is one of the 255 steps of a colour channel. A mask is a boolean array with a row for each row of pixels.
+"""
 
 from functools import lru_cache, reduce
+from itertools import product
 
 import numpy as np
 from PIL import Image, ImageFilter
@@ -8,116 +19,197 @@ from PIL import Image, ImageFilter
 from vlmdemo.media.items import Media, Picture, PixelBox, Region
 from vlmdemo.media.regions import cut_region, round_box_outward
 
-_SIDE = 1000  # small print on an A4 page is still some pixels high, and a JPEG can be decoded at a fraction
-_FAINTEST = 9  # levels of 255 between neighbouring pixels, on paper with no grain
-_OTHER_PAPER = 48  # levels away from the margins' colour, however softly it sets in
-_DUST = 1100  # pixels times levels, at `_SIDE`: real specks come to 850, and a lone 7-point digit to 1,500
-_SPECK_AREA = 27  # pixels at `_SIDE`, blur included. A larger mark is no speck, however pale.
-_LEAST_GAIN = 0.05  # of the area
-# In shares of the long side:
-_SHADOW = 0.05  # how far a scanner's shadow reaches in from the edge
-_LETTER = 0.005  # half the side of a small letter
-_STROKE = 0.012  # half the length of the shortest faint line or word
-_PADDING = 0.012
+# The small copy has this longer side. Small print on an A4 page is still some pixels high, and a JPEG can be decoded
+# at a fraction of its size.
+_WORKING_SIDE = 1000
+_MIN_SIDE = 16  # A thinner picture is left as it is.
+_BLUR_RADIUS = 0.6
+_MIN_TRIMMED_SHARE = 0.05  # Margins that take less of the area are kept.
+
+# These are in levels.
+_MIN_EDGE_CONTRAST = 9  # This is between neighbouring pixels, on paper with no grain.
+_MAX_GRAIN = 6
+_MIN_AREA_CONTRAST = 48  # An area this far from the margins' colour is content, however softly it sets in.
+_MIN_CHROMA = 60  # Ink that is this much more colourful than the page is not dust.
+
+_GRAIN_PERCENTILE = 40  # The paper's grain is this percentile of the contrast between neighbouring pixels.
+_GRAIN_FACTOR = 4  # An edge needs this many times the grain, on top of `_MIN_EDGE_CONTRAST`.
+_CORNER_FACTOR = 1.5  # In a corner, it needs this many times as much.
+
+# A blot's weight is its pixels times their darkness. At `_WORKING_SIDE`, real specks of dust weigh up to 850, and a
+# lone 7-point digit weighs 1,500.
+_MAX_DUST_WEIGHT = 1100
+_MAX_DUST_AREA = 27  # This is in pixels at `_WORKING_SIDE`, with the blur. A larger blot is not dust, however pale.
+
+# These are in shares of the longer side.
+_SHADOW_BAND_SHARE = 0.05  # How far a scanner's shadow reaches in from the border.
+_LETTER_RADIUS_SHARE = 0.005  # Half the side of a small letter.
+_STROKE_RADIUS_SHARE = 0.012  # Half the length of the shortest faint line or word.
+_PADDING_SHARE = 0.012  # What is left of the margins around the content.
+
+_VERTICAL = 0  # These are the axes of an array of pixels.
+_HORIZONTAL = 1
 
 
 @lru_cache(maxsize=256)
 def trim_margins(media: Media) -> Media:
-    """Itself if it is a clip, is blank, or has next to no margins."""
+    """Return the region inside the blank margins, or `media` itself if it is a clip, is blank or has hardly any."""
     if not isinstance(media, Picture):
         return media
-    image = media.load(_SIDE)
-    image = image.resize(tuple(max(1, round(side * min(1, _SIDE / max(image.size)))) for side in image.size))  # type: ignore[arg-type]
-    if (box := content_box(image)) is None:
+    small = _load_small_copy(media)
+    small_box = _find_content_box(small)
+    if small_box is None:
         return media
-    left, top, right, bottom = (at * media.size[axis % 2] / image.size[axis % 2] for axis, at in enumerate(box))
-    if (right - left) * (bottom - top) > (1 - _LEAST_GAIN) * media.size[0] * media.size[1]:
+
+    width, height = media.size
+    left = small_box[0] * width / small.width
+    top = small_box[1] * height / small.height
+    right = small_box[2] * width / small.width
+    bottom = small_box[3] * height / small.height
+    if (right - left) * (bottom - top) > (1 - _MIN_TRIMMED_SHARE) * width * height:
         return media
-    found = round_box_outward(
-        round(at, 6) for at in (*media.map_to_whole(left, top), *media.map_to_whole(right, bottom))
-    )
-    return cut_region(media, Region(found))
+
+    box_in_whole = (*media.map_to_whole(left, top), *media.map_to_whole(right, bottom))
+    # Rounding first keeps a floating-point error from adding a pixel.
+    box = round_box_outward(round(coordinate, 6) for coordinate in box_in_whole)
+    return cut_region(media, Region(box))
 
 
-def content_box(image: Image.Image) -> PixelBox | None:
-    if min(image.size) < 16:
+def _load_small_copy(picture: Picture) -> Image.Image:
+    image = picture.load(_WORKING_SIDE)
+    scale = min(1, _WORKING_SIDE / max(image.size))
+    width = max(1, round(image.width * scale))
+    height = max(1, round(image.height * scale))
+    return image.resize((width, height))
+
+
+def _find_content_box(image: Image.Image) -> PixelBox | None:
+    """Return the box around an RGB picture's content, with some padding, or None if it has no content."""
+    if min(image.size) < _MIN_SIDE:
         return None
-    pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(0.6)), np.int16)
-    long = max(image.size)
-    band = min(round(_SHADOW * long), min(image.size) // 4)
-    ink = _edges(pixels, band)
-    ink &= _not_dust(pixels, ink)
+    pixels = np.asarray(image.filter(ImageFilter.GaussianBlur(_BLUR_RADIUS)), np.int16)
+    long_side = max(image.size)
+    band = min(round(_SHADOW_BAND_SHARE * long_side), min(image.size) // 4)
+
+    ink = _find_edges(pixels, band)
+    ink = _remove_dust(ink, pixels)
     if not ink.any():
         return None
-    margins = np.ones_like(ink)
-    left, top, right, bottom = _bounds(ink)
-    margins[top:bottom, left:right] = False
-    if margins.any():  # a sky or a blurred background has no edges either
-        inner = np.s_[band:-band, band:-band]  # or a speck beside a shadow would pass for a part of it
-        other = _distance(pixels[inner], np.median(pixels[margins], axis=0)) > _OTHER_PAPER
-        ink[inner] |= other & _larger_than(other, 2 * band // 3, band)
-        left, top, right, bottom = _bounds(ink)
-    pad = max(round(_PADDING * long), 2)
-    # What comes up to the shadows' band may go on in it unseen, as a ruled line would.
-    left, top = (at - pad if at > band + pad else 0 for at in (left, top))
-    right, bottom = (
-        at + pad if at < side - band - pad else side for at, side in zip((right, bottom), image.size, strict=True)
+    ink |= _find_coloured_areas(pixels, _find_bounding_box(ink), band)
+
+    left, top, right, bottom = _find_bounding_box(ink)
+    padding = max(round(_PADDING_SHARE * long_side), 2)
+    # Content that comes up to the shadow band may go on in it unseen, as a ruled line would, so that side is kept.
+    border = band + padding
+    return (
+        left - padding if left > border else 0,
+        top - padding if top > border else 0,
+        right + padding if right < image.width - border else image.width,
+        bottom + padding if bottom < image.height - border else image.height,
     )
-    return left, top, right, bottom
 
 
-def _edges(pixels: np.ndarray, band: int) -> np.ndarray:
-    """Where the colour changes sharply. Near the border only a change along it counts, which a shadow lacks."""
-    down, across = np.zeros((2, *pixels.shape[:2]), np.int16)
-    down[1:-1] = _distance(pixels[2:], pixels[:-2])
-    across[:, 1:-1] = _distance(pixels[:, 2:], pixels[:, :-2])
-    grain = float(np.percentile(np.maximum(down, across), 40))
-    down[:band] = down[-band:] = across[:, :band] = across[:, -band:] = 0
-    # In a corner both shadows meet, and only what changes both ways is content.
-    ink = np.maximum(down, across) > _FAINTEST + 4 * min(grain, 6)
-    for corner in (np.s_[rows, columns] for rows in _ends(band) for columns in _ends(band)):
-        part = pixels[corner]
-        twist = _distance(part[2:, 2:] - part[:-2, 2:], part[2:, :-2] - part[:-2, :-2])
-        ink[corner][1:-1, 1:-1] = twist > 1.5 * (_FAINTEST + 4 * min(grain, 6))
-    return ink
+def _find_edges(pixels: np.ndarray, band: int) -> np.ndarray:
+    """Return the mask of where the colour changes sharply, apart from the changes that a scanner's shadow makes."""
+    vertical_change = np.zeros(pixels.shape[:2], np.int16)
+    horizontal_change = np.zeros(pixels.shape[:2], np.int16)
+    vertical_change[1:-1] = _compute_colour_distance(pixels[2:], pixels[:-2])
+    horizontal_change[:, 1:-1] = _compute_colour_distance(pixels[:, 2:], pixels[:, :-2])
+    grain = float(np.percentile(np.maximum(vertical_change, horizontal_change), _GRAIN_PERCENTILE))
+    threshold = _MIN_EDGE_CONTRAST + _GRAIN_FACTOR * min(grain, _MAX_GRAIN)
+
+    # A shadow changes on the way in from the border, but not along it.
+    vertical_change[:band] = 0
+    vertical_change[-band:] = 0
+    horizontal_change[:, :band] = 0
+    horizontal_change[:, -band:] = 0
+    edges = np.maximum(vertical_change, horizontal_change) > threshold
+
+    # Two shadows meet in a corner, so there only what changes in both directions at once is content.
+    ends = (slice(None, band + 1), slice(-band - 1, None))
+    for rows, columns in product(ends, ends):
+        corner = pixels[rows, columns]
+        vertical_change_on_right = corner[2:, 2:] - corner[:-2, 2:]
+        vertical_change_on_left = corner[2:, :-2] - corner[:-2, :-2]
+        mixed_change = _compute_colour_distance(vertical_change_on_right, vertical_change_on_left)
+        edges[rows, columns][1:-1, 1:-1] = mixed_change > _CORNER_FACTOR * threshold
+    return edges
 
 
-def _not_dust(pixels: np.ndarray, ink: np.ndarray) -> np.ndarray:
-    """Return where the ink is no dust, which is grey, light, small and round. Specks also come in clouds."""
-    long, chroma = max(ink.shape), _distance(pixels, np.roll(pixels, 1, axis=2))
-    letter, stroke = max(round(_LETTER * long), 2), max(round(_STROKE * long), 4)
-    darkness = _distance(pixels, np.median(pixels[::4, ::4], axis=(0, 1))) * ink
-    weight = _sums(_sums(darkness, letter, 0), letter, 1)
-    heavy = weight > _DUST * (long / _SIDE) ** 2
-    # The squared sum over the sum of squares is a mark's area, whatever the darkness of its ink.
-    squares = _sums(_sums(darkness.astype(np.int32) ** 2, letter, 0), letter, 1)
-    large = weight.astype(np.float32) ** 2 > _SPECK_AREA * squares
-    runs = (_sums(_sums(ink, 1, 1 - axis) > 0, stroke, axis) for axis in (0, 1))
-    return heavy | large | (np.maximum(*runs) > 1.6 * stroke) | (chroma > np.median(chroma) + 60)
+def _remove_dust(ink: np.ndarray, pixels: np.ndarray) -> np.ndarray:
+    """Return the ink that is heavy, large, long or colourful. Having neighbours is not enough: dust comes in clouds."""
+    long_side = max(ink.shape)
+    letter_radius = max(round(_LETTER_RADIUS_SHARE * long_side), 2)
+    stroke_radius = max(round(_STROKE_RADIUS_SHARE * long_side), 4)
+
+    paper_colour = np.median(pixels[::4, ::4], axis=(0, 1))
+    darkness = _compute_colour_distance(pixels, paper_colour) * ink
+    weight = _sum_over_square(darkness, letter_radius)
+    is_heavy = weight > _MAX_DUST_WEIGHT * (long_side / _WORKING_SIDE) ** 2
+
+    # The square of the sum, divided by the sum of the squares, is a blot's area, whatever the darkness of its ink.
+    sum_of_squares = _sum_over_square(darkness.astype(np.int32) ** 2, letter_radius)
+    is_large = weight.astype(np.float32) ** 2 > _MAX_DUST_AREA * sum_of_squares
+
+    # A line or a word fills most of a window that is two radii long.
+    is_long = _measure_extent(ink, along=stroke_radius, across=1) > 1.6 * stroke_radius
+
+    chroma = _compute_colour_distance(pixels, np.roll(pixels, 1, axis=2))  # The channels of a grey do not differ.
+    is_colourful = chroma > np.median(chroma) + _MIN_CHROMA
+    return ink & (is_heavy | is_large | is_long | is_colourful)
 
 
-def _distance(one: np.ndarray, other: np.ndarray) -> np.ndarray:
-    """In the channel that differs most. Channel by channel, since NumPy reduces so short an axis slowly."""
-    return reduce(np.maximum, (np.abs(one[..., at] - other[..., at]) for at in range(3)))
+def _find_coloured_areas(pixels: np.ndarray, ink_box: PixelBox, band: int) -> np.ndarray:
+    """Return the mask of the large areas whose colour differs from that of the margins around `ink_box`."""
+    left, top, right, bottom = ink_box
+    margins = np.ones(pixels.shape[:2], bool)
+    margins[top:bottom, left:right] = False
+    areas = np.zeros_like(margins)
+    if not margins.any():
+        return areas
+    margin_colour = np.median(pixels[margins], axis=0)
+    # The shadow band is left out, or a speck beside a shadow would pass for a part of a large area.
+    inside_band = np.s_[band:-band, band:-band]
+    differs = _compute_colour_distance(pixels[inside_band], margin_colour) > _MIN_AREA_CONTRAST
+    is_large = _measure_extent(differs, along=band, across=band) > 2 * band // 3
+    areas[inside_band] = differs & is_large
+    return areas
 
 
-def _ends(band: int) -> tuple[slice, slice]:
-    return slice(band + 1), slice(-band - 1, None)
+def _compute_colour_distance(first: np.ndarray, second: np.ndarray) -> np.ndarray:
+    """Return, for each pixel, the difference in the channel that differs most."""
+    # This goes channel by channel, because NumPy is slow to reduce so short an axis.
+    differences = (np.abs(first[..., channel] - second[..., channel]) for channel in range(3))
+    return reduce(np.maximum, differences)
 
 
-def _larger_than(mask: np.ndarray, size: int, reach: int) -> np.ndarray:
-    """Where the marks within `reach` take up more than `size` rows or columns."""
-    rows, columns = (_sums(_sums(mask, reach, 1 - axis) > 0, reach, axis) for axis in (0, 1))
-    return np.maximum(rows, columns) > size
+def _measure_extent(mask: np.ndarray, along: int, across: int) -> np.ndarray:
+    """Return, for each pixel, how many nearby rows or how many nearby columns the mask touches, whichever is more.
+
+    The rows or columns within `along` pixels are counted, and each is searched for `across` pixels to either side.
+    """
+    row_is_touched = _sum_over_window(mask, across, _HORIZONTAL) > 0
+    column_is_touched = _sum_over_window(mask, across, _VERTICAL) > 0
+    row_counts = _sum_over_window(row_is_touched, along, _VERTICAL)
+    column_counts = _sum_over_window(column_is_touched, along, _HORIZONTAL)
+    return np.maximum(row_counts, column_counts)
 
 
-def _sums(mask: np.ndarray, reach: int, axis: int) -> np.ndarray:
-    """Over a sliding window."""
-    padding = [(reach + 1, reach) if each == axis else (0, 0) for each in (0, 1)]
-    totals = np.pad(mask, padding).cumsum(axis, dtype=np.int32).swapaxes(0, axis)
-    return (totals[2 * reach + 1 :] - totals[: -2 * reach - 1]).swapaxes(0, axis)
+def _sum_over_square(values: np.ndarray, radius: int) -> np.ndarray:
+    column_sums = _sum_over_window(values, radius, _VERTICAL)
+    return _sum_over_window(column_sums, radius, _HORIZONTAL)
 
 
-def _bounds(mask: np.ndarray) -> PixelBox:
-    columns, rows = (np.flatnonzero(mask.any(axis)) for axis in (0, 1))
+def _sum_over_window(values: np.ndarray, radius: int, axis: int) -> np.ndarray:
+    """Return, for each pixel, the sum of the values within `radius` pixels of it along one axis."""
+    window = 2 * radius + 1
+    padding = [(0, 0), (0, 0)]
+    padding[axis] = (radius + 1, radius)
+    running_totals = np.pad(values, padding).cumsum(axis, dtype=np.int32).swapaxes(0, axis)
+    return (running_totals[window:] - running_totals[:-window]).swapaxes(0, axis)
+
+
+def _find_bounding_box(mask: np.ndarray) -> PixelBox:
+    columns = np.flatnonzero(mask.any(axis=_VERTICAL))
+    rows = np.flatnonzero(mask.any(axis=_HORIZONTAL))
     return int(columns[0]), int(rows[0]), int(columns[-1]) + 1, int(rows[-1]) + 1

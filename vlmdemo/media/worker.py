@@ -1,6 +1,7 @@
-"""The process that decodes: `python -m vlmdemo.media.worker`. `isolation.py` is its other end.
+"""Run decoding jobs in a process of their own: `python -m vlmdemo.media.worker`.
 
-It reads pickled jobs, and for each writes any number of `ALIVE` and `ITEM` messages and then `DONE` or `FAILED`.
+The worker reads pickled jobs from standard input, and writes pickled replies to standard output. `decoding` defines
+both, and `worker_pool` is the app's end of the pipes.
 """
 
 import faulthandler
@@ -12,60 +13,78 @@ from contextlib import suppress
 from typing import IO
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.media import reading
-from vlmdemo.media.decoders.pictures import forget_last, limit_pixels
-from vlmdemo.media.protocol import ALIVE, DONE, FAILED, ITEM, Job
+from vlmdemo.media.decoders.pictures import clear_picture_cache, set_pixel_limit
+from vlmdemo.media.decoding import MAX_TIMER_S, Job, Reply, ReplyKind, explain_errors, forward_heartbeats
 
-_KEEP_LAST_S = 10
+# Opening a picture is nearly always followed by loading it, so the last one is cached. An idle worker should hold
+# nothing, so the cache is cleared after this long without a job.
+_CACHE_LIFETIME_S = 10
+_BASE_MEMORY_BYTES = 2e9
+_MEMORY_BYTES_PER_PIXEL = 20
+_STDOUT_DESCRIPTOR = 1
+_STDERR_DESCRIPTOR = 2
 
 
-def serve(jobs: IO[bytes], replies: IO[bytes]) -> None:
+def main() -> None:
+    # Native libraries print to standard output, which would corrupt the replies. So the replies get a private copy
+    # of that pipe, and standard output itself is pointed at standard error.
+    replies = os.fdopen(os.dup(_STDOUT_DESCRIPTOR), "wb")
+    os.dup2(_STDERR_DESCRIPTOR, _STDOUT_DESCRIPTOR)
+    with suppress(EOFError, BrokenPipeError):  # The app has ended.
+        _serve(sys.stdin.buffer, replies)
+    os._exit(0)
+
+
+def _serve(jobs: IO[bytes], replies: IO[bytes]) -> None:
     while True:
-        # Opening a picture is nearly always followed by loading it, but an idle worker should hold nothing.
-        idle = threading.Timer(_KEEP_LAST_S, forget_last)
-        idle.daemon = True
-        idle.start()
+        idle_timer = threading.Timer(_CACHE_LIFETIME_S, clear_picture_cache)
+        idle_timer.daemon = True
+        idle_timer.start()
         job = pickle.load(jobs)
-        idle.cancel()
-        _run(job, replies)
+        idle_timer.cancel()
+        _run_job(job, replies)
 
 
-def _run(job: Job, replies: IO[bytes]) -> None:
-    def send(kind: str, value: object = None) -> None:
-        faulthandler.cancel_dump_traceback_later()  # the reader may pause for as long as it likes
-        pickle.dump((kind, value), replies, pickle.HIGHEST_PROTOCOL)
+def _run_job(job: Job, replies: IO[bytes]) -> None:
+    def send(kind: ReplyKind, value: object = None) -> None:
+        # Writing blocks until the app reads, and the app may pause for as long as it likes.
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(Reply(kind, value), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
-        if kind in (ALIVE, ITEM):
-            watch()
+        if kind in (ReplyKind.HEARTBEAT, ReplyKind.ITEM):
+            _start_watchdog(job)
 
-    def watch() -> None:
-        """The app kills a worker that hangs. This ends one that has outlived the app."""
-        faulthandler.dump_traceback_later(min(2 * job.seconds + 5, 1e6), exit=True)
-
-    watch()
-    limit_pixels(job.max_pixels)
-    _limit_memory(int(2e9 + 20 * job.max_pixels))
+    _start_watchdog(job)
+    set_pixel_limit(job.max_pixels)
+    _set_memory_limit(int(_BASE_MEMORY_BYTES + _MEMORY_BYTES_PER_PIXEL * job.max_pixels))
     try:
-        with reading.explained(job.name, job.max_pixels), reading.reporting_to(lambda: send(ALIVE)):
-            for item in pickle.loads(job.work)(*job.arguments):
-                send(ITEM, item)
+        with explain_errors(job.file_name, job.max_pixels), forward_heartbeats(lambda: send(ReplyKind.HEARTBEAT)):
+            function = pickle.loads(job.pickled_function)
+            for item in function(*job.arguments):
+                send(ReplyKind.ITEM, item)
     except UserError as error:
-        send(FAILED, error)
+        send(ReplyKind.FAILED, error)
     else:
-        send(DONE)
+        send(ReplyKind.DONE)
 
 
-def _limit_memory(most: int) -> None:
+def _start_watchdog(job: Job) -> None:
+    """Make this process exit if it stays silent for much longer than the job's timeout.
+
+    The app kills a worker that hangs, so this only ends one that has outlived the app.
+    """
+    deadline_s = min(2 * job.timeout_s + 5, MAX_TIMER_S)
+    faulthandler.dump_traceback_later(deadline_s, exit=True)
+
+
+def _set_memory_limit(max_bytes: int) -> None:
     if sys.platform == "linux":
         import resource
 
-        with suppress(ValueError, OverflowError):  # a stricter limit is in force
-            resource.setrlimit(resource.RLIMIT_DATA, (most, resource.getrlimit(resource.RLIMIT_DATA)[1]))
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_DATA)
+        with suppress(ValueError, OverflowError):  # A stricter limit is in force, or ours is too large to be set.
+            resource.setrlimit(resource.RLIMIT_DATA, (max_bytes, hard_limit))
 
 
 if __name__ == "__main__":
-    private = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # native libraries print
-    with suppress(EOFError, BrokenPipeError):
-        serve(sys.stdin.buffer, private)
-    os._exit(0)
+    main()

@@ -1,4 +1,8 @@
-"""Decoders run in worker processes, so that one that hangs or crashes costs one request."""
+"""Run decoders in worker processes, so that one that hangs or crashes costs only one request.
+
+This is the app's end of the pipes, and `worker` is the other. Waiting for a worker's next reply takes a *slot*, and
+the number of slots bounds the memory that decoding takes.
+"""
 
 import os
 import pickle
@@ -12,123 +16,142 @@ from itertools import islice
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.media.protocol import ALIVE, FAILED, ITEM, Job
+from vlmdemo.media.decoding import MAX_TIMER_S, Job, Reply, ReplyKind
 
-_AT_ONCE = 4  # which bounds the memory that decoding takes
-_TURN_S = 5  # after which a slow file no longer counts, so that a few that hang cannot hold up everyone
-# A decoder that crashes ends with another signal, such as SIGSEGV. Windows lacks some of these.
-_SENT_FROM_OUTSIDE = {each for each in signal.Signals if each.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")}
+_SLOT_COUNT = 4
+_MAX_IDLE_WORKERS = _SLOT_COUNT
+_MAX_SLOT_S = 5  # After this, a slow file goes on without its slot, so that a few that hang cannot hold up everyone.
+# A decoder that crashes ends with another signal, such as SIGSEGV. They are chosen by name, since Windows lacks some.
+_EXTERNAL_SIGNALS = {number for number in signal.Signals if number.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")}
 
 
-class _Killed(UserError):
-    """Something else than the app ended a worker, such as a person or a system that is short of memory."""
+class _KilledFromOutside(UserError):
+    """Something other than the app ended a worker, such as a person or a system that is short of memory."""
 
 
 class _Worker:
+    """One worker process, which runs one job at a time."""
+
     def __init__(self) -> None:
-        path = os.pathsep.join(each or os.curdir for each in sys.path)
+        # The worker finds the same modules as the app. In sys.path, an empty entry means the current folder.
+        python_path = os.pathsep.join(entry or os.curdir for entry in sys.path)
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", "vlmdemo.media.worker"],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
-            env=os.environ | {"PYTHONPATH": path, "OPENBLAS_NUM_THREADS": "1"},
-            start_new_session=True,  # Ctrl-C is the app's to handle
+            env=os.environ | {"PYTHONPATH": python_path, "OPENBLAS_NUM_THREADS": "1"},
+            start_new_session=True,  # Ctrl-C is for the app to handle, and must not reach the worker.
         )
-        self._hung = False
+        self._has_timed_out = False
 
     @property
-    def alive(self) -> bool:
+    def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def begin(self, job: Job) -> None:
+    def send_job(self, job: Job) -> None:
         assert self._process.stdin
-        with suppress(OSError):  # `reply` will find it dead
+        with suppress(OSError):  # If the process has died, `receive_reply` will say why.
             pickle.dump(job, self._process.stdin)
             self._process.stdin.flush()
 
-    def reply(self, job: Job) -> tuple[str, Any]:
+    def receive_reply(self, job: Job) -> Reply:
+        """Return the next reply that is not a heartbeat. Raise if the worker dies, or is silent for too long."""
         assert self._process.stdout
-        kind, value = ALIVE, None
-        while kind == ALIVE:
-            watchdog = threading.Timer(min(job.seconds, 1e6), self._give_up)
+        while True:
+            watchdog = threading.Timer(min(job.timeout_s, MAX_TIMER_S), self._kill_for_timeout)
             watchdog.start()
             try:
-                kind, value = pickle.load(self._process.stdout)
+                reply: Reply = pickle.load(self._process.stdout)
             except (EOFError, OSError, pickle.UnpicklingError):
-                raise self._explain_end(job) from None
+                raise self._explain_death(job) from None
             finally:
                 watchdog.cancel()
-        return kind, value
+            if reply.kind is not ReplyKind.HEARTBEAT:
+                return reply
 
-    def end(self) -> None:
+    def close(self) -> None:
+        """Kill the process, close its pipes and wait for it to end."""
         with suppress(OSError), self._process:
             self._process.kill()
 
-    def _explain_end(self, job: Job) -> UserError:
+    def _kill_for_timeout(self) -> None:
+        self._has_timed_out = True
+        self._process.kill()
+
+    def _explain_death(self, job: Job) -> UserError:
         """Return the error that says why the worker ended before its job did."""
-        if self._hung:
+        if self._has_timed_out:
             return UserError(
-                f"{job.name} was still being decoded after {job.seconds:g} s, so it may be damaged. "
+                f"{job.file_name} was still being decoded after {job.timeout_s:g} s, so it may be damaged. "
                 "Export it again, or raise VLMDEMO_DECODE_SECONDS."
             )
         with suppress(subprocess.TimeoutExpired):
-            status = self._process.wait(timeout=5)  # Its pipe closes a moment before it has ended.
-            if -status in _SENT_FROM_OUTSIDE:
-                return _Killed(
-                    f"{job.name} could not be read, because its decoder was stopped from outside "
-                    f"({signal.Signals(-status).name}). The machine may be short of memory. Try again."
+            return_code = self._process.wait(timeout=5)  # Its pipe closes a moment before it has ended.
+            signal_number = -return_code  # Popen reports a fatal signal as a negative return code.
+            if signal_number in _EXTERNAL_SIGNALS:
+                return _KilledFromOutside(
+                    f"{job.file_name} could not be read, because its decoder was stopped from outside "
+                    f"({signal.Signals(signal_number).name}). The machine may be short of memory. Try again."
                 )
-        return UserError(f"{job.name} crashed its decoder, so it is probably damaged. Export it again.")
-
-    def _give_up(self) -> None:
-        self._hung = True
-        self._process.kill()
+        return UserError(f"{job.file_name} crashed its decoder, so it is probably damaged. Export it again.")
 
 
-class _Workers:
+class _WorkerPool:
+    """The idle workers and the slots. Any thread may use it."""
+
     def __init__(self) -> None:
-        self.forget()
+        self.reset()
 
-    def forget(self) -> None:
-        self._idle: list[_Worker] = []
-        self._turns = threading.Semaphore(_AT_ONCE)
+    def reset(self) -> None:
+        """Forget all workers without ending them, and free all slots."""
+        self._idle_workers: list[_Worker] = []
+        self._slots = threading.Semaphore(_SLOT_COUNT)
 
-    def take(self) -> _Worker:
-        """The one used last, which may still hold the picture."""
-        with suppress(IndexError):
-            while not (worker := self._idle.pop()).alive:
-                worker.end()
-            return worker
-        return _Worker()
+    def take_worker(self) -> _Worker:
+        """Return the idle worker that was used last, since it may still have the picture cached, or else a new one."""
+        while True:
+            try:
+                worker = self._idle_workers.pop()
+            except IndexError:
+                return _Worker()
+            if worker.is_alive:
+                return worker
+            worker.close()
 
     def put_back(self, worker: _Worker) -> None:
-        if len(self._idle) < _AT_ONCE:
-            self._idle.append(worker)
+        if len(self._idle_workers) < _MAX_IDLE_WORKERS:
+            self._idle_workers.append(worker)
         else:
-            worker.end()
+            worker.close()
 
     @contextmanager
-    def turn(self) -> Iterator[None]:
-        once = threading.Lock()
+    def hold_slot(self) -> Iterator[None]:
+        """Wait for a slot, and hold it until the block ends or `_MAX_SLOT_S` has passed."""
+        released = threading.Lock()  # Both the timer and the block's end try to release the slot, and the first wins.
 
-        def give_back() -> None:
-            if once.acquire(blocking=False):
-                self._turns.release()
+        def release_once() -> None:
+            if released.acquire(blocking=False):
+                self._slots.release()
 
-        self._turns.acquire()
-        timer = threading.Timer(_TURN_S, give_back)
+        self._slots.acquire()
+        timer = threading.Timer(_MAX_SLOT_S, release_once)
         timer.start()
         try:
             yield
         finally:
             timer.cancel()
-            give_back()
+            release_once()
 
 
-_workers = _Workers()
+_pool = _WorkerPool()
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_workers.forget)  # a child must not talk on its parent's pipes
+    os.register_at_fork(after_in_child=_pool.reset)  # A forked child must not talk on its parent's pipes.
+
+
+def warm_up_worker() -> None:
+    """Start a worker now, so that the first upload does not wait for one."""
+    _pool.put_back(_pool.take_worker())
 
 
 def run_in_worker(job: Job) -> Generator[Any, None, None]:
@@ -136,37 +159,34 @@ def run_in_worker(job: Job) -> Generator[Any, None, None]:
 
     If the worker is killed from outside, the job runs once more, and what was already yielded is skipped.
     """
-    yielded = 0
+    yielded_count = 0
     try:
-        with closing(_run(job)) as items:
+        with closing(_run_once(job)) as items:
             for item in items:
                 yield item
-                yielded += 1
-    except _Killed:
-        with closing(_run(job)) as items:
-            yield from islice(items, yielded, None)
+                yielded_count += 1
+    except _KilledFromOutside:
+        with closing(_run_once(job)) as items:
+            yield from islice(items, yielded_count, None)
 
 
-def _run(job: Job) -> Generator[Any, None, None]:
-    worker, kind = None, ITEM
+def _run_once(job: Job) -> Generator[Any, None, None]:
+    worker = None
+    job_has_ended = False
     try:
-        with _workers.turn():
-            worker = _workers.take()
-            worker.begin(job)
-            kind, value = worker.reply(job)
-        while kind == ITEM:
-            yield value
-            with _workers.turn():
-                kind, value = worker.reply(job)
+        with _pool.hold_slot():
+            worker = _pool.take_worker()
+            worker.send_job(job)
+            reply = worker.receive_reply(job)
+        while reply.kind is ReplyKind.ITEM:
+            yield reply.value
+            with _pool.hold_slot():
+                reply = worker.receive_reply(job)
+        job_has_ended = True
     finally:
-        if worker and kind == ITEM:
-            worker.end()
+        if worker and job_has_ended:
+            _pool.put_back(worker)
         elif worker:
-            _workers.put_back(worker)
-    if kind == FAILED:
-        raise value
-
-
-def warm_up_worker() -> None:
-    """Start a worker now, so that the first upload does not wait for one."""
-    _workers.put_back(_workers.take())
+            worker.close()  # It has died, or is still in the middle of this job.
+    if reply.kind is ReplyKind.FAILED:
+        raise reply.value

@@ -1,10 +1,10 @@
-"""An animated GIF, PNG, WebP or AVIF as a clip."""
+"""Decode an animated GIF, PNG, WebP or AVIF as a clip. A frame's *delay* is its time on screen, in seconds."""
 
+import os
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 from PIL import Image, ImageFile
@@ -12,56 +12,95 @@ from PIL import Image, ImageFile
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media.decoders.picture_formats import open_image
-from vlmdemo.media.decoders.pictures import upright
-from vlmdemo.media.decoders.video import packet_lengths
+from vlmdemo.media.decoders.pictures import load_upright
+from vlmdemo.media.decoders.video_container import open_container
+from vlmdemo.media.decoding import MediaInfo, check_duration, send_heartbeat
 from vlmdemo.media.items import Size, Timeline
-from vlmdemo.media.reading import Found, check_duration, still_alive
+
+# Browsers show a frame for 100 ms if it asks for 10 ms or less. The threshold leaves room for a rounding error.
+_MAX_IGNORED_DELAY_S = 0.0101
+_DEFAULT_DELAY_S = 0.1
+
+# A WebP is a RIFF header followed by chunks, each with a type and a size. An ANMF chunk holds one frame. It begins
+# with 12 bytes of position and size, 3 bytes of duration in milliseconds, and a byte of flags.
+_RIFF_HEADER_BYTES = 12
+_CHUNK_HEADER_BYTES = 8
+_ANMF_START = struct.Struct("<4sI12x3sx")
 
 
-def open_animation(image: ImageFile.ImageFile, path: Path, settings: Settings) -> Found:
-    skipped = int(bool(image.info.get("default_image")))  # a PNG's picture for viewers that cannot animate
-    numbers, times = range(skipped, getattr(image, "n_frames", 1)), [0.0]
-    stated = _webp_delays(path) if image.format == "WEBP" else []
-    with suppress(UserError):
-        stated = stated or packet_lengths(path)
-    delays = stated if len(stated) == len(numbers) else _decoded_delays(image, numbers)
-    for time in accumulate(delay if delay > 0.0101 else 0.1 for delay in delays):  # as browsers play it
-        check_duration(path.name, time, settings, so_far=True)
-        times.append(time)
-    with open_image(path) as fresh:
-        fresh.seek(skipped)
-        first, notes = upright(fresh)
-    read, timeline = partial(_frames, path, skipped, first.size), Timeline.of(times[:-1], times[-1])
-    return Found(first.size, ("An animation, read as a video.", *notes), read, None, timeline)
+def probe_animation(image: ImageFile.ImageFile, path: Path, settings: Settings) -> MediaInfo:
+    # An animated PNG may begin with a default image, which is only for viewers that cannot animate.
+    first_index = 1 if image.info.get("default_image") else 0
+    frame_indices = range(first_index, getattr(image, "n_frames", 1))
+
+    start_times = []
+    elapsed_s = 0.0
+    for delay_s in _read_delays(image, path, frame_indices):
+        start_times.append(elapsed_s)
+        elapsed_s += delay_s if delay_s > _MAX_IGNORED_DELAY_S else _DEFAULT_DELAY_S
+        check_duration(path.name, elapsed_s, settings, is_lower_bound=True)
+
+    with open_image(path) as reopened:  # Reading the delays may have moved `image` to its last frame.
+        reopened.seek(first_index)
+        first_frame, notes = load_upright(reopened)
+    return MediaInfo(
+        size=first_frame.size,
+        notes=("An animation, read as a video.", *notes),
+        read=partial(_read_frames, path, first_index, first_frame.size),
+        timeline=Timeline.from_times(start_times, duration=elapsed_s),
+    )
 
 
-def _webp_delays(path: Path) -> list[float]:
-    delays = []
+def _read_delays(image: ImageFile.ImageFile, path: Path, frame_indices: range) -> Iterable[float]:
+    """Return each frame's delay, from the file's structure if possible. Pillow tells it only by decoding the frame."""
+    delays = _read_webp_delays(path) if image.format == "WEBP" else []
+    if not delays:
+        with suppress(UserError):
+            delays = _read_delays_with_ffmpeg(path)
+    if len(delays) == len(frame_indices):
+        return delays
+    return _read_delays_by_decoding(image, frame_indices)
+
+
+def _read_webp_delays(path: Path) -> list[float]:
+    delays: list[float] = []
     with path.open("rb") as file:
-        file.seek(12)
-        while len(header := file.read(24)) == 24:
-            kind, size = struct.unpack_from("<4sI", header)
-            if kind == b"ANMF":
-                delays.append(int.from_bytes(header[20:23], "little") / 1000)
-            file.seek(size + size % 2 - 16, 1)
-    return delays
+        file.seek(_RIFF_HEADER_BYTES)
+        while True:
+            chunk_start = file.read(_ANMF_START.size)
+            if len(chunk_start) < _ANMF_START.size:
+                return delays
+            chunk_type, payload_size, duration_ms = _ANMF_START.unpack(chunk_start)
+            if chunk_type == b"ANMF":
+                delays.append(int.from_bytes(duration_ms, "little") / 1000)
+            chunk_size = _CHUNK_HEADER_BYTES + payload_size + payload_size % 2  # A chunk is padded to an even size.
+            file.seek(chunk_size - len(chunk_start), os.SEEK_CUR)
 
 
-def _decoded_delays(image: ImageFile.ImageFile, numbers: range) -> Iterator[float]:
-    """Pillow tells a frame's delay only by decoding it."""
-    for number in numbers:
-        still_alive()
-        image.seek(number)
+def _read_delays_with_ffmpeg(path: Path) -> list[float]:
+    with open_container(path) as (container, _):
+        stream = container.streams.video[-1]  # An AVIF has several streams, of which the last is the animation.
+        time_base = stream.time_base or 0
+        return [float((packet.duration or 0) * time_base) for packet in container.demux(stream) if packet.size]
+
+
+def _read_delays_by_decoding(image: ImageFile.ImageFile, frame_indices: range) -> Iterator[float]:
+    for frame_index in frame_indices:
+        send_heartbeat()
+        image.seek(frame_index)
         image.load()
         yield image.info.get("duration", 0) / 1000
 
 
-def _frames(path: Path, skipped: int, size: Size, numbers: Sequence[int]) -> Iterator[Image.Image]:
+def _read_frames(path: Path, first_index: int, size: Size, frame_numbers: Sequence[int]) -> Iterator[Image.Image]:
     with open_image(path) as image:
-        for number in numbers:
-            while image.tell() < number + skipped:  # each frame is drawn over the one before
-                still_alive()
+        for frame_number in frame_numbers:
+            # Each frame is drawn over the one before, so none can be skipped.
+            while image.tell() < first_index + frame_number:
+                send_heartbeat()
                 image.seek(image.tell() + 1)
                 image.load()
-            frame = upright(image)[0]
-            yield frame if frame.size == size else frame.crop((0, 0, *size))  # a GIF's frame may leave its canvas
+            frame, _ = load_upright(image)
+            if frame.size != size:  # A GIF's frame may reach past its canvas.
+                frame = frame.crop((0, 0, *size))
+            yield frame

@@ -1,66 +1,167 @@
-"""What to put behind a transparent picture: white, unless lettering would vanish on it."""
+"""Choose what to put behind a transparent picture: white, unless something that matters would vanish on it.
+
+What matters is white lettering, or a white shape in a picture that has no lettering in *ink*, which is any colour
+that shows on white. Only the *rim* of the opaque parts can vanish, since the rest does not touch the background.
+
+The work is done on *masks*: greyscale images that are 255 where something holds and 0 elsewhere. A *shade* is a grey
+level from 0 to 255.
+"""
 
 from collections.abc import Callable
 from functools import reduce
+from typing import NamedTuple
 
 from PIL import Image, ImageChops, ImageFilter, ImageStat
 
-BACKINGS = {"white": 255, "black": 0, "grey": 128, "dark grey": 64}
-_LOST_ON = {"black": range(80), "grey": range(80, 176), "dark grey": range(30, 100)}  # the shades that each hides
-_SIDE, _REACH = 800, 3  # pixels: of the copy that is judged, and of an edge
-_LONG = 70  # pixels: of a line or a shape that is no letter's
-_WHITE, _PALE, _DARK = 225, 200, 100
-_FEW = 30  # pixels
+
+class Background(NamedTuple):
+    name: str
+    rgb: tuple[int, int, int]
+    hidden_shades: range  # The shades that cannot be told from it.
 
 
-def backing_for(image: Image.Image, alpha: Image.Image) -> str:
+WHITE = Background("white", (255, 255, 255), hidden_shades=range(226, 256))
+_BLACK = Background("black", (0, 0, 0), hidden_shades=range(80))
+_GREY = Background("grey", (128, 128, 128), hidden_shades=range(80, 176))
+_DARK_GREY = Background("dark grey", (64, 64, 64), hidden_shades=range(30, 100))
+_ALTERNATIVES_TO_WHITE = (_BLACK, _GREY, _DARK_GREY)  # They are in order of preference.
+
+_PALE_SHADE = 200  # Ink is darker than this.
+_DARK_SHADE = 100
+# A pixel counts as opaque above this alpha or, in a faint picture, above this share of its highest alpha.
+_OPAQUE_ALPHA = 100
+_OPAQUE_SHARE = 0.4
+
+# These are in pixels of the small copy that is judged.
+_WORKING_SIDE = 800
+_RIM_WIDTH = 3
+_MAX_LETTER_SIZE = 70  # A longer straight line, or a wider solid shape, is not part of a letter.
+_SHAPE_MARGIN = 12
+_NEGLIGIBLE_PIXELS = 30
+_AMPLE_PIXELS = 300  # This much white lettering counts, however much other white there is.
+
+# A white rim counts only if it is at least these shares of all the white, and of the dark rim.
+_MIN_SHARE_OF_WHITE = 0.04
+_MIN_SHARE_OF_DARK_RIM = 0.2
+_TOLERATED_LOSS = 0.1  # Another background may hide this share of as many pixels as it saves.
+
+
+def choose_background(image: Image.Image, alpha: Image.Image) -> Background:
+    """Return the background for an RGB picture with this alpha channel."""
     small = image.copy()
     small.putalpha(alpha)
-    small.thumbnail((_SIDE, _SIDE), Image.Resampling.BOX)
-    *colours, opacity = small.split()
-    shade, least = small.convert("L"), min(100, 0.4 * ImageStat.Stat(opacity).extrema[0][1])
-    solid = _where(opacity, lambda value: value > least)
-    light_grey = _where(reduce(_both, colours), lambda value: value >= _PALE)
-    white = _both(solid, ImageChops.lighter(_where(shade, lambda value: value > _WHITE), light_grey))
-    inked = _both(solid, _where(shade, lambda value: value < _PALE))
-    if not _count(inked):
-        return "black" if _count(white) > _count(solid) / 2 else "white"
-    edge = _both(solid, _near(ImageChops.invert(solid)))
-    # Not the pale fringe of dark print, and not rules, grids or the sides of a card.
-    outlines = _curved(ImageChops.subtract(_both(white, edge), _near(inked)))
-    shapes = _near(_wider_than(solid, (_LONG // 2, _LONG // 2)), (12, 12))
-    letters, inked_letters = (ImageChops.subtract(each, shapes) for each in (outlines, _curved(_both(inked, edge))))
-    dark = _count(_curved(_both(edge, _where(shade, lambda value: value < _DARK))))
-    # A white shape is worth another backing only where no lettering reads well on this one.
-    has_shape = _count(inked_letters) < _FEW and _count(outlines) >= max(0.04 * _count(white), 0.2 * dark, _FEW)
-    if not has_shape and _count(letters) < max(0.2 * dark, min(0.04 * _count(white), 10 * _FEW), _FEW):
-        return "white"
-    shades, bearable = shade.histogram(_curved(edge)), max(0.1 * _count(outlines), _FEW)
-    return min(_LOST_ON, key=lambda name: max(sum(shades[at] for at in _LOST_ON[name]), bearable))
+    small.thumbnail((_WORKING_SIDE, _WORKING_SIDE), Image.Resampling.BOX)
+    red, green, blue, small_alpha = small.split()
+    shades = small.convert("L")
+
+    _, highest_alpha = ImageStat.Stat(small_alpha).extrema[0]
+    alpha_threshold = min(_OPAQUE_ALPHA, _OPAQUE_SHARE * highest_alpha)
+    opaque = _make_mask(small_alpha, lambda level: level > alpha_threshold)
+
+    darkest_channel = reduce(ImageChops.darker, (red, green, blue))
+    pale_grey = _make_mask(darkest_channel, lambda level: level >= _PALE_SHADE)
+    very_light = _make_mask(shades, lambda shade: shade in WHITE.hidden_shades)
+    white = _intersect(opaque, _unite(very_light, pale_grey))
+    ink = _intersect(opaque, _make_mask(shades, lambda shade: shade < _PALE_SHADE))
+    if _count_pixels(ink) == 0:
+        is_mostly_white = _count_pixels(white) > _count_pixels(opaque) / 2
+        return _BLACK if is_mostly_white else WHITE
+
+    rim = _intersect(opaque, _dilate(ImageChops.invert(opaque)))
+    # The pale fringe of dark print does not count, and neither do rules, grids or the sides of a card.
+    white_rim = _remove_straight_lines(ImageChops.subtract(_intersect(white, rim), _dilate(ink)))
+    ink_rim = _remove_straight_lines(_intersect(ink, rim))
+    dark = _make_mask(shades, lambda shade: shade < _DARK_SHADE)
+    dark_rim = _remove_straight_lines(_intersect(dark, rim))
+    large_shapes = _find_large_shapes(opaque)
+
+    counts = _PixelCounts(
+        white=_count_pixels(white),
+        white_rim=_count_pixels(white_rim),
+        dark_rim=_count_pixels(dark_rim),
+        white_lettering=_count_pixels(ImageChops.subtract(white_rim, large_shapes)),
+        ink_lettering=_count_pixels(ImageChops.subtract(ink_rim, large_shapes)),
+    )
+    if not _has_white_lettering(counts) and not _has_only_white_shapes(counts):
+        return WHITE
+    rim_histogram = shades.histogram(_remove_straight_lines(rim))
+    return _choose_least_hiding(rim_histogram, tolerated=max(_TOLERATED_LOSS * counts.white_rim, _NEGLIGIBLE_PIXELS))
 
 
-def _where(image: Image.Image, test: Callable[[int], bool]) -> Image.Image:
-    return image.point([255 * test(value) for value in range(256)])
+class _PixelCounts(NamedTuple):
+    """How many pixels there are of each kind. Lettering is the rim of whatever is not a large shape."""
+
+    white: float
+    white_rim: float
+    dark_rim: float
+    white_lettering: float
+    ink_lettering: float
 
 
-def _both(one: Image.Image, other: Image.Image) -> Image.Image:
-    return ImageChops.darker(one, other)
+def _has_white_lettering(counts: _PixelCounts) -> bool:
+    needed = max(
+        _MIN_SHARE_OF_DARK_RIM * counts.dark_rim,
+        min(_MIN_SHARE_OF_WHITE * counts.white, _AMPLE_PIXELS),
+        _NEGLIGIBLE_PIXELS,
+    )
+    return counts.white_lettering >= needed
 
 
-def _near(mask: Image.Image, reach: tuple[int, int] = (_REACH, _REACH)) -> Image.Image:
-    return _where(mask.filter(ImageFilter.BoxBlur(reach)), bool)
+def _has_only_white_shapes(counts: _PixelCounts) -> bool:
+    """Return whether a white shape would vanish, and there is no lettering that reads well on white to outweigh it."""
+    if counts.ink_lettering >= _NEGLIGIBLE_PIXELS:
+        return False
+    needed = max(_MIN_SHARE_OF_WHITE * counts.white, _MIN_SHARE_OF_DARK_RIM * counts.dark_rim, _NEGLIGIBLE_PIXELS)
+    return counts.white_rim >= needed
 
 
-def _wider_than(mask: Image.Image, reach: tuple[int, int]) -> Image.Image:
-    """The parts in which a box of that reach fits."""
-    return _near(_where(mask.filter(ImageFilter.BoxBlur(reach)), lambda value: value > 240), reach)
+def _choose_least_hiding(rim_histogram: list[int], tolerated: float) -> Background:
+    """Return the first alternative that hides at most `tolerated` pixels of the rim, or else the one hiding fewest."""
+
+    def count_hidden(background: Background) -> float:
+        hidden = sum(rim_histogram[shade] for shade in background.hidden_shades)
+        return max(hidden, tolerated)
+
+    return min(_ALTERNATIVES_TO_WHITE, key=count_hidden)
 
 
-def _curved(mask: Image.Image) -> Image.Image:
-    """Without its long level and upright lines."""
-    lines = (_wider_than(mask, reach) for reach in ((_LONG // 2, 0), (0, _LONG // 2)))
-    return ImageChops.subtract(mask, _near(ImageChops.lighter(*lines)))
+def _find_large_shapes(opaque: Image.Image) -> Image.Image:
+    radius = _MAX_LETTER_SIZE // 2
+    shapes = _keep_where_box_fits(opaque, x_radius=radius, y_radius=radius)
+    return _dilate(shapes, x_radius=_SHAPE_MARGIN, y_radius=_SHAPE_MARGIN)
 
 
-def _count(mask: Image.Image) -> float:
+def _remove_straight_lines(mask: Image.Image) -> Image.Image:
+    """Return the mask without its long horizontal and vertical lines."""
+    radius = _MAX_LETTER_SIZE // 2
+    horizontal_lines = _keep_where_box_fits(mask, x_radius=radius, y_radius=0)
+    vertical_lines = _keep_where_box_fits(mask, x_radius=0, y_radius=radius)
+    return ImageChops.subtract(mask, _dilate(_unite(horizontal_lines, vertical_lines)))
+
+
+def _keep_where_box_fits(mask: Image.Image, x_radius: int, y_radius: int) -> Image.Image:
+    """Return the parts of the mask that all but fill a box of these radii. This is a morphological opening."""
+    coverage = mask.filter(ImageFilter.BoxBlur((x_radius, y_radius)))
+    box_centres = _make_mask(coverage, lambda level: level > 240)
+    return _dilate(box_centres, x_radius, y_radius)
+
+
+def _dilate(mask: Image.Image, x_radius: int = _RIM_WIDTH, y_radius: int = _RIM_WIDTH) -> Image.Image:
+    coverage = mask.filter(ImageFilter.BoxBlur((x_radius, y_radius)))
+    return _make_mask(coverage, lambda level: level > 0)
+
+
+def _make_mask(channel: Image.Image, condition: Callable[[int], bool]) -> Image.Image:
+    return channel.point([255 if condition(level) else 0 for level in range(256)])
+
+
+def _intersect(first: Image.Image, second: Image.Image) -> Image.Image:
+    return ImageChops.darker(first, second)
+
+
+def _unite(first: Image.Image, second: Image.Image) -> Image.Image:
+    return ImageChops.lighter(first, second)
+
+
+def _count_pixels(mask: Image.Image) -> float:
     return ImageStat.Stat(mask).sum[0] / 255

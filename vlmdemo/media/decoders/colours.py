@@ -1,125 +1,182 @@
-"""Any of Pillow's modes to 8-bit sRGB, as a viewer shows it."""
+"""Convert a picture in any of Pillow's modes to opaque 8-bit sRGB, as a viewer shows it."""
 
 import io
-from functools import cache
 from itertools import chain, product
-from operator import mul
 from typing import Any
 
-from PIL import Image, ImageChops, ImageCms, ImageFilter
+from PIL import ExifTags, Image, ImageChops, ImageCms
 
-from vlmdemo.media import hdr
-from vlmdemo.media.colour_codes import HDR_TRANSFERS, WIDE_PRIMARIES
-from vlmdemo.media.decoders.background import BACKINGS, backing_for
+from vlmdemo.media.decoders.background import WHITE, choose_background
+from vlmdemo.media.decoders.colour_spaces import (
+    HDR_TRANSFERS,
+    SRGB_PRIMARIES,
+    SRGB_TRANSFER,
+    WIDE_GAMUT_PRIMARIES,
+    convert_hdr_to_srgb,
+    convert_wide_gamut_to_srgb,
+)
 
-CONVERTED = "Colours converted from its own profile to sRGB."
-_BITS, _PHOTOMETRIC, _WHITE_IS_ZERO = 258, 262, 0  # of a TIFF
-_STEPS, _NEUTRAL = 52, 130  # of a colour table, and the chroma of grey, which lies exactly on one of them
-# Pillow's own YCbCr mode rounds down, which shifts HDR's colours.
-_TO_YCBCR = (0.299, 0.587, 0.114, 0, -0.168736, -0.331264, 0.5, _NEUTRAL, 0.5, -0.418688, -0.081312, _NEUTRAL)
+_WHITE_IS_ZERO = 0  # This value of a TIFF's PhotometricInterpretation says that its greys are stored inverted.
+_DISPLAY_GAMMA = 2.2
+# An ICC profile is as good as sRGB if it moves no mix of these levels by more than the tolerance.
+_PROBE_LEVELS = (48, 96, 160, 224)
+_PROBE_TOLERANCE = 2
 
 
-def to_rgb(image: Image.Image) -> tuple[Image.Image, tuple[str, ...]]:
-    """With a note for each thing that was done. The image given may be the one returned."""
-    notes, info, alpha = [], image.info, _alpha(image)
-    if image.mode.startswith(("I", "F")):
-        image, note = _to_8_bits(image)
+def convert_to_rgb(image: Image.Image, note_colour_space: bool = True) -> tuple[Image.Image, tuple[str, ...]]:
+    """Return the picture in RGB, with a note for each thing that was done to it. It may be the image that was given.
+
+    A caller that writes its own note on the change of colour space sets `note_colour_space` to False.
+    """
+    notes = []
+    info = image.info  # Not every conversion passes it on.
+    alpha = _extract_alpha(image)
+
+    if is_deep_grey(image):
+        image, note = _reduce_to_8_bits(image)
         notes.append(note)
-    elif image.mode in ("CMYK", "LAB"):
-        notes.append(f"Converted from {'CMYK' if image.mode == 'CMYK' else 'Lab'} to RGB.")
-    base = image.mode if image.mode in ("CMYK", "LAB") else "L" if image.mode in ("1", "L", "LA") else "RGB"
-    image = image if image.mode == base else image.convert(base)
-    profile = info.get("icc_profile")
-    if managed := _by_profile(image, profile) if profile else _by_tags(image, info):
-        image = managed
-        notes.append(CONVERTED)
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    if alpha:  # after the profile, so that white is white
-        backing = backing_for(image, alpha)
-        image.paste((BACKINGS[backing],) * 3, mask=ImageChops.invert(alpha))
-        why = "" if backing == "white" else ", as light parts would vanish on white"
-        notes.append(f"Transparent parts were put on {backing}{why}.")
+    elif image.mode == "CMYK":
+        notes.append("Converted from CMYK to RGB.")
+    elif image.mode == "LAB":
+        notes.append("Converted from Lab to RGB.")
+    image = _ensure_mode(image, _choose_colour_mode(image.mode))
+
+    icc_profile = info.get("icc_profile")
+    in_srgb = _apply_icc_profile(image, icc_profile) if icc_profile else _apply_colour_tags(image, info)
+    if in_srgb is not None:
+        image = in_srgb
+        if note_colour_space:
+            notes.append("Colours converted from its own profile to sRGB.")
+    image = _ensure_mode(image, "RGB")
+
+    if alpha is not None:  # This comes after the colour profile, so that a white background stays white.
+        background = choose_background(image, alpha)
+        image.paste(background.rgb, mask=ImageChops.invert(alpha))
+        reason = "" if background is WHITE else ", as light parts would vanish on white"
+        notes.append(f"Transparent parts were put on {background.name}{reason}.")
     return image, tuple(notes)
 
 
-def _alpha(image: Image.Image) -> Image.Image | None:
-    """None where all is opaque."""
+def is_deep_grey(image: Image.Image) -> bool:
+    """Return whether the image is in one of Pillow's integer or floating-point modes, which have more than 8 bits."""
+    return image.mode.startswith(("I", "F"))
+
+
+def _choose_colour_mode(mode: str) -> str:
+    """Return the mode without alpha or a palette to which a colour profile can be applied."""
+    if mode in ("CMYK", "LAB"):
+        return mode
+    if mode in ("1", "L", "LA"):
+        return "L"
+    return "RGB"
+
+
+def _ensure_mode(image: Image.Image, mode: str) -> Image.Image:
+    """Convert the image, but do not copy one that already has this mode, as Pillow would."""
+    return image if image.mode == mode else image.convert(mode)
+
+
+def _extract_alpha(image: Image.Image) -> Image.Image | None:
+    """Return the alpha channel, or None if the whole picture is opaque."""
     if not image.has_transparency_data:
         return None
-    if image.mode.startswith("I"):  # one 16-bit grey stands for transparent
-        alpha = image.convert("I").point([255 * (each != image.info["transparency"]) for each in range(2**16)], "L")
+    if image.mode.startswith("I"):
+        transparent_grey = image.info["transparency"]  # One of the 16-bit greys stands for transparent.
+        alpha_by_grey = [0 if grey == transparent_grey else 255 for grey in range(2**16)]
+        alpha = image.convert("I").point(alpha_by_grey, "L")
+    elif image.mode in ("RGBA", "LA"):
+        alpha = image.getchannel("A")
     else:
-        alpha = (image if image.mode in ("RGBA", "LA") else image.convert("RGBA")).getchannel("A")
-    return None if alpha.getextrema() == (255, 255) else alpha
+        alpha = image.convert("RGBA").getchannel("A")
+    is_opaque = alpha.getextrema() == (255, 255)
+    return None if is_opaque else alpha
 
 
-def _to_8_bits(image: Image.Image) -> tuple[Image.Image, str]:
-    """A plain conversion would clip at 255."""
-    import numpy as np  # slow to import, and a photo does not need it
+def _reduce_to_8_bits(image: Image.Image) -> tuple[Image.Image, str]:
+    """Return deep greys scaled to 8 bits, and a note on how. Pillow's own conversion would clip them at 255."""
+    import numpy as np  # It is slow to import, and a photo does not need it.
 
-    tags, values = getattr(image, "tag_v2", {}), np.asarray(image, dtype=np.float32)
-    bits = tags.get(_BITS, (16,))[0] if image.mode != "F" else 32
-    finite = values[np.isfinite(values)] if image.mode == "F" else values
-    low, high = (float(finite.min()), float(finite.max())) if finite.size else (0, 0)
-    # Scientific cameras store 10 or 12 bits in 16, which would leave the picture all but black.
-    if bits <= 16 and low >= 0 and high < 2**bits and (high >= 2 ** (bits - 4) or low == high):
-        low, high, note = 0, 2**bits - 1, f"Reduced from {bits} to 8 bits."
-    elif image.mode == "F" and low >= 0 and high <= 1:
-        low, high, note = 0, 1, "Reduced from floating point to 8 bits."
+    tiff_tags = getattr(image, "tag_v2", {})
+    values = np.asarray(image, dtype=np.float32)
+    is_float = image.mode == "F"
+    bits = 32 if is_float else tiff_tags.get(ExifTags.Base.BitsPerSample, (16,))[0]
+    finite_values = values[np.isfinite(values)] if is_float else values
+    lowest = float(finite_values.min()) if finite_values.size else 0
+    highest = float(finite_values.max()) if finite_values.size else 0
+
+    black: float = 0
+    if _is_using_full_range(lowest, highest, bits):
+        white = 2**bits - 1
+        note = f"Reduced from {bits} to 8 bits."
+    elif is_float and lowest >= 0 and highest <= 1:
+        white = 1
+        note = "Reduced from floating point to 8 bits."
     else:
-        note = f"Its values, {low:g} to {high:g}, were spread from black to white."
-    shades = np.nan_to_num((values - low) * (255 / (high - low or 1)) + 0.5, copy=False).clip(0, 255).astype(np.uint8)
-    return Image.fromarray(~shades if tags.get(_PHOTOMETRIC) == _WHITE_IS_ZERO else shades), note
+        black = lowest
+        white = highest
+        note = f"Its values, {lowest:g} to {highest:g}, were spread from black to white."
+
+    scale = 255 / (white - black) if white != black else 255
+    scaled = (values - black) * scale + 0.5  # The half makes the cast below round to the nearest level.
+    levels = np.nan_to_num(scaled, copy=False).clip(0, 255).astype(np.uint8)
+    if tiff_tags.get(ExifTags.Base.PhotometricInterpretation) == _WHITE_IS_ZERO:
+        levels = 255 - levels
+    return Image.fromarray(levels), note
 
 
-def _by_profile(image: Image.Image, profile: bytes) -> Image.Image | None:
-    """None where that would change nothing."""
+def _is_using_full_range(lowest: float, highest: float, bits: int) -> bool:
+    """Return whether the largest value of this bit depth can be taken for white.
+
+    Scientific cameras store 10 or 12 bits in 16, which would leave the picture all but black. So the values must
+    reach a sixteenth of the range, unless they are all the same.
+    """
+    if bits > 16 or lowest < 0 or highest >= 2**bits:
+        return False
+    return highest >= 2**bits / 16 or lowest == highest
+
+
+def _apply_icc_profile(image: Image.Image, icc_profile: bytes) -> Image.Image | None:
+    """Return the picture converted from its ICC profile to sRGB, or None if that would change nothing."""
     try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        mode = "RGB" if image.mode == "L" and source.profile.xcolor_space.strip() == "RGB" else image.mode
+        source = ImageCms.ImageCmsProfile(io.BytesIO(icc_profile))
+        is_grey_with_rgb_profile = image.mode == "L" and source.profile.xcolor_space.strip() == "RGB"
+        mode = "RGB" if is_grey_with_rgb_profile else image.mode
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
-        if mode == "RGB":
-            probe = Image.frombytes("RGB", (64, 1), bytes(chain(*product((48, 96, 160, 224), repeat=3))))
-            if max(ImageChops.difference(probe, transform.apply(probe)).tobytes()) <= 2:
-                return None
-        return transform.apply(image if image.mode == mode else image.convert(mode))
+        if mode == "RGB" and _is_nearly_identity(transform):
+            return None
+        return transform.apply(_ensure_mode(image, mode))
     except (OSError, ValueError, TypeError, ImageCms.PyCMSError):
-        return None  # viewers also ignore a profile that is broken or meant for another mode
+        return None  # Viewers also ignore a profile that is broken or meant for another mode.
 
 
-def _by_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
-    """AVIF and HEIC name their colours by video's code numbers, and a PNG may state a gamma."""
+def _is_nearly_identity(transform: ImageCms.ImageCmsTransform) -> bool:
+    colours = list(product(_PROBE_LEVELS, repeat=3))
+    probe = Image.frombytes("RGB", (len(colours), 1), bytes(chain.from_iterable(colours)))
+    changes = ImageChops.difference(probe, transform.apply(probe))
+    return max(changes.tobytes()) <= _PROBE_TOLERANCE
+
+
+def _apply_colour_tags(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
+    """Return a picture that has no ICC profile converted to sRGB, or None if nothing says that it is anything else.
+
+    Video, AVIF and HEIC name their colour space by H.273 codes, and a PNG may state a gamma.
+    """
     codes = info.get("nclx_profile") or {}
-    primaries, transfer = codes.get("color_primaries", 1), codes.get("transfer_characteristics", 13)
+    primaries = codes.get("color_primaries", SRGB_PRIMARIES)
+    transfer = codes.get("transfer_characteristics", SRGB_TRANSFER)
     if transfer in HDR_TRANSFERS:
-        return image.convert("RGB").convert("RGB", _TO_YCBCR).filter(_to_srgb(primaries, transfer))
-    if primaries in WIDE_PRIMARIES and image.mode == "RGB":
-        return image.filter(_to_srgb(primaries, None))
-    power = 1 / (2.2 * (info.get("gamma") or 1 / 2.2))
-    if "srgb" in info or not 0.1 < abs(power - 1) < 3:
+        return convert_hdr_to_srgb(image, primaries, transfer)
+    if primaries in WIDE_GAMUT_PRIMARIES and image.mode == "RGB":
+        return convert_wide_gamut_to_srgb(image, primaries)
+    return _apply_png_gamma(image, info)
+
+
+def _apply_png_gamma(image: Image.Image, info: dict[Any, Any]) -> Image.Image | None:
+    """Return the picture corrected for its `gAMA` chunk, or None if that needs no correction."""
+    file_gamma = info.get("gamma")
+    if not file_gamma or "srgb" in info:  # An `sRGB` chunk overrides the gamma.
         return None
-    return image.point(lambda value: round(255 * (value / 255) ** power))
-
-
-@cache
-def _to_srgb(primaries: int, hdr_transfer: int | None) -> ImageFilter.Color3DLUT:
-    """FFmpeg's own conversion shifts the colours that sRGB can show, and either clips HDR or halves its white."""
-    rows = WIDE_PRIMARIES.get(primaries, ((1, 0, 0), (0, 1, 0), (0, 0, 1)))
-
-    def convert(*colour: float) -> tuple[float, ...]:
-        if hdr_transfer:
-            light = hdr.light(_from_ycbcr(*colour), hdr_transfer)
-        else:
-            light = [each / 12.92 if each < 0.04045 else ((each + 0.055) / 1.055) ** 2.4 for each in colour]
-        mixed = [sum(map(mul, row, light)) for row in rows]
-        mixed = hdr.tone_mapped(mixed) if hdr_transfer else mixed
-        return tuple(max(each, 0) * 12.92 if each < 0.00313 else 1.055 * each ** (1 / 2.4) - 0.055 for each in mixed)
-
-    return ImageFilter.Color3DLUT.generate(_STEPS, convert)
-
-
-def _from_ycbcr(luma: float, blue: float, red: float) -> list[float]:
-    """Tone mapping has a crease along the greys. Across a table of RGB, interpolating it would stripe a sky."""
-    blue, red = blue - _NEUTRAL / 255, red - _NEUTRAL / 255
-    colour = luma + 1.402 * red, luma - 0.344136 * blue - 0.714136 * red, luma + 1.772 * blue
-    return [min(max(each, 0), 1.1) for each in colour]
+    exponent = 1 / (_DISPLAY_GAMMA * file_gamma)
+    if not 0.1 < abs(exponent - 1) < 3:  # The correction is either negligible or implausible.
+        return None
+    return image.point(lambda level: round(255 * (level / 255) ** exponent))

@@ -1,4 +1,8 @@
-"""The crop that a container asks for. Neither Pillow nor PyAV tells it."""
+"""Read the crop that a file's container asks for, which neither Pillow nor PyAV reports.
+
+MP4, MOV and AVIF are made of nested *boxes*, each with a length and a four-letter type. Matroska and WebM are made of
+nested *elements*, each with an ID, a size and a value.
+"""
 
 import io
 import re
@@ -10,58 +14,121 @@ from typing import IO
 
 from vlmdemo.media.items import PixelBox, Size
 
-CROPPED = "Cropped, as its container asks."
-_MOST_HEADER = 2**26
-_MATROSKA_VIDEO = rb"\xb0(\x81.|\x82..)\xba((?:(?!\xb0(?:\x81.|\x82..)\xba).){0,80})"  # up to the next track's
+CROPPED_NOTE = "Cropped, as its container asks."
+
+_HEAD_BYTES = 2**16
+
+_FIRST_BOX_TYPES = (b"ftyp", b"moov", b"wide", b"mdat")  # An MP4 or a MOV begins with one of these.
+# A box's header has a 32-bit length and the type. If that length is 1, the real one follows in 64 bits.
+_SHORT_HEADER_BYTES = 8
+_LONG_HEADER = struct.Struct(">I4sQ")
+# These limits keep a damaged file from taking long or filling the memory.
+_MAX_BOX_COUNT = 64
+_MAX_BOX_LENGTH = 2**48
+_MAX_READ_BYTES = 2**26
+# The clean aperture box is 40 (0x28) bytes long. It holds four fractions, each as two 32-bit numbers.
+_CLAP_BOX = re.compile(rb"\0\0\0\x28clap(?P<fractions>.{32})", re.DOTALL)
+
+# These are the IDs of Matroska's elements.
+_EBML_HEADER_ID = b"\x1a\x45\xdf\xa3"
+_CLUSTER_ID = b"\x1f\x43\xb6\x75"  # The frames are in clusters, and the tracks are described before the first.
+_PIXEL_WIDTH_ID = b"\xb0"
+_PIXEL_HEIGHT_ID = b"\xba"
+_PIXEL_CROP_BOTTOM_ID = b"\x54\xaa"
+_PIXEL_CROP_TOP_ID = b"\x54\xbb"
+_PIXEL_CROP_LEFT_ID = b"\x54\xcc"
+_PIXEL_CROP_RIGHT_ID = b"\x54\xdd"
+_SIZED_NUMBER = rb"(?:\x81.|\x82..)"  # The size 0x81 announces a value of one byte, and 0x82 one of two.
+_TRACK_START = _PIXEL_WIDTH_ID + _SIZED_NUMBER + _PIXEL_HEIGHT_ID
+# This matches a video track's width, and up to 80 bytes after it that do not reach into the next track.
+_VIDEO_TRACK = re.compile(
+    rb"%b(?P<width>%b)%b(?P<rest>(?:(?!%b).){0,80})" % (_PIXEL_WIDTH_ID, _SIZED_NUMBER, _PIXEL_HEIGHT_ID, _TRACK_START),
+    re.DOTALL,
+)
+_PIXEL_CROP = re.compile(rb"(?P<id>\x54[\xaa\xbb\xcc\xdd])(?P<pixels>%b)" % _SIZED_NUMBER, re.DOTALL)
 
 
-def clean_aperture(header: bytes, size: Size) -> PixelBox | None:
-    """From the `clap` box of an AVIF, MP4 or MOV: a size, and how far its middle lies from the picture's."""
-    if not (found := re.search(rb"\0\0\0\x28clap(.{32})", header, re.DOTALL)):
-        return None
-    numbers = struct.unpack(">8i", found[1])
-    if not all(numbers[1::2]):
-        return None
-    width, height, across, down = (over / under for over, under in zip(numbers[::2], numbers[1::2], strict=True))
-    left, top = round((size[0] - width) / 2 + across), round((size[1] - height) / 2 + down)
-    return _checked((left, top, left + round(width), top + round(height)), size)
-
-
-def video_crop(path: Path, size: Size, track: int) -> PixelBox | None:
+def find_video_crop(path: Path, size: Size, track_index: int) -> PixelBox | None:
+    """Return the part to show of a video track whose frames have this size, or None to show all of it."""
     with path.open("rb") as file:
-        if (head := file.read(2**16)).startswith(b"\x1a\x45\xdf\xa3"):
-            return _matroska_crop(head, size)
-        if head[4:8] not in (b"ftyp", b"moov", b"wide", b"mdat"):
+        head = file.read(_HEAD_BYTES)
+        if head.startswith(_EBML_HEADER_ID):
+            return _find_matroska_crop(head, size)
+        first_box_type = head[4:8]
+        if first_box_type not in _FIRST_BOX_TYPES:
             return None
-        movie = io.BytesIO(next(_boxes(file, b"moov"), b""))
-    return clean_aperture(next(islice(_boxes(movie, b"trak"), track, None), b""), size)
+        movie_box = next(_read_boxes(file, b"moov"), b"")
+    track_boxes = _read_boxes(io.BytesIO(movie_box), b"trak")
+    track_box = next(islice(track_boxes, track_index, None), b"")
+    return find_clean_aperture(track_box, size)
 
 
-def _boxes(file: IO[bytes], wanted: bytes) -> Iterator[bytes]:
-    """The content of each top-level box of that kind."""
-    at = 0
-    for _ in range(64):
-        file.seek(at)
-        length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
-        start, length = (16, long_length) if length == 1 else (8, length)
-        if not start <= length < 2**48:
+def find_clean_aperture(header: bytes, size: Size) -> PixelBox | None:
+    """Return the crop in the first `clap` box of an AVIF, MP4 or MOV header, or None if there is no valid one.
+
+    That box gives the crop's width and height, and the offset of its centre from the picture's.
+    """
+    match = _CLAP_BOX.search(header)
+    if not match:
+        return None
+    fractions = list(struct.iter_unpack(">2i", match["fractions"]))
+    if any(denominator == 0 for _, denominator in fractions):
+        return None
+    crop_width, crop_height, x_offset, y_offset = (numerator / denominator for numerator, denominator in fractions)
+    width, height = size
+    left = round((width - crop_width) / 2 + x_offset)
+    top = round((height - crop_height) / 2 + y_offset)
+    crop = (left, top, left + round(crop_width), top + round(crop_height))
+    return crop if _is_proper_crop(crop, size) else None
+
+
+def _read_boxes(file: IO[bytes], wanted_type: bytes) -> Iterator[bytes]:
+    """Yield the content of each top-level box of this type."""
+    position = 0
+    for _ in range(_MAX_BOX_COUNT):
+        file.seek(position)
+        header = file.read(_LONG_HEADER.size).ljust(_LONG_HEADER.size, b"\0")
+        length, box_type, long_length = _LONG_HEADER.unpack(header)
+        header_length = _SHORT_HEADER_BYTES
+        if length == 1:
+            length = long_length
+            header_length = _LONG_HEADER.size
+        if not header_length <= length < _MAX_BOX_LENGTH:
             return
-        if kind == wanted:
-            file.seek(at + start)
-            yield file.read(min(length - start, _MOST_HEADER))
-        at += length
+        if box_type == wanted_type:
+            file.seek(position + header_length)
+            yield file.read(min(length - header_length, _MAX_READ_BYTES))
+        position += length
 
 
-def _matroska_crop(head: bytes, size: Size) -> PixelBox | None:
-    """PixelCropLeft and the others follow the PixelWidth and PixelHeight of a track's Video element."""
-    videos = re.findall(_MATROSKA_VIDEO, head.partition(b"\x1f\x43\xb6\x75")[0], re.DOTALL)
-    video = next((rest for width, rest in videos if int.from_bytes(width[1:]) == size[0]), b"")
-    found = re.findall(rb"\x54([\xaa\xbb\xcc\xdd])(?:\x81(.)|\x82(..))", video, re.DOTALL)
-    cuts = {side: int.from_bytes(short or long) for side, short, long in found}
-    left, top, right, bottom = (cuts.get(side, 0) for side in (b"\xcc", b"\xbb", b"\xdd", b"\xaa"))
-    return _checked((left, top, size[0] - right, size[1] - bottom), size)
+def _find_matroska_crop(head: bytes, size: Size) -> PixelBox | None:
+    """Return the crop of the first video track that has this width.
+
+    Its PixelCrop elements, which say how much to take off each side, follow its PixelWidth and PixelHeight.
+    """
+    width, height = size
+    before_frames, _, _ = head.partition(_CLUSTER_ID)
+    for track in _VIDEO_TRACK.finditer(before_frames):
+        if _parse_sized_number(track["width"]) != width:
+            continue
+        margins = {match["id"]: _parse_sized_number(match["pixels"]) for match in _PIXEL_CROP.finditer(track["rest"])}
+        crop = (
+            margins.get(_PIXEL_CROP_LEFT_ID, 0),
+            margins.get(_PIXEL_CROP_TOP_ID, 0),
+            width - margins.get(_PIXEL_CROP_RIGHT_ID, 0),
+            height - margins.get(_PIXEL_CROP_BOTTOM_ID, 0),
+        )
+        return crop if _is_proper_crop(crop, size) else None
+    return None
 
 
-def _checked(box: PixelBox, size: Size) -> PixelBox | None:
-    inside = 0 <= box[0] < box[2] <= size[0] and 0 <= box[1] < box[3] <= size[1]
-    return box if inside and box != (0, 0, *size) else None
+def _parse_sized_number(size_and_value: bytes) -> int:
+    return int.from_bytes(size_and_value[1:])
+
+
+def _is_proper_crop(crop: PixelBox, size: Size) -> bool:
+    """Return whether the box lies inside the picture, and leaves something out."""
+    left, top, right, bottom = crop
+    width, height = size
+    is_inside = 0 <= left < right <= width and 0 <= top < bottom <= height
+    return is_inside and crop != (0, 0, width, height)

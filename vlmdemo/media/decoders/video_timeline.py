@@ -1,104 +1,169 @@
-"""A video's timeline, with no decoding. Headers often lack or misstate it, so it is read off the packets."""
+"""Find a video's timeline without decoding it. Headers often lack or misstate it, so it is read from the packets."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import groupby
+from typing import NamedTuple
 
 import av
 from av.container import InputContainer
 from av.format import Flags
 
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.decoders.video_damage import Losses, adds_up, has_lengths, is_blanked, logged_errors, seconds_of
+from vlmdemo.media.decoders.video_container import DEFAULT_FPS, read_packets
+from vlmdemo.media.decoders.video_damage import PacketChecker, capture_ffmpeg_errors, compute_packet_time
+from vlmdemo.media.decoding import check_duration
 from vlmdemo.media.items import Timeline
-from vlmdemo.media.reading import check_duration, still_alive
 
-_UNFINISHED_AVI = 2**30  # frames in a header that was never filled in, as after a pipe or a crash
-_JUMP_S = 10  # in a broadcast's clock, a longer gap is a join, as FFmpeg has it
+_UNFINISHED_AVI_FRAMES = 2**30  # An AVI's header states this count if it was never filled in, as after a pipe or crash.
+_MAX_GAP_S = 10  # In a broadcast format, a longer gap means that recordings were joined. FFmpeg has the same threshold.
+_LOWEST_TIMESTAMP = -(2**63)
 
 
-def stated_duration(container: InputContainer, stream: av.VideoStream) -> float:
-    kind = container.format.name
-    if kind == "avi" and stream.frames == _UNFINISHED_AVI:
+def read_stated_duration(container: InputContainer, stream: av.VideoStream) -> float:
+    """Return the duration in seconds that the header states, or 0 if it states none."""
+    demuxer = container.format.name
+    if demuxer == "avi" and stream.frames == _UNFINISHED_AVI_FRAMES:
         return 0
-    if stream.duration and stream.time_base and kind != "asf":
-        # Of an AVI that was cut short, FFmpeg guesses the duration from what is left.
-        return float(max(stream.duration, (stream.frames if kind == "avi" else 0)) * stream.time_base)
-    # Matroska and ASF state where their clock ends.
-    return max((container.duration or 0) - max(container.start_time or 0, 0), 0) / av.time_base
+    if stream.duration and stream.time_base and demuxer != "asf":
+        ticks = stream.duration
+        if demuxer == "avi":
+            # FFmpeg guesses the duration of an AVI that was cut short from what is left. The frame count is the
+            # header's own, and a frame is one tick.
+            ticks = max(ticks, stream.frames)
+        return float(ticks * stream.time_base)
+    # Matroska and ASF state the time at which their clock ends, and it need not start at 0.
+    end = container.duration or 0
+    start = max(container.start_time or 0, 0)
+    return max(end - start, 0) / av.time_base
 
 
-def time_past(container: InputContainer, stream: av.VideoStream, seconds: float) -> float:
-    """The time of a frame that lies past `seconds`, or else any less. FFmpeg skips there faster than we could walk."""
-    if stream.time_base and stream.start_time is not None and Flags.ts_discont not in Flags(container.format.flags):
-        with suppress(av.FFmpegError, OSError, OverflowError):
-            container.seek(stream.start_time + int((seconds + 1) / stream.time_base), stream=stream, backward=False)
-            return float(((next(container.demux(stream)).pts or 0) - stream.start_time) * stream.time_base)
+def find_frame_time_after(container: InputContainer, stream: av.VideoStream, time_s: float) -> float:
+    """Return the time of a frame that lies after `time_s`, or some earlier time if none is found.
+
+    FFmpeg seeks there much faster than we could walk through the packets.
+    """
+    if not stream.time_base or stream.start_time is None or _can_clock_jump(container):
+        return 0
+    with suppress(av.FFmpegError, OSError, OverflowError):
+        target = stream.start_time + int((time_s + 1) / stream.time_base)
+        container.seek(target, stream=stream, backward=False)
+        packet = next(container.demux(stream))
+        return float(((packet.pts or 0) - stream.start_time) * stream.time_base)
     return 0
 
 
-def demuxed(container: InputContainer, stream: av.VideoStream) -> Iterator[av.Packet]:
-    """As far as the container can be read. The last is empty, which drains a decoder."""
-    try:
-        for packet in container.demux(stream):
-            still_alive()
-            yield packet
-    except av.InvalidDataError:
-        if container.format.name != "mpjpeg":  # which always ends so
-            raise
-        yield av.Packet()
+def _can_clock_jump(container: InputContainer) -> bool:
+    """Return whether this is a broadcast format such as MPEG-TS, whose timestamps may be discontinuous."""
+    return Flags.ts_discont in Flags(container.format.flags)
 
 
-class Packets:
-    def __init__(self, container: InputContainer, stream: av.VideoStream, name: str, settings: Settings) -> None:
-        flags = Flags(container.format.flags)
-        bare = Flags.no_timestamps in flags  # then the average rate is only FFmpeg's default
-        self._fps = float((None if bare else stream.average_rate) or stream.guessed_rate or 25)
-        self._tick, self._joins = float(stream.time_base or 0), Flags.ts_discont in flags
-        self._stamps, self.keyframes = array("q"), array("q")
-        self._count, self._last = 0, (-(2**63), 0)  # the latest stamp, and that frame's length
-        # AVI stamps packets in decoding order. That tells when the picture changes, but not to which frame.
-        self._stamped, self._seekable = True, not (container.format.name == "avi" and stream.codec_context.has_b_frames)
-        self._delay = stream.codec_context.reorder_depth
-        guessed = bare and not stream.codec_context.framerate
-        self.notes = (f"It states no frame rate, so {self._fps:g} a second is assumed.",) if guessed else ()
-        self.damaged_at: float | None = None  # as far as can be told with no decoding
-        framed = has_lengths(stream)
-        with logged_errors() as errors:
-            losses = Losses(container, stream, errors)
-            for packet in (each for each in demuxed(container, stream) if each.size and not each.is_discard):
-                broken = packet.is_corrupt or is_blanked(packet) or (framed and not adds_up(packet))
-                if (losses.before(packet) or broken) and self.damaged_at is None:
-                    self.damaged_at = seconds_of(packet)
-                self._add(packet)
-                so_far = (self._last[0] - self._stamps[0]) * self._tick if self._stamped else self._count / self._fps
-                check_duration(name, so_far, settings, so_far=True)
+class _FrameTiming(NamedTuple):
+    timestamp: int
+    duration_ticks: int  # It is 0 if the packet does not say.
 
-    def _add(self, packet: av.Packet) -> None:
-        self._count += 1
-        stamp = packet.pts if self._seekable else packet.dts
-        if stamp is None or (self.keyframes and self._is_join(stamp, packet.is_keyframe)):
-            self._stamped = False
-        elif self._stamped:
-            self._stamps.append(stamp)
-            self._last = max(self._last, (stamp, packet.duration or 0))
-            if packet.is_keyframe:
-                self.keyframes.append(stamp)
 
-    def _is_join(self, stamp: int, is_keyframe: bool) -> bool:
-        """Where recordings were joined, the clock starts again or leaps."""
-        step = stamp - self._last[0]
-        return (is_keyframe and step < -1) or (self._joins and step * self._tick > _JUMP_S)
+class PacketIndex:
+    """Walks once through a stream's packets, and keeps their timestamps and the time of the first damage.
 
-    def timeline(self, first_stamp: int | None) -> tuple[Timeline, Sequence[int]]:
-        """From the first frame that decodes. With the frames' stamps, if frames can be found by them."""
-        # A frame shows when the packet is due that lies the decoder's delay after it.
-        first = first_stamp if self._seekable else min(self._stamps[self._delay :], default=None)
-        if first is None or not self._stamped or first > self._last[0]:
-            return Timeline(self._fps, self._count), ()
-        stamps = array("q", (stamp for stamp, _ in groupby(sorted(self._stamps)) if stamp >= first))
-        stamps.extend(self._last[0] + step + 1 for step in range(0 if self._seekable else self._delay))
-        times = array("d", ((stamp - stamps[0]) * self._tick for stamp in stamps))
-        last = self._last[1] * self._tick or (times[-1] - times[-2] if len(times) > 1 else 1 / self._fps)
-        return Timeline.of(times, times[-1] + last, self._fps), stamps if self._seekable else ()
+    The walk refuses a clip as soon as it has run past the limit on duration. Timestamps are kept in arrays of 64-bit
+    integers, since a long clip has very many.
+    """
+
+    def __init__(self, container: InputContainer, stream: av.VideoStream, file_name: str, settings: Settings) -> None:
+        codec = stream.codec_context
+        # A bare stream has no container around it, and its average rate is only FFmpeg's default.
+        is_bare_stream = Flags.no_timestamps in Flags(container.format.flags)
+        average_rate = None if is_bare_stream else stream.average_rate
+        self.fps = float(average_rate or stream.guessed_rate or DEFAULT_FPS)
+        self.is_fps_assumed = is_bare_stream and not codec.framerate
+        self.keyframe_timestamps = array("q")
+        self.first_damage_s: float | None = None  # This is only the damage that shows without decoding.
+
+        self._tick_s = float(stream.time_base or 0)
+        self._can_clock_jump = _can_clock_jump(container)
+        # AVI stamps its packets in decoding order, which B-frames make differ from the order on screen. Such
+        # timestamps tell when the picture changes, but not to which frame.
+        self._has_only_decoding_order = container.format.name == "avi" and codec.has_b_frames
+        self._decoder_delay = codec.reorder_depth  # How many packets the decoder holds back, to put them in order.
+
+        self._packet_count = 0
+        self._timestamps = array("q")
+        self._are_timestamps_usable = True
+        self._latest = _FrameTiming(_LOWEST_TIMESTAMP, 0)
+
+        with capture_ffmpeg_errors() as errors:
+            checker = PacketChecker(container, stream, errors)
+            for packet in read_packets(container, stream):
+                if not packet.size or packet.is_discard:
+                    continue
+                if checker.is_damaged(packet) and self.first_damage_s is None:
+                    self.first_damage_s = compute_packet_time(packet)
+                self._add_packet(packet)
+                check_duration(file_name, self._elapsed_s, settings, is_lower_bound=True)
+
+    def build_timeline(self, first_frame_timestamp: int | None) -> tuple[Timeline, Sequence[int]]:
+        """Return the timeline, and the timestamp of each frame if frames can be found by their timestamps.
+
+        The timeline starts at the first frame that can be decoded, whose `pts` is given.
+        """
+        start = first_frame_timestamp
+        if self._has_only_decoding_order:
+            # A frame shows at the time of the packet that lies the decoder's delay after it.
+            start = min(self._timestamps[self._decoder_delay :], default=None)
+        if start is None or not self._are_timestamps_usable or start > self._latest.timestamp:
+            return Timeline(self.fps, self._packet_count), ()
+
+        timestamps = array("q")
+        for timestamp in sorted(self._timestamps):
+            is_repeated = len(timestamps) > 0 and timestamp == timestamps[-1]
+            if timestamp >= start and not is_repeated:
+                timestamps.append(timestamp)
+        if self._has_only_decoding_order:
+            # The frames that the decoder still holds after the last packet follow it, one tick apart.
+            after_last = self._latest.timestamp + 1
+            timestamps.extend(range(after_last, after_last + self._decoder_delay))
+
+        times = array("d", ((timestamp - timestamps[0]) * self._tick_s for timestamp in timestamps))
+        duration_s = times[-1] + self._estimate_last_frame_duration(times)
+        timeline = Timeline.from_times(times, duration_s, stated_fps=self.fps)
+        if self._has_only_decoding_order:
+            return timeline, ()
+        return timeline, timestamps
+
+    @property
+    def _elapsed_s(self) -> float:
+        """The duration of the packets that have been added so far."""
+        if self._are_timestamps_usable:
+            return (self._latest.timestamp - self._timestamps[0]) * self._tick_s
+        return self._packet_count / self.fps
+
+    def _add_packet(self, packet: av.Packet) -> None:
+        self._packet_count += 1
+        if not self._are_timestamps_usable:
+            return
+        timestamp = packet.dts if self._has_only_decoding_order else packet.pts
+        if timestamp is None or self._is_start_of_joined_recording(timestamp, packet.is_keyframe):
+            self._are_timestamps_usable = False
+            return
+        self._timestamps.append(timestamp)
+        self._latest = max(self._latest, _FrameTiming(timestamp, packet.duration or 0))
+        if packet.is_keyframe:
+            self.keyframe_timestamps.append(timestamp)
+
+    def _is_start_of_joined_recording(self, timestamp: int, is_keyframe: bool) -> bool:
+        """Return whether the clock starts again or leaps here, as it does where two recordings were joined."""
+        if not self.keyframe_timestamps:
+            return False
+        step_ticks = timestamp - self._latest.timestamp
+        starts_again = is_keyframe and step_ticks < -1  # Frames that are not keyframes may be stored out of order.
+        leaps = self._can_clock_jump and step_ticks * self._tick_s > _MAX_GAP_S
+        return starts_again or leaps
+
+    def _estimate_last_frame_duration(self, times: Sequence[float]) -> float:
+        stated_s = self._latest.duration_ticks * self._tick_s
+        if stated_s:
+            return stated_s
+        if len(times) > 1:
+            return times[-1] - times[-2]
+        return 1 / self.fps
