@@ -39,7 +39,7 @@ def test_a_result_or_an_error_that_names_the_file(tmp_path_factory, source, harm
     try:
         for item in open_media(path, SETTINGS):
             layouts = [plan(find_release(each).geometry, [item], 256)[0].layout for each in ONE_OF_EACH_FAMILY]
-            images = list(item.frames(layouts[0].frames)) if isinstance(item, Clip) else [item.load()]
+            images = list(item.load_frames(layouts[0].frames)) if isinstance(item, Clip) else [item.load()]
             assert {(image.mode, image.size) for image in images} == {("RGB", item.size)}
     except UserError as error:
         assert str(error).startswith(path.name)

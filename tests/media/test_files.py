@@ -37,7 +37,7 @@ def test_what_is_no_file(tmp_path):
 @pytest.mark.parametrize("name", ["clip.png", "clip.txt", "clip", "clip.m3u8", "%d.jpg", "concat:clip.mp4"])
 def test_the_name_has_no_say(tmp_path, clip_path, name):
     (clip,) = pickle.loads(pickle.dumps(open_media(shutil.copy(clip_path, tmp_path / name))))
-    assert isinstance(clip, Clip) and frame_number(next(clip.frames([7]))) == 7
+    assert isinstance(clip, Clip) and frame_number(next(clip.load_frames([7]))) == 7
 
 
 def test_a_picture_cut_short_is_refused_when_opened(tmp_path):

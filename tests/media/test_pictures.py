@@ -263,7 +263,7 @@ def test_an_animations_frames_are_whole_and_on_white(tmp_path, kind):
     frames[0].save(tmp_path / "file", kind, save_all=True, append_images=frames[1:], duration=500, quality=95)
     (clip,) = open_media(tmp_path / "file")
     assert isinstance(clip, Clip) and clip.timeline.duration == pytest.approx(1.5)
-    for count, frame in zip((1, 3), clip.frames([0, 2]), strict=True):
+    for count, frame in zip((1, 3), clip.load_frames([0, 2]), strict=True):
         assert_quadrants(frame, [*COLOURS[:count], *[WHITE] * (4 - count)])
 
 

@@ -63,7 +63,7 @@ def test_a_spans_frames_lie_in_it_and_keep_their_times(tmp_path, model):
     (visual,) = plan(find_release(model).geometry, [cut_region(clip, parse_region(None, "4,7"))], None)
     times = visual.layout.times
     assert 4 == times[0] < 6 < times[-1] < 7
-    assert [frame_number(frame) / 10 for frame in visual.media.frames(sorted(visual.layout.frames))] == times
+    assert [frame_number(frame) / 10 for frame in visual.media.load_frames(sorted(visual.layout.frames))] == times
 
 
 def scan(seed, size=(1654, 2339)):

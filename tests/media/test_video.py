@@ -33,13 +33,13 @@ def test_frames_are_exactly_those_asked_for(tmp_path, name, codec, options):
     (clip,) = open_media(write_clip(tmp_path / name, 120, 25, codec, **options))
     assert clip.timeline.count == 120
     assert clip.timeline.fps == 25
-    assert [frame_number(frame) for frame in clip.frames(WANTED)] == WANTED
+    assert [frame_number(frame) for frame in clip.load_frames(WANTED)] == WANTED
 
 
 def test_a_clock_that_does_not_start_at_zero(tmp_path):
     (clip,) = open_media(write_clip(tmp_path / "late.mkv", 30, stamps=range(500, 530), g="5"))
     assert clip.timeline.duration == pytest.approx(3)
-    assert [frame_number(frame) for frame in clip.frames([0, 17, 29])] == [0, 17, 29]
+    assert [frame_number(frame) for frame in clip.load_frames([0, 17, 29])] == [0, 17, 29]
 
 
 def test_a_variable_rate_is_sampled_by_presentation_time(tmp_path):
@@ -47,7 +47,16 @@ def test_a_variable_rate_is_sampled_by_presentation_time(tmp_path):
     (clip,) = open_media(write_clip(tmp_path / "screen.mkv", len(stamps), stamps=stamps))
     layout = plan(find_release("allenai/Molmo2-4B").geometry, [clip], None)[0].layout
     assert layout.times[:13] == pytest.approx([step / 2 for step in range(13)])
-    assert [frame_number(frame) for frame in clip.frames(layout.frames)] == [0, 5, 10, 15, *[19] * 4, *[20] * 4, 21, 22]
+    assert [frame_number(frame) for frame in clip.load_frames(layout.frames)] == [
+        0,
+        5,
+        10,
+        15,
+        *[19] * 4,
+        *[20] * 4,
+        21,
+        22,
+    ]
 
 
 @pytest.mark.parametrize("suffix", ["gif", "png", "webp"])
@@ -57,18 +66,18 @@ def test_an_animation_is_a_clip_with_its_own_delays(tmp_path, suffix):
     (clip,) = open_media(path)
     assert clip.timeline.duration == pytest.approx(2)
     indices = [round(time * clip.timeline.fps) for time in (0.1, 0.3, 1.6, 1.8)]
-    assert [frame_number(frame) for frame in clip.frames(indices)] == [0, 1, 1, 2]
+    assert [frame_number(frame) for frame in clip.load_frames(indices)] == [0, 1, 1, 2]
 
 
 @needs_decord
 def test_both_readers_give_the_same_frames_on_h264(tmp_path):
     numbered = write_clip(tmp_path / "clip.mp4", 120, 25, g="12", bf="3")
-    assert [frame_number(frame) for frame in open_media(numbered, DECORD)[0].frames(WANTED)] == WANTED
+    assert [frame_number(frame) for frame in open_media(numbered, DECORD)[0].load_frames(WANTED)] == WANTED
     for path in (numbered, EXAMPLES / "ball.mp4", DATA / "inputs" / "phone_rotated.mp4"):
         (ours,), (theirs,) = open_media(path), open_media(path, DECORD)
         assert ours == theirs
         wanted = [index for index in WANTED if index < ours.timeline.count]
-        for one, other in zip(ours.frames(wanted), theirs.frames(wanted), strict=True):
+        for one, other in zip(ours.load_frames(wanted), theirs.load_frames(wanted), strict=True):
             # Each bundles its own FFmpeg, and their colour conversions round differently.
             assert np.abs(np.asarray(one, int) - np.asarray(other, int)).max() <= 3
 

@@ -46,7 +46,7 @@ def write(path, frames, codec="libx264", pix_fmt="yuv420p", prepare=lambda strea
 def test_containers_and_codecs(tmp_path, name, codec, options):
     (clip,) = open_media(write_clip(tmp_path / name, 50, 25, codec, **options))
     assert clip.timeline.duration == pytest.approx(2, abs=0.05)
-    assert [frame_number(frame) for frame in clip.frames([0, 13, 31, 49])] == [0, 13, 31, 49]
+    assert [frame_number(frame) for frame in clip.load_frames([0, 13, 31, 49])] == [0, 13, 31, 49]
 
 
 @pytest.mark.parametrize("mirrored", [False, True])
@@ -94,7 +94,7 @@ def test_hdr_is_not_washed_out(tmp_path):
 def test_transparency_goes_onto_white(tmp_path, name, codec, pix_fmt):
     image = quartered([(*COLOURS[0], 255), (0, 0, 0, 0), (0, 0, 0, 0), (*COLOURS[3], 255)], mode="RGBA")
     clip = write(tmp_path / name, [av.VideoFrame.from_ndarray(np.asarray(image), "rgba")] * 3, codec, pix_fmt)
-    assert_quadrants(next(clip.frames([2])), [COLOURS[0], (255,) * 3, (255,) * 3, COLOURS[3]])
+    assert_quadrants(next(clip.load_frames([2])), [COLOURS[0], (255,) * 3, (255,) * 3, COLOURS[3]])
     assert "Transparent parts were put on white." in clip.notes
 
 
@@ -103,7 +103,7 @@ def test_joined_recordings_whose_clock_and_size_start_again(tmp_path):
     (tmp_path / "both.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
     (clip,) = open_media(tmp_path / "both.ts")
     assert clip.timeline.duration == pytest.approx(5)
-    frames = list(clip.frames([5, 19, 20, 49]))
+    frames = list(clip.load_frames([5, 19, 20, 49]))
     assert [(frame_number(each), each.size) for each in frames] == [(each, (160, 96)) for each in (5, 19, 0, 29)]
 
 
@@ -112,7 +112,7 @@ def test_a_recording_that_was_cut_short_says_so(tmp_path):
     (tmp_path / "half.mkv").write_bytes(whole[: len(whole) // 2])
     (clip,) = open_media(tmp_path / "half.mkv")
     assert 5 < clip.timeline.duration < 20 and "header states 30.0 s" in clip.notes[-1]
-    assert frame_number(next(clip.frames([clip.timeline.count - 1]))) == clip.timeline.count - 1
+    assert frame_number(next(clip.load_frames([clip.timeline.count - 1]))) == clip.timeline.count - 1
 
 
 def test_joined_recordings_whose_clock_leaps(tmp_path):
@@ -132,7 +132,7 @@ def test_jpegs_end_to_end_are_a_video(tmp_path):
         for number in range(50):
             numbered_frame(number).save(file, "JPEG")
     (clip,) = open_media(tmp_path / "a.mjpeg")
-    assert [frame_number(frame) for frame in clip.frames([0, 31, 49])] == [0, 31, 49]
+    assert [frame_number(frame) for frame in clip.load_frames([0, 31, 49])] == [0, 31, 49]
     assert "25 a second is assumed" in clip.notes[0]
 
 
@@ -141,7 +141,7 @@ def test_an_avi_with_reordered_frames_keeps_its_pauses(tmp_path, codec):
     (clip,) = open_media(write_clip(tmp_path / "a.avi", 40, 10, codec, [*range(20), *range(60, 80)], bf="2"))
     indices = [round(second * clip.timeline.fps) for second in (1, 4, 7)]
     assert clip.timeline.duration == pytest.approx(8, abs=0.05)
-    assert [frame_number(frame) for frame in clip.frames(indices)] == [10, 19, 30]
+    assert [frame_number(frame) for frame in clip.load_frames(indices)] == [10, 19, 30]
 
 
 def test_a_late_clock_is_not_a_long_video(tmp_path):
@@ -157,7 +157,7 @@ def test_a_damaged_spot_is_skipped_but_not_a_long_stretch(tmp_path, lost):
         for packet in [each for number, each in enumerate(container.demux()) if number in lost]:
             file.seek(packet.pos)
             file.write(b"\xff" * packet.size)
-    frames = open_media(path)[0].frames([20, 101, 150])
+    frames = open_media(path)[0].load_frames([20, 101, 150])
     if len(lost) > 50:
         with pytest.raises(UserError, match=r"a\.mp4 is damaged .*frame 102"):
             list(frames)

@@ -90,7 +90,7 @@ class Pixels(ABC):
         if group is not None:
             frame_indices = frame_indices[group * group_size : (group + 1) * group_size]
         pending_frames = []
-        for frames_read, frame in enumerate(clip.frames(frame_indices), start=1):
+        for frames_read, frame in enumerate(clip.load_frames(frame_indices), start=1):
             if layout.stills:
                 yield from self.preprocess_image(layout.pad(frame), layout)
                 continue

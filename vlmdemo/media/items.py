@@ -189,10 +189,10 @@ class Clip(Media):
         return range(start, min(stop, count))
 
     def load(self, min_side: int | None = None) -> Image.Image:
-        (frame,) = self.frames([self.indices.start])
+        (frame,) = self.load_frames([self.indices.start])
         return frame
 
-    def frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
+    def load_frames(self, indices: Sequence[int]) -> Iterator[Image.Image]:
         """Yield the frames at these ascending timeline indices. A frame that several of them share is decoded once."""
         frame_numbers = []
         repeat_counts = []

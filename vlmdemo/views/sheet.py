@@ -105,7 +105,7 @@ def _paint_frame_panels(visual: Visual, scene: Scene, times: Sequence[float]) ->
     shown_times = pick_evenly(wanted_times, _MAX_FRAMES)
     last_index = clip.timeline.count - 1
     indices = [min(round(time * clip.timeline.fps), last_index) for time in shown_times]
-    for time, frame in zip(shown_times, clip.frames(indices), strict=True):
+    for time, frame in zip(shown_times, clip.load_frames(indices), strict=True):
         panel = paint_scene(scene, frame, _FRAME_WIDTH, time)
         draw_badge(panel, (0, panel.height), _format_frame_caption(visual.layout, time), "white", font_size=16)
         yield panel

@@ -49,7 +49,7 @@ def measure(path: Path, runs: int, seconds: int = _SECONDS) -> tuple[Samples, Sa
     def read_with_ours() -> None:
         (clip,) = open_media(path)
         assert isinstance(clip, Clip)
-        list(clip.frames(frame_numbers))
+        list(clip.load_frames(frame_numbers))
 
     our_samples = _time_reading(read_with_ours, runs)
     if find_spec("decord") is None:

@@ -153,7 +153,7 @@ def _prepare_images(visual: Visual, presize: bool, report: ReportProgress) -> It
     """Yield a picture, or each chosen frame of a clip, padded and resized as it is to be sent."""
     media = visual.media
     layout = visual.layout
-    images = media.frames(layout.frames) if isinstance(media, Clip) else [media.load()]
+    images = media.load_frames(layout.frames) if isinstance(media, Clip) else [media.load()]
     for index, image in enumerate(images):
         fraction = index / len(layout.frames) if layout.frames else None
         report(Progress(f"Preparing {media.name}", fraction))

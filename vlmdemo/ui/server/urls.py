@@ -180,7 +180,7 @@ def _respond_with_picture(media: Media, side: int, frame_index: int) -> Response
     if isinstance(media, Clip):
         if frame_index >= media.timeline.count:
             raise IndexError(frame_index)
-        (image,) = media.frames([frame_index])
+        (image,) = media.load_frames([frame_index])
     elif side == FULL_SIDE:
         image = media.load()
     else:

@@ -280,7 +280,9 @@ def _picture(media: Media, frames: set[int], side: int) -> dict[int, str] | None
         if not isinstance(media, Clip):
             return {0: encode_data_url(shrink_image(media.load(2 * side), side), 75)}
         indices = sorted(frames | {0})
-        views = (encode_data_url(shrink_image(frame, min(side, _FRAME_SIDE)), 75) for frame in media.frames(indices))
+        views = (
+            encode_data_url(shrink_image(frame, min(side, _FRAME_SIDE)), 75) for frame in media.load_frames(indices)
+        )
         return dict(zip(indices, views, strict=True))
     except UserError:
         return None  # it has gone since it was answered
