@@ -92,7 +92,7 @@ def test_no_range_repeats_different_pages_of_two_documents(folder):
 )
 def test_ask_names_all_that_is_missing_and_asks_no_model(folder, monkeypatch, capsys, words, errors):
     engine = ScriptedEngine()
-    monkeypatch.setattr("vlmdemo.cli.ask._engine", lambda settings: engine)
+    monkeypatch.setattr("vlmdemo.cli.ask._start_engine", lambda settings: engine)
     monkeypatch.chdir(folder)
     assert main(["ask", "Do these agree?", *words, "--model", QWEN, "--json"]) == 1
     assert engine.requests == []
@@ -106,7 +106,7 @@ def test_an_answers_command_sends_the_same_pages(folder, monkeypatch, pages):
     engine = ScriptedEngine()
     question = make_question("What?", [folder / "two.pdf", folder / "three.pdf"], Settings(), pages)
     (thread,) = talk(conversation_of(QWEN), engine, question).threads
-    monkeypatch.setattr("vlmdemo.cli.ask._engine", lambda settings: engine)
+    monkeypatch.setattr("vlmdemo.cli.ask._start_engine", lambda settings: engine)
     monkeypatch.chdir(folder)
     assert main(shlex.split(make_command(thread))[1:]) == 0
     assert engine.requests[1].media == engine.requests[0].media

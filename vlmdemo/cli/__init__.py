@@ -1,4 +1,4 @@
-"""The command line. Exit status: 0 all went well, 1 an input or a model failed, 2 a wrong call."""
+"""The command line. Each command has a module with a function `run(arguments, settings)`."""
 
 import io
 import os
@@ -24,9 +24,13 @@ _COMMAND_MODULES = {
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command, and return its exit status: 0 if all went well, 1 if an input or a model failed.
+
+    A wrong call ends the process with the status 2.
+    """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a character of an answer
+        sys.stdout.reconfigure(errors="replace")  # A terminal's encoding may lack a character of an answer.
     arguments, settings = parse_arguments(sys.argv[1:] if argv is None else argv)
     if settings.found_file:
         print(describe_found_file(settings), file=sys.stderr)
@@ -39,7 +43,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"vlmdemo: {error}", file=sys.stderr)
         return 1
     except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        return 130  # A shell's status for SIGINT.
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        # Python flushes standard output as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+        return 141  # A shell's status for SIGPIPE.

@@ -1,4 +1,4 @@
-"""What `ask --out` writes for an answer."""
+"""The pictures that `ask --out` writes for an answer: its tiles, crops, marks and attention."""
 
 import re
 from bisect import bisect_right
@@ -8,66 +8,82 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.cli.inspect import save_tiles
-from vlmdemo.cli.output import Output, save_picture
-from vlmdemo.engine.answer import Attention, Progress
+from vlmdemo.cli.output import Output
+from vlmdemo.cli.saving import save_picture, save_tiles
+from vlmdemo.engine.answer import Answer, Attention, Progress
 from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.checkpoints.preprocessing import load_pixels
+from vlmdemo.families.layout import Visual
 from vlmdemo.views.answer_layers import build_answer_layers
 from vlmdemo.views.sheet import paint_sheet
 
 if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
+_MAX_CAPTION_CHARS = 200
 
-def save_answer(exchange: Exchange, engine: "Engine", words: list[str], folder: Path, output: Output) -> dict[str, Any]:
-    """Returns the record's fields that name the files."""
+
+def save_answer_pictures(
+    exchange: Exchange, engine: "Engine", attention_words: list[str], folder: Path, output: Output
+) -> dict[str, Any]:
+    """Save the answer's pictures, and return their paths as the fields that `ask --json` adds for them."""
     request = exchange.shown_request
-    model, pixels = short_name(request.model), load_pixels(resolve(request.model))
-
-    def save_layers(subject: str, attention: Attention | None = None) -> list[str]:
-        paths = []
-        for at, layers in build_answer_layers(exchange, attention).items():
-            visual, marks = exchange.visuals[at], () if attention else exchange.grounding_result.marks
-            times = [time for mark in marks if mark.input == at for time in mark.times]
-            picture = paint_sheet(
-                visual, layers, [f"{model}: {subject}", f"Asked: {exchange.question.text[:200]}"], times
-            )
-            paths.append(save_picture(picture, folder, visual.media.name, model, subject))
-        return paths
-
-    saved: dict[str, Any] = {
+    visuals = exchange.visuals
+    paths: dict[str, Any] = {
         "pictures": [
-            save_tiles(visual, request.model, folder, exchange.find_pruning_mask(visual)) for visual in exchange.visuals
+            save_tiles(visual, request.model, folder, exchange.find_pruning_mask(visual)) for visual in visuals
         ],
-        "crops": [
-            [
-                save_picture(crop, folder, visual.media.name, model, f"crop {number}")
-                for number, crop in enumerate(pixels.render_pictures(visual, 0), 1)
-            ]
-            for visual in exchange.visuals
-        ],
-        "marked": save_layers("marks"),
+        "crops": [_save_crops(visual, request.model, folder) for visual in visuals],
+        "marked": _save_overlays(exchange, folder, "marks"),
         "attention": {},
     }
-    for word in words:
-        if (at := _token_of(word, exchange)) is None:
+    for word in attention_words:
+        token_index = _find_token(word, exchange.answer)
+        if token_index is None:
             output.note(f"The answer does not hold {word!r}, so there is no attention to draw for it.")
             continue
-        with closing(engine.compute_attention(request, exchange.answer.token_ids[:at])) as events:
+        with closing(engine.compute_attention(request, exchange.answer.token_ids[:token_index])) as events:
             for event in events:
                 if isinstance(event, Progress):
                     output.progress(event)
                 else:
-                    saved["attention"][word] = save_layers(f"attention for {word}", event)
-    return saved
+                    paths["attention"][word] = _save_overlays(exchange, folder, f"attention for {word}", event)
+    return paths
 
 
-def _token_of(word: str, exchange: Exchange) -> int | None:
-    """Where the word first begins in the answer, the reasoning aside."""
-    texts = [token.text for token in exchange.answer.tokens]
-    raw = "".join(texts)
-    start = raw.rfind(exchange.answer.text)
-    pattern = re.compile(rf"(?<![a-z0-9]){re.escape(word.strip())}", re.IGNORECASE)
-    found = pattern.search(raw, start) if word.strip() else None
-    return bisect_right(list(accumulate(map(len, texts))), found.start()) if found else None
+def _save_crops(visual: Visual, model: str, folder: Path) -> list[str]:
+    """Save the crops as the vision tower gets them. For a clip, these are those of its first frames."""
+    crops = load_pixels(resolve(model)).render_pictures(visual, 0)
+    return [
+        save_picture(crop, folder, visual.media.name, short_name(model), f"crop {number}")
+        for number, crop in enumerate(crops, 1)
+    ]
+
+
+def _save_overlays(exchange: Exchange, folder: Path, subject: str, attention: Attention | None = None) -> list[str]:
+    """Save each input that has marks, or with `attention`, each input with that drawn over it."""
+    model_name = short_name(exchange.shown_request.model)
+    captions = [f"{model_name}: {subject}", f"Asked: {exchange.question.text[:_MAX_CAPTION_CHARS]}"]
+    marks = () if attention else exchange.grounding_result.marks
+    paths = []
+    for index, layers in build_answer_layers(exchange, attention).items():
+        visual = exchange.visuals[index]
+        marked_times = [time for mark in marks if mark.input == index for time in mark.times]
+        picture = paint_sheet(visual, layers, captions, marked_times)
+        paths.append(save_picture(picture, folder, visual.media.name, model_name, subject))
+    return paths
+
+
+def _find_token(word: str, answer: Answer) -> int | None:
+    """Return the index of the token in which the word first begins, not counting any reasoning before the answer."""
+    word = word.strip()
+    if not word:
+        return None
+    token_texts = [token.text for token in answer.tokens]
+    whole_text = "".join(token_texts)
+    at_word_start = re.compile(rf"(?<![a-z0-9]){re.escape(word)}", re.IGNORECASE)
+    match = at_word_start.search(whole_text, whole_text.rfind(answer.text))
+    if match is None:
+        return None
+    token_ends = list(accumulate(len(text) for text in token_texts))
+    return bisect_right(token_ends, match.start())

@@ -1,9 +1,9 @@
-"""`vlmdemo ask`: one conversation, held with each model in turn."""
+"""The `vlmdemo ask` command: one conversation, held with each model in turn, or a saved question asked again."""
 
 import sys
 import tempfile
 from argparse import Namespace
-from collections.abc import Generator, Iterable
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing, redirect_stdout
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -17,7 +17,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.export.script import make_script
 from vlmdemo.chat.record import explain_cut_answer, get_provenance
-from vlmdemo.cli.answer_pictures import save_answer
+from vlmdemo.cli.answer_pictures import save_answer_pictures
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
@@ -35,143 +35,201 @@ if TYPE_CHECKING:
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    output = Output(arguments.json)
-    if not arguments.code or arguments.json:
-        return _run(arguments, settings, output)
-    with redirect_stdout(sys.stderr):  # so that the output can be saved and run as it is
-        status = _run(arguments, settings, output)
-    print(output.script, end="")
-    return status
+    """Ask and print, and return the exit status."""
+    command = _AskCommand(arguments, settings)
+    if arguments.code and not arguments.json:
+        # Standard output gets only the script, so that it can be saved and run as it is.
+        with redirect_stdout(sys.stderr):
+            command.run()
+        print(command.last_script, end="")
+    else:
+        command.run()
+    return int(command.output.failed)
 
 
-def _run(arguments: Namespace, settings: Settings, output: Output) -> int:
-    if arguments.repeat:
-        _repeat(arguments, settings, output)
-        return int(output.failed)
-    try:
-        check_message(max([arguments.prompt, *arguments.then], key=len), len(arguments.files), settings)
-    except UserError as error:
-        output.failure(error)
-        return 1
-    media: list[Media] = []
-    for file in arguments.files:
+class _AskCommand:
+    def __init__(self, arguments: Namespace, settings: Settings) -> None:
+        self._arguments = arguments
+        self._settings = settings
+        self.output = Output(arguments.json)
+        self.last_script = ""  # With --code, the script that repeats the last answer.
+
+    def run(self) -> None:
+        if self._arguments.repeat:
+            self._repeat_saved()
+            return
+        media = self._check_and_open_inputs()
+        if self.output.failed:
+            return  # An answer about some of the files would pass for one about all of them.
+        engine = _start_engine(self._settings)
+        for model in self._settings.models or [engine.default_model]:
+            try:
+                self._converse(engine, model, media)
+            except UserError as error:
+                self.output.failure(error, model=model)
+
+    def _check_and_open_inputs(self) -> list[Media]:
+        """Return the files' pictures, pages and clips. Whatever is wrong with the inputs is reported as a failure."""
+        arguments = self._arguments
+        longest_prompt = max([arguments.prompt, *arguments.then], key=len)
         try:
-            media += [cut_region(each, arguments.region) for each in open_media(file, settings, arguments.pages)]
+            check_message(longest_prompt, len(arguments.files), self._settings)
         except UserError as error:
-            output.failure(error, file=file)
-    if output.failed:
-        return 1  # An answer about some of the files would pass for one about all of them.
-    try:
-        check_range_applies(media, arguments.pages)
-    except UserError as error:
-        output.failure(error, file=arguments.files[0])
-        return 1
-    engine = _engine(settings)
-    for model in settings.models or [engine.default_model]:
-        conversation = Conversation([Column(model, settings.four_bit)], arguments.options)
+            self.output.failure(error)
+            return []
+        media: list[Media] = []
+        for file in arguments.files:
+            try:
+                media += [
+                    cut_region(item, arguments.region) for item in open_media(file, self._settings, arguments.pages)
+                ]
+            except UserError as error:
+                self.output.failure(error, file=file)
+        if not self.output.failed:
+            try:
+                check_range_applies(media, arguments.pages)
+            except UserError as error:
+                self.output.failure(error, file=arguments.files[0])
+        return media
+
+    def _converse(self, engine: "Engine", model: str, media: Sequence[Media]) -> None:
+        """Ask one model the prompt about the media, and then each follow-up."""
+        arguments = self._arguments
+        conversation = Conversation([Column(model, self._settings.four_bit)], arguments.options)
         (thread,) = conversation.threads
-        try:
-            for prompt in [arguments.prompt, *arguments.then]:
-                conversation.ask(
-                    Turn.from_user(prompt) if thread else Turn.from_user(prompt, tuple(media), arguments.task)
-                )
-                with closing(conversation.run(engine)) as steps:
-                    _show(thread[-1], (event for _, event in steps), output, with_notes=len(thread) == 1)
-                _report(thread[-1], engine, arguments, output, command=make_command(thread, arguments.files))
-        except UserError as error:
-            output.failure(error, model=model)
-    return int(output.failed)
+        questions = [Turn.from_user(arguments.prompt, tuple(media), arguments.task)]
+        questions += [Turn.from_user(prompt) for prompt in arguments.then]
+        for question in questions:
+            conversation.ask(question)
+            exchange = thread[-1]
+            with closing(conversation.run(engine)) as steps:
+                self._stream_answer(exchange, (event for _, event in steps), with_notes=len(thread) == 1)
+            self._report_answer(exchange, engine, command=make_command(thread, arguments.files))
+
+    def _repeat_saved(self) -> None:
+        """Ask a turn of a saved conversation again: by default its last, in every column."""
+        column_number = self._arguments.column
+        turn_number = self._arguments.turn
+        with tempfile.TemporaryDirectory() as folder:
+            threads = saved.read(self._arguments.repeat, Path(folder), self._settings, resolve_if_known).threads
+            self._check_saved_has("column", column_number, len(threads))
+            self._check_saved_has("turn", turn_number, len(threads[0]))
+            if column_number:
+                threads = [threads[column_number - 1]]
+            for thread in threads:
+                earlier = thread[turn_number - 1] if turn_number else thread[-1]
+                try:
+                    self._repeat_exchange(earlier)
+                except UserError as error:
+                    self.output.failure(error, model=earlier.request.model if earlier.request else None)
+
+    def _check_saved_has(self, noun: str, number: int | None, count: int) -> None:
+        """Raise a UserError unless there is a column or turn of this number, counted from 1. None means the last."""
+        if number is None:
+            number = count
+        if not 1 <= number <= count:
+            raise UserError(f"{self._arguments.repeat.name} has no {noun} {number}; it has {count}.")
+
+    def _repeat_exchange(self, earlier: Exchange) -> None:
+        """Ask a saved exchange again, and say whether the text is the same and what else has changed."""
+        request = earlier.request
+        started = earlier.answer.started
+        if not (request and started):
+            raise UserError("That question was saved with no answer, so there is none to repeat.")
+        four_bit_method = started.four_bit_method or self._settings.four_bit_method
+        engine = _start_engine(replace(self._settings, four_bit_method=four_bit_method))
+        exchange = Exchange(earlier.question, request=earlier.resolved_request)
+        with closing(exchange.run(_answer_again(earlier, engine))) as events:
+            self._stream_answer(exchange, events, with_notes=len(request.turns) == 1)
+
+        is_same_text = exchange.answer.text == earlier.answer.text
+        self._report_answer(exchange, engine, same_text=is_same_text)
+        before = get_provenance(earlier)
+        now = get_provenance(exchange)
+        remarks = ["The same text as was saved" if is_same_text else "Not the saved text"]
+        remarks += [f"{name} was {before[name]} and is {now[name]}" for name in before if before[name] != now[name]]
+        self.output.note("; ".join(remarks) + ".")
+
+    def _stream_answer(self, exchange: Exchange, events: Iterable[Event], with_notes: bool) -> None:
+        """Print the answer as it comes, and raise its error if it fails. `with_notes` prints those on its inputs."""
+        answer = exchange.answer
+        printed_chars = 0
+        for event in events:
+            if isinstance(event, Progress):
+                self.output.progress(event)
+            elif self.output.as_json:
+                continue
+            elif isinstance(event, Started):
+                if with_notes and not answer.tokens:  # A server sends the event again at the end.
+                    for note in (answer.first_look.started or event).notes:
+                        self.output.note(note.text)
+            elif text := answer.text:
+                self.output.end_progress()
+                print(printable(text[printed_chars:]), end="", flush=True)
+                printed_chars = len(text)
+            elif answer.reasoning:
+                self.output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
+        if exchange.error:
+            raise UserError(exchange.error)
+
+    def _report_answer(self, exchange: Exchange, engine: "Engine", **extra_fields: Any) -> None:
+        """Save what was asked for of a finished answer, and print its JSON line or else its figures and notes."""
+        arguments = self._arguments
+        if not self.output.as_json:
+            self.output.result({}, "")  # This ends the streamed line.
+        picture_paths = {}
+        if arguments.out:
+            picture_paths = save_answer_pictures(exchange, engine, arguments.attention, arguments.out, self.output)
+        if arguments.code:
+            self.last_script = make_script(arguments.code, exchange, arguments.files)
+            extra_fields["code"] = self.last_script
+
+        if self.output.as_json:
+            self.output.result(make_answer_line(exchange) | extra_fields | picture_paths, "")
+            return
+        self.output.note(f"[{', '.join(list_answer_facts(exchange.answer))}]")
+        for note in _list_closing_notes(exchange):
+            self.output.note(note)
+        if picture_paths:
+            self.output.note(f"The pictures are in {arguments.out}.")
 
 
-def _engine(settings: Settings) -> "Engine":
-    from vlmdemo.engine.engine import Engine  # only now, so that no refusal waits for torch
+def _start_engine(settings: Settings) -> "Engine":
+    from vlmdemo.engine.engine import Engine  # It is imported only now, so that no refusal waits for torch.
 
     return Engine(settings)
 
 
-def _repeat(arguments: Namespace, settings: Settings, output: Output) -> None:
-    with tempfile.TemporaryDirectory() as folder:
-        threads = saved.read(arguments.repeat, Path(folder), settings, resolve_if_known).threads
-        for name, count in (("column", len(threads)), ("turn", len(threads[0]))):
-            if not 1 <= (number := count if vars(arguments)[name] is None else vars(arguments)[name]) <= count:
-                raise UserError(f"{arguments.repeat.name} has no {name} {number}; it has {count}.")
-        for thread in threads[arguments.column - 1 : arguments.column] if arguments.column else threads:
-            before = thread[(arguments.turn or 0) - 1]
-            request, started = before.request, before.answer.started
-            try:
-                if not (request and started):
-                    raise UserError("That question was saved with no answer, so there is none to repeat.")
-                engine = _engine(replace(settings, four_bit_method=started.four_bit_method or settings.four_bit_method))
-                exchange = Exchange(before.question, request=before.resolved_request)
-                with closing(exchange.run(_again(before, engine))) as events:
-                    _show(exchange, events, output, with_notes=len(request.turns) == 1)
-                was, now = get_provenance(before), get_provenance(exchange)
-                same = exchange.answer.text == before.answer.text
-                _report(exchange, engine, arguments, output, same_text=same)
-                changes = [f"{name} was {was[name]} and is {now[name]}" for name in was if was[name] != now[name]]
-                output.note("; ".join(["The same text as was saved" if same else "Not the saved text", *changes]) + ".")
-            except UserError as error:
-                output.failure(error, model=request and request.model)
-
-
-def _again(before: Exchange, engine: "Engine") -> Generator[Event, None, None]:
-    request, closer = before.resolved_request, before.answer.closer
+def _answer_again(earlier: Exchange, engine: "Engine") -> Generator[Event, None, None]:
+    """Start the same request again. If the user had chosen a region for a closer look, the same one is used."""
+    request = earlier.resolved_request
+    closer = earlier.answer.closer
     if closer and closer.chosen:
         return engine.answer(request, CloserStart(closer.answers[0], ChosenRegion(closer.input, closer.regions[0])))
     return engine.answer(request)
 
 
-def _report(exchange: Exchange, engine: "Engine", arguments: Namespace, output: Output, **more: Any) -> None:
+def _list_closing_notes(exchange: Exchange) -> list[str]:
+    """Return the notes that are known only once the answer has ended."""
     answer = exchange.answer
     assert answer.started is not None
-    if not output.as_json:
-        output.result({}, "")  # ends the streamed line
-    pictures = save_answer(exchange, engine, arguments.attention, arguments.out, output) if arguments.out else {}
-    if arguments.code:
-        more["code"] = output.script = make_script(arguments.code, exchange, arguments.files)
-    if output.as_json:
-        output.result(make_answer_line(exchange) | more | pictures, "")
-    else:
-        output.note(f"[{', '.join(list_answer_facts(answer))}]")
-        doubts = [note.text for note in answer.started.notes if note.kind == "server_layout"]
-        notes = [
-            *doubts,
-            *describe_closer_looks(answer),
-            exchange.grounding_result.note,
-            explain_cut_answer(answer, "--max-new-tokens"),
-            _loop_note(exchange),
-        ]
-        for note in filter(None, [*notes, pictures and f"The pictures are in {arguments.out}."]):
-            output.note(str(note))
+    notes = [
+        *(note.text for note in answer.started.notes if note.kind == "server_layout"),
+        *describe_closer_looks(answer),
+        exchange.grounding_result.note,
+        explain_cut_answer(answer, "--max-new-tokens"),
+        _advise_after_loop(exchange),
+    ]
+    return [str(note) for note in notes if note]
 
 
-def _loop_note(exchange: Exchange) -> str:
+def _advise_after_loop(exchange: Exchange) -> str:
+    """Return the flags to try after an answer that repeated itself, or an empty text for any other answer."""
     if exchange.answer.finish != "repeat" or exchange.request is None:
         return ""
     sampling = asdict(choose_sampling_after_loop(resolve(exchange.request.model)))
-    if exchange.answer.started and sampling == asdict(exchange.answer.started.options.sampling):
+    started = exchange.answer.started
+    if started and sampling == asdict(started.options.sampling):
         return "The model fell into a loop. Retry with another --seed."
     flags = " ".join(f"--{name.replace('_', '-')} {value:g}" for name, value in sampling.items() if value is not None)
     return f"The model fell into a loop. Retry with sampling: {flags}"
-
-
-def _show(exchange: Exchange, events: Iterable[Event], output: Output, with_notes: bool) -> None:
-    """Print the answer as it comes. A failure raises."""
-    answer, shown = exchange.answer, 0
-    for event in events:
-        if isinstance(event, Progress):
-            output.progress(event)
-        elif output.as_json:
-            continue
-        elif isinstance(event, Started):
-            if with_notes and not answer.tokens:
-                for note in (answer.first_look.started or event).notes:
-                    output.note(note.text)
-        elif text := answer.text:
-            output.end_progress()
-            print(printable(text[shown:]), end="", flush=True)
-            shown = len(text)
-        elif answer.reasoning:
-            output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
-    if exchange.error:
-        raise UserError(exchange.error)

@@ -1,26 +1,30 @@
-"""`vlmdemo inspect`: layouts without weights, and without importing torch."""
+"""The `vlmdemo inspect` command: how models would tile files. It needs no weights, and never imports torch."""
 
 from argparse import Namespace
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vlmdemo.api.lines import make_layout_line
-from vlmdemo.cli.output import Output, save_file, save_picture
+from vlmdemo.cli.output import Output
+from vlmdemo.cli.saving import save_file, save_picture, save_tiles
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
-from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
-from vlmdemo.media import cut_region, open_media
+from vlmdemo.media import Media, cut_region, open_media
 from vlmdemo.views.detail import render_detail_chart
-from vlmdemo.views.sheet import paint_tiles_sheet
 from vlmdemo.views.summary import describe_layout
+
+_MAX_LISTED_TIMES = 12
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    output, device_kind = Output(arguments.json), guess_device_kind(settings.device)
+    """Print the layout of each picture, page or clip in each model, and return the exit status."""
+    output = Output(arguments.json)
+    device_kind = guess_device_kind(settings.device)
     checkpoints = []
     for model in settings.models or ONE_OF_EACH_FAMILY:
         try:
@@ -29,42 +33,43 @@ def run(arguments: Namespace, settings: Settings) -> int:
             output.failure(error, model=model)
     for file in arguments.files:
         try:
-            for whole in open_media(file, settings, arguments.pages):
-                media = cut_region(whole, arguments.region)
-                saved = {"decoded": save_picture(media.load(), arguments.out, media.name)} if arguments.out else {}
-                seen = [(each, each.plan([media], arguments.options, device_kind)[0]) for each in checkpoints]
-                if arguments.out and seen:
-                    saved["chart"] = save_file(
-                        render_detail_chart(seen).encode(), arguments.out, ".svg", media.name, "detail"
-                    )
-                for checkpoint, visual in seen:
-                    budget = checkpoint.resolve_budget(arguments.budget, device_kind)
-                    record, text = _inspect(visual, checkpoint, budget, arguments.out)
-                    output.result({"file": file} | record | saved, text)
+            for whole_media in open_media(file, settings, arguments.pages):
+                media = cut_region(whole_media, arguments.region)
+                for record, text in _inspect_media(media, checkpoints, arguments, device_kind):
+                    output.result({"file": file} | record, text)
         except UserError as error:
             output.failure(error, file=file)
     return int(output.failed)
 
 
-def save_tiles(visual: Visual, model: str, folder: Path, kept: bytes | None = None) -> str:
-    return save_picture(
-        paint_tiles_sheet(visual, short_name(model), kept), folder, visual.media.name, short_name(model)
-    )
+def _inspect_media(
+    media: Media, checkpoints: Sequence[Checkpoint], arguments: Namespace, device_kind: str
+) -> Iterator[tuple[dict[str, Any], str]]:
+    """Yield the input's result for each model, as a record and as text. With --out, save its pictures too."""
+    saved_paths = {}
+    if arguments.out:
+        saved_paths["decoded"] = save_picture(media.load(), arguments.out, media.name)
+    plans = [(checkpoint, checkpoint.plan([media], arguments.options, device_kind)[0]) for checkpoint in checkpoints]
+    if arguments.out and plans:
+        chart = render_detail_chart(plans).encode()
+        saved_paths["chart"] = save_file(chart, arguments.out, ".svg", media.name, "detail")
+    for checkpoint, visual in plans:
+        record = make_layout_line(visual, checkpoint, checkpoint.resolve_budget(arguments.budget, device_kind))
+        if arguments.out:
+            record["picture"] = save_tiles(visual, checkpoint.id, arguments.out)
+        yield record | saved_paths, _format_layout(visual, checkpoint, record)
 
 
-def _inspect(
-    visual: Visual, checkpoint: Checkpoint, budget: int | None, out: Path | None
-) -> tuple[dict[str, Any], str]:
-    media, layout = visual.media, visual.layout
-    record = make_layout_line(visual, checkpoint, budget)
+def _format_layout(visual: Visual, checkpoint: Checkpoint, record: dict[str, Any]) -> str:
     facts = describe_layout(visual)
-    if layout.frames:
-        times = [f"{time:.1f}" for time in layout.times]
-        facts["Times"] = ", ".join(times if len(times) <= 12 else [*times[:9], "…", *times[-2:]]) + " s"
-    if out:
-        record["picture"] = facts["Picture"] = save_tiles(visual, checkpoint.id, out)
-    lines = [f"{media.name} in {checkpoint.id}: {plural(visual.tokens, 'visual token')}"]
-    lines += [f"  {name:<9} {value}" for name, value in facts.items()] + [
-        f"  {note}" for note in (*visual.notes, *record["warnings"])
-    ]
-    return record, "\n".join(lines) + "\n"
+    if visual.layout.frames:
+        times = [f"{time:.1f}" for time in visual.layout.times]
+        if len(times) > _MAX_LISTED_TIMES:
+            times = [*times[:9], "…", *times[-2:]]
+        facts["Times"] = ", ".join(times) + " s"
+    if "picture" in record:
+        facts["Picture"] = record["picture"]
+    lines = [f"{visual.media.name} in {checkpoint.id}: {plural(visual.tokens, 'visual token')}"]
+    lines += [f"  {name:<9} {value}" for name, value in facts.items()]
+    lines += [f"  {note}" for note in (*visual.notes, *record["warnings"])]
+    return "\n".join(lines) + "\n"

@@ -1,4 +1,4 @@
-"""`vlmdemo models`: the selector as a table."""
+"""The `vlmdemo models` command, which lists the models on offer with their sizes and whether they fit."""
 
 from argparse import Namespace
 from dataclasses import asdict, replace
@@ -14,43 +14,54 @@ from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.offers import ModelInfo, describe_model, list_offered_models
 
+# Fixed widths let each row be printed as soon as its model has been looked up.
 _ROW = "{:<47} {:>8} {:>8} {:>8}  {:<9} {:<11} {}"
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
+    """Print the models under their families' names, or with --forget, remove a remembered server."""
     output = Output(arguments.json)
     if arguments.forget is not None:
         for name in forget_server(settings.servers_file, arguments.forget):
             output.result({"model": name, "forgotten": True}, f"Forgot {name}")
         return 0
+
     pool = Pool(find_device(settings), settings.memory_gb)
     if not output.as_json:
-        print(
-            f"{pool.device.name}, {show_bytes(pool.measure_capacity_bytes())} of memory available. * is the default.\n"
-        )
+        memory = show_bytes(pool.measure_capacity_bytes())
+        print(f"{pool.device.name}, {memory} of memory available. * is the default.\n")
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
-    family = None
-    for model in settings.models or list_offered_models(settings) + list_added_names():
+    models = settings.models or [*list_offered_models(settings), *list_added_names()]
+    settings = replace(settings, models=())  # Here --model chooses the rows, and does not make a model the default.
+    previous_family = None
+    for model in models:
         try:
-            each = describe_model(resolve(model), pool, replace(settings, models=()))
+            info = describe_model(resolve(model), pool, settings)
         except UserError as error:
             output.failure(error, model=model)
             continue
-        heading, family = "" if each.family == family else f"{each.family}\n", each.family
-        output.result(asdict(each), heading + _row(each))
+        heading = "" if info.family == previous_family else f"{info.family}\n"
+        previous_family = info.family
+        output.result(asdict(info), heading + _format_row(info))
     return int(output.failed)
 
 
-def _row(each: ModelInfo) -> str:
-    name = f"{'*' if each.default else ' '} {each.model}"
-    if each.remote:
-        return _ROW.format(name, "", "", "", "", "on a server", each.terms)
+def _format_row(info: ModelInfo) -> str:
+    name = f"{'*' if info.default else ' '} {info.model}"
+    if info.remote:
+        return _ROW.format(name, "", "", "", "", "on a server", info.terms)
     return _ROW.format(
         name,
-        show_bytes(each.download_bytes) if each.download_bytes else "unknown",
-        show_bytes(each.memory_bytes),
-        show_bytes(each.memory_4bit_bytes),
-        "yes" if each.fits else "in 4-bit" if each.fits_4bit else "no",
-        "yes" if each.downloaded else "no",
-        each.terms,
+        show_bytes(info.download_bytes) if info.download_bytes else "unknown",
+        show_bytes(info.memory_bytes),
+        show_bytes(info.memory_4bit_bytes),
+        _describe_fit(info),
+        "yes" if info.downloaded else "no",
+        info.terms,
     )
+
+
+def _describe_fit(info: ModelInfo) -> str:
+    if info.fits:
+        return "yes"
+    return "in 4-bit" if info.fits_4bit else "no"

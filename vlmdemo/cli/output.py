@@ -1,34 +1,35 @@
-"""Results go to standard output; progress, notes and errors to standard error."""
+"""What the commands print. Results go to standard output, and progress, notes and errors to standard error."""
 
-import hashlib
 import json
 import re
 import shutil
 import sys
-from pathlib import Path
 from typing import Any
-
-from PIL import Image
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.answer import Progress
 
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# All control characters but tab and newline, and lone surrogates, which cannot be encoded.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_ERASE_LINE = "\r\x1b[K"
+_BAR_WIDTH = 20
 
 
 def printable(text: str) -> str:
-    """A model's or a file name's escape codes must not steer the terminal."""
-    return _CONTROL.sub("\ufffd", text)
+    """Return the text without control characters, by which a model or a file's name could steer the terminal."""
+    return _UNPRINTABLE.sub("\ufffd", text)
 
 
 class Output:
+    """The output of one command, as text or, with --json, as one JSON object a line."""
+
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
-        self.failed = False
-        self.script = ""  # that of the last answer, for `ask --code`
-        self._progress = ""
+        self.failed = False  # Whether `failure` has been called, so that the exit status is 1.
+        self._stage = ""  # That of the progress that was printed last, unless other output has followed.
 
     def result(self, record: dict[str, Any], text: str) -> None:
+        """Print one result: the record with --json, and otherwise the text."""
         self.end_progress()
         print(json.dumps(record) if self.as_json else printable(text), flush=True)
 
@@ -36,43 +37,34 @@ class Output:
         self.end_progress()
         print(printable(text), file=sys.stderr)
 
-    def failure(self, error: UserError, **about: Any) -> None:
+    def failure(self, error: UserError, **subject: Any) -> None:
+        """Print an error. With --json it is also a result, whose other fields name what failed, such as `model`."""
         self.failed = True
         self.note(f"vlmdemo: {error}")
         if self.as_json:
-            self.result(about | {"error": str(error)}, "")
+            self.result(subject | {"error": str(error)}, "")
 
     def progress(self, progress: Progress, bar: bool = False) -> None:
-        """One line redrawn on a terminal; in a log, a line for each stage."""
-        stage = progress.message.partition(":")[0]
+        """Redraw one line of progress on a terminal. In a log, print a line only for each new stage."""
+        stage = progress.message.partition(":")[0]  # A message is "Stage: details", such as "Downloading: 1 of 2 GB".
         if sys.stderr.isatty():
-            share = "" if progress.fraction is None else f" ({progress.fraction:.0%})"
-            drawn = f"[{'#' * round(20 * (progress.fraction or 0)):<20}] {progress.message}"
-            line = printable(drawn if bar else progress.message + share)[: shutil.get_terminal_size().columns - 1]
-            print(f"\r\x1b[K{line}", end="", file=sys.stderr, flush=True)
-        elif stage != self._progress:
+            line = printable(_format_progress(progress, bar))[: shutil.get_terminal_size().columns - 1]
+            print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
+        elif stage != self._stage:
             print(printable(progress.message), file=sys.stderr)
-        self._progress = stage
+        self._stage = stage
 
     def end_progress(self) -> None:
-        if self._progress and sys.stderr.isatty():
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
-        self._progress = ""
+        """Erase the line of progress from a terminal."""
+        if self._stage and sys.stderr.isatty():
+            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+        self._stage = ""
 
 
-def save_picture(image: Image.Image, folder: Path, *name: str) -> str:
-    from vlmdemo.views.images import encode_png
-
-    return save_file(encode_png(image), folder, ".png", *name)
-
-
-def save_file(content: bytes, folder: Path, suffix: str, *name: str) -> str:
-    """Named after its content too, so that no other file ever overwrites it."""
-    stem = "-".join(re.sub(r"[^\w.-]+", "_", part)[:24] for part in name)
-    path = (folder / f"{stem}-{hashlib.sha256(content).hexdigest()[:10]}{suffix}").absolute()
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(content)
-    except OSError as error:
-        raise UserError(f"--out {folder} cannot be written to ({error.strerror}). Name another folder.") from error
-    return str(path)
+def _format_progress(progress: Progress, bar: bool) -> str:
+    if bar:
+        filled = "#" * round(_BAR_WIDTH * (progress.fraction or 0))
+        return f"[{filled:<{_BAR_WIDTH}}] {progress.message}"
+    if progress.fraction is None:
+        return progress.message
+    return f"{progress.message} ({progress.fraction:.0%})"

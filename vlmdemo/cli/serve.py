@@ -1,4 +1,4 @@
-"""`vlmdemo serve`."""
+"""The `vlmdemo serve` command, which makes the settings safe for whoever can reach the page, and then serves it."""
 
 import errno
 import os
@@ -19,14 +19,15 @@ from vlmdemo.engine.checkpoints.registry import uses_api_key
 from vlmdemo.engine.checkpoints.resolver import parse_model_id
 
 _GUEST = "guest"
-_NO_LOGIN = (
+_NO_LOGIN_WARNING = (
     "Warning: anyone who has the public link can use this machine's models, with no login. "
     "To ask for one, set VLMDEMO_LOGIN=name:password."
 )
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    # Both before the imports and any loading, which take from seconds to minutes.
+    """Serve the page until the process is interrupted or terminated."""
+    # These checks come before the imports and any loading, which take from seconds to minutes.
     _check_port(settings)
     check_proxies()
     if settings.share and not settings.login:
@@ -39,16 +40,17 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if settings.zero_gpu:
         # Hugging Face's advice against spikes of memory there. It is read once, when torch starts.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
-        import_module("spaces")  # before anything can touch CUDA
+        import_module("spaces")  # It must be imported before anything can touch CUDA.
     from vlmdemo.ui.app import launch
     from vlmdemo.ui.batch.job import stop_all_batches
 
     page, address = launch(settings)
-    behind = f", for a proxy that serves it at {settings.root_path}/" if settings.root_path else ""
-    print(f"* Running on local URL: {address}{behind}", flush=True)  # a notebook reads a pipe
+    proxy_remark = f", for a proxy that serves it at {settings.root_path}/" if settings.root_path else ""
+    print(f"* Running on local URL: {address}{proxy_remark}", flush=True)  # A notebook reads it from a pipe.
     if settings.share and page.share_url is None:
         print("There is no public link, so the page is served on this machine alone.", file=sys.stderr)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the uploads are removed
+    # SIGTERM then ends the process as Ctrl-C does, which removes the uploads.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     page.block_thread()
     stop_all_batches()
     return 0
@@ -57,7 +59,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 def _protect_link(settings: Settings) -> Settings:
     """Return the settings with a new password for the public link, unless the owner wants none."""
     if settings.public:
-        print(_NO_LOGIN, file=sys.stderr)
+        print(_NO_LOGIN_WARNING, file=sys.stderr)
         return settings
     password = secrets.token_urlsafe(12)
     print(f"* Log in as {_GUEST}, with the password: {password}", flush=True)
@@ -83,11 +85,12 @@ def _withhold_keys(settings: Settings) -> Settings:
 
 def _hide_settings_folder(settings: Settings) -> Settings:
     """Return settings whose file goes by its name alone in the commands that visitors are shown."""
-    entries = tuple(replace(entry, file=entry.file and Path(entry.file).name) for entry in settings.entries)
+    entries = tuple(replace(entry, file=Path(entry.file).name if entry.file else None) for entry in settings.entries)
     return replace(settings, entries=entries)
 
 
 def _check_port(settings: Settings) -> None:
+    """Raise a UserError if the page could not listen on its host and port."""
     host = settings.host.strip("[]")
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
