@@ -1,4 +1,4 @@
-"""`vlmdemo batch`."""
+"""The `vlmdemo batch` command, which runs a batch, shows its progress, and prints each column's figures."""
 
 import signal
 import sys
@@ -14,70 +14,129 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
-from vlmdemo.evals.batches.reporting.summary import field_figures, figures
+from vlmdemo.evals.batches.reporting.summary import format_field_figures, format_figures
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.batches.running.batch import Batch
-from vlmdemo.evals.batches.storage import results
+from vlmdemo.evals.batches.storage.results import EARLIER_JSONL, REPORT_HTML, Line, is_cut_in_reasoning, is_loop
 
-_REDRAW_S = 0.2
+_REDRAW_INTERVAL_S = 0.2
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    output, engine = Output(arguments.json), Engine(settings)
-    models = settings.models or ([] if arguments.columns else [engine.default_model])
-    columns = [*(Column(model, settings.four_bit) for model in models), *arguments.columns]
+    """Run the batch, and return the exit status, which is 1 if any cell failed."""
+    output = Output(arguments.json)
+    engine = Engine(settings)
+    columns = [Column(model, settings.four_bit) for model in settings.models]
+    columns += arguments.columns
+    if not columns:
+        columns = [Column(engine.default_model, settings.four_bit)]
     batch = make_batch(arguments.source, arguments.out, columns, arguments.options, vars(arguments))
-    drawn, said = 0.0, set(batch.notes)
-    for note in batch.notes:
-        output.note(note)
+
+    printer = _BatchPrinter(batch, output)
+    printer.print_opening_notes()
     if threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the report is still written
+        # SIGTERM now acts like Ctrl-C, so that the report is still written.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with closing(batch.run(engine, settings)) as events:
             for event in events:
-                if batch.set_aside and results.EARLIER_JSONL not in said:
-                    said.add(results.EARLIER_JSONL)
-                    cause = "had other files, prompts, weights or settings, defaults included"
-                    output.note(f"{plural(batch.set_aside, 'earlier answer')} {cause}: see {results.EARLIER_JSONL}.")
-                if isinstance(event, Progress):
-                    if time.monotonic() - drawn > _REDRAW_S:
-                        drawn = time.monotonic()
-                        output.progress(event, bar=True)
-                    continue
-                if "error" in event and event["error"] not in said:
-                    said.add(event["error"])
-                    output.note(f"vlmdemo: {event['error']}")
-                if output.as_json:
-                    output.result(event, "")
+                printer.print_event(event)
     except KeyboardInterrupt:
-        if batch.total:
-            output.note(f"Stopped with {len(batch.lines):,} of {batch.total:,} cells done. The same command goes on.")
-        else:
-            output.note("Stopped before any work. Any earlier results are as they were.")
+        printer.print_interruption()
         raise
-    for note in (note for note in batch.notes if note not in said):
-        output.note(note)
-    _sum_up(batch, output)
-    return int(any("error" in line for line in batch.lines))
+    printer.print_summary()
+    has_failed_cells = any("error" in line for line in batch.lines)
+    return 1 if has_failed_cells else 0
 
 
-def _sum_up(batch: Batch, output: Output) -> None:
-    lines = []
-    for each in batch.standings:
-        rows = [
-            *figures(each, batch.spec.metric).items(),
-            *((f"Field {name}", value) for name, value in field_figures(each).items()),
-        ]
-        lines += [each.title, *(f"  {name:<15} {value}" for name, value in rows if value)]
-    output.end_progress()
-    print(
-        printable("\n".join([*lines, build_verdict(batch.standings)]).strip()),
-        file=sys.stderr if output.as_json else None,
-    )
-    if cut := sum(map(results.cut_in_reasoning, batch.lines)):
-        output.note(f"Cut off while still reasoning, and so empty: {plural(cut, 'answer')}. Raise --max-new-tokens.")
-    if looped := sum(line.get("finish") == "repeat" for line in batch.lines):
-        way = "Try sampling, such as --temperature 0.7 --presence-penalty 1.5."
-        output.note(f"Ended in a loop, and scored as they stand: {plural(looped, 'answer')}. {way}")
-    kept = f", {batch.resumed:,} of them from an earlier run" if batch.resumed else ""
-    output.note(f"{plural(batch.total, 'cell')}{kept}. The report is {batch.out / results.REPORT_HTML}")
+class _BatchPrinter:
+    """Tells the terminal about one run of a batch. No note or error is printed twice."""
+
+    def __init__(self, batch: Batch, output: Output) -> None:
+        self._batch = batch
+        self._output = output
+        self._printed_messages: set[str] = set()
+        self._has_reported_set_aside = False
+        self._last_redraw_time = 0.0
+
+    def print_opening_notes(self) -> None:
+        """Print how the source was read."""
+        for note in self._batch.notes:
+            self._output.note(note)
+        self._printed_messages.update(self._batch.notes)
+
+    def print_event(self, event: Progress | Line) -> None:
+        if self._batch.set_aside and not self._has_reported_set_aside:
+            self._has_reported_set_aside = True
+            self._output.note(
+                f"{plural(self._batch.set_aside, 'earlier answer')} had other files, prompts, weights or settings, "
+                f"defaults included: see {EARLIER_JSONL}."
+            )
+        if isinstance(event, Progress):
+            self._print_progress(event)
+        else:
+            self._print_line(event)
+
+    def print_interruption(self) -> None:
+        batch = self._batch
+        if batch.total:
+            message = f"Stopped with {len(batch.lines):,} of {batch.total:,} cells done. The same command goes on."
+        else:
+            message = "Stopped before any work. Any earlier results are as they were."
+        self._output.note(message)
+
+    def print_summary(self) -> None:
+        """Print the run's own notes, each column's figures, the verdict, and where the report is."""
+        batch = self._batch
+        for note in batch.notes:
+            if note not in self._printed_messages:
+                self._output.note(note)
+        self._output.end_progress()
+        # With --json, standard output holds nothing but result lines.
+        stream = sys.stderr if self._output.as_json else sys.stdout
+        print(printable(self._format_standings()), file=stream)
+        self._print_advice()
+        cells = plural(batch.total, "cell")
+        if batch.resumed:
+            cells += f", {batch.resumed:,} of them from an earlier run"
+        self._output.note(f"{cells}. The report is {batch.out / REPORT_HTML}")
+
+    def _print_progress(self, progress: Progress) -> None:
+        now = time.monotonic()
+        if now - self._last_redraw_time > _REDRAW_INTERVAL_S:
+            self._last_redraw_time = now
+            self._output.progress(progress, bar=True)
+
+    def _print_line(self, line: Line) -> None:
+        if "error" in line and line["error"] not in self._printed_messages:
+            self._printed_messages.add(line["error"])
+            self._output.note(f"vlmdemo: {line['error']}")
+        if self._output.as_json:
+            self._output.result(line, "")
+
+    def _format_standings(self) -> str:
+        standings = self._batch.standings
+        text_lines = []
+        for standing in standings:
+            figures = format_figures(standing, self._batch.spec.metric)
+            for name, figure in format_field_figures(standing).items():
+                figures[f"Field {name}"] = figure
+            text_lines.append(standing.title)
+            text_lines += [f"  {label:<15} {figure}" for label, figure in figures.items() if figure]
+        text_lines.append(build_verdict(standings))
+        return "\n".join(text_lines).strip()
+
+    def _print_advice(self) -> None:
+        """Say what to do about answers that ended badly."""
+        lines = self._batch.lines
+        cut_count = sum(is_cut_in_reasoning(line) for line in lines)
+        if cut_count:
+            self._output.note(
+                f"Cut off while still reasoning, and so empty: {plural(cut_count, 'answer')}. Raise --max-new-tokens."
+            )
+        loop_count = sum(is_loop(line) for line in lines)
+        if loop_count:
+            self._output.note(
+                f"Ended in a loop, and scored as they stand: {plural(loop_count, 'answer')}. "
+                "Try sampling, such as --temperature 0.7 --presence-penalty 1.5."
+            )

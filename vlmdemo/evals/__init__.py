@@ -1,1 +1,5 @@
-"""Comparing models: scoring rules, batches over many files, and blind rounds with their ratings."""
+"""Measures and compares models.
+
+`scoring/` scores one answer by rules. `batches/` runs many questions in several columns, and reports on them. `arena/`
+ranks models by people's blind votes.
+"""

@@ -6,12 +6,12 @@ import re
 from pathlib import Path
 
 from vlmdemo.evals.batches.grading import export_file, store_grades
-from vlmdemo.evals.batches.storage.grades import answer_id
+from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.results import ResultsFolder
 
 
 def grade(line, **change):
-    return store_grades(ResultsFolder(Path("out").resolve()), {answer_id(line): change})
+    return store_grades(ResultsFolder(Path("out").resolve()), {make_answer_id(line): change})
 
 
 def download(name):

@@ -15,7 +15,8 @@ from pyarrow import parquet
 from tests.support import DATA
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.questions import BatchSpec
-from vlmdemo.evals.batches.reading.sources import read_source, read_uploads, with_pictures
+from vlmdemo.evals.batches.reading.sources import read_source, read_uploads
+from vlmdemo.evals.batches.storage.outputs import save_embedded_pictures
 
 REPORTED = DATA / "reported"
 CASES = json.loads((REPORTED / "expected.json").read_text(encoding="utf-8"))
@@ -68,7 +69,7 @@ def test_options_go_into_the_prompt(read, tmp_path):
 def test_pictures_inside_a_tsv(read, tmp_path):
     large = TILE + bytes(200_000)
     plan = read(f"index\timage\tquestion\n1\t{base64.b64encode(large).decode()}\tWhat?\n2\t1\tWhy?\n", "a.tsv")
-    assert [each.path.read_bytes() for each in with_pictures(plan.questions, tmp_path)] == [large] * 2
+    assert [each.path.read_bytes() for each in save_embedded_pictures(plan.questions, tmp_path)] == [large] * 2
     (inline, *_) = read_source(REPORTED / "inline_pictures.tsv", BatchSpec(), tmp_path).questions
     assert inline.picture.startswith(b"\xff\xd8")
 
@@ -177,7 +178,7 @@ def with_rows(path, more, spell=SPELLINGS["usual"]):
     "cell", ['<c s="0" r="{}"/>', '<c r="{}"><v/></c>', '<c r="{}" t="inlineStr"><is><t/></is></c>', '<c s="0"/>']
 )
 def test_blank_cells_do_not_count_however_they_are_written(read, tmp_path, monkeypatch, spell, cell):
-    monkeypatch.setattr("vlmdemo.evals.batches.reading.xlsx._MOST_CELLS", 20)
+    monkeypatch.setattr("vlmdemo.evals.batches.reading.xlsx._MAX_CELLS", 20)
     blanks = (f'<row spans="1:2" r="{at}">{cell.format(f"A{at}")}{cell.format(f"B{at}")}</row>' for at in range(3, 99))
     with_rows(tmp_path / "a.xlsx", "".join(blanks), spell)
     assert rows(read(None, "a.xlsx")) == [["tile.png", "Who?", []]]

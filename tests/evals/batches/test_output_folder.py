@@ -12,7 +12,9 @@ import pytest
 
 from tests.evals.batches.test_tables import workbook
 from tests.support import DATA
-from vlmdemo.evals.batches.running import batch as run
+from vlmdemo.evals.batches.running import batch as batch_module
+from vlmdemo.evals.batches.running import cells
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 
 FIELDS = "--fields=animal"
 SUMMARIES = ("report.html", "results.csv", "fields.xlsx")
@@ -75,14 +77,14 @@ def test_an_output_that_was_edited_is_refused(batch, name):
 
 
 def test_a_file_that_appears_during_the_run_is_kept_with_the_table_beside_it(batch, monkeypatch):
-    append = run.ResultsFolder.append
+    append = ResultsFolder.append
 
     def append_and_save_a_file(*arguments):
         append(*arguments)
         for name in ("results.csv", "results.new.csv"):
             Path("out", name).write_text("mine")
 
-    monkeypatch.setattr(run.ResultsFolder, "append", append_and_save_a_file)
+    monkeypatch.setattr(ResultsFolder, "append", append_and_save_a_file)
     assert batch.run() == 0
     files = batch.files()
     assert files["results.csv"] == b"mine"
@@ -182,13 +184,13 @@ def test_outputs_of_the_first_release_go_when_they_are_stale(batch):
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
 def test_a_signal_waits_for_the_report(batch, monkeypatch, number):
     batch.run("--prompt=First")
-    write_report = run.write_report
+    write_report = batch_module.write_report
 
     def interrupt_and_write(*arguments):
         signal.raise_signal(number)
         write_report(*arguments)
 
-    monkeypatch.setattr(run, "write_report", interrupt_and_write)
+    monkeypatch.setattr(batch_module, "write_report", interrupt_and_write)
     assert batch.run("--prompt=Second") == 130
     assert b"Second" in batch.files()["report.html"]
     assert b"Second" in batch.files()["results.csv"]
@@ -224,7 +226,7 @@ def test_a_kill_at_any_moment_leaves_a_true_folder_that_resumes(batch, monkeypat
 def test_a_stop_before_any_work_says_so_and_changes_nothing(batch, monkeypatch):
     batch.run()
     before = batch.files()
-    monkeypatch.setattr(run, "open_media", lambda *_: signal.raise_signal(signal.SIGTERM))
+    monkeypatch.setattr(cells, "open_media", lambda *_: signal.raise_signal(signal.SIGTERM))
     assert batch.run() == 130
     assert "Stopped before any work" in batch.said
     assert batch.files() == before

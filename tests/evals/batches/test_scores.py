@@ -3,12 +3,12 @@ import pytest
 from vlmdemo.chat.column import Column, group_by_model
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.arena.word_diff import diff_words
-from vlmdemo.evals.batches.reporting.standings import compute_wilson_interval, standing
-from vlmdemo.evals.batches.reporting.summary import frontier
+from vlmdemo.evals.batches.reporting.standings import compute_standing, compute_wilson_interval
+from vlmdemo.evals.batches.reporting.summary import find_pareto_frontier
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.evals.scoring.scorer import score_answer
-from vlmdemo.evals.scoring.values import mentions
+from vlmdemo.evals.scoring.values import is_mentioned
 from vlmdemo.families.marks import Mark
 
 
@@ -35,7 +35,7 @@ from vlmdemo.families.marks import Mark
 def test_exact_match_a_mention_and_anls(text, expected, scores):
     exact, mentioned, anls = scores
     assert score_answer(text, expected, metric="exact")["correct"] == exact
-    assert any(mentions(text, value) for value in expected) == mentioned
+    assert any(is_mentioned(text, value) for value in expected) == mentioned
     assert score_answer(text, expected, metric="anls")["correct"] == anls
 
 
@@ -52,11 +52,11 @@ def column(title, rights, seconds, same_file=False):
         | ({"error": "x"} if right is None else {"text": "", "seconds": seconds, "correct": right})
         for at, right in enumerate(rights)
     ]
-    return standing(title, title, lines)
+    return compute_standing(title, title, lines)
 
 
 def test_a_document_counts_once():
-    assert list(column("A", [0, 1, 0], 1, same_file=True).right.values()) == [1]
+    assert list(column("A", [0, 1, 0], 1, same_file=True).correct_by_question.values()) == [1]
 
 
 def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
@@ -80,7 +80,7 @@ def test_the_verdict_names_the_cheapest_that_cannot_be_told_from_the_best():
 
 
 def test_the_frontier_has_what_nothing_cheaper_beats():
-    assert frontier([(4, 90), (1, 50), (2, 40), (3, 90), (1, 30)]) == [(1, 50), (3, 90)]
+    assert find_pareto_frontier([(4, 90), (1, 50), (2, 40), (3, 90), (1, 30)]) == [(1, 50), (3, 90)]
 
 
 def test_a_word_diff_keeps_text_as_text():

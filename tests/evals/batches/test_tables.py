@@ -11,7 +11,7 @@ import pytest
 from tests.patterns import find_slow_text, recipes_for
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.questions import BatchSpec
-from vlmdemo.evals.batches.reading import xlsx as workbooks
+from vlmdemo.evals.batches.reading import xlsx
 from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
 from vlmdemo.evals.batches.reading.sources import read_source
 from vlmdemo.evals.batches.reading.tables import read_table
@@ -160,7 +160,9 @@ def test_a_folder_is_read_without_its_litter_and_its_results(read, tmp_path):
     assert asked == [(name, prompt) for name in ("b.png", "scans/größe.png") for prompt in "AB"]
 
 
-@pytest.mark.parametrize("name", ["_BLANK_CELLS", "_BLANK_ROW", "_FILLED_ROW", "_MERGED", "_LINK"])
+@pytest.mark.parametrize(
+    "name", ["_BLANK_CELLS", "_BLANK_ROW", "_FILLED_ROW", "_MERGED_RANGE", "_HYPERLINK", "_CELL_START"]
+)
 def test_the_patterns_that_are_made_for_each_sheet_take_linear_time(name):
-    pattern = re.compile(getattr(workbooks, name).replace("~", ""))
+    pattern = re.compile(getattr(xlsx, name).replace("~", ""))
     assert find_slow_text(pattern.findall, recipes_for(pattern), [(1000, None), (200_000, 4)], seconds=2) is None

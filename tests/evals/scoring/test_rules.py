@@ -6,7 +6,7 @@ import pytest
 
 from tests.support import DATA
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
-from vlmdemo.evals.scoring.values import mentions
+from vlmdemo.evals.scoring.values import is_mentioned
 from vlmdemo.families.marks import Mark
 
 REPORTED = [
@@ -20,7 +20,7 @@ REPORTED = [
 def test_reported_scores(case):
     text, expected = case["text"], case["expected"]
     assert score_answer(text, [expected])["correct"] == case["contains"]
-    assert mentions(text, expected) == case["contains"]
+    assert is_mentioned(text, expected) == case["contains"]
     if "exact" in case:
         assert score_answer(text, [expected], metric="exact")["correct"] == case["exact"]
 

@@ -1,4 +1,4 @@
-"""A blind round: a conversation whose columns are shuffled, and stay nameless until the vote."""
+"""The rules of a blind round: a conversation whose columns are shuffled, and stay nameless until the vote."""
 
 import secrets
 from dataclasses import replace
@@ -6,24 +6,34 @@ from dataclasses import replace
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.defaults import fill_defaults
 
+_UNFINISHED = (None, "stopped", "error")  # The `finish` of an answer that is still running, was stopped, or failed.
+
 
 def shuffle_columns(conversation: Conversation, device_kind: str) -> None:
-    def resolved(column: Column) -> tuple[object, ...]:
-        checkpoint = resolve(column.model)
-        options = fill_defaults(column.merge_options(conversation.shared), checkpoint, (), Settings())
-        budget = checkpoint.resolve_budget(options.budget, device_kind)
-        return column.model, column.four_bit, budget, replace(options, budget="auto", seed=None)
-
-    count = len(conversation.columns)
-    if len(set(map(resolved, conversation.columns))) < count:
+    """Put the columns in a random order, or refuse if two of them come to the same model and settings."""
+    column_count = len(conversation.columns)
+    distinct_settings = {_resolve_settings(column, conversation.shared, device_kind) for column in conversation.columns}
+    if len(distinct_settings) < column_count:
         raise UserError("Two columns are the same, so a vote would say nothing. Change one.")
-    conversation.reorder_columns(secrets.SystemRandom().sample(range(count), count))
+    new_order = secrets.SystemRandom().sample(range(column_count), column_count)
+    conversation.reorder_columns(new_order)
 
 
 def can_vote(conversation: Conversation) -> bool:
+    """Tell whether something was asked, and every column has finished every answer."""
     exchanges = [exchange for thread in conversation.threads for exchange in thread]
-    return bool(exchanges) and all(e.answer.finish not in (None, "stopped", "error") for e in exchanges)
+    return bool(exchanges) and all(exchange.answer.finish not in _UNFINISHED for exchange in exchanges)
+
+
+def _resolve_settings(column: Column, shared_options: Options, device_kind: str) -> tuple[object, ...]:
+    """Return a value that is equal for two columns that differ only in their seed, or in spelling out a default."""
+    checkpoint = resolve(column.model)
+    options = fill_defaults(column.merge_options(shared_options), checkpoint, (), Settings())
+    budget = checkpoint.resolve_budget(options.budget, device_kind)
+    other_options = replace(options, budget="auto", seed=None)
+    return column.model, column.four_bit, budget, other_options

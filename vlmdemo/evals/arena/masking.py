@@ -1,4 +1,4 @@
-"""What a model may call itself and its maker, which a blind round must not show."""
+"""Hides the names of models and their makers in a blind round's answers, since models introduce themselves."""
 
 import re
 from collections.abc import Sequence
@@ -7,7 +7,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.checkpoints.registry import find_entry
 
-# An id such as gemma3:4b does not name its maker. If an id has any name of a row, the whole row is masked.
+# An id such as gemma3:4b does not name its maker. So if an id has any name of a row, the whole row is masked.
 _RELATED_NAMES = (
     ("Gemma", "PaliGemma", "MedGemma", "Gemini", "Google", "Google DeepMind", "DeepMind"),
     ("GPT", "ChatGPT", "OpenAI"),
@@ -31,54 +31,64 @@ _RELATED_NAMES = (
     ("SmolVLM", "SmolLM", "Idefics", "Hugging Face"),
     ("Molmo", "OLMo", "Ai2", "AllenAI", "Allen Institute", "Allen Institute for AI"),
 )
-# An id may begin with one of these, which an answer has for other reasons.
+# An id may begin with one of these words, but an answer uses them in their ordinary sense, so they are not masked.
 _ORDINARY_WORDS = frozenset(("the", "our", "new", "base", "best", "chat", "final", "image", "local", "model", "vision"))
+_MIN_GUESSED_NAME_LENGTH = 3
 
-
-def names_of(exchange: Exchange) -> set[str]:
-    """Return the names by which this answer's model and its maker could be known."""
-    names = set(exchange.family.aliases if exchange.family else ())
-    for model_id in _ids_of(exchange):
-        names |= _names_in(model_id)
-    return names
-
-
-def _ids_of(exchange: Exchange) -> set[str]:
-    """Return the name under which the model was chosen, and all that a listed name stands for."""
-    if exchange.request is None:
-        return set()
-    ids = {exchange.request.model}
-    if exchange.answer.started and exchange.answer.started.source:
-        ids.add(exchange.answer.started.source)
-    if entry := find_entry(exchange.request.model):
-        ids.add(entry.id)
-        if entry.server:
-            ids.add(entry.server.served_as)
-    return ids
-
-
-def _names_in(model_id: str) -> set[str]:
-    """Return the model's name, its first word, its owner on the hub, and the names that are known to go with them."""
-    name = short_name(model_id)
-    owner = model_id.partition("/")[0] if model_id.count("/") == 1 else ""
-    words = re.findall("[a-z]+", f"{name} {owner}".lower())
-    guesses = [*words[:1], " ".join(re.findall("[a-z0-9]+", owner.lower()))]
-    names = {name, *(guess for guess in guesses if len(guess) > 2 and guess not in _ORDINARY_WORDS)}
-    for related in _RELATED_NAMES:
-        if any(each.lower() in words for each in related):
-            names.update(related)
-    return names
-
-
-# What may follow a name and belongs to it, as in Qwen2.5-VL or Gemma 3n. A longer number, such as a year, does not.
-_VERSION = r"(?:[\d-][A-Za-z\d_.-]{0,40}[A-Za-z\d]|\d| \d(?:\.\d)?[a-z]?\b(?![.,]?\d))?"
+# A version that may follow a name and is masked with it: the "2.5-VL" of Qwen2.5-VL, the "3" of Qwen3, or the " 3n"
+# of Gemma 3n. A longer number after a space, such as a year, is no version.
+_VERSION_SUFFIX = r"(?:[\d-][A-Za-z\d_.-]{0,40}[A-Za-z\d]|\d| \d(?:\.\d)?[a-z]?\b(?![.,]?\d))?"
 
 
 def mask_names(text: str, rivals: Sequence[Exchange]) -> str:
-    """Return the text without the names of the round's models and makers, since models introduce themselves."""
-    names = {name for rival in rivals for name in names_of(rival)}
+    """Return the text with "[name]" for each name of a model or a maker. `rivals` are the round's answers."""
+    names = {name for rival in rivals for name in _collect_names(rival)}
     if not names:
         return text
     longest_first = sorted(names, key=len, reverse=True)
+    # Where a name has a space, an answer may have a hyphen or nothing: "Hugging Face" or "HuggingFace".
     any_name = "|".join(re.escape(name).replace(r"\ ", "[ -]?") for name in longest_first)
-    return re.sub(rf"(?<![A-Za-z])(?:{any_name}){_VERSION}(?![A-Za-z])", "[name]", text, flags=re.IGNORECASE)
+    return re.sub(rf"(?<![A-Za-z])(?:{any_name}){_VERSION_SUFFIX}(?![A-Za-z])", "[name]", text, flags=re.IGNORECASE)
+
+
+def _collect_names(exchange: Exchange) -> set[str]:
+    """Return the names by which this answer's model and its maker could be known."""
+    names = set(exchange.family.aliases if exchange.family else ())
+    for model_id in _collect_model_ids(exchange):
+        names |= _derive_names(model_id)
+    return names
+
+
+def _collect_model_ids(exchange: Exchange) -> set[str]:
+    """Return the name under which the model was chosen, and the ids behind it if the settings define that name."""
+    if exchange.request is None:
+        return set()
+    model_ids = {exchange.request.model}
+    started = exchange.answer.started
+    if started and started.source:
+        model_ids.add(started.source)
+    entry = find_entry(exchange.request.model)
+    if entry:
+        model_ids.add(entry.id)
+        if entry.server:
+            model_ids.add(entry.server.served_as)
+    return model_ids
+
+
+def _derive_names(model_id: str) -> set[str]:
+    """Return the model's name, its first word, its owner on the hub, and the names that are known to go with them."""
+    name = short_name(model_id)
+    is_hub_id = model_id.count("/") == 1
+    owner = model_id.partition("/")[0] if is_hub_id else ""
+    words = re.findall("[a-z]+", f"{name} {owner}".lower())
+    first_word = words[0] if words else ""
+    spaced_owner = " ".join(re.findall("[a-z0-9]+", owner.lower()))  # "meta-llama" becomes "meta llama".
+
+    names = {name}
+    for guess in (first_word, spaced_owner):
+        if len(guess) >= _MIN_GUESSED_NAME_LENGTH and guess not in _ORDINARY_WORDS:
+            names.add(guess)
+    for related_names in _RELATED_NAMES:
+        if any(related.lower() in words for related in related_names):
+            names.update(related_names)
+    return names

@@ -1,23 +1,42 @@
-"""How far two answers agree in their words."""
+"""Compares two answers word by word."""
 
 import re
 from html import escape
 
 from rapidfuzz.distance import Indel
 
+# One word with the space before it. A word is a Chinese or Japanese character, a run of letters and digits such as
+# "don't" or "1,234.5", or any other single sign. The last choice takes up the space at the end of the text.
 _WORD = re.compile(r"\s*+(?:[\u2e80-\u9fff]|\w+(?:[.,'’]\w+)*|\S|\Z)")
 
 
-def diff_words(one: str, other: str) -> tuple[str, float]:
-    """As HTML, with `del` for what only `one` has and `ins` for the other's; and the share of words in common."""
-    left, right = ([word for word in _WORD.findall(text) if word.strip()] for text in (one, other))
-    bare_left, bare_right = ([word.strip() for word in words] for words in (left, right))
-    parts, done, other_done = [], 0, 0
-    # Not difflib, which takes cubic time on words that repeat. The last block is empty, and lies at the end of both.
-    for start, other_start, size in Indel.editops(bare_left, bare_right).as_matching_blocks():
-        for tag, words in (("del", left[done:start]), ("ins", right[other_done:other_start])):
-            if words:
-                parts.append(f"<{tag}>{escape(''.join(words))}</{tag}>")
-        done, other_done = start + size, other_start + size
-        parts.append(escape("".join(right[other_start:other_done])))
-    return "".join(parts), Indel.normalized_similarity(bare_left, bare_right)
+def diff_words(first: str, second: str) -> tuple[str, float]:
+    """Return the two texts merged as HTML, and the share of their words that they have in common.
+
+    Words that only the first text has are in <del>, and words that only the second has are in <ins>.
+    """
+    first_words = _split_words(first)
+    second_words = _split_words(second)
+    first_stripped = [word.strip() for word in first_words]
+    second_stripped = [word.strip() for word in second_words]
+    # difflib would take cubic time on words that repeat. The last block is empty, and lies at the end of both texts.
+    matching_blocks = Indel.editops(first_stripped, second_stripped).as_matching_blocks()
+
+    html_parts = []
+    first_position = 0
+    second_position = 0
+    for first_start, second_start, length in matching_blocks:
+        html_parts.append(_wrap_words("del", first_words[first_position:first_start]))
+        html_parts.append(_wrap_words("ins", second_words[second_position:second_start]))
+        first_position = first_start + length
+        second_position = second_start + length
+        html_parts.append(escape("".join(second_words[second_start:second_position])))
+    return "".join(html_parts), Indel.normalized_similarity(first_stripped, second_stripped)
+
+
+def _split_words(text: str) -> list[str]:
+    return [word for word in _WORD.findall(text) if word.strip()]
+
+
+def _wrap_words(tag: str, words: list[str]) -> str:
+    return f"<{tag}>{escape(''.join(words))}</{tag}>" if words else ""

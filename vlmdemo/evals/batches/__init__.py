@@ -1,1 +1,14 @@
-"""Many files in several columns: tables, the run, results, scores and the report."""
+"""A batch puts questions about many files to several columns, and scores the answers.
+
+A *column* is a model with its settings, and its *spec* is that written as text, such as `owner/name,4bit,budget=512`.
+A *cell* is one question, on one picture, page or clip, in one column. Each finished cell is one *line* of results.
+
+In the order in which a batch uses them:
+
+- `questions` has the types that describe what is to be asked.
+- `reading/` turns a folder, a table or some uploads into questions.
+- `running/` asks the cells that have no stored answer yet.
+- `storage/` keeps the results, the grades and the other files in the output folder.
+- `reporting/` sums up each column, gives a verdict and writes the report.
+- `grading` lets a person grade the answers afterwards.
+"""

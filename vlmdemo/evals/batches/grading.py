@@ -1,10 +1,9 @@
-"""Grading a finished batch by hand.
+"""Lets a person grade a finished batch by hand, and exports the batch's files with those grades.
 
-A grade is one line added to `grades.jsonl`, so that it takes no longer in a large batch. The folder's other files
-take it in when they are downloaded, and on the next run.
+Storing a grade only adds a line to `grades.jsonl`, so it takes no longer in a large batch. The folder's other files
+take the grade in when they are downloaded, and on the next run.
 """
 
-from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
 from pathlib import Path
@@ -12,10 +11,18 @@ from typing import IO, Any, NamedTuple
 
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.reporting import report
-from vlmdemo.evals.batches.reporting.standings import Standing, scoring_facts, standing
+from vlmdemo.evals.batches.reporting.report import ScoresSection, read_column_specs, replace_scores
+from vlmdemo.evals.batches.reporting.standings import Standing, compute_standing, slim_line
+from vlmdemo.evals.batches.reporting.summary import render_summary
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
-from vlmdemo.evals.batches.storage.grades import Grade, Grades, answer_id, digest_answer, make_record
+from vlmdemo.evals.batches.storage.grades import (
+    Grade,
+    GradeRecord,
+    GradeStore,
+    digest_answer,
+    make_answer_id,
+    make_grade_record,
+)
 from vlmdemo.evals.batches.storage.results import (
     FIELDS_XLSX,
     REPORT_HTML,
@@ -25,123 +32,162 @@ from vlmdemo.evals.batches.storage.results import (
     Line,
     ResultsFolder,
     encode_line,
+    has_answer,
     is_incomplete,
 )
 from vlmdemo.evals.batches.storage.results_csv import build_results_csv
 
-_LONGEST_NOTE = 2000
-_RUNNING = "The batch is running."
-_GONE = "That answer is no longer among the results. Reload the page."
+_MAX_NOTE_LENGTH = 2000
 
 
-class Receipt(NamedTuple):
-    """What became of some changes to grades, by answer id."""
+class GradingReceipt(NamedTuple):
+    """What became of some changes to grades. The report's script reads these fields by their names."""
 
-    stored: dict[str, dict[str, Any]]  # each with its `right` and `note`
-    refused: dict[str, str]  # each with the reason, which a second try would not mend
-    summary: str  # the report's scores, as HTML
+    stored: dict[str, dict[str, Any]]  # The `right` and `note` that each answer now has, by answer id.
+    refused: dict[str, str]  # The reason for each refusal, by answer id. A second try would not help.
+    summary: str  # The report's new summary, as HTML.
 
 
-class _Entry(NamedTuple):
-    facts: Line
-    id: str = ""  # A cell that failed has neither an id nor a digest.
-    digest: str = ""
+class _SlimCell(NamedTuple):
+    """A result line without its bulk. A cell that failed has neither an answer id nor a digest."""
+
+    line: Line
+    answer_id: str = ""
+    answer_digest: str = ""
+
+
+class _CachedStanding(NamedTuple):
+    grades: dict[str, dict[str, Any]]  # The column's grades with which the standing was computed, by answer id.
+    standing: Standing
 
 
 class Scoreboard:
-    """Holds the parts of a batch's result lines that are needed to score it again after a grade."""
+    """Holds as much of a batch's results in memory as is needed to score it again after a grade."""
 
-    def __init__(self, results: ResultsFolder) -> None:
-        self.by_column: dict[str, list[_Entry]] = defaultdict(list)
-        if (results.folder / REPORT_HTML).exists():
-            self.by_column |= {spec: [] for spec in report.read_columns(results.folder / REPORT_HTML)}
-        self.by_id: dict[str, _Entry] = {}
-        self.cell_count = self.failed_count = self.incomplete_count = 0
+    def __init__(self, folder: ResultsFolder) -> None:
         self.metric: str | None = None
-        self._standings: dict[str, tuple[object, Standing]] = {}  # each with the grades that it was made with
-        for line in results.read():
-            entry = _Entry(scoring_facts(line))
-            if "text" in line:
-                entry = _Entry(entry.facts, answer_id(line), digest_answer(line))
-                self.by_id[entry.id] = entry
-            self.by_column[line["column"]].append(entry)
-            self.cell_count += 1
-            self.failed_count += "text" not in line
-            self.incomplete_count += is_incomplete(line)
-            self.metric = line.get("metric")
+        self.cell_count = 0
+        self.failed_count = 0
+        self.incomplete_count = 0
+        self.answers_by_id: dict[str, _SlimCell] = {}
+        self._cells_by_column: dict[str, list[_SlimCell]] = {}
+        self._cached_standings: dict[str, _CachedStanding] = {}
 
-    def score(self, grades: Grades) -> report.Scores:
+        report = folder.path / REPORT_HTML
+        if report.exists():  # Only the report knows of a column that has no lines yet.
+            self._cells_by_column = {spec: [] for spec in read_column_specs(report)}
+        for line in folder.iter_lines():
+            self._add_line(line)
+
+    @property
+    def column_specs(self) -> list[str]:
+        return list(self._cells_by_column)
+
+    def compute_scores(self, grades: GradeStore) -> ScoresSection:
         """Return the scores with these grades. Only a column whose grades have changed is counted again."""
+        titles = make_titles([Column.parse(spec) for spec in self.column_specs])
         standings = []
-        all_grades: dict[str, Line] = {}
-        for title, spec in zip(make_titles(list(map(Column.parse, self.by_column))), self.by_column, strict=True):
-            entries = self.by_column[spec]
-            lines = [grades.apply(entry.facts, entry.digest) for entry in entries]
-            own = {entry.id: line["grade"] for entry, line in zip(entries, lines, strict=True) if "grade" in line}
-            if spec not in self._standings or self._standings[spec][0] != own:
-                self._standings[spec] = own, standing(title, spec, lines)
-            standings.append(self._standings[spec][1])
-            all_grades |= own
-        return report.Scores(standings, self.metric, all_grades)
+        all_grades = {}
+        for title, spec in zip(titles, self.column_specs, strict=True):
+            lines = []
+            column_grades = {}
+            for cell in self._cells_by_column[spec]:
+                line = grades.apply(cell.line, cell.answer_digest)
+                lines.append(line)
+                if "grade" in line:
+                    column_grades[cell.answer_id] = line["grade"]
+            cached = self._cached_standings.get(spec)
+            if cached is None or cached.grades != column_grades:
+                cached = _CachedStanding(column_grades, compute_standing(title, spec, lines))
+                self._cached_standings[spec] = cached
+            standings.append(cached.standing)
+            all_grades.update(column_grades)
+        return ScoresSection(standings, self.metric, all_grades)
+
+    def _add_line(self, line: Line) -> None:
+        if has_answer(line):
+            cell = _SlimCell(slim_line(line), make_answer_id(line), digest_answer(line))
+            self.answers_by_id[cell.answer_id] = cell
+        else:
+            cell = _SlimCell(slim_line(line))
+            self.failed_count += 1
+        self._cells_by_column.setdefault(line["column"], []).append(cell)
+        self.cell_count += 1
+        if is_incomplete(line):
+            self.incomplete_count += 1
+        self.metric = line.get("metric")
 
 
-def read_scoreboard(results: ResultsFolder) -> Scoreboard:
+def read_scoreboard(folder: ResultsFolder) -> Scoreboard:
     """Return the folder's scoreboard, which is read again only when a run has changed the folder."""
-    paths = (results.folder / name for name in (RESULTS_JSONL, REPORT_HTML))
-    stats = (path.stat() for path in paths if path.exists())
-    return _read_scoreboard(results.folder, tuple((stat.st_ino, stat.st_size, stat.st_mtime_ns) for stat in stats))
+    file_stamps = []
+    for name in (RESULTS_JSONL, REPORT_HTML):
+        path = folder.path / name
+        if path.exists():
+            stat = path.stat()
+            file_stamps.append((stat.st_ino, stat.st_size, stat.st_mtime_ns))
+    return _read_cached_scoreboard(folder.path, tuple(file_stamps))
 
 
 @lru_cache(maxsize=4)
-def _read_scoreboard(folder: Path, _version: object) -> Scoreboard:
-    return Scoreboard(ResultsFolder(folder))
+def _read_cached_scoreboard(path: Path, _file_stamps: object) -> Scoreboard:
+    """The stamps serve only as part of the cache's key."""
+    return Scoreboard(ResultsFolder(path))
 
 
-def store_grades(results: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]) -> Receipt:
-    """Store changes to the `right` or the `note` of answers, given by id. A UserError means that none was stored."""
-    read_scoreboard(results)  # before the folder is held, since it may take seconds the first time
-    stored, refused, records = {}, {}, []
+def store_grades(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]) -> GradingReceipt:
+    """Store changes to the `right` or the `note` of answers, by answer id. A UserError means that none was stored."""
+    read_scoreboard(folder)  # The first reading may take seconds, so the cache is filled before the lock is taken.
+    stored = {}
+    refused = {}
     try:
-        with results.lock():
-            board = read_scoreboard(results)
-            grades = Grades(results, board.by_column)
-            for id, change in changes.items():
+        with folder.lock():
+            scoreboard = read_scoreboard(folder)
+            grades = GradeStore(folder, scoreboard.column_specs)
+            records = []
+            for answer_id, change in changes.items():
                 try:
-                    records.append(_change_grade(board.by_id.get(id), change, grades))
-                    stored[id] = {name: records[-1][name] for name in ("right", "note")}
+                    record = _make_changed_record(scoreboard.answers_by_id.get(answer_id), change, grades)
                 except UserError as error:
-                    refused[id] = str(error)
+                    refused[answer_id] = str(error)
+                    continue
+                records.append(record)
+                stored[answer_id] = {"right": record["right"], "note": record["note"]}
             try:
                 grades.add(records)
             except OSError as error:
                 raise UserError(f"The grades cannot be written ({error.strerror}).") from error
     except FolderBusy:
-        raise UserError(_RUNNING) from None
-    return Receipt(stored, refused, board.score(grades).summary)
+        raise UserError("The batch is running.") from None
+    scores = scoreboard.compute_scores(grades)
+    return GradingReceipt(stored, refused, render_summary(scores.standings, scores.metric))
 
 
-def _change_grade(entry: _Entry | None, change: Mapping[str, Any], grades: Grades) -> Line:
-    """Return the record to store. What the change does not name stays, since another tab may have set it."""
-    if entry is None:
-        raise UserError(_GONE)
-    before = grades.find(entry.facts["key"], entry.facts["column"], entry.digest) or Grade()
-    right, note = change.get("right", before.right), str(change.get("note", before.note))
-    if len(note) > _LONGEST_NOTE:
-        raise UserError(f"The note has {len(note):,} characters; the limit is {_LONGEST_NOTE:,}.")
-    return make_record(entry.facts, entry.digest, Grade(None if right is None else bool(right), note))
+def _make_changed_record(cell: _SlimCell | None, change: Mapping[str, Any], grades: GradeStore) -> GradeRecord:
+    """Return the record to store. What the change does not name stays as it is, since another tab may have set it."""
+    if cell is None:
+        raise UserError("That answer is no longer among the results. Reload the page.")
+    present = grades.find(cell.line["key"], cell.line["column"], cell.answer_digest) or Grade()
+    right = change.get("right", present.right)
+    note = str(change.get("note", present.note))
+    if len(note) > _MAX_NOTE_LENGTH:
+        raise UserError(f"The note has {len(note):,} characters; the limit is {_MAX_NOTE_LENGTH:,}.")
+    grade = Grade(right=None if right is None else bool(right), note=note)
+    return make_grade_record(cell.line, cell.answer_digest, grade)
 
 
-def export_file(results: ResultsFolder, name: str, file: IO[bytes]) -> None:
-    """Write one of the batch's files as it is with all the grades given so far."""
-    board = read_scoreboard(results)
-    grades = Grades(results, board.by_column)
-    lines = map(grades.apply, results.read())
+def export_file(folder: ResultsFolder, name: str, file: IO[bytes]) -> None:
+    """Write out the report, one of the two tables or `results.jsonl`, with all the grades given so far."""
+    scoreboard = read_scoreboard(folder)
+    grades = GradeStore(folder, scoreboard.column_specs)
+    graded_lines = (grades.apply(line) for line in folder.iter_lines())
     if name == REPORT_HTML:
-        page = (results.folder / REPORT_HTML).read_text(encoding="utf-8")
-        file.write(report.update(page, board.score(grades), results.read()).encode(errors="replace"))
+        report = (folder.path / REPORT_HTML).read_text(encoding="utf-8")
+        report = replace_scores(report, scoreboard.compute_scores(grades), folder.iter_lines())
+        file.write(report.encode(errors="replace"))
     elif name == RESULTS_CSV:
-        file.write(build_results_csv(lines))
+        file.write(build_results_csv(graded_lines))
     elif name == FIELDS_XLSX:
-        file.write(build_fields_xlsx(list(lines)) or b"")
+        file.write(build_fields_xlsx(list(graded_lines)) or b"")
     else:
-        file.writelines(map(encode_line, lines))
+        file.writelines(encode_line(line) for line in graded_lines)

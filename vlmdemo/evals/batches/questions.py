@@ -1,6 +1,6 @@
-"""What a batch is to ask."""
+"""The types that describe what a batch is to ask."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -13,38 +13,46 @@ from vlmdemo.media import Region
 
 @dataclass(frozen=True)
 class Question:
-    file: str  # as it is reported
-    path: Path | None  # None: it cannot be found, and `problem` says so
+    """One prompt about one file, with its right answers if they are known."""
+
+    file: str  # The name by which the results show the file.
+    path: Path | None  # None if the file is missing (see `problem`), or still inside its table (see `picture`).
     prompt: str
-    expected: tuple[str, ...] = ()  # any of them is right. Objects and boxes are JSON.
-    page: int | None = None  # None: each page
-    problem: str = ""
+    expected: tuple[str, ...] = ()  # Any of these is right. Objects and boxes are written as JSON.
+    page: int | None = None  # None asks about every page.
+    problem: str = ""  # Why the file cannot be found.
     region: Region | None = None
-    options: tuple[str, ...] = ()  # of a multiple choice, which the prompt lists too
+    options: tuple[str, ...] = ()  # The options of a multiple-choice question, which the prompt lists too.
     task: str | None = None
-    picture: bytes = b""  # one that the table holds, until it is written to `path`
+    picture: bytes = b""  # A picture that is embedded in the table, until it has been written to `path`.
 
 
 @dataclass(frozen=True)
 class BatchSpec:
-    """What the user said besides the files."""
+    """The user's settings for how a batch's files become questions, and how the answers are scored."""
 
-    prompts: Sequence[str] = ()  # for each file, or for the rows that have none
-    fields: str = ""
+    prompts: Sequence[str] = ()  # These are put to each file, or to those rows of a table that have no prompt.
+    fields: str = ""  # The fields to extract, as names or a JSON Schema.
     task: str | None = None
     metric: str | None = None
-    limit: int | None = None
-    encoding: str | None = None
-    columns_have_prompts: bool = False  # every column has a prompt that takes the question's place
+    limit: int | None = None  # The size of the sample, if not every question is to be asked.
+    encoding: str | None = None  # The table's text encoding.
+    columns_have_prompts: bool = False  # Every column has a prompt of its own, so a question needs none.
 
     def __post_init__(self) -> None:
-        for name, value, known in (("task", self.task, TASKS), ("metric", self.metric, METRICS)):
-            if value is not None and value not in known:
-                raise UserError(f"The {name} is {value!r}; it must be one of {', '.join(known)}.")
+        _check_choice("task", self.task, TASKS)
+        _check_choice("metric", self.metric, METRICS)
         if self.limit is not None and self.limit < 1:
             raise UserError(f"The limit is {self.limit}; it must be at least 1 question.")
 
 
 class QuestionSet(NamedTuple):
+    """The questions from a source, and notes on how it was read, which the user sees before any work."""
+
     questions: list[Question]
-    notes: list[str]  # to be shown before any work
+    notes: list[str]
+
+
+def _check_choice(name: str, value: str | None, choices: Collection[str]) -> None:
+    if value is not None and value not in choices:
+        raise UserError(f"The {name} is {value!r}; it must be one of {', '.join(choices)}.")

@@ -1,124 +1,235 @@
-"""The letter, or the yes or no, that a reply finally gave."""
+"""Finds the option's letter, or the yes or no, that a reply finally gave."""
 
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from vlmdemo.evals.scoring.amounts import as_amount, same_amount
-from vlmdemo.evals.scoring.final import CONCLUDES, corrected, declared, ends_at, is_negated, plain, sentences
-from vlmdemo.evals.scoring.numbers import final_amount
-from vlmdemo.evals.scoring.text import holds, normal, topic
+from vlmdemo.evals.scoring.amounts import Amount, is_same_amount, parse_amount
+from vlmdemo.evals.scoring.final_answer import (
+    find_declared_answers,
+    find_last_correction,
+    is_conclusion,
+    is_negated,
+    is_preceded_by,
+    split_sentences,
+    strip_markup,
+)
+from vlmdemo.evals.scoring.numbers import find_final_number
+from vlmdemo.evals.scoring.text import contains_phrase, count_shared_keywords, extract_keywords, normalize
 
-_ALONE = re.compile(r"\W*(?:(?:option|choice|letter) \W?)?([a-z])\W*", re.IGNORECASE)
-_LEADS = re.compile(r"[ \t*-]*(?:(?i:option|choice) )?[(\[]?([A-Z])(?:[.):\],]| [-–(]| *$)(?![a-zA-Z]\.)", re.MULTILINE)
-# A and I are words too, unless no other word follows.
-_LETTER = re.compile(r"(?<![\w'\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b)\w))(?![\w'-]|\.\w)")
-_MARKED = re.compile(r"(?:\(|\b(?:option|choice|letter|is|be|it's) [\"']?)$", re.IGNORECASE)
-_REJECTED = re.compile(r"\)?(?: is| would be| are)? (?:wrong|incorrect|false|not\b|\w+n't|cannot|does not)")
-_YES_NO = {"yes": "yes", "yeah": "yes", "yep": "yes", "true": "yes", "no": "no", "nope": "no", "false": "no"}
-_SAYS = re.compile(r"(?:^\W*|[,:] |\b(?:so|is) \W?)(yes\b|yeah\b|yep\b|(?:no|nope|true|false)(?= ?[^\w\s]|$))", re.I)
-_UNSURE = re.compile(
+# A letter as an expected answer is written: "B", "b." or "(B)".
+_EXPECTED_LETTER = re.compile(r"\(?([a-z])[.)]?", re.IGNORECASE | re.ASCII)
+# A passage that is one letter and nothing else: "B", "(b)." or "Option B".
+_LONE_LETTER = re.compile(r"\W*(?:(?:option|choice|letter) \W?)?([a-z])\W*", re.IGNORECASE)
+# A line that begins with a letter, like an item in a list of options: "B. blue", "- (B) blue" or "Option B: blue".
+# An abbreviation such as "U.S." does not count.
+_LEADING_LETTER = re.compile(
+    r"[ \t*-]*(?:(?i:option|choice) )?[(\[]?([A-Z])(?:[.):\],]| [-–(]| *$)(?![a-zA-Z]\.)", re.MULTILINE
+)
+# A capital that stands by itself in a sentence: "I think B fits". A and I are also words, so they count only if no
+# other word follows, or if that word is "is", "or", "and" or "because".
+_LETTER_IN_SENTENCE = re.compile(r"(?<![\w'\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b)\w))(?![\w'-]|\.\w)")
+# Words that present the next letter as an option: "(", "option " or "it is ".
+_PRESENTATION_BEFORE = re.compile(r"(?:\(|\b(?:option|choice|letter|is|be|it's) [\"']?)$", re.IGNORECASE)
+# Words that rule out the letter before them: " is wrong" or ") doesn't fit".
+_REJECTION_AFTER = re.compile(r"\)?(?: is| would be| are)? (?:wrong|incorrect|false|not\b|\w+n't|cannot|does not)")
+# A second letter that is joined to the one before: " or C", ", C" or "/C".
+_JOINED_LETTER = re.compile(r"\)?(?:,? (?:or|and) |, |/)\(?([A-Z])\b(?! [a-z])")
+
+_YES_NO_WORDS = {"yes": "yes", "yeah": "yes", "yep": "yes", "true": "yes", "no": "no", "nope": "no", "false": "no"}
+# A yes or no at the start, after a comma or colon, or after "so" or "is". "No", "true" and "false" have other uses, as
+# in "no dog", so they must come before punctuation or the end.
+_EXPLICIT_YES_NO = re.compile(
+    r"(?:^\W*|[,:] |\b(?:so|is) \W?)(yes\b|yeah\b|yep\b|(?:no|nope|true|false)(?= ?[^\w\s]|$))", re.IGNORECASE
+)
+# Both answers at once: "yes or no", "yes and no" or "yes/no".
+_YES_AND_NO = re.compile(r"yes(?: or | and |/)no", re.IGNORECASE)
+# Doubt or a refusal, in lower case.
+_UNCERTAINTY = re.compile(
+    # "it is unclear"
     r"\b(?:unclear|unsure|uncertain|maybe|might|may|sorry|yes (?:or|and) no|yes/no|not sure|not clear|don't know)\b"
+    # "it cannot be determined"
     r"|\b(?:cannot|can't|unable to|impossible to|not possible to|hard to|difficult to) (?:be )?(?:tell|say|determ|answ)"
+    # "i'm unable to view images"
     r"|\bi(?:'m| am)? (?:cannot|can't|unable to|not able to) (?:view|help|assist|access|process|analy|see images)"
 )
-_DENIES = re.compile(r"\b(?:no|not|none|never|neither|nothing|cannot)\b|n't\b")
+# A negative word, in lower case: "there is no dog" or "there isn't".
+_DENIAL = re.compile(r"\b(?:no|not|none|never|neither|nothing|cannot)\b|n't\b")
+# The word that begins a further clause: " with " or ", but ".
+_CLAUSE_BREAK = re.compile(r",? (?:with|but|and|who|which) ")
+# The start of a plain statement, in lower case: "there is" or "it is".
+_AFFIRMATION = re.compile(r"(?:there|it) (?:is|are)\b")
 
 
-def as_letter(text: str) -> str:
-    found = re.fullmatch(r"\(?([a-z])[.)]?", text.strip(), re.IGNORECASE | re.ASCII)
-    return found[1].upper() if found else ""
+def parse_letter(text: str) -> str:
+    """Return the capital letter if the text is just one letter, or else ""."""
+    match = _EXPECTED_LETTER.fullmatch(text.strip())
+    return match[1].upper() if match else ""
 
 
-def as_yes_no(text: str) -> str:
-    return _YES_NO.get(normal(text), "")
+def parse_yes_no(text: str) -> str:
+    """Return "yes" or "no" if the text is just one word that means either, or else ""."""
+    return _YES_NO_WORDS.get(normalize(text), "")
 
 
-def final_letter(text: str, options: Sequence[str] = ()) -> str:
-    """Empty if it gave none, or several. An option's own words stand for its letter."""
-    if (last := corrected(text)) and (letter := final_letter(last, options)):
-        return letter
-    for passage in declared(text):
-        if letters := _alone(passage, options) or _letters(passage) or _named(passage, options):
-            return _one(letters)
+def find_final_letter(text: str, options: Sequence[str] = ()) -> str:
+    """Return the letter that a reply chose, or "" if it chose none or several. An option's words count too."""
+    correction = find_last_correction(text)
+    corrected_letter = find_final_letter(correction, options) if correction else ""
+    if corrected_letter:
+        return corrected_letter
+    for passage in find_declared_answers(text):
+        letters = _read_lone_letter(passage, options) or _find_letters(passage) or _match_options(passage, options)
+        if letters:
+            return _get_only_letter(letters)
         if passage.lower().startswith("none of"):
             return ""
-    text = plain(text)
-    said = sentences(text)
-    listed = {found[1] for line in text.splitlines() if (found := _LEADS.match(line))}
-    if letters := _alone(text, options) or _alone(said[-1] if said and len(listed) < 3 else "", options):
-        return _one(letters)
-    concluded = [each for each in said if CONCLUDES.search(each) and _letters(each, marked=True)]
-    if not concluded and said and (letters := _alone(text.splitlines()[0], options)):
-        return _one(letters)
-    if not concluded and len(listed) == 1 and (found := _LEADS.match(text)):
-        return _one(_letters(said[0])) or ("" if " or " in said[0] else found[1])
-    # Where it goes through the options one by one, only its own words around the list can choose.
-    own = [each for line in text.splitlines() if len(listed) < 2 or not _LEADS.match(line) for each in sentences(line)]
-    for sentence in concluded[-1:] or reversed(own):
-        if letters := _letters(sentence, marked=len(own) > 1):
-            return _one(letters)
-    if len(listed) == 1:
-        return listed.pop()
-    return next((_one(named) for each in own[-1:] + own[:1] if (named := _named(each, options))), "")
+    return _find_undeclared_letter(strip_markup(text), options)
 
 
-def _one(letters: Sequence[str]) -> str:
+def _find_undeclared_letter(text: str, options: Sequence[str]) -> str:
+    """Return the letter of a reply that declares no answer, or "". The checks go from the clearest sign down."""
+    sentences = split_sentences(text)
+    lines = text.splitlines()
+    leading_matches = [_LEADING_LETTER.match(line) for line in lines]
+    listed_letters = {match[1] for match in leading_matches if match}
+
+    # The whole reply is a letter, or its last sentence is one and does not merely end a list of the options.
+    letters = _read_lone_letter(text, options)
+    if not letters and sentences and len(listed_letters) < 3:
+        letters = _read_lone_letter(sentences[-1], options)
+    if letters:
+        return _get_only_letter(letters)
+
+    # With no conclusion to overrule it, the reply may open with its answer.
+    conclusions = [
+        sentence for sentence in sentences if is_conclusion(sentence) and _find_letters(sentence, presented_only=True)
+    ]
+    if not conclusions:
+        letters = _read_lone_letter(lines[0], options) if sentences else []
+        if letters:
+            return _get_only_letter(letters)
+        opening = _LEADING_LETTER.match(text)
+        if opening and len(listed_letters) == 1:
+            letter = _get_only_letter(_find_letters(sentences[0]))
+            if letter or " or " in sentences[0]:
+                return letter
+            return opening[1]
+
+    # If the reply goes through the options one by one, only its own words around that list can choose.
+    if len(listed_letters) > 1:
+        lines = [line for line in lines if not _LEADING_LETTER.match(line)]
+    own_sentences = [sentence for line in lines for sentence in split_sentences(line)]
+    candidates = [conclusions[-1]] if conclusions else own_sentences[::-1]
+    for sentence in candidates:
+        letters = _find_letters(sentence, presented_only=len(own_sentences) > 1)
+        if letters:
+            return _get_only_letter(letters)
+    if len(listed_letters) == 1:
+        return listed_letters.pop()
+
+    # There is no letter, but the last or the first sentence may give an option's words.
+    if not own_sentences:
+        return ""
+    letters = _match_options(own_sentences[-1], options) or _match_options(own_sentences[0], options)
+    return _get_only_letter(letters)
+
+
+def _get_only_letter(letters: Sequence[str]) -> str:
+    """Return the letter if all of them are the same. A reply that names several has chosen none."""
     return letters[0] if len(set(letters)) == 1 else ""
 
 
-def _alone(passage: str, options: Sequence[str]) -> list[str]:
-    if not (found := _ALONE.fullmatch(passage)):
+def _read_lone_letter(passage: str, options: Sequence[str]) -> list[str]:
+    """Return the letter, as a list, if the passage is one letter and nothing else."""
+    match = _LONE_LETTER.fullmatch(passage)
+    if not match:
         return []
-    letter = found[1].upper()
-    return [letter] if not options or letter in ascii_uppercase[: len(options)] else _named(passage, options)
+    letter = match[1].upper()
+    if options and letter not in ascii_uppercase[: len(options)]:
+        return _match_options(passage, options)  # No option has this letter, but one may have it as its text.
+    return [letter]
 
 
-def _letters(passage: str, marked: bool = False) -> list[str]:
-    """The first that is not denied, with any that it is joined to, as in "A or B". `marked`: only those set off."""
-    found = [
-        each
-        for each in _LETTER.finditer(passage)
-        if not (is_negated(passage, each.start()) or _REJECTED.match(passage, each.end()))
-        and (not marked or ends_at(_MARKED, passage, each.start()) or passage.startswith(" is correct", each.end()))
-    ]
-    if not found:
-        return []
-    joined = re.match(r"\)?(?:,? (?:or|and) |, |/)\(?([A-Z])\b(?! [a-z])", passage[found[0].end() :])
-    return [found[0][0], *([joined[1]] if joined else [])]
+def _find_letters(passage: str, presented_only: bool = False) -> list[str]:
+    """Return the first letter that the passage does not rule out, and any that is joined to it, as in "A or B".
+
+    With `presented_only`, a letter counts only if it is presented as an option, as in "(B)" or "B is correct".
+    """
+    for match in _LETTER_IN_SENTENCE.finditer(passage):
+        if is_negated(passage, match.start()) or _REJECTION_AFTER.match(passage, match.end()):
+            continue
+        if presented_only and not _is_presented_as_option(passage, match):
+            continue
+        joined = _JOINED_LETTER.match(passage, match.end())
+        return [match[0], joined[1]] if joined else [match[0]]
+    return []
 
 
-def _named(passage: str, options: Sequence[str]) -> list[str]:
-    """The letters of the options whose words or value the passage gives."""
-    answer, amount = normal(passage), final_amount(passage)[1]
-    words = {letter: normal(plain(option).strip("$")) for letter, option in zip(ascii_uppercase, options, strict=False)}
-    named = [letter for letter, option in words.items() if option == answer] or [
+def _is_presented_as_option(passage: str, letter: re.Match[str]) -> bool:
+    if is_preceded_by(_PRESENTATION_BEFORE, passage, letter.start()):
+        return True
+    return passage.startswith(" is correct", letter.end())
+
+
+def _match_options(passage: str, options: Sequence[str]) -> list[str]:
+    """Return the letters of the options whose words or value the passage gives."""
+    answer = normalize(passage)
+    amount = find_final_number(passage).amount
+    options_by_letter = {
+        letter: normalize(strip_markup(option).strip("$"))
+        for letter, option in zip(ascii_uppercase, options, strict=False)
+    }
+    matches = {letter: option for letter, option in options_by_letter.items() if option == answer}
+    if not matches:
+        matches = {letter: option for letter, option in options_by_letter.items() if _is_given(option, answer, amount)}
+    # An answer of "dark red" also holds the option "red", which then does not count.
+    return [
         letter
-        for letter, option in words.items()
-        if (
-            amount and same_amount(amount, wanted)
-            if (wanted := as_amount(option))
-            else option[1:] and holds(answer, option)
-        )
+        for letter, option in matches.items()
+        if not any(option != other and option in other for other in matches.values())
     ]
-    return [one for one in named if not any(words[one] != words[two] and words[one] in words[two] for two in named)]
 
 
-def final_yes_no(text: str, question: str = "") -> str:
-    """A plain statement answers too: "There is no dog" is a no."""
-    said = sentences(plain(text))
-    concluding = [each for each in reversed(said) if CONCLUDES.search(each)]
-    for passage in (*declared(text), *concluding, *said[:1], *said[-1:]):
-        if (found := _SAYS.search(passage)) and not re.search(r"yes(?: or | and |/)no", passage, re.IGNORECASE):
-            return _YES_NO[found[1].lower()]
-    about = topic(question)
-    sentence = max(concluding or said, key=lambda each: len(topic(each) & about), default="").lower()
-    if _UNSURE.search(sentence):
+def _is_given(option: str, answer: str, answer_amount: Amount | None) -> bool:
+    """Tell whether an answer gives an option: by value if the option is a number, and otherwise by its words."""
+    option_amount = parse_amount(option)
+    if option_amount:
+        return answer_amount is not None and is_same_amount(answer_amount, option_amount)
+    return len(option) > 1 and contains_phrase(answer, option)
+
+
+def find_final_yes_no(text: str, question: str = "") -> str:
+    """Return "yes" or "no", or "" if the reply is neither. A plain statement counts: "There is no dog" is a no."""
+    sentences = split_sentences(strip_markup(text))
+    conclusions = [sentence for sentence in reversed(sentences) if is_conclusion(sentence)]
+    passages = [*find_declared_answers(text), *conclusions]
+    if sentences:
+        passages += [sentences[0], sentences[-1]]
+    for passage in passages:
+        explicit = _EXPLICIT_YES_NO.search(passage)
+        if explicit and not _YES_AND_NO.search(passage):
+            return _YES_NO_WORDS[explicit[1].lower()]
+
+    keywords = extract_keywords(question)
+    statement = _pick_most_relevant(conclusions or sentences, keywords)
+    return _infer_yes_no(statement.lower(), keywords)
+
+
+def _infer_yes_no(statement: str, question_keywords: set[str]) -> str:
+    """Return what a statement in lower case implies: "yes", "no" or ""."""
+    if _UNCERTAINTY.search(statement):
         return ""
-    # "A dog with no collar" denies the collar alone.
-    if _DENIES.search(
-        max(re.split(r",? (?:with|but|and|who|which) ", sentence), key=lambda each: len(topic(each) & about))
-    ):
+    # "A dog with no collar" denies only the collar, so just the clause about the question is searched.
+    clause = _pick_most_relevant(_CLAUSE_BREAK.split(statement), question_keywords)
+    if _DENIAL.search(clause):
         return "no"
-    affirms = about <= topic(sentence) if about else re.match(r"(?:there|it) (?:is|are)\b", sentence)
-    return "yes" if affirms else ""
+    if question_keywords:
+        is_affirmed = question_keywords <= extract_keywords(statement)
+    else:
+        is_affirmed = bool(_AFFIRMATION.match(statement))
+    return "yes" if is_affirmed else ""
+
+
+def _pick_most_relevant(passages: Sequence[str], keywords: set[str]) -> str:
+    return max(passages, key=lambda passage: count_shared_keywords(passage, keywords), default="")

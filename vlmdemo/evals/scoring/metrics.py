@@ -1,58 +1,103 @@
-"""Benchmarks' own scores. Each takes the whole reply as the answer, as its benchmark does."""
+"""The benchmarks' own scores, which `--metric` chooses. Each takes the whole reply as the answer."""
 
 import re
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from rapidfuzz.distance import Levenshtein
 
-from vlmdemo.evals.scoring.text import anls, normal
+from vlmdemo.evals.scoring.text import collapse_spaces, normalize
 
-LEAST_VQA_ANSWERS = 4  # with fewer, no reply could score 1
-_DIGITS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
-_VQA_WORDS = {word: str(at) for at, word in enumerate(_DIGITS)} | {"none": "0", "a": "", "an": "", "the": ""}
+MIN_VQA_ANSWERS = 4  # With fewer annotators, no reply could score 1.
 
+_RELAXED_TOLERANCE = 0.05
+_ANLS_THRESHOLD = 0.5
+_VQA_FULL_AGREEMENT = 3  # An answer scores 1 if this many annotators gave it.
 
-def relaxed(text: str, expected: Sequence[str]) -> float:
-    """ChartQA's: a number within 5%, or else the same text."""
-
-    def value(words: str) -> float | None:
-        try:
-            return float(words[:-1]) / 100 if words.endswith("%") else float(words)
-        except ValueError:
-            return None
-
-    def right(answer: str, wanted: str) -> bool:
-        given, true = value(answer), value(wanted)
-        return abs(given - true) / abs(true) <= 0.05 if given is not None and true else answer == wanted
-
-    return float(any(right(normal(text), normal(each)) for each in expected))
+_NUMBER_WORDS = ("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten")
+_VQA_DIGITS = {word: str(value) for value, word in enumerate(_NUMBER_WORDS)} | {"none": "0"}
+_ARTICLES = ("a", "an", "the")
+# What VQA deletes: the comma of "1,000", a full stop that is no decimal point, and apostrophes.
+_VQA_DELETED = re.compile(r"(?<=\d),(?=\d)|\.(?!\d)|'")
+# What separates words in VQA: spaces, and most other punctuation.
+_VQA_SEPARATOR = re.compile(r'[\s;/\[\]"{}()=+\\_><@`,?!-]')
 
 
-def vqa(text: str, expected: Sequence[str]) -> float:
-    """A third for each annotator who gave the same answer, averaged over leaving each of them out."""
-
-    def bare(words: str) -> list[str]:
-        words = re.sub(r"(?<=\d),(?=\d)|\.(?!\d)|'", "", normal(words))
-        return [
-            kept for word in re.split(r'[\s;/\[\]"{}()=+\\_><@`,?!-]', words) if (kept := _VQA_WORDS.get(word, word))
-        ]
-
-    agree = [bare(each) == bare(text) for each in expected]
-    return fmean(min((sum(agree) - own) / 3, 1) for own in agree)
+class Metric(NamedTuple):
+    title: str
+    compute: Callable[[str, Sequence[str]], float]  # From a reply and its right answers to a score from 0 to 1.
 
 
-def character_error_rate(text: str, expected: Sequence[str]) -> float:
-    """Edits for each expected character. Letter case counts, and runs of space do not."""
-    answer, wanted = " ".join(text.split()), [" ".join(each.split()) for each in expected]
-    return min(Levenshtein.distance(answer, each) / len(each) for each in wanted)
+def compute_exact_match(text: str, expected: Sequence[str]) -> float:
+    """Return 1 if the reply is one of the right answers and nothing else, once both are normalized."""
+    return float(normalize(text) in [normalize(answer) for answer in expected])
 
 
-# The title, and a score from 0 to 1 of which more is better.
-METRICS: dict[str, tuple[str, Callable[[str, Sequence[str]], float]]] = {
-    "exact": ("Exact match", lambda text, expected: float(normal(text) in map(normal, expected))),
-    "relaxed": ("Relaxed accuracy", relaxed),
-    "vqa": ("VQA accuracy", vqa),
-    "anls": ("ANLS", lambda text, expected: max(anls(normal(text), normal(each)) for each in expected)),
-    "cer": ("1 - character error rate", lambda text, expected: max(1 - character_error_rate(text, expected), 0)),
+def compute_relaxed_accuracy(text: str, expected: Sequence[str]) -> float:
+    """Return ChartQA's score: 1 for a number within 5% of the right one, or else for the same text."""
+    given = normalize(text)
+    return float(any(_is_relaxed_match(given, normalize(answer)) for answer in expected))
+
+
+def compute_vqa_accuracy(text: str, expected: Sequence[str]) -> float:
+    """Return VQA's score: a third for each annotator who gave this answer, averaged over leaving each of them out."""
+    given_words = _split_vqa_words(text)
+    agreements = [_split_vqa_words(answer) == given_words for answer in expected]
+    agreeing_count = sum(agreements)
+    scores = []
+    for left_out_agrees in agreements:
+        others_agreeing = agreeing_count - 1 if left_out_agrees else agreeing_count
+        scores.append(min(others_agreeing / _VQA_FULL_AGREEMENT, 1))
+    return fmean(scores)
+
+
+def compute_anls(text: str, expected: Sequence[str]) -> float:
+    """Return DocVQA's score: the normalized Levenshtein similarity to the closest right answer, if above one half."""
+    given = normalize(text)
+    similarity = max(Levenshtein.normalized_similarity(given, normalize(answer)) for answer in expected)
+    return similarity if similarity > _ANLS_THRESHOLD else 0.0
+
+
+def compute_character_error_rate(text: str, expected: Sequence[str]) -> float:
+    """Return the edits per character of the closest right answer. Letter case counts, and runs of space do not."""
+    given = collapse_spaces(text)
+    answers = [collapse_spaces(answer) for answer in expected]
+    return min(Levenshtein.distance(given, answer) / len(answer) for answer in answers)
+
+
+def compute_character_accuracy(text: str, expected: Sequence[str]) -> float:
+    return max(1 - compute_character_error_rate(text, expected), 0)
+
+
+METRICS = {
+    "exact": Metric("Exact match", compute_exact_match),
+    "relaxed": Metric("Relaxed accuracy", compute_relaxed_accuracy),
+    "vqa": Metric("VQA accuracy", compute_vqa_accuracy),
+    "anls": Metric("ANLS", compute_anls),
+    "cer": Metric("1 - character error rate", compute_character_accuracy),
 }
+
+
+def _is_relaxed_match(given: str, expected: str) -> bool:
+    given_number = _parse_float(given)
+    expected_number = _parse_float(expected)
+    if given_number is None or expected_number is None or expected_number == 0:
+        return given == expected
+    return abs(given_number - expected_number) / abs(expected_number) <= _RELAXED_TOLERANCE
+
+
+def _parse_float(text: str) -> float | None:
+    """Return the value of a plain number or a percentage, or None for any other text."""
+    try:
+        if text.endswith("%"):
+            return float(text.removesuffix("%")) / 100
+        return float(text)
+    except ValueError:
+        return None
+
+
+def _split_vqa_words(text: str) -> list[str]:
+    """Return a text's words as VQA compares them: without articles and punctuation, and with numbers as digits."""
+    words = _VQA_SEPARATOR.split(_VQA_DELETED.sub("", normalize(text)))
+    return [_VQA_DIGITS.get(word, word) for word in words if word and word not in _ARTICLES]

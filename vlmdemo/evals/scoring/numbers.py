@@ -1,110 +1,216 @@
-"""Which of a reply's numbers is its answer."""
+"""Decides which of a reply's numbers is its final answer: first the sentence, and then the amount within it."""
 
 import re
 from bisect import bisect_left, bisect_right
+from collections.abc import Collection
 from fractions import Fraction
 from functools import cache
 from itertools import pairwise
+from typing import NamedTuple
 
-from vlmdemo.evals.scoring.amounts import Amount, amounts, as_amount, in_digits
-from vlmdemo.evals.scoring.dates import replace_days
-from vlmdemo.evals.scoring.final import CONCLUDES, corrected, declared, ends_at, is_negated, plain, sentences
-from vlmdemo.evals.scoring.text import topic
+from vlmdemo.evals.scoring.amounts import Amount, convert_number_words, find_amounts, parse_amount
+from vlmdemo.evals.scoring.dates import replace_dates
+from vlmdemo.evals.scoring.final_answer import (
+    find_declared_answers,
+    find_last_correction,
+    is_conclusion,
+    is_negated,
+    is_preceded_by,
+    split_sentences,
+    strip_markup,
+)
+from vlmdemo.evals.scoring.text import count_shared_keywords, extract_keywords
 
+# A reply with more sentences that hold numbers is taken to work its way to the answer. A shorter one just states it.
+_MAX_SHORT_REPLY_SENTENCES = 3
+
+_DIGIT = re.compile(r"\d")
+_BOLD = re.compile(r"\*\*(.+?)\*\*")  # Markdown's bold text: "**42**"
+_EQUALS_SIGN = re.compile("[=≈]")
+# What ends a clause: ", ", "; ", "(", or the space before a word such as "and" or "out of".
 _CLAUSE_END = re.compile(r"[,;] |\(| (?=(?:and|but|while|with|which|because|since|including|out of) )")
-_HEDGE = re.compile(r",? (?:or|to)(?: maybe| perhaps| possibly)? | ?[-–] ?")
-_STATES = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?)|:) (?:\w+ly |about |around )?\W?$")
-_YEAR = re.compile(r"\b(?:in|for|since) (?:19|20)\d\d$", re.IGNORECASE)
-_NONE = re.compile(r"\bnone\b|\bthere (?:are|is|were|was)(?: no\b|n't any| not any)|^no \w+s\b", re.IGNORECASE)
-_LONG = 3  # sentences with numbers. A longer reply works its way to the answer, and a shorter one leads with it.
-
-Taken = tuple[str, Amount | None]  # the words, and their value unless they hedge
-
-
-def final_amount(text: str, question: str = "") -> Taken:
-    asked = {each.value for each in amounts(in_digits(plain(question)))}
-    about = topic(question)
-    if (last := corrected(text)) and (taken := final_amount(last, question))[1]:
-        return taken
-    for passage in declared(text):
-        if re.search(r"\d", passage := in_digits(passage)):
-            return _of_sentence(passage, set(), about, leading=True)
-    said = sentences(in_digits(plain(text)))
-    if said and (denied := re.search(r"\bno (\w+)", said[0], re.IGNORECASE)) and topic(denied[1]) & about:
-        return denied[0], as_amount("0")
-    numbered = [each for each in said if amounts(each)]
-    numbered = [each for each in numbered if {one.value for one in amounts(each)} - asked] or numbered
-    if not numbered:
-        none = _NONE.search(text.strip())
-        return (none[0], as_amount("0")) if none else ("", None)
-    bold = {each for each in re.findall(r"\*\*(.+?)\*\*", text) if as_amount(each)}
-    if concluding := [each for each in numbered if CONCLUDES.search(each)]:
-        sentence = concluding[-1] if not as_amount(said[-1]) else said[-1]
-    elif len(bold) == 1:
-        sentence = in_digits(plain(bold.pop()))
-    elif alone := [each for each in (said[-1], said[0]) if as_amount(each)]:
-        sentence = alone[0]
-    elif len(numbered) > _LONG or "=" in text:
-        sentence = numbered[0] if _leads(said[0], numbered, about) else numbered[-1]
-    else:
-        sentence = max(numbered, key=lambda each: _relevance(each, about))
-    return _of_sentence(sentence, asked, about)
+# What stands between the two numbers of a hedge: "3 or 4", "3 or maybe 4", "3 to 4" or "3-4".
+_HEDGE_LINK = re.compile(r",? (?:or|to)(?: maybe| perhaps| possibly)? | ?[-–] ?")
+_FROM = re.compile(r"\bfrom ")
+# Words that state the next number as a result: "is ", "equals about " or ": ".
+_STATEMENT_BEFORE = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?)|:) (?:\w+ly |about |around )?\W?$")
+# A year with its preposition: "in 2020" or "since 1999".
+_YEAR_PHRASE = re.compile(r"\b(?:in|for|since) (?:19|20)\d\d$", re.IGNORECASE)
+# "No" and the word after it, which is the group: "no dogs".
+_NO_SOMETHING = re.compile(r"\bno (\w+)", re.IGNORECASE)
+# Zero in words: "none", "there aren't any", or "No dogs" at the start.
+_ZERO_IN_WORDS = re.compile(r"\bnone\b|\bthere (?:are|is|were|was)(?: no\b|n't any| not any)|^no \w+s\b", re.IGNORECASE)
 
 
-def _leads(first: str, numbered: list[str], about: set[str]) -> bool:
-    """Whether the first sentence answers the question, and the rest only lists what it counted."""
-    return first == numbered[0] and "=" not in first and _relevance(first, about) > _relevance(numbered[-1], about)
+class FinalNumber(NamedTuple):
+    text: str  # The words that were taken from the reply.
+    amount: Amount | None  # None if they hold no number, or hedge between two.
 
 
-def _relevance(text: str, about: set[str]) -> tuple[int, bool]:
-    words = topic(text)
-    return len(words & about), "total" in words
+class _Relevance(NamedTuple):
+    """How well a passage fits the question. These compare as tuples, so the first field counts most."""
+
+    shared_keyword_count: int
+    mentions_total: bool
 
 
-def _of_sentence(sentence: str, asked: set[Fraction], about: set[str], leading: bool = False) -> Taken:
-    """`leading`: the reply declared these words its answer."""
-    sentence = re.split("[=≈]", _CLAUSE_END.split(sentence)[0] if leading and sentence[0].isdigit() else sentence)[-1]
-    if "year" not in about:
-        sentence = replace_days(sentence, "then")
-    found = [each for each in amounts(sentence) if not is_negated(sentence, each.start)]
-    found = [each for each in found if each.value not in asked] or found
-    if not found:
-        return sentence.strip(), None
-    taken = found[0] if leading else _likeliest(found, sentence, asked, about)
-    at = found.index(taken)
-    for first, last in pairwise(found[max(at - 1, 0) : at + 2]):
-        if first.value != last.value and _is_hedge(sentence[: first.start], sentence[first.end : last.start]):
-            return sentence[first.start : last.end], None
-    return sentence[taken.start : taken.end].strip(), taken
+def find_final_number(text: str, question: str = "") -> FinalNumber:
+    """Return the number that a reply gives as its answer. One that only repeats the question is the last resort."""
+    question_values = {amount.value for amount in find_amounts(convert_number_words(strip_markup(question)))}
+    keywords = extract_keywords(question)
+
+    correction = find_last_correction(text)
+    if correction:
+        corrected = find_final_number(correction, question)
+        if corrected.amount:
+            return corrected
+    for passage in find_declared_answers(text):
+        passage = convert_number_words(passage)
+        if _DIGIT.search(passage):
+            return _pick_from_declared_answer(passage, keywords)
+
+    sentences = split_sentences(convert_number_words(strip_markup(text)))
+    denial = _NO_SOMETHING.search(sentences[0]) if sentences else None
+    if denial and count_shared_keywords(denial[1], keywords) > 0:  # "There are no dogs", when asked about dogs.
+        return FinalNumber(denial[0], parse_amount("0"))
+
+    candidates = _keep_sentences_with_numbers(sentences, question_values)
+    if candidates:
+        sentence = _pick_sentence(text, sentences, candidates, keywords)
+        return _pick_from_sentence(sentence, question_values, keywords)
+    zero = _ZERO_IN_WORDS.search(text.strip())
+    if zero:
+        return FinalNumber(zero[0], parse_amount("0"))
+    return FinalNumber("", amount=None)
 
 
-def _likeliest(found: list[Amount], sentence: str, asked: set[Fraction], about: set[str]) -> Amount:
-    """Return the one of a sentence's amounts that best fits the question."""
-    ends = [0, *(each.end() for each in _CLAUSE_END.finditer(sentence)), len(sentence)]
-    following = {amount.start: after for amount, after in pairwise(amounts(sentence))}
+def _keep_sentences_with_numbers(sentences: list[str], question_values: set[Fraction]) -> list[str]:
+    """Return the sentences that have a number which the question lacks, or failing that, any number."""
+    with_numbers = [sentence for sentence in sentences if find_amounts(sentence)]
+    with_new_numbers = [
+        sentence
+        for sentence in with_numbers
+        if any(amount.value not in question_values for amount in find_amounts(sentence))
+    ]
+    return with_new_numbers or with_numbers
 
-    @cache
-    def relevance(start: int, end: int) -> tuple[int, bool]:
-        return _relevance(sentence[start:end], about)
+
+def _pick_sentence(text: str, sentences: list[str], candidates: list[str], keywords: set[str]) -> str:
+    """Return the passage that holds the answer. `candidates` are those of the text's sentences that have numbers."""
+    conclusions = [sentence for sentence in candidates if is_conclusion(sentence)]
+    if conclusions:
+        ends_with_bare_number = parse_amount(sentences[-1]) is not None
+        return sentences[-1] if ends_with_bare_number else conclusions[-1]
+
+    bold_numbers = {bold for bold in _BOLD.findall(text) if parse_amount(bold)}
+    if len(bold_numbers) == 1:
+        return convert_number_words(strip_markup(bold_numbers.pop()))
+
+    for sentence in (sentences[-1], sentences[0]):
+        if parse_amount(sentence):
+            return sentence
+
+    shows_its_working = len(candidates) > _MAX_SHORT_REPLY_SENTENCES or "=" in text
+    if not shows_its_working:
+        return max(candidates, key=lambda sentence: _measure_relevance(sentence, keywords))
+    if _opens_with_answer(sentences[0], candidates, keywords):
+        return candidates[0]
+    return candidates[-1]
+
+
+def _opens_with_answer(first_sentence: str, candidates: list[str], keywords: set[str]) -> bool:
+    """Tell whether the first sentence answers the question, and the rest only lists what it counted."""
+    if first_sentence != candidates[0] or "=" in first_sentence:
+        return False
+    return _measure_relevance(first_sentence, keywords) > _measure_relevance(candidates[-1], keywords)
+
+
+def _measure_relevance(passage: str, keywords: set[str]) -> _Relevance:
+    words = extract_keywords(passage)
+    return _Relevance(shared_keyword_count=len(words & keywords), mentions_total="total" in words)
+
+
+def _pick_from_declared_answer(passage: str, keywords: set[str]) -> FinalNumber:
+    """Return the first number of a passage that the reply calls its answer."""
+    if passage[0].isdigit():  # What follows the first clause only explains: "5, since 2 + 4 = 6".
+        passage = _CLAUSE_END.split(passage)[0]
+    passage = _isolate_result(passage, keywords)
+    amounts = _find_asserted_amounts(passage)
+    if not amounts:
+        return FinalNumber(passage.strip(), amount=None)
+    return _accept_unless_hedged(amounts[0], amounts, passage)
+
+
+def _pick_from_sentence(sentence: str, question_values: set[Fraction], keywords: set[str]) -> FinalNumber:
+    """Return the number in a sentence that best fits the question."""
+    sentence = _isolate_result(sentence, keywords)
+    amounts = _find_asserted_amounts(sentence)
+    new_amounts = [amount for amount in amounts if amount.value not in question_values]
+    if new_amounts:
+        amounts = new_amounts
+    if not amounts:
+        return FinalNumber(sentence.strip(), amount=None)
+    best = _pick_likeliest_amount(amounts, sentence, question_values, keywords)
+    return _accept_unless_hedged(best, amounts, sentence)
+
+
+def _isolate_result(sentence: str, keywords: set[str]) -> str:
+    """Return what follows the last equals sign, without the numbers of any date unless a year is asked for."""
+    result = _EQUALS_SIGN.split(sentence)[-1]
+    return result if "year" in keywords else replace_dates(result, "then")
+
+
+def _find_asserted_amounts(sentence: str) -> list[Amount]:
+    """Return the amounts that the sentence does not rule out, as "not 5" does."""
+    return [amount for amount in find_amounts(sentence) if not is_negated(sentence, amount.start)]
+
+
+def _pick_likeliest_amount(
+    amounts: list[Amount], sentence: str, question_values: Collection[Fraction], keywords: set[str]
+) -> Amount:
+    clause_boundaries = [0, *(match.end() for match in _CLAUSE_END.finditer(sentence)), len(sentence)]
+    next_amount_by_start = {amount.start: next_amount for amount, next_amount in pairwise(find_amounts(sentence))}
+    asks_for_year = "year" in keywords
+
+    @cache  # One long clause may hold many amounts.
+    def measure_clause(start: int, end: int) -> _Relevance:
+        return _measure_relevance(sentence[start:end], keywords)
 
     def rank(amount: Amount) -> tuple[object, ...]:
-        is_year = not amount.unit and ends_at(_YEAR, sentence, amount.end)
-        # In "45% in 2020", the year that was asked about belongs to this number.
-        after = following.get(amount.start)
-        dated = bool(after and after.value in asked and sentence.startswith(" in ", amount.end))
-        return (
-            is_year == ("year" in about),
-            dated,
-            sentence.endswith("total of ", 0, amount.start),
-            relevance(ends[bisect_right(ends, amount.start) - 1], ends[bisect_left(ends, amount.end)]),
-            ends_at(_STATES, sentence, amount.start),
-        )
+        """Return the signs that this amount is the answer, with the weightiest first."""
+        is_year = not amount.unit and is_preceded_by(_YEAR_PHRASE, sentence, amount.end)
+        is_kind_asked_for = is_year == asks_for_year
 
-    return max(found, key=rank)
+        # If the question is about 2020, then "45% in 2020" beats "40% in 2019".
+        next_amount = next_amount_by_start.get(amount.start)
+        is_next_in_question = next_amount is not None and next_amount.value in question_values
+        is_for_year_asked_about = is_next_in_question and sentence.startswith(" in ", amount.end)
+
+        is_total = sentence.endswith("total of ", 0, amount.start)
+        clause_start = clause_boundaries[bisect_right(clause_boundaries, amount.start) - 1]
+        clause_end = clause_boundaries[bisect_left(clause_boundaries, amount.end)]
+        is_stated = is_preceded_by(_STATEMENT_BEFORE, sentence, amount.start)
+        return is_kind_asked_for, is_for_year_asked_about, is_total, measure_clause(clause_start, clause_end), is_stated
+
+    return max(amounts, key=rank)
 
 
-def _is_hedge(before: str, between: str) -> bool:
-    """Return whether the words before and between two numbers make them a range or a choice, as in "3 or 4"."""
+def _accept_unless_hedged(chosen: Amount, amounts: list[Amount], sentence: str) -> FinalNumber:
+    """Return the chosen amount, unless it and its neighbour among `amounts` are a hedge such as "3 or 4"."""
+    index = amounts.index(chosen)
+    with_neighbours = amounts[max(index - 1, 0) : index + 2]
+    for first, second in pairwise(with_neighbours):
+        if _is_hedge(first, second, sentence):
+            return FinalNumber(sentence[first.start : second.end], amount=None)
+    return FinalNumber(sentence[chosen.start : chosen.end].strip(), chosen)
+
+
+def _is_hedge(first: Amount, second: Amount, sentence: str) -> bool:
+    """Tell whether two amounts are offered as a range or a choice. "From 3 to 4" describes a change, and is none."""
+    if first.value == second.value:
+        return False
+    before = sentence[: first.start]
+    between = sentence[first.end : second.start]
     if between == " and ":
         return not before or before.endswith("between ")
-    return bool(_HEDGE.fullmatch(between)) and not re.search(r"\bfrom ", before)
+    return bool(_HEDGE_LINK.fullmatch(between)) and not _FROM.search(before)

@@ -1,4 +1,4 @@
-"""An object against a reply, field by field."""
+"""Scores a reply against an expected JSON object, field by field."""
 
 import json
 import re
@@ -6,100 +6,141 @@ from collections.abc import Iterator
 from typing import Any, TypedDict
 
 from vlmdemo.core.fields import leaves, object_in, shown
-from vlmdemo.evals.scoring.choices import as_letter, as_yes_no
-from vlmdemo.evals.scoring.final import plain
-from vlmdemo.evals.scoring.text import normal
-from vlmdemo.evals.scoring.values import rule_on
+from vlmdemo.evals.scoring.choices import parse_letter, parse_yes_no
+from vlmdemo.evals.scoring.final_answer import strip_markup
+from vlmdemo.evals.scoring.text import normalize
+from vlmdemo.evals.scoring.values import check_value
 
-_EMPTY = ("", "null", "none", "n/a")
-_LABELLED = re.compile(r"([^:|]++)[:|](.+)")
+_EMPTY_VALUES = ("", "null", "none", "n/a")
+_LIST_MARKER_CHARACTERS = "-*•|0123456789. \t"
+
+# The start of a JSON object, or of a list of them: {"total" or [{"total"
+_OBJECT_START = re.compile(r'(\[\s*)?\{\s*"')
+# A name and a value, on a line such as "Total: 5" or in a table's row such as "Total | 5".
+_NAME_AND_VALUE = re.compile(r"([^:|]++)[:|](.+)")
+# A full stop or a comma between digits: "1.5"
+_POSSIBLE_DECIMAL_POINT = re.compile(r"\d[.,]\d")
+_NOT_ALPHANUMERIC = re.compile(r"[\W_]")
 
 
 class FieldScore(TypedDict):
-    name: str  # such as items[2].price
+    name: str  # The path to the field, such as "items[2].price".
     expected: str
     given: str
     right: bool
 
 
 def parse_object(text: str) -> Any:
-    """None unless the text is a JSON object, or a list of them. Numbers keep their spelling."""
+    """Return the JSON object, or list of objects, that the text is, or else None. Numbers stay text, as written."""
+    if not _OBJECT_START.match(text):
+        return None
     try:
-        return json.loads(text, parse_float=str, parse_int=str) if re.match(r'(\[\s*)?\{\s*"', text) else None
+        return json.loads(text, parse_float=str, parse_int=str)
     except (ValueError, RecursionError):
         return None
 
 
-def score_fields(text: str, wanted: Any) -> list[FieldScore]:
-    """A reply with no JSON may give its fields as `name: value` lines, or as a table of two columns."""
+def score_fields(text: str, expected: Any) -> list[FieldScore]:
+    """Return a score for each field of the expected object.
+
+    A reply with no JSON may give its fields as "name: value" lines, or as a table of two columns.
+    """
     given = object_in(text)
-    if isinstance(given, list) and isinstance(wanted, dict):
+    if isinstance(given, list) and isinstance(expected, dict):  # Of several objects, the last one counts.
         given = given[-1] if given else None
     if given is None:
-        given = dict(_labelled_lines(plain(text)))
-    return list(_compare(given, wanted, ""))
+        given = _parse_named_lines(strip_markup(text))
+    return list(_compare(given, expected, name=""))
 
 
-def _labelled_lines(text: str) -> Iterator[tuple[str, str]]:
-    """Yield the name and the value of each `name: value` line, and of each row of a table."""
+def _parse_named_lines(text: str) -> dict[str, str]:
+    """Return the values of a text's "name: value" lines and table rows, by their names."""
+    values = {}
     for line in text.split("\n"):
-        # A list's bullet or number is no part of the name, unless it is all of it.
-        found = _LABELLED.match(line.lstrip("-*•|0123456789. \t")) or _LABELLED.match(line.lstrip("| "))
-        if found:
-            yield found[1].rstrip(" "), found[2].lstrip(" ").rstrip(" |")
+        match = _NAME_AND_VALUE.match(line.lstrip(_LIST_MARKER_CHARACTERS))
+        if not match:  # What looked like a list's number may be the whole name, as in "2020: 5".
+            match = _NAME_AND_VALUE.match(line.lstrip("| "))
+        if match:
+            name = match[1].rstrip(" ")
+            values[name] = match[2].lstrip(" ").rstrip(" |")
+    return values
 
 
-def _compare(given: Any, wanted: Any, name: str) -> Iterator[FieldScore]:
-    if isinstance(wanted, dict):
-        found = {_key(key): value for key, value in given.items()} if isinstance(given, dict) else {}
-        for key, value in wanted.items():
-            yield from _compare(found.get(_key(key)), value, f"{name}.{key}" if name else key)
-    elif isinstance(wanted, list) and wanted:
-        yield from _compare_lists(given if isinstance(given, list) else [] if given is None else [given], wanted, name)
+def _compare(given: Any, expected: Any, name: str) -> Iterator[FieldScore]:
+    """Yield a score for each field inside an expected value, which has this name."""
+    if isinstance(expected, dict):
+        yield from _compare_objects(given if isinstance(given, dict) else {}, expected, name)
+    elif isinstance(expected, list) and expected:
+        yield from _compare_lists(_convert_to_list(given), expected, name)
     else:
-        text, value = shown(given), shown(wanted)
-        # A list of guesses would hold the right one sooner or later.
-        single = not isinstance(given, dict | list)
-        right = single and _same(text, value) if value else normal(text) in _EMPTY
-        yield FieldScore(name=name, expected=value, given=text, right=right)
+        yield _compare_values(given, expected, name)
 
 
-def _compare_lists(given: list[Any], wanted: list[Any], name: str) -> Iterator[FieldScore]:
-    """In any order, the likest items first. An item too many is wrong in all its fields."""
-    pairs = [
-        (-sum(each["right"] for each in _compare(one, other, "")), at, wanted_at)
-        for at, one in enumerate(given)
-        for wanted_at, other in enumerate(wanted)
-    ]
-    partners, spare = dict[int, Any](), dict(enumerate(given))
-    for _, at, wanted_at in sorted(pairs):
-        if at in spare and wanted_at not in partners:
-            partners[wanted_at] = spare.pop(at)
-    for at, item in enumerate(wanted):
-        yield from _compare(partners.get(at), item, f"{name}[{at}]")
-    for at, item in enumerate(spare.values(), len(wanted)):
-        for path, value in leaves(item, f"{name}[{at}]"):
-            yield FieldScore(name=path, expected="", given=shown(value), right=False)
+def _compare_objects(given: dict[str, Any], expected: dict[str, Any], name: str) -> Iterator[FieldScore]:
+    given_by_loose_key = {_drop_punctuation(key): value for key, value in given.items()}
+    for key, expected_value in expected.items():
+        given_value = given_by_loose_key.get(_drop_punctuation(key))
+        yield from _compare(given_value, expected_value, f"{name}.{key}" if name else key)
 
 
-def _same(text: str, wanted: str) -> bool:
-    """Return whether a field has the wanted value. A field is no sentence, so containing the value is not enough."""
-    if word := as_yes_no(wanted):
-        return as_yes_no(text) == word
-    if letter := as_letter(wanted):
-        return as_letter(normal(text)) == letter
-    ruling = rule_on(text, wanted)
-    if ruling.rule != "text":
-        return ruling.right
-    return _same_text(normal(text), normal(wanted))
+def _compare_lists(given: list[Any], expected: list[Any], name: str) -> Iterator[FieldScore]:
+    """Pair the items in any order, the most alike first. An item too many is wrong in all its fields."""
+    pairs = []
+    for given_index, given_item in enumerate(given):
+        for expected_index, expected_item in enumerate(expected):
+            right_count = sum(score["right"] for score in _compare(given_item, expected_item, name=""))
+            pairs.append((-right_count, given_index, expected_index))  # The minus sorts the best pairs first.
+
+    unpaired_items = dict(enumerate(given))
+    partners_by_expected_index = {}
+    for _, given_index, expected_index in sorted(pairs):
+        if given_index in unpaired_items and expected_index not in partners_by_expected_index:
+            partners_by_expected_index[expected_index] = unpaired_items.pop(given_index)
+
+    for index, expected_item in enumerate(expected):
+        yield from _compare(partners_by_expected_index.get(index), expected_item, f"{name}[{index}]")
+    for index, extra_item in enumerate(unpaired_items.values(), start=len(expected)):
+        for field_name, value in leaves(extra_item, f"{name}[{index}]"):
+            yield FieldScore(name=field_name, expected="", given=shown(value), right=False)
 
 
-def _same_text(text: str, wanted: str) -> bool:
-    """Return whether two normalized texts are equal. Punctuation counts only where it could be a decimal point."""
-    if re.search(r"\d[.,]\d", f"{text} {wanted}"):
-        return text == wanted
-    return _key(text) == _key(wanted)
+def _compare_values(given: Any, expected: Any, name: str) -> FieldScore:
+    given_text = shown(given)
+    expected_text = shown(expected)
+    if not expected_text:
+        is_right = normalize(given_text) in _EMPTY_VALUES
+    elif isinstance(given, dict | list):
+        is_right = False  # A list of guesses would hold the right one sooner or later.
+    else:
+        is_right = _is_same_value(given_text, expected_text)
+    return FieldScore(name=name, expected=expected_text, given=given_text, right=is_right)
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name).casefold() or name
+def _is_same_value(given: str, expected: str) -> bool:
+    """Tell whether a field has the expected value. A field is no sentence, so containing the value is not enough."""
+    if expected_word := parse_yes_no(expected):
+        return parse_yes_no(given) == expected_word
+    if expected_letter := parse_letter(expected):
+        return parse_letter(normalize(given)) == expected_letter
+    check = check_value(given, expected)
+    if check.rule != "text":  # It is a date or a number.
+        return check.is_right
+    return _is_same_text(normalize(given), normalize(expected))
+
+
+def _is_same_text(given: str, expected: str) -> bool:
+    """Tell whether two normalized texts are equal. Punctuation counts only if either could have a decimal point."""
+    if _POSSIBLE_DECIMAL_POINT.search(given) or _POSSIBLE_DECIMAL_POINT.search(expected):
+        return given == expected
+    return _drop_punctuation(given) == _drop_punctuation(expected)
+
+
+def _drop_punctuation(text: str) -> str:
+    """Return only the text's letters and digits, in lower case. A text that has none stays as it is."""
+    return _NOT_ALPHANUMERIC.sub("", text).casefold() or text
+
+
+def _convert_to_list(value: Any) -> list[Any]:
+    if value is None:
+        return []
+    return value if isinstance(value, list) else [value]

@@ -1,80 +1,122 @@
-"""Boxes and points against each other: two models', or a model's and the true ones."""
+"""Matches boxes and points against each other: a model's against the ground truth, or against another model's."""
 
 import json
 import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-_LEAST_OVERLAP = 0.5  # intersection over union
-_NEAR = 0.05  # of the diagonal
-_SAME_MOMENT_S = 0.3
+_MIN_IOU = 0.5  # Two boxes match from this intersection over union.
+_MAX_POINT_DISTANCE = 0.05  # Two points match within this share of the picture's diagonal.
+_MAX_TIME_GAP_S = 0.3
+
+# The start of a list of lists, or an empty list: "[[" or "[]".
+_NESTED_LIST_START = re.compile(r"\[\s*[][]")
 
 
-class _Sighting(NamedTuple):
-    input: int
-    time: float | None
-    box: tuple[float, float, float, float]
+class MatchCounts(NamedTuple):
+    matched: int  # The number of pairs that show the same thing.
+    first_total: int
+    second_total: int
+
+
+class _Place(NamedTuple):
+    """A box or a point at one moment. A point is a box with no size."""
+
+    input_index: int
+    time_s: float | None
+    left: float
+    top: float
+    right: float
+    bottom: float
     is_point: bool
 
+    @property
+    def centre(self) -> tuple[float, float]:
+        return (self.left + self.right) / 2, (self.top + self.bottom) / 2
 
-def as_marks(text: str) -> list[Mark] | None:
-    """From a JSON list of `[x0, y0, x1, y1]` and `[x, y]`, which may be empty. None for any other text."""
+    @property
+    def area(self) -> float:
+        return (self.right - self.left) * (self.bottom - self.top)
+
+
+def parse_places(text: str) -> list[Mark] | None:
+    """Return the marks of a JSON list of `[x0, y0, x1, y1]` and `[x, y]`, which may be empty, or else None."""
+    if not _NESTED_LIST_START.match(text):
+        return None
     try:
-        places = [list(map(float, each)) for each in json.loads(text)] if re.match(r"\[\s*[][]", text) else None
+        places = [[float(number) for number in place] for place in json.loads(text)]
     except (ValueError, TypeError, OverflowError, RecursionError):
         return None
-    if places is None or any(len(each) not in (2, 4) or not all(map(math.isfinite, each)) for each in places):
-        return None
-    return [
-        Mark("box" if each[2:] else "point", tuple(zip(each[::2], each[1::2], strict=True)), "expected", 0)
-        for each in places
-    ]
+    marks = []
+    for numbers in places:
+        if len(numbers) not in (2, 4) or not all(math.isfinite(number) for number in numbers):
+            return None
+        points = tuple(zip(numbers[0::2], numbers[1::2], strict=True))
+        marks.append(Mark("box" if len(numbers) == 4 else "point", points, label="expected", input=0))
+    return marks
 
 
-def match_marks(one: Sequence[Mark], other: Sequence[Mark], sizes: Sequence[Size]) -> tuple[int, int, int]:
-    """How many pairs show the same thing, and how many each side has. A track counts once for each of its points."""
-    left, right = list(_sightings(one)), list(_sightings(other))
-    pairs = [
-        (closeness, at, other_at)
-        for at, mine in enumerate(left)
-        for other_at, theirs in enumerate(right)
-        if (closeness := _closeness(mine, theirs, sizes[mine.input])) > 0
-    ]
-    taken_left, taken_right = set[int](), set[int]()
-    for _, at, other_at in sorted(pairs, reverse=True):
-        if at not in taken_left and other_at not in taken_right:
-            taken_left.add(at)
-            taken_right.add(other_at)
-    return len(taken_left), len(left), len(right)
+def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[Size]) -> MatchCounts:
+    """Pair up two sets of marks, the closest first, and count the pairs. `sizes` has the size of each input.
+
+    No mark is in two pairs. A track counts once for each of its points.
+    """
+    first_places = _list_places(first)
+    second_places = _list_places(second)
+    pairs = []
+    for first_index, first_place in enumerate(first_places):
+        for second_index, second_place in enumerate(second_places):
+            similarity = _measure_similarity(first_place, second_place, sizes[first_place.input_index])
+            if similarity > 0:
+                pairs.append((similarity, first_index, second_index))
+
+    paired_first: set[int] = set()
+    paired_second: set[int] = set()
+    for _, first_index, second_index in sorted(pairs, reverse=True):
+        if first_index not in paired_first and second_index not in paired_second:
+            paired_first.add(first_index)
+            paired_second.add(second_index)
+    return MatchCounts(len(paired_first), len(first_places), len(second_places))
 
 
-def _sightings(marks: Sequence[Mark]) -> Iterator[_Sighting]:
+def _list_places(marks: Sequence[Mark]) -> list[_Place]:
+    places = []
     for mark in marks:
         if mark.kind == "track":
-            for time, (x, y) in zip(mark.times, mark.points, strict=True):
-                yield _Sighting(mark.input, time, (x, y, x, y), True)
+            for time_s, (x, y) in zip(mark.times, mark.points, strict=True):
+                places.append(_Place(mark.input, time_s, left=x, top=y, right=x, bottom=y, is_point=True))
         else:
-            yield _Sighting(mark.input, next(iter(mark.times), None), mark.bounds, mark.kind == "point")
+            first_time_s = mark.times[0] if mark.times else None
+            places.append(_Place(mark.input, first_time_s, *mark.bounds, is_point=mark.kind == "point"))
+    return places
 
 
-def _closeness(one: _Sighting, other: _Sighting, size: Size) -> float:
-    """Above 0 where they match."""
-    apart = one.time is not None and other.time is not None and abs(one.time - other.time) > _SAME_MOMENT_S
-    if one.input != other.input or apart:
+def _measure_similarity(first: _Place, second: _Place, size: Size) -> float:
+    """Return how well two places match, up to 1, or 0 if they do not. A point matches any box that it lies in."""
+    if first.input_index != second.input_index or _are_apart_in_time(first, second):
         return 0
-    width, height = (min(one.box[at + 2], other.box[at + 2]) - max(one.box[at], other.box[at]) for at in (0, 1))
-    middles = [((left + right) / 2, (top + bottom) / 2) for left, top, right, bottom in (one.box, other.box)]
-    distance = math.dist(*middles) / math.hypot(*size)
-    if one.is_point and other.is_point:
-        return 1 - distance if distance <= _NEAR else 0
-    if width < 0 or height < 0:
+    distance = math.dist(first.centre, second.centre) / math.hypot(*size)
+    if first.is_point and second.is_point:
+        return 1 - distance if distance <= _MAX_POINT_DISTANCE else 0
+
+    overlap_width = min(first.right, second.right) - max(first.left, second.left)
+    overlap_height = min(first.bottom, second.bottom) - max(first.top, second.top)
+    if overlap_width < 0 or overlap_height < 0:
         return 0
-    if one.is_point or other.is_point:
+    if first.is_point or second.is_point:
         return 1 - distance
-    union = sum((right - left) * (bottom - top) for left, top, right, bottom in (one.box, other.box)) - width * height
-    overlap = width * height / union if union else 1
-    return overlap if overlap >= _LEAST_OVERLAP else 0
+
+    intersection = overlap_width * overlap_height
+    union = first.area + second.area - intersection
+    iou = intersection / union if union else 1
+    return iou if iou >= _MIN_IOU else 0
+
+
+def _are_apart_in_time(first: _Place, second: _Place) -> bool:
+    if first.time_s is None or second.time_s is None:
+        return False
+    return abs(first.time_s - second.time_s) > _MAX_TIME_GAP_S

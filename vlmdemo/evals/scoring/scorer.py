@@ -1,56 +1,88 @@
-"""All the scores of one answer, as a line of results holds them."""
+"""Scores one answer, by the rule that fits what is expected or by a benchmark's metric."""
 
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from vlmdemo.evals.scoring.amounts import as_amount
-from vlmdemo.evals.scoring.metrics import METRICS, character_error_rate
-from vlmdemo.evals.scoring.objects import parse_object, score_fields
-from vlmdemo.evals.scoring.places import as_marks, match_marks
-from vlmdemo.evals.scoring.values import rule_on
+from vlmdemo.evals.scoring.amounts import parse_amount
+from vlmdemo.evals.scoring.metrics import METRICS, compute_character_error_rate
+from vlmdemo.evals.scoring.objects import FieldScore, parse_object, score_fields
+from vlmdemo.evals.scoring.places import match_marks, parse_places
+from vlmdemo.evals.scoring.values import check_value
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-NAMES = ("correct", "given", "rule", "field_scores", "cer")
+SCORE_FIELDS = ("correct", "given", "rule", "field_scores", "cer")  # All that `score_answer` may return.
+
+_DECIMALS = 4
+_MAX_GIVEN_LENGTH = 200
 
 
 class ScoringContext(NamedTuple):
     """What a rule may need besides the reply's text."""
 
     question: str = ""
-    options: Sequence[str] = ()  # of a multiple choice, from A on
+    options: Sequence[str] = ()  # The options of a multiple-choice question, from A on.
     task: str | None = None
-    marks: Sequence[Mark] = ()
-    size: Size = (1, 1)
+    marks: Sequence[Mark] = ()  # The boxes and points in the reply.
+    size: Size = (1, 1)  # The picture's size, in the pixels that the marks are in.
 
 
 def score_answer(
     text: str, expected: Sequence[str], context: ScoringContext = ScoringContext(), metric: str | None = None
 ) -> dict[str, Any]:
-    """The best over the right answers. A `metric` decides in place of the rules."""
+    """Return the score fields of a result line, for whichever of the expected answers gives the best score.
+
+    They are `correct`, from 0 to 1; `given`, the answer that was taken from the reply; and `rule`, which names what
+    decided. An object also gets `field_scores`, and the metric "cer" adds `cer`.
+    """
     if metric:
-        title, score = METRICS[metric]
-        ruling: dict[str, Any] = {"correct": round(score(text, expected), 4), "given": "", "rule": title}
-        ruling |= {"cer": round(character_error_rate(text, expected), 4)} if metric == "cer" else {}
-    else:
-        ruling = max(
-            (_ruling(text, each, context) for each in dict.fromkeys(expected)), key=lambda each: each["correct"]
-        )
-    return ruling
+        return _score_by_metric(text, expected, metric)
+    scores = [_score_by_rule(text, answer, context) for answer in dict.fromkeys(expected)]
+    return max(scores, key=lambda score: score["correct"])
 
 
-def _ruling(text: str, wanted: str, context: ScoringContext) -> dict[str, Any]:
-    if (true := as_marks(wanted)) is not None and context.task != "count":
-        matched, marked, count = match_marks(context.marks, true, [context.size])
-        f1 = 2 * matched / (marked + count) if marked + count else 1
-        return {"correct": round(f1, 4), "given": f"{matched} of {count} found, {marked - matched} extra", "rule": "F1"}
-    if (shape := parse_object(wanted)) and (scores := score_fields(text, shape)):
-        rights = [each["right"] for each in scores]
-        given = f"{sum(rights)} of {len(rights)} right"
-        return {"correct": round(fmean(rights), 4), "given": given, "rule": "fields", "field_scores": scores}
-    wanted = wanted if true is None else str(len(true))
-    if context.task == "count" and context.marks and as_amount(wanted):
-        text = str(len(context.marks))  # the text may be all coordinates
-    right, given, rule = rule_on(text, wanted, context.question, context.options)
-    return {"correct": int(right), "given": given[:200], "rule": rule}
+def _score_by_metric(text: str, expected: Sequence[str], name: str) -> dict[str, Any]:
+    metric = METRICS[name]
+    score = {"correct": round(metric.compute(text, expected), _DECIMALS), "given": "", "rule": metric.title}
+    if name == "cer":
+        score["cer"] = round(compute_character_error_rate(text, expected), _DECIMALS)
+    return score
+
+
+def _score_by_rule(text: str, expected: str, context: ScoringContext) -> dict[str, Any]:
+    is_counting = context.task == "count"
+    ground_truth = parse_places(expected)
+    if ground_truth is not None and not is_counting:
+        return _score_marks(ground_truth, context)
+
+    expected_object = parse_object(expected)
+    field_scores = score_fields(text, expected_object) if expected_object else []
+    if field_scores:
+        return _sum_up_fields(field_scores)
+
+    if ground_truth is not None:  # For counting, only the number of boxes or points matters.
+        expected = str(len(ground_truth))
+    if is_counting and context.marks and parse_amount(expected):
+        text = str(len(context.marks))  # A model that counts by pointing may write nothing but coordinates.
+    check = check_value(text, expected, context.question, context.options)
+    return {"correct": int(check.is_right), "given": check.given[:_MAX_GIVEN_LENGTH], "rule": check.rule}
+
+
+def _score_marks(ground_truth: Sequence[Mark], context: ScoringContext) -> dict[str, Any]:
+    """Return the F1 score of the reply's boxes and points. Marking nothing where there is nothing is right."""
+    matched_count, marked_count, true_count = match_marks(context.marks, ground_truth, [context.size])
+    total_count = marked_count + true_count
+    f1 = 2 * matched_count / total_count if total_count else 1
+    given = f"{matched_count} of {true_count} found, {marked_count - matched_count} extra"
+    return {"correct": round(f1, _DECIMALS), "given": given, "rule": "F1"}
+
+
+def _sum_up_fields(field_scores: list[FieldScore]) -> dict[str, Any]:
+    outcomes = [field_score["right"] for field_score in field_scores]
+    return {
+        "correct": round(fmean(outcomes), _DECIMALS),
+        "given": f"{sum(outcomes)} of {len(outcomes)} right",
+        "rule": "fields",
+        "field_scores": field_scores,
+    }

@@ -1,49 +1,67 @@
-"""Text as a reader compares it."""
+"""Normalizes and compares plain text, the way a reader would."""
 
 import re
 import unicodedata
 
-from rapidfuzz.distance import Levenshtein
+# A letter or digit of a script that puts spaces between words. That leaves out Thai, Lao, Chinese, Japanese and Korean.
+_SPACED_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
+_POWERS_AND_FRACTIONS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻¼-¾⅐-⅞"
+# Up to 600 characters with no power or fraction among them, which end at a space if they can. Unicode normalization
+# gets one such chunk at a time, since it takes quadratic time on a run of accents.
+_NORMALIZATION_CHUNK = re.compile(f"[^{_POWERS_AND_FRACTIONS}]{{1,300}}[^ {_POWERS_AND_FRACTIONS}]{{0,300}}")
+_WORD_WITHOUT_DIGITS = re.compile(r"[^\W\d]+")
 
-_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"  # of a script that has spaces
-_RAISED = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻¼-¾⅐-⅞"
-# Some words at a time, since Unicode normalization takes quadratic time on a run of accents.
-_STRETCH = re.compile(f"[^{_RAISED}]{{1,300}}[^ {_RAISED}]{{0,300}}")
-_FILLERS = frozenset(
+_MINUS_SIGN = "\u2212"
+_QUOTES = "\"'“”`"
+_FULL_STOPS = ".!。"
+_STOP_WORDS = frozenset(
     "a an and any are at be by can did do does for from has have how image in is it its many much of on or "  # noqa: SIM905
     "picture s shown that the there this to was were what when where which who with you".split()
 )
 
 
-def standard(text: str) -> str:
-    """One spelling for each character. Powers and fractions stay, since 10² is not 102."""
-    text = _STRETCH.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
-    return text.replace("’", "'").replace("\u2212", "-")
+def unify_characters(text: str) -> str:
+    """Give each character one spelling. Powers and fractions stay as they are, since 10² is not 102."""
+    text = _NORMALIZATION_CHUNK.sub(lambda chunk: unicodedata.normalize("NFKC", chunk[0]), text)
+    return text.replace("’", "'").replace(_MINUS_SIGN, "-")
 
 
-def normal(text: str) -> str:
-    """Without letter case, runs of space, Markdown's stars, surrounding quotes or a closing full stop."""
-    text = " ".join(standard(text).casefold().replace("**", "").split())
-    return text.lstrip("\"'“”`").rstrip("\"'“”`.!。").strip() or text
+def collapse_spaces(text: str) -> str:
+    return " ".join(text.split())
 
 
-def holds(answer: str, wanted: str) -> bool:
-    """As whole words, for normal texts. Scripts that have no spaces are matched anywhere."""
-    if wanted not in answer:
+def normalize(text: str) -> str:
+    """Return the text without letter case, runs of space, Markdown's bold, surrounding quotes or a last full stop."""
+    text = unify_characters(text).casefold()
+    text = collapse_spaces(text.replace("**", ""))
+    stripped = text.lstrip(_QUOTES).rstrip(_QUOTES + _FULL_STOPS).strip()
+    return stripped or text  # A text that is all punctuation stays as it is.
+
+
+def contains_phrase(text: str, phrase: str) -> bool:
+    """Tell whether one normalized text holds another as whole words. In a script without spaces, any place counts."""
+    if phrase not in text:
         return False
-    before = rf"(?<!{_LETTER})" if re.match(_LETTER, wanted) else ""
-    after = rf"(?!{_LETTER})" if re.match(_LETTER, wanted[-1:]) else ""
-    before += r"(?<!\d[.,])" if wanted[:1].isdigit() else ""
-    after += r"(?![.,]\d)" if wanted[-1:].isdigit() else ""
-    return bool(re.search(before + re.escape(wanted) + after, answer))
+    first_character = phrase[:1]
+    last_character = phrase[-1:]
+    not_preceded = ""
+    not_followed = ""
+    if re.match(_SPACED_LETTER, first_character):  # "cat" is not in "bobcat".
+        not_preceded += rf"(?<!{_SPACED_LETTER})"
+    if re.match(_SPACED_LETTER, last_character):  # "cat" is not in "cattle".
+        not_followed += rf"(?!{_SPACED_LETTER})"
+    if first_character.isdigit():  # "5 cats" is not in "2.5 cats".
+        not_preceded += r"(?<!\d[.,])"
+    if last_character.isdigit():  # "gate 5" is not in "gate 5.2".
+        not_followed += r"(?![.,]\d)"
+    return bool(re.search(not_preceded + re.escape(phrase) + not_followed, text))
 
 
-def anls(answer: str, wanted: str) -> float:
-    """DocVQA's similarity, for normal texts."""
-    alike = Levenshtein.normalized_similarity(answer, wanted)
-    return round(alike, 4) if alike > 0.5 else 0.0
+def extract_keywords(text: str) -> set[str]:
+    """Return the words that say what a sentence is about, in lower case and without a plural's s."""
+    words = _WORD_WITHOUT_DIGITS.findall(text.casefold())
+    return {word.removesuffix("s") for word in words if word not in _STOP_WORDS}
 
 
-def topic(text: str) -> set[str]:
-    """The words that say what a sentence is about, without a plural's s."""
-    return {word.removesuffix("s") for word in re.findall(r"[^\W\d]+", text.casefold()) if word not in _FILLERS}
+def count_shared_keywords(text: str, keywords: set[str]) -> int:
+    return len(extract_keywords(text) & keywords)

@@ -1,47 +1,64 @@
-"""One value against a reply, by the rule for its kind."""
+"""Checks a reply against one expected value, by the rule for that value's kind."""
 
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from vlmdemo.evals.scoring.amounts import amounts, as_amount, in_digits, same_amount
-from vlmdemo.evals.scoring.choices import as_letter, as_yes_no, final_letter, final_yes_no
-from vlmdemo.evals.scoring.dates import as_day, final_day, same_day
-from vlmdemo.evals.scoring.final import plain
-from vlmdemo.evals.scoring.numbers import final_amount
-from vlmdemo.evals.scoring.text import holds, normal
+from vlmdemo.evals.scoring.amounts import convert_number_words, find_amounts, is_same_amount, parse_amount
+from vlmdemo.evals.scoring.choices import find_final_letter, find_final_yes_no, parse_letter, parse_yes_no
+from vlmdemo.evals.scoring.dates import find_final_date, is_same_date, parse_date
+from vlmdemo.evals.scoring.final_answer import strip_markup
+from vlmdemo.evals.scoring.numbers import find_final_number
+from vlmdemo.evals.scoring.text import contains_phrase, normalize
+
+# An answer of several parts, as ChartQA writes it. The group is what the brackets hold: [red, 4]
+_LIST_OF_PARTS = re.compile(r"\[(.[^,\n]*+,.+)\]")
 
 
-class Ruling(NamedTuple):
-    right: bool
-    given: str  # the answer that was taken from the reply
-    rule: str
+class ValueCheck(NamedTuple):
+    is_right: bool
+    given: str  # The answer that was taken from the reply, or "" if none was found.
+    rule: str  # "choice", "yes or no", "date", "number" or "text".
 
 
-def rule_on(text: str, wanted: str, question: str = "", options: Sequence[str] = ()) -> Ruling:
-    if letter := as_letter(wanted):
-        given = final_letter(text, options)
-        return Ruling(given == letter, given, "choice")
-    if word := as_yes_no(wanted):
-        given = final_yes_no(text, question)
-        return Ruling(given == word, given, "yes or no")
-    if day := as_day(wanted):
-        said = final_day(text, question)
-        return Ruling(bool(said and same_day(said, day)), said.text if said else "", "date")
-    if amount := as_amount(wanted):
-        given, value = final_amount(text, question)
-        return Ruling(bool(value and same_amount(value, amount, question)), given, "number")
-    if listed := re.fullmatch(r"\[(.[^,\n]*+,.+)\]", wanted):  # as ChartQA writes an answer of several parts
-        right = all(mentions(text, each) for each in {part.strip() for part in listed[1].split(",")})
+def check_value(text: str, expected: str, question: str = "", options: Sequence[str] = ()) -> ValueCheck:
+    """Tell whether the reply's final answer is the expected value, and by which rule."""
+    if expected_letter := parse_letter(expected):
+        letter = find_final_letter(text, options)
+        return ValueCheck(letter == expected_letter, letter, rule="choice")
+
+    if expected_word := parse_yes_no(expected):
+        word = find_final_yes_no(text, question)
+        return ValueCheck(word == expected_word, word, rule="yes or no")
+
+    if expected_date := parse_date(expected):
+        date = find_final_date(text, question)
+        if date is None:
+            return ValueCheck(is_right=False, given="", rule="date")
+        return ValueCheck(is_same_date(date, expected_date), date.text, rule="date")
+
+    if expected_amount := parse_amount(expected):
+        number = find_final_number(text, question)
+        is_right = number.amount is not None and is_same_amount(number.amount, expected_amount, question)
+        return ValueCheck(is_right, number.text, rule="number")
+
+    if list_of_parts := _LIST_OF_PARTS.fullmatch(expected):
+        parts = {part.strip() for part in list_of_parts[1].split(",")}
+        is_right = all(is_mentioned(text, part) for part in parts)
     else:
-        right = holds(normal(text), normal(wanted))
-    return Ruling(right, wanted if right else "", "text")
+        is_right = contains_phrase(normalize(text), normalize(expected))
+    return ValueCheck(is_right, expected if is_right else "", rule="text")
 
 
-def mentions(text: str, wanted: str) -> bool:
-    """Anywhere in the reply. Every sentence mentions "a" or "no", so a choice must be the one that was given."""
-    if as_letter(wanted) or normal(wanted) in ("yes", "no"):
-        return rule_on(text, wanted).right
-    if amount := as_amount(wanted):
-        return any(same_amount(each, amount) for each in amounts(in_digits(plain(text))))
-    return holds(normal(text), normal(wanted))
+def is_mentioned(text: str, value: str) -> bool:
+    """Tell whether the value occurs anywhere in the reply.
+
+    Nearly every sentence has an "a" or a "no", so a letter, a yes or a no must be the reply's final answer.
+    """
+    if parse_letter(value) or normalize(value) in ("yes", "no"):
+        return check_value(text, value).is_right
+    expected_amount = parse_amount(value)
+    if expected_amount:
+        amounts = find_amounts(convert_number_words(strip_markup(text)))
+        return any(is_same_amount(amount, expected_amount) for amount in amounts)
+    return contains_phrase(normalize(text), normalize(value))

@@ -1,4 +1,4 @@
-"""A COCO annotation file as a table: a row for each picture and each category in it."""
+"""Turns a COCO annotation file into a table, with a row for each picture and each category that occurs in it."""
 
 from collections import defaultdict
 
@@ -11,23 +11,34 @@ def is_coco(sheet: Sheet) -> bool:
     return {"images", "annotations", "categories"} <= set(sheet.headings)
 
 
-def coco_sheet(sheet: Sheet) -> Sheet:
-    content, boxes, crowds = sheet.rows[0].cells, defaultdict(list), 0
+def convert_coco(sheet: Sheet) -> Sheet:
+    """Return a table of ground-truth boxes. A COCO file is a single JSON object, so `sheet` has it as its one row."""
+    coco = sheet.rows[0].cells
+    boxes_by_file_and_category = defaultdict(list)
+    skipped_count = 0
     try:
-        files = {each["id"]: each["file_name"] for each in content["images"]}
-        names = {each["id"]: each["name"] for each in content["categories"]}
-        for each in content["annotations"]:
-            x, y, width, height = map(float, each["bbox"])
-            if each.get("iscrowd") in ("1", True) or min(width, height) <= 0:
-                crowds += 1
-            else:
-                boxes[files[each["image_id"]], names[each["category_id"]]].append([x, y, x + width, y + height])
+        file_names = {image["id"]: image["file_name"] for image in coco["images"]}
+        category_names = {category["id"]: category["name"] for category in coco["categories"]}
+        for annotation in coco["annotations"]:
+            x, y, width, height = map(float, annotation["bbox"])
+            is_crowd = annotation.get("iscrowd") in ("1", True)  # A sheet keeps numbers as text.
+            if is_crowd or min(width, height) <= 0:
+                skipped_count += 1
+                continue
+            file = file_names[annotation["image_id"]]
+            category = category_names[annotation["category_id"]]
+            boxes_by_file_and_category[file, category].append([x, y, x + width, y + height])
     except (KeyError, TypeError, ValueError) as error:
         raise UserError(f"is not a COCO file of boxes: an entry lacks, or has a wrong, {error}.") from None
+
     notes = [*sheet.notes, "It is a COCO file: each picture is asked for each category that it has."]
-    notes += [f"Left out as crowds, or as having no size: {plural(crowds, 'annotation')}."] if crowds else []
-    if empty := len(set(files.values()) - {file for file, _ in boxes}):
-        notes.append(f"Left out as having no annotation: {plural(empty, 'picture')}.")
-    pairs = enumerate(sorted(boxes.items()), 1)
-    rows = [Row(at, {"file_name": file, "category": name, "bbox": found}) for at, ((file, name), found) in pairs]
+    if skipped_count:
+        notes.append(f"Left out as crowds, or as having no size: {plural(skipped_count, 'annotation')}.")
+    unannotated_files = set(file_names.values()) - {file for file, _ in boxes_by_file_and_category}
+    if unannotated_files:
+        notes.append(f"Left out as having no annotation: {plural(len(unannotated_files), 'picture')}.")
+
+    rows: list[Row] = []
+    for (file, category), boxes in sorted(boxes_by_file_and_category.items()):
+        rows.append(Row(number=len(rows) + 1, cells={"file_name": file, "category": category, "bbox": boxes}))
     return Sheet(["file_name", "category", "bbox"], rows, notes)

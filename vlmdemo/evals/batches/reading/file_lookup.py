@@ -1,4 +1,4 @@
-"""From a table's name for a file to the file."""
+"""Finds the file that a row of a table names, on disk or among a visitor's uploads."""
 
 import os
 import unicodedata
@@ -8,65 +8,92 @@ from pathlib import Path, PurePosixPath
 
 from vlmdemo.core.errors import UserError
 
-Finder = Callable[[str], Path]  # raises UserError if there is none
+# Takes a name as the table spells it, and returns the file. It raises a UserError if there is none, or several.
+FileFinder = Callable[[str], Path]
 
-_DEEPEST = 3  # folders down, for a bare name
+_BARE_NAME_DEPTH = 3  # A name with no folder is looked for in the table's folder, and two levels below it.
+_LOST_IN_UPLOAD = '<>:"|?*`$!{}'  # The characters that an upload may lose from its name.
 
 
-def beside(folder: Path) -> Finder:
-    """Windows and macOS ignore letter case, so a table written there may too."""
+def make_folder_finder(folder: Path) -> FileFinder:
+    """Return a finder for paths that are relative to this folder.
 
-    @cache
-    def listing(place: Path, depth: int) -> dict[str, list[Path]]:
-        names: dict[str, list[Path]] = {}
-        for path in (path for level in range(depth) for path in place.glob("[!.]*/" * level + "*")):
-            for name in {_folded(path.name), _folded(path.stem)}:
-                names.setdefault(name, []).append(path)
-        return names
+    A name that does not exist as it is written may differ in letter case, since Windows and macOS ignore that. It may
+    also lack its suffix and its folder: benchmarks give a bare name or an id, and keep the pictures in a subfolder.
+    """
+    index_folder = cache(_index_folder)
 
-    def find(file: str) -> Path:
-        path, parts = folder, PurePosixPath(file).parts
+    def find_file(file: str) -> Path:
+        parts = PurePosixPath(file).parts
+        depth = _BARE_NAME_DEPTH if len(parts) == 1 else 1
+        path = folder
         for part in parts:
-            if os.path.exists(path / part):  # noqa: PTH110 (never raises)
+            if os.path.exists(path / part):  # noqa: PTH110 (unlike Path.exists, it never raises)
                 path /= part
                 continue
-            # Benchmarks give a bare name or an id, and keep the pictures in a folder beside the table.
-            name, depth = _folded(part), 1 if parts[1:] else _DEEPEST
-            alike = listing(path, 1).get(name) or listing(path, depth).get(name, [])
-            if not alike:
+            name = _fold_case(part)
+            candidates = index_folder(path, 1).get(name) or index_folder(path, depth).get(name)
+            if not candidates:
                 raise UserError(f"there is no file {file}. Paths are relative to the table's folder.")
-            if alike[1:]:
-                names = " and ".join(each.relative_to(path).as_posix() for each in sorted(alike)[:2])
-                raise UserError(f"{file} could be {names}. Give its whole path.")
-            path = alike[0]
+            if len(candidates) > 1:
+                first_two = [candidate.relative_to(path).as_posix() for candidate in sorted(candidates)[:2]]
+                raise UserError(f"{file} could be {' and '.join(first_two)}. Give its whole path.")
+            path = candidates[0]
         return path
 
-    return find
+    return find_file
 
 
-def make_upload_finder(uploads: Sequence[Path]) -> Finder:
-    """For a table that came from a visitor, which may name only the files that came with it. They have no folders."""
-    claimed: dict[Path, str] = {}
+def make_upload_finder(uploads: Sequence[Path]) -> FileFinder:
+    """Return a finder for a visitor's table, which may name only the files that were uploaded with it.
 
-    def find(file: str) -> Path:
-        name = _folded(PurePosixPath(file).name)
-        found = [path for path in uploads if _folded(path.name) == name]
-        # An upload's name loses some signs, and a benchmark may leave out the suffix.
-        found = found or [path for path in uploads if _as_uploaded(path.name) == _as_uploaded(name)]
-        found = found or [path for path in uploads if _folded(path.stem) == name]
-        if not found:
+    Uploads have no folders, so only the last part of a path counts. If two different paths lead to one upload, such
+    as `a/1.png` and `b/1.png`, the second is refused.
+    """
+    first_spellings: dict[Path, str] = {}
+
+    def find_file(file: str) -> Path:
+        candidates = _match_uploads(uploads, PurePosixPath(file).name)
+        if not candidates:
             raise UserError(f"{file} was not uploaded. Upload it together with the table.")
-        if len(found) > 1 or claimed.setdefault(found[0], _folded(file)) != _folded(file):
-            raise UserError(f"several files are named {found[0].name}, and uploads lose their folders. Rename them.")
-        return found[0]
+        upload = candidates[0]
+        if len(candidates) == 1:
+            first_spelling = first_spellings.setdefault(upload, _fold_case(file))
+            if first_spelling == _fold_case(file):
+                return upload
+        raise UserError(f"several files are named {upload.name}, and uploads lose their folders. Rename them.")
 
-    return find
+    return find_file
 
 
-def _folded(name: str) -> str:
+def _index_folder(folder: Path, depth: int) -> dict[str, list[Path]]:
+    """Return the paths in a folder's first `depth` levels by their case-folded names, with and without the suffix."""
+    paths_by_name: dict[str, list[Path]] = {}
+    for level in range(depth):
+        visible_subfolders = "[!.]*/" * level
+        for path in folder.glob(visible_subfolders + "*"):
+            for name in {_fold_case(path.name), _fold_case(path.stem)}:
+                paths_by_name.setdefault(name, []).append(path)
+    return paths_by_name
+
+
+def _match_uploads(uploads: Sequence[Path], name: str) -> list[Path]:
+    """Return the uploads that a name could mean, by the strictest comparison that finds any."""
+    name = _fold_case(name)
+    same_name = [path for path in uploads if _fold_case(path.name) == name]
+    if same_name:
+        return same_name
+    same_after_upload = [path for path in uploads if _strip_like_upload(path.name) == _strip_like_upload(name)]
+    if same_after_upload:
+        return same_after_upload
+    return [path for path in uploads if _fold_case(path.stem) == name]  # A benchmark may leave out the suffix.
+
+
+def _fold_case(name: str) -> str:
     return unicodedata.normalize("NFKC", name).casefold()
 
 
-def _as_uploaded(name: str) -> str:
-    """Drop the signs that an upload may lose. Separators stay, or a missing 1-12.png would be taken for 11-2.png."""
-    return "".join(sign for sign in _folded(name) if sign.isprintable() and sign not in '<>:"|?*`$!{}')
+def _strip_like_upload(name: str) -> str:
+    """Drop the characters that an upload may lose. Separators stay, or a missing 1-12.png would match 11-2.png."""
+    kept = [character for character in _fold_case(name) if character.isprintable() and character not in _LOST_IN_UPLOAD]
+    return "".join(kept)

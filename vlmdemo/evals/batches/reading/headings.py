@@ -1,4 +1,12 @@
-"""Which of a table's columns is taken for what. These names cover the layouts in which benchmarks are published."""
+"""Decides from a table's headings what each of its columns holds.
+
+What a column holds is called its *role*. A role is one of:
+
+- a key of `HEADINGS_BY_ROLE`, such as "file" or "expected";
+- one of the `CORNERS` of a ground-truth box;
+- one of the `OPTION_LETTERS` of a multiple-choice question;
+- "field " and the name of a field to extract, such as "field total".
+"""
 
 import re
 from collections.abc import Sequence
@@ -6,18 +14,37 @@ from difflib import get_close_matches
 
 from vlmdemo.core.errors import UserError
 
-# Where a table has several names for one thing, the first wins.
-NAMES = {
+# These cover the layouts in which benchmarks are published. Where a table has several for one role, the first wins.
+HEADINGS_BY_ROLE = {
     "file": (
-        *("file", "files", "file_name", "file_path", "decoded_image", "image", "path", "image_path", "imgname"),
-        *("image_name", "img", "image_id"),
+        "file",
+        "files",
+        "file_name",
+        "file_path",
+        "decoded_image",
+        "image",
+        "path",
+        "image_path",
+        "imgname",
+        "image_name",
+        "img",
+        "image_id",
     ),
     "prompt": ("prompt", "prompts", "question", "query", "instruction"),
     "expected": (
-        *("expected", "expected_answer", "answer", "answers", "label", "labels", "ground_truth", "gt", "gt_answer"),
-        *("correct_answer", "target"),
+        "expected",
+        "expected_answer",
+        "answer",
+        "answers",
+        "label",
+        "labels",
+        "ground_truth",
+        "gt",
+        "gt_answer",
+        "correct_answer",
+        "target",
     ),
-    "places": ("boxes", "box", "bbox", "bboxes", "points", "point"),
+    "places": ("boxes", "box", "bbox", "bboxes", "points", "point"),  # The ground-truth boxes or points.
     "options": ("options", "choices"),
     "hint": ("hint",),
     "conversation": ("conversations",),
@@ -26,76 +53,133 @@ NAMES = {
     "span": ("span",),
 }
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
-LETTERS = "ABCDEFGHIJ"
-_OBJECT = ("object", "class", "category", "label")  # what is to be found, beside its boxes
+OPTION_LETTERS = tuple("ABCDEFGHIJ")
+FIELD_ROLE_PREFIX = "field "
+HEADER_SEARCH_ROWS = 50  # A title may stand above the header, which is looked for in this many rows.
+
+_OBJECT_HEADINGS = ("object", "class", "category", "label")  # Beside boxes, these name what is to be found.
+_MIN_MISSPELLING_SIMILARITY = 0.75
+_MAX_HEADINGS_IN_ERROR = 30
+_MAX_HEADING_LENGTH_IN_ERROR = 40
 
 
-def bare(heading: object) -> str:
-    return re.sub(r"[\W_]", "", str(heading)).casefold()
+def score_as_header(cells: Sequence[object]) -> int:
+    """Return how much a row looks like the header: the number of main roles that it names, or 0 if not the file's."""
+    headings = {_normalize(cell) for cell in cells}
+    named_roles = [
+        role
+        for role in ("file", "prompt", "expected", "page")
+        if any(_normalize(name) in headings for name in HEADINGS_BY_ROLE[role])
+    ]
+    return len(named_roles) if "file" in named_roles else 0
 
 
-def known(headings: Sequence[object]) -> int:
-    """How much a row looks like the header: 0 without a file column."""
-    given = set(map(bare, headings))
-    found = {role for role in ("file", "prompt", "expected", "page") if given & set(map(bare, NAMES[role]))}
-    return len(found) if "file" in found else 0
+def assign_roles(
+    headings: Sequence[str], field_names: Sequence[str], has_prompts: bool, has_object_task: bool
+) -> dict[str, str]:
+    """Return the heading for each role that the table fills. No heading gets two roles.
+
+    `has_prompts` says that the user gave prompts apart from the table. `has_object_task` says that the task is about
+    a named object, such as detecting it, so that the table may hold boxes or points.
+    """
+    picker = _HeadingPicker(headings)
+    picker.assign("file")
+    if "file" not in picker.roles:
+        raise make_no_header_error(headings)
+
+    # A field may be called "label" or "question", so only the two plainest headings go before the fields.
+    picker.assign("prompt", ["prompt"])
+    picker.assign("expected", ["expected"])
+    for name in field_names:
+        picker.assign(FIELD_ROLE_PREFIX + name, [name])
+    picker.assign("prompt")
+
+    if has_object_task:
+        picker.assign("places")
+        if picker.has_all(CORNERS):
+            picker.assign_namesakes(CORNERS)
+    if picker.roles.keys() & {"places", *CORNERS}:
+        picker.assign("prompt", _OBJECT_HEADINGS)
+    elif not any(role.startswith(FIELD_ROLE_PREFIX) for role in picker.roles):
+        picker.assign("expected")
+
+    if picker.has_all(["A", "B"]):
+        picker.assign_namesakes(OPTION_LETTERS)
+    for role in ("conversation", "page", "region", "span"):
+        picker.assign(role)
+    if "A" not in picker.roles:
+        picker.assign("options")
+    if picker.roles.keys() & {"A", "options"}:
+        picker.assign("hint")
+
+    picker.assign(_choose_role_of_text(picker.roles, has_prompts), ["text"])
+    if "expected" not in picker.roles:
+        _refuse_misspelt_expected(picker.unassigned)
+    return picker.roles
 
 
-def roles(headings: Sequence[str], fields: Sequence[str], has_prompts: bool, has_task: bool) -> dict[str, str]:
-    """Headings by what they hold: a key of `NAMES`, a corner, an option's letter, or "field" and its name."""
-    free, found = list(headings), dict[str, str]()
+def make_no_header_error(headings: Sequence[object]) -> UserError:
+    """Return the error for a table without a file column. Its message follows the table's name."""
+    names = [str(heading)[:_MAX_HEADING_LENGTH_IN_ERROR] for heading in headings if str(heading).strip()]
+    contents = f"Its columns are {', '.join(names[:_MAX_HEADINGS_IN_ERROR])}" if names else "It is empty"
+    return UserError(
+        f"has no header row with a column for the file. {contents}. "
+        f"For the file, it takes {', '.join(HEADINGS_BY_ROLE['file'])}. "
+        f"For the prompt, it takes {', '.join(HEADINGS_BY_ROLE['prompt'])}."
+    )
 
-    def take(role: str, names: Sequence[str]) -> None:
-        if role in found:
+
+class _HeadingPicker:
+    """Hands out a table's headings to roles, first come, first served."""
+
+    def __init__(self, headings: Sequence[str]) -> None:
+        self.unassigned = list(headings)
+        self.roles: dict[str, str] = {}
+
+    def assign(self, role: str, names: Sequence[str] | None = None) -> None:
+        """If the role has no heading yet, give it the first of these names that is free. They default to its usual."""
+        if role in self.roles:
             return
-        for name in names:
-            alike = [each for each in free if bare(each) == bare(name)]
-            if len(alike) > 1:
+        for name in names or HEADINGS_BY_ROLE[role]:
+            matching = [heading for heading in self.unassigned if _normalize(heading) == _normalize(name)]
+            if len(matching) > 1:
                 raise UserError(f"has two columns that mean {role!r}. Remove or rename one.")
-            if alike:
-                found[role] = free.pop(free.index(alike[0]))
+            if matching:
+                self.roles[role] = matching[0]
+                self.unassigned.remove(matching[0])
                 return
 
-    def has(names: Sequence[str]) -> bool:
-        return set(map(bare, names)) <= set(map(bare, free))
+    def assign_namesakes(self, roles: Sequence[str]) -> None:
+        """Give each role the heading of the same name."""
+        for role in roles:
+            self.assign(role, [role])
 
-    take("file", NAMES["file"])
-    if "file" not in found:
-        raise no_file_column(headings)
-    for role in ("prompt", "expected"):
-        take(role, [role])
-    for name in fields:
-        take(f"field {name}", [name])
-    take("prompt", NAMES["prompt"])
-    if has_task:
-        take("places", NAMES["places"])
-    if has_task and has(CORNERS):
-        for corner in CORNERS:
-            take(corner, [corner])
-    if found.keys() & {"places", *CORNERS}:
-        take("prompt", _OBJECT)
-    elif not any(role.startswith("field ") for role in found):
-        take("expected", NAMES["expected"])
-    if has(LETTERS[:2]):
-        for letter in LETTERS:
-            take(letter, [letter])
-    for role in ("conversation", "page", "region", "span", *(() if "A" in found else ["options"])):
-        take(role, NAMES[role])
-    if found.keys() & {"A", "options"}:
-        take("hint", NAMES["hint"])
-    # LLaVA and POPE call the question `text`, and an image folder its caption.
-    is_question = bare(found.get("expected")) == "label" or not (has_prompts or bare(found["file"]) == "filename")
-    take("prompt" if is_question and "prompt" not in found else "expected", ["text"])
-    misspelt = [each for each in free if get_close_matches(each.lower(), ["expected"], cutoff=0.75)]
-    if misspelt and "expected" not in found:
-        raise UserError(f"has a column {misspelt[0]!r}, and none named expected. Rename it.")
-    return found
+    def has_all(self, names: Sequence[str]) -> bool:
+        """Tell whether each of these names is a heading that is still free."""
+        free = {_normalize(heading) for heading in self.unassigned}
+        return all(_normalize(name) in free for name in names)
 
 
-def no_file_column(headings: Sequence[object]) -> UserError:
-    names = [str(each)[:40] for each in headings if str(each).strip()]
-    found = f"Its columns are {', '.join(names[:30])}" if names else "It is empty"
-    return UserError(
-        f"has no header row with a column for the file. {found}. "
-        + " ".join(f"For the {role}, it takes {', '.join(NAMES[role])}." for role in ("file", "prompt"))
-    )
+def _choose_role_of_text(roles: dict[str, str], has_prompts: bool) -> str:
+    """Return the role for a column called `text`.
+
+    In LLaVA's and POPE's tables it is the question, and POPE has the answer under `label`. In a Hugging Face
+    imagefolder, whose file column is `file_name`, it is the caption.
+    """
+    if "prompt" in roles:
+        return "expected"
+    if _normalize(roles.get("expected", "")) == "label":
+        return "prompt"
+    is_imagefolder = _normalize(roles["file"]) == "filename"
+    return "expected" if has_prompts or is_imagefolder else "prompt"
+
+
+def _refuse_misspelt_expected(headings: Sequence[str]) -> None:
+    for heading in headings:
+        if get_close_matches(heading.lower(), ["expected"], cutoff=_MIN_MISSPELLING_SIMILARITY):
+            raise UserError(f"has a column {heading!r}, and none named expected. Rename it.")
+
+
+def _normalize(heading: object) -> str:
+    """Keep only a heading's letters and digits, in lower case, so that "File Name" equals "file_name"."""
+    return re.sub(r"[\W_]", "", str(heading)).casefold()

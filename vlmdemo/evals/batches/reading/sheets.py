@@ -1,4 +1,7 @@
-"""CSV, XLSX, JSON and Parquet as people save them, to rows by heading."""
+"""Parses a CSV, XLSX, JSON or Parquet file, as people really save them, into a `Sheet` of rows.
+
+Each error's message begins with a verb or with "row N", so that it can follow the file's name.
+"""
 
 import csv
 import io
@@ -9,172 +12,292 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.evals.batches.reading.headings import known, no_file_column
-from vlmdemo.evals.batches.reading.xlsx import Line, sheets_of
+from vlmdemo.evals.batches.reading.headings import HEADER_SEARCH_ROWS, make_no_header_error, score_as_header
+from vlmdemo.evals.batches.reading.xlsx import RawRow, read_visible_worksheets
 
-_MOST_ROWS = 1_000_000
+# The bytes with which each kind of file begins.
+_OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # An old .xls file, or an encrypted .xlsx.
+_ZIP_SIGNATURE = b"PK"  # An XLSX file is a zip archive.
+_PARQUET_SIGNATURE = b"PAR1"
 
-csv.field_size_limit(2**31 - 1)  # a cell may hold a picture
+_BYTE_ORDER_MARK = "\ufeff"
+_END_PADDING = "\0\x1a"  # Zeros, and the end-of-file mark of DOS.
+_DELIMITERS = ",;\t|"
+_HEADER_SAMPLE_LENGTH = 20_000  # The characters in which each delimiter is tried.
+_FIRST_LINES_LENGTH = 200  # The characters in which delimiters are counted, to break a tie.
+_MAX_PARQUET_ROWS = 1_000_000
+_PARQUET_ROWS_PER_READ = 256
+
+# The start of an object, or of a list of objects, on the first or second line: {"file" or [{"file"
+_JSON_START = re.compile(r'\s*+(.*+\n\s*+)?(\[\s*+)?\{\s*+["\']')
+# What may stand between two objects, in JSON Lines or in one JSON list.
+_BETWEEN_JSON_OBJECTS = re.compile(r"[\s,\[\]]*")
+# A line break with a carriage return: "\r", "\r\n", or the "\r\r\n" of a file that was converted twice.
+_CARRIAGE_RETURN = re.compile(r"\r\r?\n?")
+
+csv.field_size_limit(2**31 - 1)  # A cell may hold a whole picture.
 
 
 class Number(str):
-    """One that the file holds as a number, in its own spelling: 1.50 stays 1.50."""
+    """Text that the file stores as a number. It keeps the file's spelling, so 1.50 stays 1.50."""
 
 
 class Row(NamedTuple):
-    number: int  # as an editor counts
-    cells: dict[str, Any]  # text, a JSON value, a picture's bytes, or a UserError that says why it cannot be read
+    number: int  # As an editor counts, for messages.
+    # By heading. A cell is text, a JSON value, a picture's bytes, or a UserError that says why it cannot be read.
+    cells: dict[str, Any]
 
 
 class Sheet(NamedTuple):
     headings: list[str]
     rows: list[Row]
-    notes: list[str]
+    notes: list[str]  # What the user should know about how the file was read.
 
 
-def read_sheet(path: Path, encoding: str | None, largest: float) -> Sheet:
-    """The kind is decided by content. A message begins with a verb or a row, to follow the file's name."""
+class _Header(NamedTuple):
+    score: int  # From `score_as_header`. It is 0 if no row looks like a header.
+    row_index: int
+
+
+def read_sheet(path: Path, encoding: str | None, max_bytes: float) -> Sheet:
+    """Parse a table. Its content decides the format, and its suffix is ignored."""
     try:
-        if path.stat().st_size > largest:
-            raise UserError(f"is too large for a table: the limit is {largest / 1e6:,.0f} MB.")
+        if path.stat().st_size > max_bytes:
+            raise UserError(f"is too large for a table: the limit is {max_bytes / 1e6:,.0f} MB.")
         content = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot be read ({error.strerror}). Check the path.") from error
-    if content.startswith(b"\xd0\xcf\x11\xe0"):
+    if content.startswith(_OLE_SIGNATURE):
         raise UserError("is an old .xls file, or is locked with a password. Save it as XLSX or CSV.")
-    if content.startswith(b"PK"):
-        return _workbook(content)
-    if content.startswith(b"PAR1"):
-        return _parquet(path, largest)
-    text, notes = _decoded(content, encoding)
-    is_json = re.match(r'\s*+(.*+\n\s*+)?(\[\s*+)?\{\s*+["\']', text)
-    return (_of_objects(list(_json_rows(text))) if is_json else _delimited(text))._replace(notes=notes)
+    if content.startswith(_ZIP_SIGNATURE):
+        return _parse_workbook(content)
+    if content.startswith(_PARQUET_SIGNATURE):
+        return _read_parquet(path, max_unpacked_bytes=2 * max_bytes)
+    text, notes = _decode_text(content, encoding)
+    sheet = _parse_json(text) if _JSON_START.match(text) else _parse_csv(text)
+    return sheet._replace(notes=notes)
 
 
-def _decoded(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
+def _decode_text(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
+    """Return a file's text with plain line breaks, and a note if its encoding had to be guessed."""
     notes = []
     try:
         text = content.decode(encoding or json.detect_encoding(content))
     except LookupError:
         raise UserError(f"cannot be read as {encoding!r}, which is no encoding. Name one such as cp1250.") from None
     except UnicodeDecodeError as error:
-        row = content.count(b"\n", 0, error.start)
         if encoding:
-            raise UserError(f"row {row + 1}: the text is not {encoding}. Name another encoding.") from None
-        text = content.decode("cp1252", errors="replace")  # Excel's plain CSV, in the West
-        line = next((each for each in text.splitlines() if not each.isascii()), "")
+            row_number = content.count(b"\n", 0, error.start) + 1
+            raise UserError(f"row {row_number}: the text is not {encoding}. Name another encoding.") from None
+        text = content.decode("cp1252", errors="replace")  # In Western countries, Excel's plain CSV is in this.
+        example = next((line for line in text.splitlines() if not line.isascii()), "")
         notes.append(
-            f"It is not Unicode, so it was read as Windows-1252. One line then reads: {line[:200]} "
+            f"It is not Unicode, so it was read as Windows-1252. One line then reads: {example[:200]} "
             "(if that is wrong, save it as CSV UTF-8, or name its encoding with --encoding)."
         )
     if "\0" in text.rstrip("\0"):
         raise UserError("is not a CSV, XLSX, JSON or Parquet table.")
-    return re.sub(r"\r\r?\n?", "\n", text.replace("\ufeff", "").rstrip("\0\x1a")), notes
+    text = text.replace(_BYTE_ORDER_MARK, "").rstrip(_END_PADDING)
+    return _CARRIAGE_RETURN.sub("\n", text), notes
 
 
-def _header(lines: list[Line]) -> tuple[int, int]:
-    """How many known columns the likeliest header has, and where it is among the first lines."""
-    count, at = max(((known(cells), -at) for at, (_, cells) in enumerate(lines[:50])), default=(0, 0))
-    return count, -at
+def _parse_csv(text: str) -> Sheet:
+    delimiter = _guess_delimiter(text)
+    raw_rows = _split_csv(text, delimiter, strict=True)
+    return _build_sheet_from_grid(raw_rows, delimiter)
 
 
-def _of_lines(lines: list[Line], ragged: str = "") -> Sheet:
-    count, at = _header(lines)
-    if not count:
-        raise no_file_column(max((cells for _, cells in lines[:5]), key=len, default=[]))
-    header, rows = lines[at][1], []
-    named = {at: name for at, each in enumerate(header) if (name := str(each).strip())}
-    for number, cells in lines[at + 1 :]:
-        if ragged and any(cell.strip() for cell in cells[max(named) + 1 :]):
-            raise UserError(f"row {number}: it has more cells than the header. {ragged}")
-        if cells != header and any(str(cell).strip() for cell in cells):
-            rows.append(Row(number, {name: cells[at] for at, name in named.items() if at < len(cells)}))
-    return Sheet(list(named.values()), rows, [])
+def _guess_delimiter(text: str) -> str:
+    """Return the delimiter that gives the best header. Among equals, it is the commonest at the start of the text."""
+
+    def rank(delimiter: str) -> tuple[int, int]:
+        sample = _split_csv(text[:_HEADER_SAMPLE_LENGTH], delimiter, strict=False)
+        return _find_header(sample).score, text[:_FIRST_LINES_LENGTH].count(delimiter)
+
+    return max(_DELIMITERS, key=rank)
 
 
-def _of_objects(rows: list[Row]) -> Sheet:
-    """Rows that were written by hand may spell one key in several ways."""
-    headings: dict[str, str] = {}
-    rows = [
-        Row(number, {headings.setdefault(key.strip().lower(), key): cell for key, cell in cells.items()})
-        for number, cells in rows
-    ]
-    return Sheet(list(headings.values()), rows, [])
+def _split_csv(text: str, delimiter: str, strict: bool) -> list[RawRow]:
+    """Split a text into rows of cells. With `strict`, a quotation mark that is never closed is an error."""
+    raw_rows: list[RawRow] = []
+    try:
+        for cells in csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True, strict=strict):
+            raw_rows.append(RawRow(len(raw_rows) + 1, cells))
+    except csv.Error as error:
+        is_unclosed_quote = "end of data" in str(error)
+        if strict and not is_unclosed_quote:  # It is something harmless, such as a space after a closing quote.
+            return _split_csv(text, delimiter, strict=False)
+        raise UserError(f"row {len(raw_rows) + 1}: a quotation mark is never closed. Close it, or double it.") from None
+    return raw_rows
 
 
-def _delimited(text: str) -> Sheet:
-    def lines(delimiter: str, content: str, strict: bool) -> list[Line]:
-        found: list[Line] = []
-        try:
-            for cells in csv.reader(io.StringIO(content), delimiter=delimiter, skipinitialspace=True, strict=strict):
-                found.append((len(found) + 1, cells))
-        except csv.Error as error:
-            if strict and "end of data" not in str(error):  # such as a space after a closing quote
-                return lines(delimiter, content, False)
+def _parse_workbook(content: bytes) -> Sheet:
+    """Return the one worksheet that holds a table. One with only a file column counts if no other has more."""
+    worksheets = read_visible_worksheets(content)
+    header_scores = {title: _find_header(raw_rows).score for title, raw_rows in worksheets.items()}
+    table_titles = [title for title, score in header_scores.items() if score > 1]
+    if not table_titles:
+        table_titles = [title for title, score in header_scores.items() if score == 1]
+    if len(table_titles) > 1:
+        raise UserError(f"has a table on several sheets ({', '.join(table_titles)}). Keep one, or hide the others.")
+    if not table_titles:
+        first_worksheet = next(iter(worksheets.values()), [])
+        raise _make_no_header_error(first_worksheet)
+    sheet = _build_sheet_from_grid(worksheets[table_titles[0]])
+    unused_titles = [title for title, raw_rows in worksheets.items() if raw_rows and title not in table_titles]
+    if unused_titles:
+        sheet.notes.append(f"Sheets not used: {', '.join(unused_titles)}.")
+    return sheet
+
+
+def _find_header(raw_rows: list[RawRow]) -> _Header:
+    """Return the row that looks most like a header. Among equals, it is the first."""
+    best = _Header(score=0, row_index=0)
+    for row_index, raw_row in enumerate(raw_rows[:HEADER_SEARCH_ROWS]):
+        score = score_as_header(raw_row.cells)
+        if score > best.score:
+            best = _Header(score, row_index)
+    return best
+
+
+def _make_no_header_error(raw_rows: list[RawRow]) -> UserError:
+    """Return the error for a table with no header. It quotes the widest of the first rows, as the likeliest try."""
+    widest_row = max((raw_row.cells for raw_row in raw_rows[:5]), key=len, default=[])
+    return make_no_header_error(widest_row)
+
+
+def _build_sheet_from_grid(raw_rows: list[RawRow], delimiter: str | None = None) -> Sheet:
+    """Return the rows under the header, without blank ones and repeats of the header.
+
+    If the rows come from text with a `delimiter`, one that is wider than the header is refused.
+    """
+    header = _find_header(raw_rows)
+    if header.score == 0:
+        raise _make_no_header_error(raw_rows)
+    header_cells = raw_rows[header.row_index].cells
+    headings = {position: str(cell).strip() for position, cell in enumerate(header_cells) if str(cell).strip()}
+    width = max(headings) + 1
+    rows = []
+    for number, cells in raw_rows[header.row_index + 1 :]:
+        if delimiter and any(cell.strip() for cell in cells[width:]):
             raise UserError(
-                f"row {len(found) + 1}: a quotation mark is never closed. Close it, or double it."
-            ) from None
-        return found
+                f"row {number}: it has more cells than the header. "
+                f"Put quotation marks around text that holds {delimiter!r}."
+            )
+        is_blank = not any(str(cell).strip() for cell in cells)
+        if is_blank or cells == header_cells:
+            continue
+        by_heading = {heading: cells[position] for position, heading in headings.items() if position < len(cells)}
+        rows.append(Row(number, by_heading))
+    return Sheet(list(headings.values()), rows, notes=[])
 
-    delimiter = max(",;\t|", key=lambda each: (_header(lines(each, text[:20_000], False))[0], text[:200].count(each)))
-    return _of_lines(lines(delimiter, text, True), f"Put quotation marks around text that holds {delimiter!r}.")
+
+def _build_sheet_from_objects(rows: list[Row]) -> Sheet:
+    """Return a sheet whose headings are the rows' keys.
+
+    Rows that were written by hand may spell one key in several ways, such as "File" and "file". The first is used.
+    """
+    first_spellings: dict[str, str] = {}
+    respelt_rows = []
+    for row in rows:
+        cells = {}
+        for key, cell in row.cells.items():
+            heading = first_spellings.setdefault(key.strip().lower(), key)
+            cells[heading] = cell
+        respelt_rows.append(Row(row.number, cells))
+    return Sheet(list(first_spellings.values()), respelt_rows, notes=[])
 
 
-def _json_rows(text: str) -> Iterator[Row]:
-    decoder, gap = json.JSONDecoder(parse_float=Number, parse_int=Number), re.compile(r"[\s,\[\]]*")
-    at, number, counted, last = 0, 1, 0, 0
-    while (at := gap.match(text, at).end()) < len(text):  # type: ignore[union-attr]
-        number, counted = number + text.count("\n", counted, at), at
-        try:
-            item, at = decoder.raw_decode(text, at)
-            lists = [each for each in item.values() if isinstance(each, list) and each and isinstance(each[0], dict)]
-        except (ValueError, AttributeError, RecursionError) as error:
-            cause = getattr(error, "msg", "not an object")
-            raise UserError(f"row {number}: it is not valid JSON ({cause}). Give one object a line.") from None
-        if len(lists) == 1 and not known(list(item)):  # the rows are under a key, such as `data`
-            yield from (Row(at, each) for at, each in enumerate(lists[0], 1) if isinstance(each, dict))
+def _parse_json(text: str) -> Sheet:
+    """Parse JSON Lines, a JSON list of objects, or an object that has such a list under one key, such as `data`."""
+    rows = []
+    last_row_number = 0
+    for line_number, json_object in _split_json_objects(text):
+        nested_lists = [value for value in json_object.values() if _is_list_of_objects(value)]
+        if len(nested_lists) == 1 and score_as_header(list(json_object)) == 0:
+            rows += [Row(number, item) for number, item in enumerate(nested_lists[0], 1) if isinstance(item, dict)]
         else:
-            yield Row(last := max(number, last + 1), item)  # a list on one line is counted by its items
+            last_row_number = max(line_number, last_row_number + 1)  # A list on one line is counted by its items.
+            rows.append(Row(last_row_number, json_object))
+    return _build_sheet_from_objects(rows)
 
 
-def _workbook(content: bytes) -> Sheet:
-    sheets = sheets_of(content)
-    counts = {title: _header(lines)[0] for title, lines in sheets.items()}
-    tables = [title for title in counts if counts[title] > 1] or [title for title in counts if counts[title]]
-    if len(tables) > 1:
-        raise UserError(f"has a table on several sheets ({', '.join(tables)}). Keep one, or hide the others.")
-    sheet = _of_lines(sheets[tables[0]] if tables else next(iter(sheets.values()), []))
-    others = [title for title, lines in sheets.items() if lines and title not in tables]
-    return sheet._replace(notes=[f"Sheets not used: {', '.join(others)}."] if others else [])
+def _split_json_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield each outermost object of a text, after the number of the line on which it starts."""
+    decoder = json.JSONDecoder(parse_float=Number, parse_int=Number)
+    line_number = 1
+    previous_start = 0
+    start = _skip_to_json_object(text, 0)
+    while start < len(text):
+        line_number += text.count("\n", previous_start, start)
+        try:
+            value, end = decoder.raw_decode(text, start)
+        except (ValueError, RecursionError) as error:
+            raise _make_json_error(line_number, getattr(error, "msg", "not an object")) from None
+        if not isinstance(value, dict):
+            raise _make_json_error(line_number, "not an object")
+        yield line_number, value
+        previous_start = start
+        start = _skip_to_json_object(text, end)
 
 
-def _parquet(path: Path, largest: float) -> Sheet:
+def _skip_to_json_object(text: str, position: int) -> int:
+    gap = _BETWEEN_JSON_OBJECTS.match(text, position)
+    assert gap  # The pattern also matches nothing.
+    return gap.end()
+
+
+def _make_json_error(line_number: int, cause: str) -> UserError:
+    return UserError(f"row {line_number}: it is not valid JSON ({cause}). Give one object a line.")
+
+
+def _is_list_of_objects(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], dict)
+
+
+def _read_parquet(path: Path, max_unpacked_bytes: float) -> Sheet:
     import pyarrow
     from pyarrow import parquet
 
     try:
         with parquet.ParquetFile(path) as file:
-            size = sum(file.metadata.row_group(at).total_byte_size for at in range(file.num_row_groups))
-            if size > 2 * largest or file.metadata.num_rows > _MOST_ROWS:
-                raise UserError(f"unpacks to more than {2 * largest / 1e6:,.0f} MB or {_MOST_ROWS:,} rows. Split it.")
-            rows = [row for part in file.iter_batches(256) for row in part.to_pylist()]
-            about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", "{}"))
+            row_groups = [file.metadata.row_group(index) for index in range(file.num_row_groups)]
+            unpacked_bytes = sum(group.total_byte_size for group in row_groups)
+            if unpacked_bytes > max_unpacked_bytes or file.metadata.num_rows > _MAX_PARQUET_ROWS:
+                raise UserError(
+                    f"unpacks to more than {max_unpacked_bytes / 1e6:,.0f} MB or {_MAX_PARQUET_ROWS:,} rows. Split it."
+                )
+            records = [record for part in file.iter_batches(_PARQUET_ROWS_PER_READ) for record in part.to_pylist()]
+            metadata = file.schema_arrow.metadata or {}
+            dataset_metadata = json.loads(metadata.get(b"huggingface", "{}"))
     except (pyarrow.ArrowException, OSError, ValueError) as error:
         raise UserError(f"cannot be read as Parquet ({first_line(error)}).") from error
-    # Hugging Face stores a class by its number, and the names apart.
-    for heading, feature in about.get("info", {}).get("features", {}).items():
-        if isinstance(feature, dict) and (names := dict(enumerate(feature.get("names", ())))):
-            rows = [row | {heading: names.get(row.get(heading))} for row in rows]
-    return _of_objects([Row(number, _as_json(row)) for number, row in enumerate(rows, 1)])
+    _replace_class_numbers(records, features=dataset_metadata.get("info", {}).get("features", {}))
+    rows = [Row(number, _convert_parquet_value(record)) for number, record in enumerate(records, 1)]
+    return _build_sheet_from_objects(rows)
 
 
-def _as_json(value: Any) -> Any:
+def _replace_class_numbers(records: list[dict[str, Any]], features: dict[str, Any]) -> None:
+    """Put each class's name in place of its number. Hugging Face stores the names apart, in a dataset's features."""
+    for heading, feature in features.items():
+        if not isinstance(feature, dict):
+            continue
+        names_by_number: dict[Any, str] = dict(enumerate(feature.get("names", ())))
+        if names_by_number:
+            for record in records:
+                record[heading] = names_by_number.get(record.get(heading))
+
+
+def _convert_parquet_value(value: Any) -> Any:
+    """Return a value in the types that a JSON table's cells have. A picture's bytes stay bytes."""
     if isinstance(value, dict):
-        return {key: _as_json(each) for key, each in value.items()}
+        return {key: _convert_parquet_value(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return list(map(_as_json, value))
+        return [_convert_parquet_value(item) for item in value]
     if value is None or isinstance(value, str | bytes | bool):
         return value
-    if value != value:  # NaN, which is how pandas writes a blank
+    if value != value:  # Only NaN differs from itself, and that is how pandas writes a blank.
         return None
-    return Number(value) if isinstance(value, int | float) else str(value).removesuffix(" 00:00:00")
+    if isinstance(value, int | float):
+        return Number(value)
+    return str(value).removesuffix(" 00:00:00")  # A timestamp at midnight stands for a date.

@@ -1,4 +1,7 @@
-"""A batch's questions from a folder, a file, a table or a page's uploads, and what to say before any work."""
+"""Reads a batch's questions from a folder, a single file, a table, or the files uploaded to the page.
+
+It also writes the notes that the user sees before any work: which files are unused, and what will be scored.
+"""
 
 import os
 import random
@@ -14,145 +17,221 @@ from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
 from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
 from vlmdemo.evals.batches.reading.tables import read_table
-from vlmdemo.evals.batches.storage.outputs import Outputs
-from vlmdemo.evals.batches.storage.results import ResultsFolder
-from vlmdemo.evals.scoring.metrics import LEAST_VQA_ANSWERS, METRICS
+from vlmdemo.evals.scoring.metrics import METRICS, MIN_VQA_ANSWERS
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT
 
 DEFAULT_PROMPT = "Describe this in detail."
-_TABLES = (".csv", ".tsv", ".xlsx", ".xls", ".jsonl", ".ndjson", ".json", ".parquet")
-_NOT_MEDIA = (*_TABLES, ".txt", ".md", ".html", ".db", ".ini", ".xmp", ".aae", ".log")
-_LARGEST_UPLOAD = 100e6
+
+_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".jsonl", ".ndjson", ".json", ".parquet")
+_NON_MEDIA_SUFFIXES = (*_TABLE_SUFFIXES, ".txt", ".md", ".html", ".db", ".ini", ".xmp", ".aae", ".log")
+_MAX_UPLOADED_TABLE_BYTES = 100e6
+_MAX_NAMES_IN_NOTE = 4
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _TABLES
+    return path.suffix.lower() in _TABLE_SUFFIXES
 
 
-def read_source(source: Path, asking: BatchSpec, out: Path) -> QuestionSet:
+def read_source(source: Path, spec: BatchSpec, out: Path) -> QuestionSet:
+    """Return the questions for a folder, a media file or a table. `out` is the output folder, which is never input."""
     if source.is_dir():
-        return _finished(_of_folder(source, asking, out), asking)
-    if source.is_file() and _is_media(source.name):
-        return _finished(_of_files([(source.name, source)], asking), asking)
-    plan = read_table(source, asking)
-    folders = {each.path.parent for each in plan.questions if each.path}
-    near = [path for folder in sorted(folders) for path in sorted(folder.glob("[!.]*")) if path.is_file()]
-    return _finished(_with_unused(plan, [path for path in near if _is_media(path.name) and path != source]), asking)
+        question_set = _read_folder(source, spec, out)
+    elif source.is_file() and _has_media_name(source):
+        question_set = _ask_about_files([(source.name, source)], spec)
+    else:
+        question_set = read_table(source, spec)
+        neighbours = _list_neighbouring_media(question_set.questions)
+        _note_unused_files(question_set, [path for path in neighbours if path != source])
+    return _sample_and_describe(question_set, spec)
 
 
-def read_uploads(files: Sequence[Path], asking: BatchSpec) -> QuestionSet:
-    tables, media = list(filter(is_table, files)), [path for path in files if not is_table(path)]
+def read_uploads(files: Sequence[Path], spec: BatchSpec) -> QuestionSet:
+    """Return the questions for uploaded files. One of them may be a table, which can name only the others."""
+    tables = [path for path in files if is_table(path)]
+    media = [path for path in files if not is_table(path)]
     if len(tables) > 1:
         raise UserError(f"There are {len(tables)} tables ({', '.join(path.name for path in tables)}). Keep one.")
-    if not tables:
-        plan = _of_files(_numbered(media), asking)
+    if tables:
+        _check_names_are_unique(media)
+        question_set = read_table(tables[0], spec, make_upload_finder(media), _MAX_UPLOADED_TABLE_BYTES)
+        _note_unused_files(question_set, media)
     else:
-        names = Counter(path.name for path in media)
-        if twice := [name for name in names if names[name] > 1]:
-            raise UserError(
-                f"Several files are named {twice[0]}, so the table cannot tell them apart. Remove or rename one."
-            )
-        plan = _with_unused(read_table(tables[0], asking, make_upload_finder(media), _LARGEST_UPLOAD), media)
-    if not (media or any(each.picture for each in plan.questions)):
+        question_set = _ask_about_files(_make_names_unique(media), spec)
+    has_embedded_pictures = any(question.picture for question in question_set.questions)
+    if not media and not has_embedded_pictures:
         raise UserError("Add some images, documents or videos first, or use the example.")
-    return _finished(plan, asking)
+    return _sample_and_describe(question_set, spec)
 
 
-def _is_media(name: str) -> bool:
-    """As far as its name tells."""
-    return not name.lower().endswith(_NOT_MEDIA)
+def _has_media_name(path: Path) -> bool:
+    """Tell whether a file may be an image, a document or a video, going by its name alone."""
+    return not path.name.lower().endswith(_NON_MEDIA_SUFFIXES)
 
 
-def _numbered(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
-    seen = Counter[str]()
+def _check_names_are_unique(paths: Sequence[Path]) -> None:
+    for name, count in Counter(path.name for path in paths).items():
+        if count > 1:
+            raise UserError(
+                f"Several files are named {name}, so the table cannot tell them apart. Remove or rename one."
+            )
+
+
+def _make_names_unique(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
+    """Yield a name for each path, with the path. The second file that is called `a.png` becomes `a.png (2)`."""
+    counts = Counter[str]()
     for path in paths:
-        seen[path.name] += 1
-        yield path.name + (f" ({seen[path.name]})" if seen[path.name] > 1 else ""), path
+        counts[path.name] += 1
+        if counts[path.name] == 1:
+            yield path.name, path
+        else:
+            yield f"{path.name} ({counts[path.name]})", path
 
 
-def _of_files(files: Iterable[tuple[str, Path]], asking: BatchSpec) -> QuestionSet:
-    if asking.task in TASKS_WITH_OBJECT and not asking.prompts:
-        raise UserError(f"{TASKS[asking.task or '']} needs an object. Give it as the prompt, such as: mugs")
-    prompts = asking.prompts or ["" if asking.fields or asking.task else DEFAULT_PROMPT]
-    return QuestionSet(
-        [Question(name, path, prompt, task=asking.task) for name, path in files for prompt in prompts], []
-    )
+def _ask_about_files(named_files: Iterable[tuple[str, Path]], spec: BatchSpec) -> QuestionSet:
+    """Return a question for each file and each prompt, for when there is no table."""
+    if spec.prompts:
+        prompts = spec.prompts
+    elif spec.task and spec.task in TASKS_WITH_OBJECT:
+        raise UserError(f"{TASKS[spec.task]} needs an object. Give it as the prompt, such as: mugs")
+    elif spec.fields or spec.task:
+        prompts = [""]  # The fields or the task supply the words.
+    else:
+        prompts = [DEFAULT_PROMPT]
+    questions = [Question(name, path, prompt, task=spec.task) for name, path in named_files for prompt in prompts]
+    return QuestionSet(questions, notes=[])
 
 
-def _of_folder(folder: Path, asking: BatchSpec, out: Path) -> QuestionSet:
-    """With its subfolders, less hidden files and the batch's own results."""
-    paths = []
-    for root, folders, names in os.walk(folder):
-        folders[:] = [name for name in folders if name[0] != "." and Path(root, name).resolve() != out.resolve()]
-        paths += [Path(root, name) for name in names if name[0] != "."]
-    media = sorted((path.relative_to(folder).as_posix(), path) for path in paths if _is_media(path.name))
-    if not media:
+def _read_folder(folder: Path, spec: BatchSpec, out: Path) -> QuestionSet:
+    """Return the questions for a folder and its subfolders."""
+    paths = _list_files(folder, skipped_folder=out)
+    named_media = sorted((path.relative_to(folder).as_posix(), path) for path in paths if _has_media_name(path))
+    if not named_media:
         raise UserError(f"{folder} holds no images, documents or videos. Name another folder, or a table.")
-    metadata = [path for path in paths if path.stem == "metadata" and is_table(path)]
-    if metadata and not asking.prompts:  # Hugging Face's imagefolder, which has one for each split
-        with suppress(UserError):
-            whole = QuestionSet([], [])
-            for table in sorted(metadata):
-                split, (questions, notes) = table.parent.relative_to(folder), read_table(table, asking)
-                whole.questions.extend(
-                    replace(each, file=(split / each.file).as_posix()) if each.path else each for each in questions
-                )
-                whole.notes.extend(note for note in notes if note not in whole.notes)
-            return _with_unused(whole, [path for _, path in media])
-    plan = _of_files(media, asking)
-    if others := [path.relative_to(folder).as_posix() for path in sorted(paths) if not _is_media(path.name)]:
-        plan.notes.append(f"Not used, being text or tables: {_some(others)}. To use a table, name it as the source.")
-    return plan
 
+    metadata_tables = sorted(path for path in paths if path.stem == "metadata" and is_table(path))
+    if metadata_tables and not spec.prompts:
+        with suppress(UserError):  # If they are no tables of questions, the folder is read like any other.
+            question_set = _read_metadata_tables(folder, metadata_tables, spec)
+            _note_unused_files(question_set, [path for _, path in named_media])
+            return question_set
 
-def _with_unused(plan: QuestionSet, files: Sequence[Path]) -> QuestionSet:
-    used = {each.path for each in plan.questions}
-    if unused := [path.name for path in files if path not in used]:
-        plan.notes.append(f"No row names {plural(len(unused), 'file')}: {_some(unused)}.")
-    return plan
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:4]) + (f" and {len(names) - 4:,} more" if names[4:] else "")
-
-
-def _finished(plan: QuestionSet, asking: BatchSpec) -> QuestionSet:
-    questions, notes = plan
-    if unused := [each for each in asking.prompts if not any(each in question.prompt for question in questions)]:
-        notes.append(f"Every row has a prompt of its own, so {plural(len(unused), 'prompt')} will not be asked.")
-    if (limit := asking.limit) and limit < (count := len(questions)):
-        # One from each stretch, and not at a fixed step, which would meet only one class of rows that alternate.
-        draw = random.Random(0)
-        questions = [questions[draw.randrange(at * count // limit, (at + 1) * count // limit)] for at in range(limit)]
-        notes.append(f"It takes an even sample of {limit:,} of the {count:,} questions.")
-    if missing := list(dict.fromkeys(each.problem for each in questions if each.problem)):
-        notes.append(f"{plural(len(missing), 'file')} cannot be found. The first: {missing[0]}")
-    return QuestionSet(questions, notes + list(_scoring_notes(questions, asking)))
-
-
-def _scoring_notes(questions: Sequence[Question], asking: BatchSpec) -> Iterator[str]:
-    scored, count = [each for each in questions if each.expected], plural(len(questions), "question")
-    if asking.metric == "vqa" and (few := [each for each in scored if len(each.expected) < LEAST_VQA_ANSWERS]):
-        raise UserError(
-            f"VQA accuracy needs the answers of several annotators, and {few[0].file} has {len(few[0].expected)}. "
-            "Leave out the metric."
+    question_set = _ask_about_files(named_media, spec)
+    skipped = [path.relative_to(folder).as_posix() for path in sorted(paths) if not _has_media_name(path)]
+    if skipped:
+        question_set.notes.append(
+            f"Not used, being text or tables: {_show_first_names(skipped)}. To use a table, name it as the source."
         )
+    return question_set
+
+
+def _list_files(folder: Path, skipped_folder: Path) -> list[Path]:
+    """Return the files in a folder and its subfolders, without anything hidden."""
+    paths = []
+    for root, subfolders, file_names in os.walk(folder):
+        visible = [name for name in subfolders if not name.startswith(".")]
+        # The walk enters only the subfolders that stay in this list.
+        subfolders[:] = [name for name in visible if Path(root, name).resolve() != skipped_folder.resolve()]
+        paths += [Path(root, name) for name in file_names if not name.startswith(".")]
+    return paths
+
+
+def _read_metadata_tables(folder: Path, tables: Sequence[Path], spec: BatchSpec) -> QuestionSet:
+    """Read a folder in Hugging Face's imagefolder layout, which has a `metadata` table for each split."""
+    questions: list[Question] = []
+    notes: list[str] = []
+    for table in tables:
+        split_folder = table.parent.relative_to(folder)
+        split = read_table(table, spec)
+        for question in split.questions:
+            if question.path:
+                question = replace(question, file=(split_folder / question.file).as_posix())
+            questions.append(question)
+        for note in split.notes:
+            if note not in notes:
+                notes.append(note)
+    return QuestionSet(questions, notes)
+
+
+def _list_neighbouring_media(questions: Sequence[Question]) -> list[Path]:
+    """Return the media files, hidden ones aside, of each folder that holds a question's file."""
+    folders = {question.path.parent for question in questions if question.path}
+    paths = []
+    for folder in sorted(folders):
+        paths += [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _has_media_name(path)]
+    return paths
+
+
+def _note_unused_files(question_set: QuestionSet, files: Sequence[Path]) -> None:
+    used = {question.path for question in question_set.questions}
+    unused = [path.name for path in files if path not in used]
+    if unused:
+        question_set.notes.append(f"No row names {plural(len(unused), 'file')}: {_show_first_names(unused)}.")
+
+
+def _show_first_names(names: Sequence[str]) -> str:
+    listed = ", ".join(names[:_MAX_NAMES_IN_NOTE])
+    if len(names) <= _MAX_NAMES_IN_NOTE:
+        return listed
+    return f"{listed} and {len(names) - _MAX_NAMES_IN_NOTE:,} more"
+
+
+def _sample_and_describe(question_set: QuestionSet, spec: BatchSpec) -> QuestionSet:
+    """Apply the spec's limit, and add the notes that apply to every kind of source."""
+    questions, notes = question_set
+    unasked = [prompt for prompt in spec.prompts if not any(prompt in question.prompt for question in questions)]
+    if unasked:
+        notes.append(f"Every row has a prompt of its own, so {plural(len(unasked), 'prompt')} will not be asked.")
+    if spec.limit and spec.limit < len(questions):
+        notes.append(f"It takes an even sample of {spec.limit:,} of the {len(questions):,} questions.")
+        questions = _sample_evenly(questions, spec.limit)
+    problems = list(dict.fromkeys(question.problem for question in questions if question.problem))
+    if problems:
+        notes.append(f"{plural(len(problems), 'file')} cannot be found. The first: {problems[0]}")
+    if spec.metric == "vqa":
+        _check_vqa_answers(questions)
+    return QuestionSet(questions, notes + _describe_scoring(questions, spec))
+
+
+def _sample_evenly(questions: Sequence[Question], size: int) -> list[Question]:
+    """Cut the questions into `size` equal stretches, and draw one from each. The draw is the same on every run.
+
+    Taking every nth question instead would meet only one class in a table whose rows alternate between classes.
+    """
+    generator = random.Random(0)
+    sample = []
+    for stretch in range(size):
+        start = stretch * len(questions) // size
+        end = (stretch + 1) * len(questions) // size
+        sample.append(questions[generator.randrange(start, end)])
+    return sample
+
+
+def _check_vqa_answers(questions: Sequence[Question]) -> None:
+    for question in questions:
+        if 0 < len(question.expected) < MIN_VQA_ANSWERS:
+            raise UserError(
+                f"VQA accuracy needs the answers of several annotators, and {question.file} has "
+                f"{len(question.expected)}. Leave out the metric."
+            )
+
+
+def _describe_scoring(questions: Sequence[Question], spec: BatchSpec) -> list[str]:
+    """Return notes that say how many questions will be scored, and which expected fields are not asked for."""
+    scored = [question for question in questions if question.expected]
+    all_questions = plural(len(questions), "question")
     if not scored:
-        yield f"Nothing will be scored: no right answer is given for the {count}."
-        return
-    by = f" by {METRICS[asking.metric][0]}" if asking.metric else ""
-    yield f"{len(scored):,} of {count} will be scored{by}."
-    if isinstance(shape := parse_object(scored[0].expected[0]), dict):
-        asked = {name.casefold() for name in field_names(asking.fields)}
-        if not asked:
-            yield f"An object is expected. To hold the answers to it, give the fields {', '.join(shape)}."
-        elif lacking := [name for name in shape if name.casefold() not in asked]:
-            yield f"Expected, and not among the fields that the answers are held to: {', '.join(lacking)}."
+        return [f"Nothing will be scored: no right answer is given for the {all_questions}."]
+    by_metric = f" by {METRICS[spec.metric].title}" if spec.metric else ""
+    notes = [f"{len(scored):,} of {all_questions} will be scored{by_metric}."]
 
-
-def with_pictures(questions: Sequence[Question], out: Path) -> list[Question]:
-    """Writes those that the table holds into the results' folder."""
-    if pictures := {each.file: each.picture for each in questions if each.picture}:
-        Outputs(ResultsFolder(out)).add_pictures(pictures)
-    return [replace(each, path=out / each.file, picture=b"") if each.picture else each for each in questions]
+    expected_object = parse_object(scored[0].expected[0])
+    if not isinstance(expected_object, dict):
+        return notes
+    asked_fields = {name.casefold() for name in field_names(spec.fields)}
+    unasked_fields = [name for name in expected_object if name.casefold() not in asked_fields]
+    if not asked_fields:
+        notes.append(f"An object is expected. To hold the answers to it, give the fields {', '.join(expected_object)}.")
+    elif unasked_fields:
+        notes.append(f"Expected, and not among the fields that the answers are held to: {', '.join(unasked_fields)}.")
+    return notes

@@ -1,10 +1,11 @@
-"""A table's rows as questions, with notes on what was taken for what."""
+"""Turns a table's rows into questions, with notes that say which column was taken for what."""
 
 import hashlib
 import json
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path, PurePosixPath
 from string import ascii_uppercase
 from typing import Any, TypeVar
@@ -12,193 +13,319 @@ from typing import Any, TypeVar
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import field_names, schema_of
 from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
-from vlmdemo.evals.batches.reading import cell_values as cells
-from vlmdemo.evals.batches.reading.coco import coco_sheet, is_coco
-from vlmdemo.evals.batches.reading.file_lookup import Finder, beside
-from vlmdemo.evals.batches.reading.headings import CORNERS, LETTERS, roles
+from vlmdemo.evals.batches.reading.cell_values import (
+    parse_answers,
+    parse_container,
+    parse_conversation,
+    parse_file,
+    parse_ground_truth_places,
+    parse_text,
+    parse_texts,
+)
+from vlmdemo.evals.batches.reading.coco import convert_coco, is_coco
+from vlmdemo.evals.batches.reading.file_lookup import FileFinder, make_folder_finder
+from vlmdemo.evals.batches.reading.headings import CORNERS, FIELD_ROLE_PREFIX, OPTION_LETTERS, assign_roles
 from vlmdemo.evals.batches.reading.sheets import Number, Row, Sheet, read_sheet
 from vlmdemo.evals.scoring.objects import parse_object
-from vlmdemo.evals.scoring.places import as_marks
+from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.families.request import TASKS_WITH_OBJECT
 from vlmdemo.media import parse_region
 
 T = TypeVar("T")
 
-_LARGEST = 2e9
-_NUMBERS = re.compile(r"\d'?(?:\s*+[,;]\s*+|\s++)'?\d")
-_MEANINGS = {"file": "the file", "prompt": "the prompt", "expected": "the right answer", "places": "the true places"}
+_MAX_TABLE_BYTES = 2e9
+_MAX_PAGE_DIGITS = 6
+_MAX_ROW_INDEX_LENGTH = 64  # A file cell that is longer than this is no reference to another row.
+_MAX_MISSING_NAME_LENGTH = 200
+_SUFFIXES_BY_FIRST_BYTES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"GI": "gif", b"RI": "webp"}
+
+# Two numbers in a row, as in "40,100", "2; 4.5" or "10 20", or in a printed list: ['40', '100']
+_ADJACENT_NUMBERS = re.compile(r"\d'?(?:\s*+[,;]\s*+|\s++)'?\d")
+# Benchmarks mark the picture's place in a prompt with "<image>" or "<image 1>".
+_IMAGE_PLACEHOLDER = re.compile(r"<image(?: 1)?>")
+
+_MAIN_ROLE_MEANINGS = {
+    "file": "the file",
+    "prompt": "the prompt",
+    "expected": "the right answer",
+    "places": "the true places",
+}
 
 
-def read_table(table: Path, asking: BatchSpec, find: Finder | None = None, largest: float = _LARGEST) -> QuestionSet:
-    """Without `find`, paths are relative to the table's folder."""
+def read_table(
+    table: Path, spec: BatchSpec, find_file: FileFinder | None = None, max_bytes: float = _MAX_TABLE_BYTES
+) -> QuestionSet:
+    """Return a table's questions. Without `find_file`, the paths in it are relative to its own folder."""
     try:
-        sheet = read_sheet(table, asking.encoding, largest)
+        sheet = read_sheet(table, spec.encoding, max_bytes)
         if is_coco(sheet):
-            sheet, asking = coco_sheet(sheet), replace(asking, task=asking.task or "detect")
-        reader = _Reader(table.name, sheet, asking, find or beside(table.parent))
-        return QuestionSet(reader.questions(), reader.notes())
+            sheet = convert_coco(sheet)
+            spec = replace(spec, task=spec.task or "detect")
+        reader = _TableReader(table.name, sheet, spec, find_file or make_folder_finder(table.parent))
+        return QuestionSet(reader.read_questions(), reader.write_notes())
     except UserError as error:
-        raise UserError(f"{table.name}{',' if str(error).startswith('row') else ''} {error}") from None
+        # The messages of this package begin with a verb or with "row N", so that they can follow the table's name.
+        separator = ", " if str(error).startswith("row") else " "
+        raise UserError(f"{table.name}{separator}{error}") from None
 
 
-class _Reader:
-    def __init__(self, name: str, sheet: Sheet, asking: BatchSpec, find: Finder) -> None:
-        self._name, self._sheet, self._asking, self._find = name, sheet, asking, find
-        self._has_object = asking.task in TASKS_WITH_OBJECT
-        self._roles = roles(sheet.headings, field_names(asking.fields), bool(asking.prompts), self._has_object)
-        for role in ("region", "span"):  # a column of that name may as well hold "Europe"
-            if not any(_NUMBERS.search(str(self._cell(row, role))) for row in sheet.rows):
-                self._roles.pop(role, None)
-        self._spellings, self._problems = dict[Path, str](), dict[str, str]()  # the first of each, for all its rows
-        # VLMEvalKit holds each picture once, and other rows give that row's index in its place.
-        indexed = ((row.cells.get("index"), self._cell(row, "file")) for row in sheet.rows)
-        self._pictures = {at: cell for at, cell in indexed if isinstance(at, str) and len(str(cell)) > 64}
-        self._by_index = (
-            "options" in self._roles
-            and all(map(self._is_index, sheet.rows))
-            and not all(map(self._is_option, sheet.rows))
+class _TableReader:
+    """Reads the questions from a sheet. It addresses each cell by its column's role, which `headings` explains."""
+
+    def __init__(self, table_name: str, sheet: Sheet, spec: BatchSpec, find_file: FileFinder) -> None:
+        self._table_name = table_name
+        self._sheet = sheet
+        self._spec = spec
+        self._find_file = find_file
+        self._has_object_task = spec.task in TASKS_WITH_OBJECT
+        self._headings_by_role = assign_roles(
+            sheet.headings,
+            field_names(spec.fields),
+            has_prompts=bool(spec.prompts),
+            has_object_task=self._has_object_task,
         )
+        for role in ("region", "span"):  # A column of that name may as well hold "Europe".
+            if not self._has_adjacent_numbers(role):
+                self._headings_by_role.pop(role, None)
+        self._pictures_by_row_index = self._index_embedded_pictures()
+        self._answers_are_option_indices = self._are_answers_option_indices()
+        # All rows about one file get its first spelling, or the first error about it, so that they count as one file.
+        self._names_by_path: dict[Path, str] = {}
+        self._problems_by_name: dict[str, str] = {}
 
-    def _is_index(self, row: Row) -> bool:
-        return str(self._cell(row, "expected")).isdecimal()
-
-    def _is_option(self, row: Row) -> bool:
-        answer, options = self._cell(row, "expected"), cells.unpacked(self._cell(row, "options"))
-        return not isinstance(answer, Number) and isinstance(options, list) and answer in options
-
-    def questions(self) -> list[Question]:
-        """Rows that ask the same thing are one question: each gives a right answer, or one of its boxes."""
-        found: dict[Question, list[str]] = {}
+    def read_questions(self) -> list[Question]:
+        """Return the questions. Rows that ask the same thing become one, to which each adds a right answer or a box."""
+        answers_by_question: dict[Question, list[str]] = {}
         for row in self._sheet.rows:
             try:
-                for question in self._of_row(row):
-                    found.setdefault(replace(question, expected=()), []).extend(question.expected)
+                for question in self._read_row(row):
+                    without_answers = replace(question, expected=())
+                    answers_by_question.setdefault(without_answers, []).extend(question.expected)
             except UserError as error:
                 raise UserError(f"row {row.number}: {error}") from None
-        if not found:
+        if not answers_by_question:
             raise UserError("has no rows under its header.")
-        return [replace(question, expected=self._merged(answers)) for question, answers in found.items()]
+        return [
+            replace(question, expected=self._merge_answers(answers))
+            for question, answers in answers_by_question.items()
+        ]
 
-    def notes(self) -> list[str]:
-        taken = [f"“{heading}” for {_MEANINGS[role]}" for role, heading in self._roles.items() if role in _MEANINGS]
-        groups = {"the expected fields": lambda role: role.startswith("field "), "the true boxes": CORNERS.__contains__}
-        groups["the options, which go into the prompt"] = (*LETTERS, "options", "hint").__contains__
-        groups["questions and answers, each asked alone"] = "conversation".__eq__
-        groups["the part of the file"] = ("page", "region", "span").__contains__
-        for meaning, test in groups.items():
-            if headings := [heading for role, heading in self._roles.items() if test(role)]:
-                taken.append(f"{', '.join(headings)} for {meaning}")
-        notes = [f"From {self._name}, it takes {'; '.join(taken)}.", *self._sheet.notes]
-        if unused := [each for each in self._sheet.headings if each not in self._roles.values()]:
+    def write_notes(self) -> list[str]:
+        """Return sentences that tell the user how the table was understood."""
+        notes = [f"From {self._table_name}, it takes {_describe_roles(self._headings_by_role)}.", *self._sheet.notes]
+        unused = [heading for heading in self._sheet.headings if heading not in self._headings_by_role.values()]
+        if unused:
             notes.append(f"Columns not used: {', '.join(unused)}.")
-        if self._by_index:
+        if self._answers_are_option_indices:
             notes.append("The right answers are numbers, so they are taken as options counted from 0.")
         return notes
 
-    def _merged(self, answers: list[str]) -> tuple[str, ...]:
-        if len(answers) > 1 and all(as_marks(each) is not None for each in answers):
-            return (json.dumps([place for each in dict.fromkeys(answers) for place in json.loads(each)]),)
-        return tuple(answers if self._asking.metric == "vqa" else dict.fromkeys(answers))  # which counts its annotators
+    def _has_adjacent_numbers(self, role: str) -> bool:
+        return any(_ADJACENT_NUMBERS.search(str(self._get_cell(row, role))) for row in self._sheet.rows)
 
-    def _cell(self, row: Row, role: str) -> Any:
-        return row.cells.get(self._roles.get(role, ""))
+    def _index_embedded_pictures(self) -> dict[str, Any]:
+        """Return the file cells that may hold a picture, by the value in their row's `index` column.
 
-    def _read(self, row: Row, role: str, read: Callable[[Any], T]) -> T:
+        VLMEvalKit holds each picture once. Other rows about it give that row's index in its place.
+        """
+        pictures = {}
+        for row in self._sheet.rows:
+            row_index = row.cells.get("index")
+            cell = self._get_cell(row, "file")
+            if isinstance(row_index, str) and len(str(cell)) > _MAX_ROW_INDEX_LENGTH:
+                pictures[row_index] = cell
+        return pictures
+
+    def _are_answers_option_indices(self) -> bool:
+        """Tell whether the right answers are positions in a list of options, rather than the options themselves."""
+        if "options" not in self._headings_by_role:
+            return False
+        if not all(str(self._get_cell(row, "expected")).isdecimal() for row in self._sheet.rows):
+            return False
+        return not all(self._is_answer_an_option(row) for row in self._sheet.rows)
+
+    def _is_answer_an_option(self, row: Row) -> bool:
+        """Tell whether the row's right answer is stored as text, and is one of its options."""
+        answer = self._get_cell(row, "expected")
+        options = parse_container(self._get_cell(row, "options"))
+        return not isinstance(answer, Number) and isinstance(options, list) and answer in options
+
+    def _get_cell(self, row: Row, role: str) -> Any:
+        """Return the row's cell for a role, or None if it has none."""
+        heading = self._headings_by_role.get(role, "")
+        return row.cells.get(heading)
+
+    def _parse_cell(self, row: Row, role: str, parse: Callable[[Any], T]) -> T:
+        return self._parse_value(self._get_cell(row, role), role, parse)
+
+    def _parse_value(self, value: Any, role: str, parse: Callable[[Any], T]) -> T:
+        """Apply a parser from `cell_values`. If it fails, the error names the heading of the role's column."""
         try:
-            return read(self._cell(row, role))
+            return parse(value)
         except UserError as error:
-            raise UserError(f"its {self._roles[role]} {error}.") from None
+            raise UserError(f"its {self._headings_by_role[role]} {error}.") from None
 
-    def _of_row(self, row: Row) -> Iterator[Question]:
-        if not any(str(self._cell(row, role) or "").strip() for role in self._roles if role not in ("region", "span")):
+    def _read_row(self, row: Row) -> Iterator[Question]:
+        """Yield a row's questions. It has several if it holds a conversation, or takes the user's prompts."""
+        if self._is_blank(row):
             return
-        page = self._read(row, "page", cells.as_text).removesuffix(".0")  # pandas adds that where a column has blanks
-        if page and not (page.isdecimal() and len(page) < 7 and int(page)):
-            raise UserError(f"the page is {page!r}; it must be a whole number from 1.")
-        region = parse_region(self._cell(row, "region") or None, self._cell(row, "span") or None)
-        about = replace(self._file(row), page=int(page) if page else None, region=region, task=self._asking.task)
-        if "conversation" in self._roles:
-            pairs = self._read(row, "conversation", _exchanges)
-            yield from (replace(about, prompt=prompt, expected=expected) for prompt, expected in pairs)
+        page = self._read_page(row)
+        region = parse_region(self._get_cell(row, "region") or None, self._get_cell(row, "span") or None)
+        without_prompt = replace(self._read_file(row), page=page, region=region, task=self._spec.task)
+        if "conversation" in self._headings_by_role:
+            for prompt, expected in self._parse_cell(row, "conversation", parse_conversation):
+                yield replace(without_prompt, prompt=prompt, expected=expected)
             return
-        options = [text for letter in LETTERS if (text := self._read(row, letter, cells.as_text))]
-        options = options or list(filter(None, self._read(row, "options", cells.as_texts)))
-        options = [
-            re.sub(rf"^\(?{letter}[.):] ", "", text) for letter, text in zip(ascii_uppercase, options, strict=False)
-        ]
-        expected = tuple(self._lettered(each, options) for each in self._expected(row))
-        for prompt in self._prompts(row, expected):
+        options = self._read_options(row)
+        expected = tuple(self._convert_to_letter(answer, options) for answer in self._read_expected(row))
+        for prompt in self._read_prompts(row, expected):
             if options:
-                listed = (f"{letter}. {text}" for letter, text in zip(ascii_uppercase, options, strict=False))
-                lines = self._read(row, "hint", cells.as_text), prompt, *listed, "Answer with the option's letter."
-                prompt = "\n".join(filter(None, lines))
-            yield replace(about, prompt=prompt, expected=expected, options=tuple(options))
+                hint = self._parse_cell(row, "hint", parse_text)
+                prompt = _write_multiple_choice_prompt(hint, prompt, options)
+            yield replace(without_prompt, prompt=prompt, expected=expected, options=tuple(options))
 
-    def _file(self, row: Row) -> Question:
-        file = self._read(row, "file", lambda cell: cells.as_file(self._pictures.get(str(cell)[:64], cell)))
+    def _is_blank(self, row: Row) -> bool:
+        cells = [self._get_cell(row, role) for role in self._headings_by_role if role not in ("region", "span")]
+        return not any(cell and str(cell).strip() for cell in cells)
+
+    def _read_page(self, row: Row) -> int | None:
+        text = self._parse_cell(row, "page", parse_text)
+        text = text.removesuffix(".0")  # pandas writes a column that has blanks as floats.
+        if not text:
+            return None
+        if not text.isdecimal() or len(text) > _MAX_PAGE_DIGITS or int(text) == 0:
+            raise UserError(f"the page is {text!r}; it must be a whole number from 1.")
+        return int(text)
+
+    def _read_file(self, row: Row) -> Question:
+        """Return a question that has only the row's file filled in."""
+        cell = self._get_cell(row, "file")
+        possible_row_index = str(cell)[:_MAX_ROW_INDEX_LENGTH]
+        cell = self._pictures_by_row_index.get(possible_row_index, cell)
+        file = self._parse_value(cell, "file", parse_file)
         if isinstance(file, bytes):
-            suffix = {b"\xff\xd8": "jpg", b"\x89P": "png", b"GI": "gif", b"RI": "webp"}.get(file[:2], "image")
-            return Question(f"pictures/{hashlib.sha256(file).hexdigest()[:12]}.{suffix}", None, "", picture=file)
+            return Question(_name_embedded_picture(file), path=None, prompt="", picture=file)
         if not file:
             raise UserError("it names no file. Fill in the file column, or delete the row.")
+        name = PurePosixPath(file).as_posix()
         try:
-            path = self._find(file := PurePosixPath(file).as_posix())
+            path = self._find_file(name)
         except UserError as error:
-            return Question(
-                file[:200],
-                None,
-                "",
-                problem=self._problems.setdefault(file, f"{self._name}, row {row.number}: {error}"),
-            )
-        return Question(self._spellings.setdefault(path, file), path, "")
+            problem = self._problems_by_name.setdefault(name, f"{self._table_name}, row {row.number}: {error}")
+            return Question(name[:_MAX_MISSING_NAME_LENGTH], path=None, prompt="", problem=problem)
+        return Question(self._names_by_path.setdefault(path, name), path=path, prompt="")
 
-    def _prompts(self, row: Row, expected: tuple[str, ...]) -> list[str]:
-        asking = self._asking
-        parts = re.split(r"<image(?: 1)?>", self._read(row, "prompt", cells.as_text))
-        if prompt := " ".join(map(str.strip, parts)).strip():
+    def _read_options(self, row: Row) -> list[str]:
+        """Return the row's options, from columns A, B and so on or from one list, without a leading "A." or "(A)"."""
+        texts = [self._parse_cell(row, letter, parse_text) for letter in OPTION_LETTERS]
+        if not any(texts):
+            texts = self._parse_cell(row, "options", parse_texts)
+        options = [text for text in texts if text]
+        return [
+            re.sub(rf"^\(?{letter}[.):] ", "", option) for letter, option in zip(ascii_uppercase, options, strict=False)
+        ]
+
+    def _read_prompts(self, row: Row, expected: tuple[str, ...]) -> list[str]:
+        """Return the row's own prompt, or else what stands in for it."""
+        parts = _IMAGE_PLACEHOLDER.split(self._parse_cell(row, "prompt", parse_text))
+        prompt = " ".join(part.strip() for part in parts).strip()
+        if prompt:
             return [prompt]
-        if asking.prompts:
-            return list(asking.prompts)
-        if asking.fields or asking.columns_have_prompts or (asking.task and not self._has_object):
+        spec = self._spec
+        if spec.prompts:
+            return list(spec.prompts)
+        task_needs_no_prompt = spec.task and not self._has_object_task
+        if spec.fields or spec.columns_have_prompts or task_needs_no_prompt:
             return [""]
-        if isinstance(shape := parse_object(next(iter(expected), "")), dict):
-            return [f"Answer in JSON with the keys {', '.join(shape)}."]
+        expected_object = parse_object(expected[0]) if expected else None
+        if isinstance(expected_object, dict):
+            return [f"Answer in JSON with the keys {', '.join(expected_object)}."]
         raise UserError(
             "it has no prompt. Fill in a prompt column, or give a prompt for all such rows. "
             f"The columns are {', '.join(self._sheet.headings)}."
         )
 
-    def _expected(self, row: Row) -> list[str]:
-        if CORNERS[0] in self._roles:
-            return [self._read(row, CORNERS[0], lambda _: cells.as_places([self._cell(row, at) for at in CORNERS]))]
-        if "places" in self._roles:
-            return [self._read(row, "places", cells.as_places)]
-        if self._has_object and self._asking.task != "count" and self._cell(row, "expected") not in (None, ""):
-            return [self._read(row, "expected", cells.as_places)]
-        fields = {
-            name: self._read(row, f"field {name}", lambda cell, name=name: self._field(name, cell))  # type: ignore[misc]
-            for name in field_names(self._asking.fields)
-        }
-        if fields := {name: value for name, value in fields.items() if value != ""}:  # a blank is not known
+    def _read_expected(self, row: Row) -> list[str]:
+        """Return the row's right answers. Boxes, points and fields are returned as one answer in JSON."""
+        if "xmin" in self._headings_by_role:
+            box = [self._get_cell(row, corner) for corner in CORNERS]
+            return [self._parse_value(box, "xmin", parse_ground_truth_places)]
+        if "places" in self._headings_by_role:
+            return [self._parse_cell(row, "places", parse_ground_truth_places)]
+        expects_places = self._has_object_task and self._spec.task != "count"
+        if expects_places and self._get_cell(row, "expected") not in (None, ""):
+            return [self._parse_cell(row, "expected", parse_ground_truth_places)]
+        fields = self._read_expected_fields(row)
+        if fields:
             return [json.dumps(fields, ensure_ascii=False, default=str)]
-        return self._read(row, "expected", cells.as_answers)
+        return self._parse_cell(row, "expected", parse_answers)
 
-    def _field(self, name: str, cell: Any) -> Any:
-        shape = schema_of(self._asking.fields)["properties"][name]
-        nested = isinstance(shape, dict) and shape.get("type") in ("array", "object")
-        return (cells.unpacked(cell) or "") if nested or isinstance(cell, dict | list) else cells.as_text(cell)
+    def _read_expected_fields(self, row: Row) -> dict[str, Any]:
+        fields = {}
+        for name in field_names(self._spec.fields):
+            schema = schema_of(self._spec.fields)["properties"][name]
+            value = self._parse_cell(row, FIELD_ROLE_PREFIX + name, partial(_parse_field, schema))
+            if value != "":  # A blank cell means that the value is not known.
+                fields[name] = value
+        return fields
 
-    def _lettered(self, answer: str, options: list[str]) -> str:
-        if self._by_index and answer.isdecimal() and int(answer) < len(options):
+    def _convert_to_letter(self, answer: str, options: list[str]) -> str:
+        """Return the letter of the option that a right answer gives by its index or its text, or else the answer."""
+        if self._answers_are_option_indices and answer.isdecimal() and int(answer) < len(options):
             return ascii_uppercase[int(answer)]
-        is_letter = len(answer) == 1 and answer in ascii_uppercase[: len(options)]
-        return ascii_uppercase[options.index(answer)] if answer in options and not is_letter else answer
+        is_letter_already = len(answer) == 1 and answer in ascii_uppercase[: len(options)]
+        if answer in options and not is_letter_already:
+            return ascii_uppercase[options.index(answer)]
+        return answer
+
+    def _merge_answers(self, answers: list[str]) -> tuple[str, ...]:
+        """Return a question's right answers, given those of all its rows."""
+        distinct = tuple(dict.fromkeys(answers))
+        if len(answers) > 1 and all(parse_places(answer) is not None for answer in answers):
+            all_places = [place for answer in distinct for place in json.loads(answer)]
+            return (json.dumps(all_places),)
+        if self._spec.metric == "vqa":  # It counts how many annotators gave each answer.
+            return tuple(answers)
+        return distinct
 
 
-def _exchanges(cell: Any) -> list[tuple[str, tuple[str, ...]]]:
-    """LLaVA's turns, which alternate between the question and its answer."""
-    try:
-        texts = [cells.as_text(turn["value"]).replace("<image>", "").strip() for turn in cells.unpacked(cell)]
-    except (KeyError, TypeError):
-        raise UserError('must be a list of turns, each with a "value"') from None
-    return [(text, tuple(filter(None, texts[at + 1 : at + 2]))) for at, text in enumerate(texts) if at % 2 == 0]
+def _parse_field(schema: Any, cell: Any) -> Any:
+    """Return a field's expected value: a list or object where its schema or its cell has one, and otherwise text."""
+    schema_is_nested = isinstance(schema, dict) and schema.get("type") in ("array", "object")
+    if schema_is_nested or isinstance(cell, dict | list):
+        return parse_container(cell) or ""
+    return parse_text(cell)
+
+
+def _name_embedded_picture(picture: bytes) -> str:
+    """Return the path in the output folder to which a picture from inside a table is written."""
+    suffix = _SUFFIXES_BY_FIRST_BYTES.get(picture[:2], "image")
+    return f"pictures/{hashlib.sha256(picture).hexdigest()[:12]}.{suffix}"
+
+
+def _write_multiple_choice_prompt(hint: str, prompt: str, options: list[str]) -> str:
+    lines = [text for text in (hint, prompt) if text]
+    lines += [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
+    lines.append("Answer with the option's letter.")
+    return "\n".join(lines)
+
+
+def _describe_roles(headings_by_role: dict[str, str]) -> str:
+    """Return words such as: “image” for the file; “question” for the prompt; A, B for the options."""
+    phrases = [
+        f"“{heading}” for {_MAIN_ROLE_MEANINGS[role]}"
+        for role, heading in headings_by_role.items()
+        if role in _MAIN_ROLE_MEANINGS
+    ]
+    roles_by_meaning = {
+        "the expected fields": [role for role in headings_by_role if role.startswith(FIELD_ROLE_PREFIX)],
+        "the true boxes": CORNERS,
+        "the options, which go into the prompt": [*OPTION_LETTERS, "options", "hint"],
+        "questions and answers, each asked alone": ["conversation"],
+        "the part of the file": ["page", "region", "span"],
+    }
+    for meaning, roles in roles_by_meaning.items():
+        headings = [heading for role, heading in headings_by_role.items() if role in roles]
+        if headings:
+            phrases.append(f"{', '.join(headings)} for {meaning}")
+    return "; ".join(phrases)

@@ -1,111 +1,208 @@
-"""An XLSX file's visible sheets, with each cell as it is shown."""
+"""Reads an XLSX file's visible worksheets, with each cell as the spreadsheet program shows it.
+
+openpyxl makes an object for each blank cell that is styled or merged, and a styled column has a million of those.
+So the worksheets' XML is shrunk before openpyxl sees it.
+"""
 
 import io
 import re
 import warnings
 import zipfile
 from datetime import date, datetime, time
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.evals.batches.reading.headings import known
+from vlmdemo.evals.batches.reading.headings import HEADER_SEARCH_ROWS, score_as_header
 
-Line = tuple[int, list[Any]]  # its number, and its cells
+_MAX_UNPACKED_BYTES = 400_000_000
+_MAX_SHRUNK_BYTES = 60_000_000
+_MAX_CELLS = 250_000  # In one worksheet.
+_MAX_MERGED_ROWS = 10_000
+_LAST_POSSIBLE_ROW = 2**20
+_CHUNK_BYTES = 2**20
+_ROOT_TAG_SEARCH_BYTES = 2**12
 
-_LARGEST, _LARGEST_CONTENT = 400_000_000, 60_000_000  # bytes unpacked: in all, and once blank cells are out
-_MOST_CELLS, _LONGEST_MERGE = 250_000, 10_000
+# The XML is edited with patterns, since a parser takes several times as long over millions of blank cells.
+# A worksheet looks like this: <sheetData><row r="1"><c r="A1"><v>5</v></c></row></sheetData>
+# In the patterns, `~` stands for the namespace prefix that some programs put before each tag, as in <x:row>.
 
-# Patterns, since a parser takes several times as long over millions of blanks. `~` is a tag's namespace prefix.
+# A tag's attributes, up to the opening quote of its address: r="
 _ADDRESS = r"""(?:\s[^<>]*?)?\sr\s*=\s*["']"""
-_TAG_END = r"(?=[\s/>])[^<>]*+"
-_NO_VALUE = rf"(?:\s*+</?~(?:v|is|t){_TAG_END}>)*+"
-# A cell or row with no address follows the one before it, so a blank before such a one must stay.
-_BLANK_CELLS = rf"((?:<~c{_TAG_END}(?:(?<=/)>|>{_NO_VALUE}\s*+</~c>)\s*+)++)(?:(?=</~row>|<~c{_ADDRESS})|())"
-_BLANK_ROW = rf"<~row{_TAG_END}(?:(?<=/)>|>\s*+</~row>)\s*+(?=</~sheetData>|<~row{_ADDRESS})"
+# All of a tag between its name and its ">".
+_ATTRIBUTES = r"(?=[\s/>])[^<>]*+"
+# The tags that would hold a cell's value, with nothing in them: <v></v> or <is><t/></is>
+_EMPTY_VALUE = rf"(?:\s*+</?~(?:v|is|t){_ATTRIBUTES}>)*+"
+# A run of blank cells: <c r="B1" s="3"/><c r="C1"><v/></c>
+# A cell without an address counts as following the one before it. If such a cell comes next, the blanks must stay,
+# and the empty group `must_stay` takes part in the match.
+_BLANK_CELLS = (
+    rf"(?:<~c{_ATTRIBUTES}(?:(?<=/)>|>{_EMPTY_VALUE}\s*+</~c>)\s*+)++"
+    rf"(?:(?=</~row>|<~c{_ADDRESS})|(?P<must_stay>))"
+)
+# A row with no cells, unless a row without an address comes next: <row r="7" s="3"/>
+_BLANK_ROW = rf"<~row{_ATTRIBUTES}(?:(?<=/)>|>\s*+</~row>)\s*+(?=</~sheetData>|<~row{_ADDRESS})"
+# The start of a row that has a cell. The group is the row's number, if it states one: <row r="7"><c
 _FILLED_ROW = rf"<~row(?>{_ADDRESS}(\d+)|)[^<>]*+(?<!/)>\s*+<~c[\s>]"
-_MERGED = r"""(<~mergeCell\s[^<>]*?ref\s*=\s*["'])\$?+([A-Z]*+)\$?+(\d*+):\$?[A-Z]*\$?(\d*)"""
-_LINK = rf"<~hyperlink{_TAG_END}(?:(?<=/)>|>\s*</~hyperlink>)"
+# A range of merged cells, which may be whole columns or rows: <mergeCell ref="A2:C9
+_MERGED_RANGE = (
+    r"""(?P<tag><~mergeCell\s[^<>]*?ref\s*=\s*["'])"""
+    r"\$?+(?P<left>[A-Z]*+)\$?+(?P<top>\d*+):\$?[A-Z]*\$?(?P<bottom>\d*)"
+)
+# A link, which may cover a whole range of cells too: <hyperlink ref="A1:A9" r:id="rId1"/>
+_HYPERLINK = rf"<~hyperlink{_ATTRIBUTES}(?:(?<=/)>|>\s*</~hyperlink>)"
+_CELL_START = r"<~c[\s/>]"
+# The root tag, whose group is the namespace prefix or empty: <x:worksheet
+_ROOT_TAG = re.compile(rb"<([\w.-]+:|)worksheet\b")
+
+# In a number format, a currency with its locale. The group is the symbol: [$€-407]
+_CURRENCY_CODE = re.compile(r"\[\$([^-\[\]]*+)[^\[\]]*+\]")
+# In a number format, what is not shown: a colour such as [Red], padding such as _) or *-, quotes and backslashes.
+_UNSHOWN_CODES = re.compile(r'\[[^\[\]]*+\]|[_*].|["\\]')
+# A number format with a fixed number of decimals: $#,##0.00 or 0.0% or 000
+_FIXED_POINT_FORMAT = re.compile(
+    r"(?P<prefix>[^#0]*+)(?P<optional_digits>[#,]*+)(?P<digits>0++)(?:\.(?P<decimals>0++))?(?P<suffix>[^#0]*+)"
+)
 
 
-def sheets_of(content: bytes) -> dict[str, list[Line]]:
+class RawRow(NamedTuple):
+    """A row of a worksheet or a CSV file, before it is known which row is the header."""
+
+    number: int
+    cells: list[Any]
+
+
+def read_visible_worksheets(content: bytes) -> dict[str, list[RawRow]]:
+    """Return the rows of each visible worksheet, by its title."""
     import openpyxl
 
     try:
-        lean = _without_blanks(content)
+        shrunk = _shrink_workbook(content)
         with warnings.catch_warnings(action="ignore"):
-            book, formulas = (openpyxl.load_workbook(lean, data_only=each) for each in (True, False))
+            # openpyxl gives either the formulas or their stored results.
+            with_results = openpyxl.load_workbook(shrunk, data_only=True)
+            with_formulas = openpyxl.load_workbook(shrunk, data_only=False)
     except Exception as error:
         raise UserError(f"cannot be read as XLSX ({first_line(error)}). Save it again as XLSX or CSV.") from error
-    visible = (sheet for sheet in book.worksheets if sheet.sheet_state == "visible")
-    return {sheet.title: _lines(sheet, formulas[sheet.title]) for sheet in visible}
+    return {
+        worksheet.title: _read_rows(worksheet, with_formulas[worksheet.title])
+        for worksheet in with_results.worksheets
+        if worksheet.sheet_state == "visible"
+    }
 
 
-def _without_blanks(content: bytes) -> io.BytesIO:
-    """openpyxl makes an object for each blank cell that is styled or merged, and a whole column has a million."""
-    lean = io.BytesIO()
-    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(lean, "w") as target:
-        if sum(each.file_size for each in source.infolist()) > _LARGEST:
-            raise ValueError(f"it unpacks to more than {_LARGEST // 10**6} MB")
+def _shrink_workbook(content: bytes) -> io.BytesIO:
+    """Return a copy of the archive with each worksheet shrunk. Raise a ValueError if it is too large."""
+    shrunk = io.BytesIO()
+    with zipfile.ZipFile(io.BytesIO(content)) as source, zipfile.ZipFile(shrunk, "w") as target:
+        if sum(entry.file_size for entry in source.infolist()) > _MAX_UNPACKED_BYTES:
+            raise ValueError(f"it unpacks to more than {_MAX_UNPACKED_BYTES // 10**6} MB")
         for name in source.namelist():
-            with source.open(name) as part:
-                target.writestr(name, _lean_sheet(part) if "worksheets/" in name else part.read())
-            if lean.tell() > _LARGEST_CONTENT:
-                raise ValueError(f"its cells take more than {_LARGEST_CONTENT // 10**6} MB")
-    return lean
+            with source.open(name) as member:
+                member_content = _shrink_worksheet(member) if "worksheets/" in name else member.read()
+            target.writestr(name, member_content)
+            if shrunk.tell() > _MAX_SHRUNK_BYTES:
+                raise ValueError(f"its cells take more than {_MAX_SHRUNK_BYTES // 10**6} MB")
+    return shrunk
 
 
-def _lean_sheet(part: Any) -> bytes:
-    root = re.search(rb"<([\w.-]+:|)worksheet\b", part.peek(2**12))
+def _shrink_worksheet(file: Any) -> bytes:
+    """Return a worksheet's XML without blank cells, blank rows and links, and with its merged ranges narrowed."""
+    root_tag = _ROOT_TAG.search(file.peek(_ROOT_TAG_SEARCH_BYTES))
+    namespace_prefix = root_tag[1] if root_tag else b""
 
-    def pattern(text: str) -> re.Pattern[bytes]:
-        return re.compile(text.encode().replace(b"~", re.escape(root[1]) if root else b""))
+    def compile_pattern(pattern: str) -> re.Pattern[bytes]:
+        return re.compile(pattern.encode().replace(b"~", re.escape(namespace_prefix)))
 
-    cells, rows = pattern(_BLANK_CELLS), pattern(_BLANK_ROW)
-    # A blank that is split between two pieces merely stays.
-    pieces = iter(lambda: part.read(2**20), b"")
-    sheet = b"".join(rows.sub(b"", cells.sub(lambda run: b"" if run[2] is None else run[1], each)) for each in pieces)
-    if len(pattern(r"<~c[\s/>]").findall(sheet)) > _MOST_CELLS:
-        raise ValueError(f"a sheet has over {_MOST_CELLS:,} cells, formulas that give nothing included")
-    last = max((int(number or 2**20) for number in pattern(_FILLED_ROW).findall(sheet)), default=1)
+    blank_cells = compile_pattern(_BLANK_CELLS)
+    blank_row = compile_pattern(_BLANK_ROW)
+    chunks = []
+    while chunk := file.read(_CHUNK_BYTES):  # A blank that is split between two chunks merely stays.
+        chunk = blank_cells.sub(_drop_blank_cells, chunk)
+        chunks.append(blank_row.sub(b"", chunk))
+    xml = b"".join(chunks)
 
-    def narrowed(found: re.Match[bytes]) -> bytes:
-        column, top, bottom = found[2] or b"A", int(found[3] or 1), int(found[4] or last)
-        return b"%b%b%d:%b%d" % (found[1], column, top, column, max(min(bottom, last, top + _LONGEST_MERGE), top))
+    if len(compile_pattern(_CELL_START).findall(xml)) > _MAX_CELLS:
+        raise ValueError(f"a sheet has over {_MAX_CELLS:,} cells, formulas that give nothing included")
+    filled_row_numbers = compile_pattern(_FILLED_ROW).findall(xml)
+    last_row = max((int(number or _LAST_POSSIBLE_ROW) for number in filled_row_numbers), default=1)
+    xml = compile_pattern(_HYPERLINK).sub(b"", xml)
+    return compile_pattern(_MERGED_RANGE).sub(partial(_narrow_merged_range, last_row=last_row), xml)
 
-    return pattern(_MERGED).sub(narrowed, pattern(_LINK).sub(b"", sheet))
+
+def _drop_blank_cells(match: re.Match[bytes]) -> bytes:
+    return b"" if match["must_stay"] is None else match[0]
 
 
-def _lines(sheet: Any, formulas: Any) -> list[Line]:
-    rows: dict[int, dict[int, Any]] = {}
-    for (row, column), cell in sheet._cells.items():  # iterating would create every blank cell up to the last styled
+def _narrow_merged_range(match: re.Match[bytes], last_row: int) -> bytes:
+    """Cut a merged range down to its first column, and end it by the last row that has cells."""
+    column = match["left"] or b"A"
+    top = int(match["top"] or 1)
+    bottom = int(match["bottom"] or last_row)
+    bottom = min(bottom, last_row, top + _MAX_MERGED_ROWS)
+    bottom = max(bottom, top)
+    return b"%b%b%d:%b%d" % (match["tag"], column, top, column, bottom)
+
+
+def _read_rows(worksheet: Any, with_formulas: Any) -> list[RawRow]:
+    """Return the rows that are not blank. `with_formulas` is the same worksheet, loaded with its formulas."""
+    grid: dict[int, dict[int, Any]] = {}  # By row and then by column, both from 1.
+    # The public ways to iterate would create every blank cell up to the last one that is styled.
+    for (row, column), cell in worksheet._cells.items():
         if cell.value is not None:
-            rows.setdefault(row, {})[column] = _shown(cell)
-        elif formulas.cell(row, column).data_type == "f" and cell.data_type == "n":
-            rows.setdefault(row, {})[column] = UserError("is a formula with no result. Open the file and save it")
-    header = next((row for row in sorted(rows)[:50] if known(list(rows[row].values()))), 0)
-    for span in sheet.merged_cells.ranges:  # one file beside several prompts
-        if (value := rows.get(span.min_row, {}).get(span.min_col)) and span.min_row > header:
-            for row in rows.keys() & range(span.min_row, span.max_row + 1):
-                rows[row][span.min_col] = value
-    return [(row, [cells.get(at, "") for at in range(1, max(cells) + 1)]) for row, cells in sorted(rows.items())]
+            grid.setdefault(row, {})[column] = _show_cell(cell)
+            continue
+        is_formula = with_formulas.cell(row, column).data_type == "f"
+        has_no_result = cell.data_type == "n"  # A formula whose result is an empty text has another type.
+        if is_formula and has_no_result:
+            grid.setdefault(row, {})[column] = UserError("is a formula with no result. Open the file and save it")
+    _fill_merged_cells(grid, worksheet.merged_cells.ranges)
+
+    raw_rows = []
+    for row, cells_by_column in sorted(grid.items()):
+        cells = [cells_by_column.get(column, "") for column in range(1, max(cells_by_column) + 1)]
+        raw_rows.append(RawRow(row, cells))
+    return raw_rows
 
 
-def _shown(cell: Any) -> str | UserError:
-    """A number as its format shows it, since that is what was typed."""
+def _fill_merged_cells(grid: dict[int, dict[int, Any]], merged_ranges: Any) -> None:
+    """Copy a merged cell under the header into each row that it spans, as for one file beside several prompts."""
+    first_rows = sorted(grid)[:HEADER_SEARCH_ROWS]
+    header_row = next((row for row in first_rows if score_as_header(list(grid[row].values())) > 0), 0)
+    for merged in merged_ranges:
+        value = grid.get(merged.min_row, {}).get(merged.min_col)
+        if value and merged.min_row > header_row:
+            for row in grid.keys() & range(merged.min_row, merged.max_row + 1):
+                grid[row][merged.min_col] = value
+
+
+def _show_cell(cell: Any) -> str | UserError:
+    """Return a cell's text, or an error to raise if the cell is ever used."""
     value = cell.value
     if cell.data_type == "e":
         return UserError(f"is the error {value}")
-    form = re.sub(r"\[\$([^-\[\]]*+)[^\[\]]*+\]", r"\1", cell.number_format.split(";")[0])
-    form = re.sub(r'\[[^\[\]]*+\]|[_*].|["\\]', "", form)
+    if isinstance(value, datetime) and value.time() == time():  # Excel stores a date as its midnight.
+        return value.date().isoformat()
     if isinstance(value, date | time):
-        if isinstance(value, datetime) and value.time() == time():
-            return value.date().isoformat()
         return UserError("is a time, which has many spellings. Format the cell as text and type it again")
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        return str(value)
-    if not (found := re.fullmatch(r"([^#0]*+)([#,]*+)(0++)(?:\.(0++))?([^#0]*+)", form)):
-        return f"{value:.15g}"
-    before, thousands, whole, decimals, after = found.groups("")
-    width = len(whole) + len(decimals) + bool(decimals)
-    grouping = "," if "," in thousands else ""
-    return f"{before}{value * (100 if '%' in after else 1):0{width}{grouping}.{len(decimals)}f}{after}"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return _show_number(value, cell.number_format)
+    return str(value)
+
+
+def _show_number(value: float, number_format: str) -> str:
+    """Return a number as its format shows it, since that is what was typed: 7 in the format 000 is "007"."""
+    positive_format = number_format.split(";")[0]
+    positive_format = _CURRENCY_CODE.sub(r"\1", positive_format)
+    positive_format = _UNSHOWN_CODES.sub("", positive_format)
+    parts = _FIXED_POINT_FORMAT.fullmatch(positive_format)
+    if not parts:
+        return f"{value:.15g}"  # Excel keeps 15 significant digits.
+    if "%" in parts["suffix"]:
+        value *= 100
+    decimal_count = len(parts["decimals"] or "")
+    width = len(parts["digits"])
+    if decimal_count:
+        width += len(".") + decimal_count
+    thousands_separator = "," if "," in parts["optional_digits"] else ""
+    return f"{parts['prefix']}{value:0{width}{thousands_separator}.{decimal_count}f}{parts['suffix']}"

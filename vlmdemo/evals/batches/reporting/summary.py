@@ -1,4 +1,7 @@
-"""A batch's columns against each other, as HTML: the verdict, tables, and score against time and tokens."""
+"""Shows the columns' standings side by side: the verdict, tables of figures, and charts of score against cost.
+
+The report shows them as HTML, and the `batch` command prints the same figures as text.
+"""
 
 import shlex
 from collections.abc import Sequence
@@ -10,85 +13,112 @@ from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
+# The attributes of a standing that the score is plotted against, with the title of each one's axis.
+_COST_AXES = {"seconds": "Seconds an answer", "visual_tokens": "Visual tokens", "cost": "Dollars for 1,000 answers"}
 
-def figures(each: Standing, metric: str | None) -> dict[str, str]:
-    """The deciding score with its interval, then the costs."""
-    answered = each.seconds is not None
-    return _score(each, metric) | {
-        **({} if each.error_rate is None else {"Character error rate": f"{each.error_rate:.1%}"}),
-        "Time an answer": f"{each.seconds:.2f} s" if answered else "",
-        "Visual tokens": f"{each.visual_tokens:,.0f}" if each.visual_tokens else "",
-        **({} if each.cost is None else {"Cost of 1,000": show_money(each.cost)}),
-        "Memory": show_bytes(each.weights_bytes) if each.weights_bytes else "",
-        "Failed": f"{each.failed:,} of {each.cells:,}",
-        **({"Incomplete": f"{each.incomplete:,} of {each.cells:,}"} if each.incomplete else {}),
+
+def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
+    """Return a column's score and costs as texts, by their labels. A text may be empty."""
+    figures = {}
+    score = standing.score
+    if score:
+        figures[_get_score_title(metric)] = f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"
+    if standing.character_error_rate is not None:
+        figures["Character error rate"] = f"{standing.character_error_rate:.1%}"
+    figures["Time an answer"] = "" if standing.seconds is None else f"{standing.seconds:.2f} s"
+    figures["Visual tokens"] = f"{standing.visual_tokens:,.0f}" if standing.visual_tokens else ""
+    if standing.cost is not None:
+        figures["Cost of 1,000"] = show_money(standing.cost)
+    figures["Memory"] = show_bytes(standing.weights_bytes) if standing.weights_bytes else ""
+    figures["Failed"] = f"{standing.failed:,} of {standing.cell_count:,}"
+    if standing.incomplete:
+        figures["Incomplete"] = f"{standing.incomplete:,} of {standing.cell_count:,}"
+    return figures
+
+
+def format_field_figures(standing: Standing) -> dict[str, str]:
+    """Return how often each extracted field was right, as a text such as "75% (3 of 4)"."""
+    return {
+        name: f"{right_count / total_count:.0%} ({right_count:,} of {total_count:,})"
+        for name, (right_count, total_count) in standing.fields.items()
     }
 
 
-def field_figures(each: Standing) -> dict[str, str]:
-    return {name: f"{right / count:.0%} ({right:,} of {count:,})" for name, (right, count) in each.fields.items()}
-
-
-def standings_html(standings: Sequence[Standing], metric: str | None) -> str:
-    scored = [each for each in standings if each.score and each.seconds]
-    note = "Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. " if scored else ""
-    note += "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
-    costs = {"seconds": "Seconds an answer", "visual_tokens": "Visual tokens", "cost": "Dollars for 1,000 answers"}
-    charts = "".join(
-        _chart(having, cost, title, metric)
-        for cost, title in costs.items()
-        if (having := [each for each in scored if getattr(each, cost)])
-    )
+def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
+    """Return the HTML of the verdict, the tables and the charts."""
+    figures = [format_figures(standing, metric) for standing in standings]
+    field_figures = [format_field_figures(standing) for standing in standings]
+    plotted = [standing for standing in standings if standing.score and standing.seconds]
+    charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
+    hint = "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
+    if plotted:
+        hint = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {hint}"
     return (
         f'<p class="verdict" role="status">{escape(build_verdict(standings))}</p>'
-        + _table(standings, [figures(each, metric) for each in standings], specs=True)
-        + _table(standings, list(map(field_figures, standings)), "Right, by field")
-        + f'<div class="charts">{charts}</div>'
-        + f'<p class="hint">{note}</p>'
+        + _render_table(standings, figures, corner_heading="Column", show_specs=True)
+        + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
+        + f'<div class="charts">{"".join(charts)}</div>'
+        + f'<p class="hint">{hint}</p>'
     )
 
 
-def _title(metric: str | None) -> str:
-    return METRICS[metric][0] if metric else "Correct"
+def find_pareto_frontier(points: Sequence[Point]) -> list[Point]:
+    """Return those points, each a cost and a score, that score higher than every cheaper one."""
+    cheapest_and_best_first = sorted(points, key=lambda point: (point[0], -point[1]))
+    frontier = []
+    best_score = None
+    for cost, score in cheapest_and_best_first:
+        if best_score is None or score > best_score:
+            frontier.append((cost, score))
+            best_score = score
+    return frontier
 
 
-def _score(each: Standing, metric: str | None) -> dict[str, str]:
-    score = each.score
-    return {_title(metric): f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"} if score else {}
+def _get_score_title(metric: str | None) -> str:
+    return METRICS[metric].title if metric else "Correct"
 
 
-def _table(
-    standings: Sequence[Standing], rows: list[dict[str, str]], corner: str = "Column", specs: bool = False
+def _render_table(
+    standings: Sequence[Standing], figures: list[dict[str, str]], corner_heading: str, show_specs: bool
 ) -> str:
-    names = dict.fromkeys(name for row in sorted(rows, key=len, reverse=True) for name in row)
-    head = "".join(f'<th scope="col">{escape(name)}</th>' for name in (corner, *names))
-    body = "".join(
-        f'<tr><th scope="row">{escape(each.title)}'
-        + (f"<code>--column {escape(shlex.quote(each.spec))}</code></th>" if specs else "</th>")
-        + "".join(f"<td>{row.get(name, '').replace(' (', '<small>').replace(')', '</small>')}</td>" for name in names)
-        + "</tr>"
-        for each, row in zip(standings, rows, strict=True)
-    )
+    """Return a table with a row of figures for each standing, or "" if there are no figures."""
+    # The fullest row decides the order of the labels, so that one which others lack does not end up last.
+    fullest_first = sorted(figures, key=len, reverse=True)
+    labels = list(dict.fromkeys(label for row in fullest_first for label in row))
+    if not labels:
+        return ""
+    head = "".join(f'<th scope="col">{escape(label)}</th>' for label in (corner_heading, *labels))
+    body = ""
+    for standing, row in zip(standings, figures, strict=True):
+        heading = escape(standing.title)
+        if show_specs:
+            heading += f"<code>--column {escape(shlex.quote(standing.spec))}</code>"
+        cells = "".join(_render_figure(row.get(label, "")) for label in labels)
+        body += f'<tr><th scope="row">{heading}</th>{cells}</tr>'
     table = f'<table class="standings"><thead><tr>{head}</tr></thead><tbody>{body}</tbody></table>'
-    return f'<div class="scrolls">{table}</div>' if names else ""
+    return f'<div class="scrolls">{table}</div>'
 
 
-def frontier(points: Sequence[Point]) -> list[Point]:
-    """Of costs and scores, those that score higher than all that are cheaper."""
-    found: list[Point] = []
-    for cost, score in sorted(points, key=lambda point: (point[0], -point[1])):
-        if not found or score > found[-1][1]:
-            found.append((cost, score))
-    return found
+def _render_figure(text: str) -> str:
+    """Return a table cell in which any part in brackets is set in small print."""
+    html = text.replace(" (", "<small>").replace(")", "</small>")
+    return f"<td>{html}</td>"
 
 
-def _chart(standings: Sequence[Standing], cost: str, title: str, metric: str | None) -> str:
-    series = [
-        Series(each.title, (), (getattr(each, cost), 100 * mean), (100 * low, 100 * high))
-        for each in standings
-        if each.score
-        for mean, low, high in [each.score]
-    ]
-    return render_chart(
-        series, Axis(title), Axis(_title(metric), "%", maximum=100), frontier([each.marked for each in series])
-    )
+def _render_cost_chart(standings: Sequence[Standing], cost_attribute: str, metric: str | None) -> str:
+    """Return a chart of score against one kind of cost, or "" if no column has that cost."""
+    series = []
+    points = []
+    for standing in standings:
+        cost = getattr(standing, cost_attribute)
+        score = standing.score
+        if cost and score:
+            point = (cost, 100 * score.mean)
+            interval = (100 * score.low, 100 * score.high)
+            series.append(Series(standing.title, (), point, interval))
+            points.append(point)
+    if not series:
+        return ""
+    cost_axis = Axis(_COST_AXES[cost_attribute])
+    score_axis = Axis(_get_score_title(metric), "%", maximum=100)
+    return render_chart(series, cost_axis, score_axis, find_pareto_frontier(points))

@@ -1,94 +1,164 @@
-"""Which column to use, as far as a set of questions can tell."""
+"""Writes a batch's *verdict*: a few sentences on which column to use, as far as its questions can tell.
+
+The verdict names the best column, and the cheapest one that is not significantly worse. Two columns are compared by
+a sign test over the questions on which their scores differ.
+"""
 
 import math
 from collections.abc import Sequence
 from statistics import fmean
+from typing import NamedTuple
 
 from vlmdemo.core.units import plural, show_money
-from vlmdemo.evals.batches.reporting.standings import Standing
+from vlmdemo.evals.batches.reporting.standings import Z_95, QuestionKey, Standing
 
-_CHEAPER = 1.1  # a smaller gap in time is within the noise of one run
-_MOST_GROWTH = 200
+_MIN_SAVING_FACTOR = 1.1  # A smaller gap in time is within the noise of one run.
+_MAX_EXACT_TEST_COUNT = 1000  # With more differing questions, the sign test uses the normal approximation.
+_MAX_GROWTH_FACTOR = 200  # The search for the number of questions that would settle a close call ends here.
+
+
+class _HeadToHead(NamedTuple):
+    """On how many questions one column scored higher than another, and on how many lower."""
+
+    wins: int
+    losses: int
 
 
 def build_verdict(standings: Sequence[Standing]) -> str:
-    if waiting := [error for each in standings for error in each.waiting]:
+    """Return the verdict, or why there is none yet. It is empty unless there are two columns to compare."""
+    errors = [error for standing in standings for error in standing.unscored_errors]
+    if errors:
         return (
-            f"The verdict waits: {plural(len(waiting), 'cell')} failed through no fault of the model's. "
-            f"Mend that, and run the batch again. The first: {waiting[0]}"
+            f"The verdict waits: {plural(len(errors), 'cell')} failed through no fault of the model's. "
+            f"Mend that, and run the batch again. The first: {errors[0]}"
         )
-    timed = sorted((each for each in standings if each.seconds), key=lambda each: each.seconds or 0)
-    if len(timed) < 2:
+    contenders = sorted((standing for standing in standings if standing.seconds), key=_get_seconds)
+    if len(contenders) < 2:
         return ""
-    if not any(each.right for each in timed):
-        return f"Nothing was expected or graded, so there are no scores. The fastest was {timed[0].title}."
-    shared = [question for question in timed[0].right if all(question in each.right for each in timed)]
-    if not shared or any(each.cells != timed[0].cells for each in standings):
+    fastest = contenders[0]
+    if not any(standing.correct_by_question for standing in contenders):
+        return f"Nothing was expected or graded, so there are no scores. The fastest was {fastest.title}."
+
+    shared_questions = [
+        question
+        for question in fastest.correct_by_question
+        if all(question in standing.correct_by_question for standing in contenders)
+    ]
+    if not shared_questions or any(standing.cell_count != fastest.cell_count for standing in standings):
         return "The columns have not all answered, or been graded on, the same questions yet."
-    partly = any(len(each.right) > len(shared) for each in timed)
-    timed = [each._replace(right={question: each.right[question] for question in shared}) for each in timed]
-    return (f"On the {plural(len(shared), 'question')} graded in every column: " if partly else "") + _choice(timed)
+    recommendation = _recommend([_restrict_to(standing, shared_questions) for standing in contenders])
+    if any(len(standing.correct_by_question) > len(shared_questions) for standing in contenders):
+        return f"On the {plural(len(shared_questions), 'question')} graded in every column: {recommendation}"
+    return recommendation
 
 
-def _choice(timed: Sequence[Standing]) -> str:
-    """They come fastest first, and have the same questions. Money decides only where all of them cost some."""
-    priced = all(each.cost for each in timed)
+def _restrict_to(standing: Standing, questions: Sequence[QuestionKey]) -> Standing:
+    correct_by_question = {question: standing.correct_by_question[question] for question in questions}
+    return standing._replace(correct_by_question=correct_by_question)
 
-    def price(each: Standing) -> float:
-        return (each.cost if priced else each.seconds) or 0
 
-    def at(each: Standing) -> str:
-        money = "" if each.cost is None else f" and {show_money(each.cost)} a thousand"
-        return f"with {_tally(each)} at {each.seconds:.1f} s an answer{money}"
-
-    timed = sorted(timed, key=price)
-    best = max(timed, key=_mean)
-    if not _mean(best):
+def _recommend(fastest_first: Sequence[Standing]) -> str:
+    """Return the verdict on columns that were all scored on the same questions."""
+    # "Cheap" means fast, unless every column costs money.
+    compares_money = all(standing.cost for standing in fastest_first)
+    get_price = _get_cost if compares_money else _get_seconds
+    cheapest_first = sorted(fastest_first, key=get_price)
+    best = max(cheapest_first, key=_compute_mean_score)
+    if _compute_mean_score(best) == 0:
         return "No answer was right. Check the expected answers, or raise the budget."
-    words = f"Best on this set: {best.title}, {at(best)}."
-    close = [each for each in timed if each is not best and not _is_lead(*_wins_and_losses(best, each))]
-    if not close:
-        return f"{words} Its lead is more than chance."
-    rival, gain = close[0], price(best) / price(close[0])
-    if gain >= _CHEAPER:
-        saving = f"{gain:.1f} times as {'cheap' if priced else 'fast'}"
-        words += f" The cheapest that this set cannot tell from it is {rival.title}, {at(rival)}: {saving}."
+
+    opening = f"Best on this set: {best.title}, {_describe_score_and_price(best)}."
+    close_rivals = [standing for standing in cheapest_first if standing is not best and not _has_lead(best, standing)]
+    if not close_rivals:
+        return f"{opening} Its lead is more than chance."
+
+    saving_factor = get_price(best) / get_price(close_rivals[0])
+    if saving_factor >= _MIN_SAVING_FACTOR:
+        rival = close_rivals[0]
+        saving = f"{saving_factor:.1f} times as {'cheap' if compares_money else 'fast'}"
+        comparison = (
+            f"The cheapest that this set cannot tell from it is {rival.title}, "
+            f"{_describe_score_and_price(rival)}: {saving}."
+        )
     else:
-        rival = max(close, key=_mean)
-        words += f" Nothing cheaper comes close. This set cannot tell it from {rival.title}, with {_tally(rival)}."
-    return f"{words} {_to_settle(best, rival)}"
+        rival = max(close_rivals, key=_compute_mean_score)
+        comparison = (
+            f"Nothing cheaper comes close. This set cannot tell it from {rival.title}, with {_describe_score(rival)}."
+        )
+    return f"{opening} {comparison} {_describe_questions_needed(best, rival)}"
 
 
-def _mean(each: Standing) -> float:
-    return fmean(each.right.values())
+def _get_seconds(standing: Standing) -> float:
+    return standing.seconds or 0
 
 
-def _tally(each: Standing) -> str:
-    if set(each.right.values()) <= {0, 1} and not each.fields:
-        return f"{sum(each.right.values()):.0f} of {len(each.right)} right"
-    return (
-        f"{_mean(each):.0%} of the fields right" if each.fields and not each.graded else f"a score of {_mean(each):.0%}"
-    )
+def _get_cost(standing: Standing) -> float:
+    return standing.cost or 0
 
 
-def _wins_and_losses(one: Standing, other: Standing) -> tuple[int, int]:
-    gaps = [right - other.right[question] for question, right in one.right.items()]
-    return sum(gap > 0 for gap in gaps), sum(gap < 0 for gap in gaps)
+def _compute_mean_score(standing: Standing) -> float:
+    return fmean(standing.correct_by_question.values())
 
 
-def _is_lead(wins: float, losses: float) -> bool:
-    """A two-sided sign test at 5%, over the questions on which they differ."""
-    count, behind = round(wins + losses), round(losses)
-    if count > 1000:
-        return wins - losses - 1 > 1.96 * math.sqrt(count)
-    return wins > losses and 40 * sum(math.comb(count, each) for each in range(behind + 1)) < 2**count
+def _describe_score_and_price(standing: Standing) -> str:
+    description = f"with {_describe_score(standing)} at {standing.seconds:.1f} s an answer"
+    if standing.cost is not None:
+        description += f" and {show_money(standing.cost)} a thousand"
+    return description
 
 
-def _to_settle(best: Standing, rival: Standing) -> str:
-    (wins, losses), count = _wins_and_losses(best, rival), len(best.right)
+def _describe_score(standing: Standing) -> str:
+    scores = standing.correct_by_question.values()
+    if not standing.fields and all(score in (0, 1) for score in scores):
+        return f"{sum(scores):.0f} of {len(scores)} right"
+    mean = _compute_mean_score(standing)
+    if standing.fields and not standing.has_grades:
+        return f"{mean:.0%} of the fields right"
+    return f"a score of {mean:.0%}"
+
+
+def _compare(standing: Standing, rival: Standing) -> _HeadToHead:
+    gaps = [score - rival.correct_by_question[question] for question, score in standing.correct_by_question.items()]
+    return _HeadToHead(wins=sum(gap > 0 for gap in gaps), losses=sum(gap < 0 for gap in gaps))
+
+
+def _has_lead(standing: Standing, rival: Standing) -> bool:
+    wins, losses = _compare(standing, rival)
+    return _is_significant_lead(wins, losses)
+
+
+def _is_significant_lead(wins: float, losses: float) -> bool:
+    """Tell whether a two-sided sign test rejects chance at 5%. The counts may be fractions, from an extrapolation."""
+    count = round(wins + losses)
+    if count > _MAX_EXACT_TEST_COUNT:
+        return wins - losses - 1 > Z_95 * math.sqrt(count)  # The 1 is the continuity correction.
+    if wins <= losses:
+        return False
+    # Of the 2**count ways in which a fair coin could fall, under 2.5%, or one in 40, may have so few losses.
+    ways_with_so_few_losses = sum(math.comb(count, loss_count) for loss_count in range(round(losses) + 1))
+    return 40 * ways_with_so_few_losses < 2**count
+
+
+def _describe_questions_needed(best: Standing, rival: Standing) -> str:
+    """Say how many more questions would make the lead significant, if wins and losses kept coming at the same rate."""
+    wins, losses = _compare(best, rival)
     if wins <= losses:
         return "They are level, so more questions like these may never part them."
-    growths = (1 + step / 10 for step in range(1, 10 * _MOST_GROWTH))
-    growth = next((each for each in growths if _is_lead(wins * each, losses * each)), None)
-    more = math.ceil(round(count * ((growth or _MOST_GROWTH) - 1), 6))
-    return f"If the gap holds, {'about' if growth else 'over'} {plural(more, 'more question')} would settle it."
+    growth_factor = _find_growth_factor(wins, losses)
+    if growth_factor is None:
+        qualifier = "over"
+        growth_factor = _MAX_GROWTH_FACTOR
+    else:
+        qualifier = "about"
+    extra_questions = len(best.correct_by_question) * (growth_factor - 1)
+    extra_count = math.ceil(round(extra_questions, 6))  # Without rounding, 18.000000001 would count as 19.
+    return f"If the gap holds, {qualifier} {plural(extra_count, 'more question')} would settle it."
+
+
+def _find_growth_factor(wins: int, losses: int) -> float | None:
+    """Return the least factor, in steps of a tenth, by which both counts must grow to give a significant lead."""
+    for tenths in range(1, 10 * _MAX_GROWTH_FACTOR):
+        factor = 1 + tenths / 10
+        if _is_significant_lead(wins * factor, losses * factor):
+            return factor
+    return None

@@ -1,75 +1,67 @@
-"""What answers a column's cells: its model and options as they stand now, and the keys that follow from them."""
+"""Resolves a column's model and options, and computes the keys of its cells.
+
+A cell's *key* is a hash of everything that its answer depends on: the file, the prompt, the model and its settings.
+Keys are stored with the results, and a later run finds a finished cell by its key. So the same work must give the same
+key in every release. The weights' revision is not part of the key; `resume` compares that separately.
+"""
 
 import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
-from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any, NamedTuple
+from itertools import product
+from typing import Any
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.record import read_recorded_options
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import OPTIONS_BY_NAME, Options
-from vlmdemo.core.settings import Server, Settings
+from vlmdemo.core.options import OPTIONS, OPTIONS_BY_NAME, Options
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
-from vlmdemo.engine.checkpoints.servers import list_models
 from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, fill_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import choose_precision
-from vlmdemo.evals.batches.questions import Question
-from vlmdemo.evals.batches.running.keys import cell_key, keyed_options
+from vlmdemo.evals.batches.running.cells import Cell
 from vlmdemo.evals.batches.storage.results import Line
-from vlmdemo.media import Media
 
-
-@dataclass(eq=False)
-class Cell:
-    question: Question
-    media: Media | None
-    column: Column
-    problem: str  # known before any work
-    key: str = ""  # stands for all that its answer depends on
-    line: Line | None = None
-
-    @property
-    def page(self) -> int | None:
-        return self.media.page if self.media else self.question.page
-
-
-class ServedModel(NamedTuple):
-    """What a server reports of the model that answers under a name."""
-
-    identity: str
-    is_listed: bool  # Some servers answer with the one model that they have, whatever name is asked for.
+# Never add to these: every stored key would change. Any other option enters the key only where it has an effect.
+_OPTIONS_ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens", "pruning")
+_KEY_LENGTH = 24
 
 
 @dataclass(frozen=True)
-class Maker:
+class ColumnModel:
+    """The model that answers a column's cells, and its options, as they stand at the start of a run."""
+
     column: Column
-    options: Options  # with the model's defaults filled in, if the model is found
+    options: Options  # The model's defaults are filled in, if the model was found.
     device: Device
     checkpoint: Checkpoint | None = None
-    problem: str = ""  # why there is no checkpoint
+    problem: str = ""  # Why there is no checkpoint.
 
     @classmethod
-    def find(cls, column: Column, shared: Options, device: Device, settings: Settings) -> "Maker":
-        options = column.merge_options(shared)
+    def resolve(cls, column: Column, shared_options: Options, device: Device, settings: Settings) -> "ColumnModel":
+        """Look up the column's model. One that cannot be found is no error, since its stored answers still count."""
+        options = column.merge_options(shared_options)
         try:
             checkpoint = resolve(column.model)
         except UserError as error:
             return cls(column, options, device, problem=str(error))
         return cls(column, fill_defaults(options, checkpoint, (), settings), device, checkpoint)
 
-    def key(self, cell: Cell) -> str:
+    def compute_key(self, cell: Cell) -> str:
         """Return the key under which this model's answer to the cell is stored."""
-        question, made = cell.question, self._key_parts()
+        question = cell.question
+        file_digest = cell.media.digest if cell.media else None
+        input_parts = [question.file, file_digest, cell.page, question.prompt]
+        setting_parts = self._list_setting_parts()
         if question.region:
-            made.append(asdict(question.region))
+            setting_parts.append(asdict(question.region))
         if question.task:
-            made.append(question.task)
-        return cell_key(question.file, cell.media.digest if cell.media else None, cell.page, question.prompt, made)
+            setting_parts.append(question.task)
+        encoded = json.dumps([input_parts, setting_parts], sort_keys=True).encode()
+        return hashlib.sha256(encoded).hexdigest()[:_KEY_LENGTH]
 
-    def saw_same_file(self, line: Line, cell: Cell) -> bool:
+    def has_same_file(self, line: Line, cell: Cell) -> bool:
         """Tell whether a stored answer to the cell's question was given on the file as it is now."""
         if cell.media is None:
             return False
@@ -77,60 +69,48 @@ class Maker:
             return line["sha256"] == cell.media.digest
         if self.checkpoint is None:
             return True  # The file's name is all that there is to go by.
-        # Only the line's key holds the file's digest, so make that key again from the options that the line records.
-        # The line has the seed and the length that were used. The key has no drawn seed, and no task's longer length.
+
+        # In a line from an early release, only the key depends on the file's digest. So compute that key again, from
+        # the options that the line records. The line has the seed and the length that were really used, whereas the
+        # key has neither a seed that was drawn at random nor a task's longer length. Hence several are tried.
         recorded = replace(self.options, **read_recorded_options(line))
         seeds = {recorded.seed, self.options.seed, None}
         lengths = {recorded.max_new_tokens, self.options.max_new_tokens, PLAIN_ANSWER_TOKENS}
-        candidates = (replace(recorded, seed=seed, max_new_tokens=length) for seed in seeds for length in lengths)
-        return any(replace(self, options=options).key(cell) == line["key"] for options in candidates)
+        for seed, length in product(seeds, lengths):
+            candidate = replace(self, options=replace(recorded, seed=seed, max_new_tokens=length))
+            if candidate.compute_key(cell) == line["key"]:
+                return True
+        return False
 
-    def fits_options(self, line: Line) -> bool:
-        """Tell whether a stored answer was made with every option that is set. Those left open could be anything."""
-        for name, recorded in read_recorded_options(line).items():
-            wanted = getattr(self.options, name)
-            is_open = wanted is None or (name == "budget" and wanted == "auto")
+    def has_same_options(self, line: Line) -> bool:
+        """Tell whether a stored answer was made with each option that is set. One left to the model matches any."""
+        for name, recorded_value in read_recorded_options(line).items():
+            value = getattr(self.options, name)
+            is_left_to_model = value is None or (name == "budget" and value == "auto")
             had_no_effect = OPTIONS_BY_NAME[name].needs_temperature and not line["temperature"]
-            if not (is_open or had_no_effect or wanted == recorded):
+            if value != recorded_value and not is_left_to_model and not had_no_effect:
                 return False
         return True
 
-    def _key_parts(self) -> list[Any]:
-        checkpoint, options = self.checkpoint, keyed_options(self.options)
+    def _list_setting_parts(self) -> list[Any]:
+        """Return what the column adds to a key: the model, its options, its precision and any server."""
+        options = _select_key_options(self.options)
+        checkpoint = self.checkpoint
         if checkpoint is None:
             return [self.column.model, options]
         options["budget"] = checkpoint.resolve_budget(self.options.budget, self.device.kind)
         parts = [checkpoint.id, options, choose_precision(checkpoint, self.device, self.column.four_bit)]
-        if server := self.column.server:
-            parts.append([server.url, server.served_as, server.api or "vllm"])  # Stored keys say vllm for none.
+        server = self.column.server
+        if server:
+            api = server.api or "vllm"  # The stored keys of servers that name no API say "vllm".
+            parts.append([server.url, server.served_as, api])
         return parts
 
 
-def ask_served_model(server: Server) -> ServedModel | None:
-    """Return what the server reports of its model, or None if it is down or lists nothing."""
-    try:
-        cards = list_models(server)
-    except UserError:
-        return None
-    if not cards:
-        return None
-    for name in (server.served_as, f"{server.served_as}:latest"):  # Ollama lists the second for the first.
-        for card in cards:
-            if card["id"] == name:
-                return ServedModel(_identity(card), is_listed=True)
-    # Of several others, none is known to be the one that answers, and a further one must not count as a change.
-    return ServedModel(_identity(cards[0]) if len(cards) == 1 else "unlisted", is_listed=False)
-
-
-def _identity(card: dict[str, Any]) -> str:
-    """Name the weights. vLLM gives their source as `root`, and llama.cpp their size and shape as `meta`.
-
-    `created` is left out, since vLLM gives the time of the request there.
-    """
-    source = str(card.get("root") or card["id"])
-    is_path = PurePosixPath(source).is_absolute() or PureWindowsPath(source).is_absolute()
-    if not (is_path or card.get("meta")):
-        return source
-    # Results get passed around, so they do not spell out the server's folders.
-    digest = hashlib.sha256(json.dumps([source, card.get("meta")], sort_keys=True).encode()).hexdigest()[:8]
-    return f"{PureWindowsPath(source).name if is_path else source} ({digest})"
+def _select_key_options(options: Options) -> dict[str, Any]:
+    selected = {}
+    for option in OPTIONS:
+        value = options.get(option)
+        if option.name in _OPTIONS_ALWAYS_IN_KEY or not option.is_neutral(value):
+            selected[option.stored_name] = value
+    return selected

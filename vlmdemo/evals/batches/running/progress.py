@@ -1,8 +1,10 @@
-"""How far a batch is, and the time left."""
+"""Counts a batch's finished cells, and estimates the time left."""
 
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from statistics import fmean
+from typing import NamedTuple
 
 from vlmdemo.chat.column import Column
 from vlmdemo.core.settings import Server
@@ -10,32 +12,55 @@ from vlmdemo.core.units import show_duration
 from vlmdemo.engine.answer import Progress
 
 
-class Clock:
-    """Goes by each column's pace so far. A column that has not begun is taken to be like the others."""
+class _TimeSpent(NamedTuple):
+    seconds: float = 0.0
+    answer_count: int = 0
 
-    def __init__(self, total: int, due: Iterable[Column]) -> None:
-        """`due` has a column once for each of its cells that is not done."""
-        self._total, self._due, self._spent = total, Counter(due), dict[Column, tuple[float, int]]()
-        self._last_end = 0.0  # of a cell on this machine
 
-    def tick(self, column: Column, began: float | None) -> None:
-        """Cells on this machine overlap, so each counts from the end of the last."""
-        self._due[column] -= 1
-        if began is not None:
-            now = time.monotonic()
-            seconds = now - (began if column.server else max(began, self._last_end))
-            self._last_end = self._last_end if column.server else now
-            spent, count = self._spent.get(column, (0, 0))
-            self._spent[column] = spent + seconds, count + 1
+class ProgressTracker:
+    """Estimates from each column's pace so far. A column that has not begun is taken to be like the others."""
 
-    def progress(self, doing: str) -> Progress:
-        done, left = self._total - sum(self._due.values()), ""
-        if paces := {column: spent / count for column, (spent, count) in self._spent.copy().items()}:
-            usual = sum(paces.values()) / len(paces)
-            lanes = defaultdict[Server | None, float](float)  # each server works beside this machine
-            for column, due in self._due.items():
-                lanes[column.server] += (
-                    due * paces.get(column, usual) / (column.server.concurrency if column.server else 1)
-                )
-            left = f", about {show_duration(max(lanes.values()))} left"
-        return Progress(f"{done:,} of {self._total:,} done{left}: {doing}", done / self._total)
+    def __init__(self, cell_count: int, pending_columns: Iterable[Column]) -> None:
+        """`pending_columns` has a column once for each of its cells that is not done."""
+        self._cell_count = cell_count
+        self._pending_counts = Counter(pending_columns)
+        self._time_spent: dict[Column, _TimeSpent] = {}
+        self._last_local_end_time = 0.0
+
+    def record_failure(self, column: Column) -> None:
+        """Count a cell as done. A failure says nothing of the column's pace."""
+        self._pending_counts[column] -= 1
+
+    def record_answer(self, column: Column, start_time: float) -> None:
+        """Count a cell as done, and add the time since its start, by `time.monotonic`, to its column."""
+        self._pending_counts[column] -= 1
+        now = time.monotonic()
+        if not column.server:
+            # Cells on this machine overlap, so each is timed from the end of the one before.
+            start_time = max(start_time, self._last_local_end_time)
+            self._last_local_end_time = now
+        spent = self._time_spent.get(column, _TimeSpent())
+        self._time_spent[column] = _TimeSpent(spent.seconds + now - start_time, spent.answer_count + 1)
+
+    def describe(self, activity: str) -> Progress:
+        """Return a progress event such as "9 of 14 done, about 5 s left: cat.png in Isaac"."""
+        done_count = self._cell_count - sum(self._pending_counts.values())
+        message = f"{done_count:,} of {self._cell_count:,} done"
+        seconds_left = self._estimate_seconds_left()
+        if seconds_left is not None:
+            message += f", about {show_duration(seconds_left)} left"
+        return Progress(f"{message}: {activity}", done_count / self._cell_count)
+
+    def _estimate_seconds_left(self) -> float | None:
+        time_spent = self._time_spent.copy()  # Another thread may add a column meanwhile.
+        if not time_spent:
+            return None
+        seconds_per_cell = {column: spent.seconds / spent.answer_count for column, spent in time_spent.items()}
+        typical_seconds = fmean(seconds_per_cell.values())
+        # The servers and this machine, which is None here, work side by side. So the slowest of them decides.
+        seconds_by_server: dict[Server | None, float] = defaultdict(float)
+        for column, pending_count in self._pending_counts.items():
+            seconds = pending_count * seconds_per_cell.get(column, typical_seconds)
+            concurrency = column.server.concurrency if column.server else 1
+            seconds_by_server[column.server] += seconds / concurrency
+        return max(seconds_by_server.values())

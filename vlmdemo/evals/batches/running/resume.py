@@ -1,106 +1,254 @@
-"""Which of a folder's stored answers a run takes for its cells, and which it sets aside."""
+"""Carries answers and grades over from earlier runs in the same output folder.
+
+A cell *claims* a stored answer that has its key and came from the same weights. The answers that no cell claims are
+set aside in `earlier.jsonl`, where a later run can still claim them.
+"""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from vlmdemo.chat.column import Column
-from vlmdemo.evals.batches.running.column_model import Cell, Maker, ServedModel
-from vlmdemo.evals.batches.storage.results import EARLIER_JSONL, RESULTS_JSONL, Line, ResultsFolder
+from vlmdemo.evals.batches.running.cells import Cell
+from vlmdemo.evals.batches.running.column_model import ColumnModel
+from vlmdemo.evals.batches.running.served_model import ServedModel
+from vlmdemo.evals.batches.storage.grades import Grade, GradeRecord, GradeStore, digest_answer, make_grade_record
+from vlmdemo.evals.batches.storage.results import (
+    EARLIER_JSONL,
+    RESULTS_JSONL,
+    Line,
+    ResultsFolder,
+    has_answer,
+    is_loop,
+)
+
+# The fields that a line must have to come from a column's present weights: a `revision` for a model on this machine,
+# or a `served_model` for one on a server. It is empty if nothing is known, and then any line will do.
+WeightsId = dict[str, str]
 
 
-def question_of_cell(cell: Cell) -> tuple[object, ...]:
-    question = cell.question
-    return question.file, cell.page, question.prompt, question.region and str(question.region), question.task
+class _QuestionId(NamedTuple):
+    """What was asked, whichever column it was put to."""
+
+    file: str
+    page: int | None
+    prompt: str
+    region: str | None
+    task: str | None
+
+    @classmethod
+    def from_cell(cls, cell: Cell) -> "_QuestionId":
+        question = cell.question
+        region = str(question.region) if question.region else None
+        return cls(question.file, cell.page, question.prompt, region, question.task)
+
+    @classmethod
+    def from_line(cls, line: Line) -> "_QuestionId":
+        return cls(line["file"], line.get("page"), line["prompt"], line.get("asked_region"), line.get("task"))
 
 
-def question_of_line(line: Line) -> tuple[object, ...]:
-    return line["file"], line.get("page"), line["prompt"], line.get("asked_region"), line.get("task")
+class _GradedLine(NamedTuple):
+    line: Line
+    grade: Grade
 
 
 class StoredAnswers:
-    def __init__(self, results: ResultsFolder) -> None:
-        self._results = results
-        last = results.read_lines()
-        self.last_columns = list(dict.fromkeys(line["column"] for line in last))
-        last_answers = [line for line in last if "text" in line]
-        # A crash while answers were being set aside leaves them in both files.
-        earlier = {_identity(line): line for line in results.read(EARLIER_JSONL) if "text" in line}
-        for line in last_answers:
-            earlier.pop(_identity(line), None)
-        self.answers = [*earlier.values(), *last_answers]  # oldest first
-        self._taken: set[int] = set()
+    """All the answers that an output folder holds, and which of them this run has claimed."""
+
+    def __init__(self, folder: ResultsFolder) -> None:
+        self._folder = folder
+        last_lines = folder.read_lines()
+        self.last_column_specs = list(dict.fromkeys(line["column"] for line in last_lines))
+        last_answers = [line for line in last_lines if has_answer(line)]
+        earlier_answers = {
+            _identify_answer(line): line for line in folder.iter_lines(EARLIER_JSONL) if has_answer(line)
+        }
+        for line in last_answers:  # A crash while answers were being set aside leaves them in both files.
+            earlier_answers.pop(_identify_answer(line), None)
+        self.answers = [*earlier_answers.values(), *last_answers]  # The oldest comes first.
+        self._claimed_ids: set[int] = set()  # Two lines may be equal, so they go by `id()`.
 
     @property
-    def unused(self) -> list[Line]:
-        return [line for line in self.answers if id(line) not in self._taken]
+    def unclaimed(self) -> list[Line]:
+        return [line for line in self.answers if id(line) not in self._claimed_ids]
 
-    def find_weights(self, maker: Maker, served: ServedModel | None) -> Line:
-        """Return the `revision` or `served_model` that an answer must have, to count as this maker's.
+    def identify_weights(self, model: ColumnModel, served: ServedModel | None) -> WeightsId:
+        """Return the weights that a stored answer must come from, to count as this model's.
 
-        Where that cannot be found out now, it is the one of the model's latest answer.
+        If the server is down or the model cannot be found, they are taken to be those of the model's latest answer.
+        This also fills in `served_model` in those of a server's answers that were stored without it.
         """
-        column, checkpoint = maker.column, maker.checkpoint
-        model = checkpoint.id if checkpoint else column.model
-        own = [line for line in self.answers if line.get("model") == model or line["column"] == column.spec]
+        column = model.column
+        model_id = model.checkpoint.id if model.checkpoint else column.model
+        answers = [line for line in self.answers if line.get("model") == model_id or line["column"] == column.spec]
         if served and column.server:
             # An answer that does not name its served model is taken to come from the one that was asked for.
-            assumed = served.identity if served.is_listed else column.server.served_as
-            for line in own:
-                line["served_model"] = line.get("served_model") or assumed
+            assumed_identity = served.identity if served.is_listed else column.server.served_as
+            for line in answers:
+                if not line.get("served_model"):
+                    line["served_model"] = assumed_identity
             return {"served_model": served.identity}
-        if checkpoint and checkpoint.revision:
-            return {"revision": checkpoint.revision}
-        latest = own[-1] if own else {}
+        if model.checkpoint and model.checkpoint.revision:
+            return {"revision": model.checkpoint.revision}
+        latest_answer = answers[-1] if answers else {}
         names = ["served_model"] if column.server else ["revision", "served_model"]
-        return {name: latest[name] for name in names if latest.get(name)}
+        return {name: latest_answer[name] for name in names if latest_answer.get(name)}
 
-    def take(
-        self, cells: Sequence[Cell], makers: Mapping[Column, Maker], weights: Mapping[Column, Line], with_loops: bool
+    def claim(
+        self,
+        cells: Sequence[Cell],
+        models: Mapping[Column, ColumnModel],
+        weights: Mapping[Column, WeightsId],
+        accept_loops: bool,
     ) -> dict[Cell, Line]:
-        """Return the stored answer for each cell that has one. No answer goes to two cells."""
-        usable = [line for line in reversed(self.answers) if with_loops or line["finish"] != "repeat"]
-        by_key, by_question = _group(usable, lambda line: line["key"]), _group(usable, question_of_line)
+        """Return the stored answer for each cell that has one, preferring the newest. No answer goes to two cells.
 
-        def candidates(cell: Cell) -> Iterable[Line]:
-            maker = makers[cell.column]
-            if maker.checkpoint:
-                return by_key.get(cell.key, ())
-            # A key cannot be made without the model, so go by what each line says of itself.
-            lines = (line for line in by_question.get(question_of_cell(cell), ()) if line["column"] == cell.column.spec)
-            return (line for line in lines if maker.saw_same_file(line, cell) and maker.fits_options(line))
-
+        Without `accept_loops`, an answer that was stopped for repeating itself does not count.
+        """
+        newest_first = [line for line in reversed(self.answers) if accept_loops or not is_loop(line)]
+        index = _AnswerIndex(newest_first)
+        claimed: dict[Cell, Line] = {}
         # Two columns may come to the same key. Each takes its own answers before any takes another's.
-        found: dict[Cell, Line] = {}
-        for only_own in (True, False):
-            for cell in (cell for cell in cells if cell not in found):
-                for line in candidates(cell):
-                    is_own = line["column"] == cell.column.spec and line.get("asked_page") == cell.question.page
-                    is_free = id(line) not in self._taken
-                    if is_free and (is_own or not only_own) and weights[cell.column].items() <= line.items():
-                        found[cell] = line
-                        self._taken.add(id(line))
-                        break
-        return found
+        for own_answers_only in (True, False):
+            for cell in cells:
+                if cell in claimed:
+                    continue
+                candidates = index.find_candidates(cell, models[cell.column])
+                if own_answers_only:
+                    candidates = [line for line in candidates if _was_stored_for(line, cell)]
+                line = self._claim_first(candidates, weights[cell.column])
+                if line is not None:
+                    claimed[cell] = line
+        return claimed
 
     def write(self, lines: Sequence[Line]) -> None:
-        """Make these the results, and move the unused answers to `earlier.jsonl`. A crash midway loses none."""
-        results, unused = self._results, self.unused
-        earlier = results.folder / EARLIER_JSONL
-        if unused or earlier.exists():
-            results.rewrite(EARLIER_JSONL, self.answers)
-        results.rewrite(RESULTS_JSONL, lines)
-        if unused:
-            results.rewrite(EARLIER_JSONL, unused)
+        """Make these lines the results, and move the unclaimed answers to `earlier.jsonl`."""
+        unclaimed = self.unclaimed
+        earlier_path = self._folder.path / EARLIER_JSONL
+        if unclaimed or earlier_path.exists():
+            self._folder.rewrite(EARLIER_JSONL, self.answers)  # All go there first, so that a crash midway loses none.
+        self._folder.rewrite(RESULTS_JSONL, lines)
+        if unclaimed:
+            self._folder.rewrite(EARLIER_JSONL, unclaimed)
         else:
-            earlier.unlink(missing_ok=True)
+            earlier_path.unlink(missing_ok=True)
+
+    def _claim_first(self, candidates: Sequence[Line], weights: WeightsId) -> Line | None:
+        """Claim and return the first candidate that is still free and comes from these weights."""
+        for line in candidates:
+            has_same_weights = all(line.get(name) == value for name, value in weights.items())
+            if has_same_weights and id(line) not in self._claimed_ids:
+                self._claimed_ids.add(id(line))
+                return line
+        return None
 
 
-def _identity(line: Line) -> tuple[object, ...]:
+class _AnswerIndex:
+    """Looks up the stored answers that could be a cell's. They keep the order in which they were given."""
+
+    def __init__(self, answers: Sequence[Line]) -> None:
+        self._by_key: dict[str, list[Line]] = defaultdict(list)
+        self._by_question: dict[_QuestionId, list[Line]] = defaultdict(list)
+        for line in answers:
+            self._by_key[line["key"]].append(line)
+            self._by_question[_QuestionId.from_line(line)].append(line)
+
+    def find_candidates(self, cell: Cell, model: ColumnModel) -> list[Line]:
+        if model.checkpoint:
+            return self._by_key.get(cell.key, [])
+        # The true key cannot be computed without the model, so go by what each line says of itself.
+        return [
+            line
+            for line in self._by_question.get(_QuestionId.from_cell(cell), [])
+            if line["column"] == cell.column.spec and model.has_same_file(line, cell) and model.has_same_options(line)
+        ]
+
+
+def _identify_answer(line: Line) -> tuple[object, ...]:
+    """Return a value that is equal for two copies of one answer."""
     return tuple(line.get(name) for name in ("key", "revision", "served_model", "column", "asked_page", "text"))
 
 
-def _group(lines: Iterable[Line], key: Callable[[Line], object]) -> dict[object, list[Line]]:
-    groups = defaultdict(list)
-    for line in lines:
-        groups[key(line)].append(line)
-    return groups
+def _was_stored_for(line: Line, cell: Cell) -> bool:
+    """Tell whether the line was written for this very cell, and not for another with the same key."""
+    return line["column"] == cell.column.spec and line.get("asked_page") == cell.question.page
+
+
+def carry_grades_over(
+    grades: GradeStore, stored: StoredAnswers, cells: Sequence[Cell], models: Mapping[Column, ColumnModel]
+) -> None:
+    """Let a grade follow its answer when a cell's settings, and so its key, have changed.
+
+    Each grade is stored again under its cell's present key, and then applies if the answer comes out the same. This is
+    done before any cell is asked, so that it holds however the run ends.
+    """
+    graded_by_question = _collect_graded_lines(grades, stored)
+    predecessors = _find_predecessors([column.spec for column in models], stored)
+    records = []
+    for cell in cells:
+        column_specs = (cell.column.spec, predecessors.get(cell.column.spec))
+        latest_by_digest = {}
+        for line, grade in graded_by_question.get(_QuestionId.from_cell(cell), ()):
+            if line["column"] in column_specs and _has_same_input(line, cell, models[cell.column]):
+                latest_by_digest[digest_answer(line)] = grade
+        records += _make_missing_records(grades, cell, latest_by_digest)
+    grades.add(records)
+
+
+def _collect_graded_lines(grades: GradeStore, stored: StoredAnswers) -> dict[_QuestionId, list[_GradedLine]]:
+    """Return the stored answers that have a grade, by their question, with the oldest grade first."""
+    graded_by_question = defaultdict(list)
+    for line in stored.answers:
+        if not grades.has_key(line["key"]):
+            continue
+        grade = grades.find(line["key"], line["column"], digest_answer(line))
+        if grade is not None:
+            graded_by_question[_QuestionId.from_line(line)].append(_GradedLine(line, grade))
+    for graded_lines in graded_by_question.values():
+        graded_lines.sort(key=lambda graded: graded.grade.sequence)
+    return graded_by_question
+
+
+def _make_missing_records(grades: GradeStore, cell: Cell, grades_by_digest: Mapping[str, Grade]) -> list[GradeRecord]:
+    """Return a record for each of these grades, unless the cell already has the same or a newer one."""
+    question = cell.question
+    cell_fields = {"key": cell.key, "file": question.file, "prompt": question.prompt, "column": cell.column.spec}
+    records = []
+    for answer_digest, grade in grades_by_digest.items():
+        present = grades.find_in_column(cell.key, cell.column.spec, answer_digest) or Grade()
+        is_newer = grade.sequence > present.sequence
+        is_different = grade.right != present.right or grade.note != present.note
+        if is_newer and is_different:
+            records.append(make_grade_record(cell_fields, answer_digest, grade))
+    return records
+
+
+def _has_same_input(line: Line, cell: Cell, model: ColumnModel) -> bool:
+    """Tell whether a stored answer had the cell's prompt template, system prompt and file.
+
+    The same words may be right for one picture or instruction, and wrong for another.
+    """
+    options = model.options.to_stored()  # A line stores the prompt template as `wording`.
+    has_same_prompts = all(line.get(name, "") == options[name] for name in ("wording", "system"))
+    return has_same_prompts and model.has_same_file(line, cell)
+
+
+def _find_predecessors(column_specs: Sequence[str], stored: StoredAnswers) -> dict[str, str]:
+    """Return, by the spec of each new column, the spec of the column that it replaces.
+
+    A new column replaces one of the same model that has left the batch: the user has changed that column's settings.
+    """
+    newest_first = [*stored.last_column_specs, *(line["column"] for line in reversed(stored.answers))]
+    removed_specs = [spec for spec in dict.fromkeys(newest_first) if spec not in column_specs]
+    new_specs = [spec for spec in column_specs if spec not in stored.last_column_specs]
+    predecessors = {}
+    for new_spec in new_specs:
+        same_model = [spec for spec in removed_specs if _get_model_name(spec) == _get_model_name(new_spec)]
+        if same_model:
+            predecessors[new_spec] = same_model[0]
+            removed_specs.remove(same_model[0])
+    return predecessors
+
+
+def _get_model_name(column_spec: str) -> str:
+    return column_spec.partition(",")[0]

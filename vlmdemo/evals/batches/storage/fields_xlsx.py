@@ -1,59 +1,91 @@
-"""`fields.xlsx`: the fields of every answer, a row for each."""
+"""Builds `fields.xlsx`, a spreadsheet of the fields that were extracted.
+
+Its first sheet has a row for each answer and a column for each field, with wrong values shaded. Its second sheet lists
+each wrong value beside the expected one.
+"""
 
 import io
 from collections.abc import Sequence
 from typing import Any
 
 from vlmdemo.core.fields import leaves, shown
+from vlmdemo.evals.batches.storage.results import Line, is_incomplete
 
-_ABOUT = ("file", "page", "prompt", "column", "correct")
+_LEADING_HEADINGS = ("file", "page", "prompt", "column", "correct")
+_WRONG_VALUE_COLOUR = "FFD9D6"
 
 
-def build_fields_xlsx(lines: Sequence[dict[str, Any]]) -> bytes | None:
-    """None if no answer has any. A field that was wrong is shaded, with what was expected on the second sheet."""
+def build_fields_xlsx(lines: Sequence[Line]) -> bytes | None:
+    """Return the file's content, or None if no answer has any fields."""
     from openpyxl import Workbook
-    from openpyxl.cell import WriteOnlyCell
-    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
-    from openpyxl.styles import PatternFill
 
-    values = [_values(line) for line in lines]
-    names = list(dict.fromkeys(name for each in values for name in each))
-    any_incomplete = any(line.get("incomplete") for line in lines)
-    if not (names or any_incomplete):
+    values_by_line = [_collect_field_values(line) for line in lines]
+    field_names = list(dict.fromkeys(name for values in values_by_line for name in values))
+    any_incomplete = any(is_incomplete(line) for line in lines)
+    if not field_names and not any_incomplete:
         return None
-    about_names = [*_ABOUT, "incomplete"] if any_incomplete else _ABOUT
-    book, shade = Workbook(write_only=True), PatternFill("solid", fgColor="FFD9D6")
-    answers, mistakes = book.create_sheet("Fields"), book.create_sheet("Wrong fields")
+    leading_headings = list(_LEADING_HEADINGS)
+    if any_incomplete:
+        leading_headings.append("incomplete")
 
-    def cell(value: Any, wrong: bool = False) -> Any:
-        made = WriteOnlyCell(answers, None if isinstance(value, str) else value)
-        if isinstance(value, str):
-            made.value = ILLEGAL_CHARACTERS_RE.sub("\ufffd", value.encode(errors="replace").decode())
-            made.data_type = "s"  # never a formula
-        if wrong:
-            made.fill = shade
-        return made
-
-    for sheet, headings in ((answers, names), (mistakes, ["field", "given", "expected"])):
-        sheet.freeze_panes = "B2"
-        sheet.append(list(map(cell, [*about_names, *headings])))
-    for line, given in zip(lines, values, strict=True):
-        about = [line.get(name) for name in about_names]
-        wrong = {each["name"]: each for each in line.get("field_scores", ()) if not each["right"]}
-        answers.append([*map(cell, about), *(cell(given.get(name), name in wrong) for name in names)])
-        for name, each in wrong.items():
-            mistakes.append(list(map(cell, [*about, name, each["given"], each["expected"]])))
-    book.save(file := io.BytesIO())
+    workbook = Workbook(write_only=True)
+    all_fields = _SheetWriter(workbook.create_sheet("Fields"), [*leading_headings, *field_names])
+    wrong_fields = _SheetWriter(
+        workbook.create_sheet("Wrong fields"), [*leading_headings, "field", "given", "expected"]
+    )
+    for line, values in zip(lines, values_by_line, strict=True):
+        leading_values = [line.get(heading) for heading in leading_headings]
+        mistakes = {score["name"]: score for score in line.get("field_scores", ()) if not score["right"]}
+        field_cells = [all_fields.make_cell(values.get(name), is_wrong=name in mistakes) for name in field_names]
+        all_fields.append_row(leading_values, field_cells)
+        for name, score in mistakes.items():
+            wrong_fields.append_row([*leading_values, name, score["given"], score["expected"]])
+    file = io.BytesIO()
+    workbook.save(file)
     return file.getvalue()
 
 
-def _values(line: dict[str, Any]) -> dict[str, Any]:
-    given = {
-        name: value if type(value) in (int, float) else shown(value)
-        for name, value in leaves(line.get("data") or {})
-        if name
-    }
-    # A list's items are scored in the order of the expected ones.
-    return given | {
-        each["name"]: each["given"] for each in line.get("field_scores", ()) if not given or "[" in each["name"]
-    }
+class _SheetWriter:
+    """Appends rows to a write-only worksheet, under a header that stays in view."""
+
+    def __init__(self, worksheet: Any, headings: Sequence[str]) -> None:
+        from openpyxl.styles import PatternFill
+
+        self._worksheet = worksheet
+        self._wrong_fill = PatternFill("solid", fgColor=_WRONG_VALUE_COLOUR)
+        worksheet.freeze_panes = "B2"
+        self.append_row(headings)
+
+    def append_row(self, values: Sequence[Any], further_cells: Sequence[Any] = ()) -> None:
+        """Append a row of plain values, followed by any cells from `make_cell`."""
+        cells = [self.make_cell(value) for value in values]
+        self._worksheet.append([*cells, *further_cells])
+
+    def make_cell(self, value: Any, is_wrong: bool = False) -> Any:
+        from openpyxl.cell import WriteOnlyCell
+        from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+        if isinstance(value, str):
+            text = value.encode(errors="replace").decode()  # This replaces lone surrogates.
+            cell = WriteOnlyCell(self._worksheet, ILLEGAL_CHARACTERS_RE.sub("\ufffd", text))
+            cell.data_type = "s"  # Otherwise text that begins with "=" would be stored as a formula.
+        else:
+            cell = WriteOnlyCell(self._worksheet, value)
+        if is_wrong:
+            cell.fill = self._wrong_fill
+        return cell
+
+
+def _collect_field_values(line: Line) -> dict[str, Any]:
+    """Return an answer's values by names such as `items[2].price`. Numbers stay numbers, and all else is text."""
+    extracted = {}
+    for name, value in leaves(line.get("data") or {}):
+        if name:  # An empty object is one leaf with no name.
+            is_number = isinstance(value, int | float) and not isinstance(value, bool)
+            extracted[name] = value if is_number else shown(value)
+    scored = {score["name"]: score["given"] for score in line.get("field_scores", ())}
+    if not extracted:
+        return scored
+    # Scoring numbers a list's items in the order of the expected ones, and the shading goes by those names.
+    scored_list_items = {name: value for name, value in scored.items() if "[" in name}
+    return extracted | scored_list_items

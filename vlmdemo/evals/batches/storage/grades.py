@@ -1,6 +1,7 @@
-"""Grades given by hand. They lie beside the results, in a file that is only ever added to.
+"""Stores the grades that a person gives by hand, in `grades.jsonl`. Records are only ever added to that file.
 
-A grade belongs to one answer in one cell: to a key, a column and a digest of the answer's text.
+A grade belongs to one answer in one cell. It is found by the cell's key, the column's spec and a digest of the answer's
+text. The column is needed because two columns can have the same key, if they come to the same settings.
 """
 
 import hashlib
@@ -9,128 +10,180 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.storage.results import GRADES_JSONL, LINE_START, Line, ResultsFolder
+from vlmdemo.evals.batches.storage.results import (
+    GRADES_JSONL,
+    LINE_START,
+    Line,
+    ResultsFolder,
+    has_answer,
+    make_newer_version_error,
+)
 
 VERSION = 1
 
+GradeRecord = dict[str, Any]  # A line of `grades.jsonl`, as `make_grade_record` makes it.
+
 
 class Grade(NamedTuple):
-    right: bool | None = None  # None leaves the cell to the rule
+    right: bool | None = None  # None leaves the score to the rule.
     note: str = ""
-    number: int = 0  # A later grade has a higher one.
+    sequence: int = 0  # The grade's position in the file, from 1, so a later grade has a higher one.
 
     @property
     def is_blank(self) -> bool:
+        """A blank grade is how an earlier one is taken back."""
         return self.right is None and not self.note
 
 
-class Grades:
-    def __init__(self, results: ResultsFolder, columns: Collection[str]) -> None:
-        """Read the folder's grades. `columns` are the specs of the batch's columns."""
-        self._results, self._columns, self._count = results, columns, 0
-        self._by_key: dict[str, dict[tuple[str, str | None], Grade]] = defaultdict(dict)
-        for record in _read_records(results):
+class _GradedAnswer(NamedTuple):
+    digest: str
+    column_spec: str | None
+
+
+class GradeStore:
+    """The latest grade of each answer in one output folder."""
+
+    def __init__(self, folder: ResultsFolder, column_specs: Collection[str]) -> None:
+        """Read the folder's grades. `column_specs` are those of the columns that the batch has now."""
+        self._folder = folder
+        self._column_specs = column_specs
+        self._record_count = 0
+        self._grades_by_key: dict[str, dict[_GradedAnswer, Grade]] = defaultdict(dict)
+        for record in _read_records(folder):
             self._remember(record)
 
-    def __contains__(self, key: str) -> bool:
-        return key in self._by_key
+    def has_key(self, key: str) -> bool:
+        """Tell whether any answer under this cell key was ever graded."""
+        return key in self._grades_by_key
 
-    def find_own(self, key: str, column: str, answer: str) -> Grade | None:
-        """Return the grade that was stored under this very column."""
-        return self._by_key.get(key, {}).get((answer, column))
+    def find_in_column(self, key: str, column_spec: str, answer_digest: str) -> Grade | None:
+        """Return the grade that was stored under this very column spec."""
+        return self._grades_by_key.get(key, {}).get(_GradedAnswer(answer_digest, column_spec))
 
-    def find(self, key: str, column: str, answer: str) -> Grade | None:
-        """Return the cell's grade. It may be stored under an earlier spelling of the column, with the same key."""
+    def find(self, key: str, column_spec: str, answer_digest: str) -> Grade | None:
+        """Return an answer's grade.
+
+        If its own column has none, this is the latest from a column that had the same key and has left the batch.
+        Such a column is this one under an earlier spelling.
+        """
+        grade = self.find_in_column(key, column_spec, answer_digest)
+        if grade is not None:
+            return grade
         inherited = [
             grade
-            for (graded, spec), grade in self._by_key.get(key, {}).items()
-            if graded == answer and spec not in self._columns
+            for answer, grade in self._grades_by_key.get(key, {}).items()
+            if answer.digest == answer_digest and answer.column_spec not in self._column_specs
         ]
-        return self.find_own(key, column, answer) or max(inherited, key=lambda grade: grade.number, default=None)
+        return max(inherited, key=lambda grade: grade.sequence, default=None)
 
-    def apply(self, line: Line, answer: str | None = None) -> Line:
-        """Return the line with its present grade. `answer` is the digest of its text, where that is at hand.
+    def apply(self, line: Line, answer_digest: str | None = None) -> Line:
+        """Return the line with its present grade, which overrides `correct`.
 
-        The line's `grade` keeps the rule's score, so that the grade can be taken back.
+        The line's `grade` keeps the rule's score as `by_rule`, so that the grade can be taken back. Pass
+        `answer_digest` for a line whose text was dropped to save memory.
         """
-        if "grade" not in line and line["key"] not in self:
+        if "grade" not in line and not self.has_key(line["key"]):
             return line
-        line = dict(line)
-        if before := line.pop("grade", None):
-            line.pop("correct", None)
-            line |= {} if before["by_rule"] is None else {"correct": before["by_rule"]}
-        grade = self.find(line["key"], line["column"], answer or digest_answer(line)) if "text" in line else None
+        line = _copy_without_grade(line)
+        if not has_answer(line):
+            return line
+        grade = self.find(line["key"], line["column"], answer_digest or digest_answer(line))
         if grade is None or grade.is_blank:
             return line
         line["grade"] = {"right": grade.right, "note": grade.note, "by_rule": line.get("correct")}
-        return line if grade.right is None else line | {"correct": int(grade.right)}
+        if grade.right is not None:
+            line["correct"] = int(grade.right)
+        return line
 
     def is_outdated(self, line: Line) -> bool:
         """Tell whether the line's cell was graded, but for another answer than the one that it has now."""
-        if "text" not in line or line["key"] not in self or self.find(line["key"], line["column"], digest_answer(line)):
+        if not has_answer(line) or not self.has_key(line["key"]):
             return False
-        stored = self._by_key[line["key"]].items()
-        return any(spec == line["column"] and not grade.is_blank for (_, spec), grade in stored)
+        if self.find(line["key"], line["column"], digest_answer(line)) is not None:
+            return False
+        grades = self._grades_by_key[line["key"]]
+        return any(answer.column_spec == line["column"] and not grade.is_blank for answer, grade in grades.items())
 
-    def add(self, records: Sequence[Line]) -> None:
-        """Store all of the records, or raise an OSError and store none. The folder must be held."""
+    def add(self, records: Sequence[GradeRecord]) -> None:
+        """Store all of the records, or raise an OSError and store none. The folder must be locked."""
         if records:
-            self._results.append(records, GRADES_JSONL)
+            self._folder.append(records, GRADES_JSONL)
         for record in records:
             self._remember(record)
 
-    def _remember(self, record: Line) -> None:
-        self._count += 1
-        grade = Grade(record.get("right"), record.get("note") or "", self._count)
-        self._by_key[record["key"]][record["answer"], record.get("column")] = grade
+    def _remember(self, record: GradeRecord) -> None:
+        self._record_count += 1
+        answer = _GradedAnswer(digest=record["answer"], column_spec=record.get("column"))
+        grade = Grade(right=record.get("right"), note=record.get("note") or "", sequence=self._record_count)
+        self._grades_by_key[record["key"]][answer] = grade
 
 
-def make_record(cell: Line, answer: str, grade: Grade) -> Line:
-    """Return a line of `grades.jsonl`. `cell` has the `key`, `file`, `prompt` and `column`."""
+def make_grade_record(line: Line, answer_digest: str, grade: Grade) -> GradeRecord:
+    """Return the record to store for a grade. Of the line, it needs `key`, `file`, `prompt` and `column`."""
     return {
         "version": VERSION,
-        "key": cell["key"],
-        "answer": answer,
+        "key": line["key"],
+        "answer": answer_digest,
         "right": grade.right,
         "note": grade.note,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
-        "file": cell["file"],
-        "prompt": cell["prompt"],
-        "column": cell["column"],
+        "file": line["file"],
+        "prompt": line["prompt"],
+        "column": line["column"],
     }
 
 
 def digest_answer(line: Line) -> str:
-    return _digest(line["text"])
+    return _digest_text(line["text"])
 
 
-def answer_id(line: Line) -> str:
-    """Return the name by which a report knows this answer in this cell."""
-    return f"{line['key']}-{_digest(line['column'])[:8]}-{digest_answer(line)}"
+def make_answer_id(line: Line) -> str:
+    """Return the id by which a report knows this answer in this cell."""
+    column_digest = _digest_text(line["column"])[:8]
+    return f"{line['key']}-{column_digest}-{digest_answer(line)}"
 
 
-def _digest(text: str) -> str:
+def _digest_text(text: str) -> str:
     return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
-def _read_records(results: ResultsFolder) -> Iterator[Line]:
-    """Yield the grades, oldest first. Whatever else the file holds is passed over, and stays where it is."""
-    path = results.folder / GRADES_JSONL
-    for text in path.read_bytes().splitlines() if path.is_file() else ():
-        record = _parse(text)
-        if not (isinstance(record, dict) and all(isinstance(record.get(name), str) for name in ("key", "answer"))):
+def _copy_without_grade(line: Line) -> Line:
+    """Return a copy of the line as it was before any grade, with the rule's score back in `correct`."""
+    line = dict(line)
+    grade = line.pop("grade", None)
+    if grade:
+        line.pop("correct", None)
+        if grade["by_rule"] is not None:
+            line["correct"] = grade["by_rule"]
+    return line
+
+
+def _read_records(folder: ResultsFolder) -> Iterator[GradeRecord]:
+    """Yield the grades, oldest first. Whatever else the file holds is skipped, and stays where it is."""
+    path = folder.path / GRADES_JSONL
+    if not path.is_file():
+        return
+    for encoded in path.read_bytes().splitlines():
+        record = _parse_record(encoded)
+        if not isinstance(record, dict):
             continue
-        if isinstance(version := record.get("version"), int) and version > VERSION:
-            raise UserError(f"{path} was written by a newer vlmdemo (format {version}). Upgrade.")
+        if not (isinstance(record.get("key"), str) and isinstance(record.get("answer"), str)):
+            continue
+        version = record.get("version")
+        if isinstance(version, int) and version > VERSION:
+            raise make_newer_version_error(path, version)
         yield record
 
 
-def _parse(text: bytes) -> object:
-    # The first release wrote a grade straight after a line that a full disk had cut short.
-    for start in (0, text.rfind(LINE_START)):
+def _parse_record(encoded: bytes) -> object:
+    """Return the JSON value on a line, or None.
+
+    An early release could write a grade straight after a line that a full disk had cut short. So if the whole line is
+    not JSON, this tries from the last place at which a record begins.
+    """
+    for start in (0, encoded.rfind(LINE_START)):
         with suppress(ValueError, RecursionError):
-            return json.loads(text[start:])
+            return json.loads(encoded[start:])
     return None

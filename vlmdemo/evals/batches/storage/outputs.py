@@ -1,39 +1,59 @@
-"""The files that a batch makes from its results and its table, and which of the files in its folder those are.
+"""Writes and removes a batch's output files, without ever touching a file that someone else wrote or edited.
 
-A manifest holds the SHA-256 of each file as it was written. Only a file that still matches is replaced or removed.
+A *manifest* in the folder holds the SHA-256 of each output as it was written. A file is *ours* while it still matches,
+and only then is it replaced or removed.
 """
 
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from itertools import count
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.storage.results import ResultsFolder, not_ours, put_in_place
+from vlmdemo.evals.batches.questions import Question
+from vlmdemo.evals.batches.storage.results import (
+    ResultsFolder,
+    commit_draft,
+    make_newer_version_error,
+    make_overwrite_error,
+)
 from vlmdemo.evals.batches.storage.without_manifest import recognize_outputs
 from vlmdemo.media.files import hash_file
 
 VERSION = 1
-MANIFEST, PICTURES = ".vlmdemo-files.json", "pictures"
+
+_MANIFEST = ".vlmdemo-files.json"
+_PICTURES_FOLDER = "pictures"
 
 
-class Outputs:
-    """Use it only while the folder is held. Names are paths from the folder, with forward slashes."""
+def save_embedded_pictures(questions: Sequence[Question], out: Path) -> list[Question]:
+    """Write the pictures from inside a table to the output folder, and return the questions with their paths."""
+    pictures = {question.file: question.picture for question in questions if question.picture}
+    if pictures:
+        OutputFiles(ResultsFolder(out)).add_pictures(pictures)
+    return [
+        replace(question, path=out / question.file, picture=b"") if question.picture else question
+        for question in questions
+    ]
 
-    def __init__(self, results: ResultsFolder) -> None:
-        self._results, self._folder = results, results.folder
-        self._digests = self._read_manifest()
-        self.notes: list[str] = []  # on files that went under another name
 
-    def check_free(self, names: Iterable[str], source: Path) -> None:
+class OutputFiles:
+    """The output files of one folder, which must be locked. A name is a path from the folder, with forward slashes."""
+
+    def __init__(self, folder: ResultsFolder) -> None:
+        self._folder = folder
+        self._digests_by_name = self._read_manifest()
+        self.notes: list[str] = []  # These tell the user of files that had to go under another name.
+
+    def check_writable(self, names: Iterable[str], source: Path) -> None:
         """Refuse if writing one of these would overwrite someone else's file, or the table that is being read."""
         for name in names:
-            path = self._folder / name
-            if not self._is_free(name):
-                raise not_ours(path)
+            path = self._folder.path / name
+            if not self._can_write(name):
+                raise make_overwrite_error(path)
             if path.exists() and source.exists() and path.samefile(source):
                 raise UserError(f"{path} is this batch's table, and would be overwritten. Name another folder.")
 
@@ -41,96 +61,111 @@ class Outputs:
         """Write those of a table's pictures that are not there yet, or refuse before writing any."""
         missing = {}
         for name, content in pictures.items():
-            path = self._folder / name
+            path = self._folder.path / name
             if os.path.lexists(path.parent) and not path.parent.is_dir():
-                raise not_ours(path.parent)
+                raise make_overwrite_error(path.parent)
             if not os.path.lexists(path):
                 missing[name] = content
-            elif not (path.is_file() and path.read_bytes() == content):
-                raise not_ours(path)
+            elif not path.is_file() or path.read_bytes() != content:
+                raise make_overwrite_error(path)
         if not missing:
             return
-        self._digests |= {name: [hashlib.sha256(content).hexdigest()] for name, content in missing.items()}
-        self._write_manifest()
-        (self._folder / PICTURES).mkdir(exist_ok=True)
         for name, content in missing.items():
-            with self._results.drafting("output") as draft:
+            self._digests_by_name[name] = [hashlib.sha256(content).hexdigest()]
+        self._write_manifest()
+        (self._folder.path / _PICTURES_FOLDER).mkdir(exist_ok=True)
+        for name, content in missing.items():
+            with self._folder.reserve_draft("output") as draft:
                 draft.write_bytes(content)
-                draft.replace(self._folder / name)
+                draft.replace(self._folder.path / name)
 
-    def remove_all_but(self, in_use: Collection[Path]) -> None:
-        """Remove the files that we wrote, other than those that the batch is about to read."""
-        kept = {path.resolve() for path in in_use}
-        for name in list(self._digests):
-            path = self._folder / name
-            if path.resolve() in kept:
-                continue
-            with suppress(PermissionError):  # Excel locks a file that it has open.
-                if self._is_ours(name):
-                    path.unlink()
-                del self._digests[name]
-                if path.parent.name == PICTURES and path.parent != self._folder:
-                    with suppress(OSError):  # It goes only once it is empty.
-                        path.parent.rmdir()
+    def remove_all_but(self, inputs: Collection[Path]) -> None:
+        """Remove the files that we wrote, other than the `inputs` that the batch is about to read."""
+        kept = {path.resolve() for path in inputs}
+        for name in list(self._digests_by_name):
+            if (self._folder.path / name).resolve() not in kept:
+                with suppress(PermissionError):  # Excel locks a file that it has open.
+                    self._remove(name)
         self._write_manifest()
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
-        """Yield a path to write to, and then put that file in place, or beside a file that must not or cannot go."""
-        with self._results.drafting("output") as draft:
+    def write(self, name: str) -> Iterator[Path]:
+        """Yield a temporary path to write to, and then give that file its name.
+
+        If the name is taken by a file that must not or cannot be replaced, the new one goes beside it, with a note.
+        """
+        with self._folder.reserve_draft("output") as draft:
             yield draft
-            if not self._is_free(name):
-                reason = "was changed or made by someone else during the run"
-            else:
+            if self._can_write(name):
                 try:
                     self._publish(draft, name)
                     return
                 except PermissionError:
                     reason = "is open in another program"
-            spare = next(spare for spare in _spare_names(name) if not os.path.lexists(self._folder / spare))
-            self._publish(draft, spare)
-            self.notes.append(f"{name} {reason}, so the new one is {spare}.")
+            else:
+                reason = "was changed or made by someone else during the run"
+            spare_name = self._find_spare_name(name)
+            self._publish(draft, spare_name)
+            self.notes.append(f"{name} {reason}, so the new one is {spare_name}.")
+
+    def _remove(self, name: str) -> None:
+        """Drop a name from the manifest, and delete its file if that is still ours."""
+        path = self._folder.path / name
+        if self._is_ours(name):
+            path.unlink()
+        del self._digests_by_name[name]
+        if name.startswith(f"{_PICTURES_FOLDER}/"):
+            with suppress(OSError):  # This succeeds only once the folder is empty.
+                (self._folder.path / _PICTURES_FOLDER).rmdir()
 
     def _publish(self, draft: Path, name: str) -> None:
         # The manifest goes first and keeps the old digest, so that a kill in between leaves either file known as ours.
-        self._digests[name] = [*self._digests.get(name, ()), hash_file(draft)]
+        digest = hash_file(draft)
+        self._digests_by_name.setdefault(name, []).append(digest)
         self._write_manifest()
-        put_in_place(draft, self._folder / name)
+        commit_draft(draft, self._folder.path / name)
 
-    def _is_free(self, name: str) -> bool:
-        return not os.path.lexists(self._folder / name) or self._is_ours(name)
+    def _find_spare_name(self, name: str) -> str:
+        """Return the first name that is free, of `results.new.csv`, `results.new2.csv` and so on."""
+        path = PurePosixPath(name)
+        spare_name = f"{path.stem}.new{path.suffix}"
+        number = 1
+        while os.path.lexists(self._folder.path / spare_name):
+            number += 1
+            spare_name = f"{path.stem}.new{number}{path.suffix}"
+        return spare_name
+
+    def _can_write(self, name: str) -> bool:
+        return not os.path.lexists(self._folder.path / name) or self._is_ours(name)
 
     def _is_ours(self, name: str) -> bool:
-        path = self._folder / name
+        path = self._folder.path / name
         is_plain_file = path.is_file() and not path.is_symlink()
-        return name in self._digests and is_plain_file and hash_file(path) in self._digests[name]
+        return is_plain_file and name in self._digests_by_name and hash_file(path) in self._digests_by_name[name]
 
     def _read_manifest(self) -> dict[str, list[str]]:
-        path = self._folder / MANIFEST
+        """Return the digests that each output may have. With no manifest, outputs are recognized by their content."""
+        path = self._folder.path / _MANIFEST
         if not os.path.lexists(path):
-            return {name: [hash_file(self._folder / name)] for name in recognize_outputs(self._results)}
+            return {name: [hash_file(self._folder.path / name)] for name in recognize_outputs(self._folder)}
         try:
             manifest = json.loads(path.read_bytes())
             if manifest["version"] > VERSION:
-                raise UserError(f"{path} was written by a newer vlmdemo (format {manifest['version']}). Upgrade.")
-            return {name: list(digests) for name, digests in manifest["files"].items() if _is_inside(name)}
+                raise make_newer_version_error(path, manifest["version"])
+            return {name: list(digests) for name, digests in manifest["files"].items() if _is_safe_name(name)}
         except (ValueError, LookupError, TypeError, AttributeError):
-            raise not_ours(path) from None
+            raise make_overwrite_error(path) from None
 
     def _write_manifest(self) -> None:
-        with self._results.drafting("manifest") as draft:
-            draft.write_text(json.dumps({"version": VERSION, "files": self._digests}), encoding="utf-8")
-            put_in_place(draft, self._folder / MANIFEST)
+        with self._folder.reserve_draft("manifest") as draft:
+            draft.write_text(json.dumps({"version": VERSION, "files": self._digests_by_name}), encoding="utf-8")
+            commit_draft(draft, self._folder.path / _MANIFEST)
 
 
-def _spare_names(name: str) -> Iterator[str]:
-    """Yield `results.new.csv`, `results.new2.csv` and so on."""
-    path = PurePosixPath(name)
-    for number in count(1):
-        yield f"{path.stem}.new{number if number > 1 else ''}{path.suffix}"
+def _is_safe_name(name: str) -> bool:
+    """Tell whether a name lies directly in the folder or among its pictures.
 
-
-def _is_inside(name: str) -> bool:
-    """Tell whether a name is of the folder itself or of its pictures. A folder may have come from someone else."""
-    name = name.removeprefix(f"{PICTURES}/")
+    The folder may have come from someone else, whose manifest must not make us delete files anywhere else.
+    """
+    name = name.removeprefix(f"{_PICTURES_FOLDER}/")
     return name == Path(name).name

@@ -1,4 +1,4 @@
-"""`results.csv`: the main fields of every cell."""
+"""Builds `results.csv`, which has a row with the main fields of each result line."""
 
 import csv
 import io
@@ -8,39 +8,59 @@ from typing import Any
 
 from vlmdemo.evals.batches.storage.results import Line, is_incomplete
 
-HEADINGS = (
-    *("file", "page", "span", "prompt", "column", "answer", "expected", "correct"),
-    *("given", "rule", "graded", "note", "error", "incomplete", "asked_region", "finish"),
-    *("seconds", "first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "cost"),
-    *("model", "revision", "precision", "budget", "seed", "command"),
-)
-_CURRENCY = "[$¢-¥\u0e3f\u20a0-\u20c0]"
-# A sign, alone or before one number and its currency. `views/static/copy.js` has the same rule.
-_AMOUNT = re.compile(
-    rf"[+-] ?(?:(?:{_CURRENCY} ?|[A-Z]{{1,3}}\$? )?[.,]?[0-9][0-9.,' ]*(?:%|{_CURRENCY}|[A-Za-z]{{1,3}})?)?"
+_LEADING_HEADINGS = ("file", "page", "span", "prompt", "column", "answer", "expected", "correct")
+_DETAIL_HEADINGS = ("given", "rule", "graded", "note", "error", "incomplete", "asked_region", "finish")
+_COST_HEADINGS = ("seconds", "first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "cost")
+_SETTING_HEADINGS = ("model", "revision", "precision", "budget", "seed", "command")
+HEADINGS = _LEADING_HEADINGS + _DETAIL_HEADINGS + _COST_HEADINGS + _SETTING_HEADINGS
+
+_GRADE_WORDS = {True: "right", False: "wrong"}
+_FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # The last four are their wide forms.
+_CURRENCY_SYMBOL = "[$¢-¥\u0e3f\u20a0-\u20c0]"
+# A sign, alone or before one number and its currency: "-", "-$45.00", "+3%", "-USD 12" or "-7 kg".
+# `views/static/copy.js` has the same rule.
+_SIGNED_AMOUNT = re.compile(
+    r"[+-] ?(?:"
+    rf"(?:{_CURRENCY_SYMBOL} ?|[A-Z]{{1,3}}\$? )?"
+    r"[.,]?[0-9][0-9.,' ]*"
+    rf"(?:%|{_CURRENCY_SYMBOL}|[A-Za-z]{{1,3}})?"
+    r")?"
 )
 
 
 def build_results_csv(lines: Iterable[Line], headings: Sequence[str] = HEADINGS) -> bytes:
-    """Return the file's content."""
+    """Return the file's content. Any field of a line may serve as a heading."""
     text = io.StringIO()
-    table = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
-    table.writerow(headings)
+    writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
+    writer.writerow(headings)
     for line in lines:
-        grade = line.get("grade", {})
-        values = line | {
-            "answer": line.get("text"),
-            "span": ",".join(f"{seconds:.10g}" for seconds in line.get("span") or ()),
-            "graded": {True: "right", False: "wrong"}.get(grade.get("right")),
-            "note": grade.get("note"),
-            "incomplete": int(is_incomplete(line)),
-        }
-        table.writerow([_inert(values.get(name)) for name in headings])
-    return text.getvalue().encode("utf-8-sig", "replace")  # Excel takes a file with no mark for Windows-1252.
+        values = line | _derive_values(line)
+        writer.writerow([_format_cell(values.get(heading)) for heading in headings])
+    # Without a byte order mark, Excel would take the file for Windows-1252.
+    return text.getvalue().encode("utf-8-sig", "replace")
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that begins like a formula."""
-    value = " | ".join(value) if isinstance(value, list) else value
-    formula = isinstance(value, str) and value.lstrip().startswith((*"=+-@", "\uff1d", "\uff0b", "\uff0d", "\uff20"))
-    return f"'{value}" if formula and not _AMOUNT.fullmatch(value.strip()) else value
+def _derive_values(line: Line) -> dict[str, Any]:
+    """Return the values that a line has under another name, or in another form."""
+    grade = line.get("grade", {})
+    span = line.get("span") or ()
+    return {
+        "answer": line.get("text"),
+        "span": ",".join(f"{seconds:.10g}" for seconds in span),  # This is how `--span` and a table take it.
+        "graded": _GRADE_WORDS.get(grade.get("right")),
+        "note": grade.get("note"),
+        "incomplete": int(is_incomplete(line)),
+    }
+
+
+def _format_cell(value: Any) -> Any:
+    """Join a list, and put an apostrophe before text that a spreadsheet would run as a formula."""
+    if isinstance(value, list):
+        value = " | ".join(value)
+    if isinstance(value, str) and _looks_like_formula(value.strip()):
+        return f"'{value}"
+    return value
+
+
+def _looks_like_formula(text: str) -> bool:
+    return text.startswith(_FORMULA_STARTS) and not _SIGNED_AMOUNT.fullmatch(text)

@@ -1,6 +1,6 @@
-"""Tell a batch's own files by their content, in a folder with no manifest.
+"""Recognizes a batch's own output files by their content, in a folder that has no manifest (see `outputs`).
 
-The first release wrote none, and a copy of a folder may have left it behind.
+Early releases wrote no manifest, and a copy of a folder may have left that hidden file behind.
 """
 
 import csv
@@ -23,72 +23,95 @@ from vlmdemo.evals.batches.storage.results import (
 )
 from vlmdemo.evals.batches.storage.results_csv import HEADINGS, build_results_csv
 
-_PICTURE = re.compile(r"pictures/(?P<digest>[0-9a-f]{12})\.[a-z]{3,5}")
+# A picture from inside a table is named after the start of its SHA-256: pictures/24e67aae7ef4.jpg
+_PICTURE_NAME = re.compile(r"pictures/(?P<digest>[0-9a-f]{12})\.[a-z]{3,5}")
+# Every heading that a release has written. Beside results of version 1, the answer's heading was `text`.
+_KNOWN_HEADINGS = {*HEADINGS, "text", *VERSION_1_SCORES}
+_REPORT_HEAD_BYTES = 1000
+_WORKSHEET_HEAD_BYTES = 4096
 
 
-def recognize_outputs(results: ResultsFolder) -> Iterator[str]:
+def recognize_outputs(folder: ResultsFolder) -> Iterator[str]:
     """Yield the names of the files that a batch wrote here, and that show no sign of having been edited."""
-    folder = results.folder
-    if not (folder / RESULTS_JSONL).exists():
+    if not (folder.path / RESULTS_JSONL).exists():
         return
-    last, earlier = results.read_lines(), results.read_lines(EARLIER_JSONL)
-    if (folder / REPORT_HTML).is_file() and _is_our_report(folder / REPORT_HTML):
+    last_lines = folder.read_lines()
+    earlier_lines = folder.read_lines(EARLIER_JSONL)
+    if _is_our_report(folder.path / REPORT_HTML):
         yield REPORT_HTML
     for name in (RESULTS_CSV, "results.new.csv"):
-        if (folder / name).is_file() and _is_our_table(folder / name, last, earlier):
+        if _is_our_csv(folder.path / name, last_lines, earlier_lines):
             yield name
     for name in (FIELDS_XLSX, "fields.new.xlsx"):
-        if (folder / name).is_file() and _is_our_sheet(folder / name):
+        if _is_our_xlsx(folder.path / name):
             yield name
-    for name in {line["file"] for line in (*last, *earlier)}:
-        if _is_our_picture(folder, name):
+    for name in {line["file"] for line in (*last_lines, *earlier_lines)}:
+        if _is_our_picture(folder.path, name):
             yield name
 
 
 def _is_our_report(path: Path) -> bool:
+    if not path.is_file():
+        return False
     content = path.read_bytes()
-    return b'<meta name="vlmdemo-report"' in content[:1000] and content.endswith(b"</script></body></html>\n")
+    has_our_tag = b'<meta name="vlmdemo-report"' in content[:_REPORT_HEAD_BYTES]
+    return has_our_tag and content.endswith(b"</script></body></html>\n")
 
 
-def _is_our_table(path: Path, last: Sequence[Line], earlier: Sequence[Line]) -> bool:
-    content = _unescape(path.read_bytes())
-    table = csv.DictReader(io.StringIO(content.decode("utf-8-sig", "replace"), newline=""))
+def _is_our_csv(path: Path, last_lines: Sequence[Line], earlier_lines: Sequence[Line]) -> bool:
+    """Tell whether a CSV file is what the stored results give, under the headings that the file has."""
+    if not path.is_file():
+        return False
+    content = _drop_formula_escapes(path.read_bytes())
     try:
-        headings, texts = list(table.fieldnames or ()), {row.get("answer", row.get("text")) for row in table}
+        headings, answers = _read_headings_and_answers(content)
     except csv.Error:
         return False
-    if not {"answer", "text"} & set(headings) or not set(headings) <= {*HEADINGS, "text", *VERSION_1_SCORES}:
+    has_answer_heading = "answer" in headings or "text" in headings
+    if not has_answer_heading or not _KNOWN_HEADINGS.issuperset(headings):
         return False
-    if content == _unescape(build_results_csv(last, headings)):
+    if content == _drop_formula_escapes(build_results_csv(last_lines, headings)):
         return True
+
     # A run that was killed left the table of the run before it, whose answers are all still stored.
-    is_older = path.stat().st_mtime < (path.parent / RESULTS_JSONL).stat().st_mtime
-    answers = _unescape(build_results_csv([*last, *earlier], ["text"]))
-    stored = csv.DictReader(io.StringIO(answers.decode("utf-8-sig"), newline=""))
-    return (
-        is_older
-        and content.startswith(build_results_csv([], headings))
-        and texts <= {"", *(row["text"] for row in stored)}
-    )
+    is_older_than_results = path.stat().st_mtime < (path.parent / RESULTS_JSONL).stat().st_mtime
+    has_our_header = content.startswith(build_results_csv([], headings))
+    # The stored answers go through a CSV too, so that both sides are spelt alike.
+    all_stored = _drop_formula_escapes(build_results_csv([*last_lines, *earlier_lines], ["answer"]))
+    _, stored_answers = _read_headings_and_answers(all_stored)
+    return is_older_than_results and has_our_header and answers <= {"", *stored_answers}
 
 
-def _unescape(table: bytes) -> bytes:
+def _read_headings_and_answers(content: bytes) -> tuple[list[str], set[str | None]]:
+    table = csv.DictReader(io.StringIO(content.decode("utf-8-sig", "replace"), newline=""))
+    headings = list(table.fieldnames or ())
+    answer_heading = "answer" if "answer" in headings else "text"
+    return headings, {row.get(answer_heading) for row in table}
+
+
+def _drop_formula_escapes(content: bytes) -> bytes:
     """Drop the apostrophes that keep text from running as a formula. Releases differ in which texts get one."""
-    return table.replace(b"\"'", b'"')
+    return content.replace(b"\"'", b'"')
 
 
-def _is_our_sheet(path: Path) -> bool:
-    """Our sheets are streamed, and so do not state their size. Any program that saves them again adds it."""
+def _is_our_xlsx(path: Path) -> bool:
+    """Tell whether a workbook has our second sheet, and has not been saved again by any program.
+
+    We write the rows as a stream, so our sheets do not state their size. Other programs add that <dimension> tag.
+    """
+    if not path.is_file():
+        return False
     try:
-        with zipfile.ZipFile(path) as book, book.open("xl/worksheets/sheet1.xml") as sheet:
-            return b'name="Wrong fields"' in book.read("xl/workbook.xml") and b"<dimension" not in sheet.read(4096)
+        with zipfile.ZipFile(path) as workbook, workbook.open("xl/worksheets/sheet1.xml") as worksheet:
+            has_our_sheet = b'name="Wrong fields"' in workbook.read("xl/workbook.xml")
+            return has_our_sheet and b"<dimension" not in worksheet.read(_WORKSHEET_HEAD_BYTES)
     except (zipfile.BadZipFile, KeyError):
         return False
 
 
 def _is_our_picture(folder: Path, name: str) -> bool:
-    """A picture from inside a table is named after its content."""
-    found = _PICTURE.fullmatch(name)
-    if not (found and (folder / name).is_file()):
+    match = _PICTURE_NAME.fullmatch(name)
+    if not match or not (folder / name).is_file():
         return False
-    return hashlib.sha256((folder / name).read_bytes()).hexdigest().startswith(found["digest"])
+    digest = hashlib.sha256((folder / name).read_bytes()).hexdigest()
+    return digest.startswith(match["digest"])

@@ -1,0 +1,298 @@
+"""Writes the data for a report's grid of answers, which `static/report.js` draws.
+
+The grid has a row for each input and prompt, and a cell for each column. An *input* is a picture, a page or a clip, or
+a region of one. The data lies in *blocks*: script tags that hold JSON and are never run. The block "rows" describes
+the grid. Pictures and scenes have blocks of their own, which the browser parses only when their row is shown, so that
+a report opens quickly however large it is. They are written one input at a time, so that memory stays flat.
+"""
+
+import hashlib
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import IO, Any, NamedTuple
+
+from vlmdemo.core.errors import UserError
+from vlmdemo.core.fields import leaves, shown
+from vlmdemo.core.units import plural, show_money, show_size
+from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.evals.batches.reporting.standings import Standing
+from vlmdemo.evals.batches.storage.grades import make_answer_id
+from vlmdemo.evals.batches.storage.results import (
+    Line,
+    get_visual_tokens,
+    has_answer,
+    is_cut_in_reasoning,
+    is_incomplete,
+    is_loop,
+)
+from vlmdemo.evals.scoring.objects import parse_object
+from vlmdemo.evals.scoring.places import parse_places
+from vlmdemo.evals.scoring.text import normalize
+from vlmdemo.families.geometry import pick_evenly
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.plan import plan
+from vlmdemo.media import Clip, Media, cut_region, parse_region
+from vlmdemo.views.answer_html import render_prose
+from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.images import encode_data_url, shrink_image
+from vlmdemo.views.mark_layers import build_ground_truth_layers, build_mark_layers
+from vlmdemo.views.markdown import render_markdown
+from vlmdemo.views.scene import build_scene
+from vlmdemo.views.tile_layers import build_tile_layers
+
+# The more inputs a report has, the smaller their pictures are. Sizes are of the longer side, in pixels.
+_TOTAL_PICTURE_PIXELS = 150e6
+_MIN_PICTURE_SIDE = 320
+_MAX_PICTURE_SIDE = 1400
+_MAX_FRAME_SIDE = 480
+_PICTURE_QUALITY = 75
+
+# For each answer about a clip, the report holds some of the frames that the model got, and some that it marked.
+_MAX_SAMPLED_FRAMES = 8
+_MAX_MARKED_FRAMES = 16
+
+_MAX_FIRST_ANSWER_LENGTH = 200
+_PROVENANCE_FIELDS = ("revision", "served_model", "precision", "device", "budget", "seed")
+
+Json = dict[str, Any]
+
+
+class FinishedCell(NamedTuple):
+    line: Line
+    media: Media | None  # None if the file could not be opened.
+
+
+def write_grid(
+    file: IO[str], cells: Sequence[FinishedCell], standings: Sequence[Standing], checkpoints: Mapping[str, Checkpoint]
+) -> None:
+    """Write all the blocks of the grid. The cells about one input must follow each other."""
+    blocks = _BlockWriter(file)
+    column_specs = [standing.spec for standing in standings]
+    picture_side = _choose_picture_side(count_inputs(cell.line for cell in cells))
+    rows = []
+    for _, group in groupby(cells, key=lambda cell: _name_input(cell.line)):
+        input_cells = list(group)
+        builder = _InputRowsBuilder(input_cells[0].media, blocks, checkpoints)
+        rows += builder.build_rows([cell.line for cell in input_cells], column_specs, picture_side)
+    file.write(render_data_block("rows", {"columns": [standing.title for standing in standings], "rows": rows}))
+
+
+def count_inputs(lines: Iterable[Line]) -> int:
+    return len({_name_input(line) for line in lines})
+
+
+def render_data_block(block_id: str, content: Any) -> str:
+    # With no "<" in it, the content cannot end its own tag.
+    content_json = json.dumps(content, separators=(",", ":")).replace("<", "\\u003c")
+    return f'<script type="application/json" id="{block_id}">{content_json}</script>\n'
+
+
+class _BlockWriter:
+    """Writes each distinct block once. Inputs of one size have the same tiles, for example, and share that block."""
+
+    def __init__(self, file: IO[str]) -> None:
+        self._file = file
+        self._written_ids: set[str] = set()
+
+    def add(self, content: Any) -> str:
+        """Write a block unless it is there already, and return its id."""
+        block_id = "b" + hashlib.blake2b(json.dumps(content).encode(), digest_size=8).hexdigest()
+        if block_id not in self._written_ids:
+            self._written_ids.add(block_id)
+            self._file.write(render_data_block(block_id, content))
+        return block_id
+
+
+class _InputRowsBuilder:
+    """Builds the rows about one input, and writes the blocks that they refer to."""
+
+    def __init__(self, media: Media | None, blocks: _BlockWriter, checkpoints: Mapping[str, Checkpoint]) -> None:
+        self._media = media
+        self._blocks = blocks
+        self._checkpoints = checkpoints
+        self._frame_indices = {0}  # The frames of a clip that its cells show. The first is the row's thumbnail.
+
+    def build_rows(self, lines: Sequence[Line], column_specs: Sequence[str], picture_side: int) -> list[Json]:
+        """Return a row for each prompt."""
+        lines_by_prompt: dict[str, dict[str, Line]] = {}  # The inner key is the column's spec.
+        cells: dict[tuple[str, str], Json] = {}  # By prompt and column spec.
+        for line in lines:
+            lines_by_prompt.setdefault(line["prompt"], {})[line["column"]] = line
+            cells[line["prompt"], line["column"]] = self._build_cell(line)
+        picture_block_id = self._add_pictures(picture_side)  # Only now is it known which frames the cells need.
+
+        rows = []
+        for prompt, lines_by_column in lines_by_prompt.items():
+            row_lines = list(lines_by_column.values())
+            right_answers = dict.fromkeys(row_lines[0]["expected"])
+            row = {
+                "file": _name_input(row_lines[0]),
+                "picture": picture_block_id,
+                "prompt": prompt,
+                "expected": " or ".join(_show_expected(answer) for answer in right_answers),
+                "answers": _count_distinct_answers(row_lines),
+                "cells": [cells.get((prompt, spec)) for spec in column_specs],
+            }
+            rows.append(row)
+        return rows
+
+    def _build_cell(self, line: Line) -> Json:
+        if not has_answer(line):
+            return {"error": line["error"], "score": line.get("correct")}
+        cell = {
+            "html": render_markdown(line["text"]),
+            "facts": _list_facts(line),
+            "seconds": line["seconds"],
+            "command": line["command"],
+            "id": make_answer_id(line),
+            # This is the rule's score. The script lays the grades over it, which the scores section holds.
+            "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct"),
+            "given": line.get("given"),
+            "rule": line.get("rule"),
+            "fields": _list_fields(line),
+        }
+        if is_incomplete(line):
+            cell["incomplete"] = True
+        cell["made"] = self._blocks.add(_describe_provenance(line))
+        checkpoint = self._checkpoints.get(line["model"])
+        if self._media and checkpoint:
+            cell |= self._draw_answer(line, self._media, checkpoint)
+        return cell
+
+    def _draw_answer(self, line: Line, media: Media, checkpoint: Checkpoint) -> Json:
+        """Return the fields of a cell that show how the model tiled its input, and what it marked there."""
+        visual = _plan_again(line, media, checkpoint)
+        grounded = checkpoint.family.grounding.parse(line["text"], [visual])
+        notes = [f"Resized to {show_size(visual.layout.resized)}."]
+        notes += [str(warning) for warning in list_detail_warnings(visual)]
+        notes += [str(note) for note in visual.layout.notes]
+        if isinstance(media, Clip):
+            notes.append(f"The model got {plural(len(visual.layout.frames), 'frame')}; this report holds a selection.")
+            marked_times_s = [time for mark in grounded.marks for time in mark.times]
+            visual = _select_frames(visual, marked_times_s)
+            self._frame_indices.update(visual.layout.frames)
+
+        ground_truth = [mark for answer in line["expected"] for mark in parse_places(answer) or ()]
+        has_marks = bool(grounded.marks or ground_truth)
+        scene = build_scene(visual, build_tile_layers(visual.layout, on=not has_marks))
+        return {
+            "html": render_prose(grounded),
+            "notes": self._blocks.add(notes),
+            # Without its name, the scene can be shared by all inputs of this size. The script puts the name back.
+            "scene": self._blocks.add(scene | {"name": ""}),
+            "marks": build_ground_truth_layers(ground_truth) + build_mark_layers(grounded.marks, 0),
+        }
+
+    def _add_pictures(self, side: int) -> str | None:
+        """Write the input's pictures as a block of data URLs by frame index, and return its id. A still is frame 0."""
+        if not self._media:
+            return None
+        media = self._media.whole
+        try:
+            if isinstance(media, Clip):
+                indices = sorted(self._frame_indices)
+                frames = (shrink_image(frame, min(side, _MAX_FRAME_SIDE)) for frame in media.load_frames(indices))
+                urls = [encode_data_url(frame, _PICTURE_QUALITY) for frame in frames]
+            else:
+                indices = [0]
+                urls = [encode_data_url(shrink_image(media.load(2 * side), side), _PICTURE_QUALITY)]
+        except UserError:
+            return None  # The file has gone since it was answered.
+        return self._blocks.add(dict(zip(indices, urls, strict=True)))
+
+
+def _choose_picture_side(input_count: int) -> int:
+    side = round((_TOTAL_PICTURE_PIXELS / max(input_count, 1)) ** 0.5)
+    return min(max(side, _MIN_PICTURE_SIDE), _MAX_PICTURE_SIDE)
+
+
+def _name_input(line: Line) -> str:
+    """Return a name such as "scan.pdf, page 2, region 0,0,200,100"."""
+    parts = [line["file"]]
+    if line["page"]:
+        parts.append(f"page {line['page']}")
+    if line.get("asked_region"):
+        parts.append(line["asked_region"])
+    return ", ".join(parts)
+
+
+def _show_expected(answer: str) -> str:
+    """Return a right answer in words. Boxes and points are only counted, since the picture shows them."""
+    places = parse_places(answer)
+    if places is not None:
+        return plural(len(places), "place")
+    expected_object = parse_object(answer)
+    if expected_object:
+        return "; ".join(f"{name}: {shown(value)}" for name, value in leaves(expected_object))
+    return answer
+
+
+def _count_distinct_answers(lines: Sequence[Line]) -> int:
+    """Return how many different answers a row has. If all are right, they count as one however they are worded."""
+    answers = [line for line in lines if has_answer(line)]
+    if all(line.get("correct") == 1 for line in answers):
+        return 1
+    return len({normalize(line["text"]) for line in answers})
+
+
+def _list_facts(line: Line) -> list[str]:
+    """Return the short facts that stand under an answer: its costs, and anything unusual about it."""
+    facts = [f"{line['seconds']:.1f} s"]
+    visual_tokens = get_visual_tokens(line)
+    if visual_tokens:
+        facts.append(plural(visual_tokens, "visual token"))
+    if line.get("cost") is not None:
+        facts.append(show_money(line["cost"]))
+
+    closer = line.get("closer")
+    if closer and closer["kept"] is None:
+        facts.append("first answer kept")
+    elif closer:
+        facts.append(f"at first: {closer['first_text'][:_MAX_FIRST_ANSWER_LENGTH]}")
+
+    if is_cut_in_reasoning(line):
+        facts.append("cut off while reasoning: raise the answer length")
+    elif is_loop(line):
+        facts.append("repeated itself")
+    elif line["finish"] != "stop":
+        facts.append("cut off")
+    return facts
+
+
+def _list_fields(line: Line) -> list[Json]:
+    """Return an answer's extracted fields, with their scores if they have any."""
+    if line.get("field_scores"):
+        return line["field_scores"]
+    return [{"name": name, "given": shown(value)} for name, value in leaves(line.get("data") or {}) if name]
+
+
+def _describe_provenance(line: Line) -> str:
+    """Return the weights, settings and library versions that made an answer, as one text."""
+    parts = [f"{name.replace('_', ' ')} {line[name]}" for name in _PROVENANCE_FIELDS if line.get(name)]
+    parts += [f"{library} {version}" for library, version in line["versions"].items()]
+    return ", ".join(parts)
+
+
+def _plan_again(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
+    """Work out the layout in which the model got its input, since a line does not store that."""
+    closer = line.get("closer")
+    if closer and closer["kept"] is not None:  # The answer came from a closer look at one region.
+        box = closer["regions"][closer["kept"]]
+        budget = line["visual_tokens"]
+    else:
+        box = line.get("region")  # Trimming may have made this narrower than the region that was asked about.
+        budget = None if line["budget"] == "released" else line["budget"]
+    seen = cut_region(media, parse_region(box, line.get("span")))
+    (visual,) = plan(checkpoint.geometry, [seen], budget, line["pruning"])
+    return visual
+
+
+def _select_frames(visual: Visual, marked_times_s: list[float]) -> Visual:
+    """Return a clip's visual with only the frames that the report holds."""
+    layout = visual.layout
+    last_frame = layout.timeline.count - 1
+    marked_frames = sorted({min(round(time * layout.timeline.fps), last_frame) for time in marked_times_s})
+    frames = {*pick_evenly(layout.frames, _MAX_SAMPLED_FRAMES), *pick_evenly(marked_frames, _MAX_MARKED_FRAMES)}
+    return replace(visual, layout=replace(layout, frames=tuple(sorted(frames)), frames_per_group=1))

@@ -1,0 +1,192 @@
+"""Asks the cells of a batch that have no answer yet.
+
+The models on this machine take turns, and the model on each server runs beside them. Each model works on several
+cells at once.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from itertools import groupby
+from typing import NamedTuple
+
+from vlmdemo.chat.column import Column, group_by_model
+from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.export.command import make_command
+from vlmdemo.chat.record import make_answer_record
+from vlmdemo.core.errors import Unable, UserError
+from vlmdemo.core.options import Options
+from vlmdemo.engine.answer import Progress, Token
+from vlmdemo.engine.background import merge_streams, merge_with_limit
+from vlmdemo.engine.engine import Engine
+from vlmdemo.evals.batches.questions import Question
+from vlmdemo.evals.batches.running.cells import Cell, Outcome
+from vlmdemo.evals.batches.running.progress import ProgressTracker
+from vlmdemo.evals.batches.storage.results import Line, has_answer
+from vlmdemo.families.request import Request, Turn
+from vlmdemo.media import Media
+
+_Events = Generator[Progress | Line, None, None]
+
+
+class _Prefill(NamedTuple):
+    """The work before an answer's first token. Of one model's cells that agree in all this, only the first does it."""
+
+    media: Media | None
+    budget: object
+    pruning: float
+    trim: bool
+    prompt: str
+    column_texts_digest: str
+    closer_column: Column | None  # A column that takes a closer look shares its time with no other.
+
+
+class CellRunner:
+    """Runs the cells that are not done. Use each runner once."""
+
+    def __init__(
+        self,
+        cells: Sequence[Cell],
+        *,
+        engine: Engine,
+        options: Options,
+        served_models: Mapping[Column, str | None],
+        show_path: Callable[[Question], str],
+        store_outcome: Callable[[Cell, Outcome], Line],
+    ) -> None:
+        """Prepare to run those of the cells that have no line.
+
+        `served_models` has the identity of each server's model. `store_outcome` writes a finished cell to disk and
+        returns its line, and is called for one cell at a time.
+        """
+        self._pending = [cell for cell in cells if cell.line is None]
+        self._engine = engine
+        self._options = options
+        self._served_models = served_models
+        self._show_path = show_path
+        self._store_outcome = store_outcome
+        self._storing = threading.Lock()
+        self._progress = ProgressTracker(len(cells), [cell.column for cell in self._pending])
+        self._cache_namespace = secrets.token_hex(8)  # The batch shares the engine's caches with no other visitor.
+
+    def run(self, columns: Sequence[Column]) -> _Events:
+        """Yield progress, and each cell's line once it is stored."""
+        server_streams = []
+        cells_by_local_model = []
+        for indices in group_by_model(columns, self._engine.is_loaded):
+            model_columns = [columns[index] for index in indices]
+            cells = [cell for cell in self._pending if cell.column in model_columns]
+            if not cells:
+                continue
+            if model_columns[0].server:
+                server_streams.append(self._run_model(cells))
+            else:
+                cells_by_local_model.append(cells)
+        yield from merge_streams([*server_streams, self._run_models_in_turn(cells_by_local_model)])
+
+    def _run_models_in_turn(self, cells_by_model: list[list[Cell]]) -> _Events:
+        for cells in cells_by_model:
+            yield from self._run_model(cells)
+
+    def _run_model(self, cells: list[Cell]) -> _Events:
+        """Load one model and run its cells, several at a time."""
+        load_error = yield from self._load_model(cells)
+        # Within one input, the cells with the same budget follow each other, since they can share its encoding.
+        cells_by_input = [
+            sorted(same_input, key=self._show_budget) for _, same_input in groupby(cells, key=lambda cell: cell.media)
+        ]
+        server = cells[0].column.server
+        if server:
+            # A server can reuse an input only once it has answered on it, so one input's cells go one by one.
+            queues = cells_by_input
+            max_concurrent = server.concurrency
+        else:
+            queues = [[cell] for same_input in cells_by_input for cell in same_input]
+            max_concurrent = self._engine.max_concurrent_requests
+            if any(cell.column.merge_options(self._options).closer for cell in cells):
+                max_concurrent = 1  # The next file would evict the features that a closer look comes back to.
+        prefill_times_s: dict[_Prefill, float] = {}
+        streams = [self._run_queue(queue, load_error, prefill_times_s) for queue in queues]
+        yield from merge_with_limit(streams, max_concurrent)
+
+    def _show_budget(self, cell: Cell) -> str:
+        return str(cell.column.budget or self._options.budget)
+
+    def _load_model(self, cells: list[Cell]) -> Generator[Progress, None, str]:
+        """Load the cells' model, and return why that failed, or "".
+
+        This is a step of its own, so that a model that cannot be loaded is tried once and not for every cell.
+        """
+        first_askable = next((cell for cell in cells if not cell.problem), None)
+        if first_askable is None:
+            return ""
+        try:
+            with closing(self._engine.load(self._make_request(first_askable, Turn.from_user()))) as steps:
+                for step in steps:
+                    yield self._progress.describe(step.message)
+        except UserError as error:
+            return str(error)
+        return ""
+
+    def _run_queue(self, cells: list[Cell], load_error: str, prefill_times_s: dict[_Prefill, float]) -> _Events:
+        """Answer and store these cells one after another."""
+        for cell in cells:
+            start_time = time.monotonic()
+            error = cell.problem or load_error
+            if error:
+                outcome: Outcome = {"error": error}
+            else:
+                outcome = yield from self._ask(cell, prefill_times_s)
+            with self._storing:
+                line = self._store_outcome(cell, outcome)
+                if has_answer(outcome):
+                    self._progress.record_answer(cell.column, start_time)
+                else:
+                    self._progress.record_failure(cell.column)
+            yield line
+
+    def _ask(self, cell: Cell, prefill_times_s: dict[_Prefill, float]) -> Generator[Progress, None, Outcome]:
+        """Put a cell's question to its model, and return the answer's record or the error.
+
+        A column that finds its input already encoded by another would seem the faster of the two. So each cell is
+        charged the time to the first token of the cell that did this prefill first, which `prefill_times_s` keeps.
+        """
+        assert cell.media
+        turn = Turn.from_user(cell.question.prompt, (cell.media,), cell.question.task)
+        request = self._make_request(cell, turn)
+        exchange = Exchange(turn, request=request)
+        answer = exchange.answer
+        activity = f"{cell.media.name} in {cell.column.title}"
+        saved_s = 0.0
+        with closing(exchange.run(self._engine.answer(request))) as events:
+            for event in events:
+                if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:
+                    prefill = _Prefill(
+                        media=cell.media,
+                        budget=answer.started.budget,
+                        pruning=request.options.pruning,
+                        trim=request.options.trim,
+                        prompt=turn.text,
+                        column_texts_digest=cell.column.texts_digest,
+                        closer_column=cell.column if answer.closer else None,
+                    )
+                    full_prefill_s = prefill_times_s.setdefault(prefill, event.seconds)
+                    saved_s = full_prefill_s - event.seconds
+                yield self._progress.describe(activity)
+        if exchange.error:
+            return {"error": exchange.error, "model_failed": exchange.error_type is Unable}
+
+        outcome = make_answer_record(exchange)
+        outcome["seconds"] = round(answer.tokens[-1].seconds + saved_s, 3)
+        outcome["command"] = make_command([exchange], [self._show_path(cell.question)])
+        outcome["sha256"] = cell.media.digest
+        if cell.column.server:
+            outcome["served_model"] = self._served_models[cell.column]
+        return outcome
+
+    def _make_request(self, cell: Cell, turn: Turn) -> Request:
+        request = cell.column.make_request([turn], self._options, self._cache_namespace)
+        return replace(request, evict_after=True)
