@@ -17,7 +17,7 @@ from vlmdemo.chat.history.history import History
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve_if_known
-from vlmdemo.evals.batches.running import batch as run
+from vlmdemo.evals.batches.running import cells
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.parts.tabs.address import TabAddress
@@ -126,8 +126,8 @@ def test_the_same_files_are_not_added_twice_after_a_restart(page, pictures, tmp_
 def test_a_run_that_is_stopped_at_once_leaves_the_earlier_report(page, pictures, tmp_path, monkeypatch):
     page.add(*pictures)
     assert "3 cells done" in page.run()
-    stopped, open_media = threading.Event(), run.open_media
-    monkeypatch.setattr(run, "open_media", lambda *arguments: stopped.wait(60) and open_media(*arguments))
+    stopped, open_media = threading.Event(), cells.open_media
+    monkeypatch.setattr(cells, "open_media", lambda *arguments: stopped.wait(60) and open_media(*arguments))
     page.tab.start_batch(page.call())
     page.tab.stop_batch(page.call())
     stopped.set()
