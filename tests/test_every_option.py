@@ -29,7 +29,7 @@ from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.export.script import make_script
 from vlmdemo.chat.record import make_answer_record, read_recorded_options
 from vlmdemo.cli.arguments import parse_arguments
-from vlmdemo.core.options import OPTIONS, SAMPLING_OPTIONS, SHARED_OPTIONS, Options
+from vlmdemo.core.options import OPTIONS, SAMPLING_OPTIONS, SHARED_OPTIONS, Options, explain_ignored_sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Closer
 from vlmdemo.engine.checkpoints import resolve
@@ -290,6 +290,8 @@ def test_an_option_that_is_unset_changes_nothing_that_is_stored_or_sent(request,
     assert batch_key(several_options, fixture) == "c39044ef1cd8eeb15520545e"
     assert contestant(sampling, fixture) == (QWEN, "float32, budget 256, temperature 0.5")
     assert list(server_body(sampling, fixture)["extra_body"]) == ["top_k", "repetition_penalty", "skip_special_tokens"]
+
+    assert "greedy: top-k and top-p apply" in explain_ignored_sampling(Options(top_k=5))
 
     chat = converse(sampling)
     assert list(make_answer_record(chat.get_exchange(0)))[-14:] == [

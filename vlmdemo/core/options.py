@@ -351,5 +351,6 @@ def explain_ignored_sampling(options: Options) -> str:
     ignored = [option for option in SAMPLING_OPTIONS if option.needs_temperature]
     if options.temperature or all(option.is_neutral(options.get(option)) for option in ignored):
         return ""
-    *labels, last_label = sorted(option.label.lower() for option in ignored)
+    # The note is saved with its answer, so it names only options that are stored.
+    *labels, last_label = sorted(option.label.lower() for option in ignored if is_stored(option, options.get(option)))
     return f"This answer is greedy: {', '.join(labels)} and {last_label} apply only with a temperature above 0."
