@@ -15,6 +15,7 @@ decode step: also loading a model, encoding an image, and a token from a model t
 import math
 import time
 from concurrent.futures import Future
+from typing import Literal
 
 from vlmdemo.core.errors import Busy, UserError
 from vlmdemo.core.settings import Settings
@@ -133,17 +134,27 @@ class Scheduler:
             task = min(candidates, key=self._rank_for_admission)
             candidates.remove(task)
             try:
-                has_turn = blocked is None or self._can_overtake(task, blocked)
-                if has_turn and self._has_slot(task) and self._make_way_for_load(task):
-                    if self._make_room(task):
-                        self._start(task)
-                        continue
-                    if blocked is None:
-                        blocked = task
-                task.status = self._describe_wait(task)
+                result = self._try_to_start(task, blocked)
+                if result == "lacks memory" and blocked is None:
+                    blocked = task
+                if result != "started":
+                    task.status = self._describe_wait(task)
             except Exception as error:  # It must not reach the loop, which would end every task.
                 task.end(error)
         self.remove_ended()
+
+    def _try_to_start(self, task: Task, blocked: Task | None) -> Literal["started", "lacks turn", "lacks memory"]:
+        """Start a task if it can start, which may preempt or end others, and return what became of it."""
+        if blocked is not None and not self._can_overtake(task, blocked):
+            return "lacks turn"
+        if not self._has_slot(task):
+            return "lacks turn"
+        if not self._make_way_for_load(task):
+            return "lacks turn"
+        if not self._make_room(task):
+            return "lacks memory"
+        self._start(task)
+        return "started"
 
     def _rank_for_admission(self, task: Task) -> tuple[bool, float]:
         """Return a sort key that puts requests before prefetches, and then the client that has waited longest."""
