@@ -103,6 +103,7 @@ def test_each_way_of_saving_gives_the_same(read, tmp_path, content):
             workbook(["file", "prompt", "expected"], ["b.png", "When?", time(9, 30)]),
             "row 2: its expected is a time",
         ),
+        (f"file,prompt\n/9j/{'A' * 60}é,Who?", "row 2: its file holds a picture that is damaged"),
         (b"PK\x03\x04 cut short", "cannot be read as XLSX"),
         (b"\x89PNG\0\0\0\rIHDR", "not a CSV, XLSX, JSON or Parquet"),
     ],

@@ -77,6 +77,8 @@ def parse_file(cell: Any) -> str | bytes:
         return base64.b64decode(encoded[1] + "==")  # Padding may be missing, and too much does no harm.
     except binascii.Error:
         raise UserError("holds a picture that is cut short") from None
+    except ValueError:  # It has a character that is not ASCII.
+        raise UserError("holds a picture that is damaged") from None
 
 
 def parse_answers(cell: Any) -> list[str]:
