@@ -17,6 +17,8 @@ from vlmdemo.evals.scoring.final_answer import (
 from vlmdemo.evals.scoring.numbers import find_final_number
 from vlmdemo.evals.scoring.text import contains_phrase, count_shared_keywords, extract_keywords, normalize
 
+_MIN_LETTERS_IN_OPTION_LIST = 3
+
 # A letter as an expected answer is written: "B", "b." or "(B)".
 _EXPECTED_LETTER = re.compile(r"\(?([a-z])[.)]?", re.IGNORECASE | re.ASCII)
 # A passage that is one letter and nothing else: "B", "(b)." or "Option B".
@@ -96,7 +98,7 @@ def _find_undeclared_letter(text: str, options: Sequence[str]) -> str:
 
     # The whole reply is a letter, or its last sentence is one and does not merely end a list of the options.
     letters = _read_lone_letter(text, options)
-    if not letters and sentences and len(listed_letters) < 3:
+    if not letters and sentences and len(listed_letters) < _MIN_LETTERS_IN_OPTION_LIST:
         letters = _read_lone_letter(sentences[-1], options)
     if letters:
         return _get_only_letter(letters)

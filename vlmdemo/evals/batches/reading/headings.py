@@ -64,7 +64,10 @@ _MAX_HEADING_LENGTH_IN_ERROR = 40
 
 
 def score_as_header(cells: Sequence[object]) -> int:
-    """Return how much a row looks like the header: the number of main roles that it names, or 0 if not the file's."""
+    """Return how much a row looks like the header.
+
+    That is the number of main roles whose headings it has, or 0 if it has no heading for the file.
+    """
     headings = {_normalize(cell) for cell in cells}
     named_roles = [
         role
@@ -137,7 +140,10 @@ class _HeadingPicker:
         self.roles: dict[str, str] = {}
 
     def assign(self, role: str, names: Sequence[str] | None = None) -> None:
-        """If the role has no heading yet, give it the first of these names that is free. They default to its usual."""
+        """If the role has no heading yet, give it the first of these names that is free.
+
+        The names default to those that `HEADINGS_BY_ROLE` lists for the role.
+        """
         if role in self.roles:
             return
         for name in names or HEADINGS_BY_ROLE[role]:

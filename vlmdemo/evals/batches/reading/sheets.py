@@ -25,6 +25,7 @@ _END_PADDING = "\0\x1a"  # Zeros, and the end-of-file mark of DOS.
 _DELIMITERS = ",;\t|"
 _HEADER_SAMPLE_LENGTH = 20_000  # The characters in which each delimiter is tried.
 _FIRST_LINES_LENGTH = 200  # The characters in which delimiters are counted, to break a tie.
+_ROWS_SEARCHED_FOR_ERROR = 5
 _MAX_PARQUET_ROWS = 1_000_000
 _PARQUET_ROWS_PER_READ = 256
 
@@ -132,7 +133,10 @@ def _split_csv(text: str, delimiter: str, strict: bool) -> list[RawRow]:
 
 
 def _parse_workbook(content: bytes) -> Sheet:
-    """Return the one worksheet that holds a table. One with only a file column counts if no other has more."""
+    """Return the one worksheet that holds a table.
+
+    A worksheet whose only known heading is the file's counts as a table only if no other has more.
+    """
     worksheets = read_visible_worksheets(content)
     header_scores = {title: _find_header(raw_rows).score for title, raw_rows in worksheets.items()}
     table_titles = [title for title, score in header_scores.items() if score > 1]
@@ -161,8 +165,8 @@ def _find_header(raw_rows: list[RawRow]) -> _Header:
 
 
 def _make_no_header_error(raw_rows: list[RawRow]) -> UserError:
-    """Return the error for a table with no header. It quotes the widest of the first rows, as the likeliest try."""
-    widest_row = max((raw_row.cells for raw_row in raw_rows[:5]), key=len, default=[])
+    """Return the error for a table with no header. It lists the cells of the widest of the first rows."""
+    widest_row = max((raw_row.cells for raw_row in raw_rows[:_ROWS_SEARCHED_FOR_ERROR]), key=len, default=[])
     return make_no_header_error(widest_row)
 
 

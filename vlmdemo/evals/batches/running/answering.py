@@ -33,7 +33,7 @@ _Events = Generator[Progress | Line, None, None]
 
 
 class _Prefill(NamedTuple):
-    """The work before an answer's first token. Of one model's cells that agree in all this, only the first does it."""
+    """Identifies the work before an answer's first token. A model's cells that agree in all this can share it."""
 
     media: Media | None
     budget: object
@@ -96,7 +96,8 @@ class CellRunner:
         load_error = yield from self._load_model(cells)
         # Within one input, the cells with the same budget follow each other, since they can share its encoding.
         cells_by_input = [
-            sorted(same_input, key=self._show_budget) for _, same_input in groupby(cells, key=lambda cell: cell.media)
+            sorted(same_input, key=self._get_budget_sort_key)
+            for _, same_input in groupby(cells, key=lambda cell: cell.media)
         ]
         server = cells[0].column.server
         if server:
@@ -108,11 +109,12 @@ class CellRunner:
             max_concurrent = self._engine.max_concurrent_requests
             if any(cell.column.merge_options(self._options).closer for cell in cells):
                 max_concurrent = 1  # The next file would evict the features that a closer look comes back to.
-        prefill_times_s: dict[_Prefill, float] = {}
+        prefill_times_s: dict[_Prefill, float] = {}  # See `_ask`.
         streams = [self._run_queue(queue, load_error, prefill_times_s) for queue in queues]
         yield from merge_with_limit(streams, max_concurrent)
 
-    def _show_budget(self, cell: Cell) -> str:
+    def _get_budget_sort_key(self, cell: Cell) -> str:
+        """Return the cell's budget as text, since it may be a number or a word such as "auto"."""
         return str(cell.column.budget or self._options.budget)
 
     def _load_model(self, cells: list[Cell]) -> Generator[Progress, None, str]:
@@ -189,4 +191,4 @@ class CellRunner:
 
     def _make_request(self, cell: Cell, turn: Turn) -> Request:
         request = cell.column.make_request([turn], self._options, self._cache_namespace)
-        return replace(request, evict_after=True)
+        return replace(request, evict_after=True)  # Otherwise the caches would grow with every file of the batch.
