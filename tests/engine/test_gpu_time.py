@@ -58,7 +58,7 @@ def test_a_column_whose_picture_cannot_be_prepared_fails_alone(lent, monkeypatch
     def fail(visual):
         raise ValueError("in the processor")
 
-    monkeypatch.setattr(lent.pool.models[0].network.pixels, "preprocessed", fail)
+    monkeypatch.setattr(lent.pool.models[0].network.pixels, "preprocess_ahead", fail)
     comparison = talk(conversation_of("isaac", "qwen3_vl", max_new_tokens=2), lent, user("Hi", CAT))
     failed, sound = (thread[0] for thread in comparison.threads)
     assert "in the processor" in failed.error
