@@ -26,23 +26,23 @@ def select_rows(logits: Tensor, indices: list[int]) -> Tensor:
 def forward_on_shared_cache(lean: LeanStep, buffers: Sequence[Tensor], inputs: Tensor, length: int) -> Tensor:
     """Return the logits for the first rows of the shared cache, each of which is read up to `length` and masked.
 
-    `inputs` is [3, rows]: the tokens, their positions, and the slots that take their keys and values. No shape depends
-    on those values, so a CUDA graph can record this.
+    `inputs` is [3, rows]: the tokens, their positions, and the indices at which to write their keys and values. No
+    shape depends on those numbers, so a CUDA graph can record this.
     """
-    tokens, positions, slots = inputs
-    rows = len(slots)
+    tokens, positions, write_indices = inputs
+    row_count = len(write_indices)
     _, _, kv_heads, _, head_size = buffers[0].shape
-    row_indices = torch.arange(rows, device=inputs.device)
-    is_padding = torch.arange(length, device=inputs.device) > slots[:, None]  # [rows, length]
-    mask = buffers[0].new_zeros(rows, kv_heads, length).masked_fill_(is_padding[:, None], -torch.inf)
-    mask = mask.view(rows * kv_heads, 1, length)
+    row_indices = torch.arange(row_count, device=inputs.device)
+    is_padding = torch.arange(length, device=inputs.device) > write_indices[:, None]  # [rows, length]
+    mask = buffers[0].new_zeros(row_count, kv_heads, length).masked_fill_(is_padding[:, None], -torch.inf)
+    mask = mask.view(row_count * kv_heads, 1, length)
 
     def attend(layer_index: int, queries: Tensor, new_keys_and_values: Tensor, scale: float) -> Tensor:
         buffer = buffers[layer_index]
-        buffer[:, row_indices, :, slots] = new_keys_and_values
-        keys, values = buffer[:, :rows, :, :length].view(2, rows * kv_heads, length, head_size)
-        # This is written out, because with a mask a GPU's fused attention kernels would give each head's whole length
-        # to a single block of threads.
+        buffer[:, row_indices, :, write_indices] = new_keys_and_values
+        keys, values = buffer[:, :row_count, :, :length].view(2, row_count * kv_heads, length, head_size)
+        # `scaled_dot_product_attention` would be slow here. With a mask, its GPU kernels leave each head's whole
+        # length to a single block of threads.
         scores = mask.baddbmm(queries.flatten(0, 1), keys.mT, alpha=scale)
         return scores.softmax(-1).bmm(values)
 

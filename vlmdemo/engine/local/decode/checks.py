@@ -39,7 +39,7 @@ def measure_seconds(step: Step, rows: Sequence[Row]) -> float:
 
 
 def _run_trial(step: Step, rows: Sequence[Row]) -> Tensor:
-    """Return the logits of a few steps side by side, and put the caches' lengths back."""
+    """Return the logits of a few steps, as [rows, steps * vocabulary], and restore the caches' lengths."""
     lengths = [row.kv.length for row in rows]
     # What the other trial wrote is cleared, or a step that wrote nothing would pass.
     for row in rows:

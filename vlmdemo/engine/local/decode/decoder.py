@@ -1,4 +1,4 @@
-"""Taking each decode step in the fastest way that is known to be right for the model: graph, lean or plain."""
+"""Takes each decode step in the fastest way that the model allows: graph, lean or plain."""
 
 import logging
 from collections.abc import Callable, Sequence
@@ -17,10 +17,15 @@ from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.engine.local.reuse.shared import SharedCache
 from vlmdemo.families.network import Network
 
-# If no prefetch has recorded a graph, it is recorded after so many steps, so that it never delays the first words.
+# If no prefetch has recorded a graph, it is recorded after this many steps, so that it never delays the first words.
 _STEPS_BEFORE_RECORDING = 32
 _STEPS_BEFORE_RETRY = 256  # After a recording that failed or found no memory.
 _MAX_RECORDING_FAILURES = 3  # Then graphs are given up for this model. A lack of memory does not count.
+
+# The made-up sequences of `measure_errors`. Their lengths differ, so that a batch of them needs padding.
+_TRIAL_LENGTHS = (1, 5, 2)
+_TRIAL_BLOCK_TOKENS = 64
+_FIRST_TRIAL_TOKEN = 50  # Any ordinary token would do.
 
 log = logging.getLogger(__name__)
 
@@ -40,11 +45,11 @@ class Decoder:
         self._steps_until_recording = _STEPS_BEFORE_RECORDING
         self._recording_failures = 0
 
-        self.method = "lean"  # How the latest step was taken: "graph", "lean" or "plain".
         reason = why_not_lean(network)
         if reason:
             log.info("Decoding with the plain step, since %s.", reason)
-            self.method = "plain"
+        self._can_use_lean = not reason
+        self.method = "plain" if reason else "lean"  # How the latest step was taken: "graph", "lean" or "plain".
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """Take one step for these sequences, and return their logits, [rows, vocabulary]."""
@@ -64,7 +69,7 @@ class Decoder:
 
     def build_lean_step(self) -> None:
         """Build the lean step if the model can use it. The first decode step calls this if nothing else has."""
-        if self.method != "plain" and self._lean is None:
+        if self._can_use_lean and self._lean is None:
             # The fused weights replace the model's own, and so must not be inference tensors.
             with torch.inference_mode(False), torch.no_grad():
                 self._lean = LeanStep(self._network)
@@ -75,11 +80,11 @@ class Decoder:
         states = []
         for kv, token, position in rows:
             ids = torch.tensor([token], device=network.model.device)
-            is_visual = torch.zeros(1, dtype=torch.bool)
+            is_slot = torch.zeros(1, dtype=torch.bool)
             positions = torch.full((network.position_axes, 1), position)
             length = kv.length
             try:
-                states.append(network.forward(ids, is_visual, None, positions, kv))
+                states.append(network.forward(ids, is_slot, None, positions, kv))
             finally:
                 kv.length = length  # transformers advanced it, which is left to the caller.
         return network.model.lm_head(torch.stack(states))
@@ -88,8 +93,9 @@ class Decoder:
     def record_graph_for(self, kv: KVCache) -> None:
         """Record now the graph that this sequence would use alone, if graphs are in use."""
         if self._make_recorder and kv.length:
-            self._steps_until_recording = 0
+            self._steps_until_recording = 0  # Skip the countdown.
             self._find_or_record_graph([Row(kv, 0, kv.length)])
+            # Start the countdown again, unless a failed recording has set a longer one.
             self._steps_until_recording = max(self._steps_until_recording, _STEPS_BEFORE_RECORDING)
 
     @torch.inference_mode()
@@ -98,7 +104,7 @@ class Decoder:
         self.build_lean_step()
         if not self._lean:
             return {}
-        rows = [self._make_trial_row(length) for length in (1, 5, 2)]
+        rows = [self._make_trial_row(length) for length in _TRIAL_LENGTHS]
         separate_error = checks.measure_error(self._lean, self.plain_step, rows)
         batched_error = checks.measure_error(self._step_without_graph, self.plain_step, rows)
         errors = {"lean": max(separate_error, batched_error)}
@@ -108,11 +114,12 @@ class Decoder:
         return errors
 
     def _make_trial_row(self, length: int) -> Row:
-        """Return a new sequence of so many arbitrary tokens."""
-        kv = KVCache(len(self._network.language_model.layers), block=64)
+        """Return a new sequence of this many arbitrary tokens."""
+        kv = KVCache(len(self._network.language_model.layers), _TRIAL_BLOCK_TOKENS)
         kv.reserve(length)
         for position in range(length):
-            self.plain_step([Row(kv, 50 + length + position, position)])
+            token = _FIRST_TRIAL_TOKEN + length + position
+            self.plain_step([Row(kv, token, position)])
             kv.length += 1
         return Row(kv, 0, length)
 
@@ -131,12 +138,13 @@ class Decoder:
         return padding <= self._device.max_padding_tokens * len(rows)
 
     def _reserve_shared_cache(self, rows: Sequence[Row], capacity: int) -> bool:
-        """Make room for these sequences in the shared cache, and return whether half of the free memory was enough."""
+        """Make room for these sequences in the shared cache. Return False if that takes over half the free memory."""
 
         def get_max_bytes() -> int:
             return (self._device.free_bytes() + self._shared.nbytes) // 2
 
-        return self._shared.reserve(rows[0].kv, choose_bucket(rows).rows, capacity, get_max_bytes)
+        row_count = choose_bucket(rows).row_count
+        return self._shared.reserve(rows[0].kv, row_count, capacity, get_max_bytes)
 
     def _find_or_record_graph(self, rows: Sequence[Row]) -> GraphStep | None:
         """Return the graph for these sequences. If their bucket has none, count down to recording one."""
@@ -155,7 +163,8 @@ class Decoder:
         try:
             for row in rows:
                 row.kv.ensure_capacity(row.kv.length + checks.TRIAL_STEPS)
-            if self._recorder is None:  # Graphs are checked against the lean step, so that is checked first, once.
+            is_first_recording = self._recorder is None
+            if is_first_recording:  # Graphs are checked against the lean step, so check the lean step itself first.
                 self._drop_lean_step_if_wrong(rows[:1])
             graph = self._record_graph(rows) if self._lean else None
             if graph:
@@ -175,6 +184,7 @@ class Decoder:
         if not self._is_tolerable(error):
             log.warning("Decoding with the plain step, since the lean one is %.1f%% off it.", 100 * error)
             self._lean = None
+            self._can_use_lean = False
             self.method = "plain"
 
     def _keep_if_right_and_faster(self, graph: GraphStep, rows: Sequence[Row]) -> None:
@@ -194,13 +204,20 @@ class Decoder:
         """Move the sequences into the shared cache and record their graph. Return None if memory is short."""
         assert self._lean and self._make_recorder
         caches = [row.kv for row in rows]
-        # A cache of a sequence's own has room for its whole answer. The shared cache gets as much, since growing it
-        # later would end all graphs.
-        wanted_tokens = max(kv.capacity if kv.row is None else kv.length + checks.TRIAL_STEPS for kv in caches)
+        wanted_tokens = max(_choose_shared_capacity(kv) for kv in caches)
         if not self._reserve_shared_cache(rows, round_up_length(wanted_tokens)):
             return None
         bucket = choose_bucket(rows)
-        self._shared.place(caches, bucket.rows)
+        self._shared.place(caches, bucket.row_count)
         if self._recorder is None or not self._shared.graphs:
             self._recorder = self._make_recorder()  # Dropping the old one frees the memory of graphs that are gone.
         return GraphStep(self._lean, self._shared, bucket, self._recorder)
+
+
+def _choose_shared_capacity(kv: KVCache) -> int:
+    """Return how many tokens the shared cache should have room for, to record a graph for this sequence."""
+    is_in_shared_cache = kv.row is not None
+    if is_in_shared_cache:
+        return kv.length + checks.TRIAL_STEPS
+    # Its own buffers have room reserved for its answer. Keep that room, as growing the shared cache drops all graphs.
+    return kv.capacity

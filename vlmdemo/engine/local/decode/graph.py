@@ -22,8 +22,10 @@ _MIN_LENGTH = 512
 
 
 class Bucket(NamedTuple):
-    rows: int
-    length: int
+    """The shape that a graph is recorded for."""
+
+    row_count: int
+    length: int  # The tokens of each cache row that attention reads.
 
 
 def choose_bucket(rows: Sequence[Row]) -> Bucket:
@@ -88,16 +90,17 @@ class GraphStep:
         buffers = shared.buffers
         self._shared = shared
         self._bucket = bucket
-        # The token, position and slot for a row that has no sequence. The slot is the spare one past the capacity.
-        self._idle_input = (0, 0, shared.capacity)
-        inputs = torch.tensor([self._idle_input] * bucket.rows, device=buffers[0].device)
+        # A graph computes every cache row, so unused rows get this token, position and write index. The index is that
+        # of the spare place past the capacity, which nothing reads.
+        self._filler_input = (0, 0, shared.capacity)
+        inputs = torch.tensor([self._filler_input] * bucket.row_count, device=buffers[0].device)
         self._inputs = inputs
         self._replay = record(lambda: forward_on_shared_cache(lean, buffers, inputs.T, bucket.length), inputs.device)
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """Return the logits, [rows, vocabulary]."""
-        cache_rows = self._shared.place([row.kv for row in rows], self._bucket.rows)
-        inputs = [self._idle_input] * self._bucket.rows
+        cache_rows = self._shared.place([row.kv for row in rows], self._bucket.row_count)
+        inputs = [self._filler_input] * self._bucket.row_count
         for cache_row, row in zip(cache_rows, rows, strict=True):
             inputs[cache_row] = row.token, row.position, row.kv.length
         self._inputs.copy_(torch.tensor(inputs), non_blocking=True)

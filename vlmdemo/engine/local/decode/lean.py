@@ -29,7 +29,7 @@ Normalize = Callable[[Tensor], Tensor]
 class Row(NamedTuple):
     """One sequence's input to a decode step.
 
-    The step writes the token's keys and values to the next free slot of `kv`, but leaves `kv.length` for the caller to
+    The step writes the token's keys and values at the index `kv.length`, but leaves that length for the caller to
     advance. So a step that failed can be taken again.
     """
 
@@ -90,7 +90,7 @@ class LeanStep:
         def attend(layer_index: int, queries: Tensor, new_keys_and_values: Tensor, scale: float) -> Tensor:
             outputs = []
             for index, (buffers, length) in enumerate(caches):
-                buffer = buffers[layer_index]
+                buffer = buffers[layer_index]  # [2 (keys, values), KV heads, capacity, head size]
                 buffer.select(2, length).copy_(new_keys_and_values[index])
                 keys, values = buffer.narrow(2, 0, length + 1).chunk(2)
                 row_queries = queries if is_single else queries.narrow(0, index, 1)
@@ -101,7 +101,7 @@ class LeanStep:
         return self.forward(tokens, positions, attend)
 
     def upload_inputs(self, rows: Sequence[Row]) -> Tensor:
-        """Return the rows' tokens, positions and cache slots as [3, rows] on the device, without waiting for a GPU."""
+        """Return the rows' tokens, positions and write indices as [3, rows] on the device, without waiting for it."""
         inputs = torch.tensor([(row.token, row.position, row.kv.length) for row in rows])
         return inputs.to(self._embeddings.device, non_blocking=self._embeddings.is_cuda).T
 
@@ -147,14 +147,14 @@ class _Layer:
 
         self._attention_norm = _build_norm(layer.input_layernorm)
         self._mlp_norm = _build_norm(layer.post_attention_layernorm)
-        self._norms_output = getattr(layer, "norm_after", False)  # OLMo normalizes a block's output, not its input.
+        self._is_post_norm = getattr(layer, "norm_after", False)  # OLMo normalizes a block's output, not its input.
         self._qk_norm: Normalize | None = None
         if hasattr(attention, "q_norm"):
             self._qk_norm = _build_qk_norm(attention, self._query_heads, self._kv_heads)
 
     def add_attention(self, states: Tensor, rotation: Tensor, attend: Attend) -> None:
         rows = len(states)
-        inputs = states if self._norms_output else self._attention_norm(states)
+        inputs = states if self._is_post_norm else self._attention_norm(states)
         # Axis 1 has the query heads, then the key heads, then the value heads.
         qkv = self._qkv_proj(inputs).view(rows, -1, self._head_size)
 
@@ -167,13 +167,13 @@ class _Layer:
         queries = queries.view(rows, self._kv_heads, -1, self._head_size)
         attended = attend(self._index, queries, keys_and_values.view(rows, 2, -1, self._head_size), self._scale)
         output = self._o_proj(attended.reshape(rows, -1))
-        states += self._attention_norm(output) if self._norms_output else output
+        states += self._attention_norm(output) if self._is_post_norm else output
 
     def add_mlp(self, states: Tensor) -> None:
-        inputs = states if self._norms_output else self._mlp_norm(states)
+        inputs = states if self._is_post_norm else self._mlp_norm(states)
         gate, up = self._gate_up_proj(inputs).chunk(2, dim=-1)
         output = self._down_proj(silu(gate).mul_(up))
-        states += self._mlp_norm(output) if self._norms_output else output
+        states += self._mlp_norm(output) if self._is_post_norm else output
 
 
 def _build_norm(module: Any) -> Normalize:
@@ -186,8 +186,8 @@ def _build_norm(module: Any) -> Normalize:
     #   x * weight / sqrt(mean(x²) + epsilon)  =  x * weight * sqrt(n) / hypot(norm(x), sqrt(n * epsilon))
     width = len(weight)
     scaled_weight = weight * width**0.5
-    floor = weight.new_tensor((width * epsilon) ** 0.5)
-    return lambda states: (states * scaled_weight).div_(vector_norm(states, dim=-1, keepdim=True).hypot_(floor))
+    epsilon_term = weight.new_tensor((width * epsilon) ** 0.5)
+    return lambda states: (states * scaled_weight).div_(vector_norm(states, dim=-1, keepdim=True).hypot_(epsilon_term))
 
 
 def _build_qk_norm(attention: Any, query_heads: int, kv_heads: int) -> Normalize:

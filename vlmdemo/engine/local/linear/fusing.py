@@ -18,7 +18,7 @@ Projection = Callable[[Tensor], Tensor]
 def fuse(layers: Sequence[Any]) -> Projection:
     """Return a function that gives the outputs of all these layers side by side, in as few products as possible.
 
-    The layers go on working. Their weights become views of the fused one, so that no weight is held twice.
+    Each layer can still be called alone. Their weights become views of the fused one, so that no weight is held twice.
     """
     projections: list[Projection] = []
     for _, same_class in groupby(layers, type):
@@ -77,16 +77,16 @@ def _fuse_nf4(layers: Sequence[Any]) -> Projection:
     from bitsandbytes import matmul_4bit
     from bitsandbytes.functional import QuantState
 
-    states = [layer.weight.quant_state for layer in layers]
+    quant_states = [layer.weight.quant_state for layer in layers]
     packed = torch.cat([layer.weight.data for layer in layers])
-    scales = torch.cat([state.absmax for state in states])  # bitsandbytes calls a block's scale its absmax.
+    scales = torch.cat([state.absmax for state in quant_states])  # bitsandbytes calls a block's scale its absmax.
     packed_views = packed.split([len(layer.weight) for layer in layers])
-    scale_views = scales.split([len(state.absmax) for state in states])
+    scale_views = scales.split([len(state.absmax) for state in quant_states])
     for layer, packed_view, scale_view in zip(layers, packed_views, scale_views, strict=True):
         layer.weight.data = packed_view
         layer.weight.quant_state.absmax = scale_view
 
-    first = states[0]
-    shape = torch.Size([sum(state.shape[0] for state in states), first.shape[1]])
+    first = quant_states[0]
+    shape = torch.Size([sum(state.shape[0] for state in quant_states), first.shape[1]])
     fused_state = QuantState(scales, shape, first.code, first.blocksize, first.quant_type, first.dtype)
     return lambda inputs: matmul_4bit(inputs, packed, quant_state=fused_state)

@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 # The projections in each group read the same input, so they are packed as one matrix.
 _PROJECTION_GROUPS = (("q_proj", "k_proj", "v_proj"), ("o_proj",), ("gate_proj", "up_proj"), ("down_proj",))
-# Relative to the largest weight. It is not 0, since the smallest bfloat16 values fall between those of float16.
+# The most that float16 may change a weight, as a share of the largest weight. Some change must be allowed, since
+# float16 cannot hold the smallest bfloat16 values exactly.
 _MAX_ROUNDING_ERROR = 1e-6
 _MAX_WEIGHT = 6e4  # float16 overflows just above this.
 _ROWS_PER_CHECK = 256
@@ -119,6 +120,6 @@ def _fits_in_float16(weight: Tensor) -> bool:
     # NumPy starts no further threads, and checking by pieces takes little memory.
     pieces = [piece.numpy() for piece in weight.split(_ROWS_PER_CHECK)]
     largest = max(abs(piece).max() for piece in pieces)
-    if not largest < _MAX_WEIGHT:
+    if not largest < _MAX_WEIGHT:  # Unlike `>=`, this also refuses NaN.
         return False
     return all(abs(piece.astype("float16") - piece).max() <= _MAX_ROUNDING_ERROR * largest for piece in pieces)

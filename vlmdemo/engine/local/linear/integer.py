@@ -9,12 +9,13 @@ from typing import ClassVar, Self
 import torch
 from torch import Tensor, nn
 
-GROUP_SIZE = 32  # So many int4 weights share a scale. With 64, small models misread text.
-BLOCK_ROWS = 64  # The int4 kernel interleaves so many rows, so a packed weight can be cut only at multiples of this.
-_CHUNK_WEIGHTS = 2**19  # So many are quantized at a time, so that the work stays in the processor's cache.
-_REFINEMENTS = 3
+GROUP_SIZE = 32  # The number of int4 weights that share a scale. With 64, small models misread text.
+BLOCK_ROWS = 64  # The int4 kernel interleaves this many rows, so a packed weight can be cut only at its multiples.
+_CHUNK_WEIGHTS = 2**19  # Quantizing this many at a time keeps the work in the processor's cache.
+_OUTPUTS_MULTIPLE = 16  # The int4 kernel accepts only a multiple of this many outputs.
+_REFINEMENT_PASSES = 3
 _TINY = 1e-30  # Keeps a scale from being 0.
-_EXACT_LOGITS = 16
+_EXACT_LOGIT_COUNT = 16  # This many of the highest logits are computed again in float32.
 
 
 class _QuantizedLinear(nn.Module):
@@ -35,14 +36,14 @@ class _QuantizedLinear(nn.Module):
         scales = torch.cat([layer.scales for layer in layers], cls.scales_axis)
         return cls(packed, scales)
 
-    def multiply(self, rows: Tensor) -> Tensor:
-        """Return the product of bfloat16 rows, [rows, inputs], with the weight."""
+    def multiply(self, vectors: Tensor) -> Tensor:
+        """Return the product of bfloat16 vectors, [vectors, inputs], with the weight."""
         raise NotImplementedError
 
     def forward(self, states: Tensor) -> Tensor:
         is_matrix = states.ndim == 2  # as in a decode step, which is spared the reshaping
-        rows = states if is_matrix else states.reshape(-1, states.shape[-1])
-        output = self.multiply(rows.bfloat16().contiguous()).type_as(states)
+        vectors = states if is_matrix else states.reshape(-1, states.shape[-1])
+        output = self.multiply(vectors.bfloat16().contiguous()).type_as(states)
         if self.bias is not None:
             output = output + self.bias
         return output if is_matrix else output.view(*states.shape[:-1], -1)
@@ -59,7 +60,7 @@ class Int4Linear(_QuantizedLinear):
     @staticmethod
     def can_quantize(linear: nn.Linear) -> bool:
         """Return whether the kernel accepts this layer's shape."""
-        return linear.in_features % GROUP_SIZE == 0 and linear.out_features % 16 == 0
+        return linear.in_features % GROUP_SIZE == 0 and linear.out_features % _OUTPUTS_MULTIPLE == 0
 
     @classmethod
     def from_weight(cls, weight: Tensor) -> Self:
@@ -67,8 +68,8 @@ class Int4Linear(_QuantizedLinear):
         chunks = weight.split(blocks_per_chunk * BLOCK_ROWS)
         return cls.concatenate([cls(*_quantize_to_int4(chunk.float())) for chunk in chunks])
 
-    def multiply(self, rows: Tensor) -> Tensor:
-        return torch._weight_int4pack_mm_for_cpu(rows, self.packed, GROUP_SIZE, self.scales.contiguous())
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return torch._weight_int4pack_mm_for_cpu(vectors, self.packed, GROUP_SIZE, self.scales.contiguous())
 
 
 def _quantize_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
@@ -80,8 +81,8 @@ def _quantize_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
     offset = (7 * lowest + 8 * highest) / 15
     mean_weight = groups.mean(-1, keepdim=True)
 
-    # Each round fits a least-squares line from a group's levels to its weights, and the next rounds to that line.
-    for _ in range(_REFINEMENTS):
+    # Each pass rounds the weights to levels, and then fits the scale and offset to those levels by least squares.
+    for _ in range(_REFINEMENT_PASSES):
         levels = _round_to_levels(groups, scale, offset)
         mean_level = levels.mean(-1, keepdim=True)
         levels -= mean_level
@@ -116,17 +117,17 @@ class Int8Linear(_QuantizedLinear):
             integers[rows] = (weight[rows].float() / scales[rows, None]).round_().clamp_(-127, 127)
         return cls(integers, scales)
 
-    def multiply(self, rows: Tensor) -> Tensor:
-        return torch._weight_int8pack_mm(rows, self.packed, self.scales)
+    def multiply(self, vectors: Tensor) -> Tensor:
+        return torch._weight_int8pack_mm(vectors, self.packed, self.scales)
 
 
 class Int8Head(Int8Linear):
     """The output layer. bfloat16 would round the highest logits into ties, so those are computed again in float32."""
 
     def forward(self, states: Tensor) -> Tensor:
-        rows = states.view(-1, states.shape[-1])
-        logits = super().forward(rows).float()
-        top_tokens = logits.topk(_EXACT_LOGITS, sorted=False).indices  # [rows, top tokens]
-        top_weights = self.packed[top_tokens].float()  # [rows, top tokens, inputs]
-        exact_logits = top_weights.bmm(rows.float()[..., None])[..., 0] * self.scales[top_tokens]
+        vectors = states.view(-1, states.shape[-1])
+        logits = super().forward(vectors).float()
+        top_tokens = logits.topk(_EXACT_LOGIT_COUNT, sorted=False).indices  # [vectors, top tokens]
+        top_weights = self.packed[top_tokens].float()  # [vectors, top tokens, inputs]
+        exact_logits = top_weights.bmm(vectors.float()[..., None])[..., 0] * self.scales[top_tokens]
         return logits.scatter_(1, top_tokens, exact_logits).view(*states.shape[:-1], -1)

@@ -20,7 +20,7 @@ def import_bitsandbytes() -> None:
     """
     logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)  # It would report the missing kernel.
     # It downloads through the `kernels` package, and None in `sys.modules` makes the import of that fail.
-    kernels = import_module("kernels")
+    kernels = import_module("kernels")  # It is put back afterwards.
     sys.modules["kernels"] = None  # type: ignore[assignment]
     try:
         import_module("bitsandbytes")

@@ -27,9 +27,7 @@ class _LayerCache(CacheLayerMixin):
         self.is_initialized = False
 
     def lazy_initialization(self, keys: Tensor, values: Tensor) -> None:
-        """Allocate an empty buffer with the dtype, device, heads and head size of these keys."""
-        _, heads, _, head_size = keys.shape
-        self.buffer = keys.new_empty(2, heads, self.capacity, head_size)
+        self._allocate_like(keys)
         self.is_initialized = True
 
     def update(self, keys: Tensor, values: Tensor, *args: Any, **options: Any) -> tuple[Tensor, Tensor]:
@@ -47,7 +45,7 @@ class _LayerCache(CacheLayerMixin):
         self.capacity = capacity
         if self.is_initialized:
             in_use = self.buffer[:, :, : self.length]
-            self.lazy_initialization(in_use, in_use)
+            self._allocate_like(in_use)
             self.buffer[:, :, : self.length] = in_use
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
@@ -60,13 +58,18 @@ class _LayerCache(CacheLayerMixin):
     def get_max_length(self) -> int:
         return -1  # transformers' sign for a cache with no limit
 
+    def _allocate_like(self, example: Tensor) -> None:
+        """Replace the buffer by an empty one with the example's dtype, device, heads and head size."""
+        _, heads, _, head_size = example.shape
+        self.buffer = example.new_empty(2, heads, self.capacity, head_size)
+
 
 class KVCache(Cache):
     """The caches of all layers for one sequence. `length` tokens are in use, and there is room for `capacity`."""
 
-    def __init__(self, layers: int, block: int) -> None:
-        super().__init__(layers=[_LayerCache() for _ in range(layers)])
-        self.block_size = block  # The buffers grow by multiples of this many tokens.
+    def __init__(self, layer_count: int, block_size: int) -> None:
+        super().__init__(layers=[_LayerCache() for _ in range(layer_count)])
+        self.block_size = block_size  # The buffers grow by multiples of this many tokens.
         self.capacity = 0
         # A hash for each token, of it and all before it (see keys.py). Whoever appends tokens appends their hashes.
         self.token_keys: list[bytes] = []

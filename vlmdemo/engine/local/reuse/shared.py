@@ -19,11 +19,11 @@ class SharedCache:
 
     def __init__(self) -> None:
         # For each layer, [2 (keys, values), rows, KV heads, capacity + 1, head size]. A graph computes all of its rows,
-        # so those with no sequence in this step write to the extra slot at the end, where they do no harm.
+        # so those with no sequence in this step write to the spare place at the end, where they do no harm.
         self.buffers: list[Tensor] = []
         self.rows = 0
         self.capacity = 0
-        # By the rows and the length that each covers. None means that the graph was slower than the step without it.
+        # The CUDA graphs by their bucket, (row count, length). None marks one that was slower than using no graph.
         self.graphs: dict[tuple[int, int], Any] = {}
         self._occupants = WeakValueDictionary[int, KVCache]()
 
@@ -49,7 +49,7 @@ class SharedCache:
         return False
 
     def place(self, caches: Sequence[KVCache], rows: int) -> list[int]:
-        """Give each cache one of the first `rows` rows, and return those. A cache that already has one keeps it."""
+        """Put each cache in one of the first `rows` rows, unless it is in one already. Return each cache's row."""
         taken_rows = {kv.row for kv in caches}
         free_rows = [row for row in range(rows) if row not in taken_rows]
         free_rows.sort(key=lambda row: self._find_occupant(row) is not None)  # An empty row saves a copy.
