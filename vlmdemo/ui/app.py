@@ -67,17 +67,17 @@ _MAX_CLEAN_UP_INTERVAL_S = 60
 class App(NamedTuple):
     """The app as it is built, before it is served."""
 
-    page: gr.Blocks
+    blocks: gr.Blocks
     routes: list[Route]  # those that are not Gradio's
     owner_secret: str  # opens the history of the machine's owner; empty if there is no such history
 
 
 def launch(settings: Settings) -> tuple[gr.Blocks, str]:
-    """Start serving in the background. Return the page, and the URL at which its owner should open it."""
+    """Start serving in the background. Return Gradio's app, and the URL at which the owner should open it."""
     uploads = Uploads(bool(settings.login))
-    page, routes, owner_secret = build(settings, uploads)
+    blocks, routes, owner_secret = build(settings, uploads)
     try:
-        page.launch(
+        blocks.launch(
             server_name=settings.host,
             server_port=settings.port,
             prevent_thread_lock=True,
@@ -106,8 +106,8 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             "host is not this machine. Choose another --port or --host."
         ) from error
     if owner_secret:
-        return page, f"{page.local_url}?token={owner_secret}"
-    return page, str(page.local_url)
+        return blocks, f"{blocks.local_url}?token={owner_secret}"
+    return blocks, str(blocks.local_url)
 
 
 def build(settings: Settings, uploads: Uploads) -> App:
@@ -115,24 +115,25 @@ def build(settings: Settings, uploads: Uploads) -> App:
     services = _create_services(settings, uploads)
     engine = services.engine
     picker = services.picker
-    call_limiter = CallLimiter(settings.max_queue + MAX_RUNNING_PER_CLIENT)
-    with picker.use_page_menu(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as page:
-        _add_components(page, services)
+    max_calls_per_caller = settings.max_queue + MAX_RUNNING_PER_CLIENT  # those that wait, and those that run
+    call_limiter = CallLimiter(max_calls_per_caller)
+    with picker.use_page_menu(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as blocks:
+        _add_components(blocks, services)
         add_endpoints(engine, picker, settings, call_limiter)
 
     # Gradio is not to limit how many of an event run at once: the engine's scheduler decides who uses the device, and
     # tells those who wait.
     max_queued_events = _QUEUED_EVENTS_PER_THREAD * _count_event_threads(settings)
-    page.queue(default_concurrency_limit=None, max_size=max_queued_events)
-    admit_only_uploads(page, uploads)
-    patch_gradio(page)
+    blocks.queue(default_concurrency_limit=None, max_size=max_queued_events)
+    admit_only_uploads(blocks, uploads)
+    patch_gradio(blocks)
 
-    threading.Thread(target=_clean_up_periodically, args=(page, services), daemon=True).start()
+    threading.Thread(target=_clean_up_periodically, args=(blocks, services), daemon=True).start()
     warm_up_worker()
 
     routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route]
     routes += OpenAIRoutes(engine, picker, settings, call_limiter).routes
-    return App(page, routes, services.visitors.owner_secret)
+    return App(blocks, routes, services.visitors.owner_secret)
 
 
 def _create_services(settings: Settings, uploads: Uploads) -> Services:
@@ -146,13 +147,13 @@ def _create_services(settings: Settings, uploads: Uploads) -> Services:
     )
 
 
-def _add_components(page: gr.Blocks, services: Services) -> None:
+def _add_components(blocks: gr.Blocks, services: Services) -> None:
     """Add the header, the four tabs, and the navigation between them to the page that is being built."""
     settings = services.settings
     create_static_html(_HEADER.format(log_out=_LOG_OUT if settings.login else ""))
     add_size_warning(settings)
 
-    # The tabs' addresses lie outside the tabs, since Gradio draws a tab's components only once it is opened.
+    # Each of these holds a `TabAddress`. They lie outside the tabs, since Gradio draws a tab only once it is opened.
     chat_address = create_hidden_field()
     compare_address = create_hidden_field()
     batch_address = create_hidden_field()
@@ -169,24 +170,24 @@ def _add_components(page: gr.Blocks, services: Services) -> None:
     history_dialog = create_history_dialog()
     status_line = create_status_line()
     navigation = Navigation(services, history_dialog, tab_bar, (chat, compare, batch), tiles)
-    navigation.add_listeners(page, status_line)
+    navigation.add_listeners(blocks, status_line)
 
 
-def _clean_up_periodically(page: gr.Blocks, services: Services) -> None:
+def _clean_up_periodically(blocks: gr.Blocks, services: Services) -> None:
     """Clean up at intervals until the process ends, even after a failure."""
     max_idle_s = services.settings.keep_hours * 3600
     interval_s = min(max_idle_s / 4, _MAX_CLEAN_UP_INTERVAL_S)
     while True:
         time.sleep(interval_s)
         try:
-            _clean_up(page, services, max_idle_s)
+            _clean_up(blocks, services, max_idle_s)
         except Exception:
             log.exception("Clearing up failed")
 
 
-def _clean_up(page: gr.Blocks, services: Services, max_idle_s: float) -> None:
+def _clean_up(blocks: gr.Blocks, services: Services, max_idle_s: float) -> None:
     """Forget what has been idle for too long, and delete the uploads that nothing uses any more."""
-    forget_idle_sessions(page)
+    forget_idle_sessions(blocks)
     urls.expire(max_idle_s)
     pages.expire(max_idle_s)
     services.history.expire(max_idle_s)
@@ -218,7 +219,8 @@ def _count_event_threads(settings: Settings) -> int:
 
 
 def _create_theme() -> gr.Theme:
-    # Gradio ships this font, so the page asks no other host for anything. Its 600 weight lacks most letters.
+    # Gradio ships this font, so the page asks no other host for anything.
+    # Weight 600 is left out, since Gradio's file for it lacks most letters.
     font = gr.themes.LocalFont("IBM Plex Sans", weights=(400, 700))
     theme = gr.themes.Default(
         primary_hue="sky", neutral_hue="slate", radius_size="lg", font=(font, "system-ui", "sans-serif")

@@ -48,7 +48,8 @@ class ModelPicker:
         configured_models = [resolve(model).id for model in settings.listed]
         for model in configured_models:
             resolve(model).check_runnable()
-        machine_default = choose_default_model(pool, replace(settings, models=(), entries=()))
+        settings_without_models = replace(settings, models=(), entries=())
+        machine_default = choose_default_model(pool, settings_without_models)
 
         self._guest_menu = self._build_guest_menu(configured_models, machine_default)
         self._owner_menu = self._guest_menu
@@ -193,7 +194,7 @@ class ModelPicker:
         return [first, second]
 
     def _choose_second_model(self, menu: _Menu, configured_models: Sequence[str]) -> str | None:
-        """Return the second configured model on the menu. If none are configured, return a rival that fits."""
+        """Return the second configured model on the menu. If none are configured, one that the catalog suggests."""
         if configured_models:
             offered_models = [model for model in configured_models if model in menu.models]
             return offered_models[1] if len(offered_models) > 1 else None

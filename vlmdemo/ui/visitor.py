@@ -36,11 +36,11 @@ class _Failure(NamedTuple):
 class Visitor:
     """One browser under one login."""
 
-    def __init__(self, id: str = "", owner: str = "") -> None:
+    def __init__(self, id: str = "", owner: str = MACHINE_OWNER) -> None:
         self.id = id  # keeps this visitor's caches in the engine apart from those of others
-        self.owner = owner  # whose history this visitor sees
+        self.owner = owner  # whose history this visitor sees: a login, `MACHINE_OWNER`, or the visitor's own id
         self.typed_models: list[str] = []  # the ids of models that are not listed, but that this visitor has named
-        self.tiles_choices: Any = None  # what was chosen in the Tiles tab, which defines its type
+        self.tiles_choices: Any = None  # a `TilesChoices`, once the Tiles tab has been used
         self.last_seen = time.monotonic()
         self._opened_files: dict[tuple[Path, Pages], list[Media]] = {}
         self._failures: dict[tuple[Path, Pages], _Failure] = {}
@@ -55,7 +55,7 @@ class Visitor:
             failure = self._failures.get(key)
             if failure and time.monotonic() - failure.failed_at < _REMEMBER_FAILURE_S:
                 raise copy(failure.error)
-            if not self._opened_files.get(key):  # another event may have opened it while this one waited
+            if key not in self._opened_files:  # another event may have opened it while this one waited
                 try:
                     self._opened_files[key] = open_media(path, settings, pages)
                 except UserError as error:

@@ -24,7 +24,8 @@ _WARNING_DURATION_S = 12
 def create_widget(template: Path, /, value: Any = None, elem_id: str | None = None, **constants: Any) -> gr.HTML:
     """Add a widget to the page, made of an HTML template and the `.js` file of the same name beside it.
 
-    The script finds the keyword arguments in `constants`. The element's id defaults to the template's name.
+    The other keyword arguments reach the script as a JavaScript object named `constants`. The element's id defaults to
+    the template's name.
     """
     html = template.read_text(encoding="utf-8")
     script = template.with_suffix(".js").read_text(encoding="utf-8")

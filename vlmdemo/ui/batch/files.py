@@ -39,19 +39,19 @@ _Removal = list[_RemovedFile]  # The files that were removed in one step.
 _undo_stacks = WeakKeyDictionary[Item, list[_Removal]]()
 
 
-def add_files(item: Item, paths: Sequence[Path]) -> None:
+def add_files(item: Item, new_paths: Sequence[Path]) -> None:
     """Add the files that the batch does not have yet. If a table is among them, it replaces any earlier table."""
     files = list(item.files)
     indices_by_name = defaultdict(list)
     for index, path in enumerate(files):
         indices_by_name[path.name].append(index)
 
-    listed_paths = []  # For each of `paths`, the path under which it is in the list.
-    for path in paths:
+    listed_paths = []  # Each new path, or the path of its duplicate if the list has one.
+    for path in new_paths:
         same_name_indices = indices_by_name[path.name]
         duplicate_index = next((index for index in same_name_indices if _is_same_file(files[index], path)), None)
         if duplicate_index is None:
-            same_name_indices.append(len(files))
+            indices_by_name[path.name].append(len(files))
             files.append(path)
             listed_paths.append(path)
             continue

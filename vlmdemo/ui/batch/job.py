@@ -3,6 +3,7 @@
 import logging
 import threading
 import time
+from collections.abc import Callable
 from contextlib import ExitStack, closing
 from contextvars import copy_context
 from typing import Any
@@ -46,9 +47,9 @@ def start_in_background(event: TabEvent, services: Services) -> None:
         item.is_running = True
         running_batches[item] = Progress("Starting")
         item.record_change(event.page.id)
-        item_lock = stack.pop_all()  # The item stays locked after this block. The thread unlocks it.
+        unlock_item = stack.pop_all().close  # The item stays locked after this block. The thread unlocks it.
     context = copy_context()  # ZeroGPU finds the visitor in the context variables.
-    thread_arguments = (_run_batch, batch, item, run, services, item_lock)
+    thread_arguments = (_run_batch, batch, item, run, services, unlock_item)
     threading.Thread(target=context.run, args=thread_arguments, daemon=True).start()
 
 
@@ -97,23 +98,23 @@ def _build_batch(item: Item, controls: dict[str, Any], services: Services) -> Ba
     question_set = read_uploads(item.files, spec)
     for column in item.conversation.columns:
         services.picker.check_allowed(column.model)
-    # The report gives commands that repeat the batch or a cell. They name the files as the user knows them, and not
-    # by their paths on the server.
     table_names = [path.name for path in item.files if is_table(path)]
     return Batch(
         questions=question_set.questions,
         columns=list(item.conversation.columns),
         options=options,
         out=results_folder,
-        source=table_names[0] if table_names else ".",
         spec=spec,
         notes=question_set.notes,
+        # The report's commands name the files as the user knows them, and not by their paths on the server. Without a
+        # table, they read the current folder.
+        source=table_names[0] if table_names else ".",
         show_path=lambda question: question.file,
     )
 
 
-def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, item_lock: ExitStack) -> None:
-    """Run a batch, and record its outcome in `run`. Then close `item_lock`, which saves and unlocks the item."""
+def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, unlock_item: Callable[[], None]) -> None:
+    """Run a batch, and record its outcome in `run`. Then call `unlock_item`, which also saves the item."""
     has_saved_start = False
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
@@ -123,7 +124,7 @@ def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, item
                     break
                 if isinstance(event, Progress):
                     running_batches[item] = event
-                # The total is 0 until the batch has listed its cells. Until then, the earlier run's figures stay.
+                # The total is 0 until the batch has listed its cells. Until then, the earlier run's counts stay.
                 if batch.total and not has_saved_start:
                     has_saved_start = True
                     _record_counts(run, batch, has_ended=False)
@@ -137,7 +138,7 @@ def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, item
         if batch.total:
             _record_counts(run, batch, has_ended=True)
         try:
-            item_lock.close()
+            unlock_item()
         finally:
             running_batches.pop(item, None)
 

@@ -192,7 +192,7 @@ class BatchTab(ItemTab):
         The reply has "stored" and "refused" grades, by the answer's id. If it has an "error" instead, the script will
         send the grades again.
         """
-        reply: dict[str, Any] = {"request": event.data.request}
+        reply: dict[str, Any] = {"request": event.data.request}  # By this id, the script recognizes the reply.
         try:
             reply |= self._store_grades(event)
         except UserError as error:
@@ -241,7 +241,6 @@ class BatchTab(ItemTab):
     def _draw_status(self, event: TabEvent) -> Updates:
         item = event.item
         progress = job.running_batches.get(item)
-        is_running = progress is not None
         if progress is not None:
             outcome = Outcome(f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{_BACKGROUND_HINT}')
         else:
@@ -250,6 +249,7 @@ class BatchTab(ItemTab):
         if item.save_problem:
             message = f"This batch is not saved in the history, so download its files. {item.save_problem}"
             save_warning = render_problem(message)
+        is_running = progress is not None
         run_label = "Resume the batch" if outcome.can_resume else "Run the batch"
         return {
             self._outcome: save_warning + outcome.html,

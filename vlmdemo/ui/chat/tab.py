@@ -94,7 +94,7 @@ class ChatTab(ConversationTab):
 
     def _add_listeners(self) -> None:
         components = self.control_components
-        # A mere redraw needs only the latest of several quick events, and is pointless if the item is gone.
+        # A mere redraw needs only the latest of several quick events, and is pointless if the item is lost.
         redraw_options: dict[str, Any] = {"trigger_mode": "always_last", "ignore_if_lost": True}
 
         conversation_listeners = self.listen_to_conversation(self.selector, self._tiles_panel)
@@ -179,6 +179,7 @@ class ChatTab(ConversationTab):
 
     def _apply_suggestion(self, event: TabEvent) -> Updates:
         """Handle a button under a picture in the tile view. It sends a file whole, or sets trimming or the budget."""
+        # The name is "whole", "trim 0" or "budget 0", where 0 is the chat's only column.
         action, _, _column_number = str(event.data.name).partition(" ")
         value = str(event.data.value)
         if action == "whole":
@@ -194,6 +195,7 @@ class ChatTab(ConversationTab):
         view = event.view
         view.loaded_models = self.picker.list_loaded_models()
         value = describe_selector(self.picker, event.visitor, view.model, view.controls["four_bit"])
+        # The browser sends "model" back with each event. The initial value lacks it, so that a stored model wins.
         return {self.selector: value | {"model": view.model} | extra_fields}
 
     def _draw_selector_if_outdated(self, event: TabEvent) -> Updates:
@@ -212,13 +214,15 @@ class ChatTab(ConversationTab):
                 added_models = self.picker.add_server(model)
             if len(added_models) == 1:
                 model = added_models[0]
-            if len(added_models) <= 1:  # If a server has several models, the visitor chooses among them next.
+            must_choose_again = len(added_models) > 1  # The dialog then lists the server's models.
+            if not must_choose_again:
                 event.view.model = self.picker.choose(event.visitor, model)
                 self._store_model(event)
         except UserError as error:
             problem = str(error)
         control_changes = controls.switch_makers_values(event.controls, previous_model, event.view.model)
         control_updates = self.set_controls(event, control_changes)
+        # By the number in "request", the script recognizes the reply to its latest choice.
         reply = {"request": event.data.request, "problem": problem, "added": added_models}
         # The transcript is not redrawn here, so the page keeps the revision that it had.
         address_update = self.draw_address(event, revision=event.address.revision)
@@ -228,10 +232,7 @@ class ChatTab(ConversationTab):
         """Make the tab's model the one with which this chat opens next time. Sending a message does that too."""
         item = event.item
         with suppress(UserError), self.history.change_state(item, with_conversation=True):
-            thread = item.conversation.threads[0]
-            # Leave the column alone if an answer is about to start, since its request would go to the new model.
-            is_idle = not item.content_lock.locked()
-            if is_idle or (item.is_running and thread[-1].request is not None):
+            if not _is_answer_about_to_start(item):  # Its request would go to the new model.
                 _update_column(item, model=event.view.model)
 
     # Prefetching.
@@ -289,6 +290,14 @@ class ChatTab(ConversationTab):
         if any(isinstance(media, MissingFile) for media in request.media):
             return None
         return request
+
+
+def _is_answer_about_to_start(item: Item) -> bool:
+    """Return whether a chat is being changed, and no request has been built yet for its next answer."""
+    if not item.content_lock.locked():
+        return False
+    thread = item.conversation.threads[0]
+    return not item.is_running or thread[-1].request is None
 
 
 def _update_column(item: Item, **changes: Any) -> None:

@@ -47,7 +47,7 @@ def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings
     trim = bool(view.controls.get("trim"))
     pruning = min(max(view.controls["pruning"] or 0.0, 0.0), _MAX_PRUNING)
     try:
-        check_message("", len(view.draft.attachments), settings)
+        check_message(text="", file_count=len(view.draft.attachments), settings=settings)
     except UserError as error:
         return render_problem(error)
 
@@ -136,10 +136,10 @@ def _render_revert_buttons(card_input: _Input, visual: Visual) -> str:
     html = ""
     was_trimmed = visual.media != media
     if was_trimmed:
-        html += _render_button(name="trim 0", value="", label="Keep the margins")
+        html += _render_button(name="trim 0", value="", label="Keep the margins")  # Turn trim off in column 0.
     if media.region and attachment:
-        has_other_pages = media.page is not None and attachment.pages.strip() != str(media.page)
-        if has_other_pages:
+        is_only_chosen_page = attachment.pages.strip() == str(media.page)
+        if media.page is not None and not is_only_chosen_page:
             html += f"<span>While it has a region, the rest of {escape(attachment.name)} is not sent.</span>"
         html += _render_button(name="whole", value=f"{media.page or 0} {attachment.key}", label="Send it whole")
     return html

@@ -1,8 +1,8 @@
 """Render the answers of a blind round with nothing that would reveal which model wrote them.
 
-That hides a model's name, its figures and tiles, its reasoning, its markup, and its use of bold and headings. Every
-mark becomes a point, since families differ in the kinds of mark that they write. Speed is hidden too: no answer is
-shown until all columns have finished.
+That hides a model's name, its token counts and tiles, its reasoning, its markup, and its use of bold and headings.
+Every mark becomes a point, since families differ in the kinds of mark that they write. Speed is hidden too: no answer
+is shown until all columns have finished.
 """
 
 import re
@@ -67,7 +67,7 @@ def _render_blind_answer(exchange: Exchange, all_exchanges: Sequence[Exchange]) 
     for mark in exchange.marks:
         points += _convert_to_points(mark, label=mask_names(mark.label, all_exchanges))
     notes = ""
-    if exchange.answer.finish != "stop":
+    if exchange.answer.finish != "stop":  # "stop" means that the model ended it, and "stopped" that the user did.
         notes += "<p>This answer was cut off.</p>"
     if exchange.error:  # The error's own text is not shown, since it could name the model.
         notes += "<p>The retry failed, so this is the earlier answer.</p>"

@@ -60,7 +60,8 @@ def render_marks_overlay(exchanges: Sequence[Exchange]) -> str:
     marks_by_column = {column: exchange.marks for column, exchange in enumerate(exchanges) if exchange.marks}
     if len(marks_by_column) < 2:
         return ""
-    request = exchanges[min(marks_by_column)].request
+    first_marked_column = min(marks_by_column)
+    request = exchanges[first_marked_column].request  # All columns got the same inputs.
     visuals = [plan_without_tokens(media.whole) for media in request.media] if request else []
     marked_inputs = sorted({mark.input for marks in marks_by_column.values() for mark in marks})
     viewers = ""

@@ -48,7 +48,7 @@ def _render_row(contestant: Rating, axis_start: float, axis_length: float) -> st
     bar_left = (contestant.rating - contestant.margin - axis_start) / axis_length
     bar_width = 2 * contestant.margin / axis_length
     bar = f'<span class="interval"><i style="margin-left:{bar_left:.1%};width:{bar_width:.1%}"></i></span>'
-    figures = (
+    values = (
         f"{contestant.rating:.0f}",
         f"{bar} ± {contestant.margin:.0f}",
         f"{contestant.votes:,}",
@@ -56,6 +56,6 @@ def _render_row(contestant: Rating, axis_start: float, axis_length: float) -> st
         f"{contestant.ties:,}",
         f"{contestant.all_bad:,}",
     )
-    figure_cells = "".join(f"<td>{figure}</td>" for figure in figures)
+    value_cells = "".join(f"<td>{value}</td>" for value in values)
     rank = contestant.rank if contestant.votes >= _MIN_VOTES_FOR_RANK else "<small>too few votes</small>"
-    return f'<tr><td>{rank}</td><th scope="row">{escape(contestant.name)}</th>{figure_cells}</tr>'
+    return f'<tr><td>{rank}</td><th scope="row">{escape(contestant.name)}</th>{value_cells}</tr>'

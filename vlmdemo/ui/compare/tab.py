@@ -120,8 +120,9 @@ class CompareTab(ConversationTab):
     def _render_blind_switch(self, item: Item, busy: bool) -> str:
         round_state = item.state.round
         has_begun = len(item.conversation) > 0
-        was_toggled_during_round = has_begun and round_state.blind != is_secret(item) and not round_state.result
-        if was_toggled_during_round:
+        was_revealed = bool(round_state.result)
+        switch_differs_from_round = round_state.blind != is_secret(item)
+        if has_begun and not was_revealed and switch_differs_from_round:
             note = "This applies from the next conversation."
         else:
             note = "The columns are shuffled, and stay nameless until you vote."
@@ -152,7 +153,7 @@ class CompareTab(ConversationTab):
         if name == "blind":
             item.state.round.blind = bool(value)
         elif name.startswith("diff"):
-            side = 1 if name == "diff 1" else 0
+            side = 1 if name == "diff 1" else 0  # The word diff's From menu is "diff 0", and its To menu "diff 1".
             item.state.round.diff[side] = int(value)
         elif is_secret(item):
             raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")

@@ -51,7 +51,8 @@ class ComparisonTranscript(Transcript):
         exchange = self.conversation.get_exchange(turn, column)
         started = exchange.answer.started
         if started:
-            # Name what actually answered, since the column may have been changed since.
+            # Name what actually answered, since the column may have been changed since. After a closer look, use the
+            # first look, which is the answer on the whole inputs.
             started = exchange.answer.first_look.started or started
             title = _describe_answering_model(started)
         else:
@@ -86,7 +87,7 @@ class ComparisonTranscript(Transcript):
             if layout_settings:
                 can_suggest_trim = not started.options.trim
                 suggestions = render_suggestions(layout_settings, visual, can_suggest_trim, column)
-            viewers += render_viewer(visual, layers, "comparison", layout_settings=layout_settings, title=title)
+            viewers += render_viewer(visual, layers, link="comparison", layout_settings=layout_settings, title=title)
             viewers += render_remarks(visual, suggestions)
         if not viewers:
             return ""

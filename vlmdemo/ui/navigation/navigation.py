@@ -69,13 +69,14 @@ class Navigation:
         with gr.Column(elem_id="opener"):
             self._upload_button = gr.UploadButton()
 
-    def add_listeners(self, page: gr.Blocks, status_line: gr.HTML) -> None:
+    def add_listeners(self, blocks: gr.Blocks, status_line: gr.HTML) -> None:
         dialog = self._dialog
         chat = self._tabs["chat"]
         assert isinstance(chat, ChatTab)
         for tab in self._tabs.values():
             add_listener(tab.address.change, None, tab.address, js="address => Place.moved(address)")
-        for trigger in (page.load, dialog.went):
+        went_back_or_forward = dialog.went  # the dialog's script also watches the browser's history
+        for trigger in (blocks.load, went_back_or_forward):
             place_reported = add_listener(trigger, None, None, self._place_field, js="() => Place.wanted()")
             place_restored = self._listen(place_reported.then, self.restore_place, extra_inputs=[self._place_field])
             chat.prefetch_after(place_restored.then)
@@ -141,7 +142,7 @@ class Navigation:
             typed_controls = place["typed"].get(item_id, {})
             updates |= self._restore_tab(tab, values, visitor, token, item_id, last_addresses[kind], typed_controls)
         has_history = bool(self._history.list_summaries(visitor.owner))
-        updates[self._dialog] = {"used": has_history}
+        updates[self._dialog] = {"used": has_history}  # this reveals the History button
         return updates
 
     def _restore_tab(
@@ -171,7 +172,7 @@ class Navigation:
             item = tab.replace_lost_item(visitor, last_address)
             replaced_id = item_id
 
-        event = self._open_item(visitor, token, item)
+        event = self._open_with_models(visitor, token, item)
         if typed_controls:
             changes = {name: str(text) for name, text in typed_controls.items() if name in tab.control_components}
             tab.set_controls(event, changes)
@@ -181,7 +182,10 @@ class Navigation:
         return updates
 
     def _clean_token(self, token: str) -> str:
-        """Return the browser's own secret, followed by the owner's if that is among those that the browser offers."""
+        """Return the browser's own secret, followed by the owner's if that is among those that the browser offers.
+
+        A secret that is too short to be safe is replaced by a random one.
+        """
         browser_secret, *offered_secrets = token.split(".")
         if len(browser_secret) < _MIN_BROWSER_SECRET_LENGTH:
             browser_secret = secrets.token_hex(_MIN_BROWSER_SECRET_LENGTH)
@@ -237,13 +241,13 @@ class Navigation:
         state = State(controls=make_control_values(conversation.shared, self._settings))
         item = self._history.add(Item(kind, visitor.owner, conversation, state))
         self._history.save(item)
-        return self._switch_to(visitor, token, item)
+        return self._switch_to_item(visitor, token, item)
 
     # The history dialog.
 
     def open_from_history(self, values: InputValues, data: Any) -> Updates:
         visitor, token = self._identify_visitor(values)
-        return self._switch_to(visitor, token, self._require_item(str(data.id), visitor))
+        return self._switch_to_item(visitor, token, self._require_item(str(data.id), visitor))
 
     def search_history(self, values: InputValues, data: Any) -> Updates:
         visitor, _ = self._identify_visitor(values)
@@ -270,7 +274,7 @@ class Navigation:
             if event and event.item.id == data.id:
                 tab = self._tabs[event.item.kind]
                 new_item = tab.create_item(visitor, settings_from=event)
-                updates |= tab.show_item(self._open_item(visitor, token, new_item))
+                updates |= tab.show_item(self._open_with_models(visitor, token, new_item))
         return updates | self._draw_dialog(visitor, str(data.query), deleted=data.id)
 
     def _draw_dialog(self, visitor: Visitor, query: str, **extra_fields: Any) -> Updates:
@@ -299,14 +303,14 @@ class Navigation:
         """Return whether the machine's owner has a history that this visitor does not see."""
         return bool(self._visitors.owner_secret) and visitor.owner != MACHINE_OWNER
 
-    def _switch_to(self, visitor: Visitor, token: str, item: Item) -> Updates:
+    def _switch_to_item(self, visitor: Visitor, token: str, item: Item) -> Updates:
         """Show an item and select its tab, as a step that Back can undo."""
-        event = self._open_item(visitor, token, item)
+        event = self._open_with_models(visitor, token, item)
         updates = self._tabs[item.kind].show_item(event, push_history=True)
         return updates | {self._tab_bar: gr.Tabs(selected=item.kind)}
 
-    def _open_item(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
-        """Make an item the one that its tab shows. Its models are listed as if the visitor had typed them."""
+    def _open_with_models(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
+        """Open an item in its tab, and list its models as if the visitor had typed them."""
         for column in item.conversation.columns:
             with suppress(UserError):
                 if self._picker.find_checkpoint(column.model):

@@ -61,7 +61,10 @@ def _publish_item_type(generator: _Function) -> _Function:
 
 
 class _Endpoints:
-    """Each public method is an endpoint. Gradio fills in `request`, and does not show it to clients."""
+    """Each public method is an endpoint. Gradio fills in `request`, and does not show it to clients.
+
+    An endpoint passes its parameters on as `locals()`, so most of them are not named again in its body.
+    """
 
     def __init__(self, engine: Engine, picker: ModelPicker, settings: Settings, call_limiter: CallLimiter) -> None:
         self._engine = engine
@@ -128,9 +131,11 @@ class _Endpoints:
             column = Column(model, self._settings.four_bit if four_bit is None else arguments["four_bit"])
             messages = TypeAdapter(list[_Message]).validate_python(history or [])
             *earlier_turns, question = self._build_turns([*messages, _make_last_message(arguments)])
-            conversation = Conversation([column], calls.build_options(arguments), _name_visitor(request), earlier_turns)
+            conversation = Conversation(
+                [column], calls.build_options(arguments), _make_visitor_id(request), earlier_turns
+            )
             with closing(calls.stream_answers(self._engine, conversation, question)) as updates:
-                for (line,) in updates:
+                for (line,) in updates:  # Each update has a dictionary for each column, and a chat has one column.
                     if "error" in line:
                         raise UserError(line["error"])
                     yield {name: value for name, value in line.items() if name != "column"}
@@ -168,7 +173,7 @@ class _Endpoints:
             for column in parsed_columns:
                 self._picker.check_allowed(column.model)
             (question,) = self._build_turns([_make_last_message(arguments)])
-            conversation = Conversation(parsed_columns, calls.build_options(arguments), _name_visitor(request))
+            conversation = Conversation(parsed_columns, calls.build_options(arguments), _make_visitor_id(request))
             yield from calls.stream_answers(self._engine, conversation, question)
 
     def _admit(self, request: gr.Request | None) -> AbstractContextManager[None]:
@@ -214,8 +219,8 @@ def _make_last_message(arguments: dict[str, Any]) -> _Message:
     )
 
 
-def _name_visitor(request: gr.Request | None) -> str:
-    """Return the visitor whose caches a call may use. Calls share caches only if they come from the same client."""
+def _make_visitor_id(request: gr.Request | None) -> str:
+    """Return the id under which a call uses the engine's caches. Only calls from one client share an id."""
     session = request.session_hash if request else None
     return f"api {session or secrets.token_hex(12)}"
 

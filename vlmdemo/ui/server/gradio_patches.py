@@ -14,27 +14,27 @@ import gradio as gr
 from jinja2 import FunctionLoader
 
 _MAX_SESSION_IDLE_S = 60
-_MAX_UNREAD_MESSAGES = 30  # The API sends ten messages a second.
+_MAX_UNREAD_MESSAGES = 30  # That is three seconds of an API call's stream, which sends ten a second.
 _UNREAD_STREAM_TIMEOUT_S = 300
 _UNREAD_STREAM_POLL_S = 0.2
 
 
-def patch_gradio(page: gr.Blocks) -> None:
+def patch_gradio(blocks: gr.Blocks) -> None:
     """Apply every patch. Call this once the page's queue has been set up."""
     # By default, Gradio polls its queue a thousand times a second.
-    page._queue.sleep_when_free = 0.03
-    page._queue.progress_update_sleep_when_free = 0.1
+    blocks._queue.sleep_when_free = 0.03
+    blocks._queue.progress_update_sleep_when_free = 0.1
     _slow_down_loading_stopwatch()
-    _pause_unread_streams(page)
+    _pause_unread_streams(blocks)
 
 
-def forget_idle_sessions(page: gr.Blocks) -> None:
+def forget_idle_sessions(blocks: gr.Blocks) -> None:
     """Drop Gradio's state for the sessions that have been idle for a minute.
 
     Gradio keeps a copy of the page's whole configuration for every session that it has ever seen. Dropping that loses
     nothing, since the app keeps its own state elsewhere.
     """
-    state_holder = getattr(page, "state_holder", None)
+    state_holder = getattr(blocks, "state_holder", None)
     if state_holder is None:  # The page has not been launched yet.
         return
     with state_holder.lock:
@@ -45,13 +45,13 @@ def forget_idle_sessions(page: gr.Blocks) -> None:
                 del state_holder.time_last_used[session_id]
 
 
-def _pause_unread_streams(page: gr.Blocks) -> None:
+def _pause_unread_streams(blocks: gr.Blocks) -> None:
     """Make a streaming event wait while its client is not reading, and end it if that goes on for too long.
 
     Gradio would run the stream to its end, into a queue that the client may never open.
     """
-    original_process_api = page.process_api
-    unread_messages_by_session = page._queue.pending_messages_per_session
+    original_process_api = blocks.process_api
+    unread_messages_by_session = blocks._queue.pending_messages_per_session
 
     def is_client_behind(event: Any) -> bool:
         if not (event and event.alive):
@@ -62,7 +62,7 @@ def _pause_unread_streams(page: gr.Blocks) -> None:
     async def process_api_when_read(*arguments: Any, **options: Any) -> Any:
         # Gradio calls this once for each step of a stream, and passes `iterator` from the second step on.
         deadline = time.monotonic() + _UNREAD_STREAM_TIMEOUT_S
-        event = page._queue.event_ids_to_events.get(options.get("event_id") or "")
+        event = blocks._queue.event_ids_to_events.get(options.get("event_id") or "")
         while options.get("iterator") and is_client_behind(event):
             if time.monotonic() > deadline:
                 message = f"This call was ended, since nobody read it for {_UNREAD_STREAM_TIMEOUT_S} s."
@@ -70,7 +70,7 @@ def _pause_unread_streams(page: gr.Blocks) -> None:
             await asyncio.sleep(_UNREAD_STREAM_POLL_S)
         return await original_process_api(*arguments, **options)
 
-    page.process_api = process_api_when_read  # type: ignore[method-assign]
+    blocks.process_api = process_api_when_read  # type: ignore[method-assign]
 
 
 @cache  # Gradio's templates are global, so they must be patched only once.

@@ -1,4 +1,4 @@
-"""Guards around Gradio. Nothing that a visitor sends may make the server fetch a URL or read a file of its own.
+"""Guards around Gradio. Nothing that a visitor sends may make the server fetch a URL or read an arbitrary file.
 
 Left alone, Gradio does both: it downloads a file that is given as a URL, it relays `/file=<URL>`, and it has routes
 that run FFmpeg. The guards also keep one login's uploads from another, and limit the total size of the uploads.
@@ -84,6 +84,7 @@ class OwnUploadsOnly:
                 await PlainTextResponse("That file is not yours.", status_code=403)(scope, receive, send)
                 return
 
+        # Both downloads and uploads get here. Only the response to an upload has an owner to record.
         async def send_and_record_owner(message: Message) -> None:
             if message["type"] == "http.response.start":
                 # Without this header, the browser's cache would serve the file to the next login.
@@ -137,9 +138,9 @@ class UploadsWithinLimit:
             self._reserved_bytes -= declared_bytes
 
 
-def admit_only_uploads(page: gr.Blocks, uploads: Uploads) -> None:
+def admit_only_uploads(blocks: gr.Blocks, uploads: Uploads) -> None:
     """Check every event's inputs before Gradio reads them, so that they can name only uploads and bundled examples."""
-    original_process_api = page.process_api
+    original_process_api = blocks.process_api
 
     async def process_api_with_check(block_fn: Any, inputs: list[Any], **options: Any) -> Any:
         is_first_step = options.get("iterator") is None  # The later steps of a stream do not read the inputs again.
@@ -148,7 +149,7 @@ def admit_only_uploads(page: gr.Blocks, uploads: Uploads) -> None:
             _check_nested_files(inputs, uploads, username)
         return await original_process_api(block_fn, inputs, **options)
 
-    page.process_api = process_api_with_check  # type: ignore[method-assign, assignment]
+    blocks.process_api = process_api_with_check  # type: ignore[method-assign, assignment]
 
 
 def _check_nested_files(value: Any, uploads: Uploads, username: str | None) -> None:

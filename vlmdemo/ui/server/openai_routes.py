@@ -145,19 +145,19 @@ class OpenAIRoutes:
             raise _ApiError(404, str(error), code="model_not_found", param="model") from None
         if self._engine.device.zero_gpu and not checkpoint.server:
             raise _ApiError(501, "ZeroGPU lends its GPU only to Gradio's own calls. Use gradio_client and /chat here.")
-        visitor = self._choose_visitor(username, request)
+        visitor_id = self._make_visitor_id(username, request)
         ip_address = request.client.host if request.client else ""
         with self._call_limiter.admit(username or ip_address), tempfile.TemporaryDirectory(prefix="vlmdemo-") as folder:
-            conversation = build_conversation(completion, Path(folder), self._settings, visitor)
+            conversation = build_conversation(completion, Path(folder), self._settings, visitor_id)
             with closing(stream_chunks(completion, conversation, self._engine)) as chunk_stream:
                 yield from chunk_stream
 
-    def _choose_visitor(self, username: str, request: Request) -> str:
-        """Return the name under which a call uses the engine's caches."""
+    def _make_visitor_id(self, username: str, request: Request) -> str:
+        """Return the id under which a call uses the engine's caches. Its prefix keeps it apart from other APIs' ids."""
         is_machine_owner = self._settings.is_private and not is_proxied(request.headers)
         if username or is_machine_owner:
             return f"v1 {username}"
-        # Strangers may share an IP address, and must not share cached prompts, so each call gets a name of its own.
+        # Strangers may share an IP address, and must not share cached prompts, so each call gets an id of its own.
         return f"v1 {secrets.token_hex(12)}"
 
 

@@ -24,7 +24,7 @@ class TabView:
     draft: Draft = field(default_factory=Draft)
     is_answering: bool = False  # Whether this tab has asked for an answer, and is being sent its updates.
     redrawn_turns: set[int] = field(default_factory=set)  # The turns that each of those updates redraws.
-    loaded_models: object = None  # The models that the selector shows as loaded, to tell when it needs a redraw.
+    loaded_models: set[tuple[str, str]] | None = None  # The id and precision of each that the selector shows as loaded.
     report_revision: str = ""  # It is part of the URL of a batch's report, so changing it reloads the report.
     replaces: str = ""  # The id of a lost item that this one replaces. The browser carries that item's draft over.
     is_drawn: bool = False  # Whether this process has drawn the tab. If not, the URLs of its pictures do not work.

@@ -36,7 +36,7 @@ class ShownItem(BaseModel):
 
     id: str
     revision: str
-    busy: bool | None = None  # Whether it shows work under way. None means that the tab notices the end by itself.
+    busy: bool | None = None  # Whether it shows an answer under way. It is None for a tab with no transcript.
 
 
 class PulseReport(BaseModel):
@@ -140,7 +140,7 @@ def _is_outdated(page: Page, shown: ShownItem, item: Item | None) -> bool:
         return True
     if item.has_changes_unseen_by(page.id, shown.revision):
         return True
-    if shown.busy is None or view.is_answering:  # The tab learns of the end of the work in another way.
+    if shown.busy is None or view.is_answering:  # The Batch tab's timer or the answer's stream reports the end.
         return False
     return shown.busy != item.is_running
 

@@ -58,7 +58,7 @@ class Uploads:
         A file with no owner is a bundled example, or is on a server that has no logins.
         """
         upload = self._find_upload(path.resolve())
-        owners = self._owners_by_upload.get(upload or path)
+        owners = self._owners_by_upload.get(upload) if upload else None
         return not owners or username in owners
 
     def find_allowed(self, untrusted_path: str, name: str, username: str | None) -> Path | None:
@@ -96,7 +96,7 @@ class Uploads:
         return path
 
     def get_restore_folder(self, owner: str, digest: str) -> Path:
-        """Return the folder for a file from the history, where the page can use it like one of the owner's uploads."""
+        """Return the folder for a file from `owner`'s history, and record it as one of their uploads."""
         folder = self.folder / hashlib.sha256(f"{self._root} {owner} {digest}".encode()).hexdigest()
         if self._has_login:
             self.add_owner(folder, owner)

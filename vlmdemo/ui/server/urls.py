@@ -37,6 +37,7 @@ VIEW_SIDE = 1400
 FULL_SIDE = 10_000
 SQUARE_SIDE = 160  # In this size the picture is squashed to a square, as in a model's global view of it.
 
+_MIN_PREVIEW_SIDE = VIEW_SIDE * 2 // 3
 _MAX_PNG_PIXELS = 5e6  # A larger PNG takes too long to encode.
 _FULL_JPEG_QUALITY = 95
 _PREVIEW_JPEG_QUALITY = 88
@@ -94,7 +95,10 @@ def make_crop_url_template(checkpoint: Checkpoint, visual: Visual) -> str:
 
 
 def make_download_url(file_name: str, media_type: str, write: Callable[[IO[bytes]], object], subject: str) -> str:
-    """Return the URL of a file that `write` produces on request. `subject` tells it from other files of that name."""
+    """Return the URL of a file that `write` produces on request.
+
+    Files of the same name get different URLs only if they differ in `subject`, which may be an item's id.
+    """
 
     def respond(_number: int, _query: Query) -> Response:
         file = tempfile.TemporaryFile()  # noqa: SIM115 (The response closes it once it has been sent.)
@@ -113,7 +117,10 @@ def make_download_url(file_name: str, media_type: str, write: Callable[[IO[bytes
 
 
 def make_json_url(compute: Callable[[Query], object], *identity: object) -> str:
-    """Return the URL of the JSON that `compute` makes from a query string. `identity` is all else that it rests on."""
+    """Return the URL of the JSON that `compute` makes from a query string.
+
+    `identity` must hold every other value that the result depends on, since equal identities share a URL.
+    """
     return _register(lambda _number, query: JSONResponse(compute(query)), identity).format(0)
 
 
@@ -211,8 +218,8 @@ def _check_file_exists(media: Media) -> None:
 
 @lru_cache(maxsize=16)
 def _load_preview(media: Media) -> Image.Image:
-    """Decode a picture for any size but the full one. The decoder may reduce it, to no less than this side."""
-    return media.load(VIEW_SIDE * 2 // 3)
+    """Decode a picture for any size but the full one. The decoder may scale it down to save time."""
+    return media.load(min_side=_MIN_PREVIEW_SIDE)
 
 
 @lru_cache(maxsize=4)

@@ -50,7 +50,7 @@ class _Prompt(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Column:
+class _Entry:
     """Everything that the lineup shows about one model."""
 
     checkpoint: Checkpoint
@@ -62,28 +62,27 @@ class _Column:
 
 def render_lineup(models: Sequence[LineupModel], media: Media, budget: Budget, device_kind: str, question: str) -> str:
     """Return the HTML that compares how these models would receive one input and one question."""
-    columns = [_build_column(model, media, budget, device_kind, question) for model in models]
-    cards = "".join(_render_card(column) for column in columns)
-    chart = render_detail_chart([(column.checkpoint, column.visual) for column in columns])
+    entries = [_build_entry(model, media, budget, device_kind, question) for model in models]
+    cards = "".join(_render_card(entry) for entry in entries)
+    chart = render_detail_chart([(entry.checkpoint, entry.visual) for entry in entries])
     prompts = "".join(
-        f"<section><h4>{escape(short_name(column.checkpoint.id))}</h4>{column.prompt.html}</section>"
-        for column in columns
+        f"<section><h4>{escape(short_name(entry.checkpoint.id))}</h4>{entry.prompt.html}</section>" for entry in entries
     )
     return (
         f'<p class="hint">{escape(media.name)} is {show_size(media.size)}. Zoom in and switch on <b>As received</b> to '
         f'see what survives in each model.</p><div class="columns">{cards}</div>'
         '<div class="figures">'
-        f'<section class="card"><h3>Cost</h3><div class="scrolls">{_render_cost_table(columns)}</div></section>'
+        f'<section class="card"><h3>Cost</h3><div class="scrolls">{_render_cost_table(entries)}</div></section>'
         f'<section class="card"><h3>Detail against tokens</h3>{chart}<p class="hint">A line is all that a budget can '
         "buy for this input, and its marker is the present layout.</p></section></div>"
         f'<section class="card"><h3>Prompts</h3><div class="columns">{prompts}</div></section>'
     )
 
 
-def _build_column(model: LineupModel, media: Media, budget: Budget, device_kind: str, question: str) -> _Column:
+def _build_entry(model: LineupModel, media: Media, budget: Budget, device_kind: str, question: str) -> _Entry:
     checkpoint = model.checkpoint
     visual = checkpoint.plan([media], Options(budget=budget), device_kind)[0]
-    return _Column(
+    return _Entry(
         checkpoint=checkpoint,
         header_html=model.header_html,
         budget=checkpoint.resolve_budget(budget, device_kind),
@@ -112,48 +111,48 @@ def _estimate_prompt(checkpoint: Checkpoint, visual: Visual, question: str, reas
     return _Prompt(token_count, is_exact=False, html=reason_html)
 
 
-def _render_card(column: _Column) -> str:
-    checkpoint = column.checkpoint
-    visual = column.visual
+def _render_card(entry: _Entry) -> str:
+    checkpoint = entry.checkpoint
+    visual = entry.visual
     # The two sizes are left out, since they are shown above the cards and in the table.
     facts = [value for name, value in describe_layout(visual).items() if name not in ("Original", "Resized")]
     summary = f"<p>{', '.join(facts).capitalize()}.</p>"
     cost = plural(visual.tokens, "token")
-    viewer = render_tiles_viewer(LayoutSettings(checkpoint, column.budget), visual, link="lineup")
+    viewer = render_tiles_viewer(LayoutSettings(checkpoint, entry.budget), visual, link="lineup")
     details = render_with_global_view(visual, summary + render_remarks(visual))
     gallery = render_crop_gallery(checkpoint, visual)
     overflow_warning = ""
-    if column.prompt.token_count >= checkpoint.geometry.context:
+    if entry.prompt.token_count >= checkpoint.geometry.context:
         overflow_warning = render_problem("This does not fit the model's context.")
     return (
-        f'<article class="card"><header>{column.header_html}<span class="cost">{cost}</span></header>'
+        f'<article class="card"><header>{entry.header_html}<span class="cost">{cost}</span></header>'
         f"{viewer}{details}{gallery}{overflow_warning}</article>"
     )
 
 
-def _render_cost_table(columns: Sequence[_Column]) -> str:
-    headings = "".join(f'<th scope="col">{escape(short_name(column.checkpoint.id))}</th>' for column in columns)
-    costs_by_column = [_describe_costs(column) for column in columns]
+def _render_cost_table(entries: Sequence[_Entry]) -> str:
+    headings = "".join(f'<th scope="col">{escape(short_name(entry.checkpoint.id))}</th>' for entry in entries)
+    costs_by_model = [_describe_costs(entry) for entry in entries]
     rows = []
-    for row_name in costs_by_column[0]:
-        cells = "".join(f"<td>{costs[row_name]}</td>" for costs in costs_by_column)
+    for row_name in costs_by_model[0]:
+        cells = "".join(f"<td>{costs[row_name]}</td>" for costs in costs_by_model)
         rows.append(f'<tr><th scope="row">{row_name}</th>{cells}</tr>')
     return f"<table><thead><tr><td></td>{headings}</tr></thead><tbody>{''.join(rows)}</tbody></table>"
 
 
-def _describe_costs(column: _Column) -> dict[str, str]:
+def _describe_costs(entry: _Entry) -> dict[str, str]:
     """Return the HTML of one model's cells in the cost table, by the name of their row."""
-    layout = column.visual.layout
-    cells = {"Resized": show_size(layout.resized), "Scale": show_scale(column.visual), "Stretch": show_stretch(layout)}
+    layout = entry.visual.layout
+    cells = {"Resized": show_size(layout.resized), "Scale": show_scale(entry.visual), "Stretch": show_stretch(layout)}
     if layout.frames:
         cells["Frames"] = f"{len(layout.frames):,}"
         cells["Tokens a frame"] = f"{layout.group_tokens / layout.frames_per_group:,g}"
     else:
         cells["Crops"] = str(len(layout.crops))
-    context_length = column.checkpoint.geometry.context
-    context_share = max(column.prompt.token_count / context_length, _MIN_SHOWN_CONTEXT_SHARE)
-    estimate_note = "" if column.prompt.is_exact else "<small>estimate</small>"
+    context_length = entry.checkpoint.geometry.context
+    context_share = max(entry.prompt.token_count / context_length, _MIN_SHOWN_CONTEXT_SHARE)
+    estimate_note = "" if entry.prompt.is_exact else "<small>estimate</small>"
     cells["Visual tokens"] = f"{layout.visual_tokens:,}"
-    cells["Prompt tokens"] = f"{column.prompt.token_count:,}{estimate_note}"
+    cells["Prompt tokens"] = f"{entry.prompt.token_count:,}{estimate_note}"
     cells["Share of the context"] = f"{context_share:.1%} of {context_length:,}{estimate_note}"
     return cells

@@ -3,7 +3,7 @@
 Unlike the other tabs, it shows no item of the history. What is chosen in it belongs to the visitor.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ _DEFAULT_QUESTION = "Describe this."
 
 
 @dataclass
-class _Choices:
+class TilesChoices:
     """What one visitor has chosen in the tab."""
 
     inputs: list[Media] = field(default_factory=list)  # The inputs in the menu, the latest first.
@@ -74,11 +74,11 @@ class TilesTab:
         self.outputs = {self._input_menu, self._lineup, self._budget_control, self._question_box}
 
         self._listen(tab.select, self._collect_inputs)
-        self._listen(self._upload_button.upload, self._open_uploads, self._upload_button)
+        self._listen(self._upload_button.upload, self._open_uploads, extra_inputs=[self._upload_button])
         self._listen(self._input_menu.pick, self._apply_pick)
         self._listen(self._lineup.pick, self._apply_pick)
         text_typed = combine_triggers(self._budget_control.input, self._question_box.input)
-        self._listen(text_typed, self._remember_typed_text, self._budget_control, self._question_box)
+        self._listen(text_typed, self._remember_typed_text, extra_inputs=[self._budget_control, self._question_box])
 
     def restore_choices(self, event: TabEvent) -> Updates:
         """Draw the tab as the visitor left it, for a page that has just loaded."""
@@ -87,7 +87,9 @@ class TilesTab:
         choices = _get_choices(event.visitor)
         return {self._budget_control: choices.budget_text, self._question_box: choices.question} | self._draw(event)
 
-    def _listen(self, trigger: Any, change_choices: Callable[[TabEvent, _Choices], None], *extra_inputs: Any) -> None:
+    def _listen(
+        self, trigger: Any, change_choices: Callable[[TabEvent, TilesChoices], None], extra_inputs: Iterable[Any] = ()
+    ) -> None:
         """Whenever a Gradio event fires, let a function change the visitor's choices, and then redraw the tab."""
 
         def handle(values: InputValues, data: gr.EventData) -> Updates:
@@ -103,7 +105,7 @@ class TilesTab:
         outputs = {self._input_menu, self._lineup}
         add_listener(trigger, handle, inputs, outputs, trigger_mode="always_last")
 
-    def _collect_inputs(self, event: TabEvent, choices: _Choices) -> None:
+    def _collect_inputs(self, event: TabEvent, choices: TilesChoices) -> None:
         """Fill an empty menu with the examples. Then add the files that the visitor has attached or sent since."""
         if not choices.inputs:
             examples = [media for name in _EXAMPLE_NAMES for media in open_media(FOLDER / name, self._settings)]
@@ -112,7 +114,7 @@ class TilesTab:
         distinct_media = dict.fromkeys([*event.visitor.list_opened_media(), *sent_media])
         choices.add_inputs(list(distinct_media))
 
-    def _open_uploads(self, event: TabEvent, choices: _Choices) -> None:
+    def _open_uploads(self, event: TabEvent, choices: TilesChoices) -> None:
         errors = []
         paths = event.input_values[self._upload_button] or []
         for path in reversed(paths):  # Each goes to the top of the menu, so the first file ends up first.
@@ -125,7 +127,7 @@ class TilesTab:
             choices.selected_input = file_media[0]  # Select it even if it was in the menu already.
         choices.upload_error = " ".join(errors)
 
-    def _apply_pick(self, event: TabEvent, choices: _Choices) -> None:
+    def _apply_pick(self, event: TabEvent, choices: TilesChoices) -> None:
         """Apply a choice in the menu of inputs, or in a card's menu of models, which is named after its family."""
         choices.upload_error = ""
         if event.data.name == "input":
@@ -134,7 +136,7 @@ class TilesTab:
         else:
             choices.models_by_family[event.data.name] = event.data.value
 
-    def _remember_typed_text(self, event: TabEvent, choices: _Choices) -> None:
+    def _remember_typed_text(self, event: TabEvent, choices: TilesChoices) -> None:
         choices.budget_text = event.input_values[self._budget_control]
         choices.question = event.input_values[self._question_box]
 
@@ -166,7 +168,7 @@ class TilesTab:
             self._lineup: f"<div>{problems}</div>{lineup}",
         }
 
-    def _choose_family_model(self, family: str, choices: _Choices, event: TabEvent) -> LineupModel:
+    def _choose_family_model(self, family: str, choices: TilesChoices, event: TabEvent) -> LineupModel:
         """Return the model that stands for a family, with a menu of that family's models as its card's header."""
         family_models = self._picker.list_family_models(family, event.visitor)
         # Prefer the model that was picked here, then the chat's model, and then the family's default.
@@ -177,8 +179,8 @@ class TilesTab:
         return LineupModel(checkpoint, header_html=render_select(family, f"{family} model", names_by_id, model))
 
 
-def _get_choices(visitor: Visitor) -> _Choices:
+def _get_choices(visitor: Visitor) -> TilesChoices:
     """Return a visitor's choices, which are created when the tab is first used."""
     if visitor.tiles_choices is None:
-        visitor.tiles_choices = _Choices()
+        visitor.tiles_choices = TilesChoices()
     return visitor.tiles_choices

@@ -1,7 +1,8 @@
 """The editor of columns, which the Compare and Batch tabs share. It shows a card for each column.
 
 Each control in it has a `data-pick` attribute such as "temperature 2", which names an action or an option, and then
-the column's index. The browser sends that name with the control's value, and `apply_edit` acts on it.
+the column's index. The browser sends that name with the control's value, and `apply_edit` acts on it. The actions
+"add" and "restore" ignore the index. A "sweep" replaces a column by copies at several budgets, in each precision.
 """
 
 import hashlib
@@ -19,7 +20,7 @@ from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Sampling, show_budget
 from vlmdemo.core.units import show_bytes
-from vlmdemo.engine.checkpoints import resolve, resolve_if_known, short_name
+from vlmdemo.engine.checkpoints import Checkpoint, resolve, resolve_if_known, short_name
 from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 from vlmdemo.engine.defaults import get_makers_options
 from vlmdemo.engine.offers import ModelInfo
@@ -28,9 +29,10 @@ from vlmdemo.views.scene import pick_colour
 
 LETTERS = ascii_uppercase  # They name the columns.
 
+# A card has a checkbox for each option that `SWITCHES` names, a text area for `TEXTS`, and a text box for `SETTINGS`.
 _FOLDED_SETTINGS = [name for name in SETTINGS if name != "budget"]  # A card shows these only when it is unfolded.
 
-# Where a card's words differ from those of the options table.
+# Where a card's words differ from those in `COLUMN_OPTIONS`.
 _LABELS = {"pruning": "Video pruning"}
 _PLACEHOLDERS = {"pruning": "0", "system": "As for all columns"}
 
@@ -132,7 +134,9 @@ def _change_model(column: Column, model: str) -> Column:
     changed = replace(column, model=model)
     try:
         old_settings = _get_makers_settings(column.model)
-        if old_settings["temperature"] and column == column.with_values(old_settings):
+        # A maker's greedy decoding leaves the column on Auto, which does not show that the visitor asked for it.
+        old_maker_samples = bool(old_settings["temperature"])
+        if old_maker_samples and column == column.with_values(old_settings):
             return changed.with_values(dict.fromkeys(old_settings) | _get_makers_settings(model))
     except UserError:
         pass  # One of the models cannot be found, so the settings stay.
@@ -174,13 +178,18 @@ def _render_restore_button(conversation: Conversation) -> str:
 
 
 def _find_impossible_tasks(columns: Sequence[Column]) -> dict[str, str]:
-    """Return the tasks that no column can do, each with the reason. A model that is not known here may do any."""
+    """Return the tasks that no column can do, each with the reason."""
     checkpoints = [resolve_if_known(column.model) for column in columns]
     return {
         task: "None of these models can do that."
         for task in TASKS
-        if all(checkpoint and checkpoint.why_not(task) for checkpoint in checkpoints)
+        if not any(_may_do_task(checkpoint, task) for checkpoint in checkpoints)
     }
+
+
+def _may_do_task(checkpoint: Checkpoint | None, task: str) -> bool:
+    """Return whether a model may be able to do a task. One that is not known here may do any."""
+    return checkpoint is None or not checkpoint.why_not(task)
 
 
 def _render_card(

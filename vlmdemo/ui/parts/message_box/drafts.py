@@ -1,6 +1,9 @@
 """The server's side of a draft: finding its files, keeping a copy of it, and making a question of it.
 
 A draft is a message that is still being written. The browser owns it: see drafts.js.
+
+Each draft has one writer. So a page that edits a draft from elsewhere, such as another page or Undo, goes on under an
+id of its own. Its draft has then *absorbed* the other one.
 """
 
 from pathlib import Path
@@ -40,21 +43,21 @@ def locate_files(browser_draft: DraftCopy, item: Item, uploads: Uploads, usernam
 
 
 def record_draft(item: Item, draft: Draft, absorbed: dict[str, int]) -> None:
-    """Keep a copy of a draft in the item, and empty the drafts whose content it has taken over.
+    """Keep a copy of a draft in the item, and empty the drafts that it has absorbed.
 
     `absorbed` has the version of each of those, by its id. No stored copy is replaced by an older one.
     """
     emptied = [Draft(id=draft_id, version=version, was_sent=draft.was_sent) for draft_id, version in absorbed.items()]
     for new_copy in (*emptied, draft):
         stored_copy = item.state.drafts.get(new_copy.id)
-        if stored_copy is None or _rank_by_age(stored_copy) < _rank_by_age(new_copy):
+        if stored_copy is None or _rank_by_recency(stored_copy) < _rank_by_recency(new_copy):
             item.keep_draft(new_copy)
 
 
-def _rank_by_age(draft: Draft) -> tuple[int, bool, bool]:
+def _rank_by_recency(draft: Draft) -> tuple[int, bool, bool]:
     """Return a key that sorts the copies of one draft from old to new.
 
-    Within one version, a draft is written, then perhaps emptied because another took it over, and then sent.
+    Within one version, a draft is written, then perhaps emptied because another absorbed it, and then sent.
     """
     return draft.version, draft.is_empty, draft.was_sent
 

@@ -67,7 +67,8 @@ def render_next_step_button(exchange: Exchange) -> str:
     """Return the button that goes on from an answer that was cut or fell into a loop, or "" for any other."""
     if exchange.can_continue:
         return _render_button('data-do="continue"', "Continue", "Go on from where this answer was cut", style="plain")
-    if exchange.answer.finish == "repeat":
+    fell_into_loop = exchange.answer.finish == "repeat"
+    if fell_into_loop:
         tooltip = "The model fell into a loop, which sampling usually avoids"
         return _render_button('data-do="resample"', _choose_resample_label(exchange), tooltip, style="plain")
     return ""

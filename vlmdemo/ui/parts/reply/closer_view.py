@@ -32,7 +32,7 @@ def render_closer_look(exchange: Exchange, layout_settings: LayoutSettings | Non
         f"It looked closer at <bdi>{escape(closer.input_name)}</bdi>. "
         f"{plural(closer.visual_tokens, 'visual token')} in all."
     )
-    if not closer.chosen:
+    if not closer.chosen:  # the model found the regions, and the visitor did not draw one
         summary += " The one kept is the surest, counting those that agree with it."
     if layout_settings:
         summary += "<span data-last> To look elsewhere, move a box or draw one.</span>"
@@ -47,7 +47,7 @@ def _render_regions(closer: Closer, layout_settings: LayoutSettings | None) -> s
             "points": convert_box_to_points(region.box),
             "colour": pick_colour(index),
             "label": str(index + 1),
-            "mark": -1 - index,  # negative, so that no mention in the answer takes the box for one of its own marks
+            "mark": -1 - index,  # the answer's own marks count from 0, and must not be highlighted with these boxes
         }
         for index, region in enumerate(closer.regions)
     ]

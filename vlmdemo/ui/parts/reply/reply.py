@@ -43,7 +43,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
     reasoning = answer.reasoning
     # Without its files, nothing can be asked again, or drawn on the picture.
     can_run = is_model_allowed and not exchange.has_missing_files
-    can_reopen = can_run and turn == len(conversation) - 1
+    can_ask_again = can_run and turn == len(conversation) - 1  # to continue, resample or look closer
     view = get_view(exchange)
     if view.name in SCRIPT_KINDS and not can_run:
         view = PROSE_VIEW
@@ -61,10 +61,10 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
         "answer": _split_into_pieces(render_body(conversation, turn, column, view)),
         "guide": _render_guide(view),
         "viewers": _split_into_pieces(render_figures(exchange, view, layout_settings)),
-        "closer": _render_closer_part(exchange, can_reopen),
+        "closer": _render_closer_part(exchange, can_ask_again),
         "error": error,
-        "notes": "".join(f"<p>{escape(note)}</p>" for note in _list_notes(exchange, can_reopen)),
-        "next": render_next_step_button(exchange) if can_reopen else "",
+        "notes": "".join(f"<p>{escape(note)}</p>" for note in _list_notes(exchange, can_ask_again)),
+        "next": render_next_step_button(exchange) if can_ask_again else "",
         "facts": _render_facts(answer) if answer.started or not error else "",
         "views": render_view_buttons(exchange, view, can_run) if answer.tokens else "",
         "actions": render_action_buttons(exchange, can_run, is_only_column=len(conversation.columns) == 1),
@@ -81,7 +81,8 @@ def render_progress_bar(progress: Progress) -> str:
 def _split_into_pieces(html: str) -> list[str]:
     """Cut HTML into short pieces, of which Gradio sends only those that changed.
 
-    It sends a changed string whole, unless that has only grown at its end. HTML with closing tags never does.
+    Gradio sends a changed string whole, unless text was only appended to it. A streaming answer's HTML grows in front
+    of its closing tags, so as one string it would be sent whole for each token.
     """
     return [html[start : start + _PIECE_LENGTH] for start in range(0, len(html), _PIECE_LENGTH)]
 
@@ -98,7 +99,7 @@ def _explain_error(conversation: Conversation, turn: int, exchange: Exchange) ->
     return error
 
 
-def _list_notes(exchange: Exchange, can_reopen: bool) -> list[str]:
+def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
     """Return the notes to show under an answer, as plain text."""
     answer = exchange.answer
     notes = list(answer.started.notes) if answer.started else []
@@ -109,8 +110,8 @@ def _list_notes(exchange: Exchange, can_reopen: bool) -> list[str]:
     texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_IN_TILE_VIEW]
     if answer.finish:  # before that, the note would complain of the mark that is still being written
         texts.append(exchange.grounding_result.note)
-    can_continue = can_reopen and exchange.can_continue
-    texts.append(explain_cut_answer(answer, "Answer length in the settings below", can_continue))
+    offers_continue = can_ask_again and exchange.can_continue
+    texts.append(explain_cut_answer(answer, "Answer length in the settings below", offers_continue))
     return [text for text in texts if text]
 
 
@@ -118,19 +119,19 @@ def _render_facts(answer: Answer) -> str:
     """Return the list items that give an answer's model, tokens and speed, and last how it ended."""
     facts = list_answer_facts(answer)
     items = [f"<li>{escape(fact)}</li>" for fact in facts]
-    if answer.finish not in (None, "stop"):
+    if answer.finish not in (None, "stop"):  # "stop" means that the model ended it by itself
         # The ending of an answer that was cut short stays in sight while the other facts are folded away.
         items[-1] = f"<li class=ending>{escape(facts[-1])}</li>"
     return "".join(items)
 
 
-def _render_closer_part(exchange: Exchange, can_reopen: bool) -> str:
+def _render_closer_part(exchange: Exchange, can_ask_again: bool) -> str:
     """Return an answer's closer look, if it has one. Its boxes can be moved only if the model can be asked again."""
     if exchange.has_missing_files:
         return ""
     closer = exchange.answer.closer
     layout_settings = None
-    if closer and can_reopen:
+    if closer and can_ask_again:
         layout_settings = LayoutSettings.from_started(closer.answers[-1].started)
     return render_closer_look(exchange, layout_settings)
 

@@ -120,7 +120,7 @@ class ConversationDisplay(ItemTab):
     def plan_answer_redraw(self, event: TabEvent, base_revision: str, previous_last_turn: int) -> AnswerRedraw:
         """Decide which turns to redraw after a change, given the revision and the last turn from before it."""
         turns = _find_turns_to_redraw(event.item.conversation, previous_last_turn)
-        event.view.redrawn_turns = turns
+        event.view.redrawn_turns = turns  # the same set, so that `show_answer_view` can add to it
         return AnswerRedraw(self.create_transcript(event.item), turns, base_revision)
 
     def draw_answer_start(self, event: TabEvent, redraw: AnswerRedraw) -> Updates:
@@ -152,10 +152,11 @@ class ConversationDisplay(ItemTab):
         transcript = self.create_transcript(item)
         if token_index is not None and exchange.request:  # computing attention runs the model
             self.picker.check_allowed(exchange.request.model)
-        view = AnswerView(str(event.data.view), token_index, bool(event.data.relative))
-        for _ in change_view(exchange, view, self.engine, event.visitor.id):
+        answer_view = AnswerView(str(event.data.view), token_index, bool(event.data.relative))
+        for _ in change_view(exchange, answer_view, self.engine, event.visitor.id):
             if event.view.is_answering:
-                # Two streams that draw one transcript would overwrite each other, so the answer's draws this turn too.
+                # Two streams that draw one transcript would overwrite each other. So leave this turn to the stream of
+                # the running answer.
                 event.view.redrawn_turns.add(turn)
                 yield {}
             else:
@@ -199,6 +200,7 @@ def _find_turns_to_redraw(conversation: Conversation, previous_last_turn: int) -
     turns = set(range(conversation.first_unanswered_turn, len(conversation)))
     if 0 <= previous_last_turn < len(conversation):
         exchanges = [thread[previous_last_turn] for thread in conversation.threads]
-        if any(exchange.answer.finish != "stop" or exchange.error for exchange in exchanges):
+        all_ended_well = all(exchange.answer.finish == "stop" and not exchange.error for exchange in exchanges)
+        if not all_ended_well:
             turns.add(previous_last_turn)
     return turns

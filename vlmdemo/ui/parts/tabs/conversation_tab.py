@@ -34,7 +34,7 @@ from vlmdemo.ui.widgets import Updates, add_listener
 _SAVE_INTERVAL_S = 10
 _MAX_SHARE_OF_TIME_SAVING = 0.01
 
-_PAGE_CLOSED = "This answer was cut short, because its page was closed or lost its connection."
+_PAGE_CLOSED_MESSAGE = "This answer was cut short, because its page was closed or lost its connection."
 
 
 class ConversationTab(ConversationDisplay):
@@ -123,7 +123,7 @@ class ConversationTab(ConversationDisplay):
         else:
             draft = Draft()
             absorbed = {}
-        # This empty draft takes the place of the one that is sent, so that a late copy of that cannot bring it back.
+        # This empty draft replaces the sent one, so that a copy that arrives late cannot bring the message back.
         sent_marker = Draft(id=draft.id, version=draft.version, was_sent=True)
         if event.view.draft == sent_marker:  # Enter was pressed twice
             yield {}
@@ -193,11 +193,11 @@ class ConversationTab(ConversationDisplay):
 
     def start_new_conversation(self, event: TabEvent) -> Updates:
         """Start a conversation with the same settings. The draft stays with the one that it was written in."""
-        budgets = event.item.state.example_budget
+        budget_change = event.item.state.example_budget
         self.move_to_new_item(event)
-        if budgets:
-            example_budget, previous_budget = budgets
-            if event.controls["budget"] == example_budget:  # an example set it, and the visitor has not since
+        if budget_change:  # an example changed the budget, so undo that unless the visitor has set another since
+            budget_of_example, previous_budget = budget_change
+            if event.controls["budget"] == budget_of_example:
                 self.set_controls(event, {"budget": previous_budget})
         return self.show_item(event, push_history=True)
 
@@ -221,7 +221,7 @@ class ConversationTab(ConversationDisplay):
         return self.catch_up(event) | box_updates
 
     def _ask_example(self, event: TabEvent, index: int) -> Updates:
-        """Ask one of the examples. That of a closer look runs on a small budget, and looks closer unasked."""
+        """Ask one of the examples. The example of a closer look runs on a small budget, with `closer` turned on."""
         example = EXAMPLES[index]
         conversation = event.item.conversation
         self._ask(event, example.draft, example.task)
@@ -231,10 +231,12 @@ class ConversationTab(ConversationDisplay):
         # The control shows the example's budget, and gets its previous value back in `start_new_conversation`.
         budget_text = str(CLOSER_EXAMPLE_BUDGET)
         event.item.state.example_budget = (budget_text, event.controls["budget"])
-        options = replace(conversation.shared, budget=CLOSER_EXAMPLE_BUDGET)
+        # `set_controls` resets `conversation.shared` to the stored controls, which may be another page's.
+        page_options = conversation.shared
         updates = self.set_controls(event, {"budget": budget_text})
-        conversation.shared = options  # `set_controls` has put in the stored controls, which may be another page's
+        conversation.shared = replace(page_options, budget=CLOSER_EXAMPLE_BUDGET)
 
+        # An exchange that has a request is run with it, so `closer` applies to this answer and not to later ones.
         turn = len(conversation) - 1
         exchange = conversation.get_exchange(turn)
         request = conversation.build_request(0, turn, exchange.question)
@@ -268,11 +270,14 @@ class ConversationTab(ConversationDisplay):
             conversation.look_closer(column, parse_region(region))
         elif action == "continue":
             conversation.continue_answer(column)
-        else:
+        else:  # "resample"
             conversation.resample(column)
 
     def _check_revision(self, event: TabEvent) -> None:
-        """Refuse a button that was pressed on an earlier revision, as the second click of a double click is."""
+        """Refuse a button that was pressed on an earlier revision, as the second click of a double click is.
+
+        `lock_for_change` would let that through, since it looks only for changes by other pages.
+        """
         if event.data.revision != event.item.state.revision:
             raise OutOfDate(self.kind)
 
@@ -283,7 +288,7 @@ class ConversationTab(ConversationDisplay):
         item = event.item
 
         def explain_stop() -> str:
-            return "" if item.stop_requested else _PAGE_CLOSED
+            return "" if item.stop_requested else _PAGE_CLOSED_MESSAGE
 
         with self.lock_for_change(event):
             self.apply_page_settings(event)  # first, since a bad setting must leave the conversation as it is

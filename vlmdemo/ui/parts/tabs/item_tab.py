@@ -1,7 +1,12 @@
 """The base class of the tabs that show an item of the history: a chat, a comparison or a batch.
 
 Each event carries the tab's address (see `address.py`), from which `ItemTab` finds the item and makes a `TabEvent` for
-the handler. To draw something means to return the updates for its components, which Gradio then sends to the browser.
+the handler. To turn a tab to another item, call `open_item` and then `show_item`. To redraw the same one, call
+`catch_up`. Both of those draw with the subclass's `draw_item`.
+
+An item is changed inside one of two contexts, which both save it and raise `Busy` if they cannot get their lock.
+`History.change_content` is for its conversation and files, and holds `item.content_lock` for the whole of an answer.
+`History.change_state` is for its controls, drafts and name, and can be entered even during an answer.
 
 An item is lost when a page still shows it but the server no longer has it: it was deleted, has expired, or did not
 survive a restart. The tab then goes on with a successor, which is an empty item with the same settings.
@@ -73,7 +78,7 @@ class ItemTab:
         return self.history.change_content(item)
 
     def sync_view(self, event: TabEvent) -> None:
-        """Copy into `event.view` what the event says of the tab besides its controls. This runs before the handler."""
+        """Copy into `event.view` what the event brings besides the controls, before the handler runs."""
 
     def apply_controls(self, item: Item, controls: dict[str, Any]) -> None:
         """Put the controls' values into the conversation, so that a saved file has them."""
@@ -122,10 +127,10 @@ class ItemTab:
         event.sent_controls = {}
 
     def _make_view(self, item: Item, address: TabAddress | None = None) -> TabView:
-        """Return the record of a tab that shows an item. Settings in the address win over the stored ones."""
+        """Return the state of a tab that shows an item. Settings in the address win over the stored ones."""
         column = item.conversation.columns[0]
         model = column.model
-        values = {"four_bit": column.four_bit} | item.state.controls
+        values = {"four_bit": column.four_bit} | item.state.controls  # only the Chat tab has a control for 4-bit
         if address:
             model = address.model or model
             values |= address.controls
@@ -159,8 +164,11 @@ class ItemTab:
         event.view.is_drawn = True
         return self.draw_item(event) | self.draw_address(event)
 
-    def draw_address(self, event: TabEvent, **overrides: Any) -> Updates:
-        """Draw the tab's address. `TabAddress` reads some of its fields, and the page's scripts read the others."""
+    def draw_address(self, event: TabEvent, **extra_fields: Any) -> Updates:
+        """Draw the tab's address. `TabAddress` reads some of its fields, and the page's scripts read the others.
+
+        `extra_fields` are added to it, and replace any of the same name.
+        """
         item = event.item
         address = {
             "kind": self.kind,
@@ -178,7 +186,7 @@ class ItemTab:
             "controls": event.view.controls,
             "blind": item.state.round.blind,
         }
-        return {self.address: json.dumps(address | overrides)}
+        return {self.address: json.dumps(address | extra_fields)}
 
     # Changing the item.
 
@@ -200,7 +208,8 @@ class ItemTab:
         with suppress(UserError), self.history.change_state(item):
             item.state.controls = item.state.controls | changes
             if not item.is_running:  # all the columns of a running round must get the same options
-                self.apply_controls(item, self._make_view(item).controls)
+                stored_controls = self._make_view(item).controls  # with the default of each that was never stored
+                self.apply_controls(item, stored_controls)
         return {self.control_components[name]: value for name, value in changes.items()}
 
     def store_controls_on_input(self) -> None:
@@ -253,12 +262,15 @@ class ItemTab:
         """Have `handler` answer a trigger's events, and return Gradio's listener. `options` are Gradio's.
 
         Of the handler's updates, only those for `outputs` and the address are sent. By default, all are.
-        If the item is lost, the tab shows its successor, or only warns if it has limited `outputs`.
-        With `ignore_if_lost`, it does neither. With `starts_new_item`, the successor stands in for the item that the
-        handler would have started.
+
+        If the event's item is lost, the first of these that applies happens:
+
+        - With `ignore_if_lost`, the event is dropped.
+        - With `outputs`, the visitor only gets a warning, since the event cannot redraw the whole tab.
+        - With `starts_new_item`, which is for a New button, the tab shows the successor and the handler is skipped.
+        - Otherwise the tab shows the successor. The handler runs on it only if the lost item was blank.
         """
         components = self.outputs if outputs is None else {self.address, *outputs}
-        # Only an event that can redraw all of the tab can go on in another item.
         can_recover = outputs is None and not ignore_if_lost
 
         # Gradio reads the annotations of these two functions to learn that they take the event's data.
@@ -291,10 +303,11 @@ class ItemTab:
     ) -> Generator[Updates, None, None]:
         """Run a handler for one event and yield its updates. A `UserError` becomes a warning.
 
-        The updates are empty once the tab has turned to another item. `listen` explains the flags.
+        The updates are empty once the tab has turned to another item. `can_recover` says whether a lost item is
+        replaced by its successor. `listen` explains the other flags.
         """
         event = None
-        recovery_updates: Updates = {}  # those that show a successor, which go out with the handler's first
+        recovery_updates: Updates = {}  # these show a successor, and are sent with the handler's first updates
         try:
             event = self.parse_event(values)
             if event is None and can_recover:
@@ -331,7 +344,9 @@ class ItemTab:
         if view is None:  # this process has not met the page yet
             view = self._make_view(item, address)
             page.tabs.setdefault(self.kind, view)
-        elif view.item_id != item.id:  # the event is a late one, for an item that the tab showed before
+        elif view.item_id != item.id:
+            # The event is a late one, for an item that the tab showed before. Its state is not kept in `page.tabs`, so
+            # `is_item_shown` is false and its updates are dropped.
             view = self._make_view(item, address)
         sent_controls = self._read_controls(values)
         view.controls = view.controls | sent_controls

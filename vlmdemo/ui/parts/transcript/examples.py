@@ -1,4 +1,4 @@
-"""The examples that an empty conversation offers. The page shows the first six that the model can do."""
+"""The examples that an empty conversation offers. transcript.js shows the first six that the model can do."""
 
 from functools import cache
 from html import escape

@@ -10,7 +10,7 @@ from vlmdemo.engine.answer import Finished, Progress, Token
 _MIN_PAUSE_S = 0.06  # between two redraws for tokens
 # Where the model uses every core, whatever the server and a local browser spend on a redraw stalls it.
 _MIN_PAUSE_WITHOUT_SPARE_CORE_S = 0.9
-_PAUSE_PER_REDRAW_TIME = 3  # so that redraws take at most a quarter of the time
+_PAUSE_TO_REDRAW_RATIO = 3  # so that redraws take at most a quarter of the time
 _MAX_SILENCE_S = 2  # Gradio finds out that a page has closed only between two redraws
 _BRIEF_PREFILL_TOKENS = 32  # a prefill this short is over before a redraw could show its progress
 
@@ -42,7 +42,7 @@ def pace_redraws(
         last_redraw_at = time.monotonic()
         if isinstance(event, Token):
             redraw_s = last_redraw_at - now
-            next_token_redraw_at = last_redraw_at + max(min_pause_s, redraw_s * _PAUSE_PER_REDRAW_TIME)
+            next_token_redraw_at = last_redraw_at + max(min_pause_s, redraw_s * _PAUSE_TO_REDRAW_RATIO)
 
 
 def _is_progress_worth_showing(exchange: Exchange) -> bool:

@@ -22,7 +22,8 @@ from vlmdemo.ui.parts.transcript.examples import render_example_cards
 from vlmdemo.ui.server.urls import make_thumbnail_url, make_video_url
 from vlmdemo.ui.widgets import create_widget
 
-Parts = dict[str, Any]  # JSON for transcript.js: the content of each part of the transcript, a turn or a cell, by name
+# JSON for transcript.js. The whole transcript, a turn and a cell are each sent as their parts, by name.
+Parts = dict[str, Any]
 
 
 def create_transcript_widget(kind: ItemKind, elem_id: str, welcome: str) -> gr.HTML:
@@ -36,7 +37,7 @@ def create_transcript_widget(kind: ItemKind, elem_id: str, welcome: str) -> gr.H
 
 
 class _CacheEntry(NamedTuple):
-    state: object  # what the content was rendered from
+    redraw_key: object  # what the content was rendered from
     content: Any
 
 
@@ -90,11 +91,11 @@ class Transcript:
             lambda: render_reply(self.conversation, turn, column, is_model_allowed),
         )
 
-    def render_cached(self, slot: object, state: object, render: Callable[[], Any]) -> Any:
-        """Return the content of a slot in the transcript. Call `render` only if `state` has changed since last time."""
+    def render_cached(self, slot: object, redraw_key: object, render: Callable[[], Any]) -> Any:
+        """Return the content of a slot in the transcript. Call `render` only if `redraw_key` has changed."""
         entry = self._cache.get(slot)
-        if entry is None or entry.state != state:
-            entry = _CacheEntry(state, render())
+        if entry is None or entry.redraw_key != redraw_key:
+            entry = _CacheEntry(redraw_key, render())
             self._cache[slot] = entry
         return entry.content
 
@@ -102,6 +103,7 @@ class Transcript:
 def make_redraw_key(exchange: Exchange) -> object:
     """Return a value that changes whenever an answer must be rendered again."""
     answer = exchange.answer
+    # `started` is never changed, only replaced, so its id is enough to tell.
     return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), get_view(exchange)
 
 
@@ -139,7 +141,7 @@ def _describe_undo(conversation: Conversation) -> str:
         return ""
     if isinstance(restorable, RemovedColumn):
         return "Undo brings back the removed column."
-    replaced_exchanges = restorable.tails[0]  # every column has the same questions, so the first will do
+    replaced_exchanges = restorable.tails[0]  # those of the first column, since all have the same questions
     if len(replaced_exchanges) != 1:
         return f"Undo brings back the {len(replaced_exchanges):,} messages that this edit replaced."
     if replaced_exchanges[0].question == conversation.questions[-1]:

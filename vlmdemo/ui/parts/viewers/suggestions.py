@@ -1,7 +1,7 @@
 """The buttons under a picture that suggest how to keep more of its detail, or spend fewer tokens on it.
 
-Each shows what the picture would then cost. A scale is the share of the original's pixels, each way, that the model
-gets. At `SMALL_TEXT_SCALE` or less, small text begins to suffer.
+Each shows what the picture would then cost. A scale of 0.5 means that the model gets the picture at half its width or
+height. At `SMALL_TEXT_SCALE` or less, small text begins to suffer.
 """
 
 import math

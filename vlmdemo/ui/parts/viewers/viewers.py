@@ -77,14 +77,15 @@ def render_viewer(
     layout_settings: LayoutSettings | None = None,
     **options: Unpack[ViewerOptions],
 ) -> str:
-    """Return a viewer that draws these layers over an input. `render_viewer_tag` explains `link` and `brief`.
+    """Return a viewer that draws these layers over an input.
 
+    Viewers of one input with the same `link` zoom together. A `brief` one lacks the line about the hovered token.
     With `layout_settings`, the viewer can show how a region that the visitor chooses would be cut, and what it costs.
     """
     media = visual.media.whole
     view_url = make_picture_url_template(media, VIEW_SIDE)
     sources: SceneSources = {
-        "input": view_url,
+        "input": view_url,  # only identifies the input, for linked viewers
         "view": view_url,
         "full": make_picture_url_template(media, FULL_SIDE),
         "key": make_media_key(media),
