@@ -22,7 +22,7 @@ from vlmdemo.engine.local.linear import nf4
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.families import molmo2, qwen3_vl
 from vlmdemo.ui.model_picker import ModelPicker
-from vlmdemo.ui.parts.selector.selector import describe_selector
+from vlmdemo.ui.parts.selector.selector import build_selector_value
 from vlmdemo.ui.visitor import Visitor
 
 GB = 10**9
@@ -224,7 +224,7 @@ def test_a_card_that_torch_cannot_use_is_named_with_the_cure(monkeypatch, driver
     assert gpu_probe.guess_device_kind("auto") == "cpu"
     assert caplog.messages == [device.warning]
     picker = ModelPicker(Settings(), Pool(device, None))
-    assert describe_selector(picker, Visitor(), picker.default_model, False)["warning"] == device.warning
+    assert build_selector_value(picker, Visitor(), picker.default_model, False)["warning"] == device.warning
     with pytest.raises(UserError, match=warning):
         find_device(Settings(device="cuda"))
     assert find_device(Settings(device="cpu")).warning == ""

@@ -94,7 +94,7 @@ class Page:
         """Yield after each update of an event. Closing the generator is what a broken connection does."""
         address = json.dumps(self.address | {"draft": self.draft, "model": self.model})
         data = SimpleNamespace(**{"at": 0, "text": "", "revision": self.transcript["revision"]} | data)
-        updates = self.tab.handle_event(getattr(self.tab, handler), {self.tab.address: address}, data)
+        updates = self.tab.handle_event(getattr(self.tab, handler), {self.tab.address_field: address}, data)
         try:
             while True:
                 with self._as_this_page():
@@ -122,8 +122,8 @@ class Page:
         return f"{self.id}-{self.server.boot}"  # a process that starts knows no page
 
     def _take(self, update):
-        if self.tab.address in update:
-            self.address = json.loads(update[self.tab.address])
+        if self.tab.address_field in update:
+            self.address = json.loads(update[self.tab.address_field])
         self.transcript = update.get(self.tab.transcript) or self.transcript
         if self.kind == "chat" and self.tab.selector in update:
             self.model = update[self.tab.selector]["model"]

@@ -7,16 +7,16 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.catalog import RELEASES
 from vlmdemo.ui.model_picker import ModelPicker
-from vlmdemo.ui.parts.selector.selector import describe_selector
+from vlmdemo.ui.parts.selector.selector import build_selector_value
 from vlmdemo.ui.visitor import Visitor
 
 
 def test_on_loopback_a_visitor_may_name_any_model_and_only_they_see_it(engine, tiny_model):
     picker = ModelPicker(Settings(), engine.pool)
     mine, theirs = Visitor(), Visitor()
-    assert picker.choose(mine, tiny_model("isaac")) == tiny_model("isaac")
+    assert picker.add_typed_model(mine, tiny_model("isaac")) == tiny_model("isaac")
     assert [
-        describe_selector(picker, each, picker.default_model, False)["table"].count("data-model")
+        build_selector_value(picker, each, picker.default_model, False)["table"].count("data-model")
         for each in (mine, theirs)
     ] == [
         len(RELEASES) + 1,
@@ -29,8 +29,8 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
     visitor = Visitor()
     for model in (tiny_model("molmo2"), RELEASES[0].id):
         with pytest.raises(UserError, match="only the models in the list"):
-            picker.choose(visitor, model)
-    view = describe_selector(picker, visitor, picker.default_model, False)
+            picker.add_typed_model(visitor, model)
+    view = build_selector_value(picker, visitor, picker.default_model, False)
     assert picker.default_model == tiny_model("isaac")
     assert view["open"] is False
     assert view["table"].count("data-model") == 1
@@ -39,7 +39,7 @@ def test_elsewhere_visitors_get_the_owners_list(engine, tiny_model):
 def test_a_folder_without_weights_is_not_called_downloaded(engine, tiny_model, tmp_path):
     shutil.copytree(tiny_model("isaac"), tmp_path / "bare", ignore=shutil.ignore_patterns("*.safetensors"))
     picker = ModelPicker(Settings(models=(str(tmp_path / "bare"),)), engine.pool)
-    assert describe_selector(picker, Visitor(), picker.default_model, False)["summary"].startswith(
+    assert build_selector_value(picker, Visitor(), picker.default_model, False)["summary"].startswith(
         "its weights are not here"
     )
 
@@ -57,4 +57,4 @@ def test_a_models_address_on_the_hub_serves_as_its_id(engine, pasted):
     model = RELEASES[0].id
     assert resolve(pasted.format(model)).id == model
     for settings in (Settings(), Settings(host="0.0.0.0", models=(model,))):
-        assert ModelPicker(settings, engine.pool).choose(Visitor(), pasted.format(model)) == model
+        assert ModelPicker(settings, engine.pool).add_typed_model(Visitor(), pasted.format(model)) == model

@@ -16,7 +16,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import servers
 from vlmdemo.engine.checkpoints.registry import find_entry
 from vlmdemo.ui.model_picker import ModelPicker
-from vlmdemo.ui.parts.selector.selector import describe_selector
+from vlmdemo.ui.parts.selector.selector import build_selector_value
 from vlmdemo.ui.visitor import Visitor
 
 SAMPLE = DATA / "formats" / "servers-1" / "servers.json"
@@ -88,12 +88,12 @@ def test_other_visitors_neither_get_it_nor_add_one_nor_name_a_folder(
     else:
         picker = start("--root-path", "/vlm")
     assert names(picker) == [picker.default_model]
-    assert name not in str(describe_selector(picker, visitor, picker.default_model, False))
+    assert name not in str(build_selector_value(picker, visitor, picker.default_model, False))
     assert picker.find_checkpoint(name) is None
     assert {column.model for column in picker.default_pair} == {picker.default_model}
     for model in (name, str(tmp_path)):
         with pytest.raises(UserError, match="only the models in the list"):
-            picker.choose(visitor, model)
+            picker.add_typed_model(visitor, model)
     with pytest.raises(UserError, match="Only this server's owner"):
         picker.add_server(fake_server.url)
 

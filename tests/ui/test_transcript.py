@@ -12,7 +12,7 @@ from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
 from vlmdemo.ui.compare.transcript import ComparisonTranscript
 from vlmdemo.ui.parts.transcript import pacing
 from vlmdemo.ui.parts.transcript.transcript import Transcript
-from vlmdemo.ui.server.pages import TabView
+from vlmdemo.ui.server.pages import TabState
 from vlmdemo.ui.visitor import Visitor
 
 
@@ -20,7 +20,7 @@ def test_a_file_name_stays_text(tmp_path):
     path = shutil.copy(CAT, tmp_path / '"><marquee>.png')
     conversation = talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi", path))
     item = Item("chat", "", conversation)
-    view = TabView(item.id, {"budget": "auto", "pruning": 0}, MOLMO)
+    view = TabState(item.id, {"budget": "auto", "pruning": 0}, MOLMO)
     html = Transcript(item).build_update()["turns"]["0"]["media"] + render_tiles_panel(
         Visitor(), view, conversation.threads[0], Settings(), "cpu"
     )

@@ -134,7 +134,7 @@ class ModelPicker:
 
     # Adding to it.
 
-    def choose(self, visitor: Visitor, name: str) -> str:
+    def add_typed_model(self, visitor: Visitor, name: str) -> str:
         """Check a model that a visitor has named, list it for them from now on, and return its canonical id."""
         model = parse_model_id(name)
         self.check_allowed(model)

@@ -93,7 +93,7 @@ def test_off_loopback_only_the_owners_models_are_offered(engine, tiny_model):
         assert [each.model for each in picker.list_models()] == [offered]
         for model in (other, "Qwen/Qwen3-VL-2B-Instruct"):
             with pytest.raises(UserError, match="only the models in the list"):
-                picker.choose(Visitor(), model)
+                picker.add_typed_model(Visitor(), model)
 
 
 @pytest.mark.slow

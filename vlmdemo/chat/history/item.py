@@ -109,6 +109,11 @@ class Item:
     _changes: deque[_Change] = field(default_factory=lambda: deque(maxlen=_MAX_REMEMBERED_CHANGES))
 
     @property
+    def is_listed(self) -> bool:
+        """Return whether the history shows this item."""
+        return bool(self.updated)
+
+    @property
     def is_empty(self) -> bool:
         """Return whether this is a chat or a comparison with nothing in it that its owner could want back."""
         if self.kind == "batch":

@@ -44,8 +44,8 @@ class BatchTab(ItemTab):
 
     kind = "batch"
 
-    def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
-        super().__init__(services, address)
+    def __init__(self, services: Services, address_field: gr.Textbox, tab: gr.Tab) -> None:
+        super().__init__(services, address_field)
         self._services = services
         self._add_setup_components()
         self._add_status_components()
@@ -94,8 +94,8 @@ class BatchTab(ItemTab):
 
         self.store_controls_on_input()
         self.store_columns_on_input(self._column_editor)
-        self.listen(tab.select, self._draw_setup, setup_outputs, ignore_if_lost=True, inputs={self.address})
-        self.listen(self._upload_button.upload, self.add_uploads, inputs={self.address, self._upload_button})
+        self.listen(tab.select, self._draw_setup, setup_outputs, ignore_if_lost=True, inputs={self.address_field})
+        self.listen(self._upload_button.upload, self.add_uploads, inputs={self.address_field, self._upload_button})
         for trigger in (self._file_list.pick, self._column_editor.pick):
             # These are handled one at a time, so that the replies keep their order.
             self.listen(trigger, self.handle_pick, concurrency_limit=1)
@@ -115,18 +115,18 @@ class BatchTab(ItemTab):
             self.save_grades,
             [self._grading],
             ignore_if_lost=True,
-            inputs={self.address},
+            inputs={self.address_field},
             concurrency_limit=1,
         )
         self.listen(self._run_button.click, self.start_batch)
         self.listen(self._new_button.click, self._open_new_batch, starts_new_item=True)
-        self.listen(self._stop_button.click, self.stop_batch, outputs=(), inputs={self.address}, queue=False)
+        self.listen(self._stop_button.click, self.stop_batch, outputs=(), inputs={self.address_field}, queue=False)
         self.listen(
             self._timer.tick,
             self._draw_status,
             status_outputs,
             ignore_if_lost=True,
-            inputs={self.address},
+            inputs={self.address_field},
             trigger_mode="once",
         )
 
@@ -137,7 +137,7 @@ class BatchTab(ItemTab):
 
     def catch_up(self, event: TabEvent) -> Updates:
         if event.is_out_of_date:  # Another page may have graded the batch, so reload the report.
-            event.view.report_revision = event.item.state.revision
+            event.tab_state.report_revision = event.item.state.revision
         return super().catch_up(event)
 
     def lock_item(self, item: Item) -> AbstractContextManager[None]:
@@ -169,7 +169,7 @@ class BatchTab(ItemTab):
 
     def _open_new_batch(self, event: TabEvent) -> Updates:
         self.move_to_new_item(event)
-        return self.show_item(event, push_history=True)
+        return self.show_item(event, add_back_step=True)
 
     def start_batch(self, event: TabEvent) -> Updates:
         """Start or resume the batch. If it cannot start, show why above the outcome of the previous run."""
@@ -244,7 +244,7 @@ class BatchTab(ItemTab):
         if progress is not None:
             outcome = Outcome(f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{_BACKGROUND_HINT}')
         else:
-            outcome = render_outcome(item, self.history, event.view.report_revision)
+            outcome = render_outcome(item, self.history, event.tab_state.report_revision)
         save_warning = ""
         if item.save_problem:
             message = f"This batch is not saved in the history, so download its files. {item.save_problem}"
@@ -255,7 +255,7 @@ class BatchTab(ItemTab):
             self._outcome: save_warning + outcome.html,
             self._run_button: gr.update(value=run_label, interactive=not is_running),
             self._stop_button: gr.update(interactive=is_running),
-            self._new_button: gr.update(visible=bool(item.updated)),
+            self._new_button: gr.update(visible=item.is_listed),
             self._timer: gr.update(active=is_running),
         }
 

@@ -26,7 +26,7 @@ from vlmdemo.ui.parts.controls import controls
 from vlmdemo.ui.parts.controls.budget import create_budget_control
 from vlmdemo.ui.parts.message_box.drafts import build_question
 from vlmdemo.ui.parts.panel.panel import create_panel
-from vlmdemo.ui.parts.selector.selector import create_selector, describe_selector
+from vlmdemo.ui.parts.selector.selector import build_selector_value, create_selector
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationIds
 from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
 from vlmdemo.ui.parts.tabs.event import TabEvent
@@ -52,8 +52,8 @@ class ChatTab(ConversationTab):
 
     kind = "chat"
 
-    def __init__(self, services: Services, address: gr.Textbox) -> None:
-        super().__init__(services, address)
+    def __init__(self, services: Services, address_field: gr.Textbox) -> None:
+        super().__init__(services, address_field)
         self._add_toolbar()
         with gr.Row(elem_id="workspace"):
             conversation_column = gr.Column(scale=3, min_width=340, elem_id="talking")
@@ -70,7 +70,7 @@ class ChatTab(ConversationTab):
     def _add_toolbar(self) -> None:
         four_bit = self.settings.four_bit
         with gr.Row(elem_id="toolbar"):
-            initial_value = describe_selector(self.picker, Visitor(), self.picker.default_model, four_bit)
+            initial_value = build_selector_value(self.picker, Visitor(), self.picker.default_model, four_bit)
             self.selector = create_selector(initial_value)
             four_bit_checkbox = gr.Checkbox(four_bit, label="4-bit", container=False, elem_id="four-bit")
             self.control_components["four_bit"] = four_bit_checkbox
@@ -132,22 +132,22 @@ class ChatTab(ConversationTab):
     def get_shown_columns(self, event: TabEvent) -> list[Column]:
         """Return the column with the model and the precision that this page shows, which may not be the stored ones."""
         column = event.item.conversation.columns[0]
-        return [replace(column, model=event.view.model, four_bit=bool(event.controls["four_bit"]))]
+        return [replace(column, model=event.tab_state.model, four_bit=bool(event.controls["four_bit"]))]
 
     def apply_controls(self, item: Item, values: dict[str, Any]) -> None:
         super().apply_controls(item, values)
         _update_column(item, four_bit=bool(values["four_bit"]))
 
     def apply_page_settings(self, event: TabEvent) -> None:
-        model = event.address.model or event.view.model
+        model = event.address.model or event.tab_state.model
         self.picker.check_allowed(model)
         _update_column(event.item, model=model, four_bit=bool(event.controls["four_bit"]))
         super().apply_page_settings(event)
 
     def show_item(
-        self, event: TabEvent, push_history: bool = False, keep_controls: bool = False, replaced_id: str = ""
+        self, event: TabEvent, add_back_step: bool = False, keep_controls: bool = False, replaced_id: str = ""
     ) -> Updates:
-        return super().show_item(event, push_history, keep_controls, replaced_id) | self._draw_selector(event)
+        return super().show_item(event, add_back_step, keep_controls, replaced_id) | self._draw_selector(event)
 
     def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
         return self._draw_tiles(event)
@@ -164,7 +164,7 @@ class ChatTab(ConversationTab):
 
     def _use_makers_settings(self, event: TabEvent) -> Updates:
         """Fill in the sampling settings that the model's publisher recommends."""
-        return self.set_controls(event, controls.get_makers_values(event.view.model))
+        return self.set_controls(event, controls.get_makers_values(event.tab_state.model))
 
     def _reset_to_auto(self, event: TabEvent) -> Updates:
         """Empty the numeric settings, since an empty one means Auto."""
@@ -174,7 +174,7 @@ class ChatTab(ConversationTab):
 
     def _draw_tiles(self, event: TabEvent) -> Updates:
         thread = event.item.conversation.threads[0]
-        html = render_tiles_panel(event.visitor, event.view, thread, self.settings, self.engine.device.kind)
+        html = render_tiles_panel(event.visitor, event.tab_state, thread, self.settings, self.engine.device.kind)
         return {self._tiles_panel: html}
 
     def _apply_suggestion(self, event: TabEvent) -> Updates:
@@ -192,20 +192,20 @@ class ChatTab(ConversationTab):
     # The model selector.
 
     def _draw_selector(self, event: TabEvent, **extra_fields: Any) -> Updates:
-        view = event.view
-        view.loaded_models = self.picker.list_loaded_models()
-        value = describe_selector(self.picker, event.visitor, view.model, view.controls["four_bit"])
+        tab_state = event.tab_state
+        tab_state.loaded_models = self.picker.list_loaded_models()
+        value = build_selector_value(self.picker, event.visitor, tab_state.model, tab_state.controls["four_bit"])
         # The browser sends "model" back with each event. The initial value lacks it, so that a stored model wins.
-        return {self.selector: value | {"model": view.model} | extra_fields}
+        return {self.selector: value | {"model": tab_state.model} | extra_fields}
 
     def _draw_selector_if_outdated(self, event: TabEvent) -> Updates:
-        if event.view.loaded_models == self.picker.list_loaded_models():
+        if event.tab_state.loaded_models == self.picker.list_loaded_models():
             return {}
         return self._draw_selector(event)
 
     def choose_model(self, event: TabEvent) -> Updates:
         """Switch to the model that was picked or typed in the selector. Typing a URL adds that server's models."""
-        previous_model = event.view.model
+        previous_model = event.tab_state.model
         problem = ""
         added_models = []
         try:
@@ -216,11 +216,11 @@ class ChatTab(ConversationTab):
                 model = added_models[0]
             must_choose_again = len(added_models) > 1  # The dialog then lists the server's models.
             if not must_choose_again:
-                event.view.model = self.picker.choose(event.visitor, model)
+                event.tab_state.model = self.picker.add_typed_model(event.visitor, model)
                 self._store_model(event)
         except UserError as error:
             problem = str(error)
-        control_changes = controls.switch_makers_values(event.controls, previous_model, event.view.model)
+        control_changes = controls.update_makers_values(event.controls, previous_model, event.tab_state.model)
         control_updates = self.set_controls(event, control_changes)
         # By the number in "request", the script recognizes the reply to its latest choice.
         reply = {"request": event.data.request, "problem": problem, "added": added_models}
@@ -233,7 +233,7 @@ class ChatTab(ConversationTab):
         item = event.item
         with suppress(UserError), self.history.change_state(item, with_conversation=True):
             if not _is_answer_about_to_start(item):  # Its request would go to the new model.
-                _update_column(item, model=event.view.model)
+                _update_column(item, model=event.tab_state.model)
 
     # Prefetching.
 
@@ -249,7 +249,7 @@ class ChatTab(ConversationTab):
         except UserError:
             pass  # The tile view already says what is wrong.
         except Exception:
-            log.exception("Working ahead for %s failed", event.view.model)
+            log.exception("Working ahead for %s failed", event.tab_state.model)
         if status != _READY_STATUS:
             yield {self._prefetch_status: ""} | self._draw_selector_if_outdated(event)
 
@@ -273,7 +273,7 @@ class ChatTab(ConversationTab):
         """Return the request that the draft would make without its text, or None if there is nothing to prefetch."""
         item = event.item
         task = event.controls["task"]
-        draft = event.view.draft.model_copy(update={"text": ""})
+        draft = event.tab_state.draft.model_copy(update={"text": ""})
         if draft.attachments or task:
             question = build_question(draft, task, event.visitor, self.settings)
         else:

@@ -25,7 +25,7 @@ from vlmdemo.ui.parts.viewers.viewers import (
     render_tiles_viewer,
     render_with_global_view,
 )
-from vlmdemo.ui.server.pages import TabView
+from vlmdemo.ui.server.pages import TabState
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import render_problem
 from vlmdemo.views.summary import describe_layout
@@ -42,18 +42,20 @@ class _Input(NamedTuple):
     attachment: Attachment | None  # The draft's attachment that it comes from, or None if it has been sent.
 
 
-def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings: Settings, device_kind: str) -> str:
+def render_tiles_panel(
+    visitor: Visitor, tab_state: TabState, thread: Thread, settings: Settings, device_kind: str
+) -> str:
     """Return the panel's HTML. The draft's files come first, then those of the conversation, from the latest turn."""
-    trim = bool(view.controls.get("trim"))
-    pruning = min(max(view.controls["pruning"] or 0.0, 0.0), _MAX_PRUNING)
+    trim = bool(tab_state.controls.get("trim"))
+    pruning = min(max(tab_state.controls["pruning"] or 0.0, 0.0), _MAX_PRUNING)
     try:
-        check_message(text="", file_count=len(view.draft.attachments), settings=settings)
+        check_message(text="", file_count=len(tab_state.draft.attachments), settings=settings)
     except UserError as error:
         return render_problem(error)
 
     problems = ""
     inputs: list[_Input] = []
-    for attachment in view.draft.attachments:
+    for attachment in tab_state.draft.attachments:
         try:
             inputs += [_Input(media, attachment) for media in open_attachment(attachment, visitor, settings)]
         except UserError as error:
@@ -61,8 +63,8 @@ def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings
     inputs += [_Input(media, attachment=None) for media in _list_sent_media(thread)]
 
     try:
-        checkpoint = resolve(view.model)
-        budget = checkpoint.resolve_budget(parse_budget(view.controls["budget"]), device_kind)
+        checkpoint = resolve(tab_state.model)
+        budget = checkpoint.resolve_budget(parse_budget(tab_state.controls["budget"]), device_kind)
         # All inputs are laid out in one call, since a video's layout depends on what is sent with it.
         visuals = plan(checkpoint.geometry, [media for media, _ in inputs], budget, pruning, trim)
     except UserError as error:
@@ -72,7 +74,7 @@ def render_tiles_panel(visitor: Visitor, view: TabView, thread: Thread, settings
 
     layout_settings = LayoutSettings(checkpoint, budget, pruning)
     problems += _render_context_overflow(checkpoint, inputs, visuals)
-    heading = _render_heading(view.model, layout_settings, visuals)
+    heading = _render_heading(tab_state.model, layout_settings, visuals)
     cards = []
     for index, (card_input, visual) in enumerate(zip(inputs, visuals, strict=True)):
         has_viewer = index < _MAX_VIEWERS

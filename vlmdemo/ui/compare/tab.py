@@ -35,8 +35,8 @@ class CompareTab(ConversationTab):
 
     kind = "comparison"
 
-    def __init__(self, services: Services, address: gr.Textbox, tab: gr.Tab) -> None:
-        super().__init__(services, address)
+    def __init__(self, services: Services, address_field: gr.Textbox, tab: gr.Tab) -> None:
+        super().__init__(services, address_field)
         self._votes = VoteStore(self.settings)
 
         self._column_editor = create_panel("", "compare-columns")
@@ -50,10 +50,12 @@ class CompareTab(ConversationTab):
         self.listen_to_conversation(self._column_editor, self._leaderboard)
         self.store_columns_on_input(self._column_editor)
         add_listener(leaderboard_section.expand, lambda: render_leaderboard(self._votes), None, self._leaderboard)
-        self.listen(tab.select, self._redraw_on_select, [self._column_editor], ignore_if_lost=True, inputs={address})
+        self.listen(
+            tab.select, self._redraw_on_select, [self._column_editor], ignore_if_lost=True, inputs={address_field}
+        )
         for trigger in (self._column_editor.pick, self.transcript.pick):
             # These are handled one at a time, so that the replies keep their order.
-            self.listen(trigger, self.handle_pick, inputs={address}, concurrency_limit=1)
+            self.listen(trigger, self.handle_pick, inputs={address_field}, concurrency_limit=1)
 
     # Hooks of the base classes.
 

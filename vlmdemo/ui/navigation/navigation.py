@@ -19,7 +19,7 @@ from vlmdemo.chat.history.item import Item, ItemKind, State
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.controls import make_control_values
-from vlmdemo.ui.parts.history.history_dialog import SEPARATE_HISTORY_HINT, describe_history
+from vlmdemo.ui.parts.history.history_dialog import SEPARATE_HISTORY_HINT, build_dialog_value
 from vlmdemo.ui.parts.status.status import get_outdated_trigger
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import TabEvent
@@ -74,7 +74,7 @@ class Navigation:
         chat = self._tabs["chat"]
         assert isinstance(chat, ChatTab)
         for tab in self._tabs.values():
-            add_listener(tab.address.change, None, tab.address, js="address => Place.moved(address)")
+            add_listener(tab.address_field.change, None, tab.address_field, js="address => Place.moved(address)")
         went_back_or_forward = dialog.went  # the dialog's script also watches the browser's history
         for trigger in (blocks.load, went_back_or_forward):
             place_reported = add_listener(trigger, None, None, self._place_field, js="() => Place.wanted()")
@@ -82,7 +82,7 @@ class Navigation:
             chat.prefetch_after(place_restored.then)
         for tab in self._tabs.values():
             outdated = get_outdated_trigger(status_line, tab.kind)
-            tab.listen(outdated, tab.catch_up, inputs={tab.address}, trigger_mode="once")
+            tab.listen(outdated, tab.catch_up, inputs={tab.address_field}, trigger_mode="once")
         self._listen(self._upload_button.upload, self.open_saved_file, extra_inputs=[self._upload_button])
         self._listen(dialog.choose, self.open_from_history)
         self._listen(dialog.remove, self.delete_item)
@@ -106,7 +106,7 @@ class Navigation:
                 warn(error)
                 return {self._dialog: gr.skip()}
 
-        inputs = {tab.address for tab in self._tabs.values()} | set(extra_inputs)
+        inputs = {tab.address_field for tab in self._tabs.values()} | set(extra_inputs)
         if outputs is None:
             outputs = {self._tab_bar, self._dialog, *self._tiles.outputs}
             for tab in self._tabs.values():
@@ -156,9 +156,9 @@ class Navigation:
         typed_controls: dict[str, str],
     ) -> Updates:
         """Show the item with this id in its tab: a new one if the id is empty, or a successor if it is gone."""
-        is_first_load = not values[tab.address]
+        is_first_load = not values[tab.address_field]
         item = self._find_item(item_id, visitor)
-        if item and item.id == TabAddress.parse(values[tab.address]).id:
+        if item and item.id == TabAddress.parse(values[tab.address_field]).id:
             return {}  # the tab shows it already
 
         replaced_id = ""
@@ -278,7 +278,7 @@ class Navigation:
         return updates | self._draw_dialog(visitor, str(data.query), deleted=data.id)
 
     def _draw_dialog(self, visitor: Visitor, query: str, **extra_fields: Any) -> Updates:
-        content = describe_history(
+        content = build_dialog_value(
             self._history, visitor.owner, self._settings, query, self._lacks_owner_secret(visitor)
         )
         return {self._dialog: content | extra_fields}
@@ -293,7 +293,7 @@ class Navigation:
 
     def _identify_visitor(self, values: InputValues) -> tuple[Visitor, str]:
         """Return the visitor who sent an event, and their browser's token. Any tab's address holds that token."""
-        chat_address = TabAddress.parse(values[self._tabs["chat"].address])
+        chat_address = TabAddress.parse(values[self._tabs["chat"].address_field])
         token = chat_address.token
         if not token:
             raise UserError("The page is still loading. Try again.")
@@ -306,7 +306,7 @@ class Navigation:
     def _switch_to_item(self, visitor: Visitor, token: str, item: Item) -> Updates:
         """Show an item and select its tab, as a step that Back can undo."""
         event = self._open_with_models(visitor, token, item)
-        updates = self._tabs[item.kind].show_item(event, push_history=True)
+        updates = self._tabs[item.kind].show_item(event, add_back_step=True)
         return updates | {self._tab_bar: gr.Tabs(selected=item.kind)}
 
     def _open_with_models(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
@@ -314,5 +314,5 @@ class Navigation:
         for column in item.conversation.columns:
             with suppress(UserError):
                 if self._picker.find_checkpoint(column.model):
-                    self._picker.choose(visitor, column.model)
+                    self._picker.add_typed_model(visitor, column.model)
         return self._tabs[item.kind].open_item(visitor, token, item)

@@ -15,7 +15,7 @@ from vlmdemo.chat.history.draft import Draft
 
 
 @dataclass
-class TabView:
+class TabState:
     """What one tab of one page shows. Another page may show the same item with other settings and another draft."""
 
     item_id: str
@@ -37,7 +37,7 @@ class Page:
     id: str
     username: str | None
     last_seen: float = 0.0  # On the clock of `time.monotonic`.
-    tabs: dict[str, TabView] = field(default_factory=dict)  # By the kind of item that the tab shows.
+    tabs: dict[str, TabState] = field(default_factory=dict)  # By the kind of item that the tab shows.
 
 
 class _PageKey(NamedTuple):

@@ -82,7 +82,7 @@ class Pulse:
         return PulseReply(
             stored=stored_versions,
             outdated=[kind for kind, item in items.items() if _is_outdated(page, report.tabs[kind], item)],
-            listed={item.id: bool(item.updated) for item in items.values() if item},
+            listed={item.id: item.is_listed for item in items.values() if item},
             problem=describe_save_problem(self._history, visitor.owner),
         )
 
@@ -135,12 +135,12 @@ def _is_outdated(page: Page, shown: ShownItem, item: Item | None) -> bool:
     """Return whether a tab of this page must be drawn again."""
     if item is None:
         return True
-    view = page.tabs.get(item.kind)
-    if view is None or not view.is_drawn:  # The server has restarted, or has forgotten the page.
+    tab_state = page.tabs.get(item.kind)
+    if tab_state is None or not tab_state.is_drawn:  # The server has restarted, or has forgotten the page.
         return True
     if item.has_changes_unseen_by(page.id, shown.revision):
         return True
-    if shown.busy is None or view.is_answering:  # The Batch tab's timer or the answer's stream reports the end.
+    if shown.busy is None or tab_state.is_answering:  # The Batch tab's timer or the answer's stream reports the end.
         return False
     return shown.busy != item.is_running
 

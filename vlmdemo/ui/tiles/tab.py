@@ -101,7 +101,7 @@ class TilesTab:
             change_choices(event, _get_choices(event.visitor))
             return self._draw(event)
 
-        inputs = {self._chat.address, *extra_inputs}
+        inputs = {self._chat.address_field, *extra_inputs}
         outputs = {self._input_menu, self._lineup}
         add_listener(trigger, handle, inputs, outputs, trigger_mode="always_last")
 
@@ -172,7 +172,7 @@ class TilesTab:
         """Return the model that stands for a family, with a menu of that family's models as its card's header."""
         family_models = self._picker.list_family_models(family, event.visitor)
         # Prefer the model that was picked here, then the chat's model, and then the family's default.
-        candidates = (choices.models_by_family.get(family), event.view.model, *ONE_OF_EACH_FAMILY)
+        candidates = (choices.models_by_family.get(family), event.tab_state.model, *ONE_OF_EACH_FAMILY)
         model = next(candidate for candidate in candidates if candidate in family_models)
         checkpoint = resolve(model)
         names_by_id = {model_id: short_name(model_id) for model_id in family_models}

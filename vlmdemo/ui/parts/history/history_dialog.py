@@ -25,7 +25,7 @@ def create_history_dialog() -> gr.HTML:
     return create_widget(Path(__file__).with_name("history.html"), {})
 
 
-def describe_history(
+def build_dialog_value(
     history: History, owner: str, settings: Settings, query: str, lacks_owner_secret: bool
 ) -> dict[str, Any]:
     """Return the dialog's value for a search. Its texts are not escaped, since the browser sets them as text."""

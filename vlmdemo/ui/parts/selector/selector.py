@@ -30,7 +30,7 @@ def create_selector(content: dict[str, Any]) -> gr.HTML:
     return create_widget(Path(__file__).with_name("selector.html"), content)
 
 
-def describe_selector(picker: ModelPicker, visitor: Visitor, model: str, four_bit: bool) -> dict[str, Any]:
+def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four_bit: bool) -> dict[str, Any]:
     """Return the selector's value for a visitor who has chosen this model."""
     offers = picker.list_models(visitor.typed_models)
     chosen = next((offer for offer in offers if offer.model == model), None)

@@ -81,7 +81,7 @@ class ConversationDisplay(ItemTab):
         transcript = self.create_transcript(item).build_update(busy=busy)
         transcript["save"] = save_url
         # If another page asked for the running answer, this has the browser trigger `follow_conversation`.
-        transcript["follow"] = busy and not event.view.is_answering
+        transcript["follow"] = busy and not event.tab_state.is_answering
 
         updates = {self.transcript: transcript}
         updates |= self.message_box.draw_buttons(busy)
@@ -120,7 +120,7 @@ class ConversationDisplay(ItemTab):
     def plan_answer_redraw(self, event: TabEvent, base_revision: str, previous_last_turn: int) -> AnswerRedraw:
         """Decide which turns to redraw after a change, given the revision and the last turn from before it."""
         turns = _find_turns_to_redraw(event.item.conversation, previous_last_turn)
-        event.view.redrawn_turns = turns  # the same set, so that `show_answer_view` can add to it
+        event.tab_state.redrawn_turns = turns  # the same set, so that `show_answer_view` can add to it
         return AnswerRedraw(self.create_transcript(event.item), turns, base_revision)
 
     def draw_answer_start(self, event: TabEvent, redraw: AnswerRedraw) -> Updates:
@@ -154,29 +154,29 @@ class ConversationDisplay(ItemTab):
             self.picker.check_allowed(exchange.request.model)
         answer_view = AnswerView(str(event.data.view), token_index, bool(event.data.relative))
         for _ in change_view(exchange, answer_view, self.engine, event.visitor.id):
-            if event.view.is_answering:
+            if event.tab_state.is_answering:
                 # Two streams that draw one transcript would overwrite each other. So leave this turn to the stream of
                 # the running answer.
-                event.view.redrawn_turns.add(turn)
+                event.tab_state.redrawn_turns.add(turn)
                 yield {}
             else:
                 yield {self.transcript: transcript.build_update([turn], item.is_running)}
 
     # The message being written.
 
-    def sync_view(self, event: TabEvent) -> None:
+    def sync_tab_state(self, event: TabEvent) -> None:
         """Take in the draft that came with the event, unless the server has seen a later version of it."""
         sent_draft = event.address.draft
-        if sent_draft and sent_draft.version > event.view.draft.version:
-            event.view.draft = locate_files(sent_draft, event.item, self.uploads, event.page.username)
-            event.item.ever_attached.update(event.view.draft.paths)
+        if sent_draft and sent_draft.version > event.tab_state.draft.version:
+            event.tab_state.draft = locate_files(sent_draft, event.item, self.uploads, event.page.username)
+            event.item.ever_attached.update(event.tab_state.draft.paths)
 
     def draw_attachments(self, event: TabEvent) -> Updates:
-        return self.message_box.draw_attachments(event.visitor, event.view.draft)
+        return self.message_box.draw_attachments(event.visitor, event.tab_state.draft)
 
     def draw_fields_notice(self, event: TabEvent) -> Updates:
         """Say beside the message box that answers will come as fields, since the Fields setting is folded away."""
-        typed_fields = event.view.controls["fields"] or ""
+        typed_fields = event.tab_state.controls["fields"] or ""
         fields = " ".join(typed_fields.split())
         if not fields:
             return {self.fields_notice: ""}

@@ -50,7 +50,7 @@ class ConversationTab(ConversationDisplay):
         controls = self.control_components.values()
         self.inputs |= set(controls)
         self.outputs |= {self.transcript, self.fields_notice, *self.message_box.outputs, *controls, *extra_outputs}
-        address_only = {self.address}
+        address_only = {self.address_field}
 
         self.store_controls_on_input()
         add_listener(textbox.stop, None, js="() => window.vlmdemo.stopping()")
@@ -125,14 +125,14 @@ class ConversationTab(ConversationDisplay):
             absorbed = {}
         # This empty draft replaces the sent one, so that a copy that arrives late cannot bring the message back.
         sent_marker = Draft(id=draft.id, version=draft.version, was_sent=True)
-        if event.view.draft == sent_marker:  # Enter was pressed twice
+        if event.tab_state.draft == sent_marker:  # Enter was pressed twice
             yield {}
             return
 
         def ask_draft() -> Updates:
             self._ask(event, draft, event.controls["task"])
             record_draft(item, sent_marker, absorbed)
-            event.view.draft = sent_marker
+            event.tab_state.draft = sent_marker
             keys = [attachment.key for attachment in draft.attachments]
             clear_box = self.message_box.request_draft_change(item.id, "sent", text=draft.text, keys=keys)
             return clear_box | self._set_task(event, "")
@@ -148,7 +148,7 @@ class ConversationTab(ConversationDisplay):
         if not candidates:
             raise UserError("That picture is no longer here. Attach it again.")
         # The same picture may lie at several paths. If the draft has one of them, that attachment gets the region.
-        attachment_keys = {attachment.path: attachment.key for attachment in event.view.draft.attachments}
+        attachment_keys = {attachment.path: attachment.key for attachment in event.tab_state.draft.attachments}
         attached_candidates = [media for media in candidates if media.path in attachment_keys]
         media = attached_candidates[0] if attached_candidates else candidates[0]
 
@@ -170,7 +170,7 @@ class ConversationTab(ConversationDisplay):
 
     def _set_task(self, event: TabEvent, task: str) -> Updates:
         """Choose a task's button. Unlike `set_controls`, this leaves the storing to the caller, who holds the lock."""
-        event.view.controls = event.view.controls | {"task": task}
+        event.tab_state.controls = event.tab_state.controls | {"task": task}
         event.item.state.controls = event.item.state.controls | {"task": task}
         return {self.task_buttons: task}
 
@@ -199,7 +199,7 @@ class ConversationTab(ConversationDisplay):
             budget_of_example, previous_budget = budget_change
             if event.controls["budget"] == budget_of_example:
                 self.set_controls(event, {"budget": previous_budget})
-        return self.show_item(event, push_history=True)
+        return self.show_item(event, add_back_step=True)
 
     def _undo(self, event: TabEvent) -> Updates:
         """Take back the last change. If that removes a question, put it back into the message box."""
@@ -324,11 +324,11 @@ class ConversationTab(ConversationDisplay):
 def _mark_answering(event: TabEvent) -> Iterator[None]:
     """Record that this tab is being sent an answer. `item.is_running` is reset when the item is unlocked."""
     event.item.is_running = True
-    event.view.is_answering = True
+    event.tab_state.is_answering = True
     try:
         yield
     finally:
-        event.view.is_answering = False
+        event.tab_state.is_answering = False
 
 
 def _find_media_by_key(event: TabEvent, key: str) -> list[Media]:

@@ -6,7 +6,7 @@ from typing import Any
 from vlmdemo.chat.history.item import Item, ItemKind
 from vlmdemo.core.errors import UserError
 from vlmdemo.ui.parts.tabs.address import TabAddress
-from vlmdemo.ui.server.pages import Page, TabView, get_current_page
+from vlmdemo.ui.server.pages import Page, TabState, get_current_page
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import InputValues
 
@@ -18,7 +18,7 @@ class TabEvent:
     visitor: Visitor
     address: TabAddress  # as the browser sent it
     item: Item  # shared by all the pages that show it
-    view: TabView  # the server's record of what this tab of this page shows
+    tab_state: TabState  # the server's record of what this tab of this page shows
     page: Page = field(default_factory=get_current_page)
     data: Any = None  # what the component's script passed to `trigger`
     sent_controls: dict[str, Any] = field(default_factory=dict)  # the controls that came with this event, by name
@@ -27,7 +27,7 @@ class TabEvent:
     @property
     def controls(self) -> dict[str, Any]:
         """The value that each of the tab's controls had when the event was sent, by the control's name."""
-        return self.view.controls | self.sent_controls
+        return self.tab_state.controls | self.sent_controls
 
     @property
     def is_out_of_date(self) -> bool:
@@ -37,7 +37,7 @@ class TabEvent:
     @property
     def is_item_shown(self) -> bool:
         """Whether the tab still shows this item. The visitor may have opened another since the event was sent."""
-        return self.page.tabs.get(self.item.kind) is self.view
+        return self.page.tabs.get(self.item.kind) is self.tab_state
 
 
 class OutOfDate(UserError):

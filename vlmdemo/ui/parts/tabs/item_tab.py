@@ -31,7 +31,7 @@ from vlmdemo.ui.parts.controls.column_editor import apply_edit
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
-from vlmdemo.ui.server.pages import TabView, get_current_page
+from vlmdemo.ui.server.pages import TabState, get_current_page
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import InputValues, Updates, add_listener, warn
@@ -47,17 +47,17 @@ class ItemTab:
 
     kind: ClassVar[ItemKind]
 
-    def __init__(self, services: Services, address: gr.Textbox) -> None:
+    def __init__(self, services: Services, address_field: gr.Textbox) -> None:
         self.settings = services.settings
         self.engine = services.engine
         self.picker = services.picker
         self.history = services.history
         self.visitors = services.visitors
         self.uploads = services.uploads
-        self.address = address  # the hidden field that holds the tab's address
+        self.address_field = address_field
         self.control_components: dict[str, Any] = {}  # by the names under which the item's state stores their values
-        self.inputs: set[Any] = {address}  # the components whose values an event sends by default
-        self.outputs: set[Any] = {address}  # the components that an event may update by default
+        self.inputs: set[Any] = {address_field}  # the components whose values an event sends by default
+        self.outputs: set[Any] = {address_field}  # the components that an event may update by default
 
     # Hooks for subclasses.
 
@@ -77,8 +77,8 @@ class ItemTab:
         """Return the context in which the item's columns and content may be changed, and which stores them."""
         return self.history.change_content(item)
 
-    def sync_view(self, event: TabEvent) -> None:
-        """Copy into `event.view` what the event brings besides the controls, before the handler runs."""
+    def sync_tab_state(self, event: TabEvent) -> None:
+        """Copy into `event.tab_state` what the event brings besides the controls, before the handler runs."""
 
     def apply_controls(self, item: Item, controls: dict[str, Any]) -> None:
         """Put the controls' values into the conversation, so that a saved file has them."""
@@ -112,8 +112,10 @@ class ItemTab:
 
     def open_item(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
         """Record that the current page's tab now shows this item, and return an event to pass to `show_item`."""
-        event = TabEvent(visitor=visitor, address=TabAddress(token=token), item=item, view=self._make_view(item))
-        event.page.tabs[self.kind] = event.view
+        event = TabEvent(
+            visitor=visitor, address=TabAddress(token=token), item=item, tab_state=self._make_tab_state(item)
+        )
+        event.page.tabs[self.kind] = event.tab_state
         if not item.content_lock.locked():
             self.apply_controls(item, event.controls)
         return event
@@ -123,10 +125,10 @@ class ItemTab:
         item = self.create_item(event.visitor, settings_from=event)
         opened = self.open_item(event.visitor, event.address.token, item)
         event.item = opened.item
-        event.view = opened.view
+        event.tab_state = opened.tab_state
         event.sent_controls = {}
 
-    def _make_view(self, item: Item, address: TabAddress | None = None) -> TabView:
+    def _make_tab_state(self, item: Item, address: TabAddress | None = None) -> TabState:
         """Return the state of a tab that shows an item. Settings in the address win over the stored ones."""
         column = item.conversation.columns[0]
         model = column.model
@@ -135,33 +137,33 @@ class ItemTab:
             model = address.model or model
             values |= address.controls
         controls = {name: values.get(name, component.value) for name, component in self.control_components.items()}
-        return TabView(item.id, controls, model)
+        return TabState(item.id, controls, model)
 
     # Drawing.
 
     def show_item(
-        self, event: TabEvent, push_history: bool = False, keep_controls: bool = False, replaced_id: str = ""
+        self, event: TabEvent, add_back_step: bool = False, keep_controls: bool = False, replaced_id: str = ""
     ) -> Updates:
         """Draw all of the tab for an item that was just opened.
 
-        `push_history` adds an entry to the browser's history, so that Back returns to the previous item.
+        `add_back_step` adds an entry to the browser's history, so that Back returns to the previous item.
         `keep_controls` leaves the controls alone, so that what the visitor set while the page was loading stays.
         `replaced_id` names the lost item that this one succeeds, whose draft the browser then carries over.
         """
-        event.view.is_drawn = True
-        event.view.replaces = replaced_id
+        event.tab_state.is_drawn = True
+        event.tab_state.replaces = replaced_id
         updates: Updates = {}
         if not keep_controls:
             controls = event.controls
             updates = {component: controls[name] for name, component in self.control_components.items()}
         drafts = [draft.model_dump() for draft in event.item.state.drafts.values()]
         updates |= self.draw_item(event)
-        updates |= self.draw_address(event, push=push_history, drafts=drafts)
+        updates |= self.draw_address(event, push=add_back_step, drafts=drafts)
         return updates
 
     def catch_up(self, event: TabEvent) -> Updates:
         """Draw the item as it is now, and leave the tab's own controls and draft alone."""
-        event.view.is_drawn = True
+        event.tab_state.is_drawn = True
         return self.draw_item(event) | self.draw_address(event)
 
     def draw_address(self, event: TabEvent, **extra_fields: Any) -> Updates:
@@ -174,8 +176,8 @@ class ItemTab:
             "kind": self.kind,
             "id": item.id,
             "revision": item.state.revision,
-            "replaces": event.view.replaces,
-            "listed": bool(item.updated),
+            "replaces": event.tab_state.replaces,
+            "listed": item.is_listed,
             "token": event.address.token,
             "visitor": event.visitor.id,
             "page": event.page.id,
@@ -183,10 +185,10 @@ class ItemTab:
             "is_on_disk": self.history.store is not None,
             "is_blank": len(item.conversation) == 0 and not item.files,
             "columns": [asdict(column) for column in self.get_shown_columns(event)],
-            "controls": event.view.controls,
+            "controls": event.tab_state.controls,
             "blind": item.state.round.blind,
         }
-        return {self.address: json.dumps(address | extra_fields)}
+        return {self.address_field: json.dumps(address | extra_fields)}
 
     # Changing the item.
 
@@ -200,7 +202,7 @@ class ItemTab:
 
     def set_controls(self, event: TabEvent, changes: dict[str, Any]) -> Updates:
         """Store new values for some controls, and draw them."""
-        event.view.controls = event.view.controls | changes
+        event.tab_state.controls = event.tab_state.controls | changes
         event.sent_controls |= changes
         item = event.item
         # Storing fails while another server process has locked the item. The tab then still holds the values, and
@@ -208,7 +210,7 @@ class ItemTab:
         with suppress(UserError), self.history.change_state(item):
             item.state.controls = item.state.controls | changes
             if not item.is_running:  # all the columns of a running round must get the same options
-                stored_controls = self._make_view(item).controls  # with the default of each that was never stored
+                stored_controls = self._make_tab_state(item).controls  # with the default of each that was never stored
                 self.apply_controls(item, stored_controls)
         return {self.control_components[name]: value for name, value in changes.items()}
 
@@ -229,7 +231,7 @@ class ItemTab:
                 partial(store_control, name),
                 outputs=(),
                 ignore_if_lost=True,
-                inputs={self.address, component},
+                inputs={self.address_field, component},
                 trigger_mode="always_last",
             )
 
@@ -246,7 +248,7 @@ class ItemTab:
             except UserError:
                 return {}
 
-        self.listen(editor.typed, store_setting, outputs=(), ignore_if_lost=True, inputs={self.address})
+        self.listen(editor.typed, store_setting, outputs=(), ignore_if_lost=True, inputs={self.address_field})
 
     # Dispatching events.
 
@@ -270,7 +272,7 @@ class ItemTab:
         - With `starts_new_item`, which is for a New button, the tab shows the successor and the handler is skipped.
         - Otherwise the tab shows the successor. The handler runs on it only if the lost item was blank.
         """
-        components = self.outputs if outputs is None else {self.address, *outputs}
+        components = self.outputs if outputs is None else {self.address_field, *outputs}
         can_recover = outputs is None and not ignore_if_lost
 
         # Gradio reads the annotations of these two functions to learn that they take the event's data.
@@ -280,7 +282,7 @@ class ItemTab:
                 for updates in stream:
                     allowed = {component: value for component, value in updates.items() if component in components}
                     # Gradio takes a dict as updates by component only if it is not empty.
-                    yield allowed or {self.address: gr.skip()}
+                    yield allowed or {self.address_field: gr.skip()}
 
         def return_updates(values: InputValues, data: gr.EventData) -> Updates:
             merged: Updates = {}
@@ -320,7 +322,7 @@ class ItemTab:
 
             event.data = data
             event.input_values = values
-            self.sync_view(event)
+            self.sync_tab_state(event)
             with closing(_run_as_generator(handler, event)) as stream:
                 for updates in stream:
                     yield (recovery_updates | updates) if event.is_item_shown else {}
@@ -333,31 +335,31 @@ class ItemTab:
 
     def parse_event(self, values: InputValues) -> TabEvent | None:
         """Return the event that these input values describe, or None if its item is lost."""
-        address = TabAddress.parse(values[self.address])
+        address = TabAddress.parse(values[self.address_field])
         visitor = self.visitors.get_current(address.token)
         item = self.history.get(address.id, visitor.owner) if address.id else None
         if item is None or item.kind != self.kind:
             return None
 
         page = get_current_page()
-        view = page.tabs.get(self.kind)
-        if view is None:  # this process has not met the page yet
-            view = self._make_view(item, address)
-            page.tabs.setdefault(self.kind, view)
-        elif view.item_id != item.id:
+        tab_state = page.tabs.get(self.kind)
+        if tab_state is None:  # this process has not met the page yet
+            tab_state = self._make_tab_state(item, address)
+            page.tabs.setdefault(self.kind, tab_state)
+        elif tab_state.item_id != item.id:
             # The event is a late one, for an item that the tab showed before. Its state is not kept in `page.tabs`, so
             # `is_item_shown` is false and its updates are dropped.
-            view = self._make_view(item, address)
+            tab_state = self._make_tab_state(item, address)
         sent_controls = self._read_controls(values)
-        view.controls = view.controls | sent_controls
-        return TabEvent(visitor=visitor, address=address, item=item, view=view, sent_controls=sent_controls)
+        tab_state.controls = tab_state.controls | sent_controls
+        return TabEvent(visitor=visitor, address=address, item=item, tab_state=tab_state, sent_controls=sent_controls)
 
     def _recover_from_lost_item(self, values: InputValues, starts_new_item: bool) -> tuple[TabEvent | None, Updates]:
         """Open the successor of a lost item. Return the event for the handler, and the updates that show the item.
 
         The event is None if the handler must not run: it would start another item, or act on content that is gone.
         """
-        address = TabAddress.parse(values[self.address])
+        address = TabAddress.parse(values[self.address_field])
         visitor = self.visitors.get_current(address.token)
         if not address.id:
             raise UserError("The page is still loading. Try again.")
