@@ -1,4 +1,7 @@
-"""Attaches a LoRA adapter to a loaded model. It stays unmerged, since a low precision would round a merge away."""
+"""Attaches a LoRA adapter to a loaded model.
+
+The adapter is not merged into the weights, since in a low precision its small changes would be lost to rounding.
+"""
 
 from typing import Any
 

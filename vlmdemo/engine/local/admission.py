@@ -1,4 +1,7 @@
-"""Estimates the memory that a job will need, so that it waits or is refused before any of its work is done."""
+"""Estimates the memory that a job will need, and frees that much for it.
+
+With the estimate, a job that does not fit waits or is refused before any of its work is done.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -50,6 +53,7 @@ def can_fit_together(demands: Sequence[MemoryDemand], pool: Pool) -> bool:
     # Only one step runs at a time, so only the largest model needs working room.
     *smaller_bytes, largest_bytes = sorted(weights_by_model.values())
     weights_bytes = sum(smaller_bytes) + add_working_room(largest_bytes)
+    # The limit on weights matters here only for several models. The pool refuses one that exceeds it alone.
     if len(weights_by_model) > 1 and weights_bytes > pool.measure_capacity_bytes():
         return False
 
@@ -82,7 +86,8 @@ def make_room_for_prompt(job: Job, pool: Pool, model: LoadedModel, prompt: Promp
 
     Return how many bytes may then still be spent on keeping earlier work for reuse.
     """
-    pruned_tokens = len(prompt.slots) - sum(visual.tokens for visual in prompt.visuals)
+    kept_visual_tokens = sum(visual.tokens for visual in prompt.visuals)
+    pruned_tokens = len(prompt.slots) - kept_visual_tokens  # The prompt still has a slot for every visual token.
     prompt_tokens = len(prompt.ids) - pruned_tokens + len(job.answer_prefix)
     check_prompt_fits(job, pool, prompt_tokens, prompt.bidirectional_prefix)
 

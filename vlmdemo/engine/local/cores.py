@@ -15,7 +15,8 @@ import torch
 from vlmdemo.engine.local.devices import Device, usable_cores
 
 _WINDOW_S = 0.3  # Other programs' load is averaged over at least this long.
-_IGNORED_LOAD_CORES = 0.35  # This is less than the share of a core that a busy program gets while it competes with us.
+# A load of up to this share of a core is taken for noise. A busy program gets more, even while it competes with us.
+_IGNORED_LOAD_CORES = 0.35
 _QUOTA_FILE = Path("/sys/fs/cgroup/cpu.max")
 
 
@@ -29,7 +30,7 @@ class ThreadTuner:
         self._max_threads = 1
         self._free_cores = math.inf
         self._sampled_at = monotonic()
-        self._other_processes_s = _measure_other_processes_s()
+        self._others_cpu_time_s = _measure_other_processes_s()
 
     @contextmanager
     def manage_threads(self) -> Iterator[None]:
@@ -58,12 +59,12 @@ class ThreadTuner:
             torch.set_num_threads(threads)
 
     def _update_free_cores(self, now: float) -> None:
-        other_processes_s = _measure_other_processes_s()
-        load_cores = (other_processes_s - self._other_processes_s) / (now - self._sampled_at)
+        others_cpu_time_s = _measure_other_processes_s()
+        load_cores = (others_cpu_time_s - self._others_cpu_time_s) / (now - self._sampled_at)
         busy_cores = math.ceil(load_cores - _IGNORED_LOAD_CORES)
         self._free_cores = len(usable_cores()) - busy_cores
         self._sampled_at = now
-        self._other_processes_s = other_processes_s
+        self._others_cpu_time_s = others_cpu_time_s
 
 
 def _measure_other_processes_s() -> float:

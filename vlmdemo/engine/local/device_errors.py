@@ -10,7 +10,8 @@ import torch
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.local.devices import Device
 
-# The NVML assertion is how CUDA's allocator fails on a slice of a GPU, as on ZeroGPU. The buffer size is Apple's.
+# "NVML_SUCCESS == " is how CUDA's allocator fails on a slice of a GPU, as on ZeroGPU. "Invalid buffer size" is how
+# Apple's GPU refuses a tensor that is too large.
 _OUT_OF_MEMORY_MESSAGE = re.compile(
     r"out of memory|allocate memory|_STATUS_ALLOC_FAILED|NVML_SUCCESS == |Invalid buffer size", re.IGNORECASE
 )

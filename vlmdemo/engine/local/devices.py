@@ -39,7 +39,7 @@ class Device:
     four_bit_method: str = "nf4"
     graphs: bool = False  # Whether the decode step is replayed as a CUDA graph.
     zero_gpu: bool = False  # On Hugging Face's ZeroGPU, CUDA exists only inside a `spaces.GPU` call.
-    prefill_chunk_tokens: int = 256  # In one step. This is a few seconds' work for a small model on a CPU.
+    prefill_chunk_tokens: int = 256  # The tokens of one prefill step: a few seconds for a small model on a CPU.
     warning: str = ""  # Names a GPU that is here but cannot be used, and says how to fix that.
 
     def dtype(self, family: Family) -> torch.dtype:
@@ -55,14 +55,17 @@ class Device:
 
     @property
     def tower_batch_size(self) -> int:
-        """The crops or frames that the vision tower encodes in a step. One fills a CPU, and lets Stop act soonest."""
+        """How many crops or frames the vision tower encodes in a step.
+
+        One is enough to keep a CPU busy, and short steps let the Stop button act soonest.
+        """
         return 8 if self.kind == "cuda" else 1
 
     @property
     def max_padding_tokens(self) -> int:
-        """The padding for each sequence up to which one attention operation for a whole batch is worthwhile.
+        """The most padding, on average per sequence, with which a batch's attention runs as one operation.
 
-        Reading this many tokens takes about as long as the operations of attending to one sequence separately.
+        Reading this much padding costs about as much as the extra operations to attend to a sequence separately.
         """
         return 384 if self.kind == "cpu" else 8192
 
@@ -108,7 +111,7 @@ class Device:
         return sum(torch.cuda.memory_stats(gpu).get("inactive_split_bytes.all.current", 0) for gpu in self.gpus)
 
     def unloading_avoids_split(self, needed_bytes: int) -> bool:
-        """Return whether a model would have to be split over cards now, but would fit on one if ours were unloaded."""
+        """Return whether a model would have to be split over cards now, but would fit on one with no other loaded."""
         if len(self.gpus) < 2:
             return False
         free_by_card = self._measure_free_bytes_by_card()
@@ -191,14 +194,16 @@ def _set_up_device(kind: str, gpus: tuple[int, ...]) -> Device:
         dtype = torch.bfloat16 if torch.backends.mps.is_macos_or_newer(14, 0) else torch.float16
         return Device("mps", "Apple GPU", dtype, prefill_chunk_tokens=1024)
 
-    # The newest cards would prefer cuDNN's attention, which builds a plan for each new length, so at each token.
+    # The newest cards would prefer cuDNN's attention, which builds a new plan whenever the length changes. In
+    # decoding, that is at every token.
     torch.backends.cuda.enable_cudnn_sdp(False)
     name = torch.cuda.get_device_name(gpus[0])
     if len(gpus) > 1:
         name = f"{len(gpus)} × {name}"
     if all(torch.cuda.get_device_capability(gpu)[0] >= _AMPERE for gpu in gpus):
         return Device("cuda", name, torch.bfloat16, gpus, prefill_chunk_tokens=4096)
-    # Older cards only emulate bfloat16. Before torch 2.14, their attention also holds every score of a chunk in memory.
+    # Older cards only emulate bfloat16, so they get float16. Their chunks are smaller because, before torch 2.14,
+    # their attention holds every score of a chunk in memory.
     return Device("cuda", name, torch.float16, gpus, prefill_chunk_tokens=1024)
 
 
@@ -235,7 +240,10 @@ def _explain_missing_cuda(torch_warnings: list[warnings.WarningMessage]) -> str:
         return ""
     cause = gpu_probe.why_unusable(cards[0], torch.version.cuda)
     if not cause:
-        detail = f" ({first_line(Exception(torch_warnings[0].message))})" if torch_warnings else ""
+        detail = ""
+        if torch_warnings:
+            as_error = Exception(torch_warnings[0].message)  # `first_line` takes an exception.
+            detail = f" ({first_line(as_error)})"
         cause = f"PyTorch cannot start CUDA{detail}. Check CUDA_VISIBLE_DEVICES, and after a new driver, reboot."
     return f"The {cards[0].name} is not used: {cause}"
 

@@ -20,7 +20,7 @@ from vlmdemo.families.network import Network
 from vlmdemo.families.pixels import TowerInput
 
 _MAX_BATCH_PIXEL_VALUES = 2**23  # This bounds one step's batch, so that large frames still go one at a time.
-_MAX_REMEMBERED_BYTES = 2**26
+_MAX_REMEMBERED_BYTES = 2**26  # For the outputs that a `VisionTower` keeps, in case an input comes again.
 
 
 class HashedInput(NamedTuple):
@@ -72,8 +72,8 @@ class Encoding:
         self._feature_parts: list[Tensor] = []
 
         inputs = tower.network.pixels.preprocess(visual)  # It is lazy: reading from it does the work.
-        self._read_batch = partial(_read_batch, inputs, tower.batch_size)
-        self.next_batch: Future[list[HashedInput]] = run_in_thread(self._read_batch)
+        self._read_next_batch = partial(_read_batch, inputs, tower.batch_size)
+        self.next_batch: Future[list[HashedInput]] = run_in_thread(self._read_next_batch)
 
     @property
     def is_done(self) -> bool:
@@ -98,11 +98,11 @@ class Encoding:
         return Progress(message, fraction_done)
 
     def step(self, tower: VisionTower) -> None:
-        """Encode `next_batch`, which must be done, while another thread reads the batch after it."""
+        """Encode `next_batch`, which must have been read by now, while another thread reads the batch after it."""
         batch = self.next_batch.result()
         assert batch, "the processor made fewer crops than the layout has"
         if self._done_inputs + len(batch) < self._total_inputs:
-            self.next_batch = run_in_thread(self._read_batch)
+            self.next_batch = run_in_thread(self._read_next_batch)
 
         for hashed_input, output in zip(batch, tower(batch), strict=True):
             self._unpooled_outputs.append(output)

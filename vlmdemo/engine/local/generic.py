@@ -30,7 +30,7 @@ from vlmdemo.families.prompt import Prompt, build_messages
 # kept on the model, which other conversations share.
 _GENERATE_OPTIONS = {"do_sample": False, "num_beams": 1, "repetition_penalty": 1.0, "cache_implementation": "dynamic"}
 
-_THINK_TAG_TOKENS = 4  # A prompt's last tokens, which are searched for a tag that opens the reasoning.
+_THINK_TAG_TOKENS = 4  # How many of a prompt's last tokens are searched for the tag that opens the reasoning.
 
 
 class _StopGenerate(BaseException):
@@ -49,6 +49,7 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
     prompter = cast(ProcessorPrompter, network.prompter)
     inputs = _build_inputs(job, prompter, pictures)
     ids = inputs["input_ids"][0].tolist()
+    # Only the loaded model knows its image token. The prompter needs it too, to display the prompt.
     prompter.slot_ids = {getattr(network.model.config, "image_token_id", -1)}
     slots = [index for index, token in enumerate(ids) if token in prompter.slot_ids]
     check_length(job.checkpoint, len(ids), len(slots))
@@ -59,7 +60,7 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
 
 
 def _build_inputs(job: Job, prompter: ProcessorPrompter, pictures: list[Image.Image]) -> Any:
-    """Return the processor's tensors. If it refuses the conversation, raise `Unable`, which a batch scores as wrong."""
+    """Return the processor's tensors, or raise `Unable`, which a batch run scores as a wrong answer."""
     turns, system = job.checkpoint.family.grounding.phrase_tasks(job.request.turns, job.request.options.system)
     try:
         return prompter.build_inputs(build_messages(turns, job.visuals, system), pictures)

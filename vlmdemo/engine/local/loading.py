@@ -51,7 +51,7 @@ class LoadedModel:
     decoder: Decoder | None  # It is None for a model that transformers' `generate` runs.
     device: Device
     job_count: int = 0  # The number of jobs that are using the model.
-    solo_samples_s: dict[int, deque[float]] = field(default_factory=dict)  # See `DecodeStep.solo_samples_s`.
+    solo_samples_s: dict[int, deque[float]] = field(default_factory=dict)  # See `DecodeStep.get_solo_samples_s`.
 
     @property
     def is_idle(self) -> bool:
@@ -89,14 +89,15 @@ def _load_network(checkpoint: Checkpoint, device: Device, four_bit: bool, report
     with _explain_load_errors(checkpoint):
         prompter = family.prompter(folder)
         report(Progress(message))  # Each report is a chance to stop.
-        with _lock_build_and_report(message, report):
+        with _guard_from_pretrained(message, report):
             model = family.network.from_pretrained(folder, dtype=dtype, **_NO_HUB_KERNELS, **options)
 
     nf4.force_compute_dtype(model, dtype)
     if checkpoint.adapter:
         with lock_for_build():
             attach_adapter(model, checkpoint)
-    if not options:  # With no options, it was loaded into the host's memory.
+    is_in_host_memory = "device_map" not in options  # See ZeroGPU's case in `_choose_load_options`.
+    if is_in_host_memory:
         model.to(device.kind)
     if checkpoint.is_local:  # Files in the hub's cache are never written again, so those can stay mapped.
         _copy_mapped_tensors(model)
@@ -146,14 +147,14 @@ def _prepare_to_run(
     else:
         is_quantized_here = choose_four_bit_method(checkpoint, device, four_bit) is not None
         if half.is_available() and not is_quantized_here and not checkpoint.adapter:
-            all_read = Progress(_describe_load(checkpoint), 1)
-            half.use_half(network.model, network.language_model, lambda: report(all_read))
+            full_progress = Progress(_describe_load(checkpoint), 1)  # Each report is a chance to stop.
+            half.use_half(network.model, network.language_model, lambda: report(full_progress))
         if onednn.is_faster():
             onednn.use_onednn(network.model)
         caches = ModelCaches(layer_count=len(network.language_model.layers), device_kind=device.kind)
         decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
-        # Building the lean step fuses weights. ZeroGPU would pack a fused weight and each of its views separately, so
-        # there it is left to the worker's first token.
+        # Building the lean step makes weights views of fused ones. ZeroGPU saves every tensor for its GPU worker, and
+        # would save each view as a further copy. So there the worker builds it, at its first decode step.
         if not device.zero_gpu:
             decoder.build_lean_step()
 
@@ -197,15 +198,16 @@ def _explain_load_errors(checkpoint: Checkpoint) -> Iterator[None]:
 
 
 @contextmanager
-def _lock_build_and_report(message: str, report: ReportProgress) -> Iterator[None]:
+def _guard_from_pretrained(message: str, report: ReportProgress) -> Iterator[None]:
     """Around `from_pretrained`, hold the build lock while it builds the modules, and report its progress.
 
     Both go through transformers' hook for progress bars. When the bar for the weights starts, the model's modules have
     been built, so other models' steps can run again.
     """
+    held_lock = ExitStack()
 
     def report_each_tensor(tensors: Any) -> Iterator[Any]:
-        build_lock.close()
+        held_lock.close()  # This releases the build lock early.
         for index, tensor in enumerate(tensors):
             report(Progress(message, index / len(tensors)))
             yield tensor
@@ -215,8 +217,8 @@ def _lock_build_and_report(message: str, report: ReportProgress) -> Iterator[Non
             return report_each_tensor(args[0])
         return make_usual_bar(*args, **options)
 
-    with ExitStack() as cleanup, ExitStack() as build_lock:
-        build_lock.enter_context(lock_for_build())
+    with ExitStack() as cleanup, held_lock:
+        held_lock.enter_context(lock_for_build())
         previous_hook = transformers_logging.set_tqdm_hook(make_progress_bar)
         cleanup.callback(transformers_logging.set_tqdm_hook, previous_hook)
         yield

@@ -101,7 +101,7 @@ class DeviceLoop:
         last_event_at = time.monotonic()
         while True:
             event = self._read_event(task, follows_token=isinstance(event, Token))
-            if isinstance(event, bool):
+            if isinstance(event, bool):  # The queue's last item is the task's outcome: a bool or an error.
                 return event
             if isinstance(event, BaseException):
                 raise event
@@ -113,7 +113,7 @@ class DeviceLoop:
 
     def _read_event(self, task: Task, follows_token: bool) -> Any:
         """Wait briefly for the next item in a task's queue. If none comes, return its status, which may be None."""
-        task.read_at = math.inf
+        task.read_at = math.inf  # A task does not count as unread while its caller waits for it.
         try:
             if task.events.empty():
                 self._wake()  # The task may have been paused while it was not read.
@@ -137,7 +137,7 @@ class DeviceLoop:
     def _step_until_done(self) -> None:
         """Take in new tasks, admit those that can start, and step them, until there is no work left."""
         scheduler = self._scheduler
-        states_at_admission = None
+        states_at_last_admission = None
         admission_due_at = 0.0
         is_idle = False
         while True:
@@ -148,8 +148,8 @@ class DeviceLoop:
             # Admission asks for the free memory, which is too slow to do at each step. So it runs when a task's state
             # has changed, and otherwise a few times a second.
             states = [(task, task.is_paused, task.has_model, task.has_tokens) for task in scheduler.tasks]
-            if states != states_at_admission or time.monotonic() > admission_due_at:
-                states_at_admission = states
+            if states != states_at_last_admission or time.monotonic() > admission_due_at:
+                states_at_last_admission = states
                 admission_due_at = time.monotonic() + POLL_S
                 scheduler.admit()
 
@@ -161,9 +161,9 @@ class DeviceLoop:
             is_idle = not stepped
 
     def _handle_inbox(self, wait: bool) -> None:
-        """Make all the calls in the inbox. With `wait`, sleep a while for the first, unless there is no work at all."""
+        """Make all the calls in the inbox. With `wait`, block briefly for one, unless the thread is about to retire."""
         self._scheduler.remove_ended()
-        should_block = wait and self._has_work()
+        should_block = wait and self._check_for_work()
         with suppress(Empty):
             call = self._inbox.get(block=should_block, timeout=POLL_S)
             while True:
@@ -171,14 +171,14 @@ class DeviceLoop:
                 call = self._inbox.get_nowait()
         self._scheduler.remove_ended()
 
-    def _has_work(self) -> bool:
-        """Return whether there is a task, or a stopped load whose memory is still to be given back."""
+    def _check_for_work(self) -> bool:
+        """Free a stopped load's memory if it has ended. Return whether a task or a stopped load is left."""
         is_load_released = self._pool.release_stopped_load()
         return bool(self._scheduler.tasks) or not is_load_released
 
     def _retire_if_done(self) -> bool:
         """Return whether nothing is left to do. If so, mark this thread as gone, so that the next job starts one."""
-        if self._has_work():
+        if self._check_for_work():
             return False
         with self._thread_lock:
             if not self._inbox.empty():

@@ -45,7 +45,10 @@ class SchemaMask:
         starts_in_reasoning: bool,
         can_open_reasoning: bool,
     ) -> None:
-        """The prompt opens the reasoning if `starts_in_reasoning`. With `can_open_reasoning`, the first token may."""
+        """`starts_in_reasoning` says that the prompt has opened a reasoning block already.
+
+        `can_open_reasoning` lets the answer's first token open one instead of the JSON.
+        """
         self._tokenizer = tokenizer
         self._stop_ids = sorted(token for token in stop_ids if token is not None)
         self._vocabulary = _read_vocabulary(tokenizer, tuple(self._stop_ids))
@@ -72,7 +75,7 @@ class SchemaMask:
         if self._allowed is None:
             stop_ids = torch.tensor(self._stop_ids, device=logits.device)
             return logits.index_fill(0, stop_ids, -torch.inf)
-        # A model's head may be wider or narrower than its tokenizer. Negative padding cuts.
+        # A model may have more or fewer logits than its tokenizer has tokens. `pad` truncates if the count is negative.
         allowed = torch.nn.functional.pad(self._allowed, (0, len(logits) - len(self._allowed)))
         logits = self._stand_ins.redirect(logits, allowed)
         is_forbidden = allowed.to(logits.device) == 0
@@ -136,12 +139,13 @@ class SchemaMask:
         else:
             self._stand_ins = self._vocabulary.string_stand_ins
         if not self._in_string:
-            self._forbid_lone_space(allowed)
+            self._redirect_lone_space(allowed)
 
-    def _forbid_lone_space(self, allowed: Tensor) -> None:
-        """Redirect a lone space to the opening quote, where the next value may be a string but not a number.
+    def _redirect_lone_space(self, allowed: Tensor) -> None:
+        """Where the next value may be a string but not a number, forbid a lone space, and make ` "` its stand-in.
 
-        A model writes that space before a number. Denied its digits, it would open the string with a stray `",`.
+        A model that means to write a number begins with that space. With the digits forbidden, it would then pick a
+        token such as `",`, and the string would begin with a comma. After ` "`, it writes the number as text.
         """
         ids = self._vocabulary.ids_by_spelling
         space = ids.get(b" ")

@@ -36,9 +36,9 @@ class ModelKey(NamedTuple):
 class Pool:
     """Loads and unloads models, and keeps their caches within one shared limit."""
 
-    def __init__(self, device: Device, limit_gb: float | None, cache_gb: float | None = None) -> None:
+    def __init__(self, device: Device, weights_limit_gb: float | None, cache_gb: float | None = None) -> None:
         self.device = device
-        self._weights_limit_bytes = limit_gb * _BYTES_PER_GB if limit_gb else math.inf
+        self._weights_limit_bytes = weights_limit_gb * _BYTES_PER_GB if weights_limit_gb else math.inf
 
         # What all the models' caches together may keep for reuse.
         if cache_gb is None:
@@ -191,7 +191,7 @@ class Pool:
         others = [other for other in self.models if other is not model]
         self.models = (*others, model)
 
-    # Freeing memory. A model is freed only once nothing refers to it, so these keep none in a local variable.
+    # Freeing memory. These methods never hold a model to unload in a variable, which would keep it from being freed.
 
     def keep_last(self, count: int) -> None:
         """Unload idle models until only the `count` most recently used are left."""

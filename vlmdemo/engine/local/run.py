@@ -65,7 +65,7 @@ def _can_corrupt_caches(error: Exception) -> bool:
 
 def _make_out_of_memory_error(job: Job, pool: Pool) -> UserError:
     entry = job.checkpoint.entry
-    has_fixed_precision = entry is not None and entry.precision
+    has_fixed_precision = entry is not None and bool(entry.precision)
     four_bit_advice = "" if job.request.four_bit or has_fixed_precision else "switch on 4-bit, "
     return UserError(
         f"{job.request.model} ran out of memory on this {pool.device.name}. Lower the budget, send fewer images, "
@@ -74,7 +74,7 @@ def _make_out_of_memory_error(job: Job, pool: Pool) -> UserError:
 
 
 def _run_with_model(job: Job, pool: Pool) -> Steps:
-    """Get the job's model, and keep it loaded while the job does its work. A job of the kind "load" has no more."""
+    """Get the job's model, and keep it loaded while the job does its work. A "load" job has no other work."""
     if job.kind == "prefetch" and not pool.can_fit_beside_others(job.checkpoint, job.request.four_bit):
         return  # No model is unloaded for a mere guess.
     # The visual tokens are known without the model, so a prompt that is far too large is refused before the load.
@@ -114,8 +114,8 @@ def _answer_with_decoder(job: Job, model: LoadedModel, pool: Pool) -> Steps:
         yield from sequence.begin(reserved_tokens, job.answer_prefix)
 
         started = _make_started_event(job, model, pool, sequence.prompt, sampler)
-        kept = tuple(None if mask is None else bytes(mask.tolist()) for mask in sequence.kept_masks)
-        yield replace(started, reused_tokens=sequence.reused_tokens, kept=kept)
+        kept_masks = tuple(None if mask is None else bytes(mask.tolist()) for mask in sequence.kept_masks)
+        yield replace(started, reused_tokens=sequence.reused_tokens, kept=kept_masks)
         yield from sequence.answer(sampler)
 
 
@@ -130,7 +130,10 @@ def _answer_with_generate(job: Job, model: LoadedModel, pool: Pool) -> Steps:
 
 
 def _compute_attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
-    """Yield the attention of the position after the answer prefix. A relative map has a neutral question's too."""
+    """Yield where the model looks as it chooses the token after the answer prefix.
+
+    With `job.relative`, also measure where it looks for a neutral question, as a baseline to compare with.
+    """
 
     def measure(turns: tuple[Turn, ...], answer_prefix: tuple[int, ...]) -> Generator[Any, None, AttentionWeights]:
         prompt = _build_prompt(job, model, turns)

@@ -108,7 +108,7 @@ def choose_tokens(logits: Tensor, samplers: Sequence[Sampler]) -> list[Choice]:
 
     tokens = torch.stack([sampler(row) for sampler, row in zip(samplers, logits, strict=True)])  # [rows, 1]
     if unmasked_favourites is None:
-        unmasked_favourites = tokens  # It only fills the column, which is read for no row without a mask.
+        unmasked_favourites = tokens  # A placeholder: this column is read only for rows with a mask.
     probabilities = logits.softmax(-1, dtype=torch.float32)
     top_count = min(_MAX_RUNNERS_UP + 1, logits.shape[1])  # One more, since the chosen token may be among them.
     top_probabilities, top_tokens = probabilities.topk(top_count)

@@ -2,9 +2,9 @@
 
 The policy:
 
-1. Clients take turns to start a waiting task, which needs a free slot and memory beside the running tasks.
+1. Clients take turns to start a waiting task, if the limits on running tasks and the free memory allow it.
 2. While there is both prefill and decode work, each kind gets half of the device's time.
-3. Within a kind, the least-served task goes next: a prefill step alone, a decode step batched with all on its model.
+3. Within a kind, the least-served task goes next. If it decodes, the others on its model join it in one batch.
 4. A prefetch computes only while no request does, and is preempted when a request needs its memory or has to load.
 5. A task whose stream is not read is paused after 1 s, and after 5 s it is ended if a request needs its memory.
 
@@ -69,7 +69,7 @@ class Scheduler:
 
     @property
     def _active_requests(self) -> list[Task]:
-        """The running requests that are not paused. Each of them takes up one of the `max_running` slots."""
+        """The running requests that are not paused. These count towards `max_running`."""
         return [task for task in self.running if not task.is_prefetch and not task.is_paused]
 
     # Adding and removing tasks
@@ -102,13 +102,13 @@ class Scheduler:
 
     def _is_over_queue_limit(self, task: Task) -> bool:
         """Return whether a task that was just added has to wait, and makes the queue longer than `max_queue`."""
-        # A batch sends a cell only when another has ended, so its cells are neither counted nor refused.
+        # A batch run sends a cell only when another has ended, so its cells are neither counted nor refused.
         queue = [other for other in self.waiting if not other.is_prefetch and not other.is_batch_cell]
         if task not in queue:
             return False
         clients = [other.client for other in queue]
         if clients.count(task.client) == 1:
-            # One client's long queue is no reason to refuse another's first request, so each client counts once.
+            # A client's first request is not refused for another's long queue. So count clients here, not requests.
             return len(set(clients)) > self._settings.max_queue
         return len(queue) > self._settings.max_queue
 
@@ -128,7 +128,7 @@ class Scheduler:
         """Start every waiting task that can start, and tell the others what they are waiting for."""
         self.remove_ended()
         candidates = [task for task in self.waiting if not task.is_paused]
-        blocked: Task | None = None  # The first task that lacks memory. Later ones must not keep taking it.
+        blocked: Task | None = None  # The first task that lacks memory. Later tasks must not starve it.
         while candidates:
             # The order changes as tasks start, since starting one sends its client to the back.
             task = min(candidates, key=self._rank_for_admission)
@@ -147,7 +147,7 @@ class Scheduler:
         """Start a task if it can start, which may preempt or end others, and return what became of it."""
         if blocked is not None and not self._can_overtake(task, blocked):
             return "lacks turn"
-        if not self._has_slot(task):
+        if not self._is_within_running_limits(task):
             return "lacks turn"
         if not self._make_way_for_load(task):
             return "lacks turn"
@@ -171,10 +171,10 @@ class Scheduler:
             return False
         return any(request.started_at < blocked.arrived_at for request in requests)
 
-    def _has_slot(self, task: Task) -> bool:
+    def _is_within_running_limits(self, task: Task) -> bool:
         """Return whether the limits on what runs at the same time let this task start."""
         if task.is_prefetch:
-            # It needs the device to itself. Only paused tasks and other waiting prefetches do not count.
+            # It starts only if every other task is paused, or is a prefetch that is waiting too.
             others = [other for other in self.tasks if other is not task and not other.is_paused]
             return all(other.is_prefetch and not other.is_running for other in others)
 
@@ -196,7 +196,7 @@ class Scheduler:
         For a request's load, a prefetch's load is preempted.
         """
         if task.is_prefetch:
-            return True  # It has a slot only when no other task is loading.
+            return True  # The running limits let it start only when no other task is loading.
         if self._pool.find(task.job.checkpoint, task.job.request.four_bit) is not None:
             return True
         for other in self.running:
@@ -286,7 +286,7 @@ class Scheduler:
             task.service_time_s += seconds
 
     def record_decode(self, batch: list[Task], seconds: float) -> None:
-        """Charge a batched decode step to every task in it."""
+        """Put every task of a decode batch at the same service time: the clock's, plus the time of this step."""
         self._decode_credit_s -= seconds
         for task in batch:
             task.service_time_s = self._decode_clock_s + seconds
@@ -337,7 +337,7 @@ def _is_evictable(task: Task) -> bool:
 
 
 def _can_step(task: Task) -> bool:
-    """Return whether the task is not waiting for another thread, or is due to report the progress of its load."""
+    """Return whether the task can go on. One that waits for a load goes on now and then, to report the progress."""
     future = task.waits_for
     if not isinstance(future, Future) or future.done():
         return True

@@ -43,7 +43,7 @@ class Sequence:
     """
 
     def __init__(self, model: LoadedModel, prompt: Prompt, request: Request, shelf_limit_bytes: int) -> None:
-        """`shelf_limit_bytes` is the most that the prefix cache may keep of other prompts, to leave room for this."""
+        """`shelf_limit_bytes` bounds the earlier prompts that stay cached meanwhile (see `reuse/prefixes.py`)."""
         self.prompt = prompt  # `begin` prunes it and appends the answer prefix.
         self._model = model
         self._request = request
@@ -118,7 +118,7 @@ class Sequence:
                 chunk_features = features[:chunk_slots]
                 features = features[chunk_slots:]
 
-            # Between two steps, the cache may have lost its row in the shared cache, which shrinks it.
+            # Since the last step, `kv` may have been moved out of the shared cache, into smaller buffers.
             self.kv.ensure_capacity(len(ids))
             positions = self._positions[:, chunk]
             hidden_state = network.forward(ids[chunk], is_slot[chunk], chunk_features, positions, self.kv)

@@ -1,7 +1,8 @@
 """The precision that a model loads in, and the memory that it takes: estimated before a load, and measured after it.
 
 A checkpoint may be stored quantized already. Its `quantization.precision` then names a format of bitsandbytes, which
-is kept, or is None for FP8, which is converted to the device's dtype. Any other can be quantized to 4 bits as it loads.
+is kept, or is None for FP8, which is converted to the device's dtype. A checkpoint that is not
+quantized can be quantized to 4 bits as it loads.
 """
 
 from functools import lru_cache
@@ -25,7 +26,7 @@ _NF4_BYTES = 0.5 + 4 / 64  # Each 64 weights share a float32 scale.
 _INT4_BYTES = 0.5 + 4 / 32  # Each 32 weights share a bfloat16 scale and zero point.
 _INT8_BYTES = 1
 
-_MAX_BASE_MARGIN_BYTES = 10**9
+_MAX_BASE_MARGIN_BYTES = 10**9  # Every model gets this much working room, or half its size if that is less.
 
 
 class _ParameterCounts(NamedTuple):
@@ -79,13 +80,13 @@ def estimate_weights_bytes(checkpoint: Checkpoint, device: Device, four_bit: boo
     stored_precision = _get_bitsandbytes_precision(checkpoint)
     method = choose_four_bit_method(checkpoint, device, four_bit)
 
-    quantized_bytes: float
+    bytes_per_weight: float
     if stored_precision:
-        quantized_bytes = _INT8_BYTES if stored_precision.startswith("8") else _NF4_BYTES
+        bytes_per_weight = _INT8_BYTES if stored_precision.startswith("8") else _NF4_BYTES
     elif method == "nf4":
-        quantized_bytes = _NF4_BYTES
+        bytes_per_weight = _NF4_BYTES
     elif method == "int4":
-        quantized_bytes = _INT4_BYTES
+        bytes_per_weight = _INT4_BYTES
         # This method keeps some layers in int8, and also makes the head int8. For a tied head, that is an extra copy.
         total_bytes += round(counts.int8 * (_INT8_BYTES - _INT4_BYTES))
         total_bytes += counts.head * _INT8_BYTES
@@ -93,7 +94,7 @@ def estimate_weights_bytes(checkpoint: Checkpoint, device: Device, four_bit: boo
             total_bytes -= counts.head * dtype_bytes
     else:
         return total_bytes
-    saved_bytes = counts.quantizable * (dtype_bytes - quantized_bytes)
+    saved_bytes = counts.quantizable * (dtype_bytes - bytes_per_weight)
     return round(total_bytes - saved_bytes)
 
 

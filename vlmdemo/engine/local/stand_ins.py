@@ -12,7 +12,7 @@ from torch import Tensor
 
 _ENDS_STRING = re.compile(rb'"[\s,\]}]')
 _ENDS_NUMBER = re.compile(rb"\s*(?:[,\]}]|\Z)")
-# Brackets come first, because a model that ends a number with a line break has left out the comma on purpose.
+# From best to worst. A model that follows a number with a line break and no comma means to close the object or list.
 _AFTER_NUMBER = (b"}", b"]", b",")
 
 
@@ -34,8 +34,8 @@ class StandIns:
 
         Both arguments are [vocabulary]. `allowed` is on the CPU, and is 0 for the forbidden tokens.
         """
-        is_in_head = (self._table < len(logits)).all(dim=1)  # A model's head may be narrower than its tokenizer.
-        table = self._table[is_in_head]
+        has_logits = (self._table < len(logits)).all(dim=1)  # A tokenizer may have tokens that have no logit.
+        table = self._table[has_logits]
 
         # Find each row's first allowed column. That is 0 if the token itself is allowed, or if nothing in the row is.
         is_allowed = allowed[table] != 0

@@ -32,7 +32,7 @@ from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 
 Steps = Generator[Any, None, None]
 
-# The solo time of a batched decode step is the median of recent steps that really ran alone. These bound their number.
+# The solo time of a batched decode step is the median of recent steps that really ran alone: the *samples*.
 _MIN_SOLO_SAMPLES = 3
 _MAX_SOLO_SAMPLES = 15
 
@@ -57,9 +57,8 @@ class DecodeStep:
         assert self.outcome is not None
         return self.outcome
 
-    @property
-    def solo_samples_s(self) -> deque[float]:
-        """The times of this model's latest unbatched decode steps, for sequences of about this one's length."""
+    def get_solo_samples_s(self) -> deque[float]:
+        """Return the times of this model's latest unbatched decode steps, for sequences of about this length."""
         bucket = max(self.row.kv.length, _FIRST_BUCKET_TOKENS).bit_length()
         return self.model.solo_samples_s.setdefault(bucket, deque(maxlen=_MAX_SOLO_SAMPLES))
 
@@ -72,7 +71,7 @@ def run_decode_batch(batch: Sequence[DecodeStep]) -> None:
     left without an outcome, and the driver has to pass them again.
     """
     for step in batch:
-        if len(step.solo_samples_s) < _MIN_SOLO_SAMPLES:
+        if len(step.get_solo_samples_s()) < _MIN_SOLO_SAMPLES:
             batch = [step]
             break
 
@@ -104,15 +103,16 @@ def _decode_together(batch: Sequence[DecodeStep]) -> None:
         step.outcome = choice
         if len(batch) == 1:
             step.solo_s = seconds
-            step.solo_samples_s.append(seconds)
+            step.get_solo_samples_s().append(seconds)
         else:
-            step.solo_s = min(seconds, median(step.solo_samples_s))
+            step.solo_s = min(seconds, median(step.get_solo_samples_s()))
 
 
 def wrap_as_exception(error: BaseException) -> Exception:
     """Return the error as an `Exception`, so that callers catch it.
 
-    A panic in a Rust library is only a `BaseException`, and would end a whole batch or comparison.
+    A panic in a Rust library is only a `BaseException`, and would end a whole batch run, or all the models'
+    answers in a comparison.
     """
     if isinstance(error, Exception):
         return error

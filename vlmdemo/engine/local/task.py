@@ -2,12 +2,16 @@
 
 A task is one of two kinds:
 
-- A *request* is work that somebody is waiting for: an answer, an attention map or a load.
+- A *request* is work that somebody is waiting for: an answer, an attention map or a load. (The class `Request` is
+  something else: it holds the conversation and the options, for a task of either kind.)
 - A *prefetch* is work done on a guess while a visitor is still typing. It loads the model, encodes the attachments
   and prefills the part of the prompt that is already known. The manual calls this "work ahead".
 
-The *visitor* is whose caches a task may use. The *client* is who it counts against when tasks take turns. They are
-the same, unless several clients share one visitor's caches.
+A task may use only the caches of its *visitor*, and the device is shared fairly among *clients*. The two are the
+same, unless several clients share one visitor's caches.
+
+A *batch cell* is a request from a batch run, which asks about many files in turn: it is one cell of that run's table
+of answers. It has nothing to do with a *decode batch*, which is the sequences that take a decode step together.
 
 A task is *waiting* until the scheduler starts it, and then *running* until it ends. A running prefetch can be
 *preempted*, which makes it wait again. In either state, a task is *paused* while nobody reads its events.
@@ -48,8 +52,8 @@ class Task:
         self.read_at = time.monotonic()  # When the caller last read an event, or infinity while it waits for one.
         self.cancelled = False
         self.ended = Event()
-        self.status: Progress | None = Progress("Starting")  # Why the task is held up. None while it takes steps.
-        self.progress: Progress | None = None  # The latest that the job itself reported.
+        self.status: Progress | None = Progress("Starting")  # Why the scheduler holds it up. None while it steps.
+        self.progress: Progress | None = None  # What the job itself last said that it was doing.
 
         # How far the job has come.
         self._steps: Steps | None = None  # None unless the task is running.

@@ -30,7 +30,7 @@ class ModelCaches:
     @property
     def nbytes(self) -> int:
         """The size of all the caches together."""
-        running_kvs = list(self.prefixes.running)  # It is copied, since the page asks from another thread.
+        running_kvs = list(self.prefixes.running)  # A copy, since the UI reads this size from another thread.
         running_bytes = sum(_count_unshared_bytes(kv) for kv in running_kvs)
         return self.evictable_bytes + running_bytes + self.pinned_bytes
 

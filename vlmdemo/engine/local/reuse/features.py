@@ -23,12 +23,12 @@ class FeatureCache:
         self._in_progress = WeakValueDictionary[bytes, Encoding]()
         # The encoding that was last stopped, so that it can be resumed. Only one is kept: it holds a decoded picture.
         self._interrupted: Encoding | None = None
-        # The features that a batch's cells added, each with the identity of the whole picture or clip that it is from.
+        # The features that batch cells (see task.py) added, each with the identity of its whole picture or clip.
         self._batch_sources: dict[bytes, Hashable] = {}
 
     @property
     def nbytes(self) -> int:
-        all_features = list(self._features.values())  # It is copied, since the page asks from another thread.
+        all_features = list(self._features.values())  # A copy, since the UI reads this size from another thread.
         return sum(features.nbytes for features in all_features)
 
     def find_or_encode(self, key: bytes, tower: VisionTower, visual: Visual) -> _EncodingSteps:
@@ -69,9 +69,9 @@ class FeatureCache:
             try:
                 return (yield from self._run_to_end(key, joined, tower))
             except Exception as error:
-                # That encoding reads another request's file. This request's copy may be sound, so it tries again.
                 if is_device_failure(error):
                     raise
+                # The failed encoding read another request's file. This request's copy may be sound, so try again.
         encoding = Encoding(visual, tower)
         self._in_progress[key] = encoding
         return (yield from self._run_to_end(key, encoding, tower))

@@ -3,7 +3,7 @@
 A token's key is a hash of that token and of the key before it. So two prompts have the same key at some token only
 if they are the same up to there, and the KV cache up to there is the same too.
 
-What one visitor sent must not show in another's figures, such as the count of reused tokens. So keys include the
+What one visitor sent must not show in another's statistics, such as the count of reused tokens. So keys include the
 visitor. The exception is the examples that are bundled with the app, which are public.
 """
 
@@ -35,8 +35,8 @@ def make_token_keys(prompt: Prompt, positions: Tensor, request: Request) -> list
     `positions` is [axes, tokens].
     """
     visual_keys = [make_visual_key(visual, request.visitor) for visual in prompt.visuals]
-    first_indexes = [prompt.slots[first_slot] for first_slot in prompt.first_slots]
-    visual_key_by_index = dict(zip(first_indexes, visual_keys, strict=True))
+    visual_starts = [prompt.slots[first_slot] for first_slot in prompt.first_slots]  # Indices in `prompt.ids`.
+    visual_key_by_index = dict(zip(visual_starts, visual_keys, strict=True))
     first_private_index = _count_public_tokens(prompt, request)
 
     key = b""

@@ -75,7 +75,7 @@ class KVCache(Cache):
         self.token_keys: list[bytes] = []
         # While the buffers are views of a row of the model's `SharedCache`, this is that row.
         self.row: int | None = None
-        # The cache of a batch's cell is dropped when the next cell starts, since no later prompt will begin with it.
+        # The cache of a batch cell (see task.py) is kept only until the next cell starts, and is never shelved.
         self.evict_after = False
 
     @property

@@ -44,14 +44,15 @@ class PrefixCache:
         self.running: list[KVCache] = []
         self.idle: KVCache | None = None
         self._idle_min_reusable_tokens = 0  # Cut to fewer tokens than this, the idle cache would be of no use.
-        # Of a batch's cells, only the latest to start is worth keeping: the next cell may be about the same file.
+        # Of the batch cells (see task.py), only the latest to start is kept, as the next may be about the same file.
         self._latest_batch_cell: KVCache | None = None
-        # The oldest segment comes first. So each segment stands, and is dropped, before the one that it continues.
+        # The oldest segment comes first, and is dropped first. A conversation's end is shelved before the beginning
+        # that it shares with the next one. So ends are dropped before the beginnings, without which they are useless.
         self._shelf: dict[bytes, _Segment] = {}
 
     @property
     def shelved_bytes(self) -> int:
-        segments = list(self._shelf.values())  # It is copied, since the page asks from another thread.
+        segments = list(self._shelf.values())  # A copy, since the UI reads this size from another thread.
         return sum(segment.nbytes for segment in segments)
 
     def take(
@@ -137,7 +138,7 @@ class PrefixCache:
             self._shelve(segment, common_tokens, len(segment.token_keys))  # The part that differs goes back.
 
     def _shelve_tail(self, kv: KVCache, start: int, limit_bytes: int) -> None:
-        """Copy a KV cache's tokens from `start` on to the shelf, as many as the limit holds, unless it is a batch's."""
+        """Shelve as many of the cache's tokens after the first `start` as the limit holds. Skip a batch cell's."""
         if start >= kv.length or kv.evict_after:
             return
         end = min(kv.length, start + _count_tokens_within(kv, limit_bytes))
