@@ -5,6 +5,7 @@ import shutil
 import threading
 from dataclasses import replace
 from importlib import import_module
+from types import SimpleNamespace
 
 import pytest
 
@@ -16,6 +17,9 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.run import _answer_with_generate
+from vlmdemo.engine.local.steps import run_alone
+from vlmdemo.families.prompt import Prompt
 
 every = pytest.mark.parametrize("name", ["gemma3", "qwen2_5_vl", "llava"])
 
@@ -88,3 +92,14 @@ def test_real_smolvlm_down_this_path_answers_as_it_does_in_its_family(tmp_path, 
     assert other.started.family == "other"
     assert token_ids(other) == token_ids(known)
     assert other.text == known.text
+
+
+def test_memory_is_checked_for_each_visual_token_once(monkeypatch):
+    def refuse(job, pool, prompt_tokens, bidirectional_tokens):
+        raise UserError(f"{prompt_tokens} tokens")
+
+    prompt = Prompt([0] * 110, (SimpleNamespace(tokens=100),), slots=list(range(100)), reasoning_open=False)
+    monkeypatch.setattr("vlmdemo.engine.local.generic.preprocess", lambda job, model, report: (prompt, None))
+    monkeypatch.setattr("vlmdemo.engine.local.admission.check_prompt_fits", refuse)
+    with pytest.raises(UserError, match="110 tokens"):
+        list(run_alone(_answer_with_generate(SimpleNamespace(answer_prefix=()), model=None, pool=None)))

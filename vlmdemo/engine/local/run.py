@@ -123,7 +123,8 @@ def _answer_with_generate(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     """Answer with any other model, using its own processor and transformers' `generate`."""
     preprocess = partial(generic.preprocess, job, model)
     prompt, inputs = yield from run_with_progress(preprocess, Progress("Preparing the prompt"), on_device=True)
-    make_room_for_prompt(job, pool, model, replace(prompt, slots=[]))  # With no slots, none counts as pruned.
+    # Nothing is pruned here, so the prompt is measured by its ids alone.
+    make_room_for_prompt(job, pool, model, replace(prompt, slots=[], visuals=()))
     sampler = _make_sampler(job, model, prompt)
     yield _make_started_event(job, model, pool, prompt, sampler)
     yield from generic.answer(job, model, inputs, sampler)
