@@ -186,7 +186,7 @@ def whole_weights(monkeypatch):
 def lockstep(monkeypatch):
     """A job takes a step only while its reader waits for an event."""
     monkeypatch.setattr("vlmdemo.engine.local.task.PAUSE_AFTER_S", 0)
-    monkeypatch.setattr("vlmdemo.engine.local.loop.TOKEN_BUNCH_S", 0)
+    monkeypatch.setattr("vlmdemo.engine.local.loop.GATHER_TOKENS_S", 0)
 
 
 @pytest.fixture

@@ -118,6 +118,6 @@ def test_an_unloaded_model_leaves_nothing_on_the_card(gpu_engine, tiny_model, cl
     engine, held = gpu_engine(), []
     for _ in range(3):  # The first round sets up the libraries' workspaces, which stay.
         conversation(engine, tiny_model("qwen3_vl"), clip_path)
-        engine.pool.keep_last(0)
+        engine.pool.keep_most_recent(0)
         held.append(torch.cuda.memory_allocated())
     assert held[2] <= held[1]

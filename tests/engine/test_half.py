@@ -26,7 +26,7 @@ def test_a_layer_that_16_bits_would_change_stays_as_it_is(value, halved):
     model = torch.nn.ModuleDict({"lm_head": torch.nn.Linear(4, 4, bias=False)}).requires_grad_(False)
     model.lm_head.weight.fill_(value)
     expected = model.lm_head(torch.ones(4))
-    half.use_half(model, model)
+    half.pack_in_float16(model, model)
     assert isinstance(model.lm_head, half.HalfLinear) == halved
     torch.testing.assert_close(model.lm_head(torch.ones(4)), expected)
 

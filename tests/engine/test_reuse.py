@@ -196,7 +196,7 @@ def test_caches_keep_to_one_limit_and_leave_with_their_model(tiny_model, photos)
             collect(engine.answer(replace(request(tiny_model(name), user("What?", *photos)), visitor=visitor)))
             assert 0 < engine.pool.count_cached_bytes() <= 500_000
     buffer = weakref.ref(engine.pool.models[-1].caches.prefixes.idle.buffers[0])
-    engine.pool.keep_last(0)
+    engine.pool.keep_most_recent(0)
     assert buffer() is None
 
 

@@ -143,7 +143,7 @@ class Request:
     options: Options = Options()
     four_bit: bool = False
     visitor: str = ""  # The cache namespace: a request reuses only what was cached for the same visitor.
-    evict_after: bool = False  # Set for a batch's cell, whose cache entries are dropped when the next cell starts.
+    is_batch_cell: bool = False  # If so, its cache entries are dropped when the batch's next cell starts.
     answer_prefix: tuple[int, ...] = ()  # The tokens of an answer that was cut off and is to be continued.
     client: str = ""  # The key for sharing the device fairly, where several callers use one visitor's caches.
 

@@ -40,7 +40,7 @@ def check_tiny_models(engine: Engine, folder: Path) -> Iterator[Check]:
         for four_bit in (False, True):
             name = f"{release.family.name}, tiny, {'4-bit' if four_bit else 'full precision'}"
             yield run_check(name, partial(_check_decode_steps, engine, release, four_bit, folder))
-    engine.pool.keep_last(0)
+    engine.pool.keep_most_recent(0)
 
 
 def check_real_model(
@@ -70,7 +70,7 @@ def _check_decode_steps(engine: Engine, release: Release, four_bit: bool, folder
     tolerance = TOLERANCES[model.network.model.dtype]
     if four_bit:
         tolerance = max(tolerance, _FOUR_BIT_TOLERANCE)
-    expected_steps = {"lean", "graph"} if engine.device.graphs else {"lean"}
+    expected_steps = {"lean", "graph"} if engine.device.uses_cuda_graphs else {"lean"}
     missing_steps = sorted(expected_steps - errors.keys())
 
     facts = [f"the {step} step is {error:.2%} off the plain one" for step, error in errors.items()]

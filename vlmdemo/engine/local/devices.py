@@ -37,7 +37,7 @@ class Device:
     preferred_dtype: torch.dtype = torch.float32
     gpus: tuple[int, ...] = ()  # CUDA's indices of the cards
     four_bit_method: str = "nf4"
-    graphs: bool = False  # Whether the decode step is replayed as a CUDA graph.
+    uses_cuda_graphs: bool = False  # Whether the decode step is replayed as a CUDA graph.
     zero_gpu: bool = False  # On Hugging Face's ZeroGPU, CUDA exists only inside a `spaces.GPU` call.
     prefill_chunk_tokens: int = 256  # The tokens of one prefill step: a few seconds for a small model on a CPU.
     warning: str = ""  # Names a GPU that is here but cannot be used, and says how to fix that.
@@ -173,7 +173,7 @@ def find_device(settings: Settings) -> Device:
         device,
         preferred_dtype=device.preferred_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype),
         four_bit_method="int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4",
-        graphs=kind == "cuda" and settings.cuda_graphs,
+        uses_cuda_graphs=kind == "cuda" and settings.cuda_graphs,
         zero_gpu=settings.zero_gpu,
         warning=warning,
     )

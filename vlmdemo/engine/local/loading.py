@@ -148,11 +148,11 @@ def _prepare_to_run(
         is_quantized_here = choose_four_bit_method(checkpoint, device, four_bit) is not None
         if half.is_available() and not is_quantized_here and not checkpoint.adapter:
             full_progress = Progress(_describe_load(checkpoint), 1)  # Each report is a chance to stop.
-            half.use_half(network.model, network.language_model, lambda: report(full_progress))
+            half.pack_in_float16(network.model, network.language_model, lambda: report(full_progress))
         if onednn.is_faster():
             onednn.use_onednn(network.model)
         caches = ModelCaches(layer_count=len(network.language_model.layers), device_kind=device.kind)
-        decoder = Decoder(network, caches.shared, device, CudaRecorder if device.graphs else None)
+        decoder = Decoder(network, caches.shared, device, CudaRecorder if device.uses_cuda_graphs else None)
         # Building the lean step makes weights views of fused ones. ZeroGPU saves every tensor for its GPU worker, and
         # would save each view as a further copy. So there the worker builds it, at its first decode step.
         if not device.zero_gpu:

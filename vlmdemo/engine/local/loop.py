@@ -31,7 +31,7 @@ from vlmdemo.engine.local.scheduler import Scheduler
 from vlmdemo.engine.local.task import Task
 
 # A caller lets tokens gather for this long, since each time that it wakes up it takes a core from the model.
-TOKEN_BUNCH_S = 0.1
+GATHER_TOKENS_S = 0.1
 
 # A caller can stop its stream only between two events, so it gets a progress event after this long without any.
 _MAX_SILENCE_S = 1.5
@@ -118,7 +118,7 @@ class DeviceLoop:
             if task.events.empty():
                 self._wake()  # The task may have been paused while it was not read.
                 if follows_token:
-                    task.ended.wait(TOKEN_BUNCH_S)
+                    task.ended.wait(GATHER_TOKENS_S)
             return task.events.get(timeout=POLL_S)
         except Empty:
             return task.status

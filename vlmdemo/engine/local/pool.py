@@ -47,7 +47,7 @@ class Pool:
         else:
             self.cache_limit_bytes = int(cache_gb * _BYTES_PER_GB)
         # No other program is likely to want a GPU's free memory, so there the latest conversation may exceed the limit.
-        self.exempts_latest = device.kind == "cuda" and cache_gb is None
+        self.exempts_latest_conversation = device.kind == "cuda" and cache_gb is None
 
         # The least recently used comes first. The tuple is replaced whole, so other threads can safely read it.
         self.models: tuple[LoadedModel, ...] = ()
@@ -193,7 +193,7 @@ class Pool:
 
     # Freeing memory. These methods never hold a model to unload in a variable, which would keep it from being freed.
 
-    def keep_last(self, count: int) -> None:
+    def keep_most_recent(self, count: int) -> None:
         """Unload idle models until only the `count` most recently used are left."""
         self._unload_idle_while(lambda: len(self.models) > count)
         self.device.release_memory()

@@ -50,11 +50,11 @@ def run_job(job: Job, pool: Pool) -> Steps:
             raise
     finally:
         if is_device_usable:  # After a CUDA error, trimming the caches would only raise it again.
-            pool.trim_caches(pool.cache_limit_bytes, pool.exempts_latest)
+            pool.trim_caches(pool.cache_limit_bytes, pool.exempts_latest_conversation)
 
     # The job ran out of memory. That is handled after the `except` block, because until its end the traceback keeps
     # the failed step's tensors alive. ZeroGPU keeps all its models, since it could not load them again.
-    pool.keep_last(len(pool.models) if pool.device.zero_gpu else 1)
+    pool.keep_most_recent(len(pool.models) if pool.device.zero_gpu else 1)
     raise _make_out_of_memory_error(job, pool)
 
 

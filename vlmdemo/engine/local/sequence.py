@@ -65,7 +65,7 @@ class Sequence:
         The cache gets room for `reserved_tokens` beyond the prompt. `answer_prefix` is the answer so far, if any.
         """
         caches = self._model.caches
-        is_batch_cell = self._request.evict_after
+        is_batch_cell = self._request.is_batch_cell
         if is_batch_cell:
             source_by_key = {self._make_key(visual): visual.media.whole.identity for visual in self.prompt.visuals}
             caches.features.start_batch_cell(source_by_key)

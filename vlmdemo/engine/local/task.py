@@ -45,7 +45,7 @@ class Task:
         self.visitor = job.request.visitor
         self.client = job.request.client or self.visitor
         self.is_prefetch = job.kind == "prefetch"
-        self.is_batch_cell = job.request.evict_after
+        self.is_batch_cell = job.request.is_batch_cell
 
         # Shared with the caller.
         self.events: SimpleQueue[Any] = SimpleQueue()  # The last item is the outcome that was passed to `end`.

@@ -79,7 +79,7 @@ def is_available() -> bool:
         return False
 
 
-def use_half(model: Any, language_model: nn.Module, report: Callable[[], None] = lambda: None) -> None:
+def pack_in_float16(model: Any, language_model: nn.Module, report: Callable[[], None] = lambda: None) -> None:
     """Replace the linear layers of the language model and its head, wherever float16 holds their weights.
 
     The vision tower stays as it is, since arithmetic limits its speed. `report` is called after each group of layers.

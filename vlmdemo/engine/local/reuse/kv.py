@@ -76,7 +76,7 @@ class KVCache(Cache):
         # While the buffers are views of a row of the model's `SharedCache`, this is that row.
         self.row: int | None = None
         # The cache of a batch cell (see task.py) is kept only until the next cell starts, and is never shelved.
-        self.evict_after = False
+        self.is_batch_cell = False
 
     @property
     def buffers(self) -> list[Tensor]:

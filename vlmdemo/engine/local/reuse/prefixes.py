@@ -75,7 +75,7 @@ class PrefixCache:
         self.trim_shelf(shelf_limit_bytes)
 
         self.running.append(kv)
-        kv.evict_after = is_batch_cell
+        kv.is_batch_cell = is_batch_cell
         if is_batch_cell:
             self._latest_batch_cell = kv
         return kv
@@ -89,7 +89,7 @@ class PrefixCache:
         self.running.remove(kv)
         if kv is self._latest_batch_cell:
             self._latest_batch_cell = None
-        elif kv.evict_after:
+        elif kv.is_batch_cell:
             return  # A later cell of the batch has started.
         if limit_bytes == 0 or not kv.token_keys:
             return
@@ -139,7 +139,7 @@ class PrefixCache:
 
     def _shelve_tail(self, kv: KVCache, start: int, limit_bytes: int) -> None:
         """Shelve as many of the cache's tokens after the first `start` as the limit holds. Skip a batch cell's."""
-        if start >= kv.length or kv.evict_after:
+        if start >= kv.length or kv.is_batch_cell:
             return
         end = min(kv.length, start + _count_tokens_within(kv, limit_bytes))
         self._shelve(_Segment(kv.token_keys, kv.buffers), start, end)

@@ -191,4 +191,4 @@ class CellRunner:
 
     def _make_request(self, cell: Cell, turn: Turn) -> Request:
         request = cell.column.make_request([turn], self._options, self._cache_namespace)
-        return replace(request, evict_after=True)  # Otherwise the caches would grow with every file of the batch.
+        return replace(request, is_batch_cell=True)  # Otherwise the caches would grow with every file of the batch.
