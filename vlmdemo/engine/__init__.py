@@ -3,4 +3,15 @@
 `checkpoints/` finds out what a model's name stands for. A request is then checked and becomes a `job.Job`, which one of
 three backends runs: `local/` on this machine's device, `zerogpu` on a GPU that Hugging Face lends, or `remote/` on a
 server.
+
+These terms come from `vlmdemo.families`, and are used throughout:
+
+- A *family* is a group of models with one architecture, and a *release* is a model in our catalog. A model outside
+  the known families has `Family.writes_prompt` false: its own processor or its server builds its prompt.
+- An input's *layout* says how a model cuts it into visual tokens. The model's *geometry* holds the rules for that,
+  and to *plan* inputs is to compute their layouts. The *budget* is the most visual tokens that one input may take.
+- `Layout.visual_tokens` counts an input's tokens before a video is pruned, and `Visual.tokens` counts them after.
+- A *task* is a preset question, such as Detect or Count.
+
+A request's *fields* are the names or the schema of a JSON object that the answer must be.
 """

@@ -27,6 +27,8 @@ Finish = Literal[
 ]
 
 REMOTE = "remote"  # The `precision` of an answer from a server, which does not tell its real one.
+
+# The tags around a model's reasoning.
 OPEN_REASONING = "<think>"
 CLOSE_REASONING = "</think>"
 
@@ -51,7 +53,7 @@ class Started:
     weights_bytes: int
     prompt_tokens: int
     visual_tokens: int
-    budget: int | None  # None stands for the setting that the model was released with.
+    budget: int | None  # The most visual tokens for one input, or None for the model's own default.
     seed: int | None  # None for greedy decoding.
     reasoning_open: bool  # Whether the prompt ends inside a reasoning block.
     notes: tuple[Note, ...] = ()
@@ -89,8 +91,8 @@ class Token:
     seconds: float  # The time since the request began, not counting waiting and loading.
     probability: float = 1.0  # The model's own, before any temperature is applied.
     runners_up: tuple[tuple[str, float], ...] = ()  # The text and probability of the likeliest other tokens.
-    # When the answer must fit a schema: the text with which the model would have continued a field's string,
-    # had the schema allowed it.
+    # The text that the model wanted to add to a JSON string here, but that the answer's schema forbade. It shows
+    # that a length limit may have cut the value short.
     refused: str = ""
 
 
@@ -179,7 +181,7 @@ class Answer:
 
     @property
     def is_of_region(self) -> bool:
-        """Whether a closer look kept an answer for which the model got one region in place of all the inputs."""
+        """Whether a closer look kept the answer on a region, and not the first answer."""
         return self.closer is not None and self.closer.kept != 0
 
     @property
@@ -225,11 +227,12 @@ class Answer:
     def _split_text(self) -> _SplitText:
         """Split what the model wrote into its reasoning and its final text."""
         written = "".join(token.text for token in self.tokens).strip()
-        if not self.finish and OPEN_REASONING.startswith(written):  # A server may send the tag in pieces.
+        may_be_partial_tag = not self.finish and OPEN_REASONING.startswith(written)  # A server may send it in pieces.
+        if may_be_partial_tag:
             return _SplitText(reasoning="", text="")
         reasoning, closing_tag, text = written.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
         is_opened_by_prompt = self.started is not None and self.started.reasoning_open
-        # A server may keep the reasoning to itself. The answer then ends normally, with no closing tag.
+        # An answer that ends normally with no closing tag is all final text, as when a server withholds the reasoning.
         is_reasoning_withheld = self.finish == "stop" and not closing_tag
         if written.startswith(OPEN_REASONING) or (is_opened_by_prompt and not is_reasoning_withheld):
             return _SplitText(reasoning=reasoning.strip(), text=text.strip())

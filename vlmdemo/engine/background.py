@@ -30,7 +30,7 @@ class _Abandoned(BaseException):
 def run_in_thread(work: Callable[[], T], daemon: bool = False, name: str | None = None) -> Future[T]:
     """Start `work` on a new thread, and return the future of its result.
 
-    There is no thread pool, because a thread that lived on would keep a team of OpenMP workers that slow the model's.
+    There is no thread pool, because an idle thread would keep its OpenMP workers alive, and they slow the model down.
     """
     future: Future[T] = Future()
 
@@ -55,8 +55,8 @@ def run_with_progress(
     Closing the generator returns at once, and makes the next report raise inside `work`. If the work is still
     running then, `on_abandon` is called with its future.
 
-    Set `on_device` in a job that the device's thread drives. That thread must not block, so the generator then also
-    yields the work's future, for the scheduler to wait on.
+    Set `on_device` if the device's thread iterates this generator. That thread must not block, so the generator then
+    also yields the work's future, for the scheduler to wait on.
     """
     latest_progress = first_progress
     is_abandoned = False

@@ -20,6 +20,7 @@ from statistics import fmean, median
 from typing import NamedTuple, Protocol
 
 from vlmdemo.core.notes import Note
+from vlmdemo.core.options import Budget
 from vlmdemo.engine.answer import Answer, Attention, Closer, Event, Finished, Progress, Started
 from vlmdemo.families.heat import divide_by_neutral
 from vlmdemo.families.layout import Box, Visual
@@ -33,7 +34,7 @@ _MIN_REGION_TOKENS = 128  # A region gets fewer only if the first look had fewer
 _MAX_TRIMMED_SHARE = 0.5  # Trimming the margins is worth one of the looks if it leaves at most this much of the area.
 _NO_PICTURE_NOTE = Note("settings", "No closer look was taken: it needs a picture.")
 
-_FIGURE = re.compile(r"\d+(?:[.,/-]\d+)+|\d{3,}")  # An amount, a date, or a number too long to agree by chance.
+_NUMBER = re.compile(r"\d+(?:[.,/-]\d+)+|\d{3,}")  # An amount, a date, or a number too long to agree by chance.
 _DIGIT_WEIGHT = 4  # Digits are what a model misreads. The words around them come easily, whatever it saw.
 _MIN_PROBABILITY = 1e-9  # The logarithm needs more than zero.
 _MIN_CELL_WEIGHT = 1e-12  # A weighted mean needs weights that are not all zero.
@@ -83,7 +84,7 @@ class _Shape(NamedTuple):
     height: float
 
 
-_WIDE = _Shape(width=1 / 2, height=1 / 4)  # Print runs in lines, and a label often stands far to the left.
+_WIDE = _Shape(width=1 / 2, height=1 / 4)  # This suits a line of text, whose label is often far to the left.
 _SQUARE = _Shape(width=1 / 3, height=1 / 3)
 
 
@@ -111,22 +112,23 @@ def look_closer(engine: Answerer, request: Request, start: CloserStart | None = 
         first_answer = start.first_answer
     else:
         (first_answer,) = yield from _collect_answers(engine, [request], "First look")
-    first_look = first_answer.started
-    assert first_look
+    first_started = first_answer.started
+    assert first_started
     # The later looks use the options that the first one really ran with.
-    options = replace(first_look.options, budget=first_look.budget or "released", seed=first_look.seed)
+    budget: Budget = first_started.budget or "released"  # An option spells the model's own default as "released".
+    options = replace(first_started.options, budget=budget, seed=first_started.seed)
     request = replace(request, options=options)
 
     chosen_region = start.chosen_region if start else None
     if chosen_region:
         search = _Search(chosen_region.input_index, [chosen_region.region])
     else:
-        search = yield from _search_regions(engine, request, first_look, picture_indices)
+        search = yield from _search_regions(engine, request, first_started, picture_indices)
 
     answers = [first_answer]
     if search.trimmed_answer:
         answers.append(search.trimmed_answer)
-    region_budget = _choose_region_budget(first_look.visuals[search.input_index].tokens)
+    region_budget = _choose_region_budget(first_started.visuals[search.input_index].tokens)
     request = replace(request, options=replace(options, budget=region_budget))
     region_requests = [restrict_to_region(request, region) for region in search.regions]
     answers += yield from _collect_answers(engine, region_requests, "Looking closer")
@@ -183,16 +185,16 @@ def _collect_answers(
 
 
 def _search_regions(
-    engine: Answerer, request: Request, first_look: Started, picture_indices: Sequence[int]
+    engine: Answerer, request: Request, first_started: Started, picture_indices: Sequence[int]
 ) -> Generator[Progress, None, _Search]:
     """Pick the picture on which the question's attention peaks highest, and the regions of it to ask about."""
     from vlmdemo.media.trim import trim_margins  # `vlmdemo inspect` imports this module, and needs no NumPy.
 
-    attention, attention_s = yield from _measure_attention(engine, request, first_look)
+    attention, attention_s = yield from _measure_attention(engine, request, first_started)
     input_index = _pick_most_attended(picture_indices, attention)
-    visual = first_look.visuals[input_index]
+    visual = first_started.visuals[input_index]
     region_count = _MAX_LOOKS - 1
-    if visual.tokens <= _MIN_REGION_TOKENS:  # Each region will then cost as much as the first look.
+    if visual.tokens <= _MIN_REGION_TOKENS:  # Each region then costs as much as the first look, so take one fewer.
         region_count -= 1
 
     content = trim_margins(visual.media)
@@ -207,7 +209,8 @@ def _search_regions(
     assert trimmed_answer.started
     attention, trimmed_attention_s = yield from _measure_attention(engine, trimmed_request, trimmed_answer.started)
     (trimmed_visual,) = trimmed_answer.started.visuals
-    regions = find_peak_regions(trimmed_visual, attention.weights[0], attention.neutral[0], region_count - 1)
+    region_count -= 1  # The trimmed picture has used up one look.
+    regions = find_peak_regions(trimmed_visual, attention.weights[0], attention.neutral[0], region_count)
     return _Search(input_index, regions, trimmed_answer, attention_s + trimmed_attention_s)
 
 
@@ -227,8 +230,8 @@ def _measure_attention(
 
 
 def _choose_region_budget(first_look_tokens: int) -> int:
-    """Return a region's visual tokens: a third of the first look's or the minimum, but never more than it had."""
-    return min(max(first_look_tokens // 3, _MIN_REGION_TOKENS), first_look_tokens)
+    budget = max(first_look_tokens // 3, _MIN_REGION_TOKENS)
+    return min(budget, first_look_tokens)  # A region never costs more than the first look.
 
 
 def _replay_kept_answer(closer: Closer, attention_s: float) -> Iterator[Event]:
@@ -293,7 +296,7 @@ def _place_box_at_peak(cells: Sequence[_Cell], shape: _Shape, picture_size: Size
     A token is coarse, and its neighbours tell on which side of it the object lies. So the box is centred on the
     weighted mean of the cells near the peak.
     """
-    peak = max(cells)
+    peak = max(cells, key=lambda cell: (cell.attention, cell.x, cell.y))
     rough_box = _centre_box(peak.x, peak.y, shape, picture_size)
     nearby_cells = [cell for cell in cells if cell is peak or cell.is_in(rough_box)]
     weights = [cell.attention**2 or _MIN_CELL_WEIGHT for cell in nearby_cells]
@@ -314,7 +317,7 @@ def _centre_box(x: float, y: float, shape: _Shape, picture_size: Size) -> Box:
 
 
 def _map_box_to_whole(box: Box, media: Media) -> PixelBox:
-    """Convert a box on `media`, which may itself be a region, to whole pixels of the uncut picture."""
+    """Convert a box on `media`, which may itself be a region, to integer pixels of the whole picture."""
     left, top, right, bottom = box
     coordinates = (*media.map_to_whole(left, top), *media.map_to_whole(right, bottom))
     # Without the first rounding, a floating-point error could grow the box by a pixel.
@@ -327,26 +330,26 @@ def _map_box_to_whole(box: Box, media: Media) -> PixelBox:
 def pick_best_answer(answers: Sequence[Answer]) -> int:
     """Return the index of the answer with the most support.
 
-    An answer's support is its own score plus the scores of the answers that share a figure with it. Its own score
+    An answer's support is its own score plus the scores of the answers that share a number with it. Its own score
     breaks a tie.
     """
-    figures = [_extract_figures(answer.text) for answer in answers]
+    numbers = [_extract_numbers(answer.text) for answer in answers]
     scores = []
-    for answer, answer_figures in zip(answers, figures, strict=True):
-        # An answer that lists many figures has copied out its region, and has not chosen among them.
-        scores.append(_compute_confidence(answer) / max(len(answer_figures), 1))
+    for answer, answer_numbers in zip(answers, numbers, strict=True):
+        # An answer that lists many numbers has copied out its region, and has not chosen among them.
+        scores.append(_compute_confidence(answer) / max(len(answer_numbers), 1))
 
     def rank(index: int) -> tuple[float, float]:
-        supporters = [other for other in range(len(answers)) if other == index or figures[other] & figures[index]]
+        supporters = [other for other in range(len(answers)) if other == index or numbers[other] & numbers[index]]
         support = math.fsum(scores[supporter] for supporter in supporters)
         return support, scores[index]
 
     return max(range(len(answers)), key=rank)
 
 
-def _extract_figures(text: str) -> set[str]:
-    """Return the digits of each figure in the text, so that 1.50 and 1,50 are the same."""
-    return {re.sub(r"\D", "", figure) for figure in _FIGURE.findall(text)}
+def _extract_numbers(text: str) -> set[str]:
+    """Return the digits of each number in the text, so that 1.50 and 1,50 are the same."""
+    return {re.sub(r"\D", "", number) for number in _NUMBER.findall(text)}
 
 
 def _compute_confidence(answer: Answer) -> float:

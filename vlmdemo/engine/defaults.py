@@ -29,9 +29,10 @@ _LOOP_BREAKING_SAMPLING = Sampling(temperature=0.7, top_p=0.8, top_k=20, presenc
 
 
 def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn], settings: Settings) -> Options:
-    """Return the options with the sampling and the answer length filled in. A seed of None asks for a random one.
+    """Return the options with the sampling and the answer length filled in.
 
-    With no turns, the length is the model's own, whatever the task or the fields. Batch keys hold that length.
+    The seed may stay None, and `choose_seed` then draws one. With no turns, the length depends on neither the task nor
+    the fields. A batch hashes that length into the keys of its stored answers, so changing it would orphan them.
     """
     is_thinking = is_thinking_model(checkpoint)
     sampling = options.sampling
@@ -43,7 +44,8 @@ def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
 
     default_tokens = _choose_answer_tokens(checkpoint, is_thinking, options.system, turns)
     if options.fields and turns:
-        # Memory is set aside for the whole length, so named fields ask only for what they can fill.
+        # Add room for the JSON object. A list of field names has a known longest object, and asking for more would
+        # reserve memory in vain. A schema has none, so it gets the highest limit.
         default_tokens += longest_object(options.fields) or settings.max_answer_tokens
     max_new_tokens = options.max_new_tokens or min(default_tokens, settings.max_answer_tokens)
     return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=max_new_tokens)
@@ -70,8 +72,8 @@ def choose_seed(options: Options) -> int | None:
 
 
 def get_makers_options(checkpoint: Checkpoint) -> dict[str, Any]:
-    """Return the maker's settings, by option name. A Thinking model also keeps the seed that it has on Auto."""
-    values = asdict(_get_makers_sampling(checkpoint))
+    """Return the maker's settings, by option name. For a Thinking model they include our default seed."""
+    values = asdict(_get_recommended_sampling(checkpoint))
     if is_thinking_model(checkpoint):
         values["seed"] = _DEFAULT_SEED
     return values
@@ -79,11 +81,11 @@ def get_makers_options(checkpoint: Checkpoint) -> dict[str, Any]:
 
 def choose_sampling_after_loop(checkpoint: Checkpoint) -> Sampling:
     """Return the sampling with which to retry an answer that fell into a loop."""
-    sampling = _get_makers_sampling(checkpoint)
+    sampling = _get_recommended_sampling(checkpoint)
     return sampling if sampling.temperature else _LOOP_BREAKING_SAMPLING
 
 
-def _get_makers_sampling(checkpoint: Checkpoint) -> Sampling:
+def _get_recommended_sampling(checkpoint: Checkpoint) -> Sampling:
     family = checkpoint.family
     return family.thinking_sampling if is_thinking_model(checkpoint) else family.sampling
 

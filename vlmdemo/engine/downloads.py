@@ -20,7 +20,10 @@ def look_up_model(model_id: str) -> Generator[Progress, None, None]:
 
 
 def download(checkpoint: Checkpoint, weights: bool = True) -> Generator[Progress, None, Checkpoint]:
-    """Download the checkpoint's missing files, and return it resolved again. Without `weights`, skip the model's."""
+    """Download the checkpoint's missing files, and return it resolved again.
+
+    With `weights=False`, the model's weights are left out. An adapter is always downloaded whole.
+    """
     # The adapter comes first, since it is small and its name may be wrong.
     if checkpoint.adapter and checkpoint.adapter_folder is None:
         yield from _download_repo(checkpoint.adapter, snapshot=None, weights=True)
@@ -37,7 +40,7 @@ def _download_repo(repo: hub.Repo, snapshot: Path | None, weights: bool) -> Gene
     message = f"Downloading {name}" if weights else f"Downloading the tokenizer of {name}"
     hub.check_online(repo)
     missing_bytes = yield from run_with_progress(
-        lambda _report: hub.list_missing_bytes(repo, snapshot, weights), Progress(message)
+        lambda _report: hub.fetch_missing_bytes_by_file(repo, snapshot, weights), Progress(message)
     )
     with share_transfer(repo, missing_bytes, weights) as transfer:
         while not transfer.wait(POLL_S):

@@ -66,11 +66,14 @@ class Engine:
         return min(MAX_RUNNING_PER_CLIENT, self._settings.max_running)
 
     def answer(self, request: Request, closer_start: CloserStart | None = None) -> Generator[Event, None, None]:
-        """Yield the events of the request's answer. A closer look builds on `closer_start`, if there is one."""
+        """Yield the events of the request's answer.
+
+        The option `closer` asks again on regions of the picture: see `closer.py`. If the first answer exists already,
+        pass it in `closer_start`.
+        """
         yield from look_up_model(request.model)
         if request.options.closer:
-            consequence = ", so it cannot look closer. Give it a region in place of that"
-            _check_has_attention(resolve(request.model), consequence)
+            _check_can_look_closer(resolve(request.model))
             yield from look_closer(self, request, closer_start)
             return
         job = self._make_answer_job(request)
@@ -83,7 +86,7 @@ class Engine:
     def answer_together(
         self, requests: Sequence[Request], closer_starts: Sequence[CloserStart | None] = ()
     ) -> Iterator[list[Generator[Event, None, None]]]:
-        """Give a stream of events for each request, as `answer` would.
+        """Give a stream of events for each request, as `answer` would. `closer_starts`, if given, has one per request.
 
         On ZeroGPU the requests share one call where they can. Their streams must then be read one after another.
         """
@@ -172,7 +175,7 @@ class Engine:
         checkpoint = job.checkpoint
         checkpoint.check_runnable()
         if not checkpoint.is_downloaded and self.pool.find(checkpoint, job.request.four_bit) is None:
-            self.pool.check_fits(checkpoint, job.request.four_bit)  # Or gigabytes might be fetched in vain.
+            self.pool.check_fits(checkpoint, job.request.four_bit)  # Refuse before downloading gigabytes.
             checkpoint = yield from download(checkpoint)  # Not in the device loop, so that others can go on chatting.
             job = self._replan_job(job, checkpoint)
 
@@ -215,10 +218,16 @@ def _can_share_gpu_call(request: Request) -> bool:
     return entry is None or entry.server is None
 
 
-def _check_has_attention(checkpoint: Checkpoint, consequence: str = "") -> None:
-    """Refuse a model whose attention cannot be read. `consequence` continues the message's sentence."""
+def _check_has_attention(checkpoint: Checkpoint) -> None:
     if reason := checkpoint.why_no_attention:
-        raise UserError(f"{short_name(checkpoint.id)} {reason}{consequence}.")
+        raise UserError(f"{short_name(checkpoint.id)} {reason}.")
+
+
+def _check_can_look_closer(checkpoint: Checkpoint) -> None:
+    if reason := checkpoint.why_no_attention:
+        raise UserError(
+            f"{short_name(checkpoint.id)} {reason}, so it cannot look closer. Give it a region in place of that."
+        )
 
 
 def _check_prompt_fits(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> None:

@@ -131,7 +131,7 @@ def _read_uuid_and_free_bytes(handle: Any) -> tuple[str, int] | None:
     if _is_partitioned(handle):
         return None  # NVML's figures would be those of the whole card, and not of this process's slice.
     uuid = pynvml.nvmlDeviceGetUUID(handle).removeprefix("GPU-")  # Torch writes it without the prefix.
-    # Version 1 of this query counts the driver's own reserve as used, so that no card would look idle.
+    # Version 1 of this query counts the driver's own reserve as used, which makes an idle card look busy.
     memory = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2)
     mode = pynvml.nvmlDeviceGetComputeMode(handle)
     is_held_by_another_process = mode in _EXCLUSIVE_MODES and memory.used > _MAX_IDLE_BYTES
@@ -157,7 +157,7 @@ def _has_kernels(capability: Capability, cuda_major: int, architectures: Sequenc
         kind, _, number = architecture.rstrip("af").partition("_")  # Variants have a suffix, as in sm_90a.
         if not number.isdecimal():  # It is one of AMD's, which these rules do not cover.
             return True
-        built_for = divmod(int(number), 10)
+        built_for = divmod(int(number), 10)  # 86 stands for the capability (8, 6).
         # A binary (sm) runs on later cards of its own generation, and PTX (compute) on any later card.
         is_same_generation = built_for[0] == capability[0]
         if built_for <= capability and (kind == "compute" or is_same_generation):
@@ -182,7 +182,8 @@ def _suggest_fix(card: Card) -> str:
     if _is_card_too_old(card, cuda_major=12):
         return "No PyTorch that vlmdemo runs on supports so old a card."
     can_avoid_driver_update = _is_driver_too_old(card, cuda_major=13) and not _needs_cuda_13(card)
-    cuda_major = 12 if _is_card_too_old(card, cuda_major=13) or can_avoid_driver_update else 13
+    should_use_cuda_12 = _is_card_too_old(card, cuda_major=13) or can_avoid_driver_update
+    cuda_major = 12 if should_use_cuda_12 else 13
     command = _format_install_command(cuda_major)
     if _is_driver_too_old(card, cuda_major):
         return f"Update the NVIDIA driver to {_OLDEST_DRIVER[cuda_major]} or newer, and run: {command}"

@@ -21,12 +21,12 @@ from vlmdemo.families.grounding import has_clip
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Request, Turn, apply_template
 
-if TYPE_CHECKING:  # That module imports torch, and the commands run these checks without it.
+if TYPE_CHECKING:  # That module imports torch, and the command line runs these checks without it.
     from vlmdemo.families.prompt import Prompt, Prompter
 
 # Allowances in the upper bound on a prompt's length.
 _MAX_EXTRA_TOKENS_PER_MESSAGE = 100  # For what the chat template and a task's phrasing add to a message.
-_FRAMING_SAFETY_FACTOR = 3  # For the tokens around an input's visual tokens, whose number is only estimated.
+_MARKER_SAFETY_FACTOR = 3  # The markers and time labels around an input's visual tokens are only estimated.
 
 
 @dataclass(frozen=True)
@@ -48,7 +48,8 @@ class Job:
     answer_prefix: tuple[int, ...] = ()  # The token ids of the answer so far.
     stop_on_repeat: bool = False  # Whether to end an answer that falls into a loop.
     has_default_length: bool = False  # Whether `max_new_tokens` is our default, because the user set none.
-    # Whether attention is read from the middle layers only, and also for a neutral prompt to compare it with.
+    # Whether to compute a baseline too: the attention for a *neutral prompt*, which asks for a general description.
+    # Both are then read from the middle layers only.
     relative: bool = False
 
     @property
@@ -97,7 +98,7 @@ def check_request(request: Request, settings: Settings) -> None:
         )
     if request.options.fields:
         task = request.turns[-1].task
-        if task in TASKS_WITH_OBJECT:
+        if task in TASKS_WITH_OBJECT:  # These find a thing that the user names.
             raise UserError(
                 f"{TASKS[task]} has its own form of answer, so it cannot have fields. Clear one of the two."
             )
@@ -141,7 +142,7 @@ def check_length(checkpoint: Checkpoint, prompt_tokens: int, visual_tokens: int)
 
 
 def apply_prompt_options(request: Request) -> Request:
-    """Return the request with its column's prompt template applied, and with a sentence that asks for any fields."""
+    """Return the request with the option `prompt_template` applied, and with a sentence that asks for any fields."""
     *history, question = apply_template(request.turns, request.options.prompt_template)
     if request.options.fields:
         question = question.wrap_text(after=f"\n{instruction(request.options.fields)}")
@@ -154,7 +155,7 @@ def build_prompt(
     """Return the tokenized prompt, with tasks in the family's own words. Refuse one that is too long."""
     phrased_turns, phrased_system = checkpoint.family.grounding.phrase_tasks(turns, system)
     prompt = prompter.build(phrased_turns, visuals, phrased_system)
-    # The prompt has a slot for every visual token, but only those that pruning keeps take up context.
+    # `prompt.ids` has a placeholder (a slot) for every visual token, but only those that pruning keeps take up context.
     text_tokens = len(prompt.ids) - len(prompt.slots)
     visual_tokens = sum(visual.tokens for visual in visuals)
     check_length(checkpoint, text_tokens + visual_tokens, visual_tokens)
@@ -169,8 +170,8 @@ def estimate_max_prompt_tokens(
     text_bytes = sum(len(text.encode(errors="replace")) for text in texts)  # No token is shorter than a byte.
     extra_tokens = _MAX_EXTRA_TOKENS_PER_MESSAGE * len(texts)
     visual_tokens = sum(visual.tokens for visual in visuals)
-    framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
-    return text_bytes + extra_tokens + visual_tokens + _FRAMING_SAFETY_FACTOR * framing_tokens
+    marker_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
+    return text_bytes + extra_tokens + visual_tokens + _MARKER_SAFETY_FACTOR * marker_tokens
 
 
 def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve
-from vlmdemo.engine.checkpoints.timeouts import skip_silent_hub
+from vlmdemo.engine.checkpoints.timeouts import skip_unresponsive_hub
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.families.catalog import FAMILIES, RELEASES, choose_model_for_device
 from vlmdemo.families.files import list_weight_files
@@ -28,7 +28,7 @@ class ModelInfo:
     downloaded: bool
     licence: str | None  # None for a model that is not in the catalog.
     commercial: bool | None  # Whether the licence allows commercial use.
-    video: bool  # Whether the model has a video input of its own, also through its server.
+    video: bool  # Whether it can be sent a clip as a video, and not only as separate frames.
     default: bool  # Whether it is the model that is used when none is named.
     remote: bool  # Whether it runs on a server, and so takes no disk or memory here.
     fixed_precision: str | None  # "full" or "4bit", if the settings file fixes it.
@@ -67,7 +67,7 @@ def describe_models(models: Sequence[str], pool: Pool, settings: Settings) -> li
     """Return the models' facts, sorted by family. A model that can no longer be resolved is left out."""
     infos_by_id = {}  # Two names may stand for the same model.
     for model in models:
-        with suppress(UserError), skip_silent_hub():
+        with suppress(UserError), skip_unresponsive_hub():
             checkpoint = resolve(model)
             infos_by_id[checkpoint.id] = describe_model(checkpoint, pool, settings)
     family_names = [family.name for family in (*FAMILIES, OTHER)]
@@ -106,7 +106,7 @@ def _find_download_bytes(checkpoint: Checkpoint) -> int | None:
     if checkpoint.is_downloaded and checkpoint.folder:
         return sum(path.stat().st_size for path in list_weight_files(checkpoint.folder) if path.exists())
     try:
-        with skip_silent_hub():
+        with skip_unresponsive_hub():
             return hub.read_download_bytes(checkpoint.repo)
     except UserError:
         return None

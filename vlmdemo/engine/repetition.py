@@ -27,7 +27,8 @@ _TOKENS_BETWEEN_CHECKS = 8
 
 _ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")
 _UNFINISHED_ITEM_NUMBER = re.compile(r"(?<=\n)[ \t]*\d+[.)]?\Z")
-_LETTER = re.compile(r"[^\W\d_]|\ufffd")  # U+FFFD stands for bytes that make no character. Those are no filler either.
+# Text without a letter is filler. U+FFFD, which stands for undecodable bytes, counts as a letter here.
+_LETTER = re.compile(r"[^\W\d_]|\ufffd")
 _TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # In Markdown, TSV, HTML or LaTeX.
 _JSON_ITEM_SEPARATOR = re.compile(r'["}\]]\s*,\s*["{\[]')
 _COORDINATES = re.compile(r"\[\s*[\d.]+\s*,\s*\d")
@@ -59,14 +60,14 @@ def _is_looping(text: str, has_fields: bool) -> bool:
     # A model that loops in a numbered list goes on counting, so the items' numbers are ignored.
     text = _UNFINISHED_ITEM_NUMBER.sub("", text)
     text = _ITEM_NUMBER.sub("", text)
-    reversed_text = text.encode(errors="replace")[::-1]  # A loop at the text's end is now at the start.
-    piece_bytes = _find_piece_length(reversed_text)
+    reversed_bytes = text.encode(errors="replace")[::-1]  # A loop at the text's end is now at the start.
+    piece_bytes = _find_piece_length(reversed_bytes)
     if piece_bytes is None:
         return False
     # Two pieces are taken, since a single one may begin in the middle of a row.
-    sample = reversed_text[: 2 * piece_bytes][::-1].decode(errors="ignore")
+    sample = reversed_bytes[: 2 * piece_bytes][::-1].decode(errors="ignore")
     min_loop_bytes = _choose_min_loop_bytes(sample, piece_bytes, has_fields)
-    return _is_periodic(reversed_text, piece_bytes, min_loop_bytes)
+    return _is_periodic(reversed_bytes, piece_bytes, min_loop_bytes)
 
 
 def _find_piece_length(text: bytes) -> int | None:
@@ -84,7 +85,8 @@ def _find_piece_length(text: bytes) -> int | None:
 
 def _choose_min_loop_bytes(sample: str, piece_bytes: int, has_fields: bool) -> int:
     """Return over how many bytes a piece must repeat to count as a loop, given a `sample` of the repeated text."""
-    # No two things are in one place, so equal boxes get no allowance. An answer with fields is exempt from this.
+    # Equal JSON items may be right, but equal bounding boxes are not, so those do not get the longer limit.
+    # In an answer with fields, a list of numbers is not taken for a box.
     is_list_of_boxes = not has_fields and _COORDINATES.search(sample)
     if _JSON_ITEM_SEPARATOR.search(sample) and not is_list_of_boxes:
         equal_items_bytes = min(_MAX_EQUAL_ITEMS * piece_bytes, _MAX_EQUAL_ITEMS_BYTES)

@@ -46,7 +46,7 @@ class JobEvent(NamedTuple):
     """An event of one of the jobs that share a call."""
 
     job_index: int
-    event: Any  # An exception says that the job failed, and None that it is over.
+    event: Any  # One of the job's own events, an exception if the job failed, or None to mark the job's end.
 
 
 class ZeroGPU:
@@ -76,7 +76,7 @@ class ZeroGPU:
     def run_together(self, job_makers: Sequence[Callable[[], Job]]) -> Generator[JobEvent, None, None]:
         """Run several jobs in one call, in order, and yield their events for `read_job_events`.
 
-        The jobs are made here, so that one that is refused fails alone. It costs no quota.
+        The jobs are made here, so that a refused request does not fail the others, and costs no quota.
         """
         jobs: dict[int, Job] = {}
         refusals: dict[int, Exception] = {}
@@ -90,7 +90,7 @@ class ZeroGPU:
 
         last_job_index = max(jobs, default=None)
         call_error = None  # Once the call has failed, all the remaining jobs fail with it.
-        with closing(self._call_gpu(jobs)) as call:
+        with closing(self._call_gpu(jobs)) as call:  # With no jobs this is never read, so no GPU is asked for.
             for job_index in range(len(job_makers)):
                 try:
                     if job_index in jobs and call_error is None:
@@ -159,6 +159,7 @@ class ZeroGPU:
 
         Errors are yielded, because only the name of a raised exception's class would reach the visitor.
         """
+        # A new worker has already spent some of the call's time on copying the models to the GPU.
         spent_s = 0 if self._is_worker_warm else self._estimate_copy_s()
         call_deadline = time.monotonic() + self._choose_duration_s(jobs) - _MARGIN_S - spent_s
         self._is_worker_warm = True

@@ -44,9 +44,9 @@ class Checkpoint:
     id: str  # A hub id, a folder, or the name of the model's entry if it has one.
     family: Family
     geometry: Geometry
-    auto_budget: AutoBudget | None = None  # What the budget "auto" stands for. With None, pictures keep their size.
+    auto_budget: AutoBudget | None = None  # What the budget "auto" stands for. None means the model's own default.
     release: Release | None = None  # Its row in the catalog.
-    folder: Path | None = None  # Where its settings files are, once they are on this machine.
+    folder: Path | None = None  # Where its config.json and other files are, once they are on this machine.
     is_local: bool = False  # Whether `folder` is the user's own, and not a snapshot in the hub's cache.
     quantization: Quantization | None = None
     entry: ModelEntry | None = None  # Its entry, if the owner has listed it or added its server.
@@ -82,7 +82,7 @@ class Checkpoint:
 
     @property
     def runner(self) -> Runner:
-        """What computes this model's answers. That is independent of whether it has a layout, and of its prompt."""
+        """What computes its answers: our own decode loop ("decoder"), transformers ("generate"), or a server."""
         return "server" if self.server else self.family.local_runner
 
     @property
@@ -108,7 +108,7 @@ class Checkpoint:
 
     @property
     def settings_file(self) -> str | None:
-        """The settings file that lists this model, if its name would mean something else or nothing without it."""
+        """The vlmdemo settings file that defines this model. None if there is none, or if it only lists the id."""
         if self.entry is None:
             return None
         plain_entry = ModelEntry(name=self.entry.id, id=self.entry.id)
@@ -134,7 +134,7 @@ class Checkpoint:
     def check_runnable(self) -> None:
         """Refuse weights whose quantization cannot run on this machine.
 
-        `resolve` does not do this, because a server may run any format, and the tile view needs no weights.
+        `resolve` does not do this, because a server may run any format, and showing a layout needs no weights.
         """
         if self.server or self.quantization is None or self.quantization.can_run_locally:
             return

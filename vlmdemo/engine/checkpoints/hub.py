@@ -1,7 +1,8 @@
 """Access to the Hugging Face hub and its local cache. Each way that it can fail becomes a UserError with advice.
 
 A snapshot is the cache's folder for one revision of a repository. A listing gives the size in bytes of each of a
-repository's model files, by name. A model's settings files are the small JSON files, such as config.json.
+repository's model files, by name. A model's settings files are its small JSON files, such as config.json. They have
+nothing to do with vlmdemo's own settings file.
 """
 
 import errno
@@ -66,7 +67,7 @@ def find_snapshot_with_settings(repo: Repo) -> Path | None:
 
 
 def is_complete(repo: Repo, snapshot: Path, weights: bool = True) -> bool:
-    """Return whether the snapshot has all the model's files. Without `weights`, those do not count."""
+    """Return whether the snapshot has all the model's files. With `weights=False`, the weights may be missing."""
     # A download made by transformers itself leaves no listing, and only the files that it needed.
     file_names = list(_read_cached_listing(repo)) or ["tokenizer_config.json"]
     if not weights:
@@ -99,10 +100,10 @@ def read_download_bytes(repo: Repo) -> int:
     return sum(listing.values())
 
 
-def list_missing_bytes(repo: Repo, snapshot: Path | None, weights: bool = True) -> dict[str, int]:
+def fetch_missing_bytes_by_file(repo: Repo, snapshot: Path | None, weights: bool = True) -> dict[str, int]:
     """Return the bytes to download for each of the model's files, which is 0 for one that the snapshot has.
 
-    Without `weights`, those files are left out. With them, a repository that has no safetensors is refused.
+    With `weights=False`, the weights are left out. Otherwise a repository that has no safetensors is refused.
     """
     listing = _fetch_listing(repo, LISTING_TIMEOUT_S)
     if not weights:
@@ -134,7 +135,7 @@ def check_disk_space(repo: Repo, needed_bytes: int) -> None:
 
 
 def download_files(repo: Repo, file_names: Sequence[str], report_done_bytes: Callable[[int], None]) -> None:
-    """Download these files into the cache. Nothing interrupts this, so `transfer.py` runs it in a process to kill."""
+    """Download these files into the cache. It cannot be interrupted, so `transfer.py` runs it in a child process."""
     from tqdm import tqdm
 
     class ReportingBar(tqdm):

@@ -61,7 +61,8 @@ def _build_synthetic_prompter(checkpoint: Checkpoint) -> "Prompter":
     family = checkpoint.family
     release = checkpoint.release or next(release for release in RELEASES if release.family is family)
     decoder_shape = replace(release.decoder, vocab=_SYNTHETIC_VOCAB_SIZE)
-    synthetic_checkpoint = family.synthetic(checkpoint.geometry, release.tower, decoder_shape)
+    vision_tower_shape = release.tower
+    synthetic_checkpoint = family.synthetic(checkpoint.geometry, vision_tower_shape, decoder_shape)
     with tempfile.TemporaryDirectory() as folder:
         synthetic_checkpoint.write(Path(folder))
         return family.prompter(Path(folder))

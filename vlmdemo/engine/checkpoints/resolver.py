@@ -1,7 +1,7 @@
 """Turns a model's name into a `Checkpoint`.
 
-The name is tried as an entry in the registry, then as a local folder, and then as a hub id. The settings of a hub id
-come from the hub's cache, or else from the catalog, or else from the hub itself.
+The name is tried as an entry in the registry, then as a local folder, and then as a hub id. The configuration of a hub
+id comes from the hub's cache, or else from the catalog, or else from the hub itself.
 """
 
 import re
@@ -32,7 +32,7 @@ _HUB_PAGE = re.compile(
 )
 _TRIAL_IMAGE_SIZE = (640, 480)
 
-# Entries on servers for which no layout could be found. They are noted so that the hub is asked about each only once.
+# Models on servers for which we found no rules on how they cut up a picture. The hub is asked about each only once.
 _entries_without_layout: set[ModelEntry] = set()
 
 
@@ -91,6 +91,7 @@ def _resolve_entry(entry: ModelEntry) -> Checkpoint:
     """Return the checkpoint of the entry's model, under the entry's name and with its server and adapter."""
     if entry.server:
         base = _resolve_served_model(entry)
+        # Only a model of a known family is sent vLLM's extra arguments, so no other model's server is probed.
         server_info = probe_server(entry.server) if base.geometry.has_layout else ServerInfo("openai")
         context = server_info.context or base.geometry.context
         geometry = replace(base.geometry, server_api=server_info.api, context=context)
@@ -103,7 +104,10 @@ def _resolve_entry(entry: ModelEntry) -> Checkpoint:
 
 
 def _resolve_served_model(entry: ModelEntry) -> Checkpoint:
-    """Return the checkpoint of a server's model. A server may run anything under any name, so this never fails."""
+    """Return the checkpoint of a server's model.
+
+    A server may run anything under any name, so a name that cannot be resolved gives a generic checkpoint.
+    """
     if entry not in _entries_without_layout:
         with suppress(UserError):
             checkpoint = _resolve_folder_or_hub_id(entry.id, entry.revision)
@@ -134,7 +138,7 @@ def _resolve_folder_or_hub_id(model_id: str, revision: str | None) -> Checkpoint
 
 
 def _suggest_names(mistyped_name: str) -> list[str]:
-    """Return the catalog's ids that only add an owner to this name, or else the entry with the most similar name."""
+    """Return the catalog's ids whose part after the slash is this name, or else the most similar entry's name."""
     release_ids = [release.id for release in RELEASES if short_name(release.id).lower() == mistyped_name.lower()]
     return release_ids or get_close_matches(mistyped_name, list_entry_names(), n=1, cutoff=0.8)
 

@@ -11,7 +11,7 @@ from vlmdemo.core.settings.kinds import URL
 from vlmdemo.engine.checkpoints.registry import add_models
 
 _TIMEOUT_S = 5
-_RETRY_AFTER_S = 15  # A server that gave no list is not asked again for this long.
+_RETRY_AFTER_S = 15  # A server that was unreachable or gave no list of models is not asked again for this long.
 
 
 class ServerInfo(NamedTuple):
@@ -39,7 +39,7 @@ def probe_server(server: Server) -> ServerInfo:
     cached = _info_cache.get(server)
     if cached and time.monotonic() <= cached.expires_at:
         return cached.info
-    # A remembered server may be switched off, and must not cost a timeout for each of its models.
+    # A server that was added in an earlier run may be switched off, and must not cost a timeout for each of its models.
     if time.monotonic() < _retry_times_by_url.get(server.url, 0):
         return ServerInfo("vllm")
 

@@ -71,7 +71,7 @@ def make_unique_entries(url: str, model_ids: Iterable[str], existing: Mapping[st
     new_entries: dict[str, ModelEntry] = {}
     all_entries = ChainMap(new_entries, dict(existing))
     for model_id in model_ids:
-        # A name must have no comma or equals sign, because a column is written as NAME,4bit,budget=N.
+        # A name must have no comma or equals sign, because the command line takes a model as NAME,4bit,budget=N.
         plain_name = f"{model_id} at {urlsplit(url).netloc}".replace(",", " ").replace("=", " ").strip()
         entry = _make_entry(plain_name, url, model_id)
         number = 1

@@ -23,7 +23,7 @@ _SKIP_AFTER_TIMEOUT_S = 60
 _GRACE_S = 1
 
 _deadline = ContextVar[float | None]("hub_deadline", default=None)
-_is_optional = ContextVar("hub_call_is_optional", default=False)
+_should_skip_unresponsive = ContextVar("skip_unresponsive_hub", default=False)
 _is_forbidden = ContextVar("hub_call_is_forbidden", default=False)
 _last_timeout_by_endpoint: dict[str, float] = {}  # When a call to each hub address last timed out.
 
@@ -31,7 +31,7 @@ _last_timeout_by_endpoint: dict[str, float] = {}  # When a call to each hub addr
 def call_with_timeout(call: Callable[[], T], timeout_s: float) -> T:
     """Return what a call of the hub's client returns, or raise TimeoutError if it takes too long."""
     endpoint = constants.ENDPOINT
-    if _is_optional.get() and _has_just_timed_out(endpoint):
+    if _should_skip_unresponsive.get() and _has_just_timed_out(endpoint):
         raise TimeoutError("the hub did not answer a moment ago")
     deadline = time.monotonic() + timeout_s
     outcome: Future[T] = Future()
@@ -54,20 +54,20 @@ def call_with_timeout(call: Callable[[], T], timeout_s: float) -> T:
 
 
 @contextmanager
-def skip_silent_hub() -> Iterator[None]:
+def skip_unresponsive_hub() -> Iterator[None]:
     """Fail hub calls at once if one has just timed out, so that a list of models does not wait for each of them."""
-    token = _is_optional.set(True)
+    token = _should_skip_unresponsive.set(True)
     try:
         yield
     finally:
-        _is_optional.reset(token)
+        _should_skip_unresponsive.reset(token)
 
 
 @contextmanager
 def forbid_hub_calls() -> Iterator[None]:
     """Make every request to the hub from this thread fail, so that a library uses only the files on disk.
 
-    A checkpoint's settings can name another repository, which transformers would fetch with no progress and no Stop.
+    A checkpoint can name another repository, whose download would show no progress and could not be stopped.
     """
     with suppress(Exception):  # A client that cannot be built, as with a wrong proxy setting, makes no requests either.
         _install_hook()

@@ -94,7 +94,7 @@ _transfers_lock = threading.Lock()
 
 @contextmanager
 def share_transfer(repo: hub.Repo, missing_bytes: dict[str, int], weights: bool) -> Iterator[Transfer]:
-    """Start downloading the files that `hub.list_missing_bytes` gave, or join a running download of them.
+    """Start downloading the files that `hub.fetch_missing_bytes_by_file` gave, or join a running download of them.
 
     The last caller to leave stops the download.
     """

@@ -48,8 +48,8 @@ _FINISH_BY_REASON: dict[str, Finish] = {
 _TOKENS_PER_PRICE = 1e6  # Prices are for a million tokens.
 
 # By how much a server's count of the prompt may differ from our tokenizer's.
-_LINE_BREAK_TOKENS = 2  # Once for the prompt, and once for each input.
-_MESSAGE_TOKENS = 12  # For each picture, since Ollama makes each a message of its own.
+_LINE_BREAK_TOLERANCE_TOKENS = 2  # It is allowed once for the prompt, and once for each input.
+_MESSAGE_TOLERANCE_TOKENS = 12  # For each picture, since Ollama makes each a message of its own.
 # For a rough count when the tokenizer is not here.
 _CHARS_PER_TOKEN = 4
 _TEMPLATE_CHARS_PER_TURN = 20
@@ -85,13 +85,15 @@ class RemoteBackend:
         checkpoint = yield from self._try_to_download_tokenizer(job.checkpoint)
         request = replace(job.request, options=replace(options, seed=choose_seed(options)))
         request = _escape_special_tokens(checkpoint, request)
-        visuals = checkpoint.plan(request.media, request.options, device_kind="")  # A server's budget ignores it.
+        # Plan again, since the download may have changed the checkpoint. This machine's device plays no part.
+        visuals = checkpoint.plan(request.media, request.options, device_kind="")
         estimate = _estimate_prompt(checkpoint, request, visuals)
         started = _make_started(checkpoint, request, visuals, estimate)
         # The event reports the options without the escaping and without a seed that was drawn at random.
         started = replace(started, options=options, notes=(*started.notes, *option_notes))
 
-        max_tokens = min(max_new_tokens, checkpoint.geometry.context - estimate.plausible_tokens.start)
+        min_prompt_tokens = estimate.plausible_tokens.start
+        max_tokens = min(max_new_tokens, checkpoint.geometry.context - min_prompt_tokens)
         build_body = partial(build_request_body, checkpoint, request, visuals, max_tokens)
         body = yield from run_with_progress(build_body, Progress("Preparing the request"))
         yield started
@@ -128,7 +130,7 @@ class _Reply:
         A server sends reasoning in a field of its own. Here it is put back between tags, as a local model writes it.
         """
         self.usage = chunk.get("usage") or self.usage
-        self.has_end_mark = chunk.get("done", False)
+        self.has_end_mark = chunk.get("done", False)  # `stream.py` turns the [DONE] line into such a chunk.
         choices = chunk.get("choices")
         if not choices:
             return []
@@ -223,18 +225,19 @@ def _estimate_prompt(checkpoint: Checkpoint, request: Request, visuals: Sequence
     if checkpoint.family.writes_prompt and checkpoint.has_tokenizer:
         prompt = build_prompt(checkpoint, load_prompter(checkpoint), request.turns, visuals, system)
         tokens = len(prompt.ids)
-        tolerance = _LINE_BREAK_TOKENS * (1 + len(visuals))
-        max_tokens = tokens + tolerance
+        tolerance = _LINE_BREAK_TOLERANCE_TOKENS * (1 + len(visuals))
+        max_prompt_tokens = tokens + tolerance
         if checkpoint.geometry.server_api != "vllm":
-            max_tokens += _MESSAGE_TOKENS * sum(visual.layout.group_count for visual in visuals)
-        return _PromptEstimate(tokens, range(tokens - tolerance, max_tokens + 1), prompt.reasoning_open)
+            picture_count = sum(visual.layout.group_count for visual in visuals)  # A clip is sent as its frames.
+            max_prompt_tokens += _MESSAGE_TOLERANCE_TOKENS * picture_count
+        return _PromptEstimate(tokens, range(tokens - tolerance, max_prompt_tokens + 1), prompt.reasoning_open)
 
     visual_tokens = sum(visual.tokens for visual in visuals)
-    framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
+    marker_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
     text_chars = len(system) + sum(len(turn.text) + _TEMPLATE_CHARS_PER_TURN for turn in request.turns)
-    tokens = visual_tokens + framing_tokens + text_chars // _CHARS_PER_TOKEN
-    max_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, visuals, system)
-    return _PromptEstimate(tokens, range(visual_tokens, max_tokens), reasoning_open=False)
+    tokens = visual_tokens + marker_tokens + text_chars // _CHARS_PER_TOKEN
+    max_prompt_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, visuals, system)
+    return _PromptEstimate(tokens, range(visual_tokens, max_prompt_tokens), reasoning_open=False)
 
 
 def _make_started(
@@ -293,6 +296,6 @@ def _apply_usage(started: Started, usage: dict[str, Any], estimate: _PromptEstim
 
 
 def _parse_count(value: object) -> int:
-    """Return a token count, which some servers give as text, or 0 if the value is none."""
+    """Return a token count, which some servers give as text, or 0 if it is missing or not a number."""
     digits = re.match(r"\d{1,12}", str(value))
     return int(digits[0]) if digits else 0

@@ -67,8 +67,9 @@ def build_request_messages(checkpoint: Checkpoint, request: Request, visuals: Se
 def should_presize(checkpoint: Checkpoint, layouts: Sequence[Layout]) -> bool:
     """Tell whether to resize the pictures before they are sent.
 
-    That is done when the server cannot be told their size setting, provided that the model's processor will then leave
-    them as they are. Only vLLM can be told, and it takes one setting for all the pictures of a request.
+    A size setting is the processor's limit on a picture, such as its maximum area. Only vLLM can be told one, and it
+    takes one for all the pictures of a request. In any other case we resize them ourselves, provided that the model's
+    processor will then leave them as they are.
     """
     size_settings = {layout.setting for layout in layouts if not layout.is_video}
     can_tell_server = checkpoint.geometry.server_api == "vllm" and len(size_settings) <= 1
@@ -90,7 +91,7 @@ def drop_unsendable_options(options: Options, server: Server) -> tuple[Options, 
 def build_option_arguments(checkpoint: Checkpoint, options: Options, layouts: Sequence[Layout]) -> Json:
     """Return the arguments that carry a request's sampling, its fields and its inputs' size settings."""
     sampling = options.sampling
-    # These are sent even at their neutral values, since a server has defaults of its own.
+    # The temperature, and top_p when sampling, are sent even at neutral values, since a server has its own defaults.
     arguments: Json = {"temperature": sampling.temperature}
     if sampling.temperature:
         arguments |= {"top_p": sampling.top_p, "seed": options.seed}
@@ -117,7 +118,7 @@ def _build_vllm_arguments(checkpoint: Checkpoint, options: Options, layouts: Seq
         # Without these two, vLLM would sample as the checkpoint's generation_config says.
         "top_k": options.top_k or -1,  # For no top-k, SGLang takes only -1.
         "repetition_penalty": 1.0,
-        "skip_special_tokens": False,  # Or vLLM would drop the tags in which a model writes its marks.
+        "skip_special_tokens": False,  # Otherwise vLLM would drop the tags around a model's boxes and points.
     }
     arguments |= _collect_sampling_arguments(options, "vllm")
     if layouts:
@@ -132,7 +133,7 @@ def _build_vllm_arguments(checkpoint: Checkpoint, options: Options, layouts: Seq
 
 
 def _encode_media(checkpoint: Checkpoint, visuals: Sequence[Visual], report: ReportProgress) -> Iterator[Json]:
-    """Yield a content part for each placeholder: one for a picture or a video, and one for each still of a clip."""
+    """Yield a content part for each picture and video. A clip that is not sent as a video gets one for each frame."""
     is_vllm = checkpoint.geometry.server_api == "vllm"
     max_png_pixels = _MAX_PNG_PIXELS_FOR_VLLM if is_vllm else _MAX_PNG_PIXELS_FOR_OTHERS
     presize = should_presize(checkpoint, [visual.layout for visual in visuals])

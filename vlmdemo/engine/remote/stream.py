@@ -35,7 +35,7 @@ Json = dict[str, Any]
 
 _END_MARK: Json = {"done": True}  # The chunk that stands for the protocol's [DONE] line.
 
-_BUSY_STATUSES = (429, 503, 529)  # These are retried until the server's timeout is used up.
+_BUSY_STATUSES = (429, 503, 529)  # These are retried until the pauses would exceed `Server.timeout_s`.
 _FAILING_STATUSES = (500, 502, 504)
 _INVALID_REQUEST_STATUSES = (400, 422)
 _TOO_LARGE_STATUS = 413
@@ -229,7 +229,8 @@ def _record_refused_parameters(error: openai.APIStatusError, server: Server, bod
     if error.status_code not in _INVALID_REQUEST_STATUSES or not _UNSUPPORTED.search(error.message):
         return False
     refused = {name for name in _OPTIONAL_PARAMETERS if name in body and re.search(rf"\b{name}\b", error.message)}
-    if "max_completion_tokens" not in error.message:  # `max_tokens` is only given up for this newer name.
+    # `max_tokens` counts as refused only if the server asks for its newer name, which is then sent in its place.
+    if "max_completion_tokens" not in error.message:
         refused.discard("max_tokens")
     # Go by what was really sent, since another request may have recorded the same refusal meanwhile.
     sent_parameters = json.loads(error.request.content).keys()
@@ -266,7 +267,7 @@ def _choose_pause_s(error: openai.APIStatusError, attempt: int) -> float | None:
     if requested_s is not None:
         return max(requested_s, _MIN_PAUSE_S)
     backoff_s = min(2 ** (attempt - 1), _MAX_BACKOFF_S)
-    return backoff_s * random.uniform(1, 1.3)  # The jitter spreads out the retries of a batch's cells.
+    return backoff_s * random.uniform(1, 1.3)  # The jitter spreads out the retries of concurrent requests.
 
 
 def _parse_retry_after(header: str) -> float | None:
@@ -282,8 +283,8 @@ def _parse_retry_after(header: str) -> float | None:
 def _choose_error_type(error: Exception) -> type[UserError]:
     if not isinstance(error, openai.BadRequestError):
         return ServerFailure
-    is_beyond_the_model = re.search("response_format|content_filter", str(error))
-    return Unable if is_beyond_the_model else BadRequest
+    is_schema_or_content_refused = re.search("response_format|content_filter", str(error))
+    return Unable if is_schema_or_content_refused else BadRequest
 
 
 def _describe_error(error: Exception, server: Server, key: str, has_answer_begun: bool) -> str:
@@ -339,4 +340,5 @@ def _quote_error(error: openai.APIStatusError | _ErrorChunk, server: Server, key
         message = message.replace(key, "[the key]")
     if host := urlsplit(server.url).netloc:
         message = message.replace(host, "[the server]")
-    return first_line(Exception(message))[:_MAX_QUOTED_CHARS]
+    masked_error = Exception(message)
+    return first_line(masked_error)[:_MAX_QUOTED_CHARS]
