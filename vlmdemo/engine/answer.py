@@ -108,7 +108,7 @@ class Attention:
     weights: tuple[tuple[float, ...], ...]  # Indexed by input, and then by visual token.
     neutral: tuple[tuple[float, ...], ...] = ()  # The same for a neutral prompt, if asked for: see `Job.relative`.
 
-    def check_fits(self, visuals: Sequence[Visual]) -> None:
+    def check_matches(self, visuals: Sequence[Visual]) -> None:
         """Raise a UserError unless there is one weight for each visual token of these inputs.
 
         A saved answer may come from other weights or settings than those on this machine.

@@ -225,7 +225,7 @@ def _measure_attention(
                 attention = event
             else:
                 yield Progress("Finding where to look")
-    attention.check_fits(started.visuals)
+    attention.check_matches(started.visuals)
     return attention, time.perf_counter() - start_time
 
 

@@ -65,7 +65,7 @@ def change_view(exchange: Exchange, view: AnswerView, engine: Engine, visitor_id
                     _views[exchange] = view
                     yield
                 else:
-                    event.check_fits(exchange.visuals)
+                    event.check_matches(exchange.visuals)
                     view = replace(view, attention=event)
                     _views[exchange] = view
     except UserError as error:
