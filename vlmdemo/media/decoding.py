@@ -56,7 +56,7 @@ class MediaInfo(NamedTuple):
     size: Size
     notes: tuple[str, ...]
     # This picklable function decodes the pixels. For a clip, it takes frame numbers and yields those frames. For a
-    # picture, it takes the `min_side` of `Media.load`, and if the picture is scalable also a region's box and size.
+    # picture, it takes the `min_long_side` of `Media.load`, and if it is scalable also a region's box and size.
     read: Callable[..., Any]
     page: int | None = None
     page_count: int = 0

@@ -22,7 +22,7 @@ from vlmdemo.media.worker_pool import run_in_worker
 
 
 class _ProbeResult(NamedTuple):
-    """A `MediaInfo` as the worker sends it. Its function stays pickled, so that the app imports no decoder."""
+    """A `MediaInfo` as the worker sends it. Its `read` stays pickled, so that the app imports no decoder."""
 
     size: Size
     notes: tuple[str, ...]
@@ -40,16 +40,17 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
         _check_file(path, settings)
     if settings.video_reader == "decord":
         _check_decord_is_installed()
-    job = Job(
+    probe_job = Job(
         file_name=path.name,
         pickled_function=pickle.dumps(_probe_in_worker),
         timeout_s=settings.decode_seconds,
         max_pixels=round(settings.max_megapixels * 1e6),
+        arguments=(path, pages, settings),
     )
-    results = list(run_in_worker(job._replace(arguments=(path, pages, settings))))
+    results = list(run_in_worker(probe_job))
     with explain_errors(path.name):
         digest = hash_file(path)  # This comes last, so that a file that is refused is not hashed first.
-    return [_build_media(path, digest, result, job) for result in results]
+    return [_build_media(path, digest, result, probe_job) for result in results]
 
 
 def hash_file(path: Path) -> str:
@@ -88,7 +89,7 @@ def _check_decord_is_installed() -> None:
 
 def _build_media(path: Path, digest: str, result: _ProbeResult, probe_job: Job) -> Media:
     """Return a picture or clip whose pixels a worker decodes on demand, under the same limits as `probe_job`."""
-    read_job = probe_job._replace(pickled_function=result.pickled_reader)
+    read_job = probe_job._replace(pickled_function=result.pickled_reader, arguments=())
     if result.timeline:
         return Clip(
             path=path,
@@ -111,11 +112,11 @@ def _build_media(path: Path, digest: str, result: _ProbeResult, probe_job: Job) 
 
 
 def _fetch_picture(
-    read_job: Job, min_side: int | None, box: PixelBox | None = None, size: Size | None = None
+    read_job: Job, min_long_side: int | None, box: PixelBox | None = None, size: Size | None = None
 ) -> Image.Image:
     """Have a worker decode a picture, or the region of it in `box` at this `size`."""
     with _raise_as_file_error():
-        (image,) = run_in_worker(read_job._replace(arguments=(min_side, box, size)))
+        (image,) = run_in_worker(read_job._replace(arguments=(min_long_side, box, size)))
     return image
 
 
@@ -132,6 +133,7 @@ def _fetch_frames(read_job: Job, frame_numbers: Sequence[int]) -> Iterator[Image
 
 @contextmanager
 def _raise_as_file_error() -> Iterator[None]:
+    """Mark an error as that of a file that is already attached, so that the page can suggest undoing its message."""
     try:
         yield
     except UserError as error:
@@ -155,16 +157,16 @@ def _probe_in_worker(path: Path, pages: Pages, settings: Settings) -> Iterator[_
 
 
 def _read_picture_in_worker(
-    info: MediaInfo, min_side: int | None, box: PixelBox | None, size: Size | None
+    info: MediaInfo, min_long_side: int | None, box: PixelBox | None, size: Size | None
 ) -> Iterator[Image.Image]:
     """Yield the one picture that `_fetch_picture` asks for. This is a generator because every job is one."""
     if box is None:
-        image = info.read(min_side)
+        image = info.read(min_long_side)
     elif info.scalable:
-        image = info.read(min_side, box, size)
+        image = info.read(min_long_side, box, size)
     else:
         image = info.read(None).crop(box)
-    if min_side:
-        reduction_factor = max(1, max(image.size) // min_side)
+    if min_long_side:
+        reduction_factor = max(1, max(image.size) // min_long_side)
         image = image.reduce(reduction_factor)
     yield image

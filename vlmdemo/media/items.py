@@ -46,7 +46,7 @@ class Media:
 
     path: Path
     digest: str  # The SHA-256 of the file's content.
-    size: Size  # The size of the pixels that `load` returns.
+    size: Size  # The size of the picture that `load` returns, unless it is allowed to scale down.
     notes: tuple[str, ...]  # Sentences that tell the user what was done to the input.
     page: int | None = field(default=None, kw_only=True)  # It counts from 1, in a file that has several pages.
     page_count: int = field(default=0, kw_only=True, compare=False)  # It is 0 unless this is a page of a document.
@@ -88,7 +88,7 @@ class Media:
 
     @property
     def zoom(self) -> float:
-        """The ratio of its own pixels to the whole's. It exceeds 1 for a region of a PDF, which is rendered anew."""
+        """How many of its pixels span one of the whole's. It exceeds 1 for a PDF's region, which is rendered anew."""
         left, top, right, bottom = self.box
         return max(self.size) / max(right - left, bottom - top)
 
@@ -100,10 +100,10 @@ class Media:
         scale_y = (bottom - top) / height
         return left + x * scale_x, top + y * scale_y
 
-    def load(self, min_side: int | None = None) -> Image.Image:
+    def load(self, min_long_side: int | None = None) -> Image.Image:
         """Return the picture, or a clip's first frame, in RGB.
 
-        With `min_side`, it may come scaled down to save time, but its longer side is not scaled below that.
+        With `min_long_side`, it may come scaled down to save time, but its longer side is not scaled below that.
         """
         raise NotImplementedError
 
@@ -112,27 +112,27 @@ class Media:
 class Picture(Media):
     """A still image, or one page of a document."""
 
-    # It takes `min_side` and, for a region, the region's box and size.
+    # It takes `min_long_side` and, for a region, the region's box and size.
     decode: Callable[..., Image.Image] = field(compare=False, repr=False)
     scalable: bool = field(default=False, kw_only=True)  # It can be rendered at any resolution, as a PDF's page can.
 
-    def load(self, min_side: int | None = None) -> Image.Image:
+    def load(self, min_long_side: int | None = None) -> Image.Image:
         if self.region:
-            return self.decode(min_side, self.box, self.size)
-        return self.decode(min_side)
+            return self.decode(min_long_side, self.box, self.size)
+        return self.decode(min_long_side)
 
 
 @dataclass(frozen=True)
 class MissingFile(Media):
     """Stands for a file that a stored conversation names but no longer has, so that its text can still be read."""
 
-    def load(self, min_side: int | None = None) -> Image.Image:
+    def load(self, min_long_side: int | None = None) -> Image.Image:
         raise FileError(f"{self.path.name} is missing from the history's folder.")
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """A clip as evenly spaced frames, which is what every family's frame sampler assumes.
+    """A clip as evenly spaced frames, which is what every model's frame sampler assumes.
 
     An *index* counts these even frames, and a *frame number* counts the frames that the file stores. They differ only
     for a variable frame rate, where each index stands for the stored frame that is on screen at its time.
@@ -172,7 +172,7 @@ def _is_evenly_spaced(times: Sequence[float], fps: float) -> bool:
 class Clip(Media):
     """A video or an animation."""
 
-    timeline: Timeline  # A span of a clip has the whole clip's timeline, so that times mean the same in both.
+    timeline: Timeline  # A region keeps the timeline of its whole, so that times mean the same in both.
     # It takes ascending frame numbers, and yields those frames.
     decode: Callable[[Sequence[int]], Iterator[Image.Image]] = field(compare=False, repr=False)
 
@@ -188,7 +188,7 @@ class Clip(Media):
         stop = max(math.ceil(end_s * fps - _EPSILON), start + 1)
         return range(start, min(stop, count))
 
-    def load(self, min_side: int | None = None) -> Image.Image:
+    def load(self, min_long_side: int | None = None) -> Image.Image:
         (frame,) = self.load_frames([self.indices.start])
         return frame
 

@@ -1,6 +1,6 @@
 """Parse, format and apply a page range, such as `1-3,7`, which says which pages of a document are wanted.
 
-A range is made of *spans*, separated by commas. An *open* span, such as `5-`, runs to the document's end.
+Commas divide a range into *runs* of consecutive pages. An *open* run, such as `5-`, goes on to the document's end.
 """
 
 import re
@@ -12,10 +12,10 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.media.items import Media
 
-Pages = tuple[range, ...] | None  # The spans of page numbers, from 1. None means all pages.
+Pages = tuple[range, ...] | None  # The runs of page numbers, from 1. None means all pages.
 
-_OPEN_END = 10**9  # It stands for the last page of an open span. No number that `_SPAN` matches is as large.
-_SPAN = re.compile(r"\s*+(?P<first>\d{1,8})\s*+(?:(?P<dash>[-–])\s*+(?P<last>\d{0,8})\s*+)?", re.ASCII)
+_OPEN_END = 10**9  # It stands for the last page of an open run. No number that `_RUN` matches is as large.
+_RUN = re.compile(r"\s*+(?P<first>\d{1,8})\s*+(?:(?P<dash>[-–])\s*+(?P<last>\d{0,8})\s*+)?", re.ASCII)
 
 
 class TooManyPages(UserError):
@@ -31,18 +31,18 @@ def parse_pages(text: str) -> Pages:
     """Parse a range such as `2`, `1-3,7` or `5-`. An empty text and `all` mean all pages."""
     if text.strip().lower() in ("", "all"):
         return None
-    spans = []
+    runs = []
     for part in text.split(","):
-        span = _parse_span(part)
-        if span is None:
+        run = _parse_run(part)
+        if run is None:
             raise UserError(f"The pages are {text!r}; they must be numbers from 1, such as 2 or 1-3,7.")
-        spans.append(span)
-    return tuple(spans)
+        runs.append(run)
+    return tuple(runs)
 
 
-def _parse_span(text: str) -> range | None:
-    """Return the pages of one span, or None if it is not valid."""
-    match = _SPAN.fullmatch(text)
+def _parse_run(text: str) -> range | None:
+    """Return the pages of one run, or None if it is not valid."""
+    match = _RUN.fullmatch(text)
     if not match:
         return None
     first = int(match["first"])
@@ -80,12 +80,16 @@ def find_shared_page_range(media: Sequence[Media]) -> str | None:
             pages_by_document.setdefault(document, set()).add(item.page or 1)
     if all(len(pages) == document.page_count for document, pages in pages_by_document.items()):
         return ""
-    furthest_pages = max(pages_by_document.values(), key=max)
-    if all(pages == furthest_pages for pages in pages_by_document.values()):
-        return show_pages(furthest_pages)
+    first_pages, *other_pages = pages_by_document.values()
+    if all(pages == first_pages for pages in other_pages):
+        return show_pages(first_pages)
+    return _find_shared_open_range(pages_by_document)
 
-    # Documents of different lengths may share a range that ends with an open span. That span can only be the last
-    # run of pages in the document whose pages reach furthest.
+
+def _find_shared_open_range(pages_by_document: dict[_Document, set[int]]) -> str | None:
+    """Return a range that ends with an open run, such as `2-` for pages 2-3 of three and 2-5 of five, or None."""
+    # The open run can only be the last run of the document that has the highest page number.
+    furthest_pages = max(pages_by_document.values(), key=max)
     open_start = max(furthest_pages)
     while open_start - 1 in furthest_pages:
         open_start -= 1
@@ -100,7 +104,7 @@ def find_shared_page_range(media: Sequence[Media]) -> str | None:
 
 
 def check_range_applies(media: Sequence[Media], pages: Pages) -> None:
-    """Refuse a range that names a later page when no file has pages. Beside a document, a photo is sent whole."""
+    """Refuse a range that names a page after the first, unless at least one of the files is a document."""
     has_document = any(item.page_count for item in media)
     if not media or has_document:
         return
@@ -124,11 +128,11 @@ def select_pages(path: Path, page_count: int, pages: Pages, max_pages: int) -> S
     if page_count == 1:
         return [None]
 
-    spans = pages or [range(1, page_count + 1)]
+    runs = pages or [range(1, page_count + 1)]
     numbers: list[int] = []
-    for span in sorted(spans, key=lambda span: span.start):
-        first_new = max(span.start, numbers[-1] + 1) if numbers else span.start  # Spans may overlap.
-        numbers += range(first_new, min(span.stop, page_count + 1))
+    for run in sorted(runs, key=lambda run: run.start):
+        first_new = max(run.start, numbers[-1] + 1) if numbers else run.start  # Runs may overlap.
+        numbers += range(first_new, min(run.stop, page_count + 1))
     if not numbers:
         raise UserError(f"{path.name} has no pages. Export it again.")
     if len(numbers) > max_pages:
@@ -140,10 +144,10 @@ def select_pages(path: Path, page_count: int, pages: Pages, max_pages: int) -> S
 
 
 def _find_first_missing_page(pages: Pages, page_count: int) -> int | None:
-    """Return the first page that the range names and the document lacks. An open span names only its start."""
+    """Return the first page that the range names and the document lacks. An open run names only its start."""
     missing_pages = []
-    for span in pages or ():
-        last_named = span.start if span[-1] == _OPEN_END else span[-1]
+    for run in pages or ():
+        last_named = run.start if run[-1] == _OPEN_END else run[-1]
         if last_named > page_count:
-            missing_pages.append(max(span.start, page_count + 1))
+            missing_pages.append(max(run.start, page_count + 1))
     return min(missing_pages, default=None)

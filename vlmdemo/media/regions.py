@@ -95,9 +95,11 @@ def cut_region(media: Media, region: Region | None) -> Media:
 
     span = region.span
     if span:
+        if not isinstance(whole, Clip):
+            raise UserError(f"{whole.name} is a picture, so it has no span of time. Leave the span out.")
         span = _clamp_span(span, whole)
         if span != region.span:
-            notes.append(f"The span reaches past the clip, and ends with it at {_get_duration(whole):.2f} s.")
+            notes.append(f"The span reaches past the clip, and ends with it at {whole.timeline.duration:.2f} s.")
 
     box = region.box
     size = whole.size
@@ -114,16 +116,9 @@ def cut_region(media: Media, region: Region | None) -> Media:
     return replace(whole, size=size, notes=tuple(notes), region=Region(box, span), cut_from=whole)
 
 
-def _get_duration(whole: Media) -> float:
-    """Return a clip's length in seconds. A picture is refused, because no span can be cut from it."""
-    if not isinstance(whole, Clip):
-        raise UserError(f"{whole.name} is a picture, so it has no span of time. Leave the span out.")
-    return whole.timeline.duration
-
-
-def _clamp_span(span: tuple[float, float], whole: Media) -> tuple[float, float]:
+def _clamp_span(span: tuple[float, float], whole: Clip) -> tuple[float, float]:
     start_s, end_s = span
-    duration_s = _get_duration(whole)
+    duration_s = whole.timeline.duration
     if start_s >= duration_s:
         raise UserError(f"The span begins at {start_s:g} s, and {whole.name} is only {duration_s:.2f} s long.")
     if end_s > duration_s + _SPAN_TOLERANCE_S:

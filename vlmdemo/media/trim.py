@@ -1,13 +1,14 @@
-"""Find a picture's blank margins, and cut them off. In doubt, a blot counts as content.
+"""Find a picture's blank margins, and cut them off. When in doubt, the picture is cut less.
 
 The work is done on a small copy, in three steps:
 
 1. *Ink* is wherever the colour changes sharply. A scanner leaves a shadow along the border, so in that *shadow band*
-   only a change along the border counts.
-2. *Dust* is taken out of the ink. It is grey, light, small and round.
+   only a change in the direction parallel to the border counts.
+2. *Dust* is taken out of the ink. It is any *blot*, or patch of ink, that is grey, light, small and round.
 3. Large areas whose colour is not that of the margins are added, since a sky or a blurred background has no edges.
 
-A *level* is one of the 255 steps of a colour channel. A mask is a boolean array with a row for each row of pixels.
+A *level* is one of the 255 steps of a colour channel. *Grain* is the contrast between neighbouring pixels of blank
+paper. A mask is a boolean array with a row for each row of pixels.
 """
 
 from functools import lru_cache, reduce
@@ -28,13 +29,14 @@ _MIN_TRIMMED_SHARE = 0.05  # Margins that take less of the area are kept.
 
 # These are in levels.
 _MIN_EDGE_CONTRAST = 9  # This is between neighbouring pixels, on paper with no grain.
-_MAX_GRAIN = 6
+_MAX_GRAIN = 6  # More grain than this raises the threshold for an edge no further.
 _MIN_AREA_CONTRAST = 48  # An area this far from the margins' colour is content, however softly it sets in.
 _MIN_CHROMA = 60  # Ink that is this much more colourful than the page is not dust.
 
 _GRAIN_PERCENTILE = 40  # The paper's grain is this percentile of the contrast between neighbouring pixels.
 _GRAIN_FACTOR = 4  # An edge needs this many times the grain, on top of `_MIN_EDGE_CONTRAST`.
 _CORNER_FACTOR = 1.5  # In a corner, it needs this many times as much.
+_MIN_STROKE_FILL = 0.8  # A faint line or word has ink along this share of its length.
 
 # A blot's weight is its pixels times their darkness. At `_WORKING_SIDE`, real specks of dust weigh up to 850, and a
 # lone 7-point digit weighs 1,500.
@@ -147,12 +149,12 @@ def _remove_dust(ink: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     weight = _sum_over_square(darkness, letter_radius)
     is_heavy = weight > _MAX_DUST_WEIGHT * (long_side / _WORKING_SIDE) ** 2
 
-    # The square of the sum, divided by the sum of the squares, is a blot's area, whatever the darkness of its ink.
+    # A blot's area is weight² / sum_of_squares, however dark its ink. The sum may be 0, so this multiplies instead.
     sum_of_squares = _sum_over_square(darkness.astype(np.int32) ** 2, letter_radius)
     is_large = weight.astype(np.float32) ** 2 > _MAX_DUST_AREA * sum_of_squares
 
-    # A line or a word fills most of a window that is two radii long.
-    is_long = _measure_extent(ink, along=stroke_radius, across=1) > 1.6 * stroke_radius
+    stroke_length = 2 * stroke_radius
+    is_long = _measure_extent(ink, along=stroke_radius, across=1) > _MIN_STROKE_FILL * stroke_length
 
     chroma = _compute_colour_distance(pixels, np.roll(pixels, 1, axis=2))  # The channels of a grey do not differ.
     is_colourful = chroma > np.median(chroma) + _MIN_CHROMA
@@ -169,10 +171,11 @@ def _find_coloured_areas(pixels: np.ndarray, ink_box: PixelBox, band: int) -> np
         return areas
     margin_colour = np.median(pixels[margins], axis=0)
     # The shadow band is left out, or a speck beside a shadow would pass for a part of a large area.
-    inside_band = np.s_[band:-band, band:-band]
-    differs = _compute_colour_distance(pixels[inside_band], margin_colour) > _MIN_AREA_CONTRAST
-    is_large = _measure_extent(differs, along=band, across=band) > 2 * band // 3
-    areas[inside_band] = differs & is_large
+    interior = np.s_[band:-band, band:-band]
+    differs = _compute_colour_distance(pixels[interior], margin_colour) > _MIN_AREA_CONTRAST
+    window_side = 2 * band
+    is_large = _measure_extent(differs, along=band, across=band) > window_side // 3
+    areas[interior] = differs & is_large
     return areas
 
 
@@ -184,9 +187,10 @@ def _compute_colour_distance(first: np.ndarray, second: np.ndarray) -> np.ndarra
 
 
 def _measure_extent(mask: np.ndarray, along: int, across: int) -> np.ndarray:
-    """Return, for each pixel, how many nearby rows or how many nearby columns the mask touches, whichever is more.
+    """Return the height or the width of the mask around each pixel, whichever is greater.
 
-    The rows or columns within `along` pixels are counted, and each is searched for `across` pixels to either side.
+    The height is the number of rows that the mask touches in a window that reaches `along` pixels up and down, and
+    `across` pixels left and right. The width is the number of columns, in the same window turned on its side.
     """
     row_is_touched = _sum_over_window(mask, across, _HORIZONTAL) > 0
     column_is_touched = _sum_over_window(mask, across, _VERTICAL) > 0

@@ -47,8 +47,7 @@ def _serve(jobs: IO[bytes], replies: IO[bytes]) -> None:
 
 def _run_job(job: Job, replies: IO[bytes]) -> None:
     def send(kind: ReplyKind, value: object = None) -> None:
-        # Writing blocks until the app reads, and the app may pause for as long as it likes.
-        faulthandler.cancel_dump_traceback_later()
+        _stop_watchdog()  # Writing blocks until the app reads, and the app may pause for as long as it likes.
         pickle.dump(Reply(kind, value), replies, pickle.HIGHEST_PROTOCOL)
         replies.flush()
         if kind in (ReplyKind.HEARTBEAT, ReplyKind.ITEM):
@@ -75,6 +74,10 @@ def _start_watchdog(job: Job) -> None:
     """
     deadline_s = min(2 * job.timeout_s + 5, MAX_TIMER_S)
     faulthandler.dump_traceback_later(deadline_s, exit=True)
+
+
+def _stop_watchdog() -> None:
+    faulthandler.cancel_dump_traceback_later()
 
 
 def _set_memory_limit(max_bytes: int) -> None:

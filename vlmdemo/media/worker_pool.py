@@ -21,7 +21,7 @@ from vlmdemo.media.decoding import MAX_TIMER_S, Job, Reply, ReplyKind
 _SLOT_COUNT = 4
 _MAX_IDLE_WORKERS = _SLOT_COUNT
 _MAX_SLOT_S = 5  # After this, a slow file goes on without its slot, so that a few that hang cannot hold up everyone.
-# A decoder that crashes ends with another signal, such as SIGSEGV. They are chosen by name, since Windows lacks some.
+# These signals come from outside, unlike the SIGSEGV of a crash. They are chosen by name, since Windows lacks some.
 _EXTERNAL_SIGNALS = {number for number in signal.Signals if number.name in ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")}
 
 
@@ -128,10 +128,10 @@ class _WorkerPool:
     @contextmanager
     def hold_slot(self) -> Iterator[None]:
         """Wait for a slot, and hold it until the block ends or `_MAX_SLOT_S` has passed."""
-        released = threading.Lock()  # Both the timer and the block's end try to release the slot, and the first wins.
+        right_to_release = threading.Lock()  # The timer or the block's end takes it, whichever comes first.
 
         def release_once() -> None:
-            if released.acquire(blocking=False):
+            if right_to_release.acquire(blocking=False):
                 self._slots.release()
 
         self._slots.acquire()

@@ -9,7 +9,7 @@ from vlmdemo.views.scene import Layer
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.token_layers import build_attention_layers, build_pruning_layer
 
-MARKS_VERSION = 1
+_MARKS_FILE_VERSION = 1
 
 
 def build_answer_layers(
@@ -20,7 +20,7 @@ def build_answer_layers(
     The layers of its tiles are included, switched off. `word` is the word of the answer that `attention` is for.
     """
     attention_layers = build_attention_layers(exchange.visuals, attention, word) if attention else []
-    marks = exchange.grounding_result.marks
+    marks = exchange.grounding_result.marks  # Unlike `exchange.marks`, these refer to `exchange.visuals` by index.
     layers_by_input = {}
     for index, visual in enumerate(exchange.visuals):
         has_marks = any(mark.input == index for mark in marks)
@@ -37,18 +37,19 @@ def build_answer_layers(
 def build_marks_file(exchange: Exchange) -> dict[str, Any]:
     """Return the content of the JSON file of an answer's marks.
 
-    It lists all the conversation's inputs, even where a closer look saw only one: marks refer to them by index.
+    Its marks refer by index to the conversation's inputs. So it lists them all, even if the answer came from a closer
+    look, in which the model saw only a region of one.
     """
-    started = exchange.answer.first_look.started
-    visuals = started.visuals if started else ()
+    start_event = exchange.answer.first_look.started
+    visuals = start_event.visuals if start_event else ()
     inputs = []
     for visual in visuals:
         original = visual.media.whole
         width, height = original.size
         inputs.append({"name": original.name, "width": width, "height": height})
     return {
-        "version": MARKS_VERSION,
-        "model": started.model if started else None,
+        "version": _MARKS_FILE_VERSION,
+        "model": start_event.model if start_event else None,
         "text": exchange.answer.text,
         "inputs": inputs,
         "marks": [mark.to_record() for mark in exchange.marks],

@@ -49,7 +49,7 @@ class Series(NamedTuple):
     """One entry in the legend: a marker, with an optional line and error bar."""
 
     name: str
-    line: Sequence[Point]  # It is drawn as steps, because a budget between two points buys only the lower one.
+    line: Sequence[Point]  # It is drawn as steps: each y holds until the next point's x.
     marked: Point  # Where the marker goes.
     interval: tuple[float, float] | None = None  # The lowest and highest y of the error bar through the marker.
 
@@ -68,7 +68,7 @@ class _Scale:
             self.ticks = _choose_log_ticks(self._low, self._high)
         else:
             self._low = 0
-            self._high = axis.maximum or _LINEAR_HEADROOM * max(values) or 1
+            self._high = _choose_linear_maximum(axis, values)
             self.ticks = _choose_linear_ticks(self._high)
 
     def locate(self, value: float) -> float:
@@ -123,6 +123,14 @@ def _choose_log_ticks(low_exponent: float, high_exponent: float) -> list[float]:
             if low_exponent <= math.log10(tick) <= high_exponent:
                 ticks.append(tick)
     return ticks
+
+
+def _choose_linear_maximum(axis: Axis, values: Sequence[float]) -> float:
+    if axis.maximum:
+        return axis.maximum
+    if max(values) == 0:
+        return 1  # An axis cannot end where it starts.
+    return _LINEAR_HEADROOM * max(values)
 
 
 def _choose_linear_ticks(maximum: float) -> list[float]:

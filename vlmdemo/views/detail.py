@@ -13,7 +13,7 @@ from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
-SMALL_TEXT_SCALE = 1 / 1.3  # At this scale, small text begins to suffer.
+SMALL_TEXT_SCALE = 1 / 1.3  # Small text begins to suffer in a picture that is shrunk to this scale or less.
 _ILLEGIBLE_SCALE = 0.4  # At this scale, small text is lost.
 _WASTEFUL_SCALE = 2
 _DISTORTING_STRETCH = 1.2
@@ -80,26 +80,27 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     if gap_s > _MAX_FRAME_GAP_S:
         warnings.append(Note("detail", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
 
-    only_first_group_is_kept = layout.group_count > 1 and visual.tokens == layout.group_tokens
+    tokens_after_pruning = visual.tokens
+    only_first_group_is_kept = layout.group_count > 1 and tokens_after_pruning == layout.group_tokens
     if only_first_group_is_kept:
         kept_s = layout.times[layout.frames_per_group - 1]
         warnings.append(Note("pruning", f"Pruning leaves only the first {kept_s:.1f} s: lower the rate."))
     return warnings
 
 
-def render_detail_chart(columns: Sequence[tuple[Checkpoint, Visual]]) -> str:
+def render_detail_chart(visuals_by_model: Sequence[tuple[Checkpoint, Visual]]) -> str:
     """Return an SVG chart of the detail that each model keeps of one input, against the tokens that it costs.
 
     A model's line goes through every layout that a budget can give this input, and its marker is the present one.
     """
-    _, first_visual = columns[0]
+    _, first_visual = visuals_by_model[0]
     all_series = [
         Series(
             name=short_name(checkpoint.id),
             line=_compute_detail_curve(checkpoint.geometry, first_visual.media),
             marked=_compute_chart_point(visual.layout),
         )
-        for checkpoint, visual in columns
+        for checkpoint, visual in visuals_by_model
     ]
     if first_visual.layout.frames:
         detail_axis = Axis("Megapixels kept, over all frames", log=True)
@@ -136,9 +137,9 @@ def _compute_chart_point(layout: Layout) -> Point:
 
 @lru_cache(maxsize=32)
 def _compute_detail_curve(geometry: Geometry, media: Media) -> tuple[Point, ...]:
-    """Return the chart points of the layouts from a tiny budget up to the model's released setting, in order."""
-    (released,) = plan(geometry, [media], None)
-    max_budget = released.layout.visual_tokens
+    """Return the chart points of the layouts from a tiny budget up to no budget at all, in order."""
+    (unlimited,) = plan(geometry, [media], budget=None)
+    max_budget = unlimited.layout.visual_tokens
     min_budget = min(_MIN_CHART_BUDGET, max_budget)
     budgets = {
         round(min_budget * (max_budget / min_budget) ** (step / _CHART_BUDGET_STEPS))

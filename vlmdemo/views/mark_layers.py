@@ -24,7 +24,8 @@ _MAX_VISIBLE_LABELS = 40  # More labels than this would hide the picture.
 _MAX_NAMED_MARKS = 6  # If more points or tracks than this share a label, each shows only its number.
 _GROUND_TRUTH_COLOUR = "#00e05a"
 _MAX_LINGER_S = 0.5  # A mark on a clip shows for at most this long before and after its time.
-_HIDDEN_GAP_INTERVALS = 1.9  # A longer gap between a track's points, in usual intervals, means that one is missing.
+# If a track's points are more than this many usual intervals apart, its object was hidden in between.
+_MAX_INTERVALS_BETWEEN_POINTS = 1.9
 
 
 class IndexedMark(NamedTuple):
@@ -66,7 +67,7 @@ def build_mark_layers(marks: Sequence[Mark], input_index: int) -> list[Layer]:
         first_index = indices_on_input[0]
         shapes = build_mark_shapes(group, input_index)
         for shape in shapes:
-            shape["colour"] = colours[shape.get("mark", first_index)]
+            shape["colour"] = colours[shape.get("mark", first_index)]  # A moving box's trail has no mark of its own.
         kind = marks[first_index].kind
         layer = make_layer(label or kind, kind, colours[first_index], shapes, count=len(indices_on_input), marks=True)
         layers.append(layer)
@@ -171,9 +172,10 @@ def _build_track_shapes(track: Mark, mark_index: int, label: str, timing: _Timin
     A track has no points while its object is hidden, and no line may bridge that gap.
     """
     stretches: list[list[tuple[float, Point]]] = []
+    max_gap_s = _MAX_INTERVALS_BETWEEN_POINTS * timing.interval_s
     previous_time = None
     for time, point in zip(track.times, track.points, strict=True):
-        if previous_time is None or time - previous_time > _HIDDEN_GAP_INTERVALS * timing.interval_s:
+        if previous_time is None or time - previous_time > max_gap_s:
             stretches.append([])
         stretches[-1].append((time, point))
         previous_time = time

@@ -34,9 +34,9 @@ _DIRECTIONAL_BLOCKS = {
     "table_open",
     "blockquote_open",
 }
-# A table ends once the document has more tokens than these limits allow for the characters so far.
-_MAX_TOKENS_PER_CHAR = 4
-_FREE_TOKENS = 3000
+# A table is ended once the parser has made more tokens than the base, plus this many for each character so far.
+_BASE_PARSER_TOKENS = 3000
+_PARSER_TOKENS_PER_CHAR = 4
 
 _BARE_LIST_MARKER = re.compile(r"\d+[.)]|[-+*]")
 _COMPARISON = re.compile(r">=|> ?\$?\d[^.)]")  # such as ">= 5" or "> $20", but not "> 1. Item"
@@ -169,8 +169,8 @@ def _should_end_block(state: StateBlock, line_index: int, end_line: int, silent:
         return False
     if state.parentType == "table":
         chars_so_far = state.bMarks[line_index]
-        return len(state.tokens) > _MAX_TOKENS_PER_CHAR * chars_so_far + _FREE_TOKENS
-    return state.parentType == "blockquote"
+        return len(state.tokens) > _BASE_PARSER_TOKENS + _PARSER_TOKENS_PER_CHAR * chars_so_far
+    return state.parentType == "blockquote"  # In a quote, the parser asks only about the lines with no `>`.
 
 
 def _parse_formula_block(state: StateBlock, start_line: int, end_line: int, silent: bool) -> bool:
@@ -188,7 +188,7 @@ def _parse_formula_block(state: StateBlock, start_line: int, end_line: int, sile
 
 
 def _find_last_formula_line(state: StateBlock, start_line: int, end_line: int) -> int | None:
-    """Return the later line that ends with the closing of a display formula that opens `start_line`, if any does."""
+    """Return the last line of a display formula of several lines, or None if none begins at `start_line`."""
     first_line = _get_line(state, start_line)
     opening = first_line[:_DELIMITER_LENGTH]
     if opening not in _DISPLAY_FORMULA_OPENINGS:

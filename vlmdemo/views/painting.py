@@ -32,6 +32,8 @@ _MAX_HEIGHT_TO_WIDTH = 1.5
 _MAX_LABEL_CHARS = 40
 _MIN_BOLD_CELL_PX = 7  # A grid with smaller cells is drawn faintly, or its lines would hide the picture.
 _MARK_WEIGHT = 1.4  # The thickness of a mark's outline, in line widths.
+_BOX_LABEL_RISE = 6.5  # How far above a mark's box its label begins, in line widths.
+_SLIVER_DIVISOR = 30  # A picture is painted at least as thick as the shorter side of its room divided by this.
 _DIMMING_COLOUR = "#0f172a80"
 _EDGE_COLOUR = "#000000a0"
 
@@ -102,7 +104,7 @@ def _scale_to_fit(size: tuple[float, float], max_size: Size) -> Size:
     width, height = size
     max_width, max_height = max_size
     scale = min(max_width / width, max_height / height)
-    min_side = max(1, min(max_size) // 30)
+    min_side = max(1, min(max_size) // _SLIVER_DIVISOR)
     return max(min_side, round(width * scale)), max(min_side, round(height * scale))
 
 
@@ -113,6 +115,10 @@ def _find_frame_group(scene: Scene, time: float) -> int:
     distances = [abs(frame - time * scene["fps"]) for frame in scene["frames"]]
     nearest_frame = distances.index(min(distances))
     return nearest_frame // scene["perGroup"]
+
+
+def _is_crop_box(shape: MarkShape) -> bool:
+    return "inset" in shape
 
 
 class _Painter:
@@ -228,9 +234,10 @@ class _Painter:
         right = max(left, outer_right - inset)
         bottom = max(top, outer_bottom - inset)
         corners = [(left, top), (right, top), (right, bottom), (left, bottom)]
-        self._draw_outline(corners, colour, layer, dark_edge=not inset)
+        is_crop = _is_crop_box(shape)
+        self._draw_outline(corners, colour, layer, dark_edge=not is_crop)
         # A crop's number goes inside its box, and a mark's label above it.
-        label_top = top if inset else top - 6.5 * self._line_width
+        label_top = top if is_crop else top - _BOX_LABEL_RISE * self._line_width
         self._add_label(shape, (left, label_top), colour)
 
     def _draw_polygon(self, shape: AnnotationShape, colour: str, layer: Layer) -> None:
@@ -242,6 +249,7 @@ class _Painter:
 
     def _draw_dot(self, shape: MarkShape, point: Point, colour: str, layer: Layer) -> None:
         x, y = self._scale_point(point)
+        # Pillow draws the outline inside the radius, so this is the browser's radius plus half of the outline.
         radius = 1.3 * self._compute_thickness(layer) + 1.55 * self._line_width
         self._draw.circle((x, y), radius, fill=colour, outline="black", width=round(0.7 * self._line_width))
         self._add_label(shape, (x + 1.5 * radius, y - 1.3 * radius), colour, flip_distance=3 * radius)
@@ -281,7 +289,7 @@ class _Painter:
 
     def _add_label(self, shape: MarkShape, top_left: Position, colour: str, flip_distance: float = 0) -> None:
         if shape["label"]:
-            self._labels.append(_Label(shape["label"], top_left, colour, flip_distance, "inset" in shape))
+            self._labels.append(_Label(shape["label"], top_left, colour, flip_distance, _is_crop_box(shape)))
 
     def _is_within_span(self, shape: Shape) -> bool:
         if "span" not in shape:

@@ -5,6 +5,8 @@ are in the pixels of the whole, upright original, and times are in seconds. The 
 (`painting`) both draw a scene and decide nothing themselves. The scripts read these keys by name.
 
 A *frame group* is a run of a clip's sampled frames that share their visual tokens. A picture is one frame group.
+A *global view*, or `overview` in keys, is the whole picture squashed into one more crop, which some models add.
+A *line width* is the unit of thickness. It grows with the size at which the scene is drawn.
 """
 
 from collections.abc import Iterable, Sequence
@@ -91,7 +93,7 @@ class PictureShape(_ShapeOptions):
 
 
 class LabelsShape(_ShapeOptions):
-    """A placeholder that draws nothing. It keeps the layer that switches the marks' labels from being empty."""
+    """The only shape of the "Labels" layer. It draws nothing, but `build_scene` would drop a layer with no shapes."""
 
     kind: Literal["labels"]
     points: NotRequired[Sequence[Point]]  # Always empty.
@@ -106,7 +108,7 @@ Swatch = Literal["box", "point", "polygon", "track", "area", "hatch", "grid", "p
 class LayerOptions(TypedDict, total=False):
     """These are the keys that only some layers have."""
 
-    marks: bool  # The layer shows marks. They have thicker lines, and are in the whole original's pixels already.
+    marks: bool  # The layer shows marks. They have thicker lines, and `build_scene` leaves their coordinates alone.
     count: int  # The number of marks, for the legend.
     weight: float  # The thickness of its lines, in line widths.
     layout: bool  # The layer shows crops or token grids, which fade as the viewer zooms in.
@@ -135,7 +137,7 @@ class SceneRegion(TypedDict):
 
 
 class SceneSources(TypedDict, total=False):
-    """Where the browser gets a scene's pixels. The `{}` in a URL is replaced by a frame's index, or by 0."""
+    """The URLs and ids that tie a scene to the server. The `{}` in a URL is replaced by a frame's index, or by 0."""
 
     input: str  # It identifies the picture or clip, so that linked viewers of the same one move together.
     view: str  # The URL of the picture at the size of a screen.

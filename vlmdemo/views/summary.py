@@ -1,4 +1,7 @@
-"""Describe a layout, and an answer's figures, in plain text for the page and the terminal."""
+"""Describe a layout, and an answer's figures, in plain text for the page and the terminal.
+
+In a *closer look*, the model is asked about a whole picture and then about regions of it. Each request is a *look*.
+"""
 
 from textwrap import shorten
 
@@ -51,7 +54,8 @@ def _describe_sampling(visual: Visual) -> str:
     frames = plural(len(visual.layout.frames), "frame")
     region = visual.media.region
     if region and region.span:
-        frames += f" from {Region(span=region.span)}"
+        span_only = Region(span=region.span)  # It prints as "2 to 4.5 s".
+        frames += f" from {span_only}"
     return f"{frames} of a {visual.layout.timeline.duration:.1f} s clip"
 
 
@@ -125,7 +129,7 @@ def _describe_prompt_tokens(started: Started) -> str:
 
 
 def describe_closer_looks(answer: Answer) -> list[str]:
-    """Return a line for each look of a closer look: where it was, what it cost, and how its answer begins."""
+    """Return a line for each look: its region, its cost, and how its answer begins. Any other answer has no lines."""
     closer = answer.closer
     if closer is None:
         return []
@@ -136,7 +140,8 @@ def describe_closer_looks(answer: Answer) -> list[str]:
         if not look.started:
             continue
         details = plural(look.started.visual_tokens, "visual token")
-        if index == closer.kept:
+        is_final_answer = index == closer.kept
+        if is_final_answer:
             details += ", kept"
         excerpt = shorten(look.text, _MAX_EXCERPT_CHARS, placeholder=" …")
         lines.append(f"{place} ({details}): {excerpt}")

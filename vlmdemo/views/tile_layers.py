@@ -1,6 +1,6 @@
 """Build the layers that show a layout: the crops, their overlap and discarded margins, and the grids of tokens.
 
-Crops are numbered from 1, in the order in which the model gets them.
+Crops are numbered from 1, in the order in which the model gets them. A *tile* is any crop but the global view.
 """
 
 from collections.abc import Sequence

@@ -25,7 +25,8 @@ def build_pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
         values = []
         for group in _split_into_frame_groups(kept, layout):
             values.append("".join("0" if is_kept else "1" for is_kept in group))
-        shapes.append({"kind": "cells", **convert_grid_to_lines(layout.grids[0]), "values": values})
+        grid = layout.grids[0]  # The models that can prune have one grid for each frame group.
+        shapes.append({"kind": "cells", **convert_grid_to_lines(grid), "values": values})
     return make_layer("Dropped tokens", "area", "#6b7280", shapes, ramp=list(_DROPPED_RAMP), dropped=True)
 
 
@@ -65,7 +66,10 @@ def _find_saturation_weight(heat_by_input: Sequence[Sequence[_GroupHeat]]) -> fl
                 weights += grid_weights
     weights.sort()
     percentile_index = int((len(weights) - 1) * (1 - _SATURATED_SHARE) + 0.5)
-    return weights[percentile_index] or weights[-1] or 1.0
+    if weights[percentile_index]:
+        return weights[percentile_index]
+    largest_weight = weights[-1]
+    return largest_weight if largest_weight else 1.0
 
 
 def _build_heat_shapes(layout: Layout, heat: Sequence[_GroupHeat], saturation: float) -> list[CellsShape]:
@@ -88,6 +92,7 @@ def _build_heat_ramp() -> list[str]:
     """Return a `#rrggbbaa` colour for each base-36 digit, interpolated between the stops."""
     colours = []
     for level in range(len(_BASE_36_DIGITS)):
+        # The position stays below the last stop, so that there is always a next one.
         position = level * (len(_HEAT_STOPS) - 1) / len(_BASE_36_DIGITS)
         stop = int(position)
         fraction = position - stop

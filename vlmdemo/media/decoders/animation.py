@@ -1,4 +1,7 @@
-"""Decode an animated GIF, PNG, WebP or AVIF as a clip. A frame's *delay* is its time on screen, in seconds."""
+"""Decode an animated GIF, PNG, WebP or AVIF as a clip.
+
+A frame's *delay* is its time on screen, in seconds. Its *position* is the number by which Pillow seeks to it.
+"""
 
 import os
 import struct
@@ -30,36 +33,36 @@ _ANMF_START = struct.Struct("<4sI12x3sx")
 
 def probe_animation(image: ImageFile.ImageFile, path: Path, settings: Settings) -> MediaInfo:
     # An animated PNG may begin with a default image, which is only for viewers that cannot animate.
-    first_index = 1 if image.info.get("default_image") else 0
-    frame_indices = range(first_index, getattr(image, "n_frames", 1))
+    first_position = 1 if image.info.get("default_image") else 0
+    positions = range(first_position, getattr(image, "n_frames", 1))
 
     start_times = []
     elapsed_s = 0.0
-    for delay_s in _read_delays(image, path, frame_indices):
+    for delay_s in _read_delays(image, path, positions):
         start_times.append(elapsed_s)
         elapsed_s += delay_s if delay_s > _MAX_IGNORED_DELAY_S else _DEFAULT_DELAY_S
         check_duration(path.name, elapsed_s, settings, is_lower_bound=True)
 
     with open_image(path) as reopened:  # Reading the delays may have moved `image` to its last frame.
-        reopened.seek(first_index)
+        reopened.seek(first_position)
         first_frame, notes = load_upright(reopened)
     return MediaInfo(
         size=first_frame.size,
         notes=("An animation, read as a video.", *notes),
-        read=partial(_read_frames, path, first_index, first_frame.size),
+        read=partial(_read_frames, path, first_position, first_frame.size),
         timeline=Timeline.from_times(start_times, duration=elapsed_s),
     )
 
 
-def _read_delays(image: ImageFile.ImageFile, path: Path, frame_indices: range) -> Iterable[float]:
+def _read_delays(image: ImageFile.ImageFile, path: Path, positions: range) -> Iterable[float]:
     """Return each frame's delay, from the file's structure if possible. Pillow tells it only by decoding the frame."""
     delays = _read_webp_delays(path) if image.format == "WEBP" else []
     if not delays:
         with suppress(UserError):
             delays = _read_delays_with_ffmpeg(path)
-    if len(delays) == len(frame_indices):
+    if len(delays) == len(positions):
         return delays
-    return _read_delays_by_decoding(image, frame_indices)
+    return _read_delays_by_decoding(image, positions)
 
 
 def _read_webp_delays(path: Path) -> list[float]:
@@ -84,19 +87,19 @@ def _read_delays_with_ffmpeg(path: Path) -> list[float]:
         return [float((packet.duration or 0) * time_base) for packet in container.demux(stream) if packet.size]
 
 
-def _read_delays_by_decoding(image: ImageFile.ImageFile, frame_indices: range) -> Iterator[float]:
-    for frame_index in frame_indices:
+def _read_delays_by_decoding(image: ImageFile.ImageFile, positions: range) -> Iterator[float]:
+    for position in positions:
         send_heartbeat()
-        image.seek(frame_index)
+        image.seek(position)
         image.load()
         yield image.info.get("duration", 0) / 1000
 
 
-def _read_frames(path: Path, first_index: int, size: Size, frame_numbers: Sequence[int]) -> Iterator[Image.Image]:
+def _read_frames(path: Path, first_position: int, size: Size, frame_numbers: Sequence[int]) -> Iterator[Image.Image]:
     with open_image(path) as image:
         for frame_number in frame_numbers:
             # Each frame is drawn over the one before, so none can be skipped.
-            while image.tell() < first_index + frame_number:
+            while image.tell() < first_position + frame_number:
                 send_heartbeat()
                 image.seek(image.tell() + 1)
                 image.load()

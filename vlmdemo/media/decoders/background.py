@@ -36,13 +36,12 @@ _OPAQUE_SHARE = 0.4
 _WORKING_SIDE = 800
 _RIM_WIDTH = 3
 _MAX_LETTER_SIZE = 70  # A longer straight line, or a wider solid shape, is not part of a letter.
-_SHAPE_MARGIN = 12
+_SHAPE_MARGIN = 12  # What lies this near a large shape counts as a part of it, and not as lettering.
 _NEGLIGIBLE_PIXELS = 30
 _AMPLE_PIXELS = 300  # This much white lettering counts, however much other white there is.
 
-# A white rim counts only if it is at least these shares of all the white, and of the dark rim.
-_MIN_SHARE_OF_WHITE = 0.04
-_MIN_SHARE_OF_DARK_RIM = 0.2
+_MIN_SHARE_OF_WHITE = 0.04  # A white rim is ignored if it has fewer pixels than this share of all the white,
+_MIN_SHARE_OF_DARK_RIM = 0.2  # or than this share of the dark rim, which shows well on white.
 _TOLERATED_LOSS = 0.1  # Another background may hide this share of as many pixels as it saves.
 
 
@@ -82,7 +81,7 @@ def choose_background(image: Image.Image, alpha: Image.Image) -> Background:
         white_lettering=_count_pixels(ImageChops.subtract(white_rim, large_shapes)),
         ink_lettering=_count_pixels(ImageChops.subtract(ink_rim, large_shapes)),
     )
-    if not _has_white_lettering(counts) and not _has_only_white_shapes(counts):
+    if not _has_white_lettering(counts) and not _has_white_shape_and_no_ink_lettering(counts):
         return WHITE
     rim_histogram = shades.histogram(_remove_straight_lines(rim))
     return _choose_least_hiding(rim_histogram, tolerated=max(_TOLERATED_LOSS * counts.white_rim, _NEGLIGIBLE_PIXELS))
@@ -99,16 +98,14 @@ class _PixelCounts(NamedTuple):
 
 
 def _has_white_lettering(counts: _PixelCounts) -> bool:
-    needed = max(
-        _MIN_SHARE_OF_DARK_RIM * counts.dark_rim,
-        min(_MIN_SHARE_OF_WHITE * counts.white, _AMPLE_PIXELS),
-        _NEGLIGIBLE_PIXELS,
-    )
-    return counts.white_lettering >= needed
+    lettering = counts.white_lettering
+    if lettering < _NEGLIGIBLE_PIXELS or lettering < _MIN_SHARE_OF_DARK_RIM * counts.dark_rim:
+        return False
+    return lettering >= _AMPLE_PIXELS or lettering >= _MIN_SHARE_OF_WHITE * counts.white
 
 
-def _has_only_white_shapes(counts: _PixelCounts) -> bool:
-    """Return whether a white shape would vanish, and there is no lettering that reads well on white to outweigh it."""
+def _has_white_shape_and_no_ink_lettering(counts: _PixelCounts) -> bool:
+    """Return whether a white shape would vanish. Lettering that reads well on white outweighs that."""
     if counts.ink_lettering >= _NEGLIGIBLE_PIXELS:
         return False
     needed = max(_MIN_SHARE_OF_WHITE * counts.white, _MIN_SHARE_OF_DARK_RIM * counts.dark_rim, _NEGLIGIBLE_PIXELS)
@@ -118,10 +115,12 @@ def _has_only_white_shapes(counts: _PixelCounts) -> bool:
 def _choose_least_hiding(rim_histogram: list[int], tolerated: float) -> Background:
     """Return the first alternative that hides at most `tolerated` pixels of the rim, or else the one hiding fewest."""
 
-    def count_hidden(background: Background) -> float:
-        hidden = sum(rim_histogram[shade] for shade in background.hidden_shades)
-        return max(hidden, tolerated)
+    def count_hidden(background: Background) -> int:
+        return sum(rim_histogram[shade] for shade in background.hidden_shades)
 
+    for background in _ALTERNATIVES_TO_WHITE:
+        if count_hidden(background) <= tolerated:
+            return background
     return min(_ALTERNATIVES_TO_WHITE, key=count_hidden)
 
 

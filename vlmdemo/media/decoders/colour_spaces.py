@@ -71,7 +71,8 @@ def convert_hdr_to_srgb(image: Image.Image, primaries: int, transfer: int) -> Im
     The lookup table is over YCbCr. Tone mapping has a crease along the greys, which run diagonally through a table
     over RGB, and interpolating across that crease would put stripes in a sky.
     """
-    ycbcr = image.convert("RGB").convert("RGB", matrix=(*_TO_Y, *_TO_CB, *_TO_CR))
+    rgb = image.convert("RGB")
+    ycbcr = rgb.convert("RGB", matrix=(*_TO_Y, *_TO_CB, *_TO_CR))  # The mode stays RGB, but the channels are Y, Cb, Cr.
     return ycbcr.filter(_build_hdr_table(primaries, transfer))
 
 

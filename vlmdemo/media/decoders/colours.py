@@ -18,6 +18,8 @@ from vlmdemo.media.decoders.colour_spaces import (
 
 _WHITE_IS_ZERO = 0  # This value of a TIFF's PhotometricInterpretation says that its greys are stored inverted.
 _DISPLAY_GAMMA = 2.2
+_NEGLIGIBLE_GAMMA_CORRECTION = 0.1
+_IMPLAUSIBLE_GAMMA_CORRECTION = 3
 # An ICC profile is as good as sRGB if it moves no mix of these levels by more than the tolerance.
 _PROBE_LEVELS = (48, 96, 160, 224)
 _PROBE_TOLERANCE = 2
@@ -32,7 +34,7 @@ def convert_to_rgb(image: Image.Image, note_colour_space: bool = True) -> tuple[
     info = image.info  # Not every conversion passes it on.
     alpha = _extract_alpha(image)
 
-    if is_deep_grey(image):
+    if is_high_bit_depth_grey(image):
         image, note = _reduce_to_8_bits(image)
         notes.append(note)
     elif image.mode == "CMYK":
@@ -57,7 +59,7 @@ def convert_to_rgb(image: Image.Image, note_colour_space: bool = True) -> tuple[
     return image, tuple(notes)
 
 
-def is_deep_grey(image: Image.Image) -> bool:
+def is_high_bit_depth_grey(image: Image.Image) -> bool:
     """Return whether the image is in one of Pillow's integer or floating-point modes, which have more than 8 bits."""
     return image.mode.startswith(("I", "F"))
 
@@ -93,7 +95,7 @@ def _extract_alpha(image: Image.Image) -> Image.Image | None:
 
 
 def _reduce_to_8_bits(image: Image.Image) -> tuple[Image.Image, str]:
-    """Return deep greys scaled to 8 bits, and a note on how. Pillow's own conversion would clip them at 255."""
+    """Return the greys scaled to 8 bits, and a note on how. Pillow's own conversion would clip them at 255."""
     import numpy as np  # It is slow to import, and a photo does not need it.
 
     tiff_tags = getattr(image, "tag_v2", {})
@@ -177,6 +179,7 @@ def _apply_png_gamma(image: Image.Image, info: dict[Any, Any]) -> Image.Image | 
     if not file_gamma or "srgb" in info:  # An `sRGB` chunk overrides the gamma.
         return None
     exponent = 1 / (_DISPLAY_GAMMA * file_gamma)
-    if not 0.1 < abs(exponent - 1) < 3:  # The correction is either negligible or implausible.
+    correction = abs(exponent - 1)
+    if not _NEGLIGIBLE_GAMMA_CORRECTION < correction < _IMPLAUSIBLE_GAMMA_CORRECTION:
         return None
     return image.point(lambda level: round(255 * (level / 255) ** exponent))

@@ -39,12 +39,10 @@ _PIXEL_CROP_TOP_ID = b"\x54\xbb"
 _PIXEL_CROP_LEFT_ID = b"\x54\xcc"
 _PIXEL_CROP_RIGHT_ID = b"\x54\xdd"
 _SIZED_NUMBER = rb"(?:\x81.|\x82..)"  # The size 0x81 announces a value of one byte, and 0x82 one of two.
-_TRACK_START = _PIXEL_WIDTH_ID + _SIZED_NUMBER + _PIXEL_HEIGHT_ID
-# This matches a video track's width, and up to 80 bytes after it that do not reach into the next track.
-_VIDEO_TRACK = re.compile(
-    rb"%b(?P<width>%b)%b(?P<rest>(?:(?!%b).){0,80})" % (_PIXEL_WIDTH_ID, _SIZED_NUMBER, _PIXEL_HEIGHT_ID, _TRACK_START),
-    re.DOTALL,
-)
+_TRACK_START = _PIXEL_WIDTH_ID + _SIZED_NUMBER + _PIXEL_HEIGHT_ID  # A video track has a width and a height.
+_WIDTH_ELEMENT = _PIXEL_WIDTH_ID + rb"(?P<width>%b)" % _SIZED_NUMBER
+_REST_OF_TRACK = rb"(?P<rest>(?:(?!%b).){0,80})" % _TRACK_START  # Up to 80 bytes, but none of the next track.
+_VIDEO_TRACK = re.compile(_WIDTH_ELEMENT + _PIXEL_HEIGHT_ID + _REST_OF_TRACK, re.DOTALL)
 _PIXEL_CROP = re.compile(rb"(?P<id>\x54[\xaa\xbb\xcc\xdd])(?P<pixels>%b)" % _SIZED_NUMBER, re.DOTALL)
 
 

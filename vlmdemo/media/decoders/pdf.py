@@ -16,7 +16,12 @@ from PIL import Image
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.decoders.pdf_contents import PdfStructure, find_scan_scale, note_missing_text, repair_text_fields
+from vlmdemo.media.decoders.pdf_contents import (
+    PdfStructure,
+    find_scan_scale,
+    list_missing_text_notes,
+    repair_text_fields,
+)
 from vlmdemo.media.decoding import MediaInfo
 from vlmdemo.media.items import PixelBox, Size
 from vlmdemo.media.pages import Pages, select_pages
@@ -57,11 +62,13 @@ def probe_pdf(path: Path, pages: Pages, settings: Settings) -> Iterator[MediaInf
             with closing(document[page_index]) as page:
                 width, height = page.get_size()
                 scan_scale = find_scan_scale(page)
-                missing_text_notes = note_missing_text(page)
+                missing_text_notes = list_missing_text_notes(page)
 
             units_per_inch = _POINTS_PER_INCH / structure.read_user_unit(page_index)
             wanted_scale = max(_DEFAULT_DPI / units_per_inch, scan_scale)
-            scale = min(wanted_scale, math.sqrt(max_pixels / (width * height)), _MAX_SIDE / max(width, height))
+            max_scale_by_area = math.sqrt(max_pixels / (width * height))
+            max_scale_by_side = _MAX_SIDE / max(width, height)
+            scale = min(wanted_scale, max_scale_by_area, max_scale_by_side)
             # Rounding first keeps a floating-point error from adding a pixel.
             size = (math.ceil(round(width * scale, 3)), math.ceil(round(height * scale, 3)))
 
@@ -102,7 +109,9 @@ def _render_page(
     with closing(_open_document(source.path)) as document:
         with closing(document[source.page_index]) as page:
             repair_text_fields(page)
-        document.init_forms()  # Otherwise filled-in fields render empty. It affects only the pages loaded after it.
+        # Without `init_forms`, filled-in fields render empty. It affects only the pages that are loaded after it,
+        # which is why the repaired page is loaded a second time.
+        document.init_forms()
         page = document[source.page_index]
 
         if box:

@@ -102,7 +102,9 @@ def _repair_text_field(field: Any, unique_name: str) -> None:
         pdfium.FPDFAnnot_SetStringValue(field, b"T", ctypes.cast(name_buffer, pdfium.FPDF_WIDESTRING))
         may_hold_text = pdfium.FPDFAnnot_GetStringValue(field, b"V", None, 0) > _EMPTY_STRING_BYTES
     else:
-        may_hold_text = pdfium.FPDFAnnot_HasKey(field, b"Parent") and _TEXT_FIELD_OR_BLANK.search(appearance)
+        may_inherit_value = pdfium.FPDFAnnot_HasKey(field, b"Parent")
+        may_be_text_field = _TEXT_FIELD_OR_BLANK.search(appearance) is not None
+        may_hold_text = may_inherit_value and may_be_text_field
     if may_hold_text and not _DRAWS_TEXT.search(appearance):
         # Without an appearance stream, PDFium generates one from the value.
         pdfium.FPDFAnnot_SetAP(field, pdfium.FPDF_ANNOT_APPEARANCEMODE_NORMAL, None)
@@ -134,7 +136,7 @@ def find_scan_scale(page: Any) -> float:
     has_printed_text = _measure_text_area(page) > _MAX_FOOTER_SHARE * page_area
     min_share = _MIN_SCAN_SHARE_BESIDE_TEXT if has_printed_text else _MIN_SCAN_SHARE_ALONE
     covered_area = 0.0
-    for picture in sorted(pictures, reverse=True):
+    for picture in sorted(pictures, key=lambda picture: picture.scale, reverse=True):
         covered_area += picture.area
         if covered_area >= min_share * page_area:
             return picture.scale
@@ -171,7 +173,7 @@ def _find_visible_text(page: Any) -> Iterator[Any]:
             yield text_object
 
 
-def note_missing_text(page: Any) -> list[str]:
+def list_missing_text_notes(page: Any) -> list[str]:
     """Return one note if a font is not embedded and this machine has no substitute for its letters, or else none."""
     text_without_font = [
         text_object

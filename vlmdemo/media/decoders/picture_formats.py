@@ -19,7 +19,7 @@ pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_image
 # An editor's history can take megabytes of a PNG's text chunk, and Pillow would refuse the file.
 PngImagePlugin.MAX_TEXT_CHUNK = PngImagePlugin.MAX_TEXT_MEMORY
 
-# The formats are listed, because Pillow would also claim MPEG video, take much for TGA, and hand EPS to Ghostscript.
+# Without this list, Pillow would claim MPEG video, mistake other files for TGA, and run Ghostscript on EPS.
 _FORMATS = (
     "JPEG",
     "PNG",
@@ -80,7 +80,7 @@ def open_image(path: Path, repaired_content: bytes | None = None) -> ImageFile.I
 
     if image.format == "WEBP" and is_animated(image):
         # What no frame covers is transparent, even where the header says that nothing is.
-        vars(image).update(_mode="RGBA", rawmode="RGBA")
+        vars(image).update(_mode="RGBA", rawmode="RGBA")  # Pillow has no public way to set the mode.
     elif image.format == "PNG":
         _scale_transparent_colour(image)
     elif image.format == "BMP":
@@ -128,7 +128,7 @@ def _scale_transparent_colour(png: ImageFile.ImageFile) -> None:
 
 
 def _restore_bmp_alpha(bmp: ImageFile.ImageFile, path: Path) -> None:
-    """Read the fourth byte of a 32-bit BMP's pixels as alpha. Pillow ignores it, but it is unused only if always 0."""
+    """Read the fourth byte of a 32-bit BMP's pixels as alpha, unless it is 0 in all of them. Pillow ignores it."""
     arguments = get_decoder_arguments(bmp)
     if not isinstance(arguments, tuple) or arguments[0] != "BGRX":
         return
@@ -137,7 +137,7 @@ def _restore_bmp_alpha(bmp: ImageFile.ImageFile, path: Path) -> None:
         fourth_bytes = content[tile.offset + 3 :: 4]
     if fourth_bytes.strip(b"\0"):
         tile_with_alpha = tile._replace(args=("BGRA", *arguments[1:]))
-        vars(bmp).update(_mode="RGBA", tile=[tile_with_alpha])
+        vars(bmp).update(_mode="RGBA", tile=[tile_with_alpha])  # Pillow has no public way to set the mode.
 
 
 def _add_avif_info(avif: ImageFile.ImageFile, path: Path) -> None:

@@ -14,7 +14,7 @@ from PIL import ExifTags, Image, ImageFile, ImageSequence
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media.decoders.colours import convert_to_rgb, is_deep_grey
+from vlmdemo.media.decoders.colours import convert_to_rgb, is_high_bit_depth_grey
 from vlmdemo.media.decoders.container_crop import CROPPED_NOTE
 from vlmdemo.media.decoders.picture_formats import get_decoder_arguments, is_animated, open_image
 from vlmdemo.media.decoders.truncated_jpeg import repair_truncated_jpeg
@@ -117,15 +117,15 @@ def _is_canon_raw(path: Path) -> bool:
         return file.read(len(_CANON_RAW_SIGNATURE)) == _CANON_RAW_SIGNATURE
 
 
-def _read_picture(source: _Source, min_side: int | None) -> Image.Image:
-    draft_is_enough = min_side is not None and min_side <= _DRAFT_SIDE
+def _read_picture(source: _Source, min_long_side: int | None) -> Image.Image:
+    draft_is_enough = min_long_side is not None and min_long_side <= _DRAFT_SIDE
     return _decode(source, as_draft=draft_is_enough and source.format in _JPEG_FORMATS).image
 
 
 @lru_cache(maxsize=1)
 def _decode(source: _Source, *, as_draft: bool) -> _Decoded:
     """Decode a picture, and repair it if it is a JPEG that is cut short."""
-    clear_picture_cache()  # Otherwise two large pictures would be held at once.
+    clear_picture_cache()  # The cache would drop the last picture only after this call, and so hold two at once.
     try:
         return _decode_content(source, as_draft)
     except OSError as error:
@@ -182,7 +182,7 @@ def _switch_to_draft(jpeg: ImageFile.ImageFile) -> Size:
 
 def _is_reduced_by_pillow(image: ImageFile.ImageFile) -> bool:
     """Return whether the file has more than 8 bits a channel, of which Pillow's decoder keeps only 8."""
-    if is_deep_grey(image):
+    if is_high_bit_depth_grey(image):
         return False
     has_16_bit_raw_mode = ";16" in str(get_decoder_arguments(image))
     return has_16_bit_raw_mode or image.info.get("bit_depth", 8) > 8
@@ -191,13 +191,15 @@ def _is_reduced_by_pillow(image: ImageFile.ImageFile) -> bool:
 def load_upright(image: ImageFile.ImageFile) -> tuple[Image.Image, tuple[str, ...]]:
     """Return the current frame as a viewer shows it, in RGB, with a note for each thing that was done to it."""
     # Pillow itself applies the orientation of a TIFF or a HEIF as it loads, and leaves that of other formats to us.
+    # It then deletes the tag, so what is read after loading is only what remains to be applied.
     applied_orientation = _read_orientation(image) if image.format == "TIFF" else image.info.get("original_orientation")
     image.load()
     transpose = _TRANSPOSE_BY_ORIENTATION.get(_read_orientation(image))
 
     picture, notes = convert_to_rgb(image)
     if picture is image:
-        # Detach it from its file. Only an animation draws on these pixels again, so only there are they copied.
+        # Detach it from its file. `_new` makes a plain image that shares the pixels. An animation needs a copy,
+        # because its next frame is drawn over them.
         picture = image.copy() if is_animated(image) else image._new(image.im)
 
     crop = image.info.get("crop")

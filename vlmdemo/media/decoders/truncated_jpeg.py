@@ -42,9 +42,10 @@ def repair_truncated_jpeg(content: bytes) -> bytes | None:
     """Return a JPEG that is cut short as a well-formed one, or None if more than its last few rows are lost."""
     scan_count = 0
     for segment in _find_segments(content):
-        if segment.marker == _END_OF_IMAGE or segment.end > len(content):
-            # The decoder would read our end marker as the rest of a cut segment, and then wait for more. It draws a
-            # progressive picture only at that marker, so the picture would stay black.
+        # A cut segment must go, or the decoder would read our end marker as the rest of it, and then wait for more.
+        # It draws a progressive picture only at that marker, so the picture would stay black.
+        is_cut = segment.end > len(content)
+        if is_cut or segment.marker == _END_OF_IMAGE:
             content = content[: segment.start]
             break
         if segment.marker == _START_OF_SCAN:

@@ -53,8 +53,10 @@ def probe_video(path: Path, settings: Settings) -> MediaInfo:
     check_duration(path.name, timeline.duration, settings)
     if packet_index.is_fps_assumed:
         notes.append(f"It states no frame rate, so {packet_index.fps:g} a second is assumed.")
-    notes += _note_damage(path, packet_index, total_pixels=timeline.count * first_frame.width * first_frame.height)
-    notes += _note_timing(timeline, stated_duration_s)
+    notes += _list_damage_notes(
+        path, packet_index, total_pixels=timeline.count * first_frame.width * first_frame.height
+    )
+    notes += _list_timing_notes(timeline, stated_duration_s)
 
     if settings.video_reader == "decord":
         read = partial(read_frames_with_decord, path, frame_format.size)
@@ -83,7 +85,7 @@ def _check_header(path: Path, settings: Settings) -> float:
     return stated_duration_s
 
 
-def _note_damage(path: Path, packet_index: PacketIndex, total_pixels: int) -> list[str]:
+def _list_damage_notes(path: Path, packet_index: PacketIndex, total_pixels: int) -> list[str]:
     """Return a note that gives the time of the first damaged spot, or none if no damage is found."""
     damage_s = packet_index.first_damage_s
     if damage_s is None and total_pixels < _MAX_FULLY_DECODED_PIXELS:
@@ -94,7 +96,7 @@ def _note_damage(path: Path, packet_index: PacketIndex, total_pixels: int) -> li
     return [f"It is damaged near {damage_s:.1f} s. Frames there are skipped or smeared, as in a player."]
 
 
-def _note_timing(timeline: Timeline, stated_duration_s: float) -> list[str]:
+def _list_timing_notes(timeline: Timeline, stated_duration_s: float) -> list[str]:
     """Return a note if the clip is much shorter than it says, or else if its frame rate varies."""
     tolerance_s = max(1, stated_duration_s / 10)
     if stated_duration_s - timeline.duration > tolerance_s:

@@ -144,7 +144,8 @@ def _deinterlace(image: Image.Image) -> Image.Image:
     FFmpeg's filters for this need the neighbouring frames, which a reader that seeks does not have.
     """
     width, height = image.size
-    every_other_row = (1, 0, 0, 0, 2, -0.5)  # With this affine transform, row y is taken from row 2y.
+    # This affine transform takes row y from row 2y. Pillow maps their centres, and 2 * (y + 0.5) - 0.5 is 2y + 0.5.
+    every_other_row = (1, 0, 0, 0, 2, -0.5)
     field = image.transform((width, height // 2), Image.Transform.AFFINE, every_other_row)
     from_one_field = field.resize(image.size, Image.Resampling.BILINEAR)
     difference = ImageChops.difference(image, from_one_field).convert("L").filter(ImageFilter.BoxBlur(2))

@@ -63,24 +63,24 @@ def _read_by_seeking(source: VideoSource, frame_numbers: Sequence[int]) -> Itera
         targets = [source.timestamps[frame_number] for frame_number in frame_numbers]
         wanted_timestamps = set(targets) if source.can_skip_frames else None
         frames = decode_frames(container, stream, wanted_timestamps)
-        position = source.timestamps[0]  # The timestamp that the decoder has reached.
+        decoded_up_to = source.timestamps[0]
         for target in targets:
-            start_points = _list_keyframes_before(source, target) or [position]
+            keyframes = _list_keyframes_before(source, target)
             frame = None
-            for attempt, start_point in enumerate(start_points):
-                can_decode_onward = attempt == 0 and start_point <= position
-                if not can_decode_onward:
-                    try:
-                        container.seek(start_point, stream=stream)
-                    except av.FFmpegError:
-                        return
-                    frames = decode_frames(container, stream, wanted_timestamps)
+            # A seek saves work only if a keyframe lies between the decoder and the target.
+            if not keyframes or keyframes[0] <= decoded_up_to:
                 frame = _decode_until(frames, target)
-                if frame is not None:
-                    break
+                keyframes = keyframes[1:]  # Seeking to the nearer one would only decode the same frames again.
+            while frame is None and keyframes:
+                try:
+                    container.seek(keyframes.pop(0), stream=stream)
+                except av.FFmpegError:
+                    return
+                frames = decode_frames(container, stream, wanted_timestamps)
+                frame = _decode_until(frames, target)
             if frame is None:
                 return
-            position = target
+            decoded_up_to = target
             yield frame
 
 

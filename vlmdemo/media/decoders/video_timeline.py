@@ -32,7 +32,7 @@ def read_stated_duration(container: InputContainer, stream: av.VideoStream) -> f
             # header's own, and a frame is one tick.
             ticks = max(ticks, stream.frames)
         return float(ticks * stream.time_base)
-    # Matroska and ASF state the time at which their clock ends, and it need not start at 0.
+    # Fall back on the container's duration. In Matroska and ASF, that is the end of a clock that need not start at 0.
     end = container.duration or 0
     start = max(container.start_time or 0, 0)
     return max(end - start, 0) / av.time_base
@@ -83,7 +83,7 @@ class PacketIndex:
         self._tick_s = float(stream.time_base or 0)
         self._can_clock_jump = _can_clock_jump(container)
         # AVI stamps its packets in decoding order, which B-frames make differ from the order on screen. Such
-        # timestamps tell when the picture changes, but not to which frame.
+        # timestamps give the times at which frames appear, but cannot be used to find a particular frame.
         self._has_only_decoding_order = container.format.name == "avi" and codec.has_b_frames
         self._decoder_delay = codec.reorder_depth  # How many packets the decoder holds back, to put them in order.
 
