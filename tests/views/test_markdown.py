@@ -94,7 +94,7 @@ def test_latex_is_typeset(text, tag):
     assert f"<{tag}" in render_markdown(text)
 
 
-@pytest.mark.parametrize("text", [r"$\frac{1$", r"$\nosuch{x}$", r"\(\phantom{12}\)", r"\(5 % 3\)"])
+@pytest.mark.parametrize("text", [r"$\frac{1$", r"$\nosuch{x}$", r"\(\phantom{12}\)", r"\(5 % 3\)", r"\(100 % 10\)"])
 def test_a_formula_that_would_lose_something_is_shown_as_its_source(text):
     assert "<math" not in render_markdown(text)
     assert shown(text).strip() == text

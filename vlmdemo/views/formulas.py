@@ -103,7 +103,8 @@ def _is_typeset_completely(latex: str, typeset_text: str) -> bool:
         return False
     written = Counter(character for character in _COMMAND.sub("", latex) if character.isalnum())
     # NFKC turns styled letters, such as those of \mathbb, back into the plain ones that were written.
-    typeset = Counter(normalize("NFKC", typeset_text) + typeset_text)
+    # It also changes a character such as ² that was written so. Each character takes the higher of its two counts.
+    typeset = Counter(normalize("NFKC", typeset_text)) | Counter(typeset_text)
     return written <= typeset
 
 
