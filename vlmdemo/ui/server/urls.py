@@ -219,7 +219,7 @@ def _check_file_exists(media: Media) -> None:
 @lru_cache(maxsize=16)
 def _load_preview(media: Media) -> Image.Image:
     """Decode a picture for any size but the full one. The decoder may scale it down to save time."""
-    return media.load(min_side=_MIN_PREVIEW_SIDE)
+    return media.load(min_long_side=_MIN_PREVIEW_SIDE)
 
 
 @lru_cache(maxsize=4)
