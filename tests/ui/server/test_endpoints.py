@@ -20,12 +20,13 @@ def test_only_four_endpoints_are_public_and_each_is_typed_and_described(server):
         name: " ".join(each["parameter_name"] for each in about["parameters"])
         for name, about in info["named_endpoints"].items()
     }
-    options = "budget system temperature top_p top_k presence_penalty seed max_new_tokens pruning trim closer fields"
     assert arguments == {
         "/models": "",
         "/inspect": "file model budget pages region span trim",
-        "/chat": f"prompt files history model four_bit task pages region span {options}",
-        "/compare": f"prompt columns files task pages region span {options}",
+        "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens "
+        "top_k presence_penalty pruning region span trim closer fields",
+        "/compare": "prompt columns files task pages system max_new_tokens "
+        "budget temperature top_p top_k presence_penalty seed pruning region span trim closer fields",
     }
     assert not info["unnamed_endpoints"]
     for about in info["named_endpoints"].values():
