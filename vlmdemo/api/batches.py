@@ -17,7 +17,7 @@ def make_batch(
 ) -> Batch:
     """Read the questions from a folder or a table, and return a batch that has not run yet.
 
-    `arguments` are the remaining arguments of the command or the function, which both give them the same names.
+    `arguments` holds `sweep`, `prompts`, `task`, `metric`, `limit` and `encoding`.
     """
     if arguments["sweep"]:
         columns = [variant for column in columns for variant in expand_sweep(column)]
@@ -31,15 +31,15 @@ def make_batch(
         columns_have_prompts=all(column.prompt for column in columns),
     )
     questions, notes = read_source(source, spec, out)
-    return Batch(questions, list(columns), options, out, str(source), spec, notes)
+    return Batch(questions, list(columns), options, out=out, source=str(source), spec=spec, notes=notes)
 
 
 def make_standing_line(standing: Standing) -> dict[str, Any]:
-    """Return one column's results over the whole batch, as `vlmdemo.batch()` gives them in `columns`."""
+    """Return a column's standing, which is its totals over the batch, as `vlmdemo.batch()` gives it in `columns`."""
     score = standing.score
     return {
         "column": standing.spec,
-        "correct": score.mean if score else None,
+        "correct": score.mean if score else None,  # From 0 to 1.
         "interval": [score.low, score.high] if score else None,
         "fields": {name: right / count for name, (right, count) in standing.fields.items()},
         "seconds": standing.seconds,

@@ -31,13 +31,13 @@ Arguments = Mapping[str, Any]
 _UPDATE_INTERVAL_S = 0.1
 
 
-def validate_arguments(function: Any, arguments: Arguments, skip: Collection[str] = ()) -> dict[str, Any]:
-    """Return the arguments, converted to the types in the function's annotations. Neither Python nor Gradio checks.
+def validate_arguments(function_or_class: Any, arguments: Arguments, skip: Collection[str] = ()) -> dict[str, Any]:
+    """Return the arguments, converted to the annotated types. Neither Python nor Gradio enforces those types itself.
 
-    One that does not fit raises UserError. Names that are in `skip`, or that the function lacks, are left out.
+    One that does not fit raises UserError. Names that are in `skip`, or that have no annotation, are left out.
     """
     validated = {}
-    for name, annotation in function.__annotations__.items():
+    for name, annotation in function_or_class.__annotations__.items():
         if name in skip or name not in arguments:
             continue
         try:
@@ -67,7 +67,7 @@ def build_question(
     task: str | None = None,
     region: Region | None = None,
 ) -> Turn:
-    """Open the files, and return the user's turn. The prompt and the task come from a caller, so they are checked."""
+    """Return the turn that `make_question` makes, after checking that the caller's prompt and task are text."""
     validate_arguments(build_question, {"prompt": prompt, "task": task})
     return make_question(prompt, files, settings, pages, task, region=region)
 
@@ -95,13 +95,14 @@ def stream_answers(engine: "Engine", conversation: Conversation, question: Turn)
     A column that fails has `error` in its line, and does not stop the others.
     """
     conversation.ask(question)
-    next_update_s = 0.0
+    next_update_at_s = 0.0
     with closing(conversation.run(engine)) as steps:
         for _ in steps:
+            # The final state is yielded once, after the loop.
             is_answering = conversation.first_unanswered_turn < len(conversation)
-            if is_answering and time.monotonic() >= next_update_s:
+            if is_answering and time.monotonic() >= next_update_at_s:
                 yield _make_column_lines(conversation)
-                next_update_s = time.monotonic() + _UPDATE_INTERVAL_S
+                next_update_at_s = time.monotonic() + _UPDATE_INTERVAL_S
     yield _make_column_lines(conversation)
 
 

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 
 Json = dict[str, Any]
 
+# The subtype becomes a file's suffix, so only a few letters and digits of it are taken.
 _DATA_URL_PREFIX = re.compile(r"data:\w+/(?P<subtype>[a-z0-9]{1,8})?[^,]{0,100};base64,", re.IGNORECASE)
 _ANY_OBJECT_SCHEMA = {"type": "object", "properties": {}, "additionalProperties": True}
 
@@ -88,7 +89,7 @@ class CompletionRequest(BaseModel):
     seed: int | None = None
     stop: str | list[str] | None = None
     response_format: _Format | None = None
-    # These are not supported. They would change the answer, so they are refused and not ignored.
+    # These are not supported, apart from n=1. Ignoring them would give a wrong answer, so they are refused.
     n: int | None = None
     tools: list[Any] | None = None
     logprobs: bool | None = None
@@ -163,7 +164,7 @@ def _save_data_url(url: str, folder: Path) -> Path:
 def _build_options(request: CompletionRequest, settings: Settings) -> Options:
     values = request.model_dump(include=set(OPTIONS_BY_NAME))
     if request.top_k is not None and request.top_k < 0:
-        values["top_k"] = 0  # Clients of vLLM send -1 for all tokens.
+        values["top_k"] = 0  # Clients of vLLM send -1 to turn top-k off.
     max_tokens = request.max_completion_tokens or request.max_tokens
     if max_tokens is not None:
         values["max_new_tokens"] = min(max_tokens, settings.max_answer_tokens)
@@ -207,6 +208,7 @@ def stream_chunks(
             if has_hit_stop:
                 break
             content = _hold_back_partial_marker(text, stops)
+            # Sent text cannot be taken back, and the final reasoning has neither its closing tag nor the space before.
             reasoning = _hold_back_partial_marker(answer.reasoning, [CLOSE_REASONING]).rstrip()
             yield chunker.make_chunk(content, reasoning)
     if exchange.error:

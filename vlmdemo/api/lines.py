@@ -15,10 +15,13 @@ Line = dict[str, Any]
 
 
 def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
-    """Return how a model cuts up one picture, page or clip. A `budget` of None stands for the released one."""
+    """Return how a model resizes and tiles one picture, page or clip.
+
+    "Released" means as the model's own processor does it, with no budget of ours. A `budget` of None stands for that.
+    """
     media = visual.media
     layout = visual.layout
-    width, height = media.whole.size
+    width, height = media.whole.size  # Before any region was cut from it.
     line: Line = {
         "page": media.page,
         "model": checkpoint.id,
@@ -43,22 +46,22 @@ def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None)
 
 
 def make_answer_line(exchange: Exchange) -> Line:
-    """Return the line of an answer that has ended: its question, its record and its tokens."""
+    """Return the line of an answer that has ended: its question, text, marks, statistics and tokens."""
     answer = exchange.answer
-    started = answer.started
-    assert started is not None
+    start_event = answer.started
+    assert start_event is not None
     token_details: Line = {
         "token_ids": answer.token_ids,
         "probabilities": [round(token.probability, 5) for token in answer.tokens],
-        "sent": started.prompt,
+        "sent": start_event.prompt,  # The whole prompt, with each run of visual tokens collapsed.
     }
-    if started.is_remote:
-        token_details = dict.fromkeys(token_details, None)  # A server tells none of these.
+    if start_event.is_remote:
+        token_details = dict.fromkeys(token_details, None)  # A remote model's server reports none of these.
     return {"prompt": exchange.question.text} | make_answer_record(exchange) | token_details
 
 
 def make_progress_line(exchange: Exchange, model: str) -> Line:
-    """Return the line of an answer at any moment. Until it has ended well, that has only the text so far."""
+    """Return an answer's full line if it has ended with no error, or else its text so far with its status."""
     answer = exchange.answer
     if answer.finish and answer.started and not exchange.error:
         return make_answer_line(exchange)

@@ -2,6 +2,8 @@
 
 They read the same settings as the commands do, once, on first use, and they all share one engine. The engine is
 imported late, so that `inspect` does not load torch.
+
+Arguments that look unused are passed on through `locals()`: see `calls.py`. docs/api.md describes them for users.
 """
 
 import hashlib
@@ -22,7 +24,8 @@ from PIL import Image, ImageOps
 from vlmdemo.api import calls
 from vlmdemo.api.lines import make_answer_line
 from vlmdemo.chat.column import Column
-from vlmdemo.chat.conversation import Conversation, Thread
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.proxies import exempt_loopback
@@ -40,7 +43,8 @@ if TYPE_CHECKING:
 
 File = str | os.PathLike[str] | Image.Image
 Fields = str | Sequence[str] | dict[str, Any]  # Names, or a JSON Schema.
-Numbers = Sequence[float] | str | None
+# A region's corners in pixels, or a span's start and end in seconds. As text, they have commas between them.
+Coordinates = Sequence[float] | str | None
 
 T = TypeVar("T")
 
@@ -57,7 +61,7 @@ def models() -> list[dict[str, Any]]:
     from vlmdemo.engine.offers import describe_model, list_offered_models
 
     settings = _get_settings()
-    names = list_offered_models(settings) + list_added_names()
+    names = list_offered_models(settings) + list_added_names()  # The latter are on servers added by address.
     return [asdict(describe_model(resolve(name), _get_engine().pool, settings)) for name in names]
 
 
@@ -67,11 +71,14 @@ def inspect(
     model: str | None = None,
     budget: int | str = "auto",
     pages: str = "",
-    region: Numbers = None,
-    span: Numbers = None,
+    region: Coordinates = None,
+    span: Coordinates = None,
     trim: bool = False,
 ) -> list[dict[str, Any]]:
-    """Return how a model, or else one of each family, cuts up each page of a file. No weights are needed."""
+    """Return how a model resizes and tiles each page of a file. No weights are needed.
+
+    With no `model`, one model of each family is used.
+    """
     arguments = dict(locals())
     settings = _get_settings()
     path = _make_path(file)
@@ -81,7 +88,12 @@ def inspect(
 
 
 class Chat:
-    """A conversation with one model, which is this machine's default unless it is named."""
+    """A conversation with one model. With no `model`, it uses this machine's default.
+
+    `trim` leaves out the blank margins of pictures. `closer` asks again about the part of a picture that the model
+    attended to, and keeps the surest answer. `pruning` is the share of a video's tokens to drop. `fields` makes each
+    answer a JSON object.
+    """
 
     def __init__(
         self,
@@ -106,14 +118,14 @@ class Chat:
         model_id = _get_engine().default_model if model is None else resolve(str(model)).id
         column = Column(model_id, settings.four_bit if four_bit is None else four_bit)
         self._conversation = Conversation([column], self._options)
-        self._conversation.client = str(id(self))
+        self._conversation.client = str(id(self))  # Each chat gets its own fair share of the device.
         # The reference is weak, so that a stream is closed as soon as its caller drops it.
         self._latest_stream: weakref.ref[Generator[str, None, None]] | None = None
 
     @property
     def answers(self) -> list[dict[str, Any]]:
         """All the answers so far, as `ask` returns them."""
-        return [make_answer_line(exchange) for exchange in self._thread if exchange.answer.finish]
+        return [make_answer_line(exchange) for exchange in self._exchanges if exchange.answer.finish is not None]
 
     def ask(
         self,
@@ -121,16 +133,20 @@ class Chat:
         *files: File,
         task: str | None = None,
         pages: str = "",
-        region: Numbers = None,
-        span: Numbers = None,
+        region: Coordinates = None,
+        span: Coordinates = None,
         trim: bool | None = None,
         closer: bool | None = None,
     ) -> dict[str, Any]:
-        """Return the answer, with its `text`, `marks` and figures. `trim` and `closer` hold for this one alone."""
+        """Return the answer, with its `text`, its `marks`, and its token counts and timings.
+
+        `region` crops each file to a box, and `span` cuts each clip to a range of seconds. `trim` and `closer`
+        override the chat's options for this question alone.
+        """
         pieces = self.stream(prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer)
         for _ in pieces:
             pass
-        return make_answer_line(self._thread[-1])
+        return make_answer_line(self._exchanges[-1])
 
     def stream(
         self,
@@ -138,20 +154,21 @@ class Chat:
         *files: File,
         task: str | None = None,
         pages: str = "",
-        region: Numbers = None,
-        span: Numbers = None,
+        region: Coordinates = None,
+        span: Coordinates = None,
         trim: bool | None = None,
         closer: bool | None = None,
     ) -> Iterator[str]:
         """Yield the answer's text, piece by piece. Dropping the stream stops the model, and keeps what has come."""
 
+        # This is an inner generator because it needs a reference to itself, which is made below before it first runs.
         def generate_pieces() -> Generator[str, None, None]:
             options = self._override_switches(trim=trim, closer=closer)
             paths = [_make_path(file) for file in files]
             question = calls.build_question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
             self._close_latest_stream()
             self._latest_stream = stream_reference
-            self._conversation.shared = options
+            self._conversation.shared = options  # The options for all its columns, of which a chat has one.
             yield from self._answer(question)
 
         stream = generate_pieces()
@@ -159,7 +176,7 @@ class Chat:
         return stream
 
     @property
-    def _thread(self) -> Thread:
+    def _exchanges(self) -> list[Exchange]:
         return self._conversation.threads[0]
 
     def _override_switches(self, **switches: bool | None) -> Options:
@@ -176,7 +193,7 @@ class Chat:
     def _answer(self, question: Turn) -> Generator[str, None, None]:
         """Yield the answer's new text as it comes. If it fails or has no token, the question is taken back."""
         self._conversation.ask(question)
-        exchange = self._thread[-1]
+        exchange = self._exchanges[-1]
         yielded_chars = 0
         try:
             with closing(self._conversation.run(_get_engine())) as steps:
@@ -198,8 +215,8 @@ def side_by_side(
     columns: Sequence[str],
     task: str | None = None,
     pages: str = "",
-    region: Numbers = None,
-    span: Numbers = None,
+    region: Coordinates = None,
+    span: Coordinates = None,
     budget: int | str = "auto",
     system: str = "",
     temperature: float | None = None,
@@ -213,12 +230,15 @@ def side_by_side(
     closer: bool = False,
     fields: Fields = "",
 ) -> list[dict[str, Any]]:
-    """Put one question to several columns, each written `ID,4bit,budget=N`. A column that fails has `error`."""
+    """Put one question to several models, and return their answers. One that fails has `error`.
+
+    Each of `columns` is a model with its own settings, written `ID,4bit,budget=N`.
+    """
     options = calls.build_options(locals())
     if isinstance(columns, str) or not columns:
         raise UserError('columns must be a list, such as ["owner/name", "owner/name,4bit"].')
     conversation = Conversation([Column.parse(spec) for spec in columns], options)
-    conversation.client = str(id(conversation))
+    conversation.client = str(id(conversation))  # Each call gets its own fair share of the device.
     paths = [_make_path(file) for file in files]
     question = calls.build_question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
     latest_lines: list[dict[str, Any]] = []
@@ -245,7 +265,9 @@ def batch(
 ) -> dict[str, Any]:
     """Run or resume a batch on a folder or a table.
 
-    Return its `verdict`, `columns`, `results` and `notes`, and the path of its `report`.
+    `columns` are the models to compare, as in `side_by_side`. `sweep` tries each at three budgets, and in 4-bit too.
+    Return the `verdict` that compares the columns, the `columns`' totals, the `results`, the `notes` and the path of
+    the `report`.
     """
     arguments = calls.validate_arguments(batch, locals(), skip=("source", "out"))
 
@@ -289,8 +311,9 @@ def _run_once(create: Callable[[], T]) -> Callable[[], T]:
 
 @_run_once
 def _get_settings() -> Settings:
+    """Load the settings, and make the models in the settings file known by their names."""
     settings = load_settings()
-    if settings.found_file:
+    if settings.found_file:  # The caller did not name this file, and may not know that it is in use.
         log.warning(describe_found_file(settings))
     use_entries(settings.entries, settings.servers_file)
     exempt_loopback(settings)

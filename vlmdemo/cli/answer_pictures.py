@@ -27,7 +27,7 @@ def save_answer_pictures(
     exchange: Exchange, engine: "Engine", attention_words: list[str], folder: Path, output: Output
 ) -> dict[str, Any]:
     """Save the answer's pictures, and return their paths as the fields that `ask --json` adds for them."""
-    request = exchange.shown_request
+    request = exchange.shown_request  # A closer look makes several requests. This one gave the answer.
     visuals = exchange.visuals
     paths: dict[str, Any] = {
         "pictures": [
@@ -53,7 +53,8 @@ def save_answer_pictures(
 
 def _save_crops(visual: Visual, model: str, folder: Path) -> list[str]:
     """Save the crops as the vision tower gets them. For a clip, these are those of its first frames."""
-    crops = load_pixels(resolve(model)).render_pictures(visual, 0)
+    preprocessor = load_pixels(resolve(model))
+    crops = preprocessor.render_pictures(visual, group=0)
     return [
         save_picture(crop, folder, visual.media.name, short_name(model), f"crop {number}")
         for number, crop in enumerate(crops, 1)
@@ -61,7 +62,7 @@ def _save_crops(visual: Visual, model: str, folder: Path) -> list[str]:
 
 
 def _save_overlays(exchange: Exchange, folder: Path, subject: str, attention: Attention | None = None) -> list[str]:
-    """Save each input that has marks, or with `attention`, each input with that drawn over it."""
+    """Save the inputs with the answer's marks drawn over them. If `attention` is given, draw that instead."""
     model_name = short_name(exchange.shown_request.model)
     captions = [f"{model_name}: {subject}", f"Asked: {exchange.question.text[:_MAX_CAPTION_CHARS]}"]
     marks = () if attention else exchange.grounding_result.marks
@@ -82,7 +83,8 @@ def _find_token(word: str, answer: Answer) -> int | None:
     token_texts = [token.text for token in answer.tokens]
     whole_text = "".join(token_texts)
     at_word_start = re.compile(rf"(?<![a-z0-9]){re.escape(word)}", re.IGNORECASE)
-    match = at_word_start.search(whole_text, whole_text.rfind(answer.text))
+    answer_start = whole_text.rfind(answer.text)  # Any reasoning comes before this.
+    match = at_word_start.search(whole_text, pos=answer_start)
     if match is None:
         return None
     token_ends = list(accumulate(len(text) for text in token_texts))

@@ -23,11 +23,12 @@ if TYPE_CHECKING:
     _Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 _MAX_PORT = 65535
-_ROOT_PATH = re.compile(r"/?([\w~-][\w.~@-]*/)*([\w~-][\w.~@-]*)?", re.ASCII)  # No segment begins with a dot or an @.
+_PATH_SEGMENT = r"[\w~-][\w.~@-]*"  # It cannot begin with an @ or a dot, which rules out "..".
+_ROOT_PATH = re.compile(rf"/?({_PATH_SEGMENT}/)*({_PATH_SEGMENT})?", re.ASCII)
 
 
-def _define_option_flag(option: Option) -> dict[str, Any]:
-    """Return the arguments for `add_argument` that make an option's flag."""
+def _make_flag_keywords(option: Option) -> dict[str, Any]:
+    """Return the keywords for `add_argument` that make an option's flag."""
     if option.is_switch:
         return {"action": "store_true", "help": option.help}
     return {
@@ -38,7 +39,7 @@ def _define_option_flag(option: Option) -> dict[str, Any]:
     }
 
 
-_OPTION_FLAGS = {option.flag: _define_option_flag(option) for option in SHARED_OPTIONS}
+_OPTION_FLAGS = {option.flag: _make_flag_keywords(option) for option in SHARED_OPTIONS}
 
 # The flags that several commands have, each with its arguments for `add_argument`.
 _SHARED_FLAGS: dict[str, dict[str, Any]] = {
@@ -74,7 +75,7 @@ _EXCERPT_FLAGS = ("--pages", "--region", "--span")
 
 
 def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
-    """Return a command line's arguments, and the settings as they change them. A wrong call exits with status 2.
+    """Return a command line's arguments, and the settings with its flags applied. A wrong call exits with status 2.
 
     Besides the flags' values, the arguments have `command`, and `options`, which is an `Options`.
     """
@@ -220,7 +221,7 @@ def _parse_url(text: str) -> str:
 
 
 def _convert_and_check(arguments: argparse.Namespace) -> None:
-    """Replace the texts among the arguments by what they stand for, and refuse flags that do not go together."""
+    """Parse the arguments that are still text, in place, and refuse flags that do not go together."""
     if "budget" in arguments:
         arguments.budget = parse_budget(arguments.budget)
     if "schema" in arguments and arguments.schema:
@@ -260,9 +261,9 @@ def _read_schema(file: str) -> str:
 
 
 def _check_ask(arguments: argparse.Namespace) -> None:
-    has_file_flags = bool(arguments.region or arguments.trim or arguments.closer)
+    needs_file = bool(arguments.region or arguments.trim or arguments.closer)
     if arguments.repeat:
-        has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, has_file_flags])
+        has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, needs_file])
         if arguments.prompt is not None or has_other_flags:
             raise UserError("--repeat takes the question, the model and its settings from the saved file.")
         return
@@ -277,7 +278,7 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("There is nothing to ask: a prompt is empty and has no file.")
     if _is_file_name(arguments.prompt):
         raise UserError(f'The prompt comes first, and {arguments.prompt} is a file. To send it alone, give "".')
-    if has_file_flags and not arguments.files:
+    if needs_file and not arguments.files:
         raise UserError("--region, --span, --trim and --closer work on a file, and none is given.")
     if arguments.attention and not (arguments.out and arguments.files):
         raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")

@@ -87,7 +87,7 @@ class _AskCommand:
                 self.output.failure(error, file=file)
         if not self.output.failed:
             try:
-                check_range_applies(media, arguments.pages)
+                check_range_applies(media, pages=arguments.pages)
             except UserError as error:
                 self.output.failure(error, file=arguments.files[0])
         return media
@@ -103,7 +103,7 @@ class _AskCommand:
             conversation.ask(question)
             exchange = thread[-1]
             with closing(conversation.run(engine)) as steps:
-                self._stream_answer(exchange, (event for _, event in steps), with_notes=len(thread) == 1)
+                self._stream_answer(exchange, (event for _, event in steps), with_input_notes=len(thread) == 1)
             self._report_answer(exchange, engine, command=make_command(thread, arguments.files))
 
     def _repeat_saved(self) -> None:
@@ -124,7 +124,7 @@ class _AskCommand:
                     self.output.failure(error, model=earlier.request.model if earlier.request else None)
 
     def _check_saved_has(self, noun: str, number: int | None, count: int) -> None:
-        """Raise a UserError unless there is a column or turn of this number, counted from 1. None means the last."""
+        """Raise a UserError unless there is a column or turn of this number, counted from 1. With None, any will do."""
         if number is None:
             number = count
         if not 1 <= number <= count:
@@ -138,9 +138,10 @@ class _AskCommand:
             raise UserError("That question was saved with no answer, so there is none to repeat.")
         four_bit_method = started.four_bit_method or self._settings.four_bit_method
         engine = _start_engine(replace(self._settings, four_bit_method=four_bit_method))
+        # The resolved request has the budget, sampling and seed that the saved answer really used.
         exchange = Exchange(earlier.question, request=earlier.resolved_request)
         with closing(exchange.run(_answer_again(earlier, engine))) as events:
-            self._stream_answer(exchange, events, with_notes=len(request.turns) == 1)
+            self._stream_answer(exchange, events, with_input_notes=len(request.turns) == 1)
 
         is_same_text = exchange.answer.text == earlier.answer.text
         self._report_answer(exchange, engine, same_text=is_same_text)
@@ -150,8 +151,8 @@ class _AskCommand:
         remarks += [f"{name} was {before[name]} and is {now[name]}" for name in before if before[name] != now[name]]
         self.output.note("; ".join(remarks) + ".")
 
-    def _stream_answer(self, exchange: Exchange, events: Iterable[Event], with_notes: bool) -> None:
-        """Print the answer as it comes, and raise its error if it fails. `with_notes` prints those on its inputs."""
+    def _stream_answer(self, exchange: Exchange, events: Iterable[Event], with_input_notes: bool) -> None:
+        """Print the answer as it comes, and raise its error if it fails."""
         answer = exchange.answer
         printed_chars = 0
         for event in events:
@@ -160,8 +161,10 @@ class _AskCommand:
             elif self.output.as_json:
                 continue
             elif isinstance(event, Started):
-                if with_notes and not answer.tokens:  # A server sends the event again at the end.
-                    for note in (answer.first_look.started or event).notes:
+                if with_input_notes and not answer.tokens:  # A server sends the event again at the end.
+                    # With --closer, the event may be about a region. The first look is about the user's own inputs.
+                    first_started = answer.first_look.started or event
+                    for note in first_started.notes:
                         self.output.note(note.text)
             elif text := answer.text:
                 self.output.end_progress()
@@ -173,10 +176,10 @@ class _AskCommand:
             raise UserError(exchange.error)
 
     def _report_answer(self, exchange: Exchange, engine: "Engine", **extra_fields: Any) -> None:
-        """Save what was asked for of a finished answer, and print its JSON line or else its figures and notes."""
+        """Handle --out and --code for a finished answer. Then print its JSON line, or its statistics and notes."""
         arguments = self._arguments
         if not self.output.as_json:
-            self.output.result({}, "")  # This ends the streamed line.
+            self.output.end_line()
         picture_paths = {}
         if arguments.out:
             picture_paths = save_answer_pictures(exchange, engine, arguments.attention, arguments.out, self.output)
@@ -195,7 +198,7 @@ class _AskCommand:
 
 
 def _start_engine(settings: Settings) -> "Engine":
-    from vlmdemo.engine.engine import Engine  # It is imported only now, so that no refusal waits for torch.
+    from vlmdemo.engine.engine import Engine  # Imported late, so that bad input is reported before torch loads.
 
     return Engine(settings)
 
@@ -205,7 +208,8 @@ def _answer_again(earlier: Exchange, engine: "Engine") -> Generator[Event, None,
     request = earlier.resolved_request
     closer = earlier.answer.closer
     if closer and closer.chosen:
-        return engine.answer(request, CloserStart(closer.answers[0], ChosenRegion(closer.input, closer.regions[0])))
+        region = ChosenRegion(input_index=closer.input, region=closer.regions[0])
+        return engine.answer(request, CloserStart(first_answer=earlier.answer.first_look, chosen_region=region))
     return engine.answer(request)
 
 
@@ -214,10 +218,11 @@ def _list_closing_notes(exchange: Exchange) -> list[str]:
     answer = exchange.answer
     assert answer.started is not None
     notes = [
+        # A server reports its token count last, so only then is it known to disagree with our layouts.
         *(note.text for note in answer.started.notes if note.kind == "server_layout"),
         *describe_closer_looks(answer),
         exchange.grounding_result.note,
-        explain_cut_answer(answer, "--max-new-tokens"),
+        explain_cut_answer(answer, "--max-new-tokens"),  # If a limit ended it.
         _advise_after_loop(exchange),
     ]
     return [str(note) for note in notes if note]

@@ -18,7 +18,10 @@ from vlmdemo.media import Media, cut_region, open_media
 from vlmdemo.views.detail import render_detail_chart
 from vlmdemo.views.summary import describe_layout
 
-_MAX_LISTED_TIMES = 12
+# A long list of frame times is shortened to its first and its last ones, with an ellipsis between them.
+_FIRST_TIMES = 9
+_LAST_TIMES = 2
+_MAX_LISTED_TIMES = _FIRST_TIMES + 1 + _LAST_TIMES
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
@@ -65,7 +68,7 @@ def _format_layout(visual: Visual, checkpoint: Checkpoint, record: dict[str, Any
     if visual.layout.frames:
         times = [f"{time:.1f}" for time in visual.layout.times]
         if len(times) > _MAX_LISTED_TIMES:
-            times = [*times[:9], "…", *times[-2:]]
+            times = [*times[:_FIRST_TIMES], "…", *times[-_LAST_TIMES:]]
         facts["Times"] = ", ".join(times) + " s"
     if "picture" in record:
         facts["Picture"] = record["picture"]

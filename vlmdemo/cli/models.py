@@ -32,7 +32,8 @@ def run(arguments: Namespace, settings: Settings) -> int:
         print(f"{pool.device.name}, {memory} of memory available. * is the default.\n")
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
     models = settings.models or [*list_offered_models(settings), *list_added_names()]
-    settings = replace(settings, models=())  # Here --model chooses the rows, and does not make a model the default.
+    # --model only chooses the rows. Left in the settings, it would also mark its first model as the default.
+    settings = replace(settings, models=())
     previous_family = None
     for model in models:
         try:

@@ -16,7 +16,7 @@ _BAR_WIDTH = 20
 
 
 def printable(text: str) -> str:
-    """Return the text without control characters, by which a model or a file's name could steer the terminal."""
+    """Replace the text's control characters, with which a model or a file's name could steer the terminal."""
     return _UNPRINTABLE.sub("\ufffd", text)
 
 
@@ -26,12 +26,17 @@ class Output:
     def __init__(self, as_json: bool) -> None:
         self.as_json = as_json
         self.failed = False  # Whether `failure` has been called, so that the exit status is 1.
-        self._stage = ""  # That of the progress that was printed last, unless other output has followed.
+        self._stage = ""  # The stage of the latest progress line. Any other output clears it.
 
     def result(self, record: dict[str, Any], text: str) -> None:
         """Print one result: the record with --json, and otherwise the text."""
         self.end_progress()
         print(json.dumps(record) if self.as_json else printable(text), flush=True)
+
+    def end_line(self) -> None:
+        """End a line of text that was streamed to standard output."""
+        self.end_progress()
+        print(flush=True)
 
     def note(self, text: str) -> None:
         self.end_progress()

@@ -32,13 +32,14 @@ def run(arguments: Namespace, settings: Settings) -> int:
     check_proxies()
     if settings.share and not settings.login:
         settings = _protect_link(settings)
-    if not (settings.on_loopback or settings.shares_keys):
+    may_visitors_spend_keys = settings.on_loopback or settings.shares_keys
+    if not may_visitors_spend_keys:
         settings = _withhold_keys(settings)
     if not settings.is_private:
         settings = _hide_settings_folder(settings)
-    use_entries(settings.entries, settings.servers_file)
+    use_entries(settings.entries, settings.servers_file)  # Again, since the entries may have changed above.
     if settings.zero_gpu:
-        # Hugging Face's advice against spikes of memory there. It is read once, when torch starts.
+        # Hugging Face advises this against spikes of memory on its ZeroGPU Spaces. torch reads it once, as it starts.
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
         import_module("spaces")  # It must be imported before anything can touch CUDA.
     from vlmdemo.ui.app import launch
@@ -63,7 +64,7 @@ def _protect_link(settings: Settings) -> Settings:
         return settings
     password = secrets.token_urlsafe(12)
     print(f"* Log in as {_GUEST}, with the password: {password}", flush=True)
-    # Whoever gets the next link must not find the chats of this one's visitors.
+    # No history is stored, so that the visitors of a later link cannot find the chats of these visitors.
     return replace(settings, login=((_GUEST, password),), login_is_shared=True, history=False)
 
 
@@ -78,13 +79,15 @@ def _withhold_keys(settings: Settings) -> Settings:
             f"key. Set VLMDEMO_LOGIN=name:password, or allow it with --public (the setting public).{instead}",
             file=sys.stderr,
         )
-    # With no model left to name, the file's other entries would become the list.
-    entries = tuple(entry for entry in settings.entries if offered and not uses_api_key(entry.name))
+    if not offered:
+        # When `models` is empty, `Settings.listed` falls back on the entries, which the owner did not choose to offer.
+        return replace(settings, models=(), entries=())
+    entries = tuple(entry for entry in settings.entries if not uses_api_key(entry.name))
     return replace(settings, models=offered, entries=entries)
 
 
 def _hide_settings_folder(settings: Settings) -> Settings:
-    """Return settings whose file goes by its name alone in the commands that visitors are shown."""
+    """Remove the folder from each entry's path to the settings file, which visitors see in printed commands."""
     entries = tuple(replace(entry, file=Path(entry.file).name if entry.file else None) for entry in settings.entries)
     return replace(settings, entries=entries)
 

@@ -1,1 +1,1 @@
-"""What every other package uses: settings, errors, notes, units and the bundled files."""
+"""What every other package uses: settings, options, errors, notes, units and the bundled files."""

@@ -5,7 +5,7 @@ from functools import cache
 from pathlib import Path
 
 _PACKAGE = Path(__file__).parents[1]
-# A wheel has them inside the package, and a checkout beside it.
+# A wheel has the assets and the manual inside the package, and a checkout beside it.
 _ROOT = _PACKAGE if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent
 ASSETS = _ROOT / "assets"
 MANUAL = _ROOT / "docs"

@@ -6,7 +6,7 @@ class UserError(Exception):
 
 
 class FileError(UserError):
-    """A file that opened well could not be decoded later."""
+    """A file was opened, but decoding its content failed later."""
 
 
 class Unable(UserError):

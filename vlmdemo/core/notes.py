@@ -1,15 +1,15 @@
-"""What the user is told beside a result. Code goes by a note's kind, and never by its words."""
+"""What the user is told beside a result. To tell notes apart, test their kind and not their text."""
 
 from dataclasses import dataclass
 from typing import Literal
 
-# How a note names the budget "released". The page, which never shows that word, puts its own term in place of this one.
+# The words for the budget "released" in a note's text. The page replaces them with "the model's default".
 RELEASED_SETTING = "the released setting"
 
 NoteKind = Literal[
     "file",  # what was done to the file as it was read
-    "layout",  # how it was cut, where that is not the released way
-    "stills",  # a clip goes in as pictures
+    "layout",  # how it was tiled, if the model's own processor would do otherwise
+    "stills",  # the model gets a clip as separate pictures
     "detail",  # what the layout may lose
     "pruning",  # pruning leaves almost nothing
     "server_layout",  # a server's token count disagrees with the layouts

@@ -1,17 +1,18 @@
 """The options of a request, such as its budget, its temperature and its answer length.
 
 `OPTIONS` is the table that declares each option once, with its type, its limit and the words that describe it.
-Command-line flags, the page's controls, column specs, records, ratings, batch keys, requests to servers and exported
-scripts are all made by loops over that table. `Options` holds the values of one request.
+All code that lists options loops over that table: flags, the page's controls, requests to servers, exported scripts,
+and what is stored with answers, votes and batches. `Options` holds the values of one request.
 
 To add an option:
 
 1. Give it a row in `OPTIONS` and a field in `Options`. If it steers the choice of tokens, add it to `Sampling`.
-2. Name it in the public signatures and the stored formats, which are written out: `api/python.py`,
+2. Name it in the public signatures and the stored formats, which list the options by hand: `api/python.py`,
    `api/completions.py`, `ui/server/endpoints.py`, `chat/column.py` and `chat/stored/schema.py`.
 3. Write the code that acts on it.
 
-Its default must be None, False or "" everywhere, in `Sampling` too. It then stays out of stored data until it is set.
+A new option's default must be None, False or "", in `Sampling` too, so that it stays out of stored data until it is
+set. Only those in `_ALWAYS_STORED` may have other defaults.
 `tests/test_every_option.py` fails if any of this is missing.
 """
 
@@ -57,7 +58,7 @@ class Limit(NamedTuple):
     """The values that an option may have."""
 
     allows: Callable[[Any], bool]
-    error: str  # The message for any other value, which takes the place of the {}.
+    error: str  # The message for any other value. Its {} is filled with that value.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,9 +72,10 @@ class Option:
     help: str = ""  # `--help` shows this beside the flag.
     metavar: str | None = None  # This stands for the value in `--help`.
     limit: Limit | None = None
-    parser: Callable[[str], Any] | None = None  # This reads typed text, where `value_type` cannot.
+    parser: Callable[[str], Any] | None = None  # It reads typed text. By default, `value_type` is called.
     neutral: Any = 0  # The value that has no effect on the answer.
     needs_temperature: bool = False  # Greedy decoding ignores it.
+    # Most options are both of the next two, and a column's own value then overrides the shared one.
     is_shared: bool = True  # It can be set for a whole chat, comparison or batch.
     is_per_column: bool = True  # A column can have its own value.
     server_api: Literal["openai", "vllm"] | None = None  # The API that has an argument of this name, if any has.
@@ -260,10 +262,10 @@ OPTIONS = (
 OPTIONS_BY_NAME = {option.name: option for option in OPTIONS}
 SHARED_OPTIONS = tuple(option for option in OPTIONS if option.is_shared)
 
-_STORED_NAMES = {"prompt_template": "wording"}
+_STORED_NAMES = {"prompt_template": "wording"}  # Existing files use this key, so it cannot change.
 
-# Stored data holds these options even when they are unset. Never add to them: any further option is stored only when
-# it is set, so that adding it changes no file of a person who does not use it.
+# Stored data holds these options even when they are unset. Never add to this list: a new option is stored only when
+# it is set, so the files of people who do not use it stay the same.
 _ALWAYS_STORED = (
     "budget", "max_new_tokens", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning", "trim",
     "closer", "prompt_template", "system", "fields",
@@ -312,7 +314,7 @@ class Options:
     trim: bool = False
     closer: bool = False
     fields: str = ""  # Names or a JSON Schema, which the answer is made to fit.
-    prompt_template: str = ""  # A column's own prompt: see `apply_template`.
+    prompt_template: str = ""  # A column's own prompt: see `apply_template` in families/request.py.
 
     def __post_init__(self) -> None:
         for option in OPTIONS:
@@ -348,9 +350,10 @@ class Options:
 
 def explain_ignored_sampling(options: Options) -> str:
     """Return a note if the answer is greedy although options for random sampling are set, or else an empty string."""
-    ignored = [option for option in SAMPLING_OPTIONS if option.needs_temperature]
-    if options.temperature or all(option.is_neutral(options.get(option)) for option in ignored):
+    random_only = [option for option in SAMPLING_OPTIONS if option.needs_temperature]
+    if options.temperature or all(option.is_neutral(options.get(option)) for option in random_only):
         return ""
-    # The note is saved with its answer, so it names only options that are stored.
-    *labels, last_label = sorted(option.label.lower() for option in ignored if is_stored(option, options.get(option)))
+    # The note is saved with its answer. So an option that is added later must stay out of it until it is set.
+    named_options = [option for option in random_only if is_stored(option, options.get(option))]
+    *labels, last_label = sorted(option.label.lower() for option in named_options)
     return f"This answer is greedy: {', '.join(labels)} and {last_label} apply only with a temperature above 0."

@@ -15,12 +15,15 @@ _SCHEMES = ("http", "https", "all")
 
 
 def exempt_loopback(settings: Settings, *urls: str) -> None:
-    """If a proxy is set, add this machine to NO_PROXY, under each name that the settings or these URLs use for it."""
+    """If a proxy is set, add this machine to NO_PROXY, under each name that the settings or these URLs use for it.
+
+    This also writes the proxies themselves to the environment, since on Windows and macOS the system's own proxy
+    settings are ignored once NO_PROXY is set.
+    """
     proxies = getproxies()
     proxied_schemes = proxies.keys() & _SCHEMES
     if not proxied_schemes:
         return
-    # On Windows and macOS, the system's own proxy settings are ignored once NO_PROXY is set. So they become variables.
     for scheme in proxied_schemes:
         # Desktops write socks:// for SOCKS 5, which httpx does not know by that name.
         _set_variable(f"{scheme}_proxy", proxies[scheme].replace("socks://", "socks5://", 1))

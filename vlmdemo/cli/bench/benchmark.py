@@ -81,7 +81,7 @@ class _Benchmark:
         self._report("Measuring the prefill of a clip, whole and pruned")
         samples = _run_in_process("pruning", "measure", case)
         facts |= {"device": samples["device"][0], "tokens": samples["tokens"][0]}
-        return make_line("prefill_pruned", samples, samples, facts)
+        return make_line("prefill_pruned", ours=samples, baseline=samples, facts=facts)  # They hold both prefills.
 
     def _resolve_model(self) -> Checkpoint:
         model = self._case.model or choose_model_for_device(guess_device_kind(self._case.settings.device))
@@ -107,7 +107,8 @@ class _Benchmark:
 
     def _sample_ours(self, case: Case, names: list[str]) -> Samples:
         samples: Samples = {}
-        if names != ["decode_4bit"]:
+        needs_full_precision = names != ["decode_4bit"]
+        if needs_full_precision:
             self._report("Measuring vlmdemo")
             samples |= _run_in_process("ours", "measure", case)
         if "decode_4bit" in names:
@@ -126,7 +127,7 @@ class _Benchmark:
 
 
 def _describe_run(name: str, ours: Samples, baseline: Samples | Skipped) -> dict[str, Any]:
-    """Return the facts of how this measure was taken: the precision, and for decoding, the step and its agreement."""
+    """Return how this measure was taken: the precision, the kind of decode step, and whether both sides agreed."""
     if name == "decode_4bit":
         return {"precision": ours["precision_4bit"][0], "step": ours["step_4bit"][-1]}
     facts = {"precision": ours["precision"][0]}
@@ -138,7 +139,7 @@ def _describe_run(name: str, ours: Samples, baseline: Samples | Skipped) -> dict
 
 
 def _run_in_process(module: str, function: str, *arguments: Any) -> Any:
-    """Call a function of this package in a new process. It goes by name, so that this process never imports torch."""
+    """Call a function of this package in a new process. Only that process imports its module, and so torch."""
     with ProcessPoolExecutor(1, get_context("spawn")) as process:
         try:
             return process.submit(_call_by_name, module, function, arguments).result()

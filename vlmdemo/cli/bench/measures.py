@@ -13,7 +13,7 @@ from vlmdemo.core.settings import Settings
 # them, so there they run only if they are asked for.
 LONG_PROMPT_TOKENS = {"decode_3k": 3000, "decode_3k_sampled": 3000, "decode_32k": 32_000, "decode_32k_sampled": 32_000}
 
-# One side's values by name, one for each run. Besides measures, it holds facts such as "device" and "token_ids".
+# All the values that one side took, by name. Besides measures, it holds facts such as "device" and "token_ids".
 Samples = dict[str, list[Any]]
 Line = dict[str, Any]  # One line of `bench --json`.
 
@@ -31,18 +31,18 @@ class Measure(NamedTuple):
 
 
 MEASURES = {
-    "first_token_cold": Measure("s", "first_token_cold"),
-    "first_token_prepared": Measure("s", "first_token_cold"),
-    "first_token_follow_up": Measure("s", "first_token_follow_up"),
+    "first_token_cold": Measure("s", "first_token_cold"),  # The model is loaded, and its caches are empty.
+    "first_token_prepared": Measure("s", "first_token_cold"),  # The photo has been prefetched.
+    "first_token_follow_up": Measure("s", "first_token_follow_up"),  # A second question about the photo.
     "decode": Measure("tokens/s", "decode"),
     "decode_4bit": Measure("tokens/s", "decode"),
     "decode_sampled": Measure("tokens/s", "decode_sampled"),
-    "decode_8_at_once": Measure("tokens/s", "decode_alone", own_baseline=True),
-    "decode_busy": Measure("tokens/s", "decode_idle", own_baseline=True),
+    "decode_8_at_once": Measure("tokens/s", "decode_alone", own_baseline=True),  # The total of eight requests.
+    "decode_busy": Measure("tokens/s", "decode_idle", own_baseline=True),  # Another process keeps a core busy.
     **{name: Measure("tokens/s", name) for name in LONG_PROMPT_TOKENS},
     "peak_memory": Measure("GB", "peak_memory"),
     "video_read": Measure("s", "video_read"),
-    "prefill_pruned": Measure("s", "prefill_whole"),
+    "prefill_pruned": Measure("s", "prefill_whole"),  # A clip with most of its visual tokens dropped.
 }
 
 

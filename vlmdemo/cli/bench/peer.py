@@ -23,6 +23,7 @@ from vlmdemo.cli.bench.work import (
     GREETING,
     PHOTO,
     QUESTION,
+    REPEATS,
     Timing,
     Work,
     measure_sampled_and_long,
@@ -39,7 +40,10 @@ _NOISE_SPACING = 50  # In pixels, which is less than any crop's side.
 
 
 def find_served_model(url: str, wanted: str) -> str:
-    """Return the server's name for the wanted model: the same, the one that contains it, or the only one there is."""
+    """Return the server's name for the wanted model.
+
+    An exact match is best, then a name that contains the model's short name, and then the server's only model.
+    """
     with _connect(url) as client:
         served = [model.id for model in client.models.list()]
     if wanted in served:
@@ -68,8 +72,8 @@ def measure(case: Case, model: str) -> Samples:
             samples["first_token_cold"].append(first.first_s)
             samples["first_token_follow_up"].append(ask(Work((QUESTION, first.text, FOLLOW_UP), photo)).first_s)
             samples["decode"].append(first.tokens_per_s)
-            samples["decode"] += [ask(Work(photo=photo)).tokens_per_s for _ in range(2)]
-        samples |= measure_sampled_and_long(ask, case, repeats=3)
+            samples["decode"] += [ask(Work(photo=photo)).tokens_per_s for _ in range(REPEATS - 1)]
+        samples |= measure_sampled_and_long(ask, case, repeats=REPEATS)
         samples |= measure_under_load(ask, case)
     samples["decode_4bit"] = samples["decode"]  # A server's precision is whatever it was started with.
     return dict(samples)

@@ -14,11 +14,11 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
 
-_RATE = 0.75
+_PRUNING_RATE = 0.75  # The share of the visual tokens that is dropped.
 
 
 def measure(case: Case) -> Samples:
-    """Return the times of both prefills, and under "tokens" the visual tokens that were kept and that there were."""
+    """Return the times of both prefills, and under "tokens" the counts of kept and of all visual tokens."""
     engine = Engine(case.settings)
     question = Turn.from_user("What happens in this video?", tuple(open_media(FOLDER / "ball.mp4")))
 
@@ -32,12 +32,12 @@ def measure(case: Case) -> Samples:
         assert answer.started is not None
         return time.perf_counter() - began, answer.started.visual_tokens
 
-    time_prefill(_RATE, "Warm up.")  # This loads the model and encodes the clip.
+    time_prefill(_PRUNING_RATE, "Warm up.")  # This loads the model and encodes the clip.
     samples: Samples = defaultdict(list, device=[engine.device.name])
     for run in range(case.runs):
         # With a new system prompt each time, the clip's vision features are reused, and its KV cache is not.
         whole_s, all_tokens = time_prefill(0, f"A{run}")
-        pruned_s, kept_tokens = time_prefill(_RATE, f"B{run}")
+        pruned_s, kept_tokens = time_prefill(_PRUNING_RATE, f"B{run}")
         samples["prefill_whole"].append(whole_s)
         samples["prefill_pruned"].append(pruned_s)
         samples["tokens"].append((kept_tokens, all_tokens))

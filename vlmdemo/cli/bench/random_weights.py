@@ -21,7 +21,7 @@ def write_checkpoint(model_id: str, folder: Path, settings: Settings) -> None:
     if release is None:
         raise UserError(f"{model_id} is not in the catalog, so it cannot be built with random weights.")
     Pool(find_device(settings), settings.memory_gb).check_fits(resolve(model_id), four_bit=False)
-    disk_bytes = 2 * release.parameters
+    disk_bytes = torch.bfloat16.itemsize * release.parameters
     if shutil.disk_usage(folder).free < disk_bytes:
         raise UserError(f"{model_id} needs {show_bytes(disk_bytes)} of disk. Set TMPDIR to a larger one.")
     synthetic = release.family.synthetic(release.geometry, release.tower, release.decoder)
@@ -37,4 +37,4 @@ def write_checkpoint(model_id: str, folder: Path, settings: Settings) -> None:
             weight.fill_(0 if name.endswith("bias") else 1)
     transformers_logging.disable_progress_bar()
     model.save_pretrained(folder, max_shard_size="1GB")
-    synthetic.write(folder)  # Saving rewrote the settings files, so their released form is restored.
+    synthetic.write(folder)  # Saving rewrote the configuration files, so their released form is restored.

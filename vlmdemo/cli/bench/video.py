@@ -18,6 +18,9 @@ _FPS = 30
 _SECONDS = 120
 _FRAMES_READ = 32
 _MIN_RUNS = 3
+# The pan follows a sine across and a cosine down, at these frames a radian.
+_PAN_X_FRAMES = 90
+_PAN_Y_FRAMES = 140
 
 
 def write_clip(path: Path, seconds: int = _SECONDS, size: tuple[int, int] = _SIZE) -> None:
@@ -32,8 +35,8 @@ def write_clip(path: Path, seconds: int = _SECONDS, size: tuple[int, int] = _SIZ
         stream.thread_type = "AUTO"
         for number in range(seconds * _FPS):
             # The frame's corner, in the colour planes' pixels.
-            x = int(width / 4 * (1 + np.sin(number / 90)))
-            y = int(height / 4 * (1 + np.cos(number / 140)))
+            x = int(width / 4 * (1 + np.sin(number / _PAN_X_FRAMES)))
+            y = int(height / 4 * (1 + np.cos(number / _PAN_Y_FRAMES)))
             frame_luma = luma[2 * y : 2 * y + height, 2 * x : 2 * x + width]
             frame_chroma = chroma[:, y : y + height // 2, x : x + width // 2]
             planes = np.concatenate([frame_luma, frame_chroma.reshape(-1, width)])

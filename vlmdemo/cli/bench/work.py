@@ -19,6 +19,7 @@ PHOTO = FOLDER / "chelsea.png"
 QUESTION = "Describe this image in detail."
 FOLLOW_UP = "What is in the background?"
 MIN_TIMED_TOKENS = 16  # The speed of a shorter answer does not count.
+REPEATS = 3  # How often a decoding speed is taken in each run.
 
 _TEMPERATURE = 0.7
 _STORY = "Write a long story about a lighthouse keeper."
@@ -44,7 +45,7 @@ class Work(NamedTuple):
     temperature: float = 0.0  # There is never a top-k or a top-p.
     seed: int = 0
     max_tokens: int = 40
-    visitor: str = ""
+    visitor: str = ""  # The engine keeps caches, and a fair share of the device, for each visitor.
 
     def list_messages(self) -> list[tuple[Literal["user", "assistant"], str]]:
         """Return the role and the text of each message."""
@@ -86,7 +87,11 @@ def measure_sampled_and_long(ask: Ask, case: Case, repeats: int) -> Samples:
         prompt = _write_long_prompt(str(case.model), LONG_PROMPT_TOKENS[name]) if name in LONG_PROMPT_TOKENS else None
         if prompt:
             works[name] = Work((prompt,), photo=None, temperature=_TEMPERATURE if name.endswith("_sampled") else 0)
-    return {name: [ask(work._replace(seed=seed)).tokens_per_s for seed in seeds] for name, work in works.items()}
+    samples: Samples = {}
+    for name, work in works.items():
+        timings = [ask(work._replace(seed=seed)) for seed in seeds]
+        samples[name] = [timing.tokens_per_s for timing in timings]
+    return samples
 
 
 def _write_long_prompt(model: str, tokens: int) -> str | None:
@@ -104,7 +109,7 @@ def measure_under_load(ask: Ask, case: Case) -> Samples:
     Each alternates with the same work without the load, since a machine's speed drifts.
     """
     samples: Samples = defaultdict(list)
-    for _ in range(3 * case.runs):
+    for _ in range(REPEATS * case.runs):
         if "decode_8_at_once" in case.measures:
             samples["decode_alone"].append(_measure_throughput(ask, 1))
             samples["decode_8_at_once"].append(_measure_throughput(ask, _CONCURRENT_REQUESTS))
@@ -126,7 +131,7 @@ def _measure_throughput(ask: Ask, requests: int) -> float:
 
 @contextmanager
 def _keep_a_core_busy() -> Iterator[None]:
-    # The pauses let the engine's number of threads follow the change in load.
+    # The engine fits its number of threads to the free cores. The pauses give it time to do so.
     with subprocess.Popen([sys.executable, "-c", _BUSY_PROGRAM], stdin=subprocess.PIPE):
         time.sleep(1)
         yield

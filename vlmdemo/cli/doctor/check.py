@@ -13,20 +13,20 @@ class Finding(NamedTuple):
     detail: str
 
 
-class Check(NamedTuple):
+class CheckResult(NamedTuple):
     """A finding under its check's name. The fields are the keys of `doctor --json`."""
 
-    check: str
+    check: str  # The check's name.
     ok: bool
     detail: str
 
 
-def run_check(name: str, check: Callable[[], Finding]) -> Check:
+def run_check(name: str, check: Callable[[], Finding]) -> CheckResult:
     """Run the check, and turn any error that it raises into a failure."""
     try:
         finding = check()
     except UserError as error:
-        return Check(name, False, str(error))
+        return CheckResult(name, False, str(error))
     except Exception as error:
-        return Check(name, False, f"{type(error).__name__}: {first_line(error)}")
-    return Check(name, finding.ok, finding.detail)
+        return CheckResult(name, False, f"{type(error).__name__}: {first_line(error)}")
+    return CheckResult(name, finding.ok, finding.detail)

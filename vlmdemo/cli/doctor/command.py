@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from vlmdemo.cli.doctor import installation
-from vlmdemo.cli.doctor.check import Check, Finding, run_check
+from vlmdemo.cli.doctor.check import CheckResult, Finding, run_check
 from vlmdemo.cli.output import Output
 from vlmdemo.core.errors import first_line
 from vlmdemo.core.settings import Settings
@@ -20,27 +20,28 @@ def run(arguments: Namespace, settings: Settings) -> int:
     """Print each check's result as it comes, and return the exit status."""
     output = Output(arguments.json)
     failures = 0
-    for check in _run_checks(replace(settings, zero_gpu=False), output):
-        if not check.ok:
+    settings = replace(settings, zero_gpu=False)  # The checks use the device directly, outside any ZeroGPU call.
+    for result in _run_checks(settings, output):
+        if not result.ok:
             failures += 1
-        verdict = "ok  " if check.ok else "FAIL"
-        output.result(check._asdict(), f"{verdict}  {check.check}: {check.detail}")
+        verdict = "ok  " if result.ok else "FAIL"
+        output.result(result._asdict(), f"{verdict}  {result.check}: {result.detail}")
     output.note(f"{plural(failures, 'check')} failed." if failures else "All checks passed.")
     return 1 if failures else 0
 
 
-def _run_checks(settings: Settings, output: Output) -> Iterator[Check]:
+def _run_checks(settings: Settings, output: Output) -> Iterator[CheckResult]:
     """Yield the result of every check that can run. Without torch or a device, only the hub is left to check."""
     yield run_check("versions", installation.check_versions)
     try:
         from vlmdemo.cli.doctor import hardware, models
         from vlmdemo.engine.engine import Engine
     except Exception as error:  # A broken installation is what this command is for.
-        yield Check("imports", False, f"{type(error).__name__}: {first_line(error)}")
+        yield CheckResult("imports", False, f"{type(error).__name__}: {first_line(error)}")
         yield run_check("hub", installation.check_hub)
         return
 
-    # The device's line will have the warning that this would log.
+    # The device check prints the warning about an unusable GPU, so it is not logged as well.
     logging.getLogger("vlmdemo.engine.local.devices").setLevel(logging.ERROR)
     engine: Engine | None = None
 

@@ -21,12 +21,12 @@ _HUB_TIMEOUT_S = 3
 
 
 def check_versions() -> Finding:
-    """List the main libraries' versions. The check fails if one is missing, or if torch cannot be imported."""
+    """List the main libraries' versions. The check fails if one is missing, or torch or torchvision is broken."""
     versions = {name: _find_version(name) for name in (*_REQUIRED, *_OPTIONAL)}
     libraries = ", ".join(f"{name} {number or 'missing'}" for name, number in versions.items())
     detail = f"vlmdemo {__version__}, Python {platform.python_version()}, {libraries}, on {platform.platform()}"
     try:
-        import_module("torchvision")  # This fails beside a torch that it was not built for.
+        import_module("torchvision")  # This imports torch too, and fails if the two do not match.
     except Exception as error:
         problem = f"They cannot be imported ({first_line(error)}): install torch and torchvision together."
         return Finding(False, f"{detail}. {problem}")

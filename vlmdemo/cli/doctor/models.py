@@ -10,7 +10,7 @@ from PIL import Image, ImageDraw, ImageFont
 from transformers.utils import logging as transformers_logging
 
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.cli.doctor.check import Check, Finding, run_check
+from vlmdemo.cli.doctor.check import CheckResult, Finding, run_check
 from vlmdemo.cli.doctor.tiny import write_tiny
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
@@ -31,7 +31,7 @@ _CIRCLE_BOX = 400, 80, 540, 220  # It is off the middle and off the diagonal, so
 _FOUR_BIT_TOLERANCE = 0.03  # 4-bit kernels round their inputs to bfloat16, even in a float32 model.
 
 
-def check_tiny_models(engine: Engine, folder: Path) -> Iterator[Check]:
+def check_tiny_models(engine: Engine, folder: Path) -> Iterator[CheckResult]:
     """Check the decode steps of each family, in full precision and in 4-bit. `folder` takes temporary files."""
     transformers_logging.disable_progress_bar()
     for model_id in ONE_OF_EACH_FAMILY:
@@ -40,23 +40,31 @@ def check_tiny_models(engine: Engine, folder: Path) -> Iterator[Check]:
         for four_bit in (False, True):
             name = f"{release.family.name}, tiny, {'4-bit' if four_bit else 'full precision'}"
             yield run_check(name, partial(_check_decode_steps, engine, release, four_bit, folder))
-    engine.pool.keep_most_recent(0)
+    engine.pool.keep_most_recent(0)  # Unload the tiny models.
 
 
 def check_real_model(
     engine: Engine, model: str, four_bit: bool, folder: Path, report: ReportProgress
-) -> Iterator[Check]:
+) -> Iterator[CheckResult]:
     """Check that the model reads a drawn sign and, if it can point, that it finds a drawn circle."""
     name = short_name(model)
     reading = run_check(f"{name} reads a sign", partial(_check_reading, engine, model, four_bit, folder, report))
     yield reading
     has_loaded = reading.ok or engine.is_loaded(model, four_bit=False) or engine.is_loaded(model, four_bit=True)
-    if has_loaded and resolve(model).why_not("point") is None:
+    if has_loaded and _can_point(model):
         yield run_check(f"{name} points at a shape", partial(_check_pointing, engine, model, four_bit, folder, report))
 
 
+def _can_point(model: str) -> bool:
+    return resolve(model).why_not("point") is None
+
+
 def _check_decode_steps(engine: Engine, release: Release, four_bit: bool, folder: Path) -> Finding:
-    """Have a tiny model answer, and then compare each of its fast decode steps with transformers' own."""
+    """Have a tiny model answer, and then compare each of its fast decode steps with the plain one.
+
+    The plain step calls transformers' own layers. The lean step is our own forward pass, and the graph step replays
+    that as a CUDA graph.
+    """
     checkpoint_folder = folder / release.family.model_types[0]
     if not checkpoint_folder.exists():
         write_tiny(release, checkpoint_folder)
@@ -66,16 +74,16 @@ def _check_decode_steps(engine: Engine, release: Release, four_bit: bool, folder
 
     model = engine.pool.models[-1]
     assert model.decoder
-    errors = model.decoder.measure_errors()
+    deviations = model.decoder.measure_errors()
     tolerance = TOLERANCES[model.network.model.dtype]
     if four_bit:
         tolerance = max(tolerance, _FOUR_BIT_TOLERANCE)
     expected_steps = {"lean", "graph"} if engine.device.uses_cuda_graphs else {"lean"}
-    missing_steps = sorted(expected_steps - errors.keys())
+    missing_steps = sorted(expected_steps - deviations.keys())
 
-    facts = [f"the {step} step is {error:.2%} off the plain one" for step, error in errors.items()]
+    facts = [f"the {step} step is {deviation:.2%} off the plain one" for step, deviation in deviations.items()]
     facts += [f"the {step} step cannot be used" for step in missing_steps]
-    ok = not missing_steps and all(error < tolerance for error in errors.values())
+    ok = not missing_steps and all(deviation < tolerance for deviation in deviations.values())
     return Finding(ok, f"{show_precision(model.precision)}: {'; '.join(facts)} (the limit is {tolerance:.1%})")
 
 

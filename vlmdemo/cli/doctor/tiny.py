@@ -1,6 +1,7 @@
 """Tiny checkpoints with random weights, but with a release's file layout, dtype and processor settings.
 
-The doctor and the tests run them through the same code as real models. They are never offered to a user.
+A release is a published model in the catalog. Its *synthetic* checkpoint is every file but the weights.
+The doctor and the tests run tiny checkpoints through the same code as real models. No user is offered one.
 """
 
 from dataclasses import replace
@@ -26,13 +27,13 @@ def write_tiny(release: Release, folder: Path, **decoder_changes: Any) -> Path:
     model = release.family.network.from_config(folder, dtype=torch.float32)
     randomize(model, first_special=synthetic.get_token_id(synthetic.special_tokens[0]))
     save_as_released(model, release, folder)
-    synthetic.write(folder)  # Saving rewrote the settings files, so their released form is restored.
+    synthetic.write(folder)  # Saving rewrote the configuration files, so their released form is restored.
     return folder
 
 
 def save_as_released(model: Any, release: Release, folder: Path) -> None:
     """Save the weights in the release's dtype. transformers itself gives the tensors their released names."""
-    dtype = torch.bfloat16 if release.stored_bytes == 2 else torch.float32
+    dtype = torch.bfloat16 if release.stored_bytes == torch.bfloat16.itemsize else torch.float32
     model.to(dtype).save_pretrained(folder)
 
 

@@ -31,6 +31,7 @@ def _read_entry(table: dict[str, Any], where: str, folder: Path) -> ModelEntry:
     """Return one table's model. `where` names the table in errors, and its paths are relative to `folder`."""
     if "key" in table or "api_key" in table:
         raise UserError(f"{where} holds a key. Put the key in an environment variable, and name that in key_env.")
+    # In TOML, a general setting that is written below [[models]] lands in that table. The message hints at this.
     refuse_unknown(table, _KINDS, f"{where}, like all that follows a line [[models]],")
     values = {name: _KINDS[name].read(value, f"{where}: {name}") for name, value in table.items()}
     _check_combination(values, where)
@@ -40,7 +41,8 @@ def _read_entry(table: dict[str, Any], where: str, folder: Path) -> ModelEntry:
     if server_values:
         server_values.setdefault("served_as", values["id"])
         server = Server(**server_values)
-    values.setdefault("name", values.get("adapter", values["id"]))
+    default_name = values.get("adapter", values["id"])
+    values.setdefault("name", default_name)
     for name in ("id", "adapter"):
         if name in values and _is_folder(folder / values[name]):
             values[name] = str((folder / values[name]).absolute())

@@ -15,6 +15,8 @@ _MAX_NUMBER = 1e12
 
 
 class Kind(NamedTuple):
+    """How to parse a setting's value, and what to say if it is wrong."""
+
     parse: Callable[[str], Any]  # It raises ValueError for a wrong value.
     expected: str  # Completes the sentence "it must be ...".
     is_secret: bool = False  # If so, a wrong value is not repeated in the error.
@@ -54,12 +56,12 @@ def one_of(*words: str) -> Kind:
     return text_matching("|".join(words), f"{', '.join(words[:-1])} or {words[-1]}")
 
 
-def number_above_zero(number_type: type, expected: str, or_zero: bool = False) -> Kind:
-    """Return the kind of a finite int or float that is above 0, or with `or_zero`, not below it."""
+def bounded_number(number_type: type, expected: str, allow_zero: bool = False) -> Kind:
+    """Return the kind of an int or float above 0 and below `_MAX_NUMBER`. `allow_zero` also lets it be 0."""
 
     def parse(text: str) -> Any:
         value = number_type(text)
-        if not (0 < value < _MAX_NUMBER or (or_zero and value == 0)):
+        if not (0 < value < _MAX_NUMBER or (allow_zero and value == 0)):
             raise ValueError
         return value
 
@@ -96,9 +98,9 @@ def _parse_server_url(text: str) -> str:
     return url if parts.path.strip("/") else f"{url}/v1"
 
 
-POSITIVE = number_above_zero(float, "a number above 0")
-COUNT = number_above_zero(int, "a whole number above 0")
-NOT_NEGATIVE = number_above_zero(float, "a number, 0 or more", or_zero=True)
+POSITIVE = bounded_number(float, "a number above 0")
+COUNT = bounded_number(int, "a whole number above 0")
+NOT_NEGATIVE = bounded_number(float, "a number, 0 or more", allow_zero=True)
 SWITCH = Kind(_parse_switch, "on or off")
 TEXT = text_matching(".+", "some text", keep_case=True)
 LOGINS = Kind(_parse_logins, "name:password, or several with commas between", is_secret=True)

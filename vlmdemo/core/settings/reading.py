@@ -34,9 +34,11 @@ def load_settings(file: str | Path | None = None, **flags: Any) -> Settings:
     given_flags = {name: value for name, value in flags.items() if value is not None}
     overrides = _read_variables() | given_flags
     if is_found:
+        # An overridden value has no effect, so it is neither refused nor reported.
         values = {name: value for name, value in values.items() if name not in overrides}
         _check_found_file(path.absolute(), values)
-        values |= {"found_file": str(path.absolute()), "found_settings": tuple(values)}
+        found_names = tuple(values.keys())
+        values |= {"found_file": str(path.absolute()), "found_settings": found_names}
     settings = Settings(**(values | overrides))
     entries = tuple(replace(entry, file=str(path.absolute())) for entry in settings.entries)
     return replace(settings, entries=entries)
@@ -69,15 +71,15 @@ def _read_variables() -> dict[str, Any]:
 def _check_found_file(file: Path, values: dict[str, Any]) -> None:
     """Refuse what would let the author of a downloaded or shared folder get at the user's files, keys or server."""
     if any(entry.server for entry in values["entries"]):
-        problem = "so it may not name a server or a key"
+        sentence_end = "so it may not name a server or a key"
     elif values.get("public"):
-        problem = "so it may not set public"
-    elif values.keys() & {"login", "data_dir"} and _belongs_to_another_account(file):
-        problem = "and belongs to another account, so it may not set login or data_dir"
+        sentence_end = "so it may not set public"
+    elif ("login" in values or "data_dir" in values) and _belongs_to_another_account(file):
+        sentence_end = "and belongs to another account, so it may not set login or data_dir"
     else:
         return
     raise UserError(
-        f"{file} merely lies in the working folder, {problem}. "
+        f"{file} merely lies in the working folder, {sentence_end}. "
         f"If you trust it, name it: --settings {FILE_NAME}, or VLMDEMO_SETTINGS={FILE_NAME}."
     )
 

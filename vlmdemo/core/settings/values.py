@@ -19,7 +19,7 @@ from vlmdemo.core.settings.kinds import (
     SWITCH,
     TEXT,
     URL,
-    number_above_zero,
+    bounded_number,
     one_of,
     text_matching,
 )
@@ -27,10 +27,10 @@ from vlmdemo.core.settings.kinds import (
 _KEY_VARIABLE = text_matching(
     r"[A-Z_][A-Z0-9_]*", "the name of the variable that holds the key", keep_case=True, is_secret=True
 )
-# A column is written as NAME,4bit,budget=N, so these two signs would be ambiguous in a name.
+# A column is written as NAME,4bit,budget=N, so a comma or an equals sign would be ambiguous in a name.
 _MODEL_NAME = text_matching("[^,=]+", "text with no comma or =", keep_case=True)
 _DEVICE = text_matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N")
-_CACHE_SIZE = number_above_zero(float, "a number, or 0 to keep nothing", or_zero=True)
+_CACHE_SIZE = bounded_number(float, "a number, or 0 to keep nothing", allow_zero=True)
 
 
 @dataclass(frozen=True)
@@ -73,14 +73,14 @@ class Settings:
     share: bool = False  # Whether to open Gradio's public link.
     root_path: str = ""  # The sub-path at which a proxy serves the page.
     login: Annotated[tuple[tuple[str, str], ...], LOGINS] = field(default=(), repr=False)  # Names and passwords.
-    login_is_shared: bool = False  # Strangers get one password, so each browser has a history of its own.
+    login_is_shared: bool = False  # Many people use one login, so chats belong to a browser and not to the login.
     public: Annotated[bool, SWITCH] = False  # The owner lets anyone use every listed model, with no login.
 
     # Which models there are.
-    models: tuple[str, ...] = ()  # Those that flags named.
-    entries: tuple[ModelEntry, ...] = ()  # Those that the settings file lists.
+    models: tuple[str, ...] = ()  # Those that --model named. `listed` says which are offered.
+    entries: tuple[ModelEntry, ...] = ()  # The [[models]] tables of the settings file.
     found_file: str = ""  # The settings file, if nobody named it and it merely lay in the working folder.
-    found_settings: tuple[str, ...] = ()  # The names that this file sets, and that no flag or variable overrides.
+    found_settings: tuple[str, ...] = ()  # What `found_file` sets, and no flag or variable overrides.
 
     # How they run.
     four_bit: Annotated[bool, SWITCH] = False
@@ -91,14 +91,14 @@ class Settings:
     cache_gb: Annotated[float | None, _CACHE_SIZE] = None  # For all models. None is a tenth of the device's memory.
     work_ahead: Annotated[bool, SWITCH] = True  # Whether to prefetch: to load and prefill while the user types.
     cuda_graphs: Annotated[bool, SWITCH] = True
-    stop_on_repeat: Annotated[bool, SWITCH] = True
+    stop_on_repeat: Annotated[bool, SWITCH] = True  # Whether to end an answer that has fallen into a loop.
     zero_gpu: bool = False  # Whether this is a Space on Hugging Face's ZeroGPU.
     video_reader: Annotated[str, one_of("pyav", "decord")] = "pyav"
 
     # What is stored.
     data_dir: Annotated[str, TEXT] = ""  # For votes, the history and added servers. Empty is the user's data folder.
-    keep_prompts: Annotated[bool, SWITCH] = False  # Whether a vote also stores its conversation, media included.
-    history: Annotated[bool, SWITCH] = True  # Whether the history is stored on disk, for a login or on loopback.
+    keep_prompts: Annotated[bool, SWITCH] = False  # Whether a vote in a comparison also stores its chat and media.
+    history: Annotated[bool, SWITCH] = True  # Whether to store chats on disk. It needs a login, or `on_loopback`.
     history_gb: Annotated[float, POSITIVE] = 10  # For each login.
     keep_hours: Annotated[float, POSITIVE] = 24  # How long an idle visitor's chats and files are kept.
 
@@ -108,13 +108,13 @@ class Settings:
     max_saved_mb: Annotated[float, POSITIVE] = 50  # Of a saved conversation, unpacked and without its media.
     max_megapixels: Annotated[float, POSITIVE] = 250
     max_pages: Annotated[int, COUNT] = 500
-    max_minutes: Annotated[float, POSITIVE] = 240
+    max_minutes: Annotated[float, POSITIVE] = 240  # Of a video or an animation.
     max_attachments: Annotated[int, COUNT] = 100
     max_prompt_chars: Annotated[int, COUNT] = 1_000_000
     max_answer_tokens: Annotated[int, COUNT] = 32_768
-    max_queue: Annotated[int, COUNT] = 32
+    max_queue: Annotated[int, COUNT] = 32  # Requests that wait for the device.
     max_running: Annotated[int, COUNT] = 64  # Requests that share the device. 1 takes them one at a time.
-    decode_seconds: Annotated[float, POSITIVE] = 120  # For decoding one picture, page or frame of a file.
+    decode_seconds: Annotated[float, POSITIVE] = 120  # The timeout for reading one picture, page or frame of a file.
 
     @property
     def listed(self) -> tuple[str, ...]:
@@ -128,9 +128,10 @@ class Settings:
     @property
     def servers_file(self) -> Path:
         """The file that remembers the servers that were added by their address."""
-        # A settings file that nobody named may not name a server, so it may not point to a list of them either.
-        folder = Settings().data_folder if "data_dir" in self.found_settings else self.data_folder
-        return folder / "servers.json"
+        if "data_dir" in self.found_settings:
+            # `found_file` is not trusted to add servers, so the list of them is taken from the default folder.
+            return Settings().data_folder / "servers.json"
+        return self.data_folder / "servers.json"
 
     @property
     def is_private(self) -> bool:
@@ -144,7 +145,7 @@ class Settings:
 
     @property
     def on_loopback(self) -> bool:
-        """Whether only this machine can reach the page. A tunnel or a proxy brings others in through loopback."""
+        """Whether only this machine can reach the page: its host is loopback, with no public link and no proxy."""
         return is_loopback(self.host) and not (self.share or self.root_path)
 
 
