@@ -10,7 +10,7 @@ from tests.engine.test_remote import parts, pictures
 from tests.serving import listening
 from tests.support import CAT, EXAMPLES, ask, user
 from vlmdemo.cli import main
-from vlmdemo.core.errors import Unable
+from vlmdemo.core.errors import ModelUnable
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 
@@ -131,5 +131,5 @@ def test_llama_cpp(tmp_path, listing):
 )
 def test_what_a_model_will_never_do_counts_against_it(engine, fake_server, reply):
     fake_server.replies = [reply]
-    with pytest.raises(Unable):
+    with pytest.raises(ModelUnable):
         ask(engine, "far", user("Hi"), fields="a")

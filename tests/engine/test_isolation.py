@@ -10,7 +10,7 @@ from jinja2 import TemplateError
 
 from tests.serving import eventually
 from tests.support import CAT, ask, collect, request, token_ids, user
-from vlmdemo.core.errors import FileError, Unable, UserError
+from vlmdemo.core.errors import FileError, ModelUnable, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import DEVICE_THREAD, run_in_thread
@@ -239,8 +239,8 @@ def wrapped_memory_error():
         (MemoryError(), UserError, "ran out of memory"),
         (wrapped_memory_error(), UserError, "ran out of memory"),
         (OSError("Too many open files"), OSError, "Too many open files"),
-        (ValueError("One image at most"), Unable, "refuses this conversation"),
-        (TemplateError("System role not supported"), Unable, "refuses this conversation"),
+        (ValueError("One image at most"), ModelUnable, "refuses this conversation"),
+        (TemplateError("System role not supported"), ModelUnable, "refuses this conversation"),
     ],
     ids=["memory", "wrapped memory", "system", "processor", "template"],
 )

@@ -9,7 +9,7 @@ class FileError(UserError):
     """A file was opened, but decoding its content failed later."""
 
 
-class Unable(UserError):
+class ModelUnable(UserError):
     """The model itself cannot do what was asked, so asking again would not help."""
 
 

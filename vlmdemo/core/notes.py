@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 # The words for the budget "released" in a note's text. The page replaces them with "the model's default".
-RELEASED_SETTING = "the released setting"
+RELEASED_BUDGET_PHRASE = "the released setting"
 
 NoteKind = Literal[
     "file",  # what was done to the file as it was read

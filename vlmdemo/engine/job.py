@@ -11,7 +11,7 @@ from importlib.metadata import version
 from typing import TYPE_CHECKING, Literal
 
 from vlmdemo import __version__
-from vlmdemo.core.errors import Unable, UserError
+from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.fields import grammar_of, instruction
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options, explain_ignored_sampling
@@ -116,7 +116,7 @@ def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
     if task not in TASKS:
         raise UserError(f"The task is {task!r}; it must be one of {', '.join(TASKS)}.")
     if reason := checkpoint.why_not(task):
-        raise Unable(reason)
+        raise ModelUnable(reason)
     media = [item for turn in turns for item in turn.media]
     if task == "track" and not has_clip(media):
         raise UserError("Track needs a video. Attach one, or choose Point.")
@@ -135,7 +135,7 @@ def check_length(checkpoint: Checkpoint, prompt_tokens: int, visual_tokens: int)
         advice = "Lower the budget, remove some attachments"
     else:
         advice = "Shorten the text, undo the long message"
-    raise Unable(
+    raise ModelUnable(
         f"This conversation takes at least {prompt_tokens:,} tokens ({visual_tokens:,} of them visual), and "
         f"{short_name(checkpoint.id)} has room for {context_tokens:,}. {advice}, or start a new conversation."
     )

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
-from vlmdemo.core.notes import RELEASED_SETTING, Note
+from vlmdemo.core.notes import RELEASED_BUDGET_PHRASE, Note
 from vlmdemo.core.units import plural, show_size
 from vlmdemo.families.geometry import MIN_TOKENS_PER_FRAME, Geometry, pick_evenly, sample_at_rate
 from vlmdemo.families.layout import Layout, Visual
@@ -98,7 +98,7 @@ class _Planner:
             note = "Cut as coarsely as another input: this server takes one setting for all."
         else:
             setting = geometry.lay_out_image(media[0].size, None).setting
-            note = f"Cut at {RELEASED_SETTING}: this server cannot be told a budget."
+            note = f"Cut at {RELEASED_BUDGET_PHRASE}: this server cannot be told a budget."
         return replace(geometry, forced_setting=setting), note
 
     def _lay_out(self, item: Media, geometry: Geometry, budget: int | None) -> Layout:
@@ -131,7 +131,7 @@ class _Planner:
         if not self._geometry.has_layout:
             notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if tokens < visual.released_tokens:
-            notes.append(f"Below {RELEASED_SETTING}: {tokens:,} of {visual.released_tokens:,} visual tokens.")
+            notes.append(f"Below {RELEASED_BUDGET_PHRASE}: {tokens:,} of {visual.released_tokens:,} visual tokens.")
         if self._budget is not None and tokens > self._budget and not is_changed_by_server:
             notes.append(f"Over the budget of {self._budget:,}: this is the model's smallest layout.")
         if visual.pruning:

@@ -14,7 +14,7 @@ from jinja2 import TemplateError
 from PIL import Image
 from torch import Tensor
 
-from vlmdemo.core.errors import Unable, first_line
+from vlmdemo.core.errors import ModelUnable, first_line
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import ReportProgress, run_in_thread
 from vlmdemo.engine.job import Job, check_length
@@ -60,7 +60,7 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
 
 
 def _build_inputs(job: Job, prompter: ProcessorPrompter, pictures: list[Image.Image]) -> Any:
-    """Return the processor's tensors, or raise `Unable`, which a batch run scores as a wrong answer."""
+    """Return the processor's tensors, or raise `ModelUnable`, which a batch run scores as a wrong answer."""
     turns, system = job.checkpoint.family.grounding.phrase_tasks(job.request.turns, job.request.options.system)
     try:
         return prompter.build_inputs(build_messages(turns, job.visuals, system), pictures)
@@ -69,7 +69,7 @@ def _build_inputs(job: Job, prompter: ProcessorPrompter, pictures: list[Image.Im
         cause = error.__cause__ or error.__context__
         if cause and is_out_of_memory(cause):
             raise cause from None
-        raise Unable(
+        raise ModelUnable(
             f"The processor of {job.checkpoint.id} refuses this conversation ({first_line(error)})."
         ) from error
 
@@ -142,4 +142,4 @@ def _stream_logits(model: Any, inputs: Any, max_new_tokens: int) -> Generator[Te
     finally:
         token_queue.put(None)
         generation.result()  # This waits for the thread, and raises its error.
-    raise Unable("The model ended its answer in a way that its settings do not state. Retry.")
+    raise ModelUnable("The model ended its answer in a way that its settings do not state. Retry.")

@@ -12,7 +12,7 @@ import torch
 from llguidance import LLMatcher, LLTokenizer, hf
 from torch import Tensor
 
-from vlmdemo.core.errors import Unable, UserError, first_line
+from vlmdemo.core.errors import ModelUnable, UserError, first_line
 from vlmdemo.core.fields import grammar_of
 from vlmdemo.engine.answer import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.local.stand_ins import StandIns, find_number_stand_ins, find_string_stand_ins
@@ -170,7 +170,7 @@ def _read_vocabulary(tokenizer: Any, stop_ids: tuple[int, ...]) -> _Vocabulary:
     try:
         guidance_tokenizer = hf.from_tokenizer(tokenizer, eos_token=list(stop_ids))
     except ValueError as error:
-        raise Unable(f"This model's tokenizer cannot be held to fields ({first_line(error)}).") from error
+        raise ModelUnable(f"This model's tokenizer cannot be held to fields ({first_line(error)}).") from error
     spellings = [
         b"" if guidance_tokenizer.is_special_token(token) else guidance_tokenizer.decode_bytes([token])
         for token in range(guidance_tokenizer.vocab_size)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from vlmdemo.core.errors import ServerFailure, Unable, UserError
+from vlmdemo.core.errors import ModelUnable, ServerFailure, UserError
 from vlmdemo.core.notes import Note
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.answer import (
@@ -154,7 +154,7 @@ class _Reply:
     def check_complete(self, model: str) -> None:
         """Raise an error if the server ended the answer with a failure, or never said that it had ended."""
         if self.finish_reason in _FAILURE_REASONS:
-            error_type = Unable if self.finish_reason == "content_filter" else ServerFailure
+            error_type = ModelUnable if self.finish_reason == "content_filter" else ServerFailure
             raise error_type(f"The server of {model} ended the answer for the reason {self.finish_reason}. Retry.")
         if not (self.finish_reason or self.has_end_mark):
             raise ServerFailure(f"The server of {model} broke off in mid-answer. Retry.")

@@ -22,7 +22,7 @@ from urllib.parse import urlsplit
 
 import openai
 
-from vlmdemo.core.errors import ServerFailure, Unable, UserError, first_line
+from vlmdemo.core.errors import ModelUnable, ServerFailure, UserError, first_line
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import OPTIONS
 from vlmdemo.core.settings import Server
@@ -284,7 +284,7 @@ def _choose_error_type(error: Exception) -> type[UserError]:
     if not isinstance(error, openai.BadRequestError):
         return ServerFailure
     is_schema_or_content_refused = re.search("response_format|content_filter", str(error))
-    return Unable if is_schema_or_content_refused else BadRequest
+    return ModelUnable if is_schema_or_content_refused else BadRequest
 
 
 def _describe_error(error: Exception, server: Server, key: str, has_answer_begun: bool) -> str:

@@ -17,7 +17,7 @@ from vlmdemo.chat.column import Column, group_by_model
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import make_answer_record
-from vlmdemo.core.errors import Unable, UserError
+from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.background import merge_streams, merge_with_limit
@@ -179,7 +179,7 @@ class CellRunner:
                     saved_s = full_prefill_s - event.seconds
                 yield self._progress.describe(activity)
         if exchange.error:
-            return {"error": exchange.error, "model_failed": exchange.error_type is Unable}
+            return {"error": exchange.error, "model_failed": exchange.error_type is ModelUnable}
 
         outcome = make_answer_record(exchange)
         outcome["seconds"] = round(answer.tokens[-1].seconds + saved_s, 3)

@@ -10,7 +10,7 @@ from html import escape
 from typing import Any, NamedTuple, Unpack
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.notes import RELEASED_SETTING, Note
+from vlmdemo.core.notes import RELEASED_BUDGET_PHRASE, Note
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
@@ -186,4 +186,4 @@ def render_remarks(visual: Visual, suggestions: str = "") -> str:
 
 def _format_note(note: Note) -> str:
     """Return a note's text in the page's terms. Commands and saved files keep the name that `--budget` uses."""
-    return note.text.replace(RELEASED_SETTING, "the model’s default")
+    return note.text.replace(RELEASED_BUDGET_PHRASE, "the model’s default")
