@@ -157,3 +157,43 @@ def assert_items_open_or_are_refused(history):
         if item is not None:
             assert item.kind == summary.kind
             assert_consistent(item.conversation)
+
+
+@pytest.mark.parametrize(
+    "statement", ["DELETE FROM files", "DROP TABLE files", "UPDATE files SET sha256 = 'x' || substr(sha256, 2)"]
+)
+def test_a_damaged_table_of_files_costs_no_attachment(tmp_path, statement):
+    history = open_history(tmp_path)
+    chat_before = describe(add_chat(history, "chat", CAT))
+    batch_input = tmp_path / "input.png"
+    batch_input.write_bytes(b"Only the batch has this file.")
+    history.save(history.add(Item("batch", OWNER, conversation_of(QWEN), files=[batch_input], id="batch")))
+    stored_files = tmp_path / "history/files"
+    files_before = read_files(stored_files)
+    assert len(files_before) == 3  # The question's, the draft's and the batch's.
+    (stored_files / ("0" * 64)).write_bytes(b"No item has this file.")
+    with closing(sqlite3.connect(tmp_path / DATABASE)) as database, database:
+        database.execute(statement)
+
+    restarted = open_history(tmp_path)
+    assert read_files(stored_files) == files_before
+    restarted.delete("batch", OWNER)
+    assert len(read_files(stored_files)) == 2
+    assert describe(restarted.get("chat", OWNER)) == chat_before
+    restarted.delete("chat", OWNER)
+    assert read_files(stored_files) == {}
+
+
+@pytest.mark.parametrize("lose", [Path.unlink, lambda path: path.write_bytes(b"")], ids=["removed", "emptied"])
+def test_the_files_of_a_lost_database_are_set_aside(tmp_path, caplog, lose):
+    add_chat(open_history(tmp_path), "old", CAT)
+    files_before = read_files(tmp_path / "history/files")
+    lose(tmp_path / DATABASE)
+
+    history = open_history(tmp_path)
+    add_chat(history, "new", CAT)
+    history.delete("new", OWNER)
+    open_history(tmp_path)
+    assert files_before.keys() <= {path.name for path in (tmp_path / "history").rglob("*")}
+    assert read_files(tmp_path / "history/orphaned") == files_before
+    assert caplog.text.count(str(tmp_path / "history/orphaned")) == 1

@@ -74,11 +74,19 @@ class FileStore:
             _link_or_copy(stored_path, path)
         return path
 
-    def remove_all_except(self, digests: Collection[str]) -> None:
-        """Remove every stored file that is not one of these. Call this while the database is locked."""
-        for path in self._files_folder.iterdir():
-            if path.name not in digests:
-                path.unlink(missing_ok=True)
+    def list_digests(self) -> set[str]:
+        return {path.name for path in self._files_folder.iterdir()}
+
+    def remove(self, digests: Collection[str]) -> None:
+        """Remove these stored files. Call this while the database is locked."""
+        for digest in digests:
+            (self._files_folder / digest).unlink(missing_ok=True)
+
+    def move_out(self, digests: Collection[str], folder: Path) -> None:
+        """Move these stored files to a folder outside the store. Call this while the database is locked."""
+        folder.mkdir(exist_ok=True)
+        for digest in digests:
+            (self._files_folder / digest).replace(folder / digest)
 
     def _find_unstored(self, files: PathsByDigest) -> dict[str, Path]:
         """Return the files that exist and are not in the store yet."""

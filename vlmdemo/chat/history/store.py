@@ -2,6 +2,7 @@
 
 - `history.sqlite`, the database;
 - `files/` and `staging/`, the attached files (see `FileStore`);
+- `orphaned/`, the attached files of an earlier database that was lost, if there are any;
 - `batches/ID/`, each batch's results;
 - `locks/ID`, a lock file for each item;
 - `secret`, the token that gives a browser the history of whoever started the server.
@@ -11,7 +12,9 @@ which change often and can be written without the conversation. `files` records 
 """
 
 import json
+import logging
 import os
+import re
 import secrets
 import shutil
 import sqlite3
@@ -58,6 +61,15 @@ WHERE json_valid(conversation)"""
 # These SQL expressions read the JSON in `states.state`. They test it first, so one damaged row cannot fail a query.
 _STAMP_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.stamp') END, 'version-1')"
 _STATE_SEARCH_TEXT_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.searchable') END, '')"
+
+# For each column that names stored files: the query that reads it as bytes, and the pattern of a digest in its JSON.
+_DIGESTS_IN_JSON = {
+    "SELECT CAST(conversation AS BLOB) FROM items": re.compile(rb'"sha256": ?"([0-9a-f]{64})'),
+    "SELECT CAST(state AS BLOB) FROM states": re.compile(rb'\["([0-9a-f]{64})'),
+    "SELECT CAST(files AS BLOB) FROM states": re.compile(rb'\["([0-9a-f]{64})'),
+}
+
+log = logging.getLogger(__name__)
 
 
 class HistoryFull(UserError):
@@ -237,6 +249,7 @@ class Store:
         with _translate_storage_errors():
             self.folder.mkdir(0o700, parents=True, exist_ok=True)
         with self._transaction() as database:
+            is_new_database = not database.execute("SELECT 1 FROM sqlite_master WHERE name = 'items'").fetchone()
             for statement in _SCHEMA:
                 database.execute(statement)
             if _read_version(database) == 1:
@@ -246,7 +259,18 @@ class Store:
             (self.folder / "batches").mkdir(exist_ok=True)
             (self.folder / "locks").mkdir(exist_ok=True)
             self._files.prepare()
+            if is_new_database:
+                self._set_aside_orphaned_files()
         self._remove_unused_files()
+
+    def _set_aside_orphaned_files(self) -> None:
+        """Move away the files that a lost database left behind, which would otherwise be removed as unused."""
+        digests = self._files.list_digests()
+        if not digests:
+            return
+        orphaned_folder = self.folder / "orphaned"
+        self._files.move_out(digests, orphaned_folder)
+        log.warning("The history's database was missing or empty. Its attachments are now in %s.", orphaned_folder)
 
     def _check_size_limit(self, item: Item, file_sizes: Mapping[str, int], conversation_json: str | None) -> None:
         """Raise HistoryFull if saving the item would make it grow, and take its owner's history over the limit."""
@@ -267,8 +291,11 @@ class Store:
     def _remove_unused_files(self) -> None:
         """Remove the files that no item uses. If that fails, the next deletion or the next start removes them."""
         with suppress(UserError), self._transaction() as database:
-            used_digests = {digest for (digest,) in database.execute("SELECT sha256 FROM files")}
-            self._files.remove_all_except(used_digests)
+            recorded_digests = {digest for (digest,) in database.execute("SELECT sha256 FROM files")}
+            unrecorded_digests = self._files.list_digests() - recorded_digests
+            if unrecorded_digests:
+                # The `files` table may be damaged, so check the items themselves before removing anything.
+                self._files.remove(unrecorded_digests - _find_digests_in_items(database))
 
     @contextmanager
     def _transaction(self, journal_mode: str = "DELETE") -> Iterator[sqlite3.Connection]:
@@ -310,6 +337,15 @@ def _translate_storage_errors() -> Iterator[None]:
 
 def _read_version(database: sqlite3.Connection) -> int:
     return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def _find_digests_in_items(database: sqlite3.Connection) -> set[str]:
+    """Return the digests of the files that any item names. The JSON is only searched, since it may be damaged too."""
+    digests: set[str] = set()
+    for query, pattern in _DIGESTS_IN_JSON.items():
+        for (content,) in database.execute(query):
+            digests.update(digest.decode() for digest in pattern.findall(content or b""))
+    return digests
 
 
 def _hash_inputs_and_attachments(item: Item, state: State) -> dict[Path, str]:
