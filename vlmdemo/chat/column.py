@@ -1,8 +1,10 @@
 """A column: a model with its own precision, budget, sampling and prompts.
 
 A chat has one column, and a comparison or a batch has several. A column's spec is the text that stands for it on the
-command line and in results, such as `owner/name,4bit,budget=320,trim,prompt="Be brief."`. In a spec, a setting is an
-option with a number or a budget, a switch is a bare name, and a text is a prompt in quotation marks.
+command line and in results, such as `owner/name,4bit,budget=320,trim,prompt="Be brief."`. It holds three kinds of
+option: a *setting* such as `budget=320`, a *switch* such as `trim`, and a *text* such as `prompt="Be brief."`.
+
+A *sweep* is a set of columns that try one model at several budgets and precisions.
 """
 
 import hashlib
@@ -22,15 +24,16 @@ from vlmdemo.families.request import Request, Turn
 IsLoaded = Callable[[str, bool], bool]  # Takes a model and whether it is in 4-bit.
 ReadFile = Callable[[str], str]  # Takes a path, and returns the file's text.
 
+_NAMES_IN_COLUMN = {"prompt_template": "prompt"}  # Where a column's name for an option differs from that in `Options`.
 # The options that a column can set, by the name that they have in a spec and in `Column`.
-_NAMES_IN_COLUMN = {"prompt_template": "prompt"}
 COLUMN_OPTIONS = {_NAMES_IN_COLUMN.get(option.name, option.name): option for option in OPTIONS if option.is_per_column}
 SWITCHES = tuple(name for name, option in COLUMN_OPTIONS.items() if option.is_switch)
 TEXTS = tuple(name for name, option in COLUMN_OPTIONS.items() if option.is_text)
 SETTINGS = tuple(name for name in COLUMN_OPTIONS if name not in SWITCHES and name not in TEXTS)
 
+_QUOTED_VALUE = r'=\s*"(?:\\.|[^"\\])*"'  # An equals sign, and a string that may hold backslash escapes.
 # One comma-separated part of a spec. A comma inside a quoted value, as in prompt="a, b", does not end the part.
-_SPEC_PART = re.compile(r'(?:^|,)((?:=\s*"(?:\\.|[^"\\])*"|[^,])*)', re.DOTALL)
+_SPEC_PART = re.compile(rf"(?:^|,)((?:{_QUOTED_VALUE}|[^,])*)", re.DOTALL)
 _TITLE_PROMPT_CHARS = 28
 
 _SWEEP_BUDGETS = (64, 320, 1088, 2560, 5120)  # The first three are 1, 5 and 17 of SmolVLM's tiles.
@@ -54,7 +57,7 @@ class Column:
     presence_penalty: float | None = None
     trim: bool = False
     closer: bool = False
-    prompt: str = ""  # It takes the question's place, or goes around it: see `apply_template`.
+    prompt: str = ""  # A template in which `{prompt}` is the question. Without that, it replaces the first question.
     system: str = ""
 
     def __post_init__(self) -> None:
@@ -145,7 +148,10 @@ class Column:
         if self.four_bit:
             parts.append("4-bit")
         for name, value in self.settings.items():
-            parts.append(show_budget(value) if value == "released" else f"{name.replace('_', '-')} {value}")
+            if value == "released":  # The budget that the model's maker released it with.
+                parts.append(show_budget(value))
+            else:
+                parts.append(f"{name.replace('_', '-')} {value}")
         parts += self.switches
         parts += [f"{name} “{_shorten_prompt(text)}”" for name, text in self.texts.items()]
         return ", ".join(parts)
@@ -213,7 +219,7 @@ def group_by_model(columns: Sequence[Column], is_loaded: IsLoaded) -> list[list[
 
 
 def assign_lanes(columns: Sequence[Column], is_loaded: IsLoaded) -> list[list[int]]:
-    """Return the columns' indices in lanes, which are lists that can run at the same time as each other.
+    """Split the columns' indices into lanes. The lanes run in parallel.
 
     Each column on a server has a lane to itself. All those that need this machine's device share the last lane.
     """
@@ -232,7 +238,7 @@ def assign_lanes(columns: Sequence[Column], is_loaded: IsLoaded) -> list[list[in
 
 def expand_sweep(column: Column) -> list[Column]:
     """Return copies of a column at the three lowest budgets that its model can keep to, in each precision."""
-    # No layout fits a budget of 1, so this gives the smallest that the model has.
+    # No layout fits a budget of one token, so the model falls back on its smallest layout.
     smallest_layout = resolve(column.model).geometry.lay_out_image(_TYPICAL_PAGE_SIZE, 1)
     min_tokens = smallest_layout.visual_tokens
     possible_budgets = [budget for budget in _SWEEP_BUDGETS if budget >= min_tokens]

@@ -3,7 +3,8 @@
 - A *column* is a model with its own settings. A chat has one column, and a comparison has several.
 - An *exchange* is one question with one column's answer.
 - A *thread* is one column's exchanges, in order. All threads of a conversation have the same length.
-- A *turn* number is a position in the threads, from 0.
+- A *turn* number is a position in the threads, from 0. The class `Turn` is one message, by the user or the model.
+- A *tail* is the end of a thread, from some turn on. Undo keeps the tails that an edit replaced.
 
 Methods such as `ask`, `retry` and `edit` only add unanswered exchanges. `run` then has the models answer them.
 """
@@ -67,19 +68,24 @@ class Conversation:
     """The columns, their threads, and the changes that Undo can reverse."""
 
     def __init__(
-        self, columns: Iterable[Column], shared: Options = Options(), visitor: str = "", earlier: Sequence[Turn] = ()
+        self,
+        columns: Iterable[Column],
+        shared: Options = Options(),
+        visitor: str = "",
+        earlier_turns: Sequence[Turn] = (),
     ) -> None:
         """Start a conversation with no questions.
 
         `shared` holds the options for all columns, which a column may override. `visitor` says whose caches the
-        requests may use. `earlier` holds turns that the caller keeps itself, as an HTTP client does. They are put at
-        the start of every request.
+        requests may use. `earlier_turns` are messages that the caller keeps itself, as an HTTP client does. They are
+        put at the start of every request.
         """
         self.columns = list(columns)
         self.shared = shared
         self.visitor = visitor
-        self.client = ""  # Who gets a fair share of the device, where several share one visitor's caches.
-        self._earlier_turns = tuple(earlier)
+        # The scheduler shares the device fairly between clients. If this is empty, the visitor is the client.
+        self.client = ""
+        self._earlier_turns = tuple(earlier_turns)
         self.threads: list[Thread] = [[] for _ in self.columns]
         # These are the two stacks for Undo. The latest change is last.
         self.replaced_turns: list[ReplacedTurns] = []
@@ -117,6 +123,7 @@ class Conversation:
             # A column fits again only once the messages and edits since its removal have been undone.
             if len(removed.thread) == len(self) and len(removed.tails) == len(self.replaced_turns):
                 return removed
+        # Likewise, an edit is undone only once the messages that followed it have been taken back.
         if self.replaced_turns and self.replaced_turns[-1].turn == self._last_turn:
             return self.replaced_turns[-1]
         return None
@@ -215,7 +222,7 @@ class Conversation:
             picture = request.media[earlier_closer.input]
             chosen_region = ChosenRegion(earlier_closer.input, cut_region(picture, region))
         request = replace(request, options=replace(request.options, closer=True))
-        start = CloserStart(last.answer.first_look, chosen_region)
+        start = CloserStart(first_answer=last.answer.first_look, chosen_region=chosen_region)
         self.threads[column][-1] = Exchange(last.question, request=request, previous=last, closer_start=start)
 
     # Changing the columns.
@@ -331,40 +338,46 @@ class Conversation:
 
     def _stream_turn(self, engine: "Engine", exchanges: Sequence[Exchange], requests: Sequence[Request]) -> EventStream:
         """Send each exchange's request to the engine, and yield the events of the answers."""
+        # The exchanges keep the original requests. Only the engine's copies say who is asking.
         requests_to_send = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
         closer_starts = [exchange.closer_start for exchange in exchanges]
         with engine.answer_together(requests_to_send, closer_starts) as engine_streams:
             streams = [
                 _run_exchange(exchange, request, events)
-                for exchange, request, events in zip(exchanges, requests, engine_streams, strict=False)
+                for exchange, request, events in zip(exchanges, requests, engine_streams, strict=True)
             ]
             if engine.max_concurrent_requests > 1:
                 # Columns on one model run together, and share its decode steps. Different models run one after
                 # another, so that only one of them needs to fit in memory.
-                groups = _group_by_model(requests, streams)
+                groups = _group_adjacent_streams(requests, streams)
             else:
                 groups = [[stream] for stream in streams]
             for group in groups:
                 yield from merge_streams(group)
 
     def _commit_or_revert_retries(self) -> None:
-        """Let a retry replace the earlier answer only if it succeeded, or if the user stopped it after some text."""
-        tails_before_retry = []
+        """Decide, for each column that was retried, whether the new answer or the original stays.
+
+        - A retry that succeeded replaces the original.
+        - A retry that the user stopped after some text replaces it too, but Undo can restore the original.
+        - After any other retry, the original comes back.
+        """
+        undo_tails = []  # What Undo would restore. It needs a tail for every column, retried or not.
         has_partial_retry = False
         for thread in self.threads:
-            retry = thread[-1]
-            earlier = retry.previous
-            retry.previous = None
-            if earlier is None or not earlier.answer.tokens:  # There is no earlier answer that could be lost.
-                tails_before_retry.append([retry])
+            latest = thread[-1]
+            original = latest.previous
+            latest.previous = None  # The retry has ended.
+            if original is None or not original.answer.tokens:  # There is no answer that could be lost.
+                undo_tails.append([latest])
                 continue
-            tails_before_retry.append([earlier])
-            if retry.answer.finish == "stopped" and retry.answer.tokens:
+            undo_tails.append([original])
+            if latest.answer.finish == "stopped" and latest.answer.tokens:
                 has_partial_retry = True
-            elif not retry.has_succeeded:
-                thread[-1] = _revert_retry(retry, earlier)
-        if has_partial_retry:  # Let Undo restore the complete answers.
-            self.replaced_turns.append(ReplacedTurns(self._last_turn, tails_before_retry))
+            elif not latest.has_succeeded:
+                thread[-1] = _revert_retry(latest, original)
+        if has_partial_retry:
+            self.replaced_turns.append(ReplacedTurns(self._last_turn, undo_tails))
 
 
 def _run_exchange(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> EventStream:
@@ -375,7 +388,7 @@ def _run_exchange(exchange: Exchange, request: Request, events: Generator[Event,
             yield ExchangeEvent(exchange, event)
 
 
-def _group_by_model(requests: Sequence[Request], streams: Sequence[EventStream]) -> list[list[EventStream]]:
+def _group_adjacent_streams(requests: Sequence[Request], streams: Sequence[EventStream]) -> list[list[EventStream]]:
     """Group the streams of neighbouring requests that use the same model at the same precision."""
     models = [(request.model, request.four_bit) for request in requests]
     groups = []
@@ -384,9 +397,9 @@ def _group_by_model(requests: Sequence[Request], streams: Sequence[EventStream])
     return groups
 
 
-def _revert_retry(retry: Exchange, earlier: Exchange) -> Exchange:
-    """Return a copy of the earlier exchange, which shows the retry's error if there was one."""
+def _revert_retry(retry: Exchange, original: Exchange) -> Exchange:
+    """Return the original exchange with the retry's error, if any. It is a copy, since Undo may hold the original."""
     if not retry.error:
-        return replace(earlier)
+        return copy(original)
     attempt = "closer look" if retry.closer_start else "retry"
-    return replace(earlier, error=f"The {attempt} failed. {retry.error}")
+    return replace(original, error=f"The {attempt} failed. {retry.error}")

@@ -101,7 +101,8 @@ class Exchange:
     def resolved_request(self) -> Request:
         """Return the request with the budget, sampling and seed that the answer actually used.
 
-        Unlike the original, which may leave them to defaults, it means the same on any device.
+        Unlike the original, which may leave them to defaults, it means the same on any device. An answer that had no
+        budget gets "released", which stands for the image size that the model's maker released it with.
         """
         started = self.answer.first_look.started
         assert self.request and started
@@ -115,7 +116,10 @@ class Exchange:
 
     @property
     def shown_request(self) -> Request:
-        """Return the single request that produced the text shown. A closer look makes several, and keeps one."""
+        """Return the request that produced the answer's text.
+
+        A closer look asks about the whole picture and about each region. This is the request whose answer it kept.
+        """
         request = self.resolved_request
         started = self.answer.started
         assert started
@@ -139,7 +143,8 @@ class Exchange:
             return False
         if started.is_remote or self.has_missing_files:
             return False
-        return any(isinstance(visual.media, Picture) and visual.tokens for visual in started.visuals)
+        # An input whose layout is unknown has no tokens.
+        return any(isinstance(visual.media, Picture) and visual.tokens > 0 for visual in started.visuals)
 
     def reopen(self, max_new_tokens: int | None) -> None:
         """Prepare a cut-off answer to continue for `max_new_tokens` more tokens, as if it had never been cut off."""
@@ -195,7 +200,7 @@ class Exchange:
         return None
 
     def _merge_continuation(self, event: Event) -> Event:
-        """Adjust an event of a continued answer, so that the prompt's figures stay and the clock keeps running."""
+        """Adjust an event of a continued answer, to keep the original token counts and to carry on its timing."""
         if self._continued_at_s is None:
             return event
         if isinstance(event, Started) and self.answer.started:

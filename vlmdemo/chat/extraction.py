@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 from vlmdemo.core.fields import Path, leaves_by_path, length_limit, name_of, read_object, shown
 from vlmdemo.engine.answer import Answer, Token
 
-# A short value, such as a code or a date, often has exactly the length of its limit. A longer text seldom does,
-# unless the limit cut it.
-_MAX_CODE_LENGTH = 19
+# A string that exactly fills its length limit counts as truncated only if it is longer than this. Shorter ones, such as
+# dates and postcodes, often have a fixed length.
+_MAX_FIXED_STRING_LENGTH = 19
 _MAX_FIELDS_IN_NOTE = 3
 
 
@@ -104,7 +104,7 @@ def _was_truncated(value: str, max_length: int | None, tokens: Sequence[Token]) 
         # `refused` is the text that the model wanted to write here, but that the schema did not allow.
         if token.refused and len(value) + len(token.refused) > max_length:
             return True
-    return len(value) == max_length and max_length > _MAX_CODE_LENGTH
+    return len(value) == max_length and max_length > _MAX_FIXED_STRING_LENGTH
 
 
 def _remove_value(data: Any, path: Path) -> None:
@@ -125,7 +125,8 @@ class _TokenFinder:
         self._ends: list[int] = []
         # The tokens may begin with reasoning, which is not in `text`. Those tokens get negative positions.
         full_text = "".join(token.text for token in tokens)
-        position = -full_text.rfind(text)
+        text_offset = full_text.rfind(text)
+        position = -text_offset
         for token in tokens:
             self._starts.append(position)
             # A token with no text holds the first bytes of the next character, so it overlaps that character.
@@ -133,7 +134,7 @@ class _TokenFinder:
             position += len(token.text)
 
     def find(self, start: int, end: int) -> list[Token]:
-        """Return the tokens that overlap `text[start:end]`. The pieces of text that a server sends do not count."""
+        """Return the tokens that overlap `text[start:end]`. A server's are left out: they have no probability."""
         if start >= end:
             return []
         first_index = bisect_right(self._ends, start)

@@ -32,14 +32,17 @@ def make_question(
     check_range_applies(inputs, wanted_pages)
     if region:
         inputs = [cut_region(media, region) for media in inputs]
-    question = Turn.from_user("", tuple(inputs), task or None)
-    return replace_question_text(question, text, settings)
+    return _make_user_turn(text, tuple(inputs), task or None)
 
 
 def replace_question_text(question: Turn, text: str, settings: Settings) -> Turn:
     """Return a question with the same files and task, and this text. Raise UserError if that asks nothing."""
     check_message(text, 0, settings)  # Count no files, since the question's files have been checked already.
+    return _make_user_turn(text, question.media, question.task)
+
+
+def _make_user_turn(text: str, media: Sequence[Media], task: str | None) -> Turn:
     text = text.strip()
-    if not (text or question.media or question.task):
+    if not (text or media or task):
         raise UserError("There is nothing to ask: the message is empty and has no file.")
-    return Turn.from_user(text, question.media, question.task)
+    return Turn.from_user(text, media, task)

@@ -15,7 +15,7 @@ from vlmdemo.media import Media
 
 Record = dict[str, Any]
 
-# Whether there was a closer look is told by the record's own `closer`, which describes the look.
+# The option `closer` is left out, since the record uses that key for the description of the closer look.
 _PROVENANCE_OPTIONS = sort_options(
     [option for option in OPTIONS if option.name != "closer"],
     first=("budget", "pruning", "trim", "system", "prompt_template", "fields"),
@@ -38,19 +38,19 @@ def _make_provenance(started: Started) -> Record:
         "precision": started.precision,
         "device": started.device,
     }
-    options = started.options.with_sampling(started.options.sampling)
+    options = started.options.with_sampling(started.options.sampling)  # Unset values become those of greedy decoding.
     for option in _PROVENANCE_OPTIONS:
         if is_stored(option, options.get(option)):
             provenance[option.stored_name] = options.get(option)
-    # The options may leave these two open, and the record tells what they came to.
-    provenance["budget"] = started.budget or "released"
+    # Record the values that were used, since the options may have an "auto" budget and no seed.
+    provenance["budget"] = started.budget or "released"  # With no budget, the maker's own image size applied.
     provenance["seed"] = started.seed
     provenance["versions"] = dict(started.versions)
     return provenance
 
 
 def read_recorded_options(record: Record) -> dict[str, Any]:
-    """Return the options that a record tells, by their names in `Options`."""
+    """Return the options that a record holds, by their names in `Options`."""
     defaults = Options()
     values = {}
     for option in OPTIONS:
@@ -63,7 +63,7 @@ def read_recorded_options(record: Record) -> dict[str, Any]:
 
 
 def make_answer_record(exchange: Exchange) -> Record:
-    """Return the record of an answer that has started: its text, marks, figures and provenance."""
+    """Return the record of an answer that has started: its text, marks, statistics and provenance."""
     answer = exchange.answer
     started = answer.started
     first_started = answer.first_look.started
@@ -107,19 +107,24 @@ def make_region_record(media: Media | None) -> Record:
 
 def _make_closer_record(closer: Closer) -> Record:
     first_answer, *region_answers = closer.answers
+    # `closer.kept` counts the first answer as 0. The record has an index into `texts`, or None for the first answer.
+    kept_region = closer.kept - 1 if closer.kept > 0 else None
     return {
         "input": closer.input,
         "name": closer.input_name,
         "regions": [list(media.box) for media in closer.regions],
         "first_text": first_answer.text,
         "texts": [answer.text for answer in region_answers],
-        "kept": closer.kept - 1 if closer.kept else None,  # An index into `texts`, or None for the first answer.
+        "kept": kept_region,
         "visual_tokens": closer.visual_tokens,
     }
 
 
 def upgrade_extraction_record(record: Record) -> Record:
-    """Return the record with `incomplete`. One that was stored without it also loses any value that was cut off."""
+    """Bring up to date a record that was stored before records had the key `incomplete`.
+
+    Its fields are extracted from its text again, so that values that were cut off are dropped.
+    """
     if "incomplete" in record or "text" not in record:
         return record
     if not record.get("fields"):

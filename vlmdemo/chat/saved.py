@@ -45,7 +45,7 @@ def read(path: Path, folder: Path, settings: Settings, find_checkpoint: FindChec
     except FileNotFoundError:
         raise UserError(f"{path.name}: no such file. Check the path.") from None
     except NewerFormat as error:
-        raise UserError(f"{path.name} {error}") from None
+        raise UserError(error.describe(path.name)) from None
     except UserError:
         raise
     except Exception as error:
@@ -67,9 +67,10 @@ def _check_unpacked_size(archive: zipfile.ZipFile, path: Path, settings: Setting
 
 def _unpack_attachment(archive: zipfile.ZipFile, folder: Path, settings: Settings, file: StoredFile) -> Path:
     """Copy an attachment out of the archive under its original name, and return its path."""
-    # Only the name's last part is used, so that it cannot lead out of the folder. A Windows path knows both slashes.
+    # Only the name's last part is used, so that it cannot lead out of the folder. PureWindowsPath splits at / and \.
     name = PureWindowsPath(file.name).name
-    safe_name = name if name.strip(".") else "file"
+    is_only_dots = not name.strip(".")  # Such as "..", or an empty name.
+    safe_name = "file" if is_only_dots else name
     path = folder / file.sha256[:16] / safe_name
     member = archive.getinfo(f"media/{file.sha256}")
     if member.file_size > settings.max_file_mb * _BYTES_PER_MB:

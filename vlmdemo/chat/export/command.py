@@ -16,7 +16,7 @@ _REPEATABLE_FINISHES = ("stop", "length", "repeat")  # A second run would end at
 
 
 def make_command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> str | None:
-    """Return the command that gives a thread's last answer again, or None if only a saved file can describe it.
+    """Return the command that gives a thread's last answer again, or None if the flags cannot express it.
 
     The attachments are named by their file names, unless `files` has their paths.
     """
@@ -83,7 +83,7 @@ def _list_model_flags(exchange: Exchange) -> list[str]:
     first_started = exchange.answer.first_look.started
     assert request and started and first_started
     options = exchange.resolved_request.options
-    options = options.with_sampling(options.sampling)
+    options = options.with_sampling(options.sampling)  # Unset values become those of greedy decoding.
 
     flags = [f"--model={first_started.model}"]
     for option in _OPTIONS_IN_FLAG_ORDER:
@@ -104,7 +104,8 @@ def _needs_flag(option: Option, resolved: Options, exchange: Exchange) -> bool:
     assert exchange.request and started
     requested = exchange.request.options
     if option.name == "max_new_tokens" and not requested.max_new_tokens and resolved.fields and started.is_remote:
-        # A server may refuse an extraction's long default, and only on Auto is it then asked again without one.
+        # The default answer length for fields is long, and a server may refuse it. vlmdemo then asks again with no
+        # limit, but only if the user set no length. The flag would prevent that.
         return False
     if option.name == "temperature" and requested.temperature == 0 and (started.reasoning_open or started.is_remote):
         return True  # Without the flag, a Thinking model would sample.

@@ -42,7 +42,7 @@ def write_script(exchange: Exchange, files: Sequence[str]) -> str:
     request = apply_prompt_options(exchange.shown_request)
     checkpoint = _resolve_as_served(request.model)
     server = checkpoint.server
-    visuals = checkpoint.plan(request.media, request.options, "")
+    visuals = checkpoint.plan(request.media, request.options, device_kind="")  # Only an "auto" budget needs it.
     layouts = [visual.layout for visual in visuals]
     presize = should_presize(checkpoint, layouts)
     inputs = InputCode(visuals, files, should_resize=[presize or layout.is_video for layout in layouts])
@@ -136,7 +136,7 @@ def _write_client(server: Server | None) -> str:
     if not (server and server.key_env):
         client = format_call("OpenAI", base_url="http://127.0.0.1:8000/v1", api_key="none")
         return f"client = {client}  # the server's address"
-    # With any stand-in for the address, running the script as it is would send the key to a stranger.
+    # This server needs a key. A placeholder address would send that key to the wrong server, so the user must set one.
     url_variable = f"{server.key_env}_URL"
     url = Code(f"os.environ[{format_value(url_variable)}]")
     key = Code(f"os.environ[{format_value(server.key_env)}]")

@@ -68,7 +68,8 @@ def _get_model_class(checkpoint: Checkpoint) -> str:
 
 def _list_packages(checkpoint: Checkpoint, started: Started) -> list[str]:
     packages = ["torch", "torchvision", "transformers", "accelerate"]
-    if "bit" in started.precision:
+    is_quantized = "bit" in started.precision  # Such as "4bit-nf4".
+    if is_quantized:
         packages.append("bitsandbytes")
     if checkpoint.adapter:
         packages.append("peft")
@@ -146,10 +147,10 @@ def _write_generation(started: Started) -> str:
     for option in SAMPLING_OPTIONS:
         value = getattr(sampling, option.name)
         # Random sampling states even neutral values, or `generate` would take the checkpoint's own.
-        is_stated = value is not None if is_random else option.has_effect(value, temperature=0)
+        is_stated = (value is not None) if is_random else option.has_effect(value, temperature=0)
         if option.is_in_transformers and is_stated:
             arguments[option.name] = value
-    arguments["repetition_penalty"] = 1.0
+    arguments["repetition_penalty"] = 1.0  # vlmdemo applies none, but the checkpoint's generation_config may set one.
 
     lines = []
     if is_random:

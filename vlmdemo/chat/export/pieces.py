@@ -31,6 +31,7 @@ _PICTURE_READER = _FileReader(
     import_line="from PIL import Image, ImageOps",
     package=None,
 )
+# PDFium rounds the rendered size up, so the script asks for slightly less than the width.
 _PAGE_READER = _FileReader(
     name="page",
     source="""def page(path, number, width):
@@ -130,7 +131,7 @@ def _show_times(times_s: Sequence[float]) -> str:
 
 
 def get_base_revision(started: Started) -> str:
-    """Return the revision of the answer's model, or an empty string. An adapter's, which follows a "+", is cut off."""
+    """Return the model's part of the answer's revision, which may be "MODEL+ADAPTER". It is empty if unknown."""
     return (started.revision or "").partition("+")[0]
 
 
@@ -157,7 +158,7 @@ def _needs_special_handling(visual: Visual) -> bool:
 
 
 def write_mark_parser(exchange: Exchange) -> str:
-    """Return the code that prints an answer's marks in pixels. It is empty unless there are any, or a task asked."""
+    """Return the code that prints an answer's marks in pixels. It is empty if no marks were found or asked for."""
     family = exchange.family
     expects_marks = exchange.marks or exchange.question.task in TASKS_WITH_OBJECT
     if not (expects_marks and exchange.visuals and family and family.grounding.parser_script):

@@ -44,7 +44,7 @@ def format_call(function: str, *positional: Any, **keywords: Any) -> str:
 
 
 def _format_in_brackets(opening: str, items: list[str], closing: str, indent: int) -> str:
-    """Return the items on one line if they fit, or else one to a line. Whole numbers fill their lines."""
+    """Return the items on one line if they fit, or else one to a line. A list of integers is wrapped like text."""
     one_line = opening + ", ".join(items) + closing
     if "\n" not in one_line and indent + len(one_line) < _LINE_WIDTH - _ROOM_FOR_PREFIX:
         return one_line

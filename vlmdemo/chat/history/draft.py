@@ -48,10 +48,11 @@ class Attachment(BaseModel):
 
 
 class Draft(BaseModel):
-    """The text and the attachments in one page's message box."""
+    """The text and the attachments in one browser tab's message box."""
 
-    id: DraftId = ""  # Only one page ever writes under a given id.
-    version: int = 0  # It rises with each change, so that a copy that arrives late can be told from a newer one.
+    id: DraftId = ""  # Only one browser tab ever writes under a given id.
+    # The browser's time of the last change, in milliseconds. It always rises, so a stale copy can be recognized.
+    version: int = 0
     text: str = ""
     attachments: list[Attachment] = []
     was_sent: bool = False  # A sent draft is empty. It is kept only so that a late copy cannot bring it back.

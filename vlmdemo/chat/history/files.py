@@ -68,7 +68,7 @@ class FileStore:
                 _link_or_copy(path, self._files_folder / digest)
 
     def restore(self, digest: str, path: Path) -> Path:
-        """Make a stored file available at `path`, and return that path. If the file is missing, nothing is there."""
+        """Link or copy a stored file to `path`, if the store has it. Return `path` in either case."""
         stored_path = self._files_folder / digest
         if not path.exists() and stored_path.exists():
             _link_or_copy(stored_path, path)

@@ -27,7 +27,7 @@ from vlmdemo.core.settings import Settings
 _MAX_IDLE_ITEMS_IN_MEMORY = 3000
 _MAX_SEARCH_WORDS = 20
 _STOP_TIMEOUT_S = 60
-# Wait briefly for a lock, because a message may arrive while the last edit of a column is still being handled.
+# Wait briefly for a lock, because the user may send a message while a change to a column is still being handled.
 _LOCK_TIMEOUT_S = 1
 _SERVER_STOPPED = "The server stopped before this answer was finished."
 _ANSWERED_ELSEWHERE = "Another vlmdemo that uses the same data folder is still writing this answer."
@@ -59,6 +59,7 @@ class History:
         self._file_locks = WeakKeyDictionary[Item, BaseFileLock]()
         self.store: Store | None = None
         self.problem = ""  # Why the store could not be opened.
+        # Other machines' visitors get a history on disk only if there is a login.
         if settings.history and (settings.login or settings.on_loopback):
             try:
                 self.store = Store(settings)
@@ -106,7 +107,9 @@ class History:
             summaries = {}
             unstored_items = self.list_in_memory()
         for item in unstored_items:
-            if item.owner != owner or not item.updated or not _has_all_words(item, words):
+            if not item.updated:  # It is unlisted.
+                continue
+            if item.owner != owner or not _has_all_words(item, words):
                 continue
             stored_summary = summaries.get(item.id)
             summaries[item.id] = ItemSummary(
@@ -166,18 +169,18 @@ class History:
             if not len(item.conversation):
                 # Until the first question, the title comes from the controls or the draft, so it may have changed.
                 with_conversation = True
-            has_first_draft = bool(item.unsent_drafts) and not item.updated
+            has_first_draft = bool(item.unsent_drafts) and not item.is_listed
             self.save(item, mark_used=has_first_draft, with_conversation=with_conversation)
 
     def save(self, item: Item, mark_used: bool = True, with_conversation: bool = True) -> None:
         """Store an item if it is listed. A failure is not raised, but recorded in the item's `save_problem`.
 
-        `mark_used` first lists the item, as the most recently used one.
+        With `mark_used`, the item becomes the most recently used one, and is listed if it was not.
         """
         with item.storage_lock:
             if mark_used:
                 item.updated = time.time()
-            if item.is_deleted or not item.updated:
+            if item.is_deleted or not item.is_listed:
                 return
             try:
                 if item.is_empty:
@@ -231,7 +234,7 @@ class History:
         """Drop items from memory if they have been idle for too long, or if there are too many idle items."""
         idle_items = [item for item in self.list_in_memory() if not (item.content_lock.locked() or item.save_problem)]
         # When there are too many, the unlisted ones go first, and then those that have been idle for longest.
-        idle_items.sort(key=lambda item: (bool(item.updated), item.last_seen))
+        idle_items.sort(key=lambda item: (item.is_listed, item.last_seen))
         excess_count = len(idle_items) - _MAX_IDLE_ITEMS_IN_MEMORY
         for position, item in enumerate(idle_items):
             idle_s = time.monotonic() - item.last_seen

@@ -1,6 +1,7 @@
 """An item is one entry of the history: a chat, a comparison or a batch, with all that is needed to show it again.
 
 An item starts *unlisted*, in memory only. It is *listed* (shown in the history, and stored) once it has content.
+A *page* here is the app as it is open in one browser tab.
 
 Two random tokens tell its versions apart:
 
@@ -47,7 +48,7 @@ class ItemSummary(NamedTuple):
 class Round(BaseModel):
     """The state of a comparison. In a blind round, the columns are anonymous until the user has voted."""
 
-    blind: bool = False  # The Blind switch. It takes effect at a conversation's first message.
+    blind: bool = False  # The position of the Blind switch. It takes effect at a conversation's first message.
     secret: bool = False  # Whether the columns' identities are hidden now.
     result: str = ""  # The sentence that reports the vote.
     diff: list[int] = [0, 1]  # The two columns whose answers are compared word by word.
@@ -56,7 +57,7 @@ class Round(BaseModel):
 class BatchRun(BaseModel):
     """The outcome of a batch's last run. It is kept until a later run changes the results."""
 
-    total: int = 0  # The number of cells.
+    total: int = 0  # The number of cells, which are the answers that the batch asks for.
     resumed: int = 0  # How many of those cells an earlier run had already done.
     error: str = ""
     ended: bool = True  # It is stored as False during the run, so it stays False if the server is killed.
@@ -69,7 +70,8 @@ class State(BaseModel):
     controls: dict[str, Any] = {}  # Each control's value as it was typed, by the control's name.
     drafts: dict[str, Draft] = {}  # By the draft's id.
     round: Round = Round()
-    example_budget: tuple[str, str] | None = None  # The budget that an example set, and the budget before that.
+    # Opening an example may set the budget. This holds that budget and the user's own, which New restores.
+    example_budget: tuple[str, str] | None = None
     run: BatchRun | None = None
 
 
@@ -103,7 +105,8 @@ class Item:
     is_running: bool = False  # Whether an answer or a batch is under way.
     stop_requested: bool = False
     save_problem: str = ""  # Why its latest changes are only in memory.
-    ever_attached: set[Path] = field(default_factory=set)  # Delete must also remove files that were detached again.
+    # Every upload that its drafts have held, so that deleting the item also removes those that were detached.
+    ever_attached: set[Path] = field(default_factory=set)
     is_deleted: bool = False
     last_seen: float = field(default_factory=time.monotonic)
     _changes: deque[_Change] = field(default_factory=lambda: deque(maxlen=_MAX_REMEMBERED_CHANGES))
@@ -118,7 +121,7 @@ class Item:
         """Return whether this is a chat or a comparison with nothing in it that its owner could want back."""
         if self.kind == "batch":
             return False
-        return not (self.name or len(self.conversation) or self.unsent_drafts or self._find_settings_text())
+        return not (self.name or len(self.conversation) or self.unsent_drafts or self._find_first_prompt())
 
     @property
     def unsent_drafts(self) -> list[Draft]:
@@ -146,10 +149,10 @@ class Item:
         if drafts:
             file_names = [attachment.name for attachment in drafts[0].attachments]
             return "Draft: " + _make_title(drafts[0].text, file_names)
-        return _make_title(self._find_settings_text(), [path.name for path in self.files])
+        return _make_title(self._find_first_prompt(), [path.name for path in self.files])
 
-    def _find_settings_text(self) -> str:
-        """Return the first free text in its settings, such as a system prompt, or an empty string if there is none."""
+    def _find_first_prompt(self) -> str:
+        """Return the first prompt, system prompt or list of fields in its controls or columns, or an empty string."""
         texts = [self.state.controls.get(name) for name in _FREE_TEXT_CONTROLS]
         for column in self.conversation.columns:
             texts += column.texts.values()

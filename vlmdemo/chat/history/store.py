@@ -7,8 +7,12 @@
 - `locks/ID`, a lock file for each item;
 - `secret`, the token that gives a browser the history of whoever started the server.
 
-The database has three tables. `items` holds each item's title and conversation. `states` holds its controls and drafts,
-which change often and can be written without the conversation. `files` records which stored files it uses.
+The database has three tables:
+
+- `items` holds each item's title and conversation.
+- `states` holds each item's controls and drafts, which change often and can be written without the conversation.
+  Its column `files` lists a batch's input files.
+- `files` has a row for each stored file that an item uses.
 """
 
 import json
@@ -26,7 +30,7 @@ from filelock import BaseFileLock, FileLock
 
 from vlmdemo.chat.history.files import FileStore, hash_file_cached
 from vlmdemo.chat.history.item import Item, ItemSummary, State
-from vlmdemo.chat.history.stored_state import StoredFile, dump_state, load_state
+from vlmdemo.chat.history.stored_state import FileReference, dump_state, load_state
 from vlmdemo.chat.stored.reader import FindCheckpoint, NewerFormat, from_json
 from vlmdemo.chat.stored.writer import to_json
 from vlmdemo.core.errors import UserError, first_line
@@ -59,6 +63,7 @@ UPDATE items SET searchable = searchable || char(10) || casefold(
 WHERE json_valid(conversation)"""
 
 # These SQL expressions read the JSON in `states.state`. They test it first, so one damaged row cannot fail a query.
+# A row from version 1 has no stamp, and neither has a damaged one. Both get a fixed stamp until they are written again.
 _STAMP_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.stamp') END, 'version-1')"
 _STATE_SEARCH_TEXT_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.searchable') END, '')"
 
@@ -92,8 +97,8 @@ class Store:
         except UserError:
             if not self._database_path.is_file():
                 raise
-            # A read-only or full folder is still useful if its database can be read. This query raises if it cannot.
-            self.count_used_bytes(owner="")
+            # A read-only or full folder is still useful if its database can be read.
+            self._check_readable()
 
     def get_results_folder(self, item_id: str) -> Path:
         return self.folder / "batches" / item_id
@@ -130,7 +135,7 @@ class Store:
         """Return a summary of each of an owner's items that holds all these case-folded words, the latest first."""
         search_text = f"searchable || char(10) || {_STATE_SEARCH_TEXT_SQL}"
         word_conditions = f" AND instr({search_text}, ?)" * len(words)
-        size = "bytes + (SELECT total(bytes) FROM files WHERE item = id)"
+        size = "items.bytes + (SELECT total(files.bytes) FROM files WHERE files.item = items.id)"
         query = (
             f"SELECT id, kind, title, updated, CAST({size} AS INTEGER) FROM items JOIN states ON item = id "
             f"WHERE owner = ?{word_conditions} ORDER BY updated DESC"
@@ -165,7 +170,7 @@ class Store:
             conversation_json = to_json(item.conversation) if with_conversation else None
             self._check_size_limit(item, file_sizes, conversation_json)
             stored_state = dump_state(item, state, digests)
-            input_files = [StoredFile(digests[path], path.name) for path in item.files if path in digests]
+            input_files = [FileReference(digests[path], path.name) for path in item.files if path in digests]
             with self._files.stage(paths_by_digest) as staged_folder, self._transaction() as database:
                 if conversation_json is not None:
                     _write_item_row(database, item, conversation_json, results_folder)
@@ -204,7 +209,7 @@ class Store:
             )
             state, input_paths = load_state(kind, state_json, json.loads(files_json), restore_file)
         except NewerFormat as error:
-            raise UserError(f"That {kind} {error}") from None
+            raise UserError(error.describe(f"That {kind}")) from None
         except OSError as error:
             raise UserError(f"The files of that {kind} cannot be read ({error.strerror}).") from error
         except (ValueError, LookupError, TypeError) as error:
@@ -243,6 +248,10 @@ class Store:
         if has_items:
             with self._transaction() as database:
                 database.execute("UPDATE items SET owner = ? WHERE owner = ?", (new_owner, owner))
+
+    def _check_readable(self) -> None:
+        """Raise UserError if the database cannot answer a query."""
+        self.count_used_bytes(owner="")
 
     def _create_or_upgrade(self) -> None:
         """Create the folders and the tables, or upgrade those of an earlier version."""
@@ -394,7 +403,8 @@ def _replace_file_rows(database: sqlite3.Connection, item_id: str, file_sizes: M
 def _sum_owner_bytes(database: sqlite3.Connection, owner: str) -> int:
     """Return the bytes that an owner's items take. A file that several of them use counts once."""
     distinct_files = "SELECT DISTINCT sha256, files.bytes FROM files JOIN items ON item = id WHERE owner = :owner"
-    query = f"SELECT (SELECT total(bytes) FROM ({distinct_files})) + total(bytes) FROM items WHERE owner = :owner"
+    file_bytes = f"SELECT total(bytes) FROM ({distinct_files})"
+    query = f"SELECT ({file_bytes}) + total(items.bytes) FROM items WHERE owner = :owner"
     return int(database.execute(query, {"owner": owner}).fetchone()[0])
 
 

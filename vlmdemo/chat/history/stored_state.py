@@ -14,7 +14,7 @@ _VERSION_1_ROUND_KEYS = ("blind", "secret", "result", "diff")
 _VERSION_1_OTHER_KEYS = ("draft", "pages", "parts", "example_budget", "run")
 
 
-class StoredFile(NamedTuple):
+class FileReference(NamedTuple):
     """A reference to a file in the `FileStore`. Its JSON is a list of the two values."""
 
     digest: str
@@ -27,7 +27,7 @@ class StoredState(TypedDict):
     stamp: str
     searchable: str
     state: dict[str, Any]
-    attached: dict[str, StoredFile]  # The drafts' attachments, by their keys.
+    attached: dict[str, FileReference]  # The drafts' attachments, by their keys.
 
 
 def dump_state(item: Item, state: State, digests: Mapping[Path, str]) -> StoredState:
@@ -40,14 +40,14 @@ def dump_state(item: Item, state: State, digests: Mapping[Path, str]) -> StoredS
         for attachment in draft.attachments:
             if attachment.path:
                 paths_by_key[attachment.key] = attachment.path
-    attached = {key: StoredFile(digests[path], path.name) for key, path in paths_by_key.items() if path in digests}
+    attached = {key: FileReference(digests[path], path.name) for key, path in paths_by_key.items() if path in digests}
     return StoredState(
         stamp=secrets.token_hex(8), searchable=item.state_search_text, state=state.model_dump(), attached=attached
     )
 
 
 def load_state(
-    kind: ItemKind, state_json: str, files: list[StoredFile], restore_file: Callable[[str, str], Path]
+    kind: ItemKind, state_json: str, files: list[FileReference], restore_file: Callable[[str, str], Path]
 ) -> tuple[State, list[Path]]:
     """Return an item's state and, for a batch, the paths of its input files.
 
@@ -73,9 +73,11 @@ def _upgrade_version_1(stored: dict[str, Any], attached_paths: list[Path]) -> St
     """Split version 1's flat dictionary into the controls, the draft and the state of each kind of tab."""
     draft = Draft(id="version-1", version=1, text=stored.get("draft") or "")
     for path in attached_paths:
-        # Each of the "parts" was a region, as a list that began with the name of its file.
-        parts = [part for part in stored.get("parts", ()) if part[0] == path.name]
-        regions = [PageRegion(page=page, box=box, span=span) for _, _, page, box, span in parts]
+        regions = [
+            PageRegion(page=page, box=box, span=span)
+            for file_name, _digest, page, box, span in stored.get("parts", ())
+            if file_name == path.name
+        ]
         pages = stored.get("pages") or ""
         draft.attachments.append(Attachment(key=str(path), name=path.name, pages=pages, regions=regions, path=path))
     reserved_keys = (*_VERSION_1_ROUND_KEYS, *_VERSION_1_OTHER_KEYS)

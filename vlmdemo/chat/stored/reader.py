@@ -43,7 +43,10 @@ _NO_LAYOUT = Note("no_layout", "Its tiles are not shown: the file does not hold 
 
 
 class NewerFormat(UserError):
-    """A later release stored the conversation. The caller puts the conversation's name in front of the message."""
+    """A later release stored the conversation. The message lacks its subject, which `describe` adds."""
+
+    def describe(self, conversation_name: str) -> str:
+        return f"{conversation_name} {self}"
 
 
 def from_json(
@@ -114,12 +117,13 @@ class _AttachmentOpener:
         if key not in self._open_files:
             path = self._locate_file(file)
             if not path.exists():
-                placeholder = MissingFile(path, file.sha256, (1, 1), (), page=file.page)
+                placeholder = MissingFile(path, digest=file.sha256, size=(1, 1), notes=(), page=file.page)
                 return _apply_region(placeholder, file.region)
             # Open only the pages that were asked about, since the document may have very many.
             pages = parse_pages(show_pages(self._pages_by_digest[file.sha256]))
             self._open_files[key] = open_media(path, self._settings, pages)
-        (media,) = (media for media in self._open_files[key] if media.page == file.page)
+        matching_pages = [media for media in self._open_files[key] if media.page == file.page]
+        (media,) = matching_pages  # This raises ValueError if the file has no such page.
         if media.digest != file.sha256:
             raise ValueError(f"{media.path.name} has changed")
         return _apply_region(media, file.region)
@@ -171,7 +175,7 @@ class _ThreadReader:
             raise ValueError(f"it has the unknown task {stored.task!r}")
         media = [self._attachments.open(file) for file in stored.media]
         question = Turn.from_user(stored.question, media, stored.task)
-        answer = _read_tokens(stored)
+        answer = _read_bare_answer(stored)
         if not stored.asked:
             return Exchange(question, answer, stored.error)
 
@@ -191,7 +195,7 @@ class _ThreadReader:
         region_request = restrict_to_region(request, request.media[stored.input])
         answers = []
         for index, stored_answer in enumerate(stored.answers):
-            answer = _read_tokens(stored_answer)
+            answer = _read_bare_answer(stored_answer)
             if stored_answer.made:
                 answered_request = request if index == 0 else region_request
                 answer.started = self._read_started(stored_answer.made, answered_request, previous_visuals)
@@ -206,7 +210,8 @@ class _ThreadReader:
         if stored.visuals is not None:
             visuals = _read_visuals(stored.visuals, request.media, previous_visuals)
         else:
-            # Version 1 has no layouts. Only those of its own model will do, and only if they come to the same tokens.
+            # Version 1 did not store layouts, so compute them again if the model is known here.
+            # They can be trusted only if they add up to the stored number of visual tokens.
             checkpoint = self._find_checkpoint(stored.model)
             visuals = plan(checkpoint.geometry, request.media, budget, request.options.pruning) if checkpoint else []
             if sum(visual.tokens for visual in visuals) != stored.visual_tokens:
@@ -238,7 +243,7 @@ class _ThreadReader:
         )
 
 
-def _read_tokens(stored: StoredAnswer) -> Answer:
+def _read_bare_answer(stored: StoredAnswer) -> Answer:
     """Return an answer that has only its tokens and its finish."""
     tokens = [Token(*token, refused=stored.refused.get(index, "")) for index, token in enumerate(stored.tokens)]
     return Answer(tokens=tokens, finish=stored.finish)
@@ -295,7 +300,7 @@ def _apply_region(media: Media, stored: StoredRegion | None) -> Media:
 def _read_note(stored: StoredNote | str) -> Note:
     if not isinstance(stored, str):
         return Note(*stored)
-    # Version 1 stored only the text, so its words are all that tells the kind. They can no longer change.
+    # Version 1 stored only the text, so infer the kind from the wording that version 1 used.
     if stored.startswith("The server cut the input differently"):
         return Note("server_layout", stored)
     if "timed still" in stored:

@@ -4,8 +4,11 @@ The field names are the keys of the JSON, so they stay as they are even where th
 A field that is added needs a default, which is what older files get.
 
 Version 1 has no top-k, presence penalty, layouts, regions, trimming, closer looks, fields, columns' own prompts or
-Undo. It leaves no option to the model, and its notes are bare text. Version 2 has `replaced` in place of `earlier`,
-no removed columns, and no `refused`.
+Undo. Its options never defer to the model's defaults, and its notes are bare text. Version 2 has `replaced` in place of
+`earlier`, no removed columns, and no `refused`.
+
+A field without a comment is explained in the class that the docstring names, such as `Layout` or `Started`.
+The budget "released" means no budget: inputs have the size that the model's maker released it with.
 """
 
 from typing import Annotated, Any, Literal
@@ -26,8 +29,8 @@ _Box = tuple[float, float, float, float]
 _Edges = Annotated[tuple[float, ...], Field(min_length=2)]
 
 # These are stored as JSON arrays, whose items are in the order of the comment.
-_Crop = tuple[_Box, _Size, bool, _Box | None]  # box, pixels, overview, kept
-_Grid = tuple[_Edges, _Edges, bool]  # xs, ys, overview
+_Crop = tuple[_Box, _Size, bool, _Box | None]  # The fields of `Crop`: box, pixels, overview, kept
+_Grid = tuple[_Edges, _Edges, bool]  # The fields of `Grid`: xs, ys, overview
 _RunnerUp = tuple[str, float]  # text, probability
 _Token = tuple[_Index | None, str, float, float, tuple[_RunnerUp, ...]]  # id, text, seconds, probability, runners-up
 StoredNote = tuple[NoteKind, str]  # kind, text
@@ -78,13 +81,13 @@ class StoredVisual(BaseModel):
     frames_per_group: _Positive
     stills: bool
     notes: list[StoredNote]
-    released_tokens: int
+    released_tokens: int  # The visual tokens that it would take with no budget.
     pruning: float = Field(ge=0, lt=1)
     region: StoredRegion | None = None  # The part of the file that the model got, which trimming may have narrowed.
 
 
 class StoredStarted(BaseModel):
-    """An answer's `Started` event, which tells what made the answer."""
+    """An answer's `Started` event, which describes how the answer was made."""
 
     model: str
     source: str | None = None
@@ -120,7 +123,9 @@ class StoredRequest(BaseModel):
 
 
 class StoredAnswer(BaseModel):
-    made: StoredStarted | None
+    """An `Answer`."""
+
+    made: StoredStarted | None  # `Answer.started`
     refused: dict[int, str] = {}  # `Token.refused`, by the token's index.
     text: str  # This is for other programs that read the file. vlmdemo takes the text from the tokens.
     tokens: list[_Token]
@@ -128,12 +133,12 @@ class StoredAnswer(BaseModel):
 
 
 class StoredCloser(BaseModel):
-    """A closer look: the first answer, and then one for each region."""
+    """A `Closer`, which is the result of a closer look: the first answer, and then one for each region."""
 
     answers: list[StoredAnswer] = Field(min_length=2)
-    kept: _Index
-    input: _Index
-    chosen: bool
+    kept: _Index  # Which of `answers` counts as the answer.
+    input: _Index  # Which of the conversation's inputs the regions are cut from.
+    chosen: bool  # Whether the user chose the region.
 
 
 class StoredExchange(StoredAnswer):
@@ -142,7 +147,7 @@ class StoredExchange(StoredAnswer):
     question: str
     task: str | None
     media: list[StoredFile]
-    asked: StoredRequest | None
+    asked: StoredRequest | None  # `Exchange.request`
     error: str
     closer: StoredCloser | None = None
 
