@@ -98,7 +98,7 @@ def test_a_loop_keeps_its_text_and_offers_sampling(model, label):
     assert label in shown["next"]
     assert "it was repeating itself" in shown["facts"]
     engine.text = "A cat."
-    set_length(chat, 20).resample(0)
+    set_length(chat, 20).retry_after_loop(0)
     assert run(chat, engine)["raw"] == "A cat."
     assert len(chat) == 1
     options = engine.requests[-1].options

@@ -87,16 +87,16 @@ class Column:
         if name in SWITCHES and not equals_sign:
             return self.with_values({name: True})
         if name in SETTINGS and value:
-            return self.with_typed_value(name, value)
+            return self.with_parsed_value(name, value)
         if name in TEXTS and value:
-            return self.with_typed_value(name, _parse_text(value.strip(), read))
+            return self.with_parsed_value(name, _parse_text(value.strip(), read))
         raise UserError(f"{part!r} is neither 4bit nor one of {list_spec_parts()}.")
 
     def with_values(self, values: dict[str, Any]) -> "Column":
         """Return a copy in which these options, given by name, are replaced."""
         return replace(self, **values)
 
-    def with_typed_value(self, name: str, text: str) -> "Column":
+    def with_parsed_value(self, name: str, text: str) -> "Column":
         """Return a copy with a setting or a text as a person typed it. A blank one unsets it."""
         if name in TEXTS:
             return self.with_values({name: text.replace("\r\n", "\n").strip()})

@@ -196,7 +196,7 @@ class Conversation:
             raise UserError("That answer cannot be continued. Retry it, or send a new message.")
         last.reopen(self.shared.max_new_tokens)
 
-    def resample(self, column: int) -> None:
+    def retry_after_loop(self, column: int) -> None:
         """Repeat a column's last request, with sampling settings that may get the model out of a repetition loop."""
         last = self.get_exchange(self._last_turn, column)
         if last.request is None:

@@ -115,7 +115,7 @@ def _edit_column(column: Column, action: str, value: str | bool) -> Column:
     if action == "four_bit" or action in SWITCHES:
         return column.with_values({action: bool(value)})
     if action in SETTINGS or action in TEXTS:
-        return column.with_typed_value(action, str(value))
+        return column.with_parsed_value(action, str(value))
     return column
 
 

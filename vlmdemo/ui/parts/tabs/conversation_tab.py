@@ -271,7 +271,7 @@ class ConversationTab(ConversationDisplay):
         elif action == "continue":
             conversation.continue_answer(column)
         else:  # "resample"
-            conversation.resample(column)
+            conversation.retry_after_loop(column)
 
     def _check_revision(self, event: TabEvent) -> None:
         """Refuse a button that was pressed on an earlier revision, as the second click of a double click is.
