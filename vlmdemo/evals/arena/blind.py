@@ -17,8 +17,8 @@ _UNFINISHED = (None, "stopped", "error")  # The `finish` of an answer that is st
 def shuffle_columns(conversation: Conversation, device_kind: str) -> None:
     """Put the columns in a random order, or refuse if two of them come to the same model and settings."""
     column_count = len(conversation.columns)
-    distinct_settings = {_resolve_settings(column, conversation.shared, device_kind) for column in conversation.columns}
-    if len(distinct_settings) < column_count:
+    distinct_keys = {_make_comparison_key(column, conversation.shared, device_kind) for column in conversation.columns}
+    if len(distinct_keys) < column_count:
         raise UserError("Two columns are the same, so a vote would say nothing. Change one.")
     new_order = secrets.SystemRandom().sample(range(column_count), column_count)
     conversation.reorder_columns(new_order)
@@ -30,10 +30,10 @@ def can_vote(conversation: Conversation) -> bool:
     return bool(exchanges) and all(exchange.answer.finish not in _UNFINISHED for exchange in exchanges)
 
 
-def _resolve_settings(column: Column, shared_options: Options, device_kind: str) -> tuple[object, ...]:
+def _make_comparison_key(column: Column, shared_options: Options, device_kind: str) -> tuple[object, ...]:
     """Return a value that is equal for two columns that differ only in their seed, or in spelling out a default."""
     checkpoint = resolve(column.model)
-    options = fill_defaults(column.merge_options(shared_options), checkpoint, (), Settings())
+    options = fill_defaults(column.merge_options(shared_options), checkpoint, turns=(), settings=Settings())
     budget = checkpoint.resolve_budget(options.budget, device_kind)
-    other_options = replace(options, budget="auto", seed=None)
+    other_options = replace(options, budget="auto", seed=None)  # Fixed values take these two out of the comparison.
     return column.model, column.four_bit, budget, other_options

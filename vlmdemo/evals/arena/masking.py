@@ -7,7 +7,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.checkpoints.registry import find_entry
 
-# An id such as gemma3:4b does not name its maker. So if an id has any name of a row, the whole row is masked.
+# An id such as gemma3:4b does not name its maker. So if an id has one name of a group, the whole group is masked.
 _RELATED_NAMES = (
     ("Gemma", "PaliGemma", "MedGemma", "Gemini", "Google", "Google DeepMind", "DeepMind"),
     ("GPT", "ChatGPT", "OpenAI"),
@@ -40,9 +40,9 @@ _MIN_GUESSED_NAME_LENGTH = 3
 _VERSION_SUFFIX = r"(?:[\d-][A-Za-z\d_.-]{0,40}[A-Za-z\d]|\d| \d(?:\.\d)?[a-z]?\b(?![.,]?\d))?"
 
 
-def mask_names(text: str, rivals: Sequence[Exchange]) -> str:
-    """Return the text with "[name]" for each name of a model or a maker. `rivals` are the round's answers."""
-    names = {name for rival in rivals for name in _collect_names(rival)}
+def mask_names(text: str, exchanges: Sequence[Exchange]) -> str:
+    """Return the text with "[name]" in place of each name of these exchanges' models and their makers."""
+    names = {name for exchange in exchanges for name in _collect_names(exchange)}
     if not names:
         return text
     longest_first = sorted(names, key=len, reverse=True)
@@ -65,7 +65,7 @@ def _collect_model_ids(exchange: Exchange) -> set[str]:
         return set()
     model_ids = {exchange.request.model}
     started = exchange.answer.started
-    if started and started.source:
+    if started and started.source:  # What a name from the settings file stood for when the model answered.
         model_ids.add(started.source)
     entry = find_entry(exchange.request.model)
     if entry:

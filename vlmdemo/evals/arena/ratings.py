@@ -57,8 +57,8 @@ class Rating(NamedTuple):
 def identify_contestant(column: dict[str, Any]) -> Contestant:
     """Return the contestant behind one column of a stored vote.
 
-    Only options that had an effect are named. So votes from before an option existed, which lack its key, count for
-    the same contestant as later ones that leave it unset.
+    Only options that had an effect are named. That way, adding an option to the app does not split a contestant into
+    one with the old votes and one with the new.
     """
     words = [show_precision(column["precision"]), f"budget {column['budget']}"]
     for option in _IDENTIFYING_OPTIONS:
@@ -71,8 +71,9 @@ def identify_contestant(column: dict[str, Any]) -> Contestant:
             words.append(f"{option.label.lower()} {value:g}")
         else:
             words.append(f"{option.label.lower()} {value}")
-    if column.get("prompts"):
-        words.append(f"prompt {column['prompts']}")
+    prompts_digest = column.get("prompts")
+    if prompts_digest:
+        words.append(f"prompt {prompts_digest}")
     if column.get("source"):  # A name in the settings file may later be given to another model.
         words.append(f"from {column['source']}")
     return Contestant(column["model"], ", ".join(words))
@@ -115,7 +116,7 @@ def _tally(votes: Sequence[Vote], contestants: Sequence[Contestant]) -> tuple[np
         for position, index in enumerate(indices):
             has_lost = vote["winner"] is not None and vote["winner"] != position
             outcome_counts[index]["lost" if has_lost else vote["outcome"]] += 1
-    np.fill_diagonal(wins, 0)
+    np.fill_diagonal(wins, 0)  # Two columns of a vote may be one contestant, which cannot beat itself.
     return wins, outcome_counts
 
 
@@ -136,13 +137,13 @@ def _fit_strengths(wins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the likeliest strengths and their covariance, by Newton's method. Both are relative to the mean of all."""
     count = len(wins)
     games = wins + wins.T
-    prior_precision = (_ELO_PER_LOG_ODDS / _PRIOR_DEVIATION_ELO) ** 2
+    prior_information = (_ELO_PER_LOG_ODDS / _PRIOR_DEVIATION_ELO) ** 2  # The inverse of the prior's variance.
     strength = np.zeros(count)
     for _ in range(_MAX_NEWTON_STEPS):
         win_probability = 1 / (1 + np.exp(strength - strength[:, None]))  # [i, j] is the chance that i beats j.
-        gradient = (wins - games * win_probability).sum(axis=1) - prior_precision * strength
+        gradient = (wins - games * win_probability).sum(axis=1) - prior_information * strength
         pair_information = games * win_probability * (1 - win_probability)
-        curvature = np.diag(pair_information.sum(axis=1) + prior_precision) - pair_information
+        curvature = np.diag(pair_information.sum(axis=1) + prior_information) - pair_information
         step = np.linalg.solve(curvature, gradient)
         largest_change = np.abs(step).max()
         strength += step / max(1, largest_change)  # No strength moves by more than 1 in a step.

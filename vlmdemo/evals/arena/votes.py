@@ -17,7 +17,7 @@ from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.options import OPTIONS
 from vlmdemo.core.settings import Settings
 
-VERSION = 1
+VERSION = 1  # The version of the database's format.
 
 _SCHEMA = """CREATE TABLE IF NOT EXISTS votes (
     id TEXT PRIMARY KEY, time TEXT NOT NULL, outcome TEXT NOT NULL, winner INTEGER, turns INTEGER NOT NULL,
@@ -28,7 +28,8 @@ _LOCK_TIMEOUT_S = 20
 _TEXT_OPTIONS = [option.stored_name for option in OPTIONS if option.is_text]
 
 Outcome = Literal["better", "tie", "all_bad"]
-Vote = dict[str, Any]  # A row of the table with its `version`. Its `columns` list each column's model and settings.
+# A row of the table, plus "version". Under "columns" is a list with the model and settings of each column.
+Vote = dict[str, Any]
 
 
 class VoteStore:

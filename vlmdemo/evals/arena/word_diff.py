@@ -6,7 +6,8 @@ from html import escape
 from rapidfuzz.distance import Indel
 
 # One word with the space before it. A word is a Chinese or Japanese character, a run of letters and digits such as
-# "don't" or "1,234.5", or any other single sign. The last choice takes up the space at the end of the text.
+# "don't" or "1,234.5", or any other single sign. `\Z` lets trailing space match once, or the search would start again
+# at each of its characters and take quadratic time.
 _WORD = re.compile(r"\s*+(?:[\u2e80-\u9fff]|\w+(?:[.,'’]\w+)*|\S|\Z)")
 
 
@@ -19,12 +20,13 @@ def diff_words(first: str, second: str) -> tuple[str, float]:
     second_words = _split_words(second)
     first_stripped = [word.strip() for word in first_words]
     second_stripped = [word.strip() for word in second_words]
-    # difflib would take cubic time on words that repeat. The last block is empty, and lies at the end of both texts.
+    # difflib would take cubic time on words that repeat.
     matching_blocks = Indel.editops(first_stripped, second_stripped).as_matching_blocks()
 
     html_parts = []
     first_position = 0
     second_position = 0
+    # The last block is empty and lies at the end of both texts, so the loop also covers any unmatched last words.
     for first_start, second_start, length in matching_blocks:
         html_parts.append(_wrap_words("del", first_words[first_position:first_start]))
         html_parts.append(_wrap_words("ins", second_words[second_position:second_start]))

@@ -115,7 +115,7 @@ class Scoreboard:
         self.cell_count += 1
         if is_incomplete(line):
             self.incomplete_count += 1
-        self.metric = line.get("metric")
+        self.metric = line.get("metric")  # A run scores all its lines by the same metric.
 
 
 def read_scoreboard(folder: ResultsFolder) -> Scoreboard:
@@ -131,7 +131,7 @@ def read_scoreboard(folder: ResultsFolder) -> Scoreboard:
 
 @lru_cache(maxsize=4)
 def _read_cached_scoreboard(path: Path, _file_stamps: object) -> Scoreboard:
-    """The stamps serve only as part of the cache's key."""
+    """Return a folder's scoreboard. `_file_stamps` is only part of the cache's key, so a changed file is read anew."""
     return Scoreboard(ResultsFolder(path))
 
 

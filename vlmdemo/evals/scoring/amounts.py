@@ -13,7 +13,7 @@ from vlmdemo.evals.scoring.final_answer import strip_markup
 
 
 def _map_spellings(groups: Iterable[str]) -> dict[str, str]:
-    """Map each spelling to the first of its group. Spaces separate a group's spellings, and "_" is a space in one."""
+    """Map each spelling to the first of its group: "% per_cent" maps both "%" and "per cent" to "%"."""
     standard_spellings = {}
     for group in groups:
         spellings = group.split()
@@ -94,13 +94,14 @@ _UNITS = _CURRENCIES | _map_spellings(
         "cm³ cm^3",
     ]
 )
-_GENERIC_UNITS = ("$", "°")  # Each of these fits any unit that holds it, such as "us$" or "°c".
+_GENERIC_UNITS = ("$", "°")  # "$" is compatible with "us$" or "hk$", and "°" with "°c" or "°f".
 
 # A *scale* is a word that multiplies the number before it. These are their powers of ten.
-_SCALES = {"k": 3, "thousand": 3, "mn": 6, "million": 6, "bn": 9, "billion": 9, "trillion": 12}
+_SCALE_WORDS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
+_SCALES = _SCALE_WORDS | {"k": 3, "mn": 6, "bn": 9}
 _MONEY_SCALES = {"m": 6, "b": 9}  # These count only after a currency, since 5m is a length.
 
-_MAX_AMOUNT_LENGTH = 59
+_MAX_AMOUNT_LENGTH = 59  # In characters. Anything longer, such as an endless run of digits, is not read as an amount.
 
 _AMOUNT = re.compile(
     rf"""
@@ -127,8 +128,8 @@ _AMOUNT = re.compile(
     (?:(?:e|\ ?[×x*]\ ?10\^)(?P<power_of_ten>[-+]?\d\d?)|\^(?P<exponent>\d\d?)|(?P<superscript>[²³⁴-⁹]))?
     # It is not the head of a time, a date or a formula: "12:30", "2^x", "2π".
     (?![.,:/]?\d|[\^²³¹⁰⁴-⁹⁻]|\ ?(?:\\sqrt|\\pi|[√π]))
-    # The scale: "5 million", or "$5m" if there was a currency.
-    (?:\ ?(?P<scale>{_build_alternation(_SCALES)}|(?(currency)[mb]|(?!)))\b)?
+    # The scale: "5 million", or "$5m". Without a currency, the money scales give way to `(?!)`, which never matches.
+    (?:\ ?(?P<scale>{_build_alternation(_SCALES)}|(?(currency)(?:{_build_alternation(_MONEY_SCALES)})|(?!)))\b)?
     # The unit: "5kg", "5 percent", "5-year".
     (?:[\ -]?(?P<unit>{_build_alternation(_UNITS)})(?![a-z\d]))?
     """,
@@ -200,8 +201,8 @@ def is_same_amount(given: Amount, expected: Amount, question: str = "") -> bool:
     if not _are_units_compatible(given.unit, expected.unit):
         return False
     question = question.lower()
-    # Abbreviations such as "k" would be found inside other words.
-    implied_scales = {power for word, power in _SCALES.items() if len(word) > 2 and word in question}
+    # The abbreviations are not looked for, since a "k" would be found inside other words.
+    implied_scales = {power for word, power in _SCALE_WORDS.items() if word in question}
     given_values = _list_possible_values(given, expected, implied_scales)
     expected_values = _list_possible_values(expected, given, implied_scales)
     return bool(given_values & expected_values)

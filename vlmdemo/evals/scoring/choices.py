@@ -74,66 +74,78 @@ def parse_yes_no(text: str) -> str:
     return _YES_NO_WORDS.get(normalize(text), "")
 
 
-def find_final_letter(text: str, options: Sequence[str] = ()) -> str:
+def find_final_letter(reply: str, options: Sequence[str] = ()) -> str:
     """Return the letter that a reply chose, or "" if it chose none or several. An option's words count too."""
-    correction = find_last_correction(text)
+    correction = find_last_correction(reply)
     corrected_letter = find_final_letter(correction, options) if correction else ""
     if corrected_letter:
         return corrected_letter
-    for passage in find_declared_answers(text):
+    for passage in find_declared_answers(reply):
         letters = _read_lone_letter(passage, options) or _find_letters(passage) or _match_options(passage, options)
         if letters:
             return _get_only_letter(letters)
         if passage.lower().startswith("none of"):
             return ""
-    return _find_undeclared_letter(strip_markup(text), options)
+    return _find_undeclared_letter(strip_markup(reply), options)
 
 
-def _find_undeclared_letter(text: str, options: Sequence[str]) -> str:
-    """Return the letter of a reply that declares no answer, or "". The checks go from the clearest sign down."""
-    sentences = split_sentences(text)
-    lines = text.splitlines()
-    leading_matches = [_LEADING_LETTER.match(line) for line in lines]
+def _find_undeclared_letter(reply: str, options: Sequence[str]) -> str:
+    """Return the letter of a reply that declares no answer, or "". The clearest signs are tried first."""
+    sentences = split_sentences(reply)
+    leading_matches = [_LEADING_LETTER.match(line) for line in reply.splitlines()]
     listed_letters = {match[1] for match in leading_matches if match}
 
     # The whole reply is a letter, or its last sentence is one and does not merely end a list of the options.
-    letters = _read_lone_letter(text, options)
+    letters = _read_lone_letter(reply, options)
     if not letters and sentences and len(listed_letters) < _MIN_LETTERS_IN_OPTION_LIST:
         letters = _read_lone_letter(sentences[-1], options)
     if letters:
         return _get_only_letter(letters)
 
-    # With no conclusion to overrule it, the reply may open with its answer.
     conclusions = [
         sentence for sentence in sentences if is_conclusion(sentence) and _find_letters(sentence, presented_only=True)
     ]
-    if not conclusions:
-        letters = _read_lone_letter(lines[0], options) if sentences else []
-        if letters:
-            return _get_only_letter(letters)
-        opening = _LEADING_LETTER.match(text)
-        if opening and len(listed_letters) == 1:
-            letter = _get_only_letter(_find_letters(sentences[0]))
-            if letter or " or " in sentences[0]:
-                return letter
-            return opening[1]
+    if sentences and not conclusions:  # A conclusion would overrule the opening.
+        opening_letter = _find_opening_letter(reply, sentences[0], listed_letters, options)
+        if opening_letter is not None:
+            return opening_letter
+    return _find_letter_in_prose(reply, conclusions, listed_letters, options)
 
-    # If the reply goes through the options one by one, only its own words around that list can choose.
-    if len(listed_letters) > 1:
+
+def _find_opening_letter(
+    reply: str, first_sentence: str, listed_letters: set[str], options: Sequence[str]
+) -> str | None:
+    """Return the letter that opens a reply, "" if the opening hedges as in "A, or B", or None if it has no letter."""
+    first_line_letters = _read_lone_letter(reply.splitlines()[0], options)
+    if first_line_letters:
+        return _get_only_letter(first_line_letters)
+    opening = _LEADING_LETTER.match(reply)
+    if not opening or len(listed_letters) != 1:
+        return None
+    letter = _get_only_letter(_find_letters(first_sentence))
+    if letter:
+        return letter
+    return "" if " or " in first_sentence else opening[1]
+
+
+def _find_letter_in_prose(reply: str, conclusions: list[str], listed_letters: set[str], options: Sequence[str]) -> str:
+    """Return the letter in the last conclusion, or else in the last sentence that has one, or ""."""
+    lines = reply.splitlines()
+    if len(listed_letters) > 1:  # The reply goes through the options one by one, and that list chooses none of them.
         lines = [line for line in lines if not _LEADING_LETTER.match(line)]
-    own_sentences = [sentence for line in lines for sentence in split_sentences(line)]
-    candidates = [conclusions[-1]] if conclusions else own_sentences[::-1]
+    sentences = [sentence for line in lines for sentence in split_sentences(line)]
+    candidates = [conclusions[-1]] if conclusions else sentences[::-1]
     for sentence in candidates:
-        letters = _find_letters(sentence, presented_only=len(own_sentences) > 1)
+        letters = _find_letters(sentence, presented_only=len(sentences) > 1)
         if letters:
             return _get_only_letter(letters)
     if len(listed_letters) == 1:
-        return listed_letters.pop()
+        return next(iter(listed_letters))
 
     # There is no letter, but the last or the first sentence may give an option's words.
-    if not own_sentences:
+    if not sentences:
         return ""
-    letters = _match_options(own_sentences[-1], options) or _match_options(own_sentences[0], options)
+    letters = _match_options(sentences[-1], options) or _match_options(sentences[0], options)
     return _get_only_letter(letters)
 
 
@@ -143,7 +155,7 @@ def _get_only_letter(letters: Sequence[str]) -> str:
 
 
 def _read_lone_letter(passage: str, options: Sequence[str]) -> list[str]:
-    """Return the letter, as a list, if the passage is one letter and nothing else."""
+    """Return the options' letters that a passage of just one letter means. Any other passage gives none."""
     match = _LONE_LETTER.fullmatch(passage)
     if not match:
         return []
@@ -168,10 +180,10 @@ def _find_letters(passage: str, presented_only: bool = False) -> list[str]:
     return []
 
 
-def _is_presented_as_option(passage: str, letter: re.Match[str]) -> bool:
-    if is_preceded_by(_PRESENTATION_BEFORE, passage, letter.start()):
+def _is_presented_as_option(passage: str, letter_match: re.Match[str]) -> bool:
+    if is_preceded_by(_PRESENTATION_BEFORE, passage, letter_match.start()):
         return True
-    return passage.startswith(" is correct", letter.end())
+    return passage.startswith(" is correct", letter_match.end())
 
 
 def _match_options(passage: str, options: Sequence[str]) -> list[str]:
@@ -201,11 +213,11 @@ def _is_given(option: str, answer: str, answer_amount: Amount | None) -> bool:
     return len(option) > 1 and contains_phrase(answer, option)
 
 
-def find_final_yes_no(text: str, question: str = "") -> str:
+def find_final_yes_no(reply: str, question: str = "") -> str:
     """Return "yes" or "no", or "" if the reply is neither. A plain statement counts: "There is no dog" is a no."""
-    sentences = split_sentences(strip_markup(text))
+    sentences = split_sentences(strip_markup(reply))
     conclusions = [sentence for sentence in reversed(sentences) if is_conclusion(sentence)]
-    passages = [*find_declared_answers(text), *conclusions]
+    passages = [*find_declared_answers(reply), *conclusions]
     if sentences:
         passages += [sentences[0], sentences[-1]]
     for passage in passages:
@@ -234,4 +246,5 @@ def _infer_yes_no(statement: str, question_keywords: set[str]) -> str:
 
 
 def _pick_most_relevant(passages: Sequence[str], keywords: set[str]) -> str:
+    """Return the first of the passages that have the most keywords, or "" if there are no passages."""
     return max(passages, key=lambda passage: count_shared_keywords(passage, keywords), default="")

@@ -65,14 +65,14 @@ def replace_dates(text: str, word: str) -> str:
     return _DATE.sub(lambda match: word if match[0] in date_texts else match[0], text)
 
 
-def find_final_date(text: str, question: str = "") -> WrittenDate | None:
+def find_final_date(reply: str, question: str = "") -> WrittenDate | None:
     """Return the date that a reply declares, or else concludes with, or else gives in the most relevant clause."""
-    dated_sentences = [sentence for sentence in split_sentences(strip_markup(text)) if find_dates(sentence)]
+    dated_sentences = [sentence for sentence in split_sentences(strip_markup(reply)) if find_dates(sentence)]
     conclusions = [sentence for sentence in reversed(dated_sentences) if is_conclusion(sentence)]
     clauses = [clause for sentence in dated_sentences for clause in _CLAUSE_BREAK.split(sentence)]
     keywords = extract_keywords(question)
     clauses.sort(key=lambda clause: count_shared_keywords(clause, keywords), reverse=True)
-    for passage in (*find_declared_answers(text), *conclusions, *clauses):
+    for passage in (*find_declared_answers(reply), *conclusions, *clauses):
         dates = find_dates(passage)
         if dates:
             return dates[0]

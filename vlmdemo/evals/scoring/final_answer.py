@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from vlmdemo.evals.scoring.text import unify_characters
 
 _MAX_DECLARED_LENGTH = 500
-_LOOK_BACK_LENGTH = 60  # So many characters hold the few words that can qualify a number or a letter.
+_LOOK_BACK_LENGTH = 60  # How many characters before a number or a letter are searched for words such as "not".
 
 # A LaTeX argument, with up to two more levels of braces inside. The group is its content: {\frac{1}{2}}
 _BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
@@ -78,25 +78,25 @@ def split_sentences(text: str) -> list[str]:
     return [piece.strip() for piece in pieces if piece.strip()]
 
 
-def find_declared_answers(text: str) -> Iterator[str]:
+def find_declared_answers(reply: str) -> Iterator[str]:
     """Yield, without markup, each passage that the reply calls its answer.
 
     The most trustworthy come first: boxed answers before announced ones, and within each kind the later ones.
     """
-    for boxed, tagged in reversed(_BOXED_ANSWER.findall(text)):
+    for boxed, tagged in reversed(_BOXED_ANSWER.findall(reply)):
         yield strip_markup(boxed or tagged)
-    text = strip_markup(text)
-    next_passage_start = len(text)  # A passage stops where the next begins, so that no text is yielded twice.
-    for introduction in reversed(list(_ANSWER_INTRODUCTION.finditer(text))):
+    reply = strip_markup(reply)
+    later_passage_start = len(reply)  # A passage stops where the next begins, so that no text is yielded twice.
+    for introduction in reversed(list(_ANSWER_INTRODUCTION.finditer(reply))):
         start = introduction.end()
-        end = min(start + _MAX_DECLARED_LENGTH, next_passage_start)
-        yield _PASSAGE_END.split(text[start:end])[0]
-        next_passage_start = start
+        end = min(start + _MAX_DECLARED_LENGTH, later_passage_start)
+        yield _PASSAGE_END.split(reply[start:end])[0]
+        later_passage_start = start
 
 
-def find_last_correction(text: str) -> str:
+def find_last_correction(reply: str) -> str:
     """Return what follows the reply's last change of mind, or "" if it had none."""
-    parts = _CORRECTION.split(text)
+    parts = _CORRECTION.split(reply)
     return parts[-1] if len(parts) > 1 else ""
 
 

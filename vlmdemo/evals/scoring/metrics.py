@@ -29,20 +29,20 @@ class Metric(NamedTuple):
     compute: Callable[[str, Sequence[str]], float]  # From a reply and its right answers to a score from 0 to 1.
 
 
-def compute_exact_match(text: str, expected: Sequence[str]) -> float:
+def compute_exact_match(reply: str, expected: Sequence[str]) -> float:
     """Return 1 if the reply is one of the right answers and nothing else, once both are normalized."""
-    return float(normalize(text) in [normalize(answer) for answer in expected])
+    return float(normalize(reply) in [normalize(answer) for answer in expected])
 
 
-def compute_relaxed_accuracy(text: str, expected: Sequence[str]) -> float:
+def compute_relaxed_accuracy(reply: str, expected: Sequence[str]) -> float:
     """Return ChartQA's score: 1 for a number within 5% of the right one, or else for the same text."""
-    given = normalize(text)
+    given = normalize(reply)
     return float(any(_is_relaxed_match(given, normalize(answer)) for answer in expected))
 
 
-def compute_vqa_accuracy(text: str, expected: Sequence[str]) -> float:
+def compute_vqa_accuracy(reply: str, expected: Sequence[str]) -> float:
     """Return VQA's score: a third for each annotator who gave this answer, averaged over leaving each of them out."""
-    given_words = _split_vqa_words(text)
+    given_words = _split_vqa_words(reply)
     agreements = [_split_vqa_words(answer) == given_words for answer in expected]
     agreeing_count = sum(agreements)
     scores = []
@@ -52,22 +52,22 @@ def compute_vqa_accuracy(text: str, expected: Sequence[str]) -> float:
     return fmean(scores)
 
 
-def compute_anls(text: str, expected: Sequence[str]) -> float:
+def compute_anls(reply: str, expected: Sequence[str]) -> float:
     """Return DocVQA's score: the normalized Levenshtein similarity to the closest right answer, if above one half."""
-    given = normalize(text)
+    given = normalize(reply)
     similarity = max(Levenshtein.normalized_similarity(given, normalize(answer)) for answer in expected)
     return similarity if similarity > _ANLS_THRESHOLD else 0.0
 
 
-def compute_character_error_rate(text: str, expected: Sequence[str]) -> float:
+def compute_character_error_rate(reply: str, expected: Sequence[str]) -> float:
     """Return the edits per character of the closest right answer. Letter case counts, and runs of space do not."""
-    given = collapse_spaces(text)
+    given = collapse_spaces(reply)
     answers = [collapse_spaces(answer) for answer in expected]
     return min(Levenshtein.distance(given, answer) / len(answer) for answer in answers)
 
 
-def compute_character_accuracy(text: str, expected: Sequence[str]) -> float:
-    return max(1 - compute_character_error_rate(text, expected), 0)
+def compute_character_accuracy(reply: str, expected: Sequence[str]) -> float:
+    return max(1 - compute_character_error_rate(reply, expected), 0)
 
 
 METRICS = {

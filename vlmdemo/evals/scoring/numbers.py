@@ -21,7 +21,7 @@ from vlmdemo.evals.scoring.final_answer import (
 )
 from vlmdemo.evals.scoring.text import count_shared_keywords, extract_keywords
 
-# A reply with more sentences that hold numbers is taken to work its way to the answer. A shorter one just states it.
+# If more sentences than this have numbers, the reply is taken to work its way to the answer, not just to state it.
 _MAX_SHORT_REPLY_SENTENCES = 3
 
 _DIGIT = re.compile(r"\d")
@@ -36,8 +36,8 @@ _FROM = re.compile(r"\bfrom ")
 _STATEMENT_BEFORE = re.compile(r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?)|:) (?:\w+ly |about |around )?\W?$")
 # A year with its preposition: "in 2020" or "since 1999".
 _YEAR_PHRASE = re.compile(r"\b(?:in|for|since) (?:19|20)\d\d$", re.IGNORECASE)
-# "No" and the word after it, which is the group: "no dogs".
-_NO_SOMETHING = re.compile(r"\bno (\w+)", re.IGNORECASE)
+# "No" and the word after it: "no dogs".
+_NO_SOMETHING = re.compile(r"\bno (?P<noun>\w+)", re.IGNORECASE)
 # Zero in words: "none", "there aren't any", or "No dogs" at the start.
 _ZERO_IN_WORDS = re.compile(r"\bnone\b|\bthere (?:are|is|were|was)(?: no\b|n't any| not any)|^no \w+s\b", re.IGNORECASE)
 
@@ -54,31 +54,31 @@ class _Relevance(NamedTuple):
     mentions_total: bool
 
 
-def find_final_number(text: str, question: str = "") -> FinalNumber:
+def find_final_number(reply: str, question: str = "") -> FinalNumber:
     """Return the number that a reply gives as its answer. One that only repeats the question is the last resort."""
     question_values = {amount.value for amount in find_amounts(convert_number_words(strip_markup(question)))}
     keywords = extract_keywords(question)
 
-    correction = find_last_correction(text)
+    correction = find_last_correction(reply)
     if correction:
         corrected = find_final_number(correction, question)
         if corrected.amount:
             return corrected
-    for passage in find_declared_answers(text):
+    for passage in find_declared_answers(reply):
         passage = convert_number_words(passage)
         if _DIGIT.search(passage):
             return _pick_from_declared_answer(passage, keywords)
 
-    sentences = split_sentences(convert_number_words(strip_markup(text)))
+    sentences = split_sentences(convert_number_words(strip_markup(reply)))
     denial = _NO_SOMETHING.search(sentences[0]) if sentences else None
-    if denial and count_shared_keywords(denial[1], keywords) > 0:  # "There are no dogs", when asked about dogs.
+    if denial and count_shared_keywords(denial["noun"], keywords) > 0:  # "There are no dogs", when asked about dogs.
         return FinalNumber(denial[0], parse_amount("0"))
 
     candidates = _keep_sentences_with_numbers(sentences, question_values)
     if candidates:
-        sentence = _pick_sentence(text, sentences, candidates, keywords)
+        sentence = _pick_sentence(reply, sentences, candidates, keywords)
         return _pick_from_sentence(sentence, question_values, keywords)
-    zero = _ZERO_IN_WORDS.search(text.strip())
+    zero = _ZERO_IN_WORDS.search(reply.strip())
     if zero:
         return FinalNumber(zero[0], parse_amount("0"))
     return FinalNumber("", amount=None)
@@ -95,14 +95,14 @@ def _keep_sentences_with_numbers(sentences: list[str], question_values: set[Frac
     return with_new_numbers or with_numbers
 
 
-def _pick_sentence(text: str, sentences: list[str], candidates: list[str], keywords: set[str]) -> str:
-    """Return the passage that holds the answer. `candidates` are those of the text's sentences that have numbers."""
+def _pick_sentence(reply: str, sentences: list[str], candidates: list[str], keywords: set[str]) -> str:
+    """Return the passage that holds the answer. `candidates` are those of the reply's sentences that have numbers."""
     conclusions = [sentence for sentence in candidates if is_conclusion(sentence)]
     if conclusions:
         ends_with_bare_number = parse_amount(sentences[-1]) is not None
         return sentences[-1] if ends_with_bare_number else conclusions[-1]
 
-    bold_numbers = {bold for bold in _BOLD.findall(text) if parse_amount(bold)}
+    bold_numbers = {bold for bold in _BOLD.findall(reply) if parse_amount(bold)}
     if len(bold_numbers) == 1:
         return convert_number_words(strip_markup(bold_numbers.pop()))
 
@@ -110,8 +110,8 @@ def _pick_sentence(text: str, sentences: list[str], candidates: list[str], keywo
         if parse_amount(sentence):
             return sentence
 
-    shows_its_working = len(candidates) > _MAX_SHORT_REPLY_SENTENCES or "=" in text
-    if not shows_its_working:
+    shows_its_working = len(candidates) > _MAX_SHORT_REPLY_SENTENCES or "=" in reply
+    if not shows_its_working:  # Of equally relevant sentences, the first wins.
         return max(candidates, key=lambda sentence: _measure_relevance(sentence, keywords))
     if _opens_with_answer(sentences[0], candidates, keywords):
         return candidates[0]
@@ -157,7 +157,9 @@ def _pick_from_sentence(sentence: str, question_values: set[Fraction], keywords:
 def _isolate_result(sentence: str, keywords: set[str]) -> str:
     """Return what follows the last equals sign, without the numbers of any date unless a year is asked for."""
     result = _EQUALS_SIGN.split(sentence)[-1]
-    return result if "year" in keywords else replace_dates(result, "then")
+    if "year" in keywords:
+        return result
+    return replace_dates(result, "then")  # A plain word stands in for the date, so that its digits are no amounts.
 
 
 def _find_asserted_amounts(sentence: str) -> list[Amount]:
@@ -168,6 +170,7 @@ def _find_asserted_amounts(sentence: str) -> list[Amount]:
 def _pick_likeliest_amount(
     amounts: list[Amount], sentence: str, question_values: Collection[Fraction], keywords: set[str]
 ) -> Amount:
+    """Return the amount with the strongest signs of being the answer. Among equals, it is the first."""
     clause_boundaries = [0, *(match.end() for match in _CLAUSE_END.finditer(sentence)), len(sentence)]
     next_amount_by_start = {amount.start: next_amount for amount, next_amount in pairwise(find_amounts(sentence))}
     asks_for_year = "year" in keywords
@@ -179,7 +182,7 @@ def _pick_likeliest_amount(
     def rank(amount: Amount) -> tuple[object, ...]:
         """Return the signs that this amount is the answer, with the weightiest first."""
         is_year = not amount.unit and is_preceded_by(_YEAR_PHRASE, sentence, amount.end)
-        is_kind_asked_for = is_year == asks_for_year
+        is_kind_asked_for = is_year if asks_for_year else not is_year
 
         # If the question is about 2020, then "45% in 2020" beats "40% in 2019".
         next_amount = next_amount_by_start.get(amount.start)
@@ -212,5 +215,6 @@ def _is_hedge(first: Amount, second: Amount, sentence: str) -> bool:
     before = sentence[: first.start]
     between = sentence[first.end : second.start]
     if between == " and ":
-        return not before or before.endswith("between ")
+        opens_sentence = first.start == 0
+        return opens_sentence or before.endswith("between ")
     return bool(_HEDGE_LINK.fullmatch(between)) and not _FROM.search(before)

@@ -40,16 +40,16 @@ def parse_object(text: str) -> Any:
         return None
 
 
-def score_fields(text: str, expected: Any) -> list[FieldScore]:
+def score_fields(reply: str, expected: Any) -> list[FieldScore]:
     """Return a score for each field of the expected object.
 
     A reply with no JSON may give its fields as "name: value" lines, or as a table of two columns.
     """
-    given = object_in(text)
+    given = object_in(reply)
     if isinstance(given, list) and isinstance(expected, dict):  # Of several objects, the last one counts.
         given = given[-1] if given else None
     if given is None:
-        given = _parse_named_lines(strip_markup(text))
+        given = _parse_named_lines(strip_markup(reply))
     return list(_compare(given, expected, name=""))
 
 
@@ -77,14 +77,14 @@ def _compare(given: Any, expected: Any, name: str) -> Iterator[FieldScore]:
 
 
 def _compare_objects(given: dict[str, Any], expected: dict[str, Any], name: str) -> Iterator[FieldScore]:
-    given_by_loose_key = {_drop_punctuation(key): value for key, value in given.items()}
+    given_by_loose_key = {_fold_to_alphanumeric(key): value for key, value in given.items()}
     for key, expected_value in expected.items():
-        given_value = given_by_loose_key.get(_drop_punctuation(key))
+        given_value = given_by_loose_key.get(_fold_to_alphanumeric(key))
         yield from _compare(given_value, expected_value, f"{name}.{key}" if name else key)
 
 
 def _compare_lists(given: list[Any], expected: list[Any], name: str) -> Iterator[FieldScore]:
-    """Pair the items in any order, the most alike first. An item too many is wrong in all its fields."""
+    """Pair the items in any order, the most alike first. Every field of a surplus item counts as wrong."""
     pairs = []
     for given_index, given_item in enumerate(given):
         for expected_index, expected_item in enumerate(expected):
@@ -132,10 +132,10 @@ def _is_same_text(given: str, expected: str) -> bool:
     """Tell whether two normalized texts are equal. Punctuation counts only if either could have a decimal point."""
     if _POSSIBLE_DECIMAL_POINT.search(given) or _POSSIBLE_DECIMAL_POINT.search(expected):
         return given == expected
-    return _drop_punctuation(given) == _drop_punctuation(expected)
+    return _fold_to_alphanumeric(given) == _fold_to_alphanumeric(expected)
 
 
-def _drop_punctuation(text: str) -> str:
+def _fold_to_alphanumeric(text: str) -> str:
     """Return only the text's letters and digits, in lower case. A text that has none stays as it is."""
     return _NOT_ALPHANUMERIC.sub("", text).casefold() or text
 

@@ -1,4 +1,7 @@
-"""Matches boxes and points against each other: a model's against the ground truth, or against another model's."""
+"""Matches boxes and points against each other: a model's against the ground truth, or against another model's.
+
+*Places* are ground-truth boxes and points as a table gives them, in lists of numbers.
+"""
 
 import json
 import math
@@ -9,12 +12,12 @@ from typing import NamedTuple
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-_MIN_IOU = 0.5  # Two boxes match from this intersection over union.
+_MIN_IOU = 0.5  # Two boxes match if their intersection over union is at least this.
 _MAX_POINT_DISTANCE = 0.05  # Two points match within this share of the picture's diagonal.
 _MAX_TIME_GAP_S = 0.3
 
 # The start of a list of lists, or an empty list: "[[" or "[]".
-_NESTED_LIST_START = re.compile(r"\[\s*[][]")
+_NESTED_LIST_START = re.compile(r"\[\s*(?:\[|\])")
 
 
 class MatchCounts(NamedTuple):
@@ -23,8 +26,8 @@ class MatchCounts(NamedTuple):
     second_total: int
 
 
-class _Place(NamedTuple):
-    """A box or a point at one moment. A point is a box with no size."""
+class _Bounds(NamedTuple):
+    """Where a mark is at one moment. A point is a box with no size."""
 
     input_index: int
     time_s: float | None
@@ -65,12 +68,12 @@ def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[S
 
     No mark is in two pairs. A track counts once for each of its points.
     """
-    first_places = _list_places(first)
-    second_places = _list_places(second)
+    all_first_bounds = _list_bounds(first)
+    all_second_bounds = _list_bounds(second)
     pairs = []
-    for first_index, first_place in enumerate(first_places):
-        for second_index, second_place in enumerate(second_places):
-            similarity = _measure_similarity(first_place, second_place, sizes[first_place.input_index])
+    for first_index, first_bounds in enumerate(all_first_bounds):
+        for second_index, second_bounds in enumerate(all_second_bounds):
+            similarity = _measure_similarity(first_bounds, second_bounds, sizes[first_bounds.input_index])
             if similarity > 0:
                 pairs.append((similarity, first_index, second_index))
 
@@ -80,23 +83,23 @@ def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[S
         if first_index not in paired_first and second_index not in paired_second:
             paired_first.add(first_index)
             paired_second.add(second_index)
-    return MatchCounts(len(paired_first), len(first_places), len(second_places))
+    return MatchCounts(len(paired_first), len(all_first_bounds), len(all_second_bounds))
 
 
-def _list_places(marks: Sequence[Mark]) -> list[_Place]:
-    places = []
+def _list_bounds(marks: Sequence[Mark]) -> list[_Bounds]:
+    bounds = []
     for mark in marks:
         if mark.kind == "track":
             for time_s, (x, y) in zip(mark.times, mark.points, strict=True):
-                places.append(_Place(mark.input, time_s, left=x, top=y, right=x, bottom=y, is_point=True))
+                bounds.append(_Bounds(mark.input, time_s, left=x, top=y, right=x, bottom=y, is_point=True))
         else:
             first_time_s = mark.times[0] if mark.times else None
-            places.append(_Place(mark.input, first_time_s, *mark.bounds, is_point=mark.kind == "point"))
-    return places
+            bounds.append(_Bounds(mark.input, first_time_s, *mark.bounds, is_point=mark.kind == "point"))
+    return bounds
 
 
-def _measure_similarity(first: _Place, second: _Place, size: Size) -> float:
-    """Return how well two places match, up to 1, or 0 if they do not. A point matches any box that it lies in."""
+def _measure_similarity(first: _Bounds, second: _Bounds, size: Size) -> float:
+    """Return how well two marks match, up to 1, or 0 if they do not. A point matches any box that it lies in."""
     if first.input_index != second.input_index or _are_apart_in_time(first, second):
         return 0
     distance = math.dist(first.centre, second.centre) / math.hypot(*size)
@@ -116,7 +119,7 @@ def _measure_similarity(first: _Place, second: _Place, size: Size) -> float:
     return iou if iou >= _MIN_IOU else 0
 
 
-def _are_apart_in_time(first: _Place, second: _Place) -> bool:
+def _are_apart_in_time(first: _Bounds, second: _Bounds) -> bool:
     if first.time_s is None or second.time_s is None:
         return False
     return abs(first.time_s - second.time_s) > _MAX_TIME_GAP_S

@@ -12,7 +12,7 @@ from vlmdemo.evals.scoring.values import check_value
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-SCORE_FIELDS = ("correct", "given", "rule", "field_scores", "cer")  # All that `score_answer` may return.
+SCORE_KEYS = ("correct", "given", "rule", "field_scores", "cer")  # The keys that `score_answer` may return.
 
 _DECIMALS = 4
 _MAX_GIVEN_LENGTH = 200
@@ -29,52 +29,54 @@ class ScoringContext(NamedTuple):
 
 
 def score_answer(
-    text: str, expected: Sequence[str], context: ScoringContext = ScoringContext(), metric: str | None = None
+    reply: str, expected: Sequence[str], context: ScoringContext = ScoringContext(), metric: str | None = None
 ) -> dict[str, Any]:
-    """Return the score fields of a result line, for whichever of the expected answers gives the best score.
+    """Return a result line's score, for whichever of the expected answers gives the best one.
 
-    They are `correct`, from 0 to 1; `given`, the answer that was taken from the reply; and `rule`, which names what
+    Its keys are `correct`, from 0 to 1; `given`, the answer that was taken from the reply; and `rule`, which names what
     decided. An object also gets `field_scores`, and the metric "cer" adds `cer`.
     """
     if metric:
-        return _score_by_metric(text, expected, metric)
-    scores = [_score_by_rule(text, answer, context) for answer in dict.fromkeys(expected)]
+        return _score_by_metric(reply, expected, metric)
+    scores = [_score_by_rule(reply, answer, context) for answer in dict.fromkeys(expected)]
     return max(scores, key=lambda score: score["correct"])
 
 
-def _score_by_metric(text: str, expected: Sequence[str], name: str) -> dict[str, Any]:
+def _score_by_metric(reply: str, expected: Sequence[str], name: str) -> dict[str, Any]:
     metric = METRICS[name]
-    score = {"correct": round(metric.compute(text, expected), _DECIMALS), "given": "", "rule": metric.title}
+    score = {"correct": round(metric.compute(reply, expected), _DECIMALS), "given": "", "rule": metric.title}
     if name == "cer":
-        score["cer"] = round(compute_character_error_rate(text, expected), _DECIMALS)
+        score["cer"] = round(compute_character_error_rate(reply, expected), _DECIMALS)
     return score
 
 
-def _score_by_rule(text: str, expected: str, context: ScoringContext) -> dict[str, Any]:
+def _score_by_rule(reply: str, expected: str, context: ScoringContext) -> dict[str, Any]:
     is_counting = context.task == "count"
     ground_truth = parse_places(expected)
     if ground_truth is not None and not is_counting:
         return _score_marks(ground_truth, context)
 
     expected_object = parse_object(expected)
-    field_scores = score_fields(text, expected_object) if expected_object else []
+    field_scores = score_fields(reply, expected_object) if expected_object else []
     if field_scores:
         return _sum_up_fields(field_scores)
 
     if ground_truth is not None:  # For counting, only the number of boxes or points matters.
         expected = str(len(ground_truth))
     if is_counting and context.marks and parse_amount(expected):
-        text = str(len(context.marks))  # A model that counts by pointing may write nothing but coordinates.
-    check = check_value(text, expected, context.question, context.options)
+        reply = str(len(context.marks))  # A model that counts by pointing may write nothing but coordinates.
+    check = check_value(reply, expected, context.question, context.options)
     return {"correct": int(check.is_right), "given": check.given[:_MAX_GIVEN_LENGTH], "rule": check.rule}
 
 
 def _score_marks(ground_truth: Sequence[Mark], context: ScoringContext) -> dict[str, Any]:
     """Return the F1 score of the reply's boxes and points. Marking nothing where there is nothing is right."""
-    matched_count, marked_count, true_count = match_marks(context.marks, ground_truth, [context.size])
+    counts = match_marks(first=context.marks, second=ground_truth, sizes=[context.size])
+    marked_count = counts.first_total
+    true_count = counts.second_total
     total_count = marked_count + true_count
-    f1 = 2 * matched_count / total_count if total_count else 1
-    given = f"{matched_count} of {true_count} found, {marked_count - matched_count} extra"
+    f1 = 2 * counts.matched / total_count if total_count else 1
+    given = f"{counts.matched} of {true_count} found, {marked_count - counts.matched} extra"
     return {"correct": round(f1, _DECIMALS), "given": given, "rule": "F1"}
 
 

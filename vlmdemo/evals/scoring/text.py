@@ -4,10 +4,10 @@ import re
 import unicodedata
 
 # A letter or digit of a script that puts spaces between words. That leaves out Thai, Lao, Chinese, Japanese and Korean.
-_SPACED_LETTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
+_WORD_CHARACTER = r"[^\W\u0e00-\u0eff\u2e80-\u9fff\uac00-\ud7af]"
 _POWERS_AND_FRACTIONS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻¼-¾⅐-⅞"
-# Up to 600 characters with no power or fraction among them, which end at a space if they can. Unicode normalization
-# gets one such chunk at a time, since it takes quadratic time on a run of accents.
+# Unicode normalization takes quadratic time on a run of accents, so it gets one chunk at a time: 300 characters, and up
+# to 300 more to finish the word. Powers and fractions are in no chunk, and so are never normalized.
 _NORMALIZATION_CHUNK = re.compile(f"[^{_POWERS_AND_FRACTIONS}]{{1,300}}[^ {_POWERS_AND_FRACTIONS}]{{0,300}}")
 _WORD_WITHOUT_DIGITS = re.compile(r"[^\W\d]+")
 
@@ -46,10 +46,10 @@ def contains_phrase(text: str, phrase: str) -> bool:
     last_character = phrase[-1:]
     not_preceded = ""
     not_followed = ""
-    if re.match(_SPACED_LETTER, first_character):  # "cat" is not in "bobcat".
-        not_preceded += rf"(?<!{_SPACED_LETTER})"
-    if re.match(_SPACED_LETTER, last_character):  # "cat" is not in "cattle".
-        not_followed += rf"(?!{_SPACED_LETTER})"
+    if re.match(_WORD_CHARACTER, first_character):  # "cat" is not in "bobcat".
+        not_preceded += rf"(?<!{_WORD_CHARACTER})"
+    if re.match(_WORD_CHARACTER, last_character):  # "cat" is not in "cattle".
+        not_followed += rf"(?!{_WORD_CHARACTER})"
     if first_character.isdigit():  # "5 cats" is not in "2.5 cats".
         not_preceded += r"(?<!\d[.,])"
     if last_character.isdigit():  # "gate 5" is not in "gate 5.2".

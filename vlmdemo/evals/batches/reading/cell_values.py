@@ -18,7 +18,7 @@ from vlmdemo.evals.scoring.places import parse_places
 
 # A picture in base64, bare or as a data URL. The four beginnings are those of JPEG, PNG, GIF and WebP.
 _BASE64_PICTURE = re.compile(r"(?:data:image/[\w.+-]+;base64,)?((?:/9j/|iVBOR|R0lGO|UklGR)[\w+/=\s]{60,})")
-# A string in either kind of quotes. One that is never closed runs to the end, so no search begins again inside it.
+# A string in either kind of quotes. An unclosed one matches up to the end, which keeps the search linear in time.
 _QUOTED_STRING = r"""(?:"(?:\\.?|[^"\\])*+"?+|'(?:\\.?|[^'\\])*+'?+)"""
 # Strings with no commas between them, as NumPy prints an array: ['red' 'blue']
 _NUMPY_STRING_ARRAY = re.compile(rf"\s*\[(?:\s*{_QUOTED_STRING})+\s*]\s*")
@@ -100,7 +100,7 @@ def parse_answers(cell: Any) -> list[str]:
 
 
 def parse_ground_truth_places(cell: Any) -> str:
-    """Return a cell's boxes and points as a JSON list. It may hold one or a list of them, or be blank for none."""
+    """Return a cell's boxes and points as a JSON list. The cell may hold one, a list of them, or nothing."""
     places = _parse_coordinates(cell)
     places_json = json.dumps(places)
     if parse_places(places_json) is None:
@@ -114,7 +114,7 @@ def parse_ground_truth_places(cell: Any) -> str:
 
 
 def parse_conversation(cell: Any) -> list[tuple[str, tuple[str, ...]]]:
-    """Return each prompt of a LLaVA conversation with its right answers. Its turns alternate between the two."""
+    """Return each prompt of a LLaVA conversation with its right answers. The turns go prompt, answer, prompt."""
     try:
         texts = [parse_text(turn["value"]).replace("<image>", "").strip() for turn in parse_container(cell)]
     except (KeyError, TypeError):

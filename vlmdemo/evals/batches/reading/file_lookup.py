@@ -32,7 +32,9 @@ def make_folder_finder(folder: Path) -> FileFinder:
                 path /= part
                 continue
             name = _fold_case(part)
-            candidates = index_folder(path, 1).get(name) or index_folder(path, depth).get(name)
+            candidates = index_folder(path, 1).get(name)
+            if not candidates:  # Subfolders are searched only if the folder itself has no match.
+                candidates = index_folder(path, depth).get(name)
             if not candidates:
                 raise UserError(f"there is no file {file}. Paths are relative to the table's folder.")
             if len(candidates) > 1:
@@ -94,6 +96,6 @@ def _fold_case(name: str) -> str:
 
 
 def _strip_like_upload(name: str) -> str:
-    """Drop the characters that an upload may lose. Separators stay, or a missing 1-12.png would match 11-2.png."""
+    """Drop only what an upload may lose. Dropping all punctuation would make a missing 1-12.png match 11-2.png."""
     kept = [character for character in _fold_case(name) if character.isprintable() and character not in _LOST_IN_UPLOAD]
     return "".join(kept)

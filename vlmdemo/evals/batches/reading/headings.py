@@ -90,7 +90,7 @@ def assign_roles(
     if "file" not in picker.roles:
         raise make_no_header_error(headings)
 
-    # A field may be called "label" or "question", so only the two plainest headings go before the fields.
+    # The fields choose before the roles' synonyms do, since a field may be called "label" or "question".
     picker.assign("prompt", ["prompt"])
     picker.assign("expected", ["expected"])
     for name in field_names:
@@ -100,14 +100,16 @@ def assign_roles(
     if has_object_task:
         picker.assign("places")
         if picker.has_all(CORNERS):
-            picker.assign_namesakes(CORNERS)
-    if picker.roles.keys() & {"places", *CORNERS}:
+            picker.assign_by_own_name(CORNERS)
+    has_places = bool(picker.roles.keys() & {"places", *CORNERS})
+    has_fields = any(role.startswith(FIELD_ROLE_PREFIX) for role in picker.roles)
+    if has_places:
         picker.assign("prompt", _OBJECT_HEADINGS)
-    elif not any(role.startswith(FIELD_ROLE_PREFIX) for role in picker.roles):
+    if not has_places and not has_fields:  # Places and fields are the right answer themselves.
         picker.assign("expected")
 
     if picker.has_all(["A", "B"]):
-        picker.assign_namesakes(OPTION_LETTERS)
+        picker.assign_by_own_name(OPTION_LETTERS)
     for role in ("conversation", "page", "region", "span"):
         picker.assign(role)
     if "A" not in picker.roles:
@@ -115,7 +117,7 @@ def assign_roles(
     if picker.roles.keys() & {"A", "options"}:
         picker.assign("hint")
 
-    picker.assign(_choose_role_of_text(picker.roles, has_prompts), ["text"])
+    picker.assign(_choose_role_of_text_column(picker.roles, has_prompts), ["text"])
     if "expected" not in picker.roles:
         _refuse_misspelt_expected(picker.unassigned)
     return picker.roles
@@ -155,7 +157,7 @@ class _HeadingPicker:
                 self.unassigned.remove(matching[0])
                 return
 
-    def assign_namesakes(self, roles: Sequence[str]) -> None:
+    def assign_by_own_name(self, roles: Sequence[str]) -> None:
         """Give each role the heading of the same name."""
         for role in roles:
             self.assign(role, [role])
@@ -166,7 +168,7 @@ class _HeadingPicker:
         return all(_normalize(name) in free for name in names)
 
 
-def _choose_role_of_text(roles: dict[str, str], has_prompts: bool) -> str:
+def _choose_role_of_text_column(roles: dict[str, str], has_prompts: bool) -> str:
     """Return the role for a column called `text`.
 
     In LLaVA's and POPE's tables it is the question, and POPE has the answer under `label`. In a Hugging Face

@@ -26,10 +26,12 @@ _DELIMITERS = ",;\t|"
 _HEADER_SAMPLE_LENGTH = 20_000  # The characters in which each delimiter is tried.
 _FIRST_LINES_LENGTH = 200  # The characters in which delimiters are counted, to break a tie.
 _ROWS_SEARCHED_FOR_ERROR = 5
+_FILE_ONLY_SCORE = 1  # What `score_as_header` gives a header that names the file and no other main role.
 _MAX_PARQUET_ROWS = 1_000_000
 _PARQUET_ROWS_PER_READ = 256
 
 # The start of an object, or of a list of objects, on the first or second line: {"file" or [{"file"
+# So JSON Lines with a broken first line are still reported as invalid JSON, and not read as CSV.
 _JSON_START = re.compile(r'\s*+(.*+\n\s*+)?(\[\s*+)?\{\s*+["\']')
 # What may stand between two objects, in JSON Lines or in one JSON list.
 _BETWEEN_JSON_OBJECTS = re.compile(r"[\s,\[\]]*")
@@ -135,18 +137,18 @@ def _split_csv(text: str, delimiter: str, strict: bool) -> list[RawRow]:
 def _parse_workbook(content: bytes) -> Sheet:
     """Return the one worksheet that holds a table.
 
-    A worksheet whose only known heading is the file's counts as a table only if no other has more.
+    A worksheet that has only a file column is passed over if another also has a prompt, an answer or a page.
     """
     worksheets = read_visible_worksheets(content)
     header_scores = {title: _find_header(raw_rows).score for title, raw_rows in worksheets.items()}
-    table_titles = [title for title, score in header_scores.items() if score > 1]
+    table_titles = [title for title, score in header_scores.items() if score > _FILE_ONLY_SCORE]
     if not table_titles:
-        table_titles = [title for title, score in header_scores.items() if score == 1]
+        table_titles = [title for title, score in header_scores.items() if score == _FILE_ONLY_SCORE]
     if len(table_titles) > 1:
         raise UserError(f"has a table on several sheets ({', '.join(table_titles)}). Keep one, or hide the others.")
     if not table_titles:
         first_worksheet = next(iter(worksheets.values()), [])
-        raise _make_no_header_error(first_worksheet)
+        raise _make_error_from_first_rows(first_worksheet)
     sheet = _build_sheet_from_grid(worksheets[table_titles[0]])
     unused_titles = [title for title, raw_rows in worksheets.items() if raw_rows and title not in table_titles]
     if unused_titles:
@@ -164,7 +166,7 @@ def _find_header(raw_rows: list[RawRow]) -> _Header:
     return best
 
 
-def _make_no_header_error(raw_rows: list[RawRow]) -> UserError:
+def _make_error_from_first_rows(raw_rows: list[RawRow]) -> UserError:
     """Return the error for a table with no header. It lists the cells of the widest of the first rows."""
     widest_row = max((raw_row.cells for raw_row in raw_rows[:_ROWS_SEARCHED_FOR_ERROR]), key=len, default=[])
     return make_no_header_error(widest_row)
@@ -177,7 +179,7 @@ def _build_sheet_from_grid(raw_rows: list[RawRow], delimiter: str | None = None)
     """
     header = _find_header(raw_rows)
     if header.score == 0:
-        raise _make_no_header_error(raw_rows)
+        raise _make_error_from_first_rows(raw_rows)
     header_cells = raw_rows[header.row_index].cells
     headings = {position: str(cell).strip() for position, cell in enumerate(header_cells) if str(cell).strip()}
     width = max(headings) + 1
@@ -218,16 +220,18 @@ def _parse_json(text: str) -> Sheet:
     last_row_number = 0
     for line_number, json_object in _split_json_objects(text):
         nested_lists = [value for value in json_object.values() if _is_list_of_objects(value)]
-        if len(nested_lists) == 1 and score_as_header(list(json_object)) == 0:
+        is_wrapper = len(nested_lists) == 1 and score_as_header(list(json_object)) == 0
+        if is_wrapper:
             rows += [Row(number, item) for number, item in enumerate(nested_lists[0], 1) if isinstance(item, dict)]
         else:
-            last_row_number = max(line_number, last_row_number + 1)  # A list on one line is counted by its items.
+            # A row is numbered by its line, but objects that share a line still get a number each.
+            last_row_number = max(line_number, last_row_number + 1)
             rows.append(Row(last_row_number, json_object))
     return _build_sheet_from_objects(rows)
 
 
 def _split_json_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield each outermost object of a text, after the number of the line on which it starts."""
+    """Yield the starting line's number and the value of each outermost object in a text."""
     decoder = json.JSONDecoder(parse_float=Number, parse_int=Number)
     line_number = 1
     previous_start = 0

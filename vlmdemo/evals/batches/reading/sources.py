@@ -38,7 +38,7 @@ def read_source(source: Path, spec: BatchSpec, out: Path) -> QuestionSet:
     if source.is_dir():
         question_set = _read_folder(source, spec, out)
     elif source.is_file() and _has_media_name(source):
-        question_set = _ask_about_files([(source.name, source)], spec)
+        question_set = _make_file_questions([(source.name, source)], spec)
     else:
         question_set = read_table(source, spec)
         neighbours = _list_neighbouring_media(question_set.questions)
@@ -57,7 +57,7 @@ def read_uploads(files: Sequence[Path], spec: BatchSpec) -> QuestionSet:
         question_set = read_table(tables[0], spec, make_upload_finder(media), _MAX_UPLOADED_TABLE_BYTES)
         _note_unused_files(question_set, media)
     else:
-        question_set = _ask_about_files(_make_names_unique(media), spec)
+        question_set = _make_file_questions(_make_names_unique(media), spec)
     has_embedded_pictures = any(question.picture for question in question_set.questions)
     if not media and not has_embedded_pictures:
         raise UserError("Add some images, documents or videos first, or use the example.")
@@ -88,7 +88,7 @@ def _make_names_unique(paths: Sequence[Path]) -> Iterator[tuple[str, Path]]:
             yield f"{path.name} ({counts[path.name]})", path
 
 
-def _ask_about_files(named_files: Iterable[tuple[str, Path]], spec: BatchSpec) -> QuestionSet:
+def _make_file_questions(named_files: Iterable[tuple[str, Path]], spec: BatchSpec) -> QuestionSet:
     """Return a question for each file and each prompt, for when there is no table."""
     if spec.prompts:
         prompts = spec.prompts
@@ -111,12 +111,12 @@ def _read_folder(folder: Path, spec: BatchSpec, out: Path) -> QuestionSet:
 
     metadata_tables = sorted(path for path in paths if path.stem == "metadata" and is_table(path))
     if metadata_tables and not spec.prompts:
-        with suppress(UserError):  # If they are no tables of questions, the folder is read like any other.
+        with suppress(UserError):  # If the tables cannot be read as questions, the folder is read like any other.
             question_set = _read_metadata_tables(folder, metadata_tables, spec)
             _note_unused_files(question_set, [path for _, path in named_media])
             return question_set
 
-    question_set = _ask_about_files(named_media, spec)
+    question_set = _make_file_questions(named_media, spec)
     skipped = [path.relative_to(folder).as_posix() for path in sorted(paths) if not _has_media_name(path)]
     if skipped:
         question_set.notes.append(

@@ -35,7 +35,7 @@ T = TypeVar("T")
 
 _MAX_TABLE_BYTES = 2e9
 _MAX_PAGE_DIGITS = 6
-_MAX_ROW_INDEX_LENGTH = 64  # A file cell that is longer than this is no reference to another row.
+_MAX_ROW_INDEX_LENGTH = 64  # A file cell up to this long may be another row's index. A longer one may be a picture.
 _MAX_MISSING_NAME_LENGTH = 200
 _SUFFIXES_BY_FIRST_BYTES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"GI": "gif", b"RI": "webp"}
 
@@ -62,7 +62,7 @@ def read_table(
             sheet = convert_coco(sheet)
             spec = replace(spec, task=spec.task or "detect")
         reader = _TableReader(table.name, sheet, spec, find_file or make_folder_finder(table.parent))
-        return QuestionSet(reader.read_questions(), reader.write_notes())
+        return QuestionSet(reader.read_questions(), reader.list_notes())
     except UserError as error:
         # The messages of this package begin with a verb or with "row N", so that they can follow the table's name.
         separator = ", " if str(error).startswith("row") else " "
@@ -84,12 +84,13 @@ class _TableReader:
             has_prompts=bool(spec.prompts),
             has_object_task=self._has_object_task,
         )
-        for role in ("region", "span"):  # A column of that name may as well hold "Europe".
+        # These roles need coordinates or times. A column called "region" that holds "Europe" is left unused.
+        for role in ("region", "span"):
             if not self._has_adjacent_numbers(role):
                 self._headings_by_role.pop(role, None)
         self._pictures_by_row_index = self._index_embedded_pictures()
         self._answers_are_option_indices = self._are_answers_option_indices()
-        # All rows about one file get its first spelling, or the first error about it, so that they count as one file.
+        # Rows may spell a file's name differently. All reuse the first name, or the first error, to count as one file.
         self._names_by_path: dict[Path, str] = {}
         self._problems_by_name: dict[str, str] = {}
 
@@ -110,7 +111,7 @@ class _TableReader:
             for question, answers in answers_by_question.items()
         ]
 
-    def write_notes(self) -> list[str]:
+    def list_notes(self) -> list[str]:
         """Return sentences that tell the user how the table was understood."""
         notes = [f"From {self._table_name}, it takes {_describe_roles(self._headings_by_role)}.", *self._sheet.notes]
         unused = [heading for heading in self._sheet.headings if heading not in self._headings_by_role.values()]
@@ -126,7 +127,7 @@ class _TableReader:
     def _index_embedded_pictures(self) -> dict[str, Any]:
         """Return the file cells that may hold a picture, by the value in their row's `index` column.
 
-        VLMEvalKit holds each picture once. Other rows about it give that row's index in its place.
+        VLMEvalKit's tables embed each picture in one row only. In other rows, the file cell is that row's index.
         """
         pictures = {}
         for row in self._sheet.rows:
@@ -140,15 +141,19 @@ class _TableReader:
         """Tell whether the right answers are positions in a list of options, rather than the options themselves."""
         if "options" not in self._headings_by_role:
             return False
-        if not all(str(self._get_cell(row, "expected")).isdecimal() for row in self._sheet.rows):
+        rows = self._sheet.rows
+        are_all_whole_numbers = all(str(self._get_cell(row, "expected")).isdecimal() for row in rows)
+        if not are_all_whole_numbers:
             return False
-        return not all(self._is_answer_an_option(row) for row in self._sheet.rows)
+        are_all_options = all(self._is_answer_an_option(row) for row in rows)  # Such as "4", of "3", "4" and "5".
+        return not are_all_options
 
     def _is_answer_an_option(self, row: Row) -> bool:
         """Tell whether the row's right answer is stored as text, and is one of its options."""
         answer = self._get_cell(row, "expected")
         options = parse_container(self._get_cell(row, "options"))
-        return not isinstance(answer, Number) and isinstance(options, list) and answer in options
+        is_stored_as_text = not isinstance(answer, Number)
+        return is_stored_as_text and isinstance(options, list) and answer in options
 
     def _get_cell(self, row: Row, role: str) -> Any:
         """Return the row's cell for a role, or None if it has none."""
@@ -158,12 +163,12 @@ class _TableReader:
     def _parse_cell(self, row: Row, role: str, parse: Callable[[Any], T]) -> T:
         return self._parse_value(self._get_cell(row, role), role, parse)
 
-    def _parse_value(self, value: Any, role: str, parse: Callable[[Any], T]) -> T:
+    def _parse_value(self, value: Any, role_for_errors: str, parse: Callable[[Any], T]) -> T:
         """Apply a parser from `cell_values`. If it fails, the error names the heading of the role's column."""
         try:
             return parse(value)
         except UserError as error:
-            raise UserError(f"its {self._headings_by_role[role]} {error}.") from None
+            raise UserError(f"its {self._headings_by_role[role_for_errors]} {error}.") from None
 
     def _read_row(self, row: Row) -> Iterator[Question]:
         """Yield a row's questions. It has several if it holds a conversation, or takes the user's prompts."""
@@ -181,10 +186,11 @@ class _TableReader:
         for prompt in self._read_prompts(row, expected):
             if options:
                 hint = self._parse_cell(row, "hint", parse_text)
-                prompt = _write_multiple_choice_prompt(hint, prompt, options)
+                prompt = _build_multiple_choice_prompt(hint, prompt, options)
             yield replace(without_prompt, prompt=prompt, expected=expected, options=tuple(options))
 
     def _is_blank(self, row: Row) -> bool:
+        """Tell whether the row has nothing to ask about. A region or a span alone does not make a question."""
         cells = [self._get_cell(row, role) for role in self._headings_by_role if role not in ("region", "span")]
         return not any(cell and str(cell).strip() for cell in cells)
 
@@ -249,7 +255,7 @@ class _TableReader:
         """Return the row's right answers. Boxes, points and fields are returned as one answer in JSON."""
         if "xmin" in self._headings_by_role:
             box = [self._get_cell(row, corner) for corner in CORNERS]
-            return [self._parse_value(box, "xmin", parse_ground_truth_places)]
+            return [self._parse_value(box, role_for_errors="xmin", parse=parse_ground_truth_places)]
         if "places" in self._headings_by_role:
             return [self._parse_cell(row, "places", parse_ground_truth_places)]
         expects_places = self._has_object_task and self._spec.task != "count"
@@ -303,7 +309,7 @@ def _name_embedded_picture(picture: bytes) -> str:
     return f"pictures/{hashlib.sha256(picture).hexdigest()[:12]}.{suffix}"
 
 
-def _write_multiple_choice_prompt(hint: str, prompt: str, options: list[str]) -> str:
+def _build_multiple_choice_prompt(hint: str, prompt: str, options: list[str]) -> str:
     lines = [text for text in (hint, prompt) if text]
     lines += [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
     lines.append("Answer with the option's letter.")

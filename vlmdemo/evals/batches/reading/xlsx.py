@@ -34,8 +34,8 @@ _ATTRIBUTES = r"(?=[\s/>])[^<>]*+"
 # The tags that would hold a cell's value, with nothing in them: <v></v> or <is><t/></is>
 _EMPTY_VALUE = rf"(?:\s*+</?~(?:v|is|t){_ATTRIBUTES}>)*+"
 # A run of blank cells: <c r="B1" s="3"/><c r="C1"><v/></c>
-# A cell without an address counts as following the one before it. If such a cell comes next, the blanks must stay,
-# and the empty group `must_stay` takes part in the match.
+# A cell without an address is placed by counting the cells before it, so the blanks before such a cell must stay.
+# The empty group `must_stay` is a flag for that: it is None if the row ends, or a cell with an address comes next.
 _BLANK_CELLS = (
     rf"(?:<~c{_ATTRIBUTES}(?:(?<=/)>|>{_EMPTY_VALUE}\s*+</~c>)\s*+)++"
     rf"(?:(?=</~row>|<~c{_ADDRESS})|(?P<must_stay>))"
@@ -118,7 +118,7 @@ def _shrink_worksheet(file: Any) -> bytes:
     blank_row = compile_pattern(_BLANK_ROW)
     chunks = []
     while chunk := file.read(_CHUNK_BYTES):  # A blank that is split between two chunks merely stays.
-        chunk = blank_cells.sub(_drop_blank_cells, chunk)
+        chunk = blank_cells.sub(_drop_blanks_unless_needed, chunk)
         chunks.append(blank_row.sub(b"", chunk))
     xml = b"".join(chunks)
 
@@ -130,7 +130,7 @@ def _shrink_worksheet(file: Any) -> bytes:
     return compile_pattern(_MERGED_RANGE).sub(partial(_narrow_merged_range, last_row=last_row), xml)
 
 
-def _drop_blank_cells(match: re.Match[bytes]) -> bytes:
+def _drop_blanks_unless_needed(match: re.Match[bytes]) -> bytes:
     return b"" if match["must_stay"] is None else match[0]
 
 
@@ -153,7 +153,8 @@ def _read_rows(worksheet: Any, with_formulas: Any) -> list[RawRow]:
             grid.setdefault(row, {})[column] = _show_cell(cell)
             continue
         is_formula = with_formulas.cell(row, column).data_type == "f"
-        has_no_result = cell.data_type == "n"  # A formula whose result is an empty text has another type.
+        # "n" is openpyxl's default type. A formula whose stored result is an empty text has a text's type instead.
+        has_no_result = cell.data_type == "n"
         if is_formula and has_no_result:
             grid.setdefault(row, {})[column] = UserError("is a formula with no result. Open the file and save it")
     _fill_merged_cells(grid, worksheet.merged_cells.ranges)
@@ -166,7 +167,7 @@ def _read_rows(worksheet: Any, with_formulas: Any) -> list[RawRow]:
 
 
 def _fill_merged_cells(grid: dict[int, dict[int, Any]], merged_ranges: Any) -> None:
-    """Copy a merged cell under the header into each row that it spans, as for one file beside several prompts."""
+    """Give a merged cell's value to each row that it spans, as when several prompts share a file. Skip the header."""
     first_rows = sorted(grid)[:HEADER_SEARCH_ROWS]
     header_row = next((row for row in first_rows if score_as_header(list(grid[row].values())) > 0), 0)
     for merged in merged_ranges:
@@ -205,4 +206,5 @@ def _show_number(value: float, number_format: str) -> str:
     if decimal_count:
         width += len(".") + decimal_count
     thousands_separator = "," if "," in parts["optional_digits"] else ""
-    return f"{parts['prefix']}{value:0{width}{thousands_separator}.{decimal_count}f}{parts['suffix']}"
+    python_format = f"0{width}{thousands_separator}.{decimal_count}f"  # Such as "04,.2f" for #,##0.00
+    return parts["prefix"] + format(value, python_format) + parts["suffix"]

@@ -2,8 +2,9 @@
 
 The grid has a row for each input and prompt, and a cell for each column. An *input* is a picture, a page or a clip, or
 a region of one. The data lies in *blocks*: script tags that hold JSON and are never run. The block "rows" describes
-the grid. Pictures and scenes have blocks of their own, which the browser parses only when their row is shown, so that
-a report opens quickly however large it is. They are written one input at a time, so that memory stays flat.
+the grid. Pictures and their *scenes*, which say what to draw over them, have blocks of their own. The browser parses
+those only when their row is shown, so that a report opens quickly however large it is. They are written one input at a
+time, so that memory stays flat.
 """
 
 import hashlib
@@ -53,7 +54,7 @@ _PICTURE_QUALITY = 75
 _MAX_SAMPLED_FRAMES = 8
 _MAX_MARKED_FRAMES = 16
 
-_MAX_FIRST_ANSWER_LENGTH = 200
+_MAX_FIRST_ANSWER_LENGTH = 200  # How much is shown of an answer that a closer look replaced.
 _PROVENANCE_FIELDS = ("revision", "served_model", "precision", "device", "budget", "seed")
 
 Json = dict[str, Any]
@@ -132,7 +133,7 @@ class _InputRowsBuilder:
                 "picture": picture_block_id,
                 "prompt": prompt,
                 "expected": " or ".join(_show_expected(answer) for answer in right_answers),
-                "answers": _count_distinct_answers(row_lines),
+                "answers": _count_distinct_answers(row_lines),  # The script sorts and filters by this count.
                 "cells": [cells.get((prompt, spec)) for spec in column_specs],
             }
             rows.append(row)
@@ -147,7 +148,7 @@ class _InputRowsBuilder:
             "seconds": line["seconds"],
             "command": line["command"],
             "id": make_answer_id(line),
-            # This is the rule's score. The script lays the grades over it, which the scores section holds.
+            # This is the rule's score. The script overrides it with any grade from the report's scores section.
             "score": line["grade"]["by_rule"] if "grade" in line else line.get("correct"),
             "given": line.get("given"),
             "rule": line.get("rule"),
@@ -155,7 +156,7 @@ class _InputRowsBuilder:
         }
         if is_incomplete(line):
             cell["incomplete"] = True
-        cell["made"] = self._blocks.add(_describe_provenance(line))
+        cell["made"] = self._blocks.add(_describe_provenance(line))  # The id of a block on how the answer was made.
         checkpoint = self._checkpoints.get(line["model"])
         if self._media and checkpoint:
             cell |= self._draw_answer(line, self._media, checkpoint)
@@ -163,7 +164,7 @@ class _InputRowsBuilder:
 
     def _draw_answer(self, line: Line, media: Media, checkpoint: Checkpoint) -> Json:
         """Return the fields of a cell that show how the model tiled its input, and what it marked there."""
-        visual = _plan_again(line, media, checkpoint)
+        visual = _rebuild_visual(line, media, checkpoint)
         grounded = checkpoint.family.grounding.parse(line["text"], [visual])
         notes = [f"Resized to {show_size(visual.layout.resized)}."]
         notes += [str(warning) for warning in list_detail_warnings(visual)]
@@ -176,13 +177,14 @@ class _InputRowsBuilder:
 
         ground_truth = [mark for answer in line["expected"] for mark in parse_places(answer) or ()]
         has_marks = bool(grounded.marks or ground_truth)
-        scene = build_scene(visual, build_tile_layers(visual.layout, on=not has_marks))
+        tile_layers = build_tile_layers(visual.layout, on=not has_marks)  # With marks, the tiles start out hidden.
+        scene = build_scene(visual, tile_layers)
         return {
             "html": render_prose(grounded),
             "notes": self._blocks.add(notes),
             # Without its name, the scene can be shared by all inputs of this size. The script puts the name back.
             "scene": self._blocks.add(scene | {"name": ""}),
-            "marks": build_ground_truth_layers(ground_truth) + build_mark_layers(grounded.marks, 0),
+            "marks": build_ground_truth_layers(ground_truth) + build_mark_layers(grounded.marks, input_index=0),
         }
 
     def _add_pictures(self, side: int) -> str | None:
@@ -197,7 +199,8 @@ class _InputRowsBuilder:
                 urls = [encode_data_url(frame, _PICTURE_QUALITY) for frame in frames]
             else:
                 indices = [0]
-                urls = [encode_data_url(shrink_image(media.load(2 * side), side), _PICTURE_QUALITY)]
+                image = media.load(min_long_side=2 * side)  # A large picture loads faster if it may come scaled down.
+                urls = [encode_data_url(shrink_image(image, side), _PICTURE_QUALITY)]
         except UserError:
             return None  # The file has gone since it was answered.
         return self._blocks.add(dict(zip(indices, urls, strict=True)))
@@ -247,10 +250,10 @@ def _list_facts(line: Line) -> list[str]:
         facts.append(show_money(line["cost"]))
 
     closer = line.get("closer")
-    if closer and closer["kept"] is None:
-        facts.append("first answer kept")
-    elif closer:
+    if closer and _was_answered_on_closer_region(line):
         facts.append(f"at first: {closer['first_text'][:_MAX_FIRST_ANSWER_LENGTH]}")
+    elif closer:
+        facts.append("first answer kept")
 
     if is_cut_in_reasoning(line):
         facts.append("cut off while reasoning: raise the answer length")
@@ -259,6 +262,12 @@ def _list_facts(line: Line) -> list[str]:
     elif line["finish"] != "stop":
         facts.append("cut off")
     return facts
+
+
+def _was_answered_on_closer_region(line: Line) -> bool:
+    """Tell whether a closer look replaced the first answer. Its `kept` is then the index of the winning region."""
+    closer = line.get("closer")
+    return closer["kept"] is not None if closer else False
 
 
 def _list_fields(line: Line) -> list[Json]:
@@ -275,14 +284,15 @@ def _describe_provenance(line: Line) -> str:
     return ", ".join(parts)
 
 
-def _plan_again(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
+def _rebuild_visual(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
     """Work out the layout in which the model got its input, since a line does not store that."""
-    closer = line.get("closer")
-    if closer and closer["kept"] is not None:  # The answer came from a closer look at one region.
+    if _was_answered_on_closer_region(line):
+        closer = line["closer"]
         box = closer["regions"][closer["kept"]]
-        budget = line["visual_tokens"]
+        budget = line["visual_tokens"]  # The line's `budget` is the first look's, but these tokens are the region's.
     else:
         box = line.get("region")  # Trimming may have made this narrower than the region that was asked about.
+        # "released" is the budget that the model's own processor uses, which `plan` takes as None.
         budget = None if line["budget"] == "released" else line["budget"]
     seen = cut_region(media, parse_region(box, line.get("span")))
     (visual,) = plan(checkpoint.geometry, [seen], budget, line["pruning"])

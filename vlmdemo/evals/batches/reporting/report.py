@@ -24,7 +24,7 @@ from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.results import Line, has_answer, is_loop
 from vlmdemo.views.viewer_html import join_files, read_viewer_script, read_viewer_style
 
-VERSION = 2
+VERSION = 2  # The version of the report's format.
 
 _STATIC = Path(__file__).parent / "static"
 _SCRIPTS = ("grading.js", "report.js")  # In load order.
@@ -75,7 +75,7 @@ def write_report(
         version=VERSION,
         columns=escape(json.dumps([standing.spec for standing in standings])),
         style=read_viewer_style() + join_files(_STATIC, ["report.css"]),
-        state=escape(_describe_state(lines, len(standings), details.cell_count)),
+        state=escape(_describe_size_and_progress(lines, len(standings), details.cell_count)),
         command=escape(details.command),
         notes="".join(f"<li>{escape(note)}</li>" for note in details.notes),
         warnings="".join(f'<p class="warning">{escape(warning)}</p>' for warning in details.warnings),
@@ -108,12 +108,12 @@ def replace_scores(report: str, scores: ScoresSection, lines: Iterable[Line]) ->
     grid = _upgrade_version_1_grid(grid, lines)
     had_no_grades = render_data_block("grades", {}) in old_scores
     if had_no_grades and not scores.grades:
-        # In version 1, only the old section knows of a column that has no answers yet, so it stays while it can.
+        # No score has changed, so keep the old section. In version 1, a new one would lack any unanswered column.
         return head + _SCORES_START + old_scores + _SCORES_END + grid
     return head + scores.render() + grid
 
 
-def _describe_state(lines: Sequence[Line], column_count: int, planned_cell_count: int) -> str:
+def _describe_size_and_progress(lines: Sequence[Line], column_count: int, planned_cell_count: int) -> str:
     """Return the line under the report's title, without its last full stop."""
     state = f"{plural(count_inputs(lines), 'input')}, {plural(column_count, 'column')}, {plural(len(lines), 'cell')}"
     if len(lines) < planned_cell_count:

@@ -48,7 +48,7 @@ class Standing(NamedTuple):
     cell_count: int
     failed: int  # The number of cells that have no answer.
     incomplete: int  # The number of extractions that were cut short.
-    unscored_errors: list[str]  # From cells that would have been scored, but failed through no fault of the model's.
+    unscored_errors: list[str]  # The errors, such as a missing file, that kept a cell from being scored.
     score: Score | None  # None if nothing was expected or graded.
     correct_by_question: dict[QuestionKey, float]
     fields: dict[str, FieldTally]  # By the field's name. All the items of a list count together, as "items[].price".
@@ -117,7 +117,7 @@ def slim_line(line: Line) -> Line:
 
 
 def _pick_best_pages(lines: Sequence[Line]) -> dict[QuestionKey, Line]:
-    """Return one scored line for each question. One that was put to every page of a document counts by its best."""
+    """Return one scored line for each question. If it was put to several pages, that is the best page's line."""
     best_lines: dict[QuestionKey, Line] = {}
     for line in lines:
         if "correct" not in line:

@@ -50,15 +50,15 @@ def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
     field_figures = [format_field_figures(standing) for standing in standings]
     plotted = [standing for standing in standings if standing.score and standing.seconds]
     charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
-    hint = "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
+    footnote = "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
     if plotted:
-        hint = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {hint}"
+        footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
         f'<p class="verdict" role="status">{escape(build_verdict(standings))}</p>'
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'
-        + f'<p class="hint">{hint}</p>'
+        + f'<p class="hint">{footnote}</p>'
     )
 
 
@@ -115,7 +115,7 @@ def _render_cost_chart(standings: Sequence[Standing], cost_attribute: str, metri
         if cost and score:
             point = (cost, 100 * score.mean)
             interval = (100 * score.low, 100 * score.high)
-            series.append(Series(standing.title, (), point, interval))
+            series.append(Series(standing.title, line=(), marked=point, interval=interval))
             points.append(point)
     if not series:
         return ""

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from vlmdemo.core.units import plural, show_money
 from vlmdemo.evals.batches.reporting.standings import Z_95, QuestionKey, Standing
 
-_MIN_SAVING_FACTOR = 1.1  # A smaller gap in time is within the noise of one run.
+_MIN_SAVING_FACTOR = 1.1  # A rival must be this much cheaper or faster to count. Less is within a run's noise.
 _MAX_EXACT_TEST_COUNT = 1000  # With more differing questions, the sign test uses the normal approximation.
 _MAX_GROWTH_FACTOR = 200  # The search for the number of questions that would settle a close call ends here.
 
@@ -68,7 +68,9 @@ def _recommend(fastest_first: Sequence[Standing]) -> str:
         return "No answer was right. Check the expected answers, or raise the budget."
 
     opening = f"Best on this set: {best.title}, {_describe_score_and_price(best)}."
-    close_rivals = [standing for standing in cheapest_first if standing is not best and not _has_lead(best, standing)]
+    close_rivals = [
+        standing for standing in cheapest_first if standing is not best and not _is_significantly_better(best, standing)
+    ]
     if not close_rivals:
         return f"{opening} Its lead is more than chance."
 
@@ -122,7 +124,7 @@ def _compare(standing: Standing, rival: Standing) -> _HeadToHead:
     return _HeadToHead(wins=sum(gap > 0 for gap in gaps), losses=sum(gap < 0 for gap in gaps))
 
 
-def _has_lead(standing: Standing, rival: Standing) -> bool:
+def _is_significantly_better(standing: Standing, rival: Standing) -> bool:
     wins, losses = _compare(standing, rival)
     return _is_significant_lead(wins, losses)
 
@@ -134,9 +136,10 @@ def _is_significant_lead(wins: float, losses: float) -> bool:
         return wins - losses - 1 > Z_95 * math.sqrt(count)  # The 1 is the continuity correction.
     if wins <= losses:
         return False
-    # Of the 2**count ways in which a fair coin could fall, under 2.5%, or one in 40, may have so few losses.
-    ways_with_so_few_losses = sum(math.comb(count, loss_count) for loss_count in range(round(losses) + 1))
-    return 40 * ways_with_so_few_losses < 2**count
+    # The lead is significant if a fair coin, tossed `count` times, gives this few losses less than 1 time in 40 (2.5%).
+    all_outcomes = 2**count
+    as_extreme_outcomes = sum(math.comb(count, loss_count) for loss_count in range(round(losses) + 1))
+    return 40 * as_extreme_outcomes < all_outcomes
 
 
 def _describe_questions_needed(best: Standing, rival: Standing) -> str:

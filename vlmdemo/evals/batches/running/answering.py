@@ -41,7 +41,23 @@ class _Prefill(NamedTuple):
     trim: bool
     prompt: str
     column_texts_digest: str
-    closer_column: Column | None  # A column that takes a closer look shares its time with no other.
+    closer_column: Column | None  # Set after a closer look, so that its time is never charged to another column.
+
+
+class _PrefillTimes:
+    """Keeps the timing of one model's columns fair.
+
+    The first cell to need a prefill computes it, and later cells find it cached. Their columns would seem faster for
+    no merit of their own, so the time that the cache saved them is added back.
+    """
+
+    def __init__(self) -> None:
+        self._uncached_times_s: dict[_Prefill, float] = {}
+
+    def measure_cache_saving(self, prefill: _Prefill, first_token_s: float) -> float:
+        """Return how many seconds sooner this first token came than for the first cell with the same prefill."""
+        uncached_s = self._uncached_times_s.setdefault(prefill, first_token_s)
+        return uncached_s - first_token_s
 
 
 class CellRunner:
@@ -108,9 +124,10 @@ class CellRunner:
             queues = [[cell] for same_input in cells_by_input for cell in same_input]
             max_concurrent = self._engine.max_concurrent_requests
             if any(cell.column.merge_options(self._options).closer for cell in cells):
-                max_concurrent = 1  # The next file would evict the features that a closer look comes back to.
-        prefill_times_s: dict[_Prefill, float] = {}  # See `_ask`.
-        streams = [self._run_queue(queue, load_error, prefill_times_s) for queue in queues]
+                # A closer look uses its picture's cached features again, and starting another cell would evict them.
+                max_concurrent = 1
+        prefill_times = _PrefillTimes()
+        streams = [self._run_queue(queue, load_error, prefill_times) for queue in queues]
         yield from merge_with_limit(streams, max_concurrent)
 
     def _get_budget_sort_key(self, cell: Cell) -> str:
@@ -133,7 +150,7 @@ class CellRunner:
             return str(error)
         return ""
 
-    def _run_queue(self, cells: list[Cell], load_error: str, prefill_times_s: dict[_Prefill, float]) -> _Events:
+    def _run_queue(self, cells: list[Cell], load_error: str, prefill_times: _PrefillTimes) -> _Events:
         """Answer and store these cells one after another."""
         for cell in cells:
             start_time = time.monotonic()
@@ -141,7 +158,7 @@ class CellRunner:
             if error:
                 outcome: Outcome = {"error": error}
             else:
-                outcome = yield from self._ask(cell, prefill_times_s)
+                outcome = yield from self._ask(cell, prefill_times)
             with self._storing:
                 line = self._store_outcome(cell, outcome)
                 if has_answer(outcome):
@@ -150,22 +167,18 @@ class CellRunner:
                     self._progress.record_failure(cell.column)
             yield line
 
-    def _ask(self, cell: Cell, prefill_times_s: dict[_Prefill, float]) -> Generator[Progress, None, Outcome]:
-        """Put a cell's question to its model, and return the answer's record or the error.
-
-        A column that finds its input already encoded by another would seem the faster of the two. So each cell is
-        charged the time to the first token of the cell that did this prefill first, which `prefill_times_s` keeps.
-        """
+    def _ask(self, cell: Cell, prefill_times: _PrefillTimes) -> Generator[Progress, None, Outcome]:
+        """Put a cell's question to its model, and return the answer's record or the error."""
         assert cell.media
         turn = Turn.from_user(cell.question.prompt, (cell.media,), cell.question.task)
         request = self._make_request(cell, turn)
         exchange = Exchange(turn, request=request)
         answer = exchange.answer
         activity = f"{cell.media.name} in {cell.column.title}"
-        saved_s = 0.0
+        cache_saving_s = 0.0
         with closing(exchange.run(self._engine.answer(request))) as events:
             for event in events:
-                if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:
+                if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:  # The prefill has ended.
                     prefill = _Prefill(
                         media=cell.media,
                         budget=answer.started.budget,
@@ -175,14 +188,14 @@ class CellRunner:
                         column_texts_digest=cell.column.texts_digest,
                         closer_column=cell.column if answer.closer else None,
                     )
-                    full_prefill_s = prefill_times_s.setdefault(prefill, event.seconds)
-                    saved_s = full_prefill_s - event.seconds
+                    cache_saving_s = prefill_times.measure_cache_saving(prefill, event.seconds)
                 yield self._progress.describe(activity)
         if exchange.error:
-            return {"error": exchange.error, "model_failed": exchange.error_type is ModelUnable}
+            is_models_fault = exchange.error_type is ModelUnable  # Only such a failure is scored, as a wrong answer.
+            return {"error": exchange.error, "model_failed": is_models_fault}
 
         outcome = make_answer_record(exchange)
-        outcome["seconds"] = round(answer.tokens[-1].seconds + saved_s, 3)
+        outcome["seconds"] = round(answer.tokens[-1].seconds + cache_saving_s, 3)
         outcome["command"] = make_command([exchange], [self._show_path(cell.question)])
         outcome["sha256"] = cell.media.digest
         if cell.column.server:
@@ -191,4 +204,5 @@ class CellRunner:
 
     def _make_request(self, cell: Cell, turn: Turn) -> Request:
         request = cell.column.make_request([turn], self._options, self._cache_namespace)
-        return replace(request, is_batch_cell=True)  # Otherwise the caches would grow with every file of the batch.
+        # The engine drops the cell's cache entries when the next cell starts, or they would pile up with every file.
+        return replace(request, is_batch_cell=True)

@@ -24,7 +24,7 @@ from vlmdemo.evals.batches.reporting.standings import Standing, compute_standing
 from vlmdemo.evals.batches.running.answering import CellRunner
 from vlmdemo.evals.batches.running.cells import Cell, Outcome, build_line, plan_cells
 from vlmdemo.evals.batches.running.column_model import ColumnModel
-from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsId, carry_grades_over
+from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, carry_grades_over
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
 from vlmdemo.evals.batches.storage.grades import GradeStore
@@ -57,7 +57,7 @@ class Batch:
     options: Options  # These apply wherever a column does not set an option itself.
     out: Path
     source: str = "."  # The folder or table that the questions came from, as a command would name it.
-    spec: BatchSpec = field(default_factory=BatchSpec)
+    spec: BatchSpec = field(default_factory=BatchSpec)  # Not to be confused with a column's `spec`, which is text.
     notes: list[str] = field(default_factory=list)  # On how the source was read. The run adds its own at the end.
     show_path: Callable[[Question], str] = _show_full_path  # Names the file in the command that repeats a cell.
 
@@ -65,7 +65,7 @@ class Batch:
     set_aside: int = 0  # The number of answers from earlier runs that this one does not ask for.
     _cells: list[Cell] = field(default_factory=list)
     _models: dict[Column, ColumnModel] = field(default_factory=dict)
-    _weights: dict[Column, WeightsId] = field(default_factory=dict)
+    _weights: dict[Column, WeightsFields] = field(default_factory=dict)
     _grades: GradeStore = field(init=False)
     _warnings: list[str] = field(default_factory=list)  # These stand at the head of the report.
 
@@ -90,7 +90,7 @@ class Batch:
         """Yield progress, and each new line once it is on disk. Closing the generator stops the work.
 
         Until the cells are planned, the last run's files stay as they are. From then on, this writes a report however
-        it ends. While it runs there is no report, so that a kill cannot leave one that is out of date.
+        it ends. The old report is deleted first, so a killed process never leaves one that is out of date.
         """
         folder = ResultsFolder(self.out)
         with folder.lock():
@@ -107,7 +107,7 @@ class Batch:
             has_begun = False
             try:
                 with _defer_signals():
-                    outputs.remove_all_but(inputs)
+                    outputs.remove_ours(keep=inputs)
                     stored.write([cell.line for cell in cells if cell.line])
                     self._cells = cells
                     has_begun = True
@@ -131,9 +131,11 @@ class Batch:
         fetch_once_per_server = cache(fetch_served_model)
         for column in self.columns:
             yield Progress(f"Checking the models: {column.title}")
-            model = ColumnModel.resolve(column, self.options, engine.device, settings)
+            model = ColumnModel.from_column(column, self.options, engine.device, settings)
             self._models[column] = model
             served = fetch_once_per_server(column.server) if column.server else None
+            if served:
+                stored.fill_in_served_model(model, served)
             self._weights[column] = stored.identify_weights(model, served)
 
     def _resume_cells(self, cells: list[Cell], stored: StoredAnswers, settings: Settings) -> None:
@@ -227,11 +229,11 @@ class Batch:
             checkpoint = model.checkpoint
             if checkpoint is None:
                 continue
-            if checkpoint.folder or checkpoint.server:
-                checkpoints[checkpoint.id] = checkpoint
-            else:
-                # It was not on this machine at the start. If the run downloaded it, its own settings can now be read.
+            needed_download = not checkpoint.folder and not checkpoint.server
+            if needed_download:  # If the run has downloaded it since, its own settings can now be read.
                 checkpoints[checkpoint.id] = resolve_if_known(checkpoint.id) or checkpoint
+            else:
+                checkpoints[checkpoint.id] = checkpoint
         return checkpoints
 
     def _make_command(self) -> str:
@@ -251,7 +253,7 @@ class Batch:
         words += _make_option_flags(self.options)
         settings_files = {model.checkpoint.settings_file for model in self._models.values() if model.checkpoint}
         words += [f"--settings={file}" for file in settings_files if file]
-        words.append("--out=again")
+        words.append("--out=again")  # In this batch's own folder, the stored answers would be reused and nothing asked.
         return shlex.join(words)
 
 

@@ -11,7 +11,7 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.batches.questions import Question
 from vlmdemo.evals.batches.storage.results import VERSION, VERSION_1_SCORES, Line, has_answer, is_incomplete
-from vlmdemo.evals.scoring.scorer import SCORE_FIELDS, ScoringContext, score_answer
+from vlmdemo.evals.scoring.scorer import SCORE_KEYS, ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Media, cut_region, open_media, parse_pages
 
@@ -19,7 +19,7 @@ from vlmdemo.media import Media, cut_region, open_media, parse_pages
 Outcome = dict[str, Any]
 
 # A stored line loses these fields when it is used again, since they are worked out afresh.
-_STALE_FIELDS = {*SCORE_FIELDS, *VERSION_1_SCORES, "grade", "metric"}
+_STALE_FIELDS = {*SCORE_KEYS, *VERSION_1_SCORES, "grade", "metric"}
 
 
 @dataclass(eq=False)
@@ -114,7 +114,8 @@ def _score_outcome(cell: Cell, outcome: Outcome, metric: str | None) -> dict[str
     )
     text = outcome["text"]
     if is_incomplete(outcome) and outcome["data"] is not None:
-        text = json.dumps(outcome["data"], ensure_ascii=False)  # Unlike the text, this lacks the values that were cut.
+        # `data` has the extracted fields without any half-written value, which must not be scored as an answer.
+        text = json.dumps(outcome["data"], ensure_ascii=False)
     return score_answer(text, question.expected, context, metric)
 
 
@@ -130,8 +131,8 @@ def _open_file(questions: list[Question], settings: Settings) -> list[_OpenedQue
                 page_range = parse_pages(str(question.page or ""))
                 media_by_asked_page[question.page] = open_media(question.path, settings, page_range)
             pages = media_by_asked_page[question.page]
-            first_page_number = pages[0].page or 1  # A picture or a clip counts as page 1.
-            if question.page and question.page != first_page_number:
+            opened_page = pages[0].page or 1  # A picture or a clip opens whatever page is asked for, and is page 1.
+            if question.page and question.page != opened_page:
                 raise UserError(f"{question.file} has no page {question.page}.")
             opened += [_OpenedQuestion(question, cut_region(media, question.region)) for media in pages]
         except UserError as error:

@@ -39,14 +39,14 @@ class ColumnModel:
     problem: str = ""  # Why there is no checkpoint.
 
     @classmethod
-    def resolve(cls, column: Column, shared_options: Options, device: Device, settings: Settings) -> "ColumnModel":
+    def from_column(cls, column: Column, shared_options: Options, device: Device, settings: Settings) -> "ColumnModel":
         """Look up the column's model. One that cannot be found is no error, since its stored answers still count."""
         options = column.merge_options(shared_options)
         try:
             checkpoint = resolve(column.model)
         except UserError as error:
             return cls(column, options, device, problem=str(error))
-        return cls(column, fill_defaults(options, checkpoint, (), settings), device, checkpoint)
+        return cls(column, fill_defaults(options, checkpoint, turns=(), settings=settings), device, checkpoint)
 
     def compute_key(self, cell: Cell) -> str:
         """Return the key under which this model's answer to the cell is stored."""
@@ -70,9 +70,10 @@ class ColumnModel:
         if self.checkpoint is None:
             return True  # The file's name is all that there is to go by.
 
-        # In a line from an early release, only the key depends on the file's digest. So compute that key again, from
-        # the options that the line records. The line has the seed and the length that were really used, whereas the
-        # key has neither a seed that was drawn at random nor a task's longer length. Hence several are tried.
+        # A line from an early release has no `sha256`, but its key depends on the file's digest. So compute the key
+        # again from the line's options, and see whether it matches. Two of those may differ from what went into the
+        # key: the line has the seed that was drawn where the key had None, and a task's longer answer length where
+        # the key had the default. So each possible seed is tried with each possible length.
         recorded = replace(self.options, **read_recorded_options(line))
         seeds = {recorded.seed, self.options.seed, None}
         lengths = {recorded.max_new_tokens, self.options.max_new_tokens, PLAIN_ANSWER_TOKENS}
@@ -83,7 +84,7 @@ class ColumnModel:
         return False
 
     def has_same_options(self, line: Line) -> bool:
-        """Tell whether a stored answer was made with each option that is set. One left to the model matches any."""
+        """Tell whether a stored answer was made with this column's options. An unset option matches any value."""
         for name, recorded_value in read_recorded_options(line).items():
             value = getattr(self.options, name)
             is_left_to_model = value is None or (name == "budget" and value == "auto")

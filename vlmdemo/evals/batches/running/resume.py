@@ -24,7 +24,7 @@ from vlmdemo.evals.batches.storage.results import (
 
 # The fields that a line must have to come from a column's present weights: a `revision` for a model on this machine,
 # or a `served_model` for one on a server. It is empty if nothing is known, and then any line will do.
-WeightsId = dict[str, str]
+WeightsFields = dict[str, str]
 
 
 class _QuestionId(NamedTuple):
@@ -57,48 +57,53 @@ class StoredAnswers:
 
     def __init__(self, folder: ResultsFolder) -> None:
         self._folder = folder
-        last_lines = folder.read_lines()
-        self.last_column_specs = list(dict.fromkeys(line["column"] for line in last_lines))
-        last_answers = [line for line in last_lines if has_answer(line)]
+        last_run_lines = folder.read_lines()
+        self.last_run_column_specs = list(dict.fromkeys(line["column"] for line in last_run_lines))
+        last_run_answers = [line for line in last_run_lines if has_answer(line)]
         earlier_answers = {
             _identify_answer(line): line for line in folder.iter_lines(EARLIER_JSONL) if has_answer(line)
         }
-        for line in last_answers:  # A crash while answers were being set aside leaves them in both files.
+        for line in last_run_answers:  # A crash while answers were being set aside leaves them in both files.
             earlier_answers.pop(_identify_answer(line), None)
-        self.answers = [*earlier_answers.values(), *last_answers]  # The oldest comes first.
+        self.answers = [*earlier_answers.values(), *last_run_answers]  # The oldest comes first.
         self._claimed_ids: set[int] = set()  # Two lines may be equal, so they go by `id()`.
 
     @property
     def unclaimed(self) -> list[Line]:
         return [line for line in self.answers if id(line) not in self._claimed_ids]
 
-    def identify_weights(self, model: ColumnModel, served: ServedModel | None) -> WeightsId:
+    def fill_in_served_model(self, model: ColumnModel, served: ServedModel) -> None:
+        """Add `served_model` to those of a server's answers that were stored without it, so that they can be claimed.
+
+        They are taken to come from the model that the settings ask the server for. If the server lists that name, this
+        is the model that it serves now. If not, all that is known of it is the name.
+        """
+        server = model.column.server
+        assert server
+        assumed_identity = served.identity if served.is_listed else server.served_as
+        for line in self._list_model_answers(model):
+            if not line.get("served_model"):
+                line["served_model"] = assumed_identity
+
+    def identify_weights(self, model: ColumnModel, served: ServedModel | None) -> WeightsFields:
         """Return the weights that a stored answer must come from, to count as this model's.
 
         If the server is down or the model cannot be found, they are taken to be those of the model's latest answer.
-        This also fills in `served_model` in those of a server's answers that were stored without it.
         """
-        column = model.column
-        model_id = model.checkpoint.id if model.checkpoint else column.model
-        answers = [line for line in self.answers if line.get("model") == model_id or line["column"] == column.spec]
-        if served and column.server:
-            # An answer that does not name its served model is taken to come from the one that was asked for.
-            assumed_identity = served.identity if served.is_listed else column.server.served_as
-            for line in answers:
-                if not line.get("served_model"):
-                    line["served_model"] = assumed_identity
+        if served:
             return {"served_model": served.identity}
         if model.checkpoint and model.checkpoint.revision:
             return {"revision": model.checkpoint.revision}
+        answers = self._list_model_answers(model)
         latest_answer = answers[-1] if answers else {}
-        names = ["served_model"] if column.server else ["revision", "served_model"]
+        names = ["served_model"] if model.column.server else ["revision", "served_model"]
         return {name: latest_answer[name] for name in names if latest_answer.get(name)}
 
     def claim(
         self,
         cells: Sequence[Cell],
         models: Mapping[Column, ColumnModel],
-        weights: Mapping[Column, WeightsId],
+        weights: Mapping[Column, WeightsFields],
         accept_loops: bool,
     ) -> dict[Cell, Line]:
         """Return the stored answer for each cell that has one, preferring the newest. No answer goes to two cells.
@@ -133,7 +138,11 @@ class StoredAnswers:
         else:
             earlier_path.unlink(missing_ok=True)
 
-    def _claim_first(self, candidates: Sequence[Line], weights: WeightsId) -> Line | None:
+    def _list_model_answers(self, model: ColumnModel) -> list[Line]:
+        model_id = model.checkpoint.id if model.checkpoint else model.column.model
+        return [line for line in self.answers if line.get("model") == model_id or line["column"] == model.column.spec]
+
+    def _claim_first(self, candidates: Sequence[Line], weights: WeightsFields) -> Line | None:
         """Claim and return the first candidate that is still free and comes from these weights."""
         for line in candidates:
             has_same_weights = all(line.get(name) == value for name, value in weights.items())
@@ -144,7 +153,7 @@ class StoredAnswers:
 
 
 class _AnswerIndex:
-    """Looks up the stored answers that could be a cell's. They keep the order in which they were given."""
+    """Looks up the stored answers that could be a cell's. They come back in the order of `answers`."""
 
     def __init__(self, answers: Sequence[Line]) -> None:
         self._by_key: dict[str, list[Line]] = defaultdict(list)
@@ -199,7 +208,7 @@ def _collect_graded_lines(grades: GradeStore, stored: StoredAnswers) -> dict[_Qu
     """Return the stored answers that have a grade, by their question, with the oldest grade first."""
     graded_by_question = defaultdict(list)
     for line in stored.answers:
-        if not grades.has_key(line["key"]):
+        if not grades.was_cell_graded(line["key"]):
             continue
         grade = grades.find(line["key"], line["column"], digest_answer(line))
         if grade is not None:
@@ -238,9 +247,9 @@ def _find_predecessors(column_specs: Sequence[str], stored: StoredAnswers) -> di
 
     A new column replaces one of the same model that has left the batch: the user has changed that column's settings.
     """
-    newest_first = [*stored.last_column_specs, *(line["column"] for line in reversed(stored.answers))]
+    newest_first = [*stored.last_run_column_specs, *(line["column"] for line in reversed(stored.answers))]
     removed_specs = [spec for spec in dict.fromkeys(newest_first) if spec not in column_specs]
-    new_specs = [spec for spec in column_specs if spec not in stored.last_column_specs]
+    new_specs = [spec for spec in column_specs if spec not in stored.last_run_column_specs]
     predecessors = {}
     for new_spec in new_specs:
         same_model = [spec for spec in removed_specs if _get_model_name(spec) == _get_model_name(new_spec)]

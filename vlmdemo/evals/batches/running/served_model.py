@@ -32,7 +32,8 @@ def fetch_served_model(server: Server) -> ServedModel | None:
                 return ServedModel(_name_weights(entry), is_listed=True)
     if len(entries) == 1:
         return ServedModel(_name_weights(entries[0]), is_listed=False)
-    # Any of these could be the one that answers. A fixed identity keeps a newly added one from counting as a change.
+    # Any listed model could be the one that answers. The identity is fixed, so that adding a model to the server does
+    # not count as a change of weights.
     return ServedModel("unlisted", is_listed=False)
 
 

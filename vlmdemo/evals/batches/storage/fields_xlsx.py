@@ -86,6 +86,7 @@ def _collect_field_values(line: Line) -> dict[str, Any]:
     scored = {score["name"]: score["given"] for score in line.get("field_scores", ())}
     if not extracted:
         return scored
-    # Scoring numbers a list's items in the order of the expected ones, and the shading goes by those names.
+    # The scores index a list's items in the expected order, which may not be the answer's. Wrong values are shaded by
+    # the scores' names, so a list's values must come from the scores too.
     scored_list_items = {name: value for name, value in scored.items() if "[" in name}
     return extracted | scored_list_items

@@ -21,7 +21,7 @@ from vlmdemo.evals.batches.storage.results import (
     make_newer_version_error,
 )
 
-VERSION = 1
+VERSION = 1  # The version of a grade record's format.
 
 GradeRecord = dict[str, Any]  # A line of `grades.jsonl`, as `make_grade_record` makes it.
 
@@ -54,7 +54,7 @@ class GradeStore:
         for record in _read_records(folder):
             self._remember(record)
 
-    def has_key(self, key: str) -> bool:
+    def was_cell_graded(self, key: str) -> bool:
         """Tell whether any answer under this cell key was ever graded."""
         return key in self._grades_by_key
 
@@ -66,7 +66,7 @@ class GradeStore:
         """Return an answer's grade.
 
         If its own column has none, this is the latest from a column that had the same key and has left the batch.
-        Such a column is this one under an earlier spelling.
+        The same key means the same settings, so that was this column with its spec written differently.
         """
         grade = self.find_in_column(key, column_spec, answer_digest)
         if grade is not None:
@@ -84,7 +84,7 @@ class GradeStore:
         The line's `grade` keeps the rule's score as `by_rule`, so that the grade can be taken back. Pass
         `answer_digest` for a line whose text was dropped to save memory.
         """
-        if "grade" not in line and not self.has_key(line["key"]):
+        if "grade" not in line and not self.was_cell_graded(line["key"]):
             return line
         line = _copy_without_grade(line)
         if not has_answer(line):
@@ -99,7 +99,7 @@ class GradeStore:
 
     def is_outdated(self, line: Line) -> bool:
         """Tell whether the line's cell was graded, but for another answer than the one that it has now."""
-        if not has_answer(line) or not self.has_key(line["key"]):
+        if not has_answer(line) or not self.was_cell_graded(line["key"]):
             return False
         if self.find(line["key"], line["column"], digest_answer(line)) is not None:
             return False

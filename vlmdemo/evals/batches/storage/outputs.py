@@ -23,7 +23,7 @@ from vlmdemo.evals.batches.storage.results import (
 from vlmdemo.evals.batches.storage.without_manifest import recognize_outputs
 from vlmdemo.media.files import hash_file
 
-VERSION = 1
+VERSION = 1  # The version of the manifest's format.
 
 _MANIFEST = ".vlmdemo-files.json"
 _PICTURES_FOLDER = "pictures"
@@ -79,9 +79,9 @@ class OutputFiles:
                 draft.write_bytes(content)
                 draft.replace(self._folder.path / name)
 
-    def remove_all_but(self, inputs: Collection[Path]) -> None:
-        """Remove the files that we wrote, other than the `inputs` that the batch is about to read."""
-        kept = {path.resolve() for path in inputs}
+    def remove_ours(self, keep: Collection[Path]) -> None:
+        """Remove the files that we wrote, other than those to keep."""
+        kept = {path.resolve() for path in keep}
         for name in list(self._digests_by_name):
             if (self._folder.path / name).resolve() not in kept:
                 with suppress(PermissionError):  # Excel locks a file that it has open.

@@ -17,7 +17,7 @@ from filelock import FileLock, Timeout
 from vlmdemo.chat.record import upgrade_extraction_record
 from vlmdemo.core.errors import UserError
 
-VERSION = 2
+VERSION = 2  # The version of a result line's format.
 VERSION_1_SCORES = ("exact", "contains", "anls")  # In version 1, every scored line had these fields as well.
 
 RESULTS_JSONL = "results.jsonl"
@@ -34,7 +34,7 @@ _DRAFT_PREFIX = ".vlmdemo-partial"
 _LOCK_TIMEOUT_S = 1  # Storing a grade holds the lock for a moment, which must not turn a run away.
 _REQUIRED_TEXT_FIELDS = ("key", "file", "prompt", "column")
 
-Line = dict[str, Any]
+Line = dict[str, Any]  # `running.cells.build_line` makes one, from the record of `chat.record.make_answer_record`.
 
 
 class FolderBusy(UserError):
@@ -62,7 +62,7 @@ def is_loop(line: Line) -> bool:
 
 
 def get_visual_tokens(line: Line) -> int:
-    """Return all the visual tokens that an answer took, including those of a closer look."""
+    """Return all the visual tokens that an answer took, which after a closer look is the sum over its looks."""
     if line.get("closer"):
         return line["closer"]["visual_tokens"]
     return line["visual_tokens"]
@@ -108,9 +108,9 @@ class ResultsFolder:
             ) from error
 
     def iter_lines(self, name: str = RESULTS_JSONL) -> Iterator[Line]:
-        """Yield the lines of a file of results, and refuse a file that holds anything else.
+        """Yield the lines of `results.jsonl` or `earlier.jsonl`, with any old record of extracted fields upgraded.
 
-        The one exception is a last line that a crash cut short, which is skipped.
+        A file that holds anything but result lines is refused. If a crash cut its last line short, that is skipped.
         """
         path = self.path / name
         if not os.path.lexists(path):

@@ -25,7 +25,7 @@ from vlmdemo.evals.batches.storage.results_csv import HEADINGS, build_results_cs
 
 # A picture from inside a table is named after the start of its SHA-256: pictures/24e67aae7ef4.jpg
 _PICTURE_NAME = re.compile(r"pictures/(?P<digest>[0-9a-f]{12})\.[a-z]{3,5}")
-# Every heading that a release has written. Beside results of version 1, the answer's heading was `text`.
+# Every heading that a release has written. While results had format 1, the answer's heading was `text`.
 _KNOWN_HEADINGS = {*HEADINGS, "text", *VERSION_1_SCORES}
 _REPORT_HEAD_BYTES = 1000
 _WORKSHEET_HEAD_BYTES = 4096
@@ -35,17 +35,17 @@ def recognize_outputs(folder: ResultsFolder) -> Iterator[str]:
     """Yield the names of the files that a batch wrote here, and that show no sign of having been edited."""
     if not (folder.path / RESULTS_JSONL).exists():
         return
-    last_lines = folder.read_lines()
+    last_run_lines = folder.read_lines()
     earlier_lines = folder.read_lines(EARLIER_JSONL)
     if _is_our_report(folder.path / REPORT_HTML):
         yield REPORT_HTML
     for name in (RESULTS_CSV, "results.new.csv"):
-        if _is_our_csv(folder.path / name, last_lines, earlier_lines):
+        if _is_our_csv(folder.path / name, last_run_lines, earlier_lines):
             yield name
     for name in (FIELDS_XLSX, "fields.new.xlsx"):
         if _is_our_xlsx(folder.path / name):
             yield name
-    for name in {line["file"] for line in (*last_lines, *earlier_lines)}:
+    for name in {line["file"] for line in (*last_run_lines, *earlier_lines)}:
         if _is_our_picture(folder.path, name):
             yield name
 
@@ -58,26 +58,33 @@ def _is_our_report(path: Path) -> bool:
     return has_our_tag and content.endswith(b"</script></body></html>\n")
 
 
-def _is_our_csv(path: Path, last_lines: Sequence[Line], earlier_lines: Sequence[Line]) -> bool:
+def _is_our_csv(path: Path, last_run_lines: Sequence[Line], earlier_lines: Sequence[Line]) -> bool:
     """Tell whether a CSV file is what the stored results give, under the headings that the file has."""
     if not path.is_file():
         return False
     content = _drop_formula_escapes(path.read_bytes())
     try:
-        headings, answers = _read_headings_and_answers(content)
+        headings, _ = _read_headings_and_answers(content)
     except csv.Error:
         return False
     has_answer_heading = "answer" in headings or "text" in headings
     if not has_answer_heading or not _KNOWN_HEADINGS.issuperset(headings):
         return False
-    if content == _drop_formula_escapes(build_results_csv(last_lines, headings)):
+    if content == _drop_formula_escapes(build_results_csv(last_run_lines, headings)):
         return True
+    return _is_csv_of_older_run(path, content, [*last_run_lines, *earlier_lines])
 
-    # A run that was killed left the table of the run before it, whose answers are all still stored.
+
+def _is_csv_of_older_run(path: Path, content: bytes, stored_lines: Sequence[Line]) -> bool:
+    """Tell whether a CSV file is from before a run that was killed, and so was never brought up to date.
+
+    Such a file is older than the results, has our header, and has no answer that is not stored.
+    """
+    headings, answers = _read_headings_and_answers(content)
     is_older_than_results = path.stat().st_mtime < (path.parent / RESULTS_JSONL).stat().st_mtime
     has_our_header = content.startswith(build_results_csv([], headings))
     # The stored answers go through a CSV too, so that both sides are spelt alike.
-    all_stored = _drop_formula_escapes(build_results_csv([*last_lines, *earlier_lines], ["answer"]))
+    all_stored = _drop_formula_escapes(build_results_csv(stored_lines, ["answer"]))
     _, stored_answers = _read_headings_and_answers(all_stored)
     return is_older_than_results and has_our_header and answers <= {"", *stored_answers}
 
