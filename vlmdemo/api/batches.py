@@ -44,7 +44,7 @@ def make_standing_line(standing: Standing) -> dict[str, Any]:
         "fields": {name: right / count for name, (right, count) in standing.fields.items()},
         "seconds": standing.seconds,
         "visual_tokens": standing.visual_tokens,
-        "cost": standing.cost,
+        "cost": standing.cost_per_thousand,
         "failed": standing.failed,
         "incomplete": standing.incomplete,
     }

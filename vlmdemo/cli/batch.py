@@ -66,10 +66,11 @@ class _BatchPrinter:
         self._printed_messages.update(self._batch.notes)
 
     def print_event(self, event: Progress | Line) -> None:
-        if self._batch.set_aside and not self._has_reported_set_aside:
+        if self._batch.set_aside_count and not self._has_reported_set_aside:
             self._has_reported_set_aside = True
+            earlier_answers = plural(self._batch.set_aside_count, "earlier answer")
             self._output.note(
-                f"{plural(self._batch.set_aside, 'earlier answer')} had other files, prompts, weights or settings, "
+                f"{earlier_answers} had other files, prompts, weights or settings, "
                 f"defaults included: see {EARLIER_JSONL}."
             )
         if isinstance(event, Progress):
@@ -97,8 +98,8 @@ class _BatchPrinter:
         print(printable(self._format_standings()), file=stream)
         self._print_advice()
         cells = plural(batch.total, "cell")
-        if batch.resumed:
-            cells += f", {batch.resumed:,} of them from an earlier run"
+        if batch.resumed_count:
+            cells += f", {batch.resumed_count:,} of them from an earlier run"
         self._output.note(f"{cells}. The report is {batch.out / REPORT_HTML}")
 
     def _print_progress(self, progress: Progress) -> None:

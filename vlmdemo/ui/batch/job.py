@@ -145,5 +145,5 @@ def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, unlo
 
 def _record_counts(run: BatchRun, batch: Batch, has_ended: bool) -> None:
     run.total = batch.total
-    run.resumed = batch.resumed
+    run.resumed = batch.resumed_count
     run.ended = has_ended

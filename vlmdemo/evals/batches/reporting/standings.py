@@ -57,7 +57,7 @@ class Standing(NamedTuple):
     seconds: float | None  # The mean for an answer.
     visual_tokens: float | None  # The mean for an answer.
     weights_bytes: int | None
-    cost: float | None  # In dollars, for a thousand answers.
+    cost_per_thousand: float | None  # In dollars, for a thousand answers.
 
 
 def compute_standings(lines: Sequence[Line], columns: Sequence[Column]) -> list[Standing]:
@@ -89,7 +89,7 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         seconds=_average([line["seconds"] for line in answers]),
         visual_tokens=_average([get_visual_tokens(line) for line in answers]),
         weights_bytes=answers[0]["weights_bytes"] if answers else None,
-        cost=None if mean_cost is None else 1000 * mean_cost,
+        cost_per_thousand=None if mean_cost is None else 1000 * mean_cost,
     )
 
 

@@ -14,7 +14,11 @@ from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
 # The attributes of a standing that the score is plotted against, with the title of each one's axis.
-_COST_AXES = {"seconds": "Seconds an answer", "visual_tokens": "Visual tokens", "cost": "Dollars for 1,000 answers"}
+_COST_AXES = {
+    "seconds": "Seconds an answer",
+    "visual_tokens": "Visual tokens",
+    "cost_per_thousand": "Dollars for 1,000 answers",
+}
 
 
 def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
@@ -27,8 +31,8 @@ def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
         figures["Character error rate"] = f"{standing.character_error_rate:.1%}"
     figures["Time an answer"] = "" if standing.seconds is None else f"{standing.seconds:.2f} s"
     figures["Visual tokens"] = f"{standing.visual_tokens:,.0f}" if standing.visual_tokens else ""
-    if standing.cost is not None:
-        figures["Cost of 1,000"] = show_money(standing.cost)
+    if standing.cost_per_thousand is not None:
+        figures["Cost of 1,000"] = show_money(standing.cost_per_thousand)
     figures["Memory"] = show_bytes(standing.weights_bytes) if standing.weights_bytes else ""
     figures["Failed"] = f"{standing.failed:,} of {standing.cell_count:,}"
     if standing.incomplete:

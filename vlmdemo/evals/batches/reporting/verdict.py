@@ -60,7 +60,7 @@ def _restrict_to(standing: Standing, questions: Sequence[QuestionKey]) -> Standi
 def _recommend(fastest_first: Sequence[Standing]) -> str:
     """Return the verdict on columns that were all scored on the same questions."""
     # "Cheap" means fast, unless every column costs money.
-    compares_money = all(standing.cost for standing in fastest_first)
+    compares_money = all(standing.cost_per_thousand for standing in fastest_first)
     get_price = _get_cost if compares_money else _get_seconds
     cheapest_first = sorted(fastest_first, key=get_price)
     best = max(cheapest_first, key=_compute_mean_score)
@@ -95,7 +95,7 @@ def _get_seconds(standing: Standing) -> float:
 
 
 def _get_cost(standing: Standing) -> float:
-    return standing.cost or 0
+    return standing.cost_per_thousand or 0
 
 
 def _compute_mean_score(standing: Standing) -> float:
@@ -104,8 +104,8 @@ def _compute_mean_score(standing: Standing) -> float:
 
 def _describe_score_and_price(standing: Standing) -> str:
     description = f"with {_describe_score(standing)} at {standing.seconds:.1f} s an answer"
-    if standing.cost is not None:
-        description += f" and {show_money(standing.cost)} a thousand"
+    if standing.cost_per_thousand is not None:
+        description += f" and {show_money(standing.cost_per_thousand)} a thousand"
     return description
 
 

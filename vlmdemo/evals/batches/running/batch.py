@@ -61,8 +61,8 @@ class Batch:
     notes: list[str] = field(default_factory=list)  # On how the source was read. The run adds its own at the end.
     show_path: Callable[[Question], str] = _show_full_path  # Names the file in the command that repeats a cell.
 
-    resumed: int = 0  # The number of cells that an earlier run had finished.
-    set_aside: int = 0  # The number of answers from earlier runs that this one does not ask for.
+    resumed_count: int = 0  # The number of cells that an earlier run had finished.
+    set_aside_count: int = 0  # The number of answers from earlier runs that this one does not ask for.
     _cells: list[Cell] = field(default_factory=list)
     _models: dict[Column, ColumnModel] = field(default_factory=dict)
     _weights: dict[Column, WeightsFields] = field(default_factory=dict)
@@ -148,8 +148,8 @@ class Batch:
         carry_grades_over(self._grades, stored, cells, self._models)
         for cell, answer in answers.items():
             cell.line = self._build_graded_line(cell, answer)
-        self.resumed = len(answers)
-        self.set_aside = len(stored.unclaimed)
+        self.resumed_count = len(answers)
+        self.set_aside_count = len(stored.unclaimed)
         for column in dict.fromkeys(cell.column for cell in answers):
             problem = self._models[column].problem
             if problem:
