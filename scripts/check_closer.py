@@ -15,7 +15,7 @@ from statistics import fmean
 from PIL import Image, ImageDraw, ImageFont
 
 import vlmdemo
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.evals.batches.questions import BatchSpec, Question
 from vlmdemo.evals.batches.reading.tables import read_table
 
@@ -51,7 +51,9 @@ PHOTOS = {
 
 def photographs() -> Iterator[Question]:
     for name, asked in PHOTOS.items():
-        yield from (Question(name, FOLDER / name, prompt, tuple(right.split("|"))) for prompt, right in asked.items())
+        yield from (
+            Question(name, EXAMPLES_FOLDER / name, prompt, tuple(right.split("|"))) for prompt, right in asked.items()
+        )
 
 
 def charts(folder: Path) -> dict[str, list[Question]]:

@@ -14,7 +14,7 @@ from tests.evals.batches.test_tables import workbook
 from tests.support import DATA, EXAMPLES
 from vlmdemo.chat import saved
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.fields import grammar_of
+from vlmdemo.core.fields import build_grammar
 from vlmdemo.core.settings import Settings
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.tables import read_table
@@ -77,7 +77,7 @@ def test_a_damaged_schema(harms):
     )
     fields = damage(schema, harms).decode(errors="replace")
     try:
-        grammar = grammar_of(fields)
+        grammar = build_grammar(fields)
     except UserError as error:
         assert str(error).startswith(("The schema ", "The fields "))
     else:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import OPTIONS, Budget, Options, show_budget
+from vlmdemo.core.options import OPTIONS, Budget, Options, format_budget
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.checkpoints.registry import find_entry, has_fixed_precision
@@ -149,7 +149,7 @@ class Column:
             parts.append("4-bit")
         for name, value in self.settings.items():
             if value == "released":  # The budget that the model's maker released it with.
-                parts.append(show_budget(value))
+                parts.append(format_budget(value))
             else:
                 parts.append(f"{name.replace('_', '-')} {value}")
         parts += self.switches

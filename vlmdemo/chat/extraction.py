@@ -9,7 +9,8 @@ from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vlmdemo.core.fields import Path, leaves_by_path, length_limit, name_of, read_object, shown
+from vlmdemo.core.fields import find_max_length
+from vlmdemo.core.json_objects import Path, format_path, format_value, read_object, walk_leaves
 from vlmdemo.engine.answer import Answer, Token
 
 # A string that exactly fills its length limit counts as truncated only if it is longer than this. Shorter ones, such as
@@ -74,25 +75,27 @@ def extract_from_text(text: str, fields: str, tokens: Sequence[Token] = ()) -> E
     The answer's `tokens`, if they are known, give the confidences, and reveal when even a short string was truncated.
     """
     data, is_closed, spans = read_object(text)
-    leaves = leaves_by_path(data) if data else ()
+    leaves = walk_leaves(data) if data else ()
     token_finder = _TokenFinder(tokens, text)
     complete_fields = []
     truncated_paths = []
     for index, (path, value) in enumerate(leaves):
         # The span is the value's place in the text. A value without one gets no tokens, and so no confidence.
         start, end = spans[index] if index < len(spans) else (0, 0)
-        if isinstance(value, str) and _was_truncated(value, length_limit(fields, path), token_finder.find(start, end)):
+        if isinstance(value, str) and _was_truncated(
+            value, find_max_length(fields, path), token_finder.find(start, end)
+        ):
             truncated_paths.append(path)
             continue
         if isinstance(value, str) and value:  # Leave out the quotation marks.
             start += 1
             end -= 1
         confidence = min((token.probability for token in token_finder.find(start, end)), default=None)
-        complete_fields.append(ExtractedField(name_of(path), shown(value), confidence))
+        complete_fields.append(ExtractedField(format_path(path), format_value(value), confidence))
     # Remove from the end, so that the earlier items of a list keep their indices.
     for path in reversed(truncated_paths):
         _remove_value(data, path)
-    truncated_fields = [name_of(path) for path in truncated_paths]
+    truncated_fields = [format_path(path) for path in truncated_paths]
     return Extraction(data=data, fields=complete_fields, is_closed=is_closed, truncated_fields=truncated_fields)
 
 

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from vlmdemo.cli.output import Output
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.registry import list_added_names
 from vlmdemo.engine.checkpoints.servers_file import forget_server
@@ -28,7 +28,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
     pool = Pool(find_device(settings), settings.memory_gb)
     if not output.as_json:
-        memory = show_bytes(pool.measure_capacity_bytes())
+        memory = format_bytes(pool.measure_capacity_bytes())
         print(f"{pool.device.name}, {memory} of memory available. * is the default.\n")
         print(_ROW.format("", "Download", "Memory", "4-bit", "Fits", "Downloaded", "Licence"))
     models = settings.models or [*list_offered_models(settings), *list_added_names()]
@@ -53,9 +53,9 @@ def _format_row(info: ModelInfo) -> str:
         return _ROW.format(name, "", "", "", "", "on a server", info.terms)
     return _ROW.format(
         name,
-        show_bytes(info.download_bytes) if info.download_bytes else "unknown",
-        show_bytes(info.memory_bytes),
-        show_bytes(info.memory_4bit_bytes),
+        format_bytes(info.download_bytes) if info.download_bytes else "unknown",
+        format_bytes(info.memory_bytes),
+        format_bytes(info.memory_4bit_bytes),
         _describe_fit(info),
         "yes" if info.downloaded else "no",
         info.terms,

@@ -9,10 +9,12 @@ _PACKAGE = Path(__file__).parents[1]
 _ROOT = _PACKAGE if (_PACKAGE / "assets").is_dir() else _PACKAGE.parent
 ASSETS = _ROOT / "assets"
 MANUAL = _ROOT / "docs"
-FOLDER = ASSETS / "examples"
+EXAMPLES_FOLDER = ASSETS / "examples"
 
 
 @cache
-def bundled_digests() -> frozenset[str]:
+def hash_example_files() -> frozenset[str]:
     """Return the SHA-256 of each example file. These are public, so all visitors may share what is cached for them."""
-    return frozenset(hashlib.sha256(path.read_bytes()).hexdigest() for path in FOLDER.iterdir() if path.is_file())
+    return frozenset(
+        hashlib.sha256(path.read_bytes()).hexdigest() for path in EXAMPLES_FOLDER.iterdir() if path.is_file()
+    )

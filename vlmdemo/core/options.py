@@ -30,7 +30,7 @@ Budget = int | Literal["auto", "released"]
 _MAX_BUDGET_DIGITS = 9
 
 
-def show_budget(budget: Budget | None) -> str:
+def format_budget(budget: Budget | None) -> str:
     """Return a budget in the words that the page uses."""
     if budget is None or budget == "released":
         return "model’s default"
@@ -38,7 +38,7 @@ def show_budget(budget: Budget | None) -> str:
 
 
 def parse_budget(value: object) -> Budget:
-    """Return the budget that a person typed. The words of `show_budget` are accepted too."""
+    """Return the budget that a person typed. The words of `format_budget` are accepted too."""
     text = str(value).strip().lower()
     if text == "auto":
         return "auto"

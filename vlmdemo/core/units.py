@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 
 
-def show_bytes(count: float) -> str:
+def format_bytes(count: float) -> str:
     """Return a size in decimal units, such as "513 MB" or "8.9 GB"."""
     if count < 1e6:
         return f"{count / 1e3:.0f} kB"
@@ -15,12 +15,12 @@ def show_bytes(count: float) -> str:
     return f"{count / 1e9:.0f} GB"
 
 
-def show_size(size: Sequence[int]) -> str:
+def format_size(size: Sequence[int]) -> str:
     """Return a width and a height, such as "640 × 480"."""
     return f"{size[0]} × {size[1]}"
 
 
-def show_duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return a rough duration, such as "45 s", "12 min" or "2.5 h". It is never less than a second."""
     if seconds < 90:
         return f"{max(seconds, 1):.0f} s"
@@ -34,7 +34,7 @@ def plural(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def show_money(dollars: float) -> str:
+def format_money(dollars: float) -> str:
     """Return an amount to the cent, or below ten cents, to two significant digits."""
     decimals = 2
     if 0 < dollars < 0.1:

@@ -10,7 +10,7 @@ from dataclasses import asdict, replace
 from functools import lru_cache
 from typing import Any
 
-from vlmdemo.core.fields import longest_object
+from vlmdemo.core.fields import count_max_object_bytes
 from vlmdemo.core.options import Options, Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint
@@ -46,7 +46,7 @@ def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
     if options.fields and turns:
         # Add room for the JSON object. A list of field names has a known longest object, and asking for more would
         # reserve memory in vain. A schema has none, so it gets the highest limit.
-        default_tokens += longest_object(options.fields) or settings.max_answer_tokens
+        default_tokens += count_max_object_bytes(options.fields) or settings.max_answer_tokens
     max_new_tokens = options.max_new_tokens or min(default_tokens, settings.max_answer_tokens)
     return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=max_new_tokens)
 

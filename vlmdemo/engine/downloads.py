@@ -4,7 +4,7 @@ from collections.abc import Generator
 from pathlib import Path
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S, run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve, short_name
@@ -46,4 +46,4 @@ def _download_repo(repo: hub.Repo, snapshot: Path | None, weights: bool) -> Gene
         while not transfer.wait(POLL_S):
             done_bytes = transfer.done_bytes
             fraction = done_bytes / max(transfer.total_bytes, 1)
-            yield Progress(f"{message}: {show_bytes(done_bytes)} of {show_bytes(transfer.total_bytes)}", fraction)
+            yield Progress(f"{message}: {format_bytes(done_bytes)} of {format_bytes(transfer.total_bytes)}", fraction)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Literal
 
 from vlmdemo import __version__
 from vlmdemo.core.errors import ModelUnable, UserError
-from vlmdemo.core.fields import grammar_of, instruction
+from vlmdemo.core.fields import build_grammar, write_instruction
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options, explain_ignored_sampling
 from vlmdemo.core.settings import Settings
@@ -80,7 +80,7 @@ def check_options(options: Options, settings: Settings) -> None:
     check_message(options.system, file_count=0, settings=settings)
     check_message(options.prompt_template, file_count=0, settings=settings)
     if options.fields:
-        grammar_of(options.fields)  # This raises if the fields are not valid.
+        build_grammar(options.fields)  # This raises if the fields are not valid.
     if options.max_new_tokens and options.max_new_tokens > settings.max_answer_tokens:
         raise UserError(
             f"The answer length is {options.max_new_tokens:,} tokens; the limit is {settings.max_answer_tokens:,}. "
@@ -145,7 +145,7 @@ def apply_prompt_options(request: Request) -> Request:
     """Return the request with the option `prompt_template` applied, and with a sentence that asks for any fields."""
     *history, question = apply_template(request.turns, request.options.prompt_template)
     if request.options.fields:
-        question = question.wrap_text(after=f"\n{instruction(request.options.fields)}")
+        question = question.wrap_text(after=f"\n{write_instruction(request.options.fields)}")
     return replace(request, turns=(*history, question))
 
 

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vlmdemo.core.notes import RELEASED_BUDGET_PHRASE, Note
-from vlmdemo.core.units import plural, show_size
+from vlmdemo.core.units import format_size, plural
 from vlmdemo.families.geometry import MIN_TOKENS_PER_FRAME, Geometry, pick_evenly, sample_at_rate
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media, Size, Timeline
@@ -127,7 +127,7 @@ class _Planner:
         if is_changed_by_server:
             notes.append(self._server_note)
         if layout.canvas != visual.media.size:
-            notes.append(f"Too thin for this model: padded with white to {show_size(layout.canvas)}.")
+            notes.append(f"Too thin for this model: padded with white to {format_size(layout.canvas)}.")
         if not self._geometry.has_layout:
             notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if tokens < visual.released_tokens:

@@ -11,8 +11,8 @@ from vlmdemo.media.pages import (
     TooManyPages,
     check_range_applies,
     find_shared_page_range,
+    format_pages,
     parse_pages,
-    show_pages,
 )
 from vlmdemo.media.regions import cut_region, parse_region
 
@@ -29,8 +29,8 @@ __all__ = [
     "check_range_applies",
     "cut_region",
     "find_shared_page_range",
+    "format_pages",
     "open_media",
     "parse_pages",
     "parse_region",
-    "show_pages",
 ]

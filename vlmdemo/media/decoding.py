@@ -18,7 +18,7 @@ from PIL import Image
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import show_duration, show_size
+from vlmdemo.core.units import format_duration, format_size
 from vlmdemo.media.items import Size, Timeline
 
 MAX_TIMER_S = 1e6  # A timer overflows on a huge number of seconds, which the settings allow.
@@ -96,7 +96,7 @@ def check_pixels(file_name: str, size: Size, settings: Settings) -> None:
     pixels = width * height
     max_pixels = settings.max_megapixels * 1e6
     if pixels > max_pixels:
-        finding = f"{file_name} is {show_size(size)}, or {pixels / 1e6:,.1f} megapixels"
+        finding = f"{file_name} is {format_size(size)}, or {pixels / 1e6:,.1f} megapixels"
         raise _make_pixel_limit_error(finding, max_pixels)
 
 
@@ -108,7 +108,7 @@ def check_duration(file_name: str, duration_s: float, settings: Settings, is_low
     """Refuse a clip that is too long. With `is_lower_bound`, it may go on past `duration_s`, so no length is quoted."""
     if duration_s <= settings.max_minutes * 60:
         return
-    comparison = "longer than" if is_lower_bound else f"{show_duration(duration_s)} long, over"
+    comparison = "longer than" if is_lower_bound else f"{format_duration(duration_s)} long, over"
     raise UserError(
         f"{file_name} is {comparison} the limit of {settings.max_minutes:g} minutes. "
         "Trim it, or raise VLMDEMO_MAX_MINUTES."

@@ -14,7 +14,7 @@ from PIL import Image
 
 from vlmdemo.core.errors import FileError, UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.media.decoding import Job, MediaInfo, explain_errors
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Size, Timeline
 from vlmdemo.media.pages import Pages
@@ -63,7 +63,7 @@ def check_file_size(file_name: str, size_bytes: int, settings: Settings) -> None
     max_bytes = settings.max_file_mb * 1e6
     if size_bytes > max_bytes:
         raise UserError(
-            f"{file_name} is {show_bytes(size_bytes)}; the limit is {show_bytes(max_bytes)}. "
+            f"{file_name} is {format_bytes(size_bytes)}; the limit is {format_bytes(max_bytes)}. "
             "Make it smaller, or raise VLMDEMO_MAX_FILE_MB."
         )
 

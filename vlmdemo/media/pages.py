@@ -57,7 +57,7 @@ def _parse_run(text: str) -> range | None:
     return range(first, last + 1)
 
 
-def show_pages(numbers: Iterable[int]) -> str:
+def format_pages(numbers: Iterable[int]) -> str:
     """Return these page numbers as a range that `parse_pages` reads."""
     runs: list[list[int]] = []
     for number in sorted(set(numbers)):
@@ -82,7 +82,7 @@ def find_shared_page_range(media: Sequence[Media]) -> str | None:
         return ""
     first_pages, *other_pages = pages_by_document.values()
     if all(pages == first_pages for pages in other_pages):
-        return show_pages(first_pages)
+        return format_pages(first_pages)
     return _find_shared_open_range(pages_by_document)
 
 
@@ -99,7 +99,7 @@ def _find_shared_open_range(pages_by_document: dict[_Document, set[int]]) -> str
         if not open_pages or pages != earlier_pages | open_pages:
             return None
     if earlier_pages:
-        return f"{show_pages(earlier_pages)},{open_start}-"
+        return f"{format_pages(earlier_pages)},{open_start}-"
     return f"{open_start}-"
 
 

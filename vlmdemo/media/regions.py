@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.units import show_size
+from vlmdemo.core.units import format_size
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Region, Size
 
 # A region of a PDF is rendered anew with up to this many pixels. That is enough for 4,096 tokens of Qwen3-VL, and for
@@ -106,7 +106,7 @@ def cut_region(media: Media, region: Region | None) -> Media:
     if box:
         box = _clamp_box(box, whole)
         if box != region.box:
-            notes.append(f"The region reaches past the edge of {show_size(whole.size)} pixels, and is cut there.")
+            notes.append(f"The region reaches past the edge of {format_size(whole.size)} pixels, and is cut there.")
         left, top, right, bottom = box
         size = (right - left, bottom - top)
         zoom = _choose_zoom(size) if isinstance(whole, Picture) and whole.scalable else 1
@@ -133,7 +133,7 @@ def _clamp_box(box: PixelBox, whole: Media) -> PixelBox:
     right = min(box[2], width)
     bottom = min(box[3], height)
     if left >= right or top >= bottom:
-        raise UserError(f"The {Region(box)} lies outside {whole.name}, which is {show_size(whole.size)} upright.")
+        raise UserError(f"The {Region(box)} lies outside {whole.name}, which is {format_size(whole.size)} upright.")
     return left, top, right, bottom
 
 

@@ -12,7 +12,7 @@ from starlette.middleware import Middleware
 from starlette.routing import Route
 
 from vlmdemo.chat.history.history import History
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
@@ -94,7 +94,7 @@ def launch(settings: Settings) -> tuple[gr.Blocks, str]:
             share=settings.share,
             root_path=settings.root_path or None,
             favicon_path=assets.ICON,
-            allowed_paths=[str(FOLDER)],
+            allowed_paths=[str(EXAMPLES_FOLDER)],
             footer_links=[],
             run_history=False,
             quiet=True,  # what Gradio prints is advice for programmers of Gradio apps

@@ -35,7 +35,7 @@ def compute_stretch(layout: Layout) -> float:
     return scale_x / scale_y
 
 
-def show_scale(visual: Visual) -> str:
+def format_scale(visual: Visual) -> str:
     """Return the scale in words, such as `shrunk 2.5×`."""
     scale = compute_scale(visual)
     if scale < 0.95:
@@ -46,7 +46,7 @@ def show_scale(visual: Visual) -> str:
     return f"enlarged {scale:,.{decimals}f}×"
 
 
-def show_stretch(layout: Layout) -> str:
+def format_stretch(layout: Layout) -> str:
     """Return the stretch in words, such as `12% wider`."""
     stretch = compute_stretch(layout)
     if abs(stretch - 1) < 0.005:
@@ -74,7 +74,7 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
 
     stretch = compute_stretch(layout)
     if max(stretch, 1 / stretch) >= _DISTORTING_STRETCH:
-        warnings.append(Note("detail", f"Stretched {show_stretch(layout)}: shapes are distorted."))
+        warnings.append(Note("detail", f"Stretched {format_stretch(layout)}: shapes are distorted."))
 
     gap_s = _find_longest_frame_gap(visual)
     if gap_s > _MAX_FRAME_GAP_S:

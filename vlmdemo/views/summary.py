@@ -5,7 +5,7 @@ In a *closer look*, the model is asked about a whole picture and then about regi
 
 from textwrap import shorten
 
-from vlmdemo.core.units import plural, show_money, show_size
+from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.answer import Answer, Closer, Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.families.layout import Layout, Visual
@@ -28,19 +28,19 @@ def describe_layout(visual: Visual) -> dict[str, str]:
     """Return the facts of how an input is resized and cut, by their headings, in the order in which to show them."""
     media = visual.media
     layout = visual.layout
-    facts = {"Original": show_size(media.whole.size)}
+    facts = {"Original": format_size(media.whole.size)}
     if media.region and media.region.box:
         left, top, right, bottom = media.box
-        facts["Region"] = f"{show_size((right - left, bottom - top))} at {left}, {top}"
+        facts["Region"] = f"{format_size((right - left, bottom - top))} at {left}, {top}"
 
     if not layout.grids:  # This model's preprocessing is unknown, so all that can be told is what it is sent.
-        facts["Sent"] = show_size(layout.resized)
+        facts["Sent"] = format_size(layout.resized)
         if layout.frames:
             facts["Sent"] += f", {plural(len(layout.frames), 'still')}"
         facts["Cut into"] = "unknown"
         return facts
 
-    facts["Resized"] = show_size(layout.resized)
+    facts["Resized"] = format_size(layout.resized)
     if layout.frames:
         facts["Sampled"] = _describe_sampling(visual)
         frame_group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
@@ -75,7 +75,7 @@ def _describe_crops(layout: Layout) -> str:
     return f"{crops} of {crop_side} px and a global view"
 
 
-def show_precision(precision: str) -> str:
+def format_precision(precision: str) -> str:
     """Return a precision's name for a reader, such as `4-bit NF4` for `4bit-nf4`. A plain dtype is left as it is."""
     if "bit-" not in precision:
         return precision
@@ -103,13 +103,13 @@ def list_answer_facts(answer: Answer) -> list[str]:
 def _list_request_facts(started: Started, closer: Closer | None) -> list[str]:
     facts = [
         short_name(started.model),
-        "on a server" if started.is_remote else show_precision(started.precision),
+        "on a server" if started.is_remote else format_precision(started.precision),
         _describe_prompt_tokens(started),
     ]
     if closer:
         facts.append(f"{closer.visual_tokens:,} visual in all {len(closer.answers)} looks")
     if started.cost is not None:
-        facts.append(f"{show_money(started.cost)}, or {show_money(1000 * started.cost)} a thousand")
+        facts.append(f"{format_money(started.cost)}, or {format_money(1000 * started.cost)} a thousand")
     if started.seed is not None:
         facts.append(f"seed {started.seed}")
     return facts

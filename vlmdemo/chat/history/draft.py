@@ -10,7 +10,7 @@ from typing import Annotated
 from pydantic import BaseModel, Field
 
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Media, show_pages
+from vlmdemo.media import Media, format_pages
 
 DraftId = Annotated[str, Field(max_length=64)]
 
@@ -42,7 +42,7 @@ class Attachment(BaseModel):
     def from_path(cls, path: Path, parts: Iterable[Media] = ()) -> "Attachment":
         """Describe a file of which only these `parts` (pages or regions) are to be sent. With none, all of it is."""
         parts = list(parts)
-        pages = show_pages(part.page for part in parts if part.page)
+        pages = format_pages(part.page for part in parts if part.page)
         regions = [PageRegion.from_media(part) for part in parts if part.region]
         return cls(key=str(path), name=path.name, pages=pages, regions=regions, path=path)
 

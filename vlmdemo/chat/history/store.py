@@ -35,7 +35,7 @@ from vlmdemo.chat.stored.reader import FindCheckpoint, NewerFormat, from_json
 from vlmdemo.chat.stored.writer import to_json
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 
 VERSION = 2
 
@@ -295,7 +295,7 @@ class Store:
                 added_bytes += len(conversation_json) - stored_length
             limit_bytes = self._settings.history_gb * 1e9
             if added_bytes > 0 and _sum_owner_bytes(database, item.owner) + added_bytes > limit_bytes:
-                raise HistoryFull(f"The history has no more room within its limit of {show_bytes(limit_bytes)}.")
+                raise HistoryFull(f"The history has no more room within its limit of {format_bytes(limit_bytes)}.")
 
     def _remove_unused_files(self) -> None:
         """Remove the files that no item uses. If that fails, the next deletion or the next start removes them."""

@@ -34,7 +34,7 @@ from vlmdemo.engine.closer import restrict_to_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
 from vlmdemo.families.plan import plan, plan_without_tokens
 from vlmdemo.families.request import TASKS, Request, Turn
-from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, open_media, parse_pages, show_pages
+from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, format_pages, open_media, parse_pages
 
 FindCheckpoint = Callable[[str], Checkpoint | None]  # Returns a model's checkpoint, if the model is known here.
 LocateFile = Callable[[StoredFile], Path]  # Returns a path that has an attachment's content and its original name.
@@ -120,7 +120,7 @@ class _AttachmentOpener:
                 placeholder = MissingFile(path, digest=file.sha256, size=(1, 1), notes=(), page=file.page)
                 return _apply_region(placeholder, file.region)
             # Open only the pages that were asked about, since the document may have very many.
-            pages = parse_pages(show_pages(self._pages_by_digest[file.sha256]))
+            pages = parse_pages(format_pages(self._pages_by_digest[file.sha256]))
             self._open_files[key] = open_media(path, self._settings, pages)
         matching_pages = [media for media in self._open_files[key] if media.page == file.page]
         (media,) = matching_pages  # This raises ValueError if the file has no such page.

@@ -7,7 +7,7 @@ import time
 from collections import defaultdict
 
 from vlmdemo.cli.bench.measures import Case, Samples
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Answer
 from vlmdemo.engine.engine import Engine
@@ -20,7 +20,7 @@ _PRUNING_RATE = 0.75  # The share of the visual tokens that is dropped.
 def measure(case: Case) -> Samples:
     """Return the times of both prefills, and under "tokens" the counts of kept and of all visual tokens."""
     engine = Engine(case.settings)
-    question = Turn.from_user("What happens in this video?", tuple(open_media(FOLDER / "ball.mp4")))
+    question = Turn.from_user("What happens in this video?", tuple(open_media(EXAMPLES_FOLDER / "ball.mp4")))
 
     def time_prefill(rate: float, system: str) -> tuple[float, int]:
         """Return the seconds to the first token, and the number of visual tokens."""

@@ -8,7 +8,7 @@ from transformers.utils import logging as transformers_logging
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.pool import Pool
@@ -23,7 +23,7 @@ def write_checkpoint(model_id: str, folder: Path, settings: Settings) -> None:
     Pool(find_device(settings), settings.memory_gb).check_fits(resolve(model_id), four_bit=False)
     disk_bytes = torch.bfloat16.itemsize * release.parameters
     if shutil.disk_usage(folder).free < disk_bytes:
-        raise UserError(f"{model_id} needs {show_bytes(disk_bytes)} of disk. Set TMPDIR to a larger one.")
+        raise UserError(f"{model_id} needs {format_bytes(disk_bytes)} of disk. Set TMPDIR to a larger one.")
     synthetic = release.family.synthetic(release.geometry, release.tower, release.decoder)
     synthetic.write(folder)
     with torch.device("meta"):  # This skips the usual initialization of the weights, which is slow.

@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from vlmdemo.cli.bench.measures import LONG_PROMPT_TOKENS, Case, Samples
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 
-PHOTO = FOLDER / "chelsea.png"
+PHOTO = EXAMPLES_FOLDER / "chelsea.png"
 QUESTION = "Describe this image in detail."
 FOLLOW_UP = "What is in the background?"
 MIN_TIMED_TOKENS = 16  # The speed of a shorter answer does not count.

@@ -3,7 +3,7 @@
 import torch
 
 from vlmdemo.cli.doctor.check import Finding
-from vlmdemo.core.units import plural, show_bytes
+from vlmdemo.core.units import format_bytes, plural
 from vlmdemo.engine import gpu_probe
 from vlmdemo.engine.checkpoints import resolve_if_known, short_name
 from vlmdemo.engine.engine import Engine
@@ -48,7 +48,7 @@ def check_dtype(device: Device) -> Finding:
 def check_memory(engine: Engine) -> Finding:
     """Check that the default model fits, at least in 4-bit."""
     pool = engine.pool
-    memory = f"{show_bytes(pool.measure_capacity_bytes())} available of {show_bytes(pool.device.total_bytes())}"
+    memory = f"{format_bytes(pool.measure_capacity_bytes())} available of {format_bytes(pool.device.total_bytes())}"
     checkpoint = resolve_if_known(engine.default_model)
     if checkpoint is None or checkpoint.server:
         return Finding(True, memory)

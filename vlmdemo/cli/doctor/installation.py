@@ -13,7 +13,7 @@ from huggingface_hub import constants
 from vlmdemo import __version__
 from vlmdemo.cli.doctor.check import Finding
 from vlmdemo.core.errors import first_line
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 
 _REQUIRED = ("torch", "torchvision", "transformers", "accelerate", "bitsandbytes", "huggingface_hub", "pillow", "av")
 _OPTIONAL = ("peft", "gradio")  # Only adapters need the first, and only the page the second.
@@ -37,7 +37,7 @@ def check_hub() -> Finding:
     """Check that downloads can be stored. Being offline is no failure, since downloaded models still run."""
     cache_folder = Path(constants.HF_HUB_CACHE)
     nearest_existing = next(path for path in (cache_folder, *cache_folder.absolute().parents) if path.exists())
-    free_disk = show_bytes(shutil.disk_usage(nearest_existing).free)
+    free_disk = format_bytes(shutil.disk_usage(nearest_existing).free)
     shown_path = str(cache_folder).replace(str(Path.home()), "~", 1)
     login = "signed in" if huggingface_hub.get_token() else "not signed in"
     detail = f"{_describe_connection()}; {login}; {free_disk} of disk free for {shown_path}"

@@ -21,7 +21,7 @@ from vlmdemo.engine.local.decode.checks import TOLERANCES
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, Release, find_release
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import open_media
-from vlmdemo.views.summary import list_answer_facts, show_precision
+from vlmdemo.views.summary import format_precision, list_answer_facts
 
 ReportProgress = Callable[[Progress], None]
 
@@ -84,7 +84,7 @@ def _check_decode_steps(engine: Engine, release: Release, four_bit: bool, folder
     facts = [f"the {step} step is {deviation:.2%} off the plain one" for step, deviation in deviations.items()]
     facts += [f"the {step} step cannot be used" for step in missing_steps]
     ok = not missing_steps and all(deviation < tolerance for deviation in deviations.values())
-    return Finding(ok, f"{show_precision(model.precision)}: {'; '.join(facts)} (the limit is {tolerance:.1%})")
+    return Finding(ok, f"{format_precision(model.precision)}: {'; '.join(facts)} (the limit is {tolerance:.1%})")
 
 
 def _check_reading(engine: Engine, model: str, four_bit: bool, folder: Path, report: ReportProgress) -> Finding:

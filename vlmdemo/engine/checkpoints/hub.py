@@ -17,7 +17,7 @@ import huggingface_hub
 from huggingface_hub import constants, errors
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints.timeouts import call_with_timeout
 from vlmdemo.families.files import SETTINGS_FILES, TEMPLATE_FILES
 
@@ -130,7 +130,7 @@ def check_disk_space(repo: Repo, needed_bytes: int) -> None:
         cache.mkdir(parents=True, exist_ok=True)
         free_bytes = shutil.disk_usage(cache).free
     if free_bytes < needed_bytes:
-        shortage = f"{repo} needs {show_bytes(needed_bytes)} of disk and has {show_bytes(free_bytes)}."
+        shortage = f"{repo} needs {format_bytes(needed_bytes)} of disk and has {format_bytes(free_bytes)}."
         raise UserError(f"{shortage} {_advise_on_full_disk()}")
 
 

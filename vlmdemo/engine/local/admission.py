@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.job import Job, estimate_max_prompt_tokens
 from vlmdemo.engine.local.loading import LoadedModel
@@ -75,8 +75,8 @@ def check_prompt_fits(job: Job, pool: Pool, prompt_tokens: int, bidirectional_to
     room_bytes = pool.measure_available_bytes() - estimate_demand(job, pool).weights_bytes
     if needed_bytes > room_bytes:
         raise UserError(
-            f"This conversation's {prompt_tokens:,} tokens need {show_bytes(needed_bytes)} beside the weights of "
-            f"{short_name(checkpoint.id)}, and this {pool.device.name} has {show_bytes(max(room_bytes, 0))}. "
+            f"This conversation's {prompt_tokens:,} tokens need {format_bytes(needed_bytes)} beside the weights of "
+            f"{short_name(checkpoint.id)}, and this {pool.device.name} has {format_bytes(max(room_bytes, 0))}. "
             "Lower the budget, remove some attachments, start a new conversation or choose a smaller model."
         )
 

@@ -13,7 +13,7 @@ from llguidance import LLMatcher, LLTokenizer, hf
 from torch import Tensor
 
 from vlmdemo.core.errors import ModelUnable, UserError, first_line
-from vlmdemo.core.fields import grammar_of
+from vlmdemo.core.fields import build_grammar
 from vlmdemo.engine.answer import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.local.stand_ins import StandIns, find_number_stand_ins, find_string_stand_ins
 
@@ -52,7 +52,7 @@ class SchemaMask:
         self._tokenizer = tokenizer
         self._stop_ids = sorted(token for token in stop_ids if token is not None)
         self._vocabulary = _read_vocabulary(tokenizer, tuple(self._stop_ids))
-        self._matcher = LLMatcher(self._vocabulary.guidance_tokenizer, grammar_of(fields), log_level=0)
+        self._matcher = LLMatcher(self._vocabulary.guidance_tokenizer, build_grammar(fields), log_level=0)
 
         self._in_reasoning = starts_in_reasoning
         self._reasoning_tail: list[int] = []  # Its last tokens, in which to look for the closing tag.

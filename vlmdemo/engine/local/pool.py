@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
@@ -96,15 +96,15 @@ class Pool:
             return
         if self.can_fit(checkpoint, four_bit=True):
             four_bit_bytes = self._estimate_needed_bytes(checkpoint, four_bit=True)
-            advice = f"Switch on 4-bit (--4bit), which needs {show_bytes(four_bit_bytes)}."
+            advice = f"Switch on 4-bit (--4bit), which needs {format_bytes(four_bit_bytes)}."
         elif self._weights_limit_bytes <= self.measure_available_bytes():
             advice = "Choose a smaller model, or raise VLMDEMO_MEMORY_GB."
         else:
             advice = "Choose a smaller model, or close other programs."
         needed_bytes = self._estimate_needed_bytes(checkpoint, four_bit)
         raise UserError(
-            f"{checkpoint.id} needs about {show_bytes(needed_bytes)} of memory to run, and "
-            f"{show_bytes(self.measure_capacity_bytes())} is available on this {self.device.name}. {advice}"
+            f"{checkpoint.id} needs about {format_bytes(needed_bytes)} of memory to run, and "
+            f"{format_bytes(self.measure_capacity_bytes())} is available on this {self.device.name}. {advice}"
         )
 
     def _estimate_needed_bytes(self, checkpoint: Checkpoint, four_bit: bool) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from vlmdemo.core.fields import schema_of
+from vlmdemo.core.fields import build_schema
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import SAMPLING_OPTIONS, Options
 from vlmdemo.core.settings import Server
@@ -97,7 +97,7 @@ def build_option_arguments(checkpoint: Checkpoint, options: Options, layouts: Se
         arguments |= {"top_p": sampling.top_p, "seed": options.seed}
     arguments |= _collect_sampling_arguments(options, "openai")
     if options.fields:
-        schema = {"name": "fields", "schema": schema_of(options.fields)}
+        schema = {"name": "fields", "schema": build_schema(options.fields)}
         arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
     if checkpoint.geometry.server_api == "vllm":
         arguments["extra_body"] = _build_vllm_arguments(checkpoint, options, layouts)

@@ -18,7 +18,7 @@ import numpy as np
 from vlmdemo.core.options import OPTIONS, sort_options
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.votes import Vote
-from vlmdemo.views.summary import show_precision
+from vlmdemo.views.summary import format_precision
 
 _ELO_PER_LOG_ODDS = 400 / math.log(10)
 _MEAN_ELO = 1000
@@ -60,7 +60,7 @@ def identify_contestant(column: dict[str, Any]) -> Contestant:
     Only options that had an effect are named. That way, adding an option to the app does not split a contestant into
     one with the old votes and one with the new.
     """
-    words = [show_precision(column["precision"]), f"budget {column['budget']}"]
+    words = [format_precision(column["precision"]), f"budget {column['budget']}"]
     for option in _IDENTIFYING_OPTIONS:
         value = column.get(option.stored_name)
         if not option.has_effect(value, column["temperature"]):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-from vlmdemo.core.fields import leaves, object_in, shown
+from vlmdemo.core.json_objects import find_object, format_value, walk_named_leaves
 from vlmdemo.evals.scoring.choices import parse_letter, parse_yes_no
 from vlmdemo.evals.scoring.final_answer import strip_markup
 from vlmdemo.evals.scoring.text import normalize
@@ -45,7 +45,7 @@ def score_fields(reply: str, expected: Any) -> list[FieldScore]:
 
     A reply with no JSON may give its fields as "name: value" lines, or as a table of two columns.
     """
-    given = object_in(reply)
+    given = find_object(reply)
     if isinstance(given, list) and isinstance(expected, dict):  # Of several objects, the last one counts.
         given = given[-1] if given else None
     if given is None:
@@ -100,13 +100,13 @@ def _compare_lists(given: list[Any], expected: list[Any], name: str) -> Iterator
     for index, expected_item in enumerate(expected):
         yield from _compare(partners_by_expected_index.get(index), expected_item, f"{name}[{index}]")
     for index, extra_item in enumerate(unpaired_items.values(), start=len(expected)):
-        for field_name, value in leaves(extra_item, f"{name}[{index}]"):
-            yield FieldScore(name=field_name, expected="", given=shown(value), right=False)
+        for field_name, value in walk_named_leaves(extra_item, f"{name}[{index}]"):
+            yield FieldScore(name=field_name, expected="", given=format_value(value), right=False)
 
 
 def _compare_values(given: Any, expected: Any, name: str) -> FieldScore:
-    given_text = shown(given)
-    expected_text = shown(expected)
+    given_text = format_value(given)
+    expected_text = format_value(expected)
     if not expected_text:
         is_right = normalize(given_text) in _EMPTY_VALUES
     elif isinstance(given, dict | list):

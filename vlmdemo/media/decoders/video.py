@@ -11,7 +11,7 @@ from PIL import Image
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import show_size
+from vlmdemo.core.units import format_size
 from vlmdemo.media.decoders.container_crop import find_video_crop
 from vlmdemo.media.decoders.video_container import decode_frames, list_video_streams, open_container
 from vlmdemo.media.decoders.video_damage import find_damage_by_decoding
@@ -44,7 +44,7 @@ def probe_video(path: Path, settings: Settings) -> MediaInfo:
         notes = list_frame_notes(first_frame, frame_format)
         stream_count = len(list_video_streams(container))
         if stream_count > 1:
-            notes.append(f"It has {stream_count} video streams; the one of {show_size(stored_size)} is used.")
+            notes.append(f"It has {stream_count} video streams; the one of {format_size(stored_size)} is used.")
         check_pixels(path.name, frame_format.size, settings)
         # A frame can be skipped only where each packet is known to be a whole frame.
         can_skip_frames = stream.codec_context.name in ("h264", "hevc") and not first_frame.interlaced_frame

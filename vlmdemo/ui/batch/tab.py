@@ -13,7 +13,7 @@ from typing import Any
 import gradio as gr
 
 from vlmdemo.chat.history.item import Item
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.grading import store_grades
@@ -35,7 +35,7 @@ from vlmdemo.ui.widgets import Updates, combine_triggers, create_widget, render_
 
 _ALLOWED_COLUMN_COUNTS = range(1, 17)
 _STATUS_INTERVAL_S = 0.7
-_EXAMPLE_FOLDER = FOLDER / "batch"
+_EXAMPLE_FOLDER = EXAMPLES_FOLDER / "batch"
 _BACKGROUND_HINT = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
 
 

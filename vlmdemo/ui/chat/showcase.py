@@ -8,7 +8,7 @@ from html import escape
 
 from PIL import Image
 
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
@@ -29,7 +29,7 @@ _JPEG_QUALITY = 82
 @cache
 def render_showcase() -> str:
     """Return the HTML of the showcase, with its pictures inline."""
-    (media,) = open_media(FOLDER / _PICTURE_NAME)
+    (media,) = open_media(EXAMPLES_FOLDER / _PICTURE_NAME)
     image = media.load()
     figures = []
     token_counts = []

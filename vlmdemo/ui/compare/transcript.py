@@ -8,7 +8,7 @@ from html import escape
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
-from vlmdemo.core.options import show_budget
+from vlmdemo.core.options import format_budget
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.blind import can_vote
@@ -18,7 +18,7 @@ from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
 from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key, render_question
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks, render_viewer
-from vlmdemo.views.summary import show_precision
+from vlmdemo.views.summary import format_precision
 from vlmdemo.views.tile_layers import build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 
@@ -98,8 +98,8 @@ class ComparisonTranscript(Transcript):
 
 
 def _describe_answering_model(started: Started) -> str:
-    budget = f"budget {started.budget}" if started.budget else show_budget(None)
-    return f"{short_name(started.model)}, {show_precision(started.precision)}, {budget}"
+    budget = f"budget {started.budget}" if started.budget else format_budget(None)
+    return f"{short_name(started.model)}, {format_precision(started.precision)}, {budget}"
 
 
 def _render_vote_bar(item: Item) -> str:

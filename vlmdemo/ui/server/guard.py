@@ -19,7 +19,7 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.ui.server.uploads import Uploads
 
 _API_PREFIX = "/gradio_api/"
@@ -170,7 +170,7 @@ def _check_file(file_data: dict[str, Any], uploads: Uploads, username: str | Non
     is_upload = path.is_relative_to(uploads.folder)
     if is_upload and not uploads.is_allowed(path, username):
         raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
-    is_upload_or_example = is_upload or path.is_relative_to(FOLDER.resolve())
+    is_upload_or_example = is_upload or path.is_relative_to(EXAMPLES_FOLDER.resolve())
     if not is_upload_or_example or "://" in file_data["path"]:
         raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
     file_data["path"] = str(uploads.restore_name(path, file_data.get("orig_name")))

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 
 _ROOT_PREFIX = "vlmdemo-uploads-"
 _LOCK_NAME = "lock"
@@ -68,7 +68,7 @@ class Uploads:
         """
         try:
             path = Path(untrusted_path).resolve()
-            is_example = path.is_relative_to(FOLDER.resolve())
+            is_example = path.is_relative_to(EXAMPLES_FOLDER.resolve())
             is_allowed_upload = path.is_relative_to(self.folder) and self.is_allowed(path, username)
             if (is_example or is_allowed_upload) and path.is_file():
                 return self.restore_name(path, name)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, Options
-from vlmdemo.core.units import plural, show_size
+from vlmdemo.core.units import format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.families.layout import Visual
@@ -21,7 +21,7 @@ from vlmdemo.ui.parts.viewers.viewers import (
     render_with_global_view,
 )
 from vlmdemo.ui.widgets import render_problem
-from vlmdemo.views.detail import render_detail_chart, show_scale, show_stretch
+from vlmdemo.views.detail import format_scale, format_stretch, render_detail_chart
 from vlmdemo.views.summary import describe_layout
 
 # These rough figures estimate a prompt's length when the tokenizer is not available.
@@ -69,8 +69,8 @@ def render_lineup(models: Sequence[LineupModel], media: Media, budget: Budget, d
         f"<section><h4>{escape(short_name(entry.checkpoint.id))}</h4>{entry.prompt.html}</section>" for entry in entries
     )
     return (
-        f'<p class="hint">{escape(media.name)} is {show_size(media.size)}. Zoom in and switch on <b>As received</b> to '
-        f'see what survives in each model.</p><div class="columns">{cards}</div>'
+        f'<p class="hint">{escape(media.name)} is {format_size(media.size)}. Zoom in and switch on <b>As received</b> '
+        f'to see what survives in each model.</p><div class="columns">{cards}</div>'
         '<div class="figures">'
         f'<section class="card"><h3>Cost</h3><div class="scrolls">{_render_cost_table(entries)}</div></section>'
         f'<section class="card"><h3>Detail against tokens</h3>{chart}<p class="hint">A line is all that a budget can '
@@ -143,7 +143,11 @@ def _render_cost_table(entries: Sequence[_Entry]) -> str:
 def _describe_costs(entry: _Entry) -> dict[str, str]:
     """Return the HTML of one model's cells in the cost table, by the name of their row."""
     layout = entry.visual.layout
-    cells = {"Resized": show_size(layout.resized), "Scale": show_scale(entry.visual), "Stretch": show_stretch(layout)}
+    cells = {
+        "Resized": format_size(layout.resized),
+        "Scale": format_scale(entry.visual),
+        "Stretch": format_stretch(layout),
+    }
     if layout.frames:
         cells["Frames"] = f"{len(layout.frames):,}"
         cells["Tokens a frame"] = f"{layout.group_tokens / layout.frames_per_group:,g}"

@@ -10,7 +10,7 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
 from vlmdemo.engine.checkpoints import resolve, short_name
@@ -108,7 +108,9 @@ class TilesTab:
     def _collect_inputs(self, event: TabEvent, choices: TilesChoices) -> None:
         """Fill an empty menu with the examples. Then add the files that the visitor has attached or sent since."""
         if not choices.inputs:
-            examples = [media for name in _EXAMPLE_NAMES for media in open_media(FOLDER / name, self._settings)]
+            examples = [
+                media for name in _EXAMPLE_NAMES for media in open_media(EXAMPLES_FOLDER / name, self._settings)
+            ]
             choices.add_inputs(examples)
         sent_media = [media for media in reversed(event.item.conversation.media) if media.path.exists()]
         distinct_media = dict.fromkeys([*event.visitor.list_opened_media(), *sent_media])

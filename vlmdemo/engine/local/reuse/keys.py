@@ -13,7 +13,7 @@ from hashlib import blake2b
 
 from torch import Tensor
 
-from vlmdemo.core.bundled import bundled_digests
+from vlmdemo.core.bundled import hash_example_files
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.prompt import Prompt
 from vlmdemo.families.request import Request
@@ -79,7 +79,7 @@ def _count_public_tokens(prompt: Prompt, request: Request) -> int:
 
 
 def _is_public(media: Media) -> bool:
-    return media.digest in bundled_digests()
+    return media.digest in hash_example_files()
 
 
 def _hash(*parts: object) -> bytes:

@@ -12,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.fields import field_names
+from vlmdemo.core.fields import list_field_names
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
 from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
@@ -228,7 +228,7 @@ def _describe_scoring(questions: Sequence[Question], spec: BatchSpec) -> list[st
     expected_object = parse_object(scored[0].expected[0])
     if not isinstance(expected_object, dict):
         return notes
-    asked_fields = {name.casefold() for name in field_names(spec.fields)}
+    asked_fields = {name.casefold() for name in list_field_names(spec.fields)}
     unasked_fields = [name for name in expected_object if name.casefold() not in asked_fields]
     if not asked_fields:
         notes.append(f"An object is expected. To hold the answers to it, give the fields {', '.join(expected_object)}.")

@@ -11,7 +11,7 @@ from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.fields import field_names, schema_of
+from vlmdemo.core.fields import build_schema, list_field_names
 from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
 from vlmdemo.evals.batches.reading.cell_values import (
     parse_answers,
@@ -80,7 +80,7 @@ class _TableReader:
         self._has_object_task = spec.task in TASKS_WITH_OBJECT
         self._headings_by_role = assign_roles(
             sheet.headings,
-            field_names(spec.fields),
+            list_field_names(spec.fields),
             has_prompts=bool(spec.prompts),
             has_object_task=self._has_object_task,
         )
@@ -268,8 +268,8 @@ class _TableReader:
 
     def _read_expected_fields(self, row: Row) -> dict[str, Any]:
         fields = {}
-        for name in field_names(self._spec.fields):
-            schema = schema_of(self._spec.fields)["properties"][name]
+        for name in list_field_names(self._spec.fields):
+            schema = build_schema(self._spec.fields)["properties"][name]
             value = self._parse_cell(row, FIELD_ROLE_PREFIX + name, partial(_parse_field, schema))
             if value != "":  # A blank cell means that the value is not known.
                 fields[name] = value

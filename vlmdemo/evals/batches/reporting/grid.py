@@ -15,8 +15,8 @@ from itertools import groupby
 from typing import IO, Any, NamedTuple
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.fields import leaves, shown
-from vlmdemo.core.units import plural, show_money, show_size
+from vlmdemo.core.json_objects import format_value, walk_named_leaves
+from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
@@ -166,7 +166,7 @@ class _InputRowsBuilder:
         """Return the fields of a cell that show how the model tiled its input, and what it marked there."""
         visual = _rebuild_visual(line, media, checkpoint)
         grounded = checkpoint.family.grounding.parse(line["text"], [visual])
-        notes = [f"Resized to {show_size(visual.layout.resized)}."]
+        notes = [f"Resized to {format_size(visual.layout.resized)}."]
         notes += [str(warning) for warning in list_detail_warnings(visual)]
         notes += [str(note) for note in visual.layout.notes]
         if isinstance(media, Clip):
@@ -228,7 +228,7 @@ def _show_expected(answer: str) -> str:
         return plural(len(places), "place")
     expected_object = parse_object(answer)
     if expected_object:
-        return "; ".join(f"{name}: {shown(value)}" for name, value in leaves(expected_object))
+        return "; ".join(f"{name}: {format_value(value)}" for name, value in walk_named_leaves(expected_object))
     return answer
 
 
@@ -247,7 +247,7 @@ def _list_facts(line: Line) -> list[str]:
     if visual_tokens:
         facts.append(plural(visual_tokens, "visual token"))
     if line.get("cost") is not None:
-        facts.append(show_money(line["cost"]))
+        facts.append(format_money(line["cost"]))
 
     closer = line.get("closer")
     if closer and _was_answered_on_closer_region(line):
@@ -274,7 +274,11 @@ def _list_fields(line: Line) -> list[Json]:
     """Return an answer's extracted fields, with their scores if they have any."""
     if line.get("field_scores"):
         return line["field_scores"]
-    return [{"name": name, "given": shown(value)} for name, value in leaves(line.get("data") or {}) if name]
+    return [
+        {"name": name, "given": format_value(value)}
+        for name, value in walk_named_leaves(line.get("data") or {})
+        if name
+    ]
 
 
 def _describe_provenance(line: Line) -> str:

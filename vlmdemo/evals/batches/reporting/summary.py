@@ -7,7 +7,7 @@ import shlex
 from collections.abc import Sequence
 from html import escape
 
-from vlmdemo.core.units import show_bytes, show_money
+from vlmdemo.core.units import format_bytes, format_money
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.metrics import METRICS
@@ -32,8 +32,8 @@ def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
     figures["Time an answer"] = "" if standing.seconds is None else f"{standing.seconds:.2f} s"
     figures["Visual tokens"] = f"{standing.visual_tokens:,.0f}" if standing.visual_tokens else ""
     if standing.cost_per_thousand is not None:
-        figures["Cost of 1,000"] = show_money(standing.cost_per_thousand)
-    figures["Memory"] = show_bytes(standing.weights_bytes) if standing.weights_bytes else ""
+        figures["Cost of 1,000"] = format_money(standing.cost_per_thousand)
+    figures["Memory"] = format_bytes(standing.weights_bytes) if standing.weights_bytes else ""
     figures["Failed"] = f"{standing.failed:,} of {standing.cell_count:,}"
     if standing.incomplete:
         figures["Incomplete"] = f"{standing.incomplete:,} of {standing.cell_count:,}"

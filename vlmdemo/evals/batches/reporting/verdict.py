@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from vlmdemo.core.units import plural, show_money
+from vlmdemo.core.units import format_money, plural
 from vlmdemo.evals.batches.reporting.standings import Z_95, QuestionKey, Standing
 
 _MIN_SAVING_FACTOR = 1.1  # A rival must be this much cheaper or faster to count. Less is within a run's noise.
@@ -105,7 +105,7 @@ def _compute_mean_score(standing: Standing) -> float:
 def _describe_score_and_price(standing: Standing) -> str:
     description = f"with {_describe_score(standing)} at {standing.seconds:.1f} s an answer"
     if standing.cost_per_thousand is not None:
-        description += f" and {show_money(standing.cost_per_thousand)} a thousand"
+        description += f" and {format_money(standing.cost_per_thousand)} a thousand"
     return description
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlmdemo.chat.column import Column
 from vlmdemo.core.settings import Server
-from vlmdemo.core.units import show_duration
+from vlmdemo.core.units import format_duration
 from vlmdemo.engine.answer import Progress
 
 
@@ -48,7 +48,7 @@ class ProgressTracker:
         message = f"{done_count:,} of {self._cell_count:,} done"
         seconds_left = self._estimate_seconds_left()
         if seconds_left is not None:
-            message += f", about {show_duration(seconds_left)} left"
+            message += f", about {format_duration(seconds_left)} left"
         return Progress(f"{message}: {activity}", done_count / self._cell_count)
 
     def _estimate_seconds_left(self) -> float | None:

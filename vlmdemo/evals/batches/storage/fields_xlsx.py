@@ -8,7 +8,7 @@ import io
 from collections.abc import Sequence
 from typing import Any
 
-from vlmdemo.core.fields import leaves, shown
+from vlmdemo.core.json_objects import format_value, walk_named_leaves
 from vlmdemo.evals.batches.storage.results import Line, is_incomplete
 
 _LEADING_HEADINGS = ("file", "page", "prompt", "column", "correct")
@@ -79,10 +79,10 @@ class _SheetWriter:
 def _collect_field_values(line: Line) -> dict[str, Any]:
     """Return an answer's values by names such as `items[2].price`. Numbers stay numbers, and all else is text."""
     extracted = {}
-    for name, value in leaves(line.get("data") or {}):
+    for name, value in walk_named_leaves(line.get("data") or {}):
         if name:  # An empty object is one leaf with no name.
             is_number = isinstance(value, int | float) and not isinstance(value, bool)
-            extracted[name] = value if is_number else shown(value)
+            extracted[name] = value if is_number else format_value(value)
     scored = {score["name"]: score["given"] for score in line.get("field_scores", ())}
     if not extracted:
         return scored

@@ -18,8 +18,8 @@ from typing import Any
 from vlmdemo.chat.column import COLUMN_OPTIONS, MAX_SWEEP_COLUMNS, SETTINGS, SWITCHES, TEXTS, Column, expand_sweep
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import Sampling, show_budget
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.options import Sampling, format_budget
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, resolve_if_known, short_name
 from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 from vlmdemo.engine.defaults import get_makers_options
@@ -276,7 +276,7 @@ class _Card:
         label = _LABELS.get(name, COLUMN_OPTIONS[name].label)
         placeholder = _PLACEHOLDERS.get(name, "auto")
         value = self._column.settings.get(name, "")
-        text = show_budget(value) if value == "released" else str(value)
+        text = format_budget(value) if value == "released" else str(value)
         return (
             f'<label>{label}<input type="text" data-pick="{name} {self._index}" value="{escape(text)}" '
             f'placeholder="{placeholder}" aria-label="{label} of {self._name}"></label>'
@@ -318,10 +318,10 @@ def _render_requirements(offer: ModelInfo, four_bit: bool) -> str:
         return f'<span class="warn">{problem}</span>'
     facts = []
     if offer.download_bytes and not offer.downloaded:
-        facts.append(f"{show_bytes(offer.download_bytes)} to download")
+        facts.append(f"{format_bytes(offer.download_bytes)} to download")
     if offer.commercial is False:  # None means that the licence is not known.
         facts.append('<span class="warn">non-commercial</span>')
     if facts:
         return ", ".join(facts)
     memory_bytes = offer.memory_4bit_bytes if four_bit else offer.memory_bytes
-    return f"{show_bytes(memory_bytes)} of memory"
+    return f"{format_bytes(memory_bytes)} of memory"

@@ -7,7 +7,7 @@ import gradio as gr
 
 from vlmdemo.chat.history.history import History
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import plural, show_bytes, show_duration
+from vlmdemo.core.units import format_bytes, format_duration, plural
 from vlmdemo.ui.widgets import create_widget
 
 SEPARATE_HISTORY_HINT = (
@@ -38,7 +38,7 @@ def build_dialog_value(
 
     entries = []
     for summary in summaries[:_MAX_ENTRIES]:
-        size = show_bytes(summary.size) if problem else ""
+        size = format_bytes(summary.size) if problem else ""
         entries.append(summary._asdict() | {"size": size})
     storage = _describe_storage(history, owner, settings)
     if lacks_owner_secret:
@@ -66,10 +66,10 @@ def describe_save_problem(history: History, owner: str) -> str:
 def _describe_storage(history: History, owner: str, settings: Settings) -> str:
     """Return a message that says where the history is kept, and for how long."""
     if history.store is None:
-        max_idle = show_duration(settings.keep_hours * 3600)
+        max_idle = format_duration(settings.keep_hours * 3600)
         lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
         return f"{history.problem} {lifetime} To keep one for good, Save it.".strip()
     location = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
-    used = show_bytes(history.store.count_used_bytes(owner))
-    limit = show_bytes(settings.history_gb * 1e9)
+    used = format_bytes(history.store.count_used_bytes(owner))
+    limit = format_bytes(settings.history_gb * 1e9)
     return f"Kept {location}, until you delete it. It takes {used} of the {limit} that it may."

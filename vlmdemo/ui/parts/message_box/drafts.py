@@ -15,7 +15,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.request import Turn
-from vlmdemo.media import Media, cut_region, parse_pages, parse_region, show_pages
+from vlmdemo.media import Media, cut_region, format_pages, parse_pages, parse_region
 from vlmdemo.ui.parts.tabs.address import DraftCopy
 from vlmdemo.ui.server.uploads import Uploads
 from vlmdemo.ui.visitor import Visitor
@@ -71,7 +71,7 @@ def open_attachment(attachment: Attachment, visitor: Visitor, settings: Settings
 
     # In a file without pages, the region's page is None.
     regions_by_page = {region.page: parse_region(region.box, region.span) for region in attachment.regions}
-    page_ranges = show_pages(page for page in regions_by_page if page)
+    page_ranges = format_pages(page for page in regions_by_page if page)
     opened_media = visitor.open_file(attachment.path, settings, parse_pages(page_ranges))
     return [cut_region(media, regions_by_page[media.page]) for media in opened_media if media.page in regions_by_page]
 

@@ -11,7 +11,7 @@ from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.chat.record import get_provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import show_budget
+from vlmdemo.core.options import format_budget
 from vlmdemo.ui.parts.reply.answer_view import AnswerView
 from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
 
@@ -69,7 +69,7 @@ def _render_provenance(exchange: Exchange) -> str:
     """Return the list of what made an answer: its model, options and library versions. What is unset is left out."""
     provenance = get_provenance(exchange)
     provenance["versions"] = ", ".join(f"{library} {version}" for library, version in provenance["versions"].items())
-    provenance["budget"] = show_budget(provenance["budget"])
+    provenance["budget"] = format_budget(provenance["budget"])
     provenance["trim"] = "yes" if provenance["trim"] else None
     rows = []
     for name, value in provenance.items():

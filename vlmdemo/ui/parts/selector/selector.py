@@ -10,7 +10,7 @@ from typing import Any
 
 import gradio as gr
 
-from vlmdemo.core.units import show_bytes
+from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints import resolve, short_name
 from vlmdemo.engine.checkpoints.registry import has_fixed_precision
 from vlmdemo.engine.offers import ModelInfo
@@ -19,7 +19,7 @@ from vlmdemo.families.request import TASKS
 from vlmdemo.ui.model_picker import ModelPicker
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import create_widget
-from vlmdemo.views.summary import show_precision
+from vlmdemo.views.summary import format_precision
 
 _OTHER_FAMILY_LIMITS = "no tiles, marks or attention"
 _FACT_HEADINGS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
@@ -74,7 +74,7 @@ def _list_local_facts(offer: ModelInfo, four_bit: bool) -> list[str]:
     if offer.downloaded:
         facts = ["downloaded"]
     elif offer.download_bytes:
-        facts = [f"{show_bytes(offer.download_bytes)} to download"]
+        facts = [f"{format_bytes(offer.download_bytes)} to download"]
     else:
         facts = ["its weights are not here"]
     if offer.fixed_precision == "4bit":
@@ -83,7 +83,7 @@ def _list_local_facts(offer: ModelInfo, four_bit: bool) -> list[str]:
     fits = offer.fits_4bit if four_bit else offer.fits
     memory_bytes = offer.memory_4bit_bytes if four_bit else offer.memory_bytes
     if four_bit or not fits:  # only then does the memory matter to the visitor
-        facts.append(f"needs {show_bytes(memory_bytes)} of memory")
+        facts.append(f"needs {format_bytes(memory_bytes)} of memory")
     if not fits:
         facts.append(_render_warning("fits only in 4-bit" if offer.fits_4bit else "too large for here"))
     return facts
@@ -96,8 +96,8 @@ def _render_memory(picker: ModelPicker) -> str:
     for model in reversed(pool.models):
         if picker.is_allowed(model.checkpoint.id):
             name = escape(short_name(model.checkpoint.id))
-            precision = escape(show_precision(model.precision))
-            loaded_models.append(f"<b>{name}</b> {precision}, {show_bytes(model.weights_bytes)}")
+            precision = escape(format_precision(model.precision))
+            loaded_models.append(f"<b>{name}</b> {precision}, {format_bytes(model.weights_bytes)}")
     model_list = " · ".join(loaded_models)
     device_name = escape(pool.device.name)
     if pool.device.zero_gpu:
@@ -105,7 +105,7 @@ def _render_memory(picker: ModelPicker) -> str:
 
     free_bytes = max(pool.measure_capacity_bytes() - pool.count_loaded_bytes(), 0)
     loaded_line = f"Loaded: {model_list}" if loaded_models else "No model is loaded yet"
-    return f"<span>{device_name}, {show_bytes(free_bytes)} free</span><span>{loaded_line}</span>"
+    return f"<span>{device_name}, {format_bytes(free_bytes)} free</span><span>{loaded_line}</span>"
 
 
 def _render_table(offers: list[ModelInfo], chosen_model: str) -> str:
@@ -138,7 +138,7 @@ def _list_row_facts(offer: ModelInfo) -> list[str]:
     if offer.remote:
         return ["none: on a server", "–", "–", "–", licence]
 
-    download = show_bytes(offer.download_bytes) if offer.download_bytes else "unknown"
+    download = format_bytes(offer.download_bytes) if offer.download_bytes else "unknown"
     if offer.downloaded:
         download += ' <span class="good">✓ downloaded</span>'
     if offer.fits:
@@ -147,7 +147,7 @@ def _list_row_facts(offer: ModelInfo) -> list[str]:
         fits = _render_warning("in 4-bit")
     else:
         fits = _render_warning("no")
-    return [download, show_bytes(offer.memory_bytes), show_bytes(offer.memory_4bit_bytes), fits, licence]
+    return [download, format_bytes(offer.memory_bytes), format_bytes(offer.memory_4bit_bytes), fits, licence]
 
 
 def _render_warning(html: str) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vlmdemo.chat.history.draft import Attachment, Draft
-from vlmdemo.core.bundled import FOLDER
+from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import open_media
 from vlmdemo.views.images import encode_data_url, shrink_image
@@ -27,7 +27,7 @@ class Example(NamedTuple):
 
     @property
     def draft(self) -> Draft:
-        attachments = [Attachment.from_path(FOLDER / name) for name in self.file_names]
+        attachments = [Attachment.from_path(EXAMPLES_FOLDER / name) for name in self.file_names]
         return Draft(text=self.prompt, attachments=attachments)
 
     @property

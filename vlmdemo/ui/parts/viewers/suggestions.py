@@ -6,13 +6,13 @@ height. At `SMALL_TEXT_SCALE` or less, small text begins to suffer.
 
 import math
 
-from vlmdemo.core.units import plural, show_size
+from vlmdemo.core.units import format_size, plural
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import find_min_budget
 from vlmdemo.media import Picture
 from vlmdemo.media.trim import trim_margins
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
-from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, show_scale
+from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, format_scale
 
 _MAX_AREA_KEPT_BY_TRIM = 0.75  # trimming that would keep more of the picture is not worth a mention
 _MAX_BLANK_SHARE_SHOWN = 0.99  # so that a picture with some content never reads as 100% blank
@@ -61,7 +61,7 @@ def _suggest_region(visual: Visual, picture: Picture) -> str:
     left, top, right, bottom = picture.box
     scale = compute_scale(visual)
     sharp_size = (math.ceil((right - left) * scale), math.ceil((bottom - top) * scale))
-    cost = f"{plural(visual.tokens, 'token')}, sharp up to {show_size(sharp_size)} px"
+    cost = f"{plural(visual.tokens, 'token')}, sharp up to {format_size(sharp_size)} px"
     return _render_button("data-choose", "Choose a region", cost)
 
 
@@ -79,7 +79,7 @@ def _suggest_larger_budget(layout_settings: LayoutSettings, visual: Visual, pict
 
 
 def _describe_cost(visual: Visual) -> str:
-    return f"{plural(visual.tokens, 'token')}, {show_scale(visual)}"
+    return f"{plural(visual.tokens, 'token')}, {format_scale(visual)}"
 
 
 def _render_button(attributes: str, label: str, cost: str) -> str:

@@ -29,7 +29,7 @@ from vlmdemo.ui.server.urls import (
     make_thumbnail_url,
     make_video_url,
 )
-from vlmdemo.views.detail import list_detail_warnings, show_scale
+from vlmdemo.views.detail import format_scale, list_detail_warnings
 from vlmdemo.views.scene import Layer, SceneSources, ViewerOptions, build_scene
 from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
@@ -131,7 +131,7 @@ def _preview_region(layout_settings: LayoutSettings, media: Media, query: Query)
         costs.append(plural(len(visual.layout.frames), "frame"))
     if visual.tokens:
         costs.append(plural(visual.tokens, "visual token"))
-    costs.append(show_scale(visual))
+    costs.append(format_scale(visual))
     return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": ", ".join(costs)}
 
 
