@@ -171,7 +171,7 @@ class _AskCommand:
                 print(printable(text[printed_chars:]), end="", flush=True)
                 printed_chars = len(text)
             elif answer.reasoning:
-                self.output.progress(Progress(f"Reasoning: {len(answer.tokens)} tokens"))
+                self.output.progress(Progress("Reasoning", detail=f"{len(answer.tokens)} tokens"))
         if exchange.error:
             raise UserError(exchange.error)
 

@@ -51,13 +51,12 @@ class Output:
 
     def progress(self, progress: Progress, bar: bool = False) -> None:
         """Redraw one line of progress on a terminal. In a log, print a line only for each new stage."""
-        stage = progress.message.partition(":")[0]  # A message is "Stage: details", such as "Downloading: 1 of 2 GB".
         if sys.stderr.isatty():
             line = printable(_format_progress(progress, bar))[: shutil.get_terminal_size().columns - 1]
             print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)
-        elif stage != self._stage:
+        elif progress.stage != self._stage:
             print(printable(progress.message), file=sys.stderr)
-        self._stage = stage
+        self._stage = progress.stage
 
     def end_progress(self) -> None:
         """Erase the line of progress from a terminal."""

@@ -35,10 +35,15 @@ CLOSE_REASONING = "</think>"
 
 @dataclass(frozen=True)
 class Progress:
-    """What the engine is busy with. `fraction` is the part of it that is done, from 0 to 1, if that is known."""
+    """What the engine is busy with."""
 
-    message: str
-    fraction: float | None = None
+    stage: str  # Such as "Looking at cat.png".
+    fraction: float | None = None  # How much of the stage is done, from 0 to 1, if that is known.
+    detail: str = ""  # What changes within the stage, such as "crop 5 of 13".
+
+    @property
+    def message(self) -> str:
+        return f"{self.stage}: {self.detail}" if self.detail else self.stage
 
 
 @dataclass(frozen=True)

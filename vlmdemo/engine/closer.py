@@ -180,7 +180,7 @@ def _collect_answers(
                     answer.add(event)
                     progress = answer.progress or Progress("Answering")
                     activity = progress.message[0].lower() + progress.message[1:]
-                    yield replace(progress, message=f"{label}: {activity}")
+                    yield Progress(label, progress.fraction, detail=activity)
     return answers
 
 

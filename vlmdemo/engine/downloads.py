@@ -46,4 +46,4 @@ def _download_repo(repo: hub.Repo, snapshot: Path | None, weights: bool) -> Gene
         while not transfer.wait(POLL_S):
             done_bytes = transfer.done_bytes
             fraction = done_bytes / max(transfer.total_bytes, 1)
-            yield Progress(f"{message}: {format_bytes(done_bytes)} of {format_bytes(transfer.total_bytes)}", fraction)
+            yield Progress(message, fraction, f"{format_bytes(done_bytes)} of {format_bytes(transfer.total_bytes)}")

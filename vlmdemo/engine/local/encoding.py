@@ -88,14 +88,14 @@ class Encoding:
     def progress(self) -> Progress:
         """The event that announces the next step."""
         layout = self._visual.layout
-        message = f"Looking at {self._visual.media.name}"
+        detail = ""
         if layout.frames:
             done_groups = self._done_inputs // len(layout.crops)
-            message += f": frame {done_groups * layout.frames_per_group + 1} of {len(layout.frames)}"
+            detail = f"frame {done_groups * layout.frames_per_group + 1} of {len(layout.frames)}"
         elif self._total_inputs > 1:
-            message += f": crop {self._done_inputs + 1} of {self._total_inputs}"
+            detail = f"crop {self._done_inputs + 1} of {self._total_inputs}"
         fraction_done = self._done_inputs / self._total_inputs if self._total_inputs > 1 else None
-        return Progress(message, fraction_done)
+        return Progress(f"Looking at {self._visual.media.name}", fraction_done, detail)
 
     def step(self, tower: VisionTower) -> None:
         """Encode `next_batch`, which must have been read by now, while another thread reads the batch after it."""

@@ -161,7 +161,7 @@ async def _request_with_retries(
             if pause_s is None or total_pause_s + pause_s > server.timeout_s:
                 raise
             total_pause_s += pause_s
-            yield Progress(f"The server is busy: asking again in {pause_s:.0f} s")
+            yield Progress("The server is busy", detail=f"asking again in {pause_s:.0f} s")
             await asyncio.sleep(pause_s)
 
 

@@ -41,6 +41,13 @@ _CARRIAGE_RETURN = re.compile(r"\r\r?\n?")
 csv.field_size_limit(2**31 - 1)  # A cell may hold a whole picture.
 
 
+class RowError(UserError):
+    """A problem in one row of a table."""
+
+    def __init__(self, row_number: int, problem: str) -> None:
+        super().__init__(f"row {row_number}: {problem}")
+
+
 class Number(str):
     """Text that the file stores as a number. It keeps the file's spelling, so 1.50 stays 1.50."""
 
@@ -91,7 +98,7 @@ def _decode_text(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
     except UnicodeDecodeError as error:
         if encoding:
             row_number = content.count(b"\n", 0, error.start) + 1
-            raise UserError(f"row {row_number}: the text is not {encoding}. Name another encoding.") from None
+            raise RowError(row_number, f"the text is not {encoding}. Name another encoding.") from None
         text = content.decode("cp1252", errors="replace")  # In Western countries, Excel's plain CSV is in this.
         example = next((line for line in text.splitlines() if not line.isascii()), "")
         notes.append(
@@ -130,7 +137,7 @@ def _split_csv(text: str, delimiter: str, strict: bool) -> list[RawRow]:
         is_unclosed_quote = "end of data" in str(error)
         if strict and not is_unclosed_quote:  # It is something harmless, such as a space after a closing quote.
             return _split_csv(text, delimiter, strict=False)
-        raise UserError(f"row {len(raw_rows) + 1}: a quotation mark is never closed. Close it, or double it.") from None
+        raise RowError(len(raw_rows) + 1, "a quotation mark is never closed. Close it, or double it.") from None
     return raw_rows
 
 
@@ -186,9 +193,8 @@ def _build_sheet_from_grid(raw_rows: list[RawRow], delimiter: str | None = None)
     rows = []
     for number, cells in raw_rows[header.row_index + 1 :]:
         if delimiter and any(cell.strip() for cell in cells[width:]):
-            raise UserError(
-                f"row {number}: it has more cells than the header. "
-                f"Put quotation marks around text that holds {delimiter!r}."
+            raise RowError(
+                number, f"it has more cells than the header. Put quotation marks around text that holds {delimiter!r}."
             )
         is_blank = not any(str(cell).strip() for cell in cells)
         if is_blank or cells == header_cells:
@@ -256,7 +262,7 @@ def _skip_to_json_object(text: str, position: int) -> int:
 
 
 def _make_json_error(line_number: int, cause: str) -> UserError:
-    return UserError(f"row {line_number}: it is not valid JSON ({cause}). Give one object a line.")
+    return RowError(line_number, f"it is not valid JSON ({cause}). Give one object a line.")
 
 
 def _is_list_of_objects(value: Any) -> bool:

@@ -25,7 +25,7 @@ from vlmdemo.evals.batches.reading.cell_values import (
 from vlmdemo.evals.batches.reading.coco import convert_coco, is_coco
 from vlmdemo.evals.batches.reading.file_lookup import FileFinder, make_folder_finder
 from vlmdemo.evals.batches.reading.headings import CORNERS, FIELD_ROLE_PREFIX, OPTION_LETTERS, assign_roles
-from vlmdemo.evals.batches.reading.sheets import Number, Row, Sheet, read_sheet
+from vlmdemo.evals.batches.reading.sheets import Number, Row, RowError, Sheet, read_sheet
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.families.request import TASKS_WITH_OBJECT
@@ -65,7 +65,7 @@ def read_table(
         return QuestionSet(reader.read_questions(), reader.list_notes())
     except UserError as error:
         # The messages of this package begin with a verb or with "row N", so that they can follow the table's name.
-        separator = ", " if str(error).startswith("row") else " "
+        separator = ", " if isinstance(error, RowError) else " "
         raise UserError(f"{table.name}{separator}{error}") from None
 
 
@@ -103,7 +103,7 @@ class _TableReader:
                     without_answers = replace(question, expected=())
                     answers_by_question.setdefault(without_answers, []).extend(question.expected)
             except UserError as error:
-                raise UserError(f"row {row.number}: {error}") from None
+                raise RowError(row.number, str(error)) from None
         if not answers_by_question:
             raise UserError("has no rows under its header.")
         return [

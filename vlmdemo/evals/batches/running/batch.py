@@ -130,7 +130,7 @@ class Batch:
         """Find out what each column's model and weights are now."""
         fetch_once_per_server = cache(fetch_served_model)
         for column in self.columns:
-            yield Progress(f"Checking the models: {column.title}")
+            yield Progress("Checking the models", detail=column.title)
             model = ColumnModel.from_column(column, self.options, engine.device, settings)
             self._models[column] = model
             served = fetch_once_per_server(column.server) if column.server else None

@@ -59,7 +59,7 @@ def plan_cells(
     file_count = len(questions_by_file)
     cells = []
     for index, file_questions in enumerate(questions_by_file.values()):
-        yield Progress(f"Checking the files: {index + 1:,} of {file_count:,}", index / file_count)
+        yield Progress("Checking the files", index / file_count, detail=f"{index + 1:,} of {file_count:,}")
         for opened in sorted(_open_file(file_questions, settings), key=_get_page_and_region):
             cells += [Cell(opened.question, opened.media, column, opened.problem) for column in columns]
     return cells

@@ -49,7 +49,7 @@ class ProgressTracker:
         seconds_left = self._estimate_seconds_left()
         if seconds_left is not None:
             message += f", about {format_duration(seconds_left)} left"
-        return Progress(f"{message}: {activity}", done_count / self._cell_count)
+        return Progress(message, done_count / self._cell_count, detail=activity)
 
     def _estimate_seconds_left(self) -> float | None:
         time_spent = self._time_spent.copy()  # Another thread may add a column meanwhile.

@@ -9,6 +9,7 @@ from typing import IO, NamedTuple
 from vlmdemo.chat import saved
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.history.item import Item
+from vlmdemo.core.fields import is_schema
 from vlmdemo.ui.parts.message_box.drafts import locate_files
 from vlmdemo.ui.parts.message_box.message_box import MessageBox, create_task_buttons
 from vlmdemo.ui.parts.panel.panel import create_panel
@@ -180,8 +181,7 @@ class ConversationDisplay(ItemTab):
         fields = " ".join(typed_fields.split())
         if not fields:
             return {self.fields_notice: ""}
-        is_json_schema = fields.startswith("{")
-        if is_json_schema:
+        if is_schema(fields):
             description = "those of your schema"
         elif len(fields) > _MAX_FIELDS_NOTICE_LENGTH:
             description = fields[:_MAX_FIELDS_NOTICE_LENGTH] + "…"
