@@ -4,6 +4,7 @@ from PIL import Image, ImageColor
 from tests.support import SMOLVLM, clip_of, picture_of
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
+from vlmdemo.media import Region, cut_region
 from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.painting import paint_scene
 from vlmdemo.views.scene import PALETTE, build_scene
@@ -66,3 +67,11 @@ def test_a_patch_grid_has_a_line_between_every_two_tokens():
     view, overview = drawn(QWEN, (320, 320))
     assert [x for x in range(8, 952) if view.getpixel((x, 48))[0] > 160] == list(range(96, 960, 96))
     assert overview is None
+
+
+@pytest.mark.parametrize("span", [(0, 10), (40, 50)])
+def test_the_pruning_warning_counts_from_the_start_of_a_span(span):
+    clip = cut_region(clip_of((320, 240), 10, 600), Region(span=span))
+    (visual,) = plan(find_release(QWEN).geometry, [clip], None, pruning=0.99)
+    (warning,) = [note for note in list_detail_warnings(visual) if note.kind == "pruning"]
+    assert warning.text == "Pruning leaves only the first 0.5 s: lower the rate."

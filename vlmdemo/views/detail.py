@@ -83,7 +83,7 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     tokens_after_pruning = visual.tokens
     only_first_group_is_kept = layout.group_count > 1 and tokens_after_pruning == layout.group_tokens
     if only_first_group_is_kept:
-        kept_s = layout.times[layout.frames_per_group - 1]
+        kept_s = layout.times[layout.frames_per_group - 1] - layout.times[0]  # A span starts later than 0 s.
         warnings.append(Note("pruning", f"Pruning leaves only the first {kept_s:.1f} s: lower the rate."))
     return warnings
 
