@@ -6,12 +6,16 @@ server.
 
 These terms come from `vlmdemo.families`, and are used throughout:
 
-- A *family* is a group of models with one architecture, and a *release* is a model in our catalog. A model outside
-  the known families has `Family.writes_prompt` false: its own processor or its server builds its prompt.
+- A *family* is a group of models with one architecture, and a *release* is a model in our catalog. Any model outside
+  the known families belongs to `OTHER`. We do not know how it cuts up a picture (`Geometry.has_layout`), we do not
+  build its prompt (`Family.writes_prompt`), and our own decoder cannot run it (`Checkpoint.runner`).
 - An input's *layout* says how a model cuts it into visual tokens. The model's *geometry* holds the rules for that,
   and to *plan* inputs is to compute their layouts. The *budget* is the most visual tokens that one input may take.
 - `Layout.visual_tokens` counts an input's tokens before a video is pruned, and `Visual.tokens` counts them after.
-- A *task* is a preset question, such as Detect or Count.
+- A *group* is the frames of a video that share their visual tokens. A picture counts as one group.
+- A prompt's *bidirectional prefix* is its leading tokens, if some of them attend to later ones, as Molmo2's visual
+  tokens do. They must be computed together.
+- A turn's *task* is a preset question, such as Detect or Count. The class `Task` in `local/` is a scheduled job.
 
 A request's *fields* are the names or the schema of a JSON object that the answer must be.
 """

@@ -1,8 +1,8 @@
 """The events that the engine yields while it answers, and the `Answer` that they add up to.
 
-A stream has any number of `Progress` events, then `Started`, a `Token` for each token, and `Finished`. After a closer
-look, a `Closer` comes just before `Started`. All of these can be pickled. A saved conversation stores the fields of
-`Started` and `Closer` under their names, so renaming one changes that format.
+A stream has `Started`, a `Token` for each token, and `Finished`, with `Progress` events before and between them. After
+a closer look, a `Closer` comes just before `Started`. All of these can be pickled. A saved conversation stores the
+fields of `Started` and `Closer` under their names, so renaming one changes that format.
 """
 
 from collections.abc import Sequence

@@ -19,7 +19,7 @@ ReportProgress = Callable[[Progress], None]
 
 POLL_S = 0.25  # How often a waiting generator yields, which gives its caller a chance to close it.
 DEVICE_THREAD = "vlmdemo-device"  # The name of the thread that computes on the device.
-JOB_THREAD = "vlmdemo-job"  # The name of any thread that loads a model or prepares inputs for a job on the device.
+JOB_THREAD = "vlmdemo-job"  # The name of the threads that `run_with_progress` starts for the device's thread.
 _MAX_UNREAD_ITEMS = 1000
 
 

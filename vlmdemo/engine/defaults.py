@@ -31,8 +31,10 @@ _LOOP_BREAKING_SAMPLING = Sampling(temperature=0.7, top_p=0.8, top_k=20, presenc
 def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn], settings: Settings) -> Options:
     """Return the options with the sampling and the answer length filled in.
 
-    The seed may stay None, and `choose_seed` then draws one. With no turns, the length depends on neither the task nor
-    the fields. A batch hashes that length into the keys of its stored answers, so changing it would orphan them.
+    The seed may stay None, and `choose_seed` then draws one.
+
+    A batch calls this with no turns, and gets a length that depends on neither the task nor the fields. That length is
+    hashed into the keys of its stored answers, so if it changed, they would no longer be found.
     """
     is_thinking = is_thinking_model(checkpoint)
     sampling = options.sampling
@@ -44,8 +46,8 @@ def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
 
     default_tokens = _choose_answer_tokens(checkpoint, is_thinking, options.system, turns)
     if options.fields and turns:
-        # Add room for the JSON object. A list of field names has a known longest object, and asking for more would
-        # reserve memory in vain. A schema has none, so it gets the highest limit.
+        # Add room for the JSON object, at a token for each byte. A list of field names has a known longest object, and
+        # asking for more would reserve memory in vain. A schema has none, so it gets the highest limit.
         default_tokens += count_max_object_bytes(options.fields) or settings.max_answer_tokens
     max_new_tokens = options.max_new_tokens or min(default_tokens, settings.max_answer_tokens)
     return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=max_new_tokens)

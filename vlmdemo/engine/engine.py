@@ -129,7 +129,8 @@ class Engine:
     def prefetch(self, request: Request) -> Generator[Progress, None, bool]:
         """Do all the work that does not depend on the last turn's text, and return whether it was completed.
 
-        The user may never send this request, so nothing is downloaded for it and no other model is unloaded.
+        The user may never send this request, so nothing is downloaded for it and no other model is unloaded. On
+        ZeroGPU this does nothing, since `work_ahead` is always off there.
         """
         yield from look_up_model(request.model)
         checkpoint = resolve(request.model)
@@ -141,6 +142,7 @@ class Engine:
             is_complete = yield from self._loop.stream(job)
         except CheckpointChanged:
             return False
+        # The job also ends normally if it skipped the work, because its model did not fit beside the others.
         return is_complete and self.pool.find(checkpoint, request.four_bit) is not None
 
     def cancel_prefetch(self, visitor: str) -> None:
@@ -199,7 +201,7 @@ class Engine:
         check_request(request, self._settings)
         check_task(checkpoint, request.turns)
         visuals = self._plan_visuals(checkpoint, request)
-        _check_prompt_fits(checkpoint, request, visuals)
+        _check_prompt_length(checkpoint, request, visuals)
         return visuals
 
     def _plan_visuals(self, checkpoint: Checkpoint, request: Request) -> list[Visual]:
@@ -230,7 +232,7 @@ def _check_can_look_closer(checkpoint: Checkpoint) -> None:
         )
 
 
-def _check_prompt_fits(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> None:
+def _check_prompt_length(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> None:
     """Refuse a prompt that is too long before its model is loaded, if the tokenizer is here to count it."""
     if not (checkpoint.family.writes_prompt and checkpoint.has_tokenizer):
         return

@@ -2,6 +2,8 @@
 
 The checks refuse a request that a model cannot take before any work is done. The prompt and the notes are built here
 so that the local, ZeroGPU and remote backends all do it alike.
+
+A refusal is a `ModelUnable` only if the model itself is the limit, because a batch scores that as a wrong answer.
 """
 
 from collections.abc import Sequence
@@ -26,14 +28,14 @@ if TYPE_CHECKING:  # That module imports torch, and the command line runs these 
 
 # Allowances in the upper bound on a prompt's length.
 _MAX_EXTRA_TOKENS_PER_MESSAGE = 100  # For what the chat template and a task's phrasing add to a message.
-_MARKER_SAFETY_FACTOR = 3  # The markers and time labels around an input's visual tokens are only estimated.
+_FRAMING_SAFETY_FACTOR = 3  # Framing tokens, the markers and time labels around visual tokens, are only estimated.
 
 
 @dataclass(frozen=True)
 class Job:
-    """A request that has passed the checks, with its model resolved and its inputs laid out. It can be pickled.
+    """A request with its model resolved and its inputs laid out. It can be pickled.
 
-    There are four kinds:
+    There are four kinds, of which only the last two must have passed `check_request` and `check_task`:
 
     - "load" only loads the model.
     - "prefetch" does the work that does not depend on the last message's text, while the user still types it.
@@ -170,8 +172,8 @@ def estimate_max_prompt_tokens(
     text_bytes = sum(len(text.encode(errors="replace")) for text in texts)  # No token is shorter than a byte.
     extra_tokens = _MAX_EXTRA_TOKENS_PER_MESSAGE * len(texts)
     visual_tokens = sum(visual.tokens for visual in visuals)
-    marker_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
-    return text_bytes + extra_tokens + visual_tokens + _MARKER_SAFETY_FACTOR * marker_tokens
+    framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
+    return text_bytes + extra_tokens + visual_tokens + _FRAMING_SAFETY_FACTOR * framing_tokens
 
 
 def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:

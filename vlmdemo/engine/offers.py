@@ -76,6 +76,7 @@ def describe_models(models: Sequence[str], pool: Pool, settings: Settings) -> li
 
 def list_offered_models(settings: Settings) -> list[str]:
     """Return the names that someone on this machine can choose from: those in the settings, and then the catalog."""
+    # If the setting `models` is given, `listed` holds only those, and may lack some of the settings file's entries.
     entry_names = [entry.name for entry in settings.entries]
     catalog_ids = [release.id for release in RELEASES]
     return list(dict.fromkeys([*settings.listed, *entry_names, *catalog_ids]))
@@ -89,7 +90,11 @@ def choose_default_model(pool: Pool, settings: Settings) -> str:
 
 
 def _is_on_this_machine(checkpoint: Checkpoint, pool: Pool) -> bool:
-    """Return whether the weights are on disk or in memory. On ZeroGPU the files may be deleted once they are loaded."""
+    """Return whether the weights are on disk or in memory.
+
+    On ZeroGPU, the `spaces` package may delete a loaded model's files. The model's entry fixes its precision there, so
+    `four_bit` makes no difference.
+    """
     if checkpoint.server:
         return False
     return checkpoint.is_downloaded or pool.find(checkpoint, four_bit=False) is not None

@@ -1,8 +1,8 @@
 """Ends an answer that has fallen into a loop, which means that its end is one piece of text, over and over.
 
 The rows of a table and the boxes in a list differ in their values, so they are no loop however alike they look. Some
-text can rightly repeat exactly: filler such as dots or empty rows, and equal JSON items such as a receipt's lines.
-That must go on for much longer before it counts as a loop.
+text can rightly repeat exactly: *filler*, which is a table's rows or text without letters, and equal JSON items such as
+a receipt's lines. That must go on for much longer before it counts as a loop.
 
 Lengths are in UTF-8 bytes, which follow the number of tokens more evenly across scripts than characters do.
 """
@@ -18,7 +18,7 @@ _MIN_REPEATS = 5
 _MAX_PIECE_BYTES = 2000
 _MIN_LOOP_BYTES = 800
 _MIN_FILLER_LOOP_BYTES = 6000
-# Equal JSON items count as a loop from this many items or this many bytes, whichever comes first.
+# Equal JSON items count as a loop from this many items or this many bytes, but never sooner than filler does.
 _MAX_EQUAL_ITEMS = 200
 _MAX_EQUAL_ITEMS_BYTES = 16_000
 
@@ -27,7 +27,7 @@ _TOKENS_BETWEEN_CHECKS = 8
 
 _ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")
 _UNFINISHED_ITEM_NUMBER = re.compile(r"(?<=\n)[ \t]*\d+[.)]?\Z")
-# Text without a letter is filler. U+FFFD, which stands for undecodable bytes, counts as a letter here.
+# U+FFFD counts as a letter here, so that a run of undecodable bytes is not taken for filler.
 _LETTER = re.compile(r"[^\W\d_]|\ufffd")
 _TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # In Markdown, TSV, HTML or LaTeX.
 _JSON_ITEM_SEPARATOR = re.compile(r'["}\]]\s*,\s*["{\[]')

@@ -39,7 +39,8 @@ _entries_without_layout: set[ModelEntry] = set()
 def resolve(model_id: str) -> Checkpoint:
     """Return the checkpoint that a name stands for now, or raise a UserError.
 
-    The hub is asked only about an id that is neither in the catalog nor in the cache, and then for a few kB.
+    The hub is asked only about an id that is neither in the catalog nor in the cache, and then for a few kB. A
+    model's server may be asked which API it speaks: see `probe_server`.
     """
     name = parse_model_id(model_id)
     entry = find_entry(name)
@@ -53,7 +54,7 @@ def resolve(model_id: str) -> Checkpoint:
 
 
 def resolve_if_known(model_id: str) -> Checkpoint | None:
-    """Resolve a model that is listed, in the catalog or on disk. Return None for any other, or if that fails."""
+    """Resolve a model that has an entry, or is in the catalog or on disk. Return None otherwise, or if that fails."""
     with suppress(UserError):
         is_known = find_entry(model_id) or find_release(model_id) or _is_folder(model_id)
         if is_known or hub.find_snapshot_with_settings(hub.Repo(model_id)):

@@ -131,7 +131,7 @@ def _read_batch(inputs: Iterator[TowerInput], batch_size: int) -> list[HashedInp
 
 def _hash_input(tensors: TowerInput) -> bytes:
     pixels = tensors["pixels"].contiguous()
-    grid = tensors["grid"].tolist() if "grid" in tensors else ()
+    grid = tensors["grid"].tolist() if "grid" in tensors else ()  # Flattened patches have their arrangement in this.
     digest = sha256(repr((pixels.shape, grid)).encode())
     digest.update(pixels.numpy().data)
     return digest.digest()

@@ -142,4 +142,5 @@ def _stream_logits(model: Any, inputs: Any, max_new_tokens: int) -> Generator[Te
     finally:
         token_queue.put(None)
         generation.result()  # This waits for the thread, and raises its error.
+    # `generate` returned before the caller stopped, so it has a rule for stopping that our stop tokens do not cover.
     raise ModelUnable("The model ended its answer in a way that its settings do not state. Retry.")

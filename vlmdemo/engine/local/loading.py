@@ -121,7 +121,7 @@ def _choose_load_options(checkpoint: Checkpoint, folder: Path, device: Device, f
         # It is stored in FP8. That is converted, since transformers' FP8 layers would fetch their kernels from the hub.
         options["quantization_config"] = FineGrainedFP8Config(dequantize=True)
     elif device.zero_gpu:
-        return {}  # There, only a quantizer may load straight onto the device.
+        return {}  # ZeroGPU supports `device_map` only with bitsandbytes. Any other model is moved after its load.
     return options
 
 

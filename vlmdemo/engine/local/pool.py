@@ -1,6 +1,7 @@
 """The pool of loaded models. They stay loaded while they fit, and the least recently used is unloaded first.
 
-Only the device loop changes the pool, and a model that a job is using is never unloaded.
+Only one thread changes the pool: the device loop's, or on ZeroGPU the one that loads the models or runs the jobs. A
+model that a job is using is never unloaded.
 
 The pool knows three amounts of memory. *Free* is what the device has unused now. *Available* is what would be free if
 the pool held nothing. *Capacity* is the part of that which weights may take, under the user's memory limit.

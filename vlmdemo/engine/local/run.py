@@ -215,12 +215,8 @@ def _make_started_event(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt
     """Return the event that opens an answer, and records how it was made."""
     checkpoint = job.checkpoint
     options = job.request.options
-    libraries = ["torch", "torchvision", "transformers", "pillow", "av"]
-    if model.precision.endswith("f4"):  # NF4 or FP4
-        libraries.append("bitsandbytes")
-    if checkpoint.adapter:
-        libraries.append("peft")
-    # On ZeroGPU a job's visuals also hold their preprocessed pixels, which these copies leave out.
+    libraries = _list_libraries(model.precision, has_adapter=checkpoint.adapter is not None)
+    # On ZeroGPU a job has `PreprocessedVisual`s. These plain copies leave out their pixels.
     visuals = tuple(
         Visual(visual.media, visual.layout, visual.released_tokens, visual.pruning) for visual in job.visuals
     )
@@ -244,3 +240,13 @@ def _make_started_event(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt
         family=checkpoint.family.model_types[0],
         settings_file=checkpoint.settings_file,
     )
+
+
+def _list_libraries(precision: str, has_adapter: bool) -> list[str]:
+    """Return the libraries whose versions are recorded with an answer."""
+    libraries = ["torch", "torchvision", "transformers", "pillow", "av"]
+    if precision in ("4bit-nf4", "4bit-fp4"):
+        libraries.append("bitsandbytes")
+    if has_adapter:
+        libraries.append("peft")
+    return libraries

@@ -1,7 +1,7 @@
 """How a job talks to its driver, which is the scheduler, or `run_alone` on ZeroGPU.
 
-A job is a generator. It never blocks, and it computes only for a short while between two yields. That stretch of work
-is a *step*. A job may yield:
+`run_job` turns a `Job` into a generator. That never blocks, and it computes only for a short while between two yields.
+Such a stretch of work is a *step*. A job may yield:
 
 - an event for its caller, such as `Progress`, `Started` or `Token`;
 - its `LoadedModel`, to say that it has its model, or later just to let other jobs take a step;

@@ -8,7 +8,7 @@ A task is one of two kinds:
   and prefills the part of the prompt that is already known. The manual calls this "work ahead".
 
 A task may use only the caches of its *visitor*, and the device is shared fairly among *clients*. The two are the
-same, unless several clients share one visitor's caches.
+same, except in the Python API, whose chats and calls share their caches but are each a client.
 
 A *batch cell* is a request from a batch run, which asks about many files in turn: it is one cell of that run's table
 of answers. It has nothing to do with a *decode batch*, which is the sequences that take a decode step together.

@@ -233,9 +233,9 @@ def _estimate_prompt(checkpoint: Checkpoint, request: Request, visuals: Sequence
         return _PromptEstimate(tokens, range(tokens - tolerance, max_prompt_tokens + 1), prompt.reasoning_open)
 
     visual_tokens = sum(visual.tokens for visual in visuals)
-    marker_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
+    framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
     text_chars = len(system) + sum(len(turn.text) + _TEMPLATE_CHARS_PER_TURN for turn in request.turns)
-    tokens = visual_tokens + marker_tokens + text_chars // _CHARS_PER_TOKEN
+    tokens = visual_tokens + framing_tokens + text_chars // _CHARS_PER_TOKEN
     max_prompt_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, visuals, system)
     return _PromptEstimate(tokens, range(visual_tokens, max_prompt_tokens), reasoning_open=False)
 

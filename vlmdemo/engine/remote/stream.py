@@ -65,7 +65,7 @@ class Arrival(NamedTuple):
 
 
 class BadRequest(UserError):
-    """The server answered HTTP 400, before any of the answer."""
+    """The server answered HTTP 400, for another reason than the schema or its content filter."""
 
 
 class _Failure(NamedTuple):

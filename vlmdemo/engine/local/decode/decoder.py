@@ -49,7 +49,8 @@ class Decoder:
         if reason:
             log.info("Decoding with the plain step, since %s.", reason)
         self._can_use_lean = not reason
-        self.method = "plain" if reason else "lean"  # How the latest step was taken: "graph", "lean" or "plain".
+        # How the latest step was taken, for `vlmdemo bench` to report: "graph", "lean" or "plain".
+        self.method = "plain" if reason else "lean"
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """Take one step for these sequences, and return their logits, [rows, vocabulary]."""
@@ -100,7 +101,7 @@ class Decoder:
 
     @torch.inference_mode()
     def measure_errors(self) -> dict[str, float]:
-        """Return how far "lean" and "graph" are from the plain step. One that cannot be used is left out."""
+        """Return how far "lean" and "graph" are from the plain step, if they can be used. For `vlmdemo doctor`."""
         self.build_lean_step()
         if not self._lean:
             return {}

@@ -94,7 +94,7 @@ def _quantize_to_int4(weight: Tensor) -> tuple[Tensor, Tensor]:
     scale = scale.bfloat16()
     offset = offset.bfloat16()
     integers = _round_to_levels(groups, scale, offset).add_(8).int().view_as(weight)
-    packed = torch._convert_weight_to_int4pack_for_cpu(integers, 1)
+    packed = torch._convert_weight_to_int4pack_for_cpu(integers, innerKTiles=1)
     return packed, torch.cat([scale, offset], dim=-1).transpose(0, 1)
 
 
