@@ -11,6 +11,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.run import _list_libraries
 
 EVERY_LAYER = r"^(?!.*(embed_tokens|pos_embed|position|wte|patch_embed|lm_head))"
 
@@ -101,3 +102,11 @@ def test_smolvlm_saved_in_nf4_from_bfloat16_answers(tmp_path):
     answer = ask(Engine(Settings(device="cpu")), folder, user("What animal is this?", CAT), budget=64)
     assert answer.started.precision == "4bit-nf4", answer.text
     assert "cat" in answer.text.lower(), answer.text
+
+
+@pytest.mark.parametrize(
+    ("precision", "is_recorded"),
+    [("4bit-nf4", True), ("4bit-fp4", True), ("8bit-bitsandbytes", True), ("4bit-int4", False), ("float32", False)],
+)
+def test_the_version_of_bitsandbytes_is_recorded_whenever_it_runs_the_model(precision, is_recorded):
+    assert ("bitsandbytes" in _list_libraries(precision, has_adapter=False)) == is_recorded

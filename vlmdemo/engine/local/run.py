@@ -245,7 +245,7 @@ def _make_started_event(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt
 def _list_libraries(precision: str, has_adapter: bool) -> list[str]:
     """Return the libraries whose versions are recorded with an answer."""
     libraries = ["torch", "torchvision", "transformers", "pillow", "av"]
-    if precision in ("4bit-nf4", "4bit-fp4"):
+    if precision in ("4bit-nf4", "4bit-fp4", "8bit-bitsandbytes"):
         libraries.append("bitsandbytes")
     if has_adapter:
         libraries.append("peft")
