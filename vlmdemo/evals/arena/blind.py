@@ -33,6 +33,7 @@ def can_vote(conversation: Conversation) -> bool:
 def _make_comparison_key(column: Column, shared_options: Options, device_kind: str) -> tuple[object, ...]:
     """Return a value that is equal for two columns that differ only in their seed, or in spelling out a default."""
     checkpoint = resolve(column.model)
+    # The turns and the settings affect only the answer length, and cannot make it differ between columns of one model.
     options = fill_defaults(column.merge_options(shared_options), checkpoint, turns=(), settings=Settings())
     budget = checkpoint.resolve_budget(options.budget, device_kind)
     other_options = replace(options, budget="auto", seed=None)  # Fixed values take these two out of the comparison.

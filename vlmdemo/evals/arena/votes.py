@@ -100,6 +100,7 @@ def _describe_column(column: Column, last_exchange: Exchange) -> dict[str, Any]:
     """Return the model and settings that a vote records of a column. Its prompts are recorded only as a digest."""
     provenance = get_provenance(last_exchange)
     description = {name: value for name, value in provenance.items() if name not in _TEXT_OPTIONS}
+    # The provenance leaves out this option, so record whether a closer look took place.
     description["closer"] = last_exchange.answer.closer is not None
     description["prompts"] = column.texts_digest
     return description

@@ -2,8 +2,10 @@
 
 A *column* is a model with its settings, and its *spec* is that written as text, such as `owner/name,4bit,budget=512`.
 A *cell* is one question, on one picture, page or clip, in one column. Each finished cell is one *line* of results.
-Among a column's settings, the *budget* is the most visual tokens for one input. *Closer* has the model take a *closer
-look*: after its first answer it is asked again on a few regions of the picture, and the best of these answers is kept.
+
+Among a column's settings, the *budget* is the most visual tokens for one input. *Pruning* is the share of a clip's
+tokens to drop, and *trim* leaves out a picture's blank margins. *Closer* has the model take a *closer look*: after its
+first answer it is asked again on a few regions of the picture, and the best of these answers is kept.
 
 In the order in which a batch uses them:
 

@@ -1,7 +1,7 @@
 """Lets a person grade a finished batch by hand, and exports the batch's files with those grades.
 
 Storing a grade only adds a line to `grades.jsonl`, so it takes no longer in a large batch. The folder's other files
-take the grade in when they are downloaded, and on the next run.
+stay as they are until the next run, but the copies that `export_file` makes for download have the grade.
 """
 
 from collections.abc import Mapping

@@ -21,9 +21,9 @@ class Question:
     expected: tuple[str, ...] = ()  # Any of these is right. Objects and boxes are written as JSON.
     page: int | None = None  # None asks about every page.
     problem: str = ""  # Why the file cannot be found.
-    region: Region | None = None
+    region: Region | None = None  # The part to ask about: a box in pixels, a clip's *span* in seconds, or both.
     options: tuple[str, ...] = ()  # The options of a multiple-choice question, which the prompt lists too.
-    task: str | None = None
+    task: str | None = None  # A built-in request, such as "detect", which each model family phrases in its own words.
     picture: bytes = b""  # A picture that is embedded in the table, until it has been written to `path`.
 
 

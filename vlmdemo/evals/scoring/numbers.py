@@ -131,7 +131,7 @@ def _measure_relevance(passage: str, keywords: set[str]) -> _Relevance:
 
 
 def _pick_from_declared_answer(passage: str, keywords: set[str]) -> FinalNumber:
-    """Return the first number of a passage that the reply calls its answer."""
+    """Return the number in a passage that the reply calls its answer: the first asserted after any equals sign."""
     if passage[0].isdigit():  # What follows the first clause only explains: "5, since 2 + 4 = 6".
         passage = _CLAUSE_END.split(passage)[0]
     passage = _isolate_result(passage, keywords)

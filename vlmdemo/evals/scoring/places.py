@@ -1,6 +1,7 @@
 """Matches boxes and points against each other: a model's against the ground truth, or against another model's.
 
-*Places* are ground-truth boxes and points as a table gives them, in lists of numbers.
+*Places* are ground-truth boxes and points as a table gives them, in lists of numbers. A *mark* is the general
+form, in which a model's are given too: a point, a box, a polygon, or a *track* (a point that moves through a clip).
 """
 
 import json

@@ -11,7 +11,8 @@ from vlmdemo.evals.scoring.final_answer import strip_markup
 from vlmdemo.evals.scoring.numbers import find_final_number
 from vlmdemo.evals.scoring.text import contains_phrase, normalize
 
-# An answer of several parts, as ChartQA writes it. The group is what the brackets hold: [red, 4]
+# An answer of several parts, as ChartQA writes it: [red, 4]
+# The group is what the brackets hold, which must have a comma with at least one character on each side.
 _LIST_OF_PARTS = re.compile(r"\[(.[^,\n]*+,.+)\]")
 
 

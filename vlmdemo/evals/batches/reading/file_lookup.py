@@ -1,4 +1,4 @@
-"""Finds the file that a row of a table names, on disk or among a visitor's uploads."""
+"""Finds the file that a row of a table names, on disk or among the files uploaded in the web app."""
 
 import os
 import unicodedata
@@ -47,7 +47,7 @@ def make_folder_finder(folder: Path) -> FileFinder:
 
 
 def make_upload_finder(uploads: Sequence[Path]) -> FileFinder:
-    """Return a finder for a visitor's table, which may name only the files that were uploaded with it.
+    """Return a finder for an uploaded table, which may name only the files that were uploaded with it.
 
     Uploads have no folders, so only the last part of a path counts. If two different paths lead to one upload, such
     as `a/1.png` and `b/1.png`, the second is refused.

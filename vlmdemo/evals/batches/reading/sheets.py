@@ -49,7 +49,10 @@ class RowError(UserError):
 
 
 class Number(str):
-    """Text that the file stores as a number. It keeps the file's spelling, so 1.50 stays 1.50."""
+    """A number from JSON or Parquet, as text. It keeps the spelling of JSON, so 1.50 stays 1.50.
+
+    A whole cell of a CSV or XLSX file is never one, even if it holds a number.
+    """
 
 
 class Row(NamedTuple):

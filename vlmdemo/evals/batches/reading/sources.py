@@ -1,4 +1,4 @@
-"""Reads a batch's questions from a folder, a single file, a table, or the files uploaded to the page.
+"""Reads a batch's questions from a folder, a single file, a table, or the files uploaded in the web app.
 
 It also writes the notes that the user sees before any work: which files are unused, and what will be scored.
 """
@@ -179,6 +179,7 @@ def _show_first_names(names: Sequence[str]) -> str:
 def _sample_and_describe(question_set: QuestionSet, spec: BatchSpec) -> QuestionSet:
     """Apply the spec's limit, and add the notes that apply to every kind of source."""
     questions, notes = question_set
+    # A multiple-choice question has its hint and options around the prompt, so the two need not be equal.
     unasked = [prompt for prompt in spec.prompts if not any(prompt in question.prompt for question in questions)]
     if unasked:
         notes.append(f"Every row has a prompt of its own, so {plural(len(unasked), 'prompt')} will not be asked.")

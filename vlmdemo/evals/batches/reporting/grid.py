@@ -309,4 +309,5 @@ def _select_frames(visual: Visual, marked_times_s: list[float]) -> Visual:
     last_frame = layout.timeline.count - 1
     marked_frames = sorted({min(round(time * layout.timeline.fps), last_frame) for time in marked_times_s})
     frames = {*pick_evenly(layout.frames, _MAX_SAMPLED_FRAMES), *pick_evenly(marked_frames, _MAX_MARKED_FRAMES)}
+    # A model may encode neighbouring frames as one group. The selected frames no longer make up those groups.
     return replace(visual, layout=replace(layout, frames=tuple(sorted(frames)), frames_per_group=1))

@@ -25,7 +25,10 @@ class _HeadToHead(NamedTuple):
 
 
 def build_verdict(standings: Sequence[Standing]) -> str:
-    """Return the verdict, or why there is none yet. It is empty unless there are two columns to compare."""
+    """Return the verdict, or why there is none yet.
+
+    If fewer than two columns have answers, it is empty, unless there are failed cells to report.
+    """
     errors = [error for standing in standings for error in standing.unscored_errors]
     if errors:
         return (

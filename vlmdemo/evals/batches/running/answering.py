@@ -41,7 +41,9 @@ class _Prefill(NamedTuple):
     trim: bool
     prompt: str
     column_texts_digest: str
-    closer_column: Column | None  # Set after a closer look, so that its time is never charged to another column.
+    # After a closer look, the first token's time includes all the looks. Naming the column here keeps that time from
+    # being taken for the uncached time of another column's prefill.
+    closer_column: Column | None
 
 
 class _PrefillTimes:
@@ -86,7 +88,7 @@ class CellRunner:
         self._store_outcome = store_outcome
         self._storing = threading.Lock()
         self._progress = ProgressTracker(len(cells), [cell.column for cell in self._pending])
-        self._cache_namespace = secrets.token_hex(8)  # The batch shares the engine's caches with no other visitor.
+        self._cache_namespace = secrets.token_hex(8)  # The batch shares the engine's caches with no other user.
 
     def run(self, columns: Sequence[Column]) -> _Events:
         """Yield progress, and each cell's line once it is stored."""

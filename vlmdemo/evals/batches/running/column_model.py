@@ -23,7 +23,7 @@ from vlmdemo.engine.local.sizes import choose_precision
 from vlmdemo.evals.batches.running.cells import Cell
 from vlmdemo.evals.batches.storage.results import Line
 
-# Never add to these: every stored key would change. Any other option enters the key only where it has an effect.
+# Never add to these: every stored key would change. Any other option enters the key only if it is not neutral.
 _OPTIONS_ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens", "pruning")
 _KEY_LENGTH = 24
 

@@ -43,7 +43,7 @@ class ProgressTracker:
         self._time_spent[column] = _TimeSpent(spent.seconds + now - start_time, spent.answer_count + 1)
 
     def describe(self, activity: str) -> Progress:
-        """Return a progress event such as "9 of 14 done, about 5 s left: cat.png in Isaac"."""
+        """Return a progress event such as "9 of 14 done, about 5 s left: cat.png in Qwen3-VL-2B"."""
         done_count = self._cell_count - sum(self._pending_counts.values())
         message = f"{done_count:,} of {self._cell_count:,} done"
         seconds_left = self._estimate_seconds_left()

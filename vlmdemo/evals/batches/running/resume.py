@@ -96,6 +96,7 @@ class StoredAnswers:
             return {"revision": model.checkpoint.revision}
         answers = self._list_model_answers(model)
         latest_answer = answers[-1] if answers else {}
+        # A column has no server once its name has left the settings, but its answers may still have come from one.
         names = ["served_model"] if model.column.server else ["revision", "served_model"]
         return {name: latest_answer[name] for name in names if latest_answer.get(name)}
 
@@ -108,7 +109,8 @@ class StoredAnswers:
     ) -> dict[Cell, Line]:
         """Return the stored answer for each cell that has one, preferring the newest. No answer goes to two cells.
 
-        Without `accept_loops`, an answer that was stopped for repeating itself does not count.
+        Without `accept_loops`, an answer that was stopped for repeating itself is not claimed. Its cell is then asked
+        again, which is what a user wants who has turned that stop off.
         """
         newest_first = [line for line in reversed(self.answers) if accept_loops or not is_loop(line)]
         index = _AnswerIndex(newest_first)

@@ -126,7 +126,8 @@ class ResultsFolder:
                         continue
                     raise make_overwrite_error(path) from None
                 _check_line(line, path)
-                yield upgrade_extraction_record(line) if line.get("fields") else line
+                is_extraction = bool(line.get("fields"))  # This is the option that names the fields to extract.
+                yield upgrade_extraction_record(line) if is_extraction else line
 
     def read_lines(self, name: str = RESULTS_JSONL) -> list[Line]:
         return list(self.iter_lines(name))
@@ -140,6 +141,7 @@ class ResultsFolder:
             last_byte = file.read(1)
             if last_byte not in (b"", b"\n"):
                 # A crash cut the last line short. Without a break, it would make the next one unreadable too.
+                # Only the grades can be in this state, since a run rewrites the results before it adds to them.
                 unwritten = b"\n" + unwritten
             try:
                 while unwritten:
