@@ -7,13 +7,22 @@ These terms are used throughout:
 
 - A *page* is one loading of the app in a browser, and a *tab* is Chat, Tiles, Compare or Batch.
 - An *item* is an entry of the history: a chat, a comparison or a batch. It is *lost* if a page still shows it but the
-  server no longer has it.
+  server no longer has it. It is *listed* in the history dialog, and stored, once it has content.
 - A tab's *address* is the JSON that it sends with every event, to say which item it shows. It is not a URL.
 - A *column* is a model with its settings. A chat has one, and a comparison has several.
+- An *exchange* is a question with one column's answer, and a *thread* is all of a column's exchanges. A *cell* is the
+  place of one such answer in a transcript or a batch.
+- A *task* is a standard kind of question, such as Describe or Point. *Fields* ask for named values instead of prose.
 - An *input* is a picture, a document's page or a video clip. A *mark* is a point, box or other shape on one.
+  The `inputs` of a listener or a tab are Gradio's: the components whose values an event sends.
+- A *family* is a line of models that *tile* an input in the same way: they cut it into *crops*, and those into visual
+  tokens. A *visual* is an input with that layout. *Pruning* drops some of a video's tokens.
+- The *tile view* shows the tiling beside the chat. The Tiles tab is separate, and compares the families.
 - A *budget* limits an input's visual tokens. It is a number, "released" for the model's own default, or "auto" to let
   the app choose for the device.
 - A model's *maker* is its publisher, who recommends sampling settings for it.
+- A *private* server can be reached only from this machine, has no login, and was not started with `--public`.
 
-A `render_...` function returns HTML, or named pieces of it. A `draw_...` method returns updates for Gradio components.
+A `render_...` function returns HTML, or named pieces of HTML and text. A `draw_...` method returns updates for Gradio
+components.
 """

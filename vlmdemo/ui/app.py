@@ -57,8 +57,8 @@ _LOG_OUT = (
     '<span data-login title="Who is logged in"></span><a href="logout?all_session=false" data-log-out>Log out</a>'
 )
 
-_SPARE_THREADS = 40
-_EVENTS_PER_VISITOR = 4  # an answer, a prefetch, the tile view and one more
+_THREADS_FOR_OTHER_EVENTS = 40  # those that do not wait for the device
+_EVENTS_PER_WAITING_VISITOR = 4  # an answer, a prefetch, the tile view and one more
 _QUEUED_EVENTS_PER_THREAD = 4
 _MAX_GRADIO_SESSIONS = 2000
 _MAX_CLEAN_UP_INTERVAL_S = 60
@@ -215,7 +215,8 @@ def _count_event_threads(settings: Settings) -> int:
 
     Each event that waits for the device holds a thread, and the tile view must still find a free one.
     """
-    return _SPARE_THREADS + _EVENTS_PER_VISITOR * settings.max_queue + settings.max_running
+    threads_for_waiting_visitors = _EVENTS_PER_WAITING_VISITOR * settings.max_queue
+    return _THREADS_FOR_OTHER_EVENTS + threads_for_waiting_visitors + settings.max_running
 
 
 def _create_theme() -> gr.Theme:

@@ -48,6 +48,7 @@ class ModelPicker:
         configured_models = [resolve(model).id for model in settings.listed]
         for model in configured_models:
             resolve(model).check_runnable()
+        # With no models listed, the default is the catalog's choice for this machine's device.
         settings_without_models = replace(settings, models=(), entries=())
         machine_default = choose_default_model(pool, settings_without_models)
 

@@ -38,7 +38,7 @@ def start_in_background(event: TabEvent, services: Services) -> None:
         if event.is_out_of_date:
             raise OutOfDate(item.kind)
         # Save first, since the folder for the results depends on whether the item could be stored.
-        services.history.save(item, mark_used=bool(item.files))
+        services.history.save(item, mark_used=bool(item.files))  # A batch with files is listed from now on.
         batch = _build_batch(item, event.controls, services)
         run = item.state.run or BatchRun()
         run.error = ""
@@ -119,7 +119,7 @@ def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, unlo
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
-                item.last_seen = time.monotonic()
+                item.last_seen = time.monotonic()  # Or the history would take it for idle when a long run ends.
                 if item.stop_requested:
                     break
                 if isinstance(event, Progress):

@@ -42,8 +42,8 @@ def render_outcome(item: Item, history: History, report_revision: str) -> Outcom
     if not total:
         return Outcome(run_error)
 
-    # A run has not ended if the server was killed during it. In results that vlmdemo's first version wrote, the report
-    # of the run before may then still be there, and must not be shown.
+    # A run has not ended if the server was killed during it. A run now removes the previous report as it starts,
+    # but vlmdemo's first release did not. Such a leftover report must not be shown.
     has_report = run.ended and (folder / results.REPORT_HTML).exists()
     can_resume = scoreboard.cell_count < total or not has_report
     if can_resume:

@@ -152,7 +152,7 @@ class BatchTab(ItemTab):
         uploaded_paths = event.input_values.get(self._upload_button) or []
         with self.lock_item(item):
             add_files(item, [Path(path) for path in uploaded_paths])
-            item.ever_attached.update(item.paths)
+            item.ever_attached.update(item.paths)  # Deleting the batch then deletes even the files removed from it.
             item.record_change(event.page.id)
             item.updated = time.time()  # This lists the batch in the history.
         return self.catch_up(event)

@@ -139,6 +139,7 @@ class ChatTab(ConversationTab):
         _update_column(item, four_bit=bool(values["four_bit"]))
 
     def apply_page_settings(self, event: TabEvent) -> None:
+        # The address has the model that the selector showed as the event left. It is empty until that has been drawn.
         model = event.address.model or event.tab_state.model
         self.picker.check_allowed(model)
         _update_column(event.item, model=model, four_bit=bool(event.controls["four_bit"]))
@@ -296,8 +297,10 @@ def _is_answer_about_to_start(item: Item) -> bool:
     """Return whether a chat is being changed, and no request has been built yet for its next answer."""
     if not item.content_lock.locked():
         return False
-    thread = item.conversation.threads[0]
-    return not item.is_running or thread[-1].request is None
+    if not item.is_running:  # The question is still being added.
+        return True
+    last_exchange = item.conversation.threads[0][-1]
+    return last_exchange.request is None
 
 
 def _update_column(item: Item, **changes: Any) -> None:

@@ -32,7 +32,7 @@ from vlmdemo.views.summary import describe_layout
 
 _MAX_VIEWERS = 12  # Further cards have only text.
 _MAX_INPUTS_CHECKED_FOR_MARGINS = 3  # Finding a picture's blank margins means decoding it.
-_MAX_PRUNING = 0.99
+_MAX_PRUNING = 0.99  # The tile view does not validate the controls as a request does, so it clamps the rate.
 
 
 class _Input(NamedTuple):

@@ -34,7 +34,7 @@ def render_leaderboard(vote_store: VoteStore) -> str:
     def write_votes(file: IO[bytes]) -> None:
         file.write(vote_store.to_jsonl().encode())
 
-    download_url = make_download_url("votes.jsonl", "application/jsonl", write_votes, subject="")
+    download_url = make_download_url("votes.jsonl", "application/jsonl", write_votes, subject="")  # There is only one.
     return (
         f'<div class="card"><div class="scrolls"><table><thead><tr>{headings}</tr></thead><tbody>{rows}</tbody></table>'
         f'</div><p class="hint">Bradley-Terry ratings from {plural(len(votes), "vote")}. A lead of 100 means winning '

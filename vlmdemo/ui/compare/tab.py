@@ -156,7 +156,8 @@ class CompareTab(ConversationTab):
             item.state.round.blind = bool(value)
         elif name.startswith("diff"):
             side = 1 if name == "diff 1" else 0  # The word diff's From menu is "diff 0", and its To menu "diff 1".
-            item.state.round.diff[side] = int(value)
+            column = int(value)
+            item.state.round.diff[side] = column
         elif is_secret(item):
             raise UserError("The columns cannot change during a blind round. Vote, or start a new one.")
         else:

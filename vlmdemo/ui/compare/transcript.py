@@ -1,6 +1,7 @@
 """A comparison's transcript: under each question, a card for each column, and then how the answers differ.
 
-The keys of the dictionaries that are returned here are read by parts/transcript/transcript.js.
+The keys of the dictionaries that are returned here are read by parts/transcript/transcript.js. A turn's
+"together" is what goes under all of its cells. A cell's "head" is its heading, and its "guide" a line of explanation.
 """
 
 from collections.abc import Iterable

@@ -29,20 +29,23 @@ from vlmdemo.ui.tiles.tab import TilesTab
 from vlmdemo.ui.visitor import MACHINE_OWNER, Visitor
 from vlmdemo.ui.widgets import InputValues, Updates, add_listener, create_hidden_field, warn
 
-_MIN_BROWSER_SECRET_LENGTH = 32
+_MIN_BROWSER_SECRET_LENGTH = 32  # characters
+_NEW_BROWSER_SECRET_BYTES = 32
 _MAX_NAME_LENGTH = 200
 
 
 class _Place(TypedDict):
     """Where the browser wants to be, as `Place.wanted` in place.js reports it."""
 
-    token: str  # the browser's own secret, and after a dot each secret that may be the owner's
+    # The browser's own secret, then the owner's secret that it has stored and the one in the URL, joined by dots.
+    # `_clean_token` makes of this the token that `ui/visitor.py` describes.
+    token: str
     new_secret: str | None  # the `?token=` of the URL that was just opened
     open: str | None  # the id in the URL's `?open=`
     tab: str | None  # the tab in view
     ids: dict[str, str]  # the id of each tab's item, by its kind
     addresses: dict[str, Any]  # the address that each tab had last, even before a reload, by its kind
-    typed: dict[str, dict[str, str]]  # the controls that were typed while the server was out of reach, by item id
+    typed: dict[str, dict[str, str]]  # typed text that the server has not confirmed, by item id and control name
 
 
 class Navigation:
@@ -104,7 +107,7 @@ class Navigation:
                 return handler(values, data)
             except UserError as error:
                 warn(error)
-                return {self._dialog: gr.skip()}
+                return {self._dialog: gr.skip()}  # Gradio would not take an empty dict as updates
 
         inputs = {tab.address_field for tab in self._tabs.values()} | set(extra_inputs)
         if outputs is None:
@@ -188,7 +191,7 @@ class Navigation:
         """
         browser_secret, *offered_secrets = token.split(".")
         if len(browser_secret) < _MIN_BROWSER_SECRET_LENGTH:
-            browser_secret = secrets.token_hex(_MIN_BROWSER_SECRET_LENGTH)
+            browser_secret = secrets.token_hex(_NEW_BROWSER_SECRET_BYTES)
         for secret in offered_secrets:
             if self._visitors.is_owner_secret(secret):
                 return f"{browser_secret}.{secret}"
@@ -266,6 +269,7 @@ class Navigation:
         visitor, token = self._identify_visitor(values)
         tab_events = [tab.parse_event(values) for tab in self._tabs.values()]  # while the item can still be found
         paths = self._history.delete(str(data.id), visitor.owner)
+        # That this owner has opened a file does not count as a use, since sending it in this item opened it.
         paths_in_use = self._history.list_paths_in_use() | self._visitors.collect_paths(except_owner=visitor.owner)
         self._uploads.remove(paths, paths_in_use)
 
@@ -275,6 +279,7 @@ class Navigation:
                 tab = self._tabs[event.item.kind]
                 new_item = tab.create_item(visitor, settings_from=event)
                 updates |= tab.show_item(self._open_with_models(visitor, token, new_item))
+        # With `deleted`, the browser forgets its draft for that item.
         return updates | self._draw_dialog(visitor, str(data.query), deleted=data.id)
 
     def _draw_dialog(self, visitor: Visitor, query: str, **extra_fields: Any) -> Updates:
@@ -310,7 +315,7 @@ class Navigation:
         return updates | {self._tab_bar: gr.Tabs(selected=item.kind)}
 
     def _open_with_models(self, visitor: Visitor, token: str, item: Item) -> TabEvent:
-        """Open an item in its tab, and list its models as if the visitor had typed them."""
+        """Open an item in its tab, and add its models to those that the visitor can choose from."""
         for column in item.conversation.columns:
             with suppress(UserError):
                 if self._picker.find_checkpoint(column.model):

@@ -1,1 +1,1 @@
-"""What the tabs share. `tabs/` has their base classes. Each other folder has one component, with all of its files."""
+"""What the tabs share. `tabs/` has their base classes. Each other folder has all the files of one part."""

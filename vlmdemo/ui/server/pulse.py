@@ -1,8 +1,8 @@
 """The pulse is a heartbeat request that each open page posts every few seconds.
 
 With it, the page hands in its drafts, and learns whether it is out of date. It is plain HTTP and not a Gradio event,
-because those all stop for good once the connection has broken. The browser's half is parts/status/status.js, which
-uses the field names that are declared here.
+because a page's Gradio events do not resume once its connection has broken. The browser's half is
+parts/status/status.js, which uses the field names that are declared here.
 """
 
 import hashlib
@@ -42,7 +42,7 @@ class ShownItem(BaseModel):
 class PulseReport(BaseModel):
     """The body of the request."""
 
-    token: str  # The browser's secret.
+    token: str  # It identifies the browser: see `ui/visitor.py`.
     visitor: str  # The id of the visitor for whom the page was drawn.
     page: str = Field(max_length=64)
     tabs: dict[ItemKind, ShownItem] = {}

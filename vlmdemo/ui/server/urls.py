@@ -37,7 +37,7 @@ VIEW_SIDE = 1400
 FULL_SIDE = 10_000
 SQUARE_SIDE = 160  # In this size the picture is squashed to a square, as in a model's global view of it.
 
-_MIN_PREVIEW_SIDE = VIEW_SIDE * 2 // 3
+_MIN_PREVIEW_SIDE = VIEW_SIDE * 2 // 3  # A decoder may shrink a preview this far, to save time.
 _MAX_PNG_PIXELS = 5e6  # A larger PNG takes too long to encode.
 _FULL_JPEG_QUALITY = 95
 _PREVIEW_JPEG_QUALITY = 88

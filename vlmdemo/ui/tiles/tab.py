@@ -95,7 +95,7 @@ class TilesTab:
         def handle(values: InputValues, data: gr.EventData) -> Updates:
             event = self._chat.parse_event(values)
             if event is None:
-                return {self._lineup: gr.skip()}
+                return {self._lineup: gr.skip()}  # Gradio would not take an empty dict as updates.
             event.data = data
             event.input_values = values
             change_choices(event, _get_choices(event.visitor))

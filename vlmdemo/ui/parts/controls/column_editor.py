@@ -143,7 +143,7 @@ def _change_model(column: Column, model: str) -> Column:
     return changed
 
 
-# Drawing the editor.
+# Rendering the editor.
 
 
 def render_letter(index: int) -> str:
@@ -199,7 +199,8 @@ def _render_card(
     card = _Card(column, index)
     letter = render_letter(index) if lettered else "<span></span>"
     remove_button = card.render_remove_button(_hash_models(columns)) if _can_remove(columns, allowed_counts) else ""
-    offers_sweep = _can_sweep(columns, allowed_counts) and column.budget is None
+    has_own_budget = column.budget is not None  # A sweep would overwrite it.
+    offers_sweep = _can_sweep(columns, allowed_counts) and not has_own_budget
     sweep_button = card.render_sweep_button() if offers_sweep else ""
     return (
         f'<div class="card"><header>{letter}{card.render_model_menu(offers)}{remove_button}</header>'
@@ -209,7 +210,7 @@ def _render_card(
 
 
 class _Card:
-    """Draws the controls of one column."""
+    """Renders the controls of one column."""
 
     def __init__(self, column: Column, index: int) -> None:
         self._column = column

@@ -47,7 +47,7 @@ def build_dialog_value(
         "entries": entries,
         "more": len(summaries) - len(entries),
         "query": query,
-        "keeping": storage,
+        "keeping": storage,  # the note on where the history is kept
         "problem": problem,
     }
 
@@ -65,7 +65,7 @@ def describe_save_problem(history: History, owner: str) -> str:
 
 def _describe_storage(history: History, owner: str, settings: Settings) -> str:
     """Return a message that says where the history is kept, and for how long."""
-    if history.store is None:
+    if history.store is None:  # nothing is kept on disk; `history.problem` says why if that is due to a failure
         max_idle = format_duration(settings.keep_hours * 3600)
         lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
         return f"{history.problem} {lifetime} To keep one for good, Save it.".strip()

@@ -47,7 +47,8 @@ class MessageBox:
         self.draft_requests = create_hidden_field()  # carries what `request_draft_change` asks of the browser
         self.outputs = {self.textbox, self.attachments, self.draft_requests}
 
-        # These run in the browser alone, and keep the box and the draft in step.
+        # These run in the browser alone. They copy the box's files into the draft, copy the draft into the box when
+        # the script triggers `fill`, and apply the server's requests to the draft.
         textbox = self.textbox
         requests = self.draft_requests
         add_listener(textbox.change, None, textbox, js=f"box => Drafts.attach('{kind}', box.files)")

@@ -91,7 +91,7 @@ def _choose_resample_label(exchange: Exchange) -> str:
     """Return a label that says what will differ when an answer that fell into a loop is asked for again."""
     family = exchange.family
     started = exchange.answer.started
-    if family and started and started.seed is not None:
+    if family and started and started.seed is not None:  # a greedy answer has no seed
         has_used_makers_sampling = started.options.sampling in (family.sampling, family.thinking_sampling)
         if has_used_makers_sampling:
             return "Retry with another seed"

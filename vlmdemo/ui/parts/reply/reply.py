@@ -105,13 +105,14 @@ def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
     notes = list(answer.started.notes) if answer.started else []
     if not exchange.has_missing_files:
         for visual in exchange.visuals:
-            if visual.pruning:
+            if visual.pruning:  # of these warnings, the filter below keeps only the one about pruning
                 notes += list_detail_warnings(visual)
     texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_IN_TILE_VIEW]
     if answer.finish:  # before that, the note would complain of the mark that is still being written
         texts.append(exchange.grounding_result.note)
     offers_continue = can_ask_again and exchange.can_continue
-    texts.append(explain_cut_answer(answer, "Answer length in the settings below", offers_continue))
+    length_setting = "Answer length in the settings below"
+    texts.append(explain_cut_answer(answer, length_setting, offers_continue))
     return [text for text in texts if text]
 
 

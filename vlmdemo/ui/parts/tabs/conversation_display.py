@@ -170,6 +170,7 @@ class ConversationDisplay(ItemTab):
         sent_draft = event.address.draft
         if sent_draft and sent_draft.version > event.tab_state.draft.version:
             event.tab_state.draft = locate_files(sent_draft, event.item, self.uploads, event.page.username)
+            # Deleting the item then also deletes the files that were attached, but never sent.
             event.item.ever_attached.update(event.tab_state.draft.paths)
 
     def draw_attachments(self, event: TabEvent) -> Updates:

@@ -53,6 +53,7 @@ class ConversationTab(ConversationDisplay):
         address_only = {self.address_field}
 
         self.store_controls_on_input()
+        # The browser shows that the answer is stopping, without waiting for the server.
         add_listener(textbox.stop, None, js="() => window.vlmdemo.stopping()")
         self.listen(textbox.stop, self.stop, outputs=(), queue=False, inputs=address_only)
         self.listen(self.transcript.show, self.show_answer_view, outputs=[self.transcript], inputs=address_only)
@@ -140,7 +141,7 @@ class ConversationTab(ConversationDisplay):
         yield from self._change_and_answer(event, ask_draft)
 
     def stop(self, event: TabEvent) -> None:
-        event.item.stop_requested = True
+        event.item.stop_requested = True  # `History.change_content` resets it for the next change
 
     def attach_region(self, event: TabEvent) -> Updates:
         """Add the region that was chosen in a viewer to the message being written."""

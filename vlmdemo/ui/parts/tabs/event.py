@@ -26,7 +26,10 @@ class TabEvent:
 
     @property
     def controls(self) -> dict[str, Any]:
-        """The value that each of the tab's controls had when the event was sent, by the control's name."""
+        """The value of each of the tab's controls, by name.
+
+        Those that came with this event win, since a later event may have changed `tab_state` meanwhile.
+        """
         return self.tab_state.controls | self.sent_controls
 
     @property

@@ -6,7 +6,8 @@ the handler. To turn a tab to another item, call `open_item` and then `show_item
 
 An item is changed inside one of two contexts, which both save it and raise `Busy` if they cannot get their lock.
 `History.change_content` is for its conversation and files, and holds `item.content_lock` for the whole of an answer.
-`History.change_state` is for its controls, drafts and name, and can be entered even during an answer.
+`History.change_state` is for its controls, drafts and name, and can be entered even during an answer. With
+`with_conversation`, it also stores the columns and the title. The Batch tab changes its files that way too.
 
 An item is lost when a page still shows it but the server no longer has it: it was deleted, has expired, or did not
 survive a restart. The tab then goes on with a successor, which is an empty item with the same settings.
@@ -239,7 +240,7 @@ class ItemTab:
         """Store a column's setting while it is still being typed, with neither a redraw nor a warning."""
 
         def store_setting(event: TabEvent) -> Updates:
-            no_column_counts = range(0)  # so that no column can be added this way
+            no_column_counts = range(0)  # only adding, removing and sweeping use this, and no text box asks for those
             try:
                 with self.lock_for_change(event):
                     apply_edit(event.item.conversation, str(event.data.name), str(event.data.value), no_column_counts)
@@ -263,12 +264,12 @@ class ItemTab:
     ) -> Any:
         """Have `handler` answer a trigger's events, and return Gradio's listener. `options` are Gradio's.
 
-        Of the handler's updates, only those for `outputs` and the address are sent. By default, all are.
+        Of the handler's updates, only those for `outputs` and the address are sent. The default is `self.outputs`.
 
         If the event's item is lost, the first of these that applies happens:
 
         - With `ignore_if_lost`, the event is dropped.
-        - With `outputs`, the visitor only gets a warning, since the event cannot redraw the whole tab.
+        - With `outputs`, even empty ones, the visitor only gets a warning, since the event cannot redraw the whole tab.
         - With `starts_new_item`, which is for a New button, the tab shows the successor and the handler is skipped.
         - Otherwise the tab shows the successor. The handler runs on it only if the lost item was blank.
         """

@@ -64,6 +64,6 @@ def render_example_cards() -> str:
 
 def _render_thumbnail(path: Path) -> str:
     media = open_media(path)[0]
-    image = media.load(2 * _THUMBNAIL_SIDE_PX)
+    image = media.load(min_long_side=2 * _THUMBNAIL_SIDE_PX)
     thumbnail = shrink_image(image, _THUMBNAIL_SIDE_PX)
     return f'<img src="{encode_data_url(thumbnail)}" alt="">'

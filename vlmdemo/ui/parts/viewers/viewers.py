@@ -96,7 +96,8 @@ def render_viewer(
     if layout_settings:
         checkpoint, budget, pruning = layout_settings
         preview_region = partial(_preview_region, layout_settings, media)
-        sources["plan"] = make_json_url(preview_region, checkpoint.id, (budget, pruning), media)
+        url_identity = (checkpoint.id, (budget, pruning), media)
+        sources["plan"] = make_json_url(preview_region, *url_identity)
     return render_viewer_tag(build_scene(visual, layers) | sources | options, link, brief)
 
 
