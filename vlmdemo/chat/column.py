@@ -52,11 +52,11 @@ class Column:
     temperature: float | None = None
     top_p: float | None = None
     seed: int | None = None
-    pruning: float | None = None
+    pruning: float | None = None  # The share of a clip's visual tokens to drop.
     top_k: int | None = None
     presence_penalty: float | None = None
-    trim: bool = False
-    closer: bool = False
+    trim: bool = False  # Whether to leave out the blank margins of pictures.
+    closer: bool = False  # Whether to take a closer look for every answer.
     prompt: str = ""  # A template in which `{prompt}` is the question. Without that, it replaces the first question.
     system: str = ""
 
@@ -160,7 +160,7 @@ class Column:
         """Return the shared options, with the column's own in place of them wherever it sets one."""
         own_values: dict[str, Any] = self.settings | dict.fromkeys(self.switches, True) | self.texts
         changes = {COLUMN_OPTIONS[name].name: value for name, value in own_values.items()}
-        changes["prompt_template"] = self.prompt  # Only a column has one, so it is never taken from `shared`.
+        changes["prompt_template"] = self.prompt  # It cannot be shared, so even an empty one replaces `shared`'s.
         return replace(shared, **changes)
 
     def make_request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:

@@ -1,6 +1,7 @@
 """A conversation puts the same questions to one or more columns. The page, the commands and both APIs all use it.
 
-- A *column* is a model with its own settings. A chat has one column, and a comparison has several.
+- A *column* is a model with its own settings. A chat has one column, and a comparison has several. Where a method
+  takes `column` as a number, that is its position, from 0.
 - An *exchange* is one question with one column's answer.
 - A *thread* is one column's exchanges, in order. All threads of a conversation have the same length.
 - A *turn* number is a position in the threads, from 0. The class `Turn` is one message, by the user or the model.
@@ -76,14 +77,15 @@ class Conversation:
     ) -> None:
         """Start a conversation with no questions.
 
-        `shared` holds the options for all columns, which a column may override. `visitor` says whose caches the
-        requests may use. `earlier_turns` are messages that the caller keeps itself, as an HTTP client does. They are
-        put at the start of every request.
+        `shared` holds the options for all columns, which a column may override. `visitor` names who asks, such as a
+        browser. A request reuses only what the engine cached for the same visitor. `earlier_turns` are messages that
+        the caller keeps itself, as an HTTP client does. They are put at the start of every request.
         """
         self.columns = list(columns)
         self.shared = shared
         self.visitor = visitor
         # The scheduler shares the device fairly between clients. If this is empty, the visitor is the client.
+        # The Python API sets it, since all its chats share one visitor.
         self.client = ""
         self._earlier_turns = tuple(earlier_turns)
         self.threads: list[Thread] = [[] for _ in self.columns]
@@ -101,7 +103,10 @@ class Conversation:
 
     @property
     def media(self) -> list[Media]:
-        """Return the media of all questions, including the questions that Undo could restore."""
+        """Return the media of all questions, including the questions that Undo could restore.
+
+        A removed column adds none, since Undo restores it before taking back any question that it was asked.
+        """
         exchanges = list(self.threads[0])
         for replaced in self.replaced_turns:
             exchanges += replaced.tails[0]
@@ -324,12 +329,12 @@ class Conversation:
     def _list_unanswered(self) -> list[Exchange]:
         return [exchange for thread in self.threads for exchange in thread if not exchange.answer.finish]
 
-    def _stream_lane(self, engine: "Engine", columns: Sequence[int]) -> EventStream:
+    def _stream_lane(self, engine: "Engine", column_indices: Sequence[int]) -> EventStream:
         """Answer these columns turn by turn, since a column that is catching up needs each answer for the next."""
         for turn in range(self.first_unanswered_turn, len(self)):
             exchanges = []
             requests = []
-            for column in columns:
+            for column in column_indices:
                 exchange = self.threads[column][turn]
                 if not exchange.answer.finish:
                     exchanges.append(exchange)

@@ -37,7 +37,9 @@ class Exchange:
     error: str = ""  # The message to show if the answer failed.
     request: Request | None = None  # Set when it is sent, or in advance if it differs from the column's usual one.
     previous: "Exchange | None" = None  # The exchange that this one retries, until the retry has ended.
-    error_type: type[Exception] | None = None  # The class of a UserError, or `Exception` for an unexpected error.
+    # What `run` last caught: the class of a UserError, or `Exception` for an unexpected error. Callers use it to raise
+    # the error again, or to tell whose fault it was.
+    error_type: type[Exception] | None = None
     closer_start: CloserStart | None = None  # Set for a closer look at an answer that already exists.
     _cached_grounding: _CachedGrounding | None = None
     _continued_at_s: float | None = None  # The answer's elapsed time when it was last continued.
@@ -92,8 +94,9 @@ class Exchange:
         started = self.answer.started
         if started is None:
             return None
+        model_type = started.family  # Such as "qwen3_vl".
         for family in FAMILIES:
-            if started.family in family.model_types:
+            if model_type in family.model_types:
                 return family
         return None
 

@@ -23,7 +23,7 @@ def make_question(
     `pages` is a page range as the user typed it, such as "1-3". With a `region`, only that part of each file is sent.
     """
     check_message(text, len(files), settings)
-    wanted_pages = parse_pages(str(pages or ""))
+    wanted_pages = parse_pages(str(pages or ""))  # A caller of the Python API may pass a number or None.
     if region and not files:
         raise UserError("A region is cut from the message's own files, and it has none. Give the file again.")
     inputs: list[Media] = []

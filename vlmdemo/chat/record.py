@@ -56,8 +56,11 @@ def read_recorded_options(record: Record) -> dict[str, Any]:
     for option in OPTIONS:
         if option.stored_name in record:
             values[option.name] = record[option.stored_name]
-        elif not is_stored(option, defaults.get(option)):
-            values[option.name] = defaults.get(option)  # A record leaves this option out while it is unset.
+            continue
+        default = defaults.get(option)
+        is_omitted_when_unset = not is_stored(option, default)
+        if is_omitted_when_unset:
+            values[option.name] = default
     values["closer"] = bool(record.get("closer"))
     return values
 
@@ -121,7 +124,7 @@ def _make_closer_record(closer: Closer) -> Record:
 
 
 def upgrade_extraction_record(record: Record) -> Record:
-    """Bring up to date a record that was stored before records had the key `incomplete`.
+    """Bring up to date a record that a batch stored before records had the key `incomplete`.
 
     Its fields are extracted from its text again, so that values that were cut off are dropped.
     """

@@ -22,7 +22,7 @@ _BYTES_PER_MB = 1e6
 
 
 def write(conversation: Conversation, file: IO[bytes]) -> None:
-    """Write a conversation and its attachments to an open file. What was edited away or removed is left out."""
+    """Write a conversation and its attachments to an open file. It holds what `copy_without_undo` keeps."""
     conversation = conversation.copy_without_undo()
     media_by_digest = {media.digest: media for media in conversation.media}
     with zipfile.ZipFile(file, "w", strict_timestamps=False) as archive:

@@ -107,7 +107,8 @@ def _needs_flag(option: Option, resolved: Options, exchange: Exchange) -> bool:
         # The default answer length for fields is long, and a server may refuse it. vlmdemo then asks again with no
         # limit, but only if the user set no length. The flag would prevent that.
         return False
-    if option.name == "temperature" and requested.temperature == 0 and (started.reasoning_open or started.is_remote):
+    may_be_thinking_model = started.reasoning_open or started.is_remote  # A server's prompt is not always known.
+    if option.name == "temperature" and requested.temperature == 0 and may_be_thinking_model:
         return True  # Without the flag, a Thinking model would sample.
     if option.name == "top_p":
         return bool(resolved.temperature)  # Even a top-p of 1 is stated beside the temperature.

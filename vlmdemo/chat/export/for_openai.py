@@ -44,15 +44,16 @@ def write_script(exchange: Exchange, files: Sequence[str]) -> str:
     server = checkpoint.server
     visuals = checkpoint.plan(request.media, request.options, device_kind="")  # Only an "auto" budget needs it.
     layouts = [visual.layout for visual in visuals]
-    presize = should_presize(checkpoint, layouts)
-    inputs = InputCode(visuals, files, should_resize=[presize or layout.is_video for layout in layouts])
+    should_resize_pictures = should_presize(checkpoint, layouts)
+    should_resize = [should_resize_pictures or layout.is_video for layout in layouts]
+    inputs = InputCode(visuals, files, should_resize)
 
     placeholders = inputs.iter_placeholders()
     messages = [
         {"role": message.role, "content": [_convert_part(part, placeholders) for part in message.parts]}
         for message in build_request_messages(checkpoint, request, visuals)
     ]
-    max_tokens = request.options.max_new_tokens or 0
+    max_tokens = request.options.max_new_tokens or 0  # The engine has filled in its default, so it is not None.
     create_call = format_call(
         "client.chat.completions.create",
         model=server.served_as if server else checkpoint.repo.id,
@@ -123,7 +124,7 @@ def _write_serve_comment(checkpoint: Checkpoint, started: Started, max_tokens: i
     context_steps = math.ceil((started.prompt_tokens + max_tokens) / _CONTEXT_STEP_TOKENS)
     context_tokens = min(context_steps * _CONTEXT_STEP_TOKENS, checkpoint.geometry.context)
     words = ["vllm", "serve", checkpoint.repo.id, "--max-model-len", str(context_tokens), "--trust-request-mm-kwargs"]
-    if not checkpoint.is_local:
+    if not checkpoint.is_local:  # A model in the user's own folder has no revision on the hub.
         words += ["--revision", get_base_revision(started) or "main"]
     if checkpoint.family.needs_own_code:
         words.append("--trust-remote-code")

@@ -158,7 +158,10 @@ def _needs_special_handling(visual: Visual) -> bool:
 
 
 def write_mark_parser(exchange: Exchange) -> str:
-    """Return the code that prints an answer's marks in pixels. It is empty if no marks were found or asked for."""
+    """Return the code that prints an answer's marks in pixels. It is empty if no marks were found or asked for.
+
+    The family's `parser_script` relies on the script to define `answer` and `in_pixels`, and to import `re`.
+    """
     family = exchange.family
     expects_marks = exchange.marks or exchange.question.task in TASKS_WITH_OBJECT
     if not (expects_marks and exchange.visuals and family and family.grounding.parser_script):

@@ -1,4 +1,8 @@
-"""Format values, calls and whole scripts as Python source. A user's text gets into a script only by `format_value`."""
+"""Format values, calls and whole scripts as Python source.
+
+A user's text must never run as code. So it goes through `format_value`, which quotes it, or into a comment with its
+line breaks removed.
+"""
 
 import textwrap
 from collections.abc import Iterable, Sequence

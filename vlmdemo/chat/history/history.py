@@ -56,10 +56,10 @@ class History:
         self._find_checkpoint = find_checkpoint
         self._items: dict[str, Item] = {}
         self._items_lock = threading.Lock()
-        self._file_locks = WeakKeyDictionary[Item, BaseFileLock]()
+        self._file_locks = WeakKeyDictionary[Item, BaseFileLock]()  # See `_lock_out_other_servers`.
         self.store: Store | None = None
         self.problem = ""  # Why the store could not be opened.
-        # Other machines' visitors get a history on disk only if there is a login.
+        # If other machines can reach the server and there is no login, nobody's history is kept on disk.
         if settings.history and (settings.login or settings.on_loopback):
             try:
                 self.store = Store(settings)
@@ -133,7 +133,10 @@ class History:
         return self._scratch_folder / item.id
 
     def has_stored_results(self, item: Item) -> bool:
-        """Return whether a batch's results go to the data folder, and so outlast this process."""
+        """Return whether a batch's results go to the data folder, and so outlast this process.
+
+        Results that were begun in the scratch folder stay there until `_move_results_to_store` has moved them.
+        """
         return bool(item.stamp) and not (self._scratch_folder / item.id).exists()
 
     # Changing items.
@@ -223,7 +226,7 @@ class History:
         return list(item_paths - self.list_paths_in_use())
 
     def hand_over(self, owner: str, new_owner: str) -> None:
-        """Give all of one owner's items to another."""
+        """Give all of one owner's items to another, as when a browser first presents the store's secret."""
         if self.store:
             self.store.hand_over(owner, new_owner)
         for item in self.list_in_memory():

@@ -1,7 +1,10 @@
 """An item is one entry of the history: a chat, a comparison or a batch, with all that is needed to show it again.
 
-An item starts *unlisted*, in memory only. It is *listed* (shown in the history, and stored) once it has content.
-A *page* here is the app as it is open in one browser tab.
+An item starts *unlisted*, in memory only. It is *listed* (shown in the history, and stored) when `History.save`
+first marks it as used, as at its first draft or answer. A chat or a comparison that becomes empty is unlisted again.
+
+A *page* here is the app as it is open in one browser tab, and a *control* is one of its fields for a setting.
+An item's *owner* is a login, whoever started the server, or else one browser.
 
 Two random tokens tell its versions apart:
 
@@ -24,7 +27,7 @@ from vlmdemo.chat.history.draft import Draft
 
 ItemKind = Literal["chat", "comparison", "batch"]
 
-_FREE_TEXT_CONTROLS = ("prompts", "system", "fields")
+_FREE_TEXT_CONTROLS = ("prompts", "system", "fields")  # A batch's prompts, the system prompt, the fields to extract.
 _MAX_TITLE_TEXT_LENGTH = 80
 _MAX_EMPTY_DRAFTS = 20
 _MAX_REMEMBERED_CHANGES = 100
@@ -69,8 +72,9 @@ class State(BaseModel):
     revision: str = Field(default_factory=_make_revision)
     controls: dict[str, Any] = {}  # Each control's value as it was typed, by the control's name.
     drafts: dict[str, Draft] = {}  # By the draft's id.
-    round: Round = Round()
-    # Opening an example may set the budget. This holds that budget and the user's own, which New restores.
+    round: Round = Round()  # Only a comparison uses it.
+    # One of the page's built-in examples may set the budget. This holds the example's budget and then the user's own,
+    # which comes back when the user starts a new conversation.
     example_budget: tuple[str, str] | None = None
     run: BatchRun | None = None
 
@@ -102,8 +106,8 @@ class Item:
     content_lock: threading.Lock = field(default_factory=threading.Lock)
     # This lock is held while the item is written to the store or reloaded from it.
     storage_lock: threading.RLock = field(default_factory=threading.RLock)
-    is_running: bool = False  # Whether an answer or a batch is under way.
-    stop_requested: bool = False
+    is_running: bool = False  # The page sets it when an answer or a batch starts, and `change_content` clears it.
+    stop_requested: bool = False  # The loop that runs the answer or the batch polls this.
     save_problem: str = ""  # Why its latest changes are only in memory.
     # Every upload that its drafts have held, so that deleting the item also removes those that were detached.
     ever_attached: set[Path] = field(default_factory=set)

@@ -9,7 +9,8 @@
 
 The database has three tables:
 
-- `items` holds each item's title and conversation.
+- `items` holds each item's title and conversation. Its column `bytes` estimates the item's size without its
+  attachments: the characters of the conversation's JSON, plus the bytes of a batch's results.
 - `states` holds each item's controls and drafts, which change often and can be written without the conversation.
   Its column `files` lists a batch's input files.
 - `files` has a row for each stored file that an item uses.
@@ -37,7 +38,7 @@ from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_bytes
 
-VERSION = 2
+_DATABASE_VERSION = 2
 
 _WRITE_LOCK_TIMEOUT_S = 20  # How long to wait for another writer.
 
@@ -113,7 +114,7 @@ class Store:
             (self.folder / "locks" / item_id).unlink()
 
     def read_secret(self) -> str:
-        """Return the secret that gives a browser the history of this folder's owner. The first call creates it.
+        """Return the secret that gives a browser the history of whoever started the server. The first call makes it.
 
         If it cannot be written, the one that is returned is valid until this process ends.
         """
@@ -264,7 +265,7 @@ class Store:
             if _read_version(database) == 1:
                 database.create_function("casefold", -1, _join_and_casefold)  # It takes any number of arguments.
                 database.execute(_ADD_SEARCH_TEXT_TO_VERSION_1)
-            database.execute(f"PRAGMA user_version = {VERSION}")
+            database.execute(f"PRAGMA user_version = {_DATABASE_VERSION}")
             (self.folder / "batches").mkdir(exist_ok=True)
             (self.folder / "locks").mkdir(exist_ok=True)
             self._files.prepare()
@@ -326,7 +327,7 @@ class Store:
             connection = sqlite3.connect(self._database_path, _WRITE_LOCK_TIMEOUT_S)
             with closing(connection):
                 version = _read_version(connection)
-                if version > VERSION:
+                if version > _DATABASE_VERSION:
                     raise UserError(f"The history was stored by a newer vlmdemo (format {version}). Upgrade.")
                 yield connection
 

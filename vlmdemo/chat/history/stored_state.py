@@ -1,4 +1,7 @@
-"""Convert an item's `State` to and from the JSON that the history stores, including the JSON of version 1."""
+"""Convert an item's `State` to and from the JSON that the history stores, including the JSON of version 1.
+
+The versions here are those of the database. The format of a conversation, in `stored/schema.py`, has its own.
+"""
 
 import json
 import secrets
@@ -75,7 +78,7 @@ def _upgrade_version_1(stored: dict[str, Any], attached_paths: list[Path]) -> St
     for path in attached_paths:
         regions = [
             PageRegion(page=page, box=box, span=span)
-            for file_name, _digest, page, box, span in stored.get("parts", ())
+            for file_name, _digest, page, box, span in stored.get("parts", ())  # Version 1's name for regions.
             if file_name == path.name
         ]
         pages = stored.get("pages") or ""

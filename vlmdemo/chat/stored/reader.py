@@ -39,6 +39,7 @@ from vlmdemo.media import Clip, Media, MissingFile, Region, cut_region, format_p
 FindCheckpoint = Callable[[str], Checkpoint | None]  # Returns a model's checkpoint, if the model is known here.
 LocateFile = Callable[[StoredFile], Path]  # Returns a path that has an attachment's content and its original name.
 
+_UNKNOWN_SIZE = (1, 1)  # For a missing file, since an attachment's size is not stored.
 _NO_LAYOUT = Note("no_layout", "Its tiles are not shown: the file does not hold them, and its model is not here.")
 
 
@@ -103,6 +104,7 @@ class _AttachmentOpener:
 
     def __init__(self, stored: StoredConversation, locate_file: LocateFile, settings: Settings) -> None:
         self._locate_file = locate_file
+        # The limit is on one message's pages. All the messages together may ask about more pages of a document.
         self._settings = replace(settings, max_pages=sys.maxsize)
         self._open_files: dict[tuple[str, str], list[Media]] = {}  # By digest and name.
         self._pages_by_digest: defaultdict[str, list[int]] = defaultdict(list)
@@ -117,7 +119,7 @@ class _AttachmentOpener:
         if key not in self._open_files:
             path = self._locate_file(file)
             if not path.exists():
-                placeholder = MissingFile(path, digest=file.sha256, size=(1, 1), notes=(), page=file.page)
+                placeholder = MissingFile(path, digest=file.sha256, size=_UNKNOWN_SIZE, notes=(), page=file.page)
                 return _apply_region(placeholder, file.region)
             # Open only the pages that were asked about, since the document may have very many.
             pages = parse_pages(format_pages(self._pages_by_digest[file.sha256]))

@@ -197,7 +197,7 @@ class StoredRemovedColumn(StoredColumn):
 
 class StoredConversation(BaseModel):
     version: int
-    kind: Literal["chat", "comparison"]
+    kind: Literal["chat", "comparison"]  # It follows from the number of columns, and the reader ignores it.
     shared: StoredOptions
     columns: list[StoredColumn] = Field(min_length=1, max_length=MAX_COLUMNS)
     removed: list[StoredRemovedColumn] = []  # The latest is last.
