@@ -55,6 +55,15 @@ def test_frames_are_those_of_the_layout(model, clip_path):
     assert numbers[: len(visual.layout.frames)] == list(visual.layout.frames)
 
 
+@pytest.mark.parametrize("model", ["Qwen/Qwen3-VL-2B-Instruct", "PerceptronAI/Isaac-0.2-1B"], ids=["video", "stills"])
+def test_a_clip_preprocessed_ahead_gives_only_the_group_asked_for(model, clip_path):
+    pixels, visual = cut(model, clip_path)
+    preprocessed = pixels.preprocess_ahead(visual)
+    assert visual.layout.group_count > 1
+    for group in range(visual.layout.group_count):
+        assert pixels.render_pictures(preprocessed, group) == pixels.render_pictures(visual, group)
+
+
 @pytest.mark.parametrize("name", ["qwen3_vl", "molmo2", "idefics3", "isaac"])
 def test_the_spelled_prompt_is_short_and_counts_every_visual_token(tiny_model, name, tmp_path):
     noise((900, 700)).save(tmp_path / "a.png")

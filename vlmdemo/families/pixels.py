@@ -24,6 +24,13 @@ class PreprocessedVisual(Visual):
     # These are NumPy arrays, since tensors would be sent through shared memory.
     tower_inputs: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
 
+    def get_tower_inputs(self, group: int | None) -> tuple[dict[str, Any], ...]:
+        """Return the tower inputs of the group with this index, or all of them for None."""
+        if group is None:
+            return self.tower_inputs
+        inputs_per_group = len(self.tower_inputs) // self.layout.group_count
+        return self.tower_inputs[group * inputs_per_group : (group + 1) * inputs_per_group]
+
 
 class Pixels(ABC):
     """The preprocessing of one checkpoint. Each family has a subclass, which follows the layout that it is given."""
@@ -35,7 +42,7 @@ class Pixels(ABC):
     def preprocess(self, visual: Visual, group: int | None = None) -> Iterator[TowerInput]:
         """Yield a tower input for each crop of each group of frames, or of only the group with this index."""
         if isinstance(visual, PreprocessedVisual):
-            for arrays in visual.tower_inputs:
+            for arrays in visual.get_tower_inputs(group):
                 yield {name: torch.from_numpy(array) for name, array in arrays.items()}
         elif isinstance(visual.media, Clip):
             yield from self._preprocess_clip(visual.media, visual.layout, group)
