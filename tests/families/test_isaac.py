@@ -11,6 +11,8 @@ from tests import tiny
 from tests.support import DATA, ask, token_ids, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.families.isaac.model import Isaac
+from vlmdemo.families.isaac.weights import load_isaac
 from vlmdemo.families.plan import plan
 
 FOLDER = DATA / "isaac_tiny"
@@ -85,6 +87,15 @@ def test_refuses_wrong_tensors_by_their_names_in_the_file(engine, tmp_path, sour
     assert f"missing tensors: {prefix}layers.1.mlp.up_proj.weight;" in str(raised.value)
     assert "unknown tensors: model.pooling_head.weight;" in str(raised.value)
     assert f"misshapen tensors: {prefix}norm.weight ([3], not [48])" in str(raised.value)
+
+
+def test_a_null_quantization_config_does_not_switch_off_the_check_of_shapes(tmp_path, monkeypatch):
+    folder = edited(FOLDER, tmp_path / "bad", lambda tensors: tensors.update({"lm_head.weight": torch.zeros(3)}))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"quantization_config": None}))
+    monkeypatch.setattr(Isaac, "from_pretrained", lambda *arguments, **options: None)
+    with pytest.raises(UserError, match="misshapen tensors: lm_head"):
+        load_isaac(folder)
 
 
 @pytest.mark.parametrize("head", ["model.lm_head.weight", "model.text_model.lm_head.weight"])

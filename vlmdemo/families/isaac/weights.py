@@ -43,7 +43,7 @@ def load_isaac(folder: Path, **options: Any) -> Isaac:
     if is_bitsandbytes(folder):
         quantization_config = config_json["quantization_config"]
         config_json["quantization_config"] = correct_skip_list(quantization_config, empty_model, our_names)
-    _check_stored_tensors(stored_shapes, empty_model, is_quantized="quantization_config" in config_json)
+    _check_stored_tensors(stored_shapes, empty_model, is_quantized=bool(config_json.get("quantization_config")))
     config = build_config(config_json, is_head_tied)
     return Isaac.from_pretrained(folder, config=config, key_mapping=_RENAMES, **options)
 
