@@ -20,7 +20,10 @@ _FLOAT32_BYTES = 4
 
 
 class AutoBudget(NamedTuple):
-    """What the budget "auto" stands for on each kind of device, in visual tokens for one image or video."""
+    """What the budget "auto" stands for on each kind of device, in visual tokens for one image or video.
+
+    A slower device gets fewer. Where a family's layouts grow in steps, each value is the exact size of one of them.
+    """
 
     cpu: int
     mps: int
@@ -101,20 +104,22 @@ def _build_molmo2(size: str, decoder: DecoderShape, million_parameters: float, c
         tower=_SIGLIP_400M,
         decoder=decoder,
         million_parameters=million_parameters,
+        # A global view and one crop; a picture's largest layout; 64 frames of 81 tokens.
         auto=AutoBudget(cpu=392, mps=1316, cuda=5184),
         stored_bytes=_FLOAT32_BYTES,
     )
 
 
 def _build_smolvlm(name: str, decoder: DecoderShape, million_parameters: float, context: int = 8192) -> Release:
+    # The budgets are in whole tiles: 5 are 2 × 2 and the global view, 17 are 4 × 4 and that view, and 32 are for video.
     if decoder is _SMOLLM_2B:  # The largest size has a larger tower, which takes smaller tiles.
         geometry = idefics3.Idefics3Geometry(context=context, tile=384, longest_edge=1536, tile_tokens=81)
         tower = _SIGLIP_400M
-        auto = AutoBudget(cpu=81, mps=1377, cuda=2592)
+        auto = AutoBudget(cpu=81, mps=17 * 81, cuda=32 * 81)
     else:
         geometry = idefics3.Idefics3Geometry(context=context, tile=512, longest_edge=2048, tile_tokens=64)
         tower = _SIGLIP_BASE
-        auto = AutoBudget(cpu=320, mps=2048, cuda=2048)
+        auto = AutoBudget(cpu=5 * 64, mps=32 * 64, cuda=32 * 64)
     return Release(
         id=f"HuggingFaceTB/{name}",
         family=idefics3.FAMILY,
@@ -171,7 +176,7 @@ RELEASES: tuple[Release, ...] = (
         tower=_SIGLIP_400M,
         decoder=_LLAMA3_8B,
         million_parameters=8462.1,
-        auto=AutoBudget(cpu=169, mps=845, cuda=2873),
+        auto=AutoBudget(cpu=169, mps=5 * 169, cuda=17 * 169),  # In whole tiles, as for SmolVLM.
     ),
     _build_isaac("0.2-1B", _QWEN3_600M, 1268.4),
     _build_isaac("0.2-2B-Preview", _QWEN3_2B, 2567.3),
@@ -205,7 +210,7 @@ def choose_model_for_device(device_kind: str, memory_bytes: int = 0) -> str:
 
 
 def choose_rivals(default_model: str) -> tuple[str, ...]:
-    """Return the ids of the models that a new comparison may set against the default model, best first."""
+    """Return the ids of the models that the Compare tab may preselect beside the default one, best first."""
     if default_model == _CPU_DEFAULT:
         return ("HuggingFaceTB/SmolVLM-500M-Instruct",)
     return ("allenai/Molmo2-4B", _CPU_DEFAULT)

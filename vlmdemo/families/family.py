@@ -30,19 +30,23 @@ class Family:
     """The facts about one family of models."""
 
     name: str
-    package: str  # The dotted name of the package with its `prompt`, `pixels`, `network` and `synthetic` modules.
+    # The dotted name of the package with its `prompt`, `pixels` and `network` modules. If `writes_prompt` is true, it
+    # has a `synthetic` module too.
+    package: str
     model_types: tuple[str, ...]  # The values of `model_type` in config.json that belong to it.
     geometry: type[Geometry]
     # The full paths of the modules that 4-bit leaves as they are. Any such list replaces transformers' default one,
     # so it must name the output head too.
     kept_out_of_4bit: tuple[str, ...]
     grounding: Grounding = field(default_factory=Grounding, compare=False)
-    aliases: tuple[str, ...] = ()  # What its models call themselves and their makers, which a blind round masks.
+    # What its models call themselves and their makers. These are masked when a user votes on anonymous answers.
+    aliases: tuple[str, ...] = ()
     # Whether we build the prompt's tokens ourselves. If not, the model's own processor or its server does.
     writes_prompt: bool = True
     local_runner: Runner = "decoder"  # What runs it when it is not on a server.
-    needs_own_code: bool = False  # transformers alone cannot run it without the Python code in its checkpoint.
-    float16_safe: bool = True
+    # Whether the scripts that we export for it must trust the Python code in its checkpoint. We never run that code.
+    needs_own_code: bool = False
+    float16_safe: bool = True  # If not, it runs in float32 on a device that prefers float16.
     sampling: Sampling = field(default_factory=Sampling)  # What its maker advises.
     thinking_sampling: Sampling = field(default_factory=Sampling)  # The same, for releases that always reason.
 

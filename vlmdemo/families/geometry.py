@@ -19,7 +19,8 @@ from vlmdemo.media import Size, Timeline
 # Where a family can trade detail for frames, frames are dropped before any falls below this many tokens.
 MIN_TOKENS_PER_FRAME = 64
 
-# More settings than this are a range of pixels or frames, over which the cost only grows, so bisection works.
+# Up to this many size settings are all tried. A longer range counts pixels, patches or frames. There the number of
+# tokens grows with the setting, so it is searched by bisection.
 _MAX_SETTINGS_TO_TRY = 32
 _MARKER_TOKENS_PER_IMAGE = 5
 _LABEL_TOKENS_PER_STILL = 13
@@ -32,8 +33,10 @@ class Geometry(ABC):
     """The preprocessing settings of one checkpoint. In each family's subclass, the defaults are the released values."""
 
     context: int  # The context length in tokens.
-    server_api: str | None = None  # "vllm" or "openai", if a server runs the model.
-    forced_setting: int | None = None  # Set when a server applies one size setting to all images.
+    server_api: str | None = None  # If a server runs the model: "vllm", or "openai" for any other compatible one.
+    # Set when a server applies one size setting to all images. A subclass must then use it whatever the budget. It is
+    # never set for a subclass that `accepts_presized`.
+    forced_setting: int | None = None
 
     # Whether we know how the model cuts up an input. If not, its layouts have no tokens and only say what is sent.
     has_layout: ClassVar[bool] = True

@@ -38,7 +38,8 @@ class Grounding:
     task_prompts: ClassVar[dict[str, str]] = {}
     # Why it cannot do the other tasks. This ends the sentence "X cannot point: ...".
     limitation: ClassVar[str] = "it answers in words only"
-    # Python for an exported script, which prints the marks. That script defines `answer` and `in_pixels` for it.
+    # Python that prints the marks, for the scripts that chat/export writes for a user to repeat an answer. It may use
+    # `re`, the text `answer`, and `in_pixels(x, y)`, which takes the model's coordinates as strings or numbers.
     parser_script: ClassVar[str] = ""
 
     def can_do(self, task: str) -> bool:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlmdemo.families.layout import Box, Grid, Layout
 
-# This share of the mean is added to each divisor, so that a token that neither prompt attends to cannot come first.
+# This share of the mean is added to each divisor. Otherwise a token with almost no attention could get the top ratio.
 _FLOOR_SHARE = 0.01
 
 
@@ -18,7 +18,10 @@ class _WeightedGrid(NamedTuple):
 
 
 def divide_by_neutral(weights: Sequence[float], neutral: Sequence[float]) -> list[float]:
-    """Divide attention by that under a neutral prompt. This cancels what draws the model whatever it is asked."""
+    """Divide the attention for the user's question by that for a neutral prompt, which asks for a general description.
+
+    This cancels out the tokens that the model attends to whatever it is asked.
+    """
     floor = _FLOOR_SHARE * fmean(neutral)
     if floor == 0:
         floor = 1.0

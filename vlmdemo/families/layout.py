@@ -1,13 +1,14 @@
 """How one model cuts up one input, as plain data.
 
 A model resizes a picture and may cut it into *crops*, each of which its vision tower (the image encoder) sees on its
-own. Some models add a *global view*: the whole picture, squashed into one more crop. The tower's output becomes
-*visual tokens*, each of which stands for one cell of a *grid* over the picture.
+own. Some models add a *global view* (`overview` in names): the whole picture, squashed into one more crop. The
+tower's output becomes *visual tokens*, each of which stands for one cell of a *grid* over the picture.
 
 A clip is sampled into frames. A *group* is the frames that share one set of tokens: two for Qwen3-VL, and otherwise
 one. A model that cannot take the clip as a video gets the frames as *stills*, which are ordinary images.
 
-Every rectangle is in the input's pixels. For a region, those are the region's own and not the whole picture's.
+Every rectangle is in the input's pixels. If the input is a *region*, which is a rectangle cut from a picture, those
+are the region's own and not the whole picture's.
 The fields of `Grid`, `Crop` and `Layout` are stored in saved conversations.
 """
 

@@ -33,7 +33,9 @@ class Network:
     geometry: Geometry
     language_model_path: ClassVar[str] = "model.language_model"
     position_axes: ClassVar[int] = 1  # The numbers in a token's position: one, or three for time, row and column.
-    # The names of the decoder layer classes that the engine's lean decode step can stand in for.
+    # The engine decodes faster with its own copy of a Llama-style layer's arithmetic, in engine/local/decode/lean.py.
+    # These are the names of the layer classes that it reproduces. Any other layer runs through transformers. Only a
+    # family whose `local_runner` is "decoder" needs this.
     lean_layer_classes: ClassVar[tuple[str, ...]]
 
     def __init__(self, model: Any, prompter: Prompter, pixels: Pixels) -> None:
@@ -104,7 +106,7 @@ class Network:
         return outputs[0]
 
     def compute_positions(self, prompt: Prompt) -> Tensor:
-        """Return the position of each token, as [axes, tokens].
+        """Return the position of each token of a prompt that has not been pruned yet, as [axes, tokens].
 
         Generated tokens go on from one past the largest value, on every axis.
         """

@@ -21,7 +21,7 @@ TowerInput = dict[str, Tensor]
 class PreprocessedVisual(Visual):
     """A visual whose tower inputs are made already, so that it can be sent to another process."""
 
-    # These are NumPy arrays, since tensors would be sent through shared memory.
+    # These are NumPy arrays, which are pickled by value. torch would pass tensors through shared memory instead.
     tower_inputs: tuple[dict[str, Any], ...] = field(default=(), compare=False, repr=False)
 
     def get_tower_inputs(self, group: int | None) -> tuple[dict[str, Any], ...]:

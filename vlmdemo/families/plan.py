@@ -15,7 +15,7 @@ from vlmdemo.families.geometry import MIN_TOKENS_PER_FRAME, Geometry, pick_evenl
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.media import Clip, Media, Size, Timeline
 
-_FILMSTRIP_FRAMES = 8
+_FILMSTRIP_FRAMES = 8  # The thumbnails shown of a clip when the frames that the model got are not known.
 _STILLS_PER_SECOND = 1
 # These two are for a model without a layout, whose limits we do not know.
 _MAX_STILLS_WITHOUT_LAYOUT = 16
@@ -39,7 +39,10 @@ def plan(
 
 
 def plan_without_tokens(media: Media) -> Visual:
-    """Return an input with no crops and no tokens, for drawing marks where the model's layout is unknown or secret."""
+    """Return an input with no crops and no tokens, on which to draw marks.
+
+    It is for when no single layout is known, or when showing it would give away which model answered.
+    """
     layout = Layout(canvas=media.size, resized=media.size, crops=(), grids=(), setting=0)
     if isinstance(media, Clip):
         frames = pick_evenly(media.indices, _FILMSTRIP_FRAMES)
@@ -57,6 +60,7 @@ def find_min_budget(geometry: Geometry, media: Media, scale: float) -> int:
         layout = geometry.lay_out_image(media.size, budget)
         width_scale = layout.resized[0] / layout.canvas[0]
         height_scale = layout.resized[1] / layout.canvas[1]
+        # `zoom` exceeds 1 for a region of a PDF, which is rendered at a higher resolution than its page.
         return min(width_scale, height_scale) * media.zoom >= scale
 
     max_tokens = geometry.lay_out_image(media.size, None).visual_tokens
@@ -142,7 +146,8 @@ class _Planner:
 
 
 def _trim_all(media: Sequence[Media]) -> list[Media]:
-    from vlmdemo.media.trim import trim_margins  # Imported late, as NumPy would double the time that `inspect` takes.
+    # This is imported late, as NumPy would double the time that the command `vlmdemo inspect` takes.
+    from vlmdemo.media.trim import trim_margins
 
     return [trim_margins(item) for item in media]
 

@@ -38,7 +38,11 @@ class Message:
 
 @dataclass(frozen=True)
 class Prompt:
-    """A whole conversation as token ids, up to where the answer begins."""
+    """A whole conversation as token ids, up to where the answer begins.
+
+    `Prompter.build` gives each visual all its slots. If a video is pruned, the engine then makes a copy without the
+    dropped tokens, in which each visual has `Visual.tokens` slots.
+    """
 
     ids: list[int]
     visuals: tuple[Visual, ...]
@@ -50,7 +54,7 @@ class Prompt:
 
     @property
     def first_slots(self) -> list[int]:
-        """For each visual, the index in `slots` of its first token. This holds once the prompt has been pruned."""
+        """For each visual, the index in `slots` of its first token. Any pruning must have been done already."""
         starts = []
         start = 0
         for visual in self.visuals:

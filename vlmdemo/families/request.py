@@ -12,7 +12,7 @@ from typing import Literal, Self
 from vlmdemo.core.options import Options
 from vlmdemo.media import Media
 
-# Each task's name, with the label that the page shows.
+# Each task's name, with its label in the web interface.
 TASKS = {
     "describe": "Describe",
     "read": "Read text",
@@ -109,7 +109,7 @@ def _join_neighbouring_texts(parts: Iterable[TurnPart]) -> tuple[TurnPart, ...]:
 
 
 def apply_template(turns: Sequence[Turn], template: str) -> tuple[Turn, ...]:
-    """Return the conversation with a column's prompt template applied to the user's turns.
+    """Return the conversation with `Options.prompt_template` (not a chat template) applied to the user's turns.
 
     A template that holds `{prompt}` goes around each question. Any other takes the place of the first question.
     """
@@ -142,10 +142,12 @@ class Request:
     turns: tuple[Turn, ...]
     options: Options = Options()
     four_bit: bool = False
-    visitor: str = ""  # The cache namespace: a request reuses only what was cached for the same visitor.
-    is_batch_cell: bool = False  # If so, its cache entries are dropped when the batch's next cell starts.
+    visitor: str = ""  # The id of the user who asks. One user's private cache entries are never reused for another.
+    # A cell is one answer of a batch run. Its cache entries are dropped when the next cell starts.
+    is_batch_cell: bool = False
     answer_prefix: tuple[int, ...] = ()  # The tokens of an answer that was cut off and is to be continued.
-    client: str = ""  # The key for sharing the device fairly, where several callers use one visitor's caches.
+    # The device is shared fairly among clients, such as the chats of the Python API. If empty, it is the visitor.
+    client: str = ""
 
     @property
     def media(self) -> list[Media]:

@@ -20,7 +20,7 @@ _MARKER_TOKENS_PER_CROP = 2
 _LABEL_TOKENS_PER_FRAME = 9
 
 # These stand in for settings that a checkpoint lacks.
-_DEFAULT_CONTEXT = 8192
+_DEFAULT_CONTEXT = 8192  # The shortest of any release.
 _DEFAULT_PATCH_SIDE = 14
 _DEFAULT_SCALE_FACTOR = 2
 _DEFAULT_MAX_FRAMES = 64
@@ -28,6 +28,8 @@ _DEFAULT_MAX_FRAMES = 64
 
 @dataclass(frozen=True, kw_only=True)
 class Idefics3Geometry(Geometry):
+    """The defaults are those of Idefics3-8B. The catalog gives those of each SmolVLM."""
+
     context: int = 131_072
     tile: int = 364  # The side of a tile, in pixels.
     longest_edge: int = 1456
@@ -105,7 +107,9 @@ class Idefics3Geometry(Geometry):
         """Return the indices of the frames that SmolVLM2's processor would take."""
         first = 0
         last = timeline.count - 1
-        if timeline.duration - 2 > max_frames * self.fps:  # A long clip loses its first and its last second.
+        # A long clip loses its first and its last second. The processor too multiplies by the rate here, where
+        # dividing would give seconds.
+        if timeline.duration - 2 > max_frames * self.fps:
             inner_first = int(timeline.fps)
             inner_last = min(int(timeline.count - timeline.fps), last)
             if inner_first < inner_last:

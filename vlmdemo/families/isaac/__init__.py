@@ -12,7 +12,7 @@ FAMILY = Family(
     model_types=("isaac",),
     geometry=IsaacGeometry,
     needs_own_code=True,
-    aliases=("Isaac", "Perceptron", "Qwen", "Alibaba"),
+    aliases=("Isaac", "Perceptron", "Qwen", "Alibaba"),  # Its language model is Alibaba's Qwen3.
     kept_out_of_4bit=("model.vision_embedding", "lm_head"),
     grounding=IsaacGrounding(),
 )

@@ -70,7 +70,7 @@ class IsaacGrounding(Grounding):
         "outline": "Outline the {object}.",
         "count": "How many {object} are there? Point to each.",
     }
-    limitation = "it sees only stills"
+    limitation = "it sees only stills"  # The only task that it lacks is tracking.
     parser_script = r"""
 for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
     print([in_pixels(x, y) for x, y in re.findall(r"\((\d+),\s*(\d+)\)", shape)])

@@ -33,6 +33,7 @@ class IsaacGeometry(Geometry):
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
+        # Despite its name, "video_patch_size" is one of the keys that Perceptron uses for a picture's patch size.
         return cls(
             context=files.config.get("max_sequence_length", cls.context),
             patch=_read_setting(files, "patch_size", ["video_patch_size", "vision_patch_size"], cls.patch),

@@ -1,6 +1,6 @@
 """Isaac's architecture, which transformers lacks. We compose it from transformers' SigLIP2 encoder and Qwen3 decoder.
 
-The modules have the names that their weights have in the 0.2 releases.
+The modules have the names that their weights have in the releases of Isaac 0.2.
 """
 
 from dataclasses import fields
@@ -16,6 +16,7 @@ from vlmdemo.families.files import Json
 
 class IsaacConfig(PreTrainedConfig):
     model_type = "isaac"
+    # transformers reads this to learn which attributes are configs themselves.
     sub_configs_defaults: ClassVar = {"text_config": Qwen3Config, "vision_config": Siglip2VisionConfig}
 
     text_config: Any = None

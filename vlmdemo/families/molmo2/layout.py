@@ -162,7 +162,8 @@ class Molmo2Geometry(Geometry):
 
 def _compute_token_edges(length: int, patch_count: int, patches_per_token: int) -> tuple[float, ...]:
     """Return the edges of the tokens along one axis of `length` pixels."""
-    # Pooling pads both ends, the far one first, so a token at an end may stand for fewer patches than the others.
+    # The patches are padded to whole tokens, so a token at an end may stand for fewer of them. The padding is split
+    # between both ends, and an odd patch of it goes to the right or the bottom.
     token_count = math.ceil(patch_count / patches_per_token)
     padding_before = (token_count * patches_per_token - patch_count) // 2
     edges = []

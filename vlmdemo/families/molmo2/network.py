@@ -30,7 +30,7 @@ class Molmo2Network(Network):
         if is_bitsandbytes(folder):
             tensors = load_unfused_bitsandbytes(folder)
             config = cls.read_bitsandbytes_config(folder, tensors)
-        elif vars(config).get("quantization_config"):  # This is FP8, since other formats are refused earlier.
+        elif vars(config).get("quantization_config"):  # FP8, since `Checkpoint.check_runnable` refuses the rest.
             # The weights will no longer be quantized, so transformers must not be told that they are.
             fp8_config = vars(config).pop("quantization_config")
             options.pop("quantization_config", None)
@@ -41,7 +41,7 @@ class Molmo2Network(Network):
 
     @classmethod
     def convert_adapter_tensors(cls, model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-        """Rename an adapter's tensors, and split those of a fused layer among the layers that it became."""
+        """Rename a LoRA adapter's tensors, and split those of a fused layer among the layers that it became."""
         fused_layers = describe_fused_layers(model.config)
         converted = {}
         for name, tensor in super().convert_adapter_tensors(model, tensors).items():
@@ -62,6 +62,7 @@ class Molmo2Network(Network):
         crops = torch.stack([tower_input["pixels"] for tower_input in inputs])  # [crops, patches, values in a patch]
         output = self.model.model.vision_tower(self.move_to_model(crops), output_hidden_states=True)
         layer_outputs = []
+        # In Molmo2's config, the "adapter" is the projector that pools patches into tokens. It is unrelated to LoRA.
         for layer in self.model.config.adapter_config.vision_feature_layer:
             index = layer + 1 if layer >= 0 else layer  # The first hidden state is the embedding, and no layer's.
             layer_outputs.append(self.move_to_model(output.hidden_states[index]))  # [crops, patches, tower width]

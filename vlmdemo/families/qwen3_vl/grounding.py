@@ -53,7 +53,7 @@ _MAX_OPENING_CHARS = 40
 # What follows the last entry: a comma, then a cut-off entry or the bracket, and then the fence. All are optional.
 _LIST_CLOSING = re.compile(r"(\s*,)?(\s*\{[^}]*\Z|\s*\])?(\s*(```|`{1,2}\Z))?")
 _EMPTY_LIST = re.compile(r"\s*+(```\w*+\s*+)?\[\s*+\]\s*+`{0,3}\s*+")
-_BETWEEN_ENTRIES = "{, \t\r\n"
+_BETWEEN_ENTRIES = "{, \t\r\n"  # A stray opening brace between two entries does not end their list.
 
 _COORDINATE_FIELDS = ("bbox_2d", "point_2d")
 _DRAWN_FIELDS = (*_COORDINATE_FIELDS, "time")

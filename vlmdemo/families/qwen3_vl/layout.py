@@ -17,6 +17,7 @@ from vlmdemo.media import Size, Timeline
 _MAX_ASPECT_RATIO = 200  # The processor refuses a thinner picture.
 _MIN_TOKENS = 4  # The minimum in Qwen's own utilities.
 _DEFAULT_FRAME_TOKEN_CAP = 768
+_MIN_AREA_MARGIN = 1.05  # As in the processor, the cap leaves a frame at least this multiple of the minimum area.
 _MARKER_TOKENS = 2  # The start and the end of a picture, or of a pair of frames.
 _TIMESTAMP_TOKENS = 6
 
@@ -31,7 +32,7 @@ class Qwen3VLGeometry(Geometry):
     video_area: tuple[int, int] = (4_096, 25_165_824)  # The same, summed over the frames.
     fps: float = 2
     frame_range: tuple[int, int] = (4, 768)  # The minimum and the maximum number of frames.
-    frame_token_cap: int | None = None  # The maximum tokens for one frame, if the processor has such a limit.
+    frame_token_cap: int | None = None  # The maximum tokens in a frame's grid, if the processor has such a limit.
 
     can_mix_media = True
     can_prune = True
@@ -133,9 +134,8 @@ class Qwen3VLGeometry(Geometry):
         enlarged = int(canvas[0] * enlargement), int(canvas[1] * enlargement)
         min_area, released_area = self.video_area
         if self.frame_token_cap:
-            # As in the processor, the cap never takes a frame to less than just above the minimum area.
             frame_area = min(self.frame_token_cap * self.token_side**2, released_area // frame_count)
-            released_area = frame_count * max(frame_area, int(min_area * 1.05))
+            released_area = frame_count * max(frame_area, int(min_area * _MIN_AREA_MARGIN))
 
         def lay_out(max_area: int) -> Layout:
             resized = self._compute_resized(enlarged, filled_count, min_area, max_area)

@@ -75,7 +75,8 @@ class Qwen3VLSynthetic(SyntheticCheckpoint):
 
     def build_vision_config(self) -> Json:
         tower = self.tower
-        # DeepStack takes the layers that end the tower's first three quarters.
+        # DeepStack takes the layers that end the tower's first three quarters, as in the 2B release. Other releases
+        # may take other layers, which makes no difference with random weights.
         deepstack_layers = {max(tower.layers * quarter // 4 - 1, 0) for quarter in (1, 2, 3)}
         return {
             "model_type": self._model_type,
