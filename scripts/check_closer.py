@@ -1,16 +1,17 @@
-"""What a closer look gains or loses. An answer is right if it holds an expected text, in any letter case.
+"""Measure what a closer look gains or loses. An answer is right if it holds an expected text, in any letter case.
 
 Usage: python scripts/check_closer.py [TABLE] [--model ID] [--budget N]...
-A table is as for a batch. Without one, it asks about drawn charts and the example photographs.
+
+TABLE is a batch's table of questions. Without one, the questions are about drawn charts and the example photographs.
 """
 
 import argparse
 import random
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -19,9 +20,12 @@ from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.evals.batches.questions import BatchSpec, Question
 from vlmdemo.evals.batches.reading.tables import read_table
 
+DEFAULT_BUDGETS = (64, 320)
+CHART_COUNT = 12
+BARS_PER_CHART = 8
 FRUITS = "Apples Bananas Cherries Pears Plums Grapes Lemons Mangoes Figs Limes Melons Dates"
-# Model-labelled, from the pictures.
-PHOTOS = {
+# Each question's right answers, with "|" between them. A model wrote them, from the pictures.
+PHOTO_QUESTIONS = {
     "chelsea.png": {
         "What animal is this?": "cat|tabby",
         "What colour are its eyes?": "green|yellow",
@@ -49,57 +53,103 @@ PHOTOS = {
 }
 
 
-def photographs() -> Iterator[Question]:
-    for name, asked in PHOTOS.items():
-        yield from (
-            Question(name, EXAMPLES_FOLDER / name, prompt, tuple(right.split("|"))) for prompt, right in asked.items()
-        )
+class Outcome(NamedTuple):
+    """How one question was answered, before and after the closer look."""
+
+    is_right_before: bool
+    is_right_after: bool
+    visual_tokens: int  # Of all its looks together.
 
 
-def charts(folder: Path) -> dict[str, list[Question]]:
-    """Bars with small labels."""
-    draws, font, one_bar, all_bars = random.Random(0), ImageFont.load_default(18), [], []
-    for number in range(12):
-        bars = dict(zip(draws.sample(FRUITS.split(), 8), draws.sample(range(100, 900, 37), 8), strict=True))
-        draw = ImageDraw.Draw(image := Image.new("RGB", (1600, 1100), "white"))
-        for at, (fruit, value) in enumerate(bars.items()):
-            x, top = 170 + at * 180, 1000 - value
-            draw.rectangle((x - 55, top, x + 55, 1000), "#0072b2")
-            draw.text((x, top - 10), str(value), "black", font, "ms")
-            draw.text((x, 1030), fruit, "black", font, "ms")
-        image.save(path := folder / f"{number}.png")
-        fruit = draws.choice(list(bars))
-        one_bar.append(Question(path.name, path, f"What is the value for {fruit}?", (str(bars[fruit]),)))
-        all_bars.append(Question(path.name, path, "Which fruit has the highest bar?", (max(bars, key=bars.get),)))
-    return {"Charts, one bar's value": one_bar, "Charts, the highest bar": all_bars}
+def list_photo_questions() -> list[Question]:
+    questions = []
+    for name, answers_by_prompt in PHOTO_QUESTIONS.items():
+        for prompt, answers in answers_by_prompt.items():
+            questions.append(Question(name, EXAMPLES_FOLDER / name, prompt, expected=tuple(answers.split("|"))))
+    return questions
 
 
-def summary(questions: list[Question], model: str, budget: int) -> str:
-    marked, tokens = [], []
-    for each in questions:
-        answer = vlmdemo.Chat(model, budget=budget, max_new_tokens=32).ask(each.prompt, each.path, closer=True)
-        texts = answer["closer"]["first_text"], answer["text"]
-        marked.append(tuple(any(right.lower() in text.lower() for right in each.expected) for text in texts))
-        tokens.append(answer["closer"]["visual_tokens"])
-        print(each.file, each.prompt, each.expected, texts, file=sys.stderr)
-    before, after = map(sum, zip(*marked, strict=True))
-    return (
-        f"{before} then {after} right of {len(marked)}, {marked.count((True, False))} spoilt, "
-        f"{fmean(tokens):.0f} visual tokens in all (at most {max(tokens)})"
+def draw_chart(values_by_fruit: dict[str, int]) -> Image.Image:
+    """Draw a large bar chart with small labels. A bar's height in pixels is its value."""
+    image = Image.new("RGB", (1600, 1100), "white")
+    draw = ImageDraw.Draw(image)
+    font = ImageFont.load_default(18)
+    bottom = 1000
+    for index, (fruit, value) in enumerate(values_by_fruit.items()):
+        centre = 170 + index * 180
+        top = bottom - value
+        draw.rectangle((centre - 55, top, centre + 55, bottom), fill="#0072b2")
+        draw.text((centre, top - 10), str(value), fill="black", font=font, anchor="ms")
+        draw.text((centre, bottom + 30), fruit, fill="black", font=font, anchor="ms")
+    return image
+
+
+def make_chart_questions(folder: Path) -> dict[str, list[Question]]:
+    """Draw charts into the folder, and return two sets of questions about them, by title."""
+    rng = random.Random(0)
+    value_questions = []
+    highest_bar_questions = []
+    for index in range(CHART_COUNT):
+        fruits = rng.sample(FRUITS.split(), BARS_PER_CHART)
+        values = rng.sample(range(100, 900, 37), BARS_PER_CHART)
+        values_by_fruit = dict(zip(fruits, values, strict=True))
+        path = folder / f"{index}.png"
+        draw_chart(values_by_fruit).save(path)
+
+        fruit = rng.choice(fruits)
+        value = str(values_by_fruit[fruit])
+        value_questions.append(Question(path.name, path, f"What is the value for {fruit}?", expected=(value,)))
+        highest = fruits[values.index(max(values))]
+        highest_bar_questions.append(Question(path.name, path, "Which fruit has the highest bar?", expected=(highest,)))
+    return {"Charts, one bar's value": value_questions, "Charts, the highest bar": highest_bar_questions}
+
+
+def is_right(text: str, question: Question) -> bool:
+    return any(expected.lower() in text.lower() for expected in question.expected)
+
+
+def ask_with_closer_look(question: Question, model: str, budget: int) -> Outcome:
+    chat = vlmdemo.Chat(model, budget=budget, max_new_tokens=32)
+    answer = chat.ask(question.prompt, question.path, closer=True)
+    first_text = answer["closer"]["first_text"]
+    kept_text = answer["text"]
+    print(question.file, question.prompt, question.expected, (first_text, kept_text), file=sys.stderr)
+    return Outcome(
+        is_right_before=is_right(first_text, question),
+        is_right_after=is_right(kept_text, question),
+        visual_tokens=answer["closer"]["visual_tokens"],
     )
 
 
-if __name__ == "__main__":
+def summarize(outcomes: list[Outcome]) -> str:
+    right_before = sum(outcome.is_right_before for outcome in outcomes)
+    right_after = sum(outcome.is_right_after for outcome in outcomes)
+    spoilt = sum(outcome.is_right_before and not outcome.is_right_after for outcome in outcomes)
+    token_counts = [outcome.visual_tokens for outcome in outcomes]
+    return (
+        f"{right_before} then {right_after} right of {len(outcomes)}, {spoilt} spoilt, "
+        f"{fmean(token_counts):.0f} visual tokens in all (at most {max(token_counts)})"
+    )
+
+
+def main() -> None:
     parser = argparse.ArgumentParser()
     parser.add_argument("table", nargs="?", type=Path)
     parser.add_argument("--model", default="HuggingFaceTB/SmolVLM-256M-Instruct")
     parser.add_argument("--budget", action="append", type=int)
-    given = parser.parse_args()
-    with tempfile.TemporaryDirectory() as drawn:
-        if given.table:
-            sets = {given.table.name: read_table(given.table, BatchSpec()).questions}
+    arguments = parser.parse_args()
+
+    with tempfile.TemporaryDirectory() as chart_folder:
+        if arguments.table:
+            question_sets = {arguments.table.name: read_table(arguments.table, BatchSpec()).questions}
         else:
-            sets = charts(Path(drawn)) | {"Photographs": list(photographs())}
-        for budget in given.budget or (64, 320):
-            for name, questions in sets.items():
-                print(f"{name}, budget {budget}: {summary(questions, given.model, budget)}", flush=True)
+            question_sets = make_chart_questions(Path(chart_folder))
+            question_sets["Photographs"] = list_photo_questions()
+        for budget in arguments.budget or DEFAULT_BUDGETS:
+            for title, questions in question_sets.items():
+                outcomes = [ask_with_closer_look(question, arguments.model, budget) for question in questions]
+                print(f"{title}, budget {budget}: {summarize(outcomes)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

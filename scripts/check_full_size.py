@@ -1,6 +1,8 @@
-"""Run random-weight checkpoints of the full released size from disk, and compare their memory with the selector's.
+"""Check the model selector's memory estimates against random-weight checkpoints of the full released size.
 
-Usage: python scripts/check_full_size.py [ID...]    Molmo2-4B needs 24 GB of memory and 20 GB of temporary disk.
+Usage: python scripts/check_full_size.py [ID...]
+
+Each checkpoint is written to disk and run from there. Molmo2-4B needs 24 GB of memory and 20 GB of temporary disk.
 """
 
 import json
@@ -14,61 +16,85 @@ from typing import Any
 from vlmdemo.core.settings import load_settings
 from vlmdemo.families.catalog import find_release
 
-MODELS = ("Qwen/Qwen3-VL-2B-Instruct", "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B")
+DEFAULT_MODELS = ("Qwen/Qwen3-VL-2B-Instruct", "allenai/Molmo2-4B", "PerceptronAI/Isaac-0.2-1B")
 PHOTO = str(Path(__file__).parents[1] / "assets" / "examples" / "chelsea.png")
+MAX_RELATIVE_ERROR = 0.15
+FLOAT32_BYTES = 4
+FLOAT16_BYTES = 2
 
 
 def write_checkpoint(model_id: str, folder: Path) -> None:
+    """Write the model with random weights, in the precision in which it was released."""
     from safetensors.torch import load_file, save_file
 
     from vlmdemo.cli.bench import random_weights
 
     random_weights.write_checkpoint(model_id, folder, load_settings())
     release = find_release(model_id)
-    if release and release.stored_bytes == 4:  # widened shard by shard, since the whole may not fit in memory twice
+    if release and release.stored_bytes == FLOAT32_BYTES:
+        # Convert one shard at a time, since the whole model may not fit in memory twice.
         for shard in folder.glob("*.safetensors"):
             tensors = {name: tensor.float() for name, tensor in load_file(shard).items()}
             shard.unlink()
             save_file(tensors, shard)
 
 
-def vlmdemo(*arguments: str) -> Any:
+def run_vlmdemo(*arguments: str) -> Any:
+    """Run a command that prints one line of JSON, and return that line, parsed."""
     command = [sys.executable, "-m", "vlmdemo", *arguments, "--json"]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+    result = subprocess.run(command, check=True, stdout=subprocess.PIPE)
+    return json.loads(result.stdout)
 
 
-def saved_bytes(model_id: str) -> int:
-    """What a float32 model gives back after loading, where its language model's weights can stay in 16 bits."""
+def estimate_freed_bytes(model_id: str) -> int:
+    """Return what a float32 model frees after loading, on a CPU that can keep its linear layers in float16."""
     from vlmdemo.engine.local.devices import find_device
     from vlmdemo.engine.local.linear import half
 
     release = find_release(model_id)
-    if not (release and find_device(load_settings()).kind == "cpu" and half.is_available()):
+    if release is None or find_device(load_settings()).kind != "cpu" or not half.is_available():
         return 0
-    decoder = release.decoder  # a tied head gets a copy of its own
-    return 2 * (decoder.linear_parameters + decoder.vocab * decoder.width * (-1 if decoder.tied else 1))
+    decoder = release.decoder
+    saving_per_parameter = FLOAT32_BYTES - FLOAT16_BYTES
+    freed_bytes = saving_per_parameter * decoder.linear_parameters
+    head_parameters = decoder.vocab * decoder.width
+    if decoder.tied:  # A head that shared the embedding's weights gets a copy of its own, which costs memory.
+        return freed_bytes - FLOAT16_BYTES * head_parameters
+    return freed_bytes + saving_per_parameter * head_parameters
 
 
-def check(model_id: str) -> bool:
-    offer, passed = vlmdemo("models", "--model", model_id), True
+def check_estimate(model_id: str, folder: str, estimated_bytes: int, *flags: str) -> bool:
+    """Run the checkpoint in the folder. Return whether it answered, with weights of about the estimated size."""
+    answer = run_vlmdemo("ask", "Hi", PHOTO, "--model", folder, "--budget", "64", "--max-new-tokens", "4", *flags)
+    token_count = len(answer["token_ids"])
+    weights_bytes = answer["weights_bytes"]
+    relative_error = estimated_bytes / weights_bytes - 1
+    print(
+        f"{model_id} {answer['precision']}: {token_count} tokens, selector {estimated_bytes / 1e9:.2f} GB, "
+        f"weights {weights_bytes / 1e9:.2f} GB ({relative_error:+.1%})",
+        flush=True,
+    )
+    return token_count > 0 and abs(relative_error) <= MAX_RELATIVE_ERROR
+
+
+def check_model(model_id: str) -> bool:
+    """Return whether the estimates hold, both at full precision and in 4-bit."""
+    offer = run_vlmdemo("models", "--model", model_id)
     with tempfile.TemporaryDirectory() as folder:
         writer = multiprocessing.Process(target=write_checkpoint, args=(model_id, Path(folder)))
         writer.start()
         writer.join()
-        for flags, foreseen in (
-            ((), offer["memory_bytes"] - saved_bytes(model_id)),
-            (("--4bit",), offer["memory_4bit_bytes"]),
-        ):
-            answer = vlmdemo("ask", "Hi", PHOTO, "--model", folder, "--budget", "64", "--max-new-tokens", "4", *flags)
-            error = foreseen / answer["weights_bytes"] - 1
-            print(
-                f"{model_id} {answer['precision']}: {len(answer['token_ids'])} tokens, selector {foreseen / 1e9:.2f} "
-                f"GB, weights {answer['weights_bytes'] / 1e9:.2f} GB ({error:+.1%})",
-                flush=True,
-            )
-            passed &= bool(answer["token_ids"]) and abs(error) <= 0.15
-    return passed
+        full_precision_bytes = offer["memory_bytes"] - estimate_freed_bytes(model_id)
+        full_precision_passed = check_estimate(model_id, folder, full_precision_bytes)
+        four_bit_passed = check_estimate(model_id, folder, offer["memory_4bit_bytes"], "--4bit")
+    return full_precision_passed and four_bit_passed
+
+
+def main() -> int:
+    model_ids = sys.argv[1:] or DEFAULT_MODELS
+    results = [check_model(model_id) for model_id in model_ids]  # One failure does not stop the other checks.
+    return 0 if all(results) else 1
 
 
 if __name__ == "__main__":
-    raise SystemExit(int(not all([check(model) for model in sys.argv[1:] or MODELS])))  # noqa: C419 (run them all)
+    raise SystemExit(main())

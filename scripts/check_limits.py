@@ -1,7 +1,9 @@
-"""Time and peak memory of the commands on very large inputs and on those past a limit, and of a full history.
+"""Measure the commands' time and peak memory on very large inputs and on those past a limit, and time a full history.
+
+Usage: python -m scripts.check_limits [--budget auto]
 
 Each family answers with a tiny random model at its released processor settings, so that the figures are those of
-the input and not of the weights. Usage: python -m scripts.check_limits [--budget auto]
+the input and not of the weights.
 """
 
 import argparse
@@ -15,14 +17,14 @@ import zipfile
 from collections.abc import Callable
 from pathlib import Path
 from timeit import timeit
-from typing import Any
+from typing import IO, Any
 
 import av
 import openpyxl
 from PIL import Image
 
-from scripts.make_batch_example import page
-from scripts.soak import memory_mb
+from scripts.make_batch_example import Line, draw_page
+from scripts.soak import measure_memory_mb
 from tests import tiny
 from tests.cli.test_inputs import PAST_A_LIMIT, capped
 from tests.scripted_engine import QWEN, ScriptedEngine
@@ -34,125 +36,210 @@ from vlmdemo.cli.bench.video import write_clip
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve_if_known
 
-_PIECE_S, _CHATS, _INVOICES = 10, 5000, 1000
+SHORT_CLIP_S = 10  # The long clips repeat a clip of this length.
+CHAT_COUNT = 5000
+INVOICE_COUNT = 1000
+MAX_SHEET_ROWS = 2**20
+
+Figures = dict[str, Any]
 
 
-def run(*arguments: object, **options: Any) -> dict[str, Any]:
-    command, peak, began = [sys.executable, "-m", "vlmdemo", *map(str, arguments), "--json"], 0.0, time.monotonic()
-    with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as errors:
-        with subprocess.Popen(command, stdout=out, stderr=errors, **options) as process:
+def print_figures(title: str, figures: Figures) -> None:
+    print(json.dumps({"input": title} | figures), flush=True)
+
+
+def read_outcome(stdout: IO[str], stderr: IO[str]) -> dict[str, Any]:
+    """Return a command's last line of JSON. If it printed none, return its last line on stderr as `error`."""
+    stdout.seek(0)
+    lines = stdout.readlines()
+    if lines:
+        return json.loads(lines[-1])
+    stderr.seek(0)
+    error_lines = stderr.readlines()
+    return {"error": error_lines[-1].strip() if error_lines else ""}
+
+
+def measure_command(*arguments: object, **popen_options: Any) -> Figures:
+    """Run vlmdemo, and return its time and peak memory, with its error or its token counts."""
+    command = [sys.executable, "-m", "vlmdemo", *map(str, arguments), "--json"]
+    peak_mb = 0.0
+    start = time.monotonic()
+    with tempfile.TemporaryFile("w+") as stdout, tempfile.TemporaryFile("w+") as stderr:
+        with subprocess.Popen(command, stdout=stdout, stderr=stderr, **popen_options) as process:
             while process.poll() is None:
-                peak = max(peak, memory_mb(process.pid))
+                peak_mb = max(peak_mb, measure_memory_mb(process.pid))
                 time.sleep(0.05)
-        out.seek(0)
-        errors.seek(0)
-        last = json.loads(lines[-1]) if (lines := list(out)) else {"error": ["", *errors][-1].strip()}
-    found = {name: last[name] for name in ("error", "visual_tokens", "prompt_tokens") if name in last}
-    return {"seconds": round(time.monotonic() - began, 1), "peak_mb": round(peak)} | found
+        outcome = read_outcome(stdout, stderr)
+    details = {name: outcome[name] for name in ("error", "visual_tokens", "prompt_tokens") if name in outcome}
+    return {"seconds": round(time.monotonic() - start, 1), "peak_mb": round(peak_mb)} | details
 
 
-def repeat_clip(piece: Path, path: Path, seconds: int) -> Path:
-    """With no encoding, which would take longer than the clip."""
-    with av.open(piece) as source, av.open(path, "w") as target:
-        stream = target.add_stream_from_template(source.streams.video[0])
-        for number in range(seconds // _PIECE_S):
-            source.seek(0)
-            for packet in (each for each in source.demux(video=0) if each.size):
-                shift = round(number * _PIECE_S / packet.time_base)
-                packet.pts, packet.dts, packet.stream = packet.pts + shift, packet.dts + shift, stream
-                target.mux(packet)
-    return path
+def measure_refusals(folder: Path) -> None:
+    """Ask about each file that is past a limit, under a cap on memory and CPU time."""
+    for name, (write_file, _) in PAST_A_LIMIT.items():
+        write_file(folder / name)
+        print_figures(name, measure_command("ask", "What?", folder / name, preexec_fn=capped))
 
 
-def hard_documents(folder: Path) -> dict[str, list[object]]:
-    """Commands on small files that unpack to much. Each ends before any model is loaded."""
-    book = openpyxl.Workbook()
-    book.active.append(["file", "prompt"])
-    book.active.append(["a.png", "What?"])
-    book.save(plain := folder / "plain.xlsx")
-    book.active.merged_cells.add("D1:G1048576")
-    book.save(folder / "merged.xlsx")
-    rows = (f'<row r="{at}">' + "".join(f'<c r="{c}{at}" s="0"/>' for c in "ABC") + "</row>" for at in range(3, 2**20))
-    blanks = "".join(rows).encode() + b"</sheetData>"
-    with zipfile.ZipFile(plain) as source, zipfile.ZipFile(folder / "blank.xlsx", "w", zipfile.ZIP_DEFLATED) as copy:
+def write_workbooks(folder: Path) -> list[Path]:
+    """Write a table of one question three times: plain, with whole columns merged, and with columns of blank cells."""
+    plain_path = folder / "plain.xlsx"
+    workbook = openpyxl.Workbook()
+    sheet = workbook.worksheets[0]
+    sheet.append(["file", "prompt"])
+    sheet.append(["a.png", "What?"])
+    workbook.save(plain_path)
+
+    merged_path = folder / "merged.xlsx"
+    sheet.merged_cells.add(f"D1:G{MAX_SHEET_ROWS}")
+    workbook.save(merged_path)
+
+    blank_path = folder / "blank.xlsx"
+    blank_rows = []
+    for row in range(3, MAX_SHEET_ROWS):
+        cells = "".join(f'<c r="{column}{row}" s="0"/>' for column in "ABC")
+        blank_rows.append(f'<row r="{row}">{cells}</row>')
+    end_tag = b"</sheetData>"
+    new_ending = "".join(blank_rows).encode() + end_tag
+    with zipfile.ZipFile(plain_path) as source, zipfile.ZipFile(blank_path, "w", zipfile.ZIP_DEFLATED) as target:
         for name in source.namelist():
-            copy.writestr(name, source.read(name).replace(b"</sheetData>", blanks))
-    with zipfile.ZipFile(folder / "large.vlmdemo", "w", zipfile.ZIP_DEFLATED) as archive:
+            target.writestr(name, source.read(name).replace(end_tag, new_ending))
+    return [plain_path, merged_path, blank_path]
+
+
+def measure_hard_documents(folder: Path) -> None:
+    """Run commands on small files that unpack to much. Each command ends before any model is loaded."""
+    for workbook in write_workbooks(folder):
+        print_figures(workbook.name, measure_command("batch", workbook, f"--out={workbook}.out"))
+
+    saved_chat = folder / "large.vlmdemo"
+    with zipfile.ZipFile(saved_chat, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr("conversation.json", b"[0]," * 60_000_000)
         archive.writestr("padding", os.urandom(10**6))
-    (folder / "large.json").write_text(json.dumps({"properties": {f"field {at}": {} for at in range(10**5)}}))
-    tables = {
-        name: ["batch", folder / name, f"--out={folder / name}.out"]
-        for name in ("plain.xlsx", "merged.xlsx", "blank.xlsx")
-    }
-    return tables | {
-        "large.vlmdemo": ["ask", "--repeat", folder / "large.vlmdemo"],
-        "large.json": ["ask", "What?", "--schema", folder / "large.json"],
-    }
+    print_figures(saved_chat.name, measure_command("ask", "--repeat", saved_chat))
+
+    schema = folder / "large.json"
+    properties: dict[str, object] = {f"field {index}": {} for index in range(10**5)}
+    schema.write_text(json.dumps({"properties": properties}))
+    print_figures(schema.name, measure_command("ask", "What?", "--schema", schema))
 
 
-def full_history(folder: Path) -> dict[str, float]:
-    """The seconds that each use of a history takes, when it holds many chats."""
+def make_conversation(*files: Path) -> Conversation:
+    """Return a conversation of one question about the files, with a scripted answer."""
+    engine = ScriptedEngine("A cat sits on a mat. " * 30)
+    return talk(conversation_of(QWEN), engine, user("What?", *files))
 
-    def start(**more: Any) -> History:
-        return History(
-            Settings(data_dir=str(folder), **more), folder, lambda _, digest: folder / digest, resolve_if_known
-        )
 
-    def chat(history: History, *files: Path) -> str:
-        history.save(item := Item("chat", "", asked(*files) if files else talked))
-        assert not item.save_problem
-        return item.id
+def open_history(data_folder: Path) -> History:
+    return History(
+        Settings(data_dir=str(data_folder)),
+        scratch_folder=data_folder,
+        get_restore_folder=lambda _owner, digest: data_folder / digest,
+        find_checkpoint=resolve_if_known,
+    )
 
-    def asked(*files: Path) -> Conversation:
-        return talk(conversation_of(QWEN), ScriptedEngine("A cat sits on a mat. " * 30), user("What?", *files))
 
-    history, talked = start(), asked()
-    *_, last = (chat(history) for _ in range(_CHATS))
-    full = start()
+def save_chat(history: History, conversation: Conversation) -> str:
+    """Save the conversation as a new item, and return the item's id."""
+    item = Item(kind="chat", owner="", conversation=conversation)
+    history.save(item)
+    assert not item.save_problem
+    return item.id
+
+
+def measure_full_history(data_folder: Path) -> None:
+    """Print the seconds that each use of a history takes, when it holds many chats."""
+    first_history = open_history(data_folder)
+    conversation = make_conversation()
+    item_ids = [save_chat(first_history, conversation) for _ in range(CHAT_COUNT)]
+
+    history = open_history(data_folder)  # Unlike the first, this one has none of the chats in memory.
     uses: dict[str, Callable[[], object]] = {
-        "start": start,
-        "search": lambda: full.list_summaries("", "cat mat"),
-        "open": lambda: full.get(last, ""),
-        "save": lambda: chat(full),
-        "save a picture": lambda: chat(full, CAT),
+        "start": lambda: open_history(data_folder),
+        "search": lambda: history.list_summaries(owner="", query="cat mat"),
+        "open": lambda: history.get(item_ids[-1], owner=""),
+        "save": lambda: save_chat(history, conversation),
+        "save a picture": lambda: save_chat(history, make_conversation(CAT)),
     }
-    return {name: round(timeit(use, number=1), 3) for name, use in uses.items()}
+    seconds_by_use = {name: round(timeit(use, number=1), 3) for name, use in uses.items()}
+    print_figures(f"{CHAT_COUNT} chats", seconds_by_use)
 
 
-def large_batch(folder: Path, *flags: str) -> dict[str, Any]:
-    (files := folder / "invoices").mkdir()
-    for number in range(_INVOICES):
-        page((1000, 1300), [(f"Invoice number: {number}", "")], 30).save(files / f"{number}.png")
-    line = run("batch", files, "--prompt=What is the number?", f"--out={folder / 'results'}", *flags)
-    cells = len((folder / "results/results.jsonl").read_bytes().splitlines())
-    return line | {"cells": cells, "report_mb": round((folder / "results/report.html").stat().st_size / 1e6, 1)}
+def repeat_clip(short_clip: Path, path: Path, duration_s: int) -> None:
+    """Write a long clip by copying a short one's packets, since encoding would take longer than the clip lasts."""
+    with av.open(short_clip) as source, av.open(path, "w") as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for repeat in range(duration_s // SHORT_CLIP_S):
+            source.seek(0)
+            for packet in source.demux(video=0):
+                if not packet.size:  # An empty packet marks the end of the stream.
+                    continue
+                shift = round(repeat * SHORT_CLIP_S / packet.time_base)
+                packet.pts += shift
+                packet.dts += shift
+                packet.stream = stream
+                target.mux(packet)
+
+
+def write_large_inputs(folder: Path) -> dict[str, list[object]]:
+    """Write a huge photo and long clips. Return the arguments of `ask` for these and for long chats, by title."""
+    photo = folder / "108mp.jpg"
+    Image.open(CAT).convert("RGB").resize((12_000, 9000)).save(photo)
+    inputs: dict[str, list[object]] = {CAT.name: [CAT], photo.name: [photo]}
+
+    short_clip = folder / "piece.mp4"
+    write_clip(short_clip, SHORT_CLIP_S, size=(1920, 1080))
+    for minutes in (6, 60):
+        clip = folder / f"{minutes}min.mp4"
+        repeat_clip(short_clip, clip, duration_s=60 * minutes)
+        inputs[clip.name] = [clip]
+
+    for turn_count in (10, 100):
+        follow_ups = ["--then=And what else?"] * (turn_count - 1)
+        inputs[f"{turn_count} turns"] = [CAT, *follow_ups]
+    return inputs
+
+
+def measure_large_inputs(folder: Path, flags: list[str]) -> dict[str, Path]:
+    """Ask a tiny model of each family about each large input. Return the models' folders, by family."""
+    inputs = write_large_inputs(folder)
+    models = {}
+    for family in tiny.FAMILIES:
+        models[family] = tiny.build(family, folder / family)
+        for title, arguments in inputs.items():
+            figures = measure_command("ask", "What?", *arguments, f"--model={models[family]}", *flags)
+            print_figures(title, {"family": family} | figures)
+    return models
+
+
+def measure_large_batch(folder: Path, models: list[Path], flags: list[str]) -> None:
+    invoices = folder / "invoices"
+    invoices.mkdir()
+    for number in range(INVOICE_COUNT):
+        page = draw_page((1000, 1300), [Line(f"Invoice number: {number}")], font_size=30)
+        page.save(invoices / f"{number}.png")
+
+    out = folder / "results"
+    model_flags = [f"--model={model}" for model in models]
+    figures = measure_command("batch", invoices, "--prompt=What is the number?", f"--out={out}", *model_flags, *flags)
+    figures["cells"] = len((out / "results.jsonl").read_bytes().splitlines())
+    figures["report_mb"] = round((out / "report.html").stat().st_size / 1e6, 1)
+    print_figures(f"{INVOICE_COUNT} invoices", figures)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--budget", default="auto")
-    usual = f"--budget={parser.parse_args().budget}", "--max-new-tokens=4", "--device=cpu"
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        for file, (write, _) in PAST_A_LIMIT.items():
-            write(folder / file)
-            print(json.dumps({"input": file} | run("ask", "What?", folder / file, preexec_fn=capped)), flush=True)
-        for file, words in hard_documents(folder).items():
-            print(json.dumps({"input": file} | run(*words)), flush=True)
-        print(json.dumps({"input": f"{_CHATS} chats"} | full_history(folder / "data")), flush=True)
-        Image.open(CAT).convert("RGB").resize((12_000, 9000)).save(photo := folder / "108mp.jpg")
-        write_clip(piece := folder / "piece.mp4", _PIECE_S, (1920, 1080))
-        clips = [repeat_clip(piece, folder / f"{minutes}min.mp4", 60 * minutes) for minutes in (6, 60)]
-        inputs = {path.name: [path] for path in (CAT, photo, *clips)}
-        inputs |= {f"{turns} turns": [CAT, *["--then=And what else?"] * (turns - 1)] for turns in (10, 100)}
-        for family in tiny.FAMILIES:
-            model = tiny.build(family, folder / family)
-            for title, words in inputs.items():
-                line = run("ask", "What?", *words, f"--model={model}", *usual)
-                print(json.dumps({"input": title, "family": family} | line), flush=True)
-        models = (f"--model={folder / family}" for family in ("qwen3_vl", "idefics3"))
-        print(json.dumps({"input": f"{_INVOICES} invoices"} | large_batch(folder, *models, *usual)))
+    arguments = parser.parse_args()
+    flags = [f"--budget={arguments.budget}", "--max-new-tokens=4", "--device=cpu"]
+
+    with tempfile.TemporaryDirectory() as folder_name:
+        folder = Path(folder_name)
+        measure_refusals(folder)
+        measure_hard_documents(folder)
+        measure_full_history(folder / "data")
+        models = measure_large_inputs(folder, flags)
+        measure_large_batch(folder, [models["qwen3_vl"], models["idefics3"]], flags)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,8 @@
-"""What the page costs: tokens a second against the command line, and the tile view's delay after a 12 MP upload.
+"""Measure the page's tokens a second against the command line's, and the tile view's delay after a 12 MP upload.
 
-Usage: python -m scripts.check_page    It needs the test extra and Chromium, and ends with check_streaming.
+Usage: python -m scripts.check_page
+
+It needs the test extra and Chromium, and ends by running check_streaming.
 """
 
 import json
@@ -12,9 +14,10 @@ import time
 import timeit
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
 
 from PIL import Image
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import Browser, sync_playwright
 
 from scripts import check_streaming
 from tests.conftest import find_chromium
@@ -22,70 +25,112 @@ from tests.serving import serving
 from tests.support import CAT
 from tests.ui.browser.visitor import Visitor
 
-QUESTION, TOKENS, RUNS = "Describe this image in detail.", 200, 5
-APPEARS = """(selector) => new Promise((done) => {
+QUESTION = "Describe this image in detail."
+ANSWER_TOKENS = 200
+BUDGET = 64
+RUNS = 5
+WAIT_MARGIN = 1.3  # The page is left alone for this many times as long as the command line's answer took.
+WAIT_FOR_SELECTOR_JS = """(selector) => new Promise((done) => {
   const look = () => document.querySelector(selector) ? done() : setTimeout(look, 10);
   look();
 })"""
 
 
-def vlmdemo(*arguments: object) -> str:
+class TileDelays(NamedTuple):
+    """The seconds from choosing a photo until each stage of the tile view."""
+
+    tiles_s: float  # The tiles and their cost show.
+    pixels_s: float  # The pixels that the model gets have come too.
+
+
+def run_vlmdemo(*arguments: object) -> str:
+    """Run a command with --json, and return what it printed."""
     command = [sys.executable, "-m", "vlmdemo", *map(str, arguments), "--json"]
     return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
 
-def speeds(me: Visitor, four_bit: bool) -> tuple[float, float]:
-    flags = ["--budget", 64, "--max-new-tokens", TOKENS, *(["--4bit"] if four_bit else [])]
-    me.page.get_by_label("4-bit").first.set_checked(four_bit)
-    me.budget(64)
-    me.setting("Answer length", TOKENS)
-    me.attach(CAT)
-    me.ask(QUESTION)
-    page, terminal = list[float](), list[float]()
-    for _ in range(RUNS):  # in turn, since a machine's speed drifts
-        terminal.append(json.loads(vlmdemo("ask", QUESTION, CAT, *flags))["tokens_per_s"])
-        me.press("Retry")
-        me.page.wait_for_timeout(1300 * TOKENS / terminal[-1])  # not polled, which would take from the model's cores
-        me.wait()
-        page += map(float, re.findall(r"([\d.]+) tokens/s", me.part("facts").text_content()))
-    return median(page), median(terminal)
-
-
-def tile_delays(me: Visitor, photo: Path) -> list[float]:
-    """Until the tiles and their cost show, and until the pixels that the model gets have come too."""
-    began, delays = time.perf_counter(), []
-    me.page.locator("#message input[type=file]").set_input_files(photo)
-    for selector in ("#tiles vlm-viewer[aria-busy]", "#tiles vlm-viewer[aria-busy=false]"):
-        me.page.evaluate(APPEARS, selector)
-        delays.append(time.perf_counter() - began)
-    return delays
-
-
-def main(folder: Path) -> None:
-    photos = [folder / f"{run}.jpg" for run in range(RUNS)]
-    for run, photo in enumerate(photos):
+def write_photos(folder: Path) -> list[Path]:
+    """Write a 12 MP photo for each run. Each has its own JPEG quality, and so its own content."""
+    photos = []
+    for run in range(RUNS):
+        photo = folder / f"{run}.jpg"
         Image.open(CAT).convert("RGB").resize((4032, 3024)).save(photo, quality=90 + run)
-    print(f"inspect: {median(timeit.repeat(lambda: vlmdemo('inspect', photos[0]), number=1, repeat=RUNS)):.2f} s")
+        photos.append(photo)
+    return photos
+
+
+def open_fresh_page(browser: Browser, url: str) -> Visitor:
+    """Close any earlier page, open the app as a new visitor, and let it settle."""
+    for context in browser.contexts:
+        context.close()
+    visitor = Visitor(browser.new_page(), url)
+    visitor.page.unroute_all()  # The tests' guard would send every request through this process.
+    visitor.page.wait_for_timeout(4000)
+    return visitor
+
+
+def print_speeds(visitor: Visitor, four_bit: bool) -> None:
+    """Print the median tokens a second of the same answer in the page and on the command line."""
+    flags = ["--budget", BUDGET, "--max-new-tokens", ANSWER_TOKENS]
+    if four_bit:
+        flags.append("--4bit")
+    visitor.page.get_by_label("4-bit").first.set_checked(four_bit)
+    visitor.budget(BUDGET)
+    visitor.setting("Answer length", ANSWER_TOKENS)
+    visitor.attach(CAT)
+    visitor.ask(QUESTION)
+
+    page_speeds: list[float] = []
+    command_speeds: list[float] = []
+    for _ in range(RUNS):  # The two take turns, since a machine's speed drifts.
+        command_speed = json.loads(run_vlmdemo("ask", QUESTION, CAT, *flags))["tokens_per_s"]
+        command_speeds.append(command_speed)
+        visitor.press("Retry")
+        expected_ms = 1000 * ANSWER_TOKENS / command_speed
+        visitor.page.wait_for_timeout(WAIT_MARGIN * expected_ms)  # Polling instead would take from the model's cores.
+        visitor.wait()
+        facts = visitor.part("facts").text_content()
+        page_speeds.extend(float(speed) for speed in re.findall(r"([\d.]+) tokens/s", facts))
+
+    page_median = median(page_speeds)
+    command_median = median(command_speeds)
+    ratio = page_median / command_median
+    print(f"4-bit {four_bit}: page {page_median:.1f}, command line {command_median:.1f} tokens/s ({ratio:.2f})")
+
+
+def measure_tile_delays(visitor: Visitor, photo: Path) -> TileDelays:
+    start = time.perf_counter()
+    visitor.page.locator("#message input[type=file]").set_input_files(photo)
+    visitor.page.evaluate(WAIT_FOR_SELECTOR_JS, "#tiles vlm-viewer[aria-busy]")
+    tiles_s = time.perf_counter() - start
+    visitor.page.evaluate(WAIT_FOR_SELECTOR_JS, "#tiles vlm-viewer[aria-busy=false]")
+    pixels_s = time.perf_counter() - start
+    return TileDelays(tiles_s, pixels_s)
+
+
+def print_delays(title: str, delays_s: list[float]) -> None:
+    print(f"{title}: {median(delays_s):.2f} s ({min(delays_s):.2f} to {max(delays_s):.2f})")
+
+
+def measure_page(folder: Path) -> None:
+    """Print all the figures. The folder takes the temporary files."""
+    photos = write_photos(folder)
+    inspect_times_s = timeit.repeat(lambda: run_vlmdemo("inspect", photos[0]), number=1, repeat=RUNS)
+    print(f"inspect: {median(inspect_times_s):.2f} s")
     with serving(folder / "log") as url, sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=find_chromium())
-
-        def visit() -> Visitor:
-            for context in browser.contexts:
-                context.close()
-            me = Visitor(browser.new_page(), url)
-            me.page.unroute_all()  # the tests' guard would send every request through this process
-            me.page.wait_for_timeout(4000)
-            return me
-
         for four_bit in (False, True):
-            page, terminal = speeds(visit(), four_bit)
-            print(f"4-bit {four_bit}: page {page:.1f}, command line {terminal:.1f} tokens/s ({page / terminal:.2f})")
-        delays = zip(*(tile_delays(visit(), photo) for photo in photos), strict=True)
-        for name, seconds in zip(("tile view", "as received"), delays, strict=True):
-            print(f"{name}: {median(seconds):.2f} s ({min(seconds):.2f} to {max(seconds):.2f})")
+            print_speeds(open_fresh_page(browser, url), four_bit)
+        runs = [measure_tile_delays(open_fresh_page(browser, url), photo) for photo in photos]
+        print_delays("tile view", [run.tiles_s for run in runs])
+        print_delays("as received", [run.pixels_s for run in runs])
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        measure_page(Path(folder))
+    check_streaming.main()
 
 
 if __name__ == "__main__":
-    for check in (main, check_streaming.main):
-        with tempfile.TemporaryDirectory() as temporary:
-            check(Path(temporary))
+    main()

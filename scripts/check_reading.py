@@ -1,4 +1,4 @@
-"""How well each precision reads: signs and receipts are drawn with known text, and each answer must contain it.
+"""Measure how well each precision reads, on signs and receipts that are drawn with known text.
 
 Usage: python scripts/check_reading.py [ID...]
 """
@@ -7,8 +7,8 @@ import random
 import re
 import sys
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 
@@ -17,53 +17,86 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.request import Request, Turn
-from vlmdemo.media import open_media
+from vlmdemo.media import Media, open_media
 
-MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
+DEFAULT_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
+FOUR_BIT_METHODS = (None, "int4", "nf4")  # None stands for float32.
 WORDS = "harbour velvet copper meadow lantern orchard falcon marble thistle quarry saffron glacier walnut ember"
-PAGES = 50  # of each kind
+PAGES_OF_EACH_KIND = 50
 
 
-def questions(folder: Path) -> Iterator[tuple[Turn, str]]:
-    """Each with the words that a right answer holds."""
-    draws = random.Random(0)
-
-    def page(lines: list[str], size: int) -> Path:
-        image, path = Image.new("RGB", (512, 512), "white"), folder / f"{draws.random()}.png"
-        font = ImageFont.load_default(size)
-        ImageDraw.Draw(image).text((256, 256), "\n".join(lines), "black", font, "mm", spacing=size // 2)
-        image.save(path)
-        return path
-
-    for _ in range(PAGES):
-        words = [word.upper() for word in draws.sample(WORDS.split(), 2)]
-        sign = tuple(open_media(page(words, draws.randint(30, 70))))
-        yield Turn.from_user("What does the sign say?", sign), " ".join(words)
-        number, total = str(draws.randint(10_000, 99_999)), f"{draws.uniform(10, 900):.2f}"
-        code = "".join(draws.choices("ABCDEFHKMNPRTUVWXY", k=3) + draws.choices("23456789", k=3))
-        lines = [f"Invoice number: {number}", f"Customer code: {code}", "Due in 30 days", f"Total: ${total}"]
-        receipt = tuple(open_media(page(lines, draws.randint(14, 26))))
-        for field, value in {"invoice number": number, "customer code": code, "total": total}.items():
-            yield Turn.from_user(f"What is the {field}?", receipt), value
+class Question(NamedTuple):
+    turn: Turn
+    expected: str  # A right answer holds every one of these words.
 
 
-def right_answers(model: str, method: str | None, asked: list[tuple[Turn, str]]) -> int:
-    engine, right = Engine(Settings(device="cpu", four_bit_method=method or "auto")), 0
-    for turn, expected in asked:
-        answer = Answer()
-        for event in engine.answer(Request(model, (turn,), Options(budget=64, max_new_tokens=24), bool(method))):
-            answer.add(event)
-        right += all(_letters(word) in _letters(answer.text) for word in expected.split())
-    return right
+def draw_page(lines: list[str], font_size: int, folder: Path, rng: random.Random) -> tuple[Media, ...]:
+    """Draw the lines in the middle of a new picture in the folder, and return it opened."""
+    image = Image.new("RGB", (512, 512), "white")
+    font = ImageFont.load_default(font_size)
+    draw = ImageDraw.Draw(image)
+    draw.text((256, 256), "\n".join(lines), fill="black", font=font, anchor="mm", spacing=font_size // 2)
+    path = folder / f"{rng.random()}.png"
+    image.save(path)
+    return tuple(open_media(path))
 
 
-def _letters(text: str) -> str:
+def make_sign_question(folder: Path, rng: random.Random) -> Question:
+    words = [word.upper() for word in rng.sample(WORDS.split(), 2)]
+    font_size = rng.randint(30, 70)
+    sign = draw_page(words, font_size, folder, rng)
+    return Question(Turn.from_user("What does the sign say?", sign), expected=" ".join(words))
+
+
+def make_receipt_questions(folder: Path, rng: random.Random) -> list[Question]:
+    number = str(rng.randint(10_000, 99_999))
+    total = f"{rng.uniform(10, 900):.2f}"
+    code = "".join(rng.choices("ABCDEFHKMNPRTUVWXY", k=3) + rng.choices("23456789", k=3))
+    lines = [f"Invoice number: {number}", f"Customer code: {code}", "Due in 30 days", f"Total: ${total}"]
+    font_size = rng.randint(14, 26)
+    receipt = draw_page(lines, font_size, folder, rng)
+    fields = {"invoice number": number, "customer code": code, "total": total}
+    return [Question(Turn.from_user(f"What is the {name}?", receipt), value) for name, value in fields.items()]
+
+
+def make_questions(folder: Path) -> list[Question]:
+    """Draw signs and receipts into the folder, and return the questions about them. Every run gets the same ones."""
+    rng = random.Random(0)
+    questions = []
+    for _ in range(PAGES_OF_EACH_KIND):
+        questions.append(make_sign_question(folder, rng))
+        questions.extend(make_receipt_questions(folder, rng))
+    return questions
+
+
+def normalize(text: str) -> str:
+    """Return the text in lower case, without spaces and punctuation."""
     return re.sub(r"\W", "", text).lower()
 
 
+def count_right_answers(model: str, four_bit_method: str | None, questions: list[Question]) -> int:
+    engine = Engine(Settings(device="cpu", four_bit_method=four_bit_method or "auto"))
+    options = Options(budget=64, max_new_tokens=24)
+    right_count = 0
+    for question in questions:
+        request = Request(model, (question.turn,), options, four_bit=four_bit_method is not None)
+        answer = Answer()
+        for event in engine.answer(request):
+            answer.add(event)
+        text = normalize(answer.text)
+        if all(normalize(word) in text for word in question.expected.split()):
+            right_count += 1
+    return right_count
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        questions = make_questions(Path(folder))
+        for model in sys.argv[1:] or DEFAULT_MODELS:
+            for method in FOUR_BIT_METHODS:
+                right_count = count_right_answers(model, method, questions)
+                print(f"{model} {method or 'float32'}: {right_count} of {len(questions)}", flush=True)
+
+
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as pictures:
-        every = list(questions(Path(pictures)))
-        for name in sys.argv[1:] or MODELS:
-            for each in (None, "int4", "nf4"):
-                print(f"{name} {each or 'float32'}: {right_answers(name, each, every)} of {len(every)}", flush=True)
+    main()

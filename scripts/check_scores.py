@@ -1,4 +1,6 @@
-"""How far `correct` agrees with a benchmark's own marking. Usage: python scripts/check_scores.py FILE
+"""Measure how far our score `correct` agrees with a benchmark's own marking.
+
+Usage: python scripts/check_scores.py FILE
 
 FILE is JSONL with `model`, `text`, `options`, `expected` and the benchmark's `correct`.
 """
@@ -8,14 +10,37 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 
+
+class Scores(NamedTuple):
+    """The two scores of one answer, each from 0 to 1."""
+
+    benchmark: float
+    ours: float
+
+
+def score_file(path: Path) -> dict[str, list[Scores]]:
+    """Return the scores of every answer in the file, by model."""
+    scores_by_model = defaultdict(list)
+    for line in path.read_text(encoding="utf-8").splitlines():
+        record = json.loads(line)
+        context = ScoringContext(options=record["options"])
+        score = score_answer(record["text"], [str(record["expected"])], context)
+        scores_by_model[record["model"]].append(Scores(benchmark=record["correct"], ours=score["correct"]))
+    return scores_by_model
+
+
+def main() -> None:
+    for model, scores in score_file(Path(sys.argv[1])).items():
+        benchmark = fmean(score.benchmark for score in scores)
+        ours = fmean(score.ours for score in scores)
+        agreement = fmean(score.ours == score.benchmark for score in scores)
+        shares = f"benchmark {benchmark:.1%}, correct {ours:.1%}, agreement {agreement:.1%}"
+        print(f"{model}: {len(scores)} answers, {shares}")
+
+
 if __name__ == "__main__":
-    runs = defaultdict(list)
-    for line in map(json.loads, Path(sys.argv[1]).read_text(encoding="utf-8").splitlines()):
-        ours = score_answer(line["text"], [str(line["expected"])], ScoringContext(options=line["options"]))["correct"]
-        runs[line["model"]].append((line["correct"], ours, ours == line["correct"]))
-    for name, marks in runs.items():
-        theirs, ours, agreed = map(fmean, zip(*marks, strict=True))
-        print(f"{name}: {len(marks)} answers, benchmark {theirs:.1%}, correct {ours:.1%}, agreement {agreed:.1%}")
+    main()

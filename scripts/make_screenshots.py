@@ -1,4 +1,7 @@
-"""Take the manual's screenshots, with real weights. Usage: python -m scripts.make_screenshots"""
+"""Take the manual's screenshots, with real weights.
+
+Usage: python -m scripts.make_screenshots
+"""
 
 import io
 import tempfile
@@ -12,46 +15,67 @@ from tests.serving import SLOW_MS, serving
 from tests.support import EXAMPLES, ROOT
 from tests.ui.browser.visitor import Visitor
 
-
-def take(me: Visitor, name: str) -> None:
-    expect(me.page.locator("vlm-viewer[aria-busy=true]:visible")).to_have_count(0, timeout=SLOW_MS)
-    me.page.wait_for_timeout(3000)
-    me.page.screenshot(path=ROOT / "assets" / name)
+FOLDER = ROOT / "assets"
 
 
-def record(me: Visitor) -> None:
-    """A wrong answer, why it is wrong, and its cure, with the waits left out."""
+def wait_for_viewers(visitor: Visitor) -> None:
+    """Wait until every visible viewer has loaded its picture."""
+    expect(visitor.page.locator("vlm-viewer[aria-busy=true]:visible")).to_have_count(0, timeout=SLOW_MS)
+
+
+def take_screenshot(visitor: Visitor, file_name: str) -> None:
+    wait_for_viewers(visitor)
+    visitor.page.wait_for_timeout(3000)
+    visitor.page.screenshot(path=FOLDER / file_name)
+
+
+def record_closer_look(visitor: Visitor) -> None:
+    """Make an animation of a wrong answer, why it is wrong, and how a closer look fixes it. It leaves out the waits."""
     frames = []
+    durations_ms = []
 
-    def frame(seconds: float) -> None:
-        expect(me.page.locator("vlm-viewer[aria-busy=true]:visible")).to_have_count(0, timeout=SLOW_MS)
-        me.page.wait_for_timeout(1500)
-        frames.append((Image.open(io.BytesIO(me.page.screenshot())).convert("RGB"), round(1000 * seconds)))
+    def add_frame(duration_ms: int) -> None:
+        wait_for_viewers(visitor)
+        visitor.page.wait_for_timeout(1500)
+        screenshot = visitor.page.screenshot()
+        frames.append(Image.open(io.BytesIO(screenshot)).convert("RGB"))
+        durations_ms.append(duration_ms)
 
-    me.budget(64)
-    me.attach(EXAMPLES / "ticket.png")
-    me.box.fill("What is the ticket number?")
-    frame(2.5)
-    me.ask("What is the ticket number?")
-    frame(3)
-    me.page.get_by_role("button", name="Look closer", exact=True).last.hover()
-    frame(1)
-    me.press("Look closer")
-    expect(me.part("closer")).to_contain_text("kept", timeout=SLOW_MS)
-    me.wait()
-    frame(5)
-    (first, *rest), durations = zip(*frames, strict=True)
-    first.save(ROOT / "assets" / "closer.gif", save_all=True, append_images=rest, duration=durations, loop=0)
+    question = "What is the ticket number?"
+    visitor.budget(64)
+    visitor.attach(EXAMPLES / "ticket.png")
+    visitor.box.fill(question)
+    add_frame(duration_ms=2500)
+
+    visitor.ask(question)
+    add_frame(duration_ms=3000)
+
+    visitor.page.get_by_role("button", name="Look closer", exact=True).last.hover()
+    add_frame(duration_ms=1000)
+
+    visitor.press("Look closer")
+    expect(visitor.part("closer")).to_contain_text("kept", timeout=SLOW_MS)
+    visitor.wait()
+    add_frame(duration_ms=5000)
+
+    first_frame, *later_frames = frames
+    first_frame.save(FOLDER / "closer.gif", save_all=True, append_images=later_frames, duration=durations_ms, loop=0)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder, serving(Path(folder) / "log") as url, sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=find_chromium())
+        visitor = Visitor(browser.new_page(viewport={"width": 1280, "height": 800}), url)
+        take_screenshot(visitor, "screenshot.png")
+
+        record_closer_look(visitor)
+        take_screenshot(visitor, "closer.png")
+
+        visitor.press("New")
+        visitor.attach(EXAMPLES / "invoice.png")
+        visitor.open_tab("Tiles")
+        take_screenshot(visitor, "tiles.png")
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, serving(Path(folder) / "log") as url, sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=find_chromium())
-        me = Visitor(browser.new_page(viewport={"width": 1280, "height": 800}), url)
-        take(me, "screenshot.png")
-        record(me)
-        take(me, "closer.png")
-        me.press("New")
-        me.attach(EXAMPLES / "invoice.png")
-        me.open_tab("Tiles")
-        take(me, "tiles.png")
+    main()
