@@ -2,11 +2,17 @@
 
 These terms are used throughout. `conversation.py` defines those for the parts of a conversation.
 
-- An *input* is one picture, page or clip. It is a `Media` as the user gave it, and a `Visual` as a model got it.
-  Inputs are numbered across the whole conversation.
+- The *page* is the web app, the *commands* are the command line, and the two *APIs* are for Python and for HTTP.
+- A *batch* asks questions about many files, and keeps the answers as results.
+- A *family* is a group of models with one architecture and one way of preprocessing, such as Qwen3-VL.
+- An *input* is one picture, clip or page of a document. It is a `Media` as the user gave it, and a `Visual` as a
+  model got it. Inputs are numbered across the whole conversation.
 - A *budget* is the most visual tokens that one input may take.
+- An input's *layout* says how it is resized and cut into visual tokens. A model's *geometry* computes layouts, and
+  meets a budget through the processor's *size setting*, such as its maximum area. If we do not know how a model
+  cuts up its inputs, its geometry's `has_layout` is False and its layouts have no tokens.
 - A *task* is a preset question, such as "describe" or "detect", which each family of models words in its own way.
-- *Marks* are the points, boxes, polygons and tracks in an answer.
+- *Marks* are the points, boxes, polygons and tracks in an answer. A family's `Grounding` parses them.
 - A *closer look* asks a question again about regions of a picture, and keeps one of the answers. The *first look* is
   the answer about the inputs as they were given. An answer that had no closer look is its own first look.
 """

@@ -57,7 +57,8 @@ class Column:
     presence_penalty: float | None = None
     trim: bool = False  # Whether to leave out the blank margins of pictures.
     closer: bool = False  # Whether to take a closer look for every answer.
-    prompt: str = ""  # A template in which `{prompt}` is the question. Without that, it replaces the first question.
+    # A template in which `{prompt}` stands for each question. A text with no `{prompt}` replaces the first question.
+    prompt: str = ""
     system: str = ""
 
     def __post_init__(self) -> None:
@@ -160,7 +161,7 @@ class Column:
         """Return the shared options, with the column's own in place of them wherever it sets one."""
         own_values: dict[str, Any] = self.settings | dict.fromkeys(self.switches, True) | self.texts
         changes = {COLUMN_OPTIONS[name].name: value for name, value in own_values.items()}
-        changes["prompt_template"] = self.prompt  # It cannot be shared, so even an empty one replaces `shared`'s.
+        changes["prompt_template"] = self.prompt  # Only a column may set this, so the value in `shared` is ignored.
         return replace(shared, **changes)
 
     def make_request(self, turns: Sequence[Turn], shared: Options, visitor: str) -> Request:

@@ -105,7 +105,8 @@ class Conversation:
     def media(self) -> list[Media]:
         """Return the media of all questions, including the questions that Undo could restore.
 
-        A removed column adds none, since Undo restores it before taking back any question that it was asked.
+        All columns are asked the same questions, so the first column's are enough. That holds for a removed column
+        too: Undo restores it before it takes back any of its questions.
         """
         exchanges = list(self.threads[0])
         for replaced in self.replaced_turns:
@@ -199,7 +200,7 @@ class Conversation:
         last = self.get_exchange(self._last_turn, column)
         if not last.can_continue:
             raise UserError("That answer cannot be continued. Retry it, or send a new message.")
-        last.reopen(self.shared.max_new_tokens)
+        last.reopen(self.shared.max_new_tokens)  # The user may have changed the length since the answer began.
 
     def retry_after_loop(self, column: int) -> None:
         """Repeat a column's last request, with sampling settings that may get the model out of a repetition loop."""
@@ -215,7 +216,8 @@ class Conversation:
     def look_closer(self, column: int, region: Region | None = None) -> None:
         """Redo a column's last answer with a closer look, which asks again about regions of the picture.
 
-        The model chooses the regions, unless the user gives a `region` after an earlier closer look.
+        The model chooses the regions. If the answer has had a closer look already, the user may give a `region` of
+        the picture that it looked at. Otherwise `region` is ignored.
         """
         last = self.get_exchange(self._last_turn, column)
         if not last.can_look_closer:
@@ -343,7 +345,7 @@ class Conversation:
 
     def _stream_turn(self, engine: "Engine", exchanges: Sequence[Exchange], requests: Sequence[Request]) -> EventStream:
         """Send each exchange's request to the engine, and yield the events of the answers."""
-        # The exchanges keep the original requests. Only the engine's copies say who is asking.
+        # Say who is asking now. No request has a client yet, and one that was read from disk has no visitor either.
         requests_to_send = [replace(request, visitor=self.visitor, client=self.client) for request in requests]
         closer_starts = [exchange.closer_start for exchange in exchanges]
         with engine.answer_together(requests_to_send, closer_starts) as engine_streams:
@@ -365,7 +367,7 @@ class Conversation:
 
         - A retry that succeeded replaces the original.
         - A retry that the user stopped after some text replaces it too, but Undo can restore the original.
-        - After any other retry, the original comes back.
+        - After any other retry, the original comes back, unless it had no tokens.
         """
         undo_tails = []  # What Undo would restore. It needs a tail for every column, retried or not.
         has_partial_retry = False

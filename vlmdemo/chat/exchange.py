@@ -119,7 +119,7 @@ class Exchange:
 
     @property
     def shown_request(self) -> Request:
-        """Return the request that produced the answer's text.
+        """Return the request that produced the text that the user sees.
 
         A closer look asks about the whole picture and about each region. This is the request whose answer it kept.
         """

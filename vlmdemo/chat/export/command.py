@@ -18,7 +18,7 @@ _REPEATABLE_FINISHES = ("stop", "length", "repeat")  # A second run would end at
 def make_command(thread: Sequence[Exchange], files: Sequence[str] | None = None) -> str | None:
     """Return the command that gives a thread's last answer again, or None if the flags cannot express it.
 
-    The attachments are named by their file names, unless `files` has their paths.
+    If `files` is given, it is written as the command's file arguments. Otherwise those are the attachments' names.
     """
     if not _has_repeatable_answers(thread):
         return None
@@ -107,7 +107,8 @@ def _needs_flag(option: Option, resolved: Options, exchange: Exchange) -> bool:
         # The default answer length for fields is long, and a server may refuse it. vlmdemo then asks again with no
         # limit, but only if the user set no length. The flag would prevent that.
         return False
-    may_be_thinking_model = started.reasoning_open or started.is_remote  # A server's prompt is not always known.
+    # A Thinking model's prompt opens a reasoning block. For a model on a server, we cannot always see that prompt.
+    may_be_thinking_model = started.reasoning_open or started.is_remote
     if option.name == "temperature" and requested.temperature == 0 and may_be_thinking_model:
         return True  # Without the flag, a Thinking model would sample.
     if option.name == "top_p":

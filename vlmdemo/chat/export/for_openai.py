@@ -42,7 +42,8 @@ def write_script(exchange: Exchange, files: Sequence[str]) -> str:
     request = apply_prompt_options(exchange.shown_request)
     checkpoint = _resolve_as_served(request.model)
     server = checkpoint.server
-    visuals = checkpoint.plan(request.media, request.options, device_kind="")  # Only an "auto" budget needs it.
+    # The kind of device matters only for an "auto" budget, and this request's budget is already resolved.
+    visuals = checkpoint.plan(request.media, request.options, device_kind="")
     layouts = [visual.layout for visual in visuals]
     should_resize_pictures = should_presize(checkpoint, layouts)
     should_resize = [should_resize_pictures or layout.is_video for layout in layouts]
@@ -95,6 +96,7 @@ def _resolve_as_served(model: str) -> Checkpoint:
     if checkpoint.server:
         return checkpoint
     geometry = checkpoint.geometry
+    # vLLM's own arguments, such as the size setting, are sent only for a model whose layout is known.
     served_geometry = replace(geometry, server_api="vllm" if geometry.has_layout else "openai")
     return replace(checkpoint, geometry=served_geometry)
 

@@ -83,7 +83,7 @@ class InputCode:
         return format_comment(" ".join(["pip install", *packages, "pillow", *reader_packages]))
 
     def iter_placeholders(self) -> Iterator[Placeholder]:
-        """Yield the prompt's placeholders in order. A clip that is sent as stills has one for each of them."""
+        """Yield the prompt's placeholders in order. A clip that is sent as separate images has one for each."""
         for variable, visual in zip(self._variables, self._visuals, strict=True):
             if visual.layout.stills:
                 for index in range(visual.layout.group_count):

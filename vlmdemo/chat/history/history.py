@@ -226,7 +226,7 @@ class History:
         return list(item_paths - self.list_paths_in_use())
 
     def hand_over(self, owner: str, new_owner: str) -> None:
-        """Give all of one owner's items to another, as when a browser first presents the store's secret."""
+        """Give all of one owner's items to another, as when a browser first opens the link with the store's secret."""
         if self.store:
             self.store.hand_over(owner, new_owner)
         for item in self.list_in_memory():
@@ -331,7 +331,7 @@ class History:
             self._drop_from_memory(item)
 
     def _load(self, item_id: str, owner: str) -> Item | None:
-        """Read an item from the store, and fail the answers that were under way when it was stored."""
+        """Read an item from the store. In the copy that is returned, answers that were under way show an error."""
         if self.store is None:
             return None
         item = self.store.load(item_id, owner, partial(self._get_restore_folder, owner), self._find_checkpoint)

@@ -125,7 +125,7 @@ class Item:
         """Return whether this is a chat or a comparison with nothing in it that its owner could want back."""
         if self.kind == "batch":
             return False
-        return not (self.name or len(self.conversation) or self.unsent_drafts or self._find_first_prompt())
+        return not (self.name or len(self.conversation) or self.unsent_drafts or self._find_first_free_text())
 
     @property
     def unsent_drafts(self) -> list[Draft]:
@@ -153,9 +153,9 @@ class Item:
         if drafts:
             file_names = [attachment.name for attachment in drafts[0].attachments]
             return "Draft: " + _make_title(drafts[0].text, file_names)
-        return _make_title(self._find_first_prompt(), [path.name for path in self.files])
+        return _make_title(self._find_first_free_text(), [path.name for path in self.files])
 
-    def _find_first_prompt(self) -> str:
+    def _find_first_free_text(self) -> str:
         """Return the first prompt, system prompt or list of fields in its controls or columns, or an empty string."""
         texts = [self.state.controls.get(name) for name in _FREE_TEXT_CONTROLS]
         for column in self.conversation.columns:

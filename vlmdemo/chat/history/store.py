@@ -5,7 +5,8 @@
 - `orphaned/`, the attached files of an earlier database that was lost, if there are any;
 - `batches/ID/`, each batch's results;
 - `locks/ID`, a lock file for each item;
-- `secret`, the token that gives a browser the history of whoever started the server.
+- `secret`, the token in the link that the server starts with. A browser that opens that link gets the history of
+  whoever started the server.
 
 The database has three tables:
 
@@ -65,6 +66,7 @@ WHERE json_valid(conversation)"""
 
 # These SQL expressions read the JSON in `states.state`. They test it first, so one damaged row cannot fail a query.
 # A row from version 1 has no stamp, and neither has a damaged one. Both get a fixed stamp until they are written again.
+# Its text does not matter, but it cannot be empty, which would mean that the item is not stored.
 _STAMP_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.stamp') END, 'version-1')"
 _STATE_SEARCH_TEXT_SQL = "coalesce(CASE WHEN json_valid(state) THEN json_extract(state, '$.searchable') END, '')"
 

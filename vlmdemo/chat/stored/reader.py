@@ -193,7 +193,8 @@ class _ThreadReader:
         return Exchange(question, answer, stored.error, request)
 
     def _read_closer(self, stored: StoredCloser, request: Request, previous_visuals: Sequence[Visual]) -> Closer:
-        # The first answer saw all the inputs. The others saw only the one that their regions are of.
+        # The first answer saw all the inputs. The others each saw a region of one input. This request still holds
+        # that input as it was attached, and `_read_visual` cuts each answer's stored region from it.
         region_request = restrict_to_region(request, request.media[stored.input])
         answers = []
         for index, stored_answer in enumerate(stored.answers):

@@ -75,7 +75,7 @@ class StoredVisual(BaseModel):
     resized: _Size
     crops: list[_Crop]
     grids: list[_Grid]
-    setting: int
+    setting: int  # The value of the processor's size setting.
     tiling: _Size
     frames: tuple[_Index, ...]
     frames_per_group: _Positive
@@ -94,7 +94,7 @@ class StoredStarted(BaseModel):
     revision: str | None
     precision: str
     device: str
-    budget: _Positive | Literal["released"]
+    budget: _Positive | Literal["released"]  # The budget that applied, whereas the one in `options` may be "auto".
     seed: int | None
     versions: dict[str, str]
     family: str  # The first of the family's model types.
