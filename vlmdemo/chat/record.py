@@ -8,7 +8,7 @@ from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extraction import extract_from_answer, extract_from_text
-from vlmdemo.core.options import OPTIONS, Options, is_stored, sort_options
+from vlmdemo.core.options import OPTIONS, Options, should_store, sort_options
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Closer, Started
 from vlmdemo.media import Media
@@ -40,7 +40,7 @@ def _make_provenance(started: Started) -> Record:
     }
     options = started.options.with_sampling(started.options.sampling)  # Unset values become those of greedy decoding.
     for option in _PROVENANCE_OPTIONS:
-        if is_stored(option, options.get(option)):
+        if should_store(option, options.get(option)):
             provenance[option.stored_name] = options.get(option)
     # Record the values that were used, since the options may have an "auto" budget and no seed.
     provenance["budget"] = started.budget or "released"  # With no budget, the maker's own image size applied.
@@ -58,7 +58,7 @@ def read_recorded_options(record: Record) -> dict[str, Any]:
             values[option.name] = record[option.stored_name]
             continue
         default = defaults.get(option)
-        is_omitted_when_unset = not is_stored(option, default)
+        is_omitted_when_unset = not should_store(option, default)
         if is_omitted_when_unset:
             values[option.name] = default
     values["closer"] = bool(record.get("closer"))

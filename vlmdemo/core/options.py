@@ -272,7 +272,7 @@ _ALWAYS_STORED = (
 )  # fmt: skip
 
 
-def is_stored(option: Option, value: Any) -> bool:
+def should_store(option: Option, value: Any) -> bool:
     """Tell whether saved files and records hold an option that has this value."""
     is_unset = value is None or value is False or value == ""
     return option.name in _ALWAYS_STORED or not is_unset
@@ -331,7 +331,7 @@ class Options:
 
     def to_stored(self) -> dict[str, Any]:
         """Return the values under the keys that saved files and records use."""
-        return {option.stored_name: self.get(option) for option in OPTIONS if is_stored(option, self.get(option))}
+        return {option.stored_name: self.get(option) for option in OPTIONS if should_store(option, self.get(option))}
 
     @property
     def sampling(self) -> Sampling:
@@ -354,6 +354,6 @@ def explain_ignored_sampling(options: Options) -> str:
     if options.temperature or all(option.is_neutral(options.get(option)) for option in random_only):
         return ""
     # The note is saved with its answer. So an option that is added later must stay out of it until it is set.
-    named_options = [option for option in random_only if is_stored(option, options.get(option))]
+    named_options = [option for option in random_only if should_store(option, options.get(option))]
     *labels, last_label = sorted(option.label.lower() for option in named_options)
     return f"This answer is greedy: {', '.join(labels)} and {last_label} apply only with a temperature above 0."

@@ -93,7 +93,7 @@ def test_a_damaged_item_stays_as_it_is_and_harms_no_other(tmp_path_factory, two_
     files_before = read_files(folder / "history/files")
 
     history = open_history(folder)
-    assert history.problem == ""
+    assert history.open_problem == ""
     assert [summary.id for summary in history.list_summaries(OWNER)] == ["intact", "damaged"]
     assert [summary.id for summary in history.list_summaries(OWNER, "intact")] == ["intact"]
     try:
@@ -127,7 +127,7 @@ def test_a_damaged_database_does_not_stop_the_start(tmp_path_factory, sample, ha
 
     history = open_history(folder)
     if history.store is None:
-        assert history.problem.startswith("The history ")
+        assert history.open_problem.startswith("The history ")
     else:
         assert_items_open_or_are_refused(history)
 

@@ -282,7 +282,7 @@ def test_a_folder_that_cannot_be_used_leaves_it_in_memory_and_says_why(start, tm
         database.execute("PRAGMA user_version = 99")
     before, history = on_disk(tmp_path), start()
     chat(history, "New")
-    assert "newer vlmdemo" in history.problem
+    assert "newer vlmdemo" in history.open_problem
     assert titles(history) == ["New"]
     assert on_disk(tmp_path) == before
 

@@ -58,13 +58,13 @@ class History:
         self._items_lock = threading.Lock()
         self._file_locks = WeakKeyDictionary[Item, BaseFileLock]()  # See `_lock_out_other_servers`.
         self.store: Store | None = None
-        self.problem = ""  # Why the store could not be opened.
+        self.open_problem = ""  # Why the store could not be opened.
         # If other machines can reach the server and there is no login, nobody's history is kept on disk.
         if settings.history and (settings.login or settings.on_loopback):
             try:
                 self.store = Store(settings)
             except UserError as error:
-                self.problem = str(error)
+                self.open_problem = str(error)
                 log.warning("%s", error)
 
     # Finding items.

@@ -10,7 +10,7 @@ from vlmdemo.chat.column import COLUMN_OPTIONS, Column
 from vlmdemo.chat.conversation import Conversation, Thread
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.stored.schema import VERSION, StoredConversation
-from vlmdemo.core.options import is_stored
+from vlmdemo.core.options import should_store
 from vlmdemo.engine.answer import Answer, Closer, Started
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
@@ -47,7 +47,7 @@ def _dump_column(column: Column, thread: Thread, edited_turns: Sequence[int], ta
     content: Json = {"model": column.model, "four_bit": column.four_bit}
     for name, option in COLUMN_OPTIONS.items():
         value = getattr(column, name)
-        if is_stored(option, value):
+        if should_store(option, value):
             content[name] = value
     content["exchanges"] = _dump_thread(thread)
     # The lengths may differ: a column that was removed has no tails for the edits that came after that.

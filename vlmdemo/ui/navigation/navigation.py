@@ -224,8 +224,8 @@ class Navigation:
             return None
 
     def _explain_missing_item(self, visitor: Visitor) -> str:
-        if self._history.problem:
-            return f"That address cannot be opened. {self._history.problem}"
+        if self._history.open_problem:
+            return f"That address cannot be opened. {self._history.open_problem}"
         hint = f" {SEPARATE_HISTORY_HINT}" if self._lacks_owner_secret(visitor) else ""
         return f"That address is not in your history: it was deleted, has expired or is someone else's.{hint}"
 

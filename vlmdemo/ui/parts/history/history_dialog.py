@@ -65,10 +65,10 @@ def describe_save_problem(history: History, owner: str) -> str:
 
 def _describe_storage(history: History, owner: str, settings: Settings) -> str:
     """Return a message that says where the history is kept, and for how long."""
-    if history.store is None:  # nothing is kept on disk; `history.problem` says why if that is due to a failure
+    if history.store is None:  # nothing is kept on disk; `history.open_problem` says why if that is due to a failure
         max_idle = format_duration(settings.keep_hours * 3600)
         lifetime = f"Kept in the server's memory only, until it has been unused for {max_idle} or the server restarts."
-        return f"{history.problem} {lifetime} To keep one for good, Save it.".strip()
+        return f"{history.open_problem} {lifetime} To keep one for good, Save it.".strip()
     location = "on the server's disk, for your login alone" if settings.login else "on this machine's disk"
     used = format_bytes(history.store.count_used_bytes(owner))
     limit = format_bytes(settings.history_gb * 1e9)
