@@ -1,4 +1,4 @@
-"""Set up a batch for `vlmdemo batch` and for `vlmdemo.batch()`, and sum up its columns for the latter."""
+"""Set up a batch for `vlmdemo batch` and for `vlmdemo.batch()`, and summarize its columns for the latter."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,16 +35,16 @@ def make_batch(
 
 
 def make_standing_line(standing: Standing) -> dict[str, Any]:
-    """Return a column's standing, which is its totals over the batch, as `vlmdemo.batch()` gives it in `columns`."""
+    """Return a column's standing (its score and costs in the batch) as `vlmdemo.batch()` gives it in `columns`."""
     score = standing.score
     return {
         "column": standing.spec,
         "correct": score.mean if score else None,  # From 0 to 1.
         "interval": [score.low, score.high] if score else None,
-        "fields": {name: right / count for name, (right, count) in standing.fields.items()},
-        "seconds": standing.seconds,
-        "visual_tokens": standing.visual_tokens,
-        "cost": standing.cost_per_thousand,
-        "failed": standing.failed,
-        "incomplete": standing.incomplete,
+        "fields": {name: right / count for name, (right, count) in standing.fields.items()},  # The share that is right.
+        "seconds": standing.seconds,  # The mean for an answer.
+        "visual_tokens": standing.visual_tokens,  # The mean for an answer.
+        "cost": standing.cost_per_thousand,  # In dollars, for a thousand answers.
+        "failed": standing.failed,  # How many questions got no answer.
+        "incomplete": standing.incomplete,  # How many JSON answers were cut short.
     }

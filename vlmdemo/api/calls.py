@@ -1,7 +1,7 @@
 """The work behind both the Python functions and the HTTP endpoints.
 
 Those take many keyword arguments. Each passes them on to here as one mapping, which it gets from `locals()`, so that
-an option is named only in its signature.
+their bodies need not list the options again.
 """
 
 import json

@@ -111,7 +111,10 @@ class CompletionRequest(BaseModel):
 
 
 def build_conversation(request: CompletionRequest, folder: Path, settings: Settings, visitor: str) -> Conversation:
-    """Return a conversation in which the last message is asked, but not yet answered. Media are written to `folder`."""
+    """Return a conversation in which the last message is asked, but not yet answered.
+
+    Media are written to `folder`. `visitor` names who asks, since the engine keeps each visitor's caches apart.
+    """
     _refuse_unsupported(request)
     *earlier_turns, question = _build_turns(request, folder, settings)
     column = Column(request.model, settings.four_bit if request.four_bit is None else request.four_bit)
@@ -208,11 +211,12 @@ def stream_chunks(
             if has_hit_stop:
                 break
             content = _hold_back_partial_marker(text, stops)
-            # Sent text cannot be taken back, and the final reasoning has neither its closing tag nor the space before.
+            # Once the closing tag is whole, it and the whitespace before it are removed from `answer.reasoning`.
+            # So neither is sent early, since sent text cannot be taken back.
             reasoning = _hold_back_partial_marker(answer.reasoning, [CLOSE_REASONING]).rstrip()
             yield chunker.make_chunk(content, reasoning)
     if exchange.error:
-        error_type = exchange.error_type or UserError
+        error_type = exchange.error_type or UserError  # The type decides the HTTP status.
         raise error_type(exchange.error)
     finish_reason = "stop" if has_hit_stop or answer.finish == "stop" else "length"
     last_chunk = chunker.make_chunk(_cut_at_first_stop(answer.text, stops), answer.reasoning, finish_reason)

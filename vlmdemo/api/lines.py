@@ -17,29 +17,30 @@ Line = dict[str, Any]
 def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
     """Return how a model resizes and tiles one picture, page or clip.
 
-    "Released" means as the model's own processor does it, with no budget of ours. A `budget` of None stands for that.
+    A `budget` of None is reported as "released", which is what the model's own processor does.
     """
     media = visual.media
     layout = visual.layout
+    is_video = bool(layout.frames)
     width, height = media.whole.size  # Before any region was cut from it.
     line: Line = {
         "page": media.page,
         "model": checkpoint.id,
-        "kind": "video" if layout.frames else "image",
+        "kind": "video" if is_video else "image",
         "width": width,
         "height": height,
         **make_region_record(media),
         "resized": list(layout.resized),
-        "crops": len(layout.crops),
-        "scale": round(compute_scale(visual), 4),
-        "stretch": round(compute_stretch(layout), 4),
+        "crops": len(layout.crops),  # The pieces that the vision tower gets.
+        "scale": round(compute_scale(visual), 4),  # The model's pixels for one of the original's.
+        "stretch": round(compute_stretch(layout), 4),  # The factor by which the aspect ratio changes.
         "visual_tokens": visual.tokens,
         "released_visual_tokens": visual.released_tokens,
         "budget": budget or "released",
         "notes": [str(note) for note in visual.notes],
         "warnings": [str(warning) for warning in list_detail_warnings(visual)],
     }
-    if layout.frames:
+    if is_video:
         line["duration"] = round(layout.timeline.duration, 4)
         line["timestamps"] = [round(time_s, 4) for time_s in layout.times]
     return line

@@ -61,7 +61,7 @@ def models() -> list[dict[str, Any]]:
     from vlmdemo.engine.offers import describe_model, list_offered_models
 
     settings = _get_settings()
-    names = list_offered_models(settings) + list_added_names()  # The latter are on servers added by address.
+    names = list_offered_models(settings) + list_added_names()  # The latter are on servers added in the page.
     return [asdict(describe_model(resolve(name), _get_engine().pool, settings)) for name in names]
 
 
@@ -140,8 +140,9 @@ class Chat:
     ) -> dict[str, Any]:
         """Return the answer, with its `text`, its `marks`, and its token counts and timings.
 
-        `region` crops each file to a box, and `span` cuts each clip to a range of seconds. `trim` and `closer`
-        override the chat's options for this question alone.
+        With a `task` such as "point", the prompt names the object to look for. `pages` chooses a document's pages, as
+        in "1-3,7". `region` cuts each file to a box, and `span` cuts each clip to a range of seconds. `trim` and
+        `closer` override the chat's options for this question alone.
         """
         pieces = self.stream(prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer)
         for _ in pieces:
@@ -266,8 +267,11 @@ def batch(
     """Run or resume a batch on a folder or a table.
 
     `columns` are the models to compare, as in `side_by_side`. `sweep` tries each at three budgets, and in 4-bit too.
-    Return the `verdict` that compares the columns, the `columns`' totals, the `results`, the `notes` and the path of
-    the `report`.
+    `prompts` are put to each file, or to a table's rows that have none. `metric` names the score, `limit` is the size
+    of a sample of the questions, and `encoding` is the table's text encoding.
+
+    Return the `verdict` that compares the columns, the `columns`' scores and costs, the `results`, the `notes` and
+    the path of the `report`.
     """
     arguments = calls.validate_arguments(batch, locals(), skip=("source", "out"))
 

@@ -1,4 +1,7 @@
-"""The pictures that `ask --out` writes for an answer: its tiles, crops, marks and attention."""
+"""The pictures that `ask --out` writes for an answer: its tiles, crops, marks and attention.
+
+The *tiles* picture shows how a whole input is cut up. The *crops* are the pieces, each in a file of its own.
+"""
 
 import re
 from bisect import bisect_right
@@ -52,7 +55,7 @@ def save_answer_pictures(
 
 
 def _save_crops(visual: Visual, model: str, folder: Path) -> list[str]:
-    """Save the crops as the vision tower gets them. For a clip, these are those of its first frames."""
+    """Save the crops as the vision tower gets them. A clip is encoded in groups of frames: save the first."""
     preprocessor = load_pixels(resolve(model))
     crops = preprocessor.render_pictures(visual, group=0)
     return [

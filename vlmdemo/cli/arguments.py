@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     _Commands = argparse._SubParsersAction[argparse.ArgumentParser]
 
 _MAX_PORT = 65535
-_PATH_SEGMENT = r"[\w~-][\w.~@-]*"  # It cannot begin with an @ or a dot, which rules out "..".
+_PATH_SEGMENT = r"[\w~-][\w.~@-]*"  # It cannot begin with a dot, which rules out "..".
 _ROOT_PATH = re.compile(rf"/?({_PATH_SEGMENT}/)*({_PATH_SEGMENT})?", re.ASCII)
 
 
@@ -229,11 +229,12 @@ def _convert_and_check(arguments: argparse.Namespace) -> None:
             raise UserError("--fields and --schema both give the answer's shape. Leave one out.")
         arguments.fields = _read_schema(arguments.schema)
     if "region" in arguments:
-        arguments.region = parse_region(arguments.region, arguments.span)
+        arguments.region = parse_region(arguments.region, arguments.span)  # One `Region` holds both.
 
     if arguments.command == "ask":
         _check_ask(arguments)
     elif arguments.command == "batch":
+        # On the command line, a column's text options may be written as @FILE.
         arguments.columns = [Column.parse(spec, _read_text) for spec in arguments.columns]
     elif arguments.command == "serve":
         _check_serve(arguments)

@@ -1,4 +1,8 @@
-"""The `vlmdemo ask` command: one conversation, held with each model in turn, or a saved question asked again."""
+"""The `vlmdemo ask` command: one conversation, held with each model in turn, or a saved question asked again.
+
+With --closer, the answer about the whole inputs is the *first look*. The model is then asked again about regions of a
+picture, which are its *closer looks*, and the surest answer is kept.
+"""
 
 import sys
 import tempfile
@@ -103,7 +107,7 @@ class _AskCommand:
             conversation.ask(question)
             exchange = thread[-1]
             with closing(conversation.run(engine)) as steps:
-                self._stream_answer(exchange, (event for _, event in steps), with_input_notes=len(thread) == 1)
+                self._stream_answer(exchange, (step.event for step in steps), with_input_notes=len(thread) == 1)
             self._report_answer(exchange, engine, command=make_command(thread, arguments.files))
 
     def _repeat_saved(self) -> None:
@@ -111,7 +115,10 @@ class _AskCommand:
         column_number = self._arguments.column
         turn_number = self._arguments.turn
         with tempfile.TemporaryDirectory() as folder:
-            threads = saved.read(self._arguments.repeat, Path(folder), self._settings, resolve_if_known).threads
+            conversation = saved.read(
+                self._arguments.repeat, Path(folder), self._settings, find_checkpoint=resolve_if_known
+            )
+            threads = conversation.threads
             self._check_saved_has("column", column_number, len(threads))
             self._check_saved_has("turn", turn_number, len(threads[0]))
             if column_number:
@@ -161,11 +168,11 @@ class _AskCommand:
             elif self.output.as_json:
                 continue
             elif isinstance(event, Started):
-                if with_input_notes and not answer.tokens:  # A server sends the event again at the end.
+                if with_input_notes and not answer.tokens:  # A remote model sends `Started` again at the end.
                     # With --closer, the event may be about a region. The first look is about the user's own inputs.
                     first_started = answer.first_look.started or event
                     for note in first_started.notes:
-                        self.output.note(note.text)
+                        self.output.note(str(note))
             elif text := answer.text:
                 self.output.end_progress()
                 print(printable(text[printed_chars:]), end="", flush=True)
@@ -218,8 +225,8 @@ def _list_closing_notes(exchange: Exchange) -> list[str]:
     answer = exchange.answer
     assert answer.started is not None
     notes = [
-        # A server reports its token count last, so only then is it known to disagree with our layouts.
-        *(note.text for note in answer.started.notes if note.kind == "server_layout"),
+        # A remote model reports its token count last, so only then can it be compared with the count that we expected.
+        *(note for note in answer.started.notes if note.kind == "server_layout"),
         *describe_closer_looks(answer),
         exchange.grounding_result.note,
         explain_cut_answer(answer, "--max-new-tokens"),  # If a limit ended it.
@@ -230,7 +237,8 @@ def _list_closing_notes(exchange: Exchange) -> list[str]:
 
 def _advise_after_loop(exchange: Exchange) -> str:
     """Return the flags to try after an answer that repeated itself, or an empty text for any other answer."""
-    if exchange.answer.finish != "repeat" or exchange.request is None:
+    has_looped = exchange.answer.finish == "repeat"
+    if not has_looped or exchange.request is None:
         return ""
     sampling = asdict(choose_sampling_after_loop(resolve(exchange.request.model)))
     started = exchange.answer.started

@@ -1,4 +1,8 @@
-"""The `vlmdemo batch` command, which runs a batch, shows its progress, and prints each column's figures."""
+"""The `vlmdemo batch` command, which runs a batch, shows its progress, and prints each column's figures.
+
+A *column* is a model with its own settings, and a *cell* is one question in one column. On resuming, earlier answers
+that no longer match the batch are *set aside* in a file of their own.
+"""
 
 import signal
 import sys

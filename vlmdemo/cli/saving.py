@@ -16,7 +16,7 @@ _MAX_NAME_PART_CHARS = 24
 
 
 def save_tiles(visual: Visual, model: str, folder: Path, pruning_mask: bytes | None = None) -> str:
-    """Save the picture that shows how this model tiles the input."""
+    """Save the picture that shows how this model tiles the input. `pruning_mask` has a 1 for each token kept."""
     model_name = short_name(model)
     return save_picture(paint_tiles_sheet(visual, model_name, pruning_mask), folder, visual.media.name, model_name)
 

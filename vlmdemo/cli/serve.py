@@ -70,6 +70,7 @@ def _protect_link(settings: Settings) -> Settings:
 
 def _withhold_keys(settings: Settings) -> Settings:
     """Return the settings without the models that use an API key, and say which those are."""
+    # A name from --model may be the address of a hub page, so it is parsed. An entry's name, below, is used as it is.
     withheld = [name for name in settings.listed if uses_api_key(parse_model_id(name))]
     offered = tuple(name for name in settings.listed if name not in withheld)
     if withheld:
@@ -87,7 +88,7 @@ def _withhold_keys(settings: Settings) -> Settings:
 
 
 def _hide_settings_folder(settings: Settings) -> Settings:
-    """Remove the folder from each entry's path to the settings file, which visitors see in printed commands."""
+    """Return settings that give the settings file's name and not its path, as visitors see it in printed commands."""
     entries = tuple(replace(entry, file=Path(entry.file).name if entry.file else None) for entry in settings.entries)
     return replace(settings, entries=entries)
 

@@ -6,7 +6,7 @@ class UserError(Exception):
 
 
 class FileError(UserError):
-    """A file was opened, but decoding its content failed later."""
+    """A file that is already in a conversation cannot be read, so the page suggests undoing its message."""
 
 
 class ModelUnable(UserError):

@@ -63,7 +63,7 @@ def build_grammar(fields: str) -> str:
     from llguidance import LLMatcher
 
     body = json.dumps(build_schema(fields) | {"x-guidance": _SPACING})
-    # A model may write a space or a line break before the object.
+    # A model may write up to two spaces or line breaks before the object.
     grammar = LLMatcher.grammar_from_lark(f"start: /[ \\n]{{1,2}}/? body\nbody: %json {body}")
     problem = LLMatcher.validate_grammar(grammar)
     if problem:
@@ -98,7 +98,9 @@ def find_max_length(fields: str, path: Path) -> int | None:
     for step in path:
         schemas = _expand_schemas([_get_child_schema(schema, step) for schema in schemas], root)
     limits = [schema["maxLength"] for schema in schemas if isinstance(schema.get("maxLength"), int)]
-    limit = max(limits, default=None)
+    if not limits:
+        return None
+    limit = max(limits)
     for schema in schemas:
         if schema.keys() & {"const", "enum", "format"} or schema.get("minLength") == limit:
             return None

@@ -33,7 +33,7 @@ class WrittenObject(NamedTuple):
 
     data: dict[str, Any] | list[Any] | None  # None if the text holds neither.
     is_closed: bool  # Whether the text has its last closing bracket.
-    spans: list[tuple[int, int]]  # Where each of its leaves starts and ends in the text.
+    spans: list[tuple[int, int]]  # Where each leaf starts and ends in the text, even those of a replaced object.
 
 
 class _Scan(NamedTuple):
@@ -43,18 +43,22 @@ class _Scan(NamedTuple):
 
 
 def find_object(text: str) -> dict[str, Any] | list[Any] | None:
-    """Return the object in a text, also amid prose or in single quotes. A value that was cut short is left out."""
+    """Return only the data of `read_object`."""
     return read_object(text).data
 
 
 def read_object(text: str) -> WrittenObject:
-    """Find the object in a text. One that never closes is read up to its last whole value."""
+    """Return the object in a text, also amid prose or in single quotes.
+
+    One that never closes is read up to its last whole value.
+    """
     opening = _OBJECT_START.search(text)
     if opening is None:
         return WrittenObject(None, False, [])
     start = opening.end() - len(opening[0].lstrip())
     scan = _scan(text, start)
     # A model may correct itself with a further object, so all the complete objects that follow are taken too.
+    # json_repair returns a list of them, in which an object replaces the one before it if both have the same shape.
     while not scan.missing_brackets and (next_start := text.find("{", scan.end)) >= 0:
         next_scan = _scan(text, next_start)
         if next_scan.missing_brackets:

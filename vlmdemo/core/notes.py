@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-# The words for the budget "released" in a note's text. The page replaces them with "the model's default".
+# How a note's text names the budget "released". The page, which calls that "the model's default", replaces these words.
 RELEASED_BUDGET_PHRASE = "the released setting"
 
 NoteKind = Literal[

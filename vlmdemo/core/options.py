@@ -31,7 +31,7 @@ _MAX_BUDGET_DIGITS = 9
 
 
 def format_budget(budget: Budget | None) -> str:
-    """Return a budget in the words that the page uses."""
+    """Return a budget in the words that the page uses. None is how an answer reports "released"."""
     if budget is None or budget == "released":
         return "model’s default"
     return str(budget)
@@ -73,7 +73,7 @@ class Option:
     metavar: str | None = None  # This stands for the value in `--help`.
     limit: Limit | None = None
     parser: Callable[[str], Any] | None = None  # It reads typed text. By default, `value_type` is called.
-    neutral: Any = 0  # The value that has no effect on the answer.
+    neutral: Any = 0  # The value that has no effect on the answer. For a switch, 0 equals False.
     needs_temperature: bool = False  # Greedy decoding ignores it.
     # Most options are both of the next two, and a column's own value then overrides the shared one.
     is_shared: bool = True  # It can be set for a whole chat, comparison or batch.
@@ -99,7 +99,7 @@ class Option:
 
     @property
     def stored_name(self) -> str:
-        """Its key in saved files, records and batch keys."""
+        """Its key in saved files, in answers' JSON records, and in the keys by which a batch resumes."""
         return _STORED_NAMES.get(self.name, self.name)
 
     def check(self, value: Any) -> None:

@@ -1,4 +1,5 @@
 """`vlmdemo bench`: times vlmdemo against transformers' `generate`, and perhaps against a server.
 
 `ours`, `baseline` and `peer` are the three *sides*. Each is given the same work, and returns its samples by name.
+`video` and `pruning` each take both sides of one further measure.
 """

@@ -48,7 +48,8 @@ def measure(case: Case) -> Samples | Skipped:
     """Return the baseline's samples, or why it cannot run this model here."""
     checkpoint = resolve(str(case.model))
     assert checkpoint.folder is not None
-    if SettingsFiles(checkpoint.folder).config["model_type"] not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+    model_config = SettingsFiles(checkpoint.folder).config
+    if model_config["model_type"] not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         return Skipped(f"transformers cannot run {checkpoint.family.name}.")
     try:
         return _take_samples(case, checkpoint)

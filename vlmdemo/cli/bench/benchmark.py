@@ -134,7 +134,7 @@ def _describe_run(name: str, ours: Samples, baseline: Samples | Skipped) -> dict
     if name == "decode":
         if not isinstance(baseline, Skipped):
             facts["same_tokens"] = ours["token_ids"][0] == baseline["token_ids"][0]
-        facts["step"] = ours["step"][-1]
+        facts["step"] = ours["step"][-1]  # The decoder can change its kind of step as it runs.
     return facts
 
 

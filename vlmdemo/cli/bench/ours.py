@@ -40,7 +40,7 @@ class _TimedEngine:
 
     @property
     def step_method(self) -> str:
-        """How the latest decode step was taken."""
+        """How the latest decode step was taken: "plain", "lean" or "graph", or else by transformers' "generate"."""
         decoder = self._engine.pool.models[-1].decoder
         return decoder.method if decoder else "generate"
 
@@ -88,7 +88,7 @@ def measure(case: Case) -> Samples:
             engine.clear_caches()
             samples["first_token_cold"].append(engine.ask(Work()).first_s)
         if "first_token_prepared" in case.measures:
-            engine.clear_caches()
+            engine.clear_caches()  # Otherwise an earlier answer would have cached more than the prefetch does.
         # The rest is always measured, and reported only if it was asked for.
         engine.prefetch_photo()
         answer = engine.ask(Work())

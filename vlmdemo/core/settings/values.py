@@ -53,14 +53,14 @@ class Server:
 class ModelEntry:
     """A model as the settings file lists it."""
 
-    name: Annotated[str, _MODEL_NAME]  # What visitors and `--model` call it.
+    name: Annotated[str, _MODEL_NAME]  # What visitors and `--model` call it. By default, its adapter or else its id.
     id: Annotated[str, TEXT]  # A hub id or a folder.
     revision: Annotated[str | None, TEXT] = None
     precision: Annotated[str | None, one_of("full", "4bit")] = None  # None leaves the choice to the visitor.
-    adapter: Annotated[str | None, TEXT] = None
+    adapter: Annotated[str | None, TEXT] = None  # The hub id or folder of a LoRA adapter.
     adapter_revision: Annotated[str | None, TEXT] = None
     server: Server | None = None
-    file: str | None = field(default=None, compare=False)  # The settings file, as a printed command should name it.
+    file: str | None = field(default=None, compare=False)  # The settings file, for a printed command's --settings.
 
 
 @dataclass(frozen=True)
@@ -88,7 +88,8 @@ class Settings:
     dtype: Annotated[str, one_of("auto", "float32", "bfloat16", "float16")] = "auto"
     memory_gb: Annotated[float | None, POSITIVE] = None  # The most that all loaded models may take together.
     four_bit_method: Annotated[str, one_of("auto", "int4", "nf4")] = "auto"  # auto is int4 on a CPU, and else nf4.
-    cache_gb: Annotated[float | None, _CACHE_SIZE] = None  # For all models. None is a tenth of the device's memory.
+    # For the vision features and KV caches that all models keep for reuse. None is a tenth of the device's memory.
+    cache_gb: Annotated[float | None, _CACHE_SIZE] = None
     work_ahead: Annotated[bool, SWITCH] = True  # Whether to prefetch: to load and prefill while the user types.
     cuda_graphs: Annotated[bool, SWITCH] = True
     stop_on_repeat: Annotated[bool, SWITCH] = True  # Whether to end an answer that has fallen into a loop.
@@ -100,7 +101,7 @@ class Settings:
     keep_prompts: Annotated[bool, SWITCH] = False  # Whether a vote in a comparison also stores its chat and media.
     history: Annotated[bool, SWITCH] = True  # Whether to store chats on disk. It needs a login, or `on_loopback`.
     history_gb: Annotated[float, POSITIVE] = 10  # For each login.
-    keep_hours: Annotated[float, POSITIVE] = 24  # How long an idle visitor's chats and files are kept.
+    keep_hours: Annotated[float, POSITIVE] = 24  # How long an idle visitor's uploads and unstored chats are kept.
 
     # Limits.
     max_file_mb: Annotated[float, POSITIVE] = 10_000
@@ -127,7 +128,7 @@ class Settings:
 
     @property
     def servers_file(self) -> Path:
-        """The file that remembers the servers that were added by their address."""
+        """The file that remembers the model servers whose addresses were typed into the page."""
         if "data_dir" in self.found_settings:
             # `found_file` is not trusted to add servers, so the list of them is taken from the default folder.
             return Settings().data_folder / "servers.json"
