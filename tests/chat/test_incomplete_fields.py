@@ -19,7 +19,7 @@ from tests.support import conversation_of, talk, user
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import make_answer_record, upgrade_extraction_record
 from vlmdemo.cli import main
-from vlmdemo.core.json_objects import find_object, walk_named_leaves
+from vlmdemo.core.json_objects import read_object_data, walk_named_leaves
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.engine import Engine
@@ -69,9 +69,9 @@ _VALUES = st.recursive(_SCALARS, lambda inner: st.lists(inner, max_size=3) | st.
 def test_wherever_an_object_is_cut_every_value_that_is_kept_is_whole(whole, indent):
     text, values = json.dumps(whole, indent=indent), list(walk_named_leaves(whole))
     for length in range(1, len(text)):
-        kept = list(walk_named_leaves(data)) if (data := find_object(text[:length])) else []
+        kept = list(walk_named_leaves(data)) if (data := read_object_data(text[:length])) else []
         assert kept == values[: len(kept)]
-    assert find_object(text) == whole
+    assert read_object_data(text) == whole
 
 
 @pytest.mark.parametrize(

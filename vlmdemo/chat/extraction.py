@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from vlmdemo.core.fields import find_max_length
-from vlmdemo.core.json_objects import Path, format_path, format_value, read_object, walk_leaves
+from vlmdemo.core.json_objects import ValuePath, format_path, format_value, read_object, walk_leaves
 from vlmdemo.engine.answer import Answer, Token
 
 # A string that exactly fills its length limit counts as truncated only if it is longer than this. Shorter ones, such as
@@ -110,7 +110,7 @@ def _was_truncated(value: str, max_length: int | None, tokens: Sequence[Token]) 
     return len(value) == max_length and max_length > _MAX_FIXED_STRING_LENGTH
 
 
-def _remove_value(data: Any, path: Path) -> None:
+def _remove_value(data: Any, path: ValuePath) -> None:
     """Delete the value at a path of keys and indices from nested dictionaries and lists."""
     parent = data
     for key in path[:-1]:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.core.json_objects import Path
+from vlmdemo.core.json_objects import ValuePath
 
 _MAX_VALUE_CHARS = 200  # For each field in a list of names, so that a model that rambles still closes the object.
 _MAX_SCHEMA_CHARS = 50_000
@@ -88,7 +88,7 @@ def count_max_object_bytes(fields: str) -> int | None:
     return len(json.dumps(dict.fromkeys(list_field_names(fields), widest_value)))
 
 
-def find_max_length(fields: str, path: Path) -> int | None:
+def find_max_length(fields: str, path: ValuePath) -> int | None:
     """Return the maxLength at which the string at `path` may have been cut off.
 
     Return None if it has no limit, or if the schema prescribes its value or its length, so that it cannot be cut.

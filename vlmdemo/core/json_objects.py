@@ -25,7 +25,7 @@ _JSON_TOKEN = re.compile(
 )
 _CLOSING_BRACKETS = {"{": "}", "[": "]"}
 
-Path = tuple[str | int, ...]  # the keys and list positions that lead to a value
+ValuePath = tuple[str | int, ...]  # the keys and list positions that lead to a value
 
 
 class WrittenObject(NamedTuple):
@@ -42,7 +42,7 @@ class _Scan(NamedTuple):
     spans: list[tuple[int, int]]
 
 
-def find_object(text: str) -> dict[str, Any] | list[Any] | None:
+def read_object_data(text: str) -> dict[str, Any] | list[Any] | None:
     """Return only the data of `read_object`."""
     return read_object(text).data
 
@@ -104,7 +104,7 @@ def _scan(text: str, start: int) -> _Scan:
     return _Scan(safe_end, "".join(reversed(closing_brackets[:safe_depth])), spans)
 
 
-def walk_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def walk_leaves(value: Any, path: ValuePath = ()) -> Iterator[tuple[ValuePath, Any]]:
     """Yield each leaf with its path, in the order in which they were written."""
     if isinstance(value, dict | list) and value:
         children = value.items() if isinstance(value, dict) else enumerate(value)
@@ -114,7 +114,7 @@ def walk_leaves(value: Any, path: Path = ()) -> Iterator[tuple[Path, Any]]:
         yield path, value
 
 
-def format_path(path: Path, name: str = "") -> str:
+def format_path(path: ValuePath, name: str = "") -> str:
     """Return a name such as items[2].price. `name` is that of the value from which the path starts."""
     for step in path:
         if isinstance(step, int):

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, TypedDict
 
-from vlmdemo.core.json_objects import find_object, format_value, walk_named_leaves
+from vlmdemo.core.json_objects import format_value, read_object_data, walk_named_leaves
 from vlmdemo.evals.scoring.choices import parse_letter, parse_yes_no
 from vlmdemo.evals.scoring.final_answer import strip_markup
 from vlmdemo.evals.scoring.text import normalize
@@ -45,7 +45,7 @@ def score_fields(reply: str, expected: Any) -> list[FieldScore]:
 
     A reply with no JSON may give its fields as "name: value" lines, or as a table of two columns.
     """
-    given = find_object(reply)
+    given = read_object_data(reply)
     if isinstance(given, list) and isinstance(expected, dict):  # Of several objects, the last one counts.
         given = given[-1] if given else None
     if given is None:
