@@ -22,7 +22,7 @@ _FLOAT32_BYTES = 4
 class AutoBudget(NamedTuple):
     """What the budget "auto" stands for on each kind of device, in visual tokens for one image or video.
 
-    A slower device gets fewer. Where a family's layouts grow in steps, each value is the exact size of one of them.
+    A slower device gets fewer. Where a family's layouts grow by whole crops or frames, the values follow those steps.
     """
 
     cpu: int
@@ -41,7 +41,7 @@ class Release:
     decoder: DecoderShape
     million_parameters: float
     auto: AutoBudget
-    stored_bytes: int = _BFLOAT16_BYTES  # For each parameter, in the download.
+    stored_bytes: int = _BFLOAT16_BYTES  # As the download stores it.
     licence: str = "Apache-2.0"
     commercial: bool = True  # Whether the licence allows commercial use.
     thinks: bool = False  # Whether its chat template opens a reasoning block.
@@ -104,7 +104,7 @@ def _build_molmo2(size: str, decoder: DecoderShape, million_parameters: float, c
         tower=_SIGLIP_400M,
         decoder=decoder,
         million_parameters=million_parameters,
-        # A global view and one crop; a picture's largest layout; 64 frames of 81 tokens.
+        # A global view and one crop; the most that any picture takes; 64 frames of 81 tokens.
         auto=AutoBudget(cpu=392, mps=1316, cuda=5184),
         stored_bytes=_FLOAT32_BYTES,
     )

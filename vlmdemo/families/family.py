@@ -33,7 +33,8 @@ class Family:
     # The dotted name of the package with its `prompt`, `pixels` and `network` modules. If `writes_prompt` is true, it
     # has a `synthetic` module too.
     package: str
-    model_types: tuple[str, ...]  # The values of `model_type` in config.json that belong to it.
+    # The values of `model_type` in config.json that belong to it. An answer records its family by the first.
+    model_types: tuple[str, ...]
     geometry: type[Geometry]
     # The full paths of the modules that 4-bit leaves as they are. Any such list replaces transformers' default one,
     # so it must name the output head too.

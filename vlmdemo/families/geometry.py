@@ -16,13 +16,17 @@ from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size, Timeline
 
-# Where a family can trade detail for frames, frames are dropped before any falls below this many tokens.
+# Where a family can trade detail for frames, frames are dropped before their grid falls below this many tokens.
+# The frames of a group share one grid.
 MIN_TOKENS_PER_FRAME = 64
 
 # Up to this many size settings are all tried. A longer range counts pixels, patches or frames. There the number of
 # tokens grows with the setting, so it is searched by bisection.
 _MAX_SETTINGS_TO_TRY = 32
-_MARKER_TOKENS_PER_IMAGE = 5
+
+# These rough counts are for a geometry with no estimate of its own, such as Isaac's. It has no markers, but its
+# template wraps each image, and each label such as "Frame at 1.0 s:", in a message.
+_FRAMING_TOKENS_PER_IMAGE = 5
 _LABEL_TOKENS_PER_STILL = 13
 
 T = TypeVar("T")
@@ -34,8 +38,8 @@ class Geometry(ABC):
 
     context: int  # The context length in tokens.
     server_api: str | None = None  # If a server runs the model: "vllm", or "openai" for any other compatible one.
-    # Set when a server applies one size setting to all images. A subclass must then use it whatever the budget. It is
-    # never set for a subclass that `accepts_presized`.
+    # Set when a server applies one size setting to all images. A subclass must then use it for pictures and stills,
+    # whatever the budget. It is never set for a subclass that `accepts_presized`.
     forced_setting: int | None = None
 
     # Whether we know how the model cuts up an input. If not, its layouts have no tokens and only say what is sent.
@@ -78,17 +82,21 @@ class Geometry(ABC):
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         """Return the `mm_processor_kwargs` that make vLLM produce these layouts.
 
-        `presized` says that images are sent at their layout's size. The frames of a video always are.
+        `presized` says that images are sent at their layout's size. The frames of a video always are. They are also
+        sampled already, so no option has to limit their number.
         """
 
     def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
-        """Return the options that make transformers' processor produce these layouts from inputs at their own size."""
+        """Return the options with which an exported script makes transformers' processor produce these layouts.
+
+        The script passes each input at its own size, and a video as the frames that we sampled.
+        """
         return self.build_vllm_options(layouts, presized=False)
 
     def estimate_framing_tokens(self, layout: Layout) -> int:
         """Estimate, without a tokenizer, how many tokens of markers and times surround the visual tokens."""
         label_tokens = _LABEL_TOKENS_PER_STILL if layout.stills else 0
-        return layout.group_count * (_MARKER_TOKENS_PER_IMAGE + label_tokens)
+        return layout.group_count * (_FRAMING_TOKENS_PER_IMAGE + label_tokens)
 
 
 def fit_to_budget(settings: Sequence[int], lay_out: Callable[[int], Layout], budget: int | None) -> Layout:

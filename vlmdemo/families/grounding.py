@@ -66,7 +66,7 @@ class Grounding:
             return self.task_prompts[task]
         if task in PLAIN_PROMPTS:
             return PLAIN_PROMPTS[task]
-        # Only an earlier model of this conversation could do the task. It stays in the history in everyday words.
+        # This model cannot do the task, but the user asked it of another before switching. It stays in the history.
         return TASKS[task] + ": {object}."
 
     def build_system_prompt(self, task: str, object_name: str, system: str) -> str:

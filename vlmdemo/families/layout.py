@@ -71,10 +71,10 @@ class Layout:
     resized: Size  # The size to which the canvas is scaled before it is cut into crops.
     crops: tuple[Crop, ...]  # In the order in which the tower gets them.
     grids: tuple[Grid, ...]  # In the order of their tokens.
-    setting: int  # The value of the family's size setting that gives this layout. See `geometry.py`.
+    setting: int  # The value of the size setting (see `geometry.py`) that gives this layout, or 0 if none is known.
     tiling: tuple[int, int] = (1, 1)  # The rows and columns of crops, without the global view.
     frames: tuple[int, ...] = ()  # The sampled frames, as indices into `timeline`. A picture has none.
-    timeline: Timeline = Timeline(1, 1)
+    timeline: Timeline = Timeline(fps=1, count=1)  # The whole clip's. A picture keeps this default.
     frames_per_group: int = 1
     stills: bool = False  # Whether the frames go in as images, each labelled with its time.
     notes: tuple[Note, ...] = ()

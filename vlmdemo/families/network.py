@@ -33,7 +33,7 @@ class Network:
     geometry: Geometry
     language_model_path: ClassVar[str] = "model.language_model"
     position_axes: ClassVar[int] = 1  # The numbers in a token's position: one, or three for time, row and column.
-    # The engine decodes faster with its own copy of a Llama-style layer's arithmetic, in engine/local/decode/lean.py.
+    # The *lean* decode step, in engine/local/decode/lean.py, is our faster copy of a Llama-style layer's arithmetic.
     # These are the names of the layer classes that it reproduces. Any other layer runs through transformers. Only a
     # family whose `local_runner` is "decoder" needs this.
     lean_layer_classes: ClassVar[tuple[str, ...]]

@@ -53,6 +53,7 @@ def plan_without_tokens(media: Media) -> Visual:
 def find_min_budget(geometry: Geometry, media: Media, scale: float) -> int:
     """Return the smallest budget that keeps `scale` of a picture's own resolution along both axes.
 
+    For a region, that is the resolution of the picture that it was cut from.
     If no budget does, return the tokens of the picture's largest layout.
     """
 
@@ -83,6 +84,7 @@ class _Planner:
         geometry = self._geometry
         layout = self._lay_out(item, self._effective_geometry, self._budget)
         # What vLLM is forced to depends on the budget, so the released layout is worked out without that.
+        # Any other server is only ever forced to the released setting.
         released_geometry = geometry if geometry.server_api == "vllm" else self._effective_geometry
         released_tokens = self._lay_out(item, released_geometry, None).visual_tokens
         can_prune = layout.is_video and geometry.can_prune and not geometry.server_api

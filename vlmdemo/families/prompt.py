@@ -107,7 +107,9 @@ class Prompter:
     placeholders: ClassVar[tuple[str, ...]]  # What the template writes for an image or a video.
     slot_tokens: ClassVar[tuple[str, ...]]  # The tokens that receive visual features.
     stop_tokens: ClassVar[tuple[str, ...]]  # The tokens that end an answer.
-    markers: ClassVar[tuple[str, ...]] = ()  # Further strings that a user must not be able to type as tokens.
+    # Markers that a user must not be able to type as tokens. Those that the tokenizer flags as special, or that the
+    # template writes, are escaped anyway and need not be listed.
+    markers: ClassVar[tuple[str, ...]] = ()
 
     def __init__(self, folder: Path) -> None:
         self.processor = self.load_processor(folder)
@@ -118,6 +120,7 @@ class Prompter:
         reserved_strings = self.placeholders + self.slot_tokens + self.markers
         self.safe_tokenizer = SafeTokenizer(self.tokenizer, str(self.template), reserved_strings)
         self.slot_ids = self.safe_tokenizer.find_ids(self.slot_tokens)
+        # This may hold None, which matches no token. Leave that out before using the ids as indices.
         self.stop_ids = self.safe_tokenizer.find_ids(self.stop_tokens) | _read_eos_ids(folder)
 
     def build(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str = "") -> Prompt:

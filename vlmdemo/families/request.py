@@ -143,10 +143,10 @@ class Request:
     options: Options = Options()
     four_bit: bool = False
     visitor: str = ""  # The id of the user who asks. One user's private cache entries are never reused for another.
-    # A cell is one answer of a batch run. Its cache entries are dropped when the next cell starts.
+    # In a batch run, a cell is one prompt on one input for one model. Its cache entries go when the next cell starts.
     is_batch_cell: bool = False
     answer_prefix: tuple[int, ...] = ()  # The tokens of an answer that was cut off and is to be continued.
-    # The device is shared fairly among clients, such as the chats of the Python API. If empty, it is the visitor.
+    # Whose fair share of the device this uses, such as one chat of the Python API. It defaults to `visitor`.
     client: str = ""
 
     @property

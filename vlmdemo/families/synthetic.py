@@ -96,7 +96,8 @@ class SyntheticCheckpoint(ABC):
         """Return a tokenizer whose vocabulary is the 256 bytes, then made-up words, and then the special tokens."""
         byte_tokens = sorted(pre_tokenizers.ByteLevel.alphabet())
         filler_ids = range(len(byte_tokens), self.get_token_id(self.special_tokens[0]))
-        # A word of letters alone is not split, so an answer reads back as the tokens that wrote it. "Ġ" is a space.
+        # Each word spells its id in letters, as the pre-tokenizer would split digits off. Encoding an answer's text
+        # then gives back the generated tokens. "Ġ" is a space.
         filler_words = [f"Ġz{token_id}".translate(_DIGITS_TO_LETTERS) for token_id in filler_ids]
         vocabulary = {word: token_id for token_id, word in enumerate(byte_tokens + filler_words)}
 

@@ -16,13 +16,14 @@ from vlmdemo.families.layout import Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
 
 _MAX_LONGEST_EDGE = 4096  # The processor's own limit, whatever its settings say.
-_MARKER_TOKENS_PER_CROP = 2
-_LABEL_TOKENS_PER_FRAME = 9
+_MARKER_TOKENS_PER_CROP = 2  # A separator, and a marker such as <row_1_col_2>.
+_LABEL_TOKENS_PER_FRAME = 9  # Roughly those of "Frame from 00:05:".
+_SKIPPED_S = 1  # What the processor leaves out at each end of a long clip.
 
 # These stand in for settings that a checkpoint lacks.
 _DEFAULT_CONTEXT = 8192  # The shortest of any release.
 _DEFAULT_PATCH_SIDE = 14
-_DEFAULT_SCALE_FACTOR = 2
+_DEFAULT_SCALE_FACTOR = 2  # The side of a token, in patches.
 _DEFAULT_MAX_FRAMES = 64
 
 
@@ -35,7 +36,7 @@ class Idefics3Geometry(Geometry):
     longest_edge: int = 1456
     tile_tokens: int = 169
     max_frames: int = 0  # Only SmolVLM2 has a video input. For the others this is 0.
-    fps: float = 1
+    fps: float = 1  # The rate at which frames are sampled.
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
@@ -107,11 +108,11 @@ class Idefics3Geometry(Geometry):
         """Return the indices of the frames that SmolVLM2's processor would take."""
         first = 0
         last = timeline.count - 1
-        # A long clip loses its first and its last second. The processor too multiplies by the rate here, where
-        # dividing would give seconds.
-        if timeline.duration - 2 > max_frames * self.fps:
-            inner_first = int(timeline.fps)
-            inner_last = min(int(timeline.count - timeline.fps), last)
+        # `max_frames / self.fps` would give seconds, but we must match the processor, which multiplies.
+        if timeline.duration - 2 * _SKIPPED_S > max_frames * self.fps:
+            skipped_frames = _SKIPPED_S * timeline.fps
+            inner_first = int(skipped_frames)
+            inner_last = min(int(timeline.count - skipped_frames), last)
             if inner_first < inner_last:
                 first, last = inner_first, inner_last
         frame_count = max(1, min(round(timeline.duration * self.fps), max_frames))

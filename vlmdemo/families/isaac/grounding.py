@@ -163,7 +163,7 @@ def _build_mark(shape: _ShapeTag, inherited_attributes: dict[str, str], visuals:
 
 
 def _parse_points(body: str, visual: Visual) -> tuple[Point, ...]:
-    """Return a shape's points in whole pixels, or none at all if the shape is malformed or off the picture."""
+    """Return a shape's points, rounded to pixels, or none at all if it is malformed or off the picture."""
     coordinates = [(int(x), int(y)) for x, y in _COORDINATE_PAIR.findall(body)]
     # One unreadable pair spoils them all, since a polygon that lacks a corner would be another shape.
     if not coordinates or len(coordinates) != body.count("("):

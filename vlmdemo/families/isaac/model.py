@@ -13,6 +13,8 @@ from transformers.models.siglip2.modeling_siglip2 import Siglip2Encoder
 
 from vlmdemo.families.files import Json
 
+_PROJECTOR_EXPANSION = 4  # The width of the projector's hidden layer, as a multiple of its input's.
+
 
 class IsaacConfig(PreTrainedConfig):
     model_type = "isaac"
@@ -147,12 +149,13 @@ class Isaac(PreTrainedModel):
         text_model.rotary_emb = RotaryEmbedding(config)
 
         token_width = config.vision_config.hidden_size * config.shuffle**2
+        hidden_width = _PROJECTOR_EXPANSION * token_width
         vision_embedding = nn.Sequential(
             VisionTower(config),
             # These three are the projector, from the tower's tokens to the decoder's width.
-            nn.Linear(token_width, 4 * token_width, bias=False),
+            nn.Linear(token_width, hidden_width, bias=False),
             nn.SiLU(),
-            nn.Linear(4 * token_width, text_config.hidden_size, bias=False),
+            nn.Linear(hidden_width, text_config.hidden_size, bias=False),
         )
         self.model = nn.ModuleDict({"vision_embedding": vision_embedding, "text_model": text_model})
         self.lm_head = nn.Linear(text_config.hidden_size, text_config.vocab_size, bias=False)

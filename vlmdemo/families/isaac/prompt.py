@@ -11,7 +11,8 @@ from vlmdemo.families.prompt import Message, Prompter
 from vlmdemo.families.request import Turn
 
 _IMAGE_PLACEHOLDER = "<image>"  # This is plain text, and not a token.
-_SLOT = "<|image_pad|>"  # Isaac has no token for a slot. We borrow this one, whose embedding is then overwritten.
+# Perceptron's code has no token for a slot. Like vLLM, we use this one of Qwen3's, and overwrite its embedding.
+_SLOT = "<|image_pad|>"
 
 
 class IsaacPrompter(Prompter):

@@ -29,7 +29,7 @@ class Molmo2Geometry(Geometry):
     max_crops: int = 8
     pooling: tuple[int, int] = (2, 2)  # The rows and columns of patches in one token.
     video_pooling: tuple[int, int] = (3, 3)
-    fps: float | None = 2  # With None, frames are always spread evenly over the clip.
+    fps: float | None = 2  # The rate at which frames are sampled. With None, they are spread evenly over the clip.
     max_frames: int = 384
 
     video_in_vllm = True

@@ -30,7 +30,7 @@ class Molmo2Network(Network):
         if is_bitsandbytes(folder):
             tensors = load_unfused_bitsandbytes(folder)
             config = cls.read_bitsandbytes_config(folder, tensors)
-        elif vars(config).get("quantization_config"):  # FP8, since `Checkpoint.check_runnable` refuses the rest.
+        elif vars(config).get("quantization_config"):  # FP8, as engine/checkpoints/ refuses any other kind.
             # The weights will no longer be quantized, so transformers must not be told that they are.
             fp8_config = vars(config).pop("quantization_config")
             options.pop("quantization_config", None)

@@ -2,7 +2,8 @@
 
 The released files have *fused* layers: one matrix holds the rows of the query, key and value projections, and another
 those of the MLP's up and gate projections. transformers' model has a layer for each of these parts. It splits plain
-tensors while it loads them, but cannot split quantized ones, so that is done here first. No weight changes its value.
+tensors while it loads them, but cannot split quantized ones, so that is done here first. bitsandbytes layers are split
+as they are, and no weight changes its value. FP8 weights are dequantized, so that transformers can split them.
 
 bitsandbytes stores a 4-bit layer as these tensors:
 
@@ -66,6 +67,7 @@ def load_dequantized_fp8(folder: Path, block_size: list[int] | None, dtype: torc
     """Return an FP8 checkpoint's tensors, with each quantized weight multiplied by its scales and given `dtype`.
 
     Each block of `block_size` rows and columns has a scale of its own. With no block size, a weight has one scale.
+    The files call it `weight_scale_inv`, since it undoes the scaling that was applied to quantize the weight.
     """
     tensors = _load_tensors(folder)
     scale_names = [name for name in tensors if name.endswith(".weight_scale_inv")]

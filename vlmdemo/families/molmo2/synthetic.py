@@ -96,7 +96,7 @@ class Molmo2Synthetic(SyntheticCheckpoint):
                 **attention,
                 "intermediate_size": self.decoder.mlp,
                 "text_hidden_size": self.decoder.width,
-                "vit_layers": feature_layers,
+                "vit_layers": feature_layers,  # transformers loads this as `vision_feature_layer`.
             },
             "image_start_token_id": self.get_token_id("<im_start>"),
             "image_end_token_id": self.get_token_id("<im_end>"),

@@ -16,7 +16,7 @@ class _UnknownGrounding(Grounding):
 OTHER = Family(
     name="Other models",
     package=__name__,
-    model_types=("other",),
+    model_types=("other",),  # No config has this type. It is only the name that answers record.
     geometry=UnknownGeometry,
     kept_out_of_4bit=(),  # They differ from model to model, so `WholeNetwork` finds them.
     grounding=_UnknownGrounding(),

@@ -18,7 +18,7 @@ TOKEN_SIDE = 32
 class UnknownGeometry(Geometry):
     """Its layouts have one crop, which is the picture as it is sent, and no tokens."""
 
-    context: int = 2**20
+    context: int = 2**20  # Unless the checkpoint states one, it is set too high to be a limit in practice.
 
     has_layout = False
     accepts_presized = True

@@ -30,7 +30,7 @@ class ProcessorPrompter(Prompter):
             content: list[Json] = []
             for part in message.parts:
                 if isinstance(part, str):
-                    # The processor tokenizes this itself, so like a server it does not know our escape mark.
+                    # The processor tokenizes this itself, and does not know our escape mark.
                     content.append({"type": "text", "text": self.safe_tokenizer.escape_for_server(part)})
                 else:
                     content.append({"type": "image", "image": next(remaining_pictures)})

@@ -59,7 +59,8 @@ _COORDINATE_FIELDS = ("bbox_2d", "point_2d")
 _DRAWN_FIELDS = (*_COORDINATE_FIELDS, "time")
 _LABEL_FIELDS = ("label", "text_content")
 
-# These are word for word as in Qwen's ODinW evaluation, and in its cookbooks on spatial and video understanding.
+# These are word for word as in Qwen's evaluation on ODinW (an object detection benchmark), and in its cookbooks on
+# spatial and video understanding. The timed prompt for points is the cookbook's for boxes, with the field changed.
 _BOXES_PROMPT = (
     "Locate every instance that belongs to the following categories: '{object}'. "
     "Report bbox coordinates in JSON format."

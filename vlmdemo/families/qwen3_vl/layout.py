@@ -17,9 +17,10 @@ from vlmdemo.media import Size, Timeline
 _MAX_ASPECT_RATIO = 200  # The processor refuses a thinner picture.
 _MIN_TOKENS = 4  # The minimum in Qwen's own utilities.
 _DEFAULT_FRAME_TOKEN_CAP = 768
-_MIN_AREA_MARGIN = 1.05  # As in the processor, the cap leaves a frame at least this multiple of the minimum area.
+# As in the processor, `frame_token_cap` allows each frame at least this multiple of a whole video's minimum area.
+_MIN_AREA_MARGIN = 1.05
 _MARKER_TOKENS = 2  # The start and the end of a picture, or of a pair of frames.
-_TIMESTAMP_TOKENS = 6
+_TIMESTAMP_TOKENS = 6  # Roughly those of "<1.2 seconds>".
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,7 +31,7 @@ class Qwen3VLGeometry(Geometry):
     frames_per_group: int = 2
     image_area: tuple[int, int] = (65_536, 16_777_216)  # The minimum and the maximum, in pixels.
     video_area: tuple[int, int] = (4_096, 25_165_824)  # The same, summed over the frames.
-    fps: float = 2
+    fps: float = 2  # The rate at which frames are sampled.
     frame_range: tuple[int, int] = (4, 768)  # The minimum and the maximum number of frames.
     frame_token_cap: int | None = None  # The maximum tokens in a frame's grid, if the processor has such a limit.
 
@@ -115,7 +116,7 @@ class Qwen3VLGeometry(Geometry):
         images = [layout for layout in layouts if not layout.is_video]
         videos = [layout for layout in layouts if layout.is_video]
         options = self.build_vllm_options(images, presized=False)
-        if videos:  # A processor takes one setting for all videos.
+        if videos:  # A processor takes one setting for all videos. If theirs differ, the exported script says so.
             options["videos_kwargs"] = {"size": build_size_option([videos[-1].setting], self.video_area)}
         return options
 

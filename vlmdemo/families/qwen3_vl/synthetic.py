@@ -61,8 +61,9 @@ class Qwen3VLSynthetic(SyntheticCheckpoint):
     def build_text_config(self) -> Json:
         decoder = self.decoder
         # The rotary frequencies are shared among time, rows and columns in the released ratio of 24 : 20 : 20.
-        spatial_frequencies = decoder.head_dim * 5 // 32
-        time_frequencies = decoder.head_dim // 2 - 2 * spatial_frequencies
+        frequency_count = decoder.head_dim // 2
+        spatial_frequencies = frequency_count * 20 // (24 + 20 + 20)
+        time_frequencies = frequency_count - 2 * spatial_frequencies
         sections = [time_frequencies, spatial_frequencies, spatial_frequencies]
         config = super().build_text_config()
         config["model_type"] = f"{self._model_type}_text"
