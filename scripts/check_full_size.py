@@ -31,7 +31,7 @@ def write_checkpoint(model_id: str, folder: Path) -> None:
 
     random_weights.write_checkpoint(model_id, folder, load_settings())
     release = find_release(model_id)
-    if release and release.stored_bytes == FLOAT32_BYTES:
+    if release and release.bytes_per_parameter == FLOAT32_BYTES:
         # Convert one shard at a time, since the whole model may not fit in memory twice.
         for shard in folder.glob("*.safetensors"):
             tensors = {name: tensor.float() for name, tensor in load_file(shard).items()}

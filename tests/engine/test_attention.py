@@ -11,7 +11,7 @@ from tests.support import CAT, COFFEE, EXAMPLES, SMOLVLM, ask, request, token_id
 from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
-from vlmdemo.families.heat import spread_over_crops
+from vlmdemo.families.heat import spread_global_view
 
 
 def attention(engine, asked, said):
@@ -94,7 +94,7 @@ def test_real_attention_falls_on_the_thing_named(engine, tmp_path, budget, turn)
         (weights,) = attention(engine, request(SMOLVLM, question, budget=budget), said)
         layout = resolve(SMOLVLM).plan(question.media, Options(budget), "cpu")[0].layout
         quarters = [0.0] * 4
-        for grid, values in zip(layout.grids, spread_over_crops(layout, weights), strict=False):
+        for grid, values in zip(layout.grids, spread_global_view(layout, weights), strict=False):
             for value, (y, x) in zip(values, product(grid.ys[:-1], grid.xs[:-1]), strict=True):
                 quarters[2 * (y >= 512) + (x >= 512)] += value
         assert names[quarters.index(max(quarters))] == name, quarters

@@ -10,7 +10,7 @@ from PIL import Image, ImageColor
 from tests.support import clip_of, picture_of
 from vlmdemo.engine.answer import Attention, Token
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY, find_release
-from vlmdemo.families.heat import spread_over_crops
+from vlmdemo.families.heat import spread_global_view
 from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.families.plan import plan
 from vlmdemo.views.answer_html import render_prose, render_token_spans
@@ -29,7 +29,9 @@ def cut(model, media):
 def test_a_tokens_attention_lights_its_own_rectangle(model):
     visual = cut(model, picture_of((900, 600)))
     layout, first = visual.layout, 0
-    assert sum(map(sum, spread_over_crops(layout, [1.0] * layout.visual_tokens))) == pytest.approx(layout.visual_tokens)
+    assert sum(map(sum, spread_global_view(layout, [1.0] * layout.visual_tokens))) == pytest.approx(
+        layout.visual_tokens
+    )
     for grid in layout.grids:
         weights = [0.0] * layout.visual_tokens
         weights[first + 2 * grid.columns + 5] = 1.0

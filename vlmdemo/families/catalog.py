@@ -41,7 +41,7 @@ class Release:
     decoder: DecoderShape
     million_parameters: float
     auto: AutoBudget
-    stored_bytes: int = _BFLOAT16_BYTES  # As the download stores it.
+    bytes_per_parameter: int = _BFLOAT16_BYTES  # As the download stores it.
     licence: str = "Apache-2.0"
     commercial: bool = True  # Whether the licence allows commercial use.
     thinks: bool = False  # Whether its chat template opens a reasoning block.
@@ -52,7 +52,7 @@ class Release:
 
     @property
     def download_bytes(self) -> int:
-        return self.parameters * self.stored_bytes
+        return self.parameters * self.bytes_per_parameter
 
 
 _SIGLIP_BASE = TowerShape(width=768, mlp=3072, layers=12, heads=12)
@@ -106,7 +106,7 @@ def _build_molmo2(size: str, decoder: DecoderShape, million_parameters: float, c
         million_parameters=million_parameters,
         # A global view and one crop; the most that any picture takes; 64 frames of 81 tokens.
         auto=AutoBudget(cpu=392, mps=1316, cuda=5184),
-        stored_bytes=_FLOAT32_BYTES,
+        bytes_per_parameter=_FLOAT32_BYTES,
     )
 
 
@@ -135,7 +135,7 @@ def _build_smolvlm2(name: str, decoder: DecoderShape, million_parameters: float)
     """Return a release like SmolVLM's, but with a video input, and stored in float32."""
     release = _build_smolvlm(name, decoder, million_parameters)
     assert isinstance(release.geometry, idefics3.Idefics3Geometry)
-    return replace(release, geometry=replace(release.geometry, max_frames=64), stored_bytes=_FLOAT32_BYTES)
+    return replace(release, geometry=replace(release.geometry, max_frames=64), bytes_per_parameter=_FLOAT32_BYTES)
 
 
 def _build_isaac(version: str, decoder: DecoderShape, million_parameters: float) -> Release:
@@ -147,7 +147,7 @@ def _build_isaac(version: str, decoder: DecoderShape, million_parameters: float)
         decoder=decoder,
         million_parameters=million_parameters,
         auto=AutoBudget(cpu=256, mps=1024, cuda=2048),
-        stored_bytes=_FLOAT32_BYTES,
+        bytes_per_parameter=_FLOAT32_BYTES,
         licence="CC BY-NC 4.0",
         commercial=False,
     )

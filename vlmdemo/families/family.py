@@ -46,7 +46,7 @@ class Family:
     writes_prompt: bool = True
     local_runner: Runner = "decoder"  # What runs it when it is not on a server.
     # Whether the scripts that we export for it must trust the Python code in its checkpoint. We never run that code.
-    needs_own_code: bool = False
+    needs_remote_code: bool = False
     float16_safe: bool = True  # If not, it runs in float32 on a device that prefers float16.
     sampling: Sampling = field(default_factory=Sampling)  # What its maker advises.
     thinking_sampling: Sampling = field(default_factory=Sampling)  # The same, for releases that always reason.

@@ -28,7 +28,7 @@ def divide_by_neutral(weights: Sequence[float], neutral: Sequence[float]) -> lis
     return [weight / (neutral_weight + floor) for weight, neutral_weight in zip(weights, neutral, strict=True)]
 
 
-def spread_over_crops(layout: Layout, weights: Sequence[float]) -> list[list[float]]:
+def spread_global_view(layout: Layout, weights: Sequence[float]) -> list[list[float]]:
     """Return the weights of one group's tokens as a list for each grid but the global view's.
 
     Each token of the global view shares out its weight among the other tokens that it covers.

@@ -42,7 +42,7 @@ class SafeTokenizer:
         text = text.encode(errors="replace").decode()  # A lone surrogate would make the tokenizer raise.
         return self._special_start.sub(lambda match: match[0] + _ESCAPE_MARK, text)
 
-    def escape_for_server(self, text: str) -> str:
+    def escape_for_other_tokenizer(self, text: str) -> str:
         """Escape text for a tokenizer that does not know our mark, by a zero-width space in each special string."""
         return self.escape_special(text).replace(_ESCAPE_MARK, _ZERO_WIDTH_SPACE)
 

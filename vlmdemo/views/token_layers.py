@@ -4,7 +4,7 @@ import string
 from collections.abc import Sequence
 
 from vlmdemo.engine.answer import Attention
-from vlmdemo.families.heat import divide_by_neutral, spread_over_crops
+from vlmdemo.families.heat import divide_by_neutral, spread_global_view
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.views.scene import CellsShape, Layer, convert_grid_to_lines, make_layer
 
@@ -42,7 +42,7 @@ def build_attention_layers(visuals: Sequence[Visual], attention: Attention, word
     heat_by_input = []
     for visual, weights in zip(visuals, weights_by_input, strict=True):
         groups = _split_into_frame_groups(weights, visual.layout)
-        heat_by_input.append([spread_over_crops(visual.layout, group) for group in groups])
+        heat_by_input.append([spread_global_view(visual.layout, group) for group in groups])
 
     saturation = _find_saturation_weight(heat_by_input)
     layers = []

@@ -46,7 +46,7 @@ def test_the_catalog_has_its_sizes(release):
         config.get("dtype") or config.get("torch_dtype") or config["text_config"]["dtype"]
     ]
     assert sum(weight.numel() for weight in model.parameters()) == pytest.approx(release.parameters, rel=5e-4)
-    assert stored == release.stored_bytes
+    assert stored == release.bytes_per_parameter
 
 
 def test_the_catalog_has_its_geometry_and_knows_whether_it_thinks(release, folder):

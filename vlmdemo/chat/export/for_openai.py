@@ -128,7 +128,7 @@ def _write_serve_comment(checkpoint: Checkpoint, started: Started, max_tokens: i
     words = ["vllm", "serve", checkpoint.repo.id, "--max-model-len", str(context_tokens), "--trust-request-mm-kwargs"]
     if not checkpoint.is_local:  # A model in the user's own folder has no revision on the hub.
         words += ["--revision", get_base_revision(started) or "main"]
-    if checkpoint.family.needs_own_code:
+    if checkpoint.family.needs_remote_code:
         words.append("--trust-remote-code")
     one_line = " ".join(shlex.join(words).split())  # A line break in a folder's name must not end the comment.
     return f"# {one_line}"

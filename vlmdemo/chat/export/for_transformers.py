@@ -63,7 +63,7 @@ def _is_quantized_on_load(checkpoint: Checkpoint, started: Started) -> bool:
 
 
 def _get_model_class(checkpoint: Checkpoint) -> str:
-    return "AutoModelForCausalLM" if checkpoint.family.needs_own_code else "AutoModelForImageTextToText"
+    return "AutoModelForCausalLM" if checkpoint.family.needs_remote_code else "AutoModelForImageTextToText"
 
 
 def _list_packages(checkpoint: Checkpoint, started: Started) -> list[str]:
@@ -96,7 +96,7 @@ def _write_loading(checkpoint: Checkpoint, started: Started) -> str:
     revision = get_base_revision(started) or checkpoint.repo.revision
     if revision and not checkpoint.is_local:
         source_arguments["revision"] = revision
-    if checkpoint.family.needs_own_code:
+    if checkpoint.family.needs_remote_code:
         source_arguments["trust_remote_code"] = True
     dtype = Code(f"torch.{_choose_dtype(started)}")
     model_arguments = source_arguments | {"dtype": dtype, "device_map": "auto"}
@@ -168,7 +168,7 @@ def _list_transformers_differences(checkpoint: Checkpoint, started: Started) -> 
     """Return the reasons why this kind of script in particular may not give the same tokens as the answer."""
     options = started.options
     differences = []
-    if checkpoint.family.needs_own_code:
+    if checkpoint.family.needs_remote_code:
         differences.append(f"transformers has no {checkpoint.family.name}, so this runs its maker's code, untested")
     if started.is_remote:
         differences.append("the answer came from a server")

@@ -33,7 +33,7 @@ def write_tiny(release: Release, folder: Path, **decoder_changes: Any) -> Path:
 
 def save_as_released(model: Any, release: Release, folder: Path) -> None:
     """Save the weights in the release's dtype. transformers itself gives the tensors their released names."""
-    dtype = torch.bfloat16 if release.stored_bytes == torch.bfloat16.itemsize else torch.float32
+    dtype = torch.bfloat16 if release.bytes_per_parameter == torch.bfloat16.itemsize else torch.float32
     model.to(dtype).save_pretrained(folder)
 
 

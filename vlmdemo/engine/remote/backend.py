@@ -213,7 +213,7 @@ def _escape_special_tokens(checkpoint: Checkpoint, request: Request) -> Request:
     """Return the request with its texts escaped, so that the server does not read any of them as a special token."""
     if not checkpoint.family.writes_prompt:
         return request
-    escape = load_prompter(checkpoint).safe_tokenizer.escape_for_server
+    escape = load_prompter(checkpoint).safe_tokenizer.escape_for_other_tokenizer
     turns = tuple(turn.map_texts(escape) for turn in request.turns)
     options = replace(request.options, system=escape(request.options.system))
     return replace(request, turns=turns, options=options)

@@ -31,7 +31,7 @@ class ProcessorPrompter(Prompter):
             for part in message.parts:
                 if isinstance(part, str):
                     # The processor tokenizes this itself, and does not know our escape mark.
-                    content.append({"type": "text", "text": self.safe_tokenizer.escape_for_server(part)})
+                    content.append({"type": "text", "text": self.safe_tokenizer.escape_for_other_tokenizer(part)})
                 else:
                     content.append({"type": "image", "image": next(remaining_pictures)})
             chat.append({"role": message.role, "content": content})
