@@ -51,7 +51,8 @@ def test_reported_answers(case):
     "text",
     ["1995.", "30*20*10 cm", "2**3**2", "__init__ and a_b_c", "-", "> 50", ">= 3", "~5 or ~6", "&lt;i&gt; &amp;",
      r"C:\_a\*", "It costs $5 or $10.", "$5-$10", "<b>a</b>", "30厘米*20厘米*10厘米", "30 см*20 см*10 см", "1½*2½*3",
-     "*.png, not a*.jpg", "# of items: 3", "PATH=$PATH:$HOME/bin", "=SUM($A$1:$B$9)", "$A_DIR/$B_DIR", "$x=1;$y=2"],
+     "*.png, not a*.jpg", "# of items: 3", "PATH=$PATH:$HOME/bin", "=SUM($A$1:$B$9)", "$A_DIR/$B_DIR", "$x=1;$y=2",
+     "> 1.5", "> $2.50", "> 0.05 mg"],
 )  # fmt: skip
 def test_signs_that_are_no_markup_stay(text):
     assert shown(text).strip() == text

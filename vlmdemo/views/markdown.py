@@ -39,7 +39,7 @@ _BASE_PARSER_TOKENS = 3000
 _PARSER_TOKENS_PER_CHAR = 4
 
 _BARE_LIST_MARKER = re.compile(r"\d+[.)]|[-+*]")
-_COMPARISON = re.compile(r">=|> ?\$?\d[^.)]")  # such as ">= 5" or "> $20", but not "> 1. Item"
+_COMPARISON = re.compile(r">=|> ?\$?\d(?:[^.)]|\.\d)")  # such as ">= 5", "> $20" or "> 1.5", but not "> 1. Item"
 
 _FORMULA_CLOSINGS = {"\\(": "\\)", "\\[": "\\]", "$$": "$$"}  # by the opening delimiter
 _DISPLAY_FORMULA_OPENINGS = ("\\[", "$$")
