@@ -1,7 +1,8 @@
 """Open files as upright RGB pictures and timed clips. No other part of the program decodes an upload.
 
-`open_media` returns the small descriptions that `items` defines. Their pixels are decoded on demand, by the modules in
-`decoders/`, in worker processes that `worker_pool` starts and watches.
+`open_media` *probes* a file, which is to check it and find out what it holds, and returns the small descriptions that
+`items` defines. Their pixels are decoded on demand, by the modules in `decoders/`, in worker processes that
+`worker_pool` starts and watches.
 """
 
 from vlmdemo.media.files import open_media

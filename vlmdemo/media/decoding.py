@@ -66,7 +66,10 @@ class MediaInfo(NamedTuple):
 
 @contextmanager
 def explain_errors(file_name: str, max_pixels: int = 0) -> Iterator[None]:
-    """Turn whatever the block raises into a `UserError` that names the file, the cause and what to do."""
+    """Turn whatever the block raises into a `UserError` that names the file, the cause and what to do.
+
+    `max_pixels` is only quoted in the error, so a block that decodes nothing need not give it.
+    """
     try:
         yield
     except UserError:

@@ -133,7 +133,7 @@ def _fetch_frames(read_job: Job, frame_numbers: Sequence[int]) -> Iterator[Image
 
 @contextmanager
 def _raise_as_file_error() -> Iterator[None]:
-    """Mark an error as that of a file that is already attached, so that the page can suggest undoing its message."""
+    """Turn an error into a `FileError`, for which the chat suggests undoing the turn that attached the file."""
     try:
         yield
     except UserError as error:

@@ -1,6 +1,7 @@
 """Define pictures and clips, as small picklable descriptions that decode their file on demand.
 
 A *clip* is a video or an animation. A picture or clip may be a *region* of another, which is then called its *whole*.
+A *document* is any PDF, or a TIFF of several pages.
 All sizes and boxes are of the upright picture, after any rotation that its file asks for.
 """
 
@@ -48,7 +49,7 @@ class Media:
     digest: str  # The SHA-256 of the file's content.
     size: Size  # The size of the picture that `load` returns, unless it is allowed to scale down.
     notes: tuple[str, ...]  # Sentences that tell the user what was done to the input.
-    page: int | None = field(default=None, kw_only=True)  # It counts from 1, in a file that has several pages.
+    page: int | None = field(default=None, kw_only=True)  # It counts from 1. A one-page PDF's page has no number.
     page_count: int = field(default=0, kw_only=True, compare=False)  # It is 0 unless this is a page of a document.
     region: Region | None = field(default=None, kw_only=True)
     cut_from: "Media | None" = field(default=None, kw_only=True, compare=False, repr=False)  # A region's whole.

@@ -71,7 +71,8 @@ def format_pages(numbers: Iterable[int]) -> str:
 def find_shared_page_range(media: Sequence[Media]) -> str | None:
     """Return the one range that chooses just these pages from each of their documents, or None if there is none.
 
-    The range is empty if every document is there in full.
+    An exported command has only one `--pages` for all its files. The range is empty if every document is
+    there in full.
     """
     pages_by_document: dict[_Document, set[int]] = {}
     for item in media:

@@ -10,7 +10,7 @@ from vlmdemo.core.units import format_size
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Region, Size
 
 # A region of a PDF is rendered anew with up to this many pixels. That is enough for 4,096 tokens of Qwen3-VL, and for
-# the largest layout of every other family.
+# the most detailed input that any other supported model takes.
 _MAX_RENDERED_PIXELS = 2048**2
 _MAX_RENDERED_SIDE = 8192
 _SPAN_TOLERANCE_S = 0.01  # A span may end this far past the clip without a note.

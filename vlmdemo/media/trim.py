@@ -38,8 +38,8 @@ _GRAIN_FACTOR = 4  # An edge needs this many times the grain, on top of `_MIN_ED
 _CORNER_FACTOR = 1.5  # In a corner, it needs this many times as much.
 _MIN_STROKE_FILL = 0.8  # A faint line or word has ink along this share of its length.
 
-# A blot's weight is its pixels times their darkness. At `_WORKING_SIDE`, real specks of dust weigh up to 850, and a
-# lone 7-point digit weighs 1,500.
+# A blot's weight is its pixels times their contrast with the paper. At `_WORKING_SIDE`, real specks of dust weigh up
+# to 850, and a lone 7-point digit weighs 1,500.
 _MAX_DUST_WEIGHT = 1100
 _MAX_DUST_AREA = 27  # This is in pixels at `_WORKING_SIDE`, with the blur. A larger blot is not dust, however pale.
 
@@ -145,12 +145,13 @@ def _remove_dust(ink: np.ndarray, pixels: np.ndarray) -> np.ndarray:
     stroke_radius = max(round(_STROKE_RADIUS_SHARE * long_side), 4)
 
     paper_colour = np.median(pixels[::4, ::4], axis=(0, 1))
-    darkness = _compute_colour_distance(pixels, paper_colour) * ink
-    weight = _sum_over_square(darkness, letter_radius)
+    ink_strength = _compute_colour_distance(pixels, paper_colour) * ink
+    weight = _sum_over_square(ink_strength, letter_radius)
     is_heavy = weight > _MAX_DUST_WEIGHT * (long_side / _WORKING_SIDE) ** 2
 
-    # A blot's area is weight² / sum_of_squares, however dark its ink. The sum may be 0, so this multiplies instead.
-    sum_of_squares = _sum_over_square(darkness.astype(np.int32) ** 2, letter_radius)
+    # For n pixels of strength s, weight² / sum_of_squares is (ns)² / ns² = n, which is the blot's area however pale it
+    # is. The sum may be 0, so this multiplies instead of dividing.
+    sum_of_squares = _sum_over_square(ink_strength.astype(np.int32) ** 2, letter_radius)
     is_large = weight.astype(np.float32) ** 2 > _MAX_DUST_AREA * sum_of_squares
 
     stroke_length = 2 * stroke_radius
@@ -173,8 +174,8 @@ def _find_coloured_areas(pixels: np.ndarray, ink_box: PixelBox, band: int) -> np
     # The shadow band is left out, or a speck beside a shadow would pass for a part of a large area.
     interior = np.s_[band:-band, band:-band]
     differs = _compute_colour_distance(pixels[interior], margin_colour) > _MIN_AREA_CONTRAST
-    window_side = 2 * band
-    is_large = _measure_extent(differs, along=band, across=band) > window_side // 3
+    min_extent = 2 * band // 3  # A large area spans more than a third of the window that is measured.
+    is_large = _measure_extent(differs, along=band, across=band) > min_extent
     areas[interior] = differs & is_large
     return areas
 

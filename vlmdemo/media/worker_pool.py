@@ -36,10 +36,11 @@ class _Worker:
         # The worker finds the same modules as the app. In sys.path, an empty entry means the current folder.
         python_path = os.pathsep.join(entry or os.curdir for entry in sys.path)
         self._process = subprocess.Popen(
-            [sys.executable, "-P", "-m", "vlmdemo.media.worker"],
+            [sys.executable, "-P", "-m", "vlmdemo.media.worker"],  # -P keeps Python from adding the current folder.
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,
+            # Each of NumPy's OpenBLAS threads reserves about 40 MB, which counts against the worker's memory limit.
             env=os.environ | {"PYTHONPATH": python_path, "OPENBLAS_NUM_THREADS": "1"},
             start_new_session=True,  # Ctrl-C is for the app to handle, and must not reach the worker.
         )

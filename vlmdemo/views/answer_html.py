@@ -1,5 +1,7 @@
 """Render an answer as HTML: as prose, token by token, or as a table of its fields.
 
+A *mention* is the words that stand in the prose where the model wrote the coordinates of some marks.
+
 Every text that reaches the HTML goes through `escape` or `render_markdown`.
 """
 
@@ -51,6 +53,7 @@ def render_prose(grounded: GroundedAnswer) -> str:
 
 
 def _render_mention(mention: Mention, mark_colours: Sequence[str]) -> str:
+    """Return a mention's button. `data-marks` has its marks' indices, and `--paint` gives the CSS their colour."""
     mark_indices = " ".join(str(index) for index in mention.marks)
     colour = mark_colours[mention.marks[0]]
     count = f"<small>{len(mention.marks)}</small>" if len(mention.marks) > 1 else ""
@@ -91,13 +94,14 @@ def _is_same_word(previous_text: str, text: str) -> bool:
     return bool(_TWO_WORD_CHARACTERS.fullmatch(previous_text[-1:] + text[0]))
 
 
-def _render_token_span(text: str, token: Token, word_start: int, is_chosen: bool) -> str:
-    runners_up = [[other_text, round(probability, 4)] for other_text, probability in token.runners_up]
+def _render_token_span(text: str, least_probable: Token, word_start: int, is_chosen: bool) -> str:
+    """Return a span with the probability (`--p`) and runners-up (`data-odds`) of its least probable token."""
+    runners_up = [[other_text, round(probability, 4)] for other_text, probability in least_probable.runners_up]
     runners_up_json = json.dumps(runners_up, ensure_ascii=False)
     chosen_attribute = " aria-current=true" if is_chosen else ""
     return (
-        f'<span data-word="{word_start}" data-odds="{escape(runners_up_json)}" style="--p:{token.probability:.4f}"'
-        f"{chosen_attribute}>{escape(text)}</span>"
+        f'<span data-word="{word_start}" data-odds="{escape(runners_up_json)}" '
+        f'style="--p:{least_probable.probability:.4f}"{chosen_attribute}>{escape(text)}</span>'
     )
 
 

@@ -20,7 +20,8 @@ def build_answer_layers(
     The layers of its tiles are included, switched off. `word` is the word of the answer that `attention` is for.
     """
     attention_layers = build_attention_layers(exchange.visuals, attention, word) if attention else []
-    marks = exchange.grounding_result.marks  # Unlike `exchange.marks`, these refer to `exchange.visuals` by index.
+    # After a closer look, `visuals` may hold only one region. These marks index it, and `exchange.marks` would not.
+    marks = exchange.grounding_result.marks
     layers_by_input = {}
     for index, visual in enumerate(exchange.visuals):
         has_marks = any(mark.input == index for mark in marks)

@@ -25,7 +25,10 @@ _CHART_BUDGET_STEPS = 40
 
 
 def compute_scale(visual: Visual) -> float:
-    """Return how many of the model's pixels stand for one of the original's, along the side that is shrunk more."""
+    """Return how many of the model's pixels stand for one of the original's, along the side that is shrunk more.
+
+    A PDF's region is scaled twice: by its `zoom` when it is rendered, and then by the layout.
+    """
     return min(_compute_side_scales(visual.layout)) * visual.media.zoom
 
 
@@ -83,7 +86,8 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     tokens_after_pruning = visual.tokens
     only_first_group_is_kept = layout.group_count > 1 and tokens_after_pruning == layout.group_tokens
     if only_first_group_is_kept:
-        kept_s = layout.times[layout.frames_per_group - 1] - layout.times[0]  # A span starts later than 0 s.
+        first_group_times = layout.times[: layout.frames_per_group]
+        kept_s = first_group_times[-1] - first_group_times[0]
         warnings.append(Note("pruning", f"Pruning leaves only the first {kept_s:.1f} s: lower the rate."))
     return warnings
 
@@ -110,7 +114,7 @@ def render_detail_chart(visuals_by_model: Sequence[tuple[Checkpoint, Visual]]) -
 
 
 def _compute_side_scales(layout: Layout) -> tuple[float, float]:
-    """Return the factors by which the width and the height are resized."""
+    """Return the factors by which the width and the height of the input, with any padding, are resized."""
     resized_width, resized_height = layout.resized
     canvas_width, canvas_height = layout.canvas
     return resized_width / canvas_width, resized_height / canvas_height

@@ -82,6 +82,7 @@ def _convert_to_mathml(latex: str) -> str | None:
 
 def _parse_latex(latex: str) -> Element:
     """Return the MathML tree of a formula. Several lines become a table, since browsers break no line in a formula."""
+    # The letters align the columns right, left or in the centre. A row may have several columns, divided by `&`.
     latex = _MULTILINE_BEGIN.sub(r"\\begin{array}{rlrl}", latex)
     latex = _MULTILINE_END.sub(r"\\end{array}", latex)
     root = convert_to_element(latex)

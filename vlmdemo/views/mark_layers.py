@@ -19,7 +19,7 @@ from vlmdemo.views.scene import (
     pick_colour,
 )
 
-_MAX_LAYERS = 8  # Beyond this, the layers are merged. A page of text that is read with boxes has a label for each word.
+_MAX_LAYERS = 8  # More are merged into one. Otherwise OCR with boxes would give a layer for each word.
 _MAX_VISIBLE_LABELS = 40  # More labels than this would hide the picture.
 _MAX_NAMED_MARKS = 6  # If more points or tracks than this share a label, each shows only its number.
 _GROUND_TRUTH_COLOUR = "#00e05a"
@@ -150,7 +150,8 @@ def _compute_timing(group: Sequence[IndexedMark]) -> _Timing:
     times = sorted({time for _, mark in group for time in mark.times})
     gaps = [later - earlier for earlier, later in pairwise(times)]
     if len(gaps) > 1:
-        # The last gap is often short, because a clip's last frame is always sent to the model.
+        # The last gap is often short, because a clip's last frame is always sent to the model. Of two middle gaps
+        # the shorter is taken, since a long one may be a time in which the object was hidden.
         interval_s = median_low(gaps[:-1])
     elif gaps:
         interval_s = gaps[0]

@@ -7,6 +7,7 @@ image, which would make the browser fetch whatever a model names.
 The `_parse_*` functions are markdown-it rules. A rule looks at the text at the parser's position, and returns whether
 it matches. If so, it adds its tokens and moves the position on. With `silent`, the parser only asks whether it would
 match, and no token may be added. A block rule gets a range of lines, and an inline rule reads `state.pos`.
+In this module, a *token* is always the parser's and never a model's.
 """
 
 import re
@@ -34,7 +35,8 @@ _DIRECTIONAL_BLOCKS = {
     "table_open",
     "blockquote_open",
 }
-# A table is ended once the parser has made more tokens than the base, plus this many for each character so far.
+# The parser pads a table's short rows with cells, so a small text could make very many. A table is therefore ended
+# once there are more tokens than the base, plus this many for each character so far.
 _BASE_PARSER_TOKENS = 3000
 _PARSER_TOKENS_PER_CHAR = 4
 
@@ -162,8 +164,7 @@ def _should_end_block(state: StateBlock, line_index: int, end_line: int, silent:
     """Return whether a quote or a table ends before this line, where going on could take quadratic time.
 
     This rule parses nothing. The parser tries it, with `silent`, to learn whether a line interrupts the open block.
-    A quote ends at a line with no `>`. A table ends once its short rows are padded with far more cells than the
-    text has characters.
+    A quote ends at a line with no `>`. A table ends once there are far more tokens than the text has characters.
     """
     if not silent:
         return False

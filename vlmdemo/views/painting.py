@@ -33,7 +33,7 @@ _MAX_LABEL_CHARS = 40
 _MIN_BOLD_CELL_PX = 7  # A grid with smaller cells is drawn faintly, or its lines would hide the picture.
 _MARK_WEIGHT = 1.4  # The thickness of a mark's outline, in line widths.
 _BOX_LABEL_RISE = 6.5  # How far above a mark's box its label begins, in line widths.
-_SLIVER_DIVISOR = 30  # A picture is painted at least as thick as the shorter side of its room divided by this.
+_SLIVER_DIVISOR = 30  # Both sides of a painted picture are at least its maximum width divided by this.
 _DIMMING_COLOUR = "#0f172a80"
 _EDGE_COLOUR = "#000000a0"
 

@@ -87,7 +87,7 @@ class PictureShape(_ShapeOptions):
 
     kind: Literal["picture"]
     points: Sequence[Point]  # The top left and bottom right corners.
-    source: str  # A URL, whose `{}` is replaced by `offset + stride * frame`. The sampled frames count from 0.
+    source: str  # A URL, whose `{}` is replaced by `offset + stride * n` for the scene's `frames[n]`.
     offset: int
     stride: int
 
@@ -137,7 +137,7 @@ class SceneRegion(TypedDict):
 
 
 class SceneSources(TypedDict, total=False):
-    """The URLs and ids that tie a scene to the server. The `{}` in a URL is replaced by a frame's index, or by 0."""
+    """The URLs and ids that tie a scene to the server. The `{}` in a URL is replaced by a timeline index, or by 0."""
 
     input: str  # It identifies the picture or clip, so that linked viewers of the same one move together.
     view: str  # The URL of the picture at the size of a screen.

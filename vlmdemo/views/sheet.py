@@ -40,12 +40,12 @@ _TEXT_FONT_SIZE = 18
 _LEGEND_FONT_SIZE = 17
 
 
-def paint_tiles_sheet(visual: Visual, title: str, kept: bytes | None = None) -> Image.Image:
-    """Return a sheet that shows how a model cuts an input. `kept` is 1 for each token that pruning left."""
+def paint_tiles_sheet(visual: Visual, title: str, pruning_mask: bytes | None = None) -> Image.Image:
+    """Return a sheet that shows how a model cuts an input. `pruning_mask` is as for `build_pruning_layer`."""
     heading = f"{title}: {plural(visual.tokens, 'visual token')}"
     facts = " ".join(f"{name}: {value}." for name, value in describe_layout(visual).items())
     notes = [str(note) for note in (*visual.notes, *list_detail_warnings(visual))]
-    layers = [build_pruning_layer(visual.layout, kept), *build_tile_layers(visual.layout)]
+    layers = [build_pruning_layer(visual.layout, pruning_mask), *build_tile_layers(visual.layout)]
     return paint_sheet(visual, layers, [heading, facts, *notes])
 
 

@@ -1,6 +1,7 @@
 """Describe a layout, and an answer's figures, in plain text for the page and the terminal.
 
 In a *closer look*, the model is asked about a whole picture and then about regions of it. Each request is a *look*.
+An answer's `closer` holds all its looks, and its `started` is the event that gives its model and token counts.
 """
 
 from textwrap import shorten
@@ -109,7 +110,8 @@ def _list_request_facts(started: Started, closer: Closer | None) -> list[str]:
     if closer:
         facts.append(f"{closer.visual_tokens:,} visual in all {len(closer.answers)} looks")
     if started.cost is not None:
-        facts.append(f"{format_money(started.cost)}, or {format_money(1000 * started.cost)} a thousand")
+        thousand_answers_cost = 1000 * started.cost
+        facts.append(f"{format_money(started.cost)}, or {format_money(thousand_answers_cost)} a thousand")
     if started.seed is not None:
         facts.append(f"seed {started.seed}")
     return facts

@@ -1,6 +1,7 @@
 """Build the layers that show a layout: the crops, their overlap and discarded margins, and the grids of tokens.
 
 Crops are numbered from 1, in the order in which the model gets them. A *tile* is any crop but the global view.
+The *tile layers* are named for the tile view that shows them, and include the global view's grid too.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Build the layers that colour each visual token: the attention heat map, and the tokens that pruning dropped."""
+"""Build the layers that colour each visual token: the attention heat map, and the tokens that pruning dropped.
+
+*Pruning* drops a share of a video's tokens after the vision tower, so that the language model has fewer to read.
+"""
 
 import string
 from collections.abc import Sequence
@@ -11,19 +14,19 @@ from vlmdemo.views.scene import CellsShape, Layer, convert_grid_to_lines, make_l
 _BASE_36_DIGITS = string.digits + string.ascii_lowercase
 # These RGBA colours go from dark to light, as in the inferno colour map, so that they read without colour vision too.
 _HEAT_STOPS = ((4, 4, 30, 165), (87, 16, 110, 135), (188, 55, 84, 135), (249, 142, 9, 150), (252, 255, 164, 175))
-# This share of the cells gets the hottest colour. Otherwise a single attention sink would leave all the rest dark.
+# This share of the cells gets the hottest colour. Otherwise one token with extreme attention would leave the rest dark.
 _SATURATED_SHARE = 0.01
 _DROPPED_RAMP = ("#00000000", "#6b7280e6")  # A kept token stays clear, and a dropped one is covered in grey.
 
 _GroupHeat = list[list[float]]  # For one frame group: the weights of the cells of each grid but the global view's.
 
 
-def build_pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
-    """Return a layer that greys out the dropped tokens. `kept` has a byte for each token, which is 1 if it stayed."""
+def build_pruning_layer(layout: Layout, pruning_mask: bytes | None) -> Layer:
+    """Return a layer that greys out the dropped tokens. The mask has a byte for each token, which is 1 if it stayed."""
     shapes: list[CellsShape] = []
-    if kept:
+    if pruning_mask:
         values = []
-        for group in _split_into_frame_groups(kept, layout):
+        for group in _split_into_frame_groups(pruning_mask, layout):
             values.append("".join("0" if is_kept else "1" for is_kept in group))
         grid = layout.grids[0]  # The models that can prune have one grid for each frame group.
         shapes.append({"kind": "cells", **convert_grid_to_lines(grid), "values": values})
@@ -33,7 +36,9 @@ def build_pruning_layer(layout: Layout, kept: bytes | None) -> Layer:
 def build_attention_layers(visuals: Sequence[Visual], attention: Attention, word: str = "") -> list[Layer]:
     """Return a heat map for each input, all on the same colour scale.
 
-    If the attention comes with that of a neutral prompt, it is divided by it.
+    If the attention comes with that for a neutral prompt, which asks for a general description, it is divided by it.
+    That cancels out the tokens that the model attends to whatever it is asked. The global view has no heat map of its
+    own: its weights are added to the cells that it covers.
     """
     weights_by_input: Sequence[Sequence[float]] = attention.weights
     if attention.neutral:

@@ -16,8 +16,8 @@ _STYLES = ("colours.css", "prose.css", "viewer.css")
 def render_viewer_tag(scene: Scene, link: str = "", brief: bool = False) -> str:
     """Return the element that shows a scene.
 
-    Viewers of the same input with the same `link` zoom and play together. A `brief` viewer lacks the line that
-    describes the token under the pointer.
+    `link` names a group of viewers, or is empty for none. Those in a group that show the same input zoom and play
+    together. A `brief` viewer lacks the line that describes the token under the pointer.
     """
     scene_json = json.dumps(scene, separators=(",", ":"))
     # The attribute is in single quotes, so that JSON's many double quotes need no escaping.

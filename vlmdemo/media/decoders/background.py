@@ -26,6 +26,7 @@ _GREY = Background("grey", (128, 128, 128), hidden_shades=range(80, 176))
 _DARK_GREY = Background("dark grey", (64, 64, 64), hidden_shades=range(30, 100))
 _ALTERNATIVES_TO_WHITE = (_BLACK, _GREY, _DARK_GREY)  # They are in order of preference.
 
+_NEARLY_FULL_COVERAGE = 240  # This is out of 255.
 _PALE_SHADE = 200  # Ink is darker than this.
 _DARK_SHADE = 100
 # A pixel counts as opaque above this alpha or, in a faint picture, above this share of its highest alpha.
@@ -40,9 +41,9 @@ _SHAPE_MARGIN = 12  # What lies this near a large shape counts as a part of it, 
 _NEGLIGIBLE_PIXELS = 30
 _AMPLE_PIXELS = 300  # This much white lettering counts, however much other white there is.
 
-_MIN_SHARE_OF_WHITE = 0.04  # A white rim is ignored if it has fewer pixels than this share of all the white,
-_MIN_SHARE_OF_DARK_RIM = 0.2  # or than this share of the dark rim, which shows well on white.
-_TOLERATED_LOSS = 0.1  # Another background may hide this share of as many pixels as it saves.
+_MIN_SHARE_OF_WHITE = 0.04  # White lettering or a white rim is ignored below this share of all the white,
+_MIN_SHARE_OF_DARK_RIM = 0.2  # or below this share of the dark rim, which shows well on white.
+_TOLERATED_LOSS = 0.1  # Another background may hide as many pixels as this share of the white rim.
 
 
 def choose_background(image: Image.Image, alpha: Image.Image) -> Background:
@@ -141,7 +142,7 @@ def _remove_straight_lines(mask: Image.Image) -> Image.Image:
 def _keep_where_box_fits(mask: Image.Image, x_radius: int, y_radius: int) -> Image.Image:
     """Return the parts of the mask that all but fill a box of these radii. This is a morphological opening."""
     coverage = mask.filter(ImageFilter.BoxBlur((x_radius, y_radius)))
-    box_centres = _make_mask(coverage, lambda level: level > 240)
+    box_centres = _make_mask(coverage, lambda level: level > _NEARLY_FULL_COVERAGE)
     return _dilate(box_centres, x_radius, y_radius)
 
 

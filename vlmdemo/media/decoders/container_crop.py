@@ -47,7 +47,10 @@ _PIXEL_CROP = re.compile(rb"(?P<id>\x54[\xaa\xbb\xcc\xdd])(?P<pixels>%b)" % _SIZ
 
 
 def find_video_crop(path: Path, size: Size, track_index: int) -> PixelBox | None:
-    """Return the part to show of a video track whose frames have this size, or None to show all of it."""
+    """Return the part to show of a video track whose frames have this size, or None to show all of it.
+
+    `track_index` counts the tracks of every kind, including sound.
+    """
     with path.open("rb") as file:
         head = file.read(_HEAD_BYTES)
         if head.startswith(_EBML_HEADER_ID):

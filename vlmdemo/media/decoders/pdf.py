@@ -103,7 +103,7 @@ def _open_document(path: Path) -> pypdfium2.PdfDocument:
 
 
 def _render_page(
-    source: _PageSource, _min_side: int | None, box: PixelBox | None = None, region_size: Size = (0, 0)
+    source: _PageSource, _min_long_side: int | None, box: PixelBox | None = None, region_size: Size = (0, 0)
 ) -> Image.Image:
     """Return the whole page or, given a `box` in the whole page's pixels, that region at `region_size`."""
     with closing(_open_document(source.path)) as document:

@@ -102,7 +102,7 @@ def _find_tiff_pages(tiff: ImageFile.ImageFile, path: Path, pages: Pages, settin
             continue
         frame_indices.append(frame_index)
         page = len(frame_indices)
-        if pages is None or any(page in span for span in pages):
+        if pages is None or any(page in run for run in pages):
             check_pixels(path.name, frame.size, settings)
     if _is_canon_raw(path) or not frame_indices or ExifTags.Base.DNGVersion in first_frame_tags:
         raise UserError(
@@ -127,7 +127,7 @@ def _decode(source: _Source, *, as_draft: bool) -> _Decoded:
     """Decode a picture, and repair it if it is a JPEG that is cut short."""
     clear_picture_cache()  # The cache would drop the last picture only after this call, and so hold two at once.
     try:
-        return _decode_content(source, as_draft)
+        return _decode_uncached(source, as_draft)
     except OSError as error:
         with open_image(source.path) as image:
             if image.format not in _JPEG_FORMATS or not _is_truncation_error(error):
@@ -135,7 +135,7 @@ def _decode(source: _Source, *, as_draft: bool) -> _Decoded:
         repaired_content = repair_truncated_jpeg(source.path.read_bytes())
         if repaired_content is None:
             raise
-        decoded = _decode_content(source, as_draft, repaired_content)
+        decoded = _decode_uncached(source, as_draft, repaired_content)
         note = "The file's end is missing, so its last rows or its finest detail may be too."
         return decoded._replace(notes=(*decoded.notes, note))
 
@@ -145,7 +145,7 @@ def _is_truncation_error(error: OSError) -> bool:
     return "truncated" in str(error)
 
 
-def _decode_content(source: _Source, as_draft: bool, repaired_content: bytes | None = None) -> _Decoded:
+def _decode_uncached(source: _Source, as_draft: bool, repaired_content: bytes | None = None) -> _Decoded:
     with open_image(source.path, repaired_content) as image:
         if source.frame_index > 0:
             image.info.clear()  # Otherwise the first page's colour profile and resolution would stay.
@@ -191,10 +191,11 @@ def _is_reduced_by_pillow(image: ImageFile.ImageFile) -> bool:
 def load_upright(image: ImageFile.ImageFile) -> tuple[Image.Image, tuple[str, ...]]:
     """Return the current frame as a viewer shows it, in RGB, with a note for each thing that was done to it."""
     # Pillow itself applies the orientation of a TIFF or a HEIF as it loads, and leaves that of other formats to us.
-    # It then deletes the tag, so what is read after loading is only what remains to be applied.
+    # A TIFF's tag is gone after loading, so it is read first. pillow-heif keeps a HEIF's as `original_orientation`.
     applied_orientation = _read_orientation(image) if image.format == "TIFF" else image.info.get("original_orientation")
     image.load()
-    transpose = _TRANSPOSE_BY_ORIENTATION.get(_read_orientation(image))
+    remaining_orientation = _read_orientation(image)
+    transpose = _TRANSPOSE_BY_ORIENTATION.get(remaining_orientation)
 
     picture, notes = convert_to_rgb(image)
     if picture is image:

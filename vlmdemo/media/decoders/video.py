@@ -46,7 +46,7 @@ def probe_video(path: Path, settings: Settings) -> MediaInfo:
         if stream_count > 1:
             notes.append(f"It has {stream_count} video streams; the one of {format_size(stored_size)} is used.")
         check_pixels(path.name, frame_format.size, settings)
-        # A frame can be skipped only where each packet is known to be a whole frame.
+        # A frame can be skipped only where each packet is known to be a whole frame, and not one field of it.
         can_skip_frames = stream.codec_context.name in ("h264", "hevc") and not first_frame.interlaced_frame
 
     timeline, timestamps = packet_index.build_timeline(first_frame.pts)

@@ -24,7 +24,7 @@ _TEXT_ART_DEMUXERS = {"tty", "bin", "adf", "idf", "xbin"}  # With these, FFmpeg 
 # Of FFmpeg's demuxers for pictures, only these are used: for Motion JPEG, and for a JPEG 2000 of more than 8 bits.
 _ALLOWED_PICTURE_DEMUXERS = {"jpeg_pipe", "j2k_pipe"}
 _ALPHA_DECODERS = {"vp8": "libvpx", "vp9": "libvpx-vp9"}  # FFmpeg's own decoders drop a WebM's transparency.
-# Before version 19, PyAV raises on a tag that is not UTF-8.
+# PyAV 18, the oldest version that is supported, raises on a tag that is not UTF-8.
 _TAG_OPTIONS: dict[str, Any] = {"metadata_errors": "ignore"} if av.__version__.startswith("18.") else {}
 _DURATION_UNDER_A_MINUTE = re.compile(r"00:00:(?P<seconds>\d++\.?\d*)")
 

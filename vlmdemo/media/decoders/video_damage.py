@@ -72,7 +72,7 @@ def find_damage_by_decoding(container: InputContainer, stream: av.VideoStream) -
 
     Failures before the first whole frame do not count, because a recording may begin in the middle of a stream.
     """
-    stream.thread_type = "NONE"
+    stream.thread_type = "NONE"  # With threads, an error would be raised some packets after the one that caused it.
     stream.codec_context.options = {"err_detect": "explode"}  # The decoder raises, rather than conceal an error.
     has_decoded_frame = False
     with suppress(av.FFmpegError):

@@ -17,6 +17,7 @@ from vlmdemo.media.items import Timeline
 
 _UNFINISHED_AVI_FRAMES = 2**30  # An AVI's header states this count if it was never filled in, as after a pipe or crash.
 _MAX_GAP_S = 10  # In a broadcast format, a longer gap means that recordings were joined. FFmpeg has the same threshold.
+_SEEK_MARGIN_S = 1  # A seek for a frame after some time aims this far past it.
 _LOWEST_TIMESTAMP = -(2**63)
 
 
@@ -25,6 +26,7 @@ def read_stated_duration(container: InputContainer, stream: av.VideoStream) -> f
     demuxer = container.format.name
     if demuxer == "avi" and stream.frames == _UNFINISHED_AVI_FRAMES:
         return 0
+    # An ASF (WMV) stream's duration is the time at which it ends, which is too long if its clock starts late.
     if stream.duration and stream.time_base and demuxer != "asf":
         ticks = stream.duration
         if demuxer == "avi":
@@ -35,7 +37,7 @@ def read_stated_duration(container: InputContainer, stream: av.VideoStream) -> f
     # Fall back on the container's duration. In Matroska and ASF, that is the end of a clock that need not start at 0.
     end = container.duration or 0
     start = max(container.start_time or 0, 0)
-    return max(end - start, 0) / av.time_base
+    return max(end - start, 0) / av.time_base  # The container's times are in microseconds.
 
 
 def find_frame_time_after(container: InputContainer, stream: av.VideoStream, time_s: float) -> float:
@@ -46,7 +48,7 @@ def find_frame_time_after(container: InputContainer, stream: av.VideoStream, tim
     if not stream.time_base or stream.start_time is None or _can_clock_jump(container):
         return 0
     with suppress(av.FFmpegError, OSError, OverflowError):
-        target = stream.start_time + int((time_s + 1) / stream.time_base)
+        target = stream.start_time + int((time_s + _SEEK_MARGIN_S) / stream.time_base)
         container.seek(target, stream=stream, backward=False)
         packet = next(container.demux(stream))
         return float(((packet.pts or 0) - stream.start_time) * stream.time_base)
@@ -90,7 +92,7 @@ class PacketIndex:
         self._packet_count = 0
         self._timestamps = array("q")
         self._are_timestamps_usable = True
-        self._latest = _FrameTiming(_LOWEST_TIMESTAMP, 0)
+        self._last_shown = _FrameTiming(_LOWEST_TIMESTAMP, 0)  # The frame with the highest timestamp so far.
 
         with capture_ffmpeg_errors() as errors:
             checker = PacketChecker(container, stream, errors)
@@ -111,7 +113,7 @@ class PacketIndex:
         if self._has_only_decoding_order:
             # A frame shows at the time of the packet that lies the decoder's delay after it.
             start = min(self._timestamps[self._decoder_delay :], default=None)
-        if start is None or not self._are_timestamps_usable or start > self._latest.timestamp:
+        if start is None or not self._are_timestamps_usable or start > self._last_shown.timestamp:
             return Timeline(self.fps, self._packet_count), ()
 
         timestamps = array("q")
@@ -121,7 +123,7 @@ class PacketIndex:
                 timestamps.append(timestamp)
         if self._has_only_decoding_order:
             # The frames that the decoder still holds after the last packet follow it, one tick apart.
-            after_last = self._latest.timestamp + 1
+            after_last = self._last_shown.timestamp + 1
             timestamps.extend(range(after_last, after_last + self._decoder_delay))
 
         times = array("d", ((timestamp - timestamps[0]) * self._tick_s for timestamp in timestamps))
@@ -135,7 +137,7 @@ class PacketIndex:
     def _elapsed_s(self) -> float:
         """The duration of the packets that have been added so far."""
         if self._are_timestamps_usable:
-            return (self._latest.timestamp - self._timestamps[0]) * self._tick_s
+            return (self._last_shown.timestamp - self._timestamps[0]) * self._tick_s
         return self._packet_count / self.fps
 
     def _add_packet(self, packet: av.Packet) -> None:
@@ -147,7 +149,7 @@ class PacketIndex:
             self._are_timestamps_usable = False
             return
         self._timestamps.append(timestamp)
-        self._latest = max(self._latest, _FrameTiming(timestamp, packet.duration or 0))
+        self._last_shown = max(self._last_shown, _FrameTiming(timestamp, packet.duration or 0))
         if packet.is_keyframe:
             self.keyframe_timestamps.append(timestamp)
 
@@ -155,13 +157,14 @@ class PacketIndex:
         """Return whether the clock starts again or leaps here, as it does where two recordings were joined."""
         if not self.keyframe_timestamps:
             return False
-        step_ticks = timestamp - self._latest.timestamp
-        starts_again = is_keyframe and step_ticks < -1  # Frames that are not keyframes may be stored out of order.
+        step_ticks = timestamp - self._last_shown.timestamp
+        # Frames that are not keyframes may be stored out of order. A step back of a single tick is tolerated.
+        starts_again = is_keyframe and step_ticks < -1
         leaps = self._can_clock_jump and step_ticks * self._tick_s > _MAX_GAP_S
         return starts_again or leaps
 
     def _estimate_last_frame_duration(self, times: Sequence[float]) -> float:
-        stated_s = self._latest.duration_ticks * self._tick_s
+        stated_s = self._last_shown.duration_ticks * self._tick_s
         if stated_s:
             return stated_s
         if len(times) > 1:
