@@ -18,6 +18,7 @@ from tests.support import DATA
 from tests.ui.pages import Page, Server
 from vlmdemo.chat.history.history import History
 from vlmdemo.core.settings import Settings
+from vlmdemo.ui.parts.transcript.examples import CLOSER_EXAMPLE_BUDGET
 
 PICTURE = DATA / "inputs/thin.png"
 PAGES = st.sampled_from([0, 1])
@@ -209,3 +210,36 @@ def test_one_chat_does_not_collect_drafts_without_end(servers, tmp_path):
         page.type(f"Draft {number}")
         were_stored.append(page.pulse())
     assert were_stored == [True] * 50 + [False] * 2
+
+
+def test_a_control_that_another_page_sets_while_a_question_is_being_added_does_not_apply_to_it(
+    servers, tmp_path, monkeypatch
+):
+    server = servers[0].start(tmp_path)
+    server.engine.text, server.engine.fails_after = "A cat.", None
+    sender = Page(server)
+    other_page = Page(server, item_id=sender.address["id"])
+    tab = sender.tab
+
+    def set_controls(event):
+        return tab.set_controls(event, {"system": "Answer in French.", "four_bit": True})
+
+    monkeypatch.setattr(tab, "set_other_controls", set_controls, raising=False)
+    monkeypatch.setattr(tab, "admit_question", lambda item, question: other_page.do("set_other_controls"))
+    sender.ask("One")
+
+    assert sender.item.conversation.get_exchange(0).request.options.system == ""
+    assert not sender.item.conversation.columns[0].four_bit
+    assert sender.item.state.controls["system"] == "Answer in French."
+
+
+def test_the_example_of_a_closer_look_runs_on_its_own_budget(servers, tmp_path):
+    server = servers[0].start(tmp_path)
+    server.engine.text, server.engine.fails_after = "A cat.", None
+    page = Page(server)
+    page.do("handle_action", do="example", at=0)
+
+    options = page.item.conversation.get_exchange(0).request.options
+    assert options.closer
+    assert options.budget == CLOSER_EXAMPLE_BUDGET
+    assert page.item.state.controls["budget"] == str(CLOSER_EXAMPLE_BUDGET)

@@ -232,10 +232,8 @@ class ConversationTab(ConversationDisplay):
         # The control shows the example's budget, and gets its previous value back in `start_new_conversation`.
         budget_text = str(CLOSER_EXAMPLE_BUDGET)
         event.item.state.example_budget = (budget_text, event.controls["budget"])
-        # `set_controls` resets `conversation.shared` to the stored controls, which may be another page's.
-        page_options = conversation.shared
         updates = self.set_controls(event, {"budget": budget_text})
-        conversation.shared = replace(page_options, budget=CLOSER_EXAMPLE_BUDGET)
+        conversation.shared = replace(conversation.shared, budget=CLOSER_EXAMPLE_BUDGET)
 
         # An exchange that has a request is run with it, so `closer` applies to this answer and not to later ones.
         turn = len(conversation) - 1

@@ -210,7 +210,8 @@ class ItemTab:
         # sends them with each request.
         with suppress(UserError), self.history.change_state(item):
             item.state.controls = item.state.controls | changes
-            if not item.is_running:  # all the columns of a running round must get the same options
+            # An answer that is starting or running must keep the options that were sent with its question.
+            if not item.content_lock.locked():
                 stored_controls = self._make_tab_state(item).controls  # with the default of each that was never stored
                 self.apply_controls(item, stored_controls)
         return {self.control_components[name]: value for name, value in changes.items()}
