@@ -7,7 +7,8 @@ These terms are used throughout:
 
 - A *page* is one loading of the app in a browser, and a *tab* is Chat, Tiles, Compare or Batch.
 - An *item* is an entry of the history: a chat, a comparison or a batch. It is *lost* if a page still shows it but the
-  server no longer has it. It is *listed* in the history dialog, and stored, once it has content.
+  server no longer has it. It is *listed* in the history dialog, and stored, once it has been used. Setting
+  `item.updated` marks it as used, and `History.save` does so by default.
 - A tab's *address* is the JSON that it sends with every event, to say which item it shows. It is not a URL.
 - A *column* is a model with its settings. A chat has one, and a comparison has several.
 - An *exchange* is a question with one column's answer, and a *thread* is all of a column's exchanges. A *cell* is the
@@ -20,6 +21,7 @@ These terms are used throughout:
 - The *tile view* shows the tiling beside the chat. The Tiles tab is separate, and compares the families.
 - A *budget* limits an input's visual tokens. It is a number, "released" for the model's own default, or "auto" to let
   the app choose for the device.
+- An *offer* is a `ModelInfo`: a model that a visitor may choose, with its sizes and its licence.
 - A model's *maker* is its publisher, who recommends sampling settings for it.
 - A *private* server can be reached only from this machine, has no login, and was not started with `--public`.
 

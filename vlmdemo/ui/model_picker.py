@@ -45,6 +45,7 @@ class ModelPicker:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self.pool = pool
         self._settings = settings
+        # `listed` names the `models` that `--model` gave, or else the `entries` of the settings file.
         configured_models = [resolve(model).id for model in settings.listed]
         for model in configured_models:
             resolve(model).check_runnable()

@@ -213,6 +213,7 @@ class BatchTab(ItemTab):
         if item is None:
             return {"stored": {}, "refused": dict.fromkeys(changes, "That batch is no longer in your history.")}
         if item.save_problem and not self.history.has_stored_results(item):
+            # The results are in a temporary folder, where grades would not outlast this process.
             raise UserError(item.save_problem)
         receipt = store_grades(ResultsFolder(self.history.get_results_folder(item)), changes)
         item.record_change(event.page.id)  # This makes other pages reload the report.

@@ -53,7 +53,8 @@ class NoOtherSites:
             return _FOREIGN_HOST_MESSAGE
         if scope["path"].startswith("/v1/"):
             return None  # Those routes refuse every web page themselves, with an error in OpenAI's format.
-        is_reachable_from_outside = not settings.on_loopback  # Even a loopback host is, by a tunnel or a proxy.
+        # Unlike `is_loopback(settings.host)`, `on_loopback` is false with a `--share` link or a proxy's `--root-path`.
+        is_reachable_from_outside = not settings.on_loopback
         is_open_to_all = settings.public and is_reachable_from_outside and not settings.login
         if is_open_to_all:
             return None  # Another site's page gains nothing here that its author could not ask for directly.

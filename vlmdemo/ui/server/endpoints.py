@@ -2,6 +2,8 @@
 
 The endpoints' names, their arguments' names and the fields of their results must keep working. Gradio publishes each
 endpoint's signature and docstring at /gradio_api/info.
+
+A *line* is one result as a dictionary, the same that `--json` prints on a line of its own: see `api/lines.py`.
 """
 
 import secrets

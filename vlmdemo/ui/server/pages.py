@@ -1,7 +1,7 @@
 """What the server knows of each open page: whose it is, and what each of its tabs shows.
 
 A *page* is one loading of the app in a browser, which Gradio calls a session. A *tab* is one of the app's own tabs,
-such as Chat or Batch. Each of those shows one item of the history.
+such as Chat or Batch. Each but the Tiles tab shows one item of the history, and has a `TabState`.
 """
 
 import threading

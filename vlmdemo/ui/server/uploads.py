@@ -96,7 +96,10 @@ class Uploads:
         return path
 
     def get_restore_folder(self, owner: str, digest: str) -> Path:
-        """Return the folder for a file from `owner`'s history, and record it as one of their uploads."""
+        """Return the folder for a file from `owner`'s history, and record it as one of their uploads.
+
+        On a server with logins, the owner of a stored item is always a login, since a shared login stores no history.
+        """
         folder = self.folder / hashlib.sha256(f"{self._root} {owner} {digest}".encode()).hexdigest()
         if self._has_login:
             self.add_owner(folder, owner)

@@ -54,6 +54,7 @@ def change_view(exchange: Exchange, view: AnswerView, engine: Engine, visitor_id
         return
 
     try:
+        # After a closer look, the text on show may answer a request about one region, and not `exchange.request`.
         request = replace(exchange.shown_request, visitor=visitor_id)
         preceding_token_ids = exchange.answer.token_ids[: view.token_index]
         with closing(engine.compute_attention(request, preceding_token_ids, view.is_relative)) as events:

@@ -1,8 +1,8 @@
 """The buttons under a reply.
 
 The scripts tell them apart by their attributes. `data-view` switches to a view of the answer. `data-do` is an action
-for `ConversationTab.handle_action`. `data-keep` copies or downloads something, in the browser alone. A button with
-`data-last` shows only under the last answer.
+for `ConversationTab.handle_action`, except that "new" triggers the transcript's `renew`. `data-keep` copies or
+downloads something, in the browser alone. A button with `data-last` shows only under the last answer.
 """
 
 from typing import NamedTuple

@@ -170,7 +170,7 @@ class ConversationTab(ConversationDisplay):
         conversation.ask(question)
 
     def _set_task(self, event: TabEvent, task: str) -> Updates:
-        """Choose a task's button. Unlike `set_controls`, this leaves the storing to the caller, who holds the lock."""
+        """Choose a task's button. Unlike `set_controls`, this does not save the item: the caller's change does."""
         event.tab_state.controls = event.tab_state.controls | {"task": task}
         event.item.state.controls = event.item.state.controls | {"task": task}
         return {self.task_buttons: task}
@@ -218,7 +218,7 @@ class ConversationTab(ConversationDisplay):
                 box_updates = self.message_box.request_draft_change(item.id, "return", draft=draft.model_dump())
                 box_updates |= self._set_task(event, question.task or "")
             item.record_change(event.page.id)
-            item.updated = time.time()
+            item.updated = time.time()  # this moves it to the top of the history, which unlocking it does not
         return self.catch_up(event) | box_updates
 
     def _ask_example(self, event: TabEvent, index: int) -> Updates:

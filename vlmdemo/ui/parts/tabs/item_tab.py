@@ -7,7 +7,8 @@ the handler. To turn a tab to another item, call `open_item` and then `show_item
 An item is changed inside one of two contexts, which both save it and raise `Busy` if they cannot get their lock.
 `History.change_content` is for its conversation and files, and holds `item.content_lock` for the whole of an answer.
 `History.change_state` is for its controls, drafts and name, and can be entered even during an answer. With
-`with_conversation`, it also stores the columns and the title. The Batch tab changes its files that way too.
+`with_conversation`, it also stores the columns and the title, which is the item's name or else is made from its
+content. The Batch tab changes its files that way too.
 
 An item is lost when a page still shows it but the server no longer has it: it was deleted, has expired, or did not
 survive a restart. The tab then goes on with a successor, which is an empty item with the same settings.
@@ -183,7 +184,7 @@ class ItemTab:
             "visitor": event.visitor.id,
             "page": event.page.id,
             "login": event.page.username,
-            "is_on_disk": self.history.store is not None,
+            "is_on_disk": self.history.store is not None,  # true of the history, even if this item is not stored yet
             "is_blank": len(item.conversation) == 0 and not item.files,
             "columns": [asdict(column) for column in self.get_shown_columns(event)],
             "controls": event.tab_state.controls,

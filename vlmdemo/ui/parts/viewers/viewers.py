@@ -178,7 +178,7 @@ def _list_crop_captions(layout: Layout) -> list[str]:
 
 def render_remarks(visual: Visual, suggestions: str = "") -> str:
     """Return the list under a viewer: warnings of lost detail, the HTML of `suggestions`, and the layout's notes."""
-    items = [f'<li class="warn">{warning}</li>' for warning in list_detail_warnings(visual)]
+    items = [f'<li class="warn">{warning.text}</li>' for warning in list_detail_warnings(visual)]
     if suggestions:
         items.append(f'<li class="cures">{suggestions}</li>')
     items += [f"<li>{escape(_format_note(note))}</li>" for note in visual.notes]
