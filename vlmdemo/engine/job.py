@@ -157,7 +157,7 @@ def build_prompt(
     """Return the tokenized prompt, with tasks in the family's own words. Refuse one that is too long."""
     phrased_turns, phrased_system = checkpoint.family.grounding.phrase_tasks(turns, system)
     prompt = prompter.build(phrased_turns, visuals, phrased_system)
-    # `prompt.ids` has a placeholder (a slot) for every visual token, but only those that pruning keeps take up context.
+    # `prompt.ids` has a slot for every visual token, but only those that pruning keeps take up context.
     text_tokens = len(prompt.ids) - len(prompt.slots)
     visual_tokens = sum(visual.tokens for visual in visuals)
     check_length(checkpoint, text_tokens + visual_tokens, visual_tokens)

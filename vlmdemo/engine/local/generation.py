@@ -29,8 +29,8 @@ def generate_tokens(
 ) -> Iterator[Any]:
     """Yield an answer's `Token` events, with the steps of `feed_token` between them, and then `Finished`.
 
-    The answer ends at a stop token, after `max_new_tokens`, or when the context is full. The tokens' times are not
-    filled in yet.
+    The answer ends at a stop token, after `max_new_tokens`, or when the context is full. The tokens' times are left
+    for `add_solo_times` (in steps.py) to fill in.
     """
     detokenizer = Detokenizer(network.prompter.tokenizer)
     limit = min(max_new_tokens, network.geometry.context - prompt_tokens)

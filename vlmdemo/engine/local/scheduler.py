@@ -4,8 +4,9 @@ The policy:
 
 1. Clients take turns to start a waiting task, if the limits on running tasks and the free memory allow it.
 2. While there is both prefill and decode work, each kind gets half of the device's time.
-3. Within a kind, the least-served task goes next. If it decodes, the others on its model join it in one batch.
-4. A prefetch computes only while no request does, and is preempted when a request needs its memory or has to load.
+3. Within a kind, the least-served task goes next. If it decodes, others on its model join it in one batch.
+4. A prefetch computes only while no request does. Its visitor's next task cancels it. It is preempted when a request
+   needs its memory, or has to load another model than the one that the prefetch is loading.
 5. A task whose stream is not read is paused after 1 s, and after 5 s it is ended if a request needs its memory.
 
 `task.py` explains task, request, prefetch, client and visitor. Here "prefill" covers every step that is not a batched

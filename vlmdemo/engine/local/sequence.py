@@ -128,7 +128,7 @@ class Sequence:
 
     @torch.inference_mode()
     def answer(self, sampler: Sampler) -> Iterator[PrefillYield | DecodeStep | Token | Finished]:
-        """Prefill the prompt, and yield the answer's tokens, whose times are not filled in yet."""
+        """Prefill the prompt, and yield the answer's tokens. `add_solo_times` fills in their times later."""
         network = self._model.network
         kv = self.kv
         next_positions = itertools.count(int(self._positions.max()) + 1)

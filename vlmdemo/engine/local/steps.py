@@ -1,12 +1,14 @@
 """How a job talks to its driver, which is the scheduler, or `run_alone` on ZeroGPU.
 
 `run_job` turns a `Job` into a generator. That never blocks, and it computes only for a short while between two yields.
-Such a stretch of work is a *step*. A job may yield:
+A job may yield:
 
 - an event for its caller, such as `Progress`, `Started` or `Token`;
 - its `LoadedModel`, to say that it has its model, or later just to let other jobs take a step;
 - a `Future`, to wait for work on another thread. It may be resumed early, and then yields the future again;
 - a `DecodeStep`, which the driver runs before it resumes the job, in one batch with others on the same model.
+
+A *step* runs the job until it yields a `Progress` or one of the last three. Other events do not end a step.
 
 The times that an answer reports should not depend on how busy the device was. So they are *solo times*: what the job
 would have taken with the device to itself.
