@@ -12,12 +12,12 @@ import pytest
 from tests.support import CAT
 from vlmdemo.core.errors import UserError
 from vlmdemo.media import open_media
-from vlmdemo.media.decoding import Job, send_heartbeat
+from vlmdemo.media.decoding import WorkerJob, send_heartbeat
 from vlmdemo.media.worker_pool import run_in_worker
 
 
 def run(work, *arguments, seconds=60):
-    return run_in_worker(Job("odd.png", pickle.dumps(work), seconds, 10**6, arguments))
+    return run_in_worker(WorkerJob("odd.png", pickle.dumps(work), seconds, 10**6, arguments))
 
 
 def hang(until=None):

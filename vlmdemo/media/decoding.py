@@ -1,6 +1,6 @@
 """Define what the app, the worker processes and the decoders share: jobs and replies, errors, limits and heartbeats.
 
-The app sends a worker a `Job`. The worker answers with any number of `HEARTBEAT` and `ITEM` replies, and then with
+The app sends a `WorkerJob`. The worker answers with any number of `HEARTBEAT` and `ITEM` replies, and then with
 `DONE` or `FAILED`. A heartbeat says only that a slow decoder is still at work, so that it is not killed for hanging.
 
 The app imports this module, so it must import no decoder.
@@ -28,7 +28,7 @@ _heartbeat_listener: Callable[[], None] | None = None
 _last_heartbeat_time = 0.0
 
 
-class Job(NamedTuple):
+class WorkerJob(NamedTuple):
     """A call of a generator function, for a worker to make."""
 
     file_name: str  # Errors name the file by it.

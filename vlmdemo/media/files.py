@@ -15,7 +15,7 @@ from PIL import Image
 from vlmdemo.core.errors import FileError, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import format_bytes
-from vlmdemo.media.decoding import Job, MediaInfo, explain_errors
+from vlmdemo.media.decoding import MediaInfo, WorkerJob, explain_errors
 from vlmdemo.media.items import Clip, Media, Picture, PixelBox, Size, Timeline
 from vlmdemo.media.pages import Pages
 from vlmdemo.media.worker_pool import run_in_worker
@@ -40,7 +40,7 @@ def open_media(path: str | Path, settings: Settings = Settings(), pages: Pages =
         _check_file(path, settings)
     if settings.video_reader == "decord":
         _check_decord_is_installed()
-    probe_job = Job(
+    probe_job = WorkerJob(
         file_name=path.name,
         pickled_function=pickle.dumps(_probe_in_worker),
         timeout_s=settings.decode_seconds,
@@ -87,7 +87,7 @@ def _check_decord_is_installed() -> None:
         )
 
 
-def _build_media(path: Path, digest: str, result: _ProbeResult, probe_job: Job) -> Media:
+def _build_media(path: Path, digest: str, result: _ProbeResult, probe_job: WorkerJob) -> Media:
     """Return a picture or clip whose pixels a worker decodes on demand, under the same limits as `probe_job`."""
     read_job = probe_job._replace(pickled_function=result.pickled_reader, arguments=())
     if result.timeline:
@@ -112,7 +112,7 @@ def _build_media(path: Path, digest: str, result: _ProbeResult, probe_job: Job) 
 
 
 def _fetch_picture(
-    read_job: Job, min_long_side: int | None, box: PixelBox | None = None, size: Size | None = None
+    read_job: WorkerJob, min_long_side: int | None, box: PixelBox | None = None, size: Size | None = None
 ) -> Image.Image:
     """Have a worker decode a picture, or the region of it in `box` at this `size`."""
     with _raise_as_file_error():
@@ -120,7 +120,7 @@ def _fetch_picture(
     return image
 
 
-def _fetch_frames(read_job: Job, frame_numbers: Sequence[int]) -> Iterator[Image.Image]:
+def _fetch_frames(read_job: WorkerJob, frame_numbers: Sequence[int]) -> Iterator[Image.Image]:
     """Have a worker decode these frames of a clip, and yield them as they come."""
     job = read_job._replace(arguments=(frame_numbers,))
     with _raise_as_file_error(), closing(run_in_worker(job)) as frames:

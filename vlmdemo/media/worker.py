@@ -14,7 +14,7 @@ from typing import IO
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.media.decoders.pictures import clear_picture_cache, set_pixel_limit
-from vlmdemo.media.decoding import MAX_TIMER_S, Job, Reply, ReplyKind, explain_errors, forward_heartbeats
+from vlmdemo.media.decoding import MAX_TIMER_S, Reply, ReplyKind, WorkerJob, explain_errors, forward_heartbeats
 
 # Opening a picture is nearly always followed by loading it, so the last one is cached. An idle worker should hold
 # nothing, so the cache is cleared after this long without a job.
@@ -45,7 +45,7 @@ def _serve(jobs: IO[bytes], replies: IO[bytes]) -> None:
         _run_job(job, replies)
 
 
-def _run_job(job: Job, replies: IO[bytes]) -> None:
+def _run_job(job: WorkerJob, replies: IO[bytes]) -> None:
     def send(kind: ReplyKind, value: object = None) -> None:
         _stop_watchdog()  # Writing blocks until the app reads, and the app may pause for as long as it likes.
         pickle.dump(Reply(kind, value), replies, pickle.HIGHEST_PROTOCOL)
@@ -67,7 +67,7 @@ def _run_job(job: Job, replies: IO[bytes]) -> None:
         send(ReplyKind.DONE)
 
 
-def _start_watchdog(job: Job) -> None:
+def _start_watchdog(job: WorkerJob) -> None:
     """Make this process exit if it stays silent for much longer than the job's timeout.
 
     The app kills a worker that hangs, so this only ends one that has outlived the app.

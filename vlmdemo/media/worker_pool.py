@@ -16,7 +16,7 @@ from itertools import islice
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.media.decoding import MAX_TIMER_S, Job, Reply, ReplyKind
+from vlmdemo.media.decoding import MAX_TIMER_S, Reply, ReplyKind, WorkerJob
 
 _SLOT_COUNT = 4
 _MAX_IDLE_WORKERS = _SLOT_COUNT
@@ -50,13 +50,13 @@ class _Worker:
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def send_job(self, job: Job) -> None:
+    def send_job(self, job: WorkerJob) -> None:
         assert self._process.stdin
         with suppress(OSError):  # If the process has died, `receive_reply` will say why.
             pickle.dump(job, self._process.stdin)
             self._process.stdin.flush()
 
-    def receive_reply(self, job: Job) -> Reply:
+    def receive_reply(self, job: WorkerJob) -> Reply:
         """Return the next reply that is not a heartbeat. Raise if the worker dies, or is silent for too long."""
         assert self._process.stdout
         while True:
@@ -80,7 +80,7 @@ class _Worker:
         self._has_timed_out = True
         self._process.kill()
 
-    def _explain_death(self, job: Job) -> UserError:
+    def _explain_death(self, job: WorkerJob) -> UserError:
         """Return the error that says why the worker ended before its job did."""
         if self._has_timed_out:
             return UserError(
@@ -155,7 +155,7 @@ def warm_up_worker() -> None:
     _pool.put_back(_pool.take_worker())
 
 
-def run_in_worker(job: Job) -> Generator[Any, None, None]:
+def run_in_worker(job: WorkerJob) -> Generator[Any, None, None]:
     """Yield what the job yields. Closing this halfway kills its worker.
 
     If the worker is killed from outside, the job runs once more, and what was already yielded is skipped.
@@ -171,7 +171,7 @@ def run_in_worker(job: Job) -> Generator[Any, None, None]:
             yield from islice(items, yielded_count, None)
 
 
-def _run_once(job: Job) -> Generator[Any, None, None]:
+def _run_once(job: WorkerJob) -> Generator[Any, None, None]:
     worker = None
     job_has_ended = False
     try:
