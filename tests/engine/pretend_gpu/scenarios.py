@@ -55,6 +55,10 @@ def answer(model, four_bit=False, **machine):
     return answered, {str(weight.device) for weight in engine.pool.models[-1].network.model.parameters()}
 
 
+def answer_text(model, **options):
+    return ask(engine_on(), model, user("What?", CAT), **options).text
+
+
 def cost_of_a_step(model, step, rows=1, **options):
     """The operations and the syncs from one token to the next, by name."""
     reason = "it was asked for" if step == "plain" else None

@@ -9,6 +9,7 @@ from tests import tiny
 from tests.engine.pretend_gpu import scenarios
 from tests.engine.pretend_gpu.cuda import L4, T4
 from tests.engine.test_adapters import EVERY_PROJECTION, write_adapter
+from tests.engine.test_fields import OPTIONS as FIELD_OPTIONS
 from tests.support import CAT, ask, token_ids, user
 from vlmdemo.core.settings import ModelEntry
 from vlmdemo.engine.checkpoints import resolve
@@ -71,6 +72,12 @@ def test_what_a_token_costs(on_gpu, tiny_model, name):
     assert all(map(le, operations[1:], MOST_OPERATIONS[name])), operations
     assert syncs[1:] == [1, 1], costs
     assert operations[0] > operations[1] > operations[2] > syncs[2] > 0
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.5, "seed": 1}])
+def test_fields_are_held_to_their_schema(on_gpu, tiny_model, sampling):
+    text = on_gpu(scenarios.answer_text, tiny_model("qwen3_vl"), **FIELD_OPTIONS, **sampling)
+    assert json.loads(text).keys() == {"name", "tags"}
 
 
 def test_sampling_stays_on_the_gpu(on_gpu, tiny_model):
