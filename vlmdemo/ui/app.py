@@ -115,7 +115,8 @@ def build(settings: Settings, uploads: Uploads) -> App:
     services = _create_services(settings, uploads)
     engine = services.engine
     picker = services.picker
-    max_calls_per_caller = settings.max_queue + MAX_RUNNING_PER_CLIENT  # those that wait, and those that run
+    # An API caller may fill the queue, and have as many calls running as the scheduler allows one visitor.
+    max_calls_per_caller = settings.max_queue + MAX_RUNNING_PER_CLIENT
     call_limiter = CallLimiter(max_calls_per_caller)
     with picker.use_page_menu(), gr.Blocks(title="vlmdemo", analytics_enabled=False, fill_width=True) as blocks:
         _add_components(blocks, services)

@@ -45,7 +45,7 @@ class ModelPicker:
     def __init__(self, settings: Settings, pool: Pool) -> None:
         self.pool = pool
         self._settings = settings
-        # `listed` names the `models` that `--model` gave, or else the `entries` of the settings file.
+        # The owner lists models with `--model` (`settings.models`), or else in the settings file (`settings.entries`).
         configured_models = [resolve(model).id for model in settings.listed]
         for model in configured_models:
             resolve(model).check_runnable()
@@ -201,9 +201,9 @@ class ModelPicker:
             offered_models = [model for model in configured_models if model in menu.models]
             return offered_models[1] if len(offered_models) > 1 else None
         if menu.is_open:
-            for rival in choose_rivals(menu.default_model):
-                if self.pool.can_fit(resolve(rival), four_bit=False):
-                    return rival
+            for suggested_model in choose_rivals(menu.default_model):
+                if self.pool.can_fit(resolve(suggested_model), four_bit=False):
+                    return suggested_model
         return None
 
     def _make_column(self, model: str) -> Column:

@@ -29,7 +29,7 @@ def create_widget(template: Path, /, value: Any = None, elem_id: str | None = No
     """
     html = template.read_text(encoding="utf-8")
     script = template.with_suffix(".js").read_text(encoding="utf-8")
-    # These are not passed as Gradio's props, which a component can lose when it is updated before its tab is opened.
+    # The constants are not Gradio's props, which a component can lose when it is updated before its tab is opened.
     script = f"const constants = {json.dumps(constants)};\n{script}"
     return gr.HTML(
         value, html_template=html, js_on_load=script, elem_id=elem_id or template.stem, apply_default_css=False

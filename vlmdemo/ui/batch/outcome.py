@@ -42,8 +42,8 @@ def render_outcome(item: Item, history: History, report_revision: str) -> Outcom
     if not total:
         return Outcome(run_error)
 
-    # A run has not ended if the server was killed during it. A run now removes the previous report as it starts,
-    # but vlmdemo's first release did not. Such a leftover report must not be shown.
+    # `ended` stays false if the server was killed during the run. Any report is then an earlier run's, which
+    # vlmdemo's first release did not remove when the next run started.
     has_report = run.ended and (folder / results.REPORT_HTML).exists()
     can_resume = scoreboard.cell_count < total or not has_report
     if can_resume:

@@ -164,7 +164,7 @@ class BatchTab(ItemTab):
                 _apply_pick(event.item, event.data.name, event.data.value)
             except UserError as error:
                 warn(error)  # The redraw below puts the control back as it was.
-            event.item.record_change(event.page.id)
+            event.item.record_change(event.page.id)  # Even an Undo that fails may have brought some files back.
         return self.catch_up(event)
 
     def _open_new_batch(self, event: TabEvent) -> Updates:

@@ -61,7 +61,7 @@ class ChatTab(ConversationTab):
                 self._add_tile_view()
         with conversation_column:
             ids = ConversationIds(transcript="transcript", tasks="tasks", message="message")
-            self.add_conversation(ids, _WELCOME, _PLACEHOLDER)
+            self.add_conversation_components(ids, _WELCOME, _PLACEHOLDER)
             self._add_answer_settings()
         self._add_listeners()
 
@@ -221,7 +221,7 @@ class ChatTab(ConversationTab):
                 self._store_model(event)
         except UserError as error:
             problem = str(error)
-        control_changes = controls.update_makers_values(event.controls, previous_model, event.tab_state.model)
+        control_changes = controls.find_changes_for_new_maker(event.controls, previous_model, event.tab_state.model)
         control_updates = self.set_controls(event, control_changes)
         # By the number in "request", the script recognizes the reply to its latest choice.
         reply = {"request": event.data.request, "problem": problem, "added": added_models}

@@ -57,6 +57,7 @@ def _get_plain_prose(exchange: Exchange) -> str:
 
 def render_marks_overlay(exchanges: Sequence[Exchange]) -> str:
     """Return all columns' marks on the same pictures, and how far they agree. It is empty unless two have marks."""
+    # `exchange.marks` counts the inputs as the request does. After a closer look, `grounding_result` may not.
     marks_by_column = {column: exchange.marks for column, exchange in enumerate(exchanges) if exchange.marks}
     if len(marks_by_column) < 2:
         return ""

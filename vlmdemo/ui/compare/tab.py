@@ -41,7 +41,7 @@ class CompareTab(ConversationTab):
 
         self._column_editor = create_panel("", "compare-columns")
         ids = ConversationIds(transcript="comparison", tasks="compare-task", message="compare-message")
-        self.add_conversation(ids, _WELCOME, _PLACEHOLDER)
+        self.add_conversation_components(ids, _WELCOME, _PLACEHOLDER)
         with gr.Accordion("Settings for all columns", open=False):
             self.control_components |= add_option_controls()
         with gr.Accordion("Leaderboard", open=False) as leaderboard_section:
@@ -66,7 +66,7 @@ class CompareTab(ConversationTab):
             return sorted(columns, key=lambda column: column.spec)
         return columns
 
-    def create_transcript(self, item: Item) -> ComparisonTranscript:
+    def make_transcript_renderer(self, item: Item) -> ComparisonTranscript:
         return ComparisonTranscript(item, self.picker.is_allowed)
 
     def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:

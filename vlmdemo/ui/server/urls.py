@@ -1,7 +1,8 @@
 """URLs for pictures, videos, downloads and JSON, whose content is produced only when the browser asks for it.
 
-Each `make_...` function registers how to produce something, and returns a relative URL, `pictures/KEY/NUMBER`. The
-number selects a frame or a crop. A *URL template* has `{}` in its place, which the caller or the browser fills in.
+Each `make_...` function registers how to produce something, and returns a relative URL, `pictures/KEY/NUMBER`. That
+one route serves every kind of content, despite its name. The number selects a frame or a crop. A *URL template* has
+`{}` in its place, which the caller or the browser fills in.
 
 The key is a keyed hash of the page and of what is served, so the same content keeps its URL when a page is redrawn.
 A URL works only under that page's login, and only while that page is in use. Nothing is left on disk.

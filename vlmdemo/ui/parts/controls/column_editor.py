@@ -30,6 +30,7 @@ from vlmdemo.views.scene import pick_colour
 LETTERS = ascii_uppercase  # They name the columns.
 
 # A card has a checkbox for each option that `SWITCHES` names, a text area for `TEXTS`, and a text box for `SETTINGS`.
+# Those settings are a column's numbers, such as its budget, and not the server's `Settings`.
 _FOLDED_SETTINGS = [name for name in SETTINGS if name != "budget"]  # A card shows these only when it is unfolded.
 
 # Where a card's words differ from those in `COLUMN_OPTIONS`.
@@ -160,7 +161,7 @@ def render_editor(
     if _can_add(columns, allowed_counts):
         parts.append('<button type="button" class="plain" data-pick="add 0">Add a column</button>')
     parts.append(_render_restore_button(conversation))
-    impossible_tasks = escape(json.dumps(_find_impossible_tasks(columns)))
+    impossible_tasks = escape(json.dumps(_find_impossible_tasks(columns)))  # tasks.js hides their buttons.
     nonce = secrets.token_hex(3)  # It forces a redraw, which resets an input that the server rejected.
     disabled = " disabled" if locked else ""
     return (

@@ -94,7 +94,7 @@ def get_makers_values(model: str) -> ControlValues:
     return {name: _format_number(value) for name, value in get_makers_options(resolve(model)).items()}
 
 
-def update_makers_values(values: ControlValues, old_model: str, new_model: str) -> ControlValues:
+def find_changes_for_new_maker(values: ControlValues, old_model: str, new_model: str) -> ControlValues:
     """Return the changes to the controls after a change of model.
 
     If they hold the settings of the old model's maker, they take those of the new one's. Otherwise nothing changes.

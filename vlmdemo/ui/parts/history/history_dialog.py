@@ -21,6 +21,7 @@ def create_history_dialog() -> gr.HTML:
     """Add the dialog to the page.
 
     It triggers `search`, `choose`, `rename` and `remove` for its list, and `went` for the browser's Back and Forward.
+    The data of the list's events has, as far as they apply, the item's `id`, its new `name` and the search's `query`.
     """
     return create_widget(Path(__file__).with_name("history.html"), {})
 

@@ -56,7 +56,13 @@ class MessageBox:
         add_listener(requests.change, None, requests, js="request => Drafts.apply(JSON.parse(request))")
 
     def request_draft_change(self, item_id: str, action: str, **details: Any) -> Updates:
-        """Ask the browser to change its draft for an item. `requests` in drafts.js lists the actions."""
+        """Ask the browser to change its draft for an item. `requests` in drafts.js carries out these actions:
+
+        - "sent" takes out the `text` and the attachments with these `keys`.
+        - "return" puts the `draft` of an undone question in front of what is there.
+        - "region" adds an `attachment`, or only its region if the file is attached already.
+        - "whole" drops the region on one `page` of the attachment with this `key`.
+        """
         # The nonce makes the field's value change even if the same request is made twice.
         request = details | {"item": item_id, "do": action, "nonce": secrets.token_hex(4)}
         return {self.draft_requests: json.dumps(request)}

@@ -105,7 +105,7 @@ def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
     notes = list(answer.started.notes) if answer.started else []
     if not exchange.has_missing_files:
         for visual in exchange.visuals:
-            if visual.pruning:  # of these warnings, the filter below keeps only the one about pruning
+            if visual.pruning:  # these are of the kind "detail", which is dropped below, or "pruning"
                 notes += list_detail_warnings(visual)
     texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_IN_TILE_VIEW]
     if answer.finish:  # before that, the note would complain of the mark that is still being written

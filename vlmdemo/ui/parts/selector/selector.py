@@ -42,7 +42,7 @@ def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four
         "warning": picker.pool.device.warning,  # not escaped, since the browser sets it as text
         "open": picker.is_menu_open,  # shows the form for typing another model
         "fixed": has_fixed_precision(model),  # the 4-bit checkbox does not apply
-        "cannot": _explain_missing_abilities(model) if chosen else {},
+        "cannot": _explain_missing_abilities(model) if chosen else {},  # hides those tasks and examples
     }
 
 

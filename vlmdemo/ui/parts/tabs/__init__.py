@@ -18,6 +18,7 @@ Several pages may show one item, and each page may have several events under way
 Controls, drafts and an answer's streaming tokens do not change it.
 
 - To change the content, enter `ItemTab.lock_for_change`, and call `item.record_change` to start a new revision.
+  That lock refuses a page that is out of date. The Batch tab's uploads and grades bypass it, and are accepted anyway.
 - The address holds the revision that the tab shows. That is how a page is found to have missed another page's change.
 - `ItemTab.draw_address` sends the current revision. So a handler that neither redraws the item nor knows the page to be
   up to date must pass it `revision=event.address.revision`, or the page would never catch up.

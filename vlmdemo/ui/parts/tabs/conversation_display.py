@@ -35,7 +35,7 @@ class ConversationIds(NamedTuple):
 class AnswerRedraw(NamedTuple):
     """What each redraw of the transcript needs while answers stream."""
 
-    transcript: Transcript
+    renderer: Transcript
     turns: set[int]  # the turns to redraw; another event may add one while the answers stream
     base_revision: str  # the revision that the page showed before the change
 
@@ -43,7 +43,7 @@ class AnswerRedraw(NamedTuple):
 class ConversationDisplay(ItemTab):
     """A tab that draws a transcript and a message box."""
 
-    def add_conversation(self, ids: ConversationIds, welcome: str, placeholder: str) -> None:
+    def add_conversation_components(self, ids: ConversationIds, welcome: str, placeholder: str) -> None:
         """Add the transcript, the task buttons and the message box to the page. `welcome` shows while it is empty."""
         self.transcript = create_transcript_widget(self.kind, ids.transcript, welcome)
         self.task_buttons = create_task_buttons(ids.tasks)
@@ -53,7 +53,7 @@ class ConversationDisplay(ItemTab):
 
     # Hooks for subclasses.
 
-    def create_transcript(self, item: Item) -> Transcript:
+    def make_transcript_renderer(self, item: Item) -> Transcript:
         """Return the object that renders the item's turns during one event."""
         return Transcript(item, self.picker.is_allowed)
 
@@ -79,7 +79,7 @@ class ConversationDisplay(ItemTab):
         busy = item.is_running
         write_file = partial(self._write_saved_file_by_id, item.id, item.owner)
         save_url = make_download_url(self.kind + saved.SUFFIX, "application/zip", write_file, item.id)
-        transcript = self.create_transcript(item).build_update(busy=busy)
+        transcript = self.make_transcript_renderer(item).build_update(busy=busy)
         transcript["save"] = save_url
         # If another page asked for the running answer, this has the browser trigger `follow_conversation`.
         transcript["follow"] = busy and not event.tab_state.is_answering
@@ -94,7 +94,7 @@ class ConversationDisplay(ItemTab):
     def follow_conversation(self, event: TabEvent) -> Iterator[Updates]:
         """Draw the whole conversation. If another page asked for an answer, go on redrawing it until it ends."""
         item = event.item
-        transcript = self.create_transcript(item)
+        renderer = self.make_transcript_renderer(item)
         revision = item.state.revision
         first_open_turn = item.conversation.first_unanswered_turn
         updates = self.catch_up(event)
@@ -105,7 +105,7 @@ class ConversationDisplay(ItemTab):
             return
         while item.is_running and item.state.revision == revision and event.is_item_shown:
             open_turns = range(first_open_turn, len(item.conversation))
-            yield {self.transcript: transcript.build_update(open_turns, busy=True)}
+            yield {self.transcript: renderer.build_update(open_turns, busy=True)}
             time.sleep(_FOLLOW_INTERVAL_S)
         yield self.catch_up(event)
 
@@ -122,7 +122,7 @@ class ConversationDisplay(ItemTab):
         """Decide which turns to redraw after a change, given the revision and the last turn from before it."""
         turns = _find_turns_to_redraw(event.item.conversation, previous_last_turn)
         event.tab_state.redrawn_turns = turns  # the same set, so that `show_answer_view` can add to it
-        return AnswerRedraw(self.create_transcript(event.item), turns, base_revision)
+        return AnswerRedraw(self.make_transcript_renderer(event.item), turns, base_revision)
 
     def draw_answer_start(self, event: TabEvent, redraw: AnswerRedraw) -> Updates:
         updates = self._draw_turns(redraw, busy=True)
@@ -142,7 +142,7 @@ class ConversationDisplay(ItemTab):
 
     def _draw_turns(self, redraw: AnswerRedraw, busy: bool) -> Updates:
         turns = redraw.turns.copy()  # since another thread may add to them
-        return {self.transcript: redraw.transcript.build_update(turns, busy, redraw.base_revision)}
+        return {self.transcript: redraw.renderer.build_update(turns, busy, redraw.base_revision)}
 
     def show_answer_view(self, event: TabEvent) -> Iterator[Updates]:
         """Show another view of an answer, such as its raw text, or the attention for one of its tokens."""
@@ -150,7 +150,7 @@ class ConversationDisplay(ItemTab):
         turn = int(event.data.turn)
         token_index = event.data.token
         exchange = item.conversation.get_exchange(turn, int(event.data.column))
-        transcript = self.create_transcript(item)
+        renderer = self.make_transcript_renderer(item)
         if token_index is not None and exchange.request:  # computing attention runs the model
             self.picker.check_allowed(exchange.request.model)
         answer_view = AnswerView(str(event.data.view), token_index, bool(event.data.relative))
@@ -161,15 +161,15 @@ class ConversationDisplay(ItemTab):
                 event.tab_state.redrawn_turns.add(turn)
                 yield {}
             else:
-                yield {self.transcript: transcript.build_update([turn], item.is_running)}
+                yield {self.transcript: renderer.build_update([turn], item.is_running)}
 
     # The message being written.
 
     def sync_tab_state(self, event: TabEvent) -> None:
         """Take in the draft that came with the event, unless the server has seen a later version of it."""
-        sent_draft = event.address.draft
-        if sent_draft and sent_draft.version > event.tab_state.draft.version:
-            event.tab_state.draft = locate_files(sent_draft, event.item, self.uploads, event.page.username)
+        browser_draft = event.address.draft
+        if browser_draft and browser_draft.version > event.tab_state.draft.version:
+            event.tab_state.draft = locate_files(browser_draft, event.item, self.uploads, event.page.username)
             # Deleting the item then also deletes the files that were attached, but never sent.
             event.item.ever_attached.update(event.tab_state.draft.paths)
 

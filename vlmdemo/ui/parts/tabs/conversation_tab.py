@@ -170,7 +170,10 @@ class ConversationTab(ConversationDisplay):
         conversation.ask(question)
 
     def _set_task(self, event: TabEvent, task: str) -> Updates:
-        """Choose a task's button. Unlike `set_controls`, this does not save the item: the caller's change does."""
+        """Choose the task for the next message. `event.controls` keeps the one that came with this event.
+
+        Unlike `set_controls`, this does not save the item, since the caller's change does.
+        """
         event.tab_state.controls = event.tab_state.controls | {"task": task}
         event.item.state.controls = event.item.state.controls | {"task": task}
         return {self.task_buttons: task}
@@ -260,7 +263,10 @@ class ConversationTab(ConversationDisplay):
         return {}
 
     def _reopen_last_answer(self, conversation: Conversation, action: str, column: int, region: str) -> None:
-        """Look closer at, continue or resample the last answer of a column, on the model that gave it."""
+        """Look closer at, continue or resample the last answer of a column, on the model that gave it.
+
+        `region` is the box that the visitor drew for a closer look. If it is empty, the model chooses where to look.
+        """
         request = conversation.get_exchange(len(conversation) - 1, column).request
         if request is None:
             raise UserError("That question has not been asked yet.")

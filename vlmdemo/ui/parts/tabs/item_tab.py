@@ -7,8 +7,8 @@ the handler. To turn a tab to another item, call `open_item` and then `show_item
 An item is changed inside one of two contexts, which both save it and raise `Busy` if they cannot get their lock.
 `History.change_content` is for its conversation and files, and holds `item.content_lock` for the whole of an answer.
 `History.change_state` is for its controls, drafts and name, and can be entered even during an answer. With
-`with_conversation`, it also stores the columns and the title, which is the item's name or else is made from its
-content. The Batch tab changes its files that way too.
+`with_conversation`, it also stores the conversation, which holds the columns, and the item's title. A batch is the
+exception: its files and columns are changed in `change_state`, because a run holds the content lock until it ends.
 
 An item is lost when a page still shows it but the server no longer has it: it was deleted, has expired, or did not
 survive a restart. The tab then goes on with a successor, which is an empty item with the same settings.
@@ -95,7 +95,7 @@ class ItemTab:
         item = Item(self.kind, visitor.owner, Conversation(columns))
         if settings_from:
             item.state.controls = settings_from.controls
-            item.state.round.blind = settings_from.item.state.round.blind
+            item.state.round.blind = settings_from.item.state.round.blind  # the Compare tab's Blind switch
         return self.history.add(item)
 
     def replace_lost_item(self, visitor: Visitor, address: TabAddress) -> Item:
@@ -118,7 +118,7 @@ class ItemTab:
             visitor=visitor, address=TabAddress(token=token), item=item, tab_state=self._make_tab_state(item)
         )
         event.page.tabs[self.kind] = event.tab_state
-        if not item.content_lock.locked():
+        if not item.content_lock.locked():  # an answer under way must keep its options
             self.apply_controls(item, event.controls)
         return event
 
@@ -169,7 +169,7 @@ class ItemTab:
         return self.draw_item(event) | self.draw_address(event)
 
     def draw_address(self, event: TabEvent, **extra_fields: Any) -> Updates:
-        """Draw the tab's address. `TabAddress` reads some of its fields, and the page's scripts read the others.
+        """Draw the tab's address. `TabAddress` reads some of its fields, and place.js and drafts.js read others.
 
         `extra_fields` are added to it, and replace any of the same name.
         """

@@ -107,12 +107,12 @@ def make_redraw_key(exchange: Exchange) -> object:
     return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), get_view(exchange)
 
 
-def render_question(turn: Turn) -> dict[str, str]:
+def render_question(question: Turn) -> dict[str, str]:
     """Return a question's parts. "question" and "task" are not escaped, since the browser sets them as text."""
     return {
-        "media": "".join(_render_attachment(media) for media in turn.media),
-        "question": turn.text,
-        "task": TASKS.get(turn.task or "", ""),
+        "media": "".join(_render_attachment(media) for media in question.media),
+        "question": question.text,
+        "task": TASKS.get(question.task or "", ""),
     }
 
 

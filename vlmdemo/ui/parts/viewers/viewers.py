@@ -82,7 +82,7 @@ def render_viewer(
     Viewers of one input with the same `link` zoom together. A `brief` one lacks the line about the hovered token.
     With `layout_settings`, the viewer can show how a region that the visitor chooses would be cut, and what it costs.
     """
-    media = visual.media.whole
+    media = visual.media.whole  # a region is shown on the input that it was cut from
     view_url = make_picture_url_template(media, VIEW_SIDE)
     sources: SceneSources = {
         "input": view_url,  # only identifies the input, for linked viewers
@@ -96,8 +96,7 @@ def render_viewer(
     if layout_settings:
         checkpoint, budget, pruning = layout_settings
         preview_region = partial(_preview_region, layout_settings, media)
-        url_identity = (checkpoint.id, (budget, pruning), media)
-        sources["plan"] = make_json_url(preview_region, *url_identity)
+        sources["plan"] = make_json_url(preview_region, checkpoint.id, budget, pruning, media)
     return render_viewer_tag(build_scene(visual, layers) | sources | options, link, brief)
 
 
