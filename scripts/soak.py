@@ -143,23 +143,18 @@ class Visitor:
         api_url = f"{self.address}/gradio_api"
         upload = {"files": (self.sign_path.name, self.sign_path.read_bytes())}
         (uploaded_path,) = httpx.post(f"{api_url}/upload", files=upload, timeout=TIMEOUT_S).json()
-        # Plain HTTP takes the arguments by position, so these are in the order of the endpoint's parameters.
-        arguments = {
-            "prompt": STORY_PROMPT,
-            "files": [{"path": uploaded_path}],
-            "history": None,
-            "model": variant.model,
-            "four_bit": variant.four_bit,
-            "budget": "64",
-            "task": "",
-            "pages": "",
-            "system": "",
-            "temperature": 0,
-            "top_p": 1,
-            "seed": None,
-            "max_new_tokens": STORY_TOKENS,
-        }
-        call = httpx.post(f"{api_url}/call/chat", json={"data": list(arguments.values())}, timeout=TIMEOUT_S)
+        arguments = list_chat_arguments(
+            api_url,
+            prompt=STORY_PROMPT,
+            files=[{"path": uploaded_path}],
+            model=variant.model,
+            four_bit=variant.four_bit,
+            budget="64",
+            temperature=0,
+            top_p=1,
+            max_new_tokens=STORY_TOKENS,
+        )
+        call = httpx.post(f"{api_url}/call/chat", json={"data": arguments}, timeout=TIMEOUT_S)
         event_id = call.json()["event_id"]
         waits_for_text = self.rng.random() < 0.5
         with httpx.stream("GET", f"{api_url}/call/chat/{event_id}", timeout=TIMEOUT_S) as response:
@@ -189,6 +184,13 @@ class Observations:
     faults: list[str] = field(default_factory=list)
     durations_s: list[float] = field(default_factory=list)
     memory_mb: list[float] = field(default_factory=list)
+
+
+def list_chat_arguments(api_url: str, **values: Any) -> list[Any]:
+    """Return every argument of /chat in order, as plain HTTP needs them. Those that are not named get their default."""
+    info = httpx.get(f"{api_url}/info", timeout=TIMEOUT_S).json()
+    parameters = info["named_endpoints"]["/chat"]["parameters"]
+    return [values.get(parameter["parameter_name"], parameter["parameter_default"]) for parameter in parameters]
 
 
 def draw_sign(number: int, width: int) -> Image.Image:
