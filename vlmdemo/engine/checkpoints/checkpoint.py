@@ -39,7 +39,7 @@ class Quantization(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Checkpoint:
-    """A model as it was when it was resolved. Nothing here reads the disk, so it never changes under a job."""
+    """A model as it was when it was resolved. It never reads the model's files, so it cannot change under a job."""
 
     id: str  # A hub id, a folder, or the name of the model's entry if it has one.
     family: Family

@@ -97,7 +97,7 @@ def _run_with_model(job: Job, pool: Pool) -> Steps:
 
 def _answer(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     """Return the steps of an answer, with its tokens timed, and cut off if it repeats itself and the job says so."""
-    answer = _answer_with_generate if model.decoder is None else _answer_with_decoder
+    answer = _answer_with_generate if model.checkpoint.runner == "generate" else _answer_with_decoder
     steps = add_solo_times(answer(job, model, pool), pool.device)
     if not job.stop_on_repeat:
         return steps
@@ -158,7 +158,7 @@ def _compute_attention(job: Job, model: LoadedModel, pool: Pool) -> Steps:
 def _prefetch(job: Job, model: LoadedModel, pool: Pool) -> Steps:
     """Prefill the part of the prompt that comes before the question, which the visitor is still typing."""
     if not pool.cache_limit_bytes or model.decoder is None:
-        return  # Nothing would be kept for the request.
+        return  # Nothing would be kept: the caches are off, or `generate` runs the model and does not use them.
 
     # Build the prompt with two dummy questions. What they have in common does not depend on the question.
     *history, question = job.request.turns
