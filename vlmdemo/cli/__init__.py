@@ -1,4 +1,8 @@
-"""The command line. Each command has a module with a function `run(arguments, settings)`."""
+"""The command line. Each command has a module with a function `run(arguments, settings)`.
+
+The settings' *entries* are the [[models]] tables of the settings file. `use_entries` makes their names known to the
+whole process. The words that all packages share, such as column and budget, are explained in `vlmdemo.core`.
+"""
 
 import io
 import os
@@ -35,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if settings.found_file:
         print(describe_found_file(settings), file=sys.stderr)
     use_entries(settings.entries, settings.servers_file)
-    exempt_loopback(settings)
+    exempt_loopback(settings)  # Requests to this machine must not go through an HTTP proxy.
     try:
         # Each command imports only what it needs: `inspect` must never pay for torch.
         return import_module(_COMMAND_MODULES[arguments.command]).run(arguments, settings)

@@ -1,6 +1,7 @@
 """The pictures that `ask --out` writes for an answer: its tiles, crops, marks and attention.
 
 The *tiles* picture shows how a whole input is cut up. The *crops* are the pieces, each in a file of its own.
+The *marks* are the places that the answer points to.
 """
 
 import re
@@ -45,6 +46,7 @@ def save_answer_pictures(
         if token_index is None:
             output.note(f"The answer does not hold {word!r}, so there is no attention to draw for it.")
             continue
+        # Given the tokens before the word, the engine finds where the model looked as it chose the word's first token.
         with closing(engine.compute_attention(request, exchange.answer.token_ids[:token_index])) as events:
             for event in events:
                 if isinstance(event, Progress):
@@ -72,6 +74,7 @@ def _save_overlays(exchange: Exchange, folder: Path, subject: str, attention: At
     paths = []
     for index, layers in build_answer_layers(exchange, attention).items():
         visual = exchange.visuals[index]
+        # A clip is shown at the moments that have marks, if there are any.
         marked_times = [time for mark in marks if mark.input == index for time in mark.times]
         picture = paint_sheet(visual, layers, captions, marked_times)
         paths.append(save_picture(picture, folder, visual.media.name, model_name, subject))

@@ -227,7 +227,7 @@ def _convert_and_check(arguments: argparse.Namespace) -> None:
     if "schema" in arguments and arguments.schema:
         if arguments.fields:
             raise UserError("--fields and --schema both give the answer's shape. Leave one out.")
-        arguments.fields = _read_schema(arguments.schema)
+        arguments.fields = _read_schema(arguments.schema)  # This option holds either names or a schema's text.
     if "region" in arguments:
         arguments.region = parse_region(arguments.region, arguments.span)  # One `Region` holds both.
 

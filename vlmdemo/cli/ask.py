@@ -100,7 +100,7 @@ class _AskCommand:
         """Ask one model the prompt about the media, and then each follow-up."""
         arguments = self._arguments
         conversation = Conversation([Column(model, self._settings.four_bit)], arguments.options)
-        (thread,) = conversation.threads
+        (thread,) = conversation.threads  # A thread is the list of one column's exchanges.
         questions = [Turn.from_user(arguments.prompt, tuple(media), arguments.task)]
         questions += [Turn.from_user(prompt) for prompt in arguments.then]
         for question in questions:
@@ -159,7 +159,11 @@ class _AskCommand:
         self.output.note("; ".join(remarks) + ".")
 
     def _stream_answer(self, exchange: Exchange, events: Iterable[Event], with_input_notes: bool) -> None:
-        """Print the answer as it comes, and raise its error if it fails."""
+        """Print the answer as it comes, and raise its error if it fails.
+
+        Each event has already been added to `exchange.answer` when it arrives. `with_input_notes` also prints the notes
+        on how the inputs were read and tiled, which only a conversation's first answer does.
+        """
         answer = exchange.answer
         printed_chars = 0
         for event in events:

@@ -1,7 +1,7 @@
 """The `vlmdemo batch` command, which runs a batch, shows its progress, and prints each column's figures.
 
 A *column* is a model with its own settings, and a *cell* is one question in one column. On resuming, earlier answers
-that no longer match the batch are *set aside* in a file of their own.
+that no longer match the batch are *set aside* in a file of their own. A *standing* is one column's results.
 """
 
 import signal
@@ -34,6 +34,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     columns += arguments.columns
     if not columns:
         columns = [Column(engine.default_model, settings.four_bit)]
+    # `make_batch` also reads the arguments sweep, prompts, task, metric, limit and encoding, by these names.
     batch = make_batch(arguments.source, arguments.out, columns, arguments.options, vars(arguments))
 
     printer = _BatchPrinter(batch, output)

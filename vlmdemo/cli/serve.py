@@ -1,4 +1,9 @@
-"""The `vlmdemo serve` command, which makes the settings safe for whoever can reach the page, and then serves it."""
+"""The `vlmdemo serve` command, which makes the settings safe for whoever can reach the page, and then serves it.
+
+- `on_loopback`: only this machine can reach the page. --share and --root-path (a proxy) each make this false.
+- `shares_keys`: there is a login or --public, so visitors from elsewhere may spend the owner's API keys.
+- `is_private`: the page is on loopback, and has neither a login nor --public. Its only visitor is the owner.
+"""
 
 import errno
 import os
@@ -31,7 +36,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     _check_port(settings)
     check_proxies()
     if settings.share and not settings.login:
-        settings = _protect_link(settings)
+        settings = _protect_link(settings)  # This may add a login, so it comes before the test of `shares_keys`.
     may_visitors_spend_keys = settings.on_loopback or settings.shares_keys
     if not may_visitors_spend_keys:
         settings = _withhold_keys(settings)

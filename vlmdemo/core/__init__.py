@@ -2,5 +2,7 @@
 
 - The *page* is the web interface. The *owner* serves it, and a *visitor* uses it.
 - A *column* is a model with its own settings. Its *spec* is its text form, such as `owner/name,4bit,budget=320`.
-- A *layout* is how a model resizes and tiles one input.
+- A *layout* is how a model resizes and tiles one input. The *budget* is the most visual tokens that it may take.
+- A *task*, such as pointing, is a question that is put to each family of models in that family's own words.
+- A *vote* is a visitor's choice between the answers of a comparison.
 """

@@ -20,7 +20,7 @@ def list_field_names(fields: str) -> list[str]:
 
 
 def is_schema(fields: str) -> bool:
-    """Return whether the option holds JSON, as opposed to a list of names."""
+    """Return whether the option holds JSON, as opposed to names. A JSON list counts, and is later refused."""
     return fields.lstrip().startswith(("{", "["))
 
 

@@ -32,8 +32,10 @@ class WrittenObject(NamedTuple):
     """The object or list that a text holds."""
 
     data: dict[str, Any] | list[Any] | None  # None if the text holds neither.
-    is_closed: bool  # Whether the text has its last closing bracket.
-    spans: list[tuple[int, int]]  # Where each leaf starts and ends in the text, even those of a replaced object.
+    is_closed: bool  # Whether the first object closes. An unfinished one after it is ignored.
+    # Where each leaf starts and ends in the text. If the model wrote the object again to correct it, `data` has only
+    # the later version, but the spans cover both.
+    spans: list[tuple[int, int]]
 
 
 class _Scan(NamedTuple):
@@ -55,7 +57,7 @@ def read_object(text: str) -> WrittenObject:
     opening = _OBJECT_START.search(text)
     if opening is None:
         return WrittenObject(None, False, [])
-    start = opening.end() - len(opening[0].lstrip())
+    start = opening.end() - len(opening[0].lstrip())  # The match may begin with whitespace.
     scan = _scan(text, start)
     # A model may correct itself with a further object, so all the complete objects that follow are taken too.
     # json_repair returns a list of them, in which an object replaces the one before it if both have the same shape.
@@ -95,7 +97,7 @@ def _scan(text: str, start: int) -> _Scan:
             safe_end, safe_depth = match.start(), len(closing_brackets)
         elif token != ":" and not is_key:
             spans.append(match.span())
-            # A number is not among these. It is known to be whole only once something follows it.
+            # The text cannot be cut after a number, which is known to be whole only once something follows it.
             if match["closed"] or match["empty"] or token in ("true", "false", "null"):
                 safe_end, safe_depth = match.end(), len(closing_brackets)
         if not closing_brackets:

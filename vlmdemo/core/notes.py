@@ -8,7 +8,7 @@ RELEASED_BUDGET_PHRASE = "the released setting"
 
 NoteKind = Literal[
     "file",  # what was done to the file as it was read
-    "layout",  # how it was tiled, if the model's own processor would do otherwise
+    "layout",  # anything unusual in its layout, such as padding, trimming, pruning or a missed budget
     "stills",  # the model gets a clip as separate pictures
     "detail",  # what the layout may lose
     "pruning",  # pruning leaves almost nothing

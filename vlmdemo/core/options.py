@@ -73,13 +73,14 @@ class Option:
     metavar: str | None = None  # This stands for the value in `--help`.
     limit: Limit | None = None
     parser: Callable[[str], Any] | None = None  # It reads typed text. By default, `value_type` is called.
-    neutral: Any = 0  # The value that has no effect on the answer. For a switch, 0 equals False.
+    neutral: Any = 0  # The value that is as good as unset, besides None and "". For a switch, 0 equals False.
     needs_temperature: bool = False  # Greedy decoding ignores it.
     # Most options are both of the next two, and a column's own value then overrides the shared one.
     is_shared: bool = True  # It can be set for a whole chat, comparison or batch.
     is_per_column: bool = True  # A column can have its own value.
-    server_api: Literal["openai", "vllm"] | None = None  # The API that has an argument of this name, if any has.
-    is_in_transformers: bool = False  # Transformers' `generate` has an argument of this name.
+    # The API that has an argument of this name: "openai" is for every server, and "vllm" is one of vLLM's extensions.
+    server_api: Literal["openai", "vllm"] | None = None
+    is_in_transformers: bool = False  # It is a sampling option that transformers' `generate` takes by this name.
 
     @property
     def is_number(self) -> bool:
@@ -264,8 +265,8 @@ SHARED_OPTIONS = tuple(option for option in OPTIONS if option.is_shared)
 
 _STORED_NAMES = {"prompt_template": "wording"}  # Existing files use this key, so it cannot change.
 
-# Stored data holds these options even when they are unset. Never add to this list: a new option is stored only when
-# it is set, so the files of people who do not use it stay the same.
+# Stored data holds these options even when they are unset. Never add to this list, even if it looks like a list of all
+# options: a new one is stored only when it is set, so the files of people who do not use it stay the same.
 _ALWAYS_STORED = (
     "budget", "max_new_tokens", "temperature", "top_p", "top_k", "presence_penalty", "seed", "pruning", "trim",
     "closer", "prompt_template", "system", "fields",

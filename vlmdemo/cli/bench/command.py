@@ -24,7 +24,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
             for index, line in enumerate(run_benchmark(case, arguments.random_weights, output.note)):
                 heading = _format_heading(line) if index == 0 else ""
                 output.result(line, heading + _format_row(line))
-                if index == 0 and "peer_error" in line:
+                if index == 0 and "peer_error" in line:  # The later lines repeat it.
                     output.failure(UserError(line["peer_error"]), model=model)
         except UserError as error:
             output.failure(error, model=model)

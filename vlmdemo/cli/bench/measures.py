@@ -32,10 +32,10 @@ class Measure(NamedTuple):
 
 MEASURES = {
     "first_token_cold": Measure("s", "first_token_cold"),  # The model is loaded, and its caches are empty.
-    "first_token_prepared": Measure("s", "first_token_cold"),  # The photo has been prefetched.
+    "first_token_prepared": Measure("s", "first_token_cold"),  # The photo was prefilled before the question.
     "first_token_follow_up": Measure("s", "first_token_follow_up"),  # A second question about the photo.
     "decode": Measure("tokens/s", "decode"),
-    "decode_4bit": Measure("tokens/s", "decode"),
+    "decode_4bit": Measure("tokens/s", "decode"),  # The baseline stays in full precision.
     "decode_sampled": Measure("tokens/s", "decode_sampled"),
     "decode_8_at_once": Measure("tokens/s", "decode_alone", own_baseline=True),  # The total of eight requests.
     "decode_busy": Measure("tokens/s", "decode_idle", own_baseline=True),  # Another process keeps a core busy.

@@ -40,7 +40,11 @@ class _TimedEngine:
 
     @property
     def step_method(self) -> str:
-        """How the latest decode step was taken: "plain", "lean" or "graph", or else by transformers' "generate"."""
+        """How the latest decode step was taken.
+
+        This is "plain" (transformers' layers), "lean" (our own forward pass), "graph" (that pass as a CUDA graph), or
+        "generate" (transformers' own loop).
+        """
         decoder = self._engine.pool.models[-1].decoder
         return decoder.method if decoder else "generate"
 

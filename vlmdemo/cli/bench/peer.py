@@ -138,7 +138,10 @@ def _build_messages(work: Work) -> list[Any]:
 
 
 def _write_unseen_photo(folder: Path) -> Path:
-    """Write the photo with a few random pixels in every crop, since no request can empty a server's caches."""
+    """Write the photo with a grid of random pixels, so that the server has cached none of the crops it cuts from it.
+
+    No request can empty a server's caches.
+    """
     image = Image.open(PHOTO).convert("RGB")
     for x in range(0, image.width, _NOISE_SPACING):
         for y in range(0, image.height, _NOISE_SPACING):

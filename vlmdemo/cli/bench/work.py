@@ -1,4 +1,4 @@
-"""The work that every side of the benchmark is given, and the decode measures that are taken alike on each."""
+"""The work that every side of the benchmark is given, and the decode measures that several sides share."""
 
 import subprocess
 import sys

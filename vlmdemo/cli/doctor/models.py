@@ -50,6 +50,7 @@ def check_real_model(
     name = short_name(model)
     reading = run_check(f"{name} reads a sign", partial(_check_reading, engine, model, four_bit, folder, report))
     yield reading
+    # A model that misread the sign may still point. `_build_request` may have loaded it in either precision.
     has_loaded = reading.ok or engine.is_loaded(model, four_bit=False) or engine.is_loaded(model, four_bit=True)
     if has_loaded and _can_point(model):
         yield run_check(f"{name} points at a shape", partial(_check_pointing, engine, model, four_bit, folder, report))
@@ -63,7 +64,7 @@ def _check_decode_steps(engine: Engine, release: Release, four_bit: bool, folder
     """Have a tiny model answer, and then compare each of its fast decode steps with the plain one.
 
     The plain step calls transformers' own layers. The lean step is our own forward pass, and the graph step replays
-    that as a CUDA graph.
+    that as a CUDA graph. A step's deviation is the distance of its logits from the plain step's, over their norm.
     """
     checkpoint_folder = folder / release.family.model_types[0]
     if not checkpoint_folder.exists():

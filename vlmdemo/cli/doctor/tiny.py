@@ -1,6 +1,7 @@
 """Tiny checkpoints with random weights, but with a release's file layout, dtype and processor settings.
 
 A release is a published model in the catalog. Its *synthetic* checkpoint is every file but the weights.
+Its *geometry* is its preprocessing settings, and it *thinks* if its chat template opens a reasoning block.
 The doctor and the tests run tiny checkpoints through the same code as real models. No user is offered one.
 """
 

@@ -70,7 +70,7 @@ def _read_variables() -> dict[str, Any]:
 
 def _check_found_file(file: Path, values: dict[str, Any]) -> None:
     """Refuse what would let the author of a downloaded or shared folder get at the user's files, keys or server."""
-    if any(entry.server for entry in values["entries"]):
+    if any(entry.server for entry in values["entries"]):  # Only a server can name a key.
         sentence_end = "so it may not name a server or a key"
     elif values.get("public"):
         sentence_end = "so it may not set public"

@@ -74,7 +74,7 @@ class Settings:
     root_path: str = ""  # The sub-path at which a proxy serves the page.
     login: Annotated[tuple[tuple[str, str], ...], LOGINS] = field(default=(), repr=False)  # Names and passwords.
     login_is_shared: bool = False  # Many people use one login, so chats belong to a browser and not to the login.
-    public: Annotated[bool, SWITCH] = False  # The owner lets anyone use every listed model, with no login.
+    public: Annotated[bool, SWITCH] = False  # Anyone may use every listed model. A `login`, if set, still applies.
 
     # Which models there are.
     models: tuple[str, ...] = ()  # Those that --model named. `listed` says which are offered.
@@ -104,13 +104,13 @@ class Settings:
     keep_hours: Annotated[float, POSITIVE] = 24  # How long an idle visitor's uploads and unstored chats are kept.
 
     # Limits.
-    max_file_mb: Annotated[float, POSITIVE] = 10_000
+    max_file_mb: Annotated[float, POSITIVE] = 10_000  # Of one file.
     max_uploads_gb: Annotated[float, POSITIVE] = 50  # Of all visitors together.
     max_saved_mb: Annotated[float, POSITIVE] = 50  # Of a saved conversation, unpacked and without its media.
     max_megapixels: Annotated[float, POSITIVE] = 250
-    max_pages: Annotated[int, COUNT] = 500
+    max_pages: Annotated[int, COUNT] = 500  # Of those that are read from one document.
     max_minutes: Annotated[float, POSITIVE] = 240  # Of a video or an animation.
-    max_attachments: Annotated[int, COUNT] = 100
+    max_attachments: Annotated[int, COUNT] = 100  # Of one message.
     max_prompt_chars: Annotated[int, COUNT] = 1_000_000
     max_answer_tokens: Annotated[int, COUNT] = 32_768
     max_queue: Annotated[int, COUNT] = 32  # Requests that wait for the device.
@@ -119,7 +119,10 @@ class Settings:
 
     @property
     def listed(self) -> tuple[str, ...]:
-        """The names of the models that the owner offers, with the default first."""
+        """The names of the models that the owner offers, with the default first.
+
+        If there are none, the default is the catalog's choice for the device.
+        """
         return self.models or tuple(entry.name for entry in self.entries)
 
     @property
