@@ -58,7 +58,10 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _reply(self, status, headers, body):
         body = (body if isinstance(body, str) else json.dumps(body)).encode()
-        self._head(status, {"Content-Type": "application/json", "Content-Length": len(body)} | headers)
+        # Unless it is told of the closing, a client that retries at once may send on the connection that is closing.
+        self._head(
+            status, {"Content-Type": "application/json", "Content-Length": len(body), "Connection": "close"} | headers
+        )
         self.wfile.write(body)
 
     def _stream(self, server):
