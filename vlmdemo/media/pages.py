@@ -105,7 +105,10 @@ def _find_shared_open_range(pages_by_document: dict[_Document, set[int]]) -> str
 
 
 def check_range_applies(media: Sequence[Media], pages: Pages) -> None:
-    """Refuse a range that names a page after the first, unless at least one of the files is a document."""
+    """Refuse a range that names a page after the first, unless at least one of the files is a document.
+
+    Beside a document, the range applies to that alone, and a photo is sent whole.
+    """
     has_document = any(item.page_count for item in media)
     if not media or has_document:
         return

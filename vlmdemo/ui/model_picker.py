@@ -43,6 +43,7 @@ class ModelPicker:
     """Lists and checks models. Each method goes by the menu of whoever sent the current request."""
 
     def __init__(self, settings: Settings, pool: Pool) -> None:
+        """Check that the configured models can run, and build the menus of the guests and the owner."""
         self.pool = pool
         self._settings = settings
         # The owner lists models with `--model` (`settings.models`), or else in the settings file (`settings.entries`).

@@ -49,7 +49,9 @@ class Series(NamedTuple):
     """One entry in the legend: a marker, with an optional line and error bar."""
 
     name: str
-    line: Sequence[Point]  # It is drawn as steps: each y holds until the next point's x.
+    # It is drawn as steps, since a budget between two points buys only the lower one.
+    # So each y holds until the next point's x.
+    line: Sequence[Point]
     marked: Point  # Where the marker goes.
     interval: tuple[float, float] | None = None  # The lowest and highest y of the error bar through the marker.
 

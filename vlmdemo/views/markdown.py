@@ -330,6 +330,7 @@ def _render_copy_button(subject: str) -> str:
 
 
 def _build_parser() -> MarkdownIt:
+    """Return a markdown-it parser with this module's rules, and without those that would hide text."""
     parser = MarkdownIt("js-default", {"html": False, "breaks": True, "maxNesting": 2 * _MAX_NESTING})
     # Each of these rules would hide some of what was written. "lheading" is a heading made by underlining it.
     parser.disable(["image", "link", "reference", "entity", "escape", "lheading"])

@@ -45,6 +45,7 @@ def mask_names(text: str, exchanges: Sequence[Exchange]) -> str:
     names = {name for exchange in exchanges for name in _collect_names(exchange)}
     if not names:
         return text
+    # The longest go first, so that "Moonshot" does not cut "Moonshot AI" short.
     longest_first = sorted(names, key=len, reverse=True)
     # Where a name has a space, an answer may have a hyphen or nothing: "Hugging Face" or "HuggingFace".
     any_name = "|".join(re.escape(name).replace(r"\ ", "[ -]?") for name in longest_first)

@@ -40,6 +40,7 @@ class Idefics3Geometry(Geometry):
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
+        """Read a checkpoint's tile and video settings. Raise a ValueError if it has resizing switched off."""
         image = files.image
         if not image.get("do_resize", True):
             raise ValueError("do_resize is off, which no release of this family uses")
@@ -120,6 +121,7 @@ class Idefics3Geometry(Geometry):
         return tuple(sorted(frames))
 
     def _lay_out_tiles(self, size: Size, longest_edge: int) -> Layout:
+        """Return the layout of a picture at this longest edge: its tiles row by row, and then any global view."""
         rows, columns = self._choose_tiling(size, longest_edge)
         whole = (0, 0, *size)
         tile_size = (self.tile, self.tile)

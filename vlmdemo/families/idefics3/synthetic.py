@@ -33,6 +33,7 @@ class Idefics3Synthetic(SyntheticCheckpoint):
         )
 
     def build_settings(self) -> dict[str, Json]:
+        """Return the settings files by name. They are SmolVLM2's if the geometry has a video input."""
         geometry = self.geometry
         # transformers' SmolVLM classes are for SmolVLM2, which takes video. The first SmolVLM uses Idefics3's.
         class_prefix = "SmolVLM" if geometry.has_video else "Idefics3"

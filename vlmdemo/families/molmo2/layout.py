@@ -106,6 +106,7 @@ class Molmo2Geometry(Geometry):
         return [int(position) for position in linspace(0, timeline.count - 1, frame_count)]
 
     def _lay_out_crops(self, size: Size, max_crops: int) -> Layout:
+        """Return the layout of a picture: the global view, and then at most `max_crops` overlapping crops."""
         width, height = size
         overlap = sum(self.margins) * self.patch  # The pixels that two neighbouring crops share.
         patches_per_side = self.crop // self.patch

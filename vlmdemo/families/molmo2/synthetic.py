@@ -40,6 +40,7 @@ class Molmo2Synthetic(SyntheticCheckpoint):
         return write_all_media + write_turns + "{{ '<|im_start|>assistant\n' if add_generation_prompt }}"
 
     def build_settings(self) -> dict[str, Json]:
+        """Return the settings files of the model and of its processors for images and video, by file name."""
         geometry = self.geometry
         shared_settings = {
             **NORMALIZATION,
@@ -75,6 +76,7 @@ class Molmo2Synthetic(SyntheticCheckpoint):
         }
 
     def _build_model_config(self) -> Json:
+        """Return the contents of config.json, which describes the decoder, the tower and the adapter."""
         tower = self.tower
         # The tower and the "adapter", which pools patches into tokens, have attention of the same shape.
         attention = {

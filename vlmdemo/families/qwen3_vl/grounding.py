@@ -110,6 +110,7 @@ for numbers in re.findall(r'"(?:bbox|point)_2d":\s*\[([^\]]*)\]', answer):
         return super().choose_task_prompt(task, media)
 
     def parse(self, text: str, visuals: Sequence[Visual]) -> GroundedAnswer:
+        """Replace each list of entries by mentions of its marks, and note the marks that could not be drawn."""
         if not visuals:
             return GroundedAnswer([text])
         if _EMPTY_LIST.fullmatch(text):

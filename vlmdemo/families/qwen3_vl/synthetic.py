@@ -37,6 +37,7 @@ class Qwen3VLSynthetic(SyntheticCheckpoint):
         return "qwen3_vl_moe" if self.decoder.experts else "qwen3_vl"
 
     def build_settings(self) -> dict[str, Json]:
+        """Return the settings files of the model and of its processors for images and video, by file name."""
         return {
             "config.json": {
                 "model_type": self._model_type,

@@ -32,6 +32,7 @@ _ANMF_START = struct.Struct("<4sI12x3sx")
 
 
 def probe_animation(image: ImageFile.ImageFile, path: Path, settings: Settings) -> MediaInfo:
+    """Describe an animation as a clip, with the timeline that its delays give. Refuse one that is too long."""
     # An animated PNG may begin with a default image, which is only for viewers that cannot animate.
     first_position = 1 if image.info.get("default_image") else 0
     positions = range(first_position, getattr(image, "n_frames", 1))

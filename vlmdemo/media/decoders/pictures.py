@@ -146,6 +146,7 @@ def _is_truncation_error(error: OSError) -> bool:
 
 
 def _decode_uncached(source: _Source, as_draft: bool, repaired_content: bytes | None = None) -> _Decoded:
+    """Return a picture or a page in upright RGB, with its full size and notes on what was done to it."""
     with open_image(source.path, repaired_content) as image:
         if source.frame_index > 0:
             image.info.clear()  # Otherwise the first page's colour profile and resolution would stay.

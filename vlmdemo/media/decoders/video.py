@@ -25,6 +25,7 @@ _MAX_FULLY_DECODED_PIXELS = 5e8  # A clip with fewer pixels in all its frames is
 
 
 def probe_video(path: Path, settings: Settings) -> MediaInfo:
+    """Describe a video as a clip. Refuse one that is too large or too long, or has no frame that can be decoded."""
     stated_duration_s = _check_header(path, settings)
     with open_container(path) as (container, stream):
         packet_index = PacketIndex(container, stream, path.name, settings)

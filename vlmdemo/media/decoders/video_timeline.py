@@ -73,6 +73,7 @@ class PacketIndex:
     """
 
     def __init__(self, container: InputContainer, stream: av.VideoStream, file_name: str, settings: Settings) -> None:
+        """Read all of the stream's packets from the container, without decoding them."""
         codec = stream.codec_context
         # A bare stream has no container around it, and its average rate is only FFmpeg's default.
         is_bare_stream = Flags.no_timestamps in Flags(container.format.flags)

@@ -54,6 +54,7 @@ class BatchTab(ItemTab):
     # Building the tab.
 
     def _add_setup_components(self) -> None:
+        """Add the list of files, the prompts and settings, the notes on how the files are read, and the columns."""
         with gr.Row(elem_id="batch-input", equal_height=True):
             with gr.Column(min_width=320, elem_id="batch-files"):
                 self._file_list = create_panel("", "batch-list")
@@ -86,6 +87,7 @@ class BatchTab(ItemTab):
         self._timer = gr.Timer(_STATUS_INTERVAL_S, active=False)
 
     def _add_listeners(self, tab: gr.Tab) -> None:
+        """Declare the tab's default inputs and outputs, and connect each of its events to a handler."""
         controls = self.control_components
         setup_outputs = [self._file_list, self._reading_notes, self._column_editor]
         status_outputs = [self._outcome, self._run_button, self._stop_button, self._new_button, self._timer]

@@ -93,6 +93,7 @@ class ChatTab(ConversationTab):
                 self._auto_button = gr.Button("Back to Auto", size="sm")
 
     def _add_listeners(self) -> None:
+        """Connect each of the tab's events to a handler, and have those that change the next request prefetch."""
         components = self.control_components
         # A mere redraw needs only the latest of several quick events, and is pointless if the item is lost.
         redraw_options: dict[str, Any] = {"trigger_mode": "always_last", "ignore_if_lost": True}

@@ -36,6 +36,7 @@ class CompareTab(ConversationTab):
     kind = "comparison"
 
     def __init__(self, services: Services, address_field: gr.Textbox, tab: gr.Tab) -> None:
+        """Add the column editor, the conversation, the settings and the leaderboard to the page, with listeners."""
         super().__init__(services, address_field)
         self._votes = VoteStore(self.settings)
 

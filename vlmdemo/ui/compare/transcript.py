@@ -49,6 +49,7 @@ class ComparisonTranscript(Transcript):
         return parts | {"together": self.render_cached(turn, redraw_key, render_differences)}
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
+        """Return the parts of one answer with its heading and its tiles, or a note if it has not been asked yet."""
         exchange = self.conversation.get_exchange(turn, column)
         started = exchange.answer.started
         if started:

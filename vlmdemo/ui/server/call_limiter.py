@@ -31,5 +31,5 @@ class CallLimiter:
         finally:
             with self._lock:
                 self._calls_under_way[caller] -= 1
-                if self._calls_under_way[caller] == 0:
+                if self._calls_under_way[caller] == 0:  # Forget a caller who has no calls left.
                     del self._calls_under_way[caller]

@@ -71,6 +71,7 @@ class OwnUploadsOnly:
         self._uploads = uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse a download of another login's file, and record the login as the owner of what it uploads."""
         route = _get_api_route(scope)
         username = None
         if scope["type"] == "http":
@@ -108,6 +109,7 @@ class UploadsWithinLimit:
         self._reserved_bytes = 0  # The sum of the declared lengths of the uploads that are under way.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Refuse an upload that does not fit, or else reserve its declared length while it is under way."""
         if scope["type"] != "http" or not _is_upload_route(_get_api_route(scope)):
             await self._app(scope, receive, send)
             return

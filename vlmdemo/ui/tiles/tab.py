@@ -56,6 +56,7 @@ class TilesTab:
     """
 
     def __init__(self, services: Services, chat: ChatTab, tab: gr.Tab) -> None:
+        """Add the tab's controls, its lineup and its question box to the page, with their listeners."""
         self._chat = chat
         self._picker = services.picker
         self._settings = services.settings
@@ -143,6 +144,7 @@ class TilesTab:
         choices.question = event.input_values[self._question_box]
 
     def _draw(self, event: TabEvent) -> Updates:
+        """Draw the menu of inputs and the lineup for the selected one, with any problem above it."""
         choices = _get_choices(event.visitor)
         # A file is removed when the chat that held it is deleted.
         choices.inputs = [media for media in choices.inputs if media.path.exists()]

@@ -73,6 +73,7 @@ class _TableReader:
     """Reads the questions from a sheet. It addresses each cell by its column's role, which `headings` explains."""
 
     def __init__(self, table_name: str, sheet: Sheet, spec: BatchSpec, find_file: FileFinder) -> None:
+        """Decide what each of the sheet's columns holds, and how its pictures and right answers are given."""
         self._table_name = table_name
         self._sheet = sheet
         self._spec = spec

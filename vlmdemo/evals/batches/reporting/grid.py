@@ -140,6 +140,7 @@ class _InputRowsBuilder:
         return rows
 
     def _build_cell(self, line: Line) -> Json:
+        """Return what the grid shows of one result line: its answer with its score and facts, or its error."""
         if not has_answer(line):
             return {"error": line["error"], "score": line.get("correct")}
         cell = {

@@ -30,6 +30,7 @@ class MessageBox:
     """The components in which a message is written. Creating it adds them to the page."""
 
     def __init__(self, kind: ItemKind, settings: Settings, elem_id: str, placeholder: str) -> None:
+        """Add the box and its list of attachments to the page, and connect them to the browser's draft."""
         self._settings = settings
         self.textbox = gr.MultimodalTextbox(
             label="Message",
