@@ -113,6 +113,7 @@ class Chat:
         closer: bool = False,
         fields: Fields = "",
     ) -> None:
+        """Check the options and resolve the model's name. The weights are not loaded until the first question."""
         self._options = calls.build_options(locals())
         settings = _get_settings()  # This comes before `resolve`, since it makes the settings file's names known.
         model_id = _get_engine().default_model if model is None else resolve(str(model)).id

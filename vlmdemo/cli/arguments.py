@@ -176,6 +176,7 @@ def _add_ask(commands: "_Commands") -> None:
 
 
 def _add_batch(commands: "_Commands") -> None:
+    """Add the `batch` command and its flags."""
     summary = (
         "Put prompts to every file of a folder, or a table's questions, in several models. Run it again to resume."
     )
@@ -262,6 +263,7 @@ def _read_schema(file: str) -> str:
 
 
 def _check_ask(arguments: argparse.Namespace) -> None:
+    """Raise a UserError if the arguments of `ask` contradict each other, or lack something that they need."""
     needs_file = bool(arguments.region or arguments.trim or arguments.closer)
     if arguments.repeat:
         has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, needs_file])

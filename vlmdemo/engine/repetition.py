@@ -85,7 +85,8 @@ def _find_piece_length(text: bytes) -> int | None:
 
 def _choose_min_loop_bytes(sample: str, piece_bytes: int, has_fields: bool) -> int:
     """Return over how many bytes a piece must repeat to count as a loop, given a `sample` of the repeated text."""
-    # Equal JSON items may be right, but equal bounding boxes are not, so those do not get the longer limit.
+    # Equal JSON items may be right. Equal bounding boxes are not, since no two things are in one place,
+    # so those do not get the longer limit.
     # In an answer with fields, a list of numbers is not taken for a box.
     is_list_of_boxes = not has_fields and _COORDINATES.search(sample)
     if _JSON_ITEM_SEPARATOR.search(sample) and not is_list_of_boxes:

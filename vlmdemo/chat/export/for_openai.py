@@ -37,6 +37,7 @@ _CONTEXT_STEP_TOKENS = 8192  # vLLM's context length is rounded up to a multiple
 
 
 def write_script(exchange: Exchange, files: Sequence[str]) -> str:
+    """Return a script that sends the exchange's request to a server. `files` are the paths of its inputs."""
     started = exchange.answer.started
     assert started
     request = apply_prompt_options(exchange.shown_request)

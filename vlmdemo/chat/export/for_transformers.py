@@ -17,6 +17,7 @@ from vlmdemo.families.tokens import unescape
 
 
 def write_script(exchange: Exchange, files: Sequence[str]) -> str:
+    """Return a script that runs the exchange's request with transformers. `files` are the paths of its inputs."""
     started = exchange.answer.started
     assert started
     request = apply_prompt_options(exchange.shown_request)

@@ -173,6 +173,7 @@ class _ThreadReader:
     def _read_exchange(
         self, stored: StoredExchange, earlier_turns: Sequence[Turn], previous_visuals: Sequence[Visual]
     ) -> Exchange:
+        """Return the question and its answer, with the request rebuilt from `earlier_turns` if one was stored."""
         if stored.task is not None and stored.task not in TASKS:
             raise ValueError(f"it has the unknown task {stored.task!r}")
         media = [self._attachments.open(file) for file in stored.media]
@@ -208,6 +209,7 @@ class _ThreadReader:
         return Closer(tuple(answers), stored.kept, stored.input, stored.chosen)
 
     def _read_started(self, stored: StoredStarted, request: Request, previous_visuals: Sequence[Visual]) -> Started:
+        """Return an answer's `Started` event, with the request's inputs laid out as the model got them."""
         budget = None if stored.budget == "released" else stored.budget
         notes = [_read_note(note) for note in stored.notes]
         if stored.visuals is not None:

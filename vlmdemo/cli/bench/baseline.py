@@ -93,6 +93,7 @@ def _load_model(checkpoint: Checkpoint, device: Device) -> Any:
 
 @torch.inference_mode()
 def _ask(model: Any, processor: Any, work: Work) -> Timing:
+    """Answer with `generate`, and return the answer with its times, which include the preprocessing."""
     stopwatch = _Stopwatch()
     chat: list[Any] = [
         {"role": role, "content": [{"type": "text", "text": text}]} for role, text in work.list_messages()

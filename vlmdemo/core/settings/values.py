@@ -150,6 +150,7 @@ class Settings:
     @property
     def on_loopback(self) -> bool:
         """Whether only this machine can reach the page: its host is loopback, with no public link and no proxy."""
+        # The host alone does not tell, since a public link's tunnel or a proxy brings others in through loopback.
         return is_loopback(self.host) and not (self.share or self.root_path)
 
 

@@ -130,6 +130,7 @@ def _start_child() -> subprocess.Popen[str]:
 
 
 def _run_child() -> None:
+    """Download the files that the parent names on standard input, and report the progress or an error to it."""
     repo_fields, file_names = json.loads(sys.stdin.readline())
     pipe_to_parent = sys.stdout
     sys.stdout = sys.stderr  # What a library prints must not pass for a message.

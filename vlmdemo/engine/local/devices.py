@@ -283,6 +283,7 @@ def _measure_host_memory() -> _HostMemory:
     memory = psutil.virtual_memory()
     # The kernel counts weights that are mapped straight from their files as available, though they are in use.
     free_bytes = memory.available - getattr(psutil.Process().memory_info(), "shared", 0)
+    # In a container, the figures above are the host's. The container's own limit is that of its cgroup.
     try:
         limit_bytes = int((_CGROUP / "memory.max").read_text())
         statistics = dict(line.split() for line in (_CGROUP / "memory.stat").read_text().splitlines())

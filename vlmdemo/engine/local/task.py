@@ -40,6 +40,7 @@ class Task:
     """
 
     def __init__(self, job: Job, demand: MemoryDemand) -> None:
+        """Make a waiting task. `demand` is the memory that its job is expected to take."""
         self.job = job
         self.demand = demand
         self.visitor = job.request.visitor

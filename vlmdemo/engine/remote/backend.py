@@ -74,6 +74,7 @@ class RemoteBackend:
         return stop_at_repetition(events) if job.stop_on_repeat else events
 
     def _ask_server(self, job: Job) -> Generator[Event, None, None]:
+        """Send the job to its server, and yield the answer's events. `Started` comes again with the token counts."""
         server = job.checkpoint.server
         options = job.request.options
         assert server and options.max_new_tokens

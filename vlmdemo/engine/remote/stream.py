@@ -305,6 +305,7 @@ def _describe_error(error: Exception, server: Server, key: str, has_answer_begun
 
 
 def _describe_http_error(error: openai.APIStatusError, server: Server, key: str) -> str:
+    """Return what an HTTP error means and what the user can do, in words that follow "The server of MODEL"."""
     quote = _quote_error(error, server, key)
     match error:
         case openai.RateLimitError() if error.code == "insufficient_quota":

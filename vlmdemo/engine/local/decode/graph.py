@@ -54,6 +54,7 @@ class CudaRecorder:
         self._first_graph: Any = None  # It is kept because it owns the pool.
 
     def __call__(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
+        """Record the step, and return a function that replays it. Each replay overwrites the same logits tensor."""
         with torch.cuda.device(device):
             stream = _get_recording_stream(device)
             stream.wait_stream(torch.cuda.current_stream())
