@@ -1,4 +1,6 @@
+import inspect
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import fields
 
 import pytest
 from PIL import Image
@@ -6,6 +8,8 @@ from PIL import Image
 import vlmdemo
 from tests.support import CAT, COFFEE, DATA, ask, assistant, token_ids, user
 from vlmdemo.api import python
+from vlmdemo.cli.arguments import parse_arguments
+from vlmdemo.core.options import Options
 from vlmdemo.engine.engine import Engine
 
 
@@ -102,3 +106,12 @@ def test_splitting_off_a_servers_reasoning_loses_no_text(monkeypatch, listing, f
 def test_one_pillow_image_serves_several_threads():
     with Image.open(COFFEE) as image, ThreadPoolExecutor(8) as pool:
         assert {lines[0]["width"] for lines in pool.map(vlmdemo.inspect, [image] * 24)} == {image.width}
+
+
+def test_every_front_end_takes_every_option():
+    """This does not trust the options table to say which options are shared."""
+    names = {field.name for field in fields(Options)} - {"prompt_template"}  # Only a column sets that one.
+    for function in (vlmdemo.Chat, vlmdemo.side_by_side):
+        assert names <= inspect.signature(function).parameters.keys()
+    for command in (["ask", "Hi"], ["batch", "a", "--out", "b"]):
+        assert names <= vars(parse_arguments(command)[0]).keys()

@@ -106,6 +106,7 @@ def conversation_with_every_field():
 
 
 def test_a_conversation_of_a_model_opens_whole(conversation, tmp_path):
+    assert conversation.shared == SHARED
     assert_opens_whole(conversation, tmp_path)
 
 

@@ -31,6 +31,13 @@ def test_rows_agree_with_the_real_files(model):
     assert hub.read_download_bytes(hub.Repo(model)) == pytest.approx(release.download_bytes, rel=0.02)
 
 
+def test_the_defaults_are_those_that_the_manual_names():
+    assert choose_model_for_device("cpu", 10**12) == SMOLVLM
+    assert choose_model_for_device("cuda", 24 * 10**9) == "Qwen/Qwen3-VL-4B-Instruct"
+    assert choose_model_for_device("cuda", 8 * 10**9) == "Qwen/Qwen3-VL-2B-Instruct"
+    assert choose_model_for_device("mps", 11 * 10**9) == "Qwen/Qwen3-VL-2B-Instruct"
+
+
 @pytest.mark.parametrize("device_kind", ["cuda", "mps"])
 def test_a_gpu_gets_a_larger_default_just_when_that_leaves_half_its_memory_free(device_kind):
     smallest = find_release(choose_model_for_device(device_kind, 0))

@@ -43,6 +43,14 @@ def test_a_line_has_one_score_and_exact_match_is_a_metric(batch):
     assert batch.asked == 2
 
 
+def test_a_mended_expected_is_scored_again_though_the_metric_is_the_same(batch):
+    for expected, correct in (("dog", 0), ("cat", 1)):
+        Path("in/t.csv").write_text(f"file,prompt,expected\na.png,What?,{expected}")
+        batch.run(source="in/t.csv")
+        assert [line["correct"] for line in batch.lines()] == [correct]
+    assert batch.asked == 1
+
+
 def test_exact_match_from_python(batch, listing, engine, monkeypatch):
     settings = listing(batch.server.entry("served", concurrency=1))
     monkeypatch.setattr(python, "_get_settings", lambda: settings)
