@@ -96,7 +96,7 @@ def test_makes_its_own_clip_and_does_without_decord(tmp_path, monkeypatch):
 def test_builds_a_catalog_model_with_random_weights(engine, model, tmp_path, monkeypatch):
     release = find_release(model)
     decoder = replace(tiny.DECODER, vocab=20_000, tied=release.decoder.tied)
-    shrunk = replace(release, tower=tiny.TOWER, decoder=decoder, millions=3)
+    shrunk = replace(release, tower=tiny.TOWER, decoder=decoder, million_parameters=3)
     monkeypatch.setattr(random_weights, "find_release", lambda _: shrunk)
     monkeypatch.setattr(random_weights.Pool, "check_fits", lambda *_, **__: None)
     random_weights.write_checkpoint(model, tmp_path, CPU)
