@@ -34,8 +34,10 @@ def forward_on_shared_cache(lean: LeanStep, buffers: Sequence[Tensor], inputs: T
     _, _, kv_heads, _, head_size = buffers[0].shape
     row_indices = torch.arange(row_count, device=inputs.device)
     is_padding = torch.arange(length, device=inputs.device) > write_indices[:, None]  # [rows, length]
-    mask = buffers[0].new_zeros(row_count, kv_heads, length).masked_fill_(is_padding[:, None], -torch.inf)
-    mask = mask.view(row_count * kv_heads, 1, length)
+    # Rounded to 16 bits, attention scores are up to 5% off. Only CUDA can multiply 16-bit matrices into float32.
+    widens_scores = buffers[0].is_cuda and buffers[0].dtype != torch.float32
+    mask = buffers[0].new_zeros(row_count, kv_heads, length, dtype=torch.float32 if widens_scores else None)
+    mask = mask.masked_fill_(is_padding[:, None], -torch.inf).view(row_count * kv_heads, 1, length)
 
     def attend(layer_index: int, queries: Tensor, new_keys_and_values: Tensor, scale: float) -> Tensor:
         buffer = buffers[layer_index]
@@ -43,7 +45,11 @@ def forward_on_shared_cache(lean: LeanStep, buffers: Sequence[Tensor], inputs: T
         keys, values = buffer[:, :row_count, :, :length].view(2, row_count * kv_heads, length, head_size)
         # `scaled_dot_product_attention` would be slow here. With a mask, its GPU kernels leave each head's whole
         # length to a single block of threads.
-        scores = mask.baddbmm(queries.flatten(0, 1), keys.mT, alpha=scale)
-        return scores.softmax(-1).bmm(values)
+        queries = queries.flatten(0, 1)
+        if widens_scores:
+            scores = mask.add(torch.bmm(queries, keys.mT, out_dtype=torch.float32), alpha=scale)
+        else:
+            scores = mask.baddbmm(queries, keys.mT, alpha=scale)
+        return scores.softmax(-1).to(values.dtype).bmm(values)
 
     return lean.forward(tokens, positions, attend)

@@ -65,7 +65,9 @@ class CudaRecorder:
             graph = torch.cuda.CUDAGraph()
             pool = self._first_graph.pool() if self._first_graph else None
             # "thread_local" lets another thread load a model or ask for the free memory in the meantime.
-            with torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local"):
+            capture = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
+            # If a capture is spoilt, torch raises without leaving its stream. The outer context leaves it.
+            with torch.cuda.stream(stream), capture:
                 logits = step()
         if self._first_graph is None:
             self._first_graph = graph
