@@ -130,6 +130,6 @@ def test_llama_cpp(tmp_path, listing):
     [events(delta("", "content_filter")), (400, {}, {"error": {"message": "'response_format' is not supported"}})],
 )
 def test_what_a_model_will_never_do_counts_against_it(engine, fake_server, reply):
-    fake_server.replies = [reply]
+    fake_server.replies = [reply, reply]  # A refused schema is sent once more, without strict mode.
     with pytest.raises(ModelUnable):
         ask(engine, "far", user("Hi"), fields="a")

@@ -33,6 +33,7 @@ from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed
 from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job, build_prompt, collect_notes, estimate_max_prompt_tokens, read_versions
 from vlmdemo.engine.remote.body import build_request_body, drop_unsendable_options
+from vlmdemo.engine.remote.refusals import drop_refused
 from vlmdemo.engine.repetition import stop_at_repetition
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
@@ -77,8 +78,7 @@ class RemoteBackend:
         """Send the job to its server, and yield the answer's events. `Started` comes again with the token counts."""
         server = job.checkpoint.server
         options = job.request.options
-        assert server and options.max_new_tokens
-        max_new_tokens = options.max_new_tokens
+        assert server
         if job.answer_prefix:  # It is from a saved answer, made before this name stood for a server.
             raise UserError(f"{job.checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
         options, option_notes = drop_unsendable_options(options, server)
@@ -93,9 +93,7 @@ class RemoteBackend:
         # The event reports the options without the escaping and without a seed that was drawn at random.
         started = replace(started, options=options, notes=(*started.notes, *option_notes))
 
-        min_prompt_tokens = estimate.plausible_tokens.start
-        max_tokens = min(max_new_tokens, checkpoint.geometry.context - min_prompt_tokens)
-        build_body = partial(build_request_body, checkpoint, request, visuals, max_tokens)
+        build_body = partial(build_request_body, checkpoint, request, visuals, _limit_answer(job, checkpoint, estimate))
         body = yield from run_with_progress(build_body, Progress("Preparing the request"))
         yield started
 
@@ -112,6 +110,32 @@ class RemoteBackend:
                 checkpoint = yield from download(checkpoint, weights=False)
             self._tokenizer_attempts.add(checkpoint.id)
         return checkpoint
+
+
+def build_job_body(job: Job) -> dict[str, Any]:
+    """Return the arguments for `chat.completions.create` with which the job would be sent now, but for `stream`.
+
+    The pictures are in it, encoded as they are sent, and what the model is known to refuse is left out. Nothing is
+    downloaded or sent, and no seed is drawn. A checkpoint with no server is named by its repository.
+    """
+    checkpoint = job.checkpoint
+    server = checkpoint.server
+    request = job.request
+    if server:
+        options, _ = drop_unsendable_options(request.options, server)
+        request = replace(request, options=options)
+    request = _escape_special_tokens(checkpoint, request)
+    visuals = checkpoint.plan(request.media, request.options, device_kind="")
+    max_tokens = _limit_answer(job, checkpoint, _estimate_prompt(checkpoint, request, visuals))
+    body = build_request_body(checkpoint, request, visuals, max_tokens, report=lambda _progress: None)
+    return drop_refused(server, body) if server else body
+
+
+def _limit_answer(job: Job, checkpoint: Checkpoint, estimate: _PromptEstimate) -> int:
+    """Return the job's answer length, or what the model's context has room for if that is less."""
+    max_new_tokens = job.request.options.max_new_tokens
+    assert max_new_tokens  # The engine has filled in its default.
+    return min(max_new_tokens, checkpoint.geometry.context - estimate.plausible_tokens.start)
 
 
 class _Reply:

@@ -20,6 +20,7 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import ReportProgress
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
+from vlmdemo.engine.remote.strict import allows_strict_mode
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, build_messages
 from vlmdemo.families.request import Request
@@ -37,7 +38,6 @@ def build_request_body(
     checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual], max_tokens: int, report: ReportProgress
 ) -> Json:
     """Return the arguments for the `openai` client's `chat.completions.create`."""
-    assert checkpoint.server
     layouts = [visual.layout for visual in visuals]
     media_parts = _encode_media(checkpoint, visuals, report)
     messages = []
@@ -48,7 +48,7 @@ def build_request_body(
         ]
         messages.append({"role": message.role, "content": content})
     return {
-        "model": checkpoint.server.served_as,
+        "model": checkpoint.server.served_as if checkpoint.server else checkpoint.repo.id,
         "messages": messages,
         "max_tokens": max_tokens,
         "stream_options": {"include_usage": True},
@@ -97,11 +97,18 @@ def build_option_arguments(checkpoint: Checkpoint, options: Options, layouts: Se
         arguments |= {"top_p": sampling.top_p, "seed": options.seed}
     arguments |= _collect_sampling_arguments(options, "openai")
     if options.fields:
-        schema = {"name": "fields", "schema": build_schema(options.fields)}
-        arguments["response_format"] = {"type": "json_schema", "json_schema": schema}
+        arguments["response_format"] = _build_response_format(options.fields)
     if checkpoint.geometry.server_api == "vllm":
         arguments["extra_body"] = _build_vllm_arguments(checkpoint, options, layouts)
     return arguments
+
+
+def _build_response_format(fields: str) -> Json:
+    schema = build_schema(fields)
+    json_schema: Json = {"name": "fields", "schema": schema}
+    if allows_strict_mode(schema):
+        json_schema["strict"] = True
+    return {"type": "json_schema", "json_schema": json_schema}
 
 
 def _collect_sampling_arguments(options: Options, server_api: str) -> Json:

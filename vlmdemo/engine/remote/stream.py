@@ -11,7 +11,6 @@ import random
 import re
 import threading
 import time
-from collections import defaultdict
 from collections.abc import AsyncIterator, Generator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
@@ -24,12 +23,12 @@ import openai
 
 from vlmdemo.core.errors import ModelUnable, ServerFailure, UserError, first_line
 from vlmdemo.core.notes import Note
-from vlmdemo.core.options import OPTIONS
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.client import make_async_client
+from vlmdemo.engine.remote.refusals import drop_refused, note_refused, record_refusal
 
 Json = dict[str, Any]
 
@@ -43,16 +42,6 @@ _MAX_ATTEMPTS_IF_FAILING = 3
 _MIN_PAUSE_S = 0.1
 _MAX_BACKOFF_S = 20
 _MAX_QUOTED_CHARS = 400
-
-# The parameters that a request can do without, and the words with which a server says that it does not take one.
-_OPTIONAL_PARAMETERS = (
-    "max_tokens",
-    "stream_options",
-    *(option.name for option in OPTIONS if option.server_api == "openai"),
-)
-_UNSUPPORTED = re.compile("support|unrecognized|unknown|unexpected|not permitted|not allowed|deprecated", re.IGNORECASE)
-
-_refused_parameters: defaultdict[Server, set[str]] = defaultdict(set)  # Later requests leave these out.
 
 
 class Arrival(NamedTuple):
@@ -134,7 +123,7 @@ async def _fill_queue(queue: _ArrivalQueue, server: Server, body: Json) -> None:
                 if isinstance(item, dict):
                     has_answer_begun = True
                 queue.put(Arrival(time.perf_counter(), item))
-        for note in _note_refused_parameters(server, body):
+        for note in note_refused(server, body):
             queue.put(Arrival(time.perf_counter(), note))
         queue.put(None)
     except Exception as error:
@@ -150,12 +139,13 @@ async def _request_with_retries(
     total_pause_s = 0.0
     for attempt in count(start=1):
         yield Progress("Waiting for the server")
+        sent_body = drop_refused(server, body)
         try:
-            async for chunk in _request_once(create_completion, server, body):
+            async for chunk in _request_once(create_completion, server, sent_body):
                 yield chunk
             return
         except openai.APIStatusError as error:
-            if _record_refused_parameters(error, server, body):
+            if error.status_code in _INVALID_REQUEST_STATUSES and record_refusal(server, sent_body, error.message):
                 continue
             pause_s = _choose_pause_s(error, attempt)
             if pause_s is None or total_pause_s + pause_s > server.timeout_s:
@@ -171,8 +161,7 @@ async def _request_once(create_completion: Any, server: Server, body: Json) -> A
     The server-sent events are read here, because the client's own stream hides the end mark and takes a login page
     for an empty answer.
     """
-    arguments = _drop_refused_parameters(server, body)
-    async with asyncio.timeout(server.timeout_s) as timeout, create_completion(stream=True, **arguments) as response:
+    async with asyncio.timeout(server.timeout_s) as timeout, create_completion(stream=True, **body) as response:
         is_streamed = False
         plain_lines = []
         async for line in response.iter_lines():
@@ -219,39 +208,6 @@ def _has_content(chunk: Json) -> bool:
         if any(value for name, value in delta.items() if name != "role"):
             return True
     return False
-
-
-# Parameters that a model does not take. OpenAI's reasoning models refuse several.
-
-
-def _record_refused_parameters(error: openai.APIStatusError, server: Server, body: Json) -> bool:
-    """Remember any optional parameters that the error refuses. Return whether a retry would now send fewer."""
-    if error.status_code not in _INVALID_REQUEST_STATUSES or not _UNSUPPORTED.search(error.message):
-        return False
-    refused = {name for name in _OPTIONAL_PARAMETERS if name in body and re.search(rf"\b{name}\b", error.message)}
-    # `max_tokens` counts as refused only if the server asks for its newer name, which is then sent in its place.
-    if "max_completion_tokens" not in error.message:
-        refused.discard("max_tokens")
-    # Go by what was really sent, since another request may have recorded the same refusal meanwhile.
-    sent_parameters = json.loads(error.request.content).keys()
-    _refused_parameters[server] |= refused
-    return not refused.isdisjoint(sent_parameters)
-
-
-def _drop_refused_parameters(server: Server, body: Json) -> Json:
-    """Return the body without the parameters that this server has refused. `max_tokens` gets its newer name."""
-    refused = _refused_parameters[server]
-    arguments = {name: value for name, value in body.items() if name not in refused}
-    if "max_tokens" in body and "max_tokens" in refused:
-        arguments["max_completion_tokens"] = body["max_tokens"]
-    return arguments
-
-
-def _note_refused_parameters(server: Server, body: Json) -> list[Note]:
-    """Return a note for each of the user's sampling settings that had to be left out."""
-    dropped = _refused_parameters[server] & body.keys()
-    dropped -= {"max_tokens", "stream_options"}  # The answer is the same without these.
-    return [Note("settings", f"This model refuses the setting {name}, so it used its own.") for name in sorted(dropped)]
 
 
 # Errors
