@@ -47,6 +47,9 @@ class Family:
     local_runner: Runner = "decoder"  # What runs it when it is not on a server.
     # Whether the scripts that we export for it must trust the Python code in its checkpoint. We never run that code.
     needs_remote_code: bool = False
+    has_two_way_media: bool = False  # Whether its visual tokens also attend to the visual tokens after them.
+    vllm_flags: tuple[str, ...] = ()  # What it needs on vLLM's command line, beyond what `serving.py` gives to all.
+    vllm_reasoning_parser: str | None = None  # vLLM's name for the format of its releases that always reason.
     float16_safe: bool = True  # If not, it runs in float32 on a device that prefers float16.
     sampling: Sampling = field(default_factory=Sampling)  # What its maker advises.
     thinking_sampling: Sampling = field(default_factory=Sampling)  # The same, for releases that always reason.

@@ -14,5 +14,7 @@ FAMILY = Family(
     aliases=("Molmo", "OLMo", "Ai2", "AI2", "Allen Institute for AI", "Allen Institute", "AllenAI"),
     kept_out_of_4bit=("model.vision_tower", "model.multi_modal_projector", "lm_head"),
     grounding=Molmo2Grounding(),
+    has_two_way_media=True,
+    vllm_flags=("--trust-remote-code",),  # vLLM takes the config and the processor from the release's own code.
     float16_safe=False,  # Its activations overflow.
 )

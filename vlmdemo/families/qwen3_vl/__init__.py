@@ -15,6 +15,7 @@ FAMILY = Family(
     aliases=("Qwen", "Tongyi", "Alibaba Cloud", "Alibaba", "通义千问", "阿里云"),
     kept_out_of_4bit=("model.visual", "lm_head"),
     grounding=Qwen3VLGrounding(),
+    vllm_reasoning_parser="qwen3",
     # From "Generation Hyperparameters" in Qwen3-VL's README.
     sampling=Sampling(temperature=0.7, top_p=0.8, top_k=20, presence_penalty=1.5),
     thinking_sampling=Sampling(temperature=0.6, top_p=0.95, top_k=20),
