@@ -91,6 +91,8 @@ class Rules(TorchDispatchMode):
         if this_thread.moving or not gpus or name in _ONLY_A_SHAPE:
             return operation(*args, **kwargs)
         _check(operation, name, args, kwargs)
+        if operation is torch.ops.aten.bmm.dtype:  # Only CUDA has this form.
+            operation = _WideningProduct()
         result = operation(*args, **kwargs)
         known = {address_of(tensor) for tensor in inputs}
         new = [tensor for tensor in tensors_in(result) if address_of(tensor) not in known]
@@ -99,6 +101,13 @@ class Rules(TorchDispatchMode):
         if new or operation._schema.is_mutable:  # a view launches nothing
             _launched(name, operation, args, kwargs, result)
         return result
+
+
+class _WideningProduct:
+    _schema = torch.ops.aten.bmm.dtype._schema
+
+    def __call__(self, left, right, out_dtype):
+        return torch.bmm(left.to(out_dtype), right.to(out_dtype))
 
 
 def _check(operation, name, args, kwargs):
