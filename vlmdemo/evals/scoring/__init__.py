@@ -4,7 +4,7 @@
 
 - boxes and points: `places`;
 - a JSON object: `objects`, which compares it field by field;
-- a single value: `values`, which calls on `choices`, `dates`, `numbers` (with `amounts`) or `text`.
+- a single value: `values`, which calls on `choices`, `dates`, `numbers` (with `amounts` and `number_words`) or `text`.
 
 A reply often reasons at length, so the rules first look for its *final answer*, with the helpers in `final_answer`.
 `metrics` has the benchmarks' own scores, which can take the place of all these rules.

@@ -7,9 +7,8 @@ from fractions import Fraction
 from functools import lru_cache
 from typing import NamedTuple
 
-from text_to_num import alpha2digit
-
 from vlmdemo.evals.scoring.final_answer import strip_markup
+from vlmdemo.evals.scoring.number_words import spell_in_digits
 
 
 def _map_spellings(groups: Iterable[str]) -> dict[str, str]:
@@ -144,13 +143,9 @@ _NOT_NUMBER_WORDS = re.compile(
     rf"(\d ?(?:{_build_alternation(_SCALES)})\b"  # A scale after digits: "1.5 million".
     r"|\b(?:the|this|that|which|each|no|any|every|\w+er|\w+est) one\b"  # "One" as a pronoun: "the bigger one",
     r"|\bone (?=of\b|can\b|another\b)"  # or "one of them".
-    r"|(?<=\d )second\b"  # The unit of "1 second".
-    r"|\n)",
+    r"|(?<=\d )second\b)",  # The unit of "1 second".
     re.IGNORECASE,
 )
-# Up to 2,000 characters, which end with a sentence if they can. `alpha2digit` takes quadratic time, so it gets a long
-# line one such chunk at a time.
-_CONVERSION_CHUNK = re.compile(r".{0,2000}(?:[.!?;:] |\Z)|.{2000}", re.DOTALL)
 
 
 class Amount(NamedTuple):
@@ -166,8 +161,7 @@ def convert_number_words(text: str) -> str:
     text = _A_SINGLE.sub("1", text)
     parts = _NOT_NUMBER_WORDS.split(text)
     for index in range(0, len(parts), 2):  # The parts in between are the ones that the pattern matched.
-        chunks = _CONVERSION_CHUNK.findall(parts[index])
-        parts[index] = "".join(alpha2digit(chunk, lang="en", threshold=0) for chunk in chunks)
+        parts[index] = spell_in_digits(parts[index])
     return "".join(parts)
 
 
