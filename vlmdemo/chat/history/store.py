@@ -326,7 +326,7 @@ class Store:
     def _connect(self) -> Iterator[sqlite3.Connection]:
         """Yield a new connection. Refuse a database that a newer version of the program has written."""
         with _translate_storage_errors():
-            connection = sqlite3.connect(self._database_path, _WRITE_LOCK_TIMEOUT_S)
+            connection = sqlite3.connect(self._database_path, timeout=_WRITE_LOCK_TIMEOUT_S)
             with closing(connection):
                 version = _read_version(connection)
                 if version > _DATABASE_VERSION:
