@@ -6,8 +6,9 @@ module explains why the installed PyTorch cannot use a card, and which command f
 
 import os
 import platform
+import re
 import runpy
-import subprocess
+import shlex
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,6 +28,7 @@ _TORCH_BUILD = {12: "cu126", 13: "cu130"}
 
 _NEEDS_CUDA_13_FROM = (10, 0)  # PyTorch's build for CUDA 12.6 has no kernels for this capability or later ones.
 _TORCH_INDEX_URL = "https://download.pytorch.org/whl"
+_PLAIN_WINDOWS_PATH = re.compile(r"[\w:\\.~-]+")  # No shell needs quotes around it.
 _MAX_IDLE_BYTES = 100 * 2**20  # Any CUDA context takes more than this.
 _EXCLUSIVE_MODES = (pynvml.NVML_COMPUTEMODE_EXCLUSIVE_THREAD, pynvml.NVML_COMPUTEMODE_EXCLUSIVE_PROCESS)
 
@@ -191,6 +193,14 @@ def _suggest_fix(card: Card) -> str:
 
 
 def _format_install_command(cuda_major: int) -> str:
-    python = subprocess.list2cmdline([sys.executable])  # The full path, since its environment may not be activated.
+    """Return the command that installs this build. On Windows it comes twice, if the two shells need it differently."""
+    python = sys.executable  # The full path, since its environment may not be activated.
     index_url = f"{_TORCH_INDEX_URL}/{_TORCH_BUILD[cuda_major]}"
-    return f"{python} -m pip install --force-reinstall torch torchvision --index-url {index_url}"
+    arguments = f"-m pip install --force-reinstall torch torchvision --index-url {index_url}"
+    if platform.system() != "Windows":
+        return f"{shlex.quote(python)} {arguments}"
+    if _PLAIN_WINDOWS_PATH.fullmatch(python):
+        return f"{python} {arguments}"
+    # PowerShell takes a quoted path for a mere string unless & comes first, which Command Prompt refuses.
+    escaped = python.replace("'", "''").replace("’", "’’")
+    return f"""& '{escaped}' {arguments} (in PowerShell), or "{python}" {arguments} (in Command Prompt)"""
