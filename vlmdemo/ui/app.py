@@ -15,6 +15,7 @@ from vlmdemo.chat.history.history import History
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
+from vlmdemo.engine.checkpoints.resolver import limit_network_folders
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
 from vlmdemo.media.worker_pool import warm_up_worker
@@ -138,6 +139,7 @@ def build(settings: Settings, uploads: Uploads) -> App:
 
 
 def _create_services(settings: Settings, uploads: Uploads) -> Services:
+    limit_network_folders(settings)
     engine = Engine(settings)
     picker = ModelPicker(settings, engine.pool)
     history = History(settings, uploads.results_folder, uploads.get_restore_folder, picker.find_checkpoint)

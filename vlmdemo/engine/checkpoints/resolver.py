@@ -11,7 +11,8 @@ from difflib import get_close_matches
 from pathlib import Path
 
 from vlmdemo.core.errors import UserError, first_line
-from vlmdemo.core.settings import ModelEntry
+from vlmdemo.core.paths import is_network_path
+from vlmdemo.core.settings import ModelEntry, Settings
 from vlmdemo.engine.checkpoints import hub
 from vlmdemo.engine.checkpoints.checkpoint import ADAPTER_FILES, Checkpoint, read_quantization, short_name
 from vlmdemo.engine.checkpoints.registry import find_entry, list_entry_names
@@ -34,6 +35,19 @@ _TRIAL_IMAGE_SIZE = (640, 480)
 
 # Models on servers for which we found no rules on how they cut up a picture. The hub is asked about each only once.
 _entries_without_layout: set[ModelEntry] = set()
+
+_allowed_network_folders: set[str] | None = None  # None allows any, for a process that only its own user talks to.
+
+
+def limit_network_folders(settings: Settings) -> None:
+    """From now on, look at no network path but those that these settings name.
+
+    A process that serves the page calls this, since names then come from visitors, saved files and other servers.
+    """
+    global _allowed_network_folders
+    _allowed_network_folders = set(settings.models)
+    for entry in settings.entries:
+        _allowed_network_folders |= {entry.id, entry.adapter or entry.id}
 
 
 def resolve(model_id: str) -> Checkpoint:
@@ -121,6 +135,8 @@ def _resolve_served_model(entry: ModelEntry) -> Checkpoint:
 def _resolve_folder_or_hub_id(model_id: str, revision: str | None) -> Checkpoint:
     if not model_id:
         raise UserError("No model was named. Give a hub id such as owner/name, or a local folder.")
+    if _is_forbidden_network_path(model_id):
+        raise UserError(f"{model_id} is a network path. For the page, name it with --model or in the settings.")
     if _is_folder(model_id):
         return _read_checkpoint(model_id, Path(model_id).expanduser().resolve(), is_local=True)
     if not _HUB_ID.fullmatch(model_id):
@@ -227,7 +243,15 @@ def _has_tokenizer(checkpoint: Checkpoint) -> bool:
     return checkpoint.is_local or hub.is_complete(checkpoint.repo, folder, weights=False)
 
 
+def _is_forbidden_network_path(text: str) -> bool:
+    if _allowed_network_folders is None:
+        return False
+    return is_network_path(text) and text not in _allowed_network_folders
+
+
 def _is_folder(text: str) -> bool:
+    if _is_forbidden_network_path(text):
+        return False
     try:
         return Path(text).expanduser().is_dir()
     except (OSError, RuntimeError):  # The name is too long for the file system, or has an unknown ~user.

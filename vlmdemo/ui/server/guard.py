@@ -19,7 +19,6 @@ from starlette.requests import Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.ui.server.uploads import Uploads
 
 _API_PREFIX = "/gradio_api/"
@@ -64,26 +63,29 @@ class NoCachedPage:
 
 
 class OwnUploadsOnly:
-    """Records which login uploaded each file, and serves it to no other. Gradio would serve anyone who has its URL."""
+    """Serves only the examples and a login's own uploads.
+
+    Gradio would serve an upload to anyone who has its URL, and looks for any path on the disk before it refuses it.
+    """
 
     def __init__(self, app: ASGIApp, uploads: Uploads) -> None:
         self._app = app
         self._uploads = uploads
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """Refuse a download of another login's file, and record the login as the owner of what it uploads."""
+        """Refuse a download of any other file, and record the login as the owner of what it uploads."""
         route = _get_api_route(scope)
         username = None
         if scope["type"] == "http":
             username = await scope["app"].get_current_user(Request(scope))
+        if route.startswith("file="):
+            requested_path = self._uploads.resolve_path(route.removeprefix("file="))
+            if requested_path is None or (username and not self._uploads.is_allowed(requested_path, username)):
+                await PlainTextResponse("That file is not yours.", status_code=403)(scope, receive, send)
+                return
         if not username or not route.startswith(("file=", "upload")):
             await self._app(scope, receive, send)
             return
-        if route.startswith("file="):
-            requested_path = _resolve_untrusted_path(route.removeprefix("file="))
-            if not self._uploads.is_allowed(requested_path, username):
-                await PlainTextResponse("That file is not yours.", status_code=403)(scope, receive, send)
-                return
 
         # Both downloads and uploads get here. Only the response to an upload has an owner to record.
         async def send_and_record_owner(message: Message) -> None:
@@ -168,13 +170,11 @@ def _check_nested_files(value: Any, uploads: Uploads, username: str | None) -> N
 
 def _check_file(file_data: dict[str, Any], uploads: Uploads, username: str | None) -> None:
     """Refuse a file that this user may not read. Otherwise, replace its path by the checked one, and drop its URL."""
-    path = _resolve_untrusted_path(file_data["path"])
-    is_upload = path.is_relative_to(uploads.folder)
-    if is_upload and not uploads.is_allowed(path, username):
-        raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
-    is_upload_or_example = is_upload or path.is_relative_to(EXAMPLES_FOLDER.resolve())
-    if not is_upload_or_example or "://" in file_data["path"]:
+    path = uploads.resolve_path(file_data["path"])
+    if path is None or "://" in file_data["path"]:
         raise gr.Error("Only uploaded files are read, not paths or URLs. Upload the file.", print_exception=False)
+    if not uploads.is_allowed(path, username):
+        raise gr.Error("An attached file is another login's. Reload the page.", print_exception=False)
     file_data["path"] = str(uploads.restore_name(path, file_data.get("orig_name")))
     file_data["url"] = None
 
@@ -187,11 +187,3 @@ def _get_api_route(scope: Scope) -> str:
 
 def _is_upload_route(route: str) -> bool:
     return route.rstrip("/") == "upload"
-
-
-def _resolve_untrusted_path(path: Any) -> Path:
-    """Resolve what a client sent as a path. If it is not one, return an empty path, which is inside no folder."""
-    try:
-        return Path(path).resolve()
-    except (TypeError, ValueError, OSError):
-        return Path()

@@ -18,6 +18,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
+from vlmdemo.core.paths import resolve_inside
 
 _ROOT_PREFIX = "vlmdemo-uploads-"
 _LOCK_NAME = "lock"
@@ -52,6 +53,10 @@ class Uploads:
         if upload:
             self._owners_by_upload[upload].add(username)
 
+    def resolve_path(self, untrusted_path: object) -> Path | None:
+        """Resolve a path that a client sent, if it is among the uploads or the examples. No other is looked at."""
+        return resolve_inside(untrusted_path, (self.folder, EXAMPLES_FOLDER))
+
     def is_allowed(self, path: Path, username: str | None) -> bool:
         """Return False if the file belongs to other logins only.
 
@@ -66,11 +71,9 @@ class Uploads:
 
         The path that is returned has the file's original `name`, where that is possible.
         """
+        path = self.resolve_path(untrusted_path)
         try:
-            path = Path(untrusted_path).resolve()
-            is_example = path.is_relative_to(EXAMPLES_FOLDER.resolve())
-            is_allowed_upload = path.is_relative_to(self.folder) and self.is_allowed(path, username)
-            if (is_example or is_allowed_upload) and path.is_file():
+            if path and self.is_allowed(path, username) and path.is_file():
                 return self.restore_name(path, name)
             return None
         except (OSError, ValueError):
