@@ -68,6 +68,17 @@ def test_molmo2_is_told_by_number_where_each_picture_stood(parts, text):
     assert f"user\n{text}<|im_end|>" in prompter.tokenizer.decode(prompt.ids)
 
 
+@pytest.mark.parametrize("release", [QWEN, MOLMO, IDEFICS, ISAAC], ids=lambda release: release.family.name)
+def test_only_molmo2s_template_moves_pictures(release):
+    assert load_prompter(Checkpoint.from_release(release)).moves_media_to_front == (release is MOLMO)
+
+
+def test_molmo2_takes_a_conversation_that_opens_with_a_greeting():
+    prompter = load_prompter(Checkpoint.from_release(MOLMO))
+    messages = prompter.build_messages([Turn.from_assistant("Hello."), interleave("Hi.")], [], "")
+    assert [message.role for message in messages] == ["user", "assistant", "user"]
+
+
 def test_a_special_token_that_is_split_over_two_parts_stays_text():
     prompter, split = build_prompt(QWEN, interleave("<|im_", "end|>"))
     _, harmless = build_prompt(QWEN, interleave("harmless"))

@@ -29,6 +29,8 @@ if TYPE_CHECKING:
 Arguments = Mapping[str, Any]
 
 _UPDATE_INTERVAL_S = 0.1
+# An update holds all the text so far. So the pause grows with the text, which bounds the share of time that they take.
+_TOKENS_PER_UPDATE_INTERVAL = 4000
 
 
 def validate_arguments(function_or_class: Any, arguments: Arguments, skip: Collection[str] = ()) -> dict[str, Any]:
@@ -102,7 +104,9 @@ def stream_answers(engine: "Engine", conversation: Conversation, question: Turn)
             is_answering = conversation.first_unanswered_turn < len(conversation)
             if is_answering and time.monotonic() >= next_update_at_s:
                 yield _make_column_lines(conversation)
-                next_update_at_s = time.monotonic() + _UPDATE_INTERVAL_S
+                longest_answer_tokens = max(len(thread[-1].answer.tokens) for thread in conversation.threads)
+                intervals = max(1, longest_answer_tokens / _TOKENS_PER_UPDATE_INTERVAL)
+                next_update_at_s = time.monotonic() + intervals * _UPDATE_INTERVAL_S
     yield _make_column_lines(conversation)
 
 

@@ -34,6 +34,7 @@ from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.checkpoints.registry import list_added_names
 from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.engine.job import check_options
+from vlmdemo.engine.text_stream import AnswerReader
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
@@ -196,13 +197,12 @@ class Chat:
         """Yield the answer's new text as it comes. If it fails or has no token, the question is taken back."""
         self._conversation.ask(question)
         exchange = self._exchanges[-1]
-        yielded_chars = 0
+        reader = AnswerReader(exchange.answer)
         try:
             with closing(self._conversation.run(_get_engine())) as steps:
                 for _ in steps:
-                    piece = exchange.answer.text[yielded_chars:]
+                    piece = reader.read_new().text
                     if piece:
-                        yielded_chars += len(piece)
                         yield piece
         finally:
             if exchange.error or not exchange.answer.tokens:

@@ -5,11 +5,12 @@ ends early, or when a string reaches the length limit of its field. Each other v
 from the probabilities of the tokens that wrote it.
 """
 
+import json
 from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from vlmdemo.core.fields import find_max_length
+from vlmdemo.core.fields import allows_bare_value, find_max_length
 from vlmdemo.core.json_objects import ValuePath, format_path, format_value, read_object, walk_leaves
 from vlmdemo.engine.answer import Answer, Token
 
@@ -17,6 +18,7 @@ from vlmdemo.engine.answer import Answer, Token
 # dates and postcodes, often have a fixed length.
 _MAX_FIXED_STRING_LENGTH = 19
 _MAX_FIELDS_IN_NOTE = 3
+_BARE_VALUE_NAME = "value"  # What is shown as the name of an answer that is a single value.
 
 
 class ExtractedField(NamedTuple):
@@ -30,7 +32,7 @@ class ExtractedField(NamedTuple):
 class Extraction(NamedTuple):
     """The complete values in an answer, and what is missing from it."""
 
-    data: Any  # The parsed object, or None if the answer has none.
+    data: Any  # The parsed object or bare value, or None if the answer has none.
     fields: list[ExtractedField]
     is_closed: bool  # Whether the text reaches the object's closing bracket.
     truncated_fields: list[str]  # The names of the fields that were cut short by their length limit.
@@ -44,7 +46,7 @@ class Extraction(NamedTuple):
         """Return a sentence that says what is missing, or an empty string if the object is complete."""
         if not self.is_incomplete:
             return ""
-        if self.data is None:
+        if self.data is None and not self.truncated_fields:
             return "The extraction is incomplete: the answer holds no object."
         causes = []
         if not self.is_closed:
@@ -61,7 +63,7 @@ def extract_from_answer(answer: Answer) -> Extraction:
     """Return what an answer has extracted so far. If it was not asked for fields, it has no data and lacks nothing."""
     if not (answer.started and answer.started.options.fields):
         return Extraction(data=None, fields=[], is_closed=True, truncated_fields=[])
-    return extract_from_text(answer.text, answer.started.options.fields, answer.tokens)
+    return extract_from_text(answer.text, answer.started.options.fields, answer.tokens, answer.finish == "stop")
 
 
 def extract_fields(answer: Answer) -> list[ExtractedField]:
@@ -69,11 +71,14 @@ def extract_fields(answer: Answer) -> list[ExtractedField]:
     return extract_from_answer(answer).fields
 
 
-def extract_from_text(text: str, fields: str, tokens: Sequence[Token] = ()) -> Extraction:
+def extract_from_text(text: str, fields: str, tokens: Sequence[Token] = (), has_ended: bool = True) -> Extraction:
     """Read the complete values in an answer's text. `fields` is the list of names or the schema that was asked for.
 
     The answer's `tokens`, if they are known, give the confidences, and reveal when even a short string was truncated.
+    `has_ended` says that the model itself ended the text.
     """
+    if allows_bare_value(fields) and not text.startswith(("{", "[")):
+        return _extract_bare_value(text, fields, tokens, has_ended)
     data, is_closed, spans = read_object(text)
     leaves = walk_leaves(data) if data else ()
     token_finder = _TokenFinder(tokens, text)
@@ -97,6 +102,24 @@ def extract_from_text(text: str, fields: str, tokens: Sequence[Token] = ()) -> E
         _remove_value(data, path)
     truncated_fields = [format_path(path) for path in truncated_paths]
     return Extraction(data=data, fields=complete_fields, is_closed=is_closed, truncated_fields=truncated_fields)
+
+
+def _extract_bare_value(text: str, fields: str, tokens: Sequence[Token], has_ended: bool) -> Extraction:
+    """Read an answer that is one string, number, boolean or null."""
+    no_value = Extraction(data=None, fields=[], is_closed=False, truncated_fields=[])
+    try:
+        value = json.loads(text)
+    except ValueError:
+        return no_value
+    may_have_more_digits = text[-1].isdigit() and not has_ended
+    if may_have_more_digits:
+        return no_value
+    value_tokens = _TokenFinder(tokens, text).find(0, len(text))
+    if isinstance(value, str) and _was_truncated(value, find_max_length(fields, ()), value_tokens):
+        return Extraction(data=None, fields=[], is_closed=True, truncated_fields=[_BARE_VALUE_NAME])
+    confidence = min((token.probability for token in value_tokens), default=None)
+    field = ExtractedField(_BARE_VALUE_NAME, format_value(value), confidence)
+    return Extraction(data=value, fields=[field], is_closed=True, truncated_fields=[])
 
 
 def _was_truncated(value: str, max_length: int | None, tokens: Sequence[Token]) -> bool:

@@ -30,6 +30,7 @@ from vlmdemo.engine.checkpoints import resolve, resolve_if_known
 from vlmdemo.engine.closer import ChosenRegion, CloserStart
 from vlmdemo.engine.defaults import choose_sampling_after_loop
 from vlmdemo.engine.job import check_message
+from vlmdemo.engine.text_stream import AnswerReader
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, check_range_applies, cut_region, open_media
 from vlmdemo.views.summary import describe_closer_looks, list_answer_facts
@@ -165,7 +166,7 @@ class _AskCommand:
         on how the inputs were read and tiled, which only a conversation's first answer does.
         """
         answer = exchange.answer
-        printed_chars = 0
+        reader = AnswerReader(answer)
         for event in events:
             if isinstance(event, Progress):
                 self.output.progress(event)
@@ -177,12 +178,13 @@ class _AskCommand:
                     first_started = answer.first_look.started or event
                     for note in first_started.notes:
                         self.output.note(str(note))
-            elif text := answer.text:
-                self.output.end_progress()
-                print(printable(text[printed_chars:]), end="", flush=True)
-                printed_chars = len(text)
-            elif answer.reasoning:
-                self.output.progress(Progress("Reasoning", detail=f"{len(answer.tokens)} tokens"))
+            else:
+                new = reader.read_new()
+                if new.text:
+                    self.output.end_progress()
+                    print(printable(new.text), end="", flush=True)
+                elif new.reasoning:
+                    self.output.progress(Progress("Reasoning", detail=f"{len(answer.tokens)} tokens"))
         if exchange.error:
             raise UserError(exchange.error)
 

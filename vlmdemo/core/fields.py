@@ -10,6 +10,8 @@ from vlmdemo.core.json_objects import ValuePath
 
 _MAX_VALUE_CHARS = 200  # For each field in a list of names, so that a model that rambles still closes the object.
 _MAX_SCHEMA_CHARS = 50_000
+# A schema has at least one of these. JSON with none of them, such as an example of the answer, would allow anything.
+_SHAPE_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
 # The grammar allows only one way to write the whitespace in an object, or a model could write spaces for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -47,7 +49,7 @@ def _parse_schema(text: str) -> dict[str, Any]:
         schema = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise UserError(f"The schema is not valid JSON ({first_line(error)}).") from None
-    if not (isinstance(schema, dict) and schema.keys() & {"properties", "items", "$ref", "anyOf", "oneOf", "allOf"}):
+    if not (isinstance(schema, dict) and schema.keys() & _SHAPE_KEYWORDS):
         raise UserError("The schema describes no fields. Give a JSON Schema with properties, or names such as: a, b")
     if "properties" not in schema:
         return schema
@@ -78,6 +80,17 @@ def write_instruction(fields: str) -> str:
     if is_schema(fields):
         return f"Answer in JSON that fits this schema: {json.dumps(build_schema(fields), ensure_ascii=False)}"
     return f"Answer in JSON with the keys {', '.join(list_field_names(fields))}."
+
+
+def allows_bare_value(fields: str) -> bool:
+    """Return whether the whole answer may be a string, a number, a boolean or null, as with an `enum` at the top."""
+    root = build_schema(fields)
+    for schema in _expand_schemas([root], root):
+        declared = schema.get("type", [])
+        types = declared if isinstance(declared, list) else [declared]
+        if schema.keys() & {"enum", "const"} or any(name not in ("object", "array") for name in types):
+            return True
+    return False
 
 
 def count_max_object_bytes(fields: str) -> int | None:

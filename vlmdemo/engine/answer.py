@@ -152,7 +152,9 @@ class Closer:
 Event = Progress | Closer | Started | Token | Finished
 
 
-class _SplitText(NamedTuple):
+class SplitText(NamedTuple):
+    """What a model wrote, divided into its reasoning and its final text."""
+
     reasoning: str
     text: str
 
@@ -196,7 +198,7 @@ class Answer:
 
     @property
     def text(self) -> str:
-        """The answer's text without the reasoning."""
+        """The answer's text without the reasoning. To follow it token by token, use `AnswerReader`."""
         return self._split_text().text
 
     @property
@@ -229,16 +231,16 @@ class Answer:
             return None
         return (self.length - 1) / decode_s
 
-    def _split_text(self) -> _SplitText:
+    def _split_text(self) -> SplitText:
         """Split what the model wrote into its reasoning and its final text."""
         written = "".join(token.text for token in self.tokens).strip()
         may_be_partial_tag = not self.finish and OPEN_REASONING.startswith(written)  # A server may send it in pieces.
         if may_be_partial_tag:
-            return _SplitText(reasoning="", text="")
+            return SplitText(reasoning="", text="")
         reasoning, closing_tag, text = written.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
         is_opened_by_prompt = self.started is not None and self.started.reasoning_open
         # An answer that ends normally with no closing tag is all final text, as when a server withholds the reasoning.
         is_reasoning_withheld = self.finish == "stop" and not closing_tag
         if written.startswith(OPEN_REASONING) or (is_opened_by_prompt and not is_reasoning_withheld):
-            return _SplitText(reasoning=reasoning.strip(), text=text.strip())
-        return _SplitText(reasoning="", text=written)
+            return SplitText(reasoning=reasoning.strip(), text=text.strip())
+        return SplitText(reasoning="", text=written)

@@ -25,8 +25,9 @@ _MAX_EQUAL_ITEMS_BYTES = 16_000
 _WINDOW_CHARS = 2 * _MIN_REPEATS * _MAX_PIECE_BYTES  # How much of the answer's end is kept for the check.
 _TOKENS_BETWEEN_CHECKS = 8
 
-_ITEM_NUMBER = re.compile(r"(?m)^[ \t]*\d+[.)] ")
-_UNFINISHED_ITEM_NUMBER = re.compile(r"(?<=\n)[ \t]*\d+[.)]?\Z")
+# These two begin with a literal line break, which `re` finds many times faster than a line's start.
+_ITEM_NUMBER = re.compile(r"\n[ \t]*\d+[.)] ")
+_UNFINISHED_ITEM_NUMBER = re.compile(r"\n[ \t]*\d+[.)]?\Z")
 # U+FFFD counts as a letter here, so that a run of undecodable bytes is not taken for filler.
 _LETTER = re.compile(r"[^\W\d_]|\ufffd")
 _TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # In Markdown, TSV, HTML or LaTeX.
@@ -40,7 +41,7 @@ def stop_at_repetition(events: Generator[Any, None, None], earlier_text: str = "
     `earlier_text` is the part of a continued answer that came before these events.
     """
     recent_text = earlier_text
-    token_count = 0
+    unchecked_texts: list[str] = []
     has_fields = False
     with closing(events):
         for event in events:
@@ -48,9 +49,11 @@ def stop_at_repetition(events: Generator[Any, None, None], earlier_text: str = "
             if isinstance(event, Started):
                 has_fields = bool(event.options.fields)
             elif isinstance(event, Token):
-                recent_text = (recent_text + event.text)[-_WINDOW_CHARS:]
-                token_count += 1
-                if token_count % _TOKENS_BETWEEN_CHECKS == 0 and _is_looping(recent_text, has_fields):
+                unchecked_texts.append(event.text)
+            if len(unchecked_texts) == _TOKENS_BETWEEN_CHECKS:
+                recent_text = (recent_text + "".join(unchecked_texts))[-_WINDOW_CHARS:]
+                unchecked_texts.clear()
+                if _is_looping(recent_text, has_fields):
                     yield Finished("repeat")
                     return
 
@@ -58,8 +61,8 @@ def stop_at_repetition(events: Generator[Any, None, None], earlier_text: str = "
 def _is_looping(text: str, has_fields: bool) -> bool:
     """Return whether the text ends in a loop. `has_fields` tells whether the answer must fit a schema."""
     # A model that loops in a numbered list goes on counting, so the items' numbers are ignored.
-    text = _UNFINISHED_ITEM_NUMBER.sub("", text)
-    text = _ITEM_NUMBER.sub("", text)
+    text = _UNFINISHED_ITEM_NUMBER.sub("\n", text)
+    text = _ITEM_NUMBER.sub("\n", "\n" + text).removeprefix("\n")
     reversed_bytes = text.encode(errors="replace")[::-1]  # A loop at the text's end is now at the start.
     piece_bytes = _find_piece_length(reversed_bytes)
     if piece_bytes is None:

@@ -10,10 +10,12 @@
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import groupby
 from pathlib import Path
 from typing import Any, ClassVar
 
+from PIL import Image
 from transformers import AutoProcessor
 
 from vlmdemo.core.errors import UserError
@@ -157,6 +159,15 @@ class Prompter:
             else:
                 pieces.append(decode(tokens, skip_special_tokens=False))
         return _REPEATED_ROWS.sub(_collapse_rows, "".join(pieces))
+
+    @cached_property
+    def moves_media_to_front(self) -> bool:
+        """Whether the chat template writes a message's pictures before its text, wherever they stood."""
+        text = {"type": "text", "text": "Look."}
+        image = {"type": "image", "image": Image.new("RGB", (32, 32))}
+        text_first = self.apply_chat_template([{"role": "user", "content": [text, image]}], tokenize=False)
+        image_first = self.apply_chat_template([{"role": "user", "content": [image, text]}], tokenize=False)
+        return text_first == image_first
 
     def load_processor(self, folder: Path) -> Any:
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)

@@ -15,6 +15,8 @@ from vlmdemo.engine.defaults import is_thinking_model
 from vlmdemo.families.catalog import RELEASES
 from vlmdemo.families.files import read_json, read_template
 from vlmdemo.families.plan import plan
+from vlmdemo.families.request import Turn
+from vlmdemo.media import open_media
 
 pytestmark = [pytest.mark.releases, pytest.mark.slow]
 
@@ -54,13 +56,17 @@ def test_the_catalog_has_its_geometry_and_knows_whether_it_thinks(release, folde
     assert is_thinking_model(resolve(str(folder))) == release.thinks
 
 
-@pytest.mark.parametrize("case", ["image", "two images", "video", "follow-up", "system"])
+@pytest.mark.parametrize("case", ["image", "two images", "video", "follow-up", "system", "interleaved"])
 def test_our_prompt_is_the_real_templates(engine, release, folder, clip_path, case):
     if release.family.name == "Isaac":
         pytest.skip("transformers has no processor for it")
     if (case == "video" and not release.geometry.has_video) or (case, release.family.name) == ("system", "Molmo2"):
         pytest.skip("its template has no such thing")
+    if (case, release.family.name) == ("interleaved", "Molmo2"):
+        pytest.skip("its template loses the order, so we add the images' numbers")
+    before = Turn(role="user", parts=("Before:", *open_media(CAT), "After:", *open_media(COFFEE), "What changed?"))
     turns = {
+        "interleaved": [before, assistant("All."), Turn(role="user", parts=("And this?", *open_media(CAT)))],
         "two images": [user("What differs?", CAT, COFFEE)],
         "video": [user("What happens?", clip_path)],
         "follow-up": [user("What is this?", CAT), assistant("A cat."), user("Größe? 写真")],

@@ -9,6 +9,8 @@ import pytest
 from tests.serving import serving
 from tests.support import CAT, ask, user
 from vlmdemo.engine.engine import Engine
+from vlmdemo.families.request import Turn
+from vlmdemo.media import open_media
 
 PICTURE = "data:image/png;base64," + base64.b64encode(CAT.read_bytes()).decode()
 
@@ -78,7 +80,7 @@ def test_stop_and_response_format(create):
         ({"model": "a/b"}, 404, "only the models in the list"),
         ({"messages": question(str(CAT))}, 400, "must be a data URL"),
         ({"messages": question("data:image/png;base64,AAAA")}, 400, "input-1.png"),
-        ({"messages": [{"role": "tool", "content": "a"}]}, 400, "messages.0.role"),
+        ({"messages": [{"role": "robot", "content": "a"}]}, 400, "messages.0.role"),
         ({"n": 2}, 400, "n above 1"),
         ({"temperature": -1}, 400, "temperature is -1"),
     ],
@@ -88,6 +90,23 @@ def test_refusals_come_in_openais_form(create, stream, given, status, said):
         create(stream=stream, **given)
     assert caught.value.status_code == status
     assert said in caught.value.body["message"]
+
+
+@pytest.mark.parametrize("schema", [{"enum": ["cat", "dog"]}, {"type": "string", "enum": ["cat", "dog"]}])
+def test_a_schema_may_be_a_choice(create, schema):
+    reply = create(response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}})
+    assert json.loads(reply.choices[0].message.content) in ("cat", "dog")
+    assert reply.choices[0].finish_reason == "stop"
+
+
+def test_pictures_stay_between_their_texts(create, engine, tiny_model):
+    picture, text = question()[0]["content"]
+    reply = create(messages=[{"role": "user", "content": [text, picture, text]}], top_p=0)
+    turn = Turn(role="user", parts=("What?", *open_media(CAT), "What?"))
+    wanted = ask(engine, tiny_model("qwen3_vl"), turn, budget=64, max_new_tokens=12)
+    assert reply.choices[0].message.content == wanted.text
+    assert reply.usage.prompt_tokens == wanted.started.prompt_tokens
+    assert not any("chat template" in note for note in reply.notes)
 
 
 def test_no_address_is_fetched(create, fake_server):

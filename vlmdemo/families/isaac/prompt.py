@@ -19,6 +19,7 @@ class IsaacPrompter(Prompter):
     placeholders = (_IMAGE_PLACEHOLDER,)
     slot_tokens = (_SLOT,)
     stop_tokens = ("<|im_end|>", "<|endoftext|>")
+    moves_media_to_front = False  # We write the placeholders ourselves.
 
     def load_processor(self, folder: Path) -> Any:
         # Given a config, transformers does not try to read Isaac's, which points at remote code.

@@ -27,8 +27,10 @@ class Molmo2Prompter(Prompter):
         for role, neighbours in groupby(messages, key=_choose_template_role):
             parts = [part for message in neighbours for part in message.parts]
             layouts = [part for part in parts if isinstance(part, Layout)]
-            text = "\n\n".join(part for part in parts if isinstance(part, str))
+            text = "\n\n".join(part for part in parts if isinstance(part, str) and part)
             joined.append(Message(role, (*layouts, text)))
+        if joined and joined[0].role == "assistant":  # A client may open with a greeting, but the user must begin.
+            joined.insert(0, Message("user", ("",)))
         return joined
 
     def build_visual_parts(self, layout: Layout) -> list[MessagePart]:

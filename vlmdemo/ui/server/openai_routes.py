@@ -1,7 +1,7 @@
 """The routes of the OpenAI-compatible API: `/v1/models` and `/v1/chat/completions`.
 
 They are outside Gradio's routes, so they check the login and the request's origin themselves. This module handles
-HTTP only. `api/completions.py` translates between OpenAI's JSON and a conversation.
+HTTP only. `api/completions.py` and `api/chunks.py` translate between OpenAI's JSON and a conversation.
 """
 
 import json
@@ -16,11 +16,12 @@ import anyio
 from pydantic import ValidationError
 from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
-from vlmdemo.api.completions import CompletionRequest, Json, build_conversation, join_chunks, stream_chunks
+from vlmdemo.api.chunks import join_chunks, stream_chunks
+from vlmdemo.api.completions import CompletionRequest, Json, build_conversation
 from vlmdemo.core.errors import Busy, ServerFailure, UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
@@ -82,6 +83,8 @@ class OpenAIRoutes:
                 with self._picker.use_menu_for(request.headers):
                     username = self._authenticate(request)
                     return await handler(request, username)
+            except ClientDisconnect:  # The caller left during its upload.
+                return Response(status_code=_CLIENT_CLOSED_REQUEST)
             except Exception as error:
                 api_error = _to_api_error(error)
                 headers = {"Retry-After": "2"} if api_error.status == 429 else None
