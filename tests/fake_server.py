@@ -3,6 +3,7 @@
 import json
 import select
 import threading
+import time
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -11,12 +12,16 @@ WAIT, PING, DROP = object(), object(), object()
 
 
 class FakeServer(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    request_queue_size = 64  # A batch connects several times at once.
+
+    def __init__(self, port=0):
+        super().__init__(("127.0.0.1", port), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.script = [{"content": "A "}, {"content": "cat."}]  # deltas
         self.refusal = self.prompt_tokens = None  # a status with its message; the count to report
         self.models, self.owner = ["served"], "vllm"
+        self.details = {}  # further fields of a model's entry in the list, by its name
+        self.pause_s = 0  # before each delta
         self.replies = []  # to give first, as they are: a status, headers and a body
         self.gate = threading.Barrier(1)  # which each request must pass
         self.bodies, self.keys, self.hung_up = [], [], threading.Event()
@@ -35,9 +40,9 @@ class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
 
     def do_GET(self):
-        body = json.dumps(
-            {"object": "list", "data": [{"id": name, "owned_by": self.server.owner} for name in self.server.models]}
-        ).encode()
+        server = self.server
+        models = [{"id": name, "owned_by": server.owner} | server.details.get(name, {}) for name in server.models]
+        body = json.dumps({"object": "list", "data": models}).encode()
         self._head(200, {"Content-Type": "application/json", "Content-Length": len(body)})
         self.wfile.write(body)
 
@@ -67,6 +72,7 @@ class _Handler(BaseHTTPRequestHandler):
     def _stream(self, server):
         self._head(200, {"Content-Type": "text/event-stream", "Connection": "close", "Transfer-Encoding": "chunked"})
         for step in server.script:
+            time.sleep(server.pause_s)
             if step is WAIT and select.select([self.connection], [], [], 60)[0]:
                 server.hung_up.set()
             while step is PING and not select.select([self.connection], [], [], 0.2)[0]:
