@@ -198,7 +198,12 @@ def unused_proxy():
 
 
 @pytest.fixture
-def fake_server():
+def fake_server(monkeypatch):
+    from vlmdemo.engine.checkpoints import outages
+
+    # An earlier test's server may have had this port.
+    monkeypatch.setattr(outages, "_seen_urls", set())
+    monkeypatch.setattr(outages, "_outages", {})
     server = FakeServer()
     yield server
     server.close()

@@ -21,9 +21,11 @@ class FakeServer(ThreadingHTTPServer):
         self.refusal = self.prompt_tokens = None  # a status with its message; the count to report
         self.models, self.owner = ["served"], "vllm"
         self.details = {}  # further fields of a model's entry in the list, by its name
+        self.pages = {}  # JSON to give in place of the list of models, by its path
         self.pause_s = 0  # before each delta
         self.replies = []  # to give first, as they are: a status, headers and a body
         self.gate = threading.Barrier(1)  # which each request must pass
+        self.scripts = []  # to follow first, one for each request
         self.bodies, self.keys, self.hung_up = [], [], threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
@@ -42,7 +44,7 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         server = self.server
         models = [{"id": name, "owned_by": server.owner} | server.details.get(name, {}) for name in server.models]
-        body = json.dumps({"object": "list", "data": models}).encode()
+        body = json.dumps(server.pages.get(self.path) or {"object": "list", "data": models}).encode()
         self._head(200, {"Content-Type": "application/json", "Content-Length": len(body)})
         self.wfile.write(body)
 
@@ -71,7 +73,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _stream(self, server):
         self._head(200, {"Content-Type": "text/event-stream", "Connection": "close", "Transfer-Encoding": "chunked"})
-        for step in server.script:
+        for step in server.scripts.pop(0) if server.scripts else server.script:
             time.sleep(server.pause_s)
             if step is WAIT and select.select([self.connection], [], [], 60)[0]:
                 server.hung_up.set()

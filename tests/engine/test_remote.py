@@ -208,7 +208,7 @@ def test_a_missing_key_and_a_server_that_is_down(far, fake_server):
         ask(far(key_env="FAR_KEY"), "far", user("Hi"))
     fake_server.close()
     with pytest.raises(UserError, match="cannot be reached"):
-        ask(far(), "far", user("Hi"))
+        ask(far(timeout_s=0.2), "far", user("Hi"))
 
 
 def test_the_key_for_openai_goes_to_no_other_server(far, fake_server, monkeypatch):

@@ -128,7 +128,8 @@ def test_a_name_keeps_its_address_when_the_host_has_a_second_server(start, fake_
 def test_processes_that_add_at_once_lose_nothing(data):
     code = (
         "import sys, pathlib; from vlmdemo.engine.checkpoints.servers_file import remember_models\n"
-        "for n in range(30): remember_models(pathlib.Path(sys.argv[1]), 'http://127.0.0.1:1/v1', [f'{sys.argv[2]}{n}'])"
+        "for name in (f'{sys.argv[2]}{n}' for n in range(30)):\n"
+        "    remember_models(pathlib.Path(sys.argv[1]), 'http://127.0.0.1:1/v1', {name: name})"
     )
     processes = [subprocess.Popen([sys.executable, "-c", code, data / "servers.json", name]) for name in "ab"]
     assert [process.wait() for process in processes] == [0, 0]

@@ -4,11 +4,14 @@ Left alone, OpenAI's client sends any server the headers that the environment ho
 and project, and OPENAI_CUSTOM_HEADERS. Importing it takes a second, so import this module only when it is needed.
 """
 
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any
 
 import openai
 
 from vlmdemo import __version__
+
+_CONNECT_TIMEOUT_S = 10
 
 
 class _FixedHeaders:
@@ -43,8 +46,11 @@ def make_client(url: str, key: str, timeout_s: float) -> openai.OpenAI:
 
 
 def make_async_client(url: str, key: str) -> openai.AsyncOpenAI:
-    """Return a client like `make_client`'s for an event loop. It has no timeout, so the caller must set one."""
-    return _AsyncClient(**_make_client_arguments(url, key), timeout=None)
+    """Return a client like `make_client`'s for an event loop. Only connecting has a timeout, so the caller sets one."""
+    # All visitors share this client, so it keeps no cookie from one's request for another's.
+    http_client = openai.DefaultAsyncHttpxClient(cookies=CookieJar(DefaultCookiePolicy(allowed_domains=[])))
+    timeout = openai.Timeout(None, connect=_CONNECT_TIMEOUT_S)
+    return _AsyncClient(**_make_client_arguments(url, key), timeout=timeout, http_client=http_client)
 
 
 def _make_client_arguments(url: str, key: str) -> dict[str, Any]:

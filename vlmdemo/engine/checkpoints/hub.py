@@ -105,7 +105,7 @@ def fetch_missing_bytes_by_file(repo: Repo, snapshot: Path | None, weights: bool
 
     With `weights=False`, the weights are left out. Otherwise a repository that has no safetensors is refused.
     """
-    listing = _fetch_listing(repo, LISTING_TIMEOUT_S)
+    listing = _fetch_listing(repo, LISTING_TIMEOUT_S if weights else LOOKUP_TIMEOUT_S)
     if not weights:
         listing = {name: size for name, size in listing.items() if not _is_weights_file(name)}
     elif not any(_is_weights_file(name) for name in listing):

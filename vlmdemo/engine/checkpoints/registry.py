@@ -5,7 +5,7 @@ of a server whose address was typed in, and `servers_file.py` stores them for la
 """
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping
 from functools import lru_cache
 from pathlib import Path
 
@@ -28,8 +28,11 @@ def use_entries(entries: Iterable[ModelEntry], servers_file: Path | None = None)
     _unsaved_entries = {}
 
 
-def add_models(url: str, model_ids: Sequence[str]) -> list[str]:
-    """Add these models of the server at `url`, for later runs too if the file can be written. Return their names."""
+def add_models(url: str, model_ids: Mapping[str, str]) -> list[str]:
+    """Add these models of the server at `url`, for later runs too if the file can be written. Return their names.
+
+    `model_ids` gives the id for each name on the server. The two differ for a LoRA, whose id is its base model's.
+    """
     if _servers_file:
         try:
             return [entry.name for entry in remember_models(_servers_file, url, model_ids)]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Server
 from vlmdemo.core.settings.kinds import URL
+from vlmdemo.engine.checkpoints import outages
 from vlmdemo.engine.checkpoints.registry import add_models
 
 _TIMEOUT_S = 5
@@ -62,7 +63,7 @@ def add_server(address: str) -> list[str]:
     models = list_models(Server(url, served_as=""))
     if not models:
         raise UserError("That server lists no models. Load one there first.")
-    return add_models(url, [str(model["id"]) for model in models])
+    return add_models(url, {str(model["id"]): str(_find_base(model, models)["id"]) for model in models})
 
 
 def list_models(server: Server) -> list[dict[str, Any]]:
@@ -76,18 +77,42 @@ def list_models(server: Server) -> list[dict[str, Any]]:
         with make_client(server.url, key, _TIMEOUT_S) as client:
             reply: Any = client.get("/models", cast_to=object)
             # Looking up the id makes a malformed entry fail here, and not in a caller.
-            return [{**model, "id": model["id"]} for model in reply["data"]]
+            models = [{**model, "id": model["id"]} for model in reply["data"]]
     except (openai.APIConnectionError, openai.InternalServerError):
         raise _Unreachable("That server cannot be reached. Check that it is running, and its address.") from None
     except (openai.AuthenticationError, openai.PermissionDeniedError):
         raise UserError("That server asks for a key. List it in the settings file, with key_env.") from None
     except (openai.OpenAIError, LookupError, TypeError, ValueError):
         raise UserError("That address gives no list of models. It usually ends in /v1.") from None
+    outages.record_seen(server)
+    return models
+
+
+def fetch_ollama_context(server: Server) -> int | None:
+    """Return the context length with which Ollama has loaded the model, or None if it does not say."""
+    import openai
+
+    from vlmdemo.engine.checkpoints.client import make_client
+
+    key = os.environ.get(server.key_env, "").strip()
+    root_url = server.url.rstrip("/").removesuffix("/v1")
+    names = (server.served_as, f"{server.served_as}:latest")  # Ollama adds the tag to a name that has none.
+    try:
+        with make_client(root_url, key, _TIMEOUT_S) as client:
+            reply: Any = client.get("/api/ps", cast_to=object)
+        return next((int(model["context_length"]) for model in reply["models"] if model["name"] in names), None)
+    except (openai.OpenAIError, LookupError, TypeError, ValueError):
+        return None
+
+
+def _find_base(model: dict[str, Any], models: list[dict[str, Any]]) -> dict[str, Any]:
+    """Return the entry of the model that a LoRA adapts, which vLLM names as its parent, or else the entry itself."""
+    return next((other for other in models if other["id"] == model.get("parent")), model)
 
 
 def _fetch_info(server: Server) -> ServerInfo:
     models = list_models(server)
     is_vllm = any(model.get("owned_by") == "vllm" for model in models)
     served_model = next((model for model in models if model["id"] == server.served_as), {})
-    context = served_model.get("max_model_len")
+    context = _find_base(served_model, models).get("max_model_len")
     return ServerInfo(api="vllm" if is_vllm else "openai", context=context if isinstance(context, int) else None)

@@ -1,6 +1,7 @@
 """Reads and writes `servers.json`, which remembers the models of servers that were added by their address.
 
-The file is in the data folder. It holds a `version`, and `models`: a list of `name`, `url` and `served_as`.
+The file is in the data folder. It holds a `version`, and `models`: a list of `name`, `url` and `served_as`. A LoRA
+also has the `id` of its base model.
 """
 
 import json
@@ -28,10 +29,7 @@ def read_entries(file: Path) -> dict[str, ModelEntry]:
         stored = json.loads(file.read_text(encoding="utf-8"))
         if stored["version"] > VERSION:
             raise UserError(f"{file} was written by a newer vlmdemo. Upgrade to use the servers in it.")
-        entries = [
-            _make_entry(str(model["name"]), URL.parse(str(model["url"])), str(model["served_as"]))
-            for model in stored["models"]
-        ]
+        entries = [_parse_entry(model) for model in stored["models"]]
     except FileNotFoundError:
         return {}
     except OSError as error:
@@ -41,7 +39,7 @@ def read_entries(file: Path) -> dict[str, ModelEntry]:
     return {entry.name: entry for entry in entries}
 
 
-def remember_models(file: Path, url: str, model_ids: Iterable[str]) -> list[ModelEntry]:
+def remember_models(file: Path, url: str, model_ids: Mapping[str, str]) -> list[ModelEntry]:
     """Add these models of the server at `url` to the file, and return their entries."""
     with _edit_entries(file) as entries:
         new_entries = make_unique_entries(url, model_ids, existing=entries)
@@ -66,24 +64,37 @@ def forget_server(file: Path, server: str) -> list[str]:
     return names
 
 
-def make_unique_entries(url: str, model_ids: Iterable[str], existing: Mapping[str, ModelEntry]) -> list[ModelEntry]:
+def make_unique_entries(url: str, model_ids: Mapping[str, str], existing: Mapping[str, ModelEntry]) -> list[ModelEntry]:
     """Return an entry for each model, named "ID at HOST". A number is appended if another model has that name."""
     new_entries: dict[str, ModelEntry] = {}
     all_entries = ChainMap(new_entries, dict(existing))
-    for model_id in model_ids:
+    for served_as, model_id in model_ids.items():
         # A name must have no comma or equals sign, because the command line takes a model as NAME,4bit,budget=N.
-        plain_name = f"{model_id} at {urlsplit(url).netloc}".replace(",", " ").replace("=", " ").strip()
-        entry = _make_entry(plain_name, url, model_id)
+        plain_name = f"{served_as} at {urlsplit(url).netloc}".replace(",", " ").replace("=", " ").strip()
+        entry = _make_entry(plain_name, url, served_as, model_id)
         number = 1
-        while entry.name in all_entries and all_entries[entry.name] != entry:
+        while entry.name in all_entries and all_entries[entry.name].server != entry.server:
             number += 1
-            entry = _make_entry(f"{plain_name} ({number})", url, model_id)
+            entry = _make_entry(f"{plain_name} ({number})", url, served_as, model_id)
         new_entries[entry.name] = entry
     return list(new_entries.values())
 
 
-def _make_entry(name: str, url: str, model_id: str) -> ModelEntry:
-    return ModelEntry(name=name, id=model_id, server=Server(url, served_as=model_id))
+def _make_entry(name: str, url: str, served_as: str, model_id: str) -> ModelEntry:
+    return ModelEntry(name=name, id=model_id, server=Server(url, served_as=served_as))
+
+
+def _parse_entry(model: dict[str, str]) -> ModelEntry:
+    served_as = str(model["served_as"])
+    return _make_entry(str(model["name"]), URL.parse(str(model["url"])), served_as, str(model.get("id", served_as)))
+
+
+def _dump_entry(entry: ModelEntry) -> dict[str, str]:
+    assert entry.server
+    model = {"name": entry.name, "url": entry.server.url, "served_as": entry.server.served_as}
+    if entry.id != entry.server.served_as:
+        model["id"] = entry.id
+    return model
 
 
 @contextmanager
@@ -101,7 +112,7 @@ def _edit_entries(file: Path) -> Iterator[dict[str, ModelEntry]]:
 
 def _write_entries(file: Path, entries: Iterable[ModelEntry]) -> None:
     """Replace the file in one step, so that a reader never sees half of it."""
-    models = [{"name": entry.name, "url": entry.server.url, "served_as": entry.id} for entry in entries if entry.server]
+    models = [_dump_entry(entry) for entry in entries]
     # Only its owner can read a file from mkstemp, which suits addresses whose path may be a secret.
     descriptor, temporary_name = tempfile.mkstemp(dir=file.parent, prefix=f"{file.name}.")
     temporary_file = Path(temporary_name)

@@ -4,6 +4,7 @@ The client is shared by the whole process, so the limits are held in context var
 them before each request, and leaves other code's requests alone.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -26,6 +27,9 @@ _deadline = ContextVar[float | None]("hub_deadline", default=None)
 _should_skip_unresponsive = ContextVar("skip_unresponsive_hub", default=False)
 _is_forbidden = ContextVar("hub_call_is_forbidden", default=False)
 _last_timeout_by_endpoint: dict[str, float] = {}  # When a call to each hub address last timed out.
+
+# The client logs each retry with its raw error. Our calls explain their own failures, so those records are dropped.
+logging.getLogger("huggingface_hub.utils._http").addFilter(lambda _record: _deadline.get() is None)
 
 
 def call_with_timeout(call: Callable[[], T], timeout_s: float) -> T:

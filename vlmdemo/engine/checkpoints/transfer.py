@@ -28,7 +28,7 @@ _CHUNK_BYTES = 2**18  # The client's own 10 MB between reports would make a slow
 class Transfer:
     """A running download. Creating one starts its process."""
 
-    def __init__(self, repo: hub.Repo, missing_bytes: dict[str, int]) -> None:
+    def __init__(self, repo: hub.Repo, missing_bytes: dict[str, int], is_quiet: bool = False) -> None:
         self.total_bytes = sum(missing_bytes.values())
         self.done_bytes = 0  # This only ever grows.
         self.user_count = 0  # How many callers of `share_transfer` are waiting for it.
@@ -38,7 +38,7 @@ class Transfer:
         hub.check_disk_space(repo, self.total_bytes)
         self._last_activity_at = time.monotonic()
         self._partial_bytes = 0
-        self._process = _start_child()
+        self._process = _start_child(is_quiet)
         print(json.dumps([repo, list(missing_bytes)]), file=self._process.stdin, flush=True)
         self._reader = threading.Thread(target=self._read_messages, daemon=True)
         self._reader.start()
@@ -101,7 +101,7 @@ def share_transfer(repo: hub.Repo, missing_bytes: dict[str, int], weights: bool)
     key = (repo, weights)
     with _transfers_lock:
         if key not in _transfers:
-            _transfers[key] = Transfer(repo, missing_bytes)
+            _transfers[key] = Transfer(repo, missing_bytes, is_quiet=not weights)  # A tokenizer alone is optional.
         transfer = _transfers[key]
         transfer.user_count += 1
     try:
@@ -114,7 +114,7 @@ def share_transfer(repo: hub.Repo, missing_bytes: dict[str, int], weights: bool)
                 transfer.stop()
 
 
-def _start_child() -> subprocess.Popen[str]:
+def _start_child(is_quiet: bool) -> subprocess.Popen[str]:
     # The package may not be installed, as on a Space, so the child is told which folder holds it.
     python_path = str(Path(__file__).parents[3])
     if inherited_path := os.environ.get("PYTHONPATH"):
@@ -123,6 +123,7 @@ def _start_child() -> subprocess.Popen[str]:
         [sys.executable, "-P", "-m", __name__],  # -P keeps the working directory off the import path.
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL if is_quiet else None,
         env=os.environ | {"PYTHONPATH": python_path},
         text=True,
         start_new_session=True,  # Ctrl-C is for the parent to handle.

@@ -7,12 +7,12 @@ a local model gives, and checks the server's token count against the layouts tha
 import re
 import time
 from collections.abc import Generator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from vlmdemo.core.errors import ModelUnable, ServerFailure, UserError
+from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.notes import Note
 from vlmdemo.core.settings import Server
 from vlmdemo.engine.answer import (
@@ -26,14 +26,16 @@ from vlmdemo.engine.answer import (
     Started,
     Token,
 )
-from vlmdemo.engine.background import run_with_progress
+from vlmdemo.engine.background import POLL_S, run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed
-from vlmdemo.engine.downloads import download
 from vlmdemo.engine.job import Job, build_prompt, collect_notes, estimate_max_prompt_tokens, read_versions
+from vlmdemo.engine.remote import ollama
 from vlmdemo.engine.remote.body import build_request_body, drop_unsendable_options
+from vlmdemo.engine.remote.errors import BadRequest, BrokeOff
 from vlmdemo.engine.remote.refusals import drop_refused
+from vlmdemo.engine.remote.tokenizers import TokenizerDownloads
 from vlmdemo.engine.repetition import stop_at_repetition
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
@@ -46,6 +48,7 @@ _FINISH_BY_REASON: dict[str, Finish] = {
     "model_length": "context",
     "repetition": "repeat",
 }
+_MAX_ATTEMPTS_IF_BROKEN_OFF = 3
 _TOKENS_PER_PRICE = 1e6  # Prices are for a million tokens.
 
 # By how much a server's count of the prompt may differ from our tokenizer's.
@@ -68,11 +71,26 @@ class RemoteBackend:
     """Answers jobs whose models run on servers."""
 
     def __init__(self) -> None:
-        self._tokenizer_attempts: set[str] = set()  # The models whose tokenizer we have tried to download.
+        self._tokenizers = TokenizerDownloads()
 
     def answer(self, job: Job) -> Generator[Event, None, None]:
-        events = self._ask_server(job)
-        return stop_at_repetition(events) if job.stop_on_repeat else events
+        """Yield the job's events. An answer that breaks off is asked for again, unless the caller has a part of it."""
+        for attempt in range(1, _MAX_ATTEMPTS_IF_BROKEN_OFF + 1):
+            events = self._ask_server(job)
+            if job.stop_on_repeat:
+                events = stop_at_repetition(events)
+            if job.request.is_batch_cell:  # Nobody watches a cell being written.
+                events = _hold_back_answer(events)
+            has_passed_text_on = False
+            try:
+                with closing(events):
+                    for event in events:
+                        has_passed_text_on = has_passed_text_on or isinstance(event, Token)
+                        yield event
+                return
+            except BrokeOff:
+                if has_passed_text_on or attempt == _MAX_ATTEMPTS_IF_BROKEN_OFF:
+                    raise
 
     def _ask_server(self, job: Job) -> Generator[Event, None, None]:
         """Send the job to its server, and yield the answer's events. `Started` comes again with the token counts."""
@@ -83,7 +101,7 @@ class RemoteBackend:
             raise UserError(f"{job.checkpoint.id} runs on a server, which cannot continue an answer. Retry instead.")
         options, option_notes = drop_unsendable_options(options, server)
 
-        checkpoint = yield from self._try_to_download_tokenizer(job.checkpoint)
+        checkpoint = yield from self._tokenizers.add_tokenizer(job.checkpoint)
         request = replace(job.request, options=replace(options, seed=choose_seed(options)))
         request = _escape_special_tokens(checkpoint, request)
         # Plan again, since the download may have changed the checkpoint. This machine's device plays no part.
@@ -98,18 +116,29 @@ class RemoteBackend:
         yield started
 
         reply = yield from _read_reply(checkpoint, body, job.has_default_length)
+        if reply.is_from_ollama:
+            picture_count = sum(visual.layout.group_count for visual in visuals)
+            text_tokens = estimate.tokens - started.visual_tokens
+            reply.notes += ollama.note_dropped_pictures(server, picture_count, text_tokens, started.visual_tokens)
         started = replace(started, notes=(*started.notes, *reply.notes))
         yield _apply_usage(started, reply.usage, estimate, server)
         yield Finished(_FINISH_BY_REASON.get(reply.finish_reason or "", "stop"))
 
-    def _try_to_download_tokenizer(self, checkpoint: Checkpoint) -> Generator[Progress, None, Checkpoint]:
-        """Return the checkpoint, with its tokenizer if that can be had. Each model is tried only once."""
-        needs_tokenizer = checkpoint.family.writes_prompt and not checkpoint.has_tokenizer
-        if needs_tokenizer and checkpoint.id not in self._tokenizer_attempts:
-            with suppress(UserError):  # Without it, the server's token count is only checked roughly.
-                checkpoint = yield from download(checkpoint, weights=False)
-            self._tokenizer_attempts.add(checkpoint.id)
-        return checkpoint
+
+def _hold_back_answer(events: Generator[Event, None, None]) -> Generator[Event, None, None]:
+    """Pass progress on as it comes, and the other events only once the answer has ended."""
+    held_events = []
+    last_yield_at = time.monotonic()
+    with closing(events):
+        for event in events:
+            if isinstance(event, Progress):
+                yield event
+                continue
+            held_events.append(event)
+            if time.monotonic() - last_yield_at > POLL_S:  # Yielding gives the caller a chance to stop.
+                yield Progress("Answering")
+                last_yield_at = time.monotonic()
+    yield from held_events
 
 
 def build_job_body(job: Job) -> dict[str, Any]:
@@ -147,6 +176,7 @@ class _Reply:
         self.notes: list[Note] = []
         self.has_end_mark = False
         self.has_text = False
+        self.is_from_ollama = False
         self._is_reasoning = False
 
     def add_chunk(self, chunk: dict[str, Any]) -> list[str]:
@@ -156,6 +186,8 @@ class _Reply:
         """
         self.usage = chunk.get("usage") or self.usage
         self.has_end_mark = chunk.get("done", False)  # `stream.py` turns the [DONE] line into such a chunk.
+        if chunk.get("system_fingerprint") == ollama.FINGERPRINT:
+            self.is_from_ollama = True
         choices = chunk.get("choices")
         if not choices:
             return []
@@ -179,10 +211,10 @@ class _Reply:
     def check_complete(self, model: str) -> None:
         """Raise an error if the server ended the answer with a failure, or never said that it had ended."""
         if self.finish_reason in _FAILURE_REASONS:
-            error_type = ModelUnable if self.finish_reason == "content_filter" else ServerFailure
+            error_type = ModelUnable if self.finish_reason == "content_filter" else BrokeOff
             raise error_type(f"The server of {model} ended the answer for the reason {self.finish_reason}. Retry.")
         if not (self.finish_reason or self.has_end_mark):
-            raise ServerFailure(f"The server of {model} broke off in mid-answer. Retry.")
+            raise BrokeOff(f"The server of {model} broke off in mid-answer. Retry.")
 
 
 def _extract_text(content: Any) -> str:
@@ -222,7 +254,7 @@ def _read_reply(
 
 def _send_request(checkpoint: Checkpoint, body: dict[str, Any], has_default_length: bool) -> Generator[Any, None, None]:
     """Yield each `Arrival` from the server. If it refuses a long default answer length, ask again without one."""
-    from vlmdemo.engine.remote.stream import BadRequest, stream_reply  # OpenAI's client takes a second to import.
+    from vlmdemo.engine.remote.stream import stream_reply  # OpenAI's client takes a second to import.
 
     try:
         yield from stream_reply(checkpoint, body)
@@ -295,13 +327,8 @@ def _apply_usage(started: Started, usage: dict[str, Any], estimate: _PromptEstim
     notes = list(started.notes)
 
     if started.visual_tokens and prompt_tokens and prompt_tokens not in estimate.plausible_tokens:
-        text = (
-            f"The server cut the input differently: it counted {prompt_tokens:,} prompt tokens where the tiles shown "
-            f"come to about {started.prompt_tokens:,}. Its processor has other settings, or it ignores the budget."
-        )
-        if prompt_tokens < estimate.plausible_tokens.start:
-            text += " It may also have cut the prompt to fit its context."
-        notes.append(Note("server_layout", text))
+        is_shorter = prompt_tokens < estimate.plausible_tokens.start
+        notes.append(_note_other_count(started, prompt_tokens, is_shorter))
 
     cost = None
     if server.price_in is not None and server.price_out is not None:
@@ -318,6 +345,21 @@ def _apply_usage(started: Started, usage: dict[str, Any], estimate: _PromptEstim
         notes=tuple(notes),
         cost=cost,
     )
+
+
+def _note_other_count(started: Started, prompt_tokens: int, is_shorter: bool) -> Note:
+    """Return a note on a server's count that disagrees with our layouts, with its likely causes."""
+    text = (
+        f"The server cut the input differently: it counted {prompt_tokens:,} prompt tokens where the tiles shown "
+        f"come to about {started.prompt_tokens:,}."
+    )
+    if is_shorter and any(visual.layout.is_video for visual in started.visuals):
+        text += " It may prune video, as vLLM does with --video-pruning-rate, or its processor has other settings."
+    else:
+        text += " Its processor has other settings, or it ignores the budget."
+    if is_shorter:
+        text += " It may also have cut the prompt to fit its context."
+    return Note("server_layout", text)
 
 
 def _parse_count(value: object) -> int:

@@ -10,6 +10,7 @@ from vlmdemo.chat.column import Column
 from vlmdemo.core.settings import Server
 from vlmdemo.core.units import format_duration
 from vlmdemo.engine.answer import Progress
+from vlmdemo.engine.checkpoints.outages import measure_wait_s
 
 
 class _TimeSpent(NamedTuple):
@@ -49,7 +50,17 @@ class ProgressTracker:
         seconds_left = self._estimate_seconds_left()
         if seconds_left is not None:
             message += f", about {format_duration(seconds_left)} left"
-        return Progress(message, done_count / self._cell_count, detail=activity)
+        return Progress(message, done_count / self._cell_count, detail=self._describe_outage() or activity)
+
+    def _describe_outage(self) -> str | None:
+        """Return words on a server that the batch is waiting for, or None if there is none."""
+        for column, pending_count in self._pending_counts.items():
+            server = column.server
+            waited_s = measure_wait_s(server) if server and pending_count else None
+            if server and waited_s is not None:
+                limit = f"{waited_s:.0f} s of at most {server.timeout_s:g} s"
+                return f"waiting for the server of {column.title} to come back ({limit})"
+        return None
 
     def _estimate_seconds_left(self) -> float | None:
         time_spent = self._time_spent.copy()  # Another thread may add a column meanwhile.
