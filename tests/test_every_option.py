@@ -192,11 +192,11 @@ def server_body(values, fixture):
 
 
 def openai_script(values, fixture):
-    return make_script("openai", converse(values).get_exchange(0))
+    return make_script("openai", converse(values).get_exchange(0)).source
 
 
 def transformers_script(values, fixture):
-    return make_script("transformers", converse(values).get_exchange(0))
+    return make_script("transformers", converse(values).get_exchange(0)).source
 
 
 def sampled_tokens(values, fixture):

@@ -38,7 +38,7 @@ def check(headers, key):
 def server_script(listing, entry):
     conversation = conversation_of("far")
     talk(conversation, Engine(listing(entry)), user("Hi"))
-    return make_script("openai", conversation.threads[0][-1])
+    return make_script("openai", conversation.threads[0][-1]).source
 
 
 @pytest.mark.parametrize(("setting", "key"), [({}, "none"), ({"key_env": "FAR_KEY"}, "own")])

@@ -33,8 +33,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     A wrong call ends the process with the status 2.
     """
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # A terminal's encoding may lack a character of an answer.
+    _set_output_encoding()
     arguments, settings = parse_arguments(sys.argv[1:] if argv is None else argv)
     if settings.found_file:
         print(describe_found_file(settings), file=sys.stderr)
@@ -52,3 +51,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         # Python flushes standard output as it exits, which would fail again.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141  # A shell's status for SIGPIPE.
+
+
+def _set_output_encoding() -> None:
+    """Write UTF-8 to a file or a pipe, for which Windows would use its ANSI code page. A terminal keeps its own."""
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            encoding = stream.encoding if stream.isatty() else "utf-8"
+            stream.reconfigure(encoding=encoding, errors="replace")  # A terminal's encoding may lack a character.

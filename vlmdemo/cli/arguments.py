@@ -170,6 +170,7 @@ def _add_ask(commands: "_Commands") -> None:
     ask.add_argument("--task", choices=TASKS, help="ask in each family's own words; PROMPT then names the object")
     ask.add_argument("--attention", action="append", default=[], metavar="WORD", help="with --out, draw its attention")
     ask.add_argument("--code", choices=("transformers", "openai"), help="print a script that gives the answer")
+    ask.add_argument("--code-file", type=Path, metavar="FILE", help="with --code, write the script to this new file")
     ask.add_argument("--repeat", type=Path, metavar="SAVED", help="answer a saved conversation's question again")
     ask.add_argument("--turn", type=int, metavar="N", help="with --repeat: which question, from 1 (default: the last)")
     ask.add_argument("--column", type=int, metavar="N", help="with --repeat: which column, from 1 (default: each)")
@@ -264,6 +265,7 @@ def _read_schema(file: str) -> str:
 
 def _check_ask(arguments: argparse.Namespace) -> None:
     """Raise a UserError if the arguments of `ask` contradict each other, or lack something that they need."""
+    _check_code_file(arguments)
     needs_file = bool(arguments.region or arguments.trim or arguments.closer)
     if arguments.repeat:
         has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, needs_file])
@@ -287,6 +289,17 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
     if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
         raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
+
+
+def _check_code_file(arguments: argparse.Namespace) -> None:
+    if not arguments.code_file:
+        return
+    if not arguments.code:
+        raise UserError("--code-file goes with --code transformers or --code openai.")
+    if len(arguments.models) > 1:
+        raise UserError("--code-file holds one script. Name one model.")
+    if os.path.lexists(arguments.code_file):
+        raise UserError(f"{arguments.code_file} exists already. Give --code-file a new name, or delete that file.")
 
 
 def _is_file_name(prompt: str) -> bool:

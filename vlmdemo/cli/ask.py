@@ -19,10 +19,10 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
-from vlmdemo.chat.export.script import make_script
 from vlmdemo.chat.record import explain_cut_answer, get_provenance
 from vlmdemo.cli.answer_pictures import save_answer_pictures
 from vlmdemo.cli.output import Output, printable
+from vlmdemo.cli.scripts import ScriptExporter
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Event, Progress, Started
@@ -42,13 +42,13 @@ if TYPE_CHECKING:
 def run(arguments: Namespace, settings: Settings) -> int:
     """Ask and print, and return the exit status."""
     command = _AskCommand(arguments, settings)
-    if arguments.code and not arguments.json:
+    if arguments.code and not arguments.code_file and not arguments.json:
         # Standard output gets only the script, so that it can be saved and run as it is.
         with redirect_stdout(sys.stderr):
             command.run()
-        print(command.last_script, end="")
     else:
         command.run()
+    command.scripts.deliver_last()
     return int(command.output.failed)
 
 
@@ -57,7 +57,7 @@ class _AskCommand:
         self._arguments = arguments
         self._settings = settings
         self.output = Output(arguments.json)
-        self.last_script = ""  # With --code, the script that repeats the last answer.
+        self.scripts = ScriptExporter(arguments, self.output)
 
     def run(self) -> None:
         if self._arguments.repeat:
@@ -197,8 +197,7 @@ class _AskCommand:
         if arguments.out:
             picture_paths = save_answer_pictures(exchange, engine, arguments.attention, arguments.out, self.output)
         if arguments.code:
-            self.last_script = make_script(arguments.code, exchange, arguments.files)
-            extra_fields["code"] = self.last_script
+            extra_fields["code"] = self.scripts.add(exchange)
 
         if self.output.as_json:
             self.output.result(make_answer_line(exchange) | extra_fields | picture_paths, "")

@@ -39,7 +39,8 @@ class Grounding:
     # Why it cannot do the other tasks. This ends the sentence "X cannot point: ...".
     limitation: ClassVar[str] = "it answers in words only"
     # Python that prints the marks, for the scripts that chat/export writes for a user to repeat an answer. It may use
-    # `re`, the text `answer`, and `in_pixels(x, y)`, which takes the model's coordinates as strings or numbers.
+    # `re`, the text `answer`, `areas`, which has an entry for each image, and `in_pixels(x, y, index)`, which takes
+    # the model's coordinates as strings or numbers. Without an index, it assumes the image that `parse` did.
     parser_script: ClassVar[str] = ""
 
     def can_do(self, task: str) -> bool:

@@ -1,61 +1,196 @@
 """Write a script that runs the model with transformers."""
 
+import inspect
+import io
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
+from PIL import Image
+
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.chat.export.pieces import InputCode, Placeholder, get_base_revision, list_differences, write_mark_parser
-from vlmdemo.chat.export.source_code import Code, assemble_script, format_call, format_value
+from vlmdemo.chat.export.hold_to_schema import HoldToSchema
+from vlmdemo.chat.export.inputs import (
+    FRAMES_IMPORT,
+    PICTURE_HELPER,
+    PICTURE_IMPORT,
+    Frames,
+    Locations,
+    Script,
+    find_plain_paths,
+    name_frames_folder,
+    write_frames_variable,
+    write_plain_picture,
+)
+from vlmdemo.chat.export.pieces import choose_max_tokens, get_base_revision, list_differences, write_mark_parser
+from vlmdemo.chat.export.source_code import Code, assemble_script, format_call, format_comment, format_value
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.fields import build_grammar
 from vlmdemo.core.options import SAMPLING_OPTIONS
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
+from vlmdemo.engine.checkpoints.preprocessing import load_prompter
 from vlmdemo.engine.job import apply_prompt_options
-from vlmdemo.engine.remote.body import build_request_messages
-from vlmdemo.families.layout import Layout
+from vlmdemo.families.layout import Visual
+from vlmdemo.families.prompt import Message, Prompter, build_messages
+from vlmdemo.families.request import Request
 from vlmdemo.families.tokens import unescape
+from vlmdemo.media import Clip
+
+_SCHEMA_IMPORTS = ("import re", "from typing import Any", "import llguidance.hf")  # What `HoldToSchema` needs.
+# A processor takes one size setting for all pictures, where a budget may give each its own.
+_OWN_SETTINGS_HELPER = '''class OwnSettings:
+    """An image processor that cuts each picture with a size setting of its own."""
+
+    def __init__(self, original, settings):
+        self.original, self.settings = original, settings
+
+    def __getattr__(self, name):
+        return getattr(self.original, name)
+
+    def __call__(self, images, **options):
+        pictures = make_flat_list_of_images(images)
+        results = [self.original(image, **options | own) for image, own in zip(pictures, self.settings)]
+        joined = results[0]
+        axis = 1 if joined["pixel_values"].ndim == 5 else 0  # Some processors put the conversation first.
+        for name, first in list(joined.items()):
+            values = torch.cat([torch.as_tensor(result[name]) for result in results], axis)
+            joined[name] = values.tolist() if isinstance(first, list) else values
+        return joined'''
+_OWN_SETTINGS_IMPORT = "from transformers.image_utils import make_flat_list_of_images"
 
 
-def write_script(exchange: Exchange, files: Sequence[str]) -> str:
-    """Return a script that runs the exchange's request with transformers. `files` are the paths of its inputs."""
+def write_script(exchange: Exchange, locations: Locations) -> Script:
+    """Return a script that runs the exchange's request with transformers."""
     started = exchange.answer.started
     assert started
     request = apply_prompt_options(exchange.shown_request)
     checkpoint = resolve(request.model)
-    has_layout = checkpoint.geometry.has_layout
-    if checkpoint.server and not has_layout:
+    if checkpoint.server and not checkpoint.geometry.has_layout:
         raise UserError(f"{checkpoint.id} is known only by its server, so only the openai script can run it.")
-    # With a known layout, the processor is told the size setting. Without one, the script has to resize.
-    inputs = InputCode(started.visuals, files, should_resize=[not has_layout] * len(started.visuals))
+    prompter = load_prompter(checkpoint)
+    # With a known layout, the processor is told the size setting. Without one, it gets the inputs resized.
+    assignments, frames = _write_inputs(started.visuals, locations, resize=not checkpoint.geometry.has_layout)
+    messages = _build_messages(checkpoint, prompter, request, started.visuals)
 
-    placeholders = inputs.iter_placeholders()
-    messages = [
-        {"role": message.role, "content": [_convert_part(part, placeholders) for part in message.parts]}
-        for message in build_request_messages(checkpoint, request, started.visuals)
-    ]
-    return assemble_script(
-        differences=list_differences(started) + _list_transformers_differences(checkpoint, started),
-        setup_comment=inputs.write_install_comment(_list_packages(checkpoint, started)),
-        imports=_list_imports(checkpoint, started) + inputs.imports,
-        helpers=inputs.helpers,
+    imports = _list_imports(checkpoint, started)
+    helpers = []
+    if started.visuals:
+        imports.append(PICTURE_IMPORT)
+        helpers.append(PICTURE_HELPER)
+    if frames:
+        imports.append(FRAMES_IMPORT)
+    if started.options.fields:
+        imports += _SCHEMA_IMPORTS
+        helpers.append(inspect.getsource(HoldToSchema).strip())
+    own_settings = _write_own_settings(checkpoint, started.visuals)
+    if own_settings:
+        imports.append(_OWN_SETTINGS_IMPORT)
+        helpers.append(_OWN_SETTINGS_HELPER)
+    differences = list_differences(exchange) + _list_transformers_differences(checkpoint, started)
+    if _spells_special_token(messages):
+        differences.append("a text spells a special token, which a zero-width space breaks up here")
+    source = assemble_script(
+        differences=differences,
+        setup_comment=format_comment(" ".join(["pip install", *_list_packages(checkpoint, started)])),
+        imports=imports,
+        helpers=helpers,
         steps=[
             _write_loading(checkpoint, started),
-            inputs.assignments,
-            f"messages = {format_value(messages)}",
+            own_settings,
+            assignments,
+            _write_messages(messages, prompter, started.visuals),
             _write_preprocessing(checkpoint, started),
-            _write_generation(started),
+            _write_generation(checkpoint, prompter, exchange),
         ],
         mark_parser=write_mark_parser(exchange),
     )
+    return Script(source, frames)
 
 
-def _convert_part(part: str | Layout, placeholders: Iterator[Placeholder]) -> dict[str, Any]:
-    """Return one part of a message as the script writes it. A layout stands for the next placeholder."""
-    if isinstance(part, str):
-        return {"type": "text", "text": unescape(part)}
-    placeholder = next(placeholders)
-    part_type = "video" if placeholder.is_video else "image"
-    return {"type": part_type, part_type: Code(placeholder.expression)}
+def _write_inputs(visuals: Sequence[Visual], locations: Locations, resize: bool) -> tuple[str, Frames | None]:
+    """Return the lines that give each input a variable, and the frames that they open."""
+    lines = []
+    paths = find_plain_paths(visuals, locations)
+    if paths is not None:
+        for number, (visual, path) in enumerate(zip(visuals, paths, strict=True), start=1):
+            size = visual.layout.resized if resize else visual.media.size
+            lines.append(f"image_{number} = {write_plain_picture(path, visual, size)}")
+        return "\n".join(lines), None
+
+    identity = [
+        (visual.media.identity, visual.layout.frames, visual.layout.canvas, resize and visual.layout.resized)
+        for visual in visuals
+    ]
+    frames = Frames(name_frames_folder(identity), partial(_encode_frames, visuals, resize))
+    lines.append(write_frames_variable(frames, locations))
+    for number, visual in enumerate(visuals, start=1):
+        lines.append(format_comment(visual.media.name))
+        if visual.layout.frames:
+            count = len(visual.layout.frames)
+            lines.append(f'clip_{number} = [picture(frames / f"{number}-{{index}}.png") for index in range({count})]')
+        else:
+            lines.append(f'image_{number} = picture(frames / "{number}.png")')
+    return "\n".join(lines), frames
+
+
+def _encode_frames(visuals: Sequence[Visual], resize: bool) -> Iterator[tuple[str, bytes]]:
+    """Yield the name and the content of a PNG file for each picture, and for each sampled frame of a clip."""
+    for number, visual in enumerate(visuals, start=1):
+        media = visual.media
+        layout = visual.layout
+        images = media.load_frames(layout.frames) if isinstance(media, Clip) else [media.load()]
+        for index, image in enumerate(images):
+            image = layout.pad(image)
+            if resize:
+                image = image.resize(layout.resized, Image.Resampling.BICUBIC)
+            buffer = io.BytesIO()
+            image.save(buffer, "png", compress_level=1)
+            name = f"{number}-{index}.png" if layout.frames else f"{number}.png"
+            yield name, buffer.getvalue()
+
+
+def _build_messages(
+    checkpoint: Checkpoint, prompter: Prompter, request: Request, visuals: Sequence[Visual]
+) -> list[Message]:
+    """Return the messages that the chat template gets when the model runs here."""
+    turns, system = checkpoint.family.grounding.phrase_tasks(request.turns, request.options.system)
+    if checkpoint.family.writes_prompt:
+        return prompter.build_messages(turns, visuals, system)
+    return build_messages(turns, visuals, system)
+
+
+def _spells_special_token(messages: Sequence[Message]) -> bool:
+    """Tell whether the prompter has escaped any text of these messages."""
+    return any(isinstance(part, str) and part != unescape(part) for message in messages for part in message.parts)
+
+
+def _write_messages(messages: Sequence[Message], prompter: Prompter, visuals: Sequence[Visual]) -> str:
+    """Return the line that sets `messages`. In a message, a layout stands for the next picture or video."""
+    media_parts = _iter_media_parts(visuals)
+    chat = []
+    for message in messages:
+        content = []
+        for part in message.parts:
+            if isinstance(part, str):
+                text = prompter.safe_tokenizer.escape_for_other_tokenizer(unescape(part))
+                content.append({"type": "text", "text": text})
+            else:
+                content.append(next(media_parts))
+        chat.append({"role": message.role, "content": content})
+    return f"messages = {format_value(chat)}"
+
+
+def _iter_media_parts(visuals: Sequence[Visual]) -> Iterator[dict[str, str]]:
+    """Yield a message's part for each picture and video. A clip that goes in as stills has one for each frame."""
+    for number, visual in enumerate(visuals, start=1):
+        if visual.layout.stills:
+            for index in range(visual.layout.group_count):
+                yield {"type": "image", "image": Code(f"clip_{number}[{index}]")}
+        elif visual.layout.is_video:
+            yield {"type": "video", "video": Code(f"clip_{number}")}
+        else:
+            yield {"type": "image", "image": Code(f"image_{number}")}
 
 
 def _is_quantized_on_load(checkpoint: Checkpoint, started: Started) -> bool:
@@ -68,12 +203,14 @@ def _get_model_class(checkpoint: Checkpoint) -> str:
 
 
 def _list_packages(checkpoint: Checkpoint, started: Started) -> list[str]:
-    packages = ["torch", "torchvision", "transformers", "accelerate"]
+    packages = ["torch", "torchvision", "transformers", "accelerate", "pillow"]
     is_quantized = "bit" in started.precision  # Such as "4bit-nf4".
     if is_quantized:
         packages.append("bitsandbytes")
     if checkpoint.adapter:
         packages.append("peft")
+    if started.options.fields:
+        packages.append("llguidance")
     return packages
 
 
@@ -121,6 +258,21 @@ def _write_quantization_config(checkpoint: Checkpoint, dtype: Code) -> str:
     return format_call("BitsAndBytesConfig", **arguments)
 
 
+def _write_own_settings(checkpoint: Checkpoint, visuals: Sequence[Visual]) -> str:
+    """Return the lines that give each picture and still its own size setting, or nothing if they share one."""
+    layouts = [visual.layout for visual in visuals if not visual.layout.is_video]
+    if not checkpoint.geometry.has_layout or len({layout.setting for layout in layouts}) <= 1:
+        return ""
+    settings = []
+    for layout in layouts:
+        options = checkpoint.geometry.build_processor_options([layout])
+        settings += [options.get("images_kwargs", options)] * layout.group_count
+    return (
+        f"settings = {format_value(settings)}\n"
+        "processor.image_processor = OwnSettings(processor.image_processor, settings)"
+    )
+
+
 def _write_preprocessing(checkpoint: Checkpoint, started: Started) -> str:
     """Return the line that turns the messages into the model's input tensors."""
     layouts = [visual.layout for visual in started.visuals]
@@ -140,11 +292,13 @@ def _write_preprocessing(checkpoint: Checkpoint, started: Started) -> str:
     return f"inputs = {template_call}.to(model.device, model.dtype)"
 
 
-def _write_generation(started: Started) -> str:
+def _write_generation(checkpoint: Checkpoint, prompter: Prompter, exchange: Exchange) -> str:
     """Return the lines that generate the answer and print it."""
+    started = exchange.answer.started
+    assert started
     sampling = started.options.sampling
     is_random = bool(sampling.temperature)
-    arguments: dict[str, Any] = {"max_new_tokens": started.options.max_new_tokens, "do_sample": is_random}
+    arguments: dict[str, Any] = {"max_new_tokens": choose_max_tokens(exchange), "do_sample": is_random}
     for option in SAMPLING_OPTIONS:
         value = getattr(sampling, option.name)
         # Random sampling states even neutral values, or `generate` would take the checkpoint's own.
@@ -152,17 +306,36 @@ def _write_generation(started: Started) -> str:
         if option.is_in_transformers and is_stated:
             arguments[option.name] = value
     arguments["repetition_penalty"] = 1.0  # vlmdemo applies none, but the checkpoint's generation_config may set one.
+    arguments["eos_token_id"] = Code("stop_ids")
 
-    lines = []
+    # These go by their text, since a served model's prompter may have a stand-in for its tokenizer.
+    stop_ids = sorted(token for token in prompter.stop_ids if token is not None)
+    stop_tokens = prompter.tokenizer.convert_ids_to_tokens(stop_ids)
+    lines = [
+        'tokenizer = getattr(processor, "tokenizer", processor)',
+        f"stop_ids = {format_call('tokenizer.convert_tokens_to_ids', stop_tokens)}",
+    ]
+    if started.options.fields:
+        lines.append(f"grammar = {format_value(build_grammar(started.options.fields))}")
+        arguments["logits_processor"] = [_write_schema_processor(checkpoint, started)]
     if is_random:
         lines.append(f"torch.manual_seed({started.seed})")
     lines += [
         f"output = {format_call('model.generate', Code('**inputs'), **arguments)}",
         'tokens = output[0, inputs["input_ids"].shape[1] :]',
-        "answer = processor.decode(tokens, skip_special_tokens=True).strip()",
+        "answer = tokenizer.decode([token for token in tokens.tolist() if token not in stop_ids]).strip()",
         "print(answer)",
     ]
     return "\n".join(lines)
+
+
+def _write_schema_processor(checkpoint: Checkpoint, started: Started) -> Code:
+    arguments = {}
+    if started.reasoning_open:
+        arguments["reasoning"] = "open"
+    elif checkpoint.family.grounding.is_reasoning_requested(started.options.system):
+        arguments["reasoning"] = "allowed"
+    return Code(format_call("HoldToSchema", Code("grammar"), Code("tokenizer"), Code("stop_ids"), **arguments))
 
 
 def _list_transformers_differences(checkpoint: Checkpoint, started: Started) -> list[str]:
@@ -173,18 +346,11 @@ def _list_transformers_differences(checkpoint: Checkpoint, started: Started) -> 
         differences.append(f"transformers has no {checkpoint.family.name}, so this runs its maker's code, untested")
     if started.is_remote:
         differences.append("the answer came from a server")
-    if options.fields:
-        differences.append("the answer was held to its fields by llguidance, and here they are only asked for")
     for option in SAMPLING_OPTIONS:
         if not option.is_in_transformers and option.has_effect(options.get(option), options.temperature):
             differences.append(f"transformers has no {option.label.lower()}")
-    if _has_mixed_size_settings([visual.layout for visual in started.visuals]):
-        differences.append("each input had a size setting of its own, and a processor takes one for all")
+    if any(visual.pruning for visual in started.visuals):
+        differences.append("the clip was pruned, and here it keeps every token")
+    if len({visual.layout.setting for visual in started.visuals if visual.layout.is_video}) > 1:
+        differences.append("each video had a size setting of its own, and a processor takes one for all")
     return differences
-
-
-def _has_mixed_size_settings(layouts: Sequence[Layout]) -> bool:
-    """Tell whether the pictures differ among themselves in their size setting, or the videos do."""
-    picture_settings = {layout.setting for layout in layouts if not layout.is_video}
-    video_settings = {layout.setting for layout in layouts if layout.is_video}
-    return len(picture_settings) > 1 or len(video_settings) > 1

@@ -11,7 +11,7 @@ from typing import Any
 _LINE_WIDTH = 110
 _ROOM_FOR_PREFIX = 12  # For what comes before a value on its line, such as "messages = ".
 _INDENT = 4
-_STANDARD_MODULES = ("base64", "io", "os", "re")  # Those that the scripts use.
+_STANDARD_MODULES = ("base64", "io", "os", "pathlib", "re", "typing")  # Those that the scripts use.
 
 
 class Code(str):

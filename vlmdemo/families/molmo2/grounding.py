@@ -66,8 +66,12 @@ class Molmo2Grounding(Grounding):
     limitation = "it gives points and tracks only"
     parser_script = r"""
 for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answer))):
-    values = group.split()[1:]  # after the picture's number or the time, each point is an id, x and y
-    print([in_pixels(x, y) for x, y in zip(values[1::3], values[2::3])])
+    key, *values = group.split() or [""]  # An image's number or a time, and then each point's id, x and y.
+    points = list(zip(values[1::3], values[2::3]))
+    if len(areas) == 1:
+        print([in_pixels(x, y) for x, y in points])
+    elif key.isdecimal() and 1 <= int(key) <= len(areas):
+        print(f"Image {key}:", [in_pixels(x, y, int(key) - 1) for x, y in points])
 """
 
     def choose_task_prompt(self, task: str, media: Sequence[Media]) -> str:

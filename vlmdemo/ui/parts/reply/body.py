@@ -1,18 +1,20 @@
 """The body of a reply in each of its views: prose, raw text, tokens, prompt, a script, or how to repeat it."""
 
 import shlex
+from functools import partial
 from html import escape
 
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
-from vlmdemo.chat.export.script import SCRIPT_KINDS, make_script
+from vlmdemo.chat.export.script import SCRIPT_KINDS, make_script, write_archive
 from vlmdemo.chat.extraction import extract_fields
 from vlmdemo.chat.record import get_provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import format_budget
 from vlmdemo.ui.parts.reply.answer_view import AnswerView
+from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
 
 
@@ -40,11 +42,17 @@ def render_body(conversation: Conversation, turn: int, column: int, view: Answer
 
 
 def _render_script(kind: str, exchange: Exchange) -> str:
+    """Return a script, below a link that downloads it with its frames if it needs any."""
     try:
         script = make_script(kind, exchange)
     except UserError as error:
         return f'<p class="problem">{escape(str(error))}</p>'
-    return f'<pre class="verbatim script" tabindex="0">{escape(script)}</pre>'
+    listing = f'<pre class="verbatim script" tabindex="0">{escape(script.source)}</pre>'
+    if not script.frames:
+        return listing
+    url = make_download_url(f"{kind}-script.zip", "application/zip", partial(write_archive, script), script.source)
+    link = f'<a href="{url}" download>Download it with the frames</a>'
+    return f'<p class="hint">This script reads the frames that were decoded here. {link}</p>{listing}'
 
 
 def _render_repeat_command(conversation: Conversation, turn: int, column: int) -> str:
