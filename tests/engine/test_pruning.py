@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from tests.support import DATA, ask, assistant, clip_of, noise, request, token_ids, user
+from tests.support import DATA, ask, assistant, clip_of, noise, request, token_ids, user, write_clip
 from vlmdemo.engine.local.sequence import select_kept_tokens
 from vlmdemo.families.catalog import find_release
 from vlmdemo.families.plan import plan
@@ -50,6 +50,22 @@ def test_the_tokens_around_a_moving_square_are_kept(engine, tiny_model, moving_s
     assert kept[0].all()
     for pair in (1, 2, 3):  # where it was, and where it is
         assert np.argwhere(kept[pair]).tolist() == [[2, 2 * pair - 2], [2, 2 * pair]]
+
+
+def test_tokens_are_scored_with_their_deepstack_features_as_in_vllm(engine, tiny_model, tmp_path):
+    question = user("What?", write_clip(tmp_path / "clip.mp4", 40, size=(320, 192)))
+    started = ask(engine, tiny_model("qwen3_vl"), question, pruning=0.5, max_new_tokens=1).started
+    network = engine.pool.models[-1].network
+    (visual,) = started.visuals
+    runs = list(network.pixels.preprocess(visual))
+    with torch.inference_mode():
+        output = network.model.model.get_image_features(
+            torch.cat([run["pixels"] for run in runs]), torch.cat([run["grid"] for run in runs]), return_dict=True
+        )
+    embeddings = torch.cat(output.pooler_output)
+    whole_rows = torch.cat([embeddings, *map(torch.cat, output.deepstack_features)], dim=-1)
+    assert list(started.kept[0]) == select_kept_tokens(whole_rows, visual).tolist()
+    assert list(started.kept[0]) != select_kept_tokens(embeddings, visual).tolist()
 
 
 def test_rate_0_is_no_pruning_at_all(engine, tiny_model, moving_square, logits):

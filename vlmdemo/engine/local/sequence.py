@@ -191,9 +191,7 @@ class Sequence:
             kept_mask = None
             if visual.tokens < slot_count:
                 features = yield from self._encode(visual)
-                # Features may have further columns after the embedding, which are inputs to deeper layers.
-                embedding_width = self._model.network.language_model.config.hidden_size
-                kept_mask = select_kept_tokens(features[:, :embedding_width], visual)
+                kept_mask = select_kept_tokens(features, visual)
                 is_kept[prompt.slots[first_slot : first_slot + slot_count]] = kept_mask
             self.kept_masks.append(kept_mask)
             first_slot += slot_count
@@ -240,18 +238,19 @@ class Sequence:
         return make_visual_key(visual, self._request.visitor)
 
 
-def select_kept_tokens(embeddings: Tensor, visual: Visual) -> Tensor:
+def select_kept_tokens(features: Tensor, visual: Visual) -> Tensor:
     """Return a mask of the `visual.tokens` tokens of a video that changed most since the group of frames before.
 
-    `embeddings` is [tokens, width]. The first group is kept whole, and ties go to the earlier token.
+    `features` is [tokens, width]. As in vLLM, a token's whole row is compared, with any columns that are inputs to
+    deeper layers. The first group is kept whole, and ties go to the earlier token.
     """
-    groups = embeddings.split(visual.layout.group_tokens)
+    groups = features.split(visual.layout.group_tokens)
     changes = [torch.full((len(groups[0]),), torch.inf, dtype=torch.float32)]
     for previous_group, group in itertools.pairwise(groups):
         similarity = torch.cosine_similarity(previous_group.float(), group.float(), dim=-1)
         changes.append(1 - similarity.cpu())
     most_changed_first = torch.cat(changes).argsort(descending=True, stable=True)
-    kept_mask = torch.zeros(len(embeddings), dtype=torch.bool)
+    kept_mask = torch.zeros(len(features), dtype=torch.bool)
     kept_mask[most_changed_first[: visual.tokens]] = True
     return kept_mask
 
