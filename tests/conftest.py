@@ -55,9 +55,9 @@ def find_chromium():
 
 
 def is_slow(item):
-    """Besides those marked so: browsers, real weights, and the variants beyond one of each family."""
+    """Besides those marked so: browsers, real weights, vLLM, and the variants beyond one of each family."""
     quick = item.get_closest_marker("quick")
-    if not quick and any(map(item.get_closest_marker, ("browser", "weights"))):
+    if not quick and any(map(item.get_closest_marker, ("browser", "weights", "vllm"))):
         return True
     given = item.callspec.params.values() if hasattr(item, "callspec") else ()
     kept = quick.args if quick and quick.args else tiny.FAMILIES
@@ -79,6 +79,8 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("vllm") and not os.environ.get("VLLM"):
+        pytest.skip("needs the vllm program in VLLM")
     if item.get_closest_marker("browser") and not find_chromium():
         unavailable("needs Chromium on PATH, or its path in CHROMIUM")
     if (weights := item.get_closest_marker("weights")) and (reason := missing_weights(*weights.args)):

@@ -33,7 +33,7 @@ def serving(log, *arguments, program=(ROOT / "app.py",), python=sys.executable, 
 
 
 @contextmanager
-def listening(log, command, cwd=None, port=None, **environment):
+def listening(log, command, cwd=None, port=None, timeout_s=SLOW_MS / 1000, **environment):
     """The command is given `--port`."""
     port = port or free_port()
     _logs[port] = log
@@ -41,7 +41,7 @@ def listening(log, command, cwd=None, port=None, **environment):
     options = {"env": environment, "cwd": cwd, "start_new_session": True}
     with log.open("w") as out, subprocess.Popen(command, stdout=out, stderr=out, **options) as process:
         try:
-            _wait_for(port, process, log)
+            _wait_for(port, process, log, timeout_s)
             address = Address(f"http://127.0.0.1:{port}")
             address.process = process
             yield address
@@ -71,8 +71,8 @@ def is_listening(port):
     return False
 
 
-def _wait_for(port, process, log):
-    deadline = time.monotonic() + SLOW_MS / 1000
+def _wait_for(port, process, log, timeout_s):
+    deadline = time.monotonic() + timeout_s
     while process.poll() is None and time.monotonic() < deadline:
         if is_listening(port):
             return
