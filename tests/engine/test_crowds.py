@@ -10,6 +10,7 @@ from itertools import islice
 import pytest
 
 from tests import tiny
+from tests.engine.test_decode import graphed
 from tests.support import CAT, ask, assistant, collect, noise, request, talk, token_ids, user
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
@@ -20,8 +21,9 @@ from vlmdemo.engine.answer import Progress, Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local import pool
+from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sampling import Sampler
-from vlmdemo.engine.local.sizes import estimate_kv_bytes
+from vlmdemo.engine.local.sizes import add_working_room, estimate_kv_bytes
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_source
 from vlmdemo.evals.batches.running.batch import Batch
@@ -118,7 +120,7 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_tower_and_one_that_can_wa
     engine, model = Engine(Settings(device="cpu")), tiny_model("qwen3_vl")
     weights = ask(engine, model, user("Hi")).started.weights_bytes
     room = weights + estimate_kv_bytes(resolve(model), engine.device, 500)
-    monkeypatch.setattr(engine.pool, "measure_available_bytes", lambda: room)
+    monkeypatch.setattr(engine.pool, "measure_available_bytes", lambda cards=None: room)
     for turn in (user("What?", *[CAT] * 5), user("x" * 600, CAT)):
         with pytest.raises(UserError, match=r"[\d,]+ tokens need .* beside the weights .* Lower the budget"):
             ask(engine, model, turn)
@@ -129,6 +131,20 @@ def test_a_cache_that_cannot_fit_is_refused_before_the_tower_and_one_that_can_wa
     first.close()
     until_token(second)
     second.close()
+
+
+def test_a_long_prompt_gets_the_memory_of_a_shared_cache_that_nothing_uses(tiny_model, monkeypatch):
+    engine, model = graphed(monkeypatch), tiny_model("qwen3_vl")
+    weights = ask(engine, model, user("x" * 1400), max_new_tokens=40).started.weights_bytes
+    assert engine.pool.models[-1].caches.shared.nbytes
+    cache_room = estimate_kv_bytes(resolve(model), engine.device, 3900)
+    room = add_working_room(weights) - weights + cache_room
+    monkeypatch.setattr(Device, "free_bytes", lambda self: room - engine.pool.count_cached_bytes())
+
+    events = engine.answer(request(model, user("y" * 3300), max_new_tokens=20))
+    engine.pool.cache_limit_bytes = 0  # So that nothing is shelved, and only the job's own memory is counted.
+    held = [engine.pool.count_cached_bytes() for event in events if isinstance(event, Token)]
+    assert 0 < held[0] <= cache_room
 
 
 @pytest.mark.parametrize("name", tiny.ALL)

@@ -47,7 +47,7 @@ def record_operations(step, device):
 
 def graphed(monkeypatch, record=record_operations, graph_s=1):
     """An ungraphed step is said to take 2 s."""
-    monkeypatch.setattr(loading, "Decoder", lambda *arguments: Decoder(*arguments[:-1], lambda: record))
+    monkeypatch.setattr(loading, "Decoder", lambda *arguments: Decoder(*arguments[:-1], record))
     monkeypatch.setattr(checks, "measure_seconds", lambda step, rows: graph_s if isinstance(step, GraphStep) else 2)
     return Engine(Settings(device="cpu", stop_on_repeat=False))
 

@@ -259,13 +259,24 @@ def test_gaps_between_weights_are_no_room_for_another_model(monkeypatch):
     assert pool.can_fit(small, False) is True
 
 
-def test_on_a_mac_other_programs_memory_counts(monkeypatch):
+def refuse_figures():
+    raise RuntimeError("host_statistics64(HOST_VM_INFO64) syscall failed")
+
+
+@pytest.mark.parametrize("read_memory", [lambda: SimpleNamespace(available=3 * GB), refuse_figures])
+@pytest.mark.parametrize("asked", ["mps", "cpu"])
+def test_on_a_mac_other_programs_memory_refuses_no_model(monkeypatch, caplog, read_memory, asked):
     imitate(monkeypatch, macos=15)
     for name, value in {"recommended_max": 6 * GB, "driver_allocated": 0, "current_allocated": 0}.items():
         monkeypatch.setattr(torch.mps, f"{name}_memory", lambda value=value: value)
-    for available, fits in ((7 * GB, True), (3 * GB, False)):
-        monkeypatch.setattr(devices.psutil, "virtual_memory", lambda now=available: SimpleNamespace(available=now))
-        assert Pool(find_device(Settings()), None).can_fit(resolve("Qwen/Qwen3-VL-2B-Instruct"), False) == fits
+    monkeypatch.setattr(devices, "sys", SimpleNamespace(platform="darwin"))
+    monkeypatch.setattr(devices.os, "sysconf", {"SC_PHYS_PAGES": 24, "SC_PAGE_SIZE": GB}.get)
+    monkeypatch.setattr(devices.psutil, "virtual_memory", read_memory)
+    pool = Pool(find_device(Settings(device=asked)), None)
+    assert pool.can_fit(resolve("Qwen/Qwen3-VL-2B-Instruct"), False)
+    assert not pool.can_fit(resolve("Qwen/Qwen3-VL-8B-Instruct"), False)
+    pool.device.warn_if_others_must_give_way(5 * GB)
+    assert ("close some" in caplog.text) == (read_memory is not refuse_figures)
 
 
 def test_on_a_mac_bitsandbytes_fetches_no_kernel(monkeypatch):

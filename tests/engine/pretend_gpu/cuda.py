@@ -7,7 +7,7 @@ their speed or their memory.
 import gc
 import os
 import threading
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import torch
@@ -18,16 +18,32 @@ L4, T4 = (8, 9), (7, 5)
 card = SimpleNamespace(capability=L4, count=1, free_bytes=24 * 10**9)  # a test may change these
 
 
+state = SimpleNamespace(workspace=0, stream=None, spoils_captures=False)
+
+
 class Graph:
-    """As in CUDA, a replay runs no Python: only the same operations on the same memory."""
+    """As in CUDA, a replay runs no Python: only the same operations on the same memory.
+
+    As in torch 2.12 to 2.14, destroying a graph frees the cuBLAS workspace that the other graphs have recorded.
+    """
 
     def __init__(self):
         self.tape = []
+        self.workspace = None
+
+    def reset(self):
+        if self.workspace is not None:
+            state.workspace += 1
+        self.workspace = None
+
+    __del__ = reset
 
     def pool(self):
         return 0, 1
 
     def replay(self):
+        if self.workspace != state.workspace:
+            raise RuntimeError("CUDA error: an illegal memory access was encountered")
         tensors.operations["graph"] += 1
         with torch._C.DisableTorchFunction(), torch.utils._python_dispatch._disable_current_modes():
             for function, args, kwargs, captured in self.tape:
@@ -38,12 +54,27 @@ class Graph:
 
 
 @contextmanager
-def _capturing(graph, **_):
+def _capturing(graph, stream=None, **_):
+    """As in torch, a capture that fails at its end does not leave its stream."""
+    previous_stream, state.stream = state.stream, stream
+    graph.workspace = state.workspace
     tensors.this_thread.tape = graph.tape
     try:
         yield
     finally:
         tensors.this_thread.tape = None
+    if state.spoils_captures:
+        raise RuntimeError("operation failed due to a previous error during capture")
+    state.stream = previous_stream
+
+
+@contextmanager
+def _on_stream(stream):
+    previous_stream, state.stream = state.stream, stream
+    try:
+        yield
+    finally:
+        state.stream = previous_stream
 
 
 class _Stream:
@@ -80,7 +111,8 @@ _FUNCTIONS = {
     "graph": _capturing,
     "Stream": _Stream,
     "current_stream": _Stream,
-    "stream": nullcontext,
+    "stream": _on_stream,
+    "graph_pool_handle": lambda: (0, 1),
     **dict.fromkeys(("_exchange_device", "_maybe_exchange_device"), lambda gpu: 0),
     **dict.fromkeys(("_lazy_init", "empty_cache", "set_device"), _nothing),
     "synchronize": lambda gpu=0: tensors.note_sync("synchronize"),

@@ -104,6 +104,33 @@ def test_the_latest_conversation_may_use_free_memory_unless_a_limit_was_set(on_g
     assert on_gpu(scenarios.over_the_cache_limit, tiny_model("molmo2"), cache_gb=1)[0] == 0
 
 
+@pytest.mark.parametrize("how", ["longer prompt", "unloading", "slower graph"])
+def test_dropping_one_models_graph_does_not_damage_anothers(on_gpu, tiny_model, how):
+    before, after = on_gpu(scenarios.drop_the_other_models_graph, tiny_model("isaac"), tiny_model("qwen3_vl"), how)
+    assert after == before
+    assert after[1] == "graph"
+
+
+def test_a_spoilt_capture_leaves_the_side_stream(on_gpu, tiny_model):
+    method, stream = on_gpu(scenarios.spoil_a_capture, tiny_model("isaac"))
+    assert method == "lean"
+    assert stream is None
+
+
+def test_attention_scores_are_not_rounded_to_16_bits(on_gpu):
+    assert on_gpu(scenarios.measure_attention_error) < 0.005
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_a_prompt_must_fit_on_the_card_that_holds_the_model(on_gpu, tiny_model, count):
+    assert "Lower the budget" in on_gpu(scenarios.ask_with_room_for, tiny_model("qwen3_vl"), 1000, 1500, count)
+    assert on_gpu(scenarios.ask_with_room_for, tiny_model("qwen3_vl"), 1000, 500, count) == "length"
+
+
+def test_a_request_waits_for_room_on_its_models_card(on_gpu, tiny_model):
+    assert on_gpu(scenarios.run_two_with_room_for_one, tiny_model("qwen3_vl")) == 1
+
+
 @pytest.mark.slow
 def test_the_doctor_checks_the_graph_and_nf4(on_gpu):
     status, printed = on_gpu(scenarios.command, "doctor", "--json")

@@ -3,15 +3,16 @@
 With the estimate, a job that does not fit waits or is refused before any of its work is done.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import format_bytes
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.engine.job import Job, estimate_max_prompt_tokens
+from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel
-from vlmdemo.engine.local.pool import ModelKey, Pool
+from vlmdemo.engine.local.pool import ModelKey, Pool, measure_share
 from vlmdemo.engine.local.sizes import add_working_room, estimate_kv_bytes
 from vlmdemo.families.prompt import Prompt
 
@@ -50,16 +51,29 @@ def estimate_demand(job: Job, pool: Pool) -> MemoryDemand:
 def can_fit_together(demands: Sequence[MemoryDemand], pool: Pool) -> bool:
     """Return whether these jobs could run at once, if all idle models and caches were dropped."""
     weights_by_model = {demand.model_key: demand.weights_bytes for demand in demands}
-    # Only one step runs at a time, so only the largest model needs working room.
-    *smaller_bytes, largest_bytes = sorted(weights_by_model.values())
-    weights_bytes = sum(smaller_bytes) + add_working_room(largest_bytes)
     # The limit on weights matters here only for several models. The pool refuses one that exceeds it alone.
-    if len(weights_by_model) > 1 and weights_bytes > pool.measure_capacity_bytes():
+    if len(weights_by_model) > 1 and _add_up_weights(weights_by_model.values()) > pool.measure_capacity_bytes():
         return False
 
-    kv_bytes = sum(demand.kv_bytes for demand in demands)
-    pinned_bytes = sum(model.caches.pinned_bytes for model in pool.models)
-    return weights_bytes + kv_bytes + pinned_bytes <= pool.measure_available_bytes()
+    holders = {key: pool.locate(key, weights_bytes) for key, weights_bytes in weights_by_model.items()}
+    return all(_can_fit_on(cards, demands, holders, pool) for cards in set(holders.values()))
+
+
+def _can_fit_on(cards: Device, demands: Sequence[MemoryDemand], holders: dict[ModelKey, Device], pool: Pool) -> bool:
+    """Return whether these cards have room for their part of the jobs. `holders` has the cards of each model."""
+    weights_by_model = {}
+    cache_bytes = sum(measure_share(model.device, cards) * model.caches.pinned_bytes for model in pool.models)
+    for demand in demands:
+        share = measure_share(holders[demand.model_key], cards)
+        weights_by_model[demand.model_key] = int(share * demand.weights_bytes)
+        cache_bytes += share * demand.kv_bytes
+    return _add_up_weights(weights_by_model.values()) + cache_bytes <= pool.measure_available_bytes(cards)
+
+
+def _add_up_weights(sizes_bytes: Iterable[int]) -> int:
+    """Return the memory for these models. Only one step runs at a time, so only the largest needs working room."""
+    *smaller_bytes, largest_bytes = sorted(sizes_bytes)
+    return sum(smaller_bytes) + add_working_room(largest_bytes)
 
 
 def check_prompt_fits(job: Job, pool: Pool, prompt_tokens: int, bidirectional_tokens: int = 0) -> None:
@@ -72,11 +86,14 @@ def check_prompt_fits(job: Job, pool: Pool, prompt_tokens: int, bidirectional_to
 
     total_tokens = prompt_tokens + min(job.tokens_to_generate, _MIN_ANSWER_TOKENS)
     needed_bytes = _estimate_sequence_bytes(job, pool, total_tokens, bidirectional_tokens)
-    room_bytes = pool.measure_available_bytes() - estimate_demand(job, pool).weights_bytes
+    demand = estimate_demand(job, pool)
+    cards = pool.locate(demand.model_key, demand.weights_bytes)
+    room_bytes = pool.measure_available_bytes(cards) - demand.weights_bytes
     if needed_bytes > room_bytes:
+        place = f"this {pool.device.name}" if cards == pool.device else "the card that holds them"
         raise UserError(
             f"This conversation's {prompt_tokens:,} tokens need {format_bytes(needed_bytes)} beside the weights of "
-            f"{short_name(checkpoint.id)}, and this {pool.device.name} has {format_bytes(max(room_bytes, 0))}. "
+            f"{short_name(checkpoint.id)}, and {place} has {format_bytes(max(room_bytes, 0))}. "
             "Lower the budget, remove some attachments, start a new conversation or choose a smaller model."
         )
 
@@ -95,12 +112,13 @@ def make_room_for_prompt(job: Job, pool: Pool, model: LoadedModel, prompt: Promp
         job, pool, prompt_tokens + job.tokens_to_generate, prompt.bidirectional_prefix
     )
     working_bytes = add_working_room(model.weights_bytes) - model.weights_bytes
-    needed_bytes = sequence_bytes + working_bytes
-    idle_kv = model.caches.prefixes.idle
-    if idle_kv is not None:  # The job takes this KV cache over, so that much is allocated already.
-        needed_bytes -= min(idle_kv.nbytes, estimate_kv_bytes(job.checkpoint, pool.device, prompt_tokens))
+    prompt_kv_bytes = estimate_kv_bytes(job.checkpoint, pool.device, prompt_tokens)
 
-    spare_bytes = pool.free_up(needed_bytes, model)
+    def count_needed_bytes() -> int:
+        # The job takes the idle KV cache over, so what that has of its own is allocated already.
+        return sequence_bytes + working_bytes - min(model.caches.idle_own_bytes, prompt_kv_bytes)
+
+    spare_bytes = pool.free_up(count_needed_bytes, model)
     return min(spare_bytes, pool.cache_limit_bytes)
 
 

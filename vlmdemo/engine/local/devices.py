@@ -7,6 +7,7 @@ import os
 import sys
 import time
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -19,23 +20,27 @@ import torch
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine import gpu_probe
+from vlmdemo.engine.local.decode.recordings import destroy_graphs_if_unused
+from vlmdemo.engine.local.torch_lock import torch_lock
 from vlmdemo.families.family import Family
 
 log = logging.getLogger(__name__)
 
 _DRIVER_POLL_S = 2
 _CGROUP = Path("/sys/fs/cgroup")
+_MAC_USABLE_SHARE = 2 / 3  # Of its memory. Metal recommends as much on the smaller Macs.
 _AMPERE = 8  # The first compute capability with bfloat16 in hardware.
 
 
 @dataclass(frozen=True)
 class Device:
-    """The CPU, Apple's GPU, or all usable CUDA cards together."""
+    """The CPU, Apple's GPU, or some CUDA cards: all usable ones for the pool, and those that hold it for a model."""
 
     kind: str  # cpu, mps or cuda
     name: str = "CPU"
     preferred_dtype: torch.dtype = torch.float32
     gpus: tuple[int, ...] = ()  # CUDA's indices of the cards
+    card_count: int = 1  # How many cards are in use in all, which `narrow_to` does not change.
     four_bit_method: str = "nf4"
     uses_cuda_graphs: bool = False  # Whether the decode step is replayed as a CUDA graph.
     zero_gpu: bool = False  # On Hugging Face's ZeroGPU, CUDA exists only inside a `spaces.GPU` call.
@@ -69,13 +74,25 @@ class Device:
         """
         return 384 if self.kind == "cpu" else 8192
 
+    @property
+    def attention_length_multiple(self) -> int:
+        """What a batch's attention length is rounded up to. Apple's GPU compiles and keeps a program for each shape."""
+        return 256 if self.kind == "mps" else 1
+
+    def narrow_to(self, gpus: Iterable[int]) -> "Device":
+        """Return this device with only these cards. One that has no choice of cards is returned as it is."""
+        return replace(self, gpus=tuple(sorted(gpus))) if len(self.gpus) > 1 else self
+
+    def shares_memory_with(self, other: "Device") -> bool:
+        return not self.gpus or not set(self.gpus).isdisjoint(other.gpus)
+
     def synchronize(self) -> None:
         """Wait until the device has finished all work that was queued on it."""
         if self.kind == "mps":
             torch.mps.synchronize()
         for gpu in self.gpus:
             # Synchronizing a card that we do not use would create a CUDA context on it.
-            if len(self.gpus) == 1 or torch.cuda.memory_reserved(gpu):
+            if self.card_count == 1 or torch.cuda.memory_reserved(gpu):
                 torch.cuda.synchronize(gpu)
 
     def total_bytes(self) -> int:
@@ -97,11 +114,17 @@ class Device:
         if self.kind == "cuda":
             return sum(self._measure_free_bytes_by_card().values())
         if self.kind == "mps":
-            held_bytes = torch.mps.driver_allocated_memory()
-            unused_bytes = held_bytes - torch.mps.current_allocated_memory()
-            # A Mac's GPU shares its memory with all other programs.
-            return min(self.total_bytes() - held_bytes, psutil.virtual_memory().available) + unused_bytes
+            # Other programs do not count, since macOS compresses their memory or swaps it out to make room.
+            return self.total_bytes() - torch.mps.current_allocated_memory()
         return _measure_host_memory().free_bytes
+
+    def warn_if_others_must_give_way(self, needed_bytes: int) -> None:
+        """On a Mac, log a warning if the system has to compress other programs' memory to find this much."""
+        if sys.platform != "darwin":
+            return
+        with suppress(RuntimeError):  # psutil up to 7.2 cannot read the figures of some versions of macOS.
+            if psutil.virtual_memory().available < needed_bytes:
+                log.warning("Other programs hold much of this Mac's memory. If the model is slow, close some of them.")
 
     def fragmented_bytes(self) -> int:
         """Return the part of `free_bytes` that lies in gaps inside torch's blocks, as fusing weights leaves them.
@@ -134,16 +157,18 @@ class Device:
         gc.collect()
         if self.kind == "cuda":
             with suppress(RuntimeError):  # An earlier CUDA error is raised again here, and has been reported already.
+                destroy_graphs_if_unused(min_unused=1)
                 torch.cuda.empty_cache()
             _ask_driver_for_free_bytes.cache_clear()
         elif self.kind == "mps":
-            torch.mps.empty_cache()
+            with torch_lock:
+                torch.mps.empty_cache()
         if sys.platform == "linux":
             with suppress(AttributeError):  # Only glibc has this function, and only glibc holds on to freed memory.
                 ctypes.CDLL(None).malloc_trim(0)
 
     def _measure_free_bytes_by_card(self) -> dict[int, int]:
-        return {gpu: _measure_free_bytes(gpu, is_only_card=len(self.gpus) == 1) for gpu in self.gpus}
+        return {gpu: _measure_free_bytes(gpu, is_only_card=self.card_count == 1) for gpu in self.gpus}
 
 
 def find_device(settings: Settings) -> Device:
@@ -172,6 +197,7 @@ def find_device(settings: Settings) -> Device:
     return replace(
         device,
         preferred_dtype=device.preferred_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype),
+        card_count=max(len(device.gpus), 1),
         four_bit_method="int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4",
         uses_cuda_graphs=kind == "cuda" and settings.cuda_graphs,
         zero_gpu=settings.zero_gpu,
@@ -280,6 +306,11 @@ class _HostMemory(NamedTuple):
 
 def _measure_host_memory() -> _HostMemory:
     """Return the RAM of this machine, or of the container if that has a lower limit."""
+    if sys.platform == "darwin":
+        # What macOS calls available leaves out all that it would compress, so only our own memory counts as taken.
+        total_bytes = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+        usable_bytes = int(total_bytes * _MAC_USABLE_SHARE)
+        return _HostMemory(usable_bytes - psutil.Process().memory_info().rss, total_bytes)
     memory = psutil.virtual_memory()
     # The kernel counts weights that are mapped straight from their files as available, though they are in use.
     free_bytes = memory.available - getattr(psutil.Process().memory_info(), "shared", 0)

@@ -1,5 +1,6 @@
 """Loads a downloaded checkpoint onto the device, in the wanted precision, and gives it its caches and its decoder."""
 
+import os
 from collections import deque
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,9 +18,8 @@ from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.checkpoints.revision import check_unchanged
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.adapter import attach_adapter
-from vlmdemo.engine.local.build_lock import lock_for_build
 from vlmdemo.engine.local.decode.decoder import Decoder
-from vlmdemo.engine.local.decode.graph import CudaRecorder
+from vlmdemo.engine.local.decode.recordings import record_cuda_graph
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear import half, nf4, onednn
@@ -32,6 +32,7 @@ from vlmdemo.engine.local.sizes import (
     estimate_weights_bytes,
     measure_weights_bytes,
 )
+from vlmdemo.engine.local.torch_lock import torch_lock
 from vlmdemo.families.files import list_weight_files
 from vlmdemo.families.network import Network
 
@@ -49,7 +50,7 @@ class LoadedModel:
     weights_bytes: int
     caches: ModelCaches
     decoder: Decoder | None  # It is None for a model that transformers' `generate` runs.
-    device: Device
+    device: Device  # Of several cards, it has only those that hold the model.
     job_count: int = 0  # The number of jobs that are using the model.
     solo_samples_s: dict[int, deque[float]] = field(default_factory=dict)  # See `DecodeStep.get_solo_samples_s`.
 
@@ -62,14 +63,33 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportP
     """Return the model with the weights of the checkpoint's revision, or raise CheckpointChanged."""
     check_unchanged(checkpoint)
     try:
-        with forbid_hub_calls():
-            network = _load_network(checkpoint, device, four_bit, report)
-            model = _prepare_to_run(network, checkpoint, device, four_bit, report)
+        with forbid_hub_calls(), _take_turns_on_apple_gpu(device, report) as report_progress:
+            network = _load_network(checkpoint, device, four_bit, report_progress)
+            model = _prepare_to_run(network, checkpoint, device, four_bit, report_progress)
     except UserError:
         check_unchanged(checkpoint)  # Files that are half saved must not be reported as damaged.
         raise
     check_unchanged(checkpoint)
     return model
+
+
+@contextmanager
+def _take_turns_on_apple_gpu(device: Device, report: ReportProgress) -> Iterator[ReportProgress]:
+    """On Apple's GPU, keep the load on this thread and apart from all steps. Yield the function to report with.
+
+    Before torch 2.16, two threads that use Metal at once crash or hang the process. Steps run between two reports.
+    """
+    if device.kind != "mps":
+        yield report
+        return
+
+    def report_and_let_steps_run(progress: Progress) -> None:
+        report(progress)
+        torch_lock.let_others_in()
+
+    os.environ["HF_DEACTIVATE_ASYNC_LOAD"] = "1"  # Otherwise transformers would convert weights on several threads.
+    with torch_lock:
+        yield report_and_let_steps_run
 
 
 def _load_network(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress) -> Network:
@@ -94,7 +114,7 @@ def _load_network(checkpoint: Checkpoint, device: Device, four_bit: bool, report
 
     nf4.force_compute_dtype(model, dtype)
     if checkpoint.adapter:
-        with lock_for_build():
+        with torch_lock:
             attach_adapter(model, checkpoint)
     is_in_host_memory = "device_map" not in options  # See ZeroGPU's case in `_choose_load_options`.
     if is_in_host_memory:
@@ -111,6 +131,7 @@ def _choose_load_options(checkpoint: Checkpoint, folder: Path, device: Device, f
     """Return the arguments for `from_pretrained` that place and quantize the weights."""
     method = choose_four_bit_method(checkpoint, device, four_bit)
     needed_bytes = add_working_room(estimate_weights_bytes(checkpoint, device, four_bit))
+    device.warn_if_others_must_give_way(needed_bytes)
     options = device.choose_placement(needed_bytes)
 
     if method is not None:
@@ -128,7 +149,7 @@ def _choose_load_options(checkpoint: Checkpoint, folder: Path, device: Device, f
 def _make_four_bit_config(checkpoint: Checkpoint, folder: Path, device: Device, method: str) -> Any:
     """Return the configuration with which transformers quantizes the weights as it loads them."""
     family = checkpoint.family
-    with lock_for_build():
+    with torch_lock:
         further_modules = family.network.find_modules_kept_out_of_4bit(folder)
     family = replace(family, kept_out_of_4bit=family.kept_out_of_4bit + further_modules)
     if method == "nf4":
@@ -141,6 +162,7 @@ def _prepare_to_run(
     network: Network, checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportProgress
 ) -> LoadedModel:
     """Give the model its caches, and its decoder unless `generate` runs it."""
+    device = device.narrow_to({weight.device.index for weight in network.model.parameters() if weight.is_cuda})
     if checkpoint.runner == "generate":
         caches = ModelCaches(layer_count=0, device_kind=device.kind)
         decoder = None
@@ -152,7 +174,7 @@ def _prepare_to_run(
         if onednn.is_faster():
             onednn.use_onednn(network.model)
         caches = ModelCaches(layer_count=len(network.language_model.layers), device_kind=device.kind)
-        decoder = Decoder(network, caches.shared, device, CudaRecorder if device.uses_cuda_graphs else None)
+        decoder = Decoder(network, caches.shared, device, record_cuda_graph if device.uses_cuda_graphs else None)
         # Building the lean step makes weights views of fused ones. ZeroGPU saves every tensor for its GPU worker, and
         # would save each view as a further copy. So there the worker builds it, at its first decode step.
         if not device.zero_gpu:
@@ -199,7 +221,7 @@ def _explain_load_errors(checkpoint: Checkpoint) -> Iterator[None]:
 
 @contextmanager
 def _guard_from_pretrained(message: str, report: ReportProgress) -> Iterator[None]:
-    """Around `from_pretrained`, hold the build lock while it builds the modules, and report its progress.
+    """Around `from_pretrained`, hold `torch_lock` while it builds the modules, and report its progress.
 
     Both go through transformers' hook for progress bars. When the bar for the weights starts, the model's modules have
     been built, so other models' steps can run again.
@@ -207,7 +229,7 @@ def _guard_from_pretrained(message: str, report: ReportProgress) -> Iterator[Non
     held_lock = ExitStack()
 
     def report_each_tensor(tensors: Any) -> Iterator[Any]:
-        held_lock.close()  # This releases the build lock early.
+        held_lock.close()  # This releases the lock early.
         for index, tensor in enumerate(tensors):
             report(Progress(message, index / len(tensors)))
             yield tensor
@@ -218,7 +240,7 @@ def _guard_from_pretrained(message: str, report: ReportProgress) -> Iterator[Non
         return make_usual_bar(*args, **options)
 
     with ExitStack() as cleanup, held_lock:
-        held_lock.enter_context(lock_for_build())
+        held_lock.enter_context(torch_lock)
         previous_hook = transformers_logging.set_tqdm_hook(make_progress_bar)
         cleanup.callback(transformers_logging.set_tqdm_hook, previous_hook)
         yield

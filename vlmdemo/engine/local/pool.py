@@ -4,7 +4,8 @@ Only one thread changes the pool: the device loop's, or on ZeroGPU the one that 
 model that a job is using is never unloaded.
 
 The pool knows three amounts of memory. *Free* is what the device has unused now. *Available* is what would be free if
-the pool held nothing. *Capacity* is the part of that which weights may take, under the user's memory limit.
+the pool held nothing. *Capacity* is the part of that which weights may take, under the user's memory limit. A model's
+caches lie on the cards that hold its weights, so for a job only the memory of those cards counts.
 """
 
 import math
@@ -65,14 +66,31 @@ class Pool:
         """Return the size of all the models' caches, including the KV caches of running sequences."""
         return sum(model.caches.nbytes for model in self.models)
 
-    def measure_available_bytes(self) -> int:
-        """Return the memory that would be free if the pool held nothing."""
-        available_bytes = self.device.free_bytes() + self.count_loaded_bytes() + self.count_cached_bytes()
-        return min(available_bytes, self.device.total_bytes())
+    def measure_available_bytes(self, cards: Device | None = None) -> int:
+        """Return the memory that would be free if the pool held nothing: on these cards, or on the whole device."""
+        cards = cards or self.device
+        held_bytes = sum(measure_share(model.device, cards) * _count_held_bytes(model) for model in self.models)
+        return min(cards.free_bytes() + int(held_bytes), cards.total_bytes())
 
     def measure_capacity_bytes(self) -> int:
         """Return the memory that weights may take in all."""
         return int(min(self.measure_available_bytes(), self._weights_limit_bytes))
+
+    def locate(self, key: ModelKey, weights_bytes: int) -> Device:
+        """Return the cards that hold a model, or that it would be loaded onto now."""
+        model = self._find_by_key(key)
+        if model is not None:
+            return model.device
+        if len(self.device.gpus) < 2:
+            return self.device
+        needed_bytes = add_working_room(weights_bytes)
+        cards = [self.device.narrow_to([gpu]) for gpu in self.device.gpus]
+        # A card that has room now comes first, and then one that would have room once idle models are unloaded.
+        for measure in (Device.free_bytes, self.measure_available_bytes):
+            emptiest = max(cards, key=measure)
+            if measure(emptiest) >= needed_bytes:
+                return emptiest
+        return self.device
 
     # Whether a model fits
 
@@ -132,7 +150,9 @@ class Pool:
 
     def find(self, checkpoint: Checkpoint, four_bit: bool) -> LoadedModel | None:
         """Return the model if it is loaded, in this precision and at this revision."""
-        key = self.make_key(checkpoint, four_bit)
+        return self._find_by_key(self.make_key(checkpoint, four_bit))
+
+    def _find_by_key(self, key: ModelKey) -> LoadedModel | None:
         for model in self.models:
             if _locate_weights(model.checkpoint) != key.location or model.precision != key.precision:
                 continue
@@ -199,33 +219,46 @@ class Pool:
         self._unload_idle_while(lambda: len(self.models) > count)
         self.device.release_memory()
 
-    def trim_caches(self, limit_bytes: int, exempt_latest: bool = False) -> None:
+    def trim_caches(self, limit_bytes: int, exempt_latest: bool = False, cards: Device | None = None) -> None:
         """Trim what the models keep for reuse to one limit, on which the most recently used has the first claim.
 
-        With `exempt_latest`, that model's latest conversation stays whole.
+        With `exempt_latest`, that model's latest conversation stays whole. With `cards`, other cards are left alone.
         """
-        for model in reversed(self.models):
+        for model in reversed(self._list_models_on(cards)):
             is_most_recent = model is self.models[-1]
             model.caches.trim(limit_bytes, exempt_latest=exempt_latest and is_most_recent)
             limit_bytes = max(limit_bytes - model.caches.evictable_bytes, 0)
 
-    def free_up(self, needed_bytes: int, model_in_use: LoadedModel) -> int:
-        """Drop caches, and then idle models, until `needed_bytes` are free. Return how many more than that are free."""
+    def free_up(self, count_needed_bytes: Callable[[], int], model_in_use: LoadedModel) -> int:
+        """Drop caches, and then idle models, until the model's cards have the needed bytes free. Return any surplus.
+
+        The need is counted again after each measure, since dropping a cache can change what a job takes over.
+        """
         self._mark_most_recent(model_in_use)
-        missing_bytes = needed_bytes - self.device.free_bytes()
+        cards = model_in_use.device
+
+        def count_missing_bytes() -> int:
+            return count_needed_bytes() - cards.free_bytes()
+
+        missing_bytes = count_missing_bytes()
         if missing_bytes <= 0:
             return -missing_bytes
 
-        evictable_bytes = sum(model.caches.evictable_bytes for model in self.models)
-        self.trim_caches(max(evictable_bytes - missing_bytes, 0), exempt_latest=True)
+        evictable_bytes = sum(model.caches.evictable_bytes for model in self._list_models_on(cards))
+        self.trim_caches(max(evictable_bytes - missing_bytes, 0), exempt_latest=True, cards=cards)
+        if count_missing_bytes() > 0:
+            model_in_use.caches.release_shared_cache()  # Once the job runs, this could no longer be given up.
         if not self.device.zero_gpu:  # ZeroGPU could not load a model again.
-            self._unload_idle_while(lambda: self.device.free_bytes() < needed_bytes)
-        return max(self.device.free_bytes() - needed_bytes, 0)
+            self._unload_idle_while(lambda: count_missing_bytes() > 0, cards)
+        return max(-count_missing_bytes(), 0)
 
-    def _unload_idle_while(self, is_crowded: Callable[[], bool]) -> None:
-        """Unload the models that no job is using, least recently used first, for as long as `is_crowded()` holds."""
+    def _list_models_on(self, cards: Device | None) -> list[LoadedModel]:
+        return [model for model in self.models if model.device.shares_memory_with(cards or self.device)]
+
+    def _unload_idle_while(self, is_crowded: Callable[[], bool], cards: Device | None = None) -> None:
+        """Unload the cards' idle models, least recently used first, for as long as `is_crowded()` holds."""
         while True:
-            idle_indexes = [index for index, model in enumerate(self.models) if model.is_idle]
+            idle_indexes = [self.models.index(model) for model in self._list_models_on(cards) if model.is_idle]
             if not idle_indexes or not is_crowded():
                 return
             oldest = idle_indexes[0]
@@ -243,6 +276,17 @@ class Pool:
         self.models = tuple(model for model in self.models if not is_outdated(model))
         if len(self.models) < count_before:
             self.device.release_memory()
+
+
+def measure_share(holder: Device, cards: Device) -> float:
+    """Return the share of a model's memory that is on `cards`, taking it to be spread evenly over its `holder`."""
+    if not holder.gpus:
+        return 1.0
+    return len(set(holder.gpus) & set(cards.gpus)) / len(holder.gpus)
+
+
+def _count_held_bytes(model: LoadedModel) -> int:
+    return model.weights_bytes + model.caches.nbytes
 
 
 def _locate_weights(checkpoint: Checkpoint) -> tuple[object, ...]:

@@ -24,11 +24,11 @@ from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.background import POLL_S
 from vlmdemo.engine.local.admission import can_fit_together
-from vlmdemo.engine.local.build_lock import lock_for_step
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.run import run_job
 from vlmdemo.engine.local.steps import run_decode_batch
 from vlmdemo.engine.local.task import Task
+from vlmdemo.engine.local.torch_lock import torch_lock
 
 MAX_RUNNING_PER_CLIENT = 8
 EVICT_AFTER_S = 5.0  # A task that has gone unread for this long is ended if a request needs its memory.
@@ -238,7 +238,8 @@ class Scheduler:
         task.start(run_job(task.job, self._pool))
         task.service_time_s = -math.inf  # `_schedule_prefill` raises it to just below the others'.
         self._client_served_at[task.client] = task.started_at
-        task.advance()  # If its model is loaded, this step marks it as in use, so that the pool keeps it.
+        with torch_lock:
+            task.advance()  # If its model is loaded, this step marks it as in use, so that the pool keeps it.
 
     def _describe_wait(self, task: Task) -> Progress:
         """Return the status to show for a task that cannot go on yet."""
@@ -260,7 +261,7 @@ class Scheduler:
 
     def step(self) -> list[Task]:
         """Run one prefill step or one batched decode step, and return the tasks that took part, if any."""
-        with lock_for_step():
+        with torch_lock:
             tasks = self._schedule()
             if not tasks:
                 return []

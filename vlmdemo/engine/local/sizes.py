@@ -15,10 +15,10 @@ from vlmdemo.core.notes import Note
 from vlmdemo.engine.answer import REMOTE
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
-from vlmdemo.engine.local.build_lock import lock_for_build
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.linear.half import HalfLinear
 from vlmdemo.engine.local.linear.quantizer import INT8_PROJECTIONS
+from vlmdemo.engine.local.torch_lock import torch_lock
 from vlmdemo.families.catalog import Release
 
 # The bytes that one weight takes.
@@ -153,7 +153,7 @@ def _count_from_config(checkpoint: Checkpoint) -> _ParameterCounts:
     assert checkpoint.folder is not None
     network = checkpoint.family.network
     try:
-        with lock_for_build(), forbid_hub_calls(), torch.device("meta"):
+        with torch_lock, forbid_hub_calls(), torch.device("meta"):
             model = network.from_config(checkpoint.folder)
     except Exception as error:
         raise UserError(

@@ -29,6 +29,7 @@ from vlmdemo.engine.job import Job
 from vlmdemo.engine.local.admission import MemoryDemand
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.steps import DecodeStep, Steps, wrap_as_exception
+from vlmdemo.engine.local.torch_lock import torch_lock
 
 PAUSE_AFTER_S = 1.0  # A task runs on for this long after its events were last read.
 
@@ -156,7 +157,8 @@ class Task:
         if steps is None:
             return None
         try:
-            steps.close()
+            with torch_lock:  # Clean-up copies parts of the KV cache.
+                steps.close()
         except BaseException as error:
             return wrap_as_exception(error)
         return None

@@ -1,5 +1,6 @@
 """The lean step on the model's shared KV cache, where one operation attends for all sequences of a batch."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -9,11 +10,15 @@ from vlmdemo.engine.local.decode.lean import LeanStep, Row
 from vlmdemo.engine.local.reuse.shared import SharedCache
 
 
-def step_batched(lean: LeanStep, shared: SharedCache, rows: Sequence[Row]) -> Tensor:
-    """Move the sequences into the shared cache, take a step, and return their logits in the order of `rows`."""
+def step_batched(lean: LeanStep, shared: SharedCache, rows: Sequence[Row], length_multiple: int) -> Tensor:
+    """Move the sequences into the shared cache, take a step, and return their logits in the order of `rows`.
+
+    Attention reads a multiple of `length_multiple` tokens, for which the shared cache must have room.
+    """
     cache_rows = shared.place([row.kv for row in rows], len(rows))
     rows_in_cache_order = [rows[cache_rows.index(cache_row)] for cache_row in range(len(rows))]
-    length = max(row.kv.length for row in rows) + 1
+    longest = max(row.kv.length for row in rows) + 1
+    length = math.ceil(longest / length_multiple) * length_multiple
     logits = forward_on_shared_cache(lean, shared.buffers, lean.upload_inputs(rows_in_cache_order), length)
     return select_rows(logits, cache_rows)
 

@@ -1,13 +1,13 @@
 """Takes each decode step in the fastest way that the model allows: graph, lean or plain."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from vlmdemo.core.errors import first_line
-from vlmdemo.engine.local.decode import checks
+from vlmdemo.engine.local.decode import checks, recordings
 from vlmdemo.engine.local.decode.batched import step_batched
 from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, choose_bucket, round_up_length
 from vlmdemo.engine.local.decode.lean import LeanStep, Row, why_not_lean
@@ -21,6 +21,7 @@ from vlmdemo.families.network import Network
 _STEPS_BEFORE_RECORDING = 32
 _STEPS_BEFORE_RETRY = 256  # After a recording that failed or found no memory.
 _MAX_RECORDING_FAILURES = 3  # Then graphs are given up for this model. A lack of memory does not count.
+_MAX_UNUSED_GRAPHS = 16  # Destroying unused graphs means recording the others again, so they are left to gather.
 
 # The made-up sequences of `measure_errors`. Their lengths differ, so that a batch of them needs padding.
 _TRIAL_LENGTHS = (1, 5, 2)
@@ -31,17 +32,15 @@ log = logging.getLogger(__name__)
 
 
 class Decoder:
-    """Takes the decode steps of one loaded model. `make_recorder` is None where CUDA graphs are not to be used."""
+    """Takes the decode steps of one loaded model. `record` is None where CUDA graphs are not to be used."""
 
-    def __init__(
-        self, network: Network, shared: SharedCache, device: Device, make_recorder: Callable[[], Recorder] | None
-    ) -> None:
+    def __init__(self, network: Network, shared: SharedCache, device: Device, record: Recorder | None) -> None:
         self._network = network
         self._shared = shared
         self._device = device
-        self._make_recorder = make_recorder
-        self._recorder: Recorder | None = None
+        self._record = record
         self._lean: LeanStep | None = None
+        self._is_lean_step_checked = False
         self._steps_until_recording = _STEPS_BEFORE_RECORDING
         self._recording_failures = 0
 
@@ -93,7 +92,7 @@ class Decoder:
     @torch.inference_mode()
     def record_graph_for(self, kv: KVCache) -> None:
         """Record now the graph that this sequence would use alone, if graphs are in use."""
-        if self._make_recorder and kv.length:
+        if self._record and kv.length:
             self._steps_until_recording = 0  # Skip the countdown.
             self._find_or_record_graph([Row(kv, 0, kv.length)])
             # Start the countdown again, unless a failed recording has set a longer one.
@@ -109,7 +108,7 @@ class Decoder:
         separate_error = checks.measure_error(self._lean, self.plain_step, rows)
         batched_error = checks.measure_error(self._step_without_graph, self.plain_step, rows)
         errors = {"lean": max(separate_error, batched_error)}
-        graph = self._record_graph(rows) if self._make_recorder else None
+        graph = self._record_graph(rows) if self._record else None
         if graph:
             errors["graph"] = checks.measure_error(graph, self.plain_step, rows)
         return errors
@@ -129,7 +128,7 @@ class Decoder:
             return self.plain_step(rows)
         is_worth_batching = len(rows) > 1 and self._have_similar_lengths(rows)
         if is_worth_batching and self._reserve_shared_cache(rows, choose_bucket(rows).length):
-            return step_batched(self._lean, self._shared, rows)
+            return step_batched(self._lean, self._shared, rows, self._device.attention_length_multiple)
         return self._lean(rows)
 
     def _have_similar_lengths(self, rows: Sequence[Row]) -> bool:
@@ -149,7 +148,7 @@ class Decoder:
 
     def _find_or_record_graph(self, rows: Sequence[Row]) -> GraphStep | None:
         """Return the graph for these sequences. If their bucket has none, count down to recording one."""
-        if not (self._make_recorder and self._lean and self._have_similar_lengths(rows)):
+        if not (self._record and self._lean and self._have_similar_lengths(rows)):
             return None
         bucket = choose_bucket(rows)
         if bucket not in self._shared.graphs:
@@ -164,9 +163,9 @@ class Decoder:
         try:
             for row in rows:
                 row.kv.ensure_capacity(row.kv.length + checks.TRIAL_STEPS)
-            is_first_recording = self._recorder is None
-            if is_first_recording:  # Graphs are checked against the lean step, so check the lean step itself first.
+            if not self._is_lean_step_checked:  # Graphs are checked against the lean step, so check that first.
                 self._drop_lean_step_if_wrong(rows[:1])
+                self._is_lean_step_checked = True
             graph = self._record_graph(rows) if self._lean else None
             if graph:
                 self._keep_if_right_and_faster(graph, rows)
@@ -177,7 +176,7 @@ class Decoder:
             if not is_out_of_memory(error):
                 self._recording_failures += 1
             if self._recording_failures == _MAX_RECORDING_FAILURES:
-                self._make_recorder = None
+                self._record = None
 
     def _drop_lean_step_if_wrong(self, rows: Sequence[Row]) -> None:
         assert self._lean
@@ -203,16 +202,15 @@ class Decoder:
 
     def _record_graph(self, rows: Sequence[Row]) -> GraphStep | None:
         """Move the sequences into the shared cache and record their graph. Return None if memory is short."""
-        assert self._lean and self._make_recorder
+        assert self._lean and self._record
         caches = [row.kv for row in rows]
         wanted_tokens = max(_choose_shared_capacity(kv) for kv in caches)
         if not self._reserve_shared_cache(rows, round_up_length(wanted_tokens)):
             return None
         bucket = choose_bucket(rows)
         self._shared.place(caches, bucket.row_count)
-        if self._recorder is None or not self._shared.graphs:
-            self._recorder = self._make_recorder()  # Dropping the old one frees the memory of graphs that are gone.
-        return GraphStep(self._lean, self._shared, bucket, self._recorder)
+        recordings.destroy_graphs_if_unused(_MAX_UNUSED_GRAPHS)
+        return GraphStep(self._lean, self._shared, bucket, self._record)
 
 
 def _choose_shared_capacity(kv: KVCache) -> int:

@@ -4,12 +4,12 @@ A graph has fixed shapes. So there is one for each *bucket*: a number of rows an
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from vlmdemo.engine.local.decode import recordings
 from vlmdemo.engine.local.decode.batched import forward_on_shared_cache, select_rows
 from vlmdemo.engine.local.decode.checks import TRIAL_STEPS
 from vlmdemo.engine.local.decode.lean import LeanStep, Row
@@ -47,45 +47,6 @@ def _round_up_to_power_of_two(number: int) -> int:
     return 1 << (number - 1).bit_length()
 
 
-class CudaRecorder:
-    """A `Recorder` for CUDA. Its graphs share one pool of working memory, since only one runs at a time."""
-
-    def __init__(self) -> None:
-        self._first_graph: Any = None  # It is kept because it owns the pool.
-
-    def __call__(self, step: Callable[[], Tensor], device: torch.device) -> Callable[[], Tensor]:
-        """Record the step, and return a function that replays it. Each replay overwrites the same logits tensor."""
-        with torch.cuda.device(device):
-            stream = _get_recording_stream(device)
-            stream.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(stream):
-                step()  # Libraries set up their workspaces on first use, which cannot be recorded.
-            torch.cuda.current_stream().wait_stream(stream)
-
-            graph = torch.cuda.CUDAGraph()
-            pool = self._first_graph.pool() if self._first_graph else None
-            # "thread_local" lets another thread load a model or ask for the free memory in the meantime.
-            capture = torch.cuda.graph(graph, pool=pool, stream=stream, capture_error_mode="thread_local")
-            # If a capture is spoilt, torch raises without leaving its stream. The outer context leaves it.
-            with torch.cuda.stream(stream), capture:
-                logits = step()
-        if self._first_graph is None:
-            self._first_graph = graph
-
-        def replay() -> Tensor:
-            with torch.cuda.device(device):
-                graph.replay()
-            return logits
-
-        return replay
-
-
-@cache
-def _get_recording_stream(device: torch.device) -> Any:
-    """Return the side stream on which graphs are recorded, since CUDA cannot record on the default one."""
-    return torch.cuda.Stream()
-
-
 class GraphStep:
     """The recorded step of one bucket. It is valid for as long as the shared cache keeps its buffers."""
 
@@ -99,6 +60,12 @@ class GraphStep:
         inputs = torch.tensor([self._filler_input] * bucket.row_count, device=buffers[0].device)
         self._inputs = inputs
         self._replay = record(lambda: forward_on_shared_cache(lean, buffers, inputs.T, bucket.length), inputs.device)
+        recordings.users.add(self)
+
+    def retire(self) -> None:
+        """Take this graph out of use, so that its bucket is recorded again when it is next needed."""
+        if self._shared.graphs.get(self._bucket) is self:
+            del self._shared.graphs[self._bucket]
 
     def __call__(self, rows: Sequence[Row]) -> Tensor:
         """Return the logits, [rows, vocabulary]."""

@@ -45,13 +45,18 @@ class ModelCaches:
         return self._latest_conversation_bytes + self.features.nbytes + self.prefixes.shelved_bytes
 
     @property
+    def idle_own_bytes(self) -> int:
+        """The size of the idle KV cache, or 0 while it is only a view of the shared cache."""
+        return _count_unshared_bytes(self.prefixes.idle)
+
+    @property
     def _unpinned_shared_bytes(self) -> int:
         return self.shared.nbytes - self.pinned_bytes
 
     @property
     def _latest_conversation_bytes(self) -> int:
         """The size of the idle KV cache, together with the shared cache, in which it may still sit."""
-        return _count_unshared_bytes(self.prefixes.idle) + self._unpinned_shared_bytes
+        return self.idle_own_bytes + self._unpinned_shared_bytes
 
     def trim(self, limit_bytes: int, exempt_latest: bool = False) -> None:
         """Drop what is kept for reuse until it is within the limit.
@@ -65,6 +70,11 @@ class ModelCaches:
             limit_bytes -= self._latest_conversation_bytes
         self.features.trim(limit_bytes)
         self.prefixes.trim_shelf(limit_bytes - self.features.nbytes)
+
+    def release_shared_cache(self) -> None:
+        """Free the shared cache, unless a running sequence needs it. The idle KV cache is copied out of it."""
+        if self._unpinned_shared_bytes > 0:
+            self.shared.clear()
 
     def _trim_latest_conversation(self, limit_bytes: int) -> None:
         if self._unpinned_shared_bytes > 0 and self._latest_conversation_bytes > limit_bytes:
