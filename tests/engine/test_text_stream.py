@@ -6,10 +6,14 @@ from types import SimpleNamespace
 import pytest
 
 from tests.scripted_engine import QWEN, THINKING, ScriptedEngine
-from vlmdemo.api import python
+from tests.support import user
+from vlmdemo.api import calls, python
 from vlmdemo.api.chunks import stream_chunks
 from vlmdemo.api.completions import CompletionRequest, build_conversation
+from vlmdemo.chat.column import Column
+from vlmdemo.chat.conversation import Conversation
 from vlmdemo.cli import main
+from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Finished, Token
 from vlmdemo.engine.text_stream import AnswerReader, MarkerFinder
@@ -87,3 +91,14 @@ def test_each_token_is_read_only_a_few_times(stream, model, tmp_path, monkeypatc
     words[400] = "</think>"
     stream(ScriptedEngine(" ".join(words)), model, tmp_path, monkeypatch)
     assert len(words) <= len(reads) < 20 * len(words)
+
+
+def test_updates_that_hold_the_whole_text_come_less_often_as_it_grows(monkeypatch):
+    def count_characters_sent(word_count):
+        conversation = Conversation([Column(QWEN)], Options(max_new_tokens=word_count))
+        clock = SimpleNamespace(monotonic=lambda: len(conversation.threads[0][0].answer.tokens) / 1000)
+        monkeypatch.setattr(calls, "time", clock)
+        engine = ScriptedEngine(" ".join(f"w{number:05}" for number in range(word_count)))
+        return sum(len(line["text"]) for (line,) in calls.stream_answers(engine, conversation, user("Hi")))
+
+    assert count_characters_sent(16_000) < 8 * count_characters_sent(4000)  # A fixed pause would give 16 times.
