@@ -25,6 +25,7 @@ from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.prompt import Message, build_messages
 from vlmdemo.families.request import Request
 from vlmdemo.media import Clip
+from vlmdemo.media.originals import EncodedPicture, read_original
 
 Json = dict[str, Any]
 
@@ -32,6 +33,7 @@ Json = dict[str, Any]
 _MAX_PNG_PIXELS_FOR_VLLM = 5e6
 _MAX_PNG_PIXELS_FOR_OTHERS = 4e5  # This is about 1 MB for a photograph, and hosted gateways refuse from 2 MB on.
 _MAX_JPEG_SIDE = 65_500  # The format allows no more.
+_MAX_ORIGINAL_BYTES_PER_PIXEL = 0.5  # This is about what our own JPEG of a photograph takes.
 
 
 def build_request_body(
@@ -39,7 +41,8 @@ def build_request_body(
 ) -> Json:
     """Return the arguments for the `openai` client's `chat.completions.create`."""
     layouts = [visual.layout for visual in visuals]
-    media_parts = _encode_media(checkpoint, visuals, report)
+    # Encoding would be most of a batch's work. Other requests are encoded as their exported scripts do it.
+    media_parts = _encode_media(checkpoint, visuals, report, may_send_originals=request.is_batch_cell)
     messages = []
     for message in build_request_messages(checkpoint, request, visuals):
         # In a message, a layout is the placeholder for the next picture or video.
@@ -139,12 +142,18 @@ def _build_vllm_arguments(checkpoint: Checkpoint, options: Options, layouts: Seq
     return arguments
 
 
-def _encode_media(checkpoint: Checkpoint, visuals: Sequence[Visual], report: ReportProgress) -> Iterator[Json]:
+def _encode_media(
+    checkpoint: Checkpoint, visuals: Sequence[Visual], report: ReportProgress, may_send_originals: bool
+) -> Iterator[Json]:
     """Yield a content part for each picture and video. A clip that is not sent as a video gets one for each frame."""
     is_vllm = checkpoint.geometry.server_api == "vllm"
     max_png_pixels = _MAX_PNG_PIXELS_FOR_VLLM if is_vllm else _MAX_PNG_PIXELS_FOR_OTHERS
     presize = should_presize(checkpoint, [visual.layout for visual in visuals])
     for visual in visuals:
+        original = _find_sendable_original(visual, presize, max_png_pixels) if may_send_originals else None
+        if original:
+            yield _build_image_part(original.format, base64.b64encode(original.content).decode())
+            continue
         video_frames = []
         for image in _prepare_images(visual, presize, report):
             image_format = _choose_format(image, bool(visual.layout.frames), max_png_pixels)
@@ -152,9 +161,25 @@ def _encode_media(checkpoint: Checkpoint, visuals: Sequence[Visual], report: Rep
             if visual.layout.is_video:
                 video_frames.append(encoded)
             else:
-                yield {"type": "image_url", "image_url": {"url": f"data:image/{image_format};base64,{encoded}"}}
+                yield _build_image_part(image_format, encoded)
         if video_frames:
             yield {"type": "video_url", "video_url": {"url": "data:video/jpeg;base64," + ",".join(video_frames)}}
+
+
+def _build_image_part(image_format: str, encoded: str) -> Json:
+    return {"type": "image_url", "image_url": {"url": f"data:image/{image_format};base64,{encoded}"}}
+
+
+def _find_sendable_original(visual: Visual, presize: bool, max_png_pixels: float) -> EncodedPicture | None:
+    """Return the file's own encoding, if the picture is sent at its own size and ours would not be much smaller."""
+    size = visual.media.size
+    if visual.layout.canvas != size or (presize and visual.layout.resized != size):
+        return None
+    original = read_original(visual.media)
+    if original is None or visual.media.area <= max_png_pixels:
+        return original
+    max_bytes = visual.media.area * _MAX_ORIGINAL_BYTES_PER_PIXEL
+    return original if len(original.content) <= max_bytes else None
 
 
 def _prepare_images(visual: Visual, presize: bool, report: ReportProgress) -> Iterator[Image.Image]:

@@ -27,10 +27,12 @@ class ProgressTracker:
         self._pending_counts = Counter(pending_columns)
         self._time_spent: dict[Column, _TimeSpent] = {}
         self._last_local_end_time = 0.0
+        self._status = self._describe_status()  # It changes with each cell, and is asked for at each token.
 
     def record_failure(self, column: Column) -> None:
         """Count a cell as done. A failure says nothing of the column's pace."""
         self._pending_counts[column] -= 1
+        self._status = self._describe_status()
 
     def record_answer(self, column: Column, start_time: float) -> None:
         """Count a cell as done, and add the time since its start, by `time.monotonic`, to its column."""
@@ -42,15 +44,20 @@ class ProgressTracker:
             self._last_local_end_time = now
         spent = self._time_spent.get(column, _TimeSpent())
         self._time_spent[column] = _TimeSpent(spent.seconds + now - start_time, spent.answer_count + 1)
+        self._status = self._describe_status()
 
     def describe(self, activity: str) -> Progress:
         """Return a progress event such as "9 of 14 done, about 5 s left: cat.png in Qwen3-VL-2B"."""
+        status = self._status
+        return Progress(status.stage, status.fraction, detail=self._describe_outage() or activity)
+
+    def _describe_status(self) -> Progress:
         done_count = self._cell_count - sum(self._pending_counts.values())
         message = f"{done_count:,} of {self._cell_count:,} done"
         seconds_left = self._estimate_seconds_left()
         if seconds_left is not None:
             message += f", about {format_duration(seconds_left)} left"
-        return Progress(message, done_count / self._cell_count, detail=self._describe_outage() or activity)
+        return Progress(message, done_count / max(self._cell_count, 1))
 
     def _describe_outage(self) -> str | None:
         """Return words on a server that the batch is waiting for, or None if there is none."""
