@@ -10,9 +10,9 @@ from huggingface_hub import hf_api
 
 from tests import fake_server as stand_in
 from tests.engine.test_any_server import delta, events
-from tests.support import CAT, SMOLVLM, ask, user
+from tests.support import CAT, DATA, SMOLVLM, ask, user
 from vlmdemo.engine.background import merge_streams
-from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve
+from vlmdemo.engine.checkpoints import Checkpoint, hub, resolve, servers_file
 from vlmdemo.engine.checkpoints.registry import use_entries
 from vlmdemo.engine.checkpoints.servers import add_server
 from vlmdemo.engine.engine import Engine
@@ -36,6 +36,19 @@ def test_a_lora_has_the_family_and_the_context_of_its_parent(fake_server, listin
     assert lora.server.served_as == "tuned"
     assert add_server(fake_server.url) == [base_name, lora_name]
     assert [model.get("id") for model in json.loads((tmp_path / "servers.json").read_text())["models"]] == [None, QWEN]
+
+
+@pytest.mark.parametrize("version", range(1, servers_file.VERSION + 1))
+def test_each_format_of_the_added_servers_is_read_whole_and_kept(tmp_path, version):
+    sample = (DATA / "formats" / f"servers-{version}" / "servers.json").read_text()
+    file = tmp_path / "servers.json"
+    file.write_text(sample)
+    servers_file.remember_models(file, "http://127.0.0.1:1/v1", {"new": "new"})
+    entries = servers_file.read_entries(file)
+    models = json.loads(sample)["models"]
+    for model in models:
+        assert entries[model["name"]].id == model.get("id", model["served_as"])
+    assert json.loads(file.read_text())["models"][:-1] == models
 
 
 def test_a_low_count_for_a_video_is_not_blamed_on_the_budget():

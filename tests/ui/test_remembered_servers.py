@@ -157,7 +157,7 @@ def test_the_first_format_is_read_whole(start, data):
 
 
 @pytest.mark.parametrize(
-    ("text", "cause"), [('{"version": 2}', "newer"), ("{", "damaged"), ('{"version": 1, "models": [7]}', "damaged")]
+    ("text", "cause"), [('{"version": 99}', "newer"), ("{", "damaged"), ('{"version": 1, "models": [7]}', "damaged")]
 )
 def test_a_file_that_cannot_be_read_is_left_and_a_server_can_still_be_added(
     start, data, fake_server, caplog, text, cause

@@ -1,7 +1,7 @@
 """Reads and writes `servers.json`, which remembers the models of servers that were added by their address.
 
-The file is in the data folder. It holds a `version`, and `models`: a list of `name`, `url` and `served_as`. A LoRA
-also has the `id` of its base model.
+The file is in the data folder. It holds a `version`, and `models`: a list of `name`, `url` and `served_as`. From
+version 2 on, a LoRA also has the `id` of its base model.
 """
 
 import json
@@ -19,7 +19,7 @@ from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import ModelEntry, Server
 from vlmdemo.core.settings.kinds import URL
 
-VERSION = 1
+VERSION = 2
 _LOCK_TIMEOUT_S = 30
 
 
