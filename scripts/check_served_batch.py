@@ -1,10 +1,12 @@
-"""Measure a batch on a model server: our CPU time for each cell, and the cells that fail when the server restarts.
+"""Measure our CPU time for a served batch's cell and for a stream through /v1, and what a server's restart loses.
 
-Usage: python -m scripts.check_served_batch [cpu] [restart]
+Usage: python -m scripts.check_served_batch [cpu] [stream] [restart] [--runs N] [--against FOLDER]
 
-A stand-in server answers in a process of its own, so that neither a model nor the server is counted.
+A stand-in server answers in a process of its own, so that neither a model nor the server is counted. FOLDER holds
+another version of this project, which is measured in turn with this one.
 """
 
+import argparse
 import json
 import multiprocessing
 import socket
@@ -13,45 +15,53 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from statistics import median
 
+import openai
+import psutil
 from PIL import Image
 
 from tests.fake_server import FakeServer
 
-PHOTO = Path(__file__).parents[1] / "assets" / "examples" / "coffee.png"
+PROJECT = Path(__file__).parents[1]
+PHOTO = PROJECT / "assets" / "examples" / "coffee.png"
 PICTURE_SIZES = [(320, 240), (640, 480), (1024, 768), (2048, 1536)]
 SMALL_BATCH_CELLS = 20
 LARGE_BATCH_CELLS = 220
 ANSWER_TOKENS = 20
-RUNS = 3
+STREAM_CHUNKS = [4000, 16_000]
+START_TIMEOUT_S = 120
+POLL_S = 0.05
 RESTART_CELLS = 80
 RESTART_S = 10
 RESTART_TOKEN_PAUSE_S = 0.05
 
-# This runs the command, and then prints the CPU time of its process and of the workers that are still there.
-TIMED_COMMAND = """
-import sys, psutil
+# This runs the command of the project in the working folder, and then stays so that its CPU time can be read.
+LINGERING_COMMAND = """
+import sys
 from vlmdemo.cli import main
 main(sys.argv[1:])
-processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
-print(sum(sum(process.cpu_times()[:4]) for process in processes))
+print("Ended", flush=True)
+sys.stdin.read()
 """
 
+Figures = Sequence[float]
 
-def serve(port: int, pause_s: float) -> None:
+
+def serve(port: int, pause_s: float, token_count: int) -> None:
     server = FakeServer(port)
-    server.script = [{"content": f"word{index} "} for index in range(ANSWER_TOKENS)]
+    server.script = [{"content": f"word{index} "} for index in range(token_count)]
     server.prompt_tokens = 500
     server.pause_s = pause_s
     threading.Event().wait()
 
 
-def start_server(port: int, pause_s: float = 0) -> BaseProcess:
-    process = multiprocessing.Process(target=serve, args=(port, pause_s), daemon=True)
+def start_server(port: int, pause_s: float = 0, token_count: int = ANSWER_TOKENS) -> BaseProcess:
+    process = multiprocessing.Process(target=serve, args=(port, pause_s, token_count), daemon=True)
     process.start()
     return process
 
@@ -61,75 +71,173 @@ def find_free_port() -> int:
         return listener.getsockname()[1]
 
 
-def make_command(folder: Path, port: int, cell_count: int, size: tuple[int, int]) -> list[str]:
-    """Write distinct JPEG photos and a settings file to the folder, and return the command that asks about them."""
-    (folder / "photos").mkdir()
+def write_photos(folder: Path, size: tuple[int, int], count: int) -> None:
+    """Write this many distinct JPEG photos to the folder."""
     photo = Image.open(PHOTO).convert("RGB")
-    for index in range(cell_count):
+    for index in range(count):
         box = (index % 16, index // 16, photo.width, photo.height)
-        photo.resize(size, box=box).save(folder / "photos" / f"{index}.jpg", quality=90)
+        photo.resize(size, box=box).save(folder / f"{index}.jpg", quality=90)
+
+
+def make_command(folder: Path, port: int, *arguments: str) -> list[str]:
+    """Write a settings file for the stand-in to the folder, and return a command that uses it."""
     settings = folder / "settings.toml"
-    settings.write_text(f'[[models]]\nid = "served"\nurl = "http://127.0.0.1:{port}/v1"\n')
-    flags = [f"--settings={settings}", "--device=cpu", "--model=served", "--prompt=What is this?"]
-    return [sys.executable, "-c", TIMED_COMMAND, "batch", str(folder / "photos"), *flags, f"--out={folder / 'out'}"]
+    settings.write_text(
+        f"data_dir = {json.dumps(str(folder / 'data'))}\nmax_answer_tokens = {max(STREAM_CHUNKS)}\n"
+        f'[[models]]\nid = "served"\nurl = "http://127.0.0.1:{port}/v1"\n'
+    )
+    flags = [f"--settings={settings}", "--device=cpu", "--model=served"]
+    return [sys.executable, "-c", LINGERING_COMMAND, *arguments, *flags]
+
+
+def make_batch_command(folder: Path, port: int, photos: Path, cell_count: int) -> list[str]:
+    flags = ["--prompt=What is this?", f"--limit={cell_count}", f"--out={folder / 'out'}"]
+    return make_command(folder, port, "batch", str(photos), *flags)
+
+
+def read_results(folder: Path) -> list[str]:
+    """Return the whole lines that a batch has written so far."""
+    results = folder / "out" / "results.jsonl"
+    return results.read_text().split("\n")[:-1] if results.exists() else []
 
 
 def count_answers(folder: Path) -> int:
     """Return how many of a batch's cells have the stand-in's whole answer."""
-    results = folder / "out" / "results.jsonl"
-    lines = results.read_text().split("\n")[:-1] if results.exists() else []
-    return sum(len(json.loads(line).get("text", "").split()) == ANSWER_TOKENS for line in lines)
+    return sum(len(json.loads(line).get("text", "").split()) == ANSWER_TOKENS for line in read_results(folder))
 
 
-def measure_batch_cpu_s(port: int, cell_count: int, size: tuple[int, int]) -> float:
+def read_cpu_s(process: psutil.Process) -> float:
+    """Return the CPU time of a process and its workers, whether those have ended or not."""
+    return sum(sum(member.cpu_times()[:4]) for member in [process, *process.children(recursive=True)])
+
+
+def measure_batch_cpu_s(project: Path, port: int, photos: Path, cell_count: int) -> Figures:
+    """Return a batch's CPU time up to its last answer, and with its report."""
     with tempfile.TemporaryDirectory() as name:
-        command = make_command(Path(name), port, cell_count, size)
-        output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        command = make_batch_command(Path(name), port, photos, cell_count)
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+        with psutil.Popen(command, cwd=project, text=True, **pipes) as batch:
+            while len(read_results(Path(name))) < cell_count and batch.poll() is None:
+                time.sleep(POLL_S)
+            answering_s = read_cpu_s(batch)
+            for line in batch.stdout:
+                if line.strip() == "Ended":
+                    break
+            total_s = read_cpu_s(batch)
         if count_answers(Path(name)) != cell_count:
-            raise RuntimeError(f"Some cells failed:\n{output}")
-    return float(output.split()[-1])
+            raise RuntimeError("Some cells failed.")
+    return answering_s, total_s
 
 
-def measure_cell_cpu_ms(port: int, size: tuple[int, int]) -> float:
-    """Return what a cell adds to a batch's CPU time, which leaves out the cost of starting."""
-    small_s = measure_batch_cpu_s(port, SMALL_BATCH_CELLS, size)
-    large_s = measure_batch_cpu_s(port, LARGE_BATCH_CELLS, size)
-    return 1000 * (large_s - small_s) / (LARGE_BATCH_CELLS - SMALL_BATCH_CELLS)
+def measure_cell_cpu_ms(project: Path, port: int, photos: Path) -> Figures:
+    """Return what a cell adds to each of a batch's CPU times. That leaves out the cost of starting."""
+    small = measure_batch_cpu_s(project, port, photos, SMALL_BATCH_CELLS)
+    large = measure_batch_cpu_s(project, port, photos, LARGE_BATCH_CELLS)
+    added_cells = LARGE_BATCH_CELLS - SMALL_BATCH_CELLS
+    return [1000 * (large_s - small_s) / added_cells for small_s, large_s in zip(small, large, strict=True)]
 
 
-def check_cpu(sizes: Sequence[tuple[int, int]] = PICTURE_SIZES, runs: int = RUNS) -> None:
+def measure_stream_cpu_s(project: Path, port: int, chunk_count: int) -> Figures:
+    """Start the page, and return its CPU time for passing one answer on from the stand-in through /v1."""
+    page_port = find_free_port()
+    client = openai.OpenAI(base_url=f"http://127.0.0.1:{page_port}/v1", api_key="none", max_retries=0)
+    ask = partial(client.chat.completions.create, model="served", messages=[{"role": "user", "content": "Hi"}])
+    with tempfile.TemporaryDirectory() as name:
+        command = make_command(Path(name), port, "serve", f"--port={page_port}")
+        page = psutil.Popen(command, cwd=project, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        try:
+            wait_until_serving(client)
+            ask(stop="word9")  # The first answer pays for imports.
+            before_s = read_cpu_s(page)
+            chunks = ask(max_tokens=chunk_count, stream=True)
+            text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
+            spent_s = read_cpu_s(page) - before_s
+        finally:
+            page.kill()
+            page.wait()
+    if len(text.split()) != chunk_count:
+        raise RuntimeError(f"Only {len(text.split())} of {chunk_count} words came.")
+    return [spent_s]
+
+
+def wait_until_serving(client: openai.OpenAI) -> None:
+    for _ in range(START_TIMEOUT_S):
+        try:
+            client.models.list()
+            return
+        except openai.APIError:
+            time.sleep(1)
+    raise RuntimeError("The page did not start.")
+
+
+def print_medians(label: str, measure: Callable[[Path], Figures], projects: Sequence[Path], runs: int) -> None:
+    """Measure the projects in turn, so that a busy moment hits them alike, and print a median for each."""
+    rounds = [[measure(project) for project in projects] for _ in range(runs)]
+    medians = []
+    for project_runs in zip(*rounds, strict=True):
+        medians.append(" / ".join(f"{median(values):.1f}" for values in zip(*project_runs, strict=True)))
+    print(f"{label}: {' against '.join(medians)}", flush=True)
+
+
+def check_cpu(projects: Sequence[Path], runs: int) -> None:
     port = find_free_port()
     server = start_server(port)
-    for width, height in sizes:
-        cell_ms = median(measure_cell_cpu_ms(port, (width, height)) for _ in range(runs))
-        print(f"{width} x {height}: {cell_ms:.1f} ms of CPU for each cell", flush=True)
+    for width, height in PICTURE_SIZES:
+        with tempfile.TemporaryDirectory() as name:
+            write_photos(Path(name), (width, height), LARGE_BATCH_CELLS)
+            measure = partial(measure_cell_cpu_ms, port=port, photos=Path(name))
+            print_medians(
+                f"CPU ms for a cell of {width} x {height}, without / with the report", measure, projects, runs
+            )
     server.kill()
 
 
-def check_restart() -> None:
+def check_stream(projects: Sequence[Path], runs: int) -> None:
+    for chunk_count in STREAM_CHUNKS:
+        port = find_free_port()
+        server = start_server(port, token_count=chunk_count)
+        measure = partial(measure_stream_cpu_s, port=port, chunk_count=chunk_count)
+        print_medians(f"CPU seconds for {chunk_count:,} chunks through /v1", measure, projects, runs)
+        server.kill()
+
+
+def count_failures_in_restart(project: Path, photos: Path) -> Figures:
     """Kill the server in the middle of a batch, start it again, and count the cells that have no whole answer."""
     port = find_free_port()
     server = start_server(port, RESTART_TOKEN_PAUSE_S)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = make_command(folder, port, RESTART_CELLS, PICTURE_SIZES[0])
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as batch:
+        command = make_batch_command(folder, port, photos, RESTART_CELLS)
+        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
+        with subprocess.Popen(command, cwd=project, **pipes) as batch:
             while batch.poll() is None and count_answers(folder) < RESTART_CELLS // 4:
-                time.sleep(0.1)
+                time.sleep(POLL_S)
             server.kill()
             time.sleep(RESTART_S)
             server = start_server(port, RESTART_TOKEN_PAUSE_S)
-        failed_count = RESTART_CELLS - count_answers(folder)
-    server.kill()
-    print(f"A restart of {RESTART_S} s: {failed_count} of {RESTART_CELLS} cells failed")
+        server.kill()
+        return [RESTART_CELLS - count_answers(folder)]
+
+
+def check_restart(projects: Sequence[Path], runs: int) -> None:
+    with tempfile.TemporaryDirectory() as name:
+        write_photos(Path(name), PICTURE_SIZES[0], RESTART_CELLS)
+        measure = partial(count_failures_in_restart, photos=Path(name))
+        print_medians(f"Failed cells of {RESTART_CELLS} in a restart of {RESTART_S} s", measure, projects, runs)
 
 
 def main() -> None:
-    checks = sys.argv[1:] or ["cpu", "restart"]
-    if "cpu" in checks:
-        check_cpu()
-    if "restart" in checks:
-        check_restart()
+    checks = {"cpu": check_cpu, "stream": check_stream, "restart": check_restart}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("checks", nargs="*", help=f"any of {', '.join(checks)}; by default all")
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--against", type=Path, metavar="FOLDER")
+    arguments = parser.parse_args()
+    if unknown_names := set(arguments.checks) - checks.keys():
+        parser.error(f"There is no check called {', '.join(sorted(unknown_names))}.")
+    projects = [PROJECT, arguments.against] if arguments.against else [PROJECT]
+    for name in arguments.checks or checks:
+        checks[name](projects, arguments.runs)
 
 
 if __name__ == "__main__":
