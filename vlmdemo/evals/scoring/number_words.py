@@ -1,6 +1,7 @@
 """Rewrites English number words as digits.
 
-The libraries for this are compiled, and cannot be installed on every platform. A score must be the same on all.
+No library fits. text2num is compiled, and lacks wheels for some platforms. number-parser reads no decimals, and makes
+"third" a plain 3. ovos-number-parser takes quadratic time.
 """
 
 import re
