@@ -1,18 +1,23 @@
 """The staged Space under the real `spaces` package: it packs the weights, forks a worker, moves them to the pretend
 GPU there, and pickles all that goes to the worker and back."""
 
+import threading
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from gradio_client import Client, handle_file
 from gradio_client.exceptions import AppError
+from PIL import Image
+from playwright.sync_api import expect, sync_playwright
 
 from scripts import deploy
 from tests import tiny
+from tests.conftest import find_chromium
 from tests.deploy.zero import Scheduler
-from tests.serving import eventually, serving
-from tests.support import CAT, ROOT, ask, token_ids, user, write_settings
+from tests.serving import SLOW_MS, eventually, serving
+from tests.support import CAT, ROOT, ask, noise, token_ids, user, write_settings
+from tests.ui.browser.visitor import Visitor
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
 
@@ -124,6 +129,19 @@ def test_a_comparison_is_one_call_and_a_refused_column_spares_the_others(space):
     eventually(lambda: space.calls[-1][0] == "/release")
 
 
+@pytest.mark.parametrize("name", tiny.FAMILIES)
+@pytest.mark.parametrize("has_margins", [False, True])
+def test_a_closer_look_is_one_call(space, tmp_path, monkeypatch, name, has_margins):
+    picture = Image.new("RGB", (900, 900), "white")
+    picture.paste(noise((300, 300) if has_margins else picture.size, 0))
+    picture.save(path := tmp_path / "page.png")
+    monkeypatch.setattr(space, "runs_left", 1)
+    answer = chat(space, "What is it?", [handle_file(path)], model=name, budget="200", closer=True)
+    assert len(answer["closer"]["texts"]) >= 2
+    assert answer["finish"] == "length"
+    assert seconds_asked(space)[-1] <= DAILY_QUOTA_S / 2
+
+
 def test_what_is_refused_costs_no_quota(space):
     calls = len(space.asked("/schedule"))
     with pytest.raises(AppError, match="has room for"):
@@ -142,3 +160,81 @@ def test_stop_gives_the_gpu_back_and_the_worker_goes_on(space):
     assert not any(each["finish"] for each in job.outputs())
     assert chat(space, "Hi")["finish"] == "length"
     assert len(space.asked("/allow")) == workers
+
+
+@pytest.fixture
+def batch_page(space, tmp_path):
+    """The Batch tab, with five pictures for two columns. Its ten cells take three calls."""
+    paths = [tmp_path / f"{number}.png" for number in range(5)]
+    for number, path in enumerate(paths):
+        noise((64, 64), number).save(path)
+    with sync_playwright() as playwright:
+        page = playwright.chromium.launch(executable_path=find_chromium()).new_page()
+        page.set_default_timeout(SLOW_MS)
+        page.set_extra_http_headers({"X-IP-Token": VISITOR})
+        me = Visitor(page, space.address)
+        me.open_tab("Batch")
+        page.get_by_text("Settings for all columns").click()
+        page.get_by_label("Answer length").locator("visible=true").first.fill("4")
+        page.locator("#batch-files input[type=file]").set_input_files(paths)
+        expect(page.locator("#batch-list")).to_contain_text(paths[-1].name, timeout=SLOW_MS)
+        space.calls.clear()
+        yield me
+
+
+def expect_outcome(me, text):
+    expect(me.page.locator("#batch-outcome")).to_contain_text(text, timeout=SLOW_MS)
+
+
+def tokens_sent(space):
+    return [each["token"] for each in space.asked("/schedule")]
+
+
+@pytest.mark.browser
+def test_a_batch_ends_at_the_first_refusal_of_any_kind_and_is_resumed(space, batch_page, monkeypatch):
+    me = batch_page
+    monkeypatch.setattr(space, "runs_left", 1)
+    me.press("Run the batch")
+    expect_outcome(me, "exceeded your ZeroGPU runs limit")
+    expect_outcome(me, "Stopped at 4 of 10 cells.")
+    expect(me.page.frame_locator("#batch-outcome iframe").locator("body")).to_contain_text("4 cells")
+    assert len(tokens_sent(space)) == 2
+
+    monkeypatch.setattr(space, "spent", True)
+    me.press("Resume the batch")
+    expect_outcome(me, "3s left")
+    expect_outcome(me, "6 cells not yet asked")
+    assert len(tokens_sent(space)) == 3
+
+    space.spent, space.runs_left = False, 2
+    me.press("Resume the batch")
+    expect_outcome(me, "10 cells done, 4 from an earlier run.")
+    assert len(tokens_sent(space)) == 5
+
+
+@pytest.mark.browser
+def test_a_batch_takes_its_pages_latest_token_and_stops_at_an_expired_one(space, batch_page, monkeypatch):
+    me, first_call_may_end = batch_page, threading.Event()
+    second, third = "e30.e30.second", "e30.e30.third"
+
+    def expire_last_token():
+        first_call_may_end.wait(SLOW_MS / 1000)
+        space.expired_tokens = {tokens_sent(space)[-1]}
+
+    monkeypatch.setattr(space, "expired_tokens", set())
+    monkeypatch.setattr(space, "before_release", expire_last_token)
+    me.press("Run the batch")
+    expect_outcome(me, "Keep this page in view")
+    eventually(lambda: me.page.wait_for_timeout(50) or tokens_sent(space))  # Playwright works only during its waits.
+    me.page.set_extra_http_headers({"X-IP-Token": second})
+    for _ in range(3):  # The page asks for the status again only when it has had the last.
+        me.page.wait_for_event("request", lambda request: "/queue/join" in request.url)
+    first_call_may_end.set()
+    expect_outcome(me, "Expired ZeroGPU proxy token")
+    expect_outcome(me, "Stopped at 8 of 10 cells.")
+    assert tokens_sent(space) == [VISITOR, second, second]
+
+    me.page.set_extra_http_headers({"X-IP-Token": third})
+    me.press("Resume the batch")
+    expect_outcome(me, "10 cells done, 8 from an earlier run.")
+    assert tokens_sent(space)[3:] == [third]

@@ -2,6 +2,7 @@
 workers find the pretend GPU."""
 
 import json
+import math
 import runpy
 import sys
 import threading
@@ -14,6 +15,8 @@ class Scheduler(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.calls, self.idle, self.spent = [], True, False
+        self.runs_left, self.expired_tokens = math.inf, set()
+        self.before_release = lambda: None
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
     def environment(self, folder):
@@ -33,10 +36,19 @@ class Scheduler(ThreadingHTTPServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         address, status, headers = urlsplit(self.path), 200, {}
-        self.server.calls.append((address.path, dict(parse_qsl(address.query))))
+        arguments = dict(parse_qsl(address.query))
+        self.server.calls.append((address.path, arguments))
         reply = {"idle": self.server.idle, "nvidiaIndex": 0, "nvidiaUUID": "GPU-0", "allowToken": "token"}
-        if address.path == "/schedule" and self.server.spent:
-            status, reply, headers = 429, {"left": 3, "wait": 600}, {"X-Approve-Result": "quota-exceeded"}
+        if address.path == "/release":
+            self.server.before_release()
+        elif address.path == "/schedule":
+            if arguments.get("token") in self.server.expired_tokens:
+                status = 401
+            elif self.server.spent or not self.server.runs_left:
+                wait_s = 600 if self.server.spent else 0  # By the 0, `spaces` knows that it is the limit on runs.
+                status, reply, headers = 429, {"left": 3, "wait": wait_s}, {"X-Approve-Result": "quota-exceeded"}
+            else:
+                self.server.runs_left -= 1
         body = json.dumps(reply).encode()
         self.send_response(status)
         for name, value in {"Content-Type": "application/json", "Content-Length": len(body), **headers}.items():
@@ -52,7 +64,7 @@ def start_app():
     sys.path[0] = str(Path.cwd())
     from spaces.zero import torch as imitation
 
-    from vlmdemo.engine import zerogpu
+    from vlmdemo.engine.zerogpu import call, worker
 
     init, pack = imitation.init, imitation.pack
 
@@ -67,7 +79,8 @@ def start_app():
         return size
 
     imitation.init, imitation.pack = init_on_the_pretend_gpu, pack_and_tell
-    zerogpu._MARGIN_S = -600  # however busy this machine is, no answer runs out of time
+    worker._MARGIN_S = -600  # however busy this machine is, no answer runs out of time
+    call._QUICK_ANSWER_S = 10  # so that four cells of a batch fill a call
     runpy.run_path("app.py", run_name="__main__")
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from tests.support import CAT, collect, conversation_of, request, talk, user
 from vlmdemo.core.settings import ModelEntry, Settings
-from vlmdemo.engine import zerogpu
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.zerogpu import worker
 
 CHARGED, DAILY_QUOTA_S = 1.5, 120
 
@@ -17,16 +17,16 @@ CHARGED, DAILY_QUOTA_S = 1.5, 120
 @pytest.fixture
 def lent(tiny_model, monkeypatch):
     """Its clock gains a second each time that it is read, and `asked` has the seconds of each call."""
-    monkeypatch.setattr(zerogpu, "time", SimpleNamespace(monotonic=count().__next__))
+    monkeypatch.setattr(worker, "time", SimpleNamespace(monotonic=count().__next__))
     entries = tuple(ModelEntry(name, tiny_model(name)) for name in ("isaac", "qwen3_vl", "thinking"))
     engine = Engine(Settings(device="cpu", zero_gpu=True, entries=entries, stop_on_repeat=False))
-    engine.asked, on_gpu = [], engine._zero_gpu._run_in_worker
+    engine.asked, on_gpu = [], engine._zero_gpu._call_gpu
 
-    def noting(jobs):
-        engine.asked.append(engine._zero_gpu._choose_duration_s(jobs))
-        return on_gpu(jobs)
+    def noting(call):
+        engine.asked.append(call.duration_s)
+        return on_gpu(call)
 
-    monkeypatch.setattr(engine._zero_gpu, "_run_in_worker", noting)
+    monkeypatch.setattr(engine._zero_gpu, "_call_gpu", noting)
     return engine
 
 

@@ -29,7 +29,7 @@ from vlmdemo.media import Media, Picture, Region, Size, cut_region
 from vlmdemo.media.items import PixelBox
 from vlmdemo.media.regions import round_box_outward
 
-_MAX_LOOKS = 4  # The first look is one of them.
+MAX_LOOKS = 4  # The first look is one of them.
 _MIN_REGION_TOKENS = 128  # A region gets fewer only if the first look had fewer.
 _MAX_TRIMMED_SHARE = 0.5  # Trimming the margins is worth one of the looks if it leaves at most this much of the area.
 _NO_PICTURE_NOTE = Note("settings", "No closer look was taken: it needs a picture.")
@@ -103,7 +103,7 @@ class _Cell(NamedTuple):
 def look_closer(engine: Answerer, request: Request, start: CloserStart | None = None) -> Generator[Event, None, None]:
     """Yield progress until the answer to keep is known, and then a `Closer` event and that answer's events."""
     request = replace(request, options=replace(request.options, closer=False))
-    picture_indices = _find_latest_pictures(request)
+    picture_indices = find_latest_pictures(request)
     if not picture_indices:
         yield from _answer_without_picture(engine, request)
         return
@@ -146,7 +146,7 @@ def restrict_to_region(request: Request, region: Media) -> Request:
     return replace(request, turns=turns, options=replace(request.options, trim=False))
 
 
-def _find_latest_pictures(request: Request) -> list[int]:
+def find_latest_pictures(request: Request) -> list[int]:
     """Return the indices, among all the conversation's inputs, of the pictures in the latest turn that has any."""
     latest_indices: list[int] = []
     first_index = 0
@@ -193,7 +193,7 @@ def _search_regions(
     attention, attention_s = yield from _measure_attention(engine, request, first_started)
     input_index = _pick_most_attended(picture_indices, attention)
     visual = first_started.visuals[input_index]
-    region_count = _MAX_LOOKS - 1
+    region_count = MAX_LOOKS - 1
     if visual.tokens <= _MIN_REGION_TOKENS:  # Each region then costs as much as the first look, so take one fewer.
         region_count -= 1
 
@@ -331,7 +331,8 @@ def pick_best_answer(answers: Sequence[Answer]) -> int:
     """Return the index of the answer with the most support.
 
     An answer's support is its own score plus the scores of the answers that share a number with it. Its own score
-    breaks a tie.
+    breaks a tie. One that ZeroGPU's time cut off is picked only if all were, since an answer's opening words are
+    its most confident.
     """
     numbers = [_extract_numbers(answer.text) for answer in answers]
     scores = []
@@ -339,10 +340,10 @@ def pick_best_answer(answers: Sequence[Answer]) -> int:
         # An answer that lists many numbers has copied out its region, and has not chosen among them.
         scores.append(_compute_confidence(answer) / max(len(answer_numbers), 1))
 
-    def rank(index: int) -> tuple[float, float]:
+    def rank(index: int) -> tuple[bool, float, float]:
         supporters = [other for other in range(len(answers)) if other == index or numbers[other] & numbers[index]]
         support = math.fsum(scores[supporter] for supporter in supporters)
-        return support, scores[index]
+        return answers[index].finish != "time", support, scores[index]
 
     return max(range(len(answers)), key=rank)
 

@@ -37,7 +37,9 @@ from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
 from vlmdemo.engine.offers import choose_default_model
 from vlmdemo.engine.remote.backend import RemoteBackend
-from vlmdemo.engine.zerogpu import ZeroGPU, read_job_events
+from vlmdemo.engine.zerogpu.backend import ZeroGPU, read_own_events
+from vlmdemo.engine.zerogpu.call import CloserLook, Work
+from vlmdemo.engine.zerogpu.worker import JobMakers
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
 
@@ -56,7 +58,8 @@ class Engine:
         self._remote = RemoteBackend()
         self._zero_gpu: ZeroGPU | None = None
         if self.device.zero_gpu:
-            self._zero_gpu = ZeroGPU(self.pool, settings.listed or [self.default_model], settings)
+            job_makers = JobMakers(self._make_answer_job, self._make_attention_job)
+            self._zero_gpu = ZeroGPU(self.pool, settings.listed or [self.default_model], settings, job_makers)
 
     @property
     def max_concurrent_requests(self) -> int:
@@ -72,6 +75,9 @@ class Engine:
         pass it in `closer_start`.
         """
         yield from look_up_model(request.model)
+        if self._zero_gpu and not _is_for_server(request):
+            yield from self._zero_gpu.run(partial(self._make_work, request, closer_start))
+            return
         if request.options.closer:
             _check_can_look_closer(resolve(request.model))
             yield from look_closer(self, request, closer_start)
@@ -88,14 +94,27 @@ class Engine:
     ) -> Iterator[list[Generator[Event, None, None]]]:
         """Give a stream of events for each request, as `answer` would. `closer_starts`, if given, has one per request.
 
-        On ZeroGPU the requests share one call where they can. Their streams must then be read one after another.
+        On ZeroGPU the requests share one call, unless one is for a server. Their streams must then be read in order.
         """
-        if self._zero_gpu and all(_can_share_gpu_call(request) for request in requests):
-            job_makers = [partial(self._make_answer_job, request) for request in requests]
-            with closing(self._zero_gpu.run_together(job_makers)) as call:
-                yield [read_job_events(call, job_index) for job_index in range(len(requests))]
+        requests_with_starts = list(zip_longest(requests, closer_starts))
+        if self._zero_gpu and not any(_is_for_server(request) for request in requests):
+            work_makers = [partial(self._make_work, request, start) for request, start in requests_with_starts]
+            with closing(self._zero_gpu.run_together(work_makers)) as events:
+                yield [read_own_events(events, index) for index in range(len(requests))]
         else:
-            yield [self.answer(request, start) for request, start in zip_longest(requests, closer_starts)]
+            yield [self.answer(request, start) for request, start in requests_with_starts]
+
+    @contextmanager
+    def answer_packed(self, requests: Sequence[Request]) -> Iterator[list[Generator[Event, None, None]]]:
+        """Give a stream of events for each request, from as few calls as it takes. This is only for ZeroGPU's models.
+
+        Read the streams in order. Each has only progress until its answer is complete, and no answer is cut short for
+        the sake of another. Once a call is refused, all the remaining streams raise `GpuRefused`.
+        """
+        assert self._zero_gpu
+        work_makers = [partial(self._make_work, request, None) for request in requests]
+        with closing(self._zero_gpu.run_together(work_makers, is_packed=True)) as events:
+            yield [read_own_events(events, index) for index in range(len(requests))]
 
     def compute_attention(
         self, request: Request, answer_prefix: Sequence[int], relative: bool = False
@@ -105,11 +124,7 @@ class Engine:
         For `relative`, see `Job.relative`.
         """
         yield from look_up_model(request.model)
-        checkpoint = resolve(request.model)
-        _check_has_attention(checkpoint)
-        request = apply_prompt_options(request)
-        visuals = self._check_and_plan(checkpoint, request)
-        job = Job("attention", checkpoint, request, visuals, answer_prefix=tuple(answer_prefix), relative=relative)
+        job = self._make_attention_job(request, resolve(request.model), answer_prefix, relative)
         yield from self._run_on_device(job)
 
     def load(self, request: Request) -> Generator[Progress, None, None]:
@@ -148,9 +163,26 @@ class Engine:
     def cancel_prefetch(self, visitor: str) -> None:
         self._loop.cancel_prefetch(visitor)
 
-    def _make_answer_job(self, request: Request) -> Job:
-        """Check the request, fill in its options' defaults, and return it as a job."""
+    def _make_work(self, request: Request, closer_start: CloserStart | None) -> Work:
+        """Check the request, and return all that its answer needs ZeroGPU for."""
         checkpoint = resolve(request.model)
+        if not request.options.closer:
+            return Work(self._make_answer_job(request, checkpoint))
+        _check_can_look_closer(checkpoint)
+        first_look = replace(request, options=replace(request.options, closer=False))
+        return Work(self._make_answer_job(first_look, checkpoint), CloserLook(request, closer_start))
+
+    def _make_attention_job(
+        self, request: Request, checkpoint: Checkpoint, answer_prefix: Sequence[int], relative: bool
+    ) -> Job:
+        _check_has_attention(checkpoint)
+        request = apply_prompt_options(request)
+        visuals = self._check_and_plan(checkpoint, request)
+        return Job("attention", checkpoint, request, visuals, answer_prefix=tuple(answer_prefix), relative=relative)
+
+    def _make_answer_job(self, request: Request, checkpoint: Checkpoint | None = None) -> Job:
+        """Check the request, fill in its options' defaults, and return it as a job."""
+        checkpoint = checkpoint or resolve(request.model)
         has_default_length = request.options.max_new_tokens is None
         options = fill_defaults(request.options, checkpoint, request.turns, self._settings)
         request = apply_prompt_options(request)
@@ -171,7 +203,7 @@ class Engine:
     def _run_on_device(self, job: Job) -> Generator[Any, None, None]:
         """Yield the events of a job whose model runs here, after downloading the model if that is needed."""
         if self._zero_gpu:
-            yield from self._zero_gpu.run(job)
+            yield from self._zero_gpu.run(lambda: Work(job))
             return
 
         checkpoint = job.checkpoint
@@ -212,12 +244,9 @@ class Engine:
         return visuals
 
 
-def _can_share_gpu_call(request: Request) -> bool:
-    """Return whether the request is a single job for the GPU: not a closer look, and not for a server."""
-    if request.options.closer:
-        return False
+def _is_for_server(request: Request) -> bool:
     entry = find_entry(request.model)
-    return entry is None or entry.server is None
+    return entry is not None and entry.server is not None
 
 
 def _check_has_attention(checkpoint: Checkpoint) -> None:

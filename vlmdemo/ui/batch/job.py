@@ -6,8 +6,11 @@ import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from contextvars import copy_context
-from typing import Any
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
+
+import gradio as gr
+from gradio.context import LocalContext
 
 from vlmdemo.chat.history.item import BatchRun, Item
 from vlmdemo.core.errors import UserError, first_line
@@ -18,6 +21,7 @@ from vlmdemo.evals.batches.running.batch import Batch
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.services import Services
+from vlmdemo.ui.visitor import Visitor
 
 _SHUTDOWN_TIMEOUT_S = 25  # Container runtimes kill a process 10 to 30 s after asking it to stop.
 _MAX_SAMPLE_DIGITS = 9
@@ -26,6 +30,16 @@ log = logging.getLogger(__name__)
 
 # This holds the latest progress of each batch that is running.
 running_batches = WeakKeyDictionary[Item, Progress]()
+
+
+class _Starter(NamedTuple):
+    """Who started a running batch. ZeroGPU charges each of its calls to the token in the headers of `request`."""
+
+    visitor: Visitor
+    request: gr.Request
+
+
+_starters = WeakKeyDictionary[Item, _Starter]()
 
 
 def start_in_background(event: TabEvent, services: Services) -> None:
@@ -49,8 +63,22 @@ def start_in_background(event: TabEvent, services: Services) -> None:
         item.record_change(event.page.id)
         unlock_item = stack.pop_all().close  # The item stays locked after this block. The thread unlocks it.
     context = copy_context()  # ZeroGPU finds the visitor in the context variables.
+    request = LocalContext.request.get(None)
+    if request is not None:
+        _starters[item] = _Starter(event.visitor, request)
     thread_arguments = (_run_batch, batch, item, run, services, unlock_item)
     threading.Thread(target=context.run, args=thread_arguments, daemon=True).start()
+
+
+def renew_token(event: TabEvent) -> None:
+    """Give a running batch this event's ZeroGPU token, since the one that it began with expires.
+
+    Only the browser that started it does so. Another under the same login may have someone else's quota.
+    """
+    starter = _starters.get(event.item)
+    latest = LocalContext.request.get(None)
+    if starter and starter.visitor is event.visitor and latest and "x-ip-token" in latest.headers:
+        starter.request.request = latest.request  # The batch's threads hold this wrapper, and read through it.
 
 
 def stop_all_batches() -> None:
@@ -137,6 +165,7 @@ def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, unlo
     finally:
         if batch.total:
             _record_counts(run, batch, has_ended=True)
+        _starters.pop(item, None)
         try:
             unlock_item()
         finally:

@@ -37,6 +37,7 @@ _ALLOWED_COLUMN_COUNTS = range(1, 17)
 _STATUS_INTERVAL_S = 0.7
 _EXAMPLE_FOLDER = EXAMPLES_FOLDER / "batch"
 _BACKGROUND_HINT = '<p class="hint">It goes on if you close this page. You will find it under History.</p>'
+_ZERO_GPU_HINT = '<p class="hint">Keep this page in view, or the batch may stop until you resume it.</p>'
 
 
 class BatchTab(ItemTab):
@@ -125,7 +126,7 @@ class BatchTab(ItemTab):
         self.listen(self._stop_button.click, self.stop_batch, outputs=(), inputs={self.address_field}, queue=False)
         self.listen(
             self._timer.tick,
-            self._draw_status,
+            self._follow_run,
             status_outputs,
             ignore_if_lost=True,
             inputs={self.address_field},
@@ -184,6 +185,10 @@ class BatchTab(ItemTab):
             updates[self._outcome] = render_problem(error) + updates[self._outcome]
             return updates
         return self._draw_status(event) | self.draw_address(event)
+
+    def _follow_run(self, event: TabEvent) -> Updates:
+        job.renew_token(event)
+        return self._draw_status(event)
 
     def stop_batch(self, event: TabEvent) -> None:
         event.item.stop_requested = True
@@ -245,7 +250,8 @@ class BatchTab(ItemTab):
         item = event.item
         progress = job.running_batches.get(item)
         if progress is not None:
-            outcome = Outcome(f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{_BACKGROUND_HINT}')
+            hint = _ZERO_GPU_HINT if self._services.settings.zero_gpu else _BACKGROUND_HINT
+            outcome = Outcome(f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{hint}')
         else:
             outcome = render_outcome(item, self.history, event.tab_state.report_revision)
         save_warning = ""

@@ -1,12 +1,13 @@
 """Asks the cells of a batch that have no answer yet.
 
 The models on this machine take turns, and the model on each server runs beside them. Each model works on several
-cells at once.
+cells at once. On ZeroGPU the local models' cells go one by one instead, packed into few calls.
 """
 
 import secrets
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -19,9 +20,11 @@ from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import make_answer_record
 from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.options import Options
-from vlmdemo.engine.answer import Progress, Token
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Event, Progress, Token
 from vlmdemo.engine.background import merge_streams, merge_with_limit
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.zerogpu.backend import GpuRefused
 from vlmdemo.evals.batches.questions import Question
 from vlmdemo.evals.batches.running.cells import Cell, Outcome
 from vlmdemo.evals.batches.running.progress import ProgressTracker
@@ -89,9 +92,13 @@ class CellRunner:
         self._storing = threading.Lock()
         self._progress = ProgressTracker(len(cells), [cell.column for cell in self._pending])
         self._cache_namespace = secrets.token_hex(8)  # The batch shares the engine's caches with no other user.
+        self._gpu_refusal = ""  # What ZeroGPU said when it lent no more.
 
     def run(self, columns: Sequence[Column]) -> _Events:
-        """Yield progress, and each cell's line once it is stored."""
+        """Yield progress, and each cell's line once it is stored.
+
+        If ZeroGPU refuses a call, the servers still finish their cells, and then this raises a UserError.
+        """
         server_streams = []
         cells_by_local_model = []
         for indices in group_by_model(columns, self._engine.is_loaded):
@@ -103,7 +110,42 @@ class CellRunner:
                 server_streams.append(self._run_model(cells))
             else:
                 cells_by_local_model.append(cells)
-        yield from merge_streams([*server_streams, self._run_models_in_turn(cells_by_local_model)])
+        if self._engine.device.zero_gpu:
+            local_stream = self._run_packed([cell for cell in self._pending if not cell.column.server])
+        else:
+            local_stream = self._run_models_in_turn(cells_by_local_model)
+        yield from merge_streams([*server_streams, local_stream])
+        if self._gpu_refusal:
+            unasked_count = sum(cell.line is None for cell in self._pending)
+            raise UserError(
+                f"The batch has stopped, with {plural(unasked_count, 'cell')} not yet asked. What was done is kept, "
+                f"and resuming goes on from there. {self._gpu_refusal}"
+            )
+
+    def _run_packed(self, cells: list[Cell]) -> _Events:
+        """Run cells on ZeroGPU until it refuses a call. The cells that were not asked by then get no line.
+
+        All models are loaded there, so they take each input together. A run that ends early then still compares them.
+        """
+        ordered_cells = []
+        for _, same_input in groupby(cells, key=lambda cell: cell.media):
+            ordered_cells += sorted(same_input, key=lambda cell: (cell.column.model, self._get_budget_sort_key(cell)))
+        requests = {cell: self._make_question_request(cell) for cell in ordered_cells if not cell.problem}
+        prefill_times: dict[str, _PrefillTimes] = defaultdict(_PrefillTimes)  # By model.
+        with self._engine.answer_packed(list(requests.values())) as streams:
+            streams_by_cell = dict(zip(requests, streams, strict=True))
+            for cell in ordered_cells:
+                start_time = time.monotonic()
+                if cell.problem:
+                    yield self._store(cell, {"error": cell.problem}, start_time)
+                    continue
+                try:
+                    model_times = prefill_times[cell.column.model]
+                    outcome = yield from self._read_answer(cell, requests[cell], streams_by_cell[cell], model_times)
+                except GpuRefused as refusal:
+                    self._gpu_refusal = str(refusal)
+                    return
+                yield self._store(cell, outcome, start_time)
 
     def _run_models_in_turn(self, cells_by_model: list[list[Cell]]) -> _Events:
         for cells in cells_by_model:
@@ -160,25 +202,31 @@ class CellRunner:
             if error:
                 outcome: Outcome = {"error": error}
             else:
-                outcome = yield from self._ask(cell, prefill_times)
-            with self._storing:
-                line = self._store_outcome(cell, outcome)
-                if has_answer(outcome):
-                    self._progress.record_answer(cell.column, start_time)
-                else:
-                    self._progress.record_failure(cell.column)
-            yield line
+                request = self._make_question_request(cell)
+                outcome = yield from self._read_answer(cell, request, self._engine.answer(request), prefill_times)
+            yield self._store(cell, outcome, start_time)
 
-    def _ask(self, cell: Cell, prefill_times: _PrefillTimes) -> Generator[Progress, None, Outcome]:
-        """Put a cell's question to its model, and return the answer's record or the error."""
+    def _store(self, cell: Cell, outcome: Outcome, start_time: float) -> Line:
+        """Write a cell's outcome to disk, count it as done, and return its line."""
+        with self._storing:
+            line = self._store_outcome(cell, outcome)
+            if has_answer(outcome):
+                self._progress.record_answer(cell.column, start_time)
+            else:
+                self._progress.record_failure(cell.column)
+        return line
+
+    def _read_answer(
+        self, cell: Cell, request: Request, engine_events: Generator[Event, None, None], prefill_times: _PrefillTimes
+    ) -> Generator[Progress, None, Outcome]:
+        """Return the record of a cell's answer, or its error. Raise GpuRefused if the model was never asked."""
         assert cell.media
-        turn = Turn.from_user(cell.question.prompt, (cell.media,), cell.question.task)
-        request = self._make_request(cell, turn)
+        (turn,) = request.turns
         exchange = Exchange(turn, request=request)
         answer = exchange.answer
         activity = f"{cell.media.name} in {cell.column.title}"
         cache_saving_s = 0.0
-        with closing(exchange.run(self._engine.answer(request))) as events:
+        with closing(exchange.run(engine_events)) as events:
             for event in events:
                 if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:  # The prefill has ended.
                     prefill = _Prefill(
@@ -192,6 +240,8 @@ class CellRunner:
                     )
                     cache_saving_s = prefill_times.measure_cache_saving(prefill, event.seconds)
                 yield self._progress.describe(activity)
+        if exchange.error_type is GpuRefused:
+            raise GpuRefused(exchange.error)
         if exchange.error:
             is_models_fault = exchange.error_type is ModelUnable  # Only such a failure is scored, as a wrong answer.
             return {"error": exchange.error, "model_failed": is_models_fault}
@@ -203,6 +253,10 @@ class CellRunner:
         if cell.column.server:
             outcome["served_model"] = self._served_models[cell.column]
         return outcome
+
+    def _make_question_request(self, cell: Cell) -> Request:
+        assert cell.media
+        return self._make_request(cell, Turn.from_user(cell.question.prompt, (cell.media,), cell.question.task))
 
     def _make_request(self, cell: Cell, turn: Turn) -> Request:
         request = cell.column.make_request([turn], self._options, self._cache_namespace)
