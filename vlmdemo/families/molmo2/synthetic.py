@@ -24,7 +24,9 @@ class Molmo2Synthetic(SyntheticCheckpoint):
     @property
     def template(self) -> str:
         write_all_media = (
-            "{% set kinds = messages | sum('content', []) | map(attribute='type') | list %}"
+            # When vLLM starts, it tries the template on messages whose content is a plain string.
+            "{% set parts = messages | map(attribute='content') | reject('string') | sum(start=[]) %}"
+            "{% set kinds = parts | map(attribute='type') | list %}"
             "{% set images = kinds.count('image') %}"
             "{% for at in range(images) %}{{ 'Image ' ~ loop.index if images > 1 }}<|image|>{% endfor %}"
             "{{ '<|video|>' * kinds.count('video') }}"
@@ -32,7 +34,9 @@ class Molmo2Synthetic(SyntheticCheckpoint):
         write_turns = (
             "{% for turn in messages %}"
             "{{ raise_exception('Roles must alternate.') if turn.role != loop.cycle('user', 'assistant') }}"
-            "{% set text = turn.content | selectattr('type', 'eq', 'text') | join(' ', 'text') %}"
+            # vLLM passes content as parts only to a template that loops over them, as the released one does.
+            "{% set text %}{% for part in turn.content if part.type == 'text' %}"
+            "{{ ' ' if not loop.first }}{{ part.text }}{% endfor %}{% endset %}"
             # The space before a past answer is in the released template too.
             "{{ (' ' if turn.role == 'assistant') ~ '<|im_start|>' ~ turn.role ~ '\n' ~ text ~ '<|im_end|>\n' }}"
             "{% endfor %}"
