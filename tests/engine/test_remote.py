@@ -85,7 +85,7 @@ def test_the_processor_cuts_what_is_sent_as_the_layout_says(far, fake_server, ti
         [{"role": "user", "content": chat}], add_generation_prompt=True, tokenize=False
     )
     images = pictures(*parts(body, "image_url"))
-    inputs = processor(text=[text], images=[images], add_special_tokens=False, **body["mm_processor_kwargs"])
+    inputs = processor(text=[text], images=[images], add_special_tokens=False, **body.get("mm_processor_kwargs", {}))
     assert len(inputs["input_ids"][0]) == started.prompt_tokens
 
 
@@ -124,13 +124,34 @@ def test_elsewhere_a_clip_goes_as_timed_stills(far, fake_server, clip_path, name
     assert ("mm_processor_kwargs" in body) == ("top_k" in body) == (api == "vllm")
 
 
-@pytest.mark.parametrize("name", ["molmo2", "idefics3"])
+@pytest.mark.parametrize("api", ["vllm", "openai"])
+def test_molmo2_gets_a_budget_as_scaled_pictures_since_vllm_fails_on_its_setting(
+    far, fake_server, tiny_model, clip_path, api
+):
+    turn = user("Hi", EXAMPLES / "invoice.png", clip_path)
+    started = ask(far("molmo2", api=api), "far", turn, budget=900).started
+    (body,) = fake_server.bodies
+    assert "mm_processor_kwargs" not in body
+    local_visuals = resolve(tiny_model("molmo2")).plan(turn.media, Options(900), "cpu")
+    assert [visual.layout.crops for visual in started.visuals] == [visual.layout.crops for visual in local_visuals]
+    images = [picture for part in parts(body, "image_url") for picture in pictures(part)]
+    inputs = reference.processor_of(tiny_model("molmo2")).image_processor(images)
+    assert len(inputs["image_token_pooling"]) == started.visual_tokens
+
+
+def test_molmo2_gets_a_picture_unscaled_if_it_is_within_the_budget(far, fake_server):
+    ask(far("molmo2"), "far", user("Hi", CAT), budget=2000)
+    ((picture,),) = map(pictures, parts(*fake_server.bodies, "image_url"))
+    assert picture.size == Image.open(CAT).size
+
+
 @pytest.mark.parametrize(
     ("api", "budget", "note"), [("vllm", 900, "one setting for all"), ("openai", 500, "cannot be told a budget")]
 )
 def test_where_a_server_cannot_follow_the_budget_the_layouts_follow_the_server(
-    far, fake_server, tiny_model, clip_path, name, api, budget, note
+    far, fake_server, tiny_model, clip_path, api, budget, note
 ):
+    name = "idefics3"
     started = ask(far(name, api=api), "far", user("Hi", EXAMPLES / "invoice.png", clip_path), budget=budget).started
     (body,), processor = fake_server.bodies, reference.processor_of(tiny_model(name))
     (message,) = body["messages"]

@@ -78,6 +78,16 @@ class Geometry(ABC):
         """Return the layout of one frame of a clip that is sent as stills."""
         return self.lay_out_image(size, budget)
 
+    def should_presize(self, layouts: Sequence[Layout]) -> bool:
+        """Tell whether to resize a request's pictures before they are sent to a server.
+
+        Only vLLM can be told a size setting, and it takes one for all the pictures of a request. In any other case we
+        resize them ourselves, provided that the model's processor will then leave them as they are.
+        """
+        size_settings = {layout.setting for layout in layouts if not layout.is_video}
+        can_tell_server = self.server_api == "vllm" and len(size_settings) <= 1
+        return self.accepts_presized and not can_tell_server
+
     @abstractmethod
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         """Return the `mm_processor_kwargs` that make vLLM produce these layouts.

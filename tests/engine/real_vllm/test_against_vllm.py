@@ -11,6 +11,7 @@ import av
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 
 from tests.engine.real_vllm import checkpoints
 from tests.engine.real_vllm.served import assert_same, assert_same_answer, serve
@@ -134,6 +135,11 @@ class TestQwen3VLPruning:
         assert len(ours.prompt_ids) - pruned_tokens == len(theirs.prompt_ids)
         assert_same_answer(ours, theirs)
 
+    def test_the_note_on_the_lower_count_names_pruning(self, served, tmp_path):
+        answer = served.ask_through_app(*ask_about_clip(tmp_path, (256, 192)), budget="released")
+        (note,) = [note for note in answer.started.notes if note.kind == "server_layout"]
+        assert "--video-pruning-rate" in note.text
+
 
 class TestMolmo2:
     model = "molmo2"
@@ -160,6 +166,14 @@ class TestMolmo2:
     @pytest.mark.parametrize("conversation", [ask_about_photo, follow_up, ask_about_two_photos])
     def test_answers_are_the_same(self, served, conversation):
         compare(served, conversation())
+
+    @pytest.mark.parametrize(("budget", "size"), [(400, (378, 378)), (600, (644, 378))])
+    def test_a_budget_gives_the_answer_for_the_scaled_picture(self, served, tmp_path, budget, size):
+        question = user("What is this?", COFFEE)
+        theirs = served.ask_vllm(question, budget=budget)
+        assert served.ask_ours(question, budget=budget).prompt_ids == theirs.prompt_ids
+        question.media[0].load().resize(size, Image.Resampling.BICUBIC).save(tmp_path / "scaled.png")
+        assert_same(served.ask_ours(user("What is this?", tmp_path / "scaled.png"), budget=budget), theirs)
 
     def test_a_clip_differs_by_the_markers_that_vllm_embeds(self, served, tmp_path):
         def swap_markers(prompt, prompter):

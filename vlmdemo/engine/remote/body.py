@@ -67,18 +67,6 @@ def build_request_messages(checkpoint: Checkpoint, request: Request, visuals: Se
     return build_messages(turns, visuals, system)
 
 
-def should_presize(checkpoint: Checkpoint, layouts: Sequence[Layout]) -> bool:
-    """Tell whether to resize the pictures before they are sent.
-
-    A size setting is the processor's limit on a picture, such as its maximum area. Only vLLM can be told one, and it
-    takes one for all the pictures of a request. In any other case we resize them ourselves, provided that the model's
-    processor will then leave them as they are.
-    """
-    size_settings = {layout.setting for layout in layouts if not layout.is_video}
-    can_tell_server = checkpoint.geometry.server_api == "vllm" and len(size_settings) <= 1
-    return checkpoint.geometry.accepts_presized and not can_tell_server
-
-
 def drop_unsendable_options(options: Options, server: Server) -> tuple[Options, tuple[Note, ...]]:
     """Return the options without those that the server has no argument for, and a note on each that is dropped."""
     if server.api == "vllm":
@@ -132,7 +120,7 @@ def _build_vllm_arguments(checkpoint: Checkpoint, options: Options, layouts: Seq
     }
     arguments |= _collect_sampling_arguments(options, "vllm")
     if layouts:
-        processor_options = checkpoint.geometry.build_vllm_options(layouts, should_presize(checkpoint, layouts))
+        processor_options = checkpoint.geometry.build_vllm_options(layouts, checkpoint.geometry.should_presize(layouts))
         if processor_options:
             arguments["mm_processor_kwargs"] = processor_options
     for layout in layouts:
@@ -148,7 +136,7 @@ def _encode_media(
     """Yield a content part for each picture and video. A clip that is not sent as a video gets one for each frame."""
     is_vllm = checkpoint.geometry.server_api == "vllm"
     max_png_pixels = _MAX_PNG_PIXELS_FOR_VLLM if is_vllm else _MAX_PNG_PIXELS_FOR_OTHERS
-    presize = should_presize(checkpoint, [visual.layout for visual in visuals])
+    presize = checkpoint.geometry.should_presize([visual.layout for visual in visuals])
     for visual in visuals:
         original = _find_sendable_original(visual, presize, max_png_pixels) if may_send_originals else None
         if original:

@@ -33,6 +33,7 @@ class Molmo2Geometry(Geometry):
     max_frames: int = 384
 
     video_in_vllm = True
+    accepts_presized = True
 
     @classmethod
     def from_files(cls, files: SettingsFiles) -> Self:
@@ -61,14 +62,12 @@ class Molmo2Geometry(Geometry):
         return self.crop, self.crop
 
     def lay_out_image(self, size: Size, budget: int | None) -> Layout:
-        if self.forced_setting:
-            return self._lay_out_crops(size, self.forced_setting)
         settings = range(1, self.max_crops + 1)
         return fit_to_budget(settings, lambda max_crops: self._lay_out_crops(size, max_crops), budget)
 
     def lay_out_still(self, size: Size, budget: int) -> Layout:
-        """Return the global view and a single crop, unless a server forces more."""
-        return self._lay_out_crops(size, self.forced_setting or 1)
+        """Return the global view and a single crop."""
+        return self._lay_out_crops(size, 1)
 
     def lay_out_video(self, size: Size, timeline: Timeline, budget: int | None) -> Layout:
         crop = Crop((0, 0, *size), self._crop_size)
@@ -87,7 +86,19 @@ class Molmo2Geometry(Geometry):
 
         return fit_to_budget(range(1, self.max_frames + 1), lay_out, budget)
 
+    def should_presize(self, layouts: Sequence[Layout]) -> bool:
+        """Tell whether the released setting would cut any of these pictures into other crops than its layout has.
+
+        A picture that is just as large as its crops gets those crops at any setting that allows them.
+        """
+        pictures = [layout for layout in layouts if not layout.is_video]
+        return any(layout.tiling != self.lay_out_image(layout.canvas, None).tiling for layout in pictures)
+
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
+        # vLLM 0.32 counts crops by the released `max_crops`, and fails if a request's own gives another number.
+        return {}
+
+    def build_processor_options(self, layouts: Sequence[Layout]) -> Json:
         if layouts[0].is_video:  # A video is always the only input.
             return {}
         return {"max_crops": layouts[0].setting}
