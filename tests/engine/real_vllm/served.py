@@ -98,15 +98,12 @@ class Served:
 
 
 def assert_same(ours, theirs):
-    assert ours.prompt_ids == theirs.prompt_ids
+    assert ours.prompt_ids == theirs.prompt_ids, (ours.prompt_ids, theirs.prompt_ids)
     assert_same_answer(ours, theirs)
 
 
-def assert_same_answer(ours, theirs, within=1e-3):
-    # vLLM lists the token that ends an answer, and we do not.
-    has_ended = len(ours.token_ids) < _GREEDY["max_new_tokens"]
-    their_ids = theirs.token_ids[:-1] if has_ended else theirs.token_ids
-    assert ours.token_ids == their_ids
-    difference = max(abs(a - b) for a, b in zip(ours.probabilities, theirs.probabilities, strict=False))
-    print(f"{len(their_ids)} equal tokens, whose probabilities differ by up to {difference:.1e}")
-    assert difference < within
+def assert_same_answer(ours, theirs):
+    assert ours.token_ids == theirs.token_ids, (ours.token_ids, theirs.token_ids)
+    difference = max(abs(a - b) for a, b in zip(ours.probabilities, theirs.probabilities, strict=True))
+    print(f"{len(ours.token_ids)} equal tokens, whose probabilities differ by up to {difference:.1e}")
+    assert difference < 1e-3, (ours.probabilities, theirs.probabilities)
