@@ -20,7 +20,13 @@ from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, open_media
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
-FOUR_BIT_METHODS = (None, "int4", "nf4")  # None stands for float32.
+# Each precision's settings. With "auto", the vision tower multiplies in bfloat16 where the processor is faster so.
+PRECISIONS = {
+    "float32": Settings(device="cpu", dtype="float32"),
+    "auto": Settings(device="cpu"),
+    "int4": Settings(device="cpu", four_bit_method="int4"),
+    "nf4": Settings(device="cpu", four_bit_method="nf4"),
+}
 WORDS = "harbour velvet copper meadow lantern orchard falcon marble thistle quarry saffron glacier walnut ember"
 PAGES_OF_EACH_KIND = 50
 
@@ -74,12 +80,12 @@ def normalize(text: str) -> str:
     return re.sub(r"\W", "", text).lower()
 
 
-def count_right_answers(model: str, four_bit_method: str | None, questions: list[Question]) -> int:
-    engine = Engine(Settings(device="cpu", four_bit_method=four_bit_method or "auto"))
+def count_right_answers(model: str, precision: str, questions: list[Question]) -> int:
+    engine = Engine(PRECISIONS[precision])
     options = Options(budget=64, max_new_tokens=24)
     right_count = 0
     for question in questions:
-        request = Request(model, (question.turn,), options, four_bit=four_bit_method is not None)
+        request = Request(model, (question.turn,), options, four_bit=precision in ("int4", "nf4"))
         answer = Answer()
         for event in engine.answer(request):
             answer.add(event)
@@ -93,9 +99,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         questions = make_questions(Path(folder))
         for model in sys.argv[1:] or DEFAULT_MODELS:
-            for method in FOUR_BIT_METHODS:
-                right_count = count_right_answers(model, method, questions)
-                print(f"{model} {method or 'float32'}: {right_count} of {len(questions)}", flush=True)
+            for precision in PRECISIONS:
+                right_count = count_right_answers(model, precision, questions)
+                print(f"{model} {precision}: {right_count} of {len(questions)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -21,6 +21,7 @@ from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine import gpu_probe
 from vlmdemo.engine.local.decode.recordings import destroy_graphs_if_unused
+from vlmdemo.engine.local.linear import bfloat16
 from vlmdemo.engine.local.torch_lock import torch_lock
 from vlmdemo.families.family import Family
 
@@ -43,6 +44,7 @@ class Device:
     card_count: int = 1  # How many cards are in use in all, which `narrow_to` does not change.
     four_bit_method: str = "nf4"
     uses_cuda_graphs: bool = False  # Whether the decode step is replayed as a CUDA graph.
+    uses_bfloat16_tower: bool = False  # Whether a float32 model's vision tower multiplies its matrices in bfloat16.
     zero_gpu: bool = False  # On Hugging Face's ZeroGPU, CUDA exists only inside a `spaces.GPU` call.
     prefill_chunk_tokens: int = 256  # The tokens of one prefill step: a few seconds for a small model on a CPU.
     warning: str = ""  # Names a GPU that is here but cannot be used, and says how to fix that.
@@ -200,6 +202,7 @@ def find_device(settings: Settings) -> Device:
         card_count=max(len(device.gpus), 1),
         four_bit_method="int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4",
         uses_cuda_graphs=kind == "cuda" and settings.cuda_graphs,
+        uses_bfloat16_tower=kind == "cpu" and settings.dtype == "auto" and bfloat16.is_faster(),
         zero_gpu=settings.zero_gpu,
         warning=warning,
     )

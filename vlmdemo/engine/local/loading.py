@@ -22,7 +22,7 @@ from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.decode.recordings import record_cuda_graph
 from vlmdemo.engine.local.device_errors import is_device_failure, is_out_of_memory
 from vlmdemo.engine.local.devices import Device
-from vlmdemo.engine.local.linear import half, nf4, onednn
+from vlmdemo.engine.local.linear import bfloat16, half, nf4, onednn
 from vlmdemo.engine.local.linear.quantizer import Int4Config
 from vlmdemo.engine.local.reuse.caches import ModelCaches
 from vlmdemo.engine.local.sizes import (
@@ -171,6 +171,8 @@ def _prepare_to_run(
         if half.is_available() and not is_quantized_here and not checkpoint.adapter:
             full_progress = Progress(_describe_load(checkpoint), 1)  # Each report is a chance to stop.
             half.pack_in_float16(network.model, network.language_model, lambda: report(full_progress))
+        if device.uses_bfloat16_tower and not checkpoint.adapter:
+            bfloat16.convert_tower(network.model, network.language_model)
         if onednn.is_faster():
             onednn.use_onednn(network.model)
         caches = ModelCaches(layer_count=len(network.language_model.layers), device_kind=device.kind)

@@ -16,6 +16,7 @@ from vlmdemo.engine.answer import REMOTE
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.local.linear.bfloat16 import Bfloat16Linear
 from vlmdemo.engine.local.linear.half import HalfLinear
 from vlmdemo.engine.local.linear.quantizer import INT8_PROJECTIONS
 from vlmdemo.engine.local.torch_lock import torch_lock
@@ -117,7 +118,7 @@ def measure_weights_bytes(model: Any) -> int:
     scales = [tensor.quant_state.absmax for tensor in tensors if getattr(tensor, "quant_state", None)]
     tensor_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors + scales)
     # These layers hold their weights in a packed form, which is neither a parameter nor a buffer.
-    packed_bytes = sum(module.nbytes for module in model.modules() if isinstance(module, HalfLinear))
+    packed_bytes = sum(module.nbytes for module in model.modules() if isinstance(module, HalfLinear | Bfloat16Linear))
     return tensor_bytes + packed_bytes
 
 

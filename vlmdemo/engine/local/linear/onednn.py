@@ -20,11 +20,15 @@ def is_faster() -> bool:
 
     The processor's maker decides, and not a timed trial, so that one machine always rounds in the same way.
     """
+    return is_amd() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def is_amd() -> bool:
     try:
         processor = Path("/proc/cpuinfo").read_text()
     except OSError:
         processor = platform.processor()
-    return "AuthenticAMD" in processor and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return "AuthenticAMD" in processor
 
 
 def use_onednn(model: nn.Module) -> None:
