@@ -40,8 +40,8 @@ def test_it_passes_with_no_gradio_and_no_network(fake_hub):
 
 def test_a_wrong_step_and_an_unused_card_fail_it(doctor, fake_hub, monkeypatch):
     fake_hub.close()
-    rotations = LeanStep._build_rotations
-    monkeypatch.setattr(LeanStep, "_build_rotations", lambda step, positions: rotations(step, 0 * positions))
+    rotations = LeanStep.build_rotations
+    monkeypatch.setattr(LeanStep, "build_rotations", lambda step, positions: rotations(step, 0 * positions))
     monkeypatch.setattr(engine_module, "find_device", lambda given: replace(find_device(given), warning="Unused."))
     status, checks = doctor()
     assert status == 1

@@ -1,5 +1,6 @@
 """The lean step and the graph, against transformers' own layers."""
 
+import warnings
 from itertools import groupby
 
 import pytest
@@ -15,7 +16,7 @@ from vlmdemo.engine.local import loading
 from vlmdemo.engine.local.decode import checks
 from vlmdemo.engine.local.decode.decoder import Decoder
 from vlmdemo.engine.local.decode.graph import GraphStep, round_up_length
-from vlmdemo.engine.local.decode.lean import Row, why_not_lean
+from vlmdemo.engine.local.decode.lean import LeanStep, Row, why_not_lean
 from vlmdemo.engine.local.linear import onednn
 
 DENSE = [name for name in tiny.ALL if name != "qwen3_vl_moe"]
@@ -75,6 +76,16 @@ def test_the_lean_step_gives_the_plain_steps_logits(tiny_model, name, settings, 
         assert checks.measure_error(decoder(engine), decoder(engine).plain_step, rows) < tolerance
     assert decoder(engine).method == "lean"
     assert decoder(engine).measure_errors()["lean"] < tolerance
+
+
+def test_one_sequence_of_a_small_model_steps_with_numpy_and_a_gate_may_overflow(tiny_model, whole_weights, monkeypatch):
+    ask(whole_weights, tiny_model("idefics3"), user("What?", CAT))
+    model = whole_weights.pool.models[-1]
+    model.network.language_model.layers[0].mlp.gate_proj.weight.mul_(1e4)  # exp(-gate) is then infinite.
+    monkeypatch.delattr(LeanStep, "forward")
+    rows = [Row(model.caches.prefixes.idle, 0, 500)]
+    with torch.inference_mode(), warnings.catch_warnings(action="error"):
+        assert checks.measure_error(model.decoder, model.decoder.plain_step, rows) < 1e-4
 
 
 @pytest.mark.parametrize("name", tiny.FAMILIES)

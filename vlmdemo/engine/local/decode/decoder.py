@@ -11,6 +11,7 @@ from vlmdemo.engine.local.decode import checks, recordings
 from vlmdemo.engine.local.decode.batched import step_batched
 from vlmdemo.engine.local.decode.graph import GraphStep, Recorder, choose_bucket, round_up_length
 from vlmdemo.engine.local.decode.lean import LeanStep, Row, why_not_lean
+from vlmdemo.engine.local.decode.single import SingleStep, can_step_single
 from vlmdemo.engine.local.device_errors import is_out_of_memory
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.reuse.kv import KVCache
@@ -40,6 +41,7 @@ class Decoder:
         self._device = device
         self._record = record
         self._lean: LeanStep | None = None
+        self._single: SingleStep | None = None  # A faster form of the lean step, for one sequence on a CPU.
         self._is_lean_step_checked = False
         self._steps_until_recording = _STEPS_BEFORE_RECORDING
         self._recording_failures = 0
@@ -73,6 +75,8 @@ class Decoder:
             # The fused weights replace the model's own, and so must not be inference tensors.
             with torch.inference_mode(False), torch.no_grad():
                 self._lean = LeanStep(self._network)
+            if can_step_single(self._network):
+                self._single = SingleStep(self._network, self._lean)
 
     def plain_step(self, rows: Sequence[Row]) -> Tensor:
         """Return the logits from transformers' own layers, which take one sequence after another."""
@@ -107,7 +111,8 @@ class Decoder:
         rows = [self._make_trial_row(length) for length in _TRIAL_LENGTHS]
         separate_error = checks.measure_error(self._lean, self.plain_step, rows)
         batched_error = checks.measure_error(self._step_without_graph, self.plain_step, rows)
-        errors = {"lean": max(separate_error, batched_error)}
+        single_error = checks.measure_error(self._step_without_graph, self.plain_step, rows[:1])
+        errors = {"lean": max(separate_error, batched_error, single_error)}
         graph = self._record_graph(rows) if self._record else None
         if graph:
             errors["graph"] = checks.measure_error(graph, self.plain_step, rows)
@@ -126,6 +131,8 @@ class Decoder:
     def _step_without_graph(self, rows: Sequence[Row]) -> Tensor:
         if not self._lean:
             return self.plain_step(rows)
+        if self._single and len(rows) == 1:
+            return self._single(rows[0])
         is_worth_batching = len(rows) > 1 and self._have_similar_lengths(rows)
         if is_worth_batching and self._reserve_shared_cache(rows, choose_bucket(rows).length):
             return step_batched(self._lean, self._shared, rows, self._device.attention_length_multiple)

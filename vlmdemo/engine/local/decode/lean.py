@@ -72,8 +72,8 @@ class LeanStep:
         # Layers share their rotary embeddings, of which most models have only one. Each is computed once for a step.
         layer_rotaries = network.list_rotary_embeddings()
         self._rotaries = list(dict.fromkeys(layer_rotaries))
-        self._layers = [
-            _Layer(layer, index, self._rotaries.index(rotary))
+        self.layers = [
+            LeanLayer(layer, index, self._rotaries.index(rotary))
             for index, (layer, rotary) in enumerate(zip(language_model.layers, layer_rotaries, strict=True))
         ]
 
@@ -108,13 +108,13 @@ class LeanStep:
     def forward(self, tokens: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """Return the logits, [rows, vocabulary]. `attend` alone knows where the keys and values are kept."""
         states = self._embeddings.index_select(0, tokens)
-        rotations = self._build_rotations(positions)
-        for layer in self._layers:
+        rotations = self.build_rotations(positions)
+        for layer in self.layers:
             layer.add_attention(states, rotations[layer.rotary_index], attend)
             layer.add_mlp(states)
         return self._network.model.lm_head(self._final_norm(states))
 
-    def _build_rotations(self, positions: Tensor) -> list[Tensor]:
+    def build_rotations(self, positions: Tensor) -> list[Tensor]:
         """Return each rotary embedding at these positions as matrices, [rows, head size, head size].
 
         One product with them does the five operations of `x * cos + rotate_half(x) * sin`, in every layer.
@@ -128,51 +128,51 @@ class LeanStep:
         return rotations
 
 
-class _Layer:
+class LeanLayer:
     """One decoder layer. Its methods add their output to the hidden states, [rows, width], in place."""
 
     def __init__(self, layer: Any, index: int, rotary_index: int) -> None:
         attention = layer.self_attn
         self._index = index
         self.rotary_index = rotary_index
-        self._scale = attention.scaling
-        self._head_size = attention.head_dim
-        self._query_heads = attention.config.num_attention_heads
-        self._kv_heads = attention.config.num_key_value_heads
+        self.scale = attention.scaling
+        self.head_size = attention.head_dim
+        self.query_heads = attention.config.num_attention_heads
+        self.kv_heads = attention.config.num_key_value_heads
 
-        self._qkv_proj = fuse([attention.q_proj, attention.k_proj, attention.v_proj])
-        self._o_proj = fuse([attention.o_proj])
-        self._gate_up_proj = fuse([layer.mlp.gate_proj, layer.mlp.up_proj])
-        self._down_proj = fuse([layer.mlp.down_proj])
+        self.qkv_proj = fuse([attention.q_proj, attention.k_proj, attention.v_proj])
+        self.o_proj = fuse([attention.o_proj])
+        self.gate_up_proj = fuse([layer.mlp.gate_proj, layer.mlp.up_proj])
+        self.down_proj = fuse([layer.mlp.down_proj])
 
         self._attention_norm = _build_norm(layer.input_layernorm)
         self._mlp_norm = _build_norm(layer.post_attention_layernorm)
         self._is_post_norm = getattr(layer, "norm_after", False)  # OLMo normalizes a block's output, not its input.
         self._qk_norm: Normalize | None = None
         if hasattr(attention, "q_norm"):
-            self._qk_norm = _build_qk_norm(attention, self._query_heads, self._kv_heads)
+            self._qk_norm = _build_qk_norm(attention, self.query_heads, self.kv_heads)
 
     def add_attention(self, states: Tensor, rotation: Tensor, attend: Attend) -> None:
         rows = len(states)
         inputs = states if self._is_post_norm else self._attention_norm(states)
         # Axis 1 has the query heads, then the key heads, then the value heads.
-        qkv = self._qkv_proj(inputs).view(rows, -1, self._head_size)
+        qkv = self.qkv_proj(inputs).view(rows, -1, self.head_size)
 
-        queries_and_keys = qkv.narrow(1, 0, self._query_heads + self._kv_heads)
+        queries_and_keys = qkv.narrow(1, 0, self.query_heads + self.kv_heads)
         normalized = self._qk_norm(queries_and_keys) if self._qk_norm else queries_and_keys
         queries_and_keys.copy_(normalized.bmm(rotation))
 
-        queries, keys_and_values = qkv.split_with_sizes([self._query_heads, 2 * self._kv_heads], 1)
+        queries, keys_and_values = qkv.split_with_sizes([self.query_heads, 2 * self.kv_heads], 1)
         # Query heads that share a KV head pose as several queries of one head, so its keys are never copied.
-        queries = queries.view(rows, self._kv_heads, -1, self._head_size)
-        attended = attend(self._index, queries, keys_and_values.view(rows, 2, -1, self._head_size), self._scale)
-        output = self._o_proj(attended.reshape(rows, -1))
+        queries = queries.view(rows, self.kv_heads, -1, self.head_size)
+        attended = attend(self._index, queries, keys_and_values.view(rows, 2, -1, self.head_size), self.scale)
+        output = self.o_proj(attended.reshape(rows, -1))
         states += self._attention_norm(output) if self._is_post_norm else output
 
     def add_mlp(self, states: Tensor) -> None:
         inputs = states if self._is_post_norm else self._mlp_norm(states)
-        gate, up = self._gate_up_proj(inputs).chunk(2, dim=-1)
-        output = self._down_proj(silu(gate).mul_(up))
+        gate, up = self.gate_up_proj(inputs).chunk(2, dim=-1)
+        output = self.down_proj(silu(gate).mul_(up))
         states += self._mlp_norm(output) if self._is_post_norm else output
 
 

@@ -34,8 +34,11 @@ class HalfLinear(nn.Module):
 
     def forward(self, states: Tensor) -> Tensor:
         if states.ndim == 1:
-            return self._kernel(states[None], self._packed)[0]
-        return self._kernel(states, self._packed)
+            return self.forward(states[None])[0]
+        # Otherwise torch asks the packed weight for `__torch_function__`. That raises an exception in C++, which takes
+        # longer than a small layer's product.
+        with torch._C.DisableTorchFunctionSubclass():
+            return self._kernel(states, self._packed)
 
 
 class _PendingOutput(NamedTuple):
