@@ -33,7 +33,9 @@ def is_faster() -> bool:
 
     Intel's do so only with AMX: their AVX-512 instruction for bfloat16 has half the speed of float32.
     """
-    capabilities = getattr(torch.cpu, "get_capabilities", dict)()  # The oldest torch that we support lacks this.
+    if not hasattr(torch.cpu, "get_capabilities"):  # The oldest versions of torch that we support lack it.
+        return False
+    capabilities = torch.cpu.get_capabilities()
     return bool(capabilities.get("amx_bf16") or (capabilities.get("avx512_bf16") and is_amd()))
 
 
