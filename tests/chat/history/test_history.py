@@ -231,7 +231,7 @@ def test_a_delete_that_fails_leaves_the_item_whole(start, monkeypatch):
 def test_a_read_only_folder_still_opens_and_says_why_it_stores_nothing(start, tmp_path, monkeypatch):
     shutil.copytree(DATA / "formats/history-1", tmp_path / "data/history")
     connect = sqlite3.connect
-    monkeypatch.setattr(sqlite3, "connect", lambda path, *rest: connect(f"file:{path}?mode=ro", *rest, uri=True))
+    monkeypatch.setattr(sqlite3, "connect", lambda path, **rest: connect(f"file:{path}?mode=ro", uri=True, **rest))
     history = start()
     (summary,) = history.list_summaries("", "a sign open")[-1:]
     assert history.get(summary.id, "").title == summary.title
