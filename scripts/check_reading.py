@@ -16,14 +16,14 @@ from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.linear import bfloat16
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, open_media
 
 DEFAULT_MODELS = ("HuggingFaceTB/SmolVLM-256M-Instruct",)
-# Each precision's settings. With "auto", the vision tower multiplies in bfloat16 where the processor is faster so.
 PRECISIONS = {
-    "float32": Settings(device="cpu", dtype="float32"),
-    "auto": Settings(device="cpu"),
+    "float32": Settings(device="cpu"),
+    "bfloat16 tower": Settings(device="cpu", bfloat16_tower=True),
     "int4": Settings(device="cpu", four_bit_method="int4"),
     "nf4": Settings(device="cpu", four_bit_method="nf4"),
 }
@@ -100,6 +100,8 @@ def main() -> None:
         questions = make_questions(Path(folder))
         for model in sys.argv[1:] or DEFAULT_MODELS:
             for precision in PRECISIONS:
+                if PRECISIONS[precision].bfloat16_tower and not bfloat16.is_faster():
+                    continue
                 right_count = count_right_answers(model, precision, questions)
                 print(f"{model} {precision}: {right_count} of {len(questions)}", flush=True)
 

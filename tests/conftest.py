@@ -99,14 +99,6 @@ def _counted_seeds(monkeypatch):
     monkeypatch.setattr("vlmdemo.engine.defaults.secrets", SimpleNamespace(randbelow=lambda _: next(seeds)))
 
 
-@pytest.fixture(autouse=True, scope="session")
-def _exact_tower():
-    """Tests compare tokens with transformers' in float32, and must give the same result on every processor."""
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("vlmdemo.engine.local.linear.bfloat16.is_faster", lambda: False)
-        yield
-
-
 @pytest.fixture(autouse=True)
 def _no_entries_left():
     yield

@@ -7,6 +7,7 @@ from tests import tiny
 from tests.support import CAT, SMOLVLM, ask, user
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine
+from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.linear import bfloat16
 from vlmdemo.engine.local.linear.bfloat16 import Bfloat16Linear, is_faster
 
@@ -21,11 +22,11 @@ def list_converted_layers(module):
 
 
 @pytest.mark.parametrize("name", tiny.ALL)
-def test_auto_rounds_only_the_tower_and_float32_rounds_nothing(fast_processor, monkeypatch, tiny_model, logits, name):
+def test_it_rounds_only_the_tower_and_float32_rounds_nothing(fast_processor, monkeypatch, tiny_model, logits, name):
     monkeypatch.setattr(bfloat16, "_MIN_WIDTH", 1)  # The tiny towers are narrower than any released one.
     answers, first_logits, networks = {}, {}, {}
     for dtype in ("float32", "auto"):
-        engine = Engine(Settings(device="cpu", dtype=dtype))
+        engine = Engine(Settings(device="cpu", dtype=dtype, bfloat16_tower=True))
         answers[dtype] = ask(engine, tiny_model(name), user("What?", CAT), budget=64, max_new_tokens=1)
         first_logits[dtype] = logits()
         networks[dtype] = engine.pool.models[0].network
@@ -39,10 +40,18 @@ def test_auto_rounds_only_the_tower_and_float32_rounds_nothing(fast_processor, m
     assert answers["auto"].started.precision == answers["float32"].started.precision
 
 
+def test_it_is_off_unless_it_is_asked_for_and_faster(monkeypatch, caplog):
+    monkeypatch.setattr(bfloat16, "is_faster", lambda: True)
+    assert not find_device(Settings(device="cpu")).uses_bfloat16_tower
+    monkeypatch.setattr(bfloat16, "is_faster", lambda: False)
+    assert not find_device(Settings(device="cpu", bfloat16_tower=True)).uses_bfloat16_tower
+    assert "this processor would be slower" in caplog.text
+
+
 @pytest.mark.weights(SMOLVLM)
 @pytest.mark.parametrize("four_bit", [False, True])
 def test_a_real_tower_still_sees_the_cat(fast_processor, four_bit):
-    engine = Engine(Settings(device="cpu"))
+    engine = Engine(Settings(device="cpu", bfloat16_tower=True))
     answer = ask(engine, SMOLVLM, user("What animal is this?", CAT), budget=64, max_new_tokens=12, four_bit=four_bit)
     assert len(list_converted_layers(engine.pool.models[0].network.model)) == 12 * 6  # Blocks, and layers in each.
     assert "cat" in answer.text.lower()
@@ -58,7 +67,7 @@ def test_a_real_tower_still_sees_the_cat(fast_processor, four_bit):
         (False, {"bf16": True}, False),  # Arm, on which nothing has been measured
     ],
 )
-def test_it_is_the_default_only_where_the_processor_is_faster_so(monkeypatch, is_amd, capabilities, expected):
+def test_which_processors_are_faster_with_it(monkeypatch, is_amd, capabilities, expected):
     monkeypatch.setattr(bfloat16, "is_amd", lambda: is_amd)
     monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: capabilities, raising=False)
     assert is_faster.__wrapped__() is expected

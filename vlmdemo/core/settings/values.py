@@ -92,6 +92,7 @@ class Settings:
     cache_gb: Annotated[float | None, _CACHE_SIZE] = None
     work_ahead: Annotated[bool, SWITCH] = True  # Whether to prefetch: to load and prefill while the user types.
     cuda_graphs: Annotated[bool, SWITCH] = True
+    bfloat16_tower: Annotated[bool, SWITCH] = False  # For a CPU. It is faster on some, and rounds more.
     stop_on_repeat: Annotated[bool, SWITCH] = True  # Whether to end an answer that has fallen into a loop.
     zero_gpu: bool = False  # Whether this is a Space on Hugging Face's ZeroGPU.
     video_reader: Annotated[str, one_of("pyav", "decord")] = "pyav"

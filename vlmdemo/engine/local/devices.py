@@ -202,10 +202,23 @@ def find_device(settings: Settings) -> Device:
         card_count=max(len(device.gpus), 1),
         four_bit_method="int4" if kind == "cpu" and settings.four_bit_method != "nf4" else "nf4",
         uses_cuda_graphs=kind == "cuda" and settings.cuda_graphs,
-        uses_bfloat16_tower=kind == "cpu" and settings.dtype == "auto" and bfloat16.is_faster(),
+        uses_bfloat16_tower=kind == "cpu" and _should_round_tower(settings),
         zero_gpu=settings.zero_gpu,
         warning=warning,
     )
+
+
+def _should_round_tower(settings: Settings) -> bool:
+    """Return whether a CPU is to multiply in bfloat16 in vision towers, and log why not if that was asked for."""
+    if not settings.bfloat16_tower:
+        return False
+    if settings.dtype != "auto":
+        log.warning("bfloat16_tower has no effect, since dtype is set to %s.", settings.dtype)
+        return False
+    if not bfloat16.is_faster():
+        log.warning("bfloat16_tower has no effect, since this processor would be slower with it.")
+        return False
+    return True
 
 
 def usable_cores() -> set[int]:
