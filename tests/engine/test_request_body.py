@@ -13,7 +13,7 @@ TEXT = {"type": "string"}
 
 
 @pytest.fixture
-def engine(fake_server, listing):
+def served_engine(fake_server, listing):
     return Engine(listing(fake_server.entry("gpt-5")))
 
 
@@ -29,13 +29,13 @@ def list_strict(server):
     return [body["response_format"]["json_schema"].get("strict") for body in server.bodies]
 
 
-def test_a_jobs_body_is_what_was_last_sent(engine, fake_server):
+def test_a_jobs_body_is_what_was_last_sent(served_engine, fake_server):
     fake_server.replies = [
         refusal("Unsupported parameter: 'max_tokens'. Use 'max_completion_tokens' instead."),
         refusal("Unsupported value: 'temperature' does not support 0 with this model."),
     ]
-    ask(engine, "far", user("Hi", CAT))
-    body = build_job_body(engine._make_answer_job(request("far", user("Hi", CAT))))
+    ask(served_engine, "far", user("Hi", CAT))
+    body = build_job_body(served_engine._make_answer_job(request("far", user("Hi", CAT))))
     assert body | {"stream": True} == fake_server.bodies[-1]
     assert body.keys() == {"model", "messages", "max_completion_tokens", "stream_options"}
 
@@ -59,17 +59,17 @@ def test_strict_mode_needs_closed_objects_that_require_everything(schema, is_all
     assert allows_strict_mode(schema) == is_allowed
 
 
-def test_named_fields_are_strict_and_a_loose_schema_is_not(engine, fake_server):
-    ask(engine, "far", user("Hi"), fields="a, b")
-    ask(engine, "far", user("Hi"), fields=json.dumps({"type": "object", "properties": {"a": TEXT}}))
+def test_named_fields_are_strict_and_a_loose_schema_is_not(served_engine, fake_server):
+    ask(served_engine, "far", user("Hi"), fields="a, b")
+    ask(served_engine, "far", user("Hi"), fields=json.dumps({"type": "object", "properties": {"a": TEXT}}))
     assert list_strict(fake_server) == [True, None]
 
 
 @pytest.mark.parametrize(
     "message", ['Unknown name "strict"', "Invalid schema for response_format 'fields': 'maxLength' is not permitted."]
 )
-def test_a_server_that_refuses_strict_mode_is_asked_without_it_from_then_on(engine, fake_server, message):
+def test_a_server_that_refuses_strict_mode_is_asked_without_it_from_then_on(served_engine, fake_server, message):
     fake_server.replies = [refusal(message)]
-    answers = [ask(engine, "far", user("Hi"), fields="a, b") for _ in range(2)]
+    answers = [ask(served_engine, "far", user("Hi"), fields="a, b") for _ in range(2)]
     assert list_strict(fake_server) == [True, None, None]
     assert all("strict mode" in str(answer.started.notes[-1]) for answer in answers)

@@ -20,7 +20,7 @@ COMING_BACK = "Waiting for the server to come back"
 
 
 @pytest.fixture
-def engine(fake_server, listing, monkeypatch):
+def served_engine(fake_server, listing, monkeypatch):
     monkeypatch.setattr(retries, "_MAX_BACKOFF_S", 0.02)
     monkeypatch.setattr(retries, "_MAX_BACKOFF_IN_OUTAGE_S", 0.02)
     return Engine(listing(fake_server.entry("served", timeout_s=30)))
@@ -30,10 +30,10 @@ def is_waiting(event):
     return isinstance(event, Progress) and event.stage == COMING_BACK
 
 
-def count_waits_until_failure(engine):
+def count_waits_until_failure(served_engine):
     events = []
     with pytest.raises(ServerFailure, match="cannot be reached"):
-        events.extend(engine.answer(request("far", user("Hi"))))
+        events.extend(served_engine.answer(request("far", user("Hi"))))
     return sum(map(is_waiting, events))
 
 
@@ -42,10 +42,10 @@ def run_batch(tmp_path):
     return json.loads((tmp_path / "o/results.jsonl").read_text())
 
 
-def test_a_server_that_restarts_and_loads_is_waited_for(engine, fake_server):
-    ask(engine, "far", user("Hi"))
+def test_a_server_that_restarts_and_loads_is_waited_for(served_engine, fake_server):
+    ask(served_engine, "far", user("Hi"))
     fake_server.close()
-    events = engine.answer(request("far", user("Hi")))
+    events = served_engine.answer(request("far", user("Hi")))
     next(filter(is_waiting, events))
     column = Column("far")
     tracker = ProgressTracker(1, [column])
@@ -56,42 +56,44 @@ def test_a_server_that_restarts_and_loads_is_waited_for(engine, fake_server):
 
 
 @pytest.mark.parametrize("status", [502, 503])
-def test_a_gateway_or_a_server_that_loads_is_waited_for(engine, fake_server, status):
+def test_a_gateway_or_a_server_that_loads_is_waited_for(served_engine, fake_server, status):
     fake_server.replies = [(status, {}, "Loading")] * 6
-    assert ask(engine, "far", user("Hi")).text == "A cat."
+    assert ask(served_engine, "far", user("Hi")).text == "A cat."
 
 
-def test_stop_ends_the_wait(engine, fake_server):
+def test_stop_ends_the_wait(served_engine, fake_server):
     fake_server.replies = [(503, {"Retry-After": 20}, "Loading")]
-    events = engine.answer(request("far", user("Hi")))
+    events = served_engine.answer(request("far", user("Hi")))
     next(filter(is_waiting, events))
     assert is_waiting(next(events))  # The caller gets a turn during the pause.
     events.close()
     assert len(fake_server.bodies) == 1
 
 
-def test_a_server_that_was_never_there_is_not_waited_for(engine, fake_server):
+def test_a_server_that_was_never_there_is_not_waited_for(served_engine, fake_server):
     fake_server.close()
-    assert count_waits_until_failure(engine) == 0
+    assert count_waits_until_failure(served_engine) == 0
 
 
-def test_a_dead_server_is_waited_for_once_and_again_after_a_quiet_time(engine, fake_server, listing, monkeypatch):
-    ask(engine, "far", user("Hi"))
-    engine = Engine(listing(fake_server.entry("served", timeout_s=0.5)))
+def test_a_dead_server_is_waited_for_once_and_again_after_a_quiet_time(
+    served_engine, fake_server, listing, monkeypatch
+):
+    ask(served_engine, "far", user("Hi"))
+    served_engine = Engine(listing(fake_server.entry("served", timeout_s=0.5)))
     fake_server.close()
-    assert count_waits_until_failure(engine) > 0
-    assert count_waits_until_failure(engine) == 0
+    assert count_waits_until_failure(served_engine) > 0
+    assert count_waits_until_failure(served_engine) == 0
     monkeypatch.setattr(outages, "_FORGET_AFTER_S", 0)
-    assert count_waits_until_failure(engine) > 0
+    assert count_waits_until_failure(served_engine) > 0
 
 
 @pytest.mark.parametrize("end", [DROP, {"error": {"message": "Engine died"}}])
-def test_a_cell_that_breaks_off_is_asked_again(engine, fake_server, tmp_path, end):
+def test_a_cell_that_breaks_off_is_asked_again(served_engine, fake_server, tmp_path, end):
     fake_server.scripts = [[{"content": "A d"}, end]]
     assert run_batch(tmp_path)["text"] == "A cat."
 
 
-def test_a_cell_that_always_breaks_off_is_stored_as_a_failure(engine, fake_server, tmp_path):
+def test_a_cell_that_always_breaks_off_is_stored_as_a_failure(served_engine, fake_server, tmp_path):
     fake_server.script = [{"content": "A d"}, DROP]
     line = run_batch(tmp_path)
     assert "broke off" in line["error"]
@@ -99,23 +101,23 @@ def test_a_cell_that_always_breaks_off_is_stored_as_a_failure(engine, fake_serve
     assert len(fake_server.bodies) == 3
 
 
-def test_a_chat_is_asked_again_only_if_it_has_no_text_yet(engine, fake_server):
+def test_a_chat_is_asked_again_only_if_it_has_no_text_yet(served_engine, fake_server):
     fake_server.scripts = [[{"role": "assistant"}, DROP], [{"content": "A d"}, DROP]]
     events = []
     with pytest.raises(ServerFailure, match="broke off"):
-        events.extend(engine.answer(request("far", user("Hi"))))
+        events.extend(served_engine.answer(request("far", user("Hi"))))
     assert [event.text for event in events if isinstance(event, Token)] == ["A d"]
     assert len(fake_server.bodies) == 2
 
 
-def test_stop_closes_a_connection_of_the_shared_client(engine, fake_server):
+def test_stop_closes_a_connection_of_the_shared_client(served_engine, fake_server):
     fake_server.script = [{"content": "A"}, WAIT]
-    with closing(engine.answer(request("far", user("Hi")))) as events:
+    with closing(served_engine.answer(request("far", user("Hi")))) as events:
         next(event for event in events if isinstance(event, Token))
     assert fake_server.hung_up.wait(30)
 
 
-def test_a_crash_without_a_message_points_to_the_servers_log(engine, fake_server):
+def test_a_crash_without_a_message_points_to_the_servers_log(served_engine, fake_server):
     fake_server.replies = [(500, {}, {"error": {"message": "", "type": "InternalServerError"}})] * 3
     with pytest.raises(ServerFailure, match=r"\(HTTP 500\): it gave no reason.* in its log"):
-        ask(engine, "far", user("Hi"))
+        ask(served_engine, "far", user("Hi"))
