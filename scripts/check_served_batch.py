@@ -30,8 +30,8 @@ from tests.fake_server import FakeServer
 PROJECT = Path(__file__).parents[1]
 PHOTO = PROJECT / "assets" / "examples" / "coffee.png"
 PICTURE_SIZES = [(320, 240), (640, 480), (1024, 768), (2048, 1536)]
-SMALL_BATCH_CELLS = 20
-LARGE_BATCH_CELLS = 220
+WARM_UP_CELLS = 16
+BATCH_CELLS = 100
 ANSWER_TOKENS = 20
 STREAM_CHUNKS = [4000, 16_000]
 START_TIMEOUT_S = 120
@@ -40,13 +40,14 @@ RESTART_CELLS = 80
 RESTART_S = 10
 RESTART_TOKEN_PAUSE_S = 0.05
 
-# This runs the command of the project in the working folder, and then stays so that its CPU time can be read.
-LINGERING_COMMAND = """
-import sys
+# This runs commands of the project in the working folder. It pauses after each, so that its CPU time can be read.
+RUN_COMMANDS = """
+import json, sys
 from vlmdemo.cli import main
-main(sys.argv[1:])
-print("Ended", flush=True)
-sys.stdin.read()
+for arguments in json.loads(sys.argv[1]):
+    main(arguments)
+    print("Ended", flush=True)
+    sys.stdin.readline()
 """
 
 Figures = Sequence[float]
@@ -79,20 +80,31 @@ def write_photos(folder: Path, size: tuple[int, int], count: int) -> None:
         photo.resize(size, box=box).save(folder / f"{index}.jpg", quality=90)
 
 
-def make_command(folder: Path, port: int, *arguments: str) -> list[str]:
-    """Write a settings file for the stand-in to the folder, and return a command that uses it."""
+def make_arguments(folder: Path, port: int, *arguments: str) -> list[str]:
+    """Write a settings file for the stand-in to the folder, and return a command's arguments that name it."""
     settings = folder / "settings.toml"
     settings.write_text(
         f"data_dir = {json.dumps(str(folder / 'data'))}\nmax_answer_tokens = {max(STREAM_CHUNKS)}\n"
         f'[[models]]\nid = "served"\nurl = "http://127.0.0.1:{port}/v1"\n'
     )
-    flags = [f"--settings={settings}", "--device=cpu", "--model=served"]
-    return [sys.executable, "-c", LINGERING_COMMAND, *arguments, *flags]
+    return [*arguments, f"--settings={settings}", "--device=cpu", "--model=served"]
 
 
-def make_batch_command(folder: Path, port: int, photos: Path, cell_count: int) -> list[str]:
-    flags = ["--prompt=What is this?", f"--limit={cell_count}", f"--out={folder / 'out'}"]
-    return make_command(folder, port, "batch", str(photos), *flags)
+def make_batch_arguments(folder: Path, port: int, photos: Path, cell_count: int, out: str = "out") -> list[str]:
+    flags = ["--prompt=What is this?", f"--limit={cell_count}", f"--out={folder / out}"]
+    return make_arguments(folder, port, "batch", str(photos), *flags)
+
+
+def start_commands(project: Path, commands: list[list[str]]) -> psutil.Popen:
+    """Start a process that runs these commands. A line on its standard input lets it go on to the next."""
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
+    return psutil.Popen([sys.executable, "-c", RUN_COMMANDS, json.dumps(commands)], cwd=project, text=True, **pipes)
+
+
+def wait_for_end(process: psutil.Popen) -> None:
+    """Wait until the process has ended its current command."""
+    if "Ended\n" not in process.stdout:
+        raise RuntimeError("The command crashed.")
 
 
 def read_results(folder: Path) -> list[str]:
@@ -111,30 +123,29 @@ def read_cpu_s(process: psutil.Process) -> float:
     return sum(sum(member.cpu_times()[:4]) for member in [process, *process.children(recursive=True)])
 
 
-def measure_batch_cpu_s(project: Path, port: int, photos: Path, cell_count: int) -> Figures:
-    """Return a batch's CPU time up to its last answer, and with its report."""
-    with tempfile.TemporaryDirectory() as name:
-        command = make_batch_command(Path(name), port, photos, cell_count)
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.DEVNULL}
-        with psutil.Popen(command, cwd=project, text=True, **pipes) as batch:
-            while len(read_results(Path(name))) < cell_count and batch.poll() is None:
-                time.sleep(POLL_S)
-            answering_s = read_cpu_s(batch)
-            for line in batch.stdout:
-                if line.strip() == "Ended":
-                    break
-            total_s = read_cpu_s(batch)
-        if count_answers(Path(name)) != cell_count:
-            raise RuntimeError("Some cells failed.")
-    return answering_s, total_s
-
-
 def measure_cell_cpu_ms(project: Path, port: int, photos: Path) -> Figures:
-    """Return what a cell adds to each of a batch's CPU times. That leaves out the cost of starting."""
-    small = measure_batch_cpu_s(project, port, photos, SMALL_BATCH_CELLS)
-    large = measure_batch_cpu_s(project, port, photos, LARGE_BATCH_CELLS)
-    added_cells = LARGE_BATCH_CELLS - SMALL_BATCH_CELLS
-    return [1000 * (large_s - small_s) / added_cells for small_s, large_s in zip(small, large, strict=True)]
+    """Return a batch's CPU time for each cell, up to its last answer and with its report.
+
+    A small batch runs first in the same process, and pays for the imports and for starting the workers.
+    """
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        commands = [
+            make_batch_arguments(folder, port, photos, WARM_UP_CELLS, out="warm-up"),
+            make_batch_arguments(folder, port, photos, BATCH_CELLS),
+        ]
+        with start_commands(project, commands) as batches:
+            wait_for_end(batches)
+            before_s = read_cpu_s(batches)
+            print(file=batches.stdin, flush=True)
+            while len(read_results(folder)) < BATCH_CELLS and batches.poll() is None:
+                time.sleep(POLL_S)
+            answered_s = read_cpu_s(batches)
+            wait_for_end(batches)
+            ended_s = read_cpu_s(batches)
+        if count_answers(folder) != BATCH_CELLS:
+            raise RuntimeError("Some cells failed.")
+    return [1000 * (cpu_s - before_s) / BATCH_CELLS for cpu_s in (answered_s, ended_s)]
 
 
 def measure_stream_cpu_s(project: Path, port: int, chunk_count: int) -> Figures:
@@ -143,8 +154,7 @@ def measure_stream_cpu_s(project: Path, port: int, chunk_count: int) -> Figures:
     client = openai.OpenAI(base_url=f"http://127.0.0.1:{page_port}/v1", api_key="none", max_retries=0)
     ask = partial(client.chat.completions.create, model="served", messages=[{"role": "user", "content": "Hi"}])
     with tempfile.TemporaryDirectory() as name:
-        command = make_command(Path(name), port, "serve", f"--port={page_port}")
-        page = psutil.Popen(command, cwd=project, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+        page = start_commands(project, [make_arguments(Path(name), port, "serve", f"--port={page_port}")])
         try:
             wait_until_serving(client)
             ask(stop="word9")  # The first answer pays for imports.
@@ -184,7 +194,7 @@ def check_cpu(projects: Sequence[Path], runs: int) -> None:
     server = start_server(port)
     for width, height in PICTURE_SIZES:
         with tempfile.TemporaryDirectory() as name:
-            write_photos(Path(name), (width, height), LARGE_BATCH_CELLS)
+            write_photos(Path(name), (width, height), BATCH_CELLS)
             measure = partial(measure_cell_cpu_ms, port=port, photos=Path(name))
             print_medians(
                 f"CPU ms for a cell of {width} x {height}, without / with the report", measure, projects, runs
@@ -207,14 +217,13 @@ def count_failures_in_restart(project: Path, photos: Path) -> Figures:
     server = start_server(port, RESTART_TOKEN_PAUSE_S)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        command = make_batch_command(folder, port, photos, RESTART_CELLS)
-        pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.DEVNULL)
-        with subprocess.Popen(command, cwd=project, **pipes) as batch:
+        with start_commands(project, [make_batch_arguments(folder, port, photos, RESTART_CELLS)]) as batch:
             while batch.poll() is None and count_answers(folder) < RESTART_CELLS // 4:
                 time.sleep(POLL_S)
             server.kill()
             time.sleep(RESTART_S)
             server = start_server(port, RESTART_TOKEN_PAUSE_S)
+            wait_for_end(batch)
         server.kill()
         return [RESTART_CELLS - count_answers(folder)]
 
