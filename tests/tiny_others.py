@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-NAMES = ("gemma3", "qwen2_5_vl", "llava")
+NAMES = ("gemma3", "qwen2_5_vl", "llava", "internvl")
 
 _TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TEXT |= {"num_key_value_heads": 1, "vocab_size": 512, "eos_token_id": 1, "bos_token_id": 2, "pad_token_id": 0}
@@ -57,6 +57,16 @@ def _llava():
     pictures = tf.CLIPImageProcessor(size={"shortest_edge": 56}, crop_size={"height": 56, "width": 56})
     options = {"patch_size": 14, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
     return config, tf.LlavaProcessor(pictures, _tokenizer(), chat_template=_TEMPLATE % "<image>", **options)
+
+
+def _internvl():
+    tower = _TOWER | {"image_size": [56, 56], "patch_size": [14, 14]}
+    config = tf.InternVLConfig(vision_config=tower, text_config=tf.Qwen2Config(**_TEXT), image_token_id=4)
+    names = {"context_image_token": "<image>", "video_token": "<|video_pad|>"}
+    tokenizer = _tokenizer(start_image_token="<boi>", end_image_token="<eoi>", **names)
+    pictures = tf.GotOcr2ImageProcessor(size={"height": 56, "width": 56}, max_patches=6)
+    parts = pictures, tokenizer, tf.InternVLVideoProcessor()
+    return config, tf.InternVLProcessor(*parts, image_seq_length=4, chat_template=_TEMPLATE % "<image>")
 
 
 def build(name, folder):

@@ -1,41 +1,24 @@
 """Whether a model has a layout is independent of who writes its prompt and of what runs it."""
 
-import json
-from dataclasses import dataclass
-
 import pytest
 
+from tests import processors
 from tests.support import CAT, ask, user
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
-from vlmdemo.families.layout import Layout
-from vlmdemo.families.other.layout import UnknownGeometry
-
-
-@dataclass(frozen=True, kw_only=True)
-class MeasuredGeometry(UnknownGeometry):
-    """Stands for a layout that was measured from a processor: any picture becomes 8 × 8 tokens."""
-
-    has_layout = True
-
-    def lay_out_image(self, size, budget):
-        return Layout.from_single_crop(size, (256, 256), token_side=32, setting=0)
 
 
 @pytest.fixture
-def measured_model(tmp_path, monkeypatch):
+def measured_model(tmp_path):
     """The folder of a model that belongs to no family, but has a layout."""
-    monkeypatch.setattr(UnknownGeometry, "from_files", lambda files: MeasuredGeometry())
-    folder = tmp_path / "model"
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps({"model_type": "llava"}))
-    (folder / "tokenizer.json").write_text("{}")  # It cannot be loaded, so any attempt to build the prompt fails.
-    return str(folder)
+    folder = processors.write_settings_files("squashed", tmp_path)
+    (tmp_path / "tokenizer.json").write_text("{}")  # It cannot be loaded, so any attempt to build the prompt fails.
+    return folder
 
 
 def test_a_layout_does_not_move_a_model_to_our_decoder(measured_model):
     checkpoint = resolve(measured_model)
-    assert checkpoint.geometry.has_layout
+    assert checkpoint.geometry.lay_out_image((640, 480), None).basis == "measured"
     assert checkpoint.runner == "generate"
     assert checkpoint.why_no_attention
 

@@ -32,6 +32,8 @@ def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None)
         **make_region_record(media),
         "resized": list(layout.resized),
         "crops": len(layout.crops),  # The pieces that the vision tower gets.
+        "seen": [round(edge) for edge in visual.seen],  # The part of the original that reaches the model.
+        "basis": layout.basis,
         "scale": round(compute_scale(visual), 4),  # The model's pixels for one of the original's.
         "stretch": round(compute_stretch(layout), 4),  # The factor by which the aspect ratio changes.
         "visual_tokens": visual.tokens,

@@ -9,8 +9,8 @@ These terms are used throughout. `conversation.py` defines those for the parts o
   model got it. Inputs are numbered across the whole conversation.
 - A *budget* is the most visual tokens that one input may take.
 - An input's *layout* says how it is resized and cut into visual tokens. A model's *geometry* computes layouts, and
-  meets a budget through the processor's *size setting*, such as its maximum area. If we do not know how a model
-  cuts up its inputs, its geometry's `has_layout` is False and its layouts have no tokens.
+  meets a budget through the processor's *size setting*, such as its maximum area. A layout's `basis` says whether it
+  is exact, measured, estimated or unknown.
 - A *task* is a preset question, such as "describe" or "detect", which each family of models words in its own way.
 - *Marks* are the points, boxes, polygons and tracks in an answer. A family's `Grounding` parses them.
 - A *closer look* asks a question again about regions of a picture, and keeps one of the answers. The *first look* is

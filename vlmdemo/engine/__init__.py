@@ -7,7 +7,7 @@ server.
 These terms come from `vlmdemo.families`, and are used throughout:
 
 - A *family* is a group of models with one architecture, and a *release* is a model in our catalog. Any model outside
-  the known families belongs to `OTHER`. We do not know how it cuts up a picture (`Geometry.has_layout`), we do not
+  the known families belongs to `OTHER`. Its layouts are measured or unknown (`Layout.basis`), we do not
   build its prompt (`Family.writes_prompt`), and our own decoder cannot run it (`Checkpoint.runner`).
 - An input's *layout* says how a model cuts it into visual tokens. The model's *geometry* holds the rules for that,
   and to *plan* inputs is to compute their layouts. The *budget* is the most visual tokens that one input may take.

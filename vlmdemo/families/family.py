@@ -2,11 +2,12 @@
 
 A model has three independent aspects. The engine asks about each one separately, and never infers one from another:
 
-- Whether we know how it cuts up a picture: `Geometry.has_layout`.
+- How we know how it cuts up a picture: `Layout.basis`.
 - Whether we build its prompt: `Family.writes_prompt`. Its `Grounding` says how it is asked to point.
 - What runs it: a server if the settings name one, and otherwise `Family.local_runner`.
 """
 
+import threading
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import TYPE_CHECKING, Literal
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # What computes an answer: our own decode loop, transformers' `generate`, or a server.
 Runner = Literal["decoder", "generate", "server"]
+
+import_lock = threading.RLock()  # transformers' lazy imports are not safe on two threads at once.
 
 
 @dataclass(frozen=True, kw_only=True)

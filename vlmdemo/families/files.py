@@ -29,17 +29,18 @@ def read_json(path: Path) -> Json:
 class SettingsFiles:
     """The contents of a checkpoint's settings files. A file that is absent counts as empty.
 
-    `config`, `preprocessor` and `processor` are whole files. `text`, `image` and `video` are the settings of the
-    language model, the image processor and the video processor, from whichever file holds them.
+    `config`, `preprocessor`, `processor` and `video_preprocessor` are whole files. `text`, `image` and `video` are the
+    settings of the language model, the image processor and the video processor, from whichever file holds them.
     """
 
     def __init__(self, folder: Path) -> None:
         contents = [read_json(folder / name) for name in SETTINGS_FILES]
-        self.config, self.preprocessor, self.processor, video_preprocessor = contents
+        self.folder = folder
+        self.config, self.preprocessor, self.processor, self.video_preprocessor = contents
         self.text: Json = self.config.get("text_config") or {}
         # Releases keep a file for each processor. transformers 5 saves them nested in one file, and prefers that.
         self.image: Json = self.processor.get("image_processor") or self.preprocessor
-        self.video: Json = self.processor.get("video_processor") or video_preprocessor or self.preprocessor
+        self.video: Json = self.processor.get("video_processor") or self.video_preprocessor or self.preprocessor
 
 
 def read_template(folder: Path) -> str | None:

@@ -38,12 +38,13 @@ class Geometry(ABC):
 
     context: int  # The context length in tokens.
     server_api: str | None = None  # If a server runs the model: "vllm", or "openai" for any other compatible one.
-    # Set when a server applies one size setting to all images. A subclass must then use it for pictures and stills,
-    # whatever the budget. It is never set for a subclass that `accepts_presized`.
+    # Set when a server or a processor applies one size setting to all images. A subclass must then use it for pictures
+    # and stills, whatever the budget. Of those that are `accepts_presized`, only one that `takes_one_setting` gets it.
     forced_setting: int | None = None
 
-    # Whether we know how the model cuts up an input. If not, its layouts have no tokens and only say what is sent.
-    has_layout: ClassVar[bool] = True
+    # Whether its layouts are a family's own arithmetic. If not, each `Layout.basis` says what it rests on, and the
+    # model's processor gets each picture at the layout's `sent_size`.
+    is_exact: ClassVar[bool] = True
     can_mix_media: ClassVar[bool] = False  # Whether a video may share a conversation with other media.
     can_prune: ClassVar[bool] = False  # Whether tokens may be dropped from a video.
     video_in_vllm: ClassVar[bool] = False  # Whether vLLM offers the model's video input.
@@ -58,6 +59,11 @@ class Geometry(ABC):
     def has_video(self) -> bool:
         """Whether the model has a video input of its own."""
         return False
+
+    @property
+    def takes_one_setting(self) -> bool:
+        """Whether a budget reaches the model as a size setting that holds for all images of a conversation."""
+        return self.server_api == "vllm" and not self.accepts_presized
 
     @property
     def can_receive_video(self) -> bool:

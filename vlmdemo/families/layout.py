@@ -14,7 +14,7 @@ The fields of `Grid`, `Crop` and `Layout` are stored in saved conversations.
 
 import math
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from PIL import Image
 
@@ -22,6 +22,12 @@ from vlmdemo.core.notes import Note
 from vlmdemo.media import Media, Size, Timeline
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
+# Where a layout comes from:
+# - exact: a family's own arithmetic;
+# - measured: probing the model's processor;
+# - estimated: a rule that the model's maker has published, which gives the tokens but no crops;
+# - unknown: nothing. The only crop is then the picture as it is sent.
+Basis = Literal["exact", "measured", "estimated", "unknown"]
 
 
 @dataclass(frozen=True)
@@ -57,7 +63,7 @@ class Grid:
 class Crop:
     """One picture that the vision tower is shown."""
 
-    box: Box  # The part of the input that it shows.
+    box: Box  # The part of the input that it shows. Where it reaches beyond the canvas, the processor has padded it.
     pixels: Size  # The size to which that part is resized.
     overview: bool = False  # Whether it is the global view.
     kept: Box | None = None  # The part that becomes tokens, if the tower sees margins that are then discarded.
@@ -70,7 +76,7 @@ class Layout:
     canvas: Size  # The input's size, or more where it is padded on the right or below.
     resized: Size  # The size to which the canvas is scaled before it is cut into crops.
     crops: tuple[Crop, ...]  # In the order in which the tower gets them.
-    grids: tuple[Grid, ...]  # In the order of their tokens.
+    grids: tuple[Grid, ...]  # In the order of their tokens. There are none if the tokens' places are not known.
     setting: int  # The value of the size setting (see `geometry.py`) that gives this layout, or 0 if none is known.
     tiling: tuple[int, int] = (1, 1)  # The rows and columns of crops, without the global view.
     frames: tuple[int, ...] = ()  # The sampled frames, as indices into `timeline`. A picture has none.
@@ -78,6 +84,9 @@ class Layout:
     frames_per_group: int = 1
     stills: bool = False  # Whether the frames go in as images, each labelled with its time.
     notes: tuple[Note, ...] = ()
+    basis: Basis = "exact"
+    token_count: int = 0  # The visual tokens of one group, for a layout with no grids. It is 0 if they are unknown.
+    sent: Size | None = None  # The size at which a processor that is not ours gets the canvas. See `sent_size`.
 
     @classmethod
     def from_single_crop(cls, canvas: Size, resized: Size, token_side: int, setting: int) -> Self:
@@ -86,6 +95,26 @@ class Layout:
         width, height = resized
         grid = Grid.divide_evenly(whole, rows=height // token_side, columns=width // token_side)
         return cls(canvas=canvas, resized=resized, crops=(Crop(whole, resized),), grids=(grid,), setting=setting)
+
+    @classmethod
+    def from_unknown_cutting(cls, size: Size, sent: Size) -> Self:
+        """Return the layout that says only at which size a picture is sent."""
+        crop = Crop((0, 0, *size), sent)
+        return cls(canvas=size, resized=sent, crops=(crop,), grids=(), setting=0, basis="unknown", sent=sent)
+
+    @property
+    def sent_size(self) -> Size:
+        """The size to which we resize the canvas, if we do so before a server or a processor gets it."""
+        return self.sent or self.resized
+
+    @property
+    def seen(self) -> Box:
+        """The part of the canvas that reaches the model."""
+        width, height = self.canvas
+        if not self.crops:
+            return 0, 0, width, height
+        lefts, tops, rights, bottoms = zip(*(crop.box for crop in self.crops), strict=True)
+        return max(min(lefts), 0), max(min(tops), 0), min(max(rights), width), min(max(bottoms), height)
 
     def pad(self, image: Image.Image) -> Image.Image:
         """Return the image, extended with white to the size of the canvas."""
@@ -103,7 +132,7 @@ class Layout:
     @property
     def group_tokens(self) -> int:
         """The number of visual tokens in one group."""
-        return sum(grid.tokens for grid in self.grids)
+        return sum(grid.tokens for grid in self.grids) or self.token_count
 
     @property
     def visual_tokens(self) -> int:
@@ -154,6 +183,13 @@ class Visual:
         """The number of tokens that reach the language model. Pruning keeps at least one group's worth."""
         after_pruning = int(self.layout.visual_tokens * (1 - self.pruning))
         return max(self.layout.group_tokens, after_pruning)
+
+    @property
+    def seen(self) -> Box:
+        """The part of the whole original that reaches the model, in its own pixels."""
+        left, top, right, bottom = self.layout.seen
+        width, height = self.media.size
+        return *self.media.map_to_whole(left, top), *self.media.map_to_whole(min(right, width), min(bottom, height))
 
     @property
     def notes(self) -> tuple[Note, ...]:

@@ -17,9 +17,9 @@ from vlmdemo.media import Clip, Media, Size, Timeline
 
 _FILMSTRIP_FRAMES = 8  # The thumbnails shown of a clip when the frames that the model got are not known.
 _STILLS_PER_SECOND = 1
-# These two are for a model without a layout, whose limits we do not know.
-_MAX_STILLS_WITHOUT_LAYOUT = 16
-_STILL_BUDGET_WITHOUT_LAYOUT = 900  # About 1280 × 720 pixels.
+# These two are for a model of no family, whose limits we do not know.
+_MAX_STILLS_WITHOUT_FAMILY = 16
+_STILL_BUDGET_WITHOUT_FAMILY = 900  # About 1280 × 720 pixels.
 
 
 def plan(
@@ -43,7 +43,7 @@ def plan_without_tokens(media: Media) -> Visual:
 
     It is for when no single layout is known, or when showing it would give away which model answered.
     """
-    layout = Layout(canvas=media.size, resized=media.size, crops=(), grids=(), setting=0)
+    layout = Layout(canvas=media.size, resized=media.size, crops=(), grids=(), setting=0, basis="unknown")
     if isinstance(media, Clip):
         frames = pick_evenly(media.indices, _FILMSTRIP_FRAMES)
         layout = replace(layout, frames=tuple(frames), timeline=media.timeline)
@@ -83,9 +83,9 @@ class _Planner:
         """Return one input with its layout, whose notes say how it differs from what the user might expect."""
         geometry = self._geometry
         layout = self._lay_out(item, self._effective_geometry, self._budget)
-        # What vLLM is forced to depends on the budget, so the released layout is worked out without that.
-        # Any other server is only ever forced to the released setting.
-        released_geometry = geometry if geometry.server_api == "vllm" else self._effective_geometry
+        # The one setting for all inputs depends on the budget, so the released layout is worked out without that.
+        # A server that takes no setting is only ever forced to the released setting.
+        released_geometry = geometry if geometry.takes_one_setting else self._effective_geometry
         released_tokens = self._lay_out(item, released_geometry, None).visual_tokens
         can_prune = layout.is_video and geometry.can_prune and not geometry.server_api
         visual = Visual(item, layout, released_tokens, pruning=self._pruning if can_prune else 0.0)
@@ -96,12 +96,15 @@ class _Planner:
     def _apply_server_limits(self, media: Sequence[Media]) -> tuple[Geometry, str]:
         """Return the geometry as far as a server can be made to follow the budget, and a note for when it cannot."""
         geometry = self._geometry
-        if not geometry.server_api or geometry.accepts_presized or not media:
+        if not media:
             return geometry, ""
-        if geometry.server_api == "vllm":
+        if geometry.takes_one_setting:
             layouts = [self._lay_out(item, geometry, self._budget) for item in media]
             setting = min((layout.setting for layout in layouts if not layout.is_video), default=None)
-            note = "Cut as coarsely as another input: this server takes one setting for all."
+            runner = "server" if geometry.server_api else "model’s processor"
+            note = f"Cut as coarsely as another input: this {runner} takes one setting for all."
+        elif not geometry.server_api or geometry.accepts_presized:
+            return geometry, ""
         else:
             setting = geometry.lay_out_image(media[0].size, None).setting
             note = f"Cut at {RELEASED_BUDGET_PHRASE}: this server cannot be told a budget."
@@ -134,12 +137,14 @@ class _Planner:
             notes.append(self._server_note)
         if layout.canvas != visual.media.size:
             notes.append(f"Too thin for this model: padded with white to {format_size(layout.canvas)}.")
-        if not self._geometry.has_layout:
+        if layout.basis == "unknown":
             notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if tokens < visual.released_tokens:
             notes.append(f"Below {RELEASED_BUDGET_PHRASE}: {tokens:,} of {visual.released_tokens:,} visual tokens.")
         if self._budget is not None and tokens > self._budget and not is_changed_by_server:
-            notes.append(f"Over the budget of {self._budget:,}: this is the model's smallest layout.")
+            is_fixed = layout.basis != "exact" and tokens == visual.released_tokens
+            reason = "a budget cannot change this model's layout" if is_fixed else "this is the model's smallest layout"
+            notes.append(f"Over the budget of {self._budget:,}: {reason}.")
         if visual.pruning:
             notes.append(f"Pruned to {visual.tokens:,} of its {tokens:,} visual tokens.")
         elif self._pruning and layout.frames:
@@ -165,7 +170,7 @@ def _describe_trim(before: Media, after: Media) -> str:
 
 def _explain_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
     """Return why this conversation's clips must be sent as stills, or "" if they can be sent as videos."""
-    if not geometry.has_layout:
+    if not geometry.is_exact:
         return "It is not known whether this model takes video"
     if not geometry.has_video:
         return "This model has no video input"
@@ -182,16 +187,14 @@ def _explain_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
 def _lay_out_stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | None, reason: str) -> Layout:
     """Return the layout of a clip that is sent as images, which share the budget. `reason` begins its note."""
     frames = sample_at_rate(timeline, _STILLS_PER_SECOND)
-    if geometry.has_layout:
-        # No release has a setting for this. Half the context leaves room for labels, questions and answers.
-        total_budget = min(budget or geometry.context, geometry.context // 2)
-        smallest_still = geometry.lay_out_still(size, MIN_TOKENS_PER_FRAME)
-        max_stills = max(1, total_budget // smallest_still.visual_tokens)
-    else:
-        default_budget = _STILL_BUDGET_WITHOUT_LAYOUT * min(len(frames), _MAX_STILLS_WITHOUT_LAYOUT)
-        total_budget = budget or default_budget
-        max_stills = min(max(1, total_budget // MIN_TOKENS_PER_FRAME), _MAX_STILLS_WITHOUT_LAYOUT)
-    frames = pick_evenly(frames, max_stills)
+    smallest_tokens = geometry.lay_out_still(size, MIN_TOKENS_PER_FRAME).visual_tokens or MIN_TOKENS_PER_FRAME
+    still_limit = len(frames) if geometry.is_exact else min(len(frames), _MAX_STILLS_WITHOUT_FAMILY)
+    if not (budget or geometry.is_exact):
+        budget = still_limit * max(_STILL_BUDGET_WITHOUT_FAMILY, smallest_tokens)
+    # No release has a setting for this. Half the context leaves room for labels, questions and answers.
+    total_budget = min(budget or geometry.context, geometry.context // 2)
+    max_stills = max(1, total_budget // smallest_tokens)
+    frames = pick_evenly(frames, min(max_stills, still_limit))
     layout = geometry.lay_out_still(size, total_budget // len(frames))
     note = Note("stills", f"{reason}, so it gets {plural(len(frames), 'timed still')}.")
     return replace(layout, frames=tuple(frames), stills=True, notes=(note,))

@@ -17,6 +17,7 @@ SMALL_TEXT_SCALE = 1 / 1.3  # Small text begins to suffer in a picture that is s
 _ILLEGIBLE_SCALE = 0.4  # At this scale, small text is lost.
 _WASTEFUL_SCALE = 2
 _DISTORTING_STRETCH = 1.2
+_NOTABLE_UNSEEN_SHARE = 0.01
 _MAX_FRAME_GAP_S = 1.5
 
 # The chart tries budgets that are evenly spaced on a logarithmic scale.
@@ -65,6 +66,10 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     """Return a warning for each way in which the model's view of an input loses detail or wastes tokens."""
     layout = visual.layout
     warnings = []
+
+    unseen_share = _compute_unseen_share(visual)
+    if unseen_share >= _NOTABLE_UNSEEN_SHARE:
+        warnings.append(Note("detail", f"Cropped: {unseen_share:.0%} of the picture never reaches the model."))
 
     scale = compute_scale(visual)
     # A region of a PDF is rendered at a higher resolution, which does add detail, so that part does not count.
@@ -118,6 +123,13 @@ def _compute_side_scales(layout: Layout) -> tuple[float, float]:
     resized_width, resized_height = layout.resized
     canvas_width, canvas_height = layout.canvas
     return resized_width / canvas_width, resized_height / canvas_height
+
+
+def _compute_unseen_share(visual: Visual) -> float:
+    """Return the share of an input that its model's processor crops away, which is never rounded up to 100%."""
+    left, top, right, bottom = visual.layout.seen
+    seen_share = (right - left) * (bottom - top) / math.prod(visual.layout.canvas)
+    return min(1 - seen_share, 0.99)
 
 
 def _find_longest_frame_gap(visual: Visual) -> float:

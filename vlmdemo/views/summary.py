@@ -4,6 +4,7 @@ In a *closer look*, the model is asked about a whole picture and then about regi
 An answer's `closer` holds all its looks, and its `started` is the event that gives its model and token counts.
 """
 
+from itertools import pairwise
 from textwrap import shorten
 
 from vlmdemo.core.units import format_money, format_size, plural
@@ -34,8 +35,8 @@ def describe_layout(visual: Visual) -> dict[str, str]:
         left, top, right, bottom = media.box
         facts["Region"] = f"{format_size((right - left, bottom - top))} at {left}, {top}"
 
-    if not layout.grids:  # This model's preprocessing is unknown, so all that can be told is what it is sent.
-        facts["Sent"] = format_size(layout.resized)
+    if layout.basis in ("estimated", "unknown"):  # All that can be told is what the model is sent.
+        facts["Sent"] = format_size(layout.sent_size)
         if layout.frames:
             facts["Sent"] += f", {plural(len(layout.frames), 'still')}"
         facts["Cut into"] = "unknown"
@@ -45,9 +46,12 @@ def describe_layout(visual: Visual) -> dict[str, str]:
     if layout.frames:
         facts["Sampled"] = _describe_sampling(visual)
         frame_group = "frame" if layout.frames_per_group == 1 else f"{layout.frames_per_group} frames"
-        facts["Cost"] = f"{plural(layout.group_tokens, 'token')} per {frame_group}"
+        if layout.group_tokens:
+            facts["Cost"] = f"{plural(layout.group_tokens, 'token')} per {frame_group}"
     else:
         facts["Cut into"] = _describe_crops(layout)
+    if layout.basis == "measured":
+        facts["Layout"] = "measured from the model’s own processor"
     return facts
 
 
@@ -61,19 +65,26 @@ def _describe_sampling(visual: Visual) -> str:
 
 
 def _describe_crops(layout: Layout) -> str:
-    if len(layout.crops) == 1:
+    if len(layout.crops) == 1 and layout.grids:
         grid = layout.grids[0]
         return f"one grid of {grid.columns} × {grid.rows} tokens"
+    tiles = [crop for crop in layout.crops if not crop.overview] or layout.crops
     rows, columns = layout.tiling
-    crop_side, _ = layout.crops[0].pixels
-    resized_width, resized_height = layout.resized
+    has_overlap = any(first.box[0] < second.box[0] < first.box[2] - 1 for first, second in pairwise(tiles))
+    has_overlap |= len(tiles) > columns and tiles[columns].box[1] < tiles[0].box[3] - 1
     if rows * columns == 1:
-        crops = "1 crop"
-    elif columns * crop_side > resized_width or rows * crop_side > resized_height:
-        crops = f"{columns} × {rows} overlapping crops"
+        description = "1 crop"
+    elif has_overlap:
+        description = f"{columns} × {rows} overlapping crops"
     else:
-        crops = f"{columns} × {rows} crops"
-    return f"{crops} of {crop_side} px and a global view"
+        description = f"{columns} × {rows} crops"
+
+    crop_sizes = {crop.pixels for crop in tiles}
+    if len(crop_sizes) == 1:
+        width, height = crop_sizes.pop()
+        description += f" of {width if width == height else format_size((width, height))} px"
+    has_overview = any(crop.overview for crop in layout.crops)
+    return f"{description} and a global view" if has_overview else description
 
 
 def format_precision(precision: str) -> str:

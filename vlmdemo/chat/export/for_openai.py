@@ -119,7 +119,7 @@ def _resolve_as_served(model: str) -> Checkpoint:
         return checkpoint
     geometry = checkpoint.geometry
     # vLLM's own arguments, such as the size setting, are sent only for a model whose layout is known.
-    served_geometry = replace(geometry, server_api="vllm" if geometry.has_layout else "openai")
+    served_geometry = replace(geometry, server_api="vllm" if geometry.is_exact else "openai")
     return replace(checkpoint, geometry=served_geometry)
 
 

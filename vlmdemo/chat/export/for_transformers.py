@@ -66,11 +66,11 @@ def write_script(exchange: Exchange, locations: Locations) -> Script:
     assert started
     request = apply_prompt_options(exchange.shown_request)
     checkpoint = resolve(request.model)
-    if checkpoint.server and not checkpoint.geometry.has_layout:
+    if checkpoint.server and not checkpoint.family.writes_prompt:
         raise UserError(f"{checkpoint.id} is known only by its server, so only the openai script can run it.")
     prompter = load_prompter(checkpoint)
-    # With a known layout, the processor is told the size setting. Without one, it gets the inputs resized.
-    assignments, frames = _write_inputs(started.visuals, locations, resize=not checkpoint.geometry.has_layout)
+    # A family's processor is told the size setting. Any other gets the inputs resized, as it does here.
+    assignments, frames = _write_inputs(started.visuals, locations, resize=not checkpoint.geometry.is_exact)
     messages = _build_messages(checkpoint, prompter, request, started.visuals)
 
     imports = _list_imports(checkpoint, started)
@@ -114,12 +114,12 @@ def _write_inputs(visuals: Sequence[Visual], locations: Locations, resize: bool)
     paths = find_plain_paths(visuals, locations)
     if paths is not None:
         for number, (visual, path) in enumerate(zip(visuals, paths, strict=True), start=1):
-            size = visual.layout.resized if resize else visual.media.size
+            size = visual.layout.sent_size if resize else visual.media.size
             lines.append(f"image_{number} = {write_plain_picture(path, visual, size)}")
         return "\n".join(lines), None
 
     identity = [
-        (visual.media.identity, visual.layout.frames, visual.layout.canvas, resize and visual.layout.resized)
+        (visual.media.identity, visual.layout.frames, visual.layout.canvas, resize and visual.layout.sent_size)
         for visual in visuals
     ]
     frames = Frames(name_frames_folder(identity), partial(_encode_frames, visuals, resize))
@@ -143,7 +143,7 @@ def _encode_frames(visuals: Sequence[Visual], resize: bool) -> Iterator[tuple[st
         for index, image in enumerate(images):
             image = layout.pad(image)
             if resize:
-                image = image.resize(layout.resized, Image.Resampling.BICUBIC)
+                image = image.resize(layout.sent_size, Image.Resampling.BICUBIC)
             buffer = io.BytesIO()
             image.save(buffer, "png", compress_level=1)
             name = f"{number}-{index}.png" if layout.frames else f"{number}.png"
@@ -261,7 +261,7 @@ def _write_quantization_config(checkpoint: Checkpoint, dtype: Code) -> str:
 def _write_own_settings(checkpoint: Checkpoint, visuals: Sequence[Visual]) -> str:
     """Return the lines that give each picture and still its own size setting, or nothing if they share one."""
     layouts = [visual.layout for visual in visuals if not visual.layout.is_video]
-    if not checkpoint.geometry.has_layout or len({layout.setting for layout in layouts}) <= 1:
+    if not checkpoint.geometry.is_exact or len({layout.setting for layout in layouts}) <= 1:
         return ""
     settings = []
     for layout in layouts:

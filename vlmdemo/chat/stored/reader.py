@@ -276,6 +276,9 @@ def _read_visual(stored: StoredVisual, media: Media) -> Visual:
         frames_per_group=stored.frames_per_group,
         stills=stored.stills,
         notes=tuple(Note(*note) for note in stored.notes),
+        basis=stored.basis or ("exact" if stored.grids else "unknown"),
+        token_count=stored.token_count,
+        sent=stored.sent,
     )
     if isinstance(media, Clip):
         layout = replace(layout, timeline=media.timeline)

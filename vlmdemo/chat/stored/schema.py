@@ -5,7 +5,7 @@ A field that is added needs a default, which is what older files get.
 
 Version 1 has no top-k, presence penalty, layouts, regions, trimming, closer looks, fields, columns' own prompts or
 Undo. Its options never defer to the model's defaults, and its notes are bare text. Version 2 has `replaced` in place of
-`earlier`, no removed columns, and no `refused`.
+`earlier`, no removed columns, no `refused`, and no measured or estimated layouts.
 
 A field without a comment is explained in the class that the docstring names, such as `Layout` or `Started`.
 The budget "released" means no budget: inputs have the size that the model's maker released it with.
@@ -19,6 +19,7 @@ from vlmdemo.chat.conversation import MAX_COLUMNS
 from vlmdemo.core.notes import NoteKind
 from vlmdemo.core.options import Budget
 from vlmdemo.engine.answer import Finish
+from vlmdemo.families.layout import Basis
 
 VERSION = 3
 
@@ -84,6 +85,9 @@ class StoredVisual(BaseModel):
     released_tokens: int  # The visual tokens that it would take with no budget.
     pruning: float = Field(ge=0, lt=1)
     region: StoredRegion | None = None  # The part of the file that the model got, which trimming may have narrowed.
+    basis: Basis | None = None  # Without it, a layout is exact if it has grids, and otherwise unknown.
+    token_count: _Index = 0
+    sent: _Size | None = None
 
 
 class StoredStarted(BaseModel):

@@ -43,7 +43,7 @@ def _read_entry(table: dict[str, Any], where: str, folder: Path) -> ModelEntry:
         server = Server(**server_values)
     default_name = values.get("adapter", values["id"])
     values.setdefault("name", default_name)
-    for name in ("id", "adapter"):
+    for name in ("id", "adapter", "like"):
         if name in values and _is_folder(folder / values[name]):
             values[name] = str((folder / values[name]).absolute())
     return ModelEntry(**values, server=server)

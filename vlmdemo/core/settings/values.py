@@ -59,6 +59,7 @@ class ModelEntry:
     precision: Annotated[str | None, one_of("full", "4bit")] = None  # None leaves the choice to the visitor.
     adapter: Annotated[str | None, TEXT] = None  # The hub id or folder of a LoRA adapter.
     adapter_revision: Annotated[str | None, TEXT] = None
+    like: Annotated[str | None, TEXT] = None  # A hub id or a folder whose processor and formats it shares.
     server: Server | None = None
     file: str | None = field(default=None, compare=False)  # The settings file, for a printed command's --settings.
 

@@ -44,6 +44,7 @@ class Checkpoint:
     id: str  # A hub id, a folder, or the name of the model's entry if it has one.
     family: Family
     geometry: Geometry
+    model_type: str | None = None  # That of its config.json, if that has been read.
     auto_budget: AutoBudget | None = None  # What the budget "auto" stands for. None means the model's own default.
     release: Release | None = None  # Its row in the catalog.
     folder: Path | None = None  # Where its config.json and other files are, once they are on this machine.
@@ -64,7 +65,9 @@ class Checkpoint:
 
     @property
     def repo(self) -> hub.Repo:
-        """Where the weights come from: a repository on the hub, or a folder."""
+        """Where its files come from: a repository on the hub, or a folder."""
+        if self.entry and self.entry.server and self.entry.like:
+            return hub.Repo(self.entry.like)
         if self.entry:
             return hub.Repo(self.entry.id, self.entry.revision)
         return hub.Repo(self.id)

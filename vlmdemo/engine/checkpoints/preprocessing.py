@@ -4,7 +4,6 @@ Building either imports torch, so they are built on first use.
 """
 
 import tempfile
-import threading
 from dataclasses import replace
 from functools import lru_cache
 from pathlib import Path
@@ -14,13 +13,13 @@ from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.checkpoints.checkpoint import Checkpoint
 from vlmdemo.engine.checkpoints.timeouts import forbid_hub_calls
 from vlmdemo.families.catalog import RELEASES
+from vlmdemo.families.family import import_lock
 
 if TYPE_CHECKING:
     from vlmdemo.families.pixels import Pixels
     from vlmdemo.families.prompt import Prompter
 
 _SYNTHETIC_VOCAB_SIZE = 512
-_build_lock = threading.RLock()  # transformers' lazy imports are not safe on two threads at once.
 
 
 def load_prompter(checkpoint: Checkpoint) -> "Prompter":
@@ -28,7 +27,7 @@ def load_prompter(checkpoint: Checkpoint) -> "Prompter":
 
     A synthetic prompter has the checkpoint's settings and a toy tokenizer, so its token counts for text are wrong.
     """
-    with _build_lock:
+    with import_lock:
         if checkpoint.has_tokenizer:
             return _load_real_prompter(checkpoint)
         return _build_synthetic_prompter(checkpoint)
@@ -36,7 +35,7 @@ def load_prompter(checkpoint: Checkpoint) -> "Prompter":
 
 def load_pixels(checkpoint: Checkpoint) -> "Pixels":
     """Return the object that turns pictures into this model's input tensors, and back."""
-    with _build_lock:
+    with import_lock:
         processor = load_prompter(checkpoint).processor if checkpoint.family.writes_prompt else None
         return checkpoint.family.pixels(processor, checkpoint.geometry)
 

@@ -47,7 +47,7 @@ def limit_network_folders(settings: Settings) -> None:
     global _allowed_network_folders
     _allowed_network_folders = set(settings.models)
     for entry in settings.entries:
-        _allowed_network_folders |= {entry.id, entry.adapter or entry.id}
+        _allowed_network_folders |= {entry.id, entry.adapter or entry.id, entry.like or entry.id}
 
 
 def resolve(model_id: str) -> Checkpoint:
@@ -83,6 +83,8 @@ def needs_hub(model_id: str) -> bool:
     if entry in _entries_without_layout:
         return False
     repo = hub.Repo(entry.id, entry.revision) if entry else hub.Repo(name)
+    if entry and entry.server and entry.like:
+        repo = hub.Repo(entry.like)
     if _is_folder(repo.id) or find_release(repo.id) or not _HUB_ID.fullmatch(repo.id):
         return False
     try:
@@ -107,14 +109,15 @@ def _resolve_entry(entry: ModelEntry) -> Checkpoint:
     if entry.server:
         base = _resolve_served_model(entry)
         # Only a model of a known family is sent vLLM's extra arguments, so no other model's server is probed.
-        server_info = probe_server(entry.server) if base.geometry.has_layout else ServerInfo("openai")
+        server_info = probe_server(entry.server) if base.geometry.is_exact else ServerInfo("openai")
         context = server_info.context or base.geometry.context
         geometry = replace(base.geometry, server_api=server_info.api, context=context)
         entry = replace(entry, server=replace(entry.server, api=server_info.api))
     else:
         base = _resolve_folder_or_hub_id(entry.id, entry.revision)
         geometry = base.geometry
-    entry = replace(entry, id=base.id)  # The catalog may spell the id differently.
+    if not (entry.server and entry.like):
+        entry = replace(entry, id=base.id)  # The catalog may spell the id differently.
     return replace(base, id=entry.name, geometry=geometry, entry=entry, adapter_folder=_find_adapter_folder(entry))
 
 
@@ -123,11 +126,14 @@ def _resolve_served_model(entry: ModelEntry) -> Checkpoint:
 
     A server may run anything under any name, so a name that cannot be resolved gives a generic checkpoint.
     """
+    if entry.like:
+        try:
+            return _resolve_folder_or_hub_id(entry.like, revision=None)
+        except UserError as error:
+            raise UserError(f"{entry.name} is said to be like {entry.like}, which cannot be read. {error}") from error
     if entry not in _entries_without_layout:
         with suppress(UserError):
-            checkpoint = _resolve_folder_or_hub_id(entry.id, entry.revision)
-            if checkpoint.geometry.has_layout:
-                return checkpoint
+            return _resolve_folder_or_hub_id(entry.id, entry.revision)
         _entries_without_layout.add(entry)
     return Checkpoint(id=entry.id, family=OTHER, geometry=UnknownGeometry())
 
@@ -184,7 +190,8 @@ def _read_checkpoint(model_id: str, folder: Path, release: Release | None = None
     try:
         geometry = family.geometry.from_files(files)
         # With this trial, a setting of the wrong type fails here, where the message can name the model.
-        geometry.lay_out_image(_TRIAL_IMAGE_SIZE, None)
+        if geometry.is_exact:
+            geometry.lay_out_image(_TRIAL_IMAGE_SIZE, None)
         hidden_size = int(files.text.get("hidden_size") or files.config.get("hidden_size") or 0)
         quantization = read_quantization(files)
     except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
@@ -193,7 +200,13 @@ def _read_checkpoint(model_id: str, folder: Path, release: Release | None = None
         ) from error
 
     checkpoint = Checkpoint(
-        id=model_id, family=family, geometry=geometry, folder=folder, is_local=is_local, quantization=quantization
+        id=model_id,
+        family=family,
+        geometry=geometry,
+        model_type=files.config["model_type"],
+        folder=folder,
+        is_local=is_local,
+        quantization=quantization,
     )
     if family is OTHER:
         return checkpoint

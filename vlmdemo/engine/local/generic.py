@@ -23,6 +23,7 @@ from vlmdemo.engine.local.generation import generate_tokens
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
 from vlmdemo.engine.local.steps import Steps
+from vlmdemo.families.other.pixels import PlainPixels
 from vlmdemo.families.other.prompt import ProcessorPrompter
 from vlmdemo.families.prompt import Prompt, build_messages
 
@@ -44,7 +45,7 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
     for visual in job.visuals:
         for group in range(visual.layout.group_count):
             report(Progress(f"Preparing {visual.media.name}"))  # Each report is a chance to stop.
-            pictures += network.pixels.render_pictures(visual, group)
+            pictures += cast(PlainPixels, network.pixels).render_sent_pictures(visual, group)
 
     prompter = cast(ProcessorPrompter, network.prompter)
     inputs = _build_inputs(job, prompter, pictures)
@@ -62,8 +63,9 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
 def _build_inputs(job: Job, prompter: ProcessorPrompter, pictures: list[Image.Image]) -> Any:
     """Return the processor's tensors, or raise `ModelUnable`, which a batch run scores as a wrong answer."""
     turns, system = job.checkpoint.family.grounding.phrase_tasks(job.request.turns, job.request.options.system)
+    options = job.checkpoint.geometry.build_processor_options([visual.layout for visual in job.visuals])
     try:
-        return prompter.build_inputs(build_messages(turns, job.visuals, system), pictures)
+        return prompter.build_inputs(build_messages(turns, job.visuals, system), pictures, options)
     except (ValueError, TemplateError) as error:  # This is how a processor and a chat template refuse.
         # transformers reports any failure to build a tensor as a ValueError, even a lack of memory.
         cause = error.__cause__ or error.__context__

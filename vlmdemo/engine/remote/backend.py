@@ -304,7 +304,7 @@ def _make_started(
         model=checkpoint.id,
         precision=REMOTE,
         weights_bytes=0,
-        prompt_tokens=estimate.tokens if checkpoint.geometry.has_layout else 0,
+        prompt_tokens=estimate.tokens if checkpoint.geometry.is_exact else 0,
         visual_tokens=sum(visual.tokens for visual in visuals),
         budget=checkpoint.resolve_budget(request.options.budget, device_kind=""),
         seed=request.options.seed,

@@ -161,7 +161,7 @@ def _build_image_part(image_format: str, encoded: str) -> Json:
 def _find_sendable_original(visual: Visual, presize: bool, max_png_pixels: float) -> EncodedPicture | None:
     """Return the file's own encoding, if the picture is sent at its own size and ours would not be much smaller."""
     size = visual.media.size
-    if visual.layout.canvas != size or (presize and visual.layout.resized != size):
+    if visual.layout.canvas != size or (presize and visual.layout.sent_size != size):
         return None
     original = read_original(visual.media)
     if original is None or visual.media.area <= max_png_pixels:
@@ -180,7 +180,7 @@ def _prepare_images(visual: Visual, presize: bool, report: ReportProgress) -> It
         report(Progress(f"Preparing {media.name}", fraction))
         image = layout.pad(image)
         if presize or layout.is_video:
-            image = image.resize(layout.resized, Image.Resampling.BICUBIC)
+            image = image.resize(layout.sent_size, Image.Resampling.BICUBIC)
         yield image
 
 

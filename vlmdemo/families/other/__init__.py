@@ -1,12 +1,12 @@
 """Any model that belongs to none of the four families, and is therefore not in `FAMILIES`.
 
-We do not know how it cuts up a picture. Its own processor builds its prompt, and transformers' `generate` runs it,
-unless a server does both.
+How it cuts up a picture is measured from its processor (`measured.py`), or is unknown (`layout.py`). That processor
+builds its prompt, and transformers' `generate` runs it, unless a server does both.
 """
 
 from vlmdemo.families.family import Family
 from vlmdemo.families.grounding import Grounding
-from vlmdemo.families.other.layout import UnknownGeometry
+from vlmdemo.families.other.measured import MeasuredGeometry
 
 
 class _UnknownGrounding(Grounding):
@@ -17,7 +17,7 @@ OTHER = Family(
     name="Other models",
     package=__name__,
     model_types=("other",),  # No config has this type. It is only the name that answers record.
-    geometry=UnknownGeometry,
+    geometry=MeasuredGeometry,
     kept_out_of_4bit=(),  # They differ from model to model, so `WholeNetwork` finds them.
     grounding=_UnknownGrounding(),
     writes_prompt=False,

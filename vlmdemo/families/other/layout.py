@@ -7,7 +7,7 @@ from typing import Self
 
 from vlmdemo.families.files import Json, SettingsFiles
 from vlmdemo.families.geometry import Geometry
-from vlmdemo.families.layout import Crop, Layout
+from vlmdemo.families.layout import Layout
 from vlmdemo.media import Size
 
 # Each token of a budget buys a square of this many pixels, as in Qwen3-VL, so one budget gives both the same area.
@@ -20,7 +20,7 @@ class UnknownGeometry(Geometry):
 
     context: int = 2**20  # Unless the checkpoint states one, it is set too high to be a limit in practice.
 
-    has_layout = False
+    is_exact = False
     accepts_presized = True
 
     @classmethod
@@ -33,9 +33,8 @@ class UnknownGeometry(Geometry):
         scale = 1.0
         if budget:
             scale = min(TOKEN_SIDE * math.sqrt(budget / (width * height)), 1.0)
-        resized = max(int(width * scale), 1), max(int(height * scale), 1)
-        crop = Crop((0, 0, width, height), resized)
-        return Layout(canvas=size, resized=resized, crops=(crop,), grids=(), setting=0)
+        sent = max(int(width * scale), 1), max(int(height * scale), 1)
+        return Layout.from_unknown_cutting(size, sent)
 
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         return {}

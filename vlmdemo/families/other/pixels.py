@@ -7,7 +7,7 @@ from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2.functional import pil_to_tensor
 
-from vlmdemo.families.layout import Layout
+from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.pixels import Pixels, TowerInput
 
 
@@ -15,8 +15,18 @@ class PlainPixels(Pixels):
     """Its "pixels" are each picture or still as the processor will get it: [channels, height, width], as bytes."""
 
     def preprocess_image(self, image: Image.Image, layout: Layout) -> Iterator[TowerInput]:
-        resized = image.resize(layout.resized, Image.Resampling.BICUBIC)
+        resized = image.resize(layout.sent_size, Image.Resampling.BICUBIC)
         yield {"pixels": pil_to_tensor(resized)}
+
+    def render_pictures(self, visual: Visual, group: int) -> list[Image.Image]:
+        (sent_picture,) = self.render_sent_pictures(visual, group)
+        if visual.layout.basis == "measured":
+            return self.geometry.render_crops(sent_picture, visual.layout)
+        return [sent_picture]
+
+    def render_sent_pictures(self, visual: Visual, group: int) -> list[Image.Image]:
+        """Return the picture or the still of one group as the processor will get it."""
+        return super().render_pictures(visual, group)
 
     def unpatchify(self, pixels: Tensor, layout: Layout) -> Tensor:
         return pixels[None] / 255

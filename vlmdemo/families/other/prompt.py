@@ -22,8 +22,11 @@ class ProcessorPrompter(Prompter):
         self.stop_ids.add(self.tokenizer.eos_token_id)
         self.stop_ids.discard(None)
 
-    def build_inputs(self, messages: Sequence[Message], pictures: Sequence[Image.Image]) -> Any:
-        """Return the tensors that `generate` takes. `pictures` has one picture for each layout in the messages."""
+    def build_inputs(self, messages: Sequence[Message], pictures: Sequence[Image.Image], options: Json) -> Any:
+        """Return the tensors that `generate` takes.
+
+        `pictures` has one picture for each layout in the messages, and `options` are for the image processor.
+        """
         remaining_pictures = iter(pictures)
         chat = []
         for message in messages:
@@ -35,7 +38,9 @@ class ProcessorPrompter(Prompter):
                 else:
                     content.append({"type": "image", "image": next(remaining_pictures)})
             chat.append({"role": message.role, "content": content})
-        return self.apply_chat_template(chat, tokenize=True, return_dict=True, return_tensors="pt")
+        return self.apply_chat_template(
+            chat, tokenize=True, return_dict=True, return_tensors="pt", processor_kwargs=options
+        )
 
 
 PROMPTER = ProcessorPrompter

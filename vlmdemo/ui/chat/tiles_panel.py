@@ -123,7 +123,7 @@ def _render_heading(model: str, layout_settings: LayoutSettings, visuals: Sequen
 
 def _describe_budget(checkpoint: Checkpoint, budget: int | None) -> str:
     """Return the words that follow the model's name in the heading."""
-    if checkpoint.geometry.has_layout:
+    if checkpoint.geometry.is_exact:
         return "at the model’s default" if budget is None else f"on a budget of {budget:,}"
     # For a model whose tiling is unknown, a budget can only limit the size of the pictures that it is given.
     if not budget:

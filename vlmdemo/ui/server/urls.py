@@ -91,7 +91,7 @@ def make_crop_url_template(checkpoint: Checkpoint, visual: Visual) -> str:
     """Return the URL template of an input's crops as the model receives them. They are numbered frame after frame."""
     layout = visual.layout
     # `setting` is the family's size setting, and `stills` says whether a clip's frames go in as separate pictures.
-    layout_identity = (layout.setting, layout.resized, layout.frames, layout.stills)
+    layout_identity = (layout.setting, layout.resized, layout.sent, layout.frames, layout.stills)
     identity = (checkpoint.id, checkpoint.folder, visual.media, layout_identity)
     return _register(lambda number, _query: _respond_with_crop(checkpoint, visual, number), identity)
 
