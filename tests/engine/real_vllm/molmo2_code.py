@@ -4,6 +4,7 @@ It only holds settings and passes pixels on. vLLM's own code writes the prompt's
 """
 
 from transformers import BatchFeature, PreTrainedConfig, ProcessorMixin
+from transformers.processing_utils import ImagesKwargs, ProcessingKwargs
 
 
 class Molmo2Config(PreTrainedConfig):
@@ -23,6 +24,15 @@ def _build_sub_config(settings):
     config = PreTrainedConfig()
     vars(config).update(settings or {})
     return config
+
+
+# The release declares `max_crops` as an option of each call, so vLLM does not build a processor with a request's own.
+class Molmo2ImagesKwargs(ImagesKwargs, total=False):
+    max_crops: int | None
+
+
+class Molmo2ProcessorKwargs(ProcessingKwargs, total=False):
+    images_kwargs: Molmo2ImagesKwargs
 
 
 class Molmo2Processor(ProcessorMixin):

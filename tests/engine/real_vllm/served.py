@@ -106,4 +106,4 @@ def assert_same_answer(ours, theirs):
     assert ours.token_ids == theirs.token_ids, (ours.token_ids, theirs.token_ids)
     difference = max(abs(a - b) for a, b in zip(ours.probabilities, theirs.probabilities, strict=True))
     print(f"{len(ours.token_ids)} equal tokens, whose probabilities differ by up to {difference:.1e}")
-    assert difference < 1e-3, (ours.probabilities, theirs.probabilities)
+    assert difference < 1e-4, (ours.probabilities, theirs.probabilities)

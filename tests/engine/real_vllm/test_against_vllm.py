@@ -120,18 +120,17 @@ class TestQwen3VL:
 
 
 class TestQwen3VLPruning:
+    """vLLM 0.32 needs the two changes in docs/testing.md for these."""
+
     model = "qwen3_vl"
     pruning = 0.5
 
     def test_the_same_tokens_are_kept(self, served, tmp_path):
         turns = ask_about_clip(tmp_path, (256, 192))
-        options = {"budget": "released", "pruning": self.pruning}
         theirs = served.ask_vllm(*turns, budget="released")
-        ours = served.ask_ours(*turns, **options)
+        ours = served.ask_ours(*turns, budget="released", pruning=self.pruning)
         # vLLM's prompt ids only reserve room for the kept tokens, so it is their number that must agree.
         pruned_tokens = 72
-        if len(ours.prompt_ids) - pruned_tokens != len(theirs.prompt_ids):
-            ours = served.ask_ours(*turns, **options, edit_prompt=wrap_video)
         assert len(ours.prompt_ids) - pruned_tokens == len(theirs.prompt_ids)
         assert_same_answer(ours, theirs)
 
@@ -145,16 +144,20 @@ class TestMolmo2:
     model = "molmo2"
 
     @pytest.fixture(autouse=True)
-    def _attend_as_vllm_does(self, served, monkeypatch):
-        """vLLM's attention on a CPU leaves out the mask with which visual tokens see those after them."""
+    def _insert_features_as_vllm_does(self, served, monkeypatch):
+        """vLLM puts features in place of the slots' embeddings, where Molmo2 adds the two.
+
+        Its attention on a CPU also leaves out the mask with which visual tokens see those after them.
+        """
         insert_features = Molmo2Network.insert_features
+        is_cpu_build = served.is_cpu_build
 
-        def insert_without_mask(*arguments):
-            insert_features(*arguments)
-            return {}
+        def insert_as_vllm(network, embeddings, ids, slots, features, cache):
+            embeddings[slots] = 0
+            mask_argument = insert_features(network, embeddings, ids, slots, features, cache)
+            return {} if is_cpu_build else mask_argument
 
-        if served.is_cpu_build:
-            monkeypatch.setattr(Molmo2Network, "insert_features", insert_without_mask)
+        monkeypatch.setattr(Molmo2Network, "insert_features", insert_as_vllm)
 
     def test_text_differs_by_the_bos_token_that_vllm_leaves_out(self, served):
         def drop_bos(prompt, prompter):
