@@ -46,5 +46,6 @@ def build_serve_command(
         # Without a parser, vLLM would force the fields' grammar on the reasoning too.
         command += ["--reasoning-parser", family.vllm_reasoning_parser]
     if pruning and family.geometry.can_prune:
-        command += ["--video-pruning-rate", str(pruning)]
+        # vLLM 0.32 gives a pruned video another answer when it reuses the prompt's cache.
+        command += ["--video-pruning-rate", str(pruning), "--no-enable-prefix-caching"]
     return [*command, *family.vllm_flags]

@@ -45,15 +45,12 @@ class Served:
 
     def __init__(self, model, url, folder):
         self.model = model
+        self.is_cpu_build = "device_config=cpu" in (folder / "vllm.log").read_text()
         entry = {"name": "far", "id": model, "url": url, "served_as": "served"}
         path = write_settings(folder / "settings.toml", entry, dtype="float32", stop_on_repeat=False)
         self._settings = load_settings(path, device="cpu")
         self._engine = Engine(self._settings)
         self._client = OpenAI(base_url=url, api_key="none", max_retries=0)
-
-    @property
-    def is_cpu_build(self):
-        return self._client.get(str(self._client.base_url.join("/version")), cast_to=object)["version"].endswith("+cpu")
 
     def ask_through_app(self, *turns, **options):
         """Return vLLM's answer as a user of the app gets it."""
@@ -76,7 +73,7 @@ class Served:
         body["extra_body"] = body["extra_body"] | {"return_token_ids": True}
         reply = self._client.chat.completions.create(**body, logprobs=True)
         (choice,) = reply.choices
-        assert answer.text == choice.message.content.strip()
+        assert answer.text == choice.message.content.strip(), (answer.text, choice.message.content)
         probabilities = [math.exp(token.logprob) for token in choice.logprobs.content]
         return Result(reply.prompt_token_ids, choice.token_ids, probabilities)
 
