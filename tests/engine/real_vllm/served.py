@@ -20,6 +20,7 @@ from vlmdemo.families.serving import build_serve_command
 
 _CONTEXT = 4096
 _START_TIMEOUT_S = 900
+_STOP_TIMEOUT_S = 120
 # With the default precision, rounding would hide small differences. Compiling would take minutes.
 _TEST_FLAGS = ("--host", "127.0.0.1", "--served-model-name", "served", "--dtype", "float32", "--enforce-eager")
 _GREEDY = {"max_new_tokens": 16, "temperature": 0, "presence_penalty": 0}
@@ -38,6 +39,9 @@ def serve(model, folder, pruning=0.0):
     command = [*shlex.split(os.environ["VLLM"]), *arguments, *_TEST_FLAGS]
     with listening(folder / "vllm.log", command, timeout_s=_START_TIMEOUT_S, VLLM_NO_USAGE_STATS="1") as address:
         yield Served(model, f"{address}/v1", folder)
+        # A vLLM that is killed leaves its shared memory behind.
+        address.process.terminate()
+        address.process.wait(_STOP_TIMEOUT_S)
 
 
 class Served:
