@@ -16,9 +16,11 @@ from vlmdemo.cli import main
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Answer, Finished, Token
+from vlmdemo.engine.reasoning import remove_final_markers
 from vlmdemo.engine.text_stream import AnswerReader, MarkerFinder
 
 FRAGMENTS = ["<think>", "</think>", "<", "</thi", "<thi", "nk>", " ", "\n\n", "a", "b c", ""]
+OTHER_FRAGMENTS = ["[THINK]", "[/THINK]", "<answer>", "</answer>", "<|begin_of_box|>", "<|end_of_box|>", "{", "`", "."]
 
 
 def cut_at_random(text, rng):
@@ -32,7 +34,7 @@ def test_the_pieces_add_up_to_the_answer(reasoning_open, finish):
     rng = random.Random(0)
     for _ in range(2000):
         written = "".join(rng.choices(FRAGMENTS, k=rng.randrange(8)))
-        answer = Answer(started=SimpleNamespace(reasoning_open=reasoning_open))
+        answer = Answer(started=SimpleNamespace(reasoning_open=reasoning_open, family="other"))
         reader = AnswerReader(answer)
         text = reasoning = ""
         for event in [*(Token(0, piece, 0) for piece in cut_at_random(written, rng)), Finished(finish)]:
@@ -40,11 +42,35 @@ def test_the_pieces_add_up_to_the_answer(reasoning_open, finish):
             new = reader.read_new()
             text += new.text
             reasoning += new.reasoning
-            assert text == answer.text or answer.text == "", written  # Nothing is held back for longer than it must be.
-        assert text == answer.text, written
-        is_reasoning_withheld = reasoning_open and finish == "stop" and "</think>" not in written
-        assert reasoning == answer.reasoning or is_reasoning_withheld, written
+            if not answer.reply.lone_tag and "</" not in written:  # Nothing is held back for longer than it must be.
+                assert text == answer.text or answer.text == "" or answer.text.endswith(("<", "<thi")), written
+        check_pieces(answer, reasoning, text)
         assert reader.read_new() == ("", "")
+
+
+@pytest.mark.parametrize("finish", ["stop", "length"])
+def test_the_pieces_add_up_with_any_tags_and_markers(finish):
+    rng = random.Random(0)
+    for _ in range(10_000):
+        opening = rng.choice(["", "<think>a</think>", "[THINK]a[/THINK]<answer>"])
+        written = opening + "".join(rng.choices(FRAGMENTS + OTHER_FRAGMENTS, k=rng.randrange(8)))
+        answer = Answer(started=SimpleNamespace(reasoning_open=False, family="other"))
+        reader = AnswerReader(answer)
+        pieces = []
+        for event in [*(Token(0, piece, 0) for piece in cut_at_random(written, rng)), Finished(finish)]:
+            answer.add(event)
+            pieces.append(reader.read_new())
+        check_pieces(answer, "".join(new.reasoning for new in pieces), "".join(new.text for new in pieces))
+
+
+def check_pieces(answer, reasoning, text):
+    if answer.reply.lone_tag and text != answer.text:  # The reasoning went out as text, and so its tag did too.
+        assert reasoning == "", answer.written
+        assert text == remove_final_markers(answer.written.strip(), answer.finish == "stop")[0], answer.written
+        return
+    assert text == answer.text, answer.written
+    was_never_closed = answer.finish == "stop" and not answer.reply.text_start
+    assert reasoning == answer.reasoning or was_never_closed, answer.written
 
 
 def test_a_marker_is_found_however_the_text_is_cut():

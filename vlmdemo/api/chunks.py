@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from vlmdemo.api.completions import CompletionRequest, Json
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.record import explain_lone_tag
 from vlmdemo.core.errors import UserError
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
@@ -25,7 +26,7 @@ def stream_chunks(
     """Run the conversation, and yield its answer as chunks. A failure raises.
 
     A step that brings no new text yields None, so that the caller can notice a client that has hung up. The last chunk
-    has the finish reason, the usage and the marks.
+    has the finish reason, the usage and the marks. If the request is not streamed, it is the only chunk.
     """
     chunker = _Chunker(request.model)
     exchange = conversation.threads[0][-1]
@@ -37,14 +38,20 @@ def stream_chunks(
                 break
             new = reader.read_new()
             content, _after_stop = stop_finder.add(new.text)
-            yield chunker.make_chunk(content, new.reasoning)
+            yield chunker.make_chunk(content, new.reasoning) if request.stream else None
             if stop_finder.is_found:
                 break
     if exchange.error:
         error_type = exchange.error_type or UserError  # The type decides the HTTP status.
         raise error_type(exchange.error)
+    reply = exchange.answer.reply
+    content, reasoning = stop_finder.held_back, ""
+    if not request.stream:  # Nothing has been sent, so even reasoning that had no opening tag can be set apart.
+        stop_finder = MarkerFinder(request.stop_strings)
+        content = stop_finder.add(reply.text)[0] + stop_finder.held_back
+        reasoning = reply.reasoning
     finish_reason = "stop" if stop_finder.is_found or exchange.answer.finish == "stop" else "length"
-    last_chunk = chunker.make_chunk(stop_finder.held_back, "", finish_reason)
+    last_chunk = chunker.make_chunk(content, reasoning, finish_reason)
     assert last_chunk
     yield last_chunk | _make_closing_fields(request, exchange)
 
@@ -82,6 +89,8 @@ def _make_closing_fields(request: CompletionRequest, exchange: Exchange) -> Json
     started = answer.started
     assert started and exchange.request
     notes = [str(note) for note in started.notes] + request.explain_unused_fields()
+    if lone_tag_note := explain_lone_tag(answer):
+        notes.append(lone_tag_note)
     if _has_moved_media(exchange.request):
         notes.append("This model's chat template puts the pictures before the text, and not where they were sent.")
     return {

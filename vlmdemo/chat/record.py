@@ -73,12 +73,14 @@ def make_answer_record(exchange: Exchange) -> Record:
     assert started and first_started
     notes = [str(note) for note in first_started.notes]
     notes.append(exchange.grounding_result.note)
+    notes.append(explain_lone_tag(answer))
     notes.append(explain_cut_answer(answer, "max_new_tokens (--max-new-tokens)"))
     last_media = first_started.visuals[-1].media if first_started.visuals else None
     extraction = extract_from_answer(answer)
     return {
         "text": answer.text,
         "reasoning": answer.reasoning,
+        "final_answer": answer.reply.final_answer or None,
         "data": extraction.data,
         "incomplete": extraction.is_incomplete,
         "confidence": {field.name: field.confidence for field in extraction.fields},
@@ -140,6 +142,14 @@ def upgrade_extraction_record(record: Record) -> Record:
         "confidence": {field.name: record["confidence"].get(field.name) for field in extraction.fields},
         "notes": [note for note in notes if note],
     }
+
+
+def explain_lone_tag(answer: Answer) -> str:
+    """Return a note if only a closing tag set the reasoning apart, since a transcription could hold one too."""
+    reply = answer.reply
+    if not (reply.lone_tag and reply.reasoning):
+        return ""
+    return f"The model wrote {reply.lone_tag} with no opening tag. What came before it counts as reasoning."
 
 
 def explain_cut_answer(answer: Answer, length_setting: str, can_continue: bool = False) -> str:

@@ -89,8 +89,7 @@ def _find_token(word: str, answer: Answer) -> int | None:
     token_texts = [token.text for token in answer.tokens]
     whole_text = "".join(token_texts)
     at_word_start = re.compile(rf"(?<![a-z0-9]){re.escape(word)}", re.IGNORECASE)
-    answer_start = whole_text.rfind(answer.text)  # Any reasoning comes before this.
-    match = at_word_start.search(whole_text, pos=answer_start)
+    match = at_word_start.search(whole_text, pos=answer.reply.text_start)
     if match is None:
         return None
     token_ends = list(accumulate(len(text) for text in token_texts))

@@ -19,13 +19,13 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
-from vlmdemo.chat.record import explain_cut_answer, get_provenance
+from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag, get_provenance
 from vlmdemo.cli.answer_pictures import save_answer_pictures
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.cli.scripts import ScriptExporter
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.answer import Event, Progress, Started
+from vlmdemo.engine.answer import Answer, Event, Progress, Started
 from vlmdemo.engine.checkpoints import resolve, resolve_if_known
 from vlmdemo.engine.closer import ChosenRegion, CloserStart
 from vlmdemo.engine.defaults import choose_sampling_after_loop
@@ -178,7 +178,7 @@ class _AskCommand:
                     first_started = answer.first_look.started or event
                     for note in first_started.notes:
                         self.output.note(str(note))
-            else:
+            elif not _must_wait_for_end(answer):
                 new = reader.read_new()
                 if new.text:
                     self.output.end_progress()
@@ -186,6 +186,8 @@ class _AskCommand:
                 elif new.reasoning:
                     self.output.progress(Progress("Reasoning", detail=f"{len(answer.tokens)} tokens"))
         if exchange.error:
+            if not self.output.as_json:
+                print(printable(reader.read_new().text), end="", flush=True)
             raise UserError(exchange.error)
 
     def _report_answer(self, exchange: Exchange, engine: "Engine", **extra_fields: Any) -> None:
@@ -207,6 +209,12 @@ class _AskCommand:
             self.output.note(note)
         if picture_paths:
             self.output.note(f"The pictures are in {arguments.out}.")
+
+
+def _must_wait_for_end(answer: Answer) -> bool:
+    """Tell whether to hold back a server's text, which may turn out to be reasoning, from a file or a pipe."""
+    is_from_server = answer.started is not None and answer.started.is_remote
+    return is_from_server and not answer.finish and not sys.stdout.isatty()
 
 
 def _start_engine(settings: Settings) -> "Engine":
@@ -234,6 +242,7 @@ def _list_closing_notes(exchange: Exchange) -> list[str]:
         *(note for note in answer.started.notes if note.kind == "server_layout"),
         *describe_closer_looks(answer),
         exchange.grounding_result.note,
+        explain_lone_tag(answer),
         explain_cut_answer(answer, "--max-new-tokens"),  # If a limit ended it.
         _advise_after_loop(exchange),
     ]

@@ -7,12 +7,14 @@ fields of `Started` and `Closer` under their names, so renaming one changes that
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options
+from vlmdemo.engine.reasoning import REASONING_TAGS, Reply, split_reply
 from vlmdemo.families.layout import Visual
+from vlmdemo.families.other import OTHER
 from vlmdemo.media import Media
 
 # Why an answer ended.
@@ -27,10 +29,6 @@ Finish = Literal[
 ]
 
 REMOTE = "remote"  # The `precision` of an answer from a server, which does not tell its real one.
-
-# The tags around a model's reasoning.
-OPEN_REASONING = "<think>"
-CLOSE_REASONING = "</think>"
 
 
 @dataclass(frozen=True)
@@ -152,13 +150,6 @@ class Closer:
 Event = Progress | Closer | Started | Token | Finished
 
 
-class SplitText(NamedTuple):
-    """What a model wrote, divided into its reasoning and its final text."""
-
-    reasoning: str
-    text: str
-
-
 @dataclass
 class Answer:
     """The sum of the events so far, so that an answer that was stopped halfway still has its text and figures."""
@@ -194,12 +185,12 @@ class Answer:
     @property
     def reasoning(self) -> str:
         """What the model wrote inside its reasoning block."""
-        return self._split_text().reasoning
+        return self.reply.reasoning
 
     @property
     def text(self) -> str:
         """The answer's text without the reasoning. To follow it token by token, use `AnswerReader`."""
-        return self._split_text().text
+        return self.reply.text
 
     @property
     def is_cut_in_reasoning(self) -> bool:
@@ -231,16 +222,22 @@ class Answer:
             return None
         return (self.length - 1) / decode_s
 
-    def _split_text(self) -> SplitText:
-        """Split what the model wrote into its reasoning and its final text."""
-        written = "".join(token.text for token in self.tokens).strip()
-        may_be_partial_tag = not self.finish and OPEN_REASONING.startswith(written)  # A server may send it in pieces.
-        if may_be_partial_tag:
-            return SplitText(reasoning="", text="")
-        reasoning, closing_tag, text = written.removeprefix(OPEN_REASONING).partition(CLOSE_REASONING)
+    @property
+    def may_wrap_answer(self) -> bool:
+        """Whether `<answer>` may be the model's own markup. The four families write it only when they are asked to."""
+        return self.started is not None and self.started.family in OTHER.model_types
+
+    @property
+    def written(self) -> str:
+        """All that the model wrote, with its reasoning and its tags."""
+        return "".join(token.text for token in self.tokens)
+
+    @property
+    def reply(self) -> Reply:
+        """What the model wrote, divided into its parts."""
+        written = self.written
+        opening = written.strip()
+        if not self.finish and any(tag.startswith(opening) for tag in REASONING_TAGS):  # A tag may come in pieces.
+            return Reply(reasoning="", text="")
         is_opened_by_prompt = self.started is not None and self.started.reasoning_open
-        # An answer that ends normally with no closing tag is all final text, as when a server withholds the reasoning.
-        is_reasoning_withheld = self.finish == "stop" and not closing_tag
-        if written.startswith(OPEN_REASONING) or (is_opened_by_prompt and not is_reasoning_withheld):
-            return SplitText(reasoning=reasoning.strip(), text=text.strip())
-        return SplitText(reasoning="", text=written)
+        return split_reply(written, is_opened_by_prompt, self.finish == "stop", self.may_wrap_answer)

@@ -4,55 +4,108 @@
 """
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, NamedTuple
 
-from vlmdemo.engine.answer import CLOSE_REASONING, OPEN_REASONING, Answer, SplitText
+from vlmdemo.engine.answer import Answer
+from vlmdemo.engine.reasoning import (
+    CLOSE_ANSWER,
+    OPEN_ANSWER,
+    OPEN_FINAL,
+    OPEN_REASONING,
+    REASONING_TAGS,
+    find_opening_tag,
+    remove_final_markers,
+)
+
+_ALL_TAGS = (*REASONING_TAGS, *REASONING_TAGS.values())
+
+
+class SplitText(NamedTuple):
+    """A new piece of an answer's reasoning, and one of its text."""
+
+    reasoning: str
+    text: str
 
 
 class AnswerReader:
-    """Follows one answer. The pieces of text that it gives add up to `Answer.text`.
+    """Follows one answer. The pieces of text that it gives add up to `Answer.text`, with one exception.
 
-    A piece cannot be taken back, so whitespace and a possible start of a tag wait until what follows them is known.
+    A piece cannot be taken back, so whitespace and a possible start of a tag wait until what follows them is known, and
+    a marked final answer waits for the end. The exception is reasoning that only a closing tag reveals. If some of it
+    has been given as text, then so are the rest and the tag, by which the receiver can still tell the two apart.
     """
 
     def __init__(self, answer: Answer) -> None:
         self._answer = answer
         self._tokens_read = 0
-        self._section: Literal["opening", "reasoning", "text"] = "opening"
-        self._opening = ""  # The answer's first characters, while they may be the start of the opening tag.
-        self._closing_tag = MarkerFinder([CLOSE_REASONING])
+        self._section: Literal["opening", "reasoning", "after reasoning", "text", "held"] = "opening"
+        self._undecided = ""  # A section's first characters, while they may be the start of a tag.
+        self._closing_tag = MarkerFinder([])
+        self._final_marker = MarkerFinder([OPEN_FINAL])
         self._reasoning = _StrippedText()
         self._text = _StrippedText()
+        self._has_streamed_text = False
 
     def read_new(self) -> SplitText:
         """Return the reasoning and the text that have come since the last call."""
         answer = self._answer
         if answer.finish:
-            return SplitText(self._reasoning.finish(answer.reasoning), self._text.finish(answer.text))
+            return self._read_rest()
         new_tokens = answer.tokens[self._tokens_read :]
         self._tokens_read += len(new_tokens)
         written = "".join(token.text for token in new_tokens)
-        reasoning = ""
+        reasoning = text = ""
         if self._section == "opening":
             written = self._read_opening(written)
         if self._section == "reasoning":
             reasoning, written = self._closing_tag.add(written)
             if self._closing_tag.is_found:
-                self._section = "text"
-        return SplitText(self._reasoning.add(reasoning), self._text.add(written))
+                self._section = "after reasoning" if answer.may_wrap_answer else "text"
+        if self._section == "after reasoning":
+            written = self._read_answer_tag(written)
+        if self._section == "text":
+            text, _ = self._final_marker.add(written)
+            if self._final_marker.is_found:
+                self._section = "held"
+        new_text = self._text.add(text)
+        self._has_streamed_text |= bool(new_text)
+        return SplitText(self._reasoning.add(reasoning), new_text)
 
     def _read_opening(self, written: str) -> str:
         """Choose the section in which the answer begins, once that is known, and return what belongs to it."""
-        self._opening = (self._opening + written).lstrip()
-        if OPEN_REASONING.startswith(self._opening):
+        opening = self._undecided = (self._undecided + written).lstrip()
+        if any(tag.startswith(opening) for tag in _ALL_TAGS):
             return ""
+        self._undecided = ""
         started = self._answer.started
-        is_opened_by_prompt = started is not None and started.reasoning_open
-        if is_opened_by_prompt or self._opening.startswith(OPEN_REASONING):
+        opening_tag = find_opening_tag(opening)
+        if opening_tag or (started and started.reasoning_open):
             self._section = "reasoning"
-        else:
-            self._section = "text"
-        return self._opening.removeprefix(OPEN_REASONING)
+            self._closing_tag = MarkerFinder([REASONING_TAGS[opening_tag or OPEN_REASONING]])
+            return opening.removeprefix(opening_tag or "")
+        may_have_lone_tag = any(tag in opening for tag in REASONING_TAGS.values())
+        self._section = "held" if may_have_lone_tag else "text"
+        return opening
+
+    def _read_answer_tag(self, written: str) -> str:
+        """Begin the text once it is known whether `<answer>` opens it, and return what follows that tag."""
+        opening = self._undecided = (self._undecided + written).lstrip()
+        if OPEN_ANSWER.startswith(opening):
+            return ""
+        self._section = "text"
+        if opening.startswith(OPEN_ANSWER):
+            self._final_marker = MarkerFinder([OPEN_FINAL, CLOSE_ANSWER])
+        return opening.removeprefix(OPEN_ANSWER)
+
+    def _read_rest(self) -> SplitText:
+        """Return all of a finished answer that has not been given yet."""
+        answer = self._answer
+        reply = answer.reply
+        has_given_reasoning_as_text = reply.lone_tag and self._has_streamed_text
+        if has_given_reasoning_as_text:
+            whole_text, _ = remove_final_markers(answer.written.strip(), answer.finish == "stop")
+            return SplitText("", self._text.finish(whole_text))
+        return SplitText(self._reasoning.finish(reply.reasoning), self._text.finish(reply.text))
 
 
 class MarkerFinder:

@@ -14,8 +14,8 @@ from torch import Tensor
 
 from vlmdemo.core.errors import ModelUnable, UserError, first_line
 from vlmdemo.core.fields import build_grammar
-from vlmdemo.engine.answer import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.local.stand_ins import StandIns, find_number_stand_ins, find_string_stand_ins
+from vlmdemo.engine.reasoning import CLOSE_REASONING, OPEN_REASONING
 
 _SPECIAL_IN_STRING = re.compile(r'["\\\x00-\x1f]')  # What ends a JSON string, or must be escaped in one.
 _NUMBER_STARTS = [character.encode() for character in "-0123456789"]

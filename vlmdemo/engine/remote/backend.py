@@ -15,22 +15,13 @@ from typing import Any, NamedTuple
 from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.core.notes import Note
 from vlmdemo.core.settings import Server
-from vlmdemo.engine.answer import (
-    CLOSE_REASONING,
-    OPEN_REASONING,
-    REMOTE,
-    Event,
-    Finish,
-    Finished,
-    Progress,
-    Started,
-    Token,
-)
+from vlmdemo.engine.answer import REMOTE, Event, Finish, Finished, Progress, Started, Token
 from vlmdemo.engine.background import POLL_S, run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
-from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed
+from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed, is_thinking_model
 from vlmdemo.engine.job import Job, build_prompt, collect_notes, estimate_max_prompt_tokens, read_versions
+from vlmdemo.engine.reasoning import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.remote import ollama
 from vlmdemo.engine.remote.body import build_request_body, drop_unsendable_options
 from vlmdemo.engine.remote.errors import BadRequest, BrokeOff
@@ -294,7 +285,7 @@ def _estimate_prompt(checkpoint: Checkpoint, request: Request, visuals: Sequence
     text_chars = len(system) + sum(len(turn.text) + _TEMPLATE_CHARS_PER_TURN for turn in request.turns)
     tokens = visual_tokens + framing_tokens + text_chars // _CHARS_PER_TOKEN
     max_prompt_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, visuals, system)
-    return _PromptEstimate(tokens, range(visual_tokens, max_prompt_tokens), reasoning_open=False)
+    return _PromptEstimate(tokens, range(visual_tokens, max_prompt_tokens), is_thinking_model(checkpoint))
 
 
 def _make_started(

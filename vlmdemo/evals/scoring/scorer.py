@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, NamedTuple
 
+from vlmdemo.engine.reasoning import remove_final_markers
 from vlmdemo.evals.scoring.amounts import parse_amount
 from vlmdemo.evals.scoring.metrics import METRICS, compute_character_error_rate
 from vlmdemo.evals.scoring.objects import FieldScore, parse_object, score_fields
@@ -36,6 +37,7 @@ def score_answer(
     Its keys are `correct`, from 0 to 1; `given`, the answer that was taken from the reply; and `rule`, which names what
     decided. An object also gets `field_scores`, and the metric "cer" adds `cer`.
     """
+    reply = remove_final_markers(reply)[1] or reply  # Results from earlier releases still have GLM's markers.
     if metric:
         return _score_by_metric(reply, expected, metric)
     scores = [_score_by_rule(reply, answer, context) for answer in dict.fromkeys(expected)]

@@ -112,7 +112,7 @@ def _score_outcome(cell: Cell, outcome: Outcome, metric: str | None) -> dict[str
         marks=[Mark.from_record(record) for record in outcome["marks"]],
         size=cell.media.whole.size,
     )
-    text = outcome["text"]
+    text = outcome.get("final_answer") or outcome["text"]
     if is_incomplete(outcome) and outcome["data"] is not None:
         # `data` has the extracted fields without any half-written value, which must not be scored as an answer.
         text = json.dumps(outcome["data"], ensure_ascii=False)

@@ -10,7 +10,7 @@ from typing import Any
 from vlmdemo.chat.conversation import Conversation, ReplacedTurns
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.script import SCRIPT_KINDS
-from vlmdemo.chat.record import explain_cut_answer
+from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag
 from vlmdemo.core.errors import FileError
 from vlmdemo.engine.answer import Answer, Progress
 from vlmdemo.ui.parts.reply.answer_view import PROSE_VIEW, AnswerView, get_view
@@ -110,6 +110,7 @@ def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
     texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_IN_TILE_VIEW]
     if answer.finish:  # before that, the note would complain of the mark that is still being written
         texts.append(exchange.grounding_result.note)
+    texts.append(explain_lone_tag(answer))
     offers_continue = can_ask_again and exchange.can_continue
     length_setting = "Answer length in the settings below"
     texts.append(explain_cut_answer(answer, length_setting, offers_continue))
