@@ -11,6 +11,8 @@ def _choose_value(option, row):
     """Return a value by the option's type. No two numbers or texts are equal, so a mix-up of two options shows."""
     if option.name == "fields":
         return json.dumps({"type": "object", "properties": {"animal": {"type": "string"}}})
+    if option.name == "box_format":
+        return "yxyx/100"
     if option.is_switch:
         return True
     if option.is_text:

@@ -45,9 +45,10 @@ class ScriptedEngine:
             "4bit-int4" if request.four_bit else "float32",
             checkpoint.resolve_budget(options.budget, "cpu"),
         )
-        thinks = checkpoint.release.thinks
+        thinks = bool(checkpoint.release and checkpoint.release.thinks)
         visuals = tuple(checkpoint.plan(request.media, options, "cpu"))
         facts = {"options": options, "visuals": visuals, "family": checkpoint.family.model_types[0]}
+        facts["mark_format"] = checkpoint.mark_format
         tokens = sum(visual.tokens for visual in visuals)
         yield Started(request.model, precision, 1, tokens + 10, tokens, budget, choose_seed(options), thinks, **facts)
         words = list(enumerate(re.findall(r"\s*\S+", self.text)))[len(request.answer_prefix) :]

@@ -226,7 +226,7 @@ INTERFACES = {
     chat_endpoint: SHARED,
     compare_endpoint: SHARED,
     openai_route: SHARED - {"pruning", "trim", "closer"},
-    page_controls: SHARED,
+    page_controls: SHARED - {"box_format"},  # Its control is under the answer.
     column_editor: PER_COLUMN,
     column_spec: PER_COLUMN,
     record: EVERY,
@@ -235,11 +235,11 @@ INTERFACES = {
     saved_column: PER_COLUMN,
     saved_request: EVERY,
     saved_answer: EVERY,
-    partial(find_changes, batch_key): EVERY,
+    partial(find_changes, batch_key): EVERY - {"box_format"},
     partial(find_changes, contestant): PER_COLUMN - {"seed"},
     partial(find_changes, server_body): SAMPLING | {"system", "fields"},
-    partial(find_changes, openai_script): EVERY - {"pruning", "trim", "closer"},
-    partial(find_changes, transformers_script): EVERY - {"pruning", "trim", "closer"},
+    partial(find_changes, openai_script): EVERY - {"pruning", "trim", "closer", "box_format"},
+    partial(find_changes, transformers_script): EVERY - {"pruning", "trim", "closer", "box_format"},
     partial(find_changes, sampled_tokens): SAMPLING,
 }
 

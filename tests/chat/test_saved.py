@@ -93,6 +93,7 @@ def conversation_with_every_field():
         answer_tokens=5,
         cost=0.25,
         settings_file="mine.toml",
+        mark_format="gemini",
     )
     token = Token(7, "cat", 1.5, 0.75, (("dog", 0.25),), "s")
     first_look = Answer(started=started, tokens=[token], finish="length")

@@ -72,6 +72,7 @@ class CompletionRequest(BaseModel):
     top_p: float | None = None
     presence_penalty: float | None = None
     seed: int | None = None
+    box_format: str | None = None  # Our own addition, for the `marks` of the reply.
     stop: str | list[str] | None = None
     response_format: _Format | None = None
     n: int | None = None

@@ -60,6 +60,7 @@ class Column:
     # A template in which `{prompt}` stands for each question. A text with no `{prompt}` replaces the first question.
     prompt: str = ""
     system: str = ""
+    box_format: str | None = None
 
     def __post_init__(self) -> None:
         for name, option in COLUMN_OPTIONS.items():
@@ -97,6 +98,10 @@ class Column:
         """Return a copy in which these options, given by name, are replaced."""
         return replace(self, **values)
 
+    def with_model(self, model: str) -> "Column":
+        """Return a copy for this model. A box format describes one model, so it does not carry over to another."""
+        return self if model == self.model else replace(self, model=model, box_format=None)
+
     def with_parsed_value(self, name: str, text: str) -> "Column":
         """Return a copy with a setting or a text as a person typed it. A blank one unsets it."""
         if name in TEXTS:
@@ -105,7 +110,7 @@ class Column:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The budget and the numbers that the column sets, by name."""
+        """The budget, the numbers and the box format that the column sets, by name."""
         return {name: getattr(self, name) for name in SETTINGS if getattr(self, name) is not None}
 
     @property

@@ -150,6 +150,17 @@ class Conversation:
         turns = (*self._earlier_turns, *history, question)
         return self.columns[column].make_request(turns, self.shared, self.visitor)
 
+    def correct_box_format(self, turn: int, column: int, box_format: str | None) -> None:
+        """Read an answer's boxes in another format, and likewise its model's other answers in that column."""
+        request = self.get_exchange(turn, column).request
+        if request is None:
+            raise UserError("That question has not been asked yet.")
+        for exchange in self.threads[column]:
+            if exchange.request and exchange.request.model == request.model:
+                exchange.correct_box_format(box_format)
+        if self.columns[column].model == request.model:  # Its next answers follow too.
+            self.columns[column] = replace(self.columns[column], box_format=box_format)
+
     # Changing the questions.
 
     def ask(self, question: Turn) -> None:

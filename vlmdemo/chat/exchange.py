@@ -11,9 +11,11 @@ from vlmdemo.engine.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.engine.closer import CloserStart, restrict_to_region
 from vlmdemo.families.catalog import FAMILIES
 from vlmdemo.families.family import Family
+from vlmdemo.families.formats.table import make_grounding
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import GroundedAnswer, Mark
+from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import MissingFile, Picture
 
@@ -162,6 +164,25 @@ class Exchange:
         self.error = ""
         self._cached_grounding = None
 
+    def correct_box_format(self, box_format: str | None) -> None:
+        """Read the answer's boxes in another format, as if that had been stated when it was asked."""
+        if self.request:
+            self.request = replace(self.request, options=replace(self.request.options, box_format=box_format))
+        looks = self.answer.closer.answers if self.answer.closer else ()
+        for answer in (self.answer, *looks):
+            if answer.started:
+                answer.started = replace(answer.started, options=replace(answer.started.options, box_format=box_format))
+        self._cached_grounding = None
+
+    @property
+    def grounding(self) -> Grounding:
+        """Return what reads the answer's marks. That follows from the answer alone, and needs no model."""
+        started = self.answer.started
+        if started is None or self.has_missing_files:
+            return Grounding()  # The base class finds no marks, and leaves the text as it is.
+        family = self.family or OTHER
+        return make_grounding(family, started.mark_format, started.options.box_format, self.question.task)
+
     @property
     def grounding_result(self) -> GroundedAnswer:
         """Return the answer's text parsed into prose and marks (points, boxes and so on).
@@ -173,10 +194,7 @@ class Exchange:
         cached = self._cached_grounding
         if cached and cached.token_count == token_count and cached.finish == finish:
             return cached.result
-        family = self.family
-        # The base class finds no marks, and leaves the text as it is.
-        grounding = family.grounding if family and not self.has_missing_files else Grounding()
-        result = grounding.parse(self.answer.text, self.visuals)
+        result = self.grounding.parse(self.answer.text, self.visuals)
         self._cached_grounding = _CachedGrounding(token_count, finish, result)
         return result
 

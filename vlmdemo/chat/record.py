@@ -85,6 +85,7 @@ def make_answer_record(exchange: Exchange) -> Record:
         "incomplete": extraction.is_incomplete,
         "confidence": {field.name: field.confidence for field in extraction.fields},
         "marks": [mark.to_record() for mark in exchange.marks],
+        **({"mark_format": started.mark_format} if started.mark_format else {}),
         **make_region_record(last_media),
         "closer": _make_closer_record(answer.closer) if answer.closer else None,
         "finish": answer.finish,

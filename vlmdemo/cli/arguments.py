@@ -269,7 +269,7 @@ def _check_ask(arguments: argparse.Namespace) -> None:
     needs_file = bool(arguments.region or arguments.trim or arguments.closer)
     if arguments.repeat:
         has_other_flags = any([arguments.then, arguments.models, arguments.task, arguments.fields, needs_file])
-        if arguments.prompt is not None or has_other_flags:
+        if arguments.prompt is not None or has_other_flags or arguments.box_format:
             raise UserError("--repeat takes the question, the model and its settings from the saved file.")
         return
     if arguments.turn is not None or arguments.column is not None:

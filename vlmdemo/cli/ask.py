@@ -243,6 +243,7 @@ def _list_closing_notes(exchange: Exchange) -> list[str]:
         *describe_closer_looks(answer),
         exchange.grounding_result.note,
         explain_lone_tag(answer),
+        "If the marks are misplaced, give --box-format." if exchange.grounding_result.assumed_format else "",
         explain_cut_answer(answer, "--max-new-tokens"),  # If a limit ended it.
         _advise_after_loop(exchange),
     ]

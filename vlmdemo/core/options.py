@@ -21,6 +21,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
+from vlmdemo.core.box_format import BOX_FORMAT_ERROR, BOX_FORMATS, BoxFormat
 from vlmdemo.core.errors import UserError
 
 # The most visual tokens for one image or video. "auto" suits the device, and "released" is what the model's own
@@ -66,7 +67,7 @@ class Option:
     """One row of the table: what is known about an option, apart from its value."""
 
     name: str  # The name of its field in `Options`.
-    value_type: Any  # float, int, bool, str or Budget.
+    value_type: Any  # float, int, bool, str, Budget, or BoxFormat for the text that names one.
     label: str  # Its name in the page.
     hint: str = ""  # The page shows this beside the label.
     help: str = ""  # `--help` shows this beside the flag.
@@ -75,6 +76,7 @@ class Option:
     parser: Callable[[str], Any] | None = None  # It reads typed text. By default, `value_type` is called.
     neutral: Any = 0  # The value that is as good as unset, besides None and "". For a switch, 0 equals False.
     needs_temperature: bool = False  # Greedy decoding ignores it.
+    changes_answer: bool = True  # If not, it only says how the answer is read, and is no part of a batch's keys.
     # Most options are both of the next two, and a column's own value then overrides the shared one.
     is_shared: bool = True  # It can be set for a whole chat, comparison or batch.
     is_per_column: bool = True  # A column can have its own value.
@@ -109,7 +111,7 @@ class Option:
             raise UserError(self.limit.error.format(value))
 
     def parse(self, text: str) -> Any:
-        """Return the number or budget that a person typed, or None if the text is blank."""
+        """Return the number, budget or box format that a person typed, or None if the text is blank."""
         if not text.strip():
             return None
         parser = self.parser or self.value_type
@@ -259,6 +261,16 @@ OPTIONS = (
         metavar="A,B,C",
         is_per_column=False,
     ),
+    Option(
+        name="box_format",
+        value_type=BoxFormat,
+        label="Box format",
+        help="how to read the model's boxes: xyxy, yxyx or xywh, a slash, and 1, 100, 1000 or pixels",
+        metavar="FORMAT",
+        limit=Limit(lambda value: value in ("", *BOX_FORMATS), BOX_FORMAT_ERROR),
+        parser=lambda text: str(BoxFormat.parse(text)),
+        changes_answer=False,
+    ),
 )
 OPTIONS_BY_NAME = {option.name: option for option in OPTIONS}
 SHARED_OPTIONS = tuple(option for option in OPTIONS if option.is_shared)
@@ -316,6 +328,7 @@ class Options:
     closer: bool = False
     fields: str = ""  # Names or a JSON Schema, which the answer is made to fit.
     prompt_template: str = ""  # A column's own prompt: see `apply_template` in families/request.py.
+    box_format: str | None = None  # Such as "yxyx/1000". It is never sent to the model.
 
     def __post_init__(self) -> None:
         for option in OPTIONS:

@@ -74,6 +74,7 @@ class Started:
     visuals: tuple[Visual, ...] = ()  # All the conversation's inputs, as this model got them.
     family: str = ""  # The first of the family's model types, such as qwen3_vl.
     settings_file: str | None = None  # The settings file that lists the model.
+    mark_format: str = ""  # See `Checkpoint.mark_format`.
 
     @property
     def is_remote(self) -> bool:

@@ -29,7 +29,7 @@ _LOOP_BREAKING_SAMPLING = Sampling(temperature=0.7, top_p=0.8, top_k=20, presenc
 
 
 def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn], settings: Settings) -> Options:
-    """Return the options with the sampling and the answer length filled in.
+    """Return the options with the sampling, the answer length and any box format of the settings filled in.
 
     The seed may stay None, and `choose_seed` then draws one.
 
@@ -50,7 +50,8 @@ def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
         # asking for more would reserve memory in vain. A schema has none, so it gets the highest limit.
         default_tokens += count_max_object_bytes(options.fields) or settings.max_answer_tokens
     max_new_tokens = options.max_new_tokens or min(default_tokens, settings.max_answer_tokens)
-    return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=max_new_tokens)
+    box_format = checkpoint.choose_box_format(options.box_format)
+    return replace(options.with_sampling(sampling), seed=seed, max_new_tokens=max_new_tokens, box_format=box_format)
 
 
 def _choose_answer_tokens(checkpoint: Checkpoint, is_thinking: bool, system: str, turns: Sequence[Turn]) -> int:

@@ -155,7 +155,7 @@ def build_prompt(
     checkpoint: Checkpoint, prompter: "Prompter", turns: Sequence[Turn], visuals: Sequence[Visual], system: str
 ) -> "Prompt":
     """Return the tokenized prompt, with tasks in the family's own words. Refuse one that is too long."""
-    phrased_turns, phrased_system = checkpoint.family.grounding.phrase_tasks(turns, system)
+    phrased_turns, phrased_system = checkpoint.get_grounding().phrase_tasks(turns, system)
     prompt = prompter.build(phrased_turns, visuals, phrased_system)
     # `prompt.ids` has a slot for every visual token, but only those that pruning keeps take up context.
     text_tokens = len(prompt.ids) - len(prompt.slots)

@@ -5,17 +5,22 @@
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from vlmdemo.core.units import plural
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import GroundedAnswer, Point
+from vlmdemo.families.marks import GroundedAnswer, Mark, Point
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.media import Clip, Media
 
 COORDINATE_SCALE = 1000  # Every family gives coordinates in thousandths of the picture.
+
+Extent = tuple[float, float]  # The x and y that a model writes for the bottom right corner of its picture.
+_THOUSANDTHS = (COORDINATE_SCALE, COORDINATE_SCALE)
+# Takes two or four numbers as a model wrote them, a label and any time. Returns None if they cannot be drawn.
+BuildMark = Callable[[Sequence[float], str, float | None], Mark | None]
 
 # The prompts for the tasks that any model can do in words. `{medium}` becomes "image" or "video".
 PLAIN_PROMPTS = {
@@ -31,6 +36,11 @@ _NUMBER = re.compile(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*+(?:s|seconds?)?[\s
 _CLOCK_TIME = re.compile(r"(?:(?P<hours>\d{1,3}):)?(?P<minutes>\d{1,4}):(?P<seconds>\d\d?(?:\.\d{1,9})?)", re.ASCII)
 
 
+class ParsedAnswer(NamedTuple):
+    answer: GroundedAnswer
+    left_out_count: int  # The marks that the model began, but that cannot be drawn.
+
+
 class Grounding:
     """A family's prompts for tasks, and its parser for marks. This base class is for a model that cannot point."""
 
@@ -38,10 +48,19 @@ class Grounding:
     task_prompts: ClassVar[dict[str, str]] = {}
     # Why it cannot do the other tasks. This ends the sentence "X cannot point: ...".
     limitation: ClassVar[str] = "it answers in words only"
-    # Python that prints the marks, for the scripts that chat/export writes for a user to repeat an answer. It may use
-    # `re`, the text `answer`, `areas`, which has an entry for each image, and `in_pixels(x, y, index)`, which takes
-    # the model's coordinates as strings or numbers. Without an index, it assumes the image that `parse` did.
-    parser_script: ClassVar[str] = ""
+
+    def write_parser_script(self) -> str:
+        """Return Python that prints the marks, for the scripts that chat/export writes for a user to repeat an answer.
+
+        It may use `re`, the text `answer`, `areas`, which has an entry for each image, and `in_pixels(x, y, index)`,
+        which takes the model's coordinates as strings or numbers. Without an index, that assumes the image that
+        `parse` did.
+        """
+        return ""
+
+    def measure_extent(self, visual: Visual) -> Extent:
+        """Return the coordinates that the model writes for the bottom right corner of this input."""
+        return _THOUSANDTHS
 
     def can_do(self, task: str) -> bool:
         return task in self.task_prompts or task in PLAIN_PROMPTS
@@ -130,15 +149,15 @@ def _strip_determiners(object_name: str) -> str:
     return re.sub(r"^the (?=\S)", "", object_name, flags=re.IGNORECASE)
 
 
-def to_pixels(x: float, y: float, visual: Visual) -> Point:
+def to_pixels(x: float, y: float, visual: Visual, extent: Extent = _THOUSANDTHS) -> Point:
     """Convert a model's coordinates to the pixels of the whole original, clamped so that they lie within the input.
 
     The model measures the padded canvas, of an input that may be only a region of the original.
     """
     canvas_width, canvas_height = visual.layout.canvas
     width, height = visual.media.size
-    input_x = min(max(x * canvas_width / COORDINATE_SCALE, 0), width)
-    input_y = min(max(y * canvas_height / COORDINATE_SCALE, 0), height)
+    input_x = min(max(x * canvas_width / extent[0], 0), width)
+    input_y = min(max(y * canvas_height / extent[1], 0), height)
     original_x, original_y = visual.media.map_to_whole(input_x, input_y)
     return round(original_x, 2), round(original_y, 2)
 
@@ -150,10 +169,10 @@ def sort_corners(corner: Point, opposite: Point) -> tuple[Point, Point]:
     return (left, top), (right, bottom)
 
 
-def is_on_picture(points: Sequence[Point]) -> bool:
+def is_on_picture(points: Sequence[Point], extent: Extent = _THOUSANDTHS) -> bool:
     """Return whether a mark, in the model's coordinates, touches the picture. What sticks out is cut off later."""
     xs, ys = zip(*points, strict=True)
-    return max(xs) >= 0 and max(ys) >= 0 and min(xs) <= COORDINATE_SCALE and min(ys) <= COORDINATE_SCALE
+    return max(xs) >= 0 and max(ys) >= 0 and min(xs) <= extent[0] and min(ys) <= extent[1]
 
 
 def is_within_clip(time_s: float, visual: Visual) -> bool:

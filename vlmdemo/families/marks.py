@@ -1,4 +1,4 @@
-"""Where a model pointed, in one form for all families.
+"""Where a model pointed, in one form for all models.
 
 A *mark* is a point, a bounding box, a polygon, or a track (a point that moves through a clip). Each family writes
 marks in a markup of its own, and its `Grounding` parses that into a `GroundedAnswer`.
@@ -68,6 +68,8 @@ class GroundedAnswer:
     parts: list[str | Mention] = field(default_factory=list)
     marks: list[Mark] = field(default_factory=list)
     note: str = ""  # What became of the marks that could not be drawn as the model wrote them.
+    has_coordinates: bool = False  # Whether it holds numbers that another box format would read differently.
+    assumed_format: str = ""  # The box format in which those were read, if neither the maker nor the user stated it.
 
     def add_mention(self, label: str, marks: list[Mark]) -> None:
         """Append the marks, and words that stand for them. With no marks, the label is appended as plain text."""

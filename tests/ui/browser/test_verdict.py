@@ -88,7 +88,7 @@ def test_a_server_is_added_by_its_address(visit, tmp_path, fake_server):
         me.page.get_by_label("Another model").fill(fake_server.url)
         me.press("Use it")
         me.page.locator("#selector").get_by_role("button", name=re.compile("gemma3:4b at")).click()
-        expect(me.page.locator("#selector .summary")).to_contain_text("no tiles, marks or attention")
+        expect(me.page.locator("#selector .summary")).to_contain_text("no attention")
         me.attach(CAT)
         expect(me.tiles).to_contain_text("cutting unknown")
         expect(me.tiles.locator("vlm-viewer")).to_have_attribute("aria-busy", "false")

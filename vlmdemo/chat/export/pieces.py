@@ -3,16 +3,17 @@
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.source_code import Code, format_value
 from vlmdemo.engine.answer import Started
+from vlmdemo.families.grounding import COORDINATE_SCALE, Extent
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import TASKS_WITH_OBJECT
 
 _EARLY_FINISHES = ("repeat", "time", "stopped", "error")
 
 _IN_PIXELS_HELPER = '''def in_pixels(x, y, index={index}):
-    """Convert thousandths of an image to the pixels of the whole, upright file."""
+    """Convert {units} of an image to the pixels of the whole, upright file."""
     left, top, right, bottom, width, height = areas[index]
-    x = min(max(left + float(x) * width / 1000, left), right)
-    y = min(max(top + float(y) * height / 1000, top), bottom)
+    x = min(max(left + float(x) * width / {x_extent}, left), right)
+    y = min(max(top + float(y) * height / {y_extent}, top), bottom)
     return round(float(x), 2), round(float(y), 2)'''
 
 
@@ -45,29 +46,45 @@ def list_differences(exchange: Exchange) -> list[str]:
 def write_mark_parser(exchange: Exchange) -> str:
     """Return the code that prints an answer's marks in pixels. It is empty if no marks were found or asked for.
 
-    The family's `parser_script` relies on the script to define `answer`, `areas` and `in_pixels`, and to import `re`.
+    The grounding's part of it relies on the script to define `answer`, `areas` and `in_pixels`, and to import `re`.
     """
-    family = exchange.family
+    grounding = exchange.grounding
+    parser_script = grounding.write_parser_script()
     marks = exchange.grounding_result.marks
     expects_marks = marks or exchange.question.task in TASKS_WITH_OBJECT
-    if not (expects_marks and exchange.visuals and family and family.grounding.parser_script):
+    if not (expects_marks and exchange.visuals and parser_script):
         return ""
     areas = []
+    extents = []
     last_area_indices = []  # For each input.
     for visual in exchange.visuals:
         image_count = visual.layout.group_count if visual.layout.stills else 1
         areas += [_write_area(visual)] * image_count
+        extents += [grounding.measure_extent(visual)] * image_count
         last_area_indices.append(len(areas) - 1)
     # Where a format does not say which input it means, the script assumes the same one as we did.
     default_index = last_area_indices[marks[0].input if marks else -1]
     sections = [
         "# For each image: its left, top, right and bottom in its file, and its width and height with any padding.\n"
         f"areas = {format_value(areas)}",
-        _IN_PIXELS_HELPER.format(index=default_index),
-        'answer = answer.rpartition("</think>")[2]  # Marks in the reasoning do not count.\n'
-        + family.grounding.parser_script.strip(),
+        _write_in_pixels(extents, default_index),
+        'answer = answer.rpartition("</think>")[2]  # Marks in the reasoning do not count.\n' + parser_script.strip(),
     ]
     return "\n\n\n".join(sections)
+
+
+def _write_in_pixels(extents: list[Extent], default_index: int) -> str:
+    """Return the function that converts the model's coordinates, after a list of their extents if those differ."""
+    if len(set(extents)) == 1:
+        x_extent, y_extent = extents[0]
+        is_thousandths = x_extent == y_extent == COORDINATE_SCALE
+        units = "thousandths" if is_thousandths else "the model's coordinates"
+        return _IN_PIXELS_HELPER.format(index=default_index, units=units, x_extent=x_extent, y_extent=y_extent)
+    helper = _IN_PIXELS_HELPER.format(
+        index=default_index, units="the model's pixels", x_extent="sizes[index][0]", y_extent="sizes[index][1]"
+    )
+    sizes = [Code(f"({width}, {height})") for width, height in extents]
+    return f"sizes = {format_value(sizes)}\n\n\n{helper}"
 
 
 def _write_area(visual: Visual) -> Code:

@@ -245,6 +245,7 @@ class _ThreadReader:
             options=Options.from_stored(stored.options.model_dump()) if stored.options else request.options,
             visuals=tuple(visuals),
             settings_file=stored.settings_file,
+            mark_format=stored.mark_format,
         )
 
 

@@ -5,7 +5,7 @@ A field that is added needs a default, which is what older files get.
 
 Version 1 has no top-k, presence penalty, layouts, regions, trimming, closer looks, fields, columns' own prompts or
 Undo. Its options never defer to the model's defaults, and its notes are bare text. Version 2 has `replaced` in place of
-`earlier`, no removed columns, no `refused`, and no measured or estimated layouts.
+`earlier`, no removed columns, no `refused`, no box or mark formats, and no measured or estimated layouts.
 
 A field without a comment is explained in the class that the docstring names, such as `Layout` or `Started`.
 The budget "released" means no budget: inputs have the size that the model's maker released it with.
@@ -67,6 +67,7 @@ class StoredOptions(BaseModel):
     closer: bool = False
     fields: str = ""
     wording: str = ""  # `Options.prompt_template`
+    box_format: str | None = None
 
 
 class StoredVisual(BaseModel):
@@ -116,6 +117,7 @@ class StoredStarted(BaseModel):
     # One for each input of the conversation so far. None stands for the same one as in the answer before.
     visuals: list[StoredVisual | None] | None = None
     settings_file: str | None = None
+    mark_format: str = ""
 
 
 class StoredRequest(BaseModel):
@@ -179,6 +181,7 @@ class StoredColumn(BaseModel):
     closer: bool = False
     prompt: str = ""
     system: str = ""
+    box_format: str | None = None
     exchanges: list[StoredExchange]
     earlier: list[StoredTail] = []  # What Undo brings back, the latest last.
 

@@ -145,6 +145,7 @@ def _dump_started(started: Started, previous_visuals: Sequence[Visual]) -> Json:
         "options": started.options.to_stored(),
         "visuals": visuals,
         "settings_file": started.settings_file,
+        "mark_format": started.mark_format,
     }
 
 

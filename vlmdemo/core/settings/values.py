@@ -11,6 +11,7 @@ from typing import Annotated
 
 import platformdirs
 
+from vlmdemo.core.box_format import BOX_FORMAT_RULE, BOX_FORMATS
 from vlmdemo.core.settings.kinds import (
     COUNT,
     LOGINS,
@@ -28,6 +29,7 @@ _KEY_VARIABLE = text_matching(
     r"[A-Z_][A-Z0-9_]*", "the name of the variable that holds the key", keep_case=True, is_secret=True
 )
 # A column is written as NAME,4bit,budget=N, so a comma or an equals sign would be ambiguous in a name.
+_BOX_FORMAT = text_matching("|".join(BOX_FORMATS), BOX_FORMAT_RULE)
 _MODEL_NAME = text_matching("[^,=]+", "text with no comma or =", keep_case=True)
 _DEVICE = text_matching(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps, cuda or cuda:N")
 _CACHE_SIZE = bounded_number(float, "a number, or 0 to keep nothing", allow_zero=True)
@@ -60,6 +62,7 @@ class ModelEntry:
     adapter: Annotated[str | None, TEXT] = None  # The hub id or folder of a LoRA adapter.
     adapter_revision: Annotated[str | None, TEXT] = None
     like: Annotated[str | None, TEXT] = None  # A hub id or a folder whose processor and formats it shares.
+    box_format: Annotated[str | None, _BOX_FORMAT] = None  # How its boxes are read, unless a request says.
     server: Server | None = None
     file: str | None = field(default=None, compare=False)  # The settings file, for a printed command's --settings.
 

@@ -12,7 +12,9 @@ from vlmdemo.engine.checkpoints import hub
 from vlmdemo.families.catalog import FAMILIES, RELEASES, AutoBudget, Release
 from vlmdemo.families.family import Family, Runner
 from vlmdemo.families.files import SettingsFiles
+from vlmdemo.families.formats.table import choose_format, make_grounding
 from vlmdemo.families.geometry import Geometry
+from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media
@@ -126,9 +128,29 @@ class Checkpoint:
             return "is not of the four families, so its attention cannot be placed"
         return ""
 
+    @property
+    def mark_format(self) -> str:
+        """The name of the format in which it writes boxes and points. Empty if that is its family's."""
+        if self.family in FAMILIES:
+            return ""
+        names = [self.repo.id]  # For a served model, this is what it is said to be like.
+        if self.entry:
+            names += [self.entry.like or "", self.entry.id]
+        if self.server:
+            names.append(self.server.served_as)
+        return choose_format(self.model_type, [short_name(name) for name in names])
+
+    def choose_box_format(self, requested: str | None) -> str | None:
+        """Return the box format that a request states, or else the one that the model's entry does."""
+        return requested or (self.entry.box_format if self.entry else None)
+
+    def get_grounding(self, box_format: str | None = None, task: str | None = None) -> Grounding:
+        """Return how it is asked to point, and how its answer to `task` is read."""
+        return make_grounding(self.family, self.mark_format, self.choose_box_format(box_format), task)
+
     def why_not(self, task: str) -> str | None:
         """Return a message that says why the model cannot do a task and which families can, or None if it can."""
-        grounding = self.family.grounding
+        grounding = self.get_grounding()
         if grounding.can_do(task):
             return None
         able_families = [family.name for family in FAMILIES if family.grounding.can_do(task)]

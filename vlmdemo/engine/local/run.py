@@ -238,6 +238,7 @@ def _make_started_event(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt
         options=options,
         visuals=visuals,
         family=checkpoint.family.model_types[0],
+        mark_format=checkpoint.mark_format,
         settings_file=checkpoint.settings_file,
     )
 

@@ -305,6 +305,7 @@ def _make_started(
         device="a server",
         visuals=tuple(visuals),
         family=checkpoint.family.model_types[0],
+        mark_format=checkpoint.mark_format,
         settings_file=checkpoint.settings_file,
         versions=read_versions("openai", "pillow", "av"),
     )

@@ -71,6 +71,8 @@ def identify_contestant(column: dict[str, Any]) -> Contestant:
             words.append(f"{option.label.lower()} {value:g}")
         else:
             words.append(f"{option.label.lower()} {value}")
+    if column.get("box_format"):  # It decides where the marks that are voted on are drawn.
+        words.append(f"boxes {column['box_format']}")
     prompts_digest = column.get("prompts")
     if prompts_digest:
         words.append(f"prompt {prompts_digest}")

@@ -54,6 +54,11 @@ _OCR_INSTRUCTION = (
     "Accurately detect, extract, and transcribe all readable text from the image."
 )
 
+_PARSER_SCRIPT = r"""
+for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
+    print([in_pixels(x, y) for x, y in re.findall(r"\((\d+),\s*(\d+)\)", shape)])
+"""
+
 
 class _ShapeTag(NamedTuple):
     """The three groups of `_SHAPE`."""
@@ -71,10 +76,9 @@ class IsaacGrounding(Grounding):
         "count": "How many {object} are there? Point to each.",
     }
     limitation = "it sees only stills"  # The only task that it lacks is tracking.
-    parser_script = r"""
-for shape in re.findall(r"<(?:point|point_box|polygon)\b[^>]*>([^<]*)", answer):
-    print([in_pixels(x, y) for x, y in re.findall(r"\((\d+),\s*(\d+)\)", shape)])
-"""
+
+    def write_parser_script(self) -> str:
+        return _PARSER_SCRIPT
 
     def build_system_prompt(self, task: str, object_name: str, system: str) -> str:
         """Return the hints, then Perceptron's instruction for the task, and then the user's own system prompt."""

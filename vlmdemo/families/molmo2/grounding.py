@@ -45,6 +45,16 @@ _GROUP_SEPARATOR = re.compile(r"[;:,\t]")  # Ai2's own parser takes all of these
 _MOLMO1_POINT = re.compile(r'\bx\d*="[\d.]+" y\d*="')
 _WORDS_PER_POINT = 3
 
+_PARSER_SCRIPT = r"""
+for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answer))):
+    key, *values = group.split() or [""]  # An image's number or a time, and then each point's id, x and y.
+    points = list(zip(values[1::3], values[2::3]))
+    if len(areas) == 1:
+        print([in_pixels(x, y) for x, y in points])
+    elif key.isdecimal() and 1 <= int(key) <= len(areas):
+        print(f"Image {key}:", [in_pixels(x, y, int(key) - 1) for x, y in points])
+"""
+
 
 class _Frame(NamedTuple):
     """What a key refers to: a picture, or one moment of a clip."""
@@ -64,15 +74,9 @@ class _Sighting(NamedTuple):
 class Molmo2Grounding(Grounding):
     task_prompts: ClassVar = {"point": "Point to the {object}.", "track": "Track the {object}."}
     limitation = "it gives points and tracks only"
-    parser_script = r"""
-for group in re.split(r"[\t:;,]", ";".join(re.findall(r'coords="([^"]*)"', answer))):
-    key, *values = group.split() or [""]  # An image's number or a time, and then each point's id, x and y.
-    points = list(zip(values[1::3], values[2::3]))
-    if len(areas) == 1:
-        print([in_pixels(x, y) for x, y in points])
-    elif key.isdecimal() and 1 <= int(key) <= len(areas):
-        print(f"Image {key}:", [in_pixels(x, y, int(key) - 1) for x, y in points])
-"""
+
+    def write_parser_script(self) -> str:
+        return _PARSER_SCRIPT
 
     def choose_task_prompt(self, task: str, media: Sequence[Media]) -> str:
         if task == "point" and len(media) > 1 and not has_clip(media):

@@ -5,13 +5,8 @@ builds its prompt, and transformers' `generate` runs it, unless a server does bo
 """
 
 from vlmdemo.families.family import Family
-from vlmdemo.families.grounding import Grounding
+from vlmdemo.families.formats.numeric import AssumedGrounding
 from vlmdemo.families.other.measured import MeasuredGeometry
-
-
-class _UnknownGrounding(Grounding):
-    limitation = "its way of writing coordinates is not known here"
-
 
 OTHER = Family(
     name="Other models",
@@ -19,7 +14,7 @@ OTHER = Family(
     model_types=("other",),  # No config has this type. It is only the name that answers record.
     geometry=MeasuredGeometry,
     kept_out_of_4bit=(),  # They differ from model to model, so `WholeNetwork` finds them.
-    grounding=_UnknownGrounding(),
+    grounding=AssumedGrounding(),  # Unless `formats/table.py` knows the model.
     writes_prompt=False,
     local_runner="generate",
 )

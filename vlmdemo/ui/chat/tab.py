@@ -304,6 +304,7 @@ def _is_answer_about_to_start(item: Item) -> bool:
     return last_exchange.request is None
 
 
-def _update_column(item: Item, **changes: Any) -> None:
+def _update_column(item: Item, model: str | None = None, **changes: Any) -> None:
     """Change some fields of a chat's only column."""
-    item.conversation.columns[0] = replace(item.conversation.columns[0], **changes)
+    column = item.conversation.columns[0]
+    item.conversation.columns[0] = replace(column.with_model(model or column.model), **changes)

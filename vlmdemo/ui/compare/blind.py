@@ -22,10 +22,11 @@ from vlmdemo.ui.parts.viewers.viewers import render_viewer
 from vlmdemo.views.mark_layers import build_mark_layers
 from vlmdemo.views.markdown import render_markdown
 
-# This matches a family's markup that was not parsed into marks, even if the answer ends in the middle of it.
+# This matches a model's markup that was not parsed into marks, even if the answer ends in the middle of it.
 _LEFTOVER_MARKUP = re.compile(
-    r"</?(?:point|track|polygon|collection|think|hint|\|)[^>]*(?:>|\Z)"  # A tag, or a special token such as <|...|>.
-    r"|\{(?=[^{}]*_2d)[^{}]*+(?:\}|\Z)"  # A JSON object with a key such as "bbox_2d".
+    # A tag, or a special token such as <|...|>.
+    r"</?(?:point|track|polygon|collection|think|hint|box|ref|loc\d|seg\d|\|)[^>]*(?:>|\Z)"
+    r"|\{(?=[^{}]*(?:_2d|box\"|point\"))[^{}]*+(?:\}|\Z)"  # A JSON object with a key such as "bbox_2d".
 )
 _STOPPED_HINT = '<p class="hint">Stopped. To vote, Retry or Undo this message.</p>'
 

@@ -122,6 +122,7 @@ class _Endpoints:
         trim: bool = False,
         closer: bool = False,
         fields: str = "",
+        box_format: str | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
@@ -164,6 +165,7 @@ class _Endpoints:
         trim: bool = False,
         closer: bool = False,
         fields: str = "",
+        box_format: str | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[list[dict]]:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""

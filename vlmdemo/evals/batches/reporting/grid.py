@@ -20,6 +20,7 @@ from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
+from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visual, was_answered_on_closer_region
 from vlmdemo.evals.batches.storage.results import (
     Line,
     get_visual_tokens,
@@ -33,8 +34,7 @@ from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.text import normalize
 from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.plan import plan
-from vlmdemo.media import Clip, Media, cut_region, parse_region
+from vlmdemo.media import Clip, Media
 from vlmdemo.views.answer_html import render_prose
 from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.images import encode_data_url, shrink_image
@@ -55,7 +55,7 @@ _MAX_SAMPLED_FRAMES = 8
 _MAX_MARKED_FRAMES = 16
 
 _MAX_FIRST_ANSWER_LENGTH = 200  # How much is shown of an answer that a closer look replaced.
-_PROVENANCE_FIELDS = ("revision", "served_model", "precision", "device", "budget", "seed")
+_PROVENANCE_FIELDS = ("revision", "served_model", "precision", "device", "budget", "seed", "box_format")
 
 Json = dict[str, Any]
 
@@ -165,8 +165,8 @@ class _InputRowsBuilder:
 
     def _draw_answer(self, line: Line, media: Media, checkpoint: Checkpoint) -> Json:
         """Return the fields of a cell that show how the model tiled its input, and what it marked there."""
-        visual = _rebuild_visual(line, media, checkpoint)
-        grounded = checkpoint.family.grounding.parse(line["text"], [visual])
+        visual = rebuild_visual(line, media, checkpoint)
+        grounded = parse_line_marks(line, visual, checkpoint)
         notes = [f"Resized to {format_size(visual.layout.resized)}."]
         notes += [str(warning) for warning in list_detail_warnings(visual)]
         notes += [str(note) for note in visual.layout.notes]
@@ -180,8 +180,12 @@ class _InputRowsBuilder:
         has_marks = bool(grounded.marks or ground_truth)
         tile_layers = build_tile_layers(visual.layout, on=not has_marks)  # With marks, the tiles start out hidden.
         scene = build_scene(visual, tile_layers)
+        facts = _list_facts(line)
+        if grounded.assumed_format:
+            facts.append(f"box format assumed: {grounded.assumed_format}")
         return {
             "html": render_prose(grounded),
+            "facts": facts,
             "notes": self._blocks.add(notes),
             # Without its name, the scene can be shared by all inputs of this size. The script puts the name back.
             "scene": self._blocks.add(scene | {"name": ""}),
@@ -251,7 +255,7 @@ def _list_facts(line: Line) -> list[str]:
         facts.append(format_money(line["cost"]))
 
     closer = line.get("closer")
-    if closer and _was_answered_on_closer_region(line):
+    if closer and was_answered_on_closer_region(line):
         facts.append(f"at first: {closer['first_text'][:_MAX_FIRST_ANSWER_LENGTH]}")
     elif closer:
         facts.append("first answer kept")
@@ -263,12 +267,6 @@ def _list_facts(line: Line) -> list[str]:
     elif line["finish"] != "stop":
         facts.append("cut off")
     return facts
-
-
-def _was_answered_on_closer_region(line: Line) -> bool:
-    """Tell whether a closer look replaced the first answer. Its `kept` is then the index of the winning region."""
-    closer = line.get("closer")
-    return closer["kept"] is not None if closer else False
 
 
 def _list_fields(line: Line) -> list[Json]:
@@ -287,21 +285,6 @@ def _describe_provenance(line: Line) -> str:
     parts = [f"{name.replace('_', ' ')} {line[name]}" for name in _PROVENANCE_FIELDS if line.get(name)]
     parts += [f"{library} {version}" for library, version in line["versions"].items()]
     return ", ".join(parts)
-
-
-def _rebuild_visual(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
-    """Work out the layout in which the model got its input, since a line does not store that."""
-    if _was_answered_on_closer_region(line):
-        closer = line["closer"]
-        box = closer["regions"][closer["kept"]]
-        budget = line["visual_tokens"]  # The line's `budget` is the first look's, but these tokens are the region's.
-    else:
-        box = line.get("region")  # Trimming may have made this narrower than the region that was asked about.
-        # "released" is the budget that the model's own processor uses, which `plan` takes as None.
-        budget = None if line["budget"] == "released" else line["budget"]
-    seen = cut_region(media, parse_region(box, line.get("span")))
-    (visual,) = plan(checkpoint.geometry, [seen], budget, line["pruning"])
-    return visual
 
 
 def _select_frames(visual: Visual, marked_times_s: list[float]) -> Visual:

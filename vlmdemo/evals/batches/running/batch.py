@@ -26,6 +26,7 @@ from vlmdemo.evals.batches.running.cells import Cell, Outcome, build_line, plan_
 from vlmdemo.evals.batches.running.column_model import ColumnModel
 from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, carry_grades_over
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
+from vlmdemo.evals.batches.running.stored_marks import reread_marks
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
 from vlmdemo.evals.batches.storage.grades import GradeStore
 from vlmdemo.evals.batches.storage.outputs import OutputFiles, save_embedded_pictures
@@ -42,6 +43,7 @@ from vlmdemo.evals.batches.storage.results import (
 )
 from vlmdemo.evals.batches.storage.results_csv import build_results_csv
 from vlmdemo.evals.scoring.objects import parse_object
+from vlmdemo.families.formats.numeric import NumericGrounding
 
 
 def _show_full_path(question: Question) -> str:
@@ -147,6 +149,9 @@ class Batch:
             cell.key = answer["key"]  # This differs from the computed key if the model cannot be found.
         carry_grades_over(self._grades, stored, cells, self._models)
         for cell, answer in answers.items():
+            model = self._models[cell.column]
+            if cell.media and model.checkpoint:
+                answer = reread_marks(answer, cell.media, model.checkpoint, model.options.box_format)
             cell.line = self._build_graded_line(cell, answer)
         self.resumed_count = len(answers)
         self.set_aside_count = len(stored.unclaimed)
@@ -215,6 +220,16 @@ class Batch:
                 f"Incomplete: {plural(incomplete_count, 'extraction')}. The values that were cut are left out, and "
                 f"each line's notes in {RESULTS_JSONL} say what cut them."
             )
+        for column in self.columns:
+            model = self._models[column]
+            checkpoint = model.checkpoint
+            grounding = checkpoint.get_grounding(model.options.box_format) if checkpoint else None
+            has_marks = any(line.get("marks") for line in lines if line["column"] == column.spec)
+            if has_marks and isinstance(grounding, NumericGrounding) and grounding.is_assumed:
+                self._warnings.append(
+                    f"The box format of {column.title} is assumed to be {grounding.box_format}. If its marks are "
+                    "misplaced, run again with --box-format or the column's box_format, which asks nothing again."
+                )
         outdated_count = sum(self._grades.is_outdated(line) for line in lines)
         if outdated_count:
             self._warnings.append(

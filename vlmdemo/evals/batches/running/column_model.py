@@ -112,6 +112,6 @@ def _select_key_options(options: Options) -> dict[str, Any]:
     selected = {}
     for option in OPTIONS:
         value = options.get(option)
-        if option.name in _OPTIONS_ALWAYS_IN_KEY or not option.is_neutral(value):
+        if option.name in _OPTIONS_ALWAYS_IN_KEY or (option.changes_answer and not option.is_neutral(value)):
             selected[option.stored_name] = value
     return selected

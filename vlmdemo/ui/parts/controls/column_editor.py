@@ -132,7 +132,7 @@ def _get_makers_settings(model: str) -> dict[str, Any]:
 
 def _change_model(column: Column, model: str) -> Column:
     """Return the column with another model. If it has the old maker's settings, it takes those of the new one."""
-    changed = replace(column, model=model)
+    changed = column.with_model(model)
     try:
         old_settings = _get_makers_settings(column.model)
         # A maker's greedy decoding leaves the column on Auto, which does not show that the visitor asked for it.

@@ -9,6 +9,7 @@ const Reply = (() => {
     <div data-html="closer"></div>
     <p data-text="error" class="problem" role="alert"></p>
     <div data-html="notes"></div>
+    <div data-html="format"></div>
     <div data-html="next"></div>
     <div class="under">
       <div data-html="actions"></div>
@@ -21,7 +22,9 @@ const Reply = (() => {
     if (!node.firstElementChild) node.innerHTML = FRAME;
     const heated = node.parts && `${node.parts.viewers}` !== `${parts.viewers}` && parts.answer?.join?.("").includes("aria-current");
     node.parts = { raw: parts.raw, marks: parts.marks, viewers: `${parts.viewers}` };
+    const isChoosingFormat = node.querySelector("[data-box-format]:focus");
     fillParts(node, parts);
+    if (isChoosingFormat) node.querySelector("[data-box-format]")?.focus();
     for (const part of heated ? ["viewers", "answer"] : []) node.querySelector(`[data-html=${part}]`).scrollIntoView({ block: "nearest" });
     node.querySelector("details").hidden = !parts.reasoning;
     node.querySelector(".under > .more").hidden = !parts.views;

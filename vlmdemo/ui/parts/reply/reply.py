@@ -18,6 +18,7 @@ from vlmdemo.ui.parts.reply.body import render_body
 from vlmdemo.ui.parts.reply.buttons import render_action_buttons, render_next_step_button, render_view_buttons
 from vlmdemo.ui.parts.reply.closer_view import render_closer_look
 from vlmdemo.ui.parts.reply.figures import render_figures
+from vlmdemo.ui.parts.reply.format_control import render_format_control
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
 from vlmdemo.views.answer_layers import build_marks_file
 from vlmdemo.views.detail import list_detail_warnings
@@ -64,6 +65,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
         "closer": _render_closer_part(exchange, can_ask_again),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _list_notes(exchange, can_ask_again)),
+        "format": render_format_control(exchange),
         "next": render_next_step_button(exchange) if can_ask_again else "",
         "facts": _render_facts(answer) if answer.started or not error else "",
         "views": render_view_buttons(exchange, view, can_run) if answer.tokens else "",

@@ -21,7 +21,7 @@ from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import create_widget
 from vlmdemo.views.summary import format_precision
 
-_OTHER_FAMILY_LIMITS = "no tiles, marks or attention"
+_OTHER_FAMILY_LIMITS = "no attention"
 _FACT_HEADINGS = ("Download", "Memory", "In 4-bit", "Fits here", "Licence")
 
 

@@ -17,6 +17,7 @@ from vlmdemo.chat.history.draft import Attachment, Draft
 from vlmdemo.chat.history.item import Item
 from vlmdemo.chat.questions import replace_question_text
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.options import OPTIONS_BY_NAME
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.job import check_task
 from vlmdemo.families.request import Turn
@@ -184,12 +185,14 @@ class ConversationTab(ConversationDisplay):
         """Do what a button in the transcript says.
 
         The event's data has the action as `do`, and as `at` the index of the example, turn or column that it is for.
-        Its `text` is the edited message, or the box of a closer look.
+        Its `text` is the edited message, the box of a closer look, or a box format, which comes with a `turn`.
         """
         action = event.data.do
         index = int(event.data.at)
         if action == "undo":
             yield self._undo(event)
+        elif action == "box_format":
+            yield self._correct_box_format(event, column=index)
         elif action == "example":
             yield from self._change_and_answer(event, partial(self._ask_example, event, index))
         else:
@@ -223,6 +226,14 @@ class ConversationTab(ConversationDisplay):
             item.record_change(event.page.id)
             item.updated = time.time()  # this moves it to the top of the history, which unlocking it does not
         return self.catch_up(event) | box_updates
+
+    def _correct_box_format(self, event: TabEvent, column: int) -> Updates:
+        """Draw an answer's marks in the box format that was chosen under it. Nothing is asked again."""
+        box_format = OPTIONS_BY_NAME["box_format"].parse(str(event.data.text))
+        with self.lock_for_change(event):
+            event.item.conversation.correct_box_format(int(event.data.turn), column, box_format)
+            event.item.record_change(event.page.id)
+        return self.catch_up(event)
 
     def _ask_example(self, event: TabEvent, index: int) -> Updates:
         """Ask one of the examples. The example of a closer look runs on a small budget, with `closer` turned on."""

@@ -95,6 +95,11 @@ function edit(item, open) {
 
 const pick = (control) => control && trigger("pick", { name: control.dataset.pick, value: control.value });
 element.addEventListener("change", ({ target }) => pick(target.closest("select[data-pick]")));
+element.addEventListener("change", ({ target }) => {
+  if (!target.matches("[data-box-format]")) return;
+  const [turn, at] = [".exchange", ".cell"].map((part) => numberOf(target.closest(part)));
+  trigger("act", { do: "box_format", at, turn, text: target.value });
+});
 element.addEventListener("click", ({ target }) => {
   pick(target.closest("button[data-pick]"));
   const button = target.closest("[data-do]");

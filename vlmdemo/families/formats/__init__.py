@@ -1,0 +1,5 @@
+"""The ways in which models write boxes and points as plain numbers. Each is a prompt and a pure parser.
+
+`table.py` lists the formats and chooses one for a model. `numeric.py` is their common base, and reads an answer with
+the parsers in `json_entries.py` and `number_lists.py`.
+"""
