@@ -44,6 +44,7 @@ def make_standing_line(standing: Standing) -> dict[str, Any]:
         "fields": {name: right / count for name, (right, count) in standing.fields.items()},  # The share that is right.
         "seconds": standing.seconds,  # The mean for an answer.
         "visual_tokens": standing.visual_tokens,  # The mean for an answer.
+        "prompt_tokens": standing.prompt_tokens,  # Likewise. A server counts these even where the others are unknown.
         "cost": standing.cost_per_thousand,  # In dollars, for a thousand answers.
         "failed": standing.failed,  # How many questions got no answer.
         "incomplete": standing.incomplete,  # How many JSON answers were cut short.

@@ -92,6 +92,8 @@ def make_answer_record(exchange: Exchange) -> Record:
         "notes": [note for note in notes if note],
         "prompt_tokens": started.prompt_tokens,
         "visual_tokens": started.visual_tokens,
+        "visual_tokens_estimated": started.is_estimated,
+        "shrunk": any(visual.layout.is_sent_smaller for visual in first_started.visuals),
         "reused_tokens": started.reused_tokens,
         "answer_tokens": answer.length,
         "first_token_s": answer.first_token_s,

@@ -81,6 +81,11 @@ class Started:
         return self.precision == REMOTE
 
     @property
+    def is_estimated(self) -> bool:
+        """Whether `visual_tokens` is an estimate, by a rule that a hosted model's maker has published."""
+        return any(visual.layout.basis == "estimated" for visual in self.visuals)
+
+    @property
     def four_bit_method(self) -> str | None:
         """The value of the setting `four_bit_method` that gives this precision, if there is one."""
         return {"4bit-int4": "int4", "4bit-nf4": "nf4"}.get(self.precision)

@@ -14,6 +14,7 @@ from vlmdemo.core.fields import count_max_object_bytes
 from vlmdemo.core.options import Options, Sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.reasoning import OPEN_REASONING
 from vlmdemo.families.files import read_template
 from vlmdemo.families.request import Turn
 
@@ -101,16 +102,19 @@ def is_thinking_model(checkpoint: Checkpoint) -> bool:
     return bool(checkpoint.release and checkpoint.release.thinks)
 
 
-@lru_cache(maxsize=32)
 def _is_thinking_template(chat_template: str) -> bool:
     """Tell whether the prompts that a chat template makes end by opening a reasoning block."""
-    if "<think>" not in chat_template:
-        return False
+    return OPEN_REASONING in chat_template and render_sample_prompt(chat_template).rstrip().endswith(OPEN_REASONING)
+
+
+@lru_cache(maxsize=32)
+def render_sample_prompt(chat_template: str) -> str:
+    """Return the prompt that a chat template makes of a one-word message, or "" if it fails."""
     from transformers.utils.chat_template_utils import render_jinja_template
 
     chat = [{"role": "user", "content": [{"type": "text", "text": "Hello."}]}]
     try:
         (prompt,), _ = render_jinja_template([chat], chat_template=chat_template, add_generation_prompt=True)
     except Exception:  # If the template fails on a real prompt too, the error is reported then.
-        return False
-    return prompt.rstrip().endswith("<think>")
+        return ""
+    return prompt

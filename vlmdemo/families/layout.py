@@ -108,6 +108,11 @@ class Layout:
         return self.sent or self.resized
 
     @property
+    def is_sent_smaller(self) -> bool:
+        """Whether we shrink the canvas before a processor that is not ours gets it."""
+        return self.sent not in (None, self.canvas)
+
+    @property
     def seen(self) -> Box:
         """The part of the canvas that reaches the model."""
         width, height = self.canvas

@@ -137,6 +137,8 @@ class _Planner:
             notes.append(self._server_note)
         if layout.canvas != visual.media.size:
             notes.append(f"Too thin for this model: padded with white to {format_size(layout.canvas)}.")
+        if layout.is_sent_smaller:
+            notes.append(f"Shrunk from {format_size(layout.canvas)} and sent at {format_size(layout.sent_size)}.")
         if layout.basis == "unknown":
             notes.append("This is what the model is sent. How it then cuts that up is unknown.")
         if tokens < visual.released_tokens:
@@ -197,4 +199,4 @@ def _lay_out_stills(geometry: Geometry, size: Size, timeline: Timeline, budget: 
     frames = pick_evenly(frames, min(max_stills, still_limit))
     layout = geometry.lay_out_still(size, total_budget // len(frames))
     note = Note("stills", f"{reason}, so it gets {plural(len(frames), 'timed still')}.")
-    return replace(layout, frames=tuple(frames), stills=True, notes=(note,))
+    return replace(layout, frames=tuple(frames), stills=True, notes=(note, *layout.notes))

@@ -40,6 +40,8 @@ def describe_layout(visual: Visual) -> dict[str, str]:
         if layout.frames:
             facts["Sent"] += f", {plural(len(layout.frames), 'still')}"
         facts["Cut into"] = "unknown"
+        if layout.basis == "estimated":
+            facts["Cost"] = f"an estimated {plural(visual.tokens, 'token')}"
         return facts
 
     facts["Resized"] = format_size(layout.resized)
@@ -130,7 +132,10 @@ def _list_request_facts(started: Started, closer: Closer | None) -> list[str]:
 
 def _describe_prompt_tokens(started: Started) -> str:
     visual_count_is_unknown = bool(started.visuals) and not started.visual_tokens
-    if not started.prompt_tokens:
+    if started.is_estimated:
+        counted = plural(started.prompt_tokens, "prompt token") if started.prompt_tokens else "no token count"
+        description = f"{counted} ({started.visual_tokens:,} visual by estimate)"
+    elif not started.prompt_tokens:
         description = "no token count"
     elif visual_count_is_unknown:
         description = plural(started.prompt_tokens, "prompt token")

@@ -22,6 +22,7 @@ from vlmdemo.families.catalog import FAMILIES, RELEASES, AutoBudget, Release, fi
 from vlmdemo.families.family import Family
 from vlmdemo.families.files import SettingsFiles, list_weight_files
 from vlmdemo.families.other import OTHER
+from vlmdemo.families.other.hosted import EstimatedGeometry, find_token_rule
 from vlmdemo.families.other.layout import UnknownGeometry
 
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
@@ -80,7 +81,7 @@ def needs_hub(model_id: str) -> bool:
     """Return whether `resolve` would have to ask the hub about this model."""
     name = parse_model_id(model_id)
     entry = find_entry(name)
-    if entry in _entries_without_layout:
+    if entry in _entries_without_layout or (entry and _find_estimated_geometry(entry)):
         return False
     repo = hub.Repo(entry.id, entry.revision) if entry else hub.Repo(name)
     if entry and entry.server and entry.like:
@@ -126,6 +127,8 @@ def _resolve_served_model(entry: ModelEntry) -> Checkpoint:
 
     A server may run anything under any name, so a name that cannot be resolved gives a generic checkpoint.
     """
+    if geometry := _find_estimated_geometry(entry):
+        return Checkpoint(id=entry.id, family=OTHER, geometry=geometry)
     if entry.like:
         try:
             return _resolve_folder_or_hub_id(entry.like, revision=None)
@@ -136,6 +139,15 @@ def _resolve_served_model(entry: ModelEntry) -> Checkpoint:
             return _resolve_folder_or_hub_id(entry.id, entry.revision)
         _entries_without_layout.add(entry)
     return Checkpoint(id=entry.id, family=OTHER, geometry=UnknownGeometry())
+
+
+def _find_estimated_geometry(entry: ModelEntry) -> EstimatedGeometry | None:
+    """Return the geometry of a hosted model whose maker publishes a rule for its image tokens."""
+    name = entry.like or entry.id
+    rule = find_token_rule(name)
+    if entry.server is None or rule is None or _is_folder(name):
+        return None
+    return EstimatedGeometry(rule=rule, price_in=entry.server.price_in)
 
 
 def _resolve_folder_or_hub_id(model_id: str, revision: str | None) -> Checkpoint:

@@ -19,7 +19,7 @@ from vlmdemo.engine.answer import REMOTE, Event, Finish, Finished, Progress, Sta
 from vlmdemo.engine.background import POLL_S, run_with_progress
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_prompter
-from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed, is_thinking_model
+from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, choose_seed, is_thinking_model, render_sample_prompt
 from vlmdemo.engine.job import Job, build_prompt, collect_notes, estimate_max_prompt_tokens, read_versions
 from vlmdemo.engine.reasoning import CLOSE_REASONING, OPEN_REASONING
 from vlmdemo.engine.remote import ollama
@@ -28,7 +28,9 @@ from vlmdemo.engine.remote.errors import BadRequest, BrokeOff
 from vlmdemo.engine.remote.refusals import drop_refused
 from vlmdemo.engine.remote.tokenizers import TokenizerDownloads
 from vlmdemo.engine.repetition import stop_at_repetition
+from vlmdemo.families.files import read_template
 from vlmdemo.families.layout import Visual
+from vlmdemo.families.other.hosted import TOKENS_PER_PRICE
 from vlmdemo.families.request import Request
 
 _FAILURE_REASONS = ("abort", "error", "content_filter")
@@ -40,7 +42,6 @@ _FINISH_BY_REASON: dict[str, Finish] = {
     "repetition": "repeat",
 }
 _MAX_ATTEMPTS_IF_BROKEN_OFF = 3
-_TOKENS_PER_PRICE = 1e6  # Prices are for a million tokens.
 
 # By how much a server's count of the prompt may differ from our tokenizer's.
 _LINE_BREAK_TOLERANCE_TOKENS = 2  # It is allowed once for the prompt, and once for each input.
@@ -48,6 +49,7 @@ _MESSAGE_TOLERANCE_TOKENS = 12  # For each picture, since Ollama makes each a me
 # For a rough count when the tokenizer is not here.
 _CHARS_PER_TOKEN = 4
 _TEMPLATE_CHARS_PER_TURN = 20
+_MIN_CHARS_PER_TEMPLATE_TOKEN = 2
 
 
 class _PromptEstimate(NamedTuple):
@@ -283,9 +285,19 @@ def _estimate_prompt(checkpoint: Checkpoint, request: Request, visuals: Sequence
     visual_tokens = sum(visual.tokens for visual in visuals)
     framing_tokens = sum(checkpoint.geometry.estimate_framing_tokens(visual.layout) for visual in visuals)
     text_chars = len(system) + sum(len(turn.text) + _TEMPLATE_CHARS_PER_TURN for turn in request.turns)
-    tokens = visual_tokens + framing_tokens + text_chars // _CHARS_PER_TOKEN
+    template_chars = _count_template_chars(checkpoint)
+    tokens = visual_tokens + framing_tokens + (text_chars + template_chars) // _CHARS_PER_TOKEN
     max_prompt_tokens = estimate_max_prompt_tokens(checkpoint, request.turns, visuals, system)
+    max_prompt_tokens += template_chars // _MIN_CHARS_PER_TEMPLATE_TOKEN
     return _PromptEstimate(tokens, range(visual_tokens, max_prompt_tokens), is_thinking_model(checkpoint))
+
+
+def _count_template_chars(checkpoint: Checkpoint) -> int:
+    """Return the length of what another model's chat template adds, which may be a long default system prompt."""
+    if checkpoint.family.writes_prompt or checkpoint.folder is None:
+        return 0
+    chat_template = read_template(checkpoint.folder)
+    return len(render_sample_prompt(chat_template)) if chat_template else 0
 
 
 def _make_started(
@@ -318,14 +330,13 @@ def _apply_usage(started: Started, usage: dict[str, Any], estimate: _PromptEstim
     prompt_details = usage.get("prompt_tokens_details") or {}
     notes = list(started.notes)
 
-    if started.visual_tokens and prompt_tokens and prompt_tokens not in estimate.plausible_tokens:
-        is_shorter = prompt_tokens < estimate.plausible_tokens.start
-        notes.append(_note_other_count(started, prompt_tokens, is_shorter))
+    if _can_check_count(started) and prompt_tokens and prompt_tokens not in estimate.plausible_tokens:
+        notes.append(_note_other_count(started, prompt_tokens, estimate))
 
     cost = None
     if server.price_in is not None and server.price_out is not None:
         if prompt_tokens:
-            cost = (prompt_tokens * server.price_in + answer_tokens * server.price_out) / _TOKENS_PER_PRICE
+            cost = (prompt_tokens * server.price_in + answer_tokens * server.price_out) / TOKENS_PER_PRICE
         else:
             notes.append(Note("settings", "The server gave no token counts, so the cost is unknown."))
 
@@ -339,11 +350,17 @@ def _apply_usage(started: Started, usage: dict[str, Any], estimate: _PromptEstim
     )
 
 
-def _note_other_count(started: Started, prompt_tokens: int, is_shorter: bool) -> Note:
+def _can_check_count(started: Started) -> bool:
+    """Tell whether there are inputs, and the tokens of each are known and not only estimated."""
+    return bool(started.visuals) and all(visual.tokens for visual in started.visuals) and not started.is_estimated
+
+
+def _note_other_count(started: Started, prompt_tokens: int, estimate: _PromptEstimate) -> Note:
     """Return a note on a server's count that disagrees with our layouts, with its likely causes."""
+    is_shorter = prompt_tokens < estimate.plausible_tokens.start
     text = (
         f"The server cut the input differently: it counted {prompt_tokens:,} prompt tokens where the tiles shown "
-        f"come to about {started.prompt_tokens:,}."
+        f"come to about {estimate.tokens:,}."
     )
     if is_shorter and any(visual.layout.is_video for visual in started.visuals):
         text += " It may prune video, as vLLM does with --video-pruning-rate, or its processor has other settings."

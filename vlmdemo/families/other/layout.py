@@ -1,4 +1,4 @@
-"""What is sent to a model whose preprocessing is unknown: the whole picture, shrunk if there is a budget."""
+"""What is sent to a model whose preprocessing is unknown: the whole picture, shrunk if it is huge or over budget."""
 
 import math
 from collections.abc import Sequence
@@ -12,6 +12,9 @@ from vlmdemo.media import Size
 
 # Each token of a budget buys a square of this many pixels, as in Qwen3-VL, so one budget gives both the same area.
 TOKEN_SIDE = 32
+# With no budget, a server is sent no more than this, unless its model is known to use more. Few models do, but a
+# server may charge for each pixel or refuse the request's size.
+DEFAULT_SENT_PIXELS = 2048 * 2048
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,12 +32,19 @@ class UnknownGeometry(Geometry):
         return cls(context=int(text_config.get("max_position_embeddings") or cls.context))
 
     def lay_out_image(self, size: Size, budget: int | None) -> Layout:
-        width, height = size
-        scale = 1.0
+        sent = size
         if budget:
-            scale = min(TOKEN_SIDE * math.sqrt(budget / (width * height)), 1.0)
-        sent = max(int(width * scale), 1), max(int(height * scale), 1)
+            sent = shrink_to_area(size, budget * TOKEN_SIDE**2)
+        elif self.server_api:
+            sent = shrink_to_area(size, DEFAULT_SENT_PIXELS)
         return Layout.from_unknown_cutting(size, sent)
 
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         return {}
+
+
+def shrink_to_area(size: Size, max_pixels: float) -> Size:
+    """Return the size itself, or a smaller one of the same shape if it has too many pixels."""
+    width, height = size
+    scale = min(math.sqrt(max_pixels / (width * height)), 1.0)
+    return max(int(width * scale), 1), max(int(height * scale), 1)

@@ -17,7 +17,7 @@ from PIL import Image
 from vlmdemo.families.family import import_lock
 from vlmdemo.families.files import SETTINGS_FILES, Json, SettingsFiles, read_template
 from vlmdemo.families.layout import Box, Crop, Grid, Layout
-from vlmdemo.families.other.layout import UnknownGeometry
+from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, UnknownGeometry, shrink_to_area
 from vlmdemo.media import Size
 
 if TYPE_CHECKING:
@@ -26,6 +26,8 @@ if TYPE_CHECKING:
 
 _MIN_SENT_SIDE = 32  # Some processors refuse a picture that is smaller than one token.
 _MAX_LIMITS_TO_TRY = 40  # A limit up to this counts crops, and every value is tried. A larger one is halved.
+_USUAL_TOKEN_SIDE = 28  # In pixels. It serves to estimate a picture's rows of tokens.
+_SPARE_AREA = 1.5  # A server gets this many times the pixels that its model uses, so that its choice of crops holds.
 _MIN_TOKEN_SIDE = 8  # No vision tower has smaller patches.
 # A config with such a key describes a model whose tokens are learnt queries, which stand for no place.
 _RESAMPLER_KEY = re.compile(r'"\w*(perceiver|resampler|qformer|num_quer|latent_quer|patch_to_query)\w*":')
@@ -59,7 +61,27 @@ class MeasuredGeometry(UnknownGeometry):
             sent = super().lay_out_image(size, budget).sent_size
         else:
             sent = self._choose_sent_size(size, limit, budget)
+        layout = self._measure(size, sent, limit)
+        return self._drop_unused_pixels(layout) if self.server_api else layout
 
+    def estimate_framing_tokens(self, layout: Layout) -> int:
+        """Allow for a marker at each crop, and for a break after each row of tokens, as Pixtral has."""
+        marker_tokens = len(layout.crops) + layout.resized[1] // _USUAL_TOKEN_SIDE
+        return super().estimate_framing_tokens(layout) + layout.group_count * marker_tokens
+
+    def _drop_unused_pixels(self, layout: Layout) -> Layout:
+        """Return the layout with a huge picture sent smaller, if the model would shrink it further all the same."""
+        if layout.basis != "measured":
+            return layout
+        width, height = layout.sent_size
+        used_scale = max(layout.resized[0] / width, layout.resized[1] / height)
+        sent = shrink_to_area(layout.sent_size, max(DEFAULT_SENT_PIXELS, _SPARE_AREA * used_scale**2 * width * height))
+        if sent == layout.sent_size:
+            return layout
+        smaller = self._measure(layout.canvas, sent, limit=None)
+        return smaller if smaller.token_count == layout.token_count else layout
+
+    def _measure(self, size: Size, sent: Size, limit: "Limit | None") -> Layout:
         token_count = self._count_tokens(sent, limit) or 0
         traced_crops = _import_measuring().find_crops(self.files, sent, limit)
         layout = Layout.from_unknown_cutting(size, sent)

@@ -249,8 +249,10 @@ def _list_facts(line: Line) -> list[str]:
     """Return the short facts that stand under an answer: its costs, and anything unusual about it."""
     facts = [f"{line['seconds']:.1f} s"]
     visual_tokens = get_visual_tokens(line)
-    if visual_tokens:
+    if visual_tokens and not line.get("visual_tokens_estimated"):
         facts.append(plural(visual_tokens, "visual token"))
+    elif line.get("prompt_tokens"):
+        facts.append(plural(line["prompt_tokens"], "prompt token"))
     if line.get("cost") is not None:
         facts.append(format_money(line["cost"]))
 

@@ -15,6 +15,7 @@ Z_95 = 1.96  # 95% of a normal distribution lies within this many standard devia
 # The fields of a line that `compute_standing` and the grades read, apart from those that `slim_line` derives.
 _QUESTION_FIELDS = ("key", "column", "file", "prompt", "asked_page", "asked_region", "expected")
 _RESULT_FIELDS = ("error", "grade", "correct", "field_scores", "cer", "seconds", "weights_bytes", "cost")
+_TOKEN_FIELDS = ("prompt_tokens", "visual_tokens_estimated")
 _LIST_INDEX = re.compile(r"\[\d+\]")  # The "[2]" of "items[2].price".
 
 
@@ -56,6 +57,8 @@ class Standing(NamedTuple):
     character_error_rate: float | None  # It is known only if that is the metric.
     seconds: float | None  # The mean for an answer.
     visual_tokens: float | None  # The mean for an answer.
+    are_tokens_estimated: bool  # Whether `visual_tokens` rests on a maker's published rule.
+    prompt_tokens: float | None  # The mean for the answers that have a count.
     weights_bytes: int | None
     cost_per_thousand: float | None  # In dollars, for a thousand answers.
 
@@ -88,6 +91,8 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         character_error_rate=_average([line["cer"] for line in best_lines.values() if "cer" in line]),
         seconds=_average([line["seconds"] for line in answers]),
         visual_tokens=_average([get_visual_tokens(line) for line in answers]),
+        are_tokens_estimated=any(line.get("visual_tokens_estimated") for line in answers),
+        prompt_tokens=_average([line["prompt_tokens"] for line in answers if line.get("prompt_tokens")]),
         weights_bytes=answers[0]["weights_bytes"] if answers else None,
         cost_per_thousand=None if mean_cost is None else 1000 * mean_cost,
     )
@@ -108,7 +113,7 @@ def compute_wilson_interval(scores: Sequence[float]) -> Score:
 
 def slim_line(line: Line) -> Line:
     """Return a copy with only what a standing and a grade need, which takes a fraction of the memory."""
-    slim = {name: line[name] for name in _QUESTION_FIELDS + _RESULT_FIELDS if name in line}
+    slim = {name: line[name] for name in _QUESTION_FIELDS + _RESULT_FIELDS + _TOKEN_FIELDS if name in line}
     if has_answer(line):
         slim["text"] = ""  # The field's presence marks the line as an answer.
         slim["visual_tokens"] = get_visual_tokens(line)

@@ -30,7 +30,7 @@ def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
     if standing.character_error_rate is not None:
         figures["Character error rate"] = f"{standing.character_error_rate:.1%}"
     figures["Time an answer"] = "" if standing.seconds is None else f"{standing.seconds:.2f} s"
-    figures["Visual tokens"] = f"{standing.visual_tokens:,.0f}" if standing.visual_tokens else ""
+    figures["Visual tokens"] = _format_tokens(standing)
     if standing.cost_per_thousand is not None:
         figures["Cost of 1,000"] = format_money(standing.cost_per_thousand)
     figures["Memory"] = format_bytes(standing.weights_bytes) if standing.weights_bytes else ""
@@ -38,6 +38,18 @@ def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
     if standing.incomplete:
         figures["Incomplete"] = f"{standing.incomplete:,} of {standing.cell_count:,}"
     return figures
+
+
+def _format_tokens(standing: Standing) -> str:
+    """Return the visual tokens, with a server's own count of the prompt where those are unknown or estimated."""
+    if standing.visual_tokens and not standing.are_tokens_estimated:
+        return f"{standing.visual_tokens:,.0f}"
+    parts = []
+    if standing.visual_tokens:
+        parts.append(f"{standing.visual_tokens:,.0f} by estimate")
+    if standing.prompt_tokens:
+        parts.append(f"{standing.prompt_tokens:,.0f} with the text")
+    return ", ".join(parts)
 
 
 def format_field_figures(standing: Standing) -> dict[str, str]:

@@ -230,6 +230,12 @@ class Batch:
                     f"The box format of {column.title} is assumed to be {grounding.box_format}. If its marks are "
                     "misplaced, run again with --box-format or the column's box_format, which asks nothing again."
                 )
+        shrunk_count = sum(bool(line.get("shrunk")) for line in lines)
+        if shrunk_count:
+            self._warnings.append(
+                f"Shrunk before sending: the pictures of {plural(shrunk_count, 'answer')}. "
+                f"Each line's notes in {RESULTS_JSONL} give the size."
+            )
         outdated_count = sum(self._grades.is_outdated(line) for line in lines)
         if outdated_count:
             self._warnings.append(
