@@ -72,7 +72,8 @@ def _format_layout(visual: Visual, checkpoint: Checkpoint, record: dict[str, Any
         facts["Times"] = ", ".join(times) + " s"
     if "picture" in record:
         facts["Picture"] = record["picture"]
-    lines = [f"{visual.media.name} in {checkpoint.id}: {plural(visual.tokens, 'visual token')}"]
+    about = "about " if visual.layout.basis == "estimated" else ""
+    lines = [f"{visual.media.name} in {checkpoint.id}: {about}{plural(visual.tokens, 'visual token')}"]
     lines += [f"  {name:<9} {value}" for name, value in facts.items()]
     lines += [f"  {note}" for note in (*visual.notes, *record["warnings"])]
     return "\n".join(lines) + "\n"
