@@ -4,7 +4,6 @@ import json
 import select
 import threading
 import time
-from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 # In a script: say nothing until the client hangs up; send only pings until then; break the connection.
@@ -53,7 +52,7 @@ class _Handler(BaseHTTPRequestHandler):
         server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
         server.keys.append(self.headers["Authorization"])
         server.gate.wait(60)
-        with suppress(ConnectionError):
+        try:
             if server.replies:
                 self._reply(*server.replies.pop(0))
             elif server.refusal:
@@ -62,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self._stream(server)
             else:
                 self._reply(200, {}, {"choices": [{"index": 0, "message": {"content": "A cat."}}]})
+        except ConnectionError:  # The client has hung up while the reply was still being written.
+            server.hung_up.set()
 
     def _reply(self, status, headers, body):
         body = (body if isinstance(body, str) else json.dumps(body)).encode()

@@ -243,6 +243,13 @@ def test_the_openai_script_of_a_local_answer_says_how_to_serve_it(fake_server, l
         assert f"# vllm serve {model} --" in text
 
 
+def test_the_openai_script_of_a_model_on_vllm_has_its_serve_line_too(fake_server, listing):
+    engine = Engine(listing(fake_server.entry("PerceptronAI/Isaac-0.1", api="vllm")))
+    text = check_same_request(fake_server, answered(engine, "far", user("Hi")))
+    assert "# vllm serve PerceptronAI/Isaac-0.1 --" in text
+    assert "mrope_section" in text
+
+
 def test_the_openai_script_leaves_out_what_the_model_refused_and_sends_a_jpeg(fake_server, listing, tmp_path):
     Image.open(CAT).resize((1200, 800)).save(tmp_path / "large.png")
     refusals = ("'max_tokens' is not supported. Use 'max_completion_tokens'.", "'temperature' does not support 0.")

@@ -49,7 +49,7 @@ def test_a_server_that_restarts_and_loads_is_waited_for(served_engine, fake_serv
     next(filter(is_waiting, events))
     column = Column("far")
     tracker = ProgressTracker(1, [column])
-    assert "waiting for the server of far to come back" in tracker.describe("cat.png").message
+    assert "waiting for the server of far to come back" in tracker.describe("cat.png").stage  # A log shows only that.
     with closing(FakeServer(fake_server.server_port)):
         assert list(events)[-1] == Finished("stop")
     assert tracker.describe("cat.png").detail == "cat.png"

@@ -153,7 +153,7 @@ def _build_options(request: CompletionRequest, settings: Settings) -> Options:
         values |= {"temperature": 0, "top_p": None, "top_k": None}
     if request.seed == _UNSET:
         values["seed"] = None
-    max_tokens = request.max_completion_tokens or request.max_tokens
+    max_tokens = request.max_tokens if request.max_completion_tokens is None else request.max_completion_tokens
     if max_tokens == _UNSET:
         max_tokens = settings.max_answer_tokens
     if max_tokens is not None:

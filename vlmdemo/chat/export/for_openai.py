@@ -91,7 +91,9 @@ def write_script(exchange: Exchange, locations: Locations) -> Script:
         helpers += [PICTURE_HELPER, _PICTURE_URL_HELPER]
 
     setup_comment = format_comment(" ".join(["pip install", *packages]))
-    if not checkpoint.server:
+    # A served model's folder is its owner's secret, as its address is.
+    is_on_vllm = checkpoint.geometry.server_api == "vllm" and not checkpoint.is_local
+    if not checkpoint.server or is_on_vllm:
         setup_comment += "\n" + _write_serve_comment(checkpoint, started, max_tokens)
     create_call = format_call("client.chat.completions.create", **arguments | {"messages": Code("messages")})
     source = assemble_script(
@@ -239,7 +241,7 @@ def _write_client(server: Server | None) -> str:
     """Return the line that makes the client. It never holds a server's own address, which is its owner's secret."""
     if not (server and server.key_env):
         client = format_call("OpenAI", base_url="http://127.0.0.1:8000/v1", api_key="none")
-        return f"client = {client}  # the server's address"
+        return f"# This is vLLM's usual address. Put your own server's in its place.\nclient = {client}"
     # This server needs a key. A placeholder address would send that key to the wrong server, so the user must set one.
     url_variable = f"{server.key_env}_URL"
     url = Code(f"os.environ[{format_value(url_variable)}]")

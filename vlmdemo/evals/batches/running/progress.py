@@ -48,8 +48,7 @@ class ProgressTracker:
 
     def describe(self, activity: str) -> Progress:
         """Return a progress event such as "9 of 14 done, about 5 s left: cat.png in Qwen3-VL-2B"."""
-        status = self._status
-        return Progress(status.stage, status.fraction, detail=self._describe_outage() or activity)
+        return self._describe_outage() or Progress(self._status.stage, self._status.fraction, detail=activity)
 
     def _describe_status(self) -> Progress:
         done_count = self._cell_count - sum(self._pending_counts.values())
@@ -59,14 +58,15 @@ class ProgressTracker:
             message += f", about {format_duration(seconds_left)} left"
         return Progress(message, done_count / max(self._cell_count, 1))
 
-    def _describe_outage(self) -> str | None:
-        """Return words on a server that the batch is waiting for, or None if there is none."""
+    def _describe_outage(self) -> Progress | None:
+        """Return an event on a server that the batch is waiting for, or None if there is none."""
         for column, pending_count in self._pending_counts.items():
             server = column.server
             waited_s = measure_wait_s(server) if server and pending_count else None
             if server and waited_s is not None:
                 limit = f"{waited_s:.0f} s of at most {server.timeout_s:g} s"
-                return f"waiting for the server of {column.title} to come back ({limit})"
+                stage = f"{self._status.stage}; waiting for the server of {column.title} to come back"
+                return Progress(stage, self._status.fraction, detail=limit)
         return None
 
     def _estimate_seconds_left(self) -> float | None:
