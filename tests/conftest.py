@@ -125,6 +125,15 @@ def tiny_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def settings_only(tmp_path_factory):
+    """Name to a folder with only the settings files of a model in `processors.py`, written on first use."""
+    from tests.processors import write_settings_files
+
+    root = tmp_path_factory.mktemp("processors")
+    return cache(lambda name: write_settings_files(name, root / name))
+
+
+@pytest.fixture(scope="session")
 def engine():
     from vlmdemo.engine.engine import Engine
 

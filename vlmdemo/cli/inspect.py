@@ -9,13 +9,12 @@ from vlmdemo.cli.output import Output
 from vlmdemo.cli.saving import save_file, save_picture, save_tiles
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Media, cut_region, open_media
-from vlmdemo.views.detail import render_detail_chart
+from vlmdemo.views.detail import format_cost, render_detail_chart
 from vlmdemo.views.summary import describe_layout
 
 # A long list of frame times is shortened to its first and its last ones, with an ellipsis between them.
@@ -53,9 +52,9 @@ def _inspect_media(
     if arguments.out:
         saved_paths["decoded"] = save_picture(media.load(), arguments.out, media.name)
     plans = [(checkpoint, checkpoint.plan([media], arguments.options, device_kind)[0]) for checkpoint in checkpoints]
-    if arguments.out and plans:
-        chart = render_detail_chart(plans).encode()
-        saved_paths["chart"] = save_file(chart, arguments.out, ".svg", media.name, "detail")
+    chart = render_detail_chart(plans) if arguments.out else ""
+    if chart:
+        saved_paths["chart"] = save_file(chart.encode(), arguments.out, ".svg", media.name, "detail")
     for checkpoint, visual in plans:
         record = make_layout_line(visual, checkpoint, checkpoint.resolve_budget(arguments.budget, device_kind))
         if arguments.out:
@@ -72,8 +71,7 @@ def _format_layout(visual: Visual, checkpoint: Checkpoint, record: dict[str, Any
         facts["Times"] = ", ".join(times) + " s"
     if "picture" in record:
         facts["Picture"] = record["picture"]
-    about = "about " if visual.layout.basis == "estimated" else ""
-    lines = [f"{visual.media.name} in {checkpoint.id}: {about}{plural(visual.tokens, 'visual token')}"]
+    lines = [f"{visual.media.name} in {checkpoint.id}: {format_cost(visual, 'visual token')}"]
     lines += [f"  {name:<9} {value}" for name, value in facts.items()]
     lines += [f"  {note}" for note in (*visual.notes, *record["warnings"])]
     return "\n".join(lines) + "\n"

@@ -113,6 +113,11 @@ class Layout:
         return self.sent not in (None, self.canvas)
 
     @property
+    def has_known_crops(self) -> bool:
+        """Whether `crops` are what the vision tower gets, and not only the picture as it is sent."""
+        return self.basis in ("exact", "measured")
+
+    @property
     def seen(self) -> Box:
         """The part of the canvas that reaches the model."""
         width, height = self.canvas

@@ -5,6 +5,7 @@ in as a video or as stills, and whether all images must share one size setting. 
 the user what was done.
 """
 
+import math
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
@@ -20,6 +21,7 @@ _STILLS_PER_SECOND = 1
 # These two are for a model of no family, whose limits we do not know.
 _MAX_STILLS_WITHOUT_FAMILY = 16
 _STILL_BUDGET_WITHOUT_FAMILY = 900  # About 1280 × 720 pixels.
+_BUDGET_HEADROOMS = (1.1, 1.5)  # The factors by which `find_min_budget` raises its guess.
 
 
 def plan(
@@ -54,19 +56,31 @@ def find_min_budget(geometry: Geometry, media: Media, scale: float) -> int:
     """Return the smallest budget that keeps `scale` of a picture's own resolution along both axes.
 
     For a region, that is the resolution of the picture that it was cut from.
-    If no budget does, return the tokens of the picture's largest layout.
+    If no budget does, return the tokens of the picture's largest layout. Measuring a layout is slow, so for a model of
+    no family only a few budgets are tried, and a slightly smaller one may do too.
     """
 
-    def is_enough(budget: int) -> bool:
+    def compute_scale(budget: int | None) -> float:
         layout = geometry.lay_out_image(media.size, budget)
         width_scale = layout.resized[0] / layout.canvas[0]
         height_scale = layout.resized[1] / layout.canvas[1]
         # `zoom` exceeds 1 for a region of a PDF, which is rendered at a higher resolution than its page.
-        return min(width_scale, height_scale) * media.zoom >= scale
+        return min(width_scale, height_scale) * media.zoom
+
+    def is_enough(budget: int) -> bool:
+        return compute_scale(budget) >= scale
 
     max_tokens = geometry.lay_out_image(media.size, None).visual_tokens
-    first_enough = bisect_left(range(max_tokens), True, lo=1, key=is_enough)
-    return geometry.lay_out_image(media.size, first_enough).visual_tokens
+    if geometry.is_exact:
+        first_enough = bisect_left(range(max_tokens), True, lo=1, key=is_enough)
+        return geometry.lay_out_image(media.size, first_enough).visual_tokens
+
+    likely_tokens = max_tokens * (scale / compute_scale(None)) ** 2  # Tokens grow with the area.
+    for headroom in _BUDGET_HEADROOMS:
+        budget = math.ceil(likely_tokens * headroom)
+        if budget < max_tokens and is_enough(budget):
+            return geometry.lay_out_image(media.size, budget).visual_tokens
+    return max_tokens
 
 
 class _Planner:

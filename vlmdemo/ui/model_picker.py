@@ -6,7 +6,7 @@ proxy is a guest, and so is everyone on a server that is not private or that run
 """
 
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
 
@@ -108,19 +108,17 @@ class ModelPicker:
         settings = replace(self._settings, models=(self.default_model,))  # so that this one is marked as the default
         return describe_models(self._list_menu_models() + allowed_typed_models, self.pool, settings)
 
-    def list_family_models(self, family: str, visitor: Visitor) -> list[str]:
-        """Return the ids of one family's models for the Tiles tab.
+    def list_models_to_inspect(self, visitor: Visitor) -> list[str]:
+        """Return the ids that the Tiles tab offers: the menu's, the visitor's own, and then the catalog's."""
+        models = [*self._list_menu_models(), *visitor.typed_models, *(release.id for release in RELEASES)]
+        return [model for model in dict.fromkeys(models) if self._can_inspect(model)]
 
-        That tab needs no weights, so it may show all of the catalog to anyone.
-        """
-        models = [release.id for release in RELEASES if release.family.name == family]
-        for model in self._list_menu_models() + visitor.typed_models:
-            if not self.is_allowed(model):
-                continue
-            with suppress(UserError):
-                if not find_release(model) and resolve(model).family.name == family:
-                    models.append(model)
-        return models
+    def resolve_to_inspect(self, name: str) -> Checkpoint:
+        """Return the checkpoint of a model whose layouts the visitor may see, or raise a UserError."""
+        model = parse_model_id(name)
+        if not self._can_inspect(model):
+            self.check_allowed(model)
+        return resolve(model)
 
     def list_loaded_models(self) -> set[tuple[str, str]]:
         """Return the id and the precision of each model that is in memory."""
@@ -131,7 +129,7 @@ class ModelPicker:
 
         A saved file must not make the server look into a folder that its visitor could not name.
         """
-        if self.is_allowed(model) or find_release(model):
+        if self._can_inspect(model):
             return resolve_if_known(model)
         return None
 
@@ -163,6 +161,10 @@ class ModelPicker:
 
     def _choose_menu(self, headers: Mapping[str, str]) -> _Menu:
         return self._guest_menu if is_proxied(headers) else self._owner_menu
+
+    def _can_inspect(self, model: str) -> bool:
+        """Return whether the visitor may see a model's layouts. Those of the catalog need no files, so anyone may."""
+        return self.is_allowed(model) or find_release(model) is not None
 
     def _list_menu_models(self) -> list[str]:
         """Return the ids on the menu. An open menu also has the models of the servers that were added on the page."""

@@ -54,6 +54,7 @@ class Series(NamedTuple):
     line: Sequence[Point]
     marked: Point  # Where the marker goes.
     interval: tuple[float, float] | None = None  # The lowest and highest y of the error bar through the marker.
+    is_sampled: bool = False  # Whether the line has only some of the points that there are. It is then dotted.
 
 
 class _Scale:
@@ -166,7 +167,8 @@ def _render_line(index: int, series: Series, x_scale: _Scale, y_scale: _Scale) -
         path += f"M{x_scale.locate(x)} {y_scale.locate(low)}V{y_scale.locate(high)}"
     # Each line is thinner than the last, so that one under another still shows.
     width = max(4 - 0.8 * index, 1.5) if series.line else 2
-    return f'<path d="{path}" fill="none" stroke="{_pick_series_colour(index)}" stroke-width="{width}"/>'
+    dots = ' stroke-dasharray="2 3"' if series.is_sampled else ""
+    return f'<path d="{path}" fill="none" stroke="{_pick_series_colour(index)}" stroke-width="{width}"{dots}/>'
 
 
 def _trace_steps(points: Sequence[Point], x_scale: _Scale, y_scale: _Scale) -> str:

@@ -6,6 +6,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from vlmdemo.core.notes import Note
+from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.layout import Layout, Visual
@@ -23,6 +24,7 @@ _MAX_FRAME_GAP_S = 1.5
 # The chart tries budgets that are evenly spaced on a logarithmic scale.
 _MIN_CHART_BUDGET = 32
 _CHART_BUDGET_STEPS = 40
+_MEASURED_CHART_BUDGET_STEPS = 3  # Measuring one budget can take seconds.
 
 
 def compute_scale(visual: Visual) -> float:
@@ -30,13 +32,29 @@ def compute_scale(visual: Visual) -> float:
 
     A PDF's region is scaled twice: by its `zoom` when it is rendered, and then by the layout.
     """
-    return min(_compute_side_scales(visual.layout)) * visual.media.zoom
+    return min(_compute_detail_scales(visual.layout)) * visual.media.zoom
 
 
 def compute_stretch(layout: Layout) -> float:
     """Return the factor by which resizing changes the aspect ratio. Above 1 it gets wider, and below 1 taller."""
-    scale_x, scale_y = _compute_side_scales(layout)
-    return scale_x / scale_y
+    resized_width, resized_height = layout.resized
+    canvas_width, canvas_height = layout.canvas
+    return (resized_width / canvas_width) / (resized_height / canvas_height)
+
+
+def compute_unseen_share(layout: Layout) -> float:
+    """Return the share of an input that is cropped away: 0 if that is too little to mention, and at most 99%."""
+    left, top, right, bottom = layout.seen
+    unseen_share = 1 - (right - left) * (bottom - top) / math.prod(layout.canvas)
+    return min(unseen_share, 0.99) if unseen_share >= _NOTABLE_UNSEEN_SHARE else 0
+
+
+def format_cost(visual: Visual, noun: str = "token") -> str:
+    """Return an input's tokens in words, such as `256 tokens`, `about 258 tokens` or `tokens unknown`."""
+    if not visual.tokens:
+        return f"{noun}s unknown"
+    count = plural(visual.tokens, noun)
+    return f"about {count}" if visual.layout.basis == "estimated" else count
 
 
 def format_scale(visual: Visual) -> str:
@@ -67,8 +85,8 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     layout = visual.layout
     warnings = []
 
-    unseen_share = _compute_unseen_share(visual)
-    if unseen_share >= _NOTABLE_UNSEEN_SHARE:
+    unseen_share = compute_unseen_share(layout)
+    if unseen_share:
         warnings.append(Note("detail", f"Cropped: {unseen_share:.0%} of the picture never reaches the model."))
 
     scale = compute_scale(visual)
@@ -88,29 +106,31 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     if gap_s > _MAX_FRAME_GAP_S:
         warnings.append(Note("detail", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
 
-    tokens_after_pruning = visual.tokens
-    only_first_group_is_kept = layout.group_count > 1 and tokens_after_pruning == layout.group_tokens
-    if only_first_group_is_kept:
+    only_first_group_is_kept = layout.group_count > 1 and visual.tokens == layout.group_tokens
+    if visual.pruning and only_first_group_is_kept:
         first_group_times = layout.times[: layout.frames_per_group]
         kept_s = first_group_times[-1] - first_group_times[0]
         warnings.append(Note("pruning", f"Pruning leaves only the first {kept_s:.1f} s: lower the rate."))
     return warnings
 
 
+def can_chart(layout: Layout) -> bool:
+    """Return whether both the tokens of a layout and the detail that it keeps are known."""
+    return layout.has_known_crops and layout.visual_tokens > 0
+
+
 def render_detail_chart(visuals_by_model: Sequence[tuple[Checkpoint, Visual]]) -> str:
     """Return an SVG chart of the detail that each model keeps of one input, against the tokens that it costs.
 
-    A model's line goes through every layout that a budget can give this input, and its marker is the present one.
+    A model's line goes through the layouts that a budget can give this input, and its marker is the present one.
+    A model that `can_chart` refuses is left out. If that leaves none, the result is empty.
     """
-    _, first_visual = visuals_by_model[0]
     all_series = [
-        Series(
-            name=short_name(checkpoint.id),
-            line=_compute_detail_curve(checkpoint.geometry, first_visual.media),
-            marked=_compute_chart_point(visual.layout),
-        )
-        for checkpoint, visual in visuals_by_model
+        _build_series(checkpoint, visual) for checkpoint, visual in visuals_by_model if can_chart(visual.layout)
     ]
+    if not all_series:
+        return ""
+    _, first_visual = visuals_by_model[0]
     if first_visual.layout.frames:
         detail_axis = Axis("Megapixels kept, over all frames", log=True)
     else:
@@ -118,18 +138,22 @@ def render_detail_chart(visuals_by_model: Sequence[tuple[Checkpoint, Visual]]) -
     return render_chart(all_series, Axis("Visual tokens", log=True), detail_axis)
 
 
-def _compute_side_scales(layout: Layout) -> tuple[float, float]:
-    """Return the factors by which the width and the height of the input, with any padding, are resized."""
-    resized_width, resized_height = layout.resized
-    canvas_width, canvas_height = layout.canvas
-    return resized_width / canvas_width, resized_height / canvas_height
+def _build_series(checkpoint: Checkpoint, visual: Visual) -> Series:
+    present_point = _compute_chart_point(visual.layout)
+    line = _compute_detail_curve(checkpoint.geometry, visual.media)
+    is_sampled = not checkpoint.geometry.is_exact
+    if is_sampled:  # The few budgets that were tried may miss the present one.
+        line = tuple(sorted({*line, present_point}))
+    return Series(short_name(checkpoint.id), line, marked=present_point, is_sampled=is_sampled)
 
 
-def _compute_unseen_share(visual: Visual) -> float:
-    """Return the share of an input that its model's processor crops away, which is never rounded up to 100%."""
-    left, top, right, bottom = visual.layout.seen
-    seen_share = (right - left) * (bottom - top) / math.prod(visual.layout.canvas)
-    return min(1 - seen_share, 0.99)
+def _compute_detail_scales(layout: Layout) -> list[float]:
+    """Return the factors by which the width and the height of the input, with any padding, are resized.
+
+    If we shrink a picture and its processor enlarges it again, the smaller size counts, since the detail is gone.
+    """
+    kept_size = map(min, layout.resized, layout.sent_size) if layout.is_sent_smaller else layout.resized
+    return [kept / canvas for kept, canvas in zip(kept_size, layout.canvas, strict=True)]
 
 
 def _find_longest_frame_gap(visual: Visual) -> float:
@@ -143,8 +167,9 @@ def _find_longest_frame_gap(visual: Visual) -> float:
 
 def _compute_chart_point(layout: Layout) -> Point:
     """Return a layout's visual tokens and the detail that it keeps: megapixels of a clip, or percent of resolution."""
-    scale_x, scale_y = _compute_side_scales(layout)
+    scale_x, scale_y = _compute_detail_scales(layout)
     kept_share = min(scale_x, 1) * min(scale_y, 1)  # Enlarging adds no detail.
+    kept_share *= 1 - compute_unseen_share(layout)
     if layout.frames:
         megapixels = kept_share * math.prod(layout.canvas) * len(layout.frames) / 1e6
         return layout.visual_tokens, megapixels
@@ -156,13 +181,19 @@ def _compute_detail_curve(geometry: Geometry, media: Media) -> tuple[Point, ...]
     """Return the chart points of the layouts from a tiny budget up to no budget at all, in order."""
     (unlimited,) = plan(geometry, [media], budget=None)
     max_budget = unlimited.layout.visual_tokens
+    if not max_budget:  # The processor refuses the input at its full size.
+        return ()
     min_budget = min(_MIN_CHART_BUDGET, max_budget)
-    budgets = {
-        round(min_budget * (max_budget / min_budget) ** (step / _CHART_BUDGET_STEPS))
-        for step in range(_CHART_BUDGET_STEPS + 1)
-    }
+    step_count = _CHART_BUDGET_STEPS
+    if not geometry.is_exact:
+        # The few steps are spent between the layouts that there are. A model with only one needs no more.
+        (smallest,) = plan(geometry, [media], min_budget)
+        min_budget = smallest.layout.visual_tokens or min_budget
+        step_count = _MEASURED_CHART_BUDGET_STEPS
+    budgets = {round(min_budget * (max_budget / min_budget) ** (step / step_count)) for step in range(step_count + 1)}
     points = set()
     for budget in budgets:
         (visual,) = plan(geometry, [media], budget)
-        points.add(_compute_chart_point(visual.layout))
+        if can_chart(visual.layout):
+            points.add(_compute_chart_point(visual.layout))
     return tuple(sorted(points))

@@ -4,6 +4,7 @@ A scene's coordinates are in the original's pixels, and a *position* is in the p
 Thicknesses and distances are multiples of a *line width*, which grows with that picture.
 """
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import pairwise, product
@@ -130,6 +131,7 @@ class _Painter:
     def __init__(self, scene: Scene, image: Image.Image, size: Size, time: float) -> None:
         width, height = size
         canvas_width, canvas_height = scene["canvas"]
+        self._origin = scene.get("origin", (0, 0))
         self._scale_x = width / canvas_width
         self._scale_y = height / canvas_height
         self._line_width = max(2, width // 240)
@@ -138,10 +140,10 @@ class _Painter:
         self._frame_group = _find_frame_group(scene, time)
         self._labels: list[_Label] = []
 
-        image_width, image_height = self._scale_point(scene["size"])
-        image_size = (max(1, image_width), max(1, image_height))
+        left, top, right, bottom = self._scale_corners([(0, 0), scene["size"]])
+        image_size = (max(1, right - left), max(1, bottom - top))
         self.picture = Image.new("RGB", size, "white")
-        self.picture.paste(image.resize(image_size, Image.Resampling.BICUBIC, reducing_gap=1.5))
+        self.picture.paste(image.resize(image_size, Image.Resampling.BICUBIC, reducing_gap=1.5), (left, top))
         self._draw = ImageDraw.Draw(self.picture, "RGBA")
 
     def dim_outside(self, box: Box) -> None:
@@ -162,6 +164,8 @@ class _Painter:
                 self._draw_cells(shape, layer)
             case "area":
                 self._draw.rectangle(self._scale_corners(shape["points"]), fill=colour + "38")
+            case "shade":
+                self._draw_shade(shape, colour)
             case "hatch":
                 self._draw_hatch(shape, colour)
             case "box":
@@ -215,16 +219,22 @@ class _Painter:
             if left < right and top < bottom:
                 self._draw.rectangle((left, top, right - 1, bottom - 1), fill=layer["ramp"][int(digit, 36)])
 
+    def _draw_shade(self, shape: AreaShape, colour: str) -> None:
+        left, top, right, bottom = self._scale_corners(shape["points"])
+        if left < right and top < bottom:  # Pillow includes the last row and column, which the next strip has too.
+            self._draw.rectangle((left, top, right - 1, bottom - 1), fill=colour + "b0")
+
     def _draw_hatch(self, shape: AreaShape, colour: str) -> None:
         """Fill a rectangle with the diagonal lines x + y = c, for evenly spaced values of c."""
         left, top, right, bottom = self._scale_corners(shape["points"])
         spacing = 5 * self._line_width
-        thickness = round(0.7 * self._line_width)
-        first_diagonal = ((left + top) // spacing + 1) * spacing
-        for diagonal in range(first_diagonal, right + bottom, spacing):
-            start_x = max(left, diagonal - bottom)
-            end_x = min(right, diagonal - top)
-            self._draw.line((start_x, diagonal - start_x, end_x, diagonal - end_x), fill=colour, width=thickness)
+        # Pillow draws a wide diagonal too thick, so each is made of thin ones side by side.
+        thin_line_count = round(0.7 * self._line_width * math.sqrt(2))
+        for diagonal in range(left + top, right + bottom):
+            if (diagonal + 1 + thin_line_count // 2) % spacing < thin_line_count:
+                start_x = max(left, diagonal - bottom)
+                end_x = min(right, diagonal - top)
+                self._draw.line((start_x, diagonal - start_x, end_x, diagonal - end_x), fill=colour)
 
     def _draw_box(self, shape: AnnotationShape, colour: str, layer: Layer) -> None:
         outer_left, outer_top, outer_right, outer_bottom = self._scale_corners(shape["points"])
@@ -303,7 +313,8 @@ class _Painter:
 
     def _scale_point(self, point: Point) -> tuple[int, int]:
         x, y = point
-        return round(x * self._scale_x), round(y * self._scale_y)
+        origin_x, origin_y = self._origin
+        return round((x - origin_x) * self._scale_x), round((y - origin_y) * self._scale_y)
 
     def _scale_corners(self, corners: Sequence[Point]) -> tuple[int, int, int, int]:
         """Return the left, top, right and bottom of a rectangle in the painted picture."""
@@ -311,6 +322,6 @@ class _Painter:
         return *self._scale_point(top_left), *self._scale_point(bottom_right)
 
     def _scale_grid_lines(self, grid: GridLines) -> tuple[list[int], list[int]]:
-        xs = [round(x * self._scale_x) for x in grid["xs"]]
-        ys = [round(y * self._scale_y) for y in grid["ys"]]
+        xs = [self._scale_point((x, 0))[0] for x in grid["xs"]]
+        ys = [self._scale_point((0, y))[1] for y in grid["ys"]]
         return xs, ys

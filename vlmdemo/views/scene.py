@@ -52,9 +52,9 @@ class TrackShape(_LabelledShape):
 
 
 class AreaShape(_ShapeOptions):
-    """A rectangle that is tinted (`area`) or filled with diagonal lines (`hatch`)."""
+    """A rectangle that is tinted (`area`), mostly covered (`shade`) or filled with diagonal lines (`hatch`)."""
 
-    kind: Literal["area", "hatch"]
+    kind: Literal["area", "shade", "hatch"]
     points: Sequence[Point]  # The top left and bottom right corners.
 
 
@@ -112,6 +112,7 @@ class LayerOptions(TypedDict, total=False):
     count: int  # The number of marks, for the legend.
     weight: float  # The thickness of its lines, in line widths.
     layout: bool  # The layer shows crops or token grids, which fade as the viewer zooms in.
+    padding: bool  # The layer shows a processor's padding. If it is on, the drawing grows to hold it.
     overview: bool  # The layer shows the token grid of the global view.
     ramp: Sequence[str]  # The colours of a `CellsShape`, by digit.
     dropped: bool  # The layer's cells are 1 for the tokens that pruning dropped, and 0 for the rest.
@@ -162,6 +163,7 @@ class Scene(SceneSources, ViewerOptions):
     name: str
     size: Size  # The size of the whole original.
     canvas: tuple[float, float]  # The size of the drawing, which exceeds `size` where the model pads the picture.
+    origin: NotRequired[Point]  # The drawing's top left corner, if padding on the left or above moves it from 0, 0.
     region: NotRequired[SceneRegion]
     groupTokens: int  # The number of visual tokens in one frame group.
     layers: Sequence[Layer]  # The first is drawn first, so it lies at the bottom.
@@ -199,33 +201,41 @@ def build_scene(visual: Visual, layers: Iterable[Layer]) -> Scene:
     layout = visual.layout
     filled_layers = [layer for layer in layers if layer["shapes"]]
 
-    scene: Scene
+    canvas: tuple[float, float] = layout.canvas
     if media.region:
+        filled_layers = [_map_layer_to_whole(layer, media) for layer in filled_layers]
         whole_width, whole_height = media.whole.size
         padded_right, padded_bottom = _map_point_to_whole(layout.canvas, media)
-        scene = {
-            "name": media.name,
-            "size": media.whole.size,
-            "canvas": (max(whole_width, padded_right), max(whole_height, padded_bottom)),
-            "region": {"box": media.region.box, "span": media.region.span},
-            "groupTokens": layout.group_tokens,
-            "layers": [_map_layer_to_whole(layer, media) for layer in filled_layers],
-        }
-    else:
-        scene = {
-            "name": media.name,
-            "size": media.size,
-            "canvas": layout.canvas,
-            "groupTokens": layout.group_tokens,
-            "layers": filled_layers,
-        }
+        canvas = (max(whole_width, padded_right), max(whole_height, padded_bottom))
 
+    left, top, right, bottom = _find_drawn_box(canvas, filled_layers)
+    scene: Scene = {
+        "name": media.name,
+        "size": media.whole.size,
+        "canvas": (round(right - left, 2), round(bottom - top, 2)),
+        "groupTokens": layout.group_tokens,
+        "layers": filled_layers,
+    }
+    if left or top:
+        scene["origin"] = (left, top)
+    if media.region:
+        scene["region"] = {"box": media.region.box, "span": media.region.span}
     if layout.frames:
         scene["frames"] = layout.frames
         scene["fps"] = layout.timeline.fps
         scene["duration"] = layout.timeline.duration
         scene["perGroup"] = layout.frames_per_group
     return scene
+
+
+def _find_drawn_box(canvas: tuple[float, float], layers: Sequence[Layer]) -> Box:
+    """Return the smallest box that holds the canvas and any padding that is shown."""
+    corners: list[Point] = [(0, 0), canvas]
+    for layer in layers:
+        if layer.get("padding") and layer["on"]:
+            corners += [point for shape in layer["shapes"] if shape["kind"] == "hatch" for point in shape["points"]]
+    xs, ys = zip(*corners, strict=True)
+    return min(xs), min(ys), max(xs), max(ys)
 
 
 def _map_layer_to_whole(layer: Layer, media: Media) -> Layer:

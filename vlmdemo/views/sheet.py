@@ -9,16 +9,15 @@ from textwrap import wrap
 
 from PIL import Image, ImageDraw
 
-from vlmdemo.core.units import plural
 from vlmdemo.families.geometry import pick_evenly
-from vlmdemo.families.layout import Layout, Visual
+from vlmdemo.families.layout import Crop, Layout, Visual
 from vlmdemo.media import Clip
-from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.detail import format_cost, list_detail_warnings
 from vlmdemo.views.fonts import choose_font
 from vlmdemo.views.painting import draw_badge, paint_scene, paint_scene_at_size
 from vlmdemo.views.scene import Layer, Scene, build_scene
 from vlmdemo.views.summary import describe_layout
-from vlmdemo.views.tile_layers import build_tile_layers
+from vlmdemo.views.tile_layers import build_padding_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 
 _MAX_FRAMES = 32
@@ -42,7 +41,7 @@ _LEGEND_FONT_SIZE = 17
 
 def paint_tiles_sheet(visual: Visual, title: str, pruning_mask: bytes | None = None) -> Image.Image:
     """Return a sheet that shows how a model cuts an input. `pruning_mask` is as for `build_pruning_layer`."""
-    heading = f"{title}: {plural(visual.tokens, 'visual token')}"
+    heading = f"{title}: {format_cost(visual, 'visual token')}"
     facts = " ".join(f"{name}: {value}." for name, value in describe_layout(visual).items())
     notes = [str(note) for note in (*visual.notes, *list_detail_warnings(visual))]
     layers = [build_pruning_layer(visual.layout, pruning_mask), *build_tile_layers(visual.layout)]
@@ -75,27 +74,33 @@ def paint_sheet(
 
 
 def _paint_picture_panels(visual: Visual, scene: Scene, layers: Sequence[Layer]) -> Iterator[Image.Image]:
-    """Yield the painted picture, and then its global view with that view's token grid, if it has one."""
+    """Yield the painted picture, and then its global view, if it has one and the layers are those of its tiles."""
     yield paint_scene(scene, visual.media.whole.load())
 
-    overview_layers = [layer.copy() for layer in layers if layer.get("overview") and layer["shapes"]]
-    if not overview_layers:
-        return
+    overview_layers = [layer.copy() for layer in layers if layer.get("overview")]
     for layer in overview_layers:
         layer["on"] = True
+    for number, crop in enumerate(visual.layout.crops, 1):
+        if crop.overview and overview_layers:
+            panel = _paint_global_view(visual, crop, overview_layers)
+            draw_badge(panel, (0, panel.height), f"{number}: global view", "white", font_size=14)
+            yield panel
+
+
+def _paint_global_view(visual: Visual, crop: Crop, grid_layers: Sequence[Layer]) -> Image.Image:
+    """Return the global view in the shape in which the model gets it, with its padding and its token grid."""
+    left, top, right, bottom = crop.box
     # The global view of a region shows only that region, so this scene stays in the region's own pixels.
-    overview_scene: Scene = {
+    scene: Scene = {
         "name": visual.media.name,
         "size": visual.media.size,
-        "canvas": visual.layout.canvas,
+        "origin": (left, top),
+        "canvas": (right - left, bottom - top),
         "groupTokens": visual.layout.group_tokens,
-        "layers": overview_layers,
+        "layers": [build_padding_layer(visual.layout, [crop]), *grid_layers],
     }
-    square = (_GLOBAL_VIEW_SIDE, _GLOBAL_VIEW_SIDE)  # The model gets it squashed to a square too.
-    panel = paint_scene_at_size(overview_scene, visual.media.load(), square)
-    crop_number = next(number for number, crop in enumerate(visual.layout.crops, 1) if crop.overview)
-    draw_badge(panel, (0, panel.height), f"{crop_number}: global view", "white", font_size=14)
-    yield panel
+    width, height = (max(1, round(side * _GLOBAL_VIEW_SIDE / max(crop.pixels))) for side in crop.pixels)
+    return paint_scene_at_size(scene, visual.media.load(), (width, height))
 
 
 def _paint_frame_panels(visual: Visual, scene: Scene, times: Sequence[float]) -> Iterator[Image.Image]:

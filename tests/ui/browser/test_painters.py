@@ -9,6 +9,7 @@ from PIL import Image, ImageFilter
 
 from tests.support import CAT, user
 from vlmdemo.families.catalog import find_release
+from vlmdemo.families.layout import Crop, Layout, Visual
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan
 from vlmdemo.views.mark_layers import build_mark_layers
@@ -29,11 +30,19 @@ MARKS = [
 DRAW = """([scene, [width, height], time]) => {
   const canvas = Object.assign(document.createElement("canvas"), { width, height });
   const white = Object.assign(document.createElement("canvas"), { width: 1, height: 1 });
-  const [x, y] = [width, height].map((side, axis) => (at) => (at * side) / scene.canvas[axis]);
+  const { x, y } = Paint.fit(scene, [width, height]);
   const view = { x, y, unit: width / 240, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true };
   Paint.scene(canvas.getContext("2d"), scene, white, view);
   return canvas.toDataURL();
 }"""
+
+
+@pytest.mark.parametrize("crop_box", [(0, -75, 451, 376), (-100, 0, 551, 300), (75, 0, 375, 300)])
+def test_both_painters_draw_padding_and_what_is_cropped_away_alike(browser, crop_box):
+    (media,) = user("", CAT).media
+    layout = Layout(media.size, (336, 224), (Crop(crop_box, (336, 336)),), (), setting=0, basis="measured")
+    layers = [*build_tile_layers(layout), *build_mark_layers(MARKS[:1], 0)]
+    assert_painted_alike(browser, build_scene(Visual(media, layout, released_tokens=0), layers))
 
 
 @pytest.mark.parametrize("what", ["tiles", *range(len(MARKS))])
@@ -42,6 +51,10 @@ def test_both_painters_draw_one_scene_alike(browser, what):
     drawn = build_scene(
         visual, build_tile_layers(visual.layout) if what == "tiles" else build_mark_layers([MARKS[what]], 0)
     )
+    assert_painted_alike(browser, drawn)
+
+
+def assert_painted_alike(browser, drawn):
     for shape in (shape for layer in drawn["layers"] for shape in layer["shapes"]):
         shape["label"] = ""  # fonts differ
     page = browser.new_page()

@@ -9,17 +9,17 @@ from vlmdemo.chat.history.draft import Attachment
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import parse_budget
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.other.layout import TOKEN_SIDE
+from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, TOKEN_SIDE
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media, MissingFile
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import (
     LayoutSettings,
+    render_basis_label,
     render_crop_gallery,
     render_remarks,
     render_tiles_viewer,
@@ -28,6 +28,7 @@ from vlmdemo.ui.parts.viewers.viewers import (
 from vlmdemo.ui.server.pages import TabState
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import render_problem
+from vlmdemo.views.detail import format_cost
 from vlmdemo.views.summary import describe_layout
 
 _MAX_VIEWERS = 12  # Further cards have only text.
@@ -109,10 +110,11 @@ def _render_context_overflow(checkpoint: Checkpoint, inputs: Sequence[_Input], v
 def _render_heading(model: str, layout_settings: LayoutSettings, visuals: Sequence[Visual]) -> str:
     """Return the line above the cards, which names the model, its budget and the total of visual tokens."""
     checkpoint = layout_settings.checkpoint
-    text = f"<b>{escape(short_name(model))}</b> {_describe_budget(checkpoint, layout_settings.budget)}"
+    text = f"<b>{escape(short_name(model))}</b> {_describe_budget(layout_settings, visuals)}"
     total_tokens = sum(visual.tokens for visual in visuals)
-    if len(visuals) > 1 and total_tokens:
-        text += f": {total_tokens:,} visual tokens in all"
+    if len(visuals) > 1 and all(visual.tokens for visual in visuals):
+        is_estimate = any(visual.layout.basis == "estimated" for visual in visuals)
+        text += f": {'about ' if is_estimate else ''}{total_tokens:,} visual tokens in all"
     # The style sheet shows the Pruning slider only beside a heading with the class "prunable".
     model_can_prune = checkpoint.geometry.can_prune and not checkpoint.server
     has_video = any(visual.layout.frames for visual in visuals)
@@ -121,15 +123,27 @@ def _render_heading(model: str, layout_settings: LayoutSettings, visuals: Sequen
     return f'<p class="{css_classes}">{text}</p>'
 
 
-def _describe_budget(checkpoint: Checkpoint, budget: int | None) -> str:
+def _describe_budget(layout_settings: LayoutSettings, visuals: Sequence[Visual]) -> str:
     """Return the words that follow the model's name in the heading."""
-    if checkpoint.geometry.is_exact:
-        return "at the model’s default" if budget is None else f"on a budget of {budget:,}"
-    # For a model whose tiling is unknown, a budget can only limit the size of the pictures that it is given.
-    if not budget:
-        return "gets each picture at its own size"
-    megapixels = budget * TOKEN_SIDE**2 / 1e6
-    return f"gets at most {megapixels:.2g} megapixels an input"
+    budget = layout_settings.budget
+    if not any(visual.tokens for visual in visuals):
+        # Where the tokens are unknown, a budget can only limit the size of the pictures that the model is given.
+        if not (budget or layout_settings.checkpoint.server):
+            return "gets each picture at its own size"
+        megapixels = (budget * TOKEN_SIDE**2 if budget else DEFAULT_SENT_PIXELS) / 1e6
+        return f"gets at most {megapixels:.2g} megapixels {'an input' if budget else 'a picture'}"
+    if budget is None:
+        return "at the model’s default"
+    if all(_has_fixed_layout(layout_settings, visual) for visual in visuals):
+        return "at the model’s default, which a budget cannot change here"
+    return f"on a budget of {budget:,}"
+
+
+def _has_fixed_layout(layout_settings: LayoutSettings, visual: Visual) -> bool:
+    """Return whether a model of no family spends as many tokens on an input at any budget."""
+    if visual.layout.basis == "exact" or visual.tokens != visual.released_tokens:
+        return False
+    return layout_settings._replace(budget=1).plan(visual.media).tokens == visual.tokens
 
 
 def _render_revert_buttons(card_input: _Input, visual: Visual) -> str:
@@ -171,11 +185,11 @@ def _render_card(
     if will_be_pruned and not pruning_mask:
         facts += "<dt>Pruning</dt><dd>the dropped tokens are greyed out once the model has answered</dd>"
     viewer = render_tiles_viewer(layout_settings, visual, pruning_mask, as_received=True) if has_viewer else ""
-    cost = plural(visual.tokens, "visual token") if visual.tokens else "cutting unknown"
+    cost = f'{render_basis_label(visual.layout)}<span class="cost">{format_cost(visual, "visual token")}</span>'
     remarks = render_remarks(visual, buttons)
-    details = render_with_global_view(visual, f"<dl>{facts}</dl>")
+    details = render_with_global_view(layout_settings.checkpoint, visual, f"<dl>{facts}</dl>")
     gallery = render_crop_gallery(layout_settings.checkpoint, visual)
     return (
-        f'<article class="card"><header><h3>{escape(visual.media.name)}</h3><span class="cost">{cost}</span></header>'
+        f'<article class="card"><header><h3>{escape(visual.media.name)}</h3>{cost}</header>'
         f"{viewer}{remarks}{details}{gallery}</article>"
     )

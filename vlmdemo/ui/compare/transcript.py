@@ -79,7 +79,11 @@ class ComparisonTranscript(Transcript):
             return ""
         # The model received the inputs of the whole conversation. Those of this question come last.
         first_index = len(started.visuals) - len(exchange.question.media)
-        visuals = [visual for visual in started.visuals[first_index:] if visual.tokens or visual.layout.is_sent_smaller]
+        visuals = [
+            visual
+            for visual in started.visuals[first_index:]
+            if visual.tokens or visual.layout.has_known_crops or visual.layout.is_sent_smaller
+        ]
         layout_settings = LayoutSettings.from_started(started) if self.is_model_allowed(started.model) else None
         viewers = ""
         for visual in visuals[:_MAX_TILE_VIEWERS_PER_CELL]:

@@ -1,10 +1,12 @@
-"""The Tiles tab shows one input as each of the four families tiles it, side by side. It needs no weights.
+"""The Tiles tab shows one input as several models tile it, side by side. It needs no weights.
 
 Unlike the other tabs, it shows no item of the history. What is chosen in it belongs to the visitor.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +15,6 @@ import gradio as gr
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
-from vlmdemo.engine.checkpoints import resolve, short_name
-from vlmdemo.families.catalog import FAMILIES, ONE_OF_EACH_FAMILY
 from vlmdemo.media import Media, open_media
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.budget import create_budget_control
@@ -22,6 +22,7 @@ from vlmdemo.ui.parts.panel.panel import create_panel, render_select
 from vlmdemo.ui.parts.tabs.event import TabEvent
 from vlmdemo.ui.services import Services
 from vlmdemo.ui.tiles.cards import LineupModel, render_lineup
+from vlmdemo.ui.tiles.slots import Slots
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import InputValues, Updates, add_listener, combine_triggers, render_problem
 
@@ -35,7 +36,8 @@ class TilesChoices:
 
     inputs: list[Media] = field(default_factory=list)  # The inputs in the menu, the latest first.
     selected_input: Media | None = None
-    models_by_family: dict[str, str] = field(default_factory=dict)
+    slots: Slots = field(default_factory=Slots)
+    drawn_models: set[str] = field(default_factory=set)  # Those whose processors need no more time to load.
     budget_text: str = "released"  # The budget as it was typed, which may not be valid.
     budget: Budget = "released"  # The last budget that was valid.
     question: str = _DEFAULT_QUESTION
@@ -93,14 +95,21 @@ class TilesTab:
     ) -> None:
         """Whenever a Gradio event fires, let a function change the visitor's choices, and then redraw the tab."""
 
-        def handle(values: InputValues, data: gr.EventData) -> Updates:
+        def handle(values: InputValues, data: gr.EventData) -> Iterator[Updates]:
             event = self._chat.parse_event(values)
             if event is None:
-                return {self._lineup: gr.skip()}  # Gradio would not take an empty dict as updates.
+                yield {self._lineup: gr.skip()}  # Gradio would not take an empty dict as updates.
+                return
             event.data = data
             event.input_values = values
-            change_choices(event, _get_choices(event.visitor))
-            return self._draw(event)
+            choices = _get_choices(event.visitor)
+            change_choices(event, choices)
+            choices.slots.follow_chat(event.tab_state.model, self._picker)
+            slow_models = self._find_slow_models(choices)
+            if slow_models:
+                yield self._draw(event, awaited_models=slow_models)
+            yield self._draw(event)
+            choices.drawn_models.update(choices.slots.models)
 
         inputs = {self._chat.address_field, *extra_inputs}
         outputs = {self._input_menu, self._lineup}
@@ -131,20 +140,32 @@ class TilesTab:
         choices.upload_error = " ".join(errors)
 
     def _apply_pick(self, event: TabEvent, choices: TilesChoices) -> None:
-        """Apply a choice in the menu of inputs, or in a card's menu of models, which is named after its family."""
+        """Apply a choice in the menu of inputs, or the use of a control of the slots."""
         choices.upload_error = ""
         if event.data.name == "input":
             index = min(int(event.data.value), len(choices.inputs) - 1)
             choices.selected_input = choices.inputs[index]
         else:
-            choices.models_by_family[event.data.name] = event.data.value
+            choices.slots.apply_pick(event.data.name, str(event.data.value), self._picker)
 
     def _remember_typed_text(self, event: TabEvent, choices: TilesChoices) -> None:
         choices.budget_text = event.input_values[self._budget_control]
         choices.question = event.input_values[self._question_box]
 
-    def _draw(self, event: TabEvent) -> Updates:
-        """Draw the menu of inputs and the lineup for the selected one, with any problem above it."""
+    def _find_slow_models(self, choices: TilesChoices) -> set[str]:
+        """Return the models that are about to be measured for the first time, which takes seconds."""
+        slow_models = set()
+        for model in set(choices.slots.models) - choices.drawn_models:
+            with suppress(UserError):  # Its card will show the error.
+                if not self._picker.resolve_to_inspect(model).geometry.is_exact:
+                    slow_models.add(model)
+        return slow_models
+
+    def _draw(self, event: TabEvent, awaited_models: Container[str] = ()) -> Updates:
+        """Draw the menu of inputs and the lineup for the selected one, with any problem above it.
+
+        The cards of `awaited_models` only say that they are on their way.
+        """
         choices = _get_choices(event.visitor)
         # A file is removed when the chat that held it is deleted.
         choices.inputs = [media for media in choices.inputs if media.path.exists()]
@@ -159,11 +180,15 @@ class TilesTab:
             choices.budget = parse_budget(choices.budget_text)
         except UserError as error:
             problems += render_problem(error)
-        try:
-            models = [self._choose_family_model(family.name, choices, event) for family in FAMILIES]
-            lineup = render_lineup(models, selected_input, choices.budget, self._device_kind, choices.question)
-        except UserError as error:
-            lineup = render_problem(error)
+        slots = choices.slots
+        offered_models = self._picker.list_models_to_inspect(event.visitor)
+        models = []
+        for key, slot in list(slots.by_key.items()):
+            menu, remove_button = slots.render_header(key, offered_models)
+            resolve = None if slot.model in awaited_models else partial(self._picker.resolve_to_inspect, slot.model)
+            models.append(LineupModel(resolve, menu, remove_button))
+        adder = slots.render_adder(offered_models, can_type=self._picker.is_menu_open)
+        lineup = render_lineup(models, adder, selected_input, choices.budget, self._device_kind, choices.question)
 
         names_by_index = {str(index): media.name for index, media in enumerate(choices.inputs)}
         selected_index = choices.inputs.index(selected_input)
@@ -171,16 +196,6 @@ class TilesTab:
             self._input_menu: render_select("input", "Input", names_by_index, str(selected_index)),
             self._lineup: f"<div>{problems}</div>{lineup}",
         }
-
-    def _choose_family_model(self, family: str, choices: TilesChoices, event: TabEvent) -> LineupModel:
-        """Return the model that stands for a family, with a menu of that family's models as its card's header."""
-        family_models = self._picker.list_family_models(family, event.visitor)
-        # Prefer the model that was picked here, then the chat's model, and then the family's default.
-        candidates = (choices.models_by_family.get(family), event.tab_state.model, *ONE_OF_EACH_FAMILY)
-        model = next(candidate for candidate in candidates if candidate in family_models)
-        checkpoint = resolve(model)
-        names_by_id = {model_id: short_name(model_id) for model_id in family_models}
-        return LineupModel(checkpoint, header_html=render_select(family, f"{family} model", names_by_id, model))
 
 
 def _get_choices(visitor: Visitor) -> TilesChoices:

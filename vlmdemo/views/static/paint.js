@@ -8,6 +8,15 @@ const Paint = (() => {
   const shows = (shape, time) => !shape.span || (shape.span[0] <= time && time < shape.span[1]);
   const spots = (points, view) => points.map(([x, y]) => [view.x(x), view.y(y)]);
 
+  // The drawing's top left corner, which padding may put before the picture's.
+  const origin = (drawn) => drawn.origin ?? [0, 0];
+
+  // The x() and y() of a view in which the whole drawing has this size and top left corner.
+  function fit(drawn, size, corner = [0, 0]) {
+    const [x, y] = size.map((side, axis) => (at) => corner[axis] + ((at - origin(drawn)[axis]) * side) / drawn.canvas[axis]);
+    return { x, y };
+  }
+
   function rectangle(shape, view, inset = 0) {
     const [[left, top], [right, bottom]] = spots(shape.points, view);
     return [left + inset, top + inset, Math.max(0, right - left - 2 * inset), Math.max(0, bottom - top - 2 * inset)];
@@ -63,6 +72,9 @@ const Paint = (() => {
     area(pen, shape, view, colour) {
       Object.assign(pen, { fillStyle: colour + "38" }).fillRect(...rectangle(shape, view));
     },
+    shade(pen, shape, view, colour) {
+      Object.assign(pen, { fillStyle: colour + "b0" }).fillRect(...rectangle(shape, view));
+    },
     hatch(pen, shape, view, colour) {
       const [left, top, width, height] = rectangle(shape, view);
       const [right, bottom, step] = [Math.min(left + width, pen.canvas.width), Math.min(top + height, pen.canvas.height), 5 * view.unit * Math.min(view.zoom ?? 1, 4)];
@@ -110,9 +122,10 @@ const Paint = (() => {
     if (letters.length > LONGEST_LABEL) text = letters.slice(0, LONGEST_LABEL - 1).join("") + "…";
     Object.assign(pen, { font: `600 ${size}px system-ui, sans-serif`, textBaseline: "middle" });
     const [width, height] = [pen.measureText(text).width + size * 0.7, size * 1.42];
-    if (flip && left + width > view.x(view.canvas[0])) left -= flip + width; // or it would hide its point
-    left = Math.max(view.x(0), Math.min(left, view.x(view.canvas[0]) - width));
-    top = Math.max(view.y(0), Math.min(top, view.y(view.canvas[1]) - height));
+    const [roomLeft, roomTop, roomWidth, roomHeight] = view.drawing;
+    if (flip && left + width > roomLeft + roomWidth) left -= flip + width; // or it would hide its point
+    left = Math.max(roomLeft, Math.min(left, roomLeft + roomWidth - width));
+    top = Math.max(roomTop, Math.min(top, roomTop + roomHeight - height));
     Object.assign(pen, { fillStyle: colour }).fillRect(left, top, width, height);
     Object.assign(pen, { fillStyle: "#000000" }).fillText(text, left + size * 0.35, top + height * 0.54);
   }
@@ -134,11 +147,11 @@ const Paint = (() => {
   }
 
   function scene(pen, drawn, picture, view) {
-    view = { ...view, canvas: drawn.canvas };
-    const whole = (size) => rectangle({ points: [[0, 0], size] }, view);
-    Object.assign(pen, { fillStyle: picture ? "#ffffff" : "#8793a530", lineJoin: "round" }).fillRect(...whole(drawn.canvas));
-    if (picture) image(pen, picture, whole(drawn.size), view);
-    if (drawn.region?.box) dimAround(pen, drawn.region.box, whole(drawn.canvas), view);
+    const farCorner = origin(drawn).map((start, axis) => start + drawn.canvas[axis]);
+    view = { ...view, drawing: rectangle({ points: [origin(drawn), farCorner] }, view) };
+    Object.assign(pen, { fillStyle: picture ? "#ffffff" : "#8793a530", lineJoin: "round" }).fillRect(...view.drawing);
+    if (picture) image(pen, picture, rectangle({ points: [[0, 0], drawn.size] }, view), view);
+    if (drawn.region?.box) dimAround(pen, drawn.region.box, view.drawing, view);
     // Whoever zooms in is judging the print, so the layout's lines fade and its numbers go.
     const faded = Math.max(0.25, 1 / (view.zoom ?? 1));
     const [labels, labelled] = [[], !drawn.layers.some((layer) => layer.swatch === "labels" && !view.isOn(layer))];
@@ -196,5 +209,5 @@ const Paint = (() => {
     return hits.sort((one, other) => one.area - other.area)[0]?.shape;
   }
 
-  return { address, scene, handles, groupCost, tokensAt, outlineTokens, markAt };
+  return { address, origin, fit, scene, handles, groupCost, tokensAt, outlineTokens, markAt };
 })();

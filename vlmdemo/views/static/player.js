@@ -133,8 +133,7 @@ class Player {
       if (!picture.ready && !picture.problem && picture.awaited !== this) picture.settled.then(() => this.drawStrip());
       picture.awaited = this;
       Paint.scene(Object.assign(canvas, { width, height }).getContext("2d"), scene, picture.ready && picture.image, {
-        x: (x) => (x * width) / scene.canvas[0],
-        y: (y) => (y * height) / scene.canvas[1],
+        ...Paint.fit(scene, [width, height]),
         unit: 1.1 * devicePixelRatio,
         time: this.times[frame],
         frame,

@@ -23,7 +23,7 @@ class Viewer extends HTMLElement {
     </div>`;
 
   #zoom = 1;
-  #centre = [0.5, 0.5]; // in shares of the picture
+  #centre = [0.5, 0.5]; // in shares of the picture without its padding, which differs between linked viewers
   #probe = null; // in original pixels
   #switched = new Map(); // layers that the user has turned on or off, by name
   #lit = new Set();
@@ -62,7 +62,7 @@ class Viewer extends HTMLElement {
   showScene() {
     const [given, { choice, planned }] = [this.#given, this.picker];
     const marks = given.layers.filter((layer) => layer.marks || layer.swatch === "labels");
-    const chosen = choice?.box || choice?.span ? { ...planned?.scene, canvas: given.canvas, region: choice } : null;
+    const chosen = choice?.box || choice?.span ? { ...planned?.scene, canvas: given.canvas, origin: given.origin, region: choice } : null;
     this.scene = chosen ? { ...given, ...chosen, layers: [...(chosen.layers ?? []), ...marks] } : given;
     this.player.show(this.scene);
     // The legend stays as it was, or the picture would move under the pointer.
@@ -198,7 +198,8 @@ class Viewer extends HTMLElement {
     // The margin beside the fitted picture may stay, so that a spot keeps its place while it is zoomed in on.
     const corner = size.map((side, axis) => {
       const margin = (room[axis] - Math.max(canvas[axis] * fit, 12)) / 2;
-      return Math.min(margin, Math.max(room[axis] / 2 - this.#centre[axis] * side, room[axis] - margin - side));
+      const centre = (this.#centre[axis] * this.scene.size[axis] - Paint.origin(this.scene)[axis]) / canvas[axis];
+      return Math.min(margin, Math.max(room[axis] / 2 - centre * side, room[axis] - margin - side));
     });
     return { size, corner, fit };
   }
@@ -210,7 +211,17 @@ class Viewer extends HTMLElement {
 
   #original(spot) {
     const { size, corner } = this.#place();
-    return spot.map((at, axis) => ((at - corner[axis]) / size[axis]) * this.scene.canvas[axis]);
+    return this.#fromShares(spot.map((at, axis) => (at - corner[axis]) / size[axis]));
+  }
+
+  // From shares of the drawing to original pixels.
+  #fromShares(shares) {
+    return shares.map((share, axis) => Paint.origin(this.scene)[axis] + share * this.scene.canvas[axis]);
+  }
+
+  // From shares of the drawing to those of the picture.
+  #toCentre(shares) {
+    return this.#fromShares(shares).map((at, axis) => at / this.scene.size[axis]);
   }
 
   // Original pixels to one on the screen.
@@ -227,12 +238,12 @@ class Viewer extends HTMLElement {
     const zoom = Math.max(1, Math.min(this.#zoom * factor, Math.max(8, 24 / fit)));
     const after = this.#place(zoom).size;
     const centre = about.map((at, axis) => (at - corner[axis]) / size[axis] + (this.#room[axis] / 2 - at) / after[axis]);
-    this.share({ zoom, centre });
+    this.share({ zoom, centre: this.#toCentre(centre) });
   }
 
   #pan(step) {
     const { size, corner } = this.#place();
-    this.share({ centre: step.map((by, axis) => (this.#room[axis] / 2 - corner[axis] - by) / size[axis]) });
+    this.share({ centre: this.#toCentre(step.map((by, axis) => (this.#room[axis] / 2 - corner[axis] - by) / size[axis])) });
   }
 
   #move(event) {
@@ -260,8 +271,7 @@ class Viewer extends HTMLElement {
       return entry.ready ? entry.image : void missing.push(entry);
     };
     const view = {
-      x: (x) => corner[0] + (x * size[0]) / scene.canvas[0],
-      y: (y) => corner[1] + (y * size[1]) / scene.canvas[1],
+      ...Paint.fit(scene, size, corner),
       time: player.shownTime,
       frame: player.frame,
       group: Math.floor(player.frame / (scene.perGroup ?? 1)),
@@ -308,6 +318,7 @@ class Viewer extends HTMLElement {
     const readout = this.querySelector(".readout");
     readout.textContent = lines.join("\n") || "Point at the picture to see which token covers a spot.";
     readout.classList.toggle("idle", !lines.length);
+    readout.hidden = !this.#given.layers.some((layer) => layer.swatch === "grid");
   }
 
   #fillLegend() {

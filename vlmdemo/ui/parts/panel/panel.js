@@ -18,5 +18,12 @@ element.addEventListener("input", ({ target }) => {
 });
 // The second half of a double click would land on whatever has taken the button's place.
 element.addEventListener("click", ({ target, detail }) => detail < 2 && pick(target.closest("button[data-pick]")));
+element.addEventListener("submit", (event) => {
+  const form = event.target.closest("form[data-submit]");
+  if (!form) return;
+  event.preventDefault();
+  trigger("pick", { name: form.dataset.submit, value: form.querySelector("input").value });
+  form.reset();
+});
 watch("value", render);
 render();

@@ -6,13 +6,13 @@ height. At `SMALL_TEXT_SCALE` or less, small text begins to suffer.
 
 import math
 
-from vlmdemo.core.units import format_size, plural
+from vlmdemo.core.units import format_size
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.plan import find_min_budget
 from vlmdemo.media import Picture
 from vlmdemo.media.trim import trim_margins
-from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
-from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, format_scale
+from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, describe_cost
+from vlmdemo.views.detail import SMALL_TEXT_SCALE, compute_scale, compute_unseen_share, format_cost
 
 _MAX_AREA_KEPT_BY_TRIM = 0.75  # trimming that would keep more of the picture is not worth a mention
 _MAX_BLANK_SHARE_SHOWN = 0.99  # so that a picture with some content never reads as 100% blank
@@ -26,13 +26,14 @@ def render_suggestions(layout_settings: LayoutSettings, visual: Visual, can_trim
     They trigger `pick` under the name "trim N" or "budget N" for column N, or have the viewer choose a region.
     """
     media = visual.media
-    if not isinstance(media, Picture) or not visual.tokens:
+    if not isinstance(media, Picture) or not (visual.tokens or visual.layout.has_known_crops):
         return ""
     buttons = []
     if can_trim:
         buttons.append(_suggest_trim(layout_settings, visual, media, column))
-    if _loses_small_text(visual):
+    if _loses_detail(visual):
         buttons.append(_suggest_region(visual, media))
+    if _loses_small_text(visual) and visual.tokens:
         buttons.append(_suggest_larger_budget(layout_settings, visual, media, column))
     return "".join(buttons)
 
@@ -41,27 +42,35 @@ def _loses_small_text(visual: Visual) -> bool:
     return compute_scale(visual) <= SMALL_TEXT_SCALE
 
 
+def _loses_detail(visual: Visual) -> bool:
+    return _loses_small_text(visual) or compute_unseen_share(visual.layout) > 0
+
+
 def _suggest_trim(layout_settings: LayoutSettings, visual: Visual, picture: Picture, column: int) -> str:
-    """Return a button that trims wide blank margins, if that would save tokens or small text."""
+    """Return a button that trims wide blank margins, if that would save tokens or detail."""
     content = trim_margins(picture)
     kept_share = content.area / picture.area
     if kept_share > _MAX_AREA_KEPT_BY_TRIM:
         return ""
     trimmed_visual = layout_settings.plan(content)
     saves_tokens = trimmed_visual.tokens < visual.tokens
-    if not saves_tokens and not _loses_small_text(visual):
+    if not saves_tokens and not _loses_detail(visual):
         return ""
     blank_share = min(1 - kept_share, _MAX_BLANK_SHARE_SHOWN)
     label = f"Trim the margins ({blank_share:.0%} is blank)"
-    return _render_button(f'data-pick="trim {column}" value="on"', label, _describe_cost(trimmed_visual))
+    return _render_button(f'data-pick="trim {column}" value="on"', label, describe_cost(trimmed_visual))
 
 
 def _suggest_region(visual: Visual, picture: Picture) -> str:
-    """Return a button that starts choosing a region, with the largest size that would not be scaled down."""
+    """Return a button that starts choosing a region, with the largest size that would not be scaled down or cropped."""
     left, top, right, bottom = picture.box
+    seen_left, seen_top, seen_right, seen_bottom = visual.layout.seen
+    canvas_width, canvas_height = visual.layout.canvas
+    seen_width = (right - left) * (seen_right - seen_left) / canvas_width
+    seen_height = (bottom - top) * (seen_bottom - seen_top) / canvas_height
     scale = compute_scale(visual)
-    sharp_size = (math.ceil((right - left) * scale), math.ceil((bottom - top) * scale))
-    cost = f"{plural(visual.tokens, 'token')}, sharp up to {format_size(sharp_size)} px"
+    sharp_size = (math.ceil(seen_width * scale), math.ceil(seen_height * scale))
+    cost = f"{format_cost(visual)}, sharp up to {format_size(sharp_size)} px"
     return _render_button("data-choose", "Choose a region", cost)
 
 
@@ -75,11 +84,7 @@ def _suggest_larger_budget(layout_settings: LayoutSettings, visual: Visual, pict
     if compute_scale(larger_visual) <= compute_scale(visual) * _MIN_SCALE_GAIN:
         return ""
     attributes = f'data-pick="budget {column}" value="{budget}"'
-    return _render_button(attributes, f"Budget {budget:,}", _describe_cost(larger_visual))
-
-
-def _describe_cost(visual: Visual) -> str:
-    return f"{plural(visual.tokens, 'token')}, {format_scale(visual)}"
+    return _render_button(attributes, f"Budget {budget:,}", describe_cost(larger_visual))
 
 
 def _render_button(attributes: str, label: str, cost: str) -> str:

@@ -29,13 +29,18 @@ from vlmdemo.ui.server.urls import (
     make_thumbnail_url,
     make_video_url,
 )
-from vlmdemo.views.detail import format_scale, list_detail_warnings
+from vlmdemo.views.detail import compute_unseen_share, format_cost, format_scale, list_detail_warnings
 from vlmdemo.views.scene import Layer, SceneSources, ViewerOptions, build_scene
 from vlmdemo.views.tile_layers import build_received_layer, build_tile_layers
 from vlmdemo.views.token_layers import build_pruning_layer
 from vlmdemo.views.viewer_html import render_viewer_tag
 
 _MAX_GALLERY_CROPS = 64  # the rest can still be seen in the viewer
+_BASIS_HINTS = {
+    "measured": "Measured by passing test pictures through the model’s own processor",
+    "estimated": "Estimated by a rule that the model’s maker has published",
+    "unknown": "How this model cuts a picture is not known",
+}
 
 
 class LayoutSettings(NamedTuple):
@@ -129,21 +134,40 @@ def _preview_region(layout_settings: LayoutSettings, media: Media, query: Query)
     costs = []
     if visual.layout.frames:
         costs.append(plural(len(visual.layout.frames), "frame"))
-    if visual.tokens:
-        costs.append(plural(visual.tokens, "visual token"))
-    costs.append(format_scale(visual))
+    costs.append(describe_cost(visual, "visual token"))
     return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": ", ".join(costs)}
 
 
-def render_with_global_view(visual: Visual, html: str) -> str:
+def describe_cost(visual: Visual, noun: str = "token") -> str:
+    """Return what an input costs and what it loses, as far as those are known."""
+    facts = [format_cost(visual, noun)]
+    if visual.layout.has_known_crops:
+        facts.append(format_scale(visual))
+    unseen_share = compute_unseen_share(visual.layout)
+    if unseen_share:
+        facts.append(f"{unseen_share:.0%} cropped away")
+    return ", ".join(facts)
+
+
+def render_basis_label(layout: Layout) -> str:
+    """Return the label of a layout that is measured, estimated or unknown. An exact one needs none."""
+    if layout.basis == "exact":
+        return ""
+    return f'<span class="basis" title="{_BASIS_HINTS[layout.basis]}">{layout.basis}</span>'
+
+
+def render_with_global_view(checkpoint: Checkpoint, visual: Visual, html: str) -> str:
     """Return some HTML with a picture's global view beside it, if the model gets one.
 
-    The global view is the crop that holds the whole picture. It is shown squashed to a square, as the model gets it.
+    The global view is the crop that holds the whole picture. It is shown in the shape in which the model gets it.
     """
     figures = []
     for number, crop in enumerate(visual.layout.crops, 1):
         if crop.overview and not visual.layout.frames:
-            url = make_thumbnail_url(visual.media, SQUARE_SIDE)
+            if visual.layout.basis == "exact":  # The families squash it to a square, which takes no processor.
+                url = make_thumbnail_url(visual.media, SQUARE_SIDE)
+            else:
+                url = make_crop_url_template(checkpoint, visual).format(number - 1)
             figures.append(f'<figure><img src="{url}" alt=""><figcaption>{number}: global view</figcaption></figure>')
     return f'<div class="beside"><div>{html}</div>{"".join(figures)}</div>'
 
@@ -151,6 +175,8 @@ def render_with_global_view(visual: Visual, html: str) -> str:
 def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
     """Return an input's crops as the model gets them. They are folded away, so none is made until someone looks."""
     layout = visual.layout
+    if not layout.crops:
+        return ""
     url_template = make_crop_url_template(checkpoint, visual)
     captions = _list_crop_captions(layout)
     links = []
@@ -165,6 +191,8 @@ def render_crop_gallery(checkpoint: Checkpoint, visual: Visual) -> str:
         count = f"the first {_MAX_GALLERY_CROPS} of {len(captions):,}"
     subject = "Frames" if layout.frames else "Crops"
     summary = f"{subject} as the model gets them ({count})"
+    if not layout.has_known_crops:
+        summary = f"Frames as they are sent ({count})" if layout.frames else "The picture as it is sent"
     return f'<details><summary>{summary}</summary><div class="gallery">{"".join(links)}</div></details>'
 
 

@@ -42,7 +42,7 @@
     const away = (index) => Math.abs(index - time * scene.fps);
     const picture = Pictures.get(scene.view[scene.frames?.reduce((best, index) => (away(index) < away(best) ? index : best)) ?? 0]);
     await picture.settled;
-    const [x, y] = [canvas.width, canvas.height].map((side, axis) => (at) => (at * side) / scene.canvas[axis]);
+    const { x, y } = Paint.fit(scene, [canvas.width, canvas.height]);
     Paint.scene(canvas.getContext("2d"), scene, picture.image, { x, y, unit: 2, time, group: 0, isOn: (layer) => layer.on, lit: new Set(), bare: true });
   }
 
