@@ -24,6 +24,9 @@ from vlmdemo.evals.arena.word_diff import diff_words
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 from vlmdemo.families.catalog import find_release
+from vlmdemo.families.formats.table import make_grounding
+from vlmdemo.families.other import OTHER
+from vlmdemo.families.other.layout import UnknownGeometry
 from vlmdemo.families.plan import plan
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import parse_pages, parse_region
@@ -143,6 +146,15 @@ def test_reading_marks(model):
     texts = [(start, piece, end) for start in starts for piece in pieces for end in ends]
     assert_linear(lambda text: release.family.grounding.parse(text, visuals), texts, length=150_000)
     assert_linear(lambda text: render_prose(release.family.grounding.parse(text, visuals)), recipes(pieces, mixed=0))
+
+
+@pytest.mark.parametrize("name", ["assumed", "paligemma"])
+def test_reading_other_models_marks(name):
+    grounding = make_grounding(OTHER, name, None, "detect")
+    visuals = plan(UnknownGeometry(), [picture_of((640, 480))], None)
+    pieces = "[", "(1,2),", "a[1,2,3,4]", "<ref>", "<box>", " ", "1", "a ", '{"box": [', "<loc0001>", "<seg001>", "```"
+    texts = [(start, piece, "") for start in ("", "[[1,2", "<loc0001>" * 4) for piece in pieces]
+    assert_linear(lambda text: grounding.parse(text, visuals), texts)
 
 
 INLINE = "\\(", "\\[ ", "$", "$a ", "*a ", "a* ", "_a", "~~a ", "`", "``a`", "<", "](http://a", " ", "|"

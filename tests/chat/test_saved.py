@@ -308,3 +308,17 @@ def test_format_1_of_batch_results_resumes(tmp_path, fake_hub, capsys):
     (stored,), (line,) = ResultsFolder(SAMPLES).read_lines(), ResultsFolder(tmp_path).read_lines()
     kept = {name: value for name, value in stored.items() if name not in ("exact", "contains", "anls")}
     assert line == kept | {"version": 2, "correct": stored["contains"], "given": line["given"], "rule": "number"}
+
+
+@pytest.mark.parametrize(("name", "correction"), [("gemini-2.5-pro", None), ("unheard-of", "yxyx/1000")])
+def test_an_answer_keeps_its_box_format_where_its_model_is_unknown(tmp_path, listing, fake_server, name, correction):
+    listing(fake_server.entry(name))
+    chat = Conversation([Column("far")])
+    talk(chat, ScriptedEngine('[{"box_2d": [500, 0, 1000, 1000]}]'), user("Where?", CAT))
+    chat.correct_box_format(0, 0, correction)
+    path = stored(chat, tmp_path / "chat.vlmdemo")
+    listing()
+    again = opened(path, tmp_path, find=lambda model: None)
+    assert [mark.points for mark in again.get_exchange(0).marks] == [((0, 150), (451, 300))]
+    assert again.columns[0].box_format == correction
+    assert again.columns[0].with_model(QWEN).box_format is None

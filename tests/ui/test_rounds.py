@@ -147,3 +147,19 @@ def test_the_word_diff_leaves_out_a_failed_column(tab):
     assert re.findall(r"selected>(\w)", together) == ["B", "C"]
     assert ">A<" not in together
     assert "100% of the words are shared" in together
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '[{"bbox": [1, 2, 300, 400], "label": "cat"}, {"box": [1, 2',
+        "<ref>cat</ref><box>[[1, 2, 300, 400]]</box> <ref>cat</ref><box>",
+        "<loc0001><loc0002><loc0300><loc0400> cat ; <loc0001><loc00",
+    ],
+)
+def test_a_blind_round_shows_no_box_format(tab, listing, fake_server, text):
+    listing(*(fake_server.entry(name, name=name) for name in ("unheard-of", "InternVL3", "paligemma")))
+    item = compared("unheard-of", "InternVL3", "paligemma", blind=True, length=50)
+    sent = send(tab, item, ScriptedEngine(text), replace(user("cat", CAT), task="detect"))
+    assert "vlm-viewer" in sent
+    assert not re.search(r"assumed|xyxy|yxyx|box-format|bbox|&lt;(loc|ref|box)", sent)

@@ -29,8 +29,8 @@ _RUN = re.compile(
     rf"(?:{_SPACE}(?:</box>|</point>|<\|box_end\|>|<\|end_of_box\|>))?",
     re.ASCII,
 )
-_WORDS_BEFORE = re.compile(r"\w[\w '-]*+\Z")
 _MAX_LABEL_CHARS = 60
+_WORDS_BEFORE = re.compile(rf"\w[\w '-]{{0,{_MAX_LABEL_CHARS}}}+\Z")
 _CODE_FENCE = re.compile(r"^```\w*+\n?", re.MULTILINE)
 
 

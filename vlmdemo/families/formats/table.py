@@ -87,9 +87,10 @@ class _Qwen2Grounding(_BoxOnlyGrounding):
 
 
 class _InternVLGrounding(_BoxOnlyGrounding):
+    # Its maker puts <ref> tags around the object. They are left out, since special tokens in a message stay text.
     task_prompts: ClassVar = dict.fromkeys(
         ("detect", "point"),
-        "Please provide the bounding box coordinate of the region this sentence describes: <ref>{object}</ref>",
+        "Please provide the bounding box coordinate of the region this sentence describes: {object}",
     )
 
 
