@@ -1,5 +1,6 @@
 """Layouts that are measured from a model's own processor."""
 
+import json
 import shutil
 from functools import cache
 
@@ -82,6 +83,52 @@ def test_a_landscape_has_the_layout_that_follows_from_the_settings(model, name, 
     assert len(layout.crops) == crop_count
     assert layout.visual_tokens == tokens
     assert [(grid.rows, grid.columns) for grid in layout.grids] == ([grid] * crop_count if grid else [])
+
+
+@pytest.mark.parametrize(
+    ("model_type", "preprocessor", "processor", "crop_count", "tokens"),
+    [
+        (
+            "gemma3",
+            {"image_processor_type": "Gemma3ImageProcessor", "size": processors.square(896), "resample": 2}
+            | dict.fromkeys(["do_convert_rgb", "do_pan_and_scan", "pan_and_scan_max_num_crops"]),
+            {"processor_class": "Gemma3Processor", "image_seq_length": 256},
+            1,
+            256,
+        ),
+        (
+            "qwen2_5_vl",
+            {"image_processor_type": "Qwen2VLImageProcessor", "min_pixels": 3136, "max_pixels": 12845056},
+            None,
+            1,
+            50 * 32,
+        ),
+        (
+            "internvl",
+            {"image_processor_type": "GotOcr2ImageProcessorFast", "size": processors.square(448), "max_patches": 12}
+            | {"crop_to_patches": False},  # The whole processor switches it on.
+            {"processor_class": "InternVLProcessor", "image_seq_length": 256},
+            7,
+            7 * 256,
+        ),
+    ],
+)
+def test_files_as_older_transformers_saved_them(tmp_path, model_type, preprocessor, processor, crop_count, tokens):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    (tmp_path / "preprocessor_config.json").write_text(json.dumps(preprocessor))
+    if processor:
+        (tmp_path / "processor_config.json").write_text(json.dumps(processor))
+    layout = resolve(str(tmp_path)).geometry.lay_out_image((1400, 900), None)
+    assert len(layout.grids) == crop_count
+    assert layout.visual_tokens == tokens
+
+
+def test_a_hub_model_is_measured_from_its_settings_files_alone(tiny_model, fake_hub):
+    fake_hub.folders["owner/llava"] = tiny_model("llava")
+    (line,) = vlmdemo.inspect(CAT, model="owner/llava")
+    assert line["basis"] == "measured"
+    assert line["visual_tokens"] == 16
+    assert not {"tokenizer.json", "model.safetensors"} & set(fake_hub.fetched)
 
 
 def test_a_resampler_has_no_grid_even_where_one_would_add_up(model):
