@@ -52,8 +52,8 @@ def test_each_format_of_the_added_servers_is_read_whole_and_kept(tmp_path, versi
 
 
 def test_a_low_count_for_a_video_is_not_blamed_on_the_budget():
-    started = SimpleNamespace(prompt_tokens=900, visuals=[SimpleNamespace(layout=SimpleNamespace(is_video=True))])
-    text = _note_other_count(started, 500, is_shorter=True).text
+    started = SimpleNamespace(visuals=[SimpleNamespace(layout=SimpleNamespace(is_video=True))])
+    text = _note_other_count(started, 500, SimpleNamespace(tokens=900, plausible_tokens=range(890, 910))).text
     assert "--video-pruning-rate" in text
     assert "budget" not in text
 
