@@ -10,12 +10,13 @@ import pytest
 from PIL import Image
 
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
-from tests.support import SMOLVLM, conversation_of, picture_of, talk
+from tests.support import CAT, SMOLVLM, conversation_of, picture_of, talk, user
 from vlmdemo.chat.export.pieces import write_mark_parser
 from vlmdemo.core.box_format import BOX_FORMATS
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
+from vlmdemo.engine.answer import Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.families.formats.table import FORMATS, choose_format, make_grounding
 from vlmdemo.families.other import OTHER
@@ -204,3 +205,15 @@ def test_an_exported_script_prints_the_same_pixels(listing, fake_server, tmp_pat
         exec("import re\n" + write_mark_parser(exchange), {"answer": text})
     assert exchange.marks
     assert ast.literal_eval(printed.getvalue()) == [point for mark in exchange.marks for point in mark.points]
+
+
+def test_a_local_model_is_asked_and_read_by_its_type(engine, tiny_model):
+    question = replace(user("the cat", CAT), task="detect")
+    chat = talk(conversation_of(tiny_model("qwen2_5_vl"), budget=50, max_new_tokens=2), engine, question)
+    exchange = chat.get_exchange(0)
+    assert "Locate every cat in the image" in exchange.answer.started.prompt
+    (visual,) = exchange.visuals
+    assert visual.layout.basis == "measured"
+    width, height = visual.layout.resized
+    exchange.answer.tokens[:] = [Token(1, f'[{{"bbox_2d": [0, {height / 2}, {width}, {height}]}}]', 0)]
+    assert [mark.points for mark in exchange.marks] == [((0, 150), (451, 300))]
