@@ -30,7 +30,7 @@ _USUAL_TOKEN_SIDE = 28  # In pixels. It serves to estimate a picture's rows of t
 _SPARE_AREA = 1.5  # A server gets this many times the pixels that its model uses, so that its choice of crops holds.
 _MIN_TOKEN_SIDE = 8  # No vision tower has smaller patches.
 # A config with such a key describes a model whose tokens are learnt queries, which stand for no place.
-_RESAMPLER_KEY = re.compile(r'"\w*(perceiver|resampler|qformer|num_quer|latent_quer|patch_to_query)\w*":')
+_RESAMPLER_KEY = re.compile(r'"(?=\w*?(perceiver|resampler|qformer|num_quer|latent_quer|patch_to_query))\w*+":')
 
 
 @dataclass(frozen=True, kw_only=True)
