@@ -6,7 +6,7 @@ import torch
 import transformers as tf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-NAMES = ("gemma3", "qwen2_5_vl", "llava", "internvl")
+NAMES = ("gemma3", "qwen2_5_vl", "llava", "internvl", "paligemma")
 
 _TEXT = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _TEXT |= {"num_key_value_heads": 1, "vocab_size": 512, "eos_token_id": 1, "bos_token_id": 2, "pad_token_id": 0}
@@ -67,6 +67,15 @@ def _internvl():
     pictures = tf.GotOcr2ImageProcessor(size={"height": 56, "width": 56}, max_patches=6)
     parts = pictures, tokenizer, tf.InternVLVideoProcessor()
     return config, tf.InternVLProcessor(*parts, image_seq_length=4, chat_template=_TEMPLATE % "<image>")
+
+
+def _paligemma():
+    """As released, it has no chat template. Its processor adds the location tokens to the vocabulary."""
+    text = _TEXT | {"model_type": "gemma", "head_dim": 32, "vocab_size": 2048}
+    tower = _TOWER | {"model_type": "siglip_vision_model", "vision_use_head": False}
+    config = tf.PaliGemmaConfig(vision_config=tower, text_config=text, image_token_index=4, projection_dim=64)
+    pictures = tf.SiglipImageProcessor(size={"height": 56, "width": 56}, image_seq_length=16)
+    return config, tf.PaliGemmaProcessor(pictures, _tokenizer(image_token="<image>"))
 
 
 def build(name, folder):

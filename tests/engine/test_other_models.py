@@ -8,16 +8,19 @@ from importlib import import_module
 from types import SimpleNamespace
 
 import pytest
+import torch
+from PIL import Image
 
 from tests import reference, tiny
 from tests.serving import eventually
-from tests.support import CAT, COFFEE, SMOLVLM, ask, assistant, collect, request, token_ids, user
+from tests.support import CAT, COFFEE, SMOLVLM, ask, assistant, collect, conversation_of, request, talk, token_ids, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.local.run import _answer_with_generate
+from vlmdemo.engine.local.sampling import Sampler
 from vlmdemo.engine.local.steps import run_alone
 from vlmdemo.families.prompt import Prompt
 
@@ -74,6 +77,23 @@ def test_a_users_text_stays_text_and_what_it_lacks_is_said(engine, tiny_model):
         ask(engine, tiny_model("llava"), user("What?", CAT), closer=True)
 
 
+def test_paligemma_gets_its_makers_prompt_and_its_location_tokens_become_a_box(engine, tiny_model, monkeypatch):
+    model = tiny_model("paligemma")
+    processor = reference.processor_of(model)
+    inputs = processor(images=[Image.open(CAT).convert("RGB")], text=["<image>detect cat"], return_tensors="pt")
+    turn = replace(user("cat", CAT), task="detect")
+    answer = ask(engine, model, turn, max_new_tokens=8)
+    assert answer.started.prompt_tokens == inputs["input_ids"].shape[1]
+    assert token_ids(answer) == reference.generate(model, inputs, 8)[0]
+
+    written = processor.tokenizer.encode("<loc0256><loc0000><loc0512><loc0512> cat<eos>", add_special_tokens=False)
+    tokens = iter(written)
+    monkeypatch.setattr(Sampler, "__call__", lambda self, logits: torch.tensor([next(tokens)]))
+    (exchange,) = talk(conversation_of(model), engine, turn).threads[0]
+    (mark,) = exchange.marks
+    assert mark.bounds == (0, 75, 225.5, 150)
+
+
 def test_a_type_that_needs_its_own_code_is_refused(tiny_model, tmp_path):
     tiny.edit_json(shutil.copytree(tiny_model("llava"), tmp_path / "a") / "config.json", model_type="internvl_chat")
     with pytest.raises(UserError, match="own code is never run"):
@@ -82,8 +102,6 @@ def test_a_type_that_needs_its_own_code_is_refused(tiny_model, tmp_path):
 
 @pytest.mark.weights(SMOLVLM)
 def test_real_smolvlm_down_this_path_answers_as_it_does_in_its_family(tmp_path, monkeypatch):
-    from PIL import Image
-
     Image.open(CAT).resize((1024, 200)).save(path := tmp_path / "thin.png")  # five crops at the released setting
     turn = user("What animal is this?", path)
     known = ask(Engine(Settings(device="cpu")), SMOLVLM, turn, budget="released")

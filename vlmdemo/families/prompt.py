@@ -116,7 +116,8 @@ class Prompter:
     def __init__(self, folder: Path) -> None:
         self.processor = self.load_processor(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)  # Isaac has only a tokenizer.
-        self.template = self.processor.chat_template or self.tokenizer.chat_template
+        self.own_template = self.processor.chat_template or self.tokenizer.chat_template
+        self.template = self.own_template or self.write_missing_template()
         if not self.template:
             raise UserError(f"{folder} has no chat template. Copy chat_template.jinja from the base model into it.")
         reserved_strings = self.placeholders + self.slot_tokens + self.markers
@@ -171,6 +172,10 @@ class Prompter:
 
     def load_processor(self, folder: Path) -> Any:
         return AutoProcessor.from_pretrained(folder, trust_remote_code=False)
+
+    def write_missing_template(self) -> str | None:
+        """Return a template for a checkpoint that is released without one, or None if it should have had one."""
+        return None
 
     def build_messages(self, turns: Sequence[Turn], visuals: Sequence[Visual], system: str) -> list[Message]:
         """Return the conversation as the messages that this family's template takes, with their text escaped."""

@@ -100,7 +100,7 @@ def write_script(exchange: Exchange, locations: Locations) -> Script:
             own_settings,
             assignments,
             _write_messages(messages, prompter, started.visuals),
-            _write_preprocessing(checkpoint, started),
+            _write_preprocessing(checkpoint, prompter, started),
             _write_generation(checkpoint, prompter, exchange),
         ],
         mark_parser=write_mark_parser(exchange),
@@ -273,7 +273,7 @@ def _write_own_settings(checkpoint: Checkpoint, visuals: Sequence[Visual]) -> st
     )
 
 
-def _write_preprocessing(checkpoint: Checkpoint, started: Started) -> str:
+def _write_preprocessing(checkpoint: Checkpoint, prompter: Prompter, started: Started) -> str:
     """Return the line that turns the messages into the model's input tensors."""
     layouts = [visual.layout for visual in started.visuals]
     processor_options = checkpoint.geometry.build_processor_options(layouts) if layouts else {}
@@ -286,6 +286,8 @@ def _write_preprocessing(checkpoint: Checkpoint, started: Started) -> str:
         "return_dict": True,
         "return_tensors": "pt",
     }
+    if not prompter.own_template:
+        arguments["chat_template"] = prompter.template
     if processor_options:
         arguments["processor_kwargs"] = processor_options
     template_call = format_call("processor.apply_chat_template", Code("messages"), **arguments)

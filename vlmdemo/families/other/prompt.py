@@ -5,9 +5,16 @@ from pathlib import Path
 from typing import Any
 
 from PIL import Image
+from transformers import PaliGemmaProcessor
 
 from vlmdemo.families.files import Json
 from vlmdemo.families.prompt import Message, Prompter
+
+# PaliGemma cannot chat. It takes the pictures, and then one instruction such as "detect cat".
+_PALIGEMMA_TEMPLATE = (
+    "{% for message in messages %}{% for part in message.content if part.type == 'image' %}<image>{% endfor %}"
+    "{% endfor %}{% for part in messages[-1].content if part.type == 'text' %}{{ part.text }}{% endfor %}"
+)
 
 
 class ProcessorPrompter(Prompter):
@@ -21,6 +28,9 @@ class ProcessorPrompter(Prompter):
         super().__init__(folder)
         self.stop_ids.add(self.tokenizer.eos_token_id)
         self.stop_ids.discard(None)
+
+    def write_missing_template(self) -> str | None:
+        return _PALIGEMMA_TEMPLATE if isinstance(self.processor, PaliGemmaProcessor) else None
 
     def build_inputs(self, messages: Sequence[Message], pictures: Sequence[Image.Image], options: Json) -> Any:
         """Return the tensors that `generate` takes.
