@@ -205,6 +205,16 @@ def test_coordinates_become_the_same_pixels(engine, tiny_model, name, said):
     assert ast.literal_eval(printed.getvalue()) == [point for mark in exchange.marks for point in mark.points]
 
 
+def test_a_script_draws_no_box_from_reasoning_between_other_tags(fake_server, listing, capsys):
+    said = '◁think▷Perhaps [{"bbox_2d": [0, 0, 10, 10]}]◁/think▷[{"bbox_2d": [0, 0, 1000, 500], "label": "cat"}]'
+    fake_server.script = [{"content": said}]
+    engine = Engine(listing(fake_server.entry("kimi-vl")))
+    exchange = answered(engine, "far", replace(user("cat", CAT), task="detect"))
+    capsys.readouterr()
+    exec("import re\n" + write_mark_parser(exchange), {"answer": said})
+    assert len(capsys.readouterr().out.splitlines()) == len(exchange.marks) == 1
+
+
 def test_each_of_molmo2s_points_is_scaled_by_its_own_picture(engine, tiny_model):
     said = '<points coords="1 1 500 500;2 2 250 750;3 3 100 100">cats</points>'
     exchange = answered(engine, tiny_model("molmo2"), user("cat", INPUTS / "phone_portrait.JPG", CAT))

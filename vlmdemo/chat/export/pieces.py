@@ -3,6 +3,7 @@
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.source_code import Code, format_value
 from vlmdemo.engine.answer import Started
+from vlmdemo.engine.reasoning import CLOSE_REASONING, REASONING_TAGS
 from vlmdemo.families.grounding import COORDINATE_SCALE, Extent
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import TASKS_WITH_OBJECT
@@ -68,9 +69,17 @@ def write_mark_parser(exchange: Exchange) -> str:
         "# For each image: its left, top, right and bottom in its file, and its width and height with any padding.\n"
         f"areas = {format_value(areas)}",
         _write_in_pixels(extents, default_index),
-        'answer = answer.rpartition("</think>")[2]  # Marks in the reasoning do not count.\n' + parser_script.strip(),
+        f"{_write_reasoning_removal(exchange)}\n{parser_script.strip()}",
     ]
     return "\n\n\n".join(sections)
+
+
+def _write_reasoning_removal(exchange: Exchange) -> str:
+    """Return the line that drops the reasoning, which ends with the tag that it ended with in this answer."""
+    answer = exchange.answer
+    reasoning_part = answer.written[: answer.reply.text_start]
+    closing_tag = next((tag for tag in REASONING_TAGS.values() if tag in reasoning_part), CLOSE_REASONING)
+    return f"answer = answer.rpartition({format_value(closing_tag)})[2]  # Marks in the reasoning do not count."
 
 
 def _write_in_pixels(extents: list[Extent], default_index: int) -> str:
