@@ -1,6 +1,7 @@
 """The slots and cards of the Tiles tab, and the Chat tab's panel, for models of no family."""
 
 import re
+from dataclasses import replace
 from functools import partial
 from types import SimpleNamespace
 
@@ -14,6 +15,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.engine import Engine
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.other import OTHER
+from vlmdemo.families.other.hosted import EstimatedGeometry, find_token_rule
 from vlmdemo.families.other.layout import UnknownGeometry
 from vlmdemo.media import open_media
 from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
@@ -112,6 +114,15 @@ def test_the_table_states_only_what_is_known(settings_only):
         assert [cell == "unknown" for cell in read_row(html, row)] == [False, True]
     assert re.findall('class="basis"[^>]*>([^<]*)', html) == ["measured", "unknown"]
     assert "Too little is known to show hosted." in html
+
+
+def test_an_estimate_is_marked_and_draws_no_crops():
+    geometry = EstimatedGeometry(rule=find_token_rule("gemini-3-pro"), server_api="openai")
+    html = draw(lambda: replace(HOSTED, geometry=geometry))
+    assert ">about 1,120 tokens<" in html
+    assert "<td>1,120<small>estimate</small>" in html
+    assert read_row(html, "Crops") == read_row(html, "Share of the context") == ["unknown"]
+    assert re.findall('"name":"([^"]*)","swatch"', html) == ["As sent"]
 
 
 @pytest.mark.parametrize(

@@ -127,7 +127,7 @@ def _render_chart(entries: Sequence[_Entry]) -> str:
     if chart:
         hints.append("A line is all that a budget can buy for this input, and its marker is the present layout.")
     if any(entry.visual.layout.basis == "measured" and entry.visual.tokens for entry in entries):
-        hints.append("A dotted line was measured at only a few budgets.")
+        hints.append("Only a few budgets are tried on a measured model, so any line that it has is dotted.")
     missing_names = [short_name(entry.checkpoint.id) for entry in entries if not can_chart(entry.visual.layout)]
     if missing_names:
         hints.append(f"Too little is known to show {', '.join(missing_names)}.")

@@ -4,7 +4,6 @@ Unlike the other tabs, it shows no item of the history. What is chosen in it bel
 """
 
 from collections.abc import Callable, Container, Iterable, Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,6 +14,7 @@ import gradio as gr
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Budget, parse_budget
+from vlmdemo.families.other.measured import MeasuredGeometry
 from vlmdemo.media import Media, open_media
 from vlmdemo.ui.chat.tab import ChatTab
 from vlmdemo.ui.parts.controls.budget import create_budget_control
@@ -37,11 +37,12 @@ class TilesChoices:
     inputs: list[Media] = field(default_factory=list)  # The inputs in the menu, the latest first.
     selected_input: Media | None = None
     slots: Slots = field(default_factory=Slots)
-    drawn_models: set[str] = field(default_factory=set)  # Those whose processors need no more time to load.
     budget_text: str = "released"  # The budget as it was typed, which may not be valid.
     budget: Budget = "released"  # The last budget that was valid.
     question: str = _DEFAULT_QUESTION
     upload_error: str = ""
+    change_count: int = 0
+    drawn: set[tuple[str, Media | None]] = field(default_factory=set)  # Each model with the inputs shown in it so far.
 
     def add_inputs(self, inputs: list[Media]) -> None:
         """Put the inputs that are new at the top of the menu, and select the first of them."""
@@ -79,7 +80,7 @@ class TilesTab:
         self._listen(tab.select, self._collect_inputs)
         self._listen(self._upload_button.upload, self._open_uploads, extra_inputs=[self._upload_button])
         self._listen(self._input_menu.pick, self._apply_pick)
-        self._listen(self._lineup.pick, self._apply_pick)
+        self._listen(self._lineup.pick, self._apply_pick, trigger_mode="multiple")  # Each changes another slot.
         text_typed = combine_triggers(self._budget_control.input, self._question_box.input)
         self._listen(text_typed, self._remember_typed_text, extra_inputs=[self._budget_control, self._question_box])
 
@@ -91,7 +92,11 @@ class TilesTab:
         return {self._budget_control: choices.budget_text, self._question_box: choices.question} | self._draw(event)
 
     def _listen(
-        self, trigger: Any, change_choices: Callable[[TabEvent, TilesChoices], None], extra_inputs: Iterable[Any] = ()
+        self,
+        trigger: Any,
+        change_choices: Callable[[TabEvent, TilesChoices], None],
+        extra_inputs: Iterable[Any] = (),
+        trigger_mode: str = "always_last",
     ) -> None:
         """Whenever a Gradio event fires, let a function change the visitor's choices, and then redraw the tab."""
 
@@ -105,15 +110,12 @@ class TilesTab:
             choices = _get_choices(event.visitor)
             change_choices(event, choices)
             choices.slots.follow_chat(event.tab_state.model, self._picker)
-            slow_models = self._find_slow_models(choices)
-            if slow_models:
-                yield self._draw(event, awaited_models=slow_models)
-            yield self._draw(event)
-            choices.drawn_models.update(choices.slots.models)
+            choices.change_count += 1
+            yield from self._draw_while_measuring(event, choices)
 
         inputs = {self._chat.address_field, *extra_inputs}
         outputs = {self._input_menu, self._lineup}
-        add_listener(trigger, handle, inputs, outputs, trigger_mode="always_last")
+        add_listener(trigger, handle, inputs, outputs, trigger_mode=trigger_mode)
 
     def _collect_inputs(self, event: TabEvent, choices: TilesChoices) -> None:
         """Fill an empty menu with the examples. Then add the files that the visitor has attached or sent since."""
@@ -152,14 +154,25 @@ class TilesTab:
         choices.budget_text = event.input_values[self._budget_control]
         choices.question = event.input_values[self._question_box]
 
-    def _find_slow_models(self, choices: TilesChoices) -> set[str]:
-        """Return the models that are about to be measured for the first time, which takes seconds."""
-        slow_models = set()
-        for model in set(choices.slots.models) - choices.drawn_models:
-            with suppress(UserError):  # Its card will show the error.
-                if not self._picker.resolve_to_inspect(model).geometry.is_exact:
-                    slow_models.add(model)
-        return slow_models
+    def _draw_while_measuring(self, event: TabEvent, choices: TilesChoices) -> Iterator[Updates]:
+        """Yield the tab without the models that must first be measured, which takes seconds, and then all of it."""
+        new_pairs = {(model, choices.selected_input) for model in choices.slots.models} - choices.drawn
+        awaited_models = [model for model, _ in new_pairs if self._is_measured(model)]
+        if awaited_models:
+            yield self._draw(event, awaited_models)
+        # A later event may finish first. This one must not then put older choices back on the page.
+        drawn_change_count = None
+        while drawn_change_count != choices.change_count:
+            drawn_change_count = choices.change_count
+            updates = self._draw(event)
+        choices.drawn |= new_pairs
+        yield updates
+
+    def _is_measured(self, model: str) -> bool:
+        try:
+            return isinstance(self._picker.resolve_to_inspect(model).geometry, MeasuredGeometry)
+        except UserError:  # Its card will show the error.
+            return False
 
     def _draw(self, event: TabEvent, awaited_models: Container[str] = ()) -> Updates:
         """Draw the menu of inputs and the lineup for the selected one, with any problem above it.
