@@ -60,8 +60,10 @@ def test_a_padded_viewer_zooms_and_chooses_in_the_pictures_own_pixels(visit, url
     image.save(tmp_path / "wide.png")
     me = visit(url)
     open_in_tiles(me, tmp_path / "wide.png")
+    unpadded = me.page.locator("#lineup vlm-viewer").first
+    unpadded.get_by_role("button", name="Tokens").click()
     padded = add_model(me, settings_only("padded-square")).locator("vlm-viewer")
-    padded.get_by_role("button", name="Tokens").click()
+    expect(padded.get_by_role("button", name="Tokens")).to_have_attribute("aria-pressed", "false")
     (x, y), _ = extent(picture(padded), BLUE)
     padded.locator(".stage").hover(position={"x": x, "y": y})
     expect(padded.locator(".readout")).to_contain_text("Token 173:")  # Row 9 and column 13 of 20.
@@ -69,7 +71,6 @@ def test_a_padded_viewer_zooms_and_chooses_in_the_pictures_own_pixels(visit, url
     for _ in range(3):
         padded.locator(".stage").dblclick(position={"x": x, "y": y})
     assert extent(picture(padded), BLUE)[0] == pytest.approx([x, y], abs=10)
-    unpadded = me.page.locator("#lineup vlm-viewer").first
     boxes = [np.reshape(viewer.evaluate("viewer => viewer.inView"), (2, 2)) for viewer in (padded, unpadded)]
     assert boxes[0].mean(axis=0) == pytest.approx(boxes[1].mean(axis=0), abs=2)
     padded.get_by_role("button", name="Region", exact=True).click()

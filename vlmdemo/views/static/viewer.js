@@ -48,6 +48,7 @@ class Viewer extends HTMLElement {
     const fresh = before?.input !== scene.input;
     if (fresh) [this.#zoom, this.#centre, this.#probe, this.#last] = [1, [0.5, 0.5], null, null];
     if (fresh || before.plan !== scene.plan) this.picker.set(fresh ? null : this.picker.choice);
+    if (!before) this.#joinLinked();
     this.stage.style.aspectRatio = Math.max(0.62, Math.min(scene.canvas[0] / scene.canvas[1], 3));
     this.stage.ariaLabel = `${scene.name}, with ${scene.layers.map((layer) => layer.name).join(", ")}`;
     this.querySelector("[data-tool=region]").hidden = !scene.key;
@@ -82,9 +83,20 @@ class Viewer extends HTMLElement {
 
   // Apply a change here and in every linked viewer.
   share(change) {
+    for (const viewer of this.#linked) viewer.#apply(change);
+  }
+
+  // This viewer, and those with its link that show the same input.
+  get #linked() {
     const link = this.getAttribute("link");
-    const linked = link ? [...document.querySelectorAll("vlm-viewer")].filter((each) => each.getAttribute("link") === link) : [this];
-    for (const viewer of linked.filter((each) => each === this || each.scene?.input === this.scene.input)) viewer.#apply(change);
+    const group = link ? [...document.querySelectorAll("vlm-viewer")].filter((each) => each.getAttribute("link") === link) : [this];
+    return group.filter((each) => each === this || each.scene?.input === this.scene.input);
+  }
+
+  // A viewer that comes later than the others takes over their zoom and layers.
+  #joinLinked() {
+    const other = this.#linked.find((each) => each !== this);
+    if (other) [this.#zoom, this.#centre, this.#switched] = [other.#zoom, other.#centre, new Map(other.#switched)];
   }
 
   // Bring some marks forward; with `visit`, go to where and when they are.

@@ -167,7 +167,8 @@ class _InputRowsBuilder:
         """Return the fields of a cell that show how the model tiled its input, and what it marked there."""
         visual = rebuild_visual(line, media, checkpoint)
         grounded = parse_line_marks(line, visual, checkpoint)
-        notes = [f"Resized to {format_size(visual.layout.resized)}."]
+        verb = "Resized to" if visual.layout.has_known_crops else "Sent at"
+        notes = [f"{verb} {format_size(visual.layout.resized)}."]
         notes += [str(warning) for warning in list_detail_warnings(visual)]
         notes += [str(note) for note in visual.layout.notes]
         if isinstance(media, Clip):
