@@ -90,7 +90,7 @@ def test_a_server_is_added_by_its_address(visit, tmp_path, fake_server):
         me.page.locator("#selector").get_by_role("button", name=re.compile("gemma3:4b at")).click()
         expect(me.page.locator("#selector .summary")).to_contain_text("no attention")
         me.attach(CAT)
-        expect(me.tiles).to_contain_text("cutting unknown")
+        expect(me.tiles).to_contain_text("visual tokens unknown")
         expect(me.tiles.locator("vlm-viewer")).to_have_attribute("aria-busy", "false")
         assert me.ask("What?") == "A cat."
         expect(me.part("facts")).to_contain_text("300 prompt tokens")
