@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 from PIL import Image
 
+from tests import processors
 from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
 from tests.support import CAT, SMOLVLM, conversation_of, picture_of, talk, user
 from vlmdemo.chat.export.pieces import write_mark_parser
@@ -18,6 +19,7 @@ from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Token
 from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.engine.engine import Engine
 from vlmdemo.families.formats.table import FORMATS, choose_format, make_grounding
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.other.layout import UnknownGeometry
@@ -169,6 +171,28 @@ def test_any_text_cut_anywhere_gives_marks_inside_the_picture(name):
         grounding = make_grounding(OTHER, name, chance.choice([None, *BOX_FORMATS]), task)
         for mark in grounding.parse(text, visuals).marks:
             assert all(0 <= x <= SIZE[0] and 0 <= y <= SIZE[1] for x, y in mark.points)
+
+
+def test_a_box_with_named_corners_is_not_dropped_unsaid():
+    answer = read("gpt-4o", '[{"bbox": {"x1": 1, "y1": 2, "x2": 30, "y2": 40}}, {"box": [125, 250, 500, 750]}]')
+    assert [mark.points for mark in answer.marks] == [BOX]
+    assert "Left out as malformed or out of range: 1 mark" in answer.note
+
+
+def test_fractions_under_an_assumed_format_get_a_hint():
+    assert "try xyxy/1" in read("unheard-of", '[{"bbox_2d": [0.2, 0.1, 0.4, 0.4]}]').note
+    assert "try xyxy/1" not in read("unheard-of", '[{"bbox_2d": [200, 100, 400, 400]}]').note
+
+
+def test_a_model_that_sees_a_centre_crop_measures_that_crop(listing, fake_server, tmp_path, capsys):
+    llava = processors.write_settings_files("llava-1.5", tmp_path)
+    engine = Engine(listing(fake_server.entry(llava, box_format="xyxy/1")))
+    fake_server.script = [{"content": "[0.0, 0.5, 1.0, 1.0]"}]
+    (exchange,) = talk(conversation_of("far"), engine, replace(user("cat", CAT), task="detect")).threads[0]
+    assert exchange.marks[0].bounds == pytest.approx((75, 150, 375, 300), abs=0.5)  # The cat is 451 × 300.
+    capsys.readouterr()
+    exec("import re\n" + write_mark_parser(exchange), {"answer": exchange.answer.text})
+    assert ast.literal_eval(capsys.readouterr().out) == list(exchange.marks[0].points)
 
 
 def test_a_cut_off_box_is_counted_and_not_drawn():

@@ -19,6 +19,11 @@ REASONING_TAGS = {
     "<|channel>thought": "<channel|>",  # Gemma 4
     "<unused94>thought": "<unused95>",  # MedGemma
     "<|START_THINKING|>": "<|END_THINKING|>",  # Command
+    "<|begin_of_thought|>": "<|end_of_thought|>",  # Models that were tuned on OpenThoughts
+    # Fine-tunes and system prompts use these.
+    "<thinking>": "</thinking>",
+    "<thought>": "</thought>",
+    "<reasoning>": "</reasoning>",
 }
 
 # GLM-4.1V puts all that follows its reasoning between these.

@@ -152,12 +152,13 @@ def _strip_determiners(object_name: str) -> str:
 def to_pixels(x: float, y: float, visual: Visual, extent: Extent = _THOUSANDTHS) -> Point:
     """Convert a model's coordinates to the pixels of the whole original, clamped so that they lie within the input.
 
-    The model measures the padded canvas, of an input that may be only a region of the original.
+    The model measures what it sees. That is the padded canvas, less what its processor crops away, of an input that
+    may be only a region of the original.
     """
-    canvas_width, canvas_height = visual.layout.canvas
+    left, top, right, bottom = visual.layout.seen
     width, height = visual.media.size
-    input_x = min(max(x * canvas_width / extent[0], 0), width)
-    input_y = min(max(y * canvas_height / extent[1], 0), height)
+    input_x = min(max(left + x * (right - left) / extent[0], left), right, width)
+    input_y = min(max(top + y * (bottom - top) / extent[1], top), bottom, height)
     original_x, original_y = visual.media.map_to_whole(input_x, input_y)
     return round(original_x, 2), round(original_y, 2)
 

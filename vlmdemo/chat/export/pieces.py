@@ -66,7 +66,7 @@ def write_mark_parser(exchange: Exchange) -> str:
     # Where a format does not say which input it means, the script assumes the same one as we did.
     default_index = last_area_indices[marks[0].input if marks else -1]
     sections = [
-        "# For each image: its left, top, right and bottom in its file, and its width and height with any padding.\n"
+        "# For what the model sees of each image: its left, top, right and bottom in the file, and its padded size.\n"
         f"areas = {format_value(areas)}",
         _write_in_pixels(extents, default_index),
         f"{_write_reasoning_removal(exchange)}\n{parser_script.strip()}",
@@ -97,6 +97,7 @@ def _write_in_pixels(extents: list[Extent], default_index: int) -> str:
 
 
 def _write_area(visual: Visual) -> Code:
-    left, top, right, bottom = visual.media.box
-    padded_right, padded_bottom = visual.media.map_to_whole(*visual.layout.canvas)
-    return Code(f"({left}, {top}, {right}, {bottom}, {padded_right - left:.10g}, {padded_bottom - top:.10g})")
+    left, top, right, bottom = (round(edge, 2) for edge in visual.seen)
+    padded_right, padded_bottom = visual.media.map_to_whole(*visual.layout.seen[2:])
+    numbers = (left, top, right, bottom, padded_right - left, padded_bottom - top)
+    return Code(f"({', '.join(f'{number:.10g}' for number in numbers)})")

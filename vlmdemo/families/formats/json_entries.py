@@ -63,8 +63,9 @@ class EntryParser:
         object_without_mark = rf'\{{(?:(?!\b{key}\b){_UNQUOTED}|(?!"{key}"){_STRING})*+\}}'
         self._entry = re.compile(rf"\{{(?:{_UNQUOTED}|{_STRING}|{object_without_mark})*+\}}")
         # Each match is a mark that the model began. That includes 3D boxes, which we cannot draw. A key that is an
-        # ordinary word, such as "box", counts only if a list follows it.
-        self._mark_start = re.compile(rf"""\b(?:(?:b?box_[23]d|point_2d)["']?\s*+:|{key}["']\s*+:\s*+\[)""")
+        # ordinary word, such as "box", counts only if coordinates follow it, as a list or by their names.
+        coordinates = r"""(?:\[|\{\s*+["']?(?:[xy]|left|top))"""
+        self._mark_start = re.compile(rf"""\b(?:(?:b?box_[23]d|point_2d)["']?\s*+:|{key}["']\s*+:\s*+{coordinates})""")
 
     def parse(self, text: str, build_mark: BuildMark) -> ParsedAnswer:
         """Replace each list of entries by mentions of its marks, and count the marks that could not be drawn."""

@@ -23,6 +23,7 @@ from vlmdemo.families.grounding import (
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import GroundedAnswer, Mark
 
+_SPECK_PX = 4
 _USUAL_ENTRIES = EntryParser(
     box_keys=("bbox_2d", "box_2d", "bbox", "box", "bounding_box"), point_keys=("point_2d", "point")
 )
@@ -69,7 +70,13 @@ class NumericGrounding(Grounding):
 
     def measure_extent(self, visual: Visual) -> Extent:
         if self.box_format.scale == "pixels":
-            return visual.layout.sent_size
+            layout = visual.layout
+            left, top, right, bottom = layout.seen
+            sent_width, sent_height = layout.sent_size
+            canvas_width, canvas_height = layout.canvas
+            seen_width = round(sent_width * (right - left) / canvas_width)
+            seen_height = round(sent_height * (bottom - top) / canvas_height)
+            return max(seen_width, 1), max(seen_height, 1)
         scale = int(self.box_format.scale)
         return scale, scale
 
@@ -84,6 +91,8 @@ class NumericGrounding(Grounding):
         if answer.has_coordinates and self.is_assumed:
             answer.assumed_format = str(self.box_format)
             assumption = f"The box format is assumed to be {self.box_format}: this model's own is not known."
+            if _are_all_specks(answer.marks):
+                assumption += " Its boxes are too small to see, so it may have written fractions: try xyxy/1."
             answer.note = f"{assumption} {answer.note}".strip()
         return answer
 
@@ -145,6 +154,12 @@ class NumericGrounding(Grounding):
         if len(pixels) == 1:
             return Mark("point", (pixels[0],), label, input_index, times)
         return Mark("box", sort_corners(*pixels), label, input_index, times)
+
+
+def _are_all_specks(marks: Sequence[Mark]) -> bool:
+    """Return whether there are boxes, and each is under a few pixels both wide and high."""
+    bounds = [mark.bounds for mark in marks if mark.kind == "box"]
+    return bool(bounds) and all(max(right - left, bottom - top) < _SPECK_PX for left, top, right, bottom in bounds)
 
 
 class AssumedGrounding(NumericGrounding):

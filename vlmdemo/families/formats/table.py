@@ -122,7 +122,7 @@ class _PaliGemmaGrounding(_BoxOnlyGrounding):
                 answer.parts.append(", ")
             prose_start = found.end()
             used_count += len(numbers)
-        answer.parts.append(text[prose_start:])
+        answer.parts.append(text[prose_start:].removesuffix("<eos>"))  # Some servers pass its stop token on.
         unused_count = len(_PALIGEMMA_LOCATION.findall(text)) - used_count
         return ParsedAnswer(answer, left_out_count=math.ceil(unused_count / 4))
 
