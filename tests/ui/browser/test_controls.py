@@ -67,7 +67,7 @@ def set_column_and_options(me, model):
     settle(me)
     tab.get_by_label("4-bit in column 1").check()
     tab.get_by_text("Trim, closer look and sampling").first.click()
-    fill(me, COLUMN, " of column 1")
+    fill(me, COLUMN | {"Box format": "yxyx/1000"}, " of column 1")
     switch_on(me, " in column 1")
     tab.get_by_text("Own prompt").first.click()
     fill(me, {"Prompt": "Say {prompt}", "System prompt": "One\nTwo"}, " of column 1")
@@ -172,6 +172,10 @@ def test_tiles(visit, url):
         select = me.page.get_by_role("tabpanel").filter(visible=True).locator("select:not(vlm-viewer *)").nth(at)
         select.select_option(index=(select.evaluate("each => (each.selectedIndex + 1) % each.length")))
         me.page.wait_for_timeout(1000)
+    me.page.get_by_label("Add a model").select_option(index=1)
+    expect(me.page.locator("#lineup article")).to_have_count(5)
+    # These two hold no setting. They add a slot, whose own menu must last, and are then blank again.
+    untouched = [each for each in untouched if each[0] not in ("Add a model", "Hub id or folder to add")]
     me.budget(300)
     fill(me, {"The question in these prompts": "Why?"})
     assert_all_were_set(untouched, wanted := settle(me))
