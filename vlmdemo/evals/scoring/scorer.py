@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from statistics import fmean
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from vlmdemo.engine.reasoning import remove_final_markers
 from vlmdemo.evals.scoring.amounts import parse_amount
@@ -13,7 +13,7 @@ from vlmdemo.evals.scoring.values import check_value
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
 
-SCORE_KEYS = ("correct", "given", "rule", "field_scores", "cer")  # The keys that `score_answer` may return.
+SCORE_KEYS = ("correct", "unsure", "given", "rule", "field_scores", "cer")  # What `score_answer` may return.
 
 _DECIMALS = 4
 _MAX_GIVEN_LENGTH = 200
@@ -27,6 +27,7 @@ class ScoringContext(NamedTuple):
     task: str | None = None
     marks: Sequence[Mark] = ()  # The boxes and points in the reply.
     size: Size = (1, 1)  # The picture's size, in the pixels that the marks are in.
+    date_order: Literal["dmy", "mdy"] | None = None  # How to read an expected date such as 09/01/2019, if known.
 
 
 def score_answer(
@@ -39,9 +40,9 @@ def score_answer(
     """
     reply = remove_final_markers(reply)[1] or reply  # Results from earlier releases still have GLM's markers.
     if metric:
-        return _score_by_metric(reply, expected, metric)
+        return {"unsure": False} | _score_by_metric(reply, expected, metric)
     scores = [_score_by_rule(reply, answer, context) for answer in dict.fromkeys(expected)]
-    return max(scores, key=lambda score: score["correct"])
+    return {"unsure": False} | max(scores, key=lambda score: score["correct"])
 
 
 def _score_by_metric(reply: str, expected: Sequence[str], name: str) -> dict[str, Any]:
