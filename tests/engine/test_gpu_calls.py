@@ -106,7 +106,7 @@ def run(platform, tmp_path):
 
     def start(*columns, prompts=("What?",), **options):
         spec = BatchSpec(prompts=list(prompts))
-        questions, _ = read_source(folder, spec, tmp_path / "out")
+        questions = read_source(folder, spec, tmp_path / "out").questions
         batch = Batch(questions, columns or [Column(QWEN)], Options(budget=64, **options), tmp_path / "out", spec=spec)
         return batch.run(platform.engine, platform.settings)
 

@@ -30,7 +30,7 @@ def make_batch(
         fields=options.fields,
         columns_have_prompts=all(column.prompt for column in columns),
     )
-    questions, notes = read_source(source, spec, out)
+    questions, notes, _ = read_source(source, spec, out)
     return Batch(questions, list(columns), options, out=out, source=str(source), spec=spec, notes=notes)
 
 

@@ -55,6 +55,22 @@ HEADINGS_BY_ROLE = {
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 OPTION_LETTERS = tuple("ABCDEFGHIJ")
 FIELD_ROLE_PREFIX = "field "
+# The roles that a menu offers besides the fields, each with its meaning.
+ROLE_TITLES = {
+    "file": "File",
+    "file2": "Second file",
+    "prompt": "Prompt",
+    "expected": "Right answer",
+    "places": "True boxes or points",
+    "options": "Options",
+    "hint": "Hint",
+    "conversation": "Conversation",
+    "page": "Page",
+    "region": "Region",
+    "span": "Span",
+    "start": "Start of the span",
+    "end": "End of the span",
+}
 HEADER_SEARCH_ROWS = 50  # A title may stand above the header, which is looked for in this many rows.
 
 _OBJECT_HEADINGS = ("object", "class", "category", "label")  # Beside boxes, these name what is to be found.

@@ -178,7 +178,7 @@ def _show_first_names(names: Sequence[str]) -> str:
 
 def _sample_and_describe(question_set: QuestionSet, spec: BatchSpec) -> QuestionSet:
     """Apply the spec's limit, and add the notes that apply to every kind of source."""
-    questions, notes = question_set
+    questions, notes, table = question_set
     # A multiple-choice question has its hint and options around the prompt, so the two need not be equal.
     unasked = [prompt for prompt in spec.prompts if not any(prompt in question.prompt for question in questions)]
     if unasked:
@@ -191,7 +191,7 @@ def _sample_and_describe(question_set: QuestionSet, spec: BatchSpec) -> Question
         notes.append(f"{plural(len(problems), 'file')} cannot be found. The first: {problems[0]}")
     if spec.metric == "vqa":
         _check_vqa_answers(questions)
-    return QuestionSet(questions, notes + _describe_scoring(questions, spec))
+    return QuestionSet(questions, notes + _describe_scoring(questions, spec), table)
 
 
 def _sample_evenly(questions: Sequence[Question], size: int) -> list[Question]:

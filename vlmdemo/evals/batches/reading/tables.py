@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import build_schema, list_field_names
-from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
+from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet, TableReading
 from vlmdemo.evals.batches.reading.cell_values import (
     parse_answers,
     parse_container,
@@ -62,7 +62,8 @@ def read_table(
             sheet = convert_coco(sheet)
             spec = replace(spec, task=spec.task or "detect")
         reader = _TableReader(table.name, sheet, spec, find_file or make_folder_finder(table.parent))
-        return QuestionSet(reader.read_questions(), reader.list_notes())
+        reading = TableReading(sheet.headings, reader._headings_by_role)
+        return QuestionSet(reader.read_questions(), reader.list_notes(), reading)
     except UserError as error:
         # The messages of this package begin with a verb or with "row N", so that they can follow the table's name.
         separator = ", " if isinstance(error, RowError) else " "
@@ -178,6 +179,7 @@ class _TableReader:
         page = self._read_page(row)
         region = parse_region(self._get_cell(row, "region") or None, self._get_cell(row, "span") or None)
         without_prompt = replace(self._read_file(row), page=page, region=region, task=self._spec.task)
+        without_prompt = replace(without_prompt, whole_document=not (page or region or self._spec.task))
         if "conversation" in self._headings_by_role:
             for prompt, expected in self._parse_cell(row, "conversation", parse_conversation):
                 yield replace(without_prompt, prompt=prompt, expected=expected)
