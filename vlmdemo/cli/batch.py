@@ -21,7 +21,7 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.batches.reporting.summary import format_field_figures, format_figures
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.batches.running.batch import Batch
-from vlmdemo.evals.batches.storage.results import EARLIER_JSONL, REPORT_HTML, Line, is_cut_in_reasoning, is_loop
+from vlmdemo.evals.batches.storage.results import EARLIER_JSONL, REPORT_HTML, Line, is_cut_in_reasoning, is_loop, is_unsure
 
 _REDRAW_INTERVAL_S = 0.2
 
@@ -129,12 +129,18 @@ class _BatchPrinter:
                 figures[f"Field {name}"] = figure
             text_lines.append(standing.title)
             text_lines += [f"  {label:<15} {figure}" for label, figure in figures.items() if figure]
-        text_lines.append(build_verdict(standings))
+        text_lines.append(build_verdict(standings).text)
         return "\n".join(text_lines).strip()
 
     def _print_advice(self) -> None:
         """Say what to do about answers that ended badly."""
         lines = self._batch.lines
+        unsure_count = sum(is_unsure(line) for line in lines)
+        if unsure_count:
+            self._output.note(
+                f"Scored by the rule's best guess: {plural(unsure_count, 'unsure answer')}. Grade them in the Batch "
+                "tab, or add their wording to the expected answers and run this again, which asks nothing anew."
+            )
         cut_count = sum(is_cut_in_reasoning(line) for line in lines)
         if cut_count:
             self._output.note(

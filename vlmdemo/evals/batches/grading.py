@@ -20,6 +20,7 @@ from vlmdemo.evals.batches.storage.grades import (
     GradeRecord,
     GradeStore,
     digest_answer,
+    list_unsure_fields,
     make_answer_id,
     make_grade_record,
 )
@@ -43,7 +44,7 @@ _MAX_NOTE_LENGTH = 2000
 class GradingReceipt(NamedTuple):
     """What became of some changes to grades. The report's script reads these fields by their names."""
 
-    stored: dict[str, dict[str, Any]]  # The `right` and `note` that each answer now has, by answer id.
+    stored: dict[str, dict[str, Any]]  # The `right`, `note` and `fields` that each answer now has, by answer id.
     refused: dict[str, str]  # The reason for each refusal, by answer id. A second try would not help.
     summary: str  # The report's new summary, as HTML.
 
@@ -152,7 +153,7 @@ def store_grades(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]
                     refused[answer_id] = str(error)
                     continue
                 records.append(record)
-                stored[answer_id] = {"right": record["right"], "note": record["note"]}
+                stored[answer_id] = {name: record.get(name) for name in ("right", "note", "fields")}
             try:
                 grades.add(records)
             except OSError as error:
@@ -172,7 +173,8 @@ def _make_changed_record(cell: _SlimCell | None, change: Mapping[str, Any], grad
     note = str(change.get("note", present.note))
     if len(note) > _MAX_NOTE_LENGTH:
         raise UserError(f"The note has {len(note):,} characters; the limit is {_MAX_NOTE_LENGTH:,}.")
-    grade = Grade(right=None if right is None else bool(right), note=note)
+    fields = list_unsure_fields(cell.line) if "right" in change else present.fields
+    grade = Grade(right=None if right is None else bool(right), note=note, fields=fields)
     return make_grade_record(cell.line, cell.answer_digest, grade)
 
 

@@ -28,6 +28,7 @@ from vlmdemo.evals.batches.storage.results import (
     is_cut_in_reasoning,
     is_incomplete,
     is_loop,
+    is_unsure,
 )
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
@@ -157,6 +158,8 @@ class _InputRowsBuilder:
         }
         if is_incomplete(line):
             cell["incomplete"] = True
+        if is_unsure(line) or line.get("grade", {}).get("was_unsure"):
+            cell["unsure"] = True
         cell["made"] = self._blocks.add(_describe_provenance(line))  # The id of a block on how the answer was made.
         checkpoint = self._checkpoints.get(line["model"])
         if self._media and checkpoint:
@@ -241,7 +244,7 @@ def _show_expected(answer: str) -> str:
 def _count_distinct_answers(lines: Sequence[Line]) -> int:
     """Return how many different answers a row has. If all are right, they count as one however they are worded."""
     answers = [line for line in lines if has_answer(line)]
-    if all(line.get("correct") == 1 for line in answers):
+    if all(line.get("correct") == 1 and not is_unsure(line) for line in answers):
         return 1
     return len({normalize(line["text"]) for line in answers})
 

@@ -5,17 +5,21 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from statistics import fmean
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from vlmdemo.chat.column import Column, make_titles
-from vlmdemo.evals.batches.storage.results import Line, get_visual_tokens, has_answer, is_incomplete
+from vlmdemo.core.json_objects import walk_named_leaves
+from vlmdemo.evals.batches.storage.grades import list_graded_fields
+from vlmdemo.evals.batches.storage.results import Line, get_visual_tokens, has_answer, is_incomplete, is_unsure
+from vlmdemo.evals.scoring.objects import parse_object
+from vlmdemo.evals.scoring.places import parse_places
 
 Z_95 = 1.96  # 95% of a normal distribution lies within this many standard deviations of its mean.
 
 # The fields of a line that `compute_standing` and the grades read, apart from those that `slim_line` derives.
-_QUESTION_FIELDS = ("key", "column", "file", "prompt", "asked_page", "asked_region", "expected")
-_RESULT_FIELDS = ("error", "grade", "correct", "field_scores", "cer", "seconds", "weights_bytes", "cost")
-_TOKEN_FIELDS = ("prompt_tokens", "visual_tokens_estimated")
+_QUESTION_FIELDS = ("key", "column", "file", "files", "page", "prompt", "asked_page", "asked_region", "expected")
+_RESULT_FIELDS = ("error", "model_failed", "grade", "correct", "unsure", "field_scores", "metric", "cer")
+_COST_FIELDS = ("seconds", "weights_bytes", "cost", "prompt_tokens", "visual_tokens_estimated")
 _LIST_INDEX = re.compile(r"\[\d+\]")  # The "[2]" of "items[2].price".
 
 
@@ -28,12 +32,30 @@ class Score(NamedTuple):
 
 
 class QuestionKey(NamedTuple):
-    """Identifies a question in every column. One that is put to all of a document's pages has no `asked_page`."""
+    """Identifies a question in every column."""
 
-    file: str
-    asked_page: int | None
+    files: tuple[str, ...]
+    page: int | None
     asked_region: str | None
     prompt: str
+
+
+class QuestionScore(NamedTuple):
+    """A column's score on one question. An extraction counts once for each of its fields."""
+
+    right: float  # From 0 to `total`. For an unsure answer, this is the rule's best guess.
+    total: int
+    least_right: float  # What `right` would be if all that is unsure were graded wrong.
+    most_right: float  # And if it were graded right.
+    grader: Literal["rule", "person"] | None  # None if the model could not answer.
+
+    @property
+    def share(self) -> float:
+        return self.right / self.total
+
+    @property
+    def is_unsure(self) -> bool:
+        return self.least_right < self.most_right
 
 
 class FieldTally(NamedTuple):
@@ -49,11 +71,15 @@ class Standing(NamedTuple):
     cell_count: int
     failed: int  # The number of cells that have no answer.
     incomplete: int  # The number of extractions that were cut short.
-    unscored_errors: list[str]  # The errors, such as a missing file, that kept a cell from being scored.
-    score: Score | None  # None if nothing was expected or graded.
-    correct_by_question: dict[QuestionKey, float]
+    unsure: int  # The number of answers that the rule is unsure of, and that nobody has graded.
+    unscored_errors: list[str]  # The errors, such as a missing file, that are no fault of the model's.
+    inability: str  # Why the model could do none of what was asked, such as detecting. Otherwise it is empty.
+    is_scored: bool  # Whether anything was expected or graded.
+    metric: str | None
+    score: Score | None  # None if no answer has a score.
+    scores_by_question: dict[QuestionKey, QuestionScore]
+    counts_best_pages: bool  # Whether an earlier release put a question with a right answer to each page in turn.
     fields: dict[str, FieldTally]  # By the field's name. All the items of a list count together, as "items[].price".
-    has_grades: bool  # Whether a grade by hand overrides the rule anywhere.
     character_error_rate: float | None  # It is known only if that is the metric.
     seconds: float | None  # The mean for an answer.
     visual_tokens: float | None  # The mean for an answer.
@@ -73,9 +99,12 @@ def compute_standings(lines: Sequence[Line], columns: Sequence[Column]) -> list[
 
 def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
     """Return the standing of the column that has these lines."""
-    best_lines = _pick_best_pages(lines)
-    correct_by_question = {question: line["correct"] for question, line in best_lines.items()}
     answers = [line for line in lines if has_answer(line)]
+    has_scored_answer = any("correct" in line for line in answers)
+    # A model that answered nothing has no score. One that failed only on some questions has those wrong.
+    scored_lines = _pick_scored_lines(lines) if has_scored_answer else {}
+    scores_by_question = {question: _score_question(line) for question, line in scored_lines.items()}
+    is_unable = bool(lines) and all(line.get("model_failed") for line in lines)
     mean_cost = _average([line["cost"] for line in answers if line.get("cost") is not None])
     return Standing(
         title=title,
@@ -83,12 +112,16 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         cell_count=len(lines),
         failed=len(lines) - len(answers),
         incomplete=sum(is_incomplete(line) for line in answers),
-        unscored_errors=[line["error"] for line in lines if line["expected"] and "correct" not in line],
-        score=compute_wilson_interval(list(correct_by_question.values())) if correct_by_question else None,
-        correct_by_question=correct_by_question,
-        fields=_tally_fields(best_lines.values()),
-        has_grades=any(line.get("grade", {}).get("right") is not None for line in lines),
-        character_error_rate=_average([line["cer"] for line in best_lines.values() if "cer" in line]),
+        unsure=sum(is_unsure(line) for line in answers),
+        unscored_errors=[line["error"] for line in lines if not has_answer(line) and not _is_models_failure(line)],
+        inability=lines[0]["error"] if is_unable else "",
+        is_scored=has_scored_answer or any(line["expected"] for line in lines),
+        metric=lines[0].get("metric") if lines else None,
+        score=_compute_score(list(scores_by_question.values())) if scores_by_question else None,
+        scores_by_question=scores_by_question,
+        counts_best_pages=any(_is_one_of_several_pages(line) for line in lines),
+        fields=_tally_fields(scored_lines.values()),
+        character_error_rate=_average([line["cer"] for line in scored_lines.values() if "cer" in line]),
         seconds=_average([line["seconds"] for line in answers]),
         visual_tokens=_average([get_visual_tokens(line) for line in answers]),
         are_tokens_estimated=any(line.get("visual_tokens_estimated") for line in answers),
@@ -98,13 +131,19 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
     )
 
 
-def compute_wilson_interval(scores: Sequence[float]) -> Score:
-    """Return the mean and Wilson's 95% interval.
+def compute_pooled_share(scores: Sequence[QuestionScore]) -> float:
+    """Return the share that is right of all the questions' fields together."""
+    return math.fsum(score.right for score in scores) / sum(score.total for score in scores)
+
+
+def compute_wilson_interval(scores: Sequence[float], weights: Sequence[int] | None = None) -> Score:
+    """Return the weighted mean and Wilson's 95% interval.
 
     The interval is meant for scores of 0 or 1. For scores in between, such as a share of fields, it is too wide.
     """
-    count = len(scores)
-    mean = fmean(scores)
+    weights = weights or [1] * len(scores)
+    count = sum(weights) ** 2 / sum(weight**2 for weight in weights)  # Kish's effective sample size.
+    mean = fmean(scores, weights)
     denominator = 1 + Z_95**2 / count
     centre = (mean + Z_95**2 / (2 * count)) / denominator
     margin = Z_95 * math.sqrt(mean * (1 - mean) / count + Z_95**2 / (4 * count**2)) / denominator
@@ -113,7 +152,7 @@ def compute_wilson_interval(scores: Sequence[float]) -> Score:
 
 def slim_line(line: Line) -> Line:
     """Return a copy with only what a standing and a grade need, which takes a fraction of the memory."""
-    slim = {name: line[name] for name in _QUESTION_FIELDS + _RESULT_FIELDS + _TOKEN_FIELDS if name in line}
+    slim = {name: line[name] for name in _QUESTION_FIELDS + _RESULT_FIELDS + _COST_FIELDS if name in line}
     if has_answer(line):
         slim["text"] = ""  # The field's presence marks the line as an answer.
         slim["visual_tokens"] = get_visual_tokens(line)
@@ -121,22 +160,66 @@ def slim_line(line: Line) -> Line:
     return slim
 
 
-def _pick_best_pages(lines: Sequence[Line]) -> dict[QuestionKey, Line]:
-    """Return one scored line for each question. If it was put to several pages, that is the best page's line."""
-    best_lines: dict[QuestionKey, Line] = {}
+def _compute_score(scores: Sequence[QuestionScore]) -> Score:
+    return compute_wilson_interval([score.share for score in scores], weights=[score.total for score in scores])
+
+
+def _is_models_failure(line: Line) -> bool:
+    return not has_answer(line) and (bool(line.get("model_failed")) or "correct" in line)
+
+
+def _is_one_of_several_pages(line: Line) -> bool:
+    """Tell whether the line has one page's answer, though what is expected is true of the whole document."""
+    return bool(line["expected"] and line.get("page") and not line["asked_page"] and "files" not in line)
+
+
+def _pick_scored_lines(lines: Sequence[Line]) -> dict[QuestionKey, Line]:
+    """Return the line that counts for each question. Of an earlier release's lines for each page, that is the best."""
+    scored_lines: dict[QuestionKey, Line] = {}
     for line in lines:
-        if "correct" not in line:
+        if "correct" not in line and not _is_models_failure(line):
             continue
-        question = QuestionKey(line["file"], line["asked_page"], line.get("asked_region"), line["prompt"])
-        if question not in best_lines or line["correct"] > best_lines[question]["correct"]:
-            best_lines[question] = line
-    return best_lines
+        page = None if _is_one_of_several_pages(line) else line.get("page")
+        files = tuple(line.get("files") or [line["file"]])
+        question = QuestionKey(files, page, line.get("asked_region"), line["prompt"])
+        if question not in scored_lines or line.get("correct", 0) > scored_lines[question].get("correct", 0):
+            scored_lines[question] = line
+    return scored_lines
+
+
+def _score_question(line: Line) -> QuestionScore:
+    if not has_answer(line):
+        return QuestionScore(right=0, total=_count_expected_fields(line), least_right=0, most_right=0, grader=None)
+    fields = list_graded_fields(line)
+    total = len(fields) or 1
+    right = sum(field["right"] for field in fields) if fields else line["correct"]
+    unsure_fields = [field for field in fields if field.get("unsure")]
+    if not is_unsure(line):
+        least_right, most_right = right, right
+    elif unsure_fields:
+        least_right = right - sum(field["right"] for field in unsure_fields)
+        most_right = least_right + len(unsure_fields)
+    else:
+        least_right, most_right = 0, total
+    is_by_hand = line.get("grade", {}).get("right") is not None
+    return QuestionScore(right, total, least_right, most_right, grader="person" if is_by_hand else "rule")
+
+
+def _count_expected_fields(line: Line) -> int:
+    """Return how many fields a cell would have counted for, had the model answered."""
+    if not line["expected"] or line.get("metric"):
+        return 1
+    expected = line["expected"][0]
+    expected_object = parse_object(expected) if parse_places(expected) is None else None
+    return len(list(walk_named_leaves(expected_object))) if expected_object else 1
 
 
 def _tally_fields(lines: Iterable[Line]) -> dict[str, FieldTally]:
     outcomes_by_field: dict[str, list[bool]] = defaultdict(list)
     for line in lines:
-        for field_score in line.get("field_scores", ()):
+        # A grade on the whole answer does not say which of its fields was wrong.
+        has_graded_fields = "fields" in line.get("grade", {})
+        for field_score in list_graded_fields(line) if has_graded_fields else line.get("field_scores", ()):
             name = _LIST_INDEX.sub("[]", field_score["name"])
             outcomes_by_field[name].append(field_score["right"])
     return {name: FieldTally(sum(outcomes), len(outcomes)) for name, outcomes in outcomes_by_field.items()}

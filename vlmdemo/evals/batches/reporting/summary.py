@@ -27,6 +27,8 @@ def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
     score = standing.score
     if score:
         figures[_get_score_title(metric)] = f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"
+    if standing.unsure:
+        figures["Unsure"] = f"{standing.unsure:,} of {standing.cell_count:,}"
     if standing.character_error_rate is not None:
         figures["Character error rate"] = f"{standing.character_error_rate:.1%}"
     figures["Time an answer"] = "" if standing.seconds is None else f"{standing.seconds:.2f} s"
@@ -70,7 +72,7 @@ def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
     if plotted:
         footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
-        f'<p class="verdict" role="status">{escape(build_verdict(standings))}</p>'
+        f'<p class="verdict" role="status">{escape(build_verdict(standings).text)}</p>'
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'

@@ -228,7 +228,7 @@ def _make_missing_records(grades: GradeStore, cell: Cell, grades_by_digest: Mapp
     for answer_digest, grade in grades_by_digest.items():
         present = grades.find_in_column(cell.key, cell.column.spec, answer_digest) or Grade()
         is_newer = grade.sequence > present.sequence
-        is_different = grade.right != present.right or grade.note != present.note
+        is_different = (grade.right, grade.note, grade.fields) != (present.right, present.note, present.fields)
         if is_newer and is_different:
             records.append(make_grade_record(cell_fields, answer_digest, grade))
     return records

@@ -2,6 +2,8 @@
 
 A grade belongs to one answer in one cell. It is found by the cell's key, the column's spec and a digest of the answer's
 text. The column is needed because two columns can have the same key, if they come to the same settings.
+
+If the rule is unsure of only some fields of an extraction, a grade is about those fields, and its record names them.
 """
 
 import hashlib
@@ -10,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
+from statistics import fmean
 from typing import Any, NamedTuple
 
 from vlmdemo.evals.batches.storage.results import (
@@ -18,10 +21,13 @@ from vlmdemo.evals.batches.storage.results import (
     Line,
     ResultsFolder,
     has_answer,
+    is_unsure,
     make_newer_version_error,
 )
 
 VERSION = 1  # The version of a grade record's format.
+
+_DECIMALS = 4
 
 GradeRecord = dict[str, Any]  # A line of `grades.jsonl`, as `make_grade_record` makes it.
 
@@ -30,6 +36,7 @@ class Grade(NamedTuple):
     right: bool | None = None  # None leaves the score to the rule.
     note: str = ""
     sequence: int = 0  # The grade's position in the file, from 1, so a later grade has a higher one.
+    fields: tuple[str, ...] = ()  # The fields that `right` is about. With none, it is about the whole answer.
 
     @property
     def is_blank(self) -> bool:
@@ -79,7 +86,7 @@ class GradeStore:
         return max(inherited, key=lambda grade: grade.sequence, default=None)
 
     def apply(self, line: Line, answer_digest: str | None = None) -> Line:
-        """Return the line with its present grade, which overrides `correct`.
+        """Return the line with its present grade, which overrides `correct` and settles `unsure`.
 
         The line's `grade` keeps the rule's score as `by_rule`, so that the grade can be taken back. Pass
         `answer_digest` for a line whose text was dropped to save memory.
@@ -93,8 +100,18 @@ class GradeStore:
         if grade is None or grade.is_blank:
             return line
         line["grade"] = {"right": grade.right, "note": grade.note, "by_rule": line.get("correct")}
-        if grade.right is not None:
-            line["correct"] = int(grade.right)
+        if grade.right is None:
+            return line
+        line["correct"] = int(grade.right)
+        is_settled = True
+        if grade.fields and line.get("field_scores"):
+            line["grade"]["fields"] = list(grade.fields)
+            fields = list_graded_fields(line)
+            line["correct"] = round(fmean(field["right"] for field in fields), _DECIMALS)
+            is_settled = not any(field.get("unsure") for field in fields)  # What is expected may have changed since.
+        if is_unsure(line) and is_settled:
+            line["grade"]["was_unsure"] = True
+            line["unsure"] = False
         return line
 
     def is_outdated(self, line: Line) -> bool:
@@ -116,7 +133,12 @@ class GradeStore:
     def _remember(self, record: GradeRecord) -> None:
         self._record_count += 1
         answer = _GradedAnswer(digest=record["answer"], column_spec=record.get("column"))
-        grade = Grade(right=record.get("right"), note=record.get("note") or "", sequence=self._record_count)
+        grade = Grade(
+            right=record.get("right"),
+            note=record.get("note") or "",
+            sequence=self._record_count,
+            fields=tuple(record.get("fields") or ()),
+        )
         self._grades_by_key[record["key"]][answer] = grade
 
 
@@ -127,12 +149,29 @@ def make_grade_record(line: Line, answer_digest: str, grade: Grade) -> GradeReco
         "key": line["key"],
         "answer": answer_digest,
         "right": grade.right,
+        **({"fields": list(grade.fields)} if grade.fields else {}),
         "note": grade.note,
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "file": line["file"],
         "prompt": line["prompt"],
         "column": line["column"],
     }
+
+
+def list_unsure_fields(line: Line) -> tuple[str, ...]:
+    """Return the names of the fields that the rule is unsure of, which are those that a new grade would be about."""
+    return tuple(field["name"] for field in line.get("field_scores", ()) if field.get("unsure"))
+
+
+def list_graded_fields(line: Line) -> list[dict[str, Any]]:
+    """Return a line's field scores with its grade applied. The line itself keeps the rule's."""
+    fields = line.get("field_scores", [])
+    grade = line.get("grade", {})
+    if grade.get("right") is None:
+        return fields
+    graded_names = grade.get("fields") or {field["name"] for field in fields}
+    ruling = {"right": grade["right"], "unsure": False}
+    return [field | ruling if field["name"] in graded_names else field for field in fields]
 
 
 def digest_answer(line: Line) -> str:
@@ -157,6 +196,8 @@ def _copy_without_grade(line: Line) -> Line:
         line.pop("correct", None)
         if grade["by_rule"] is not None:
             line["correct"] = grade["by_rule"]
+        if grade.get("was_unsure"):
+            line["unsure"] = True
     return line
 
 

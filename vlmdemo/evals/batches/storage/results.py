@@ -56,6 +56,11 @@ def is_incomplete(line: Line) -> bool:
     return line.get("incomplete", False)
 
 
+def is_unsure(line: Line) -> bool:
+    """Tell whether `correct` is only the rule's best guess. A grade by hand settles that."""
+    return line.get("unsure", False)
+
+
 def is_loop(line: Line) -> bool:
     """Tell whether the answer was stopped because it kept repeating itself."""
     return line.get("finish") == "repeat"

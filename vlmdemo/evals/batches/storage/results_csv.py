@@ -6,10 +6,10 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vlmdemo.evals.batches.storage.results import Line, is_incomplete
+from vlmdemo.evals.batches.storage.results import Line, is_incomplete, is_unsure
 
 _LEADING_HEADINGS = ("file", "page", "span", "prompt", "column", "answer", "expected", "correct")
-_DETAIL_HEADINGS = ("given", "rule", "graded", "note", "error", "incomplete", "asked_region", "finish")
+_DETAIL_HEADINGS = ("unsure", "given", "rule", "graded", "note", "error", "incomplete", "asked_region", "finish")
 _COST_HEADINGS = ("seconds", "first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "cost")
 _SETTING_HEADINGS = ("model", "revision", "precision", "budget", "seed", "command")
 HEADINGS = _LEADING_HEADINGS + _DETAIL_HEADINGS + _COST_HEADINGS + _SETTING_HEADINGS
@@ -49,6 +49,7 @@ def _derive_values(line: Line) -> dict[str, Any]:
         "span": ",".join(f"{seconds:.10g}" for seconds in span),  # This is how `--span` and a table take it.
         "graded": _GRADE_WORDS.get(grade.get("right")),
         "note": grade.get("note"),
+        "unsure": int(is_unsure(line)) if "correct" in line else None,
         "incomplete": int(is_incomplete(line)),
     }
 

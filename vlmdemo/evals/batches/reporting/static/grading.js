@@ -3,17 +3,37 @@ function Grading(grades, form, body, { add, extend }) {
   const keys = document.querySelector("#keys");
   const on = () => form.grading.checked;
   const blind = () => on() && form.blind.checked;
-  const score = (cell) => (typeof gradeOf(cell).right === "boolean" ? +gradeOf(cell).right : cell.score);
+  const isGraded = (cell) => typeof gradeOf(cell).right === "boolean";
+  const isUnsure = (cell) => Boolean(cell.unsure) && !isGraded(cell);
+  const unsureFields = (cell) => cell.fields.filter((field) => field.unsure).map((field) => field.name);
   const places = () => [...body.querySelectorAll("td[tabindex]")];
   const say = (text, bad) => Object.assign(keys.lastElementChild, { textContent: text, className: bad ? "problem" : "" });
 
   const redraws = new Map(); // by answer id
+  const cells = new WeakMap(); // by the place that shows each
   let unsaved = new Map(); // by answer id: the `change` that the page is still to store, and any `error`
 
   // A grade counts while it is on its way, and no longer once storing it has failed.
   function gradeOf({ id }) {
     const waiting = unsaved.get(id);
     return { right: null, note: "", ...grades[id], ...(waiting?.error ? {} : waiting?.change) };
+  }
+
+  // A grade is about the fields that the rule was unsure of, or else about the whole answer.
+  function score(cell) {
+    if (!isGraded(cell)) return cell.score;
+    const { right, fields } = gradeOf(cell);
+    const waiting = unsaved.get(cell.id);
+    const names = waiting && !waiting.error && "right" in waiting.change ? unsureFields(cell) : fields;
+    if (!names?.length) return +right;
+    return cell.fields.filter((field) => (names.includes(field.name) ? right : field.right)).length / cell.fields.length;
+  }
+
+  // Returns the first unsure cell from this position on. Their rows come first, so one more step of rows is enough.
+  function findUnsure(start) {
+    const find = () => places().slice(start).find((place) => isUnsure(cells.get(place)));
+    if (!find()) extend();
+    return find();
   }
 
   function describeUnsaved({ change, error }) {
@@ -29,8 +49,7 @@ function Grading(grades, form, body, { add, extend }) {
 
   function reason({ rule, given }) {
     if (["fields", "F1"].includes(rule)) return `${rule}: ${given}`;
-    if (rule === "text") return given ? `text: it holds “${given}”` : "text: it does not hold what was expected";
-    if (!["choice", "yes or no", "number", "date"].includes(rule)) return rule ?? "";
+    if (!["text", "choice", "yes or no", "number", "date"].includes(rule)) return rule ?? "";
     return given ? `${rule}: took “${given}”` : `${rule}: found no single answer`;
   }
 
@@ -44,7 +63,12 @@ function Grading(grades, form, body, { add, extend }) {
       const waiting = unsaved.get(cell.id);
       const value = blind() && right === null ? null : score(cell);
       const ruling = document.createDocumentFragment();
-      if (value !== null) {
+      if (value !== null && isUnsure(cell)) {
+        const names = unsureFields(cell);
+        const guess = `best guess ${value === 1 ? "right" : value ? `${Math.round(100 * value)}%` : "wrong"}; ${reason(cell)}`;
+        add(ruling, "b", { className: "unsure", textContent: "? Unsure" });
+        add(ruling, "span", { className: "hint", textContent: names.length ? `grade only ${names.join(", ")}` : guess });
+      } else if (value !== null) {
         const words = value === 1 ? "✓ Right" : value ? `◐ ${Math.round(100 * value)}%` : "✗ Wrong";
         const isSaving = waiting && !waiting.error && "right" in waiting.change;
         add(ruling, "b", { className: value === 1 ? "good" : value ? "" : "bad", textContent: words });
@@ -81,14 +105,22 @@ function Grading(grades, form, body, { add, extend }) {
       (places()[places().indexOf(place) + step] ?? place).focus();
     }
 
+    // From an unsure cell, a grade moves on to the next such cell. Blind grading takes every cell in turn.
+    function grade(right) {
+      set({ right });
+      if (cell.unsure && !blind()) findUnsure(places().indexOf(place) + 1)?.focus();
+      else move(1);
+    }
+
+    cells.set(place, cell);
     if (on()) addTools();
     redraws.set(cell.id, draw);
     draw();
     if (!on()) return;
     const width = () => place.parentElement.querySelectorAll("td[tabindex]").length;
     const actions = {
-      r: () => (set({ right: true }), move(1)),
-      w: () => (set({ right: false }), move(1)),
+      r: () => grade(true),
+      w: () => grade(false),
       u: () => set({ right: null }),
       n: () => field.focus(),
       arrowright: () => move(1),
@@ -107,7 +139,7 @@ function Grading(grades, form, body, { add, extend }) {
   function changed(control) {
     document.querySelector("#blind").hidden = keys.hidden = !on();
     document.body.classList.toggle("blind", blind());
-    if (on() && control.type === "checkbox") places()[0]?.focus();
+    if (on() && control.type === "checkbox") ((!blind() && findUnsure(0)) || places()[0])?.focus();
   }
 
   addEventListener("message", ({ source, data }) => {
@@ -124,5 +156,5 @@ function Grading(grades, form, body, { add, extend }) {
     else if (data.stored) say("Saved.");
   });
   if (parent !== window) parent.postMessage({ report: true }, "*");
-  return { attach, blind, changed, order, score };
+  return { attach, blind, changed, isUnsure, order, score };
 }

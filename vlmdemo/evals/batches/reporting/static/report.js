@@ -16,9 +16,11 @@
     wrong,
     failed: (row) => count(row, (cell) => cell.error),
     incomplete: (row) => count(row, (cell) => cell.incomplete),
-    unscored: (row) => count(row, (cell) => !cell.error && grading.score(cell) === null),
+    unsure: (row) => count(row, grading.isUnsure),
+    unscored: (row) => count(row, (cell) => !cell.error && (grading.score(cell) === null || grading.isUnsure(cell))),
   };
   const keys = {
+    unsure: (row) => (count(row, grading.isUnsure) ? 0 : 1),
     order: () => 0,
     file: (row) => row.file,
     prompt: (row) => row.prompt,
@@ -47,19 +49,22 @@
   }
 
   function fillFields(table, fields) {
-    for (const { name, given, expected, right } of fields) {
+    for (const { name, given, expected, right, unsure } of fields) {
       const line = table.insertRow();
       add(line, "th", { scope: "row", textContent: name });
       const value = add(line, "td", { dir: "auto", title: given, textContent: given.length > 80 ? `${given.slice(0, 80)}…` : given || "–" });
-      if (right === undefined || grading.blind()) continue;
-      value.prepend(Object.assign(document.createElement("b"), { className: right ? "good" : "bad", textContent: right ? "✓ " : "✗ " }));
-      if (!right) add(value, "small", { className: "hint", textContent: expected ? `expected ${expected}` : "not expected" });
+      // Even a blind grader must know which fields a grade is about.
+      if (right === undefined || (grading.blind() && !unsure)) continue;
+      const [className, textContent] = unsure ? ["unsure", "? "] : right ? ["good", "✓ "] : ["bad", "✗ "];
+      value.prepend(Object.assign(document.createElement("b"), { className, textContent }));
+      if (!right || unsure) add(value, "small", { className: "hint", textContent: expected ? `expected ${expected}` : "not expected" });
     }
   }
 
   function fillCell(place, row, cell, at, open) {
     if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
-    if (cell.error) return add(place, "p", { className: "problem", textContent: cell.error });
+    // An error may name its model.
+    if (cell.error) return add(place, "p", { className: "problem", textContent: grading.blind() ? "No answer" : cell.error });
     const [reply, drawn] = [add(place, "div", { className: "reply" }), cell.scene && row.picture];
     if (drawn && !open && !(grading.blind() && !cell.marks.length)) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, cell, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
@@ -124,6 +129,9 @@
     keys[at] = (row) => (row.cells[at] && grading.score(row.cells[at])) ?? 2;
     if (rows.some((row) => row.expected)) form.sort.add(new Option(`wrong first in ${title}`, at));
   });
+  if (!rows.some((row) => count(row, (cell) => cell.unsure))) {
+    for (const option of form.querySelectorAll('option[value="unsure"]')) option.remove();
+  }
   document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
   const dark = location.hash ? location.hash === "#dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   document.documentElement.classList.toggle("dark", dark);
