@@ -138,8 +138,8 @@ class _BatchPrinter:
         unsure_count = sum(is_unsure(line) for line in lines)
         if unsure_count:
             self._output.note(
-                f"Scored by the rule's best guess: {plural(unsure_count, 'unsure answer')}. Grade them in the Batch "
-                "tab, or add their wording to the expected answers and run this again, which asks nothing anew."
+                f"Scored by the rule's best guess: {plural(unsure_count, 'unsure answer')}. The page's Batch tab "
+                "can grade by hand. Here, add each right wording to the expected answers, which asks nothing again."
             )
         cut_count = sum(is_cut_in_reasoning(line) for line in lines)
         if cut_count:

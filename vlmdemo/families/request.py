@@ -25,7 +25,7 @@ TASKS = {
 # For these tasks the user's text is not a question. It names the object to look for, such as "red cars".
 TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track")
 
-_PROMPT_SLOT = "{prompt}"
+PROMPT_SLOT = "{prompt}"
 
 TurnPart = str | Media
 
@@ -117,7 +117,7 @@ def apply_template(turns: Sequence[Turn], template: str) -> tuple[Turn, ...]:
         return tuple(turns)
     templated = []
     for index, turn in enumerate(turns):
-        if turn.role == "user" and _PROMPT_SLOT in template:
+        if turn.role == "user" and PROMPT_SLOT in template:
             turn = _wrap_in_template(turn, template)
         elif turn.role == "user" and index == 0:
             turn = replace(turn.with_text(template.strip()), task=None)
@@ -126,8 +126,8 @@ def apply_template(turns: Sequence[Turn], template: str) -> tuple[Turn, ...]:
 
 
 def _wrap_in_template(turn: Turn, template: str) -> Turn:
-    before, _, after = template.partition(_PROMPT_SLOT)
-    after = after.replace(_PROMPT_SLOT, turn.text)  # A further slot repeats the text, but not the media.
+    before, _, after = template.partition(PROMPT_SLOT)
+    after = after.replace(PROMPT_SLOT, turn.text)  # A further slot repeats the text, but not the media.
     wrapped = turn.wrap_text(before, after)
     if turn.task in TASKS_WITH_OBJECT:
         return replace(wrapped, task=None)  # The text is now a whole prompt, and no longer the name of an object.

@@ -1,7 +1,7 @@
 """Writes the data for a report's grid of answers, which `static/report.js` draws.
 
 The grid has a row for each input and prompt, and a cell for each column. An *input* is a picture, a page or a clip, or
-a region of one. The data lies in *blocks*: script tags that hold JSON and are never run. The block "rows" describes
+a region of one, or else all the files or pages that one question shows together. The data lies in *blocks*: script tags that hold JSON and are never run. The block "rows" describes
 the grid. Pictures and their *scenes*, which say what to draw over them, have blocks of their own. The browser parses
 those only when their row is shown, so that a report opens quickly however large it is. They are written one input at a
 time, so that memory stays flat.
@@ -9,6 +9,7 @@ time, so that memory stays flat.
 
 import hashlib
 import json
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -20,7 +21,7 @@ from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
-from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visual, was_answered_on_closer_region
+from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visuals, was_answered_on_closer_region
 from vlmdemo.evals.batches.storage.results import (
     Line,
     get_visual_tokens,
@@ -29,12 +30,14 @@ from vlmdemo.evals.batches.storage.results import (
     is_incomplete,
     is_loop,
     is_unsure,
+    list_files,
 )
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.text import normalize
 from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
+from vlmdemo.families.marks import Mark
 from vlmdemo.media import Clip, Media
 from vlmdemo.views.answer_html import render_prose
 from vlmdemo.views.detail import list_detail_warnings
@@ -63,7 +66,8 @@ Json = dict[str, Any]
 
 class FinishedCell(NamedTuple):
     line: Line
-    media: Media | None  # None if the file could not be opened.
+    media: Sequence[Media]  # In the order in which the model got them. Empty if a file could not be opened.
+    first_media: Media | None  # That of the question's first file, on which any true places lie.
 
 
 def write_grid(
@@ -72,12 +76,10 @@ def write_grid(
     """Write all the blocks of the grid. The cells about one input must follow each other."""
     blocks = _BlockWriter(file)
     column_specs = [standing.spec for standing in standings]
-    picture_side = _choose_picture_side(count_inputs(cell.line for cell in cells))
+    picture_side = _choose_picture_side(len({media for cell in cells for media in cell.media}))
     rows = []
     for _, group in groupby(cells, key=lambda cell: _name_input(cell.line)):
-        input_cells = list(group)
-        builder = _InputRowsBuilder(input_cells[0].media, blocks, checkpoints)
-        rows += builder.build_rows([cell.line for cell in input_cells], column_specs, picture_side)
+        rows += _InputRowsBuilder(blocks, checkpoints).build_rows(list(group), column_specs, picture_side)
     file.write(render_data_block("rows", {"columns": [standing.title for standing in standings], "rows": rows}))
 
 
@@ -110,38 +112,46 @@ class _BlockWriter:
 class _InputRowsBuilder:
     """Builds the rows about one input, and writes the blocks that they refer to."""
 
-    def __init__(self, media: Media | None, blocks: _BlockWriter, checkpoints: Mapping[str, Checkpoint]) -> None:
-        self._media = media
+    def __init__(self, blocks: _BlockWriter, checkpoints: Mapping[str, Checkpoint]) -> None:
         self._blocks = blocks
         self._checkpoints = checkpoints
-        self._frame_indices = {0}  # The frames of a clip that its cells show. The first is the row's thumbnail.
+        # The frames of each clip that its cells show. The first is the row's thumbnail.
+        self._frame_indices: dict[Media, set[int]] = defaultdict(lambda: {0})
 
-    def build_rows(self, lines: Sequence[Line], column_specs: Sequence[str], picture_side: int) -> list[Json]:
+    def build_rows(self, finished: Sequence[FinishedCell], column_specs: Sequence[str], picture_side: int) -> list[Json]:
         """Return a row for each prompt."""
         lines_by_prompt: dict[str, dict[str, Line]] = {}  # The inner key is the column's spec.
         cells: dict[tuple[str, str], Json] = {}  # By prompt and column spec.
-        for line in lines:
+        media_by_prompt = {cell.line["prompt"]: cell.media for cell in finished}  # A prompt sets their order.
+        for cell in finished:
+            line = cell.line
             lines_by_prompt.setdefault(line["prompt"], {})[line["column"]] = line
-            cells[line["prompt"], line["column"]] = self._build_cell(line)
-        picture_block_id = self._add_pictures(picture_side)  # Only now is it known which frames the cells need.
+            cells[line["prompt"], line["column"]] = self._build_cell(cell)
+        # Only now is it known which frames the cells need.
+        all_media = dict.fromkeys(media for cell in finished for media in cell.media)
+        picture_block_ids = {media: self._add_pictures(media, picture_side) for media in all_media}
 
         rows = []
         for prompt, lines_by_column in lines_by_prompt.items():
             row_lines = list(lines_by_column.values())
             right_answers = dict.fromkeys(row_lines[0]["expected"])
+            picture, *more_pictures = [picture_block_ids[media] for media in media_by_prompt[prompt]] or [None]
             row = {
                 "file": _name_input(row_lines[0]),
-                "picture": picture_block_id,
+                "picture": picture,
                 "prompt": prompt,
                 "expected": " or ".join(_show_expected(answer) for answer in right_answers),
                 "answers": _count_distinct_answers(row_lines),  # The script sorts and filters by this count.
                 "cells": [cells.get((prompt, spec)) for spec in column_specs],
             }
+            if more_pictures:
+                row["morePictures"] = more_pictures
             rows.append(row)
         return rows
 
-    def _build_cell(self, line: Line) -> Json:
+    def _build_cell(self, finished: FinishedCell) -> Json:
         """Return what the grid shows of one result line: its answer with its score and facts, or its error."""
+        line = finished.line
         if not has_answer(line):
             return {"error": line["error"], "score": line.get("correct")}
         cell = {
@@ -162,48 +172,59 @@ class _InputRowsBuilder:
             cell["unsure"] = True
         cell["made"] = self._blocks.add(_describe_provenance(line))  # The id of a block on how the answer was made.
         checkpoint = self._checkpoints.get(line["model"])
-        if self._media and checkpoint:
-            cell |= self._draw_answer(line, self._media, checkpoint)
+        if finished.media and checkpoint:
+            cell |= self._draw_answer(finished, checkpoint)
         return cell
 
-    def _draw_answer(self, line: Line, media: Media, checkpoint: Checkpoint) -> Json:
-        """Return the fields of a cell that show how the model tiled its input, and what it marked there."""
-        visual = rebuild_visual(line, media, checkpoint)
-        grounded = parse_line_marks(line, visual, checkpoint)
+    def _draw_answer(self, finished: FinishedCell, checkpoint: Checkpoint) -> Json:
+        """Return the fields of a cell that show how the model tiled its inputs, and what it marked there."""
+        line = finished.line
+        visuals = rebuild_visuals(line, finished.media, checkpoint)
+        grounded = parse_line_marks(line, visuals, checkpoint)
+        facts = _list_facts(line)
+        if grounded.assumed_format:
+            facts.append(f"box format assumed: {grounded.assumed_format}")
+        ground_truth = [mark for answer in line["expected"] for mark in parse_places(answer) or ()]
+        drawings = []
+        for index, (media, visual) in enumerate(zip(finished.media, visuals, strict=True)):
+            true_marks = ground_truth if media is finished.first_media else []
+            drawings.append(self._draw_input(media, visual, index, grounded.marks, true_marks))
+        drawn = {"html": render_prose(grounded), "facts": facts, **drawings[0]}
+        if len(drawings) > 1:
+            drawn["moreDrawings"] = drawings[1:]
+        return drawn
+
+    def _draw_input(
+        self, media: Media, visual: Visual, index: int, marks: Sequence[Mark], ground_truth: Sequence[Mark]
+    ) -> Json:
+        """Return the scene, the marks and the notes of the input that has this index. `marks` are on any input."""
         verb = "Resized to" if visual.layout.has_known_crops else "Sent at"
         notes = [f"{verb} {format_size(visual.layout.resized)}."]
         notes += [str(warning) for warning in list_detail_warnings(visual)]
         notes += [str(note) for note in visual.layout.notes]
+        own_marks = [mark for mark in marks if mark.input == index]
         if isinstance(media, Clip):
             notes.append(f"The model got {plural(len(visual.layout.frames), 'frame')}; this report holds a selection.")
-            marked_times_s = [time for mark in grounded.marks for time in mark.times]
+            marked_times_s = [time for mark in own_marks for time in mark.times]
             visual = _select_frames(visual, marked_times_s)
-            self._frame_indices.update(visual.layout.frames)
+            self._frame_indices[media].update(visual.layout.frames)
 
-        ground_truth = [mark for answer in line["expected"] for mark in parse_places(answer) or ()]
-        has_marks = bool(grounded.marks or ground_truth)
+        has_marks = bool(own_marks or ground_truth)
         tile_layers = build_tile_layers(visual.layout, on=not has_marks)  # With marks, the tiles start out hidden.
         scene = build_scene(visual, tile_layers)
-        facts = _list_facts(line)
-        if grounded.assumed_format:
-            facts.append(f"box format assumed: {grounded.assumed_format}")
         return {
-            "html": render_prose(grounded),
-            "facts": facts,
             "notes": self._blocks.add(notes),
             # Without its name, the scene can be shared by all inputs of this size. The script puts the name back.
             "scene": self._blocks.add(scene | {"name": ""}),
-            "marks": build_ground_truth_layers(ground_truth) + build_mark_layers(grounded.marks, input_index=0),
+            "marks": build_ground_truth_layers(ground_truth) + build_mark_layers(marks, input_index=index),
         }
 
-    def _add_pictures(self, side: int) -> str | None:
-        """Write the input's pictures as a block of data URLs by frame index, and return its id. A still is frame 0."""
-        if not self._media:
-            return None
-        media = self._media.whole
+    def _add_pictures(self, shown: Media, side: int) -> str | None:
+        """Write a picture, or a clip's frames, as a block of data URLs by frame index, and return its id."""
+        media = shown.whole
         try:
             if isinstance(media, Clip):
-                indices = sorted(self._frame_indices)
+                indices = sorted(self._frame_indices[shown])
                 frames = (shrink_image(frame, min(side, _MAX_FRAME_SIDE)) for frame in media.load_frames(indices))
                 urls = [encode_data_url(frame, _PICTURE_QUALITY) for frame in frames]
             else:
@@ -222,7 +243,7 @@ def _choose_picture_side(input_count: int) -> int:
 
 def _name_input(line: Line) -> str:
     """Return a name such as "scan.pdf, page 2, region 0,0,200,100"."""
-    parts = [line["file"]]
+    parts = [" + ".join(list_files(line))]
     if line["page"]:
         parts.append(f"page {line['page']}")
     if line.get("asked_region"):

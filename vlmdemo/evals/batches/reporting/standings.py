@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.json_objects import walk_named_leaves
 from vlmdemo.evals.batches.storage.grades import list_graded_fields
-from vlmdemo.evals.batches.storage.results import Line, get_visual_tokens, has_answer, is_incomplete, is_unsure
+from vlmdemo.evals.batches.storage.results import Line, get_visual_tokens, has_answer, is_incomplete, is_unsure, list_files
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 
@@ -170,7 +170,7 @@ def _is_models_failure(line: Line) -> bool:
 
 def _is_one_of_several_pages(line: Line) -> bool:
     """Tell whether the line has one page's answer, though what is expected is true of the whole document."""
-    return bool(line["expected"] and line.get("page") and not line["asked_page"] and "files" not in line)
+    return bool(line["expected"] and line.get("page") and not line["asked_page"])
 
 
 def _pick_scored_lines(lines: Sequence[Line]) -> dict[QuestionKey, Line]:
@@ -180,8 +180,7 @@ def _pick_scored_lines(lines: Sequence[Line]) -> dict[QuestionKey, Line]:
         if "correct" not in line and not _is_models_failure(line):
             continue
         page = None if _is_one_of_several_pages(line) else line.get("page")
-        files = tuple(line.get("files") or [line["file"]])
-        question = QuestionKey(files, page, line.get("asked_region"), line["prompt"])
+        question = QuestionKey(tuple(list_files(line)), page, line.get("asked_region"), line["prompt"])
         if question not in scored_lines or line.get("correct", 0) > scored_lines[question].get("correct", 0):
             scored_lines[question] = line
     return scored_lines

@@ -11,7 +11,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
-from itertools import groupby
+from itertools import chain, groupby
 from typing import NamedTuple
 
 from vlmdemo.chat.column import Column, group_by_model
@@ -38,7 +38,7 @@ _Events = Generator[Progress | Line, None, None]
 class _Prefill(NamedTuple):
     """Identifies the work before an answer's first token. A model's cells that agree in all this can share it."""
 
-    media: Media | None
+    media: tuple[Media, ...]
     budget: object
     pruning: float
     trim: bool
@@ -128,7 +128,7 @@ class CellRunner:
         All models are loaded there, so they take each input together. A run that ends early then still compares them.
         """
         ordered_cells = []
-        for _, same_input in groupby(cells, key=lambda cell: cell.media):
+        for _, same_input in groupby(cells, key=lambda cell: cell.media_by_file):
             ordered_cells += sorted(same_input, key=lambda cell: (cell.column.model, self._get_budget_sort_key(cell)))
         requests = {cell: self._make_question_request(cell) for cell in ordered_cells if not cell.problem}
         prefill_times: dict[str, _PrefillTimes] = defaultdict(_PrefillTimes)  # By model.
@@ -157,7 +157,7 @@ class CellRunner:
         # Within one input, the cells with the same budget follow each other, since they can share its encoding.
         cells_by_input = [
             sorted(same_input, key=self._get_budget_sort_key)
-            for _, same_input in groupby(cells, key=lambda cell: cell.media)
+            for _, same_input in groupby(cells, key=lambda cell: cell.media_by_file)
         ]
         server = cells[0].column.server
         if server:
@@ -230,7 +230,7 @@ class CellRunner:
             for event in events:
                 if isinstance(event, Token) and len(answer.tokens) == 1 and answer.started:  # The prefill has ended.
                     prefill = _Prefill(
-                        media=cell.media,
+                        media=turn.media,
                         budget=answer.started.budget,
                         pruning=request.options.pruning,
                         trim=request.options.trim,
@@ -248,15 +248,23 @@ class CellRunner:
 
         outcome = make_answer_record(exchange)
         outcome["seconds"] = round(answer.tokens[-1].seconds + cache_saving_s, 3)
-        outcome["command"] = make_command([exchange], [self._show_path(cell.question)])
+        outcome["command"] = self._make_command(cell, exchange)
         outcome["sha256"] = cell.media.digest
+        if cell.more_digests:
+            outcome["more_sha256"] = cell.more_digests
         if cell.column.server:
             outcome["served_model"] = self._served_models[cell.column]
         return outcome
 
+    def _make_command(self, cell: Cell, exchange: Exchange) -> str | None:
+        """Return the command that repeats a cell, or None if there is none, since `ask` puts all its files first."""
+        if exchange.question.leading_media != tuple(chain.from_iterable(cell.media_by_file)):
+            return None
+        paths = [self._show_path(Question(file.file, file.path, prompt="")) for file in cell.question.files]
+        return make_command([exchange], paths)
+
     def _make_question_request(self, cell: Cell) -> Request:
-        assert cell.media
-        return self._make_request(cell, Turn.from_user(cell.question.prompt, (cell.media,), cell.question.task))
+        return self._make_request(cell, cell.make_turn())
 
     def _make_request(self, cell: Cell, turn: Turn) -> Request:
         request = cell.column.make_request([turn], self._options, self._cache_namespace)

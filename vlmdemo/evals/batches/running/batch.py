@@ -22,7 +22,7 @@ from vlmdemo.evals.batches.reporting.grid import FinishedCell
 from vlmdemo.evals.batches.reporting.report import RunDetails, write_report
 from vlmdemo.evals.batches.reporting.standings import Standing, compute_standings
 from vlmdemo.evals.batches.running.answering import CellRunner
-from vlmdemo.evals.batches.running.cells import Cell, Outcome, build_line, plan_cells
+from vlmdemo.evals.batches.running.cells import Cell, Outcome, build_line, check_column_prompts, has_unread_marks, plan_cells
 from vlmdemo.evals.batches.running.column_model import ColumnModel
 from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, carry_grades_over
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
@@ -94,6 +94,7 @@ class Batch:
         Until the cells are planned, the last run's files stay as they are. From then on, this writes a report however
         it ends. The old report is deleted first, so a killed process never leaves one that is out of date.
         """
+        check_column_prompts(self.questions, self.columns)
         folder = ResultsFolder(self.out)
         with folder.lock():
             stored = StoredAnswers(folder)
@@ -105,7 +106,8 @@ class Batch:
             self._resume_cells(cells, stored, settings)
 
             outputs = OutputFiles(folder)  # The manifest is read again, since it now lists the pictures.
-            inputs = {Path(self.source), *(question.path for question in self.questions if question.path)}
+            files = [file for question in self.questions for file in question.files]
+            inputs = {Path(self.source), *(file.path for file in files if file.path)}
             has_begun = False
             try:
                 with _defer_signals():
@@ -151,7 +153,7 @@ class Batch:
         for cell, answer in answers.items():
             model = self._models[cell.column]
             if cell.media and model.checkpoint:
-                answer = reread_marks(answer, cell.media, model.checkpoint, model.options.box_format)
+                answer = reread_marks(answer, cell.all_media, model.checkpoint, model.options.box_format)
             cell.line = self._build_graded_line(cell, answer)
         self.resumed_count = len(answers)
         self.set_aside_count = len(stored.unclaimed)
@@ -195,7 +197,7 @@ class Batch:
 
     def _write_outputs(self, folder: ResultsFolder, outputs: OutputFiles) -> None:
         """Write the files that sum up the results. The report takes longest, and goes last."""
-        finished = [FinishedCell(cell.line, cell.media) for cell in self._cells if cell.line]
+        finished = [FinishedCell(cell.line, cell.all_media, cell.media) for cell in self._cells if cell.line]
         lines = [cell.line for cell in finished]
         folder.rewrite(RESULTS_JSONL, lines)  # The lines were appended as the cells ended, and now go in order.
         tables = {RESULTS_CSV: build_results_csv(lines), FIELDS_XLSX: build_fields_xlsx(lines)}
@@ -229,6 +231,13 @@ class Batch:
                 self._warnings.append(
                     f"The box format of {column.title} is assumed to be {grounding.box_format}. If its marks are "
                     "misplaced, run again with --box-format or the column's box_format, which asks nothing again."
+                )
+            unread_count = sum(has_unread_marks(line) for line in lines if line["column"] == column.spec)
+            if unread_count:
+                self._warnings.append(
+                    f"In {plural(unread_count, 'answer')} of {column.title}, numbers could not be read as boxes or "
+                    "points. If they are, run again with --box-format or the column's box_format, which asks nothing "
+                    "again."
                 )
         shrunk_count = sum(bool(line.get("shrunk")) for line in lines)
         if shrunk_count:

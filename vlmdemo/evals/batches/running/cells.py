@@ -1,18 +1,22 @@
 """Plans a batch's cells, and turns the outcome of a cell into its scored result line."""
 
 import json
+import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, NamedTuple
 
 from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
-from vlmdemo.evals.batches.questions import Question
+from vlmdemo.evals.batches.questions import Question, QuestionFile
 from vlmdemo.evals.batches.storage.results import VERSION, VERSION_1_SCORES, Line, has_answer, is_incomplete
+from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.scorer import SCORE_KEYS, ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
+from vlmdemo.families.request import PROMPT_SLOT, Turn, TurnPart
 from vlmdemo.media import Media, cut_region, open_media, parse_pages
 
 # What came of asking a cell: the record of a new answer, an `error`, or the line that an earlier run stored.
@@ -21,29 +25,75 @@ Outcome = dict[str, Any]
 # A stored line loses these fields when it is used again, since they are worked out afresh.
 _STALE_FIELDS = {*SCORE_KEYS, *VERSION_1_SCORES, "grade", "metric"}
 
+_COORDINATES = re.compile(r"\d\s*+,\s*+\d")  # Two numbers of a list: "120, 45"
+
+# For each of a question's files, what the model is shown of it: a picture, a clip, or one or all pages of a document.
+MediaByFile = tuple[tuple[Media, ...], ...]
+
 
 @dataclass(eq=False)
 class Cell:
-    """One question, on one picture, page or clip, in one column."""
+    """One question, with all that the model is shown for it, in one column."""
 
     question: Question
-    media: Media | None  # None if the file cannot be opened.
+    media_by_file: MediaByFile  # Empty if a file cannot be opened.
     column: Column
-    problem: str  # Why the file cannot be opened. A cell with a problem fails without being asked.
+    problem: str  # Why a file cannot be opened. A cell with a problem fails without being asked.
     key: str = ""  # A hash of everything that the answer depends on. See `column_model`.
     line: Line | None = None  # The result, once the cell is done.
 
     @property
+    def media(self) -> Media | None:
+        """The first picture, page or clip, which is the one that any true boxes are on."""
+        return self.media_by_file[0][0] if self.media_by_file else None
+
+    @property
+    def all_media(self) -> tuple[Media, ...]:
+        """The pictures, pages and clips, in the order in which the model gets them."""
+        return self.make_turn().media if self.media_by_file else ()
+
+    @property
     def page(self) -> int | None:
-        return self.media.page if self.media else self.question.page
+        """The page of the first file, if only one of several is shown."""
+        if not self.media_by_file:
+            return self.question.page
+        first_page, *other_pages = self.media_by_file[0]
+        return None if other_pages else first_page.page
+
+    @property
+    def files(self) -> tuple[str, ...]:
+        """The names of all the files, if the question has several. Otherwise it is empty."""
+        return tuple(file.file for file in self.question.files) if self.question.more_files else ()
+
+    @property
+    def more_digests(self) -> list[str]:
+        """The SHA-256 of each file after the first."""
+        return [media[0].digest for media in self.media_by_file[1:]]
+
+    def make_turn(self) -> Turn:
+        parts: list[TurnPart] = []
+        for part in self.question.arrange_parts(self.media_by_file):
+            parts += [part] if isinstance(part, str) else part
+        return Turn(role="user", parts=tuple(parts), task=self.question.task)
 
 
 class _OpenedQuestion(NamedTuple):
-    """A question with one picture, page or clip of its file, or with the reason why there is none."""
+    """A question with what the model is shown for it, or with the reason why that cannot be opened."""
 
     question: Question
-    media: Media | None
+    media_by_file: MediaByFile
     problem: str = ""
+
+
+def check_column_prompts(questions: Sequence[Question], columns: Sequence[Column]) -> None:
+    """Refuse a column whose own prompt would take the place of different questions, and be scored on their answers."""
+    prompts = {question.prompt for question in questions if question.expected}
+    for column in columns:
+        if len(prompts) > 1 and column.prompt and PROMPT_SLOT not in column.prompt:
+            raise UserError(
+                f"The own prompt of {column.title} would replace {len(prompts):,} different questions, so its answers "
+                f"could not be scored. Put {PROMPT_SLOT} in it where the question belongs."
+            )
 
 
 def plan_cells(
@@ -60,8 +110,8 @@ def plan_cells(
     cells = []
     for index, file_questions in enumerate(questions_by_file.values()):
         yield Progress("Checking the files", index / file_count, detail=f"{index + 1:,} of {file_count:,}")
-        for opened in sorted(_open_file(file_questions, settings), key=_get_page_and_region):
-            cells += [Cell(opened.question, opened.media, column, opened.problem) for column in columns]
+        for opened in sorted(_open_questions(file_questions, settings), key=_get_input_sort_key):
+            cells += [Cell(opened.question, opened.media_by_file, column, opened.problem) for column in columns]
     return cells
 
 
@@ -88,6 +138,8 @@ def build_line(cell: Cell, outcome: Outcome, metric: str | None) -> Line:
     line["expected"] = list(question.expected)
     line["asked_page"] = question.page
     line["key"] = cell.key
+    if cell.files:
+        line["files"] = list(cell.files)
     if question.region:
         line["asked_region"] = str(question.region)
     if question.task:
@@ -111,35 +163,66 @@ def _score_outcome(cell: Cell, outcome: Outcome, metric: str | None) -> dict[str
         task=question.task,
         marks=[Mark.from_record(record) for record in outcome["marks"]],
         size=cell.media.whole.size,
+        date_order=question.date_order,
     )
     text = outcome.get("final_answer") or outcome["text"]
     if is_incomplete(outcome) and outcome["data"] is not None:
         # `data` has the extracted fields without any half-written value, which must not be scored as an answer.
         text = json.dumps(outcome["data"], ensure_ascii=False)
-    return score_answer(text, question.expected, context, metric)
+    score = score_answer(text, question.expected, context, metric)
+    if has_unread_marks(outcome | score):
+        score |= {"unsure": True, "given": "no box or point could be read from its numbers"}
+    return score
 
 
-def _open_file(questions: list[Question], settings: Settings) -> list[_OpenedQuestion]:
-    """Open the one file that these questions are about. A question that names no page is put to every page."""
-    media_by_asked_page: dict[int | None, list[Media]] = {}
+def has_unread_marks(line: Line) -> bool:
+    """Tell whether marks were expected, and the answer has coordinates that were not read as any."""
+    return line.get("rule") == "F1" and not line["marks"] and bool(_COORDINATES.search(line["text"]))
+
+
+def _open_questions(questions: list[Question], settings: Settings) -> list[_OpenedQuestion]:
+    """Open the files of these questions, which have the same first file."""
+
+    @cache
+    def open_pages(file: QuestionFile, page: int | None) -> tuple[Media, ...]:
+        if file.path is None:
+            raise UserError(file.problem)
+        pages = open_media(file.path, settings, parse_pages(str(page or "")))
+        opened_page = pages[0].page or 1  # A picture or a clip opens whatever page is asked for, and is page 1.
+        if page and page != opened_page:
+            raise UserError(f"{file.file} has no page {page}.")
+        return tuple(pages)
+
     opened = []
     for question in questions:
         try:
-            if question.path is None:
-                raise UserError(question.problem)
-            if question.page not in media_by_asked_page:
-                page_range = parse_pages(str(question.page or ""))
-                media_by_asked_page[question.page] = open_media(question.path, settings, page_range)
-            pages = media_by_asked_page[question.page]
-            opened_page = pages[0].page or 1  # A picture or a clip opens whatever page is asked for, and is page 1.
-            if question.page and question.page != opened_page:
-                raise UserError(f"{question.file} has no page {question.page}.")
-            opened += [_OpenedQuestion(question, cut_region(media, question.region)) for media in pages]
+            # A question's page and region are those of its first file.
+            pages = tuple(cut_region(page, question.region) for page in open_pages(question.files[0], question.page))
+            if question.whole_document or question.more_files:
+                media_by_file = (pages, *(open_pages(file, None) for file in question.more_files))
+                _check_whole_document(question, pages, settings)
+                opened.append(_OpenedQuestion(question, media_by_file))
+            else:
+                opened += [_OpenedQuestion(question, ((page,),)) for page in pages]
         except UserError as error:
-            opened.append(_OpenedQuestion(question, media=None, problem=str(error)))
+            opened.append(_OpenedQuestion(question, media_by_file=(), problem=str(error)))
     return opened
 
 
-def _get_page_and_region(opened: _OpenedQuestion) -> tuple[int, str]:
-    page = opened.media.page if opened.media else None
-    return page or 0, str(opened.question.region or "")
+def _check_whole_document(question: Question, pages: Sequence[Media], settings: Settings) -> None:
+    """Refuse a question that cannot be asked, or scored, on all these pages at once."""
+    if len(pages) > settings.max_attachments:
+        raise UserError(
+            f"{question.file} has {len(pages):,} pages, and one question may have {settings.max_attachments:,}. "
+            "Give the row a page, or raise VLMDEMO_MAX_ATTACHMENTS."
+        )
+    has_places = any(parse_places(answer) for answer in question.expected)
+    if len(pages) > 1 and has_places and question.task != "count":
+        raise UserError(f"{question.file} has {len(pages):,} pages. Give the row the page that its true places are on.")
+
+
+def _get_input_sort_key(opened: _OpenedQuestion) -> tuple[int, str, list[str]]:
+    question = opened.question
+    pages = opened.media_by_file[0] if opened.media_by_file else ()
+    page = pages[0].page if len(pages) == 1 else None
+    return page or 0, str(question.region or ""), [file.file for file in question.more_files]

@@ -53,6 +53,7 @@ class ColumnModel:
         question = cell.question
         file_digest = cell.media.digest if cell.media else None
         input_parts = [question.file, file_digest, cell.page, question.prompt]
+        input_parts += [*cell.files[1:], *cell.more_digests]
         setting_parts = self._list_setting_parts()
         if question.region:
             setting_parts.append(asdict(question.region))
@@ -66,7 +67,7 @@ class ColumnModel:
         if cell.media is None:
             return False
         if "sha256" in line:
-            return line["sha256"] == cell.media.digest
+            return line["sha256"] == cell.media.digest and line.get("more_sha256", []) == cell.more_digests
         if self.checkpoint is None:
             return True  # The file's name is all that there is to go by.
 

@@ -35,16 +35,18 @@ class _QuestionId(NamedTuple):
     prompt: str
     region: str | None
     task: str | None
+    files: tuple[str, ...]  # Empty unless there are several.
 
     @classmethod
     def from_cell(cls, cell: Cell) -> "_QuestionId":
         question = cell.question
         region = str(question.region) if question.region else None
-        return cls(question.file, cell.page, question.prompt, region, question.task)
+        return cls(question.file, cell.page, question.prompt, region, question.task, cell.files)
 
     @classmethod
     def from_line(cls, line: Line) -> "_QuestionId":
-        return cls(line["file"], line.get("page"), line["prompt"], line.get("asked_region"), line.get("task"))
+        files = tuple(line.get("files", ()))
+        return cls(line["file"], line.get("page"), line["prompt"], line.get("asked_region"), line.get("task"), files)
 
 
 class _GradedLine(NamedTuple):

@@ -1,5 +1,7 @@
 """Works out, from a result line, what the model saw and where its answer points."""
 
+from collections.abc import Sequence
+
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.evals.batches.storage.results import Line
 from vlmdemo.families.formats.table import make_grounding
@@ -9,22 +11,34 @@ from vlmdemo.families.plan import plan
 from vlmdemo.media import Media, cut_region, parse_region
 
 
-def parse_line_marks(line: Line, visual: Visual, checkpoint: Checkpoint) -> GroundedAnswer:
+def parse_line_marks(line: Line, visuals: Sequence[Visual], checkpoint: Checkpoint) -> GroundedAnswer:
     """Return the line's answer as prose and marks, read in the formats that the line names."""
     grounding = make_grounding(checkpoint.family, line.get("mark_format", ""), line.get("box_format"), line.get("task"))
-    return grounding.parse(line["text"], [visual])
+    return grounding.parse(line["text"], visuals)
 
 
-def rebuild_visual(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
-    """Work out the layout in which the model got its input, since a line does not store that."""
+def rebuild_visuals(line: Line, media: Sequence[Media], checkpoint: Checkpoint) -> list[Visual]:
+    """Work out the layouts in which the model got its inputs, since a line does not store them."""
+    if len(media) == 1:
+        return [_rebuild_stored_region(line, media[0], checkpoint)]
+    if was_answered_on_closer_region(line):
+        return [_rebuild_stored_region(line, media[line["closer"]["input"]], checkpoint)]
+    return plan(checkpoint.geometry, media, _get_budget(line), line["pruning"], trim=bool(line.get("trim")))
+
+
+def _get_budget(line: Line) -> int | None:
+    """Return the line's budget for `plan`, which takes None for what the model's own processor would do."""
+    return None if line["budget"] == "released" else line["budget"]
+
+
+def _rebuild_stored_region(line: Line, media: Media, checkpoint: Checkpoint) -> Visual:
     if was_answered_on_closer_region(line):
         closer = line["closer"]
         box = closer["regions"][closer["kept"]]
         budget = line["visual_tokens"]  # The line's `budget` is the first look's, but these tokens are the region's.
     else:
         box = line.get("region")  # Trimming may have made this narrower than the region that was asked about.
-        # "released" is the budget that the model's own processor uses, which `plan` takes as None.
-        budget = None if line["budget"] == "released" else line["budget"]
+        budget = _get_budget(line)
     seen = cut_region(media, parse_region(box, line.get("span")))
     (visual,) = plan(checkpoint.geometry, [seen], budget, line["pruning"])
     return visual

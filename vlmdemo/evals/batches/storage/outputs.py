@@ -31,13 +31,17 @@ _PICTURES_FOLDER = "pictures"
 
 def save_embedded_pictures(questions: Sequence[Question], out: Path) -> list[Question]:
     """Write the pictures from inside a table to the output folder, and return the questions with their paths."""
-    pictures = {question.file: question.picture for question in questions if question.picture}
-    if pictures:
-        OutputFiles(ResultsFolder(out)).add_pictures(pictures)
-    return [
-        replace(question, path=out / question.file, picture=b"") if question.picture else question
-        for question in questions
-    ]
+    pictures = {file.file: file.picture for question in questions for file in question.files if file.picture}
+    if not pictures:
+        return list(questions)
+    OutputFiles(ResultsFolder(out)).add_pictures(pictures)
+    saved = []
+    for question in questions:
+        first, *others = [
+            file._replace(path=out / file.file, picture=b"") if file.picture else file for file in question.files
+        ]
+        saved.append(replace(question, path=first.path, picture=b"", more_files=tuple(others)))
+    return saved
 
 
 class OutputFiles:

@@ -66,6 +66,11 @@ def is_loop(line: Line) -> bool:
     return line.get("finish") == "repeat"
 
 
+def list_files(line: Line) -> list[str]:
+    """Return the names of a line's files. Only a line that has several stores them as a list."""
+    return line.get("files") or [line["file"]]
+
+
 def get_visual_tokens(line: Line) -> int:
     """Return all the visual tokens that an answer took, which after a closer look is the sum over its looks."""
     if line.get("closer"):

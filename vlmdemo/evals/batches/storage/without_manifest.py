@@ -20,6 +20,7 @@ from vlmdemo.evals.batches.storage.results import (
     VERSION_1_SCORES,
     Line,
     ResultsFolder,
+    list_files,
 )
 from vlmdemo.evals.batches.storage.results_csv import HEADINGS, build_results_csv
 
@@ -45,7 +46,7 @@ def recognize_outputs(folder: ResultsFolder) -> Iterator[str]:
     for name in (FIELDS_XLSX, "fields.new.xlsx"):
         if _is_our_xlsx(folder.path / name):
             yield name
-    for name in {line["file"] for line in (*last_run_lines, *earlier_lines)}:
+    for name in {name for line in (*last_run_lines, *earlier_lines) for name in list_files(line)}:
         if _is_our_picture(folder.path, name):
             yield name
 

@@ -1,6 +1,7 @@
 // The report's grid. Rows are built as they are scrolled to.
 (() => {
   const STEP = 20;
+  const MAX_THUMBNAILS = 4;
   const block = (id) => JSON.parse(document.getElementById(id).textContent);
   const { columns, rows } = block("rows");
   const [form, body, more] = ["#controls", "#grid tbody", "#more"].map((name) => document.querySelector(name));
@@ -31,9 +32,17 @@
   const titles = () => (grading.blind() ? columns.map((_, at) => `Answer ${at + 1}`) : columns);
   let shown = [];
 
-  function sceneOf(row, cell, title) {
-    const [tiles, pictures] = [block(cell.scene), block(row.picture)];
-    return { ...tiles, title, name: row.file, input: row.picture, view: pictures, small: pictures, layers: [...tiles.layers, ...cell.marks] };
+  const picturesOf = (row) => [row.picture, ...(row.morePictures ?? [])];
+
+  // Returns the scene, the marks, the notes and the picture of each of a cell's inputs that can be drawn.
+  function drawingsOf(row, cell) {
+    const drawings = [cell, ...(cell.moreDrawings ?? [])].map(({ scene, marks, notes }, at) => ({ scene, marks, notes, picture: picturesOf(row)[at] }));
+    return drawings.filter((drawing) => drawing.scene && drawing.picture);
+  }
+
+  function sceneOf(row, drawing, title) {
+    const [tiles, pictures] = [block(drawing.scene), block(drawing.picture)];
+    return { ...tiles, title, name: row.file, input: drawing.picture, view: pictures, small: pictures, layers: [...tiles.layers, ...drawing.marks] };
   }
 
   async function sketch(canvas, scene) {
@@ -65,8 +74,9 @@
     if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
     // An error may name its model.
     if (cell.error) return add(place, "p", { className: "problem", textContent: grading.blind() ? "No answer" : cell.error });
-    const [reply, drawn] = [add(place, "div", { className: "reply" }), cell.scene && row.picture];
-    if (drawn && !open && !(grading.blind() && !cell.marks.length)) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, cell, columns[at]));
+    const [reply, drawings] = [add(place, "div", { className: "reply" }), drawingsOf(row, cell)];
+    const sketched = drawings.find((drawing) => drawing.marks.length) ?? (grading.blind() ? null : drawings[0]);
+    if (sketched && !open) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, sketched, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
     if (cell.incomplete) add(reply, "p", { className: "problem", textContent: "Incomplete: what was cut is left out." });
     if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
@@ -74,14 +84,14 @@
     if (grading.blind()) return;
     add(reply, "p", { className: "hint", textContent: cell.facts.join(" · ") });
     if (!open) return;
-    if (drawn) {
+    for (const [index, drawing] of drawings.entries()) {
       const viewer = add(reply, "vlm-viewer");
-      viewer.setAttribute("link", `row ${rows.indexOf(row)}`);
-      viewer.toggleAttribute("brief", "frames" in block(cell.scene));
-      viewer.setAttribute("scene", JSON.stringify(sceneOf(row, cell, columns[at])));
-      add(reply, "p", { className: "hint", textContent: block(cell.notes).join(" ") });
+      viewer.setAttribute("link", `row ${rows.indexOf(row)} input ${index}`);
+      viewer.toggleAttribute("brief", "frames" in block(drawing.scene));
+      viewer.setAttribute("scene", JSON.stringify(sceneOf(row, drawing, columns[at])));
+      add(reply, "p", { className: "hint", textContent: block(drawing.notes).join(" ") });
     }
-    add(reply, "pre", { className: "verbatim", textContent: cell.command });
+    if (cell.command) add(reply, "pre", { className: "verbatim", textContent: cell.command });
     add(reply, "p", { className: "hint", textContent: block(cell.made) });
   }
 
@@ -89,7 +99,12 @@
     line.replaceChildren();
     line.className = open ? "open" : "";
     const head = add(line, "th", { scope: "row" });
-    if (row.picture) add(head, "img", { src: block(row.picture)[0], alt: "" });
+    const pictures = picturesOf(row).filter(Boolean);
+    // A blind grader cannot open a row, and so needs all its pictures here.
+    const thumbnails = grading.blind() ? pictures : pictures.slice(0, MAX_THUMBNAILS);
+    const strip = pictures.length > 1 ? add(head, "div", { className: "thumbnails" }) : head;
+    for (const picture of thumbnails) add(strip, "img", { src: block(picture)[0], alt: "" });
+    if (thumbnails.length < pictures.length) add(strip, "span", { className: "hint", textContent: `and ${pictures.length - thumbnails.length} more` });
     add(head, "b", { textContent: row.file });
     add(head, "p", { dir: "auto", textContent: row.prompt });
     if (row.expected) add(head, "p", { className: "hint", textContent: `Expected: ${row.expected}` });
