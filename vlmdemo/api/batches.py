@@ -47,5 +47,6 @@ def make_standing_line(standing: Standing) -> dict[str, Any]:
         "prompt_tokens": standing.prompt_tokens,  # Likewise. A server counts these even where the others are unknown.
         "cost": standing.cost_per_thousand,  # In dollars, for a thousand answers.
         "failed": standing.failed,  # How many questions got no answer.
+        "unsure": standing.unsure,  # How many answers are scored by the rule's best guess.
         "incomplete": standing.incomplete,  # How many JSON answers were cut short.
     }

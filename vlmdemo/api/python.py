@@ -274,8 +274,8 @@ def batch(
     `prompts` are put to each file, or to a table's rows that have none. `metric` names the score, `limit` is the size
     of a sample of the questions, and `encoding` is the table's text encoding.
 
-    Return the `verdict` that compares the columns, the `columns`' scores and costs, the `results`, the `notes` and
-    the path of the `report`.
+    Return the `verdict` that compares the columns, the `winner`'s spec or None if nothing is settled, the `columns`'
+    scores and costs, the `results`, the `notes` and the path of the `report`.
     """
     arguments = calls.validate_arguments(batch, locals(), skip=("source", "out"))
 
@@ -296,8 +296,10 @@ def batch(
         for _ in events:
             pass
     standings = batch_run.standings
+    verdict = build_verdict(standings)
     return {
-        "verdict": build_verdict(standings),
+        "verdict": verdict.text,
+        "winner": verdict.winner,
         "columns": [make_standing_line(standing) for standing in standings],
         "results": batch_run.lines,
         "notes": batch_run.notes,

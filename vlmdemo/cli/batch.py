@@ -21,7 +21,14 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.batches.reporting.summary import format_field_figures, format_figures
 from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.batches.running.batch import Batch
-from vlmdemo.evals.batches.storage.results import EARLIER_JSONL, REPORT_HTML, Line, is_cut_in_reasoning, is_loop, is_unsure
+from vlmdemo.evals.batches.storage.results import (
+    EARLIER_JSONL,
+    REPORT_HTML,
+    Line,
+    is_cut_in_reasoning,
+    is_loop,
+    is_unsure,
+)
 
 _REDRAW_INTERVAL_S = 0.2
 

@@ -78,7 +78,7 @@ def test_stored_results_resume_and_their_csv_is_replaced(batch, version):
     copy_sample(version)
     assert resume_sample(batch) == 0
     assert "1 of them from an earlier run" in batch.said
-    assert batch.lines() == [json.loads((DATA / "formats/2/results.jsonl").read_text())]
+    assert batch.lines() == [json.loads((DATA / "formats/2/results.jsonl").read_text()) | {"unsure": False}]
     assert list(read_rows(batch.files()["results.csv"])[0])[:8] == LEADING_HEADINGS
 
 

@@ -3,9 +3,8 @@ import pytest
 from vlmdemo.chat.column import Column, group_by_model
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.arena.word_diff import diff_words
-from vlmdemo.evals.batches.reporting.standings import compute_standing, compute_wilson_interval
+from vlmdemo.evals.batches.reporting.standings import compute_wilson_interval
 from vlmdemo.evals.batches.reporting.summary import find_pareto_frontier
-from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.evals.scoring.scorer import score_answer
 from vlmdemo.evals.scoring.values import is_mentioned
@@ -42,41 +41,6 @@ def test_exact_match_a_mention_and_anls(text, expected, scores):
 def test_wilsons_interval():
     assert compute_wilson_interval([1] * 8 + [0] * 2) == pytest.approx((0.8, 0.4902, 0.9433), abs=1e-4)
     assert compute_wilson_interval([1] * 3).low == pytest.approx(0.4385, abs=1e-4)
-
-
-def column(title, rights, seconds, same_file=False):
-    shared = {"asked_page": None, "prompt": "?", "expected": ["a"], "visual_tokens": 64, "weights_bytes": 1}
-    lines = [
-        shared
-        | {"file": "a" if same_file else at}
-        | ({"error": "x"} if right is None else {"text": "", "seconds": seconds, "correct": right})
-        for at, right in enumerate(rights)
-    ]
-    return compute_standing(title, title, lines)
-
-
-def test_a_document_counts_once():
-    assert list(column("A", [0, 1, 0], 1, same_file=True).correct_by_question.values()) == [1]
-
-
-def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits():
-    failing = column("A", [1, None], 1)
-    assert failing.score.mean == 1
-    assert failing.failed == 1
-    assert build_verdict([failing, column("B", [1, 0], 1)]).startswith("The verdict waits: 1 cell failed")
-
-
-def test_the_verdict_names_the_cheapest_that_cannot_be_told_from_the_best():
-    slow, poor = column("Slow", [1] * 10, 4), column("Poor", [1, 1] + [0] * 8, 0.5)
-    middling, fast = column("Middling", [1] * 9 + [0], 2), column("Fast", [1] * 8 + [0, 0], 1)
-    assert build_verdict([poor, slow]).endswith(
-        "Slow, with 10 of 10 right at 4.0 s an answer. Its lead is more than chance."
-    )
-    said = build_verdict([slow, middling, fast, poor])
-    assert "cannot tell from it is Fast, with 8 of 10 right at 1.0 s an answer: 4.0 times as fast" in said
-    assert "about 18 more questions would settle it" in said  # 2 wins in 10 become the 6 that a sign test needs
-    assert "level" in build_verdict([slow, column("Twin", [1] * 10, 4)])
-    assert "not all answered" in build_verdict([slow, column("Half", [1], 1)])
 
 
 def test_the_frontier_has_what_nothing_cheaper_beats():

@@ -67,7 +67,6 @@ Json = dict[str, Any]
 class FinishedCell(NamedTuple):
     line: Line
     media: Sequence[Media]  # In the order in which the model got them. Empty if a file could not be opened.
-    first_media: Media | None  # That of the question's first file, on which any true places lie.
 
 
 def write_grid(
@@ -118,7 +117,9 @@ class _InputRowsBuilder:
         # The frames of each clip that its cells show. The first is the row's thumbnail.
         self._frame_indices: dict[Media, set[int]] = defaultdict(lambda: {0})
 
-    def build_rows(self, finished: Sequence[FinishedCell], column_specs: Sequence[str], picture_side: int) -> list[Json]:
+    def build_rows(
+        self, finished: Sequence[FinishedCell], column_specs: Sequence[str], picture_side: int
+    ) -> list[Json]:
         """Return a row for each prompt."""
         lines_by_prompt: dict[str, dict[str, Line]] = {}  # The inner key is the column's spec.
         cells: dict[tuple[str, str], Json] = {}  # By prompt and column spec.
@@ -185,11 +186,17 @@ class _InputRowsBuilder:
         if grounded.assumed_format:
             facts.append(f"box format assumed: {grounded.assumed_format}")
         ground_truth = [mark for answer in line["expected"] for mark in parse_places(answer) or ()]
-        drawings = []
-        for index, (media, visual) in enumerate(zip(finished.media, visuals, strict=True)):
-            true_marks = ground_truth if media is finished.first_media else []
-            drawings.append(self._draw_input(media, visual, index, grounded.marks, true_marks))
+        if len(finished.media) > 1:
+            ground_truth = []  # They are only counted then, and nothing says which picture they are on.
+        # A closer look shows the model a region of one input, and none of the others.
+        first_input = line["closer"]["input"] if was_answered_on_closer_region(line) else 0
+        drawings = [
+            self._draw_input(finished.media[first_input + index], visual, index, grounded.marks, ground_truth)
+            for index, visual in enumerate(visuals)
+        ]
         drawn = {"html": render_prose(grounded), "facts": facts, **drawings[0]}
+        if first_input:
+            drawn["firstInput"] = first_input
         if len(drawings) > 1:
             drawn["moreDrawings"] = drawings[1:]
         return drawn

@@ -10,7 +10,14 @@ from typing import Literal, NamedTuple
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.json_objects import walk_named_leaves
 from vlmdemo.evals.batches.storage.grades import list_graded_fields
-from vlmdemo.evals.batches.storage.results import Line, get_visual_tokens, has_answer, is_incomplete, is_unsure, list_files
+from vlmdemo.evals.batches.storage.results import (
+    Line,
+    get_visual_tokens,
+    has_answer,
+    is_incomplete,
+    is_unsure,
+    list_files,
+)
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 

@@ -22,7 +22,14 @@ from vlmdemo.evals.batches.reporting.grid import FinishedCell
 from vlmdemo.evals.batches.reporting.report import RunDetails, write_report
 from vlmdemo.evals.batches.reporting.standings import Standing, compute_standings
 from vlmdemo.evals.batches.running.answering import CellRunner
-from vlmdemo.evals.batches.running.cells import Cell, Outcome, build_line, check_column_prompts, has_unread_marks, plan_cells
+from vlmdemo.evals.batches.running.cells import (
+    Cell,
+    Outcome,
+    build_line,
+    check_column_prompts,
+    has_unread_marks,
+    plan_cells,
+)
 from vlmdemo.evals.batches.running.column_model import ColumnModel
 from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, carry_grades_over
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
@@ -197,7 +204,7 @@ class Batch:
 
     def _write_outputs(self, folder: ResultsFolder, outputs: OutputFiles) -> None:
         """Write the files that sum up the results. The report takes longest, and goes last."""
-        finished = [FinishedCell(cell.line, cell.all_media, cell.media) for cell in self._cells if cell.line]
+        finished = [FinishedCell(cell.line, cell.all_media) for cell in self._cells if cell.line]
         lines = [cell.line for cell in finished]
         folder.rewrite(RESULTS_JSONL, lines)  # The lines were appended as the cells ended, and now go in order.
         tables = {RESULTS_CSV: build_results_csv(lines), FIELDS_XLSX: build_fields_xlsx(lines)}
@@ -270,10 +277,11 @@ class Batch:
         """Return the command that repeats the whole batch, with each budget as the number that it came to."""
         words = ["vlmdemo", "batch", self.source]
         words += [f"--prompt={prompt}" for prompt in self.spec.prompts]
-        for name in ("task", "metric", "limit", "encoding"):
+        for name in ("task", "metric", "limit", "encoding", "files", "label_format", "date_order"):
             value = getattr(self.spec, name)
             if value:
-                words.append(f"--{name}={value}")
+                words.append(f"--{name.replace('_', '-')}={value}")
+        words += [f"--map={role}={heading}" for role, heading in self.spec.roles.items()]
 
         used_budgets = {line["column"]: line["budget"] for line in self.lines if has_answer(line)}
         for column in self.columns:

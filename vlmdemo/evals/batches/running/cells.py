@@ -44,7 +44,7 @@ class Cell:
 
     @property
     def media(self) -> Media | None:
-        """The first picture, page or clip, which is the one that any true boxes are on."""
+        """The picture or clip of the first file, or its first page."""
         return self.media_by_file[0][0] if self.media_by_file else None
 
     @property
@@ -198,9 +198,10 @@ def _open_questions(questions: list[Question], settings: Settings) -> list[_Open
         try:
             # A question's page and region are those of its first file.
             pages = tuple(cut_region(page, question.region) for page in open_pages(question.files[0], question.page))
-            if question.whole_document or question.more_files:
+            # A right answer with no page is true of the document, and could not be held against each of its pages.
+            if question.whole_document or question.more_files or question.expected:
                 media_by_file = (pages, *(open_pages(file, None) for file in question.more_files))
-                _check_whole_document(question, pages, settings)
+                _check_shown_together(question, media_by_file, settings)
                 opened.append(_OpenedQuestion(question, media_by_file))
             else:
                 opened += [_OpenedQuestion(question, ((page,),)) for page in pages]
@@ -209,16 +210,18 @@ def _open_questions(questions: list[Question], settings: Settings) -> list[_Open
     return opened
 
 
-def _check_whole_document(question: Question, pages: Sequence[Media], settings: Settings) -> None:
-    """Refuse a question that cannot be asked, or scored, on all these pages at once."""
-    if len(pages) > settings.max_attachments:
+def _check_shown_together(question: Question, media_by_file: MediaByFile, settings: Settings) -> None:
+    """Refuse a question that cannot be asked, or scored, on all these pictures at once."""
+    count = sum(len(media) for media in media_by_file)
+    shown = f"The question about {question.file} has {count:,} pages or pictures"
+    if count > settings.max_attachments:
         raise UserError(
-            f"{question.file} has {len(pages):,} pages, and one question may have {settings.max_attachments:,}. "
-            "Give the row a page, or raise VLMDEMO_MAX_ATTACHMENTS."
+            f"{shown}; the limit is {settings.max_attachments:,}. Give its row a page, or raise "
+            "VLMDEMO_MAX_ATTACHMENTS."
         )
-    has_places = any(parse_places(answer) for answer in question.expected)
-    if len(pages) > 1 and has_places and question.task != "count":
-        raise UserError(f"{question.file} has {len(pages):,} pages. Give the row the page that its true places are on.")
+    has_places = any(parse_places(answer) is not None for answer in question.expected)
+    if count > 1 and has_places and question.task != "count":
+        raise UserError(f"{shown}, and true boxes or points can be on only one. Give its row one file and a page.")
 
 
 def _get_input_sort_key(opened: _OpenedQuestion) -> tuple[int, str, list[str]]:

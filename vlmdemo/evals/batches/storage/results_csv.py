@@ -9,7 +9,18 @@ from typing import Any
 from vlmdemo.evals.batches.storage.results import Line, is_incomplete, is_unsure
 
 _LEADING_HEADINGS = ("file", "page", "span", "prompt", "column", "answer", "expected", "correct")
-_DETAIL_HEADINGS = ("unsure", "given", "rule", "graded", "note", "error", "incomplete", "asked_region", "files", "finish")
+_DETAIL_HEADINGS = (
+    "unsure",
+    "given",
+    "rule",
+    "graded",
+    "note",
+    "error",
+    "incomplete",
+    "asked_region",
+    "files",
+    "finish",
+)
 _COST_HEADINGS = ("seconds", "first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "cost")
 _SETTING_HEADINGS = ("model", "revision", "precision", "budget", "seed", "command")
 HEADINGS = _LEADING_HEADINGS + _DETAIL_HEADINGS + _COST_HEADINGS + _SETTING_HEADINGS

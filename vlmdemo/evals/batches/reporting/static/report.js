@@ -36,7 +36,8 @@
 
   // Returns the scene, the marks, the notes and the picture of each of a cell's inputs that can be drawn.
   function drawingsOf(row, cell) {
-    const drawings = [cell, ...(cell.moreDrawings ?? [])].map(({ scene, marks, notes }, at) => ({ scene, marks, notes, picture: picturesOf(row)[at] }));
+    const pictures = picturesOf(row).slice(cell.firstInput);
+    const drawings = [cell, ...(cell.moreDrawings ?? [])].map(({ scene, marks, notes }, at) => ({ scene, marks, notes, picture: pictures[at] }));
     return drawings.filter((drawing) => drawing.scene && drawing.picture);
   }
 
