@@ -1,10 +1,12 @@
 """Writes the data for a report's grid of answers, which `static/report.js` draws.
 
 The grid has a row for each input and prompt, and a cell for each column. An *input* is a picture, a page or a clip, or
-a region of one, or else all the files or pages that one question shows together. The data lies in *blocks*: script tags that hold JSON and are never run. The block "rows" describes
-the grid. Pictures and their *scenes*, which say what to draw over them, have blocks of their own. The browser parses
-those only when their row is shown, so that a report opens quickly however large it is. They are written one input at a
-time, so that memory stays flat.
+a region of one, or else all the files or pages that one question shows together.
+
+The data lies in *blocks*: script tags that hold JSON and are never run. The block "rows" describes the grid. Pictures
+and their *scenes*, which say what to draw over them, have blocks of their own. The browser parses those only when their
+row is shown, so that a report opens quickly however large it is. They are written one input at a time, so that memory
+stays flat.
 """
 
 import hashlib
