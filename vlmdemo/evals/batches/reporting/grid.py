@@ -139,7 +139,7 @@ class _InputRowsBuilder:
             row_lines = list(lines_by_column.values())
             right_answers = dict.fromkeys(row_lines[0]["expected"])
             picture, *more_pictures = [picture_block_ids[media] for media in media_by_prompt[prompt]] or [None]
-            row = {
+            row: Json = {
                 "file": _name_input(row_lines[0]),
                 "picture": picture,
                 "prompt": prompt,
