@@ -33,6 +33,14 @@ def test_every_family_fits_the_schema(engine, tiny_model, family, sampling):
     assert all(0 < each.confidence <= 1 for each in extract_fields(answer))
 
 
+def test_a_constraint_that_cannot_be_enforced_is_noted_and_the_rest_holds(engine, tiny_model):
+    properties = PROPERTIES | {"tags": PROPERTIES["tags"] | {"uniqueItems": True}}
+    fields = json.dumps({"properties": properties, "required": ["name", "tags"]})
+    answer = ask(engine, tiny_model("isaac"), user("What?", CAT), **OPTIONS | {"fields": fields})
+    assert set(json.loads(answer.text)["tags"]) <= {1, 2}
+    assert any("uniqueItems in tags" in str(note) for note in answer.started.notes)
+
+
 def test_a_cut_object_is_continued_in_its_shape(engine, tiny_model):
     asked = request(tiny_model("isaac"), user("What?", CAT), **OPTIONS)
     whole = token_ids(collect(engine.answer(asked)))

@@ -59,6 +59,16 @@ def test_strict_mode_needs_closed_objects_that_require_everything(schema, is_all
     assert allows_strict_mode(schema) == is_allowed
 
 
+def test_a_server_is_not_sent_what_cannot_be_enforced(served_engine, fake_server):
+    tags = {"type": "array", "items": TEXT}
+    fields = json.dumps({"properties": {"tags": tags | {"uniqueItems": True}}})
+    answer = ask(served_engine, "far", user("Hi"), fields=fields)
+    (body,) = fake_server.bodies
+    assert body["response_format"]["json_schema"]["schema"]["properties"] == {"tags": tags}
+    assert "uniqueItems" in json.dumps(body["messages"])
+    assert any("uniqueItems in tags" in str(note) for note in answer.started.notes)
+
+
 def test_named_fields_are_strict_and_a_loose_schema_is_not(served_engine, fake_server):
     ask(served_engine, "far", user("Hi"), fields="a, b")
     ask(served_engine, "far", user("Hi"), fields=json.dumps({"type": "object", "properties": {"a": TEXT}}))

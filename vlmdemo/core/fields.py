@@ -7,13 +7,12 @@ from typing import Any
 
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.json_objects import ValuePath
+from vlmdemo.core.schemas import RelaxedSchema, find_problem, follow_reference, relax_schema, write_grammar
 
 _MAX_VALUE_CHARS = 200  # For each field in a list of names, so that a model that rambles still closes the object.
 _MAX_SCHEMA_CHARS = 50_000
 # A schema has at least one of these. JSON with none of them, such as an example of the answer, would allow anything.
 _SHAPE_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const", "$ref", "anyOf", "oneOf", "allOf"}
-# The grammar allows only one way to write the whitespace in an object, or a model could write spaces for ever.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 def list_field_names(fields: str) -> list[str]:
@@ -60,19 +59,34 @@ def _parse_schema(text: str) -> dict[str, Any]:
 
 
 @lru_cache(maxsize=64)
-def build_grammar(fields: str) -> str:
-    """Return the llguidance grammar that constrains an answer, or raise a UserError if it cannot enforce the schema."""
-    from llguidance import LLMatcher
+def _relax(fields: str) -> RelaxedSchema:
+    try:
+        return relax_schema(build_schema(fields))
+    except RecursionError:
+        raise UserError("The schema is nested too deeply.") from None
 
-    body = json.dumps(build_schema(fields) | {"x-guidance": _SPACING})
-    # A model may write up to two spaces or line breaks before the object.
-    grammar = LLMatcher.grammar_from_lark(f"start: /[ \\n]{{1,2}}/? body\nbody: %json {body}")
-    problem = LLMatcher.validate_grammar(grammar)
-    if problem:
-        # The message begins with a position in our grammar, which would mean nothing to the user.
-        cause = re.sub(r"^at \d+\(\d+\): ", "", problem.splitlines()[0])
-        raise UserError(f"The schema cannot be used: {cause}")
-    return grammar
+
+def build_enforced_schema(fields: str) -> dict[str, Any]:
+    """Return the schema that an answer is held to, here or by a server. It lacks what no grammar can enforce."""
+    return _relax(fields).schema
+
+
+def explain_dropped_constraints(fields: str) -> str:
+    """Return a note that names each field whose constraints are not all enforced, or "" if there is none."""
+    dropped = _relax(fields).dropped if is_schema(fields) else {}
+    if not dropped:
+        return ""
+    places = [f"{' and '.join(keywords)} in {name or 'the whole answer'}" for name, keywords in dropped.items()]
+    return f"The prompt asks for the whole schema, but this cannot be enforced: {'; '.join(places)}."
+
+
+@lru_cache(maxsize=64)
+def build_grammar(fields: str) -> str:
+    """Return the llguidance grammar that constrains an answer, or raise a UserError if the schema is not valid."""
+    schema = build_enforced_schema(fields)
+    if problem := find_problem(schema):
+        raise UserError(f"The schema cannot be used: {problem}")
+    return write_grammar(schema)
 
 
 def write_instruction(fields: str) -> str:
@@ -106,7 +120,7 @@ def find_max_length(fields: str, path: ValuePath) -> int | None:
 
     Return None if it has no limit, or if the schema prescribes its value or its length, so that it cannot be cut.
     """
-    root = build_schema(fields)
+    root = build_enforced_schema(fields)
     schemas = _expand_schemas([root], root)
     for step in path:
         schemas = _expand_schemas([_get_child_schema(schema, step) for schema in schemas], root)
@@ -124,6 +138,8 @@ def _get_child_schema(schema: dict[str, Any], step: str | int) -> Any:
     """Return the schema of an object's key or of a list's item, or None if there is none."""
     if isinstance(step, str):
         return schema.get("properties", {}).get(step, schema.get("additionalProperties"))
+    if isinstance(schema.get("items"), list):  # This is a tuple in draft 7, which zod writes.
+        schema = {"prefixItems": schema["items"], "items": schema.get("additionalItems")}
     first_items = schema.get("prefixItems", ())
     return first_items[step] if step < len(first_items) else schema.get("items")
 
@@ -138,13 +154,5 @@ def _expand_schemas(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, 
             reached[id(schema)] = schema
             pending += [part for keyword in ("anyOf", "oneOf", "allOf") for part in schema.get(keyword, ())]
             if "$ref" in schema:
-                pending.append(_follow_reference(schema["$ref"], root))
+                pending.append(follow_reference(schema["$ref"], root))
     return list(reached.values())
-
-
-def _follow_reference(reference: str, root: dict[str, Any]) -> Any:
-    """Return what a reference such as "#/$defs/item" points to, or None."""
-    target: Any = root
-    for key in reference.split("/")[1:]:
-        target = target.get(key) if isinstance(target, dict) else None
-    return target

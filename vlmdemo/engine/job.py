@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Literal
 
 from vlmdemo import __version__
 from vlmdemo.core.errors import ModelUnable, UserError
-from vlmdemo.core.fields import build_grammar, write_instruction
+from vlmdemo.core.fields import build_grammar, explain_dropped_constraints, write_instruction
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options, explain_ignored_sampling
 from vlmdemo.core.settings import Settings
@@ -177,12 +177,13 @@ def estimate_max_prompt_tokens(
 
 
 def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ...]:
-    """Return the notes for an answer's `Started` event: those on each input, and one on options that have no effect."""
+    """Return the notes for an answer's `Started` event: those on each input, and on options that lack their effect."""
     notes = []
     for visual in visuals:
         notes += [Note(note.kind, f"{visual.media.name}: {note}") for note in visual.notes]
-    if explanation := explain_ignored_sampling(options):
-        notes.append(Note("settings", explanation))
+    for explanation in (explain_ignored_sampling(options), explain_dropped_constraints(options.fields)):
+        if explanation:
+            notes.append(Note("settings", explanation))
     return tuple(notes)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 
 from PIL import Image
 
-from vlmdemo.core.fields import build_schema
+from vlmdemo.core.fields import build_enforced_schema
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import SAMPLING_OPTIONS, Options
 from vlmdemo.core.settings import Server
@@ -95,7 +95,7 @@ def build_option_arguments(checkpoint: Checkpoint, options: Options, layouts: Se
 
 
 def _build_response_format(fields: str) -> Json:
-    schema = build_schema(fields)
+    schema = build_enforced_schema(fields)
     json_schema: Json = {"name": "fields", "schema": schema}
     if allows_strict_mode(schema):
         json_schema["strict"] = True
