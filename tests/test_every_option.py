@@ -174,7 +174,8 @@ def batch_key(values, fixture):
     folder = fixture("tmp_path_factory").mktemp("batch")
     (folder / "in").mkdir()
     (folder / "in" / CAT.name).write_bytes(CAT.read_bytes())
-    arguments = {"prompts": ["What?"], "sweep": False} | dict.fromkeys(["task", "metric", "limit", "encoding"])
+    unset = ["task", "metric", "limit", "encoding", "map", "files", "label_format", "date_order"]
+    arguments = {"prompts": ["What?"], "sweep": False} | dict.fromkeys(unset)
     batch = make_batch(folder / "in", folder / "out", [make_column(values)], make_shared(values), arguments)
     list(batch.run(Engine(), SETTINGS))
     return batch.lines[0]["key"]

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.chat.column import Column, expand_sweep
+from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_source
@@ -17,7 +18,8 @@ def make_batch(
 ) -> Batch:
     """Read the questions from a folder or a table, and return a batch that has not run yet.
 
-    `arguments` holds `sweep`, `prompts`, `task`, `metric`, `limit` and `encoding`.
+    `arguments` holds `sweep`, `prompts`, `task`, `metric`, `limit`, `encoding`, `map`, `files`, `label_format` and
+    `date_order`.
     """
     if arguments["sweep"]:
         columns = [variant for column in columns for variant in expand_sweep(column)]
@@ -27,11 +29,28 @@ def make_batch(
         metric=arguments["metric"],
         limit=arguments["limit"],
         encoding=arguments["encoding"],
+        roles=_parse_role_map(arguments["map"]),
+        files=Path(arguments["files"]).expanduser() if arguments["files"] else None,
+        label_format=arguments["label_format"],
+        date_order=arguments["date_order"],
         fields=options.fields,
         columns_have_prompts=all(column.prompt for column in columns),
     )
     questions, notes, _ = read_source(source, spec, out)
     return Batch(questions, list(columns), options, out=out, source=str(source), spec=spec, notes=notes)
+
+
+def _parse_role_map(role_map: Mapping[str, str] | Sequence[str] | None) -> dict[str, str]:
+    """Return the heading for each role, from a mapping or from texts such as "prompt=Frage"."""
+    if isinstance(role_map, Mapping):
+        return dict(role_map)
+    roles = {}
+    for pair in role_map or ():
+        role, equals_sign, heading = pair.partition("=")
+        if not equals_sign:
+            raise UserError(f"--map is {pair!r}; it must be ROLE=HEADING, such as prompt=Frage.")
+        roles[role.strip()] = heading.strip()
+    return roles
 
 
 def make_standing_line(standing: Standing) -> dict[str, Any]:

@@ -262,6 +262,10 @@ def batch(
     metric: str | None = None,
     limit: int | None = None,
     encoding: str | None = None,
+    map: dict[str, str] | Sequence[str] | None = None,
+    files: str | Path | None = None,
+    label_format: str | None = None,
+    date_order: str | None = None,
     sweep: bool = False,
     system: str = "",
     max_new_tokens: int | None = None,
@@ -273,6 +277,9 @@ def batch(
     `columns` are the models to compare, as in `side_by_side`. `sweep` tries each at three budgets, and in 4-bit too.
     `prompts` are put to each file, or to a table's rows that have none. `metric` names the score, `limit` is the size
     of a sample of the questions, and `encoding` is the table's text encoding.
+
+    `map` gives the heading of a table's column for each role, such as `{"prompt": "Frage"}`. `files` is the folder of
+    its files, `label_format` says how its true boxes are written, and `date_order` is "dmy" or "mdy".
 
     Return the `verdict` that compares the columns, the `winner`'s spec or None if nothing is settled, the `columns`'
     scores and costs, the `results`, the `notes` and the path of the `report`.

@@ -198,7 +198,17 @@ def _add_batch(commands: "_Commands") -> None:
     batch.add_argument("--task", choices=TASKS, help="ask in each family's own words; a prompt then names the object")
     batch.add_argument("--metric", choices=METRICS, help="decide by a benchmark's own score")
     batch.add_argument("--limit", type=int, metavar="N", help="ask an even sample of this many questions")
-    batch.add_argument("--encoding", metavar="NAME", help="of a table that is not Unicode (default: cp1252)")
+    batch.add_argument("--encoding", metavar="NAME", help="of a table that is not Unicode (default: detected)")
+    batch.add_argument(
+        "--map",
+        action="append",
+        default=[],
+        metavar="ROLE=HEADING",
+        help="the table's column for a role, such as file, prompt, expected, options or boxes; may be repeated",
+    )
+    batch.add_argument("--files", type=Path, metavar="DIR", help="where the table's files are (default: its folder)")
+    batch.add_argument("--label-format", metavar="FORMAT", help="how the true boxes are written, such as xywh/pixels")
+    batch.add_argument("--date-order", choices=("dmy", "mdy"), help="whether 09/01/2019 has the day or the month first")
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
 

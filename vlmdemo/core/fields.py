@@ -17,7 +17,19 @@ _SHAPE_KEYWORDS = {"type", "properties", "items", "prefixItems", "enum", "const"
 
 def list_field_names(fields: str) -> list[str]:
     """Return the keys of the answer's outermost object."""
-    return list(build_schema(fields).get("properties", ())) if fields else []
+    return list(collect_field_schemas(fields))
+
+
+def collect_field_schemas(fields: str) -> dict[str, Any]:
+    """Return the schema of each key of the answer's outermost object, which the root may only refer to."""
+    if not fields:
+        return {}
+    root = build_schema(fields)
+    schema = root
+    if isinstance(root.get("$ref"), str) and "properties" not in root:
+        schema = follow_reference(root["$ref"], root)
+    properties = schema.get("properties") if isinstance(schema, dict) else None
+    return properties if isinstance(properties, dict) else {}
 
 
 def is_schema(fields: str) -> bool:

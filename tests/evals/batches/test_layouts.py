@@ -44,7 +44,7 @@ def rows(plan):
     "name", [name for name, case in CASES.items() if case["kind"] == "table" and "questions" in case]
 )
 def test_reported_tables(name, tmp_path):
-    plan = read_source(REPORTED / name, BatchSpec(encoding="cp1250" if "cp1250" in name else None), tmp_path)
+    plan = read_source(REPORTED / name, BatchSpec(), tmp_path)
     assert rows(plan) == CASES[name]["questions"]
     assert all(each.path.is_file() for each in plan.questions)
     assert plan.questions[0].page == (1 if "page" in name else None)
@@ -52,8 +52,8 @@ def test_reported_tables(name, tmp_path):
 
 def test_a_table_that_is_not_unicode_shows_how_it_was_read(tmp_path):
     notes = " ".join(read_source(REPORTED / "excel_cp1250.csv", BatchSpec(), tmp_path).notes)
-    assert "read as Windows-1252" in notes
-    assert "Jaký je úèet?" in notes
+    assert "read as Windows-1250" in notes
+    assert "Jaký je účet?" in notes
 
 
 def test_options_go_into_the_prompt(read, tmp_path):
@@ -63,7 +63,7 @@ def test_options_go_into_the_prompt(read, tmp_path):
     assert second.expected == ("B",)
     assert second.options == ("round", "square")
     row = {"image": "tile.png", "question": "Which?", "choices": ["1", "2"], "answer": 1}
-    assert read([row]).questions[0].expected == ("B",)
+    assert read([row], roles={"index0": "answer"}).questions[0].expected == ("B",)
 
 
 def test_pictures_inside_a_tsv(read, tmp_path):
@@ -126,7 +126,7 @@ def test_nothing_is_dropped_unsaid(read):
         "Columns not used: truth.",
         "No row names 1 file: disc.png.",
         "1 file cannot be found. The first: table.csv, row 3: there is no file gone.png. "
-        "Paths are relative to the table's folder.",
+        "Paths are relative to the table's folder, or to that of --files.",
         "Nothing will be scored: no right answer is given for the 2 questions.",
     ]
     with pytest.raises(UserError, match=r"Its columns are scan, ask\. For the file, it takes file, "):
@@ -210,7 +210,7 @@ def test_whole_merged_columns_make_no_cells(read, tmp_path, monkeypatch, spell):
 def test_cells_that_could_be_misread(read, tmp_path):
     row = {"image": "tile.png", "question": "Which?"}
     assert read([row | {"label": "[2014, 2016]"}]).questions[0].expected == ("[2014, 2016]",)
-    assert read([row | {"options": ["cat", "dog"], "answer": "1"}]).questions[0].expected == ("B",)
+    assert read([row | {"options": ["cat", "dog"], "answer": "0"}]).questions[0].expected == ("A",)
     pope = [{"image": "tile.png", "text": text, "label": label} for text, label in (("A?", "yes"), ("B?", "no"))]
     assert rows(read(pope, prompts=["Be brief."])) == [["tile.png", "A?", ["yes"]], ["tile.png", "B?", ["no"]]]
     row |= {"image": "gone.png", "decoded_image": {"bytes": TILE}, "answer": datetime(2024, 3, 3)}

@@ -32,7 +32,7 @@ _COORDINATE_SEPARATOR = re.compile(r"[\s,;]+")
 _EXCEL_CARRIAGE_RETURN = "_x000D_"
 _NO_BREAK_SPACE = "\xa0"
 _INVISIBLE_CHARACTERS = "\u200b\0"
-_MALFORMED_PLACES = "must be boxes [x0, y0, x1, y1] or points [x, y], in pixels"
+_MALFORMED_PLACES = "must be boxes [x0, y0, x1, y1] or points [x, y]"
 
 
 def parse_text(cell: Any) -> str:
@@ -59,15 +59,16 @@ def parse_texts(cell: Any) -> list[str]:
     return [parse_text(item) for item in _wrap_in_list(value)]
 
 
+def split_files(cell: Any) -> list[Any]:
+    """Return a cell for each file in a cell that has one, a list of them, or none."""
+    return [file for file in _wrap_in_list(parse_container(cell)) if file]
+
+
 def parse_file(cell: Any) -> str | bytes:
-    """Return the path that a cell names, or the bytes of the picture that it holds."""
-    value = parse_container(cell)
-    if isinstance(value, list):
-        if len(value) > 1:
-            raise UserError(f"lists {len(value)} pictures, and a batch asks about one at a time")
-        value = value[0] if value else ""
-    if isinstance(value, dict):  # This is how Hugging Face stores a picture.
-        value = value.get("bytes") or value.get("path")
+    """Return the path that one file's cell names, or the bytes of the picture that it holds."""
+    value = cell
+    if isinstance(value, dict):  # This is how Hugging Face and OpenAI store a picture.
+        value = value.get("bytes") or value.get("path") or value.get("url")
     if isinstance(value, bytes):
         return value
     encoded = _BASE64_PICTURE.fullmatch(value) if isinstance(value, str) else None
@@ -85,46 +86,67 @@ def parse_answers(cell: Any) -> list[str]:
     """Return the right answers in a cell. An object, or a list of boxes, is one answer, and is returned as JSON."""
     if isinstance(cell, str) and _UNQUOTED_LIST.fullmatch(cell):
         return [parse_text(cell)]  # It is one answer of several parts. A printed list of answers would have quotes.
-    value = parse_container(cell)
+    value = _unwrap_donut(parse_container(cell))
     items = _wrap_in_list(value)
     if not items:
         return []
     if all(_is_vqa_annotation(item) for item in items):
         items = [item["answer"] for item in items]
     if all(isinstance(item, list) for item in items):
-        return [parse_ground_truth_places(items)]
+        places = parse_coordinates(items)
+        check_corners(places)
+        return [json.dumps(places)]
     if any(isinstance(item, dict) for item in items):
         return [json.dumps(value, ensure_ascii=False, default=str)]
-    texts = [parse_text(item) for item in items]
+    # MM-Vet joins the answers that are each right with <OR>.
+    texts = [text.strip() for item in items for text in parse_text(item).split("<OR>")]
     return [text for text in texts if text]
 
 
-def parse_ground_truth_places(cell: Any) -> str:
-    """Return a cell's boxes and points as a JSON list. The cell may hold one, a list of them, or nothing."""
-    places = _parse_coordinates(cell)
-    places_json = json.dumps(places)
-    if parse_places(places_json) is None:
-        raise UserError(_MALFORMED_PLACES)
-    boxes = [place for place in places if len(place) == 4]
-    if any(x1 <= x0 or y1 <= y0 for x0, y0, x1, y1 in boxes):
-        raise UserError("has a box that ends before it begins. Give corners, x0, y0, x1, y1, not a width and a height")
-    if any(max(box) <= 1 for box in boxes):
-        raise UserError("has a box in fractions of the picture. Give pixels")
-    return places_json
+def parse_phrases(cell: Any) -> list[str]:
+    """Return the phrases that name an object. RefCOCO lists several, as texts or as objects."""
+    items = _wrap_in_list(parse_container(cell))
+    return [parse_text(item.get("sent", item.get("raw")) if isinstance(item, dict) else item) for item in items]
 
 
-def parse_conversation(cell: Any) -> list[tuple[str, tuple[str, ...]]]:
-    """Return each prompt of a LLaVA conversation with its right answers. The turns go prompt, answer, prompt."""
+def parse_seconds(cell: Any) -> float | None:
+    """Return a time such as 75.5 or 1:15.5 in seconds, or None for a blank cell."""
+    text = parse_text(cell)
+    if not text:
+        return None
     try:
-        texts = [parse_text(turn["value"]).replace("<image>", "").strip() for turn in parse_container(cell)]
-    except (KeyError, TypeError):
-        raise UserError('must be a list of turns, each with a "value"') from None
-    exchanges: list[tuple[str, tuple[str, ...]]] = []
-    for index in range(0, len(texts), 2):
-        answer = texts[index + 1] if index + 1 < len(texts) else ""
-        expected = (answer,) if answer else ()
-        exchanges.append((texts[index], expected))
-    return exchanges
+        parts = [float(part) for part in text.split(":", maxsplit=2)]
+    except ValueError:
+        raise UserError("must be a time, such as 75.5 or 1:15.5") from None
+    return sum(part * 60**position for position, part in enumerate(reversed(parts)))
+
+
+def parse_coordinates(cell: Any) -> list[list[float]]:
+    """Return the numbers of each box or point in a cell. The cell may hold one, a list of them, or nothing."""
+    value = parse_container(cell)
+    if not value:
+        return []
+    if isinstance(value, str):
+        value = _COORDINATE_SEPARATOR.split(value.strip("()[] "))
+    try:
+        listed = value if isinstance(value[0], list) else [value]
+        places = [[float(number) for number in place] for place in listed]
+    except (ValueError, TypeError, KeyError):
+        raise UserError(_MALFORMED_PLACES) from None
+    if parse_places(json.dumps(places)) is None:
+        raise UserError(_MALFORMED_PLACES)
+    return places
+
+
+def check_corners(places: list[list[float]], may_be_small: bool = False) -> None:
+    """Raise an error if a box cannot be two corners. Unless it `may_be_small`, it must be larger than a pixel."""
+    boxes = [place for place in places if len(place) == 4]
+    if not may_be_small and any(max(box) <= 1 for box in boxes):
+        raise UserError("has a box in fractions of the picture. Give its order with --label-format xyxy/1 or xywh/1")
+    if any(x1 <= x0 or y1 <= y0 for x0, y0, x1, y1 in boxes):
+        raise UserError(
+            "has a box that ends before it begins. If it has a width and a height, give --label-format xywh/pixels"
+        )
 
 
 def parse_container(cell: Any) -> Any:
@@ -145,18 +167,9 @@ def parse_container(cell: Any) -> Any:
     return cell
 
 
-def _parse_coordinates(cell: Any) -> list[list[float]]:
-    """Return the numbers of each box or point in a cell."""
-    value = parse_container(cell)
-    if not value:
-        return []
-    if isinstance(value, str):
-        value = _COORDINATE_SEPARATOR.split(value.strip("()[] "))
-    try:
-        places = value if isinstance(value[0], list) else [value]
-        return [[float(number) for number in place] for place in places]
-    except (ValueError, TypeError, KeyError):
-        raise UserError(_MALFORMED_PLACES) from None
+def _unwrap_donut(value: Any) -> Any:
+    """Return the fields that Donut's and CORD's ground truth has under `gt_parse`. Any other value is kept."""
+    return value["gt_parse"] if isinstance(value, dict) and "gt_parse" in value else value
 
 
 def _is_vqa_annotation(item: Any) -> bool:

@@ -1,10 +1,14 @@
 """Turns a COCO annotation file into a table, with a row for each picture and each category that occurs in it."""
 
 from collections import defaultdict
+from typing import Any
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.reading.sheets import Row, Sheet
+
+# The key under which a row has its picture's size, as the file states it. No table has such a heading.
+STATED_SIZE = "\0size"
 
 
 def is_coco(sheet: Sheet) -> bool:
@@ -18,6 +22,7 @@ def convert_coco(sheet: Sheet) -> Sheet:
     skipped_count = 0
     try:
         file_names = {image["id"]: image["file_name"] for image in coco["images"]}
+        sizes = {image["file_name"]: _read_size(image) for image in coco["images"]}
         category_names = {category["id"]: category["name"] for category in coco["categories"]}
         for annotation in coco["annotations"]:
             x, y, width, height = map(float, annotation["bbox"])
@@ -27,8 +32,8 @@ def convert_coco(sheet: Sheet) -> Sheet:
                 continue
             file = file_names[annotation["image_id"]]
             category = category_names[annotation["category_id"]]
-            boxes_by_file_and_category[file, category].append([x, y, x + width, y + height])
-    except (KeyError, TypeError, ValueError) as error:
+            boxes_by_file_and_category[file, category].append([x, y, width, height])
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise UserError(f"is not a COCO file of boxes: an entry lacks, or has a wrong, {error}.") from None
 
     notes = [*sheet.notes, "It is a COCO file: each picture is asked for each category that it has."]
@@ -40,5 +45,11 @@ def convert_coco(sheet: Sheet) -> Sheet:
 
     rows: list[Row] = []
     for (file, category), boxes in sorted(boxes_by_file_and_category.items()):
-        rows.append(Row(number=len(rows) + 1, cells={"file_name": file, "category": category, "bbox": boxes}))
-    return Sheet(["file_name", "category", "bbox"], rows, notes)
+        cells = {"file_name": file, "category": category, "bbox": boxes, STATED_SIZE: sizes[file]}
+        rows.append(Row(number=len(rows) + 1, cells=cells))
+    return sheet._replace(headings=["file_name", "category", "bbox"], rows=rows, notes=notes)
+
+
+def _read_size(image: dict[str, Any]) -> tuple[int, int] | None:
+    width, height = (int(float(image.get(side) or 0)) for side in ("width", "height"))
+    return (width, height) if width > 0 and height > 0 else None

@@ -1,57 +1,44 @@
-"""Decides from a table's headings what each of its columns holds.
+"""The roles that a table's columns can have, and the headings by which each is known.
 
 What a column holds is called its *role*. A role is one of:
 
 - a key of `HEADINGS_BY_ROLE`, such as "file" or "expected";
+- one of `FILE_ROLES`, for a question with several files;
+- one of `INDEX_ROLES`, for a right answer that is an option's number;
 - one of the `CORNERS` of a ground-truth box;
 - one of the `OPTION_LETTERS` of a multiple-choice question;
 - "field " and the name of a field to extract, such as "field total".
 """
 
 import re
-from collections.abc import Sequence
-from difflib import get_close_matches
+from collections.abc import Collection, Sequence
 
-from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.questions import TableError, TableReading
 
 # These cover the layouts in which benchmarks are published. Where a table has several for one role, the first wins.
 HEADINGS_BY_ROLE = {
     "file": (
-        "file",
-        "files",
-        "file_name",
-        "file_path",
-        "decoded_image",
-        "image",
-        "path",
-        "image_path",
-        "imgname",
-        "image_name",
-        "img",
-        "image_id",
+        *("file", "files", "file_name", "file_path", "decoded_image", "image", "path", "image_path", "imgname"),
+        *("image_name", "img", "images", "img_filename", "image_filename", "img_path", "image_file", "picture"),
+        *("video", "videos", "video_path", "video_name", "video_file", "image_id", "video_id", "image_url"),
     ),
     "prompt": ("prompt", "prompts", "question", "query", "instruction"),
     "expected": (
-        "expected",
-        "expected_answer",
-        "answer",
-        "answers",
-        "label",
-        "labels",
-        "ground_truth",
-        "gt",
-        "gt_answer",
-        "correct_answer",
-        "target",
+        *("expected", "expected_answer", "answer", "answers", "label", "labels", "ground_truth", "gt", "gt_answer"),
+        *("correct_answer", "target", "correct_choice", "correct_option", "answer_index", "answer_idx"),
     ),
     "places": ("boxes", "box", "bbox", "bboxes", "points", "point"),  # The ground-truth boxes or points.
-    "options": ("options", "choices"),
+    "options": ("options", "choices", "candidates", "option"),
     "hint": ("hint",),
-    "conversation": ("conversations",),
+    "conversation": ("conversations", "messages", "conversation"),
     "page": ("page",),
     "region": ("region",),
     "span": ("span",),
+    "start": ("start", "start_time", "start_sec"),
+    "end": ("end", "end_time", "end_sec"),
 }
+FILE_ROLES = ("file", *(f"file{number}" for number in range(2, 21)))
+INDEX_ROLES = {"index0": 0, "index1": 1}  # Each with the number of the first option.
 CORNERS = ("xmin", "ymin", "xmax", "ymax")
 OPTION_LETTERS = tuple("ABCDEFGHIJ")
 FIELD_ROLE_PREFIX = "field "
@@ -61,6 +48,8 @@ ROLE_TITLES = {
     "file2": "Second file",
     "prompt": "Prompt",
     "expected": "Right answer",
+    "index0": "Right option, counted from 0",
+    "index1": "Right option, counted from 1",
     "places": "True boxes or points",
     "options": "Options",
     "hint": "Hint",
@@ -73,137 +62,48 @@ ROLE_TITLES = {
 }
 HEADER_SEARCH_ROWS = 50  # A title may stand above the header, which is looked for in this many rows.
 
-_OBJECT_HEADINGS = ("object", "class", "category", "label")  # Beside boxes, these name what is to be found.
-_MIN_MISSPELLING_SIMILARITY = 0.75
+# The normalized heading of one of several files, such as MMMU's image_1. The groups are its name and its number.
+NUMBERED_FILE_HEADING = re.compile(r"(image|img|picture|file|video|imagepath)(\d\d?)")
+
 _MAX_HEADINGS_IN_ERROR = 30
 _MAX_HEADING_LENGTH_IN_ERROR = 40
 
 
-def score_as_header(cells: Sequence[object]) -> int:
-    """Return how much a row looks like the header.
-
-    That is the number of main roles whose headings it has, or 0 if it has no heading for the file.
-    """
-    headings = {_normalize(cell) for cell in cells}
-    named_roles = [
-        role
-        for role in ("file", "prompt", "expected", "page")
-        if any(_normalize(name) in headings for name in HEADINGS_BY_ROLE[role])
-    ]
-    return len(named_roles) if "file" in named_roles else 0
-
-
-def assign_roles(
-    headings: Sequence[str], field_names: Sequence[str], has_prompts: bool, has_object_task: bool
-) -> dict[str, str]:
-    """Return the heading for each role that the table fills. No heading gets two roles.
-
-    `has_prompts` says that the user gave prompts apart from the table. `has_object_task` says that the task is about
-    a named object, such as detecting it, so that the table may hold boxes or points.
-    """
-    picker = _HeadingPicker(headings)
-    picker.assign("file")
-    if "file" not in picker.roles:
-        raise make_no_header_error(headings)
-
-    # The fields choose before the roles' synonyms do, since a field may be called "label" or "question".
-    picker.assign("prompt", ["prompt"])
-    picker.assign("expected", ["expected"])
-    for name in field_names:
-        picker.assign(FIELD_ROLE_PREFIX + name, [name])
-    picker.assign("prompt")
-
-    if has_object_task:
-        picker.assign("places")
-        if picker.has_all(CORNERS):
-            picker.assign_by_own_name(CORNERS)
-    has_places = bool(picker.roles.keys() & {"places", *CORNERS})
-    has_fields = any(role.startswith(FIELD_ROLE_PREFIX) for role in picker.roles)
-    if has_places:
-        picker.assign("prompt", _OBJECT_HEADINGS)
-    if not has_places and not has_fields:  # Places and fields are the right answer themselves.
-        picker.assign("expected")
-
-    if picker.has_all(["A", "B"]):
-        picker.assign_by_own_name(OPTION_LETTERS)
-    for role in ("conversation", "page", "region", "span"):
-        picker.assign(role)
-    if "A" not in picker.roles:
-        picker.assign("options")
-    if picker.roles.keys() & {"A", "options"}:
-        picker.assign("hint")
-
-    picker.assign(_choose_role_of_text_column(picker.roles, has_prompts), ["text"])
-    if "expected" not in picker.roles:
-        _refuse_misspelt_expected(picker.unassigned)
-    return picker.roles
-
-
-def make_no_header_error(headings: Sequence[object]) -> UserError:
-    """Return the error for a table without a file column. Its message follows the table's name."""
-    names = [str(heading)[:_MAX_HEADING_LENGTH_IN_ERROR] for heading in headings if str(heading).strip()]
-    contents = f"Its columns are {', '.join(names[:_MAX_HEADINGS_IN_ERROR])}" if names else "It is empty"
-    return UserError(
-        f"has no header row with a column for the file. {contents}. "
-        f"For the file, it takes {', '.join(HEADINGS_BY_ROLE['file'])}. "
-        f"For the prompt, it takes {', '.join(HEADINGS_BY_ROLE['prompt'])}."
-    )
-
-
-class _HeadingPicker:
-    """Hands out a table's headings to roles, first come, first served."""
-
-    def __init__(self, headings: Sequence[str]) -> None:
-        self.unassigned = list(headings)
-        self.roles: dict[str, str] = {}
-
-    def assign(self, role: str, names: Sequence[str] | None = None) -> None:
-        """If the role has no heading yet, give it the first of these names that is free.
-
-        The names default to those that `HEADINGS_BY_ROLE` lists for the role.
-        """
-        if role in self.roles:
-            return
-        for name in names or HEADINGS_BY_ROLE[role]:
-            matching = [heading for heading in self.unassigned if _normalize(heading) == _normalize(name)]
-            if len(matching) > 1:
-                raise UserError(f"has two columns that mean {role!r}. Remove or rename one.")
-            if matching:
-                self.roles[role] = matching[0]
-                self.unassigned.remove(matching[0])
-                return
-
-    def assign_by_own_name(self, roles: Sequence[str]) -> None:
-        """Give each role the heading of the same name."""
-        for role in roles:
-            self.assign(role, [role])
-
-    def has_all(self, names: Sequence[str]) -> bool:
-        """Tell whether each of these names is a heading that is still free."""
-        free = {_normalize(heading) for heading in self.unassigned}
-        return all(_normalize(name) in free for name in names)
-
-
-def _choose_role_of_text_column(roles: dict[str, str], has_prompts: bool) -> str:
-    """Return the role for a column called `text`.
-
-    In LLaVA's and POPE's tables it is the question, and POPE has the answer under `label`. In a Hugging Face
-    imagefolder, whose file column is `file_name`, it is the caption.
-    """
-    if "prompt" in roles:
-        return "expected"
-    if _normalize(roles.get("expected", "")) == "label":
-        return "prompt"
-    is_imagefolder = _normalize(roles["file"]) == "filename"
-    return "expected" if has_prompts or is_imagefolder else "prompt"
-
-
-def _refuse_misspelt_expected(headings: Sequence[str]) -> None:
-    for heading in headings:
-        if get_close_matches(heading.lower(), ["expected"], cutoff=_MIN_MISSPELLING_SIMILARITY):
-            raise UserError(f"has a column {heading!r}, and none named expected. Rename it.")
-
-
-def _normalize(heading: object) -> str:
+def normalize_heading(heading: object) -> str:
     """Keep only a heading's letters and digits, in lower case, so that "File Name" equals "file_name"."""
     return re.sub(r"[\W_]", "", str(heading)).casefold()
+
+
+_NORMALIZED_HEADINGS = {role: set(map(normalize_heading, names)) for role, names in HEADINGS_BY_ROLE.items()}
+
+
+def score_as_header(cells: Sequence[object], chosen_headings: Collection[str] = ()) -> int:
+    """Return how much a row looks like the header.
+
+    That is the number of main roles whose headings it has, plus the number of headings that the user chose. It is 0 if
+    the row has none of the latter, and none for a file or for a conversation, which may hold its files.
+    """
+    headings = {normalize_heading(cell) for cell in cells}
+    roles = {role for role, names in _NORMALIZED_HEADINGS.items() if names & headings}
+    has_file = bool(roles & {"file", "conversation"}) or any(map(NUMBERED_FILE_HEADING.fullmatch, headings))
+    chosen_count = len(headings & {normalize_heading(heading) for heading in chosen_headings if heading})
+    if not has_file and not chosen_count:
+        return 0
+    return has_file + len(roles & {"prompt", "expected", "page"}) + chosen_count
+
+
+class NoQuestionsError(TableError):
+    """A table has no column for the file or for the prompt, so it may not be meant as questions at all."""
+
+
+def make_no_header_error(headings: Sequence[object]) -> NoQuestionsError:
+    """Return the error for a table without a file column. Its message follows the table's name."""
+    names = [str(heading).strip() for heading in headings if str(heading).strip()]
+    listed = ", ".join(name[:_MAX_HEADING_LENGTH_IN_ERROR] for name in names[:_MAX_HEADINGS_IN_ERROR])
+    contents = f"Its columns are {listed}" if names else "It is empty"
+    return NoQuestionsError(
+        f"has no header row with a column for the file. {contents}. "
+        "For the file, it takes file, image, video, path and the like. "
+        f"For the prompt, it takes {', '.join(HEADINGS_BY_ROLE['prompt'])}. Name another with --map file=HEADING.",
+        TableReading(names, roles={}) if names else None,
+    )

@@ -7,11 +7,12 @@ import csv
 import io
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.evals.batches.reading.decoding import RowError, decode_text
 from vlmdemo.evals.batches.reading.headings import HEADER_SEARCH_ROWS, make_no_header_error, score_as_header
 from vlmdemo.evals.batches.reading.xlsx import RawRow, read_visible_worksheets
 
@@ -20,8 +21,6 @@ _OLE_SIGNATURE = b"\xd0\xcf\x11\xe0"  # An old .xls file, or an encrypted .xlsx.
 _ZIP_SIGNATURE = b"PK"  # An XLSX file is a zip archive.
 _PARQUET_SIGNATURE = b"PAR1"
 
-_BYTE_ORDER_MARK = "\ufeff"
-_END_PADDING = "\0\x1a"  # Zeros, and the end-of-file mark of DOS.
 _DELIMITERS = ",;\t|"
 _HEADER_SAMPLE_LENGTH = 20_000  # The characters in which each delimiter is tried.
 _FIRST_LINES_LENGTH = 200  # The characters in which delimiters are counted, to break a tie.
@@ -35,17 +34,8 @@ _PARQUET_ROWS_PER_READ = 256
 _JSON_START = re.compile(r'\s*+(.*+\n\s*+)?(\[\s*+)?\{\s*+["\']')
 # What may stand between two objects, in JSON Lines or in one JSON list.
 _BETWEEN_JSON_OBJECTS = re.compile(r"[\s,\[\]]*")
-# A line break with a carriage return: "\r", "\r\n", or the "\r\r\n" of a file that was converted twice.
-_CARRIAGE_RETURN = re.compile(r"\r\r?\n?")
 
 csv.field_size_limit(2**31 - 1)  # A cell may hold a whole picture.
-
-
-class RowError(UserError):
-    """A problem in one row of a table."""
-
-    def __init__(self, row_number: int, problem: str) -> None:
-        super().__init__(f"row {row_number}: {problem}")
 
 
 class Number(str):
@@ -65,6 +55,8 @@ class Sheet(NamedTuple):
     headings: list[str]
     rows: list[Row]
     notes: list[str]  # What the user should know about how the file was read.
+    encoding: str | None = None  # The text encoding, if it is not Unicode.
+    sample_line: str = ""
 
 
 class _Header(NamedTuple):
@@ -72,8 +64,8 @@ class _Header(NamedTuple):
     row_index: int
 
 
-def read_sheet(path: Path, encoding: str | None, max_bytes: float) -> Sheet:
-    """Parse a table. Its content decides the format, and its suffix is ignored."""
+def read_sheet(path: Path, encoding: str | None, max_bytes: float, chosen_headings: Collection[str]) -> Sheet:
+    """Parse a table. Its content decides the format. The headings that the user chose help to find its header."""
     try:
         if path.stat().st_size > max_bytes:
             raise UserError(f"is too large for a table: the limit is {max_bytes / 1e6:,.0f} MB.")
@@ -83,49 +75,27 @@ def read_sheet(path: Path, encoding: str | None, max_bytes: float) -> Sheet:
     if content.startswith(_OLE_SIGNATURE):
         raise UserError("is an old .xls file, or is locked with a password. Save it as XLSX or CSV.")
     if content.startswith(_ZIP_SIGNATURE):
-        return _parse_workbook(content)
+        return _parse_workbook(content, chosen_headings)
     if content.startswith(_PARQUET_SIGNATURE):
         return _read_parquet(path, max_unpacked_bytes=2 * max_bytes)
-    text, notes = _decode_text(content, encoding)
-    sheet = _parse_json(text) if _JSON_START.match(text) else _parse_csv(text)
-    return sheet._replace(notes=notes)
+    decoded = decode_text(content, encoding)
+    parse = _parse_json if _JSON_START.match(decoded.text) else _parse_csv
+    sheet = parse(decoded.text, chosen_headings)
+    return sheet._replace(notes=decoded.notes, encoding=decoded.encoding, sample_line=decoded.sample_line)
 
 
-def _decode_text(content: bytes, encoding: str | None) -> tuple[str, list[str]]:
-    """Return a file's text with plain line breaks, and a note if its encoding had to be guessed."""
-    notes = []
-    try:
-        text = content.decode(encoding or json.detect_encoding(content))
-    except LookupError:
-        raise UserError(f"cannot be read as {encoding!r}, which is no encoding. Name one such as cp1250.") from None
-    except UnicodeDecodeError as error:
-        if encoding:
-            row_number = content.count(b"\n", 0, error.start) + 1
-            raise RowError(row_number, f"the text is not {encoding}. Name another encoding.") from None
-        text = content.decode("cp1252", errors="replace")  # In Western countries, Excel's plain CSV is in this.
-        example = next((line for line in text.splitlines() if not line.isascii()), "")
-        notes.append(
-            f"It is not Unicode, so it was read as Windows-1252. One line then reads: {example[:200]} "
-            "(if that is wrong, save it as CSV UTF-8, or name its encoding with --encoding)."
-        )
-    if "\0" in text.rstrip("\0"):
-        raise UserError("is not a CSV, XLSX, JSON or Parquet table.")
-    text = text.replace(_BYTE_ORDER_MARK, "").rstrip(_END_PADDING)
-    return _CARRIAGE_RETURN.sub("\n", text), notes
-
-
-def _parse_csv(text: str) -> Sheet:
-    delimiter = _guess_delimiter(text)
+def _parse_csv(text: str, chosen_headings: Collection[str]) -> Sheet:
+    delimiter = _guess_delimiter(text, chosen_headings)
     raw_rows = _split_csv(text, delimiter, strict=True)
-    return _build_sheet_from_grid(raw_rows, delimiter)
+    return _build_sheet_from_grid(raw_rows, chosen_headings, delimiter)
 
 
-def _guess_delimiter(text: str) -> str:
+def _guess_delimiter(text: str, chosen_headings: Collection[str]) -> str:
     """Return the delimiter that gives the best header. Among equals, it is the commonest at the start of the text."""
 
     def rank(delimiter: str) -> tuple[int, int]:
         sample = _split_csv(text[:_HEADER_SAMPLE_LENGTH], delimiter, strict=False)
-        return _find_header(sample).score, text[:_FIRST_LINES_LENGTH].count(delimiter)
+        return _find_header(sample, chosen_headings).score, text[:_FIRST_LINES_LENGTH].count(delimiter)
 
     return max(_DELIMITERS, key=rank)
 
@@ -144,13 +114,13 @@ def _split_csv(text: str, delimiter: str, strict: bool) -> list[RawRow]:
     return raw_rows
 
 
-def _parse_workbook(content: bytes) -> Sheet:
+def _parse_workbook(content: bytes, chosen_headings: Collection[str]) -> Sheet:
     """Return the one worksheet that holds a table.
 
     A worksheet that has only a file column is passed over if another also has a prompt, an answer or a page.
     """
     worksheets = read_visible_worksheets(content)
-    header_scores = {title: _find_header(raw_rows).score for title, raw_rows in worksheets.items()}
+    header_scores = {title: _find_header(raw_rows, chosen_headings).score for title, raw_rows in worksheets.items()}
     table_titles = [title for title, score in header_scores.items() if score > _FILE_ONLY_SCORE]
     if not table_titles:
         table_titles = [title for title, score in header_scores.items() if score == _FILE_ONLY_SCORE]
@@ -159,18 +129,18 @@ def _parse_workbook(content: bytes) -> Sheet:
     if not table_titles:
         first_worksheet = next(iter(worksheets.values()), [])
         raise _make_error_from_first_rows(first_worksheet)
-    sheet = _build_sheet_from_grid(worksheets[table_titles[0]])
+    sheet = _build_sheet_from_grid(worksheets[table_titles[0]], chosen_headings)
     unused_titles = [title for title, raw_rows in worksheets.items() if raw_rows and title not in table_titles]
     if unused_titles:
         sheet.notes.append(f"Sheets not used: {', '.join(unused_titles)}.")
     return sheet
 
 
-def _find_header(raw_rows: list[RawRow]) -> _Header:
+def _find_header(raw_rows: list[RawRow], chosen_headings: Collection[str]) -> _Header:
     """Return the row that looks most like a header. Among equals, it is the first."""
     best = _Header(score=0, row_index=0)
     for row_index, raw_row in enumerate(raw_rows[:HEADER_SEARCH_ROWS]):
-        score = score_as_header(raw_row.cells)
+        score = score_as_header(raw_row.cells, chosen_headings)
         if score > best.score:
             best = _Header(score, row_index)
     return best
@@ -182,12 +152,14 @@ def _make_error_from_first_rows(raw_rows: list[RawRow]) -> UserError:
     return make_no_header_error(widest_row)
 
 
-def _build_sheet_from_grid(raw_rows: list[RawRow], delimiter: str | None = None) -> Sheet:
+def _build_sheet_from_grid(
+    raw_rows: list[RawRow], chosen_headings: Collection[str], delimiter: str | None = None
+) -> Sheet:
     """Return the rows under the header, without blank ones and repeats of the header.
 
     If the rows come from text with a `delimiter`, one that is wider than the header is refused.
     """
-    header = _find_header(raw_rows)
+    header = _find_header(raw_rows, chosen_headings)
     if header.score == 0:
         raise _make_error_from_first_rows(raw_rows)
     header_cells = raw_rows[header.row_index].cells
@@ -223,20 +195,33 @@ def _build_sheet_from_objects(rows: list[Row]) -> Sheet:
     return Sheet(list(first_spellings.values()), respelt_rows, notes=[])
 
 
-def _parse_json(text: str) -> Sheet:
-    """Parse JSON Lines, a JSON list of objects, or an object that has such a list under one key, such as `data`."""
+def _parse_json(text: str, chosen_headings: Collection[str]) -> Sheet:
+    """Parse JSON Lines, a JSON list of objects, or an object that wraps the rows."""
     rows = []
     last_row_number = 0
     for line_number, json_object in _split_json_objects(text):
-        nested_lists = [value for value in json_object.values() if _is_list_of_objects(value)]
-        is_wrapper = len(nested_lists) == 1 and score_as_header(list(json_object)) == 0
-        if is_wrapper:
-            rows += [Row(number, item) for number, item in enumerate(nested_lists[0], 1) if isinstance(item, dict)]
+        if wrapped_rows := _unwrap_rows(json_object, chosen_headings):
+            rows += [Row(number, item) for number, item in enumerate(wrapped_rows, 1) if isinstance(item, dict)]
         else:
             # A row is numbered by its line, but objects that share a line still get a number each.
             last_row_number = max(line_number, last_row_number + 1)
             rows.append(Row(last_row_number, json_object))
     return _build_sheet_from_objects(rows)
+
+
+def _unwrap_rows(json_object: dict[str, Any], chosen_headings: Collection[str]) -> list[Any]:
+    """Return the rows that an object has by their ids, or in a list under one key such as `data`, if it is no row."""
+    own_score = score_as_header(list(json_object), chosen_headings)
+    values = list(json_object.values())
+    if own_score == 0 and all(isinstance(value, dict) for value in values):
+        is_keyed_by_file = not any(score_as_header(list(value), chosen_headings) for value in values[:1])
+        key_heading = "file" if is_keyed_by_file and all("." in key for key in json_object) else "key"
+        return [{key_heading: key} | value for key, value in json_object.items()]
+    nested_lists = [value for value in values if _is_list_of_objects(value)]
+    if len(nested_lists) == 1 and score_as_header(list(nested_lists[0][0]), chosen_headings) >= own_score:
+        is_row = own_score > _FILE_ONLY_SCORE
+        return [] if is_row else nested_lists[0]
+    return []
 
 
 def _split_json_objects(text: str) -> Iterator[tuple[int, dict[str, Any]]]:

@@ -7,7 +7,6 @@ import os
 import random
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -15,7 +14,8 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import list_field_names
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
-from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
+from vlmdemo.evals.batches.reading.file_lookup import TABLE_SUFFIXES, has_media_name, make_upload_finder
+from vlmdemo.evals.batches.reading.headings import NoQuestionsError
 from vlmdemo.evals.batches.reading.tables import read_table
 from vlmdemo.evals.scoring.metrics import METRICS, MIN_VQA_ANSWERS
 from vlmdemo.evals.scoring.objects import parse_object
@@ -23,26 +23,28 @@ from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT
 
 DEFAULT_PROMPT = "Describe this in detail."
 
-_TABLE_SUFFIXES = (".csv", ".tsv", ".xlsx", ".xls", ".jsonl", ".ndjson", ".json", ".parquet")
-_NON_MEDIA_SUFFIXES = (*_TABLE_SUFFIXES, ".txt", ".md", ".html", ".db", ".ini", ".xmp", ".aae", ".log")
 _MAX_UPLOADED_TABLE_BYTES = 100e6
 _MAX_NAMES_IN_NOTE = 4
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in _TABLE_SUFFIXES
+    return path.suffix.lower() in TABLE_SUFFIXES
 
 
 def read_source(source: Path, spec: BatchSpec, out: Path) -> QuestionSet:
     """Return the questions for a folder, a media file or a table. `out` is the output folder, which is never input."""
+    if spec.files and not spec.files.is_dir():
+        raise UserError(f"{spec.files} is not a folder. Give --files the folder of the table's files.")
     if source.is_dir():
         question_set = _read_folder(source, spec, out)
-    elif source.is_file() and _has_media_name(source):
+    elif source.is_file() and has_media_name(source):
         question_set = _make_file_questions([(source.name, source)], spec)
     else:
         question_set = read_table(source, spec)
         neighbours = _list_neighbouring_media(question_set.questions)
         _note_unused_files(question_set, [path for path in neighbours if path != source])
+    if question_set.table is None and (spec.roles or spec.files or spec.label_format):
+        raise UserError(f"--map, --files and --label-format describe a table, and {source} is not read as one.")
     return _sample_and_describe(question_set, spec)
 
 
@@ -58,15 +60,10 @@ def read_uploads(files: Sequence[Path], spec: BatchSpec) -> QuestionSet:
         _note_unused_files(question_set, media)
     else:
         question_set = _make_file_questions(_make_names_unique(media), spec)
-    has_embedded_pictures = any(question.picture for question in question_set.questions)
+    has_embedded_pictures = any(file.picture for question in question_set.questions for file in question.files)
     if not media and not has_embedded_pictures:
         raise UserError("Add some images, documents or videos first, or use the example.")
     return _sample_and_describe(question_set, spec)
-
-
-def _has_media_name(path: Path) -> bool:
-    """Tell whether a file may be an image, a document or a video, going by its name alone."""
-    return not path.name.lower().endswith(_NON_MEDIA_SUFFIXES)
 
 
 def _check_names_are_unique(paths: Sequence[Path]) -> None:
@@ -105,33 +102,49 @@ def _make_file_questions(named_files: Iterable[tuple[str, Path]], spec: BatchSpe
 def _read_folder(folder: Path, spec: BatchSpec, out: Path) -> QuestionSet:
     """Return the questions for a folder and its subfolders."""
     paths = _list_files(folder, skipped_folder=out)
-    named_media = sorted((path.relative_to(folder).as_posix(), path) for path in paths if _has_media_name(path))
+    named_media = sorted((path.relative_to(folder).as_posix(), path) for path in paths if has_media_name(path))
     if not named_media:
         raise UserError(f"{folder} holds no images, documents or videos. Name another folder, or a table.")
 
     metadata_tables = sorted(path for path in paths if path.stem == "metadata" and is_table(path))
+    notes = []
     if metadata_tables and not spec.prompts:
-        with suppress(UserError):  # If the tables cannot be read as questions, the folder is read like any other.
+        try:
             question_set = _read_metadata_tables(folder, metadata_tables, spec)
+        except NoQuestionsError as error:  # Such a file describes something else, or has only captions.
+            notes.append(f"The folder is read without its metadata. {error}")
+        else:
             _note_unused_files(question_set, [path for _, path in named_media])
             return question_set
 
     question_set = _make_file_questions(named_media, spec)
-    skipped = [path.relative_to(folder).as_posix() for path in sorted(paths) if not _has_media_name(path)]
+    question_set.notes.extend(notes)
+    skipped = [path.relative_to(folder).as_posix() for path in sorted(paths) if not has_media_name(path)]
     if skipped:
         question_set.notes.append(
-            f"Not used, being text or tables: {_show_first_names(skipped)}. To use a table, name it as the source."
+            f"Not used, being text, labels or tables: {_show_first_names(skipped)}. "
+            "To use a table, name it as the source."
         )
     return question_set
 
 
 def _list_files(folder: Path, skipped_folder: Path) -> list[Path]:
-    """Return the files in a folder and its subfolders, without anything hidden."""
+    """Return the files in a folder and its subfolders, linked ones included, without anything hidden."""
+    top = folder.resolve()
+    entered = {skipped_folder.resolve(), top, *top.parents}
+
+    def should_enter(subfolder: Path) -> bool:
+        target = subfolder.resolve()
+        is_second_name = subfolder.is_symlink() and target.is_relative_to(top)
+        if subfolder.name.startswith(".") or is_second_name or target in entered:  # Links can form a loop.
+            return False
+        entered.add(target)
+        return True
+
     paths = []
-    for root, subfolders, file_names in os.walk(folder):
-        visible = [name for name in subfolders if not name.startswith(".")]
+    for root, subfolders, file_names in os.walk(folder, followlinks=True):
         # The walk enters only the subfolders that stay in this list.
-        subfolders[:] = [name for name in visible if Path(root, name).resolve() != skipped_folder.resolve()]
+        subfolders[:] = [name for name in sorted(subfolders) if should_enter(Path(root, name))]
         paths += [Path(root, name) for name in file_names if not name.startswith(".")]
     return paths
 
@@ -146,24 +159,28 @@ def _read_metadata_tables(folder: Path, tables: Sequence[Path], spec: BatchSpec)
         for question in split.questions:
             if question.path:
                 question = replace(question, file=(split_folder / question.file).as_posix())
-            questions.append(question)
+            more_files = [
+                file._replace(file=(split_folder / file.file).as_posix()) if file.path else file
+                for file in question.more_files
+            ]
+            questions.append(replace(question, more_files=tuple(more_files)))
         for note in split.notes:
             if note not in notes:
                 notes.append(note)
-    return QuestionSet(questions, notes)
+    return QuestionSet(questions, notes, split.table)
 
 
 def _list_neighbouring_media(questions: Sequence[Question]) -> list[Path]:
     """Return the media files, hidden ones aside, of each folder that holds a question's file."""
-    folders = {question.path.parent for question in questions if question.path}
+    folders = {file.path.parent for question in questions for file in question.files if file.path}
     paths = []
     for folder in sorted(folders):
-        paths += [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and _has_media_name(path)]
+        paths += [path for path in sorted(folder.glob("[!.]*")) if path.is_file() and has_media_name(path)]
     return paths
 
 
 def _note_unused_files(question_set: QuestionSet, files: Sequence[Path]) -> None:
-    used = {question.path for question in question_set.questions}
+    used = {file.path for question in question_set.questions for file in question.files}
     unused = [path.name for path in files if path not in used]
     if unused:
         question_set.notes.append(f"No row names {plural(len(unused), 'file')}: {_show_first_names(unused)}.")
@@ -186,7 +203,7 @@ def _sample_and_describe(question_set: QuestionSet, spec: BatchSpec) -> Question
     if spec.limit and spec.limit < len(questions):
         notes.append(f"It takes an even sample of {spec.limit:,} of the {len(questions):,} questions.")
         questions = _sample_evenly(questions, spec.limit)
-    problems = list(dict.fromkeys(question.problem for question in questions if question.problem))
+    problems = list(dict.fromkeys(file.problem for question in questions for file in question.files if file.problem))
     if problems:
         notes.append(f"{plural(len(problems), 'file')} cannot be found. The first: {problems[0]}")
     if spec.metric == "vqa":

@@ -1,35 +1,48 @@
 """Turns a table's rows into questions, with notes that say which column was taken for what."""
 
 import hashlib
+import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
-from string import ascii_uppercase
 from typing import Any, TypeVar
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.fields import build_schema, list_field_names
-from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet, TableReading
+from vlmdemo.core.fields import collect_field_schemas
+from vlmdemo.core.units import plural
+from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionFile, QuestionSet, TableError, TableReading
+from vlmdemo.evals.batches.reading import choices, prompts, right_answers
 from vlmdemo.evals.batches.reading.cell_values import (
     parse_answers,
     parse_container,
-    parse_conversation,
     parse_file,
-    parse_ground_truth_places,
+    parse_phrases,
+    parse_seconds,
     parse_text,
     parse_texts,
+    split_files,
 )
-from vlmdemo.evals.batches.reading.coco import convert_coco, is_coco
+from vlmdemo.evals.batches.reading.coco import STATED_SIZE, convert_coco, is_coco
+from vlmdemo.evals.batches.reading.decoding import RowError
 from vlmdemo.evals.batches.reading.file_lookup import FileFinder, make_folder_finder
-from vlmdemo.evals.batches.reading.headings import CORNERS, FIELD_ROLE_PREFIX, OPTION_LETTERS, assign_roles
-from vlmdemo.evals.batches.reading.sheets import Number, Row, RowError, Sheet, read_sheet
+from vlmdemo.evals.batches.reading.headings import (
+    CORNERS,
+    FIELD_ROLE_PREFIX,
+    FILE_ROLES,
+    INDEX_ROLES,
+    OPTION_LETTERS,
+    NoQuestionsError,
+)
+from vlmdemo.evals.batches.reading.roles import RolePicker, describe_roles
+from vlmdemo.evals.batches.reading.sheets import Row, Sheet, read_sheet
+from vlmdemo.evals.batches.reading.true_places import PlaceReader
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.families.request import TASKS_WITH_OBJECT
-from vlmdemo.media import parse_region
+from vlmdemo.media import Region, parse_region
 
 T = TypeVar("T")
 
@@ -37,66 +50,84 @@ _MAX_TABLE_BYTES = 2e9
 _MAX_PAGE_DIGITS = 6
 _MAX_ROW_INDEX_LENGTH = 64  # A file cell up to this long may be another row's index. A longer one may be a picture.
 _MAX_MISSING_NAME_LENGTH = 200
+_MAX_OBJECT_READINGS = 16
 _SUFFIXES_BY_FIRST_BYTES = {b"\xff\xd8": "jpg", b"\x89P": "png", b"GI": "gif", b"RI": "webp"}
-
-# Two numbers in a row, as in "40,100", "2; 4.5" or "10 20", or in a printed list: ['40', '100']
-_ADJACENT_NUMBERS = re.compile(r"\d'?(?:\s*+[,;]\s*+|\s++)'?\d")
-# Benchmarks mark the picture's place in a prompt with "<image>" or "<image 1>".
-_IMAGE_PLACEHOLDER = re.compile(r"<image(?: 1)?>")
-
-_MAIN_ROLE_MEANINGS = {
-    "file": "the file",
-    "prompt": "the prompt",
-    "expected": "the right answer",
-    "places": "the true places",
-}
+_WEB_ADDRESS = re.compile(r"(?:https?|ftp|s3|gs)://", re.IGNORECASE)
 
 
 def read_table(
     table: Path, spec: BatchSpec, find_file: FileFinder | None = None, max_bytes: float = _MAX_TABLE_BYTES
 ) -> QuestionSet:
-    """Return a table's questions. Without `find_file`, the paths in it are relative to its own folder."""
+    """Return a table's questions, or raise a TableError.
+
+    Without `find_file`, the paths in it are relative to the spec's folder of files, or else to its own folder.
+    """
+    find_file = find_file or make_folder_finder(spec.files or table.parent)
+    reading = None
     try:
-        sheet = read_sheet(table, spec.encoding, max_bytes)
+        sheet = read_sheet(table, spec.encoding, max_bytes, chosen_headings=list(spec.roles.values()))
         if is_coco(sheet):
             sheet = convert_coco(sheet)
-            spec = replace(spec, task=spec.task or "detect")
-        reader = _TableReader(table.name, sheet, spec, find_file or make_folder_finder(table.parent))
-        reading = TableReading(sheet.headings, reader._headings_by_role)
-        return QuestionSet(reader.read_questions(), reader.list_notes(), reading)
+            spec = replace(spec, task=spec.task or "detect", label_format=spec.label_format or "xywh/pixels")
+        picker = RolePicker(sheet, spec, has_file=partial(_has_file, find_file))
+        reading = TableReading(sheet.headings, picker.roles, sheet.encoding, sheet.sample_line)
+        picker.assign_all()
+        questions, notes = _TableReader(table.name, sheet, spec, picker.roles, find_file).read()
+        return QuestionSet(questions, notes, reading)
     except UserError as error:
         # The messages of this package begin with a verb or with "row N", so that they can follow the table's name.
-        separator = ", " if isinstance(error, RowError) else " "
-        raise UserError(f"{table.name}{separator}{error}") from None
+        separator = ", " if str(error).startswith("row ") else " "
+        message = f"{table.name}{separator}{error}"
+        if isinstance(error, TableError):
+            raise type(error)(message, reading or error.table) from None
+        raise TableError(message, reading) from None
 
 
 class _TableReader:
     """Reads the questions from a sheet. It addresses each cell by its column's role, which `headings` explains."""
 
-    def __init__(self, table_name: str, sheet: Sheet, spec: BatchSpec, find_file: FileFinder) -> None:
-        """Decide what each of the sheet's columns holds, and how its pictures and right answers are given."""
+    def __init__(
+        self, table_name: str, sheet: Sheet, spec: BatchSpec, headings_by_role: dict[str, str], find_file: FileFinder
+    ) -> None:
+        """Decide how the sheet's pictures and right answers are given."""
         self._table_name = table_name
         self._sheet = sheet
         self._spec = spec
+        self._headings_by_role = headings_by_role
         self._find_file = find_file
         self._has_object_task = spec.task in TASKS_WITH_OBJECT
-        self._headings_by_role = assign_roles(
-            sheet.headings,
-            list_field_names(spec.fields),
-            has_prompts=bool(spec.prompts),
-            has_object_task=self._has_object_task,
-        )
-        # These roles need coordinates or times. A column called "region" that holds "Europe" is left unused.
-        for role in ("region", "span"):
-            if not self._has_adjacent_numbers(role):
-                self._headings_by_role.pop(role, None)
-        self._pictures_by_row_index = self._index_embedded_pictures()
-        self._answers_are_option_indices = self._are_answers_option_indices()
+        self._answer_role = next((role for role in INDEX_ROLES if role in headings_by_role), "expected")
+        self._notes: dict[str, str] = {}  # What the rows give cause to say, once for each kind.
+        self._fileless_row_numbers: list[int] = []
         # Rows may spell a file's name differently. All reuse the first name, or the first error, to count as one file.
         self._names_by_path: dict[Path, str] = {}
         self._problems_by_name: dict[str, str] = {}
 
-    def read_questions(self) -> list[Question]:
+        self._pictures_by_row_index = self._index_embedded_pictures()
+        self._first_option_index = self._find_first_option_index()
+        self._places_role = self._choose_places_role()
+        place_cells = [(row, self._get_places_cell(row)) for row in sheet.rows] if self._places_role else []
+        self._place_reader = PlaceReader(spec, place_cells)
+
+    def read(self) -> tuple[list[Question], list[str]]:
+        """Return the questions, and sentences that tell the user how the table was understood."""
+        questions, yes_and_no_notes = right_answers.convert_to_yes_and_no(self._read_questions())
+        answer_cells = (
+            self._get_cell(row, role)
+            for role in self._headings_by_role
+            if role == "expected" or role.startswith(FIELD_ROLE_PREFIX)
+            for row in self._sheet.rows
+        )
+        questions, date_notes = right_answers.settle_date_order(questions, answer_cells, self._spec.date_order)
+
+        notes = [f"From {self._table_name}, it takes {describe_roles(self._headings_by_role)}.", *self._sheet.notes]
+        if unused := self._list_unused_headings():
+            notes.append(f"Columns not used: {', '.join(unused)}.")
+        if numbers := self._fileless_row_numbers:
+            notes.append(f"Left out as having no file: {plural(len(numbers), 'row')}. The first is row {numbers[0]}.")
+        return questions, [*notes, *self._notes.values(), *self._place_reader.notes, *yes_and_no_notes, *date_notes]
+
+    def _read_questions(self) -> list[Question]:
         """Return the questions. Rows that ask the same thing become one, to which each adds a right answer or a box."""
         answers_by_question: dict[Question, list[str]] = {}
         for row in self._sheet.rows:
@@ -104,27 +135,21 @@ class _TableReader:
                 for question in self._read_row(row):
                     without_answers = replace(question, expected=())
                     answers_by_question.setdefault(without_answers, []).extend(question.expected)
+            except TableError:
+                raise
             except UserError as error:
                 raise RowError(row.number, str(error)) from None
         if not answers_by_question:
-            raise UserError("has no rows under its header.")
+            if self._fileless_row_numbers:
+                raise UserError("names no file in any row. Name the column of the files with --map file=HEADING.")
+            raise UserError(" ".join(["has no rows under its header that can be asked.", *self._place_reader.notes]))
         return [
             replace(question, expected=self._merge_answers(answers))
             for question, answers in answers_by_question.items()
         ]
 
-    def list_notes(self) -> list[str]:
-        """Return sentences that tell the user how the table was understood."""
-        notes = [f"From {self._table_name}, it takes {_describe_roles(self._headings_by_role)}.", *self._sheet.notes]
-        unused = [heading for heading in self._sheet.headings if heading not in self._headings_by_role.values()]
-        if unused:
-            notes.append(f"Columns not used: {', '.join(unused)}.")
-        if self._answers_are_option_indices:
-            notes.append("The right answers are numbers, so they are taken as options counted from 0.")
-        return notes
-
-    def _has_adjacent_numbers(self, role: str) -> bool:
-        return any(_ADJACENT_NUMBERS.search(str(self._get_cell(row, role))) for row in self._sheet.rows)
+    def _list_unused_headings(self) -> list[str]:
+        return [heading for heading in self._sheet.headings if heading not in self._headings_by_role.values()]
 
     def _index_embedded_pictures(self) -> dict[str, Any]:
         """Return the file cells that may hold a picture, by the value in their row's `index` column.
@@ -139,63 +164,136 @@ class _TableReader:
                 pictures[row_index] = cell
         return pictures
 
-    def _are_answers_option_indices(self) -> bool:
-        """Tell whether the right answers are positions in a list of options, rather than the options themselves."""
-        if "options" not in self._headings_by_role:
-            return False
-        rows = self._sheet.rows
-        are_all_whole_numbers = all(str(self._get_cell(row, "expected")).isdecimal() for row in rows)
-        if not are_all_whole_numbers:
-            return False
-        are_all_options = all(self._is_answer_an_option(row) for row in rows)  # Such as "4", of "3", "4" and "5".
-        return not are_all_options
+    def _find_first_option_index(self) -> int | None:
+        """Return the number from which the right answers count the options, or None if they do not count them."""
+        if self._answer_role in INDEX_ROLES:
+            return INDEX_ROLES[self._answer_role]
+        answers_and_options = []
+        for row in self._sheet.rows if self._headings_by_role.keys() & {"A", "options"} else ():
+            try:
+                options = self._read_options(row)
+            except UserError as error:
+                raise RowError(row.number, str(error)) from None
+            if options and (answer := self._get_cell(row, "expected")):
+                answers_and_options.append((answer, options))
+        headings = self._headings_by_role
+        first_index = choices.find_first_index(answers_and_options, headings.get("A", ""), headings.get("expected", ""))
+        if first_index is not None:
+            note = f"The right answers are numbers, so they are taken as options counted from {first_index}."
+            self._notes["index"] = note
+        return first_index
 
-    def _is_answer_an_option(self, row: Row) -> bool:
-        """Tell whether the row's right answer is stored as text, and is one of its options."""
-        answer = self._get_cell(row, "expected")
-        options = parse_container(self._get_cell(row, "options"))
-        is_stored_as_text = not isinstance(answer, Number)
-        return is_stored_as_text and isinstance(options, list) and answer in options
+    def _choose_places_role(self) -> str | None:
+        """Return the role of the column that has the true boxes or points, or of the first such column."""
+        roles = [role for role in (*CORNERS, "places") if role in self._headings_by_role]
+        if roles:
+            return roles[0]
+        if self._has_object_task and self._spec.task != "count" and "expected" in self._headings_by_role:
+            return "expected"
+        if self._spec.label_format:
+            raise UserError(
+                "has no true boxes or points for --label-format to describe. "
+                "Give --task detect or --task point, and if need be --map boxes=HEADING."
+            )
+        return None
+
+    def _get_places_cell(self, row: Row) -> Any:
+        if self._places_role in CORNERS:
+            return [self._get_cell(row, corner) for corner in CORNERS]
+        return self._get_cell(row, self._places_role or "")
 
     def _get_cell(self, row: Row, role: str) -> Any:
         """Return the row's cell for a role, or None if it has none."""
-        heading = self._headings_by_role.get(role, "")
-        return row.cells.get(heading)
+        heading = self._headings_by_role.get(role)
+        return None if heading is None else row.cells.get(heading)
 
     def _parse_cell(self, row: Row, role: str, parse: Callable[[Any], T]) -> T:
         return self._parse_value(self._get_cell(row, role), role, parse)
 
     def _parse_value(self, value: Any, role_for_errors: str, parse: Callable[[Any], T]) -> T:
-        """Apply a parser from `cell_values`. If it fails, the error names the heading of the role's column."""
+        """Apply a parser of cells. If it fails, the error names the heading of the role's column."""
         try:
             return parse(value)
         except UserError as error:
-            raise UserError(f"its {self._headings_by_role[role_for_errors]} {error}.") from None
+            raise UserError(f"its {self._headings_by_role.get(role_for_errors, role_for_errors)} {error}.") from None
 
     def _read_row(self, row: Row) -> Iterator[Question]:
-        """Yield a row's questions. It has several if it holds a conversation, or takes the user's prompts."""
+        """Yield a row's questions. It has several if it holds a conversation or phrases, or takes several prompts."""
         if self._is_blank(row):
             return
-        page = self._read_page(row)
-        region = parse_region(self._get_cell(row, "region") or None, self._get_cell(row, "span") or None)
-        without_prompt = replace(self._read_file(row), page=page, region=region, task=self._spec.task)
-        without_prompt = replace(without_prompt, whole_document=not (page or region or self._spec.task))
+        file_cells = self._list_file_cells(row)
         if "conversation" in self._headings_by_role:
-            for prompt, expected in self._parse_cell(row, "conversation", parse_conversation):
-                yield replace(without_prompt, prompt=prompt, expected=expected)
+            yield from self._read_conversation(row, [cell for cell in file_cells if cell])
+            return
+        about_files = self._start_question(row, file_cells)
+        if not about_files:
+            return
+        true_places = self._read_true_places(row, about_files)
+        if true_places is None:
             return
         options = self._read_options(row)
-        expected = tuple(self._convert_to_letter(answer, options) for answer in self._read_expected(row))
-        for prompt in self._read_prompts(row, expected):
+        answers = true_places or self._read_expected(row, options)
+        hint = self._parse_cell(row, "hint", parse_text)
+        is_filled = [bool(cell) for cell in file_cells]
+        for prompt in self._read_prompts(row, answers, is_filled, has_options=bool(options)):
             if options:
-                hint = self._parse_cell(row, "hint", parse_text)
-                prompt = _build_multiple_choice_prompt(hint, prompt, options)
-            yield replace(without_prompt, prompt=prompt, expected=expected, options=tuple(options))
+                prompt = choices.build_multiple_choice_prompt(hint, prompt, options)
+            question = replace(about_files, prompt=prompt, expected=tuple(answers), options=tuple(options))
+            if missing := prompts.find_missing_file(f"{self._get_cell(row, 'prompt')} {options}", is_filled):
+                problem = f"{self._table_name}, row {row.number}: it speaks of {missing}, and has no such file."
+                question = replace(question, more_files=(*question.more_files, QuestionFile(missing, None, problem)))
+            elif question.more_files:
+                question = replace(question, prompt=prompts.place_files(prompt, is_filled))
+            yield question
+
+    def _read_conversation(self, row: Row, file_cells: Sequence[Any]) -> Iterator[Question]:
+        conversation = self._parse_cell(row, "conversation", partial(prompts.parse_conversation, row_files=file_cells))
+        if conversation.has_system_turn:
+            self._notes["system"] = "The conversations' system turns are not sent. To send one, give it as --system."
+        for exchange in conversation.exchanges:
+            about_files = self._start_question(row, exchange.files)
+            if not about_files:
+                return
+            yield replace(about_files, prompt=exchange.prompt, expected=exchange.expected)
 
     def _is_blank(self, row: Row) -> bool:
         """Tell whether the row has nothing to ask about. A region or a span alone does not make a question."""
         cells = [self._get_cell(row, role) for role in self._headings_by_role if role not in ("region", "span")]
         return not any(cell and str(cell).strip() for cell in cells)
+
+    def _list_file_cells(self, row: Row) -> list[Any]:
+        """Return a cell for each of the row's files, in order. It is None for a numbered column that is blank."""
+        cells = []
+        for role in FILE_ROLES:
+            if role in self._headings_by_role:
+                cell = self._get_cell(row, role)
+                possible_row_index = cell if isinstance(cell, str) else ""
+                cells += split_files(self._pictures_by_row_index.get(possible_row_index, cell)) or [None]
+        return cells
+
+    def _start_question(self, row: Row, file_cells: Sequence[Any]) -> Question | None:
+        """Return a question that has only its files and their part filled in, or None for a row that is only text."""
+        files = [self._read_file(row, cell) for cell in file_cells if cell]
+        if not files:
+            if self._get_cell(row, "file") == "":  # Data sets write null for no file, so this one was forgotten.
+                raise UserError("it names no file. Fill in the file column, or delete the row.")
+            self._fileless_row_numbers.append(row.number)
+            return None
+        first, *more_files = files
+        page = self._read_page(row)
+        region = self._read_region(row)
+        return Question(
+            first.file,
+            first.path,
+            prompt="",
+            page=page,
+            problem=first.problem,
+            region=region,
+            task=self._spec.task,
+            picture=first.picture,
+            more_files=tuple(more_files),
+            whole_document=not (page or region or self._spec.task),
+        )
 
     def _read_page(self, row: Row) -> int | None:
         text = self._parse_cell(row, "page", parse_text)
@@ -206,40 +304,55 @@ class _TableReader:
             raise UserError(f"the page is {text!r}; it must be a whole number from 1.")
         return int(text)
 
-    def _read_file(self, row: Row) -> Question:
-        """Return a question that has only the row's file filled in."""
-        cell = self._get_cell(row, "file")
-        possible_row_index = str(cell)[:_MAX_ROW_INDEX_LENGTH]
-        cell = self._pictures_by_row_index.get(possible_row_index, cell)
+    def _read_region(self, row: Row) -> Region | None:
+        times = [self._parse_cell(row, role, parse_seconds) for role in ("start", "end")]
+        span = self._get_cell(row, "span") or None
+        if span is None and times[1] is not None:
+            span = [times[0] or 0, times[1]]
+        elif span is None and times[0]:
+            raise UserError("it has a start and no end. Fill in both, or neither.")
+        return parse_region(self._get_cell(row, "region") or None, span)
+
+    def _read_file(self, row: Row, cell: Any) -> QuestionFile:
         file = self._parse_value(cell, "file", parse_file)
         if isinstance(file, bytes):
-            return Question(_name_embedded_picture(file), path=None, prompt="", picture=file)
+            return QuestionFile(_name_embedded_picture(file), path=None, picture=file)
         if not file:
             raise UserError("it names no file. Fill in the file column, or delete the row.")
-        name = PurePosixPath(file).as_posix()
+        is_address = bool(_WEB_ADDRESS.match(file))
+        name = file if is_address else PurePosixPath(file).as_posix()
         try:
-            path = self._find_file(name)
+            path, is_elsewhere = self._find_file(name)
         except UserError as error:
-            problem = self._problems_by_name.setdefault(name, f"{self._table_name}, row {row.number}: {error}")
-            return Question(name[:_MAX_MISSING_NAME_LENGTH], path=None, prompt="", problem=problem)
-        return Question(self._names_by_path.setdefault(path, name), path=path, prompt="")
+            cause = str(error)
+            if is_address:
+                cause = f"{name} is a web address, and a batch fetches nothing. Download the files beside the table."
+            problem = self._problems_by_name.setdefault(name, f"{self._table_name}, row {row.number}: {cause}")
+            return QuestionFile(name[:_MAX_MISSING_NAME_LENGTH], path=None, problem=problem)
+        if is_elsewhere:
+            found = PurePosixPath(*path.parts[-2:])
+            note = f"Files that are not where the table says are found by their names, such as {found} for {name}."
+            self._notes.setdefault("elsewhere", note)
+        return QuestionFile(self._names_by_path.setdefault(path, name), path)
 
     def _read_options(self, row: Row) -> list[str]:
-        """Return the row's options, from columns A, B and so on or from one list, without a leading "A." or "(A)"."""
+        """Return the row's options, from a column for each or from one list."""
         texts = [self._parse_cell(row, letter, parse_text) for letter in OPTION_LETTERS]
         if not any(texts):
             texts = self._parse_cell(row, "options", parse_texts)
-        options = [text for text in texts if text]
-        return [
-            re.sub(rf"^\(?{letter}[.):] ", "", option) for letter, option in zip(ascii_uppercase, options, strict=False)
-        ]
+        return choices.clean_options(texts)
 
-    def _read_prompts(self, row: Row, expected: tuple[str, ...]) -> list[str]:
-        """Return the row's own prompt, or else what stands in for it."""
-        parts = _IMAGE_PLACEHOLDER.split(self._parse_cell(row, "prompt", parse_text))
-        prompt = " ".join(part.strip() for part in parts).strip()
-        if prompt:
-            return [prompt]
+    def _read_prompts(self, row: Row, expected: list[str], is_filled: list[bool], has_options: bool) -> list[str]:
+        """Return the row's own prompt or phrases, or else what stands in for them."""
+        if self._places_role:
+            texts = self._parse_cell(row, "prompt", parse_phrases)
+        else:
+            texts = [self._parse_cell(row, "prompt", parse_text)]
+        has_own_prompt = any(texts)
+        if sum(is_filled) == 1:
+            texts = [prompts.place_files(text, is_filled) for text in texts]
+        if any(texts) or (has_own_prompt and has_options):
+            return texts
         spec = self._spec
         if spec.prompts:
             return list(spec.prompts)
@@ -249,43 +362,56 @@ class _TableReader:
         expected_object = parse_object(expected[0]) if expected else None
         if isinstance(expected_object, dict):
             return [f"Answer in JSON with the keys {', '.join(expected_object)}."]
-        raise UserError(
-            "it has no prompt. Fill in a prompt column, or give a prompt for all such rows. "
-            f"The columns are {', '.join(self._sheet.headings)}."
+        raise self._make_no_prompt_error(row)
+
+    def _make_no_prompt_error(self, row: Row) -> UserError:
+        problem = "it has no prompt. Fill in a prompt column, or give a prompt for all such rows."
+        if "prompt" in self._headings_by_role:
+            return UserError(problem)
+        unused = self._list_unused_headings()
+        if unused and not self._has_object_task:
+            problem = (
+                f"it has no prompt, and no fields are named. To extract {', '.join(unused)} and score them, "
+                f'name them as the fields (--fields "{", ".join(unused)}"). Or else give a prompt.'
+            )
+        return NoQuestionsError(
+            f"row {row.number}: {problem} The columns are {', '.join(self._sheet.headings)}. "
+            "If one has the prompts, name it with --map prompt=HEADING."
         )
 
-    def _read_expected(self, row: Row) -> list[str]:
-        """Return the row's right answers. Boxes, points and fields are returned as one answer in JSON."""
-        if "xmin" in self._headings_by_role:
-            box = [self._get_cell(row, corner) for corner in CORNERS]
-            return [self._parse_value(box, role_for_errors="xmin", parse=parse_ground_truth_places)]
-        if "places" in self._headings_by_role:
-            return [self._parse_cell(row, "places", parse_ground_truth_places)]
-        expects_places = self._has_object_task and self._spec.task != "count"
-        if expects_places and self._get_cell(row, "expected") not in (None, ""):
-            return [self._parse_cell(row, "expected", parse_ground_truth_places)]
-        fields = self._read_expected_fields(row)
-        if fields:
-            return [json.dumps(fields, ensure_ascii=False, default=str)]
-        return self._parse_cell(row, "expected", parse_answers)
+    def _read_true_places(self, row: Row, question: Question) -> list[str] | None:
+        """Return the row's boxes and points as one answer, if it gives any, or None if the row is to be left out."""
+        cell = self._get_places_cell(row)
+        if not self._places_role or (self._places_role == "expected" and cell in (None, "")):
+            return []
+        read = partial(self._place_reader.read, question=question, stated_size=row.cells.get(STATED_SIZE))
+        places = self._parse_value(cell, self._places_role, read)
+        return None if places is None else [places]
 
-    def _read_expected_fields(self, row: Row) -> dict[str, Any]:
-        fields = {}
-        for name in list_field_names(self._spec.fields):
-            schema = build_schema(self._spec.fields)["properties"][name]
-            value = self._parse_cell(row, FIELD_ROLE_PREFIX + name, partial(_parse_field, schema))
+    def _read_expected(self, row: Row, options: list[str]) -> list[str]:
+        """Return the row's right answers. Its fields are returned as an object in JSON."""
+        if objects := self._read_expected_objects(row):
+            return objects
+        answers = self._parse_cell(row, self._answer_role, parse_answers)
+        if options:
+            return [choices.convert_to_letter(answer, options, self._first_option_index) for answer in answers]
+        question = str(self._get_cell(row, "prompt") or self._spec.prompts)
+        return answers + right_answers.list_other_readings(self._get_cell(row, "expected"), question)
+
+    def _read_expected_objects(self, row: Row) -> list[str]:
+        """Return an object of the row's fields for each way in which their cells can be read, which is mostly one."""
+        readings_by_name = {}
+        for name, schema in collect_field_schemas(self._spec.fields).items():
+            role = FIELD_ROLE_PREFIX + name
+            value = self._parse_cell(row, role, partial(_parse_field, schema))
             if value != "":  # A blank cell means that the value is not known.
-                fields[name] = value
-        return fields
-
-    def _convert_to_letter(self, answer: str, options: list[str]) -> str:
-        """Return the letter of the option that a right answer gives by its index or its text, or else the answer."""
-        if self._answers_are_option_indices and answer.isdecimal() and int(answer) < len(options):
-            return ascii_uppercase[int(answer)]
-        is_letter_already = len(answer) == 1 and answer in ascii_uppercase[: len(options)]
-        if answer in options and not is_letter_already:
-            return ascii_uppercase[options.index(answer)]
-        return answer
+                readings_by_name[name] = [value, *right_answers.list_other_readings(self._get_cell(row, role), name)]
+        if not readings_by_name:
+            return []
+        combinations = list(itertools.islice(itertools.product(*readings_by_name.values()), _MAX_OBJECT_READINGS))
+        combinations.append(tuple(readings[-1] for readings in readings_by_name.values()))
+        objects = [dict(zip(readings_by_name, values, strict=True)) for values in combinations]
+        return list(dict.fromkeys(json.dumps(fields, ensure_ascii=False, default=str) for fields in objects))
 
     def _merge_answers(self, answers: list[str]) -> tuple[str, ...]:
         """Return a question's right answers, given those of all its rows."""
@@ -298,43 +424,35 @@ class _TableReader:
         return distinct
 
 
+def _has_file(find_file: FileFinder, cell: Any) -> bool:
+    """Tell whether a cell holds a picture, or names a file that can be found. Of several, the first decides."""
+    try:
+        files = [parse_file(file) for file in split_files(cell)[:1]]
+        return any(isinstance(file, bytes) or (file and find_file(file).path.is_file()) for file in files)
+    except (UserError, OSError):
+        return False
+
+
 def _parse_field(schema: Any, cell: Any) -> Any:
-    """Return a field's expected value: a list or object where its schema or its cell has one, and otherwise text."""
-    schema_is_nested = isinstance(schema, dict) and schema.get("type") in ("array", "object")
-    if schema_is_nested or isinstance(cell, dict | list):
-        return parse_container(cell) or ""
+    """Return a field's expected value: a list or object where its cell has one and its schema may, or else text."""
+    if isinstance(cell, dict | list) or _may_be_nested(schema):
+        value = parse_container(cell)
+        if isinstance(value, dict | list):
+            return value or ""
     return parse_text(cell)
+
+
+def _may_be_nested(schema: Any) -> bool:
+    """Tell whether a schema may allow a list or an object. One that only refers to another is taken to."""
+    if not isinstance(schema, dict):
+        return True
+    if alternatives := schema.get("anyOf") or schema.get("oneOf"):
+        return any(map(_may_be_nested, alternatives))
+    types = schema.get("type", "object")
+    return "array" in types or "object" in types  # `types` is one name, or a list of them.
 
 
 def _name_embedded_picture(picture: bytes) -> str:
     """Return the path in the output folder to which a picture from inside a table is written."""
     suffix = _SUFFIXES_BY_FIRST_BYTES.get(picture[:2], "image")
     return f"pictures/{hashlib.sha256(picture).hexdigest()[:12]}.{suffix}"
-
-
-def _build_multiple_choice_prompt(hint: str, prompt: str, options: list[str]) -> str:
-    lines = [text for text in (hint, prompt) if text]
-    lines += [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False)]
-    lines.append("Answer with the option's letter.")
-    return "\n".join(lines)
-
-
-def _describe_roles(headings_by_role: dict[str, str]) -> str:
-    """Return words such as: “image” for the file; “question” for the prompt; A, B for the options."""
-    phrases = [
-        f"“{heading}” for {_MAIN_ROLE_MEANINGS[role]}"
-        for role, heading in headings_by_role.items()
-        if role in _MAIN_ROLE_MEANINGS
-    ]
-    roles_by_meaning = {
-        "the expected fields": [role for role in headings_by_role if role.startswith(FIELD_ROLE_PREFIX)],
-        "the true boxes": CORNERS,
-        "the options, which go into the prompt": [*OPTION_LETTERS, "options", "hint"],
-        "questions and answers, each asked alone": ["conversation"],
-        "the part of the file": ["page", "region", "span"],
-    }
-    for meaning, roles in roles_by_meaning.items():
-        headings = [heading for role, heading in headings_by_role.items() if role in roles]
-        if headings:
-            phrases.append(f"{', '.join(headings)} for {meaning}")
-    return "; ".join(phrases)

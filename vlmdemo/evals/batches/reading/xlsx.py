@@ -9,10 +9,12 @@ import re
 import warnings
 import zipfile
 from datetime import date, datetime, time
+from decimal import ROUND_HALF_UP, Decimal, localcontext
 from functools import partial
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.evals.batches.questions import DateOrder
 from vlmdemo.evals.batches.reading.headings import HEADER_SEARCH_ROWS, score_as_header
 
 _MAX_UNPACKED_BYTES = 400_000_000
@@ -63,6 +65,20 @@ _UNSHOWN_CODES = re.compile(r'\[[^\[\]]*+\]|[_*].|["\\]')
 _FIXED_POINT_FORMAT = re.compile(
     r"(?P<prefix>[^#0]*+)(?P<optional_digits>[#,]*+)(?P<digits>0++)(?:\.(?P<decimals>0++))?(?P<suffix>[^#0]*+)"
 )
+# A file names these formats by a number, and each reader's Excel shows them in the order of its own country.
+_LOCAL_DATE_FORMATS = ("mm-dd-yy", "m/d/yy h:mm")
+
+
+class RoundedNumber(str):
+    """A number as its format shows it, where that hides some of its digits."""
+
+    stored: str  # The number with all its digits.
+
+
+class DateCell(str):
+    """A date, written as 2019-01-09."""
+
+    order: DateOrder | None  # How the sheet shows it.
 
 
 class RawRow(NamedTuple):
@@ -183,7 +199,9 @@ def _show_cell(cell: Any) -> str | UserError:
     if cell.data_type == "e":
         return UserError(f"is the error {value}")
     if isinstance(value, datetime) and value.time() == time():  # Excel stores a date as its midnight.
-        return value.date().isoformat()
+        date_cell = DateCell(value.date().isoformat())
+        date_cell.order = _find_date_order(cell.number_format)
+        return date_cell
     if isinstance(value, date | time):
         return UserError("is a time, which has many spellings. Format the cell as text and type it again")
     if isinstance(value, int | float) and not isinstance(value, bool):
@@ -191,20 +209,35 @@ def _show_cell(cell: Any) -> str | UserError:
     return str(value)
 
 
+def _find_date_order(number_format: str) -> DateOrder | None:
+    """Return the order in which a date's format shows the day and the month, if it shows both as numbers."""
+    if number_format in _LOCAL_DATE_FORMATS:
+        return None
+    letters = re.findall("d+|m+|y+", _UNSHOWN_CODES.sub("", number_format.split(";")[0].lower()))
+    orders: dict[tuple[str, ...], DateOrder] = {("d", "m"): "dmy", ("m", "d"): "mdy"}
+    return orders.get(tuple(code[0] if len(code) <= len("mm") else code for code in letters[:2]))
+
+
 def _show_number(value: float, number_format: str) -> str:
     """Return a number as its format shows it, since that is what was typed: 7 in the format 000 is "007"."""
+    stored = f"{value:.15g}"  # Excel keeps 15 significant digits.
     positive_format = number_format.split(";")[0]
     positive_format = _CURRENCY_CODE.sub(r"\1", positive_format)
     positive_format = _UNSHOWN_CODES.sub("", positive_format)
     parts = _FIXED_POINT_FORMAT.fullmatch(positive_format)
     if not parts:
-        return f"{value:.15g}"  # Excel keeps 15 significant digits.
-    if "%" in parts["suffix"]:
-        value *= 100
+        return stored
+    exact = Decimal(stored).scaleb(2 if "%" in parts["suffix"] else 0)
     decimal_count = len(parts["decimals"] or "")
     width = len(parts["digits"])
     if decimal_count:
         width += len(".") + decimal_count
     thousands_separator = "," if "," in parts["optional_digits"] else ""
-    python_format = f"0{width}{thousands_separator}.{decimal_count}f"  # Such as "04,.2f" for #,##0.00
-    return parts["prefix"] + format(value, python_format) + parts["suffix"]
+    with localcontext(rounding=ROUND_HALF_UP):  # Excel rounds 12.5 to 13, where Python would give 12.
+        digits = format(exact, f"0{width}{thousands_separator}.{decimal_count}f")  # Such as "04,.2f" for #,##0.00
+    shown = parts["prefix"] + digits + parts["suffix"]
+    if Decimal(digits.replace(",", "")) == exact:
+        return shown
+    rounded = RoundedNumber(shown)
+    rounded.stored = f"{parts['prefix']}{exact:f}{parts['suffix']}"
+    return rounded
