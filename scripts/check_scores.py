@@ -2,7 +2,7 @@
 
 Usage: python scripts/check_scores.py FILE
 
-FILE is JSONL with `model`, `text`, `options`, `expected` and the benchmark's `correct`.
+FILE is JSONL with `model`, `text`, `options`, `expected`, the benchmark's `correct`, and perhaps `question`.
 """
 
 import json
@@ -16,10 +16,11 @@ from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 
 
 class Scores(NamedTuple):
-    """The two scores of one answer, each from 0 to 1."""
+    """The two scores of one answer, each from 0 to 1, and whether ours is a guess."""
 
     benchmark: float
     ours: float
+    is_unsure: bool
 
 
 def score_file(path: Path) -> dict[str, list[Scores]]:
@@ -27,9 +28,9 @@ def score_file(path: Path) -> dict[str, list[Scores]]:
     scores_by_model = defaultdict(list)
     for line in path.read_text(encoding="utf-8").splitlines():
         record = json.loads(line)
-        context = ScoringContext(options=record["options"])
+        context = ScoringContext(record.get("question", ""), options=record["options"])
         score = score_answer(record["text"], [str(record["expected"])], context)
-        scores_by_model[record["model"]].append(Scores(benchmark=record["correct"], ours=score["correct"]))
+        scores_by_model[record["model"]].append(Scores(record["correct"], score["correct"], score["unsure"]))
     return scores_by_model
 
 
@@ -39,7 +40,9 @@ def main() -> None:
         ours = fmean(score.ours for score in scores)
         agreement = fmean(score.ours == score.benchmark for score in scores)
         shares = f"benchmark {benchmark:.1%}, correct {ours:.1%}, agreement {agreement:.1%}"
-        print(f"{model}: {len(scores)} answers, {shares}")
+        unsure = fmean(score.is_unsure for score in scores)
+        sure_disagreements = sum(score.ours != score.benchmark and not score.is_unsure for score in scores)
+        print(f"{model}: {len(scores)} answers, {shares}, unsure {unsure:.1%}, {sure_disagreements} sure disagreements")
 
 
 if __name__ == "__main__":

@@ -7,7 +7,6 @@ from vlmdemo.evals.batches.reporting.standings import compute_wilson_interval
 from vlmdemo.evals.batches.reporting.summary import find_pareto_frontier
 from vlmdemo.evals.scoring.places import match_marks
 from vlmdemo.evals.scoring.scorer import score_answer
-from vlmdemo.evals.scoring.values import is_mentioned
 from vlmdemo.families.marks import Mark
 
 
@@ -31,10 +30,10 @@ from vlmdemo.families.marks import Mark
         ("", ["a"], (0, 0, 0)),
     ],
 )
-def test_exact_match_a_mention_and_anls(text, expected, scores):
-    exact, mentioned, anls = scores
+def test_exact_match_the_rules_and_anls(text, expected, scores):
+    exact, by_rule, anls = scores
     assert score_answer(text, expected, metric="exact")["correct"] == exact
-    assert any(is_mentioned(text, value) for value in expected) == mentioned
+    assert score_answer(text, expected)["correct"] == by_rule
     assert score_answer(text, expected, metric="anls")["correct"] == anls
 
 

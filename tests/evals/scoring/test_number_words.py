@@ -22,11 +22,10 @@ from vlmdemo.evals.scoring.number_words import spell_in_digits
         ("ten five", "10 5"),
         ("twenty, one", "20, 1"),
         ("twenty\none", "20\n1"),
-        ("zero zero seven", "007"),
         ("zero point o five", "0.05"),
         ("a three point turn", "a 3 point turn"),
-        ("two thirds", "2 3rds"),
-        ("the twenty-first two", "the 21st 2"),
+        ("two thirds", "2 thirds"),
+        ("the twenty-first two", "the twenty-first 2"),
         ("thirty seconds", "30 seconds"),
     ],
 )
@@ -44,4 +43,3 @@ def test_it_reads_what_num2words_writes():
     large = [draw.randrange(10 ** draw.randint(3, 15)) for _ in range(500)]
     for number in [*range(1, 130), *large]:
         assert spell_in_digits(num2words(number).replace(",", "")) == str(number)
-        assert spell_in_digits(num2words(number, to="ordinal").replace(",", "")) == num2words(number, to="ordinal_num")

@@ -6,7 +6,6 @@ import pytest
 
 from tests.support import DATA
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
-from vlmdemo.evals.scoring.values import is_mentioned
 from vlmdemo.families.marks import Mark
 
 REPORTED = [
@@ -19,10 +18,18 @@ REPORTED = [
 @pytest.mark.parametrize("case", REPORTED, ids=lambda case: f"{case['text']} for {case['expected']}")
 def test_reported_scores(case):
     text, expected = case["text"], case["expected"]
-    assert score_answer(text, [expected])["correct"] == case["contains"]
-    assert is_mentioned(text, expected) == case["contains"]
+    context = ScoringContext(case.get("question", ""), case.get("options", ()))
+    assert score_answer(text, [expected], context)["correct"] == case["contains"]
     if "exact" in case:
         assert score_answer(text, [expected], metric="exact")["correct"] == case["exact"]
+
+
+def test_few_of_the_reported_scores_are_unsure():
+    contexts = [ScoringContext(case.get("question", ""), case.get("options", ())) for case in REPORTED]
+    scores = [
+        score_answer(case["text"], [case["expected"]], each) for case, each in zip(REPORTED, contexts, strict=True)
+    ]
+    assert 0 < sum(score["unsure"] for score in scores) <= len(scores) / 4
 
 
 # Expected, right replies and wrong ones. A question may follow a bar.

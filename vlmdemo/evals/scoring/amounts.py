@@ -4,17 +4,17 @@ import re
 import unicodedata
 from collections.abc import Iterable
 from fractions import Fraction
-from functools import lru_cache
 from typing import NamedTuple
 
 from vlmdemo.evals.scoring.final_answer import strip_markup
-from vlmdemo.evals.scoring.number_words import spell_in_digits
+from vlmdemo.evals.scoring.judging import Check
+from vlmdemo.evals.scoring.number_words import SCALE_WORDS, spell_in_digits
 
 
-def _map_spellings(groups: Iterable[str]) -> dict[str, str]:
-    """Map each spelling to the first of its group: "% per_cent" maps both "%" and "per cent" to "%"."""
+def _map_spellings(groups: str) -> dict[str, str]:
+    """Map each spelling to the first of its group: "% per_cent, kg" maps both "%" and "per cent" to "%"."""
     standard_spellings = {}
-    for group in groups:
+    for group in groups.split(","):
         spellings = group.split()
         for spelling in spellings:
             standard_spellings[spelling.replace("_", " ")] = spellings[0]
@@ -27,77 +27,23 @@ def _build_alternation(words: Iterable[str]) -> str:
 
 
 _CURRENCIES = _map_spellings(
-    [
-        "$ dollar dollars",
-        "us$ usd",
-        "s$ sgd",
-        "a$ aud",
-        "c$ cad",
-        "hk$ hkd",
-        "€ eur euro euros",
-        "£ gbp",
-        "¥ jpy yen cny rmb yuan",
-        "₹ inr rs rs. rupees",
-        "rm myr ringgit",
-        "chf",
-        "rp idr",
-        "kr sek nok dkk",
-        "zł pln",
-        "₩ krw",
-        "r$ brl",
-    ]
+    "$ dollar dollars, us$ usd, s$ sgd, a$ aud, c$ cad, hk$ hkd, € eur euro euros, £ gbp, chf, r$ brl, zł pln,"
+    "¥ jpy yen cny rmb yuan 円 元, ₹ inr rs rs. rupees, rm myr ringgit, rp rp. idr, kr sek nok dkk, ₩ krw 원, ₫ vnd"
 )
 _UNITS = _CURRENCIES | _map_spellings(
-    [
-        "% percent per_cent pct",
-        "° degree degrees",
-        "°c degrees_celsius",
-        "°f degrees_fahrenheit",
-        "kg kilogram kilograms kilos",
-        "g gram grams",
-        "mg",
-        "lb lbs",
-        "oz ounces",
-        "km kilometers kilometres",
-        "m meter meters metre metres",
-        "mm millimeters millimetres",
-        "cm centimeters centimetres",
-        "mi mile miles",
-        "ft foot feet",
-        "inch inches",
-        "l liter liters litre litres",
-        "ml",
-        "s sec second seconds",
-        "ms",
-        "min minute minutes",
-        "h hr hrs hour hours",
-        "day days",
-        "week weeks",
-        "month months",
-        "year years",
-        "mph",
-        "km/h kph",
-        "kb",
-        "mb",
-        "gb",
-        "tb",
-        "w watts",
-        "kw",
-        "kwh",
-        "v volts",
-        "¢ cent cents",
-        "kcal calories",
-        "m² m^2",
-        "cm² cm^2",
-        "m³ m^3",
-        "cm³ cm^3",
-    ]
+    "% percent per_cent pct, ° degree degrees, °c degrees_celsius, °f degrees_fahrenheit, ¢ cent cents,"
+    "kg kilogram kilograms kilos, g gram grams, mg, lb lbs, oz ounces, l liter liters litre litres, ml,"
+    "km kilometers kilometres, m meter meters metre metres, mm millimeters millimetres, cm centimeters centimetres,"
+    "mi mile miles, ft foot feet, inch inches, m² m^2, cm² cm^2, m³ m^3, cm³ cm^3, mph, km/h kph,"
+    "s sec second seconds, ms, min minute minutes, h hr hrs hour hours, day days, week weeks, month months, year years,"
+    "kb, mb, gb, tb, w watts, kw, kwh, v volts, kcal calories"
 )
+_DOTTED_CURRENCIES = ("€", "rp", "kr", "r$", "₫")  # Their "1.250" is 1250.
 _GENERIC_UNITS = ("$", "°")  # "$" is compatible with "us$" or "hk$", and "°" with "°c" or "°f".
 
 # A *scale* is a word that multiplies the number before it. These are their powers of ten.
-_SCALE_WORDS = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12}
-_SCALES = _SCALE_WORDS | {"k": 3, "mn": 6, "bn": 9}
+_SCALES = SCALE_WORDS | {"k": 3, "mn": 6, "bn": 9, "lakh": 5, "lakhs": 5, "crore": 7, "crores": 7}
+_SCALES |= {"千": 3, "万": 4, "萬": 4, "만": 4, "百万": 6, "千万": 7, "亿": 8, "億": 8, "억": 8}
 _MONEY_SCALES = {"m": 6, "b": 9}  # These count only after a currency, since 5m is a length.
 
 _MAX_AMOUNT_LENGTH = 59  # In characters. Anything longer, such as an endless run of digits, is not read as an amount.
@@ -114,8 +60,8 @@ _AMOUNT = re.compile(
        (?:(?P<whole_before_fraction>\d+)\ )?(?P<numerator>\d+)/(?P<denominator>[1-9]\d*)
        # "¾" or "2¾"
       |(?P<whole_before_glyph>\d+)?\ ?(?P<fraction_glyph>[¼-¾⅐-⅞])
-       # Full stops between thousands, where they cannot be a decimal point: "1.234,50", "1.234 €", "1.234.567"
-      |(?P<dotted_thousands>[1-9]\d{{0,2}}(?:(?:\.\d{{3}})+(?:,\d+|(?=\ ?€))|(?:\.\d{{3}}){{2,}}))
+       # Full stops between thousands, where they cannot be a decimal point: "1.234,50" or "1.234.567"
+      |(?P<dotted_thousands>[1-9]\d{{0,2}}(?:(?:\.\d{{3}})+,\d+|(?:\.\d{{3}}){{2,}}))
        # Other signs between thousands: "1,234.50", "1,23,456", "1 234", "1'234"
       |(?P<grouped_thousands>[1-9]\d{{0,2}}(?:(?:,\d\d)*(?:,\d{{3}})+|(?:[\ ']\d{{3}})+)(?:\.\d+)?)
        # "12,5" or "1 234,5"
@@ -128,7 +74,7 @@ _AMOUNT = re.compile(
     # It is not the head of a time, a date or a formula: "12:30", "2^x", "2π".
     (?![.,:/]?\d|[\^²³¹⁰⁴-⁹⁻]|\ ?(?:\\sqrt|\\pi|[√π]))
     # The scale: "5 million", or "$5m". Without a currency, the money scales give way to `(?!)`, which never matches.
-    (?:\ ?(?P<scale>{_build_alternation(_SCALES)}|(?(currency)(?:{_build_alternation(_MONEY_SCALES)})|(?!)))\b)?
+    (?:\ ?(?P<scale>{_build_alternation(_SCALES)}|(?(currency)(?:{_build_alternation(_MONEY_SCALES)})|(?!)))(?![a-z]))?
     # The unit: "5kg", "5 percent", "5-year".
     (?:[\ -]?(?P<unit>{_build_alternation(_UNITS)})(?![a-z\d]))?
     """,
@@ -136,16 +82,9 @@ _AMOUNT = re.compile(
 )
 _ORDINAL_SUFFIX = re.compile(r"(?:st|nd|rd|th)\b")  # The "rd" of "3rd".
 _INLINE_FORMULA = re.compile(r"^\$(.+)\$$")  # A whole text between LaTeX's dollar signs: "$5$"
-
-_A_SINGLE = re.compile(r"\ba single\b", re.IGNORECASE)
-# What must not be read as number words. The one group makes `split` keep these parts.
-_NOT_NUMBER_WORDS = re.compile(
-    rf"(\d ?(?:{_build_alternation(_SCALES)})\b"  # A scale after digits: "1.5 million".
-    r"|\b(?:the|this|that|which|each|no|any|every|\w+er|\w+est) one\b"  # "One" as a pronoun: "the bigger one",
-    r"|\bone (?=of\b|can\b|another\b)"  # or "one of them".
-    r"|(?<=\d )second\b)",  # The unit of "1 second".
-    re.IGNORECASE,
-)
+_POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
+# A negative amount as accounts print it, with one group for each form: "(318.20)", "$(318.20)" or "14.00-".
+_ACCOUNTING_MINUS = re.compile(r"([$€£]?) ?\(([^()]+)\)|(.+\d) ?-")
 
 
 class Amount(NamedTuple):
@@ -154,52 +93,65 @@ class Amount(NamedTuple):
     unit: str  # The standard spelling of its currency or unit, or "".
     start: int  # Where it stands in its text.
     end: int
+    other_value: Fraction | None = None  # What it may also mean: "1.250" may be 1250, and "(5)" may be -5.
 
 
-def convert_number_words(text: str) -> str:
-    """Return the text with English number words as digits: "twenty-one cats" becomes "21 cats"."""
-    text = _A_SINGLE.sub("1", text)
-    parts = _NOT_NUMBER_WORDS.split(text)
-    for index in range(0, len(parts), 2):  # The parts in between are the ones that the pattern matched.
-        parts[index] = spell_in_digits(parts[index])
-    return "".join(parts)
-
-
-@lru_cache(maxsize=8)  # The rules ask for one sentence's amounts several times.
 def find_amounts(text: str) -> tuple[Amount, ...]:
     """Return the amounts that are written in digits and stand by themselves. An ordinal such as "3rd" is none."""
     amounts = []
     for match in _AMOUNT.finditer(text):
         is_ordinal = _ORDINAL_SUFFIX.match(text, match.end())
         if len(match[0]) <= _MAX_AMOUNT_LENGTH and not is_ordinal:
-            amounts.append(_read_amount(match))
+            amounts.append(_read_sign_around(_read_amount(match), text))
     return tuple(amounts)
 
 
 def parse_amount(text: str) -> Amount | None:
     """Return the amount if the text is one amount, in words or digits, and nothing else."""
     text = _INLINE_FORMULA.sub(r"\1", strip_markup(text))
-    text = convert_number_words(text).removesuffix(".").removeprefix("+")
+    text = spell_in_digits(text).removesuffix(".").removeprefix("+")
+    if negative := _ACCOUNTING_MINUS.fullmatch(text):
+        text = "-" + "".join(negative.groups(""))
     amounts = find_amounts(text)
     if amounts and amounts[0].start == 0 and amounts[0].end == len(text):
         return amounts[0]
     return None
 
 
-def is_same_amount(given: Amount, expected: Amount, question: str = "") -> bool:
-    """Tell whether two amounts are equal.
+def compare_amounts(given: Amount, expected: Amount, question: str = "") -> Check:
+    """Tell whether two amounts are equal. That is unsure if it depends on a conversion, or on how one of them is read.
 
-    Either may leave out its unit, but they may not have different ones. Either may leave out a scale that the question
-    names: if it asks how many million, 5 equals 5 million.
+    Either may leave out its unit. Either may leave out a scale that the question names: if it asks how many million,
+    5 equals 5 million.
     """
     if not _are_units_compatible(given.unit, expected.unit):
-        return False
-    question = question.lower()
-    # The abbreviations are not looked for, since a "k" would be found inside other words.
-    implied_scales = {power for word, power in _SCALE_WORDS.items() if word in question}
-    given_values = _list_possible_values(given, expected, implied_scales)
-    expected_values = _list_possible_values(expected, given, implied_scales)
-    return bool(given_values & expected_values)
+        return Check(is_right=False, is_sure=given.value == expected.value)
+    implied_scales = {power for word, power in SCALE_WORDS.items() if word in question.lower()}
+    if _list_possible_values(given, expected, implied_scales) & _list_possible_values(expected, given, implied_scales):
+        return Check(is_right=True, is_sure=True)
+    for first, second in ((given, expected), (expected, given)):
+        if first.other_value == second.value:
+            return Check(is_right=not first.unit and first.value * second.value > 0, is_sure=False)
+        if first.scale and not second.scale and first.value == second.value * 10**first.scale:
+            return Check(is_right=False, is_sure=False)  # A chart's axis may name the scale.
+    return Check(is_right=False, is_sure=True)
+
+
+def is_rounded(first: Amount, second: Amount) -> bool:
+    """Tell whether either amount is the other with fewer decimals."""
+    pairs = ((first.value, second.value), (second.value, first.value))
+    return any(round(exact, decimals) == rounded for exact, rounded in pairs for decimals in range(5))
+
+
+def _read_sign_around(amount: Amount, text: str) -> Amount:
+    """Return the amount with what brackets or a minus after it may mean. In a column of money, they are a sign."""
+    is_bracketed = text.endswith("(", 0, amount.start) and text.startswith(")", amount.end)
+    has_minus_after = text[amount.end : amount.end + 2] in ("-", "-.", "- ")
+    if not is_bracketed and not has_minus_after:
+        return amount
+    if not text[amount.start : amount.end].isdecimal() and not amount.unit and amount.value >= 1:
+        return amount._replace(value=-amount.value, other_value=amount.value)
+    return amount._replace(other_value=-amount.value)
 
 
 def _are_units_compatible(first: str, second: str) -> bool:
@@ -232,7 +184,11 @@ def _read_amount(match: re.Match[str]) -> Amount:
     if match["minus"] or match["minus_after_currency"]:
         value = -value
     unit_word = (match["currency"] or match["unit"] or "").lower()
-    return Amount(value, scale, unit=_UNITS.get(unit_word, ""), start=match.start(), end=match.end())
+    unit = _UNITS.get(unit_word, "")
+    other_value = value * 1000 if _POINT_OR_THOUSANDS.fullmatch(match["plain"] or "") else None
+    if other_value and unit in _DOTTED_CURRENCIES and not scale:
+        value, other_value = other_value, value
+    return Amount(value, scale, unit, match.start(), match.end(), other_value)
 
 
 def _read_number(match: re.Match[str]) -> Fraction:

@@ -1,250 +1,168 @@
-"""Finds the option's letter, or the yes or no, that a reply finally gave."""
+"""Checks a reply against the expected letters of options, or against a yes or a no."""
 
 import re
 from collections.abc import Sequence
 from string import ascii_uppercase
 
-from vlmdemo.evals.scoring.amounts import Amount, is_same_amount, parse_amount
-from vlmdemo.evals.scoring.final_answer import (
-    find_declared_answers,
-    find_last_correction,
-    is_conclusion,
-    is_negated,
-    is_preceded_by,
-    split_sentences,
-    strip_markup,
+from vlmdemo.evals.scoring.amounts import compare_amounts, find_amounts, is_rounded, parse_amount
+from vlmdemo.evals.scoring.final_answer import find_final_passage, is_conclusion, split_sentences, strip_markup
+from vlmdemo.evals.scoring.judging import (
+    CLAUSE_BREAK,
+    EXPLICIT,
+    INCIDENTAL,
+    NEGATION,
+    ORDINARY,
+    REFUSAL,
+    Check,
+    Mention,
+    judge,
 )
-from vlmdemo.evals.scoring.numbers import find_final_number
-from vlmdemo.evals.scoring.text import contains_phrase, count_shared_keywords, extract_keywords, normalize
+from vlmdemo.evals.scoring.phrases import is_stated_plainly
+from vlmdemo.evals.scoring.text import count_shared_keywords, extract_keywords, find_phrase, fold_formula, normalize
 
-_MIN_LETTERS_IN_OPTION_LIST = 3
-
-# A letter as an expected answer is written: "B", "b." or "(B)".
-_EXPECTED_LETTER = re.compile(r"\(?([a-z])[.)]?", re.IGNORECASE | re.ASCII)
-# A passage that is one letter and nothing else: "B", "(b)." or "Option B".
-_LONE_LETTER = re.compile(r"\W*(?:(?:option|choice|letter) \W?)?([a-z])\W*", re.IGNORECASE)
-# A line that begins with a letter, like an item in a list of options: "B. blue", "- (B) blue" or "Option B: blue".
-# An abbreviation such as "U.S." does not count.
-_LEADING_LETTER = re.compile(
-    r"[ \t*-]*(?:(?i:option|choice) )?[(\[]?([A-Z])(?:[.):\],]| [-–(]| *$)(?![a-zA-Z]\.)", re.MULTILINE
+_CAPITAL = re.compile(r"(?<![a-z])[A-Z](?![a-z])")
+_ONE_LETTER = re.compile(r"\W*(?:(?:option|choice|letter) \W?)?([a-z])[\s.):\]}$*\"']*", re.IGNORECASE | re.ASCII)
+_JOINT = r"\)?(?:,? (?:and|&) |[,;、和] ?| )\(?"
+_SEVERAL_LETTERS = re.compile(rf"[(\[]?[A-H](?:{_JOINT}[A-H]){{1,7}}[)\].]?|(?=..)A?B?C?D?E?F?")
+# Capitals that stand by themselves, alone or in a row: "B" or "A, C and D". Before a word, A and I are words too.
+_LETTER = r"(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b)[a-z]))(?![\w'-]|\.[a-zA-Z])"
+_LETTERS = re.compile(rf"(?<![\w'\\∠△-]){_LETTER}(?:{_JOINT}{_LETTER}){{0,7}}", re.ASCII)
+# What presents a letter as an option: "(B)", "option B" or "it is B", and "B. blue" or "B is correct".
+_PRESENTED_BEFORE = re.compile(
+    r"(?:(?<![a-z])\(|\b(?:options?|choices?|letter|is|are|be|it's) [\"'$]?|[选選是为项は은] ?)$", re.IGNORECASE
 )
-# A capital that stands by itself in a sentence: "I think B fits". A and I are also words, so they count only if no
-# other word follows, or if that word is "is", "or", "and" or "because".
-_LETTER_IN_SENTENCE = re.compile(r"(?<![\w'\\-])(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b)\w))(?![\w'-]|\.\w)")
-# Words that present the next letter as an option: "(", "option " or "it is ".
-_PRESENTATION_BEFORE = re.compile(r"(?:\(|\b(?:option|choice|letter|is|be|it's) [\"']?)$", re.IGNORECASE)
-# Words that rule out the letter before them: " is wrong" or ") doesn't fit".
-_REJECTION_AFTER = re.compile(r"\)?(?: is| would be| are)? (?:wrong|incorrect|false|not\b|\w+n't|cannot|does not)")
-# A second letter that is joined to the one before: " or C", ", C" or "/C".
-_JOINED_LETTER = re.compile(r"\)?(?:,? (?:or|and) |, |/)\(?([A-Z])\b(?! [a-z])")
+_PRESENTED_AFTER = re.compile(r" (?:is|are) (?:the )?(?:correct|right|best|answer)|です|입니다")
+_OPENING = re.compile(r"[\W_]{0,3}[A-Z](?:[.):\],]| [-–(]| because| since)")
+# A line of a list of the options: "B. blue" or "- (B) blue".
+_OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MULTILINE)
 
-_YES_NO_WORDS = {"yes": "yes", "yeah": "yes", "yep": "yes", "true": "yes", "no": "no", "nope": "no", "false": "no"}
-# A yes or no at the start, after a comma or colon, or after "so" or "is". "No", "true" and "false" have other uses, as
-# in "no dog", so they must come before punctuation or the end.
-_EXPLICIT_YES_NO = re.compile(
-    r"(?:^\W*|[,:] |\b(?:so|is) \W?)(yes\b|yeah\b|yep\b|(?:no|nope|true|false)(?= ?[^\w\s]|$))", re.IGNORECASE
+_YES = "yes|yeah|yep|true|ja|oui|sí|是的|是|有|对|はい|네"
+_NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|いいえ|아니요"
+# A yes or no that opens a sentence or clause, or follows "is". It must end there, since "no dog" is another use.
+_YES_OR_NO = re.compile(
+    rf"(?:^\W{{0,3}}|[,:] |\b(?:so|is|or|and) \W?|/)(yes\b(?!-)|(?:{_YES}|{_NO})(?= ?[^\w\s-]| -|$| or | and ))",
+    re.IGNORECASE,
 )
-# Both answers at once: "yes or no", "yes and no" or "yes/no".
-_YES_AND_NO = re.compile(r"yes(?: or | and |/)no", re.IGNORECASE)
-# Doubt or a refusal, in lower case.
-_UNCERTAINTY = re.compile(
-    # "it is unclear"
-    r"\b(?:unclear|unsure|uncertain|maybe|might|may|sorry|yes (?:or|and) no|yes/no|not sure|not clear|don't know)\b"
-    # "it cannot be determined"
-    r"|\b(?:cannot|can't|unable to|impossible to|not possible to|hard to|difficult to) (?:be )?(?:tell|say|determ|answ)"
-    # "i'm unable to view images"
-    r"|\bi(?:'m| am)? (?:cannot|can't|unable to|not able to) (?:view|help|assist|access|process|analy|see images)"
-)
-# A negative word, in lower case: "there is no dog" or "there isn't".
-_DENIAL = re.compile(r"\b(?:no|not|none|never|neither|nothing|cannot)\b|n't\b")
-# The word that begins a further clause: " with " or ", but ".
-_CLAUSE_BREAK = re.compile(r",? (?:with|but|and|who|which) ")
-# The start of a plain statement, in lower case: "there is" or "it is".
-_AFFIRMATION = re.compile(r"(?:there|it) (?:is|are)\b")
 
 
-def parse_letter(text: str) -> str:
-    """Return the capital letter if the text is just one letter, or else ""."""
-    match = _EXPECTED_LETTER.fullmatch(text.strip())
-    return match[1].upper() if match else ""
+def parse_letters(text: str) -> frozenset[str]:
+    """Return the capitals of a text that is just one letter or several, such as "(b)" or "A, C". Others give none."""
+    if one := _ONE_LETTER.fullmatch(text):
+        return frozenset(one[1].upper())
+    return frozenset(_CAPITAL.findall(text) if _SEVERAL_LETTERS.fullmatch(text) else ())
 
 
 def parse_yes_no(text: str) -> str:
     """Return "yes" or "no" if the text is just one word that means either, or else ""."""
-    return _YES_NO_WORDS.get(normalize(text), "")
+    word = normalize(text)
+    if word in _YES.split("|"):
+        return "yes"
+    return "no" if word in _NO.split("|") else ""
 
 
-def find_final_letter(reply: str, options: Sequence[str] = ()) -> str:
-    """Return the letter that a reply chose, or "" if it chose none or several. An option's words count too."""
-    correction = find_last_correction(reply)
-    corrected_letter = find_final_letter(correction, options) if correction else ""
-    if corrected_letter:
-        return corrected_letter
-    for passage in find_declared_answers(reply):
-        letters = _read_lone_letter(passage, options) or _find_letters(passage) or _match_options(passage, options)
-        if letters:
-            return _get_only_letter(letters)
-        if passage.lower().startswith("none of"):
-            return ""
-    return _find_undeclared_letter(strip_markup(reply), options)
+def check_choice(reply: str, expected: frozenset[str], question: str, options: Sequence[str]) -> Check:
+    """Return the verdict on the options that a reply chose, by their letters or else by their words."""
+    texts = {letter: strip_markup(option) for letter, option in zip(ascii_uppercase, options, strict=False)}
+    valid_letters = set(texts or ascii_uppercase) | expected
+    keywords = extract_keywords(question)
+    right_amount = parse_amount(texts.get(min(expected), ""))
+
+    def mention(start: int, end: int, letters: frozenset[str], is_sure: bool, weight: int) -> Mention:
+        return Mention(start, end, Check(letters == expected, is_sure, ", ".join(sorted(letters))), weight)
+
+    def find(sentence: str) -> list[Mention]:
+        alone = parse_letters(sentence)
+        if alone and alone <= valid_letters:
+            return [mention(0, len(sentence), alone, is_sure=True, weight=EXPLICIT)]
+        by_words = _find_options(sentence, texts)
+        worded = {letter for _, _, letter in by_words}
+        presented, others = [], []
+        for match in _LETTERS.finditer(sentence):
+            letters = frozenset(_CAPITAL.findall(match[0]))
+            if not letters <= valid_letters:
+                continue
+            if _is_presented(sentence, match):
+                is_part = letters != expected and bool(letters & expected)
+                is_contradicted = bool(worded) and not worded & letters and bool((worded | letters) & expected)
+                presented.append(mention(*match.span(), letters, not is_part and not is_contradicted, EXPLICIT))
+            else:  # It may name a point or a quantity.
+                others.append(mention(*match.span(), letters, is_sure=False, weight=INCIDENTAL))
+        if presented:
+            return presented + others
+        for start, end, letter in by_words:
+            is_plain = is_stated_plainly(sentence, start, end, keywords)
+            others.append(mention(start, end, frozenset(letter), is_plain, ORDINARY))
+        if not others and right_amount and (amount := parse_amount(sentence)):  # A number that is no option.
+            is_sure = compare_amounts(amount, right_amount).is_sure and not is_rounded(amount, right_amount)
+            return [Mention(0, len(sentence), Check(False, is_sure, sentence))]
+        return others
+
+    goes_through_options = len(expected) == 1 and len(_OPTION_LINE.findall(reply)) > 1
+    check = judge(_OPTION_LINE.sub("", reply) if goes_through_options else reply, find, question)
+    if goes_through_options and not check.given:
+        return judge(reply, find, question)._replace(is_sure=False)
+    if len(expected) > 1 and not (check.is_right and check.is_sure):  # The letters may stand apart, as in a list.
+        named = {letter for row in _LETTERS.findall(find_final_passage(reply)) for letter in _CAPITAL.findall(row)}
+        if named == expected:
+            return Check(is_right=True, is_sure=False, given=", ".join(sorted(named)))
+    meanings = {parse_yes_no(text): letter for letter, text in texts.items()}
+    if not check.is_sure and {"yes", "no"} <= meanings.keys() and check.given not in meanings.values():
+        said = check_yes_no(reply, "yes" if meanings["yes"] in expected else "no", question)
+        letter = meanings[said.given] if said.given else ""
+        return Check(letter in expected, said.is_sure, letter)
+    return check
 
 
-def _find_undeclared_letter(reply: str, options: Sequence[str]) -> str:
-    """Return the letter of a reply that declares no answer, or "". The clearest signs are tried first."""
-    sentences = split_sentences(reply)
-    leading_matches = [_LEADING_LETTER.match(line) for line in reply.splitlines()]
-    listed_letters = {match[1] for match in leading_matches if match}
-
-    # The whole reply is a letter, or its last sentence is one and does not merely end a list of the options.
-    letters = _read_lone_letter(reply, options)
-    if not letters and sentences and len(listed_letters) < _MIN_LETTERS_IN_OPTION_LIST:
-        letters = _read_lone_letter(sentences[-1], options)
-    if letters:
-        return _get_only_letter(letters)
-
-    conclusions = [
-        sentence for sentence in sentences if is_conclusion(sentence) and _find_letters(sentence, presented_only=True)
-    ]
-    if sentences and not conclusions:  # A conclusion would overrule the opening.
-        opening_letter = _find_opening_letter(reply, sentences[0], listed_letters, options)
-        if opening_letter is not None:
-            return opening_letter
-    return _find_letter_in_prose(reply, conclusions, listed_letters, options)
-
-
-def _find_opening_letter(
-    reply: str, first_sentence: str, listed_letters: set[str], options: Sequence[str]
-) -> str | None:
-    """Return the letter that opens a reply, "" if the opening hedges as in "A, or B", or None if it has no letter."""
-    first_line_letters = _read_lone_letter(reply.splitlines()[0], options)
-    if first_line_letters:
-        return _get_only_letter(first_line_letters)
-    opening = _LEADING_LETTER.match(reply)
-    if not opening or len(listed_letters) != 1:
-        return None
-    letter = _get_only_letter(_find_letters(first_sentence))
-    if letter:
-        return letter
-    return "" if " or " in first_sentence else opening[1]
-
-
-def _find_letter_in_prose(reply: str, conclusions: list[str], listed_letters: set[str], options: Sequence[str]) -> str:
-    """Return the letter in the last conclusion, or else in the last sentence that has one, or ""."""
-    lines = reply.splitlines()
-    if len(listed_letters) > 1:  # The reply goes through the options one by one, and that list chooses none of them.
-        lines = [line for line in lines if not _LEADING_LETTER.match(line)]
-    sentences = [sentence for line in lines for sentence in split_sentences(line)]
-    candidates = [conclusions[-1]] if conclusions else sentences[::-1]
-    for sentence in candidates:
-        letters = _find_letters(sentence, presented_only=len(sentences) > 1)
-        if letters:
-            return _get_only_letter(letters)
-    if len(listed_letters) == 1:
-        return next(iter(listed_letters))
-
-    # There is no letter, but the last or the first sentence may give an option's words.
-    if not sentences:
-        return ""
-    letters = _match_options(sentences[-1], options) or _match_options(sentences[0], options)
-    return _get_only_letter(letters)
-
-
-def _get_only_letter(letters: Sequence[str]) -> str:
-    """Return the letter if all of them are the same. A reply that names several has chosen none."""
-    return letters[0] if len(set(letters)) == 1 else ""
-
-
-def _read_lone_letter(passage: str, options: Sequence[str]) -> list[str]:
-    """Return the options' letters that a passage of just one letter means. Any other passage gives none."""
-    match = _LONE_LETTER.fullmatch(passage)
-    if not match:
-        return []
-    letter = match[1].upper()
-    if options and letter not in ascii_uppercase[: len(options)]:
-        return _match_options(passage, options)  # No option has this letter, but one may have it as its text.
-    return [letter]
-
-
-def _find_letters(passage: str, presented_only: bool = False) -> list[str]:
-    """Return the first letter that the passage does not rule out, and any that is joined to it, as in "A or B".
-
-    With `presented_only`, a letter counts only if it is presented as an option, as in "(B)" or "B is correct".
-    """
-    for match in _LETTER_IN_SENTENCE.finditer(passage):
-        if is_negated(passage, match.start()) or _REJECTION_AFTER.match(passage, match.end()):
-            continue
-        if presented_only and not _is_presented_as_option(passage, match):
-            continue
-        joined = _JOINED_LETTER.match(passage, match.end())
-        return [match[0], joined[1]] if joined else [match[0]]
-    return []
-
-
-def _is_presented_as_option(passage: str, letter_match: re.Match[str]) -> bool:
-    if is_preceded_by(_PRESENTATION_BEFORE, passage, letter_match.start()):
+def _is_presented(sentence: str, match: re.Match[str]) -> bool:
+    opening = _OPENING.match(sentence)
+    if opening and match.start() < opening.end():
         return True
-    return passage.startswith(" is correct", letter_match.end())
+    before = sentence[max(match.start() - 20, 0) : match.start()]
+    return bool(_PRESENTED_BEFORE.search(before) or _PRESENTED_AFTER.match(sentence, match.end()))
 
 
-def _match_options(passage: str, options: Sequence[str]) -> list[str]:
-    """Return the letters of the options whose words or value the passage gives."""
-    answer = normalize(passage)
-    amount = find_final_number(passage).amount
-    options_by_letter = {
-        letter: normalize(strip_markup(option).strip("$"))
-        for letter, option in zip(ascii_uppercase, options, strict=False)
-    }
-    matches = {letter: option for letter, option in options_by_letter.items() if option == answer}
-    if not matches:
-        matches = {letter: option for letter, option in options_by_letter.items() if _is_given(option, answer, amount)}
-    # An answer of "dark red" also holds the option "red", which then does not count.
-    return [
-        letter
-        for letter, option in matches.items()
-        if not any(option != other and option in other for other in matches.values())
-    ]
+def _find_options(sentence: str, texts: dict[str, str]) -> list[tuple[int, int, str]]:
+    """Return the start, end and letter of each option that a sentence gives by its words or its value."""
+    whole = fold_formula(sentence)
+    if same := [letter for letter, text in texts.items() if fold_formula(text) == whole]:
+        return [(0, len(sentence), same[0])]
+    places = []
+    alone = parse_amount(sentence)  # It may be in words.
+    amounts = [alone._replace(start=0, end=len(sentence))] if alone else find_amounts(sentence)
+    for letter, text in texts.items():
+        if value := parse_amount(text):
+            spans = [(given.start, given.end) for given in amounts if compare_amounts(given, value).is_right]
+        elif parse_yes_no(text):
+            spans = [match.span(1) for match in _YES_OR_NO.finditer(sentence) if normalize(match[1]) == normalize(text)]
+        else:
+            spans = find_phrase(sentence, normalize(text.strip("$"))) if len(text) > 1 else []
+        places += [(start, end, letter) for start, end in spans]
+
+    outermost: list[tuple[int, int, str]] = []  # "Dark red" also holds the option "red", which then does not count.
+    for place in sorted(places, key=lambda place: (place[0], -place[1])):
+        if not outermost or place[1] > outermost[-1][1]:
+            outermost.append(place)
+    return outermost
 
 
-def _is_given(option: str, answer: str, answer_amount: Amount | None) -> bool:
-    """Tell whether an answer gives an option: by value if the option is a number, and otherwise by its words."""
-    option_amount = parse_amount(option)
-    if option_amount:
-        return answer_amount is not None and is_same_amount(answer_amount, option_amount)
-    return len(option) > 1 and contains_phrase(answer, option)
+def check_yes_no(reply: str, expected: str, question: str) -> Check:
+    """Return the verdict on a reply's yes or no. What a plain statement implies is only a guess."""
 
+    def find(sentence: str) -> list[Mention]:
+        words = [(match, parse_yes_no(match[1])) for match in _YES_OR_NO.finditer(sentence)]
+        return [Mention(*match.span(1), Check(word == expected, True, word), EXPLICIT) for match, word in words]
 
-def find_final_yes_no(reply: str, question: str = "") -> str:
-    """Return "yes" or "no", or "" if the reply is neither. A plain statement counts: "There is no dog" is a no."""
+    check = judge(reply, find, question)
+    if check.given or check.is_sure:
+        return check
+    keywords = extract_keywords(question)
     sentences = split_sentences(strip_markup(reply))
     conclusions = [sentence for sentence in reversed(sentences) if is_conclusion(sentence)]
-    passages = [*find_declared_answers(reply), *conclusions]
-    if sentences:
-        passages += [sentences[0], sentences[-1]]
-    for passage in passages:
-        explicit = _EXPLICIT_YES_NO.search(passage)
-        if explicit and not _YES_AND_NO.search(passage):
-            return _YES_NO_WORDS[explicit[1].lower()]
-
-    keywords = extract_keywords(question)
-    statement = _pick_most_relevant(conclusions or sentences, keywords)
-    return _infer_yes_no(statement.lower(), keywords)
-
-
-def _infer_yes_no(statement: str, question_keywords: set[str]) -> str:
-    """Return what a statement in lower case implies: "yes", "no" or ""."""
-    if _UNCERTAINTY.search(statement):
-        return ""
-    # "A dog with no collar" denies only the collar, so just the clause about the question is searched.
-    clause = _pick_most_relevant(_CLAUSE_BREAK.split(statement), question_keywords)
-    if _DENIAL.search(clause):
-        return "no"
-    if question_keywords:
-        is_affirmed = question_keywords <= extract_keywords(statement)
-    else:
-        is_affirmed = bool(_AFFIRMATION.match(statement))
-    return "yes" if is_affirmed else ""
-
-
-def _pick_most_relevant(passages: Sequence[str], keywords: set[str]) -> str:
-    """Return the first of the passages that have the most keywords, or "" if there are no passages."""
-    return max(passages, key=lambda passage: count_shared_keywords(passage, keywords), default="")
+    # "A dog with no collar" denies only the collar, so just the clause about the question is read.
+    clauses = [clause for sentence in conclusions or sentences for clause in CLAUSE_BREAK.split(sentence.lower())]
+    clause = max(clauses, key=lambda clause: count_shared_keywords(clause, keywords), default="")
+    if NEGATION.search(clause):
+        return Check(expected == "no", is_sure=False, given="no")
+    if 2 * count_shared_keywords(clause, keywords) >= len(keywords) and not REFUSAL.search(clause):
+        return Check(expected == "yes", is_sure=False, given="yes")
+    return check

@@ -3,103 +3,118 @@
 import re
 from contextlib import suppress
 from datetime import date
-from typing import NamedTuple
+from functools import cache
+from typing import Literal, NamedTuple
 
-from dateutil import parser
+from vlmdemo.evals.scoring.final_answer import strip_markup
+from vlmdemo.evals.scoring.judging import Check, Mention, judge
 
-from vlmdemo.evals.scoring.final_answer import (
-    find_declared_answers,
-    is_conclusion,
-    is_negated,
-    split_sentences,
-    strip_markup,
-)
-from vlmdemo.evals.scoring.text import count_shared_keywords, extract_keywords
+DateOrder = Literal["dmy", "mdy"]
 
-_DAY = r"\d\d?(?:st|nd|rd|th)?"  # "3" or "3rd"
-_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"  # "Mar." or "March"
-_YEAR = r"(?:\d{4}|\d\d)"
-# A whole date, which is no part of a longer run of numbers.
-_DATE = re.compile(
-    rf"""(?<![\d/.-])(?:
-     (?P<year_first>
-       \d{{4}}(?P<year_separator>[-/.])\d\d?(?P=year_separator)\d\d?    # 2018-03-12
-      |\d{{4}}年\d\d?月\d\d?日)                                         # 2018年3月12日
-    |(?P<numeric>\d\d?(?P<separator>[-/.])\d\d?(?P=separator){_YEAR})   # 12/03/2018 or 3.12.18
-    |{_DAY}[-/.\ ]{{0,20}}(?:of\ )?{_MONTH}[-/,\ ]{{0,20}}{_YEAR}       # 12th of March, 2018
-    |\b{_MONTH}[-/\ ]{{0,20}}{_DAY}[-/,\ ]{{1,20}}{_YEAR}               # March 12, 2018
-    )(?![-/.:]?\d)""",
-    re.VERBOSE | re.IGNORECASE,
-)
-_DIGITS = re.compile(r"\d+")
-# What separates two clauses: "; " or ", and ".
-_CLAUSE_BREAK = re.compile(r"; |,? (?:and|but|while) ")
+# Where a word names different months in two languages, the earlier language decides.
+_LANGUAGES = "en de fr es it pt nl pl sv da nb fi cs sk hu ro tr el ru uk bg id ms"
+_MONTHS = "january february march april may june july august september october november december"
+_FIRST_YEAR_OF_LAST_CENTURY = 69  # As in POSIX, the year "69" is 1969 and "68" is 2068.
+
+_DAY = r"(?P<day>\d\d?)(?:st|nd|rd|th|er|°|o)?"
+_MONTH = r"(?P<month>[^\W\d_]{3,12})\.?"
+_YEAR = r"(?P<year>\d{4}|\d\d)"
+_FORMS = [
+    re.compile(rf"(?<![\d/.-]){form}(?![-/.:]?\d)", re.IGNORECASE)
+    for form in (
+        r"(?P<year>\d{4}) ?[-/.年년] ?(?P<month>\d\d?) ?[-/.月월] ?(?P<day>\d\d?)(?: ?[日일])?",  # 2018-03-12
+        rf"(?P<day>\d\d?)(?P<separator>[-/]|\. ?)(?P<month>\d\d?)(?P=separator){_YEAR}",  # 12/03/2018 or 3. 12. 18
+        rf"{_DAY}[-/. ]{{0,3}}(?:of |de )?{_MONTH}[-/, ]{{0,3}}(?:del? )?{_YEAR}",  # 12th of March, 2018
+        rf"\b{_MONTH}[-/ ]{{0,3}}{_DAY}[-/, ]{{1,3}}{_YEAR}",  # March 12, 2018
+    )
+]
+_ORDINAL_DOT = re.compile(r"(?<=\d)\.(?= \w{3,12}\.? \d{4})")  # In "5. März 2024" it ends no sentence.
+_MIDNIGHT = re.compile(r"[T ]00:00(?::00(?:\.0+)?)?Z?$")
 
 
 class WrittenDate(NamedTuple):
-    text: str
-    readings: frozenset[date]  # There are two where the day and the month could change places, as in 3/12/2018.
-    # The numbers of the day and the month, in the order in which they were written. None if the year comes first.
-    written_order: tuple[int, int] | None
+    start: int
+    end: int
+    readings: tuple[date, ...]  # There are two where the day and the month could change places, as in 3/12/2018.
+    written_order: tuple[int, int] | None  # The day's and the month's numbers as written, unless the year comes first.
 
 
-def find_dates(text: str) -> list[WrittenDate]:
-    """Return the valid dates in a text, without those that it rules out, as in "not 12 March 2018"."""
-    dates = []
-    for match in _DATE.finditer(text):
-        if not is_negated(text, match.start()):
-            with suppress(ValueError, OverflowError):  # There is no such day.
-                dates.append(_read_date(match))
-    return dates
+def find_dates(text: str, order: DateOrder | None = None) -> list[WrittenDate]:
+    """Return the valid dates in a text. The order settles those that could be read in two ways."""
+    dates = [_read_date(match, order) for form in _FORMS for match in form.finditer(text)]
+    return sorted(written for written in dates if written)
 
 
-def parse_date(text: str) -> WrittenDate | None:
-    """Return the date if the text is one date and nothing else."""
-    text = strip_markup(text).removesuffix(".")
-    return next((written for written in find_dates(text) if written.text == text), None)
+def parse_date(text: str, order: DateOrder | None = None) -> WrittenDate | None:
+    """Return the date if the text is one date and nothing else, apart from a time of midnight."""
+    text = _MIDNIGHT.sub("", strip_markup(text).removesuffix("."))
+    return next((written for written in find_dates(text, order) if written.end - written.start == len(text)), None)
 
 
-def replace_dates(text: str, word: str) -> str:
-    """Return the text with the word in place of each of its dates."""
-    date_texts = {written.text for written in find_dates(text)}
-    return _DATE.sub(lambda match: word if match[0] in date_texts else match[0], text)
+def remove_dates(text: str) -> str:
+    """Return the text with spaces in place of its dates."""
+    characters = list(text)
+    for written in find_dates(text):
+        characters[written.start : written.end] = " " * (written.end - written.start)
+    return "".join(characters)
 
 
-def find_final_date(reply: str, question: str = "") -> WrittenDate | None:
-    """Return the date that a reply declares, or else concludes with, or else gives in the most relevant clause."""
-    dated_sentences = [sentence for sentence in split_sentences(strip_markup(reply)) if find_dates(sentence)]
-    conclusions = [sentence for sentence in reversed(dated_sentences) if is_conclusion(sentence)]
-    clauses = [clause for sentence in dated_sentences for clause in _CLAUSE_BREAK.split(sentence)]
-    keywords = extract_keywords(question)
-    clauses.sort(key=lambda clause: count_shared_keywords(clause, keywords), reverse=True)
-    for passage in (*find_declared_answers(reply), *conclusions, *clauses):
-        dates = find_dates(passage)
-        if dates:
-            return dates[0]
-    return None
+def compare_dates(given: WrittenDate, expected: WrittenDate) -> Check:
+    """Tell whether two dates are the same day. That is unsure if it depends on the order of the day and the month."""
+    if not set(given.readings) & set(expected.readings):
+        one, other = given.readings[0], expected.readings[0]
+        may_begin_with_year = (one.day, one.month, one.year % 100) == (other.year % 100, other.month, other.day)
+        return Check(is_right=False, is_sure=not may_begin_with_year)  # As "24/03/05" may.
+    if len(given.readings) == len(expected.readings) == 1:
+        return Check(is_right=True, is_sure=True)
+    is_same_order = given.written_order == expected.written_order
+    has_year_first = given.written_order is None or expected.written_order is None
+    return Check(is_right=is_same_order or has_year_first, is_sure=is_same_order)
 
 
-def is_same_date(first: WrittenDate, second: WrittenDate) -> bool:
-    """Tell whether two dates are the same day. If either could be two days, both must be written in the same order."""
-    if not first.readings & second.readings:
-        return False
-    if len(first.readings) == 1 and len(second.readings) == 1:
-        return True
-    if first.written_order is None or second.written_order is None:
-        return True  # A date that begins with its year fits either order.
-    return first.written_order == second.written_order
+def check_date(reply: str, expected: WrittenDate, question: str, order: DateOrder | None) -> Check:
+    """Return the verdict on the date that a reply gives as its answer."""
+
+    def find(sentence: str) -> list[Mention]:
+        mentions = []
+        for given in find_dates(sentence, order):
+            check = compare_dates(given, expected)._replace(given=sentence[given.start : given.end])
+            mentions.append(Mention(given.start, given.end, check))
+        return mentions
+
+    return judge(_ORDINAL_DOT.sub("", reply), find, question)
 
 
-def _read_date(match: re.Match[str]) -> WrittenDate:
-    text = match[0]
-    numbers = [int(digits) for digits in _DIGITS.findall(text)]
-    if match["year_first"]:
-        year, month, day = numbers
-        return WrittenDate(text, frozenset([date(year, month, day)]), written_order=None)
-    reading = parser.parse(text, dayfirst=True).date()
-    if match["numeric"]:
-        month_first_reading = parser.parse(text).date()
-        return WrittenDate(text, frozenset([reading, month_first_reading]), written_order=(numbers[0], numbers[1]))
-    starts_with_day = text[0].isdigit()
-    written_order = (reading.day, reading.month) if starts_with_day else (reading.month, reading.day)
-    return WrittenDate(text, frozenset([reading]), written_order)
+@cache
+def _load_month_numbers() -> dict[str, int]:
+    """Return the number of each month's name. Only the names are dateparser's, as its parser takes milliseconds."""
+    from dateparser.languages.loader import default_loader
+
+    numbers: dict[str, int] = {}
+    for language in _LANGUAGES.split():
+        names = default_loader.get_locale(language).info
+        for number, month in enumerate(_MONTHS.split(), start=1):
+            for name in names[month]:
+                numbers.setdefault(name.lower(), number)
+    return numbers
+
+
+def _read_date(match: re.Match[str], order: DateOrder | None) -> WrittenDate | None:
+    day = int(match["day"])
+    month = int(match["month"]) if match["month"].isdecimal() else _load_month_numbers().get(match["month"].lower(), 0)
+    year = int(match["year"])
+    if len(match["year"]) == 2:
+        year += 1900 if year >= _FIRST_YEAR_OF_LAST_CENTURY else 2000
+
+    separator = match.groupdict().get("separator")
+    readings = []
+    for possible_month, possible_day in [(month, day), (day, month)] if separator and day != month else [(month, day)]:
+        with suppress(ValueError):  # There is no such day.
+            readings.append(date(year, possible_month, possible_day))
+    if not readings:
+        return None
+    if order:
+        readings = [readings[0] if order == "dmy" else readings[-1]]
+    written_order = (day, month) if match.start("day") < match.start("month") else (month, day)
+    is_year_first = match.start("year") == match.start()
+    return WrittenDate(match.start(), match.end(), tuple(readings), None if is_year_first else written_order)

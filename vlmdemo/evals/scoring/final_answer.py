@@ -5,12 +5,12 @@ word such as "therefore". And it may *correct* itself, after a word such as "Wai
 """
 
 import re
+import unicodedata
 from collections.abc import Iterator
 
-from vlmdemo.evals.scoring.text import unify_characters
+from vlmdemo.evals.scoring.text import collapse_spaces, unify_characters
 
 _MAX_DECLARED_LENGTH = 500
-_LOOK_BACK_LENGTH = 60  # How many characters before a number or a letter are searched for words such as "not".
 
 # A LaTeX argument, with up to two more levels of braces inside. The group is its content: {\frac{1}{2}}
 _BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
@@ -26,26 +26,27 @@ _ANSWER_INTRODUCTION = re.compile(
     r"(?:,? (?:is|would be|should be|must be|will be)\b[ :]*|[\"']? ?[:=]| *\n)"  # and "is", a colon or a new line.
     r"|\bI(?:'d| would| will)? (?:choose|pick|select|go with)\b"  # "I would choose"
     r"|^####(?= [-$\d])"  # "#### 42"
-    r"|答案[是为]?:?"  # "The answer is", in Chinese.
+    r"|(?:答案|正解|答え|정답)[是为為は은]?:?"  # "The answer is", in Chinese, Japanese and Korean.
     r")\s*",
     re.IGNORECASE | re.MULTILINE,
 )
 # A word that draws a conclusion: "Therefore, it is 5" or "So there are 5".
 _CONCLUSION = re.compile(
-    r"\b(?:therefore|thus|hence|in total|altogether|in conclusion|actually)\b|^so\b", re.IGNORECASE
+    r"\b(?:therefore|thus|hence|in total|altogether|in conclusion|that makes)\b|^so\b|所以|因此", re.IGNORECASE
 )
-# A change of mind at the start of a sentence: "It is 4. Wait, it is 5."
-_CORRECTION = re.compile(r"(?:^|(?<=[.!?] )|(?<=\n))(?:But wait|Wait|Correction|On second thought)\b")
-# Words that rule out what comes next: "not ", "can't be " or "rather than option (".
-_NEGATION_BEFORE = re.compile(
-    r"(?:\bnot|n't|\bnever|\brather than|\binstead of|\bexcept)(?: be| option| choice)? \(?$", re.IGNORECASE
+# A second thought at the start of a sentence. The group is set if it corrects: "It is 4. Wait, it is 5."
+_AFTERTHOUGHT = re.compile(
+    r"(?:(?<=[.!?] )|(?<=\n))(?:(But wait|Wait|Actually|Correction|On second thought|On closer)|However|But|Hmm)\b"
 )
+_BOLD = re.compile(r"\*\*(.+?)\*\*")
+_OTHER_DIGIT = re.compile(r"(?![0-9])\d")  # A digit of another script, such as Arabic.
 # A list item's bullet or number: "- ", "2) " or "Step 3: ".
 _LIST_MARKER = re.compile(r"^[ \t]*(?:[-*•] |(?:step )?\d{1,2}[.):] (?=\D))", re.MULTILINE | re.IGNORECASE)
 # A new line, or the space between a full stop and a capital, a quote or a bracket. "approx. 5" stays whole.
-_SENTENCE_BREAK = re.compile(r"(?<=[.!?。])\s+(?=[A-Z\"(])|\n")
-# A new line, or any space after a full stop.
-_PASSAGE_END = re.compile(r"(?<=[.!?。])\s|\n")
+# So does "B. Blue".
+_SENTENCE_BREAK = re.compile(r"(?<=[.!?])(?<!^[A-Z]\.)\s+(?=[A-Z\"(])|\n|(?<=。)", re.MULTILINE)
+# What ends a declared answer: the end of its sentence, or the start of its reasons.
+_PASSAGE_END = re.compile(r"(?<=[.!?])(?<!\b[A-Z][a-z]\.)\s(?![a-z\d])|\n|。|,? (?:because|since) ")
 
 # Each pattern with its replacement, applied in this order.
 _MARKUP_REPLACEMENTS = (
@@ -55,10 +56,12 @@ _MARKUP_REPLACEMENTS = (
     (r"\^\s*\{?\\circ\}?", "°"),  # 90^\circ to 90°
     (r"\^\{(-?\d+)\}", r"^\1"),  # 10^{3} to 10^3
     (r"\\(?:times|cdot)\b", "×"),
+    (r"(?<![\w%] )(?<![\w%])[–—](?=[$€£]?\d)|(?<=[a-z] )–(?=\d)", "-"),  # A dash as a minus sign
     (r"\\approx\b", "≈"),
-    (r"\{,\}", ","),  # 1{,}000 to 1,000
+    (r"\{,\}|\u066c", ","),  # 1{,}000 to 1,000, and Arabic's separator
+    (r"\u066b", "."),  # Arabic's decimal point
     (r"\\([%$])", r"\1"),  # \% to %
-    (r"\\[,;: ]|~", " "),  # LaTeX's spaces
+    (r"\\[,;: ]|\\q?quad|~", " "),  # LaTeX's spaces
     # Formula brackets such as \( and $$, Markdown's bold and code, and tags such as <b>.
     (r"\\(?:[()\[\]!]|left\b|right\b)|\$\$|\*\*|`|</?[a-z_]+(?: [^<>\n]*)?>", ""),
 )
@@ -66,7 +69,7 @@ _MARKUP_REPLACEMENTS = (
 
 def strip_markup(text: str) -> str:
     """Return the text without the LaTeX, Markdown and tags that only dress an answer."""
-    text = unify_characters(text)
+    text = _OTHER_DIGIT.sub(lambda digit: str(unicodedata.decimal(digit[0])), unify_characters(text))
     for pattern, replacement in _MARKUP_REPLACEMENTS:
         text = re.sub(pattern, replacement, text)
     return text.strip()
@@ -75,7 +78,7 @@ def strip_markup(text: str) -> str:
 def split_sentences(text: str) -> list[str]:
     """Return the text's sentences, without the numbers and bullets of any list."""
     pieces = _SENTENCE_BREAK.split(_LIST_MARKER.sub("", text))
-    return [piece.strip() for piece in pieces if piece.strip()]
+    return [collapse_spaces(piece) for piece in pieces if piece.strip()]
 
 
 def find_declared_answers(reply: str) -> Iterator[str]:
@@ -94,22 +97,24 @@ def find_declared_answers(reply: str) -> Iterator[str]:
         later_passage_start = start
 
 
-def find_last_correction(reply: str) -> str:
-    """Return what follows the reply's last change of mind, or "" if it had none."""
-    parts = _CORRECTION.split(reply)
-    return parts[-1] if len(parts) > 1 else ""
+def has_boxed_answer(reply: str) -> bool:
+    return bool(_BOXED_ANSWER.search(reply))
+
+
+def find_final_passage(reply: str) -> str:
+    """Return, without markup, the answer that the reply declares, or else all of it."""
+    return next(find_declared_answers(reply), "") or strip_markup(reply)
+
+
+def find_afterthought(reply: str) -> tuple[str, bool]:
+    """Return what follows the reply's last second thought, or "", and whether that is a change of mind."""
+    matches = list(_AFTERTHOUGHT.finditer(reply))
+    return (reply[matches[-1].end() :], bool(matches[-1][1])) if matches else ("", False)
+
+
+def find_bold_texts(reply: str) -> set[str]:
+    return set(_BOLD.findall(reply))
 
 
 def is_conclusion(sentence: str) -> bool:
     return bool(_CONCLUSION.search(sentence))
-
-
-def is_negated(text: str, position: int) -> bool:
-    """Tell whether words such as "not" or "rather than" lead up to this position."""
-    return is_preceded_by(_NEGATION_BEFORE, text, position)
-
-
-def is_preceded_by(pattern: re.Pattern[str], text: str, position: int) -> bool:
-    """Tell whether a pattern that ends in `$` matches the last few words before this position."""
-    start = max(position - _LOOK_BACK_LENGTH, 0)
-    return bool(pattern.search(text, start, position))

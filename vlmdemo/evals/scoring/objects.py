@@ -2,14 +2,16 @@
 
 import json
 import re
-from collections.abc import Iterator
-from typing import Any, TypedDict
+from collections import defaultdict
+from collections.abc import Hashable, Iterator
+from typing import Any, NotRequired, TypedDict
 
 from vlmdemo.core.json_objects import format_value, read_object_data, walk_named_leaves
-from vlmdemo.evals.scoring.choices import parse_letter, parse_yes_no
+from vlmdemo.evals.scoring.dates import DateOrder
 from vlmdemo.evals.scoring.final_answer import strip_markup
-from vlmdemo.evals.scoring.text import normalize
-from vlmdemo.evals.scoring.values import check_value
+from vlmdemo.evals.scoring.judging import Check
+from vlmdemo.evals.scoring.text import find_phrase, fold, normalize
+from vlmdemo.evals.scoring.values import check_field, make_value_key
 
 _EMPTY_VALUES = ("", "null", "none", "n/a")
 _LIST_MARKER_CHARACTERS = "-*•|0123456789. \t"
@@ -18,9 +20,7 @@ _LIST_MARKER_CHARACTERS = "-*•|0123456789. \t"
 _OBJECT_START = re.compile(r'(\[\s*)?\{\s*"')
 # A name and a value, on a line such as "Total: 5" or in a table's row such as "Total | 5".
 _NAME_AND_VALUE = re.compile(r"([^:|]++)[:|](.+)")
-# A full stop or a comma between digits: "1.5"
-_POSSIBLE_DECIMAL_POINT = re.compile(r"\d[.,]\d")
-_NOT_ALPHANUMERIC = re.compile(r"[\W_]")
+_LIST_INDEX = re.compile(r"\[\d+\]")
 
 
 class FieldScore(TypedDict):
@@ -28,6 +28,7 @@ class FieldScore(TypedDict):
     expected: str
     given: str
     right: bool
+    unsure: NotRequired[bool]  # It is there only where `right` is a guess.
 
 
 def parse_object(text: str) -> Any:
@@ -40,7 +41,7 @@ def parse_object(text: str) -> Any:
         return None
 
 
-def score_fields(reply: str, expected: Any) -> list[FieldScore]:
+def score_fields(reply: str, expected: Any, date_order: DateOrder | None = None) -> list[FieldScore]:
     """Return a score for each field of the expected object.
 
     A reply with no JSON may give its fields as "name: value" lines, or as a table of two columns.
@@ -48,9 +49,14 @@ def score_fields(reply: str, expected: Any) -> list[FieldScore]:
     given = read_object_data(reply)
     if isinstance(given, list) and isinstance(expected, dict):  # Of several objects, the last one counts.
         given = given[-1] if given else None
-    if given is None:
-        given = _parse_named_lines(strip_markup(reply))
-    return list(_compare(given, expected, name=""))
+    if given is not None:
+        return list(_compare(given, expected, "", date_order))
+    text = strip_markup(reply)
+    scores = list(_compare(_parse_named_lines(text), expected, "", date_order))
+    for score in scores:
+        if not score["given"] and find_phrase(text, normalize(score["expected"])):  # A sentence may give the value.
+            score["unsure"] = True
+    return scores
 
 
 def _parse_named_lines(text: str) -> dict[str, str]:
@@ -66,78 +72,68 @@ def _parse_named_lines(text: str) -> dict[str, str]:
     return values
 
 
-def _compare(given: Any, expected: Any, name: str) -> Iterator[FieldScore]:
-    """Yield a score for each field inside an expected value, which has this name."""
+def _compare(given: Any, expected: Any, name: str, date_order: DateOrder | None) -> Iterator[FieldScore]:
+    """Yield a score for each field inside an expected value, which has this name. A surplus item's are all wrong."""
     if isinstance(expected, dict):
-        yield from _compare_objects(given if isinstance(given, dict) else {}, expected, name)
+        given_by_loose_key = {fold(key): value for key, value in given.items()} if isinstance(given, dict) else {}
+        for key, value in expected.items():
+            yield from _compare(given_by_loose_key.get(fold(key)), value, f"{name}.{key}" if name else key, date_order)
     elif isinstance(expected, list) and expected:
-        yield from _compare_lists(_convert_to_list(given), expected, name)
+        items = _convert_to_list(given)
+        partners = _pair_items(items, expected)
+        for index, expected_item in enumerate(expected):
+            item = items[partners[index]] if index in partners else None
+            yield from _compare(item, expected_item, f"{name}[{index}]", date_order)
+        surplus = sorted(set(range(len(items))) - set(partners.values()))
+        for index, given_index in enumerate(surplus, start=len(expected)):
+            for field_name, value in walk_named_leaves(items[given_index], f"{name}[{index}]"):
+                yield FieldScore(name=field_name, expected="", given=format_value(value), right=False)
     else:
-        yield _compare_values(given, expected, name)
+        yield _compare_values(given, expected, name, date_order)
 
 
-def _compare_objects(given: dict[str, Any], expected: dict[str, Any], name: str) -> Iterator[FieldScore]:
-    given_by_loose_key = {_fold_to_alphanumeric(key): value for key, value in given.items()}
-    for key, expected_value in expected.items():
-        given_value = given_by_loose_key.get(_fold_to_alphanumeric(key))
-        yield from _compare(given_value, expected_value, f"{name}.{key}" if name else key)
+def _pair_items(given: list[Any], expected: list[Any]) -> dict[int, int]:
+    """Return the index of each expected item's given partner. Equal items pair first, and then the most alike."""
+    given_keys = [_collect_keys(item) for item in given]
+    expected_keys = [_collect_keys(item) for item in expected]
+    waiting = defaultdict(list)
+    for index in reversed(range(len(given))):
+        waiting[given_keys[index]].append(index)
+    partners = {index: waiting[keys].pop() for index, keys in enumerate(expected_keys) if waiting[keys]}
+
+    unpaired = {index for indexes in waiting.values() for index in indexes}
+    pairs = [
+        (-len(given_keys[given_index] & keys), given_index, index)  # The minus sorts the best pairs first.
+        for index, keys in enumerate(expected_keys)
+        if index not in partners
+        for given_index in unpaired
+    ]
+    for _, given_index, index in sorted(pairs):
+        if given_index in unpaired and index not in partners:
+            partners[index] = given_index
+            unpaired.remove(given_index)
+    return partners
 
 
-def _compare_lists(given: list[Any], expected: list[Any], name: str) -> Iterator[FieldScore]:
-    """Pair the items in any order, the most alike first. Every field of a surplus item counts as wrong."""
-    pairs = []
-    for given_index, given_item in enumerate(given):
-        for expected_index, expected_item in enumerate(expected):
-            right_count = sum(score["right"] for score in _compare(given_item, expected_item, name=""))
-            pairs.append((-right_count, given_index, expected_index))  # The minus sorts the best pairs first.
-
-    unpaired_items = dict(enumerate(given))
-    partners_by_expected_index = {}
-    for _, given_index, expected_index in sorted(pairs):
-        if given_index in unpaired_items and expected_index not in partners_by_expected_index:
-            partners_by_expected_index[expected_index] = unpaired_items.pop(given_index)
-
-    for index, expected_item in enumerate(expected):
-        yield from _compare(partners_by_expected_index.get(index), expected_item, f"{name}[{index}]")
-    for index, extra_item in enumerate(unpaired_items.values(), start=len(expected)):
-        for field_name, value in walk_named_leaves(extra_item, f"{name}[{index}]"):
-            yield FieldScore(name=field_name, expected="", given=format_value(value), right=False)
+def _collect_keys(item: Any) -> frozenset[Hashable]:
+    """Return an item's fields in a form that is quick to compare, so that no value is parsed once for each pair."""
+    leaves = walk_named_leaves(item, "item")
+    return frozenset((fold(_LIST_INDEX.sub("", name)), make_value_key(format_value(value))) for name, value in leaves)
 
 
-def _compare_values(given: Any, expected: Any, name: str) -> FieldScore:
+def _compare_values(given: Any, expected: Any, name: str, date_order: DateOrder | None) -> FieldScore:
     given_text = format_value(given)
     expected_text = format_value(expected)
     if not expected_text:
-        is_right = normalize(given_text) in _EMPTY_VALUES
+        check = Check(normalize(given_text) in _EMPTY_VALUES, is_sure=True)
     elif isinstance(given, dict | list):
-        is_right = False  # A list of guesses would hold the right one sooner or later.
+        check = Check(is_right=False, is_sure=True)  # A list of guesses would hold the right one sooner or later.
     else:
-        is_right = _is_same_value(given_text, expected_text)
-    return FieldScore(name=name, expected=expected_text, given=given_text, right=is_right)
-
-
-def _is_same_value(given: str, expected: str) -> bool:
-    """Tell whether a field has the expected value. A field is no sentence, so containing the value is not enough."""
-    if expected_word := parse_yes_no(expected):
-        return parse_yes_no(given) == expected_word
-    if expected_letter := parse_letter(expected):
-        return parse_letter(normalize(given)) == expected_letter
-    check = check_value(given, expected)
-    if check.rule != "text":  # It is a date or a number.
-        return check.is_right
-    return _is_same_text(normalize(given), normalize(expected))
-
-
-def _is_same_text(given: str, expected: str) -> bool:
-    """Tell whether two normalized texts are equal. Punctuation counts only if either could have a decimal point."""
-    if _POSSIBLE_DECIMAL_POINT.search(given) or _POSSIBLE_DECIMAL_POINT.search(expected):
-        return given == expected
-    return _fold_to_alphanumeric(given) == _fold_to_alphanumeric(expected)
-
-
-def _fold_to_alphanumeric(text: str) -> str:
-    """Return only the text's letters and digits, in lower case. A text that has none stays as it is."""
-    return _NOT_ALPHANUMERIC.sub("", text).casefold() or text
+        check = check_field(given_text, expected_text, date_order)
+    score = FieldScore(name=name, expected=expected_text, given=given_text, right=check.is_right)
+    if not check.is_sure:
+        score["unsure"] = True
+    return score
 
 
 def _convert_to_list(value: Any) -> list[Any]:

@@ -39,10 +39,6 @@ class _Bounds(NamedTuple):
     is_point: bool
 
     @property
-    def centre(self) -> tuple[float, float]:
-        return (self.left + self.right) / 2, (self.top + self.bottom) / 2
-
-    @property
     def area(self) -> float:
         return (self.right - self.left) * (self.bottom - self.top)
 
@@ -65,26 +61,22 @@ def parse_places(text: str) -> list[Mark] | None:
 
 
 def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[Size]) -> MatchCounts:
-    """Pair up two sets of marks, the closest first, and count the pairs. `sizes` has the size of each input.
+    """Count the most pairs that two sets of marks can form. `sizes` has the size of each input.
 
     No mark is in two pairs. A track counts once for each of its points.
     """
-    all_first_bounds = _list_bounds(first)
-    all_second_bounds = _list_bounds(second)
-    pairs = []
-    for first_index, first_bounds in enumerate(all_first_bounds):
-        for second_index, second_bounds in enumerate(all_second_bounds):
-            similarity = _measure_similarity(first_bounds, second_bounds, sizes[first_bounds.input_index])
-            if similarity > 0:
-                pairs.append((similarity, first_index, second_index))
+    import networkx  # It is slow to import, and most runs match no marks.
 
-    paired_first: set[int] = set()
-    paired_second: set[int] = set()
-    for _, first_index, second_index in sorted(pairs, reverse=True):
-        if first_index not in paired_first and second_index not in paired_second:
-            paired_first.add(first_index)
-            paired_second.add(second_index)
-    return MatchCounts(len(paired_first), len(all_first_bounds), len(all_second_bounds))
+    first_bounds = _list_bounds(first)
+    second_bounds = _list_bounds(second)
+    graph = networkx.Graph(
+        (first_index, second_index)
+        for first_index, one in enumerate(first_bounds)
+        for second_index, other in enumerate(second_bounds, start=len(first_bounds))
+        if _is_match(one, other, sizes[one.input_index])
+    )
+    partners = networkx.bipartite.maximum_matching(graph, [node for node in graph if node < len(first_bounds)])
+    return MatchCounts(len(partners) // 2, len(first_bounds), len(second_bounds))  # Each pair is there both ways.
 
 
 def _list_bounds(marks: Sequence[Mark]) -> list[_Bounds]:
@@ -99,25 +91,20 @@ def _list_bounds(marks: Sequence[Mark]) -> list[_Bounds]:
     return bounds
 
 
-def _measure_similarity(first: _Bounds, second: _Bounds, size: Size) -> float:
-    """Return how well two marks match, up to 1, or 0 if they do not. A point matches any box that it lies in."""
+def _is_match(first: _Bounds, second: _Bounds, size: Size) -> bool:
+    """Tell whether two marks show the same thing. A point matches any box that it lies in."""
     if first.input_index != second.input_index or _are_apart_in_time(first, second):
-        return 0
-    distance = math.dist(first.centre, second.centre) / math.hypot(*size)
+        return False
     if first.is_point and second.is_point:
-        return 1 - distance if distance <= _MAX_POINT_DISTANCE else 0
+        return math.dist((first.left, first.top), (second.left, second.top)) / math.hypot(*size) <= _MAX_POINT_DISTANCE
 
     overlap_width = min(first.right, second.right) - max(first.left, second.left)
     overlap_height = min(first.bottom, second.bottom) - max(first.top, second.top)
     if overlap_width < 0 or overlap_height < 0:
-        return 0
-    if first.is_point or second.is_point:
-        return 1 - distance
-
+        return False
     intersection = overlap_width * overlap_height
     union = first.area + second.area - intersection
-    iou = intersection / union if union else 1
-    return iou if iou >= _MIN_IOU else 0
+    return first.is_point or second.is_point or intersection >= _MIN_IOU * union
 
 
 def _are_apart_in_time(first: _Bounds, second: _Bounds) -> bool:

@@ -10,6 +10,10 @@ _POWERS_AND_FRACTIONS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻¼-¾⅐-⅞"
 # to 300 more to finish the word. Powers and fractions are in no chunk, and so are never normalized.
 _NORMALIZATION_CHUNK = re.compile(f"[^{_POWERS_AND_FRACTIONS}]{{1,300}}[^ {_POWERS_AND_FRACTIONS}]{{0,300}}")
 _WORD_WITHOUT_DIGITS = re.compile(r"[^\W\d]+")
+# Signs that are part of a value: the point of "1.5", the minus of "-5" or "A-", and those of "C#" and "5%".
+_MEANINGFUL_SIGN = re.compile(r"((?<=\d)[.,](?=\d)|(?<!\w)-(?=\d)|(?<=\w)-$|(?<=\w)#|%)")
+_FORMULA_DRESS = re.compile(r"[\s$]|\.$")
+_BRACED_CHARACTER = re.compile(r"\{(\w)\}")
 
 _MINUS_SIGN = "\u2212"
 _QUOTES = "\"'“”`"
@@ -38,10 +42,27 @@ def normalize(text: str) -> str:
     return stripped or text  # A text that is all punctuation stays as it is.
 
 
-def contains_phrase(text: str, phrase: str) -> bool:
-    """Tell whether one normalized text holds another as whole words. In a script without spaces, any place counts."""
-    if phrase not in text:
-        return False
+def fold(text: str) -> str:
+    """Return the normalized text without spaces, and without the punctuation that does not change a value."""
+    parts = _MEANINGFUL_SIGN.split(normalize(text).replace("&", "and"))
+    for index in range(0, len(parts), 2):  # The parts in between are the signs.
+        parts[index] = "".join(each for each in parts[index] if unicodedata.category(each)[0] not in "PZ")
+    return "".join(parts) or text
+
+
+def fold_formula(text: str) -> str:
+    """Return a formula without the spaces, dollar signs and braces that LaTeX lets one leave out."""
+    return _BRACED_CHARACTER.sub(r"\1", _FORMULA_DRESS.sub("", text))
+
+
+def remove_accents(text: str) -> str:
+    return "".join(unicodedata.normalize("NFD", character)[0] for character in text)
+
+
+def find_phrase(text: str, phrase: str) -> list[tuple[int, int]]:
+    """Return where a text holds a normalized phrase as whole words. In a script without spaces, any place counts."""
+    if not phrase or phrase not in text.casefold():
+        return []
     first_character = phrase[:1]
     last_character = phrase[-1:]
     not_preceded = ""
@@ -54,7 +75,7 @@ def contains_phrase(text: str, phrase: str) -> bool:
         not_preceded += r"(?<!\d[.,])"
     if last_character.isdigit():  # "gate 5" is not in "gate 5.2".
         not_followed += r"(?![.,]\d)"
-    return bool(re.search(not_preceded + re.escape(phrase) + not_followed, text))
+    return [match.span() for match in re.finditer(not_preceded + re.escape(phrase) + not_followed, text, re.IGNORECASE)]
 
 
 def extract_keywords(text: str) -> set[str]:

@@ -1,65 +1,88 @@
-"""Checks a reply against one expected value, by the rule for that value's kind."""
+"""Checks a reply, or one field of it, against one expected value, by the rule for that value's kind."""
 
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Hashable, Sequence
 
-from vlmdemo.evals.scoring.amounts import convert_number_words, find_amounts, is_same_amount, parse_amount
-from vlmdemo.evals.scoring.choices import find_final_letter, find_final_yes_no, parse_letter, parse_yes_no
-from vlmdemo.evals.scoring.dates import find_final_date, is_same_date, parse_date
-from vlmdemo.evals.scoring.final_answer import strip_markup
-from vlmdemo.evals.scoring.numbers import find_final_number
-from vlmdemo.evals.scoring.text import contains_phrase, normalize
+from vlmdemo.evals.scoring.amounts import compare_amounts, parse_amount
+from vlmdemo.evals.scoring.choices import check_choice, check_yes_no, parse_letters, parse_yes_no
+from vlmdemo.evals.scoring.dates import DateOrder, check_date, compare_dates, find_dates, parse_date
+from vlmdemo.evals.scoring.final_answer import find_final_passage
+from vlmdemo.evals.scoring.judging import Check
+from vlmdemo.evals.scoring.numbers import check_number
+from vlmdemo.evals.scoring.phrases import check_text
+from vlmdemo.evals.scoring.text import find_phrase, fold, normalize, remove_accents
 
-# An answer of several parts, as ChartQA writes it: [red, 4]
-# The group is what the brackets hold, which must have a comma with at least one character on each side.
-_LIST_OF_PARTS = re.compile(r"\[(.[^,\n]*+,.+)\]")
+# An answer of several parts: "[red, 4]" as ChartQA writes it, or numbers such as "1, 2, 3".
+_LIST_OF_PARTS = re.compile(r"\[.[^,\n]*+,.+\]|-?[\d.]++(?:, -?[\d.]++)+")
+_PART_BREAK = re.compile(r",? and |[,;]")
+_ASKS_FOR_ORDER = re.compile(r"\b(?:order|sort|rank|sequence|arrange|code|est to|to \w{1,12}est\b)", re.IGNORECASE)
+_DIGITS = re.compile(r"\d+")
+_NO_ANSWER = re.compile(r"\b(?:unanswerable|unknown|none|cannot|can't|not|n/a)\b", re.IGNORECASE)
+# What may stand beside the date in a field: a weekday, a time, or the Russian or Polish for "year".
+_BESIDE_DATE = re.compile(
+    r"^\w{3,6}day,? |(?:T|,? |,? at )\d\d?:\d\d(?::\d\d)?(?: ?[ap]m|Z)?$| [\u0433r]\.$", re.IGNORECASE
+)
 
 
-class ValueCheck(NamedTuple):
-    is_right: bool
-    given: str  # The answer that was taken from the reply, or "" if none was found.
-    rule: str  # "choice", "yes or no", "date", "number" or "text".
-
-
-def check_value(reply: str, expected: str, question: str = "", options: Sequence[str] = ()) -> ValueCheck:
-    """Tell whether the reply's final answer is the expected value, and by which rule."""
-    if expected_letter := parse_letter(expected):
-        letter = find_final_letter(reply, options)
-        return ValueCheck(letter == expected_letter, letter, rule="choice")
-
-    if expected_word := parse_yes_no(expected):
-        word = find_final_yes_no(reply, question)
-        return ValueCheck(word == expected_word, word, rule="yes or no")
-
-    if expected_date := parse_date(expected):
-        date = find_final_date(reply, question)
-        if date is None:
-            return ValueCheck(is_right=False, given="", rule="date")
-        return ValueCheck(is_same_date(date, expected_date), date.text, rule="date")
-
-    if expected_amount := parse_amount(expected):
-        number = find_final_number(reply, question)
-        is_right = number.amount is not None and is_same_amount(number.amount, expected_amount, question)
-        return ValueCheck(is_right, number.text, rule="number")
-
-    if list_of_parts := _LIST_OF_PARTS.fullmatch(expected):
-        parts = {part.strip() for part in list_of_parts[1].split(",")}
-        is_right = all(is_mentioned(reply, part) for part in parts)
+def check_value(
+    reply: str, expected: str, question: str = "", options: Sequence[str] = (), date_order: DateOrder | None = None
+) -> tuple[Check, str]:
+    """Return the verdict on a reply's final answer, and the name of the rule that gave it."""
+    if letters := parse_letters(expected):
+        check, rule = check_choice(reply, letters, question, options), "choice"
+        expected = " ".join(option for index, option in enumerate(options) if chr(ord("A") + index) in letters)
+    elif word := parse_yes_no(expected):
+        check, rule = check_yes_no(reply, word, question), "yes or no"
+    elif date := parse_date(expected, date_order):
+        check, rule = check_date(reply, date, question, date_order), "date"
+    elif amount := parse_amount(expected):
+        check, rule = check_number(reply, amount, question), "number"
+    elif _LIST_OF_PARTS.fullmatch(expected):
+        check, rule = _check_list(find_final_passage(reply), expected, question), "list"
     else:
-        is_right = contains_phrase(normalize(reply), normalize(expected))
-    return ValueCheck(is_right, expected if is_right else "", rule="text")
+        check, rule = check_text(reply, expected, question), "text"
+    if reply and not check.given and _NO_ANSWER.search(expected):  # A refusal may be just what is expected.
+        check = check._replace(is_sure=False)
+    return check, rule
 
 
-def is_mentioned(reply: str, value: str) -> bool:
-    """Tell whether the value occurs anywhere in the reply.
+def _check_list(passage: str, expected: str, question: str) -> Check:
+    """Compare two lists. The same parts in another order are unsure, and so are parts that stand in a sentence."""
+    given_parts, parts = (_PART_BREAK.split(text.strip("[](). ")) for text in (passage, expected))
+    given_keys, keys = ([make_value_key(part.strip(" \"'")) for part in each] for each in (given_parts, parts))
+    if given_keys == keys:
+        return Check(is_right=True, is_sure=True, given=passage)
+    if len(given_keys) == len(keys) and set(given_keys) == set(keys):
+        return Check(is_right=not _ASKS_FOR_ORDER.search(question), is_sure=False, given=passage)
+    if not passage or all(parse_amount(part) for part in given_parts):
+        return Check(is_right=False, is_sure=True, given=passage)
+    text = normalize(passage)
+    has_all = all(find_phrase(text, normalize(part.strip())) for part in set(parts))
+    return Check(has_all, is_sure=False, given=passage)
 
-    Nearly every sentence has an "a" or a "no", so a letter, a yes or a no must be the reply's final answer.
-    """
-    if parse_letter(value) or normalize(value) in ("yes", "no"):
-        return check_value(reply, value).is_right
-    expected_amount = parse_amount(value)
-    if expected_amount:
-        amounts = find_amounts(convert_number_words(strip_markup(reply)))
-        return any(is_same_amount(amount, expected_amount) for amount in amounts)
-    return contains_phrase(normalize(reply), normalize(value))
+
+def check_field(given: str, expected: str, date_order: DateOrder | None) -> Check:
+    """Tell whether a field equals its value. A field is no sentence, so containing the value is not enough."""
+    if expected_date := parse_date(expected, date_order):
+        if given_date := parse_date(_BESIDE_DATE.sub("", given), date_order):
+            return compare_dates(given_date, expected_date)
+        return Check(is_right=False, is_sure=not _DIGITS.search(given))
+    if expected_amount := parse_amount(expected):
+        if given_amount := parse_amount(given):
+            return compare_amounts(given_amount, expected_amount)
+        may_have_unknown_unit = bool(_DIGITS.search(given)) and "-" not in given.lstrip("-")  # "12 pcs", not "12-B"
+        return Check(is_right=False, is_sure=not may_have_unknown_unit)
+    if make_value_key(given) == make_value_key(expected):  # "12-34" may or may not be "1-234".
+        return Check(is_right=True, is_sure=_DIGITS.findall(normalize(given)) == _DIGITS.findall(normalize(expected)))
+    days, expected_days = ({day for date in find_dates(text) for day in date.readings} for text in (given, expected))
+    is_close = remove_accents(fold(given)) == remove_accents(fold(expected)) or bool(days & expected_days)
+    return Check(is_right=False, is_sure=not is_close)
+
+
+def make_value_key(text: str) -> Hashable:
+    """Return a key that the usual spellings of one value share."""
+    if amount := parse_amount(text):
+        return amount.value
+    if date := parse_date(text):
+        return date.readings[0]
+    return parse_yes_no(text) or fold(text)

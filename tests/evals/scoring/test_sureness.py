@@ -1,0 +1,93 @@
+"""Where a rule is sure, and where it only guesses."""
+
+import json
+
+import pytest
+
+from vlmdemo.evals.scoring import objects
+from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
+from vlmdemo.families.marks import Mark
+
+
+def describe(score):
+    if score["unsure"]:
+        return "unsure"
+    return "right" if score["correct"] == 1 else "wrong"
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "question", "verdict"),
+    [
+        ("The shirt is red. It has long sleeves.", "red", "What colour is the shirt?", "right"),
+        ("A man in a red shirt holds a blue umbrella.", "red", "What colour is the umbrella?", "unsure"),
+        ("Blue", "red", "", "wrong"),
+        ("It isn't a fox.", "fox", "", "wrong"),
+        ("I doubt it is red.", "red", "", "unsure"),
+        ("Couch", "sofa", "", "unsure"),
+        ("", "sofa", "", "wrong"),
+        ("I cannot tell.", "sofa", "", "wrong"),
+        ("I cannot tell.", "unanswerable", "", "unsure"),
+        ("INV-101", "INV-100", "", "wrong"),
+        ("There are 3 dogs and 2 cats.", "3", "How many dogs?", "unsure"),
+        ("There are 3 dogs and 2 cats.", "4", "How many dogs?", "wrong"),
+        ("There are 5 dogs. So 2 are brown.", "2", "How many dogs?", "unsure"),
+        ("We have 12 and lose 4. Therefore, 8 remain.", "8", "", "right"),
+        ("The answer is 12 - 4 = 8.", "12", "", "wrong"),
+        ("3.14", "3.1416", "", "unsure"),
+        ("5000 g", "5 kg", "", "unsure"),
+        ("It fell by 5.", "-5", "", "unsure"),
+        ("B. It is a cat.", "B", "", "right"),
+        ("The answer is A. Wait, it is B.", "A", "", "unsure"),
+        ("The answer is A.\n\\boxed{B}", "B", "", "unsure"),
+        ("Yes, there is a dog.", "no", "Is there a dog?", "wrong"),
+        ("The door is narrower.", "no", "Is the door wider?", "unsure"),
+    ],
+)
+def test_a_reply(reply, expected, question, verdict):
+    assert describe(score_answer(reply, [expected], ScoringContext(question))) == verdict
+
+
+@pytest.mark.parametrize(
+    ("given", "expected", "order", "verdict"),
+    [
+        ("09/01/2019", "2019-01-09", "dmy", "right"),
+        ("01/09/2019", "2019-01-09", "dmy", "wrong"),
+        ("01/09/2019", "2019-01-09", "mdy", "right"),
+        ("01/09/2019", "2019-01-09", None, "unsure"),
+        ("January 9, 2019", "09/01/2019", "dmy", "right"),
+        ("September 1, 2019", "09/01/2019", "dmy", "wrong"),
+        ("September 1, 2019", "09/01/2019", None, "unsure"),
+        ("9-1-19", "09/01/2019", None, "right"),
+        ("24/03/05", "2024-03-05", None, "unsure"),
+    ],
+)
+def test_the_date_order_settles_a_date_in_a_reply_and_in_a_field(given, expected, order, verdict):
+    context = ScoringContext(date_order=order)
+    assert describe(score_answer(given, [expected], context)) == verdict
+    assert describe(score_answer(json.dumps({"on": given}), [json.dumps({"on": expected})], context)) == verdict
+
+
+def test_an_unsure_field_is_named_and_makes_its_object_unsure():
+    score = score_answer('{"city": "Zurich", "total": "9"}', ['{"city": "Zürich", "total": "8"}'])
+    assert score["unsure"]
+    assert [field.get("unsure", False) for field in score["field_scores"]] == [True, False]
+
+
+def test_several_expected_answers_are_surely_missed_only_if_each_is():
+    assert describe(score_answer("Blue", ["red", "crimson"])) == "unsure"
+    assert describe(score_answer("Red", ["crimson", "red"])) == "right"
+
+
+def test_each_field_of_a_long_list_is_checked_once(monkeypatch):
+    checked = []
+    check_field = objects.check_field
+    monkeypatch.setattr(objects, "check_field", lambda *values: checked.append(values) or check_field(*values))
+    items = [{"name": f"part {number}", "price": f"{number}.50"} for number in range(100)]
+    given = [item | {"price": "0"} for item in items[:10]] + items[10:]
+    assert score_answer(json.dumps({"items": given[::-1]}), [json.dumps({"items": items})])["correct"] == 0.95
+    assert len(checked) == 200
+
+
+def test_points_form_as_many_pairs_as_they_can():
+    marks = [Mark("point", ((x, 0),), "", 0) for x in (110, 70)]
+    assert score_answer("", ["[[100, 0], [150, 0]]"], ScoringContext(marks=marks, size=(800, 600)))["correct"] == 1

@@ -1,0 +1,183 @@
+"""Decides which of the values in a reply is its answer, and whether a careful person could see that otherwise.
+
+A verdict is sure if the final answer has one clear value, or if the right value is nowhere in it. In every other case
+the likeliest value gives a guess. So the signs that rank the values only improve guesses, and need not be complete.
+"""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from vlmdemo.evals.scoring import final_answer
+from vlmdemo.evals.scoring.text import count_shared_keywords, extract_keywords
+
+_MAX_SHORT_REPLY_SENTENCES = 3  # A reply with values in more sentences is taken to work its way to the answer.
+_CONTEXT_LENGTH = 80  # How many characters on each side of a mention are read.
+
+# The weights of mentions: a number that repeats the question, any other value, and an option's letter or a "yes".
+INCIDENTAL, ORDINARY, EXPLICIT = range(3)
+
+CLAUSE_BREAK = re.compile(r"[,;] (?!\d{4})| (?:and|but|while|with|which|because|since|including|out of) ")
+NEGATION = re.compile(
+    r"\b(?:no|not|none|never|neither|nor|nothing|cannot|without|nicht|pas)\b|n't\b|[不没沒]|ない|ません"
+)
+REFUSAL = re.compile(
+    r"\b(?:cannot|can't|can not|unable to|not able to|impossible to|not possible to|hard to|difficult to) (?:be )?"
+    r"(?:tell|say|determ|answ|view|help|assist|access|process|analy|identif|read|provide|calculat|count|make out|see im)"
+    r"|\b(?:not enough|not provide enough|insufficient) information|\b(?:do not|don't) know|\bnot sure|\bunclear|无法"
+    r"|\bnone of the (?:above|options|choices)|\bno idea"
+)
+_DOUBT = re.compile(
+    r"\b(?:maybe|perhaps|possibly|might|may|could|either|or|if|whether|unless|than|least|most|over|under|almost|nearly"
+    r"|wrong|incorrect|false|unlikely|doubt\w*|unsure|uncertain|rules? out|ruled out|eliminat\w+)\b|[?<>≠≤≥或]"
+)
+# What rules a value out: "not to the ", "don't think it is " or "rather than ", and after it " is wrong".
+_DENIAL_BEFORE = re.compile(
+    r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\brather than|\binstead of|\bexcept)"
+    r"(?: (?:be|an?|the|any|to|on|in|at|option|choice|think|it|is|it's|look|like|seem|see|appear)){0,4} "
+    r"|\bno |不是?|没有?)\(?$"
+)
+_DENIAL_AFTER = re.compile(r"\)? (?:is|are|would be) (?:wrong|incorrect|not (?:correct|right|the answer))")
+# What makes a value one of two, or the end of a range: "3 or 4", "3-4" or "between 3 and 5".
+_HEDGE_BEFORE = re.compile(
+    r"(?:\bor (?:maybe |perhaps |an? )?\(?|\b(?:more|less|fewer) than |\bbetween (?:\d+ and )?|\d[-–]|(?<!from )\b\d\d? to )$"
+)
+_HEDGE_AFTER = re.compile(r"\)?,? or |(?:[-–]| to )\d|(?:,| and) \d+\.?$")
+_STATEMENT_BEFORE = re.compile(
+    r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?|makes?|leaving)|[:=]) (?:\w+ly |about )?\W?$"
+)
+
+
+class Check(NamedTuple):
+    is_right: bool  # Where the rule is not sure, this is its best guess.
+    is_sure: bool
+    given: str = ""  # The answer that was taken from the reply, or "" if none was found.
+
+
+class Mention(NamedTuple):
+    """A value of the expected kind, at its place in a sentence."""
+
+    start: int
+    end: int
+    check: Check  # The verdict if this value is the answer. It is unsure if the value may mean something else.
+    weight: int = ORDINARY  # A lighter mention is no rival to a heavier one.
+
+
+Finder = Callable[[str], list[Mention]]
+
+
+class _Claim(NamedTuple):
+    """A mention that its sentence does not rule out."""
+
+    check: Check
+    weight: int
+    sentence_index: int
+    rank: tuple[int, ...]  # The signs that it is the answer within its sentence, with the strongest first.
+
+
+def judge(reply: str, find: Finder, question: str = "") -> Check:
+    """Return the verdict on a reply. `find` returns the mentions in one sentence."""
+    keywords = extract_keywords(question)
+    check = _judge_final_answer(reply, find, keywords)
+    afterthought, is_correction = final_answer.find_afterthought(reply)
+    later = _judge_final_answer(afterthought, find, keywords)
+    if later.given and later.is_right != check.is_right:
+        return (later if is_correction else check)._replace(is_sure=False)
+    if is_correction and not later.given:
+        return check._replace(is_sure=False)
+    return check
+
+
+def _judge_final_answer(reply: str, find: Finder, keywords: set[str]) -> Check:
+    """Judge what the reply declares to be its answer, or else all of it. Its declarations must agree."""
+    declared = [_judge_passage(passage, find, keywords, True) for passage in final_answer.find_declared_answers(reply)]
+    readable = [check for check in declared if check.given]
+    check = readable[0] if readable else _judge_passage(reply, find, keywords, False)
+    if declared and not declared[0].given:  # No rule can read the last word, as in "None of the above".
+        return declared[0] if final_answer.has_boxed_answer(reply) else check._replace(is_sure=False)
+    if any(other.is_right != check.is_right for other in readable):
+        return check._replace(is_sure=False)
+    return check
+
+
+def _judge_passage(passage: str, find: Finder, keywords: set[str], is_declared: bool) -> Check:
+    text = final_answer.strip_markup(passage)
+    sentences = final_answer.split_sentences(text)
+    mentions = [find(sentence) for sentence in sentences]
+    claims = [
+        claim
+        for index, sentence in enumerate(sentences)
+        for mention in mentions[index]
+        if (claim := _read_claim(sentence, index, mention, keywords))
+    ]
+    refuses = bool(REFUSAL.search(text.lower()))
+    if not claims:  # Unless it is empty or says no, the reply may give its answer in words that no rule knows.
+        denies_right_value = any(mention.check.is_right for found in mentions for mention in found)
+        return Check(is_right=False, is_sure=not text or refuses or denies_right_value)
+
+    # A first or last sentence that is a bare value is the answer, and the rest explains it.
+    bare_ends = {index for index in (0, len(sentences) - 1) if _is_bare(sentences[index], mentions[index])}
+    claims = [claim for claim in claims if claim.sentence_index in bare_ends] or claims
+    top_weight = max(claim.weight for claim in claims)
+    rivals = [claim for claim in claims if claim.weight == top_weight]
+    index = _pick_sentence(passage, sentences, rivals, keywords)
+    in_sentence = [claim for claim in rivals if claim.sentence_index == index]
+    chosen = in_sentence[0] if is_declared else max(in_sentence, key=lambda claim: claim.rank)
+
+    concludes = index == len(sentences) - 1 and final_answer.is_conclusion(sentences[index])
+    relevances = [count_shared_keywords(sentences[each], keywords) for each in (rivals[0].sentence_index, index)]
+    contenders = in_sentence if concludes and relevances[1] >= min(relevances[0], 1) else rivals
+    if chosen.check.is_right:
+        is_alone = all(claim.check.is_right for claim in contenders)
+        is_set_apart = is_declared or bool(bare_ends)
+        is_off_topic = bool(keywords) and not relevances[1] and bool(extract_keywords(sentences[index]))
+        is_aside = index < len(sentences) - 1 and (index > 0 or (is_off_topic and top_weight < EXPLICIT))
+        is_sure = is_alone and (is_set_apart or not (is_aside or refuses or top_weight == INCIDENTAL))
+    else:
+        is_right_value_absent = not any(claim.check.is_right for claim in claims)
+        is_sure = is_right_value_absent and all(claim.check.is_sure for claim in contenders)
+    return chosen.check._replace(is_sure=is_sure and chosen.check.is_sure)
+
+
+def _is_bare(sentence: str, mentions: Sequence[Mention]) -> bool:
+    if len(mentions) != 1:
+        return False
+    rest = sentence[: mentions[0].start] + sentence[mentions[0].end :]
+    return not any(character.isalnum() for character in rest)
+
+
+def _read_claim(sentence: str, index: int, mention: Mention, keywords: set[str]) -> _Claim | None:
+    """Return what the words around a mention make of it, or None if they deny it or refuse to answer."""
+    before = sentence[max(mention.start - _CONTEXT_LENGTH, 0) : mention.start].lower()
+    after = sentence[mention.end : mention.end + _CONTEXT_LENGTH].lower()
+    clause = CLAUSE_BREAK.split(before)[-1] + " " + CLAUSE_BREAK.split(after)[0]
+    if _DENIAL_BEFORE.search(before) or _DENIAL_AFTER.match(after) or REFUSAL.search(clause):
+        return None
+
+    check = mention.check
+    if check.is_right and (_HEDGE_BEFORE.search(before) or _HEDGE_AFTER.match(after)):
+        return _Claim(Check(False, False, check.given), mention.weight, index, rank=(True,))
+    if check.is_right and (_DOUBT.search(clause) or NEGATION.search(clause)):
+        check = check._replace(is_sure=False)
+    is_stated = bool(_STATEMENT_BEFORE.search(before))
+    position = mention.start if is_stated else -mention.start  # The last result counts, or else the first value.
+    rank = (before.endswith("total of "), count_shared_keywords(clause, keywords | {"total"}), is_stated, position)
+    return _Claim(check, mention.weight, index, rank)
+
+
+def _pick_sentence(passage: str, sentences: list[str], claims: list[_Claim], keywords: set[str]) -> int:
+    """Return the index of the sentence that most likely holds the answer."""
+    indexes = sorted({claim.sentence_index for claim in claims})
+    conclusions = [index for index in indexes if final_answer.is_conclusion(sentences[index])]
+    bold_texts = final_answer.find_bold_texts(passage)
+    emphasized = [claim.sentence_index for claim in claims if claim.check.given in bold_texts]
+    if conclusions or emphasized:
+        return (conclusions or emphasized)[-1]
+
+    def measure_relevance(index: int) -> int:
+        return count_shared_keywords(sentences[index], keywords | {"total"})
+
+    if len(indexes) <= _MAX_SHORT_REPLY_SENTENCES and "=" not in passage and claims[0].weight != INCIDENTAL:
+        return max(indexes, key=measure_relevance)
+    opens_with_answer = indexes[0] == 0 and "=" not in sentences[0] and claims[0].weight != INCIDENTAL
+    return 0 if opens_with_answer and measure_relevance(0) > measure_relevance(indexes[-1]) else indexes[-1]

@@ -1,0 +1,83 @@
+"""Checks a reply against an expected text. No rule knows synonyms, so other words are seldom surely wrong."""
+
+import re
+
+from vlmdemo.evals.scoring.final_answer import find_final_passage, split_sentences, strip_markup
+from vlmdemo.evals.scoring.judging import CLAUSE_BREAK, Check, Mention, judge
+from vlmdemo.evals.scoring.text import extract_keywords, find_phrase, fold, fold_formula, normalize
+
+_MAX_PLAIN_LENGTH = 300  # No sentence is plain that has more characters than this besides its value.
+
+# The words of one group exclude each other, so a reply that gives another of them is wrong.
+_RIVAL_GROUPS = (
+    "red green blue yellow black white brown orange purple pink",
+    "left right",
+    "top bottom",
+    "above below",
+    "up down",
+    "north south east west",
+    "open closed",
+    "increase decrease",
+    "circle square triangle",
+    "cat dog horse cow sheep bird",
+    "monday tuesday wednesday thursday friday saturday sunday",
+    "january february march april june july august september october november december",
+)
+_COPULA = re.compile(r"(?:\b(?:is|are|was|were|says|reads|shows)|'s|:) (?:an? |the )?[\"'“$]?$|是$", re.IGNORECASE)
+_ARTICLE = re.compile(r"^(?:[Tt]he|an?) ")
+_FORMULA = re.compile(r"[\\^={]")
+_DIGIT = re.compile(r"\d")
+
+
+def is_stated_plainly(sentence: str, start: int, end: int, keywords: set[str]) -> bool:
+    """Tell whether a sentence adds only the question's words to the value at this place, or just ends "is <value>"."""
+    if len(sentence) - (end - start) > _MAX_PLAIN_LENGTH:
+        return False
+    before, after = sentence[:start], sentence[end:]
+    if _DIGIT.search(after) or after.startswith(("+", "-", "#")):
+        return False
+    if extract_keywords(f"{before} {after}") <= keywords and not _DIGIT.search(before[-2:]):
+        return not extract_keywords(sentence[start:end]) <= keywords or not extract_keywords(after)
+    *earlier_clauses, clause = CLAUSE_BREAK.split(before)
+    subject = extract_keywords(clause)
+    is_about_question = not keywords or not subject or bool(subject & keywords)
+    is_only_statement = all(" not " in earlier for earlier in earlier_clauses) and not extract_keywords(after)
+    return bool(_COPULA.search(before)) and is_about_question and is_only_statement
+
+
+def check_text(reply: str, expected: str, question: str) -> Check:
+    """Return the verdict on a reply to a question whose answer is free text or a formula."""
+    passage = find_final_passage(reply)
+    is_formula = bool(_FORMULA.search(expected))
+    simplify = fold_formula if is_formula else fold
+    given = simplify(_ARTICLE.sub("", passage))
+    wanted = simplify(strip_markup(expected.replace(" ", "") if is_formula else _ARTICLE.sub("", expected)))
+    if given == wanted or simplify(reply) == simplify(expected):
+        return Check(is_right=True, is_sure=True, given=passage)
+    if _DIGIT.sub("0", given) == _DIGIT.sub("0", wanted):  # Only digits differ, as in two codes or two times.
+        return Check(is_right=False, is_sure=True, given=passage)
+    if is_formula:
+        return Check(is_right=given.endswith(wanted), is_sure=not given, given=passage)
+
+    phrase = normalize(_ARTICLE.sub("", expected))
+    keywords = extract_keywords(question)
+    rivals = [word for group in _RIVAL_GROUPS if phrase in group.split() for word in group.split()]
+
+    def find(sentence: str) -> list[Mention]:
+        mentions = []
+        for word in rivals or [phrase]:
+            for start, end in find_phrase(sentence, word):
+                check = Check(word == phrase, is_stated_plainly(sentence, start, end, keywords), sentence[start:end])
+                mentions.append(Mention(start, end, check))
+        return sorted(mentions)
+
+    check = judge(reply, find, question)
+    sentences = split_sentences(passage)
+    if check.is_right and len(sentences) > 1:  # Another sentence may give an answer that no rule knows to be a rival.
+        answers_at_once = extract_keywords(sentences[0]) <= keywords | extract_keywords(phrase)
+        return check._replace(is_sure=check.is_sure and answers_at_once and bool(find(sentences[0])))
+    if check.is_right and not find(passage):  # The reply declares something else.
+        return Check(is_right=False, is_sure=False, given=passage)
+    if not check.given and not check.is_sure:  # The text may be spelled otherwise, or run over several sentences.
+        return check._replace(is_right=len(split_sentences(expected)) > 1 and wanted in given)
+    return check
