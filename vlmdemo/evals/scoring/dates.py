@@ -69,7 +69,8 @@ def compare_dates(given: WrittenDate, expected: WrittenDate) -> Check:
         return Check(is_right=True, is_sure=True)
     is_same_order = given.written_order == expected.written_order
     has_year_first = given.written_order is None or expected.written_order is None
-    return Check(is_right=is_same_order or has_year_first, is_sure=is_same_order)
+    is_written_alike = is_same_order and len(given.readings) == len(expected.readings)
+    return Check(is_right=is_same_order or has_year_first, is_sure=is_written_alike)
 
 
 def check_date(reply: str, expected: WrittenDate, question: str, order: DateOrder | None) -> Check:

@@ -23,7 +23,8 @@ NEGATION = re.compile(
 )
 REFUSAL = re.compile(
     r"\b(?:cannot|can't|can not|unable to|not able to|impossible to|not possible to|hard to|difficult to) (?:be )?"
-    r"(?:tell|say|determ|answ|view|help|assist|access|process|analy|identif|read|provide|calculat|count|make out|see im)"
+    r"(?:tell|say|determ|answ|view|help|assist|access|process|analy|identif|read|provide"
+    r"|calculat|count|make out|see im)"
     r"|\b(?:not enough|not provide enough|insufficient) information|\b(?:do not|don't) know|\bnot sure|\bunclear|无法"
     r"|\bnone of the (?:above|options|choices)|\bno idea"
 )
@@ -40,7 +41,8 @@ _DENIAL_BEFORE = re.compile(
 _DENIAL_AFTER = re.compile(r"\)? (?:is|are|would be) (?:wrong|incorrect|not (?:correct|right|the answer))")
 # What makes a value one of two, or the end of a range: "3 or 4", "3-4" or "between 3 and 5".
 _HEDGE_BEFORE = re.compile(
-    r"(?:\bor (?:maybe |perhaps |an? )?\(?|\b(?:more|less|fewer) than |\bbetween (?:\d+ and )?|\d[-–]|(?<!from )\b\d\d? to )$"
+    r"(?:\bor (?:maybe |perhaps |an? )?\(?|\b(?:more|less|fewer) than |\bbetween (?:\d+ and )?"
+    r"|\d[-–]|(?<!from )\b\d\d? to )$"
 )
 _HEDGE_AFTER = re.compile(r"\)?,? or |(?:[-–]| to )\d|(?:,| and) \d+\.?$")
 _STATEMENT_BEFORE = re.compile(

@@ -38,7 +38,7 @@ def check_value(
     elif amount := parse_amount(expected):
         check, rule = check_number(reply, amount, question), "number"
     elif _LIST_OF_PARTS.fullmatch(expected):
-        check, rule = _check_list(find_final_passage(reply), expected, question), "list"
+        check, rule = _check_list(find_final_passage(reply), expected, question), "text"
     else:
         check, rule = check_text(reply, expected, question), "text"
     if reply and not check.given and _NO_ANSWER.search(expected):  # A refusal may be just what is expected.
