@@ -20,6 +20,7 @@ def describe(score):
     [
         ("The shirt is red. It has long sleeves.", "red", "What colour is the shirt?", "right"),
         ("A man in a red shirt holds a blue umbrella.", "red", "What colour is the umbrella?", "unsure"),
+        ("The bus is green, not yellow.", "green", "", "right"),
         ("Blue", "red", "", "wrong"),
         ("It isn't a fox.", "fox", "", "wrong"),
         ("I doubt it is red.", "red", "", "unsure"),

@@ -29,7 +29,7 @@ _LETTER = r"(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b)[a-z]))(?![\w'-]|\.
 _LETTERS = re.compile(rf"(?<![\w'\\∠△-]){_LETTER}(?:{_JOINT}{_LETTER}){{0,7}}", re.ASCII)
 # What presents a letter as an option: "(B)", "option B" or "it is B", and "B. blue" or "B is correct".
 _PRESENTED_BEFORE = re.compile(
-    r"(?:(?<![a-z])\(|\b(?:options?|choices?|letter|is|are|be|it's) [\"'$]?|[选選是为项は은] ?)$", re.IGNORECASE
+    r"(?:(?<![a-z])\(|\b(?:options?|choices?|letter|is|are|be|it's) [\"'$]?|[选選择是为项は은] ?)$", re.IGNORECASE
 )
 _PRESENTED_AFTER = re.compile(r" (?:is|are) (?:the )?(?:correct|right|best|answer)|です|입니다")
 _OPENING = re.compile(r"[\W_]{0,3}[A-Z](?:[.):\],]| [-–(]| because| since)")

@@ -24,6 +24,7 @@ _RIVAL_GROUPS = (
     "january february march april june july august september october november december",
 )
 _COPULA = re.compile(r"(?:\b(?:is|are|was|were|says|reads|shows)|'s|:) (?:an? |the )?[\"'“$]?$|是$", re.IGNORECASE)
+_CONTRAST = re.compile(r"^(?:,| and) not(?: \w+){1,3}\.?$")  # As in "It is green, not yellow."
 _ARTICLE = re.compile(r"^(?:[Tt]he|an?) ")
 _FORMULA = re.compile(r"[\\^={]")
 _DIGIT = re.compile(r"\d")
@@ -33,7 +34,7 @@ def is_stated_plainly(sentence: str, start: int, end: int, keywords: set[str]) -
     """Tell whether a sentence adds only the question's words to the value at this place, or just ends "is <value>"."""
     if len(sentence) - (end - start) > _MAX_PLAIN_LENGTH:
         return False
-    before, after = sentence[:start], sentence[end:]
+    before, after = sentence[:start], _CONTRAST.sub("", sentence[end:])
     if _DIGIT.search(after) or after.startswith(("+", "-", "#")):
         return False
     if extract_keywords(f"{before} {after}") <= keywords and not _DIGIT.search(before[-2:]):
