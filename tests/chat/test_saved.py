@@ -307,7 +307,8 @@ def test_format_1_of_batch_results_resumes(tmp_path, fake_hub, capsys):
     assert capsys.readouterr().out == ""
     (stored,), (line,) = ResultsFolder(SAMPLES).read_lines(), ResultsFolder(tmp_path).read_lines()
     kept = {name: value for name, value in stored.items() if name not in ("exact", "contains", "anls")}
-    assert line == kept | {"version": 2, "correct": stored["contains"], "given": line["given"], "rule": "number"}
+    score = {"correct": stored["contains"], "unsure": False, "given": line["given"], "rule": "number"}
+    assert line == kept | {"version": 2} | score
 
 
 @pytest.mark.parametrize(("name", "correction"), [("gemini-2.5-pro", None), ("unheard-of", "yxyx/1000")])
