@@ -199,6 +199,29 @@ def test_a_conversation_shows_each_question_the_pictures_so_far(read):
     assert "Left out as having no file: 1 row. The first is row 2." in question_set.notes
 
 
+@pytest.mark.parametrize(
+    ("rows", "asked"),
+    [
+        ([ROW, {"video": "two.png", "question": "Why?"}], [("one.png", "Which?", ()), ("two.png", "Why?", ())]),
+        ([{"images": ["one.png"], "instruction": "What?", "output": "red"}], [("one.png", "What?", ("red",))]),
+        ([ROW | {"response": "red"}], [("one.png", "Which?", ())]),
+        ({"v1": ROW | {"answer": "1<AND>5<OR>none"}}, [("one.png", "Which?", ("[1, 5]", "none"))]),
+        (
+            [{"image": "one.png", "ground_truth": '{"gt_parses": [{"question": "Who?", "answer": "Kim"}]}'}],
+            [("one.png", "Who?", ("Kim",))],
+        ),
+    ],
+    ids=["pictures and clips", "Alpaca", "an old response", "MM-Vet", "Donut's questions"],
+)
+def test_further_layouts(read, rows, asked):
+    assert [(question.file, question.prompt, question.expected) for question in read(rows).questions] == asked
+
+
+def test_phrases_under_answer_replace_one_question_for_all_rows(read):
+    rows = [ROW | {"answer": phrase, "bbox": [20, 30, 150, 120]} for phrase in ("red block", "left one")]
+    assert [question.prompt for question in read(rows, task="detect").questions] == ["red block", "left one"]
+
+
 def test_a_question_is_never_asked_without_a_picture_that_it_names(read):
     row = {"question": "<image 1> or <image 3>?", "image_1": "one.png", "image_2": None}
     complete, lacking = read([row | {"image_3": "two.png"}, row]).questions

@@ -98,9 +98,9 @@ def parse_answers(cell: Any) -> list[str]:
         return [json.dumps(places)]
     if any(isinstance(item, dict) for item in items):
         return [json.dumps(value, ensure_ascii=False, default=str)]
-    # MM-Vet joins the answers that are each right with <OR>.
+    # MM-Vet joins the answers that are each right with <OR>, and the parts of one answer with <AND>.
     texts = [text.strip() for item in items for text in parse_text(item).split("<OR>")]
-    return [text for text in texts if text]
+    return [f"[{text.replace('<AND>', ', ')}]" if "<AND>" in text else text for text in texts if text]
 
 
 def parse_phrases(cell: Any) -> list[str]:

@@ -89,14 +89,16 @@ class _Turn(NamedTuple):
 
 def _read_turns(cell: Any) -> Iterator[_Turn]:
     turns = parse_container(cell)
+    if isinstance(turns, dict):  # This is how Donut's ground truth holds questions.
+        turns = turns.get("gt_parses")
     if not isinstance(turns, list):
         raise UserError(_MALFORMED_TURNS)
     for index, turn in enumerate(turns):
-        if not isinstance(turn, dict) or not turn.keys() & {"value", "content", "role", "user"}:
+        if not isinstance(turn, dict) or not turn.keys() & {"value", "content", "role", "user", "question"}:
             raise UserError(_MALFORMED_TURNS)
-        if "user" in turn:  # The prompt and its answer share one object.
-            yield _read_turn("user", turn["user"])
-            yield _read_turn("assistant", turn.get("assistant"))
+        if turn.keys() & {"user", "question"}:  # The prompt and its answer share one object.
+            yield _read_turn("user", turn.get("user", turn.get("question")))
+            yield _read_turn("assistant", turn.get("assistant", turn.get("answer")))
         else:
             speaker = turn.get("from") or turn.get("role") or ("assistant" if index % 2 else "user")
             yield _read_turn(str(speaker).lower(), turn.get("value", turn.get("content")))

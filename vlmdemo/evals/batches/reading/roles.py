@@ -12,7 +12,7 @@ from typing import Any
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import list_field_names
 from vlmdemo.evals.batches.questions import BatchSpec
-from vlmdemo.evals.batches.reading.cell_values import parse_answers, parse_container
+from vlmdemo.evals.batches.reading.cell_values import parse_answers, parse_container, split_files
 from vlmdemo.evals.batches.reading.headings import (
     CORNERS,
     FIELD_ROLE_PREFIX,
@@ -58,6 +58,7 @@ class RolePicker:
         self._assign_chosen()
         self._assign_files()
         self._assign("conversation", is_suitable=self._holds_lists)
+        self._assign("conversation", ["ground_truth"], is_suitable=self._holds_donut_questions)
         if not self.roles.keys() & {"file", "conversation"}:
             raise make_no_header_error(self._sheet.headings)
 
@@ -109,6 +110,12 @@ class RolePicker:
             if is_series or any(map(self._count_files, further)):
                 for role, heading in zip(FILE_ROLES[1:], further, strict=False):
                     self._assign(role, [heading])
+            # In a file that mixes pictures and clips, each row fills only one of these columns.
+            self._assign("file2", ["image", "images", "video", "videos"], is_suitable=self._fills_gaps_in_files)
+
+    def _fills_gaps_in_files(self, heading: str) -> bool:
+        rows = [row for row in self._sheet.rows if split_files(row.cells.get(heading))]
+        return bool(rows) and not any(split_files(row.cells.get(self.roles["file"])) for row in rows)
 
     def _count_files(self, heading: str) -> int:
         return sum(map(self._has_file, self._list_cells(heading)[:_ROWS_TRIED_FOR_FILES]))
@@ -127,7 +134,7 @@ class RolePicker:
         # RefCOCO is published for describing a box, with one question for all rows and the phrases under `answer`.
         questions = {str(cell) for heading in self._match_free(["question"]) for cell in self._list_cells(heading)}
         if len(questions) == 1 and self._spec.task != "count":
-            self._assign("prompt", ["answer"], is_suitable=self._holds_lists)
+            self._assign("prompt", ["answer"], is_suitable=self._holds_phrases)
         return True
 
     def _assign_expected(self) -> None:
@@ -136,6 +143,9 @@ class RolePicker:
             return
         self._assign("expected")
         if "expected" not in self.roles:
+            # A fine-tuning file, which lists `images`, has the answer here. Elsewhere, this is a model's old one.
+            if self.roles.get("file") in ("images", "videos"):
+                self._assign("expected", ["output", "response"])
             return
         heading = self.roles["expected"]
         for rival in self._match_free(HEADINGS_BY_ROLE["expected"]):
@@ -222,6 +232,12 @@ class RolePicker:
 
     def _holds_lists(self, heading: str) -> bool:
         return any(isinstance(parse_container(cell), list) for cell in self._list_cells(heading))
+
+    def _holds_phrases(self, heading: str) -> bool:
+        return self._holds_lists(heading) or len(set(map(str, self._list_cells(heading)))) > 1
+
+    def _holds_donut_questions(self, heading: str) -> bool:
+        return any("gt_parses" in text and "question" in text for text in map(str, self._list_cells(heading)[:1]))
 
     def _holds_adjacent_numbers(self, heading: str) -> bool:
         return any(_ADJACENT_NUMBERS.search(str(cell)) for cell in self._list_cells(heading))
