@@ -13,6 +13,7 @@ from tests.support import DATA
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.questions import BatchSpec, TableError
 from vlmdemo.evals.batches.reading.sources import read_source
+from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 
 PICTURES = DATA / "tables/pictures"
 ROW = {"image": "one.png", "question": "Which?"}
@@ -131,6 +132,19 @@ def test_other_rows_or_the_user_give_the_order_of_dates(read):
 def test_a_day_number_is_a_date_only_where_one_is_asked_for(read):
     table = "file,prompt,expected\none.png,What is the date?,45355\none.png,What is the invoice number?,45355"
     assert [question.expected for question in read(table).questions] == [("45355", "2024-03-04"), ("45355",)]
+
+
+def test_the_ways_to_read_a_cell_all_score_as_right(read):
+    def score(question, reply):
+        context = ScoringContext(question.prompt, date_order=question.date_order)
+        return score_answer(reply, question.expected, context)["correct"]
+
+    rows = [["one.png", "Date?", date(2019, 1, 9)], ["one.png", "Total?", 1234.56], ["one.png", "Due date?", 45355]]
+    book = workbook(["file", "prompt", "expected"], *rows, formats={"C2": "dd/mm/yyyy", "C3": "#,##0"})
+    day, total, serial = read(book).questions
+    assert [score(day, reply) for reply in ("09/01/2019", "01/09/2019")] == [1, 0]
+    assert [score(total, reply) for reply in ("1234.56", "1,235", "1234")] == [1, 1, 0]
+    assert score(serial, "4 March 2024") == 1
 
 
 def test_two_right_answers_that_differ_stop_the_batch(read):
@@ -261,11 +275,13 @@ def test_a_choice_that_cannot_hold_is_refused(read, choices, said):
 def test_the_flags_reach_the_scores_and_the_repeating_command(batch):
     Path("t.csv").write_text("Scan;Frage;Antwort\na.png;Wann?;09/01/2019")
     flags = ["--map=file=Scan", "--map=prompt=Frage", "--map=expected=Antwort", "--files=in", "--date-order=dmy"]
-    batch.say("09/01/2019")
+    batch.say("January 9, 2019")
     assert batch.run(*flags, source="t.csv") == 0
     assert batch.lines()[0]["correct"] == 1
     report = Path("out/report.html").read_text(encoding="utf-8")
     assert [flag for flag in flags if flag not in report] == []
+    assert batch.run(*flags, "--date-order=mdy", source="t.csv") == 0
+    assert batch.lines()[0]["correct"] == 0
 
 
 def test_the_python_keywords_reach_the_table(tmp_path):
