@@ -7,7 +7,7 @@ import pytest
 from playwright.sync_api import expect
 
 from tests.serving import SLOW_MS, serving
-from tests.support import CAT, COFFEE
+from tests.support import CAT, COFFEE, DATA
 from tests.ui.browser.visitor import Comparing
 
 pytestmark = pytest.mark.browser
@@ -63,6 +63,38 @@ def test_free_text_is_graded_blind_by_keyboard_and_the_grades_last(visit, url, s
     me.press("Run the batch")
     expect(me.page.locator("#batch-outcome")).to_contain_text("4 from an earlier run")
     expect(report.locator("#grid tbody tr")).to_contain_text(["Note: ok", "✗ Wrongby hand"])
+
+
+def test_unsure_answers_come_first_and_take_one_key_each(visit, url, script, tmp_path):
+    script.write_text("A cat or a dog on a sofa.")
+    rows = [f"{CAT.name},Describe it.,A cat or a dog on a sofa", "two_pages.pdf,Which animal?,cat"]
+    (tmp_path / "table.csv").write_text("\n".join(["file,prompt,expected", *rows]))
+    me = visit(url)
+    report = start(me, CAT, DATA / "inputs/two_pages.pdf", tmp_path / "table.csv")
+    me.press("Run the batch")
+    expect(report.locator(".verdict")).to_contain_text("2 unsure answers could change the winner", timeout=SLOW_MS)
+    first_row = report.locator("#grid tbody tr").first
+    expect(first_row.locator("td")).to_contain_text(["? Unsure", "? Unsure"])
+    expect(first_row.locator("th img")).to_have_count(2)
+    report.get_by_label("Grade by hand").check()
+    for key in ("r", "w"):
+        me.page.keyboard.press(key)
+    expect(first_row.locator("td")).to_contain_text(["✓ Rightby hand", "✗ Wrongby hand"])
+    expect(report.locator(".verdict")).not_to_contain_text("unsure")
+    expect(report.locator(".verdict")).to_contain_text("and 2 by hand")
+    first_row.get_by_role("button", name="Tiles, marks and command").click()
+    expect(first_row.locator("td").first.locator("vlm-viewer")).to_have_count(2)
+
+
+def test_a_failed_cell_does_not_name_its_model_in_blind_grading(visit, url, script, tmp_path):
+    script.write_text("A cat.")
+    (tmp_path / "table.csv").write_text(f"file,prompt\n{CAT.name},What?\ngone.png,What?")
+    me = visit(url)
+    report = start(me, CAT, tmp_path / "table.csv")
+    me.press("Run the batch")
+    report.get_by_label("Grade by hand").check(timeout=SLOW_MS)
+    report.get_by_label("Blind").check()
+    expect(report.locator("#grid td .problem")).to_have_text(["No answer", "No answer"])
 
 
 def test_boxes_are_scored_against_coco_and_drawn(visit, url, script, tmp_path):
