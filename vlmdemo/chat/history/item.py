@@ -66,6 +66,14 @@ class BatchRun(BaseModel):
     ended: bool = True  # It is stored as False during the run, so it stays False if the server is killed.
 
 
+class TableChoices(BaseModel):
+    """What the user has said about how a batch's table is to be read. `BatchSpec` explains each."""
+
+    roles: dict[str, str] = {}
+    label_format: str | None = None
+    date_order: Literal["dmy", "mdy"] | None = None
+
+
 class State(BaseModel):
     """Everything about an item except its conversation and its files. The history stores it under these names."""
 
@@ -77,6 +85,8 @@ class State(BaseModel):
     # which comes back when the user starts a new conversation.
     example_budget: tuple[str, str] | None = None
     run: BatchRun | None = None
+    # By the table's file name, so that they hold for a corrected copy of it, and not for another table.
+    table_choices: dict[str, TableChoices] = {}
 
 
 class _Change(NamedTuple):

@@ -2,6 +2,7 @@
 
 - `tab` has the components and their handlers.
 - `files` keeps the list of input files.
+- `preview` shows how they will be read, and `choices` has its menus.
 - `job` runs the batch in the background.
 - `outcome` shows what a run produced.
 """

@@ -14,10 +14,13 @@ from gradio.context import LocalContext
 
 from vlmdemo.chat.history.item import BatchRun, Item
 from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.core.fields import list_field_names
 from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.reading.headings import FIELD_ROLE_PREFIX
 from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
 from vlmdemo.evals.batches.running.batch import Batch
+from vlmdemo.ui.batch.choices import get_choices
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.services import Services
@@ -90,13 +93,21 @@ def stop_all_batches() -> None:
 
 
 def read_batch_spec(item: Item, controls: dict[str, Any]) -> BatchSpec:
-    """Return what the tab's controls say about the questions to ask and how to score them."""
+    """Return what the tab's controls and the table's menus say about the questions to ask and how to score them."""
 
     def read_text(name: str) -> str:
         return (controls.get(name) or "").strip()
 
     lines = [line.strip() for line in read_text("prompts").splitlines()]
     distinct_prompts = dict.fromkeys(line for line in lines if line)
+    choices = get_choices(item)
+    # A column may have been chosen for a field that is no longer asked for.
+    field_roles = {FIELD_ROLE_PREFIX + name for name in list_field_names(read_text("fields"))}
+    roles = {
+        role: heading
+        for role, heading in choices.roles.items()
+        if role in field_roles or not role.startswith(FIELD_ROLE_PREFIX)
+    }
     return BatchSpec(
         prompts=list(distinct_prompts),
         fields=read_text("fields"),
@@ -105,6 +116,9 @@ def read_batch_spec(item: Item, controls: dict[str, Any]) -> BatchSpec:
         limit=_parse_sample_size(read_text("limit")),
         encoding=read_text("encoding") or None,
         columns_have_prompts=all(column.prompt for column in item.conversation.columns),
+        roles=roles,
+        label_format=choices.label_format,
+        date_order=choices.date_order,
     )
 
 

@@ -1,12 +1,11 @@
 """The Batch tab's components, and the handlers of their events.
 
-The tab has two halves, which are redrawn separately. The *setup* is the list of files, the notes on how they will be
+The tab has two halves, which are redrawn separately. The *setup* is the list of files, the preview of how they will be
 read, and the columns. The *status* is the buttons with the progress or the outcome, which a timer redraws during a run.
 """
 
 import time
 from contextlib import AbstractContextManager
-from html import escape
 from pathlib import Path
 from typing import Any
 
@@ -17,13 +16,15 @@ from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.grading import store_grades
-from vlmdemo.evals.batches.reading.sources import DEFAULT_PROMPT, read_uploads
+from vlmdemo.evals.batches.reading.sources import DEFAULT_PROMPT
 from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
+from vlmdemo.ui.batch.choices import ENCODING_MENU, apply_choice
 from vlmdemo.ui.batch.files import add_files, remove_all_files, remove_file, render_file_list, undo_removal
 from vlmdemo.ui.batch.outcome import Outcome, render_outcome
+from vlmdemo.ui.batch.preview import render_preview
 from vlmdemo.ui.parts.controls.column_editor import apply_edit, render_editor
 from vlmdemo.ui.parts.controls.controls import add_fields_box, add_option_controls
 from vlmdemo.ui.parts.panel.panel import create_panel
@@ -55,7 +56,7 @@ class BatchTab(ItemTab):
     # Building the tab.
 
     def _add_setup_components(self) -> None:
-        """Add the list of files, the prompts and settings, the notes on how the files are read, and the columns."""
+        """Add the list of files, the prompts and settings, the preview, and the columns."""
         with gr.Row(elem_id="batch-input", equal_height=True):
             with gr.Column(min_width=320, elem_id="batch-files"):
                 self._file_list = create_panel("", "batch-list")
@@ -74,7 +75,7 @@ class BatchTab(ItemTab):
                 with gr.Accordion("Settings for all columns", open=False):
                     self.control_components |= _add_scoring_controls()
                     self.control_components |= add_option_controls(with_fields=False)
-        self._reading_notes = create_panel("", "batch-plan")
+        self._preview = create_panel("", "batch-plan")
         self._column_editor = create_panel("", "batch-columns")
 
     def _add_status_components(self) -> None:
@@ -90,7 +91,7 @@ class BatchTab(ItemTab):
     def _add_listeners(self, tab: gr.Tab) -> None:
         """Declare the tab's default inputs and outputs, and connect each of its events to a handler."""
         controls = self.control_components
-        setup_outputs = [self._file_list, self._reading_notes, self._column_editor]
+        setup_outputs = [self._file_list, self._preview, self._column_editor]
         status_outputs = [self._outcome, self._run_button, self._stop_button, self._new_button, self._timer]
         self.inputs |= set(controls.values())
         self.outputs |= {*self.inputs, *setup_outputs, *status_outputs}
@@ -102,14 +103,15 @@ class BatchTab(ItemTab):
         for trigger in (self._file_list.pick, self._column_editor.pick):
             # These are handled one at a time, so that the replies keep their order.
             self.listen(trigger, self.handle_pick, concurrency_limit=1)
+        self.listen(self._preview.pick, self.handle_choice, concurrency_limit=1, trigger_mode="multiple")
         spec_changed = combine_triggers(
             *(controls[name].blur for name in ("prompts", "fields", "limit", "encoding")),
             *(controls[name].input for name in ("task", "metric")),
         )
         self.listen(
             spec_changed,
-            self._draw_reading_notes,
-            [self._reading_notes],
+            self._draw_preview,
+            [self._preview],
             ignore_if_lost=True,
             trigger_mode="always_last",
         )
@@ -168,6 +170,16 @@ class BatchTab(ItemTab):
             except UserError as error:
                 warn(error)  # The redraw below puts the control back as it was.
             event.item.record_change(event.page.id)  # Even an Undo that fails may have brought some files back.
+        return self.catch_up(event)
+
+    def handle_choice(self, event: TabEvent) -> Updates:
+        """Handle a menu of the preview, and redraw the tab."""
+        menu, value = str(event.data.name), str(event.data.value)
+        if menu == ENCODING_MENU:
+            return self.set_controls(event, {"encoding": value}) | self.catch_up(event)
+        with self.lock_for_change(event):
+            apply_choice(event.item, menu, value)
+            event.item.record_change(event.page.id)  # Another page must show the choice before it can run the batch.
         return self.catch_up(event)
 
     def _open_new_batch(self, event: TabEvent) -> Updates:
@@ -232,19 +244,10 @@ class BatchTab(ItemTab):
         models = self.picker.list_models(event.visitor.typed_models)
         editor = render_editor(event.item.conversation, models, _ALLOWED_COLUMN_COUNTS, locked=False, lettered=False)
         updates = {self._file_list: render_file_list(event.item), self._column_editor: editor}
-        return updates | self._draw_reading_notes(event)
+        return updates | self._draw_preview(event)
 
-    def _draw_reading_notes(self, event: TabEvent) -> Updates:
-        """Show how a run would read the files and the table, or why it could not, before any work is done."""
-        item = event.item
-        if not item.files:
-            return {self._reading_notes: ""}
-        try:
-            spec = job.read_batch_spec(item, event.controls)
-            notes = read_uploads(item.files, spec).notes
-        except UserError as error:
-            return {self._reading_notes: f'<p class="warn" role="status">{escape(str(error))}</p>'}
-        return {self._reading_notes: "".join(f'<p class="hint">{escape(note)}</p>' for note in notes)}
+    def _draw_preview(self, event: TabEvent) -> Updates:
+        return {self._preview: render_preview(event, self.settings)}
 
     def _draw_status(self, event: TabEvent) -> Updates:
         item = event.item
@@ -297,6 +300,6 @@ def _add_scoring_controls() -> dict[str, Any]:
             "", label="Sample", max_lines=1, info="Questions, taken evenly", placeholder="All", min_width=150
         )
         encoding = gr.Textbox(
-            "", label="Encoding", max_lines=1, info="Of the table", placeholder="Unicode", min_width=150
+            "", label="Encoding", max_lines=1, info="Of the table", placeholder="Detected", min_width=150
         )
     return {"task": task, "metric": metric, "limit": limit, "encoding": encoding}
