@@ -281,6 +281,14 @@ def test_the_openai_script_has_no_default_length_that_the_server_refused(fake_se
     assert "max_tokens" not in fake_server.bodies[-1]
 
 
+def test_the_scripts_leave_out_what_cannot_be_enforced(engine, tiny_model, fake_server, listing):
+    fields = json.dumps(object_of(a=TEXT | {"format": "path"}))
+    check_same_answer(answered(engine, tiny_model("qwen3_vl"), user("What?", CAT), fields=fields, max_new_tokens=12))
+    served_engine = Engine(listing(fake_server.entry("served")))
+    check_same_request(fake_server, answered(served_engine, "far", user("What?"), fields=fields))
+    assert fake_server.bodies[-1]["response_format"]["json_schema"]["schema"] == object_of(a=TEXT)
+
+
 def test_ask_prints_the_script_alone(tiny_model, capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copy(CAT, "it's.png")

@@ -60,7 +60,12 @@ def test_a_plain_table_shows_its_first_questions_and_only_the_menus_for_roles(pa
     assert shown.count("<img") == 3
     assert "Right answer:</span> A0" in shown
     roles = {label: value for label, (_, value) in list_menus(shown).items()}
-    assert roles == {"Role of file": "file", "Role of prompt": "prompt", "Role of expected": "expected", "Role of id": ""}
+    assert roles == {
+        "Role of file": "file",
+        "Role of prompt": "prompt",
+        "Role of expected": "expected",
+        "Role of id": "",
+    }
 
 
 def test_chosen_roles_are_shown_and_run_even_after_a_restart(page, tmp_path):
@@ -119,6 +124,11 @@ def test_the_order_of_dates_is_a_choice(page):
     assert "Answer in JSON with the keys date." in shown
 
 
+def test_what_a_schema_cannot_enforce_is_said_before_the_run(page):
+    page.opened.tab_state.controls["fields"] = json.dumps({"properties": {"tags": {"uniqueItems": True}}})
+    assert "uniqueItems in tags" in add_table(page, "file,prompt\na.png,What?")
+
+
 def test_an_encoding_is_named_with_a_line_as_read_and_can_be_changed(page):
     prompt = "Какой город изображён на этой фотографии?"
     shown = add_table(page, f"file,prompt,expected\na.png,{prompt},Москва", encoding="cp1251")
@@ -148,7 +158,7 @@ def test_a_file_that_was_not_uploaded_is_not_shown(page, tmp_path):
 
 
 def test_the_tables_text_stays_text(page):
-    shown = add_table(page, "file,prompt,expected,<u>\"x\"\na.png,<u>Who?,<u>me,1\n<u>.png,What?,it,2")
+    shown = add_table(page, 'file,prompt,expected,<u>"x"\na.png,<u>Who?,<u>me,1\n<u>.png,What?,it,2')
     assert "<u>" not in shown
     assert "&lt;u&gt;Who?" in shown
     assert "Right answer:</span> 1" in choose(page, 'Role of <u>"x"', "expected")

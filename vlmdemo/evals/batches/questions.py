@@ -106,6 +106,8 @@ class TableReading(NamedTuple):
     roles: dict[str, str]  # The heading of each role that has one, in the form of `BatchSpec.roles`.
     encoding: str | None = None  # The text encoding, if it is not Unicode.
     sample_line: str = ""  # A line that shows whether that encoding is the right one.
+    # Of "label_format" and "date_order", those that the table does not state, and that matter for it.
+    open_choices: Collection[str] = ()
 
 
 class TableError(UserError):

@@ -10,7 +10,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import write_instruction
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionFile, TableError
+from vlmdemo.evals.batches.questions import BatchSpec, Question, TableError
 from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.families.request import TASKS
@@ -111,7 +111,7 @@ def _render_figure(question: Question, index: int, event: TabEvent, settings: Se
         if file.picture:
             thumbnail = _make_embedded_thumbnail(file.picture, settings)
         else:
-            thumbnail = _make_thumbnail(question, file, event, settings)
+            thumbnail = _make_thumbnail(question, index, event, settings)
     except UserError as error:
         return f'<p class="warn">{escape(str(error))}</p>'
     width, height = thumbnail.size
@@ -121,19 +121,24 @@ def _render_figure(question: Question, index: int, event: TabEvent, settings: Se
     return f"<figure>{picture}<figcaption>{escape(thumbnail.caption)}</figcaption></figure>"
 
 
-def _make_thumbnail(question: Question, file: QuestionFile, event: TabEvent, settings: Settings) -> _Thumbnail:
-    """Return the first page or frame that the question is about."""
+def _make_thumbnail(question: Question, index: int, event: TabEvent, settings: Settings) -> _Thumbnail:
+    """Return the first page or frame that the question asks about in one of its files."""
+    file = question.files[index]
     if file.path is None:
         raise UserError(file.problem)
-    pages = event.visitor.open_file(file.path, settings, parse_pages(str(question.page or "")))
-    media = cut_region(pages[0], question.region)
+    page, region = (question.page, question.region) if index == 0 else (None, None)
+    pages = event.visitor.open_file(file.path, settings, parse_pages(str(page or "")))
+    if page and page != (pages[0].page or 1):
+        raise UserError(f"{file.file} has no page {page}.")
+    media = cut_region(pages[0], region)
     facts = [file.file]
     if len(pages) > 1:
-        facts.append(f"all {len(pages)} pages at once" if question.whole_document else f"each of {len(pages)} pages")
-    elif question.page:
-        facts.append(f"page {question.page}")
-    if question.region:
-        facts.append(str(question.region))
+        is_asked_once = question.whole_document or question.more_files or question.expected
+        facts.append(f"all {len(pages)} pages at once" if is_asked_once else f"each of {len(pages)} pages in turn")
+    elif page:
+        facts.append(f"page {page}")
+    if region:
+        facts.append(str(region))
     frame_index = media.indices.start if isinstance(media, Clip) else 0
     url = make_picture_url_template(media.whole, SMALL_SIDE).format(frame_index)
     return _Thumbnail(url, media.whole.size, ", ".join(facts))

@@ -151,6 +151,7 @@ class RolePicker:
         for rival in self._match_free(HEADINGS_BY_ROLE["expected"]):
             for row in self._sheet.rows:
                 if _contradicts(row.cells.get(rival), row.cells.get(heading)):
+                    del self.roles["expected"]  # It is not settled after all.
                     raise UserError(
                         f"has two columns that could be the right answer, and they differ in row {row.number}. "
                         f"Choose with --map expected={heading} or --map expected={rival}."

@@ -11,7 +11,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.fields import list_field_names
+from vlmdemo.core.fields import explain_dropped_constraints, list_field_names
 from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
 from vlmdemo.evals.batches.reading.file_lookup import TABLE_SUFFIXES, has_media_name, make_upload_finder
@@ -206,6 +206,8 @@ def _sample_and_describe(question_set: QuestionSet, spec: BatchSpec) -> Question
     problems = list(dict.fromkeys(file.problem for question in questions for file in question.files if file.problem))
     if problems:
         notes.append(f"{plural(len(problems), 'file')} cannot be found. The first: {problems[0]}")
+    if schema_note := explain_dropped_constraints(spec.fields):
+        notes.append(schema_note)
     if spec.metric == "vqa":
         _check_vqa_answers(questions)
     return QuestionSet(questions, notes + _describe_scoring(questions, spec), table)

@@ -70,9 +70,10 @@ def read_table(
             sheet = convert_coco(sheet)
             spec = replace(spec, task=spec.task or "detect", label_format=spec.label_format or "xywh/pixels")
         picker = RolePicker(sheet, spec, has_file=partial(_has_file, find_file))
-        reading = TableReading(sheet.headings, picker.roles, sheet.encoding, sheet.sample_line)
+        open_choices: set[str] = set()  # Like the roles, it is filled as far as the reading gets.
+        reading = TableReading(sheet.headings, picker.roles, sheet.encoding, sheet.sample_line, open_choices)
         picker.assign_all()
-        questions, notes = _TableReader(table.name, sheet, spec, picker.roles, find_file).read()
+        questions, notes = _TableReader(table.name, sheet, spec, picker.roles, find_file, open_choices).read()
         return QuestionSet(questions, notes, reading)
     except UserError as error:
         # The messages of this package begin with a verb or with "row N", so that they can follow the table's name.
@@ -87,14 +88,21 @@ class _TableReader:
     """Reads the questions from a sheet. It addresses each cell by its column's role, which `headings` explains."""
 
     def __init__(
-        self, table_name: str, sheet: Sheet, spec: BatchSpec, headings_by_role: dict[str, str], find_file: FileFinder
+        self,
+        table_name: str,
+        sheet: Sheet,
+        spec: BatchSpec,
+        headings_by_role: dict[str, str],
+        find_file: FileFinder,
+        open_choices: set[str],
     ) -> None:
-        """Decide how the sheet's pictures and right answers are given."""
+        """Decide how the sheet's pictures and right answers are given. What it leaves open goes into `open_choices`."""
         self._table_name = table_name
         self._sheet = sheet
         self._spec = spec
         self._headings_by_role = headings_by_role
         self._find_file = find_file
+        self._open_choices = open_choices
         self._has_object_task = spec.task in TASKS_WITH_OBJECT
         self._answer_role = next((role for role in INDEX_ROLES if role in headings_by_role), "expected")
         self._notes: dict[str, str] = {}  # What the rows give cause to say, once for each kind.
@@ -106,6 +114,8 @@ class _TableReader:
         self._pictures_by_row_index = self._index_embedded_pictures()
         self._first_option_index = self._find_first_option_index()
         self._places_role = self._choose_places_role()
+        if self._places_role and not spec.label_format:
+            open_choices.add("label_format")
         place_cells = [(row, self._get_places_cell(row)) for row in sheet.rows] if self._places_role else []
         self._place_reader = PlaceReader(spec, place_cells)
 
@@ -119,6 +129,8 @@ class _TableReader:
             for row in self._sheet.rows
         )
         questions, date_notes = right_answers.settle_date_order(questions, answer_cells, self._spec.date_order)
+        if date_notes and not questions[0].date_order:
+            self._open_choices.add("date_order")
 
         notes = [f"From {self._table_name}, it takes {describe_roles(self._headings_by_role)}.", *self._sheet.notes]
         if unused := self._list_unused_headings():
