@@ -95,7 +95,7 @@ def _render_right_answer(question: Question) -> str:
     answers = []
     for answer in dict.fromkeys(question.expected):
         places = parse_places(answer)
-        answers.append(answer if places is None else f"{plural(len(places), 'place')}, drawn in green")
+        answers.append(answer if places is None else plural(len(places), "place"))
     return f'<p class="expected"><span class="hint">Right answer:</span> {_escape_start(" or ".join(answers))}</p>'
 
 
