@@ -35,16 +35,18 @@ class _QuestionId(NamedTuple):
     prompt: str
     region: str | None
     task: str | None
+    files: tuple[str, ...]  # Empty unless there are several.
 
     @classmethod
     def from_cell(cls, cell: Cell) -> "_QuestionId":
         question = cell.question
         region = str(question.region) if question.region else None
-        return cls(question.file, cell.page, question.prompt, region, question.task)
+        return cls(question.file, cell.page, question.prompt, region, question.task, cell.files)
 
     @classmethod
     def from_line(cls, line: Line) -> "_QuestionId":
-        return cls(line["file"], line.get("page"), line["prompt"], line.get("asked_region"), line.get("task"))
+        files = tuple(line.get("files", ()))
+        return cls(line["file"], line.get("page"), line["prompt"], line.get("asked_region"), line.get("task"), files)
 
 
 class _GradedLine(NamedTuple):
@@ -228,7 +230,7 @@ def _make_missing_records(grades: GradeStore, cell: Cell, grades_by_digest: Mapp
     for answer_digest, grade in grades_by_digest.items():
         present = grades.find_in_column(cell.key, cell.column.spec, answer_digest) or Grade()
         is_newer = grade.sequence > present.sequence
-        is_different = grade.right != present.right or grade.note != present.note
+        is_different = (grade.right, grade.note, grade.fields) != (present.right, present.note, present.fields)
         if is_newer and is_different:
             records.append(make_grade_record(cell_fields, answer_digest, grade))
     return records

@@ -56,9 +56,19 @@ def is_incomplete(line: Line) -> bool:
     return line.get("incomplete", False)
 
 
+def is_unsure(line: Line) -> bool:
+    """Tell whether `correct` is only the rule's best guess. A grade by hand settles that."""
+    return line.get("unsure", False)
+
+
 def is_loop(line: Line) -> bool:
     """Tell whether the answer was stopped because it kept repeating itself."""
     return line.get("finish") == "repeat"
+
+
+def list_files(line: Line) -> list[str]:
+    """Return the names of a line's files. Only a line that has several stores them as a list."""
+    return line.get("files") or [line["file"]]
 
 
 def get_visual_tokens(line: Line) -> int:
