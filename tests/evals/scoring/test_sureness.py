@@ -42,10 +42,32 @@ def describe(score):
         ("The answer is A.\n\\boxed{B}", "B", "", "unsure"),
         ("Yes, there is a dog.", "no", "Is there a dog?", "wrong"),
         ("The door is narrower.", "no", "Is the door wider?", "unsure"),
+        ("There are 3 dogs.", "3", "How many dogs?", "right"),
+        ("There are 3 cats.", "3", "How many dogs?", "unsure"),
+        ("There are 3 pairs of dogs.", "3", "How many dogs?", "unsure"),
+        ("Two adults and one puppy.", "3", "How many dogs?", "unsure"),
+        ("5 mcg", "5 mg", "What is the dose?", "unsure"),
+        ("The total is 1,234.50.", "1234.50", "What is the total?", "right"),
+        ("The subtotal is 1,234.50.", "1234.50", "What is the total?", "unsure"),
+        ("A decrease of 5%.", "5%", "What is the change?", "unsure"),
+        ("It is due on March 5, 2024.", "2024-03-05", "What is the due date?", "right"),
+        ("30 days after March 5, 2024", "2024-03-05", "What is the due date?", "unsure"),
+        ("Yes, the form is unsigned.", "yes", "Is it signed?", "unsure"),
+        ("12", "12.000", "", "unsure"),
+        ("12.000", "12.000", "", "right"),
+        ('{"mail": "ab@example.com"}', '{"mail": "a.b@example.com"}', "", "wrong"),
+        ('{"menu": [{"name": "tea"}]}', '{"menu": {"name": "tea"}}', "", "right"),
     ],
 )
 def test_a_reply(reply, expected, question, verdict):
     assert describe(score_answer(reply, [expected], ScoringContext(question))) == verdict
+
+
+@pytest.mark.parametrize(
+    ("reply", "verdict"), [("B. dog", "right"), ("B. cat", "unsure"), ("Option A is a decoy. It is a dog.", "unsure")]
+)
+def test_a_letter_and_an_options_words_must_agree(reply, verdict):
+    assert describe(score_answer(reply, ["B"], ScoringContext("What is it?", options=("cat", "dog")))) == verdict
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,9 @@ def compare_amounts(given: Amount, expected: Amount, question: str = "") -> Chec
         return Check(is_right=False, is_sure=given.value == expected.value)
     implied_scales = {power for word, power in SCALE_WORDS.items() if word in question.lower()}
     if _list_possible_values(given, expected, implied_scales) & _list_possible_values(expected, given, implied_scales):
-        return Check(is_right=True, is_sure=True)
+        # "12.000" is 12 or 12000, so only the same spelling surely means the same.
+        may_be_thousands = any(each.other_value == 1000 * each.value for each in (given, expected))
+        return Check(is_right=True, is_sure=not may_be_thousands or given.other_value == expected.other_value)
     for first, second in ((given, expected), (expected, given)):
         if first.other_value == second.value:
             return Check(is_right=not first.unit and first.value * second.value > 0, is_sure=False)

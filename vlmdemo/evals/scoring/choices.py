@@ -36,6 +36,7 @@ _OPENING = re.compile(r"[\W_]{0,3}[A-Z](?:[.):\],]| [-–(]| because| since)")
 # A line of a list of the options: "B. blue" or "- (B) blue".
 _OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MULTILINE)
 
+_NEGATING_PREFIXES = ("un", "in", "im", "dis", "non")
 _YES = "yes|yeah|yep|true|ja|oui|sí|是的|是|有|对|はい|네"
 _NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|いいえ|아니요"
 # A yes or no that opens a sentence or clause, or follows "is". It must end there, since "no dog" is another use.
@@ -110,7 +111,18 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
         said = check_yes_no(reply, "yes" if meanings["yes"] in expected else "no", question)
         letter = meanings[said.given] if said.given else ""
         return Check(letter in expected, said.is_sure, letter)
+    if check.given and _do_words_disagree(reply, texts, expected, check.is_right):
+        return check._replace(is_sure=False)
     return check
+
+
+def _do_words_disagree(reply: str, texts: dict[str, str], expected: frozenset[str], is_right: bool) -> bool:
+    """Tell whether the options that a short reply names in words would give the other verdict, as in "B. cat"."""
+    sentences = split_sentences(strip_markup(reply))
+    if len(sentences) != 2:  # `find` compares the two within a sentence, and a longer reply discusses its options.
+        return False
+    worded = {letter for sentence in sentences for _, _, letter in _find_options(sentence, texts)}
+    return not worded & expected and bool(worded) if is_right else worded == expected
 
 
 def _is_presented(sentence: str, match: re.Match[str]) -> bool:
@@ -153,9 +165,12 @@ def check_yes_no(reply: str, expected: str, question: str) -> Check:
         return [Mention(*match.span(1), Check(word == expected, True, word), EXPLICIT) for match, word in words]
 
     check = judge(reply, find, question)
+    keywords = extract_keywords(question)
+    opposites = {prefix + keyword for keyword in keywords for prefix in _NEGATING_PREFIXES}
+    if check.given == "yes" and opposites & extract_keywords(reply):  # As in "Yes, the form is unsigned."
+        return check._replace(is_sure=False)
     if check.given or check.is_sure:
         return check
-    keywords = extract_keywords(question)
     sentences = split_sentences(strip_markup(reply))
     conclusions = [sentence for sentence in reversed(sentences) if is_conclusion(sentence)]
     # "A dog with no collar" denies only the collar, so just the clause about the question is read.

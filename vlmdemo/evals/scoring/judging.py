@@ -48,6 +48,9 @@ _HEDGE_AFTER = re.compile(r"\)?,? or |(?:[-–]| to )\d|(?:,| and) \d+\.?$")
 _STATEMENT_BEFORE = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?|makes?|leaving)|[:=]) (?:\w+ly |about )?\W?$"
 )
+_NEXT_WORD = re.compile(r" [^\W\d]+")
+# Keywords that leave a value's meaning as it is. A word that is missing here only makes a score unsure.
+_NEUTRAL_WORDS = extract_keywords("answer total about approximately exactly i see shows photo value number equals")
 
 
 class Check(NamedTuple):
@@ -75,6 +78,7 @@ class _Claim(NamedTuple):
     weight: int
     sentence_index: int
     rank: tuple[int, ...]  # The signs that it is the answer within its sentence, with the strongest first.
+    has_new_neighbour: bool = False  # Whether the nearest word on either side is one that the question does not have.
 
 
 def judge(reply: str, find: Finder, question: str = "") -> Check:
@@ -135,6 +139,8 @@ def _judge_passage(passage: str, find: Finder, keywords: set[str], is_declared: 
         is_off_topic = bool(keywords) and not relevances[1] and bool(extract_keywords(sentences[index]))
         is_aside = index < len(sentences) - 1 and (index > 0 or (is_off_topic and top_weight < EXPLICIT))
         is_sure = is_alone and (is_set_apart or not (is_aside or refuses or top_weight == INCIDENTAL))
+        if len(sentences) == 1 and top_weight == ORDINARY and not is_set_apart and chosen.has_new_neighbour:
+            is_sure = False  # The sentence may be about something else, as "3 cats" is when dogs were asked for.
     else:
         is_right_value_absent = not any(claim.check.is_right for claim in claims)
         is_sure = is_right_value_absent and all(claim.check.is_sure for claim in contenders)
@@ -164,7 +170,18 @@ def _read_claim(sentence: str, index: int, mention: Mention, keywords: set[str])
     is_stated = bool(_STATEMENT_BEFORE.search(before))
     position = mention.start if is_stated else -mention.start  # The last result counts, or else the first value.
     rank = (before.endswith("total of "), count_shared_keywords(clause, keywords | {"total"}), is_stated, position)
-    return _Claim(check, mention.weight, index, rank)
+    return _Claim(check, mention.weight, index, rank, _has_new_neighbour(before, after, keywords))
+
+
+def _has_new_neighbour(before: str, after: str, keywords: set[str]) -> bool:
+    """Tell whether the last keyword before a value, or the word straight after it, is new to the question."""
+    if not keywords:
+        return False
+    keywords_before = [extract_keywords(word) for word in CLAUSE_BREAK.split(before)[-1].split()]
+    neighbours = next(filter(None, reversed(keywords_before)), set())
+    if next_word := _NEXT_WORD.match(after):
+        neighbours |= extract_keywords(next_word[0])
+    return bool(neighbours - keywords - _NEUTRAL_WORDS)
 
 
 def _pick_sentence(passage: str, sentences: list[str], claims: list[_Claim], keywords: set[str]) -> int:

@@ -10,6 +10,7 @@ from vlmdemo.evals.scoring.number_words import spell_in_digits
 from vlmdemo.evals.scoring.text import extract_keywords
 
 _CONTEXT_LENGTH = 40
+_MAX_TALLY_LENGTH = 200  # A reply up to this long may give a count in parts.
 _OPERAND_AFTER = re.compile(r"[^a-zA-Z,;:=≈]*[=≈]")  # The rest of a sum up to its result: " + 4 ="
 # Signs that a number is only a part of the value: "x + 2", "\frac{a}{2}", "2x", "2 dozen" or "2 and a half".
 _PART_BEFORE = re.compile(r"(?:[+*/×÷^{√万亿]|\w -|\w\() ?$")
@@ -51,4 +52,10 @@ def check_number(reply: str, expected: Amount, question: str) -> Check:
                 mentions.append(Mention(zero.start(), zero.end(), check, ORDINARY if is_about_question else INCIDENTAL))
         return mentions
 
-    return judge(spell_in_digits(reply), find, question)
+    in_digits = spell_in_digits(reply)
+    check = judge(in_digits, find, question)
+    if not check.is_right and len(in_digits) <= _MAX_TALLY_LENGTH:
+        parts = [amount.value for amount in find_amounts(in_digits)]
+        if len(parts) > 1 and sum(parts) == expected.value:  # As in "Two adults and one puppy."
+            return check._replace(is_sure=False)
+    return check

@@ -75,6 +75,8 @@ def _parse_named_lines(text: str) -> dict[str, str]:
 def _compare(given: Any, expected: Any, name: str, date_order: DateOrder | None) -> Iterator[FieldScore]:
     """Yield a score for each field inside an expected value, which has this name. A surplus item's are all wrong."""
     if isinstance(expected, dict):
+        if isinstance(given, list) and len(given) == 1:  # Labels often write a list of one item as that item.
+            given = given[0]
         given_by_loose_key = {fold(key): value for key, value in given.items()} if isinstance(given, dict) else {}
         for key, value in expected.items():
             yield from _compare(given_by_loose_key.get(fold(key)), value, f"{name}.{key}" if name else key, date_order)

@@ -72,6 +72,8 @@ def check_field(given: str, expected: str, date_order: DateOrder | None) -> Chec
             return compare_amounts(given_amount, expected_amount)
         may_have_unknown_unit = bool(_DIGITS.search(given)) and "-" not in given.lstrip("-")  # "12 pcs", not "12-B"
         return Check(is_right=False, is_sure=not may_have_unknown_unit)
+    if "@" in expected:  # In an address, every sign counts.
+        return Check(is_right=normalize(given) == normalize(expected), is_sure=True)
     if make_value_key(given) == make_value_key(expected):  # "12-34" may or may not be "1-234".
         return Check(is_right=True, is_sure=_DIGITS.findall(normalize(given)) == _DIGITS.findall(normalize(expected)))
     days, expected_days = ({day for date in find_dates(text) for day in date.readings} for text in (given, expected))
