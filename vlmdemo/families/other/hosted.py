@@ -13,7 +13,13 @@ from typing import ClassVar
 from vlmdemo.core.notes import Note
 from vlmdemo.core.units import format_money, plural
 from vlmdemo.families.layout import Layout
-from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, TOKEN_SIDE, UnknownGeometry, shrink_to_area
+from vlmdemo.families.other.layout import (
+    DEFAULT_SENT_PIXELS,
+    TOKEN_SIDE,
+    UnknownGeometry,
+    find_longest_side,
+    shrink_to_area,
+)
 from vlmdemo.media import Size
 
 TOKENS_PER_PRICE = 1e6  # Prices are for a million tokens.
@@ -205,11 +211,5 @@ def _find_largest_size(size: Size, fits: Callable[[Size], bool]) -> Size:
     """Return the largest size of the same shape that fits, up to `size`. A single pixel is taken to fit."""
     if fits(size):
         return size
-    fitting, too_long = 1, max(size)
-    while too_long - fitting > 1:
-        middle = (fitting + too_long) // 2
-        if fits(_shrink_long_side(size, middle)):
-            fitting = middle
-        else:
-            too_long = middle
-    return _shrink_long_side(size, fitting)
+    long_side = find_longest_side(1, max(size), lambda side: fits(_shrink_long_side(size, side)))
+    return _shrink_long_side(size, long_side)

@@ -1,7 +1,7 @@
 """What is sent to a model whose preprocessing is unknown: the whole picture, shrunk if it is huge or over budget."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -48,3 +48,14 @@ def shrink_to_area(size: Size, max_pixels: float) -> Size:
     width, height = size
     scale = min(math.sqrt(max_pixels / (width * height)), 1.0)
     return max(int(width * scale), 1), max(int(height * scale), 1)
+
+
+def find_longest_side(fitting: int, too_long: int, fits: Callable[[int], bool]) -> int:
+    """Return the longest side that fits, by bisection between one that does and one that does not."""
+    while too_long - fitting > 1:
+        middle = (fitting + too_long) // 2
+        if fits(middle):
+            fitting = middle
+        else:
+            too_long = middle
+    return fitting

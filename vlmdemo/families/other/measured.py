@@ -17,7 +17,7 @@ from PIL import Image
 from vlmdemo.families.family import import_lock
 from vlmdemo.families.files import SETTINGS_FILES, Json, SettingsFiles, read_template
 from vlmdemo.families.layout import Box, Crop, Grid, Layout
-from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, UnknownGeometry, shrink_to_area
+from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, UnknownGeometry, find_longest_side, shrink_to_area
 from vlmdemo.media import Size
 
 if TYPE_CHECKING:
@@ -142,13 +142,8 @@ class MeasuredGeometry(UnknownGeometry):
         allowed_tokens = max(budget, count_tokens(fitting))
         if count_tokens(too_large) <= allowed_tokens:  # Shrinking would lose detail and save nothing.
             return size
-        while too_large - fitting > 1:
-            middle = (fitting + too_large) // 2
-            if count_tokens(middle) <= allowed_tokens:
-                fitting = middle
-            else:
-                too_large = middle
-        return _scale_to(size, fitting)
+        long_side = find_longest_side(fitting, too_large, lambda side: count_tokens(side) <= allowed_tokens)
+        return _scale_to(size, long_side)
 
     def _fill_in_crops(self, layout: Layout, traced_crops: Sequence["TracedCrop"]) -> Layout:
         """Return the layout with the crops that were traced in the picture as it is sent."""
