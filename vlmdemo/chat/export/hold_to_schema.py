@@ -31,7 +31,7 @@ class HoldToSchema:
         self.has_begun = False
 
     def find_stand_ins(self, pattern: bytes, others: list[bytes]) -> dict[int, list[int]]:
-        """For each token that ends a value, list the tokens that may do so in its place."""
+        """Return a map from each token that ends a value to the tokens that may end it instead."""
         stand_ins = {}
         for spelling, token in self.ids.items():
             if re.search(pattern, spelling):

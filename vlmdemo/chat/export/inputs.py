@@ -26,7 +26,7 @@ _FOLDER_HASH_CHARS = 10
 
 @dataclass(frozen=True)
 class Locations:
-    """Where a script will find its files."""
+    """The paths at which an exported script will find its files."""
 
     # The paths of the attachments, as the script is to write them. One that is not listed goes by its file name.
     files: Sequence[str] = ()

@@ -67,7 +67,7 @@ class Checkpoint:
 
     @property
     def repo(self) -> hub.Repo:
-        """Where its files come from: a repository on the hub, or a folder."""
+        """The hub repository or the folder that has this model's files. A served model may use its `like`'s."""
         if self.entry and self.entry.server and self.entry.like:
             return hub.Repo(self.entry.like)
         if self.entry:

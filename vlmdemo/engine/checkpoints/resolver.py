@@ -41,7 +41,7 @@ _allowed_network_folders: set[str] | None = None  # None allows any, for a proce
 
 
 def limit_network_folders(settings: Settings) -> None:
-    """From now on, look at no network path but those that these settings name.
+    """Make `resolve` refuse every network path that these settings do not name.
 
     A process that serves the page calls this, since names then come from visitors, saved files and other servers.
     """

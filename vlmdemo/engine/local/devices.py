@@ -121,7 +121,7 @@ class Device:
         return _measure_host_memory().free_bytes
 
     def warn_if_others_must_give_way(self, needed_bytes: int) -> None:
-        """On a Mac, log a warning if the system has to compress other programs' memory to find this much."""
+        """Log a warning if a Mac has to compress other programs' memory to find this much."""
         if sys.platform != "darwin":
             return
         with suppress(RuntimeError):  # psutil up to 7.2 cannot read the figures of some versions of macOS.

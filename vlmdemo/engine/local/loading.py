@@ -75,7 +75,7 @@ def load(checkpoint: Checkpoint, device: Device, four_bit: bool, report: ReportP
 
 @contextmanager
 def _take_turns_on_apple_gpu(device: Device, report: ReportProgress) -> Iterator[ReportProgress]:
-    """On Apple's GPU, keep the load on this thread and apart from all steps. Yield the function to report with.
+    """Keep a load onto Apple's GPU on this thread and apart from all steps. Yield the function to report with.
 
     Before torch 2.16, two threads that use Metal at once crash or hang the process. Steps run between two reports.
     """

@@ -163,7 +163,7 @@ def _are_all_specks(marks: Sequence[Mark]) -> bool:
 
 
 class AssumedGrounding(NumericGrounding):
-    """For a model whose format is not known. It is told which form to use, and is assumed to keep to that."""
+    """Asks a model of no known format for boxes in a stated form, and assumes that it keeps to that form."""
 
     task_prompts: ClassVar = {
         "detect": (

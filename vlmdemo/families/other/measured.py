@@ -35,7 +35,7 @@ _RESAMPLER_KEY = re.compile(r'"(?=\w*?(perceiver|resampler|qformer|num_quer|late
 
 @dataclass(frozen=True, kw_only=True)
 class MeasuredGeometry(UnknownGeometry):
-    """Where the probe does not fit, its layouts are those of `UnknownGeometry`."""
+    """Measures layouts by probing a model's processor. A layout that the probe does not fit is unknown."""
 
     # The files' texts and not their folder, so that a checkpoint cannot change under a job.
     files: "FileTexts" = field(default=(), repr=False)

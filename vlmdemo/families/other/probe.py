@@ -82,7 +82,7 @@ class _Samples(NamedTuple):
 
 
 class _Span(NamedTuple):
-    """Where a crop lies along one axis."""
+    """A crop's start and end along one axis of the picture, and that axis's length at the crop's scale."""
 
     start: float
     end: float

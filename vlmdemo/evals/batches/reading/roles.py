@@ -98,7 +98,7 @@ class RolePicker:
             self._closed_roles.add("expected")
 
     def _assign_files(self) -> None:
-        """Of the columns that may be the file, take the first of those that lead to the most files."""
+        """Give the file role to the candidate column that leads to the most files, or to the first in a tie."""
         numbered = _list_series(self._free_headings, NUMBERED_FILE_HEADING)
         candidates = _match_headings(self._free_headings, HEADINGS_BY_ROLE["file"]) + numbered[:1]
         if candidates and self._is_open("file"):

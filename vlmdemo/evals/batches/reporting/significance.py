@@ -19,7 +19,7 @@ Scores = Sequence[QuestionScore]  # Two that are compared have the same question
 
 
 class HeadToHead(NamedTuple):
-    """On how many questions one column scored higher than another, and on how many lower."""
+    """The numbers of questions on which one column scored higher than another, and lower."""
 
     wins: int
     losses: int
