@@ -116,6 +116,25 @@ def test_true_boxes_are_drawn_in_the_chosen_format(page):
     assert json.loads(run(page)[0]["expected"][0]) == [[50, 50, 150, 90]]
 
 
+@pytest.mark.parametrize(
+    ("task", "table", "said"),
+    [
+        ("detect", 'file,prompt,bbox\na.png,cat,"5,5,40,30"', "xywh/pixels in the menu “True boxes are”"),
+        ("detect", 'file,prompt,bbox\na.png,cat,"50,50,4,3"', "xywh/pixels in the menu “True boxes are”"),
+        ("", "file,prompt,answer,gt\na.png,What?,dog,cat", "“Right answer” in the menu of “gt”"),
+        ("", "file,prompt,A,B,C,answer\na.png,What?,x,y,z,1", "“Right option, counted from 0” in the menu of"),
+        ("", "file,prompt,answer\na.png,When?,09/01/2019", "the menu “Dates are”"),
+        ("", "Scan,Frage\na.png,Wer?", "“File” in a column’s menu"),
+        ("", "file,Total\na.png,5", "type “Total” under Fields"),
+    ],
+)
+def test_a_message_names_the_pages_control_and_no_flag(page, task, table, said):
+    page.opened.tab_state.controls["task"] = task
+    shown = add_table(page, table)
+    assert said in shown
+    assert " --" not in shown
+
+
 def test_the_order_of_dates_is_a_choice(page):
     page.opened.tab_state.controls["fields"] = "date"
     assert list_menus(add_table(page, "file,date\na.png,09/01/2019"))["Dates are"][1] == ""

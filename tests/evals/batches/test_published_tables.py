@@ -14,7 +14,7 @@ from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 TABLES = DATA / "tables"
 CASES = json.loads((TABLES / "expected.json").read_text(encoding="utf-8"))
 # These stop, and name the option with which they can be read.
-LABEL_FORMATS = {"screens_sized.json": "xywh/pixels", "box_in_thousandths.jsonl": "xyxy/1000"}
+LABEL_FORMATS = {"box_in_thousandths.jsonl": "xyxy/1000"}
 
 
 def read(name, **choices):

@@ -129,6 +129,24 @@ def test_other_rows_or_the_user_give_the_order_of_dates(read):
     assert "--date-order" in " ".join(read(table).notes)
 
 
+def test_each_column_has_its_own_order_of_dates(read):
+    rows = ["25/12/2018,12/25/2018,", "09/01/2019,,", ",09/01/2019,", "09/01/2019,09/01/2019,", ",,09/01/2019"]
+    table = "file,prompt,sent,due,paid\n" + "\n".join(f"one.png,Q{at}?,{row}" for at, row in enumerate(rows))
+    question_set = read(table, fields="sent, due, paid")
+    assert [question.date_order for question in question_set.questions] == [None, "dmy", "mdy", None, None]
+    assert "date_order" in question_set.table.open_choices
+    _, undecided = read("file,sent,due\none.png,25/12/2018,\ntwo.png,,09/01/2019", fields="sent, due").questions
+    assert undecided.date_order is None
+
+
+def test_a_score_that_depends_on_an_unknown_order_of_dates_is_unsure(read):
+    (question,) = read("file,prompt,expected\none.png,When?,09/01/2019").questions
+    context = ScoringContext(question.prompt, date_order=question.date_order)
+    replies = ["09/01/2019", "9 January 2019", "September 1, 2019", "2019-01-09", "01/09/2019", "3 March 2019"]
+    are_unsure = [bool(score_answer(reply, question.expected, context).get("unsure")) for reply in replies]
+    assert are_unsure == [False, True, True, True, True, False]
+
+
 def test_a_day_number_is_a_date_only_where_one_is_asked_for(read):
     table = "file,prompt,expected\none.png,What is the date?,45355\none.png,What is the invoice number?,45355"
     assert [question.expected for question in read(table).questions] == [("45355", "2024-03-04"), ("45355",)]
@@ -233,7 +251,8 @@ def test_further_layouts(read, rows, asked):
 
 def test_phrases_under_answer_replace_one_question_for_all_rows(read):
     rows = [ROW | {"answer": phrase, "bbox": [20, 30, 150, 120]} for phrase in ("red block", "left one")]
-    assert [question.prompt for question in read(rows, task="detect").questions] == ["red block", "left one"]
+    questions = read(rows, task="detect", label_format="xywh/pixels").questions
+    assert [question.prompt for question in questions] == ["red block", "left one"]
 
 
 def test_a_question_is_never_asked_without_a_picture_that_it_names(read):
@@ -246,6 +265,102 @@ def test_a_question_is_never_asked_without_a_picture_that_it_names(read):
 def test_boxes_beside_coco_columns_are_not_taken_for_corners(read):
     with pytest.raises(UserError, match="--label-format xywh/pixels or --label-format xyxy/pixels"):
         read([ROW | {"bbox": [20, 30, 150, 120], "iscrowd": 0}], task="detect")
+
+
+def test_boxes_that_fit_as_corners_and_as_sizes_stop_the_batch(read):
+    row = ROW | {"bbox": [20, 30, 150, 120]}
+    with pytest.raises(TableError, match=r"\(20, 30, 150, 120\).*--label-format xyxy/pixels or --label-format xywh"):
+        read([row], task="detect")
+    assert list_expected(read([row], task="detect", label_format="xywh/pixels")) == ["[[20.0, 30.0, 170.0, 150.0]]"]
+
+
+@pytest.mark.parametrize(
+    ("cells", "task"),
+    [
+        ([{"bbox": [20, 30, 150, 120]}, {"bbox": [200, 160, 260, 200]}], "detect"),
+        ([{"bbox": [0, 0, 150, 120]}], "detect"),
+        ([{"bbox": [20, 30, 150, 120]}], "count"),
+        ([{"boxes": [20, 30, 150, 120]}], "detect"),
+        ([{"xmin": 20, "ymin": 30, "xmax": 150, "ymax": 120}], "detect"),
+    ],
+    ids=["a size would leave the picture", "both are one box", "only counted", "boxes", "named corners"],
+)
+def test_boxes_with_one_reading_are_corners(read, cells, task):
+    (answer,) = list_expected(read([ROW | each for each in cells], task=task))
+    assert json.loads(answer)[0][2:] == [150, 120]
+
+
+def test_true_boxes_need_one_picture(read):
+    with pytest.raises(UserError, match="row 1: it has true boxes or points and 2 files"):
+        read([{"images": ["one.png", "two.png"], "prompt": "block", "boxes": [20, 30, 150, 120]}], task="detect")
+
+
+SCREEN = {"instruction": "close", "data_type": "icon", "data_source": "ios"}
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        SCREEN | {"img_filename": "one.png", "bbox": [32, 24, 128, 96]},
+        SCREEN | {"file_name": "one.png", "image": "one.png", "bbox": [0.1, 0.1, 0.5, 0.5]},
+        {"img_filename": "one.png", "instruction": "close", "bbox": [32, 24, 160, 120]}
+        | {"img_size": [320, 240], "ui_type": "icon"},
+    ],
+    ids=["ScreenSpot", "on Hugging Face", "ScreenSpot-Pro"],
+)
+def test_a_benchmarks_headings_give_the_format_of_its_boxes(read, row):
+    assert list_expected(read([row], task="point")) == ["[[32.0, 24.0, 160.0, 120.0]]"]
+
+
+MATH = ROW | {"choices": None, "unit": None, "precision": None, "answer_type": "float", "query": None}
+FOR_LETTER = "Answer with the option's letter."
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt", "answers"),
+    [
+        (
+            MATH | {"unit": "g", "precision": 1.0, "answer": "1.2"},
+            "Which?\nGive the answer in this unit: g\nRound the answer to 1 decimal place.",
+            ["1.2"],
+        ),
+        (MATH | {"unit": "g", "query": "Which? (Unit: g)", "answer": "3"}, "Which? (Unit: g)", ["3"]),
+        (
+            MATH | {"choices": ["3", "4"], "query": "Which?\n(A) 3\n(B) 4", "answer": "4"},
+            f"Which?\n(A) 3\n(B) 4\n{FOR_LETTER}",
+            ["B"],
+        ),
+        (ROW | {"unit": "Sales", "answer": "3"}, "Which?", ["3"]),
+        ({"image": "one.png", "options": "['x', 'y']", "answer": "B"}, f"A. x\nB. y\n{FOR_LETTER}", ["B"]),
+        (ROW | {"options": "['x', 'y']", "answer": "?"}, f"Which?\nA. x\nB. y\n{FOR_LETTER}", []),
+        (ROW | {"options": "[]", "answer": "['24/7', '3.429']"}, "Which?", ["24/7", "3.429"]),
+        (
+            ROW | {"index": 7, "hint": "Look.", "A": "x", "B": "y", "C": None, "answer": "B", "category": "ocr"},
+            f"Look.\nWhich?\nA. x\nB. y\n{FOR_LETTER}",
+            ["B"],
+        ),
+    ],
+    ids=["MathVista", "its query", "its options", "another unit", "MMMU-Pro", "MMMU's test", "MMMU's open", "MMBench"],
+)
+def test_a_benchmarks_question_is_asked_whole(read, row, prompt, answers):
+    (question,) = read([row]).questions
+    assert question.prompt == prompt
+    assert list(question.expected) == answers
+
+
+def test_a_letter_among_spelt_out_answers_is_an_options_text(read):
+    rows = [ROW | {"choices": ["B", "A"], "answer": "A"}, ROW | {"choices": ["red", "blue"], "answer": "red"}]
+    assert list_expected(read(rows)) == ["B", "A"]
+    rows[1]["answer"] = "B"
+    assert list_expected(read(rows)) == ["A", "B"]
+
+
+def test_questions_that_are_listed_under_their_file_are_rows(read):
+    questions = [{"question": f"Is it {at}?", "options": ["A. x", "B. y"], "answer": at} for at in "AB"]
+    clip = {"video_id": "one", "duration": "short", "questions": questions}
+    assert list_expected(read([clip, clip | {"video_id": "two"}])) == ["A", "B", "A", "B"]
+    with pytest.raises(UserError, match="row 2: its questions must be a list of objects"):
+        read([clip, clip | {"questions": "Why?"}])
 
 
 def test_boxes_are_not_stretched_to_a_picture_of_another_shape(read):

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple, TypeVar
 
 from vlmdemo.core.box_format import BOX_FORMAT_RULE, BOX_FORMATS
 from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.controls import ControlNames
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import Region
@@ -88,6 +89,7 @@ class BatchSpec:
     files: Path | None = None  # The folder of the table's files, if that is not the table's own.
     label_format: str | None = None  # How the table's true boxes are written, as one of `BOX_FORMATS`.
     date_order: DateOrder | None = None
+    controls: ControlNames = field(default_factory=ControlNames, compare=False)  # How messages name these settings.
 
     def __post_init__(self) -> None:
         _check_choice("task", self.task, TASKS)

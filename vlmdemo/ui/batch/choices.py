@@ -5,6 +5,7 @@ Each column has a menu for its role. Any other menu appears only for a table tha
 
 import codecs
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from html import escape
 from pathlib import Path
@@ -14,13 +15,17 @@ from vlmdemo.core.box_format import BOX_FORMATS, ORDERS, BoxFormat
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import list_field_names
 from vlmdemo.core.units import plural
+from vlmdemo.evals.batches.controls import ControlNames
 from vlmdemo.evals.batches.questions import BatchSpec, TableReading
 from vlmdemo.evals.batches.reading.headings import CORNERS, FIELD_ROLE_PREFIX, OPTION_LETTERS, ROLE_TITLES
 from vlmdemo.evals.batches.reading.sources import is_table
+from vlmdemo.families.request import TASKS
 from vlmdemo.ui.parts.panel.panel import render_select
 
 ENCODING_MENU = "encoding"  # It sets the tab's control of the same name. The other choices are kept with the table.
 
+_LABEL_FORMAT_LABEL = "True boxes are"
+_DATE_ORDER_LABEL = "Dates are"
 _MAX_ROLE_MENUS = 60
 _MAX_CHOSEN_ROLES = 200
 _MAX_CHOICE_CHARS = 2000
@@ -44,6 +49,26 @@ _ENCODING_TITLES = {
     "cp949": "Korean",
     "mac-roman": "Western European, old Mac",
 }
+
+
+class PageControlNames(ControlNames):
+    """Names the page's menus and boxes, where a terminal's messages name flags."""
+
+    date_order = f"the menu “{_DATE_ORDER_LABEL}”"
+    encoding = "“Encoding” in the settings"  # Its menu appears only for a table that could be decoded.
+    place_tasks = f"“{TASKS['detect']}” or “{TASKS['point']}” as the Task"
+    system = "the system prompt in the settings"
+
+    def name_role(self, role: str, heading: str | None = None) -> str:
+        menu = f"the menu of “{heading}”" if heading else "a column’s menu"
+        return f"“{ROLE_TITLES[role]}” in {menu}"
+
+    def name_label_format(self, *formats: object) -> str:
+        menu = f"the menu “{_LABEL_FORMAT_LABEL}”"
+        return f"{' or '.join(map(str, formats))} in {menu}" if formats else menu
+
+    def name_fields(self, names: Sequence[str]) -> str:
+        return f"type “{', '.join(names)}” under Fields"
 
 
 def find_table(item: Item) -> Path | None:
@@ -116,9 +141,9 @@ def render_other_menus(table: TableReading | None, spec: BatchSpec) -> str:
     menus = []
     if spec.label_format or (table and "label_format" in table.open_choices):
         titles = {name: _describe_box_format(BoxFormat.parse(name)) for name in BOX_FORMATS}
-        menus.append(_render_menu("label_format", "True boxes are", titles, spec.label_format))
+        menus.append(_render_menu("label_format", _LABEL_FORMAT_LABEL, titles, spec.label_format))
     if spec.date_order or (table and "date_order" in table.open_choices):
-        menus.append(_render_menu("date_order", "Dates are", _DATE_ORDER_TITLES, spec.date_order))
+        menus.append(_render_menu("date_order", _DATE_ORDER_LABEL, _DATE_ORDER_TITLES, spec.date_order))
     if encoding := spec.encoding or (table and table.encoding):
         menus.append(_render_encoding_menu(encoding))
     if table and table.sample_line:

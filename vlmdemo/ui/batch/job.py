@@ -20,7 +20,7 @@ from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.headings import FIELD_ROLE_PREFIX
 from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
 from vlmdemo.evals.batches.running.batch import Batch
-from vlmdemo.ui.batch.choices import get_choices
+from vlmdemo.ui.batch.choices import PageControlNames, get_choices
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.services import Services
@@ -119,6 +119,7 @@ def read_batch_spec(item: Item, controls: dict[str, Any]) -> BatchSpec:
         roles=roles,
         label_format=choices.label_format,
         date_order=choices.date_order,
+        controls=PageControlNames(),
     )
 
 

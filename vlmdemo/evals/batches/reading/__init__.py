@@ -4,8 +4,9 @@ A table goes through these steps, which `tables` drives:
 
 1. `sheets` parses the file into rows, with the help of `decoding` for text, and `xlsx` and `coco` for those formats.
 2. `roles` decides what each of the table's columns holds, from the user's choices and the names in `headings`.
-3. `cell_values` converts each cell, and `file_lookup` finds the files that a row names. `prompts`, `choices`,
-   `right_answers` and `true_places` each read one part of a question.
+3. `role_cells` gives each cell by its role, and `cell_values` converts it.
+4. Each part of a question has its reader: `row_files` with `file_lookup`, `prompts`, `row_answers` with `choices` and
+   `right_answers`, and `true_places`.
 
 In this package, a "column" and a "cell" are those of the user's table, not those of the batch.
 """

@@ -142,11 +142,9 @@ def check_corners(places: list[list[float]], may_be_small: bool = False) -> None
     """Raise an error if a box cannot be two corners. Unless it `may_be_small`, it must be larger than a pixel."""
     boxes = [place for place in places if len(place) == 4]
     if not may_be_small and any(max(box) <= 1 for box in boxes):
-        raise UserError("has a box in fractions of the picture. Give its order with --label-format xyxy/1 or xywh/1")
+        raise UserError("has a box in fractions of the picture")
     if any(x1 <= x0 or y1 <= y0 for x0, y0, x1, y1 in boxes):
-        raise UserError(
-            "has a box that ends before it begins. If it has a width and a height, give --label-format xywh/pixels"
-        )
+        raise UserError("has a box that ends before it begins")
 
 
 def parse_container(cell: Any) -> Any:

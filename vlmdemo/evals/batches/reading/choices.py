@@ -1,11 +1,12 @@
 """Reads multiple-choice questions: their options, and a right answer that is an option's letter, text or number."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from string import ascii_uppercase
 from typing import Any
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.controls import ControlNames
 from vlmdemo.evals.batches.reading.sheets import Number
 
 # An option's number, which pandas may write as 2.0
@@ -22,16 +23,27 @@ def clean_options(texts: Sequence[str]) -> list[str]:
 
 
 def build_multiple_choice_prompt(hint: str, prompt: str, options: Sequence[str]) -> str:
+    """Return the prompt with its hint and options. Options that it lists already are not listed again."""
     lines = [text for text in (hint, prompt) if text]
-    lines += [f"{letter}. {option}" for letter, option in zip(ascii_uppercase, options, strict=False) if option]
+    lettered = [(letter, option) for letter, option in zip(ascii_uppercase, options, strict=False) if option]
+    if not all(any(f"{letter}{mark} {option}" in prompt for mark in ".):") for letter, option in lettered):
+        lines += [f"{letter}. {option}" for letter, option in lettered]
     lines.append("Answer with the option's letter.")
     return "\n".join(lines)
 
 
-def find_first_index(rows: Sequence[tuple[Any, list[str]]], first_heading: str, answer_heading: str) -> int | None:
+def are_option_texts(rows: Sequence[tuple[Any, list[str]]]) -> bool:
+    """Tell whether the right answers spell their options out, so that "B" among them is a text and not a letter."""
+    are_all_options = all(answer in options for answer, options in rows)
+    return are_all_options and any(answer not in list(ascii_uppercase[: len(options)]) for answer, options in rows)
+
+
+def find_first_index(
+    rows: Sequence[tuple[Any, list[str]]], roles: Mapping[str, str], controls: ControlNames
+) -> int | None:
     """Return the number from which the right answers count the options, or None if they are not such numbers.
 
-    `rows` has each answer's cell with its options. `first_heading` is that of the first option's column, such as "a0".
+    `rows` has each answer's cell with its options. `roles` has the heading of each role.
     """
     indices = [_parse_index(str(answer)) for answer, _ in rows]
     is_option_text = all(answer in options and not isinstance(answer, Number) for answer, options in rows)
@@ -44,11 +56,13 @@ def find_first_index(rows: Sequence[tuple[Any, list[str]]], first_heading: str, 
     can_start_at_1 = 0 not in indices
     if can_start_at_0 != can_start_at_1:
         return 0 if can_start_at_0 else 1
+    first_heading = roles.get("A", "")
     if can_start_at_0 and first_heading.endswith(("0", "1")):
         return int(first_heading[-1])
+    ways = [controls.name_role(role, roles["expected"]) for role in ("index0", "index1")]
     raise UserError(
         "gives the right options as numbers, and does not show whether the first option is 0 or 1. "
-        f"Choose with --map index0={answer_heading} or --map index1={answer_heading}."
+        f"Choose with {' or '.join(ways)}."
     )
 
 

@@ -5,6 +5,7 @@ import re
 from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.controls import ControlNames
 
 _BYTE_ORDER_MARK = "\ufeff"
 _END_PADDING = "\0\x1a"  # Zeros, and the end-of-file mark of DOS.
@@ -39,9 +40,12 @@ class DecodedText(NamedTuple):
     notes: list[str]
 
 
-def decode_text(content: bytes, chosen_encoding: str | None) -> DecodedText:
+def decode_text(content: bytes, chosen_encoding: str | None, controls: ControlNames) -> DecodedText:
     """Return a file's text. Unless the user chose an encoding, one that is not Unicode is detected."""
-    text, encoding = _decode_as(content, chosen_encoding) if chosen_encoding else _decode_by_detection(content)
+    if chosen_encoding:
+        text, encoding = _decode_as(content, chosen_encoding, controls)
+    else:
+        text, encoding = _decode_by_detection(content, controls)
     text = _CARRIAGE_RETURN.sub("\n", text.replace(_BYTE_ORDER_MARK, "").rstrip(_END_PADDING))
     _refuse_null_characters(text)
     notes = []
@@ -50,7 +54,7 @@ def decode_text(content: bytes, chosen_encoding: str | None) -> DecodedText:
         sample_line = _choose_sample_line(text)
         notes.append(
             f"It is not plain Unicode, and was read as {encoding}. One line then reads: {sample_line} "
-            "(if that is wrong, save it as CSV UTF-8, or name its encoding with --encoding)."
+            f"(if that is wrong, save it as CSV UTF-8, or name its encoding with {controls.encoding})."
         )
     if opening := _OPENING_FENCE.match(text):
         inside = text[opening.end() :].rsplit("\n```", maxsplit=1)[0]
@@ -59,17 +63,18 @@ def decode_text(content: bytes, chosen_encoding: str | None) -> DecodedText:
     return DecodedText(text, encoding, sample_line, notes)
 
 
-def _decode_as(content: bytes, encoding: str) -> tuple[str, str | None]:
+def _decode_as(content: bytes, encoding: str, controls: ControlNames) -> tuple[str, str | None]:
     try:
         return content.decode(encoding), None if encoding.lower().startswith("utf") else encoding
     except LookupError:
         raise UserError(f"cannot be read as {encoding!r}, which is no encoding. Name one such as cp1250.") from None
     except UnicodeDecodeError as error:
         row_number = content.count(b"\n", 0, error.start) + 1
-        raise RowError(row_number, f"the text is not {encoding}. Name another encoding with --encoding.") from None
+        problem = f"the text is not {encoding}. Name another encoding with {controls.encoding}."
+        raise RowError(row_number, problem) from None
 
 
-def _decode_by_detection(content: bytes) -> tuple[str, str | None]:
+def _decode_by_detection(content: bytes, controls: ControlNames) -> tuple[str, str | None]:
     """Return the text, and the name of its encoding unless that is Unicode."""
     import chardet
 
@@ -88,7 +93,7 @@ def _decode_by_detection(content: bytes) -> tuple[str, str | None]:
     encoding = chardet.detect(evidence, prefer_superset=True)["encoding"]
     if not encoding:
         raise UserError(_NOT_A_TABLE)
-    return _decode_as(content, encoding)
+    return _decode_as(content, encoding, controls)
 
 
 def _decode_stray_byte(match: re.Match[str]) -> str:

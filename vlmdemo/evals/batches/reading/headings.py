@@ -30,6 +30,8 @@ HEADINGS_BY_ROLE = {
     "places": ("boxes", "box", "bbox", "bboxes", "points", "point"),  # The ground-truth boxes or points.
     "options": ("options", "choices", "candidates", "option"),
     "hint": ("hint",),
+    "unit": ("unit",),
+    "precision": ("precision",),  # The number of decimal places.
     "conversation": ("conversations", "messages", "conversation"),
     "page": ("page",),
     "region": ("region",),
@@ -53,6 +55,8 @@ ROLE_TITLES = {
     "places": "True boxes or points",
     "options": "Options",
     "hint": "Hint",
+    "unit": "Unit of the answer",
+    "precision": "Decimal places of the answer",
     "conversation": "Conversation",
     "page": "Page",
     "region": "Region",
@@ -92,18 +96,27 @@ def score_as_header(cells: Sequence[object], chosen_headings: Collection[str] = 
     return has_file + len(roles & {"prompt", "expected", "page"}) + chosen_count
 
 
+def has_heading_for(role: str, headings: Collection[str]) -> bool:
+    """Tell whether one of these headings is a usual one for a role."""
+    return not _NORMALIZED_HEADINGS[role].isdisjoint(map(normalize_heading, headings))
+
+
 class NoQuestionsError(TableError):
     """A table has no column for the file or for the prompt, so it may not be meant as questions at all."""
 
 
-def make_no_header_error(headings: Sequence[object]) -> NoQuestionsError:
+class NoFileColumnError(NoQuestionsError):
+    """A table has no column for the file. Whoever knows the user's controls adds how to name one."""
+
+
+def make_no_header_error(headings: Sequence[object]) -> NoFileColumnError:
     """Return the error for a table without a file column. Its message follows the table's name."""
     names = [str(heading).strip() for heading in headings if str(heading).strip()]
     listed = ", ".join(name[:_MAX_HEADING_LENGTH_IN_ERROR] for name in names[:_MAX_HEADINGS_IN_ERROR])
     contents = f"Its columns are {listed}" if names else "It is empty"
-    return NoQuestionsError(
+    return NoFileColumnError(
         f"has no header row with a column for the file. {contents}. "
         "For the file, it takes file, image, video, path and the like. "
-        f"For the prompt, it takes {', '.join(HEADINGS_BY_ROLE['prompt'])}. Name another with --map file=HEADING.",
+        f"For the prompt, it takes {', '.join(HEADINGS_BY_ROLE['prompt'])}.",
         TableReading(names, roles={}) if names else None,
     )

@@ -9,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError
+from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.reading.cell_values import parse_container, parse_text
 
 # Data sets mark a file's place with <image>, <video>, <image 1>, <image_1> or <|image_1|>. The group is the number.
@@ -46,6 +47,16 @@ def place_files(text: str, is_filled: Sequence[bool]) -> str:
         return f"<image {number}>"
 
     return _PLACEHOLDER.sub(renumber, text)
+
+
+def add_answer_form(prompt: str, unit: str, decimal_places: str) -> str:
+    """Return a prompt that also asks for the unit and the decimal places in which its right answer is written."""
+    lines = [prompt]
+    if unit:
+        lines.append(f"Give the answer in this unit: {unit}")
+    if count := re.fullmatch(r"(\d\d?)(?:\.0)?", decimal_places):
+        lines.append(f"Round the answer to {plural(int(count[1]), 'decimal place')}.")
+    return "\n".join(lines)
 
 
 def find_missing_file(text: str, is_filled: Sequence[bool]) -> str | None:

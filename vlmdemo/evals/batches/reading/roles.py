@@ -68,6 +68,7 @@ class RolePicker:
         for name in list_field_names(self._spec.fields):
             self._assign(FIELD_ROLE_PREFIX + name, [name])
         has_places = self._assign_places()
+        self._assign_answer_form()
         self._assign("prompt")
         if has_places:
             self._assign("prompt", _OBJECT_HEADINGS)
@@ -130,7 +131,7 @@ class RolePicker:
         if not self.roles.keys() & {"places", *CORNERS}:
             return False
         if self._spec.task not in TASKS_WITH_OBJECT:
-            raise UserError("has true boxes or points, which need a task. Give --task detect or --task point.")
+            raise UserError(f"has true boxes or points, which need a task. Give {self._spec.controls.place_tasks}.")
         # RefCOCO is published for describing a box, with one question for all rows and the phrases under `answer`.
         questions = {str(cell) for heading in self._match_free(["question"]) for cell in self._list_cells(heading)}
         if len(questions) == 1 and self._spec.task != "count":
@@ -152,10 +153,19 @@ class RolePicker:
             for row in self._sheet.rows:
                 if _contradicts(row.cells.get(rival), row.cells.get(heading)):
                     del self.roles["expected"]  # It is not settled after all.
+                    ways = [self._spec.controls.name_role("expected", each) for each in (heading, rival)]
                     raise UserError(
                         f"has two columns that could be the right answer, and they differ in row {row.number}. "
-                        f"Choose with --map expected={heading} or --map expected={rival}."
+                        f"Choose with {' or '.join(ways)}."
                     )
+
+    def _assign_answer_form(self) -> None:
+        """Assign MathVista's columns that say how to write the answer. Its `query` is the question with all of that."""
+        if not self._has_all(["unit", "precision", "answer_type"]):
+            return
+        self._assign("prompt", ["query"], is_suitable=lambda heading: bool(self._list_cells(heading)))
+        if normalize_heading(self.roles.get("prompt", "")) != "query":
+            self._assign_by_own_name(["unit", "precision"])
 
     def _assign_options(self) -> None:
         if "options" not in self.roles:
@@ -269,6 +279,7 @@ def describe_roles(headings_by_role: dict[str, str]) -> str:
         "the expected fields": [role for role in headings_by_role if role.startswith(FIELD_ROLE_PREFIX)],
         "the true boxes": CORNERS,
         "the options, which go into the prompt": [*OPTION_LETTERS, "options", "hint"],
+        "the form of the answer, which goes into the prompt": ["unit", "precision"],
         "questions and answers, each asked alone": ["conversation"],
         "the part of the file": ["page", "region", "span", "start", "end"],
     }

@@ -12,8 +12,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import UserError, first_line
+from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.decoding import RowError, decode_text
-from vlmdemo.evals.batches.reading.headings import HEADER_SEARCH_ROWS, make_no_header_error, score_as_header
+from vlmdemo.evals.batches.reading.headings import (
+    HEADER_SEARCH_ROWS,
+    has_heading_for,
+    make_no_header_error,
+    score_as_header,
+)
 from vlmdemo.evals.batches.reading.xlsx import RawRow, read_visible_worksheets
 
 # The bytes with which each kind of file begins.
@@ -64,8 +70,9 @@ class _Header(NamedTuple):
     row_index: int
 
 
-def read_sheet(path: Path, encoding: str | None, max_bytes: float, chosen_headings: Collection[str]) -> Sheet:
+def read_sheet(path: Path, spec: BatchSpec, max_bytes: float) -> Sheet:
     """Parse a table. Its content decides the format. The headings that the user chose help to find its header."""
+    chosen_headings = list(spec.roles.values())
     try:
         if path.stat().st_size > max_bytes:
             raise UserError(f"is too large for a table: the limit is {max_bytes / 1e6:,.0f} MB.")
@@ -78,10 +85,33 @@ def read_sheet(path: Path, encoding: str | None, max_bytes: float, chosen_headin
         return _parse_workbook(content, chosen_headings)
     if content.startswith(_PARQUET_SIGNATURE):
         return _read_parquet(path, max_unpacked_bytes=2 * max_bytes)
-    decoded = decode_text(content, encoding)
+    decoded = decode_text(content, spec.encoding, spec.controls)
     parse = _parse_json if _JSON_START.match(decoded.text) else _parse_csv
     sheet = parse(decoded.text, chosen_headings)
     return sheet._replace(notes=decoded.notes, encoding=decoded.encoding, sample_line=decoded.sample_line)
+
+
+def spread_nested_questions(sheet: Sheet) -> Sheet:
+    """Return a row for each question, if the rows list their file's questions in one cell, as Video-MME's do."""
+    if has_heading_for("prompt", sheet.headings) or has_heading_for("conversation", sheet.headings):
+        return sheet
+    nesting = [key for key in sheet.headings if any(_lists_questions(row.cells.get(key)) for row in sheet.rows)]
+    if len(nesting) != 1:
+        return sheet
+    rows = []
+    for row in sheet.rows:
+        shared_cells = dict(row.cells)
+        questions = shared_cells.pop(nesting[0], None) or []
+        if not isinstance(questions, list) or not all(isinstance(question, dict) for question in questions):
+            raise RowError(row.number, f"its {nesting[0]} must be a list of objects, as in the other rows.")
+        rows += [Row(row.number, shared_cells | question) for question in questions]
+    spread = _build_sheet_from_objects(rows)
+    notes = [*sheet.notes, f"Each item under “{nesting[0]}” is read as a row."]
+    return sheet._replace(headings=spread.headings, rows=spread.rows, notes=notes)
+
+
+def _lists_questions(cell: Any) -> bool:
+    return _is_list_of_objects(cell) and has_heading_for("prompt", cell[0])
 
 
 def _parse_csv(text: str, chosen_headings: Collection[str]) -> Sheet:

@@ -14,8 +14,10 @@ from typing import Any
 
 from vlmdemo.core.box_format import ORDERS, BoxFormat
 from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.controls import ControlNames
 from vlmdemo.evals.batches.questions import BatchSpec, Question
 from vlmdemo.evals.batches.reading.cell_values import check_corners, parse_container, parse_coordinates
+from vlmdemo.evals.batches.reading.headings import normalize_heading
 from vlmdemo.evals.batches.reading.sheets import Row
 from vlmdemo.media import Size, open_media, parse_pages
 
@@ -23,6 +25,15 @@ Place = list[float]
 
 _CORNERS_IN_PIXELS = BoxFormat("xyxy", "pixels")
 _COCO_FORMAT = BoxFormat("xywh", "pixels")
+_CORNERS_IN_FRACTIONS = BoxFormat("xyxy", "1")
+# These headings stand for corners. COCO's `bbox` is used for both corners and sizes, so it says nothing.
+_CORNER_HEADINGS = ("boxes", "box", "points", "point")
+# The headings by which a benchmark is known, with the format of its `bbox`.
+_FORMATS_BY_LAYOUT = {
+    ("img_filename", "ui_type", "img_size"): _CORNERS_IN_PIXELS,  # ScreenSpot-Pro
+    ("img_filename", "instruction", "data_type"): _COCO_FORMAT,  # ScreenSpot and its second version
+    ("image", "instruction", "data_type", "data_source"): _CORNERS_IN_FRACTIONS,  # Their copies on Hugging Face
+}
 _MAX_OVERSHOOT = 0.1  # People draw boxes a little past the edge, but not by more than this share of the picture.
 _MAX_SHAPE_DIFFERENCE = 0.02  # A resized copy keeps the ratio of its sides to within this share.
 _DECIMALS = 2
@@ -33,13 +44,22 @@ _MAX_CACHED_SIZES = 2**14
 class PlaceReader:
     """Reads the places of one table, which are all in one format."""
 
-    def __init__(self, spec: BatchSpec, cells: Sequence[tuple[Row, Any]]) -> None:
-        """Settle the format from the user's choice, or else from each row and its cell of places."""
-        label_format = spec.label_format
-        guessed_format = None if label_format else _find_evident_format(cells)
-        self._format = BoxFormat.parse(label_format) if label_format else guessed_format or _CORNERS_IN_PIXELS
-        self._is_format_stated = bool(label_format)
-        self._is_format_assumed = not label_format and not guessed_format
+    def __init__(self, spec: BatchSpec, cells: Sequence[tuple[Row, Any]], heading: str | None) -> None:
+        """Settle the format from the user's choice, or else from each row and its cell of places.
+
+        `heading` is that of the places, if they have one column that is only for them.
+        """
+        stated_format = BoxFormat.parse(spec.label_format) if spec.label_format else None
+        known_format = stated_format or _find_evident_format(cells, spec.controls)
+        layout_format = None if known_format else _find_format_of_layout(cells)
+        self._format = known_format or layout_format or _CORNERS_IN_PIXELS
+        self._controls = spec.controls
+        self._is_format_stated = bool(stated_format)
+        self._is_format_assumed = not known_format
+        has_telling_heading = heading is None or normalize_heading(heading) in _CORNER_HEADINGS
+        # A count is the same in either reading.
+        self._may_be_sizes = not (known_format or layout_format or has_telling_heading or spec.task == "count")
+        self._box_with_two_readings: Place | None = None
         # For a sample, the stated sizes of a large set are trusted once the first pictures have borne them out.
         self._doubts_stated_sizes = spec.limit is None
         self._checked_files: set[str] = set()
@@ -56,7 +76,7 @@ class PlaceReader:
         """
         written = parse_coordinates(cell)
         places = [[number for point in self._format.arrange(place) for number in point] for place in written]
-        check_corners(places, may_be_small=not self._is_format_assumed)
+        self._check_corners(places)
         if places and not self._is_format_stated:
             self._note_format(places)
 
@@ -76,7 +96,34 @@ class PlaceReader:
                 return None
             places = _scale(places, stated_size, size)
         self._check_inside(places, question.file, size)
+        self._try_as_sizes(places, size)
         return json.dumps(places)
+
+    def refuse_two_readings(self) -> None:
+        """Raise an error if all the boxes that were read fit their pictures both as corners and as sizes."""
+        if self._may_be_sizes and self._box_with_two_readings:
+            control = self._controls.name_label_format(_CORNERS_IN_PIXELS, _COCO_FORMAT)
+            raise UserError(
+                f"does not show whether a box such as {_show(self._box_with_two_readings)} ends in a corner, "
+                f"or in a width and a height. Choose with {control}."
+            )
+
+    def _try_as_sizes(self, places: Sequence[Place], size: Size) -> None:
+        """Record what a picture shows about reading the last two numbers of its boxes as a width and a height."""
+        for left, top, width, height in (place for place in places if len(place) == 4):
+            if _is_outside([left, top, left + width, top + height], size):
+                self._may_be_sizes = False
+            elif (left or top) and not self._box_with_two_readings:  # From the origin, both readings are one box.
+                self._box_with_two_readings = [left, top, width, height]
+
+    def _check_corners(self, places: list[Place]) -> None:
+        try:
+            check_corners(places, may_be_small=not self._is_format_assumed or self._format.scale != "pixels")
+        except UserError as error:
+            are_fractions = all(max(place) <= 1 for place in places)
+            likely_formats = [_CORNERS_IN_FRACTIONS, BoxFormat("xywh", "1")] if are_fractions else [_COCO_FORMAT]
+            control = self._controls.name_label_format(*likely_formats)
+            raise UserError(f"{error}. Say how it is written, such as with {control}") from None
 
     def _note_format(self, places: Sequence[Place]) -> None:
         unit = "pixels" if self._format.scale == "pixels" else "fractions of the picture"
@@ -84,7 +131,8 @@ class PlaceReader:
             reading = f"boxes are read as {ORDERS[self._format.order]}"
         else:
             reading = "points are read as x, y"
-        note = f"The true {reading}, in {unit} ({self._format}). If they are not, give --label-format."
+        control = self._controls.name_label_format()
+        note = f"The true {reading}, in {unit} ({self._format}). If they are not, say so with {control}."
         self._notes.setdefault("format", note)
 
     def _note_other_size(self, file: str, stated_size: Size, size: Size) -> bool:
@@ -103,18 +151,43 @@ class PlaceReader:
         """Raise an error for a place outside the picture. If the format is known, only note it."""
         width, height = size
         for place in places:
-            starts_outside = place[0] > width or place[1] > height
-            if starts_outside or max(place[-2] / width, place[-1] / height) > 1 + _MAX_OVERSHOOT:
-                where = f"({', '.join(f'{number:g}' for number in place)}) outside {file}, which is {width}x{height}"
+            if _is_outside(place, size):
+                where = f"{_show(place)} outside {file}, which is {width}x{height}"
                 if self._is_format_assumed:
+                    control = self._controls.name_label_format()
                     raise UserError(
-                        f"reaches {where}. Say how it is written with --label-format, such as xyxy/1000, "
+                        f"reaches {where}. Say how it is written with {control}, such as xyxy/1000, "
                         "or xyxy/pixels to keep it as it is"
                     )
                 self._notes.setdefault("outside", f"A true place reaches {where}.")
 
 
-def _find_evident_format(cells: Sequence[tuple[Row, Any]]) -> BoxFormat | None:
+def _is_outside(place: Place, size: Size) -> bool:
+    width, height = size
+    starts_outside = place[0] > width or place[1] > height
+    return starts_outside or max(place[-2] / width, place[-1] / height) > 1 + _MAX_OVERSHOOT
+
+
+def _show(place: Place) -> str:
+    return f"({', '.join(f'{number:g}' for number in place)})"
+
+
+def _find_format_of_layout(cells: Sequence[tuple[Row, Any]]) -> BoxFormat | None:
+    """Return the format of the benchmark whose headings the first row has, unless its box is on another scale."""
+    if not cells:
+        return None
+    row, cell = cells[0]
+    try:
+        are_fractions = all(max(place) <= 1 for place in parse_coordinates(cell))
+    except UserError:
+        return None  # Its row reports the problem.
+    for headings, box_format in _FORMATS_BY_LAYOUT.items():
+        if row.cells.keys() >= {"bbox", *headings} and are_fractions == (box_format.scale == "1"):
+            return box_format
+    return None
+
+
+def _find_evident_format(cells: Sequence[tuple[Row, Any]], controls: ControlNames) -> BoxFormat | None:
     """Return the format of the places if the table shows it: points in fractions, or boxes beside their outlines."""
     all_places = []
     has_coco_columns = False
@@ -131,12 +204,12 @@ def _find_evident_format(cells: Sequence[tuple[Row, Any]]) -> BoxFormat | None:
     if has_coco_columns:
         raise UserError(
             "has columns from COCO, whose boxes end in a width and a height, where others end in a corner. "
-            f"Choose with --label-format {_COCO_FORMAT} or --label-format {_CORNERS_IN_PIXELS}."
+            f"Choose with {controls.name_label_format(_COCO_FORMAT, _CORNERS_IN_PIXELS)}."
         )
     numbers = [number for place in all_places for number in place]
     are_points = all(len(place) == 2 for place in all_places)
     if are_points and all(0 <= number <= 1 for number in numbers) and any(0 < number < 1 for number in numbers):
-        return BoxFormat("xyxy", "1")
+        return _CORNERS_IN_FRACTIONS
     return None
 
 
