@@ -41,7 +41,39 @@ def describe(score):
         ("The answer is A. Wait, it is B.", "A", "", "unsure"),
         ("The answer is A.\n\\boxed{B}", "B", "", "unsure"),
         ("Yes, there is a dog.", "no", "Is there a dog?", "wrong"),
-        ("The door is narrower.", "no", "Is the door wider?", "unsure"),
+        ("The door is narrower.", "no", "Is the door wider?", "right"),
+        ("The door is tiny.", "no", "Is the door wider?", "unsure"),
+        ("The pole is taller than the tree.", "yes", "Is the pole taller than the tree?", "right"),
+        ("The tree is taller than the pole.", "yes", "Is the pole taller than the tree?", "wrong"),
+        ("Teal doesn't have the lowest value.", "yes", "Does teal have the lowest value?", "wrong"),
+        ("The cat is on the box.", "yes", "Is the cat in the box?", "unsure"),
+        ("x < 3", "yes", "Is x > 3?", "unsure"),
+        ("There is a dog on the sofa.", "no", "Is there a cat on the sofa?", "unsure"),
+        ("The city is Lyon.", "Paris", "Is the city Paris or Lyon?", "wrong"),
+        ("The city is Bombay.", "Mumbai", "Which city is it?", "unsure"),
+        ("Anything but red", "red", "", "wrong"),
+        ("The door is closed rather than open.", "open", "", "wrong"),
+        ("It isn't a cat, it's a rabbit.", "cat", "", "wrong"),
+        ("y=3x+2", "y = 3 x - 2", "", "wrong"),
+        ("y=b+a", "y = a + b", "", "unsure"),
+        (r"The formula is $\dfrac{a}{b}$.", r"\frac { a } { b }", "", "right"),
+        ("[2, 1]", "[1, 2]", "Read them from left to right.", "wrong"),
+        ("[2, 1]", "[1, 2]", "Which items are in the order?", "unsure"),
+        ("The code is [5, 3].", "[5, 3]", "", "right"),
+        ('["a", "b", "c"]', '["a", "b"]', "", "wrong"),
+        ("One dog and a couple of cats.", "1", "", "unsure"),
+        ("Of 8 cars, 3 are parked. So 5 are moving.", "8", "How many cars move?", "wrong"),
+        ("There are 8 cars. So 5 cars are moving.", "8", "How many cars move?", "wrong"),
+        ("There are 5 dogs. So 2 dogs are brown.", "5", "How many dogs?", "unsure"),
+        ("三百二十", "320", "", "right"),
+        ("3万5000円", "35000", "", "right"),
+        ("图中一共有两只猫。", "1", "", "wrong"),
+        ("Rp 45.000", "45", "", "wrong"),
+        ("令和元年5月1日", "2019-05-01", "", "right"),
+        ('{"on": "二〇二四年三月五日"}', '{"on": "2024-03-05"}', "", "right"),
+        ('{"on": "平成30年3月5日"}', '{"on": "2019-03-05"}', "", "wrong"),
+        ('{"total": "壹佰元整"}', '{"total": "100"}', "", "unsure"),
+        ('{"count": "100%"}', '{"count": "100"}', "", "unsure"),
         ("There are 3 dogs.", "3", "How many dogs?", "right"),
         ("There are 3 cats.", "3", "How many dogs?", "unsure"),
         ("There are 3 pairs of dogs.", "3", "How many dogs?", "unsure"),
@@ -88,6 +120,31 @@ def test_the_date_order_settles_a_date_in_a_reply_and_in_a_field(given, expected
     context = ScoringContext(date_order=order)
     assert describe(score_answer(given, [expected], context)) == verdict
     assert describe(score_answer(json.dumps({"on": given}), [json.dumps({"on": expected})], context)) == verdict
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "question"),
+    [
+        ("To be paid", "paid", ""),
+        ("Paid: No", "paid", ""),
+        ("The picture does not show the ages of the three people.", "3", "How old are the three people?"),
+        ("There are 10 blocks.\n4 are red.\nThat leaves 6.", "10", "How many blocks are not red?"),
+    ],
+)
+def test_a_value_that_is_only_mentioned_is_guessed_wrong(reply, expected, question):
+    assert score_answer(reply, [expected], ScoringContext(question))["correct"] == 0
+
+
+@pytest.mark.parametrize(
+    ("reply", "question", "options", "verdict"),
+    [
+        ("The fruit at point B is a kiwi.", "Which fruit is at point B?", ("kiwi", "fig"), "wrong"),
+        ("No, it is shorter.", "Is the pole taller?", ("Yes", "No"), "right"),
+        ("A: No", "Is the pole taller?", ("Yes", "No"), "unsure"),
+    ],
+)
+def test_an_option_given_in_words(reply, question, options, verdict):
+    assert describe(score_answer(reply, ["B"], ScoringContext(question, options))) == verdict
 
 
 def test_an_unsure_field_is_named_and_makes_its_object_unsure():

@@ -13,12 +13,7 @@ from vlmdemo.evals.scoring.number_words import SCALE_WORDS, spell_in_digits
 
 def _map_spellings(groups: str) -> dict[str, str]:
     """Map each spelling to the first of its group: "% per_cent, kg" maps both "%" and "per cent" to "%"."""
-    standard_spellings = {}
-    for group in groups.split(","):
-        spellings = group.split()
-        for spelling in spellings:
-            standard_spellings[spelling.replace("_", " ")] = spellings[0]
-    return standard_spellings
+    return {spelling.replace("_", " "): group.split()[0] for group in groups.split(",") for spelling in group.split()}
 
 
 def _build_alternation(words: Iterable[str]) -> str:
@@ -157,10 +152,8 @@ def _read_sign_around(amount: Amount, text: str) -> Amount:
 
 
 def _are_units_compatible(first: str, second: str) -> bool:
-    if not first or not second or first == second:
-        return True
     shorter, longer = sorted((first, second), key=len)
-    return shorter in _GENERIC_UNITS and shorter in longer
+    return shorter in ("", longer) or (shorter in _GENERIC_UNITS and shorter in longer)
 
 
 def _list_possible_values(amount: Amount, other: Amount, implied_scales: set[int]) -> set[Fraction]:
@@ -189,7 +182,7 @@ def _read_amount(match: re.Match[str]) -> Amount:
     unit = _UNITS.get(unit_word, "")
     other_value = value * 1000 if _POINT_OR_THOUSANDS.fullmatch(match["plain"] or "") else None
     if other_value and unit in _DOTTED_CURRENCIES and not scale:
-        value, other_value = other_value, value
+        value, other_value = other_value, None if unit in ("rp", "₫") else value  # These two have no decimals.
     return Amount(value, scale, unit, match.start(), match.end(), other_value)
 
 

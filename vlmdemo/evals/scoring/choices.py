@@ -5,19 +5,9 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from vlmdemo.evals.scoring.amounts import compare_amounts, find_amounts, is_rounded, parse_amount
-from vlmdemo.evals.scoring.final_answer import find_final_passage, is_conclusion, split_sentences, strip_markup
-from vlmdemo.evals.scoring.judging import (
-    CLAUSE_BREAK,
-    EXPLICIT,
-    INCIDENTAL,
-    NEGATION,
-    ORDINARY,
-    REFUSAL,
-    Check,
-    Mention,
-    judge,
-)
-from vlmdemo.evals.scoring.phrases import is_stated_plainly
+from vlmdemo.evals.scoring.final_answer import CONCLUSION, find_final_passage, split_sentences, strip_markup
+from vlmdemo.evals.scoring.judging import CLAUSE_BREAK, EXPLICIT, INCIDENTAL, NEGATION, REFUSAL, Check, Mention, judge
+from vlmdemo.evals.scoring.phrases import is_stated_plainly, list_rivals
 from vlmdemo.evals.scoring.text import count_shared_keywords, extract_keywords, find_phrase, fold_formula, normalize
 
 _CAPITAL = re.compile(r"(?<![a-z])[A-Z](?![a-z])")
@@ -36,9 +26,11 @@ _OPENING = re.compile(r"[\W_]{0,3}[A-Z](?:[.):\],]| [-–(]| because| since)")
 # A line of a list of the options: "B. blue" or "- (B) blue".
 _OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MULTILINE)
 
+# What a question and its echo need not share.
+_GRAMMAR = re.compile(r"\bin th\w+ (?:image|picture|photo)|\b(?:is|are|do|does|can?|there|an?|the|any)\b|[,!]|\.$")
 _NEGATING_PREFIXES = ("un", "in", "im", "dis", "non")
-_YES = "yes|yeah|yep|true|ja|oui|sí|是的|是|有|对|はい|네"
-_NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|いいえ|아니요"
+_YES = "yes|yeah|yep|true|ja|oui|sí|是的|是|有|对|はい|네|예|对的|有的|sim|да"
+_NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|いいえ|아니요|아니오|não|нет"
 # A yes or no that opens a sentence or clause, or follows "is". It must end there, since "no dog" is another use.
 _YES_OR_NO = re.compile(
     rf"(?:^\W{{0,3}}|[,:] |\b(?:so|is|or|and) \W?|/)(yes\b(?!-)|(?:{_YES}|{_NO})(?= ?[^\w\s-]| -|$| or | and ))",
@@ -66,6 +58,7 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
     texts = {letter: strip_markup(option) for letter, option in zip(ascii_uppercase, options, strict=False)}
     valid_letters = set(texts or ascii_uppercase) | expected
     keywords = extract_keywords(question)
+    question_letters = set(_CAPITAL.findall(question))
     right_amount = parse_amount(texts.get(min(expected), ""))
 
     def mention(start: int, end: int, letters: frozenset[str], is_sure: bool, weight: int) -> Mention:
@@ -86,13 +79,13 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
                 is_part = letters != expected and bool(letters & expected)
                 is_contradicted = bool(worded) and not worded & letters and bool((worded | letters) & expected)
                 presented.append(mention(*match.span(), letters, not is_part and not is_contradicted, EXPLICIT))
-            else:  # It may name a point or a quantity.
+            elif not (worded and letters <= question_letters):  # It may name a point or a quantity.
                 others.append(mention(*match.span(), letters, is_sure=False, weight=INCIDENTAL))
         if presented:
             return presented + others
         for start, end, letter in by_words:
             is_plain = is_stated_plainly(sentence, start, end, keywords)
-            others.append(mention(start, end, frozenset(letter), is_plain, ORDINARY))
+            others.append(Mention(start, end, Check({letter} == expected, is_plain, letter)))
         if not others and right_amount and (amount := parse_amount(sentence)):  # A number that is no option.
             is_sure = compare_amounts(amount, right_amount).is_sure and not is_rounded(amount, right_amount)
             return [Mention(0, len(sentence), Check(False, is_sure, sentence))]
@@ -107,10 +100,11 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
         if named == expected:
             return Check(is_right=True, is_sure=False, given=", ".join(sorted(named)))
     meanings = {parse_yes_no(text): letter for letter, text in texts.items()}
-    if not check.is_sure and {"yes", "no"} <= meanings.keys() and check.given not in meanings.values():
+    if not check.is_sure and {"yes", "no"} <= meanings.keys():
         said = check_yes_no(reply, "yes" if meanings["yes"] in expected else "no", question)
         letter = meanings[said.given] if said.given else ""
-        return Check(letter in expected, said.is_sure, letter)
+        if check.given not in meanings.values() or (check.given == letter and not _LETTERS.search(reply)):
+            return Check(letter in expected, said.is_sure, letter)
     if check.given and _do_words_disagree(reply, texts, expected, check.is_right):
         return check._replace(is_sure=False)
     return check
@@ -158,7 +152,7 @@ def _find_options(sentence: str, texts: dict[str, str]) -> list[tuple[int, int, 
 
 
 def check_yes_no(reply: str, expected: str, question: str) -> Check:
-    """Return the verdict on a reply's yes or no. What a plain statement implies is only a guess."""
+    """Return the verdict on a reply's yes or no. What a statement implies is a guess, unless it echoes the question."""
 
     def find(sentence: str) -> list[Mention]:
         words = [(match, parse_yes_no(match[1])) for match in _YES_OR_NO.finditer(sentence)]
@@ -172,7 +166,9 @@ def check_yes_no(reply: str, expected: str, question: str) -> Check:
     if check.given or check.is_sure:
         return check
     sentences = split_sentences(strip_markup(reply))
-    conclusions = [sentence for sentence in reversed(sentences) if is_conclusion(sentence)]
+    if len(sentences) == 1 and (word := _read_echo(sentences[0], question)):
+        return Check(word == expected, is_sure=True, given=word)
+    conclusions = [sentence for sentence in reversed(sentences) if CONCLUSION.search(sentence)]
     # "A dog with no collar" denies only the collar, so just the clause about the question is read.
     clauses = [clause for sentence in conclusions or sentences for clause in CLAUSE_BREAK.split(sentence.lower())]
     clause = max(clauses, key=lambda clause: count_shared_keywords(clause, keywords), default="")
@@ -181,3 +177,23 @@ def check_yes_no(reply: str, expected: str, question: str) -> Check:
     if 2 * count_shared_keywords(clause, keywords) >= len(keywords) and not REFUSAL.search(clause):
         return Check(expected == "yes", is_sure=False, given="yes")
     return check
+
+
+def _read_echo(sentence: str, question: str) -> str:
+    """Return "yes" if a sentence only restates the question, "no" if it denies or reverses it, or else ""."""
+    asked = _list_content_words(question.partition("?")[0].rpartition("\n")[2])
+    said = _list_content_words(sentence)
+    affirmed = [word for word in said if word not in ("no", "not", "never")]
+    if not asked or len(affirmed) != len(asked) or len(said) > len(asked) + 1:
+        return ""
+    changes = [(one, other) for one, other in zip(asked, affirmed, strict=True) if other not in (one, one + "s")]
+    if not changes:
+        return "yes" if said == affirmed else "no"
+    may_hold_both = len(asked) == 1 or "have" in asked or "there" in question.lower()  # A dog may be beside a cat.
+    is_opposite = len(changes) == 1 and changes[0][1] in list_rivals(changes[0][0]) and not may_hold_both
+    is_swapped = "than" in asked and len(changes) == 2 and changes[0] == changes[1][::-1]
+    return "no" if said == affirmed and (is_opposite or is_swapped) else ""
+
+
+def _list_content_words(text: str) -> list[str]:
+    return _GRAMMAR.sub(" ", text.lower().replace("n't", " not").replace(" has ", " have ")).split()

@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 
 from vlmdemo.evals.scoring.final_answer import strip_markup
 from vlmdemo.evals.scoring.judging import Check, Mention, judge
+from vlmdemo.evals.scoring.number_words import spell_in_digits
 
 DateOrder = Literal["dmy", "mdy"]
 
@@ -30,6 +31,8 @@ _FORMS = [
 ]
 _ORDINAL_DOT = re.compile(r"(?<=\d)\.(?= \w{3,12}\.? \d{4})")  # In "5. März 2024" it ends no sentence.
 _MIDNIGHT = re.compile(r"[T ]00:00(?::00(?:\.0+)?)?Z?$")
+_ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925, "民國": 1911, "民国": 1911}  # With the year before their first.
+_ERA_YEAR = re.compile(rf"({'|'.join(_ERAS)}) ?(?:(\d{{1,3}})|元)(?= ?年)")
 
 
 class WrittenDate(NamedTuple):
@@ -47,7 +50,7 @@ def find_dates(text: str, order: DateOrder | None = None) -> list[WrittenDate]:
 
 def parse_date(text: str, order: DateOrder | None = None) -> WrittenDate | None:
     """Return the date if the text is one date and nothing else, apart from a time of midnight."""
-    text = _MIDNIGHT.sub("", strip_markup(text).removesuffix("."))
+    text = _MIDNIGHT.sub("", _spell_plainly(strip_markup(text)).removesuffix("."))
     return next((written for written in find_dates(text, order) if written.end - written.start == len(text)), None)
 
 
@@ -77,13 +80,15 @@ def check_date(reply: str, expected: WrittenDate, question: str, order: DateOrde
     """Return the verdict on the date that a reply gives as its answer."""
 
     def find(sentence: str) -> list[Mention]:
-        mentions = []
-        for given in find_dates(sentence, order):
-            check = compare_dates(given, expected)._replace(given=sentence[given.start : given.end])
-            mentions.append(Mention(given.start, given.end, check))
-        return mentions
+        found = [(each.start, each.end, compare_dates(each, expected)) for each in find_dates(sentence, order)]
+        return [Mention(start, end, check._replace(given=sentence[start:end])) for start, end, check in found]
 
-    return judge(_ORDINAL_DOT.sub("", reply), find, question)
+    return judge(_ORDINAL_DOT.sub("", _spell_plainly(reply)), find, question)
+
+
+def _spell_plainly(text: str) -> str:
+    """Return the text with its numbers in digits, and with the common year in place of an era's."""
+    return _ERA_YEAR.sub(lambda year: str(_ERAS[year[1]] + int(year[2] or 1)), spell_in_digits(text))
 
 
 @cache

@@ -15,9 +15,7 @@ _MAX_DECLARED_LENGTH = 500
 # A LaTeX argument, with up to two more levels of braces inside. The group is its content: {\frac{1}{2}}
 _BRACED = r"\{((?:[^{}]|\{(?:[^{}]|\{[^{}]*\})*\})*)\}"
 # An answer that is set apart, with one group for each form: \boxed{42} or <answer>42</answer>
-_BOXED_ANSWER = re.compile(
-    rf"\\(?:boxed|fbox)\s*{_BRACED}|<answer>(.{{0,{_MAX_DECLARED_LENGTH}}}?)</answer>", re.DOTALL
-)
+BOXED_ANSWER = re.compile(rf"(?s)\\(?:boxed|fbox)\s*{_BRACED}|<answer>(.{{0,{_MAX_DECLARED_LENGTH}}}?)</answer>")
 # The words that announce an answer.
 _ANSWER_INTRODUCTION = re.compile(
     r"(?:"
@@ -31,14 +29,17 @@ _ANSWER_INTRODUCTION = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 # A word that draws a conclusion: "Therefore, it is 5" or "So there are 5".
-_CONCLUSION = re.compile(
-    r"\b(?:therefore|thus|hence|in total|altogether|in conclusion|that makes)\b|^so\b|所以|因此", re.IGNORECASE
+CONCLUSION = re.compile(
+    r"\b(?:therefore|thus|hence|in total|altogether|in conclusion|(?:that|this|which) (?:makes|gives|leaves))\b"
+    r"|^(?:so\b|(?:total|result|left|remaining):)|\b(?:leaves|leaving|left with) \d|所以|因此",
+    re.IGNORECASE,
 )
 # A second thought at the start of a sentence. The group is set if it corrects: "It is 4. Wait, it is 5."
 _AFTERTHOUGHT = re.compile(
     r"(?:(?<=[.!?] )|(?<=\n))(?:(But wait|Wait|Actually|Correction|On second thought|On closer)|However|But|Hmm)\b"
 )
-_BOLD = re.compile(r"\*\*(.+?)\*\*")
+# The start of a sentence that only presents what follows: "The formula is ".
+_LEAD = re.compile(r"^(?:The(?: [a-z]+){1,5}|It|They) (?:is|are|reads):?\s+")
 _OTHER_DIGIT = re.compile(r"(?![0-9])\d")  # A digit of another script, such as Arabic.
 # A list item's bullet or number: "- ", "2) " or "Step 3: ".
 _LIST_MARKER = re.compile(r"^[ \t]*(?:[-*•] |(?:step )?\d{1,2}[.):] (?=\D))", re.MULTILINE | re.IGNORECASE)
@@ -86,7 +87,7 @@ def find_declared_answers(reply: str) -> Iterator[str]:
 
     The most trustworthy come first: boxed answers before announced ones, and within each kind the later ones.
     """
-    for boxed, tagged in reversed(_BOXED_ANSWER.findall(reply)):
+    for boxed, tagged in reversed(BOXED_ANSWER.findall(reply)):
         yield strip_markup(boxed or tagged)
     reply = strip_markup(reply)
     later_passage_start = len(reply)  # A passage stops where the next begins, so that no text is yielded twice.
@@ -97,24 +98,16 @@ def find_declared_answers(reply: str) -> Iterator[str]:
         later_passage_start = start
 
 
-def has_boxed_answer(reply: str) -> bool:
-    return bool(_BOXED_ANSWER.search(reply))
-
-
 def find_final_passage(reply: str) -> str:
     """Return, without markup, the answer that the reply declares, or else all of it."""
     return next(find_declared_answers(reply), "") or strip_markup(reply)
+
+
+def remove_lead(passage: str) -> str:
+    return _LEAD.sub("", passage)
 
 
 def find_afterthought(reply: str) -> tuple[str, bool]:
     """Return what follows the reply's last second thought, or "", and whether that is a change of mind."""
     matches = list(_AFTERTHOUGHT.finditer(reply))
     return (reply[matches[-1].end() :], bool(matches[-1][1])) if matches else ("", False)
-
-
-def find_bold_texts(reply: str) -> set[str]:
-    return set(_BOLD.findall(reply))
-
-
-def is_conclusion(sentence: str) -> bool:
-    return bool(_CONCLUSION.search(sentence))

@@ -34,7 +34,7 @@ _DOUBT = re.compile(
 )
 # What rules a value out: "not to the ", "don't think it is " or "rather than ", and after it " is wrong".
 _DENIAL_BEFORE = re.compile(
-    r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\brather than|\binstead of|\bexcept)"
+    r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\brather than|\binstead of|\bexcept|\bother than|\banything but)"
     r"(?: (?:be|an?|the|any|to|on|in|at|option|choice|think|it|is|it's|look|like|seem|see|appear)){0,4} "
     r"|\bno |不是?|没有?)\(?$"
 )
@@ -48,6 +48,7 @@ _HEDGE_AFTER = re.compile(r"\)?,? or |(?:[-–]| to )\d|(?:,| and) \d+\.?$")
 _STATEMENT_BEFORE = re.compile(
     r"(?:\b(?:is|are|was|were|be|equals?|to|get|gives?|makes?|leaving)|[:=]) (?:\w+ly |about )?\W?$"
 )
+_BOLD = re.compile(r"\*\*(.+?)\*\*")
 _NEXT_WORD = re.compile(r" [^\W\d]+")
 # Keywords that leave a value's meaning as it is. A word that is missing here only makes a score unsure.
 _NEUTRAL_WORDS = extract_keywords("answer total about approximately exactly i see shows photo value number equals")
@@ -100,7 +101,7 @@ def _judge_final_answer(reply: str, find: Finder, keywords: set[str]) -> Check:
     readable = [check for check in declared if check.given]
     check = readable[0] if readable else _judge_passage(reply, find, keywords, False)
     if declared and not declared[0].given:  # No rule can read the last word, as in "None of the above".
-        return declared[0] if final_answer.has_boxed_answer(reply) else check._replace(is_sure=False)
+        return declared[0] if final_answer.BOXED_ANSWER.search(reply) else check._replace(is_sure=False)
     if any(other.is_right != check.is_right for other in readable):
         return check._replace(is_sure=False)
     return check
@@ -130,7 +131,7 @@ def _judge_passage(passage: str, find: Finder, keywords: set[str], is_declared: 
     in_sentence = [claim for claim in rivals if claim.sentence_index == index]
     chosen = in_sentence[0] if is_declared else max(in_sentence, key=lambda claim: claim.rank)
 
-    concludes = index == len(sentences) - 1 and final_answer.is_conclusion(sentences[index])
+    concludes = index == len(sentences) - 1 and final_answer.CONCLUSION.search(sentences[index])
     relevances = [count_shared_keywords(sentences[each], keywords) for each in (rivals[0].sentence_index, index)]
     contenders = in_sentence if concludes and relevances[1] >= min(relevances[0], 1) else rivals
     if chosen.check.is_right:
@@ -141,17 +142,16 @@ def _judge_passage(passage: str, find: Finder, keywords: set[str], is_declared: 
         is_sure = is_alone and (is_set_apart or not (is_aside or refuses or top_weight == INCIDENTAL))
         if len(sentences) == 1 and top_weight == ORDINARY and not is_set_apart and chosen.has_new_neighbour:
             is_sure = False  # The sentence may be about something else, as "3 cats" is when dogs were asked for.
-    else:
-        is_right_value_absent = not any(claim.check.is_right for claim in claims)
+    else:  # A conclusion in the question's own words leaves the earlier values as mere steps.
+        said = extract_keywords(final_answer.CONCLUSION.sub("", sentences[index])) - _NEUTRAL_WORDS
+        is_settled = concludes and said and said <= keywords and relevances[1] >= relevances[0]
+        is_right_value_absent = not any(claim.check.is_right for claim in (in_sentence if is_settled else claims))
         is_sure = is_right_value_absent and all(claim.check.is_sure for claim in contenders)
     return chosen.check._replace(is_sure=is_sure and chosen.check.is_sure)
 
 
 def _is_bare(sentence: str, mentions: Sequence[Mention]) -> bool:
-    if len(mentions) != 1:
-        return False
-    rest = sentence[: mentions[0].start] + sentence[mentions[0].end :]
-    return not any(character.isalnum() for character in rest)
+    return len(mentions) == 1 and not any(map(str.isalnum, sentence[: mentions[0].start] + sentence[mentions[0].end :]))
 
 
 def _read_claim(sentence: str, index: int, mention: Mention, keywords: set[str]) -> _Claim | None:
@@ -166,7 +166,7 @@ def _read_claim(sentence: str, index: int, mention: Mention, keywords: set[str])
     if check.is_right and (_HEDGE_BEFORE.search(before) or _HEDGE_AFTER.match(after)):
         return _Claim(Check(False, False, check.given), mention.weight, index, rank=(True,))
     if check.is_right and (_DOUBT.search(clause) or NEGATION.search(clause)):
-        check = check._replace(is_sure=False)
+        check = Check(mention.weight > INCIDENTAL or not NEGATION.search(clause), False, check.given)
     is_stated = bool(_STATEMENT_BEFORE.search(before))
     position = mention.start if is_stated else -mention.start  # The last result counts, or else the first value.
     rank = (before.endswith("total of "), count_shared_keywords(clause, keywords | {"total"}), is_stated, position)
@@ -187,8 +187,8 @@ def _has_new_neighbour(before: str, after: str, keywords: set[str]) -> bool:
 def _pick_sentence(passage: str, sentences: list[str], claims: list[_Claim], keywords: set[str]) -> int:
     """Return the index of the sentence that most likely holds the answer."""
     indexes = sorted({claim.sentence_index for claim in claims})
-    conclusions = [index for index in indexes if final_answer.is_conclusion(sentences[index])]
-    bold_texts = final_answer.find_bold_texts(passage)
+    conclusions = [index for index in indexes if final_answer.CONCLUSION.search(sentences[index])]
+    bold_texts = set(_BOLD.findall(passage))
     emphasized = [claim.sentence_index for claim in claims if claim.check.given in bold_texts]
     if conclusions or emphasized:
         return (conclusions or emphasized)[-1]

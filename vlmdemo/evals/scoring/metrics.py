@@ -45,11 +45,7 @@ def compute_vqa_accuracy(reply: str, expected: Sequence[str]) -> float:
     given_words = _split_vqa_words(reply)
     agreements = [_split_vqa_words(answer) == given_words for answer in expected]
     agreeing_count = sum(agreements)
-    scores = []
-    for left_out_agrees in agreements:
-        others_agreeing = agreeing_count - 1 if left_out_agrees else agreeing_count
-        scores.append(min(others_agreeing / _VQA_FULL_AGREEMENT, 1))
-    return fmean(scores)
+    return fmean(min((agreeing_count - left_out_agrees) / _VQA_FULL_AGREEMENT, 1) for left_out_agrees in agreements)
 
 
 def compute_anls(reply: str, expected: Sequence[str]) -> float:
@@ -66,16 +62,12 @@ def compute_character_error_rate(reply: str, expected: Sequence[str]) -> float:
     return min(Levenshtein.distance(given, answer) / len(answer) for answer in answers)
 
 
-def compute_character_accuracy(reply: str, expected: Sequence[str]) -> float:
-    return max(1 - compute_character_error_rate(reply, expected), 0)
-
-
 METRICS = {
     "exact": Metric("Exact match", compute_exact_match),
     "relaxed": Metric("Relaxed accuracy", compute_relaxed_accuracy),
     "vqa": Metric("VQA accuracy", compute_vqa_accuracy),
     "anls": Metric("ANLS", compute_anls),
-    "cer": Metric("1 - character error rate", compute_character_accuracy),
+    "cer": Metric("1 - character error rate", lambda *texts: max(1 - compute_character_error_rate(*texts), 0)),
 }
 
 
@@ -90,9 +82,7 @@ def _is_relaxed_match(given: str, expected: str) -> bool:
 def _parse_float(text: str) -> float | None:
     """Return the value of a plain number or a percentage, or None for any other text."""
     try:
-        if text.endswith("%"):
-            return float(text.removesuffix("%")) / 100
-        return float(text)
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
     except ValueError:
         return None
 

@@ -1,10 +1,11 @@
-"""Rewrites English number words as digits.
+"""Rewrites English number words, and Chinese and Japanese numerals, as digits.
 
 No library fits. text2num is compiled, and lacks wheels for some platforms. number-parser reads no decimals, and makes
 "third" a plain 3. ovos-number-parser takes quadratic time.
 """
 
 import re
+import unicodedata
 
 _UNITS = "one|two|three|four|five|six|seven|eight|nine"
 _TEENS = "ten|eleven|twelve|thirteen|fourteen|fifteen|sixteen|seventeen|eighteen|nineteen"
@@ -27,11 +28,29 @@ _NUMBER = re.compile(
     rf"(?: point(?P<decimals>(?: (?:zero|oh?|{_UNITS})\b){{1,20}}))?(?![\w'-])",
     re.IGNORECASE | re.ASCII,
 )
+_HAN = "〇零一二两三四五六七八九十百千万萬亿億"
+# Such numerals are parts of words too, so one counts only before a measure word or the end. "3万" is left as it is.
+_HAN_NUMBER = re.compile(
+    rf"(?<![\d.,第点之{_HAN}])(?!\d++[{_HAN}]*+(?!\d))[\d{_HAN}]{{1,20}}(?=[个個只人条本张辆匹元円年月日。]|$)"
+)
 
 
 def spell_in_digits(text: str) -> str:
     """Return the text with each cardinal number in digits: "twenty-one cats" becomes "21 cats"."""
-    return _NUMBER.sub(_rewrite_number, text)
+    return _HAN_NUMBER.sub(_rewrite_han_number, _NUMBER.sub(_rewrite_number, text))
+
+
+def _rewrite_han_number(match: re.Match[str]) -> str:
+    total = group = digits = 0  # A group is what has come since the last 万 or 亿.
+    for character in match[0].replace("两", "二"):
+        value = int(unicodedata.numeric(character))
+        if value < 10:
+            digits = 10 * digits + value
+        elif value < 10_000:
+            group, digits = group + (digits or 1) * value, 0
+        else:
+            total, group, digits = total + (group + digits or 1) * value, 0, 0
+    return str(total + group + digits)
 
 
 def _rewrite_number(match: re.Match[str]) -> str:

@@ -12,10 +12,11 @@ from vlmdemo.evals.scoring.text import extract_keywords
 _CONTEXT_LENGTH = 40
 _MAX_TALLY_LENGTH = 200  # A reply up to this long may give a count in parts.
 _OPERAND_AFTER = re.compile(r"[^a-zA-Z,;:=≈]*[=≈]")  # The rest of a sum up to its result: " + 4 ="
-# Signs that a number is only a part of the value: "x + 2", "\frac{a}{2}", "2x", "2 dozen" or "2 and a half".
+# Signs that a number is only a part of the value: "x + 2", "\frac{a}{2}", "2x", "2 dozen" or "2 dogs and some".
 _PART_BEFORE = re.compile(r"(?:[+*/×÷^{√万亿]|\w -|\w\() ?$")
 _PART_AFTER = re.compile(
     r" ?[+*/×÷^}]| - |[a-z\d]|-[A-Z]| (?:dozen|hundred|[Mm]il|and a |point |\w+(?:ths|rds)\b|quarter)"
+    r"|(?: \w+){1,2},? (?:and|plus) (?:a couple|a few|a pair|some|several|another)\b"
 )
 _YEAR = re.compile(r"\b(?:in|for|since) (?:19|20)\d\d$", re.IGNORECASE)
 _ZERO = re.compile(r"\bnone\b(?! of)|\b(?:there (?:are|is|were|was)(?: no|n't any| not any)|no) (\w+)", re.IGNORECASE)

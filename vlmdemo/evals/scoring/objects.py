@@ -63,12 +63,10 @@ def _parse_named_lines(text: str) -> dict[str, str]:
     """Return the values of a text's "name: value" lines and table rows, by their names."""
     values = {}
     for line in text.split("\n"):
-        match = _NAME_AND_VALUE.match(line.lstrip(_LIST_MARKER_CHARACTERS))
-        if not match:  # What looked like a list's number may be the whole name, as in "2020: 5".
-            match = _NAME_AND_VALUE.match(line.lstrip("| "))
+        # What looks like a list's number may be the whole name, as in "2020: 5".
+        match = _NAME_AND_VALUE.match(line.lstrip(_LIST_MARKER_CHARACTERS)) or _NAME_AND_VALUE.match(line.lstrip("| "))
         if match:
-            name = match[1].rstrip(" ")
-            values[name] = match[2].lstrip(" ").rstrip(" |")
+            values[match[1].rstrip(" ")] = match[2].lstrip(" ").rstrip(" |")
     return values
 
 
@@ -81,7 +79,7 @@ def _compare(given: Any, expected: Any, name: str, date_order: DateOrder | None)
         for key, value in expected.items():
             yield from _compare(given_by_loose_key.get(fold(key)), value, f"{name}.{key}" if name else key, date_order)
     elif isinstance(expected, list) and expected:
-        items = _convert_to_list(given)
+        items = given if isinstance(given, list) else [given] if given is not None else []
         partners = _pair_items(items, expected)
         for index, expected_item in enumerate(expected):
             item = items[partners[index]] if index in partners else None
@@ -136,9 +134,3 @@ def _compare_values(given: Any, expected: Any, name: str, date_order: DateOrder 
     if not check.is_sure:
         score["unsure"] = True
     return score
-
-
-def _convert_to_list(value: Any) -> list[Any]:
-    if value is None:
-        return []
-    return value if isinstance(value, list) else [value]

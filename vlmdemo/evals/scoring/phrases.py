@@ -2,32 +2,36 @@
 
 import re
 
-from vlmdemo.evals.scoring.final_answer import find_final_passage, split_sentences, strip_markup
-from vlmdemo.evals.scoring.judging import CLAUSE_BREAK, Check, Mention, judge
+from vlmdemo.evals.scoring.final_answer import find_final_passage, remove_lead, split_sentences, strip_markup
+from vlmdemo.evals.scoring.judging import CLAUSE_BREAK, NEGATION, Check, Mention, judge
 from vlmdemo.evals.scoring.text import extract_keywords, find_phrase, fold, fold_formula, normalize
 
 _MAX_PLAIN_LENGTH = 300  # No sentence is plain that has more characters than this besides its value.
 
 # The words of one group exclude each other, so a reply that gives another of them is wrong.
-_RIVAL_GROUPS = (
-    "red green blue yellow black white brown orange purple pink",
-    "left right",
-    "top bottom",
-    "above below",
-    "up down",
-    "north south east west",
-    "open closed",
-    "increase decrease",
-    "circle square triangle",
-    "cat dog horse cow sheep bird",
-    "monday tuesday wednesday thursday friday saturday sunday",
-    "january february march april june july august september october november december",
-)
+_RIVALS = """red green blue yellow black white brown orange purple pink, left right, top bottom, above below, up down,
+north south east west, open closed, full empty, wet dry, day night, inside outside, indoors outdoors, male female,
+increase decrease, increasing decreasing, horizontal vertical, sitting standing, odd even, older younger, higher lower,
+larger smaller, bigger smaller, greater smaller, greater less, more less, more fewer, taller shorter, longer shorter,
+wider narrower, circle square triangle, cube sphere cylinder, wood metal plastic, cat dog horse cow sheep bird rabbit,
+car bus bicycle train boat, spring summer autumn winter, monday tuesday wednesday thursday friday saturday sunday,
+january february march april june july august september october november december"""
+_RIVAL_GROUPS = [set(group.split()) for group in _RIVALS.split(",")]
+_ALTERNATIVES = re.compile(r"\b(\w+),? or (?:an? |the |in )?(\w+)\?")  # The end of "Is it Paris or Lyon?"
+# What says that a state has not come about: "To be paid" or "Paid: no".
+_PENDING = re.compile(r"(?:^|\b(?:is|yet|still) )to be $|\b(?:will|must) be $", re.IGNORECASE)
+_ANSWERED_NO = re.compile(r"[:?] (?:no|false)\W*$", re.IGNORECASE)
+_TERM = re.compile(r"\d+|[-+]|(?<![a-zA-Z\\])[a-zA-Z](?![a-zA-Z])")  # A formula's number, sign or variable.
 _COPULA = re.compile(r"(?:\b(?:is|are|was|were|says|reads|shows)|'s|:) (?:an? |the )?[\"'“$]?$|是$", re.IGNORECASE)
-_CONTRAST = re.compile(r"^(?:,| and) not(?: \w+){1,3}\.?$")  # As in "It is green, not yellow."
+_CONTRAST = re.compile(r"^(?:(?:,| and) not|,? rather than|,? instead of)(?: \w+){1,4}\.?$")  # "Green, not yellow."
 _ARTICLE = re.compile(r"^(?:[Tt]he|an?) ")
 _FORMULA = re.compile(r"[\\^={]")
 _DIGIT = re.compile(r"\d")
+
+
+def list_rivals(word: str) -> set[str]:
+    """Return the words that are known to exclude this one."""
+    return {rival for group in _RIVAL_GROUPS if word in group for rival in group} - {word}
 
 
 def is_stated_plainly(sentence: str, start: int, end: int, keywords: set[str]) -> bool:
@@ -42,7 +46,7 @@ def is_stated_plainly(sentence: str, start: int, end: int, keywords: set[str]) -
     *earlier_clauses, clause = CLAUSE_BREAK.split(before)
     subject = extract_keywords(clause)
     is_about_question = not keywords or not subject or bool(subject & keywords)
-    is_only_statement = all(" not " in earlier for earlier in earlier_clauses) and not extract_keywords(after)
+    is_only_statement = all(NEGATION.search(earlier) for earlier in earlier_clauses) and not extract_keywords(after)
     return bool(_COPULA.search(before)) and is_about_question and is_only_statement
 
 
@@ -51,24 +55,28 @@ def check_text(reply: str, expected: str, question: str) -> Check:
     passage = find_final_passage(reply)
     is_formula = bool(_FORMULA.search(expected))
     simplify = fold_formula if is_formula else fold
-    given = simplify(_ARTICLE.sub("", passage))
+    given = simplify(remove_lead(passage) if is_formula else _ARTICLE.sub("", passage))
     wanted = simplify(strip_markup(expected.replace(" ", "") if is_formula else _ARTICLE.sub("", expected)))
     if given == wanted or simplify(reply) == simplify(expected):
         return Check(is_right=True, is_sure=True, given=passage)
     if _DIGIT.sub("0", given) == _DIGIT.sub("0", wanted):  # Only digits differ, as in two codes or two times.
         return Check(is_right=False, is_sure=True, given=passage)
-    if is_formula:
-        return Check(is_right=given.endswith(wanted), is_sure=not given, given=passage)
+    if is_formula:  # One of the same shape with other terms is wrong, while "b+a" may do for "a+b".
+        has_other_terms = _TERM.sub("0", given) == _TERM.sub("0", wanted) and sorted(given) != sorted(wanted)
+        return Check(given.endswith(wanted) and not has_other_terms, has_other_terms or not given, passage)
 
     phrase = normalize(_ARTICLE.sub("", expected))
     keywords = extract_keywords(question)
-    rivals = [word for group in _RIVAL_GROUPS if phrase in group.split() for word in group.split()]
+    offered = next((pair for pair in _ALTERNATIVES.findall(question.casefold()) if phrase in pair), ())
+    words = {phrase, *offered, *list_rivals(phrase)}
 
     def find(sentence: str) -> list[Mention]:
         mentions = []
-        for word in rivals or [phrase]:
+        for word in words:
             for start, end in find_phrase(sentence, word):
-                check = Check(word == phrase, is_stated_plainly(sentence, start, end, keywords), sentence[start:end])
+                is_open = _PENDING.search(sentence[max(start - 20, 0) : start]) or _ANSWERED_NO.match(sentence, end)
+                is_sure = not is_open and is_stated_plainly(sentence, start, end, keywords)
+                check = Check(word == phrase and not is_open, is_sure, sentence[start:end])
                 mentions.append(Mention(start, end, check))
         return sorted(mentions)
 

@@ -78,12 +78,9 @@ def _score_by_rule(reply: str, expected: str, context: ScoringContext) -> dict[s
 
 def _score_marks(ground_truth: Sequence[Mark], context: ScoringContext) -> dict[str, Any]:
     """Return the F1 score of the reply's boxes and points. Marking nothing where there is nothing is right."""
-    counts = match_marks(first=context.marks, second=ground_truth, sizes=[context.size])
-    marked_count = counts.first_total
-    true_count = counts.second_total
-    total_count = marked_count + true_count
-    f1 = 2 * counts.matched / total_count if total_count else 1
-    given = f"{counts.matched} of {true_count} found, {marked_count - counts.matched} extra"
+    matched, marked_count, true_count = match_marks(context.marks, ground_truth, sizes=[context.size])
+    f1 = 2 * matched / (marked_count + true_count) if marked_count or true_count else 1
+    given = f"{matched} of {true_count} found, {marked_count - matched} extra"
     return {"correct": round(f1, _DECIMALS), "given": given, "rule": "F1"}
 
 

@@ -9,13 +9,13 @@ _POWERS_AND_FRACTIONS = "⁰¹²³⁴⁵⁶⁷⁸⁹⁻¼-¾⅐-⅞"
 # Unicode normalization takes quadratic time on a run of accents, so it gets one chunk at a time: 300 characters, and up
 # to 300 more to finish the word. Powers and fractions are in no chunk, and so are never normalized.
 _NORMALIZATION_CHUNK = re.compile(f"[^{_POWERS_AND_FRACTIONS}]{{1,300}}[^ {_POWERS_AND_FRACTIONS}]{{0,300}}")
+_ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|e?s|e)$")
 _WORD_WITHOUT_DIGITS = re.compile(r"[^\W\d]+")
 # Signs that are part of a value: the point of "1.5", the minus of "-5" or "A-", and those of "C#" and "5%".
 _MEANINGFUL_SIGN = re.compile(r"((?<=\d)[.,](?=\d)|(?<!\w)-(?=\d)|(?<=\w)-$|(?<=\w)#|%)")
-_FORMULA_DRESS = re.compile(r"[\s$]|\.$")
+_FORMULA_DRESS = re.compile(r"[\s$]|\.$|(?<=\\)[dt](?=frac)")
 _BRACED_CHARACTER = re.compile(r"\{(\w)\}")
 
-_MINUS_SIGN = "\u2212"
 _QUOTES = "\"'“”`"
 _FULL_STOPS = ".!。"
 _STOP_WORDS = frozenset(
@@ -27,7 +27,7 @@ _STOP_WORDS = frozenset(
 def unify_characters(text: str) -> str:
     """Give each character one spelling. Powers and fractions stay as they are, since 10² is not 102."""
     text = _NORMALIZATION_CHUNK.sub(lambda chunk: unicodedata.normalize("NFKC", chunk[0]), text)
-    return text.replace("’", "'").replace(_MINUS_SIGN, "-")
+    return text.replace("’", "'").replace("\N{MINUS SIGN}", "-")
 
 
 def collapse_spaces(text: str) -> str:
@@ -63,25 +63,18 @@ def find_phrase(text: str, phrase: str) -> list[tuple[int, int]]:
     """Return where a text holds a normalized phrase as whole words. In a script without spaces, any place counts."""
     if not phrase or phrase not in text.casefold():
         return []
-    first_character = phrase[:1]
-    last_character = phrase[-1:]
-    not_preceded = ""
-    not_followed = ""
-    if re.match(_WORD_CHARACTER, first_character):  # "cat" is not in "bobcat".
-        not_preceded += rf"(?<!{_WORD_CHARACTER})"
-    if re.match(_WORD_CHARACTER, last_character):  # "cat" is not in "cattle".
-        not_followed += rf"(?!{_WORD_CHARACTER})"
-    if first_character.isdigit():  # "5 cats" is not in "2.5 cats".
-        not_preceded += r"(?<!\d[.,])"
-    if last_character.isdigit():  # "gate 5" is not in "gate 5.2".
-        not_followed += r"(?![.,]\d)"
+    # "cat" is not in "bobcat" or "cattle", and "5" is not in "2.5" or "5.2".
+    not_preceded = rf"(?<!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, phrase[0]) else ""
+    not_followed = rf"(?!{_WORD_CHARACTER})" if re.match(_WORD_CHARACTER, phrase[-1]) else ""
+    not_preceded += r"(?<!\d[.,])" if phrase[0].isdigit() else ""
+    not_followed += r"(?![.,]\d)" if phrase[-1].isdigit() else ""
     return [match.span() for match in re.finditer(not_preceded + re.escape(phrase) + not_followed, text, re.IGNORECASE)]
 
 
 def extract_keywords(text: str) -> set[str]:
-    """Return the words that say what a sentence is about, in lower case and without a plural's s."""
+    """Return the words that say what a sentence is about, in lower case and without their endings."""
     words = _WORD_WITHOUT_DIGITS.findall(text.casefold())
-    return {word.removesuffix("s") for word in words if word not in _STOP_WORDS}
+    return {_ENDING.sub("", word) for word in words if word not in _STOP_WORDS}
 
 
 def count_shared_keywords(text: str, keywords: set[str]) -> int:

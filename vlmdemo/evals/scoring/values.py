@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from vlmdemo.evals.scoring.amounts import compare_amounts, parse_amount
 from vlmdemo.evals.scoring.choices import check_choice, check_yes_no, parse_letters, parse_yes_no
 from vlmdemo.evals.scoring.dates import DateOrder, check_date, compare_dates, find_dates, parse_date
-from vlmdemo.evals.scoring.final_answer import find_final_passage
+from vlmdemo.evals.scoring.final_answer import find_final_passage, remove_lead
 from vlmdemo.evals.scoring.judging import Check
 from vlmdemo.evals.scoring.numbers import check_number
 from vlmdemo.evals.scoring.phrases import check_text
@@ -15,13 +15,15 @@ from vlmdemo.evals.scoring.text import find_phrase, fold, normalize, remove_acce
 # An answer of several parts: "[red, 4]" as ChartQA writes it, or numbers such as "1, 2, 3".
 _LIST_OF_PARTS = re.compile(r"\[.[^,\n]*+,.+\]|-?[\d.]++(?:, -?[\d.]++)+")
 _PART_BREAK = re.compile(r",? and |[,;]")
-_ASKS_FOR_ORDER = re.compile(r"\b(?:order|sort|rank|sequence|arrange|code|est to|to \w{1,12}est\b)", re.IGNORECASE)
+_ASKS_FOR_ORDER = re.compile(
+    r"\bin (?!the order\?)(?:\w+ ){0,2}order\b|\b(?:order the|sort(?! of)|rank|sequence|arrange|code\b|pin\b)"
+    r"|coordinates|(?:est|most|least|\bleft|\bright|\btop|\bbottom|\bfirst) to\b",
+    re.IGNORECASE,
+)
 _DIGITS = re.compile(r"\d+")
 _NO_ANSWER = re.compile(r"\b(?:unanswerable|unknown|none|cannot|can't|not|n/a)\b", re.IGNORECASE)
 # What may stand beside the date in a field: a weekday, a time, or the Russian or Polish for "year".
-_BESIDE_DATE = re.compile(
-    r"^\w{3,6}day,? |(?:T|,? |,? at )\d\d?:\d\d(?::\d\d)?(?: ?[ap]m|Z)?$| [\u0433r]\.$", re.IGNORECASE
-)
+_BESIDE_DATE = re.compile(r"(?i)^\w{3,6}day,? |(?:T|,? |,? at )\d\d?:\d\d(?::\d\d)?(?: ?[ap]m|Z)?$| [\u0433r]\.$")
 
 
 def check_value(
@@ -38,7 +40,7 @@ def check_value(
     elif amount := parse_amount(expected):
         check, rule = check_number(reply, amount, question), "number"
     elif _LIST_OF_PARTS.fullmatch(expected):
-        check, rule = _check_list(find_final_passage(reply), expected, question), "text"
+        check, rule = _check_list(remove_lead(find_final_passage(reply)), expected, question), "text"
     else:
         check, rule = check_text(reply, expected, question), "text"
     if reply and not check.given and _NO_ANSWER.search(expected):  # A refusal may be just what is expected.
@@ -47,14 +49,16 @@ def check_value(
 
 
 def _check_list(passage: str, expected: str, question: str) -> Check:
-    """Compare two lists. The same parts in another order are unsure, and so are parts that stand in a sentence."""
+    """Compare two lists. Parts in a sentence are unsure, and so is another order unless one was asked for."""
     given_parts, parts = (_PART_BREAK.split(text.strip("[](). ")) for text in (passage, expected))
     given_keys, keys = ([make_value_key(part.strip(" \"'")) for part in each] for each in (given_parts, parts))
     if given_keys == keys:
         return Check(is_right=True, is_sure=True, given=passage)
     if len(given_keys) == len(keys) and set(given_keys) == set(keys):
-        return Check(is_right=not _ASKS_FOR_ORDER.search(question), is_sure=False, given=passage)
-    if not passage or all(parse_amount(part) for part in given_parts):
+        needs_order = bool(_ASKS_FOR_ORDER.search(question))
+        return Check(is_right=not needs_order, is_sure=needs_order, given=passage)
+    has_other_length = passage.startswith("[") and passage.endswith("]") and len(given_keys) != len(keys)
+    if not passage or has_other_length or all(parse_amount(part) for part in given_parts):
         return Check(is_right=False, is_sure=True, given=passage)
     text = normalize(passage)
     has_all = all(find_phrase(text, normalize(part.strip())) for part in set(parts))
@@ -63,14 +67,17 @@ def _check_list(passage: str, expected: str, question: str) -> Check:
 
 def check_field(given: str, expected: str, date_order: DateOrder | None) -> Check:
     """Tell whether a field equals its value. A field is no sentence, so containing the value is not enough."""
+    has_numeral = any(character.isnumeric() for character in given)
     if expected_date := parse_date(expected, date_order):
         if given_date := parse_date(_BESIDE_DATE.sub("", given), date_order):
             return compare_dates(given_date, expected_date)
-        return Check(is_right=False, is_sure=not _DIGITS.search(given))
+        return Check(is_right=False, is_sure=not has_numeral)
     if expected_amount := parse_amount(expected):
         if given_amount := parse_amount(given):
-            return compare_amounts(given_amount, expected_amount)
-        may_have_unknown_unit = bool(_DIGITS.search(given)) and "-" not in given.lstrip("-")  # "12 pcs", not "12-B"
+            check = compare_amounts(given_amount, expected_amount)
+            adds_percent = given_amount.unit == "%" != expected_amount.unit  # That suits a rate, but not a quantity.
+            return check._replace(is_sure=False) if check.is_right and adds_percent else check
+        may_have_unknown_unit = has_numeral and "-" not in given.lstrip("-")  # "12 pcs", not "12-B"
         return Check(is_right=False, is_sure=not may_have_unknown_unit)
     if "@" in expected:  # In an address, every sign counts.
         return Check(is_right=normalize(given) == normalize(expected), is_sure=True)
