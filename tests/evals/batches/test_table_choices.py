@@ -355,6 +355,23 @@ def test_a_letter_among_spelt_out_answers_is_an_options_text(read):
     assert list_expected(read(rows)) == ["A", "B"]
 
 
+def test_the_nan_that_pandas_writes_for_a_blank_is_no_option_or_hint(read):
+    (question,) = read([ROW | {"hint": "nan", "A": "x", "B": "NaN", "C": "nan", "D": "nan", "answer": "B"}]).questions
+    assert question.prompt == f"Which?\nA. x\nB. NaN\n{FOR_LETTER}"
+
+
+def test_options_headed_from_a0_are_counted_even_if_they_are_numbers(read):
+    assert list_expected(read("video,question,answer,a0,a1,a2\none,How many?,2,1,2,3")) == ["C"]
+    assert list_expected(read("video,question,answer,a0,a1,a2\none,How many?,7,6,7,8")) == ["B"]
+
+
+def test_a_turn_may_name_its_pictures_in_img_tags(read):
+    turns = [{"from": "user", "value": "<img>one.png</img> or <img>two.png</img>?"}, {"from": "gpt", "value": "x"}]
+    (question,) = read([{"conversations": turns}]).questions
+    assert [file.file for file in question.files] == ["one.png", "two.png"]
+    assert question.prompt == "<image 1> or <image 2>?"
+
+
 def test_questions_that_are_listed_under_their_file_are_rows(read):
     questions = [{"question": f"Is it {at}?", "options": ["A. x", "B. y"], "answer": at} for at in "AB"]
     clip = {"video_id": "one", "duration": "short", "questions": questions}

@@ -7,12 +7,19 @@ from typing import Any
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.controls import ControlNames
+from vlmdemo.evals.batches.reading.cell_values import parse_text
 from vlmdemo.evals.batches.reading.sheets import Number
 
 # An option's number, which pandas may write as 2.0
 _INDEX = re.compile(r"(\d\d?)(?:\.0)?")
 # An option's letter, perhaps with its text: (B) or B. or B) blue
 _LETTERED = re.compile(r"\(?([A-Z])[.):](?: (.*))?", re.DOTALL)
+
+
+def parse_option_or_hint(cell: Any) -> str:
+    """Return a cell's text. MMBench's Parquet files have "nan" for a blank, as pandas writes it."""
+    text = parse_text(cell)
+    return "" if text == "nan" else text
 
 
 def clean_options(texts: Sequence[str]) -> list[str]:
@@ -47,7 +54,8 @@ def find_first_index(
     """
     indices = [_parse_index(str(answer)) for answer, _ in rows]
     is_option_text = all(answer in options and not isinstance(answer, Number) for answer, options in rows)
-    if is_option_text:  # Such as "4", of "3", "4" and "5".
+    first_heading = roles.get("A", "")
+    if is_option_text and first_heading != "a0":  # Such as "4", of "3", "4" and "5". NExT-QA's a0 always counts.
         return None
     counts = [len(options) for _, options in rows]
     if any(index is None or index > count for index, count in zip(indices, counts, strict=True)):
@@ -56,7 +64,6 @@ def find_first_index(
     can_start_at_1 = 0 not in indices
     if can_start_at_0 != can_start_at_1:
         return 0 if can_start_at_0 else 1
-    first_heading = roles.get("A", "")
     if can_start_at_0 and first_heading.endswith(("0", "1")):
         return int(first_heading[-1])
     ways = [controls.name_role(role, roles["expected"]) for role in ("index0", "index1")]

@@ -14,6 +14,8 @@ from vlmdemo.evals.batches.reading.cell_values import parse_container, parse_tex
 
 # Data sets mark a file's place with <image>, <video>, <image 1>, <image_1> or <|image_1|>. The group is the number.
 _PLACEHOLDER = re.compile(r"<\|?(?:image|video)(?:[ _]?(\d\d?))?\|?>")
+# Qwen-VL's fine-tuning files name each file in its place. The group is its path.
+_IMG_TAG = re.compile(r"<img>([^<>\n]++)</img>")
 
 _USER_SPEAKERS = ("user", "human")
 _MODEL_SPEAKERS = ("assistant", "gpt", "model", "bot", "chatgpt")
@@ -120,7 +122,9 @@ def _read_turn(speaker: str, content: Any) -> _Turn:
     texts, files = [], []
     for part in content if isinstance(content, list) else [content]:
         if not isinstance(part, dict):
-            texts.append(parse_text(part))
+            text = parse_text(part)
+            files += _IMG_TAG.findall(text)
+            texts.append(_IMG_TAG.sub("<image>", text))
             continue
         file = next((part[key] for key in _FILE_KEYS if part.get(key)), None)
         if file:

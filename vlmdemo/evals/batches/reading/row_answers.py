@@ -47,7 +47,7 @@ class AnswerReader:
 
     def read_options(self, row: Row) -> list[str]:
         """Return the row's options, from a column for each or from one list."""
-        texts = [self._cells.parse(row, letter, parse_text) for letter in OPTION_LETTERS]
+        texts = [self._cells.parse(row, letter, choices.parse_option_or_hint) for letter in OPTION_LETTERS]
         if not any(texts):
             texts = self._cells.parse(row, "options", parse_texts)
         return choices.clean_options(texts)

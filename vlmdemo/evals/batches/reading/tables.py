@@ -162,7 +162,7 @@ class _TableReader:
             return
         options = self._answers.read_options(row)
         answers = true_places or self._answers.read_expected(row, options)
-        hint = self._cells.parse(row, "hint", parse_text)
+        hint = self._cells.parse(row, "hint", choices.parse_option_or_hint)
         unit = self._cells.parse(row, "unit", parse_text)
         decimal_places = self._cells.parse(row, "precision", parse_text)
         is_filled = [bool(cell) for cell in file_cells]
