@@ -24,15 +24,19 @@ _LINEAR_HEADROOM = 1.1  # An axis reaches past its values by these factors.
 _LOG_HEADROOM = 1.3
 _WIDE_RANGE_DECADES = 2.2  # A logarithmic axis that spans this much has ticks only at the powers of ten.
 
-# These are those of Okabe and Ito's colours that show on both light and dark backgrounds.
-_COLOURS = ("#e69f00", "#2d9bdb", "#009e73", "#cc79a7", "#d55e00", "#7f8794")
+# These show on both light and dark backgrounds. The first five are Okabe and Ito's.
+_COLOURS = ("#e69f00", "#2d9bdb", "#009e73", "#cc79a7", "#d55e00", "#7f8794", "#8f6be8", "#8fae1b")
 # Each series also has a marker of its own, so that colour is not all that tells it apart.
+# After eight series the markers are hollow, which makes sixteen: as many as there can be columns.
 _MARKER_PATHS = (
     "M-1 0a1 1 0 0 0 2 0a1 1 0 0 0-2 0",  # circle
     "M-.9-.9H.9V.9H-.9z",  # square
     "M0-1.2L1.15.9H-1.15z",  # triangle, pointing up
     "M0-1.25L1.25 0L0 1.25L-1.25 0z",  # diamond
     "M0 1.2L1.15-.9H-1.15z",  # triangle, pointing down
+    "M-.45-1.2h.9v.75h.75v.9H.45v.75h-.9V.45h-.75v-.9h.75z",  # plus
+    "M0-1.4L.41-.57L1.33-.43L.67.22L.82 1.13L0 .7L-.82 1.13L-.67.22L-1.33-.43L-.41-.57z",  # star
+    "M-1-1H1L.25 0L1 1H-1L-.25 0z",  # hourglass
 )
 
 
@@ -195,9 +199,13 @@ def _render_text(x: float, y: float, text: str, anchor: str) -> str:
 
 def _render_marker(index: int, x: float, y: float, tooltip: str, size: float) -> str:
     path = _MARKER_PATHS[index % len(_MARKER_PATHS)]
+    colour = _pick_series_colour(index)
+    if index < len(_MARKER_PATHS):
+        paint = f'stroke="currentColor" stroke-width=".15" fill="{colour}"'
+    else:
+        paint = f'stroke="{colour}" stroke-width=".3" fill="transparent"'  # With no fill, only its rim has a tooltip.
     return (
-        f'<path d="{path}" transform="translate({x} {y}) scale({size})" stroke="currentColor" '
-        f'stroke-width=".15" fill="{_pick_series_colour(index)}"><title>{escape(tooltip)}</title></path>'
+        f'<path d="{path}" transform="translate({x} {y}) scale({size})" {paint}><title>{escape(tooltip)}</title></path>'
     )
 
 

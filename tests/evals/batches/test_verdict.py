@@ -44,7 +44,7 @@ def test_fields_are_counted_and_not_each_files_share():
     full = column("Full", [extraction(0, 1), extraction(0, 1), extraction(6, 6)])
     assert sparse.score.mean == 0.5
     assert full.score.mean == 0.75
-    assert "So far, Full got 6 of 8 fields right" in build_verdict([sparse, full]).text
+    assert build_verdict([sparse, full]).evidence.startswith("Full got 6 of 8 fields right")
 
 
 def test_an_extraction_that_the_model_could_not_do_costs_all_its_fields():
@@ -56,14 +56,45 @@ def test_an_extraction_that_the_model_could_not_do_costs_all_its_fields():
 def test_too_few_questions_give_no_winner(count, winner):
     verdict = build_verdict([column("Bad", [0] * count, 0.1), column("Good", [1] * count)])
     assert verdict.winner == winner
-    assert "use Bad" not in verdict.text
+    assert verdict.advice == ("Use Good." if winner else "No decision yet: add more questions.")
 
 
 def test_a_cheaper_column_with_a_wide_bound_is_not_recommended():
     verdict = build_verdict([column("Slow", [1] * 10, 4), column("Fast", [1] * 8 + [0] * 2)])
     assert verdict.winner is None
-    assert "Fast is 4.0 times as fast as Slow, but could be up to 48 percentage points worse." in verdict.text
-    assert "about 18 more questions would settle it" in verdict.text  # 2 wins in 10 become the 6 that are needed.
+    assert "point" not in verdict.text
+    # 2 wins in 10 become the 6 that are needed.
+    assert verdict.advice.startswith("No decision yet: add about 18 more questions")
+
+
+def test_level_columns_are_told_how_many_questions_would_bound_the_gap():
+    verdict = build_verdict([column("Slow", [1] * 10, 4), column("Fast", [1] * 10)])
+    assert verdict.advice.startswith("No decision yet: add about 16 more questions")
+
+
+@pytest.mark.parametrize(
+    ("cost", "advice"),
+    [
+        (0.001, "Use B to save money: it costs 90% less than A, and is at most 5 percentage points worse."),
+        (0.01, "Use either A or B: each is at most 5 percentage points worse than the other."),
+    ],
+)
+def test_a_close_tie_starts_with_what_to_use(cost, advice):
+    verdict = build_verdict([column("A", [1] * 90 + [0] * 10, cost=0.01), column("B", [1] * 89 + [0] * 11, cost=cost)])
+    assert verdict.text.splitlines()[0] == advice
+    assert verdict.winner is None
+
+
+def test_a_tie_still_rules_out_a_column_that_is_clearly_worse():
+    verdict = build_verdict([column("A", [1] * 10), column("B", [1] * 9 + [0]), column("C", [0] * 10)])
+    assert verdict.evidence.endswith("Clearly worse than A: C.")
+
+
+def test_a_bound_that_holds_with_any_grades_is_offered_while_the_winner_is_open():
+    verdict = build_verdict([column("A", [1] * 100, 3), column("B", [1] * 98 + [UNSURE_RIGHT] * 2)])
+    assert verdict.advice.startswith("No decision yet: grade by hand")
+    assert "If you cannot wait, use B to save time" in verdict.advice
+    assert verdict.winner is None
 
 
 def test_a_cheaper_column_is_recommended_with_its_bound():
@@ -71,14 +102,15 @@ def test_a_cheaper_column_is_recommended_with_its_bound():
     small = column("Small", [1] * 368 + [0] * 32)
     verdict = build_verdict([small, large, column("Poor", [1, 0] * 200, 0.1)])
     assert verdict.winner == "large"
-    assert f"> {verdict.text}\n" in (Path(__file__).parents[3] / "docs/scores.md").read_text(encoding="utf-8")
+    quote = "\n>\n".join(f"> {paragraph}" for paragraph in verdict.text.splitlines())
+    assert quote in (Path(__file__).parents[3] / "docs/scores.md").read_text(encoding="utf-8")
 
 
 @pytest.mark.parametrize(("count", "is_recommended"), [(25, False), (26, True)])
 def test_agreeing_on_a_few_questions_does_not_show_two_columns_to_be_equal(count, is_recommended):
     verdict = build_verdict([column("Slow", [1] * count, 4), column("Fast", [1] * count)])
     assert verdict.winner is None
-    assert ("use Fast" in verdict.text) == is_recommended
+    assert verdict.advice.startswith("Use Fast") == is_recommended
 
 
 def test_the_bound_covers_the_true_gap():
@@ -95,10 +127,10 @@ def test_the_bound_covers_the_true_gap():
 @pytest.mark.parametrize(
     ("first", "second", "winner", "words"),
     [
-        ([1] * 9 + [UNSURE_RIGHT], [0] * 9 + [UNSURE_WRONG], "a", "2 unsure answers cannot change this"),
+        ([1] * 9 + [UNSURE_RIGHT], [0] * 9 + [UNSURE_WRONG], "a", "holds with any grade for the 2 unsure answers"),
         ([1] * 10, [0] * 5 + [UNSURE_WRONG] * 5, None, "5 unsure answers could change the winner"),
         ([UNSURE_RIGHT] * 10, [0] * 10, None, "10 unsure answers could change the winner"),
-        ([1] * 10, [1] * 5 + [0] * 4 + [UNSURE_WRONG], None, "1 unsure answer cannot change this"),
+        ([1] * 10, [1] * 5 + [0] * 4 + [UNSURE_WRONG], None, "1 unsure answer would not give a winner"),
         ([UNSURE_WRONG] * 10, [0] * 10, None, "could change the winner"),
     ],
 )
@@ -106,6 +138,21 @@ def test_there_is_no_winner_if_unsure_answers_could_change_it(first, second, win
     verdict = build_verdict([column("A", first), column("B", second)])
     assert verdict.winner == winner
     assert words in verdict.text
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "advice"),
+    [
+        ([1] * 18 + [0] * 2, "Expect A to score between 70% and 97%"),
+        ([1], "Add more questions"),
+        ([UNSURE_RIGHT], "Grade the 1 unsure answer"),
+        ([UNABLE], "No decision yet: choose a model that can do this task"),
+    ],
+)
+def test_a_lone_column_gets_advice_with_no_empty_range(outcomes, advice):
+    text = build_verdict([column("A", outcomes)]).text
+    assert text.startswith(advice)
+    assert "and 100%" not in text
 
 
 def test_a_lone_columns_unsure_answers_give_a_range():
@@ -117,7 +164,8 @@ def test_a_failure_that_is_not_the_models_is_not_wrong_and_the_verdict_waits(exp
     failing = column("A", [1] * 9 + [FAILED], expected=expected)
     assert failing.score.mean == 1
     verdict = build_verdict([failing, column("B", [0] * 10, expected=expected)])
-    assert verdict.text.startswith("The verdict waits: 1 cell failed")
+    assert verdict.advice.startswith("No decision yet: fix what failed")
+    assert verdict.evidence.startswith("1 cell failed")
     assert verdict.winner is None
 
 

@@ -5,14 +5,14 @@ The unit of chance is the question, since the fields of one document tend to be 
 
 import math
 from collections.abc import Sequence
-from statistics import pstdev
+from statistics import fmean
 from typing import NamedTuple
 
 from vlmdemo.evals.batches.reporting.standings import Z_95, QuestionScore, compute_pooled_share
 
 MIN_QUESTIONS = 6  # With fewer, even a column that wins every question does not pass the sign test.
-MAX_GROWTH_FACTOR = 200  # The search for the number of questions that would settle a close call ends here.
 
+_MAX_GROWTH_FACTOR = 200  # The search for the number of questions that would settle a close call ends here.
 _MAX_EXACT_TEST_COUNT = 1000  # With more differing questions, the sign test uses the normal approximation.
 
 Scores = Sequence[QuestionScore]  # Two that are compared have the same questions in the same order.
@@ -23,6 +23,13 @@ class HeadToHead(NamedTuple):
 
     wins: int
     losses: int
+
+
+class _Gaps(NamedTuple):
+    """The averages of how far one column is behind another on each question."""
+
+    mean: float
+    mean_square: float
 
 
 def count_wins(scores: Scores, rival_scores: Scores) -> HeadToHead:
@@ -44,21 +51,39 @@ def bound_shortfall(scores: Scores, rival_scores: Scores) -> float:
     This is Bonett and Price's interval for paired proportions. It adds one question that each column wins outright, so
     that a few questions on which the two agree do not pass for proof that they are equal.
     """
+    return _bound_mean_gap(_measure_gaps(scores, rival_scores), len(scores))
+
+
+def count_questions_to_settle(scores: Scores, rival_scores: Scores, tolerance: float) -> int | None:
+    """Return how many more questions with the same outcomes would settle a close call, or None if none would.
+
+    It is settled once the lead is significant, or the rival's shortfall is bounded by the tolerance.
+    """
+    count = len(scores)
+    wins, losses = count_wins(scores, rival_scores)
+    has_lead = compute_pooled_share(scores) > compute_pooled_share(rival_scores)
+    gaps = _measure_gaps(rival_scores, scores)
+    for tenths in range(10, 10 * _MAX_GROWTH_FACTOR):
+        factor = tenths / 10
+        is_significant = has_lead and _passes_sign_test(wins * factor, losses * factor)
+        if is_significant or _bound_mean_gap(gaps, count * factor) <= tolerance:
+            return math.ceil(count * (tenths - 10) / 10)
+    return None
+
+
+def _measure_gaps(scores: Scores, rival_scores: Scores) -> _Gaps:
     own_parts = _split_pooled_share(scores)
     rival_parts = _split_pooled_share(rival_scores)
     gaps = [rival - own for own, rival in zip(own_parts, rival_parts, strict=True)]
-    gaps += [1, -1]
-    mean_gap = sum(gaps) / len(gaps)
-    return min(mean_gap + Z_95 * pstdev(gaps) / math.sqrt(len(gaps)), 1)
+    return _Gaps(mean=fmean(gaps), mean_square=fmean(gap**2 for gap in gaps))
 
 
-def find_growth_factor(wins: int, losses: int) -> float | None:
-    """Return the least factor, in steps of a tenth, by which both counts must grow to give a significant lead."""
-    for tenths in range(1, 10 * MAX_GROWTH_FACTOR):
-        factor = 1 + tenths / 10
-        if _passes_sign_test(wins * factor, losses * factor):
-            return factor
-    return None
+def _bound_mean_gap(gaps: _Gaps, question_count: float) -> float:
+    """Return the upper end of the interval, for so many questions with these gaps, and one each of 1 and -1."""
+    count = question_count + 2
+    mean = gaps.mean * question_count / count
+    variance = (gaps.mean_square * question_count + 2) / count - mean**2
+    return min(mean + Z_95 * math.sqrt(variance / count), 1)
 
 
 def _split_pooled_share(scores: Scores) -> list[float]:

@@ -9,7 +9,7 @@ from html import escape
 
 from vlmdemo.core.units import format_bytes, format_money
 from vlmdemo.evals.batches.reporting.standings import Standing
-from vlmdemo.evals.batches.reporting.verdict import build_verdict
+from vlmdemo.evals.batches.reporting.verdict import Verdict, build_verdict
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
@@ -72,7 +72,7 @@ def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
     if plotted:
         footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
-        f'<p class="verdict" role="status">{escape(build_verdict(standings).text)}</p>'
+        _render_verdict(build_verdict(standings))
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'
@@ -94,6 +94,12 @@ def find_pareto_frontier(points: Sequence[Point]) -> list[Point]:
 
 def _get_score_title(metric: str | None) -> str:
     return METRICS[metric].title if metric else "Correct"
+
+
+def _render_verdict(verdict: Verdict) -> str:
+    paragraphs = {"advice": verdict.advice, "evidence": verdict.evidence, "hint": verdict.grading}
+    html = "".join(f'<p class="{css_class}">{escape(text)}</p>' for css_class, text in paragraphs.items() if text)
+    return f'<div class="verdict" role="status">{html}</div>'
 
 
 def _render_table(

@@ -1,8 +1,8 @@
-"""Writes a batch's *verdict*: a few sentences on which column to use, as far as its questions can tell.
+"""Writes a batch's *verdict*: what to do, the evidence for it, and how the answers were graded.
 
 The *leader* is the column with the highest score. It is the *winner* only if its lead over every other column is more
-than chance, however the unsure answers are graded. A cheaper column is recommended only with a bound on how much worse
-it can be.
+than chance, however the unsure answers are graded. Any other column is recommended only with a bound on how much worse
+it can be, and a bound that is too wide to act on is not stated.
 """
 
 import math
@@ -17,12 +17,20 @@ from vlmdemo.evals.batches.reporting.standings import QuestionKey, Standing, com
 from vlmdemo.evals.scoring.metrics import METRICS
 
 _MIN_SAVING_FACTOR = 1.1  # A rival must be this much cheaper or faster to count. Less is within a run's noise.
-_MAX_SHORTFALL = 0.1  # A cheaper column is recommended only if its score cannot be further below another's than this.
+_MAX_SHORTFALL = 0.1  # A column is recommended only if its score cannot be further below another's than this.
 
 
 class Verdict(NamedTuple):
-    text: str
-    winner: str | None = None  # The winning column's spec, or None if nothing is settled.
+    """Three short paragraphs, of which any may be empty."""
+
+    advice: str = ""
+    evidence: str = ""
+    grading: str = ""
+    winner: str | None = None  # The winning column's spec, or None if no column is shown to be the best.
+
+    @property
+    def text(self) -> str:
+        return "\n".join(paragraph for paragraph in (self.advice, self.evidence, self.grading) if paragraph)
 
 
 @dataclass(eq=False)
@@ -55,50 +63,63 @@ class _Contender:
         return compute_pooled_share(self.scores)
 
 
+class _Choice(NamedTuple):
+    """The advice to use some columns that are shown to be nearly as good as any."""
+
+    advice: str
+    contenders: Sequence[_Contender]
+
+
 def build_verdict(standings: Sequence[Standing]) -> Verdict:
-    """Return the verdict, or why there is none yet. For one column, it says only what keeps its score open."""
+    """Return the verdict, or what must happen before there is one."""
     obstacle = _find_obstacle(standings)
     if obstacle:
-        return Verdict(obstacle)
+        return obstacle
     exclusions = [
         f"{standing.title} is left out, since it could not be asked: {standing.inability}"
         for standing in standings
         if standing.inability
     ]
+    if exclusions and len(exclusions) == len(standings):
+        return Verdict("No decision yet: choose a model that can do this task.", _join(*exclusions))
     verdict = _judge([standing for standing in standings if not standing.inability])
-    return verdict._replace(text=" ".join([verdict.text, *exclusions]).strip())
+    return verdict._replace(evidence=_join(verdict.evidence, *exclusions))
 
 
-def _find_obstacle(standings: Sequence[Standing]) -> str:
-    """Return what must happen before there can be a verdict, or ""."""
+def _find_obstacle(standings: Sequence[Standing]) -> Verdict | None:
+    """Return what must happen before the columns can be compared, if anything must."""
     if not any(standing.is_scored for standing in standings):
-        return ""
+        return None
     errors = [error for standing in standings for error in standing.unscored_errors]
     if errors:
-        return (
-            f"The verdict waits: {plural(len(errors), 'cell')} failed through no fault of the model's. "
-            f"Fix that, and run the batch again. The first: {errors[0]}"
+        return Verdict(
+            "No decision yet: fix what failed, and run the batch again.",
+            f"{plural(len(errors), 'cell')} failed through no fault of the model's. The first error: {errors[0]}",
         )
     if len({standing.cell_count for standing in standings}) > 1:
-        return "The verdict waits: the columns have not all answered the same questions yet. Run the batch again."
-    if any(standing.counts_best_pages for standing in standings):
-        return (
-            "The verdict waits: these results put a question to each page of a document, and count the best page. "
-            "Run the batch again, which asks about the whole document."
+        return Verdict(
+            "No decision yet: run the batch again to finish it.",
+            "The columns have not all answered the same questions.",
         )
-    return ""
+    if any(standing.counts_best_pages for standing in standings):
+        return Verdict(
+            "No decision yet: run the batch again, which asks about the whole document.",
+            "These results put a question to each page of a document, and count the best page.",
+        )
+    return None
 
 
 def _judge(standings: Sequence[Standing]) -> Verdict:
     """Return the verdict on the columns that could be asked."""
-    if len(standings) == 1:
-        return Verdict(_describe_open_score(standings[0]))
     if not any(standing.scores_by_question for standing in standings):
         timed = [standing for standing in standings if standing.seconds]
         if len(timed) < 2:
-            return Verdict("")
+            return Verdict()
         fastest = min(timed, key=lambda standing: standing.seconds or 0)
-        return Verdict(f"Nothing was expected or graded, so there are no scores. The fastest was {fastest.title}.")
+        return Verdict(
+            "No decision yet: give the right answers in a table, or grade by hand.",
+            f"Nothing was expected or graded, so there are no scores. The fastest was {fastest.title}.",
+        )
 
     questions = [
         question
@@ -106,51 +127,90 @@ def _judge(standings: Sequence[Standing]) -> Verdict:
         if all(question in standing.scores_by_question for standing in standings)
     ]
     if not questions:
-        return Verdict("The verdict waits: no question has been graded in every column yet.")
+        return Verdict("No decision yet: grade the same questions in every column.")
     by_money = all(standing.cost_per_thousand for standing in standings)
     contenders = [_Contender.from_standing(standing, questions, by_money) for standing in standings]
     contenders.sort(key=lambda contender: (-contender.share, contender.price))
 
-    verdict = _compare(contenders, by_money)
-    sentences = [verdict.text, _describe_grading(contenders)]
+    if contenders[0].share == 0 and not _count_unsure(contenders):
+        verdict = Verdict("No decision yet: check the expected answers, or raise the budget.", "No answer was right.")
+    elif len(contenders) == 1:
+        verdict = _judge_alone(contenders[0])
+    else:
+        verdict = _compare(contenders, by_money)
+    grading = _join(_describe_grading(contenders), verdict.grading)
     if any(len(standing.scores_by_question) > len(questions) for standing in standings):
-        sentences.append(f"This counts only the {plural(len(questions), 'question')} graded in every column.")
-    return verdict._replace(text=" ".join(sentences))
+        grading += f" This counts only the {plural(len(questions), 'question')} graded in every column."
+    return verdict._replace(grading=grading)
+
+
+def _judge_alone(contender: _Contender) -> Verdict:
+    """Return the verdict on a batch's only column, which is the score to expect of it."""
+    evidence = _describe_result(contender)
+    if unsure_count := _count_unsure([contender]):
+        least = compute_pooled_share(contender.worst_scores)
+        most = compute_pooled_share(contender.best_scores)
+        if most - least < 1:
+            evidence += f" Grading will put its score between {least:.0%} and {most:.0%}."
+        return Verdict(
+            f"Grade the {plural(unsure_count, 'unsure answer')} by hand before you rely on this score.",
+            evidence,
+            "An unsure answer counts as the rule's best guess.",
+        )
+    score = contender.standing.score
+    if score is None or len(contender.scores) < significance.MIN_QUESTIONS:
+        return Verdict("Add more questions before you rely on this score.", evidence)
+    return Verdict(
+        f"Expect {contender.title} to score between {score.low:.0%} and {score.high:.0%} on questions like these.",
+        f"{evidence} The range holds with 95% confidence.",
+    )
 
 
 def _compare(ranked: Sequence[_Contender], by_money: bool) -> Verdict:
     """Return the verdict on contenders, of which the first is the leader."""
-    leader, runner_up, *_ = ranked
-    rivals = ranked[1:]
-    question_count = len(leader.scores)
-    unsure_count = sum(score.is_unsure for contender in ranked for score in contender.scores)
+    leader, *rivals = ranked
+    beaten = [rival for rival in rivals if significance.is_clearly_better(leader.worst_scores, rival.best_scores)]
+    is_winner = beaten == rivals
+    unsure_count = _count_unsure(ranked)
     unsure_answers = plural(unsure_count, "unsure answer")
-    results = f"{_describe_result(leader)}, and {_describe_result(runner_up)}."
-    if leader.share == 0 and not unsure_count:
-        return Verdict("No answer was right. Check the expected answers, or raise the budget.")
-
-    is_winner = all(significance.is_clearly_better(leader.worst_scores, rival.best_scores) for rival in rivals)
     is_open = unsure_count > 0 and not is_winner and _could_grading_matter(ranked)
-    if question_count < significance.MIN_QUESTIONS:
-        sentences = [
-            f"No winner: {plural(question_count, 'question')} cannot settle it, which takes at least "
-            f"{significance.MIN_QUESTIONS}. Add more. So far, {results}"
-        ]
-    elif is_winner:
-        sentences = [f"Use {leader.title}: its lead is more than chance. {results}"]
-        sentences.append(_advise_on_saving(ranked, by_money, winner=leader))
-    elif is_open:
-        sentences = [f"No winner yet. By the rule's best guesses, {results}"]
-    else:
-        sentences = [f"No winner. {results}", _describe_close_call(leader, rivals)]
-        sentences.append(_advise_on_saving(ranked, by_money, winner=None))
 
-    if is_open:
-        sentences.append(f"The {unsure_answers} could change the winner, so grade by hand what the report lists first.")
-    elif unsure_count:
-        sentences.append(f"The {unsure_answers} cannot change this.")
-    text = " ".join(sentence for sentence in sentences if sentence)
-    return Verdict(text, winner=leader.standing.spec if is_winner else None)
+    choice = None
+    if len(leader.scores) < significance.MIN_QUESTIONS:
+        advice = "No decision yet: add more questions."
+        advice += f" Grade by hand too, since {unsure_answers} could change the winner." if is_open else ""
+        reason = f"A winner needs at least {significance.MIN_QUESTIONS} questions, and far more in a close race."
+    elif is_winner:
+        choice = _choose_cheaper(ranked, by_money, winner=leader)
+        advice = f"Use {leader.title} for the best score, or {choice.advice}" if choice else f"Use {leader.title}."
+        reason = f"The lead of {leader.title} is more than chance."
+    else:
+        choice = _choose_cheaper(ranked, by_money, winner=None) or _choose_either(ranked)
+        if is_open:
+            advice = f"No decision yet: grade by hand, since {unsure_answers} could change the winner."
+            advice += f" If you cannot wait, use {choice.advice}" if choice else ""
+            reason = "The report lists unsure answers first."
+        else:
+            advice = f"Use {choice.advice}" if choice else f"No decision yet: {_suggest_next_step(ranked)}."
+            reason = _explain_close_call(leader, rivals)
+
+    chosen = choice.contenders if choice else ()
+    evidence = [_describe_result(contender) for contender in ranked if contender in (*ranked[:2], *chosen)]
+    evidence.append(reason)
+    if beaten and not is_winner:
+        evidence.append(f"Clearly worse than {leader.title}: {'; '.join(rival.title for rival in beaten)}.")
+    if choice:
+        evidence.append("The limit in points holds with 95% confidence.")
+
+    if not unsure_count:
+        caveat = ""
+    elif is_open:
+        caveat = f"The scores use the rule's best guess for the {unsure_answers}."
+    elif is_winner or choice:
+        caveat = f"The advice holds with any grade for the {unsure_answers}."
+    else:
+        caveat = f"Grading the {unsure_answers} would not give a winner."
+    return Verdict(advice, _join(*evidence), caveat, winner=leader.standing.spec if is_winner else None)
 
 
 def _could_grading_matter(ranked: Sequence[_Contender]) -> bool:
@@ -162,43 +222,67 @@ def _could_grading_matter(ranked: Sequence[_Contender]) -> bool:
     return all(significance.is_clearly_better(leader.best_scores, rival.worst_scores) for rival in rivals)
 
 
-def _describe_close_call(leader: _Contender, rivals: Sequence[_Contender]) -> str:
-    """Say how many more questions would make the lead significant, if wins and losses kept coming at the same rate."""
-    rival = next(rival for rival in rivals if not significance.is_clearly_better(leader.scores, rival.scores))
-    if leader.share == rival.share:
-        return "They are level, so more questions like these may never part them."
-    opening = f"The lead over {rival.title} could be chance."
-    wins, losses = significance.count_wins(leader.scores, rival.scores)
-    if wins <= losses:
-        return f"{opening} It comes from a few questions, and {rival.title} does better on at least as many."
-    growth_factor = significance.find_growth_factor(wins, losses)
-    qualifier = "about" if growth_factor else "over"
-    extra_questions = len(leader.scores) * ((growth_factor or significance.MAX_GROWTH_FACTOR) - 1)
-    extra_count = math.ceil(round(extra_questions, 6))  # Without rounding, 18.000000001 would count as 19.
-    return f"{opening} If the gap holds, {qualifier} {plural(extra_count, 'more question')} would settle it."
-
-
-def _advise_on_saving(ranked: Sequence[_Contender], by_money: bool, winner: _Contender | None) -> str:
-    """Recommend the cheapest column that cannot be much worse than any other, or else warn of the likeliest one."""
-    warnings = {}
+def _choose_cheaper(ranked: Sequence[_Contender], by_money: bool, winner: _Contender | None) -> _Choice | None:
+    """Return the cheapest column that cannot be much worse than any other, if it saves enough to matter."""
     for candidate in sorted(ranked, key=lambda contender: contender.price):
         if candidate is winner:
             break  # The rest cost more, and are worse.
-        others = [other for other in ranked if other is not candidate]
-        best_other = others[0]
-        if not candidate.price or not candidate.share or best_other.price < _MIN_SAVING_FACTOR * candidate.price:
+        best_other = next(other for other in ranked if other is not candidate)
+        if not candidate.price or best_other.price < _MIN_SAVING_FACTOR * candidate.price:
             continue
-        factor = best_other.price / candidate.price
-        saving = f"{factor:.1f} times as {'cheap' if by_money else 'fast'} as {best_other.title}"
-        shortfall = max(significance.bound_shortfall(candidate.worst_scores, other.best_scores) for other in others)
-        points = plural(max(math.ceil(100 * shortfall), 1), "percentage point")
-        if shortfall <= _MAX_SHORTFALL:
-            return (
-                f"To save {'money' if by_money else 'time'}, use {candidate.title}: it is {saving}, "
-                f"and with 95% confidence at most {points} worse."
+        shortfall = _bound_shortfall(candidate, ranked)
+        if candidate.share and shortfall <= _MAX_SHORTFALL:
+            percent = min(round(100 * (1 - candidate.price / best_other.price)), 99)
+            saving = f"costs {percent}% less" if by_money else f"takes {percent}% less time"
+            scope = " than the best" if len(ranked) > 2 else ""
+            advice = (
+                f"{candidate.title} to save {'money' if by_money else 'time'}: it {saving} than {best_other.title}, "
+                f"and is at most {_format_points(shortfall)} worse{scope}."
             )
-        warnings[candidate] = f"{candidate.title} is {saving}, but could be up to {points} worse."
-    return next((warnings[contender] for contender in ranked if contender in warnings), "")
+            return _Choice(advice, [candidate, best_other])
+    return None
+
+
+def _choose_either(ranked: Sequence[_Contender]) -> _Choice | None:
+    """Return the two highest columns, if neither can be much worse than any other."""
+    leader, runner_up, *rest = ranked
+    shortfall = max(_bound_shortfall(leader, ranked), _bound_shortfall(runner_up, ranked))
+    if not runner_up.share or shortfall > _MAX_SHORTFALL:
+        return None
+    advice = (
+        f"either {leader.title} or {runner_up.title}: "
+        f"each is at most {_format_points(shortfall)} worse than the {'best' if rest else 'other'}."
+    )
+    return _Choice(advice, [leader, runner_up])
+
+
+def _bound_shortfall(candidate: _Contender, ranked: Sequence[_Contender]) -> float:
+    """Return how far a column may be below the best of the others, however the unsure answers are graded."""
+    others = [other for other in ranked if other is not candidate]
+    return max(significance.bound_shortfall(candidate.worst_scores, other.best_scores) for other in others)
+
+
+def _suggest_next_step(ranked: Sequence[_Contender]) -> str:
+    """Say what would show each rival to be either worse than the leader or nearly as good."""
+    leader, *rivals = ranked
+    counts = [significance.count_questions_to_settle(leader.scores, rival.scores, _MAX_SHORTFALL) for rival in rivals]
+    known_counts = [count for count in counts if count is not None]
+    if len(known_counts) == len(counts):
+        if max(known_counts):
+            return f"add about {plural(max(known_counts), 'more question')}, which would settle it if the scores hold"
+        if unsure_count := _count_unsure(ranked):  # By the rule's best guesses, it is settled already.
+            return f"grade the {plural(unsure_count, 'unsure answer')} by hand"
+    return "add more questions"
+
+
+def _explain_close_call(leader: _Contender, rivals: Sequence[_Contender]) -> str:
+    rival = next(rival for rival in rivals if not significance.is_clearly_better(leader.scores, rival.scores))
+    if leader.share == rival.share:
+        return "They are level."
+    wins, losses = significance.count_wins(leader.scores, rival.scores)
+    if wins <= losses:
+        return f"The lead comes from a few questions, and {rival.title} does better on at least as many."
+    return f"The lead over {rival.title} could be chance."
 
 
 def _describe_result(contender: _Contender) -> str:
@@ -206,17 +290,17 @@ def _describe_result(contender: _Contender) -> str:
     right = sum(score.right for score in contender.scores)
     total = sum(score.total for score in contender.scores)
     if standing.fields:
-        score_text = f"got {right:,.0f} of {total:,} fields right"
+        score_text = f"got {right:,.0f} of {total:,} fields right ({contender.share:.0%})"
     elif all(score.share in (0, 1) for score in contender.scores):
-        score_text = f"got {right:,.0f} of {total:,} right"
+        score_text = f"got {right:,.0f} of {total:,} right ({contender.share:.0%})"
     else:
-        score_text = f"scored {contender.share:.0%}"
+        score_text = f"scored {contender.share:.0%} on {plural(len(contender.scores), 'question')}"
     description = f"{standing.title} {score_text}"
     if standing.seconds is not None:
-        description += f" at {standing.seconds:.1f} s an answer"
+        description += f" at {standing.seconds:.2f} s an answer"
     if standing.cost_per_thousand is not None:
-        description += f" and {format_money(standing.cost_per_thousand)} a thousand"
-    return description
+        description += f" and {format_money(standing.cost_per_thousand)} for 1,000 answers"
+    return f"{description}."
 
 
 def _describe_grading(contenders: Sequence[_Contender]) -> str:
@@ -237,14 +321,13 @@ def _describe_grading(contenders: Sequence[_Contender]) -> str:
     return sentence
 
 
-def _describe_open_score(standing: Standing) -> str:
-    """Say how far a lone column's score depends on its unsure answers, or return "" if it has none."""
-    if not standing.unsure:
-        return ""
-    contender = _Contender.from_standing(standing, list(standing.scores_by_question), by_money=False)
-    least = compute_pooled_share(contender.worst_scores)
-    most = compute_pooled_share(contender.best_scores)
-    return (
-        f"With {plural(standing.unsure, 'unsure answer')}, the score of {standing.title} lies between {least:.0%} and "
-        f"{most:.0%}. To settle it, grade by hand what the report lists first."
-    )
+def _count_unsure(contenders: Sequence[_Contender]) -> int:
+    return sum(score.is_unsure for contender in contenders for score in contender.scores)
+
+
+def _format_points(shortfall: float) -> str:
+    return plural(max(math.ceil(100 * shortfall), 1), "percentage point")
+
+
+def _join(*sentences: str) -> str:
+    return " ".join(sentence for sentence in sentences if sentence)

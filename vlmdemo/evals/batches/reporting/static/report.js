@@ -1,6 +1,7 @@
 // The report's grid. Rows are built as they are scrolled to.
 (() => {
   const STEP = 20;
+  const NO_COMMAND = "No command repeats this answer alone: a picture stands inside its text, and vlmdemo ask puts pictures first.";
   const MAX_THUMBNAILS = 4;
   const block = (id) => JSON.parse(document.getElementById(id).textContent);
   const { columns, rows } = block("rows");
@@ -93,6 +94,7 @@
       add(reply, "p", { className: "hint", textContent: block(drawing.notes).join(" ") });
     }
     if (cell.command) add(reply, "pre", { className: "verbatim", textContent: cell.command });
+    else add(reply, "p", { className: "hint", textContent: NO_COMMAND });
     add(reply, "p", { className: "hint", textContent: block(cell.made) });
   }
 
