@@ -12,6 +12,7 @@ from tests.evals.batches.test_tables import workbook
 from tests.support import DATA
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.questions import BatchSpec, TableError
+from vlmdemo.evals.batches.reading.prompts import place_files
 from vlmdemo.evals.batches.reading.sources import read_source
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 
@@ -422,3 +423,19 @@ def test_the_python_keywords_reach_the_table(tmp_path):
     choices = {"map": roles, "files": PICTURES, "label_format": "xywh/100", "date_order": "dmy"}
     with pytest.raises(UserError, match="row 2: its Rahmen has a box that ends before it begins"):
         vlmdemo.batch(tmp_path / "t.csv", out=tmp_path / "out", columns=["a/b"], task="detect", **choices)
+
+
+@pytest.mark.parametrize(
+    ("written", "asked"),
+    [
+        ("Which curve in <image 1> is steeper?", "Which curve in the image is steeper?"),
+        ("What is shown in <image 1>?", "What is shown in the image?"),
+        ("<image 1> shows a curve. Name it.", "The image shows a curve. Name it."),
+        ("<image 1> What is this?", "What is this?"),
+        ("What is this? <image 1>", "What is this?"),
+        ("Name the curve <image 1>", "Name the curve"),
+        ("<image>\nwhat is this?", "what is this?"),
+    ],
+)
+def test_a_single_picture_that_is_a_word_of_its_sentence_leaves_no_gap(written, asked):
+    assert place_files(written, [True]) == asked

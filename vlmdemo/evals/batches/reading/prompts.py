@@ -14,6 +14,9 @@ from vlmdemo.evals.batches.reading.cell_values import parse_container, parse_tex
 
 # Data sets mark a file's place with <image>, <video>, <image 1>, <image_1> or <|image_1|>. The group is the number.
 _PLACEHOLDER = re.compile(r"<\|?(?:image|video)(?:[ _]?(\d\d?))?\|?>")
+# MMMU uses a numbered placeholder as a word: as the subject of a sentence, or within one.
+_PLACEHOLDER_AS_SUBJECT = re.compile(r"^<image \d>(?= [a-z])", re.MULTILINE)
+_PLACEHOLDER_IN_SENTENCE = re.compile(r"(?<=[\w,] )<image \d>(?=[.,?:]| [a-z])")
 # Qwen-VL's fine-tuning files name each file in its place. The group is its path.
 _IMG_TAG = re.compile(r"<img>([^<>\n]++)</img>")
 
@@ -41,6 +44,8 @@ def place_files(text: str, is_filled: Sequence[bool]) -> str:
     Blank files get no number. A single file needs no placeholder, since it comes before the text.
     """
     if sum(is_filled) <= 1:
+        text = _PLACEHOLDER_AS_SUBJECT.sub("The image", text)
+        text = _PLACEHOLDER_IN_SENTENCE.sub("the image", text)
         return " ".join(part.strip() for part in _PLACEHOLDER.split(text)[::2]).strip()
     unnumbered = itertools.count(1)
 
