@@ -38,7 +38,7 @@ _GENERIC_UNITS = ("$", "°")  # "$" is compatible with "us$" or "hk$", and "°" 
 
 # A *scale* is a word that multiplies the number before it. These are their powers of ten.
 _SCALES = SCALE_WORDS | {"k": 3, "mn": 6, "bn": 9, "lakh": 5, "lakhs": 5, "crore": 7, "crores": 7}
-_SCALES |= {"千": 3, "万": 4, "萬": 4, "만": 4, "百万": 6, "千万": 7, "亿": 8, "億": 8, "억": 8}
+_SCALES |= {"千": 3, "천": 3, "万": 4, "萬": 4, "만": 4, "百万": 6, "千万": 7, "亿": 8, "億": 8, "억": 8}
 _MONEY_SCALES = {"m": 6, "b": 9}  # These count only after a currency, since 5m is a length.
 
 _MAX_AMOUNT_LENGTH = 59  # In characters. Anything longer, such as an endless run of digits, is not read as an amount.
@@ -78,8 +78,9 @@ _AMOUNT = re.compile(
 _ORDINAL_SUFFIX = re.compile(r"(?:st|nd|rd|th)\b")  # The "rd" of "3rd".
 _INLINE_FORMULA = re.compile(r"^\$(.+)\$$")  # A whole text between LaTeX's dollar signs: "$5$"
 _POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
-# A negative amount as accounts print it, with one group for each form: "(318.20)", "$(318.20)" or "14.00-".
-_ACCOUNTING_MINUS = re.compile(r"([$€£]?) ?\(([^()]+)\)|(.+\d) ?-")
+# A negative amount as accounts print it, with groups for each form: "$(318.20)", "14.00- EUR" or "- 14.00".
+_ACCOUNTING_MINUS = re.compile(r"([$€£¥₹]?|[A-Z]{3}) ?\(([^()]+)\)|(.+\d) ?-( \D{1,3})?|- (.+)")
+_NO_CENTS = re.compile(r"[,./]-$")  # The end of a price such as "45,-" or "500/-".
 
 
 class Amount(NamedTuple):
@@ -104,7 +105,7 @@ def find_amounts(text: str) -> tuple[Amount, ...]:
 def parse_amount(text: str) -> Amount | None:
     """Return the amount if the text is one amount, in words or digits, and nothing else."""
     text = _INLINE_FORMULA.sub(r"\1", strip_markup(text))
-    text = spell_in_digits(text).removesuffix(".").removeprefix("+")
+    text = _NO_CENTS.sub("", spell_in_digits(text).removesuffix(".")).removeprefix("+")
     if negative := _ACCOUNTING_MINUS.fullmatch(text):
         text = "-" + "".join(negative.groups(""))
     amounts = find_amounts(text)
@@ -125,7 +126,9 @@ def compare_amounts(given: Amount, expected: Amount, question: str = "") -> Chec
     if _list_possible_values(given, expected, implied_scales) & _list_possible_values(expected, given, implied_scales):
         # "12.000" is 12 or 12000, so only the same spelling surely means the same.
         may_be_thousands = any(each.other_value == 1000 * each.value for each in (given, expected))
-        return Check(is_right=True, is_sure=not may_be_thousands or given.other_value == expected.other_value)
+        may_be_negative = given.unit in _CURRENCIES and given.other_value == -given.value
+        is_ambiguous = may_be_thousands or may_be_negative
+        return Check(is_right=True, is_sure=not is_ambiguous or given.other_value == expected.other_value)
     for first, second in ((given, expected), (expected, given)):
         if first.other_value == second.value:
             return Check(is_right=not first.unit and first.value * second.value > 0, is_sure=False)
@@ -136,8 +139,7 @@ def compare_amounts(given: Amount, expected: Amount, question: str = "") -> Chec
 
 def is_rounded(first: Amount, second: Amount) -> bool:
     """Tell whether either amount is the other with fewer decimals."""
-    pairs = ((first.value, second.value), (second.value, first.value))
-    return any(round(exact, decimals) == rounded for exact, rounded in pairs for decimals in range(5))
+    return any(round(first.value, n) == second.value or round(second.value, n) == first.value for n in range(5))
 
 
 def _read_sign_around(amount: Amount, text: str) -> Amount:
@@ -158,12 +160,9 @@ def _are_units_compatible(first: str, second: str) -> bool:
 
 def _list_possible_values(amount: Amount, other: Amount, implied_scales: set[int]) -> set[Fraction]:
     """Return the values that an amount may stand for, when it is compared with the other."""
-    values = {amount.value}
-    if amount.unit == "%" and not other.unit:
-        values.add(amount.value / 100)
-    if amount.scale in implied_scales and not other.scale:
-        values.add(amount.value / 10**amount.scale)
-    return values
+    percent = 100 if amount.unit == "%" and not other.unit else 1
+    scale = amount.scale if amount.scale in implied_scales and not other.scale else 0
+    return {amount.value, amount.value / percent, amount.value / 10**scale}
 
 
 def _read_amount(match: re.Match[str]) -> Amount:
@@ -178,8 +177,7 @@ def _read_amount(match: re.Match[str]) -> Amount:
     value *= Fraction(10) ** (scale + int(match["power_of_ten"] or 0))
     if match["minus"] or match["minus_after_currency"]:
         value = -value
-    unit_word = (match["currency"] or match["unit"] or "").lower()
-    unit = _UNITS.get(unit_word, "")
+    unit = _UNITS.get((match["currency"] or match["unit"] or "").lower(), "")
     other_value = value * 1000 if _POINT_OR_THOUSANDS.fullmatch(match["plain"] or "") else None
     if other_value and unit in _DOTTED_CURRENCIES and not scale:
         value, other_value = other_value, None if unit in ("rp", "₫") else value  # These two have no decimals.
@@ -195,8 +193,6 @@ def _read_number(match: re.Match[str]) -> Fraction:
         # Unicode gives the value as a float, and no such glyph has a denominator above 10.
         fraction = Fraction(unicodedata.numeric(match["fraction_glyph"])).limit_denominator(10)
         return int(match["whole_before_glyph"] or 0) + fraction
-    with_decimal_comma = match["dotted_thousands"] or match["decimal_comma"]
-    if with_decimal_comma:
+    if with_decimal_comma := match["dotted_thousands"] or match["decimal_comma"]:
         return Fraction(re.sub(r"[. ']", "", with_decimal_comma).replace(",", "."))
-    with_decimal_point = match["grouped_thousands"] or match["plain"]
-    return Fraction(re.sub(r"[, ']", "", with_decimal_point))
+    return Fraction(re.sub(r"[, ']", "", match["grouped_thousands"] or match["plain"]))

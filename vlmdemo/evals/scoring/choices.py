@@ -30,7 +30,7 @@ _OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MU
 _GRAMMAR = re.compile(r"\bin th\w+ (?:image|picture|photo)|\b(?:is|are|do|does|can?|there|an?|the|any)\b|[,!]|\.$")
 _NEGATING_PREFIXES = ("un", "in", "im", "dis", "non")
 _YES = "yes|yeah|yep|true|ja|oui|sí|是的|是|有|对|はい|네|예|对的|有的|sim|да"
-_NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|いいえ|아니요|아니오|não|нет"
+_NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|不|错|いいえ|아니요|아니오|não|нет"
 # A yes or no that opens a sentence or clause, or follows "is". It must end there, since "no dog" is another use.
 _YES_OR_NO = re.compile(
     rf"(?:^\W{{0,3}}|[,:] |\b(?:so|is|or|and) \W?|/)(yes\b(?!-)|(?:{_YES}|{_NO})(?= ?[^\w\s-]| -|$| or | and ))",
@@ -96,7 +96,9 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
     if goes_through_options and not check.given:
         return judge(reply, find, question)._replace(is_sure=False)
     if len(expected) > 1 and not (check.is_right and check.is_sure):  # The letters may stand apart, as in a list.
-        named = {letter for row in _LETTERS.findall(find_final_passage(reply)) for letter in _CAPITAL.findall(row)}
+        passage = find_final_passage(reply)
+        rows = [passage.upper()] if len(passage) <= 3 * len(expected) + 2 else _LETTERS.findall(passage)  # "c, a"
+        named = {letter for row in rows for letter in _CAPITAL.findall(row)}
         if named == expected:
             return Check(is_right=True, is_sure=False, given=", ".join(sorted(named)))
     meanings = {parse_yes_no(text): letter for letter, text in texts.items()}

@@ -13,7 +13,7 @@ from vlmdemo.evals.scoring.number_words import spell_in_digits
 DateOrder = Literal["dmy", "mdy"]
 
 # Where a word names different months in two languages, the earlier language decides.
-_LANGUAGES = "en de fr es it pt nl pl sv da nb fi cs sk hu ro tr el ru uk bg id ms"
+_LANGUAGES = "en de fr es it pt nl pl sv da nb fi cs sk hu ro tr el ru uk bg id ms ar"
 _MONTHS = "january february march april may june july august september october november december"
 _FIRST_YEAR_OF_LAST_CENTURY = 69  # As in POSIX, the year "69" is 1969 and "68" is 2068.
 
@@ -26,11 +26,12 @@ _FORMS = [
         r"(?P<year>\d{4}) ?[-/.年년] ?(?P<month>\d\d?) ?[-/.月월] ?(?P<day>\d\d?)(?: ?[日일])?",  # 2018-03-12
         rf"(?P<day>\d\d?)(?P<separator>[-/]|\. ?)(?P<month>\d\d?)(?P=separator){_YEAR}",  # 12/03/2018 or 3. 12. 18
         rf"{_DAY}[-/. ]{{0,3}}(?:of |de )?{_MONTH}[-/, ]{{0,3}}(?:del? )?{_YEAR}",  # 12th of March, 2018
+        rf"(?P<year>\d{{4}})[-/. ]{{1,2}}{_MONTH}[-/ ]{_DAY}",  # 2018. március 12
         rf"\b{_MONTH}[-/ ]{{0,3}}{_DAY}[-/, ]{{1,3}}{_YEAR}",  # March 12, 2018
     )
 ]
 _ORDINAL_DOT = re.compile(r"(?<=\d)\.(?= \w{3,12}\.? \d{4})")  # In "5. März 2024" it ends no sentence.
-_MIDNIGHT = re.compile(r"[T ]00:00(?::00(?:\.0+)?)?Z?$")
+_MIDNIGHT = re.compile(r"[T ]00:00(?::00(?:\.0+)?)?(?:Z|[-+]\d\d:?\d\d)?$")
 _ERAS = {"令和": 2018, "平成": 1988, "昭和": 1925, "民國": 1911, "民国": 1911}  # With the year before their first.
 _ERA_YEAR = re.compile(rf"({'|'.join(_ERAS)}) ?(?:(\d{{1,3}})|元)(?= ?年)")
 
@@ -67,13 +68,13 @@ def compare_dates(given: WrittenDate, expected: WrittenDate) -> Check:
     if not set(given.readings) & set(expected.readings):
         one, other = given.readings[0], expected.readings[0]
         may_begin_with_year = (one.day, one.month, one.year % 100) == (other.year % 100, other.month, other.day)
-        return Check(is_right=False, is_sure=not may_begin_with_year)  # As "24/03/05" may.
+        may_be_thai_year = abs(one.year - other.year) == 543  # Thailand counts from 543 BC.
+        return Check(is_right=False, is_sure=not may_begin_with_year and not may_be_thai_year)
     if len(given.readings) == len(expected.readings) == 1:
         return Check(is_right=True, is_sure=True)
     is_same_order = given.written_order == expected.written_order
-    has_year_first = given.written_order is None or expected.written_order is None
-    is_written_alike = is_same_order and len(given.readings) == len(expected.readings)
-    return Check(is_right=is_same_order or has_year_first, is_sure=is_written_alike)
+    has_year_first = None in (given.written_order, expected.written_order)
+    return Check(is_same_order or has_year_first, is_same_order and len(given.readings) == len(expected.readings))
 
 
 def check_date(reply: str, expected: WrittenDate, question: str, order: DateOrder | None) -> Check:

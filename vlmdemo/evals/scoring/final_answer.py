@@ -39,7 +39,7 @@ _AFTERTHOUGHT = re.compile(
     r"(?:(?<=[.!?] )|(?<=\n))(?:(But wait|Wait|Actually|Correction|On second thought|On closer)|However|But|Hmm)\b"
 )
 # The start of a sentence that only presents what follows: "The formula is ".
-_LEAD = re.compile(r"^(?:The(?: [a-z]+){1,5}|It|They) (?:is|are|reads):?\s+")
+LEAD = re.compile(r"^(?:The(?: [a-z]+){1,5}|It|They) (?:is|are|reads):?\s+")
 _OTHER_DIGIT = re.compile(r"(?![0-9])\d")  # A digit of another script, such as Arabic.
 # A list item's bullet or number: "- ", "2) " or "Step 3: ".
 _LIST_MARKER = re.compile(r"^[ \t]*(?:[-*•] |(?:step )?\d{1,2}[.):] (?=\D))", re.MULTILINE | re.IGNORECASE)
@@ -101,10 +101,6 @@ def find_declared_answers(reply: str) -> Iterator[str]:
 def find_final_passage(reply: str) -> str:
     """Return, without markup, the answer that the reply declares, or else all of it."""
     return next(find_declared_answers(reply), "") or strip_markup(reply)
-
-
-def remove_lead(passage: str) -> str:
-    return _LEAD.sub("", passage)
 
 
 def find_afterthought(reply: str) -> tuple[str, bool]:

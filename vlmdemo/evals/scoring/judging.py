@@ -36,9 +36,9 @@ _DOUBT = re.compile(
 _DENIAL_BEFORE = re.compile(
     r"(?:(?:\bnot|n't|\bcannot|\bnever|\bneither|\bnor|\brather than|\binstead of|\bexcept|\bother than|\banything but)"
     r"(?: (?:be|an?|the|any|to|on|in|at|option|choice|think|it|is|it's|look|like|seem|see|appear)){0,4} "
-    r"|\bno |不是?|没有?)\(?$"
+    r"|\bno (?:longer )?|\bnon-|不[是选]?|没有?)\(?$"
 )
-_DENIAL_AFTER = re.compile(r"\)? (?:is|are|would be) (?:wrong|incorrect|not (?:correct|right|the answer))")
+_DENIAL_AFTER = re.compile(r"\)? (?:is|are|would be) (?:wrong|incorrect|not (?:correct|right|the answer))|不对|错误")
 # What makes a value one of two, or the end of a range: "3 or 4", "3-4" or "between 3 and 5".
 _HEDGE_BEFORE = re.compile(
     r"(?:\bor (?:maybe |perhaps |an? )?\(?|\b(?:more|less|fewer) than |\bbetween (?:\d+ and )?"

@@ -31,7 +31,7 @@ _NUMBER = re.compile(
 _HAN = "〇零一二两三四五六七八九十百千万萬亿億"
 # Such numerals are parts of words too, so one counts only before a measure word or the end. "3万" is left as it is.
 _HAN_NUMBER = re.compile(
-    rf"(?<![\d.,第点之{_HAN}])(?!\d++[{_HAN}]*+(?!\d))[\d{_HAN}]{{1,20}}(?=[个個只人条本张辆匹元円年月日。]|$)"
+    rf"(?<![\d.,第点之每{_HAN}])(?!\d++[{_HAN}]*+(?!\d))[\d{_HAN}]{{1,20}}(?=[个個只人条本张辆匹元円年月日。]|$)"
 )
 
 
@@ -41,6 +41,8 @@ def spell_in_digits(text: str) -> str:
 
 
 def _rewrite_han_number(match: re.Match[str]) -> str:
+    if re.search(r"[百千万][一二三四五六七八九]$|^[一二两三四五六七八九]{2}$", match[0]):
+        return match[0]  # In speech, 三百二 is 320 and 三四 is "3 or 4".
     total = group = digits = 0  # A group is what has come since the last 万 or 亿.
     for character in match[0].replace("两", "二"):
         value = int(unicodedata.numeric(character))

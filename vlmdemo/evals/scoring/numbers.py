@@ -18,6 +18,8 @@ _PART_AFTER = re.compile(
     r" ?[+*/×÷^}]| - |[a-z\d]|-[A-Z]| (?:dozen|hundred|[Mm]il|and a |point |\w+(?:ths|rds)\b|quarter)"
     r"|(?: \w+){1,2},? (?:and|plus) (?:a couple|a few|a pair|some|several|another)\b"
 )
+_WORD_AFTER = re.compile(r" ?[^\W\d]")
+_SCALE_FACTORS = {10**power for power in range(3, 13)}
 _YEAR = re.compile(r"\b(?:in|for|since) (?:19|20)\d\d$", re.IGNORECASE)
 _ZERO = re.compile(r"\bnone\b(?! of)|\b(?:there (?:are|is|were|was)(?: no|n't any| not any)|no) (\w+)", re.IGNORECASE)
 
@@ -26,6 +28,7 @@ def check_number(reply: str, expected: Amount, question: str) -> Check:
     """Return the verdict on the number that a reply gives as its answer."""
     question_values = {amount.value for amount in find_amounts(spell_in_digits(strip_markup(question)))}
     keywords = extract_keywords(question)
+    has_dash = reply.startswith("- ")  # It may be a bullet or a sign.
     asks_for_year = "year" in keywords
 
     def read_mention(sentence: str, amount: Amount) -> Mention:
@@ -33,8 +36,10 @@ def check_number(reply: str, expected: Amount, question: str) -> Check:
         text = sentence[amount.start : amount.end]
         is_right, is_sure, _ = compare_amounts(amount, expected, question)
         is_part = _PART_BEFORE.search(before) or _PART_AFTER.match(sentence, amount.end)
-        may_be_sign_in_words = amount.value == -expected.value > 0 and bool(before)  # "It fell by 5."
-        if is_part or (not is_right and (is_rounded(amount, expected) or may_be_sign_in_words)):
+        may_be_sign_in_words = amount.value == -expected.value > 0 and (before or has_dash)  # "It fell by 5."
+        ratio = expected.value / amount.value if amount.value else 0
+        may_have_unknown_scale = ratio in _SCALE_FACTORS and _WORD_AFTER.match(sentence, amount.end)  # "2 Mio."
+        if is_part or may_have_unknown_scale or may_be_sign_in_words or (not is_right and is_rounded(amount, expected)):
             is_sure = False
         is_background = amount.value in question_values or (bool(_YEAR.search(before + text)) and not asks_for_year)
         weight = INCIDENTAL if is_background else ORDINARY
@@ -55,8 +60,7 @@ def check_number(reply: str, expected: Amount, question: str) -> Check:
 
     in_digits = spell_in_digits(reply)
     check = judge(in_digits, find, question)
-    if not check.is_right and len(in_digits) <= _MAX_TALLY_LENGTH:
-        parts = [amount.value for amount in find_amounts(in_digits)]
-        if len(parts) > 1 and sum(parts) == expected.value:  # As in "Two adults and one puppy."
-            return check._replace(is_sure=False)
+    parts = find_amounts(in_digits) if len(in_digits) <= _MAX_TALLY_LENGTH else ()
+    if not check.is_right and len(parts) > 1 and sum(part.value for part in parts) == expected.value:
+        return Check(parts[0].scale > 0, False, check.given)  # As in "2 lakh 50 thousand" or "2 adults and 1 puppy".
     return check

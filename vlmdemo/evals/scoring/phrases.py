@@ -2,7 +2,7 @@
 
 import re
 
-from vlmdemo.evals.scoring.final_answer import find_final_passage, remove_lead, split_sentences, strip_markup
+from vlmdemo.evals.scoring.final_answer import LEAD, find_final_passage, split_sentences, strip_markup
 from vlmdemo.evals.scoring.judging import CLAUSE_BREAK, NEGATION, Check, Mention, judge
 from vlmdemo.evals.scoring.text import extract_keywords, find_phrase, fold, fold_formula, normalize
 
@@ -25,7 +25,7 @@ _TERM = re.compile(r"\d+|[-+]|(?<![a-zA-Z\\])[a-zA-Z](?![a-zA-Z])")  # A formula
 _COPULA = re.compile(r"(?:\b(?:is|are|was|were|says|reads|shows)|'s|:) (?:an? |the )?[\"'“$]?$|是$", re.IGNORECASE)
 _CONTRAST = re.compile(r"^(?:(?:,| and) not|,? rather than|,? instead of)(?: \w+){1,4}\.?$")  # "Green, not yellow."
 _ARTICLE = re.compile(r"^(?:[Tt]he|an?) ")
-_FORMULA = re.compile(r"[\\^={]")
+_FORMULA = re.compile(r"[\\^={]|\b[a-z] [-+] \w\b")
 _DIGIT = re.compile(r"\d")
 
 
@@ -55,7 +55,7 @@ def check_text(reply: str, expected: str, question: str) -> Check:
     passage = find_final_passage(reply)
     is_formula = bool(_FORMULA.search(expected))
     simplify = fold_formula if is_formula else fold
-    given = simplify(remove_lead(passage) if is_formula else _ARTICLE.sub("", passage))
+    given = simplify((LEAD if is_formula else _ARTICLE).sub("", passage))
     wanted = simplify(strip_markup(expected.replace(" ", "") if is_formula else _ARTICLE.sub("", expected)))
     if given == wanted or simplify(reply) == simplify(expected):
         return Check(is_right=True, is_sure=True, given=passage)

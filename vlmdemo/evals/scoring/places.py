@@ -93,7 +93,8 @@ def _list_bounds(marks: Sequence[Mark]) -> list[_Bounds]:
 
 def _is_match(first: _Bounds, second: _Bounds, size: Size) -> bool:
     """Tell whether two marks show the same thing. A point matches any box that it lies in."""
-    if first.input_index != second.input_index or _are_apart_in_time(first, second):
+    time_gap_s = 0 if first.time_s is None or second.time_s is None else abs(first.time_s - second.time_s)
+    if first.input_index != second.input_index or time_gap_s > _MAX_TIME_GAP_S:
         return False
     if first.is_point and second.is_point:
         return math.dist((first.left, first.top), (second.left, second.top)) / math.hypot(*size) <= _MAX_POINT_DISTANCE
@@ -105,9 +106,3 @@ def _is_match(first: _Bounds, second: _Bounds, size: Size) -> bool:
     intersection = overlap_width * overlap_height
     union = first.area + second.area - intersection
     return first.is_point or second.is_point or intersection >= _MIN_IOU * union
-
-
-def _are_apart_in_time(first: _Bounds, second: _Bounds) -> bool:
-    if first.time_s is None or second.time_s is None:
-        return False
-    return abs(first.time_s - second.time_s) > _MAX_TIME_GAP_S

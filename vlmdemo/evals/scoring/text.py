@@ -12,7 +12,7 @@ _NORMALIZATION_CHUNK = re.compile(f"[^{_POWERS_AND_FRACTIONS}]{{1,300}}[^ {_POWE
 _ENDING = re.compile(r"(?<=\w{3})(?:ing|ed|e?s|e)$")
 _WORD_WITHOUT_DIGITS = re.compile(r"[^\W\d]+")
 # Signs that are part of a value: the point of "1.5", the minus of "-5" or "A-", and those of "C#" and "5%".
-_MEANINGFUL_SIGN = re.compile(r"((?<=\d)[.,](?=\d)|(?<!\w)-(?=\d)|(?<=\w)-$|(?<=\w)#|%)")
+_MEANINGFUL_SIGN = re.compile(r"((?<=\d)[.,](?=\d)|(?<!\w)-(?=\d)|(?<=\w)-$|(?<=\w)#|(?<=^\w)\*|%)")
 _FORMULA_DRESS = re.compile(r"[\s$]|\.$|(?<=\\)[dt](?=frac)")
 _BRACED_CHARACTER = re.compile(r"\{(\w)\}")
 
@@ -27,7 +27,7 @@ _STOP_WORDS = frozenset(
 def unify_characters(text: str) -> str:
     """Give each character one spelling. Powers and fractions stay as they are, since 10² is not 102."""
     text = _NORMALIZATION_CHUNK.sub(lambda chunk: unicodedata.normalize("NFKC", chunk[0]), text)
-    return text.replace("’", "'").replace("\N{MINUS SIGN}", "-")
+    return text.replace("’", "'").replace("\N{MINUS SIGN}", "-").replace("\N{HYPHEN}", "-")
 
 
 def collapse_spaces(text: str) -> str:
@@ -52,11 +52,12 @@ def fold(text: str) -> str:
 
 def fold_formula(text: str) -> str:
     """Return a formula without the spaces, dollar signs and braces that LaTeX lets one leave out."""
-    return _BRACED_CHARACTER.sub(r"\1", _FORMULA_DRESS.sub("", text))
+    return _BRACED_CHARACTER.sub(r"\1", _FORMULA_DRESS.sub("", text.replace("²", "^2").replace("³", "^3")))
 
 
 def remove_accents(text: str) -> str:
-    return "".join(unicodedata.normalize("NFD", character)[0] for character in text)
+    """Return the text without accents, or the e that stands for one in "Mueller"."""
+    return re.sub("(?<=[aou])e", "", "".join(unicodedata.normalize("NFD", character)[0] for character in text))
 
 
 def find_phrase(text: str, phrase: str) -> list[tuple[int, int]]:

@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from vlmdemo.evals.scoring.amounts import compare_amounts, parse_amount
 from vlmdemo.evals.scoring.choices import check_choice, check_yes_no, parse_letters, parse_yes_no
 from vlmdemo.evals.scoring.dates import DateOrder, check_date, compare_dates, find_dates, parse_date
-from vlmdemo.evals.scoring.final_answer import find_final_passage, remove_lead
+from vlmdemo.evals.scoring.final_answer import LEAD, find_final_passage
 from vlmdemo.evals.scoring.judging import Check
 from vlmdemo.evals.scoring.numbers import check_number
 from vlmdemo.evals.scoring.phrases import check_text
@@ -15,6 +15,7 @@ from vlmdemo.evals.scoring.text import find_phrase, fold, normalize, remove_acce
 # An answer of several parts: "[red, 4]" as ChartQA writes it, or numbers such as "1, 2, 3".
 _LIST_OF_PARTS = re.compile(r"\[.[^,\n]*+,.+\]|-?[\d.]++(?:, -?[\d.]++)+")
 _PART_BREAK = re.compile(r",? and |[,;]")
+_PART_GAP = re.compile(r"\W|\band\b")
 _ASKS_FOR_ORDER = re.compile(
     r"\bin (?!the order\?)(?:\w+ ){0,2}order\b|\b(?:order the|sort(?! of)|rank|sequence|arrange|code\b|pin\b)"
     r"|coordinates|(?:est|most|least|\bleft|\bright|\btop|\bbottom|\bfirst) to\b",
@@ -40,7 +41,7 @@ def check_value(
     elif amount := parse_amount(expected):
         check, rule = check_number(reply, amount, question), "number"
     elif _LIST_OF_PARTS.fullmatch(expected):
-        check, rule = _check_list(remove_lead(find_final_passage(reply)), expected, question), "text"
+        check, rule = _check_list(LEAD.sub("", find_final_passage(reply)), expected, question), "text"
     else:
         check, rule = check_text(reply, expected, question), "text"
     if reply and not check.given and _NO_ANSWER.search(expected):  # A refusal may be just what is expected.
@@ -57,6 +58,8 @@ def _check_list(passage: str, expected: str, question: str) -> Check:
     if len(given_keys) == len(keys) and set(given_keys) == set(keys):
         needs_order = bool(_ASKS_FOR_ORDER.search(question))
         return Check(is_right=not needs_order, is_sure=needs_order, given=passage)
+    if len(given_keys) != len(keys) and _PART_GAP.sub("", passage) == _PART_GAP.sub("", expected):  # As "123" does.
+        return Check(is_right=True, is_sure=False, given=passage)
     has_other_length = passage.startswith("[") and passage.endswith("]") and len(given_keys) != len(keys)
     if not passage or has_other_length or all(parse_amount(part) for part in given_parts):
         return Check(is_right=False, is_sure=True, given=passage)
@@ -71,20 +74,22 @@ def check_field(given: str, expected: str, date_order: DateOrder | None) -> Chec
     if expected_date := parse_date(expected, date_order):
         if given_date := parse_date(_BESIDE_DATE.sub("", given), date_order):
             return compare_dates(given_date, expected_date)
-        return Check(is_right=False, is_sure=not has_numeral)
+        verdicts = [compare_dates(date, expected_date).is_right for date in find_dates(given, date_order)]
+        return Check(is_right=verdicts == [True], is_sure=not has_numeral)
     if expected_amount := parse_amount(expected):
         if given_amount := parse_amount(given):
             check = compare_amounts(given_amount, expected_amount)
             adds_percent = given_amount.unit == "%" != expected_amount.unit  # That suits a rate, but not a quantity.
             return check._replace(is_sure=False) if check.is_right and adds_percent else check
-        may_have_unknown_unit = has_numeral and "-" not in given.lstrip("-")  # "12 pcs", not "12-B"
+        may_have_unknown_unit = has_numeral and not re.search(r"\w-\w", given)  # "12 pcs", not "12-B"
         return Check(is_right=False, is_sure=not may_have_unknown_unit)
     if "@" in expected:  # In an address, every sign counts.
         return Check(is_right=normalize(given) == normalize(expected), is_sure=True)
     if make_value_key(given) == make_value_key(expected):  # "12-34" may or may not be "1-234".
         return Check(is_right=True, is_sure=_DIGITS.findall(normalize(given)) == _DIGITS.findall(normalize(expected)))
     days, expected_days = ({day for date in find_dates(text) for day in date.readings} for text in (given, expected))
-    is_close = remove_accents(fold(given)) == remove_accents(fold(expected)) or bool(days & expected_days)
+    may_be_same_day = bool(days & expected_days if expected_days else days and _DIGITS.search(expected))
+    is_close = remove_accents(fold(given)) == remove_accents(fold(expected)) or may_be_same_day
     return Check(is_right=False, is_sure=not is_close)
 
 
