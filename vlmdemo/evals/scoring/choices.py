@@ -15,13 +15,14 @@ _ONE_LETTER = re.compile(r"\W*(?:(?:option|choice|letter) \W?)?([a-z])[\s.):\]}$
 _JOINT = r"\)?(?:,? (?:and|&) |[,;、和] ?| )\(?"
 _SEVERAL_LETTERS = re.compile(rf"[(\[]?[A-H](?:{_JOINT}[A-H]){{1,7}}[)\].]?|(?=..)A?B?C?D?E?F?")
 # Capitals that stand by themselves, alone or in a row: "B" or "A, C and D". Before a word, A and I are words too.
-_LETTER = r"(?:[B-HJ-Z]|[AI](?! (?!is\b|or\b|and\b|because\b)[a-z]))(?![\w'-]|\.[a-zA-Z])"
+_LETTER = r"(?:[B-HJ-Z]|[AI](?! (?!is\b|are\b|or\b|and\b|because\b)[a-z]))(?![\w'-]|\.[a-zA-Z])"
 _LETTERS = re.compile(rf"(?<![\w'\\∠△-]){_LETTER}(?:{_JOINT}{_LETTER}){{0,7}}", re.ASCII)
 # What presents a letter as an option: "(B)", "option B" or "it is B", and "B. blue" or "B is correct".
 _PRESENTED_BEFORE = re.compile(
     r"(?:(?<![a-z])\(|\b(?:options?|choices?|letter|is|are|be|it's) [\"'$]?|[选選择是为项は은] ?)$", re.IGNORECASE
 )
 _PRESENTED_AFTER = re.compile(r" (?:is|are) (?:the )?(?:correct|right|best|answer)|です|입니다")
+_NAMING = re.compile(r"(?i)\b(?:angle|point|vertex|side|line|circle|vitamin) $")  # The letter after it is a name.
 _OPENING = re.compile(r"[\W_]{0,3}[A-Z](?:[.):\],]| [-–(]| because| since)")
 # A line of a list of the options: "B. blue" or "- (B) blue".
 _OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MULTILINE)
@@ -30,7 +31,7 @@ _OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MU
 _GRAMMAR = re.compile(r"\bin th\w+ (?:image|picture|photo)|\b(?:is|are|do|does|can?|there|an?|the|any)\b|[,!]|\.$")
 _NEGATING_PREFIXES = ("un", "in", "im", "dis", "non")
 _YES = "yes|yeah|yep|true|ja|oui|sí|是的|是|有|对|はい|네|예|对的|有的|sim|да"
-_NO = "no|nope|false|nein|non|不是|没有|沒有|不对|否|不|错|いいえ|아니요|아니오|não|нет"
+_NO = "no|nope|false|nein|non|不是|不是的|没有|沒有|不对|否|不|错|いいえ|아니요|아니오|não|нет"
 # A yes or no that opens a sentence or clause, or follows "is". It must end there, since "no dog" is another use.
 _YES_OR_NO = re.compile(
     rf"(?:^\W{{0,3}}|[,:] |\b(?:so|is|or|and) \W?|/)(yes\b(?!-)|(?:{_YES}|{_NO})(?= ?[^\w\s-]| -|$| or | and ))",
@@ -73,7 +74,7 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
         presented, others = [], []
         for match in _LETTERS.finditer(sentence):
             letters = frozenset(_CAPITAL.findall(match[0]))
-            if not letters <= valid_letters:
+            if not letters <= valid_letters or (worded and _NAMING.search(sentence, match.start() - 9, match.start())):
                 continue
             if _is_presented(sentence, match):
                 is_part = letters != expected and bool(letters & expected)
@@ -84,8 +85,8 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
         if presented:
             return presented + others
         for start, end, letter in by_words:
-            is_plain = is_stated_plainly(sentence, start, end, keywords)
-            others.append(Mention(start, end, Check({letter} == expected, is_plain, letter)))
+            is_sure = is_stated_plainly(sentence, start, end, keywords) or bool(right_amount and letter not in expected)
+            others.append(Mention(start, end, Check({letter} == expected, is_sure, letter)))
         if not others and right_amount and (amount := parse_amount(sentence)):  # A number that is no option.
             is_sure = compare_amounts(amount, right_amount).is_sure and not is_rounded(amount, right_amount)
             return [Mention(0, len(sentence), Check(False, is_sure, sentence))]

@@ -131,8 +131,9 @@ def _judge_passage(passage: str, find: Finder, keywords: set[str], is_declared: 
     in_sentence = [claim for claim in rivals if claim.sentence_index == index]
     chosen = in_sentence[0] if is_declared else max(in_sentence, key=lambda claim: claim.rank)
 
-    concludes = index == len(sentences) - 1 and final_answer.CONCLUSION.search(sentences[index])
     relevances = [count_shared_keywords(sentences[each], keywords) for each in (rivals[0].sentence_index, index)]
+    answers_best = relevances[1] > max(relevances[0], 1) and not chosen.has_new_neighbour
+    concludes = index == len(sentences) - 1 and (answers_best or final_answer.CONCLUSION.search(sentences[index]))
     contenders = in_sentence if concludes and relevances[1] >= min(relevances[0], 1) else rivals
     if chosen.check.is_right:
         is_alone = all(claim.check.is_right for claim in contenders)
@@ -191,7 +192,7 @@ def _pick_sentence(passage: str, sentences: list[str], claims: list[_Claim], key
     bold_texts = set(_BOLD.findall(passage))
     emphasized = [claim.sentence_index for claim in claims if claim.check.given in bold_texts]
     if conclusions or emphasized:
-        return (conclusions or emphasized)[-1]
+        return (emphasized or conclusions)[-1]
 
     def measure_relevance(index: int) -> int:
         return count_shared_keywords(sentences[index], keywords | {"total"})
