@@ -439,3 +439,13 @@ def test_the_python_keywords_reach_the_table(tmp_path):
 )
 def test_a_single_picture_that_is_a_word_of_its_sentence_leaves_no_gap(written, asked):
     assert place_files(written, [True]) == asked
+
+
+def test_true_boxes_that_lack_a_task_say_which_task_would_use_them(read):
+    question_set = read(b'file,prompt,bbox\none.png,block,"[1, 2, 30, 40]"')
+    assert "To score against “bbox”, give --task detect or --task point." in " ".join(question_set.notes)
+
+
+def test_a_unit_and_a_precision_go_into_the_prompt(read):
+    (question,) = read(b"file,question,unit,precision,answer\none.png,How long?,cm,1,1.2").questions
+    assert question.prompt == "How long?\nGive the answer in this unit: cm\nRound the answer to 1 decimal place."

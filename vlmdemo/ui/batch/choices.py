@@ -56,7 +56,7 @@ class PageControlNames(ControlNames):
 
     date_order = f"the menu “{_DATE_ORDER_LABEL}”"
     encoding = "“Encoding” in the settings"  # Its menu appears only for a table that could be decoded.
-    place_tasks = f"“{TASKS['detect']}” or “{TASKS['point']}” as the Task"
+    place_tasks = f"“{TASKS['detect']}” or “{TASKS['point']}” as the Task, under “Settings for all columns”"
     system = "the system prompt in the settings"
 
     def name_role(self, role: str, heading: str | None = None) -> str:
@@ -128,7 +128,7 @@ def render_role_menus(table: TableReading, spec: BatchSpec) -> str:
     menus = []
     for heading in shown:
         role = roles_by_heading.get(heading, "")
-        options = titles if role in titles else titles | {role: role}
+        options = titles if role in titles else titles | {role: role.replace("file", "File ")}
         select = render_select(json.dumps([heading, role]), f"Role of {heading}", options, role)
         menus.append(_add_label(heading, select, "" if role else "unused"))
     if len(shown) < len(headings):

@@ -69,7 +69,7 @@ def find_first_index(
     ways = [controls.name_role(role, roles["expected"]) for role in ("index0", "index1")]
     raise UserError(
         "gives the right options as numbers, and does not show whether the first option is 0 or 1. "
-        f"Choose with {' or '.join(ways)}."
+        f"Choose {' or '.join(ways)}."
     )
 
 

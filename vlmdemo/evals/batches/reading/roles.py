@@ -156,12 +156,12 @@ class RolePicker:
                     ways = [self._spec.controls.name_role("expected", each) for each in (heading, rival)]
                     raise UserError(
                         f"has two columns that could be the right answer, and they differ in row {row.number}. "
-                        f"Choose with {' or '.join(ways)}."
+                        f"Choose {' or '.join(ways)}."
                     )
 
     def _assign_answer_form(self) -> None:
         """Assign MathVista's columns that say how to write the answer. Its `query` is the question with all of that."""
-        if not self._has_all(["unit", "precision", "answer_type"]):
+        if not self._has_all(["unit", "precision"]):
             return
         self._assign("prompt", ["query"], is_suitable=lambda heading: bool(self._list_cells(heading)))
         if normalize_heading(self.roles.get("prompt", "")) != "query":

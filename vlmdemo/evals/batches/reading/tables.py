@@ -20,6 +20,7 @@ from vlmdemo.evals.batches.reading.headings import (
     CORNERS,
     NoFileColumnError,
     NoQuestionsError,
+    has_heading_for,
 )
 from vlmdemo.evals.batches.reading.role_cells import RoleCells
 from vlmdemo.evals.batches.reading.roles import RolePicker, describe_roles
@@ -98,6 +99,9 @@ class _TableReader:
         notes = [f"From {self._table_name}, it takes {describe_roles(self._cells.roles)}.", *self._cells.sheet.notes]
         if unused := self._cells.list_unused_headings():
             notes.append(f"Columns not used: {', '.join(unused)}.")
+        place_headings = [heading for heading in unused if has_heading_for("places", [heading])]
+        if place_headings and not self._has_object_task:
+            notes.append(f"To score against “{place_headings[0]}”, give {self._spec.controls.place_tasks}.")
         notes += [*self._files.notes, *self._answers.notes, *self._place_reader.notes]
         if self._has_system_turns:
             system = self._spec.controls.system

@@ -105,7 +105,7 @@ class PlaceReader:
             control = self._controls.name_label_format(_CORNERS_IN_PIXELS, _COCO_FORMAT)
             raise UserError(
                 f"does not show whether a box such as {_show(self._box_with_two_readings)} ends in a corner, "
-                f"or in a width and a height. Choose with {control}."
+                f"or in a width and a height. Choose {control}."
             )
 
     def _try_as_sizes(self, places: Sequence[Place], size: Size) -> None:
@@ -204,7 +204,7 @@ def _find_evident_format(cells: Sequence[tuple[Row, Any]], controls: ControlName
     if has_coco_columns:
         raise UserError(
             "has columns from COCO, whose boxes end in a width and a height, where others end in a corner. "
-            f"Choose with {controls.name_label_format(_COCO_FORMAT, _CORNERS_IN_PIXELS)}."
+            f"Choose {controls.name_label_format(_COCO_FORMAT, _CORNERS_IN_PIXELS)}."
         )
     numbers = [number for place in all_places for number in place]
     are_points = all(len(place) == 2 for place in all_places)
