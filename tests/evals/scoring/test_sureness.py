@@ -193,3 +193,44 @@ def test_each_field_of_a_long_list_is_checked_once(monkeypatch):
 def test_points_form_as_many_pairs_as_they_can():
     marks = [Mark("point", ((x, 0),), "", 0) for x in (110, 70)]
     assert score_answer("", ["[[100, 0], [150, 0]]"], ScoringContext(marks=marks, size=(800, 600)))["correct"] == 1
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected", "question", "is_right", "is_sure"),
+    [
+        ("1 234 567,89 zł", "1234567.89", "", True, True),
+        ("1'234'567,89", "1234", "", False, True),
+        ("12 degrees below zero", "-12", "", True, True),
+        ("12 degrees below zero", "12", "How far below zero is it?", False, False),
+        ("12 degrees below freezing", "-12", "", False, False),
+        ("5% lower", "-5%", "", False, False),
+        ("I count 6. Sorry, 5.", "5", "", True, False),
+        ("Yes, the cat is smaller.", "yes", "Is the cat bigger?", True, False),
+        ("Yes, it is smaller than the dog.", "no", "Is the cat bigger?", False, False),
+        ("No, the cat is bigger.", "yes", "Is the cat bigger?", False, False),
+        ("No, the cat is smaller.", "no", "Is the cat bigger?", True, True),
+        ("Yes, a dog and a cat.", "yes", "Is there a dog?", True, True),
+        ("The light is off.", "no", "Is the light on?", True, True),
+        ("No doubt the light is on.", "yes", "Is the light on?", True, False),
+        ("It is false that the light is on.", "no", "Is the light on?", True, False),
+        ("There is no way to tell.", "no", "Is the light on?", False, True),
+        ("A is true. B is false. C is true.", "A,C", "", True, False),
+        ("B is incorrect.", "B", "Which statement is incorrect?", True, False),
+        ("A不对,应该选C。", "C", "", True, True),
+        ('{"date": "20230214"}', '{"date": "2023-02-14"}', "", True, True),
+        ('{"number": "12-345"}', '{"number": "123-45"}', "", False, False),
+        ('{"result": "<5"}', '{"result": "5"}', "", False, True),
+    ],
+)
+def test_hard_replies_are_read_or_guessed(reply, expected, question, is_right, is_sure):
+    score = score_answer(reply, [expected], ScoringContext(question))
+    assert (score["correct"], score["unsure"]) == (is_right, not is_sure)
+
+
+def test_a_yes_that_contradicts_itself_is_unsure_among_options_too():
+    context = ScoringContext("Is the cat bigger?", ["Yes", "No"])
+    assert score_answer("Yes, the cat is smaller.", ["B"], context)["unsure"]
+
+
+def test_other_words_are_shown_as_given():
+    assert score_answer("Couch", ["sofa"])["given"] == "Couch"

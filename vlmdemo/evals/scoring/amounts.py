@@ -52,30 +52,30 @@ _AMOUNT = re.compile(
     (?:(?P<currency>{_build_alternation(_CURRENCIES)})\ ?(?P<minus_after_currency>-)?)?
     (?:
        # "3/4" or "2 3/4"
-       (?:(?P<whole_before_fraction>\d+)\ )?(?P<numerator>\d+)/(?P<denominator>[1-9]\d*)
+       (?:(?P<whole_before_fraction>\d+)\ )?(?P<fraction>\d+/[1-9]\d*)
        # "¾" or "2¾"
       |(?P<whole_before_glyph>\d+)?\ ?(?P<fraction_glyph>[¼-¾⅐-⅞])
-       # Full stops between thousands, where they cannot be a decimal point: "1.234,50" or "1.234.567"
-      |(?P<dotted_thousands>[1-9]\d{{0,2}}(?:(?:\.\d{{3}})+,\d+|(?:\.\d{{3}}){{2,}}))
+       # Thousands with no decimal point: "1.234,50", "1 234,5" or "1.234.567"
+      |(?P<european_thousands>[1-9]\d{{0,2}}(?:(?:[.\ ']\d{{3}})+,\d+|(?:\.\d{{3}}){{2,}}))
        # Other signs between thousands: "1,234.50", "1,23,456", "1 234", "1'234"
       |(?P<grouped_thousands>[1-9]\d{{0,2}}(?:(?:,\d\d)*(?:,\d{{3}})+|(?:[\ ']\d{{3}})+)(?:\.\d+)?)
-       # "12,5" or "1 234,5"
-      |(?P<decimal_comma>(?:[1-9]\d{{0,2}}(?:[\ ']\d{{3}})+|\d+),\d+)
+       # "12,5"
+      |(?P<decimal_comma>\d+,\d+)
        # "12", "12.5" or ".5". A whole number with a leading zero, such as "007", is a code and no amount.
       |(?P<plain>(?:[1-9]\d*|0)(?:\.\d+)?|(?<!\.)\.\d+|0\d+\.\d+)
     )
     # A power: "5e3" or "5 × 10^3", "5^2", "5²".
-    (?:(?:e|\ ?[×x*]\ ?10\^)(?P<power_of_ten>[-+]?\d\d?)|\^(?P<exponent>\d\d?)|(?P<superscript>[²³⁴-⁹]))?
-    # It is not the head of a time, a date or a formula: "12:30", "2^x", "2π".
-    (?![.,:/]?\d|[\^²³¹⁰⁴-⁹⁻]|\ ?(?:\\sqrt|\\pi|[√π]))
+    (?:(?:e|\ ?[×x*]\ ?10\^)(?P<power_of_ten>[-+]?\d\d?)|(?P<exponent>\^\d\d?|[²³⁴-⁹]))?
+    # It is not the head of a time, a date, a formula or an ordinal: "12:30", "2^x", "2π", "3rd".
+    (?![.,:/]?\d|[\^²³¹⁰⁴-⁹⁻]|\ ?(?:\\sqrt|\\pi|[√π])|(?:st|nd|rd|th)\b)
     # The scale: "5 million", or "$5m". Without a currency, the money scales give way to `(?!)`, which never matches.
     (?:\ ?(?P<scale>{_build_alternation(_SCALES)}|(?(currency)(?:{_build_alternation(_MONEY_SCALES)})|(?!)))(?![a-z]))?
     # The unit: "5kg", "5 percent", "5-year".
     (?:[\ -]?(?P<unit>{_build_alternation(_UNITS)})(?![a-z\d]))?
+    (?P<below_zero>\ below\ (?:zero|0)(?![.,]?\w))?
     """,
     re.VERBOSE | re.IGNORECASE | re.ASCII,
 )
-_ORDINAL_SUFFIX = re.compile(r"(?:st|nd|rd|th)\b")  # The "rd" of "3rd".
 _INLINE_FORMULA = re.compile(r"^\$(.+)\$$")  # A whole text between LaTeX's dollar signs: "$5$"
 _POINT_OR_THOUSANDS = re.compile(r"[1-9]\d{0,2}\.\d{3}")
 # A negative amount as accounts print it, with groups for each form: "$(318.20)", "14.00- EUR" or "- 14.00".
@@ -94,12 +94,8 @@ class Amount(NamedTuple):
 
 def find_amounts(text: str) -> tuple[Amount, ...]:
     """Return the amounts that are written in digits and stand by themselves. An ordinal such as "3rd" is none."""
-    amounts = []
-    for match in _AMOUNT.finditer(text):
-        is_ordinal = _ORDINAL_SUFFIX.match(text, match.end())
-        if len(match[0]) <= _MAX_AMOUNT_LENGTH and not is_ordinal:
-            amounts.append(_read_sign_around(_read_amount(match), text))
-    return tuple(amounts)
+    matches = [match for match in _AMOUNT.finditer(text) if len(match[0]) <= _MAX_AMOUNT_LENGTH]
+    return tuple(_read_sign_around(_read_amount(match), text) for match in matches)
 
 
 def parse_amount(text: str) -> Amount | None:
@@ -108,10 +104,7 @@ def parse_amount(text: str) -> Amount | None:
     text = _NO_CENTS.sub("", spell_in_digits(text).removesuffix(".")).removeprefix("+")
     if negative := _ACCOUNTING_MINUS.fullmatch(text):
         text = "-" + "".join(negative.groups(""))
-    amounts = find_amounts(text)
-    if amounts and amounts[0].start == 0 and amounts[0].end == len(text):
-        return amounts[0]
-    return None
+    return next((amount for amount in find_amounts(text) if amount.end - amount.start == len(text)), None)
 
 
 def compare_amounts(given: Amount, expected: Amount, question: str = "") -> Check:
@@ -168,16 +161,16 @@ def _list_possible_values(amount: Amount, other: Amount, implied_scales: set[int
 def _read_amount(match: re.Match[str]) -> Amount:
     """Return the amount for a match of `_AMOUNT`."""
     value = _read_number(match)
-    if match["superscript"]:
-        value **= unicodedata.digit(match["superscript"])
-    elif match["exponent"]:
-        value **= int(match["exponent"])
+    if match["exponent"]:
+        value **= int(unicodedata.normalize("NFKC", match["exponent"]).removeprefix("^"))
     scale_word = (match["scale"] or "").lower()
     scale = _SCALES.get(scale_word) or _MONEY_SCALES.get(scale_word, 0)
     value *= Fraction(10) ** (scale + int(match["power_of_ten"] or 0))
     if match["minus"] or match["minus_after_currency"]:
         value = -value
     unit = _UNITS.get((match["currency"] or match["unit"] or "").lower(), "")
+    if match["below_zero"]:  # The question may have asked how far below.
+        return Amount(-abs(value), scale, unit, match.start(), match.end(), abs(value))
     other_value = value * 1000 if _POINT_OR_THOUSANDS.fullmatch(match["plain"] or "") else None
     if other_value and unit in _DOTTED_CURRENCIES and not scale:
         value, other_value = other_value, None if unit in ("rp", "₫") else value  # These two have no decimals.
@@ -186,13 +179,12 @@ def _read_amount(match: re.Match[str]) -> Amount:
 
 def _read_number(match: re.Match[str]) -> Fraction:
     """Return the value of the digits in a match of `_AMOUNT`, without any sign, power or scale."""
-    if match["numerator"]:
-        fraction = Fraction(int(match["numerator"]), int(match["denominator"]))
-        return int(match["whole_before_fraction"] or 0) + fraction
+    if match["fraction"]:
+        return int(match["whole_before_fraction"] or 0) + Fraction(match["fraction"])
     if match["fraction_glyph"]:
         # Unicode gives the value as a float, and no such glyph has a denominator above 10.
         fraction = Fraction(unicodedata.numeric(match["fraction_glyph"])).limit_denominator(10)
         return int(match["whole_before_glyph"] or 0) + fraction
-    if with_decimal_comma := match["dotted_thousands"] or match["decimal_comma"]:
+    if with_decimal_comma := match["european_thousands"] or match["decimal_comma"]:
         return Fraction(re.sub(r"[. ']", "", with_decimal_comma).replace(",", "."))
     return Fraction(re.sub(r"[, ']", "", match["grouped_thousands"] or match["plain"]))

@@ -23,6 +23,7 @@ _PRESENTED_BEFORE = re.compile(
 )
 _PRESENTED_AFTER = re.compile(r" (?:is|are) (?:the )?(?:correct|right|best|answer)|です|입니다")
 _NAMING = re.compile(r"(?i)\b(?:angle|point|vertex|side|line|circle|vitamin) $")  # The letter after it is a name.
+_CALLED_FALSE = re.compile(r"\b([A-H])\)? is (?:false|wrong|incorrect)")
 _OPENING = re.compile(r"[\W_]{0,3}[A-Z](?:[.):\],]| [-–(]| because| since)")
 # A line of a list of the options: "B. blue" or "- (B) blue".
 _OPTION_LINE = re.compile(r"^[ \t*-]{0,8}(?:Option )?\(?[A-H][.):]\** .*", re.MULTILINE)
@@ -100,10 +101,10 @@ def check_choice(reply: str, expected: frozenset[str], question: str, options: S
         passage = find_final_passage(reply)
         rows = [passage.upper()] if len(passage) <= 3 * len(expected) + 2 else _LETTERS.findall(passage)  # "c, a"
         named = {letter for row in rows for letter in _CAPITAL.findall(row)}
-        if named == expected:
-            return Check(is_right=True, is_sure=False, given=", ".join(sorted(named)))
+        if expected in (named, named - set(_CALLED_FALSE.findall(passage))):
+            return Check(is_right=True, is_sure=False, given=", ".join(sorted(expected)))
     meanings = {parse_yes_no(text): letter for letter, text in texts.items()}
-    if not check.is_sure and {"yes", "no"} <= meanings.keys():
+    if (check.given or not check.is_sure) and {"yes", "no"} <= meanings.keys():
         said = check_yes_no(reply, "yes" if meanings["yes"] in expected else "no", question)
         letter = meanings[said.given] if said.given else ""
         if check.given not in meanings.values() or (check.given == letter and not _LETTERS.search(reply)):
@@ -123,8 +124,7 @@ def _do_words_disagree(reply: str, texts: dict[str, str], expected: frozenset[st
 
 
 def _is_presented(sentence: str, match: re.Match[str]) -> bool:
-    opening = _OPENING.match(sentence)
-    if opening and match.start() < opening.end():
+    if (opening := _OPENING.match(sentence)) and match.start() < opening.end():
         return True
     before = sentence[max(match.start() - 20, 0) : match.start()]
     return bool(_PRESENTED_BEFORE.search(before) or _PRESENTED_AFTER.match(sentence, match.end()))
@@ -163,8 +163,7 @@ def check_yes_no(reply: str, expected: str, question: str) -> Check:
 
     check = judge(reply, find, question)
     keywords = extract_keywords(question)
-    opposites = {prefix + keyword for keyword in keywords for prefix in _NEGATING_PREFIXES}
-    if check.given == "yes" and opposites & extract_keywords(reply):  # As in "Yes, the form is unsigned."
+    if check.given and _is_contradicted(check.given, reply, question):
         return check._replace(is_sure=False)
     if check.given or check.is_sure:
         return check
@@ -180,6 +179,15 @@ def check_yes_no(reply: str, expected: str, question: str) -> Check:
     if 2 * count_shared_keywords(clause, keywords) >= len(keywords) and not REFUSAL.search(clause):
         return Check(expected == "yes", is_sure=False, given="yes")
     return check
+
+
+def _is_contradicted(word: str, reply: str, question: str) -> bool:
+    """Tell whether a reply may state the opposite of its yes or no, as "Yes, the form is unsigned" does."""
+    if word == "no":
+        return _read_echo(reply.partition(" ")[2], question) == "yes"
+    asked, said = (set(re.findall(r"\w+", text.lower())) for text in (question, reply))
+    opposites = {prefix + each for each in asked - said for prefix in _NEGATING_PREFIXES if len(each) > 3}
+    return bool(said & opposites.union(*map(list_rivals, asked - said)))
 
 
 def _read_echo(sentence: str, question: str) -> str:

@@ -36,7 +36,8 @@ CONCLUSION = re.compile(
 )
 # A second thought at the start of a sentence. The group is set if it corrects: "It is 4. Wait, it is 5."
 _AFTERTHOUGHT = re.compile(
-    r"(?:(?<=[.!?] )|(?<=\n))(?:(But wait|Wait|Actually|Correction|On second thought|On closer)|However|But|Hmm)\b"
+    r"(?:(?<=[.!?] )|(?<=\n))"
+    r"(?:(But wait|Wait|Actually|Correction|Sorry|I mean|On second thought|On closer)|However|But|Hmm)\b"
 )
 # The start of a sentence that only presents what follows: "The formula is ".
 LEAD = re.compile(r"^(?:The(?: [a-z]+){1,5}|It|They) (?:is|are|reads):?\s+")

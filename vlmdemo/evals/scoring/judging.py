@@ -17,16 +17,17 @@ _CONTEXT_LENGTH = 80  # How many characters on each side of a mention are read.
 # The weights of mentions: a number that repeats the question, any other value, and an option's letter or a "yes".
 INCIDENTAL, ORDINARY, EXPLICIT = range(3)
 
-CLAUSE_BREAK = re.compile(r"[,;] (?!\d{4})| (?:and|but|while|with|which|because|since|including|out of) ")
+CLAUSE_BREAK = re.compile(r"[,;] (?!\d{4})|,(?=[一-鿿])| (?:and|but|while|with|which|because|since|including|out of) ")
 NEGATION = re.compile(
-    r"\b(?:no|not|none|never|neither|nor|nothing|cannot|without|nicht|pas)\b|n't\b|[不没沒]|ない|ません"
+    r"\b(?:no(?! doubt)|not|none|never|neither|nor|nothing|cannot|without|false that|nicht|pas)\b"
+    r"|n't\b|[不没沒]|ない|ません"
 )
 REFUSAL = re.compile(
     r"\b(?:cannot|can't|can not|unable to|not able to|impossible to|not possible to|hard to|difficult to) (?:be )?"
     r"(?:tell|say|determ|answ|view|help|assist|access|process|analy|identif|read|provide"
     r"|calculat|count|make out|see im)"
     r"|\b(?:not enough|not provide enough|insufficient) information|\b(?:do not|don't) know|\bnot sure|\bunclear|无法"
-    r"|\bnone of the (?:above|options|choices)|\bno idea"
+    r"|\bnone of the (?:above|options|choices)|\bno idea|\bno way to (?:tell|know)(?! the)"
 )
 _DOUBT = re.compile(
     r"\b(?:maybe|perhaps|possibly|might|may|could|either|or|if|whether|unless|than|least|most|over|under|almost|nearly"
@@ -39,6 +40,7 @@ _DENIAL_BEFORE = re.compile(
     r"|\bno (?:longer )?|\bnon-|不[是选]?|没有?)\(?$"
 )
 _DENIAL_AFTER = re.compile(r"\)? (?:is|are|would be) (?:wrong|incorrect|not (?:correct|right|the answer))|不对|错误")
+_ASKS_FOR_FAULT = extract_keywords("wrong incorrect false not")  # After such a question, "B is wrong" chooses B.
 # What makes a value one of two, or the end of a range: "3 or 4", "3-4" or "between 3 and 5".
 _HEDGE_BEFORE = re.compile(
     r"(?:\bor (?:maybe |perhaps |an? )?\(?|\b(?:more|less|fewer) than |\bbetween (?:\d+ and )?"
@@ -90,9 +92,7 @@ def judge(reply: str, find: Finder, question: str = "") -> Check:
     later = _judge_final_answer(afterthought, find, keywords)
     if later.given and later.is_right != check.is_right:
         return (later if is_correction else check)._replace(is_sure=False)
-    if is_correction and not later.given:
-        return check._replace(is_sure=False)
-    return check
+    return check._replace(is_sure=False) if is_correction and not later.given else check
 
 
 def _judge_final_answer(reply: str, find: Finder, keywords: set[str]) -> Check:
@@ -160,7 +160,8 @@ def _read_claim(sentence: str, index: int, mention: Mention, keywords: set[str])
     before = sentence[max(mention.start - _CONTEXT_LENGTH, 0) : mention.start].lower()
     after = sentence[mention.end : mention.end + _CONTEXT_LENGTH].lower()
     clause = CLAUSE_BREAK.split(before)[-1] + " " + CLAUSE_BREAK.split(after)[0]
-    if _DENIAL_BEFORE.search(before) or _DENIAL_AFTER.match(after) or REFUSAL.search(clause):
+    is_called_wrong = _DENIAL_AFTER.match(after) and not keywords & _ASKS_FOR_FAULT
+    if _DENIAL_BEFORE.search(before) or is_called_wrong or REFUSAL.search(clause):
         return None
 
     check = mention.check
@@ -194,10 +195,8 @@ def _pick_sentence(passage: str, sentences: list[str], claims: list[_Claim], key
     if conclusions or emphasized:
         return (emphasized or conclusions)[-1]
 
-    def measure_relevance(index: int) -> int:
-        return count_shared_keywords(sentences[index], keywords | {"total"})
-
+    relevances = {index: count_shared_keywords(sentences[index], keywords | {"total"}) for index in indexes}
     if len(indexes) <= _MAX_SHORT_REPLY_SENTENCES and "=" not in passage and claims[0].weight != INCIDENTAL:
-        return max(indexes, key=measure_relevance)
+        return max(indexes, key=lambda index: relevances[index])
     opens_with_answer = indexes[0] == 0 and "=" not in sentences[0] and claims[0].weight != INCIDENTAL
-    return 0 if opens_with_answer and measure_relevance(0) > measure_relevance(indexes[-1]) else indexes[-1]
+    return 0 if opens_with_answer and relevances[0] > relevances[indexes[-1]] else indexes[-1]

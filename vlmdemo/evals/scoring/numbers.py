@@ -15,7 +15,7 @@ _OPERAND_AFTER = re.compile(r"[^a-zA-Z,;:=≈]*[=≈]")  # The rest of a sum up 
 # Signs that a number is only a part of the value: "x + 2", "\frac{a}{2}", "2x", "2 dozen" or "2 dogs and some".
 _PART_BEFORE = re.compile(r"(?:[+*/×÷^{√万亿]|\w -|\w\() ?$")
 _PART_AFTER = re.compile(
-    r" ?[+*/×÷^}]| - |[a-z\d]|-[A-Z]| (?:dozen|hundred|[Mm]il|and a |point |\w+(?:ths|rds)\b|quarter)"
+    r" ?[+*/×÷^}]| - |[a-z\d]|-[A-Z]| (?:dozen|hundred|[Mm]il|and a |point |\w+(?:ths|rds)\b|quarter|below)"
     r"|(?: \w+){1,2},? (?:and|plus) (?:a couple|a few|a pair|some|several|another)\b"
 )
 _WORD_AFTER = re.compile(r" ?[^\W\d]")
@@ -36,9 +36,10 @@ def check_number(reply: str, expected: Amount, question: str) -> Check:
         text = sentence[amount.start : amount.end]
         is_right, is_sure, _ = compare_amounts(amount, expected, question)
         is_part = _PART_BEFORE.search(before) or _PART_AFTER.match(sentence, amount.end)
-        may_be_sign_in_words = amount.value == -expected.value > 0 and (before or has_dash)  # "It fell by 5."
+        has_word_after = _WORD_AFTER.match(sentence, amount.end)
+        may_be_sign_in_words = amount.value == -expected.value > 0 and (before or has_dash or has_word_after)
         ratio = expected.value / amount.value if amount.value else 0
-        may_have_unknown_scale = ratio in _SCALE_FACTORS and _WORD_AFTER.match(sentence, amount.end)  # "2 Mio."
+        may_have_unknown_scale = ratio in _SCALE_FACTORS and has_word_after  # "2 Mio."
         if is_part or may_have_unknown_scale or may_be_sign_in_words or (not is_right and is_rounded(amount, expected)):
             is_sure = False
         is_background = amount.value in question_values or (bool(_YEAR.search(before + text)) and not asks_for_year)

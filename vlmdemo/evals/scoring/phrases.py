@@ -15,7 +15,7 @@ increase decrease, increasing decreasing, horizontal vertical, sitting standing,
 larger smaller, bigger smaller, greater smaller, greater less, more less, more fewer, taller shorter, longer shorter,
 wider narrower, circle square triangle, cube sphere cylinder, wood metal plastic, cat dog horse cow sheep bird rabbit,
 car bus bicycle train boat, spring summer autumn winter, monday tuesday wednesday thursday friday saturday sunday,
-january february march april june july august september october november december"""
+january february march april june july august september october november december, on off"""
 _RIVAL_GROUPS = [set(group.split()) for group in _RIVALS.split(",")]
 _ALTERNATIVES = re.compile(r"\b(\w+),? or (?:an? |the |in )?(\w+)\?")  # The end of "Is it Paris or Lyon?"
 # What says that a state has not come about: "To be paid" or "Paid: no".
@@ -88,5 +88,5 @@ def check_text(reply: str, expected: str, question: str) -> Check:
     if check.is_right and not find(passage):  # The reply declares something else.
         return Check(is_right=False, is_sure=False, given=passage)
     if not check.given and not check.is_sure:  # The text may be spelled otherwise, or run over several sentences.
-        return check._replace(is_right=len(split_sentences(expected)) > 1 and wanted in given)
+        return Check(len(split_sentences(expected)) > 1 and wanted in given, is_sure=False, given=passage)
     return check

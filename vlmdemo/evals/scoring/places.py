@@ -16,15 +16,7 @@ from vlmdemo.media import Size
 _MIN_IOU = 0.5  # Two boxes match if their intersection over union is at least this.
 _MAX_POINT_DISTANCE = 0.05  # Two points match within this share of the picture's diagonal.
 _MAX_TIME_GAP_S = 0.3
-
-# The start of a list of lists, or an empty list: "[[" or "[]".
-_NESTED_LIST_START = re.compile(r"\[\s*(?:\[|\])")
-
-
-class MatchCounts(NamedTuple):
-    matched: int  # The number of pairs that show the same thing.
-    first_total: int
-    second_total: int
+_NESTED_LIST_START = re.compile(r"\[\s*(?:\[|\])")  # "[[" or "[]"
 
 
 class _Bounds(NamedTuple):
@@ -60,10 +52,10 @@ def parse_places(text: str) -> list[Mark] | None:
     return marks
 
 
-def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[Size]) -> MatchCounts:
-    """Count the most pairs that two sets of marks can form. `sizes` has the size of each input.
+def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[Size]) -> tuple[int, int, int]:
+    """Return the most pairs that two sets of marks can form, and then how many marks each set has.
 
-    No mark is in two pairs. A track counts once for each of its points.
+    No mark is in two pairs. A track counts once for each of its points. `sizes` has the size of each input.
     """
     import networkx  # It is slow to import, and most runs match no marks.
 
@@ -76,7 +68,7 @@ def match_marks(first: Sequence[Mark], second: Sequence[Mark], sizes: Sequence[S
         if _is_match(one, other, sizes[one.input_index])
     )
     partners = networkx.bipartite.maximum_matching(graph, [node for node in graph if node < len(first_bounds)])
-    return MatchCounts(len(partners) // 2, len(first_bounds), len(second_bounds))  # Each pair is there both ways.
+    return len(partners) // 2, len(first_bounds), len(second_bounds)  # Each pair is there both ways.
 
 
 def _list_bounds(marks: Sequence[Mark]) -> list[_Bounds]:

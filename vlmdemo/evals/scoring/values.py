@@ -74,6 +74,8 @@ def check_field(given: str, expected: str, date_order: DateOrder | None) -> Chec
     if expected_date := parse_date(expected, date_order):
         if given_date := parse_date(_BESIDE_DATE.sub("", given), date_order):
             return compare_dates(given_date, expected_date)
+        if [given] == [f"{day:%Y%m%d}" for day in expected_date.readings]:
+            return Check(is_right=True, is_sure=True)
         verdicts = [compare_dates(date, expected_date).is_right for date in find_dates(given, date_order)]
         return Check(is_right=verdicts == [True], is_sure=not has_numeral)
     if expected_amount := parse_amount(expected):
@@ -81,12 +83,13 @@ def check_field(given: str, expected: str, date_order: DateOrder | None) -> Chec
             check = compare_amounts(given_amount, expected_amount)
             adds_percent = given_amount.unit == "%" != expected_amount.unit  # That suits a rate, but not a quantity.
             return check._replace(is_sure=False) if check.is_right and adds_percent else check
-        may_have_unknown_unit = has_numeral and not re.search(r"\w-\w", given)  # "12 pcs", not "12-B"
+        may_have_unknown_unit = has_numeral and not re.search(r"\w-\w|^[<>≤≥] ?\d+$", given)  # "12 pcs", not "12-B"
         return Check(is_right=False, is_sure=not may_have_unknown_unit)
     if "@" in expected:  # In an address, every sign counts.
         return Check(is_right=normalize(given) == normalize(expected), is_sure=True)
     if make_value_key(given) == make_value_key(expected):  # "12-34" may or may not be "1-234".
-        return Check(is_right=True, is_sure=_DIGITS.findall(normalize(given)) == _DIGITS.findall(normalize(expected)))
+        groups, expected_groups = _DIGITS.findall(normalize(given)), _DIGITS.findall(normalize(expected))
+        return Check(groups == expected_groups or len(groups) != len(expected_groups), groups == expected_groups)
     days, expected_days = ({day for date in find_dates(text) for day in date.readings} for text in (given, expected))
     may_be_same_day = bool(days & expected_days if expected_days else days and _DIGITS.search(expected))
     is_close = remove_accents(fold(given)) == remove_accents(fold(expected)) or may_be_same_day
