@@ -1,0 +1,1 @@
+"""Reads a model's transcription of a page into one structure, and writes that structure as Markdown."""
