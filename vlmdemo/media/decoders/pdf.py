@@ -55,7 +55,7 @@ class _FormDocument(pypdfium2.PdfDocument):
 def probe_pdf(path: Path, pages: Pages, settings: Settings) -> Iterator[MediaInfo]:
     """Yield a description of each wanted page. It is rendered at 200 dpi, or at its scan's resolution if higher."""
     max_pixels = min(_MAX_PIXELS, settings.max_megapixels * 1e6)
-    with closing(_open_document(path)) as document, path.open("rb") as file:
+    with closing(open_document(path)) as document, path.open("rb") as file:
         structure = PdfStructure(file)
         for page_number in select_pages(path, len(document), pages, settings.max_pages):
             page_index = page_number - 1 if page_number else 0
@@ -93,7 +93,7 @@ def _describe_resolution(scale: float, scan_scale: float, units_per_inch: float)
     return note
 
 
-def _open_document(path: Path) -> pypdfium2.PdfDocument:
+def open_document(path: Path) -> pypdfium2.PdfDocument:
     try:
         return _FormDocument(path)
     except pypdfium2.PdfiumError as error:
@@ -106,7 +106,7 @@ def _render_page(
     source: _PageSource, _min_long_side: int | None, box: PixelBox | None = None, region_size: Size = (0, 0)
 ) -> Image.Image:
     """Return the whole page or, given a `box` in the whole page's pixels, that region at `region_size`."""
-    with closing(_open_document(source.path)) as document:
+    with closing(open_document(source.path)) as document:
         with closing(document[source.page_index]) as page:
             repair_text_fields(page)
         # Without `init_forms`, filled-in fields render empty. It affects only the pages that are loaded after it,

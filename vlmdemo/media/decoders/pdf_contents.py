@@ -20,7 +20,7 @@ _MIN_SCAN_SHARE_ALONE = 0.03
 _MAX_FOOTER_SHARE = 0.005
 
 # Text in these render modes is not painted, as in a scan's searchable layer.
-_INVISIBLE_RENDER_MODES = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
+INVISIBLE_RENDER_MODES = (pdfium.FPDF_TEXTRENDERMODE_INVISIBLE, pdfium.FPDF_TEXTRENDERMODE_CLIP)
 _MAX_FONT_NAME_CHARS = 60
 _PROBE_FONT_SIZE = 10
 
@@ -169,7 +169,7 @@ def _measure_text_area(page: Any) -> float:
 
 def _find_visible_text(page: Any) -> Iterator[Any]:
     for text_object in page.get_objects([pdfium.FPDF_PAGEOBJ_TEXT]):
-        if pdfium.FPDFTextObj_GetTextRenderMode(text_object) not in _INVISIBLE_RENDER_MODES:
+        if pdfium.FPDFTextObj_GetTextRenderMode(text_object) not in INVISIBLE_RENDER_MODES:
             yield text_object
 
 
