@@ -7,7 +7,8 @@ import pytest
 from tests.support import CAT, ask, user, write_settings
 from vlmdemo.api.chunks import join_chunks, stream_chunks
 from vlmdemo.api.completions import CompletionRequest, build_conversation
-from vlmdemo.chat.exchange import Exchange, flatten_to_turns
+from vlmdemo.chat.conversion import flatten_to_turns
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.cli import main
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.engine import Engine

@@ -13,14 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vlmdemo.api.lines import Line, make_layout_line, make_progress_line
+from vlmdemo.api.lines import Line, make_layout_line, make_message_line
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import SHARED_OPTIONS, Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.families.request import Turn
+from vlmdemo.engine.reading_budget import plan_for_task
+from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Region, cut_region, open_media, parse_pages, parse_region
 
 if TYPE_CHECKING:
@@ -80,13 +81,15 @@ def inspect_file(
     """Return a layout line for each page of a file in each model. `arguments` are those of `inspect`."""
     checkpoints = [resolve(model) for model in models]
     options = build_options(arguments)
+    task = arguments["task"] or None
+    if task not in (None, *TASKS):
+        raise UserError(f"The task is {task!r}; it must be one of {', '.join(TASKS)}.")
     region = parse_region(arguments["region"], arguments["span"])
     pages = parse_pages(str(arguments["pages"] or ""))
     lines = []
     for media in open_media(path, settings, pages):
         for checkpoint in checkpoints:
-            (visual,) = checkpoint.plan([cut_region(media, region)], options, device_kind)
-            budget = checkpoint.resolve_budget(options.budget, device_kind)
+            visual, budget = plan_for_task(checkpoint, cut_region(media, region), options, task, device_kind)
             lines.append(make_layout_line(visual, checkpoint, budget))
     return lines
 
@@ -96,6 +99,7 @@ def stream_answers(engine: "Engine", conversation: Conversation, question: Turn)
 
     A column that fails has `error` in its line, and does not stop the others.
     """
+    first_turn = len(conversation)
     conversation.ask(question)
     next_update_at_s = 0.0
     with closing(conversation.run(engine)) as steps:
@@ -104,7 +108,10 @@ def stream_answers(engine: "Engine", conversation: Conversation, question: Turn)
             is_answering = conversation.first_unanswered_turn < len(conversation)
             if is_answering and time.monotonic() >= next_update_at_s:
                 yield _make_column_lines(conversation)
-                longest_answer_tokens = max(len(thread[-1].answer.tokens) for thread in conversation.threads)
+                longest_answer_tokens = max(
+                    sum(len(exchange.answer.tokens) for exchange in thread[first_turn:])
+                    for thread in conversation.threads
+                )
                 intervals = max(1, longest_answer_tokens / _TOKENS_PER_UPDATE_INTERVAL)
                 next_update_at_s = time.monotonic() + intervals * _UPDATE_INTERVAL_S
     yield _make_column_lines(conversation)
@@ -112,6 +119,6 @@ def stream_answers(engine: "Engine", conversation: Conversation, question: Turn)
 
 def _make_column_lines(conversation: Conversation) -> list[Line]:
     return [
-        {"column": column.spec} | make_progress_line(thread[-1], column.model)
-        for column, thread in zip(conversation.columns, conversation.threads, strict=True)
+        {"column": column.spec} | make_message_line(conversation, len(conversation) - 1, position)
+        for position, column in enumerate(conversation.columns)
     ]

@@ -122,6 +122,8 @@ def build_conversation(request: CompletionRequest, folder: Path, settings: Setti
     column = Column(request.model, settings.four_bit if request.four_bit is None else request.four_bit)
     conversation = Conversation([column], options, visitor, earlier_turns)
     conversation.ask(question)
+    if len(conversation) > 1:
+        raise UserError('Here the task "markdown" converts one page for each request. Choose it with "pages".')
     return conversation
 
 

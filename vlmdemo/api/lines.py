@@ -5,13 +5,20 @@ Their keys are public, and are the same in Python, over HTTP and on the command 
 
 from typing import Any
 
+from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import make_answer_record, make_region_record
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.families.documents.markdown import join_pages
 from vlmdemo.families.layout import Visual
 from vlmdemo.views.detail import compute_scale, compute_stretch, list_detail_warnings
 
 Line = dict[str, Any]
+
+# The keys whose values, for a conversion, are the sums of its pages'.
+_SUMMED_KEYS = ("prompt_tokens", "visual_tokens", "reused_tokens", "answer_tokens", "cost")
+_JOINED_KEYS = ("token_ids", "probabilities")
 
 
 def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None) -> Line:
@@ -61,6 +68,54 @@ def make_answer_line(exchange: Exchange) -> Line:
     if start_event.is_remote:
         token_details = dict.fromkeys(token_details, None)  # A remote model's server reports none of these.
     return {"prompt": exchange.question.text} | make_answer_record(exchange) | token_details
+
+
+def make_message_line(conversation: Conversation, turn: int, column: int = 0) -> Line:
+    """Return the line of a column's answer to the message at a turn. All the pages of a conversion make one line."""
+    model = conversation.columns[column].model
+    conversion = conversation.get_conversion(turn, column)
+    if conversion:
+        return make_conversion_line(conversion, model)
+    return make_progress_line(conversation.get_exchange(turn, column), model)
+
+
+def make_conversion_line(conversion: Conversion, model: str) -> Line:
+    """Return the line of a whole document. It has `error` only if a page failed and no page has any text."""
+    pages = conversion.pages
+    written = {
+        "text": "\n\n".join(page.answer.text for page in pages if page.answer.tokens),
+        "reasoning": "\n\n".join(filter(None, (page.answer.reasoning for page in pages))),
+    }
+    if conversion.progress:
+        ended_pages = [page for page in pages if page.answer.finish]
+        markdown = join_pages([page.markdown for page in ended_pages])
+        return {"model": model, **written, "markdown": markdown, "finish": None, "progress": conversion.progress}
+
+    finish = next((page.answer.finish for page in pages if page.answer.finish != "stop"), "stop")
+    page_lines = {index: make_answer_line(page) for index, page in enumerate(pages) if page.answer.started}
+    if conversion.error:
+        return {"model": model, **written, "finish": "error", "error": conversion.error}
+    if not page_lines:
+        return {"model": model, **written, "markdown": conversion.markdown, "finish": finish, "progress": None}
+
+    lines = list(page_lines.values())
+    line = lines[0] | written | {"markdown": conversion.markdown, "finish": finish}
+    for key in _SUMMED_KEYS:
+        line[key] = None if line[key] is None else sum(page_line[key] or 0 for page_line in lines)
+    for key in _JOINED_KEYS:
+        line[key] = None if line[key] is None else [value for page_line in lines for value in page_line[key] or ()]
+    line["shrunk"] = any(page_line["shrunk"] for page_line in lines)
+    line["marks"] = [mark | {"input": index} for index, page_line in page_lines.items() for mark in page_line["marks"]]
+    notes = [note for page_line in lines for note in page_line["notes"]]
+    notes += [note for page in pages for note in (page.page_problem, page.error) if note]
+    line["notes"] = list(dict.fromkeys(notes))
+    line["pages"] = [_make_page_line(page) for page in pages]
+    return line
+
+
+def _make_page_line(page: Exchange) -> Line:
+    (media,) = page.question.media
+    return {"file": media.path.name, "page": media.page, "markdown": page.markdown, "finish": page.answer.finish}
 
 
 def make_progress_line(exchange: Exchange, model: str) -> Line:

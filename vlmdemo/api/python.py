@@ -22,20 +22,23 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from PIL import Image, ImageOps
 
 from vlmdemo.api import calls
-from vlmdemo.api.lines import make_answer_line
+from vlmdemo.api.lines import make_message_line
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversion import Conversion, list_messages
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.proxies import exempt_loopback
 from vlmdemo.core.settings import Settings, describe_found_file, load_settings
+from vlmdemo.engine.answer import Finished
 from vlmdemo.engine.checkpoints import resolve, use_entries
 from vlmdemo.engine.checkpoints.registry import list_added_names
 from vlmdemo.engine.gpu_probe import guess_device_kind
 from vlmdemo.engine.job import check_options
 from vlmdemo.engine.text_stream import AnswerReader
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
+from vlmdemo.families.documents.markdown import join_pages
 from vlmdemo.families.request import Turn
 from vlmdemo.media import parse_region
 
@@ -75,10 +78,11 @@ def inspect(
     region: Coordinates = None,
     span: Coordinates = None,
     trim: bool = False,
+    task: str | None = None,
 ) -> list[dict[str, Any]]:
     """Return how a model resizes and tiles each page of a file. No weights are needed.
 
-    With no `model`, one model of each family is used.
+    With no `model`, one model of each family is used. A `task` decides what the budget "auto" comes to.
     """
     arguments = dict(locals())
     settings = _get_settings()
@@ -128,7 +132,9 @@ class Chat:
     @property
     def answers(self) -> list[dict[str, Any]]:
         """All the answers so far, as `ask` returns them."""
-        return [make_answer_line(exchange) for exchange in self._exchanges if exchange.answer.finish is not None]
+        last_turns = [turns[-1] for turns in list_messages(self._exchanges)]
+        ended_turns = [turn for turn in last_turns if self._exchanges[turn].answer.finish]
+        return [make_message_line(self._conversation, turn) for turn in ended_turns]
 
     def ask(
         self,
@@ -146,11 +152,13 @@ class Chat:
         With a `task` such as "point", the prompt names the object to look for. `pages` chooses a document's pages, as
         in "1-3,7". `region` cuts each file to a box, and `span` cuts each clip to a range of seconds. `trim` and
         `closer` override the chat's options for this question alone.
+
+        The task "markdown" converts each page alone, and the answer has the whole document as `markdown`.
         """
         pieces = self.stream(prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer)
         for _ in pieces:
             pass
-        return make_answer_line(self._exchanges[-1])
+        return make_message_line(self._conversation, len(self._conversation) - 1)
 
     def stream(
         self,
@@ -163,7 +171,10 @@ class Chat:
         trim: bool | None = None,
         closer: bool | None = None,
     ) -> Iterator[str]:
-        """Yield the answer's text, piece by piece. Dropping the stream stops the model, and keeps what has come."""
+        """Yield the answer's text, piece by piece. Dropping the stream stops the model, and keeps what has come.
+
+        With the task "markdown", each piece is a page's Markdown.
+        """
 
         # This is an inner generator because it needs a reference to itself, which is made below before it first runs.
         def generate_pieces() -> Generator[str, None, None]:
@@ -197,6 +208,10 @@ class Chat:
     def _answer(self, question: Turn) -> Generator[str, None, None]:
         """Yield the answer's new text as it comes. If it fails or has no token, the question is taken back."""
         self._conversation.ask(question)
+        conversion = self._conversation.get_conversion(len(self._conversation) - 1)
+        if conversion:
+            yield from self._convert(conversion)
+            return
         exchange = self._exchanges[-1]
         reader = AnswerReader(exchange.answer)
         try:
@@ -210,6 +225,25 @@ class Chat:
                 self._conversation.undo()
         if exchange.error:
             raise UserError(exchange.error)
+
+    def _convert(self, conversion: Conversion) -> Generator[str, None, None]:
+        """Yield the Markdown of each page as it ends. If no page gets any text, the question is taken back."""
+        given_chars = 0
+        try:
+            with closing(self._conversation.run(_get_engine())) as steps:
+                for page, event in steps:
+                    if isinstance(event, Finished) and page.answer.tokens:
+                        ended_pages = conversion.pages[: page.question.page_index + 1]
+                        markdown = join_pages([ended.markdown for ended in ended_pages])
+                        yield markdown[given_chars:]
+                        given_chars = len(markdown)
+        finally:
+            if not any(page.answer.tokens for page in conversion.pages):
+                self._conversation.undo()
+        if conversion.error:
+            raise UserError(conversion.error)
+        if rest := conversion.markdown[given_chars:]:
+            yield rest
 
 
 def side_by_side(

@@ -5,6 +5,7 @@
 - An *exchange* is one question with one column's answer.
 - A *thread* is one column's exchanges, in order. All threads of a conversation have the same length.
 - A *turn* number is a position in the threads, from 0. The class `Turn` is one message, by the user or the model.
+- A *conversion* is the answer to the task "markdown". Its message takes a turn for each page: see `conversion.py`.
 - A *tail* is the end of a thread, from some turn on. Undo keeps the tails that an edit replaced.
 
 Methods such as `ask`, `retry` and `edit` only add unanswered exchanges. `run` then has the models answer them.
@@ -18,7 +19,16 @@ from itertools import groupby
 from typing import TYPE_CHECKING, NamedTuple
 
 from vlmdemo.chat.column import Column, assign_lanes
-from vlmdemo.chat.exchange import Exchange, flatten_to_turns
+from vlmdemo.chat.conversion import (
+    Conversion,
+    find_message,
+    flatten_to_turns,
+    is_resumable,
+    join_question,
+    list_messages,
+    split_question,
+)
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Event, Finished
@@ -33,6 +43,7 @@ if TYPE_CHECKING:
     from vlmdemo.engine.engine import Engine
 
 MAX_COLUMNS = 16
+_MAX_FAILED_PAGES = 3  # A conversion ends once this many pages in a row have failed.
 
 Thread = list[Exchange]
 
@@ -130,7 +141,7 @@ class Conversation:
             if len(removed.thread) == len(self) and len(removed.tails) == len(self.replaced_turns):
                 return removed
         # Likewise, an edit is undone only once the messages that followed it have been taken back.
-        if self.replaced_turns and self.replaced_turns[-1].turn == self._last_turn:
+        if self.replaced_turns and self._last_message_start <= self.replaced_turns[-1].turn < len(self):
             return self.replaced_turns[-1]
         return None
 
@@ -138,14 +149,37 @@ class Conversation:
     def _last_turn(self) -> int:
         return len(self) - 1
 
+    @property
+    def _last_message_start(self) -> int:
+        return find_message(self.threads[0], self._last_turn).start if len(self) else 0
+
     def get_exchange(self, turn: int, column: int = 0) -> Exchange:
         """Return a column's exchange at a turn. Raise UserError if there is none, as when a page is out of date."""
         if not (0 <= column < len(self.threads) and 0 <= turn < len(self)):
             raise UserError("That message is no longer in the conversation.")
         return self.threads[column][turn]
 
+    def get_message(self, turn: int) -> Turn:
+        """Return the message that a turn belongs to, as the user sent it. That of a conversion has all its pages."""
+        conversion = self.get_conversion(turn)
+        return conversion.question if conversion else self.get_exchange(turn).question
+
+    def get_conversion(self, turn: int, column: int = 0) -> Conversion | None:
+        """Return the column's conversion that a turn is a page of, or None if that turn has another task."""
+        if not self.get_exchange(turn, column).question.is_conversion:
+            return None
+        thread = self.threads[column]
+        turns = find_message(thread, turn)
+        return Conversion(turns, thread[turns.start : turns.stop])
+
     def build_request(self, column: int, turn: int, question: Turn) -> Request:
-        """Return the request that asks a column a question, after the column's exchanges before `turn`."""
+        """Return the request that asks a column a question, after the column's exchanges before `turn`.
+
+        A conversion is asked without them. Given all its pages, this returns the request for the first.
+        """
+        if question.is_conversion:
+            first_page = self._split_message(turn, question)[0] if len(question.media) != 1 else question
+            return self.columns[column].make_request([first_page], self.shared, self.visitor)
         history = flatten_to_turns(self.threads[column][:turn])
         turns = (*self._earlier_turns, *history, question)
         return self.columns[column].make_request(turns, self.shared, self.visitor)
@@ -164,26 +198,66 @@ class Conversation:
     # Changing the questions.
 
     def ask(self, question: Turn) -> None:
-        """Add a question for every column."""
+        """Add a question for every column. A conversion adds one for each of its pages."""
+        questions = self._split_message(len(self), question)
         for thread in self.threads:
-            thread.append(Exchange(question))
+            thread += [Exchange(question) for question in questions]
+
+    def _split_message(self, turn: int, question: Turn) -> list[Turn]:
+        """Return the questions for a message at this turn. A conversion with no files is of the latest ones."""
+        if question.is_conversion and not question.media:
+            thread = self.threads[0][:turn]
+            messages = [join_question(thread[turns.start : turns.stop]) for turns in list_messages(thread)]
+            with_media = [message for message in (*self._earlier_turns, *messages) if message.media]
+            question = question.with_media(with_media[-1].media if with_media else ())
+        return split_question(question)
 
     def retry(self) -> None:
         """Ask every column the last question again. An earlier answer comes back if its retry fails."""
         question = self.get_exchange(self._last_turn).question
+        if question.page_index:  # All the pages are converted again, and Undo brings the earlier ones back.
+            self._replace_from(self._last_message_start, self.get_message(self._last_turn))
+            return
         for thread in self.threads:
             thread[-1] = Exchange(question, previous=thread[-1])
 
     def edit(self, turn: int, question: Turn) -> None:
         """Replace a question and everything after it."""
-        is_unchanged = self.get_exchange(turn).question == question
-        if is_unchanged and turn == self._last_turn:
+        is_unchanged = self.get_message(turn) == question
+        start = find_message(self.threads[0], turn).start
+        if is_unchanged and start == self._last_message_start:
             self.retry()
-            return
+        else:
+            self._replace_from(start, question)
+
+    def resume_conversion(self, turn: int, column: int | None = None) -> None:
+        """Reopen the unfinished pages of the conversion that a turn belongs to, in one column or in all.
+
+        A page that was cut off goes on where it ended, unless the column has another model by now.
+        """
+        reopened_count = 0
+        for position in range(len(self.columns)) if column is None else [column]:
+            conversion = self.get_conversion(turn, position)
+            if conversion is None:
+                continue
+            for page_turn, page in zip(conversion.turns, conversion.pages, strict=True):
+                if not is_resumable(page):
+                    continue
+                reopened_count += 1
+                has_same_model = page.request and page.request.model == self.columns[position].model
+                if page.can_continue and has_same_model and not page.error_type:
+                    page.reopen(self.shared.max_new_tokens)
+                else:
+                    self.threads[position][page_turn] = Exchange(page.question)
+        if not reopened_count:
+            raise UserError("There are no pages left to convert.")
+
+    def _replace_from(self, turn: int, question: Turn) -> None:
+        questions = self._split_message(turn, question)
         tails = [thread[turn:] for thread in self.threads]
         self.replaced_turns.append(ReplacedTurns(turn, tails))
         for thread in self.threads:
-            thread[turn:] = [Exchange(question)]
+            thread[turn:] = [Exchange(question) for question in questions]
 
     def undo(self) -> Turn | None:
         """Take back the last message, edit or removal of a column. Return the question that is no longer asked."""
@@ -191,8 +265,8 @@ class Conversation:
         if isinstance(to_restore, RemovedColumn):
             self._restore_column()
             return None
-        turn = self._last_turn
-        question = self.get_exchange(turn).question
+        question = self.get_message(self._last_turn)
+        turn = to_restore.turn if to_restore else self._last_message_start
         if to_restore is None:
             for thread in self.threads:
                 del thread[turn:]
@@ -200,7 +274,7 @@ class Conversation:
         self.replaced_turns.pop()
         for thread, tail in zip(self.threads, to_restore.tails, strict=True):
             thread[turn:] = tail
-        if turn < len(self) and self.threads[0][turn].question == question:
+        if turn < len(self) and self.get_message(turn) == question:
             return None  # Only the answers had been replaced.
         return question
 
@@ -302,7 +376,10 @@ class Conversation:
         if not any(exchange.answer.finish for exchange in last_exchanges):
             interrupted += last_exchanges
         for exchange in interrupted:
-            exchange.mark_failed(cause)
+            if exchange.request or not exchange.question.page_index:
+                exchange.mark_failed(cause)
+        if interrupted:
+            self._stop_open_pages()
         return bool(interrupted)
 
     # Answering.
@@ -326,10 +403,12 @@ class Conversation:
             for thread in self.threads:
                 if not thread[-1].answer.finish:
                     thread[-1].answer.add(Finished("stopped"))
+            self._stop_open_pages()
             cause = explain_stop()
             if cause:
                 for exchange in unanswered_at_entry:
-                    if exchange.answer.finish == "stopped":
+                    is_unasked_page = exchange.question.page_index and not exchange.request
+                    if exchange.answer.finish == "stopped" and not is_unasked_page:
                         exchange.mark_failed(cause)
             self._commit_or_revert_retries()
 
@@ -342,17 +421,38 @@ class Conversation:
     def _list_unanswered(self) -> list[Exchange]:
         return [exchange for thread in self.threads for exchange in thread if not exchange.answer.finish]
 
+    def _stop_open_pages(self) -> None:
+        """Mark the unanswered pages as stopped, so that they wait for Resume and do not hold up the next question."""
+        for exchange in self._list_unanswered():
+            if exchange.question.is_conversion:
+                exchange.answer.add(Finished("stopped"))
+
     def _stream_lane(self, engine: "Engine", column_indices: Sequence[int]) -> EventStream:
-        """Answer these columns turn by turn, since a column that is catching up needs each answer for the next."""
-        for turn in range(self.first_unanswered_turn, len(self)):
+        """Answer these columns in order, since a column that is catching up needs each answer for the next."""
+        for turns in list(list_messages(self.threads[0])):
+            if len(turns) == 1:
+                yield from self._stream_turns(engine, column_indices, turns)
+                continue
+            # One model converts all the pages before the next begins, so that each is loaded only once.
+            for _, group in groupby(column_indices, key=self._get_weights):
+                yield from self._stream_turns(engine, list(group), turns)
+
+    def _get_weights(self, column: int) -> tuple[str, bool]:
+        return self.columns[column].model, self.columns[column].four_bit
+
+    def _stream_turns(self, engine: "Engine", column_indices: Sequence[int], turns: range) -> EventStream:
+        for turn in turns:
             exchanges = []
             requests = []
             for column in column_indices:
                 exchange = self.threads[column][turn]
+                if not exchange.answer.finish and _has_given_up(self.threads[column][turns.start : turn]):
+                    exchange.answer.add(Finished("stopped"))
                 if not exchange.answer.finish:
                     exchanges.append(exchange)
                     requests.append(exchange.request or self.build_request(column, turn, exchange.question))
-            yield from self._stream_turn(engine, exchanges, requests)
+            if exchanges:
+                yield from self._stream_turn(engine, exchanges, requests)
 
     def _stream_turn(self, engine: "Engine", exchanges: Sequence[Exchange], requests: Sequence[Request]) -> EventStream:
         """Send each exchange's request to the engine, and yield the events of the answers."""
@@ -396,6 +496,12 @@ class Conversation:
                 thread[-1] = _revert_retry(latest, original)
         if has_partial_retry:
             self.replaced_turns.append(ReplacedTurns(self._last_turn, undo_tails))
+
+
+def _has_given_up(earlier_pages: Sequence[Exchange]) -> bool:
+    """Return whether the pages that were last asked have all failed, as when the model's server is down."""
+    last_asked = [page for page in earlier_pages if page.request][-_MAX_FAILED_PAGES:]
+    return len(last_asked) == _MAX_FAILED_PAGES and all(page.answer.finish == "error" for page in last_asked)
 
 
 def _run_exchange(exchange: Exchange, request: Request, events: Generator[Event, None, None]) -> EventStream:

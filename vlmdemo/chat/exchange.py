@@ -1,7 +1,7 @@
 """An exchange is one question with one column's answer, and the request that produced that answer."""
 
 import logging
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -10,6 +10,9 @@ from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.engine.answer import Answer, Event, Finished, Started, Token
 from vlmdemo.engine.closer import CloserStart, restrict_to_region
 from vlmdemo.families.catalog import FAMILIES
+from vlmdemo.families.documents.markdown import write_markdown
+from vlmdemo.families.documents.parsing import parse_document
+from vlmdemo.families.documents.structure import Block, Document
 from vlmdemo.families.family import Family
 from vlmdemo.families.formats.table import make_grounding
 from vlmdemo.families.grounding import Grounding
@@ -21,6 +24,17 @@ from vlmdemo.media import MissingFile, Picture
 
 log = logging.getLogger(__name__)
 
+# What is wrong with a page whose answer ended for each of these reasons.
+_PAGE_PROBLEMS = {
+    None: "is not finished yet",
+    "length": "is cut off: the answer reached its length limit",
+    "context": "is cut off: the model's context is full",
+    "time": "is cut off: its time on the GPU ran out",
+    "repeat": "is cut off: the model fell into a loop",
+    "stopped": "is cut off: it was stopped",
+    "error": "is cut off: the answer failed",
+}
+
 
 class _CachedGrounding(NamedTuple):
     """The marks that were parsed from an answer, which stay valid until it grows or finishes."""
@@ -28,6 +42,7 @@ class _CachedGrounding(NamedTuple):
     token_count: int
     finish: str | None
     result: GroundedAnswer
+    document: Document | None
 
 
 @dataclass(eq=False)
@@ -146,7 +161,7 @@ class Exchange:
         started = self.answer.first_look.started
         if not (started and self.answer.text and self.answer.finish):
             return False
-        if started.is_remote or self.has_missing_files:
+        if started.is_remote or self.has_missing_files or self.question.is_conversion:
             return False
         # An input whose layout is unknown has no tokens.
         return any(isinstance(visual.media, Picture) and visual.tokens > 0 for visual in started.visuals)
@@ -178,7 +193,7 @@ class Exchange:
     def grounding(self) -> Grounding:
         """Return what reads the answer's marks. That follows from the answer alone, and needs no model."""
         started = self.answer.started
-        if started is None or self.has_missing_files:
+        if started is None or self.has_missing_files or self.question.is_conversion:
             return Grounding()  # The base class finds no marks, and leaves the text as it is.
         family = self.family or OTHER
         return make_grounding(family, started.mark_format, started.options.box_format, self.question.task)
@@ -189,14 +204,53 @@ class Exchange:
 
         Each mark's `input` is an index into `visuals`.
         """
+        return self._parse_answer().result
+
+    @property
+    def document(self) -> Document | None:
+        """Return the blocks of the page that the answer transcribes, or None unless the task is "markdown"."""
+        return self._parse_answer().document if self.question.is_conversion else None
+
+    @property
+    def page_problem(self) -> str:
+        """Return a sentence that says why a converted page is missing or incomplete, or else an empty string."""
+        document = self.document
+        if document is None:
+            return ""
+        name = self.question.media[-1].name if self.question.media else "The page"
+        if self.answer.finish == "stop":
+            return "" if document.blocks else f"The model found nothing on {name}."
+        if not self.answer.tokens:
+            return f"{name} was not converted."
+        return f"{name} {_PAGE_PROBLEMS[self.answer.finish]}."
+
+    @property
+    def markdown(self) -> str:
+        """Return a converted page as Markdown, which ends by saying so if the page is incomplete."""
+        document = self.document
+        if document is None:
+            return ""
+        if self.page_problem:
+            document = replace(document, blocks=(*document.blocks, Block("text", f"[{self.page_problem}]")))
+        return write_markdown(document)
+
+    def _parse_answer(self) -> _CachedGrounding:
         token_count = len(self.answer.tokens)
         finish = self.answer.finish
         cached = self._cached_grounding
         if cached and cached.token_count == token_count and cached.finish == finish:
-            return cached.result
-        result = self.grounding.parse(self.answer.text, self.visuals)
-        self._cached_grounding = _CachedGrounding(token_count, finish, result)
-        return result
+            return cached
+        text = self.answer.text
+        document = None
+        if self.question.is_conversion:
+            has_page = self.visuals and not self.has_missing_files
+            document = parse_document(text, self.visuals[-1] if has_page else None)
+            marks = _mark_blocks(document, input_index=len(self.visuals) - 1)
+            result = GroundedAnswer([text], marks, note=" ".join(document.notes))
+        else:
+            result = self.grounding.parse(text, self.visuals)
+        self._cached_grounding = _CachedGrounding(token_count, finish, result, document)
+        return self._cached_grounding
 
     @property
     def marks(self) -> list[Mark]:
@@ -231,6 +285,15 @@ class Exchange:
         return event
 
 
+def _mark_blocks(document: Document, input_index: int) -> list[Mark]:
+    """Return a box for each block that has one, labelled with the block's kind."""
+    return [
+        Mark(kind="box", points=(block.box[:2], block.box[2:]), label=block.kind, input=input_index)
+        for block in document.blocks
+        if block.box
+    ]
+
+
 def _drop_incomplete_character(tokens: list[Token]) -> int:
     """Remove the last tokens if they hold only the first bytes of a character. Return how many were removed.
 
@@ -243,17 +306,3 @@ def _drop_incomplete_character(tokens: list[Token]) -> int:
         while tokens and not tokens[-1].text:
             tokens.pop()
     return count_before - len(tokens)
-
-
-def flatten_to_turns(exchanges: Sequence[Exchange]) -> tuple[Turn, ...]:
-    """Return the user and assistant turns that a model is sent for these exchanges.
-
-    An answer's reasoning is left out. A question that got no answer stays in.
-    """
-    turns = []
-    for exchange in exchanges:
-        turns.append(exchange.question)
-        answer_text = exchange.answer.text
-        if answer_text:
-            turns.append(Turn.from_assistant(answer_text))
-    return tuple(turns)

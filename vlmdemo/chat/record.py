@@ -73,12 +73,14 @@ def make_answer_record(exchange: Exchange) -> Record:
     assert started and first_started
     notes = [str(note) for note in first_started.notes]
     notes.append(exchange.grounding_result.note)
+    notes.append(exchange.page_problem)
     notes.append(explain_lone_tag(answer))
     notes.append(explain_cut_answer(answer, "max_new_tokens (--max-new-tokens)"))
     last_media = first_started.visuals[-1].media if first_started.visuals else None
     extraction = extract_from_answer(answer)
     return {
         "text": answer.text,
+        **({"markdown": exchange.markdown} if exchange.question.is_conversion else {}),
         "reasoning": answer.reasoning,
         "final_answer": answer.reply.final_answer or None,
         "data": extraction.data,

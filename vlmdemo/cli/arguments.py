@@ -159,6 +159,7 @@ def _add_inspect(commands: "_Commands") -> None:
     flags = ["--model", "--budget", "--pruning", *_EXCERPT_FLAGS, "--trim", "--device", "--out", "--json"]
     inspect = _add_command(commands, "inspect", summary, flags)
     inspect.add_argument("files", nargs="+", metavar="FILE")
+    inspect.add_argument("--task", choices=TASKS, help="show the budget that auto comes to for this task")
 
 
 def _add_ask(commands: "_Commands") -> None:
@@ -286,6 +287,8 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("--turn and --column go with --repeat.")
     if arguments.code and len(arguments.models) > 1 and not arguments.json:
         raise UserError("--code prints one script. Name one model, or add --json.")
+    if arguments.task == "markdown":
+        _take_prompt_as_file(arguments)
     if arguments.prompt is None:
         raise UserError("PROMPT is missing.")
     is_first_question_empty = not arguments.prompt.strip() and not arguments.files
@@ -299,6 +302,16 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
     if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
         raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
+
+
+def _take_prompt_as_file(arguments: argparse.Namespace) -> None:
+    """Let a conversion leave its prompt out, as in `vlmdemo ask --task markdown doc.pdf`."""
+    prompt = arguments.prompt
+    if prompt and (_is_file_name(prompt) or not arguments.files):
+        arguments.files = [prompt, *arguments.files]
+        arguments.prompt = ""
+    if not arguments.files:
+        raise UserError("--task markdown needs a FILE: a document or a picture.")
 
 
 def _check_code_file(arguments: argparse.Namespace) -> None:

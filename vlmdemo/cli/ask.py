@@ -13,14 +13,16 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo.api.lines import make_answer_line
+from vlmdemo.api.lines import make_answer_line, make_conversion_line
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
+from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag, get_provenance
 from vlmdemo.cli.answer_pictures import save_answer_pictures
+from vlmdemo.cli.convert import ConversionPrinter
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.cli.scripts import ScriptExporter
 from vlmdemo.core.errors import UserError
@@ -29,10 +31,11 @@ from vlmdemo.engine.answer import Answer, Event, Progress, Started
 from vlmdemo.engine.checkpoints import resolve, resolve_if_known
 from vlmdemo.engine.closer import ChosenRegion, CloserStart
 from vlmdemo.engine.defaults import choose_sampling_after_loop
-from vlmdemo.engine.job import check_message
+from vlmdemo.engine.job import check_message, check_pages
 from vlmdemo.engine.text_stream import AnswerReader
 from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, check_range_applies, cut_region, open_media
+from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.summary import describe_closer_looks, list_answer_facts
 
 if TYPE_CHECKING:
@@ -93,6 +96,10 @@ class _AskCommand:
         if not self.output.failed:
             try:
                 check_range_applies(media, pages=arguments.pages)
+                if arguments.task == "markdown":
+                    check_pages(media)
+                if arguments.task == "markdown" and arguments.code and len(media) > 1:
+                    raise UserError("--code writes a script for one page. Choose it with --pages.")
             except UserError as error:
                 self.output.failure(error, file=arguments.files[0])
         return media
@@ -106,10 +113,45 @@ class _AskCommand:
         questions += [Turn.from_user(prompt) for prompt in arguments.then]
         for question in questions:
             conversation.ask(question)
+            conversion = conversation.get_conversion(len(thread) - 1)
+            if conversion:
+                self._convert(engine, conversation, conversion)
+                continue
             exchange = thread[-1]
             with closing(conversation.run(engine)) as steps:
                 self._stream_answer(exchange, (step.event for step in steps), with_input_notes=len(thread) == 1)
             self._report_answer(exchange, engine, command=make_command(thread, arguments.files))
+
+    def _convert(self, engine: "Engine", conversation: Conversation, conversion: Conversion) -> None:
+        """Convert the pages and print them. After Ctrl-C, the pages so far are still printed."""
+        arguments = self._arguments
+        model = conversation.columns[0].model
+        printer = ConversionPrinter(conversion, self.output)
+        try:
+            with closing(conversation.run(engine)) as steps:
+                printer.print_pages(steps)
+        except KeyboardInterrupt:
+            printer.print_ending()
+            if self.output.as_json:
+                self.output.result(make_conversion_line(conversion, model), "")
+            raise
+        if conversion.error:
+            raise UserError(conversion.error)
+        printer.print_ending()
+
+        extra_fields: dict[str, Any] = {"command": make_command(conversion.pages, arguments.files)}
+        answered_pages = [page for page in conversion.pages if page.answer.tokens]
+        if arguments.out:
+            for page in answered_pages:
+                for key, paths in save_answer_pictures(
+                    page, engine, arguments.attention, arguments.out, self.output
+                ).items():
+                    extra_fields[key] = extra_fields.get(key, type(paths)()) + paths
+            self.output.note(f"The pictures are in {arguments.out}.")
+        if arguments.code:
+            extra_fields["code"] = self.scripts.add(conversion.pages[0])
+        if self.output.as_json:
+            self.output.result(make_conversion_line(conversion, model) | extra_fields, "")
 
     def _repeat_saved(self) -> None:
         """Ask a turn of a saved conversation again: by default its last, in every column."""
@@ -178,11 +220,13 @@ class _AskCommand:
                     first_started = answer.first_look.started or event
                     for note in first_started.notes:
                         self.output.note(str(note))
+                    for visual in first_started.visuals:
+                        for warning in list_detail_warnings(visual):
+                            self.output.note(f"{visual.media.name}: {warning}")
             elif not _must_wait_for_end(answer):
                 new = reader.read_new()
                 if new.text:
-                    self.output.end_progress()
-                    print(printable(new.text), end="", flush=True)
+                    self.output.write(new.text)
                 elif new.reasoning:
                     self.output.progress(Progress("Reasoning", detail=f"{len(answer.tokens)} tokens"))
         if exchange.error:

@@ -11,6 +11,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.gpu_probe import guess_device_kind
+from vlmdemo.engine.reading_budget import plan_for_task
 from vlmdemo.families.catalog import ONE_OF_EACH_FAMILY
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Media, cut_region, open_media
@@ -51,12 +52,16 @@ def _inspect_media(
     saved_paths = {}
     if arguments.out:
         saved_paths["decoded"] = save_picture(media.load(), arguments.out, media.name)
-    plans = [(checkpoint, checkpoint.plan([media], arguments.options, device_kind)[0]) for checkpoint in checkpoints]
+    planned = [
+        (checkpoint, *plan_for_task(checkpoint, media, arguments.options, arguments.task, device_kind))
+        for checkpoint in checkpoints
+    ]
+    plans = [(checkpoint, visual) for checkpoint, visual, _ in planned]
     chart = render_detail_chart(plans) if arguments.out else ""
     if chart:
         saved_paths["chart"] = save_file(chart.encode(), arguments.out, ".svg", media.name, "detail")
-    for checkpoint, visual in plans:
-        record = make_layout_line(visual, checkpoint, checkpoint.resolve_budget(arguments.budget, device_kind))
+    for checkpoint, visual, budget in planned:
+        record = make_layout_line(visual, checkpoint, budget)
         if arguments.out:
             record["picture"] = save_tiles(visual, checkpoint.id, arguments.out)
         yield record | saved_paths, _format_layout(visual, checkpoint, record)

@@ -33,6 +33,11 @@ class Output:
         self.end_progress()
         print(json.dumps(record) if self.as_json else printable(text), flush=True)
 
+    def write(self, text: str) -> None:
+        """Print a piece of a text to standard output."""
+        self.end_progress()
+        print(printable(text), end="", flush=True)
+
     def end_line(self) -> None:
         """End a line of text that was streamed to standard output."""
         self.end_progress()

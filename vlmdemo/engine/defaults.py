@@ -16,10 +16,11 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.reasoning import OPEN_REASONING
 from vlmdemo.families.files import read_template
-from vlmdemo.families.request import Turn
+from vlmdemo.families.request import READING_TASKS, Turn
 
 PLAIN_ANSWER_TOKENS = 1024
-_TASK_ANSWER_TOKENS = 4096  # A bounding box takes about 35 tokens, and a dense page a few thousand.
+_TASK_ANSWER_TOKENS = 4096  # A bounding box takes about 35 tokens.
+_PAGE_ANSWER_TOKENS = 8192  # A dense page takes a few thousand, and its markup and boxes may double that.
 _REASONING_ANSWER_TOKENS = 16_384  # Recorded detections by Qwen3-VL-30B-A3B-Thinking took up to 13,539.
 
 _DEFAULT_SEED = 0  # For sampling that the user did not ask for, so that the same question gets the same answer.
@@ -58,6 +59,8 @@ def fill_defaults(options: Options, checkpoint: Checkpoint, turns: Sequence[Turn
 def _choose_answer_tokens(checkpoint: Checkpoint, is_thinking: bool, system: str, turns: Sequence[Turn]) -> int:
     if is_thinking or checkpoint.family.grounding.is_reasoning_requested(system):
         return _REASONING_ANSWER_TOKENS
+    if any(turn.task in READING_TASKS for turn in turns):
+        return _PAGE_ANSWER_TOKENS
     if checkpoint.server and not checkpoint.family.writes_prompt:
         return _TASK_ANSWER_TOKENS  # An unknown model on a server may spend tokens on reasoning that it does not show.
     # A task in any turn counts, since a follow-up to a task is usually more of that task.

@@ -31,11 +31,13 @@ from vlmdemo.engine.job import (
     check_task,
     estimate_max_prompt_tokens,
 )
+from vlmdemo.engine.local.admission import count_tokens_that_fit
 from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.loop import DeviceLoop
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
 from vlmdemo.engine.offers import choose_default_model
+from vlmdemo.engine.reading_budget import ChosenBudget, choose_task_budget, fit_reading_budget
 from vlmdemo.engine.remote.backend import RemoteBackend
 from vlmdemo.engine.zerogpu.backend import ZeroGPU, read_own_events
 from vlmdemo.engine.zerogpu.call import CloserLook, Work
@@ -79,7 +81,7 @@ class Engine:
             yield from self._zero_gpu.run(partial(self._make_work, request, closer_start))
             return
         if request.options.closer:
-            _check_can_look_closer(resolve(request.model))
+            _check_can_look_closer(resolve(request.model), request)
             yield from look_closer(self, request, closer_start)
             return
         job = self._make_answer_job(request)
@@ -152,6 +154,7 @@ class Engine:
         if checkpoint.server or not self._settings.work_ahead or not checkpoint.is_downloaded:
             self.cancel_prefetch(request.visitor)
             return False
+        request = _with_budget(request, self.choose_budget(request, checkpoint))
         job = Job("prefetch", checkpoint, apply_prompt_options(request), self._plan_visuals(checkpoint, request))
         try:
             is_complete = yield from self._loop.stream(job)
@@ -163,12 +166,21 @@ class Engine:
     def cancel_prefetch(self, visitor: str) -> None:
         self._loop.cancel_prefetch(visitor)
 
+    def choose_budget(self, request: Request, checkpoint: Checkpoint) -> ChosenBudget:
+        """Return the budget that a request is answered with. It differs from the request's only on Auto, to read."""
+        if choose_task_budget(request.options, (turn.task for turn in request.turns)) == request.options.budget:
+            return ChosenBudget(request.options.budget)
+        # ZeroGPU's memory cannot be measured before a GPU is lent.
+        is_measurable = not (checkpoint.server or self._zero_gpu)
+        memory_tokens = count_tokens_that_fit(checkpoint, request.four_bit, self.pool) if is_measurable else None
+        return fit_reading_budget(checkpoint, request, memory_tokens)
+
     def _make_work(self, request: Request, closer_start: CloserStart | None) -> Work:
         """Check the request, and return all that its answer needs ZeroGPU for."""
         checkpoint = resolve(request.model)
         if not request.options.closer:
             return Work(self._make_answer_job(request, checkpoint))
-        _check_can_look_closer(checkpoint)
+        _check_can_look_closer(checkpoint, request)
         first_look = replace(request, options=replace(request.options, closer=False))
         return Work(self._make_answer_job(first_look, checkpoint), CloserLook(request, closer_start))
 
@@ -176,6 +188,7 @@ class Engine:
         self, request: Request, checkpoint: Checkpoint, answer_prefix: Sequence[int], relative: bool
     ) -> Job:
         _check_has_attention(checkpoint)
+        request = _with_budget(request, self.choose_budget(request, checkpoint))
         request = apply_prompt_options(request)
         visuals = self._check_and_plan(checkpoint, request)
         return Job("attention", checkpoint, request, visuals, answer_prefix=tuple(answer_prefix), relative=relative)
@@ -183,6 +196,8 @@ class Engine:
     def _make_answer_job(self, request: Request, checkpoint: Checkpoint | None = None) -> Job:
         """Check the request, fill in its options' defaults, and return it as a job."""
         checkpoint = checkpoint or resolve(request.model)
+        chosen_budget = self.choose_budget(request, checkpoint)
+        request = _with_budget(request, chosen_budget)
         has_default_length = request.options.max_new_tokens is None
         options = fill_defaults(request.options, checkpoint, request.turns, self._settings)
         request = apply_prompt_options(request)
@@ -198,6 +213,7 @@ class Engine:
             answer_prefix=request.answer_prefix,
             stop_on_repeat=self._settings.stop_on_repeat,
             has_default_length=has_default_length,
+            notes=chosen_budget.notes,
         )
 
     def _run_on_device(self, job: Job) -> Generator[Any, None, None]:
@@ -244,6 +260,10 @@ class Engine:
         return visuals
 
 
+def _with_budget(request: Request, chosen: ChosenBudget) -> Request:
+    return replace(request, options=replace(request.options, budget=chosen.budget))
+
+
 def _is_for_server(request: Request) -> bool:
     entry = find_entry(request.model)
     return entry is not None and entry.server is not None
@@ -254,7 +274,9 @@ def _check_has_attention(checkpoint: Checkpoint) -> None:
         raise UserError(f"{short_name(checkpoint.id)} {reason}.")
 
 
-def _check_can_look_closer(checkpoint: Checkpoint) -> None:
+def _check_can_look_closer(checkpoint: Checkpoint, request: Request) -> None:
+    if request.turns[-1].is_conversion:
+        raise UserError("To Markdown converts whole pages, so it cannot look closer. Turn that off, or give a region.")
     if reason := checkpoint.why_no_attention:
         raise UserError(
             f"{short_name(checkpoint.id)} {reason}, so it cannot look closer. Give it a region in place of that."

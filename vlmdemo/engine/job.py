@@ -22,6 +22,7 @@ from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.families.grounding import has_clip
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Request, Turn, apply_template
+from vlmdemo.media import Clip, Media
 
 if TYPE_CHECKING:  # That module imports torch, and the command line runs these checks without it.
     from vlmdemo.families.prompt import Prompt, Prompter
@@ -53,6 +54,7 @@ class Job:
     # Whether to compute a baseline too: the attention for a *neutral prompt*, which asks for a general description.
     # Both are then read from the middle layers only.
     relative: bool = False
+    notes: tuple[Note, ...] = ()  # On the choices that were made for the user.
 
     @property
     def tokens_to_generate(self) -> int:
@@ -100,7 +102,7 @@ def check_request(request: Request, settings: Settings) -> None:
         )
     if request.options.fields:
         task = request.turns[-1].task
-        if task in TASKS_WITH_OBJECT:  # These find a thing that the user names.
+        if task in TASKS_WITH_OBJECT or request.turns[-1].is_conversion:
             raise UserError(
                 f"{TASKS[task]} has its own form of answer, so it cannot have fields. Clear one of the two."
             )
@@ -122,10 +124,24 @@ def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
     media = [item for turn in turns for item in turn.media]
     if task == "track" and not has_clip(media):
         raise UserError("Track needs a video. Attach one, or choose Point.")
+    if question.is_conversion:
+        check_pages(question.media or media)
     if not media:
         raise UserError(f"{TASKS[task]} needs an image or a video. Attach one first.")
     if task in TASKS_WITH_OBJECT and not question.text.strip():
         raise UserError(f"{TASKS[task]} needs an object. Name it, such as: red cars")
+
+
+def check_pages(media: Sequence[Media]) -> None:
+    """Refuse to convert anything but pictures and the pages of documents."""
+    if not media:
+        raise UserError("To Markdown needs a document or a picture. Attach one first.")
+    for item in media:
+        if isinstance(item, Clip):
+            raise UserError(
+                f"To Markdown converts documents and pictures, and {item.path.name} is a video. "
+                "Remove it, or choose Read text."
+            )
 
 
 def check_length(checkpoint: Checkpoint, prompt_tokens: int, visual_tokens: int) -> None:
@@ -155,7 +171,7 @@ def build_prompt(
     checkpoint: Checkpoint, prompter: "Prompter", turns: Sequence[Turn], visuals: Sequence[Visual], system: str
 ) -> "Prompt":
     """Return the tokenized prompt, with tasks in the family's own words. Refuse one that is too long."""
-    phrased_turns, phrased_system = checkpoint.get_grounding().phrase_tasks(turns, system)
+    phrased_turns, phrased_system = checkpoint.phrase_tasks(turns, system)
     prompt = prompter.build(phrased_turns, visuals, phrased_system)
     # `prompt.ids` has a slot for every visual token, but only those that pruning keeps take up context.
     text_tokens = len(prompt.ids) - len(prompt.slots)

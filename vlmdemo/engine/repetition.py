@@ -30,7 +30,8 @@ _ITEM_NUMBER = re.compile(r"\n[ \t]*\d+[.)] ")
 _UNFINISHED_ITEM_NUMBER = re.compile(r"\n[ \t]*\d+[.)]?\Z")
 # U+FFFD counts as a letter here, so that a run of undecodable bytes is not taken for filler.
 _LETTER = re.compile(r"[^\W\d_]|\ufffd")
-_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\")  # In Markdown, TSV, HTML or LaTeX.
+# In Markdown, TSV, HTML, LaTeX or DocTags.
+_TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\|<[felux]cel>")
 _JSON_ITEM_SEPARATOR = re.compile(r'["}\]]\s*,\s*["{\[]')
 _COORDINATES = re.compile(r"\[\s*[\d.]+\s*,\s*\d")
 

@@ -78,6 +78,7 @@ _OLMO3_7B = DecoderShape(
 _SMOLLM_135M = DecoderShape(width=576, mlp=1536, layers=30, heads=9, kv_heads=3, head_dim=64, vocab=49_280)
 _SMOLLM_360M = DecoderShape(width=960, mlp=2560, layers=32, heads=15, kv_heads=5, head_dim=64, vocab=49_280)
 _SMOLLM_2B = DecoderShape(width=2048, mlp=8192, layers=24, heads=32, kv_heads=32, head_dim=64, vocab=49_280)
+_GRANITE_165M = replace(_SMOLLM_135M, vocab=100_352, tied=True)
 _LLAMA3_8B = DecoderShape(width=4096, mlp=14336, layers=32, heads=32, kv_heads=8, vocab=128_259)
 
 
@@ -178,6 +179,7 @@ RELEASES: tuple[Release, ...] = (
         million_parameters=8462.1,
         auto=AutoBudget(cpu=169, mps=5 * 169, cuda=17 * 169),  # In whole tiles, as for SmolVLM.
     ),
+    replace(_build_smolvlm("granite-docling-258M", _GRANITE_165M, 257.5), id="ibm-granite/granite-docling-258M"),
     _build_isaac("0.2-1B", _QWEN3_600M, 1268.4),
     _build_isaac("0.2-2B-Preview", _QWEN3_2B, 2567.3),
     _build_isaac("0.1", _QWEN3_2B, 2567.3),

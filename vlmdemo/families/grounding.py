@@ -12,6 +12,7 @@ from typing import ClassVar, NamedTuple
 from vlmdemo.core.units import plural
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import GroundedAnswer, Mark, Point
+from vlmdemo.families.page_prompts import PLAIN_PAGE_PROMPT
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Turn
 from vlmdemo.media import Clip, Media
 
@@ -26,6 +27,7 @@ BuildMark = Callable[[Sequence[float], str, float | None], Mark | None]
 PLAIN_PROMPTS = {
     "describe": "Describe this {medium} in detail.",
     "read": "Read all the text in this {medium}.",
+    "markdown": PLAIN_PAGE_PROMPT,
     "count": "How many {object} are there?",
 }
 

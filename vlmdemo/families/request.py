@@ -16,6 +16,7 @@ from vlmdemo.media import Media
 TASKS = {
     "describe": "Describe",
     "read": "Read text",
+    "markdown": "To Markdown",
     "point": "Point",
     "detect": "Detect",
     "outline": "Outline",
@@ -24,6 +25,7 @@ TASKS = {
 }
 # For these tasks the user's text is not a question. It names the object to look for, such as "red cars".
 TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track")
+READING_TASKS = ("read", "markdown")  # These need enough detail to make out small text.
 
 PROMPT_SLOT = "{prompt}"
 
@@ -41,6 +43,7 @@ class Turn:
     role: Literal["user", "assistant"]
     parts: tuple[TurnPart, ...] = ()
     task: str | None = None  # a key of `TASKS`
+    page_index: int = 0  # The position of this turn's page among those of its conversion. See chat/conversion.py.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "parts", _join_neighbouring_texts(self.parts))
@@ -53,6 +56,11 @@ class Turn:
     @classmethod
     def from_assistant(cls, text: str) -> Self:
         return cls(role="assistant", parts=(text,))
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether it asks for pages as Markdown."""
+        return self.task == "markdown"
 
     @property
     def text(self) -> str:

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from vlmdemo.chat.conversion import find_message, join_question, list_messages
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.options import SHARED_OPTIONS, Option, Options, sort_options
 from vlmdemo.families.request import apply_template
@@ -20,10 +21,15 @@ def make_command(thread: Sequence[Exchange], files: Sequence[str] | None = None)
 
     If `files` is given, it is written as the command's file arguments. Otherwise those are the attachments' names.
     """
-    if not _has_repeatable_answers(thread):
+    if thread[-1].question.is_conversion:  # It is sent without the earlier messages.
+        thread = thread[find_message(thread, len(thread) - 1).start :]
+    if not (thread[-1].answer.started and _has_repeatable_answers(thread)):
         return None
     prompt_template = thread[-1].resolved_request.options.prompt_template
-    first, *follow_ups = apply_template([exchange.question for exchange in thread], prompt_template)
+    questions = [join_question(thread[turns.start : turns.stop]) for turns in list_messages(thread)]
+    first, *follow_ups = apply_template(questions, prompt_template)
+    if questions[0].is_conversion and not first.is_conversion:
+        return None  # The column's own prompt took the task's place, and no flag sends that page by page.
     if any(turn.media or turn.task for turn in follow_ups):
         return None  # `--then` takes only a text.
     file_names = list(dict.fromkeys(media.path.name for media in first.media))

@@ -154,7 +154,7 @@ def _build_messages(
     checkpoint: Checkpoint, prompter: Prompter, request: Request, visuals: Sequence[Visual]
 ) -> list[Message]:
     """Return the messages that the chat template gets when the model runs here."""
-    turns, system = checkpoint.get_grounding().phrase_tasks(request.turns, request.options.system)
+    turns, system = checkpoint.phrase_tasks(request.turns, request.options.system)
     if checkpoint.family.writes_prompt:
         return prompter.build_messages(turns, visuals, system)
     return build_messages(turns, visuals, system)

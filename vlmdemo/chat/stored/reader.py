@@ -10,7 +10,8 @@ from pathlib import Path
 
 from vlmdemo.chat.column import COLUMN_OPTIONS, Column
 from vlmdemo.chat.conversation import Conversation, RemovedColumn, ReplacedTurns, Thread
-from vlmdemo.chat.exchange import Exchange, flatten_to_turns
+from vlmdemo.chat.conversion import flatten_to_turns
+from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.stored.schema import (
     VERSION,
     StoredAnswer,
@@ -139,6 +140,12 @@ def _list_all_exchanges(stored: StoredConversation) -> Iterator[StoredExchange]:
             yield from tail.exchanges
 
 
+def _check_follows_page(stored: StoredExchange, thread: Thread) -> None:
+    previous = thread[-1].question if thread else Turn.from_user()
+    if not (stored.task == "markdown" and previous.is_conversion and previous.page_index == stored.page_index - 1):
+        raise ValueError("the pages of a conversion are out of order")
+
+
 class _ThreadReader:
     """Turns stored exchanges into live ones. `previous_visuals` are always the inputs of the answer one turn back."""
 
@@ -160,15 +167,22 @@ class _ThreadReader:
         return thread, tails
 
     def _read_exchanges(self, stored_exchanges: Sequence[StoredExchange], preceding: Thread) -> Thread:
-        exchanges = []
-        earlier_turns = flatten_to_turns(preceding)
+        thread = list(preceding)
+        earlier_turns: tuple[Turn, ...] = ()
+        flattened_count = 0
         previous_visuals: Sequence[Visual] = ()  # The writer also starts each tail with none.
         for stored in stored_exchanges:
-            exchange = self._read_exchange(stored, earlier_turns, previous_visuals)
-            exchanges.append(exchange)
-            earlier_turns += flatten_to_turns([exchange])
+            if stored.page_index:
+                _check_follows_page(stored, thread)
+            if stored.task == "markdown":  # A page is sent alone.
+                exchange = self._read_exchange(stored, (), previous_visuals)
+            else:
+                earlier_turns += flatten_to_turns(thread[flattened_count:])
+                flattened_count = len(thread)
+                exchange = self._read_exchange(stored, earlier_turns, previous_visuals)
+            thread.append(exchange)
             previous_visuals = exchange.visuals
-        return exchanges
+        return thread[len(preceding) :]
 
     def _read_exchange(
         self, stored: StoredExchange, earlier_turns: Sequence[Turn], previous_visuals: Sequence[Visual]
@@ -177,7 +191,7 @@ class _ThreadReader:
         if stored.task is not None and stored.task not in TASKS:
             raise ValueError(f"it has the unknown task {stored.task!r}")
         media = [self._attachments.open(file) for file in stored.media]
-        question = Turn.from_user(stored.question, media, stored.task)
+        question = replace(Turn.from_user(stored.question, media, stored.task), page_index=stored.page_index)
         answer = _read_bare_answer(stored)
         if not stored.asked:
             return Exchange(question, answer, stored.error)

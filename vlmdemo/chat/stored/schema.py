@@ -152,6 +152,7 @@ class StoredExchange(StoredAnswer):
 
     question: str
     task: str | None
+    page_index: _Index = 0  # `Turn.page_index`
     media: list[StoredFile]
     asked: StoredRequest | None  # `Exchange.request`
     error: str

@@ -75,6 +75,7 @@ def _dump_exchange(exchange: Exchange, previous_visuals: Sequence[Visual]) -> Js
         **_dump_answer(exchange.answer, previous_visuals),
         "question": question.text,
         "task": question.task,
+        **({"page_index": question.page_index} if question.page_index else {}),
         "media": [_dump_file(media) for media in question.media],
         "asked": _dump_request(exchange.request) if exchange.request else None,
         "error": exchange.error,

@@ -1,7 +1,7 @@
 """The `Checkpoint`, which holds all that is known about a model before it is loaded."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,7 +16,9 @@ from vlmdemo.families.formats.table import choose_format, make_grounding
 from vlmdemo.families.geometry import Geometry
 from vlmdemo.families.grounding import Grounding
 from vlmdemo.families.layout import Visual
+from vlmdemo.families.page_prompts import choose_page_prompt
 from vlmdemo.families.plan import plan
+from vlmdemo.families.request import Turn
 from vlmdemo.media import Media
 
 ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -133,12 +135,25 @@ class Checkpoint:
         """The name of the format in which it writes boxes and points. Empty if that is its family's."""
         if self.family in FAMILIES:
             return ""
+        return choose_format(self.model_type, self._list_names())
+
+    def _list_names(self) -> list[str]:
+        """Return the names that may tell which model this is, the most telling first."""
         names = [self.repo.id]  # For a served model, this is what it is said to be like.
         if self.entry:
             names += [self.entry.like or "", self.entry.id]
         if self.server:
             names.append(self.server.served_as)
-        return choose_format(self.model_type, [short_name(name) for name in names])
+        return [short_name(name) for name in names]
+
+    def phrase_tasks(self, turns: Sequence[Turn], system: str) -> tuple[list[Turn], str]:
+        """Return the turns and the system prompt, with each task put in this model's words."""
+        page_prompt = choose_page_prompt([*self._list_names(), self.model_type or ""])
+        turns = [
+            replace(turn.wrap_text(before=f"{page_prompt} "), task=None) if turn.is_conversion else turn
+            for turn in turns
+        ]
+        return self.get_grounding().phrase_tasks(turns, system)
 
     def choose_box_format(self, requested: str | None) -> str | None:
         """Return the box format that a request states, or else the one that the model's entry does."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import format_bytes
-from vlmdemo.engine.checkpoints import short_name
+from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.job import Job, estimate_max_prompt_tokens
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.loading import LoadedModel
@@ -74,6 +74,19 @@ def _add_up_weights(sizes_bytes: Iterable[int]) -> int:
     """Return the memory for these models. Only one step runs at a time, so only the largest needs working room."""
     *smaller_bytes, largest_bytes = sorted(sizes_bytes)
     return sum(smaller_bytes) + add_working_room(largest_bytes)
+
+
+def count_tokens_that_fit(checkpoint: Checkpoint, four_bit: bool, pool: Pool) -> int | None:
+    """Return the most tokens whose KV cache fits beside the weights, or None if unknown or if those do not fit."""
+    if not (checkpoint.release or checkpoint.folder) or not pool.can_fit(checkpoint, four_bit):
+        return None
+    bytes_per_token = estimate_kv_bytes(checkpoint, pool.device, tokens=1)
+    if not bytes_per_token:
+        return None
+    weights_bytes = pool.estimate_weights_bytes(checkpoint, four_bit)
+    room_bytes = pool.measure_available_bytes() - weights_bytes
+    working_bytes = min(add_working_room(weights_bytes) - weights_bytes, room_bytes // 2)
+    return max(int(room_bytes - working_bytes) // bytes_per_token, 1)
 
 
 def check_prompt_fits(job: Job, pool: Pool, prompt_tokens: int, bidirectional_tokens: int = 0) -> None:

@@ -62,7 +62,7 @@ def preprocess(job: Job, model: LoadedModel, report: ReportProgress) -> tuple[Pr
 
 def _build_inputs(job: Job, prompter: ProcessorPrompter, pictures: list[Image.Image]) -> Any:
     """Return the processor's tensors, or raise `ModelUnable`, which a batch run scores as a wrong answer."""
-    turns, system = job.checkpoint.get_grounding().phrase_tasks(job.request.turns, job.request.options.system)
+    turns, system = job.checkpoint.phrase_tasks(job.request.turns, job.request.options.system)
     options = job.checkpoint.geometry.build_processor_options([visual.layout for visual in job.visuals])
     try:
         return prompter.build_inputs(build_messages(turns, job.visuals, system), pictures, options)

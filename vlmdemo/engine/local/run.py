@@ -229,7 +229,7 @@ def _make_started_event(job: Job, model: LoadedModel, pool: Pool, prompt: Prompt
         budget=checkpoint.resolve_budget(options.budget, pool.device.kind),
         seed=sampler.seed,
         reasoning_open=prompt.reasoning_open,
-        notes=(*collect_notes(job.visuals, options), *make_precision_notes(checkpoint, model.precision)),
+        notes=(*job.notes, *collect_notes(job.visuals, options), *make_precision_notes(checkpoint, model.precision)),
         prompt=model.network.prompter.format_for_display(prompt.ids),
         revision=model.checkpoint.revision,
         source=checkpoint.source,

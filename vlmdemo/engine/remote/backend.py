@@ -312,7 +312,7 @@ def _make_started(
         budget=checkpoint.resolve_budget(request.options.budget, device_kind=""),
         seed=request.options.seed,
         reasoning_open=estimate.reasoning_open,
-        notes=collect_notes(visuals, request.options),
+        notes=(*job.notes, *collect_notes(visuals, request.options)),
         source=checkpoint.source,
         device="a server",
         visuals=tuple(visuals),

@@ -61,7 +61,7 @@ def build_request_body(
 
 def build_request_messages(checkpoint: Checkpoint, request: Request, visuals: Sequence[Visual]) -> list[Message]:
     """Return a request's messages, with its tasks put into the family's own words."""
-    turns, system = checkpoint.get_grounding().phrase_tasks(request.turns, request.options.system)
+    turns, system = checkpoint.phrase_tasks(request.turns, request.options.system)
     if checkpoint.family.writes_prompt:
         return load_prompter(checkpoint).build_messages(turns, visuals, system)
     return build_messages(turns, visuals, system)

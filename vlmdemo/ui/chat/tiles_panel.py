@@ -4,17 +4,19 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
-from vlmdemo.chat.conversation import Thread
+from vlmdemo.chat.conversation import Conversation, Thread
 from vlmdemo.chat.history.draft import Attachment
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import parse_budget
+from vlmdemo.core.options import Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, TOKEN_SIDE
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Media, MissingFile
+from vlmdemo.families.request import Request, Turn
+from vlmdemo.media import Media, MissingFile, Picture
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import (
@@ -44,9 +46,10 @@ class _Input(NamedTuple):
 
 
 def render_tiles_panel(
-    visitor: Visitor, tab_state: TabState, thread: Thread, settings: Settings, device_kind: str
+    visitor: Visitor, tab_state: TabState, conversation: Conversation, settings: Settings, engine: Engine
 ) -> str:
     """Return the panel's HTML. The draft's files come first, then those of the conversation, from the latest turn."""
+    thread = conversation.threads[0]
     trim = bool(tab_state.controls.get("trim"))
     pruning = min(max(tab_state.controls["pruning"] or 0.0, 0.0), _MAX_PRUNING)
     try:
@@ -65,7 +68,11 @@ def render_tiles_panel(
 
     try:
         checkpoint = resolve(tab_state.model)
-        budget = checkpoint.resolve_budget(parse_budget(tab_state.controls["budget"]), device_kind)
+        controls = tab_state.controls
+        options = Options(parse_budget(controls["budget"]), pruning=pruning, trim=trim, fields=controls["fields"] or "")
+        turns = _list_turns_to_show(conversation, inputs, controls["task"])
+        chosen = engine.choose_budget(Request(checkpoint.id, turns, options, bool(controls["four_bit"])), checkpoint)
+        budget = checkpoint.resolve_budget(chosen.budget, engine.device.kind)
         # All inputs are laid out in one call, since a video's layout depends on what is sent with it.
         visuals = plan(checkpoint.geometry, [media for media, _ in inputs], budget, pruning, trim)
     except UserError as error:
@@ -74,7 +81,11 @@ def render_tiles_panel(
         return problems
 
     layout_settings = LayoutSettings(checkpoint, budget, pruning)
-    problems += _render_context_overflow(checkpoint, inputs, visuals)
+    problems += "".join(f'<p class="hint">{escape(str(note))}</p>' for note in chosen.notes)
+    if not turns[-1].is_conversion:  # Its pages are sent one at a time, and later questions go without them.
+        sent_media = {media for turn in turns for media in turn.media}
+        sent_visuals = [visual for (media, _), visual in zip(inputs, visuals, strict=True) if media in sent_media]
+        problems += _render_context_overflow(checkpoint, inputs, sent_visuals)
     heading = _render_heading(tab_state.model, layout_settings, visuals)
     cards = []
     for index, (card_input, visual) in enumerate(zip(inputs, visuals, strict=True)):
@@ -87,6 +98,20 @@ def render_tiles_panel(
         pruning_mask = _find_pruning_mask(thread, checkpoint, visual)
         cards.append(_render_card(layout_settings, visual, pruning_mask, buttons, has_viewer))
     return f"<div>{problems}</div>{heading}{''.join(cards)}"
+
+
+def _list_turns_to_show(conversation: Conversation, inputs: Sequence[_Input], task: str) -> tuple[Turn, ...]:
+    """Return the turns that decide the budget: those that the draft would send, or with none, those last sent."""
+    draft_media = [media for media, attachment in inputs if attachment]
+    if draft_media or task or not len(conversation):
+        turn, question = len(conversation), Turn.from_user("", draft_media, task or None)
+    else:
+        turn, question = len(conversation) - 1, conversation.questions[-1]
+    if question.is_conversion:
+        pages = [media for media in question.media or conversation.media if isinstance(media, Picture)]
+        return (question.with_media(pages[:1]),)
+    turns = conversation.build_request(0, turn, question).turns
+    return tuple(turn.with_media(item for item in turn.media if not isinstance(item, MissingFile)) for turn in turns)
 
 
 def _list_sent_media(thread: Thread) -> list[Media]:

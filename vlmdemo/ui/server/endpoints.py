@@ -87,6 +87,7 @@ class _Endpoints:
         region: list[float] | None = None,
         span: list[float] | None = None,
         trim: bool = False,
+        task: str = "",
     ) -> list[dict]:
         """How a model, or else one of each family, cuts up each page of a file."""
         with _report_errors_to_client():

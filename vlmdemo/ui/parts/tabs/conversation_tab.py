@@ -257,18 +257,20 @@ class ConversationTab(ConversationDisplay):
         return updates
 
     def _ask_again(self, event: TabEvent, action: str, index: int) -> Updates:
-        """Reopen a question that was asked before: edit it, retry it, or go on with one column's answer."""
+        """Reopen a question that was asked before: edit it, retry it, resume its pages, or go on with an answer."""
         self._check_revision(event)
         conversation = event.item.conversation
         if action == "edit":
-            old_question = conversation.get_exchange(index).question
+            old_question = conversation.get_message(index)
             question = replace_question_text(old_question, str(event.data.text), self.settings)
-            _check_files_exist(conversation.questions[: index + 1])
+            _check_files_exist([*conversation.questions[:index], old_question])
             conversation.edit(index, question)
             return {}
         _check_files_exist(conversation.questions)
         if action == "retry":
             conversation.retry()
+        elif action == "resume":
+            conversation.resume_conversion(index)
         else:
             self._reopen_last_answer(conversation, action, column=index, region=event.data.text)
         return {}
