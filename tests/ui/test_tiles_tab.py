@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.scripted_engine import QWEN
-from tests.support import CAT, picture_of
+from tests.support import CAT, conversation_of, picture_of, user
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
@@ -133,13 +133,23 @@ def test_an_estimate_is_marked_and_draws_no_crops():
         ("standardized", "at most 2 megapixels"),
     ],
 )
-def test_the_chats_panel_says_what_a_budget_does(settings_only, name, heading):
-    tab_state = SimpleNamespace(
-        model=settings_only(name), controls={"budget": "2000", "pruning": 0}, draft=SimpleNamespace(attachments=[])
-    )
-    answer = SimpleNamespace(started=None)
-    thread = [SimpleNamespace(question=SimpleNamespace(media=open_media(CAT)), answer=answer)]
-    assert heading in render_tiles_panel(Visitor(), tab_state, thread, Settings(), "cpu")
+def test_the_chats_panel_says_what_a_budget_does(settings_only, engine, name, heading):
+    assert heading in draw_chats_panel(engine, settings_only(name), budget="2000")
+
+
+def test_the_chats_panel_shows_what_auto_comes_to_for_reading(engine):
+    model = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    assert "on a budget of 320" in draw_chats_panel(engine, model)
+    for control in ({"task": "markdown"}, {"task": "read"}, {"fields": "total"}):
+        assert "</b> at the model’s default" in draw_chats_panel(engine, model, **control)
+
+
+def draw_chats_panel(engine, model, **controls):
+    controls = {"budget": "auto", "pruning": 0, "fields": "", "task": "", "four_bit": False} | controls
+    tab_state = SimpleNamespace(model=model, controls=controls, draft=SimpleNamespace(attachments=[]))
+    conversation = conversation_of(model)
+    conversation.ask(user("", CAT))
+    return render_tiles_panel(Visitor(), tab_state, conversation, Settings(), engine)
 
 
 def test_a_region_is_suggested_at_the_size_that_a_centre_crop_keeps(settings_only):

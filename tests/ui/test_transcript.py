@@ -16,13 +16,13 @@ from vlmdemo.ui.server.pages import TabState
 from vlmdemo.ui.visitor import Visitor
 
 
-def test_a_file_name_stays_text(tmp_path):
+def test_a_file_name_stays_text(tmp_path, engine):
     path = shutil.copy(CAT, tmp_path / '"><marquee>.png')
     conversation = talk(conversation_of(MOLMO), ScriptedEngine(), user("Hi", path))
     item = Item("chat", "", conversation)
-    view = TabState(item.id, {"budget": "auto", "pruning": 0}, MOLMO)
+    view = TabState(item.id, {"budget": "auto", "pruning": 0, "fields": "", "task": "", "four_bit": False}, MOLMO)
     html = Transcript(item).build_update()["turns"]["0"]["media"] + render_tiles_panel(
-        Visitor(), view, conversation.threads[0], Settings(), "cpu"
+        Visitor(), view, conversation, Settings(), engine
     )
     assert "marquee" not in [tag for tag, _ in tags(html)]
     assert tags(html)[1][1]["alt"] == path.name

@@ -56,6 +56,20 @@ def save_answer_pictures(
     return paths
 
 
+def save_page_pictures(
+    pages: list[Exchange], engine: "Engine", attention_words: list[str], folder: Path, output: Output
+) -> dict[str, Any]:
+    """Save the pictures of each page of a conversion, and return all their paths as `save_answer_pictures` does."""
+    paths: dict[str, Any] = {"pictures": [], "crops": [], "marked": [], "attention": {}}
+    for page in pages:
+        page_paths = save_answer_pictures(page, engine, attention_words, folder, output)
+        for word, overlays in page_paths.pop("attention").items():
+            paths["attention"].setdefault(word, []).extend(overlays)
+        for key, files in page_paths.items():
+            paths[key] += files
+    return paths
+
+
 def _save_crops(visual: Visual, model: str, folder: Path) -> list[str]:
     """Save the crops as the vision tower gets them. A clip is encoded in groups of frames: save the first."""
     preprocessor = load_pixels(resolve(model))

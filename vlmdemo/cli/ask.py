@@ -21,7 +21,7 @@ from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag, get_provenance
-from vlmdemo.cli.answer_pictures import save_answer_pictures
+from vlmdemo.cli.answer_pictures import save_answer_pictures, save_page_pictures
 from vlmdemo.cli.convert import ConversionPrinter
 from vlmdemo.cli.output import Output, printable
 from vlmdemo.cli.scripts import ScriptExporter
@@ -142,11 +142,7 @@ class _AskCommand:
         extra_fields: dict[str, Any] = {"command": make_command(conversion.pages, arguments.files)}
         answered_pages = [page for page in conversion.pages if page.answer.tokens]
         if arguments.out:
-            for page in answered_pages:
-                for key, paths in save_answer_pictures(
-                    page, engine, arguments.attention, arguments.out, self.output
-                ).items():
-                    extra_fields[key] = extra_fields.get(key, type(paths)()) + paths
+            extra_fields |= save_page_pictures(answered_pages, engine, arguments.attention, arguments.out, self.output)
             self.output.note(f"The pictures are in {arguments.out}.")
         if arguments.code:
             extra_fields["code"] = self.scripts.add(conversion.pages[0])

@@ -7,8 +7,6 @@ from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.cli.output import Output
 from vlmdemo.engine.answer import Finished, Progress
-from vlmdemo.evals.documents.comparison import check_document
-from vlmdemo.evals.documents.references import read_text_layer_reference
 from vlmdemo.families.documents.markdown import join_pages
 from vlmdemo.media import format_pages
 from vlmdemo.views.detail import list_detail_warnings
@@ -87,18 +85,4 @@ def _list_page_notes(page: Exchange) -> list[str]:
     notes = [*started.notes, *warnings, page.page_problem, page.grounding_result.note]
     if page.answer.finish == "length":
         notes.append("Raise --max-new-tokens.")
-    return [str(note) for note in (*notes, *_check_against_text_layer(page)) if note]
-
-
-def _check_against_text_layer(page: Exchange) -> list[str]:
-    """Return what a PDF's own text says was lost or invented. A picture or a scan has none, and gets no lines."""
-    (media,) = page.question.media
-    reference = read_text_layer_reference(media)
-    if reference is None or page.document is None:
-        return []
-    check = check_document(page.document, reference, media)
-    lines = [f"Match with the PDF's {reference.kind}: {check.score:.0%}.", *check.findings]
-    for label, numbers in (("Lost numbers", check.lost_numbers), ("Invented numbers", check.invented_numbers)):
-        if numbers:
-            lines.append(f"{label}: {'; '.join(numbers)}")
-    return lines
+    return [str(note) for note in notes if note]

@@ -102,7 +102,7 @@ def check_request(request: Request, settings: Settings) -> None:
         )
     if request.options.fields:
         task = request.turns[-1].task
-        if task in TASKS_WITH_OBJECT or request.turns[-1].is_conversion:
+        if task and task in (*TASKS_WITH_OBJECT, "markdown"):
             raise UserError(
                 f"{TASKS[task]} has its own form of answer, so it cannot have fields. Clear one of the two."
             )

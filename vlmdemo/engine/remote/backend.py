@@ -102,7 +102,7 @@ class RemoteBackend:
         estimate = _estimate_prompt(checkpoint, request, visuals)
         started = _make_started(checkpoint, request, visuals, estimate)
         # The event reports the options without the escaping and without a seed that was drawn at random.
-        started = replace(started, options=options, notes=(*started.notes, *option_notes))
+        started = replace(started, options=options, notes=(*job.notes, *started.notes, *option_notes))
 
         build_body = partial(build_request_body, checkpoint, request, visuals, _limit_answer(job, checkpoint, estimate))
         body = yield from run_with_progress(build_body, Progress("Preparing the request"))
@@ -312,7 +312,7 @@ def _make_started(
         budget=checkpoint.resolve_budget(request.options.budget, device_kind=""),
         seed=request.options.seed,
         reasoning_open=estimate.reasoning_open,
-        notes=(*job.notes, *collect_notes(visuals, request.options)),
+        notes=collect_notes(visuals, request.options),
         source=checkpoint.source,
         device="a server",
         visuals=tuple(visuals),

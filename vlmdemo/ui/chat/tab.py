@@ -107,6 +107,8 @@ class ChatTab(ConversationTab):
             components["budget"].input,
             components["pruning"].input,
             components["trim"].input,
+            components["fields"].blur,  # Fields and the task decide what Auto comes to.
+            self.task_buttons.input,
         )
         settings_listeners = [
             self.listen(layout_changed, self._draw_tiles, [self._tiles_panel], **redraw_options),
@@ -117,7 +119,6 @@ class ChatTab(ConversationTab):
 
         # Prefetch again after everything that changes the next request.
         self.prefetch_after(components["system"].blur)
-        self.prefetch_after(self.task_buttons.input)
         for listener in (*conversation_listeners, *settings_listeners):
             self.prefetch_after(listener.then)
 
@@ -175,8 +176,7 @@ class ChatTab(ConversationTab):
     # The tile view.
 
     def _draw_tiles(self, event: TabEvent) -> Updates:
-        thread = event.item.conversation.threads[0]
-        html = render_tiles_panel(event.visitor, event.tab_state, thread, self.settings, self.engine.device.kind)
+        html = render_tiles_panel(event.visitor, event.tab_state, event.item.conversation, self.settings, self.engine)
         return {self._tiles_panel: html}
 
     def _apply_suggestion(self, event: TabEvent) -> Updates:
