@@ -16,7 +16,8 @@ _CUT_TAG = re.compile(r"</?\w{0,60}\Z")
 _LOCATION = re.compile(r"loc_(\d{1,9})", re.ASCII)
 _HEADING = re.compile(r"section_header_level_(\d{1,3})", re.ASCII)
 _KEY_OR_VALUE = re.compile(r"(?:key|value)_\d+")
-_WITHOUT_TEXT = re.compile(r"page_break|page_\d+|link_\d+|_.+_|end_of_utterance")  # `_Python_` is code's language.
+_WITHOUT_TEXT = re.compile(r"page_break|page_\d+|link_\d+|end_of_utterance")
+_CODE_LANGUAGE = re.compile(r"_[^_]+_")  # such as <_Python_>
 _OWN_NUMBER = re.compile(r"\(?(?:\d+|[A-Za-z]|[ivx]+)[.)]|\[\d+\]")
 
 _LISTS = ("ordered_list", "unordered_list")
@@ -64,7 +65,8 @@ class _DocTagsReader:
             if tag["slash"]:
                 is_markup = self._close(tag["name"])
             else:
-                is_element = tag["name"] in closed_names or text.startswith("<loc_", position)
+                is_closed = tag["name"] in closed_names and self._open[-1].kind != "code"  # Code may be HTML.
+                is_element = is_closed or text.startswith("<loc_", position)
                 is_markup = self._read_tag(tag["name"], is_element)
             if not is_markup:
                 self._open[-1].pieces.append(tag[0])
@@ -89,15 +91,19 @@ class _DocTagsReader:
             current.cell_tag = name
         elif _WITHOUT_TEXT.fullmatch(name):
             pass
+        elif current.kind == "code" and not is_element:
+            return not is_in_text and bool(_CODE_LANGUAGE.fullmatch(name))
+        elif current.kind == "picture" and not (is_element or is_in_text or current.cell_tag or name == "caption"):
+            pass  # the picture's class, such as <logo>
         elif kind := _find_element_kind(name):
             if is_in_text and not is_element:
                 return False
             self._open_element(name, kind)
-        elif is_element and not is_in_text and not current.cell_tag and current.kind != "code":
+        elif is_element and not is_in_text and not current.cell_tag:
             self._builder.note_unknown(name)
             self._open_element(name, "text")
         else:
-            return current.kind == "picture" and not current.cell_tag  # the picture's class, such as <logo>
+            return False
         return True
 
     def _add_coordinate(self, coordinate: float) -> None:
@@ -129,7 +135,7 @@ class _DocTagsReader:
     def _close(self, name: str) -> bool:
         """Close an element and all inside it. Return False if the tag is the page's own text."""
         if all(element.name != name for element in self._open):
-            return _find_element_kind(name) is not None
+            return self._open[-1].kind != "code" and _find_element_kind(name) is not None
         while self._close_innermost() != name:
             pass
         return True

@@ -41,7 +41,8 @@ _SCRIPT_SIGNS = {"sup": "^", "sub": "_"}
 _KNOWN_TAGS = {*_PAGE_TAGS, *_BLOCK_TAGS, *_TABLE_TAGS, *_STYLE_TAGS, *_SCRIPT_SIGNS, *VOID_TAGS, "math"}
 _MARGIN_KINDS = ("page_header", "page_footer")
 
-_SPECIAL = re.compile(r"[<$]|&(?=#[xX]?\w{8})")  # A reference to a character with too many digits would raise.
+_SPECIAL = re.compile(r"[<$]|&(?=#[xX]?\w{8})")  # See `_disarm_references` for the last.
+_DISPLAY_FORMULA = re.compile(r"\$\$(?P<latex>[^$]++)\$\$")
 _DOCTYPE_OR_STYLE = re.compile(r"<!doctype[^<>]*+>|<style[^<>]*+>[^<]*+</style>", re.IGNORECASE)
 _CUT_TAG = re.compile(r"""</?(?P<name>\w*+)(?:\s++[\w-]++(?:=(?:"[^"<]*+"?|'[^'<]*+'?|\w*+))?)*+\s*+/?\Z""")
 _CUT_ALT = re.compile(r'\salt="([^"]*)')
@@ -124,6 +125,9 @@ def _escape_text(html: str, builder: DocumentBuilder) -> str:
             builder.note_unknown(name)
             pieces.append(" ")
             position = tag.end()
+        elif not is_verbatim and (formula := _DISPLAY_FORMULA.match(html, start)) and not TAG.search(formula[0]):
+            pieces.append(f'<math display="block">{escape(_unescape(formula["latex"]))}</math>')
+            position = formula.end()
         elif not is_verbatim and (formula := match_dollar_formula(html, start)) and not TAG.search(formula[0]):
             pieces.append(f"<math>{escape(_unescape(formula['latex']))}</math>")
             position = formula.end()
@@ -134,6 +138,7 @@ def _escape_text(html: str, builder: DocumentBuilder) -> str:
 
 
 def _disarm_references(html: str) -> str:
+    """Escape references to characters that have so many digits that decoding them could raise."""
     return re.sub(r"&(?=#[xX]?\w{8})", "&amp;", html)
 
 
@@ -301,8 +306,8 @@ class _HtmlReader(HTMLParser):
             return
         element = self._open[-1]
         kind = "picture" if self._is_description_next else element.kind
-        if kind == "formula" or (kind == "text" and text.lstrip().startswith("$$") and text.rstrip().endswith("$$")):
-            kind, text = "formula", strip_delimiters(text)
+        if kind == "formula":
+            text = strip_delimiters(text)
         if self._number and not _LIST_NUMBER.match(text.lstrip()):
             text = f"{self._number} {text.lstrip()}"
         self._builder.add_text(kind, text, element.box, element.level)

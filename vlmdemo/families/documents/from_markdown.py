@@ -21,8 +21,10 @@ from vlmdemo.families.documents.from_html import COMMENT, TAG, VOID_TAGS, find_c
 from vlmdemo.families.documents.structure import BlockKind, Box
 from vlmdemo.families.documents.tabular import convert_tabular
 
-_RAW_BLOCK = re.compile(r"<(?P<tag>table|pre)(?:>|\s|$)|(?:\$\$\s*)?(?P<latex>\\begin\{tabular\})", re.IGNORECASE)
+_RAW_BLOCK = re.compile(r"<(?P<tag>table|pre)(?:\s[^<>]*+)?(?:$|>(?! +\w))|(?:\$\$\s*)?\\begin\{tabular\}", re.IGNORECASE)
 _TABLE_WRAPPER = re.compile(r"\\(?:begin|end)\{(?:table\*?|center)\}(?:\[\w+!?\])?|\\centering")
+_LANGUAGE = re.compile(r"[\w+#-]*")
+_LINK_START = re.compile(r"!?\[(?:[^\[\]]|\[[^\[\]]*+\])*+\]\(")
 # Anything else in parentheses after brackets, as in a[i](x), is text.
 _ADDRESS = re.compile(r"^(?:$|#|https?:|mailto:|data:|www\.|\.{0,2}/)|\.[a-z]{2,4}$", re.IGNORECASE)
 
@@ -112,6 +114,16 @@ def _parse_dollar_formula(state: StateInline, silent: bool) -> bool:
     return True
 
 
+def _skip_bracket(state: StateInline, silent: bool) -> bool:
+    """Keep as text a bracket that begins no link, which markdown-it takes long to find out in a run of them."""
+    if not state.src.startswith(("[", "!["), state.pos) or _LINK_START.match(state.src, state.pos, state.posMax):
+        return False
+    if not silent:
+        state.pending += state.src[state.pos]
+    state.pos += 1
+    return True
+
+
 def _escape(text: str) -> str:
     """Escape text, and its dollar signs too, which are by now known to begin no formula."""
     return escape(text).replace("$", "&#36;")
@@ -122,7 +134,10 @@ def _render_text(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) ->
 
 
 def _render_code(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
-    return f"<pre>{_escape(tokens[index].content)}</pre>"
+    """Render fenced code. Anything on the fence's own line that is more than a language's name is part of it."""
+    token = tokens[index]
+    first_line = "" if _LANGUAGE.fullmatch(token.info.strip()) else f"{token.info.strip()}\n"
+    return f"<pre>{_escape(first_line + token.content)}</pre>"
 
 
 def _render_formula(renderer: Any, tokens: Sequence[Token], index: int, *_: Any) -> str:
@@ -148,6 +163,7 @@ def _build_parser() -> MarkdownIt:
     parser.block.ruler.before("table", "raw", _parse_raw_block, {"alt": ["paragraph", "blockquote"]})
     parser.inline.ruler.before("formula", "dollars", _parse_dollar_formula)
     parser.inline.ruler.before("autolink", "tag", _parse_tag)
+    parser.inline.ruler.before("link", "bracket", _skip_bracket)
     parser.add_render_rule("text", _render_text)
     parser.add_render_rule("code_inline", _render_text)
     parser.add_render_rule("fence", _render_code)

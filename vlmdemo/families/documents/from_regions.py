@@ -29,6 +29,8 @@ _LABEL_KEYS = ("category", "type", "label")
 _ENTRY_START = re.compile(r"""\{\s*+["'](?:bbox|bbox_2d|category|type|label|text|content)["']\s*+:""")
 _CUT_ESCAPE = re.compile(r"(?<!\\)((?:\\\\)*+)\\(?:u[0-9a-fA-F]{0,3})?\Z")
 _JSON_SYNTAX = re.compile(r'"\w*+(?:"\s*+:|"?\Z)|[\[\]{},]')
+_ESCAPE_OR_BOX_KEY = re.compile(r"\\(?:u[0-9a-fA-F]{4}|.)|bbox(?:_2d)?")
+_WORD = re.compile(r"[^\W\d_]+")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _MAX_REPAIRED_LENGTH = 10_000  # Repairing takes more than linear time.
 _DECODER = json.JSONDecoder(strict=False)
@@ -90,16 +92,26 @@ def _close_string(source: str) -> dict[str, Any] | None:
 
 
 def _add_broken_entry(source: str, builder: DocumentBuilder) -> None:
-    entry: Any = _close_string(source)
-    if entry is None and len(source) <= _MAX_REPAIRED_LENGTH:
-        try:
-            entry = json_repair.loads(source.rstrip(", \n"))
-        except (ValueError, RecursionError):
-            entry = None
-    if isinstance(entry, dict):
+    entry = _close_string(source) or _repair(source)
+    if entry:
         _add_entry(entry, builder)
     else:
         _add_stray_text(source, builder)
+
+
+def _repair(source: str) -> dict[str, Any] | None:
+    """Return the object that some broken JSON was meant to be, or None if repairing it would lose a word."""
+    if len(source) > _MAX_REPAIRED_LENGTH:
+        return None
+    try:
+        entry = json_repair.loads(source.rstrip("], \n"))
+        if not isinstance(entry, dict):
+            return None
+        kept = " ".join(f"{key} {value}" for key, value in entry.items() if key not in _BOX_KEYS)
+    except (ValueError, RecursionError):
+        return None
+    words = _WORD.findall(_ESCAPE_OR_BOX_KEY.sub(" ", _JSON_SYNTAX.sub(" ", source)))
+    return entry if all(word in kept for word in words) else None
 
 
 def _add_stray_text(source: str, builder: DocumentBuilder) -> None:

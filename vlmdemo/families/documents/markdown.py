@@ -14,7 +14,7 @@ _TAG_START = re.compile(r"<(?!\s)")
 _BLOCK_MARKER = re.compile(r"^(?:[#>]|[-+=](?=[-=\s]|$)|:(?=-)|\d{1,9}[.)](?=\s|$))", re.MULTILINE)
 _LIST_NUMBER = re.compile(r"([0-9]{1,9}[.)]) (?!\(?\w+[.)]\s|\[\d+\])")
 # A viewer that knows no formulas would read these as a tag or a link. A space after them means nothing in LaTeX.
-_LIVE_IN_FORMULA = re.compile(r"<(?=[A-Za-z/!?|])|\](?=[(:])")
+_LIVE_IN_FORMULA = re.compile(r"<(?=[A-Za-z/!?|]|[^\s<>]*@)|\](?=[(:])")
 
 
 def write_markdown(document: Document) -> str:
