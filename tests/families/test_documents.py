@@ -136,7 +136,6 @@ def test_a_cut_table_is_kept_and_flagged_in_the_file_too(name):
         ("<|ref|>Exit only<|/ref|><|det|>[[1, 2, 3, 4]]<|/det|>", [("text", "Exit only")]),
         ('[{"bbox": [1, 2, 3, 4], "category": "Picture"}]', [("picture", "")]),
         ("[{'bbox': [1, 2, 3, 4], 'category': 'Title', 'text': 'Hello'}]", [("title", "Hello")]),
-        ('[{"bbox": [1, 2, 3, 4], "text": "A 12" pipe"}]', [("text", 'A 12" pipe')]),
         ("Here it is:\n```markdown\n# A\n```\nDone.", [("text", "Here it is:"), ("title", "A"), ("text", "Done.")]),
         ("```\n# a comment\nx = 1\n```", [("code", "# a comment\nx = 1")]),
         ("7. Seven\n9. Nine", [("list_item", "7. Seven"), ("list_item", "9. Nine")]),
@@ -186,6 +185,12 @@ def test_otsl_merges_a_rectangle_and_keeps_a_cell_that_joins_nothing():
         (TableCell(""),),
         (TableCell(""), TableCell("C")),
     )
+
+
+def test_broken_json_keeps_its_words_and_spoils_no_other_region():
+    document = parse_document('[{"bbox": [1, 2, 3, 4], "text": "A 12" pipe"}, {"bbox": [1, 2, 3, 4], "text": "Next"}]')
+    assert [re.findall(r"\w+", text) for text in list_texts(document)] == [["A", "12", "pipe"], ["Next"]]
+    assert document.notes == ("Some of the JSON was broken, and was repaired.",)
 
 
 def test_a_pipe_table_keeps_the_extra_cells_of_a_row():

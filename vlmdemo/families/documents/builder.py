@@ -43,6 +43,11 @@ def find_kind(label: str) -> BlockKind | None:
     return _KINDS.get(re.sub(r"[-\s]", "_", label.strip().lower()))
 
 
+def may_begin_label(text: str) -> bool:
+    """Return whether a text may be a known label that is cut short."""
+    return any(label.startswith(text) for label in _KINDS)
+
+
 def read_coordinates(text: str) -> list[float]:
     """Return the numbers in a box as a model wrote it."""
     return [float(number) for number in _COORDINATE.findall(text)]

@@ -21,7 +21,9 @@ from vlmdemo.families.documents.from_html import COMMENT, TAG, VOID_TAGS, find_c
 from vlmdemo.families.documents.structure import BlockKind, Box
 from vlmdemo.families.documents.tabular import convert_tabular
 
-_RAW_BLOCK = re.compile(r"<(?P<tag>table|pre)(?:\s[^<>]*+)?(?:$|>(?! +\w))|(?:\$\$\s*)?\\begin\{tabular\}", re.IGNORECASE)
+_RAW_BLOCK = re.compile(
+    r"<(?P<tag>table|pre)(?:\s[^<>]*+)?(?:$|>(?! +\w))|(?:\$\$\s*)?\\begin\{tabular\}", re.IGNORECASE
+)
 _TABLE_WRAPPER = re.compile(r"\\(?:begin|end)\{(?:table\*?|center)\}(?:\[\w+!?\])?|\\centering")
 _LANGUAGE = re.compile(r"[\w+#-]*")
 _LINK_START = re.compile(r"!?\[(?:[^\[\]]|\[[^\[\]]*+\])*+\]\(")

@@ -11,7 +11,7 @@ from typing import Any
 import json_repair
 
 from vlmdemo.core.json_objects import format_value
-from vlmdemo.families.documents.builder import DocumentBuilder, find_kind, read_coordinates
+from vlmdemo.families.documents.builder import DocumentBuilder, find_kind, may_begin_label, read_coordinates
 from vlmdemo.families.documents.formulas import strip_delimiters
 from vlmdemo.families.documents.from_markdown import parse_markdown
 from vlmdemo.families.documents.structure import Box
@@ -45,7 +45,8 @@ def parse_deepseek(text: str, builder: DocumentBuilder) -> None:
     for region, end in zip(regions, starts[1:], strict=True):
         box = builder.map_box(read_coordinates(region["box"] or ""), _DEEPSEEK_EXTENT) if region["end"] else None
         label, content = region["label"], text[region.end() : end]
-        if region["end"] and not content.strip() and not find_kind(label):
+        is_label = find_kind(label) if region["end"] else may_begin_label(label)
+        if not is_label and not content.strip():
             label, content = "text", label  # When it is asked only to read, it puts each line in the label's place.
         if region["end"] or content.strip():
             _add_region(label, content, box, builder)
