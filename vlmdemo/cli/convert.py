@@ -6,7 +6,10 @@ from vlmdemo.chat.conversation import ExchangeEvent
 from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.cli.output import Output
-from vlmdemo.engine.answer import Finished, Progress
+from vlmdemo.core.units import plural
+from vlmdemo.engine.answer import Finished, Progress, Token
+from vlmdemo.evals.documents.comparison import check_document
+from vlmdemo.evals.documents.references import read_text_layer_reference
 from vlmdemo.families.documents.markdown import join_pages
 from vlmdemo.media import format_pages
 from vlmdemo.views.detail import list_detail_warnings
@@ -30,9 +33,9 @@ class ConversionPrinter:
             elif isinstance(event, Progress):
                 stage = f"{self._conversion.progress}: {event.stage}"
                 self._output.progress(Progress(stage, event.fraction, event.detail))
-            else:
+            elif isinstance(event, Token):
                 stage = f"{self._conversion.progress}: Writing"
-                self._output.progress(Progress(stage, detail=f"{len(page.answer.tokens):,} tokens"))
+                self._output.progress(Progress(stage, detail=plural(len(page.answer.tokens), "token")))
 
     def print_ending(self) -> None:
         """Say which pages are missing, in the Markdown too, and how to convert them."""
@@ -85,4 +88,18 @@ def _list_page_notes(page: Exchange) -> list[str]:
     notes = [*started.notes, *warnings, page.page_problem, page.grounding_result.note]
     if page.answer.finish == "length":
         notes.append("Raise --max-new-tokens.")
-    return [str(note) for note in notes if note]
+    return [str(note) for note in (*notes, *_check_against_text_layer(page)) if note]
+
+
+def _check_against_text_layer(page: Exchange) -> list[str]:
+    """Return what a PDF's own text says was lost or invented. A picture or a scan has none, and gets no lines."""
+    (media,) = page.question.media
+    reference = read_text_layer_reference(media)
+    if reference is None or page.document is None:
+        return []
+    check = check_document(page.document, reference, media)
+    lines = [f"Match with the PDF's {reference.kind}: {check.score:.0%}.", *check.findings]
+    for label, numbers in (("Lost numbers", check.lost_numbers), ("Invented numbers", check.invented_numbers)):
+        if numbers:
+            lines.append(f"{label}: {'; '.join(numbers)}")
+    return lines
