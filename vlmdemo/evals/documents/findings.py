@@ -1,4 +1,4 @@
-"""Say in sentences what a transcription lost or invented as a whole: a column, a row or a passage."""
+"""Say in sentences what a transcription lost or invented as a whole: a table, a column, a row or a passage."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from vlmdemo.evals.documents.alignment import Side
 from vlmdemo.evals.documents.references import Reference
-from vlmdemo.evals.documents.tables import Cell, find_columns
+from vlmdemo.evals.documents.tables import Cell, Column, find_tables
 from vlmdemo.evals.documents.words import Word, has_letters
 
 _NUMBER_WEIGHT = 10  # A number matters as much as this many words.
@@ -27,8 +27,16 @@ class Finding(NamedTuple):
 
 
 def find_table_losses(reference: Reference, lost: set[int]) -> list[Finding]:
-    """Return a finding for each lost column, and one for the lost rows. `lost` has the positions of the lost words."""
-    columns = [column for column in find_columns(reference) if len(column) > _MIN_CELLS]
+    """Return findings for lost tables, columns and rows. `lost` has the positions of the lost words."""
+    return [finding for table in find_tables(reference) for finding in _check_table(table, reference, lost)]
+
+
+def _check_table(columns: list[Column], reference: Reference, lost: set[int]) -> list[Finding]:
+    all_cells = sorted((cell for column in columns for cell in column), key=lambda cell: cell.positions)
+    if _are_lost(all_cells, lost):
+        opening = _shorten(" ".join(dict.fromkeys(cell.text for cell in all_cells[:_QUOTED_WORDS])))
+        return [_describe_cells(f'Most or all of a table was lost, from "{opening}"', all_cells, reference, lost)]
+
     cells_by_row = defaultdict(list)
     for column in columns:
         for cell in column:
@@ -58,7 +66,7 @@ def _are_lost(cells: list[Cell], lost: set[int]) -> bool:
     return len(lost.intersection(positions)) >= _MIN_LOST_SHARE * len(positions)
 
 
-def _find_header(column: list[Cell]) -> list[Cell]:
+def _find_header(column: Column) -> list[Cell]:
     """Return the cells above a column's first number, where a unit in brackets is no number, or else its first cell."""
     for index, cell in enumerate(column[: _MAX_HEADER_CELLS + 1]):
         is_unit = index > 0 and cell.text.startswith("(")

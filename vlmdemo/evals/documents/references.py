@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Literal
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.documents.page_layout import find_figures, find_margin_words
+from vlmdemo.evals.documents.page_layout import find_figures, find_margin_words, is_footnote_mark
 from vlmdemo.evals.documents.words import Word, list_words, split_words
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.documents.structure import Box, Document
@@ -74,8 +74,8 @@ def _find_optional_words(layer: TextLayer, figures: list[Box]) -> set[int]:
     """Return the positions of the words in margins, figures and watermarks, and of the marks of footnotes."""
     positions = find_margin_words(layer)
     for index, word in enumerate(layer.words):
-        is_footnote_mark = word.is_script and word.text[0].isdigit() and not layer.words[index - 1].text[-1].isdigit()
-        if is_footnote_mark or word.is_slanted or any(is_centred_in(word.box, figure) for figure in figures):
+        is_in_figure = any(is_centred_in(word.box, figure) for figure in figures)
+        if is_in_figure or word.is_slanted or is_footnote_mark(layer, index):
             positions.add(index)
     return positions
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from statistics import median
 from typing import NamedTuple
 
 from vlmdemo.evals.documents.page_layout import group_lines, measure_height
@@ -13,7 +14,10 @@ from vlmdemo.media.text_layer import join_boxes
 # These are multiples of a line's height.
 _MIN_CELL_GAP = 0.5
 _MAX_ROW_GAP = 2.5
+
 _MAX_CELL_WORDS = 6  # A longer stretch of a line is prose.
+_MAX_USUAL_CELL_WORDS = 3
+_MIN_COLUMN_CELLS = 3
 
 
 class Cell(NamedTuple):
@@ -22,14 +26,33 @@ class Cell(NamedTuple):
     row: int  # The cells of one row have the same number, which no other row on the page has.
 
 
-def find_columns(reference: Reference) -> list[list[Cell]]:
-    """Return the cells of each column of each table, from top to bottom, without the empty ones."""
+Column = list[Cell]  # Its cells go from top to bottom, without the empty ones.
+
+
+def find_tables(reference: Reference) -> list[list[Column]]:
+    """Return the columns of each table. Columns that have a row in common belong to one table."""
     if reference.document:
-        return _read_columns(reference.document, reference.words)
-    return _stack_cells(reference)
+        columns = _read_columns(reference.document, reference.words)
+    else:
+        columns = [column for column in _stack_cells(reference) if not _is_narrow_prose(column)]
+
+    tables: list[list[Column]] = []
+    last_row = -1
+    for column in sorted(columns, key=lambda column: column[0].row):
+        if len(column) < _MIN_COLUMN_CELLS:
+            continue
+        if column[0].row > last_row:
+            tables.append([])
+        tables[-1].append(column)
+        last_row = max(last_row, column[-1].row)
+    return [table for table in tables if len(table) > 1]
 
 
-def _read_columns(document: Document, words: Sequence[Word]) -> list[list[Cell]]:
+def _is_narrow_prose(column: Column) -> bool:
+    return median(len(cell.positions) for cell in column) > _MAX_USUAL_CELL_WORDS
+
+
+def _read_columns(document: Document, words: Sequence[Word]) -> list[Column]:
     positions_by_cell = defaultdict(list)
     for position, word in enumerate(words):
         positions_by_cell[word.span.block, word.span.cell].append(position)
@@ -63,11 +86,11 @@ def _number_columns(rows: Rows) -> dict[tuple[int, int], int]:
     return columns
 
 
-def _stack_cells(reference: Reference) -> list[list[Cell]]:
+def _stack_cells(reference: Reference) -> list[Column]:
     """Return the stacks of short stretches of text that stand under one another."""
     boxes = [word.box for word in reference.words if word.box]
-    columns: list[list[Cell]] = []
-    open_columns: list[tuple[Box, list[Cell]]] = []  # Each has the box of its last cell.
+    columns: list[Column] = []
+    open_columns: list[tuple[Box, Column]] = []  # Each has the box of its last cell.
     for row, line in enumerate(group_lines(boxes)):
         for positions in _split_line(line, boxes):
             box = join_boxes(*(boxes[position] for position in positions))
