@@ -19,7 +19,7 @@ _INSIDE_WORD = r"[\p{M}\p{Cf}--\u200b]"  # Accents, soft hyphens and joiners.
 _MINUS = r"[\-\u2010-\u2013\u2212\uff0d]"
 _WORD = regex.compile(
     rf"""
-    (?P<sign> \( [ ]{{0,8}} \p{{Sc}}? ) (?P<digits> \d++ (?:[.,]\d{{2,}}+)++ ) [ ]{{0,8}} \)  # Accounts write a loss so.
+    (?P<sign> \( [ ]{{0,8}} \p{{Sc}}? ) (?P<digits> \d++ (?:[.,]\d{{2,}}+)++ ) [ ]{{0,8}} \)  # A loss in accounts.
     | (?P<sign> (?<![\p{{L}}\p{{N}})\]%\-\u2013--{_UNSPACED}]) {_MINUS} \p{{Sc}}? )?
     (?P<digits> \d+ (?:[.,\u066b\u066c\uff0e]\d+)* | (?<![\w.)\]]|\.[ ]) \.\d+ )
     | (?P<script> [⁻₋]? (?:[⁰¹²³⁴-⁹]+ | [₀-₉]+) )
