@@ -8,6 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from tests.evals.batches.test_conversions import PAGES, write_pdf
 from tests.support import noise
 from tests.ui.test_batch_tab import Page
 from vlmdemo.ui.parts.tabs.address import TabAddress
@@ -181,3 +182,14 @@ def test_the_tables_text_stays_text(page):
     assert "<u>" not in shown
     assert "&lt;u&gt;Who?" in shown
     assert "Right answer:</span> 1" in choose(page, 'Role of <u>"x"', "expected")
+
+
+def test_a_conversion_names_each_files_reference_and_offers_its_markdown(page, tmp_path):
+    write_pdf(tmp_path / "log.pdf", PAGES)
+    (tmp_path / "a.md").write_text("A cat.")
+    page.add(tmp_path / "log.pdf", tmp_path / "a.md")
+    page.opened.tab_state.controls["task"] = "markdown"
+    references = dict(re.findall(r"<li><b>(.*?)</b>: (.*?)</li>", unescape(show(page))))
+    assert references == {"a.png": "a.md", "b.png": "no text layer, so not scored", "log.pdf": "the PDF's own text"}
+    assert [line["reference"] for line in run(page)] == ["file", None, *["text layer"] * 3]
+    assert 'download="markdown.zip"' in page.outcome()

@@ -68,4 +68,8 @@ def make_standing_line(standing: Standing) -> dict[str, Any]:
         "failed": standing.failed,  # How many questions got no answer.
         "unsure": standing.unsure,  # How many answers are scored by the rule's best guess.
         "incomplete": standing.incomplete,  # How many JSON answers were cut short.
+        # These three are None unless pages were converted to Markdown and had a reference.
+        "lost_numbers": standing.lost_numbers,  # How many, on all pages.
+        "invented_numbers": standing.invented_numbers,
+        "table_score": standing.table_score,  # The mean over the pages whose reference has a table.
     }

@@ -135,7 +135,8 @@ class _BatchPrinter:
             for name, figure in format_field_figures(standing).items():
                 figures[f"Field {name}"] = figure
             text_lines.append(standing.title)
-            text_lines += [f"  {label:<15} {figure}" for label, figure in figures.items() if figure]
+            width = 16 if standing.page_checks else 15  # "Invented numbers" is the longest label.
+            text_lines += [f"  {label:<{width}} {figure}" for label, figure in figures.items() if figure]
         text_lines.append(build_verdict(standings).text)
         return "\n".join(text_lines).strip()
 

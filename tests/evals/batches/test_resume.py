@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import DATA
+from tests.support import DATA, write_settings
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.reading.file_lookup import make_upload_finder
 from vlmdemo.evals.batches.storage.results import ResultsFolder
@@ -149,3 +149,26 @@ def test_a_model_that_is_swapped_during_the_run_is_reported(batch, monkeypatch):
     )
     batch.run()
     assert "went from served to other during the run" in batch.said
+
+
+@pytest.mark.parametrize("reading", ["--task=read", "--fields=animal"])
+def test_a_batch_begun_under_the_earlier_auto_keeps_its_budget(batch, reading):
+    write_settings(Path("listed.toml"), batch.server.entry("Qwen/Qwen3-VL-2B-Instruct", concurrency=1))
+    batch.run()
+    earlier_budget = batch.lines()[0]["budget"]  # Auto still comes to this for a plain question.
+    batch.run(reading, f"--budget={earlier_budget}")
+    first = batch.lines()[0]
+    batch.run(reading)  # A budget that was chosen is not taken for the earlier Auto.
+    assert [line["budget"] for line in batch.lines()] == ["released"] * 2
+
+    del first["earlier_auto"]
+    shutil.rmtree("out")
+    Path("out").mkdir()
+    Path("out/results.jsonl").write_text(json.dumps(first) + "\n")
+    asked_before = batch.asked
+    for _ in range(2):
+        batch.run(reading, columns=("far", "far,temperature=1,seed=1"))
+        assert batch.asked == asked_before + 3
+        assert [line["budget"] for line in batch.lines()] == [earlier_budget] * 4
+        assert "begun when Auto meant a smaller budget" in batch.said
+    assert batch.lines()[0]["key"] == first["key"]

@@ -371,7 +371,7 @@ def _hash_inputs_and_attachments(item: Item, state: State) -> dict[Path, str]:
 def _write_item_row(database: sqlite3.Connection, item: Item, conversation_json: str, results_folder: Path) -> None:
     """Insert or update an item's row in `items`."""
     size = len(conversation_json)
-    for path in results_folder.glob("*"):
+    for path in results_folder.rglob("*"):
         with suppress(FileNotFoundError):  # A running batch replaces its files.
             size += path.stat().st_size
     row = {

@@ -15,6 +15,8 @@ from vlmdemo.media import Region
 
 T = TypeVar("T")
 
+CONVERSION_TASK = "markdown"
+
 DateOrder = Literal["dmy", "mdy"]
 DATE_ORDERS = ("dmy", "mdy")
 
@@ -29,6 +31,13 @@ class QuestionFile(NamedTuple):
     path: Path | None
     problem: str = ""
     picture: bytes = b""
+
+
+class ReferenceFile(NamedTuple):
+    """A `.md` or `.txt` file with the true text of a whole document."""
+
+    path: Path
+    text: str
 
 
 @dataclass(frozen=True)
@@ -48,6 +57,18 @@ class Question:
     more_files: tuple[QuestionFile, ...] = ()  # The files after the first. The prompt may mark the place of each.
     whole_document: bool = False  # If the file has several pages, they are all shown at once, for one answer.
     date_order: DateOrder | None = None  # How to read a date such as 09/01/2019, if that is known.
+    reference: ReferenceFile | None = None  # What a conversion is held against, if nothing is expected.
+
+    @property
+    def is_conversion(self) -> bool:
+        """Whether the file is to be converted to Markdown, which is done page by page."""
+        return self.task == CONVERSION_TASK
+
+    @property
+    def is_asked_once(self) -> bool:
+        """Whether all the pages of its file are shown together, and not each in turn."""
+        # A right answer with no page is true of the document, and could not be held against each of its pages.
+        return not self.is_conversion and bool(self.whole_document or self.more_files or self.expected)
 
     @property
     def files(self) -> tuple[QuestionFile, ...]:

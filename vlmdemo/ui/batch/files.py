@@ -23,7 +23,7 @@ from vlmdemo.evals.batches.reading.sources import is_table
 _EMPTY_LIST_HTML = (
     '<p class="hint">Drop images, documents and videos anywhere on this page. To score the answers, add a CSV, '
     "XLSX, JSON or Parquet table with the columns <b>file</b>, <b>prompt</b> and <b>expected</b>, or a "
-    "benchmark as it is published.</p>"
+    "benchmark as it is published. To check a conversion to Markdown, a PDF needs nothing more.</p>"
     '<button type="button" class="link" data-pick="example">Use an example with known answers</button>'
 )
 

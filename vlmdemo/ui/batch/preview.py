@@ -17,6 +17,7 @@ from vlmdemo.families.request import TASKS
 from vlmdemo.media import Clip, Size, cut_region, open_media, parse_pages
 from vlmdemo.ui.batch.choices import find_table, render_other_menus, render_reset_button, render_role_menus
 from vlmdemo.ui.batch.job import read_batch_spec
+from vlmdemo.ui.batch.references import render_references
 from vlmdemo.ui.parts.tabs.event import TabEvent
 from vlmdemo.ui.server.urls import SMALL_SIDE, make_picture_url_template
 from vlmdemo.views.images import encode_data_url, shrink_image
@@ -52,6 +53,7 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     # The encoding's menu has the sample line beside it, which makes the note that quotes it needless.
     shown_notes = [note for note in question_set.notes if not (sample_line and sample_line in note)]
     notes = "".join(f'<p class="hint">{escape(note)}</p>' for note in shown_notes)
+    notes += render_references(question_set.questions, event.visitor, settings)
     if table is None:
         return notes
     cards = [_render_question(question, spec, event, settings) for question in question_set.questions[:_QUESTION_COUNT]]
@@ -90,6 +92,8 @@ def _render_question(question: Question, spec: BatchSpec, event: TabEvent, setti
 
 
 def _render_right_answer(question: Question) -> str:
+    if question.is_conversion and not question.expected:
+        return ""  # The list of references has it.
     if not question.expected:
         return '<p class="expected hint">No right answer is given.</p>'
     answers = []
@@ -133,8 +137,8 @@ def _make_thumbnail(question: Question, index: int, event: TabEvent, settings: S
     media = cut_region(pages[0], region)
     facts = [file.file]
     if len(pages) > 1:
-        is_asked_once = question.whole_document or question.more_files or question.expected
-        facts.append(f"all {len(pages)} pages at once" if is_asked_once else f"each of {len(pages)} pages in turn")
+        count = len(pages)
+        facts.append(f"all {count} pages at once" if question.is_asked_once else f"each of {count} pages in turn")
     elif page:
         facts.append(f"page {page}")
     if region:

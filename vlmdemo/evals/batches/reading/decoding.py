@@ -63,6 +63,17 @@ def decode_text(content: bytes, chosen_encoding: str | None, controls: ControlNa
     return DecodedText(text, encoding, sample_line, notes)
 
 
+def decode_prose(content: bytes) -> str:
+    """Return the text of a file that is not a table, in whatever encoding it is detected to have."""
+    try:
+        text, _ = _decode_by_detection(content, ControlNames())
+        text = _CARRIAGE_RETURN.sub("\n", text.replace(_BYTE_ORDER_MARK, "").rstrip(_END_PADDING))
+        _refuse_null_characters(text)
+    except UserError:
+        raise UserError("cannot be read as text. Save it as UTF-8.") from None
+    return text
+
+
 def _decode_as(content: bytes, encoding: str, controls: ControlNames) -> tuple[str, str | None]:
     try:
         return content.decode(encoding), None if encoding.lower().startswith("utf") else encoding

@@ -13,9 +13,10 @@ from pathlib import Path
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import explain_dropped_constraints, list_field_names
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionSet
+from vlmdemo.evals.batches.questions import CONVERSION_TASK, BatchSpec, Question, QuestionSet
 from vlmdemo.evals.batches.reading.file_lookup import TABLE_SUFFIXES, has_media_name, make_upload_finder
 from vlmdemo.evals.batches.reading.headings import NoQuestionsError
+from vlmdemo.evals.batches.reading.reference_files import attach_references, has_reference_name
 from vlmdemo.evals.batches.reading.tables import read_table
 from vlmdemo.evals.scoring.metrics import METRICS, MIN_VQA_ANSWERS
 from vlmdemo.evals.scoring.objects import parse_object
@@ -45,13 +46,16 @@ def read_source(source: Path, spec: BatchSpec, out: Path) -> QuestionSet:
         _note_unused_files(question_set, [path for path in neighbours if path != source])
     if question_set.table is None and (spec.roles or spec.files or spec.label_format):
         raise UserError(f"--map, --files and --label-format describe a table, and {source} is not read as one.")
-    return _sample_and_describe(question_set, spec)
+    return _sample_and_describe(question_set._replace(questions=attach_references(question_set.questions)), spec)
 
 
 def read_uploads(files: Sequence[Path], spec: BatchSpec) -> QuestionSet:
-    """Return the questions for uploaded files. One of them may be a table, which can name only the others."""
+    """Return the questions for uploaded files. One of them may be a table, which can name only the others.
+
+    A `.md` or `.txt` file is never an input. It may be the reference of one that is converted to Markdown.
+    """
     tables = [path for path in files if is_table(path)]
-    media = [path for path in files if not is_table(path)]
+    media = [path for path in files if not is_table(path) and not has_reference_name(path)]
     if len(tables) > 1:
         raise UserError(f"There are {len(tables)} tables ({', '.join(path.name for path in tables)}). Keep one.")
     if tables:
@@ -63,7 +67,15 @@ def read_uploads(files: Sequence[Path], spec: BatchSpec) -> QuestionSet:
     has_embedded_pictures = any(file.picture for question in question_set.questions for file in question.files)
     if not media and not has_embedded_pictures:
         raise UserError("Add some images, documents or videos first, or use the example.")
-    return _sample_and_describe(question_set, spec)
+    questions = attach_references(question_set.questions, uploads=files)
+    used = {question.reference.path for question in questions if question.reference}
+    unused = [path.name for path in files if has_reference_name(path) and path not in used]
+    if unused:
+        question_set.notes.append(
+            f"Not used: {_show_first_names(unused)}. A text file serves only as the reference for the task "
+            f"{TASKS[CONVERSION_TASK]}, if it is named like its document and no table gives the text."
+        )
+    return _sample_and_describe(question_set._replace(questions=questions), spec)
 
 
 def _check_names_are_unique(paths: Sequence[Path]) -> None:
@@ -118,8 +130,11 @@ def _read_folder(folder: Path, spec: BatchSpec, out: Path) -> QuestionSet:
             return question_set
 
     question_set = _make_file_questions(named_media, spec)
+    question_set = question_set._replace(questions=attach_references(question_set.questions))
     question_set.notes.extend(notes)
-    skipped = [path.relative_to(folder).as_posix() for path in sorted(paths) if not has_media_name(path)]
+    references = {question.reference.path for question in question_set.questions if question.reference}
+    unused = [path for path in sorted(paths) if not has_media_name(path) and path not in references]
+    skipped = [path.relative_to(folder).as_posix() for path in unused]
     if skipped:
         question_set.notes.append(
             f"Not used, being text, labels or tables: {_show_first_names(skipped)}. "
@@ -236,8 +251,27 @@ def _check_vqa_answers(questions: Sequence[Question]) -> None:
             )
 
 
+def _describe_references(questions: Sequence[Question], spec: BatchSpec) -> str:
+    """Return a note on what the converted pages will be held against."""
+    reference_names = [question.reference.path.name for question in questions if question.reference]
+    expected_count = sum(bool(question.expected) for question in questions)
+    other_count = len(questions) - len(reference_names) - expected_count
+    sources = []
+    if expected_count:
+        sources.append(f"the table's expected text for {plural(expected_count, 'row')}")
+    if reference_names:
+        names = _show_first_names(list(dict.fromkeys(reference_names)))
+        sources.append(f"a file beside the input for {plural(len(reference_names), 'document')} ({names})")
+    if other_count:
+        sources.append(f"the PDF's own text for {plural(other_count, 'document')}. A page that has none is not scored")
+    by_metric = f" by {METRICS[spec.metric].title}" if spec.metric else ""
+    return f"Each page is converted alone, and scored{by_metric} against {', and '.join(sources)}."
+
+
 def _describe_scoring(questions: Sequence[Question], spec: BatchSpec) -> list[str]:
     """Return notes that say how many questions will be scored, and which expected fields are not asked for."""
+    if spec.task == CONVERSION_TASK:
+        return [_describe_references(questions, spec)]
     scored = [question for question in questions if question.expected]
     all_questions = plural(len(questions), "question")
     if not scored:

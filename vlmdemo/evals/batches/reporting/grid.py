@@ -28,15 +28,18 @@ from vlmdemo.evals.batches.storage.results import (
     Line,
     get_visual_tokens,
     has_answer,
+    is_conversion,
     is_cut_in_reasoning,
     is_incomplete,
     is_loop,
     is_unsure,
     list_files,
 )
+from vlmdemo.evals.documents.comparison import DocumentCheck
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.text import normalize
+from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import Mark
@@ -46,20 +49,24 @@ from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.images import encode_data_url, shrink_image
 from vlmdemo.views.mark_layers import build_ground_truth_layers, build_mark_layers
 from vlmdemo.views.markdown import render_markdown
+from vlmdemo.views.reading import render_reading_view
 from vlmdemo.views.scene import build_scene
 from vlmdemo.views.tile_layers import build_tile_layers
 
 # The more inputs a report has, the smaller their pictures are. Sizes are of the longer side, in pixels.
 _TOTAL_PICTURE_PIXELS = 150e6
 _MIN_PICTURE_SIDE = 320
+_MIN_PAGE_SIDE = 1100  # A page that was converted must stay legible, however many there are.
 _MAX_PICTURE_SIDE = 1400
 _MAX_FRAME_SIDE = 480
 _PICTURE_QUALITY = 75
+_NO_PICTURE = "data:,"  # The script puts the row's picture in its place, so that all the columns share one copy.
 
 # For each answer about a clip, the report holds some of the frames that the model got, and some that it marked.
 _MAX_SAMPLED_FRAMES = 8
 _MAX_MARKED_FRAMES = 16
 
+_MAX_LISTED_NUMBERS = 30
 _MAX_FIRST_ANSWER_LENGTH = 200  # How much is shown of an answer that a closer look replaced.
 _PROVENANCE_FIELDS = ("revision", "served_model", "precision", "device", "budget", "seed", "box_format")
 
@@ -69,6 +76,7 @@ Json = dict[str, Any]
 class FinishedCell(NamedTuple):
     line: Line
     media: Sequence[Media]  # In the order in which the model got them. Empty if a file could not be opened.
+    check: DocumentCheck | None = None  # For a converted page that has a reference.
 
 
 def write_grid(
@@ -78,6 +86,8 @@ def write_grid(
     blocks = _BlockWriter(file)
     column_specs = [standing.spec for standing in standings]
     picture_side = _choose_picture_side(len({media for cell in cells for media in cell.media}))
+    if any(is_conversion(cell.line) for cell in cells):
+        picture_side = max(picture_side, _MIN_PAGE_SIDE)
     rows = []
     for _, group in groupby(cells, key=lambda cell: _name_input(cell.line)):
         rows += _InputRowsBuilder(blocks, checkpoints).build_rows(list(group), column_specs, picture_side)
@@ -147,6 +157,8 @@ class _InputRowsBuilder:
                 "answers": _count_distinct_answers(row_lines),  # The script sorts and filters by this count.
                 "cells": [cells.get((prompt, spec)) for spec in column_specs],
             }
+            if is_conversion(row_lines[0]):
+                row |= {"isPage": True, "expected": ""}  # A page of expected text would bury the row's name.
             if more_pictures:
                 row["morePictures"] = more_pictures
             rows.append(row)
@@ -177,6 +189,8 @@ class _InputRowsBuilder:
         checkpoint = self._checkpoints.get(line["model"])
         if finished.media and checkpoint:
             cell |= self._draw_answer(finished, checkpoint)
+        if is_conversion(line):
+            cell |= _show_converted_page(finished, checkpoint)
         return cell
 
     def _draw_answer(self, finished: FinishedCell, checkpoint: Checkpoint) -> Json:
@@ -243,6 +257,33 @@ class _InputRowsBuilder:
         except UserError:
             return None  # The file has gone since it was answered.
         return self._blocks.add(dict(zip(indices, urls, strict=True)))
+
+
+def _show_converted_page(finished: FinishedCell, checkpoint: Checkpoint | None) -> Json:
+    """Return the fields of a cell that show its reading view, and what was found against the reference."""
+    line, (page,), check = finished
+    # The layout only places the blocks' boxes on the page, so the text is shown even if the model is not known.
+    visual = rebuild_visuals(line, [page], checkpoint)[0] if checkpoint else None
+    html = render_reading_view(
+        parse_document(line["text"], visual),
+        _NO_PICTURE,
+        page.whole.size,
+        lost_boxes=check.lost_boxes if check else (),
+        invented_spans=check.invented_spans if check else (),
+        title="Lost text is marked on the page, and invented text in the result" if check else "The page",
+    )
+    figures = []
+    for label, numbers in (("Lost", line.get("lost_numbers")), ("Invented", line.get("invented_numbers"))):
+        if numbers:
+            more = f" and {len(numbers) - _MAX_LISTED_NUMBERS:,} more" if len(numbers) > _MAX_LISTED_NUMBERS else ""
+            figures.append(
+                f"{label} {plural(len(numbers), 'number')}: {'; '.join(numbers[:_MAX_LISTED_NUMBERS])}{more}"
+            )
+        elif check:
+            figures.append(f"{label} no number")
+    if line.get("table_score") is not None:
+        figures.append(f"Table score {line['table_score']:.0%}")
+    return {"html": html, "figures": figures, "findings": line["findings"], "fields": []}
 
 
 def _choose_picture_side(input_count: int) -> int:

@@ -14,6 +14,7 @@ from vlmdemo.evals.batches.storage.results import (
     Line,
     get_visual_tokens,
     has_answer,
+    is_conversion,
     is_incomplete,
     is_unsure,
     list_files,
@@ -26,6 +27,7 @@ Z_95 = 1.96  # 95% of a normal distribution lies within this many standard devia
 # The fields of a line that `compute_standing` and the grades read, apart from those that `slim_line` derives.
 _QUESTION_FIELDS = ("key", "column", "file", "files", "page", "prompt", "asked_page", "asked_region", "expected")
 _RESULT_FIELDS = ("error", "model_failed", "grade", "correct", "unsure", "field_scores", "metric", "cer")
+_DOCUMENT_FIELDS = ("task", "reference", "table_score", "lost_numbers", "invented_numbers", "findings")
 _COST_FIELDS = ("seconds", "weights_bytes", "cost", "prompt_tokens", "visual_tokens_estimated")
 _LIST_INDEX = re.compile(r"\[\d+\]")  # The "[2]" of "items[2].price".
 
@@ -70,6 +72,16 @@ class FieldTally(NamedTuple):
     total_count: int
 
 
+class PageCheck(NamedTuple):
+    """What was found when a converted page was held against its reference."""
+
+    reference: str  # Its kind, such as "text layer".
+    lost_count: int  # Of numbers, like the next.
+    invented_count: int
+    table_score: float | None
+    findings: Sequence[str]
+
+
 class Standing(NamedTuple):
     """One column's results. A mean is None where there is nothing to average."""
 
@@ -94,6 +106,22 @@ class Standing(NamedTuple):
     prompt_tokens: float | None  # The mean for the answers that have a count.
     weights_bytes: int | None
     cost_per_thousand: float | None  # In dollars, for a thousand answers.
+    is_conversion: bool  # Whether the task was to convert pages to Markdown.
+    page_checks: dict[QuestionKey, PageCheck]  # For each converted page that had a reference.
+
+    @property
+    def lost_numbers(self) -> int | None:
+        """How many numbers the converted pages lost, or None if none was checked."""
+        return sum(check.lost_count for check in self.page_checks.values()) if self.page_checks else None
+
+    @property
+    def invented_numbers(self) -> int | None:
+        return sum(check.invented_count for check in self.page_checks.values()) if self.page_checks else None
+
+    @property
+    def table_score(self) -> float | None:
+        """The mean over the pages whose reference has a table."""
+        return _average([check.table_score for check in self.page_checks.values() if check.table_score is not None])
 
 
 def compute_standings(lines: Sequence[Line], columns: Sequence[Column]) -> list[Standing]:
@@ -135,6 +163,8 @@ def compute_standing(title: str, spec: str, lines: Sequence[Line]) -> Standing:
         prompt_tokens=_average([line["prompt_tokens"] for line in answers if line.get("prompt_tokens")]),
         weights_bytes=answers[0]["weights_bytes"] if answers else None,
         cost_per_thousand=None if mean_cost is None else 1000 * mean_cost,
+        is_conversion=any(is_conversion(line) for line in lines),
+        page_checks={page: _read_page_check(line) for page, line in scored_lines.items() if line.get("reference")},
     )
 
 
@@ -159,12 +189,23 @@ def compute_wilson_interval(scores: Sequence[float], weights: Sequence[int] | No
 
 def slim_line(line: Line) -> Line:
     """Return a copy with only what a standing and a grade need, which takes a fraction of the memory."""
-    slim = {name: line[name] for name in _QUESTION_FIELDS + _RESULT_FIELDS + _COST_FIELDS if name in line}
+    names = _QUESTION_FIELDS + _RESULT_FIELDS + _DOCUMENT_FIELDS + _COST_FIELDS
+    slim = {name: line[name] for name in names if name in line}
     if has_answer(line):
         slim["text"] = ""  # The field's presence marks the line as an answer.
         slim["visual_tokens"] = get_visual_tokens(line)
         slim["incomplete"] = is_incomplete(line)
     return slim
+
+
+def _read_page_check(line: Line) -> PageCheck:
+    return PageCheck(
+        reference=line["reference"],
+        lost_count=len(line["lost_numbers"]),
+        invented_count=len(line["invented_numbers"]),
+        table_score=line["table_score"],
+        findings=line["findings"],
+    )
 
 
 def _compute_score(scores: Sequence[QuestionScore]) -> Score:
@@ -177,7 +218,7 @@ def _is_models_failure(line: Line) -> bool:
 
 def _is_one_of_several_pages(line: Line) -> bool:
     """Tell whether the line has one page's answer, though what is expected is true of the whole document."""
-    return bool(line["expected"] and line.get("page") and not line["asked_page"])
+    return bool(line["expected"] and line.get("page") and not line["asked_page"]) and not is_conversion(line)
 
 
 def _pick_scored_lines(lines: Sequence[Line]) -> dict[QuestionKey, Line]:
@@ -213,7 +254,7 @@ def _score_question(line: Line) -> QuestionScore:
 
 def _count_expected_fields(line: Line) -> int:
     """Return how many fields a cell would have counted for, had the model answered."""
-    if not line["expected"] or line.get("metric"):
+    if not line["expected"] or line.get("metric") or is_conversion(line):
         return 1
     expected = line["expected"][0]
     expected_object = parse_object(expected) if parse_places(expected) is None else None

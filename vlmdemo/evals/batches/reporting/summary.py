@@ -26,7 +26,12 @@ def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
     figures = {}
     score = standing.score
     if score:
-        figures[_get_score_title(metric)] = f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"
+        figures[_get_score_title(standing, metric)] = f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"
+    if standing.page_checks:
+        figures["Lost numbers"] = f"{standing.lost_numbers:,}"
+        figures["Invented numbers"] = f"{standing.invented_numbers:,}"
+    if standing.table_score is not None:
+        figures["Table score"] = f"{standing.table_score:.0%}"
     if standing.unsure:
         figures["Unsure"] = f"{standing.unsure:,} of {standing.cell_count:,}"
     if standing.character_error_rate is not None:
@@ -92,13 +97,17 @@ def find_pareto_frontier(points: Sequence[Point]) -> list[Point]:
     return frontier
 
 
-def _get_score_title(metric: str | None) -> str:
-    return METRICS[metric].title if metric else "Correct"
+def _get_score_title(standing: Standing, metric: str | None) -> str:
+    if metric:
+        return METRICS[metric].title
+    return "Text score" if standing.is_conversion else "Correct"
 
 
 def _render_verdict(verdict: Verdict) -> str:
-    paragraphs = {"advice": verdict.advice, "evidence": verdict.evidence, "hint": verdict.grading}
-    html = "".join(f'<p class="{css_class}">{escape(text)}</p>' for css_class, text in paragraphs.items() if text)
+    texts = {"advice": verdict.advice, "evidence": verdict.evidence, "hint": verdict.grading}
+    html = ""
+    for css_class, text in texts.items():
+        html += "".join(f'<p class="{css_class}">{escape(paragraph)}</p>' for paragraph in text.splitlines())
     return f'<div class="verdict" role="status">{html}</div>'
 
 
@@ -144,5 +153,5 @@ def _render_cost_chart(standings: Sequence[Standing], cost_attribute: str, metri
     if not series:
         return ""
     cost_axis = Axis(_COST_AXES[cost_attribute])
-    score_axis = Axis(_get_score_title(metric), "%", maximum=100)
+    score_axis = Axis(_get_score_title(standings[0], metric), "%", maximum=100)
     return render_chart(series, cost_axis, score_axis, find_pareto_frontier(points))

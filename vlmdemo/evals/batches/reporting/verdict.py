@@ -2,7 +2,8 @@
 
 The *leader* is the column with the highest score. It is the *winner* only if its lead over every other column is more
 than chance, however the unsure answers are graded. Any other column is recommended only with a bound on how much worse
-it can be, and a bound that is too wide to act on is not stated.
+it can be, and a bound that is too wide to act on is not stated. Pages that were converted to Markdown are judged in
+`document_verdict`.
 """
 
 import math
@@ -12,6 +13,7 @@ from typing import NamedTuple
 
 from vlmdemo.core.units import format_money, plural
 from vlmdemo.evals.batches.reporting import significance
+from vlmdemo.evals.batches.reporting.document_verdict import judge_documents
 from vlmdemo.evals.batches.reporting.significance import Scores
 from vlmdemo.evals.batches.reporting.standings import QuestionKey, Standing, compute_pooled_share
 from vlmdemo.evals.scoring.metrics import METRICS
@@ -21,7 +23,7 @@ _MAX_SHORTFALL = 0.1  # A column is recommended only if its score cannot be furt
 
 
 class Verdict(NamedTuple):
-    """Three short paragraphs, of which any may be empty."""
+    """Three short texts, of which any may be empty. A line break in one begins a new paragraph."""
 
     advice: str = ""
     evidence: str = ""
@@ -73,6 +75,9 @@ class _Choice(NamedTuple):
 def build_verdict(standings: Sequence[Standing]) -> Verdict:
     """Return the verdict, or what must happen before there is one."""
     obstacle = _find_obstacle(standings)
+    on_documents = judge_documents(standings)
+    if obstacle and on_documents:  # The pages that are done already show what each column loses.
+        return Verdict(obstacle.advice, f"{obstacle.evidence}\n{on_documents.evidence}", on_documents.grading)
     if obstacle:
         return obstacle
     exclusions = [
@@ -82,7 +87,10 @@ def build_verdict(standings: Sequence[Standing]) -> Verdict:
     ]
     if exclusions and len(exclusions) == len(standings):
         return Verdict("No decision yet: choose a model that can do this task.", _join(*exclusions))
-    verdict = _judge([standing for standing in standings if not standing.inability])
+    if on_documents:
+        verdict = Verdict(*on_documents)
+    else:
+        verdict = _judge([standing for standing in standings if not standing.inability])
     return verdict._replace(evidence=_join(verdict.evidence, *exclusions))
 
 
@@ -112,6 +120,11 @@ def _find_obstacle(standings: Sequence[Standing]) -> Verdict | None:
 def _judge(standings: Sequence[Standing]) -> Verdict:
     """Return the verdict on the columns that could be asked."""
     if not any(standing.scores_by_question for standing in standings):
+        if any(standing.is_conversion and standing.seconds is not None for standing in standings):
+            return Verdict(
+                "No decision yet: put the true text beside each document as a .md or .txt file, or grade by hand.",
+                "No page had a reference, so there are no scores. A scan or a picture has no text of its own.",
+            )
         timed = [standing for standing in standings if standing.seconds]
         if len(timed) < 2:
             return Verdict()

@@ -19,7 +19,7 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import make_answer_record
 from vlmdemo.core.errors import ModelUnable, UserError
-from vlmdemo.core.options import Options
+from vlmdemo.core.options import Budget, Options
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Event, Progress, Token
 from vlmdemo.engine.background import merge_streams, merge_with_limit
@@ -74,18 +74,20 @@ class CellRunner:
         *,
         engine: Engine,
         options: Options,
+        budgets: Mapping[Column, Budget],
         served_models: Mapping[Column, str | None],
         show_path: Callable[[Question], str],
         store_outcome: Callable[[Cell, Outcome], Line],
     ) -> None:
         """Prepare to run those of the cells that have no line.
 
-        `served_models` has the identity of each server's model. `store_outcome` writes a finished cell to disk and
-        returns its line, and is called for one cell at a time.
+        `budgets` has the budget to ask each column with, and `served_models` the identity of each server's model.
+        `store_outcome` writes a finished cell to disk and returns its line, and is called for one cell at a time.
         """
         self._pending = [cell for cell in cells if cell.line is None]
         self._engine = engine
         self._options = options
+        self._budgets = budgets
         self._served_models = served_models
         self._show_path = show_path
         self._store_outcome = store_outcome
@@ -176,7 +178,7 @@ class CellRunner:
 
     def _get_budget_sort_key(self, cell: Cell) -> str:
         """Return the cell's budget as text, since it may be a number or a word such as "auto"."""
-        return str(cell.column.budget or self._options.budget)
+        return str(self._budgets[cell.column])
 
     def _load_model(self, cells: list[Cell]) -> Generator[Progress, None, str]:
         """Load the cells' model, and return why that failed, or "".
@@ -268,5 +270,6 @@ class CellRunner:
 
     def _make_request(self, cell: Cell, turn: Turn) -> Request:
         request = cell.column.make_request([turn], self._options, self._cache_namespace)
+        options = replace(request.options, budget=self._budgets[cell.column])
         # The engine drops the cell's cache entries when the next cell starts, or they would pile up with every file.
-        return replace(request, is_batch_cell=True)
+        return replace(request, options=options, is_batch_cell=True)

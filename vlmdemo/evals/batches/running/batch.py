@@ -31,6 +31,8 @@ from vlmdemo.evals.batches.running.cells import (
     plan_cells,
 )
 from vlmdemo.evals.batches.running.column_model import ColumnModel
+from vlmdemo.evals.batches.running.conversions import ConversionScorer
+from vlmdemo.evals.batches.running.markdown_outputs import build_markdown_outputs, list_markdown_outputs
 from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, carry_grades_over
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
 from vlmdemo.evals.batches.running.stored_marks import reread_marks
@@ -76,6 +78,8 @@ class Batch:
     _models: dict[Column, ColumnModel] = field(default_factory=dict)
     _weights: dict[Column, WeightsFields] = field(default_factory=dict)
     _grades: GradeStore = field(init=False)
+    _conversions: ConversionScorer = field(default_factory=ConversionScorer)
+    _has_earlier_auto: bool = False  # Whether Auto keeps the meaning that it had when the batch was begun.
     _warnings: list[str] = field(default_factory=list)  # These stand at the head of the report.
 
     def __post_init__(self) -> None:
@@ -109,7 +113,9 @@ class Batch:
             OutputFiles(folder).check_writable(self._list_output_names(), Path(self.source))
             self.questions = save_embedded_pictures(self.questions, self.out)
             cells = yield from plan_cells(self.questions, self.columns, settings)
+            yield from self._conversions.read_references(cells, settings)
             yield from self._resolve_models(stored, engine, settings)
+            self._keep_earlier_auto(cells, stored)
             self._resume_cells(cells, stored, settings)
 
             outputs = OutputFiles(folder)  # The manifest is read again, since it now lists the pictures.
@@ -135,7 +141,7 @@ class Batch:
         right_answers = (answer for question in self.questions for answer in question.expected)
         if self.options.fields or any(parse_object(answer) for answer in right_answers):
             names.append(FIELDS_XLSX)
-        return names
+        return names + list_markdown_outputs(self.questions, self.columns)
 
     def _resolve_models(self, stored: StoredAnswers, engine: Engine, settings: Settings) -> Iterator[Progress]:
         """Find out what each column's model and weights are now."""
@@ -149,6 +155,24 @@ class Batch:
                 stored.fill_in_served_model(model, served)
             self._weights[column] = stored.identify_weights(model, served)
 
+    def _keep_earlier_auto(self, cells: Sequence[Cell], stored: StoredAnswers) -> None:
+        """Let a batch that was begun under the earlier Auto go on with the budgets that it came to then."""
+        self._has_earlier_auto = stored.began_under_earlier_auto(cells, self._models)
+        if not self._has_earlier_auto:
+            return
+        kept_budgets = []
+        for column, model in self._models.items():
+            self._models[column] = model.pin_earlier_auto()
+            budget = self._models[column].options.budget
+            if model.options.budget == "auto" and isinstance(budget, int):
+                kept_budgets.append(f"{budget:,} for {column.title}")
+        if kept_budgets:
+            self._warnings.append(
+                f"This batch was begun when Auto meant a smaller budget, and keeps it: {'; '.join(kept_budgets)}. "
+                "For reading and for fields, Auto is now the model's default. To ask again with that, choose it as "
+                "the budget (--budget released), or start a new batch."
+            )
+
     def _resume_cells(self, cells: list[Cell], stored: StoredAnswers, settings: Settings) -> None:
         """Give each cell its key, and its stored answer and grade if it has them."""
         for cell in cells:
@@ -156,10 +180,11 @@ class Batch:
         answers = stored.claim(cells, self._models, self._weights, accept_loops=settings.stop_on_repeat)
         for cell, answer in answers.items():
             cell.key = answer["key"]  # This differs from the computed key if the model cannot be found.
+            self._conversions.record(cell, answer)
         carry_grades_over(self._grades, stored, cells, self._models)
         for cell, answer in answers.items():
             model = self._models[cell.column]
-            if cell.media and model.checkpoint:
+            if cell.media and model.checkpoint and not cell.question.is_conversion:
                 answer = reread_marks(answer, cell.all_media, model.checkpoint, model.options.box_format)
             cell.line = self._build_graded_line(cell, answer)
         self.resumed_count = len(answers)
@@ -174,6 +199,7 @@ class Batch:
             self._cells,
             engine=engine,
             options=self.options,
+            budgets={column: model.options.budget for column, model in self._models.items()},
             served_models={column: weights.get("served_model") for column, weights in self._weights.items()},
             show_path=self.show_path,
             store_outcome=partial(self._store_outcome, folder),
@@ -181,12 +207,19 @@ class Batch:
         return runner.run(self.columns)
 
     def _store_outcome(self, folder: ResultsFolder, cell: Cell, outcome: Outcome) -> Line:
+        if self._models[cell.column].must_read(cell):
+            outcome = outcome | {"earlier_auto": self._has_earlier_auto}
+        self._conversions.record(cell, outcome)
         cell.line = self._build_graded_line(cell, outcome)
         folder.append([cell.line])
         return cell.line
 
     def _build_graded_line(self, cell: Cell, outcome: Outcome) -> Line:
-        return self._grades.apply(build_line(cell, outcome, self.spec.metric))
+        line = build_line(cell, outcome, self.spec.metric)
+        if cell.question.is_conversion:
+            scores, cell.check = self._conversions.score(cell, outcome, self.spec.metric)
+            line |= scores
+        return self._grades.apply(line)
 
     def _warn_of_swapped_models(self) -> None:
         """Warn of each server that now reports another model than it did when the run began."""
@@ -204,7 +237,10 @@ class Batch:
 
     def _write_outputs(self, folder: ResultsFolder, outputs: OutputFiles) -> None:
         """Write the files that sum up the results. The report takes longest, and goes last."""
-        finished = [FinishedCell(cell.line, cell.all_media) for cell in self._cells if cell.line]
+        for cell in self._cells:
+            if cell.line and self._conversions.depends_on_other_pages(cell):  # They may have ended after it.
+                cell.line = self._build_graded_line(cell, cell.line)
+        finished = [FinishedCell(cell.line, cell.all_media, cell.check) for cell in self._cells if cell.line]
         lines = [cell.line for cell in finished]
         folder.rewrite(RESULTS_JSONL, lines)  # The lines were appended as the cells ended, and now go in order.
         tables = {RESULTS_CSV: build_results_csv(lines), FIELDS_XLSX: build_fields_xlsx(lines)}
@@ -212,6 +248,7 @@ class Batch:
             if content is not None:
                 with outputs.write(name) as draft:
                     draft.write_bytes(content)
+        outputs.write_all(build_markdown_outputs(self.questions, self.columns, self._cells))
 
         self._warn_of_doubtful_answers(lines)
         details = RunDetails(self.total, self._make_command(), self.notes, self._warnings)

@@ -13,6 +13,7 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.batches.questions import Question, QuestionFile
 from vlmdemo.evals.batches.storage.results import VERSION, VERSION_1_SCORES, Line, has_answer, is_incomplete
+from vlmdemo.evals.documents.comparison import DocumentCheck
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.scorer import SCORE_KEYS, ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
@@ -41,6 +42,7 @@ class Cell:
     problem: str  # Why a file cannot be opened. A cell with a problem fails without being asked.
     key: str = ""  # A hash of everything that the answer depends on. See `column_model`.
     line: Line | None = None  # The result, once the cell is done.
+    check: DocumentCheck | None = None  # What a converted page lost and invented, if it has a reference.
 
     @property
     def media(self) -> Media | None:
@@ -150,9 +152,9 @@ def build_line(cell: Cell, outcome: Outcome, metric: str | None) -> Line:
 
 
 def _score_outcome(cell: Cell, outcome: Outcome, metric: str | None) -> dict[str, Any]:
-    """Return the score fields of a cell's line. There are none if nothing is expected."""
+    """Return the score fields of a cell's line. There are none if nothing is expected. See also `conversions`."""
     question = cell.question
-    if not question.expected:
+    if not question.expected or question.is_conversion:
         return {}
     if not cell.media or not has_answer(outcome):
         # What the model cannot do is wrong. Any other failure, such as a missing file, is not scored.
@@ -198,8 +200,9 @@ def _open_questions(questions: list[Question], settings: Settings) -> list[_Open
         try:
             # A question's page and region are those of its first file.
             pages = tuple(cut_region(page, question.region) for page in open_pages(question.files[0], question.page))
-            # A right answer with no page is true of the document, and could not be held against each of its pages.
-            if question.whole_document or question.more_files or question.expected:
+            if question.is_conversion and question.more_files:
+                raise UserError(f"{question.file} shares its row with other files. To convert them, give each a row.")
+            if question.is_asked_once:
                 media_by_file = (pages, *(open_pages(file, None) for file in question.more_files))
                 _check_shown_together(question, media_by_file, settings)
                 opened.append(_OpenedQuestion(question, media_by_file))

@@ -3,6 +3,8 @@
 A cell's *key* is a hash of everything that its answer depends on: the file, the prompt, the model and its settings.
 Keys are stored with the results, and a later run finds a finished cell by its key. So the same work must give the same
 key in every release. The weights' revision is not part of the key; `resume` compares that separately.
+
+Auto once gave every task the same budget, which is the *earlier Auto*. It now gives a model that must read its default.
 """
 
 import hashlib
@@ -14,12 +16,13 @@ from typing import Any
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.record import read_recorded_options
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import OPTIONS, OPTIONS_BY_NAME, Options
+from vlmdemo.core.options import OPTIONS, OPTIONS_BY_NAME, Budget, Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, fill_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import choose_precision
+from vlmdemo.engine.reading_budget import choose_task_budget
 from vlmdemo.evals.batches.running.cells import Cell
 from vlmdemo.evals.batches.storage.results import Line
 
@@ -48,13 +51,24 @@ class ColumnModel:
             return cls(column, options, device, problem=str(error))
         return cls(column, fill_defaults(options, checkpoint, turns=(), settings=settings), device, checkpoint)
 
+    def pin_earlier_auto(self) -> "ColumnModel":
+        """Return the model with the budget that the earlier Auto came to, in place of Auto."""
+        if self.checkpoint is None or self.options.budget != "auto":
+            return self
+        budget: Budget = self.checkpoint.resolve_budget("auto", self.device.kind) or "released"
+        return replace(self, options=replace(self.options, budget=budget))
+
+    def must_read(self, cell: Cell) -> bool:
+        """Tell whether the cell is of a kind for which Auto has changed, whatever this column's budget."""
+        return choose_task_budget(replace(self.options, budget="auto"), [cell.question.task]) != "auto"
+
     def compute_key(self, cell: Cell) -> str:
         """Return the key under which this model's answer to the cell is stored."""
         question = cell.question
         file_digest = cell.media.digest if cell.media else None
         input_parts = [question.file, file_digest, cell.page, question.prompt]
         input_parts += [*cell.files[1:], *cell.more_digests]
-        setting_parts = self._list_setting_parts()
+        setting_parts = self._list_setting_parts(question.task)
         if question.region:
             setting_parts.append(asdict(question.region))
         if question.task:
@@ -94,13 +108,13 @@ class ColumnModel:
                 return False
         return True
 
-    def _list_setting_parts(self) -> list[Any]:
+    def _list_setting_parts(self, task: str | None) -> list[Any]:
         """Return what the column adds to a key: the model, its options, its precision and any server."""
         options = _select_key_options(self.options)
         checkpoint = self.checkpoint
         if checkpoint is None:
             return [self.column.model, options]
-        options["budget"] = checkpoint.resolve_budget(self.options.budget, self.device.kind)
+        options["budget"] = checkpoint.resolve_budget(choose_task_budget(self.options, [task]), self.device.kind)
         parts = [checkpoint.id, options, choose_precision(checkpoint, self.device, self.column.four_bit)]
         server = self.column.server
         if server:

@@ -62,6 +62,8 @@ class StoredAnswers:
         last_run_lines = folder.read_lines()
         self.last_run_column_specs = list(dict.fromkeys(line["column"] for line in last_run_lines))
         last_run_answers = [line for line in last_run_lines if has_answer(line)]
+        # A release with the present Auto states `earlier_auto` in every line for which it matters.
+        self._earlier_auto_keys = {line["key"] for line in last_run_lines if line.get("earlier_auto", True)}
         earlier_answers = {
             _identify_answer(line): line for line in folder.iter_lines(EARLIER_JSONL) if has_answer(line)
         }
@@ -73,6 +75,18 @@ class StoredAnswers:
     @property
     def unclaimed(self) -> list[Line]:
         return [line for line in self.answers if id(line) not in self._claimed_ids]
+
+    def began_under_earlier_auto(self, cells: Sequence[Cell], models: Mapping[Column, ColumnModel]) -> bool:
+        """Tell whether the last run had one of these cells under the earlier Auto (see `column_model`).
+
+        That then holds for every column, since models take turns, and one of them may not have begun.
+        """
+        earlier_models = {column: model.pin_earlier_auto() for column, model in models.items()}
+        return any(
+            earlier_models[cell.column].compute_key(cell) in self._earlier_auto_keys
+            for cell in cells
+            if models[cell.column].must_read(cell)
+        )
 
     def fill_in_served_model(self, model: ColumnModel, served: ServedModel) -> None:
         """Add `served_model` to those of a server's answers that were stored without it, so that they can be claimed.

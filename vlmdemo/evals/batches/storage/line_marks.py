@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 
 from vlmdemo.engine.checkpoints import Checkpoint
-from vlmdemo.evals.batches.storage.results import Line
+from vlmdemo.evals.batches.storage.results import Line, is_conversion
 from vlmdemo.families.formats.table import make_grounding
 from vlmdemo.families.layout import Visual
-from vlmdemo.families.marks import GroundedAnswer
+from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Media, cut_region, parse_region
 
 
 def parse_line_marks(line: Line, visuals: Sequence[Visual], checkpoint: Checkpoint) -> GroundedAnswer:
     """Return the line's answer as prose and marks, read in the formats that the line names."""
+    if is_conversion(line):
+        return GroundedAnswer([line["text"]], [Mark.from_record(record) for record in line["marks"]])
     grounding = make_grounding(checkpoint.family, line.get("mark_format", ""), line.get("box_format"), line.get("task"))
     return grounding.parse(line["text"], visuals)
 

@@ -7,6 +7,7 @@ and only then is it replaced or removed.
 import hashlib
 import json
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -15,6 +16,7 @@ from pathlib import Path, PurePosixPath
 from vlmdemo.core.errors import UserError
 from vlmdemo.evals.batches.questions import Question
 from vlmdemo.evals.batches.storage.results import (
+    MARKDOWN_FOLDER,
     ResultsFolder,
     commit_draft,
     make_newer_version_error,
@@ -27,6 +29,7 @@ VERSION = 1  # The version of the manifest's format.
 
 _MANIFEST = ".vlmdemo-files.json"
 _PICTURES_FOLDER = "pictures"
+_IN_COLUMN_FOLDER = re.compile(rf"{MARKDOWN_FOLDER}/\d+/(.+)", re.DOTALL)
 
 
 def save_embedded_pictures(questions: Sequence[Question], out: Path) -> list[Question]:
@@ -57,7 +60,7 @@ class OutputFiles:
         for name in names:
             path = self._folder.path / name
             if not self._can_write(name):
-                raise make_overwrite_error(path)
+                raise make_overwrite_error(self._find_foreign_parent(name) or path)
             if path.exists() and source.exists() and path.samefile(source):
                 raise UserError(f"{path} is this batch's table, and would be overwritten. Name another folder.")
 
@@ -82,6 +85,28 @@ class OutputFiles:
             with self._folder.reserve_draft("output") as draft:
                 draft.write_bytes(content)
                 draft.replace(self._folder.path / name)
+
+    def write_all(self, contents: Mapping[str, bytes]) -> None:
+        """Write many small files, with one change to the manifest for all that have a free name."""
+        if not contents:
+            return
+        free = {name: content for name, content in contents.items() if self._can_write(name)}
+        for name, content in free.items():
+            self._digests_by_name.setdefault(name, []).append(hashlib.sha256(content).hexdigest())
+        self._write_manifest()
+        for name, content in contents.items():
+            path = self._folder.path / name
+            if obstacle := self._find_foreign_parent(name):
+                self.notes.append(f"{name} was not written, since {obstacle.name} is not a plain folder.")
+                continue
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if os.path.lexists(path):
+                with self.write(name) as draft:
+                    draft.write_bytes(content)
+            else:
+                with self._folder.reserve_draft("output") as draft:
+                    draft.write_bytes(content)
+                    commit_draft(draft, path)
 
     def remove_ours(self, keep: Collection[Path]) -> None:
         """Remove the files that we wrote, other than those to keep."""
@@ -118,9 +143,10 @@ class OutputFiles:
         if self._is_ours(name):
             path.unlink()
         del self._digests_by_name[name]
-        if name.startswith(f"{_PICTURES_FOLDER}/"):
-            with suppress(OSError):  # This succeeds only once the folder is empty.
-                (self._folder.path / _PICTURES_FOLDER).rmdir()
+        if not self._find_foreign_parent(name):
+            with suppress(OSError):  # This succeeds only once a folder is empty.
+                for parent in PurePosixPath(name).parents[:-1]:
+                    (self._folder.path / parent).rmdir()
 
     def _publish(self, draft: Path, name: str) -> None:
         # The manifest goes first and keeps the old digest, so that a kill in between leaves either file known as ours.
@@ -132,19 +158,28 @@ class OutputFiles:
     def _find_spare_name(self, name: str) -> str:
         """Return the first name that is free, of `results.new.csv`, `results.new2.csv` and so on."""
         path = PurePosixPath(name)
-        spare_name = f"{path.stem}.new{path.suffix}"
+        spare_name = str(path.with_stem(f"{path.stem}.new"))
         number = 1
         while os.path.lexists(self._folder.path / spare_name):
             number += 1
-            spare_name = f"{path.stem}.new{number}{path.suffix}"
+            spare_name = str(path.with_stem(f"{path.stem}.new{number}"))
         return spare_name
 
+    def _find_foreign_parent(self, name: str) -> Path | None:
+        """Return a file or a link that stands where a Markdown file's folder belongs. A link may lead anywhere."""
+        if not _IN_COLUMN_FOLDER.fullmatch(name):
+            return None
+        parents = (self._folder.path / parent for parent in PurePosixPath(name).parents[:-1])
+        return next((path for path in parents if path.is_symlink() or (path.exists() and not path.is_dir())), None)
+
     def _can_write(self, name: str) -> bool:
+        if self._find_foreign_parent(name):
+            return False
         return not os.path.lexists(self._folder.path / name) or self._is_ours(name)
 
     def _is_ours(self, name: str) -> bool:
         path = self._folder.path / name
-        is_plain_file = path.is_file() and not path.is_symlink()
+        is_plain_file = path.is_file() and not path.is_symlink() and not self._find_foreign_parent(name)
         return is_plain_file and name in self._digests_by_name and hash_file(path) in self._digests_by_name[name]
 
     def _read_manifest(self) -> dict[str, list[str]]:
@@ -167,9 +202,11 @@ class OutputFiles:
 
 
 def _is_safe_name(name: str) -> bool:
-    """Tell whether a name lies directly in the folder or among its pictures.
+    """Tell whether a name lies directly in the folder, or among its pictures or its Markdown files.
 
     The folder may have come from someone else, whose manifest must not make us delete files anywhere else.
     """
+    if in_column_folder := _IN_COLUMN_FOLDER.fullmatch(name):
+        return all(part == Path(part).name and part != ".." for part in in_column_folder[1].split("/"))
     name = name.removeprefix(f"{_PICTURES_FOLDER}/")
     return name == Path(name).name

@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from vlmdemo.chat.record import upgrade_extraction_record
 from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.questions import CONVERSION_TASK
 
 VERSION = 2  # The version of a result line's format.
 VERSION_1_SCORES = ("exact", "contains", "anls")  # In version 1, every scored line had these fields as well.
@@ -26,6 +27,7 @@ GRADES_JSONL = "grades.jsonl"
 RESULTS_CSV = "results.csv"
 FIELDS_XLSX = "fields.xlsx"
 REPORT_HTML = "report.html"
+MARKDOWN_FOLDER = "markdown"
 
 LINE_START = b'{"version": '  # Every line that we write begins like this.
 
@@ -64,6 +66,11 @@ def is_unsure(line: Line) -> bool:
 def is_loop(line: Line) -> bool:
     """Tell whether the answer was stopped because it kept repeating itself."""
     return line.get("finish") == "repeat"
+
+
+def is_conversion(line: Line) -> bool:
+    """Tell whether the line is about a page that was to be converted to Markdown."""
+    return line.get("task") == CONVERSION_TASK
 
 
 def list_files(line: Line) -> list[str]:

@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vlmdemo.evals.batches.storage.results import Line, is_incomplete, is_unsure
+from vlmdemo.evals.batches.storage.results import Line, is_conversion, is_incomplete, is_unsure
 
 _LEADING_HEADINGS = ("file", "page", "span", "prompt", "column", "answer", "expected", "correct")
 _DETAIL_HEADINGS = (
@@ -24,6 +24,8 @@ _DETAIL_HEADINGS = (
 _COST_HEADINGS = ("seconds", "first_token_s", "tokens_per_s", "visual_tokens", "prompt_tokens", "cost")
 _SETTING_HEADINGS = ("model", "revision", "precision", "budget", "seed", "command")
 HEADINGS = _LEADING_HEADINGS + _DETAIL_HEADINGS + _COST_HEADINGS + _SETTING_HEADINGS
+# These follow the leading headings if pages were converted to Markdown.
+_DOCUMENT_HEADINGS = ("table_score", "lost_numbers", "invented_numbers", "reference", "findings")
 
 _GRADE_WORDS = {True: "right", False: "wrong"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # The last four are their wide forms.
@@ -39,8 +41,10 @@ _SIGNED_AMOUNT = re.compile(
 )
 
 
-def build_results_csv(lines: Iterable[Line], headings: Sequence[str] = HEADINGS) -> bytes:
+def build_results_csv(lines: Iterable[Line], headings: Sequence[str] | None = None) -> bytes:
     """Return the file's content. Any field of a line may serve as a heading."""
+    lines = list(lines)
+    headings = headings or _choose_headings(lines)
     text = io.StringIO()
     writer = csv.writer(text, quoting=csv.QUOTE_NONNUMERIC)
     writer.writerow(headings)
@@ -51,12 +55,18 @@ def build_results_csv(lines: Iterable[Line], headings: Sequence[str] = HEADINGS)
     return text.getvalue().encode("utf-8-sig", "replace")
 
 
+def _choose_headings(lines: Sequence[Line]) -> Sequence[str]:
+    if not any(is_conversion(line) for line in lines):
+        return HEADINGS
+    return _LEADING_HEADINGS + _DOCUMENT_HEADINGS + HEADINGS[len(_LEADING_HEADINGS) :]
+
+
 def _derive_values(line: Line) -> dict[str, Any]:
     """Return the values that a line has under another name, or in another form."""
     grade = line.get("grade", {})
     span = line.get("span") or ()
     return {
-        "answer": line.get("text"),
+        "answer": line.get("markdown", line.get("text")),
         "span": ",".join(f"{seconds:.10g}" for seconds in span),  # This is how `--span` and a table take it.
         "graded": _GRADE_WORDS.get(grade.get("right")),
         "note": grade.get("note"),

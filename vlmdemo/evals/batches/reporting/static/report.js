@@ -1,10 +1,11 @@
 // The report's grid. Rows are built as they are scrolled to.
 (() => {
-  const STEP = 20;
   const NO_COMMAND = "No command repeats this answer alone: a picture stands inside its text, and vlmdemo ask puts pictures first.";
   const MAX_THUMBNAILS = 4;
   const block = (id) => JSON.parse(document.getElementById(id).textContent);
   const { columns, rows } = block("rows");
+  const arePages = rows.some((row) => row.isPage); // that were converted to Markdown
+  const STEP = arePages ? 4 : 20;
   const [form, body, more] = ["#controls", "#grid tbody", "#more"].map((name) => document.querySelector(name));
   const add = (parent, tag, properties = {}) => parent.appendChild(Object.assign(document.createElement(tag), properties));
   const count = (row, test) => row.cells.filter((cell) => cell && test(cell)).length;
@@ -72,16 +73,29 @@
     }
   }
 
+  // Shows what was found against the reference, and then the page beside the result.
+  function fillPage(reply, row, cell) {
+    if (!grading.blind()) {
+      add(reply, "p", { textContent: cell.figures.join(" · ") });
+      const list = add(reply, "ul", { className: cell.figures.length ? "findings" : "findings hint" });
+      for (const textContent of cell.findings) add(list, "li", { textContent });
+    }
+    const view = add(reply, "div", { innerHTML: cell.html }); // escaped when the report was written
+    if (row.picture) view.querySelector(".reading-sheet > img").src = block(row.picture)[0];
+    else view.querySelector(".reading-page").hidden = true;
+  }
+
   function fillCell(place, row, cell, at, open) {
     if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
     // An error may name its model.
     if (cell.error) return add(place, "p", { className: "problem", textContent: grading.blind() ? "No answer" : cell.error });
     const [reply, drawings] = [add(place, "div", { className: "reply" }), drawingsOf(row, cell)];
     const sketched = drawings.find((drawing) => drawing.marks.length) ?? (grading.blind() ? null : drawings[0]);
-    if (sketched && !open) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, sketched, columns[at]));
+    if (sketched && !open && !row.isPage) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, sketched, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
     if (cell.incomplete) add(reply, "p", { className: "problem", textContent: "Incomplete: what was cut is left out." });
-    if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
+    if (row.isPage) fillPage(reply, row, cell);
+    else if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
     else add(reply, "div", { className: "prose-text", innerHTML: cell.html }); // escaped when the report was written
     if (grading.blind()) return;
     add(reply, "p", { className: "hint", textContent: cell.facts.join(" · ") });
@@ -102,7 +116,7 @@
     line.replaceChildren();
     line.className = open ? "open" : "";
     const head = add(line, "th", { scope: "row" });
-    const pictures = picturesOf(row).filter(Boolean);
+    const pictures = row.isPage ? [] : picturesOf(row).filter(Boolean);
     // A blind grader cannot open a row, and so needs all its pictures here.
     const thumbnails = grading.blind() ? pictures : pictures.slice(0, MAX_THUMBNAILS);
     const strip = pictures.length > 1 ? add(head, "div", { className: "thumbnails" }) : head;
@@ -145,12 +159,13 @@
   const head = document.querySelector("#grid thead").insertRow();
   columns.forEach((title, at) => {
     keys[at] = (row) => (row.cells[at] && grading.score(row.cells[at])) ?? 2;
-    if (rows.some((row) => row.expected)) form.sort.add(new Option(`wrong first in ${title}`, at));
+    if (arePages || rows.some((row) => row.expected)) form.sort.add(new Option(`wrong first in ${title}`, at));
   });
   if (!rows.some((row) => count(row, (cell) => cell.unsure))) {
     for (const option of form.querySelectorAll('option[value="unsure"]')) option.remove();
   }
-  document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
+  if (arePages) document.querySelector("#grid").className = "pages";
+  else document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
   const dark = location.hash ? location.hash === "#dark" : matchMedia("(prefers-color-scheme: dark)").matches;
   document.documentElement.classList.toggle("dark", dark);
   Object.assign(form, { oninput: ({ target }) => (choose(), grading.changed(target)), onsubmit: () => false });
