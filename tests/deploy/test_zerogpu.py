@@ -90,6 +90,14 @@ def test_quantized_models_give_whole_answers(space, name, precision):
     assert len(answer["token_ids"]) == 40
 
 
+def test_a_conversion_gives_each_page_a_call_at_the_models_default(space):
+    calls = len(seconds_asked(space))
+    answer = chat(space, "", [handle_file(CAT)] * 2, model="qwen3_vl", task="markdown")
+    assert [page["finish"] for page in answer["pages"]] == ["length"] * 2
+    assert answer["budget"] == "released"
+    assert len(seconds_asked(space)) == calls + 2
+
+
 def test_the_weights_are_packed_once(space):
     held = sum(chat(space, "Hi", model=name)["weights_bytes"] for name in (*tiny.FAMILIES, *OTHERS))
     assert int((space.folder / "packed").read_text()) == pytest.approx(held, rel=0.02)

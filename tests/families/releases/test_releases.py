@@ -91,6 +91,8 @@ def test_isaacs_prompt_has_a_turn_for_each_image_and_text(engine, release, folde
 
 
 def test_the_stand_ins_template_writes_what_the_real_one_does(release):
+    if "granite-docling" in release.id:
+        pytest.skip("it has no stand-in of its own, and the other tests here use its real template")
     real = read_template(files.own_files(release)) or pytest.skip("needs its chat template")
     ours = release.family.synthetic(release.geometry, TOWER, DECODER, release.thinks).template
     image, clip = {"type": "image"}, {"type": "video"}

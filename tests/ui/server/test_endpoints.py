@@ -62,6 +62,14 @@ def test_chat_streams_and_a_follow_up_reuses_the_picture(client, engine, tiny_mo
     assert second["reused_tokens"] > second["visual_tokens"]
 
 
+def test_a_conversion_is_one_record_for_each_column(client):
+    files = [handle_file(CAT), handle_file(COFFEE)]
+    columns = ["qwen3_vl,budget=64", "idefics3,budget=64"]
+    lines = client.predict("", columns, files, "markdown", max_new_tokens=4, api_name="/compare")
+    assert [len(line["pages"]) for line in lines] == [2, 2]
+    assert [line["markdown"].count("is cut off") for line in lines] == [2, 2]
+
+
 def test_compare_lets_a_column_fail_alone(client):
     columns = ["isaac,4bit", "idefics3", "qwen3_vl,budget=64"]
     lines = client.predict("cats", columns, [handle_file(CAT)], "point", max_new_tokens=4, api_name="/compare")

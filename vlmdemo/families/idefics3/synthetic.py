@@ -60,7 +60,7 @@ class Idefics3Synthetic(SyntheticCheckpoint):
                 "scale_factor": geometry.tile // patch_side // math.isqrt(geometry.tile_tokens),
                 "image_token_id": self.get_token_id("<image>"),
                 "pad_token_id": self.get_token_id(self.eos_token),
-                "tie_word_embeddings": False,
+                "tie_word_embeddings": self.decoder.tied,
                 "use_cache": not geometry.has_video,  # SmolVLM2 was released with this switched off.
             },
             "preprocessor_config.json": image_settings,
