@@ -10,7 +10,7 @@ import pytest
 
 from tests.fake_server import WAIT
 from tests.support import noise
-from vlmdemo.core.errors import UserError
+from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.batches.reporting.standings import compute_standing, slim_line
@@ -139,6 +139,17 @@ def test_a_failed_page_is_said_in_the_file_and_asked_again(batch):
     assert convert(batch) == 0
     assert batch.asked == 3
     assert "missing" not in Path("out/markdown/1/deep/log.md").read_text()
+
+
+def test_a_page_that_the_model_cannot_do_loses_its_numbers(batch, monkeypatch):
+    def refuse(engine, request):
+        raise ModelUnable("It cannot read.")
+        yield
+
+    write_pdf("docs/log.pdf", PAGES[:1])
+    monkeypatch.setattr("vlmdemo.engine.engine.Engine.answer", refuse)
+    assert convert(batch) == 1
+    assert (batch.lines()[0]["correct"], batch.lines()[0]["lost_numbers"]) == (0, ["412"])
 
 
 def test_a_stopped_conversion_says_what_is_missing_and_resumes(batch, monkeypatch):

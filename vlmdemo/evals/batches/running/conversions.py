@@ -82,8 +82,9 @@ class ConversionScorer:
 
     def score(self, cell: Cell, outcome: Outcome, metric: str | None) -> ScoredPage:
         """Return the page's scores against whichever of its references gives the best, or why it has none."""
-        if not cell.media or not has_answer(outcome):
-            return ScoredPage({"expected": []} | ({"correct": 0} if self._counts_as_wrong(cell, outcome) else {}))
+        # What the model cannot do loses the whole page. Any other failure, such as a missing file, is not scored.
+        if not cell.media or not (has_answer(outcome) or outcome.get("model_failed")):
+            return ScoredPage({"expected": []})
         question = cell.question
         references = self._find_references(cell, cell.media)
         if not references:
@@ -91,7 +92,7 @@ class ConversionScorer:
             fields = dict.fromkeys(("reference", "table_score", "lost_numbers", "invented_numbers"))
             return ScoredPage(fields | {"expected": [], "findings": [reason]})
 
-        document = parse_document(outcome["text"])
+        document = parse_document(outcome.get("text", ""))
         checks = [check_document(document, reference, cell.media) for _, reference in references]
         check = max(checks, key=lambda check: check.score)
         _, reference = references[checks.index(check)]
@@ -111,9 +112,6 @@ class ConversionScorer:
         if metric and true_texts:  # A page that is rightly blank has no characters to measure errors by.
             fields |= score_answer(_write_plain_text(document), true_texts, metric=metric)
         return ScoredPage(fields, check)
-
-    def _counts_as_wrong(self, cell: Cell, outcome: Outcome) -> bool:
-        return bool(outcome.get("model_failed") and cell.media and self._find_references(cell, cell.media))
 
     def _find_references(self, cell: Cell, page: Media) -> list[tuple[str, Reference]]:
         """Return the page's references, each with its text as it was written. A text layer's is empty."""
