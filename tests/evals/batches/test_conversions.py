@@ -123,7 +123,7 @@ def test_a_table_gives_the_text_of_a_document_or_picks_a_page(batch):
 
 
 def test_a_metric_compares_the_text_without_its_markup(batch):
-    write_pdf("docs/log.pdf", PAGES[:1])
+    write_pdf("docs/log.pdf", [PAGES[0].replace("harbour", "har- bour")])
     batch.say(as_doctags(PAGES[0]))
     convert(batch, "--metric=cer")
     assert (batch.lines()[0]["cer"], batch.lines()[0]["correct"]) == (0, 1)

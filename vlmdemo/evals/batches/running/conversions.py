@@ -28,7 +28,7 @@ from vlmdemo.media import Media, open_media
 
 _DECIMALS = 4
 _PAGE_BREAK = re.compile(r"\f|<!-- page break -->")  # As pdftotext writes it, and as we do.
-_HYPHEN_AT_LINE_END = re.compile(r"(?<=[^\W\d])[-\u00ad]\n(?=[^\W\d])")
+_HYPHENATION = re.compile(r"(?<=[^\W\d])[-\u00ad]\s(?=[^\W\d])")  # "Ef- fects"
 _FORMULA_DELIMITER = re.compile(r"\\[()]")
 _NO_TEXT_LAYER = "Not scored: it has no text layer. Put its true text beside the file, as a .md or .txt of that name."
 _PAGES_UNKNOWN = (
@@ -162,12 +162,13 @@ def _divide_text(text: str, page_count: int, guides: tuple[str, ...]) -> list[st
 
 
 def _write_plain_text(document: Document) -> str:
-    """Return a document's text without markup, running headers and footers."""
+    """Return a document's text without markup, hyphenation, running headers and footers."""
     lines = []
     for block in document.blocks:
         if block.kind not in ("page_header", "page_footer"):
             lines += [block.text, *(" ".join(cell.text for cell in row) for row in block.rows)]
-    return _FORMULA_DELIMITER.sub("", "\n".join(line for line in lines if line))
+    text = "\n".join(line for line in lines if line)
+    return _HYPHENATION.sub("", _FORMULA_DELIMITER.sub("", text))
 
 
 def _write_reference_text(reference: Reference) -> str:
@@ -177,4 +178,4 @@ def _write_reference_text(reference: Reference) -> str:
     text = reference.text
     line_numbers = {text.count("\n", 0, word.span.start) for word in reference.words if not word.is_optional}
     lines = [line for number, line in enumerate(text.split("\n")) if number in line_numbers]
-    return _HYPHEN_AT_LINE_END.sub("", "\n".join(lines))
+    return _HYPHENATION.sub("", "\n".join(lines))
