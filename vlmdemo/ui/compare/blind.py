@@ -13,9 +13,12 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.engine.answer import Progress
 from vlmdemo.evals.arena.masking import mask_names
+from vlmdemo.families.documents.markdown import write_markdown
+from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.controls.column_editor import render_letter
+from vlmdemo.ui.parts.reply.document import find_document, render_unchecked_document
 from vlmdemo.ui.parts.reply.reply import render_progress_bar
 from vlmdemo.ui.parts.transcript.transcript import Parts
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
@@ -62,16 +65,21 @@ def _render_blind_answer(exchange: Exchange, all_exchanges: Sequence[Exchange]) 
     """Return the parts of one column's cell. The names of the models of `all_exchanges` are masked in it."""
     if exchange.answer.finish == "error" or not exchange.answer.text:
         return {"error": "This column gave no answer. Reveal the columns to see why."}
-    prose = _LEFTOVER_MARKUP.sub("", exchange.grounding_result.prose)
-    text = mask_names(prose, all_exchanges)
-    points = []
-    for mark in exchange.marks:
-        points += _convert_to_points(mark, label=mask_names(mark.label, all_exchanges))
     notes = ""
     if exchange.answer.finish != "stop":  # "stop" means that the model ended it, and "stopped" that the user did.
         notes += "<p>This answer was cut off.</p>"
     if exchange.error:  # The error's own text is not shown, since it could name the model.
         notes += "<p>The retry failed, so this is the earlier answer.</p>"
+    document = find_document(exchange)
+    if document:  # Passing it through Markdown drops the boxes, which only some models give.
+        masked_document = parse_document(mask_names(write_markdown(document), all_exchanges))
+        return {"answer": render_unchecked_document(exchange, masked_document), "notes": notes}
+
+    prose = _LEFTOVER_MARKUP.sub("", exchange.grounding_result.prose)
+    text = mask_names(prose, all_exchanges)
+    points = []
+    for mark in exchange.marks:
+        points += _convert_to_points(mark, label=mask_names(mark.label, all_exchanges))
     return {
         "answer": render_markdown(text, styled=False),
         "viewers": _render_point_viewers(exchange, points),

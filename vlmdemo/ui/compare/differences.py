@@ -7,11 +7,13 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.units import plural
 from vlmdemo.evals.arena.word_diff import diff_words
 from vlmdemo.evals.scoring.places import match_marks
+from vlmdemo.families.documents.markdown import write_markdown
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.plan import plan_without_tokens
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
 from vlmdemo.ui.parts.panel.panel import render_select
+from vlmdemo.ui.parts.reply.document import find_document
 from vlmdemo.ui.parts.viewers.viewers import render_viewer
 from vlmdemo.views.mark_layers import add_labels_switch, build_mark_shapes, group_by_label
 from vlmdemo.views.scene import Layer, make_layer, pick_colour
@@ -52,11 +54,15 @@ def _choose_diff_columns(preferred_columns: Sequence[int], answered_columns: Seq
 
 def _get_plain_prose(exchange: Exchange) -> str:
     """Return an answer's text without its marks and without Markdown's bold, which is no difference in wording."""
-    return exchange.grounding_result.prose.replace("**", "")
+    document = find_document(exchange)
+    text = write_markdown(document) if document else exchange.grounding_result.prose
+    return text.replace("**", "")
 
 
 def render_marks_overlay(exchanges: Sequence[Exchange]) -> str:
     """Return all columns' marks on the same pictures, and how far they agree. It is empty unless two have marks."""
+    if exchanges[0].question.is_conversion:  # Each reading view shows its own boxes.
+        return ""
     # `exchange.marks` counts the inputs as the request does. After a closer look, `grounding_result` may not.
     marks_by_column = {column: exchange.marks for column, exchange in enumerate(exchanges) if exchange.marks}
     if len(marks_by_column) < 2:

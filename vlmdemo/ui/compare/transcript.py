@@ -7,6 +7,7 @@ The keys of the dictionaries that are returned here are read by parts/transcript
 from collections.abc import Iterable
 from html import escape
 
+from vlmdemo.chat.conversion import find_message
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.options import format_budget
@@ -16,7 +17,9 @@ from vlmdemo.evals.arena.blind import can_vote
 from vlmdemo.ui.compare.blind import is_secret, render_blind_answers
 from vlmdemo.ui.compare.differences import render_marks_overlay, render_word_diff
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, render_letter
-from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key, render_question
+from vlmdemo.ui.parts.reply.document import find_document
+from vlmdemo.ui.parts.transcript.conversion import is_unasked_page
+from vlmdemo.ui.parts.transcript.transcript import Parts, Transcript, make_redraw_key
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks, render_viewer
 from vlmdemo.views.summary import format_precision
@@ -36,8 +39,7 @@ class ComparisonTranscript(Transcript):
     def render_turn(self, turn: int, busy: bool) -> Parts:
         exchanges = [thread[turn] for thread in self.conversation.threads]
         if is_secret(self.item):
-            is_running = busy and turn == len(self.conversation) - 1
-            return render_question(exchanges[0].question) | render_blind_answers(exchanges, is_running)
+            return self._render_blind_turn(turn, busy)
         parts = super().render_turn(turn, busy)
         if not all(exchange.answer.finish for exchange in exchanges):
             return parts
@@ -47,6 +49,18 @@ class ComparisonTranscript(Transcript):
 
         redraw_key = [make_redraw_key(exchange) for exchange in exchanges]
         return parts | {"together": self.render_cached(turn, redraw_key, render_differences)}
+
+    def _render_blind_turn(self, turn: int, busy: bool) -> Parts:
+        """Return a turn of a blind round. A conversion's pages show together, once all the columns have them all."""
+        threads = self.conversation.threads
+        turns = find_message(threads[0], turn)
+        is_running = busy and turns.stop == len(self.conversation)
+        last_exchanges = [thread[turns[-1]] for thread in threads]
+        is_withheld = is_running or any(exchange.answer.finish in ("stopped", None) for exchange in last_exchanges)
+        if is_withheld and turn > turns.start:
+            return self.render_message(turn) | {"cells": [], "unasked": True}
+        exchanges = last_exchanges if is_withheld else [thread[turn] for thread in threads]
+        return self.render_message(turn) | render_blind_answers(exchanges, is_running)
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
         """Return the parts of one answer with its heading and its tiles, or a note if it has not been asked yet."""
@@ -61,6 +75,8 @@ class ComparisonTranscript(Transcript):
             title = self.conversation.columns[column].title
         heading = {"head": f"{render_letter(column)}<b>{escape(title)}</b>"}
 
+        if is_unasked_page(exchange):
+            return heading | {"guide": "Not converted" if exchange.answer.finish else "Waiting for its turn"}
         has_been_asked = exchange.request is not None or exchange.answer.finish is not None
         if not has_been_asked:
             guide = "Waiting for its turn" if busy else "It will be asked with the next message, or Retry."
@@ -97,8 +113,8 @@ class ComparisonTranscript(Transcript):
             viewers += render_remarks(visual, suggestions)
         if not viewers:
             return ""
-        # An answer with marks or a closer look shows a picture of its own, so this section starts folded.
-        has_own_picture = bool(exchange.grounding_result.marks or exchange.answer.closer)
+        # An answer with marks, a closer look or a page shows a picture of its own, so this section starts folded.
+        has_own_picture = bool(exchange.grounding_result.marks or exchange.answer.closer or find_document(exchange))
         open_attribute = "" if has_own_picture else " open"
         return f"<details{open_attribute}><summary>What it saw</summary>{viewers}</details>"
 

@@ -11,10 +11,11 @@ const attachments = () => Drafts.current(kind).attachments;
 function drawThumbnails() {
   document.querySelectorAll(`.message-box.of-${kind} .thumbnail-wrapper`).forEach((thumbnail, position) => {
     const attachment = attachments().find(({ key }) => key === Drafts.keysInBox(kind)[position]);
-    const { picture } = factsOf(attachment?.key);
+    const { picture, is_clip: isClip } = factsOf(attachment?.key);
     const name = attachment?.name ?? "";
     thumbnail.title = thumbnail.dataset.name = attachment?.regions.length ? `Part of ${name}` : name;
     thumbnail.toggleAttribute("data-drawn", Boolean(picture));
+    thumbnail.toggleAttribute("data-clip", Boolean(isClip));
     thumbnail.style.setProperty("--picture", picture ? `url("${new URL(picture, document.baseURI)}")` : "none");
   });
 }

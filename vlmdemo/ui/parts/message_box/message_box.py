@@ -14,7 +14,7 @@ from vlmdemo.chat.history.draft import Attachment, Draft
 from vlmdemo.chat.history.item import ItemKind
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.media import TooManyPages, parse_pages
+from vlmdemo.media import Clip, TooManyPages, parse_pages
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.server.urls import make_thumbnail_url
 from vlmdemo.ui.visitor import Visitor
@@ -89,4 +89,4 @@ class MessageBox:
                 media = visitor.open_file(attachment.path, self._settings, parse_pages("1"))
         except UserError:
             return {"has_pages": has_pages}  # the tile view says what is wrong
-        return {"has_pages": has_pages, "picture": make_thumbnail_url(media[0])}
+        return {"has_pages": has_pages, "picture": make_thumbnail_url(media[0]), "is_clip": isinstance(media[0], Clip)}

@@ -4,6 +4,7 @@ const tab = element.closest("[role=tabpanel]");
 const PLACEHOLDERS = {
   describe: "Send as it is, or add a wish",
   read: "Send as it is, or add a wish",
+  markdown: "Send as it is, to convert each page",
   point: "What to point at, such as: mugs",
   detect: "What to draw boxes around, such as: mugs",
   outline: "What to outline, such as: the roof",

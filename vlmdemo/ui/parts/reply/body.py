@@ -1,4 +1,4 @@
-"""The body of a reply in each of its views: prose, raw text, tokens, prompt, a script, or how to repeat it."""
+"""The body of a reply in each of its views: prose or a page, raw text, tokens, prompt, a script, or how to repeat it."""
 
 import shlex
 from functools import partial
@@ -13,12 +13,14 @@ from vlmdemo.chat.record import get_provenance
 from vlmdemo.chat.saved import SUFFIX
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import format_budget
+from vlmdemo.families.documents.structure import Document
 from vlmdemo.ui.parts.reply.answer_view import AnswerView
+from vlmdemo.ui.parts.reply.document import render_document
 from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
 
 
-def render_body(conversation: Conversation, turn: int, column: int, view: AnswerView) -> str:
+def render_body(conversation: Conversation, turn: int, column: int, view: AnswerView, document: Document | None) -> str:
     """Return an answer's HTML in a view. One that has not started yet has no prompt, script or settings to show."""
     exchange = conversation.get_exchange(turn, column)
     answer = exchange.answer
@@ -38,6 +40,8 @@ def render_body(conversation: Conversation, turn: int, column: int, view: Answer
     fields = extract_fields(answer)
     if fields:
         return render_field_table(fields)
+    if document is not None:
+        return render_document(exchange, document)
     return render_prose(exchange.grounding_result)
 
 

@@ -4,6 +4,7 @@ const Reply = (() => {
     <div data-html="progress" role="status"></div>
     <details><summary>Reasoning</summary><p data-text="reasoning" dir="auto"></p></details>
     <div data-html="answer" class="prose-text"></div>
+    <div data-html="check"></div>
     <div data-html="guide" role="status"></div>
     <div data-html="viewers"></div>
     <div data-html="closer"></div>
@@ -23,7 +24,7 @@ const Reply = (() => {
     const heated = node.parts && `${node.parts.viewers}` !== `${parts.viewers}` && parts.answer?.join?.("").includes("aria-current");
     node.parts = { raw: parts.raw, marks: parts.marks, viewers: `${parts.viewers}` };
     const isChoosingFormat = node.querySelector("[data-box-format]:focus");
-    fillParts(node, parts);
+    Reading.redraw(node, () => fillParts(node, parts));
     if (isChoosingFormat) node.querySelector("[data-box-format]")?.focus();
     for (const part of heated ? ["viewers", "answer"] : []) node.querySelector(`[data-html=${part}]`).scrollIntoView({ block: "nearest" });
     node.querySelector("details").hidden = !parts.reasoning;
@@ -35,10 +36,11 @@ const Reply = (() => {
     for (const part of node.querySelectorAll("[data-text]")) fill(part, parts[part.dataset.text] ?? "", "textContent");
   }
 
-  function copy(button, reply) {
-    if (!copyToClipboard(reply.querySelector("[data-html=answer] > .verbatim")?.textContent ?? reply.parts.raw)) return;
+  function copy(button, text) {
+    if (!copyToClipboard(text)) return;
+    button.label ??= button.textContent;
     button.textContent = "Copied";
-    setTimeout(() => (button.textContent = "Copy"), 1200);
+    setTimeout(() => (button.textContent = button.label), 1200);
   }
 
   function showOdds(token) {
@@ -72,7 +74,7 @@ const Reply = (() => {
       if (view) ask(reply, { view: button.ariaPressed === "true" ? "" : view, token: null, relative: false });
       else if (button?.matches("[data-relative]")) attend(reply, reply.querySelector(".tokens [aria-current]"), !isRelative(reply));
       else if (button?.matches(".under > .more")) button.ariaExpanded = reply.classList.toggle("unfolded");
-      else if (keep === "copy") copy(button, reply);
+      else if (keep === "copy") copy(button, reply.querySelector("[data-html=answer] > .verbatim")?.textContent ?? reply.parts.raw);
       else if (keep) saveFile(new Blob([reply.parts.marks], { type: "application/json" }), "marks.json");
       else look(target.closest("[data-word]"));
     });
@@ -88,5 +90,5 @@ const Reply = (() => {
     });
   }
 
-  return { render, fillParts, listen };
+  return { render, fillParts, copy, listen };
 })();

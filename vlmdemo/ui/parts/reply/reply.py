@@ -13,10 +13,12 @@ from vlmdemo.chat.export.script import SCRIPT_KINDS
 from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag
 from vlmdemo.core.errors import FileError
 from vlmdemo.engine.answer import Answer, Progress
+from vlmdemo.families.documents.markdown import write_markdown
 from vlmdemo.ui.parts.reply.answer_view import PROSE_VIEW, AnswerView, get_view
 from vlmdemo.ui.parts.reply.body import render_body
 from vlmdemo.ui.parts.reply.buttons import render_action_buttons, render_next_step_button, render_view_buttons
 from vlmdemo.ui.parts.reply.closer_view import render_closer_look
+from vlmdemo.ui.parts.reply.document import find_document, render_check
 from vlmdemo.ui.parts.reply.figures import render_figures
 from vlmdemo.ui.parts.reply.format_control import render_format_control
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
@@ -45,6 +47,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
     # Without its files, nothing can be asked again, or drawn on the picture.
     can_run = is_model_allowed and not exchange.has_missing_files
     can_ask_again = can_run and turn == len(conversation) - 1  # to continue, resample or look closer
+    can_ask_again &= exchange.question.page_index == 0  # a conversion of several pages has Resume instead
     view = get_view(exchange)
     if view.name in SCRIPT_KINDS and not can_run:
         view = PROSE_VIEW
@@ -52,16 +55,19 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
     error = _explain_error(conversation, turn, exchange)
     is_waiting = not (answer.finish or text or reasoning)
     has_marks = bool(exchange.grounding_result.marks)
+    document = find_document(exchange) if text else None
+    has_figures = document is None or view.attention is not None  # a reading view shows the boxes itself
     # The settings are looked up only where a viewer may need them, since that resolves the model.
     layout_settings = None
-    if can_run and (answer.closer or view.attention or has_marks):
+    if can_run and has_figures and (answer.closer or view.attention or has_marks):
         layout_settings = LayoutSettings.from_started(answer.first_look.started)
     return {
         "progress": render_progress_bar(answer.progress or Progress("Starting")) if is_waiting else "",
         "reasoning": reasoning,
-        "answer": _split_into_pieces(render_body(conversation, turn, column, view)),
+        "answer": _split_into_pieces(render_body(conversation, turn, column, view, document)),
+        "check": render_check(exchange, document) if document else "",
         "guide": _render_guide(view),
-        "viewers": _split_into_pieces(render_figures(exchange, view, layout_settings)),
+        "viewers": _split_into_pieces(render_figures(exchange, view, layout_settings) if has_figures else ""),
         "closer": _render_closer_part(exchange, can_ask_again),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _list_notes(exchange, can_ask_again)),
@@ -70,7 +76,7 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
         "facts": _render_facts(answer) if answer.started or not error else "",
         "views": render_view_buttons(exchange, view, can_run) if answer.tokens else "",
         "actions": render_action_buttons(exchange, can_run, is_only_column=len(conversation.columns) == 1),
-        "raw": text,
+        "raw": (exchange.markdown or write_markdown(document)) if document else text,
         "marks": json.dumps(build_marks_file(exchange)) if has_marks and answer.finish else "",
     }
 
@@ -110,8 +116,11 @@ def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
             if visual.pruning:  # these are of the kind "detail", which is dropped below, or "pruning"
                 notes += list_detail_warnings(visual)
     texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_IN_TILE_VIEW]
-    if answer.finish:  # before that, the note would complain of the mark that is still being written
+    # Before the end, the note would complain of the mark that is still being written. A reading view shows its own.
+    if answer.finish and exchange.document is None:
         texts.append(exchange.grounding_result.note)
+    if answer.finish == "stop":  # any other ending is explained below
+        texts.append(exchange.page_problem)
     texts.append(explain_lone_tag(answer))
     offers_continue = can_ask_again and exchange.can_continue
     length_setting = "Answer length in the settings below"

@@ -19,6 +19,9 @@ function resize(parent, count, blank) {
 }
 
 function drawTurn(item, turn) {
+  item.classList.toggle("page", turn.page > 0);
+  item.classList.toggle("later-page", turn.page > 1);
+  item.classList.toggle("unasked", Boolean(turn.unasked));
   Reply.fillParts(item.querySelector(".user"), turn);
   fill(item.querySelector(".together"), turn.together ?? "");
   resize(item.querySelector(".cells"), turn.cells.length, "cell");
@@ -27,12 +30,14 @@ function drawTurn(item, turn) {
     cell.classList.toggle("card", comparing);
     fill(cell.querySelector("header"), parts.head ?? "");
     fill(cell.querySelector(".tiles"), parts.tiles ?? "");
+    fill(cell.querySelector(".conversion-end"), parts.end ?? "");
+    cell.whole = { markdown: parts.markdown, name: parts.file_name };
     Reply.render(cell.querySelector(".reply"), parts);
   });
 }
 
 function render() {
-  const { id, revision, since, count, turns, busy, save, undo, follow: follows, vote = "", secret = false } = props.value ?? {};
+  const { id, revision, since, step, needs, count, turns, busy, save, undo, follow: follows, vote = "", secret = false } = props.value ?? {};
   if (!id) return;
   if (since && !(id === shown.id && [since, revision].includes(shown.revision))) {
     // This page has missed a change. Or the update is a late one for what it showed before, and is dropped.
@@ -42,9 +47,10 @@ function render() {
   const [other, begins] = [id !== shown.id, busy && !chat.classList.contains("busy")];
   const streams = busy || chat.classList.contains("busy");
   const following = other || begins || (streams && scroller.scrollHeight - scroller.scrollTop - scroller.clientHeight < 60);
-  shown = { id, revision };
+  const hasSkipped = needs > (shown.step ?? 0); // so many updates that some turn may have changed unseen
+  shown = { id, revision, step: step ?? (busy && !other ? shown.step : 0) };
 
-  if (follows) trigger("redraw"); // another page asked for this answer
+  if (follows || hasSkipped) trigger("redraw"); // `follows`: another page asked for this answer
   chat.dataset.item = id;
   fill(find(".undo-note"), undo, "textContent");
   if (save) find("footer a").href = save;
@@ -56,12 +62,13 @@ function render() {
   if (other) list.replaceChildren();
   resize(list, count, "exchange");
   for (const [at, turn] of Object.entries(turns)) drawTurn(list.children[at], turn);
+  chat.classList.toggle("about-clip", Boolean([...list.querySelectorAll(".user figure")].at(-1)?.querySelector("video")));
   if (other) reopenEdit();
   fill(find(".vote"), vote);
   for (const item of begins && acted ? list.querySelectorAll(".editing") : []) edit(item, false);
   if (begins) acted = false;
   for (const button of element.querySelectorAll("footer button")) button.disabled = busy;
-  if (comparing && begins) list.lastElementChild.scrollIntoView({ block: "nearest", behavior: "smooth" });
+  if (comparing && begins) [...list.querySelectorAll(".exchange:not(.later-page)")].at(-1).scrollIntoView({ block: "nearest", behavior: "smooth" });
   else if (!comparing && following && count) requestAnimationFrame(() => follow(scroller, list.lastElementChild));
 }
 
@@ -106,7 +113,13 @@ element.addEventListener("click", ({ target }) => {
   if (!button) return;
   const [action, cell] = [button.dataset.do, button.closest(".cell")];
   if (action === "write" || action === "cancel") edit(button.closest(".exchange"), action === "write");
-  else act(action, cell ? numberOf(cell) : Number(button.dataset.at ?? 0));
+  else act(action, Number(button.dataset.at ?? (cell ? numberOf(cell) : 0)));
+});
+element.addEventListener("click", ({ target }) => {
+  if (!target.dataset.whole) return;
+  const { markdown, name } = target.closest(".cell").whole;
+  if (target.dataset.whole === "copy") Reply.copy(target, markdown);
+  else saveFile(new Blob([markdown], { type: "text/markdown" }), name);
 });
 element.addEventListener("submit", (event) => {
   event.preventDefault();

@@ -14,16 +14,21 @@ import gradio as gr
 from vlmdemo.chat.conversation import Conversation, RemovedColumn
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item, ItemKind
+from vlmdemo.core.units import plural
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Clip, Media, MissingFile
 from vlmdemo.ui.parts.reply.answer_view import get_view
 from vlmdemo.ui.parts.reply.reply import render_reply
+from vlmdemo.ui.parts.transcript.conversion import is_unasked_page, render_conversion_end
 from vlmdemo.ui.parts.transcript.examples import render_example_cards
 from vlmdemo.ui.server.urls import make_thumbnail_url, make_video_url
 from vlmdemo.ui.widgets import create_widget
 
 # JSON for transcript.js. The whole transcript, a turn and a cell are each sent as their parts, by name.
 Parts = dict[str, Any]
+
+# A streamed turn is sent this many times more after its last change, since a busy browser skips some updates.
+_REPEATS_AFTER_CHANGE = 20
 
 
 def create_transcript_widget(kind: ItemKind, elem_id: str, welcome: str) -> gr.HTML:
@@ -41,6 +46,11 @@ class _CacheEntry(NamedTuple):
     content: Any
 
 
+class _StreamedTurn(NamedTuple):
+    parts: Parts
+    changed_at: int  # the number of the update in which the parts last changed
+
+
 class Transcript:
     """Renders an item's turns. It lives for one event, and in that time renders again only what has changed."""
 
@@ -49,6 +59,8 @@ class Transcript:
         self.conversation = item.conversation
         self.is_model_allowed = is_model_allowed
         self._cache: dict[object, _CacheEntry] = {}
+        self._streamed_turns: dict[str, _StreamedTurn] = {}
+        self._streamed_count = 0  # of updates
 
     def build_update(self, turns: Iterable[int] | None = None, busy: bool = False, since: str | None = None) -> Parts:
         """Return the widget's value, with all the turns or only with these.
@@ -64,7 +76,7 @@ class Transcript:
         else:
             drawn_turns = sorted(turn for turn in turns if 0 <= turn < turn_count)
             base_revision = since or revision
-        return {
+        update: Parts = {
             "id": self.item.id,
             "revision": revision,
             "since": base_revision,
@@ -73,17 +85,60 @@ class Transcript:
             "undo": "" if busy else _describe_undo(self.conversation),
             "turns": {str(turn): self.render_turn(turn, busy) for turn in drawn_turns},
         }
+        if busy and turns is not None:
+            update |= self._drop_settled_turns(update["turns"])
+        return update
+
+    def _drop_settled_turns(self, turns: dict[str, Parts]) -> Parts:
+        """Return the turns that have changed lately, so that a redraw does not grow with the pages of a conversion.
+
+        "step" numbers this update. A page that has drawn none since the one numbered "needs" asks for all the turns.
+        """
+        self._streamed_count += 1
+        step = self._streamed_count
+        needed_step = step - _REPEATS_AFTER_CHANGE
+        for turn, parts in turns.items():
+            if turn not in self._streamed_turns or self._streamed_turns[turn].parts != parts:
+                self._streamed_turns[turn] = _StreamedTurn(parts, step)
+        recent = {turn: parts for turn, parts in turns.items() if self._streamed_turns[turn].changed_at > needed_step}
+        return {"turns": recent, "step": step, "needs": needed_step}
 
     def render_turn(self, turn: int, busy: bool) -> Parts:
         """Return the parts of a turn's question, and under "cells" those of each column's answer."""
+        columns = range(len(self.conversation.columns))
+        cells = [self.render_cell(turn, column, busy) | self._render_end(turn, column, busy) for column in columns]
+        is_unasked = all(is_unasked_page(thread[turn]) for thread in self.conversation.threads)
+        return self.render_message(turn) | {"cells": cells, "unasked": is_unasked}
+
+    def render_message(self, turn: int) -> Parts:
+        """Return the parts of what the user sent. A conversion's message shows once, above its first page.
+
+        "page" is the turn's number among the pages of its conversion, from 1, or 0 for any other turn.
+        """
         question = self.conversation.get_exchange(turn).question
-        cells = [self.render_cell(turn, column, busy) for column in range(len(self.conversation.columns))]
-        question_parts = self.render_cached(("question", turn), question, lambda: render_question(question))
-        return question_parts | {"cells": cells}
+        if question.page_index:
+            return {"page": question.page_index + 1}
+        parts = self.render_cached(("question", turn), question, lambda: render_question(question))
+        conversion = self.conversation.get_conversion(turn)
+        if conversion is None:
+            return parts
+        return parts | {"page": 1, "task": f"{parts['task']}, {plural(len(conversion.pages), 'page')}"}
+
+    def _render_end(self, turn: int, column: int, busy: bool) -> Parts:
+        """Return the parts that follow a conversion's last page, or none for any other turn."""
+        thread = self.conversation.threads[column]
+        has_next_page = turn + 1 < len(thread) and thread[turn + 1].question.page_index > 0
+        conversion = None if has_next_page else self.conversation.get_conversion(turn, column)
+        if conversion is None:
+            return {}
+        redraw_key = (busy, [(page, page.answer.finish) for page in conversion.pages])
+        return self.render_cached(("end", turn, column), redraw_key, lambda: render_conversion_end(conversion, busy))
 
     def render_cell(self, turn: int, column: int, busy: bool) -> Parts:
         """Return the parts of one answer. `busy` is there for subclasses."""
         exchange = self.conversation.get_exchange(turn, column)
+        if is_unasked_page(exchange):
+            return {}
         is_model_allowed = exchange.request is None or self.is_model_allowed(exchange.request.model)
         return self.render_cached(
             (turn, column),
