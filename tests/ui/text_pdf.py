@@ -6,6 +6,9 @@ def write_text_pdf(path, pages, is_hidden=False):
     for lines in pages:
         shown = " ".join(f"({line}) '" for line in lines)
         stream = f"BT /F 12 Tf {3 if is_hidden else 0} Tr 24 TL 60 700 Td {shown} ET"
+        if is_hidden:  # Dashes stand for the scan's print, since words with no ink under them do not count.
+            for y in range(680, 680 - 24 * len(lines), -24):
+                stream += f" [1 2] 0 d 7 w 60 {y} m 500 {y} l S"
         contents = f"/Contents {len(objects) + 2} 0 R"
         objects.append(f"<< /Type /Page /Parent 2 0 R /MediaBox [0 0 595 842] /Resources {font} {contents} >>")
         objects.append(f"<< /Length {len(stream)} >>\nstream\n{stream}\nendstream")

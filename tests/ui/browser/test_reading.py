@@ -47,6 +47,9 @@ def test_a_pdf_is_read_stopped_resumed_and_downloaded(app, model_server, visit, 
     first = me.exchanges.first
     expect(first.locator("mark")).to_have_text("4720")
     expect(me.part("check", 0)).to_contain_text("1 number lost (4120)")
+    page_pane, text_pane = (first.locator(f".reading-{name}").bounding_box() for name in ("page", "text"))
+    assert page_pane["width"] > 600
+    assert page_pane["y"] == text_pane["y"]
     picture = first.locator(".reading-sheet > img").element_handle()
     picture.evaluate("image => image.decode().then(() => image.onload = () => (window.reloaded = true))")
     first.locator('.reading-text [data-block="1"]').hover()

@@ -62,6 +62,16 @@ const Reading = (() => {
     next.focus();
   }
 
+  // Keep the newest block in sight in both panes. Once the page is finished, go back to its start for reading.
+  function follow(view) {
+    const text = view.querySelector(".reading-text");
+    const page = view.querySelector(".reading-page");
+    const isStreaming = view.matches(".streaming");
+    text.scrollTop = isStreaming ? text.scrollHeight : 0;
+    const box = page?.querySelector(`[data-block="${isStreaming ? text.children.length - 1 : 0}"]`);
+    if (box) page.scrollTop = box.offsetTop - (isStreaming ? page.clientHeight / 2 : MARGIN_PX);
+  }
+
   // Call `draw`, which changes the HTML inside `node` in place, and keep what the reader had chosen in its view.
   function redraw(node, draw) {
     const text = node.querySelector(".reading.streaming .reading-text");
@@ -71,7 +81,7 @@ const Reading = (() => {
     if (!view) return;
     showZoom(view);
     if (lit?.view === view) for (const part of findParts()) part.classList.add("lit");
-    else if (isFollowing) text.scrollTop = text.scrollHeight;
+    else if (isFollowing) follow(view);
   }
 
   // A pointer that only lies where the content scrolls by has not pointed at anything, so this is not `pointerover`.
