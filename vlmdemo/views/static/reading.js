@@ -4,6 +4,7 @@
 const Reading = (() => {
   const MARGIN_PX = 16; // left around what is brought into sight
   const NEAR_END_PX = 40; // a result that is scrolled this near to its end follows the stream
+  const PANES = ".reading-page, .reading-text";
   const enlarged = new WeakSet(); // views
   let lit = null; // the view and the number of the block that is highlighted
 
@@ -16,20 +17,36 @@ const Reading = (() => {
     return start < paneStart ? toStart : Math.min(toStart, end - paneEnd + MARGIN_PX);
   }
 
+  // Return the top and bottom of what shows of a pane, which the window or a scrolling chat may cut off.
+  function measureSight(pane) {
+    let [top, bottom] = [0, innerHeight];
+    for (let node = pane; node !== document.body; node = node.parentElement) {
+      if (getComputedStyle(node).overflowY === "visible") continue;
+      const bounds = node.getBoundingClientRect();
+      [top, bottom] = [Math.max(top, bounds.top), Math.min(bottom, bounds.bottom)];
+    }
+    return bottom - top > 2 * MARGIN_PX ? { top, bottom } : pane.getBoundingClientRect();
+  }
+
   // Only the part's own pane scrolls. Anything further would move the other pane from under the pointer.
   function bringIntoSight(part) {
-    const pane = part.closest(".reading-page, .reading-text");
+    const pane = part.closest(PANES);
     const inner = part.getBoundingClientRect();
-    const outer = pane.getBoundingClientRect();
-    pane.scrollBy({
-      left: measureShift(inner.left, inner.right, outer.left, outer.left + pane.clientWidth),
-      top: measureShift(inner.top, inner.bottom, Math.max(outer.top, 0), Math.min(outer.top + pane.clientHeight, innerHeight)),
-    });
+    const { left } = pane.getBoundingClientRect();
+    const { top, bottom } = measureSight(pane);
+    const wantedTop = pane.scrollTop + measureShift(inner.top, inner.bottom, top, bottom);
+    pane.scrollLeft += measureShift(inner.left, inner.right, left, left + pane.clientWidth);
+    pane.scrollTop = wantedTop;
+    // A pane that is partly cut off may have to show more than it can scroll to. Its content then moves the rest.
+    pane.style.setProperty("--overshoot", `${Math.trunc(pane.scrollTop - wantedTop)}px`);
   }
 
   function highlight({ target }) {
     const part = target.closest?.(".reading [data-block]");
-    for (const old of findParts()) old.classList.remove("lit");
+    for (const old of findParts()) {
+      old.classList.remove("lit");
+      old.closest(PANES).style.removeProperty("--overshoot");
+    }
     lit = part ? { view: part.closest(".reading"), number: part.dataset.block } : null;
     for (const each of findParts()) {
       each.classList.add("lit");
@@ -87,6 +104,7 @@ const Reading = (() => {
   // A pointer that only lies where the content scrolls by has not pointed at anything, so this is not `pointerover`.
   addEventListener("pointermove", (event) => event.pointerType !== "touch" && highlight(event));
   addEventListener("click", highlight);
+  addEventListener("touchmove", ({ target }) => target.closest?.(PANES)?.style.removeProperty("--overshoot"), { passive: true });
   addEventListener("focusin", highlight);
   addEventListener("click", toggleZoom);
   addEventListener("keydown", moveFocus);

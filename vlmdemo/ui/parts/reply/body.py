@@ -1,4 +1,4 @@
-"""The body of a reply in each of its views: prose or a page, raw text, tokens, prompt, a script, or how to repeat it."""
+"""The body of a reply in each of its views: prose, a page, raw text, tokens, prompt, a script, or how to repeat it."""
 
 import shlex
 from functools import partial
