@@ -193,3 +193,13 @@ def test_a_conversion_names_each_files_reference_and_offers_its_markdown(page, t
     assert references == {"a.png": "a.md", "b.png": "no text layer, so not scored", "log.pdf": "the PDF's own text"}
     assert [line["reference"] for line in run(page)] == ["file", None, *["text layer"] * 3]
     assert 'download="markdown.zip"' in page.outcome()
+
+
+def test_a_pdf_with_no_question_is_offered_for_conversion(page, tmp_path):
+    assert "Convert to Markdown" not in show(page)
+    write_pdf(tmp_path / "log.pdf", PAGES)
+    page.add(tmp_path / "log.pdf")
+    assert 'data-pick="task" value="markdown">Convert to Markdown' in show(page)
+    updates = page.tab.handle_choice(page.call(SimpleNamespace(name="task", value="markdown")))
+    assert 'aria-label="References"' in updates[page.tab._preview]
+    assert "Convert to Markdown" not in updates[page.tab._preview]

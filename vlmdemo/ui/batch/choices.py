@@ -22,7 +22,9 @@ from vlmdemo.evals.batches.reading.sources import is_table
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.parts.panel.panel import render_select
 
-ENCODING_MENU = "encoding"  # It sets the tab's control of the same name. The other choices are kept with the table.
+# These two set the tab's control of the same name. The other choices are kept with the table.
+ENCODING_MENU = "encoding"
+TASK_MENU = "task"
 
 _LABEL_FORMAT_LABEL = "True boxes are"
 _DATE_ORDER_LABEL = "Dates are"

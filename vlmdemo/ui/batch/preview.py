@@ -6,6 +6,7 @@ from html import escape
 from pathlib import Path
 from typing import NamedTuple
 
+from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import write_instruction
 from vlmdemo.core.settings import Settings
@@ -15,7 +16,7 @@ from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import Clip, Size, cut_region, open_media, parse_pages
-from vlmdemo.ui.batch.choices import find_table, render_other_menus, render_reset_button, render_role_menus
+from vlmdemo.ui.batch.choices import TASK_MENU, find_table, render_other_menus, render_reset_button, render_role_menus
 from vlmdemo.ui.batch.job import read_batch_spec
 from vlmdemo.ui.batch.references import render_references
 from vlmdemo.ui.parts.tabs.event import TabEvent
@@ -55,7 +56,7 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     notes = "".join(f'<p class="hint">{escape(note)}</p>' for note in shown_notes)
     notes += render_references(question_set.questions, event.visitor, settings)
     if table is None:
-        return notes
+        return notes + _offer_conversion(item, spec)
     cards = [_render_question(question, spec, event, settings) for question in question_set.questions[:_QUESTION_COUNT]]
     content = f'{render_role_menus(table, spec)}<ol class="questions">{"".join(cards)}</ol>'
     if any(column.prompt for column in item.conversation.columns):
@@ -63,6 +64,15 @@ def render_preview(event: TabEvent, settings: Settings) -> str:
     is_open = "" if item.state.run else " open"  # After a run, its report matters more.
     details = f"<details{is_open}><summary>The first questions, as they will be asked</summary>{content}</details>"
     return f"<div>{notes}</div>{render_other_menus(table, spec)}{details}{render_reset_button(item)}"
+
+
+def _offer_conversion(item: Item, spec: BatchSpec) -> str:
+    """Return a button that sets the task to Markdown, if there are PDFs and nothing is asked about them yet."""
+    has_pdf = any(path.suffix.lower() == ".pdf" for path in item.files)
+    if not has_pdf or spec.task or spec.fields or item.state.run or spec.prompts:
+        return ""
+    button = f'<button type="button" class="link" data-pick="{TASK_MENU}" value="markdown">Convert to Markdown</button>'
+    return f'<p class="hint">{button}, and check each page against the PDF’s own text.</p>'
 
 
 def _render_warning(error: UserError) -> str:

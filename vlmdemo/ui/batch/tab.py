@@ -21,7 +21,7 @@ from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
-from vlmdemo.ui.batch.choices import ENCODING_MENU, apply_choice
+from vlmdemo.ui.batch.choices import ENCODING_MENU, TASK_MENU, apply_choice
 from vlmdemo.ui.batch.files import add_files, remove_all_files, remove_file, render_file_list, undo_removal
 from vlmdemo.ui.batch.outcome import Outcome, render_outcome
 from vlmdemo.ui.batch.preview import render_preview
@@ -175,8 +175,8 @@ class BatchTab(ItemTab):
     def handle_choice(self, event: TabEvent) -> Updates:
         """Handle a menu of the preview, and redraw the tab."""
         menu, value = str(event.data.name), str(event.data.value)
-        if menu == ENCODING_MENU:
-            return self.set_controls(event, {"encoding": value}) | self.catch_up(event)
+        if menu in (ENCODING_MENU, TASK_MENU):
+            return self.set_controls(event, {menu: value}) | self.catch_up(event)
         with self.lock_for_change(event):
             apply_choice(event.item, menu, value)
             event.item.record_change(event.page.id)  # Another page must show the choice before it can run the batch.
@@ -293,8 +293,8 @@ def _add_scoring_controls() -> dict[str, Any]:
     task_choices += [(label, task) for task, label in TASKS.items()]
     metric_choices = [("By what is expected", "")]
     metric_choices += [(title, name) for name, (title, _) in METRICS.items()]
-    with gr.Row(elem_classes="answer-fields"):
-        task = gr.Dropdown(task_choices, value="", label="Task", info="The prompt names the object", min_width=150)
+    with gr.Row(elem_id="batch-scoring", elem_classes="answer-fields"):
+        task = gr.Dropdown(task_choices, value="", label="Task", info="A built-in request", min_width=150)
         metric = gr.Dropdown(metric_choices, value="", label="Score", info="Or a benchmark’s own", min_width=150)
         limit = gr.Textbox(
             "", label="Sample", max_lines=1, info="Questions, taken evenly", placeholder="All", min_width=150
