@@ -8,8 +8,10 @@ from vlmdemo.chat.exchange import Exchange
 from vlmdemo.cli.output import Output
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Finished, Progress, Token
+from vlmdemo.evals.batches.questions import ReferenceFile
+from vlmdemo.evals.batches.reading.reference_files import read_reference_beside
 from vlmdemo.evals.documents.comparison import check_document
-from vlmdemo.evals.documents.references import read_text_layer_reference
+from vlmdemo.evals.documents.references import make_text_reference, read_text_layer_reference
 from vlmdemo.families.documents.markdown import join_pages
 from vlmdemo.media import format_pages
 from vlmdemo.views.detail import list_detail_warnings
@@ -24,6 +26,9 @@ class ConversionPrinter:
         self._output = output
         self._printed_count = 0
         self._printed_chars = 0
+        # These are read before anything is printed, since the output may go to just such a file.
+        paths = {page.question.media[0].path for page in conversion.pages}
+        self._reference_files = {path: read_reference_beside(path) for path in paths}
 
     def print_pages(self, steps: Iterable[ExchangeEvent]) -> None:
         """Show the progress of a conversion, and print its pages."""
@@ -69,7 +74,7 @@ class ConversionPrinter:
                 self._output.note(f"vlmdemo: {name}: {page.error}")
         elif not self._output.as_json:
             self._output.note(f"{name} [{', '.join(list_answer_facts(page.answer))}]")
-            for note in _list_page_notes(page):
+            for note in _list_page_notes(page, self._reference_files[page.question.media[0].path]):
                 self._output.note(f"  {note}")
 
     def _print_markdown(self, page_count: int) -> None:
@@ -81,24 +86,31 @@ class ConversionPrinter:
         self._printed_chars = len(markdown)
 
 
-def _list_page_notes(page: Exchange) -> list[str]:
+def _list_page_notes(page: Exchange, reference_file: ReferenceFile | None) -> list[str]:
     started = page.answer.started
     assert started
     warnings = [warning for visual in page.visuals for warning in list_detail_warnings(visual)]
     notes = [*started.notes, *warnings, page.page_problem, page.grounding_result.note]
     if page.answer.finish == "length":
         notes.append("Raise --max-new-tokens.")
-    return [str(note) for note in (*notes, *_check_against_text_layer(page)) if note]
+    return [str(note) for note in (*notes, *_check_page(page, reference_file)) if note]
 
 
-def _check_against_text_layer(page: Exchange) -> list[str]:
-    """Return what a PDF's own text says was lost or invented. A picture or a scan has none, and gets no lines."""
+def _check_page(page: Exchange, reference_file: ReferenceFile | None) -> list[str]:
+    """Return what was lost or invented, by a reference file for this one page, or else by a PDF's own text."""
     (media,) = page.question.media
+    lines = []
     reference = read_text_layer_reference(media)
+    source = f"the PDF's {reference.kind}" if reference else ""
+    if reference_file and not (media.page or media.region):
+        reference = make_text_reference(reference_file.text, "file")
+        source = reference_file.path.name
+    elif reference_file and media.page == 1:  # Dividing it among the pages may take the answers for all of them.
+        lines.append(f"To check the pages against {reference_file.path.name}, run a batch with this task.")
     if reference is None or page.document is None:
-        return []
+        return lines
     check = check_document(page.document, reference, media)
-    lines = [f"Match with the PDF's {reference.kind}: {check.score:.0%}.", *check.findings]
+    lines += [f"Match with {source}: {check.score:.0%}.", *check.findings]
     for label, numbers in (("Lost numbers", check.lost_numbers), ("Invented numbers", check.invented_numbers)):
         if numbers:
             lines.append(f"{label}: {'; '.join(numbers)}")

@@ -10,6 +10,7 @@ import pytest
 
 from tests.fake_server import WAIT
 from tests.support import noise
+from vlmdemo.cli import main
 from vlmdemo.core.errors import ModelUnable, UserError
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_uploads
@@ -254,3 +255,33 @@ def test_a_column_that_is_clearly_worse_on_numbers_does_not_win(lost, winner):
 
 def test_an_ocr_layer_is_named_as_weaker():
     assert "weaker reference" in build_verdict([make_standing("m/a", 1, 0, 1, "OCR layer")]).grading
+
+
+def test_a_reference_that_a_model_wrote_is_exposed_by_the_text_layer(batch):
+    write_pdf("docs/log.pdf", PAGES[:1])
+    misread = PAGES[0].replace("412", "442")
+    batch.say(misread)
+    Path("docs/log.md").write_text(misread)
+    convert(batch)
+    assert "The reference log.md itself differs from the PDF's own text" in batch.said
+
+    Path("docs/log.md").write_text(PAGES[0])
+    convert(batch)
+    assert "itself differs" not in batch.said
+
+
+@pytest.mark.parametrize(
+    ("page_count", "beside", "said"),
+    [
+        (1, PAGES[0].replace("412", "7"), "Match with log.md"),
+        (1, "", "Match with the PDF's text layer: 100%"),  # The shell has just made it, for `> log.md`.
+        (2, PAGES[0], "To check the pages against log.md, run a batch"),
+    ],
+)
+def test_ask_takes_up_a_reference_beside_its_file(batch, capsys, page_count, beside, said):
+    write_pdf("docs/log.pdf", PAGES[:page_count])
+    Path("docs/log.md").write_text(beside)
+    batch.say(PAGES[0])
+    flags = ["--task=markdown", "--budget=64", "--model=far", "--settings=listed.toml", "--device=cpu"]
+    assert main(["ask", "docs/log.pdf", *flags]) == 0
+    assert said in capsys.readouterr().err

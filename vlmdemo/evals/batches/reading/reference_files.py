@@ -33,6 +33,12 @@ def attach_references(questions: Sequence[Question], uploads: Sequence[Path] | N
     return attached
 
 
+def read_reference_beside(document: Path) -> ReferenceFile | None:
+    """Return a document's reference file. An empty one does not count, since `> a.md` makes one before we start."""
+    path = _make_finder(uploads=None)(document)
+    return _read_reference(path) if path and path.is_file() and path.stat().st_size else None
+
+
 def _make_finder(uploads: Sequence[Path] | None) -> Callable[[Path], Path | None]:
     """Return a function that gives `a.pdf` the first of `a.pdf.md`, `a.pdf.txt`, `a.md` and `a.txt` that exists."""
 

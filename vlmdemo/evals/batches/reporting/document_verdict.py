@@ -252,6 +252,6 @@ def _describe_references(converters: Sequence[_Converter]) -> str:
         sentences.append(f"Graded by hand: {plural(by_hand_count, 'answer')}.")
     sentences.append(
         f"Good enough means a score of at least {_MIN_MEAN_SCORE:.0%}, no page below {_MIN_PAGE_SCORE:.0%}, "
-        "and no number lost or invented."
+        "and no number lost or invented. The text score does not see a value that stands in the wrong cell."
     )
     return " ".join(sentences)

@@ -13,8 +13,9 @@ from typing import Any, NamedTuple
 from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
-from vlmdemo.evals.batches.questions import Question
+from vlmdemo.evals.batches.questions import Question, ReferenceFile
 from vlmdemo.evals.batches.running.cells import Cell, Outcome
 from vlmdemo.evals.batches.running.page_split import split_among_pages
 from vlmdemo.evals.batches.storage.results import has_answer
@@ -27,6 +28,7 @@ from vlmdemo.families.documents.structure import Document
 from vlmdemo.media import Media, open_media
 
 _DECIMALS = 4
+_MIN_REFERENCE_SCORE = 0.95
 _PAGE_BREAK = re.compile(r"\f|<!-- page break -->")  # As pdftotext writes it, and as we do.
 _HYPHENATION = re.compile(r"(?<=[^\W\d])[-\u00ad]\s(?=[^\W\d])")  # "Ef- fects"
 _FORMULA_DELIMITER = re.compile(r"\\[()]")
@@ -61,7 +63,7 @@ class ConversionScorer:
             if question.reference and question.page:  # The file beside a document is about all its pages.
                 pages = _open_all_pages(question, settings)
             self._pages[question] = pages
-            if len(pages) == 1 and _list_true_texts(question):
+            if len(pages) == 1 and question.expected:
                 continue
             for page in pages:
                 yield Progress("Reading the documents' own text", index / len(asked_pages), detail=page.name)
@@ -108,10 +110,26 @@ class ConversionScorer:
             "invented_numbers": list(check.invented_numbers),
             "findings": list(check.findings),
         }
+        if question.reference:
+            fields["findings"] = [*check.findings, *self._doubt_reference(question.reference, reference, cell.media)]
         true_texts = [text for _, reference in references if (text := _write_reference_text(reference)).strip()]
         if metric and true_texts:  # A page that is rightly blank has no characters to measure errors by.
             fields |= score_answer(_write_plain_text(document), true_texts, metric=metric)
         return ScoredPage(fields, check)
+
+    def _doubt_reference(self, file: ReferenceFile, reference: Reference, page: Media) -> list[str]:
+        """Return a finding if a reference file contradicts the text layer, as an earlier conversion would."""
+        text_layer = self._text_layers.get(page)
+        if not text_layer or text_layer.kind != "text layer" or reference.document is None:
+            return []
+        check = check_document(reference.document, text_layer, page)
+        differing_count = len(check.lost_numbers) + len(check.invented_numbers)
+        if check.score >= _MIN_REFERENCE_SCORE and not differing_count:
+            return []
+        return [
+            f"The reference {file.path.name} itself differs from the PDF's own text (a match of {check.score:.0%}, "
+            f"with {plural(differing_count, 'number')} lost or invented). If a model wrote it, remove it."
+        ]
 
     def _find_references(self, cell: Cell, page: Media) -> list[tuple[str, Reference]]:
         """Return the page's references, each with its text as it was written. A text layer's is empty."""
