@@ -190,3 +190,46 @@ def test_a_total_at_the_foot_of_a_page_is_no_footer(tmp_path):
 def test_a_region_is_checked_against_its_own_words(page):
     assert check_page(" ".join(FIRST), cut_region(page, Region((0, 350, 1700, 450)))).score == 1
     assert read_text_layer_reference(cut_region(page, Region((0, 1500, 900, 1900)))) is None
+
+
+@pytest.mark.parametrize(
+    ("written", "expected", "lost", "invented"),
+    [
+        ("214", "(214)", ["(214)"], ["214"]),
+        ("(455)", "455", ["455"], ["(455)"]),
+        ("-214", "(214)", [], []),
+        ("2019 and 3", "(2019) and (3)", [], []),
+        (r"\(x \tag{12}\)", "x (12)", [], []),
+        ("12 £4.50", "12 $4.50", ["$4.50"], ["£4.50"]),
+        ("18 €", "18%", ["18%"], ["18 €"]),
+        ("5% or $5", "$ 5 or 5 %", [], []),
+    ],
+)
+def test_brackets_and_units_are_part_of_a_figure(written, expected, lost, invented):
+    result = check_text(f"It was {written} then", f"It was {expected} then")
+    assert (result.lost_numbers, result.invented_numbers) == (lost, invented)
+
+
+def test_a_finding_quotes_the_page_as_it_is_written(tmp_path):
+    lines = ["Q3 highlights: the administ-", "ration sold more ships than in any year before.", *SECOND]
+    page = make_page(tmp_path / "quote.pdf", show_lines(lines))
+    assert '"Q3 highlights: the administration"' in check_page(" ".join(SECOND), page).findings[0]
+
+
+def test_a_figure_accounts_for_labels_but_not_for_sentences(tmp_path):
+    caption = "Figure 1: Freight by year"
+    content = show_lines(FIRST) + "72 400 300 220 re S " + show(caption, 72, 385)
+    page = make_page(tmp_path / "figure.pdf", content)
+    sentence = check_page(f"{' '.join(FIRST)}\n\nThe board paid $9,500 to 77 owners.\n\n{caption}", page)
+    assert sentence.invented_numbers == ["9,500", "77"]
+    labels = check_page(f"{' '.join(FIRST)}\n\nTons $9,500 77\n\n{caption}", page)
+    assert labels.score == 1
+    assert labels.findings[0].endswith("The numbers among them: $9,500, 77.")
+
+
+def test_justified_prose_is_no_table(tmp_path):
+    rows = [["the board", "met twice"], ["and then", "agreed that"], ["all quays", "were sound"], ["for many", "years"]]
+    cells = [show(row[column], 72 + 150 * column, 540 - 14 * i) for column in range(2) for i, row in enumerate(rows)]
+    page = make_page(tmp_path / "prose.pdf", show_lines(FIRST) + "".join(cells))
+    findings = check_page(" ".join([*FIRST, *(row[0] for row in rows)]), page).findings
+    assert not any("table" in finding for finding in findings)

@@ -9,7 +9,7 @@ from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Sequence
 
-from vlmdemo.evals.documents.words import Word
+from vlmdemo.evals.documents.words import Word, have_different_units
 
 _RUN_LENGTHS = (12, 5, 3, 2)
 _MAX_PIECES = 16  # A heading may have a space after each letter.
@@ -44,9 +44,28 @@ def align_words(written: Sequence[Word], expected: Sequence[Word]) -> tuple[Side
     _pair_pieces(reference, answer)
     _pair_runs(answer, reference, 1, only_alike=True)
     _pair_runs(answer, reference, 1)
+    _separate_different_units(answer, reference)
     _credit_repeated_cells(answer, reference)
     _credit_repeated_cells(reference, answer)
     return answer, reference
+
+
+def _separate_different_units(answer: Side, reference: Side) -> None:
+    """Part numbers that differ in their currency or percent sign, and give each a better partner if one is free."""
+    parted = []
+    for index, partner in enumerate(answer.partners):
+        if partner is None or answer.keys[index] != reference.keys[partner]:
+            continue
+        if have_different_units(answer.words[index], reference.words[partner]):
+            answer.partners[index] = reference.partners[partner] = None
+            answer.is_in_run[index] = reference.is_in_run[partner] = False
+            parted.append(index)
+    for index in parted:
+        for start, word in enumerate(reference.words):
+            is_candidate = word.key == answer.keys[index] and reference.is_free(start)
+            if is_candidate and not have_different_units(answer.words[index], word):
+                _pair_run(answer, index, reference, start, is_single=True)
+                break
 
 
 def _credit_repeated_cells(side: Side, other: Side) -> None:

@@ -9,13 +9,14 @@ from vlmdemo.evals.documents.findings import Finding, find_invented_passages, fi
 from vlmdemo.evals.documents.page_layout import measure_height
 from vlmdemo.evals.documents.references import Reference, read_text_layer_reference
 from vlmdemo.evals.documents.teds import score_tables
-from vlmdemo.evals.documents.words import Word, list_words
+from vlmdemo.evals.documents.words import Word, attach_unit, list_words
 from vlmdemo.families.documents.structure import Box, Document, Rows, TextSpan
 from vlmdemo.media import Media
 from vlmdemo.media.text_layer import join_boxes, measure_gap
 
 _MAX_FINDINGS = 8
 _MAX_FIGURE_WORDS = 200  # More than this at a page's figures is taken for a loop.
+_MIN_SENTENCE_WORDS = 6
 _MIN_FIGURE_LINES = 4  # A lower figure, such as a logo, does not account for a block of text.
 
 
@@ -53,10 +54,7 @@ def check_document(document: Document, reference: Reference, page: Media | None 
         unchecked = _find_figure_text(answer_on_page, layer).intersection(invented)
         if unchecked:
             invented = [position for position in invented if position not in unchecked]
-            sentence = (
-                f"{len(unchecked)} of the answer's words stand where the page has a figure, and were not checked."
-            )
-            findings.append(Finding(0, sentence, frozenset()))
+            findings.append(_describe_unchecked([written[position] for position in sorted(unchecked)]))
 
     expected_tables = _list_tables(reference.document)
     if expected_tables or layer is reference:
@@ -70,15 +68,38 @@ def check_document(document: Document, reference: Reference, page: Media | None 
     findings += find_invented_passages(answer, set(invented))
     findings.sort(key=lambda finding: -finding.weight)
 
+    lost_words = [expected[position] for position in lost]
+    invented_words = [written[position] for position in invented]
     return DocumentCheck(
         score=_compute_f1(truth, len(lost), len(invented)),
         table_score=score_tables(_list_tables(document), expected_tables),
-        lost_numbers=[expected[position].text for position in lost if expected[position].is_number],
-        invented_numbers=[written[position].text for position in invented if written[position].is_number],
+        lost_numbers=_list_numbers(lost_words, invented_words),
+        invented_numbers=_list_numbers(invented_words, lost_words),
         lost_boxes=_join_neighbouring_boxes(layer.words, lost_on_page) if layer else [],
         invented_spans=_join_neighbouring_spans(written, invented),
         findings=[finding.sentence for finding in findings[:_MAX_FINDINGS]],
     )
+
+
+def _list_numbers(words: list[Word], opposite: list[Word]) -> list[str]:
+    """Return the numbers among the words, with their units where only those tell them from the opposite ones."""
+    opposite_keys = {word.key for word in opposite}
+    return [attach_unit(word) if word.key in opposite_keys else word.text for word in words if word.is_number]
+
+
+def _describe_unchecked(words: list[Word]) -> Finding:
+    sentence = f"{len(words)} of the answer's words stand where the page has a figure, and were not checked."
+    numbers = [attach_unit(word) for word in words if word.is_number]
+    if numbers:
+        sentence += f" The numbers among them: {', '.join(numbers)}."
+    return Finding(0, sentence, frozenset())
+
+
+def _is_running_prose(words: list[Word]) -> bool:
+    """Return whether a block's words are whole sentences, unlike the labels of a figure."""
+    last = words[-1]
+    is_long = len(words) >= _MIN_SENTENCE_WORDS
+    return is_long and last.span.cell is None and last.source.rstrip().endswith(tuple(".!?。"))
 
 
 def _list_tables(document: Document | None) -> list[Rows]:
@@ -121,7 +142,8 @@ def _find_figure_text(answer: Side, layer: Reference) -> set[int]:
         partners = [answer.partners[position] for position in positions if answer.is_in_run[position]]
         boxes = [box for partner in partners if partner is not None and (box := layer.words[partner].box)]
         if len(boxes) < len(positions) / 2:
-            pending += positions
+            if not _is_running_prose([answer.words[position] for position in positions]):
+                pending += positions
             continue
         if above and any(_lies_between(figure, above, boxes[0]) for figure in layer.figures):
             found.update(pending)

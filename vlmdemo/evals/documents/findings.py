@@ -7,10 +7,11 @@ from typing import NamedTuple
 from vlmdemo.evals.documents.alignment import Side
 from vlmdemo.evals.documents.references import Reference
 from vlmdemo.evals.documents.tables import Cell, Column, find_tables
-from vlmdemo.evals.documents.words import Word, has_letters
+from vlmdemo.evals.documents.words import Word, has_letters, quote_words
 
 _NUMBER_WEIGHT = 10  # A number matters as much as this many words.
 _MIN_LOST_SHARE = 0.7  # Some of a lost column's values may stand elsewhere in the answer by chance.
+_MIN_PROSE_SHARE = 0.7  # In prose, at least this share of the cells begins with a small letter.
 _MIN_CELLS = 2
 _MAX_HEADER_CELLS = 3
 _MIN_PASSAGE_WORDS = 8
@@ -33,6 +34,8 @@ def find_table_losses(reference: Reference, lost: set[int]) -> list[Finding]:
 
 def _check_table(columns: list[Column], reference: Reference, lost: set[int]) -> list[Finding]:
     all_cells = sorted((cell for column in columns for cell in column), key=lambda cell: cell.positions)
+    if reference.document is None and _is_prose(all_cells):
+        return []
     if _are_lost(all_cells, lost):
         opening = _shorten(" ".join(dict.fromkeys(cell.text for cell in all_cells[:_QUOTED_WORDS])))
         return [_describe_cells(f'Most or all of a table was lost, from "{opening}"', all_cells, reference, lost)]
@@ -59,6 +62,11 @@ def _check_table(columns: list[Column], reference: Reference, lost: set[int]) ->
         cells = [cell for row in lost_rows.values() for cell in row]
         findings.append(_describe_cells(f"A table lost {subject}", cells, reference, lost))
     return findings
+
+
+def _is_prose(cells: list[Cell]) -> bool:
+    """Return whether these are pieces of justified lines, whose wide spaces can line up like a table's columns."""
+    return sum(cell.text[:1].islower() for cell in cells) >= _MIN_PROSE_SHARE * len(cells)
 
 
 def _are_lost(cells: list[Cell], lost: set[int]) -> bool:
@@ -109,7 +117,7 @@ def _find_passages(side: Side, missed: set[int]) -> list[list[int]]:
 
 def _describe_passage(opening: str, side: Side, passage: list[int]) -> Finding:
     words = [side.words[position] for position in passage]
-    quote = _shorten(" ".join(word.text for word in side.words[passage[0] : passage[0] + _QUOTED_WORDS]))
+    quote = _shorten(quote_words(side.words[passage[0] : passage[0] + _QUOTED_WORDS]))
     amount = _count(len(words), "word")
     number_count = sum(word.is_number for word in words)
     if number_count:

@@ -1,8 +1,9 @@
 """Split a text into words and numbers that compare equal however they were typeset or marked up."""
 
 import unicodedata
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
 
 import regex
 from latex2mathml.symbols_parser import convert_symbol
@@ -20,6 +21,8 @@ _MINUS = r"[\-\u2010-\u2013\u2212\uff0d]"
 _WORD = regex.compile(
     rf"""
     (?P<sign> \( [ ]{{0,8}} \p{{Sc}}? ) (?P<digits> \d++ (?:[.,]\d{{2,}}+)++ ) [ ]{{0,8}} \)  # A loss in accounts.
+    # A whole number in brackets is one too, unless it looks like a year, an item's number or an area code.
+    | (?P<sign> \( [ ]{{0,8}} (?: \p{{Sc}} | (?! (?:1[5-9]|20)\d\d\b | \d\b | 0 ) ) ) (?P<digits> \d++ ) [ ]{{0,8}} \)
     | (?P<sign> (?<![\p{{L}}\p{{N}})\]%\-\u2013--{_UNSPACED}]) {_MINUS} \p{{Sc}}? )?
     (?P<digits> \d+ (?:[.,\u066b\u066c\uff0e]\d+)* | (?<![\w.)\]]|\.[ ]) \.\d+ )
     | (?P<script> [⁻₋]? (?:[⁰¹²³⁴-⁹]+ | [₀-₉]+) )
@@ -29,6 +32,10 @@ _WORD = regex.compile(
     """,
     regex.VERBOSE | regex.V1,
 )
+_UNIT = regex.compile(r"[\p{Sc}%‰\uff05]")
+_UNIT_BEFORE = regex.compile(r"(?<=(\p{Sc}|(?<!\d ?)\p{Sc} ))")
+_UNIT_AFTER = regex.compile(r" ?[%‰\uff05]|\p{Sc}| \p{Sc}(?! ?\d)")
+_DIVISION = regex.compile(r"(?<=\p{L})[\-\u2010\u00ad]\s(?!(?:and|or|to)\b)(?=\p{Ll})|\u00ad")
 _THOUSANDS = regex.compile(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?")
 _UNWRITTEN = regex.compile(r"[\p{Cf}\u0640\u064b-\u065f\u0670\u0591-\u05c7]")  # Also Arabic and Hebrew vowel signs.
 _ALEFS_AND_LAMS = regex.compile(r"[\u0622\u0623\u0625\u0627\u0644]{2,}")
@@ -47,6 +54,7 @@ _LATEX_COMMAND = regex.compile(
     regex.VERBOSE,
 )
 _LATEX_SPACED_NUMBER = regex.compile(r"(?<![\d^_]|[\^_] )\d(?: (?:\. )?\d(?!\d))+|(?<!\d)\d++(?:\{[,.]\}\d+)+")
+_LATEX_TAG = regex.compile(r"\\tag\{(\d+)\}")
 _LATEX_SPACED_SIGN = regex.compile(r"(?<=[{=(] ?)- (?=\d)")
 _LATEX_FUNCTIONS = regex.compile(r"(arc)?(sin|cos|tan|cot|sec|csc)h?|log|ln|lg|exp|min|max|lim|sup|inf|det|dim|arg|mod")
 
@@ -61,12 +69,39 @@ class Word:
     is_number: bool  # It states an amount. A number that only names something, as in "Table 2" or "[9]", does not.
     is_optional: bool  # A transcription is as good with it as without it.
     box: Box | None = None
+    source: str = field(default="", repr=False, compare=False)  # The text that the span points into.
+
+
+def attach_unit(word: Word) -> str:
+    """Return a number as it is written, with the currency or percent sign beside it."""
+    before = _UNIT_BEFORE.match(word.source, word.span.start)
+    after = _UNIT_AFTER.match(word.source, word.span.end)
+    return (before[1] if before else "") + word.text + (after[0] if after else "")
+
+
+def have_different_units(first: Word, second: Word) -> bool:
+    """Return whether two numbers both have a currency or percent sign, and not the same one."""
+    if not (first.is_number and second.is_number):
+        return False
+    first_units = set(_UNIT.findall(unicodedata.normalize("NFKC", attach_unit(first))))
+    second_units = set(_UNIT.findall(unicodedata.normalize("NFKC", attach_unit(second))))
+    return bool(first_units and second_units) and first_units.isdisjoint(second_units)
+
+
+def quote_words(words: Sequence[Word]) -> str:
+    """Return consecutive words as their text has them, on one line and with divided words joined."""
+    parts = []
+    for (_, _, source), group in groupby(words, key=lambda word: (word.span.block, word.span.cell, word.source)):
+        spans = [word.span for word in group]
+        parts.append(_DIVISION.sub("", source[spans[0].start : spans[-1].end]))
+    return " ".join(" ".join(parts).split())
 
 
 def split_words(text: str, block: int = 0, cell: tuple[int, int] | None = None) -> Iterator[Word]:
     """Yield the words of a plain text, leaving out punctuation and symbols."""
     citations = {index for match in _CITATION.finditer(text) for index in range(*match.span())}
     markers = {index for match in _LIST_MARKER.finditer(text) for index in range(*match.span())}
+    source = text
     text = _CITATION.sub(lambda match: match[0].replace(",", " "), text)  # "[1,2]" holds no decimal comma.
     for match in _WORD.finditer(text):
         start = match.start()
@@ -81,6 +116,7 @@ def split_words(text: str, block: int = 0, cell: tuple[int, int] | None = None) 
                 span=TextSpan(block, cell, start, match.end()),
                 is_number=bool(match["digits"]) and not is_name,
                 is_optional=start in markers,
+                source=source,
             )
 
 
@@ -165,7 +201,8 @@ def _typeset_inline_formulas(text: str) -> str:
 
 def _typeset_latex(latex: str) -> str:
     """Return the letters and digits that a formula prints. The length stays the same, so that spans still fit."""
-    text = _LATEX_COMMAND.sub(lambda match: _typeset_command(match[0]).ljust(len(match[0])), latex)
+    text = _LATEX_TAG.sub(lambda match: f"({match[1]})".rjust(len(match[0])), latex)
+    text = _LATEX_COMMAND.sub(lambda match: _typeset_command(match[0]).ljust(len(match[0])), text)
     text = _LATEX_SPACED_NUMBER.sub(lambda match: regex.sub(r"[ {}]", "", match[0]).ljust(len(match[0])), text)
     return _LATEX_SPACED_SIGN.sub(" -", text)
 
