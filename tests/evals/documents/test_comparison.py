@@ -233,3 +233,7 @@ def test_justified_prose_is_no_table(tmp_path):
     page = make_page(tmp_path / "prose.pdf", show_lines(FIRST) + "".join(cells))
     findings = check_page(" ".join([*FIRST, *(row[0] for row in rows)]), page).findings
     assert not any("table" in finding for finding in findings)
+
+
+def test_a_quote_has_no_spaces_between_chinese_characters():
+    assert '"本公司营业收"' in check_text("Sales", "本 公 司 营 业 收 入 增 长").findings[0]

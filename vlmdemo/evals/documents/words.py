@@ -36,6 +36,7 @@ _UNIT = regex.compile(r"[\p{Sc}%‰\uff05]")
 _UNIT_BEFORE = regex.compile(r"(?<=(\p{Sc}|(?<!\d ?)\p{Sc} ))")
 _UNIT_AFTER = regex.compile(r" ?[%‰\uff05]|\p{Sc}| \p{Sc}(?! ?\d)")
 _DIVISION = regex.compile(r"(?<=\p{L})[\-\u2010\u00ad]\s(?!(?:and|or|to)\b)(?=\p{Ll})|\u00ad")
+_SPACE_IN_UNSPACED = regex.compile(rf"(?<={_UNSPACED}) (?={_UNSPACED})")
 _THOUSANDS = regex.compile(r"\d{1,3}(,\d{2,3})*,\d{3}(\.\d+)?")
 _UNWRITTEN = regex.compile(r"[\p{Cf}\u0640\u064b-\u065f\u0670\u0591-\u05c7]")  # Also Arabic and Hebrew vowel signs.
 _ALEFS_AND_LAMS = regex.compile(r"[\u0622\u0623\u0625\u0627\u0644]{2,}")
@@ -94,7 +95,7 @@ def quote_words(words: Sequence[Word]) -> str:
     for (_, _, source), group in groupby(words, key=lambda word: (word.span.block, word.span.cell, word.source)):
         spans = [word.span for word in group]
         parts.append(_DIVISION.sub("", source[spans[0].start : spans[-1].end]))
-    return " ".join(" ".join(parts).split())
+    return _SPACE_IN_UNSPACED.sub("", " ".join(" ".join(parts).split()))
 
 
 def split_words(text: str, block: int = 0, cell: tuple[int, int] | None = None) -> Iterator[Word]:
