@@ -9,6 +9,7 @@ from vlmdemo.engine.answer import Finished, Progress, Started, Token
 from vlmdemo.engine.checkpoints import resolve
 from vlmdemo.engine.defaults import choose_seed, fill_defaults
 from vlmdemo.engine.local.devices import Device
+from vlmdemo.engine.reading_budget import ChosenBudget
 from vlmdemo.engine.repetition import stop_at_repetition
 
 QWEN, THINKING = "Qwen/Qwen3-VL-2B-Instruct", "Qwen/Qwen3-VL-2B-Thinking"
@@ -33,6 +34,9 @@ class ScriptedEngine:
 
     def is_loaded(self, model, four_bit):
         return True
+
+    def choose_budget(self, request, checkpoint):
+        return ChosenBudget(request.options.budget)
 
     def _events(self, request):
         self.requests.append(request)
