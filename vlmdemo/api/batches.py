@@ -10,7 +10,7 @@ from vlmdemo.core.options import Options
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_source
 from vlmdemo.evals.batches.reporting.standings import Standing
-from vlmdemo.evals.batches.running.batch import Batch
+from vlmdemo.evals.batches.running.batch import Batch, add_reference
 
 
 def make_batch(
@@ -18,8 +18,8 @@ def make_batch(
 ) -> Batch:
     """Read the questions from a folder or a table, and return a batch that has not run yet.
 
-    `arguments` holds `sweep`, `prompts`, `task`, `metric`, `limit`, `encoding`, `map`, `files`, `label_format` and
-    `date_order`.
+    `arguments` holds `sweep`, `prompts`, `task`, `metric`, `limit`, `encoding`, `map`, `files`, `label_format`,
+    `date_order`, `judge`, `criteria` and `reference`.
     """
     if arguments["sweep"]:
         columns = [variant for column in columns for variant in expand_sweep(column)]
@@ -33,8 +33,11 @@ def make_batch(
         files=Path(arguments["files"]).expanduser() if arguments["files"] else None,
         label_format=arguments["label_format"],
         date_order=arguments["date_order"],
+        judge=arguments["judge"] or None,
+        criteria=arguments["criteria"] or "",
+        reference=arguments["reference"] or None,
         fields=options.fields,
-        columns_have_prompts=all(column.prompt for column in columns),
+        columns_have_prompts=all(column.prompt for column in add_reference(columns, arguments["reference"])),
     )
     questions, notes, _ = read_source(source, spec, out)
     return Batch(questions, list(columns), options, out=out, source=str(source), spec=spec, notes=notes)

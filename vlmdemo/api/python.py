@@ -301,6 +301,9 @@ def batch(
     label_format: str | None = None,
     date_order: str | None = None,
     sweep: bool = False,
+    judge: str | None = None,
+    criteria: str | None = None,
+    reference: str | None = None,
     system: str = "",
     max_new_tokens: int | None = None,
     budget: int | str = "auto",
@@ -314,6 +317,9 @@ def batch(
 
     `map` gives the heading of a table's column for each role, such as `{"prompt": "Frage"}`. `files` is the folder of
     its files, `label_format` says how its true boxes are written, and `date_order` is "dmy" or "mdy".
+
+    Without right answers, `judge` names a model that chooses between the columns' answers, by the `criteria` if there
+    are any. `reference` is the spec of a column that the others are held against, and is added if it is new.
 
     Return the `verdict` that compares the columns, the `winner`'s spec or None if nothing is settled, the `columns`'
     scores and costs, the `results`, the `notes` and the path of the `report`.

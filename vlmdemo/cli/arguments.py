@@ -210,6 +210,11 @@ def _add_batch(commands: "_Commands") -> None:
     batch.add_argument("--files", type=Path, metavar="DIR", help="where the table's files are (default: its folder)")
     batch.add_argument("--label-format", metavar="FORMAT", help="how the true boxes are written, such as xywh/pixels")
     batch.add_argument("--date-order", choices=("dmy", "mdy"), help="whether 09/01/2019 has the day or the month first")
+    batch.add_argument("--judge", metavar="ID", help="a model that chooses the better of two answers, and is checked")
+    batch.add_argument("--criteria", metavar="TEXT", help="with --judge: what makes an answer better")
+    batch.add_argument(
+        "--reference", metavar="COLUMN", help="measure agreement with this column, which is added if it is new"
+    )
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
 
@@ -249,6 +254,8 @@ def _convert_and_check(arguments: argparse.Namespace) -> None:
     elif arguments.command == "batch":
         # On the command line, a column's text options may be written as @FILE.
         arguments.columns = [Column.parse(spec, _read_text) for spec in arguments.columns]
+        if arguments.reference is not None:
+            arguments.reference = Column.parse(arguments.reference, _read_text).spec
     elif arguments.command == "serve":
         _check_serve(arguments)
     elif arguments.command == "bench" and arguments.runs < 1:

@@ -41,7 +41,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     columns += arguments.columns
     if not columns:
         columns = [Column(engine.default_model, settings.four_bit)]
-    # `make_batch` also reads the arguments sweep, prompts, task, metric, limit and encoding, by these names.
+    # `make_batch` also reads the batch's own arguments, such as sweep and prompts, by their names.
     batch = make_batch(arguments.source, arguments.out, columns, arguments.options, vars(arguments))
 
     printer = _BatchPrinter(batch, output)

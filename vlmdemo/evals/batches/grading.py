@@ -164,6 +164,13 @@ def store_grades(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]
     return GradingReceipt(stored, refused, render_summary(scores.standings, scores.metric))
 
 
+def render_current_summary(folder: ResultsFolder) -> str:
+    """Return the report's summary as HTML, with all the grades and votes given so far."""
+    scoreboard = read_scoreboard(folder)
+    scores = scoreboard.compute_scores(GradeStore(folder, scoreboard.column_specs))
+    return render_summary(scores.standings, scores.metric)
+
+
 def _make_changed_record(cell: _SlimCell | None, change: Mapping[str, Any], grades: GradeStore) -> GradeRecord:
     """Return the record to store. What the change does not name stays as it is, since another tab may have set it."""
     if cell is None:

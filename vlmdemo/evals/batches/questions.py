@@ -110,6 +110,9 @@ class BatchSpec:
     files: Path | None = None  # The folder of the table's files, if that is not the table's own.
     label_format: str | None = None  # How the table's true boxes are written, as one of `BOX_FORMATS`.
     date_order: DateOrder | None = None
+    judge: str | None = None  # The id of the model that chooses between the columns' answers.
+    criteria: str = ""  # What the judge is to look for.
+    reference: str | None = None  # The spec of the column that the others are held against. It is added if it is new.
     controls: ControlNames = field(default_factory=ControlNames, compare=False)  # How messages name these settings.
 
     def __post_init__(self) -> None:
@@ -120,6 +123,8 @@ class BatchSpec:
             raise UserError(f"The label format is {self.label_format!r}; it must be {BOX_FORMAT_RULE}.")
         if self.limit is not None and self.limit < 1:
             raise UserError(f"The limit is {self.limit}; it must be at least 1 question.")
+        if self.criteria and not self.judge:
+            raise UserError("The criteria are for a judge, and there is none. Name one with --judge, or drop them.")
 
 
 class TableReading(NamedTuple):

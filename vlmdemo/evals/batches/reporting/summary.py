@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from html import escape
 
 from vlmdemo.core.units import format_bytes, format_money
+from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict, build_verdict
 from vlmdemo.evals.scoring.metrics import METRICS
@@ -78,6 +79,7 @@ def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
         footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
         _render_verdict(build_verdict(standings))
+        + render_offers(list_offers(standings))
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'

@@ -59,6 +59,11 @@ def _show_full_path(question: Question) -> str:
     return str(question.path)
 
 
+def add_reference(columns: Sequence[Column], reference: str | None) -> list[Column]:
+    """Return the distinct columns, with the reference last if it is not among them."""
+    return list(dict.fromkeys([*columns, Column.parse(reference)] if reference else columns))
+
+
 @dataclass
 class Batch:
     """Some questions, the columns that are to answer them, and the state of their run."""
@@ -83,7 +88,7 @@ class Batch:
     _warnings: list[str] = field(default_factory=list)  # These stand at the head of the report.
 
     def __post_init__(self) -> None:
-        self.columns = list(dict.fromkeys(self.columns))  # A column that was named twice runs once.
+        self.columns = add_reference(self.columns, self.spec.reference)  # A column that was named twice runs once.
 
     @property
     def lines(self) -> list[Line]:
@@ -94,6 +99,11 @@ class Batch:
     def total(self) -> int:
         """The number of cells, done or not. It is 0 until the run has checked the files and the models."""
         return len(self._cells)
+
+    @property
+    def reference(self) -> Column | None:
+        """The column that the others are held against, if there is one."""
+        return Column.parse(self.spec.reference) if self.spec.reference else None
 
     @property
     def standings(self) -> list[Standing]:
@@ -314,7 +324,7 @@ class Batch:
         """Return the command that repeats the whole batch, with each budget as the number that it came to."""
         words = ["vlmdemo", "batch", self.source]
         words += [f"--prompt={prompt}" for prompt in self.spec.prompts]
-        for name in ("task", "metric", "limit", "encoding", "files", "label_format", "date_order"):
+        for name in ("task", "metric", "limit", "encoding", "files", "label_format", "date_order", "judge", "criteria"):
             value = getattr(self.spec, name)
             if value:
                 words.append(f"--{name.replace('_', '-')}={value}")
@@ -323,7 +333,10 @@ class Batch:
         used_budgets = {line["column"]: line["budget"] for line in self.lines if has_answer(line)}
         for column in self.columns:
             budget = used_budgets.get(column.spec, column.budget)
-            words.append(f"--column={replace(column, budget=budget).spec}")
+            spec = replace(column, budget=budget).spec
+            words.append(f"--column={spec}")
+            if column == self.reference:
+                words.append(f"--reference={spec}")
 
         words += _make_option_flags(self.options)
         settings_files = {model.checkpoint.settings_file for model in self._models.values() if model.checkpoint}
