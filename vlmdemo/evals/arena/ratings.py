@@ -1,13 +1,8 @@
-"""Bradley-Terry ratings from blind votes, on the Elo scale.
+"""Rates the arena's contestants from its blind votes.
 
-A contestant is a model together with the settings that it answered with. Its strength is on the scale of log odds:
-it beats another with the probability sigmoid(its strength - the other's strength).
-
-A normal prior keeps the strength of a contestant with no losses finite, and the intervals come from the posterior's
-curvature. So a few votes give wide intervals, where a bootstrap would give none.
+A contestant is a model together with the settings that it answered with.
 """
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import combinations
@@ -18,14 +13,8 @@ import numpy as np
 from vlmdemo.core.options import OPTIONS, sort_options
 from vlmdemo.engine.checkpoints import short_name
 from vlmdemo.evals.arena.votes import Vote
+from vlmdemo.evals.bradley_terry import fit_ratings
 from vlmdemo.views.summary import format_precision
-
-_ELO_PER_LOG_ODDS = 400 / math.log(10)
-_MEAN_ELO = 1000
-_PRIOR_DEVIATION_ELO = 350
-_Z_95 = 1.96  # A 95% interval reaches this many standard deviations to each side.
-_MAX_NEWTON_STEPS = 200
-_CONVERGED_STEP = 1e-9
 
 # The numbers and switches that tell contestants apart. The seed and the answer length do not.
 _IDENTIFYING_OPTIONS = sort_options(
@@ -87,17 +76,13 @@ def compute_ratings(votes: Sequence[Vote]) -> list[Rating]:
     if not contestants:
         return []
     wins, outcome_counts = _tally(votes, contestants)
-    strength, covariance = _fit_strengths(wins)
-    ranks = _compute_ranks(strength, covariance)
     ratings = []
-    for index, contestant in enumerate(contestants):
-        deviation = math.sqrt(max(covariance[index, index], 0))
-        outcomes = outcome_counts[index]
+    for contestant, fitted, outcomes in zip(contestants, fit_ratings(wins), outcome_counts, strict=True):
         rating = Rating(
             name=f"{short_name(contestant.model)}, {contestant.settings}",
-            rating=_MEAN_ELO + _ELO_PER_LOG_ODDS * float(strength[index]),
-            margin=_Z_95 * _ELO_PER_LOG_ODDS * deviation,
-            rank=int(ranks[index]),
+            rating=fitted.rating,
+            margin=fitted.margin,
+            rank=fitted.rank,
             votes=outcomes.total(),
             wins=outcomes["better"],
             ties=outcomes["tie"],
@@ -133,32 +118,3 @@ def _split_into_games(column_count: int, winner: int | None) -> Iterator[tuple[i
         first_score = 0.5 if winner is None else float(winner == first)
         yield first, second, first_score / len(pairs)
         yield second, first, (1 - first_score) / len(pairs)
-
-
-def _fit_strengths(wins: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Return the likeliest strengths and their covariance, by Newton's method. Both are relative to the mean of all."""
-    count = len(wins)
-    games = wins + wins.T
-    prior_information = (_ELO_PER_LOG_ODDS / _PRIOR_DEVIATION_ELO) ** 2  # The inverse of the prior's variance.
-    strength = np.zeros(count)
-    for _ in range(_MAX_NEWTON_STEPS):
-        win_probability = 1 / (1 + np.exp(strength - strength[:, None]))  # [i, j] is the chance that i beats j.
-        gradient = (wins - games * win_probability).sum(axis=1) - prior_information * strength
-        pair_information = games * win_probability * (1 - win_probability)
-        curvature = np.diag(pair_information.sum(axis=1) + prior_information) - pair_information
-        step = np.linalg.solve(curvature, gradient)
-        largest_change = np.abs(step).max()
-        strength += step / max(1, largest_change)  # No strength moves by more than 1 in a step.
-        if largest_change < _CONVERGED_STEP:
-            break
-    centring = np.eye(count) - 1 / count  # This matrix subtracts the mean.
-    return centring @ strength, centring @ np.linalg.inv(curvature) @ centring
-
-
-def _compute_ranks(strength: np.ndarray, covariance: np.ndarray) -> np.ndarray:
-    """Return for each contestant 1 plus the number of others that lead it by more than the 95% margin."""
-    variance = covariance.diagonal()
-    lead = strength - strength[:, None]  # [i, j] is how far j is ahead of i.
-    lead_variance = variance + variance[:, None] - 2 * covariance + 1e-12  # Rounding must not take it below 0.
-    is_surely_ahead = lead > _Z_95 * np.sqrt(lead_variance)
-    return 1 + is_surely_ahead.sum(axis=1)
