@@ -73,7 +73,7 @@ def identify_input(question: QuestionKey) -> Hashable:
 def rank_columns(
     specs: Sequence[str], preferences: Iterable[Preference], exhausted: Collection[ColumnPair] = ()
 ) -> Ranking:
-    """Return the ranking of these columns. `exhausted` are the pairs of columns that have no answers left to compare."""
+    """Return the ranking of these columns. `exhausted` are the pairs of them with no answers left to compare."""
     tally = Tally(specs)
     for preference in preferences:
         tally.add(preference)
