@@ -1,7 +1,7 @@
 """Hides the names of models and their makers in a blind round's answers, since models introduce themselves."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.engine.checkpoints import short_name
@@ -45,11 +45,24 @@ def mask_names(text: str, exchanges: Sequence[Exchange]) -> str:
     names = {name for exchange in exchanges for name in _collect_names(exchange)}
     if not names:
         return text
+    return re.sub(_make_pattern(names), "[name]", text, flags=re.IGNORECASE)
+
+
+def make_names_pattern(model_ids: Iterable[str] = (), aliases: Iterable[str] = ()) -> str:
+    """Return the pattern of what `mask_names` masks for these models. It ignores case, and JavaScript reads it too."""
+    names = set(aliases)
+    for model_id in model_ids:
+        for known_id in _add_configured_ids(model_id):
+            names |= _derive_names(known_id)
+    return _make_pattern(names) if names else ""
+
+
+def _make_pattern(names: Iterable[str]) -> str:
     # The longest go first, so that "Moonshot" does not cut "Moonshot AI" short.
-    longest_first = sorted(names, key=len, reverse=True)
+    longest_first = sorted(names, key=lambda name: (-len(name), name))
     # Where a name has a space, an answer may have a hyphen or nothing: "Hugging Face" or "HuggingFace".
     any_name = "|".join(re.escape(name).replace(r"\ ", "[ -]?") for name in longest_first)
-    return re.sub(rf"(?<![A-Za-z])(?:{any_name}){_VERSION_SUFFIX}(?![A-Za-z])", "[name]", text, flags=re.IGNORECASE)
+    return rf"(?<![A-Za-z])(?:{any_name}){_VERSION_SUFFIX}(?![A-Za-z])"
 
 
 def _collect_names(exchange: Exchange) -> set[str]:
@@ -64,11 +77,17 @@ def _collect_model_ids(exchange: Exchange) -> set[str]:
     """Return the name under which the model was chosen, and the ids behind it if the settings define that name."""
     if exchange.request is None:
         return set()
-    model_ids = {exchange.request.model}
+    model_ids = _add_configured_ids(exchange.request.model)
     started = exchange.answer.started
     if started and started.source:  # What a name from the settings file stood for when the model answered.
         model_ids.add(started.source)
-    entry = find_entry(exchange.request.model)
+    return model_ids
+
+
+def _add_configured_ids(name: str) -> set[str]:
+    """Return a model's name, with the ids behind it if the settings define that name."""
+    model_ids = {name}
+    entry = find_entry(name)
     if entry:
         model_ids.add(entry.id)
         if entry.server:

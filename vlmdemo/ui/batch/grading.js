@@ -1,5 +1,6 @@
 /* global element, props, trigger, watch, Session */
 // Carries grades from the report's frame, which has no access to the page, to the server, and the outcome back.
+// Votes go the same way, with the `kind` "vote". So does the frame's request for pairs, with the `kind` "ballot".
 // A grade waits here until the server says that it is stored, so that it outlasts a lost reply, a rerun and a reload.
 const STORAGE = "vlmdemo-grades";
 const TYPING_PAUSE_MS = 500;
@@ -8,7 +9,7 @@ const FIRST_RETRY_MS = 2000;
 const LAST_RETRY_MS = 20000;
 
 const frame = () => document.querySelector("#batch-outcome iframe");
-// Each has its `batch`, the answer's `id`, the `change`, any `error`, and `refused` if trying again is of no use.
+// Each has its `batch`, the answer's or the vote's `id`, the `change`, any `error`, and `refused` if trying again is of no use.
 let waiting = readStorage();
 let sent = null; // One request at a time, so that a grade cannot overtake the one that it corrects.
 let retryMs = FIRST_RETRY_MS;
@@ -21,11 +22,17 @@ function readStorage() {
   return (Session.read(STORAGE).waiting ?? []).map((grade) => ({ ...grade, error }));
 }
 
+function count(grades) {
+  const votes = grades.filter(({ kind }) => kind === "vote").length;
+  const counts = [[grades.length - votes, "grade"], [votes, "vote"]].filter(([number]) => number);
+  return counts.map(([number, noun]) => `${number} ${noun}${number === 1 ? "" : "s"}`).join(" and ");
+}
+
 function show(news = {}) {
-  Session.write(STORAGE, { waiting: waiting.filter((grade) => !grade.refused) });
-  const failed = waiting.filter((grade) => grade.error);
-  const count = failed.length === 1 ? "1 grade is" : `${failed.length} grades are`;
-  element.querySelector("p").textContent = failed.length ? `${count} not saved. ${failed[0].error}` : "";
+  const given = waiting.filter(({ kind }) => kind !== "ballot");
+  Session.write(STORAGE, { waiting: given.filter((grade) => !grade.refused) });
+  const failed = given.filter((grade) => grade.error);
+  element.querySelector("p").textContent = failed.length ? `${count(failed)} ${failed.length === 1 ? "is" : "are"} not saved. ${failed[0].error}` : "";
   const report = frame();
   if (!report) return;
   if (listening?.report !== report || listening.address !== report.src) {
@@ -33,8 +40,9 @@ function show(news = {}) {
     return;
   }
   const batch = report.dataset.batch;
-  const unsaved = waiting.filter((grade) => grade.batch === batch);
-  report.contentWindow.postMessage({ grading: true, unsaved, ...(news.batch === batch ? news : {}) }, "*");
+  const unsaved = waiting.filter((grade) => grade.batch === batch && !grade.kind);
+  const unsavedVoting = waiting.filter((grade) => grade.batch === batch && grade.kind);
+  report.contentWindow.postMessage({ grading: true, unsaved, unsavedVoting, ...(news.batch === batch ? news : {}) }, "*");
 }
 
 function sendAfter(milliseconds) {
@@ -63,7 +71,7 @@ function fail(reason) {
   retryMs = Math.min(2 * retryMs, LAST_RETRY_MS);
 }
 
-function receive({ request, error, stored, refused, summary }) {
+function receive({ request, error, stored, refused, summary, ballot }) {
   if (!sent || request !== sent.request) return;
   if (error) return fail(error);
   const { batch, grades } = sent;
@@ -74,14 +82,14 @@ function receive({ request, error, stored, refused, summary }) {
   waiting = waiting.filter((grade) => !(grades.includes(grade) && grade.id in stored));
   sent = null;
   retryMs = FIRST_RETRY_MS;
-  show({ batch, stored, summary });
+  show({ batch, stored, summary, ballot });
   sendAfter(0);
 }
 
-function add(batch, { id, change, isTyping }) {
+function add(batch, { kind, id, change, isTyping }) {
   const earlier = waiting.find((grade) => grade.batch === batch && grade.id === id);
   waiting = waiting.filter((grade) => grade !== earlier);
-  waiting.push({ batch, id, change: { ...earlier?.change, ...change } });
+  waiting.push({ batch, kind, id, change: { ...earlier?.change, ...change } });
   show();
   if (sent && !sent.isOverdue) return;
   clearTimeout(timer);
@@ -100,6 +108,7 @@ addEventListener("message", ({ source, data }) => {
   const report = frame();
   if (!source || source !== report?.contentWindow) return;
   if (data.report) greet(report);
+  if (data.reveal) report.scrollIntoView({ block: "end" });
   if (data.grade) add(report.dataset.batch, data.grade);
 });
 addEventListener("online", () => sent?.isOverdue && sendAfter(0));

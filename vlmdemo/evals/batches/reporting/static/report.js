@@ -3,13 +3,14 @@
   const NO_COMMAND = "No command repeats this answer alone: a picture stands inside its text, and vlmdemo ask puts pictures first.";
   const MAX_THUMBNAILS = 4;
   const block = (id) => JSON.parse(document.getElementById(id).textContent);
-  const { columns, rows } = block("rows");
+  const { columns, rows, familyNames } = block("rows");
   const arePages = rows.some((row) => row.isPage); // that were converted to Markdown
   const STEP = arePages ? 4 : 20;
   const [form, body, more] = ["#controls", "#grid tbody", "#more"].map((name) => document.querySelector(name));
   const add = (parent, tag, properties = {}) => parent.appendChild(Object.assign(document.createElement(tag), properties));
   const count = (row, test) => row.cells.filter((cell) => cell && test(cell)).length;
   const grading = Grading(block("grades"), form, body, { add, extend });
+  Voting(rows, familyNames, { add, block });
   const wrong = (row) => count(row, (cell) => (grading.score(cell) ?? 1) < 1);
   const words = (html) => new DOMParser().parseFromString(html, "text/html").body.textContent;
 
