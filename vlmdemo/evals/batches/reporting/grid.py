@@ -21,6 +21,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.json_objects import format_value, walk_named_leaves
 from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.evals.arena.masking import make_names_pattern
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visuals, was_answered_on_closer_region
@@ -91,7 +92,11 @@ def write_grid(
     rows = []
     for _, group in groupby(cells, key=lambda cell: _name_input(cell.line)):
         rows += _InputRowsBuilder(blocks, checkpoints).build_rows(list(group), column_specs, picture_side)
-    file.write(render_data_block("rows", {"columns": [standing.title for standing in standings], "rows": rows}))
+    # The blind view masks these names, which a fine-tuned model may give itself whatever its id is.
+    aliases = {alias for checkpoint in checkpoints.values() if checkpoint.family for alias in checkpoint.family.aliases}
+    titles = [standing.title for standing in standings]
+    grid = {"columns": titles, "familyNames": make_names_pattern(aliases=aliases), "rows": rows}
+    file.write(render_data_block("rows", grid))
 
 
 def count_inputs(lines: Iterable[Line]) -> int:

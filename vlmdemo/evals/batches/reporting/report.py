@@ -27,7 +27,7 @@ from vlmdemo.views.viewer_html import join_files, read_viewer_script, read_viewe
 VERSION = 2  # The version of the report's format.
 
 _STATIC = Path(__file__).parent / "static"
-_SCRIPTS = ("grading.js", "report.js")  # In load order.
+_SCRIPTS = ("grading.js", "pair.js", "voting.js", "report.js")  # In load order.
 
 _SCORES_START = "<!--scores-->"
 _SCORES_END = "<!--/scores-->"
@@ -103,7 +103,7 @@ def replace_scores(report: str, scores: ScoresSection, lines: Iterable[Line]) ->
     head, _, rest = report.partition(_SCORES_START)
     old_scores, _, grid = rest.partition(_SCORES_END)
     if _VERSION_1_TAG not in head:
-        return head + scores.render() + grid
+        return head + scores.render() + _replace_scripts(grid)
 
     grid = _upgrade_version_1_grid(grid, lines)
     had_no_grades = render_data_block("grades", {}) in old_scores
@@ -141,6 +141,15 @@ def _upgrade_version_1_grid(html: str, lines: Iterable[Line]) -> str:
     return other_blocks + render_data_block("rows", grid) + _render_scripts()
 
 
+def _replace_scripts(grid: str) -> str:
+    """Give a report today's scripts, so that one from an earlier release can be voted on. They follow the rows."""
+    other_blocks, rows_start, rest = grid.partition(_ROWS_BLOCK_START)
+    rows_json, rows_end, _ = rest.partition("</script>\n")
+    return other_blocks + rows_start + rows_json + rows_end + _render_scripts()
+
+
 def _render_scripts() -> str:
-    """Return the scripts and the tags that end the page."""
-    return f"<script>{read_viewer_script()}\n{join_files(_STATIC, _SCRIPTS)}</script></body></html>\n"
+    """Return the scripts and the tags that end the page. The style for voting goes wherever its script goes."""
+    style = join_files(_STATIC, ["voting.css"])
+    script = f"{read_viewer_script()}\n{join_files(_STATIC, _SCRIPTS)}"
+    return f"<style>{style}</style><script>{script}</script></body></html>\n"
