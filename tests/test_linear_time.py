@@ -19,8 +19,8 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
-from vlmdemo.evals.arena.masking import mask_names
 from vlmdemo.evals.arena.word_diff import diff_words
+from vlmdemo.evals.masking import mask_names
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.evals.scoring.scorer import ScoringContext, score_answer
 from vlmdemo.families.catalog import find_release

@@ -9,10 +9,10 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from vlmdemo.evals.arena.masking import make_names_pattern
 from vlmdemo.evals.batches.grading import render_current_summary, store_grades
 from vlmdemo.evals.batches.preferences.voting import VotingState, read_voting_state, store_votes
 from vlmdemo.evals.batches.storage.results import RESULTS_JSONL, ResultsFolder
+from vlmdemo.evals.masking import make_names_pattern
 
 _VOTE_PREFIX = "vote:"
 _BALLOT_ID = "ballot"

@@ -15,7 +15,6 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.grading import store_grades
 from vlmdemo.evals.batches.reading.sources import DEFAULT_PROMPT
 from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.evals.scoring.metrics import METRICS
@@ -23,6 +22,7 @@ from vlmdemo.families.request import TASKS
 from vlmdemo.ui.batch import job
 from vlmdemo.ui.batch.choices import ENCODING_MENU, TASK_MENU, apply_choice
 from vlmdemo.ui.batch.files import add_files, remove_all_files, remove_file, render_file_list, undo_removal
+from vlmdemo.ui.batch.grading import is_read_only, store_changes
 from vlmdemo.ui.batch.outcome import Outcome, render_outcome
 from vlmdemo.ui.batch.preview import render_preview
 from vlmdemo.ui.parts.controls.column_editor import apply_edit, render_editor
@@ -206,7 +206,7 @@ class BatchTab(ItemTab):
         event.item.stop_requested = True
 
     def save_grades(self, event: TabEvent) -> Updates:
-        """Store the grades that grading.js sends, and reply with the outcome.
+        """Store the grades and votes that grading.js sends, and reply with the outcome.
 
         The reply has "stored" and "refused" grades, by the answer's id. If it has an "error" instead, the script will
         send the grades again.
@@ -218,7 +218,7 @@ class BatchTab(ItemTab):
             reply["error"] = str(error)
         refusals = list(reply.get("refused", {}).values())
         if refusals:
-            warn(f"Not saved: {plural(len(refusals), 'grade')}. {refusals[0]}")
+            warn(f"Not saved: {plural(len(refusals), 'change')}. {refusals[0]}")
         updates: Updates = {self._grading: reply}
         # A page that is out of date must keep its old revision, so that it still finds out and catches up.
         if not event.is_out_of_date:
@@ -234,9 +234,10 @@ class BatchTab(ItemTab):
         if item.save_problem and not self.history.has_stored_results(item):
             # The results are in a temporary folder, where grades would not outlast this process.
             raise UserError(item.save_problem)
-        receipt = store_grades(ResultsFolder(self.history.get_results_folder(item)), changes)
-        item.record_change(event.page.id)  # This makes other pages reload the report.
-        return receipt._asdict()
+        reply = store_changes(ResultsFolder(self.history.get_results_folder(item)), changes)
+        if not is_read_only(changes):
+            item.record_change(event.page.id)  # This makes other pages reload the report.
+        return reply
 
     # Drawing.
 

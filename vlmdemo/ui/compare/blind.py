@@ -12,7 +12,7 @@ from dataclasses import replace
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.history.item import Item
 from vlmdemo.engine.answer import Progress
-from vlmdemo.evals.arena.masking import mask_names
+from vlmdemo.evals.masking import mask_names
 from vlmdemo.families.documents.markdown import write_markdown
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.marks import Mark

@@ -21,7 +21,6 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.json_objects import format_value, walk_named_leaves
 from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
-from vlmdemo.evals.arena.masking import make_names_pattern
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visuals, was_answered_on_closer_region
@@ -37,6 +36,7 @@ from vlmdemo.evals.batches.storage.results import (
     list_files,
 )
 from vlmdemo.evals.documents.comparison import DocumentCheck
+from vlmdemo.evals.masking import make_names_pattern
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.text import normalize

@@ -1,4 +1,4 @@
-"""Hides the names of models and their makers in a blind round's answers, since models introduce themselves."""
+"""Hides the names of models and their makers in answers that are shown blind, since models introduce themselves."""
 
 import re
 from collections.abc import Iterable, Sequence

@@ -5,7 +5,7 @@ import pytest
 from tests.scripted_engine import MOLMO
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.core.options import Options
-from vlmdemo.evals.arena.masking import mask_names
+from vlmdemo.evals.masking import mask_names
 from vlmdemo.families.request import Request, Turn
 
 
