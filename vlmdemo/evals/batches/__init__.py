@@ -13,6 +13,7 @@ In the order in which a batch uses them:
 - `reading/` turns a folder, a table or some uploads into questions.
 - `running/` asks the cells that have no stored answer yet.
 - `storage/` keeps the results, the grades and the other files in the output folder.
+- `agreement` holds each answer against that of a reference column.
 - `reporting/` sums up each column, gives a verdict and writes the report.
 - `grading` lets a person grade the answers afterwards.
 """

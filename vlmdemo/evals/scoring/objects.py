@@ -41,6 +41,11 @@ def parse_object(text: str) -> Any:
         return None
 
 
+def is_blank(text: str) -> bool:
+    """Tell whether a field's text says that it has no value."""
+    return normalize(text) in _EMPTY_VALUES
+
+
 def score_fields(reply: str, expected: Any, date_order: DateOrder | None = None) -> list[FieldScore]:
     """Return a score for each field of the expected object.
 
@@ -125,7 +130,7 @@ def _compare_values(given: Any, expected: Any, name: str, date_order: DateOrder 
     given_text = format_value(given)
     expected_text = format_value(expected)
     if not expected_text:
-        check = Check(normalize(given_text) in _EMPTY_VALUES, is_sure=True)
+        check = Check(is_blank(given_text), is_sure=True)
     elif isinstance(given, dict | list):
         check = Check(is_right=False, is_sure=True)  # A list of guesses would hold the right one sooner or later.
     else:

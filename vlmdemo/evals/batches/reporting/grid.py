@@ -21,6 +21,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.json_objects import format_value, walk_named_leaves
 from vlmdemo.core.units import format_money, format_size, plural
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.evals.batches.agreement import FREE_TEXT, read_comparison
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.line_marks import parse_line_marks, rebuild_visuals, was_answered_on_closer_region
@@ -164,6 +165,8 @@ class _InputRowsBuilder:
             }
             if is_conversion(row_lines[0]):
                 row |= {"isPage": True, "expected": ""}  # A page of expected text would bury the row's name.
+            if "compared" in row_lines[0]:
+                row["disagreement"] = _measure_disagreement(row_lines)
             if more_pictures:
                 row["morePictures"] = more_pictures
             rows.append(row)
@@ -186,6 +189,8 @@ class _InputRowsBuilder:
             "rule": line.get("rule"),
             "fields": _list_fields(line),
         }
+        if "compared" in line:
+            cell["agreement"] = _describe_agreement(line)
         if is_incomplete(line):
             cell["incomplete"] = True
         if is_unsure(line) or line.get("grade", {}).get("was_unsure"):
@@ -323,6 +328,34 @@ def _count_distinct_answers(lines: Sequence[Line]) -> int:
     if all(line.get("correct") == 1 and not is_unsure(line) for line in answers):
         return 1
     return len({normalize(line["text"]) for line in answers})
+
+
+def _measure_disagreement(lines: Sequence[Line]) -> float:
+    """Return how far a row's answers are from the reference's. One that the rule is unsure of counts half."""
+    comparisons = [comparison for line in lines if (comparison := read_comparison(line))]
+    return sum(1 - (each.least + each.most) / (2 * each.total) for each in comparisons)
+
+
+def _describe_agreement(line: Line) -> Json:
+    """Return a label for how an answer stands to the reference's, the label's style, and what differs."""
+    comparison = read_comparison(line)
+    if comparison is None:
+        is_reference = line["column"] == line["compared"]["reference"]
+        label = "The reference" if is_reference else "Not counted: the reference has no answer"
+        return {"label": label, "style": "hint", "differences": []}
+    is_sure = comparison.least == comparison.most
+    style = "unsure"
+    if comparison.rule == FREE_TEXT:
+        label = "Free text, worded otherwise than the reference"
+    elif comparison.agreed == comparison.total:
+        label, style = ("Agrees", "hint") if is_sure else ("Probably agrees", "hint")
+    elif comparison.rule == "fields":
+        label = f"Differs in {comparison.total - comparison.agreed:,.0f} of {plural(comparison.total, 'field')}"
+    elif comparison.agreed:
+        label = f"Agreement {min(comparison.agreed, 0.99):.0%}"
+    else:
+        label = "Differs" if is_sure else "Probably differs"
+    return {"label": label, "style": style, "differences": comparison.differences}
 
 
 def _list_facts(line: Line) -> list[str]:

@@ -26,7 +26,7 @@ Z_95 = 1.96  # 95% of a normal distribution lies within this many standard devia
 
 # The fields of a line that `compute_standing` and the grades read, apart from those that `slim_line` derives.
 _QUESTION_FIELDS = ("key", "column", "file", "files", "page", "prompt", "asked_page", "asked_region", "expected")
-_RESULT_FIELDS = ("error", "model_failed", "grade", "correct", "unsure", "field_scores", "metric", "cer")
+_RESULT_FIELDS = ("error", "model_failed", "grade", "correct", "unsure", "field_scores", "metric", "cer", "compared")
 _DOCUMENT_FIELDS = ("task", "reference", "table_score", "lost_numbers", "invented_numbers", "findings")
 _COST_FIELDS = ("seconds", "weights_bytes", "cost", "prompt_tokens", "visual_tokens_estimated")
 _LIST_INDEX = re.compile(r"\[\d+\]")  # The "[2]" of "items[2].price".

@@ -25,6 +25,7 @@ from vlmdemo.evals.batches.running.answering import CellRunner
 from vlmdemo.evals.batches.running.cells import (
     Cell,
     Outcome,
+    add_agreement,
     build_line,
     check_column_prompts,
     has_unread_marks,
@@ -250,6 +251,8 @@ class Batch:
         for cell in self._cells:
             if cell.line and self._conversions.depends_on_other_pages(cell):  # They may have ended after it.
                 cell.line = self._build_graded_line(cell, cell.line)
+        if self.reference:
+            add_agreement(self._cells, self.reference)
         finished = [FinishedCell(cell.line, cell.all_media, cell.check) for cell in self._cells if cell.line]
         lines = [cell.line for cell in finished]
         folder.rewrite(RESULTS_JSONL, lines)  # The lines were appended as the cells ended, and now go in order.

@@ -1,7 +1,6 @@
 """Plans a batch's cells, and turns the outcome of a cell into its scored result line."""
 
 import json
-import re
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -11,10 +10,11 @@ from vlmdemo.chat.column import Column
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.answer import Progress
+from vlmdemo.evals.batches.agreement import AGREEMENT_KEYS, measure_agreement
 from vlmdemo.evals.batches.questions import Question, QuestionFile
 from vlmdemo.evals.batches.storage.results import VERSION, VERSION_1_SCORES, Line, has_answer, is_incomplete
 from vlmdemo.evals.documents.comparison import DocumentCheck
-from vlmdemo.evals.scoring.places import parse_places
+from vlmdemo.evals.scoring.places import has_coordinates, parse_places
 from vlmdemo.evals.scoring.scorer import SCORE_KEYS, ScoringContext, score_answer
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.request import PROMPT_SLOT, Turn, TurnPart
@@ -24,9 +24,7 @@ from vlmdemo.media import Media, cut_region, open_media, parse_pages
 Outcome = dict[str, Any]
 
 # A stored line loses these fields when it is used again, since they are worked out afresh.
-_STALE_FIELDS = {*SCORE_KEYS, *VERSION_1_SCORES, "grade", "metric"}
-
-_COORDINATES = re.compile(r"\d\s*+,\s*+\d")  # Two numbers of a list: "120, 45"
+_STALE_FIELDS = {*SCORE_KEYS, *VERSION_1_SCORES, *AGREEMENT_KEYS, "grade", "metric"}
 
 # For each of a question's files, what the model is shown of it: a picture, a clip, or one or all pages of a document.
 MediaByFile = tuple[tuple[Media, ...], ...]
@@ -177,9 +175,21 @@ def _score_outcome(cell: Cell, outcome: Outcome, metric: str | None) -> dict[str
     return score
 
 
+def add_agreement(cells: Sequence[Cell], reference: Column) -> None:
+    """Add to each finished cell's line its agreement with the reference column's answer to the same question."""
+    reference_lines = {(cell.question, cell.page): cell.line for cell in cells if cell.column == reference}
+    for cell in cells:
+        if cell.line is None:
+            continue
+        question = cell.question
+        context = ScoringContext(question.prompt, question.options, question.task, date_order=question.date_order)
+        sizes = [media.whole.size for media in cell.all_media]
+        cell.line |= measure_agreement(cell.line, reference.spec, reference_lines[question, cell.page], context, sizes)
+
+
 def has_unread_marks(line: Line) -> bool:
     """Tell whether marks were expected, and the answer has coordinates that were not read as any."""
-    return line.get("rule") == "F1" and not line["marks"] and bool(_COORDINATES.search(line["text"]))
+    return line.get("rule") == "F1" and not line["marks"] and has_coordinates(line["text"])
 
 
 def _open_questions(questions: list[Question], settings: Settings) -> list[_OpenedQuestion]:

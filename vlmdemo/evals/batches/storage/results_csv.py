@@ -26,6 +26,7 @@ _SETTING_HEADINGS = ("model", "revision", "precision", "budget", "seed", "comman
 HEADINGS = _LEADING_HEADINGS + _DETAIL_HEADINGS + _COST_HEADINGS + _SETTING_HEADINGS
 # These follow the leading headings if pages were converted to Markdown.
 _DOCUMENT_HEADINGS = ("table_score", "lost_numbers", "invented_numbers", "reference", "findings")
+_AGREEMENT_HEADINGS = ("agreement", "differences")  # And these if there is a reference column.
 
 _GRADE_WORDS = {True: "right", False: "wrong"}
 _FORMULA_STARTS = ("=", "+", "-", "@", "\uff1d", "\uff0b", "\uff0d", "\uff20")  # The last four are their wide forms.
@@ -56,9 +57,12 @@ def build_results_csv(lines: Iterable[Line], headings: Sequence[str] | None = No
 
 
 def _choose_headings(lines: Sequence[Line]) -> Sequence[str]:
-    if not any(is_conversion(line) for line in lines):
-        return HEADINGS
-    return _LEADING_HEADINGS + _DOCUMENT_HEADINGS + HEADINGS[len(_LEADING_HEADINGS) :]
+    headings = list(_LEADING_HEADINGS)
+    if any("compared" in line for line in lines):
+        headings += _AGREEMENT_HEADINGS
+    if any(is_conversion(line) for line in lines):
+        headings += _DOCUMENT_HEADINGS
+    return [*headings, *HEADINGS[len(_LEADING_HEADINGS) :]]
 
 
 def _derive_values(line: Line) -> dict[str, Any]:
@@ -71,6 +75,7 @@ def _derive_values(line: Line) -> dict[str, Any]:
         "graded": _GRADE_WORDS.get(grade.get("right")),
         "note": grade.get("note"),
         "unsure": int(is_unsure(line)) if "correct" in line else None,
+        "differences": line.get("compared", {}).get("differences"),
         "incomplete": int(is_incomplete(line)),
     }
 
