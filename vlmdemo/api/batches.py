@@ -9,8 +9,10 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.sources import read_source
+from vlmdemo.evals.batches.reporting.conclusion import Evidence, list_verdicts
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.running.batch import Batch, add_reference
+from vlmdemo.evals.batches.storage.results import REPORT_HTML
 
 
 def make_batch(
@@ -56,13 +58,32 @@ def _parse_role_map(role_map: Mapping[str, str] | Sequence[str] | None) -> dict[
     return roles
 
 
-def make_standing_line(standing: Standing) -> dict[str, Any]:
+def make_batch_result(batch: Batch) -> dict[str, Any]:
+    """Return what `vlmdemo.batch()` gives for a batch that has run."""
+    standings = batch.standings
+    evidence = batch.evidence
+    verdicts = list_verdicts(standings, evidence)
+    return {
+        "verdict": "\n\n".join(verdict.text for verdict in verdicts),
+        "winner": verdicts[0].winner,
+        "columns": [_make_standing_line(standing, evidence) for standing in standings],
+        "results": batch.lines,
+        "notes": batch.notes,
+        "report": str(batch.out / REPORT_HTML),
+    }
+
+
+def _make_standing_line(standing: Standing, evidence: Evidence) -> dict[str, Any]:
     """Return a column's standing (its score and costs in the batch) as `vlmdemo.batch()` gives it in `columns`."""
     score = standing.score
+    agreement = evidence.agreement.columns.get(standing.spec) if evidence.agreement else None
     return {
         "column": standing.spec,
         "correct": score.mean if score else None,  # From 0 to 1.
         "interval": [score.low, score.high] if score else None,
+        # With the reference column, from 0 to 1. It is None for that column itself, and for free text.
+        "agreement": agreement.best_guess.mean if agreement else None,
+        "agreement_interval": [agreement.best_guess.low, agreement.best_guess.high] if agreement else None,
         "fields": {name: right / count for name, (right, count) in standing.fields.items()},  # The share that is right.
         "seconds": standing.seconds,  # The mean for an answer.
         "visual_tokens": standing.visual_tokens,  # The mean for an answer.

@@ -322,13 +322,11 @@ def batch(
     are any. `reference` is the spec of a column that the others are held against, and is added if it is new.
 
     Return the `verdict` that compares the columns, the `winner`'s spec or None if nothing is settled, the `columns`'
-    scores and costs, the `results`, the `notes` and the path of the `report`.
+    scores and costs, the `judge`'s checks or None, the `results`, the `notes` and the path of the `report`.
     """
     arguments = calls.validate_arguments(batch, locals(), skip=("source", "out"))
 
-    from vlmdemo.api.batches import make_batch, make_standing_line
-    from vlmdemo.evals.batches.reporting.verdict import build_verdict
-    from vlmdemo.evals.batches.storage.results import REPORT_HTML
+    from vlmdemo.api.batches import make_batch, make_batch_result
 
     settings = _get_settings()
     parsed_columns = [Column.parse(spec) for spec in arguments["columns"]]
@@ -342,16 +340,7 @@ def batch(
     with closing(batch_run.run(_get_engine(), settings)) as events:
         for _ in events:
             pass
-    standings = batch_run.standings
-    verdict = build_verdict(standings)
-    return {
-        "verdict": verdict.text,
-        "winner": verdict.winner,
-        "columns": [make_standing_line(standing) for standing in standings],
-        "results": batch_run.lines,
-        "notes": batch_run.notes,
-        "report": str(batch_run.out / REPORT_HTML),
-    }
+    return make_batch_result(batch_run)
 
 
 def _run_once(create: Callable[[], T]) -> Callable[[], T]:

@@ -18,8 +18,9 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
+from vlmdemo.evals.batches.reporting.conclusion import list_verdicts
+from vlmdemo.evals.batches.reporting.offers import format_offers, list_offers
 from vlmdemo.evals.batches.reporting.summary import format_field_figures, format_figures
-from vlmdemo.evals.batches.reporting.verdict import build_verdict
 from vlmdemo.evals.batches.running.batch import Batch
 from vlmdemo.evals.batches.storage.results import (
     EARLIER_JSONL,
@@ -108,6 +109,8 @@ class _BatchPrinter:
         # With --json, standard output holds nothing but result lines.
         stream = sys.stderr if self._output.as_json else sys.stdout
         print(printable(self._format_standings()), file=stream)
+        if offers := list_offers(batch.standings, batch.evidence.ways_taken, str(batch.out)):
+            print(printable(format_offers(offers)), file=stream)
         self._print_advice()
         cells = plural(batch.total, "cell")
         if batch.resumed_count:
@@ -129,15 +132,16 @@ class _BatchPrinter:
 
     def _format_standings(self) -> str:
         standings = self._batch.standings
+        evidence = self._batch.evidence
         text_lines = []
         for standing in standings:
-            figures = format_figures(standing, self._batch.spec.metric)
+            figures = format_figures(standing, self._batch.spec.metric, evidence)
             for name, figure in format_field_figures(standing).items():
                 figures[f"Field {name}"] = figure
             text_lines.append(standing.title)
             width = 16 if standing.page_checks else 15  # "Invented numbers" is the longest label.
             text_lines += [f"  {label:<{width}} {figure}" for label, figure in figures.items() if figure]
-        text_lines.append(build_verdict(standings).text)
+        text_lines.append("\n\n".join(verdict.text for verdict in list_verdicts(standings, evidence)))
         return "\n".join(text_lines).strip()
 
     def _print_advice(self) -> None:
@@ -146,8 +150,8 @@ class _BatchPrinter:
         unsure_count = sum(is_unsure(line) for line in lines)
         if unsure_count:
             self._output.note(
-                f"Scored by the rule's best guess: {plural(unsure_count, 'unsure answer')}. The page's Batch tab "
-                "can grade by hand. Here, add each right wording to the expected answers, which asks nothing again."
+                f"Scored by the rule's best guess: {plural(unsure_count, 'unsure answer')}. Grade by hand with "
+                "vlmdemo open, or add each right wording to the expected answers, which asks nothing again."
             )
         cut_count = sum(is_cut_in_reasoning(line) for line in lines)
         if cut_count:

@@ -28,7 +28,7 @@ FREE_TEXT = "free text"  # The rule's name where two answers differ, and no rule
 _DECIMALS = 4
 _MAX_LISTED_DIFFERENCES = 12
 _MAX_QUOTED_LENGTH = 80
-_PLACE_TASKS = ("detect", "point", "track")
+_PLACE_TASKS = ("detect", "point", "outline", "track")
 _OBJECT_OPENINGS = ("{", "[", "```")
 
 

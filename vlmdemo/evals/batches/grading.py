@@ -11,9 +11,9 @@ from typing import IO, Any, NamedTuple
 
 from vlmdemo.chat.column import Column, make_titles
 from vlmdemo.core.errors import UserError
+from vlmdemo.evals.batches.reporting.conclusion import read_evidence
 from vlmdemo.evals.batches.reporting.report import ScoresSection, read_column_specs, replace_scores
 from vlmdemo.evals.batches.reporting.standings import Standing, compute_standing, slim_line
-from vlmdemo.evals.batches.reporting.summary import render_summary
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
 from vlmdemo.evals.batches.storage.grades import (
     Grade,
@@ -66,6 +66,7 @@ class Scoreboard:
     """Holds as much of a batch's results in memory as is needed to score it again after a grade."""
 
     def __init__(self, folder: ResultsFolder) -> None:
+        self._folder = folder
         self.metric: str | None = None
         self.cell_count = 0
         self.failed_count = 0
@@ -103,7 +104,8 @@ class Scoreboard:
                 self._cached_standings[spec] = cached
             standings.append(cached.standing)
             all_grades.update(column_grades)
-        return ScoresSection(standings, self.metric, all_grades)
+        all_lines = [cell.line for cells in self._cells_by_column.values() for cell in cells]
+        return ScoresSection(standings, self.metric, all_grades, read_evidence(self._folder, all_lines))
 
     def _add_line(self, line: Line) -> None:
         if has_answer(line):
@@ -160,15 +162,13 @@ def store_grades(folder: ResultsFolder, changes: Mapping[str, Mapping[str, Any]]
                 raise UserError(f"The grades cannot be written ({error.strerror}).") from error
     except FolderBusy:
         raise UserError("The batch is running.") from None
-    scores = scoreboard.compute_scores(grades)
-    return GradingReceipt(stored, refused, render_summary(scores.standings, scores.metric))
+    return GradingReceipt(stored, refused, scoreboard.compute_scores(grades).summary)
 
 
 def render_current_summary(folder: ResultsFolder) -> str:
     """Return the report's summary as HTML, with all the grades and votes given so far."""
     scoreboard = read_scoreboard(folder)
-    scores = scoreboard.compute_scores(GradeStore(folder, scoreboard.column_specs))
-    return render_summary(scores.standings, scores.metric)
+    return scoreboard.compute_scores(GradeStore(folder, scoreboard.column_specs)).summary
 
 
 def _make_changed_record(cell: _SlimCell | None, change: Mapping[str, Any], grades: GradeStore) -> GradeRecord:

@@ -1,7 +1,6 @@
 """Offers a batch without labels the three ways to a verdict: votes, a judge and a reference column.
 
-Each offer has a button and a command. The buttons start out hidden, since only a report inside the page can act on
-them. Its script shows them there, in place of the commands.
+Each offer has a button and a command. The report shows the buttons inside the page, and the commands as a file.
 """
 
 import shlex
@@ -38,8 +37,8 @@ def list_offers(standings: Sequence[Standing], taken: Collection[str] = (), out:
 def render_offers(offers: Sequence[Offer]) -> str:
     """Return the offers as HTML, or "" if there are none."""
     items = "".join(
-        f'<div class="offer"><button type="button" data-offer="{offer.name}" hidden>{offer.label}</button>'
-        f"<p>{offer.purpose}</p><code>{escape(offer.command)}</code></div>"
+        f'<div class="offer"><button type="button" data-offer="{offer.name}">{offer.label}</button>'
+        f'<p>{offer.purpose}</p><code class="without-page">{escape(offer.command)}</code></div>'
         for offer in offers
     )
     return f'<div class="offers">{items}</div>' if offers else ""
@@ -48,4 +47,5 @@ def render_offers(offers: Sequence[Offer]) -> str:
 def format_offers(offers: Sequence[Offer]) -> str:
     """Return the offers as lines of text for a terminal."""
     width = max((len(offer.command) for offer in offers), default=0)
-    return "\n".join(f"  {offer.command:<{width}}  {offer.purpose}" for offer in offers)
+    text_lines = [f"  {offer.command:<{width}}  {offer.purpose}" for offer in offers]
+    return "\n".join(["For a verdict without labels:", *text_lines])

@@ -17,6 +17,7 @@ from typing import IO, Any, NamedTuple
 
 from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.evals.batches.reporting.conclusion import Evidence
 from vlmdemo.evals.batches.reporting.grid import FinishedCell, count_inputs, render_data_block, write_grid
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.summary import render_summary
@@ -47,22 +48,27 @@ class RunDetails(NamedTuple):
 
 
 class ScoresSection(NamedTuple):
-    """The part of a report that a grade changes."""
+    """The part of a report that a grade or a vote changes."""
 
     standings: Sequence[Standing]
     metric: str | None
     grades: dict[str, dict[str, Any]]  # Each graded line's `grade`, by its answer id.
+    evidence: Evidence
+
+    @property
+    def summary(self) -> str:
+        return render_summary(self.standings, self.metric, self.evidence)
 
     def render(self) -> str:
-        summary = render_summary(self.standings, self.metric)
         grades_block = render_data_block("grades", self.grades)
-        return f'{_SCORES_START}<div id="scores">{summary}</div>{grades_block}{_SCORES_END}'
+        return f'{_SCORES_START}<div id="scores">{self.summary}</div>{grades_block}{_SCORES_END}'
 
 
 def write_report(
     file: IO[str],
     cells: Sequence[FinishedCell],
     standings: Sequence[Standing],
+    evidence: Evidence,
     details: RunDetails,
     checkpoints: Mapping[str, Checkpoint],
 ) -> None:
@@ -79,7 +85,7 @@ def write_report(
         command=escape(details.command),
         notes="".join(f"<li>{escape(note)}</li>" for note in details.notes),
         warnings="".join(f'<p class="warning">{escape(warning)}</p>' for warning in details.warnings),
-        scores=ScoresSection(standings, metric, grades).render(),
+        scores=ScoresSection(standings, metric, grades, evidence).render(),
     )
     file.write(page)
     write_grid(file, cells, standings, checkpoints)

@@ -8,9 +8,11 @@ from collections.abc import Sequence
 from html import escape
 
 from vlmdemo.core.units import format_bytes, format_money
+from vlmdemo.evals.batches.reporting.agreement_verdict import format_agreement
+from vlmdemo.evals.batches.reporting.conclusion import Evidence, list_verdicts
 from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
 from vlmdemo.evals.batches.reporting.standings import Standing
-from vlmdemo.evals.batches.reporting.verdict import Verdict, build_verdict
+from vlmdemo.evals.batches.reporting.verdict import Verdict
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
@@ -22,12 +24,14 @@ _COST_AXES = {
 }
 
 
-def format_figures(standing: Standing, metric: str | None) -> dict[str, str]:
+def format_figures(standing: Standing, metric: str | None, evidence: Evidence) -> dict[str, str]:
     """Return a column's score and costs as texts, by their labels. A text may be empty."""
     figures = {}
     score = standing.score
     if score:
         figures[_get_score_title(standing, metric)] = f"{score.mean:.0%} ({score.low:.0%}–{score.high:.0%})"
+    if evidence.agreement:
+        figures["Agreement"] = format_agreement(evidence.agreement, standing.spec)
     if standing.page_checks:
         figures["Lost numbers"] = f"{standing.lost_numbers:,}"
         figures["Invented numbers"] = f"{standing.invented_numbers:,}"
@@ -68,9 +72,9 @@ def format_field_figures(standing: Standing) -> dict[str, str]:
     }
 
 
-def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
+def render_summary(standings: Sequence[Standing], metric: str | None, evidence: Evidence) -> str:
     """Return the HTML of the verdict, the tables and the charts."""
-    figures = [format_figures(standing, metric) for standing in standings]
+    figures = [format_figures(standing, metric, evidence) for standing in standings]
     field_figures = [format_field_figures(standing) for standing in standings]
     plotted = [standing for standing in standings if standing.score and standing.seconds]
     charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
@@ -78,8 +82,8 @@ def render_summary(standings: Sequence[Standing], metric: str | None) -> str:
     if plotted:
         footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
-        _render_verdict(build_verdict(standings))
-        + render_offers(list_offers(standings))
+        "".join(_render_verdict(verdict) for verdict in list_verdicts(standings, evidence))
+        + render_offers(list_offers(standings, evidence.ways_taken))
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'

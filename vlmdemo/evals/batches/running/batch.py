@@ -18,6 +18,7 @@ from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.checkpoints import Checkpoint, resolve_if_known
 from vlmdemo.engine.engine import Engine
 from vlmdemo.evals.batches.questions import BatchSpec, Question
+from vlmdemo.evals.batches.reporting.conclusion import Evidence, read_evidence
 from vlmdemo.evals.batches.reporting.grid import FinishedCell
 from vlmdemo.evals.batches.reporting.report import RunDetails, write_report
 from vlmdemo.evals.batches.reporting.standings import Standing, compute_standings
@@ -80,6 +81,7 @@ class Batch:
 
     resumed_count: int = 0  # The number of cells that an earlier run had finished.
     set_aside_count: int = 0  # The number of answers from earlier runs that this one does not ask for.
+    evidence: Evidence = field(default_factory=Evidence)  # The votes, the judge and the agreement, once it has run.
     _cells: list[Cell] = field(default_factory=list)
     _models: dict[Column, ColumnModel] = field(default_factory=dict)
     _weights: dict[Column, WeightsFields] = field(default_factory=dict)
@@ -264,12 +266,13 @@ class Batch:
         outputs.write_all(build_markdown_outputs(self.questions, self.columns, self._cells))
 
         self._warn_of_doubtful_answers(lines)
+        self.evidence = read_evidence(folder, lines)
         details = RunDetails(self.total, self._make_command(), self.notes, self._warnings)
         with (
             outputs.write(REPORT_HTML) as draft,
             draft.open("w", encoding="utf-8", errors="replace", newline="") as file,
         ):
-            write_report(file, finished, self.standings, details, self._collect_checkpoints())
+            write_report(file, finished, self.standings, self.evidence, details, self._collect_checkpoints())
         self.notes = [*self.notes, *self._warnings, *outputs.notes]
 
     def _warn_of_doubtful_answers(self, lines: Sequence[Line]) -> None:

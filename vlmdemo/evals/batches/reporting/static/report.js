@@ -25,6 +25,7 @@
   };
   const keys = {
     unsure: (row) => (count(row, grading.isUnsure) ? 0 : 1),
+    reference: (row) => -row.disagreement,
     order: () => 0,
     file: (row) => row.file,
     prompt: (row) => row.prompt,
@@ -86,6 +87,12 @@
     else view.querySelector(".reading-page").hidden = true;
   }
 
+  // Shows how an answer stands to the reference column's.
+  function fillAgreement(place, { label, style, differences }) {
+    add(place, "b", { className: style, textContent: label });
+    for (const textContent of differences) add(place, "p", { className: "hint", dir: "auto", textContent });
+  }
+
   function fillCell(place, row, cell, at, open) {
     if (!cell) return add(place, "p", { className: "hint", textContent: "Not run yet" });
     // An error may name its model.
@@ -94,6 +101,7 @@
     const sketched = drawings.find((drawing) => drawing.marks.length) ?? (grading.blind() ? null : drawings[0]);
     if (sketched && !open && !row.isPage) sketch(add(reply, "canvas", { className: "sketch", title: "Open the tiles and marks" }), sceneOf(row, sketched, columns[at]));
     grading.attach(place, add(reply, "div", { className: "ruling" }), cell);
+    if (cell.agreement && !grading.blind()) fillAgreement(add(reply, "div", { className: "agreement" }), cell.agreement);
     if (cell.incomplete) add(reply, "p", { className: "problem", textContent: "Incomplete: what was cut is left out." });
     if (row.isPage) fillPage(reply, row, cell);
     else if (cell.fields.length && !open) fillFields(add(reply, "table", { className: "fields" }), cell.fields);
@@ -165,6 +173,7 @@
   if (!rows.some((row) => count(row, (cell) => cell.unsure))) {
     for (const option of form.querySelectorAll('option[value="unsure"]')) option.remove();
   }
+  if (rows.some((row) => "disagreement" in row)) form.sort.add(new Option("disagreement with the reference", "reference", true, true), 0);
   if (arePages) document.querySelector("#grid").className = "pages";
   else document.querySelector("#grid").style.minWidth = `${250 + 250 * columns.length}px`;
   const dark = location.hash ? location.hash === "#dark" : matchMedia("(prefers-color-scheme: dark)").matches;
