@@ -81,6 +81,7 @@ def _make_standing_line(standing: Standing, evidence: Evidence) -> dict[str, Any
         "column": standing.spec,
         "correct": score.mean if score else None,  # From 0 to 1.
         "interval": [score.low, score.high] if score else None,
+        "wins": evidence.count_wins(standing.spec),  # The pairs won by the user's votes, or else by the judge's.
         # With the reference column, from 0 to 1. It is None for that column itself, and for free text.
         "agreement": agreement.best_guess.mean if agreement else None,
         "agreement_interval": [agreement.best_guess.low, agreement.best_guess.high] if agreement else None,

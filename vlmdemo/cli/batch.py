@@ -109,7 +109,7 @@ class _BatchPrinter:
         # With --json, standard output holds nothing but result lines.
         stream = sys.stderr if self._output.as_json else sys.stdout
         print(printable(self._format_standings()), file=stream)
-        if offers := list_offers(batch.standings, batch.evidence.ways_taken, str(batch.out)):
+        if offers := list_offers(batch.standings, batch.evidence, str(batch.out)):
             print(printable(format_offers(offers)), file=stream)
         self._print_advice()
         cells = plural(batch.total, "cell")

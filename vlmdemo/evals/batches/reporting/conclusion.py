@@ -1,8 +1,13 @@
-"""Gathers all that a batch has to go by besides its scores, and puts its verdicts in the order of their strength."""
+"""Gathers all that a batch has to go by besides its scores, and puts its verdicts in the order of their strength.
+
+The first verdict names the batch's winner, if it has one. That comes from labels if there are any, else from a person's
+grades or settled votes, else from a trusted judge. Agreement with a reference column never names one.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vlmdemo.evals.batches.preferences.voting import VotingState, read_voting_state
 from vlmdemo.evals.batches.reporting.agreement_verdict import (
     AgreementReport,
     build_agreement_verdict,
@@ -11,25 +16,69 @@ from vlmdemo.evals.batches.reporting.agreement_verdict import (
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict, build_verdict
 from vlmdemo.evals.batches.storage.results import Line, ResultsFolder
+from vlmdemo.evals.batches.storage.votes import VoteStore
 
 
 class Evidence(NamedTuple):
-    """What is known of a batch's columns without labels. Each part is None if the batch does not have it."""
+    """What is known of a batch's columns besides their standings. A part is None if the batch does not have it."""
 
+    has_labels: bool = False  # Whether any right answer is known, or any page's true text.
+    votes: VotingState | None = None
     agreement: AgreementReport | None = None
 
-    @property
-    def ways_taken(self) -> list[str]:
-        """The names of the offers that need not be made again."""
-        return ["reference"] if self.agreement else []
+    def count_wins(self, spec: str) -> int | None:
+        """Return how many pairs a column won by the person's votes, or else by the judge's. None if there are none."""
+        ranking = self.votes.ranking if self.votes and self.votes.vote_count else None
+        return sum(row.wins for row in ranking.rows if row.spec == spec) if ranking else None
 
 
 def read_evidence(folder: ResultsFolder, lines: Sequence[Line]) -> Evidence:
-    return Evidence(summarize_agreement(lines))
+    """Return the evidence in a folder. `lines` are its results, which may be slim."""
+    return Evidence(
+        has_labels=any(line["expected"] or line.get("reference") for line in lines),
+        votes=read_voting_state(folder) if VoteStore(folder).votes else None,
+        agreement=summarize_agreement(lines),
+    )
 
 
-def list_verdicts(standings: Sequence[Standing], evidence: Evidence) -> list[Verdict]:
-    verdicts = [build_agreement_verdict(evidence.agreement, standings)] if evidence.agreement else []
-    if not verdicts or any(standing.is_scored for standing in standings):
-        verdicts.insert(0, build_verdict(standings))
-    return verdicts
+def list_verdicts(standings: Sequence[Standing], evidence: Evidence, is_brief: bool = False) -> list[Verdict]:
+    """Return at least one verdict, with the strongest first.
+
+    The report has sections for the votes and the judge. So `is_brief` gives only their advice, and only if it leads.
+    """
+    by_scores = build_verdict(standings)
+    by_preference = []  # Each with whether it is decided.
+    if evidence.votes and evidence.votes.vote_count:
+        by_preference.append((_build_votes_verdict(evidence.votes, standings), evidence.votes.ranking.is_settled))
+
+    verdicts = [verdict for verdict, is_decided in by_preference if is_decided]
+    if evidence.agreement:
+        verdicts.append(build_agreement_verdict(evidence.agreement, standings))
+    verdicts += [verdict for verdict, is_decided in by_preference if not is_decided]
+    if evidence.has_labels or by_scores.winner or not verdicts:
+        verdicts.insert(0, by_scores)
+    elif any(standing.is_scored for standing in standings):  # Some answers are graded by hand.
+        verdicts.append(by_scores)
+    if not is_brief:
+        return verdicts
+
+    with_sections = [verdict for verdict, _ in by_preference]
+    leading, *others = verdicts
+    if leading in with_sections:
+        leading = leading._replace(evidence="")
+    return [leading, *(verdict for verdict in others if verdict not in with_sections)]
+
+
+def _build_votes_verdict(votes: VotingState, standings: Sequence[Standing]) -> Verdict:
+    ranking = votes.ranking
+    if ranking.winner:
+        advice = f"By your votes, use {_get_title(ranking.winner, standings)}."
+    elif ranking.is_settled:
+        advice = "By your votes, no column wins."
+    else:
+        advice = "No decision yet by your votes."
+    return Verdict(advice, votes.message, winner=ranking.winner)
+
+
+def _get_title(spec: str, standings: Sequence[Standing]) -> str:
+    return next(standing.title for standing in standings if standing.spec == spec)

@@ -4,10 +4,11 @@ Each offer has a button and a command. The report shows the buttons inside the p
 """
 
 import shlex
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from vlmdemo.evals.batches.reporting.conclusion import Evidence
 from vlmdemo.evals.batches.reporting.standings import Standing
 
 
@@ -18,10 +19,10 @@ class Offer(NamedTuple):
     command: str  # A whole command, or the flags to add to the batch's own.
 
 
-def list_offers(standings: Sequence[Standing], taken: Collection[str] = (), out: str = "DIR") -> list[Offer]:
-    """Return the ways that are open to a batch and not yet taken. A batch that has scores gets none."""
+def list_offers(standings: Sequence[Standing], evidence: Evidence, out: str = "DIR") -> list[Offer]:
+    """Return the ways that are open to a batch and not yet taken. A batch with labels gets none."""
     answered = [standing for standing in standings if standing.failed < standing.cell_count]
-    if not answered or any(standing.is_scored for standing in standings):
+    if not answered or evidence.has_labels:
         return []
     offers = []
     if len(answered) > 1:  # A vote and a judge both choose between two answers.
@@ -31,14 +32,15 @@ def list_offers(standings: Sequence[Standing], taken: Collection[str] = (), out:
         ]
     purpose = "See how often each column agrees with the one you use now."
     offers.append(Offer("reference", "Set a reference", purpose, "--reference COLUMN"))
-    return [offer for offer in offers if offer.name not in taken]
+    is_taken = {"vote": evidence.votes and evidence.votes.vote_count, "reference": evidence.agreement}
+    return [offer for offer in offers if not is_taken.get(offer.name)]
 
 
 def render_offers(offers: Sequence[Offer]) -> str:
     """Return the offers as HTML, or "" if there are none."""
     items = "".join(
-        f'<div class="offer"><button type="button" data-offer="{offer.name}">{offer.label}</button>'
-        f'<p>{offer.purpose}</p><code class="without-page">{escape(offer.command)}</code></div>'
+        f'<div class="offer"><button type="button" data-offer="{offer.name}" hidden>{offer.label}</button>'
+        f"<p>{offer.purpose}</p><code>{escape(offer.command)}</code></div>"
         for offer in offers
     )
     return f'<div class="offers">{items}</div>' if offers else ""

@@ -78,12 +78,13 @@ def render_summary(standings: Sequence[Standing], metric: str | None, evidence: 
     field_figures = [format_field_figures(standing) for standing in standings]
     plotted = [standing for standing in standings if standing.score and standing.seconds]
     charts = [_render_cost_chart(plotted, attribute, metric) for attribute in _COST_AXES]
+    verdicts = list_verdicts(standings, evidence, is_brief=True)
     footnote = "Time and tokens are means. Loading is not timed, and a column pays for encoding a file once."
     if plotted:
         footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
-        "".join(_render_verdict(verdict) for verdict in list_verdicts(standings, evidence))
-        + render_offers(list_offers(standings, evidence.ways_taken))
+        "".join(_render_verdict(verdict) for verdict in verdicts)
+        + render_offers(list_offers(standings, evidence))
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
         + f'<div class="charts">{"".join(charts)}</div>'

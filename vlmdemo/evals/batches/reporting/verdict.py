@@ -130,7 +130,7 @@ def _judge(standings: Sequence[Standing]) -> Verdict:
             return Verdict()
         fastest = min(timed, key=lambda standing: standing.seconds or 0)
         return Verdict(
-            "No decision yet: choose one of the ways below, or give the right answers in a table.",
+            "No decision yet: vote, ask a judge, set a reference column, or give the right answers in a table.",
             f"Nothing was expected or graded, so there are no scores. The fastest was {fastest.title}.",
         )
 
