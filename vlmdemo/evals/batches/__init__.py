@@ -15,5 +15,6 @@ In the order in which a batch uses them:
 - `storage/` keeps the results, the grades and the other files in the output folder.
 - `agreement` holds each answer against that of a reference column.
 - `reporting/` sums up each column, gives a verdict and writes the report.
+- `preferences/` ranks the columns by votes on pairs of answers.
 - `grading` lets a person grade the answers afterwards.
 """

@@ -1,6 +1,6 @@
 """Stores a person's votes on a finished batch, and says where they stand and which answers to show next.
 
-The batch's answers are read once and kept until a run changes them, so a vote takes no longer in a large batch.
+The batch's answers are read once and kept until a run changes them, so a vote stays quick in a large batch.
 """
 
 import hashlib
@@ -16,7 +16,7 @@ from vlmdemo.core.units import plural
 from vlmdemo.evals.batches.preferences.pairs import Contest, Schedule
 from vlmdemo.evals.batches.preferences.ranking import Outcome, Preference, Ranking, identify_question
 from vlmdemo.evals.batches.reporting.standings import QuestionKey
-from vlmdemo.evals.batches.storage.grades import digest_answer, make_answer_id
+from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.results import RESULTS_JSONL, FolderBusy, Line, ResultsFolder, has_answer
 from vlmdemo.evals.batches.storage.votes import OUTCOMES, Vote, VotedAnswer, VoteStore
 
@@ -58,27 +58,27 @@ class _Answers:
     def __init__(self, lines: Iterable[Line]) -> None:
         self.by_id: dict[str, _Answer] = {}
         self.by_cell: dict[tuple[QuestionKey, str], _Answer] = {}
-        self._by_key_and_digest: dict[tuple[str, str], list[_Answer]] = defaultdict(list)
+        self._by_origin: dict[tuple[str, str, str], _Answer] = {}  # By column, key or input, and text digest.
         texts: dict[QuestionKey, dict[str, str]] = defaultdict(dict)
         for line in filter(has_answer, lines):
             question = identify_question(line)
             if line["column"] in texts[question]:
                 continue  # The table asks this question twice.
-            stored_as = VotedAnswer(line["key"], line["column"], digest_answer(line))
+            stored_as = VotedAnswer.from_line(line)
             answer = _Answer(make_answer_id(line), question, stored_as)
             self.by_id[answer.answer_id] = answer
             self.by_cell[question, answer.column] = answer
-            self._by_key_and_digest[stored_as.key, stored_as.answer].append(answer)
+            for origin in (stored_as.key, stored_as.input):
+                self._by_origin[answer.column, origin, stored_as.answer] = answer
             texts[question][answer.column] = hashlib.sha256(line["text"].strip().encode(errors="replace")).hexdigest()
         specs = list(dict.fromkeys(column for _, column in self.by_cell))
         self.schedule = Schedule(specs, dict(texts))
 
-    def find(self, voted: VotedAnswer) -> _Answer | None:
-        """Return the answer that was voted on. As with a grade, its column may since have been written differently."""
-        candidates = self._by_key_and_digest.get((voted.key, voted.answer), [])
-        if voted.column in self.schedule.specs:
-            candidates = [answer for answer in candidates if answer.column == voted.column]
-        return candidates[0] if candidates else None
+    def find(self, voted: VotedAnswer, columns_then: tuple[str, ...]) -> _Answer | None:
+        """Return the answer that was voted on, if its column or that one's successor still gives it to that input."""
+        column = _find_successors(columns_then, tuple(self.schedule.specs)).get(voted.column, "")
+        by_key = self._by_origin.get((column, voted.key, voted.answer))
+        return by_key or self._by_origin.get((column, voted.input, voted.answer))
 
     def are_comparable(self, left: _Answer, right: _Answer) -> bool:
         texts = self.schedule.texts[left.question]
@@ -134,7 +134,14 @@ def _make_vote(answers: _Answers, change: Mapping[str, Any]) -> Vote:
         raise UserError("That answer is no longer among the results. Reload the page.")
     if not answers.are_comparable(left, right):
         raise UserError("A vote is between two different answers to the same question.")
-    return Vote(left.stored_as, right.stored_as, change["outcome"], left.question.files[0], left.question.prompt)
+    return Vote(
+        left=left.stored_as,
+        right=right.stored_as,
+        outcome=change["outcome"],
+        columns=tuple(answers.schedule.specs),
+        file=left.question.files[0],
+        prompt=left.question.prompt,
+    )
 
 
 def _read_answers(folder: ResultsFolder) -> _Answers:
@@ -151,12 +158,24 @@ def _read_cached_answers(path: Path, _file_stamp: object) -> _Answers:
     return _Answers(ResultsFolder(path).iter_lines())
 
 
+@lru_cache(maxsize=64)
+def _find_successors(specs_then: tuple[str, ...], specs_now: tuple[str, ...]) -> dict[str, str]:
+    """Return what each column is called now. As for grades, a new column replaces one of the same model that left."""
+    successors = {spec: spec for spec in specs_then if spec in specs_now}
+    for new_spec in specs_now:
+        model = new_spec.partition(",")[0]
+        replaced = [spec for spec in specs_then if spec not in successors and spec.partition(",")[0] == model]
+        if replaced and new_spec not in specs_then:
+            successors[replaced[0]] = new_spec
+    return successors
+
+
 def _resolve_votes(answers: _Answers, votes: Sequence[Vote]) -> tuple[list[Preference], int]:
     """Return the last vote on each pair of present answers, and the number of votes on answers that are gone."""
     preferences: dict[frozenset[VotedAnswer], Preference] = {}
     outdated = set()
     for vote in votes:
-        left, right = answers.find(vote.left), answers.find(vote.right)
+        left, right = answers.find(vote.left, vote.columns), answers.find(vote.right, vote.columns)
         if left and right and answers.are_comparable(left, right):
             pair = frozenset((left.stored_as, right.stored_as))
             if vote.outcome is None:
