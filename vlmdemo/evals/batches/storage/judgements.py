@@ -82,10 +82,20 @@ class JudgementStore:
             except (ValueError, LookupError, TypeError, RecursionError):
                 continue  # A crash cut the line short, so its call is asked again.
 
-    def add(self, key: str, judgement: Judgement, judge: str) -> None:
-        """Store a judgement, or raise an OSError. The folder must be locked."""
-        time = datetime.now(UTC).isoformat(timespec="seconds")
-        record = {"version": VERSION, "key": key, **judgement._asdict(), "judge": judge, "time": time}
+    def add(self, key: str, judgement: Judgement, judge: str, pair: Pair) -> None:
+        """Store the judgement of one of a pair's calls, or raise an OSError. The folder must be locked."""
+        record = {
+            "version": VERSION,
+            "key": key,
+            **judgement._asdict(),
+            # The rest is only for a person who reads the file.
+            "judge": judge,
+            "question": pair.label,
+            "kind": pair.kind,
+            "columns": pair.columns,
+            "swapped": key == pair.keys[1],
+            "time": datetime.now(UTC).isoformat(timespec="seconds"),
+        }
         self._folder.append([record], JUDGEMENTS_JSONL)
         self.by_key[key] = judgement
 
