@@ -57,6 +57,15 @@ def probe_server(server: Server) -> ServerInfo:
     return info
 
 
+def is_unreachable(server: Server) -> bool:
+    """Tell whether the server does not answer at all. One that gives no list of models may still chat."""
+    try:
+        list_models(server)
+    except UserError as error:
+        return isinstance(error, _Unreachable)
+    return False
+
+
 def add_server(address: str) -> list[str]:
     """Add and remember the models of the server at this address, and return their names."""
     url = URL.read(address, "The address")

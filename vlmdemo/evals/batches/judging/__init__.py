@@ -6,5 +6,6 @@ the right one. Either way it gets *pairs*, each in both orders, so a pair takes 
 - `judge` finds the judge's model, and `prompt` has what it is asked and reads its reply.
 - `planning` chooses the pairs, and the *controls*, which are pairs whose outcome is known.
 - `running` estimates the calls, and makes them.
-- `report` checks the judge, ranks the columns and scores the unsure answers, from what is stored.
+- `checks` decides whether to trust the judge.
+- `report` ranks the columns and scores the unsure answers, from what is stored.
 """

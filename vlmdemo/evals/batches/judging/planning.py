@@ -1,16 +1,18 @@
 """Chooses the pairs that a judge gets. The same answers always give the same pairs, so a rerun asks nothing again."""
 
 import hashlib
-import json
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, islice
 from typing import NamedTuple
 
 from vlmdemo.chat.column import Column
-from vlmdemo.evals.arena.masking import mask_model_names
+from vlmdemo.evals.arena.masking import make_names_pattern
 from vlmdemo.evals.batches.judging.judge import Judge
 from vlmdemo.evals.batches.judging.prompt import Rubric, write_prompt
+from vlmdemo.evals.batches.preferences.ranking import identify_question
+from vlmdemo.evals.batches.reporting.standings import QuestionKey
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.judgements import Pair, PairKind
 from vlmdemo.evals.batches.storage.results import Line, has_answer, is_conversion, is_unsure, list_files
@@ -81,23 +83,20 @@ def plan_judging(judge: Judge, criteria: str, lines: Sequence[Line]) -> Plan:
     return Plan(pairs, list(calls.values()))
 
 
-def identify_question(line: Line) -> str:
-    return json.dumps([list_files(line), line["page"], line.get("asked_region"), line["prompt"]])
-
-
 def _match_columns(answers: Sequence[Line]) -> list[_Matchup]:
     """Return the padded controls, and then pairs of the columns' answers to each question."""
     model_ids = {Column.parse(spec).model for spec in {line["column"] for line in answers}}
-    lines_by_question: dict[str, dict[str, Line]] = defaultdict(dict)
+    names = re.compile(make_names_pattern(model_ids), re.IGNORECASE)
+    lines_by_question: dict[QuestionKey, dict[str, Line]] = defaultdict(dict)
     for line in answers:
         lines_by_question[identify_question(line)][line["column"]] = line
     matchups = []
     for question, lines in lines_by_question.items():
-        texts = {spec: mask_model_names(_get_text(line), model_ids) for spec, line in lines.items()}
+        texts = {spec: names.sub("[name]", _get_text(line)) for spec, line in lines.items()}
         for first, second in _pair_columns(sorted(lines), question):
             matchups.append(_Matchup("columns", lines[first], texts[first], texts[second], (first, second)))
 
-    controls: dict[str, _Matchup] = {}
+    controls: dict[QuestionKey, _Matchup] = {}
     for matchup in _shuffle(matchups):
         text = min(matchup.first, matchup.second, key=len) or max(matchup.first, matchup.second, key=len)
         if matchup.first != matchup.second:
@@ -106,11 +105,11 @@ def _match_columns(answers: Sequence[Line]) -> list[_Matchup]:
     return [*islice(controls.values(), _CONTROLS_OF_A_KIND), *matchups]
 
 
-def _pair_columns(specs: Sequence[str], question: str) -> list[tuple[str, str]]:
+def _pair_columns(specs: Sequence[str], question: QuestionKey) -> list[tuple[str, str]]:
     """Return every pair of a few columns. Of more, each meets two others, which differ from question to question."""
     if len(specs) <= _MAX_COLUMNS_FOR_ALL_PAIRS:
         return list(combinations(specs, 2))
-    ring = sorted(specs, key=lambda spec: _digest(question + spec))
+    ring = sorted(specs, key=lambda spec: _digest(*question, spec))
     neighbours = zip(ring, [*ring[1:], ring[0]], strict=True)
     return [(min(pair), max(pair)) for pair in neighbours]
 
@@ -125,7 +124,7 @@ def _match_with_labels(answers: Sequence[Line]) -> list[_Matchup]:
     known = sorted(_shuffle(matchups), key=lambda matchup: not _is_graded_by_hand(matchup.line))
     controls: list[_Matchup] = []
     for kind in ("right", "wrong"):
-        distinct: dict[tuple[str, str, str], _Matchup] = {}
+        distinct: dict[tuple[QuestionKey, str, str], _Matchup] = {}
         for matchup in (*known, *_make_controls(known)):
             if matchup.kind == kind and matchup.first != matchup.second:
                 distinct.setdefault((identify_question(matchup.line), matchup.field, matchup.first), matchup)
@@ -191,8 +190,8 @@ def _label_question(line: Line, field: str) -> str:
 
 def _shuffle(matchups: Iterable[_Matchup]) -> list[_Matchup]:
     """Return the matchups in an order that looks random, and that more questions would not change."""
-    return sorted(matchups, key=lambda matchup: _digest(f"{identify_question(matchup.line)}{matchup.columns}"))
+    return sorted(matchups, key=lambda matchup: _digest(*identify_question(matchup.line), matchup.columns))
 
 
-def _digest(text: str) -> bytes:
-    return hashlib.sha256(text.encode(errors="replace")).digest()
+def _digest(*parts: object) -> bytes:
+    return hashlib.sha256(ascii(parts).encode()).digest()

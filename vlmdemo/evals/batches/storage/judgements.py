@@ -9,6 +9,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
+from vlmdemo.evals.batches.reporting.standings import QuestionKey
 from vlmdemo.evals.batches.storage.results import (
     ResultsFolder,
     make_newer_version_error,
@@ -42,7 +43,7 @@ class Pair:
     """Two answers to one question, without their texts."""
 
     kind: PairKind
-    question: str  # The question's id, which a person's votes have too.
+    question: QuestionKey
     label: str  # The question as a report names it.
     columns: tuple[str, ...]  # The specs of the columns that wrote the answers, if any did.
     lengths: tuple[int, ...]  # In characters.
@@ -110,7 +111,7 @@ def read_docket(folder: ResultsFolder) -> Docket | None:
         version = record.pop("version")
         if version > VERSION:
             raise make_newer_version_error(path, version)
-        record["pairs"] = [Pair(**_freeze_lists(pair)) for pair in record["pairs"]]
+        record["pairs"] = [_parse_pair(pair) for pair in record["pairs"]]
         return Docket(**_freeze_lists(record))
     except (ValueError, LookupError, TypeError, AttributeError):
         raise make_overwrite_error(path) from None
@@ -122,6 +123,11 @@ def write_docket(folder: ResultsFolder, docket: Docket | None) -> None:
         (folder.path / DOCKET_JSON).unlink(missing_ok=True)
     else:
         folder.rewrite(DOCKET_JSON, [{"version": VERSION, **asdict(docket)}])
+
+
+def _parse_pair(record: dict) -> Pair:
+    files, *rest = record["question"]
+    return Pair(**_freeze_lists(record) | {"question": QuestionKey(tuple(files), *rest)})
 
 
 def _freeze_lists(record: dict) -> dict:
