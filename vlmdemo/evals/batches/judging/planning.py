@@ -8,7 +8,7 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from vlmdemo.chat.column import Column
-from vlmdemo.evals.arena.masking import make_names_pattern
+from vlmdemo.evals.masking import make_names_pattern
 from vlmdemo.evals.batches.judging.judge import Judge
 from vlmdemo.evals.batches.judging.prompt import Rubric, write_prompt
 from vlmdemo.evals.batches.preferences.ranking import identify_question

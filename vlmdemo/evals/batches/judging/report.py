@@ -88,7 +88,7 @@ class JudgeReport:
             return line
         line = line | {"judged": {"judge": self.docket.judge, "by_rule": line["correct"]}}
         if "" in rulings:
-            return line | {"correct": int(rulings[""]), "unsure": False}
+            return line | {"correct": int(rulings[""]), "unsure": False, "rule": "judge"}
         fields = [
             field | {"right": rulings[field["name"]], "unsure": False, "judged": True}
             if field["name"] in rulings

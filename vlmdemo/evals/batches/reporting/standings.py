@@ -26,7 +26,8 @@ Z_95 = 1.96  # 95% of a normal distribution lies within this many standard devia
 
 # The fields of a line that `compute_standing` and the grades read, apart from those that `slim_line` derives.
 _QUESTION_FIELDS = ("key", "column", "file", "files", "page", "prompt", "asked_page", "asked_region", "expected")
-_RESULT_FIELDS = ("error", "model_failed", "grade", "correct", "unsure", "field_scores", "metric", "cer", "compared")
+_RESULT_FIELDS = ("error", "model_failed", "correct", "unsure", "field_scores", "metric", "cer", "compared")
+_GRADER_FIELDS = ("grade", "judged")
 _DOCUMENT_FIELDS = ("task", "reference", "table_score", "lost_numbers", "invented_numbers", "findings")
 _COST_FIELDS = ("seconds", "weights_bytes", "cost", "prompt_tokens", "visual_tokens_estimated")
 _LIST_INDEX = re.compile(r"\[\d+\]")  # The "[2]" of "items[2].price".
@@ -56,7 +57,7 @@ class QuestionScore(NamedTuple):
     total: int
     least_right: float  # What `right` would be if all that is unsure were graded wrong.
     most_right: float  # And if it were graded right.
-    grader: Literal["rule", "person"] | None  # None if the model could not answer.
+    grader: Literal["rule", "judge", "person"] | None  # None if the model could not answer.
 
     @property
     def share(self) -> float:
@@ -189,7 +190,7 @@ def compute_wilson_interval(scores: Sequence[float], weights: Sequence[int] | No
 
 def slim_line(line: Line) -> Line:
     """Return a copy with only what a standing and a grade need, which takes a fraction of the memory."""
-    names = _QUESTION_FIELDS + _RESULT_FIELDS + _DOCUMENT_FIELDS + _COST_FIELDS
+    names = _QUESTION_FIELDS + _RESULT_FIELDS + _GRADER_FIELDS + _DOCUMENT_FIELDS + _COST_FIELDS
     slim = {name: line[name] for name in names if name in line}
     if has_answer(line):
         slim["text"] = ""  # The field's presence marks the line as an answer.
@@ -248,8 +249,9 @@ def _score_question(line: Line) -> QuestionScore:
         most_right = least_right + len(unsure_fields)
     else:
         least_right, most_right = 0, total
-    is_by_hand = line.get("grade", {}).get("right") is not None
-    return QuestionScore(right, total, least_right, most_right, grader="person" if is_by_hand else "rule")
+    if line.get("grade", {}).get("right") is not None:
+        return QuestionScore(right, total, least_right, most_right, grader="person")
+    return QuestionScore(right, total, least_right, most_right, grader="judge" if "judged" in line else "rule")
 
 
 def _count_expected_fields(line: Line) -> int:

@@ -328,6 +328,8 @@ def _describe_grading(contenders: Sequence[_Contender]) -> str:
         sentence = f"The answers were graded {method} against the expected ones, and {by_hand_count:,} by hand."
     else:
         sentence = f"The answers were graded {method} against the expected ones, and none by hand."
+    if judged_count := sum(score.grader == "judge" for score in answered):
+        sentence += f" The judge graded {judged_count:,} that the rule was unsure of."
     if len(answered) < len(scores):
         unable_cells = plural(len(scores) - len(answered), "cell")
         sentence += f" What a model could not do counts as wrong, in {unable_cells}."

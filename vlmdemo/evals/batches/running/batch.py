@@ -11,12 +11,15 @@ from pathlib import Path
 from types import FrameType
 
 from vlmdemo.chat.column import Column
+from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.checkpoints import Checkpoint, resolve_if_known
 from vlmdemo.engine.engine import Engine
+from vlmdemo.evals.batches.judging.report import read_judge_report
+from vlmdemo.evals.batches.judging.running import JudgeRunner
 from vlmdemo.evals.batches.questions import BatchSpec, Question
 from vlmdemo.evals.batches.reporting.conclusion import Evidence, read_evidence
 from vlmdemo.evals.batches.reporting.grid import FinishedCell
@@ -39,7 +42,8 @@ from vlmdemo.evals.batches.running.resume import StoredAnswers, WeightsFields, c
 from vlmdemo.evals.batches.running.served_model import fetch_served_model
 from vlmdemo.evals.batches.running.stored_marks import reread_marks
 from vlmdemo.evals.batches.storage.fields_xlsx import build_fields_xlsx
-from vlmdemo.evals.batches.storage.grades import GradeStore
+from vlmdemo.evals.batches.storage.grades import GradeStore, make_answer_id
+from vlmdemo.evals.batches.storage.judgements import read_docket, write_docket
 from vlmdemo.evals.batches.storage.outputs import OutputFiles, save_embedded_pictures
 from vlmdemo.evals.batches.storage.results import (
     FIELDS_XLSX,
@@ -124,6 +128,7 @@ class Batch:
             stored = StoredAnswers(folder)
             self._grades = GradeStore(folder, {column.spec for column in self.columns})
             OutputFiles(folder).check_writable(self._list_output_names(), Path(self.source))
+            judge = yield from self._prepare_judge(engine, folder)
             self.questions = save_embedded_pictures(self.questions, self.out)
             cells = yield from plan_cells(self.questions, self.columns, settings)
             yield from self._conversions.read_references(cells, settings)
@@ -138,11 +143,14 @@ class Batch:
             try:
                 with _defer_signals():
                     outputs.remove_ours(keep=inputs)
+                    write_docket(folder, None)  # The last run's pairs may not be this one's. Its judgements stay.
                     stored.write([cell.line for cell in cells if cell.line])
                     self._cells = cells
                     has_begun = True
                 yield from self._answer_remaining_cells(engine, folder)
                 self._warn_of_swapped_models()
+                if judge:
+                    yield from judge.run(self.lines, {cell.key: cell.all_media for cell in cells}, self.columns)
                 yield Progress("Writing the report", 1)
             finally:
                 if has_begun:  # Otherwise the earlier answers have not been set aside, and writing would lose them.
@@ -155,6 +163,17 @@ class Batch:
         if self.options.fields or any(parse_object(answer) for answer in right_answers):
             names.append(FIELDS_XLSX)
         return names + list_markdown_outputs(self.questions, self.columns)
+
+    def _prepare_judge(self, engine: Engine, folder: ResultsFolder) -> Generator[Progress, None, JudgeRunner | None]:
+        """Return the batch's judge, if it has one, or raise a UserError while nothing has been asked yet."""
+        read_docket(folder)  # This refuses one of a newer version, which the run would replace.
+        if not self.spec.judge:
+            return None
+        if len(self.columns) < 2 and not any(question.expected for question in self.questions):
+            raise UserError("A judge needs two columns to compare, or right answers. Add a column.")
+        judge = JudgeRunner(self.spec.judge, self.spec.criteria, engine, folder)
+        yield from judge.prepare()
+        return judge
 
     def _resolve_models(self, stored: StoredAnswers, engine: Engine, settings: Settings) -> Iterator[Progress]:
         """Find out what each column's model and weights are now."""
@@ -234,6 +253,16 @@ class Batch:
             line |= scores
         return self._grades.apply(line)
 
+    def _apply_judges_rulings(self, folder: ResultsFolder) -> None:
+        """Score the unsure answers that a trusted judge has decided. A grade by hand still overrides it."""
+        report = read_judge_report(folder)
+        if report is None:
+            return
+        for cell in self._cells:
+            if cell.line and has_answer(cell.line) and make_answer_id(cell.line) in report.rulings:
+                by_rule = build_line(cell, cell.line, self.spec.metric)
+                cell.line = self._grades.apply(report.apply(by_rule))
+
     def _warn_of_swapped_models(self) -> None:
         """Warn of each server that now reports another model than it did when the run began."""
         fetch_once_per_server = cache(fetch_served_model)
@@ -253,6 +282,7 @@ class Batch:
         for cell in self._cells:
             if cell.line and self._conversions.depends_on_other_pages(cell):  # They may have ended after it.
                 cell.line = self._build_graded_line(cell, cell.line)
+        self._apply_judges_rulings(folder)
         if self.reference:
             add_agreement(self._cells, self.reference)
         finished = [FinishedCell(cell.line, cell.all_media, cell.check) for cell in self._cells if cell.line]

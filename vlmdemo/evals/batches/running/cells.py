@@ -24,7 +24,7 @@ from vlmdemo.media import Media, cut_region, open_media, parse_pages
 Outcome = dict[str, Any]
 
 # A stored line loses these fields when it is used again, since they are worked out afresh.
-_STALE_FIELDS = {*SCORE_KEYS, *VERSION_1_SCORES, *AGREEMENT_KEYS, "grade", "metric"}
+_STALE_FIELDS = {*SCORE_KEYS, *VERSION_1_SCORES, *AGREEMENT_KEYS, "grade", "judged", "metric"}
 
 # For each of a question's files, what the model is shown of it: a picture, a clip, or one or all pages of a document.
 MediaByFile = tuple[tuple[Media, ...], ...]

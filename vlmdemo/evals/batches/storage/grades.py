@@ -159,8 +159,12 @@ def make_grade_record(line: Line, answer_digest: str, grade: Grade) -> GradeReco
 
 
 def list_unsure_fields(line: Line) -> tuple[str, ...]:
-    """Return the names of the fields that the rule is unsure of, which are those that a new grade would be about."""
-    return tuple(field["name"] for field in line.get("field_scores", ()) if field.get("unsure"))
+    """Return the names of the fields that the rule is unsure of, which are those that a new grade would be about.
+
+    That includes those that a judge has decided since.
+    """
+    fields = line.get("field_scores", ())
+    return tuple(field["name"] for field in fields if field.get("unsure") or field.get("judged"))
 
 
 def list_graded_fields(line: Line) -> list[dict[str, Any]]:
