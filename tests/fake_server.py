@@ -25,6 +25,7 @@ class FakeServer(ThreadingHTTPServer):
         self.replies = []  # to give first, as they are: a status, headers and a body
         self.gate = threading.Barrier(1)  # which each request must pass
         self.scripts = []  # to follow first, one for each request
+        self.write_reply = None  # If set, it turns a request's body into the text to give in place of the script.
         self.bodies, self.keys, self.hung_up = [], [], threading.Event()
         threading.Thread(target=self.serve_forever, kwargs={"poll_interval": 0.02}, daemon=True).start()
 
@@ -49,7 +50,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, self.close_connection = self.server, True
-        server.bodies.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+        self.body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.bodies.append(self.body)
         server.keys.append(self.headers["Authorization"])
         server.gate.wait(60)
         try:
@@ -74,7 +76,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def _stream(self, server):
         self._head(200, {"Content-Type": "text/event-stream", "Connection": "close", "Transfer-Encoding": "chunked"})
-        for step in server.scripts.pop(0) if server.scripts else server.script:
+        script = [{"content": server.write_reply(self.body)}] if server.write_reply else server.script
+        for step in server.scripts.pop(0) if server.scripts else script:
             time.sleep(server.pause_s)
             if step is WAIT and select.select([self.connection], [], [], 60)[0]:
                 server.hung_up.set()

@@ -8,7 +8,6 @@ from itertools import combinations, islice
 from typing import NamedTuple
 
 from vlmdemo.chat.column import Column
-from vlmdemo.evals.masking import make_names_pattern
 from vlmdemo.evals.batches.judging.judge import Judge
 from vlmdemo.evals.batches.judging.prompt import Rubric, write_prompt
 from vlmdemo.evals.batches.preferences.ranking import identify_question
@@ -16,6 +15,7 @@ from vlmdemo.evals.batches.reporting.standings import QuestionKey
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.judgements import Pair, PairKind
 from vlmdemo.evals.batches.storage.results import Line, has_answer, is_conversion, is_unsure, list_files
+from vlmdemo.evals.masking import make_names_pattern
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.values import check_value
 from vlmdemo.families.request import TASKS

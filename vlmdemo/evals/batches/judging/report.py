@@ -125,5 +125,7 @@ def _list_preferences(pairs: Iterable[JudgedPair]) -> list[Preference]:
         if judged.pair.kind == "columns":
             first, second = judged.pair.columns
             outcome = judged.outcome
-            preferences.append(Preference(judged.pair.question, first, second, "tie" if outcome == "split" else outcome))
+            preferences.append(
+                Preference(judged.pair.question, first, second, "tie" if outcome == "split" else outcome)
+            )
     return preferences

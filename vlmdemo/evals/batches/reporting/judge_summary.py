@@ -26,7 +26,9 @@ def describe_judging(report: JudgeReport) -> str:
         return " ".join([f"{judge} is not trusted, and {consequence}.", *report.checks.failures])
     if docket.has_labels:
         unsure_count = len({pair.answer_id for pair in docket.pairs if pair.kind == "unsure"})
-        return f"{judge} passed its checks, and graded {len(report.rulings):,} of {plural(unsure_count, 'unsure answer')}."
+        return (
+            f"{judge} passed its checks, and graded {len(report.rulings):,} of {plural(unsure_count, 'unsure answer')}."
+        )
     if report.winner:
         return f"{judge} passed its checks, and prefers {_map_titles(report)[report.winner]} by more than chance."
     return f"{judge} passed its checks, but prefers no column to all the others by more than chance."
