@@ -5,7 +5,7 @@ pairs of one run with the keys of their calls. It lets a report be written from 
 """
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from typing import Literal, NamedTuple
 
@@ -127,7 +127,7 @@ def write_docket(folder: ResultsFolder, docket: Docket | None) -> None:
 
 def _parse_pair(record: dict) -> Pair:
     files, *rest = record["question"]
-    return Pair(**_freeze_lists(record) | {"question": QuestionKey(tuple(files), *rest)})
+    return replace(Pair(**_freeze_lists(record)), question=QuestionKey(tuple(files), *rest))
 
 
 def _freeze_lists(record: dict) -> dict:
