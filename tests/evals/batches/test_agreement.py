@@ -125,7 +125,7 @@ def test_only_a_failure_of_the_column_itself_counts_against_it():
 
 def test_the_verdict_says_whether_a_column_can_replace_the_reference():
     same, different = ("Three.", "There are 3 cats."), ("4", "3")
-    replaces = "small can replace large: its agreement is at least 94%, and takes 75% less time and 75% less memory."
+    replaces = "small can replace large: its agreement is at least 94%, and it takes 75% less time and 75% less memory"
     assert decide([same] * 99 + [different]).startswith(replaces)
     assert decide([same] * 60 + [different] * 40).startswith("Keep large")
     assert decide([same] * 34).startswith("No decision yet: add more questions")

@@ -109,7 +109,7 @@ def _advise(measured: Sequence[Standing], report: AgreementReport, reference: St
         chosen = min(replacements, key=_get_price)
         least = _format_share(report.columns[chosen.spec].cautious.low)
         saving = _describe_saving(chosen, reference)
-        gain = f"and {saving}" if saving else "but saves nothing"
+        gain = f"and it {saving}" if saving else "but it saves nothing"
         return f"{chosen.title} can replace {reference.title}: its agreement is at least {least}, {gain}."
     if close_enough:
         chosen = min(close_enough, key=_get_price)

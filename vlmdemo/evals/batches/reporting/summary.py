@@ -13,6 +13,7 @@ from vlmdemo.evals.batches.reporting.conclusion import Evidence, list_verdicts
 from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict
+from vlmdemo.evals.batches.reporting.votes_summary import render_votes_summary
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.views.chart import Axis, Point, Series, render_chart
 
@@ -84,6 +85,7 @@ def render_summary(standings: Sequence[Standing], metric: str | None, evidence: 
         footnote = f"Scores come with 95% intervals. The line joins the columns that nothing cheaper beats. {footnote}"
     return (
         "".join(_render_verdict(verdict) for verdict in verdicts)
+        + (render_votes_summary(evidence.votes, standings) if evidence.votes else "")
         + render_offers(list_offers(standings, evidence))
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
