@@ -34,14 +34,14 @@ class Run(NamedTuple):
 
 SCENARIOS = (
     Scenario("2 equal", (1, 1), 600),
-    Scenario("3 equal", (1, 1, 1), 150),
-    Scenario("6 equal", (1,) * 6, 60),
-    Scenario("2 equal above a weak third", (4, 4, 1), 200),
-    Scenario("2 equal, 5 prompts on 30 inputs", (1, 1), 200, input_count=30, prompt_count=5),
-    Scenario("2 equal, half ties", (1, 1), 200, tie_share=0.5),
-    Scenario("70:30", (7, 3), 600),
-    Scenario("90:10", (9, 1), 300),
-    Scenario("70:30 over each of 2 others", (7, 3, 3), 150),
+    Scenario("3 equal", (1, 1, 1), 100),
+    Scenario("6 equal", (1,) * 6, 30),
+    Scenario("2 equal above a weak third", (4, 4, 1), 100),
+    Scenario("2 equal, 5 prompts on 30 inputs", (1, 1), 60, input_count=30, prompt_count=5),
+    Scenario("2 equal, half ties", (1, 1), 60, tie_share=0.5),
+    Scenario("70:30", (7, 3), 300),
+    Scenario("90:10", (9, 1), 100),
+    Scenario("70:30 over each of 2 others", (7, 3, 3), 60),
 )
 
 
