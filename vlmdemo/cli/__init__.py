@@ -20,6 +20,7 @@ _COMMAND_MODULES = {
     "serve": "vlmdemo.cli.serve",
     "ask": "vlmdemo.cli.ask",
     "batch": "vlmdemo.cli.batch",
+    "open": "vlmdemo.cli.open",
     "inspect": "vlmdemo.cli.inspect",
     "models": "vlmdemo.cli.models",
     "bench": "vlmdemo.cli.bench.command",

@@ -86,8 +86,8 @@ def parse_arguments(argv: Sequence[str]) -> tuple[argparse.Namespace, Settings]:
     )
     parser.add_argument("--version", action="version", version=f"vlmdemo {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for add_command in (_add_serve, _add_doctor, _add_models, _add_inspect, _add_ask, _add_batch, _add_bench):
-        add_command(commands)
+    for add in (_add_serve, _add_doctor, _add_models, _add_inspect, _add_ask, _add_batch, _add_open, _add_bench):
+        add(commands)
 
     if _lacks_command(argv):
         argv = ["serve", *argv]
@@ -218,6 +218,12 @@ def _add_batch(commands: "_Commands") -> None:
     batch.add_argument("--out", type=Path, required=True, metavar="DIR", help="for results.jsonl and report.html")
 
 
+def _add_open(commands: "_Commands") -> None:
+    opening = _add_command(commands, "open", "Open a finished batch in the browser, to vote and to grade.", [])
+    opening.add_argument("folder", type=Path, metavar="DIR", help="the batch's --out folder")
+    opening.add_argument("--port", type=int, metavar="N", help="default: the first free one from 7860")
+
+
 def _add_bench(commands: "_Commands") -> None:
     summary = "Time vlmdemo against transformers' generate, and its video reader against decord."
     bench = _add_command(commands, "bench", summary, ["--model", "--4bit-method", "--device", "--json"])
@@ -248,6 +254,8 @@ def _convert_and_check(arguments: argparse.Namespace) -> None:
         arguments.fields = _read_schema(arguments.schema)  # This option holds either names or a schema's text.
     if "region" in arguments:
         arguments.region = parse_region(arguments.region, arguments.span)  # One `Region` holds both.
+    if "port" in arguments and arguments.port is not None and not 1 <= arguments.port <= _MAX_PORT:
+        raise UserError(f"--port is {arguments.port}; it must be from 1 to {_MAX_PORT}.")
 
     if arguments.command == "ask":
         _check_ask(arguments)
@@ -342,8 +350,6 @@ def _is_file_name(prompt: str) -> bool:
 
 
 def _check_serve(arguments: argparse.Namespace) -> None:
-    if arguments.port is not None and not 1 <= arguments.port <= _MAX_PORT:
-        raise UserError(f"--port is {arguments.port}; it must be from 1 to {_MAX_PORT}.")
     if arguments.share and arguments.root_path:
         raise UserError("--share gives a link of its own, which has no sub-path. Leave out --root-path.")
 
@@ -359,10 +365,10 @@ def _load_settings(arguments: argparse.Namespace) -> Settings:
         share=flags.get("share"),
         public=flags.get("public"),
         root_path=None if root_path is None else _normalize_root_path(root_path),
-        models=tuple(arguments.models),
+        models=tuple(flags.get("models", ())),
         four_bit=flags.get("four_bit"),
         four_bit_method=flags.get("four_bit_method"),
-        device=None if arguments.device is None else parse_setting("device", arguments.device, "--device"),
+        device=None if flags.get("device") is None else parse_setting("device", arguments.device, "--device"),
     )
 
 

@@ -12,6 +12,7 @@ ICON = UI_FOLDER / "static" / "icon.svg"
 
 # In load order. They follow the viewer's scripts, and all run before any widget's own script.
 PAGE_SCRIPTS = (
+    "static/session.js",
     "static/browser_storage.js",
     "parts/message_box/drafts.js",
     "static/fill.js",

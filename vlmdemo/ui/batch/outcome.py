@@ -7,19 +7,11 @@ from vlmdemo.chat.history.history import History
 from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.grading import export_file, read_scoreboard
+from vlmdemo.evals.batches.grading import read_scoreboard
 from vlmdemo.evals.batches.storage import results
-from vlmdemo.evals.batches.storage.markdown_files import list_markdown_files, write_markdown_archive
+from vlmdemo.ui.batch.downloads import list_downloads, write_download
 from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.ui.widgets import render_problem
-
-_MEDIA_TYPES_BY_FILE_NAME = {
-    results.REPORT_HTML: "text/html",
-    results.RESULTS_CSV: "text/csv",
-    results.RESULTS_JSONL: "application/jsonl",
-    results.FIELDS_XLSX: "application/vnd.openxmlformats-officedocument.spreadsheetml.sheet",
-}
-_MARKDOWN_ZIP = "markdown.zip"
 
 
 class Outcome(NamedTuple):
@@ -76,16 +68,9 @@ def _make_download_urls(item: Item, history: History) -> dict[str, str]:
 
     def write_file(file_name: str, file: IO[bytes]) -> None:
         # The folder is looked up again, since it moves when a batch that could not be stored is stored after all.
-        export_file(results.ResultsFolder(history.get_results_folder(item)), file_name, file)
+        write_download(history.get_results_folder(item), file_name, file)
 
-    def write_archive(file: IO[bytes]) -> None:
-        write_markdown_archive(history.get_results_folder(item), file)
-
-    folder = history.get_results_folder(item)
-    urls = {}
-    for file_name, media_type in _MEDIA_TYPES_BY_FILE_NAME.items():
-        if (folder / file_name).exists():
-            urls[file_name] = make_download_url(file_name, media_type, partial(write_file, file_name), item.id)
-    if any(list_markdown_files(folder)):
-        urls[_MARKDOWN_ZIP] = make_download_url(_MARKDOWN_ZIP, "application/zip", write_archive, item.id)
-    return urls
+    return {
+        file_name: make_download_url(file_name, media_type, partial(write_file, file_name), item.id)
+        for file_name, media_type in list_downloads(history.get_results_folder(item)).items()
+    }

@@ -9,19 +9,17 @@ A URL works only under that page's login, and only while that page is in use. No
 """
 
 import secrets
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Mapping
-from functools import lru_cache, partial
+from functools import lru_cache
 from hashlib import blake2b
 from typing import IO, NamedTuple
 
 from PIL import Image
-from starlette.background import BackgroundTask
 from starlette.concurrency import run_in_threadpool
 from starlette.requests import Request
-from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response, StreamingResponse
+from starlette.responses import FileResponse, JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
 from vlmdemo.core.errors import UserError
@@ -29,6 +27,7 @@ from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.checkpoints.preprocessing import load_pixels
 from vlmdemo.families.layout import Visual
 from vlmdemo.media import Clip, Media
+from vlmdemo.ui.server.downloads import respond_with_download
 from vlmdemo.ui.server.pages import Page, get_current_page
 from vlmdemo.views.images import encode_jpeg, encode_png, shrink_image
 
@@ -42,7 +41,6 @@ _MIN_PREVIEW_SIDE = VIEW_SIDE * 2 // 3  # A decoder may shrink a preview this fa
 _MAX_PNG_PIXELS = 5e6  # A larger PNG takes too long to encode.
 _FULL_JPEG_QUALITY = 95
 _PREVIEW_JPEG_QUALITY = 88
-_DOWNLOAD_CHUNK_BYTES = 2**20
 _MAX_RESOURCES = 20_000
 _DEFAULT_HEADERS = {"Cache-Control": "private, max-age=3600", "X-Content-Type-Options": "nosniff"}
 
@@ -103,17 +101,7 @@ def make_download_url(file_name: str, media_type: str, write: Callable[[IO[bytes
     """
 
     def respond(_number: int, _query: Query) -> Response:
-        file = tempfile.TemporaryFile()  # noqa: SIM115 (The response closes it once it has been sent.)
-        write(file)
-        file.seek(0)
-        if media_type == "text/html":
-            # HTML is shown in a frame, where the sandbox denies it any access to the page around it.
-            headers = {"Content-Security-Policy": "sandbox allow-scripts allow-downloads"}
-        else:
-            headers = {"Content-Disposition": f'attachment; filename="{file_name}"'}
-        headers["Cache-Control"] = "no-store"
-        chunks = iter(partial(file.read, _DOWNLOAD_CHUNK_BYTES), b"")
-        return StreamingResponse(chunks, headers=headers, media_type=media_type, background=BackgroundTask(file.close))
+        return respond_with_download(file_name, media_type, write)
 
     return _register(respond, identity=(file_name, subject)).format(0)
 

@@ -1,37 +1,6 @@
 // What the page keeps in the browser. Storage may be full, or barred in a frame, so nothing depends on it.
-/* global Place */
-/* exported Session, TypedControls, KeptFiles */
-
-// Objects that last as long as this tab of the browser, through any reload.
-const Session = {
-  read(key) {
-    try {
-      return JSON.parse(sessionStorage[key]);
-    } catch {
-      return {};
-    }
-  },
-
-  write(key, value) {
-    try {
-      sessionStorage[key] = JSON.stringify(value);
-    } catch {
-      // The page still has the value until it is reloaded.
-    }
-  },
-
-  clear() {
-    try {
-      sessionStorage.clear();
-    } catch {
-      // Then nothing was stored.
-    }
-  },
-
-  randomHex(bytes) {
-    return [...crypto.getRandomValues(new Uint8Array(bytes))].map((byte) => byte.toString(16).padStart(2, "0")).join("");
-  },
-};
+/* global Place, Session */
+/* exported TypedControls, KeptFiles */
 
 // What was typed into a setting, such as the system prompt, until the server has confirmed it. By item id and name.
 const TypedControls = (() => {
