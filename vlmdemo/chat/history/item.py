@@ -74,6 +74,14 @@ class TableChoices(BaseModel):
     date_order: Literal["dmy", "mdy"] | None = None
 
 
+class VerdictChoices(BaseModel):
+    """The judge and the reference column that the user has chosen for a batch. `BatchSpec` explains each."""
+
+    judge: str = ""  # A model's id.
+    criteria: str = ""
+    reference: str = ""  # A column's spec. It stays when that column is removed, and holds again if it comes back.
+
+
 class State(BaseModel):
     """Everything about an item except its conversation and its files. The history stores it under these names."""
 
@@ -87,6 +95,7 @@ class State(BaseModel):
     run: BatchRun | None = None
     # By the table's file name, so that they hold for a corrected copy of it, and not for another table.
     table_choices: dict[str, TableChoices] = {}
+    verdict_choices: VerdictChoices = VerdictChoices()  # Only a batch uses it.
 
 
 class _Change(NamedTuple):

@@ -4,5 +4,6 @@
 - `files` keeps the list of input files.
 - `preview` shows how they will be read, and `choices` has its menus.
 - `job` runs the batch in the background.
-- `outcome` shows what a run produced.
+- `outcome` shows what a run produced, and `downloads` lists its files.
+- `offers` has the forms for a judge and a reference column.
 """

@@ -99,7 +99,8 @@ class BatchTab(ItemTab):
         self.store_controls_on_input()
         self.store_columns_on_input(self._column_editor)
         self.listen(tab.select, self._draw_setup, setup_outputs, ignore_if_lost=True, inputs={self.address_field})
-        self.listen(self._upload_button.upload, self.add_uploads, inputs={self.address_field, self._upload_button})
+        self.listen(self._upload_button.upload, self.add_uploads, inputs={self.address_field, self._upload_button},
+js="(...values) => Place.stampWhenLoaded('batch', values)",)
         for trigger in (self._file_list.pick, self._column_editor.pick):
             # These are handled one at a time, so that the replies keep their order.
             self.listen(trigger, self.handle_pick, concurrency_limit=1)

@@ -35,6 +35,7 @@ const Place = (() => {
   addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
   const addresses = {}; // by kind
+  const awaited = {}; // by kind: what to call once that tab has its first address
   return {
     addresses,
     wanted() {
@@ -58,6 +59,12 @@ const Place = (() => {
       addresses[kind] = { ...address, drafts: undefined };
       Session.write("vlmdemo-addresses", addresses);
       if (kind !== "batch") Drafts.open(address);
+      for (const resume of awaited[kind]?.splice(0) ?? []) resume(text);
+    },
+    // As `stamp`, for an event that must not be lost if it comes while the page is still loading.
+    async stampWhenLoaded(kind, [text, ...others]) {
+      text ||= addresses[kind] ? JSON.stringify(addresses[kind]) : await new Promise((resume) => (awaited[kind] ??= []).push(resume));
+      return this.stamp([text, ...others]);
     },
     // A draft is enough to put a conversation into the history.
     markListed(kind, listed) {

@@ -33,6 +33,7 @@ _Handler = Callable[[Request], Awaitable[Response]]
 
 # In load order. opened.js stands in for what Gradio gives a widget's script.
 _SCRIPTS = ("static/session.js", "opened/opened.js", "batch/grading.js")
+STYLES = ("opened/opened.css",)
 _HEADERS = {"Cache-Control": "no-store", "Referrer-Policy": "no-referrer", "X-Content-Type-Options": "nosniff"}
 _WRONG_TOKEN_MESSAGE = "Open the whole address that `vlmdemo open` printed. It is a new one at each start."
 
@@ -82,7 +83,7 @@ class OpenedBatch:
             links="".join(links),
             report=f"files/{REPORT_HTML}{query}",
             relay=(UI_FOLDER / "batch" / "grading.html").read_text(encoding="utf-8"),
-            style=read_viewer_style() + join_files(UI_FOLDER, ["opened/opened.css"]),
+            style=read_viewer_style() + join_files(UI_FOLDER, STYLES),
             script=join_files(UI_FOLDER, _SCRIPTS),
         )
         return HTMLResponse(page.encode(errors="replace"))
