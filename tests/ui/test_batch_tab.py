@@ -18,7 +18,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve_if_known
 from vlmdemo.evals.batches.running import cells
-from vlmdemo.ui.batch import job
+from vlmdemo.ui.batch import job, offers
 from vlmdemo.ui.batch.tab import BatchTab
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.services import Services
@@ -37,7 +37,10 @@ class Page:
     def __init__(self, folder, id=None, **settings):
         settings = Settings(data_dir=str(folder / "data"), **settings)
         picker = SimpleNamespace(
-            default_pair=[Column(QWEN)], check_allowed=lambda model: None, list_models=lambda own: []
+            default_pair=[Column(QWEN)],
+            check_allowed=lambda model: None,
+            list_models=lambda own: [],
+            make_column=Column,
         )
         self.history = History(settings, folder, lambda owner, digest: folder / "restored" / digest, resolve_if_known)
         with gr.Blocks(), gr.Tab() as tab:
@@ -168,3 +171,45 @@ def test_a_grade_on_a_batch_that_could_not_be_stored_is_not_called_saved(page, p
     full.run()
     reply = full.tab.save_grades(full.call(SimpleNamespace(request=1, batch=full.item.id, changes={})))
     assert "no more room" in reply[full.tab._grading]["error"]
+
+
+def choose(page, offer, action, **values):
+    data = SimpleNamespace(offer=offer, action=action, values=values)
+    return page.tab.handle_offer(page.call(data))[page.tab._offer_form]
+
+
+def test_a_judge_that_the_visitor_may_not_use_is_refused_in_the_form_and_at_a_run(page, pictures):
+    def allow_only_qwen(model):
+        if model != QWEN:
+            raise UserError("Not offered.")
+
+    page.tab.picker.check_allowed = allow_only_qwen
+    page.add(*pictures)
+    page.run()
+    assert "Not offered." in choose(page, "judge", "estimate", judge="private")
+    with pytest.raises(UserError, match="Not offered"):
+        choose(page, "judge", "run", judge="private")
+    with pytest.raises(UserError, match="no longer one of the columns"):
+        choose(page, "reference", "run", reference="private")
+    page.item.state.verdict_choices.judge = "private"  # as if it had been allowed when it was chosen
+    assert "Not offered." in page.tab.start_batch(page.call())[page.tab._outcome]
+
+
+def test_a_judge_does_not_start_on_a_cost_that_was_not_shown(page, pictures):
+    page.add(*pictures[:2])
+    page.run()
+    assert "Run the judge" in choose(page, "judge", "run", judge=QWEN, cost="Free")
+    assert not page.item.state.verdict_choices.judge
+    page.add(pictures[2])
+    assert "Run the batch first" in choose(page, "judge", "estimate", judge=QWEN)
+
+
+def test_the_reference_outlasts_a_restart_and_holds_only_while_it_is_a_column(page, pictures, tmp_path):
+    page.add(*pictures)
+    page.pick("add 0")
+    choose(page, "reference", "run", reference=Column(QWEN).spec)
+    page.outcome()
+    restarted = Page(tmp_path, page.item.id)
+    assert offers.find_reference(restarted.item) == Column(QWEN).spec
+    restarted.pick("budget 0", "200")
+    assert offers.find_reference(restarted.item) is None

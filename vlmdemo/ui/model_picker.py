@@ -102,6 +102,14 @@ class ModelPicker:
         if not self.is_allowed(model):
             raise UserError(f"This server offers only the models in the list, and not {short_name(model)}.")
 
+    def make_column(self, model: str) -> Column:
+        """Return a column for a model, in 4-bit if the settings ask for that or if it fits only so."""
+        checkpoint = resolve(model)
+        fits_unquantized = self.pool.can_fit(checkpoint, four_bit=False)
+        fits_only_in_4bit = not fits_unquantized and self.pool.can_fit(checkpoint, four_bit=True)
+        wants_4bit = self._settings.four_bit or fits_only_in_4bit
+        return Column(model, four_bit=wants_4bit and not has_fixed_precision(model))
+
     def list_models(self, typed_models: Sequence[str] = ()) -> list[ModelInfo]:
         """Describe the menu's models, and those of a visitor's `typed_models` that the menu allows."""
         allowed_typed_models = [model for model in typed_models if self.is_allowed(model)]
@@ -189,9 +197,9 @@ class ModelPicker:
     def _choose_pair(self, menu: _Menu, configured_models: Sequence[str]) -> list[Column]:
         """Return a column for the default model, and one for a second model or else for a variant of the first."""
         second_model = self._choose_second_model(menu, configured_models)
-        first = self._make_column(menu.default_model)
+        first = self.make_column(menu.default_model)
         if second_model:
-            second = self._make_column(second_model)
+            second = self.make_column(second_model)
         elif has_fixed_precision(menu.default_model):
             second = replace(first, budget="released")
         else:
@@ -208,14 +216,6 @@ class ModelPicker:
                 if self.pool.can_fit(resolve(suggested_model), four_bit=False):
                     return suggested_model
         return None
-
-    def _make_column(self, model: str) -> Column:
-        """Return a column for a model, in 4-bit if the settings ask for that or if it fits only so."""
-        checkpoint = resolve(model)
-        fits_unquantized = self.pool.can_fit(checkpoint, four_bit=False)
-        fits_only_in_4bit = not fits_unquantized and self.pool.can_fit(checkpoint, four_bit=True)
-        wants_4bit = self._settings.four_bit or fits_only_in_4bit
-        return Column(model, four_bit=wants_4bit and not has_fixed_precision(model))
 
 
 @contextmanager

@@ -64,6 +64,8 @@ class BatchRun(BaseModel):
     resumed: int = 0  # How many of those cells an earlier run had already done.
     error: str = ""
     ended: bool = True  # It is stored as False during the run, so it stays False if the server is killed.
+    is_judging_unfinished: bool = False  # Whether the run had a judge, and was stopped or failed before its end.
+    setup: str = ""  # A digest of the files' names, the columns and the controls. Earlier versions stored none.
 
 
 class TableChoices(BaseModel):

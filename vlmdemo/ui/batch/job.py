@@ -1,26 +1,32 @@
 """Run a batch on a thread of its own, so that it goes on after its page has closed."""
 
+import hashlib
+import json
 import logging
 import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from contextvars import copy_context
+from dataclasses import replace
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import gradio as gr
 from gradio.context import LocalContext
 
-from vlmdemo.chat.history.item import BatchRun, Item
+from vlmdemo.chat.history.item import BatchRun, Item, VerdictChoices
 from vlmdemo.core.errors import UserError, first_line
 from vlmdemo.core.fields import list_field_names
 from vlmdemo.engine.answer import Progress
+from vlmdemo.evals.batches.judging.running import JudgingNotice, estimate_judging
 from vlmdemo.evals.batches.questions import BatchSpec
 from vlmdemo.evals.batches.reading.headings import FIELD_ROLE_PREFIX
 from vlmdemo.evals.batches.reading.sources import is_table, read_uploads
 from vlmdemo.evals.batches.running.batch import Batch
+from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.ui.batch.choices import PageControlNames, get_choices
+from vlmdemo.ui.batch.offers import find_reference
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.services import Services
@@ -33,6 +39,8 @@ log = logging.getLogger(__name__)
 
 # This holds the latest progress of each batch that is running.
 running_batches = WeakKeyDictionary[Item, Progress]()
+# This holds the number and cost of the calls of each judge that is at work.
+judging_notices = WeakKeyDictionary[Item, str]()
 
 
 class _Starter(NamedTuple):
@@ -69,7 +77,7 @@ def start_in_background(event: TabEvent, services: Services) -> None:
     request = LocalContext.request.get(None)
     if request is not None:
         _starters[item] = _Starter(event.visitor, request)
-    thread_arguments = (_run_batch, batch, item, run, services, unlock_item)
+    thread_arguments = (_run_batch, batch, item, run, _digest_setup(event), services, unlock_item)
     threading.Thread(target=context.run, args=thread_arguments, daemon=True).start()
 
 
@@ -90,6 +98,36 @@ def stop_all_batches() -> None:
         item.stop_requested = True
     for item in list(running_batches):
         item.wait_until_idle(_SHUTDOWN_TIMEOUT_S)
+
+
+def describe_judging_cost(event: TabEvent, choices: VerdictChoices, services: Services) -> str:
+    """Return the number and cost of the calls that this judge would need. Raise UserError if they cannot be known."""
+    judge = _make_judge_spec(choices.judge, services)
+    run = event.item.state.run
+    folder = ResultsFolder(services.history.get_results_folder(event.item))
+    lines = folder.read_lines()
+    if run is None or len(lines) < run.total:
+        raise UserError("Finish the batch first, so that the judge's calls can be counted.")
+    if run.setup and run.setup != _digest_setup(event):
+        raise UserError(
+            "The files, columns or settings have changed. Run the batch first, so that the calls can be counted."
+        )
+    return estimate_judging(folder, judge, choices.criteria, lines).text
+
+
+def _make_judge_spec(model: str, services: Services) -> str:
+    """Return the judge as a column's spec, or raise UserError if the visitor may not use that model."""
+    services.picker.check_allowed(model)
+    return services.picker.make_column(model).spec
+
+
+def _digest_setup(event: TabEvent) -> str:
+    item = event.item
+    file_names = [path.name for path in item.files]
+    column_specs = [column.spec for column in item.conversation.columns]
+    controls = {name: value for name, value in event.controls.items() if value}
+    setup = json.dumps([file_names, column_specs, controls, get_choices(item).model_dump()], sort_keys=True)
+    return hashlib.sha256(setup.encode()).hexdigest()[:16]
 
 
 def read_batch_spec(item: Item, controls: dict[str, Any]) -> BatchSpec:
@@ -141,6 +179,10 @@ def _build_batch(item: Item, controls: dict[str, Any], services: Services) -> Ba
     question_set = read_uploads(item.files, spec)
     for column in item.conversation.columns:
         services.picker.check_allowed(column.model)
+    spec = replace(spec, reference=find_reference(item))
+    choices = item.state.verdict_choices
+    if choices.judge:
+        spec = replace(spec, judge=_make_judge_spec(choices.judge, services), criteria=choices.criteria)
     table_names = [path.name for path in item.files if is_table(path)]
     return Batch(
         questions=question_set.questions,
@@ -156,22 +198,29 @@ def _build_batch(item: Item, controls: dict[str, Any], services: Services) -> Ba
     )
 
 
-def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, unlock_item: Callable[[], None]) -> None:
+def _run_batch(
+    batch: Batch, item: Item, run: BatchRun, setup: str, services: Services, unlock_item: Callable[[], None]
+) -> None:
     """Run a batch, and record its outcome in `run`. Then call `unlock_item`, which also saves the item."""
     has_saved_start = False
+    has_reached_end = False
     try:
         with closing(batch.run(services.engine, services.settings)) as events:
             for event in events:
                 item.last_seen = time.monotonic()  # Or the history would take it for idle when a long run ends.
                 if item.stop_requested:
                     break
-                if isinstance(event, Progress):
+                if isinstance(event, JudgingNotice):
+                    judging_notices[item] = event.message
+                elif isinstance(event, Progress):
                     running_batches[item] = event
                 # The total is 0 until the batch has listed its cells. Until then, the earlier run's counts stay.
                 if batch.total and not has_saved_start:
                     has_saved_start = True
                     _record_counts(run, batch, has_ended=False)
                     services.history.save(item)
+            else:
+                has_reached_end = True
     except UserError as error:
         run.error = str(error)
     except Exception as error:
@@ -180,6 +229,9 @@ def _run_batch(batch: Batch, item: Item, run: BatchRun, services: Services, unlo
     finally:
         if batch.total:
             _record_counts(run, batch, has_ended=True)
+            run.setup = setup
+            run.is_judging_unfinished = bool(batch.spec.judge) and not has_reached_end
+        judging_notices.pop(item, None)
         _starters.pop(item, None)
         try:
             unlock_item()

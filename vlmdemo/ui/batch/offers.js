@@ -1,7 +1,9 @@
 /* global element, fill, props, trigger, watch */
 // Shows the form for a judge or a reference column when the report offers one. The server's half is offers.py.
+const TYPING_PAUSE_MS = 400;
 const content = element.querySelector(".content");
 let isOpening = false;
+let pause;
 
 function openForm(offer) {
   isOpening = true;
@@ -10,7 +12,9 @@ function openForm(offer) {
 
 // Each event carries the whole form, so a press cannot overtake what was typed just before it.
 function send(action) {
+  clearTimeout(pause);
   const form = content.querySelector("form");
+  if (!form) return;
   trigger("choose", { offer: form.dataset.form, action, values: Object.fromEntries(new FormData(form)) });
 }
 
@@ -31,12 +35,17 @@ addEventListener("message", ({ source, data }) => {
   if (source && source === report?.contentWindow && ["judge", "reference"].includes(data.offer)) openForm(data.offer);
 });
 addEventListener("click", ({ target }) => {
-  if (target.matches?.("#batch-outcome [data-offer]")) openForm(target.dataset.offer);
+  if (target.matches?.("#batch-chosen [data-offer]")) openForm(target.dataset.offer);
 });
 element.addEventListener("change", ({ target }) => {
   if (target.name !== "judge") return;
   content.querySelector("[data-action=run]").disabled = true; // Until the cost with this model is shown.
   send("estimate");
+});
+element.addEventListener("input", ({ target }) => {
+  if (target.name !== "criteria") return;
+  clearTimeout(pause);
+  pause = setTimeout(() => send("estimate"), TYPING_PAUSE_MS);
 });
 element.addEventListener("click", ({ target, detail }) => {
   if (target.dataset.action && detail < 2) send(target.dataset.action);

@@ -52,7 +52,9 @@ def render_chosen(item: Item, unsure_count: int) -> str:
         if reference := find_reference(item):
             parts.append(f"Reference: {escape(_list_column_titles(item)[reference])}. {opener}")
         else:
-            parts.append(f'<span class="warn">The columns have changed, so the next run has no reference.</span> {opener}')
+            parts.append(
+                f'<span class="warn">The columns have changed, so the next run has no reference.</span> {opener}'
+            )
     spans = "".join(f"<span>{part}</span>" for part in parts)
     return f'<div class="chosen">{spans}</div>' if parts else ""
 
@@ -69,6 +71,7 @@ def render_judge_form(item: Item, choices: VerdictChoices, models: Sequence[Mode
         fields += f'<p class="warn" role="status">{escape(problem)}</p>'
     else:
         fields += f'<p role="status">{escape(cost or "Choose a model to see the number of calls and their cost.")}</p>'
+        fields += f'<input type="hidden" name="cost" value="{escape(cost)}">'
     is_chosen = bool(item.state.verdict_choices.judge)
     return _render_form("judge", fields, "Run the judge", can_run=bool(cost), can_remove=is_chosen)
 
@@ -87,12 +90,16 @@ def render_reference_form(item: Item) -> str:
 
 
 def _render_form(offer: str, fields: str, run_label: str, can_run: bool, can_remove: bool) -> str:
-    buttons = [f'<button type="button" class="plain" data-action="run"{"" if can_run else " disabled"}>{run_label}</button>']
+    buttons = [
+        f'<button type="button" class="plain" data-action="run"{"" if can_run else " disabled"}>{run_label}</button>'
+    ]
     if can_remove:
         buttons.append(f'<button type="button" class="plain" data-action="remove">Remove the {offer}</button>')
     buttons.append('<button type="button" class="plain" data-action="close">Cancel</button>')
     nonce = secrets.token_hex(3)  # It forces a redraw, even of a form that is open already.
-    return f'<form data-form="{offer}" data-nonce="{nonce}">{fields}<div class="buttons">{"".join(buttons)}</div></form>'
+    return (
+        f'<form data-form="{offer}" data-nonce="{nonce}">{fields}<div class="buttons">{"".join(buttons)}</div></form>'
+    )
 
 
 def _render_menu(name: str, captions: Mapping[str, str], chosen: str) -> str:

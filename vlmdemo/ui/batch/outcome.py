@@ -18,7 +18,8 @@ class Outcome(NamedTuple):
     """The content of the panel under the tab's buttons."""
 
     html: str
-    can_resume: bool = False  # Whether the run left cells to answer, or its report to write.
+    can_resume: bool = False  # Whether the run left cells to answer, pairs to judge, or its report to write.
+    unsure_count: int = 0  # The answers that the last run left unsure.
 
 
 def render_outcome(item: Item, history: History, report_revision: str) -> Outcome:
@@ -44,6 +45,9 @@ def render_outcome(item: Item, history: History, report_revision: str) -> Outcom
         facts = [f"Stopped at {scoreboard.cell_count:,} of {total:,} cells"]
     else:
         facts = [f"{plural(total, 'cell')} done"]
+    if not can_resume and run.is_judging_unfinished and item.state.verdict_choices.judge:
+        can_resume = True
+        facts.append("the judge has not finished")
     if scoreboard.failed_count:
         facts.append(f"{scoreboard.failed_count:,} failed")
     if scoreboard.incomplete_count:
@@ -60,7 +64,10 @@ def render_outcome(item: Item, history: History, report_revision: str) -> Outcom
     modified_ns = (folder / results.REPORT_HTML).stat().st_mtime_ns
     report_url = f"{urls[results.REPORT_HTML]}?{modified_ns}{report_revision}"
     frame = f'<iframe title="The report" allow="fullscreen" data-batch="{item.id}" src="{report_url}"></iframe>'
-    return Outcome(f'{run_error}<div class="done">{status}<span>Download:</span>{links}</div>{frame}', can_resume)
+    unsure_count = sum(results.is_unsure(cell.line) for cell in scoreboard.answers_by_id.values())
+    return Outcome(
+        f'{run_error}<div class="done">{status}<span>Download:</span>{links}</div>{frame}', can_resume, unsure_count
+    )
 
 
 def _make_download_urls(item: Item, history: History) -> dict[str, str]:

@@ -6,12 +6,13 @@ read, and the columns. The *status* is the buttons with the progress or the outc
 
 import time
 from contextlib import AbstractContextManager
+from html import escape
 from pathlib import Path
 from typing import Any
 
 import gradio as gr
 
-from vlmdemo.chat.history.item import Item
+from vlmdemo.chat.history.item import Item, VerdictChoices
 from vlmdemo.core.bundled import EXAMPLES_FOLDER
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.units import plural
@@ -19,7 +20,7 @@ from vlmdemo.evals.batches.reading.sources import DEFAULT_PROMPT
 from vlmdemo.evals.batches.storage.results import ResultsFolder
 from vlmdemo.evals.scoring.metrics import METRICS
 from vlmdemo.families.request import TASKS
-from vlmdemo.ui.batch import job
+from vlmdemo.ui.batch import job, offers
 from vlmdemo.ui.batch.choices import ENCODING_MENU, TASK_MENU, apply_choice
 from vlmdemo.ui.batch.files import add_files, remove_all_files, remove_file, render_file_list, undo_removal
 from vlmdemo.ui.batch.grading import is_read_only, store_changes
@@ -83,6 +84,8 @@ class BatchTab(ItemTab):
             self._run_button = gr.Button("Run the batch", variant="primary", size="md")
             self._stop_button = gr.Button("Stop", size="md", interactive=False)
             self._new_button = gr.Button("New", size="md", visible=False)
+        self._chosen = create_panel("", "batch-chosen")  # The judge and the reference, once there are any.
+        self._offer_form = create_widget(Path(__file__).with_name("offers.html"), "", "batch-offers")
         # Its script relays the grades that the user gives in the report's frame to `save_grades`.
         self._grading = create_widget(Path(__file__).with_name("grading.html"))
         self._outcome = create_panel("", "batch-outcome")
@@ -92,15 +95,26 @@ class BatchTab(ItemTab):
         """Declare the tab's default inputs and outputs, and connect each of its events to a handler."""
         controls = self.control_components
         setup_outputs = [self._file_list, self._preview, self._column_editor]
-        status_outputs = [self._outcome, self._run_button, self._stop_button, self._new_button, self._timer]
+        status_outputs = [
+            self._chosen,
+            self._outcome,
+            self._run_button,
+            self._stop_button,
+            self._new_button,
+            self._timer,
+        ]
         self.inputs |= set(controls.values())
-        self.outputs |= {*self.inputs, *setup_outputs, *status_outputs}
+        self.outputs |= {*self.inputs, *setup_outputs, *status_outputs, self._offer_form}
 
         self.store_controls_on_input()
         self.store_columns_on_input(self._column_editor)
         self.listen(tab.select, self._draw_setup, setup_outputs, ignore_if_lost=True, inputs={self.address_field})
-        self.listen(self._upload_button.upload, self.add_uploads, inputs={self.address_field, self._upload_button},
-js="(...values) => Place.stampWhenLoaded('batch', values)",)
+        self.listen(
+            self._upload_button.upload,
+            self.add_uploads,
+            inputs={self.address_field, self._upload_button},
+            js="(...values) => Place.stampWhenLoaded('batch', values)",
+        )
         for trigger in (self._file_list.pick, self._column_editor.pick):
             # These are handled one at a time, so that the replies keep their order.
             self.listen(trigger, self.handle_pick, concurrency_limit=1)
@@ -124,6 +138,7 @@ js="(...values) => Place.stampWhenLoaded('batch', values)",)
             inputs={self.address_field},
             concurrency_limit=1,
         )
+        self.listen(self._offer_form.choose, self.handle_offer, concurrency_limit=1)
         self.listen(self._run_button.click, self.start_batch)
         self.listen(self._new_button.click, self._open_new_batch, starts_new_item=True)
         self.listen(self._stop_button.click, self.stop_batch, outputs=(), inputs={self.address_field}, queue=False)
@@ -139,7 +154,7 @@ js="(...values) => Place.stampWhenLoaded('batch', values)",)
     # Hooks of the base class.
 
     def draw_item(self, event: TabEvent) -> Updates:
-        return self._draw_setup(event) | self._draw_status(event)
+        return self._draw_setup(event) | self._draw_status(event) | {self._offer_form: ""}
 
     def catch_up(self, event: TabEvent) -> Updates:
         if event.is_out_of_date:  # Another page may have graded the batch, so reload the report.
@@ -183,6 +198,34 @@ js="(...values) => Place.stampWhenLoaded('batch', values)",)
             event.item.record_change(event.page.id)  # Another page must show the choice before it can run the batch.
         return self.catch_up(event)
 
+    def handle_offer(self, event: TabEvent) -> Updates:
+        """Open, redraw or close the form for a judge or a reference, or keep its choice and run the batch."""
+        item = event.item
+        offer, action, values = event.data.offer, event.data.action, event.data.values
+        if action == "close":
+            return {self._offer_form: ""}
+        if action == "open":
+            return self._draw_offer_form(event, offer, item.state.verdict_choices)
+        if action == "remove":
+            self._keep_choices(event, offers.read_form(item, offer, {}))
+            gr.Info("Removed. Run the batch to update its report.")
+            return self.catch_up(event)
+        choices = offers.read_form(item, offer, values)
+        if action != "run":
+            return self._draw_offer_form(event, offer, choices)
+        if offer == "judge":
+            cost = job.describe_judging_cost(event, choices, self._services)
+            if cost != values.get("cost"):
+                warn("The number of calls or their cost has changed. Check them, and press again.")
+                return self._draw_offer_form(event, offer, choices)
+        self._keep_choices(event, choices)
+        return self.start_batch(event) | self.draw_address(event)
+
+    def _keep_choices(self, event: TabEvent, choices: VerdictChoices) -> None:
+        with self.lock_for_change(event):
+            event.item.state.verdict_choices = choices
+            event.item.record_change(event.page.id)
+
     def _open_new_batch(self, event: TabEvent) -> Updates:
         self.move_to_new_item(event)
         return self.show_item(event, add_back_step=True)
@@ -197,7 +240,7 @@ js="(...values) => Place.stampWhenLoaded('batch', values)",)
             updates = self._draw_status(event)
             updates[self._outcome] = render_problem(error) + updates[self._outcome]
             return updates
-        return self._draw_status(event) | self.draw_address(event)
+        return self._draw_status(event) | self.draw_address(event) | {self._offer_form: ""}
 
     def _follow_run(self, event: TabEvent) -> Updates:
         job.renew_token(event)
@@ -251,11 +294,25 @@ js="(...values) => Place.stampWhenLoaded('batch', values)",)
     def _draw_preview(self, event: TabEvent) -> Updates:
         return {self._preview: render_preview(event, self.settings)}
 
+    def _draw_offer_form(self, event: TabEvent, offer: str, choices: VerdictChoices) -> Updates:
+        if offer != "judge":
+            return {self._offer_form: offers.render_reference_form(event.item)}
+        cost = problem = ""
+        try:
+            if choices.judge:
+                cost = job.describe_judging_cost(event, choices, self._services)
+        except UserError as error:
+            problem = str(error)
+        models = self.picker.list_models(event.visitor.typed_models)
+        return {self._offer_form: offers.render_judge_form(event.item, choices, models, cost, problem)}
+
     def _draw_status(self, event: TabEvent) -> Updates:
         item = event.item
         progress = job.running_batches.get(item)
         if progress is not None:
             hint = _ZERO_GPU_HINT if self._services.settings.zero_gpu else _BACKGROUND_HINT
+            if notice := job.judging_notices.get(item):
+                hint = f'<p class="hint">{escape(notice)}</p>{hint}'
             outcome = Outcome(f'<p class="waiting" role="status">{render_progress_bar(progress)}</p>{hint}')
         else:
             outcome = render_outcome(item, self.history, event.tab_state.report_revision)
@@ -266,6 +323,7 @@ js="(...values) => Place.stampWhenLoaded('batch', values)",)
         is_running = progress is not None
         run_label = "Resume the batch" if outcome.can_resume else "Run the batch"
         return {
+            self._chosen: "" if is_running else offers.render_chosen(item, outcome.unsure_count),
             self._outcome: save_warning + outcome.html,
             self._run_button: gr.update(value=run_label, interactive=not is_running),
             self._stop_button: gr.update(interactive=is_running),

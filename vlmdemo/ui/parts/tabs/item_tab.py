@@ -294,7 +294,11 @@ class ItemTab:
             return merged
 
         respond = stream_updates if isgeneratorfunction(handler) else return_updates
-        options = {"trigger_mode": "multiple", "inputs": self.inputs, "js": "(...values) => Place.stamp(values)"} | options
+        options = {
+            "trigger_mode": "multiple",
+            "inputs": self.inputs,
+            "js": "(...values) => Place.stamp(values)",
+        } | options
         return add_listener(trigger, respond, outputs=components, **options)
 
     def handle_event(
