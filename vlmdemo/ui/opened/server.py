@@ -20,10 +20,10 @@ from starlette.routing import Route
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
-from vlmdemo.evals.batches.grading import store_grades
 from vlmdemo.evals.batches.storage.results import REPORT_HTML, RESULTS_JSONL, ResultsFolder
 from vlmdemo.ui.assets import ICON, UI_FOLDER
 from vlmdemo.ui.batch.downloads import list_downloads, write_download
+from vlmdemo.ui.batch.grading import store_changes
 from vlmdemo.ui.opened.folder import check_folder
 from vlmdemo.ui.server.access import NoOtherSites
 from vlmdemo.ui.server.downloads import respond_with_download
@@ -50,7 +50,7 @@ class OpenedBatch:
             Route("/", self._guard(self._send_page)),
             Route("/icon.svg", lambda _request: Response(ICON.read_bytes(), media_type="image/svg+xml")),
             Route("/files/{name}", self._guard(self._send_file)),
-            Route("/events/{name}", self._guard(self._handle_event), methods=["POST"]),
+            Route("/events/grade", self._guard(self._handle_event), methods=["POST"]),
         ]
         # The default settings are those of a private server, whatever the user has set for `vlmdemo serve`.
         self.app = Starlette(routes=routes, middleware=[Middleware(NoOtherSites, Settings(host="127.0.0.1"))])
@@ -105,14 +105,14 @@ class OpenedBatch:
         except (ValueError, LookupError, TypeError):
             return PlainTextResponse("That is not a request of this page.", status_code=400)
         try:
-            reply |= await run_in_threadpool(self._store, request.path_params["name"], batch, changes)
+            reply |= await run_in_threadpool(self._store, batch, changes)
         except UserError as error:
             reply["error"] = str(error)
         return JSONResponse(reply)
 
-    def _store(self, event_name: str, batch: str, changes: Any) -> dict[str, Any]:
+    def _store(self, batch: str, changes: Any) -> dict[str, Any]:
         if batch != self._id:
             raise UserError("They belong to another folder. Open that one on this port to save them.")
         if not (self._folder / RESULTS_JSONL).is_file():
             raise UserError(f"{self._folder} no longer holds the batch.")
-        return store_grades(ResultsFolder(self._folder), changes)._asdict()
+        return store_changes(ResultsFolder(self._folder), changes)
