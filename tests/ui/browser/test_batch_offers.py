@@ -98,7 +98,7 @@ def test_an_opened_folder_takes_a_vote_and_gives_the_judges_command(
     browser, visit, url, model_server, tmp_path_factory
 ):
     run_two_columns(visit(url), model_server)
-    reports = tmp_path_factory.getbasetemp().glob("offers*/data/batches/*/report.html")
+    reports = tmp_path_factory.getbasetemp().glob("offers*/data/history/batches/*/report.html")
     folder = max(reports, key=lambda path: path.stat().st_mtime_ns).parent
     log = tmp_path_factory.mktemp("opened") / "log"
     with listening(log, [sys.executable, "-m", "vlmdemo", "open", folder]) as address, browser.new_page() as page:
