@@ -66,6 +66,7 @@ def make_batch_result(batch: Batch) -> dict[str, Any]:
     return {
         "verdict": "\n\n".join(verdict.text for verdict in verdicts),
         "winner": verdicts[0].winner,
+        "judge": evidence.judge.to_record() if evidence.judge else None,
         "columns": [_make_standing_line(standing, evidence) for standing in standings],
         "results": batch.lines,
         "notes": batch.notes,

@@ -18,7 +18,9 @@ from vlmdemo.core.settings import Settings
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Progress
 from vlmdemo.engine.engine import Engine
+from vlmdemo.evals.batches.judging.running import JudgingNotice
 from vlmdemo.evals.batches.reporting.conclusion import list_verdicts
+from vlmdemo.evals.batches.reporting.judge_summary import format_judge_summary
 from vlmdemo.evals.batches.reporting.offers import format_offers, list_offers
 from vlmdemo.evals.batches.reporting.summary import format_field_figures, format_figures
 from vlmdemo.evals.batches.running.batch import Batch
@@ -86,7 +88,9 @@ class _BatchPrinter:
                 f"{earlier_answers} had other files, prompts, weights or settings, "
                 f"defaults included: see {EARLIER_JSONL}."
             )
-        if isinstance(event, Progress):
+        if isinstance(event, JudgingNotice):
+            self._output.note(event.message)
+        elif isinstance(event, Progress):
             self._print_progress(event)
         else:
             self._print_line(event)
@@ -141,6 +145,8 @@ class _BatchPrinter:
             text_lines.append(standing.title)
             width = 16 if standing.page_checks else 15  # "Invented numbers" is the longest label.
             text_lines += [f"  {label:<{width}} {figure}" for label, figure in figures.items() if figure]
+        if evidence.judge and (judges_checks := format_judge_summary(evidence.judge)):
+            text_lines.append(judges_checks)
         text_lines.append("\n\n".join(verdict.text for verdict in list_verdicts(standings, evidence)))
         return "\n".join(text_lines).strip()
 

@@ -26,7 +26,9 @@ _MAX_TRIED_VALUES = 12  # The last ones in a reply, since its answer comes after
 
 _HAN = re.compile(r"[\u2e80-\u9fff]")
 _ASKS_FOR_NUMBER = re.compile(r"\b(?:how (?:many|much)|count|number of)\b|多少", re.IGNORECASE)
-_STATEMENT = re.compile(r"(.+?)(?: (?:is|are|was|were|says|reads):?|'s|:) (.+)")  # "The car is red."
+_STATEMENT = re.compile(r"(.+?)(?: (?:is|are|was|were|says|reads|shows|see):?|'s|:) (.+)")  # "The car is red."
+_FRAMING_WORDS = extract_keywords("I see photo")  # These may stand around an answer, and add nothing to it.
+_DIGITS = re.compile(r"\d+")
 
 
 class _Value(NamedTuple):
@@ -43,7 +45,7 @@ def asks_for_number(context: ScoringContext) -> bool:
 
 def compare_replies(first: str, second: str, context: ScoringContext) -> Check | None:
     """Return a check that `is_right` if the replies agree, or None if they are free text, which no rule can compare."""
-    if fold(spell_in_digits(first)) == fold(spell_in_digits(second)):
+    if _make_wording_key(first) == _make_wording_key(second):
         return Check(is_right=True, is_sure=True)
     if not first.strip() or not second.strip():
         return Check(is_right=False, is_sure=True)
@@ -61,6 +63,12 @@ def compare_replies(first: str, second: str, context: ScoringContext) -> Check |
     best = max(checks, key=lambda check: (check.is_sure, check.is_right))
     is_contradicted = any(check.is_sure and check.is_right != best.is_right for check in checks)
     return Check(is_right=False, is_sure=False) if is_contradicted else best
+
+
+def _make_wording_key(reply: str) -> tuple[str, list[str]]:
+    """Return what two replies share if they differ only in case, punctuation or the spelling of numbers."""
+    in_digits = spell_in_digits(reply)
+    return fold(in_digits), _DIGITS.findall(in_digits)  # Without its punctuation, "3-4" would be "34".
 
 
 def _read_value(reply: str, context: ScoringContext) -> _Value | None:
@@ -88,10 +96,12 @@ def _list_possible_values(passage: str, context: ScoringContext) -> Iterator[tup
     if not wants_number and not _is_one_sentence(passage):
         return  # A number in a description is only one of the things that it says.
     for date in find_dates(passage, context.date_order)[-_MAX_TRIED_VALUES:]:
-        yield passage[date.start : date.end], False
+        if _adds_nothing(passage[: date.start] + passage[date.end :], context.question):
+            yield passage[date.start : date.end], False
     in_digits = spell_in_digits(passage)
     for amount in find_amounts(in_digits)[-_MAX_TRIED_VALUES:]:
-        yield in_digits[amount.start : amount.end].strip(), wants_number
+        if wants_number or _adds_nothing(in_digits[: amount.start] + " " + in_digits[amount.end :], context.question):
+            yield in_digits[amount.start : amount.end].strip(), wants_number
     if wants_number:
         yield "0", True  # "There are no cats."
 
@@ -99,9 +109,13 @@ def _list_possible_values(passage: str, context: ScoringContext) -> Iterator[tup
 def _remove_restated_question(passage: str, question: str) -> str:
     """Return "red" for "The car is red", if the question was about the car."""
     statement = _STATEMENT.fullmatch(passage) if _is_one_sentence(passage) else None
-    if statement and extract_keywords(statement[1]) <= extract_keywords(question):
+    if statement and _adds_nothing(statement[1], question):
         return statement[2].rstrip(".")
     return passage.rstrip(".")
+
+
+def _adds_nothing(words: str, question: str) -> bool:
+    return extract_keywords(words) <= extract_keywords(question) | _FRAMING_WORDS
 
 
 def _is_one_sentence(passage: str) -> bool:

@@ -7,12 +7,14 @@ grades or settled votes, else from a trusted judge. Agreement with a reference c
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from vlmdemo.evals.batches.judging.report import JudgeReport, read_judge_report
 from vlmdemo.evals.batches.preferences.voting import VotingState, read_voting_state
 from vlmdemo.evals.batches.reporting.agreement_verdict import (
     AgreementReport,
     build_agreement_verdict,
     summarize_agreement,
 )
+from vlmdemo.evals.batches.reporting.judge_summary import describe_judging
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict, build_verdict
 from vlmdemo.evals.batches.storage.results import Line, ResultsFolder
@@ -24,11 +26,14 @@ class Evidence(NamedTuple):
 
     has_labels: bool = False  # Whether any right answer is known, or any page's true text.
     votes: VotingState | None = None
+    judge: JudgeReport | None = None
     agreement: AgreementReport | None = None
 
     def count_wins(self, spec: str) -> int | None:
         """Return how many pairs a column won by the person's votes, or else by the judge's. None if there are none."""
-        ranking = self.votes.ranking if self.votes and self.votes.vote_count else None
+        ranking = self.judge.ranking if self.judge else None
+        if self.votes and self.votes.vote_count:
+            ranking = self.votes.ranking
         return sum(row.wins for row in ranking.rows if row.spec == spec) if ranking else None
 
 
@@ -37,6 +42,7 @@ def read_evidence(folder: ResultsFolder, lines: Sequence[Line]) -> Evidence:
     return Evidence(
         has_labels=any(line["expected"] or line.get("reference") for line in lines),
         votes=read_voting_state(folder) if VoteStore(folder).votes else None,
+        judge=read_judge_report(folder),
         agreement=summarize_agreement(lines),
     )
 
@@ -50,6 +56,8 @@ def list_verdicts(standings: Sequence[Standing], evidence: Evidence, is_brief: b
     by_preference = []  # Each with whether it is decided.
     if evidence.votes and evidence.votes.vote_count:
         by_preference.append((_build_votes_verdict(evidence.votes, standings), evidence.votes.ranking.is_settled))
+    if evidence.judge:
+        by_preference.append((_build_judges_verdict(evidence.judge, standings), bool(evidence.judge.winner)))
 
     verdicts = [verdict for verdict, is_decided in by_preference if is_decided]
     if evidence.agreement:
@@ -78,6 +86,18 @@ def _build_votes_verdict(votes: VotingState, standings: Sequence[Standing]) -> V
     else:
         advice = "No decision yet by your votes."
     return Verdict(advice, votes.message, winner=ranking.winner)
+
+
+def _build_judges_verdict(judge: JudgeReport, standings: Sequence[Standing]) -> Verdict:
+    if judge.winner:
+        advice = f"By the judge's votes, use {_get_title(judge.winner, standings)}."
+    elif judge.ranking is None:
+        advice = ""  # With labels, it only helps to grade, and the scores decide.
+    elif judge.trusted or not judge.checks.judged.total:
+        advice = "By the judge's votes, no column wins."
+    else:
+        advice = "No decision yet: vote yourself, or try another judge."
+    return Verdict(advice, describe_judging(judge), winner=judge.winner)
 
 
 def _get_title(spec: str, standings: Sequence[Standing]) -> str:

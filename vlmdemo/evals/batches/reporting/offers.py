@@ -32,8 +32,12 @@ def list_offers(standings: Sequence[Standing], evidence: Evidence, out: str = "D
         ]
     purpose = "See how often each column agrees with the one you use now."
     offers.append(Offer("reference", "Set a reference", purpose, "--reference COLUMN"))
-    is_taken = {"vote": evidence.votes and evidence.votes.vote_count, "reference": evidence.agreement}
-    return [offer for offer in offers if not is_taken.get(offer.name)]
+    is_taken = {
+        "vote": evidence.votes and evidence.votes.vote_count,  # The votes' own section then offers to go on.
+        "judge": evidence.judge and evidence.judge.trusted,
+        "reference": evidence.agreement,
+    }
+    return [offer for offer in offers if not is_taken[offer.name]]
 
 
 def render_offers(offers: Sequence[Offer]) -> str:

@@ -10,6 +10,7 @@ from html import escape
 from vlmdemo.core.units import format_bytes, format_money
 from vlmdemo.evals.batches.reporting.agreement_verdict import format_agreement
 from vlmdemo.evals.batches.reporting.conclusion import Evidence, list_verdicts
+from vlmdemo.evals.batches.reporting.judge_summary import render_judge_summary
 from vlmdemo.evals.batches.reporting.offers import list_offers, render_offers
 from vlmdemo.evals.batches.reporting.standings import Standing
 from vlmdemo.evals.batches.reporting.verdict import Verdict
@@ -86,6 +87,7 @@ def render_summary(standings: Sequence[Standing], metric: str | None, evidence: 
     return (
         "".join(_render_verdict(verdict) for verdict in verdicts)
         + (render_votes_summary(evidence.votes, standings) if evidence.votes else "")
+        + render_judge_summary(evidence.judge)
         + render_offers(list_offers(standings, evidence))
         + _render_table(standings, figures, corner_heading="Column", show_specs=True)
         + _render_table(standings, field_figures, corner_heading="Right, by field", show_specs=False)
