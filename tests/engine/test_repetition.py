@@ -30,6 +30,7 @@ LOOPS = {
     "endless line items": '{"items": [' + '{"name": "Coffee", "quantity": 1, "price": 3.5}, ' * 400,
     "a word inside a field": '{"items": [{"name": "a"}, {"name": "' + "the " * 900,
     "endless dots": "Contents" + "." * 20_000,
+    "an endless section number": "<section_header_level_1>2.3" + ".3" * 2000,
 }
 NO_LOOPS = {
     "a long table": "| Item | Count | Price |\n" + "".join(f"| Bolt M{n} | 1 | 0.10 |\n" for n in range(600)),

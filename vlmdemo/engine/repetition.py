@@ -30,6 +30,7 @@ _ITEM_NUMBER = re.compile(r"\n[ \t]*\d+[.)] ")
 _UNFINISHED_ITEM_NUMBER = re.compile(r"\n[ \t]*\d+[.)]?\Z")
 # U+FFFD counts as a letter here, so that a run of undecodable bytes is not taken for filler.
 _LETTER = re.compile(r"[^\W\d_]|\ufffd")
+_ENDLESS_NUMBER = re.compile(r"\.*+\d[\d.]*+")  # Such as 3.3.3.3, in which each byte is a token.
 # In Markdown, TSV, HTML, LaTeX or DocTags.
 _TABLE_ROW = re.compile(r"\|.*\||\S\t.*\t|</t[dh]>|&[^&\n]*\\\\|<[felux]cel>")
 _JSON_ITEM_SEPARATOR = re.compile(r'["}\]]\s*,\s*["{\[]')
@@ -96,6 +97,8 @@ def _choose_min_loop_bytes(sample: str, piece_bytes: int, has_fields: bool) -> i
     if _JSON_ITEM_SEPARATOR.search(sample) and not is_list_of_boxes:
         equal_items_bytes = min(_MAX_EQUAL_ITEMS * piece_bytes, _MAX_EQUAL_ITEMS_BYTES)
         return max(_MIN_FILLER_LOOP_BYTES, equal_items_bytes)
+    if _ENDLESS_NUMBER.fullmatch(sample):
+        return _MIN_LOOP_BYTES
     is_filler = not _LETTER.search(sample) or _TABLE_ROW.search(sample)
     return _MIN_FILLER_LOOP_BYTES if is_filler else _MIN_LOOP_BYTES
 
