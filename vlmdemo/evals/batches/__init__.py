@@ -16,5 +16,6 @@ In the order in which a batch uses them:
 - `agreement` holds each answer against that of a reference column.
 - `reporting/` sums up each column, gives a verdict and writes the report.
 - `preferences/` ranks the columns by votes on pairs of answers.
+- `judging/` has a model choose between answers, and checks that model.
 - `grading` lets a person grade the answers afterwards.
 """

@@ -142,11 +142,13 @@ def _hold_against_label(line: Line) -> Iterator[_Matchup]:
     text = _get_text(line)
     columns = (line["column"],)
     if not line.get("field_scores"):
-        kind: PairKind = "unsure" if is_unsure(line) else "right" if line["correct"] else "wrong"
+        # A line that is read from a finished batch may have an earlier judge's ruling, which settles nothing.
+        is_open = is_unsure(line) or ("judged" in line and not _is_graded_by_hand(line))
+        kind: PairKind = "unsure" if is_open else "right" if line["correct"] else "wrong"
         yield _Matchup(kind, line, text, " | ".join(line["expected"]), columns)
     elif not _is_graded_by_hand(line):
         for field in line["field_scores"]:
-            if field.get("unsure"):  # With nothing given, the value may stand in a sentence.
+            if field.get("unsure") or field.get("judged"):  # With nothing given, the value may stand in a sentence.
                 yield _Matchup("unsure", line, field["given"] or text, field["expected"], columns, field["name"])
             elif field["given"] and field["expected"]:
                 kind = "right" if field["right"] else "wrong"

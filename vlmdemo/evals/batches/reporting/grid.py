@@ -368,6 +368,8 @@ def _list_facts(line: Line) -> list[str]:
         facts.append(plural(line["prompt_tokens"], "prompt token"))
     if line.get("cost") is not None:
         facts.append(format_money(line["cost"]))
+    if "judged" in line:
+        facts.append("the rule was unsure, so the judge graded it")
 
     closer = line.get("closer")
     if closer and was_answered_on_closer_region(line):

@@ -75,7 +75,7 @@ def render_judge_summary(report: JudgeReport | None) -> str:
     """Return the HTML of the judge's part of the summary, which is empty without a judge."""
     if report is None:
         return ""
-    html = f"<h3>The judge</h3><p>{escape(describe_judging(report))}</p>"
+    html = f"<h2>The judge</h2><p>{escape(describe_judging(report))}</p>"
     html += "".join(f'<p class="warning">{escape(warning)}</p>' for warning in list_judge_warnings(report))
     html += _render_table(("Column", "Judge's rating", "Pairs won"), _list_ranking_rows(report))
     html += _render_table(("Check", "Result"), list(format_judge_checks(report).items()))
