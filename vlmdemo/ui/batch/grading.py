@@ -55,7 +55,7 @@ def _make_ballot(folder: ResultsFolder, state: VotingState) -> dict[str, Any]:
     return {
         "pairs": [list(pair) for pair in state.next_pairs],
         "voteCount": state.vote_count,
-        "isSettled": state.ranking.is_settled,
+        "conclusion": state.ranking.conclusion,
         "names": _read_names_pattern(folder.path, results.stat().st_mtime_ns) if results.exists() else "",
     }
 

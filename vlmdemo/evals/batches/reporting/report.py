@@ -113,7 +113,8 @@ def replace_scores(report: str, scores: ScoresSection, lines: Iterable[Line]) ->
 
     grid = _upgrade_version_1_grid(grid, lines)
     had_no_grades = render_data_block("grades", {}) in old_scores
-    if had_no_grades and not scores.grades:
+    has_labels = any(standing.is_scored for standing in scores.standings)  # Without them, the summary offers voting.
+    if has_labels and had_no_grades and not scores.grades:
         # No score has changed, so keep the old section. In version 1, a new one would lack any unanswered column.
         return head + _SCORES_START + old_scores + _SCORES_END + grid
     return head + scores.render() + grid

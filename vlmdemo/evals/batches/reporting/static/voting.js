@@ -71,12 +71,19 @@ function Voting(rows, familyNames, { add, block }) {
     drawState();
   }
 
+  // It names no column, since the user could then tell whose style the pair on show has.
+  function describeConclusion() {
+    if (!ballot?.voteCount || ballot.conclusion === "open") return "";
+    const reason = ballot.conclusion === "no_pairs" ? "No pairs are left that could show a winner." : "You have voted enough.";
+    return `${reason} Close this view to see the ranking.`;
+  }
+
   function drawState() {
     const votes = listUnsavedVotes();
     const failed = votes.filter(({ error }) => error);
     const isSaving = votes.length > failed.length;
     progress.textContent = ballot ? `${countVotes(ballot.voteCount)} saved${isSaving ? ", saving…" : ""}` : "";
-    enough.textContent = ballot?.isSettled && ballot.voteCount ? "You have voted enough. Close this view to see the ranking." : "";
+    enough.textContent = describeConclusion();
     problemInReport.textContent = failed.length ? `Not saved: ${countVotes(failed.length)}. ${failed[0].error}` : "";
     problem.textContent = problemInReport.textContent || (unsaved.find(({ error }) => error)?.error ?? "");
     undoButton.disabled = !ballot || !cast.length;
