@@ -1,13 +1,15 @@
 """The view "Which is better?" is blind, and a vote in it is stored once, or is shown as not stored."""
 
+import json
 import re
 import sys
 
 import pytest
 from playwright.sync_api import expect
 
-from tests.serving import listening
-from tests.support import noise, write_settings
+from tests.serving import SLOW_MS, listening
+from tests.support import CAT, noise, write_settings
+from tests.ui.browser.test_verdict import start
 from vlmdemo.cli import main
 
 pytestmark = pytest.mark.browser
@@ -93,3 +95,28 @@ def test_blind_votes_on_a_phone_reach_a_ranking(browser, folder, tmp_path):
         expect(page.locator(".votes tbody th")).to_have_text(["gemma3", "pixtral"])
         expect(page.locator(".votes")).to_contain_text("vlmdemo open", use_inner_text=True)
         expect(page.locator("[data-offer]:visible")).to_have_count(0)
+
+
+def test_a_vote_that_never_arrives_is_shown_as_not_saved_and_outlasts_a_reload(visit, url):
+    def lose_votes(route):
+        is_vote = "vote:" in json.dumps(route.request.post_data)
+        route.fulfill(json={"event_id": "lost"}) if is_vote else route.fallback()
+
+    me = visit(url)
+    report = start(me, CAT)
+    me.page.get_by_text("Settings for all columns").click()
+    me.page.get_by_label("Answer length").last.fill("8")
+    me.press("Run the batch")
+    report.get_by_role("button", name="Vote", exact=True).click(timeout=SLOW_MS)
+    view = report.locator("#voting")
+    expect(view.locator(".reply")).to_have_count(2)
+    expect(view.locator("footer")).to_be_in_viewport(ratio=1)
+
+    me.page.route("**/queue/join*", lose_votes)
+    me.page.keyboard.press("ArrowLeft")
+    expect(view.locator(".problem")).to_contain_text("Not saved: 1 vote.", timeout=SLOW_MS)
+    expect(view.locator(".progress")).to_have_text("0 votes saved")
+
+    me.page.reload()
+    me.page.unroute("**/queue/join*")
+    expect(report.locator(".votes")).to_contain_text("After 1 vote", timeout=SLOW_MS)
