@@ -202,3 +202,9 @@ def test_criteria_need_a_judge(batch):
     assert batch.run("--prompt=What?", "--criteria=Be brief.") == 1
     assert "--judge" in batch.said
     assert batch.asked == 0
+
+
+def test_unsure_answers_give_one_range():
+    text = decide([("sofa", "couch")] * 42, "What is the cat on?")
+    assert "unsure of 42 answers" in text
+    assert re.findall(r"\d+%(?:–| and )\d+%", text) == ["0% and 100%"]

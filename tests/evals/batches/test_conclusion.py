@@ -112,3 +112,24 @@ def test_the_terminal_gives_the_judges_calls_before_its_verdict(batch):
     assert batch.said.count("The judge, far, needs") == 1
     assert "is not trusted, and names no winner" in batch.said
     assert "--judge=far &#x27;--criteria=Names it.&#x27;" in batch.files()["report.html"].decode()
+
+
+def test_settled_votes_are_not_followed_by_a_call_to_vote(run, fake_server, monkeypatch):
+    monkeypatch.setitem(ANSWERS, "alpha", "A grey cat lies on a sofa beside a window. It has green eyes.")
+    monkeypatch.setitem(ANSWERS, "beta", "A dog runs across a wide lawn in the sun. It has brown ears.")
+    fake_server.write_reply = lambda body: ANSWERS.get(body["model"], "No idea.")
+    result = run(reference="alpha")
+    assert "No decision yet: vote on the answers" in result["verdict"]
+    vote_for("beta", result, FOLDER)
+    verdict = run(reference="alpha")["verdict"]
+    assert verdict.startswith("By your votes, use beta.") and "free text" in verdict and "not trusted" in verdict
+    assert "No decision yet" not in verdict + render_current_summary(FOLDER)
+
+
+def test_the_reference_comes_first_in_the_grid_alone(run):
+    result = run(judge=None, reference="beta", limit=1)
+    report = Path(result["report"]).read_text(encoding="utf-8")
+    grid = json.loads(re.search(r'id="rows">(.*?)</script>', report)[1])
+    assert grid["columns"] == ["beta", "alpha"]
+    assert grid["rows"][0]["cells"][0]["agreement"]["label"] == "The reference"
+    assert [line["column"] for line in result["results"]] == ["alpha", "beta"]

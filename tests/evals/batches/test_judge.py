@@ -125,6 +125,7 @@ def test_a_biased_or_useless_judge_names_no_winner(court, decide, failure):
     result = court.run()
     assert (result["judge"]["trusted"], result["judge"]["winner"], result["winner"]) == (False, None, None)
     assert failure in " ".join(result["judge"]["failures"])
+    assert [column["wins"] for column in result["columns"]] == [None, None]
 
 
 def test_too_few_pairs_are_not_trusted_and_identical_answers_need_no_call(court):
@@ -143,6 +144,18 @@ def test_a_failed_judgement_is_no_vote_and_only_it_is_asked_again(court):
     assert (len(court.prompts), result["judge"]["error"], result["columns"][0]["wins"]) == (1, None, 12)
     court.run(columns=["beta", "alpha"])
     assert not court.prompts
+
+
+def test_unreadable_replies_count_as_calls_and_are_paid_for(court):
+    court.server.prompt_tokens = 1000
+    court.decide = lambda *_: None
+    first = court.run(limit=1)["judge"]
+    assert (first["calls"], first["pairs"]) == (4, 0) and first["cost"] > 0
+    assert "4 calls, which cost" in Path("out/report.html").read_text(encoding="utf-8")
+    court.decide = fair
+    second = court.run(limit=1)["judge"]
+    assert (len(court.prompts), second["calls"], second["pairs"]) == (4, 8, 1)
+    assert second["cost"] > first["cost"]
 
 
 def test_other_criteria_or_weights_are_judged_afresh(court):
@@ -210,6 +223,11 @@ def test_a_bad_judge_fails_before_any_cell_is_asked(court, judge, columns):
     assert not court.server.bodies
 
 
+def read_judges_from_csv():
+    with Path("out/results.csv").open(encoding="utf-8-sig", newline="") as file:
+        return [row["judged_by"] for row in csv.DictReader(file)]
+
+
 def knows_cats(first, second):
     return choose(*(bool(re.search("cat|kitty", answer)) for answer in (first, second)))
 
@@ -229,6 +247,7 @@ def test_with_labels_a_judge_grades_only_what_is_unsure_and_a_person_overrides_i
 
     store_grades(court.folder, {make_answer_id(result["results"][0]): {"right": False}})
     assert court.run(table, columns)["results"][0]["correct"] == 0
+    assert read_judges_from_csv()[:4] == ["", "umpire", "", "umpire"]
     assert not any("judged" in line for line in court.run(table, columns, judge=None)["results"])
 
 
@@ -251,6 +270,7 @@ def test_a_judge_decides_single_fields(court):
     line = court.run(table, ["alpha"])["results"][0]
     assert [(field["right"], "judged" in field) for field in line["field_scores"]] == [(True, True), (False, False)]
     assert (line["correct"], line["unsure"]) == (0.5, False)
+    assert read_judges_from_csv() == ["umpire"] * 4
 
 
 def test_the_first_format_is_read_and_a_newer_one_refused(court):

@@ -70,6 +70,7 @@ def test_a_cheaper_column_with_a_wide_bound_is_not_recommended():
 def test_level_columns_are_told_how_many_questions_would_bound_the_gap():
     verdict = build_verdict([column("Slow", [1] * 10, 4), column("Fast", [1] * 10)])
     assert verdict.advice.startswith("No decision yet: add about 16 more questions")
+    assert verdict.advice.endswith("which would show that either will do if the scores hold.")
 
 
 @pytest.mark.parametrize(

@@ -61,7 +61,8 @@ def render_chosen(item: Item, unsure_count: int) -> str:
 
 def render_judge_form(item: Item, choices: VerdictChoices, models: Sequence[ModelInfo], cost: str, problem: str) -> str:
     """Return the judge's form. Its button works only once `cost` says what a press would spend."""
-    captions = {"": "Choose…"} | {model.model: _describe_model(model) for model in models}
+    served_first = sorted(models, key=lambda model: not model.remote)
+    captions = {"": "Choose…"} | {model.model: _describe_model(model) for model in served_first}
     fields = (
         f"<label>Judge{_render_menu('judge', captions, choices.judge)}</label>"
         f'<label>Criteria<textarea name="criteria" rows="2" maxlength="{_MAX_CRITERIA_CHARS}" '

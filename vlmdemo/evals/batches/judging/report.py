@@ -22,6 +22,7 @@ class JudgeReport:
     pairs: list[JudgedPair]  # Those that lack no judgement, with the controls.
     checks: Checks
     ranking: Ranking | None  # None with labels. It has no winner unless the judge is trusted.
+    calls: list[float | None]  # The cost of each call for the docket's pairs, even if its reply was unreadable.
 
     @property
     def trusted(self) -> bool:
@@ -42,17 +43,8 @@ class JudgeReport:
         return rulings
 
     @property
-    def calls(self) -> dict[str, float | None]:
-        """The cost of each call that the judged pairs took, by its key."""
-        return {
-            key: judgement.cost
-            for judged in self.pairs
-            for key, judgement in zip(judged.pair.keys, judged.judgements, strict=True)
-        }
-
-    @property
     def cost(self) -> float | None:
-        costs = [cost for cost in self.calls.values() if cost is not None]
+        costs = [cost for cost in self.calls if cost is not None]
         return sum(costs) if costs else None
 
     def to_record(self) -> dict[str, Any]:
@@ -108,14 +100,17 @@ def read_judge_report(folder: ResultsFolder) -> JudgeReport | None:
     docket = read_docket(folder)
     if docket is None:
         return None
-    pairs = collect_judged_pairs(docket, JudgementStore(folder).by_key)
+    store = JudgementStore(folder)
+    pairs = collect_judged_pairs(docket, store.by_key)
+    keys = dict.fromkeys(key for pair in docket.pairs for key in pair.keys)
+    calls = [cost for key in keys for cost in store.costs_by_key.get(key, ())]
     if docket.has_labels:
-        return JudgeReport(docket, pairs, check_judge(docket, pairs, votes=()), ranking=None)
+        return JudgeReport(docket, pairs, check_judge(docket, pairs, votes=()), ranking=None, calls=calls)
     checks = check_judge(docket, pairs, read_preferences(folder))
     ranking = rank_columns(docket.columns, _list_preferences(pairs))
     if checks.failures:
         ranking = ranking._replace(winner=None, conclusion="open")
-    return JudgeReport(docket, pairs, checks, ranking)
+    return JudgeReport(docket, pairs, checks, ranking, calls)
 
 
 def _list_preferences(pairs: Iterable[JudgedPair]) -> list[Preference]:

@@ -183,6 +183,8 @@ class JudgeRunner:
             judgement = read_reply(answer.text, answer.started.cost)
         except UserError as error:
             self._errors.append(str(error))
+            with self._storing:
+                self._store.add_unreadable(call.key, answer.started.cost, self._judge.column.spec, call.pair)
             return
         with self._storing:
             self._store.add(call.key, judgement, self._judge.column.spec, call.pair)

@@ -26,7 +26,7 @@ _CAVEAT = "Agreement does not say which of two answers is better. The report lis
 class ColumnAgreement(NamedTuple):
     """One column's agreement with the reference, each figure with its 95% interval."""
 
-    best_guess: Score
+    best_guess: Score  # Its interval spans the other two, and so holds whatever the unsure answers mean.
     cautious: Score  # With all that is unsure as a disagreement.
     hopeful: Score  # And as an agreement.
     comparisons: Sequence[Comparison]
@@ -54,12 +54,11 @@ def summarize_agreement(lines: Iterable[Line]) -> AgreementReport | None:
             report.free_text_columns.add(spec)
             continue
         totals = [each.total for each in comparisons]
-        report.columns[spec] = ColumnAgreement(
-            best_guess=compute_wilson_interval([each.agreed / each.total for each in comparisons], totals),
-            cautious=compute_wilson_interval([each.least / each.total for each in comparisons], totals),
-            hopeful=compute_wilson_interval([each.most / each.total for each in comparisons], totals),
-            comparisons=comparisons,
-        )
+        guessed = compute_wilson_interval([each.agreed / each.total for each in comparisons], totals)
+        cautious = compute_wilson_interval([each.least / each.total for each in comparisons], totals)
+        hopeful = compute_wilson_interval([each.most / each.total for each in comparisons], totals)
+        best_guess = guessed._replace(low=cautious.low, high=hopeful.high)
+        report.columns[spec] = ColumnAgreement(best_guess, cautious, hopeful, comparisons)
     return report
 
 
@@ -73,8 +72,13 @@ def format_agreement(report: AgreementReport, spec: str) -> str:
     return f"{_format_share(score.mean)} ({_format_share(score.low)}–{_format_share(score.high)})"
 
 
-def build_agreement_verdict(report: AgreementReport, standings: Sequence[Standing]) -> Verdict:
-    """Return the verdict on replacing the reference. It never has a winner."""
+def build_agreement_verdict(
+    report: AgreementReport, standings: Sequence[Standing], has_decision: bool = False
+) -> Verdict:
+    """Return the verdict on replacing the reference, which never has a winner.
+
+    `has_decision` tells whether scores, votes or a judge have already settled which column is better.
+    """
     reference = next(standing for standing in standings if standing.spec == report.reference)
     others = [standing for standing in standings if standing is not reference]
     if not others:
@@ -94,10 +98,11 @@ def build_agreement_verdict(report: AgreementReport, standings: Sequence[Standin
     elif measured:
         advice = _advise(measured, report, reference)
     elif free_text:
-        advice = "No decision yet: vote on the answers, or ask a judge."
+        advice = "" if has_decision else "No decision yet: vote on the answers, or ask a judge."
     else:
         advice = "No decision yet: fix what failed, and run the batch again."
-    return Verdict(advice, "\n".join(evidence), _CAVEAT if measured else "")
+    verdict = Verdict(advice, "\n".join(evidence), _CAVEAT if measured else "")
+    return verdict.narrow_to("on replacing the reference") if has_decision else verdict
 
 
 def _advise(measured: Sequence[Standing], report: AgreementReport, reference: Standing) -> str:
@@ -137,15 +142,19 @@ def _describe_agreement(standing: Standing, agreement: ColumnAgreement, referenc
     else:
         unit = "field" if any(each.rule == "fields" for each in comparisons) else "answer"
         amount = f"on {agreed:,.0f} of {plural(total, unit)}"
-    interval = f"95% interval {_format_share(score.low)}–{_format_share(score.high)}"
-    text = f"{standing.title} agrees with the reference {amount}: {_format_share(score.mean)} ({interval})."
+    low, high = _format_share(score.low), _format_share(score.high)
+    text = f"{standing.title} agrees with the reference {amount}: {_format_share(score.mean)}"
+    if unsure_count := sum(each.least < each.most for each in comparisons):
+        text += (
+            f" at a guess. The rules are unsure of {plural(unsure_count, 'answer')}, "
+            f"so it may be anywhere between {low} and {high}."
+        )
+    else:
+        text += f" (95% interval {low}–{high})."
     if saving := _describe_saving(standing, reference):
         text += f" It {saving}."
     if differing_count := _count_differing_numbers(agreement):
         text += f" It differs in {plural(differing_count, 'number')}."
-    if unsure_count := sum(each.least < each.most for each in comparisons):
-        span = f"between {_format_share(agreement.cautious.mean)} and {_format_share(agreement.hopeful.mean)}"
-        text += f" The rules are unsure of {plural(unsure_count, 'answer')}, which puts it {span}."
     if standing.unscored_errors:
         text += f" Not counted: {plural(len(standing.unscored_errors), 'cell')} that failed."
     return text

@@ -30,8 +30,8 @@ class Evidence(NamedTuple):
     agreement: AgreementReport | None = None
 
     def count_wins(self, spec: str) -> int | None:
-        """Return how many pairs a column won by the person's votes, or else by the judge's. None if there are none."""
-        ranking = self.judge.ranking if self.judge else None
+        """Return how many pairs a column won by the person's votes, or else by a trusted judge's, or else None."""
+        ranking = self.judge.ranking if self.judge and self.judge.trusted else None
         if self.votes and self.votes.vote_count:
             ranking = self.votes.ranking
         return sum(row.wins for row in ranking.rows if row.spec == spec) if ranking else None
@@ -56,17 +56,20 @@ def list_verdicts(standings: Sequence[Standing], evidence: Evidence, is_brief: b
     by_preference = []  # Each with whether it is decided.
     if evidence.votes and evidence.votes.vote_count:
         by_preference.append((_build_votes_verdict(evidence.votes, standings), evidence.votes.ranking.is_settled))
+    has_decision = bool(by_scores.winner) or any(is_decided for _, is_decided in by_preference)
     if evidence.judge:
-        by_preference.append((_build_judges_verdict(evidence.judge, standings), bool(evidence.judge.winner)))
+        by_judge = _build_judges_verdict(evidence.judge, standings, has_decision)
+        by_preference.append((by_judge, bool(by_judge.winner)))
+        has_decision = has_decision or bool(by_judge.winner)
 
     verdicts = [verdict for verdict, is_decided in by_preference if is_decided]
     if evidence.agreement:
-        verdicts.append(build_agreement_verdict(evidence.agreement, standings))
+        verdicts.append(build_agreement_verdict(evidence.agreement, standings, has_decision))
     verdicts += [verdict for verdict, is_decided in by_preference if not is_decided]
     if evidence.has_labels or by_scores.winner or not verdicts:
         verdicts.insert(0, by_scores)
     elif any(standing.is_scored for standing in standings):  # Some answers are graded by hand.
-        verdicts.append(by_scores)
+        verdicts.append(by_scores.narrow_to("by your grades") if has_decision else by_scores)
     if not is_brief:
         return verdicts
 
@@ -88,13 +91,15 @@ def _build_votes_verdict(votes: VotingState, standings: Sequence[Standing]) -> V
     return Verdict(advice, votes.message, winner=ranking.winner)
 
 
-def _build_judges_verdict(judge: JudgeReport, standings: Sequence[Standing]) -> Verdict:
+def _build_judges_verdict(judge: JudgeReport, standings: Sequence[Standing], has_decision: bool) -> Verdict:
     if judge.winner:
         advice = f"By the judge's votes, use {_get_title(judge.winner, standings)}."
     elif judge.ranking is None:
         advice = ""  # With labels, it only helps to grade, and the scores decide.
     elif judge.trusted or not judge.checks.judged.total:
         advice = "By the judge's votes, no column wins."
+    elif has_decision:
+        advice = ""  # No other judge is needed.
     else:
         advice = "No decision yet: vote yourself, or try another judge."
     return Verdict(advice, describe_judging(judge), winner=judge.winner)

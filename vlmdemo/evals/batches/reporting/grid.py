@@ -86,6 +86,9 @@ def write_grid(
 ) -> None:
     """Write all the blocks of the grid. The cells about one input must follow each other."""
     blocks = _BlockWriter(file)
+    # The reference goes first, since the other columns are read against it and may fill the screen.
+    references = {cell.line["compared"]["reference"] for cell in cells if "compared" in cell.line}
+    standings = sorted(standings, key=lambda standing: standing.spec not in references)
     column_specs = [standing.spec for standing in standings]
     picture_side = _choose_picture_side(len({media for cell in cells for media in cell.media}))
     if any(is_conversion(cell.line) for cell in cells):

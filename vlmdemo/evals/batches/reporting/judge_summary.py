@@ -114,6 +114,8 @@ def _render_table(headings: Sequence[str], rows: Sequence[Sequence[str]]) -> str
 def _render_reasons(report: JudgeReport) -> str:
     titles = _map_titles(report)
     asked = [judged for judged in report.pairs if judged.judgements]
+    if not asked:
+        return ""
     asked.sort(key=lambda judged: judged.pair.kind in ("columns", "unsure"), reverse=True)  # The controls go last.
     items = "".join(_render_reason(judged, titles) for judged in asked[:_MAX_LISTED_PAIRS])
     unlisted_count = len(asked) - _MAX_LISTED_PAIRS

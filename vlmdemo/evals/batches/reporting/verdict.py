@@ -34,6 +34,10 @@ class Verdict(NamedTuple):
     def text(self) -> str:
         return "\n".join(paragraph for paragraph in (self.advice, self.evidence, self.grading) if paragraph)
 
+    def narrow_to(self, subject: str) -> "Verdict":
+        """Return the verdict with what is undecided named, so that it does not contradict a decision beside it."""
+        return self._replace(advice=self.advice.replace("No decision yet:", f"No decision yet {subject}:", 1))
+
 
 @dataclass(eq=False)
 class _Contender:
@@ -282,7 +286,8 @@ def _suggest_next_step(ranked: Sequence[_Contender]) -> str:
     known_counts = [count for count in counts if count is not None]
     if len(known_counts) == len(counts):
         if max(known_counts):
-            return f"add about {plural(max(known_counts), 'more question')}, which would settle it if the scores hold"
+            outcome = "show that either will do" if rivals[0].share == leader.share else "settle it"
+            return f"add about {plural(max(known_counts), 'more question')}, which would {outcome} if the scores hold"
         if unsure_count := _count_unsure(ranked):  # By the rule's best guesses, it is settled already.
             return f"grade the {plural(unsure_count, 'unsure answer')} by hand"
     return "add more questions"

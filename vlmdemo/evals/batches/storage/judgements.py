@@ -1,7 +1,8 @@
 """Stores what a judge model replied, and which pairs the last run put before it.
 
-`judgements.jsonl` has a line for each call that gave a readable reply, and is only ever added to. A *docket* lists the
-pairs of one run with the keys of their calls. It lets a report be written from the folder alone.
+`judgements.jsonl` has a line for each call that gave a reply, and is only ever added to. An unreadable reply has a null
+`choice`, and is kept for its cost. A *docket* lists the pairs of one run with the keys of their calls. It lets a report
+be written from the folder alone.
 """
 
 import json
@@ -72,12 +73,14 @@ class JudgementStore:
     def __init__(self, folder: ResultsFolder) -> None:
         self._folder = folder
         self.by_key: dict[str, Judgement] = {}
+        self.costs_by_key: dict[str, list[float | None]] = {}  # One for each reply, readable or not.
         path = folder.path / JUDGEMENTS_JSONL
         for encoded in path.read_bytes().splitlines() if path.is_file() else ():
             try:
                 record = json.loads(encoded)
                 if record["version"] > VERSION:
                     raise make_newer_version_error(path, record["version"])
+                self.costs_by_key.setdefault(record["key"], []).append(record["cost"])
                 if record["choice"] in CHOICES:
                     self.by_key[record["key"]] = Judgement(record["choice"], str(record["reason"]), record["cost"])
             except (ValueError, LookupError, TypeError, RecursionError):
@@ -85,10 +88,18 @@ class JudgementStore:
 
     def add(self, key: str, judgement: Judgement, judge: str, pair: Pair) -> None:
         """Store the judgement of one of a pair's calls, or raise an OSError. The folder must be locked."""
+        self._append(key, judgement._asdict(), judge, pair)
+        self.by_key[key] = judgement
+
+    def add_unreadable(self, key: str, cost: float | None, judge: str, pair: Pair) -> None:
+        """Store the cost of a reply that has no judgement. Its call is still to be asked."""
+        self._append(key, {"choice": None, "reason": "", "cost": cost}, judge, pair)
+
+    def _append(self, key: str, reply: dict, judge: str, pair: Pair) -> None:
         record = {
             "version": VERSION,
             "key": key,
-            **judgement._asdict(),
+            **reply,
             # The rest is only for a person who reads the file.
             "judge": judge,
             "question": pair.label,
@@ -98,7 +109,7 @@ class JudgementStore:
             "time": datetime.now(UTC).isoformat(timespec="seconds"),
         }
         self._folder.append([record], JUDGEMENTS_JSONL)
-        self.by_key[key] = judgement
+        self.costs_by_key.setdefault(key, []).append(reply["cost"])
 
 
 def read_docket(folder: ResultsFolder) -> Docket | None:

@@ -58,6 +58,8 @@ def build_results_csv(lines: Iterable[Line], headings: Sequence[str] | None = No
 
 def _choose_headings(lines: Sequence[Line]) -> Sequence[str]:
     headings = list(_LEADING_HEADINGS)
+    if any("judged" in line for line in lines):
+        headings.append("judged_by")
     if any("compared" in line for line in lines):
         headings += _AGREEMENT_HEADINGS
     if any(is_conversion(line) for line in lines):
@@ -73,6 +75,7 @@ def _derive_values(line: Line) -> dict[str, Any]:
         "answer": line.get("markdown", line.get("text")),
         "span": ",".join(f"{seconds:.10g}" for seconds in span),  # This is how `--span` and a table take it.
         "graded": _GRADE_WORDS.get(grade.get("right")),
+        "judged_by": line.get("judged", {}).get("judge") if grade.get("right") is None else None,
         "note": grade.get("note"),
         "unsure": int(is_unsure(line)) if "correct" in line else None,
         "differences": line.get("compared", {}).get("differences"),
