@@ -237,11 +237,11 @@ INTERFACES = {
     saved_column: PER_COLUMN,
     saved_request: EVERY,
     saved_answer: EVERY,
-    partial(find_changes, batch_key): EVERY - {"box_format"},
+    partial(find_changes, batch_key): EVERY - {"box_format", "frames"},  # The input is a picture.
     partial(find_changes, contestant): PER_COLUMN - {"seed"},
     partial(find_changes, server_body): SAMPLING | {"system", "fields"},
-    partial(find_changes, openai_script): EVERY - {"pruning", "trim", "closer", "box_format"},
-    partial(find_changes, transformers_script): EVERY - {"pruning", "trim", "closer", "box_format"},
+    partial(find_changes, openai_script): EVERY - {"pruning", "trim", "closer", "box_format", "frames"},
+    partial(find_changes, transformers_script): EVERY - {"pruning", "trim", "closer", "box_format", "frames"},
     partial(find_changes, sampled_tokens): SAMPLING,
 }
 

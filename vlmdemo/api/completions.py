@@ -73,6 +73,7 @@ class CompletionRequest(BaseModel):
     presence_penalty: float | None = None
     seed: int | None = None
     box_format: str | None = None  # Our own addition, for the `marks` of the reply.
+    frames: int | None = None  # Our own addition: how many frames of a video the model gets.
     stop: str | list[str] | None = None
     response_format: _Format | None = None
     n: int | None = None

@@ -97,7 +97,8 @@ class Chat:
 
     `trim` leaves out the blank margins of pictures. `closer` asks again about the part of a picture that the model
     attended to, and keeps the surest answer. `pruning` is the share of a video's tokens to drop. `fields` makes each
-    answer a JSON object. `box_format`, such as "yxyx/1000", says how to read the model's boxes and points.
+    answer a JSON object. `box_format`, such as "yxyx/1000", says how to read the model's boxes and points. `frames`
+    is how many frames of a video are sent.
     """
 
     def __init__(
@@ -118,6 +119,7 @@ class Chat:
         closer: bool = False,
         fields: Fields = "",
         box_format: str | None = None,
+        frames: int | None = None,
     ) -> None:
         """Check the options and resolve the model's name. The weights are not loaded until the first question."""
         self._options = calls.build_options(locals())
@@ -267,6 +269,7 @@ def side_by_side(
     closer: bool = False,
     fields: Fields = "",
     box_format: str | None = None,
+    frames: int | None = None,
 ) -> list[dict[str, Any]]:
     """Put one question to several models, and return their answers. One that fails has `error`.
 
@@ -308,6 +311,7 @@ def batch(
     max_new_tokens: int | None = None,
     budget: int | str = "auto",
     box_format: str | None = None,
+    frames: int | None = None,
 ) -> dict[str, Any]:
     """Run or resume a batch on a folder or a table.
 

@@ -61,6 +61,7 @@ class Column:
     prompt: str = ""
     system: str = ""
     box_format: str | None = None
+    frames: int | None = None
 
     def __post_init__(self) -> None:
         for name, option in COLUMN_OPTIONS.items():

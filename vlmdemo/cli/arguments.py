@@ -156,7 +156,7 @@ def _add_models(commands: "_Commands") -> None:
 
 def _add_inspect(commands: "_Commands") -> None:
     summary = "Show how models cut up files, with nothing downloaded. By default, one model of each family."
-    flags = ["--model", "--budget", "--pruning", *_EXCERPT_FLAGS, "--trim", "--device", "--out", "--json"]
+    flags = ["--model", "--budget", "--frames", "--pruning", *_EXCERPT_FLAGS, "--trim", "--device", "--out", "--json"]
     inspect = _add_command(commands, "inspect", summary, flags)
     inspect.add_argument("files", nargs="+", metavar="FILE")
     inspect.add_argument("--task", choices=TASKS, help="show the budget that auto comes to for this task")

@@ -11,6 +11,7 @@ NoteKind = Literal[
     "layout",  # anything unusual in its layout, such as padding, trimming, pruning or a missed budget
     "stills",  # the model gets a clip as separate pictures
     "detail",  # what the layout may lose
+    "gaps",  # its frames are too far apart for a question to be safe
     "pruning",  # pruning leaves almost nothing
     "server_layout",  # a server's token count disagrees with the layouts
     "no_layout",  # a saved answer's layouts are unknown

@@ -271,6 +271,17 @@ OPTIONS = (
         parser=lambda text: str(BoxFormat.parse(text)),
         changes_answer=False,
     ),
+    Option(
+        name="frames",
+        value_type=int,
+        label="Frames",
+        hint="Of a video: more frames, less detail",
+        help="how many frames of a video to send, or to check with --task when (default: what suits the budget)",
+        metavar="N",
+        limit=Limit(lambda value: 1 <= value <= 10_000, "The number of frames is {}; it must be from 1 to 10,000."),
+        parser=_parse_int_with_commas,
+        neutral=None,
+    ),
 )
 OPTIONS_BY_NAME = {option.name: option for option in OPTIONS}
 SHARED_OPTIONS = tuple(option for option in OPTIONS if option.is_shared)
@@ -329,6 +340,7 @@ class Options:
     fields: str = ""  # Names or a JSON Schema, which the answer is made to fit.
     prompt_template: str = ""  # A column's own prompt: see `apply_template` in families/request.py.
     box_format: str | None = None  # Such as "yxyx/1000". It is never sent to the model.
+    frames: int | None = None  # How many frames of a clip are sent, or are checked by a search.
 
     def __post_init__(self) -> None:
         for option in OPTIONS:

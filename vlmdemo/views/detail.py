@@ -114,6 +114,14 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     return warnings
 
 
+def suggest_more_frames(visual: Visual) -> int | None:
+    """Return a number of frames to ask for if a clip's frames are too far apart, or else None."""
+    if not isinstance(visual.media, Clip) or _find_longest_frame_gap(visual) <= _MAX_FRAME_GAP_S:
+        return None
+    frame_count = min(4 * len(visual.layout.frames), len(visual.media.indices))
+    return frame_count if frame_count > len(visual.layout.frames) else None
+
+
 def can_chart(layout: Layout) -> bool:
     """Return whether both the tokens of a layout and the detail that it keeps are known."""
     return layout.has_known_crops and layout.visual_tokens > 0

@@ -11,11 +11,11 @@ pytestmark = pytest.mark.browser
 PDF = DATA / "inputs/two_pages.pdf"
 OPTIONS = {
     "System prompt": "Be brief.", "Answer length": "9", "Temperature": "0.5", "Seed": "7", "Top-p": "0.9", "Top-k": "5",
-    "Presence penalty": "0.25",
+    "Presence penalty": "0.25", "Frames": "12",
 }  # fmt: skip
 COLUMN = {
     "Budget": "200", "Temperature": "0.3", "Top-p": "0.8", "Top-k": "4", "Presence penalty": "0.5", "Seed": "3",
-    "Video pruning": "0.25",
+    "Video pruning": "0.25", "Frames": "6",
 }  # fmt: skip
 # Each control of the tab in view, with its value. A model's own choices come through its selector's name.
 CONTROLS = """() => {

@@ -24,9 +24,10 @@ def test_only_four_endpoints_are_public_and_each_is_typed_and_described(server):
         "/models": "",
         "/inspect": "file model budget pages region span trim task",
         "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens "
-        "top_k presence_penalty pruning region span trim closer fields box_format",
+        "top_k presence_penalty pruning region span trim closer fields box_format frames",
         "/compare": "prompt columns files task pages system max_new_tokens "
-        "budget temperature top_p top_k presence_penalty seed pruning region span trim closer fields box_format",
+        "budget temperature top_p top_k presence_penalty seed pruning region span trim closer fields box_format "
+        "frames",
     }
     assert not info["unnamed_endpoints"]
     for about in info["named_endpoints"].values():

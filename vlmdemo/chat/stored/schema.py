@@ -68,6 +68,7 @@ class StoredOptions(BaseModel):
     fields: str = ""
     wording: str = ""  # `Options.prompt_template`
     box_format: str | None = None
+    frames: int | None = None
 
 
 class StoredVisual(BaseModel):
@@ -183,6 +184,7 @@ class StoredColumn(BaseModel):
     prompt: str = ""
     system: str = ""
     box_format: str | None = None
+    frames: int | None = None
     exchanges: list[StoredExchange]
     earlier: list[StoredTail] = []  # What Undo brings back, the latest last.
 

@@ -124,6 +124,7 @@ class _Endpoints:
         closer: bool = False,
         fields: str = "",
         box_format: str | None = None,
+        frames: int | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[dict]:
         """Streams the answer so far; the last item has its marks and figures. history holds the earlier turns, each
@@ -167,6 +168,7 @@ class _Endpoints:
         closer: bool = False,
         fields: str = "",
         box_format: str | None = None,
+        frames: int | None = None,
         request: gr.Request = None,  # type: ignore[assignment]
     ) -> Iterator[list[dict]]:
         """Streams each column's answer so far. A column is written ID,4bit,budget=N; one that fails has error."""

@@ -25,6 +25,7 @@ from vlmdemo.engine.local.sizes import choose_precision
 from vlmdemo.engine.reading_budget import choose_task_budget
 from vlmdemo.evals.batches.running.cells import Cell
 from vlmdemo.evals.batches.storage.results import Line
+from vlmdemo.families.grounding import has_clip
 
 # Never add to these: every stored key would change. Any other option enters the key only if it is not neutral.
 _OPTIONS_ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens", "pruning")
@@ -68,7 +69,7 @@ class ColumnModel:
         file_digest = cell.media.digest if cell.media else None
         input_parts = [question.file, file_digest, cell.page, question.prompt]
         input_parts += [*cell.files[1:], *cell.more_digests]
-        setting_parts = self._list_setting_parts(question.task)
+        setting_parts = self._list_setting_parts(cell)
         if question.region:
             setting_parts.append(asdict(question.region))
         if question.task:
@@ -108,9 +109,12 @@ class ColumnModel:
                 return False
         return True
 
-    def _list_setting_parts(self, task: str | None) -> list[Any]:
+    def _list_setting_parts(self, cell: Cell) -> list[Any]:
         """Return what the column adds to a key: the model, its options, its precision and any server."""
+        task = cell.question.task
         options = _select_key_options(self.options)
+        if not has_clip(cell.all_media):
+            options.pop("frames", None)  # It has no effect on pictures.
         checkpoint = self.checkpoint
         if checkpoint is None:
             return [self.column.model, options]
