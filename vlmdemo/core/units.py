@@ -40,3 +40,9 @@ def format_money(dollars: float) -> str:
     if 0 < dollars < 0.1:
         decimals = 1 - math.floor(math.log10(dollars))
     return f"${dollars:,.{decimals}f}"
+
+
+def format_clock(seconds: float) -> str:
+    """Return a time in a clip to a tenth of a second, such as "1:02.5"."""
+    minutes, tenths = divmod(round(seconds * 10), 600)
+    return f"{minutes}:{tenths / 10:04.1f}"

@@ -1,13 +1,14 @@
 """The events that the engine yields while it answers, and the `Answer` that they add up to.
 
 A stream has `Started`, a `Token` for each token, and `Finished`, with `Progress` events before and between them. After
-a closer look, a `Closer` comes just before `Started`. All of these can be pickled. A saved conversation stores the
-fields of `Started` and `Closer` under their names, so renaming one changes that format.
+a closer look, a `Closer` comes just before `Started`. A search has a `Scan` for each frame, before its tokens. All of
+these can be pickled. A saved conversation stores the fields of `Started`, `Closer` and `Scan` under their names, so
+renaming one changes that format.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import ClassVar, Literal
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note
@@ -153,7 +154,23 @@ class Closer:
         return sum(answer.started.visual_tokens for answer in self.answers if answer.started)
 
 
-Event = Progress | Closer | Started | Token | Finished
+@dataclass(frozen=True)
+class Scan:
+    """All that a search of a clip has found so far (see `moments/`). Its times are the whole clip's, in seconds."""
+
+    THRESHOLD: ClassVar[float] = 0.5  # A frame is a hit if its probability of yes is at least this.
+
+    input: int  # The clip's index among all the conversation's inputs.
+    frame_count: int  # This and the next two are from the `SearchPlan`.
+    estimated_s: float
+    shortest_event_s: float
+    span: tuple[float, float]  # The part of the clip that is searched.
+    checks: tuple[tuple[float, float], ...] = ()  # Each frame's time and its probability of yes, in order of time.
+    moments: tuple[tuple[float, float], ...] = ()  # The start and end of each.
+    is_complete: bool = False
+
+
+Event = Progress | Closer | Started | Scan | Token | Finished
 
 
 @dataclass
@@ -165,6 +182,7 @@ class Answer:
     tokens: list[Token] = field(default_factory=list)
     finish: Finish | None = None
     closer: Closer | None = None
+    scan: Scan | None = None  # The latest, if the task is `when`.
 
     def add(self, event: Event) -> None:
         self.progress = event if isinstance(event, Progress) else None
@@ -173,6 +191,8 @@ class Answer:
                 self.closer = event
             case Started():
                 self.started = event
+            case Scan():
+                self.scan = event
             case Token():
                 self.tokens.append(event)
             case Finished():

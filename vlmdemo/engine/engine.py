@@ -36,6 +36,7 @@ from vlmdemo.engine.local.devices import find_device
 from vlmdemo.engine.local.loop import DeviceLoop
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
+from vlmdemo.engine.moments.search import Search, prepare_search, run_search
 from vlmdemo.engine.offers import choose_default_model
 from vlmdemo.engine.reading_budget import ChosenBudget, choose_task_budget, fit_reading_budget
 from vlmdemo.engine.remote.backend import RemoteBackend
@@ -74,11 +75,14 @@ class Engine:
         """Yield the events of the request's answer.
 
         The option `closer` asks again on regions of the picture: see `closer.py`. If the first answer exists already,
-        pass it in `closer_start`.
+        pass it in `closer_start`. The task `when` searches a clip frame by frame: see `moments/`.
         """
         yield from look_up_model(request.model)
         if self._zero_gpu and not _is_for_server(request):
             yield from self._zero_gpu.run(partial(self._make_work, request, closer_start))
+            return
+        if request.turns[-1].is_search:
+            yield from run_search(self._prepare_search(request, resolve(request.model)), self.answer)
             return
         if request.options.closer:
             _check_can_look_closer(resolve(request.model), request)
@@ -154,6 +158,9 @@ class Engine:
         if checkpoint.server or not self._settings.work_ahead or not checkpoint.is_downloaded:
             self.cancel_prefetch(request.visitor)
             return False
+        if request.turns[-1].is_search:  # It never gets the clip as one input.
+            self.cancel_prefetch(request.visitor)
+            return False
         request = _with_budget(request, self.choose_budget(request, checkpoint))
         job = Job("prefetch", checkpoint, apply_prompt_options(request), self._plan_visuals(checkpoint, request))
         try:
@@ -178,16 +185,28 @@ class Engine:
     def _make_work(self, request: Request, closer_start: CloserStart | None) -> Work:
         """Check the request, and return all that its answer needs ZeroGPU for."""
         checkpoint = resolve(request.model)
+        if request.turns[-1].is_search:
+            search = self._prepare_search(request, checkpoint)
+            first_frame = search.reader.make_picture(search.plan.indices[0])
+            first_check = search.make_check_request(first_frame, search.plan.answers_in_words)
+            return Work(self._make_answer_job(first_check, checkpoint), search=search)
         if not request.options.closer:
             return Work(self._make_answer_job(request, checkpoint))
         _check_can_look_closer(checkpoint, request)
         first_look = replace(request, options=replace(request.options, closer=False))
         return Work(self._make_answer_job(first_look, checkpoint), CloserLook(request, closer_start))
 
+    def _prepare_search(self, request: Request, checkpoint: Checkpoint) -> Search:
+        check_request(request, self._settings)
+        check_task(checkpoint, request.turns)
+        return prepare_search(request, checkpoint, self.device)
+
     def _make_attention_job(
         self, request: Request, checkpoint: Checkpoint, answer_prefix: Sequence[int], relative: bool
     ) -> Job:
         _check_has_attention(checkpoint)
+        if request.turns[-1].is_search:
+            raise UserError("A search asks about each frame by itself, so it has no attention map.")
         request = _with_budget(request, self.choose_budget(request, checkpoint))
         request = apply_prompt_options(request)
         visuals = self._check_and_plan(checkpoint, request)

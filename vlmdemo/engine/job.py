@@ -19,6 +19,7 @@ from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options, explain_ignored_sampling
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
+from vlmdemo.engine.moments.plan import find_clip
 from vlmdemo.families.grounding import has_clip
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import TASKS, TASKS_WITH_OBJECT, Request, Turn, apply_template
@@ -124,6 +125,10 @@ def check_task(checkpoint: Checkpoint, turns: Sequence[Turn]) -> None:
     media = [item for turn in turns for item in turn.media]
     if task == "track" and not has_clip(media):
         raise UserError("Track needs a video. Attach one, or choose Point.")
+    if question.is_search:
+        find_clip(turns)  # This raises unless there is one.
+        if not question.text.strip("?.! \t\r\n"):
+            raise UserError(f"{TASKS[task]} needs a thing or an event to look for. Name it, such as: a red car")
     if question.is_conversion:
         check_pages(question.media or media)
     if not media:

@@ -29,6 +29,7 @@ PLAIN_PROMPTS = {
     "read": "Read all the text in this {medium}.",
     "markdown": PLAIN_PAGE_PROMPT,
     "count": "How many {object} are there?",
+    "when": "Find the moments of this {medium} that show: {object}",  # Only a follow-up question gets these words.
 }
 
 # Prompts round their times, so a model may name one a little past the end of the clip.

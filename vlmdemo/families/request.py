@@ -22,9 +22,10 @@ TASKS = {
     "outline": "Outline",
     "count": "Count",
     "track": "Track",
+    "when": "Find the moment",
 }
 # For these tasks the user's text is not a question. It names the object to look for, such as "red cars".
-TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track")
+TASKS_WITH_OBJECT = ("point", "detect", "outline", "count", "track", "when")
 READING_TASKS = ("read", "markdown")  # These need enough detail to make out small text.
 
 PROMPT_SLOT = "{prompt}"
@@ -61,6 +62,11 @@ class Turn:
     def is_conversion(self) -> bool:
         """Whether it asks for pages as Markdown."""
         return self.task == "markdown"
+
+    @property
+    def is_search(self) -> bool:
+        """Whether it asks for the moments of a clip in which something shows."""
+        return self.task == "when"
 
     @property
     def text(self) -> str:
@@ -156,6 +162,8 @@ class Request:
     answer_prefix: tuple[int, ...] = ()  # The tokens of an answer that was cut off and is to be continued.
     # Whose fair share of the device this uses, such as one chat of the Python API. It defaults to `visitor`.
     client: str = ""
+    # If given, a local model's answer is one token that begins one of these words, with its probability among them.
+    first_words: tuple[str, ...] = ()
 
     @property
     def media(self) -> list[Media]:

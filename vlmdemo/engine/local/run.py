@@ -16,6 +16,7 @@ from vlmdemo.engine.job import Job, build_prompt, collect_notes, read_versions
 from vlmdemo.engine.local import generic
 from vlmdemo.engine.local.admission import check_prompt_fits, make_room_for_prompt
 from vlmdemo.engine.local.device_errors import DeviceFailure, Overflow, is_device_failure, is_out_of_memory
+from vlmdemo.engine.local.first_words import FirstWordsMask
 from vlmdemo.engine.local.loading import LoadedModel
 from vlmdemo.engine.local.mask import SchemaMask
 from vlmdemo.engine.local.pool import Pool
@@ -196,8 +197,10 @@ def _build_prompt(job: Job, model: LoadedModel, turns: tuple[Turn, ...]) -> Prom
 
 
 def _make_sampler(job: Job, model: LoadedModel, prompt: Prompt) -> Sampler:
-    """Return the job's sampler, with a schema mask if the request asks for fields."""
+    """Return the job's sampler, with a mask if the request asks for fields or for given first words."""
     options = job.request.options
+    if job.request.first_words:
+        return Sampler(options, mask=FirstWordsMask(job.request.first_words, model.network.prompter.tokenizer))
     if not options.fields:
         return Sampler(options, job.answer_prefix)
     prompter = model.network.prompter

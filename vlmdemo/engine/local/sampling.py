@@ -15,6 +15,7 @@ from vlmdemo.core.options import Options
 from vlmdemo.engine.defaults import choose_seed
 
 if TYPE_CHECKING:
+    from vlmdemo.engine.local.first_words import FirstWordsMask
     from vlmdemo.engine.local.mask import SchemaMask
 
 _MAX_RUNNERS_UP = 4
@@ -36,7 +37,9 @@ class Sampler:
     Each token uses up exactly one random number, so an answer that is resumed from `answer_prefix` comes out the same.
     """
 
-    def __init__(self, options: Options, answer_prefix: Sequence[int] = (), mask: "SchemaMask | None" = None) -> None:
+    def __init__(
+        self, options: Options, answer_prefix: Sequence[int] = (), mask: "SchemaMask | FirstWordsMask | None" = None
+    ) -> None:
         self.seed = choose_seed(options)
         self.mask = mask  # `choose_tokens` applies it to the logits.
         self._sampling = options.sampling

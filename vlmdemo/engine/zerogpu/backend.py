@@ -140,6 +140,9 @@ class ZeroGPU:
             raise UserError(f"{job.request.model} was not loaded when this Space started. Choose one from the list.")
         if work.closer and work.closer.start and work.closer.start.chosen_region:
             return work  # Only the region is looked at.
+        if search := work.search:
+            yield WorkEvent(min(waiting, default=request_index), Progress(search.plan.describe()))
+            return replace(work, search=replace(search, frames=search.reader.read(search.plan.indices)))
 
         waiting_jobs = [other.job for other in _select_works(waiting).values()]
         same_model_jobs = [other for other in waiting_jobs if other.checkpoint.id == job.checkpoint.id]

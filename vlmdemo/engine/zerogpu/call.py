@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from vlmdemo.engine.closer import MAX_LOOKS, CloserStart, find_latest_pictures
 from vlmdemo.engine.job import Job
+from vlmdemo.engine.moments.search import Search
 from vlmdemo.families.pixels import PreprocessedVisual
 from vlmdemo.families.request import Request
 
@@ -18,6 +19,7 @@ _DECODE_TOKENS_PER_S = 25
 _CHARS_PER_TOKEN = 3
 _CLOSER_PREFILLS = 4  # A closer look's answers and attention maps take about as long as this many first prefills.
 _CUT_REGIONS_S = 2  # A closer look decodes its regions in the call, since only there does it learn where they are.
+_SEARCH_MARGIN = 1.4  # A search may find more moments than its plan counts on, and each has edges to narrow down.
 
 # The platform counts 1.5 times the duration that is asked for, and an anonymous visitor has 120 s a day. The first two
 # limits hold unless the user has set the answer length.
@@ -40,10 +42,11 @@ class CloserLook(NamedTuple):
 
 @dataclass(frozen=True)
 class Work:
-    """All that one request needs the GPU for: a job, or a whole closer look."""
+    """All that one request needs the GPU for: a job, a whole closer look, or a whole search."""
 
-    job: Job  # For a closer look, this is the first look.
+    job: Job  # For a closer look, this is the first look, and for a search the first check.
     closer: CloserLook | None = None
+    search: Search | None = None
 
     @property
     def looks_at_regions(self) -> bool:
@@ -65,13 +68,15 @@ class Work:
     @property
     def wants_full_length(self) -> bool:
         """Whether the user has set the answer length. A closer look at an existing answer only repeats that one's."""
-        if self.closer and self.closer.start:
+        if self.search or (self.closer and self.closer.start):
             return False
         return self.job.kind == "answer" and not self.job.has_default_length
 
     @property
     def prefill_s(self) -> float:
         """The estimated time for all but generating its tokens."""
+        if self.search:
+            return _SEARCH_MARGIN * self.search.plan.estimated_s + _CUT_REGIONS_S
         if self.looks_at_regions:
             return _CLOSER_PREFILLS * estimate_prefill_s(self.job) + _CUT_REGIONS_S
         return estimate_prefill_s(self.job)
@@ -120,6 +125,7 @@ def is_pack_full(works: Collection[Work]) -> bool:
     # Requests that share a preprocessed input hold the same object, which is pickled once.
     visuals = {id(visual): visual for work in works for visual in work.job.visuals}
     pixel_bytes = sum(_count_bytes(visual) for visual in visuals.values() if isinstance(visual, PreprocessedVisual))
+    pixel_bytes += sum(work.search.frame_bytes for work in works if work.search)
     return quickest_s >= _LONG_CALL_S or pixel_bytes >= _MAX_PACKED_BYTES
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 from vlmdemo.core.errors import ModelUnable, UserError, first_line
@@ -16,6 +17,7 @@ from vlmdemo.engine.local.device_errors import DeviceFailure
 from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.run import run_job
 from vlmdemo.engine.local.steps import run_alone
+from vlmdemo.engine.moments.search import run_search
 from vlmdemo.engine.zerogpu.call import Call, Work, WorkEvent, estimate_copy_s, estimate_prefill_s
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.request import Request
@@ -24,7 +26,7 @@ _MARGIN_S = 1  # The work ends this long before the call's time is up.
 
 
 class JobMakers(NamedTuple):
-    """The engine's functions that check a request and make its job. A closer look needs them during a call."""
+    """The engine's functions that check a request and make its job. A closer look or a search calls them."""
 
     answer: Callable[[Request, Checkpoint], Job]
     attention: Callable[[Request, Checkpoint, Sequence[int], bool], Job]
@@ -79,10 +81,16 @@ class Worker:
                 yield WorkEvent(request_index, None)
 
     def _run_work(self, work: Work, deadline: float) -> Generator[Any, None, None]:
+        if work.search:
+            return run_search(work.search, partial(self._answer_check, work.job.checkpoint), deadline)
         if work.closer is None:
             return _run_until(work.job, self._pool, deadline)
         answerer = _CloserAnswerer(work, deadline, self._pool, self._job_makers)
         return look_closer(answerer, work.closer.request, work.closer.start)
+
+    def _answer_check(self, checkpoint: Checkpoint, request: Request) -> Generator[Event, None, None]:
+        """Answer a search's question about one frame. The search itself keeps to the deadline."""
+        return run_alone(run_job(self._job_makers.answer(request, checkpoint), self._pool))
 
 
 class _CloserAnswerer:
