@@ -20,6 +20,7 @@ PAGE_SCRIPTS = (
     "static/page.js",
     "navigation/place.js",
     "parts/reply/reply.js",
+    "parts/reply/clips.js",
 )
 
 # In cascade order: between rules of equal specificity, the later file wins. They follow the viewer's styles.

@@ -8,9 +8,11 @@ import torch
 
 from vlmdemo.cli import main
 from vlmdemo.engine.local.sequence import Sequence
+from vlmdemo.engine.moments.search import _Run
 
 SLOWLY = "\f"  # at the end of a script: each answer begins a second late
 usual = Sequence.answer
+usual_record = _Run._record
 
 
 class Scripted:
@@ -34,6 +36,17 @@ def answer(self, sampler):
     return usual(self, Scripted(ids) if text else sampler)
 
 
+def record(self, index, source, reply):
+    """With the script "search 4 7", a search gets a yes for the frames from 4 s to 7 s."""
+    words = Path(os.environ["SCRIPT"]).read_text(encoding="utf-8").split()
+    if words[:1] == ["search"]:
+        is_hit = float(words[1]) <= self._to_seconds(index) < float(words[2])
+        self._probabilities[index] = 0.9 if is_hit else 0.1
+    else:
+        usual_record(self, index, source, reply)
+
+
 if __name__ == "__main__":
+    _Run._record = record
     Sequence.answer = answer
     raise SystemExit(main())

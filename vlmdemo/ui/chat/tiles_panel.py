@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from html import escape
 from typing import NamedTuple
 
+from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation, Thread
 from vlmdemo.chat.history.draft import Attachment
 from vlmdemo.core.errors import UserError
@@ -14,10 +15,12 @@ from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.job import check_message
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, TOKEN_SIDE
-from vlmdemo.families.plan import plan
+from vlmdemo.families.plan import plan, plan_without_tokens
 from vlmdemo.families.request import Request, Turn
-from vlmdemo.media import Media, MissingFile, Picture
+from vlmdemo.media import Clip, Media, MissingFile, Picture
+from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
+from vlmdemo.ui.parts.viewers.search_plan import list_search_turns, render_search_plan
 from vlmdemo.ui.parts.viewers.suggestions import render_suggestions
 from vlmdemo.ui.parts.viewers.viewers import (
     LayoutSettings,
@@ -25,6 +28,7 @@ from vlmdemo.ui.parts.viewers.viewers import (
     render_crop_gallery,
     render_remarks,
     render_tiles_viewer,
+    render_viewer,
     render_with_global_view,
 )
 from vlmdemo.ui.server.pages import TabState
@@ -65,6 +69,10 @@ def render_tiles_panel(
         except UserError as error:
             problems += render_problem(error)
     inputs += [_Input(media, attachment=None) for media in _list_sent_media(thread)]
+    draft_media = [media for media, attachment in inputs if attachment]
+    if is_about_search(conversation, tab_state.controls["task"], has_new_files=bool(tab_state.draft.attachments)):
+        turns_to_search = list_search_turns(conversation, draft_media)
+        return problems + _render_search(visitor, tab_state, turns_to_search, inputs, settings, engine)
 
     try:
         checkpoint = resolve(tab_state.model)
@@ -98,6 +106,37 @@ def render_tiles_panel(
         pruning_mask = _find_pruning_mask(thread, checkpoint, visual)
         cards.append(_render_card(layout_settings, visual, pruning_mask, buttons, has_viewer))
     return f"<div>{problems}</div>{heading}{''.join(cards)}"
+
+
+def is_about_search(conversation: Conversation, task: str, has_new_files: bool) -> bool:
+    """Return whether the draft is a search, or has neither a task nor files and follows one."""
+    if task or has_new_files:
+        return task == "when"
+    return len(conversation) > 0 and conversation.questions[-1].is_search
+
+
+def _render_search(
+    visitor: Visitor,
+    tab_state: TabState,
+    turns: Sequence[Turn],
+    inputs: Sequence[_Input],
+    settings: Settings,
+    engine: Engine,
+) -> str:
+    """Return a search's plan, over a card of its clip. That has no tiles, but a span or a box can be chosen on it."""
+    try:
+        options = read_options(tab_state.controls, settings)
+    except UserError as error:
+        return render_problem(error)
+    column = Column(tab_state.model, bool(tab_state.controls["four_bit"]))
+    html = render_search_plan(turns, column, options, visitor.id, engine)
+    if not (inputs and isinstance(inputs[0].media, Clip)):
+        return html
+    visual = plan_without_tokens(inputs[0].media)
+    viewer = render_viewer(visual, layers=[], brief=True)
+    remarks = f'<ul class="notes"><li class="cures">{_render_revert_buttons(inputs[0], visual)}</li></ul>'
+    header = f"<header><h3>{escape(visual.media.name)}</h3></header>"
+    return f'{html}<article class="card search-card">{header}{viewer}{remarks}</article>'
 
 
 def _list_turns_to_show(conversation: Conversation, inputs: Sequence[_Input], task: str) -> tuple[Turn, ...]:

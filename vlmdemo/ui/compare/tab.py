@@ -16,13 +16,15 @@ from vlmdemo.ui.compare.blind import is_secret
 from vlmdemo.ui.compare.leaderboard import render_leaderboard
 from vlmdemo.ui.compare.transcript import ComparisonTranscript
 from vlmdemo.ui.parts.controls.column_editor import LETTERS, apply_edit, render_editor
-from vlmdemo.ui.parts.controls.controls import add_option_controls
+from vlmdemo.ui.parts.controls.controls import add_option_controls, read_options
+from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.parts.panel.panel import create_panel
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationIds
 from vlmdemo.ui.parts.tabs.conversation_tab import ConversationTab
 from vlmdemo.ui.parts.tabs.event import TabEvent
+from vlmdemo.ui.parts.viewers.search_plan import list_search_turns, render_search_plan
 from vlmdemo.ui.services import Services
-from vlmdemo.ui.widgets import Updates, add_listener, warn
+from vlmdemo.ui.widgets import Updates, add_listener, combine_triggers, render_problem, warn
 
 ALLOWED_COLUMN_COUNTS = range(2, 5)
 
@@ -43,12 +45,19 @@ class CompareTab(ConversationTab):
         self._column_editor = create_panel("", "compare-columns")
         ids = ConversationIds(transcript="comparison", tasks="compare-task", message="compare-message")
         self.add_conversation_components(ids, _WELCOME, _PLACEHOLDER)
+        self._search_plans = create_panel("", "compare-search")
         with gr.Accordion("Settings for all columns", open=False):
             self.control_components |= add_option_controls()
         with gr.Accordion("Leaderboard", open=False) as leaderboard_section:
             self._leaderboard = create_panel("", "leaderboard")
 
-        self.listen_to_conversation(self._column_editor, self._leaderboard)
+        self.listen_to_conversation(self._column_editor, self._leaderboard, self._search_plans)
+        plan_changed = combine_triggers(
+            self.task_buttons.input, self.message_box.attachments.input, self.control_components["frames"].input
+        )
+        self.listen(
+            plan_changed, self._draw_search_plans, [self._search_plans], ignore_if_lost=True, trigger_mode="always_last"
+        )
         self.store_columns_on_input(self._column_editor)
         add_listener(leaderboard_section.expand, lambda: render_leaderboard(self._votes), None, self._leaderboard)
         self.listen(
@@ -71,7 +80,7 @@ class CompareTab(ConversationTab):
         return ComparisonTranscript(item, self.picker.is_allowed)
 
     def draw_after_change(self, event: TabEvent, busy: bool) -> Updates:
-        return self._draw_column_editor(event, busy)
+        return self._draw_column_editor(event, busy) | self._draw_search_plans(event)
 
     def draw_during_answer(self, event: TabEvent, has_ended: bool) -> Updates:
         """Unlock the column editor when the answers have ended."""
@@ -98,6 +107,27 @@ class CompareTab(ConversationTab):
         if is_secret(item):
             raise UserError("A blind round can be saved once it is revealed.")
         super().write_saved_file(item, file)
+
+    # The message being written.
+
+    def _draw_search_plans(self, event: TabEvent) -> Updates:
+        """Say under the message box what each column's search would take, if that is the chosen task."""
+        controls = event.tab_state.controls
+        if controls["task"] != "when":
+            return {self._search_plans: ""}
+        columns = self.get_shown_columns(event)
+        try:
+            options = read_options(controls, self.settings)
+            draft_media = []
+            for attachment in event.tab_state.draft.attachments[: self.settings.max_attachments]:
+                draft_media += open_attachment(attachment, event.visitor, self.settings)
+            for column in columns:
+                self.picker.check_allowed(column.model)
+        except UserError as error:
+            return {self._search_plans: render_problem(error)}
+        turns = list_search_turns(event.item.conversation, draft_media)
+        plans = [render_search_plan(turns, column, options, event.visitor.id, self.engine) for column in columns]
+        return {self._search_plans: "".join(dict.fromkeys(plans))}  # A problem that all columns share is said once.
 
     # The column editor.
 

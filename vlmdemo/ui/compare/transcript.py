@@ -91,7 +91,7 @@ class ComparisonTranscript(Transcript):
     def _render_tiles(self, exchange: Exchange, column: int, title: str) -> str:
         """Return the "What it saw" section, which shows how a column's model tiled the files of one question."""
         started = exchange.answer.first_look.started
-        if started is None or exchange.has_missing_files:
+        if started is None or exchange.has_missing_files or exchange.question.is_search:
             return ""
         # The model received the inputs of the whole conversation. Those of this question come last.
         first_index = len(started.visuals) - len(exchange.question.media)

@@ -6,12 +6,16 @@ class Player {
   #video = null;
   #wanted = 0; // the frame being fetched
   #seen = new Set();
+  #stopAt = Infinity; // the end of the span that is being played
 
   constructor(viewer, element) {
     Object.assign(this, { viewer, element });
     [this.button, this.slider, this.clock, this.strip] = ["button", "input", "output", "ol"].map((name) => element.querySelector(name));
     this.button.onclick = () => viewer.share({ time: this.time, playing: !this.playing });
-    this.slider.oninput = () => viewer.share({ time: Number(this.slider.value) });
+    this.slider.oninput = () => {
+      this.#stopAt = Infinity;
+      viewer.share({ time: Number(this.slider.value) });
+    };
     this.strip.onclick = ({ target }) => {
       const frame = target.closest("[data-frame]");
       if (frame) viewer.share({ time: this.times[frame.dataset.frame] });
@@ -95,6 +99,10 @@ class Player {
       else if (video.paused) video.play().catch(() => {});
       else this.time = video.currentTime;
       before = now;
+      if (this.time >= this.#stopAt) {
+        this.time = this.#stopAt;
+        this.pause();
+      }
       if (this.time >= this.scene.duration || !this.viewer.clientWidth) this.pause();
       this.viewer.redraw();
       requestAnimationFrame(tick);
@@ -102,8 +110,16 @@ class Player {
     tick();
   }
 
+  playSpan(start, end) {
+    this.pause();
+    this.play();
+    this.seek(start);
+    this.#stopAt = Math.max(start, end - 0.01); // so that it rests on the span's last frame
+  }
+
   pause() {
     this.playing = false;
+    this.#stopAt = Infinity;
     this.#video?.pause();
     this.viewer.redraw();
   }
@@ -115,6 +131,7 @@ class Player {
     Object.assign(this.slider, { max: duration, value: this.time });
     this.slider.ariaValueText = this.clock.textContent = `${Math.min(this.shownTime, duration).toFixed(2)} s`;
     this.clock.title = this.#keepsToSent ? "The nearest frame that the model gets" : "";
+    this.viewer.dispatchEvent(new CustomEvent("clock", { bubbles: true, detail: Math.min(this.time / duration, 1) }));
     this.#cue();
     const [was, current] = [this.strip.querySelector("[aria-current]"), this.strip.querySelector(`[data-frame="${this.frame}"]`)];
     if (was === current) return;

@@ -11,6 +11,7 @@ class RegionPicker {
       <button type="button" data-region="cancel">Cancel</button>
       <button type="button" data-region="ask"></button>
     </div>`;
+  static #DOUBLE_CLICK_MS = 400;
   static #HINT = "Drag a box on the picture, or use the arrow keys. Shift and an arrow key resize it.";
 
   choice = null; // { box, span } while one is being chosen; either may be null
@@ -85,6 +86,8 @@ class RegionPicker {
     const margin = movable ? 0 : ["point", "track"].includes(shape.kind) ? Math.max(...size) / 10 : Math.max(right - left, bottom - top) / 10;
     const span = shape.span?.map((time) => Number(Math.max(0, Math.min(time, duration)).toFixed(2))) ?? null;
     this.#choose({ box: this.#tidy([left - margin, top - margin, right + margin, bottom + margin]), span });
+    // A clip's player lies between the picture and these buttons. Scrolling at once would spoil a double click.
+    if (this.viewer.scene.frames) setTimeout(() => this.choice && this.element.scrollIntoView({ block: "nearest" }), RegionPicker.#DOUBLE_CLICK_MS);
   }
 
   // Whether the key was its own.
@@ -116,6 +119,8 @@ class RegionPicker {
       if (this.times[at] !== document.activeElement) this.times[at].value = Number(time.toFixed(2));
       part(".span").style.setProperty(at ? "--to" : "--from", `${(100 * time) / duration}%`);
     });
+    // Where the handles overlap, the one with more room to move lies on top.
+    this.ends[0].style.zIndex = span?.[0] > duration / 2 ? 1 : "";
   }
 
   #choose(change) {

@@ -10,6 +10,7 @@ const PLACEHOLDERS = {
   outline: "What to outline, such as: the roof",
   count: "What to count, such as: coins",
   track: "What to follow through the video, such as: the ball",
+  when: "What to find in the video, such as: a cat",
 };
 
 function render() {
@@ -31,6 +32,12 @@ element.addEventListener("click", ({ target }) => {
   render();
   trigger("input");
   window.vlmdemo.refocus();
+});
+tab.addEventListener("endtask", () => {
+  if (!props.value) return;
+  props.value = "";
+  render();
+  trigger("input");
 });
 tab.addEventListener("abilities", render);
 watch("value", render);

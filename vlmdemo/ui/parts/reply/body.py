@@ -15,9 +15,11 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import format_budget
 from vlmdemo.families.documents.structure import Document
 from vlmdemo.ui.parts.reply.answer_view import AnswerView
+from vlmdemo.ui.parts.reply.clips import find_timed_clip
 from vlmdemo.ui.parts.reply.document import render_document
 from vlmdemo.ui.server.urls import make_download_url
 from vlmdemo.views.answer_html import render_field_table, render_prose, render_token_spans
+from vlmdemo.views.times import link_times
 
 
 def render_body(conversation: Conversation, turn: int, column: int, view: AnswerView, document: Document | None) -> str:
@@ -38,11 +40,11 @@ def render_body(conversation: Conversation, turn: int, column: int, view: Answer
         return _render_repeat_command(conversation, turn, column) + _render_provenance(exchange)
 
     fields = extract_fields(answer)
-    if fields:
-        return render_field_table(fields)
-    if document is not None:
+    if document is not None and not fields:
         return render_document(exchange, document)
-    return render_prose(exchange.grounding_result)
+    html = render_field_table(fields) if fields else render_prose(exchange.grounding_result)
+    clip = find_timed_clip(exchange)
+    return link_times(html, clip) if clip else html
 
 
 def _render_script(kind: str, exchange: Exchange) -> str:

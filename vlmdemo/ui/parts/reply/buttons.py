@@ -65,6 +65,8 @@ def render_action_buttons(exchange: Exchange, can_run: bool, is_only_column: boo
 
 def render_next_step_button(exchange: Exchange) -> str:
     """Return the button that goes on from an answer that was cut or fell into a loop, or "" for any other."""
+    if exchange.question.is_search:
+        return ""
     if exchange.can_continue:
         return _render_button('data-do="continue"', "Continue", "Go on from where this answer was cut", style="plain")
     fell_into_loop = exchange.answer.finish == "repeat"
@@ -82,6 +84,8 @@ def _find_unavailable_views(exchange: Exchange, can_run: bool) -> set[str]:
         unavailable_views |= {"attention", "confidence", "prompt"}
     if not can_run or not has_visual_tokens:
         unavailable_views.add("attention")
+    if exchange.question.is_search:  # a search writes its answer itself, after many prompts
+        unavailable_views |= set(VIEW_BUTTONS) - {"repeat"}
     if not can_run:
         unavailable_views.update(SCRIPT_KINDS)  # writing a script resolves the model
     return unavailable_views

@@ -4,6 +4,9 @@ const Reply = (() => {
     <div data-html="progress" role="status"></div>
     <details><summary>Reasoning</summary><p data-text="reasoning" dir="auto"></p></details>
     <div data-html="answer" class="prose-text"></div>
+    <div data-html="gaps"></div>
+    <div data-html="search"></div>
+    <div data-html="player"></div>
     <div data-html="check"></div>
     <div data-html="guide" role="status"></div>
     <div data-html="viewers"></div>

@@ -17,20 +17,24 @@ from vlmdemo.families.documents.markdown import write_markdown
 from vlmdemo.ui.parts.reply.answer_view import PROSE_VIEW, AnswerView, get_view
 from vlmdemo.ui.parts.reply.body import render_body
 from vlmdemo.ui.parts.reply.buttons import render_action_buttons, render_next_step_button, render_view_buttons
+from vlmdemo.ui.parts.reply.clips import find_timed_clip, render_gaps, render_player
 from vlmdemo.ui.parts.reply.closer_view import render_closer_look
 from vlmdemo.ui.parts.reply.document import find_document, render_check
 from vlmdemo.ui.parts.reply.figures import render_figures
 from vlmdemo.ui.parts.reply.format_control import render_format_control
+from vlmdemo.ui.parts.reply.search_view import describe_search_progress, render_search
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings
 from vlmdemo.views.answer_layers import build_marks_file
 from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.summary import list_answer_facts
+from vlmdemo.views.times import SEEK_ATTRIBUTE
 
 _VIEW_GUIDES = {
     "confidence": 'Probability: <span class="shades">sure<i></i>unsure</span> Point at a token for its runners-up.',
     "prompt": "Exactly what was sent. Runs of visual tokens are written once, with their count, inside ⟨ ⟩.",
 }
-_NOTE_KINDS_IN_TILE_VIEW = ("file", "layout", "detail")  # the tile view shows these, so a reply does not
+# The tile view shows the first three, and "gaps" has its own place directly under the answer.
+_NOTE_KINDS_SHOWN_ELSEWHERE = ("file", "layout", "detail", "gaps")
 _PIECE_LENGTH = 200  # characters
 
 
@@ -61,13 +65,19 @@ def render_reply(conversation: Conversation, turn: int, column: int, is_model_al
     layout_settings = None
     if can_run and has_figures and (answer.closer or view.attention or has_marks):
         layout_settings = LayoutSettings.from_started(answer.first_look.started)
+    body = render_body(conversation, turn, column, view, document)
+    figures = render_figures(exchange, view, layout_settings) if has_figures else ""
+    progress = describe_search_progress(answer.scan) if answer.scan else answer.progress
     return {
-        "progress": render_progress_bar(answer.progress or Progress("Starting")) if is_waiting else "",
+        "progress": render_progress_bar(progress or Progress("Starting")) if is_waiting else "",
         "reasoning": reasoning,
-        "answer": _split_into_pieces(render_body(conversation, turn, column, view, document)),
+        "answer": _split_into_pieces(body),
+        "gaps": render_gaps(exchange, can_ask_again),
+        "search": _split_into_pieces(render_search(exchange)),
+        "player": _render_player_part(exchange, body, figures),
         "check": render_check(exchange, document) if document else "",
         "guide": _render_guide(view),
-        "viewers": _split_into_pieces(render_figures(exchange, view, layout_settings) if has_figures else ""),
+        "viewers": _split_into_pieces(figures),
         "closer": _render_closer_part(exchange, can_ask_again),
         "error": error,
         "notes": "".join(f"<p>{escape(note)}</p>" for note in _list_notes(exchange, can_ask_again)),
@@ -95,6 +105,14 @@ def _split_into_pieces(html: str) -> list[str]:
     return [html[start : start + _PIECE_LENGTH] for start in range(0, len(html), _PIECE_LENGTH)]
 
 
+def _render_player_part(exchange: Exchange, body: str, figures: str) -> str:
+    """Return the player for the times in an answer's body, or "" if it has none. A search has its own."""
+    clip = find_timed_clip(exchange)
+    if clip is None or exchange.answer.scan or SEEK_ATTRIBUTE not in body:
+        return ""
+    return render_player(clip, figures)
+
+
 def _explain_error(conversation: Conversation, turn: int, exchange: Exchange) -> str:
     """Return an answer's error, with a hint where Undo would help."""
     error = exchange.error
@@ -115,7 +133,7 @@ def _list_notes(exchange: Exchange, can_ask_again: bool) -> list[str]:
         for visual in exchange.visuals:
             if visual.pruning:  # these are of the kind "detail", which is dropped below, or "pruning"
                 notes += list_detail_warnings(visual)
-    texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_IN_TILE_VIEW]
+    texts = [note.text for note in notes if note.kind not in _NOTE_KINDS_SHOWN_ELSEWHERE]
     # Before the end, the note would complain of the mark that is still being written. A reading view shows its own.
     if answer.finish and exchange.document is None:
         texts.append(exchange.grounding_result.note)

@@ -24,6 +24,7 @@ from vlmdemo.families.request import Turn
 from vlmdemo.media import Media, MissingFile, cut_region, parse_region
 from vlmdemo.ui.parts.controls.controls import read_options
 from vlmdemo.ui.parts.message_box.drafts import build_question, locate_files, record_draft
+from vlmdemo.ui.parts.reply.clips import choose_more_frames
 from vlmdemo.ui.parts.tabs.conversation_display import ConversationDisplay
 from vlmdemo.ui.parts.tabs.event import OutOfDate, TabEvent
 from vlmdemo.ui.parts.transcript.examples import CLOSER_EXAMPLE_BUDGET, EXAMPLES
@@ -193,6 +194,11 @@ class ConversationTab(ConversationDisplay):
             yield self._undo(event)
         elif action == "box_format":
             yield self._correct_box_format(event, column=index)
+        elif action == "search":
+            # The frames that suited a question would be far too few for a search.
+            yield self.set_controls(event, {"task": "when", "frames": ""}) | self.draw_after_change(event, busy=False)
+        elif action == "more_frames":
+            yield from self._change_and_answer(event, partial(self._retry_with_more_frames, event, index))
         elif action == "example":
             yield from self._change_and_answer(event, partial(self._ask_example, event, index))
         else:
@@ -274,6 +280,21 @@ class ConversationTab(ConversationDisplay):
         else:
             self._reopen_last_answer(conversation, action, column=index, region=event.data.text)
         return {}
+
+    def _retry_with_more_frames(self, event: TabEvent, column: int) -> Updates:
+        """Raise the Frames setting that applies to a column, and ask the last question again."""
+        self._check_revision(event)
+        conversation = event.item.conversation
+        _check_files_exist(conversation.questions)
+        frame_count = choose_more_frames(conversation.get_exchange(len(conversation) - 1, column))
+        if frame_count is None:
+            raise UserError("This answer cannot have more frames.")
+        conversation.retry()
+        if conversation.columns[column].frames:
+            conversation.columns[column] = replace(conversation.columns[column], frames=frame_count)
+            return {}
+        conversation.shared = replace(conversation.shared, frames=frame_count)
+        return self.set_controls(event, {"frames": str(frame_count)})
 
     def _reopen_last_answer(self, conversation: Conversation, action: str, column: int, region: str) -> None:
         """Look closer at, continue or resample the last answer of a column, on the model that gave it.

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 
 from vlmdemo.chat.conversation import ExchangeEvent
 from vlmdemo.chat.exchange import Exchange
-from vlmdemo.engine.answer import Finished, Progress, Token
+from vlmdemo.engine.answer import Finished, Progress, Scan, Token
 
-_MIN_PAUSE_S = 0.06  # between two redraws for tokens
+_MIN_PAUSE_S = 0.06  # between two redraws for tokens, or for a search's checks
 # Where the model uses every core, whatever the server and a local browser spend on a redraw stalls it.
 _MIN_PAUSE_WITHOUT_SPARE_CORE_S = 0.9
 _PAUSE_TO_REDRAW_RATIO = 3  # so that redraws take at most a quarter of the time
@@ -29,7 +29,9 @@ def pace_redraws(
         if should_stop():
             return
         now = time.monotonic()
-        if isinstance(event, Token):
+        # A search reports progress several times for each frame, so that is paced as its checks are.
+        is_paced = isinstance(event, Token | Scan) or (isinstance(event, Progress) and exchange.answer.scan is not None)
+        if is_paced:
             should_redraw = now >= next_token_redraw_at
         elif isinstance(event, Progress):
             should_redraw = _is_progress_worth_showing(exchange) or now > last_redraw_at + _MAX_SILENCE_S
@@ -40,7 +42,7 @@ def pace_redraws(
 
         yield
         last_redraw_at = time.monotonic()
-        if isinstance(event, Token):
+        if is_paced:
             redraw_s = last_redraw_at - now
             next_token_redraw_at = last_redraw_at + max(min_pause_s, redraw_s * _PAUSE_TO_REDRAW_RATIO)
 

@@ -159,7 +159,8 @@ def make_redraw_key(exchange: Exchange) -> object:
     """Return a value that changes whenever an answer must be rendered again."""
     answer = exchange.answer
     # `started` is never changed, only replaced, so its id is enough to tell.
-    return exchange, len(answer.tokens), answer.finish, answer.progress, id(answer.started), get_view(exchange)
+    started_id = id(answer.started)
+    return exchange, len(answer.tokens), answer.finish, answer.progress, started_id, answer.scan, get_view(exchange)
 
 
 def render_question(question: Turn) -> dict[str, str]:
