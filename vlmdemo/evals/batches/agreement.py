@@ -18,6 +18,7 @@ from vlmdemo.evals.scoring.places import has_coordinates, match_marks
 from vlmdemo.evals.scoring.scorer import ScoringContext
 from vlmdemo.evals.scoring.text import fold
 from vlmdemo.evals.scoring.two_replies import asks_for_number, compare_replies
+from vlmdemo.evals.spans import OVERLAP_RULE, measure_overlap
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.marks import Mark
 from vlmdemo.media import Size
@@ -77,6 +78,8 @@ def _compare(line: Line, reference: Line, context: ScoringContext, sizes: Sequen
         total = len(list(walk_named_leaves(reference_object))) if reference_object else 1
         return Comparison("no answer", 0, 0, 0, total) if line.get("model_failed") else None
 
+    if "moments" in line and "moments" in reference:
+        return _compare_moments(line, reference)
     if is_conversion(line) or (context.task == "read" and not reference_object):
         return _compare_documents(line, reference)
     if reference_object:
@@ -145,6 +148,15 @@ def _compare_marks(line: Line, reference: Line, sizes: Sequence[Size]) -> Compar
     difference = f"It has {matched:,} of the reference's {plural(reference_count, 'mark')}"
     difference += f", and {own_count - matched:,} more." if own_count > matched else "."
     return Comparison("marks", f1, f1, f1, differences=[difference] if f1 < 1 else [])
+
+
+def _compare_moments(line: Line, reference: Line) -> Comparison:
+    """Return the overlap in time of two searches' moments. Two that find nothing agree."""
+    overlap = measure_overlap(line["moments"], reference["moments"])
+    share = overlap.share
+    difference = f"It has {overlap.shared_s:.1f} of the reference's {overlap.true_s:.1f} s"
+    difference += f", and {overlap.extra_s:.1f} s more." if overlap.extra_s else "."
+    return Comparison(OVERLAP_RULE, share, share, share, differences=[difference] if share < 1 else [])
 
 
 def _compare_documents(line: Line, reference: Line) -> Comparison:

@@ -16,6 +16,7 @@ from vlmdemo.media import Region
 T = TypeVar("T")
 
 CONVERSION_TASK = "markdown"
+SEARCH_TASK = "when"
 
 DateOrder = Literal["dmy", "mdy"]
 DATE_ORDERS = ("dmy", "mdy")
@@ -47,7 +48,7 @@ class Question:
     file: str  # The name by which the results show the file.
     path: Path | None  # None if the file is missing (see `problem`), or still inside its table (see `picture`).
     prompt: str
-    expected: tuple[str, ...] = ()  # Any of these is right. Objects and boxes are written as JSON.
+    expected: tuple[str, ...] = ()  # Any of these is right. Objects and boxes are written as JSON. For spans, see `spans`.
     page: int | None = None  # None asks about each page in turn, unless `whole_document` is set.
     problem: str = ""  # Why the file cannot be found.
     region: Region | None = None  # The part to ask about: a box in pixels, a clip's *span* in seconds, or both.
@@ -63,6 +64,11 @@ class Question:
     def is_conversion(self) -> bool:
         """Whether the file is to be converted to Markdown, which is done page by page."""
         return self.task == CONVERSION_TASK
+
+    @property
+    def is_search(self) -> bool:
+        """Whether the prompt names a thing or an event, whose moments are to be found in a clip."""
+        return self.task == SEARCH_TASK
 
     @property
     def is_asked_once(self) -> bool:
@@ -121,6 +127,8 @@ class BatchSpec:
         _check_choice("date order", self.date_order, DATE_ORDERS)
         if self.label_format is not None and self.label_format not in BOX_FORMATS:
             raise UserError(f"The label format is {self.label_format!r}; it must be {BOX_FORMAT_RULE}.")
+        if self.metric and self.task == SEARCH_TASK:
+            raise UserError(f"{TASKS[SEARCH_TASK]} is scored by overlap in time. Leave out the metric.")
         if self.limit is not None and self.limit < 1:
             raise UserError(f"The limit is {self.limit}; it must be at least 1 question.")
         if self.criteria and not self.judge:

@@ -14,7 +14,7 @@ from vlmdemo.evals.batches.preferences.ranking import identify_question
 from vlmdemo.evals.batches.reporting.standings import QuestionKey
 from vlmdemo.evals.batches.storage.grades import make_answer_id
 from vlmdemo.evals.batches.storage.judgements import Pair, PairKind
-from vlmdemo.evals.batches.storage.results import Line, has_answer, is_conversion, is_unsure, list_files
+from vlmdemo.evals.batches.storage.results import Line, has_answer, is_conversion, is_search, is_unsure, list_files
 from vlmdemo.evals.masking import make_names_pattern
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.values import check_value
@@ -135,9 +135,9 @@ def _match_with_labels(answers: Sequence[Line]) -> list[_Matchup]:
 
 
 def _hold_against_label(line: Line) -> Iterator[_Matchup]:
-    """Yield the answer, or each of its fields, with what is expected. A judge cannot measure boxes or whole pages."""
+    """Yield the answer, or each of its fields, with what is expected. A judge cannot measure boxes, spans or pages."""
     has_places = any(parse_places(answer) is not None for answer in line["expected"])
-    if not line["expected"] or is_conversion(line) or has_places or line.get("metric"):
+    if not line["expected"] or is_conversion(line) or is_search(line) or has_places or line.get("metric"):
         return
     text = _get_text(line)
     columns = (line["column"],)

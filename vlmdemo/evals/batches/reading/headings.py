@@ -20,7 +20,7 @@ HEADINGS_BY_ROLE = {
     "file": (
         *("file", "files", "file_name", "file_path", "decoded_image", "image", "path", "image_path", "imgname"),
         *("image_name", "img", "images", "img_filename", "image_filename", "img_path", "image_file", "picture"),
-        *("video", "videos", "video_path", "video_name", "video_file", "image_id", "video_id", "image_url"),
+        *("video", "videos", "video_path", "video_name", "video_file", "image_id", "video_id", "image_url", "vid"),
     ),
     "prompt": ("prompt", "prompts", "question", "query", "instruction"),
     "expected": (

@@ -11,7 +11,7 @@ from typing import Any
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import list_field_names
-from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.questions import SEARCH_TASK, BatchSpec
 from vlmdemo.evals.batches.reading.cell_values import parse_answers, parse_container, split_files
 from vlmdemo.evals.batches.reading.headings import (
     CORNERS,
@@ -26,10 +26,12 @@ from vlmdemo.evals.batches.reading.headings import (
     normalize_heading,
 )
 from vlmdemo.evals.batches.reading.sheets import Sheet
+from vlmdemo.evals.batches.reading.true_spans import SPAN_ROLES, TRUE_SPAN_HEADINGS, are_span_columns_true, has_spans
 from vlmdemo.families.request import TASKS_WITH_OBJECT
 
 # Beside boxes, these name what is to be found.
 _OBJECT_HEADINGS = ("object", "class", "category", "label", "phrase", "expression", "sentence", "sentences", "sent")
+_EVENT_HEADINGS = ("event", "action", "thing", "caption", "description", *_OBJECT_HEADINGS, "text")  # For a search.
 _MIN_MISSPELLING_SIMILARITY = 0.75
 _ROWS_TRIED_FOR_FILES = 20
 
@@ -57,6 +59,9 @@ class RolePicker:
         """Fill `roles` with the heading of each role that the table has."""
         self._assign_chosen()
         self._assign_files()
+        if self._spec.task == SEARCH_TASK:
+            self._assign_for_search()
+            return
         self._assign("conversation", is_suitable=self._holds_lists)
         self._assign("conversation", ["ground_truth"], is_suitable=self._holds_donut_questions)
         if not self.roles.keys() & {"file", "conversation"}:
@@ -120,6 +125,28 @@ class RolePicker:
 
     def _count_files(self, heading: str) -> int:
         return sum(map(self._has_file, self._list_cells(heading)[:_ROWS_TRIED_FOR_FILES]))
+
+    def _assign_for_search(self) -> None:
+        """Assign the columns that name what is to be found, and that say when it shows."""
+        if "file" not in self.roles:
+            raise make_no_header_error(self._sheet.headings)
+        self._assign("expected", ["expected", *TRUE_SPAN_HEADINGS], is_suitable=self._is_filled)
+        # A `label` may well name the thing, and an `answer` may belong to another question.
+        self._assign("expected", is_suitable=lambda heading: any(map(has_spans, self._list_cells(heading))))
+        self._assign("prompt", [*HEADINGS_BY_ROLE["prompt"], *_EVENT_HEADINGS])
+        if "expected" in self.roles:
+            self._assign_parts_of_file()
+            return
+        self._assign("region", is_suitable=self._holds_adjacent_numbers)
+        if not self.roles.keys() & set(SPAN_ROLES):
+            self._assign("span")
+        if "span" not in self.roles:
+            self._assign("start")
+            self._assign("end")
+        if not self.roles.keys() & set(SPAN_ROLES):
+            self._assign("expected", is_suitable=self._is_filled)  # Its rows then report what cannot be read.
+        if self._is_open("expected"):
+            _refuse_misspelt_expected([heading for heading in self._free_headings if self._is_filled(heading)])
 
     def _assign_places(self) -> bool:
         """Assign the columns of the true boxes or points, and return whether there are any."""
@@ -241,6 +268,9 @@ class RolePicker:
         """Return the column's cells that are not blank."""
         return [row.cells[heading] for row in self._sheet.rows if row.cells.get(heading)]
 
+    def _is_filled(self, heading: str) -> bool:
+        return any(row.cells.get(heading) not in (None, "") for row in self._sheet.rows)
+
     def _holds_lists(self, heading: str) -> bool:
         return any(isinstance(parse_container(cell), list) for cell in self._list_cells(heading))
 
@@ -263,7 +293,7 @@ class RolePicker:
         return "video" in heading.lower() or any(media_type.startswith("video/") for media_type in media_types)
 
 
-def describe_roles(headings_by_role: dict[str, str]) -> str:
+def describe_roles(headings_by_role: dict[str, str], task: str | None) -> str:
     """Return words such as: “image” for the file; “question” for the prompt; A, B for the options."""
     meanings = {
         "file": "the file",
@@ -283,6 +313,8 @@ def describe_roles(headings_by_role: dict[str, str]) -> str:
         "questions and answers, each asked alone": ["conversation"],
         "the part of the file": ["page", "region", "span", "start", "end"],
     }
+    if are_span_columns_true(headings_by_role, task):
+        roles_by_meaning |= {"the part of the file": ["page", "region"], "the true spans": SPAN_ROLES}
     for meaning, roles in roles_by_meaning.items():
         headings = [heading for role, heading in headings_by_role.items() if role in roles]
         if headings:

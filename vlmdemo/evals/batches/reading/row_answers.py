@@ -9,7 +9,7 @@ from typing import Any
 
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import collect_field_schemas
-from vlmdemo.evals.batches.questions import BatchSpec
+from vlmdemo.evals.batches.questions import SEARCH_TASK, BatchSpec
 from vlmdemo.evals.batches.reading import choices, right_answers
 from vlmdemo.evals.batches.reading.cell_values import (
     parse_answers,
@@ -25,7 +25,9 @@ from vlmdemo.evals.batches.reading.headings import (
 )
 from vlmdemo.evals.batches.reading.role_cells import RoleCells
 from vlmdemo.evals.batches.reading.sheets import Row
+from vlmdemo.evals.batches.reading.true_spans import read_true_spans
 from vlmdemo.evals.scoring.places import parse_places
+from vlmdemo.evals.spans import decode_spans, encode_spans
 
 _MAX_OBJECT_READINGS = 16
 _WITHHELD_ANSWER = "?"  # MMMU's test split has this in every row.
@@ -54,6 +56,8 @@ class AnswerReader:
 
     def read_expected(self, row: Row, options: list[str]) -> list[str]:
         """Return the row's right answers. Its fields are returned as an object in JSON."""
+        if self._spec.task == SEARCH_TASK:
+            return read_true_spans(self._cells, row)
         if objects := self._read_expected_objects(row):
             return objects
         if self._are_withheld:
@@ -68,6 +72,8 @@ class AnswerReader:
 
     def merge_answers(self, answers: list[str]) -> tuple[str, ...]:
         """Return a question's right answers, given those of all its rows."""
+        if answers and self._spec.task == SEARCH_TASK:
+            return (encode_spans(decode_spans(answers)),)
         distinct = tuple(dict.fromkeys(answers))
         if len(answers) > 1 and all(parse_places(answer) is not None for answer in answers):
             all_places = [place for answer in distinct for place in json.loads(answer)]

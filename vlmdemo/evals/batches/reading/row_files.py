@@ -21,6 +21,7 @@ from vlmdemo.evals.batches.reading.headings import (
 )
 from vlmdemo.evals.batches.reading.role_cells import RoleCells
 from vlmdemo.evals.batches.reading.sheets import Row
+from vlmdemo.evals.batches.reading.true_spans import are_span_columns_true
 from vlmdemo.media import Region, parse_region
 
 _MAX_PAGE_DIGITS = 6
@@ -109,6 +110,8 @@ class FileReader:
         return int(text)
 
     def _read_region(self, row: Row) -> Region | None:
+        if are_span_columns_true(self._cells.roles, self._task):
+            return parse_region(self._cells.get(row, "region") or None, None)
         times = [self._cells.parse(row, role, parse_seconds) for role in ("start", "end")]
         span = self._cells.get(row, "span") or None
         if span is None and times[1] is not None:

@@ -13,7 +13,7 @@ from pathlib import Path
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import explain_dropped_constraints, list_field_names
 from vlmdemo.core.units import plural
-from vlmdemo.evals.batches.questions import CONVERSION_TASK, BatchSpec, Question, QuestionSet
+from vlmdemo.evals.batches.questions import CONVERSION_TASK, SEARCH_TASK, BatchSpec, Question, QuestionSet
 from vlmdemo.evals.batches.reading.file_lookup import TABLE_SUFFIXES, has_media_name, make_upload_finder
 from vlmdemo.evals.batches.reading.headings import NoQuestionsError
 from vlmdemo.evals.batches.reading.reference_files import attach_references, has_reference_name
@@ -277,6 +277,8 @@ def _describe_scoring(questions: Sequence[Question], spec: BatchSpec) -> list[st
     if not scored:
         return [f"Nothing will be scored: no right answer is given for the {all_questions}."]
     by_metric = f" by {METRICS[spec.metric].title}" if spec.metric else ""
+    if spec.task == SEARCH_TASK:
+        by_metric = " by their overlap in time"
     notes = [f"{len(scored):,} of {all_questions} will be scored{by_metric}."]
 
     expected_object = parse_object(scored[0].expected[0])

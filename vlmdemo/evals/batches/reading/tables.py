@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.questions import BatchSpec, Question, QuestionFile, QuestionSet, TableError, TableReading
+from vlmdemo.evals.batches.questions import SEARCH_TASK, BatchSpec, Question, QuestionFile, QuestionSet, TableError, TableReading
 from vlmdemo.evals.batches.reading import choices, prompts, right_answers
 from vlmdemo.evals.batches.reading.cell_values import (
     parse_phrases,
@@ -28,7 +28,9 @@ from vlmdemo.evals.batches.reading.row_answers import AnswerReader
 from vlmdemo.evals.batches.reading.row_files import FileReader, has_file
 from vlmdemo.evals.batches.reading.sheets import Row, read_sheet, spread_nested_questions
 from vlmdemo.evals.batches.reading.true_places import PlaceReader
+from vlmdemo.evals.batches.reading.true_spans import spread_sentences
 from vlmdemo.evals.scoring.objects import parse_object
+from vlmdemo.evals.spans import NO_SPANS
 from vlmdemo.families.request import TASKS_WITH_OBJECT
 
 _MAX_TABLE_BYTES = 2e9
@@ -45,7 +47,9 @@ def read_table(
     reading = None
     try:
         sheet = spread_nested_questions(read_sheet(table, spec, max_bytes))
-        if is_coco(sheet):
+        if spec.task == SEARCH_TASK:
+            sheet = spread_sentences(sheet)
+        elif is_coco(sheet):
             sheet = convert_coco(sheet)
             spec = replace(spec, task=spec.task or "detect", label_format=spec.label_format or "xywh/pixels")
         picker = RolePicker(sheet, spec, has_file=partial(has_file, find_file))
@@ -96,7 +100,8 @@ class _TableReader:
         if date_notes and not all(question.date_order for question in questions):
             self._open_choices.add("date_order")
 
-        notes = [f"From {self._table_name}, it takes {describe_roles(self._cells.roles)}.", *self._cells.sheet.notes]
+        roles_in_words = describe_roles(self._cells.roles, self._spec.task)
+        notes = [f"From {self._table_name}, it takes {roles_in_words}.", *self._cells.sheet.notes]
         if unused := self._cells.list_unused_headings():
             notes.append(f"Columns not used: {', '.join(unused)}.")
         place_headings = [heading for heading in unused if has_heading_for("places", [heading])]
@@ -115,7 +120,10 @@ class _TableReader:
             try:
                 for question in self._read_row(row):
                     without_answers = replace(question, expected=())
-                    answers_by_question.setdefault(without_answers, []).extend(question.expected)
+                    answers = answers_by_question.setdefault(without_answers, [])
+                    answers.extend(question.expected)
+                    if question.is_search and answers and (answers[0] == NO_SPANS) != (answers[-1] == NO_SPANS):
+                        raise UserError("it contradicts an earlier row: one gives a span, and the other none.")
             except TableError:
                 raise
             except UserError as error:
@@ -135,7 +143,7 @@ class _TableReader:
         roles = [role for role in (*CORNERS, "places") if role in self._cells.roles]
         if roles:
             return roles[0]
-        if self._has_object_task and self._spec.task != "count" and "expected" in self._cells.roles:
+        if self._has_object_task and self._spec.task not in ("count", SEARCH_TASK) and "expected" in self._cells.roles:
             return "expected"
         if self._spec.label_format:
             controls = self._spec.controls

@@ -137,7 +137,7 @@ def _describe_agreement(standing: Standing, agreement: ColumnAgreement, referenc
     score = agreement.best_guess
     total = sum(each.total for each in comparisons)
     agreed = sum(each.agreed for each in comparisons)
-    if any(each.rule in ("marks", "document") for each in comparisons):
+    if any(each.rule in ("marks", "document", "overlap") for each in comparisons):
         amount = f"over {plural(len(comparisons), 'answer')}"
     else:
         unit = "field" if any(each.rule == "fields" for each in comparisons) else "answer"

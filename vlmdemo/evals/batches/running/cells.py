@@ -16,9 +16,10 @@ from vlmdemo.evals.batches.storage.results import VERSION, VERSION_1_SCORES, Lin
 from vlmdemo.evals.documents.comparison import DocumentCheck
 from vlmdemo.evals.scoring.places import has_coordinates, parse_places
 from vlmdemo.evals.scoring.scorer import SCORE_KEYS, ScoringContext, score_answer
+from vlmdemo.evals.spans import decode_spans, score_moments
 from vlmdemo.families.marks import Mark
 from vlmdemo.families.request import PROMPT_SLOT, Turn, TurnPart
-from vlmdemo.media import Media, cut_region, open_media, parse_pages
+from vlmdemo.media import Clip, Media, cut_region, open_media, parse_pages
 
 # What came of asking a cell: the record of a new answer, an `error`, or the line that an earlier run stored.
 Outcome = dict[str, Any]
@@ -132,8 +133,9 @@ def build_line(cell: Cell, outcome: Outcome, metric: str | None) -> Line:
     for name, value in outcome.items():
         if name not in line and name not in _STALE_FIELDS:
             line[name] = value
-    if not has_answer(outcome) and question.region and question.region.span:
-        line["span"] = list(question.region.span)  # An answer's record has this already.
+    if question.region and question.region.span and not line.get("span"):
+        # A failure has no record, and a record has the span of the last input, whereas a row's is that of its first.
+        line["span"] = list(question.region.span)
 
     line["expected"] = list(question.expected)
     line["asked_page"] = question.page
@@ -157,6 +159,10 @@ def _score_outcome(cell: Cell, outcome: Outcome, metric: str | None) -> dict[str
     if not cell.media or not has_answer(outcome):
         # What the model cannot do is wrong. Any other failure, such as a missing file, is not scored.
         return {"correct": 0} if outcome.get("model_failed") else {}
+    if question.is_search and isinstance(cell.media, Clip):
+        whole_span = (0, cell.media.timeline.duration)
+        searched = question.region.span if question.region else None
+        return score_moments(outcome["moments"], question.expected, searched or whole_span)
     context = ScoringContext(
         question=question.prompt,
         options=question.options,
@@ -212,6 +218,8 @@ def _open_questions(questions: list[Question], settings: Settings) -> list[_Open
             pages = tuple(cut_region(page, question.region) for page in open_pages(question.files[0], question.page))
             if question.is_conversion and question.more_files:
                 raise UserError(f"{question.file} shares its row with other files. To convert them, give each a row.")
+            if question.is_search:
+                _check_search(question, pages[0])
             if question.is_asked_once:
                 media_by_file = (pages, *(open_pages(file, None) for file in question.more_files))
                 _check_shown_together(question, media_by_file, settings)
@@ -221,6 +229,21 @@ def _open_questions(questions: list[Question], settings: Settings) -> list[_Open
         except UserError as error:
             opened.append(_OpenedQuestion(question, media_by_file=(), problem=str(error)))
     return opened
+
+
+def _check_search(question: Question, media: Media) -> None:
+    """Refuse a search that is not of one clip, or whose true spans cannot be about that clip."""
+    if question.more_files:
+        raise UserError(f"{question.file} shares its row with other files. To search them, give each a row.")
+    if not isinstance(media, Clip):
+        raise UserError(f"{question.file} is not a video, so it has no moments to find.")
+    duration_s = media.timeline.duration
+    for start_s, _ in decode_spans(question.expected):
+        if start_s >= duration_s:
+            raise UserError(
+                f"A true span begins at {start_s:g} s, and {question.file} lasts only {duration_s:.1f} s. "
+                "Give the times in seconds, or as 1:15.5."
+            )
 
 
 def _check_shown_together(question: Question, media_by_file: MediaByFile, settings: Settings) -> None:

@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 
 from vlmdemo.chat.record import upgrade_extraction_record
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.questions import CONVERSION_TASK
+from vlmdemo.evals.batches.questions import CONVERSION_TASK, SEARCH_TASK
 
 VERSION = 2  # The version of a result line's format.
 VERSION_1_SCORES = ("exact", "contains", "anls")  # In version 1, every scored line had these fields as well.
@@ -71,6 +71,11 @@ def is_loop(line: Line) -> bool:
 def is_conversion(line: Line) -> bool:
     """Tell whether the line is about a page that was to be converted to Markdown."""
     return line.get("task") == CONVERSION_TASK
+
+
+def is_search(line: Line) -> bool:
+    """Tell whether the line is about finding the moments of a clip in which something shows."""
+    return line.get("task") == SEARCH_TASK
 
 
 def list_files(line: Line) -> list[str]:

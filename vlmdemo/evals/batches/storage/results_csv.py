@@ -6,7 +6,8 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from vlmdemo.evals.batches.storage.results import Line, is_conversion, is_incomplete, is_unsure
+from vlmdemo.evals.batches.storage.results import Line, is_conversion, is_incomplete, is_search, is_unsure
+from vlmdemo.evals.spans import encode_spans
 
 _LEADING_HEADINGS = ("file", "page", "span", "prompt", "column", "answer", "expected", "correct")
 _DETAIL_HEADINGS = (
@@ -58,6 +59,8 @@ def build_results_csv(lines: Iterable[Line], headings: Sequence[str] | None = No
 
 def _choose_headings(lines: Sequence[Line]) -> Sequence[str]:
     headings = list(_LEADING_HEADINGS)
+    if any(is_search(line) for line in lines):
+        headings.append("moments")
     if any("judged" in line for line in lines):
         headings.append("judged_by")
     if any("compared" in line for line in lines):
@@ -74,6 +77,7 @@ def _derive_values(line: Line) -> dict[str, Any]:
     return {
         "answer": line.get("markdown", line.get("text")),
         "span": ",".join(f"{seconds:.10g}" for seconds in span),  # This is how `--span` and a table take it.
+        "moments": encode_spans(line["moments"]) if "moments" in line else None,  # As a table gives true spans.
         "graded": _GRADE_WORDS.get(grade.get("right")),
         "judged_by": line.get("judged", {}).get("judge") if grade.get("right") is None else None,
         "note": grade.get("note"),

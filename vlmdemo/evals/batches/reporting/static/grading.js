@@ -48,7 +48,7 @@ function Grading(grades, form, body, { add, extend }) {
   }
 
   function reason({ rule, given }) {
-    if (["fields", "F1"].includes(rule)) return `${rule}: ${given}`;
+    if (["fields", "F1", "overlap"].includes(rule)) return `${rule}: ${given}`;
     if (!["text", "choice", "yes or no", "number", "date"].includes(rule)) return rule ?? "";
     return given ? `${rule}: took “${given}”` : `${rule}: found no single answer`;
   }
