@@ -13,13 +13,15 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from vlmdemo.api.lines import Line, make_layout_line, make_message_line
+from vlmdemo.api.lines import Line, make_layout_line, make_message_line, make_plan_line
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.questions import make_question
+from vlmdemo.chat.searches import PlannedDevice, make_search_refusal
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import SHARED_OPTIONS, Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
+from vlmdemo.engine.moments.plan import find_clip, plan_search
 from vlmdemo.engine.reading_budget import plan_for_task
 from vlmdemo.families.request import TASKS, Turn
 from vlmdemo.media import Region, cut_region, open_media, parse_pages, parse_region
@@ -89,6 +91,11 @@ def inspect_file(
     lines = []
     for media in open_media(path, settings, pages):
         for checkpoint in checkpoints:
+            if task == "when":
+                _, clip = find_clip([Turn.from_user(media=[cut_region(media, region)])])
+                plan = plan_search(clip, checkpoint, options, PlannedDevice(device_kind, settings.zero_gpu))
+                lines.append(make_plan_line(clip, plan, checkpoint, device_kind))
+                continue
             visual, budget = plan_for_task(checkpoint, cut_region(media, region), options, task, device_kind)
             lines.append(make_layout_line(visual, checkpoint, budget))
     return lines
@@ -99,6 +106,8 @@ def stream_answers(engine: "Engine", conversation: Conversation, question: Turn)
 
     A column that fails has `error` in its line, and does not stop the others.
     """
+    if question.is_search and conversation.shared.closer:
+        raise make_search_refusal("closer look")
     first_turn = len(conversation)
     conversation.ask(question)
     next_update_at_s = 0.0

@@ -84,7 +84,7 @@ class _Chunker:
 
 
 def _make_closing_fields(request: CompletionRequest, exchange: Exchange) -> Json:
-    """Return what only the last chunk has: OpenAI's `usage`, and our own `marks` and `notes`."""
+    """Return what only the last chunk has: OpenAI's `usage`, and our own `marks`, `moments` and `notes`."""
     answer = exchange.answer
     started = answer.started
     assert started and exchange.request
@@ -101,6 +101,7 @@ def _make_closing_fields(request: CompletionRequest, exchange: Exchange) -> Json
             "prompt_tokens_details": {"cached_tokens": started.reused_tokens},
         },
         "marks": [mark.to_record() for mark in exchange.marks],
+        **({"moments": [list(moment) for moment in answer.scan.moments]} if answer.scan else {}),
         "notes": notes,
     }
 

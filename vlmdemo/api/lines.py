@@ -9,9 +9,12 @@ from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.record import make_answer_record, make_region_record
+from vlmdemo.chat.searches import lay_out_search, make_plan_record, make_search_record
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.moments.plan import SearchPlan
 from vlmdemo.families.documents.markdown import join_pages
 from vlmdemo.families.layout import Visual
+from vlmdemo.media import Clip
 from vlmdemo.views.detail import compute_scale, compute_stretch, list_detail_warnings
 
 Line = dict[str, Any]
@@ -55,6 +58,16 @@ def make_layout_line(visual: Visual, checkpoint: Checkpoint, budget: int | None)
     return line
 
 
+def make_plan_line(clip: Clip, plan: SearchPlan, checkpoint: Checkpoint, device_kind: str) -> Line:
+    """Return what a search of a clip would take, with the layout of the frames that it would check."""
+    visual = lay_out_search(clip, plan)
+    line = make_layout_line(visual, checkpoint, checkpoint.resolve_budget(plan.budget, device_kind))
+    # The plan says what may fall between two frames, so a warning of that would only repeat it.
+    line["warnings"] = [str(warning) for warning in list_detail_warnings(visual) if warning.kind != "gaps"]
+    line["search"] = make_plan_record(plan) | {"cost": plan.cost}
+    return line
+
+
 def make_answer_line(exchange: Exchange) -> Line:
     """Return the line of an answer that has ended: its question, text, marks, statistics and tokens."""
     answer = exchange.answer
@@ -67,6 +80,8 @@ def make_answer_line(exchange: Exchange) -> Line:
     }
     if start_event.is_remote:
         token_details = dict.fromkeys(token_details, None)  # A remote model's server reports none of these.
+    elif exchange.question.is_search:
+        token_details |= {"token_ids": None, "probabilities": None}  # The model did not write the answer's words.
     return {"prompt": exchange.question.text} | make_answer_record(exchange) | token_details
 
 
@@ -123,7 +138,9 @@ def make_progress_line(exchange: Exchange, model: str) -> Line:
     answer = exchange.answer
     if answer.finish and answer.started and not exchange.error:
         return make_answer_line(exchange)
-    line = {"model": model, "text": answer.text, "reasoning": answer.reasoning, "finish": answer.finish}
+    line: Line = {"model": model, "text": answer.text, "reasoning": answer.reasoning, "finish": answer.finish}
+    if exchange.question.is_search:
+        line |= make_search_record(answer.scan)
     if exchange.error:
         line["error"] = exchange.error
     else:

@@ -27,6 +27,7 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
 from vlmdemo.chat.conversion import Conversion, list_messages
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.searches import make_search_refusal
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.proxies import exempt_loopback
@@ -83,6 +84,7 @@ def inspect(
     """Return how a model resizes and tiles each page of a file. No weights are needed.
 
     With no `model`, one model of each family is used. A `task` decides what the budget "auto" comes to.
+    With the task "when", `search` has the plan for searching the clip.
     """
     arguments = dict(locals())
     settings = _get_settings()
@@ -156,6 +158,7 @@ class Chat:
         `closer` override the chat's options for this question alone.
 
         The task "markdown" converts each page alone, and the answer has the whole document as `markdown`.
+        The task "when" searches a clip, and the answer has `moments`, a list of `[start, end]` in seconds.
         """
         pieces = self.stream(prompt, *files, task=task, pages=pages, region=region, span=span, trim=trim, closer=closer)
         for _ in pieces:
@@ -183,6 +186,8 @@ class Chat:
             options = self._override_switches(trim=trim, closer=closer)
             paths = [_make_path(file) for file in files]
             question = calls.build_question(prompt, paths, _get_settings(), pages, task, parse_region(region, span))
+            if question.is_search and closer:
+                raise make_search_refusal("closer look")
             self._close_latest_stream()
             self._latest_stream = stream_reference
             self._conversation.shared = options  # The options for all its columns, of which a chat has one.
@@ -208,7 +213,7 @@ class Chat:
             stream.close()
 
     def _answer(self, question: Turn) -> Generator[str, None, None]:
-        """Yield the answer's new text as it comes. If it fails or has no token, the question is taken back."""
+        """Yield the answer's new text as it comes. If it fails or has nothing yet, the question is taken back."""
         self._conversation.ask(question)
         conversion = self._conversation.get_conversion(len(self._conversation) - 1)
         if conversion:
@@ -223,7 +228,7 @@ class Chat:
                     if piece:
                         yield piece
         finally:
-            if exchange.error or not exchange.answer.tokens:
+            if exchange.error or not exchange.has_content:
                 self._conversation.undo()
         if exchange.error:
             raise UserError(exchange.error)

@@ -29,6 +29,7 @@ from vlmdemo.chat.conversion import (
     split_question,
 )
 from vlmdemo.chat.exchange import Exchange
+from vlmdemo.chat.searches import make_search_refusal
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.engine.answer import Event, Finished
@@ -283,6 +284,8 @@ class Conversation:
     def continue_answer(self, column: int) -> None:
         """Reopen a column's last answer, so that the next run continues it from where it was cut off."""
         last = self.get_exchange(self._last_turn, column)
+        if last.question.is_search:
+            raise UserError("A search cannot be continued. Retry it, or search the span that is left.")
         if not last.can_continue:
             raise UserError("That answer cannot be continued. Retry it, or send a new message.")
         last.reopen(self.shared.max_new_tokens)  # The user may have changed the length since the answer began.
@@ -305,6 +308,8 @@ class Conversation:
         the picture that it looked at. Otherwise `region` is ignored.
         """
         last = self.get_exchange(self._last_turn, column)
+        if last.question.is_search:
+            raise make_search_refusal("closer look")
         if not last.can_look_closer:
             raise UserError("A closer look needs an answer about a picture, from a model that runs here.")
         request = last.resolved_request
@@ -486,11 +491,11 @@ class Conversation:
             latest = thread[-1]
             original = latest.previous
             latest.previous = None  # The retry has ended.
-            if original is None or not original.answer.tokens:  # There is no answer that could be lost.
+            if original is None or not original.has_content:  # There is no answer that could be lost.
                 undo_tails.append([latest])
                 continue
             undo_tails.append([original])
-            if latest.answer.finish == "stopped" and latest.answer.tokens:
+            if latest.answer.finish == "stopped" and latest.has_content:
                 has_partial_retry = True
             elif not latest.has_succeeded:
                 thread[-1] = _revert_retry(latest, original)

@@ -96,6 +96,11 @@ class Exchange:
         return bool(self.answer.tokens) and self.answer.finish not in (None, "stopped", "error")
 
     @property
+    def has_content(self) -> bool:
+        """Return whether there is anything to keep: some text, or the frames that a search has checked."""
+        return bool(self.answer.tokens or (self.answer.scan and self.answer.scan.checks))
+
+    @property
     def has_missing_files(self) -> bool:
         """Return whether a file that the model was given has since gone missing from the history."""
         return any(isinstance(visual.media, MissingFile) for visual in self.visuals)
@@ -132,6 +137,8 @@ class Exchange:
             seed=started.seed,
             closer=self.answer.closer is not None,
         )
+        if self.answer.scan:
+            options = replace(options, frames=self.answer.scan.frame_count)
         return replace(self.request, options=options, answer_prefix=())
 
     @property
@@ -161,7 +168,7 @@ class Exchange:
         started = self.answer.first_look.started
         if not (started and self.answer.text and self.answer.finish):
             return False
-        if started.is_remote or self.has_missing_files or self.question.is_conversion:
+        if started.is_remote or self.has_missing_files or self.question.is_conversion or self.question.is_search:
             return False
         # An input whose layout is unknown has no tokens.
         return any(isinstance(visual.media, Picture) and visual.tokens > 0 for visual in started.visuals)

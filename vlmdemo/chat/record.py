@@ -8,6 +8,7 @@ from typing import Any
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.extraction import extract_from_answer, extract_from_text
+from vlmdemo.chat.searches import make_search_record
 from vlmdemo.core.options import OPTIONS, Options, should_store, sort_options
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Answer, Closer, Started
@@ -81,6 +82,7 @@ def make_answer_record(exchange: Exchange) -> Record:
     return {
         "text": answer.text,
         **({"markdown": exchange.markdown} if exchange.question.is_conversion else {}),
+        **(make_search_record(answer.scan) if exchange.question.is_search else {}),
         "reasoning": answer.reasoning,
         "final_answer": answer.reply.final_answer or None,
         "data": extraction.data,

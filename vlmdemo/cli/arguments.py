@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from vlmdemo import __version__
 from vlmdemo.chat.column import Column, list_spec_parts
+from vlmdemo.chat.searches import make_search_refusal
 from vlmdemo.cli.bench.measures import MEASURES
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import is_schema
@@ -159,7 +160,7 @@ def _add_inspect(commands: "_Commands") -> None:
     flags = ["--model", "--budget", "--frames", "--pruning", *_EXCERPT_FLAGS, "--trim", "--device", "--out", "--json"]
     inspect = _add_command(commands, "inspect", summary, flags)
     inspect.add_argument("files", nargs="+", metavar="FILE")
-    inspect.add_argument("--task", choices=TASKS, help="show the budget that auto comes to for this task")
+    inspect.add_argument("--task", choices=TASKS, help="show the budget for this task, or with when, the search's plan")
 
 
 def _add_ask(commands: "_Commands") -> None:
@@ -304,6 +305,8 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("--code prints one script. Name one model, or add --json.")
     if arguments.task == "markdown":
         _take_prompt_as_file(arguments)
+    if arguments.task == "when":
+        _check_search(arguments)
     if arguments.prompt is None:
         raise UserError("PROMPT is missing.")
     is_first_question_empty = not arguments.prompt.strip() and not arguments.files
@@ -317,6 +320,12 @@ def _check_ask(arguments: argparse.Namespace) -> None:
         raise UserError("--attention draws on a file and writes a picture, so it needs a FILE and --out.")
     if arguments.task in TASKS_WITH_OBJECT and not arguments.prompt.strip():
         raise UserError(f"--task {arguments.task} needs an object. Give it as the prompt, such as: mugs")
+
+
+def _check_search(arguments: argparse.Namespace) -> None:
+    for flag, lacking in (("closer", "closer look"), ("attention", "attention map"), ("code", "script")):
+        if getattr(arguments, flag):
+            raise make_search_refusal(f"{lacking}. Leave out --{flag}")
 
 
 def _take_prompt_as_file(arguments: argparse.Namespace) -> None:

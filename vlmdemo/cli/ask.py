@@ -13,7 +13,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from vlmdemo.api.lines import make_answer_line, make_conversion_line
+from vlmdemo.api.lines import make_answer_line, make_conversion_line, make_progress_line
 from vlmdemo.chat import saved
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation
@@ -21,6 +21,7 @@ from vlmdemo.chat.conversion import Conversion
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.command import make_command
 from vlmdemo.chat.record import explain_cut_answer, explain_lone_tag, get_provenance
+from vlmdemo.chat.searches import describe_stopped_search
 from vlmdemo.cli.answer_pictures import save_answer_pictures, save_page_pictures
 from vlmdemo.cli.convert import ConversionPrinter
 from vlmdemo.cli.output import Output, printable
@@ -32,8 +33,9 @@ from vlmdemo.engine.checkpoints import resolve, resolve_if_known
 from vlmdemo.engine.closer import ChosenRegion, CloserStart
 from vlmdemo.engine.defaults import choose_sampling_after_loop
 from vlmdemo.engine.job import check_message, check_pages
+from vlmdemo.engine.moments.plan import find_clip, plan_search
 from vlmdemo.engine.text_stream import AnswerReader
-from vlmdemo.families.request import Turn
+from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, check_range_applies, cut_region, open_media
 from vlmdemo.views.detail import list_detail_warnings
 from vlmdemo.views.summary import describe_closer_looks, list_answer_facts
@@ -96,12 +98,14 @@ class _AskCommand:
         if not self.output.failed:
             try:
                 check_range_applies(media, pages=arguments.pages)
+                if arguments.task == "when":
+                    find_clip([Turn.from_user(media=media)])  # This raises unless there is just one.
                 if arguments.task == "markdown":
                     check_pages(media)
                 if arguments.task == "markdown" and arguments.code and len(media) > 1:
                     raise UserError("--code writes a script for one page. Choose it with --pages.")
             except UserError as error:
-                self.output.failure(error, file=arguments.files[0])
+                self.output.failure(error, file=arguments.files[0] if arguments.files else None)
         return media
 
     def _converse(self, engine: "Engine", model: str, media: Sequence[Media]) -> None:
@@ -119,7 +123,11 @@ class _AskCommand:
                 continue
             exchange = thread[-1]
             with closing(conversation.run(engine)) as steps:
-                self._stream_answer(exchange, (step.event for step in steps), with_input_notes=len(thread) == 1)
+                events = (step.event for step in steps)
+                if question.is_search:
+                    self._search(exchange, Request(model, (question,), arguments.options), events, engine)
+                else:
+                    self._stream_answer(exchange, events, with_input_notes=len(thread) == 1)
             self._report_answer(exchange, engine, command=make_command(thread, arguments.files))
 
     def _convert(self, engine: "Engine", conversation: Conversation, conversion: Conversion) -> None:
@@ -187,7 +195,10 @@ class _AskCommand:
         # The resolved request has the budget, sampling and seed that the saved answer really used.
         exchange = Exchange(earlier.question, request=earlier.resolved_request)
         with closing(exchange.run(_answer_again(earlier, engine))) as events:
-            self._stream_answer(exchange, events, with_input_notes=len(request.turns) == 1)
+            if earlier.question.is_search:
+                self._search(exchange, earlier.resolved_request, events, engine)
+            else:
+                self._stream_answer(exchange, events, with_input_notes=len(request.turns) == 1)
 
         is_same_text = exchange.answer.text == earlier.answer.text
         self._report_answer(exchange, engine, same_text=is_same_text)
@@ -196,6 +207,28 @@ class _AskCommand:
         remarks = ["The same text as was saved" if is_same_text else "Not the saved text"]
         remarks += [f"{name} was {before[name]} and is {now[name]}" for name in before if before[name] != now[name]]
         self.output.note("; ".join(remarks) + ".")
+
+    def _search(self, exchange: Exchange, request: Request, events: Iterable[Event], engine: "Engine") -> None:
+        """Print a search's plan, its progress and its spans. After Ctrl-C or a failure, those so far are printed."""
+        _, clip = find_clip(request.turns)
+        self.output.announce(plan_search(clip, resolve(request.model), request.options, engine.device).describe())
+        answer = exchange.answer
+        try:
+            for event in events:
+                if isinstance(event, Progress):
+                    self.output.progress(event)
+        except KeyboardInterrupt:
+            answer.finish = answer.finish or "stopped"
+            self.output.result(make_progress_line(exchange, request.model), describe_stopped_search(answer.scan))
+            raise
+        if exchange.error:
+            if exchange.has_content and not self.output.as_json:
+                self.output.result({}, describe_stopped_search(answer.scan))
+            raise UserError(exchange.error)
+        if answer.started and not self.output.as_json:
+            for note in answer.started.notes:
+                self.output.note(str(note))
+            self.output.write(answer.text)
 
     def _stream_answer(self, exchange: Exchange, events: Iterable[Event], with_input_notes: bool) -> None:
         """Print the answer as it comes, and raise its error if it fails.

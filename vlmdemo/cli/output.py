@@ -27,6 +27,7 @@ class Output:
         self.as_json = as_json
         self.failed = False  # Whether `failure` has been called, so that the exit status is 1.
         self._stage = ""  # The stage of the latest progress line. Any other output clears it.
+        self._announcement = ""
 
     def result(self, record: dict[str, Any], text: str) -> None:
         """Print one result: the record with --json, and otherwise the text."""
@@ -47,6 +48,11 @@ class Output:
         self.end_progress()
         print(printable(text), file=sys.stderr)
 
+    def announce(self, text: str) -> None:
+        """Print a note on the work that is about to start. Progress that only repeats it is then left out."""
+        self.note(text)
+        self._announcement = text
+
     def failure(self, error: UserError, **subject: Any) -> None:
         """Print an error. With --json it is also a result, whose other fields name what failed, such as `model`."""
         self.failed = True
@@ -56,6 +62,8 @@ class Output:
 
     def progress(self, progress: Progress, bar: bool = False) -> None:
         """Redraw one line of progress on a terminal. In a log, print a line only for each new stage."""
+        if progress.message == self._announcement:
+            return
         if sys.stderr.isatty():
             line = printable(_format_progress(progress, bar))[: shutil.get_terminal_size().columns - 1]
             print(_ERASE_LINE + line, end="", file=sys.stderr, flush=True)

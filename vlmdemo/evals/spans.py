@@ -8,6 +8,8 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+from vlmdemo.chat.searches import format_spans
+
 Span = tuple[float, float]  # The start and the end, in seconds.
 
 OVERLAP_RULE = "overlap"
@@ -50,6 +52,11 @@ def decode_spans(answers: Iterable[str]) -> list[Span]:
     """Return all the spans of right answers that `encode_spans` wrote."""
     texts = [text for answer in answers if answer != NO_SPANS for text in answer.split("; ")]
     return join_spans([float(time) for time in text.split(" to ")] for text in texts)
+
+
+def describe_spans(answers: Iterable[str]) -> str:
+    """Return right answers as a search would word them."""
+    return format_spans(decode_spans(answers)) or "not found"
 
 
 def measure_overlap(found: Iterable[Sequence[float]], true: Iterable[Sequence[float]]) -> Overlap:

@@ -26,6 +26,8 @@ def make_command(thread: Sequence[Exchange], files: Sequence[str] | None = None)
     if not (thread[-1].answer.started and _has_repeatable_answers(thread)):
         return None
     prompt_template = thread[-1].resolved_request.options.prompt_template
+    if prompt_template and any(exchange.question.is_search for exchange in thread):
+        return None  # The column's own prompt went around each frame's question, and no flag does that.
     questions = [join_question(thread[turns.start : turns.stop]) for turns in list_messages(thread)]
     first, *follow_ups = apply_template(questions, prompt_template)
     if questions[0].is_conversion and not first.is_conversion:

@@ -6,6 +6,7 @@ from typing import IO
 
 from vlmdemo.chat.exchange import Exchange
 from vlmdemo.chat.export.inputs import Frames, Locations, Script
+from vlmdemo.chat.searches import make_search_refusal
 from vlmdemo.core.errors import UserError
 
 SCRIPT_KINDS = ("transformers", "openai")  # Each is the library that the script uses.
@@ -13,6 +14,8 @@ SCRIPT_KINDS = ("transformers", "openai")  # Each is the library that the script
 
 def make_script(kind: str, exchange: Exchange, locations: Locations | None = None) -> Script:
     """Return the script of this kind that repeats an exchange's answer."""
+    if exchange.question.is_search:
+        raise make_search_refusal("script. Its command repeats it")
     from vlmdemo.chat.export import for_openai, for_transformers  # Imported late, since they import torch.
 
     locations = locations or Locations()

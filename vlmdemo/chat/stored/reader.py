@@ -22,6 +22,7 @@ from vlmdemo.chat.stored.schema import (
     StoredFile,
     StoredNote,
     StoredRegion,
+    StoredScan,
     StoredStarted,
     StoredVisual,
 )
@@ -29,7 +30,7 @@ from vlmdemo.core.errors import UserError
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
-from vlmdemo.engine.answer import Answer, Closer, Started, Token
+from vlmdemo.engine.answer import Answer, Closer, Scan, Started, Token
 from vlmdemo.engine.checkpoints import Checkpoint
 from vlmdemo.engine.closer import restrict_to_region
 from vlmdemo.families.layout import Crop, Grid, Layout, Visual
@@ -205,6 +206,8 @@ class _ThreadReader:
                 answered_request = restrict_to_region(request, request.media[stored.closer.input])
         if stored.made:
             answer.started = self._read_started(stored.made, answered_request, previous_visuals)
+        if stored.scan:
+            answer.scan = _read_scan(stored.scan, request, answer)
         return Exchange(question, answer, stored.error, request)
 
     def _read_closer(self, stored: StoredCloser, request: Request, previous_visuals: Sequence[Visual]) -> Closer:
@@ -267,6 +270,13 @@ def _read_bare_answer(stored: StoredAnswer) -> Answer:
     """Return an answer that has only its tokens and its finish."""
     tokens = [Token(*token, refused=stored.refused.get(index, "")) for index, token in enumerate(stored.tokens)]
     return Answer(tokens=tokens, finish=stored.finish)
+
+
+def _read_scan(stored: StoredScan, request: Request, answer: Answer) -> Scan:
+    is_of_clip = stored.input < len(request.media) and isinstance(request.media[stored.input], Clip | MissingFile)
+    if not (answer.started and request.turns[-1].is_search and is_of_clip):
+        raise ValueError("a search does not fit its question")
+    return Scan(**stored.model_dump())
 
 
 def _read_visuals(

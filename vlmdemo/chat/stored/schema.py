@@ -5,13 +5,13 @@ A field that is added needs a default, which is what older files get.
 
 Version 1 has no top-k, presence penalty, layouts, regions, trimming, closer looks, fields, columns' own prompts or
 Undo. Its options never defer to the model's defaults, and its notes are bare text. Version 2 has `replaced` in place of
-`earlier`, no removed columns, no `refused`, no box or mark formats, and no measured or estimated layouts.
+`earlier`, no removed columns, no `refused`, no box or mark formats, no measured or estimated layouts, and no searches.
 
 A field without a comment is explained in the class that the docstring names, such as `Layout` or `Started`.
 The budget "released" means no budget: inputs have the size that the model's maker released it with.
 """
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
@@ -25,6 +25,8 @@ VERSION = 3
 
 _Positive = Annotated[int, Field(gt=0)]
 _Index = Annotated[int, Field(ge=0)]
+_Seconds = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+_Probability = Annotated[float, Field(ge=0, le=1)]
 _Size = tuple[_Positive, _Positive]
 _Box = tuple[float, float, float, float]
 _Edges = Annotated[tuple[float, ...], Field(min_length=2)]
@@ -148,6 +150,29 @@ class StoredCloser(BaseModel):
     chosen: bool  # Whether the user chose the region.
 
 
+class StoredScan(BaseModel):
+    """A `Scan`, which is all that a search has checked and found."""
+
+    input: _Index
+    frame_count: _Positive
+    estimated_s: _Seconds
+    shortest_event_s: _Seconds
+    span: tuple[_Seconds, _Seconds]
+    checks: tuple[tuple[_Seconds, _Probability], ...]
+    moments: tuple[tuple[_Seconds, _Seconds], ...]
+    is_complete: bool
+
+    @model_validator(mode="after")
+    def _check_times(self) -> Self:
+        start_s, end_s = self.span
+        check_times = [time_s for time_s, _ in self.checks]
+        moment_edges = [edge_s for moment in self.moments for edge_s in moment]
+        for times in ([start_s, *check_times, end_s], [start_s, *moment_edges, end_s]):
+            if start_s >= end_s or times != sorted(times):
+                raise ValueError("the times of a search are out of order, or outside its span")
+        return self
+
+
 class StoredExchange(StoredAnswer):
     """An answer together with its question."""
 
@@ -158,6 +183,7 @@ class StoredExchange(StoredAnswer):
     asked: StoredRequest | None  # `Exchange.request`
     error: str
     closer: StoredCloser | None = None
+    scan: StoredScan | None = None
 
 
 class StoredTail(BaseModel):

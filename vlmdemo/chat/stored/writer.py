@@ -3,7 +3,7 @@
 import base64
 import json
 from collections.abc import Sequence
-from dataclasses import astuple
+from dataclasses import asdict, astuple
 from typing import Any
 
 from vlmdemo.chat.column import COLUMN_OPTIONS, Column
@@ -80,6 +80,7 @@ def _dump_exchange(exchange: Exchange, previous_visuals: Sequence[Visual]) -> Js
         "asked": _dump_request(exchange.request) if exchange.request else None,
         "error": exchange.error,
         "closer": _dump_closer(closer, previous_visuals) if closer else None,
+        **({"scan": asdict(exchange.answer.scan)} if exchange.answer.scan else {}),
     }
 
 

@@ -10,10 +10,11 @@ from vlmdemo.chat.history.item import Item
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.fields import write_instruction
 from vlmdemo.core.settings import Settings
-from vlmdemo.core.units import plural
+from vlmdemo.core.units import format_clock, plural
 from vlmdemo.evals.batches.questions import BatchSpec, Question, TableError
 from vlmdemo.evals.batches.reading.sources import read_uploads
 from vlmdemo.evals.scoring.places import parse_places
+from vlmdemo.evals.spans import decode_spans, describe_spans
 from vlmdemo.families.request import TASKS
 from vlmdemo.media import Clip, Size, cut_region, open_media, parse_pages
 from vlmdemo.ui.batch.choices import TASK_MENU, find_table, render_other_menus, render_reset_button, render_role_menus
@@ -107,7 +108,7 @@ def _render_right_answer(question: Question) -> str:
     if not question.expected:
         return '<p class="expected hint">No right answer is given.</p>'
     answers = []
-    for answer in dict.fromkeys(question.expected):
+    for answer in [describe_spans(question.expected)] if question.is_search else dict.fromkeys(question.expected):
         places = parse_places(answer)
         answers.append(answer if places is None else plural(len(places), "place"))
     return f'<p class="expected"><span class="hint">Right answer:</span> {_escape_start(" or ".join(answers))}</p>'
@@ -154,6 +155,11 @@ def _make_thumbnail(question: Question, index: int, event: TabEvent, settings: S
     if region:
         facts.append(str(region))
     frame_index = media.indices.start if isinstance(media, Clip) else 0
+    true_spans = decode_spans(question.expected) if question.is_search else []
+    if true_spans and isinstance(media, Clip):  # A frame from the first true span shows whether its times are right.
+        middle_s = sum(true_spans[0]) / 2
+        frame_index = min(int(middle_s * media.timeline.fps), media.timeline.count - 1)
+        facts.append(f"at {format_clock(frame_index / media.timeline.fps)}")
     url = make_picture_url_template(media.whole, SMALL_SIDE).format(frame_index)
     return _Thumbnail(url, media.whole.size, ", ".join(facts))
 

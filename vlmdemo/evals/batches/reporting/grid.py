@@ -33,6 +33,7 @@ from vlmdemo.evals.batches.storage.results import (
     is_cut_in_reasoning,
     is_incomplete,
     is_loop,
+    is_search,
     is_unsure,
     list_files,
 )
@@ -41,6 +42,7 @@ from vlmdemo.evals.masking import make_names_pattern
 from vlmdemo.evals.scoring.objects import parse_object
 from vlmdemo.evals.scoring.places import parse_places
 from vlmdemo.evals.scoring.text import normalize
+from vlmdemo.evals.spans import describe_spans
 from vlmdemo.families.documents.parsing import parse_document
 from vlmdemo.families.geometry import pick_evenly
 from vlmdemo.families.layout import Visual
@@ -168,6 +170,8 @@ class _InputRowsBuilder:
             }
             if is_conversion(row_lines[0]):
                 row |= {"isPage": True, "expected": ""}  # A page of expected text would bury the row's name.
+            if is_search(row_lines[0]) and right_answers:
+                row["expected"] = describe_spans(right_answers)
             if "compared" in row_lines[0]:
                 row["disagreement"] = _measure_disagreement(row_lines)
             if more_pictures:
@@ -220,7 +224,7 @@ class _InputRowsBuilder:
         # A closer look shows the model a region of one input, and none of the others.
         first_input = line["closer"]["input"] if was_answered_on_closer_region(line) else 0
         drawings = [
-            self._draw_input(finished.media[first_input + index], visual, index, grounded.marks, ground_truth)
+            self._draw_input(finished.media[first_input + index], visual, index, grounded.marks, ground_truth, line)
             for index, visual in enumerate(visuals)
         ]
         drawn = {"html": render_prose(grounded), "facts": facts, **drawings[0]}
@@ -231,7 +235,7 @@ class _InputRowsBuilder:
         return drawn
 
     def _draw_input(
-        self, media: Media, visual: Visual, index: int, marks: Sequence[Mark], ground_truth: Sequence[Mark]
+        self, media: Media, visual: Visual, index: int, marks: Sequence[Mark], ground_truth: Sequence[Mark], line: Line
     ) -> Json:
         """Return the scene, the marks and the notes of the input that has this index. `marks` are on any input."""
         verb = "Resized to" if visual.layout.has_known_crops else "Sent at"
@@ -242,6 +246,7 @@ class _InputRowsBuilder:
         if isinstance(media, Clip):
             notes.append(f"The model got {plural(len(visual.layout.frames), 'frame')}; this report holds a selection.")
             marked_times_s = [time for mark in own_marks for time in mark.times]
+            marked_times_s += [(start_s + end_s) / 2 for start_s, end_s in line.get("moments", ())]
             visual = _select_frames(visual, marked_times_s)
             self._frame_indices[media].update(visual.layout.frames)
 
@@ -371,6 +376,8 @@ def _list_facts(line: Line) -> list[str]:
         facts.append(plural(line["prompt_tokens"], "prompt token"))
     if line.get("cost") is not None:
         facts.append(format_money(line["cost"]))
+    if search := line.get("search"):
+        facts.append(f"{plural(search['checked'], 'frame')} checked, for events of {search['shortest_event_s']:g} s or more")
     if "judged" in line:
         facts.append("the rule was unsure, so the judge graded it")
 

@@ -42,6 +42,7 @@ class _Prefill(NamedTuple):
     budget: object
     pruning: float
     trim: bool
+    frames: int | None
     prompt: str
     column_texts_digest: str
     # After a closer look, the first token's time includes all the looks. Naming the column here keeps that time from
@@ -236,6 +237,7 @@ class CellRunner:
                         budget=answer.started.budget,
                         pruning=request.options.pruning,
                         trim=request.options.trim,
+                        frames=request.options.frames,
                         prompt=turn.text,
                         column_texts_digest=cell.column.texts_digest,
                         closer_column=cell.column if answer.closer else None,

@@ -11,6 +11,7 @@ from pathlib import Path
 from types import FrameType
 
 from vlmdemo.chat.column import Column
+from vlmdemo.chat.searches import make_search_refusal
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import Options
 from vlmdemo.core.settings import Settings
@@ -123,6 +124,9 @@ class Batch:
         it ends. The old report is deleted first, so a killed process never leaves one that is out of date.
         """
         check_column_prompts(self.questions, self.columns)
+        has_closer_look = any(column.merge_options(self.options).closer for column in self.columns)
+        if has_closer_look and any(question.is_search for question in self.questions):
+            raise make_search_refusal("closer look. Turn that off")
         folder = ResultsFolder(self.out)
         with folder.lock():
             stored = StoredAnswers(folder)
