@@ -7,7 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from vlmdemo.core.errors import UserError
-from vlmdemo.evals.batches.questions import SEARCH_TASK, BatchSpec, Question, QuestionFile, QuestionSet, TableError, TableReading
+from vlmdemo.evals.batches.questions import (
+    SEARCH_TASK,
+    BatchSpec,
+    Question,
+    QuestionFile,
+    QuestionSet,
+    TableError,
+    TableReading,
+)
 from vlmdemo.evals.batches.reading import choices, prompts, right_answers
 from vlmdemo.evals.batches.reading.cell_values import (
     parse_phrases,

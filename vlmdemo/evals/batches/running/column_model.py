@@ -15,6 +15,7 @@ from typing import Any
 
 from vlmdemo.chat.column import Column
 from vlmdemo.chat.record import read_recorded_options
+from vlmdemo.chat.searches import PlannedDevice
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.options import OPTIONS, OPTIONS_BY_NAME, Budget, Options
 from vlmdemo.core.settings import Settings
@@ -22,10 +23,12 @@ from vlmdemo.engine.checkpoints import Checkpoint, resolve
 from vlmdemo.engine.defaults import PLAIN_ANSWER_TOKENS, fill_defaults
 from vlmdemo.engine.local.devices import Device
 from vlmdemo.engine.local.sizes import choose_precision
+from vlmdemo.engine.moments.plan import plan_search
 from vlmdemo.engine.reading_budget import choose_task_budget
 from vlmdemo.evals.batches.running.cells import Cell
 from vlmdemo.evals.batches.storage.results import Line
 from vlmdemo.families.grounding import has_clip
+from vlmdemo.media import Clip
 
 # Never add to these: every stored key would change. Any other option enters the key only if it is not neutral.
 _OPTIONS_ALWAYS_IN_KEY = ("budget", "system", "temperature", "top_p", "seed", "max_new_tokens", "pruning")
@@ -74,6 +77,10 @@ class ColumnModel:
             setting_parts.append(asdict(question.region))
         if question.task:
             setting_parts.append(question.task)
+        if question.is_search and self.checkpoint and isinstance(cell.media, Clip):
+            # On Auto, these follow from the clip and the device. What fits a ZeroGPU call varies, so it is left out.
+            plan = plan_search(cell.media, self.checkpoint, self.options, PlannedDevice(self.device.kind))
+            setting_parts.append([plan.frame_count, plan.budget])
         encoded = json.dumps([input_parts, setting_parts], sort_keys=True).encode()
         return hashlib.sha256(encoded).hexdigest()[:_KEY_LENGTH]
 

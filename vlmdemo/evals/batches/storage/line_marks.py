@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 
+from vlmdemo.chat.searches import PlannedDevice, lay_out_search
+from vlmdemo.core.options import Options
 from vlmdemo.engine.checkpoints import Checkpoint
+from vlmdemo.engine.moments.plan import plan_search
 from vlmdemo.evals.batches.storage.results import Line, is_conversion
 from vlmdemo.families.formats.table import make_grounding
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.marks import GroundedAnswer, Mark
 from vlmdemo.families.plan import plan
-from vlmdemo.media import Media, cut_region, parse_region
+from vlmdemo.media import Clip, Media, cut_region, parse_region
 
 
 def parse_line_marks(line: Line, visuals: Sequence[Visual], checkpoint: Checkpoint) -> GroundedAnswer:
@@ -21,6 +24,10 @@ def parse_line_marks(line: Line, visuals: Sequence[Visual], checkpoint: Checkpoi
 
 def rebuild_visuals(line: Line, media: Sequence[Media], checkpoint: Checkpoint) -> list[Visual]:
     """Work out the layouts in which the model got its inputs, since a line does not store them."""
+    if line.get("search") and isinstance(media[0], Clip):
+        options = Options(budget=line["budget"], frames=line["search"]["frames"])
+        search_plan = plan_search(media[0], checkpoint, options, PlannedDevice("cpu"))  # The device has no say now.
+        return [lay_out_search(media[0], search_plan)]
     if len(media) == 1:
         return [_rebuild_stored_region(line, media[0], checkpoint)]
     if was_answered_on_closer_region(line):
