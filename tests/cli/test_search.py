@@ -141,11 +141,7 @@ def test_the_sample_of_format_3_opens_whole_and_refuses_what_a_search_lacks(tmp_
     assert replace(scan, checks=(), moments=(), estimated_s=0) == Scan(0, 6, 0, 2.0, (0, 10), is_complete=True)
     assert (scan.checks[0], len(scan.checks)) == ((0, 0), 10)
     assert list(scan.moments) == [pytest.approx(tuple(CAT_SPAN), abs=0.35)]
-    for refused in (
-        lambda: chat.continue_answer(0),
-        lambda: chat.look_closer(0),
-        lambda: make_script("openai", exchange),
-    ):
+    for refused in (chat.continue_answer, chat.look_closer, lambda _column: make_script("openai", exchange)):
         with pytest.raises(UserError, match="A search"):
             refused(0)
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.evals.batches.test_conversions import PAGES, write_pdf
-from tests.support import noise
+from tests.support import noise, write_clip
 from tests.ui.test_batch_tab import Page
 from vlmdemo.ui.parts.tabs.address import TabAddress
 from vlmdemo.ui.parts.tabs.event import OutOfDate
@@ -203,3 +203,12 @@ def test_a_pdf_with_no_question_is_offered_for_conversion(page, tmp_path):
     updates = page.tab.handle_choice(page.call(SimpleNamespace(name="task", value="markdown")))
     assert 'aria-label="References"' in updates[page.tab._preview]
     assert "Convert to Markdown" not in updates[page.tab._preview]
+
+
+def test_true_spans_are_shown_as_times_with_a_frame_from_the_first(page, tmp_path):
+    page.opened.tab_state.controls["task"] = "when"
+    page.add(write_clip(tmp_path / "clip.mp4", 50))
+    shown = add_table(page, "video,event,start,end\nclip.mp4,a cat,2,4\nclip.mp4,a dog,none,\n")
+    assert re.findall(r"Right answer:</span> (.*?)<", shown) == ["0:02.0 to 0:04.0", "not found"]
+    assert re.findall(r"<figcaption>(.*?)<", shown) == ["clip.mp4, at 0:03.0", "clip.mp4"]
+    assert "start, end for the true spans" in shown

@@ -54,9 +54,8 @@ def describe_stopped_search(scan: Scan | None) -> str:
     if scan is None or not scan.checks:
         return "Stopped before a frame was checked."
     last_time_s, _ = scan.checks[-1]
-    return (
-        f"{format_spans(scan.moments) or 'Nothing found so far'}. Stopped, having reached {format_clock(last_time_s)}."
-    )
+    found = format_spans(scan.moments) or "Nothing found so far"
+    return f"{found}. Stopped, having reached {format_clock(last_time_s)}."
 
 
 def make_search_refusal(lacking: str) -> UserError:

@@ -48,9 +48,7 @@ class Question:
     file: str  # The name by which the results show the file.
     path: Path | None  # None if the file is missing (see `problem`), or still inside its table (see `picture`).
     prompt: str
-    expected: tuple[
-        str, ...
-    ] = ()  # Any of these is right. Objects and boxes are JSON. For spans, see evals/spans.py.
+    expected: tuple[str, ...] = ()  # Any of these is right. Objects and boxes are JSON. For spans, see evals/spans.py.
     page: int | None = None  # None asks about each page in turn, unless `whole_document` is set.
     problem: str = ""  # Why the file cannot be found.
     region: Region | None = None  # The part to ask about: a box in pixels, a clip's *span* in seconds, or both.

@@ -42,7 +42,7 @@ def spread_sentences(sheet: Sheet) -> Sheet:
     spans_heading = next((name for name in TRUE_SPAN_HEADINGS if name in sheet.headings), None)
     if not (texts_heading and spans_heading):
         return sheet
-    renamed = {texts_heading: "sentence"}
+    renamed: dict[str, str] = {texts_heading: "sentence"}
     if not has_heading_for("file", sheet.headings):
         renamed["key"] = "video_id"  # The rows of a JSON object have their names under this heading.
     rows = []

@@ -377,9 +377,8 @@ def _list_facts(line: Line) -> list[str]:
     if line.get("cost") is not None:
         facts.append(format_money(line["cost"]))
     if search := line.get("search"):
-        facts.append(
-            f"{plural(search['checked'], 'frame')} checked, for events of {search['shortest_event_s']:g} s or more"
-        )
+        facts.append(f"{plural(search['checked'], 'frame')} checked")
+        facts.append(f"catches events of {search['shortest_event_s']:g} s or longer")
     if "judged" in line:
         facts.append("the rule was unsure, so the judge graded it")
 
