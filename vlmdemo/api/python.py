@@ -80,6 +80,7 @@ def inspect(
     span: Coordinates = None,
     trim: bool = False,
     task: str | None = None,
+    frames: int | None = None,
 ) -> list[dict[str, Any]]:
     """Return how a model resizes and tiles each page of a file. No weights are needed.
 

@@ -37,7 +37,7 @@ from vlmdemo.engine.moments.plan import find_clip, plan_search
 from vlmdemo.engine.text_stream import AnswerReader
 from vlmdemo.families.request import Request, Turn
 from vlmdemo.media import Media, check_range_applies, cut_region, open_media
-from vlmdemo.views.detail import list_detail_warnings
+from vlmdemo.views.detail import list_detail_warnings, suggest_more_frames
 from vlmdemo.views.summary import describe_closer_looks, list_answer_facts
 
 if TYPE_CHECKING:
@@ -247,11 +247,8 @@ class _AskCommand:
                 if with_input_notes and not answer.tokens:  # A remote model sends `Started` again at the end.
                     # With --closer, the event may be about a region. The first look is about the user's own inputs.
                     first_started = answer.first_look.started or event
-                    for note in first_started.notes:
-                        self.output.note(str(note))
-                    for visual in first_started.visuals:
-                        for warning in list_detail_warnings(visual):
-                            self.output.note(f"{visual.media.name}: {warning}")
+                    for note in _list_opening_notes(first_started):
+                        self.output.note(note)
             elif not _must_wait_for_end(answer):
                 new = reader.read_new()
                 if new.text:
@@ -306,6 +303,24 @@ def _answer_again(earlier: Exchange, engine: "Engine") -> Generator[Event, None,
     return engine.answer(request)
 
 
+def _list_opening_notes(started: Started) -> list[str]:
+    """Return the notes on how the inputs were read and tiled. Those on gaps between frames go under the answer."""
+    notes = list(started.notes)
+    for visual in started.visuals:
+        notes += [replace(note, text=f"{visual.media.name}: {note}") for note in list_detail_warnings(visual)]
+    return [str(note) for note in notes if note.kind != "gaps"]
+
+
+def _describe_gaps(started: Started) -> list[str]:
+    """Return the notes on frames that are too far apart, followed by the flags that help."""
+    notes = [str(note) for note in started.notes if note.kind == "gaps"]
+    if not notes:
+        return []
+    count = max(suggest_more_frames(visual) or 0 for visual in started.visuals)
+    more_frames = f"--frames {count}" if count else "--frames with a larger --budget or a shorter --span"
+    return [*notes, f"For more frames, give {more_frames}. To search the whole clip for something, give --task when."]
+
+
 def _list_closing_notes(exchange: Exchange) -> list[str]:
     """Return the notes that are known only once the answer has ended."""
     answer = exchange.answer
@@ -313,6 +328,7 @@ def _list_closing_notes(exchange: Exchange) -> list[str]:
     notes = [
         # A remote model reports its token count last, so only then can it be compared with the count that we expected.
         *(note for note in answer.started.notes if note.kind == "server_layout"),
+        *_describe_gaps(answer.first_look.started or answer.started),
         *describe_closer_looks(answer),
         exchange.grounding_result.note,
         explain_lone_tag(answer),

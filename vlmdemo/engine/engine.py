@@ -30,6 +30,7 @@ from vlmdemo.engine.job import (
     check_request,
     check_task,
     estimate_max_prompt_tokens,
+    note_frame_gaps,
 )
 from vlmdemo.engine.local.admission import count_tokens_that_fit
 from vlmdemo.engine.local.devices import find_device
@@ -38,7 +39,7 @@ from vlmdemo.engine.local.pool import Pool
 from vlmdemo.engine.local.scheduler import MAX_RUNNING_PER_CLIENT
 from vlmdemo.engine.moments.search import Search, prepare_search, run_search
 from vlmdemo.engine.offers import choose_default_model
-from vlmdemo.engine.reading_budget import ChosenBudget, choose_task_budget, fit_reading_budget
+from vlmdemo.engine.reading_budget import ChosenBudget, fit_auto_budget, may_change_auto
 from vlmdemo.engine.remote.backend import RemoteBackend
 from vlmdemo.engine.zerogpu.backend import ZeroGPU, read_own_events
 from vlmdemo.engine.zerogpu.call import CloserLook, Work
@@ -174,13 +175,13 @@ class Engine:
         self._loop.cancel_prefetch(visitor)
 
     def choose_budget(self, request: Request, checkpoint: Checkpoint) -> ChosenBudget:
-        """Return the budget that a request is answered with. It differs from the request's only on Auto, to read."""
-        if choose_task_budget(request.options, (turn.task for turn in request.turns)) == request.options.budget:
+        """Return the budget that a request is answered with. It differs from the request's only on Auto."""
+        if not may_change_auto(request):
             return ChosenBudget(request.options.budget)
         # ZeroGPU's memory cannot be measured before a GPU is lent.
         is_measurable = not (checkpoint.server or self._zero_gpu)
         memory_tokens = count_tokens_that_fit(checkpoint, request.four_bit, self.pool) if is_measurable else None
-        return fit_reading_budget(checkpoint, request, memory_tokens)
+        return fit_auto_budget(checkpoint, request, self.device.kind, memory_tokens)
 
     def _make_work(self, request: Request, closer_start: CloserStart | None) -> Work:
         """Check the request, and return all that its answer needs ZeroGPU for."""
@@ -232,7 +233,7 @@ class Engine:
             answer_prefix=request.answer_prefix,
             stop_on_repeat=self._settings.stop_on_repeat,
             has_default_length=has_default_length,
-            notes=chosen_budget.notes,
+            notes=(*chosen_budget.notes, *note_frame_gaps(request, visuals)),
         )
 
     def _run_on_device(self, job: Job) -> Generator[Any, None, None]:

@@ -18,6 +18,7 @@ from vlmdemo.core.fields import build_grammar, explain_dropped_constraints, writ
 from vlmdemo.core.notes import Note
 from vlmdemo.core.options import Options, explain_ignored_sampling
 from vlmdemo.core.settings import Settings
+from vlmdemo.core.units import plural
 from vlmdemo.engine.checkpoints import Checkpoint, short_name
 from vlmdemo.engine.moments.plan import find_clip
 from vlmdemo.families.grounding import has_clip
@@ -206,6 +207,22 @@ def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ..
         if explanation:
             notes.append(Note("settings", explanation))
     return tuple(notes)
+
+
+def note_frame_gaps(request: Request, visuals: Sequence[Visual]) -> list[Note]:
+    """Return a note for each clip whose frames are too far apart for a question to be safe. A search needs none."""
+    if request.turns[-1].task == "when":
+        return []
+    notes = []
+    for visual in visuals:
+        if visual.has_gaps:
+            text = (
+                f"The model got only {plural(len(visual.layout.frames), 'frame')} of {visual.media.name}, with up to "
+                f"{visual.longest_gap_s:,.1f} s unseen at a time. Anything briefer can be missed, so times, counts "
+                "and “it is not there” may be wrong."
+            )
+            notes.append(Note("gaps", text))
+    return notes
 
 
 @cache

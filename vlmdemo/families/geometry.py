@@ -80,6 +80,18 @@ class Geometry(ABC):
         """Return a clip's layout for the model's video input, or None if that input cannot take this clip."""
         return None
 
+    @property
+    def video_frame_counts(self) -> range:
+        """The numbers of frames that the model's video input takes."""
+        return range(0)
+
+    def lay_out_frames(self, size: Size, timeline: Timeline, frame_count: int, budget: int | None) -> Layout:
+        """Return the layout of a video with this many evenly spaced frames, each as large as the budget allows.
+
+        The count must be among `video_frame_counts`. It holds even if the frames are then over the budget.
+        """
+        raise NotImplementedError
+
     def lay_out_still(self, size: Size, budget: int) -> Layout:
         """Return the layout of one frame of a clip that is sent as stills."""
         return self.lay_out_image(size, budget)

@@ -14,12 +14,13 @@ The fields of `Grid`, `Crop` and `Layout` are stored in saved conversations.
 
 import math
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Literal, Self
 
 from PIL import Image
 
 from vlmdemo.core.notes import Note
-from vlmdemo.media import Media, Size, Timeline
+from vlmdemo.media import Clip, Media, Size, Timeline
 
 Box = tuple[float, float, float, float]  # left, top, right, bottom
 # Where a layout comes from:
@@ -28,6 +29,8 @@ Box = tuple[float, float, float, float]  # left, top, right, bottom
 # - estimated: a rule that the model's maker has published, which gives the tokens but no crops;
 # - unknown: nothing. The only crop is then the picture as it is sent.
 Basis = Literal["exact", "measured", "estimated", "unknown"]
+
+MAX_SAFE_GAP_S = 1.5  # With more time than this between two frames, a model may miss a whole event.
 
 
 @dataclass(frozen=True)
@@ -200,6 +203,19 @@ class Visual:
         left, top, right, bottom = self.layout.seen
         width, height = self.media.size
         return *self.media.map_to_whole(left, top), *self.media.map_to_whole(min(right, width), min(bottom, height))
+
+    @property
+    def longest_gap_s(self) -> float:
+        """The most seconds of a clip that pass without a frame, from its start to its end. A picture has 0."""
+        if not isinstance(self.media, Clip) or len(self.layout.frames) >= len(self.media.indices):
+            return 0
+        indices = [self.media.indices.start, *self.layout.frames, self.media.indices.stop]
+        return max(later - earlier for earlier, later in pairwise(indices)) / self.layout.timeline.fps
+
+    @property
+    def has_gaps(self) -> bool:
+        """Whether it is a clip whose frames are too far apart for a question to be safe."""
+        return self.longest_gap_s > MAX_SAFE_GAP_S
 
     @property
     def notes(self) -> tuple[Note, ...]:

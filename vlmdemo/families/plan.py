@@ -11,33 +11,48 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from vlmdemo.core.notes import RELEASED_BUDGET_PHRASE, Note
-from vlmdemo.core.units import format_size, plural
-from vlmdemo.families.geometry import MIN_TOKENS_PER_FRAME, Geometry, pick_evenly, sample_at_rate
+from vlmdemo.core.units import format_size
+from vlmdemo.families.clips import ClipPlanner
+from vlmdemo.families.geometry import Geometry, pick_evenly
 from vlmdemo.families.layout import Layout, Visual
-from vlmdemo.media import Clip, Media, Size, Timeline
+from vlmdemo.media import Clip, Media
 
 _FILMSTRIP_FRAMES = 8  # The thumbnails shown of a clip when the frames that the model got are not known.
-_STILLS_PER_SECOND = 1
-# These two are for a model of no family, whose limits we do not know.
-_MAX_STILLS_WITHOUT_FAMILY = 16
-_STILL_BUDGET_WITHOUT_FAMILY = 900  # About 1280 × 720 pixels.
+_MAX_ANSWER_ROOM_TOKENS = 2048  # The room that is kept for the answer, unless that is over a quarter of all there is.
 _BUDGET_HEADROOMS = (1.1, 1.5)  # The factors by which `find_min_budget` raises its guess.
 
 
 def plan(
-    geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float = 0.0, trim: bool = False
+    geometry: Geometry,
+    media: Sequence[Media],
+    budget: int | None,
+    pruning: float = 0.0,
+    trim: bool = False,
+    frames: int | None = None,
 ) -> list[Visual]:
     """Return each input with its layout. The budget holds for each input on its own, before any pruning.
 
     `pruning` is the share of a video's tokens to drop. With `trim`, blank margins are cut off pictures first.
+    `frames` is how many frames of each clip to send, as far as the budget and the context allow.
     """
     inputs = _trim_all(media) if trim else media
-    planner = _Planner(geometry, inputs, budget, pruning)
+    planner = _Planner(geometry, inputs, budget, pruning, frames)
     visuals = []
     for item, untrimmed in zip(inputs, media, strict=True):
         trim_notes = [_describe_trim(untrimmed, item)] if trim else []
         visuals.append(planner.plan_input(item, trim_notes))
     return visuals
+
+
+def find_budget_for_frames(geometry: Geometry, media: Sequence[Media], budget: int, frames: int) -> int:
+    """Return the budget, or the smallest above it at which each clip has this many frames at a useful size."""
+    planner = _Planner(geometry, media, budget, pruning=0.0, frames=frames)
+    return max([budget, *(planner.find_useful_budget(item, frames) for item in media if isinstance(item, Clip))])
+
+
+def count_input_room(total_tokens: int) -> int:
+    """Return how much of a context the prompt may fill, so that there is room for an answer."""
+    return total_tokens - min(_MAX_ANSWER_ROOM_TOKENS, total_tokens // 4)
 
 
 def plan_without_tokens(media: Media) -> Visual:
@@ -86,10 +101,14 @@ def find_min_budget(geometry: Geometry, media: Media, scale: float) -> int:
 class _Planner:
     """Lays out the inputs of one conversation, and holds the decisions that apply to all of them."""
 
-    def __init__(self, geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float) -> None:
+    def __init__(
+        self, geometry: Geometry, media: Sequence[Media], budget: int | None, pruning: float, frames: int | None
+    ) -> None:
         self._geometry = geometry
         self._budget = budget
         self._pruning = pruning
+        self._frames = frames
+        self._clip_count = sum(isinstance(item, Clip) for item in media)
         self._no_video_reason = _explain_no_video(geometry, media)
         self._effective_geometry, self._server_note = self._apply_server_limits(media)
 
@@ -106,6 +125,9 @@ class _Planner:
 
         notes = [Note("layout", text) for text in (*first_notes, *self._write_notes(visual))]
         return replace(visual, layout=replace(layout, notes=(*layout.notes, *notes)))
+
+    def find_useful_budget(self, clip: Clip, frames: int) -> int:
+        return self._make_clip_planner(clip, self._effective_geometry).find_useful_budget(frames)
 
     def _apply_server_limits(self, media: Sequence[Media]) -> tuple[Geometry, str]:
         """Return the geometry as far as a server can be made to follow the budget, and a note for when it cannot."""
@@ -127,14 +149,11 @@ class _Planner:
     def _lay_out(self, item: Media, geometry: Geometry, budget: int | None) -> Layout:
         if not isinstance(item, Clip):
             return geometry.lay_out_image(item.size, budget)
-        # A span of a clip is sampled as if it were a clip of its own, but its frames keep their times in the whole.
-        span = Timeline(item.timeline.fps, len(item.indices))
-        layout = None if self._no_video_reason else geometry.lay_out_video(item.size, span, budget)
-        if layout is None:
-            reason = self._no_video_reason or "The clip is too short for this model's video input"
-            layout = _lay_out_stills(geometry, item.size, span, budget, reason)
-        frames = tuple(item.indices.start + index for index in layout.frames)
-        return replace(layout, frames=frames, timeline=item.timeline)
+        return self._make_clip_planner(item, geometry).lay_out(budget, self._frames)
+
+    def _make_clip_planner(self, clip: Clip, geometry: Geometry) -> ClipPlanner:
+        room_tokens = count_input_room(geometry.context) // self._clip_count
+        return ClipPlanner(geometry, clip, self._no_video_reason, room_tokens)
 
     def _is_changed_by_server(self, visual: Visual) -> bool:
         if not self._server_note:
@@ -198,19 +217,3 @@ def _explain_no_video(geometry: Geometry, media: Sequence[Media]) -> str:
     if geometry.server_api and clip_count > 1:
         return "This model's server takes one video at a time"
     return ""
-
-
-def _lay_out_stills(geometry: Geometry, size: Size, timeline: Timeline, budget: int | None, reason: str) -> Layout:
-    """Return the layout of a clip that is sent as images, which share the budget. `reason` begins its note."""
-    frames = sample_at_rate(timeline, _STILLS_PER_SECOND)
-    smallest_tokens = geometry.lay_out_still(size, MIN_TOKENS_PER_FRAME).visual_tokens or MIN_TOKENS_PER_FRAME
-    still_limit = len(frames) if geometry.is_exact else min(len(frames), _MAX_STILLS_WITHOUT_FAMILY)
-    if not (budget or geometry.is_exact):
-        budget = still_limit * max(_STILL_BUDGET_WITHOUT_FAMILY, smallest_tokens)
-    # No release has a setting for this. Half the context leaves room for labels, questions and answers.
-    total_budget = min(budget or geometry.context, geometry.context // 2)
-    max_stills = max(1, total_budget // smallest_tokens)
-    frames = pick_evenly(frames, min(max_stills, still_limit))
-    layout = geometry.lay_out_still(size, total_budget // len(frames))
-    note = Note("stills", f"{reason}, so it gets {plural(len(frames), 'timed still')}.")
-    return replace(layout, frames=tuple(frames), stills=True, notes=(note, *layout.notes))

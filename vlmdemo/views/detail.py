@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 
 from vlmdemo.core.notes import Note
 from vlmdemo.core.units import plural
@@ -19,7 +18,7 @@ _ILLEGIBLE_SCALE = 0.4  # At this scale, small text is lost.
 _WASTEFUL_SCALE = 2
 _DISTORTING_STRETCH = 1.2
 _NOTABLE_UNSEEN_SHARE = 0.01
-_MAX_FRAME_GAP_S = 1.5
+_MORE_FRAMES_FACTOR = 4  # Frames cost time, so a suggestion goes up in steps.
 
 # The chart tries budgets that are evenly spaced on a logarithmic scale.
 _MIN_CHART_BUDGET = 32
@@ -102,9 +101,9 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
     if max(stretch, 1 / stretch) >= _DISTORTING_STRETCH:
         warnings.append(Note("detail", f"Stretched {format_stretch(layout)}: shapes are distorted."))
 
-    gap_s = _find_longest_frame_gap(visual)
-    if gap_s > _MAX_FRAME_GAP_S:
-        warnings.append(Note("detail", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
+    if visual.has_gaps:
+        gap_s = visual.longest_gap_s
+        warnings.append(Note("gaps", f"Up to {gap_s:,.1f} s without a frame: anything briefer may be missed."))
 
     only_first_group_is_kept = layout.group_count > 1 and visual.tokens == layout.group_tokens
     if visual.pruning and only_first_group_is_kept:
@@ -115,11 +114,14 @@ def list_detail_warnings(visual: Visual) -> list[Note]:
 
 
 def suggest_more_frames(visual: Visual) -> int | None:
-    """Return a number of frames to ask for if a clip's frames are too far apart, or else None."""
-    if not isinstance(visual.media, Clip) or _find_longest_frame_gap(visual) <= _MAX_FRAME_GAP_S:
+    """Return a number of frames to ask for next, or None if a clip has enough or asking for more would be in vain."""
+    was_refused_frames = any(note.kind == "settings" for note in visual.layout.notes)
+    if not isinstance(visual.media, Clip) or not visual.has_gaps or was_refused_frames:
         return None
-    frame_count = min(4 * len(visual.layout.frames), len(visual.media.indices))
-    return frame_count if frame_count > len(visual.layout.frames) else None
+    clip_count = len(visual.media.indices)
+    one_a_second = math.ceil(clip_count / visual.layout.timeline.fps) + 1
+    count = min(_MORE_FRAMES_FACTOR * len(visual.layout.frames), one_a_second, clip_count)
+    return count if count > len(visual.layout.frames) else None
 
 
 def can_chart(layout: Layout) -> bool:
@@ -162,15 +164,6 @@ def _compute_detail_scales(layout: Layout) -> list[float]:
     """
     kept_size = map(min, layout.resized, layout.sent_size) if layout.is_sent_smaller else layout.resized
     return [kept / canvas for kept, canvas in zip(kept_size, layout.canvas, strict=True)]
-
-
-def _find_longest_frame_gap(visual: Visual) -> float:
-    """Return the most seconds without a sampled frame, counting from the clip's start to its end. A picture has 0."""
-    if not isinstance(visual.media, Clip):
-        return 0
-    indices = [visual.media.indices.start, *visual.layout.frames, visual.media.indices.stop]
-    times = [index / visual.layout.timeline.fps for index in indices]
-    return max(later - earlier for earlier, later in pairwise(times))
 
 
 def _compute_chart_point(layout: Layout) -> Point:

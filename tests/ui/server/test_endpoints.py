@@ -22,7 +22,7 @@ def test_only_four_endpoints_are_public_and_each_is_typed_and_described(server):
     }
     assert arguments == {
         "/models": "",
-        "/inspect": "file model budget pages region span trim task",
+        "/inspect": "file model budget pages region span trim task frames",
         "/chat": "prompt files history model four_bit budget task pages system temperature top_p seed max_new_tokens "
         "top_k presence_penalty pruning region span trim closer fields box_format frames",
         "/compare": "prompt columns files task pages system max_new_tokens "

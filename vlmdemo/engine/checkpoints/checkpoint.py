@@ -193,7 +193,7 @@ class Checkpoint:
     def plan(self, media: Sequence[Media], options: Options, device_kind: str) -> list[Visual]:
         """Return each input with the layout that this model gives it under these options."""
         budget = self.resolve_budget(options.budget, device_kind)
-        return plan(self.geometry, media, budget, options.pruning, options.trim)
+        return plan(self.geometry, media, budget, options.pruning, options.trim, options.frames)
 
     def resolve_budget(self, budget: Budget, device_kind: str) -> int | None:
         """Return the number of visual tokens that a budget stands for, or None for the model's released setting."""

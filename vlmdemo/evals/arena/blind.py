@@ -36,5 +36,6 @@ def _make_comparison_key(column: Column, shared_options: Options, device_kind: s
     # The turns and the settings affect only the answer length, and cannot make it differ between columns of one model.
     options = fill_defaults(column.merge_options(shared_options), checkpoint, turns=(), settings=Settings())
     budget = checkpoint.resolve_budget(options.budget, device_kind)
+    can_budget_rise = options.budget == "auto" and options.frames is not None
     other_options = replace(options, budget="auto", seed=None)  # Fixed values take these two out of the comparison.
-    return column.model, column.four_bit, budget, other_options
+    return column.model, column.four_bit, budget, can_budget_rise, other_options

@@ -11,7 +11,7 @@ from itertools import pairwise
 from typing import Self
 
 from vlmdemo.families.files import Json, SettingsFiles
-from vlmdemo.families.geometry import Geometry, fit_to_budget, linspace
+from vlmdemo.families.geometry import Geometry, fit_to_budget, linspace, pick_evenly
 from vlmdemo.families.layout import Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
 
@@ -90,6 +90,14 @@ class Idefics3Geometry(Geometry):
             return replace(single_tile, setting=max_frames, frames=frames, timeline=timeline)
 
         return fit_to_budget(range(1, self.max_frames + 1), lay_out, budget)
+
+    @property
+    def video_frame_counts(self) -> range:
+        return range(1, self.max_frames + 1)
+
+    def lay_out_frames(self, size: Size, timeline: Timeline, frame_count: int, budget: int | None) -> Layout:
+        frames = tuple(pick_evenly(range(timeline.count), frame_count))
+        return replace(self.lay_out_video(size, timeline, budget=1), setting=frame_count, frames=frames)
 
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         return {"size": {"longest_edge": layouts[0].setting}}

@@ -8,11 +8,11 @@ whole picture. A frame of a video is a single crop. The size setting is the maxi
 import math
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from vlmdemo.families.files import Json, SettingsFiles
-from vlmdemo.families.geometry import Geometry, fit_to_budget, linspace, sample_at_rate
+from vlmdemo.families.geometry import Geometry, fit_to_budget, linspace, pick_evenly, sample_at_rate
 from vlmdemo.families.layout import Box, Crop, Grid, Layout
 from vlmdemo.media import Size, Timeline
 
@@ -85,6 +85,14 @@ class Molmo2Geometry(Geometry):
             )
 
         return fit_to_budget(range(1, self.max_frames + 1), lay_out, budget)
+
+    @property
+    def video_frame_counts(self) -> range:
+        return range(1, self.max_frames + 1)
+
+    def lay_out_frames(self, size: Size, timeline: Timeline, frame_count: int, budget: int | None) -> Layout:
+        frames = tuple(pick_evenly(range(timeline.count), frame_count))
+        return replace(self.lay_out_video(size, timeline, budget=1), setting=frame_count, frames=frames)
 
     def should_presize(self, layouts: Sequence[Layout]) -> bool:
         """Tell whether the released setting would cut any of these pictures into other crops than its layout has.

@@ -85,14 +85,38 @@ class Qwen3VLGeometry(Geometry):
         frame_count = min(wanted_frames, max_frames, timeline.count)
         if frame_count < self.frames_per_group:
             return None
-        released = self._lay_out_frames(size, timeline, frame_count, None)
+        released = self.lay_out_frames(size, timeline, frame_count, None)
         if budget is None or released.visual_tokens <= budget:
             return released
         # Frames are shrunk first. Some are dropped only if they would otherwise become too small.
         min_group_tokens = min(released.group_tokens, MIN_TOKENS_PER_FRAME)
         max_groups = max(1, budget // min_group_tokens)
         frame_count = min(frame_count, max_groups * self.frames_per_group)
-        return self._lay_out_frames(size, timeline, frame_count, budget)
+        return self.lay_out_frames(size, timeline, frame_count, budget)
+
+    @property
+    def video_frame_counts(self) -> range:
+        return range(self.frames_per_group, self.frame_range[1] + 1)
+
+    def lay_out_frames(self, size: Size, timeline: Timeline, frame_count: int, budget: int | None) -> Layout:
+        frames = tuple(round(position) for position in linspace(0, timeline.count - 1, frame_count))
+        # The processor repeats the last frame to fill the last group.
+        filled_count = math.ceil(frame_count / self.frames_per_group) * self.frames_per_group
+        canvas = _pad_if_too_thin(size)
+        # It also first enlarges a frame whose shorter side is less than one token.
+        enlargement = max(1, self.token_side / min(canvas))
+        enlarged = int(canvas[0] * enlargement), int(canvas[1] * enlargement)
+        min_area, released_area = self.video_area
+        if self.frame_token_cap:
+            frame_area = min(self.frame_token_cap * self.token_side**2, released_area // frame_count)
+            released_area = frame_count * max(frame_area, int(min_area * _MIN_AREA_MARGIN))
+
+        def lay_out(max_area: int) -> Layout:
+            resized = self._compute_resized(enlarged, filled_count, min_area, max_area)
+            layout = Layout.from_single_crop(canvas, resized, self.token_side, setting=max_area)
+            return replace(layout, frames=frames, timeline=timeline, frames_per_group=self.frames_per_group)
+
+        return fit_to_budget(self._list_areas(filled_count, released_area), lay_out, budget)
 
     def build_vllm_options(self, layouts: Sequence[Layout], presized: bool) -> Json:
         image_areas = []
@@ -123,27 +147,6 @@ class Qwen3VLGeometry(Geometry):
     def estimate_framing_tokens(self, layout: Layout) -> int:
         timestamp_tokens = _TIMESTAMP_TOKENS if layout.is_video else 0
         return layout.group_count * (_MARKER_TOKENS + timestamp_tokens)
-
-    def _lay_out_frames(self, size: Size, timeline: Timeline, frame_count: int, budget: int | None) -> Layout:
-        """Return the layout of a video with this many evenly spaced frames, each as large as the budget allows."""
-        frames = tuple(round(position) for position in linspace(0, timeline.count - 1, frame_count))
-        # The processor repeats the last frame to fill the last group.
-        filled_count = math.ceil(frame_count / self.frames_per_group) * self.frames_per_group
-        canvas = _pad_if_too_thin(size)
-        # It also first enlarges a frame whose shorter side is less than one token.
-        enlargement = max(1, self.token_side / min(canvas))
-        enlarged = int(canvas[0] * enlargement), int(canvas[1] * enlargement)
-        min_area, released_area = self.video_area
-        if self.frame_token_cap:
-            frame_area = min(self.frame_token_cap * self.token_side**2, released_area // frame_count)
-            released_area = frame_count * max(frame_area, int(min_area * _MIN_AREA_MARGIN))
-
-        def lay_out(max_area: int) -> Layout:
-            resized = self._compute_resized(enlarged, filled_count, min_area, max_area)
-            layout = Layout.from_single_crop(canvas, resized, self.token_side, setting=max_area)
-            return replace(layout, frames=frames, timeline=timeline, frames_per_group=self.frames_per_group)
-
-        return fit_to_budget(self._list_areas(filled_count, released_area), lay_out, budget)
 
     def _list_areas(self, frame_count: int, released_area: int) -> range:
         """Return the size settings that a budget may choose from."""

@@ -107,6 +107,7 @@ class ChatTab(ConversationTab):
             components["budget"].input,
             components["pruning"].input,
             components["trim"].input,
+            components["frames"].input,
             components["fields"].blur,  # Fields and the task decide what Auto comes to.
             self.task_buttons.input,
         )

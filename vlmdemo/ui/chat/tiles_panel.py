@@ -8,11 +8,12 @@ from vlmdemo.chat.column import Column
 from vlmdemo.chat.conversation import Conversation, Thread
 from vlmdemo.chat.history.draft import Attachment
 from vlmdemo.core.errors import UserError
-from vlmdemo.core.options import Options, parse_budget
+from vlmdemo.core.options import OPTIONS_BY_NAME, Options, parse_budget
 from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
 from vlmdemo.engine.engine import Engine
 from vlmdemo.engine.job import check_message
+from vlmdemo.engine.reading_budget import get_frames_to_send
 from vlmdemo.families.layout import Visual
 from vlmdemo.families.other.layout import DEFAULT_SENT_PIXELS, TOKEN_SIDE
 from vlmdemo.families.plan import plan, plan_without_tokens
@@ -77,18 +78,26 @@ def render_tiles_panel(
     try:
         checkpoint = resolve(tab_state.model)
         controls = tab_state.controls
-        options = Options(parse_budget(controls["budget"]), pruning=pruning, trim=trim, fields=controls["fields"] or "")
+        options = Options(
+            budget=parse_budget(controls["budget"]),
+            pruning=pruning,
+            trim=trim,
+            fields=controls["fields"] or "",
+            frames=OPTIONS_BY_NAME["frames"].parse(controls.get("frames") or ""),
+        )
         turns = _list_turns_to_show(conversation, inputs, controls["task"])
-        chosen = engine.choose_budget(Request(checkpoint.id, turns, options, bool(controls["four_bit"])), checkpoint)
+        request = Request(checkpoint.id, turns, options, bool(controls["four_bit"]))
+        chosen = engine.choose_budget(request, checkpoint)
+        frames = get_frames_to_send(request)
         budget = checkpoint.resolve_budget(chosen.budget, engine.device.kind)
         # All inputs are laid out in one call, since a video's layout depends on what is sent with it.
-        visuals = plan(checkpoint.geometry, [media for media, _ in inputs], budget, pruning, trim)
+        visuals = plan(checkpoint.geometry, [media for media, _ in inputs], budget, pruning, trim, frames)
     except UserError as error:
         return problems + render_problem(error)
     if not visuals:
         return problems
 
-    layout_settings = LayoutSettings(checkpoint, budget, pruning)
+    layout_settings = LayoutSettings(checkpoint, budget, pruning, frames)
     problems += "".join(f'<p class="hint">{escape(str(note))}</p>' for note in chosen.notes)
     if not turns[-1].is_conversion:  # Its pages are sent one at a time, and later questions go without them.
         sent_media = {media for turn in turns for media in turn.media}

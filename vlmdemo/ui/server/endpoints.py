@@ -88,6 +88,7 @@ class _Endpoints:
         span: list[float] | None = None,
         trim: bool = False,
         task: str = "",
+        frames: int | None = None,
     ) -> list[dict]:
         """How a model, or else one of each family, cuts up each page of a file."""
         with _report_errors_to_client():

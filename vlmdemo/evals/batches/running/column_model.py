@@ -126,6 +126,8 @@ class ColumnModel:
         if checkpoint is None:
             return [self.column.model, options]
         options["budget"] = checkpoint.resolve_budget(choose_task_budget(self.options, [task]), self.device.kind)
+        if "frames" in options and self.options.budget == "auto":
+            options["is_auto"] = True  # Auto rises to fit the frames, whereas the same number as a budget does not.
         parts = [checkpoint.id, options, choose_precision(checkpoint, self.device, self.column.four_bit)]
         server = self.column.server
         if server:

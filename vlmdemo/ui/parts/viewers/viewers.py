@@ -49,6 +49,7 @@ class LayoutSettings(NamedTuple):
     checkpoint: Checkpoint
     budget: int | None  # None for the model's default
     pruning: float = 0.0
+    frames: int | None = None
 
     @classmethod
     def from_started(cls, started: Started | None) -> "LayoutSettings | None":
@@ -62,11 +63,11 @@ class LayoutSettings(NamedTuple):
             checkpoint = resolve(started.model)
         except UserError:
             return None
-        return cls(checkpoint, started.budget, started.options.pruning)
+        return cls(checkpoint, started.budget, started.options.pruning, started.options.frames)
 
     def plan(self, media: Media) -> Visual:
         """Return a picture or clip with the layout that these settings give it."""
-        return plan(self.checkpoint.geometry, [media], self.budget, self.pruning)[0]
+        return plan(self.checkpoint.geometry, [media], self.budget, self.pruning, frames=self.frames)[0]
 
 
 def make_media_key(media: Media) -> str:
@@ -99,9 +100,9 @@ def render_viewer(
         sources["small"] = make_picture_url_template(media, SMALL_SIDE)
         sources["video"] = make_video_url(media)
     if layout_settings:
-        checkpoint, budget, pruning = layout_settings
+        checkpoint, *other_settings = layout_settings
         preview_region = partial(_preview_region, layout_settings, media)
-        sources["plan"] = make_json_url(preview_region, checkpoint.id, budget, pruning, media)
+        sources["plan"] = make_json_url(preview_region, checkpoint.id, *other_settings, media)
     return render_viewer_tag(build_scene(visual, layers) | sources | options, link, brief)
 
 
