@@ -1,13 +1,39 @@
 """What the page shows under a viewer."""
 
-from tests.scripted_engine import QWEN
-from tests.support import CAT
+from tests.scripted_engine import MOLMO, QWEN, ScriptedEngine
+from tests.support import CAT, conversation_of, talk, user
+from vlmdemo.core.settings import Settings
 from vlmdemo.engine.checkpoints import resolve
-from vlmdemo.media import open_media
+from vlmdemo.families.request import Turn
+from vlmdemo.media import Region, cut_region, open_media
+from vlmdemo.ui.chat.tiles_panel import render_tiles_panel
+from vlmdemo.ui.parts.viewers import viewers
 from vlmdemo.ui.parts.viewers.viewers import LayoutSettings, render_remarks
+from vlmdemo.ui.server.pages import TabState
+from vlmdemo.ui.visitor import Visitor
 
 
 def test_the_page_calls_the_released_setting_as_its_budget_control_does():
     visual = LayoutSettings(resolve(QWEN), budget=16).plan(open_media(CAT)[0])
     assert "Below the released setting" in visual.notes[0].text
     assert "Below the model’s default" in render_remarks(visual)
+
+
+def test_a_span_is_quoted_as_it_will_be_sent_beside_the_clip_that_it_is_from(clip_path, monkeypatch):
+    previews = []
+    monkeypatch.setattr(viewers, "make_json_url", lambda preview, *identity: previews.append(preview) or "")
+    engine = ScriptedEngine()
+    conversation = talk(conversation_of(MOLMO, budget=5184), engine, user("What?", clip_path))
+    first = conversation.get_exchange(0).answer.started
+    controls = {"budget": "5184", "pruning": 0, "fields": "", "task": "", "four_bit": False}
+    render_tiles_panel(Visitor(), TabState("", controls, MOLMO), conversation, Settings(), engine)
+    viewers.render_viewer(first.visuals[0], [], layout_settings=LayoutSettings.from_started(first))
+
+    span = cut_region(first.visuals[0].media, Region(span=(0, 2)))
+    talk(conversation, engine, Turn.from_user("And here?", [span]))
+    earlier, sent = conversation.get_exchange(1).visuals
+    assert len(previews) == 2
+    for preview in previews:
+        cost = preview({"span": "0,2"})["cost"]
+        assert cost.startswith(f"3 stills, {sent.tokens:,} visual tokens")
+        assert cost.endswith(f"and {earlier.tokens - first.visual_tokens:,} more for the other inputs")

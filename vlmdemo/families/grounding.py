@@ -33,7 +33,7 @@ PLAIN_PROMPTS = {
 }
 
 # Prompts round their times, so a model may name one a little past the end of the clip.
-_TIME_TOLERANCE_S = 0.5
+TIME_TOLERANCE_S = 0.5
 # A number that may be in quotes, and may be followed by "s" or "seconds".
 _NUMBER = re.compile(r"""[\s"']*(-?\d{1,9}(?:\.\d{0,20})?)\s*+(?:s|seconds?)?[\s"']*""", re.ASCII)
 _CLOCK_TIME = re.compile(r"(?:(?P<hours>\d{1,3}):)?(?P<minutes>\d{1,4}):(?P<seconds>\d\d?(?:\.\d{1,9})?)", re.ASCII)
@@ -180,7 +180,7 @@ def is_on_picture(points: Sequence[Point], extent: Extent = _THOUSANDTHS) -> boo
 
 
 def is_within_clip(time_s: float, visual: Visual) -> bool:
-    return 0 <= time_s <= visual.layout.timeline.duration + _TIME_TOLERANCE_S
+    return 0 <= time_s <= visual.layout.timeline.duration + TIME_TOLERANCE_S
 
 
 def parse_number(text: str) -> float | None:

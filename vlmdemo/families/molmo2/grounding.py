@@ -7,6 +7,7 @@ It answers with `<points>` and `<tracks>` tags inside its prose:
 
 `coords` holds groups that are separated by semicolons. A group is a *key*, followed by an object's id, x and y for
 each point. The key is a time in seconds if the model got a video, and otherwise an image's number, counted from 1.
+Of a clip that it got as stills it may still give times, which it writes with a decimal point.
 """
 
 import re
@@ -15,6 +16,7 @@ from typing import ClassVar, NamedTuple
 
 from vlmdemo.families.grounding import (
     COORDINATE_SCALE,
+    TIME_TOLERANCE_S,
     Grounding,
     describe_problems,
     has_clip,
@@ -124,11 +126,10 @@ def _parse_sightings(coords: str, visuals: Sequence[Visual]) -> tuple[list[_Sigh
     """Return the points of a `coords` value that can be drawn, and the number of those that cannot."""
     sightings = []
     invalid_count = 0
-    for group in _GROUP_SEPARATOR.split(coords):
-        if not group.strip():
-            continue
-        key, *words = group.split()
-        frame = _find_frame(parse_number(key), visuals)
+    groups = [group.split() for group in _GROUP_SEPARATOR.split(coords) if group.strip()]
+    timed_input = _find_timed_input([key for key, *_ in groups], visuals)
+    for key, *words in groups:
+        frame = _find_frame(parse_number(key), visuals, timed_input)
         for start in range(0, len(words), _WORDS_PER_POINT):
             object_id, *coordinates = words[start : start + _WORDS_PER_POINT]
             point = _parse_point(coordinates)
@@ -151,12 +152,32 @@ def _parse_point(words: list[str]) -> Point | None:
     return (x, y) if is_inside else None
 
 
-def _find_frame(key: float | None, visuals: Sequence[Visual]) -> _Frame | None:
+def _find_timed_input(keys: list[str], visuals: Sequence[Visual]) -> int | None:
+    """Return the index of the clip whose times a tag's keys are, or None if they are the numbers of images.
+
+    The model does not name the clip, so this is the latest of those that hold the most of the times.
+    """
+    if visuals[0].layout.is_video:  # A video is always the only input.
+        return 0
+    clip_indices = [index for index, visual in enumerate(visuals) if visual.layout.frames]
+    if not clip_indices or not any("." in key for key in keys):
+        return None
+    times = [time_s for time_s in map(parse_number, keys) if time_s is not None]
+
+    def count_times_held(index: int) -> int:
+        visual = visuals[index]
+        start_s, end_s = (visual.media.region and visual.media.region.span) or (0, visual.layout.timeline.duration)
+        return sum(start_s - TIME_TOLERANCE_S <= time_s <= end_s + TIME_TOLERANCE_S for time_s in times)
+
+    return max(reversed(clip_indices), key=count_times_held)
+
+
+def _find_frame(key: float | None, visuals: Sequence[Visual], timed_input: int | None) -> _Frame | None:
     """Return what a group's key refers to, or None if there is no such time or image."""
     if key is None:
         return None
-    if visuals[0].layout.is_video:  # A video is always the only input.
-        return _Frame(0, key) if is_within_clip(key, visuals[0]) else None
+    if timed_input is not None:
+        return _Frame(timed_input, key) if is_within_clip(key, visuals[timed_input]) else None
     images = []
     for input_index, visual in enumerate(visuals):
         if visual.layout.frames:  # The model numbers each still like any other image.

@@ -113,7 +113,10 @@ def render_tiles_panel(
             buttons = render_suggestions(layout_settings, visual, can_suggest_trim)
         buttons += _render_revert_buttons(card_input, visual)
         pruning_mask = _find_pruning_mask(thread, checkpoint, visual)
-        cards.append(_render_card(layout_settings, visual, pruning_mask, buttons, has_viewer))
+        # A region takes the place of its file in the draft, whereas a file that was sent stays in the conversation.
+        other_inputs = [other.media for other in inputs if other is not card_input or not card_input.attachment]
+        card_settings = layout_settings._replace(other_inputs=tuple(other_inputs))
+        cards.append(_render_card(card_settings, visual, pruning_mask, buttons, has_viewer))
     return f"<div>{problems}</div>{heading}{''.join(cards)}"
 
 

@@ -4,7 +4,7 @@ A viewer is the element that shows a picture or clip with layers over it, such a
 `vlmdemo.views` builds the scene that it draws. This module adds the URLs at which this server offers its pictures.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
 from html import escape
 from typing import Any, NamedTuple, Unpack
@@ -14,6 +14,7 @@ from vlmdemo.core.notes import RELEASED_BUDGET_PHRASE, Note
 from vlmdemo.core.units import plural
 from vlmdemo.engine.answer import Started
 from vlmdemo.engine.checkpoints import Checkpoint, resolve, short_name
+from vlmdemo.families.grounding import has_clip
 from vlmdemo.families.layout import Layout, Visual
 from vlmdemo.families.plan import plan
 from vlmdemo.media import Clip, Media, cut_region, parse_region
@@ -50,6 +51,8 @@ class LayoutSettings(NamedTuple):
     budget: int | None  # None for the model's default
     pruning: float = 0.0
     frames: int | None = None
+    # The inputs that a chosen region would be sent with. Beside any of them, a model may take a clip only as stills.
+    other_inputs: tuple[Media, ...] = ()
 
     @classmethod
     def from_started(cls, started: Started | None) -> "LayoutSettings | None":
@@ -63,11 +66,16 @@ class LayoutSettings(NamedTuple):
             checkpoint = resolve(started.model)
         except UserError:
             return None
-        return cls(checkpoint, started.budget, started.options.pruning, started.options.frames)
+        sent_inputs = tuple(visual.media for visual in started.visuals)
+        return cls(checkpoint, started.budget, started.options.pruning, started.options.frames, sent_inputs)
 
     def plan(self, media: Media) -> Visual:
         """Return a picture or clip with the layout that these settings give it."""
-        return plan(self.checkpoint.geometry, [media], self.budget, self.pruning, frames=self.frames)[0]
+        return self.plan_together([media])[0]
+
+    def plan_together(self, media: Sequence[Media]) -> list[Visual]:
+        """Return inputs with the layouts that they have in one request."""
+        return plan(self.checkpoint.geometry, media, self.budget, self.pruning, frames=self.frames)
 
 
 def make_media_key(media: Media) -> str:
@@ -131,11 +139,17 @@ def render_tiles_viewer(
 def _preview_region(layout_settings: LayoutSettings, media: Media, query: Query) -> dict[str, Any]:
     """Return the scene and the cost of the region that a viewer asks about."""
     region = parse_region(query.get("region"), query.get("span"))
-    visual = layout_settings.plan(cut_region(media, region))
+    # Pictures alone do not change how each other is sent, so a long document need not be laid out again.
+    other_inputs = layout_settings.other_inputs if has_clip([media, *layout_settings.other_inputs]) else ()
+    *others, visual = layout_settings.plan_together([*other_inputs, cut_region(media, region)])
     costs = []
     if visual.layout.frames:
-        costs.append(plural(len(visual.layout.frames), "frame"))
+        costs.append(plural(len(visual.layout.frames), "still" if visual.layout.stills else "frame"))
     costs.append(describe_cost(visual, "visual token"))
+    tokens_before = sum(other.tokens for other in layout_settings.plan_together(other_inputs))
+    added_tokens = sum(other.tokens for other in others) - tokens_before
+    if added_tokens > 0:
+        costs.append(f"and {added_tokens:,} more for the other inputs")
     return {"scene": build_scene(visual, build_tile_layers(visual.layout)), "cost": ", ".join(costs)}
 
 
