@@ -78,10 +78,15 @@ def test_frames_equal_the_samplers(parts, name, fps, count, budget):
 
 @pytest.mark.parametrize("name", ["qwen3_vl", "molmo2", "smolvlm2"])
 @settings(max_examples=15)
-@given(size=st.tuples(st.integers(8, 700), st.integers(8, 700)), count=st.integers(2, 80), budget=budgets)
-def test_video_prompt_equals_the_processors(parts, name, size, count, budget):
+@given(
+    size=st.tuples(st.integers(8, 700), st.integers(8, 700)),
+    count=st.integers(2, 80),
+    budget=budgets,
+    asked_frames=st.none() | st.integers(2, 20),
+)
+def test_video_prompt_equals_the_processors(parts, name, size, count, budget, asked_frames):
     geometry, prompter = parts[name]
-    (visual,) = plan(geometry, [clip_of(size, 24, count)], budget)
+    (visual,) = plan(geometry, [clip_of(size, 24, count)], budget, frames=asked_frames)
     layout = visual.layout
     metadata = VideoMetadata(count, 24, duration=count / 24, frames_indices=list(layout.frames))
     options = {"do_sample_frames": False, "video_metadata": [metadata]}

@@ -211,7 +211,7 @@ def collect_notes(visuals: Sequence[Visual], options: Options) -> tuple[Note, ..
 
 def note_frame_gaps(request: Request, visuals: Sequence[Visual]) -> list[Note]:
     """Return a note for each clip whose frames are too far apart for a question to be safe. A search needs none."""
-    if request.turns[-1].task == "when":
+    if request.turns[-1].is_search:
         return []
     notes = []
     for visual in visuals:

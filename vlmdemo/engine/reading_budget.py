@@ -67,7 +67,7 @@ def plan_for_task(
 
 def get_frames_to_send(request: Request) -> int | None:
     """Return the option `frames`, unless the request is a search, for which it counts the frames to check."""
-    return None if request.turns[-1].task == "when" else request.options.frames
+    return None if request.turns[-1].is_search else request.options.frames
 
 
 def _must_read(request: Request) -> bool:
