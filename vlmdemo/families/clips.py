@@ -23,7 +23,7 @@ _MIN_USEFUL_GROUP_TOKENS = 16  # About 170 × 96 pixels.
 
 
 class _FrameLimit(NamedTuple):
-    count: int
+    frame_count: int
     reason: str  # Why there can be no more.
 
 
@@ -44,7 +44,7 @@ class ClipPlanner:
 
     def find_useful_budget(self, frames: int) -> int:
         """Return the smallest budget at which the frames, or as many as are possible, are large enough to be of use."""
-        smallest = self._lay_out_smallest(self._limit_frames(frames).count)
+        smallest = self._lay_out_smallest(self._limit_frames(frames).frame_count)
         return smallest.group_count * max(smallest.group_tokens, _MIN_USEFUL_GROUP_TOKENS)
 
     @property
@@ -101,11 +101,11 @@ class ClipPlanner:
         limits = [_FrameLimit(asked_count, ""), _FrameLimit(self._span.count, "the clip has no more")]
         if not self.no_video_reason:
             limits.append(_FrameLimit(self.geometry.video_frame_counts[-1], "its video input takes no more"))
-        smallest = self._lay_out_smallest(min(limit.count for limit in limits))
+        smallest = self._lay_out_smallest(min(limit.frame_count for limit in limits))
         framing_tokens = self.geometry.estimate_framing_tokens(smallest) / smallest.group_count
         fitting_groups = int(self.room_tokens / ((smallest.group_tokens or _MIN_GROUP_TOKENS) + framing_tokens))
         limits.append(_FrameLimit(max(1, fitting_groups) * smallest.frames_per_group, "its context holds no more"))
-        return min(limits, key=lambda limit: limit.count)
+        return min(limits, key=lambda limit: limit.frame_count)
 
     def _lay_out_smallest(self, count: int) -> Layout:
         group_count = self._lay_out_evenly(count, budget=count * _MIN_GROUP_TOKENS).group_count
