@@ -227,3 +227,21 @@ def test_any_order_of_branching_prompts_under_any_limit(tiny_model, uncached, pr
         assert engine.pool.count_cached_bytes() <= cache_gb * 1e9
         if cache_gb == 1 and words in prompts[:at]:
             assert answer.started.reused_tokens == answer.started.prompt_tokens - 1
+
+
+@pytest.mark.parametrize("stops_at", ["the end", "a token", "the encoding"])
+def test_no_cache_keeps_a_transient_request(tiny_model, photos, encoder_runs, stops_at):
+    engine = Engine(Settings(device="cpu"))
+    usual = request(tiny_model("qwen3_vl"), user("What is it?", photos[0]), max_new_tokens=20)
+    events = engine.answer(replace(usual, is_transient=True))
+    for event in events:
+        is_encoding = getattr(event, "stage", "").startswith("Looking at")
+        if (stops_at == "a token" and isinstance(event, Token)) or (stops_at == "the encoding" and is_encoding):
+            break
+    events.close()
+    collect(engine.load(usual))  # The device takes this up only after it has ended the other.
+    (loaded,) = engine.pool.models
+    assert loaded.caches.nbytes == 0
+    assert loaded.caches.features._interrupted is None
+    assert collect(engine.answer(usual)).started.reused_tokens == 0
+    assert loaded.caches.nbytes > 0

@@ -164,6 +164,7 @@ class Request:
     client: str = ""
     # If given, a local model's answer is one token that begins one of these words, with its probability among them.
     first_words: tuple[str, ...] = ()
+    is_transient: bool = False  # No cache keeps anything of it once it has ended, as a frame of Live mode requires.
 
     @property
     def media(self) -> list[Media]:

@@ -39,6 +39,7 @@ from vlmdemo.ui.server.guard import (
     UploadsWithinLimit,
     admit_only_uploads,
 )
+from vlmdemo.ui.server.live import Live
 from vlmdemo.ui.server.openai_routes import OpenAIRoutes
 from vlmdemo.ui.server.pulse import Pulse
 from vlmdemo.ui.server.too_large import add_size_warning
@@ -133,7 +134,7 @@ def build(settings: Settings, uploads: Uploads) -> App:
     threading.Thread(target=_clean_up_periodically, args=(blocks, services), daemon=True).start()
     warm_up_worker()
 
-    routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route]
+    routes = [urls.ROUTE, manual.ROUTE, Pulse(services).route, Live(services).route]
     routes += OpenAIRoutes(engine, picker, settings, call_limiter).routes
     return App(blocks, routes, services.visitors.owner_secret)
 

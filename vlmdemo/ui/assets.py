@@ -19,6 +19,7 @@ PAGE_SCRIPTS = (
     "static/frame.js",
     "static/page.js",
     "navigation/place.js",
+    "parts/camera/live.js",
     "parts/reply/reply.js",
     "parts/reply/clips.js",
 )
@@ -28,6 +29,7 @@ PAGE_STYLES = (
     "parts/message_box/attachments.css",
     "batch/batch.css",
     "parts/controls/budget.css",
+    "parts/camera/camera.css",
     "compare/comparison.css",
     "parts/history/history.css",
     "static/page.css",

@@ -24,6 +24,7 @@ from vlmdemo.engine.local.decode.lean import Row
 from vlmdemo.engine.local.encoding import VisionTower
 from vlmdemo.engine.local.generation import generate_tokens
 from vlmdemo.engine.local.loading import LoadedModel
+from vlmdemo.engine.local.reuse.features import FeatureCache
 from vlmdemo.engine.local.reuse.keys import make_next_key, make_token_keys, make_visual_key
 from vlmdemo.engine.local.reuse.kv import KVCache
 from vlmdemo.engine.local.sampling import Choice, Sampler, choose_tokens
@@ -49,6 +50,8 @@ class Sequence:
         self._request = request
         self._shelf_limit_bytes = shelf_limit_bytes
         self._tower = VisionTower(model.network, model.device.tower_batch_size)
+        # A transient request's features, and any encoding that it leaves unfinished, go with this sequence.
+        self._features = FeatureCache() if request.is_transient else model.caches.features
 
         # These are set by `begin`.
         self.kept_masks: list[Tensor | None] = []  # For each visual, the tokens that are kept, or None if all are.
@@ -84,7 +87,9 @@ class Sequence:
         self.kv.truncate(self.reused_tokens)
 
     def end(self, cache_limit_bytes: int) -> None:
-        """Give the KV cache back to the prefix cache. With a limit of 0, it is dropped."""
+        """Give the KV cache back to the prefix cache. With a limit of 0, or if it is transient, it is dropped."""
+        if self._request.is_transient:
+            cache_limit_bytes = 0
         if hasattr(self, "kv"):  # The job may have ended before `begin` took one.
             self._model.caches.prefixes.give_back(self.kv, cache_limit_bytes, self.prompt.bidirectional_prefix)
 
@@ -232,7 +237,7 @@ class Sequence:
 
     def _encode(self, visual: Visual) -> Generator[PrefillYield, None, Tensor]:
         """Return the features of all of a visual's tokens, before pruning."""
-        return self._model.caches.features.find_or_encode(self._make_key(visual), self._tower, visual)
+        return self._features.find_or_encode(self._make_key(visual), self._tower, visual)
 
     def _make_key(self, visual: Visual) -> bytes:
         return make_visual_key(visual, self._request.visitor)

@@ -80,12 +80,6 @@ addEventListener("click", ({ target, detail }) => {
     highlight(false);
     attach(event, event.dataTransfer.files);
   }, true);
-  addEventListener("click", ({ target }) => {
-    if (!target.matches?.("[data-camera]")) return;
-    const input = Object.assign(document.createElement("input"), { type: "file", accept: "image/*", onchange: (event) => attach(event, input.files) });
-    input.setAttribute("capture", "environment");
-    input.click();
-  });
   addEventListener("paste", (event) => {
     if (!event.target.closest?.("input, textarea")) attach(event, event.clipboardData.files);
   });

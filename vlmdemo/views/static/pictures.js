@@ -26,5 +26,6 @@ const Pictures = (() => {
       if (kept.size > MOST_KEPT) kept.delete(kept.keys().next().value);
       return entry;
     },
+    forget: (url) => kept.delete(url),
   };
 })();

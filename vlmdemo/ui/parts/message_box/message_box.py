@@ -15,6 +15,7 @@ from vlmdemo.chat.history.item import ItemKind
 from vlmdemo.core.errors import UserError
 from vlmdemo.core.settings import Settings
 from vlmdemo.media import Clip, TooManyPages, parse_pages
+from vlmdemo.ui.parts.camera.camera import create_camera
 from vlmdemo.ui.parts.message_box.drafts import open_attachment
 from vlmdemo.ui.server.urls import make_thumbnail_url
 from vlmdemo.ui.visitor import Visitor
@@ -45,6 +46,7 @@ class MessageBox:
         )
         template = Path(__file__).with_name("attachments.html")
         self.attachments = create_widget(template, {}, f"{elem_id}-attachments", kind=kind)
+        create_camera(kind, f"{elem_id}-camera")
         self.draft_requests = create_hidden_field()  # carries what `request_draft_change` asks of the browser
         self.outputs = {self.textbox, self.attachments, self.draft_requests}
 

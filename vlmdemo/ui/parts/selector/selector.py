@@ -17,6 +17,7 @@ from vlmdemo.engine.offers import ModelInfo
 from vlmdemo.families.other import OTHER
 from vlmdemo.families.request import TASKS
 from vlmdemo.ui.model_picker import ModelPicker
+from vlmdemo.ui.parts.camera.camera import explain_no_live_mode
 from vlmdemo.ui.visitor import Visitor
 from vlmdemo.ui.widgets import create_widget
 from vlmdemo.views.summary import format_precision
@@ -34,6 +35,9 @@ def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four
     """Return the selector's value for a visitor who has chosen this model."""
     offers = picker.list_models(visitor.typed_models)
     chosen = next((offer for offer in offers if offer.model == model), None)
+    missing_abilities = _explain_missing_abilities(model) if chosen else {}
+    if reason := explain_no_live_mode(model, picker.pool.device):
+        missing_abilities["live"] = reason
     return {
         "name": short_name(model),
         "summary": _render_summary(chosen, four_bit) if chosen else "",
@@ -42,7 +46,7 @@ def build_selector_value(picker: ModelPicker, visitor: Visitor, model: str, four
         "warning": picker.pool.device.warning,  # not escaped, since the browser sets it as text
         "open": picker.is_menu_open,  # shows the form for typing another model
         "fixed": has_fixed_precision(model),  # the 4-bit checkbox does not apply
-        "cannot": _explain_missing_abilities(model) if chosen else {},  # hides those tasks and examples
+        "cannot": missing_abilities,  # hides those tasks and examples, and the camera's Live mode
     }
 
 

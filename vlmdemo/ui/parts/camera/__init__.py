@@ -1,0 +1,1 @@
+"""The camera: a photo for the message box, and Live mode."""
